@@ -1,0 +1,451 @@
+//! The contexts of regions and queues.
+//!
+//! mthca reaches a queue's buffer through a region (`lkey`, at address 0) and its doorbell records
+//! by index in a UAR's context. mlx4 has a [`PageTable`] and the records' bus address.
+
+use crate::Family;
+use crate::icm::Object;
+use crate::query::DeviceLimits;
+
+layouts! {
+    /// A memory region: an entry of the memory protection table.
+    pub struct Mpt(0x40) {
+        /// [`Mpt::SOFTWARE_OWNS`] when handed to the card.
+        owner: u8 = at 0x00[31:28];
+        /// The memory is the host's, not the card's. Always set.
+        host_memory: bool = at 0x00[17];
+        /// Who may do what.
+        rights: Rights = at 0x00;
+        /// Addresses are bus addresses: there is no translation.
+        physical: bool = at 0x00[9];
+        /// A region, not a window.
+        region: bool = at 0x00[8];
+        /// A window of type 2, which is tied to a QP when bound.
+        tied_to_qp: bool = mlx4 0x04[7];
+        /// The key, in the form of [`Mpt::key_field`]. Its low bits are the entry's index.
+        key: u32 = at 0x08;
+        /// [`Mpt::MAY_INVALIDATE`], or 0.
+        invalidation: u8 = mlx4 0x0c[25:24];
+        /// The protection domain.
+        pd: u32 = at 0x0c[23:0];
+        /// The address by which requests name its first byte.
+        start: u64 = at 0x10;
+        /// Its bytes.
+        length: u64 = at 0x18;
+        /// Its first translation entry: an ICM address on mthca, an offset in the table on mlx4.
+        translation: u64 = at 0x2c;
+        /// log2 of a translated page, less [`Mpt::page_bias`].
+        log_page: u8 = mthca 0x04[4:0], mlx4 0x38[5:0];
+    }
+
+    /// What a region allows.
+    pub struct Rights(0x04) {
+        /// Windows onto it.
+        bind: bool = at 0x00[15];
+        /// A peer's atomics.
+        atomic: bool = at 0x00[14];
+        /// A peer's writes.
+        remote_write: bool = at 0x00[13];
+        /// A peer's reads.
+        remote_read: bool = at 0x00[12];
+        /// Receives, and the results of reads and atomics.
+        local_write: bool = at 0x00[11];
+        /// Sends and writes.
+        local_read: bool = at 0x00[10];
+    }
+
+    /// The pages of an mlx4 queue.
+    pub struct PageTable(0x08) {
+        /// log2 of a translated page, in 4 KiB pages.
+        log_pages: u8 = at 0x00[29:24];
+        /// Its first translation entry, as an offset in the table.
+        translation: u64 = at 0x00[39:0];
+    }
+
+    /// An event queue.
+    pub struct EqContext(0x40) {
+        /// Set when handed to the card.
+        hardware_owns: bool = mthca 0x00[24];
+        /// The buffer is reached through `lkey`.
+        translated: bool = mthca 0x00[18];
+        /// [`EqContext::ARMED`] when handed to the card.
+        state: u8 = at 0x00[11:8];
+        /// log2 of its entries.
+        log_entries: u8 = at 0x0c[28:24];
+        /// The MSI-X vector, plus [`EqContext::vector_bias`].
+        interrupt: u16 = mthca 0x14[7:0], mlx4 0x14[9:0];
+        /// The domain of `lkey`.
+        pd: u32 = mthca 0x18[23:0];
+        /// The buffer.
+        lkey: u32 = mthca 0x1c;
+        /// The buffer.
+        pages: PageTable = mlx4 0x18;
+    }
+
+    /// A completion queue.
+    pub struct CqContext(0x40) {
+        /// The buffer is reached through `lkey`.
+        translated: bool = mthca 0x00[18];
+        /// log2 of its entries.
+        log_entries: u8 = at 0x0c[28:24];
+        /// The UAR that arms it.
+        uar: u32 = at 0x0c[23:0];
+        /// Where its errors go. Mem-free cards route them by MAP_EQ instead.
+        error_eq: u8 = mthca 0x10[7:0];
+        /// Hold an event back for at most this many microseconds.
+        moderation_micros: u16 = mlx4 0x10[31:16];
+        /// Hold an event back for at most this many completions.
+        moderation_count: u16 = mlx4 0x10[15:0];
+        /// Where its completion events go.
+        eq: u16 = mthca 0x14[7:0], mlx4 0x14[9:0];
+        /// The domain of `lkey`.
+        pd: u32 = mthca 0x18[23:0];
+        /// The buffer.
+        lkey: u32 = mthca 0x1c;
+        /// The buffer.
+        pages: PageTable = mlx4 0x18;
+        /// Its own number.
+        number: u32 = mthca 0x30[23:0];
+        /// The record of its consumer index. On mlx4 the arm record is the next word.
+        consumer_record: u64 = mthca 0x34[31:0], mlx4 0x38;
+        /// The record of its arming.
+        arm_record: u64 = mthca 0x38[31:0];
+    }
+
+    /// A shared receive queue.
+    pub struct SrqContext(0x30) {
+        /// log2 of its WQEs.
+        log_entries: u8 = at 0x00[27:24];
+        /// Its own number.
+        number: u32 = at 0x00[23:0];
+        /// The buffer.
+        lkey: u32 = mthca 0x04;
+        /// The buffer.
+        pages: PageTable = mlx4 0x10;
+        /// The record that counts posted receives.
+        record: u64 = mthca 0x08[31:0], mlx4 0x28;
+        /// log2 of a WQE's 16-byte units.
+        log_stride: u8 = mthca 0x0c[31:29], mlx4 0x04[26:24];
+        /// Its XRC domain. Linux gives an ordinary SRQ the first that is not the firmware's.
+        xrc_domain: u16 = mlx4 0x04[15:0];
+        /// The UAR that holds the record.
+        uar: u32 = mthca 0x0c[23:0];
+        /// Linux puts 1 here whichever EQ takes its events, so the card cannot be using it.
+        eq: u8 = mthca 0x18[31:24];
+        /// The domain of its buffer and of its receives.
+        pd: u32 = at 0x18[23:0];
+        /// An event comes when fewer receives than this are left; 0 for none.
+        limit: u16 = at 0x1c[31:16];
+    }
+
+    /// The way to a port, as both a QP's context and an address vector hold it.
+    pub struct Route(0x1c) {
+        /// Whether packets carry a GRH.
+        global: bool = at 0x00[23];
+        /// The low bits of the source LID.
+        path_bits: u8 = at 0x00[22:16];
+        /// The port addressed.
+        dlid: u16 = at 0x00[15:0];
+        /// The source GID's index.
+        gid_index: u8 = at 0x04[22:16];
+        /// The GRH's hop limit.
+        hop_limit: u8 = at 0x04[7:0];
+        /// The service level. An mlx4 QP has it in [`QpContext::schedule`].
+        level: u8 = at 0x08[31:28];
+        /// The GRH's traffic class.
+        traffic_class: u8 = at 0x08[27:20];
+        /// The GRH's flow label.
+        flow_label: u32 = at 0x08[19:0];
+        /// The GRH's destination.
+        dgid: [u8; 16] = at 0x0c;
+    }
+
+    /// Where an mlx4 QP sends: its port and service level.
+    pub struct Schedule(0x04) {
+        /// Set for every QP but QP0.
+        data: bool = at 0x00[31];
+        /// Port 2, not port 1.
+        second_port: bool = at 0x00[30];
+        /// The service level.
+        level: u8 = at 0x00[29:26];
+        /// [`Schedule::POLICY`].
+        policy: u8 = at 0x00[25:24];
+    }
+
+    /// A queue pair.
+    pub struct QpContext(0xf8) {
+        /// Its state.
+        state: QpState = at 0x00[31:28];
+        /// Its transport.
+        service: Service = at 0x00[23:16];
+        /// [`QpContext::MIGRATED`] when it has no alternate path.
+        migration: u8 = at 0x00[12:11];
+        /// WQEs may ask for an event of their own. Linux always sets it.
+        descriptor_events: bool = mthca 0x00[8];
+        /// The protection domain.
+        pd: u32 = mthca 0x64[23:0], mlx4 0x04[23:0];
+        /// The code of the path's MTU.
+        mtu: u8 = at 0x08[31:29];
+        /// log2 of the longest message.
+        log_message_bytes: u8 = at 0x08[28:24];
+        /// log2 of the receive queue's WQEs.
+        log_receive_entries: u8 = at 0x08[22:19];
+        /// log2 of a receive WQE's 16-byte units.
+        log_receive_stride: u8 = at 0x08[18:16];
+        /// The card is not to read past the last request, so the queue needs no headroom or stamps.
+ no_prefetch: bool = mlx4 0x08[15];
+/// log2 of the send queue's WQEs.
+        log_send_entries: u8 = at 0x08[14:11];
+        /// log2 of a send WQE's 16-byte units.
+        log_send_stride: u8 = at 0x08[10:8];
+        /// Its requests may use the L_Key that stands for all memory. Linux sets it for its own QPs.
+        reserved_lkey: bool = mlx4 0x08[4];
+        /// Which of the card's schedule queues serves it.
+        schedule_queue: u8 = mthca 0x08[3:0];
+        /// The UAR that rings it.
+        uar: u32 = at 0x0c[23:0];
+        /// Its own number.
+        number: u32 = at 0x10[23:0];
+        /// Its peer's number.
+        peer: u32 = at 0x14[23:0];
+        /// Its port.
+        port: u8 = mthca 0x20[25:24];
+        /// Its port and service level.
+        schedule: Schedule = mlx4 0x38;
+        /// Its P_Key's index.
+        pkey_index: u8 = mthca 0x20[6:0], mlx4 0x18[6:0];
+        /// The way to its peer.
+        route: Route = mthca 0x24, mlx4 0x1c;
+        /// The counter of its traffic; [`QpContext::NO_COUNTER`] for none.
+        counter: u8 = mlx4 0x1c[31:24];
+        /// The code of its acknowledgement time-out.
+        timeout: u8 = mthca 0x28[31:27], mlx4 0x20[31:27];
+        /// Tries after receiver-not-ready.
+        rnr_retries: u8 = mthca 0x24[31:29], mlx4 0x70[15:13];
+        /// The same, on the alternate path.
+        alternate_rnr_retries: u8 = mthca 0x44[31:29];
+        /// The buffer.
+        lkey: u32 = mthca 0x6c;
+        /// The buffer.
+        pages: PageTable = mlx4 0xc8;
+        /// log2 of the packets between requests for an acknowledgement.
+        log_ack_interval: u8 = at 0x70[31:28];
+        /// log2 of the packets that may be unacknowledged.
+        log_flight: u8 = mthca 0x70[27:24];
+        /// log2 of the reads and atomics that it may have in flight.
+        log_requester_depth: u8 = at 0x70[23:21];
+        /// Tries after a time-out or a sequence error.
+        retries: u8 = at 0x70[18:16];
+        /// What it may ask of its peer.
+        may_request: Operations = mthca 0x70;
+        /// Its requests may register memory. Linux sets it for its own QPs.
+        fast_registration: bool = mlx4 0x70[11];
+        /// Every send completes with a CQE.
+        signal_all_sends: bool = mthca 0x70[3];
+        /// The PSN of its next request.
+        send_psn: u32 = at 0x78[23:0];
+        /// Where sends complete.
+        send_cq: u32 = at 0x7c[23:0];
+        /// Where the send queue starts in the buffer.
+        send_offset: u32 = mthca 0x80;
+        /// The record that counts posted sends.
+        send_record: u64 = mthca 0x84[31:0];
+        /// log2 of the reads and atomics that it serves at once.
+        log_responder_depth: u8 = at 0x90[23:21];
+        /// What its peer may ask of it.
+        serves: Operations = at 0x90;
+        /// Receives come from an SRQ, so acknowledgements carry no credits.
+        no_credits: bool = at 0x90[4];
+        /// Every receive completes with a CQE. Always set.
+        signal_all_receives: bool = mthca 0x90[3];
+        /// The code of the delay that it asks for when it has no receive.
+        rnr_delay: u8 = at 0x94[28:24];
+        /// The PSN that it expects next.
+        receive_psn: u32 = at 0x94[23:0];
+        /// The low half of the ICM address of its responder entries.
+        responder_entries: u32 = mthca 0x98;
+        /// Where receives complete.
+        receive_cq: u32 = at 0x9c[23:0];
+        /// The record that counts posted receives.
+        receive_record: u64 = mthca 0xa4[31:0], mlx4 0xa0;
+        /// The Q_Key of a UD QP.
+        qkey: u32 = at 0xa8;
+        /// Whether receives come from `srq`.
+        uses_srq: bool = at 0xac[24];
+        /// Its shared receive queue.
+        srq: u32 = at 0xac[23:0];
+    }
+
+    /// The operations that reach into a peer's memory.
+    pub struct Operations(0x04) {
+        /// RDMA read.
+        read: bool = at 0x00[15];
+        /// RDMA write.
+        write: bool = at 0x00[14];
+        /// Compare-and-swap and fetch-and-add.
+        atomic: bool = at 0x00[13];
+    }
+
+    /// Which optional fields of a [`QpContext`] a transition sets. What it requires has no bit.
+    pub struct Changes(0x04) {
+        /// `schedule` or `schedule_queue`.
+        schedule: bool = at 0x00[16];
+        /// `rnr_retries`.
+        rnr_retries: bool = mthca 0x00[15], mlx4 0x00[13];
+        /// `timeout`.
+        timeout: bool = at 0x00[14];
+        /// `alternate_rnr_retries`.
+        alternate_rnr_retries: bool = mthca 0x00[13];
+        /// `retries`.
+        retries: bool = at 0x00[12];
+        /// `port`.
+        port: bool = mthca 0x00[11];
+        /// `log_responder_depth`.
+        responder_depth: bool = at 0x00[9];
+        /// `log_requester_depth`.
+        requester_depth: bool = at 0x00[8];
+        /// `route`.
+        route: bool = at 0x00[7];
+        /// `rnr_delay`.
+        rnr_delay: bool = at 0x00[6];
+        /// `qkey`.
+        qkey: bool = at 0x00[5];
+        /// `pkey_index`.
+        pkey_index: bool = at 0x00[4];
+        /// `serves.write`.
+        serves_write: bool = at 0x00[3];
+        /// `serves.atomic`.
+        serves_atomic: bool = at 0x00[2];
+        /// `serves.read`.
+        serves_read: bool = at 0x00[1];
+    }
+
+    /// The mailbox of every QP command.
+    pub struct QpTransition(0x100) {
+        /// The optional fields to take.
+        changes: Changes = at 0x00;
+        /// The context.
+        context: QpContext = at 0x08;
+    }
+}
+
+codes! {
+    /// A QP's state.
+    pub struct QpState(u8) {
+        RESET = 0, "reset";
+        INIT = 1, "init";
+        RTR = 2, "ready to receive";
+        RTS = 3, "ready to send";
+        SQE = 4, "send queue error";
+        SQD = 5, "send queue drained";
+        ERROR = 6, "error";
+        DRAINING = 7, "send queue draining";
+    }
+
+    /// A QP's transport.
+    pub struct Service(u8) {
+        RC = 0, "reliable connection";
+        UC = 1, "unreliable connection";
+        UD = 3, "unreliable datagram";
+        MLX = 7, "datagrams whose headers the host builds: QP0 and QP1";
+    }
+}
+
+impl Mpt {
+    /// The `owner` of an entry that the card does not have yet.
+    pub const SOFTWARE_OWNS: u8 = 0xf;
+    /// The `owner` of an entry in ICM that the card has.
+    pub const HARDWARE_OWNS: u8 = 0;
+    /// The `owner` of a type 2 window when handed to the card: not bound.
+    pub const FREE: u8 = 0x3;
+    /// The bits of a window's key, as requests have it, that each binding may change.
+    pub const MAX_TAG: u32 = 0xff;
+    /// The `invalidation` that Linux gives every region.
+    pub const MAY_INVALIDATE: u8 = 3;
+
+    /// The `key` field of the region that requests name by `key`.
+    #[inline]
+    pub const fn key_field(key: u32) -> u32 {
+        key.rotate_right(8)
+    }
+
+    /// The key by which requests name a region with this `key` field.
+    pub const fn request_key(field: u32) -> u32 {
+        field.rotate_left(8)
+    }
+
+    /// What `log_page` counts from.
+    pub const fn page_bias(family: Family) -> u8 {
+        match family {
+            Family::Mthca => crate::LOG_PAGE_BYTES,
+            Family::Mlx4 => 0,
+        }
+    }
+}
+
+impl EqContext {
+    /// The `state` in which the next event interrupts.
+    pub const ARMED: u8 = 9;
+
+    /// The `interrupt` of MSI-X vector 0. Smaller values choose INTx.
+    pub const fn vector_bias(family: Family) -> u16 {
+        match family {
+            Family::Mthca => 128,
+            Family::Mlx4 => 0,
+        }
+    }
+}
+
+impl Schedule {
+    /// The `policy` that Linux gives every QP.
+    pub const POLICY: u8 = 3;
+    /// The `level` that Linux gives QP0.
+    pub const MANAGEMENT_LEVEL: u8 = 15;
+}
+
+impl QpContext {
+    /// The `migration` of a QP with one path.
+    pub const MIGRATED: u8 = 3;
+    /// The `counter` that counts nothing.
+    pub const NO_COUNTER: u8 = 0xff;
+}
+
+/// The block of QP numbers that CONF_SPECIAL_QP sets aside: each port's QP0, then each port's QP1.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct SpecialQps(u32);
+
+impl SpecialQps {
+    /// Its size, and what mlx4 wants its start to be a multiple of.
+    const COUNT: u32 = 8;
+    const PORTS: u32 = 2;
+
+    /// The first block after the firmware's own QPs, and after the numbers 0 and 1.
+    pub fn after(limits: &DeviceLimits) -> Self {
+        Self(
+            limits
+                .reserved(Object::Qp)
+                .max(1)
+                .next_multiple_of(Self::COUNT),
+        )
+    }
+
+    /// The first number after it.
+    pub const fn end(self) -> u32 {
+        self.0 + Self::COUNT
+    }
+
+    /// The number of `port`'s QP0.
+    pub const fn subnet_management(self, port: u8) -> u32 {
+        self.0 + port as u32 - 1
+    }
+
+    /// The number of `port`'s QP1.
+    pub const fn general_services(self, port: u8) -> u32 {
+        self.subnet_management(port) + Self::PORTS
+    }
+
+    /// Whether a number in such a block is a QP0's.
+    pub const fn is_subnet_management(number: u32) -> bool {
+        number % Self::COUNT < Self::PORTS
+    }
+}

@@ -1,0 +1,204 @@
+//! What only ConnectX cards have.
+
+use crate::PAGE_BYTES;
+use crate::icm::Object;
+use crate::uar::Trigger;
+use crate::wqe::SendOpcode;
+
+/// A semaphore in the register BAR: who reads 0 owns the card, until it writes 0.
+pub const OWNERSHIP_OFFSET: usize = 0x8_069c;
+/// A semaphore in the register BAR that keeps a reset away from a flash update.
+pub const FLASH_SEMAPHORE_OFFSET: usize = 0xf_03fc;
+/// The command interface that has QUERY_PORT.
+pub const INTERFACE_REVISION: u16 = 3;
+/// See [`crate::icm::InitHca::version`].
+pub const INIT_HCA_VERSION: u8 = 2;
+/// The `log_eqs` that says: see `system_eqs`.
+pub const LOG_EQS_FROM_SYSTEM: u8 = 0x1f;
+/// The entries of the control MPT table: 2^24 for each of four kinds of queue.
+pub const CONTROL_MPT_ENTRIES: u32 = 4 << 24;
+
+/// Where a send queue is rung, in a UAR.
+pub const SEND_DOORBELL_OFFSET: usize = 0x14;
+/// The first UAR pages hold the doorbells of EQs, and serve no other queue.
+pub const EQ_UARS: u32 = 128;
+/// How many EQs have their doorbell in each of those pages.
+pub const EQS_PER_UAR: u32 = 4;
+/// The special QPs take this many numbers, from a multiple of it.
+pub const SPECIAL_QPS: u32 = 8;
+/// Where a CQ's [`ArmRecord`] lies after its consumer record.
+pub const ARM_RECORD_OFFSET: usize = 4;
+
+/// The card fetches send WQEs in blocks of this size, in any order. No inline segment spans two.
+pub const BLOCK_BYTES: usize = 64;
+/// It may fetch this far, and one WQE, past the last request.
+pub const PREFETCH_BYTES: usize = 2048;
+/// The first word of a block that holds nothing yet.
+pub const STAMP: u32 = u32::MAX;
+
+const EQ_DOORBELLS_OFFSET: usize = 0x800;
+const EQ_DOORBELL_STRIDE: usize = 8;
+
+layouts! {
+    /// A send WQE's first word. Writing it hands the WQE over, doorbell or not.
+    pub struct Ownership(0x04) {
+        /// Clear on even laps of the queue and set on odd ones. A new queue has it set throughout.
+        odd_lap: bool = at 0x00[31];
+        /// In a BlueFlame copy: how many requests came before this one.
+        count: u16 = at 0x00[23:8];
+        /// What to do.
+        opcode: SendOpcode = at 0x00[4:0];
+    }
+
+    /// A send WQE's second word.
+    pub struct Extent(0x04) {
+        /// In a BlueFlame copy: the QP.
+        qpn: u32 = at 0x00[31:8];
+        /// Wait for earlier reads and atomics.
+        fence: bool = at 0x00[6];
+        /// The WQE's size in 16-byte units.
+        units: u8 = at 0x00[5:0];
+    }
+
+    /// Opens a memory window. It follows the control segment.
+    pub struct BindSegment(0x20) {
+        /// The peer may use atomics.
+        atomic: bool = at 0x00[31];
+        /// The peer may write.
+        remote_write: bool = at 0x00[30];
+        /// The peer may read.
+        remote_read: bool = at 0x00[29];
+        /// The window is of type 2: tied to this QP.
+        type_2: bool = at 0x04[31];
+        /// The peer names the window's first byte as 0.
+        zero_based: bool = at 0x04[30];
+        /// The window's key, with its new tag.
+        rkey: u32 = at 0x08;
+        /// The region's key.
+        lkey: u32 = at 0x0c;
+        /// Where the window starts in the region.
+        address: u64 = at 0x10;
+        /// Its length.
+        bytes: u64 = at 0x18;
+    }
+
+    /// Closes a memory window. It follows the control segment.
+    pub struct InvalidateSegment(0x20) {
+        /// The window's key.
+        key: u32 = at 0x08;
+    }
+
+    /// Tells the card to look at a send queue.
+    pub struct SendDoorbell(0x04) {
+        /// The QP.
+        qpn: u32 = at 0x00[31:8];
+    }
+
+    /// Gives EQEs back.
+    pub struct EqDoorbell(0x04) {
+        /// Interrupt at the next event.
+        arm: bool = at 0x00[31];
+        /// How many events the host has read.
+        consumer: u32 = at 0x00[23:0];
+    }
+
+    /// The copy in memory of a CQ's last arm doorbell.
+    pub struct ArmRecord(0x04) {
+        /// As in the doorbell.
+        sequence: u8 = at 0x00[29:28];
+        /// As in the doorbell.
+        trigger: Trigger = at 0x00[25:24];
+        /// As in the doorbell.
+        consumer: u32 = at 0x00[23:0];
+    }
+
+    /// The input of MOD_STAT_CFG.
+    pub struct StaticConfig(0x100) {
+        /// Whether `log_pages` counts.
+        change_page_size: bool = at 0x00[8];
+        /// log2 of the system's page, in 4 KiB pages.
+        log_pages: u8 = at 0x00[7:0];
+    }
+
+    /// The answer to DIAG_RPRT: failed completions, by queue and cause.
+    pub struct ErrorCounts(0x200) {
+        /// Receives: local length.
+        receive_length: u32 = at 0x00;
+        /// Sends: local length.
+        send_length: u32 = at 0x04;
+        /// Receives: local QP operation.
+        receive_qp_operation: u32 = at 0x08;
+        /// Sends: local QP operation.
+        send_qp_operation: u32 = at 0x0c;
+        /// Receives: local protection.
+        receive_protection: u32 = at 0x18;
+        /// Sends: local protection.
+        send_protection: u32 = at 0x1c;
+        /// Receives: flushed.
+        receive_flushed: u32 = at 0x20;
+        /// Sends: flushed.
+        send_flushed: u32 = at 0x24;
+        /// Sends: bad response.
+        send_bad_response: u32 = at 0x34;
+        /// Sends: remote invalid request.
+        send_invalid_request: u32 = at 0x44;
+        /// Sends: remote access.
+        send_remote_access: u32 = at 0x4c;
+        /// Sends: remote operation.
+        send_remote_operation: u32 = at 0x54;
+        /// Sends: transport retries exceeded.
+        send_retries: u32 = at 0x5c;
+        /// Sends: receiver-not-ready retries exceeded.
+        send_rnr_retries: u32 = at 0x64;
+    }
+
+    /// A port's static configuration.
+    pub struct PortConfig(0x100) {
+        /// The upper half of its GUID.
+        guid_high: u32 = at 0x14;
+        /// The lower half.
+        guid_low: u32 = at 0x1c;
+    }
+}
+
+impl EqDoorbell {
+    /// Where the doorbell of `eq` is, in the doorbell BAR.
+    pub const fn offset(eq: u32) -> usize {
+        let (page, place) = ((eq / EQS_PER_UAR) as usize, (eq % EQS_PER_UAR) as usize);
+        page * PAGE_BYTES + EQ_DOORBELLS_OFFSET + place * EQ_DOORBELL_STRIDE
+    }
+
+    /// The EQ whose doorbell is at `offset`, if any.
+    pub fn at(offset: usize) -> Option<u32> {
+        let place = (offset % PAGE_BYTES).checked_sub(EQ_DOORBELLS_OFFSET)? / EQ_DOORBELL_STRIDE;
+        let eq = (offset / PAGE_BYTES) as u32 * EQS_PER_UAR + place as u32;
+        (Self::offset(eq) == offset).then_some(eq)
+    }
+}
+
+/// The first entry of the control MPT table that serves this kind of object.
+pub const fn control_mpt_start(object: Object) -> Option<u32> {
+    match object {
+        Object::Qp => Some(0),
+        Object::Srq => Some(1 << 24),
+        Object::Cq => Some(2 << 24),
+        Object::Eq => Some(3 << 24),
+        Object::Mpt => None,
+    }
+}
+
+/// Where a QP's send and receive queues start in its buffer: the one with the larger stride first.
+///
+/// Each queue is given as its entries and stride.
+pub const fn queue_offsets(send: (u32, u32), receive: (u32, u32)) -> (u32, u32) {
+    if receive.1 > send.1 {
+        (receive.0 * receive.1, 0)
+    } else {
+        (0, send.0 * send.1)
+    }
+}
+
+/// The send WQEs past the last request that the card may prefetch, and that so cannot be in use.
+pub const fn headroom(stride: usize) -> u32 {
+    (PREFETCH_BYTES / stride) as u32 + 1
+}

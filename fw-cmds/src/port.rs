@@ -1,0 +1,126 @@
+//! The mailboxes of the port commands.
+
+use zerocopy::IntoBytes;
+
+use crate::command::Bytes;
+use crate::query::DeviceLimits;
+use crate::{Family, Layout};
+
+layouts! {
+    /// The answer to QUERY_PORT.
+    pub struct PortLimits(0x100) {
+        /// Of a port that can be either: it is set to Ethernet.
+        prefers_ethernet: bool = at 0x00[27];
+        /// The port can run Ethernet.
+        ethernet: bool = at 0x00[25];
+        /// The port can run InfiniBand.
+        infiniband: bool = at 0x00[24];
+        /// The code of its largest MTU.
+        max_mtu: u8 = at 0x00[19:16];
+        /// The link widths possible.
+        widths: u8 = at 0x04[11:8];
+        /// log2 of the entries in its GID table.
+        log_gids: u8 = at 0x04[7:4];
+        /// log2 of the entries in its P_Key table.
+        log_pkeys: u8 = at 0x04[3:0];
+        /// log2 of its VLANs.
+        log_vlans: u8 = at 0x08[15:12];
+        /// log2 of its MAC addresses.
+        log_macs: u8 = at 0x08[11:8];
+        /// Its data lanes.
+        lanes: u8 = at 0x08[3:0];
+    }
+
+    /// The input of INIT_IB: the limits that the port is to run with.
+    pub struct PortStart(0x38) {
+        /// The code of its largest MTU.
+        max_mtu: u8 = at 0x00[15:12];
+        /// The link widths allowed.
+        widths: u8 = at 0x00[11:8];
+        /// Its data lanes.
+        lanes: u8 = at 0x00[7:4];
+        /// The entries in its GID table.
+        gids: u16 = at 0x04[15:0];
+        /// The entries in its P_Key table.
+        pkeys: u16 = at 0x08[15:0];
+    }
+
+    /// The input of SET_PORT.
+    pub struct PortSettings(0x40) {
+        /// Whether `max_mtu` counts.
+        change_mtu: bool = mlx4 0x00[22];
+        /// Whether `lanes` counts.
+        change_lanes: bool = mlx4 0x00[21];
+        /// The code of the port's largest MTU.
+        max_mtu: u8 = mlx4 0x00[15:12];
+        /// Its data lanes.
+        lanes: u8 = mlx4 0x00[7:4];
+        /// Clear its count of wrong Q_Keys.
+        reset_qkey_violations: bool = at 0x00[0];
+        /// The capability mask that PortInfo is to show.
+        capabilities: u32 = at 0x04;
+    }
+
+    /// Where a MAD came from, as MAD_IFC is told after the MAD itself.
+    pub struct MadOrigin(0x100) {
+        /// The QP that received it: 0 or 1.
+        qpn: u32 = at 0x00[23:0];
+        /// The QP that sent it.
+        source_qpn: u32 = at 0x08[23:0];
+        /// Its service level.
+        level: u8 = at 0x0c[31:28];
+        /// Whether it had a GRH.
+        global: bool = at 0x0c[23];
+        /// The low bits of the LID that it was sent to.
+        path_bits: u8 = at 0x0c[22:16];
+        /// The port that sent it.
+        slid: u16 = mthca 0x0c[15:0];
+        /// The index of its P_Key.
+        pkey_index: u16 = at 0x10[15:0];
+        /// The first half of its GRH.
+        grh_start: [u8; 20] = at 0x40;
+        /// The second half.
+        grh_end: [u8; 20] = at 0x54;
+    }
+}
+
+impl MadOrigin {
+    /// The mailbox with `mad`, and this behind it.
+    pub fn behind(&self, family: Family, mad: &[u8; 256]) -> Bytes<512> {
+        let mut mailbox = [0; 512];
+        let (first, second) = mailbox.split_at_mut(mad.len());
+        first.copy_from_slice(mad);
+        second.copy_from_slice(self.encode_for(family).as_bytes());
+        Bytes(mailbox)
+    }
+}
+
+impl PortLimits {
+    /// Whether the port is an InfiniBand port as it is set now.
+    pub fn runs_infiniband(&self) -> bool {
+        self.infiniband && !(self.ethernet && self.prefers_ethernet)
+    }
+}
+
+impl DeviceLimits {
+    /// The limits of each port of an mthca card, which has no QUERY_PORT.
+    pub fn of_mthca_port(&self) -> PortLimits {
+        let Self {
+            max_mtu,
+            widths,
+            lanes,
+            log_gids,
+            log_pkeys,
+            ..
+        } = *self;
+        PortLimits {
+            infiniband: true,
+            max_mtu,
+            widths,
+            lanes,
+            log_gids,
+            log_pkeys,
+            ..Default::default()
+        }
+    }
+}
