@@ -1,0 +1,324 @@
+//! What all classes of management datagram share.
+
+use zerocopy::big_endian::{U16, U32, U64};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout, Unaligned};
+
+/// The size of every management datagram.
+pub const MAD_BYTES: usize = 256;
+const HEADER_BYTES: usize = 24;
+const BODY_BYTES: usize = MAD_BYTES - HEADER_BYTES;
+
+/// Management classes.
+pub mod class {
+    /// Subnet management, routed by LID.
+    pub const LID_ROUTED: u8 = 0x01;
+    /// Subnet administration: paths, multicast groups and other records.
+    pub const ADMINISTRATION: u8 = 0x03;
+    /// Port counters.
+    pub const PERFORMANCE: u8 = 0x04;
+    /// Connection management.
+    pub const CONNECTION: u8 = 0x07;
+    /// Subnet management, routed by a list of ports.
+    pub const DIRECTED_ROUTE: u8 = 0x81;
+
+    /// The version of `class` that is spoken here.
+    pub const fn version(class: u8) -> u8 {
+        match class {
+            ADMINISTRATION | CONNECTION => 2,
+            _ => 1,
+        }
+    }
+
+    /// Where in its MADs `class` keeps the attribute.
+    pub(crate) const fn start(class: u8) -> usize {
+        match class {
+            LID_ROUTED | DIRECTED_ROUTE | PERFORMANCE => 64,
+            ADMINISTRATION => 56,
+            _ => super::HEADER_BYTES,
+        }
+    }
+
+    /// How many bytes of attribute one MAD of `class` holds.
+    pub const fn room(class: u8) -> usize {
+        match class {
+            LID_ROUTED | DIRECTED_ROUTE => 64,
+            _ => super::MAD_BYTES - start(class),
+        }
+    }
+}
+
+/// Methods.
+pub mod method {
+    /// Read an attribute.
+    pub const GET: u8 = 0x01;
+    /// Write an attribute, or join a group.
+    pub const SET: u8 = 0x02;
+    /// A message that wants no answer.
+    pub const SEND: u8 = 0x03;
+    /// An agent's news for its manager.
+    pub const TRAP: u8 = 0x05;
+    /// A manager's news for a subscriber.
+    pub const REPORT: u8 = 0x06;
+    /// The answer to a trap, which stops its repetition.
+    pub const TRAP_REPRESS: u8 = 0x07;
+    /// Read every record that matches.
+    pub const GET_TABLE: u8 = 0x12;
+    /// Remove a record: leave a group.
+    pub const DELETE: u8 = 0x15;
+    /// The bit that marks an answer.
+    pub const RESPONSE: u8 = 0x80;
+    /// The answer to a get or a set.
+    pub const GET_RESPONSE: u8 = GET | RESPONSE;
+
+    /// The method that answers `request`.
+    pub const fn response_to(request: u8) -> u8 {
+        match request {
+            SET => GET_RESPONSE,
+            TRAP => TRAP_REPRESS,
+            _ => request | RESPONSE,
+        }
+    }
+}
+
+/// The status of a response, in any class.
+pub mod status {
+    /// Not now: ask again.
+    pub const BUSY: u16 = 0x01;
+    /// Ask elsewhere.
+    pub const REDIRECT: u16 = 0x02;
+    /// No such base or class version here.
+    pub const BAD_VERSION: u16 = 0x04;
+    /// No such method here.
+    pub const UNSUPPORTED_METHOD: u16 = 0x08;
+    /// No such method and attribute here.
+    pub const UNSUPPORTED: u16 = 0x0c;
+    /// A field or the modifier is out of range.
+    pub const INVALID_FIELD: u16 = 0x1c;
+
+    /// What `status` says, in words.
+    pub const fn meaning(status: u16) -> &'static str {
+        match status {
+            0 => "success",
+            BUSY => "it is busy",
+            REDIRECT => "it redirects the request elsewhere",
+            BAD_VERSION => "it does not speak this version of the class",
+            UNSUPPORTED_METHOD => "it does not have this method",
+            UNSUPPORTED => "it does not have this method for this attribute",
+            INVALID_FIELD => "a field or the modifier is out of range",
+            _ => "the status is not one that the specification defines",
+        }
+    }
+}
+
+/// What a MAD can carry.
+pub trait Attribute: FromBytes + IntoBytes + Immutable {
+    /// The [`class`] in which it is asked for.
+    const CLASS: u8;
+    /// Its number.
+    const ID: u16;
+}
+
+layouts! {
+    /// A management datagram of any class.
+    Mad {
+        /// [`Mad::BASE_VERSION`].
+        pub base_version: u8,
+        /// One of [`class`].
+        pub class: u8,
+        /// See [`class::version`].
+        pub class_version: u8,
+        /// One of [`method`].
+        pub method: u8,
+        /// Read it with [`Mad::outcome`]: a directed route keeps its direction here too.
+        pub status: U16,
+        /// How far along its directed route it is.
+        pub hop_pointer: u8,
+        /// How many cables its directed route has.
+        pub hop_count: u8,
+        /// Chosen by who asks, and repeated by who answers.
+        pub transaction: U64,
+        /// The [`Attribute::ID`] of what it carries.
+        pub attribute: U16,
+        reserved: U16,
+        /// Which port or block.
+        pub modifier: U32,
+        /// The class's own header, and the attribute.
+        pub body: [u8; BODY_BYTES],
+    }
+}
+
+impl Mad {
+    /// The only format that InfiniBand has.
+    pub const BASE_VERSION: u8 = 1;
+
+    /// A request with an empty body.
+    pub fn new(class: u8, method: u8, attribute: u16, modifier: u32) -> Self {
+        Self {
+            base_version: Self::BASE_VERSION,
+            class,
+            class_version: class::version(class),
+            method,
+            attribute: attribute.into(),
+            modifier: modifier.into(),
+            ..Self::new_zeroed()
+        }
+    }
+
+    /// The MAD that a packet's payload is, unless that is too short or too long.
+    pub fn parse(payload: &[u8]) -> Option<Self> {
+        Self::read_from_bytes(payload).ok()
+    }
+
+    /// A request for the attribute `A`.
+    pub fn get<A: Attribute>(modifier: u32) -> Self {
+        Self::new(A::CLASS, method::GET, A::ID, modifier)
+    }
+
+    /// A request to write `value`.
+    pub fn set<A: Attribute>(modifier: u32, value: &A) -> Self {
+        Self::new(A::CLASS, method::SET, A::ID, modifier).carrying(value)
+    }
+
+    /// The same, with `value` where the class keeps its attribute, as far as there is room.
+    pub fn carrying(mut self, value: &(impl IntoBytes + Immutable + ?Sized)) -> Self {
+        self.data_mut().fill(0);
+        copy_what_fits(self.data_mut(), value.as_bytes());
+        self
+    }
+
+    /// The response that carries `value`.
+    pub fn answered<A: Attribute>(self, value: &A) -> Self {
+        self.carrying(value).refused(0)
+    }
+
+    /// The response that carries one of [`status`]. A directed one is turned round.
+    pub fn refused(mut self, status: u16) -> Self {
+        self.method = method::response_to(self.method);
+        self.status.set(status);
+        if self.is_directed() {
+            self.set_returning(true);
+        }
+        self
+    }
+
+    /// Zero, or why the request was refused.
+    pub fn outcome(mut self) -> u16 {
+        if self.is_directed() {
+            self.set_returning(false);
+        }
+        self.status.get()
+    }
+
+    /// Whether it answers another MAD, and so is never answered itself.
+    pub fn is_response(&self) -> bool {
+        self.method & method::RESPONSE != 0 || self.method == method::TRAP_REPRESS
+    }
+
+    /// Whether it is a subnet management packet, which travels between QP0s.
+    pub fn is_smp(&self) -> bool {
+        matches!(self.class, class::LID_ROUTED | class::DIRECTED_ROUTE)
+    }
+
+    /// Whether it follows a list of ports.
+    pub fn is_directed(&self) -> bool {
+        self.class == class::DIRECTED_ROUTE
+    }
+
+    /// Whether its base and class versions are the ones spoken here.
+    pub fn has_known_version(&self) -> bool {
+        (self.base_version, self.class_version) == (Self::BASE_VERSION, class::version(self.class))
+    }
+
+    /// Where the class keeps its attribute.
+    pub fn data(&self) -> &[u8] {
+        &self.as_bytes()[class::start(self.class)..][..class::room(self.class)]
+    }
+
+    /// [`Self::data`], to write.
+    pub fn data_mut(&mut self) -> &mut [u8] {
+        let class = self.class;
+        &mut self.as_mut_bytes()[class::start(class)..][..class::room(class)]
+    }
+
+    /// The data, read as the attribute `A`.
+    pub fn value<A: Attribute>(&self) -> A {
+        let mut value = A::new_zeroed();
+        copy_what_fits(value.as_mut_bytes(), self.data());
+        value
+    }
+
+    /// The body, as one class lays it out.
+    pub(super) fn view<T: FromBytes + KnownLayout + Immutable + Unaligned>(&self) -> &T {
+        const { assert!(size_of::<T>() == BODY_BYTES) };
+        T::ref_from_bytes(&self.body).unwrap_or_else(|_| unreachable!("the sizes are equal"))
+    }
+
+    pub(super) fn view_mut<T: FromBytes + IntoBytes + KnownLayout + Unaligned>(
+        &mut self,
+    ) -> &mut T {
+        const { assert!(size_of::<T>() == BODY_BYTES) };
+        T::mut_from_bytes(&mut self.body).unwrap_or_else(|_| unreachable!("the sizes are equal"))
+    }
+
+    narrow_fields! {
+        /// Whether a directed SMP is on its way back.
+        is_returning, set_returning: status[15];
+    }
+}
+
+fn copy_what_fits(to: &mut [u8], from: &[u8]) {
+    let bytes = to.len().min(from.len());
+    to[..bytes].copy_from_slice(&from[..bytes]);
+}
+
+attributes! {
+    class::ADMINISTRATION;
+
+    /// What an agent offers. Every class but subnet management has it: ask others with [`Mad::new`].
+    ClassPortInfo = 0x01 {
+        /// [`Mad::BASE_VERSION`].
+        pub base_version: u8,
+        /// See [`class::version`].
+        pub class_version: u8,
+        /// Bits whose meaning the class gives.
+        pub capabilities: U16,
+        more: U32,
+        redirection: [u8; 32],
+        trap_destination: [u8; 32],
+    }
+}
+
+impl ClassPortInfo {
+    /// In an administrator's `capabilities`: it has multicast groups.
+    pub const MULTICAST: u16 = 1 << 9;
+    /// In an administrator's `capabilities`: a query's port capabilities match bit by bit.
+    pub const MATCHES_CAPABILITIES: u16 = 1 << 13;
+    /// In an administrator's `more_capabilities`: it has send-only full members.
+    pub const SEND_ONLY_FULL_MEMBERS: u32 = 1 << 12;
+    /// In a counter agent's `capabilities`: it can sum all ports.
+    pub const ALL_PORTS: u16 = 1 << 8;
+    /// In a counter agent's `capabilities`: it has all the 64-bit counters.
+    pub const EXTENDED_COUNTERS: u16 = 1 << 9;
+    /// In a counter agent's `capabilities`: it has those but for the unicast and multicast ones.
+    pub const BASIC_EXTENDED_COUNTERS: u16 = 1 << 10;
+    /// In a counter agent's `capabilities`: it counts the time spent waiting to send.
+    pub const SEND_WAIT: u16 = 1 << 12;
+
+    /// An agent of `class` that offers nothing optional.
+    pub fn new(class: u8) -> Self {
+        Self {
+            base_version: Mad::BASE_VERSION,
+            class_version: class::version(class),
+            ..Self::new_zeroed()
+        }
+    }
+
+    narrow_fields! {
+        /// The second capability mask.
+        more_capabilities, set_more_capabilities: more[31:5] as u32;
+        /// It answers within 4.096 µs times two to this power.
+        response_time, set_response_time: more[4:0];
+    }
+}
+
+const _: () = assert!(size_of::<Mad>() == MAD_BYTES);

@@ -1,0 +1,108 @@
+//! What a node is, and the tables of its ports.
+
+use zerocopy::big_endian::{U16, U32, U64};
+
+use super::class;
+
+attributes! {
+    class::LID_ROUTED;
+
+    /// A node's name.
+    NodeDescription = 0x10 {
+        /// UTF-8, padded with zeros.
+        pub text: [u8; 64],
+    }
+
+    /// What a node is.
+    NodeInfo = 0x11 {
+        /// The MAD format that it speaks: 1.
+        pub base_version: u8,
+        /// The SMP format that it speaks: 1.
+        pub class_version: u8,
+        /// [`NodeInfo::CHANNEL_ADAPTER`], [`NodeInfo::SWITCH`], or 3 for a router.
+        pub node_type: u8,
+        /// How many ports it has.
+        pub ports: u8,
+        /// The GUID of the system that it is part of.
+        pub system_image_guid: U64,
+        /// Its own GUID.
+        pub node_guid: U64,
+        /// The GUID of the port asked.
+        pub port_guid: U64,
+        /// The entries in each port's P_Key table.
+        pub partitions: U16,
+        /// The maker's number for the part.
+        pub device_id: U16,
+        /// The part's revision.
+        pub revision: U32,
+        /// The port asked.
+        pub local_port: u8,
+        /// The maker's IEEE number.
+        pub vendor_id: [u8; 3],
+    }
+
+    /// A block of a port's GUID table.
+    GuidInfo = 0x14 {
+        /// Zero where unassigned.
+        pub guids: [U64; 8],
+    }
+
+    /// A block of a port's partition table.
+    PkeyTable = 0x16 {
+        /// Zero where unassigned.
+        pub pkeys: [U16; 32],
+    }
+
+    /// Which lane each service level takes.
+    LaneMap = 0x17 {
+        /// A nibble per level.
+        pub lanes: [u8; 8],
+    }
+
+    /// A block of the table by which a port's lanes take turns.
+    Arbitration = 0x18 {
+        /// A lane and its weight in each.
+        pub entries: [[u8; 2]; 32],
+    }
+
+    /// Mellanox's own addition to [`PortInfo`](super::PortInfo): all zero on a link that is not FDR10.
+    MellanoxPortInfo = 0xff90 {
+        words: [U32; 16],
+    }
+}
+
+impl NodeInfo {
+    /// The `node_type` of a host's card.
+    pub const CHANNEL_ADAPTER: u8 = 1;
+    /// The `node_type` of a switch.
+    pub const SWITCH: u8 = 2;
+}
+
+impl LaneMap {
+    /// The lane of a service level.
+    pub fn lane(&self, level: u8) -> u8 {
+        let pair = self.lanes[usize::from(level / 2) % self.lanes.len()];
+        if level.is_multiple_of(2) {
+            pair >> 4
+        } else {
+            pair & 0xf
+        }
+    }
+}
+
+impl Arbitration {
+    /// The block, in the modifier's upper half, with the first entries of low priority.
+    pub const LOW: u16 = 1;
+    /// The block with the first entries of high priority.
+    pub const HIGH: u16 = 3;
+}
+
+impl NodeDescription {
+    /// As much of `name` as fits.
+    pub fn new(name: &str) -> Self {
+        let mut text = [0; 64];
+        let bytes = name.floor_char_boundary(text.len());
+        text[..bytes].copy_from_slice(&name.as_bytes()[..bytes]);
+        Self { text }
+    }
+}

@@ -1,0 +1,225 @@
+//! A port's addresses and link.
+
+use core::fmt;
+
+use zerocopy::big_endian::{U16, U32, U64};
+
+use super::{Rate, class};
+
+/// The bits of [`PortInfo::capabilities`].
+pub mod capability {
+    /// A subnet manager runs on the port.
+    pub const IS_MANAGER: u32 = 1 << 1;
+    /// It sends traps.
+    pub const TRAPS: u32 = 1 << 3;
+    /// It has a [`LaneMap`](crate::mad::LaneMap).
+    pub const LANE_MAP: u32 = 1 << 6;
+    /// Its node has a system image GUID.
+    pub const SYSTEM_IMAGE_GUID: u32 = 1 << 11;
+    /// It has speeds past 10 Gb/s a lane.
+    pub const EXTENDED_SPEEDS: u32 = 1 << 14;
+    /// A connection manager runs on it.
+    pub const CONNECTION_MANAGER: u32 = 1 << 16;
+    /// It sends a trap when these bits change.
+    pub const CAPABILITY_TRAP: u32 = 1 << 22;
+    /// It can be asked to [reregister](super::PortInfo::reregister).
+    pub const REREGISTER: u32 = 1 << 25;
+    /// Its switch forwards no MLID above [`multicast_top`](crate::mad::SwitchInfo::multicast_top).
+    pub const MULTICAST_TOP: u32 = 1 << 30;
+}
+
+attributes! {
+    class::LID_ROUTED;
+
+    /// A port's addresses and link. The fields narrower than a byte have accessors.
+    PortInfo = 0x15 {
+        /// The M_Key that a manager must show; 0 asks for none.
+        pub management_key: U64,
+        /// The subnet's prefix.
+        pub gid_prefix: U64,
+        /// The port's address; 0 until a manager gives it one.
+        pub lid: U16,
+        /// The manager's address.
+        pub manager_lid: U16,
+        /// What the port offers: see [`capability`].
+        pub capabilities: U32,
+        diagnostic: U16,
+        /// The seconds for which the M_Key outlives a violation; 0 is for ever.
+        pub management_key_lease: U16,
+        /// The port asked.
+        pub local_port: u8,
+        /// The widths allowed: 1 is 1X, 2 is 4X, 4 is 8X, 8 is 12X.
+        pub widths_enabled: u8,
+        /// The widths possible.
+        pub widths_supported: u8,
+        /// The width in use.
+        pub width: u8,
+        link: U32,
+        lanes: U32,
+        limits: U32,
+        /// Packets dropped for their M_Key.
+        pub management_key_violations: U16,
+        /// Packets dropped for their P_Key.
+        pub pkey_violations: U16,
+        /// Packets dropped for their Q_Key.
+        pub qkey_violations: U16,
+        /// The entries in its GUID table.
+        pub guids: u8,
+        subnet: u8,
+        response: u8,
+        /// The thresholds of physical errors and of overruns, a nibble each.
+        pub error_thresholds: u8,
+        credit_and_latency: [u8; 6],
+        more_capabilities: U16,
+        extended_speeds: U16,
+    }
+}
+
+impl PortInfo {
+    /// The `physical_state` of a port that looks for a peer.
+    pub const POLLING: u8 = 2;
+    /// The `physical_state` of a port that is switched off.
+    pub const DISABLED: u8 = 3;
+    /// The `physical_state` of a port that has found a peer.
+    pub const LINK_UP: u8 = 5;
+    /// The `width` of four lanes.
+    pub const WIDTH_4X: u8 = 2;
+
+    /// How many lanes the link has.
+    pub fn link_lanes(&self) -> u8 {
+        match self.width {
+            1 => 1,
+            2 => 4,
+            4 => 8,
+            8 => 12,
+            _ => 0,
+        }
+    }
+
+    /// The signalling rate of each, in Mb/s.
+    pub fn lane_mbps(&self) -> u32 {
+        2500 * u32::from(self.speed())
+    }
+
+    /// What the link carries.
+    pub fn rate(&self) -> Rate {
+        let extended = self.capabilities.get() & capability::EXTENDED_SPEEDS != 0;
+        let lane_mbps = match self.extended_speed() {
+            1 if extended => 14_000,
+            2 if extended => 25_000,
+            4 if extended => 50_000,
+            _ => self.lane_mbps(),
+        };
+        Rate::at_most(lane_mbps * u32::from(self.link_lanes()))
+    }
+
+    /// [`Self::state`], decoded.
+    pub fn port_state(&self) -> PortState {
+        PortState::from_code(self.state())
+    }
+
+    /// Whether the port has all of these [`capability`] bits.
+    pub fn offers(&self, capabilities: u32) -> bool {
+        self.capabilities.get() & capabilities == capabilities
+    }
+
+    /// A value to Set that changes nothing. The fields that are commands, in which 0 means "leave
+    /// it", are 0.
+    pub fn unchanged(mut self) -> Self {
+        self.widths_enabled = 0;
+        self.set_state(0);
+        self.set_physical_state(0);
+        self.set_link_down_state(0);
+        self.set_speeds_enabled(0);
+        self.set_extended_speeds_enabled(0);
+        self.set_reregister(false);
+        self
+    }
+
+    narrow_fields! {
+        /// The speeds possible: 1 is 2.5 Gb/s a lane, 2 is 5, 4 is 10.
+        speeds_supported, set_speeds_supported: link[31:28];
+        /// The code of a [`PortState`].
+        state, set_state: link[27:24];
+        /// How far link training has come.
+        physical_state, set_physical_state: link[23:20];
+        /// The physical state that follows the loss of the link.
+        link_down_state, set_link_down_state: link[19:16];
+        /// What a wrong M_Key may do: 0 reads all, 1 reads all but the key, 2 and 3 nothing.
+        protection, set_protection: link[15:14];
+        /// How many low bits of a LID choose a path to this port.
+        lmc, set_lmc: link[10:8];
+        /// The speed in use.
+        speed, set_speed: link[7:4];
+        /// The speeds allowed.
+        speeds_enabled, set_speeds_enabled: link[3:0];
+        /// The code of the MTU in use.
+        mtu, set_mtu: lanes[31:28];
+        /// The service level on which to reach the manager.
+        manager_level, set_manager_level: lanes[27:24];
+        /// The data lanes possible: 1 for one, 2 for two, 3 for four, 4 for eight.
+        lane_code, set_lane_code: lanes[23:20];
+        /// How much the high-priority lanes may send before a low one has its turn.
+        high_limit, set_high_limit: lanes[15:8];
+        /// The entries in the high-priority [`Arbitration`](super::Arbitration) table.
+        high_entries, set_high_entries: lanes[7:0];
+        /// The entries in the low-priority one.
+        low_entries, set_low_entries: limits[31:24];
+        /// The code of the largest MTU.
+        max_mtu, set_max_mtu: limits[19:16];
+        /// After how many packets that outlive `head_of_queue_life` a lane counts as stalled.
+        stall_count, set_stall_count: limits[15:13];
+        /// A packet waits at the head of a switch's queue for 4.096 µs times two to this power.
+        head_of_queue_life, set_head_of_queue_life: limits[12:8];
+        /// The data lanes in use, coded as [`Self::lane_code`] is.
+        operational_lanes, set_operational_lanes: limits[7:4];
+        /// Whether a switch checks the P_Key of what comes in by this port.
+        enforces_inbound, set_enforces_inbound: limits[3];
+        /// Whether it checks what goes out.
+        enforces_outbound, set_enforces_outbound: limits[2];
+        /// In a Set: the port's users must tell the administrator again what they have joined.
+        reregister, set_reregister: subnet[7];
+        /// A packet crosses the subnet within 4.096 µs times two to this power.
+        subnet_timeout, set_subnet_timeout: subnet[4:0];
+        /// The agent answers within 4.096 µs times two to this power.
+        response_time, set_response_time: response[4:0];
+        /// The speed in use, past 10 Gb/s a lane: 1 is 14, 2 is 25, 4 is 50.
+        extended_speed, set_extended_speed: extended_speeds[15:12];
+        /// The extended speeds allowed.
+        extended_speeds_enabled, set_extended_speeds_enabled: extended_speeds[4:0];
+    }
+}
+
+/// How far a port has come towards carrying data. The discriminants are the specification's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum PortState {
+    /// No link.
+    Down = 1,
+    /// A link, but no manager has configured it.
+    Init,
+    /// Configured, and about to carry data.
+    Armed,
+    /// Carrying data.
+    Active,
+}
+
+impl PortState {
+    /// The state with this code. An unknown code is a port that carries nothing.
+    pub fn from_code(code: u8) -> Self {
+        let mut up = [Self::Init, Self::Armed, Self::Active].into_iter();
+        up.find(|&state| state as u8 == code).unwrap_or(Self::Down)
+    }
+}
+
+impl fmt::Display for PortState {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Down => "DOWN",
+            Self::Init => "INIT",
+            Self::Armed => "ARMED",
+            Self::Active => "ACTIVE",
+        })
+    }
+}
+
+const _: () = assert!(size_of::<PortInfo>() == 64);

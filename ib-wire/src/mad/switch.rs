@@ -1,0 +1,93 @@
+//! A switch and its forwarding tables.
+
+use zerocopy::big_endian::U16;
+
+use super::class;
+use crate::Lid;
+
+attributes! {
+    class::LID_ROUTED;
+
+    /// A switch's limits and settings.
+    SwitchInfo = 0x12 {
+        /// How many LIDs its [`LinearTable`] holds.
+        pub linear_capacity: U16,
+        /// How many LIDs its random table holds: 0 where it has a linear one.
+        pub random_capacity: U16,
+        /// How many MLIDs its [`MulticastTable`] holds.
+        pub multicast_capacity: U16,
+        /// The highest LID that it forwards.
+        pub linear_top: U16,
+        /// Where a random table sends the LIDs that it lacks.
+        pub default_port: u8,
+        /// Where MLIDs past the table go.
+        pub default_multicast_port: u8,
+        /// Where they go if they came in by that port.
+        pub other_multicast_port: u8,
+        life_and_change: u8,
+        /// How many LIDs a random table holds for each port.
+        pub lids_per_port: U16,
+        /// The entries in the P_Key table of each port but port 0.
+        pub partitions: U16,
+        flags: u8,
+        reserved: u8,
+        /// The highest MLID that it forwards; 0 sets no bound.
+        pub multicast_top: U16,
+    }
+
+    /// A block of a switch's unicast table. The modifier is the block's number.
+    LinearTable = 0x19 {
+        /// The way out for each LID, or [`LinearTable::NO_PORT`].
+        pub ports: [u8; LinearTable::LIDS],
+    }
+
+    /// A block of a switch's multicast table, for 16 of its ports.
+    MulticastTable = 0x1b {
+        /// The ways out for each MLID, a bit to a port.
+        pub masks: [U16; MulticastTable::LIDS],
+    }
+}
+
+impl SwitchInfo {
+    narrow_fields! {
+        /// A packet lives in the switch for 4.096 µs times two to this power.
+        packet_life, set_packet_life: life_and_change[7:3];
+        /// Whether a link has come or gone. A Set with this bit clears it.
+        ports_changed, set_ports_changed: life_and_change[2];
+        /// Whether its ports can check the P_Keys of what comes in.
+        can_enforce_inbound, set_can_enforce_inbound: flags[7];
+        /// Whether they can check those of what goes out.
+        can_enforce_outbound, set_can_enforce_outbound: flags[6];
+        /// Whether port 0 has states, as a card's port has.
+        enhanced_port_0, set_enhanced_port_0: flags[3];
+    }
+}
+
+impl LinearTable {
+    /// The LIDs in a block.
+    pub const LIDS: usize = 64;
+    /// The entry of a LID that is dropped.
+    pub const NO_PORT: u8 = 0xff;
+}
+
+impl MulticastTable {
+    /// The MLIDs in a block. The first block starts at [`Lid::FIRST_MULTICAST`].
+    pub const LIDS: usize = 32;
+    /// The ports in a mask.
+    pub const PORTS: usize = 16;
+    const POSITION_SHIFT: u32 = 28;
+    const BLOCKS: u32 = (0x1_0000 - Lid::FIRST_MULTICAST.0 as u32) / Self::LIDS as u32;
+
+    /// The modifier of `block`, for the ports from `position` times 16.
+    pub const fn modifier(block: u16, position: u8) -> u32 {
+        (position as u32) << Self::POSITION_SHIFT | block as u32
+    }
+
+    /// The block and position that a modifier names.
+    pub const fn block_and_position(modifier: u32) -> (u16, u8) {
+        (
+            (modifier % Self::BLOCKS) as u16,
+            (modifier >> Self::POSITION_SHIFT) as u8,
+        )
+    }
+}
