@@ -1,0 +1,94 @@
+//! What a manager has to tell.
+
+use core::fmt;
+
+use uhca_ib_wire::mad::{Route, status};
+use uhca_ib_wire::{Guid, Lid};
+
+use crate::{MAX_NODES, MAX_SWITCHES};
+
+/// A manager's part in its subnet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Role {
+    /// It reads the subnet and changes nothing, until it knows that no other manager is there.
+    Discovering,
+    /// It runs the subnet.
+    Master,
+    /// It leaves the subnet to the manager on this port, for as long as that one answers.
+    StandingBack(Guid),
+}
+
+/// Something that a manager did or found.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Event {
+    /// It has a new role.
+    Became(Role),
+    /// The card's port with this GUID and LID is active.
+    PortActive(Guid, Lid),
+    /// The switch with this GUID and LID has joined the subnet.
+    SwitchFound(Guid, Lid),
+    /// The port or switch with this GUID and LID can no longer be reached.
+    Lost(Guid, Lid),
+    /// What is at the end of this route is left out for now.
+    LeftOut(Route, Cause),
+}
+
+/// Why a node is left out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Cause {
+    /// It does not answer.
+    Silent,
+    /// It refuses a request.
+    Refused {
+        /// What the request was about.
+        attribute: u16,
+        /// The answer's status.
+        status: u16,
+    },
+    /// Its answers contradict each other, or what it was told.
+    Inconsistent,
+    /// Another node or port has this GUID too.
+    DuplicateGuid(Guid),
+    /// The subnet has more nodes or switches than a manager takes on, or than it has LIDs for.
+    TooLarge,
+}
+
+impl fmt::Display for Event {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Became(Role::Discovering) => f.write_str("looking for another manager"),
+            Self::Became(Role::Master) => f.write_str("no other manager: managing the subnet"),
+            Self::Became(Role::StandingBack(other)) => {
+                write!(f, "standing back for the manager on port {other}")
+            }
+            Self::PortActive(guid, lid) => write!(f, "port {guid} is active, LID {lid}"),
+            Self::SwitchFound(guid, lid) => write!(f, "switch {guid} has LID {lid}"),
+            Self::Lost(guid, lid) => write!(f, "{guid}, LID {lid}, is gone"),
+            Self::LeftOut(route, cause) => {
+                write!(f, "the node at directed route {route} is left out: {cause}")
+            }
+        }
+    }
+}
+
+impl fmt::Display for Cause {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Self::Silent => f.write_str("it does not answer; is its driver running?"),
+            Self::Refused { attribute, status } => {
+                let meaning = status::meaning(status);
+                write!(f, "it refuses attribute {attribute:#x}: {meaning}")
+            }
+            Self::Inconsistent => f.write_str("its answers do not fit together; check its cable"),
+            Self::DuplicateGuid(guid) => write!(f, "another has its GUID, {guid}; change one"),
+            Self::TooLarge => write!(
+                f,
+                "the subnet is past {MAX_NODES} nodes, {MAX_SWITCHES} switches or the LIDs that its \
+                 switches hold; use opensm"
+            ),
+        }
+    }
+}

@@ -1,0 +1,28 @@
+//! What a manager's host can choose.
+
+use core::time::Duration;
+
+/// How a [`Manager`](crate::Manager) behaves.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Options {
+    /// How often to read every port again, in case a trap was lost. By default never.
+    pub sweep_every: Option<Duration>,
+    /// Whether groups can have send-only full members. By default they can.
+    pub send_only_full_members: bool,
+    /// How long to wait for a first answer: 100 ms. Each retry waits twice as long, up to a second.
+    pub timeout: Duration,
+    /// How often to ask again: 5 times.
+    pub retries: u8,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            sweep_every: None,
+            send_only_full_members: true,
+            timeout: Duration::from_millis(100),
+            retries: 5,
+        }
+    }
+}

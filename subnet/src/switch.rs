@@ -1,0 +1,174 @@
+//! A switch's settings and tables, as they should be, and which parts it has yet to be told.
+
+use alloc::collections::{BTreeMap, BTreeSet};
+use alloc::vec;
+use alloc::vec::Vec;
+use core::mem;
+
+use uhca_ib_wire::Lid;
+use uhca_ib_wire::mad::{Attribute, LinearTable, Mad, MulticastTable, SwitchInfo};
+use zerocopy::FromZeros;
+
+use crate::PACKET_LIFE;
+
+const EMPTY: LinearTable = LinearTable {
+    ports: [LinearTable::NO_PORT; LinearTable::LIDS],
+};
+
+/// The blocks of a table, by their modifiers.
+struct Blocks<A> {
+    blocks: BTreeMap<u32, A>,
+    unwritten: BTreeSet<u32>,
+}
+
+impl<A: Attribute + Copy + PartialEq> Blocks<A> {
+    fn new() -> Self {
+        Self {
+            blocks: BTreeMap::new(),
+            unwritten: BTreeSet::new(),
+        }
+    }
+
+    /// A new block is written whole, over whatever an earlier manager left there.
+    fn edit(&mut self, modifier: u32, empty: A, change: impl FnOnce(&mut A)) {
+        let before = self.blocks.get(&modifier).copied();
+        let block = self.blocks.entry(modifier).or_insert(empty);
+        change(block);
+        if before != Some(*block) {
+            self.unwritten.insert(modifier);
+        }
+    }
+
+    fn rewrite(&mut self) {
+        self.unwritten.extend(self.blocks.keys());
+    }
+
+    fn writes(&mut self) -> impl Iterator<Item = Mad> {
+        let unwritten = mem::take(&mut self.unwritten).into_iter();
+        unwritten.map(|modifier| Mad::set(modifier, &self.blocks[&modifier]))
+    }
+}
+
+pub struct Switch {
+    pub info: Option<SwitchInfo>,
+    /// Whether to ask if any of its links has come or gone.
+    pub unread: bool,
+    /// Whether one has.
+    pub ports_changed: bool,
+    /// Whether it has yet to answer about that. Traps may come faster than answers.
+    pub inquiring: bool,
+    /// Whether its traps may have gone astray, so that it must be asked once its tables are right.
+    pub unheard: bool,
+    /// The top of its unicast table that it was last told.
+    top: Option<u16>,
+    unicast: Blocks<LinearTable>,
+    multicast: Blocks<MulticastTable>,
+    /// How many cards' LIDs leave by each port.
+    pub load: Vec<u32>,
+}
+
+impl Switch {
+    pub fn new(ports: u8) -> Self {
+        Self {
+            info: None,
+            unread: true,
+            ports_changed: false,
+            inquiring: false,
+            unheard: true,
+            top: None,
+            unicast: Blocks::new(),
+            multicast: Blocks::new(),
+            load: vec![0; usize::from(ports) + 1],
+        }
+    }
+
+    /// Assumes nothing of what the switch has been told.
+    pub fn distrust(&mut self) {
+        (self.unread, self.ports_changed, self.unheard) = (true, true, true);
+        self.top = None;
+        self.unicast.rewrite();
+        self.multicast.rewrite();
+    }
+
+    pub fn lid_capacity(&self) -> u16 {
+        self.info.map_or(0, |info| info.linear_capacity.get())
+    }
+
+    pub fn group_capacity(&self) -> u16 {
+        self.info.map_or(0, |info| info.multicast_capacity.get())
+    }
+
+    /// The port by which `lid` leaves.
+    pub fn way_to(&self, lid: Lid) -> Option<u8> {
+        let (block, entry) = place(lid.0, LinearTable::LIDS);
+        let port = self.unicast.blocks.get(&block.into())?.ports[entry];
+        (port != LinearTable::NO_PORT).then_some(port)
+    }
+
+    pub fn set_way_to(&mut self, lid: Lid, port: Option<u8>) {
+        if lid.0 >= self.lid_capacity() {
+            return;
+        }
+        let (block, entry) = place(lid.0, LinearTable::LIDS);
+        for below in self.unicast.blocks.len() as u32..block.into() {
+            self.unicast.edit(below, EMPTY, |_| ());
+        }
+        self.unicast.edit(block.into(), EMPTY, |table| {
+            table.ports[entry] = port.unwrap_or(LinearTable::NO_PORT);
+        });
+    }
+
+    /// Has the group `mlid` leave by `ports`, and no others.
+    pub fn set_branches(&mut self, mlid: Lid, ports: &[u8]) {
+        let index = mlid.0 - Lid::FIRST_MULTICAST.0;
+        if index >= self.group_capacity() {
+            return;
+        }
+        let (block, entry) = place(index, MulticastTable::LIDS);
+        let mut masks: Vec<u16> = vec![0; self.load.len().div_ceil(MulticastTable::PORTS)];
+        for &port in ports {
+            let (position, bit) = place(port.into(), MulticastTable::PORTS);
+            masks[usize::from(position)] |= 1 << bit;
+        }
+        for (position, mask) in masks.into_iter().enumerate() {
+            let modifier = MulticastTable::modifier(block, position as u8);
+            let empty = MulticastTable::new_zeroed();
+            (self.multicast).edit(modifier, empty, |table| table.masks[entry].set(mask));
+        }
+    }
+
+    /// The Sets that bring the switch up to date. They count as done.
+    pub fn writes(&mut self) -> Vec<Mad> {
+        let lids = (self.unicast.blocks.len() * LinearTable::LIDS) as u16;
+        let top = lids.min(self.lid_capacity()).saturating_sub(1);
+        let outdated = self.top.replace(top) != Some(top);
+        let mut writes = Vec::from_iter(outdated.then(|| self.settings()).flatten());
+        writes.extend(self.unicast.writes().chain(self.multicast.writes()));
+        writes
+    }
+
+    /// The SMP that looks for changes of its links, if one is due. A change that is known of is
+    /// cleared, but only on a switch that the manager has taken on.
+    pub fn inquiry(&mut self) -> Option<Mad> {
+        if self.inquiring {
+            return None;
+        }
+        let clear = self.ports_changed.then(|| self.settings()).flatten();
+        let get = mem::take(&mut self.unread).then(|| Mad::get::<SwitchInfo>(0));
+        clear.or(get).inspect(|_| self.inquiring = true)
+    }
+
+    fn settings(&mut self) -> Option<Mad> {
+        let mut info = self.info?;
+        info.linear_top.set(self.top?);
+        info.multicast_top.set(0);
+        info.set_packet_life(PACKET_LIFE);
+        info.set_ports_changed(mem::take(&mut self.ports_changed));
+        Some(Mad::set(0, &info))
+    }
+}
+
+/// The block that holds entry `index` of a table, and the entry's place in it.
+fn place(index: u16, per_block: usize) -> (u16, usize) {
+    (index / per_block as u16, usize::from(index) % per_block)
+}

@@ -1,0 +1,342 @@
+//! Discovery, LIDs, routes, and what happens when cables and nodes come and go.
+
+use std::time::Duration;
+
+use uhca_ib_wire::mad::*;
+use uhca_ib_wire::{Lid, Mtu};
+use uhca_subnet::{Cause, Event, MAX_SWITCHES, Options, Role};
+
+use crate::fabric::{Fabric, MS, SECOND};
+
+const AT_ONCE: Duration = Duration::ZERO;
+
+fn left_out(fabric: &mut Fabric, node: usize) -> Vec<(String, Cause)> {
+    let causes = fabric
+        .events(node)
+        .into_iter()
+        .filter_map(|event| match event {
+            Event::LeftOut(route, cause) => Some((route.to_string(), cause)),
+            _ => None,
+        });
+    causes.collect()
+}
+
+#[test]
+fn a_switch_and_its_cards_come_up_at_once_and_then_all_is_idle() {
+    let mut fabric = Fabric::star(3);
+    fabric.assert_up();
+    assert_eq!(fabric.manager(0).next_deadline(), None);
+    assert_eq!(fabric.lid((0, 0)), Lid(1));
+    for card in 1..=3 {
+        let info = *fabric.info((card, 1));
+        assert_eq!(
+            (info.manager_lid.get(), info.gid_prefix.get()),
+            (1, 0xfe80 << 48)
+        );
+        assert_eq!(fabric.nodes[card].ports[1].pkeys.pkeys[0], 0xffff);
+        assert_eq!(fabric.nodes[card].ports[1].reregistered, 0);
+    }
+    let events: Vec<String> = fabric.events(0).iter().map(Event::to_string).collect();
+    let expected = [
+        "no other manager: managing the subnet",
+        "switch 0000:0000:0000:0100 has LID 1",
+        "port 0000:0000:0000:0201 is active, LID 2",
+        "port 0000:0000:0000:0301 is active, LID 3",
+        "port 0000:0000:0000:0401 is active, LID 4",
+    ];
+    assert_eq!(events, expected);
+}
+
+#[test]
+fn one_cable_makes_a_subnet_of_two_cards_or_of_one() {
+    for far in [(1, 1), (0, 2)] {
+        let mut fabric = Fabric::default();
+        let (card, _) = (fabric.card(2), fabric.card(2));
+        fabric.start(card);
+        fabric.run(SECOND);
+        assert_eq!(fabric.role(card), Role::Discovering);
+        for _ in 0..2 {
+            fabric.plug((card, 1), far);
+            fabric.run(100 * MS);
+            fabric.assert_up();
+            assert_eq!((fabric.lid((card, 1)), fabric.lid(far)), (Lid(1), Lid(2)));
+            fabric.unplug(far);
+        }
+    }
+}
+
+#[test]
+fn both_ends_of_a_cable_get_what_the_lesser_can_do() {
+    let mut fabric = Fabric::star(1);
+    let card = fabric.card(1);
+    fabric.info((card, 1)).set_max_mtu(Mtu::B2048.code());
+    fabric.info((card, 1)).set_lane_code(3);
+    fabric.plug((card, 1), (0, 2));
+    fabric.run(AT_ONCE);
+    for (end, expected) in [((card, 1), (4, 3)), ((0, 2), (4, 3)), ((1, 1), (5, 4))] {
+        let info = fabric.info(end);
+        assert_eq!((info.mtu(), info.operational_lanes()), expected);
+    }
+}
+
+#[test]
+fn other_partitions_are_left_in_a_port_s_table() {
+    let mut fabric = Fabric::star(0);
+    for (port, before, after) in [
+        (1, [0x8001, 0x7fff, 0], [0x8001, 0xffff, 0]),
+        (2, [0x8001, 0x8000, 0x8002], [0x8001, 0xffff, 0x8002]),
+        (3, [0, 0, 0xffff], [0, 0, 0xffff]),
+    ] {
+        let card = fabric.card_on((0, port));
+        fabric.nodes[card].ports[1].pkeys.pkeys[..3].copy_from_slice(&before.map(Into::into));
+        fabric.run(AT_ONCE);
+        assert_eq!(fabric.nodes[card].ports[1].pkeys.pkeys[..3], after);
+    }
+}
+
+#[test]
+fn lids_that_are_set_are_kept_unless_they_clash() {
+    let mut fabric = Fabric::default();
+    let switch = fabric.switch(8);
+    for (port, lid) in (1..).zip([0, 1, 700, 700, 0xc001]) {
+        let card = fabric.card_on((switch, port));
+        fabric.info((card, 1)).lid.set(lid);
+    }
+    fabric.start(switch);
+    fabric.run(AT_ONCE);
+    fabric.assert_up();
+    assert_eq!((fabric.lid((2, 1)), fabric.lid((3, 1))), (Lid(1), Lid(700)));
+    assert!(fabric.lid((5, 1)).is_unicast());
+}
+
+#[test]
+fn a_port_that_returns_gets_its_lid_back_wherever_it_is_plugged_in() {
+    let mut fabric = Fabric::star(2);
+    let (guid, lid) = (fabric.guid((1, 1)), fabric.lid((1, 1)));
+    fabric.unplug((1, 1));
+    fabric.info((1, 1)).lid.set(0);
+    fabric.run(AT_ONCE);
+    assert_eq!(fabric.events(0).last(), Some(&Event::Lost(guid, lid)));
+    assert_eq!(fabric.nodes[0].way_to(lid), None);
+    fabric.card_on((0, 1));
+    fabric.run(AT_ONCE);
+    fabric.plug((1, 1), (0, 9));
+    fabric.run(AT_ONCE);
+    fabric.assert_up();
+    assert_eq!(fabric.lid((1, 1)), lid);
+}
+
+#[test]
+fn routes_are_shortest_and_spread_over_the_spines() {
+    let mut fabric = Fabric::fat_tree(4, 4);
+    for leaf in 4..8 {
+        (1..=8).for_each(|port| _ = fabric.card_on((leaf, port)));
+    }
+    fabric.start(8);
+    fabric.run(AT_ONCE);
+    fabric.assert_up();
+    let mut by_spine = [0; 4];
+    for to in fabric.card_ports() {
+        match fabric.walk((8, 1), fabric.lid(to)).unwrap()[..] {
+            [_, _, (spine, _), _, _] => by_spine[spine] += 1,
+            ref way => assert!(way.len() <= 3 && to.0 < 16),
+        }
+    }
+    assert_eq!(by_spine, [6; 4]);
+}
+
+#[test]
+fn a_new_card_costs_the_others_nothing() {
+    let mut fabric = Fabric::fat_tree(8, 16);
+    fabric.start(0);
+    fabric.run(AT_ONCE);
+    for index in 0..256 {
+        let before = fabric.smps;
+        let card = fabric.card_on((8 + index / 16, 1 + index as u8 % 16));
+        fabric.run(AT_ONCE);
+        assert_eq!(fabric.state((card, 1)), PortState::Active);
+        // One switch's ports, and a block or two in each switch, there and back.
+        assert!(fabric.smps - before < 2 * (37 + 2 * 24 + 20));
+    }
+    assert_eq!(fabric.nodes[24].asked.len(), fabric.nodes[279].asked.len());
+    fabric.assert_up();
+}
+
+#[test]
+fn a_ring_survives_the_loss_of_any_one_cable() {
+    let mut fabric = Fabric::default();
+    (0..5).for_each(|_| _ = fabric.switch(8));
+    for switch in 0..5 {
+        fabric.plug((switch, 1), ((switch + 1) % 5, 2));
+        let card = fabric.card(2);
+        fabric.plug((card, 1), (switch, 3));
+        fabric.plug((card, 2), ((switch + 2) % 5, 4));
+    }
+    fabric.plug((3, 7), (3, 8));
+    fabric.start(5);
+    fabric.run(AT_ONCE);
+    for switch in 0..5 {
+        fabric.assert_up();
+        fabric.unplug((switch, 1));
+        fabric.run(AT_ONCE);
+        fabric.assert_up();
+        fabric.plug((switch, 1), ((switch + 1) % 5, 2));
+        fabric.run(AT_ONCE);
+        assert_eq!(fabric.state((switch, 1)), PortState::Active);
+    }
+    assert_eq!(left_out(&mut fabric, 5), []);
+}
+
+#[test]
+fn without_traps_a_sweep_finds_what_changed() {
+    let mut options = Options::default();
+    options.sweep_every = Some(10 * SECOND);
+    let mut fabric = Fabric::star_with(1, options);
+    fabric.without_traps = true;
+    let card = fabric.card_on((0, 2));
+    fabric.run(SECOND);
+    assert_eq!(fabric.state((card, 1)), PortState::Init);
+    fabric.manager(0).sweep_now();
+    fabric.run(AT_ONCE);
+    fabric.assert_up();
+
+    fabric.card_on((0, 3));
+    fabric.info((1, 1)).lid.set(0);
+    fabric.run(10 * SECOND);
+    fabric.assert_up();
+    let sets: usize = fabric.nodes.iter().map(|node| node.sets()).sum();
+    fabric.run(60 * SECOND);
+    assert_eq!(
+        fabric.nodes.iter().map(|node| node.sets()).sum::<usize>(),
+        sets
+    );
+}
+
+#[test]
+fn a_trap_is_repressed() {
+    let mut fabric = Fabric::star(0);
+    fabric.card_on((0, 1));
+    fabric.run(AT_ONCE);
+    let [(repress, to)] = fabric.sent[..] else {
+        panic!()
+    };
+    assert_eq!(
+        (repress.method, repress.attribute.get(), to.lid),
+        (0x07, 2, Lid(1))
+    );
+}
+
+#[test]
+fn silent_and_slow_cards_hold_up_nobody() {
+    let mut fabric = Fabric::star(0);
+    for port in 1..=20 {
+        let card = fabric.card_on((0, port));
+        match port {
+            ..=16 => fabric.nodes[card].tamper = Box::new(|_, _| None),
+            17..=18 => fabric.nodes[card].delay = 900 * MS,
+            _ => {}
+        }
+    }
+    fabric.run(10 * MS);
+    fabric.assert_connected(&[(19, 1), (20, 1)]);
+    fabric.run(10 * SECOND);
+    fabric.assert_connected(&[(17, 1), (18, 1), (19, 1)]);
+
+    fabric.nodes[1].tamper = Box::new(|_, answer| Some(answer));
+    fabric.run(2 * SECOND);
+    fabric.assert_connected(&[(1, 1), (19, 1)]);
+
+    fabric.run(200 * SECOND);
+    assert_eq!(fabric.manager(0).next_deadline(), None);
+    let told = left_out(&mut fabric, 0);
+    assert_eq!((told.len(), &told[0]), (16, &("0,1".into(), Cause::Silent)));
+    fabric.nodes[2].tamper = Box::new(|_, answer| Some(answer));
+    fabric.manager(0).sweep_now();
+    fabric.run(10 * MS);
+    fabric.assert_connected(&[(2, 1), (19, 1)]);
+}
+
+#[test]
+fn a_card_whose_driver_listens_late_is_asked_again_soon() {
+    let mut fabric = Fabric::star(1);
+    let card = fabric.card_on((0, 2));
+    fabric.nodes[card].tamper = Box::new(|_, _| None);
+    fabric.run(MS);
+    fabric.nodes[card].tamper = Box::new(|_, answer| Some(answer));
+    fabric.run(MS);
+    fabric.assert_up();
+}
+
+#[test]
+fn a_card_that_refuses_or_ignores_its_settings_is_given_up_on() {
+    let refused = Cause::Refused {
+        attribute: 0x15,
+        status: 0x1c,
+    };
+    for cause in [refused, Cause::Inconsistent] {
+        let mut fabric = Fabric::star(2);
+        let card = fabric.card_on((0, 3));
+        let stuck = *fabric.info((card, 1));
+        fabric.nodes[card].tamper = Box::new(move |request, answer| {
+            Some(
+                match request.method == method::SET && request.attribute == PortInfo::ID {
+                    true if cause == refused => request.refused(0x1c),
+                    true => request.answered(&stuck),
+                    false => answer,
+                },
+            )
+        });
+        fabric.run(SECOND);
+        assert_eq!(fabric.manager(0).next_deadline(), None);
+        assert_eq!(left_out(&mut fabric, 0), [("0,3".into(), cause)]);
+        fabric.assert_connected(&[(1, 1), (2, 1)]);
+    }
+}
+
+#[test]
+fn a_second_card_with_one_guid_is_named_and_left_out() {
+    let mut fabric = Fabric::star(2);
+    let twin = fabric.card_on((0, 3));
+    fabric.nodes[twin].info.node_guid = fabric.nodes[1].info.node_guid;
+    fabric.run(SECOND);
+    let cause = Cause::DuplicateGuid(fabric.guid((1, 0)));
+    assert_eq!(left_out(&mut fabric, 0), [("0,3".into(), cause)]);
+    assert_eq!(fabric.nodes[twin].sets(), 0);
+    fabric.assert_connected(&[(1, 1), (2, 1)]);
+}
+
+#[test]
+fn a_switch_that_stops_answering_is_routed_around() {
+    let mut fabric = Fabric::fat_tree(2, 2);
+    let card = fabric.card_on((2, 1));
+    fabric.start(card);
+    fabric.run(AT_ONCE);
+    fabric.nodes[1].tamper = Box::new(|_, _| None);
+    fabric.card_on((3, 1));
+    fabric.card_on((3, 2));
+    fabric.run(20 * SECOND);
+    fabric.assert_up();
+}
+
+#[test]
+fn a_subnet_that_is_too_large_is_left_alone() {
+    let mut wide = Fabric::default();
+    wide.switch(4);
+    for switch in 1..=MAX_SWITCHES {
+        wide.switch(4);
+        wide.plug((switch, 1), ((switch - 1) / 2, 2 + switch as u8 % 2));
+    }
+    let mut deep = Fabric::default();
+    deep.switch(2);
+    for switch in 1..=64 {
+        deep.switch(2);
+        deep.plug((switch, 1), (switch - 1, 2));
+    }
+    for mut fabric in [wide, deep] {
+        fabric.start(0);
+        fabric.run(SECOND);
+        assert_eq!(fabric.role(0), Role::Discovering);
+        assert_eq!(left_out(&mut fabric, 0)[0].1, Cause::TooLarge);
+        assert!(fabric.nodes.iter().all(|node| node.sets() == 0));
+    }
+}
