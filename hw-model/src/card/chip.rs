@@ -1,0 +1,269 @@
+//! Everything on a card that a QP works with.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rustc_hash::FxHashMap;
+use uhca_fw_cmds::context::PageTable;
+use uhca_fw_cmds::cqe::Syndrome;
+use uhca_fw_cmds::eqe::EventKind;
+use uhca_fw_cmds::icm::{InitHca, Object};
+use uhca_fw_cmds::mthca::{RecordKind, RecordTag};
+use uhca_fw_cmds::trace::Kind;
+use uhca_fw_cmds::wqe::PostedRecord;
+use uhca_fw_cmds::{Family, LOG_PAGE_BYTES, Layout, Word};
+use uhca_ib_wire::mad::NodeDescription;
+use zerocopy::IntoBytes;
+
+use super::cq::Cq;
+use super::custody::Custody;
+use super::eq::Eq;
+use super::far::Withholding;
+use super::lateness::Lateness;
+use super::memory::{Denied, Memory, Pages, Ring};
+use super::receive_queue::Srq;
+use super::schedule::Timer;
+use super::watch::Watch;
+use crate::catalog::PORT_CAPABILITIES;
+use crate::fault::Faults;
+use crate::port::{Identity, Port};
+use crate::rules::{Named, RuleLog};
+use crate::{CardSpec, Rule};
+
+/// What a card has done since it was made. A reset does not clear these.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Counters {
+    /// Firmware commands started.
+    pub commands: u64,
+    /// Send doorbells rung.
+    pub doorbells: u64,
+    /// Send requests pushed through a BlueFlame register.
+    pub blueflame: u64,
+    /// Packets sent, acknowledgements included.
+    pub packets_sent: u64,
+    /// Packets that reached one of its ports.
+    pub packets_received: u64,
+    /// Times that a QP went back to send packets again.
+    pub retransmissions: u64,
+    /// Interrupts raised.
+    pub interrupts: u64,
+    /// Resets through the reset register.
+    pub resets: u64,
+}
+
+/// Where a doorbell record is.
+#[derive(Clone, Copy, Debug)]
+pub struct Record {
+    /// On mthca an ICM address, where a tag follows the count. On mlx4 a bus address.
+    pub address: u64,
+    pub queue: u32,
+    pub kind: RecordKind,
+}
+
+pub struct Chip {
+    pub spec: Arc<CardSpec>,
+    pub family: Family,
+    /// Its place among its fabric's cards, by which the trace names it.
+    pub number: usize,
+    pub identity: Identity,
+    pub now: Duration,
+    pub rules: RuleLog,
+    pub faults: Faults,
+    pub counters: Counters,
+    /// Failed completions, by whether they were sends and by cause.
+    pub(super) failures: FxHashMap<(bool, Syndrome), u32>,
+    pub memory: Memory,
+    pub(super) custody: Custody,
+    /// `None` on an eager card.
+    pub(super) lateness: Option<Lateness>,
+    pub(super) watch: Watch,
+    /// What INIT_HCA set.
+    pub tables: InitHca,
+    pub ports: Vec<Port>,
+    pub description: NodeDescription,
+    pub(super) eqs: FxHashMap<u32, Eq>,
+    /// The EQ that takes each kind of event.
+    pub(super) routes: [Option<u32>; 64],
+    pub(super) cqs: FxHashMap<u32, Cq>,
+    pub(super) srqs: FxHashMap<u32, Box<Srq>>,
+    pub timers: BTreeSet<(Duration, Timer)>,
+    /// MSI-X vectors raised and not yet delivered.
+    pub interrupts: Vec<u16>,
+    /// Set when a completion was lost, which is fatal to the QP at work.
+    pub(super) lost_completion: bool,
+    pub(super) withholding: Withholding,
+}
+
+impl Chip {
+    pub fn new(spec: Arc<CardSpec>, identity: Identity) -> Self {
+        let ports = (0..spec.limits.ports.into())
+            .zip(identity.ports)
+            .map(|(index, guid)| Port::new(guid, spec.port(index), spec.speeds, PORT_CAPABILITIES));
+        let description = (identity.description)
+            .unwrap_or_else(|| NodeDescription::new(&format!("uhca model of {}", spec.name)));
+        Self {
+            family: spec.family,
+            number: 0,
+            identity,
+            now: Duration::ZERO,
+            rules: RuleLog::default(),
+            faults: Faults::default(),
+            counters: Counters::default(),
+            failures: FxHashMap::default(),
+            memory: Memory::default(),
+            custody: Custody::default(),
+            lateness: None,
+            watch: Watch::default(),
+            tables: InitHca::default(),
+            ports: ports.collect(),
+            description,
+            eqs: FxHashMap::default(),
+            routes: [None; 64],
+            cqs: FxHashMap::default(),
+            srqs: FxHashMap::default(),
+            timers: BTreeSet::new(),
+            interrupts: Vec::new(),
+            lost_completion: false,
+            withholding: Withholding::Off,
+            spec,
+        }
+    }
+
+    /// Forgets everything but what belongs to the host and the observer.
+    pub fn reset(&mut self) {
+        let old = std::mem::replace(self, Self::new(self.spec.clone(), self.identity));
+        (self.ports.iter_mut().zip(old.ports)).for_each(|(port, old)| port.succeed(old));
+        (self.now, self.rules, self.counters) = (old.now, old.rules, old.counters);
+        (self.number, self.memory.host) = (old.number, old.memory.host);
+        (self.faults, self.memory.caches) = (old.faults, old.memory.caches);
+        self.lateness = old.lateness.map(Lateness::emptied);
+    }
+
+    /// The table index of an object's number. Drivers vary the bits above it.
+    #[inline]
+    pub fn index(&self, object: Object, number: u32) -> u32 {
+        number & (self.tables.capacity(object).next_power_of_two() - 1)
+    }
+
+    /// The buffer that a context describes, by whichever of its fields this family has.
+    pub(super) fn ring(&self, lkey: u32, pd: u32, pages: PageTable) -> Ring {
+        match self.family {
+            Family::Mthca => Ring::Region { lkey, pd },
+            Family::Mlx4 => {
+                Ring::Pages(self.pages(pages.translation, LOG_PAGE_BYTES + pages.log_pages))
+            }
+        }
+    }
+
+    /// The pages that a new region's or queue's `translation` field names.
+    pub(super) fn pages(&self, translation: u64, log_page_bytes: u8) -> Pages {
+        let base = match self.family {
+            Family::Mthca => 0,
+            Family::Mlx4 => self.tables.mtt_base * InitHca::BASE_UNIT,
+        };
+        let table = base.wrapping_add(translation);
+        self.memory.cache.forget(table);
+        Pages {
+            table,
+            log_page_bytes: log_page_bytes.min(63),
+        }
+    }
+
+    /// The doorbell record that a context's `field` names.
+    pub(super) fn record(&self, field: u64, uar: u32, queue: u32, kind: RecordKind) -> Record {
+        let address = match self.family {
+            Family::Mthca => self.tables.records(uar).entry(field as u32),
+            Family::Mlx4 => field,
+        };
+        Record {
+            address,
+            queue,
+            kind,
+        }
+    }
+
+    /// A record's count and, on mthca, its tag.
+    pub(super) fn load_record(&self, record: Record) -> Result<[Word; 2], Denied> {
+        let (host, kind) = (&self.memory.host, Kind::Record(record.kind));
+        if self.family == Family::Mlx4 {
+            let count = host.acquire(record.address)?;
+            self.trace(kind, record.queue, count.as_bytes());
+            return Ok([count, Word::ZERO]);
+        }
+        let iova = self.memory.icm_address(record.address)?;
+        let words = [
+            host.acquire(iova)?,
+            host.acquire(iova + size_of::<Word>() as u64)?,
+        ];
+        self.trace(kind, record.queue, words.as_bytes());
+        Ok(words)
+    }
+
+    pub(super) fn record_address(&self, record: Record) -> Result<u64, Denied> {
+        match self.family {
+            Family::Mthca => self.memory.icm_address(record.address),
+            Family::Mlx4 => Ok(record.address),
+        }
+    }
+
+    /// A record's first word and, on mthca, its tag. If they are wrong, that is a broken rule.
+    pub(super) fn read_tagged(&mut self, record: Record) -> Option<(Word, RecordTag)> {
+        let Record { queue, kind, .. } = record;
+        let [first, tag] = (self.load_record(record))
+            .map_err(|denied| denied.blame(&mut self.rules, Named("queue", queue)))
+            .ok()?;
+        let tag = RecordTag::decode(&[tag]);
+        if self.family == Family::Mthca && (tag.queue, tag.kind) != (queue, kind) {
+            let detail = format_args!("its {kind:?} record has {tag:?}");
+            self.rules
+                .broke(Rule::DoorbellRecord, Named("queue", queue), detail);
+            return None;
+        }
+        Some((first, tag))
+    }
+
+    pub(super) fn read_record<L: Layout<Raw = [Word; 1]>>(&mut self, record: Record) -> Option<L> {
+        let (first, _) = self.read_tagged(record)?;
+        Some(L::decode_for(self.family, &[first]))
+    }
+
+    /// Checks that a new work queue's record counts nothing. Its tag may come later.
+    pub(super) fn check_unused(&mut self, queue: Named, record: Record) {
+        let first = self
+            .record_address(record)
+            .and_then(|iova| Ok(self.memory.host.acquire(iova)?));
+        match first.map(|word| PostedRecord::decode(&[word])) {
+            Ok(PostedRecord { count: 0, .. }) => {}
+            Ok(stale) => self.rules.broke(
+                Rule::DoorbellRecord,
+                queue,
+                format_args!("it starts with {stale:?}"),
+            ),
+            Err(denied) => denied.blame(&mut self.rules, queue),
+        }
+    }
+
+    /// Whether a doorbell came through the UAR that its queue has. If not, that is a broken rule.
+    pub(super) fn is_own_uar(&mut self, queue: Named, own: u32, rung: u32) -> bool {
+        if own != rung {
+            let detail = format_args!("it has UAR {own} and was rung on {rung}");
+            self.rules.broke(Rule::WrongUar, queue, detail);
+        }
+        own == rung
+    }
+
+    /// Raises an event about a QP, CQ or SRQ.
+    pub fn announce(&mut self, kind: EventKind, object: u32) {
+        self.raise(
+            kind,
+            uhca_fw_cmds::eqe::Eqe {
+                kind,
+                object,
+                ..Default::default()
+            }
+            .encode(),
+        );
+    }
+}

@@ -1,0 +1,319 @@
+//! ConnectX's own registers, commands and send ring, put into common terms.
+
+use rustc_hash::FxHashMap;
+use uhca_fw_cmds::command::{
+    Command, ModerateCq, QueryErrorCounts, QueryFunc, QueryPort, QueryPortConfig, ResetMlx4Qp,
+    ResizeMlx4Cq, SetNode, SetStaticConfig,
+};
+use uhca_fw_cmds::cqe::Syndrome;
+use uhca_fw_cmds::hcr::{Hcr, Opcode};
+use uhca_fw_cmds::mlx4::{
+    self, EqDoorbell, ErrorCounts, Extent, Ownership, PortConfig, SendDoorbell,
+};
+use uhca_fw_cmds::trace::Kind;
+use uhca_fw_cmds::wqe::UNIT_BYTES;
+use uhca_fw_cmds::{Layout, PAGE_BYTES, Word};
+use zerocopy::IntoBytes;
+
+use super::bring_up::Phase;
+use super::command::Answer;
+use super::memory::{Denied, Memory};
+use super::prefetch::Prefetched;
+use super::send_queue::{Cursor, Head, SendRing, WqeBytes};
+use super::{Card, Chip};
+use crate::Rule;
+
+const WORD: usize = size_of::<Word>();
+
+#[derive(Default)]
+pub struct Registers {
+    /// Whether a reset frees these on silicon is known only for the flash semaphore.
+    owned: bool,
+    flash_locked: bool,
+    /// Whether the host has taken ownership and not given it up, whatever resets it made since.
+    pub(super) has_owner: bool,
+    /// The BlueFlame buffers that are partly written, by their offset in the BAR.
+    blueflame: FxHashMap<usize, Vec<Option<Word>>>,
+}
+
+impl Card {
+    pub(super) fn read_mlx4_register(&mut self, offset: usize) -> Word {
+        let Registers {
+            owned,
+            flash_locked,
+            has_owner,
+            ..
+        } = &mut self.volatile.mlx4;
+        let taken = match offset {
+            mlx4::OWNERSHIP_OFFSET => {
+                *has_owner = true;
+                std::mem::replace(owned, true) || self.chip.faults.has(crate::Fault::OwnershipStuck)
+            }
+            mlx4::FLASH_SEMAPHORE_OFFSET => std::mem::replace(flash_locked, true),
+            _ => false,
+        };
+        Word::new(taken.into())
+    }
+
+    pub(super) fn check_mlx4_semaphores(&mut self) {
+        let Registers {
+            has_owner,
+            flash_locked,
+            ..
+        } = self.volatile.mlx4;
+        if !(has_owner && flash_locked) {
+            let missing = if has_owner {
+                "flash semaphore"
+            } else {
+                "ownership word"
+            };
+            let detail = format_args!("it was written with the {missing} free");
+            self.chip
+                .rules
+                .broke(Rule::ResetSemaphores, "the reset register", detail);
+        }
+    }
+
+    pub(super) fn write_mlx4_register(&mut self, offset: usize) -> bool {
+        let registers = &mut self.volatile.mlx4;
+        match offset {
+            mlx4::OWNERSHIP_OFFSET => (registers.owned, registers.has_owner) = (false, false),
+            mlx4::FLASH_SEMAPHORE_OFFSET => registers.flash_locked = false,
+            _ => return false,
+        }
+        true
+    }
+
+    pub(super) fn write_mlx4_doorbell(&mut self, offset: usize, word: Word) -> bool {
+        let (page, limits) = ((offset / PAGE_BYTES) as u32, &self.chip.spec.limits);
+        if let Some(uar) = page.checked_sub(limits.uar_pages()) {
+            let offered = limits.blueflame;
+            if offered {
+                self.write_blueflame(uar, offset, word);
+            }
+            return offered;
+        }
+        if offset % PAGE_BYTES == mlx4::SEND_DOORBELL_OFFSET {
+            self.chip.counters.doorbells += 1;
+            self.chip.trace(Kind::SendDoorbell, page, word.as_bytes());
+            self.ring_send_queue(SendDoorbell::decode(&[word]).qpn, page, |_, _, _| {});
+        } else if let Some(eq) = EqDoorbell::at(offset).filter(|_| page < mlx4::EQ_UARS) {
+            self.chip.trace(Kind::EqDoorbell, eq, word.as_bytes());
+            let doorbell = EqDoorbell::decode(&[word]);
+            self.chip.ring_eq(eq, Some(doorbell.consumer), doorbell.arm);
+        } else {
+            return false;
+        }
+        true
+    }
+
+    /// Collects a copy of a WQE, whose words write-combining may deliver in any order.
+    fn write_blueflame(&mut self, uar: u32, offset: usize, word: Word) {
+        let buffer_bytes = (1usize << self.chip.spec.limits.log_blueflame_bytes)
+            .clamp(2 * mlx4::BLOCK_BYTES, PAGE_BYTES)
+            / 2;
+        let start = offset - offset % buffer_bytes;
+        let buffers = &mut self.volatile.mlx4.blueflame;
+        let buffer = buffers
+            .entry(start)
+            .or_insert_with(|| vec![None; buffer_bytes / WORD]);
+        buffer[(offset - start) / WORD] = Some(word);
+
+        let Some(extent) = buffer[1].map(|word| Extent::decode(&[word])) else {
+            return;
+        };
+        let bytes = (usize::from(extent.units) * UNIT_BYTES).next_multiple_of(mlx4::BLOCK_BYTES);
+        let words = &buffer[..bytes.clamp(mlx4::BLOCK_BYTES, buffer_bytes) / WORD];
+        if words.contains(&None) {
+            return;
+        }
+        let copy: Vec<Word> = words.iter().flatten().copied().collect();
+        buffers.remove(&start);
+        self.chip.counters.blueflame += 1;
+        self.chip.trace(Kind::BlueFlame, uar, copy[..2].as_bytes());
+        self.ring_send_queue(extent.qpn, uar, |_, _, cursor| {
+            if let Cursor::Owned(cursor) = cursor {
+                cursor.offer(copy);
+            }
+        });
+    }
+
+    fn error_counts(&self) -> ErrorCounts {
+        let count = |send: bool, cause: Syndrome| {
+            self.chip.failures.get(&(send, cause)).copied().unwrap_or(0)
+        };
+        ErrorCounts {
+            receive_length: count(false, Syndrome::LOCAL_LENGTH),
+            send_length: count(true, Syndrome::LOCAL_LENGTH),
+            send_qp_operation: count(true, Syndrome::LOCAL_QP_OPERATION),
+            receive_protection: count(false, Syndrome::LOCAL_PROTECTION),
+            send_protection: count(true, Syndrome::LOCAL_PROTECTION),
+            receive_flushed: count(false, Syndrome::FLUSHED),
+            send_flushed: count(true, Syndrome::FLUSHED),
+            send_bad_response: count(true, Syndrome::BAD_RESPONSE),
+            send_invalid_request: count(true, Syndrome::REMOTE_INVALID_REQUEST),
+            send_remote_access: count(true, Syndrome::REMOTE_ACCESS),
+            send_remote_operation: count(true, Syndrome::REMOTE_OPERATION),
+            send_retries: count(true, Syndrome::RETRIES_EXCEEDED),
+            send_rnr_retries: count(true, Syndrome::RNR_RETRIES_EXCEEDED),
+            ..Default::default()
+        }
+    }
+
+    pub(super) fn dispatch_mlx4(&mut self, call: &Hcr) -> Answer<u64> {
+        let running = self.volatile.firmware.phase == Phase::Running;
+        match (call.control.opcode, call.control.variant) {
+            (Opcode::MOD_STAT_CFG, SetStaticConfig::VARIANT) => {
+                self.serve::<SetStaticConfig>(call, |_, _, _| Ok(()))
+            }
+            (Opcode::MOD_STAT_CFG, QueryPortConfig::VARIANT) => {
+                self.serve::<QueryPortConfig>(call, |card, modifier, ()| {
+                    let guid = card
+                        .chip
+                        .named_port(QueryPortConfig::port(modifier).into())?
+                        .guid
+                        .0;
+                    Ok(PortConfig {
+                        guid_high: (guid >> 32) as u32,
+                        guid_low: guid as u32,
+                        ..Default::default()
+                    })
+                })
+            }
+            (Opcode::QUERY_PORT, _) => self.serve::<QueryPort>(call, |card, port, ()| {
+                Ok(card.chip.named_port(port)?.limits)
+            }),
+            (Opcode::QUERY_FUNC, _) => {
+                self.serve::<QueryFunc>(call, |card, _, ()| Ok(card.chip.spec.function))
+            }
+            (Opcode::DIAG_RPRT, QueryErrorCounts::VARIANT) => {
+                self.serve::<QueryErrorCounts>(call, |card, _, ()| Ok(card.error_counts()))
+            }
+            (Opcode::SET_NODE, _) => self.serve::<SetNode>(call, |card, _, text| {
+                card.chip.description.text = text.0;
+                Ok(())
+            }),
+            (Opcode::CONF_SPECIAL_QP, 0) if running => {
+                self.place_special_qps(0, call.modifier, mlx4::SPECIAL_QPS)?;
+                self.volatile.special_qps[1] = self.volatile.special_qps[0].map(|first| first + 2);
+                Ok(0)
+            }
+            (Opcode::MODIFY_CQ, ResizeMlx4Cq::VARIANT) if running => self
+                .serve::<ResizeMlx4Cq>(call, |card, number, context| {
+                    card.chip.resize_cq(number, context)
+                }),
+            (Opcode::MODIFY_CQ, ModerateCq::VARIANT) if running => self
+                .serve::<ModerateCq>(call, |card, number, context| {
+                    card.chip.moderate_cq(number, context)
+                }),
+            (Opcode::TO_RST_QP, _) if running => {
+                self.serve::<ResetMlx4Qp>(call, |card, number, ()| {
+                    card.reset_qp(number);
+                    Ok(())
+                })
+            }
+            _ => self.dispatch_running(call),
+        }
+    }
+}
+
+/// The next request of a ring in which a WQE is the card's once its ownership bit says so.
+pub struct OwnedCursor {
+    pub fetched: u32,
+    /// A BlueFlame copy of the next WQE, which saves reading it.
+    pushed: Option<Vec<Word>>,
+}
+
+impl OwnedCursor {
+    /// The start of a new ring, which must hold nothing for the card yet.
+    pub fn new(chip: &mut Chip, ring: &SendRing) -> Self {
+        let live = |count: u32| Self::handed_over(&chip.memory, ring, count).transpose();
+        match (0..ring.entries).find_map(live) {
+            Some(Ok((head, _))) => {
+                let detail = format_args!("its new ring holds {head:?}");
+                chip.rules.broke(Rule::SendOwnership, ring.name, detail);
+            }
+            Some(Err(denied)) => denied.blame(&mut chip.rules, ring.name),
+            None => {}
+        }
+        Self {
+            fetched: 0,
+            pushed: None,
+        }
+    }
+
+    /// Keeps a BlueFlame copy if it is the next WQE. If not, it only serves as a doorbell.
+    fn offer(&mut self, copy: Vec<Word>) {
+        if Ownership::decode(&[copy[0]]).count == self.fetched as u16 {
+            self.pushed = Some(copy);
+        }
+    }
+
+    fn head(count: u32, ownership: Ownership, extent: Word) -> Head {
+        let Extent { fence, units, .. } = Extent::decode(&[extent]);
+        Head {
+            id: count,
+            opcode: ownership.opcode,
+            fence,
+            units,
+        }
+    }
+
+    /// Request number `count` and its bus address, if it is the card's.
+    #[inline]
+    fn handed_over(
+        memory: &Memory,
+        ring: &SendRing,
+        count: u32,
+    ) -> Result<Option<(Head, u64)>, Denied> {
+        let iova = ring.address(memory, count)?;
+        let ownership = Ownership::decode(&[memory.host.acquire(iova)?]);
+        if ownership.odd_lap != (count & ring.entries != 0) {
+            return Ok(None);
+        }
+        let extent = memory.host.acquire(iova + WORD as u64)?;
+        Ok(Some((Self::head(count, ownership, extent), iova)))
+    }
+
+    pub fn prefetch(
+        &self,
+        memory: &Memory,
+        ring: &SendRing,
+        early: &mut Prefetched,
+    ) -> Result<(), Denied> {
+        while let Some(count) = early
+            .ahead(ring)
+            .map(|ahead| self.fetched.wrapping_add(ahead))
+        {
+            match Self::handed_over(memory, ring, count)? {
+                Some((head, _)) => early.read_request(memory, ring, count, head)?,
+                None if ring.headroom > 0 => return early.read_headroom(memory, ring, count),
+                None => break,
+            }
+        }
+        Ok(())
+    }
+
+    pub fn fetch(
+        &mut self,
+        memory: &Memory,
+        ring: &SendRing,
+        wqe: &mut WqeBytes,
+    ) -> Result<Option<Head>, Denied> {
+        let head = if let Some(copy) = self.pushed.take() {
+            wqe.iter_mut()
+                .zip(copy.as_bytes())
+                .for_each(|(byte, pushed)| *byte = *pushed);
+            Self::head(self.fetched, Ownership::decode(&[copy[0]]), copy[1])
+        } else if let Some((head, iova)) = Self::handed_over(memory, ring, self.fetched)? {
+            memory
+                .host
+                .read(iova, &mut wqe[..ring.room_for(head.units)])?;
+            head
+        } else {
+            return Ok(None);
+        };
+        self.fetched = self.fetched.wrapping_add(1);
+        Ok(Some(head))
+    }
+}

@@ -1,0 +1,121 @@
+//! One card: register accesses, bursts and time go in; DMA, interrupts and bursts come out.
+//!
+//! Nothing here does I/O or reads a clock.
+
+mod bring_up;
+mod cache;
+mod chip;
+mod command;
+mod config_space;
+mod cq;
+mod custody;
+mod entries;
+mod eq;
+mod far;
+mod ingress;
+mod lateness;
+pub(crate) mod memory;
+mod mlx4;
+mod mthca;
+mod multicast;
+mod objects;
+mod port;
+mod prefetch;
+mod qp_commands;
+mod receive_queue;
+mod registers;
+mod schedule;
+mod send_queue;
+mod survey;
+mod trace;
+mod watch;
+mod window;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use rustc_hash::FxHashMap;
+use uhca_fw_cmds::pci::config;
+
+pub(crate) use chip::Chip;
+pub use chip::Counters;
+pub use command::CommandRecord;
+pub(crate) use config_space::{ConfigSpace, DOORBELL_BAR_BYTES};
+pub(crate) use far::{Jam, Lids, Receipt};
+pub(crate) use receive_queue::{Receive, ReceiveQueue};
+pub(crate) use schedule::Timer;
+pub(crate) use send_queue::{Data, Local, Request, SendQueue};
+
+use crate::port::Identity;
+use crate::transport::Qp;
+use crate::{CardSpec, Fault};
+
+pub(crate) struct Card {
+    pub config: ConfigSpace,
+
+    pub chip: Chip,
+    /// When the reset in progress ends.
+    pub ready_at: Duration,
+    /// What is left of the usual wait after a reset.
+    skippable: Duration,
+    /// Whether a reset takes the time that it takes on silicon. A guest's clock is not ours.
+    pub timed: bool,
+    pub history: command::History,
+    volatile: Volatile,
+}
+
+/// What a reset loses, apart from configuration space and the chip.
+#[derive(Default)]
+struct Volatile {
+    hcr: command::CommandRegister,
+    firmware: bring_up::Progress,
+    mlx4: mlx4::Registers,
+    /// The first word of a two-word doorbell, and where it was written.
+    half_doorbell: Option<(usize, uhca_fw_cmds::Word)>,
+    /// The QPs that are not in reset, by index.
+    qps: FxHashMap<u32, Box<Qp>>,
+    /// The numbers of port 1's QP0 and QP1.
+    special_qps: [Option<u32>; 2],
+    /// Whether the host has last heard that each port is active.
+    announced_active: [bool; 2],
+    groups: multicast::Groups,
+    turns: schedule::Turns,
+}
+
+impl Card {
+    /// A card as the host's firmware leaves it: its BARs answer.
+    pub fn new(spec: CardSpec, identity: Identity) -> Self {
+        let mut config = ConfigSpace::after_reset(&spec);
+        config.write(config::COMMAND, &config::MEMORY_SPACE.to_le_bytes());
+        Self {
+            config,
+
+            chip: Chip::new(Arc::new(spec), identity),
+            ready_at: Duration::ZERO,
+            skippable: Duration::ZERO,
+            timed: true,
+            history: command::History::default(),
+            volatile: Volatile::default(),
+        }
+    }
+
+    pub fn reset(&mut self) {
+        self.config = ConfigSpace::after_reset(&self.chip.spec);
+        self.volatile = Volatile::default();
+        self.chip.reset();
+        self.chip.faults.clear(Fault::FirmwareDies);
+    }
+
+    /// Whether configuration space answers.
+    pub fn is_present(&self) -> bool {
+        self.chip.now >= self.ready_at && !self.chip.faults.has(Fault::LeavesTheBus)
+    }
+
+    /// Whether the card can do DMA, and so any work at all.
+    #[inline]
+    fn is_bus_master(&self) -> bool {
+        self.config.allows(config::BUS_MASTER)
+            && !self.chip.faults.has(Fault::FirmwareDies)
+            && !self.chip.faults.has(Fault::LeavesTheBus)
+    }
+}

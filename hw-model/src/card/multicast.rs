@@ -1,0 +1,136 @@
+//! The multicast table: its commands, and the search of a hash chain.
+
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+use uhca_fw_cmds::Family;
+use uhca_fw_cmds::command::Bytes;
+use uhca_fw_cmds::hcr::Status;
+use uhca_fw_cmds::multicast::{GroupEntry, GroupHead, Member};
+use uhca_ib_wire::Gid;
+
+use super::Card;
+use super::command::{Answer, Refusal};
+use crate::Rule;
+use crate::rules::Named;
+
+/// A hash has 16 bits, and Linux gives the table as many entries again.
+const LOG_MAX_ENTRIES: u8 = 17;
+
+/// The entries that have been written, by index. The others read as empty, whatever their ICM holds.
+#[derive(Default)]
+pub struct Groups(FxHashMap<u32, (GroupHead, Arc<[Member]>)>);
+
+impl Card {
+    fn group_entries(&self) -> u32 {
+        1 << self.chip.tables.log_multicast_entries.min(LOG_MAX_ENTRIES)
+    }
+
+    /// How many entries, from the first, a hash can name.
+    fn hashed_entries(&self) -> u32 {
+        let tables = &self.chip.tables;
+        let declared: u32 = match self.chip.family {
+            Family::Mthca => tables.multicast_hashed.into(),
+            Family::Mlx4 => 1 << tables.log_multicast_hashed.min(16),
+        };
+        declared.clamp(1, self.group_entries())
+    }
+
+    /// Silicon's hash is not public. This one is the sum of the MGID's 16-bit words.
+    fn hash(&self, mgid: [u8; 16]) -> u32 {
+        let words = mgid.as_chunks().0.iter().copied().map(u16::from_be_bytes);
+        let sum = words.fold(0, u16::wrapping_add) & self.chip.spec.multicast_hash_mask;
+        u32::from(sum) % self.hashed_entries()
+    }
+
+    pub(super) fn hash_group(&self, Bytes(mgid): Bytes<16>) -> u64 {
+        self.hash(mgid).into()
+    }
+
+    fn check_group_index(&self, index: u32) -> Answer<()> {
+        let entries = self.group_entries();
+        if index >= entries {
+            let detail = format!("the table has {entries} entries");
+            return Err(Refusal::broken(
+                Status::BAD_INDEX,
+                Rule::MulticastChain,
+                detail,
+            ));
+        }
+        Ok(())
+    }
+
+    pub(super) fn read_group(&self, index: u32) -> Answer<GroupEntry> {
+        self.check_group_index(index)?;
+        let (head, members) = self
+            .volatile
+            .groups
+            .0
+            .get(&index)
+            .cloned()
+            .unwrap_or_default();
+        Ok(GroupEntry::new(self.chip.family, head, &members))
+    }
+
+    /// Silicon cannot know that an entry is wrong, so it is taken all the same.
+    pub(super) fn write_group(&mut self, index: u32, entry: GroupEntry) -> Answer<()> {
+        self.check_group_index(index)?;
+        let (family, log_bytes) = (self.chip.family, self.chip.tables.log_multicast_entry_bytes);
+        let head = entry.head(family);
+        let members: Arc<[Member]> = entry.members(family, log_bytes).collect();
+        let object = Named("multicast entry", index);
+        if let Some(flaw) = self.chain_flaw(index, &head) {
+            let detail = format_args!("{flaw}: {head:x?}");
+            self.chip.rules.broke(Rule::MulticastChain, object, detail);
+        }
+        let mut rest = entry.slots(family, log_bytes).skip(members.len());
+        let flaw = if let Some(lost) = rest.find(|member| member.valid) {
+            Some(format!("{lost:x?} follows a gap"))
+        } else if head.members as usize > members.len() {
+            Some(format!(
+                "it counts {} members, and holds {}",
+                head.members,
+                members.len()
+            ))
+        } else {
+            None
+        };
+        if let Some(flaw) = flaw {
+            self.chip.rules.broke(Rule::MulticastMembers, object, flaw);
+        }
+        self.volatile.groups.0.insert(index, (head, members));
+        Ok(())
+    }
+
+    fn chain_flaw(&self, index: u32, head: &GroupHead) -> Option<&'static str> {
+        let (family, hashed) = (self.chip.family, self.hashed_entries());
+        let (first, empty) = (index < hashed, head.is_empty(family));
+        let next = self.volatile.groups.0.get(&head.next).map(|(next, _)| next);
+        Some(if first && !empty && self.hash(head.mgid) != index {
+            "its group hashes to another entry"
+        } else if head.next == 0 {
+            return None;
+        } else if first && empty {
+            "it is empty, and hides the rest of its chain"
+        } else if head.next == index || !(hashed..self.group_entries()).contains(&head.next) {
+            "it links to itself, or outside the entries that no hash names"
+        } else if next.is_none_or(|next| next.is_empty(family)) {
+            "it links to an entry that is not written yet"
+        } else {
+            return None;
+        })
+    }
+
+    /// The QPs attached to a group, if its chain leads to it.
+    pub(super) fn members_of(&self, mgid: Gid) -> Option<Arc<[Member]>> {
+        let (groups, family) = (&self.volatile.groups.0, self.chip.family);
+        let chain = std::iter::successors(groups.get(&self.hash(mgid.0)), |(head, _)| {
+            groups.get(&head.next).filter(|_| head.next != 0)
+        });
+        // A chain that is longer than the table is a loop.
+        (chain.take(groups.len()))
+            .take_while(|(head, _)| !head.is_empty(family))
+            .find(|(head, _)| head.mgid == mgid.0 && head.protocol == 0)
+            .map(|(_, members)| members.clone())
+    }
+}

@@ -1,0 +1,145 @@
+//! The commands about ports, and the way to the firmware's agents.
+
+use uhca_fw_cmds::command::Bytes;
+use uhca_fw_cmds::eqe::{Eqe, EventKind};
+use uhca_fw_cmds::hcr::Status;
+use uhca_fw_cmds::port::{PortSettings, PortStart};
+use uhca_fw_cmds::{Family, Layout};
+use uhca_ib_wire::Lid;
+use uhca_ib_wire::mad::{MAD_BYTES, Mad, NodeInfo, Notice, PortState, class, method, status};
+use zerocopy::transmute;
+
+use super::command::{Answer, Refusal};
+use super::{Card, Chip};
+use crate::port::{Agent, Port};
+use crate::transport::Burst;
+use crate::{Fault, Rule};
+
+impl Chip {
+    /// The port that a command names, counting from 1.
+    pub(super) fn named_port(&mut self, number: u32) -> Answer<&mut Port> {
+        let port = self.ports.get_mut((number as usize).wrapping_sub(1));
+        port.ok_or_else(|| {
+            Refusal::broken(
+                Status::BAD_PARAMETER,
+                Rule::BadContext,
+                format!("there is no port {number}"),
+            )
+        })
+    }
+
+    pub(super) fn start_port(&mut self, number: u32, start: PortStart) -> Answer<()> {
+        let port = self.named_port(number)?;
+        Refusal::unless_context(
+            (1..=port.limits.max_mtu).contains(&start.max_mtu),
+            "max_mtu",
+            &start,
+        )?;
+        port.info.set_max_mtu(start.max_mtu);
+        self.set_link(number, true)
+    }
+
+    pub(super) fn set_link(&mut self, number: u32, up: bool) -> Answer<()> {
+        self.named_port(number)?.start(up);
+        Ok(())
+    }
+}
+
+impl Card {
+    /// Whether a port has changed since [`Card::announce_ports`].
+    #[inline]
+    pub fn ports_changed(&mut self) -> bool {
+        if self.chip.faults.has(Fault::LeavesTheBus) {
+            (self.chip.ports.iter_mut()).for_each(|port| port.start(false));
+        }
+        self.chip.ports.iter().any(|port| port.changed)
+    }
+
+    /// Tells the host of each port that has become active, or ceased to be. Other steps raise nothing.
+    pub fn announce_ports(&mut self) {
+        for index in 0..self.chip.ports.len() {
+            let port = &mut self.chip.ports[index];
+            port.changed = false;
+            let active = port.state() == PortState::Active;
+            let was = std::mem::replace(&mut self.volatile.announced_active[index], active);
+            if was != active && self.is_bus_master() {
+                let event = Eqe {
+                    kind: EventKind::PORT_CHANGED,
+                    detail: if active {
+                        Eqe::PORT_ACTIVE
+                    } else {
+                        Eqe::PORT_DOWN
+                    },
+                    port: index as u8 + 1,
+                    ..Default::default()
+                };
+                self.chip.raise(event.kind, event.encode());
+            }
+        }
+    }
+
+    pub(super) fn set_port(&mut self, number: u32, settings: PortSettings) -> Answer<()> {
+        let port = self.chip.named_port(number)?;
+        if settings.change_lanes && settings.lanes > port.limits.lanes {
+            return Err(Refusal::plain(Status::EXCEEDS_LIMIT));
+        }
+        if settings.change_mtu {
+            Refusal::unless_context(
+                (1..=port.limits.max_mtu).contains(&settings.max_mtu),
+                "max_mtu",
+                &settings,
+            )?;
+            port.info.set_max_mtu(settings.max_mtu);
+        }
+        if settings.reset_qkey_violations {
+            port.info.qkey_violations.set(0);
+        }
+        let old = std::mem::replace(&mut port.info.capabilities, settings.capabilities.into());
+        if old != settings.capabilities
+            && port.manager_lid().is_some()
+            && port.state() != PortState::Down
+        {
+            // The firmware sends nothing itself: its host knows a trap by the source LID 0.
+            let lid = port.lid();
+            let notice =
+                Notice::port_changed(NodeInfo::CHANNEL_ADAPTER, lid, settings.capabilities);
+            let mut trap = notice.trap();
+            trap.transaction.set(self.chip.counters.commands);
+            self.hand_to_qp(number as usize - 1, &Burst::of_mad(&trap, Lid(0), lid));
+        }
+        Ok(())
+    }
+
+    /// MAD_IFC. The host sees to a directed route, and so to the direction bit.
+    pub(super) fn answer_mad(
+        &mut self,
+        number: u8,
+        Bytes(request): Bytes<MAD_BYTES>,
+        checks_key: bool,
+    ) -> Answer<Bytes<MAD_BYTES>> {
+        self.chip.named_port(number.into())?;
+        let (chip, request): (_, Mad) = (&mut self.chip, transmute!(request));
+        if request.is_smp() && request.method == method::TRAP_REPRESS {
+            return Ok(Bytes(transmute!(request)));
+        }
+        let mut agent = Agent {
+            identity: &chip.identity,
+            description: chip.description,
+            is_switch: false,
+            device_id: chip.spec.device_id,
+            revision: chip.spec.pci.revision,
+            extended_counters: chip.family == Family::Mlx4,
+            ports: &mut chip.ports,
+            asked_on: number,
+        };
+        let mut response = Some(request)
+            .filter(|mad| !mad.is_response() && (mad.is_smp() || mad.class == class::PERFORMANCE))
+            .and_then(|request| agent.answer(request, checks_key, |_| Err(status::UNSUPPORTED)))
+            .ok_or(Refusal::plain(Status::BAD_PACKET))?;
+        response.status.set(response.outcome());
+        if request.is_smp() && request.method == method::SET {
+            (self.volatile.qps.values_mut()).for_each(|qp| qp.readdress(chip));
+        }
+        Ok(Bytes(transmute!(response)))
+    }
+}

@@ -1,0 +1,360 @@
+//! Receive queues, a QP's own and shared ones.
+//!
+//! No doorbell announces a receive: the card reads the queue's record when it needs one.
+
+use std::cmp::Ordering;
+use std::collections::VecDeque;
+use std::fmt;
+
+use smallvec::SmallVec;
+use uhca_fw_cmds::context::{QpContext, SrqContext};
+use uhca_fw_cmds::eqe::EventKind;
+use uhca_fw_cmds::icm::Object;
+use uhca_fw_cmds::mthca::{Link, RecordKind};
+use uhca_fw_cmds::trace::Kind;
+use uhca_fw_cmds::wqe::{self, DataSegment, PostedRecord, SrqLink, UNIT_BYTES};
+use uhca_fw_cmds::{Family, Layout, Word};
+use zerocopy::IntoBytes;
+
+use super::Chip;
+use super::chip::Record;
+use super::command::{Answer, Refusal};
+use super::memory::{Denied, Ring};
+use super::watch::Counted;
+use crate::Rule;
+use crate::rules::Named;
+
+/// A receive request that the card has taken.
+pub struct Receive {
+    /// What its CQE calls it.
+    pub id: u32,
+    /// The domain of its segments.
+    pub pd: u32,
+    pub segments: SmallVec<[DataSegment; 2]>,
+}
+
+/// A WQE as it was read.
+type Wqe = SmallVec<[Word; 32]>;
+
+pub struct ReceiveRing {
+    name: Named,
+    buffer: Ring,
+    record: Record,
+    pd: u32,
+    start: u32,
+    entries: u32,
+    stride: u32,
+    /// An SRQ's WQEs are a linked list. A QP's own are taken in turn.
+    is_list: bool,
+    /// The slot of the next WQE.
+    next: u32,
+    taken: u16,
+    /// The next WQEs, with their slots, if a seeded card has read them early.
+    early: VecDeque<(u32, Wqe)>,
+}
+
+impl ReceiveRing {
+    /// How many receives are posted and not taken.
+    fn available(&self, chip: &mut Chip) -> u16 {
+        let Some(PostedRecord { count, .. }) = chip.read_record(self.record) else {
+            return 0;
+        };
+        let available = count.wrapping_sub(self.taken);
+        let rule = match u32::from(available).cmp(&self.entries) {
+            Ordering::Greater => Rule::DoorbellRecord,
+            Ordering::Equal if self.is_list => Rule::SrqList,
+            _ => return available,
+        };
+        let detail = format_args!(
+            "a receive queue of {} claims {available} receives",
+            self.entries
+        );
+        chip.rules.broke(rule, self.name, detail);
+        0
+    }
+
+    fn offset(&self, slot: u32) -> u32 {
+        self.start + slot % self.entries * self.stride
+    }
+
+    #[inline]
+    fn read(&self, chip: &Chip, slot: u32) -> Result<Wqe, Denied> {
+        let mut wqe = Wqe::from_elem(Word::ZERO, self.stride as usize / size_of::<Word>());
+        chip.memory
+            .read_ring(self.buffer, self.offset(slot), wqe.as_mut_bytes())?;
+        Ok(wqe)
+    }
+
+    fn slot_after(&self, family: Family, slot: u32, wqe: &Wqe) -> u32 {
+        if self.is_list {
+            SrqLink::decode_for(family, &[wqe[0]]).index(family, self.stride)
+        } else {
+            (slot + 1) % self.entries
+        }
+    }
+
+    fn prefetch(&mut self, chip: &mut Chip) {
+        for _ in self.early.len()..self.available(chip).into() {
+            let last = self.early.back();
+            let slot = last.map_or(self.next, |(slot, wqe)| {
+                self.slot_after(chip.family, *slot, wqe)
+            });
+            // A ring that cannot be read is reported when a receive is taken.
+            let Ok(wqe) = self.read(chip, slot) else {
+                return;
+            };
+            self.early.push_back((slot, wqe));
+        }
+    }
+
+    /// Takes the next receive, if one is posted, and says how many it leaves.
+    fn take(&mut self, chip: &mut Chip) -> Result<Option<(Receive, u16)>, Denied> {
+        let Some(left) = self.available(chip).checked_sub(1) else {
+            return Ok(None);
+        };
+        if chip.is_seeded() {
+            self.prefetch(chip);
+        }
+        let (family, slot) = (chip.family, self.next);
+        let mut wqe = self.read(chip, slot)?;
+        if let Some((_, early)) = self.early.pop_front().filter(|(_, early)| *early != wqe) {
+            let (was, is) = (self.list(family, &early), self.list(family, &wqe));
+            let detail =
+                format_args!("receive {slot} had {was:x?} when prefetched, and then {is:x?}");
+            chip.rules.broke(Rule::WqeChanged, self.name, detail);
+            wqe = early;
+        }
+        let kind = if self.is_list {
+            Kind::SharedReceive
+        } else {
+            Kind::Receive
+        };
+        chip.trace(kind, self.record.queue, wqe.as_bytes());
+        let id = match family {
+            Family::Mthca => self.offset(slot),
+            Family::Mlx4 if self.is_list => slot,
+            Family::Mlx4 => self.taken.into(),
+        };
+        (self.next, self.taken) = (
+            self.slot_after(family, slot, &wqe),
+            self.taken.wrapping_add(1),
+        );
+        let segments = self.list(family, &wqe);
+        self.check(chip, slot, &wqe, &segments);
+        Ok(Some((
+            Receive {
+                id,
+                pd: self.pd,
+                segments,
+            },
+            left,
+        )))
+    }
+
+    #[inline]
+    fn list(&self, family: Family, wqe: &Wqe) -> SmallVec<[DataSegment; 2]> {
+        let header_bytes = if self.is_list {
+            wqe::CONTROL_BYTES
+        } else {
+            wqe::receive_header_bytes(family)
+        };
+        let list = wqe.as_bytes()[header_bytes..].chunks_exact(DataSegment::BYTES);
+        list.filter_map(DataSegment::split_from)
+            .map(|(segment, _)| segment)
+            .take_while(|segment| segment.lkey != DataSegment::END.lkey)
+            .collect()
+    }
+
+    /// Checks the WQE that was just taken from `slot`.
+    #[inline]
+    fn check(&self, chip: &mut Chip, slot: u32, wqe: &Wqe, segments: &[DataSegment]) {
+        let mut broke = |rule: Rule, what: fmt::Arguments<'_>| {
+            chip.rules
+                .broke(rule, self.name, format_args!("receive {slot} {what}"));
+        };
+        if segments.contains(&DataSegment::default()) {
+            broke(
+                Rule::ScatterList,
+                format_args!("runs on into unwritten entries: {segments:x?}"),
+            );
+        }
+        if self.is_list {
+            if self.next >= self.entries || self.next == slot {
+                broke(
+                    Rule::SrqList,
+                    format_args!("of {} links to {}", self.entries, self.next),
+                );
+            }
+        } else if chip.family == Family::Mthca {
+            let link = Link::decode(&[wqe[0], wqe[1]]);
+            if link.next * Link::OFFSET_UNIT != self.offset(self.next) || link.units == 0 {
+                broke(Rule::ReceiveLink, format_args!("has {link:?}"));
+            }
+        }
+    }
+}
+
+pub enum ReceiveQueue {
+    Own(ReceiveRing),
+    Shared(u32),
+}
+
+impl ReceiveQueue {
+    pub fn new(chip: &mut Chip, context: &QpContext, start: u32) -> Self {
+        if context.uses_srq {
+            return Self::Shared(context.srq);
+        }
+        let qpn = context.number;
+        let ring = ReceiveRing {
+            name: Named("QP", qpn),
+            buffer: chip.ring(context.lkey, context.pd, context.pages),
+            record: chip.record(
+                context.receive_record,
+                context.uar,
+                qpn,
+                RecordKind::RECEIVE,
+            ),
+            pd: context.pd,
+            start,
+            entries: 1 << context.log_receive_entries,
+            stride: (UNIT_BYTES as u32) << context.log_receive_stride,
+            is_list: false,
+            next: 0,
+            taken: 0,
+            early: VecDeque::new(),
+        };
+        chip.check_unused(ring.name, ring.record);
+        chip.watch_record(ring.record, Counted::Receives(qpn));
+        Self::Own(ring)
+    }
+
+    /// Takes the next receive, if one is posted.
+    pub fn take(&mut self, chip: &mut Chip) -> Result<Option<Receive>, Denied> {
+        match self {
+            Self::Shared(number) => chip.take_shared(*number),
+            Self::Own(ring) => Ok(ring.take(chip)?.map(|(receive, _)| receive)),
+        }
+    }
+
+    /// How many receives are posted and not taken.
+    pub(super) fn available(&self, chip: &mut Chip) -> u16 {
+        match self {
+            Self::Shared(number) => chip
+                .with_srq(*number, |srq, chip| srq.ring.available(chip))
+                .unwrap_or(0),
+            Self::Own(ring) => ring.available(chip),
+        }
+    }
+
+    pub(super) fn prefetch(&mut self, chip: &mut Chip) {
+        if let Self::Own(ring) = self {
+            ring.prefetch(chip);
+        }
+    }
+}
+
+pub struct Srq {
+    context: SrqContext,
+    ring: ReceiveRing,
+    pub users: u32,
+}
+
+impl Chip {
+    pub(super) fn create_srq(&mut self, number: u32, context: SrqContext) -> Answer<()> {
+        let index = self.index(Object::Srq, number);
+        self.claim(Object::Srq, index, self.srqs.contains_key(&index))?;
+        self.check_pd(context.pd)?;
+        let limits = &self.spec.limits;
+        Refusal::unless_context(
+            limits.features.srq && context.log_entries <= limits.log_srq_depth,
+            "log_entries",
+            &context,
+        )?;
+        self.check_records(None, context.record)?;
+        let ring = ReceiveRing {
+            name: Named("SRQ", number),
+            buffer: self.ring(context.lkey, context.pd, context.pages),
+            record: self.record(context.record, context.uar, number, RecordKind::SRQ),
+            pd: context.pd,
+            start: 0,
+            entries: 1 << context.log_entries,
+            stride: (UNIT_BYTES as u32) << context.log_stride,
+            is_list: true,
+            next: 0,
+            taken: 0,
+            early: VecDeque::new(),
+        };
+        self.hold_queue(Object::Srq, ring.name);
+        self.memory.count_queue(ring.buffer, 1);
+        self.watch_record(ring.record, Counted::SharedReceives(number));
+        self.srqs.insert(
+            index,
+            Box::new(Srq {
+                context,
+                ring,
+                users: 0,
+            }),
+        );
+        Ok(())
+    }
+
+    pub(super) fn srq(&mut self, number: u32) -> Option<&mut Srq> {
+        self.srqs
+            .get_mut(&self.index(Object::Srq, number))
+            .map(Box::as_mut)
+    }
+
+    pub(super) fn query_srq(&mut self, number: u32) -> Answer<SrqContext> {
+        Ok(self
+            .srq(number)
+            .ok_or_else(Refusal::not_handed_over)?
+            .context)
+    }
+
+    pub(super) fn arm_srq(&mut self, number: u32, limit: u64) -> Answer<()> {
+        self.srq(number)
+            .ok_or_else(Refusal::not_handed_over)?
+            .context
+            .limit = limit as u16;
+        Ok(())
+    }
+
+    pub(super) fn destroy_srq(&mut self, number: u32) -> Answer<SrqContext> {
+        Refusal::if_in_use(self.srq(number).is_some_and(|srq| srq.users > 0))?;
+        let srq = self.srqs.remove(&self.index(Object::Srq, number));
+        let srq = srq.ok_or_else(Refusal::not_handed_over)?;
+        self.let_go_of_queue(Object::Srq, number);
+        self.memory.count_queue(srq.ring.buffer, -1);
+        Ok(srq.context)
+    }
+
+    /// Lends an SRQ to `work`, beside the rest of the chip.
+    fn with_srq<T>(
+        &mut self,
+        number: u32,
+        work: impl FnOnce(&mut Srq, &mut Self) -> T,
+    ) -> Option<T> {
+        let (index, mut srq) = self.srqs.remove_entry(&self.index(Object::Srq, number))?;
+        let result = work(&mut srq, self);
+        self.srqs.insert(index, srq);
+        Some(result)
+    }
+
+    pub(super) fn prefetch_shared(&mut self, number: u32) {
+        self.with_srq(number, |srq, chip| srq.ring.prefetch(chip));
+    }
+
+    fn take_shared(&mut self, number: u32) -> Result<Option<Receive>, Denied> {
+        let taken = self.with_srq(number, |srq, chip| {
+            let Some((receive, left)) = srq.ring.take(chip)? else {
+                return Ok(None);
+            };
+            if left < srq.context.limit {
+                srq.context.limit = 0;
+                chip.announce(EventKind::SRQ_LIMIT, number);
+            }
+            Ok(Some(receive))
+        });
+        taken.unwrap_or(Ok(None))
+    }
+}

@@ -1,0 +1,193 @@
+//! Which QP works next, and when.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use uhca_fw_cmds::icm::Object;
+
+use super::lateness::{Deed, Lateness};
+use super::send_queue::{Cursor, SendRing};
+use super::{Card, Chip, Jam, Volatile};
+use crate::Rule;
+use crate::rules::Named;
+use crate::transport::{Burst, Qp};
+
+/// What a deadline is for, by its number.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Timer {
+    Qp(u32),
+    Cq(u32),
+}
+
+/// The QPs that may have something to send, by number.
+#[derive(Default)]
+pub struct Turns {
+    /// These go first, so that a busy card's peers do not time out.
+    responding: VecDeque<u32>,
+    requesting: VecDeque<u32>,
+}
+
+impl Chip {
+    pub fn cancel(&mut self, deadline: Option<Duration>, timer: Timer) {
+        if let Some(deadline) = deadline {
+            self.timers.remove(&(deadline, timer));
+        }
+    }
+}
+
+impl Card {
+    /// Lets a QP work, then gives it the turns and the timer that it now needs.
+    #[inline]
+    pub(super) fn with_qp<T>(
+        &mut self,
+        number: u32,
+        work: impl FnOnce(&mut Qp, &mut Chip) -> T,
+    ) -> Option<T> {
+        let (chip, turns) = (&mut self.chip, &mut self.volatile.turns);
+        let qp = self.volatile.qps.get_mut(&chip.index(Object::Qp, number));
+        let qp = qp.filter(|qp| qp.context.number == number)?;
+        let result = work(qp, chip);
+        if chip.lost_completion {
+            qp.fail_fatally(chip);
+            chip.lost_completion = false;
+        }
+        if chip.is_seeded() {
+            chip.memory.cache.report(&mut chip.rules);
+        }
+
+        if qp.responder.has_replies() && !std::mem::replace(&mut qp.responder.in_line, true) {
+            turns.responding.push_back(number);
+        }
+        if qp.requester.may_proceed && !std::mem::replace(&mut qp.requester.in_line, true) {
+            turns.requesting.push_back(number);
+        }
+        // A timer that is early is left to fire, so that most messages do not touch the set.
+        if let Some(deadline) = qp
+            .deadline()
+            .filter(|&deadline| qp.timer.is_none_or(|set| deadline < set))
+        {
+            chip.cancel(qp.timer.replace(deadline), Timer::Qp(number));
+            chip.timers.insert((deadline, Timer::Qp(number)));
+        }
+        Some(result)
+    }
+
+    /// A doorbell for a send queue, with what its family does to the ring's cursor.
+    pub(super) fn ring_send_queue(
+        &mut self,
+        number: u32,
+        uar: u32,
+        announce: impl FnOnce(&mut Chip, &SendRing, &mut Cursor),
+    ) {
+        let rung = self.with_qp(number, |qp, chip| {
+            if chip.is_own_uar(Named("QP", number), qp.context.uar, uar) {
+                announce(chip, &qp.send.ring, &mut qp.send.cursor);
+                if chip.is_seeded() {
+                    qp.send.notice(chip, None);
+                }
+                match &mut chip.lateness {
+                    Some(late) => late.put_off(chip.now, Deed::Start(number)),
+                    None => qp.requester.may_proceed = true,
+                }
+            }
+        });
+        if rung.is_none() {
+            self.chip.rules.broke(
+                Rule::Doorbell,
+                Named("QP", number),
+                format_args!("it was rung on UAR {uar} while in reset"),
+            );
+        }
+    }
+
+    pub fn has_work(&self) -> bool {
+        let Turns {
+            responding,
+            requesting,
+        } = &self.volatile.turns;
+        !(responding.is_empty() && requesting.is_empty()) && self.is_bus_master()
+    }
+
+    /// Fills `burst` with the next that any QP has to send. Returns the index of its port.
+    pub fn transmit(
+        &mut self,
+        burst: &mut Burst,
+        replies_only: bool,
+        jam: Option<&Jam>,
+    ) -> Option<usize> {
+        while self.is_bus_master() {
+            let sent = if let Some(number) = self.next_in_line(true, jam) {
+                self.with_qp(number, |qp, chip| {
+                    qp.responder.in_line = false;
+                    qp.respond(chip, burst).then_some(qp.port)
+                })
+            } else if !replies_only && let Some(number) = self.next_in_line(false, jam) {
+                self.with_qp(number, |qp, chip| {
+                    qp.requester.in_line = false;
+                    qp.requester.may_proceed = qp.request(chip, burst);
+                    qp.requester.may_proceed.then_some(qp.port)
+                })
+            } else {
+                break;
+            };
+            if let Some(port) = sent.flatten() {
+                self.chip.counters.packets_sent += u64::from(burst.packets());
+                return Some(port);
+            }
+        }
+        None
+    }
+
+    /// Takes the first QP that can go out of the line of those who reply, or of those who request.
+    #[inline]
+    fn next_in_line(&mut self, replying: bool, jam: Option<&Jam>) -> Option<u32> {
+        let Volatile { turns, qps, .. } = &mut self.volatile;
+        let line = if replying {
+            &mut turns.responding
+        } else {
+            &mut turns.requesting
+        };
+        let Some(jam) = jam else {
+            return line.pop_front();
+        };
+        let can_go = |&number: &u32| {
+            let qp = qps.get(&self.chip.index(Object::Qp, number));
+            qp.is_none_or(|qp| !qp.is_stopped_by(jam, replying))
+        };
+        line.remove(line.iter().position(can_go)?)
+    }
+
+    pub fn next_deadline(&self) -> Option<Duration> {
+        let timer = self.chip.timers.first().map(|(deadline, _)| *deadline);
+        let late = (self.chip.lateness.as_ref())
+            .filter(|late| self.is_bus_master() || late.is_overfull())
+            .and_then(Lateness::next_deadline);
+        let timer = timer.into_iter().filter(|_| self.is_bus_master());
+        timer.chain(late).chain(self.volatile.hcr.due).min()
+    }
+
+    pub fn fire_timers(&mut self) {
+        self.run_late_command();
+        if !self.is_bus_master() {
+            if let Some(late) = &mut self.chip.lateness {
+                late.drop_excess();
+            }
+            return;
+        }
+        self.catch_up(self.chip.now);
+        while self
+            .chip
+            .timers
+            .first()
+            .is_some_and(|(deadline, _)| *deadline <= self.chip.now)
+        {
+            match self.chip.timers.pop_first() {
+                Some((_, Timer::Cq(number))) => self.chip.notify_if_due(number),
+                Some((_, Timer::Qp(number))) => {
+                    self.with_qp(number, |qp, chip| qp.wake(chip));
+                }
+                None => {}
+            }
+        }
+    }
+}

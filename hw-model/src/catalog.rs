@@ -1,0 +1,296 @@
+//! The cards that can be modelled, with the values that real ones report.
+//!
+//! The values come from public `lspci` dumps and driver logs. No log of a native-mode Arbel is
+//! known, so it borrows Sinai's; ConnectX-2 has those of the first ConnectX. The capability bits are
+//! the real ones less the features that the model lacks.
+
+use uhca_fw_cmds::port::PortLimits;
+use uhca_fw_cmds::query::{
+    DeviceLimits, Features, Firmware, FunctionLimits, Version, WindowFeatures,
+};
+use uhca_fw_cmds::{Family, pci};
+use uhca_ib_wire::Mtu;
+use uhca_ib_wire::mad::capability;
+
+/// Everything that tells one kind of card from another. Change a copy to model an unusual card.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct CardSpec {
+    /// Its short name.
+    pub name: &'static str,
+    /// Its family.
+    pub family: Family,
+    /// Its PCI vendor id.
+    pub vendor_id: u16,
+    /// Its PCI device id.
+    pub device_id: u16,
+    /// Its answer to QUERY_FW, with registers as offsets in their BAR.
+    pub firmware: Firmware,
+    /// Its answer to QUERY_DEV_LIM.
+    pub limits: DeviceLimits,
+    /// Words to OR into that answer, by byte offset: claims that the model does nothing about.
+    pub empty_claims: Vec<(usize, u32)>,
+    /// Its answer to QUERY_FUNC, if `limits` has system EQs.
+    pub function: FunctionLimits,
+    /// Each port's answer to QUERY_PORT, on mlx4.
+    pub ports: [PortLimits; 2],
+    /// The bits of an MGID's hash that count. With 0, all groups collide in one chain.
+    pub multicast_hash_mask: u16,
+    pub(crate) pci: PciSpec,
+    /// The link speeds possible, as in PortInfo.
+    pub(crate) speeds: u8,
+    /// The pages of auxiliary memory that it asks for beyond 8 bytes per page of ICM.
+    pub(crate) spare_auxiliary_pages: u64,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct PciSpec {
+    pub revision: u8,
+    pub class: u32,
+    pub subsystem: u16,
+    pub msix_vectors: u16,
+    /// The PCIe generation, which is also its speed's code.
+    pub generation: u8,
+    /// log2 of the largest payload, less 7.
+    pub payload: u8,
+}
+
+const CARDS: [fn() -> CardSpec; 4] = [sinai, arbel, connectx2, connectx3];
+
+impl CardSpec {
+    /// Every card, oldest first.
+    pub fn all() -> impl Iterator<Item = Self> {
+        CARDS.into_iter().map(|card| card())
+    }
+
+    /// The card called `sinai`, `arbel`, `connectx2` or `connectx3`, in any letter case.
+    pub fn named(name: &str) -> Option<Self> {
+        Self::all().find(|card| card.name.eq_ignore_ascii_case(name.trim()))
+    }
+
+    /// The limits of port number `index + 1`, wherever this family reports them.
+    pub(crate) fn port(&self, index: usize) -> PortLimits {
+        match self.family {
+            Family::Mthca => self.limits.of_mthca_port(),
+            Family::Mlx4 => self.ports[index],
+        }
+    }
+}
+
+const WIDTHS_1X_AND_4X: u8 = 3;
+/// Real ports also offer vendor classes and path migration, and InfiniHost's an LED.
+pub(crate) const PORT_CAPABILITIES: u32 = capability::TRAPS
+    | capability::LANE_MAP
+    | capability::SYSTEM_IMAGE_GUID
+    | capability::CAPABILITY_TRAP
+    | capability::REREGISTER;
+const CLASS_INFINIBAND: u32 = 0x0c_0600;
+const CLASS_INFINIBAND_CONTROLLER: u32 = 0x02_0700;
+
+fn sinai() -> CardSpec {
+    let features = Features {
+        rc: true,
+        uc: true,
+        ud: true,
+        srq: true,
+        atomics: true,
+        multicast: true,
+        counts_bad_pkeys: true,
+        counts_bad_qkeys: true,
+        checks_address_port: true,
+        ..Default::default()
+    };
+    CardSpec {
+        name: "sinai",
+        family: Family::Mthca,
+        vendor_id: pci::MELLANOX,
+        device_id: 0x6274,
+        firmware: Firmware {
+            area_pages: 1284,
+            version: Version::new(1, 2, 0),
+            log_commands: 4,
+            clear_interrupt: 0xf_00d8,
+            error_buffer: 0x8_2a50,
+            error_buffer_words: 16,
+            eq_arm: 0x6_1748,
+            eq_consumers: 0x7_2000,
+            ..Default::default()
+        },
+        limits: DeviceLimits {
+            log_qps: 24,
+            log_reserved_qps: 10,
+            log_qp_depth: 14,
+            log_srqs: 10,
+            log_reserved_srqs: 6,
+            log_srq_depth: 14,
+            log_cqs: 24,
+            log_reserved_cqs: 7,
+            log_cq_depth: 17,
+            log_eqs: 6,
+            log_mpts: 24,
+            log_reserved_mpts: 4,
+            log_reserved_mtts: 4,
+            log_pds: 23,
+            reserved_pds: 4,
+            reserved_uars: 1,
+            log_uar_mib: 3,
+            log_min_page_bytes: 12,
+            log_requester_depth: 7,
+            log_responder_depth: 7,
+            ack_delay: 15,
+            ports: 1,
+            max_mtu: Mtu::B2048.code(),
+            widths: WIDTHS_1X_AND_4X,
+            lanes: 4,
+            log_gids: 5,
+            log_pkeys: 6,
+            features,
+            send_segments: 30,
+            send_wqe_bytes: 496,
+            receive_segments: 30,
+            receive_wqe_bytes: 496,
+            qp_entry_bytes: 256,
+            qp_extension_entry_bytes: 64,
+            eq_entry_bytes: 64,
+            cq_entry_bytes: 64,
+            srq_entry_bytes: 32,
+            uar_entry_bytes: 32,
+            mtt_entry_bytes: 8,
+            mpt_entry_bytes: 64,
+            max_icm_bytes: 523_264 << 20,
+            ..Default::default()
+        },
+        empty_claims: Vec::new(),
+        function: FunctionLimits::default(),
+        ports: Default::default(),
+        multicast_hash_mask: u16::MAX,
+        pci: PciSpec {
+            revision: 0x20,
+            class: CLASS_INFINIBAND,
+            subsystem: 0x6274,
+            msix_vectors: 32,
+            generation: 1,
+            payload: 0,
+        },
+        speeds: 1,
+        spare_auxiliary_pages: 2,
+    }
+}
+
+fn arbel() -> CardSpec {
+    let mut card = CardSpec {
+        name: "arbel",
+        device_id: 0x6282,
+        ..sinai()
+    };
+    card.firmware.version = Version::new(5, 3, 0);
+    card.limits = DeviceLimits {
+        ports: 2,
+        lanes: 8,
+        ..card.limits
+    };
+    card.pci.subsystem = card.device_id;
+    card
+}
+
+fn connectx2() -> CardSpec {
+    let port = PortLimits {
+        infiniband: true,
+        max_mtu: Mtu::B4096.code(),
+        widths: WIDTHS_1X_AND_4X,
+        lanes: 8,
+        log_gids: 7,
+        log_pkeys: 7,
+        log_macs: 7,
+        log_vlans: 7,
+        ..Default::default()
+    };
+    CardSpec {
+        name: "connectx2",
+        family: Family::Mlx4,
+        device_id: 0x673c,
+        firmware: Firmware {
+            area_pages: 1542,
+            version: Version::new(2, 6, 818),
+            interface_revision: 3,
+            log_commands: 4,
+            clear_interrupt: 0xf_0058,
+            error_buffer: 0x1_f020,
+            error_buffer_words: 16,
+            ..Default::default()
+        },
+        limits: DeviceLimits {
+            log_reserved_qps: 6,
+            log_srqs: 24,
+            log_cq_depth: 22,
+            log_eqs: 9,
+            log_reserved_eqs: 2,
+            log_uar_mib: 2,
+            log_min_page_bytes: 9,
+            log_message_bytes: 30,
+            ports: 2,
+            blueflame: true,
+            log_blueflame_bytes: 9,
+            // This firmware gives the count where its logarithm belongs.
+            log_blueflame_registers: 8,
+            send_segments: 62,
+            send_wqe_bytes: 1008,
+            receive_segments: 32,
+            receive_wqe_bytes: 512,
+            responder_entry_bytes: 32,
+            qp_auxiliary_entry_bytes: 1,
+            eq_entry_bytes: 128,
+            cq_entry_bytes: 128,
+            srq_entry_bytes: 128,
+            control_mpt_entry_bytes: 64,
+            max_icm_bytes: 1 << 52,
+            ..sinai().limits
+        },
+        ports: [port; 2],
+        pci: PciSpec {
+            revision: 0xb0,
+            class: CLASS_INFINIBAND,
+            subsystem: 0x0022,
+            msix_vectors: 256,
+            generation: 2,
+            payload: 1,
+        },
+        speeds: 7,
+        spare_auxiliary_pages: 9,
+        ..sinai()
+    }
+}
+
+fn connectx3() -> CardSpec {
+    let mut card = CardSpec {
+        name: "connectx3",
+        device_id: 0x1003,
+        spare_auxiliary_pages: 22,
+        ..connectx2()
+    };
+    card.firmware.version = Version::new(2, 11, 500);
+    card.limits = DeviceLimits {
+        log_eqs: 5,
+        log_reserved_mpts: 8,
+        log_reserved_mtts: 5,
+        log_pds: 17,
+        reserved_uars: 7,
+        log_blueflame_registers: 3,
+        windows: WindowFeatures::ALL,
+        features: Features {
+            wide_cqes: true,
+            wide_eqes: true,
+            ..card.limits.features
+        },
+        ..card.limits
+    };
+    card.pci = PciSpec {
+        revision: 0,
+        class: CLASS_INFINIBAND_CONTROLLER,
+        subsystem: 0x0050,
+        msix_vectors: 128,
+        generation: 3,
+        payload: 2,
+    };
+    card
+}

@@ -1,0 +1,215 @@
+//! Who is cabled to whom, and the links that come and go on those cables.
+
+use std::time::Duration;
+
+use uhca_ib_wire::Guid;
+
+use super::far::StandIn;
+use super::network::Network;
+use super::switch::Switch;
+use super::timers::Alarm;
+use super::topology::{self, Topology};
+use crate::port::{Identity, Port};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum NodeId {
+    Place(usize),
+    Switch(usize),
+}
+
+/// A port, by its number.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct End {
+    pub node: NodeId,
+    pub port: u8,
+}
+
+impl NodeId {
+    pub fn port(self, port: u8) -> End {
+        End { node: self, port }
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Socket {
+    /// The other end of its cable.
+    pub peer: Option<End>,
+    /// Whether that cable is out for now.
+    pub pulled: bool,
+}
+
+/// Where a card can be: the cables are there whether it is or not.
+pub struct Place {
+    pub identity: Identity,
+    pub occupant: Option<Occupant>,
+    sockets: [Socket; 2],
+    /// The ports of a far occupant.
+    pub stand_ins: Vec<StandIn>,
+}
+
+#[derive(Clone, Copy)]
+pub enum Occupant {
+    Card(usize),
+    /// A card or a switch in another process.
+    Far,
+}
+
+impl Network {
+    pub(super) fn build(&mut self, topology: &Topology) {
+        self.grows = topology.grows;
+        for &(identity, ports) in &topology.switches {
+            self.switches.push(Switch::new(identity, ports));
+        }
+        for &identity in &topology.places {
+            let place = self.add_place(identity);
+            self.vacant.insert(place);
+        }
+        for &[one, other] in &topology.cables {
+            self.lay_cable(one, other);
+        }
+    }
+
+    fn add_place(&mut self, identity: Identity) -> usize {
+        self.places.push(Place {
+            identity,
+            occupant: None,
+            sockets: Default::default(),
+            stand_ins: Vec::new(),
+        });
+        self.places.len() - 1
+    }
+
+    /// The first free place that has cables, which the caller is to occupy.
+    pub fn take_place(&mut self) -> Option<usize> {
+        self.vacant.pop_first().or_else(|| self.grow())
+    }
+
+    /// A place that has no cables.
+    pub(super) fn spare_place(&mut self) -> usize {
+        self.add_place(topology::card_identity(self.places.len()))
+    }
+
+    /// Makes a place on the default fabric, and a switch for it if the last one is full.
+    fn grow(&mut self) -> Option<usize> {
+        if !self.grows || self.places.len() >= Topology::MAX_CARDS {
+            return None;
+        }
+        let place = self.spare_place();
+        let (switch, ports) = topology::default_ports(place);
+        if switch == self.switches.len() {
+            let identity = topology::switch_identity(switch);
+            (self.switches).push(Switch::new(identity, topology::DEFAULT_SWITCH_PORTS));
+            let [child, parent] = topology::default_uplink(switch);
+            self.lay_cable(child, parent);
+        }
+        for (own, port) in (1..).zip(ports) {
+            self.lay_cable(
+                NodeId::Place(place).port(own),
+                NodeId::Switch(switch).port(port),
+            );
+        }
+        Some(place)
+    }
+
+    fn lay_cable(&mut self, one: End, other: End) {
+        for (end, peer) in [(one, other), (other, one)] {
+            if let Some(socket) = self.socket(end) {
+                socket.peer = Some(peer);
+            }
+        }
+        self.retrain(one);
+    }
+
+    /// The port of the switch with this GUID.
+    pub fn switch_port(&self, switch: Guid, port: u8) -> Option<End> {
+        let index = (self.switches.iter()).position(|each| each.identity.node == switch)?;
+        Some(NodeId::Switch(index).port(port))
+    }
+
+    #[inline]
+    pub fn socket(&mut self, End { node, port }: End) -> Option<&mut Socket> {
+        match node {
+            NodeId::Place(place) => self.places[place].sockets.get_mut(index_of(port)),
+            NodeId::Switch(switch) => self.switches[switch].sockets.get_mut(usize::from(port)),
+        }
+    }
+
+    /// The other end of the port's cable, whether that is in or out.
+    #[inline]
+    pub fn peer(&mut self, end: End) -> Option<End> {
+        self.socket(end)?.peer
+    }
+
+    /// `None` for an empty place, or a port that its occupant lacks.
+    #[inline]
+    pub fn port_mut(&mut self, End { node, port }: End) -> Option<&mut Port> {
+        match node {
+            NodeId::Place(place) => match self.places[place].occupant? {
+                Occupant::Card(card) => self.nodes[card].card.chip.ports.get_mut(index_of(port)),
+                Occupant::Far => Some(&mut self.stand_in(node.port(port))?.port),
+            },
+            NodeId::Switch(switch) => self.switches[switch].ports.get_mut(usize::from(port)),
+        }
+    }
+
+    /// Pulls a cable, for good or for a time. Returns whether there is one.
+    pub fn unplug(&mut self, end: End, time: Option<Duration>) -> bool {
+        self.move_plug(end, true, time.map(|time| self.now.saturating_add(time)))
+    }
+
+    pub fn plug(&mut self, end: End) -> bool {
+        self.move_plug(end, false, None)
+    }
+
+    fn move_plug(&mut self, end: End, pulled: bool, until: Option<Duration>) -> bool {
+        let Some(peer) = self.peer(end) else {
+            return false;
+        };
+        for end in [end, peer] {
+            if let Some(socket) = self.socket(end) {
+                socket.pulled = pulled;
+            }
+        }
+        self.timers.set(Alarm::Plug(end.min(peer)), until);
+        self.retrain(end);
+        true
+    }
+
+    /// Brings the link on a port's cable into line with what its ends now offer. If either has lost
+    /// it, so does the other. Training takes no time.
+    pub fn retrain(&mut self, end: End) {
+        self.far.changes += 1;
+        let Socket { peer, pulled } = self.socket(end).copied().unwrap_or_default();
+        let ends = [Some(end), peer];
+        let [near, far] = ends.map(|end| self.port_mut(end?)?.offer());
+        let link = (near.zip(far).filter(|_| !pulled)).and_then(|(near, far)| near.agree(far));
+        let steady = ends
+            .into_iter()
+            .flatten()
+            .all(|end| (self.port_mut(end)).is_none_or(|port| port.is_linked() == link.is_some()));
+        for end in ends.into_iter().flatten().filter(|_| !steady) {
+            if let Some(stand_in) = self.stand_in(end) {
+                stand_in.set_link(link);
+            } else if let Some(port) = self.port_mut(end) {
+                port.set_link(link);
+            }
+            if let NodeId::Switch(switch) = end.node {
+                self.switches[switch].note_link_change();
+                self.timers.set(Alarm::Trap(switch), Some(self.now));
+            }
+        }
+        for end in ends.into_iter().flatten() {
+            if let NodeId::Place(place) = end.node
+                && let Some(Occupant::Card(card)) = self.places[place].occupant
+            {
+                self.announce_ports(card);
+            }
+        }
+    }
+}
+
+/// A card counts its ports from 1.
+#[inline]
+pub fn index_of(port: u8) -> usize {
+    usize::from(port).wrapping_sub(1)
+}

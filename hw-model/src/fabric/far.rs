@@ -1,0 +1,235 @@
+//! Cables whose far end is in another process.
+//!
+//! Here that end is a place with stand-in ports, which train as the real ones would. What reaches
+//! them is given to the [`Outside`], which does the I/O.
+
+use std::any::Any;
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use uhca_ib_wire::Lid;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use super::cables::{End, NodeId, Occupant, index_of};
+use super::forward::HOP_LIMIT;
+use super::network::Network;
+use crate::BrokenRule;
+use crate::card::{Card, Jam, Lids};
+use crate::port::{Passage, Port, Signal};
+use crate::transport::{Burst, Operation};
+
+/// The links to other processes. It is out of the network while it is given that, so it must set
+/// no burst going.
+pub trait Outside: Any + Send {
+    /// Notes what has arrived, and which links have room again.
+    fn begin_round(&mut self, now: Duration);
+    /// Fills `burst` with the next of the round, and returns the stand-in that is to send it. Its
+    /// payload holds until the next call.
+    fn next(&mut self, network: &mut Network, burst: &mut Burst) -> Option<End>;
+    /// Takes a burst that has reached a stand-in.
+    fn carry(&mut self, network: &mut Network, at: End, burst: &Burst);
+    /// Tells the other processes what has changed.
+    fn publish(&mut self, network: &mut Network);
+    /// Whom nothing may be sent to, if any link is full.
+    fn jam(&self) -> Option<Jam>;
+    /// When a round is needed though nothing arrives.
+    fn deadline(&self) -> Option<Duration>;
+    /// Whether a round would find anything. The program asks this at each empty poll.
+    fn poll(&mut self) -> bool;
+    /// Pulls its cables.
+    fn close(&mut self, network: &mut Network);
+}
+
+/// What a port shows the other end of its cable.
+#[derive(Clone, Copy, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Face {
+    /// None while it is off.
+    widths: u8,
+    speeds: u8,
+    /// How often it has dropped the link, which may be up again before the other end looks.
+    drops: u16,
+    pub lids: Lids,
+}
+
+pub struct StandIn {
+    pub port: Port,
+    /// What the real port last showed.
+    pub face: Face,
+    /// How often the link has been dropped from this process's end.
+    drops: u16,
+}
+
+impl StandIn {
+    pub fn set_link(&mut self, link: Option<Signal>) {
+        self.drops = self.drops.wrapping_add(self.port.is_linked().into());
+        self.port.set_link(link);
+        self.port.stand_aside();
+    }
+}
+
+#[derive(Default)]
+pub struct Far {
+    pub outside: Option<Box<dyn Outside>>,
+    /// Grows whenever a link, a port's state or a forwarding table may have changed.
+    pub changes: u64,
+    /// The cards that have something for a full link.
+    pub(super) stalled: BTreeSet<usize>,
+    /// What the drivers of cards in other processes have broken.
+    pub broken_rules: Vec<BrokenRule>,
+    /// The ports that the built-in manager of a joined fabric could reach at the time.
+    pub managed: Vec<End>,
+    /// Why this process's card is no longer on the fabric that it joined.
+    pub loss: Option<String>,
+    burst: Option<Box<Burst>>,
+}
+
+impl Network {
+    #[inline]
+    pub fn with_outside<T>(
+        &mut self,
+        work: impl FnOnce(&mut dyn Outside, &mut Self) -> T,
+    ) -> Option<T> {
+        let mut outside = self.far.outside.take()?;
+        let result = work(&mut *outside, self);
+        self.far.outside = Some(outside);
+        Some(result)
+    }
+
+    /// Puts stand-ins in the first free place. They are off until they are given a face.
+    pub fn seat_far(&mut self) -> Option<usize> {
+        let place = self.take_place()?;
+        let stand_in = || StandIn {
+            port: Port::stand_in(),
+            face: Face::default(),
+            drops: 0,
+        };
+        self.places[place].stand_ins = vec![stand_in(), stand_in()];
+        self.places[place].occupant = Some(Occupant::Far);
+        Some(place)
+    }
+
+    /// Takes the stand-ins away, which to their neighbours is a pulled cable.
+    pub fn unseat_far(&mut self, place: usize) {
+        self.places[place].occupant = None;
+        self.places[place].stand_ins.clear();
+        self.vacant.insert(place);
+        for port in 1..=2 {
+            self.retrain(NodeId::Place(place).port(port));
+        }
+    }
+
+    #[inline]
+    pub fn stand_in(&mut self, End { node, port }: End) -> Option<&mut StandIn> {
+        match node {
+            NodeId::Place(place) => self.places[place].stand_ins.get_mut(index_of(port)),
+            NodeId::Switch(_) => None,
+        }
+    }
+
+    /// What the stand-in `at` sees at the other end of its cable.
+    pub fn face_towards(&mut self, at: End) -> Face {
+        let drops = self.stand_in(at).map_or(0, |stand_in| stand_in.drops);
+        let socket = self.socket(at).copied().unwrap_or_default();
+        let peer = socket.peer.filter(|_| !socket.pulled);
+        let Some(port) = peer.and_then(|peer| self.port_mut(peer)) else {
+            return Face {
+                drops,
+                ..Face::default()
+            };
+        };
+        let (widths, speeds) = (port.offer()).map_or((0, 0), |offer| (offer.widths, offer.speeds));
+        Face {
+            widths,
+            speeds,
+            drops,
+            lids: Lids::new(port.lid(), port.path_mask()),
+        }
+    }
+
+    /// Has the stand-in `at` show what the real port now does.
+    pub fn set_face(&mut self, at: End, face: Face) {
+        let Some(stand_in) = self.stand_in(at) else {
+            return;
+        };
+        let Face { widths, speeds, .. } = face;
+        let offer = (widths != 0).then_some(Signal { widths, speeds });
+        let before = std::mem::replace(&mut stand_in.face, face);
+        stand_in.port.mimic(offer);
+        // Not through `StandIn::set_link`: the other end must not hear of its own drop.
+        if before.drops != face.drops || offer.is_none() {
+            stand_in.port.set_link(None);
+        }
+        self.retrain(at);
+    }
+
+    /// Where a data packet from a place's port would arrive, and which would. It moves nothing.
+    pub fn route(&mut self, from: End, dlid: Lid) -> Option<(End, Passage)> {
+        let (mut exit, mut entry, mut passage) = (from, 0, Passage::CLEAR);
+        for _ in 0..=HOP_LIMIT {
+            let at = self.peer(exit)?;
+            passage = (passage.and(self.port_mut(exit)?.passage_out(entry)?))
+                .and(self.port_mut(at)?.passage_in()?);
+            let NodeId::Switch(index) = at.node else {
+                return Some((at, passage));
+            };
+            let switch = &self.switches[index];
+            let onward =
+                |&port: &u8| port != at.port && port != 0 && !switch.ports[0].has_lid(dlid);
+            (exit, entry) = (
+                at.node.port(switch.tables.exit(dlid).filter(onward)?),
+                at.port,
+            );
+        }
+        None
+    }
+
+    /// Whether every packet must come by, to be saved or spoilt.
+    pub fn meddles(&self) -> bool {
+        self.capture.is_some() || !self.links.are_clear()
+    }
+
+    /// Takes in what other processes have sent, up to what their links hold.
+    pub(super) fn exchange(&mut self) {
+        let mut burst = self.far.burst.take().unwrap_or_default();
+        self.with_outside(|outside, network| outside.begin_round(network.now));
+        while let Some(card) = self.far.stalled.pop_first() {
+            self.with_card(card, |_| ());
+        }
+        while let Some(Some(from)) =
+            self.with_outside(|outside, network| outside.next(network, &mut burst))
+        {
+            match self.peer(from).and_then(|to| self.card_at(to)) {
+                Some(card) => self.deliver_from_far(from, card, &mut burst),
+                None => self.send(from, &burst),
+            }
+        }
+        burst.payload.clear();
+        self.far.burst = Some(burst);
+    }
+
+    fn card_at(&self, end: End) -> Option<usize> {
+        match end.node {
+            NodeId::Place(place) => match self.places[place].occupant? {
+                Occupant::Card(card) => Some(card),
+                Occupant::Far => None,
+            },
+            NodeId::Switch(_) => None,
+        }
+    }
+
+    /// A program that has seen a receive complete may exit, so the ACK is on the link before that.
+    fn deliver_from_far(&mut self, from: End, card: usize, burst: &mut Burst) {
+        self.nodes[card].card.withhold_receipt();
+        self.send(from, burst);
+        let is_read = matches!(burst.header.operation, Operation::Read(_));
+        if let Some(port) = self.nodes[card].card.acknowledge_receipt(burst) {
+            self.transmit(card, port, burst);
+        }
+        self.with_card(card, Card::release_receipt);
+        if is_read {
+            // Later ACKs of its QP must follow the response.
+            self.take_turn(card, true);
+        }
+    }
+}

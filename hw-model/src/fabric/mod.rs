@@ -1,0 +1,347 @@
+//! A fabric: its one lock, its time, and the thread that drives a live one.
+
+mod cables;
+mod capture;
+mod far;
+mod forward;
+mod link;
+mod linked;
+mod management;
+mod manager;
+mod network;
+mod plan;
+mod slot;
+mod switch;
+mod timers;
+mod topology;
+mod verdict;
+
+use std::any::Any;
+use std::io::{self, Write};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+pub(crate) use cables::{End, NodeId};
+use capture::Capture;
+use crossbeam_utils::sync::{Parker, Unparker};
+pub(crate) use far::{Face, Outside};
+pub use link::LinkFaults;
+pub(crate) use network::Network;
+pub use slot::{Claim, Slot};
+pub use topology::{Topology, TopologyError};
+use uhca_ib_wire::Guid;
+
+use crate::CardSpec;
+
+/// How much virtual time an empty poll takes.
+const IDLE_STEP: Duration = Duration::from_micros(1);
+
+/// Far enough from the largest `Duration` that adding any timer to it is safe.
+const END_OF_TIME: Duration = Duration::from_secs(1 << 40);
+
+/// Who brings a fabric's ports up.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Manager {
+    /// A subnet manager and administrator in the first switch. A fabric without a switch has none.
+    #[default]
+    BuiltIn,
+    /// Nobody: ports stay in INIT until a manager runs on one of the cards.
+    None,
+}
+
+/// Model cards, and the switches and cables between them.
+///
+/// Clones, and the slots of its cards, are handles to the same fabric.
+#[derive(Clone)]
+pub struct Fabric {
+    shared: Arc<Shared>,
+    worker: Option<Arc<Worker>>,
+}
+
+struct Shared {
+    state: Mutex<State>,
+    /// On a live fabric: when time began, and how to wake its thread.
+    live: Option<(Instant, Unparker)>,
+    /// Whether the last run left work over. An idle poll reads this without the lock.
+    busy: AtomicBool,
+    attachment: OnceLock<Arc<dyn Any + Send + Sync>>,
+    /// Whether it has links to other processes.
+    linked: AtomicBool,
+}
+
+struct State {
+    network: Network,
+    /// When the live thread will wake by itself.
+    worker_due: Option<Duration>,
+    closing: bool,
+    /// How many broken rules have been asked for.
+    rules_read: usize,
+}
+
+impl Shared {
+    fn new(network: Network, live: Option<Unparker>) -> Arc<Self> {
+        let state = State {
+            network,
+            worker_due: None,
+            closing: false,
+            rules_read: 0,
+        };
+        Arc::new(Self {
+            state: Mutex::new(state),
+            live: live.map(|unparker| (Instant::now(), unparker)),
+            busy: AtomicBool::new(false),
+            attachment: OnceLock::new(),
+            linked: AtomicBool::new(false),
+        })
+    }
+
+    fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Brings the time up to date, makes a change, and does the work that is then due.
+    fn run<T>(&self, state: &mut State, change: impl FnOnce(&mut Network) -> T) -> T {
+        let network = &mut state.network;
+        if let Some((epoch, _)) = &self.live {
+            network.now = epoch.elapsed();
+        }
+        let result = change(network);
+        if !network.plans.is_empty() {
+            network.review_plans();
+        }
+        let busy = network.run();
+        self.busy.store(busy, Ordering::Relaxed);
+        if let Some((_, worker)) = &self.live {
+            let due = if busy {
+                Some(network.now)
+            } else {
+                network.next_deadline()
+            };
+            if due.is_some_and(|due| state.worker_due.is_none_or(|set| due < set)) {
+                state.worker_due = due;
+                worker.unpark();
+            }
+        }
+        result
+    }
+
+    /// The live thread: does what nobody else is there to do, and sleeps until the next deadline.
+    fn work(&self, parker: &Parker) {
+        loop {
+            let mut state = self.lock();
+            if state.closing {
+                return;
+            }
+            state.worker_due = Some(Duration::ZERO);
+            self.run(&mut state, |_| ());
+            let now = state.network.now;
+            let due = if self.busy.load(Ordering::Relaxed) {
+                Some(now)
+            } else {
+                state.network.next_deadline()
+            };
+            state.worker_due = due;
+            drop(state);
+            match due {
+                // Even with work left, pause: the lock is not fair to those who wait for it.
+                Some(due) => parker.park_timeout(due.saturating_sub(now).max(IDLE_STEP)),
+                None => parker.park(),
+            }
+        }
+    }
+}
+
+/// Ends the live thread when the last handle goes.
+struct Worker {
+    shared: Arc<Shared>,
+    thread: Option<JoinHandle<()>>,
+    /// What is to end with it.
+    companion: OnceLock<Box<dyn Any + Send + Sync>>,
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        self.shared.lock().closing = true;
+        if let (Some((_, worker)), Some(thread)) = (&self.shared.live, self.thread.take()) {
+            worker.unpark();
+            // Its panic has been printed already, and a second one here would abort.
+            let _ = thread.join();
+        }
+    }
+}
+
+impl Fabric {
+    /// A fabric in virtual time, with no thread: it moves only when a driver touches, polls or
+    /// waits for a card. A run on one thread repeats exactly.
+    pub fn stepped() -> Self {
+        Self::stepped_with(&Topology::default(), Manager::BuiltIn)
+    }
+
+    /// As [`Fabric::stepped`], with other switches and cables, or without a manager.
+    pub fn stepped_with(topology: &Topology, manager: Manager) -> Self {
+        Self {
+            shared: Shared::new(Network::new(topology, manager), None),
+            worker: None,
+        }
+    }
+
+    /// A fabric on the wall clock. A thread, asleep unless needed, fires its timers and finishes
+    /// what a doorbell left over.
+    ///
+    /// # Panics
+    ///
+    /// If the thread cannot be started.
+    pub fn live() -> Self {
+        Self::live_with(&Topology::default(), Manager::BuiltIn)
+    }
+
+    /// As [`Fabric::live`], with other switches and cables, or without a manager.
+    pub fn live_with(topology: &Topology, manager: Manager) -> Self {
+        let network = Network::new(topology, manager);
+        let parker = Parker::new();
+        let shared = Shared::new(network, Some(parker.unparker().clone()));
+        let thread = thread::spawn({
+            let shared = shared.clone();
+            move || shared.work(&parker)
+        });
+        Self {
+            worker: Some(Arc::new(Worker {
+                shared: shared.clone(),
+                thread: Some(thread),
+                companion: OnceLock::new(),
+            })),
+            shared,
+        }
+    }
+
+    /// Has the cards that are added from now on fetch as early, and complete as late, as silicon
+    /// may. On a stepped fabric, the same seed gives the same run.
+    #[must_use]
+    pub fn with_seed(self, seed: u64) -> Self {
+        self.shared.lock().network.seed = Some(seed);
+        self
+    }
+
+    /// Its seed, if it has one.
+    pub fn seed(&self) -> Option<u64> {
+        self.shared.lock().network.seed
+    }
+
+    /// Whether it runs in virtual time.
+    pub fn is_stepped(&self) -> bool {
+        self.shared.live.is_none()
+    }
+
+    /// One value that the drivers of all its cards share, made at the first call. `None` if that
+    /// call asked for another type.
+    pub fn attachment<T: Any + Default + Send + Sync>(&self) -> Option<Arc<T>> {
+        let attachment = self.shared.attachment.get_or_init(|| Arc::<T>::default());
+        attachment.clone().downcast().ok()
+    }
+
+    /// Puts a card in the topology's next free place. If none is left, it has no cables.
+    pub fn add_card(&self, spec: CardSpec) -> Slot {
+        Slot::new(self.clone(), self.change(|network| network.add(spec)))
+    }
+
+    /// Pulls the cable from a port of the switch with this GUID. Returns whether there is one.
+    pub fn unplug(&self, switch: Guid, port: u8) -> bool {
+        self.change(|network| {
+            (network.switch_port(switch, port)).is_some_and(|end| network.unplug(end, None))
+        })
+    }
+
+    /// Puts that cable back.
+    pub fn plug(&self, switch: Guid, port: u8) -> bool {
+        self.change(|network| {
+            (network.switch_port(switch, port)).is_some_and(|end| network.plug(end))
+        })
+    }
+
+    /// Makes a change that may set work going.
+    fn change<T>(&self, change: impl FnOnce(&mut Network) -> T) -> T {
+        self.shared.run(&mut self.shared.lock(), change)
+    }
+
+    /// Makes every link misbehave from now on. The default value mends them.
+    pub fn set_link_faults(&self, faults: LinkFaults) {
+        self.change(|network| network.links.set(faults));
+    }
+
+    /// Saves each packet to `out` as it leaves its port, before any link fault, in the pcap format
+    /// that Wireshark reads. Give it a buffered writer. An earlier capture is finished first.
+    pub fn start_capture(&self, out: impl Write + Send + 'static) -> io::Result<()> {
+        self.finish_capture()?;
+        let capture = Capture::new(Box::new(out));
+        self.change(|network| network.capture = Some(capture));
+        Ok(())
+    }
+
+    /// Ends the capture, if there is one, and returns the first error in writing it.
+    pub fn finish_capture(&self) -> io::Result<()> {
+        let capture = self.change(|network| network.capture.take());
+        capture.map_or(Ok(()), Capture::finish)
+    }
+
+    /// The time since the fabric was made.
+    pub fn now(&self) -> Duration {
+        match &self.shared.live {
+            Some((epoch, _)) => epoch.elapsed(),
+            None => self.shared.lock().network.now,
+        }
+    }
+
+    /// What a poll that found nothing calls: does some of the work that is left. On a stepped
+    /// fabric with none, a microsecond passes.
+    pub fn idle(&self) {
+        if self.is_stepped() {
+            self.step(Duration::MAX, IDLE_STEP);
+        } else if self.shared.linked.load(Ordering::Relaxed) {
+            self.poll_links();
+        } else if self.shared.busy.load(Ordering::Relaxed)
+            && let Ok(mut state) = self.shared.state.try_lock()
+        {
+            self.shared.run(&mut state, |_| ());
+        }
+    }
+
+    /// Returns once `done` says so, or at `deadline`. A stepped fabric jumps from event to event; a
+    /// live one, which needs no help, is only watched.
+    pub fn run_until(&self, deadline: Duration, mut done: impl FnMut() -> bool) {
+        let deadline = deadline.min(END_OF_TIME);
+        let mut looked = self.now();
+        while !done() && self.now() < deadline {
+            if self.is_stepped() {
+                self.step(deadline, Duration::MAX);
+                if self.now() - looked >= verdict::LONGEST_RETRY && !done() {
+                    looked = self.now();
+                    self.skip_if_stalled(deadline);
+                }
+            } else {
+                thread::sleep(
+                    deadline
+                        .saturating_sub(self.now())
+                        .min(Duration::from_millis(1)),
+                );
+            }
+        }
+    }
+
+    /// If no work is left, goes to the next event, but not past `limit` nor by more than `most`.
+    fn step(&self, limit: Duration, most: Duration) {
+        let mut state = self.shared.lock();
+        let busy = self.shared.busy.load(Ordering::Relaxed);
+        self.shared.run(&mut state, |network| {
+            if !busy {
+                let next = network.next_deadline().unwrap_or(limit);
+                network.now = next
+                    .min(limit)
+                    .min(network.now.saturating_add(most))
+                    .max(network.now);
+            }
+        });
+    }
+}

@@ -1,0 +1,265 @@
+//! A card as a driver meets it, and as a test watches it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use uhca_fw_cmds::pci;
+
+use super::Fabric;
+use super::cables::index_of;
+use super::network::Node;
+use crate::card::{Card, ConfigSpace};
+use crate::{CardSpec, CommandRecord, Counters, Fault, HostMemory, MapError, PortCounters};
+
+/// VFIO's default `dma_entry_limit`.
+const MAX_MAPPINGS: usize = 65_535;
+/// A guest's IOMMU maps page by page. This bounds the memory that its mappings cost.
+const MAX_GUEST_MAPPINGS: usize = 1 << 22;
+/// The doorbell writes that a held card can queue without allocating.
+const HELD_WRITES: usize = 1 << 14;
+
+/// One model card in its PCI slot, behind an IOMMU. Clones are handles to the same card.
+#[derive(Clone)]
+pub struct Slot {
+    fabric: Fabric,
+    index: usize,
+}
+
+/// One driver's hold on a card, as an open VFIO group is. It ends when dropped.
+pub struct Claim(Slot);
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        self.0.visit(|node| node.claimed = false);
+    }
+}
+
+impl Slot {
+    /// The size of configuration space.
+    pub const CONFIG_SIZE: usize = ConfigSpace::BYTES;
+
+    pub(crate) fn new(fabric: Fabric, index: usize) -> Self {
+        Self { fabric, index }
+    }
+
+    /// Something that sets no work going.
+    fn visit<T>(&self, visit: impl FnOnce(&mut Node) -> T) -> T {
+        visit(&mut self.fabric.shared.lock().network.nodes[self.index])
+    }
+
+    /// Something that may.
+    fn access<T>(&self, access: impl FnOnce(&mut Card) -> T) -> T {
+        (self.fabric).change(|network| network.with_card(self.index, access))
+    }
+
+    /// The fabric that the card is cabled to.
+    pub fn fabric(&self) -> &Fabric {
+        &self.fabric
+    }
+
+    /// Reserves the card for one driver, unless another has it. Only other claims are kept out.
+    pub fn claim(&self) -> Option<Claim> {
+        let taken = self.visit(|node| std::mem::replace(&mut node.claimed, true));
+        (!taken).then(|| Claim(self.clone()))
+    }
+
+    /// Its place among its fabric's cards, from 0, by which broken rules and the trace name it.
+    pub fn number(&self) -> usize {
+        self.index
+    }
+
+    /// What kind of card it is.
+    pub fn spec(&self) -> CardSpec {
+        self.visit(|node| CardSpec::clone(&node.card.chip.spec))
+    }
+
+    /// The size of a BAR; 0 where there is none.
+    pub fn bar_size(&self, bar: u8) -> u64 {
+        Card::bar_bytes(bar) as u64
+    }
+
+    /// How many MSI-X vectors the card has.
+    pub fn msix_vectors(&self) -> u16 {
+        self.visit(|node| node.card.chip.spec.pci.msix_vectors)
+    }
+
+    /// Reads configuration space. During a reset, and out of range, it reads as all ones.
+    pub fn read_config(&self, offset: u16, data: &mut [u8]) {
+        self.access(|card| {
+            if card.is_present() {
+                card.config.read(offset, data)
+            } else {
+                data.fill(0xff)
+            }
+        });
+    }
+
+    /// Writes configuration space. During a reset, the write is lost.
+    pub fn write_config(&self, offset: u16, data: &[u8]) {
+        self.access(|card| {
+            if card.is_present() {
+                card.config.write(offset, data);
+            }
+        });
+    }
+
+    /// Reads a BAR.
+    pub fn read_bar(&self, bar: u8, offset: u64, data: &mut [u8]) {
+        self.access(|card| card.read_bar(bar, offset, data));
+    }
+
+    /// Writes a BAR, and does a bounded amount of the work that this starts.
+    #[inline(never)]
+    pub fn write_bar(&self, bar: u8, offset: u64, data: &[u8]) {
+        let shared = &self.fabric.shared;
+        let mut state = shared.lock();
+        match &mut state.network.nodes[self.index].held {
+            Some(queue) if bar == pci::DOORBELL_BAR => {
+                for (offset, part) in (offset..u64::MAX).step_by(8).zip(data.chunks(8)) {
+                    let mut bytes = [0; 8];
+                    bytes[..part.len()].copy_from_slice(part);
+                    queue.push((offset, bytes, part.len()));
+                }
+            }
+            _ => shared.run(&mut state, |network| {
+                network.with_card(self.index, |card| card.write_bar(bar, offset, data))
+            }),
+        }
+    }
+
+    /// Tells a seeded card that the host has just stored the word at this bus address.
+    ///
+    /// The card reads at once whatever that hands over. A driver that calls this after each store
+    /// to a ring or record has the order of its stores checked.
+    pub fn notice_store(&self, iova: u64) {
+        self.visit(|node| node.card.notice(iova));
+    }
+
+    /// Lets the card reach `memory` at the bus address `iova`.
+    pub fn map_dma(&self, iova: u64, memory: HostMemory) -> Result<(), MapError> {
+        self.visit(|Node { card, .. }| {
+            let limit = if card.timed {
+                MAX_MAPPINGS
+            } else {
+                MAX_GUEST_MAPPINGS
+            };
+            if card.chip.faults.on_mapping().is_some() {
+                return Err(MapError::Injected);
+            }
+            if card.chip.memory.host.mappings() >= limit {
+                return Err(MapError::TooManyMappings);
+            }
+            Arc::make_mut(&mut card.chip.memory.host).map(iova, memory)
+        })
+    }
+
+    /// Drops every mapping that lies inside the range. On return the card is done with them.
+    pub fn unmap_dma(&self, iova: u64, len: u64) {
+        self.visit(|Node { card, .. }| {
+            // QEMU unmaps and maps again whenever its guest's memory map changes.
+            if card.timed {
+                card.check_unmapping(iova..iova.saturating_add(len));
+            }
+            Arc::make_mut(&mut card.chip.memory.host).unmap(iova, len)
+        });
+    }
+
+    /// Drops every mapping.
+    pub fn unmap_all_dma(&self) {
+        self.unmap_dma(0, u64::MAX);
+    }
+
+    /// How many mappings the card has.
+    pub fn mappings(&self) -> usize {
+        self.visit(|node| node.card.chip.memory.host.mappings())
+    }
+
+    /// Has `handler` called with each MSI-X vector that the card raises, in place of the last one.
+    ///
+    /// It runs under the fabric's lock, so it must not block, nor call the fabric.
+    pub fn on_interrupt(&self, handler: impl Fn(u16) + Send + 'static) {
+        self.visit(|node| node.interrupt = Some(Box::new(handler)));
+    }
+
+    /// Resets the card as a bus reset does, which is over on return.
+    pub fn reset(&self) {
+        self.access(|card| {
+            card.reset();
+            card.ready_at = Duration::ZERO;
+            card.chip.faults.clear(Fault::LeavesTheBus);
+        });
+    }
+
+    /// Lets `time` pass for the card's driver. The usual wait after a reset passes at once.
+    pub fn sleep(&self, time: Duration) {
+        let left = time - self.access(|card| card.skip_reset(time));
+        if time.is_zero() || !left.is_zero() {
+            self.fabric
+                .run_until(self.fabric.now().saturating_add(left), || false);
+        }
+    }
+
+    /// Makes doorbells only queue, until [`Slot::release`]. Commands still run.
+    pub fn hold(&self) {
+        self.visit(|node| {
+            node.held
+                .get_or_insert_with(|| Vec::with_capacity(HELD_WRITES));
+        });
+    }
+
+    /// Rings the doorbells that queued while the card was held.
+    pub fn release(&self) {
+        let queue = self.visit(|node| node.held.take()).unwrap_or_default();
+        self.access(|card| {
+            for (offset, bytes, len) in queue {
+                card.write_bar(pci::DOORBELL_BAR, offset, &bytes[..len]);
+            }
+        });
+    }
+
+    /// Makes something go wrong.
+    pub fn inject(&self, fault: Fault) {
+        self.access(|card| card.chip.faults.add(fault));
+    }
+
+    /// What the card has done.
+    pub fn counters(&self) -> Counters {
+        self.visit(|node| node.card.chip.counters)
+    }
+
+    /// What a port, counted from 1, has carried and dropped. `None` if there is no such port.
+    pub fn port_counters(&self, port: u8) -> Option<PortCounters> {
+        self.visit(|node| Some(node.card.chip.ports.get(index_of(port))?.counters))
+    }
+
+    /// Whether the built-in manager can reach a port, and so makes it active once its driver answers.
+    pub fn is_managed(&self, port: u8) -> bool {
+        (self.fabric).change(|network| network.is_managed(network.end(self.index, port)))
+    }
+
+    /// Pulls a port's cable, which takes the link down at both ends. Returns whether it has one.
+    pub fn unplug(&self, port: u8) -> bool {
+        (self.fabric).change(|network| network.unplug(network.end(self.index, port), None))
+    }
+
+    /// Puts a port's cable back. The link comes up in INIT, and a manager takes it on from there.
+    pub fn plug(&self, port: u8) -> bool {
+        (self.fabric).change(|network| network.plug(network.end(self.index, port)))
+    }
+
+    /// Pulls a port's cable now, and puts it back once `down_for` has passed.
+    pub fn flap(&self, port: u8, down_for: Duration) -> bool {
+        (self.fabric)
+            .change(|network| network.unplug(network.end(self.index, port), Some(down_for)))
+    }
+
+    /// The last 128 commands that the card was given, oldest first.
+    pub fn last_commands(&self) -> Vec<CommandRecord> {
+        self.visit(|node| node.card.history.0.iter().copied().collect())
+    }
+
+    /// Turns off what does not hold for a guest: rules on elapsed time, and VFIO's mapping limit.
+    pub(crate) fn serve_to_guest(&self) {
+        self.visit(|node| node.card.timed = false);
+    }
+}

@@ -1,0 +1,204 @@
+//! A managed switch: its ports, its forwarding tables, and its agent.
+
+use rustc_hash::FxHashMap;
+use uhca_fw_cmds::port::PortLimits;
+use uhca_ib_wire::mad::{
+    Attribute, LinearTable, Mad, MulticastTable, NodeDescription, Notice, SwitchInfo, capability,
+    method, status,
+};
+use uhca_ib_wire::{Lid, Mtu};
+use zerocopy::FromZeros;
+
+use super::cables::Socket;
+use crate::port::{Agent, Identity, Port, Reply};
+
+/// InfiniScale IV, the 36-port QDR switch of these cards' day, whose limits these are.
+const DEVICE_ID: u16 = 0xbd36;
+const REVISION: u8 = 0xa1;
+const LIDS: u16 = Lid::LAST_UNICAST.0 + 1;
+const MLIDS: u16 = 4096;
+const WIDTHS_1X_AND_4X: u8 = 3;
+const SPEEDS_UP_TO_QDR: u8 = 7;
+const LOG_PKEYS: u8 = 5;
+const CAPABILITIES: u32 = capability::TRAPS | capability::LANE_MAP | capability::SYSTEM_IMAGE_GUID;
+
+/// How often a trap is sent if nobody represses it. A real switch never gives up.
+const TRAP_TRIES: u8 = 10;
+
+/// A bit for each port, in the masks of [`MulticastTable`].
+type Exits = [u16; 256 / MulticastTable::PORTS];
+
+pub struct Switch {
+    pub identity: Identity,
+    /// From port 0.
+    pub ports: Vec<Port>,
+    /// From port 0, which has no cable.
+    pub sockets: Vec<Socket>,
+    pub tables: Forwarding,
+    /// The last trap's transaction, and how often it may still be sent.
+    trap: (u64, u8),
+}
+
+pub struct Forwarding {
+    info: SwitchInfo,
+    ports: u8,
+    /// As far as it has been set.
+    linear: Vec<u8>,
+    /// By MLID, counted from the first.
+    multicast: FxHashMap<u16, Exits>,
+}
+
+impl Switch {
+    pub fn new(identity: Identity, ports: u8) -> Self {
+        let limits = PortLimits {
+            max_mtu: Mtu::B4096.code(),
+            widths: WIDTHS_1X_AND_4X,
+            lanes: 8,
+            log_pkeys: LOG_PKEYS,
+            ..Default::default()
+        };
+        let port = |number: u8| {
+            let capabilities = if number == 0 { CAPABILITIES } else { 0 };
+            let mut port = Port::new(identity.ports[0], limits, SPEEDS_UP_TO_QDR, capabilities);
+            match number {
+                0 => port.make_internal(),
+                _ => port.start(true),
+            }
+            port
+        };
+        let mut info = SwitchInfo::new_zeroed();
+        info.linear_capacity.set(LIDS);
+        info.multicast_capacity.set(MLIDS);
+        info.partitions.set(1 << LOG_PKEYS);
+        info.set_can_enforce_inbound(true);
+        info.set_can_enforce_outbound(true);
+        Self {
+            identity,
+            ports: (0..=ports).map(port).collect(),
+            sockets: vec![Socket::default(); usize::from(ports) + 1],
+            tables: Forwarding {
+                info,
+                ports,
+                linear: Vec::new(),
+                multicast: FxHashMap::default(),
+            },
+            trap: (0, 0),
+        }
+    }
+
+    /// How many ports it has, besides port 0.
+    pub fn size(&self) -> u8 {
+        self.tables.ports
+    }
+
+    /// Its agent's answer to a request that came by port `entry`.
+    pub fn answer(&mut self, entry: u8, request: Mad) -> Option<Mad> {
+        let mut agent = Agent {
+            identity: &self.identity,
+            description: (self.identity.description)
+                .unwrap_or_else(|| NodeDescription::new("uhca model of a switch")),
+            is_switch: true,
+            device_id: DEVICE_ID,
+            revision: REVISION,
+            extended_counters: true,
+            ports: &mut self.ports,
+            asked_on: entry,
+        };
+        agent.answer(request, true, |request| self.tables.answer(request))
+    }
+
+    /// Notes that a link has come or gone, which its manager is to hear.
+    pub fn note_link_change(&mut self) {
+        self.tables.info.set_ports_changed(true);
+        self.trap = (self.trap.0 + 1, TRAP_TRIES);
+    }
+
+    /// The trap that is due, and the manager that it goes to.
+    pub fn next_trap(&mut self) -> Option<(Mad, Lid)> {
+        let manager = self.ports[0].manager_lid()?;
+        self.trap.1 = self.trap.1.checked_sub(1)?;
+        let mut trap = Notice::link_changed(self.ports[0].lid()).trap();
+        trap.transaction.set(self.trap.0);
+        Some((trap, manager))
+    }
+
+    /// Whether `repress` ends the repetition of the last trap.
+    pub fn is_repressed_by(&self, repress: &Mad) -> bool {
+        repress.transaction == self.trap.0
+    }
+}
+
+impl Forwarding {
+    /// The port by which a unicast LID leaves.
+    #[inline]
+    pub fn exit(&self, dlid: Lid) -> Option<u8> {
+        let exit = *self.linear.get(usize::from(dlid.0))?;
+        (exit <= self.ports && dlid.0 <= self.info.linear_top.get()).then_some(exit)
+    }
+
+    /// The ports by which an MLID leaves. Port 0 has no QP that could be attached.
+    pub fn exits(&self, mlid: Lid) -> impl Iterator<Item = u8> + use<> {
+        let index = mlid.0 - Lid::FIRST_MULTICAST.0;
+        let masks = self.multicast.get(&index).copied().unwrap_or_default();
+        (1..=self.ports).filter(move |&port| {
+            let port = usize::from(port);
+            masks[port / MulticastTable::PORTS] >> (port % MulticastTable::PORTS) & 1 != 0
+        })
+    }
+
+    fn answer(&mut self, request: Mad) -> Reply {
+        match request.attribute.get() {
+            SwitchInfo::ID => self.answer_info(request),
+            LinearTable::ID => self.answer_linear(request),
+            MulticastTable::ID => self.answer_multicast(request),
+            _ => Err(status::UNSUPPORTED),
+        }
+    }
+
+    fn answer_info(&mut self, request: Mad) -> Reply {
+        if request.method == method::SET {
+            let (info, new): (_, SwitchInfo) = (&mut self.info, request.value());
+            if new.linear_top >= LIDS {
+                return Err(status::INVALID_FIELD);
+            }
+            info.linear_top = new.linear_top;
+            info.set_packet_life(new.packet_life());
+            info.set_ports_changed(info.ports_changed() && !new.ports_changed());
+        }
+        Ok(request.answered(&self.info))
+    }
+
+    fn answer_linear(&mut self, request: Mad) -> Reply {
+        let start = request.modifier.get() as usize * LinearTable::LIDS;
+        let block = start..start + LinearTable::LIDS;
+        if block.end > LIDS.into() {
+            return Err(status::INVALID_FIELD);
+        }
+        if self.linear.len() < block.end {
+            self.linear.resize(block.end, LinearTable::NO_PORT);
+        }
+        let mut table: LinearTable = request.value();
+        match request.method {
+            method::SET => self.linear[block].copy_from_slice(&table.ports),
+            _ => table.ports.copy_from_slice(&self.linear[block]),
+        }
+        Ok(request.answered(&table))
+    }
+
+    fn answer_multicast(&mut self, request: Mad) -> Reply {
+        let (block, position) = MulticastTable::block_and_position(request.modifier.get());
+        let (start, position) = (block * MulticastTable::LIDS as u16, usize::from(position));
+        if start >= MLIDS || position * MulticastTable::PORTS > self.ports.into() {
+            return Err(status::INVALID_FIELD);
+        }
+        let mut table: MulticastTable = request.value();
+        for (index, mask) in (start..).zip(&mut table.masks) {
+            let kept = &mut self.multicast.entry(index).or_default()[position];
+            match request.method {
+                method::SET => *kept = mask.get(),
+                _ => mask.set(*kept),
+            }
+        }
+        Ok(request.answered(&table))
+    }
+}

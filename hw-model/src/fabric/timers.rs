@@ -1,0 +1,58 @@
+//! Every deadline of a fabric, in one place.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use rustc_hash::FxHashMap;
+
+use super::cables::End;
+
+/// Who has a deadline. Each has at most one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Alarm {
+    /// The earliest of a card's own timers.
+    Card(usize),
+    /// A switch is to send its trap.
+    Trap(usize),
+    /// The built-in manager is to ask again.
+    Manager,
+    /// A cable that flaps is to come back.
+    Plug(End),
+    /// The next planned fault is to strike.
+    Fault,
+}
+
+#[derive(Default)]
+pub struct Timers {
+    by_time: BTreeSet<(Duration, Alarm)>,
+    by_alarm: FxHashMap<Alarm, Duration>,
+}
+
+impl Timers {
+    /// Replaces the alarm's deadline, or with `None` cancels it.
+    pub fn set(&mut self, alarm: Alarm, deadline: Option<Duration>) {
+        if let Some(old) = self.by_alarm.remove(&alarm) {
+            self.by_time.remove(&(old, alarm));
+        }
+        if let Some(deadline) = deadline {
+            self.by_alarm.insert(alarm, deadline);
+            self.by_time.insert((deadline, alarm));
+        }
+    }
+
+    pub fn alarms(&self) -> impl Iterator<Item = Alarm> {
+        self.by_time.iter().map(|(_, alarm)| *alarm)
+    }
+
+    #[inline]
+    pub fn next(&self) -> Option<Duration> {
+        self.by_time.first().map(|(deadline, _)| *deadline)
+    }
+
+    #[inline]
+    pub fn pop_due(&mut self, now: Duration) -> Option<Alarm> {
+        let &(_, alarm) = (self.by_time.first()).filter(|(deadline, _)| *deadline <= now)?;
+        self.set(alarm, None);
+        Some(alarm)
+    }
+}

@@ -1,0 +1,293 @@
+//! A topology from what `ibnetdiscover` prints.
+
+use std::collections::{HashMap, VecDeque};
+
+use uhca_ib_wire::Guid;
+use uhca_ib_wire::mad::{NodeDescription, Route};
+
+use super::Topology;
+use super::line::{Kind, Line, Name, Plug};
+use crate::fabric::cables::{End, NodeId};
+use crate::port::Identity;
+
+/// Why a listing describes no fabric.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("line {line}: {reason}")]
+#[non_exhaustive]
+pub struct TopologyError {
+    /// The line at fault, counted from 1.
+    pub line: usize,
+    /// What is wrong with it.
+    pub reason: String,
+}
+
+fn at(line: usize) -> impl Fn(String) -> TopologyError {
+    move |reason| TopologyError { line, reason }
+}
+
+#[derive(Clone, Copy)]
+struct Listed {
+    id: NodeId,
+    kind: Kind,
+    ports: u8,
+    line: usize,
+}
+
+struct Reader {
+    topology: Topology,
+    nodes: HashMap<Guid, Listed>,
+    /// What the lines since the last node say of the next: its system's GUID, and its port 0's.
+    upcoming: (Option<Guid>, Option<Guid>),
+    last: Option<Listed>,
+    /// For each port with a cable: the other end, and the line that says so.
+    peers: HashMap<End, (End, usize)>,
+    /// The port GUIDs that lines give, and the first line to give each.
+    guids: HashMap<End, (Guid, usize)>,
+}
+
+impl Topology {
+    /// The longest listing.
+    pub const MAX_LISTING_BYTES: usize = 16 << 20;
+
+    /// The fabric in a listing by `ibnetdiscover`, with its GUIDs and descriptions. Each `Ca` is a
+    /// place for a card. LIDs, widths and speeds are not taken over.
+    ///
+    /// ```
+    /// use uhca_hw_model::Topology;
+    ///
+    /// let pair = Topology::parse(r#"
+    ///     Ca 2 "H-0002c90300000010"  # "left"
+    ///     [1] "H-0002c90300000020"[1]
+    ///     Ca 2 "H-0002c90300000020"  # "right"
+    /// "#)?;
+    /// assert_eq!((pair.cards(), pair.switches().len()), (2, 0));
+    /// # Ok::<(), uhca_hw_model::TopologyError>(())
+    /// ```
+    pub fn parse(listing: &str) -> Result<Self, TopologyError> {
+        if listing.len() > Self::MAX_LISTING_BYTES {
+            let allowed = &listing[..listing.floor_char_boundary(Self::MAX_LISTING_BYTES)];
+            let reason = format!(
+                "a listing has at most {} MiB",
+                Self::MAX_LISTING_BYTES >> 20
+            );
+            return Err(at(allowed.lines().count())(reason));
+        }
+        let mut reader = Reader {
+            topology: Self {
+                switches: Vec::new(),
+                grows: false,
+                ..Self::default()
+            },
+            nodes: HashMap::new(),
+            upcoming: (None, None),
+            last: None,
+            peers: HashMap::new(),
+            guids: HashMap::new(),
+        };
+        let text = listing.trim_start_matches('\u{feff}');
+        let lines = (1..).zip(text.lines().flat_map(|line| line.split('\r')));
+        // A cable may lead to a node further down, so the nodes come first.
+        let mut cables: Vec<(usize, Listed, Plug, Name, Plug)> = Vec::new();
+        for (number, text) in lines {
+            match Line::parse(text).map_err(at(number))? {
+                Line::Remark => {}
+                Line::System(guid) => reader.upcoming.0 = Some(guid),
+                Line::SwitchPort(guid) => reader.upcoming.1 = Some(guid),
+                Line::Node {
+                    name,
+                    ports,
+                    description,
+                } => (reader.add_node(number, name, ports, description)).map_err(at(number))?,
+                Line::Cable(own, peer, other) => {
+                    let orphan = || at(number)("a Switch or Ca must come before its ports".into());
+                    cables.push((number, reader.last.ok_or_else(orphan)?, own, peer, other));
+                }
+            }
+        }
+        for (number, node, own, peer, other) in cables {
+            (reader.add_cable(number, node, own, peer, other)).map_err(at(number))?;
+        }
+        if reader.nodes.is_empty() {
+            let reason = "the listing ends without a Switch or a Ca".into();
+            return Err(at(listing.lines().count().max(1))(reason));
+        }
+        reader.finish()
+    }
+}
+
+impl Reader {
+    fn add_node(
+        &mut self,
+        line: usize,
+        Name(kind, guid): Name,
+        ports: u8,
+        description: Option<&str>,
+    ) -> Result<(), String> {
+        if guid == Guid(0) {
+            return Err("no node has the GUID 0".into());
+        }
+        if let Some(first) = self.nodes.get(&guid) {
+            return Err(format!("line {} has this node already", first.line));
+        }
+        let (system, own_port) = std::mem::take(&mut self.upcoming);
+        let mut identity = Identity {
+            node: guid,
+            system: system.unwrap_or(guid),
+            ports: [1, 2].map(|port| Guid(guid.0.wrapping_add(port))),
+            description: description.map(NodeDescription::new),
+        };
+        let Topology {
+            switches, places, ..
+        } = &mut self.topology;
+        let id = match kind {
+            Kind::Switch if switches.len() < Topology::MAX_SWITCHES => {
+                identity.ports = [own_port.unwrap_or(guid); 2];
+                switches.push((identity, ports));
+                NodeId::Switch(switches.len() - 1)
+            }
+            Kind::Card if places.len() < Topology::MAX_CARDS => {
+                places.push(identity);
+                NodeId::Place(places.len() - 1)
+            }
+            _ => {
+                let (switches, cards) = (Topology::MAX_SWITCHES, Topology::MAX_CARDS);
+                return Err(format!(
+                    "a fabric has at most {switches} switches and {cards} cards"
+                ));
+            }
+        };
+        let listed = Listed {
+            id,
+            kind,
+            ports,
+            line,
+        };
+        self.last = Some(listed);
+        self.nodes.insert(guid, listed);
+        Ok(())
+    }
+
+    /// `ibnetdiscover` lists a cable at both ends. Once is enough, but twice must agree.
+    fn add_cable(
+        &mut self,
+        line: usize,
+        node: Listed,
+        own: Plug,
+        Name(kind, guid): Name,
+        other: Plug,
+    ) -> Result<(), String> {
+        let peer = self
+            .nodes
+            .get(&guid)
+            .filter(|peer| peer.kind == kind)
+            .copied();
+        let peer = peer.ok_or_else(|| {
+            let kind = if kind == Kind::Switch { "Switch" } else { "Ca" };
+            format!(
+                "the listing has no {kind} {:016x}; is it cut short?",
+                guid.0
+            )
+        })?;
+        let ends = [self.end(line, node, own)?, self.end(line, peer, other)?];
+        if ends[0] == ends[1] {
+            return Err("a cable cannot lead from a port to itself".into());
+        }
+        if !self.peers.contains_key(&ends[0]) {
+            self.topology.cables.push(ends);
+        }
+        for [end, peer] in [ends, [ends[1], ends[0]]] {
+            let (known, first) = *self.peers.entry(end).or_insert((peer, line));
+            if known != peer {
+                return Err(format!(
+                    "line {first} has another cable in port {}",
+                    end.port
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    fn end(&mut self, line: usize, node: Listed, plug: Plug) -> Result<End, String> {
+        let (number, end) = (plug.number, node.id.port(plug.number));
+        if number > node.ports {
+            return Err(format!(
+                "the node of line {} has no port {number}",
+                node.line
+            ));
+        }
+        if let NodeId::Place(place) = node.id {
+            let kept = self.topology.places[place]
+                .ports
+                .get_mut(usize::from(number) - 1);
+            let kept = kept.ok_or_else(|| format!("a model card has no port {number}"))?;
+            if let Some(guid) = plug.guid {
+                let (known, first) = *self.guids.entry(end).or_insert((guid, line));
+                if known != guid {
+                    return Err(format!("line {first} gives port {number} another GUID"));
+                }
+                *kept = guid;
+            }
+        }
+        Ok(end)
+    }
+
+    /// A line with a cable that no directed route from the built-in manager's switch can cross.
+    fn cable_out_of_reach(&self) -> Option<usize> {
+        let switches = &self.topology.switches;
+        let mut seen = vec![false; switches.len()];
+        *seen.first_mut()? = true;
+        let mut frontier: VecDeque<(usize, usize)> = VecDeque::from([(0, 0)]);
+        while let Some((switch, hops)) = frontier.pop_front() {
+            let ends = (1..=switches[switch].1).map(|port| NodeId::Switch(switch).port(port));
+            for &(peer, line) in ends.filter_map(|end| self.peers.get(&end)) {
+                match peer.node {
+                    NodeId::Switch(next) if seen[next] => {}
+                    _ if hops == Route::MAX_HOPS => return Some(line),
+                    NodeId::Switch(next) => {
+                        seen[next] = true;
+                        frontier.push_back((next, hops + 1));
+                    }
+                    NodeId::Place(_) => {}
+                }
+            }
+        }
+        None
+    }
+
+    /// Checks that a manager could reach the ports, and tell them apart.
+    fn finish(self) -> Result<Topology, TopologyError> {
+        if let Some(line) = self.cable_out_of_reach() {
+            return Err(at(line)(format!(
+                "this cable leads more than {} hops from the first switch, where no directed route \
+                 reaches; list a more central switch first",
+                Route::MAX_HOPS
+            )));
+        }
+        let mut nodes: Vec<Listed> = self.nodes.into_values().collect();
+        nodes.sort_by_key(|node| node.line);
+        let mut owners: HashMap<Guid, usize> = HashMap::new();
+        for Listed { id, line, .. } in nodes {
+            let guids: Vec<Guid> = match id {
+                NodeId::Switch(switch) => vec![self.topology.switches[switch].0.ports[0]],
+                NodeId::Place(place) => (1..)
+                    .zip(self.topology.places[place].ports)
+                    .filter(|&(port, _)| self.peers.contains_key(&id.port(port)))
+                    .map(|(_, guid)| guid)
+                    .collect(),
+            };
+            if guids.is_empty() {
+                return Err(at(line)("this Ca has no cable".into()));
+            }
+            for guid in guids {
+                if let Some(first) = owners.insert(guid, line).or((guid.0 == 0).then_some(line)) {
+                    let reason = format!(
+                        "the port GUID {:x} is zero, or the node of line {first} has it too",
+                        guid.0
+                    );
+                    return Err(at(line)(reason));
+                }
+            }
+        }
+        Ok(self.topology)
+    }
+}

@@ -1,0 +1,169 @@
+//! Ways to make a card or its host misbehave.
+
+mod spec;
+
+use std::time::Duration;
+
+use fastrand::Rng;
+pub(crate) use spec::Action;
+pub use spec::{FaultSpec, FaultSpecError};
+use uhca_fw_cmds::cqe::{Owner, RawEntry};
+use uhca_fw_cmds::hcr::Status;
+use uhca_fw_cmds::{Layout, Word};
+
+/// Something that goes wrong. One with a count strikes once, after that many went well.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Fault {
+    /// A command never ends, and the command register stays busy until a reset.
+    CommandHangs {
+        /// The commands that go well first.
+        after: u32,
+    },
+    /// A command does nothing, and ends with a status.
+    CommandFails {
+        /// The commands that go well first.
+        after: u32,
+        /// The status.
+        status: Status,
+    },
+    /// The IOMMU refuses a mapping.
+    MappingFails {
+        /// The mappings that go well first.
+        after: u32,
+    },
+    /// An mlx4 card's ownership semaphore stays taken, even after a reset.
+    OwnershipStuck,
+    /// A reset through the reset register takes this much longer than a second.
+    SlowReset {
+        /// The extra time.
+        extra: Duration,
+    },
+    /// The firmware dies now: it fills its error buffer, and does nothing more until a reset.
+    FirmwareDies,
+    /// The card leaves the bus now: it reads as all ones until [`Slot::reset`](crate::Slot::reset).
+    LeavesTheBus,
+    /// No interrupt reaches the host. Events are still written.
+    InterruptsLost,
+    /// One interrupt does not reach the host, so its EQ stays disarmed.
+    InterruptLost {
+        /// The interrupts that arrive first.
+        after: u32,
+    },
+    /// A CQE is followed by one of nonsense, which the card's seed chooses.
+    NonsenseCqe {
+        /// The CQEs before that one.
+        after: u32,
+    },
+    /// The same for an EQE.
+    NonsenseEqe {
+        /// The EQEs before that one.
+        after: u32,
+    },
+}
+
+/// Random words, but for the ownership bit. Some are those of `real`, to get past a first check.
+pub(crate) fn nonsense(random: &mut Rng, real: RawEntry) -> RawEntry {
+    let mut entry = real.map(|word| {
+        if random.u8(..3) == 0 {
+            word
+        } else {
+            Word::new(random.u32(..))
+        }
+    });
+    let ([.., last], [owner]) = (&mut entry, Owner::EMPTY.encode());
+    *last &= !owner;
+    entry
+}
+
+/// The faults that wait for their moment on one card.
+#[derive(Default)]
+pub(crate) struct Faults(Vec<Fault>);
+
+impl Faults {
+    pub fn add(&mut self, fault: Fault) {
+        self.0.push(fault);
+    }
+
+    #[inline]
+    pub fn has(&self, fault: Fault) -> bool {
+        self.0.contains(&fault)
+    }
+
+    pub fn clear(&mut self, fault: Fault) {
+        self.0.retain(|other| *other != fault);
+    }
+
+    pub fn extra_reset_time(&self) -> Duration {
+        let extra = |fault: &Fault| {
+            if let Fault::SlowReset { extra } = fault {
+                Some(*extra)
+            } else {
+                None
+            }
+        };
+        self.0.iter().filter_map(extra).max().unwrap_or_default()
+    }
+
+    /// Counts a command, and returns the fault that strikes it.
+    pub fn on_command(&mut self) -> Option<Fault> {
+        self.count(|fault| match fault {
+            Fault::CommandHangs { after } | Fault::CommandFails { after, .. } => Some(after),
+            _ => None,
+        })
+    }
+
+    /// Counts a mapping, and returns the fault that strikes it.
+    pub fn on_mapping(&mut self) -> Option<Fault> {
+        self.count(|fault| match fault {
+            Fault::MappingFails { after } => Some(after),
+            _ => None,
+        })
+    }
+
+    /// Counts an interrupt, and says whether it is lost.
+    pub fn on_interrupt(&mut self) -> bool {
+        let struck = self.count(|fault| match fault {
+            Fault::InterruptLost { after } => Some(after),
+            _ => None,
+        });
+        struck.is_some() || self.has(Fault::InterruptsLost)
+    }
+
+    /// Counts a CQE, and says whether nonsense is to follow it.
+    #[inline]
+    pub fn on_cqe(&mut self) -> bool {
+        !self.0.is_empty()
+            && self
+                .count(|fault| match fault {
+                    Fault::NonsenseCqe { after } => Some(after),
+                    _ => None,
+                })
+                .is_some()
+    }
+
+    /// The same for an EQE.
+    pub fn on_eqe(&mut self) -> bool {
+        self.count(|fault| match fault {
+            Fault::NonsenseEqe { after } => Some(after),
+            _ => None,
+        })
+        .is_some()
+    }
+
+    fn count(&mut self, countdown: fn(&mut Fault) -> Option<&mut u32>) -> Option<Fault> {
+        let mut struck = None;
+        self.0.retain_mut(|fault| {
+            match countdown(fault) {
+                Some(0) => {
+                    struck = Some(*fault);
+                    return false;
+                }
+                Some(after) => *after -= 1,
+                None => {}
+            }
+            true
+        });
+        struck
+    }
+}

@@ -1,0 +1,33 @@
+//! A register-level model of InfiniHost III and ConnectX cards, and of the fabric between them.
+//!
+//! A [`Fabric`] holds cards, each in a [`Slot`]: what a PCI bus offers a driver, and no more. The
+//! model never learns which driver it is talking to. What silicon would not survive is refused, and
+//! recorded as a [`BrokenRule`].
+//!
+//! ```
+//! use uhca_hw_model::{CardSpec, Fabric};
+//!
+//! let slot = Fabric::stepped().add_card(CardSpec::named("sinai").unwrap());
+//! let mut ids = [0; 4];
+//! slot.read_config(0, &mut ids);
+//! assert_eq!(u32::from_le_bytes(ids), 0x6274_15b3);
+//! ```
+
+mod card;
+mod catalog;
+mod fabric;
+mod fault;
+mod host;
+mod port;
+mod rules;
+mod serve;
+mod transport;
+
+pub use card::{CommandRecord, Counters};
+pub use catalog::CardSpec;
+pub use fabric::{Claim, Fabric, LinkFaults, Manager, Slot, Topology, TopologyError};
+pub use fault::{Fault, FaultSpec, FaultSpecError};
+pub use host::{HostMemory, MapError};
+pub use port::PortCounters;
+pub use rules::{BrokenRule, Rule};
+pub use serve::{FabricServer, VfioUserServer};

@@ -1,0 +1,231 @@
+//! A port of a card or a switch: its link, its states, and what it lets through.
+
+mod agent;
+mod counters;
+mod settings;
+mod stand_in;
+mod tables;
+
+use uhca_fw_cmds::port::PortLimits;
+use uhca_ib_wire::mad::{NodeDescription, PortInfo, PortState};
+use uhca_ib_wire::{Gid, Guid, Lid, Mtu};
+use zerocopy::big_endian::U16;
+
+pub(crate) use agent::{Agent, Reply};
+use counters::Cleared;
+pub use counters::PortCounters;
+pub(crate) use stand_in::Passage;
+use tables::Tables;
+
+use crate::transport::{Header, Load};
+
+/// Who a node is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Identity {
+    pub node: Guid,
+    pub system: Guid,
+    /// A switch has only the first, for its port 0.
+    pub ports: [Guid; 2],
+    /// `None` leaves it to the node.
+    pub description: Option<NodeDescription>,
+}
+
+/// Link widths and speeds, as PortInfo's masks: what a port offers, or what a link runs at.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Signal {
+    pub widths: u8,
+    pub speeds: u8,
+}
+
+impl Signal {
+    /// The best that both ends offer, if they have anything in common.
+    pub fn agree(self, other: Self) -> Option<Self> {
+        let best = |common: u8| common.checked_ilog2().map(|bit| 1 << bit);
+        Some(Self {
+            widths: best(self.widths & other.widths)?,
+            speeds: best(self.speeds & other.speeds)?,
+        })
+    }
+}
+
+/// Adds one to a count that stops at its highest value.
+pub(crate) fn tally(count: &mut U16) {
+    count.set(count.get().saturating_add(1));
+}
+
+pub(crate) struct Port {
+    pub guid: Guid,
+    pub limits: PortLimits,
+    /// All of PortInfo but the fields that every packet needs, which follow.
+    pub info: PortInfo,
+    state: PortState,
+    mtu: Mtu,
+    /// The low bits of a LID that choose a path to this port.
+    path_mask: u16,
+    enforces_inbound: bool,
+    enforces_outbound: bool,
+    pub tables: Tables,
+    pub counters: PortCounters,
+    /// Where `counters` stood when its agent last cleared them.
+    cleared: Cleared,
+    /// Whether its node has switched it on.
+    started: bool,
+    disabled: bool,
+    /// Whether it still has the link that it was last trained to.
+    linked: bool,
+    /// Set by whatever its peer or its host may have to learn.
+    pub changed: bool,
+}
+
+impl Port {
+    /// What real cards show until a manager has set the port up.
+    const FIRST_MTU: Mtu = Mtu::B512;
+
+    pub fn new(guid: Guid, limits: PortLimits, speeds: u8, capabilities: u32) -> Self {
+        Self {
+            guid,
+            limits,
+            info: settings::first_info(&limits, speeds, capabilities),
+            state: PortState::Down,
+            mtu: Self::FIRST_MTU,
+            path_mask: 0,
+            enforces_inbound: false,
+            enforces_outbound: false,
+            tables: Tables::new(guid, &limits),
+            counters: PortCounters::default(),
+            cleared: Cleared::default(),
+            started: false,
+            disabled: false,
+            linked: false,
+            changed: true,
+        }
+    }
+
+    /// Goes on from the counts of the port that it replaces, which its agent shows as cleared.
+    pub fn succeed(&mut self, mut old: Self) {
+        old.lose_link();
+        (self.counters, self.cleared) = (old.counters, Cleared::at(&old.counters));
+    }
+
+    #[inline]
+    pub fn state(&self) -> PortState {
+        self.state
+    }
+
+    #[inline]
+    pub fn lid(&self) -> Lid {
+        Lid(self.info.lid.get())
+    }
+
+    pub fn manager_lid(&self) -> Option<Lid> {
+        Some(Lid(self.info.manager_lid.get())).filter(|lid| lid.is_unicast())
+    }
+
+    /// Its LID on the path that these low bits choose.
+    #[inline]
+    pub fn source_lid(&self, path_bits: u16) -> Lid {
+        Lid(self.lid().0 & !self.path_mask | path_bits & self.path_mask)
+    }
+
+    /// The path to it that `dlid` chooses.
+    #[inline]
+    pub fn path_bits(&self, dlid: Lid) -> u8 {
+        (dlid.0 & self.path_mask) as u8
+    }
+
+    #[inline]
+    pub fn has_lid(&self, lid: Lid) -> bool {
+        lid == self.source_lid(lid.0) && lid.is_unicast()
+    }
+
+    pub fn gid(&self, index: u8) -> Gid {
+        Gid::new(self.info.gid_prefix.get(), self.tables.guid(index))
+    }
+
+    /// A port also answers to the link-local form of each of its GIDs.
+    pub fn has_gid(&self, gid: Gid) -> bool {
+        [self.info.gid_prefix.get(), Gid::LINK_LOCAL_PREFIX].contains(&gid.prefix())
+            && self.tables.has_guid(gid.guid())
+    }
+
+    /// Switches it on or off.
+    pub fn start(&mut self, started: bool) {
+        self.changed |= self.started != started;
+        self.started = started;
+    }
+
+    /// What it shows the other end of its cable. A port that is off shows nothing.
+    pub fn offer(&self) -> Option<Signal> {
+        (self.started && !self.disabled).then(|| Signal {
+            widths: self.info.widths_enabled,
+            speeds: self.info.speeds_enabled(),
+        })
+    }
+
+    pub fn is_linked(&self) -> bool {
+        self.linked
+    }
+
+    /// Loses the link that it had, and takes the new one, if there is one.
+    pub fn set_link(&mut self, link: Option<Signal>) {
+        self.lose_link();
+        if let Some(Signal { widths, speeds }) = link {
+            (self.state, self.linked) = (PortState::Init, true);
+            self.info.width = widths;
+            self.info.set_speed(speeds);
+        }
+    }
+
+    /// Makes it a switch's port 0, which has no cable and is always active.
+    pub fn make_internal(&mut self) {
+        self.start(true);
+        self.set_link(self.offer().and_then(|offer| offer.agree(offer)));
+        self.state = PortState::Active;
+        self.mtu = Mtu::B4096;
+    }
+
+    fn lose_link(&mut self) {
+        self.counters.link_downs += u64::from(self.state != PortState::Down);
+        (self.state, self.linked, self.changed) = (PortState::Down, false, true);
+    }
+
+    /// Whether a burst may leave, having entered the node by port `entry`. If not, it is counted.
+    #[inline]
+    pub fn lets_out(&mut self, entry: u8, header: &Header, load: Load) -> bool {
+        let passes = if header.is_management() {
+            self.state != PortState::Down
+        } else if self.enforces_outbound && self.tables.pkey_index(header.pkey).is_none() {
+            self.counters.send_constraint_errors += load.packets;
+            return false;
+        } else {
+            self.state == PortState::Active
+                && load.largest <= self.mtu.bytes()
+                && self.tables.has_lane(entry, header.level)
+        };
+        if !passes {
+            self.counters.send_discards += load.packets;
+        }
+        passes
+    }
+
+    /// Counts a burst that has come over its cable, and says whether it may go on into the node.
+    #[inline]
+    pub fn lets_in(&mut self, header: &Header, load: Load) -> bool {
+        if self.state == PortState::Down {
+            return false;
+        }
+        self.counters.count_received(header, load);
+        match self.state {
+            _ if header.is_management() => return true,
+            PortState::Init => return false,
+            // Only an active peer sends data.
+            PortState::Armed => (self.state, self.changed) = (PortState::Active, true),
+            _ => {}
+        }
+        if self.enforces_inbound && self.tables.pkey_index(header.pkey).is_none() {
+            self.counters.receive_constraint_errors += load.packets;
+            return false;
+        }
+        true
+    }
+}

@@ -1,0 +1,156 @@
+//! PortInfo: what a port shows a manager, and what a manager may set.
+
+use uhca_fw_cmds::port::PortLimits;
+use uhca_ib_wire::mad::{PortInfo, PortState};
+use uhca_ib_wire::{Gid, Lid, Mtu};
+use zerocopy::FromZeros;
+
+use super::Port;
+use super::tables::ARBITRATION_ENTRIES;
+
+/// In the fields that are commands: leave it as it is.
+const UNCHANGED: u8 = 0;
+const ALL_WIDTHS: u8 = 0xff;
+const ALL_SPEEDS: u8 = 0xf;
+/// The agent answers within a quarter of a second.
+const RESPONSE_TIME: u8 = 16;
+
+/// What a port is to its node.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Role {
+    Card,
+    /// A switch's port 0, which has an address and no link.
+    Internal,
+    /// A switch's other ports, which have links and no address.
+    External,
+}
+
+pub fn first_info(limits: &PortLimits, speeds: u8, capabilities: u32) -> PortInfo {
+    let mut info = PortInfo::new_zeroed();
+    info.gid_prefix.set(Gid::LINK_LOCAL_PREFIX);
+    info.capabilities.set(capabilities);
+    (info.widths_supported, info.widths_enabled) = (limits.widths, limits.widths);
+    info.width = PortInfo::WIDTH_4X;
+    info.set_speeds_supported(speeds);
+    info.set_speeds_enabled(speeds);
+    info.set_speed(1);
+    info.set_link_down_state(PortInfo::POLLING);
+    info.set_max_mtu(limits.max_mtu);
+    info.set_lane_code(limits.lanes.max(1).ilog2() as u8 + 1);
+    info.set_operational_lanes(info.lane_code());
+    info.set_high_entries(ARBITRATION_ENTRIES);
+    info.set_low_entries(ARBITRATION_ENTRIES);
+    info.set_response_time(RESPONSE_TIME);
+    info.guids = 1 << limits.log_gids.min(7);
+    info
+}
+
+impl Port {
+    pub(super) fn shown(&self, asked_on: u8) -> PortInfo {
+        let mut info = self.info;
+        info.local_port = asked_on;
+        info.set_state(self.state as u8);
+        info.set_physical_state(match self.state {
+            PortState::Down if self.disabled => PortInfo::DISABLED,
+            PortState::Down => PortInfo::POLLING,
+            _ => PortInfo::LINK_UP,
+        });
+        info.set_mtu(self.mtu.code());
+        info.set_lmc(self.path_mask.count_ones() as u8);
+        info.set_enforces_inbound(self.enforces_inbound);
+        info.set_enforces_outbound(self.enforces_outbound);
+        info
+    }
+
+    /// Takes all of a manager's Set or, if any field is wrong, none of it. Returns which.
+    pub(super) fn set(&mut self, new: &PortInfo, role: Role) -> bool {
+        let (has_address, has_link) = (role != Role::External, role != Role::Internal);
+        let unusable = |lid: u16| lid > Lid::LAST_UNICAST.0;
+        if has_address && (unusable(new.lid.get()) || unusable(new.manager_lid.get()))
+            || has_link && !self.is_possible(new)
+        {
+            return false;
+        }
+        if has_address {
+            self.set_address(new);
+        }
+        if has_link {
+            self.set_link_limits(new);
+            self.set_states(new);
+        }
+        if role == Role::External {
+            (self.enforces_inbound, self.enforces_outbound) =
+                (new.enforces_inbound(), new.enforces_outbound());
+        }
+        true
+    }
+
+    fn is_possible(&self, new: &PortInfo) -> bool {
+        use PortState::*;
+        let within = |mask: u8, all: u8, supported: u8| mask == all || mask & !supported == 0;
+        let step_exists = match (self.state, new.state()) {
+            (_, UNCHANGED) => true,
+            (_, to) if to == Down as u8 => true,
+            (Init | Armed, to) if to == Armed as u8 => true,
+            (from, to) => from == Armed && to == Active as u8,
+        };
+        step_exists
+            && new.physical_state() <= PortInfo::DISABLED
+            && within(new.widths_enabled, ALL_WIDTHS, self.info.widths_supported)
+            && within(
+                new.speeds_enabled(),
+                ALL_SPEEDS,
+                self.info.speeds_supported(),
+            )
+            && (1..=self.info.max_mtu()).contains(&new.mtu())
+            && new.operational_lanes() <= self.info.lane_code()
+    }
+
+    fn set_address(&mut self, new: &PortInfo) {
+        let info = &mut self.info;
+        (info.lid, info.gid_prefix) = (new.lid, new.gid_prefix);
+        self.path_mask = (1 << new.lmc()) - 1;
+        info.manager_lid = new.manager_lid;
+        info.set_manager_level(new.manager_level());
+        info.set_subnet_timeout(new.subnet_timeout());
+        info.management_key = new.management_key;
+        info.management_key_lease = new.management_key_lease;
+        info.set_protection(new.protection());
+        info.management_key_violations = new.management_key_violations;
+        (info.pkey_violations, info.qkey_violations) = (new.pkey_violations, new.qkey_violations);
+    }
+
+    /// Widths and speeds count from the next training.
+    fn set_link_limits(&mut self, new: &PortInfo) {
+        let info = &mut self.info;
+        if new.widths_enabled != UNCHANGED {
+            info.widths_enabled = new.widths_enabled & info.widths_supported;
+        }
+        if new.speeds_enabled() != UNCHANGED {
+            info.set_speeds_enabled(new.speeds_enabled() & info.speeds_supported());
+        }
+        if new.operational_lanes() != UNCHANGED {
+            info.set_operational_lanes(new.operational_lanes());
+        }
+        info.set_high_limit(new.high_limit());
+        info.set_stall_count(new.stall_count());
+        info.set_head_of_queue_life(new.head_of_queue_life());
+        info.error_thresholds = new.error_thresholds;
+        self.mtu = Mtu::from_code(new.mtu()).unwrap_or(self.mtu);
+    }
+
+    fn set_states(&mut self, new: &PortInfo) {
+        self.changed = true;
+        if new.physical_state() != UNCHANGED {
+            self.disabled = new.physical_state() == PortInfo::DISABLED;
+            return self.lose_link();
+        }
+        match (self.state, new.port_state()) {
+            _ if new.state() == UNCHANGED => {}
+            (PortState::Down | PortState::Init, PortState::Down) => {}
+            // The cable stays up, so both ends fall back to Init. opensm does this to change an MTU.
+            (_, PortState::Down) => (self.state, self.linked) = (PortState::Init, false),
+            (_, state) => self.state = state,
+        }
+    }
+}

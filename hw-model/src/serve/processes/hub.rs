@@ -1,0 +1,215 @@
+//! The fabric's side of its links: it passes on what members send, and tells them what changes.
+
+use std::os::fd::RawFd;
+use std::os::unix::net::UnixStream;
+use std::time::Duration;
+
+use zerocopy::IntoBytes;
+
+use super::attendant::Process;
+use super::cable::{Cable, PORTS};
+use super::link::Link;
+use super::paths::{Path, is_mad};
+use super::record::{Head, kind};
+use super::rules;
+use super::server::Porter;
+use crate::card::{Jam, Lids};
+use crate::fabric::{End, Network, NodeId, Outside};
+use crate::transport::{Burst, Operation};
+
+/// Members come and go for as long as the fabric runs, so their broken rules share one limit.
+const RULES_KEPT: usize = 1024;
+
+pub struct Seat {
+    /// No other member has had it.
+    pub serial: u32,
+    pub cable: Cable,
+    pub socket: UnixStream,
+    /// The members that it has a link to.
+    pub peers: Vec<u32>,
+    /// The direct paths that it has been told of.
+    paths: Vec<Path>,
+    /// The state of the network that it knows.
+    knows: Option<(u64, bool)>,
+    lids: [Lids; 2],
+}
+
+impl Seat {
+    pub fn new(serial: u32, cable: Cable, socket: UnixStream) -> Self {
+        Self {
+            serial,
+            cable,
+            socket,
+            peers: Vec::new(),
+            paths: Vec::new(),
+            knows: None,
+            lids: Default::default(),
+        }
+    }
+
+    /// Takes a record that is not a burst. `None` if it makes no sense.
+    fn take_note(&mut self, network: &mut Network, head: &Head, burst: &Burst) -> Option<()> {
+        match head.kind {
+            kind::FACE => {
+                self.cable.see(network, head, &burst.payload)?;
+                for (port, lids) in PORTS.into_iter().zip(&mut self.lids) {
+                    *lids = network.stand_in(self.cable.end(port))?.face.lids;
+                }
+            }
+            kind::RULE => {
+                let card = network.nodes.len() + self.serial as usize - 1;
+                let broken = rules::decode(&burst.payload.to_vec(), card)?;
+                if network.far.broken_rules.len() < RULES_KEPT {
+                    network.far.broken_rules.push(broken);
+                }
+            }
+            _ => return None,
+        }
+        Some(())
+    }
+}
+
+pub struct Hub {
+    porter: Porter,
+    seats: Vec<Seat>,
+    /// The seat whose turn it is in this round.
+    turn: usize,
+}
+
+impl Hub {
+    pub fn new(porter: Porter) -> Self {
+        Self {
+            porter,
+            seats: Vec::new(),
+            turn: 0,
+        }
+    }
+
+    /// Brings a member up to date. This goes before any packet that follows from the change, so a
+    /// port that has become active has its direct paths.
+    fn inform(&mut self, network: &mut Network, index: usize) {
+        let state = (network.far.changes, network.meddles());
+        if self.seats[index].knows == Some(state) {
+            return;
+        }
+        let paths = self.paths_from(network, &self.seats[index]);
+        let seat = &mut self.seats[index];
+        if paths != seat.paths
+            && (seat.cable.link).tell(kind::PATHS, 0, paths.as_bytes(), network.now)
+        {
+            seat.paths.clone_from(&paths);
+        }
+        seat.knows = (seat.cable.show(network) && paths == seat.paths).then_some(state);
+    }
+
+    fn paths_from(&self, network: &mut Network, seat: &Seat) -> Vec<Path> {
+        let mut paths = Vec::new();
+        if !network.meddles() {
+            for peer in (self.seats.iter()).filter(|peer| seat.peers.contains(&peer.serial)) {
+                for from in PORTS.map(|port| seat.cable.end(port)) {
+                    let ends = PORTS.map(|port| peer.cable.end(port)).into_iter();
+                    paths.extend(ends.flat_map(|to| Path::find(network, from, to, peer.serial)));
+                }
+            }
+        }
+        paths
+    }
+
+    /// The next burst from the seat in turn.
+    fn next_in_turn(&mut self, network: &mut Network, burst: &mut Burst) -> Option<End> {
+        loop {
+            let link = &mut self.seats[self.turn].cable.link;
+            let head = link.next(burst)?;
+            // As at a switch, what cannot leave holds up its own link and no other.
+            let needs_credit = head.kind == kind::BURST
+                && !is_mad(burst)
+                && !matches!(burst.header.operation, Operation::Acknowledge(_));
+            let jam = self.jam().filter(|_| needs_credit);
+            let seat = &mut self.seats[self.turn];
+            if jam.is_some_and(|jam| jam.stops(Some(burst.header.dlid))) {
+                seat.cable.link.put_back();
+            } else if head.kind == kind::BURST {
+                return Some(seat.cable.end(head.port));
+            } else if seat.take_note(network, &head, burst).is_none() {
+                seat.cable.link.condemn();
+            }
+        }
+    }
+
+    fn see_off(&mut self, network: &mut Network) {
+        while let Some(index) = self.seats.iter().position(|seat| seat.cable.link.is_over()) {
+            let gone = self.seats.remove(index);
+            network.unseat_far(gone.cable.place);
+            for seat in &mut self.seats {
+                seat.peers.retain(|&peer| peer != gone.serial);
+                seat.cable.link.unblock();
+            }
+        }
+    }
+}
+
+impl Outside for Hub {
+    fn begin_round(&mut self, now: Duration) {
+        self.turn = 0;
+        self.links().for_each(|link| link.begin_round(now));
+    }
+
+    fn next(&mut self, network: &mut Network, burst: &mut Burst) -> Option<End> {
+        while self.turn < self.seats.len() {
+            if let Some(from) = self.next_in_turn(network, burst) {
+                return Some(from);
+            }
+            self.turn += 1;
+        }
+        self.see_off(network);
+        None
+    }
+
+    fn carry(&mut self, network: &mut Network, at: End, burst: &Burst) {
+        let sits_there = |seat: &Seat| NodeId::Place(seat.cable.place) == at.node;
+        if let Some(index) = self.seats.iter().position(sits_there) {
+            self.inform(network, index);
+            (self.seats[index].cable.link).carry(at.port, burst, network.now);
+        }
+    }
+
+    fn publish(&mut self, network: &mut Network) {
+        (0..self.seats.len()).for_each(|index| self.inform(network, index));
+    }
+
+    fn jam(&self) -> Option<Jam> {
+        let full = self.seats.iter().filter(|seat| seat.cable.link.is_full());
+        let lids: Vec<Lids> = full.flat_map(|seat| seat.lids).collect();
+        (!lids.is_empty()).then_some(Jam::Towards(lids))
+    }
+
+    fn deadline(&self) -> Option<Duration> {
+        (self
+            .seats
+            .iter()
+            .filter_map(|seat| seat.cable.link.deadline()))
+        .min()
+    }
+
+    fn poll(&mut self) -> bool {
+        self.links().any(Link::poll)
+    }
+
+    fn close(&mut self, network: &mut Network) {
+        for seat in self.seats.drain(..) {
+            network.unseat_far(seat.cable.place);
+        }
+    }
+}
+
+impl Process for Hub {
+    fn links(&mut self) -> impl Iterator<Item = &mut Link> {
+        self.seats.iter_mut().map(|seat| &mut seat.cable.link)
+    }
+
+    fn hear(&mut self, ready: RawFd, network: &mut Network) {
+        // Whoever has left makes room for whoever comes.
+        self.see_off(network);
+        self.porter.hear(ready, network, &mut self.seats);
+    }
+}

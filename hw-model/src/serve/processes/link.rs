@@ -1,0 +1,258 @@
+//! A link to another process: its rings, its credits, and a socket that wakes it or tells of its end.
+
+use std::io;
+use std::os::fd::{OwnedFd, RawFd};
+use std::os::unix::net::UnixStream;
+use std::time::Duration;
+
+use rustix::io::Errno;
+use rustix::net::{RecvFlags, SendFlags, recv, send};
+
+use super::record::{Head, kind};
+use super::ring::{self, Corrupt, Rings, Side, Wish, record_bytes};
+use super::sockets::{Sockets, Watched};
+use super::vigil::Activity;
+use crate::transport::{Burst, MAX_BURST_BYTES, Payload};
+
+/// How long a full link stalls its sender while nothing is taken from it: 4.096 µs × 2^18, which
+/// opensm gives the packet at the head of a switch's queue.
+const LIFETIME: Duration = Duration::from_nanos(4096 << 18);
+/// Kept free of requests and read responses, so that acknowledgements can pass on a full link.
+const RESERVE: u32 = 128 << 10;
+/// With less room a link is full. Asking before a burst is built means that none is ever queued.
+const ENOUGH: u32 = record_bytes(MAX_BURST_BYTES) + RESERVE;
+
+/// One end of a link, as it is handed to another process.
+pub struct Plug {
+    pub memory: OwnedFd,
+    pub bell: OwnedFd,
+    pub side: Side,
+}
+
+impl Plug {
+    pub fn pair() -> io::Result<[Self; 2]> {
+        let (memory, (first, second)) = (ring::create()?, UnixStream::pair()?);
+        let plug = |memory, bell: UnixStream, side| Self {
+            memory,
+            bell: bell.into(),
+            side,
+        };
+        Ok([
+            plug(memory.try_clone()?, first, Side::First),
+            plug(memory, second, Side::Second),
+        ])
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Flow {
+    Free,
+    /// Nothing has been taken since then.
+    Full(Duration),
+    /// Full for a whole lifetime: it stalls nobody, and drops what it is given.
+    Stuck,
+}
+
+pub struct Link {
+    rings: Rings,
+    /// Gone once the other process is. What that left in the ring still arrives.
+    bell: Option<Watched<OwnedFd>>,
+    corrupt: bool,
+    flow: Flow,
+    /// What is left of the bytes that waited when the round began.
+    quota: u32,
+    /// The record whose payload is on loan.
+    lent: Option<Head>,
+    /// The next record cannot be passed on yet, so it is no news.
+    blocked: bool,
+    /// While the program polls, nobody need be woken.
+    polled_for: bool,
+    activity: Activity,
+}
+
+impl Link {
+    pub fn open(plug: Plug, sockets: &Sockets) -> io::Result<Self> {
+        Ok(Self {
+            rings: Rings::open(plug.memory, plug.side)?,
+            bell: Some(sockets.watch(plug.bell)?),
+            corrupt: false,
+            flow: Flow::Free,
+            quota: 0,
+            lent: None,
+            blocked: false,
+            polled_for: false,
+            activity: Activity::default(),
+        })
+    }
+
+    /// Whether it is to be given nothing but acknowledgements.
+    pub fn is_full(&self) -> bool {
+        matches!(self.flow, Flow::Full(_))
+    }
+
+    /// When it stops stalling its sender, unless room comes first.
+    pub fn deadline(&self) -> Option<Duration> {
+        match self.flow {
+            Flow::Full(since) => Some(since + LIFETIME),
+            _ => None,
+        }
+    }
+
+    /// Whether nothing more will arrive.
+    pub fn is_over(&self) -> bool {
+        self.corrupt || self.bell.is_none() && self.rings.waiting() == 0
+    }
+
+    pub fn is_corrupt(&self) -> bool {
+        self.corrupt
+    }
+
+    /// Ends the link, as the other process has sent nonsense.
+    pub fn condemn(&mut self) {
+        (self.corrupt, self.bell, self.flow) = (true, None, Flow::Stuck);
+    }
+
+    /// Sends a burst, which from then on outlives this process. If there is no room, it is lost.
+    pub fn carry(&mut self, port: u8, burst: &Burst, now: Duration) {
+        self.send(Head::of_burst(port, &burst.header), &burst.payload, now);
+    }
+
+    /// A full link eases only as a round begins, which is when its senders try again.
+    fn send(&mut self, head: Head, payload: &Payload, now: Duration) -> bool {
+        if self.flow == Flow::Stuck {
+            self.review(now);
+        }
+        let is_bulk = head.kind == kind::BURST && payload.len() > 0;
+        if is_bulk && self.flow == Flow::Stuck || !self.rings.push(head, payload) {
+            return false;
+        }
+        self.grant(Wish::Record);
+        if self.flow == Flow::Free && self.rings.room() < ENOUGH {
+            self.flow = Flow::Full(now);
+            self.review(now);
+            if self.is_full() && !self.polled_for {
+                self.rings.wish(Wish::Room);
+                self.review(now);
+            }
+        }
+        true
+    }
+
+    /// Sends something other than a burst. Returns whether there was room.
+    pub fn tell(&mut self, kind: u8, port: u8, bytes: &[u8], now: Duration) -> bool {
+        let mut payload = Payload::default();
+        payload.set_owned(bytes);
+        self.send(Head::new(kind, port), &payload, now)
+    }
+
+    /// Lets a full link go on, or gives up on it. Credits are looked at only then, as the word
+    /// that holds them is in the other processor's cache.
+    fn review(&mut self, now: Duration) {
+        if self.flow == Flow::Free {
+            return;
+        }
+        let Ok(moved) = self.rings.collect_credits() else {
+            return self.condemn();
+        };
+        self.activity.worked |= moved;
+        self.flow = match self.flow {
+            _ if self.bell.is_none() => Flow::Stuck,
+            _ if self.rings.room() >= ENOUGH => Flow::Free,
+            _ if moved => Flow::Full(now),
+            Flow::Full(since) if now < since + LIFETIME => Flow::Full(since),
+            _ => Flow::Stuck,
+        };
+    }
+
+    /// Lets [`Self::next`] see what waits now, and no more: a busy link cannot starve another.
+    pub fn begin_round(&mut self, now: Duration) {
+        self.review(now);
+        (self.quota, self.blocked) = (self.rings.waiting(), false);
+    }
+
+    /// The next record of this round. `burst` gets its payload, which holds until the next call,
+    /// and its header if it has one.
+    pub fn next(&mut self, burst: &mut Burst) -> Option<Head> {
+        if let Some(head) = self.lent.take() {
+            self.rings.pop(&head);
+            self.grant(Wish::Room);
+            self.activity.worked = true;
+        }
+        if self.quota > 0 && !self.corrupt {
+            match self.read(burst) {
+                Ok(head) => self.lent = Some(head),
+                Err(Corrupt) => self.condemn(),
+            }
+        }
+        self.lent
+    }
+
+    fn read(&mut self, burst: &mut Burst) -> Result<Head, Corrupt> {
+        let head = self.rings.peek(&mut burst.payload)?.ok_or(Corrupt)?;
+        if head.kind == kind::BURST {
+            burst.header = head.header()?;
+        }
+        self.quota = self.quota.saturating_sub(record_bytes(head.payload_bytes));
+        Ok(head)
+    }
+
+    /// Leaves the last record, and those after it, for a later round.
+    pub fn put_back(&mut self) {
+        (self.lent, self.quota, self.blocked) = (None, 0, true);
+    }
+
+    pub fn unblock(&mut self) {
+        self.blocked = false;
+    }
+
+    /// Whether a round would find a record, room that is waited for, or an end. This makes no system call.
+    pub fn has_news(&self) -> bool {
+        self.rings.waiting() > 0 && !self.blocked
+            || self.corrupt
+            || self.is_full() && self.rings.has_credits()
+    }
+
+    /// As [`Self::has_news`], for the program's own poll.
+    pub fn poll(&mut self) -> bool {
+        self.activity.polled = true;
+        self.has_news()
+    }
+
+    /// What has happened since the last call.
+    pub fn activity(&mut self) -> Activity {
+        Activity {
+            news: self.has_news(),
+            ..std::mem::take(&mut self.activity)
+        }
+    }
+
+    /// Has the other process ring for any news or, while the program polls, stop ringing.
+    pub fn rest(&mut self, polled_for: bool) {
+        (self.polled_for, self.activity) = (polled_for, Activity::default());
+        if !polled_for {
+            self.rings.wish(Wish::Record);
+            if self.is_full() {
+                self.rings.wish(Wish::Room);
+            }
+        }
+    }
+
+    fn grant(&mut self, wish: Wish) {
+        if self.rings.grant(wish)
+            && let Some(bell) = &self.bell
+        {
+            // A socket that is full has rung already, and one that is closed is heard of anyway.
+            let _ = send(&**bell, &[0], SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
+        }
+    }
+
+    /// Silences the bell, if that is the socket which is `ready`.
+    pub fn hear(&mut self, ready: RawFd) {
+        if let Some(bell) = self.bell.as_ref().filter(|bell| bell.is(ready)) {
+            match recv(&**bell, &mut [0; 64], RecvFlags::DONTWAIT) {
+                Ok((1.., _)) | Err(Errno::AGAIN | Errno::INTR) => {}
+                _ => self.bell = None,
+            }
+        }
+    }
+}

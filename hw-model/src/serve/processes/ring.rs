@@ -1,0 +1,250 @@
+//! Two rings of records in one sealed memory file: a ring each way between two processes.
+//!
+//! Every word has one writer, and each side keeps its own copy of what it writes. So the worst that
+//! the other side can do is to publish nonsense, which is [`Corrupt`]. The memory is reached as a
+//! card reaches its host's, through an [`AddressSpace`], and so a payload is copied straight from
+//! the sender's buffer into a ring, and from there into the receiver's.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::sync::atomic::{Ordering, fence};
+
+use memmap2::MmapOptions;
+use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, fcntl_get_seals, memfd_create};
+use uhca_fw_cmds::{PAGE_BYTES, Word};
+use zerocopy::{FromZeros, IntoBytes};
+
+use super::record::Head;
+use crate::HostMemory;
+use crate::host::{AddressSpace, Unmapped};
+use crate::transport::{MAX_BURST_BYTES, Payload};
+
+pub const RING_BYTES: u32 = 1 << 20;
+/// A page of words, then the rings.
+pub const FILE_BYTES: usize = PAGE_BYTES + 2 * RING_BYTES as usize;
+/// Records and words are kept this far apart: x86 fetches cache lines in pairs.
+const LINE: u32 = 128;
+
+/// The other side wrote what no working one writes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Corrupt;
+
+impl From<Unmapped> for Corrupt {
+    fn from(_: Unmapped) -> Self {
+        Self
+    }
+}
+
+/// Which of the file's two users this is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Side {
+    First,
+    Second,
+}
+
+impl Side {
+    fn other(self) -> Self {
+        match self {
+            Self::First => Self::Second,
+            Self::Second => Self::First,
+        }
+    }
+
+    fn word(self, word: Count) -> u64 {
+        (2 * word as u64 + self as u64) * u64::from(LINE)
+    }
+
+    /// The ring that this side writes is mapped twice in a row, so that no record has to wrap.
+    fn ring(self, position: u32) -> u64 {
+        let start = (1 + self as u64) * 2 * u64::from(RING_BYTES);
+        start + u64::from(position % RING_BYTES)
+    }
+}
+
+/// The words that each side publishes. All of them wrap.
+#[derive(Clone, Copy)]
+enum Count {
+    /// Bytes that it has put in its ring.
+    Written,
+    /// Bytes that it has taken from the other's.
+    Taken,
+    /// Times that it has asked to be woken for a record.
+    RecordWishes,
+    /// Times that it has asked to be woken for room.
+    RoomWishes,
+}
+
+/// What a side that is about to sleep wants to be woken for.
+#[derive(Clone, Copy)]
+pub enum Wish {
+    Record,
+    Room,
+}
+
+impl Wish {
+    fn count(self) -> Count {
+        match self {
+            Self::Record => Count::RecordWishes,
+            Self::Room => Count::RoomWishes,
+        }
+    }
+}
+
+/// One side's view of the file.
+pub struct Rings {
+    memory: Arc<AddressSpace>,
+    side: Side,
+    written: u32,
+    taken: u32,
+    /// What the other side had taken at the last look.
+    delivered: u32,
+    wishes_made: [u32; 2],
+    wishes_granted: [u32; 2],
+}
+
+/// A new file, sealed so that neither side can shrink it and leave the other a SIGBUS.
+pub fn create() -> io::Result<OwnedFd> {
+    let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+    let file = File::from(memfd_create("uhca-link", flags)?);
+    file.set_len(FILE_BYTES as u64)?;
+    fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+    Ok(file.into())
+}
+
+/// What a record takes of a ring.
+pub const fn record_bytes(payload: u32) -> u32 {
+    (size_of::<Head>() as u32 + payload).next_multiple_of(LINE)
+}
+
+impl Rings {
+    /// Maps a file that [`create`] made.
+    pub fn open(file: OwnedFd, side: Side) -> io::Result<Self> {
+        let file = File::from(file);
+        let sealed = fcntl_get_seals(&file).is_ok_and(|seals| seals.contains(SealFlags::SHRINK));
+        if !sealed || file.metadata()?.len() != FILE_BYTES as u64 {
+            return Err(io::Error::new(
+                io::ErrorKind::InvalidData,
+                "a link's memory is not a sealed file of the right size",
+            ));
+        }
+        let map = Arc::new(MmapOptions::new().len(FILE_BYTES).map_raw(&file)?);
+        let mut memory = AddressSpace::default();
+        let mut place = |address: u64, offset: usize, len: usize| {
+            let part = HostMemory::shared(map.clone(), offset, len);
+            let part = part.ok_or(io::ErrorKind::InvalidData)?;
+            memory.map(address, part).map_err(io::Error::other)
+        };
+        place(0, 0, PAGE_BYTES)?;
+        for writer in [Side::First, Side::Second] {
+            let offset = PAGE_BYTES + writer as usize * RING_BYTES as usize;
+            for lap in [0, u64::from(RING_BYTES)] {
+                place(writer.ring(0) + lap, offset, RING_BYTES as usize)?;
+            }
+        }
+        Ok(Self {
+            memory: Arc::new(memory),
+            side,
+            written: 0,
+            taken: 0,
+            delivered: 0,
+            wishes_made: [0; 2],
+            // A side that has not opened the file yet wants to hear of the first record.
+            wishes_granted: [u32::MAX, 0],
+        })
+    }
+
+    fn theirs(&self, count: Count) -> u32 {
+        let word = self.memory.acquire(self.side.other().word(count));
+        // `open` mapped every word.
+        word.map_or(0, |word| u32::from_ne_bytes(word.to_bytes()))
+    }
+
+    fn publish(&self, count: Count, value: u32) {
+        let word = Word::from_bytes(value.to_ne_bytes());
+        let _ = self.memory.release(self.side.word(count), word);
+    }
+
+    /// The bytes that were free at the last [`Self::collect_credits`], less those written since.
+    pub fn room(&self) -> u32 {
+        RING_BYTES - self.written.wrapping_sub(self.delivered)
+    }
+
+    /// Whether [`Self::collect_credits`] would find any.
+    pub fn has_credits(&self) -> bool {
+        self.theirs(Count::Taken) != self.delivered
+    }
+
+    /// Learns what the other side has taken. Returns whether that is more than before.
+    pub fn collect_credits(&mut self) -> Result<bool, Corrupt> {
+        let credits = self.theirs(Count::Taken).wrapping_sub(self.delivered);
+        if credits > self.written.wrapping_sub(self.delivered) {
+            return Err(Corrupt);
+        }
+        self.delivered = self.delivered.wrapping_add(credits);
+        Ok(credits > 0)
+    }
+
+    /// Adds a record, if there is [`Self::room`] for it.
+    pub fn push(&mut self, mut head: Head, payload: &Payload) -> bool {
+        head.payload_bytes = payload.len();
+        let (start, bytes) = (self.side.ring(self.written), record_bytes(payload.len()));
+        let (whole, after_head) = (0..payload.len() as usize, start + size_of::<Head>() as u64);
+        let stored = bytes <= self.room()
+            && self.memory.write(start, head.as_bytes()).is_ok()
+            && payload.copy_to(whole, &self.memory, after_head).is_ok();
+        if stored {
+            self.written = self.written.wrapping_add(bytes);
+            self.publish(Count::Written, self.written);
+        }
+        stored
+    }
+
+    /// The bytes of the records that wait, as the other side claims.
+    pub fn waiting(&self) -> u32 {
+        self.theirs(Count::Written).wrapping_sub(self.taken)
+    }
+
+    /// The oldest record. Its payload is lent from the ring, and holds until [`Self::pop`].
+    pub fn peek(&self, payload: &mut Payload) -> Result<Option<Head>, Corrupt> {
+        let waiting = self.waiting();
+        if waiting == 0 {
+            return Ok(None);
+        }
+        let (start, mut head) = (self.side.other().ring(self.taken), Head::new_zeroed());
+        self.memory.read(start, head.as_mut_bytes())?;
+        let bytes = head.payload_bytes;
+        if waiting > RING_BYTES || bytes > MAX_BURST_BYTES || record_bytes(bytes) > waiting {
+            return Err(Corrupt);
+        }
+        payload.clear();
+        if bytes > 0 {
+            let after_head = start + size_of::<Head>() as u64;
+            payload.borrow(&self.memory, after_head, bytes as usize)?;
+        }
+        Ok(Some(head))
+    }
+
+    /// Gives back the room of the record that [`Self::peek`] returned.
+    pub fn pop(&mut self, head: &Head) {
+        self.taken = self.taken.wrapping_add(record_bytes(head.payload_bytes));
+        self.publish(Count::Taken, self.taken);
+    }
+
+    /// Asks to be woken once. What is wished for may have come just before, so look again.
+    pub fn wish(&mut self, wish: Wish) {
+        let made = &mut self.wishes_made[wish as usize];
+        *made = made.wrapping_add(1);
+        self.publish(wish.count(), self.wishes_made[wish as usize]);
+        // With the fence in `grant`: either this side sees the change, or that one the wish.
+        fence(Ordering::SeqCst);
+    }
+
+    /// After a push or a pop: whether the other side has a new wish for that, and must be woken.
+    pub fn grant(&mut self, wish: Wish) -> bool {
+        fence(Ordering::SeqCst);
+        let made = self.theirs(wish.count());
+        std::mem::replace(&mut self.wishes_granted[wish as usize], made) != made
+    }
+}

@@ -1,0 +1,145 @@
+//! What a reliable requester does with responses, and with their absence.
+
+use uhca_fw_cmds::cqe::Syndrome;
+use uhca_fw_cmds::wqe::SendOpcode;
+use uhca_ib_wire::Psn;
+use uhca_ib_wire::transport::{RNR_RETRY_FOREVER, Verdict, rnr_delay};
+
+use super::Qp;
+use super::burst::{Burst, Operation, Payload};
+use super::requester::{Pending, Wait};
+use crate::card::{Chip, Data};
+
+impl Qp {
+    pub(super) fn receive_response(&mut self, chip: &mut Chip, burst: &Burst) {
+        let requester = &self.requester;
+        let ahead = burst.header.psn.ahead_of(Psn::new(requester.oldest as u32));
+        let packet = requester.oldest.wrapping_add_signed(ahead.into());
+        if ahead < 0 || packet >= requester.newest {
+            return;
+        }
+        // Any response acknowledges the packets before its own.
+        let is_ack = matches!(burst.header.operation, Operation::Acknowledge(Verdict::Ack));
+        if !self.acknowledge(chip, packet + u64::from(is_ack)) {
+            return self.recover(chip);
+        }
+        let failure = match burst.header.operation {
+            Operation::ReadResponse => self
+                .take_data(chip, true, &burst.payload, burst.packets())
+                .err(),
+            Operation::AtomicResponse(original) => {
+                let mut payload = Payload::default();
+                payload.set_owned(&original.to_ne_bytes());
+                self.take_data(chip, false, &payload, 1).err()
+            }
+            Operation::Acknowledge(Verdict::OutOfSequence) => return self.recover(chip),
+            Operation::Acknowledge(Verdict::NotReady(delay)) => return self.hold_back(chip, delay),
+            Operation::Acknowledge(Verdict::InvalidRequest) => {
+                Some(Syndrome::REMOTE_INVALID_REQUEST)
+            }
+            Operation::Acknowledge(Verdict::AccessError) => Some(Syndrome::REMOTE_ACCESS),
+            Operation::Acknowledge(Verdict::OperationError) => Some(Syndrome::REMOTE_OPERATION),
+            _ => None,
+        };
+        if let Some(syndrome) = failure {
+            self.fail_oldest(chip, syndrome);
+        }
+    }
+
+    /// Ends the requests before `packet`. Returns false if one of them still lacks its response.
+    pub(super) fn acknowledge(&mut self, chip: &mut Chip, packet: u64) -> bool {
+        while let Some(oldest) = self
+            .requester
+            .pending
+            .front()
+            .filter(|_| self.requester.oldest < packet)
+        {
+            if oldest.request.awaits_response() {
+                return false;
+            }
+            self.advance(chip, packet.min(oldest.end));
+        }
+        true
+    }
+
+    /// Stores the next `packets` of the response to the oldest request: a read, or else an atomic.
+    fn take_data(
+        &mut self,
+        chip: &mut Chip,
+        is_read: bool,
+        payload: &Payload,
+        packets: u32,
+    ) -> Result<(), Syndrome> {
+        let Some(Pending {
+            request,
+            first,
+            end,
+        }) = self.requester.pending.front()
+        else {
+            return Ok(());
+        };
+        let (oldest, mtu) = (self.requester.oldest, self.path.mtu.bytes());
+        let done = (oldest - first) as u32 * mtu;
+        let after = oldest + u64::from(packets);
+        let fits = after <= *end && payload.len() == (request.bytes - done).min(packets * mtu);
+        let expected = if is_read {
+            request.opcode == SendOpcode::READ
+        } else {
+            request.is_atomic()
+        };
+        let (Data::Segments(list), true) = (&request.data, fits && expected) else {
+            return Err(Syndrome::BAD_RESPONSE);
+        };
+        chip.scatter(list, self.context.pd, done, payload)
+            .map_err(|_| Syndrome::LOCAL_PROTECTION)?;
+        self.advance(chip, after);
+        Ok(())
+    }
+
+    /// Goes back for a packet known to be lost, unless it just has: one loss gives many signs.
+    fn recover(&mut self, chip: &mut Chip) {
+        if !self.requester.rewound {
+            self.retry(chip);
+        }
+    }
+
+    pub(super) fn time_out(&mut self, chip: &mut Chip) {
+        if let Wait::NotReady(_) = self.requester.wait {
+            (self.requester.wait, self.requester.may_proceed) = (Wait::Nothing, true);
+        } else {
+            self.retry(chip);
+        }
+    }
+
+    fn retry(&mut self, chip: &mut Chip) {
+        if self.requester.retries_used >= self.context.retries {
+            return self.fail_oldest(chip, Syndrome::RETRIES_EXCEEDED);
+        }
+        self.requester.retries_used += 1;
+        self.rewind(chip);
+        self.restart_timer(chip);
+    }
+
+    fn hold_back(&mut self, chip: &mut Chip, delay: u8) {
+        let requester = &mut self.requester;
+        if let Wait::NotReady(_) = requester.wait {
+            return;
+        }
+        if self.context.rnr_retries != RNR_RETRY_FOREVER {
+            if requester.rnr_retries_used >= self.context.rnr_retries {
+                return self.fail_oldest(chip, Syndrome::RNR_RETRIES_EXCEEDED);
+            }
+            requester.rnr_retries_used += 1;
+        }
+        // The peer is alive, so losses start to count afresh.
+        (requester.wait, requester.retries_used) = (Wait::NotReady(chip.now + rnr_delay(delay)), 0);
+        self.rewind(chip);
+    }
+
+    fn rewind(&mut self, chip: &mut Chip) {
+        let requester = &mut self.requester;
+        (requester.next, requester.sent, requester.awaited) = (requester.oldest, 0, 0);
+        (requester.rewound, requester.may_proceed) = (true, true);
+        chip.counters.retransmissions += 1;
+    }
+}

@@ -1,0 +1,254 @@
+//! The unit on a link: consecutive packets of one message.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use uhca_fw_cmds::context::Service;
+use uhca_fw_cmds::cqe::Arrival;
+use uhca_ib_wire::header::Grh;
+use uhca_ib_wire::mad::{GENERAL_SERVICES_QKEY, Mad};
+use uhca_ib_wire::packet::MANAGEMENT_LANE;
+use uhca_ib_wire::transport::Verdict;
+use uhca_ib_wire::{Lid, Mtu, Pkey, Psn, Qpn};
+use zerocopy::IntoBytes;
+
+use crate::host::{AddressSpace, Unmapped};
+
+/// The most payload in one burst: a multiple of every MTU.
+pub const MAX_BURST_BYTES: u32 = 256 << 10;
+
+/// A range of the responder's memory.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Target {
+    pub address: u64,
+    pub rkey: u32,
+    pub bytes: u32,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Operation {
+    Send,
+    /// The target counts only in a message's first packet.
+    Write(Target),
+    Datagram {
+        qkey: u32,
+        source: Qpn,
+    },
+    Read(Target),
+    /// Without `expected` it is a fetch-and-add.
+    Atomic {
+        target: Target,
+        operand: u64,
+        expected: Option<u64>,
+    },
+    ReadResponse,
+    AtomicResponse(u64),
+    Acknowledge(Verdict),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Header {
+    /// [`MANAGEMENT_LANE`], or 0 for all data.
+    pub lane: u8,
+    /// Whether a link has broken its CRC.
+    pub damaged: bool,
+    pub slid: Lid,
+    pub dlid: Lid,
+    pub level: u8,
+    pub grh: Option<Grh>,
+    pub pkey: Pkey,
+    pub service: Service,
+    pub destination: Qpn,
+    /// The first packet's.
+    pub psn: Psn,
+    /// The size of every packet but a message's last.
+    pub mtu: Mtu,
+    pub operation: Operation,
+    /// In a reply: how many messages the responder has completed.
+    pub messages: u32,
+    /// Whether the burst starts its message.
+    pub first: bool,
+    /// Whether it ends it. Only then do the fields below count.
+    pub last: bool,
+    pub solicited: bool,
+    pub immediate: Option<u32>,
+    /// The key of the window that a send closes.
+    pub invalidate: Option<u32>,
+}
+
+impl Header {
+    #[inline]
+    pub fn is_management(&self) -> bool {
+        self.lane == MANAGEMENT_LANE
+    }
+
+    /// What the send that it ends is to a receive queue.
+    pub fn arrival(&self) -> Arrival {
+        match (self.immediate, self.invalidate) {
+            (Some(_), _) => Arrival::SendImmediate,
+            (_, Some(_)) => Arrival::SendInvalidate,
+            _ => Arrival::Send,
+        }
+    }
+}
+
+impl Default for Header {
+    fn default() -> Self {
+        Self {
+            lane: 0,
+            damaged: false,
+            slid: Lid(0),
+            dlid: Lid(0),
+            level: 0,
+            grh: None,
+            pkey: Pkey::DEFAULT,
+            service: Service::RC,
+            destination: Qpn::default(),
+            psn: Psn::default(),
+            mtu: Mtu::B4096,
+            operation: Operation::Send,
+            messages: 0,
+            first: true,
+            last: true,
+            solicited: false,
+            immediate: None,
+            invalidate: None,
+        }
+    }
+}
+
+/// Bytes of the burst's own, or runs of the sender's memory that it borrows until delivered.
+#[derive(Clone, Default)]
+pub struct Payload {
+    owned: Vec<u8>,
+    lender: Option<Arc<AddressSpace>>,
+    runs: Vec<(u64, usize)>,
+    len: usize,
+}
+
+impl Payload {
+    pub fn len(&self) -> u32 {
+        self.len as u32
+    }
+
+    pub fn clear(&mut self) {
+        self.owned.clear();
+        self.runs.clear();
+        (self.lender, self.len) = (None, 0);
+    }
+
+    pub fn set_owned(&mut self, bytes: &[u8]) {
+        self.clear();
+        self.owned.extend_from_slice(bytes);
+        self.len = bytes.len();
+    }
+
+    /// Adds a run of the sender's memory, which must be mapped: a fault is the sender's to report.
+    pub fn borrow(
+        &mut self,
+        lender: &Arc<AddressSpace>,
+        iova: u64,
+        len: usize,
+    ) -> Result<(), Unmapped> {
+        lender.check(iova, len)?;
+        self.lender.get_or_insert_with(|| lender.clone());
+        self.runs.push((iova, len));
+        self.len += len;
+        Ok(())
+    }
+
+    /// Copies `range` of the payload to `iova` in the receiver's memory.
+    pub fn copy_to(
+        &self,
+        range: Range<usize>,
+        host: &AddressSpace,
+        mut iova: u64,
+    ) -> Result<(), Unmapped> {
+        let Some(lender) = &self.lender else {
+            return host.write(iova, &self.owned[range]);
+        };
+        let mut start = 0;
+        for &(run, len) in &self.runs {
+            let (from, to) = (range.start.max(start), range.end.min(start + len));
+            if from < to {
+                host.copy(iova, lender, run + (from - start) as u64, to - from)?;
+                iova += (to - from) as u64;
+            }
+            start += len;
+        }
+        Ok(())
+    }
+
+    pub fn to_vec(&self) -> Vec<u8> {
+        let mut bytes = self.owned.clone();
+        for (&(run, len), lender) in self.runs.iter().zip(self.lender.iter().cycle()) {
+            let start = bytes.len();
+            bytes.resize(start + len, 0);
+            // The run was checked when it was borrowed, and the lender cannot change meanwhile.
+            let _ = lender.read(run, &mut bytes[start..]);
+        }
+        bytes
+    }
+}
+
+#[derive(Clone, Default)]
+pub struct Burst {
+    pub header: Header,
+    pub payload: Payload,
+}
+
+impl Burst {
+    /// A MAD between two QP0s or two QP1s, as its class has it.
+    pub fn of_mad(mad: &Mad, slid: Lid, dlid: Lid) -> Self {
+        let (lane, qpn, qkey) = if mad.is_smp() {
+            (MANAGEMENT_LANE, Qpn::SUBNET_MANAGEMENT, 0)
+        } else {
+            (0, Qpn::GENERAL_SERVICES, GENERAL_SERVICES_QKEY)
+        };
+        let header = Header {
+            lane,
+            slid,
+            dlid,
+            service: Service::UD,
+            destination: qpn,
+            operation: Operation::Datagram { qkey, source: qpn },
+            ..Header::default()
+        };
+        let mut payload = Payload::default();
+        payload.set_owned(mad.as_bytes());
+        Self { header, payload }
+    }
+
+    pub fn packets(&self) -> u32 {
+        self.header.mtu.packets(self.payload.len())
+    }
+
+    /// Whether its packets have the sizes that a path with this MTU demands.
+    pub fn suits(&self, mtu: Mtu) -> bool {
+        self.header.mtu == mtu
+            || self.header.last && self.packets() == 1 && self.payload.len() <= mtu.bytes()
+    }
+
+    /// Its packets one by one, each with a copy of its bytes.
+    pub fn split(&self) -> impl Iterator<Item = Self> {
+        let (bytes, packets, header) = (self.payload.to_vec(), self.packets(), self.header);
+        let mtu = header.mtu.bytes() as usize;
+        (0..packets).map(move |index| {
+            let mut payload = Payload::default();
+            payload.set_owned(bytes.chunks(mtu).nth(index as usize).unwrap_or_default());
+            let (first, last) = (
+                header.first && index == 0,
+                header.last && index + 1 == packets,
+            );
+            Self {
+                header: Header {
+                    psn: header.psn.after(index),
+                    first,
+                    last,
+                    ..header
+                },
+                payload,
+            }
+        })
+    }
+}

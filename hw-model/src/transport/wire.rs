@@ -1,0 +1,162 @@
+//! A burst as the packets that a card would send.
+
+use uhca_fw_cmds::context::Service;
+use uhca_ib_wire::header::Grh;
+use uhca_ib_wire::packet::{Action, Envelope, Extension, LEAST_BYTES, Transport};
+use uhca_ib_wire::transport::Verdict;
+
+use super::burst::{Burst, Header, Operation, Target};
+
+/// QP 0 and QP 1 have no path to migrate from. A real card sets MigReq for all others.
+const LAST_MANAGEMENT_QP: u32 = 1;
+
+/// How much a burst is to a link.
+#[derive(Clone, Copy)]
+pub struct Load {
+    pub packets: u64,
+    /// From each LRH through its ICRC.
+    pub words: u64,
+    /// The payload of its largest packet.
+    pub largest: u32,
+}
+
+impl Burst {
+    #[inline]
+    pub fn load(&self) -> Load {
+        let (header, packets, payload) = (&self.header, self.packets(), self.payload.len());
+        let each = LEAST_BYTES + header.grh.map_or(0, |_| Grh::BYTES);
+        let mut extensions: usize = header.extensions().map(Extension::bytes).sum();
+        if matches!(header.operation, Operation::ReadResponse) && header.first && header.last {
+            // Both ends of a response have the header.
+            extensions *= packets.min(2) as usize;
+        }
+        let bytes = packets as usize * each + extensions + payload as usize;
+        Load {
+            packets: packets.into(),
+            words: bytes.div_ceil(4) as u64,
+            largest: payload.min(header.mtu.bytes()),
+        }
+    }
+
+    /// The bytes of each of its packets, from the LRH through the VCRC.
+    pub fn on_the_wire(&self) -> impl Iterator<Item = Vec<u8>> {
+        self.split().map(|Burst { header, payload }| {
+            header
+                .envelope()
+                .seal(header.extensions(), &payload.to_vec())
+        })
+    }
+}
+
+impl Header {
+    fn envelope(&self) -> Envelope {
+        let transport = match self.service {
+            Service::RC => Transport::Rc,
+            Service::UC => Transport::Uc,
+            _ => Transport::Ud,
+        };
+        let is_request = matches!(
+            self.operation,
+            Operation::Send | Operation::Write(_) | Operation::Read(_) | Operation::Atomic { .. }
+        );
+        let mut packet = Envelope::default();
+        (packet.level, packet.slid, packet.dlid) = (self.level, self.slid, self.dlid);
+        (packet.grh, packet.pkey) = (self.grh, self.pkey);
+        (packet.destination, packet.psn) = (self.destination, self.psn);
+        packet.lane = self.lane;
+        packet.opcode = transport.opcode(self.action());
+        packet.solicited = self.solicited && self.last;
+        packet.ack_request = transport == Transport::Rc && is_request && self.last;
+        packet.migrated = self.destination.get() > LAST_MANAGEMENT_QP;
+        packet
+    }
+
+    fn action(&self) -> Action {
+        use Action::*;
+        let by_place = |[first, middle, last, only]: [Action; 4]| match (self.first, self.last) {
+            (true, false) => first,
+            (false, false) => middle,
+            (false, true) => last,
+            (true, true) => only,
+        };
+        let (immediate, invalidate) = (self.immediate.is_some(), self.invalidate.is_some());
+        match self.operation {
+            Operation::Send | Operation::Datagram { .. } if immediate => {
+                by_place([SendFirst, SendMiddle, SendLastImmediate, SendOnlyImmediate])
+            }
+            Operation::Send if invalidate => by_place([
+                SendFirst,
+                SendMiddle,
+                SendLastInvalidate,
+                SendOnlyInvalidate,
+            ]),
+            Operation::Send | Operation::Datagram { .. } => {
+                by_place([SendFirst, SendMiddle, SendLast, SendOnly])
+            }
+            Operation::Write(_) if immediate => by_place([
+                WriteFirst,
+                WriteMiddle,
+                WriteLastImmediate,
+                WriteOnlyImmediate,
+            ]),
+            Operation::Write(_) => by_place([WriteFirst, WriteMiddle, WriteLast, WriteOnly]),
+            Operation::Read(_) => ReadRequest,
+            Operation::ReadResponse => by_place([
+                ReadResponseFirst,
+                ReadResponseMiddle,
+                ReadResponseLast,
+                ReadResponseOnly,
+            ]),
+            Operation::Atomic { expected: None, .. } => FetchAdd,
+            Operation::Atomic { .. } => CompareSwap,
+            Operation::AtomicResponse(_) => AtomicAcknowledge,
+            Operation::Acknowledge(_) => Acknowledge,
+        }
+    }
+
+    #[inline]
+    fn extensions(&self) -> impl Iterator<Item = Extension> {
+        let rdma = |Target {
+                        address,
+                        rkey,
+                        bytes,
+                    }| Extension::Rdma {
+            address,
+            rkey,
+            bytes,
+        };
+        let answer = |verdict| Extension::Acknowledge {
+            verdict,
+            credits: None,
+            messages: self.messages,
+        };
+        let leading = match self.operation {
+            Operation::Send => None,
+            Operation::Datagram { qkey, source } => Some(Extension::Datagram { qkey, source }),
+            Operation::Write(target) => self.first.then(|| rdma(target)),
+            Operation::Read(target) => Some(rdma(target)),
+            Operation::Atomic {
+                target,
+                operand,
+                expected,
+            } => Some(Extension::Atomic {
+                address: target.address,
+                rkey: target.rkey,
+                operand,
+                expected: expected.unwrap_or(0),
+            }),
+            Operation::ReadResponse => (self.first || self.last).then(|| answer(Verdict::Ack)),
+            Operation::AtomicResponse(_) => Some(answer(Verdict::Ack)),
+            Operation::Acknowledge(verdict) => Some(answer(verdict)),
+        };
+        let trailing = match self.operation {
+            Operation::AtomicResponse(original) => Some(Extension::Original(original)),
+            _ => self
+                .immediate
+                .or(self.invalidate)
+                .filter(|_| self.last)
+                .map(Extension::Word),
+        };
+        leading.into_iter().chain(trailing)
+    }
+}

@@ -1,0 +1,92 @@
+//! Input that could overflow an address, or cost the model far more memory than it costs the host.
+
+use uhca_fw_cmds::context::Service;
+use uhca_fw_cmds::hcr::{Control, Hcr, Opcode};
+use uhca_fw_cmds::icm::MttEntry;
+use uhca_fw_cmds::mlx4::EqDoorbell;
+use uhca_fw_cmds::pci::config;
+use uhca_fw_cmds::wqe::{InlineHeader, RemoteSegment, SendOpcode};
+use uhca_fw_cmds::{Family, Layout};
+use uhca_hw_model::Rule;
+use zerocopy::IntoBytes;
+
+use crate::host::{DATA, hosts, seeded_hosts};
+use crate::queues::{EQ, KEY, QP, Ring, data};
+
+#[test]
+fn a_ring_at_the_end_of_the_bus_is_a_dma_fault() {
+    for ring in [Ring::Completions, Ring::Work] {
+        for mut host in hosts() {
+            host.connect();
+            let entry = MttEntry {
+                address: u64::MAX / MttEntry::ADDRESS_UNIT,
+                present: true,
+                ..Default::default()
+            };
+            host.store(host.translation(ring), entry);
+            host.run::<uhca_fw_cmds::command::SyncTpt>(0, &());
+            host.send_to_self();
+            host.assert_broke(Rule::DmaFault, "0xfffffffffffffff8");
+        }
+    }
+}
+
+#[test]
+fn requests_whose_data_is_copied_go_one_at_a_time() {
+    // With a peer that answers, all five go, as two packets and an ACK each.
+    for (peer, packets) in [(QP, 15), (QP + 1, 2)] {
+        for mut host in hosts() {
+            host.prepare();
+            let mut transition = host.transition(Service::RC);
+            transition.context.peer = peer;
+            host.connect_with(&transition);
+            let remote = RemoteSegment {
+                address: DATA,
+                rkey: KEY,
+                ..Default::default()
+            };
+            let inline = InlineHeader {
+                inline: true,
+                bytes: 12,
+                ..Default::default()
+            };
+            let segments = [
+                remote.encode().as_bytes(),
+                inline.encode().as_bytes(),
+                b"twelve bytes",
+                data(DATA, 2000).encode().as_bytes(),
+            ]
+            .concat();
+            (0..5).for_each(|count| host.post(count, SendOpcode::WRITE, &segments));
+            assert_eq!(host.slot.counters().packets_sent, packets);
+        }
+    }
+}
+
+#[test]
+fn a_seeded_card_without_bus_mastering_puts_off_only_so_much() {
+    const ARMINGS: u64 = 10_000;
+    for mut host in seeded_hosts().filter(|host| host.family == Family::Mlx4) {
+        host.prepare();
+        let control = Control {
+            opcode: Opcode::NOP,
+            event: true,
+            ..Default::default()
+        };
+        host.call(Hcr {
+            control,
+            ..Default::default()
+        });
+        // With that event unread, each arming is owed an interrupt.
+        host.allow(config::MEMORY_SPACE);
+        let arming = EqDoorbell {
+            arm: true,
+            ..Default::default()
+        };
+        (0..ARMINGS).for_each(|_| host.doorbell(0, EqDoorbell::offset(EQ), arming));
+        host.allow(config::MEMORY_SPACE | config::BUS_MASTER);
+        host.settle();
+        let kept = host.slot.counters().interrupts;
+        assert!((2..ARMINGS / 2).contains(&kept), "{kept}");
+    }
+}

@@ -1,0 +1,11 @@
+//! The model through a slot's bare registers, with no driver.
+
+mod extremes;
+mod host;
+mod memory_rules;
+mod mlx;
+mod multicast;
+mod queues;
+mod real_cards;
+mod ring_rules;
+mod rules;
