@@ -1,0 +1,57 @@
+//! Asking a port which UD QP offers a service.
+
+use std::fmt;
+use std::task::Waker;
+use std::time::Duration;
+
+use super::agent::{Held, Line};
+use super::machine::Exchange;
+use super::{Found, ServiceId, Terms};
+use crate::{Device, PathRecord, Result};
+
+/// A question about a datagram service. Dropping it stops the asking.
+pub struct Lookup(Held);
+
+impl Device {
+    /// Asks the port at the end of `path` which UD QP offers `service`, with up to 216 bytes of
+    /// private data, and returns at once. Of `terms`, only those on messages count.
+    pub fn look_up(
+        &self,
+        path: &PathRecord,
+        service: ServiceId,
+        private_data: &[u8],
+        terms: &Terms,
+    ) -> Result<Lookup> {
+        let line = Line::along(self, path)?;
+        let id = line.act(|machine| machine.look_up(path, service, private_data, terms))?;
+        Ok(Lookup(Held { line, id }))
+    }
+}
+
+impl Lookup {
+    /// The answer, or why there will be none, if that is known yet.
+    pub fn outcome(&self) -> Option<Result<Found>> {
+        self.0.take(outcome)
+    }
+
+    /// Waits for the answer, or fails with [`Error::TimedOut`](crate::Error::TimedOut).
+    pub fn wait(&self, timeout: Duration) -> Result<Found> {
+        self.0.wait(timeout, outcome)?
+    }
+
+    /// Has `waker` woken when the outcome comes. It must not wait for the device.
+    pub fn set_waker(&self, waker: Waker) {
+        self.0.set_waker(waker);
+    }
+}
+
+fn outcome(exchange: &mut Exchange) -> Option<Result<Found>> {
+    let failure = exchange.failure.clone().map(|failure| Err(failure.into()));
+    exchange.found.clone().map(Ok).or(failure)
+}
+
+impl fmt::Debug for Lookup {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Lookup").finish_non_exhaustive()
+    }
+}

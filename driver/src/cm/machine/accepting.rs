@@ -1,0 +1,247 @@
+//! The side that listens for requests, and accepts them.
+
+use std::collections::VecDeque;
+use std::collections::btree_map::Entry;
+use std::time::Duration;
+
+use uhca_ib_wire::cm::{Ready, Reply, Request, Subject, TransportCode};
+
+use super::ending::refusal;
+use super::requesting::receipt;
+use super::{Backlog, Exchange, Id, Key, Letter, Machine, Pace, Phase, padded};
+use crate::cm::terms::{Agreement, time_of};
+use crate::cm::{Event, Failure, Kind, Offer, QpInfo, Reason, ServiceId, Terms};
+use crate::error::within;
+use crate::{Gid, GlobalRoute, Lid, Mtu, Path, Qpn, Result};
+
+/// The timer code of the time that our receipts ask for: 69 s, as rdma_cm's do.
+pub(super) const SERVICE_TIME: u8 = 24;
+const LONGEST_BACKLOG: u32 = 1 << 16;
+
+impl Pace {
+    /// The longest that a peer goes on repeating a message, if it gets our receipt.
+    pub(super) fn patience(self) -> Duration {
+        (self.interval + time_of(SERVICE_TIME)) * (u32::from(self.repeats) + 1)
+    }
+}
+
+impl Machine {
+    pub fn listen(&mut self, service: ServiceId, room: u32) -> Result<()> {
+        within("the backlog", room, 1, LONGEST_BACKLOG)?;
+        let Entry::Vacant(place) = self.backlogs.entry(service) else {
+            return Err(Failure::ServiceTaken { service }.into());
+        };
+        place.insert(Backlog {
+            waiting: VecDeque::new(),
+            waker: None,
+            room: room as usize,
+        });
+        Ok(())
+    }
+
+    /// The backlog of a listener that is held.
+    pub fn backlog(&mut self, service: ServiceId) -> &mut Backlog {
+        let backlog = self.backlogs.get_mut(&service);
+        backlog.expect("a backlog lives as long as its listener")
+    }
+
+    pub fn stop_listening(&mut self, service: ServiceId) {
+        let backlog = self.backlogs.remove(&service);
+        for id in backlog.into_iter().flat_map(|backlog| backlog.waiting) {
+            self.turn_down(id, Reason::INVALID_SERVICE, &[]).ok();
+            self.release(id);
+        }
+    }
+
+    /// Hands a new exchange to its listener. With no room there it is dropped, and the peer repeats it.
+    pub(super) fn queue(&mut self, exchange: Exchange, keys: &[Key]) {
+        let (service, phase, patience) =
+            (exchange.service, exchange.phase, exchange.pace.patience());
+        let backlog = self.backlog(service);
+        if backlog.waiting.len() == backlog.room {
+            return;
+        }
+        let id = self.open(exchange);
+        self.enter(id, phase, Some(patience));
+        keys.iter().for_each(|&key| self.file(id, key));
+        let backlog = self.backlog(service);
+        backlog.waiting.push_back(id);
+        let waker = backlog.waker.clone();
+        self.woken.extend(waker);
+    }
+
+    pub(super) fn on_request(&mut self, letter: &Letter, request: &Request, own_gid: Gid) {
+        let peer_id = request.local_id;
+        let keys = [
+            Key::Request(request.guid, peer_id),
+            Key::PeerQp(request.guid, request.qpn),
+        ];
+        let refusal = |reason: Reason| refusal(0, peer_id, Subject::REQUEST, reason);
+        if let Some(&id) = self.index.get(&keys[0]) {
+            let phase = self.exchange(id).phase;
+            return match phase {
+                Phase::RequestReceived => {
+                    self.answer(letter, receipt(id, peer_id, Subject::REQUEST))
+                }
+                Phase::ReplySent => self.repeat(id),
+                Phase::TimeWait if self.was_refused(id) => self.repeat(id),
+                Phase::TimeWait => self.answer(letter, refusal(Reason::STALE)),
+                _ => {}
+            };
+        }
+        match self.consider(letter, request, own_gid) {
+            Err(reason) => self.answer(letter, refusal(reason)),
+            Ok(_) if self.end_stale(keys[1]) => self.answer(letter, refusal(Reason::STALE)),
+            Ok(agreement) => {
+                let exchange = Exchange {
+                    phase: Phase::RequestReceived,
+                    agreement,
+                    service: request.service,
+                    peer: letter.peer,
+                    peer_id,
+                    transaction: letter.transaction,
+                    pace: Pace {
+                        interval: time_of(request.local_response_time),
+                        repeats: request.message_retries,
+                    },
+                    ..Default::default()
+                };
+                self.queue(exchange, &keys);
+            }
+        }
+    }
+
+    /// The most that we could agree to, or why the request is of no use to any listener.
+    fn consider(
+        &mut self,
+        letter: &Letter,
+        request: &Request,
+        own_gid: Gid,
+    ) -> Result<Agreement, Reason> {
+        let require = |holds: bool, reason: Reason| holds.then_some(()).ok_or(reason);
+        let is_offered = self.backlogs.contains_key(&request.service);
+        require(is_offered, Reason::INVALID_SERVICE)?;
+        let kind = match (request.transport, request.extended_transport) {
+            (TransportCode::RC, 0) => Kind::Rc,
+            (TransportCode::UC, 0) => Kind::Uc,
+            _ => return Err(Reason::INVALID_TRANSPORT),
+        };
+        require(request.remote_gid == own_gid, Reason::INVALID_GID)?;
+        let path = way_back(request, &letter.peer.path);
+        let is_a_port = (Lid(1)..=Lid::LAST_UNICAST).contains(&path.dlid);
+        require(is_a_port, Reason::INVALID_LID)?;
+        let mtu = Mtu::from_code(request.mtu).filter(|&mtu| mtu <= self.card.max_mtu);
+        require(mtu.is_some(), Reason::INVALID_MTU)?;
+
+        let qp = QpInfo::default().kind(kind);
+        let draft = self.draft(&letter.peer);
+        Ok(Agreement {
+            qp,
+            peer: Offer {
+                qp: qp.qpn(request.qpn).uses_srq(request.srq),
+                guid: request.guid,
+                gid: request.local_gid,
+                path,
+                responder_depth: request.responder_depth,
+                requester_depth: request.requester_depth,
+                retries: request.retries,
+                rnr_retries: request.rnr_retries,
+                private_data: request.private_data.into(),
+            },
+            mtu,
+            send_psn: request.psn,
+            responder_depth: draft.responder_depth.min(request.requester_depth),
+            requester_depth: draft.requester_depth.min(request.responder_depth),
+            round_trip: request.ack_timeout,
+            ..draft
+        })
+    }
+
+    /// Refuses a request or lookup that a QP of the kind `given` cannot serve.
+    pub(super) fn require_kind(&mut self, id: Id, given: Kind) -> Result<()> {
+        let needed = self.exchange(id).agreement.qp.kind;
+        if needed == given {
+            return Ok(());
+        }
+        self.turn_down(id, Reason::INVALID_TRANSPORT, &[])?;
+        Err(Failure::WrongKind { needed, given }.into())
+    }
+
+    /// The reply that would accept a request, and what that would agree to.
+    pub fn draft_reply(
+        &mut self,
+        id: Id,
+        qp: QpInfo,
+        data: &[u8],
+        terms: &Terms,
+    ) -> Result<(Reply, Agreement)> {
+        terms.check()?;
+        let private_data = padded(data)?;
+        self.require_kind(id, qp.kind)?;
+        self.expect(id, Phase::RequestReceived)?;
+        self.check_free(qp)?;
+        let exchange = self.exchange(id);
+        let (remote_id, agreement) = (exchange.peer_id, exchange.agreement.clone().under(terms));
+        let reply = Reply {
+            local_id: id,
+            remote_id,
+            qpn: qp.qpn,
+            psn: agreement.receive_psn,
+            responder_depth: agreement.responder_depth,
+            requester_depth: agreement.requester_depth,
+            ack_delay: self.card.ack_delay,
+            failover: Reply::NO_FAILOVER,
+            flow_control: !qp.uses_srq,
+            rnr_retries: terms.rnr_retries,
+            srq: qp.uses_srq,
+            guid: self.card.guid,
+            private_data,
+        };
+        Ok((reply, Agreement { qp, ..agreement }))
+    }
+
+    pub fn reply(&mut self, id: Id, qp: QpInfo, data: &[u8], terms: &Terms) -> Result<()> {
+        let (reply, agreement) = self.draft_reply(id, qp, data, terms)?;
+        self.exchange(id).agreement = agreement;
+        self.file(id, Key::OwnQp(qp.qpn));
+        self.insist(id, Phase::ReplySent, reply);
+        Ok(())
+    }
+
+    pub(super) fn on_ready(&mut self, ready: &Ready) {
+        if self.phase_of(ready.remote_id, ready.local_id) == Some(Phase::ReplySent) {
+            self.establish(ready.remote_id, &ready.private_data);
+        }
+    }
+
+    /// A QP that is only ready to receive has got a packet, so its peer must have had our reply.
+    pub fn on_first_packet(&mut self, qpn: Qpn) {
+        if let Some(&id) = self.index.get(&Key::OwnQp(qpn))
+            && self.exchange(id).phase == Phase::ReplySent
+        {
+            self.establish(id, &[]);
+        }
+    }
+
+    pub(super) fn establish(&mut self, id: Id, data: &[u8]) {
+        self.enter(id, Phase::Established, None);
+        let exchange = self.exchange(id);
+        (exchange.last, exchange.go_ahead) = (None, Some(data.into()));
+        self.report(id, Event::Established(data.into()));
+    }
+}
+
+/// The path of a request, seen from our end. `arrival` is the way back for its message.
+fn way_back(request: &Request, arrival: &Path) -> Path {
+    let global = (!request.subnet_local).then(|| {
+        GlobalRoute::default()
+            .dgid(request.local_gid)
+            .hop_limit(request.hop_limit)
+            .traffic_class(request.traffic_class)
+            .flow_label(request.flow_label)
+    });
+    match request.local_lid {
+        Lid::PERMISSIVE if global.is_some() => arrival.global(global),
+        lid => arrival.dlid(lid).level(request.level).global(global),
+    }
+}

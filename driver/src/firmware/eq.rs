@@ -1,0 +1,99 @@
+//! Event queues.
+
+use std::sync::Arc;
+
+use uhca_fw_cmds::command::{Hw2SwEq, MapEq, Sw2HwEq};
+use uhca_fw_cmds::context::EqContext;
+use uhca_fw_cmds::cqe::RawEntry;
+use uhca_fw_cmds::eqe::EventKind;
+use uhca_fw_cmds::icm::Object;
+use uhca_fw_cmds::trace::Kind;
+use zerocopy::IntoBytes;
+
+use super::Undo;
+use crate::Result;
+use crate::family::{Dialect, Running, Writer};
+use crate::pci::Pci;
+use crate::rings::EntryRing;
+
+pub(crate) struct Eq {
+    pub number: u32,
+    ring: EntryRing,
+    consumer: u32,
+    /// Set by whoever an interrupt wakes. Its event may be taken already, yet it disarmed the queue.
+    pub interrupted: bool,
+    dialect: Arc<dyn Dialect>,
+}
+
+impl Eq {
+    /// Entries beyond those that can be pending, so the card need hear of our progress only so often.
+    const SPARE: u32 = 128;
+
+    /// An armed queue with room for `pending` events, which takes those of `kinds`.
+    pub fn new(
+        card: &Running,
+        pd: u32,
+        pending: u32,
+        vector: usize,
+        kinds: &[EventKind],
+        undo: &mut Undo,
+    ) -> Result<Self> {
+        let Running { firmware, dialect } = card;
+        let ring = EntryRing::new(
+            &firmware.pci,
+            pending + Self::SPARE,
+            firmware.tables.wide_eqes,
+        )?;
+        let address = dialect.expose(firmware, ring.memory(), pd, Writer::Card, undo)?;
+        let index = firmware.allocate(Object::Eq)?;
+        let number = index.index;
+        undo.keep(index);
+        let context = EqContext {
+            hardware_owns: true,
+            translated: true,
+            state: EqContext::ARMED,
+            log_entries: ring.log_entries(),
+            interrupt: vector as u16 + EqContext::vector_bias(firmware.family),
+            pd,
+            lkey: address.lkey,
+            pages: address.pages,
+            ..Default::default()
+        };
+        firmware.commands.run::<Sw2HwEq>(number, &context)?;
+        undo.push(move |commands| commands.take_back::<Hw2SwEq>(number));
+
+        let mask = kinds.iter().fold(0, |mask, kind| mask | kind.mask());
+        firmware.commands.run::<MapEq>(number, &mask)?;
+        undo.push(move |commands| commands.run::<MapEq>(number | MapEq::UNMAP, &mask));
+        dialect.rearm_eq(&firmware.pci, number, 0);
+        Ok(Self {
+            number,
+            ring,
+            consumer: 0,
+            interrupted: false,
+            dialect: dialect.clone(),
+        })
+    }
+
+    /// Hands the waiting events to `handle`, at most a ringful, and arms the queue again.
+    pub fn drain(&mut self, pci: &Pci, mut handle: impl FnMut(RawEntry)) {
+        let family = pci.card.family;
+        let mut unreported: u32 = 0;
+        for _ in 0..self.ring.entries() {
+            let Some(entry) = self.ring.peek(family, self.consumer) else {
+                break;
+            };
+            self.ring.give_back(family, self.consumer);
+            self.consumer = self.consumer.wrapping_add(1);
+            pci.tracer.show(Kind::Eqe, self.number, &[entry.as_bytes()]);
+            handle(entry);
+            unreported = (unreported + 1) % Self::SPARE;
+            if unreported == 0 {
+                self.dialect.rearm_eq(pci, self.number, self.consumer);
+            }
+        }
+        if std::mem::take(&mut self.interrupted) || unreported > 0 {
+            self.dialect.rearm_eq(pci, self.number, self.consumer);
+        }
+    }
+}

@@ -1,0 +1,173 @@
+//! The card's multicast table: which QPs receive each group.
+//!
+//! The card follows a chain from the entry that the MGID hashes to, and may do so at any moment. So
+//! an entry is written before it is linked, and unlinked before it is cleared. We work from a copy
+//! of our own, and read nothing back.
+
+use std::sync::{Arc, Mutex};
+
+use rustc_hash::FxHashMap;
+use uhca_fw_cmds::command::{Bytes, MgidHash, WriteMgm};
+use uhca_fw_cmds::icm::InitHca;
+use uhca_fw_cmds::multicast::{GroupEntry, GroupHead, Member};
+
+use super::Commands;
+use crate::{Error, Gid, Result, lock};
+
+pub(crate) struct MulticastTable {
+    commands: Arc<Commands>,
+    /// The entries that start chains. As many again follow, for groups that collide.
+    hashed: u32,
+    pub groups: u32,
+    pub members: u32,
+    shadow: Mutex<Shadow>,
+}
+
+struct Shadow {
+    /// By the index of their first entries.
+    chains: FxHashMap<u32, Vec<Entry>>,
+    heads: FxHashMap<Gid, u32>,
+    spare: Vec<u32>,
+}
+
+struct Entry {
+    index: u32,
+    mgid: Gid,
+    /// Each QP, and how often it is attached.
+    members: Vec<(u32, usize)>,
+}
+
+impl Shadow {
+    /// A group's chain, and its place there.
+    fn find(&mut self, mgid: Gid) -> Option<(&mut Vec<Entry>, usize)> {
+        let chain = self.chains.get_mut(self.heads.get(&mgid)?)?;
+        let place = chain.iter().position(|entry| entry.mgid == mgid)?;
+        Some((chain, place))
+    }
+}
+
+impl MulticastTable {
+    /// An empty table for at most `groups`. They fit even if all collide.
+    pub fn new(commands: Arc<Commands>, tables: &InitHca, groups: u32) -> Self {
+        let hashed: u32 = 1 << (tables.log_multicast_entries - 1);
+        Self {
+            commands,
+            hashed,
+            groups: groups.min(hashed),
+            members: GroupEntry::capacity(tables.log_multicast_entry_bytes) as u32,
+            shadow: Mutex::new(Shadow {
+                chains: FxHashMap::default(),
+                heads: FxHashMap::default(),
+                spare: (hashed..2 * hashed).rev().collect(),
+            }),
+        }
+    }
+
+    pub fn attach(&self, mgid: Gid, qpn: u32) -> Result<()> {
+        let shadow = &mut *lock(&self.shadow);
+        let Some((chain, place)) = shadow.find(mgid) else {
+            return self.add_group(shadow, mgid, qpn);
+        };
+        let members = &mut chain[place].members;
+        if let Some((_, count)) = members.iter_mut().find(|(member, _)| *member == qpn) {
+            *count += 1;
+            return Ok(());
+        }
+        if members.len() == self.members as usize {
+            return Err(Error::TableFull {
+                table: "QPs in one multicast group",
+                size: self.members.into(),
+                option: None,
+            });
+        }
+        members.push((qpn, 1));
+        self.store(chain, place)
+    }
+
+    fn add_group(&self, shadow: &mut Shadow, mgid: Gid, qpn: u32) -> Result<()> {
+        let full = || Error::TableFull {
+            table: "multicast groups",
+            size: self.groups.into(),
+            option: Some("groups"),
+        };
+        if shadow.heads.len() == self.groups as usize {
+            return Err(full());
+        }
+        // Only the low half of the result is the hash.
+        let head = u32::from(self.commands.run::<MgidHash>(0, &Bytes(mgid.0))? as u16);
+        if head >= self.hashed {
+            return Err(Error::bad_answer(format!("a multicast hash of {head}")));
+        }
+        let chain = shadow.chains.entry(head).or_default();
+        let index = if chain.is_empty() {
+            head
+        } else {
+            shadow.spare.pop().ok_or_else(full)?
+        };
+        shadow.heads.insert(mgid, head);
+        chain.push(Entry {
+            index,
+            mgid,
+            members: vec![(qpn, 1)],
+        });
+        (0..chain.len())
+            .rev()
+            .take(2)
+            .try_for_each(|place| self.store(chain, place))
+    }
+
+    /// Takes back one [`Self::attach`].
+    pub fn detach(&self, mgid: Gid, qpn: u32) -> Result<()> {
+        let shadow = &mut *lock(&self.shadow);
+        let Some((chain, place)) = shadow.find(mgid) else {
+            return Ok(());
+        };
+        let members = &mut chain[place].members;
+        let before = members.len();
+        members.retain_mut(|(member, count)| {
+            *count -= usize::from(*member == qpn);
+            *count > 0
+        });
+        match members.len() {
+            0 => {}
+            left if left == before => return Ok(()),
+            _ => return self.store(chain, place),
+        }
+
+        let mut freed = chain.remove(place).index;
+        if let (0, Some(successor)) = (place, chain.first_mut()) {
+            // A chain starts where the hash says, so the next group moves there.
+            std::mem::swap(&mut successor.index, &mut freed);
+        }
+        if !chain.is_empty() {
+            self.store(chain, place.saturating_sub(1))?;
+            shadow.spare.push(freed);
+        }
+        shadow.heads.remove(&mgid);
+        self.write(freed, GroupHead::default(), &[])
+    }
+
+    fn store(&self, chain: &[Entry], place: usize) -> Result<()> {
+        let entry = &chain[place];
+        let head = GroupHead {
+            next: chain.get(place + 1).map_or(0, |next| next.index),
+            mgid: entry.mgid.0,
+            ..Default::default()
+        };
+        let members: Vec<Member> = entry
+            .members
+            .iter()
+            .map(|&(qpn, _)| Member::new(qpn))
+            .collect();
+        self.write(entry.index, head, &members)
+    }
+
+    /// After a failure our copy is not the card's, which may go on delivering to a QP that is gone.
+    fn write(&self, index: u32, head: GroupHead, members: &[Member]) -> Result<()> {
+        let pci = &self.commands.pci;
+        let entry = GroupEntry::new(pci.card.family, head, members);
+        self.commands
+            .run::<WriteMgm>(index, &entry)
+            .inspect_err(|error| pci.fail(error))
+    }
+}

@@ -1,0 +1,172 @@
+//! How large each of the card's tables is, and where in ICM it goes.
+
+use std::cmp::Reverse;
+use std::ops::Range;
+
+use uhca_fw_cmds::context::SpecialQps;
+use uhca_fw_cmds::icm::{InitHca, MttEntry, Object};
+use uhca_fw_cmds::query::DeviceLimits;
+use uhca_fw_cmds::{Layout, PAGE_BYTES};
+
+use super::icm::Icm;
+use crate::{Options, Result};
+
+const PDS: u32 = 1 << 15;
+/// QP numbers have 24 bits, and on mlx4 the top one marks another kind of QP.
+const MAX_OBJECTS: u32 = 1 << 23;
+/// The event queue has an entry for each CQ, and Linux makes none larger than 2^17.
+const MAX_CQS: u32 = 130_000;
+/// The driver's own: one for each port.
+const OWN_CQS: u32 = 2;
+/// Likewise: the buffers of QP0 and QP1, and on mthca the rings of those, their CQs and the EQs.
+const OWN_REGIONS: u32 = 12;
+/// Linux's table has room for this many groups, so no larger is known to work.
+const MAX_GROUPS: u32 = 1 << 12;
+/// The table for so many fills a page.
+const MIN_GROUPS: u32 = 8;
+
+/// What a family decides, or learns in its own way, before the tables are laid out.
+#[derive(Clone)]
+pub(crate) struct Quirks {
+    /// log2 of the reads and atomics that a QP can serve at once.
+    pub log_responder_depth: u8,
+    pub responder_entry_bytes: u16,
+    pub log_multicast_entry_bytes: u8,
+    pub log_message_bytes: u8,
+    /// What Linux gives a UD QP as its longest message.
+    pub log_datagram_bytes: u8,
+    /// A region's translation entries start on a multiple of this many.
+    pub translation_align: u64,
+}
+
+pub(crate) struct Profile {
+    pub tables: InitHca,
+    pub icm_bytes: u64,
+    pub groups: u32,
+    /// The indexes that are ours, in the order of [`Object::ALL`]. EQs are settled later.
+    pub usable: [Range<u32>; Object::ALL.len()],
+    pub pds: Range<u32>,
+    pub translations: Range<u64>,
+}
+
+/// A table that only one family has: its size, and the field that takes its base.
+pub(crate) type Extra = (u64, fn(&mut InitHca) -> &mut u64);
+
+fn log2(count: u32) -> u8 {
+    count.next_power_of_two().ilog2() as u8
+}
+
+impl Profile {
+    /// Sizes the tables. `tables` has the settings that are the family's own.
+    pub fn new(limits: &DeviceLimits, quirks: &Quirks, options: &Options, tables: InitHca) -> Self {
+        let usable = Object::ALL.map(|object| {
+            let wanted = match object {
+                Object::Eq => 0,
+                Object::Qp => options.qps,
+                Object::Srq if limits.features.srq => options.srqs,
+                Object::Srq => 0,
+                Object::Cq => options.cqs.min(MAX_CQS) + OWN_CQS,
+                Object::Mpt => options.regions.saturating_add(OWN_REGIONS),
+            };
+            let first = match object {
+                Object::Qp => SpecialQps::after(limits).end(),
+                // Region 1 would have the key that ends a list.
+                _ => limits.reserved(object).max(2),
+            };
+            first
+                ..first
+                    .saturating_add(wanted)
+                    .min(limits.most(object))
+                    .min(MAX_OBJECTS)
+                    .max(first)
+        });
+        let log = |object: Object| log2(usable[object as usize].end);
+        // The firmware writes its own translation entries, so ours start on a new cache line.
+        let first_translation = (1u64 << limits.log_reserved_mtts).next_multiple_of(16);
+        let log_groups = log2(options.groups.clamp(MIN_GROUPS, MAX_GROUPS));
+        let first_pd = u32::from(limits.reserved_pds);
+        Self {
+            tables: InitHca {
+                check_address_port: true,
+                big_endian_host: cfg!(target_endian = "big"),
+                log_qps: log(Object::Qp),
+                log_srqs: log(Object::Srq),
+                log_cqs: log(Object::Cq),
+                log_mpts: log(Object::Mpt),
+                log_responder_depth: quirks.log_responder_depth,
+                log_multicast_entry_bytes: quirks.log_multicast_entry_bytes,
+                log_multicast_entries: log_groups + 1,
+                log_multicast_hashed: log_groups,
+                multicast_hashed: 1 << log_groups,
+                ..tables
+            },
+            icm_bytes: 0,
+            groups: if limits.features.multicast {
+                options.groups
+            } else {
+                0
+            },
+            pds: first_pd..PDS.min(1 << limits.log_pds.min(31)),
+            translations: first_translation..first_translation + u64::from(options.translations),
+            usable,
+        }
+    }
+
+    /// Places the tables. Their sizes are powers of two, so largest first aligns each to its size.
+    pub fn lay_out(
+        mut self,
+        limits: &DeviceLimits,
+        quirks: &Quirks,
+        extras: &[Extra],
+    ) -> Result<Self> {
+        let tables = self.tables;
+        let bytes = |object: Object, entry_bytes: u16| {
+            u64::from(tables.capacity(object)) * u64::from(entry_bytes)
+        };
+        let shared: [Extra; 10] = [
+            (bytes(Object::Qp, limits.qp_entry_bytes), |t| &mut t.qp_base),
+            (bytes(Object::Qp, limits.qp_extension_entry_bytes), |t| {
+                &mut t.qp_extension_base
+            }),
+            (bytes(Object::Qp, limits.qp_auxiliary_entry_bytes), |t| {
+                &mut t.qp_auxiliary_base
+            }),
+            (
+                bytes(Object::Qp, quirks.responder_entry_bytes) << quirks.log_responder_depth,
+                |t| &mut t.responder_base,
+            ),
+            (bytes(Object::Srq, limits.srq_entry_bytes), |t| {
+                &mut t.srq_base
+            }),
+            (bytes(Object::Cq, limits.cq_entry_bytes), |t| &mut t.cq_base),
+            (bytes(Object::Eq, limits.eq_entry_bytes), |t| &mut t.eq_base),
+            (bytes(Object::Mpt, limits.mpt_entry_bytes), |t| {
+                &mut t.mpt_base
+            }),
+            (self.translations.end * MttEntry::BYTES as u64, |t| {
+                &mut t.mtt_base
+            }),
+            (self.multicast_bytes(), |t| &mut t.multicast_base),
+        ];
+        let mut all: Vec<Extra> = (shared.iter().chain(extras))
+            .map(|&(bytes, base)| (bytes.next_power_of_two().max(PAGE_BYTES as u64), base))
+            .collect();
+        all.sort_by_key(|&(bytes, _)| Reverse(bytes));
+        for (bytes, base) in all {
+            *base(&mut self.tables) = self.icm_bytes / InitHca::BASE_UNIT;
+            self.icm_bytes += bytes;
+        }
+        self.icm_bytes = self.icm_bytes.next_multiple_of(Icm::CHUNK_BYTES);
+        crate::error::within(
+            "the context memory that Options asks for",
+            self.icm_bytes,
+            0,
+            limits.max_icm_bytes,
+        )?;
+        Ok(self)
+    }
+
+    pub fn multicast_bytes(&self) -> u64 {
+        1 << (self.tables.log_multicast_entries + self.tables.log_multicast_entry_bytes)
+    }
+}

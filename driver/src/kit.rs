@@ -1,0 +1,128 @@
+//! Two connected nodes for your tests: on a stepped fabric, with cards that a seed schedules.
+//!
+//! ```test_harness
+#![doc = include_str!("../tests/cut_link.rs")]
+//! ```
+//!
+//! A test fails if a [`Rule`](crate::model::Rule) was broken, and a wait that nothing can end fails
+//! at once, with each QP's state. A test that fails prints its seed, which `UHCA_SEED` replays.
+//! `UHCA_LOG=trace` adds what the cards were given.
+
+use std::hash::{BuildHasher, RandomState};
+use std::time::Duration;
+
+use crate::model::{self, Fabric, Slot};
+use crate::{Attributes, Completion, Cq, Device, Error, Options, Pd, Qp, QpOptions, Result};
+
+/// In virtual time. The longest that a QP can go on trying is less.
+const PATIENCE: Duration = Duration::from_secs(24 * 3600);
+
+settings! {
+    /// What a [`Pair`] is made of.
+    pub struct Setup {
+        /// The two cards, by the names that [`Fabric::open`] takes.
+        cards: [&'static str; 2] = ["connectx3"; 2],
+        /// What schedules them, unless `UHCA_SEED` is a number or `random`.
+        seed: u64 = 0,
+        /// How they are opened.
+        options: Options = Options::default(),
+        /// The shape of both QPs.
+        qp: QpOptions = QpOptions::default(),
+        /// The attributes of their connection.
+        attributes: Attributes = Attributes::default(),
+    }
+}
+
+/// An open card with one RC QP.
+#[non_exhaustive]
+pub struct Node {
+    /// Connected to the other node's.
+    pub qp: Qp,
+    /// Where both its queues complete.
+    pub cq: Cq,
+    /// Its domain, which makes buffers and regions.
+    pub pd: Pd,
+    /// The card.
+    pub device: Device,
+    /// The card from outside: to watch, hold and break.
+    pub slot: Slot,
+}
+
+impl Node {
+    fn new(fabric: &Fabric, card: &str, setup: &Setup) -> Result<Self> {
+        let slot = fabric.add_card(model::spec(card)?);
+        let device = model::open(&slot, &setup.options)?;
+        let depth = setup.qp.send_depth.saturating_add(setup.qp.receive_depth);
+        let (pd, cq) = (device.create_pd()?, device.create_cq(depth)?);
+        let qp = pd.create_qp(&cq, &cq, &setup.qp)?;
+        Ok(Self {
+            qp,
+            cq,
+            pd,
+            device,
+            slot,
+        })
+    }
+
+    /// The next completion, however long it takes in virtual time.
+    pub fn wait(&mut self) -> Result<Completion> {
+        self.cq.wait(PATIENCE)
+    }
+}
+
+/// Two nodes whose QPs are connected.
+#[non_exhaustive]
+pub struct Pair {
+    /// Card 0.
+    pub a: Node,
+    /// Card 1.
+    pub b: Node,
+    /// Their fabric, which can take more cards.
+    pub fabric: Fabric,
+}
+
+impl Pair {
+    /// Two ConnectX-3 cards.
+    pub fn new() -> Result<Self> {
+        Self::with(&Setup::default())
+    }
+
+    /// Other cards, queues or attributes, or another seed.
+    pub fn with(setup: &Setup) -> Result<Self> {
+        let fabric = fabric(setup.seed)?;
+        let [a, b] = setup.cards.map(|card| Node::new(&fabric, card, setup));
+        let (mut a, mut b) = (a?, b?);
+        a.qp.connect_with(&b.qp.endpoint()?, &setup.attributes)?;
+        b.qp.connect_with(&a.qp.endpoint()?, &setup.attributes)?;
+        Ok(Self { a, b, fabric })
+    }
+
+    /// Makes something go wrong, in the words of [`FaultSpec::FORMS`](model::FaultSpec::FORMS).
+    pub fn inject(&self, fault: &str) -> Result<()> {
+        let spec: model::FaultSpec = fault.parse()?;
+        let card = spec.card().unwrap_or(0);
+        crate::error::within("a fault's card", card, 0, 1u8)?;
+        if let Some(port) = spec.port() {
+            [&self.a, &self.b][card].device.port(port)?;
+        }
+        self.fabric.inject(spec);
+        Ok(())
+    }
+}
+
+/// An empty fabric as a [`Pair`] has it: stepped, with `seed` or that of `UHCA_SEED`, and traced as
+/// `UHCA_LOG` says. It prints the seed, which the test harness shows if the test fails.
+pub fn fabric(seed: u64) -> Result<Fabric> {
+    crate::log_from_env_in_tests()?;
+    let given = std::env::var("UHCA_SEED").unwrap_or_default();
+    let seed = match given.trim() {
+        "" => seed,
+        word if word.eq_ignore_ascii_case("random") => RandomState::new().hash_one(()),
+        digits => digits.parse().map_err(|_| {
+            let advice = format!("{given:?} is no seed; give a whole number, or `random`");
+            Error::system("read UHCA_SEED", std::io::Error::other(advice))
+        })?,
+    };
+    println!("uhca: replay this run with UHCA_SEED={seed}");
+    Ok(Fabric::stepped().with_seed(seed))
+}

@@ -1,0 +1,236 @@
+//! One port's management, and its part of the service step.
+
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use uhca_fw_cmds::command::SetPort;
+use uhca_fw_cmds::context::SpecialQps;
+use uhca_ib_wire::mad::{At, Hop, PortInfo};
+
+use super::PortSettings;
+use super::address::Received;
+use super::manager::Hosted;
+use super::multicast::Register;
+use super::queues::Queues;
+use super::transaction::Transactions;
+use crate::verbs::{Hca, Service};
+use crate::{Error, Event, Lid, Mad, MadAddress, Pd, Port, Qpn, Result, cm, lock};
+
+/// The MADs that we may have sent to ourselves and not yet read.
+const LOOPBACK_DEPTH: usize = 1024;
+
+/// A user of a port's MADs. The service step calls it, with no lock held.
+pub(crate) trait Handler {
+    /// Offers it a MAD that neither the firmware nor a transaction wants. Says whether it took it.
+    fn receive(&self, _port: &MadPort, _mad: &Mad, _from: &MadAddress) -> bool {
+        false
+    }
+
+    /// Tells it of a change to the port, or of an [`Event::Established`] on any port.
+    fn changed(&self, _port: &MadPort, _event: Event) {}
+
+    /// Does what is due, and says when more will be. This ends every step.
+    fn step(&self, port: &MadPort, now: Duration) -> Option<Duration>;
+
+    /// Whether the device can close without leaving a peer in the dark. Takes no lock under which
+    /// the port is called.
+    fn is_settled(&self) -> bool {
+        true
+    }
+}
+
+pub(crate) struct MadPort {
+    pub number: u8,
+    pub(super) service: Arc<Service>,
+    /// `None` once the device has closed, which it may do in the middle of a step.
+    open: Mutex<Option<Open>>,
+    pub(super) settings: Mutex<PortSettings>,
+    pub(super) transactions: Mutex<Transactions>,
+    pub(super) multicast: Register,
+    pub(super) manager: Hosted,
+    pub connections: cm::Agent,
+    handlers_due: Mutex<Option<Duration>>,
+    link_changes: AtomicU32,
+    /// Whether any MAD has yet to leave the card.
+    sending: AtomicBool,
+}
+
+/// What reaches the card.
+pub(super) struct Open {
+    queues: Queues,
+    loopback: Vec<Received>,
+    pub hca: Arc<Hca>,
+}
+
+impl MadPort {
+    pub(super) fn new(pd: &Pd, number: u8, numbers: SpecialQps) -> Result<Self> {
+        let hca = pd.hca();
+        Ok(Self {
+            number,
+            service: hca.service.clone(),
+            settings: Mutex::new(PortSettings::query(hca, number)?),
+            open: Mutex::new(Some(Open {
+                queues: Queues::new(pd, number, numbers)?,
+                loopback: Vec::new(),
+                hca: hca.clone(),
+            })),
+            transactions: Mutex::default(),
+            multicast: Register::default(),
+            manager: Hosted::default(),
+            connections: cm::Agent::new(hca, number)?,
+            handlers_due: Mutex::default(),
+            link_changes: AtomicU32::new(0),
+            sending: AtomicBool::new(false),
+        })
+    }
+
+    pub(super) fn handlers(&self) -> [&dyn Handler; 3] {
+        [&self.connections, &self.multicast, &self.manager]
+    }
+
+    pub(super) fn close(&self) {
+        lock(&self.open).take();
+    }
+
+    pub(super) fn with_card<T>(&self, work: impl FnOnce(&mut Open) -> Result<T>) -> Result<T> {
+        let mut open = lock(&self.open);
+        let open = open.as_mut().ok_or_else(|| Error::DeviceFailed {
+            reason: "it was closed".into(),
+        })?;
+        open.hca.firmware.pci.check()?;
+        let result = work(open);
+        let sending = !open.queues.is_flushed() || !open.loopback.is_empty();
+        self.sending.store(sending, Ordering::Release);
+        result
+    }
+
+    pub(super) fn is_settled(&self) -> bool {
+        self.handlers().iter().all(|handler| handler.is_settled())
+            && !self.sending.load(Ordering::Acquire)
+    }
+
+    pub fn now(&self) -> Duration {
+        self.service.deadline(Duration::ZERO)
+    }
+
+    /// Has a step taken soon, as one who sets a timer outside a step must.
+    pub fn rouse(&self) {
+        self.service.wake();
+    }
+
+    pub fn settings(&self) -> PortSettings {
+        lock(&self.settings).clone()
+    }
+
+    /// Asks the card for the port's state, and fails with the cause unless that is active.
+    pub fn require_active(&self) -> Result<Port> {
+        self.with_card(|open| {
+            open.hca.firmware.pci.function.check_cables()?;
+            Port::query(&open.hca, self.number)?.active()
+        })
+    }
+
+    /// How often it has gone active or down.
+    pub(super) fn link_changes(&self) -> u32 {
+        self.link_changes.load(Ordering::Acquire)
+    }
+
+    /// Shows these bits in PortInfo's capability mask, or stops doing so.
+    pub fn offer(&self, capabilities: u32, offered: bool) -> Result<()> {
+        self.with_card(|open| {
+            let (commands, port) = (&open.hca.firmware.commands, self.number);
+            let others = commands
+                .ask::<PortInfo>(port, port.into())?
+                .capabilities
+                .get()
+                & !capabilities;
+            let settings = uhca_fw_cmds::port::PortSettings {
+                capabilities: if offered {
+                    others | capabilities
+                } else {
+                    others
+                },
+                ..Default::default()
+            };
+            commands.run::<SetPort>(port.into(), &settings)
+        })
+    }
+
+    /// Starts a MAD on its way. One that ends at this port is read by the next step.
+    pub fn send(&self, mad: &Mad, to: &MadAddress) -> Result<()> {
+        let (mut mad, settings) = (*mad, self.settings());
+        let hop = mad.depart(At::Adapter { port: self.number });
+        let to = match hop {
+            Hop::AsAddressed => *to,
+            Hop::Local | Hop::Out(_) => MadAddress::to(Lid::PERMISSIVE),
+            _ => return Err(Error::BadRoute { port: self.number }),
+        };
+        self.with_card(|open| {
+            to.path.route(open.hca.port_limits(self.number)?)?;
+            let envelope = settings.envelope(&mad, &to)?;
+            let is_for_agents = mad.is_smp() || to.qpn == Qpn::GENERAL_SERVICES;
+            let sender = match settings.path_bits(to.path.dlid) {
+                _ if hop == Hop::Local => Lid::PERMISSIVE,
+                Some(_) if is_for_agents => settings.lid,
+                _ => return open.queues.send(envelope, &mad),
+            };
+            if open.loopback.len() < LOOPBACK_DEPTH {
+                let from = to.path(to.path.dlid(sender)).qpn(envelope.destination);
+                open.loopback.push(Received {
+                    mad,
+                    from,
+                    grh: None,
+                });
+            }
+            self.rouse();
+            Ok(())
+        })
+    }
+
+    /// Takes in what has come, tries again what has gone unanswered, and steps the handlers.
+    pub fn step(&self, news: &[Event]) {
+        for &event in news {
+            match event {
+                Event::PortActive(port) | Event::PortDown(port) if port != self.number => continue,
+                Event::PortActive(_) | Event::PortDown(_) => {
+                    self.link_changes.fetch_add(1, Ordering::Release);
+                }
+                _ => {}
+            }
+            self.tell_handlers(event);
+        }
+        let arrivals = self.with_card(|open| {
+            let mut arrivals = std::mem::take(&mut open.loopback);
+            // A port that cannot be managed would drop off the subnet with no word of why.
+            let pci = &open.hca.firmware.pci;
+            open.queues
+                .receive(&mut arrivals)
+                .inspect_err(|error| pci.fail(error))?;
+            Ok(arrivals)
+        });
+        for received in arrivals.unwrap_or_default() {
+            self.dispatch(received);
+        }
+        self.chase_transactions();
+        let due = self
+            .handlers()
+            .map(|handler| handler.step(self, self.now()));
+        *lock(&self.handlers_due) = due.into_iter().flatten().min();
+    }
+
+    /// When a step is next needed, if no event comes.
+    pub fn due(&self) -> Option<Duration> {
+        let handlers = *lock(&self.handlers_due);
+        handlers
+            .into_iter()
+            .chain(lock(&self.transactions).due())
+            .min()
+    }
+
+    pub(super) fn tell_handlers(&self, event: Event) {
+        self.handlers()
+            .iter()
+            .for_each(|handler| handler.changed(self, event));
+    }
+}

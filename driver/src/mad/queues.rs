@@ -1,0 +1,260 @@
+//! A port's QP0 and QP1, with their CQ and buffers: MADs out and MADs in.
+
+use std::collections::VecDeque;
+
+use uhca_fw_cmds::Family;
+use uhca_fw_cmds::context::SpecialQps;
+use uhca_fw_cmds::cqe::Cqe;
+use uhca_fw_cmds::wqe::{MlxFlags, SendFlags};
+use uhca_ib_wire::header::{Grh, ICRC_BYTES};
+use uhca_ib_wire::mad::{GENERAL_SERVICES_QKEY, MAD_BYTES};
+use uhca_ib_wire::packet::{Envelope, Extension, VCRC_BYTES};
+use zerocopy::{FromZeros, IntoBytes};
+
+use super::address::Received;
+use crate::verbs::SpecialQp;
+use crate::{
+    Access, Completion, Cq, Error, Mad, MadAddress, Mr, Operation, Pd, Psn, QpOptions, Qpn, Reason,
+    Result, Status, Trigger,
+};
+
+/// Room for a MAD, and the longest headers.
+const SLOT_BYTES: usize = 384;
+const SEND_DEPTH: u32 = 16;
+/// By QP. What finds no receive is lost, and its sender tries again.
+const RECEIVE_DEPTHS: [u32; 2] = [32, 256];
+/// The MADs that may wait for room in a send queue.
+const BACKLOG: usize = 1024;
+/// Linux gathers the header that all classes share apart from the rest, so that is known to work.
+const MAD_HEADER_BYTES: usize = 24;
+
+pub(super) struct Queues {
+    /// QP1 and QP0: they go in the reverse of the order that they came in.
+    channels: [Channel; 2],
+    cq: Cq,
+    /// How many events the CQ had raised when it was last armed.
+    armed_after: Option<u32>,
+}
+
+struct Channel {
+    qp: SpecialQp,
+    /// Its number on the card, and on the wire.
+    numbers: (u32, Qpn),
+    qkey: u32,
+    family: Family,
+    /// The slots of sends, and then those of receives.
+    memory: Mr,
+    /// A power of two.
+    send_depth: u32,
+    receive_depth: u32,
+    /// Sends so far, and those of them that have ended.
+    posted: u32,
+    ended: u32,
+    backlog: VecDeque<(Envelope, Mad)>,
+    /// Its restarts so far. They are the upper half of each id, so stale completions are known.
+    life: u32,
+    failed: bool,
+}
+
+impl Queues {
+    pub fn new(pd: &Pd, port: u8, numbers: SpecialQps) -> Result<Self> {
+        // Twice what can be posted: a restart leaves the completions of the life before.
+        let depth = 2 * (2 * SEND_DEPTH + RECEIVE_DEPTHS.iter().sum::<u32>());
+        let limits = &pd.hca().info.limits;
+        let shrink = depth.div_ceil(limits.cq_depth);
+        let fit = |wanted: u32, most: u32| (wanted / shrink).clamp(1, most);
+        let cq = Cq::new(pd.hca(), depth.min(limits.cq_depth), None)?;
+        let channel = |number: u32, qpn: Qpn, qkey: u32| {
+            let options = QpOptions::default()
+                .port(port)
+                .qkey(qkey)
+                .send_depth(1 << fit(SEND_DEPTH, limits.send_depth).ilog2())
+                .receive_depth(fit(
+                    RECEIVE_DEPTHS[qpn.get() as usize],
+                    limits.receive_depth,
+                ));
+            Channel::new(pd, &cq, (number, qpn), options)
+        };
+        let mut channels = [
+            channel(numbers.subnet_management(port), Qpn::SUBNET_MANAGEMENT, 0)?,
+            channel(
+                numbers.general_services(port),
+                Qpn::GENERAL_SERVICES,
+                GENERAL_SERVICES_QKEY,
+            )?,
+        ];
+        channels.reverse();
+        Ok(Self {
+            channels,
+            cq,
+            armed_after: None,
+        })
+    }
+
+    /// Posts a MAD, or keeps it until there is room. Past the backlog it is lost, as on a full link.
+    pub fn send(&mut self, envelope: Envelope, mad: &Mad) -> Result<()> {
+        let channel = &mut self.channels[usize::from(mad.is_smp())];
+        if channel.backlog.len() < BACKLOG {
+            channel.backlog.push_back((envelope, *mad));
+        }
+        channel.post_backlog()
+    }
+
+    /// Whether every MAD has left the card.
+    pub fn is_flushed(&self) -> bool {
+        (self.channels.iter()).all(|channel| channel.posted == channel.ended)
+    }
+
+    /// Takes what has come, at most a CQful, and sees to it that more raises an event.
+    pub fn receive(&mut self, into: &mut Vec<Received>) -> Result<()> {
+        for _ in 0..self.cq.depth() {
+            let Some((completion, cqe)) = self.cq.poll_entry()? else {
+                break;
+            };
+            let channel = usize::from(completion.qpn.get() != self.channels[0].numbers.0);
+            into.extend(self.channels[channel].complete(&completion, &cqe)?);
+        }
+        for channel in &mut self.channels {
+            channel.recover()?;
+            channel.post_backlog()?;
+        }
+        let events = self.cq.events();
+        if self.armed_after.replace(events) != Some(events) {
+            self.cq.arm_after(events, Trigger::Any);
+        }
+        Ok(())
+    }
+}
+
+impl Channel {
+    fn new(pd: &Pd, cq: &Cq, numbers: (u32, Qpn), options: QpOptions) -> Result<Self> {
+        let slots = (options.send_depth + options.receive_depth) as usize;
+        let memory = pd.region(slots * SLOT_BYTES, Access::empty())?;
+        let mut channel = Self {
+            qp: SpecialQp::new(pd, cq, numbers.0, options)?,
+            numbers,
+            qkey: options.qkey,
+            family: pd.hca().firmware.family,
+            memory,
+            send_depth: options.send_depth,
+            receive_depth: options.receive_depth,
+            posted: 0,
+            ended: 0,
+            backlog: VecDeque::new(),
+            life: 0,
+            failed: false,
+        };
+        channel.post_receives().map(|()| channel)
+    }
+
+    fn id(&self, slot: u32) -> u64 {
+        u64::from(self.life) << 32 | u64::from(slot)
+    }
+
+    fn post_receives(&mut self) -> Result<()> {
+        (self.send_depth..self.send_depth + self.receive_depth)
+            .try_for_each(|slot| self.post_receive(slot))
+    }
+
+    fn post_receive(&mut self, slot: u32) -> Result<()> {
+        let start = slot as usize * SLOT_BYTES;
+        let sink = self.memory.span(start..start + Grh::BYTES + MAD_BYTES)?;
+        self.qp.post_receive(sink, self.id(slot)).map_err(refused)
+    }
+
+    fn post_backlog(&mut self) -> Result<()> {
+        while self.posted.wrapping_sub(self.ended) < self.send_depth
+            && let Some((envelope, mad)) = self.backlog.pop_front()
+        {
+            self.post(envelope, &mad)?;
+        }
+        Ok(())
+    }
+
+    fn post(&mut self, mut envelope: Envelope, mad: &Mad) -> Result<()> {
+        envelope.psn = Psn::new(self.posted);
+        let datagram = Extension::Datagram {
+            qkey: self.qkey,
+            source: self.numbers.1,
+        };
+        let mut packet = envelope.seal([datagram], mad.as_bytes());
+        packet.truncate(packet.len() - ICRC_BYTES - VCRC_BYTES);
+
+        let slot = self.posted % self.send_depth;
+        let start = slot as usize * SLOT_BYTES;
+        self.memory.write(start, &packet)?;
+        let (headers, end) = (packet.len() - MAD_BYTES, start + packet.len());
+        let (payload, body) = (start + headers, start + headers + MAD_HEADER_BYTES);
+        let spans = [
+            self.memory.span(start..payload)?,
+            self.memory.span(payload..body)?,
+            self.memory.span(body..end)?,
+        ];
+        let (inline, spans) = match self.family {
+            Family::Mthca => (&[][..], &spans[..]),
+            Family::Mlx4 => (&packet[..headers], &spans[1..]),
+        };
+        let flags = MlxFlags {
+            management_lane: mad.is_smp(),
+            permissive: envelope.slid == crate::Lid::PERMISSIVE,
+            level: envelope.level,
+            completion: SendFlags::SIGNALLED,
+            dlid: envelope.dlid.0,
+            ..Default::default()
+        };
+        let id = self.id(slot);
+        self.qp
+            .post_packet(flags, inline, spans, id)
+            .map_err(refused)?;
+        self.posted = self.posted.wrapping_add(1);
+        Ok(())
+    }
+
+    /// Ends a request, and gives what a receive brought, unless that is too short for a MAD.
+    fn complete(&mut self, completion: &Completion, cqe: &Cqe) -> Result<Option<Received>> {
+        let slot = completion.id as u32;
+        if completion.id != self.id(slot) {
+            return Ok(None);
+        }
+        if completion.status != Status::Success {
+            self.failed = true;
+            return Ok(None);
+        }
+        if completion.operation == Operation::Send {
+            self.ended = self.ended.wrapping_add(1);
+            return Ok(None);
+        }
+        let (start, mut grh, mut mad) = (
+            slot as usize * SLOT_BYTES,
+            Grh::new_zeroed(),
+            Mad::new_zeroed(),
+        );
+        self.memory.read(start, grh.as_mut_bytes())?;
+        self.memory.read(start + Grh::BYTES, mad.as_mut_bytes())?;
+        self.post_receive(slot)?;
+        let is_whole = completion.bytes as usize == Grh::BYTES + MAD_BYTES;
+        let is_in_place = mad.is_smp() == (self.numbers.1 == Qpn::SUBNET_MANAGEMENT);
+        Ok((is_whole && is_in_place).then(|| Received {
+            mad,
+            from: MadAddress::of_sender(self.family, cqe, &grh),
+            grh: cqe.global.then_some(grh),
+        }))
+    }
+
+    /// Anyone can fail the QP, with a packet that is too long for a receive.
+    fn recover(&mut self) -> Result<()> {
+        if std::mem::take(&mut self.failed) {
+            (self.life, self.ended) = (self.life.wrapping_add(1), self.posted);
+            self.qp.restart()?;
+            self.post_receives()?;
+        }
+        Ok(())
+    }
+}
+
+/// We post only into room that a completion has made.
+fn refused(reason: Reason) -> Error {
+    Error::bad_answer(format!(
+        "completions after which a MAD's queue says: {reason}"
+    ))
+}

@@ -1,0 +1,178 @@
+//! What the manager has set on a port. Every Set passes through us, so we keep a copy.
+
+use std::sync::Arc;
+
+use uhca_fw_cmds::Family;
+use uhca_ib_wire::header::Grh;
+use uhca_ib_wire::mad::{Attribute, GuidInfo, LaneMap, PkeyTable, PortInfo};
+use uhca_ib_wire::packet::{Action, Envelope, MANAGEMENT_LANE, Transport};
+
+use crate::error::within;
+use crate::verbs::Hca;
+use crate::{Error, Event, Gid, Guid, Lid, Mad, MadAddress, Path, Pkey, Qpn, Result};
+
+const PKEYS_IN_BLOCK: usize = size_of::<PkeyTable>() / size_of::<Pkey>();
+
+#[derive(Clone, Default)]
+pub(crate) struct PortSettings {
+    pub number: u8,
+    pub lid: Lid,
+    pub lmc: u8,
+    pub gid: Gid,
+    pub manager_lid: Lid,
+    pub manager_level: u8,
+    pub pkeys: Arc<[Pkey]>,
+    /// Only mlx4 leaves the choice of a GMP's lane to the host.
+    lanes: Option<LaneMap>,
+}
+
+impl PortSettings {
+    pub fn query(hca: &Hca, number: u8) -> Result<Self> {
+        let commands = &hca.firmware.commands;
+        let entries: usize = 1 << hca.port_limits(number)?.log_pkeys.min(7);
+        let mut settings = Self {
+            number,
+            pkeys: vec![Pkey(0); entries].into(),
+            ..Self::default()
+        };
+        settings.set_info(&commands.ask(number, number.into())?);
+        settings.set_guids(&commands.ask(number, 0)?);
+        for block in 0..entries.div_ceil(PKEYS_IN_BLOCK) as u16 {
+            settings.set_pkeys(block, &commands.ask(number, block.into())?);
+        }
+        if hca.firmware.family == Family::Mlx4 {
+            settings.lanes = Some(commands.ask(number, 0)?);
+        }
+        Ok(settings)
+    }
+
+    fn set_info(&mut self, info: &PortInfo) {
+        (self.lid, self.lmc) = (Lid(info.lid.get()), info.lmc());
+        (self.manager_lid, self.manager_level) =
+            (Lid(info.manager_lid.get()), info.manager_level());
+        self.gid = Gid::new(info.gid_prefix.get(), self.gid.guid());
+    }
+
+    fn set_guids(&mut self, first_block: &GuidInfo) {
+        self.gid = Gid::new(self.gid.prefix(), Guid(first_block.guids[0].get()));
+    }
+
+    fn set_pkeys(&mut self, block: u16, table: &PkeyTable) {
+        let pkeys = Arc::make_mut(&mut self.pkeys).iter_mut();
+        let entries = pkeys.skip(usize::from(block) * PKEYS_IN_BLOCK);
+        entries
+            .zip(table.pkeys)
+            .for_each(|(entry, pkey)| *entry = Pkey(pkey.get()));
+    }
+
+    /// Follows a Set that the firmware has carried out, and says what it changed.
+    pub fn follow(&mut self, request: &Mad, response: &Mad) -> Vec<Event> {
+        let (before, port) = (self.clone(), self.number);
+        let (modifier, mut reregister) = (request.modifier.get(), false);
+        match request.attribute.get() {
+            // The modifier's low byte is the port, or 0 for the one by which the SMP came.
+            PortInfo::ID if [0, port].contains(&(modifier as u8)) => {
+                self.set_info(&response.value());
+                reregister = request.value::<PortInfo>().reregister();
+            }
+            PkeyTable::ID => self.set_pkeys(modifier as u16, &response.value()),
+            LaneMap::ID => self.lanes = self.lanes.map(|_| response.value()),
+            _ => {}
+        }
+        let changes = [
+            (
+                (self.lid, self.lmc) != (before.lid, before.lmc),
+                Event::LidChanged(port),
+            ),
+            (self.gid != before.gid, Event::GidChanged(port)),
+            (self.pkeys != before.pkeys, Event::PkeysChanged(port)),
+            (
+                self.manager_lid != before.manager_lid,
+                Event::ManagerChanged(port),
+            ),
+            (reregister, Event::Reregister(port)),
+        ];
+        let happened = changes.into_iter().filter(|(happened, _)| *happened);
+        happened.map(|(_, event)| event).collect()
+    }
+
+    /// The path bits of `lid`, if it is one of ours.
+    pub fn path_bits(&self, lid: Lid) -> Option<u8> {
+        let is_ours = self.lid.is_unicast() && lid.0 >> self.lmc == self.lid.0 >> self.lmc;
+        is_ours.then(|| (lid.0 % (1 << self.lmc)) as u8)
+    }
+
+    /// The key at `index`, if the manager has put one there.
+    pub fn pkey(&self, index: u8) -> Result<Pkey> {
+        within("a P_Key's index", index, 0, self.pkeys.len() as u64 - 1)?;
+        let (port, pkey) = (self.number, self.pkeys[usize::from(index)]);
+        if pkey.is_valid() {
+            Ok(pkey)
+        } else {
+            Err(Error::InvalidPkey { port, index, pkey })
+        }
+    }
+
+    /// Where the table has the partition of `pkey`: as a full member, if it has both.
+    pub fn pkey_index(&self, pkey: Pkey) -> Result<u8> {
+        let place = |test: &dyn Fn(Pkey) -> bool| self.pkeys.iter().position(|&entry| test(entry));
+        let found =
+            place(&|entry| entry == pkey.full()).or(place(&|entry| entry.full() == pkey.full()));
+        let index = found.filter(|_| pkey.is_valid()).map(|index| index as u8);
+        index.ok_or(Error::NotInPartition {
+            port: self.number,
+            pkey,
+        })
+    }
+
+    /// The partition that a record names for `pkey`, or for the table's first key.
+    pub fn partition(&self, pkey: Option<Pkey>) -> Result<Pkey> {
+        let index = pkey.map_or(Ok(0), |pkey| self.pkey_index(pkey))?;
+        self.pkey(index).map(Pkey::full)
+    }
+
+    /// The manager, and its administrator.
+    pub fn manager(&self) -> MadAddress {
+        MadAddress::default()
+            .path(Path::to(self.manager_lid).level(self.manager_level))
+            .pkey_index(self.pkey_index(Pkey::DEFAULT).unwrap_or(0))
+    }
+
+    /// The headers of a MAD to `to`, but for the PSN.
+    pub fn envelope(&self, mad: &Mad, to: &MadAddress) -> Result<Envelope> {
+        let path = &to.path;
+        let mut envelope = Envelope::default();
+        envelope.opcode = Transport::Ud.opcode(Action::SendOnly);
+        (envelope.dlid, envelope.level) = (path.dlid, path.level);
+        // The card adds our LID to the path bits.
+        envelope.slid = match path.dlid {
+            Lid::PERMISSIVE => Lid::PERMISSIVE,
+            _ => Lid(path.path_bits.into()),
+        };
+        if mad.is_smp() {
+            // No port checks an SMP's P_Key, so a port that has none can still answer.
+            (envelope.lane, envelope.pkey) = (MANAGEMENT_LANE, self.pkeys[0]);
+            envelope.destination = Qpn::SUBNET_MANAGEMENT;
+            return Ok(envelope);
+        }
+        envelope.lane = self.lanes.map_or(0, |lanes| lanes.lane(path.level));
+        within(
+            "the lane of a MAD's service level",
+            envelope.lane,
+            0,
+            MANAGEMENT_LANE - 1,
+        )?;
+        (envelope.pkey, envelope.destination) = (self.pkey(to.pkey_index)?, to.qpn);
+        if let Some(route) = path.global {
+            within("a MAD's GID index", route.gid_index, 0, 0u8)?;
+            envelope.grh = Some(Grh::new(
+                self.gid,
+                route.dgid,
+                route.traffic_class,
+                route.flow_label,
+                route.hop_limit,
+            ));
+        }
+        Ok(envelope)
+    }
+}

@@ -1,0 +1,174 @@
+//! Requests that await their responses.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use uhca_ib_wire::mad::{method, status};
+
+use super::MadPort;
+use crate::{Error, Lid, Mad, MadAddress, Result, lock};
+
+/// The upper half of our transaction ids, which keeps them apart from a hosted manager's.
+const OWN_IDS: u64 = (u32::from_be_bytes(*b"uhca") as u64) << 32;
+
+settings! {
+    /// How long a management request is pursued. A refusal is an answer, and is never tried again.
+    pub struct Patience {
+        /// How long each try waits for the response.
+        timeout: Duration = Duration::from_millis(500),
+        /// How many tries may follow the first.
+        retries: u8 = 7,
+    }
+}
+
+/// What is done with an outcome. The service step calls it, with no lock held.
+pub(crate) type Then<T> = Box<dyn FnOnce(&MadPort, Result<T>) + Send>;
+
+#[derive(Default)]
+pub(super) struct Transactions {
+    pending: BTreeMap<u64, Transaction>,
+    started: u32,
+}
+
+struct Transaction {
+    request: Mad,
+    to: MadAddress,
+    patience: Patience,
+    retried: u8,
+    deadline: Duration,
+    then: Then<Mad>,
+}
+
+impl Transactions {
+    pub fn due(&self) -> Option<Duration> {
+        self.pending.values().map(|pending| pending.deadline).min()
+    }
+}
+
+impl Transaction {
+    fn can_retry(&self) -> bool {
+        self.retried < self.patience.retries
+    }
+
+    fn is_ended_by(&self, response: &Mad, from: &MadAddress) -> bool {
+        let (request, asked) = (&self.request, self.to.path.dlid);
+        (response.class, response.method) == (request.class, method::response_to(request.method))
+            && (request.is_directed() || asked == Lid::PERMISSIVE || from.path.dlid == asked)
+    }
+
+    fn silence(&self) -> Error {
+        Error::Unanswered {
+            by: match self.request.is_directed() {
+                true => "the end of the route".into(),
+                false => format!("LID {}", self.to.path.dlid),
+            },
+            tries: u32::from(self.retried) + 1,
+            timeout: self.patience.timeout,
+        }
+    }
+}
+
+impl MadPort {
+    /// Sends `request` until it is answered or `patience` runs out, and returns its id.
+    pub fn request(
+        &self,
+        mut request: Mad,
+        to: MadAddress,
+        patience: Patience,
+        then: impl FnOnce(&Self, Result<Mad>) + Send + 'static,
+    ) -> Result<u64> {
+        // Held over the send, so that the response finds the transaction.
+        let mut transactions = lock(&self.transactions);
+        transactions.started = transactions.started.wrapping_add(1);
+        let id = OWN_IDS | u64::from(transactions.started);
+        request.transaction.set(id);
+        self.send(&request, &to)?;
+        let transaction = Transaction {
+            request,
+            to,
+            patience,
+            retried: 0,
+            deadline: self.service.deadline(patience.timeout),
+            then: Box::new(then),
+        };
+        transactions.pending.insert(id, transaction);
+        self.rouse();
+        Ok(id)
+    }
+
+    /// Makes a request's present try its last.
+    pub(super) fn stop_retrying(&self, id: u64) {
+        if let Some(pending) = lock(&self.transactions).pending.get_mut(&id) {
+            pending.patience.retries = 0;
+        }
+    }
+
+    /// Starts something that ends in a step, and waits for that.
+    pub fn block_on<T: Send + 'static>(
+        &self,
+        start: impl FnOnce(Then<T>) -> Result<()>,
+    ) -> Result<T> {
+        let outcome: Arc<Mutex<Option<Result<T>>>> = Arc::default();
+        start(Box::new({
+            let outcome = outcome.clone();
+            move |_, result| *lock(&outcome) = Some(result)
+        }))?;
+        // The transaction has a deadline of its own, so this one only stands behind it.
+        let waited = Duration::MAX;
+        self.service
+            .wait(self.service.deadline(waited), || lock(&outcome).is_some())?;
+        lock(&outcome).take().unwrap_or(Err(Error::TimedOut {
+            waited,
+            stall: None,
+        }))
+    }
+
+    /// Says whether `response` is to a request of ours, even one that has ended.
+    pub(super) fn end_transaction(&self, response: &Mad, from: &MadAddress) -> bool {
+        let id = response.transaction.get();
+        if !response.is_response() || id >> 32 != OWN_IDS >> 32 {
+            return false;
+        }
+        let ends = |pending: &Transaction| {
+            pending.is_ended_by(response, from)
+                && !(response.outcome() == status::BUSY && pending.can_retry())
+        };
+        let ended = lock(&self.transactions)
+            .pending
+            .extract_if(id..=id, |_, pending| ends(pending))
+            .next();
+        if let Some((_, transaction)) = ended {
+            (transaction.then)(self, Ok(*response));
+        }
+        true
+    }
+
+    /// Sends again, or ends, each request whose time is up. A card's failure ends them all.
+    pub(super) fn chase_transactions(&self) {
+        let mut transactions = lock(&self.transactions);
+        if transactions.pending.is_empty() {
+            return;
+        }
+        let (now, mut failures) = (self.now(), Vec::<Error>::new());
+        let pursue = |pending: &mut Transaction| match pending.deadline <= now {
+            false => self.with_card(|_| Ok(())),
+            true if pending.can_retry() => {
+                pending.retried += 1;
+                pending.deadline = self.service.deadline(pending.patience.timeout);
+                self.send(&pending.request, &pending.to)
+            }
+            true => Err(pending.silence()),
+        };
+        let fails = |_: &u64, pending: &mut Transaction| {
+            pursue(pending)
+                .map_err(|error| failures.push(error))
+                .is_err()
+        };
+        let failed: Vec<(u64, Transaction)> = transactions.pending.extract_if(.., fails).collect();
+        drop(transactions);
+        for ((_, transaction), error) in failed.into_iter().zip(failures) {
+            (transaction.then)(self, Err(error));
+        }
+    }
+}

@@ -1,0 +1,179 @@
+//! ConnectX, ConnectX-2 and ConnectX-3, in native InfiniBand mode.
+
+mod dialect;
+pub(crate) mod send;
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use uhca_fw_cmds::Word;
+use uhca_fw_cmds::command::{QueryFunc, QueryPort, SetStaticConfig};
+use uhca_fw_cmds::icm::{InitHca, Object};
+use uhca_fw_cmds::mlx4::{self, StaticConfig};
+use uhca_fw_cmds::pci::ALL_ONES;
+use uhca_fw_cmds::port::PortLimits;
+use uhca_fw_cmds::query::{self, DeviceLimits};
+
+use crate::family::Running;
+use crate::firmware::{Boot, Commands, Profile, Quirks};
+use crate::pci::Pci;
+use crate::{Error, Options, Result};
+
+/// How long a flash update may keep a reset waiting.
+const FLASH_TIME: Duration = Duration::from_secs(10);
+/// As many as Linux asks for, on a card without system EQs.
+const LOG_MAX_EQS: u8 = 7;
+const EQS_WITH_A_DOORBELL: u32 = mlx4::EQ_UARS * mlx4::EQS_PER_UAR;
+/// 64 bytes, as INIT_HCA encodes it.
+const CACHE_LINE: u8 = 2;
+
+pub(crate) fn bring_up(pci: Arc<Pci>, options: &Options) -> Result<Running> {
+    pci.allow_dma(false)?;
+    let ownership = own_and_reset(&pci)?;
+    let mut boot = Boot::new(pci, options, ownership)?;
+    check_interface(&boot.about)?;
+    boot.start_firmware()?;
+    set_page_size(&boot)?;
+
+    let limits = boot.query_limits()?;
+    let ports = query_ports(&boot, &limits)?;
+    let quirks = Quirks {
+        log_responder_depth: limits.log_responder_depth.min(4),
+        responder_entry_bytes: limits.responder_entry_bytes,
+        log_multicast_entry_bytes: 10,
+        log_message_bytes: limits.log_message_bytes,
+        log_datagram_bytes: 13,
+        translation_align: 1,
+    };
+    let own = InitHca {
+        version: mlx4::INIT_HCA_VERSION,
+        cache_line: CACHE_LINE,
+        cache_line_given: true,
+        wide_cqes: limits.features.wide_cqes,
+        wide_eqes: limits.features.wide_eqes,
+        windows: limits.windows.type_2,
+        system_eqs: limits.system_eqs,
+        log_eqs: if limits.system_eqs == 0 {
+            limits.log_eqs.min(LOG_MAX_EQS)
+        } else {
+            mlx4::LOG_EQS_FROM_SYSTEM
+        },
+        log_uars: limits.uar_pages().ilog2() as u8,
+        ..Default::default()
+    };
+    let control_mpt_bytes =
+        u64::from(mlx4::CONTROL_MPT_ENTRIES) * u64::from(limits.control_mpt_entry_bytes);
+    let profile = Profile::new(&limits, &quirks, options, own);
+    let profile = profile.lay_out(
+        &limits,
+        &quirks,
+        &[(control_mpt_bytes, |tables| &mut tables.control_mpt_base)],
+    )?;
+
+    let firmware = boot.start(limits, ports, quirks, profile, |commands| {
+        usable_eqs(commands, &limits)
+    })?;
+    let dialect = Arc::new(dialect::Mlx4::new(&firmware, options));
+    Ok(Running { firmware, dialect })
+}
+
+/// The ownership semaphore, until dropped.
+struct Ownership(Option<Arc<Pci>>);
+
+impl Drop for Ownership {
+    fn drop(&mut self) {
+        if let Some(pci) = &self.0 {
+            pci.registers.write(mlx4::OWNERSHIP_OFFSET, [Word::ZERO]);
+        }
+    }
+}
+
+/// Reads a semaphore, which takes it if it is free.
+fn try_take(pci: &Pci, offset: usize) -> Result<Option<()>> {
+    match pci.registers.read(offset).get() {
+        ALL_ONES => Err(Error::CardGone),
+        taken => Ok((taken == 0).then_some(())),
+    }
+}
+
+fn own_and_reset(pci: &Arc<Pci>) -> Result<Ownership> {
+    let own = || Ownership(Some(pci.clone()));
+    let before = try_take(pci, mlx4::OWNERSHIP_OFFSET)?.map(|()| own());
+    pci.poll(FLASH_TIME, || try_take(pci, mlx4::FLASH_SEMAPHORE_OFFSET))?
+        .ok_or(Error::SemaphoreTaken { semaphore: "flash" })?;
+    if let Err(error) = pci.reset() {
+        // A card that has not come back must be left alone.
+        if let Some(mut ownership) = before {
+            ownership.0 = None;
+        }
+        return Err(error);
+    }
+
+    // The reset may have freed the semaphore, whether it was ours or that of a process that was
+    // killed. It can be nobody else's, as VFIO gives the card to us alone.
+    let after = try_take(pci, mlx4::OWNERSHIP_OFFSET)?;
+    before
+        .or_else(|| after.map(|()| own()))
+        .ok_or(Error::SemaphoreTaken {
+            semaphore: "ownership",
+        })
+}
+
+fn check_interface(about: &query::Firmware) -> Result<()> {
+    match about.interface_revision {
+        mlx4::INTERFACE_REVISION => Ok(()),
+        revision @ ..mlx4::INTERFACE_REVISION => Err(Error::OldFirmware {
+            found: about.version.to_string(),
+            needed: format!(
+                "it speaks revision {revision} of the command interface, not {}",
+                mlx4::INTERFACE_REVISION
+            ),
+        }),
+        revision => Err(Error::UnknownInterface { revision }),
+    }
+}
+
+/// Says that pages are 4 KiB. Some firmware refuses, and then has that size anyway.
+fn set_page_size(boot: &Boot) -> Result<()> {
+    match boot.commands.run::<SetStaticConfig>(
+        0,
+        &StaticConfig {
+            change_page_size: true,
+            ..Default::default()
+        },
+    ) {
+        Err(Error::CommandFailed { .. }) => Ok(()),
+        outcome => outcome,
+    }
+}
+
+fn query_ports(boot: &Boot, limits: &DeviceLimits) -> Result<Vec<PortLimits>> {
+    let query = |port: u8| boot.commands.run::<QueryPort>(port.into(), &());
+    let ports: Vec<PortLimits> = (1..=limits.ports).map(query).collect::<Result<_>>()?;
+    if ports.iter().any(PortLimits::runs_infiniband) {
+        Ok(ports)
+    } else {
+        Err(Error::EthernetPort { port: 1 })
+    }
+}
+
+/// With system EQs, the card says which are ours only once it runs.
+fn usable_eqs(commands: &Commands, limits: &DeviceLimits) -> Result<Range<u32>> {
+    let (first, end) = if limits.system_eqs == 0 {
+        // An EQ whose doorbell lies in a reserved UAR cannot be rung.
+        (
+            limits
+                .reserved(Object::Eq)
+                .max(u32::from(limits.reserved_uars) * mlx4::EQS_PER_UAR),
+            limits.most(Object::Eq).min(1 << LOG_MAX_EQS),
+        )
+    } else {
+        let share = commands.run::<QueryFunc>(0, &())?;
+        (
+            share.reserved_eqs.into(),
+            share.eqs.min(limits.system_eqs).into(),
+        )
+    };
+    Ok(first..end.min(EQS_WITH_A_DOORBELL))
+}

@@ -1,0 +1,90 @@
+//! InfiniHost III, in mem-free mode.
+
+mod dialect;
+mod records;
+pub(crate) mod send;
+
+use std::sync::Arc;
+
+use uhca_fw_cmds::command::{DisableLam, EnableLam};
+use uhca_fw_cmds::hcr::Status;
+use uhca_fw_cmds::icm::{InitHca, Object};
+
+use uhca_fw_cmds::{PAGE_BYTES, mthca};
+
+use crate::family::Running;
+use crate::firmware::{Boot, Profile, Quirks};
+use crate::pci::Pci;
+use crate::{Error, Options, Result};
+
+/// 256 KiB of doorbell records for a UAR, as under Linux.
+const LOG_RECORD_PAGES: u8 = 6;
+/// Sinai's key rule leaves 23 bits, and one of them must be above the index: see `Exposure`.
+const LOG_MAX_REGIONS_WITH_SINAI_KEYS: u8 = 22;
+
+pub(crate) fn bring_up(pci: Arc<Pci>, options: &Options) -> Result<Running> {
+    pci.allow_dma(false)?;
+    pci.reset()?;
+    let mut boot = Boot::new(pci.clone(), options, ())?;
+    enable_attached_memory(&mut boot)?;
+    boot.start_firmware()?;
+
+    let limits = boot.query_limits()?;
+    let quirks = Quirks {
+        log_responder_depth: limits.log_responder_depth.min(2),
+        responder_entry_bytes: mthca::RESPONDER_ENTRY_BYTES,
+        log_multicast_entry_bytes: 8,
+        log_message_bytes: mthca::LOG_MESSAGE_BYTES,
+        log_datagram_bytes: 11,
+        translation_align: mthca::MTT_SEGMENT_BYTES / size_of::<u64>() as u64,
+    };
+    // Linux leaves one more alone than the firmware asks it to.
+    let uar = u32::from(limits.reserved_uars) + 1;
+    let eqs = limits.reserved(Object::Eq)..limits.most(Object::Eq).min(mthca::EQS);
+    // Linux declares them all, so no other count is known to work.
+    let uars = limits.uar_pages();
+    let own = InitHca {
+        log_eqs: eqs.end.ilog2() as u8,
+        log_uars: uars.ilog2() as u8,
+        log_record_pages: LOG_RECORD_PAGES,
+        ..Default::default()
+    };
+    let mut profile = Profile::new(&limits, &quirks, options, own);
+    profile.tables.sinai_keys =
+        pci.card.sinai_keys && profile.tables.log_mpts <= LOG_MAX_REGIONS_WITH_SINAI_KEYS;
+    let profile = profile.lay_out(
+        &limits,
+        &quirks,
+        &[
+            (
+                u64::from(uars) * (PAGE_BYTES << LOG_RECORD_PAGES) as u64,
+                |tables| &mut tables.record_base,
+            ),
+            (
+                u64::from(uars) * u64::from(limits.uar_entry_bytes),
+                |tables| &mut tables.uar_base,
+            ),
+            (0, |tables| &mut tables.eec_base),
+        ],
+    )?;
+
+    let ports = vec![limits.of_mthca_port(); limits.ports.into()];
+    let firmware = boot.start(limits, ports, quirks, profile, |_| Ok(eqs))?;
+    let dialect = Arc::new(dialect::Mthca::new(&firmware, uar));
+    Ok(Running { firmware, dialect })
+}
+
+/// Some InfiniHost III Ex boards have memory, which the firmware wants started even if unused.
+fn enable_attached_memory(boot: &mut Boot) -> Result<()> {
+    match boot.commands.run::<EnableLam>(0, &()) {
+        Ok(_) => boot
+            .undo
+            .push(|commands| commands.run::<DisableLam>(0, &())),
+        Err(Error::CommandFailed {
+            status: Status::NO_ATTACHED_MEMORY,
+            ..
+        }) => {}
+        Err(error) => return Err(error),
+    }
+    Ok(())
+}

@@ -1,0 +1,83 @@
+//! An allocator of a table's indexes.
+
+use std::ops::Range;
+use std::sync::{Arc, Mutex};
+
+use crate::{Error, Result, lock};
+
+/// Hands out the lowest indexes first, so that little of the table needs memory behind it.
+#[derive(Clone)]
+pub(crate) struct Numbers {
+    state: Arc<Mutex<State>>,
+    table: &'static str,
+    option: Option<&'static str>,
+}
+
+struct State {
+    size: u32,
+    fresh: Range<u32>,
+    /// Indexes given back, each with how often it has been used.
+    returned: Vec<(u32, u32)>,
+}
+
+/// An index, until dropped.
+pub(crate) struct Number {
+    pub index: u32,
+    /// How often the index was used before. Put above it in a key or QP number, this makes a
+    /// stale one miss.
+    pub generation: u32,
+    state: Arc<Mutex<State>>,
+}
+
+impl Numbers {
+    /// `table` and `option` are for the error: what is full, and the option that enlarges it.
+    pub fn new(table: &'static str, option: Option<&'static str>, usable: Range<u32>) -> Self {
+        Self {
+            state: Arc::new(Mutex::new(State {
+                size: usable.len() as u32,
+                fresh: usable,
+                returned: Vec::new(),
+            })),
+            table,
+            option,
+        }
+    }
+
+    pub fn size(&self) -> u32 {
+        lock(&self.state).size
+    }
+
+    /// Stops counting the indexes that are taken, which are the driver's own, and from now on has
+    /// at most `most`.
+    pub fn leave(&self, most: u32) {
+        let state = &mut *lock(&self.state);
+        state.size = most.min(state.fresh.len() as u32);
+        state.fresh.end = state.fresh.start + state.size;
+    }
+
+    pub fn take(&self) -> Result<Number> {
+        let mut state = lock(&self.state);
+        let free = state
+            .returned
+            .pop()
+            .or_else(|| Some((state.fresh.next()?, 0)));
+        let (index, generation) = free.ok_or(Error::TableFull {
+            table: self.table,
+            size: state.size.into(),
+            option: self.option,
+        })?;
+        Ok(Number {
+            index,
+            generation,
+            state: self.state.clone(),
+        })
+    }
+}
+
+impl Drop for Number {
+    fn drop(&mut self) {
+        lock(&self.state)
+            .returned
+            .push((self.index, self.generation.wrapping_add(1)));
+    }
+}

@@ -1,0 +1,263 @@
+//! Memory that a card can reach. It is held by pointer, and shared only as atomics.
+
+#![allow(unsafe_code)]
+
+use std::any::Any;
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, Ordering};
+
+use uhca_fw_cmds::Word;
+
+use super::barrier;
+use super::witness::{Sight, Witness};
+
+/// A range of DMA memory. It stays mapped, for the host and the card, while any part of it is held.
+#[derive(Clone)]
+pub(crate) struct Dma {
+    start: NonNull<u8>,
+    len: usize,
+    iova: u64,
+    witness: Witness,
+    _owner: Arc<dyn Any + Send + Sync>,
+}
+
+// SAFETY: the memory is valid from any thread, and this type reaches it only through atomics.
+unsafe impl Send for Dma {}
+// SAFETY: as above.
+unsafe impl Sync for Dma {}
+
+impl Dma {
+    /// # Safety
+    ///
+    /// The `len` bytes at `start` must be readable and writable for as long as `owner` lives.
+    pub(super) unsafe fn new(
+        start: NonNull<u8>,
+        len: usize,
+        iova: u64,
+        owner: Arc<dyn Any + Send + Sync>,
+    ) -> Self {
+        Self {
+            start,
+            len,
+            iova,
+            witness: Witness::default(),
+            _owner: owner,
+        }
+    }
+
+    pub(super) fn watched_by(self, witness: Witness) -> Self {
+        Self { witness, ..self }
+    }
+
+    pub fn iova(&self) -> u64 {
+        self.iova
+    }
+
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    pub fn start(&self) -> NonNull<u8> {
+        self.start
+    }
+
+    pub fn part(&self, offset: usize, len: usize) -> Self {
+        let start = NonNull::from(&self.bytes()[offset..][..len]).cast();
+        Self {
+            start,
+            len,
+            iova: self.iova + offset as u64,
+            witness: self.witness.clone(),
+            _owner: self._owner.clone(),
+        }
+    }
+
+    /// vfio-ioctls asks that no reference cover mapped memory, as a plain one promises that the
+    /// bytes stay put. A reference to atomics makes no such promise.
+    fn bytes(&self) -> &[AtomicU8] {
+        // SAFETY: the owner keeps the range valid, and the card may write it at any moment, which
+        // atomics allow.
+        unsafe { std::slice::from_raw_parts(self.start.cast().as_ptr(), self.len) }
+    }
+
+    /// The range as loose bytes, then whole numbers, then loose bytes.
+    fn aligned(&self, offset: usize, len: usize) -> (&[AtomicU8], &[AtomicU64], &[AtomicU8]) {
+        // SAFETY: both types are atomics of which every bit pattern is valid.
+        unsafe { self.bytes()[offset..][..len].align_to() }
+    }
+
+    pub fn read(&self, offset: usize, into: &mut [u8]) {
+        let (head, body, tail) = self.aligned(offset, into.len());
+        let (into_head, rest) = into.split_at_mut(head.len());
+        let (into_body, into_tail) = rest.split_at_mut(size_of_val(body));
+        for (byte, cell) in into_head
+            .iter_mut()
+            .zip(head)
+            .chain(into_tail.iter_mut().zip(tail))
+        {
+            *byte = cell.load(Ordering::Relaxed);
+        }
+        for (bytes, cell) in into_body.as_chunks_mut().0.iter_mut().zip(body) {
+            *bytes = cell.load(Ordering::Relaxed).to_ne_bytes();
+        }
+        barrier::from_device();
+    }
+
+    pub fn write(&self, offset: usize, from: &[u8]) {
+        let (head, body, tail) = self.aligned(offset, from.len());
+        let (from_head, rest) = from.split_at(head.len());
+        let (from_body, from_tail) = rest.split_at(size_of_val(body));
+        for (byte, cell) in from_head.iter().zip(head).chain(from_tail.iter().zip(tail)) {
+            cell.store(*byte, Ordering::Relaxed);
+        }
+        for (bytes, cell) in from_body.as_chunks().0.iter().zip(body) {
+            cell.store(u64::from_ne_bytes(*bytes), Ordering::Relaxed);
+        }
+    }
+}
+
+/// A power of two of equal cells, each of at least `LEAST` bytes, indexed by a count that runs on
+/// past the end. All is checked once, here, so that the data path need check nothing.
+#[derive(Clone)]
+pub(crate) struct Cells<const LEAST: usize> {
+    /// From the first cell's first byte on.
+    memory: Dma,
+    count: u32,
+    mask: u32,
+    stride: u32,
+    cell_words: u32,
+}
+
+impl<const LEAST: usize> Cells<LEAST> {
+    /// `count` cells, one in each `stride` of `memory`, less the `skipped` bytes at its start.
+    pub fn new(memory: &Dma, count: u32, stride: usize, skipped: usize) -> Self {
+        let aligned =
+            (memory.start.addr().get() | stride | skipped).is_multiple_of(align_of::<AtomicU32>());
+        assert!(
+            aligned
+                && count.is_power_of_two()
+                && skipped + LEAST <= stride
+                && stride <= u32::MAX as usize
+        );
+        let memory = memory.part(skipped, count as usize * stride - skipped);
+        Self {
+            memory,
+            count,
+            mask: count - 1,
+            stride: stride as u32,
+            cell_words: ((stride - skipped) / size_of::<Word>()) as u32,
+        }
+    }
+
+    #[inline(always)]
+    pub fn count(&self) -> u32 {
+        self.count
+    }
+
+    #[inline(always)]
+    pub fn stride(&self) -> usize {
+        self.stride as usize
+    }
+
+    /// How far cell number `count` is from the first.
+    #[inline(always)]
+    pub fn offset(&self, count: u32) -> usize {
+        (count & self.mask) as usize * self.stride()
+    }
+
+    #[inline(always)]
+    pub fn at(&self, count: u32) -> Words<'_> {
+        let words = self.cell_words as usize;
+        let sight = self
+            .memory
+            .witness
+            .at(self.memory.iova + self.offset(count) as u64);
+        // SAFETY: `new` has checked that every cell is aligned, of `LEAST` bytes or more, and
+        // within the memory. The rest is as in `Dma::bytes`.
+        unsafe {
+            std::hint::assert_unchecked(words >= LEAST / size_of::<Word>());
+            Words(
+                std::slice::from_raw_parts(
+                    self.memory.start.add(self.offset(count)).cast().as_ptr(),
+                    words,
+                ),
+                sight,
+            )
+        }
+    }
+}
+
+/// The word of a doorbell record that the data path writes.
+#[derive(Clone)]
+pub(crate) struct Counter(Dma);
+
+impl Counter {
+    pub fn new(record: &Dma) -> Self {
+        Self(Cells::<4>::new(record, 1, size_of::<Word>(), 0).memory)
+    }
+
+    /// Stores a count, which hands over all that was stored before it.
+    #[inline(always)]
+    pub fn release(&self, count: [Word; 1]) {
+        // SAFETY: as in `Cells::at`.
+        Words(
+            std::slice::from_ref(unsafe { self.0.start.cast().as_ref() }),
+            self.0.witness.at(self.0.iova),
+        )
+        .release(0, count);
+    }
+}
+
+/// Words of a ring or record. Every store that a card will read as a queue goes through here.
+///
+/// Places are byte offsets, as in the layouts.
+#[derive(Clone, Copy)]
+pub(crate) struct Words<'a>(&'a [AtomicU32], Sight<'a>);
+
+impl Words<'_> {
+    const WORD: usize = size_of::<Word>();
+
+    #[inline(always)]
+    pub fn bytes(self) -> usize {
+        size_of_val(self.0)
+    }
+
+    #[inline(always)]
+    pub fn store<const N: usize>(self, offset: usize, words: [Word; N]) {
+        let cells = &self.0[offset / Self::WORD..][..N];
+        for (place, (cell, word)) in cells.iter().zip(words).enumerate() {
+            cell.store(u32::from_ne_bytes(word.to_bytes()), Ordering::Relaxed);
+            self.1.stored(offset + place * Self::WORD);
+        }
+    }
+
+    #[inline(always)]
+    pub fn load<const N: usize>(self, offset: usize) -> [Word; N] {
+        let cells = &self.0[offset / Self::WORD..][..N];
+        std::array::from_fn(|index| {
+            Word::from_bytes(cells[index].load(Ordering::Relaxed).to_ne_bytes())
+        })
+    }
+
+    pub fn copy(self) -> Vec<u8> {
+        let words = self.0.iter().map(|cell| cell.load(Ordering::Relaxed));
+        words.flat_map(u32::to_ne_bytes).collect()
+    }
+
+    /// Stores a word that hands over all that was stored before it.
+    #[inline(always)]
+    pub fn release(self, offset: usize, [word]: [Word; 1]) {
+        barrier::to_device();
+        self.0[offset / Self::WORD].store(u32::from_ne_bytes(word.to_bytes()), Ordering::Release);
+        self.1.stored(offset);
+    }
+
+    /// Loads a word by which the card hands over what it wrote before it.
+    #[inline(always)]
+    pub fn acquire(self, offset: usize) -> [Word; 1] {
+        let word = self.0[offset / Self::WORD].load(Ordering::Acquire);
+        barrier::from_device();
+        [Word::from_bytes(word.to_ne_bytes())]
+    }
+}

@@ -1,0 +1,250 @@
+//! Where DMA memory comes from. Small blocks share arenas, as VFIO allows only 65,535 mappings.
+
+#![allow(unsafe_code)]
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::ptr::NonNull;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+
+use memmap2::{Advice, MmapOptions, MmapRaw};
+use uhca_fw_cmds::PAGE_BYTES;
+
+use super::{Dma, Function};
+use crate::ranges::Ranges;
+use crate::{Error, Result, lock};
+
+const ARENA_BYTES: usize = 512 << 10;
+/// Larger blocks get a mapping of their own.
+const MAX_SHARING_BYTES: usize = ARENA_BYTES / 4;
+/// The largest page that is worth aligning a mapping's bus address to.
+const MAX_ALIGN: u64 = 1 << 30;
+/// Low bus addresses stay unmapped, so that a field left at zero faults.
+const FIRST_IOVA: u64 = 1 << 20;
+
+pub(crate) struct Pool(Arc<Shared>);
+
+struct Shared {
+    function: Arc<dyn Function>,
+    iovas: Mutex<Ranges>,
+    arenas: Mutex<Arenas>,
+    /// The length of each mapping that the IOMMU has, by bus address.
+    mapped: Mutex<BTreeMap<u64, usize>>,
+    leaking: AtomicBool,
+    exposed: AtomicBool,
+}
+
+/// Arenas are numbered by places: each has a range of them, with a gap before the next.
+#[derive(Default)]
+struct Arenas {
+    /// By first place, with how many blocks each has out.
+    open: BTreeMap<u64, (Dma, usize)>,
+    free: Ranges,
+    made: u64,
+}
+
+/// Pages that are mapped for the card, until dropped.
+struct Mapping {
+    pool: Arc<Shared>,
+    iovas: Range<u64>,
+    /// `None` if they are the user's.
+    pages: Option<MmapRaw>,
+}
+
+/// A block of an arena, until dropped.
+struct Lease {
+    pool: Arc<Shared>,
+    places: Range<u64>,
+}
+
+impl Pool {
+    pub fn new(function: Arc<dyn Function>) -> Self {
+        let usable = function
+            .iova_ranges()
+            .into_iter()
+            .map(|range| range.start.max(FIRST_IOVA)..range.end);
+        let iovas = Mutex::new(Ranges::of(usable.filter(|range| !range.is_empty())));
+        Self(Arc::new(Shared {
+            function,
+            iovas,
+            arenas: Mutex::default(),
+            mapped: Mutex::default(),
+            leaking: AtomicBool::new(false),
+            exposed: AtomicBool::new(false),
+        }))
+    }
+
+    /// Stops a card that cannot be told to stop, by taking every mapping from it. From now on no
+    /// memory is used again, or freed unless that succeeded.
+    pub fn cut_off(&self) {
+        let mut mapped = lock(&self.0.mapped);
+        self.0.leaking.store(true, Ordering::SeqCst);
+        mapped.retain(|&iova, &mut len| self.0.function.unmap_dma(iova, len).is_err());
+        self.0.exposed.store(!mapped.is_empty(), Ordering::SeqCst);
+    }
+
+    /// Whether a card that was cut off can still reach some memory.
+    pub fn is_exposed(&self) -> bool {
+        self.0.exposed.load(Ordering::SeqCst)
+    }
+
+    /// Zeroed memory whose bus address is a multiple of `align`: a power of two, at most `len`
+    /// rounded up to a page. Large blocks are not touched, so a model's cost nothing until used.
+    pub fn allocate(&self, len: usize, align: usize) -> Result<Dma> {
+        let block = if len > MAX_SHARING_BYTES {
+            self.map_new(len)?.part(0, len)
+        } else {
+            self.lease(len, align)?
+        };
+        Ok(block.watched_by(self.0.function.witness()))
+    }
+
+    fn lease(&self, len: usize, align: usize) -> Result<Dma> {
+        let mut arenas = lock(&self.0.arenas);
+        let places = loop {
+            if let Some(places) = arenas
+                .free
+                .take(len.next_multiple_of(align) as u64, align as u64)
+            {
+                break places;
+            }
+            let first = arenas.made * 2 * ARENA_BYTES as u64;
+            arenas.open.insert(first, (self.map_new(ARENA_BYTES)?, 0));
+            arenas.free.give(first..first + ARENA_BYTES as u64);
+            arenas.made += 1;
+        };
+        let (first, (arena, blocks)) = arenas.of(&places);
+        *blocks += 1;
+        let block = arena.part((places.start - first) as usize, len);
+        // SAFETY: the block lies in an open arena and is nobody else's; the card was done with
+        // whatever was here before its lease ended. The lease keeps the arena open.
+        unsafe {
+            block.start().write_bytes(0, len);
+            Ok(Dma::new(
+                block.start(),
+                len,
+                block.iova(),
+                Arc::new(Lease {
+                    pool: self.0.clone(),
+                    places,
+                }),
+            ))
+        }
+    }
+
+    fn map_new(&self, len: usize) -> Result<Dma> {
+        let failed =
+            |cause| Error::system(format!("get {len} bytes of memory for the card"), cause);
+        let pages = MmapOptions::new()
+            .len(len.next_multiple_of(PAGE_BYTES))
+            .map_anon()
+            .map_err(failed)?;
+        // After a fork, copy-on-write would leave the card with pages that are no longer ours.
+        pages.advise(Advice::DontFork).map_err(failed)?;
+        let pages = MmapRaw::from(pages);
+        let (start, len) = (
+            NonNull::new(pages.as_mut_ptr()).expect("a mapping is not at 0"),
+            pages.len(),
+        );
+        // SAFETY: the mapping owns the pages.
+        unsafe { self.map(start, len, Some(pages)) }
+    }
+
+    /// Lets the card reach the pages around the user's memory.
+    ///
+    /// # Safety
+    ///
+    /// The memory must stay readable and writable until the result and its parts are dropped.
+    pub unsafe fn adopt(&self, start: NonNull<u8>, len: usize) -> Result<Dma> {
+        let before = start.addr().get() % PAGE_BYTES;
+        // SAFETY: memory is mapped in whole pages, so those around the caller's range are there.
+        let pages = unsafe {
+            self.map(
+                start.sub(before),
+                (before + len).next_multiple_of(PAGE_BYTES),
+                None,
+            )
+        }?;
+        // SAFETY: the caller vouches for its own range, and no reference covers the rest.
+        Ok(unsafe { Dma::new(start, len, pages.iova() + before as u64, Arc::new(pages)) })
+    }
+
+    /// # Safety
+    ///
+    /// The memory must stay readable and writable while the result lives: by `pages`, or otherwise.
+    unsafe fn map(&self, start: NonNull<u8>, len: usize, pages: Option<MmapRaw>) -> Result<Dma> {
+        // Aligned to its size, a mapping is one page to the card.
+        let iovas =
+            lock(&self.0.iovas).take(len as u64, (len as u64).next_power_of_two().min(MAX_ALIGN));
+        let no_room = || {
+            Error::system(
+                format!("map {len} bytes for the card"),
+                std::io::Error::other("the IOMMU has no room; free some memory"),
+            )
+        };
+        let iovas = iovas.ok_or_else(no_room)?;
+        // SAFETY: `Mapping` unmaps before it lets the pages go, and leaks them if it cannot.
+        if let Err(error) = unsafe { self.0.function.map_dma(iovas.start, start, len) } {
+            lock(&self.0.iovas).give(iovas);
+            return Err(error);
+        }
+        let iova = iovas.start;
+        lock(&self.0.mapped).insert(iova, len);
+        // SAFETY: the caller vouches for the memory.
+        Ok(unsafe {
+            Dma::new(
+                start,
+                len,
+                iova,
+                Arc::new(Mapping {
+                    pool: self.0.clone(),
+                    iovas,
+                    pages,
+                }),
+            )
+        })
+    }
+}
+
+impl Arenas {
+    /// The arena that `places` are in, and its first place.
+    fn of(&mut self, places: &Range<u64>) -> (u64, &mut (Dma, usize)) {
+        let (first, arena) = self
+            .open
+            .range_mut(..=places.start)
+            .next_back()
+            .expect("a place is in an open arena");
+        (*first, arena)
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        let mut arenas = lock(&self.pool.arenas);
+        if !self.pool.leaking.load(Ordering::SeqCst) {
+            arenas.free.give(self.places.clone());
+        }
+        let (first, (_, blocks)) = arenas.of(&self.places);
+        *blocks -= 1;
+        if *blocks == 0 {
+            arenas.free.remove_within(first..first + ARENA_BYTES as u64);
+            arenas.open.remove(&first);
+        }
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        let (pool, iova) = (&self.pool, self.iovas.start);
+        let mut mapped = lock(&pool.mapped);
+        let Some(len) = mapped.remove(&iova) else {
+            return;
+        };
+        if pool.function.unmap_dma(iova, len).is_err() {
+            std::mem::forget(self.pages.take());
+        } else if !pool.leaking.load(Ordering::SeqCst) {
+            lock(&pool.iovas).give(self.iovas.clone());
+        }
+    }
+}

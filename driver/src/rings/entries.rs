@@ -1,0 +1,93 @@
+//! A ring that the card writes entries into: what CQs and EQs have in common.
+
+use uhca_fw_cmds::cqe::{Cqe, ENTRY_BYTES, Owner, RawEntry};
+use uhca_fw_cmds::{Family, Layout, PAGE_BYTES, Word};
+
+use crate::Result;
+use crate::pci::{Cells, Dma, Pci};
+
+const WORD: usize = size_of::<Word>();
+const WORDS: usize = ENTRY_BYTES / WORD;
+const OWNER_OFFSET: usize = ENTRY_BYTES - WORD;
+
+#[derive(Clone)]
+pub(crate) struct EntryRing {
+    cells: Cells<ENTRY_BYTES>,
+    memory: Dma,
+}
+
+impl EntryRing {
+    /// An empty ring of at least `entries`. In a `wide` one, each is the second half of 64 bytes.
+    pub fn new(pci: &Pci, entries: u32, wide: bool) -> Result<Self> {
+        let (entries, stride) = (entries.next_power_of_two(), ENTRY_BYTES << u32::from(wide));
+        let memory = pci.memory.allocate(entries as usize * stride, PAGE_BYTES)?;
+        let cells = Cells::new(&memory, entries, stride, stride - ENTRY_BYTES);
+        (0..entries).for_each(|index| cells.at(index).store(OWNER_OFFSET, Owner::EMPTY.encode()));
+        Ok(Self { cells, memory })
+    }
+
+    pub fn memory(&self) -> &Dma {
+        &self.memory
+    }
+
+    #[inline(always)]
+    pub fn entries(&self) -> u32 {
+        self.cells.count()
+    }
+
+    pub fn log_entries(&self) -> u8 {
+        self.entries().ilog2() as u8
+    }
+
+    /// A copy of entry number `index`, if the card has written it.
+    #[inline(always)]
+    pub fn peek(&self, family: Family, index: u32) -> Option<RawEntry> {
+        self.copy(family, index, [true; WORDS])
+    }
+
+    /// As [`Self::peek`], with only a CQE's usual words. The compiler keeps every load of the
+    /// card's memory, used or not.
+    #[inline(always)]
+    pub fn glance(&self, family: Family, index: u32) -> Option<RawEntry> {
+        self.copy(family, index, Cqe::USUAL_WORDS)
+    }
+
+    #[inline(always)]
+    fn copy(&self, family: Family, index: u32, wanted: [bool; WORDS]) -> Option<RawEntry> {
+        let entry = self.cells.at(index);
+        let last = entry.acquire(OWNER_OFFSET);
+        if Owner::decode(&last) != Owner::when_written(family, index, self.entries()) {
+            return None;
+        }
+        let mut copy = [last[0]; WORDS];
+        for place in 0..WORDS - 1 {
+            [copy[place]] = if wanted[place] {
+                entry.load(place * WORD)
+            } else {
+                [Word::new(0)]
+            };
+        }
+        Some(copy)
+    }
+
+    /// Marks an entry as read. On mlx4 the next lap does that.
+    #[inline(always)]
+    pub fn give_back(&self, family: Family, index: u32) {
+        if family == Family::Mthca {
+            self.cells
+                .at(index)
+                .release(OWNER_OFFSET, Owner::EMPTY.encode());
+        }
+    }
+
+    /// Writes entry number `index` as the card would have.
+    pub fn put(&self, family: Family, index: u32, mut entry: RawEntry) {
+        let ([bit], [owner]) = (
+            Owner::EMPTY.encode(),
+            Owner::when_written(family, index, self.entries()).encode(),
+        );
+        let [.., last] = &mut entry;
+        *last = *last & !bit | owner;
+        self.cells.at(index).store(0, entry);
+    }
+}

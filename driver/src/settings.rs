@@ -1,0 +1,27 @@
+//! Structs of settings that can gain fields: public to read, and built by chaining.
+
+/// Defines such a struct, its `Default`, and a method to set each field.
+macro_rules! settings {
+    ($(#[$doc:meta])* pub struct $name:ident { $($(#[$field_doc:meta])* $field:ident: $ty:ty = $default:expr,)* }) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        #[non_exhaustive]
+        pub struct $name {
+            $($(#[$field_doc])* #[doc = concat!("\n\nThe default is `", stringify!($default), "`.")] pub $field: $ty,)*
+        }
+
+        impl Default for $name {
+            fn default() -> Self {
+                Self { $($field: $default,)* }
+            }
+        }
+
+        impl $name {$(
+            #[doc = concat!("Sets [`", stringify!($field), "`](#structfield.", stringify!($field), ").")]
+            #[must_use]
+            pub fn $field(self, $field: $ty) -> Self {
+                Self { $field, ..self }
+            }
+        )*}
+    };
+}

@@ -1,0 +1,65 @@
+//! Our own subnet manager, on one of a device's ports.
+//!
+//! ```
+//! use std::time::Duration;
+//! use uhca::model::{Fabric, Manager, Topology};
+//!
+//! let fabric = Fabric::stepped_with(&Topology::back_to_back(), Manager::None);
+//! let (near, far) = (fabric.open("sinai")?, fabric.open("connectx3")?);
+//! let _role = near.manage_subnet(1, Default::default(), |event| println!("{event}"))?;
+//! assert_eq!(far.wait_until_active(1, Duration::from_secs(5))?.lid, uhca::Lid(2));
+//! # Ok::<(), uhca::Error>(())
+//! ```
+
+use std::time::Duration;
+
+use uhca_subnet::Peer;
+pub use uhca_subnet::{Cause, Event, Options, Role};
+
+use crate::{Device, Mad, MadAddress, Manager, ManagerRole, Path, Result};
+
+struct Runner<F> {
+    manager: uhca_subnet::Manager,
+    tell: F,
+}
+
+impl Device {
+    /// Manages the subnet on `port` until the role is dropped, unless another manager does.
+    ///
+    /// The device's service runs the manager, and calls `tell` with what it does; `tell` must not
+    /// block. On a real subnet, set [`Options::sweep_every`].
+    pub fn manage_subnet(
+        &self,
+        port: u8,
+        options: Options,
+        tell: impl FnMut(Event) + Send + 'static,
+    ) -> Result<ManagerRole> {
+        let manager = uhca_subnet::Manager::new(options);
+        self.host_manager(port, Runner { manager, tell })
+    }
+}
+
+impl<F: FnMut(Event) + Send> Manager for Runner<F> {
+    fn receive(&mut self, now: Duration, mad: &Mad, from: &MadAddress) {
+        let mut peer = Peer::new(from.path.dlid, from.qpn);
+        (peer.level, peer.pkey_index) = (from.path.level, from.pkey_index);
+        self.manager.receive(now, mad, peer);
+    }
+
+    fn changed(&mut self, _: Duration, event: crate::Event) {
+        if matches!(event, crate::Event::PortDown(_)) {
+            self.manager.sweep_now();
+        }
+    }
+
+    fn step(&mut self, now: Duration, send: &mut dyn FnMut(&Mad, &MadAddress)) -> Option<Duration> {
+        while let Some((mad, to)) = self.manager.poll(now) {
+            let address = MadAddress::default().path(Path::to(to.lid).level(to.level));
+            send(&mad, &address.qpn(to.qpn).pkey_index(to.pkey_index));
+        }
+        while let Some(event) = self.manager.next_event() {
+            (self.tell)(event);
+        }
+        self.manager.next_deadline()
+    }
+}

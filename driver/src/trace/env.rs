@@ -1,0 +1,61 @@
+//! `UHCA_LOG`.
+
+use std::{env, io};
+
+use tracing::level_filters::LevelFilter;
+use tracing_subscriber::EnvFilter;
+use tracing_subscriber::fmt::{MakeWriter, TestWriter};
+
+use crate::{Error, Result};
+
+/// Sends the trace that `UHCA_LOG` asks for to stderr. Call it before opening a device.
+///
+/// `debug` shows commands and events, and `trace` adds WQEs, doorbells and completions. The syntax is
+/// that of `tracing_subscriber`'s `EnvFilter`, as in `uhca::driver=trace`. Without the variable, or
+/// if the process has a subscriber already, this does nothing.
+pub fn log_from_env() -> Result<()> {
+    install(io::stderr)
+}
+
+/// As [`log_from_env`], but to where the test harness keeps each test's output. Every test may call it.
+pub fn log_from_env_in_tests() -> Result<()> {
+    install(TestWriter::new())
+}
+
+fn install(writer: impl for<'a> MakeWriter<'a> + Send + Sync + 'static) -> Result<()> {
+    let given = env::var_os("UHCA_LOG").unwrap_or_default();
+    let given = given.to_string_lossy();
+    if !given.trim().is_empty() {
+        let filter = filter(&given).map_err(|why| Error::BadLogFilter {
+            given: given.to_string(),
+            why,
+        })?;
+        let subscriber = tracing_subscriber::fmt()
+            .with_env_filter(filter)
+            .with_writer(writer)
+            .log_internal_errors(false)
+            .without_time();
+        // The first subscriber stays.
+        let _ = subscriber.try_init();
+    }
+    Ok(())
+}
+
+fn filter(given: &str) -> Result<EnvFilter, String> {
+    // Raw words come only when named. Of two directives for one target, the later counts.
+    let mut filter = EnvFilter::new("uhca::raw=off");
+    for directive in given
+        .split(',')
+        .map(str::trim)
+        .filter(|part| !part.is_empty())
+    {
+        // `EnvFilter` takes any lone word for a target, so a misspelt level would show nothing.
+        let is_target = directive.starts_with("uhca") || directive.contains(['=', ':', '[']);
+        if !is_target && directive.parse::<LevelFilter>().is_err() {
+            return Err(format!("`{directive}` is not a level"));
+        }
+        let parsed = directive.parse();
+        filter = filter.add_directive(parsed.map_err(|why| format!("`{directive}`: {why}"))?);
+    }
+    Ok(filter)
+}

@@ -1,0 +1,66 @@
+//! The driver's side of the trace.
+//!
+//! Posting and polling never ask whether it is on. A queue that is made while it is on takes, at a
+//! branch that every queue has, the way that leads here.
+
+#[cfg(feature = "env-log")]
+mod env;
+mod tap;
+
+use std::sync::Arc;
+
+#[cfg(feature = "env-log")]
+pub use env::{log_from_env, log_from_env_in_tests};
+pub(crate) use tap::Tap;
+use tracing::Level;
+use uhca_fw_cmds::Family;
+use uhca_fw_cmds::trace::{Item, Kind};
+
+use crate::pci::Function;
+
+const DECODED: &str = "uhca::driver";
+const RAW: &str = "uhca::raw::driver";
+
+/// Shows one card's traffic.
+#[derive(Clone)]
+pub(crate) struct Tracer {
+    pub family: Family,
+    function: Arc<dyn Function>,
+}
+
+impl Tracer {
+    pub fn new(family: Family, function: Arc<dyn Function>) -> Self {
+        Self { family, function }
+    }
+
+    pub fn is_on(&self, kind: Kind) -> bool {
+        tracing::enabled!(target: DECODED, Level::TRACE)
+            || tracing::enabled!(target: RAW, Level::TRACE)
+            || kind.is_control() && tracing::enabled!(target: DECODED, Level::DEBUG)
+    }
+
+    /// A tracer for a new queue, if items of its `kind` are wanted.
+    pub fn for_queue(&self, kind: Kind) -> Option<Self> {
+        self.is_on(kind).then(|| self.clone())
+    }
+
+    /// Shows the item that `parts` make up.
+    pub fn show(&self, kind: Kind, object: u32, parts: &[&[u8]]) {
+        if !self.is_on(kind) {
+            return;
+        }
+        let item = Item {
+            family: self.family,
+            kind,
+            object,
+            bytes: &parts.concat(),
+        };
+        let (card, now) = (self.function.name(), self.function.now().as_secs_f64());
+        if kind.is_control() {
+            tracing::debug!(target: DECODED, "{card} {now:.6} {item}");
+        } else {
+            tracing::trace!(target: DECODED, "{card} {now:.6} {item}");
+        }
+        tracing::trace!(target: RAW, "{card} {now:.6} {}", item.raw());
+    }
+}

@@ -1,0 +1,158 @@
+//! Where packets go.
+
+use uhca_fw_cmds::context::Route;
+use uhca_fw_cmds::port::PortLimits;
+use uhca_fw_cmds::wqe::DatagramSegment;
+use uhca_fw_cmds::{Family, Layout, mthca};
+
+use crate::error::within;
+use crate::{Gid, Lid, Mtu, Pd, Psn, Qpn, Result};
+
+settings! {
+    /// All that one end of a connection must tell the other. See [`Qp::endpoint`](crate::Qp::endpoint).
+    pub struct Endpoint {
+        /// Its port's address.
+        lid: Lid = Lid(0),
+        /// Its QP.
+        qpn: Qpn = Qpn::new(0),
+        /// The PSN of its first request.
+        psn: Psn = Psn::new(0),
+        /// The largest MTU that it can use.
+        mtu: Mtu = Mtu::B1024,
+        /// The reads and atomics that it serves at once.
+        responder_depth: u32 = 1,
+    }
+}
+
+settings! {
+    /// The way to a port.
+    pub struct Path {
+        /// The port's address.
+        dlid: Lid = Lid(0),
+        /// The service level, up to 15.
+        level: u8 = 0,
+        /// The low bits of our own LID, where our port has several.
+        path_bits: u8 = 0,
+        /// What the GRH says, if packets are to have one.
+        global: Option<GlobalRoute> = None,
+    }
+}
+
+settings! {
+    /// What a global route header says.
+    pub struct GlobalRoute {
+        /// The port addressed.
+        dgid: Gid = Gid([0; 16]),
+        /// Which of our port's GIDs is the source.
+        gid_index: u8 = 0,
+        /// The routers that a packet may pass.
+        hop_limit: u8 = 1,
+        /// The traffic class.
+        traffic_class: u8 = 0,
+        /// The flow label, 20 bits.
+        flow_label: u32 = 0,
+    }
+}
+
+impl Path {
+    /// The way to `dlid`, with no GRH, at service level 0.
+    pub fn to(dlid: Lid) -> Self {
+        Self::default().dlid(dlid)
+    }
+
+    pub(crate) fn route(&self, port: &PortLimits) -> Result<Route> {
+        within("a path's LID", self.dlid.0, 1, u16::MAX)?;
+        within("a path's service level", self.level, 0, 15u8)?;
+        within("a path's path bits", self.path_bits, 0, 127u8)?;
+        let local = Route {
+            dlid: self.dlid.0,
+            level: self.level,
+            path_bits: self.path_bits,
+            ..Default::default()
+        };
+        let Some(GlobalRoute {
+            dgid,
+            gid_index,
+            hop_limit,
+            traffic_class,
+            flow_label,
+        }) = self.global
+        else {
+            return Ok(local);
+        };
+        within(
+            "a path's GID index",
+            gid_index,
+            0,
+            (1u32 << port.log_gids.min(7)) - 1,
+        )?;
+        within("a path's flow label", flow_label, 0, (1u32 << 20) - 1)?;
+        Ok(Route {
+            global: true,
+            dgid: dgid.0,
+            gid_index,
+            hop_limit,
+            traffic_class,
+            flow_label,
+            ..local
+        })
+    }
+
+    pub(super) fn from_route(route: &Route) -> Self {
+        let Route {
+            dgid,
+            gid_index,
+            hop_limit,
+            traffic_class,
+            flow_label,
+            ..
+        } = *route;
+        let global = route.global.then_some(GlobalRoute {
+            dgid: Gid(dgid),
+            gid_index,
+            hop_limit,
+            traffic_class,
+            flow_label,
+        });
+        Self {
+            dlid: Lid(route.dlid),
+            level: route.level,
+            path_bits: route.path_bits,
+            global,
+        }
+    }
+}
+
+/// An address handle: where UD sends go. A send copies it, so it may be dropped at once.
+#[derive(Clone, Debug)]
+pub struct Ah {
+    /// The segment, less its QP and Q_Key.
+    pub(super) segment: <DatagramSegment as Layout>::Raw,
+    pub(super) device: u32,
+}
+
+impl Pd {
+    /// Makes an address handle for this domain's UD QPs on `port`.
+    pub fn create_ah(&self, port: u8, path: &Path) -> Result<Ah> {
+        let (hca, family) = (self.hca(), self.hca().firmware.family);
+        let limits = hca.port_limits(port)?;
+        let mut route = path.route(limits)?;
+        match (family, route.global) {
+            // mthca's ports share one table of GIDs here.
+            (Family::Mthca, true) => route.gid_index += (port - 1) << limits.log_gids.min(7),
+            (Family::Mthca, false) => route.dgid = mthca::LOCAL_DGID,
+            (Family::Mlx4, _) => {}
+        }
+        let segment = DatagramSegment {
+            port,
+            pd: self.number(),
+            route,
+            message_size: DatagramSegment::MESSAGE_2K,
+            ..Default::default()
+        };
+        Ok(Ah {
+            segment: segment.encode_for(family),
+            device: hca.id,
+        })
+    }
+}

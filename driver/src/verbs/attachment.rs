@@ -1,0 +1,42 @@
+//! UD QPs that receive a multicast group.
+
+use std::fmt;
+use std::sync::Arc;
+
+use super::shared_qp::SharedQp;
+use crate::firmware::Undo;
+use crate::{Error, Gid, Result};
+
+/// A QP's place in the card's table for a group, until dropped. It keeps the QP alive.
+#[must_use = "the QP is detached when this is dropped"]
+pub struct Attachment {
+    mgid: Gid,
+    _undo: Undo,
+}
+
+/// A UD QP, for one who attaches it later.
+#[derive(Clone)]
+pub(crate) struct Attachable(pub(super) Arc<SharedQp>);
+
+impl Attachable {
+    pub fn attach(&self, mgid: Gid) -> Result<Attachment> {
+        let (hca, qpn) = (self.0.hca(), self.0.context.number);
+        hca.require(hca.firmware.limits.features.multicast, "multicast")?;
+        if !mgid.is_multicast() {
+            return Err(Error::NotMulticast { gid: mgid });
+        }
+        let (firmware, mut undo) = (hca.firmware.clone(), hca.firmware.undo());
+        firmware.multicast.attach(mgid, qpn)?;
+        undo.keep(self.clone());
+        undo.push(move |_| firmware.multicast.detach(mgid, qpn));
+        Ok(Attachment { mgid, _undo: undo })
+    }
+}
+
+impl fmt::Debug for Attachment {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Attachment")
+            .field(&format_args!("{}", self.mgid))
+            .finish()
+    }
+}

@@ -1,0 +1,155 @@
+//! What a QP is made with, and what can change later.
+
+use uhca_fw_cmds::context;
+
+use crate::{Access, Mtu, Path, Psn, Qpn};
+
+settings! {
+    /// What a QP is made with. The defaults fit every card; [`Limits`](crate::Limits) has the most.
+    pub struct QpOptions {
+        /// Its port.
+        port: u8 = 1,
+        /// The send requests that can be posted and not completed.
+        send_depth: u32 = 128,
+        /// The same for receives, unless it uses an SRQ.
+        receive_depth: u32 = 128,
+        /// The most buffers or spans in a send request.
+        send_segments: u32 = 2,
+        /// The same for a receive, unless it uses an SRQ.
+        receive_segments: u32 = 2,
+        /// The most [`Inline`](crate::Inline) bytes in a request. More make every request's slot larger.
+        inline_bytes: u32 = 28,
+        /// What a connection's peer may do, where a region allows it too.
+        access: Access = Access::all(),
+        /// The key that datagrams to a UD QP must carry.
+        qkey: u32 = 0x1111_1111,
+    }
+}
+
+/// A QP's state.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum QpState {
+    /// It does nothing, and takes no request.
+    Reset,
+    /// It takes receives. A new QP is here.
+    Init,
+    /// It receives and responds.
+    ReadyToReceive,
+    /// It sends too.
+    ReadyToSend,
+    /// It has been moved to [`QpState::Drained`], and is finishing the sends that it had begun.
+    Draining,
+    /// It starts no send, and has none in progress.
+    Drained,
+    /// A UC or UD send failed. It flushes sends, and still receives.
+    SendError,
+    /// It flushes every request.
+    Error,
+}
+
+const STATES: [(QpState, context::QpState); 8] = [
+    (QpState::Reset, context::QpState::RESET),
+    (QpState::Init, context::QpState::INIT),
+    (QpState::ReadyToReceive, context::QpState::RTR),
+    (QpState::ReadyToSend, context::QpState::RTS),
+    (QpState::Draining, context::QpState::DRAINING),
+    (QpState::Drained, context::QpState::SQD),
+    (QpState::SendError, context::QpState::SQE),
+    (QpState::Error, context::QpState::ERROR),
+];
+
+impl QpState {
+    pub(super) fn from_code(code: context::QpState) -> Option<Self> {
+        STATES
+            .into_iter()
+            .find(|(_, known)| *known == code)
+            .map(|(state, _)| state)
+    }
+
+    pub(super) fn code(self) -> context::QpState {
+        STATES[self as usize].1
+    }
+}
+
+macro_rules! attributes {
+    ($($(#[$doc:meta])* $field:ident: $ty:ty = $bit:literal,)*) => {
+        /// The attributes to set in a change of state, or those that a QP has.
+        ///
+        /// As in the specification, each change requires some, allows others, and refuses the rest;
+        /// the error names the one at fault.
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+        #[non_exhaustive]
+        pub struct Attributes {
+            $($(#[$doc])* pub $field: Option<$ty>,)*
+        }
+
+        bitflags::bitflags! {
+            /// A set of attributes, each named as its field is.
+            #[derive(Clone, Copy, PartialEq, Eq)]
+            pub(super) struct Fields: u32 {
+                $(#[allow(non_upper_case_globals)] const $field = 1 << $bit;)*
+            }
+        }
+
+        impl Attributes {
+            $(
+                #[doc = concat!("Sets [`", stringify!($field), "`](#structfield.", stringify!($field), ").")]
+                #[must_use]
+                pub fn $field(self, $field: $ty) -> Self {
+                    Self { $field: Some($field), ..self }
+                }
+            )*
+
+            pub(super) fn given(&self) -> Fields {
+                [$(self.$field.map(|_| Fields::$field)),*].into_iter().flatten().collect()
+            }
+
+            /// Only the attributes in `fields`.
+            pub(super) fn only(&self, fields: Fields) -> Self {
+                Self { $($field: self.$field.filter(|_| fields.contains(Fields::$field)),)* }
+            }
+
+            /// These attributes, and where one is not given, that of `other`.
+            pub(super) fn or(&self, other: &Self) -> Self {
+                Self { $($field: self.$field.or(other.$field),)* }
+            }
+        }
+    };
+}
+
+attributes! {
+    /// Its port.
+    port: u8 = 0,
+    /// The place of its partition key in the port's table.
+    pkey_index: u8 = 1,
+    /// UD: the key that datagrams to it must carry.
+    qkey: u32 = 2,
+    /// RC and UC: what the peer may do.
+    access: Access = 3,
+    /// RC and UC: the way to the peer.
+    path: Path = 4,
+    /// RC and UC: the MTU, which both ends must agree on.
+    mtu: Mtu = 5,
+    /// RC and UC: the peer's QP.
+    peer: Qpn = 6,
+    /// RC and UC: the PSN that it expects next.
+    receive_psn: Psn = 7,
+    /// The PSN that it sends next.
+    send_psn: Psn = 8,
+    /// RC: the reads and atomics that it serves at once, rounded up to a power of two.
+    responder_depth: u32 = 9,
+    /// RC: those that it has in flight, likewise. More than the peer serves is an error there.
+    requester_depth: u32 = 10,
+    /// RC: how long the peer is to wait when we have no receive: 1 is 10 µs, 12 is 640 µs, and
+    /// each two steps double that, to 31; 0 is 655 ms.
+    rnr_delay: u8 = 11,
+    /// RC: it waits 4.096 µs × 2^`timeout`, up to 31, for an acknowledgement; with 0, for ever.
+    timeout: u8 = 12,
+    /// RC: tries after a time-out or a lost packet, up to 7.
+    retries: u8 = 13,
+    /// RC: tries when the peer has no receive, up to 6; with 7, for ever.
+    rnr_retries: u8 = 14,
+    /// Whether to raise [`Event::Drained`](crate::Event::Drained) when the send queue has drained.
+    notify_drained: bool = 15,
+}

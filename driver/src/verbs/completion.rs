@@ -1,0 +1,140 @@
+//! The end of a request.
+
+use std::fmt;
+
+use uhca_fw_cmds::cqe::Syndrome;
+
+use crate::{Buffer, Lid, Qpn};
+
+/// The end of one request.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Completion {
+    /// The id that the request was posted with.
+    pub id: u64,
+    /// How it ended.
+    pub status: Status,
+    /// What it was.
+    pub operation: Operation,
+    /// Its QP.
+    pub qpn: Qpn,
+    /// Its buffer, if it had one.
+    pub buffer: Option<Buffer>,
+    /// Whether it asked for a completion. If not, this one returns its buffer or reports its failure.
+    pub signalled: bool,
+    /// For a receive that succeeded, the bytes of the message; on UD, with the 40 before it that
+    /// are kept for a GRH. For a read or atomic that succeeded, the bytes read. Otherwise 0.
+    pub bytes: u32,
+    /// The immediate that came with a receive.
+    pub immediate: Option<u32>,
+    /// The key of the window that the send which a receive took has closed.
+    pub invalidated: Option<u32>,
+    /// Who sent a datagram. For anything else it is all zero.
+    pub sender: Sender,
+    /// The card's own detail of a failure.
+    pub vendor_error: u8,
+}
+
+/// Where a datagram came from.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Sender {
+    /// The sending QP.
+    pub qpn: Qpn,
+    /// Its port.
+    pub lid: Lid,
+    /// The service level.
+    pub level: u8,
+    /// Whether the buffer's first 40 bytes hold a GRH.
+    pub has_grh: bool,
+}
+
+/// What a request was.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Operation {
+    /// A send.
+    Send,
+    /// An RDMA write.
+    Write,
+    /// An RDMA read.
+    Read,
+    /// A compare-and-swap.
+    CompareSwap,
+    /// A fetch-and-add.
+    FetchAdd,
+    /// The opening of a window.
+    Bind,
+    /// The closing of a window.
+    Invalidate,
+    /// A receive.
+    Receive,
+    /// A receive that a write with an immediate took. Its buffer is untouched.
+    ReceiveWrite,
+}
+
+impl Operation {
+    #[inline(always)]
+    pub(crate) fn is_atomic(self) -> bool {
+        matches!(self, Self::CompareSwap | Self::FetchAdd)
+    }
+}
+
+macro_rules! statuses {
+    ($($status:ident = $code:literal $(from $syndrome:ident)?, $meaning:literal;)*) => {
+        /// How a request ended. The numbers are those of `ibv_wc_status`.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        #[non_exhaustive]
+        pub enum Status {
+            $(#[doc = $meaning] $status = $code,)*
+        }
+
+        impl Status {
+            #[cold]
+            pub(super) fn from_syndrome(syndrome: Syndrome) -> Self {
+                match syndrome {
+                    $($(Syndrome::$syndrome => Self::$status,)?)*
+                    _ => Self::General,
+                }
+            }
+        }
+
+        impl fmt::Display for Status {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str(match self { $(Self::$status => $meaning,)* })
+            }
+        }
+    };
+}
+
+statuses! {
+    Success = 0, "success";
+    LocalLength = 1 from LOCAL_LENGTH, "local length error: the message is longer than the receive or the transport allows; a datagram must fit the MTU";
+    LocalQpOperation = 2 from LOCAL_QP_OPERATION, "local QP operation error: the request does not suit this QP";
+    LocalProtection = 4 from LOCAL_PROTECTION, "local protection error: its memory is not registered in the QP's domain";
+    Flushed = 5 from FLUSHED, "flushed: the QP failed, or was reset or dropped, before the request was known to end";
+    WindowBind = 6 from WINDOW_BIND, "memory window bind error: the window or region does not allow it";
+    BadResponse = 7 from BAD_RESPONSE, "bad response: the peer's answer does not fit the request; check that the MTUs agree";
+    LocalAccess = 8 from LOCAL_ACCESS, "local access error: a peer's write with an immediate broke a region's protection";
+    RemoteInvalidRequest = 9 from REMOTE_INVALID_REQUEST, "remote invalid request: check the peer's QP access, read depth, MTU and receive size";
+    RemoteAccess = 10 from REMOTE_ACCESS, "remote access error: check the R_Key, the range and the region's rights";
+    RemoteOperation = 11 from REMOTE_OPERATION, "remote operation error: the peer failed; check the memory of its receive";
+    RetriesExceeded = 12 from RETRIES_EXCEEDED, "transport retries exceeded: check that the peer is up, and connected to this QP";
+    RnrRetriesExceeded = 13 from RNR_RETRIES_EXCEEDED, "receiver-not-ready retries exceeded: the peer must post receives sooner";
+    RemoteAborted = 16 from REMOTE_ABORTED, "remote aborted: the peer gave the operation up";
+    General = 21, "general error: the card gave a cause that this driver does not know";
+}
+
+impl std::error::Error for Status {}
+
+impl Completion {
+    /// Itself if the request succeeded, and otherwise its status, for use with `?`.
+    #[inline]
+    pub fn ok(self) -> Result<Self, Status> {
+        if self.status == Status::Success {
+            Ok(self)
+        } else {
+            Err(self.status)
+        }
+    }
+}

@@ -1,0 +1,314 @@
+//! Completion queues.
+
+mod poll;
+
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use uhca_fw_cmds::command::{Hw2SwCq, ModerateCq, Sw2HwCq};
+use uhca_fw_cmds::context::CqContext;
+use uhca_fw_cmds::cqe::{Cqe, RawEntry};
+use uhca_fw_cmds::icm::Object;
+use uhca_fw_cmds::trace::Kind;
+use uhca_fw_cmds::uar::{self, ArmDoorbell};
+use uhca_fw_cmds::{Family, Layout};
+use zerocopy::IntoBytes;
+
+use super::device::Hca;
+use super::inbox::Queue;
+use super::roster::{Noticeboard, Roster};
+use super::service::Signal;
+use crate::error::within;
+use crate::family::{CqParts, Doorbell, Writer};
+use crate::firmware::{RingAddress, Undo};
+use crate::pci::{Counter, Dma};
+use crate::rings::EntryRing;
+use crate::trace::Tracer;
+use crate::{Completion, Result, lock};
+
+/// Names a CQ in a notification. See [`Cq::id`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct CqId(pub(super) u32);
+
+/// Which completions an armed CQ reports.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Trigger {
+    /// Any.
+    Any,
+    /// A receive whose sender asked for it, or a failure.
+    Solicited,
+}
+
+/// A completion queue, which any number of QPs can share.
+///
+/// Every buffer that is posted comes back through it once. If its QP is reset or dropped first, it
+/// comes back as [`Flushed`](crate::Status::Flushed).
+pub struct Cq {
+    family: Family,
+    ring: EntryRing,
+    consumer: u32,
+    consumer_record: Counter,
+    roster: Roster,
+    tracer: Option<Tracer>,
+    arm_record: Dma,
+    arm_doorbell: Doorbell,
+    pub(super) shared: Arc<SharedCq>,
+}
+
+/// What a CQ's QPs keep alive.
+pub(super) struct SharedCq {
+    /// First, so that the card lets go of the queue before its ring is freed.
+    _undo: Undo,
+    pub noticeboard: Noticeboard,
+    pub number: u32,
+    pub signal: Arc<Signal>,
+    pub hca: Arc<Hca>,
+}
+
+/// An empty ring for `depth` completions, and the slot that the card leaves unused.
+fn new_ring(hca: &Arc<Hca>, depth: u32) -> Result<(EntryRing, RingAddress, Undo)> {
+    within("a CQ's depth", depth, 1, hca.info.limits.cq_depth)?;
+    let (firmware, mut undo) = (&hca.firmware, hca.undo());
+    let ring = EntryRing::new(&firmware.pci, depth + 1, firmware.tables.wide_cqes)?;
+    let address =
+        hca.dialect
+            .expose(firmware, ring.memory(), hca.own_pd, Writer::Card, &mut undo)?;
+    Ok((ring, address, undo))
+}
+
+impl Cq {
+    pub(crate) fn new(
+        hca: &Arc<Hca>,
+        depth: u32,
+        channel: Option<Arc<Queue<CqId>>>,
+    ) -> Result<Self> {
+        let (ring, address, ring_undo) = new_ring(hca, depth)?;
+        let (firmware, uar, mut undo) = (&hca.firmware, hca.dialect.uar(), hca.undo());
+        let index = firmware.allocate(Object::Cq)?;
+        let number = index.index;
+        undo.keep(index);
+        let CqParts {
+            context,
+            consumer_record,
+            arm_record,
+        } = hca
+            .dialect
+            .prepare_cq(firmware, number, address, &mut undo)?;
+
+        let signal = Arc::new(Signal {
+            channel,
+            ..Default::default()
+        });
+        let service = hca.service.clone();
+        let context = CqContext {
+            log_entries: ring.log_entries(),
+            uar,
+            eq: service.eq as u16,
+            error_eq: service.eq as u8,
+            ..context
+        };
+        firmware.commands.run::<Sw2HwCq>(number, &context)?;
+        service.watch_cq(number, signal.clone());
+        undo.push(move |commands| {
+            commands
+                .take_back::<Hw2SwCq>(number)
+                .map(|()| service.forget_cq(number))
+        });
+
+        let noticeboard = Noticeboard::new(firmware.family, ring.clone(), ring_undo);
+        Ok(Self {
+            family: firmware.family,
+            ring,
+            consumer: 0,
+            consumer_record: Counter::new(&consumer_record),
+            roster: Roster::new(),
+            tracer: firmware.pci.tracer.for_queue(Kind::Cqe),
+            arm_record,
+            arm_doorbell: Doorbell::new(&firmware.pci, uar, uar::ARM_OFFSET),
+            shared: Arc::new(SharedCq {
+                _undo: undo,
+                noticeboard,
+                number,
+                signal,
+                hca: hca.clone(),
+            }),
+        })
+    }
+
+    /// What notifications call it.
+    pub fn id(&self) -> CqId {
+        CqId(self.shared.number)
+    }
+
+    /// How many completions it can hold.
+    pub fn depth(&self) -> u32 {
+        self.ring.entries() - 1
+    }
+
+    /// Asks for one notification, on the CQ's [`Channel`](crate::Channel), when it holds a
+    /// completion that has not been polled: at once, if it already does.
+    ///
+    /// Its overrun, the card's failure, and the reset or drop of one of its QPs notify too. After
+    /// the last, a poll may find nothing.
+    pub fn arm(&mut self, trigger: Trigger) {
+        let SharedCq {
+            signal,
+            noticeboard,
+            hca,
+            number,
+            ..
+        } = &*self.shared;
+        signal.armed.swap(true, Ordering::AcqRel);
+        if noticeboard.has_leavers()
+            || signal.failed.load(Ordering::Acquire)
+            || hca.firmware.pci.check().is_err()
+        {
+            return signal.notify(*number);
+        }
+        self.arm_after(signal.events.load(Ordering::Acquire), trigger);
+    }
+
+    /// Its completion events so far.
+    pub(crate) fn events(&self) -> u32 {
+        self.shared.signal.events.load(Ordering::Acquire)
+    }
+
+    /// If another event has fired since, the card ignores this; that event then wakes the waiter.
+    pub(crate) fn arm_after(&mut self, events: u32, trigger: Trigger) {
+        let doorbell = ArmDoorbell {
+            sequence: ArmDoorbell::FIRST_SEQUENCE.wrapping_add(events as u8),
+            trigger: if trigger == Trigger::Solicited {
+                uar::Trigger::SOLICITED
+            } else {
+                uar::Trigger::ANY
+            },
+            cq: self.shared.number,
+            consumer: self.consumer,
+            ..Default::default()
+        };
+        self.shared
+            .hca
+            .dialect
+            .record_arming(&self.arm_record, &doorbell);
+        let words = doorbell.encode_for(self.family);
+        if let Some(tracer) = &self.tracer {
+            tracer.show(
+                Kind::ArmDoorbell,
+                self.shared.hca.dialect.uar(),
+                &[words.as_bytes()],
+            );
+        }
+        self.arm_doorbell
+            .bar
+            .write_pair(self.arm_doorbell.offset, words);
+    }
+
+    /// Sleeps until there is a completion, or fails with [`TimedOut`](crate::Error::TimedOut).
+    pub fn wait(&mut self, timeout: Duration) -> Result<Completion> {
+        let shared = self.shared.clone();
+        let (service, signal) = (&shared.hca.service, &shared.signal);
+        let deadline = service.deadline(timeout);
+        let mut in_time = true;
+        loop {
+            if let Some(completion) = self.poll()? {
+                return Ok(completion);
+            }
+            if !in_time {
+                return Err(service.timed_out(timeout));
+            }
+            let events = signal.events.load(Ordering::Acquire);
+            self.arm_after(events, Trigger::Any);
+            let stirred = || {
+                signal.events.load(Ordering::Acquire) != events
+                    || signal.failed.load(Ordering::Acquire)
+                    || shared.noticeboard.has_notes()
+            };
+            // A failed card's requests come back from the next poll, and then its error does.
+            in_time = service.wait(deadline, stirred).unwrap_or(true)
+                && service.deadline(Duration::ZERO) < deadline;
+        }
+    }
+
+    /// Moves to a ring for at least `depth` completions, while the card goes on completing.
+    pub fn resize(&mut self, depth: u32) -> Result<()> {
+        let (shared, family) = (self.shared.clone(), self.family);
+        let (ring, address, ring_undo) = new_ring(&shared.hca, depth)?;
+        let mut board = lock(&shared.noticeboard.board);
+        let unread = |cq: &Self| {
+            let (ring, first) = (cq.ring.clone(), cq.consumer);
+            (0..ring.entries()).map_while(move |ahead| ring.peek(family, first.wrapping_add(ahead)))
+        };
+        within(
+            "a CQ's new depth",
+            depth,
+            unread(self).count() as u64,
+            u32::MAX,
+        )?;
+        let context = CqContext {
+            log_entries: ring.log_entries(),
+            lkey: address.lkey,
+            pages: address.pages,
+            ..Default::default()
+        };
+        shared
+            .hca
+            .dialect
+            .resize_cq(&shared.hca.firmware.commands, shared.number, &context)?;
+
+        // New entries now go to the new ring. mlx4 has ended the old one with a marker, which took
+        // an index: moving the unread entries up to meet the new ones closes that gap.
+        let gap = u32::from(family == Family::Mlx4);
+        let is_marker = |entry: &RawEntry| {
+            gap == 1 && Cqe::decode_for(family, entry).opcode == Cqe::MLX4_RESIZED
+        };
+        for (ahead, entry) in (gap..).zip(unread(self).take_while(|entry| !is_marker(entry))) {
+            ring.put(family, self.consumer.wrapping_add(ahead), entry);
+        }
+        if gap == 1 {
+            self.advance(family);
+            board.shift();
+        }
+        (self.ring, board.ring, board.ring_undo) = (ring.clone(), ring, ring_undo);
+        Ok(())
+    }
+
+    /// Holds each notification back until `count` completions have come, or `period` has passed
+    /// since the first. Zero for either turns that off. ConnectX only.
+    pub fn moderate(&mut self, count: u16, period: Duration) -> Result<()> {
+        let hca = &self.shared.hca;
+        hca.require(hca.info.limits.cq_moderation, "CQ moderation")?;
+        within(
+            "a CQ's moderation period in microseconds",
+            period.as_micros(),
+            0,
+            u16::MAX,
+        )?;
+        let context = CqContext {
+            moderation_count: count,
+            moderation_micros: period.as_micros() as u16,
+            ..Default::default()
+        };
+        hca.firmware
+            .commands
+            .run::<ModerateCq>(self.shared.number, &context)
+    }
+}
+
+impl Drop for Cq {
+    fn drop(&mut self) {
+        lock(&self.shared.noticeboard.board).last_roster =
+            Some(std::mem::replace(&mut self.roster, Roster::new()));
+    }
+}
+
+impl fmt::Debug for Cq {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Cq")
+            .field("id", &self.id())
+            .field("depth", &self.depth())
+            .finish()
+    }
+}

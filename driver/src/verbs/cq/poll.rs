@@ -1,0 +1,260 @@
+//! From a CQ's entries to completions.
+
+use std::sync::atomic::Ordering;
+
+use uhca_fw_cmds::cqe::{Arrival, ConsumerRecord, Cqe, Failure, Outcome, RawEntry};
+use uhca_fw_cmds::trace::Kind;
+use uhca_fw_cmds::{Family, Layout};
+use zerocopy::IntoBytes;
+
+use super::Cq;
+use crate::rings::Slot;
+use crate::verbs::roster::Receives;
+use crate::{Completion, Error, Lid, Operation, Qpn, Result, Sender, Status};
+
+impl Cq {
+    /// Takes the next completion, if there is one.
+    ///
+    /// This takes no lock, allocates nothing and makes no system call, except just after one of
+    /// its QPs was made, reset or dropped.
+    #[inline(always)]
+    pub fn poll(&mut self) -> Result<Option<Completion>> {
+        let ready = match self.family {
+            Family::Mthca => self.poll_quickly(Family::Mthca),
+            Family::Mlx4 => self.poll_quickly(Family::Mlx4),
+        };
+        match ready {
+            Some((qpn, slot)) => Ok(Some(Completion::of(qpn, slot))),
+            None => self.poll_fully(),
+        }
+    }
+
+    /// A poll for the service step, which an empty one would call. It gives the entry too, and is
+    /// only for a CQ whose requests are all signalled.
+    pub(crate) fn poll_entry(&mut self) -> Result<Option<(Completion, Cqe)>> {
+        let Some(entry) = self.ring.peek(self.family, self.consumer) else {
+            return Ok(None);
+        };
+        let cqe = Cqe::decode_for(self.family, &entry);
+        Ok(self.poll_fully()?.map(|completion| (completion, cqe)))
+    }
+
+    /// The first round of [`Self::poll_fully`], for the usual entry: a success that says no more
+    /// than its length. It calls nothing, so all that it reads stays in registers.
+    #[inline(always)]
+    fn poll_quickly(&mut self, family: Family) -> Option<(u32, Slot)> {
+        let cqe = Cqe::decode_for(family, &self.ring.glance(family, self.consumer)?);
+        if self.shared.noticeboard.has_notes() {
+            return None;
+        }
+        let slot = match cqe.outcome(family) {
+            Outcome::Sent(_) => Some(self.end_send(family, &cqe)?.0).filter(Slot::is_awaited)?,
+            Outcome::Received(Arrival::Send) => {
+                let Receives::Messages(receives) = &mut self.roster.recent(cqe.qpn)?.receives
+                else {
+                    return None;
+                };
+                let slot = receives.pop_if(0, |slot| cqe.bytes <= slot.bytes)?;
+                self.advance(family);
+                Slot {
+                    bytes: cqe.bytes,
+                    signalled: true,
+                    ..slot
+                }
+            }
+            _ => return None,
+        };
+        Some((cqe.qpn, slot))
+    }
+
+    #[inline(never)]
+    fn poll_fully(&mut self) -> Result<Option<Completion>> {
+        let family = self.family;
+        loop {
+            let entry = self.ring.peek(family, self.consumer);
+            // After the entry: whoever could cause it had left its note by then.
+            if self.shared.noticeboard.has_notes()
+                && let Some(left) = self
+                    .roster
+                    .read_notes(&self.shared.noticeboard, self.consumer)
+            {
+                return self.hand_back(left).map(Some);
+            }
+            let Some(entry) = entry else {
+                return self.found_nothing();
+            };
+            let index = self.consumer;
+            let taken = self.take(&entry).ok_or_else(|| self.reject(entry));
+            if self.tracer.is_some() {
+                self.trace(index, &entry);
+            }
+            if let Some(completion) = taken? {
+                return Ok(Some(completion));
+            }
+        }
+    }
+
+    /// Shows entry number `index` once it is used up, and sends the next poll the slow way too.
+    #[cold]
+    fn trace(&mut self, index: u32, entry: &RawEntry) {
+        self.roster.forget_recent();
+        if let Some(tracer) = self.tracer.as_ref().filter(|_| self.consumer != index) {
+            tracer.show(Kind::Cqe, self.shared.number, &[entry.as_bytes()]);
+        }
+    }
+
+    /// Ends the oldest request that `entry` speaks for, and gives its completion if that is wanted.
+    /// `None` if it speaks for no request.
+    fn take(&mut self, entry: &RawEntry) -> Option<Option<Completion>> {
+        let (family, cqe) = (self.family, Cqe::decode_for(self.family, entry));
+        let (member, outcome) = (self.roster.recall(cqe.qpn)?, cqe.outcome(family));
+        let takes_datagrams = member.takes_datagrams;
+        let (slot, is_named) = if outcome.is_send() {
+            self.end_send(family, &cqe)?
+        } else {
+            let slot = match &mut member.receives {
+                Receives::Messages(receives) | Receives::Datagrams(receives) => receives.pop(0)?,
+                Receives::Shared(slots, naming) => slots.take(naming.place(family, cqe.wqe))?,
+                Receives::Elsewhere => return None,
+            };
+            self.advance(family);
+            (slot, true)
+        };
+
+        let is_awaited = slot.is_awaited();
+        let completion = Completion::of(cqe.qpn, slot);
+        Some(match outcome {
+            Outcome::Failed { .. } if is_named => {
+                let failure = Failure::decode_for(family, entry);
+                let status = Status::from_syndrome(failure.syndrome);
+                Some(completion.failed(status, failure.vendor_syndrome))
+            }
+            // No card puts more in a buffer than it holds, so this one is faulty.
+            Outcome::Received(arrival)
+                if arrival != Arrival::WriteImmediate && cqe.bytes > completion.bytes =>
+            {
+                Some(completion.failed(Status::LocalLength, 0))
+            }
+            Outcome::Received(arrival) => Some(completion.received(&cqe, arrival, takes_datagrams)),
+            _ => is_awaited.then_some(completion),
+        })
+    }
+
+    /// Ends the oldest send that `cqe` speaks for, and says whether it is the one that `cqe` names.
+    /// Those before that one were unsignalled, and succeeded; the entry stays until its turn.
+    #[inline(always)]
+    fn end_send(&mut self, family: Family, cqe: &Cqe) -> Option<(Slot, bool)> {
+        let (sends, naming) = self.roster.recent(cqe.qpn)?.sends.as_mut()?;
+        let before = naming.place(family, cqe.wqe).wrapping_sub(sends.oldest()) & naming.mask;
+        let slot = sends.pop(before)?;
+        if before == 0 {
+            self.advance(family);
+        }
+        Some((slot, before == 0))
+    }
+
+    /// Gives the entry at the consumer index back to the card.
+    #[inline(always)]
+    pub(super) fn advance(&mut self, family: Family) {
+        let (read, index) = (self.consumer, self.consumer.wrapping_add(1));
+        self.consumer = index;
+        self.shared.noticeboard.set_consumer(index);
+        self.ring.give_back(family, read);
+        self.consumer_record.release(
+            ConsumerRecord {
+                index,
+                ..Default::default()
+            }
+            .encode_for(family),
+        );
+    }
+
+    #[cold]
+    fn reject(&mut self, entry: RawEntry) -> Error {
+        self.advance(self.family);
+        Error::bad_answer(format!(
+            "a completion for no posted request, {:?}",
+            Cqe::decode_for(self.family, &entry)
+        ))
+    }
+
+    /// Returns a request that the card will never end, unless it may still be using the buffer.
+    #[cold]
+    fn hand_back(&self, (qpn, slot): (u32, Slot)) -> Result<Completion> {
+        let pci = &self.shared.hca.firmware.pci;
+        if pci.memory.is_exposed() {
+            pci.check()?;
+        }
+        Ok(Completion::of(qpn, slot).failed(Status::Flushed, 0))
+    }
+
+    fn found_nothing(&mut self) -> Result<Option<Completion>> {
+        let hca = &self.shared.hca;
+        hca.service.idle();
+        if let Err(failure) = hca.firmware.pci.check() {
+            // The card may have written a last entry between our look and its being stopped.
+            if self.ring.peek(self.family, self.consumer).is_some() {
+                return Ok(None);
+            }
+            return self
+                .roster
+                .take_any()
+                .map_or(Err(failure), |left| self.hand_back(left).map(Some));
+        }
+        if self.shared.signal.failed.load(Ordering::Acquire)
+            && self.ring.peek(self.family, self.consumer).is_none()
+        {
+            return Err(Error::CqOverrun {
+                cq: self.shared.number,
+            });
+        }
+        Ok(None)
+    }
+}
+
+impl Completion {
+    #[inline(always)]
+    fn of(qpn: u32, slot: Slot) -> Self {
+        Self {
+            id: slot.id,
+            status: Status::Success,
+            operation: slot.operation,
+            qpn: Qpn::new(qpn),
+            buffer: slot.buffer,
+            signalled: slot.signalled,
+            bytes: slot.bytes,
+            immediate: None,
+            invalidated: None,
+            sender: Sender::default(),
+            vendor_error: 0,
+        }
+    }
+
+    fn failed(self, status: Status, vendor_error: u8) -> Self {
+        Self {
+            status,
+            vendor_error,
+            bytes: 0,
+            ..self
+        }
+    }
+
+    fn received(mut self, cqe: &Cqe, arrival: Arrival, is_datagram: bool) -> Self {
+        self.bytes = cqe.bytes;
+        self.immediate = matches!(arrival, Arrival::SendImmediate | Arrival::WriteImmediate)
+            .then_some(cqe.immediate);
+        self.invalidated = (arrival == Arrival::SendInvalidate).then_some(cqe.immediate);
+        if arrival == Arrival::WriteImmediate {
+            self.operation = Operation::ReceiveWrite;
+        }
+        if is_datagram {
+            self.sender = Sender {
+                qpn: Qpn::new(cqe.source_qpn),
+                lid: Lid(cqe.slid),
+                level: cqe.level,
+                has_grh: cqe.global,
+            };
+        }
+        self
+    }
+}

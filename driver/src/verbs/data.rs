@@ -1,0 +1,192 @@
+//! The local side of a request.
+
+use uhca_fw_cmds::Layout;
+use uhca_fw_cmds::wqe::DataSegment;
+
+use crate::{Buffer, Pd, Reason};
+
+/// A data segment, encoded.
+pub(super) type Segment = <DataSegment as Layout>::Raw;
+
+/// A range of registered memory, from [`Mr::span`](crate::Mr::span).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Span {
+    pub(super) address: u64,
+    pub(super) bytes: u32,
+    pub(super) lkey: u32,
+    pub(super) device: u32,
+}
+
+impl Span {
+    /// The longest that one span, or one [`Buffer`], can be.
+    pub const MAX_BYTES: u32 = DataSegment::MAX_BYTES;
+
+    /// Any address, length and key, for a QP of `pd`'s device: the raw post under the safe ones.
+    /// The length is cut to 2 GiB less one byte.
+    ///
+    /// # Safety
+    ///
+    /// While a request with this span is posted, the card may read or write whatever the key and
+    /// address stand for. That must not be a [`Buffer`], nor any of the driver's own memory.
+    #[allow(unsafe_code)]
+    #[inline]
+    pub unsafe fn from_raw(pd: &Pd, address: u64, bytes: u32, lkey: u32) -> Self {
+        Self {
+            address,
+            bytes: bytes.min(DataSegment::MAX_BYTES),
+            lkey,
+            device: pd.hca().id,
+        }
+    }
+
+    /// Its length.
+    pub fn bytes(&self) -> u32 {
+        self.bytes
+    }
+
+    #[inline(always)]
+    pub(super) fn encode(&self) -> Segment {
+        let Self {
+            address,
+            bytes,
+            lkey,
+            ..
+        } = *self;
+        DataSegment {
+            bytes,
+            lkey,
+            address,
+            ..Default::default()
+        }
+        .encode()
+    }
+}
+
+/// Bytes that are copied into the request itself when it is posted, so need no registration.
+///
+/// They must fit [`QpOptions::inline_bytes`](crate::QpOptions#structfield.inline_bytes).
+#[derive(Clone, Copy, Debug)]
+pub struct Inline<'a>(pub &'a [u8]);
+
+/// What a send or write can carry: a [`Buffer`], a [`Span`], several spans, [`Inline`] bytes, or
+/// with `()` nothing.
+#[expect(private_bounds, reason = "see Data")]
+pub trait Source: sealed::Data {}
+
+/// Where a receive, read or atomic can put its bytes: any [`Source`] but [`Inline`].
+pub trait Sink: Source {}
+
+pub(super) mod sealed {
+    use super::{Buffer, Reason, Segment, Span};
+
+    /// Not `pub`, or its methods could be called through a bound, to get a [`Buffer`]'s span.
+    pub(crate) trait Data: Sized {
+        fn spans(&self) -> impl Iterator<Item = Span>;
+
+        #[inline(always)]
+        fn bytes(&self) -> u32 {
+            self.spans()
+                .fold(0, |sum, span| sum.saturating_add(span.bytes))
+        }
+
+        /// The common case, in short: its one segment, if it has just one that `device` can use.
+        #[inline(always)]
+        fn lone_segment(&self, _device: u32) -> Option<Segment> {
+            None
+        }
+
+        #[inline(always)]
+        fn inline(&self) -> Option<&[u8]> {
+            None
+        }
+
+        #[inline(always)]
+        fn into_buffer(self) -> Option<Buffer> {
+            None
+        }
+
+        /// Calls `write` for each span that is not empty, unless there are more than `most`.
+        #[inline(always)]
+        fn each_segment(
+            &self,
+            device: u32,
+            most: u32,
+            mut write: impl FnMut(Segment),
+        ) -> Result<(), Reason> {
+            // Silicon may take a length of 0 for 2 GiB.
+            let spans = self.spans().filter(|span| span.bytes > 0);
+            for (count, span) in spans.enumerate() {
+                // Another card's key could stand for anything here, a buffer in use included.
+                if span.device != device {
+                    return Err(Reason::OtherDevice);
+                }
+                if count == most as usize {
+                    return Err(Reason::TooManySegments { most });
+                }
+                write(span.encode());
+            }
+            Ok(())
+        }
+    }
+}
+
+impl sealed::Data for Buffer {
+    #[inline(always)]
+    fn spans(&self) -> impl Iterator<Item = Span> {
+        self.links().map(Buffer::span)
+    }
+
+    #[inline(always)]
+    fn lone_segment(&self, device: u32) -> Option<Segment> {
+        self.segment_on(device)
+    }
+
+    #[inline(always)]
+    fn into_buffer(self) -> Option<Buffer> {
+        Some(self)
+    }
+}
+
+impl sealed::Data for Inline<'_> {
+    fn spans(&self) -> impl Iterator<Item = Span> {
+        std::iter::empty()
+    }
+
+    #[inline(always)]
+    fn inline(&self) -> Option<&[u8]> {
+        Some(self.0)
+    }
+}
+
+macro_rules! lists_of_spans {
+    ($([$($generics:tt)*] $ty:ty => $spans:expr;)*) => {$(
+        impl<$($generics)*> sealed::Data for $ty {
+            #[inline(always)]
+            fn spans(&self) -> impl Iterator<Item = Span> {
+                let spans: fn(&Self) -> &[Span] = $spans;
+                spans(self).iter().copied()
+            }
+
+            #[inline(always)]
+            fn lone_segment(&self, device: u32) -> Option<Segment> {
+                let spans: fn(&Self) -> &[Span] = $spans;
+                let [span] = spans(self) else { return None };
+                (span.device == device && span.bytes > 0).then(|| span.encode())
+            }
+        }
+
+        impl<$($generics)*> Source for $ty {}
+        impl<$($generics)*> Sink for $ty {}
+    )*};
+}
+
+lists_of_spans! {
+    [] () => |_| &[];
+    [] Span => std::slice::from_ref;
+    [] &[Span] => |spans| spans;
+    [const N: usize] [Span; N] => |spans| spans;
+}
+
+impl Source for Buffer {}
+impl Sink for Buffer {}
+impl Source for Inline<'_> {}

@@ -1,0 +1,99 @@
+//! What happens outside any request.
+
+use uhca_fw_cmds::eqe::{Eqe, EventKind};
+
+use super::{CqId, SrqId};
+use crate::Qpn;
+
+/// Completion events go where each CQ's context says, and so are not here.
+pub(super) const ROUTED_EVENTS: [EventKind; 11] = [
+    EventKind::ESTABLISHED,
+    EventKind::DRAINED,
+    EventKind::CQ_ERROR,
+    EventKind::QP_FATAL,
+    EventKind::CARD_FATAL,
+    EventKind::PORT_CHANGED,
+    EventKind::QP_INVALID_REQUEST,
+    EventKind::QP_ACCESS_ERROR,
+    EventKind::SRQ_FATAL,
+    EventKind::LAST_RECEIVE,
+    EventKind::SRQ_LIMIT,
+];
+
+/// Something that happened outside any request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Event {
+    /// This port became active.
+    PortActive(u8),
+    /// This port's link went down.
+    PortDown(u8),
+    /// The manager gave this port another LID. Peers that know the old one no longer reach it.
+    LidChanged(u8),
+    /// The manager changed this port's subnet prefix.
+    GidChanged(u8),
+    /// The manager changed this port's table of P_Keys, so an index may stand for another key.
+    PkeysChanged(u8),
+    /// This port's manager has another LID.
+    ManagerChanged(u8),
+    /// This port's manager has restarted, and asks for every subscription again. The driver sees
+    /// to multicast memberships.
+    Reregister(u8),
+    /// A QP that is only ready to receive got its first packet.
+    Established(Qpn),
+    /// A QP that was asked to drain its send queue, and to say so, has.
+    Drained(Qpn),
+    /// A QP failed in a way that no completion can report, such as its CQ's overrun.
+    QpFatal(Qpn),
+    /// A QP failed because its peer sent an invalid request.
+    InvalidRequest(Qpn),
+    /// A QP failed because its peer used a wrong key, range or right.
+    AccessViolation(Qpn),
+    /// A failed QP will take no more receives from its SRQ.
+    LastReceive(Qpn),
+    /// An SRQ has fewer receives left than its limit, which is now unset.
+    SrqLimit(SrqId),
+    /// An SRQ failed.
+    SrqFatal(SrqId),
+    /// A CQ overran, or could not be written.
+    CqError(CqId),
+    /// The card failed and has been stopped. Every call now says why.
+    DeviceFatal,
+}
+
+impl Event {
+    /// What an entry of the event queue tells the user, if anything.
+    pub(super) fn of(
+        &Eqe {
+            kind,
+            detail,
+            object,
+            port,
+            ..
+        }: &Eqe,
+    ) -> Option<Self> {
+        let qpn = Qpn::new(object);
+        Some(match kind {
+            EventKind::CQ_ERROR => Self::CqError(CqId(object)),
+            EventKind::PORT_CHANGED if detail == Eqe::PORT_ACTIVE => Self::PortActive(port),
+            EventKind::PORT_CHANGED => Self::PortDown(port),
+            EventKind::ESTABLISHED => Self::Established(qpn),
+            EventKind::DRAINED => Self::Drained(qpn),
+            EventKind::QP_FATAL => Self::QpFatal(qpn),
+            EventKind::QP_INVALID_REQUEST => Self::InvalidRequest(qpn),
+            EventKind::QP_ACCESS_ERROR => Self::AccessViolation(qpn),
+            EventKind::LAST_RECEIVE => Self::LastReceive(qpn),
+            EventKind::SRQ_LIMIT => Self::SrqLimit(SrqId(object)),
+            EventKind::SRQ_FATAL => Self::SrqFatal(SrqId(object)),
+            _ => return None,
+        })
+    }
+
+    /// Whether the management of a port, or of its connections, must hear of it.
+    pub(super) fn concerns_management(self) -> bool {
+        matches!(
+            self,
+            Self::PortActive(_) | Self::PortDown(_) | Self::Established(_)
+        )
+    }
+}

@@ -1,0 +1,104 @@
+//! Queues of notifications that `poll`, `epoll` and async runtimes can wait on.
+
+use std::collections::VecDeque;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use rustix::event::{EventfdFlags, eventfd};
+
+use super::device::Hca;
+use crate::{Cq, CqId, Error, Result, lock};
+
+/// An inbox that nobody reads keeps the newest this many.
+const CAPACITY: usize = 1 << 16;
+
+/// Notifications from a device, oldest first.
+///
+/// Its descriptor is readable exactly while it holds one, so no wake-up is lost, whether the waiter
+/// is level- or edge-triggered. On a stepped model fabric, where nothing moves by itself, use
+/// [`Inbox::wait`] instead.
+pub struct Inbox<T> {
+    pub(crate) queue: Arc<Queue<T>>,
+    pub(super) hca: Arc<Hca>,
+}
+
+/// A completion channel: says which of its CQs were armed and have a completion.
+pub type Channel = Inbox<CqId>;
+
+pub(crate) struct Queue<T> {
+    items: Mutex<VecDeque<T>>,
+    /// Counts 1 while there are items. It changes only under their lock, so its calls cannot fail.
+    readable: OwnedFd,
+}
+
+impl<T> Queue<T> {
+    pub fn push(&self, item: T) {
+        let mut items = lock(&self.items);
+        match items.len() {
+            0 => drop(rustix::io::write(&self.readable, &1u64.to_ne_bytes())),
+            CAPACITY => drop(items.pop_front()),
+            _ => {}
+        }
+        items.push_back(item);
+    }
+
+    fn pop(&self) -> Option<T> {
+        let mut items = lock(&self.items);
+        if items.len() == 1 {
+            let _ = rustix::io::read(&self.readable, &mut [0; size_of::<u64>()]);
+        }
+        items.pop_front()
+    }
+}
+
+impl<T> Inbox<T> {
+    pub(crate) fn new(hca: &Arc<Hca>) -> Result<Self> {
+        let readable = eventfd(0, EventfdFlags::NONBLOCK | EventfdFlags::CLOEXEC);
+        let readable = readable.map_err(|cause| Error::system("make an eventfd", cause))?;
+        Ok(Self {
+            queue: Arc::new(Queue {
+                items: Mutex::default(),
+                readable,
+            }),
+            hca: hca.clone(),
+        })
+    }
+
+    /// Takes the oldest notification, without waiting.
+    pub fn take(&self) -> Option<T> {
+        self.queue.pop().or_else(|| {
+            self.hca.service.idle();
+            self.queue.pop()
+        })
+    }
+
+    /// Waits for a notification, or fails with [`Error::TimedOut`].
+    pub fn wait(&self, timeout: Duration) -> Result<T> {
+        let (service, mut item) = (&self.hca.service, None);
+        service.wait(service.deadline(timeout), || {
+            item = self.queue.pop();
+            item.is_some()
+        })?;
+        item.ok_or_else(|| service.timed_out(timeout))
+    }
+}
+
+impl Channel {
+    /// Makes a completion queue that reports here each time that it is armed and has a completion.
+    pub fn create_cq(&self, depth: u32) -> Result<Cq> {
+        Cq::new(&self.hca, depth, Some(self.queue.clone()))
+    }
+}
+
+impl<T> AsFd for Inbox<T> {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.queue.readable.as_fd()
+    }
+}
+
+impl<T> AsRawFd for Inbox<T> {
+    fn as_raw_fd(&self) -> RawFd {
+        self.as_fd().as_raw_fd()
+    }
+}

@@ -1,0 +1,56 @@
+//! The public API, the same for both families.
+
+mod address;
+mod attachment;
+mod attributes;
+mod buffer;
+mod completion;
+mod cq;
+mod data;
+mod device;
+mod event;
+mod inbox;
+mod info;
+mod mr;
+mod pd;
+mod qp;
+mod receive_queue;
+mod request;
+mod roster;
+mod send_queue;
+mod service;
+mod shared_qp;
+mod special_qp;
+mod srq;
+mod transition;
+mod transport;
+mod window;
+
+pub use address::{Ah, Endpoint, GlobalRoute, Path};
+pub(crate) use attachment::Attachable;
+pub use attachment::Attachment;
+pub use attributes::{Attributes, QpOptions, QpState};
+pub use buffer::Buffer;
+pub use completion::{Completion, Operation, Sender, Status};
+pub use cq::{Cq, CqId, Trigger};
+pub(crate) use data::sealed::Data;
+pub use data::{Inline, Sink, Source, Span};
+pub use device::Device;
+pub(crate) use device::Hca;
+pub use event::Event;
+pub use inbox::{Channel, Inbox};
+pub use info::{DeviceInfo, Limits, Port};
+pub use mr::{Access, Mr, Remote};
+pub use pd::Pd;
+pub use qp::Qp;
+pub(crate) use qp::TO_READY;
+pub use receive_queue::{ReceiveBatch, ReceiveQueue};
+pub use request::{Reason, Refused, Request};
+pub use send_queue::{Batch, SendQueue};
+#[cfg(feature = "model")]
+pub(crate) use service::LONGEST_WAIT;
+pub(crate) use service::Service;
+pub(crate) use special_qp::SpecialQp;
+pub use srq::{Srq, SrqId};
+pub use transport::{Connected, Rc, Transport, Uc, Ud};
+pub use window::Mw;

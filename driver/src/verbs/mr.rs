@@ -1,0 +1,117 @@
+//! Memory that the card, or a peer, may touch at any time.
+
+use std::fmt;
+use std::ops::{Bound, RangeBounds};
+use std::sync::Arc;
+
+use uhca_fw_cmds::wqe::DataSegment;
+
+use super::pd::Region;
+use crate::error::within;
+use crate::{Result, Span};
+
+bitflags::bitflags! {
+    /// What a peer may do. Both the region and the QP that the request comes in on must allow it.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+    pub struct Access: u32 {
+        /// RDMA write.
+        const REMOTE_WRITE = 1 << 1;
+        /// RDMA read.
+        const REMOTE_READ = 1 << 2;
+        /// Compare-and-swap and fetch-and-add.
+        const REMOTE_ATOMIC = 1 << 3;
+    }
+}
+
+/// A place in a peer's memory: all that the peer must tell us of it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Remote {
+    /// The address, as the peer's card knows it.
+    pub address: u64,
+    /// The region's key.
+    pub rkey: u32,
+}
+
+impl Remote {
+    /// The place `bytes` further on.
+    #[inline]
+    #[must_use]
+    pub fn offset(self, bytes: u64) -> Self {
+        Self {
+            address: self.address.wrapping_add(bytes),
+            ..self
+        }
+    }
+}
+
+/// A memory region. It may change at any moment, so it is copied into and out of, and never
+/// borrowed. Any number of requests can name it at once, each by a [`Span`].
+///
+/// A request that outlives the region fails with a protection error.
+pub struct Mr(pub(super) Arc<Region>);
+
+impl Mr {
+    /// Its size in bytes.
+    pub fn size(&self) -> usize {
+        self.0.memory.len()
+    }
+
+    /// Its first byte, for a peer.
+    pub fn remote(&self) -> Remote {
+        Remote {
+            address: self.0.memory.iova(),
+            rkey: self.0.key,
+        }
+    }
+
+    /// A range of it, for a request of ours. One span is shorter than 2 GiB.
+    pub fn span(&self, range: impl RangeBounds<usize>) -> Result<Span> {
+        let start = match range.start_bound() {
+            Bound::Included(&start) => start,
+            Bound::Excluded(&before) => before.saturating_add(1),
+            Bound::Unbounded => 0,
+        };
+        let end = match range.end_bound() {
+            Bound::Included(&last) => last.saturating_add(1),
+            Bound::Excluded(&end) => end,
+            Bound::Unbounded => self.size(),
+        };
+        within("the start of a span", start, 0, end as u64)?;
+        self.check(start, end - start)?;
+        within("a span's length", end - start, 0, DataSegment::MAX_BYTES)?;
+        Ok(self.0.span(start, (end - start) as u32))
+    }
+
+    /// Copies out the bytes from `offset` on.
+    #[inline]
+    pub fn read(&self, offset: usize, into: &mut [u8]) -> Result<()> {
+        self.check(offset, into.len())
+            .map(|()| self.0.memory.read(offset, into))
+    }
+
+    /// Copies in bytes from `offset` on.
+    #[inline]
+    pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
+        self.check(offset, bytes.len())
+            .map(|()| self.0.memory.write(offset, bytes))
+    }
+
+    #[inline]
+    fn check(&self, offset: usize, len: usize) -> Result<()> {
+        within(
+            "the end of a range in a region",
+            offset.saturating_add(len),
+            0,
+            self.size() as u64,
+        )
+    }
+}
+
+impl fmt::Debug for Mr {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Mr")
+            .field("size", &self.size())
+            .field("remote", &self.remote())
+            .finish()
+    }
+}

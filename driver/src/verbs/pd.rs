@@ -1,0 +1,165 @@
+//! Protection domains, and the memory that is registered in them.
+
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use uhca_fw_cmds::context::Rights;
+use uhca_fw_cmds::wqe::DataSegment;
+
+use super::Mr;
+use super::device::Hca;
+use crate::error::within;
+use crate::firmware::{Exposure, Undo};
+use crate::numbers::Number;
+use crate::pci::Dma;
+use crate::{Access, Buffer, Result, Span};
+
+/// Buffers start on a cache line of their own.
+const ALIGN: usize = 64;
+/// A tebibyte: more than any host that takes these cards can lock.
+const MAX_REGION_BYTES: u64 = 1 << 40;
+
+/// A protection domain: a QP can use only the memory and addresses of its own. Clones are handles
+/// to the same one.
+#[derive(Clone)]
+pub struct Pd(Arc<Domain>);
+
+struct Domain {
+    number: Number,
+    hca: Arc<Hca>,
+}
+
+/// Registered memory, until dropped.
+pub(super) struct Region {
+    pub memory: Dma,
+    pub key: u32,
+    pub pd: Pd,
+    _undo: Undo,
+}
+
+impl Region {
+    /// A span that the caller has checked to lie within the region.
+    pub fn span(&self, offset: usize, bytes: u32) -> Span {
+        Span {
+            address: self.memory.iova() + offset as u64,
+            bytes,
+            lkey: self.key,
+            device: self.pd.hca().id,
+        }
+    }
+}
+
+impl Pd {
+    pub(crate) fn new(hca: &Arc<Hca>) -> Result<Self> {
+        hca.firmware.pci.check()?;
+        Ok(Self(Arc::new(Domain {
+            number: hca.firmware.pds.take()?,
+            hca: hca.clone(),
+        })))
+    }
+
+    pub(crate) fn hca(&self) -> &Arc<Hca> {
+        &self.0.hca
+    }
+
+    pub(super) fn number(&self) -> u32 {
+        self.0.number.index
+    }
+
+    /// A list for a new object, which keeps the domain until the list has run.
+    pub(super) fn undo(&self) -> Undo {
+        let mut undo = self.hca().firmware.undo();
+        undo.keep(self.clone());
+        undo
+    }
+
+    /// Makes a zeroed buffer of `bytes`.
+    pub fn buffer(&self, bytes: usize) -> Result<Buffer> {
+        Ok(self.buffers(1, bytes)?.swap_remove(0))
+    }
+
+    /// Makes `count` zeroed buffers of `bytes` each, for the cost of one registration.
+    pub fn buffers(&self, count: usize, bytes: usize) -> Result<Vec<Buffer>> {
+        within("a buffer's size", bytes, 1, DataSegment::MAX_BYTES)?;
+        let stride = bytes.next_multiple_of(ALIGN);
+        within(
+            "the number of buffers",
+            count,
+            1,
+            MAX_REGION_BYTES / stride as u64,
+        )?;
+        let memory = self
+            .hca()
+            .firmware
+            .pci
+            .memory
+            .allocate(count * stride, ALIGN)?;
+        Ok(Buffer::cut(
+            self.expose(memory, Access::empty(), true)?,
+            stride,
+            bytes as u32,
+        ))
+    }
+
+    /// Makes a zeroed region of `bytes`, which a peer may use as `access` says.
+    pub fn region(&self, bytes: usize, access: Access) -> Result<Mr> {
+        within("a region's size", bytes, 1, MAX_REGION_BYTES)?;
+        let memory = self.hca().firmware.pci.memory.allocate(bytes, ALIGN)?;
+        self.expose(memory, access, false).map(Mr)
+    }
+
+    /// Registers memory of your own, of any alignment and page size. It takes one IOMMU mapping.
+    ///
+    /// # Safety
+    ///
+    /// The memory must stay mapped and writable until the region and its windows are dropped,
+    /// and for good if they are leaked. No reference may cover bytes that a posted request or a peer may write,
+    /// and none of those that the card may read may be written except through atomics.
+    #[allow(unsafe_code)]
+    pub unsafe fn register(&self, memory: NonNull<[u8]>, access: Access) -> Result<Mr> {
+        within("a region's size", memory.len(), 1, MAX_REGION_BYTES)?;
+        // SAFETY: the caller keeps the memory until the region's last holder is dropped.
+        let memory = unsafe {
+            self.hca()
+                .firmware
+                .pci
+                .memory
+                .adopt(memory.cast(), memory.len())
+        }?;
+        self.expose(memory, access, false).map(Mr)
+    }
+
+    fn expose(&self, memory: Dma, access: Access, exclusive: bool) -> Result<Arc<Region>> {
+        let hca = self.hca();
+        hca.require(
+            hca.info.limits.atomics || !access.contains(Access::REMOTE_ATOMIC),
+            "atomics",
+        )?;
+        let rights = Rights {
+            bind: !exclusive && hca.info.limits.windows,
+            local_read: true,
+            local_write: true,
+            remote_read: access.contains(Access::REMOTE_READ),
+            remote_write: access.contains(Access::REMOTE_WRITE),
+            atomic: access.contains(Access::REMOTE_ATOMIC),
+            ..Default::default()
+        };
+        let mut undo = self.undo();
+        let key = hca.firmware.register(
+            &memory,
+            Exposure {
+                pd: self.number(),
+                start: memory.iova(),
+                rights,
+                exclusive,
+            },
+            &mut undo,
+        )?;
+        Ok(Arc::new(Region {
+            memory,
+            key,
+            pd: self.clone(),
+            _undo: undo,
+        }))
+    }
+}

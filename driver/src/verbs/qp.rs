@@ -1,0 +1,310 @@
+//! Queue pairs, and taking them through their states.
+
+use std::fmt;
+use std::sync::Arc;
+
+use uhca_ib_wire::transport::{MAX_RETRIES, RNR_RETRY_FOREVER};
+
+use super::Attachable;
+use super::device::Hca;
+use super::shared_qp::SharedQp;
+use super::srq::SharedSrq;
+use super::transition::{self, Change, Transition};
+use crate::{
+    Attachment, Attributes, Batch, Connected, Cq, Device, Endpoint, Gid, JoinOptions, Membership,
+    Path, Pd, Port, Psn, QpOptions, QpState, Qpn, Rc, ReceiveBatch, ReceiveQueue, Refused, Result,
+    SendQueue, Sink, Srq, Transport, Ud, lock,
+};
+
+/// A queue pair. Dropping it destroys it; the requests that it still had come back through its CQs.
+pub struct Qp<T: Transport = Rc> {
+    send: SendQueue<T>,
+    receive: ReceiveQueue,
+    /// The state that we last put it in. The card may since have failed or drained it.
+    state: QpState,
+    /// Every attribute set since the last reset.
+    attributes: Attributes,
+    options: QpOptions,
+    /// New after each reset, so that a packet of an earlier connection is unlikely to fit.
+    first_psn: Psn,
+}
+
+impl Pd {
+    /// Makes a QP, in [`QpState::Init`]. The two CQs may be the same one.
+    pub fn create_qp<T: Transport>(
+        &self,
+        send_cq: &Cq,
+        receive_cq: &Cq,
+        options: &QpOptions,
+    ) -> Result<Qp<T>> {
+        Qp::new(self, [send_cq, receive_cq], None, options)
+    }
+
+    /// Makes a QP that takes its receives from `srq`.
+    pub fn create_qp_with_srq<T: Transport>(
+        &self,
+        send_cq: &Cq,
+        receive_cq: &Cq,
+        srq: &Srq,
+        options: &QpOptions,
+    ) -> Result<Qp<T>> {
+        self.hca().require_own(&srq.shared.hca, "SRQ")?;
+        Qp::new(
+            self,
+            [send_cq, receive_cq],
+            Some(srq.shared.clone()),
+            options,
+        )
+    }
+}
+
+impl<T: Transport> Qp<T> {
+    fn new(
+        pd: &Pd,
+        cqs: [&Cq; 2],
+        srq: Option<Arc<SharedSrq>>,
+        options: &QpOptions,
+    ) -> Result<Self> {
+        let shared = Arc::new(SharedQp::new(pd, T::SERVICE, None, cqs, srq, options)?);
+        let (send, receive) = shared.start();
+        let mut qp = Self {
+            send: SendQueue::new(send, shared.clone()),
+            receive: ReceiveQueue::new(receive, shared),
+            state: QpState::Reset,
+            attributes: Attributes::default(),
+            options: *options,
+            first_psn: pd.hca().next_psn(),
+        };
+        qp.go_through(&[QpState::Init], &Attributes::default())?;
+        Ok(qp)
+    }
+
+    /// Its number.
+    pub fn qpn(&self) -> Qpn {
+        Qpn::new(self.send.qp.context.number)
+    }
+
+    pub(crate) fn hca(&self) -> &Hca {
+        self.send.qp.hca()
+    }
+
+    pub(crate) fn uses_srq(&self) -> bool {
+        self.send.qp.context.uses_srq
+    }
+
+    /// Starts a batch of send requests. See [`SendQueue::batch`].
+    #[inline(always)]
+    pub fn batch(&mut self) -> Batch<'_, T> {
+        self.send.batch()
+    }
+
+    /// Posts one receive. See [`ReceiveQueue::post`].
+    #[inline(always)]
+    pub fn post_receive(&mut self, sink: impl Sink, id: u64) -> Result<(), Refused> {
+        self.receive.post(sink, id)
+    }
+
+    /// Starts a batch of receives. See [`ReceiveQueue::batch`].
+    #[inline(always)]
+    pub fn receive_batch(&mut self) -> ReceiveBatch<'_> {
+        self.receive.batch()
+    }
+
+    /// Splits it into halves that two threads can post to. It lives until both are dropped.
+    pub fn split(self) -> (SendQueue<T>, ReceiveQueue) {
+        (self.send, self.receive)
+    }
+
+    /// Asks the card for its state, and for the attributes that have been set.
+    pub fn query(&self) -> Result<(QpState, Attributes)> {
+        if self.state == QpState::Reset {
+            return Ok((QpState::Reset, Attributes::default()));
+        }
+        let (state, context) = self.send.qp.query()?;
+        let family = self.send.qp.hca().firmware.family;
+        Ok((
+            state,
+            transition::read_back(family, &context, &self.attributes),
+        ))
+    }
+
+    /// Moves it to the state `to`, which may be the one that it is in, and sets `attributes`.
+    ///
+    /// After [`QpState::Reset`], the requests that it still had come back through its CQs, and it
+    /// can be connected again.
+    pub fn modify(&mut self, to: QpState, attributes: &Attributes) -> Result<()> {
+        let from = if matches!(self.state, QpState::Init | QpState::Error) {
+            self.state
+        } else {
+            self.query()?.0
+        };
+        let shared = &self.send.qp;
+        self.apply(Transition::find(from, to)?.plan(
+            shared.hca(),
+            &shared.context,
+            attributes,
+            &self.attributes,
+        )?)
+    }
+
+    fn apply(&mut self, change: Change) -> Result<()> {
+        let (shared, to) = (self.send.qp.clone(), change.to);
+        change.run(shared.hca())?;
+        (self.state, self.attributes) = (to, change.attributes);
+        if matches!(to, QpState::Init | QpState::Error) {
+            self.receive.ring.open();
+        }
+        if matches!(to, QpState::ReadyToSend | QpState::Error) {
+            self.send.ring.open();
+        }
+        if to != QpState::Reset {
+            *lock(&shared.port) = self.attributes.port;
+            return Ok(());
+        }
+        self.first_psn = shared.hca().next_psn();
+        let stopped = shared.stop();
+        (self.send.ring, self.receive.ring) = shared.start();
+        stopped
+    }
+
+    /// Goes through `states`, giving each change the attributes that it takes. Those of the first
+    /// state come from the options unless given. Nothing changes unless all of them are sound.
+    pub(crate) fn go_through(&mut self, states: &[QpState], attributes: &Attributes) -> Result<()> {
+        let QpOptions {
+            port, access, qkey, ..
+        } = self.options;
+        let fresh = Attributes::default()
+            .port(port)
+            .pkey_index(0)
+            .access(access)
+            .qkey(qkey);
+        let mut left = match self.state {
+            QpState::Reset => attributes.or(&fresh.only(transition::fields_of(T::SERVICE))),
+            _ => *attributes,
+        };
+        let (shared, mut changes) = (&self.send.qp, Vec::<Change>::new());
+        for &to in states {
+            let (from, set) = changes
+                .last()
+                .map_or((self.state, self.attributes), |last| {
+                    (last.to, last.attributes)
+                });
+            if from == to && to == QpState::Init && left.port.is_none() {
+                continue;
+            }
+            let transition = Transition::find(from, to)?;
+            // The last change gets all that is left, so that a stray attribute is named.
+            let now = if Some(&to) == states.last() {
+                left
+            } else {
+                left.only(transition.takes())
+            };
+            changes.push(transition.plan(shared.hca(), &shared.context, &now, &set)?);
+            left = left.only(!now.given());
+        }
+        changes
+            .into_iter()
+            .try_for_each(|change| self.apply(change))
+    }
+
+    /// What a peer needs in order to connect to this QP, or to send it datagrams.
+    pub fn endpoint(&self) -> Result<Endpoint> {
+        let hca = self.send.qp.hca();
+        let port = Port::query(hca, self.attributes.port.unwrap_or(self.options.port))?;
+        Ok(Endpoint {
+            lid: port.lid,
+            qpn: self.qpn(),
+            psn: self.first_psn,
+            mtu: port.mtu,
+            responder_depth: hca.info.limits.responder_depth,
+        })
+    }
+}
+
+pub(crate) const TO_READY: [QpState; 3] =
+    [QpState::Init, QpState::ReadyToReceive, QpState::ReadyToSend];
+
+impl<T: Connected> Qp<T> {
+    /// Connects a new or reset QP to `peer`, and makes it ready to send.
+    ///
+    /// It uses the largest MTU and read depths that both ends allow, waits 67 ms for an
+    /// acknowledgement with 7 retries, and waits for ever for the peer to post a receive.
+    pub fn connect(&mut self, peer: &Endpoint) -> Result<()> {
+        self.connect_with(peer, &Attributes::default())
+    }
+
+    /// As [`Qp::connect`], with `attributes` in place of its choices.
+    pub fn connect_with(&mut self, peer: &Endpoint, attributes: &Attributes) -> Result<()> {
+        let own = self.endpoint()?;
+        let choices = Attributes::default()
+            .path(Path::to(peer.lid))
+            .peer(peer.qpn)
+            .mtu(own.mtu.min(peer.mtu))
+            .receive_psn(peer.psn)
+            .send_psn(own.psn)
+            .responder_depth(own.responder_depth)
+            // Rounded down, since the card rounds up.
+            .requester_depth(
+                1 << self
+                    .send
+                    .qp
+                    .hca()
+                    .info
+                    .limits
+                    .requester_depth
+                    .min(peer.responder_depth)
+                    .max(1)
+                    .ilog2(),
+            )
+            .rnr_delay(12)
+            .timeout(14)
+            .retries(MAX_RETRIES)
+            .rnr_retries(RNR_RETRY_FOREVER);
+        self.go_through(
+            &TO_READY,
+            &attributes.or(&choices.only(transition::fields_of(T::SERVICE))),
+        )
+    }
+}
+
+impl Qp<Ud> {
+    /// Makes a new or reset QP ready to send and receive.
+    pub fn activate(&mut self) -> Result<()> {
+        self.go_through(&TO_READY, &Attributes::default().send_psn(self.first_psn))
+    }
+
+    /// Joins a group as [`Device::join`] does, with this QP's port, partition and Q_Key in place of
+    /// those in `options`. In a state that receives, the QP is attached as the join completes.
+    ///
+    /// The membership keeps the QP alive.
+    pub fn join(&self, options: &JoinOptions) -> Result<Membership> {
+        let (qp, set) = (&self.send.qp, &self.attributes);
+        let port = set.port.unwrap_or(self.options.port);
+        let pkey = qp
+            .hca()
+            .mad_port(port)?
+            .settings()
+            .pkey(set.pkey_index.unwrap_or(0))?;
+        let options = options
+            .port(port)
+            .pkey(Some(pkey))
+            .qkey(set.qkey.unwrap_or(self.options.qkey));
+        Device(qp.hca().clone()).join_with(&options, Some(Attachable(qp.clone())))
+    }
+
+    /// Has the card give this QP the group's datagrams that reach its port, its own among them.
+    ///
+    /// That is all: the subnet routes them there only for a [`Membership`].
+    pub fn attach(&self, mgid: Gid) -> Result<Attachment> {
+        Attachable(self.send.qp.clone()).attach(mgid)
+    }
+}
+
+impl<T: Transport> fmt::Debug for Qp<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Qp")
+            .field("qpn", &self.qpn())
+            .field("transport", &T::SERVICE)
+            .finish()
+    }
+}

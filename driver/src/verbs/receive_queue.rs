@@ -1,0 +1,71 @@
+//! Posting receives.
+
+use std::sync::Arc;
+
+use super::shared_qp::SharedQp;
+use crate::rings::ReceiveRing;
+use crate::{Buffer, Refused, Sink};
+
+/// The receiving half of a [`Qp`](crate::Qp).
+///
+/// Messages take its receives in order. On UD the first 40 bytes of each are kept for a GRH.
+pub struct ReceiveQueue {
+    pub(super) ring: ReceiveRing,
+    _qp: Arc<SharedQp>,
+}
+
+impl ReceiveQueue {
+    pub(super) fn new(ring: ReceiveRing, qp: Arc<SharedQp>) -> Self {
+        Self { ring, _qp: qp }
+    }
+
+    /// How many receives can be posted and not completed; 0 if the QP uses an SRQ.
+    pub fn depth(&self) -> u32 {
+        self.ring.depth()
+    }
+
+    /// Posts one receive, whose completion carries `id`.
+    #[inline(always)]
+    pub fn post(&mut self, sink: impl Sink, id: u64) -> Result<(), Refused> {
+        let mut batch = self.batch();
+        batch.receive(sink, id).map(|()| batch.submit())
+    }
+
+    /// Starts a batch. Posting takes no lock, allocates nothing and makes no system call.
+    #[inline(always)]
+    pub fn batch(&mut self) -> ReceiveBatch<'_> {
+        // The last batch may have been forgotten.
+        self.ring.discard();
+        ReceiveBatch(&mut self.ring)
+    }
+}
+
+/// Receives that the card learns of together. A batch that is dropped or forgotten is never used.
+#[must_use = "nothing is posted until the batch is submitted"]
+pub struct ReceiveBatch<'a>(&'a mut ReceiveRing);
+
+impl ReceiveBatch<'_> {
+    /// Adds a receive, whose completion carries `id`.
+    #[inline(always)]
+    pub fn receive(&mut self, sink: impl Sink, id: u64) -> Result<(), Refused> {
+        self.0.stage(sink, id)
+    }
+
+    /// Hands the receives to the card.
+    #[inline(always)]
+    pub fn submit(self) {
+        self.0.submit();
+    }
+
+    /// Gives it up, and returns its buffers in the order that they were added.
+    pub fn cancel(self) -> Vec<Buffer> {
+        self.0.cancel()
+    }
+}
+
+impl Drop for ReceiveBatch<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.0.discard();
+    }
+}

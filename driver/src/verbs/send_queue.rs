@@ -1,0 +1,267 @@
+//! Posting sends, RDMA and atomics.
+
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+use uhca_fw_cmds::wqe::{AtomicSegment, DatagramSegment, RemoteSegment, SendOpcode};
+use uhca_fw_cmds::{Family, Layout, Word};
+
+use super::shared_qp::SharedQp;
+use crate::rings::SendRing;
+use crate::{
+    Ah, Buffer, Connected, Operation, Qpn, Rc, Reason, Refused, Remote, Request, Sink, Source,
+    Transport, Ud,
+};
+
+/// The sending half of a [`Qp`](crate::Qp).
+pub struct SendQueue<T: Transport = Rc> {
+    pub(super) ring: SendRing,
+    pub(super) qp: Arc<SharedQp>,
+    transport: PhantomData<T>,
+}
+
+impl<T: Transport> SendQueue<T> {
+    pub(super) fn new(ring: SendRing, qp: Arc<SharedQp>) -> Self {
+        Self {
+            ring,
+            qp,
+            transport: PhantomData,
+        }
+    }
+
+    /// How many requests can be posted and not completed.
+    pub fn depth(&self) -> u32 {
+        self.ring.depth()
+    }
+
+    /// Starts a batch. Posting takes no lock, allocates nothing and makes no system call.
+    #[inline(always)]
+    pub fn batch(&mut self) -> Batch<'_, T> {
+        // The last batch may have been forgotten.
+        self.ring.discard();
+        Batch(self)
+    }
+}
+
+/// Requests that are written into the queue as they are added, and rung for once.
+///
+/// Only [`Batch::submit`] hands them to the card: a batch that is dropped or forgotten never runs.
+#[must_use = "nothing is sent until the batch is submitted"]
+pub struct Batch<'a, T: Transport = Rc>(pub(super) &'a mut SendQueue<T>);
+
+#[inline(always)]
+fn remote_segment(Remote { address, rkey }: Remote) -> [Word; 4] {
+    RemoteSegment {
+        address,
+        rkey,
+        ..Default::default()
+    }
+    .encode()
+}
+
+#[inline(always)]
+fn send_opcode(request: &Request) -> SendOpcode {
+    if request.immediate.is_some() {
+        SendOpcode::SEND_IMMEDIATE
+    } else {
+        SendOpcode::SEND
+    }
+}
+
+impl<T: Transport> Batch<'_, T> {
+    /// Hands the requests to the card, with one doorbell; on InfiniHost, one for each 255.
+    #[inline(always)]
+    pub fn submit(self) {
+        self.0.ring.submit();
+    }
+
+    /// How many requests it has: those that were not refused.
+    pub fn requests(&self) -> usize {
+        self.0.ring.staged()
+    }
+
+    /// Gives it up, and returns its buffers in the order that they were added.
+    pub fn cancel(self) -> Vec<Buffer> {
+        self.0.ring.cancel()
+    }
+
+    #[inline(always)]
+    pub(super) fn without_immediate<const N: usize>(
+        &mut self,
+        opcode: SendOpcode,
+        operation: Operation,
+        request: Request,
+        address: [Word; N],
+        sink: impl Sink,
+    ) -> Result<(), Refused> {
+        if request.immediate.is_some() {
+            return Err(Refused::new(Reason::UnexpectedImmediate, sink));
+        }
+        self.0.ring.stage(opcode, operation, request, address, sink)
+    }
+}
+
+impl<T: Transport> Drop for Batch<'_, T> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.0.ring.discard();
+    }
+}
+
+impl<T: Connected> Batch<'_, T> {
+    /// Adds a send, which takes one of the peer's receives.
+    #[inline(always)]
+    pub fn send(
+        &mut self,
+        source: impl Source,
+        request: impl Into<Request>,
+    ) -> Result<(), Refused> {
+        let request = request.into();
+        self.0
+            .ring
+            .stage(send_opcode(&request), Operation::Send, request, [], source)
+    }
+
+    /// Adds an RDMA write to `target`.
+    #[inline(always)]
+    pub fn write(
+        &mut self,
+        source: impl Source,
+        target: Remote,
+        request: impl Into<Request>,
+    ) -> Result<(), Refused> {
+        let request = request.into();
+        let opcode = if request.immediate.is_some() {
+            SendOpcode::WRITE_IMMEDIATE
+        } else {
+            SendOpcode::WRITE
+        };
+        self.0.ring.stage(
+            opcode,
+            Operation::Write,
+            request,
+            remote_segment(target),
+            source,
+        )
+    }
+}
+
+impl Batch<'_, Rc> {
+    /// Adds an RDMA read that fills `sink` from `source`.
+    #[inline(always)]
+    pub fn read(
+        &mut self,
+        sink: impl Sink,
+        source: Remote,
+        request: impl Into<Request>,
+    ) -> Result<(), Refused> {
+        self.without_immediate(
+            SendOpcode::READ,
+            Operation::Read,
+            request.into(),
+            remote_segment(source),
+            sink,
+        )
+    }
+
+    /// Adds an atomic that stores `new` at `target` if `expected` is there.
+    ///
+    /// `target` is aligned to 8. `original`, of 8 bytes, gets what was there, in our byte order.
+    #[inline(always)]
+    pub fn compare_swap(
+        &mut self,
+        original: impl Sink,
+        target: Remote,
+        expected: u64,
+        new: u64,
+        request: impl Into<Request>,
+    ) -> Result<(), Refused> {
+        let operands = AtomicSegment {
+            operand: new,
+            expected,
+            ..Default::default()
+        };
+        self.atomic(
+            SendOpcode::COMPARE_SWAP,
+            Operation::CompareSwap,
+            request.into(),
+            target,
+            operands,
+            original,
+        )
+    }
+
+    /// Adds an atomic that adds `addend` at `target`. The rest is as for [`Batch::compare_swap`].
+    #[inline(always)]
+    pub fn fetch_add(
+        &mut self,
+        original: impl Sink,
+        target: Remote,
+        addend: u64,
+        request: impl Into<Request>,
+    ) -> Result<(), Refused> {
+        let operands = AtomicSegment {
+            operand: addend,
+            ..Default::default()
+        };
+        self.atomic(
+            SendOpcode::FETCH_ADD,
+            Operation::FetchAdd,
+            request.into(),
+            target,
+            operands,
+            original,
+        )
+    }
+
+    #[inline(always)]
+    fn atomic(
+        &mut self,
+        opcode: SendOpcode,
+        operation: Operation,
+        request: Request,
+        target: Remote,
+        operands: AtomicSegment,
+        sink: impl Sink,
+    ) -> Result<(), Refused> {
+        if !self.0.qp.hca().info.limits.atomics {
+            return Err(Refused::new(Reason::NoAtomics, sink));
+        }
+        let segments: [Word; 8] = zerocopy::transmute!([remote_segment(target), operands.encode()]);
+        self.without_immediate(opcode, operation, request, segments, sink)
+    }
+}
+
+impl Batch<'_, Ud> {
+    /// Adds a datagram, of at most the port's MTU, to the QP `qpn` at `address`, which has `qkey`.
+    #[inline(always)]
+    pub fn send_to(
+        &mut self,
+        source: impl Source,
+        address: &Ah,
+        qpn: Qpn,
+        qkey: u32,
+        request: impl Into<Request>,
+    ) -> Result<(), Refused> {
+        if address.device != self.0.qp.hca().id {
+            return Err(Refused::new(Reason::OtherDevice, source));
+        }
+        // These two fields lie alike in both families.
+        let rest = DatagramSegment {
+            destination: qpn.get(),
+            qkey,
+            ..Default::default()
+        }
+        .encode_for(Family::Mlx4);
+        let segment: <DatagramSegment as Layout>::Raw =
+            std::array::from_fn(|index| address.segment[index] | rest[index]);
+        let request = request.into();
+        self.0.ring.stage(
+            send_opcode(&request),
+            Operation::Send,
+            request,
+            segment,
+            source,
+        )
+    }
+}

@@ -1,0 +1,393 @@
+//! The step that takes a card's events, watches its health and serves its ports' management, and
+//! the thread that calls it.
+
+use std::panic::{self, AssertUnwindSafe};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::sync::{Arc, Condvar, Mutex, OnceLock, PoisonError, Weak};
+use std::thread::{self, ThreadId};
+use std::time::Duration;
+
+use rustc_hash::FxHashMap;
+use uhca_fw_cmds::eqe::{Eqe, EventKind};
+use uhca_fw_cmds::pci::{ALL_ONES, REGISTER_BAR_BYTES};
+use uhca_fw_cmds::{Family, Layout, Word};
+
+use super::CqId;
+use super::inbox::Queue;
+use crate::firmware::{Eq, Firmware, Undo};
+use crate::mad::MadPort;
+use crate::pci::{EVENT_VECTOR, Host, Pci};
+use crate::{Error, Event, Inbox, Qpn, Result, lock};
+
+/// How often the firmware's error buffer is read.
+const HEALTH_INTERVAL: Duration = Duration::from_millis(500);
+/// Longer waits are cut to this, which keeps sums of times from overflowing.
+pub(crate) const LONGEST_WAIT: Duration = Duration::from_secs(365 * 24 * 3600);
+/// How long a failed QP may take to give up its receive.
+const FLUSH_TIME: Duration = Duration::from_secs(1);
+
+/// What the service tells a CQ.
+#[derive(Default)]
+pub(super) struct Signal {
+    /// Its completion events so far.
+    pub events: AtomicU32,
+    pub failed: AtomicBool,
+    /// Whether the channel is owed a notification. Only swapped, so each side sees the other's work.
+    pub armed: AtomicBool,
+    pub channel: Option<Arc<Queue<CqId>>>,
+}
+
+impl Signal {
+    /// Tells the channel that a poll of CQ `number` has something to say, if it is armed.
+    pub fn notify(&self, number: u32) {
+        if self.armed.swap(false, Ordering::AcqRel)
+            && let Some(channel) = &self.channel
+        {
+            channel.push(CqId(number));
+        }
+    }
+}
+
+pub(crate) struct Service {
+    pub eq: u32,
+    pci: Arc<Pci>,
+    stepped: bool,
+    thread: OnceLock<ThreadId>,
+    /// The firmware's error buffer: its offset in the register BAR, and its words.
+    error_buffer: (usize, usize),
+    state: Mutex<State>,
+    /// Signalled after each step.
+    progress: Condvar,
+}
+
+struct State {
+    events: Eq,
+    /// The QPs whose last receive we wait for ourselves.
+    flushing: Vec<Qpn>,
+    cqs: FxHashMap<u32, Arc<Signal>>,
+    ports: Vec<Weak<MadPort>>,
+    /// The events that the ports have yet to hear of.
+    news: Vec<Event>,
+    subscribers: Vec<Weak<Queue<Event>>>,
+    next_health_check: Duration,
+    failure_announced: bool,
+}
+
+impl Service {
+    /// Starts the thread, unless time is stepped: then polls and waits take the steps.
+    pub fn start(firmware: &Firmware, events: Eq, undo: &mut Undo) -> Result<Arc<Self>> {
+        let (pci, about) = (firmware.pci.clone(), &firmware.about);
+        let offset = about.error_buffer as usize % REGISTER_BAR_BYTES / size_of::<Word>()
+            * size_of::<Word>();
+        let room = if about.error_buffer_bar_pair == 0 {
+            (REGISTER_BAR_BYTES - offset) / size_of::<Word>()
+        } else {
+            0
+        };
+        let service = Arc::new(Self {
+            eq: events.number,
+            stepped: pci.function.is_stepped(),
+            thread: OnceLock::new(),
+            error_buffer: (
+                offset,
+                (about.error_buffer_words as usize).min(room).min(16),
+            ),
+            state: Mutex::new(State {
+                events,
+                flushing: Vec::new(),
+                cqs: FxHashMap::default(),
+                ports: Vec::new(),
+                news: Vec::new(),
+                subscribers: Vec::new(),
+                next_health_check: Duration::ZERO,
+                failure_announced: false,
+            }),
+            progress: Condvar::new(),
+            pci,
+        });
+        if service.stepped {
+            service
+                .pci
+                .function
+                .attend(Arc::<Self>::downgrade(&service));
+            return Ok(service);
+        }
+
+        let stop = Arc::new(AtomicBool::new(false));
+        let thread = thread::Builder::new().name("uhca-service".into()).spawn({
+            let (service, stop) = (service.clone(), stop.clone());
+            move || service.serve(&stop)
+        });
+        let thread =
+            thread.map_err(|cause| Error::system("start the device's service thread", cause))?;
+        undo.push(move |commands| {
+            stop.store(true, Ordering::Release);
+            commands.pci.function.wake(EVENT_VECTOR);
+            // A callback may drop the last handle. The thread then ends once that has returned.
+            if thread.thread().id() == thread::current().id() {
+                return Ok(());
+            }
+            thread
+                .join()
+                .map_err(|_| Error::bad_answer("something that made the service thread panic"))
+        });
+        Ok(service)
+    }
+
+    fn serve(&self, stop: &AtomicBool) {
+        // Signals are the program's to handle. This fails only for an invalid argument.
+        let _ = nix::sys::signal::SigSet::all().thread_block();
+        self.thread.get_or_init(|| thread::current().id());
+        let mut due = Some(Duration::ZERO);
+        while !stop.load(Ordering::Acquire) {
+            // Every wait relies on this thread, so it must outlive a callback's panic.
+            let step = || self.sleep_and_step(due.unwrap_or(Duration::MAX));
+            due = panic::catch_unwind(AssertUnwindSafe(step)).unwrap_or_else(|_| {
+                self.pci
+                    .fail(&"its service thread met a panic, as in a callback");
+                None
+            });
+        }
+    }
+
+    fn sleep_and_step(&self, deadline: Duration) -> Option<Duration> {
+        let function = &self.pci.function;
+        self.step(function.wait(EVENT_VECTOR, deadline.min(function.now() + HEALTH_INTERVAL)))
+    }
+
+    /// The part of a step that runs no command and no callback, so that any caller can take it.
+    fn take_events(&self) {
+        let mut state = lock(&self.state);
+        let State {
+            events,
+            flushing,
+            cqs,
+            news,
+            subscribers,
+            next_health_check,
+            failure_announced,
+            ..
+        } = &mut *state;
+        if self.pci.check().is_ok() {
+            events.drain(&self.pci, |entry| {
+                match self.handle(&Eqe::decode(&entry), cqs) {
+                    Some(Event::LastReceive(qpn)) if flushing.contains(&qpn) => {
+                        flushing.retain(|&other| other != qpn)
+                    }
+                    Some(event) => {
+                        news.extend(event.concerns_management().then_some(event));
+                        publish(subscribers, event);
+                    }
+                    None => {}
+                }
+            });
+            let now = self.pci.function.now();
+            if now >= *next_health_check {
+                *next_health_check = now + HEALTH_INTERVAL;
+                self.check_health();
+            }
+        }
+        if self.pci.check().is_err() && !std::mem::replace(failure_announced, true) {
+            publish(subscribers, Event::DeviceFatal);
+            self.wake();
+            cqs.iter()
+                .for_each(|(&number, signal)| signal.notify(number));
+        }
+        if !self.stepped {
+            self.progress.notify_all();
+        }
+    }
+
+    fn handle(&self, entry: &Eqe, cqs: &FxHashMap<u32, Arc<Signal>>) -> Option<Event> {
+        match entry.kind {
+            EventKind::COMPLETION => {
+                let signal = cqs.get(&entry.object)?;
+                // Counted first, so that whoever the channel wakes arms with the new number.
+                signal.events.fetch_add(1, Ordering::Release);
+                signal.notify(entry.object);
+            }
+            EventKind::CQ_ERROR => {
+                let signal = cqs.get(&entry.object)?;
+                signal.failed.store(true, Ordering::Release);
+                signal.notify(entry.object);
+            }
+            EventKind::CARD_FATAL => self.pci.fail(&"the firmware reported a catastrophic error"),
+            _ => {}
+        }
+        Event::of(entry)
+    }
+
+    /// Firmware that has died leaves something other than zero in its error buffer.
+    fn check_health(&self) {
+        let (offset, words) = self.error_buffer;
+        let buffer = || {
+            (0..words).map(|index| {
+                self.pci
+                    .registers
+                    .read(offset + index * size_of::<Word>())
+                    .get()
+            })
+        };
+        // As Linux does: only InfiniHost's later words are known to be zero while all is well.
+        let telling = if self.pci.card.family == Family::Mthca {
+            words
+        } else {
+            1
+        };
+        match buffer().take(telling).find(|&word| word != 0) {
+            None => {}
+            Some(ALL_ONES) if buffer().all(|word| word == ALL_ONES) => {
+                self.pci.fail(&Error::CardGone)
+            }
+            Some(_) => {
+                let words: Vec<u32> = buffer().collect();
+                self.pci.fail(&format_args!(
+                    "the firmware died, leaving {words:08x?} in its error buffer"
+                ));
+            }
+        }
+    }
+
+    /// Has every waiter look again, for a reason other than an event.
+    pub fn rouse(&self) {
+        let _state = lock(&self.state);
+        self.progress.notify_all();
+    }
+
+    /// Has a step taken soon.
+    pub fn wake(&self) {
+        self.pci.function.wake(EVENT_VECTOR);
+    }
+
+    /// What a look that found nothing calls.
+    #[inline]
+    pub fn idle(&self) {
+        self.pci.doorbells.idle();
+        if self.stepped {
+            self.take_events();
+        }
+    }
+
+    /// The deadline for a wait of `timeout`.
+    pub fn deadline(&self, timeout: Duration) -> Duration {
+        self.pci.function.now() + timeout.min(LONGEST_WAIT)
+    }
+
+    /// The error for a wait that has come to nothing.
+    pub fn timed_out(&self, waited: Duration) -> Error {
+        // In less time, a QP that tries again for ever may not have tried.
+        let stall = (waited >= 2 * HEALTH_INTERVAL)
+            .then(|| self.pci.function.survey())
+            .flatten();
+        Error::TimedOut { waited, stall }
+    }
+
+    /// Waits until a step has made `ready` true, and says whether that was by `deadline`.
+    pub fn wait(&self, deadline: Duration, mut ready: impl FnMut() -> bool) -> Result<bool> {
+        self.wait_for(deadline, |_| ready())
+    }
+
+    /// Runs `fail`, which fails a QP on an SRQ, and gives the card a while to flush its receive.
+    pub fn flush(&self, qpn: Qpn, fail: impl FnOnce() -> Result<()>) -> Result<()> {
+        lock(&self.state).flushing.push(qpn);
+        let flushed = |state: &State| !state.flushing.contains(&qpn);
+        let outcome = fail().and_then(|()| self.wait_for(self.deadline(FLUSH_TIME), flushed));
+        lock(&self.state).flushing.retain(|&other| other != qpn);
+        outcome.map(drop)
+    }
+
+    fn wait_for(&self, deadline: Duration, mut ready: impl FnMut(&State) -> bool) -> Result<bool> {
+        let function = &self.pci.function;
+        let (mut due, mut next_look) = (Some(Duration::ZERO), Duration::MAX);
+        loop {
+            if self.stepped {
+                self.take_events();
+            }
+            let state = lock(&self.state);
+            if ready(&state) {
+                return Ok(true);
+            }
+            if state.failure_announced {
+                self.pci.check()?;
+            }
+            let Some(left) = deadline
+                .checked_sub(function.now())
+                .filter(|left| !left.is_zero())
+            else {
+                return Ok(false);
+            };
+            if self.stepped {
+                drop(state);
+                // As the thread would, look now and then: neither a death nor a lost interrupt wakes us.
+                let now = function.now();
+                let is_over = now >= next_look && function.is_stalled();
+                next_look = now + HEALTH_INTERVAL;
+                function.wait(
+                    EVENT_VECTOR,
+                    if is_over {
+                        deadline
+                    } else {
+                        deadline.min(next_look)
+                    },
+                );
+            } else if self.thread.get() == Some(&thread::current().id()) {
+                // A callback is waiting, and nobody else takes steps.
+                drop(state);
+                due = self.sleep_and_step(due.map_or(deadline, |due| due.min(deadline)));
+            } else {
+                drop(
+                    self.progress
+                        .wait_timeout(state, left)
+                        .unwrap_or_else(PoisonError::into_inner),
+                );
+            }
+        }
+    }
+
+    pub fn subscribe(&self, inbox: &Inbox<Event>) {
+        // What happened before is not the new subscriber's.
+        self.take_events();
+        lock(&self.state)
+            .subscribers
+            .push(Arc::downgrade(&inbox.queue));
+    }
+
+    /// Tells the subscribers of something that is not in the card's event queue.
+    pub fn publish(&self, event: Event) {
+        publish(&mut lock(&self.state).subscribers, event);
+    }
+
+    pub fn watch_port(&self, port: &Arc<MadPort>) {
+        lock(&self.state).ports.push(Arc::downgrade(port));
+        self.wake();
+    }
+
+    pub(super) fn watch_cq(&self, number: u32, signal: Arc<Signal>) {
+        lock(&self.state).cqs.insert(number, signal);
+    }
+
+    /// Forgets a CQ that the card has given back. Its last events must not reach the next one.
+    pub fn forget_cq(&self, number: u32) {
+        self.take_events();
+        lock(&self.state).cqs.remove(&number);
+    }
+}
+
+impl Host for Service {
+    fn step(&self, interrupted: bool) -> Option<Duration> {
+        lock(&self.state).events.interrupted |= interrupted;
+        self.take_events();
+        let mut state = lock(&self.state);
+        let news = std::mem::take(&mut state.news);
+        let ports: Vec<Arc<MadPort>> = state.ports.iter().filter_map(Weak::upgrade).collect();
+        drop(state);
+        ports.iter().for_each(|port| port.step(&news));
+        self.rouse();
+        // Last, as any port's callbacks may have set any port's timers.
+        ports.iter().filter_map(|port| port.due()).min()
+    }
+}
+
+fn publish(subscribers: &mut Vec<Weak<Queue<Event>>>, event: Event) {
+    subscribers.retain(|queue| queue.upgrade().map(|queue| queue.push(event)).is_some());
+}

@@ -1,0 +1,100 @@
+//! QP0 and QP1, whose packets have headers of the host's making.
+
+use uhca_fw_cmds::Family;
+use uhca_fw_cmds::context::Service;
+use uhca_fw_cmds::wqe::{CONTROL_BYTES, MlxFlags, UNIT_BYTES};
+
+use super::shared_qp::SharedQp;
+use super::transition::Transition;
+use crate::rings::{ReceiveRing, SendRing};
+use crate::{Attributes, Cq, Pd, Psn, QpOptions, QpState, Reason, Result, Span};
+
+pub(crate) struct SpecialQp {
+    send: SendRing,
+    receive: ReceiveRing,
+    shared: SharedQp,
+    options: QpOptions,
+}
+
+impl SpecialQp {
+    /// The parts that a MAD is gathered from.
+    const SEGMENTS: u32 = 2;
+
+    /// The most that a WQE has besides those: the ICRC's room, and the packet's headers. mthca
+    /// gathers them, and mlx4 has them inline.
+    pub(super) fn overhead(family: Family) -> usize {
+        let headers = match family {
+            Family::Mthca => 1,
+            Family::Mlx4 => 5,
+        };
+        CONTROL_BYTES + (headers + 1) * UNIT_BYTES
+    }
+
+    /// The QP that CONF_SPECIAL_QP has given `number`, ready to send.
+    pub fn new(pd: &Pd, cq: &Cq, number: u32, options: QpOptions) -> Result<Self> {
+        // A receive has one segment, in a WQE of the size that Linux gives these QPs.
+        let room: u32 = match pd.hca().firmware.family {
+            Family::Mthca => 3,
+            Family::Mlx4 => 2,
+        };
+        let options = options
+            .send_segments(Self::SEGMENTS)
+            .receive_segments(room.min(pd.hca().info.limits.receive_segments))
+            .inline_bytes(0);
+        let shared = SharedQp::new(pd, Service::MLX, Some(number), [cq; 2], None, &options)?;
+        let (send, receive) = shared.start();
+        let mut qp = Self {
+            send,
+            receive,
+            shared,
+            options,
+        };
+        qp.make_ready().map(|()| qp)
+    }
+
+    fn make_ready(&mut self) -> Result<()> {
+        let (hca, none) = (self.shared.hca(), Attributes::default());
+        let mut from = QpState::Reset;
+        for (to, attributes) in [
+            (QpState::Init, none.pkey_index(0).qkey(self.options.qkey)),
+            (QpState::ReadyToReceive, none),
+            (QpState::ReadyToSend, none.send_psn(Psn::new(0))),
+        ] {
+            let port = none.port(self.options.port);
+            Transition::find(from, to)?
+                .plan(hca, &self.shared.context, &attributes, &port)?
+                .run(hca)?;
+            from = to;
+        }
+        self.send.open();
+        self.receive.open();
+        Ok(())
+    }
+
+    /// Brings it back from a failure, with both queues empty.
+    pub fn restart(&mut self) -> Result<()> {
+        self.shared.stop()?;
+        (self.send, self.receive) = self.shared.start();
+        self.make_ready()
+    }
+
+    pub fn post_receive(&mut self, sink: Span, id: u64) -> Result<(), Reason> {
+        let staged = self.receive.stage(sink, id);
+        staged.map_err(|refused| refused.reason)?;
+        self.receive.submit();
+        Ok(())
+    }
+
+    /// Sends the packet that `inline` and then `spans` make, up to its ICRC.
+    pub fn post_packet(
+        &mut self,
+        flags: MlxFlags,
+        inline: &[u8],
+        spans: &[Span],
+        id: u64,
+    ) -> Result<(), Reason> {
+        self.send.stage_packet(flags, inline, spans, id)?;
+        self.send.submit();
+        Ok(())
+    }
+}

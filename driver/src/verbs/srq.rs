@@ -1,0 +1,195 @@
+//! Shared receive queues.
+
+use std::fmt;
+use std::sync::Arc;
+
+use uhca_fw_cmds::command::{ArmSrq, Hw2SwSrq, QuerySrq, Sw2HwSrq};
+use uhca_fw_cmds::context::SrqContext;
+use uhca_fw_cmds::icm::Object;
+use uhca_fw_cmds::trace::Kind;
+use uhca_fw_cmds::wqe::{CONTROL_BYTES, DataSegment, MIN_STRIDE_BYTES, PostedRecord, SrqLink};
+use uhca_fw_cmds::{Family, Layout, PAGE_BYTES};
+
+use super::device::Hca;
+use super::roster::Naming;
+use crate::error::within;
+use crate::family::Writer;
+use crate::firmware::Undo;
+use crate::pci::Counter;
+use crate::rings::{Geometry, ScatterLists, SharedSlots, Slot, WqeRing};
+use crate::{Operation, Pd, Reason, Refused, Result, Sink};
+
+/// Names an SRQ in an event. See [`Srq::id`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct SrqId(pub(super) u32);
+
+/// A queue of receives for any number of QPs. Each completes in the CQ of the QP that takes it.
+pub struct Srq {
+    family: Family,
+    /// A linked list, as receives end in any order.
+    ring: WqeRing,
+    /// The WQE that the last posted one links to. It is always free.
+    next: u32,
+    posted: u16,
+    record: Counter,
+    lists: ScatterLists,
+    pub(super) shared: Arc<SharedSrq>,
+}
+
+/// What an SRQ's QPs keep alive.
+pub(super) struct SharedSrq {
+    /// First, so that the card lets go of the queue before its buffers are freed.
+    _undo: Undo,
+    pub slots: Arc<SharedSlots>,
+    pub naming: Naming,
+    pub number: u32,
+    pub hca: Arc<Hca>,
+}
+
+impl Pd {
+    /// Makes a shared receive queue for at least `depth` receives, of up to `segments` each.
+    pub fn create_srq(&self, depth: u32, segments: u32) -> Result<Srq> {
+        let (hca, limits) = (self.hca(), &self.hca().info.limits);
+        let (firmware, family) = (&hca.firmware, hca.firmware.family);
+        hca.require(firmware.limits.features.srq, "shared receive queues")?;
+        within("an SRQ's depth", depth, 1, limits.srq_depth)?;
+        within("an SRQ's segments", segments, 1, limits.srq_segments)?;
+        let stride = (CONTROL_BYTES + segments as usize * DataSegment::BYTES)
+            .next_power_of_two()
+            .max(MIN_STRIDE_BYTES);
+        let geometry = Geometry {
+            entries: (depth + 1).next_power_of_two(),
+            stride,
+        };
+        let buffer = firmware.pci.memory.allocate(geometry.bytes(), PAGE_BYTES)?;
+
+        let mut undo = self.undo();
+        let address =
+            hca.dialect
+                .expose(firmware, &buffer, self.number(), Writer::Host, &mut undo)?;
+        let index = firmware.allocate(Object::Srq)?;
+        let number = index.index;
+        undo.keep(index);
+        let (context, record) = hca
+            .dialect
+            .prepare_srq(firmware, number, address, &mut undo)?;
+        let (log_entries, log_stride) = geometry.logs();
+        let context = SrqContext {
+            number,
+            log_entries,
+            log_stride,
+            pd: self.number(),
+            uar: hca.dialect.uar(),
+            ..context
+        };
+        firmware.commands.run::<Sw2HwSrq>(number, &context)?;
+        undo.push(move |commands| commands.take_back::<Hw2SwSrq>(number));
+
+        let (slots, naming) = (
+            Arc::new(SharedSlots::new(geometry.entries)),
+            Naming::new(0, geometry.entries, stride),
+        );
+        let shared = Arc::new(SharedSrq {
+            _undo: undo,
+            slots,
+            naming,
+            number,
+            hca: hca.clone(),
+        });
+        Ok(Srq {
+            family,
+            ring: geometry.cells(&buffer, 0, 0),
+            next: 0,
+            posted: 0,
+            record: Counter::new(&record),
+            lists: ScatterLists::new(geometry.cells(&buffer, 0, CONTROL_BYTES), segments, hca.id)
+                .ended()
+                .traced(&firmware.pci.tracer, Kind::SharedReceive, number, || {
+                    geometry.cells(&buffer, 0, 0)
+                }),
+            shared,
+        })
+    }
+}
+
+impl Srq {
+    /// What events call it.
+    pub fn id(&self) -> SrqId {
+        SrqId(self.shared.number)
+    }
+
+    /// How many receives can be posted and not completed.
+    pub fn depth(&self) -> u32 {
+        self.ring.count() - 1
+    }
+
+    /// Posts one receive, whose completion carries `id`.
+    #[inline]
+    pub fn post(&mut self, sink: impl Sink, id: u64) -> Result<(), Refused> {
+        let (slots, entries, stride) = (&self.shared.slots, self.ring.count(), self.ring.stride());
+        // Receives mostly end in order, so the first slot tried is mostly free.
+        let mut later = (1..entries).map(|ahead| (self.next + ahead) % entries);
+        let Some(after) = later.find(|&slot| slots.is_free(slot)) else {
+            return Err(Refused::new(Reason::QueueFull, sink));
+        };
+        self.ring.at(self.next).store(
+            0,
+            SrqLink::to(self.family, after, stride as u32).encode_for(self.family),
+        );
+        let bytes = match self.lists.write(self.next, &sink) {
+            Ok(bytes) => bytes,
+            Err(reason) => return Err(Refused::new(reason, sink)),
+        };
+        slots.put(
+            self.next,
+            Slot {
+                id,
+                buffer: sink.into_buffer(),
+                operation: Operation::Receive,
+                signalled: true,
+                bytes,
+            },
+        );
+        (self.next, self.posted) = (after, self.posted.wrapping_add(1));
+        self.record.release(
+            PostedRecord {
+                count: self.posted,
+                ..Default::default()
+            }
+            .encode(),
+        );
+        Ok(())
+    }
+
+    /// Asks for one [`Event::SrqLimit`](crate::Event::SrqLimit), when a message leaves fewer than
+    /// `limit` receives. With 0, asks for none.
+    pub fn set_limit(&mut self, limit: u32) -> Result<()> {
+        within("an SRQ's limit", limit, 0, self.depth())?;
+        self.shared
+            .hca
+            .firmware
+            .commands
+            .run::<ArmSrq>(self.shared.number, &limit.into())
+    }
+
+    /// Asks the card for the limit, which is 0 once its event has come.
+    pub fn limit(&self) -> Result<u32> {
+        Ok(self
+            .shared
+            .hca
+            .firmware
+            .commands
+            .run::<QuerySrq>(self.shared.number, &())?
+            .limit
+            .into())
+    }
+}
+
+impl fmt::Debug for Srq {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Srq")
+            .field("id", &self.id())
+            .field("depth", &self.depth())
+            .finish()
+    }
+}

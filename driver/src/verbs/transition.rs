@@ -1,0 +1,323 @@
+//! Changes of a QP's state: which exist, what each takes, and the command for it.
+
+use uhca_fw_cmds::Family;
+use uhca_fw_cmds::command::{
+    Init2Init, Init2Rtr, Rst2Init, Rtr2Rts, Rts2Rts, Rts2Sqd, Sqd2Rts, Sqd2Sqd, Sqe2Rts, ToError,
+};
+use uhca_fw_cmds::context::{Changes, Operations, QpContext, QpTransition, Service};
+use uhca_ib_wire::transport::{MAX_RETRIES, MAX_TIMER_CODE};
+
+use super::attributes::Fields;
+use super::device::Hca;
+use crate::QpState::{
+    self, Drained, Draining, Init, ReadyToReceive, ReadyToSend, Reset, SendError,
+};
+use crate::error::within;
+use crate::firmware::Commands;
+use crate::{Access, Attributes, Error, Mtu, Path, Psn, Qpn, Result};
+
+/// What Linux gives QP0 and QP1 as their longest message.
+const LOG_SPECIAL_MESSAGE_BYTES: u8 = 11;
+
+type Run = fn(&Commands, u32, &QpTransition) -> Result<()>;
+
+/// A change of state, with the attributes that it takes on any transport.
+pub(super) struct Transition {
+    from: QpState,
+    to: QpState,
+    required: Fields,
+    optional: Fields,
+    run: Run,
+}
+
+macro_rules! fields {
+    ($($field:ident)*) => { Fields::empty()$(.union(Fields::$field))* };
+}
+
+macro_rules! transitions {
+    ($($from:ident => $to:ident by $command:ident, needs [$($required:ident)*], takes [$($optional:ident)*];)*) => {
+        &[$(Transition { from: $from, to: $to, required: fields!($($required)*), optional: fields!($($optional)*), run: Commands::run::<$command> }),*]
+    };
+}
+
+/// Any state can also go to reset and to error, with no attributes.
+const TRANSITIONS: &[Transition] = transitions! {
+    Reset => Init by Rst2Init, needs [port pkey_index qkey access], takes [];
+    Init => Init by Init2Init, needs [], takes [port pkey_index qkey access];
+    Init => ReadyToReceive by Init2Rtr, needs [path mtu peer receive_psn responder_depth rnr_delay], takes [pkey_index qkey access];
+    ReadyToReceive => ReadyToSend by Rtr2Rts, needs [send_psn requester_depth timeout retries rnr_retries], takes [qkey access rnr_delay];
+    ReadyToSend => ReadyToSend by Rts2Rts, needs [], takes [qkey access rnr_delay];
+    ReadyToSend => Drained by Rts2Sqd, needs [], takes [notify_drained];
+    Drained => Drained by Sqd2Sqd, needs [], takes [pkey_index qkey access path responder_depth requester_depth rnr_delay timeout retries rnr_retries];
+    Drained => ReadyToSend by Sqd2Rts, needs [], takes [qkey access rnr_delay];
+    Draining => ReadyToSend by Sqd2Rts, needs [], takes [qkey access rnr_delay];
+    SendError => ReadyToSend by Sqe2Rts, needs [], takes [qkey access];
+};
+
+/// The attributes that mean something on a transport.
+pub(super) fn fields_of(service: Service) -> Fields {
+    let common = fields!(port pkey_index send_psn notify_drained);
+    match service {
+        Service::UD => common | Fields::qkey,
+        Service::MLX => fields!(pkey_index qkey send_psn),
+        Service::UC => common | fields!(access path mtu peer receive_psn),
+        _ => Fields::all() - Fields::qkey,
+    }
+}
+
+impl Transition {
+    /// The change from `from` to `to`. Going to reset needs no command of this kind.
+    pub fn find(from: QpState, to: QpState) -> Result<Self> {
+        let leaving = || {
+            TRANSITIONS
+                .iter()
+                .filter(move |transition| transition.from == from)
+        };
+        let bare = |run: Run| Self {
+            from,
+            to,
+            required: fields!(),
+            optional: fields!(),
+            run,
+        };
+        match to {
+            Reset => return Ok(bare(|_, _, _| Ok(()))),
+            QpState::Error if from != Reset => return Ok(bare(Commands::run::<ToError>)),
+            _ => {}
+        }
+        leaving()
+            .find(|transition| transition.to == to)
+            .map(|found| Self { ..*found })
+            .ok_or_else(|| {
+                let always = [Some(Reset), (from != Reset).then_some(QpState::Error)];
+                Error::BadTransition {
+                    from,
+                    to,
+                    allowed: leaving()
+                        .map(|transition| transition.to)
+                        .chain(always.into_iter().flatten())
+                        .collect(),
+                }
+            })
+    }
+
+    pub fn takes(&self) -> Fields {
+        self.required | self.optional
+    }
+
+    fn check(&self, service: Service, attributes: &Attributes) -> Result<()> {
+        let (from, to, given, meaningful) =
+            (self.from, self.to, attributes.given(), fields_of(service));
+        if let Some((attribute, _)) = (given - (self.takes() & meaningful)).iter_names().next() {
+            return Err(Error::UnexpectedAttribute {
+                from,
+                to,
+                attribute,
+            });
+        }
+        if let Some((attribute, _)) = ((self.required & meaningful) - given).iter_names().next() {
+            return Err(Error::MissingAttribute {
+                from,
+                to,
+                attribute,
+            });
+        }
+        Ok(())
+    }
+
+    /// Checks `new`, and works out the command. `base` is what never changes, and `set` what was set.
+    pub fn plan(
+        &self,
+        hca: &Hca,
+        base: &QpContext,
+        new: &Attributes,
+        set: &Attributes,
+    ) -> Result<Change> {
+        self.check(base.service, new)?;
+        let all = new.or(set);
+        let port = all.port.unwrap_or(1);
+        let mut mailbox = QpTransition::default();
+        if self.to != Reset {
+            mailbox = describe(
+                hca,
+                QpContext {
+                    state: self.to.code(),
+                    ..*base
+                },
+                port,
+                new,
+                &all,
+            )?;
+            hca.dialect
+                .finish_transition(&mut mailbox, port, self.from.code());
+        }
+        Ok(Change {
+            to: self.to,
+            attributes: if self.to == Reset {
+                Attributes::default()
+            } else {
+                Attributes {
+                    notify_drained: None,
+                    ..all
+                }
+            },
+            modifier: base.number
+                | if new.notify_drained == Some(true) {
+                    Rts2Sqd::NOTIFY
+                } else {
+                    0
+                },
+            mailbox,
+            run: self.run,
+        })
+    }
+}
+
+/// A change that has been found sound.
+pub(super) struct Change {
+    pub to: QpState,
+    /// Every attribute that the QP then has.
+    pub attributes: Attributes,
+    modifier: u32,
+    mailbox: QpTransition,
+    run: Run,
+}
+
+impl Change {
+    pub fn run(&self, hca: &Hca) -> Result<()> {
+        (self.run)(&hca.firmware.commands, self.modifier, &self.mailbox)
+    }
+}
+
+/// Checks the new attributes, and puts them in a context. Those not given stay zero.
+fn describe(
+    hca: &Hca,
+    mut context: QpContext,
+    port: u8,
+    new: &Attributes,
+    all: &Attributes,
+) -> Result<QpTransition> {
+    let (limits, port) = (&hca.info.limits, hca.port_limits(port)?);
+    let checked = |what: &'static str, value: Option<u8>, most: u8| {
+        within(what, value.unwrap_or(0), 0, most).map(|()| value.unwrap_or(0))
+    };
+    let log_depth = |what: &'static str, depth: Option<u32>, most: u32| {
+        within(what, depth.unwrap_or(0), 0, most)
+            .map(|()| depth.unwrap_or(0).next_power_of_two().ilog2() as u8)
+    };
+    context.pkey_index = checked(
+        "pkey_index",
+        new.pkey_index,
+        ((1u16 << port.log_pkeys.min(7)) - 1) as u8,
+    )?;
+    context.rnr_delay = checked("rnr_delay", new.rnr_delay, MAX_TIMER_CODE)?;
+    context.timeout = checked("timeout", new.timeout, MAX_TIMER_CODE)?;
+    context.retries = checked("retries", new.retries, MAX_RETRIES)?;
+    context.rnr_retries = checked("rnr_retries", new.rnr_retries, MAX_RETRIES)?;
+    context.log_responder_depth = log_depth(
+        "responder_depth",
+        new.responder_depth,
+        limits.responder_depth,
+    )?;
+    context.log_requester_depth = log_depth(
+        "requester_depth",
+        new.requester_depth,
+        limits.requester_depth,
+    )?;
+    context.route = new
+        .path
+        .map(|path| path.route(port))
+        .transpose()?
+        .unwrap_or_default();
+    context.qkey = new.qkey.unwrap_or(0);
+    context.peer = new.peer.unwrap_or_default().get();
+    context.receive_psn = new.receive_psn.unwrap_or_default().get();
+    context.send_psn = new.send_psn.unwrap_or_default().get();
+
+    let max_mtu = Mtu::from_code(port.max_mtu).unwrap_or(Mtu::B256);
+    if let Some(mtu) = new.mtu {
+        within(
+            "the MTU",
+            mtu.bytes(),
+            Mtu::B256.bytes().into(),
+            max_mtu.bytes(),
+        )?;
+        (context.mtu, context.log_message_bytes) =
+            (mtu.code(), hca.firmware.quirks.log_message_bytes);
+    } else if context.service == Service::UD {
+        (context.mtu, context.log_message_bytes) =
+            (max_mtu.code(), hca.firmware.quirks.log_datagram_bytes);
+    } else if context.service == Service::MLX {
+        (context.mtu, context.log_message_bytes) = (max_mtu.code(), LOG_SPECIAL_MESSAGE_BYTES);
+    }
+
+    let requests = new.requester_depth.is_some_and(|depth| depth > 0);
+    context.may_request = Operations {
+        write: true,
+        read: requests,
+        atomic: requests,
+        ..Default::default()
+    };
+    let serves = new.access.is_some() || new.responder_depth.is_some();
+    if serves {
+        // With nowhere to keep a read or an atomic, the QP must refuse them.
+        let (access, has_room) = (
+            all.access.unwrap_or_default(),
+            all.responder_depth.is_some_and(|depth| depth > 0),
+        );
+        context.serves = Operations {
+            write: access.contains(Access::REMOTE_WRITE),
+            read: access.contains(Access::REMOTE_READ) && has_room,
+            atomic: access.contains(Access::REMOTE_ATOMIC) && has_room && limits.atomics,
+            ..Default::default()
+        };
+    }
+    let changes = Changes {
+        port: new.port.is_some(),
+        pkey_index: new.pkey_index.is_some(),
+        qkey: new.qkey.is_some(),
+        route: new.path.is_some(),
+        timeout: new.timeout.is_some(),
+        retries: new.retries.is_some(),
+        rnr_retries: new.rnr_retries.is_some(),
+        rnr_delay: new.rnr_delay.is_some(),
+        requester_depth: new.requester_depth.is_some(),
+        responder_depth: new.responder_depth.is_some(),
+        serves_read: serves,
+        serves_write: serves,
+        serves_atomic: serves,
+        ..Default::default()
+    };
+    Ok(QpTransition {
+        changes,
+        context,
+        ..Default::default()
+    })
+}
+
+/// The card's account of the attributes that have been `set`.
+pub(super) fn read_back(family: Family, context: &QpContext, set: &Attributes) -> Attributes {
+    let level = if family == Family::Mlx4 {
+        context.schedule.level
+    } else {
+        context.route.level
+    };
+    let held = Attributes {
+        pkey_index: Some(context.pkey_index),
+        qkey: Some(context.qkey),
+        path: Some(Path::from_route(&context.route).level(level)),
+        mtu: Mtu::from_code(context.mtu),
+        peer: Some(Qpn::new(context.peer)),
+        receive_psn: Some(Psn::new(context.receive_psn)),
+        send_psn: Some(Psn::new(context.send_psn)),
+        responder_depth: Some(1 << context.log_responder_depth)
+            .filter(|_| set.responder_depth != Some(0)),
+        requester_depth: Some(1 << context.log_requester_depth),
+        rnr_delay: Some(context.rnr_delay),
+        timeout: Some(context.timeout),
+        retries: Some(context.retries),
+        rnr_retries: Some(context.rnr_retries),
+        ..Default::default()
+    };
+    held.only(set.given()).or(set)
+}
