@@ -1,0 +1,189 @@
+//! From device words to open cards, and back to closed ones.
+
+use std::mem::discriminant;
+
+use anyhow::{Context, Result, bail, ensure};
+use serde_json::{Value, json};
+use uhca::model::{self, CardSpec, Fabric, Slot};
+use uhca::{Device, DeviceInfo, DeviceName, Options};
+
+use crate::WrongCall;
+use crate::model_flags::ModelFlags;
+
+#[derive(clap::Args)]
+pub struct Choice {
+    /// A PCI address such as 03:00.0; `model`, or `fabric:DIR` to join `uhca fabric --dir DIR`,
+    /// either perhaps with :sinai, :arbel, :connectx2 or :connectx3 [default: the one card on
+    /// vfio-pci, or the model if the host has no card]
+    #[arg(short, long, env = "UHCA_DEVICE")]
+    device: Option<String>,
+}
+
+impl Choice {
+    /// The word that was given. An empty one, as `UHCA_DEVICE=` leaves, is none.
+    fn word(&self) -> Option<&str> {
+        (self.device.as_deref()).filter(|word| !word.trim().is_empty())
+    }
+
+    pub fn name(&self) -> Result<DeviceName, WrongCall> {
+        self.word()
+            .map_or_else(DeviceName::choose, str::parse)
+            .map_err(|error| WrongCall(error.to_string()))
+    }
+
+    /// The first line of a report on `card`, if that is a model.
+    pub fn model_notice(&self, card: &DeviceInfo) -> Option<&'static str> {
+        card.address.is_none().then_some(match self.word() {
+            Some(_) => "This is the software model, not a card: every figure is the model's.",
+            None => "This host has no supported card, so this is the software model: every figure is the model's.",
+        })
+    }
+}
+
+/// The cards of one run.
+pub struct Cards {
+    pub own: Device,
+    pub peer: Option<Device>,
+}
+
+impl Cards {
+    /// Opens the cards, does `job` and closes them. A failure to close, or a rule of the model that
+    /// was broken on the way, fails the job.
+    pub fn with<T>(
+        choice: &Choice,
+        peer: Option<&DeviceName>,
+        options: &Options,
+        flags: &ModelFlags,
+        job: impl FnOnce(&Self) -> Result<T>,
+    ) -> Result<T> {
+        let own = &choice.name()?;
+        peer.map_or(Ok(()), |peer| check_pair(own, peer))?;
+        let fabric = private_fabric(own, peer, flags)?;
+        let mut joined: Vec<Slot> = Vec::new();
+        let mut open = |name: &DeviceName| match (name, &fabric) {
+            (DeviceName::Model(card), Some(fabric)) => fabric.open_with(card.name(), options),
+            (DeviceName::Fabric { dir, card }, _) => {
+                model::open(joined.push_mut(model::join(dir, card.spec())?), options)
+            }
+            _ => Device::open_with(name.clone(), options),
+        };
+        let outcome = (|| {
+            let cards = Self {
+                own: open(own)?,
+                peer: (peer.map(&mut open).transpose()).context("cannot open the peer")?,
+            };
+            match (job(&cards), cards.close()) {
+                // A card that has failed flushes its requests, and says why only now.
+                (Err(symptom), Err(cause)) => bail!("{symptom:#}; {cause:#}"),
+                (result, closed) => result.and_then(|result| closed.map(|()| result)),
+            }
+        })();
+
+        // Whatever else failed followed from that.
+        let lost = joined.iter().try_for_each(|slot| slot.fabric().check());
+        let outcome = lost.map_err(Into::into).and(outcome);
+        let saved = (flags.pcap).check(fabric.iter().try_for_each(Fabric::finish_capture));
+        let broken = fabric.iter().flat_map(Fabric::broken_rules);
+        let broken = broken.chain(joined.iter().flat_map(|slot| slot.fabric().broken_rules()));
+        let broken: String = broken.map(|rule| format!("\n  {rule}")).collect();
+        if !broken.is_empty() {
+            let failure = outcome.err().map(|error| format!("{error:#}; "));
+            bail!(
+                "{}the driver broke the model's rules, which is a bug in uhca:{broken}",
+                failure.unwrap_or_default()
+            );
+        }
+        outcome.and_then(|result| saved.map(|()| result))
+    }
+
+    /// The cards of the two ends, which may be the same one.
+    pub fn ends(&self) -> [&Device; 2] {
+        [&self.own, self.peer.as_ref().unwrap_or(&self.own)]
+    }
+
+    fn close(self) -> Result<()> {
+        self.peer
+            .into_iter()
+            .chain([self.own])
+            .try_for_each(|card| {
+                let name = label(card.info());
+                (card.close()).with_context(|| format!("{name} did not close cleanly"))
+            })
+    }
+}
+
+/// The fabric for `model` cards, as `flags` want it. Other cards can honour none of those.
+fn private_fabric(
+    own: &DeviceName,
+    peer: Option<&DeviceName>,
+    flags: &ModelFlags,
+) -> Result<Option<Fabric>> {
+    let spec = |name: &DeviceName| match name {
+        DeviceName::Model(card) => Some(card.spec()),
+        _ => None,
+    };
+    let cards: Vec<CardSpec> = [own].into_iter().chain(peer).filter_map(spec).collect();
+    if cards.is_empty() {
+        return match (flags.given(), own) {
+            (None, _) => Ok(None),
+            (Some(flag), DeviceName::Fabric { .. }) => bail!(WrongCall(format!(
+                "{own} is on another process's fabric; give {flag} to `uhca fabric`"
+            ))),
+            (Some(flag), _) => bail!(WrongCall(format!(
+                "{flag} is for the model, and {own} is a real card; leave it out"
+            ))),
+        };
+    }
+    let fabric = flags
+        .seed
+        .into_iter()
+        .fold(Fabric::live(), Fabric::with_seed);
+    flags
+        .faults(&cards)?
+        .into_iter()
+        .for_each(|fault| fabric.inject(fault));
+    flags.pcap.start(|file| fabric.start_capture(file))?;
+    Ok(Some(fabric))
+}
+
+fn check_pair(own: &DeviceName, peer: &DeviceName) -> Result<()> {
+    let cabled = match (own, peer) {
+        // A directory that cannot be found is named when it is joined.
+        (DeviceName::Fabric { dir: one, .. }, DeviceName::Fabric { dir: other, .. }) => {
+            one.canonicalize().ok() == other.canonicalize().ok()
+        }
+        _ => discriminant(own) == discriminant(peer),
+    };
+    ensure!(
+        cabled,
+        WrongCall(format!(
+            "no cable can join {own} and {peer}; give -d and --peer two cards on one \
+             fabric:DIR, two models, or two real cards"
+        ))
+    );
+    ensure!(
+        !matches!(own, DeviceName::Pci(_)) || own != peer,
+        WrongCall(format!(
+            "-d and --peer are both {own}; to run both ends on one card, leave --peer out"
+        ))
+    );
+    Ok(())
+}
+
+/// What text calls a card.
+pub fn label(card: &DeviceInfo) -> String {
+    match card.address {
+        Some(address) => format!("{address} ({})", card.card),
+        None => format!("model:{}", card.card),
+    }
+}
+
+/// What JSON calls a card.
+pub fn identity(card: &DeviceInfo) -> Value {
+    match card.address {
+        Some(address) => {
+            json!({ "kind": "vfio", "card": card.card, "address": address.to_string() })
+        }
+        None => json!({ "kind": "model", "card": card.card }),
+    }
+}

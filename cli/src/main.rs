@@ -1,0 +1,88 @@
+//! The `uhca` command.
+
+mod bench;
+mod cards;
+mod fabric;
+mod info;
+mod layout;
+mod mcast;
+mod model_flags;
+mod pcap;
+mod ports;
+mod sm;
+
+use std::io::{ErrorKind, Write, stderr, stdout};
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+use clap::{Parser, Subcommand};
+
+/// A userspace driver for Mellanox InfiniHost and ConnectX cards, and a model of them.
+#[derive(Parser)]
+#[command(name = "uhca", version)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Show a card and its ports, as ibv_devinfo does
+    Info(info::Arguments),
+    /// Measure bandwidth or latency, as perftest does
+    Bench(bench::Arguments),
+    /// Manage the subnet on a card's port, unless another manager does
+    Sm(sm::Arguments),
+    /// Send or receive multicast, as mckey does
+    Mcast(mcast::Arguments),
+    /// Run a model fabric for other processes to join, and serve cards to QEMU
+    Fabric(fabric::Arguments),
+}
+
+/// A call that asks for what cannot be. It exits as the mistakes that clap finds do.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct WrongCall(String);
+
+impl WrongCall {
+    const STATUS: u8 = 2;
+}
+
+fn main() -> ExitCode {
+    let command = Arguments::parse().command;
+    if let Err(error) = uhca::log_from_env() {
+        remark(&error.to_string());
+        return WrongCall::STATUS.into();
+    }
+    let outcome = match command {
+        Command::Info(arguments) => info::run(&arguments).and_then(print),
+        Command::Bench(arguments) => bench::run(&arguments).and_then(print),
+        Command::Sm(arguments) => sm::run(&arguments),
+        Command::Mcast(arguments) => mcast::run(&arguments),
+        Command::Fabric(arguments) => fabric::run(arguments),
+    };
+    outcome.unwrap_or_else(|error| {
+        remark(&format!("{error:#}"));
+        if error.is::<WrongCall>() {
+            WrongCall::STATUS.into()
+        } else {
+            ExitCode::FAILURE
+        }
+    })
+}
+
+/// Prints a command's whole report, which it has only once nothing can fail any more.
+fn print(report: String) -> Result<ExitCode> {
+    match writeln!(stdout(), "{report}") {
+        // A reader such as `head` has seen enough.
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => {}
+        written => written.context("cannot write the report")?,
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Tells the user of progress or a failure.
+fn remark(text: &str) {
+    // With stderr gone there is nobody left to tell.
+    let _ = writeln!(stderr(), "uhca: {text}");
+}

@@ -1,0 +1,172 @@
+//! mckey's flags, and the port, partition and group that they name.
+
+use std::net::{IpAddr, Ipv6Addr};
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use clap::value_parser;
+use uhca::{Device, Gid, Pkey};
+use uhca_ib_wire::mad::{PortSpace, mgid_of};
+
+use crate::WrongCall;
+use crate::cards::Choice;
+use crate::model_flags::ModelFlags;
+
+#[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("group").required(true))]
+pub struct Arguments {
+    #[command(flatten)]
+    pub device: Choice,
+    /// The group, as an IP address that is mapped to an MGID. With 0.0.0.0 the administrator
+    /// chooses one
+    #[arg(short = 'm', long, value_name = "IP", group = "group", value_parser = address)]
+    address: Option<IpAddr>,
+    /// The group, as an MGID
+    #[arg(short = 'M', long, value_name = "MGID", group = "group", value_parser = mgid)]
+    mgid: Option<Gid>,
+    /// Send, instead of receiving
+    #[arg(short, long)]
+    pub sender: bool,
+    /// The port, by number or GID, and after a dot the partition: 2, or 1.8001 [default: port 1,
+    /// and the first partition in its table]
+    #[arg(short, long, value_name = "PORT[.PKEY]", value_parser = binding)]
+    bind: Option<Binding>,
+    /// How many QPs join
+    #[arg(short, long, default_value_t = 1, value_parser = value_parser!(u32).range(1..=1024), allow_negative_numbers = true)]
+    pub connections: u32,
+    /// The messages that each sends, or expects
+    #[arg(short = 'C', long, default_value_t = 10, allow_negative_numbers = true)]
+    pub count: u32,
+    /// Bytes in a message, at most the group's MTU
+    #[arg(short = 'S', long, default_value = "100", value_parser = crate::bench::size, allow_negative_numbers = true)]
+    pub size: u64,
+    /// Whose groups: rdma_cm's (udp, 0x111) or IPoIB's (ipoib, 0x2)
+    #[arg(short, long, default_value = "udp", value_parser = port_space)]
+    pub port_space: PortSpace,
+    /// Join as a send-only full member
+    #[arg(short = 'o', long)]
+    pub send_only: bool,
+    /// How long to wait for the port to go active, and for each message
+    #[arg(long, value_name = "SECONDS", default_value = "30", value_parser = seconds, allow_negative_numbers = true)]
+    pub wait: Duration,
+    /// How long a sender gives the manager to route the group [default: 3, or 0 on a private model]
+    #[arg(long, value_name = "SECONDS", value_parser = seconds, allow_negative_numbers = true)]
+    pub delay: Option<Duration>,
+    #[command(flatten)]
+    pub model: ModelFlags,
+    /// Print one JSON object instead of the table
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Clone, Copy)]
+struct Binding {
+    port: PortName,
+    pkey: Option<Pkey>,
+}
+
+#[derive(Clone, Copy)]
+enum PortName {
+    Number(u8),
+    Gid(Gid),
+}
+
+impl Arguments {
+    /// The port of `device` that `-b` names.
+    pub fn port(&self, device: &Device) -> Result<u8> {
+        let gid = match self.bind.map(|bind| bind.port) {
+            None => return Ok(1),
+            Some(PortName::Number(number)) => return Ok(number),
+            Some(PortName::Gid(gid)) => gid,
+        };
+        // The prefix is the manager's to set, and it may not have yet.
+        let ports = (1..=device.info().ports).filter_map(|number| device.port(number).ok());
+        if let Some(port) = ports.clone().find(|port| port.guid == gid.guid()) {
+            return Ok(port.number);
+        }
+        let gids: Vec<String> = ports.map(|port| port.gid.to_string()).collect();
+        bail!(WrongCall(format!(
+            "no port of this card has the GID {gid}; give -b a port's number, or one of {}",
+            gids.join(", ")
+        )))
+    }
+
+    pub fn pkey(&self) -> Option<Pkey> {
+        self.bind?.pkey
+    }
+
+    pub fn mgid(&self, pkey: Pkey) -> Gid {
+        let mapped = self
+            .address
+            .map(|address| mgid_of(address, pkey, self.port_space));
+        mapped.or(self.mgid).unwrap_or_default()
+    }
+}
+
+fn address(text: &str) -> Result<IpAddr, &'static str> {
+    (text.trim().parse()).map_err(|_| "give an IPv4 or IPv6 address, such as 239.1.2.3")
+}
+
+fn gid(text: &str) -> Option<Gid> {
+    text.parse()
+        .ok()
+        .map(|address: Ipv6Addr| Gid(address.octets()))
+}
+
+fn mgid(text: &str) -> Result<Gid, &'static str> {
+    gid(text.trim())
+        .filter(|gid| gid.is_multicast() || *gid == Gid::default())
+        .ok_or("give a GID that starts with ff, such as ff12:4001:ffff::1, or map an IP address with -m")
+}
+
+fn binding(text: &str) -> Result<Binding, &'static str> {
+    let text = text.trim().to_ascii_lowercase();
+    if text.parse::<std::net::Ipv4Addr>().is_ok() {
+        return Err(
+            "there is no IPoIB interface here to own an IP address; give the port's number or GID",
+        );
+    }
+    let (port, pkey) = text
+        .split_once('.')
+        .map_or((&*text, None), |(port, pkey)| (port, Some(pkey)));
+    let pkey = pkey.map(|digits| {
+        let pkey = u16::from_str_radix(digits.trim_start_matches("0x"), 16).map(Pkey);
+        pkey.ok()
+            .filter(|pkey| pkey.is_valid())
+            .ok_or("give the partition's P_Key in hexadecimal, as in 1.8001")
+    });
+    let number = port.parse().ok().map(PortName::Number);
+    Ok(Binding {
+        port: number
+            .or(gid(port).map(PortName::Gid))
+            .ok_or("give a port's number or GID")?,
+        pkey: pkey.transpose()?,
+    })
+}
+
+fn port_space(text: &str) -> Result<PortSpace, &'static str> {
+    let text = text.trim().to_ascii_lowercase();
+    let number = match text.strip_prefix("0x") {
+        Some(digits) => u16::from_str_radix(digits, 16),
+        None => text.parse(),
+    };
+    match (text.as_str(), number) {
+        ("udp", _) | (_, Ok(0x111)) => Ok(PortSpace::Udp),
+        ("ipoib", _) | (_, Ok(0x2)) => Ok(PortSpace::Ipoib),
+        _ => Err("give udp or 0x111, or ipoib or 0x2"),
+    }
+}
+
+fn seconds(text: &str) -> Result<Duration, &'static str> {
+    const DAY: f64 = 86_400.0;
+    let count = text
+        .trim()
+        .trim_end_matches(['s', 'S'])
+        .trim_end()
+        .parse()
+        .ok();
+    count
+        .filter(|count| (0.0..=DAY).contains(count))
+        .map(Duration::from_secs_f64)
+        .ok_or("give a number of seconds up to 86400, such as 0.5")
+}

@@ -1,0 +1,35 @@
+//! Waits that end at a deadline, or at Ctrl-C.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use signal_hook::consts::{SIGINT, SIGTERM};
+
+/// How long a signal may go unnoticed.
+const SLICE: Duration = Duration::from_millis(50);
+
+pub struct Clock(Arc<AtomicBool>);
+
+impl Clock {
+    pub fn start() -> Result<Self> {
+        let flag = Arc::<AtomicBool>::default();
+        for signal in [SIGINT, SIGTERM] {
+            signal_hook::flag::register(signal, flag.clone()).context("cannot catch signals")?;
+        }
+        Ok(Self(flag))
+    }
+
+    pub fn is_interrupted(&self) -> bool {
+        self.0.load(Ordering::Relaxed)
+    }
+
+    /// The short waits that make up one of `time`. There is always a first.
+    pub fn slices(&self, time: Duration) -> impl Iterator<Item = Duration> {
+        let start = Instant::now();
+        let later = std::iter::from_fn(move || time.checked_sub(start.elapsed()));
+        let later = later.take_while(|_| !self.is_interrupted());
+        std::iter::once(Duration::ZERO).chain(later.map(|left| left.min(SLICE)))
+    }
+}

@@ -1,0 +1,232 @@
+//! The members on one card: joining, sending and receiving.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use uhca::{
+    Attributes, Completion, Cq, Device, Error, Group, JoinOptions, JoinState, Membership, Mr, Mtu,
+    Pd, Qp, QpOptions, QpState, Request, Ud,
+};
+use uhca_ib_wire::header::Grh;
+use uhca_ib_wire::mad::{MemberRecord, PortSpace, broadcast_mgid};
+
+use super::Arguments;
+use super::clock::Clock;
+
+/// The sends of one member that are in flight at once.
+pub const BURST: u32 = 64;
+/// Room for any datagram, whatever `-S` says.
+const RECEIVE_BYTES: usize = Grh::BYTES + Mtu::B4096.bytes() as usize;
+
+/// What a member does, and how it has joined.
+#[derive(Clone, Copy)]
+pub struct Part {
+    pub sends: bool,
+    pub send_only: bool,
+}
+
+#[derive(Clone, Copy)]
+pub struct Tally {
+    pub part: Part,
+    pub qpn: u32,
+    pub sent: u32,
+    pub received: u32,
+}
+
+struct Member {
+    membership: Membership,
+    qp: Qp<Ud>,
+    tally: Tally,
+    /// The receives that it has yet to post.
+    unposted: u32,
+}
+
+pub struct Station {
+    members: Vec<Member>,
+    cq: Cq,
+    /// Nobody looks at a message, so all share this: one half to send from, and one to receive in.
+    memory: Mr,
+    pd: Pd,
+    pub port: u8,
+    pub group: Group,
+}
+
+/// The join that Linux's `rdma_cm` would make for these flags.
+pub fn terms(arguments: &Arguments, device: &Device, port: u8) -> Result<JoinOptions> {
+    let pkey = arguments.pkey().unwrap_or(device.pkeys(port)?[0]);
+    let wanted = JoinOptions::default().port(port).pkey(arguments.pkey());
+    // It copies from the partition's IPoIB broadcast group, which the join shows us.
+    let look = wanted
+        .mgid(broadcast_mgid(pkey))
+        .state(JoinState::SendOnlyNonMember)
+        .create(false);
+    let wanted = wanted
+        .mgid(arguments.mgid(pkey))
+        .qkey(MemberRecord::UDP_QKEY);
+    let broadcast = match (device.join(&look)?.wait(), arguments.port_space) {
+        (Ok(broadcast), _) => broadcast,
+        (Err(Error::Join { cause, .. }), PortSpace::Udp)
+            if matches!(*cause, Error::AdministratorRefused { .. }) =>
+        {
+            return Ok(wanted);
+        }
+        (Err(error), _) => {
+            return Err(error).context("cannot read the partition's broadcast group");
+        }
+    };
+    let route = broadcast.path.global.unwrap_or_default();
+    let wanted = wanted
+        .level(broadcast.path.level)
+        .traffic_class(route.traffic_class)
+        .flow_label(route.flow_label);
+    Ok(match arguments.port_space {
+        PortSpace::Udp => wanted,
+        PortSpace::Ipoib => wanted
+            .qkey(broadcast.qkey)
+            .mtu(Some(broadcast.mtu))
+            .rate(broadcast.rate),
+    })
+}
+
+impl Station {
+    /// Joins a QP for each of `parts`, of which there is at least one. All join the first's group.
+    pub fn join(
+        arguments: &Arguments,
+        device: &Device,
+        mut terms: JoinOptions,
+        parts: &[Part],
+    ) -> Result<Self> {
+        let (limits, port) = (device.info().limits, terms.port);
+        let depth = arguments
+            .count
+            .max(BURST)
+            .min(limits.receive_depth)
+            .min(limits.cq_depth / parts.len() as u32);
+        let (pd, cq) = (
+            device.create_pd()?,
+            device.create_cq(depth * parts.len() as u32)?,
+        );
+        let memory = pd.region(2 * RECEIVE_BYTES, uhca::Access::empty())?;
+        let pkey_index = terms
+            .pkey
+            .map_or(Ok(0), |pkey| device.pkey_index(port, pkey))?;
+
+        let (mut members, mut group) = (Vec::new(), None);
+        for (id, &part) in (0u64..).zip(parts) {
+            let receives = if part.sends {
+                0
+            } else {
+                depth.min(arguments.count)
+            };
+            let options = QpOptions::default()
+                .port(port)
+                .qkey(terms.qkey)
+                .send_depth(BURST)
+                .receive_depth(receives.max(1))
+                .receive_segments(1);
+            let mut qp: Qp<Ud> = pd.create_qp(&cq, &cq, &options)?;
+            qp.modify(QpState::Init, &Attributes::default().pkey_index(pkey_index))?;
+            qp.activate()?;
+            for _ in 0..receives {
+                qp.post_receive(memory.span(RECEIVE_BYTES..)?, id)?;
+            }
+            let state = if part.send_only {
+                JoinState::SendOnlyFull
+            } else {
+                JoinState::Full
+            };
+            let membership = qp.join(&terms.state(state))?;
+            let joined = group.insert(membership.wait()?);
+            joined.check_length(arguments.size as usize)?;
+            terms.mgid = joined.mgid;
+            members.push(Member {
+                membership,
+                tally: Tally {
+                    part,
+                    qpn: qp.qpn().get(),
+                    sent: 0,
+                    received: 0,
+                },
+                qp,
+                unposted: arguments.count - receives,
+            });
+        }
+        Ok(Self {
+            members,
+            cq,
+            memory,
+            pd,
+            port,
+            group: group.context("nobody is to join")?,
+        })
+    }
+
+    /// Has each member send `count` messages, at most a [`BURST`], and waits until they have left.
+    pub fn send(&mut self, arguments: &Arguments, count: u32) -> Result<()> {
+        let message = self.memory.span(..arguments.size as usize)?;
+        for Member {
+            membership,
+            qp,
+            tally,
+            ..
+        } in &mut self.members
+        {
+            // A manager that has restarted may have given the group another LID.
+            let group = membership.wait()?;
+            let address = self.pd.create_ah(self.port, &group.path)?;
+            let mut batch = qp.batch();
+            for left in (0..count).rev() {
+                let request = Request::new(0).immediate(tally.qpn).signalled(left == 0);
+                batch.send_to(message, &address, Group::QPN, group.qkey, request)?;
+            }
+            batch.submit();
+            let patience = arguments.wait.max(Duration::from_secs(1));
+            self.cq.wait(patience)?.ok().context("a send failed")?;
+            tally.sent += count;
+        }
+        Ok(())
+    }
+
+    /// Receives until each full member has `count` messages, or none has come for `patience`. With
+    /// no full member, that is all of `patience`.
+    pub fn receive(&mut self, count: u32, patience: Duration, clock: &Clock) -> Result<()> {
+        let full = |member: &&Member| !member.tally.part.send_only;
+        let listens_only = !self.members.iter().any(|member| full(&member));
+        while !clock.is_interrupted()
+            && (listens_only
+                || self
+                    .members
+                    .iter()
+                    .filter(full)
+                    .any(|member| member.tally.received < count))
+        {
+            let mut waits = clock.slices(patience).map(|slice| self.cq.wait(slice));
+            match waits.find(|outcome| !matches!(outcome, Err(Error::TimedOut { .. }))) {
+                Some(completion) => self.count(completion?)?,
+                None => break,
+            }
+        }
+        while let Some(completion) = self.cq.poll()? {
+            self.count(completion)?;
+        }
+        Ok(())
+    }
+
+    fn count(&mut self, completion: Completion) -> Result<()> {
+        let id = completion.ok().context("a receive failed")?.id;
+        let member = &mut self.members[id as usize];
+        member.tally.received += 1;
+        if let Some(unposted) = member.unposted.checked_sub(1) {
+            member.unposted = unposted;
+            member
+                .qp
+                .post_receive(self.memory.span(RECEIVE_BYTES..)?, id)?;
+        }
+        Ok(())
+    }
+
+    /// Each tells the administrator as it is dropped, and the card's close waits for that.
+    pub fn leave(self) -> impl Iterator<Item = Tally> {
+        self.members.into_iter().map(|member| member.tally)
+    }
+}

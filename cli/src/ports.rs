@@ -1,0 +1,88 @@
+//! The wait for a port, and what to say when it does not come up.
+
+use std::time::Duration;
+
+use anyhow::{Result, anyhow};
+use uhca::{Device, Error, Port};
+
+use crate::cards::label;
+use crate::info::physical_state;
+use crate::{WrongCall, remark};
+
+/// A wait that is shorter than this is not worth a word.
+const QUIET: Duration = Duration::from_secs(3);
+
+/// Waits until a port is active. `without_manager` is what to do if it stays in INIT.
+pub fn wait_until_active(
+    card: &Device,
+    number: u8,
+    patience: Duration,
+    without_manager: &str,
+) -> Result<Port> {
+    let name = format!("port {number} of {}", label(card.info()));
+    let wait = |time: Duration| -> Result<Result<Port, String>> {
+        Ok(Err(match card.wait_until_active(number, time) {
+            Ok(port) => return Ok(Ok(port)),
+            Err(Error::NoManager { state, .. }) => format!(
+                "it has a link, but stays in {state}, as no subnet manager has set it up; {without_manager}"
+            ),
+            Err(Error::NoLink { .. }) => why_down(&card.port(number)?).into(),
+            Err(error) => return Err(blame(card, error)),
+        }))
+    };
+    let mut outcome = wait(patience.min(QUIET))?;
+    if let (Err(why), true) = (&outcome, patience > QUIET) {
+        remark(&format!("waiting up to {patience:?} for {name}: {why}"));
+        outcome = wait(patience - QUIET)?;
+    }
+    outcome.map_err(|why| anyhow!("{name} is not active after {patience:?}: {why}"))
+}
+
+pub fn why_down(port: &Port) -> &'static str {
+    match physical_state(port) {
+        "DISABLED" => "it has been disabled; enable it with ibportstate, or choose another port",
+        _ => "it has no link; check the cable and its far end, or choose another port",
+    }
+}
+
+/// Names the card in an error about one of its ports. A port that it lacks is a wrong call.
+pub fn blame(card: &Device, error: Error) -> anyhow::Error {
+    let card = label(card.info());
+    match error {
+        Error::NoSuchPort { .. } => WrongCall(format!("{card}: {error}")).into(),
+        _ => anyhow::Error::new(error).context(card),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use uhca::model::{self, CardSpec, Fabric, Manager, Topology};
+
+    use super::*;
+
+    #[test]
+    fn no_cable_no_manager_and_ethernet_are_told_apart() {
+        let fabric = Fabric::stepped_with(&Topology::default(), Manager::None);
+        let mut spec = CardSpec::named("connectx3").unwrap();
+        (spec.ports[1].ethernet, spec.ports[1].infiniband) = (true, false);
+        let slot = fabric.add_card(spec);
+        let card = model::open(&slot, &Default::default()).unwrap();
+        let failure = |port, patience: u64, waited: u64, phrase: &str| {
+            let start = fabric.now();
+            let outcome =
+                wait_until_active(&card, port, Duration::from_secs(patience), "start one");
+            let error = format!("{:#}", outcome.unwrap_err());
+            assert!(error.contains(phrase), "{error}");
+            assert_eq!((fabric.now() - start).as_secs(), waited);
+        };
+        failure(
+            1,
+            2,
+            2,
+            "stays in INIT, as no subnet manager has set it up; start one",
+        );
+        failure(2, 60, 0, "Ethernet");
+        slot.unplug(1);
+        failure(1, 60, 60, "it has no link");
+    }
+}

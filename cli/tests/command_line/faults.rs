@@ -1,0 +1,56 @@
+//! `--fault` and `--seed`.
+
+use crate::{CARDS, command, fails, json};
+
+#[test]
+fn a_benchmark_outlives_a_bad_link_and_a_seeded_card() {
+    for (card, _) in CARDS {
+        let words = format!("bench write-bw -n 50 -s 8K -d model:{card} --seed 3");
+        let report = json(&format!("{words} --fault link:duplicate=5%,delay=2us"));
+        assert_eq!(report["results"][0]["iterations"], 50);
+    }
+}
+
+#[test]
+fn a_fault_that_ends_a_run_is_named_and_gives_no_figure() {
+    for (fault, phrase) in [
+        (
+            "command-fails:after=1,status=0x0b",
+            "the firmware image is corrupt",
+        ),
+        ("command-fails:card=1,status=0x0b", "cannot open the peer"),
+        ("mapping-fails", "injected fault"),
+        ("ownership-stuck", "ownership semaphore"),
+        ("FIRMWARE-DIES:at=50ms", "firmware died"),
+        ("leaves-the-bus:at=50ms", "left the bus"),
+    ] {
+        let words = format!("bench write-bw -n 1000000000 --peer model --fault {fault}");
+        fails(command(&words), 1, phrase);
+    }
+}
+
+#[test]
+fn a_wrong_fault_lists_the_right_forms() {
+    for start in ["bench send-lat", "fabric --dir unused"] {
+        fails(
+            command(&format!("{start} --fault gremlins")),
+            2,
+            "  link-flaps:port=1",
+        );
+        fails(
+            command(&format!("{start} --fault firmware-dies:card=1")),
+            2,
+            "for card 1",
+        );
+    }
+    fails(
+        command("bench send-lat -d model:sinai --fault link-flaps:port=2"),
+        2,
+        "sinai lacks",
+    );
+    fails(
+        command("bench send-lat -d fabric:unused --fault link:drop=1"),
+        2,
+        "give --fault to `uhca fabric`",
+    );
+}

@@ -1,0 +1,189 @@
+//! What goes between processes, and by which way.
+
+use std::fs;
+use std::io::{BufRead, BufReader};
+use std::process::Stdio;
+use std::time::Duration;
+
+use nix::sys::signal::Signal;
+use serde_json::Value;
+use uhca::{Qp, Remote, Status};
+use uhca_hw_model::{Fabric, FabricServer, LinkFaults};
+
+use super::member::{End, HASTY, Member, PATIENT, REGION};
+use super::{FAMILIES, Subnet, eventually, pattern};
+use crate::{run, stdout};
+
+/// Writes `bytes` to the other process, adds 1 to their first word there, and reads them back.
+fn round_trip(end: &mut End, qp: &mut Qp, theirs: Remote, bytes: usize) {
+    let mut expected = pattern(bytes as u64, bytes);
+    expected[..8].copy_from_slice(&41u64.to_ne_bytes());
+    end.region.write(0, &expected).unwrap();
+    assert_eq!(end.write(qp, theirs, bytes), Status::Success);
+    end.region.write(0, &vec![0; bytes]).unwrap();
+
+    let (word, all) = (end.region.span(..8), end.region.span(..bytes));
+    let mut batch = qp.batch();
+    batch.fetch_add(word.unwrap(), theirs, 1, 0).unwrap();
+    batch.read(all.unwrap(), theirs, 1).unwrap();
+    batch.submit();
+    assert_eq!([end.next().status, end.next().status], [Status::Success; 2]);
+    expected[..8].copy_from_slice(&42u64.to_ne_bytes());
+    assert!(end.contents(bytes) == expected);
+}
+
+#[test]
+fn the_benchmarks_run_between_the_families() {
+    let subnet = Subnet::start("");
+    let runs = [
+        "write-bw",
+        "read-bw",
+        "send-bw -c UC",
+        "send-bw -c UD",
+        "atomic-bw",
+        "write-lat",
+        "send-lat",
+    ];
+    for (words, [own, peer]) in runs
+        .into_iter()
+        .zip([FAMILIES, [FAMILIES[1], FAMILIES[0]]].into_iter().cycle())
+    {
+        let mut command = subnet.command(&format!("bench {words} -n 100"), own);
+        command.args(["--peer", &subnet.device(peer)]);
+        assert!(stdout(command).contains("software model"));
+    }
+    stdout(subnet.command("bench write-bw -n 10", "arbel"));
+    assert_eq!(subnet.fabric.end(Signal::SIGTERM), "");
+}
+
+#[test]
+fn unicast_needs_neither_the_fabric_nor_the_peers_program() {
+    let subnet = Subnet::start("");
+    for [own, peer] in [FAMILIES, [FAMILIES[1], FAMILIES[0]]] {
+        let (mut member, mut end) = (Member::start(&subnet, peer), subnet.open(own));
+        let (mut qp, theirs) = member.reliable(&end, PATIENT);
+        subnet.fabric.signal(Signal::SIGSTOP);
+        for bytes in [8, 4097, REGION] {
+            round_trip(&mut end, &mut qp, theirs, bytes);
+        }
+        subnet.fabric.signal(Signal::SIGCONT);
+    }
+}
+
+#[test]
+fn a_program_that_stops_polling_still_gets_its_writes() {
+    let subnet = Subnet::start("");
+    let (mut member, mut end) = (Member::start(&subnet, "sinai"), subnet.open("connectx3"));
+    let (mut qp, theirs) = member.reliable(&end, PATIENT);
+    member.ask("watch");
+    for byte in [0; 200].into_iter().chain([1, 1, 2]) {
+        end.region.write(0, &[byte]).unwrap();
+        assert_eq!(end.write(&mut qp, theirs, 1), Status::Success);
+    }
+    assert_ne!(member.ask("lid"), "");
+}
+
+#[test]
+fn a_full_link_stalls_its_sender_and_loses_nothing() {
+    for flags in ["", "--pcap /dev/null"] {
+        let subnet = Subnet::start(flags);
+        let (mut member, mut end) = (Member::start(&subnet, "sinai"), subnet.open("connectx3"));
+        let (mut unreliable, theirs) = member.unreliable(&end);
+        let (mut reliable, _) = member.reliable(&end, PATIENT);
+        let message = pattern(1, REGION);
+        end.region.write(0, &message).unwrap();
+
+        member.signal(Signal::SIGSTOP);
+        end.post_write(&mut unreliable, theirs, REGION);
+        assert!(end.cq.wait(Duration::from_millis(50)).is_err());
+        member.signal(Signal::SIGCONT);
+        assert_eq!(end.next().status, Status::Success);
+
+        end.region.write(0, &vec![0; REGION]).unwrap();
+        let mut batch = reliable.batch();
+        batch.read(end.region.span(..).unwrap(), theirs, 0).unwrap();
+        batch.submit();
+        assert_eq!(end.next().status, Status::Success);
+        assert!(end.contents(REGION) == message, "with `{flags}`");
+    }
+}
+
+#[test]
+fn a_capture_has_what_members_send_each_other() {
+    let outside = tempfile::tempdir().unwrap();
+    let path = outside.path().join("all.pcap");
+    let subnet = Subnet::start(&format!("--pcap {}", path.display()));
+    let (mut member, mut end) = (Member::start(&subnet, "connectx3"), subnet.open("sinai"));
+    let (mut qp, theirs) = member.reliable(&end, PATIENT);
+    round_trip(&mut end, &mut qp, theirs, 1000);
+    subnet.fabric.end(Signal::SIGTERM);
+
+    let (saved, sent) = (fs::read(path).unwrap(), &pattern(1000, 1000)[8..]);
+    let copies = saved.windows(sent.len()).filter(|window| *window == sent);
+    assert_eq!(copies.count(), 2, "the write, and the read's response");
+}
+
+#[test]
+fn link_faults_reach_members_that_had_a_direct_path() {
+    let (parent, fabric) = (tempfile::tempdir().unwrap(), Fabric::live());
+    let dir = parent.path().join("fabric");
+    let _server = FabricServer::listen(&fabric, &dir).unwrap();
+    let [own, peer] = FAMILIES.map(|card| format!("fabric:{}:{card}", dir.display()));
+    let (mut member, mut end) = (Member::with(&peer), End::open(&own));
+    let (mut doomed, theirs) = member.reliable(&end, HASTY);
+    // Every loss at a message's end costs a time-out, here of a quarter of a second.
+    let (mut qp, _) = member.reliable(&end, 16);
+    round_trip(&mut end, &mut qp, theirs, 8);
+
+    let mut faults = LinkFaults::default();
+    faults.drop = 1.0;
+    fabric.set_link_faults(faults);
+    assert_eq!(end.write(&mut doomed, theirs, 8), Status::RetriesExceeded);
+    (faults.drop, faults.corrupt) = (0.01, 0.01);
+    (faults.duplicate, faults.reorder) = (0.02, 0.02);
+    fabric.set_link_faults(faults);
+    round_trip(&mut end, &mut qp, theirs, 100_000);
+    assert_eq!(fabric.broken_rules(), []);
+}
+
+#[test]
+fn multicast_reaches_a_member_in_another_process() {
+    let subnet = Subnet::start("");
+    let mut receiver = subnet.command("mcast -m 239.1.2.3 --json", "sinai");
+    receiver.stdout(Stdio::piped()).stderr(Stdio::piped());
+    let mut receiver = receiver.spawn().unwrap();
+    let mut remarks = BufReader::new(receiver.stderr.take().unwrap()).lines();
+    assert!(remarks.any(|line| line.unwrap().contains("joined")));
+    run(subnet.command("mcast -m 239.1.2.3 -s -o --delay 0", "connectx3")).success();
+
+    let report = receiver.wait_with_output().unwrap().stdout;
+    let report: Value = serde_json::from_slice(&report).unwrap();
+    assert_eq!([&report["received"], &report["lost"]], [10, 0]);
+}
+
+/// How often the threads of a process have left a processor.
+fn switches(process: u32) -> u64 {
+    let threads = fs::read_dir(format!("/proc/{process}/task")).unwrap();
+    let status = |thread: fs::DirEntry| fs::read_to_string(thread.path().join("status"));
+    let lines: String = threads.flatten().flat_map(status).collect();
+    assert!(lines.contains("ctxt_switches"));
+    let counts = lines.lines().filter(|line| line.contains("ctxt_switches"));
+    let count = |line: &str| line.split_whitespace().nth(1).unwrap().parse::<u64>();
+    counts.map(count).map(Result::unwrap).sum()
+}
+
+#[test]
+fn an_idle_fabric_and_its_members_sleep() {
+    let subnet = Subnet::start("");
+    let (mut member, mut end) = (Member::start(&subnet, "sinai"), subnet.open("connectx3"));
+    let (mut qp, theirs) = member.reliable(&end, PATIENT);
+    round_trip(&mut end, &mut qp, theirs, REGION);
+    let both = || [switches(subnet.fabric.id()), switches(member.id())];
+    eventually(|| {
+        let before = both();
+        std::thread::sleep(Duration::from_millis(500));
+        let after = both();
+        // The member's driver looks at its card's error buffer now and then.
+        after[0] == before[0] && after[1] - before[1] < 10
+    });
+}

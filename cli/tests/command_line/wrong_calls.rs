@@ -1,0 +1,111 @@
+//! A wrong call exits 2, and says what is wrong and what would be right.
+
+use crate::{command, fails};
+
+#[track_caller]
+fn refused(words: &str, phrase: &str) {
+    fails(command(words), 2, phrase);
+}
+
+#[test]
+fn unknown_words() {
+    refused("", "Usage");
+    refused("bench", "<TEST>");
+    refused("bench copy-bw", "write-bw");
+    refused("bench send-bw -c XRC", "RC, UC, UD");
+    refused("info -d mlx4_0", "\"mlx4_0\" is not a device");
+    refused(
+        "bench send-bw -d model:tavor",
+        "sinai, arbel, connectx2, connectx3",
+    );
+    refused("bench send-bw --peer other", "\"other\" is not a device");
+}
+
+#[test]
+fn sizes_and_counts() {
+    refused("bench write-bw -s 0", "at least 1 byte");
+    refused("bench write-bw -s 0K", "at least 1 byte");
+    for size in ["-1", "1.5K", "K", "64Q", "6é"] {
+        refused(
+            &format!("bench write-bw -s {size}"),
+            "such as 512, 64K or 1MiB",
+        );
+    }
+    refused(
+        "bench write-bw -s 99999999999999999999",
+        "past every card's limit",
+    );
+    refused("bench write-bw -s 99999999999G", "past every card's limit");
+    refused("bench write-bw -s 8 -a", "cannot be used with");
+    refused("bench write-bw -n 0", "--iters");
+    refused("bench write-bw -n -5", "--iters");
+    refused("bench atomic-bw -s 16", "always 8 bytes");
+    refused("bench atomic-lat -a", "always 8 bytes");
+}
+
+#[test]
+fn past_the_cards_limits() {
+    refused(
+        "bench write-bw -s 1025M -d model:connectx3",
+        "give -s 1073741824 or less",
+    );
+    refused(
+        "bench read-bw -s 4G -d model:sinai",
+        "past the card's limit",
+    );
+    refused("bench send-bw -c UD -s 4097", "give -s 4096 or less");
+    refused(
+        "bench send-bw -c UD -s 4K --peer model:sinai",
+        "give -s 2048 or less",
+    );
+    refused("bench send-bw -i 0", "there is no port 0");
+    refused(
+        "bench send-bw -i 2 --peer model:sinai",
+        "model:sinai: there is no port 2",
+    );
+    refused(
+        "bench send-lat --blueflame -d model:arbel",
+        "has no BlueFlame",
+    );
+}
+
+#[test]
+fn operations_that_a_transport_lacks() {
+    for metric in ["bw", "lat"] {
+        refused(&format!("bench write-{metric} -c UD"), "give -c RC or UC");
+        for (operation, transport) in [
+            ("read", "UC"),
+            ("read", "UD"),
+            ("atomic", "UC"),
+            ("atomic", "UD"),
+        ] {
+            let test = format!("{operation}-{metric}");
+            refused(
+                &format!("bench {test} -c {transport}"),
+                &format!("there is no {test} on {transport}"),
+            );
+        }
+    }
+}
+
+/// These are refused before any card is looked for.
+#[test]
+fn pairs_that_no_cable_joins() {
+    refused(
+        "bench send-bw -d model --peer ffff:ff:1f.7",
+        "two models, or two real cards",
+    );
+    refused(
+        "bench send-bw -d ffff:ff:1f.7 --peer model",
+        "two models, or two real cards",
+    );
+    refused(
+        "bench send-bw -d ffff:ff:1f.7 --peer FFFF:FF:1F.7",
+        "leave --peer out",
+    );
+}
+
+#[test]
+fn a_missing_card_is_a_failed_run_instead() {
+    fails(command("info -d ffff:ff:1f.7"), 1, "no PCI device");
+}
