@@ -1,0 +1,350 @@
+//! Takes out of a trace what two right drivers need not agree on: addresses, and objects' numbers.
+//!
+//! A number gives way to the place of its object among those of its class that the tour made, and
+//! an address in a region to its offset there. So a field that names the wrong object still shows.
+
+use std::collections::HashMap;
+
+use anyhow::{Result, ensure};
+use uhca_fw_cmds::Family;
+use uhca_fw_cmds::command::{Contents, Signature};
+use uhca_fw_cmds::context::{Mpt, QpContext};
+use uhca_fw_cmds::hcr::{Hcr, Opcode};
+use uhca_fw_cmds::mthca::RecordKind;
+use uhca_fw_cmds::trace::Kind;
+use uhca_ib_wire::Lid;
+
+use super::raw::Given;
+
+/// A region of this size opens the tour and closes it.
+const BOOKEND: u64 = 0x5eed;
+/// Stands for any object that a driver made for itself. The tour's are numbered from the next.
+const OWN: u64 = 1;
+/// What a driver sends whenever it sees fit, even about the tour's objects.
+const AT_WILL: [Opcode; 7] = [
+    Opcode::MGID_HASH,
+    Opcode::READ_MGM,
+    Opcode::WRITE_MGM,
+    Opcode::MAP_ICM,
+    Opcode::UNMAP_ICM,
+    Opcode::MAD_IFC,
+    Opcode::QUERY_QP,
+];
+
+/// Something that a card was given, normalised.
+pub struct Entry {
+    /// What it is, as `differences.txt` has it.
+    pub title: String,
+    pub occasion: Occasion,
+    pub given: Given,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Occasion {
+    BringUp,
+    /// A call of the tour caused it, so the other driver must have its twin at the same place.
+    Tour,
+    /// The driver's own business during the tour.
+    Meanwhile,
+    Shutdown,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Class {
+    Qp,
+    Cq,
+    Srq,
+    Eq,
+    Region,
+    Pd,
+    Uar,
+    Lid,
+}
+
+/// What becomes of a field.
+enum Treatment {
+    Keep,
+    /// Only these bits stay.
+    Mask(u64),
+    /// What stays is whether there is one, and so many low bits.
+    Address(u32),
+    Number(Class),
+    Key,
+    /// An address in the region that the same segment names.
+    Offset,
+}
+
+#[derive(Default)]
+struct Normaliser {
+    is_touring: bool,
+    names: HashMap<(Class, u64), u64>,
+    made: HashMap<Class, u64>,
+    /// Each region's key field and start, by its index.
+    regions: HashMap<u64, (u32, u64)>,
+    log_regions: u64,
+    /// Which special QP each number is.
+    special: HashMap<u64, u8>,
+}
+
+pub fn normalise(trace: &[Given]) -> Result<Vec<Entry>> {
+    let (mut normaliser, mut entries) = (Normaliser::default(), Vec::new());
+    let (mut occasion, mut bookend) = (Occasion::BringUp, None);
+    for given in trace {
+        let call = given
+            .call()
+            .map(|call| (call.control.opcode, call.modifier));
+        if let Some((Opcode::SW2HW_MPT, index)) = call
+            && given.field("Mpt.length") == Some(BOOKEND)
+        {
+            (occasion, bookend) = (Occasion::Meanwhile, Some((Opcode::HW2SW_MPT, index)));
+        }
+        normaliser.is_touring = occasion == Occasion::Meanwhile;
+        entries.push(normaliser.take(given, occasion));
+        if call.is_some() && call == bookend {
+            occasion = Occasion::Shutdown;
+        }
+    }
+    ensure!(
+        occasion == Occasion::Shutdown,
+        "the trace has no whole tour"
+    );
+    Ok(entries)
+}
+
+/// The class of the object that a command's modifier, or another item, is about.
+fn class_of(given: &Given) -> Option<Class> {
+    let Some(call) = given.call() else {
+        return Some(match given.kind {
+            Kind::Record(RecordKind::CQ_ARM | RecordKind::CQ_CONSUMER) => Class::Cq,
+            Kind::Record(RecordKind::SRQ) | Kind::SharedReceive => Class::Srq,
+            Kind::EqDoorbell | Kind::EqArm => Class::Eq,
+            Kind::ArmDoorbell => Class::Cq,
+            _ => Class::Qp,
+        });
+    };
+    match format!("{:?}", call.control.opcode).rsplit_once('_')? {
+        ("CONF_SPECIAL", _) => None,
+        (_, "QP") => Some(Class::Qp),
+        (_, "CQ") => Some(Class::Cq),
+        (_, "SRQ") => Some(Class::Srq),
+        (_, "EQ") => Some(Class::Eq),
+        (_, "MPT") => Some(Class::Region),
+        _ => None,
+    }
+}
+
+/// That object's number.
+fn number_of(given: &Given) -> u64 {
+    let named = match given.kind {
+        Kind::Command => given
+            .call()
+            .map(|call| QpContext::number(call.modifier).into()),
+        Kind::SendDoorbell => given.field("SendDoorbell.qpn"),
+        Kind::BlueFlame => given.field("Extent.qpn"),
+        Kind::ArmDoorbell => given.field("ArmDoorbell.cq"),
+        _ => None,
+    };
+    named.unwrap_or(given.object.into())
+}
+
+fn title_of(given: &Given) -> String {
+    match (given.call(), given.kind) {
+        (Some(call), _) => format!("{:?}", call.control.opcode),
+        (_, Kind::Send(service, opcode)) => format!("{service:?}-{opcode:?}"),
+        (_, Kind::Record(kind)) => format!("{kind:?}-record"),
+        (_, kind) => format!("{kind:?}"),
+    }
+}
+
+impl Normaliser {
+    fn take(&mut self, given: &Given, occasion: Occasion) -> Entry {
+        let (class, number) = (class_of(given), number_of(given));
+        let opcode = given.call().map(|call| call.control.opcode);
+        self.learn(given, class, number);
+        let name = class.and_then(|class| self.names.get(&(class, number)).copied());
+        let is_tours = self.is_touring
+            && name != Some(OWN)
+            && class != Some(Class::Eq)
+            && opcode.is_none_or(|opcode| !AT_WILL.contains(&opcode));
+
+        let (mut result, fields) = (given.clone(), given.fields());
+        for (field, bits) in &fields {
+            let value = given.read(bits.clone());
+            let value = match treatment(given, field, is_tours) {
+                Treatment::Keep => continue,
+                Treatment::Mask(mask) => value & mask,
+                Treatment::Address(low) => (u64::from(value != 0) << low) | (value % (1 << low)),
+                Treatment::Number(class) => self.name(class, value, is_tours),
+                Treatment::Key if field == "Mpt.key" => self.key(value as u32),
+                Treatment::Key => self.key(Mpt::key_field(value as u32)),
+                Treatment::Offset => {
+                    let is_key = |name: &str| name.ends_with("key") && name != "BindSegment.rkey";
+                    let keys = fields.iter().filter(|(name, _)| is_key(name));
+                    let nearest = keys.min_by_key(|(_, key)| key.start.abs_diff(bits.start));
+                    let key = nearest.map_or(0, |(_, key)| given.read(key.clone()) as u32);
+                    let region = self.regions.get(&self.index(Mpt::key_field(key)));
+                    value.wrapping_sub(region.map_or(0, |region| region.1))
+                }
+            };
+            result.write(bits.clone(), value);
+        }
+        result.object = name.map_or(0, |name| if is_tours { name } else { OWN }) as u32;
+
+        let owner = match (self.special.get(&number), class) {
+            (Some(special), Some(Class::Qp)) => format!("QP{special} "),
+            (_, Some(Class::Cq | Class::Region)) if !is_tours => "own ".into(),
+            _ => String::new(),
+        };
+        let variant = match given.call().map(|call| call.control.variant) {
+            Some(variant @ 1..) if !is_tours => format!("/{variant}"),
+            _ => String::new(),
+        };
+        Entry {
+            title: owner + &title_of(given) + &variant,
+            occasion: if is_tours { Occasion::Tour } else { occasion },
+            given: result,
+        }
+    }
+
+    /// Notes the object that a command makes.
+    fn learn(&mut self, given: &Given, class: Option<Class>, number: u64) {
+        let Some(Hcr { control, .. }) = given.call() else {
+            return;
+        };
+        let field = |name: &str| given.field(name).unwrap_or(0);
+        let is_new = match control.opcode {
+            Opcode::INIT_HCA => return self.log_regions = field("InitHca.log_mpts"),
+            Opcode::CONF_SPECIAL_QP if number != 0 => {
+                let kinds: &[u8] = match given.family {
+                    Family::Mthca => &[control.variant; 2],
+                    Family::Mlx4 => &[0, 0, 1, 1],
+                };
+                return self.special.extend((number..).zip(kinds.iter().copied()));
+            }
+            Opcode::SW2HW_MPT => {
+                let region = (field("Mpt.key") as u32, field("Mpt.start"));
+                self.regions.insert(number, region);
+                true
+            }
+            Opcode::RST2INIT_QP => !self.names.contains_key(&(Class::Qp, number)),
+            Opcode::SW2HW_CQ | Opcode::SW2HW_SRQ | Opcode::SW2HW_EQ => true,
+            _ => false,
+        };
+        if let Some(class) = class.filter(|_| is_new) {
+            let name = if self.is_touring {
+                self.next(class)
+            } else {
+                OWN
+            };
+            self.names.insert((class, number), name);
+        }
+    }
+
+    fn next(&mut self, class: Class) -> u64 {
+        let last = self.made.entry(class).or_insert(OWN);
+        *last += 1;
+        *last
+    }
+
+    /// A number that stands for no object stays. No command makes a domain, UAR or LID, so those
+    /// are numbered as they first appear.
+    fn name(&mut self, class: Class, number: u64, is_tours: bool) -> u64 {
+        let is_group = class == Class::Lid && number > Lid::LAST_UNICAST.0.into();
+        if matches!(class, Class::Pd | Class::Uar | Class::Lid) && number != 0 && !is_group {
+            if !is_tours {
+                return OWN;
+            }
+            if !self.names.contains_key(&(class, number)) {
+                let name = self.next(class);
+                self.names.insert((class, number), name);
+            }
+        }
+        self.names
+            .get(&(class, number))
+            .map_or(number, |name| *name)
+    }
+
+    fn index(&self, key_field: u32) -> u64 {
+        u64::from(key_field) % (1 << self.log_regions)
+    }
+
+    /// The region's name, and above it how far a window's tag has moved on.
+    fn key(&self, field: u32) -> u64 {
+        let (index, key) = (self.index(field), Mpt::request_key(field));
+        match self
+            .regions
+            .get(&index)
+            .map(|region| Mpt::request_key(region.0))
+        {
+            Some(first) if (key ^ first) & !Mpt::MAX_TAG == 0 => {
+                let moved = key.wrapping_sub(first) & Mpt::MAX_TAG;
+                self.names[&(Class::Region, index)] | u64::from(moved) << 16
+            }
+            _ => key.into(),
+        }
+    }
+}
+
+fn treatment(given: &Given, field: &str, is_tours: bool) -> Treatment {
+    use Treatment::{Address, Keep, Key, Mask, Number, Offset};
+    let (shape, _) = field.split_once('.').unwrap_or_default();
+    let (_, last) = field.rsplit_once('.').unwrap_or_default();
+    let is_mthca = given.family == Family::Mthca;
+    match (shape, last) {
+        ("Hcr", _) => given
+            .call()
+            .map_or(Keep, |call| of_register(given, call, last)),
+        (_, "number" | "queue") => class_of(given).map_or(Keep, Number),
+        (_, "qpn" | "peer" | "destination") => Number(Class::Qp),
+        (_, "cq" | "send_cq" | "receive_cq") => Number(Class::Cq),
+        (_, "srq") => Number(Class::Srq),
+        ("CqContext", "eq" | "error_eq") => Number(Class::Eq),
+        (_, "pd") => Number(Class::Pd),
+        (_, "uar") => Number(Class::Uar),
+        (_, "dlid" | "slid") => Number(Class::Lid),
+        (_, "key" | "lkey" | "rkey") => Key,
+        ("SendFlags", "immediate") if title_of(given).ends_with("SEND_INVALIDATE") => Key,
+        (_, "address") if is_tours => Offset,
+
+        // Where memory lies, and so the size of the pages that it can be cut into.
+        (_, "address" | "start") => Address(0),
+        (_, "translation") => Address(if is_mthca { 6 } else { 3 }),
+        (_, "responder_entries") => Address(5),
+        // Bit 14 tells the two ends of a UAR's records apart.
+        _ if last.ends_with("record") && is_mthca => Mask(1 << 14),
+        _ if last.ends_with("record") => Address(if shape == "CqContext" { 3 } else { 2 }),
+        ("MapEntry", "icm_address") if title_of(given) == "MAP_ICM" => Mask(0xfff),
+        (_, "page" | "log_page" | "log_pages") if shape != "StaticConfig" => Mask(0),
+        ("InitHca", _) if last.ends_with("_base") => Mask(0),
+
+        // How far a driver's own queues have come depends on when things happened.
+        ("Link", _) if !is_tours && given.kind != Kind::Receive => Mask(0),
+        ("Bth", "psn") | ("Mad", "received") => Mask(0),
+        (_, "consumer" | "index" | "sequence" | "count" | "first" | "odd_lap" | "next")
+            if !is_tours =>
+        {
+            Mask(0)
+        }
+        _ => Keep,
+    }
+}
+
+fn of_register(given: &Given, call: Hcr, field: &str) -> Treatment {
+    let input = Signature::of(given.family, call.control).input;
+    match (field, call.control.opcode, input) {
+        ("token", ..) if call.control.event => Treatment::Mask(0),
+        ("toggle", ..) if given.family == Family::Mlx4 => Treatment::Mask(0),
+        ("input", Opcode::SET_ICM_SIZE | Opcode::UNMAP_ICM, _) => Treatment::Mask(0xfff),
+        ("input", _, Contents::Immediate | Contents::Nothing) => Treatment::Keep,
+        ("input" | "output", ..) => Treatment::Address(12),
+        ("modifier", Opcode::UNMAP_ICM, _) | ("modifier", _, Contents::MapList) => {
+            Treatment::Address(0)
+        }
+        ("modifier", Opcode::CONF_SPECIAL_QP, _) => Treatment::Address(1),
+        // The number goes to the entry's `object`. The flags above it stay.
+        ("modifier", ..) if class_of(given).is_some() => {
+            Treatment::Mask((!QpContext::number(u32::MAX)).into())
+        }
+        _ => Treatment::Keep,
+    }
+}

@@ -1,0 +1,96 @@
+//! `uhca fabric`, which serves the model's cards to QEMU.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use serde::Deserialize;
+
+use super::process::{Line, Process, read_log};
+use super::{Machine, parse_json};
+
+pub const STDERR: &str = "fabric.log";
+const LIMIT: Duration = Duration::from_secs(20);
+
+/// What the fabric prints when it stops.
+#[derive(Default, Deserialize)]
+pub struct Report {
+    pub cards: Vec<CardReport>,
+    pub broken_rules: Vec<String>,
+    /// Its stderr.
+    #[serde(skip)]
+    pub log: String,
+}
+
+#[derive(Deserialize)]
+pub struct CardReport {
+    pub card: String,
+    pub last_commands: Vec<String>,
+    pub counters: BTreeMap<String, u64>,
+}
+
+impl CardReport {
+    pub fn counter(&self, name: &str) -> Result<u64> {
+        let count = self.counters.get(name).copied();
+        count.with_context(|| format!("the fabric has no counter `{name}`"))
+    }
+}
+
+pub fn folder(dir: &Path) -> PathBuf {
+    dir.join("fabric")
+}
+
+pub fn socket(dir: &Path, card: usize) -> PathBuf {
+    folder(dir).join(format!("card{card}.sock"))
+}
+
+pub struct Fabric {
+    process: Process,
+    stdout: Line,
+    cards: usize,
+}
+
+impl Fabric {
+    pub fn start(uhca: &Path, dir: &Path, machine: &Machine) -> Result<Self> {
+        let mut command = Process::command(uhca);
+        command.args(["fabric", "--json", "--dir"]).arg(folder(dir));
+        command.envs(machine.log.map(|filter| ("UHCA_LOG", filter)));
+        command.args(machine.seed.map(|seed| format!("--seed={seed}")));
+        if machine.unmanaged {
+            command.args(["--sm", "none"]);
+        }
+        if let Some(listing) = machine.topology {
+            let file = dir.join("topology");
+            std::fs::write(&file, listing)?;
+            command.arg("--topology").arg(file);
+        }
+        for card in machine.cards {
+            command.args(["--vfio-user", card.name]);
+        }
+
+        let (process, mut stdout) = Process::spawn(command, &dir.join(STDERR))?;
+        let greeting = stdout.receive_line(LIMIT).map_err(|error| {
+            let log = read_log(dir, STDERR);
+            anyhow!("the fabric did not start: {error:#}\n{log}")
+        })?;
+        ensure!(greeting == "ready", "the fabric began with `{greeting}`");
+        Ok(Self {
+            process,
+            stdout,
+            cards: machine.cards.len(),
+        })
+    }
+
+    pub fn stop(mut self) -> Result<Report> {
+        self.process.terminate()?;
+        let text = self.stdout.receive_rest(LIMIT).context("after SIGTERM")?;
+        let status = self.process.wait(LIMIT)?;
+
+        let report: Report = parse_json(&text).with_context(|| status.to_string())?;
+        let expected = i32::from(!report.broken_rules.is_empty());
+        ensure!(status.code() == Some(expected), "{status} after {text}");
+        ensure!(report.cards.len() == self.cards, "wrong cards in {text}");
+        Ok(report)
+    }
+}

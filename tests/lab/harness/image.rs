@@ -1,0 +1,125 @@
+//! What the guest boots: Debian's files from `scripts/lab`, and ours on top.
+
+use std::env;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, bail};
+use serde::Deserialize;
+
+use super::parse_json;
+use super::process::output_of;
+
+const WORKSPACE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
+const GUEST_SOURCES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/guest");
+
+pub struct Image {
+    /// The root of QEMU's unpacked packages.
+    pub qemu: PathBuf,
+    pub kernel: PathBuf,
+    pub initrd: PathBuf,
+    /// The binary that the guest got, for the host to run too.
+    pub uhca: Option<PathBuf>,
+}
+
+impl Image {
+    pub fn build(dir: &Path, with_uhca: bool, examples: &[&str]) -> Result<Self> {
+        let lab =
+            output_of(Command::new(format!("{WORKSPACE}/scripts/lab")).current_dir(WORKSPACE))?;
+        let lab = Path::new(lab.trim_end());
+
+        let root = dir.join("root");
+        let bin = root.join("opt/bin");
+        fs::create_dir_all(&bin)?;
+        copy_into(&root, &Path::new(GUEST_SOURCES).join("init"))?;
+        for script in guest_sources("bin")? {
+            copy_into(&bin, &script)?;
+        }
+        compile_verbs_check(&bin)?;
+        if with_uhca {
+            let uhca = uhca()?;
+            fs::copy(&uhca, bin.join("uhca"))
+                .with_context(|| format!("cannot copy {}", uhca.display()))?;
+        }
+        for name in examples {
+            copy_into(&bin, &example(name)?)?;
+        }
+
+        // The kernel unpacks one archive after another into the same tree.
+        let initrd = dir.join("initrd");
+        fs::copy(lab.join("guest.cpio"), &initrd)?;
+        let append = "chmod -R a+rX . && find . | cpio --quiet -o -H newc -R 0:0 >>../initrd";
+        output_of(Command::new("sh").args(["-c", append]).current_dir(&root))?;
+
+        Ok(Self {
+            qemu: lab.join("qemu"),
+            kernel: lab.join("vmlinuz"),
+            initrd,
+            uhca: with_uhca.then(|| bin.join("uhca")),
+        })
+    }
+}
+
+fn guest_sources(folder: &str) -> Result<Vec<PathBuf>> {
+    let entries = fs::read_dir(Path::new(GUEST_SOURCES).join(folder))?;
+    entries.map(|entry| Ok(entry?.path())).collect()
+}
+
+fn copy_into(dir: &Path, file: &Path) -> Result<()> {
+    let name = file.file_name().context("a file has a name")?;
+    fs::copy(file, dir.join(name)).with_context(|| format!("cannot copy {}", file.display()))?;
+    Ok(())
+}
+
+fn compile_verbs_check(bin: &Path) -> Result<()> {
+    let mut sources = guest_sources("verbs")?;
+    sources.retain(|path| path.extension().is_some_and(|extension| extension == "c"));
+    output_of(
+        Command::new("cc")
+            .args(["-O2", "-Wall", "-Wextra", "-Werror", "-o"])
+            .arg(bin.join("verbs-check"))
+            .args(sources)
+            .arg("-libverbs"),
+    )?;
+    Ok(())
+}
+
+/// A release build of `uhca`, or the binary `UHCA_LAB_BIN`.
+fn uhca() -> Result<PathBuf> {
+    match env::var_os("UHCA_LAB_BIN") {
+        // Cargo runs a test in its package's folder, but people name files from the workspace's.
+        Some(path) => Ok(Path::new(WORKSPACE).join(path)),
+        None => cargo_build(&["--release", "-p", "uhca-cli", "--bin", "uhca"]),
+    }
+}
+
+/// A program of `tests/examples`. It is a debug build, which shares its dependencies with this test.
+pub fn example(name: &str) -> Result<PathBuf> {
+    cargo_build(&["--workspace", "--example", name])
+}
+
+/// Builds one program, and returns its path.
+fn cargo_build(target: &[&str]) -> Result<PathBuf> {
+    #[derive(Deserialize)]
+    struct Message {
+        executable: Option<PathBuf>,
+    }
+
+    let messages = output_of(
+        Command::new(env!("CARGO"))
+            .args([
+                "build",
+                "--quiet",
+                "--message-format=json-render-diagnostics",
+            ])
+            .args(target)
+            .current_dir(WORKSPACE),
+    )?;
+    for message in messages.lines() {
+        if let Some(program) = parse_json::<Message>(message)?.executable {
+            return Ok(program);
+        }
+    }
+    bail!("`cargo build {}` made no program", target.join(" "))
+}

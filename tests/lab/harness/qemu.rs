@@ -1,0 +1,136 @@
+//! The emulated machine, and QEMU's command line for it.
+
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::Result;
+use serde_json::json;
+
+use super::fabric;
+use super::image::Image;
+use super::process::{Line, Process, read_log};
+use crate::cards::Card;
+
+pub const CONSOLE: &str = "console.log";
+pub const STDERR: &str = "qemu.log";
+const TRACE: &str = "trace.log";
+
+/// A PCI function that every machine has, and that is no Mellanox card.
+pub const HOST_BRIDGE: &str = "0000:00:00.0";
+
+/// The address of the n-th card. The firmware numbers the root ports' buses in slot order.
+pub fn bdf(card: usize) -> String {
+    format!("0000:{:02x}:00.0", card + 1)
+}
+
+/// The address of the function that [`Machine::sibling`] adds.
+pub fn sibling_bdf(card: usize) -> String {
+    format!("0000:{:02x}:00.1", card + 1)
+}
+
+#[derive(Default)]
+pub struct Machine<'a> {
+    pub cards: &'a [&'a Card],
+    /// The fabric's number for the first of them, if another guest has those before.
+    pub first_card: usize,
+    /// Whether a reset restarts the guest. If not, it ends QEMU.
+    pub reboots: bool,
+    /// The programs of `tests/examples` that the guest gets.
+    pub examples: &'a [&'a str],
+    /// The fabric's `UHCA_LOG`. What it shows is in [`Report::log`](super::Report::log).
+    pub log: Option<&'a str>,
+    /// With this, the cards fetch as early and complete as late as silicon may.
+    pub seed: Option<u64>,
+    /// Whether the fabric has no subnet manager of its own.
+    pub unmanaged: bool,
+    /// The fabric as `ibnetdiscover` would list it, in place of one switch.
+    pub topology: Option<&'a str>,
+    pub iommu: bool,
+    /// A card that shares its slot, and so its IOMMU group, with a device on a kernel driver.
+    pub sibling: Option<usize>,
+    /// Whether QEMU logs each register write, for [`super::Guest::await_doorbells`].
+    pub count_doorbells: bool,
+}
+
+impl Machine<'_> {
+    /// Returns QEMU, and the serial line to the guest's `init`.
+    pub(super) fn start(&self, image: &Image, dir: &Path, logs: &Path) -> Result<(Process, Line)> {
+        let mut qemu = emulator(&image.qemu);
+        qemu.current_dir(logs)
+            .args(["-nodefaults", "-no-user-config"])
+            .args(["-display", "none"])
+            .args(["-accel", "tcg", "-cpu", "max", "-smp", "2"])
+            // The model maps the guest's memory, so that must be a file.
+            .args(["-object", "memory-backend-memfd,id=ram,size=1G,share=on"])
+            .args(["-machine", "q35,memory-backend=ram"])
+            .args(["-serial", &format!("file:{CONSOLE}"), "-serial", "stdio"])
+            .args(["-append", &self.kernel_arguments()]);
+        qemu.arg("-kernel").arg(&image.kernel);
+        qemu.arg("-initrd").arg(&image.initrd);
+
+        if !self.reboots {
+            qemu.arg("-no-reboot");
+        }
+        if self.iommu {
+            // Without caching mode the guest does not tell QEMU about new mappings.
+            qemu.args(["-device", "intel-iommu,intremap=on,caching-mode=on"]);
+        }
+        for card in 0..self.cards.len() {
+            self.attach(&mut qemu, dir, card);
+        }
+        if self.count_doorbells {
+            qemu.args(["-trace", "vfio_region_write", "-D", TRACE]);
+        }
+        Process::spawn(qemu, &logs.join(STDERR))
+    }
+
+    fn kernel_arguments(&self) -> String {
+        let mut arguments = String::from("console=ttyS0 quiet panic=-1");
+        if self.iommu {
+            // Passthrough spares the kernel's own drivers a vfio-user message for each page.
+            arguments += " intel_iommu=on iommu=pt";
+        }
+        if self.sibling.is_some() {
+            // A card with ARI would tell the kernel that no function follows it.
+            arguments += " pci=noari";
+        }
+        arguments
+    }
+
+    /// A root port of its own gives a card a link, a bus reset and an IOMMU group.
+    fn attach(&self, qemu: &mut Command, dir: &Path, card: usize) {
+        let bus = format!("port{card}");
+        let slot = card + 1;
+        let has_sibling = self.sibling == Some(card);
+        let port = format!("pcie-root-port,id={bus},chassis={slot},addr={slot:x}");
+        let function = json!({
+            "driver": "vfio-user-pci",
+            "socket": { "type": "unix", "path": fabric::socket(dir, self.first_card + card) },
+            "bus": bus,
+            "addr": "0.0",
+            "multifunction": has_sibling,
+        });
+        qemu.args(["-device", &port, "-device", &function.to_string()]);
+        if has_sibling {
+            qemu.args(["-device", &format!("virtio-rng-pci,bus={bus},addr=0.1")]);
+        }
+    }
+}
+
+/// QEMU needs a newer C library than the host may have, so it runs on the loader unpacked with it.
+fn emulator(root: &Path) -> Command {
+    let libraries = root.join("usr/lib/x86_64-linux-gnu");
+    let mut qemu = Process::command(libraries.join("ld-linux-x86-64.so.2"));
+    qemu.env("QEMU_MODULE_DIR", libraries.join("qemu"));
+    qemu.arg("--library-path").arg(libraries);
+    qemu.arg(root.join("usr/bin/qemu-system-x86_64"));
+    for firmware in ["usr/share/qemu", "usr/share/seabios"] {
+        qemu.arg("-L").arg(root.join(firmware));
+    }
+    qemu
+}
+
+/// The writes so far to BAR 2, where both families keep their doorbell pages.
+pub fn doorbells(dir: &Path) -> usize {
+    read_log(dir, TRACE).matches(":region2+").count()
+}

@@ -1,0 +1,68 @@
+//! The QEMU lab: Linux's drivers referee the model, and our driver meets the real `vfio-pci`.
+//!
+//! Each test is one boot. `docs/lab.md` says how to run one.
+
+mod cards;
+mod comparison;
+mod errors;
+mod exchange;
+mod harness;
+mod linux;
+mod pair;
+mod restart;
+mod soft_roce;
+mod stock;
+mod subnet;
+mod verbs;
+mod vfio;
+
+use anyhow::Result;
+use libtest_mimic::{Arguments, Trial};
+
+use cards::{CARDS, CONNECTX3, Card};
+
+type CardTest = fn(&Card) -> Result<()>;
+
+const CARD_TESTS: &[(&str, &[&Card], CardTest)] = &[
+    ("linux", CARDS, linux::referees_the_model),
+    ("vfio", CARDS, vfio::moves_data),
+    // These refusals come before the driver writes to the card, or from what the families share.
+    ("bad_input", &[CONNECTX3], vfio::names_bad_input),
+    ("no_iommu", &[CONNECTX3], vfio::names_a_missing_iommu),
+];
+
+fn trial(name: String, test: impl FnOnce() -> Result<()> + Send + 'static) -> Trial {
+    Trial::test(name, || test().map_err(|error| format!("{error:#}").into()))
+}
+
+fn main() -> std::process::ExitCode {
+    let mut trials = vec![
+        trial("soft_roce".into(), soft_roce::passes_the_checks),
+        trial("both_families".into(), linux::joins_the_families),
+        trial("subnet::opensm".into(), subnet::under_opensm),
+        trial("subnet::our_manager".into(), subnet::under_our_manager),
+        trial(
+            "subnet::back_to_back".into(),
+            subnet::back_to_back::goes_active,
+        ),
+        trial("restart".into(), restart::spares_the_other_cards),
+        trial(
+            "comparison::with_linux".into(),
+            comparison::finds_no_unexplained_bit,
+        ),
+        trial(
+            "comparison::can_fail".into(),
+            comparison::self_test::notices_each_kind_of_difference,
+        ),
+    ];
+    for &(name, cards, test) in CARD_TESTS {
+        for card in cards {
+            trials.push(trial(format!("{}::{name}", card.name), move || test(card)));
+        }
+    }
+
+    let mut arguments = Arguments::from_args();
+    // A guest keeps about one core busy, and each takes a gibibyte.
+    arguments.test_threads.get_or_insert(2);
+    libtest_mimic::run(&arguments, trials).exit_code()
+}

@@ -1,0 +1,228 @@
+//! Our driver on Linux's `vfio-pci` and an emulated IOMMU.
+
+use anyhow::{Result, ensure};
+use serde_json::Value;
+
+use crate::cards::{Card, Family};
+use crate::harness::{Guest, HOST_BRIDGE, Machine, bdf, boot, parse_json, sibling_bdf};
+use crate::{exchange, pair};
+
+const ITERATIONS: u32 = 200;
+const BANDWIDTH: &[&str] = &["mib_per_s", "mpps"];
+const LATENCY: &[&str] = &["p50_us", "p99_us", "max_us"];
+const KILLED: i32 = 128 + 9;
+/// Far more than a bring-up rings or a send queue holds, so requests have been completing.
+const BUSY_DOORBELLS: usize = 2000;
+
+pub fn moves_data(card: &Card) -> Result<()> {
+    let machine = Machine {
+        cards: &[card, card],
+        examples: &[exchange::PROGRAM],
+        iommu: true,
+        count_doorbells: true,
+        ..Machine::default()
+    };
+    let has_blueflame = card.family == Family::ConnectX;
+    let report = boot(&machine, |guest| {
+        guest.check("an exchange with Linux's driver", |guest| {
+            bind(guest, &[bdf(0)])?;
+            let device = pair::load(guest, card, 1)?;
+            exchange::with_linux(guest, &bdf(0), &device)
+        })?;
+        guest.check("take a card from Linux", |guest| bind(guest, &[bdf(1)]))?;
+        use_both_cards(guest, card, "")?;
+        guest.check("SIGKILL while moving data", kill_a_busy_run)?;
+        use_both_cards(guest, card, " after SIGKILL")?;
+        if has_blueflame {
+            guest.check("send-lat --blueflame", |guest| {
+                measures(guest, card, "send-lat", "--blueflame", 64, LATENCY)
+            })?;
+        }
+        Ok(())
+    })?;
+
+    // Linux never had the first card. Two runs of `send-lat` did not ask for BlueFlame.
+    let once = u64::from(ITERATIONS)..2 * u64::from(ITERATIONS);
+    let expected = if has_blueflame { once } else { 0..1 };
+    let pushed = report.cards[0].counter("blueflame")?;
+    ensure!(
+        expected.contains(&pushed),
+        "{pushed} BlueFlame requests, not {expected:?}"
+    );
+    Ok(())
+}
+
+pub fn names_bad_input(card: &Card) -> Result<()> {
+    let machine = Machine {
+        cards: &[card, card],
+        iommu: true,
+        sibling: Some(1),
+        ..Machine::default()
+    };
+    let (alone, shared, sibling) = (bdf(0), bdf(1), sibling_bdf(1));
+    boot(&machine, |guest| {
+        guest.check("no such device", |guest| {
+            refused(guest, &info("0000:7f:00.0"), &["no PCI device"])
+        })?;
+        guest.check("a card that is not bound", |guest| {
+            refused(guest, &info(&alone), &["vfio-pci"])
+        })?;
+        guest.check("no -d, and no card bound", |guest| {
+            asks_to_choose(guest, "no card is bound")
+        })?;
+        guest.check("another vendor's device", |guest| {
+            refused(guest, &info(HOST_BRIDGE), &["not a supported card"])
+        })?;
+        guest.allowing_warning("RLIMIT_MEMLOCK (65536) exceeded", |guest| {
+            guest.check("too little locked memory", |guest| {
+                bind(guest, &[&alone])?;
+                let as_user = |limit| format!("as-user {limit} {}", info(&alone));
+                refused(guest, &as_user("64"), &["RLIMIT_MEMLOCK"])?;
+                describes(guest, &as_user("unlimited"), card)
+            })
+        })?;
+        guest.check("no -d, and one card bound", |guest| {
+            let output = guest.succeed("uhca info --json")?;
+            ensure!(
+                parse_json::<Value>(&output.stdout)?["device"]["address"] == *alone,
+                "not {alone}{output}"
+            );
+            Ok(())
+        })?;
+        guest.check("a group that is not viable", |guest| {
+            bind(guest, &[&shared])?;
+            refused(guest, &info(&shared), &["not viable", &sibling])?;
+            bind(guest, &[&sibling])?;
+            describes(guest, &info(&shared), card)
+        })?;
+        guest.check("no -d, and two cards bound", |guest| {
+            asks_to_choose(guest, "several cards are bound")
+        })?;
+        guest.check("another vendor's device on vfio-pci", |guest| {
+            refused(guest, &info(&sibling), &["not a supported card"])
+        })
+    })?;
+    Ok(())
+}
+
+pub fn names_a_missing_iommu(card: &Card) -> Result<()> {
+    let machine = Machine {
+        cards: &[card],
+        ..Machine::default()
+    };
+    boot(&machine, |guest| {
+        guest.check("no IOMMU", |guest| {
+            // The card stays unbound: vfio-pci takes no device that lacks an IOMMU group.
+            guest.succeed("modprobe vfio-pci")?;
+            refused(guest, &info(&bdf(0)), &["no IOMMU"])
+        })
+    })?;
+    Ok(())
+}
+
+fn bind(guest: &mut Guest, functions: &[impl AsRef<str>]) -> Result<()> {
+    for function in functions {
+        guest.succeed(&format!("bind-vfio {}", function.as_ref()))?;
+    }
+    Ok(())
+}
+
+fn info(bdf: &str) -> String {
+    format!("uhca info -d {bdf}")
+}
+
+fn bench(test: &str, bytes: u32, iterations: u32) -> String {
+    let (device, peer) = (bdf(0), bdf(1));
+    format!("uhca bench {test} -d {device} --peer {peer} -s {bytes} -n {iterations} --json")
+}
+
+fn use_both_cards(guest: &mut Guest, card: &Card, when: &str) -> Result<()> {
+    guest.check(&format!("info{when}"), |guest| {
+        (0..2).try_for_each(|index| describes(guest, &info(&bdf(index)), card))
+    })?;
+    for (test, bytes, figures) in [("write-bw", 65536, BANDWIDTH), ("send-lat", 64, LATENCY)] {
+        guest.check(&format!("{test}{when}"), |guest| {
+            measures(guest, card, test, "", bytes, figures)
+        })?;
+    }
+    Ok(())
+}
+
+/// Runs an `info` command, whose JSON must name the card.
+fn describes(guest: &mut Guest, info: &str, card: &Card) -> Result<()> {
+    let output = guest.succeed(&format!("{info} --json"))?;
+    let named = holds_string(&parse_json(&output.stdout)?, card.name);
+    ensure!(named, "no mention of {}{output}", card.name);
+    Ok(())
+}
+
+fn holds_string(value: &Value, wanted: &str) -> bool {
+    match value {
+        Value::Object(fields) => fields.values().any(|field| holds_string(field, wanted)),
+        other => other == wanted,
+    }
+}
+
+/// Runs a benchmark, which checks its own data, and judges the report.
+fn measures(
+    guest: &mut Guest,
+    card: &Card,
+    test: &str,
+    flags: &str,
+    bytes: u32,
+    figures: &[&str],
+) -> Result<()> {
+    let output = guest.succeed(&format!("{} {flags}", bench(test, bytes, ITERATIONS)))?;
+    let report: Value = parse_json(&output.stdout)?;
+    let (device, result) = (&report["device"], &report["results"][0]);
+
+    ensure!(
+        report["test"] == test && device["kind"] == "vfio" && device["card"] == card.name,
+        "not {test} on a {} under VFIO{output}",
+        card.name
+    );
+    ensure!(
+        result["bytes"] == bytes
+            && result["iterations"] == ITERATIONS
+            && report["results"][1].is_null(),
+        "not the run that was asked for{output}"
+    );
+    for figure in figures {
+        let measured = result[figure].as_f64().is_some_and(|value| value > 0.0);
+        ensure!(measured, "no positive {figure}{output}");
+    }
+    Ok(())
+}
+
+fn kill_a_busy_run(guest: &mut Guest) -> Result<()> {
+    let run = guest.start(&format!("exec {}", bench("write-bw", 4096, 100_000_000)))?;
+    let busy = guest.await_doorbells(BUSY_DOORBELLS)?;
+    let output = guest.kill(run)?;
+    ensure!(busy, "the run never got busy{output}");
+    ensure!(output.status == KILLED, "the run ended by itself{output}");
+    Ok(())
+}
+
+/// Without `-d`, the command must list both cards, and not fall back to the model.
+fn asks_to_choose(guest: &mut Guest, why: &str) -> Result<()> {
+    let output = guest.run("uhca info")?;
+    let says = [why, &bdf(0), &bdf(1)].map(|phrase| output.stderr.contains(phrase));
+    ensure!(
+        output.status == 2 && says == [true; 3],
+        "no choice given{output}"
+    );
+    Ok(())
+}
+
+/// Runs a command that must fail with status 1, and say these things on stderr alone.
+fn refused(guest: &mut Guest, command: &str, phrases: &[&str]) -> Result<()> {
+    let output = guest.run(command)?;
+    ensure!(
+        output.status == 1 && output.stdout.is_empty(),
+        "expected status 1 and nothing on stdout{output}"
+    );
+    for phrase in phrases {
+        ensure!(output.stderr.contains(phrase), "no `{phrase}`{output}");
+    }
+    Ok(())
+}

@@ -1,0 +1,10 @@
+//! Opening and closing every model card through the public API: as built, broken, and unusual.
+
+mod failures;
+mod identity;
+mod lifecycle;
+mod names;
+mod refusals;
+mod rig;
+mod tables;
+mod unusual_cards;

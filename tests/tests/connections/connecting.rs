@@ -1,0 +1,209 @@
+//! Connections whose QPs the manager moves.
+
+use std::time::Duration;
+
+use uhca::cm::{Kind, Reason};
+use uhca::model::Fabric;
+use uhca::{Attributes, Options, QpState, Rc, Status, Uc};
+use uhca_tests::on_every_pair;
+
+use super::*;
+
+#[test]
+fn private_data_of_full_length_goes_with_every_step() {
+    on_every_pair(|pair| {
+        let (listener, terms) = (listen(&pair.b), Terms::default());
+        let [request, reply, goodbye, agreement] = [92, 196, 220, 224].map(|len| pattern(1, len));
+        // They start on port 1, whichever port the connection is on.
+        let [mut a, mut b]: [Qp; 2] = [&pair.a, &pair.b].map(|node| {
+            node.pd
+                .create_qp(&node.cq, &node.cq, &QpOptions::default())
+                .unwrap()
+        });
+
+        let path = path(&pair.a, &pair.b);
+        let client = pair
+            .a
+            .device
+            .connect(&path, SERVICE, &a, &request, &terms)
+            .unwrap();
+        let incoming = listener.wait(PATIENCE).unwrap();
+        let offer = incoming.offer();
+        assert_eq!((offer.qp.qpn, offer.qp.kind), (a.qpn(), Kind::Rc));
+        assert_eq!((offer.gid, offer.path.dlid), (path.sgid, path.slid));
+        assert_eq!(offer.guid, pair.a.device.info().node_guid);
+        assert_eq!(offer.private_data, request);
+        let server = incoming.accept(&mut b, &reply, &terms).unwrap();
+        assert_eq!(client.establish(&mut a, PATIENCE).unwrap(), reply);
+        server.establish(&mut b, PATIENCE).unwrap();
+        both_send(pair, &mut a, &mut b);
+
+        b.post_receive(pair.b.pd.buffer(1).unwrap(), 3).unwrap();
+        client.disconnect(&mut a, &goodbye).unwrap();
+        assert_eq!(server.wait(PATIENCE).unwrap(), Event::Disconnected(goodbye));
+        server.disconnect(&mut b, &agreement).unwrap();
+        pair.b.expect(3, Status::Flushed);
+        assert_eq!(
+            client.wait(PATIENCE).unwrap(),
+            Event::Disconnected(agreement)
+        );
+        for end in [client, server] {
+            assert_eq!(end.wait(PATIENCE).unwrap(), Event::TimeWaitOver);
+        }
+    });
+}
+
+#[test]
+fn unreliable_connections_are_made_alike() {
+    on_every_pair(|pair| {
+        let (mut a, mut b) = established::<Uc>(pair);
+        both_send(pair, &mut a.qp, &mut b.qp);
+    });
+}
+
+#[test]
+fn neither_end_reads_deeper_than_the_other_serves() {
+    on_every_pair(|pair| {
+        let (a, b) = established::<Rc>(pair);
+        let [a, b] = [a, b].map(|end| end.qp.query().unwrap().1);
+        let serves = |node: &Node| Some(node.device.info().limits.responder_depth);
+        assert_eq!([a.requester_depth, b.responder_depth], [serves(&pair.b); 2]);
+        assert_eq!([b.requester_depth, a.responder_depth], [serves(&pair.a); 2]);
+    });
+}
+
+#[test]
+fn a_refusal_comes_in_words_and_spares_the_qp() {
+    on_every_pair(|pair| {
+        let path = path(&pair.a, &pair.b);
+        let mut client = End::<Rc>::connect(&pair.a, &path, &Terms::default());
+        let error = client.establish().unwrap_err().to_string();
+        assert!(
+            error.contains("TCP port 7471: nothing there listens"),
+            "{error}"
+        );
+
+        let (listener, mut qp) = (listen(&pair.b), client.qp);
+        let mut refused = |refuse: &dyn Fn(uhca::cm::Incoming)| {
+            let client = pair
+                .a
+                .device
+                .connect(&path, SERVICE, &qp, &[], &Terms::default());
+            refuse(listener.wait(PATIENCE).unwrap());
+            match failure(client.unwrap().establish(&mut qp, PATIENCE)) {
+                Failure::Rejected {
+                    reason,
+                    private_data,
+                    ..
+                } => (reason, private_data),
+                other => panic!("{other:?}"),
+            }
+        };
+        let why = pattern(2, 148);
+        assert_eq!(
+            refused(&|request| request.reject(&why).unwrap()),
+            (Reason::BY_PROGRAM, why)
+        );
+        assert_eq!(refused(&drop).0, Reason::BY_PROGRAM);
+        let with_uc = refused(&|request| {
+            let mut qp: Qp<Uc> = pair.b.qp(QpOptions::default());
+            let wrong = failure(request.accept(&mut qp, &[], &Terms::default()));
+            assert!(matches!(wrong, Failure::WrongKind { .. }));
+            assert_eq!(qp.query().unwrap().0, QpState::Init);
+        });
+        assert_eq!(with_uc.0, Reason::INVALID_TRANSPORT);
+        assert_eq!(qp.query().unwrap().0, QpState::Init);
+    });
+}
+
+#[test]
+fn a_port_connects_to_itself() {
+    on_every_pair(|pair| {
+        let (node, listener) = (&pair.a, listen(&pair.a));
+        let mut client = End::<Rc>::connect(node, &path(node, node), &Terms::default());
+        let mut server = End::<Rc>::accept(node, &listener);
+        client.establish().unwrap();
+        server.establish().unwrap();
+        let (region, qp) = (node.region_of(b"mirror"), &mut client.qp);
+        post!(qp.read(node.pd.buffer(6).unwrap(), region.remote(), 1));
+        assert_eq!(pair.a.succeed(1).buffer.as_deref(), Some(&b"mirror"[..]));
+    });
+}
+
+#[test]
+fn reset_qps_connect_again() {
+    on_every_pair(|pair| {
+        let (End { qp: mut a, .. }, End { qp: mut b, .. }) = established::<Rc>(pair);
+        for qp in [&mut a, &mut b] {
+            qp.modify(QpState::Reset, &Attributes::default()).unwrap();
+        }
+        let (listener, terms) = (listen(&pair.a), Terms::default());
+        let path = path(&pair.b, &pair.a);
+        let client = pair
+            .b
+            .device
+            .connect(&path, SERVICE, &b, &[], &terms)
+            .unwrap();
+        let server = listener
+            .wait(PATIENCE)
+            .unwrap()
+            .accept(&mut a, &[], &terms)
+            .unwrap();
+        client.establish(&mut b, PATIENCE).unwrap();
+        server.establish(&mut a, PATIENCE).unwrap();
+        both_send(pair, &mut a, &mut b);
+    });
+}
+
+#[test]
+fn a_wrong_qp_or_path_is_named() {
+    let pair = Pair::new(Fabric::stepped(), ["sinai"; 2], &Options::default());
+    let (a, mut b) = established::<Rc>(&pair);
+    let mut other: Qp = pair.a.qp(QpOptions::default());
+    let wrong = failure(a.connection.disconnect(&mut other, &[]));
+    assert!(matches!(wrong, Failure::WrongQp { .. }));
+    let foreign = a.connection.establish(&mut b.qp, PATIENCE);
+    assert!(matches!(
+        foreign,
+        Err(Error::OtherDevice { what: "QP", .. })
+    ));
+    let backwards = path(&pair.b, &pair.a);
+    let foreign = pair
+        .a
+        .device
+        .connect(&backwards, SERVICE, &other, &[], &Terms::default());
+    assert!(matches!(
+        foreign,
+        Err(Error::OtherDevice { what: "path", .. })
+    ));
+}
+
+#[test]
+fn a_server_on_its_own_thread_takes_many_clients_of_a_live_fabric() {
+    const CLIENTS: usize = 40;
+    let Pair {
+        a,
+        b,
+        fabric: _fabric,
+    } = Pair::new(Fabric::live(), ["arbel", "connectx3"], &Options::default());
+    let (listener, path) = (listen(&b), path(&a, &b));
+    let server = std::thread::spawn(move || {
+        let ends: Vec<End<Rc>> = (0..CLIENTS).map(|_| End::accept(&b, &listener)).collect();
+        for mut end in ends {
+            end.establish().unwrap();
+            assert!(matches!(end.event(), Event::Disconnected(_)));
+        }
+    });
+    // More than the backlog holds, so some have to ask again.
+    let terms = Terms::default().response_time(17);
+    let clients: Vec<End<Rc>> = (0..CLIENTS)
+        .map(|_| End::connect(&a, &path, &terms))
+        .collect();
+    for mut client in clients {
+        client
+            .connection
+            .establish(&mut client.qp, Duration::from_secs(60))
+            .unwrap();
+    }
+    server.join().unwrap();
+}

@@ -1,0 +1,82 @@
+//! Faults in words.
+
+use uhca::Error;
+use uhca::kit::Pair;
+use uhca::model::FaultSpec;
+
+fn parse(words: &str) -> FaultSpec {
+    words.parse().unwrap()
+}
+
+#[test]
+fn each_listed_form_parses_and_shows_its_defaults() {
+    let forms = FaultSpec::FORMS
+        .lines()
+        .filter(|line| line.starts_with(' '));
+    assert_eq!(forms.clone().count(), 13);
+    for form in forms {
+        let kind = form.split(':').next().unwrap();
+        let short = if kind.trim() == "link" {
+            "link:drop=0"
+        } else {
+            kind
+        };
+        assert_eq!(parse(form), parse(short));
+    }
+}
+
+#[test]
+fn words_as_people_type_them_mean_the_same() {
+    let clean = parse("link:drop=0.25,delay=1500us,seed=1");
+    for typed in [
+        " LINK : Drop = 25 % , DELAY = 1.5ms , seed=0x1\r\n",
+        "link,seed=1,delay=1ms 500us,drop=.25,",
+    ] {
+        assert_eq!(parse(typed), clean, "{typed}");
+    }
+    assert_ne!(parse("link:drop=0.25,delay=1500us"), clean);
+    assert_eq!(
+        parse("Command_Fails:status=0X10"),
+        parse("command-fails:status=16")
+    );
+}
+
+#[test]
+fn a_wrong_one_is_named_and_the_right_forms_are_listed() {
+    for (words, cause) in [
+        ("", r#"no fault """#),
+        ("gremlins:after=1", r#"no fault "gremlins""#),
+        ("link", "needs a chance or a delay"),
+        ("link:drop=10", r#"`drop` is "10", and must be from 0 to 1"#),
+        ("link:drop=1,card=1", r#"does not take "card""#),
+        ("link:drop=nan", "`drop` is"),
+        ("link:delay=5", "a time with its unit"),
+        ("link:drop=1%,drop=2%", "has it twice"),
+        ("command-hangs:3", "not KEY=VALUE"),
+        ("command-hangs:after=-1", "a whole number"),
+        ("command-hangs:after=4294967296", "a whole number"),
+        ("command-fails:status=0", "from 0x01"),
+        ("firmware-dies:after=3", r#"does not take "after""#),
+        ("firmware-dies:at=9999years", "up to a year"),
+        ("link-flaps:down=0s", "from 1ns"),
+        ("link-flaps:port=3", "1 or 2"),
+    ] {
+        let message = words.parse::<FaultSpec>().unwrap_err().to_string();
+        assert!(message.contains(cause), "{words}: {message}");
+        assert!(message.ends_with(FaultSpec::FORMS));
+    }
+}
+
+#[test]
+fn the_kit_refuses_a_card_or_port_that_it_lacks() {
+    let pair = Pair::with(&uhca::kit::Setup::default().cards(["sinai"; 2])).unwrap();
+    assert!(matches!(
+        pair.inject("firmware-dies:card=2"),
+        Err(Error::OutOfRange { .. })
+    ));
+    assert!(matches!(
+        pair.inject("link-flaps:port=2"),
+        Err(Error::NoSuchPort { .. })
+    ));
+    assert!(matches!(pair.inject("gremlins"), Err(Error::Fault(_))));
+}

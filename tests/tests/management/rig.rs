@@ -1,0 +1,179 @@
+//! Two nodes, and a third whose manager the test can watch, silence, falsify and restart.
+
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Duration;
+
+use uhca::model::{self, Fabric, Topology};
+use uhca::{
+    Device, Gid, Group, Mad, MadAddress, Manager, ManagerRole, Options, Path, Patience, Qp,
+    QpOptions, Ud,
+};
+use uhca_ib_wire::mad::{Attribute, MemberRecord, PkeyTable, Route, class};
+use uhca_subnet::Peer;
+use uhca_tests::{Node, PATIENCE, Referee, cards, post};
+
+pub const SECOND: Duration = Duration::from_secs(1);
+
+#[derive(Default)]
+pub struct Script {
+    /// The requests that have reached the administrator.
+    pub requests: Vec<Mad>,
+    /// Sees each of its answers, and says whether to send it.
+    pub censor: Option<fn(&mut Mad) -> bool>,
+}
+
+struct Scripted(uhca_subnet::Manager, Arc<Mutex<Script>>);
+
+impl Manager for Scripted {
+    fn receive(&mut self, now: Duration, mad: &Mad, from: &MadAddress) {
+        if mad.class == class::ADMINISTRATION {
+            self.1.lock().unwrap().requests.push(*mad);
+        }
+        self.0
+            .receive(now, mad, Peer::new(from.path.dlid, from.qpn));
+    }
+
+    fn step(&mut self, now: Duration, send: &mut dyn FnMut(&Mad, &MadAddress)) -> Option<Duration> {
+        while let Some((mut mad, to)) = self.0.poll(now) {
+            let censor = self.1.lock().unwrap().censor;
+            if mad.is_smp() || censor.is_none_or(|censor| censor(&mut mad)) {
+                send(
+                    &mad,
+                    &MadAddress::default().path(Path::to(to.lid)).qpn(to.qpn),
+                );
+            }
+        }
+        self.0.next_deadline()
+    }
+}
+
+pub struct Subnet {
+    pub a: Node,
+    pub b: Node,
+    pub role: Option<ManagerRole>,
+    pub host: Device,
+    script: Arc<Mutex<Script>>,
+    pub fabric: Referee,
+}
+
+impl Subnet {
+    /// Two of `card`, on their last ports, with no manager yet.
+    pub fn unmanaged(fabric: fn(&Topology, model::Manager) -> Fabric, card: &str) -> Self {
+        println!("on {card}");
+        let fabric = fabric(&Topology::default(), model::Manager::None);
+        let [a, b] = [(); 2].map(|()| {
+            let mut node = Node::new(&fabric, card, &Options::default());
+            node.port = node.device.info().ports;
+            node
+        });
+        Self {
+            a,
+            b,
+            role: None,
+            host: fabric.open("sinai").unwrap(),
+            script: Arc::default(),
+            fabric: Referee(fabric),
+        }
+    }
+
+    /// Starts a manager that knows nothing, in place of any other.
+    pub fn start_manager(&mut self, options: uhca_subnet::Options) {
+        self.role = None;
+        let manager = Scripted(uhca_subnet::Manager::new(options), self.script.clone());
+        self.role = Some(self.host.host_manager(1, manager).unwrap());
+        for node in [&self.a, &self.b] {
+            node.device.wait_until_active(node.port, PATIENCE).unwrap();
+        }
+        self.host.wait_until_active(1, PATIENCE).unwrap();
+    }
+
+    pub fn script(&self) -> MutexGuard<'_, Script> {
+        self.script.lock().unwrap()
+    }
+
+    /// The method, mask and join state of each request about a membership since the last call.
+    pub fn requests(&self) -> Vec<(u8, u64, u8)> {
+        self.fabric.run_for(10 * SECOND);
+        let requests = std::mem::take(&mut self.script().requests).into_iter();
+        let requests = requests.filter(|mad| mad.attribute.get() == MemberRecord::ID);
+        let gist = |mad: Mad| {
+            (
+                mad.method,
+                mad.sa().mask.get(),
+                mad.value::<MemberRecord>().join_state(),
+            )
+        };
+        requests.map(gist).collect()
+    }
+}
+
+/// Runs `test` on each card, once a manager has brought the subnet up.
+pub fn on_every_card(test: impl Fn(&mut Subnet)) {
+    for card in cards() {
+        let mut subnet = Subnet::unmanaged(Fabric::stepped_with, card);
+        subnet.start_manager(Default::default());
+        subnet.fabric.run_for(SECOND);
+        let _ = (subnet.a.events(), subnet.b.events());
+        test(&mut subnet);
+    }
+}
+
+pub fn mgid(number: u16) -> Gid {
+    Gid(std::net::Ipv6Addr::new(0xff12, 0x4001, 0xffff, 0, 0, 0, 0, number).octets())
+}
+
+/// Sets an attribute of a node's own port, as a manager there would.
+pub fn set_locally<A: Attribute>(node: &Node, value: &A) {
+    let (set, to) = (
+        Mad::set(0, value).along(&Route::LOCAL),
+        MadAddress::default(),
+    );
+    let response = node
+        .device
+        .request_mad(node.port, &set, &to, Patience::default());
+    assert_eq!(response.unwrap().outcome(), 0);
+}
+
+pub fn set_pkeys(node: &Node, pkeys: &[u16]) {
+    let pkeys = std::array::from_fn(|index| pkeys.get(index).copied().unwrap_or(0).into());
+    set_locally(node, &PkeyTable { pkeys });
+}
+
+/// A UD QP with receives posted, whose completions carry `id`.
+pub fn listener(node: &Node, id: u64) -> Qp<Ud> {
+    let mut qp = node.datagram_qp(QpOptions::default().send_depth(4).receive_depth(32));
+    for buffer in node.pd.buffers(32, 64).unwrap() {
+        qp.post_receive(buffer, id).unwrap();
+    }
+    qp
+}
+
+/// Sends one datagram to a group, from a QP that is not attached to it.
+pub fn multicast(node: &mut Node, group: &Group) {
+    let mut qp = node.datagram_qp(QpOptions::default().send_depth(1).receive_depth(1));
+    send(node, &mut qp, group);
+}
+
+pub fn send(node: &mut Node, qp: &mut Qp<Ud>, group: &Group) {
+    let ah = node.pd.create_ah(node.port, &group.path).unwrap();
+    post!(qp.send_to(uhca::Inline(b"to all"), &ah, Group::QPN, group.qkey, 99));
+    node.succeed(99);
+}
+
+/// The ids of the datagrams that come in the next second, in order of id.
+pub fn heard(node: &mut Node) -> Vec<u64> {
+    let completions = std::iter::from_fn(|| node.cq.wait(SECOND).ok());
+    let mut ids: Vec<u64> = completions
+        .filter_map(|completion| completion.ok().ok())
+        .map(|completion| {
+            assert!(completion.sender.has_grh);
+            assert_eq!(
+                &completion.buffer.unwrap()[40..completion.bytes as usize],
+                b"to all"
+            );
+            completion.id
+        })
+        .collect();
+    ids.sort();
+    ids
+}

@@ -1,0 +1,184 @@
+//! Our subnet manager on a driver's port, in model fabrics that have none of their own.
+
+use std::sync::mpsc::{Receiver, channel};
+use std::time::Duration;
+
+use uhca::model::{Fabric, Manager, Topology};
+use uhca::subnet::{self, Role};
+use uhca::{Error, Event, Lid, ManagerRole, Mtu, Options, PathQuery, PortState, Qp, QpOptions, Rc};
+use uhca_tests::{Node, Referee, cards, join, post};
+
+const SECOND: Duration = Duration::from_secs(1);
+
+struct Running {
+    _role: ManagerRole,
+    events: Receiver<subnet::Event>,
+}
+
+impl Running {
+    fn on(node: &Node) -> Self {
+        let (sender, events) = channel();
+        let tell = move |event| _ = sender.send(event);
+        let role = node
+            .device
+            .manage_subnet(node.port, Default::default(), tell);
+        Self {
+            _role: role.unwrap(),
+            events,
+        }
+    }
+
+    /// The roles that it has taken since it was last asked.
+    fn roles(&self) -> Vec<Role> {
+        let roles = self.events.try_iter().filter_map(|event| match event {
+            subnet::Event::Became(role) => Some(role),
+            _ => None,
+        });
+        roles.collect()
+    }
+}
+
+fn unmanaged<const N: usize>(topology: &Topology, cards: [&str; N]) -> (Referee, [Node; N]) {
+    let fabric = Fabric::stepped_with(topology, Manager::None);
+    let nodes = cards.map(|card| Node::new(&fabric, card, &Options::default()));
+    (Referee(fabric), nodes)
+}
+
+fn lid(node: &Node) -> Lid {
+    node.device
+        .wait_until_active(node.port, SECOND)
+        .unwrap()
+        .lid
+}
+
+fn standing_back_for(node: &Node) -> Role {
+    Role::StandingBack(node.device.port(node.port).unwrap().guid)
+}
+
+/// Asks the administrator for the path, and sends several packets' worth along it.
+#[track_caller]
+fn exchange(from: &mut Node, to: &mut Node) -> Mtu {
+    let (_, dlid) = (lid(from), lid(to));
+    let query = PathQuery::to(to.device.port(to.port).unwrap().gid);
+    let path = from.device.find_path(from.port, &query).unwrap();
+    assert_eq!(path.path.dlid, dlid);
+    let (mut a, mut b): (Qp<Rc>, Qp<Rc>) =
+        (from.qp(QpOptions::default()), to.qp(QpOptions::default()));
+    join(&mut a, &mut b, Default::default());
+    b.post_receive(to.buffer_of(&[0; 10_000]), 1).unwrap();
+    post!(a.send(from.buffer_of(&[7; 10_000]), 2));
+    assert_eq!(to.succeed(1).bytes, 10_000);
+    from.succeed(2);
+    path.mtu
+}
+
+#[test]
+fn one_cable_and_one_manager_make_a_subnet() {
+    for card in cards() {
+        let (fabric, [mut a, mut b]) = unmanaged(&Topology::back_to_back(), [card, "arbel"]);
+        let error = a.device.wait_until_active(1, SECOND).unwrap_err();
+        assert!(matches!(error, Error::NoManager { .. }), "{error}");
+
+        let running = Running::on(&a);
+        assert_eq!((lid(&a), lid(&b)), (Lid(1), Lid(2)));
+        assert_eq!(exchange(&mut a, &mut b), Mtu::B2048);
+        exchange(&mut b, &mut a);
+        assert!(b.events().contains(&Event::PortActive(1)));
+        assert_ne!(b.device.port(2).unwrap().state, PortState::Active);
+
+        for down_for in [Duration::ZERO, 3 * SECOND] {
+            b.slot.flap(1, down_for);
+            fabric.run_for(down_for);
+            exchange(&mut b, &mut a);
+        }
+        assert_eq!(running.roles(), [Role::Master]);
+    }
+}
+
+#[test]
+fn a_manager_on_a_second_port_brings_up_both_ports_of_every_card() {
+    let (_fabric, [mut a, mut b]) = unmanaged(&Topology::default(), ["connectx3", "connectx2"]);
+    a.port = 2;
+    let _running = Running::on(&a);
+    for ports in [[2, 1], [1, 2]] {
+        [a.port, b.port] = ports;
+        assert_eq!(exchange(&mut a, &mut b), Mtu::B4096);
+    }
+}
+
+#[test]
+fn cards_come_and_go_on_a_fat_tree_that_loses_a_cable() {
+    let topology = Topology::fat_tree(2, 2, 1).unwrap();
+    let (fabric, [mut a]) = unmanaged(&topology, ["sinai"]);
+    let _running = Running::on(&a);
+    lid(&a);
+    let mut b = Node::new(&fabric, "connectx3", &Options::default());
+    exchange(&mut a, &mut b);
+    for spine in topology.switches().take(2) {
+        assert!(fabric.unplug(spine, 2));
+        fabric.run_for(SECOND);
+        exchange(&mut b, &mut a);
+        fabric.plug(spine, 2);
+        fabric.run_for(SECOND);
+    }
+    let (slot, before) = (b.slot.clone(), lid(&b));
+    drop(b);
+    let again = uhca::model::open(&slot, &Options::default()).unwrap();
+    assert_eq!(again.wait_until_active(1, SECOND).unwrap().lid, before);
+}
+
+#[test]
+fn a_second_manager_stands_back_until_the_first_ends() {
+    let cards = ["sinai", "connectx3", "arbel"];
+    let (fabric, [mut a, b, mut c]) = unmanaged(&Topology::default(), cards);
+    let first = Running::on(&b);
+    let lids = [&a, &b, &c].map(lid);
+    let second = Running::on(&a);
+    c.events();
+    fabric.run_for(10 * SECOND);
+    assert_eq!(first.roles(), [Role::Master]);
+    assert_eq!(second.roles(), [standing_back_for(&b)]);
+    assert_eq!(c.events(), []);
+
+    drop(first);
+    fabric.run_for(5 * SECOND);
+    assert_eq!(second.roles(), [Role::Discovering, Role::Master]);
+    assert_eq!([&a, &b, &c].map(lid), lids);
+    assert_eq!(c.device.port(1).unwrap().manager_lid, lids[0]);
+    assert!(c.events().contains(&Event::Reregister(1)));
+    exchange(&mut c, &mut a);
+}
+
+#[test]
+fn of_two_managers_on_one_cable_the_lower_guid_is_master() {
+    let (fabric, [mut a, mut b]) = unmanaged(&Topology::back_to_back(), ["connectx2", "sinai"]);
+    a.slot.unplug(1);
+    let running = [&a, &b].map(Running::on);
+    a.slot.plug(1);
+    fabric.run_for(5 * SECOND);
+    assert_eq!(
+        running.each_ref().map(Running::roles),
+        [[Role::Master], [standing_back_for(&a)]]
+    );
+    exchange(&mut a, &mut b);
+}
+
+#[test]
+fn a_manager_that_starts_again_disturbs_no_connection() {
+    let (fabric, [mut a, mut b]) = unmanaged(&Topology::default(), ["connectx3", "sinai"]);
+    let running = Running::on(&a);
+    let lids = [&a, &b].map(lid);
+    let (mut sender, mut receiver): (Qp<Rc>, Qp<Rc>) =
+        (a.qp(QpOptions::default()), b.qp(QpOptions::default()));
+    join(&mut sender, &mut receiver, Default::default());
+    drop(running);
+    b.events();
+    let _running = Running::on(&a);
+    fabric.run_for(SECOND);
+    assert_eq!(b.events(), [Event::Reregister(1)]);
+    assert_eq!([&a, &b].map(lid), lids);
+    receiver.post_receive(b.buffer_of(&[0]), 1).unwrap();
+    post!(sender.send(a.buffer_of(&[7]), 2));
+    b.succeed(1);
+    a.succeed(2);
+}

@@ -1,0 +1,266 @@
+//! Batches, unsignalled requests, and what is refused at posting.
+
+use uhca::model::Fabric;
+use uhca::{Inline, Operation, Options, Qp, QpOptions, Rc, Reason, Request};
+use uhca_tests::{Pair, contents, on_every_pair, pattern, post};
+
+#[test]
+fn a_batch_that_is_dropped_or_forgotten_never_runs() {
+    // With 200 inline bytes a request spans several of mlx4's blocks.
+    for (inline_bytes, forget) in [(8, false), (8, true), (200, false), (200, true)] {
+        on_every_pair(|pair| {
+            let (mut a, _b) = pair.connect::<Rc>(QpOptions::default().inline_bytes(inline_bytes));
+            let len = inline_bytes as usize;
+            let region = pair.b.region_of(&vec![0; 4 * len]);
+            let mut batch = a.batch();
+            for index in 0..3 {
+                batch
+                    .write(
+                        Inline(&vec![0xba; len]),
+                        region.remote().offset((index * len) as u64),
+                        10,
+                    )
+                    .unwrap();
+            }
+            if forget {
+                std::mem::forget(batch)
+            } else {
+                drop(batch)
+            }
+            pair.a.expect_silence();
+
+            post!(a.write(Inline(&[1]), region.remote().offset(3 * len as u64), 1));
+            pair.a.succeed(1);
+            pair.a.expect_silence();
+            let written: Vec<_> = contents(&region)
+                .into_iter()
+                .enumerate()
+                .filter(|(_, byte)| *byte != 0)
+                .collect();
+            assert_eq!(written, [(3 * len, 1)]);
+            assert_eq!(pair.a.packets_sent(), 1);
+        });
+    }
+}
+
+#[test]
+fn receives_that_are_dropped_or_forgotten_are_never_used() {
+    on_every_pair(|pair| {
+        let (mut a, mut b) = pair.connect::<Rc>(QpOptions::default());
+        for forget in [false, true] {
+            let mut batch = b.receive_batch();
+            batch.receive(pair.b.pd.buffer(4).unwrap(), 10).unwrap();
+            if forget {
+                std::mem::forget(batch)
+            } else {
+                drop(batch)
+            }
+            post!(a.send(Inline(b"wait"), 1));
+            pair.b.expect_silence();
+            b.post_receive(pair.b.pd.buffer(4).unwrap(), 2).unwrap();
+            assert_eq!(*pair.b.succeed(2).buffer.unwrap(), *b"wait");
+        }
+    });
+}
+
+#[test]
+fn a_batch_rings_once_and_mthca_once_for_each_255() {
+    on_every_pair(|pair| {
+        let (mut a, _b) = pair.connect::<Rc>(QpOptions::default().send_depth(600));
+        let region = pair.b.region_of(&[0; 600]);
+        let is_mthca = matches!(pair.a.device.info().card, "sinai" | "arbel");
+        for (count, on_mthca) in [(0, 0), (1, 1), (255, 1), (256, 2), (600, 3)] {
+            let before = pair.a.slot.counters().doorbells;
+            let mut batch = a.batch();
+            (0..count).for_each(|id| {
+                batch
+                    .write(Inline(&[count as u8]), region.remote().offset(id), id)
+                    .unwrap()
+            });
+            assert_eq!(batch.requests() as u64, count);
+            batch.submit();
+            (0..count).for_each(|id| drop(pair.a.succeed(id)));
+            assert_eq!(
+                pair.a.slot.counters().doorbells - before,
+                if is_mthca { on_mthca } else { count.min(1) }
+            );
+            assert!(
+                contents(&region)[..count as usize]
+                    .iter()
+                    .all(|&byte| byte == count as u8)
+            );
+        }
+    });
+}
+
+#[test]
+fn unsignalled_requests_hold_their_places_until_a_later_one_is_polled() {
+    on_every_pair(|pair| {
+        let (mut a, _b) = pair.connect::<Rc>(QpOptions::default().send_depth(4));
+        let region = pair.b.region_of(&[0; 4]);
+        let quiet = |id| Request::new(id).signalled(false);
+        post!(a.write(pair.a.buffer_of(&[1]), region.remote(), quiet(1)));
+        post!(a.write(Inline(&[2]), region.remote().offset(1), quiet(2)));
+        pair.a.expect_silence();
+        assert_eq!(contents(&region), [1, 2, 0, 0]);
+
+        post!(a.write(Inline(&[3]), region.remote().offset(2), 3));
+        post!(a.write(Inline(&[4]), region.remote().offset(3), 4));
+        assert_eq!(
+            a.batch().write((), region.remote(), 5).unwrap_err().reason,
+            Reason::QueueFull
+        );
+        // The first has a buffer to return; the second has nothing to say.
+        let returned = pair.a.succeed(1);
+        assert_eq!(
+            (
+                returned.signalled,
+                returned.operation,
+                returned.buffer.as_deref()
+            ),
+            (false, Operation::Write, Some(&[1][..]))
+        );
+        assert!(pair.a.succeed(3).signalled);
+        post!(a.write((), region.remote(), 5));
+        pair.a.succeed(4);
+        pair.a.succeed(5);
+    });
+}
+
+#[test]
+fn a_queue_of_unsignalled_requests_cannot_stick() {
+    on_every_pair(|pair| {
+        let (mut a, _b) = pair.connect::<Rc>(QpOptions::default().send_depth(5));
+        let region = pair.b.region_of(&[0; 100]);
+        for id in 0..100 {
+            assert!(pair.a.cq.poll().unwrap().is_none());
+            post!(a.write(
+                Inline(&[1]),
+                region.remote().offset(id),
+                Request::new(id).signalled(false)
+            ));
+            pair.a.settle();
+        }
+        assert_eq!(contents(&region), [1; 100]);
+    });
+}
+
+#[test]
+fn each_refusal_has_its_own_reason_and_the_requests_before_it_still_go() {
+    on_every_pair(|pair| {
+        let (mut a, _b) = pair.connect::<Rc>(QpOptions::default().send_depth(2).inline_bytes(16));
+        let (region, local) = (pair.b.region_of(&[0; 64]), pair.a.region_of(&[0; 64]));
+        let (target, span) = (region.remote(), local.span(..8).unwrap());
+        let mut chain = pair.a.buffer_of(&[1]);
+        (2..=3).for_each(|byte| chain.chain(pair.a.buffer_of(&[byte])));
+
+        let mut batch = a.batch();
+        batch.write(Inline(b"first"), target, 1).unwrap();
+        let too_many = batch.write(chain, target, 9).unwrap_err();
+        assert_eq!(too_many.reason, Reason::TooManySegments { most: 2 });
+        assert_eq!(
+            too_many
+                .buffer
+                .unwrap()
+                .links()
+                .map(|part| part[0])
+                .collect::<Vec<_>>(),
+            [1, 2, 3]
+        );
+        let reasons = [
+            batch.write(Inline(&[0; 17]), target, 9),
+            batch.write(pair.b.pd.buffer(1).unwrap(), target, 9),
+            batch.read(span, target, Request::new(9).immediate(1)),
+            batch.fetch_add([span, span], target, 1, 9),
+        ];
+        assert_eq!(
+            reasons.map(|refused| refused.unwrap_err().reason),
+            [
+                Reason::InlineTooLong { most: 16 },
+                Reason::OtherDevice,
+                Reason::UnexpectedImmediate,
+                Reason::TooManySegments { most: 1 }
+            ]
+        );
+        batch.write(Inline(b"second"), target.offset(5), 2).unwrap();
+        let full = batch
+            .write(pair.a.buffer_of(b"third"), target, 9)
+            .unwrap_err();
+        assert_eq!(
+            (full.reason, full.buffer.as_deref()),
+            (Reason::QueueFull, Some(&b"third"[..]))
+        );
+        assert_eq!(batch.requests(), 2);
+        batch.submit();
+
+        pair.a.succeed(1);
+        pair.a.succeed(2);
+        assert_eq!(contents(&region)[..12], *b"firstsecond\0");
+    });
+}
+
+#[test]
+fn receives_are_refused_likewise() {
+    on_every_pair(|pair| {
+        let mut qp: Qp = pair
+            .a
+            .qp(QpOptions::default().receive_depth(3).receive_segments(1));
+        let region = pair.a.region_of(&[0; 8]);
+        let span = region.span(..).unwrap();
+        assert_eq!(
+            qp.post_receive([span, span], 0).unwrap_err().reason,
+            Reason::TooManySegments { most: 1 }
+        );
+        assert_eq!(
+            qp.post_receive(pair.b.pd.buffer(1).unwrap(), 0)
+                .unwrap_err()
+                .reason,
+            Reason::OtherDevice
+        );
+        (0..3).for_each(|id| qp.post_receive(span, id).unwrap());
+        assert_eq!(
+            qp.post_receive(span, 3).unwrap_err().reason,
+            Reason::QueueFull
+        );
+        assert_eq!(qp.batch().send((), 0).unwrap_err().reason, Reason::NotReady);
+    });
+}
+
+#[test]
+fn a_cancelled_batch_returns_its_buffers_in_order() {
+    on_every_pair(|pair| {
+        let (mut a, _b) = pair.connect::<Rc>(QpOptions::default());
+        let firsts =
+            |buffers: Vec<uhca::Buffer>| buffers.iter().map(|buffer| buffer[0]).collect::<Vec<_>>();
+        let mut sends = a.batch();
+        (1..=3).for_each(|byte| sends.send(pair.a.buffer_of(&[byte]), 0).unwrap());
+        assert_eq!(firsts(sends.cancel()), [1, 2, 3]);
+        let mut receives = a.receive_batch();
+        (4..=5).for_each(|byte| receives.receive(pair.a.buffer_of(&[byte]), 0).unwrap());
+        assert_eq!(firsts(receives.cancel()), [4, 5]);
+        drop(a);
+        pair.a.expect_silence();
+    });
+}
+
+#[test]
+fn blueflame_carries_lone_requests_of_any_length_that_fits() {
+    for card in ["connectx2", "connectx3"] {
+        let mut pair = Pair::new(
+            Fabric::stepped(),
+            [card; 2],
+            &Options::default().blueflame(true),
+        );
+        let (mut a, _b) = pair.connect::<Rc>(QpOptions::default().inline_bytes(400));
+        let region = pair.b.region_of(&[0; 400]);
+        for len in 1..=400 {
+            post!(a.write(Inline(&pattern(len as u64, len)), region.remote(), 1));
+            pair.a.succeed(1);
+            assert_eq!(contents(&region)[..len], pattern(len as u64, len));
+        }
+        // Half of a 512-byte register, less 32 bytes of segments and a header for each of 4 blocks.
+        let counters = pair.a.slot.counters();
+        let rung = counters.doorbells - pair.a.opened.doorbells;
+        assert_eq!((counters.blueflame, rung), (208, 192));
+    }
+}

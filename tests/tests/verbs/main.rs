@@ -1,0 +1,13 @@
+//! Every verb, through the driver's public API, on every model card.
+
+mod batches;
+mod cq;
+mod errors;
+mod memory;
+mod rc;
+mod scale;
+mod srq;
+mod states;
+mod unreliable;
+mod waiting;
+mod windows;

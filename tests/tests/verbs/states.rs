@@ -1,0 +1,283 @@
+//! A QP's states and attributes, and the limits on making one.
+
+use std::time::Duration;
+
+use uhca::QpState::{Drained, Draining, Init, ReadyToReceive, ReadyToSend, Reset};
+use uhca::model::LinkFaults;
+use uhca::{
+    Access, Attributes, Error, Event, Inline, Lid, Mtu, Path, Psn, Qp, QpOptions, QpState, Rc,
+    Reason, Status, Uc, Ud,
+};
+use uhca_tests::{contents, join, on_every_pair, post};
+
+fn none() -> Attributes {
+    Attributes::default()
+}
+
+#[test]
+fn a_qp_goes_step_by_step_and_reports_what_was_set() {
+    on_every_pair(|pair| {
+        let (mut a, mut b): (Qp, Qp) = (
+            pair.a.qp(QpOptions::default()),
+            pair.b.qp(QpOptions::default()),
+        );
+        let (ours, theirs) = (a.endpoint().unwrap(), b.endpoint().unwrap());
+        let expected = none().port(pair.a.port).pkey_index(0).access(Access::all());
+        assert_eq!(a.query().unwrap(), (Init, expected));
+
+        a.modify(Init, &none().access(Access::REMOTE_WRITE))
+            .unwrap();
+        let path = Path::to(theirs.lid).level(3);
+        let receiving = |base: Attributes| {
+            base.path(path)
+                .mtu(Mtu::B512)
+                .peer(theirs.qpn)
+                .receive_psn(theirs.psn)
+                .responder_depth(2)
+                .rnr_delay(9)
+        };
+        a.modify(ReadyToReceive, &receiving(none())).unwrap();
+        let expected = receiving(expected.access(Access::REMOTE_WRITE));
+        assert_eq!(a.query().unwrap(), (ReadyToReceive, expected));
+        assert_eq!(a.batch().send((), 0).unwrap_err().reason, Reason::NotReady);
+
+        // It already responds, and says when its peer first speaks.
+        b.connect_with(&ours, &none().mtu(Mtu::B512)).unwrap();
+        let region = pair.a.region_of(&[0]);
+        (1..=2).for_each(|id| post!(b.write(Inline(&[1]), region.remote(), id)));
+        (1..=2).for_each(|id| drop(pair.b.succeed(id)));
+        assert_eq!(pair.a.events(), [Event::Established(a.qpn())]);
+
+        let sending = |base: Attributes| {
+            base.send_psn(ours.psn)
+                .requester_depth(4)
+                .timeout(11)
+                .retries(5)
+                .rnr_retries(6)
+        };
+        a.modify(ReadyToSend, &sending(none())).unwrap();
+        a.modify(ReadyToSend, &none().rnr_delay(10)).unwrap();
+        assert_eq!(
+            a.query().unwrap(),
+            (
+                ReadyToSend,
+                sending(expected)
+                    .rnr_delay(10)
+                    .receive_psn(theirs.psn.after(2))
+            )
+        );
+    });
+}
+
+#[test]
+fn a_wrong_change_or_attribute_is_named_and_changes_nothing() {
+    on_every_pair(|pair| {
+        let (mut qp, mut ud): (Qp, Qp<Ud>) = (
+            pair.a.qp(QpOptions::default()),
+            pair.a.qp(QpOptions::default()),
+        );
+        let peer = qp.endpoint().unwrap();
+        let mut uc: Qp<Uc> = pair.a.qp(QpOptions::default());
+        let messages = [
+            qp.modify(ReadyToSend, &none()),
+            qp.modify(ReadyToReceive, &none().path(Path::to(Lid(2)))),
+            qp.modify(Init, &none().qkey(1)),
+            qp.modify(Init, &none().pkey_index(200)),
+            qp.modify(Init, &none().port(3)),
+            qp.modify(QpState::Error, &none().timeout(1)),
+            ud.modify(ReadyToReceive, &none().mtu(Mtu::B256)),
+            qp.connect_with(&peer, &none().retries(8)),
+            uc.connect_with(&peer, &none().timeout(3)),
+        ];
+        let causes = [
+            "from Init to ReadyToSend; from there it can go to [Init, ReadyToReceive, Reset, Error]",
+            "needs the attribute `mtu`",
+            "cannot change `qkey`",
+            "pkey_index is 200",
+            "no port 3",
+            "cannot change `timeout`",
+            "cannot change `mtu`",
+            "retries is 8",
+            "cannot change `timeout`",
+        ];
+        for (outcome, cause) in messages.into_iter().zip(causes) {
+            let message = outcome.unwrap_err().to_string();
+            assert!(message.contains(cause), "{message}");
+        }
+        assert_eq!(
+            [
+                qp.query().unwrap().0,
+                uc.query().unwrap().0,
+                ud.query().unwrap().0
+            ],
+            [Init; 3]
+        );
+        qp.connect(&peer).unwrap();
+        assert!(matches!(
+            qp.connect(&peer),
+            Err(Error::BadTransition {
+                from: ReadyToSend,
+                ..
+            })
+        ));
+    });
+}
+
+#[test]
+fn an_mtu_past_the_ports_is_refused() {
+    on_every_pair(|pair| {
+        let mut qp: Qp = pair.a.qp(QpOptions::default());
+        let outcome = qp.connect_with(&qp.endpoint().unwrap(), &none().mtu(Mtu::B4096));
+        match pair.a.device.info().card {
+            "sinai" | "arbel" => {
+                assert!(matches!(outcome, Err(Error::OutOfRange { most: 2048, .. })))
+            }
+            _ => outcome.unwrap(),
+        }
+    });
+}
+
+#[test]
+fn draining_finishes_what_was_begun_and_holds_the_rest() {
+    on_every_pair(|pair| {
+        let (mut a, _b) = pair.connect::<Rc>(QpOptions::default());
+        let region = pair.b.region_of(&[0; 2]);
+        let mut slow = LinkFaults::default();
+        slow.delay = Duration::from_millis(1);
+        pair.fabric.set_link_faults(slow);
+        post!(a.write(Inline(&[1]), region.remote(), 1));
+        a.modify(Drained, &none().notify_drained(true)).unwrap();
+        post!(a.write(Inline(&[2]), region.remote().offset(1), 2));
+        assert_eq!((a.query().unwrap().0, pair.a.events()), (Draining, vec![]));
+
+        pair.a.succeed(1);
+        pair.a.expect_silence();
+        assert_eq!(
+            (a.query().unwrap().0, pair.a.events()),
+            (Drained, vec![Event::Drained(a.qpn())])
+        );
+        assert_eq!(contents(&region), [1, 0]);
+
+        a.modify(Drained, &none().timeout(20).retries(2)).unwrap();
+        a.modify(ReadyToSend, &none()).unwrap();
+        pair.a.succeed(2);
+        let attributes = a.query().unwrap().1;
+        assert_eq!(
+            (attributes.timeout, attributes.retries, contents(&region)),
+            (Some(20), Some(2), vec![1, 2])
+        );
+    });
+}
+
+#[test]
+fn a_reset_qp_returns_its_buffers_and_works_again_under_the_same_number() {
+    on_every_pair(|pair| {
+        let (mut a, mut b) =
+            pair.connect::<Rc>(QpOptions::default().send_depth(4).inline_bytes(100));
+        let (qpn, region) = (a.qpn(), pair.b.region_of(&[0; 100]));
+        for round in 0..5 {
+            post!(a.write(Inline(&[round; 100]), region.remote(), 1));
+            post!(a.send(pair.a.buffer_of(&[round]), 2));
+            a.post_receive(pair.a.buffer_of(&[round]), 3).unwrap();
+            for qp in [&mut a, &mut b] {
+                qp.modify(Reset, &none()).unwrap();
+            }
+            assert_eq!(a.query().unwrap(), (Reset, none()));
+            assert_eq!(a.post_receive((), 0).unwrap_err().reason, Reason::NotReady);
+
+            // Nothing has been polled, so the old queue's entry and the new one's lie side by side.
+            join(
+                &mut a,
+                &mut b,
+                none()
+                    .send_psn(Psn::new(round.into()))
+                    .receive_psn(Psn::new(round.into())),
+            );
+            post!(a.read(pair.a.pd.buffer(100).unwrap(), region.remote(), 4));
+            pair.a.succeed(1);
+            (2..=3).for_each(|id| {
+                assert_eq!(pair.a.expect(id, Status::Flushed).buffer.unwrap()[0], round)
+            });
+            let read = pair.a.succeed(4);
+            assert_eq!((read.qpn, &*read.buffer.unwrap()), (qpn, &[round; 100][..]));
+        }
+    });
+}
+
+#[test]
+fn the_largest_qp_works_and_anything_past_a_limit_is_named() {
+    on_every_pair(|pair| {
+        let limits = pair.a.device.info().limits;
+        let usual = QpOptions::default();
+        for (options, what) in [
+            (usual.send_depth(0), "send_depth"),
+            (usual.send_depth(limits.send_depth + 1), "send_depth"),
+            (
+                usual.receive_depth(limits.receive_depth + 1),
+                "receive_depth",
+            ),
+            (
+                usual.send_segments(limits.send_segments + 1),
+                "send_segments",
+            ),
+            (usual.receive_segments(u32::MAX), "receive_segments"),
+            (usual.inline_bytes(limits.inline_bytes + 1), "inline_bytes"),
+        ] {
+            let refused = pair
+                .a
+                .pd
+                .create_qp::<Rc>(&pair.a.cq, &pair.a.cq, &options)
+                .unwrap_err();
+            assert!(
+                matches!(refused, Error::OutOfRange { what: named, .. } if named == what),
+                "{refused}"
+            );
+        }
+        for depth in [0, limits.cq_depth + 1] {
+            assert!(matches!(
+                pair.a.device.create_cq(depth),
+                Err(Error::OutOfRange { .. })
+            ));
+        }
+
+        let largest = usual
+            .send_depth(limits.send_depth)
+            .receive_depth(limits.receive_depth)
+            .send_segments(limits.send_segments)
+            .receive_segments(limits.receive_segments)
+            .inline_bytes(limits.inline_bytes);
+        let mut qp = pair.a.datagram_qp(largest);
+        let (own, message) = (
+            qp.endpoint().unwrap(),
+            uhca_tests::pattern(1, limits.inline_bytes as usize),
+        );
+        qp.post_receive(pair.a.pd.buffer(40 + message.len()).unwrap(), 1)
+            .unwrap();
+        let address = pair
+            .a
+            .pd
+            .create_ah(pair.a.port, &Path::to(own.lid))
+            .unwrap();
+        post!(qp.send_to(Inline(&message), &address, own.qpn, usual.qkey, 2));
+        assert_eq!(pair.a.succeed(1).buffer.unwrap()[40..], message);
+    });
+}
+
+#[test]
+fn a_packet_from_before_a_reset_is_not_taken_for_a_new_one() {
+    on_every_pair(|pair| {
+        let (mut a, mut b) = pair.connect::<Rc>(QpOptions::default());
+        let mut faults = LinkFaults::default();
+        faults.delay = Duration::from_millis(5);
+        pair.fabric.set_link_faults(faults);
+        post!(a.send(Inline(b"old!"), 0));
+        for qp in [&mut a, &mut b] {
+            qp.modify(Reset, &none()).unwrap();
+        }
+        join(&mut a, &mut b, Attributes::default());
+        b.post_receive(pair.b.pd.buffer(4).unwrap(), 1).unwrap();
+        pair.fabric.run_for(2 * faults.delay);
+        post!(a.send(Inline(b"new!"), 2));
+        assert_eq!(*pair.b.succeed(1).buffer.unwrap(), *b"new!");
+    });
+}
