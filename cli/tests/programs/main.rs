@@ -1,0 +1,5 @@
+//! Debian's own programs, and small ones of ours in C, under `uhca run`.
+
+#![allow(dead_code)]
+
+mod harness;

@@ -1,0 +1,122 @@
+//! Where C calls us: pointers become references, failures become each manual page's convention, and
+//! no panic gets out.
+
+#![allow(unsafe_code)]
+
+mod errors;
+mod object;
+
+use std::ffi::c_int;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+pub use errors::{Errno, Result};
+pub use object::Object;
+
+/// Runs an exported function's body. If that fails or panics, sets `errno` and returns what
+/// `failure` makes of it.
+#[inline(always)]
+fn guard<T>(body: impl FnOnce() -> Result<T>, failure: impl FnOnce(c_int) -> T) -> T {
+    let outcome = catch_unwind(AssertUnwindSafe(body)).unwrap_or(Err(Errno::IO));
+    outcome.unwrap_or_else(|Errno(code)| {
+        set_errno(code);
+        failure(code)
+    })
+}
+
+#[cold]
+fn set_errno(code: c_int) {
+    // SAFETY: each thread has an `errno` for as long as it runs.
+    unsafe { *libc::__errno_location() = code };
+}
+
+/// For a function that fails with `fallback`.
+#[inline(always)]
+pub fn or<T>(fallback: T, body: impl FnOnce() -> Result<T>) -> T {
+    guard(body, |_| fallback)
+}
+
+/// For a function that fails with a null pointer.
+#[inline(always)]
+pub fn pointer<T>(body: impl FnOnce() -> Result<*mut T>) -> *mut T {
+    or(std::ptr::null_mut(), body)
+}
+
+/// For a function that fails with -1.
+#[inline(always)]
+pub fn minus_one<T: From<i8>>(body: impl FnOnce() -> Result<T>) -> T {
+    or(T::from(-1), body)
+}
+
+/// For a function that returns 0, or the error's number.
+#[inline(always)]
+pub fn errno(body: impl FnOnce() -> Result) -> c_int {
+    guard(|| body().map(|()| 0), |code| code)
+}
+
+/// For a function that fails with the error's number, negated.
+#[inline(always)]
+pub fn negative<T: From<i16>>(body: impl FnOnce() -> Result<T>) -> T {
+    guard(body, |code| T::from(-code as i16))
+}
+
+/// What an argument points to, or `EINVAL` for null.
+///
+/// # Safety
+///
+/// `pointer` must be null, or point to a `T` that nothing writes during `'a`.
+#[inline(always)]
+pub unsafe fn given<'a, T>(pointer: *const T) -> Result<&'a T> {
+    // SAFETY: the caller vouches for it.
+    unsafe { pointer.as_ref() }.ok_or(Errno::INVAL)
+}
+
+/// As [`given`], for an argument that is read and written.
+///
+/// # Safety
+///
+/// `pointer` must be null, or point to a `T` that nothing else touches during `'a`.
+#[inline(always)]
+pub unsafe fn given_mut<'a, T>(pointer: *mut T) -> Result<&'a mut T> {
+    // SAFETY: the caller vouches for it.
+    unsafe { pointer.as_mut() }.ok_or(Errno::INVAL)
+}
+
+/// Gives a result to the caller, whose room for it may be uninitialised. `EINVAL` for null.
+///
+/// # Safety
+///
+/// `pointer` must be null, or point to room for a `T`.
+#[inline(always)]
+pub unsafe fn put<T>(pointer: *mut T, value: T) -> Result {
+    let pointer = std::ptr::NonNull::new(pointer).ok_or(Errno::INVAL)?;
+    // SAFETY: the caller vouches for it.
+    unsafe { pointer.write(value) };
+    Ok(())
+}
+
+/// An array argument. `EINVAL` for a negative count, or for null unless the count is 0.
+///
+/// # Safety
+///
+/// `first` must be null, or point to `count` of `T` that nothing writes during `'a`.
+#[inline(always)]
+pub unsafe fn list<'a, T>(first: *const T, count: impl TryInto<usize>) -> Result<&'a [T]> {
+    match count.try_into() {
+        Ok(0) => Ok(&[]),
+        // SAFETY: the caller vouches for it.
+        Ok(count) if !first.is_null() => Ok(unsafe { std::slice::from_raw_parts(first, count) }),
+        _ => Err(Errno::INVAL),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_panic_becomes_an_error() {
+        assert_eq!(errno(|| panic!("a fault of ours")), libc::EIO);
+        let left = std::io::Error::last_os_error().raw_os_error();
+        assert_eq!(left, Some(libc::EIO));
+    }
+}

@@ -1,0 +1,78 @@
+//! What a program holds by pointer.
+
+use std::cell::UnsafeCell;
+use std::ops::Deref;
+
+use super::{Errno, Result};
+use crate::process::Generation;
+
+/// The struct `C` that a program sees, and may write to, followed by our own state `T`.
+#[repr(C)]
+pub struct Object<C, T> {
+    c: UnsafeCell<C>,
+    generation: Generation,
+    state: T,
+}
+
+// SAFETY: we reach `C` only through a raw pointer, under the C library's rules for that struct.
+unsafe impl<C, T: Send> Send for Object<C, T> {}
+// SAFETY: as above.
+unsafe impl<C, T: Sync> Sync for Object<C, T> {}
+
+impl<C, T> Object<C, T> {
+    /// An object that we own, and whose [`Object::c`] the program borrows.
+    pub fn new(c: C, state: T) -> Self {
+        Self {
+            c: UnsafeCell::new(c),
+            generation: Generation::begin(),
+            state,
+        }
+    }
+
+    /// An object that the program owns, until [`Object::destroy`].
+    pub fn create(c: C, state: T) -> *mut C {
+        Box::into_raw(Box::new(Self::new(c, state))).cast()
+    }
+
+    /// What the program calls it.
+    #[inline(always)]
+    pub fn c(&self) -> *mut C {
+        std::ptr::from_ref(self).cast_mut().cast()
+    }
+
+    /// The object behind a program's pointer: `EINVAL` for null, and `ENODEV` in a forked child,
+    /// whose copy stands for something of its parent's.
+    ///
+    /// # Safety
+    ///
+    /// `c` must be null, or name an object of this type that outlives `'a`.
+    #[inline(always)]
+    pub unsafe fn of<'a>(c: *mut C) -> Result<&'a Self> {
+        // SAFETY: the caller vouches for it, and `C` is the first field.
+        let object = unsafe { super::given(c.cast::<Self>()) }?;
+        Errno::NODEV.unless(object.generation.is_current())?;
+        Ok(object)
+    }
+
+    /// Frees an object from [`Object::create`], and gives back its state.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Object::of`], and nothing may use it from now on.
+    pub unsafe fn destroy(c: *mut C) -> Result<T> {
+        // SAFETY: the caller vouches for it, and `create` made the box.
+        unsafe {
+            Self::of(c)?;
+            Ok(Box::from_raw(c.cast::<Self>()).state)
+        }
+    }
+}
+
+impl<C, T> Deref for Object<C, T> {
+    type Target = T;
+
+    #[inline(always)]
+    fn deref(&self) -> &T {
+        &self.state
+    }
+}

@@ -1,0 +1,84 @@
+//! The descriptors by which a process holds its card. `exec` closes them, but `fork` copies them.
+//!
+//! They are found by looking, as vfio-ioctls does not tell of them all.
+
+#![allow(unsafe_code)]
+
+use std::fs;
+use std::os::fd::{BorrowedFd, RawFd};
+use std::path::{Path, PathBuf};
+
+use nix::sys::socket::{UnixAddr, getpeername, getsockopt, sockopt};
+use uhca::DeviceName;
+
+/// Each with the device and inode of its file, since the number may be closed and used again.
+pub struct Descriptors(Vec<(RawFd, Option<(u64, u64)>)>);
+
+impl Descriptors {
+    /// Runs `open`, and finds those that it made for the device `name`. The program's other
+    /// threads may have made some of their own meanwhile.
+    pub fn made_by<T>(name: &DeviceName, open: impl FnOnce() -> T) -> (T, Self) {
+        let before = all();
+        let opened = open();
+        let mut new = all();
+        new.retain(|descriptor| !before.contains(descriptor));
+        if let DeviceName::Fabric { .. } = name {
+            // The fabric's process has made the far end of each link.
+            let caller = new.iter().find(|(number, _)| leads_to_fabric(*number));
+            let fabric = caller.and_then(|(number, _)| peer(*number));
+            new.retain(|(number, _)| fabric.is_some() && peer(*number) == fabric);
+        } else {
+            new.retain(|(_, file)| {
+                file.starts_with("/dev/vfio") || file == Path::new("anon_inode:[vfio-device]")
+            });
+        }
+        let known = new.iter().map(|&(number, _)| (number, identity(number)));
+        (opened, Self(known.collect()))
+    }
+
+    /// For a new child, in which their owners are never dropped.
+    pub fn close(&self) {
+        for &(number, file) in &self.0 {
+            if identity(number) == file {
+                // SAFETY: it is still the card's, which nothing in this process will use again.
+                unsafe { libc::close(number) };
+            }
+        }
+    }
+}
+
+fn all() -> Vec<(RawFd, PathBuf)> {
+    let entries = fs::read_dir("/proc/self/fd")
+        .into_iter()
+        .flatten()
+        .flatten();
+    let described = entries.filter_map(|entry| {
+        let number = entry.file_name().to_str()?.parse().ok()?;
+        Some((number, fs::read_link(entry.path()).ok()?))
+    });
+    described.collect()
+}
+
+fn ask<T>(number: RawFd, question: impl FnOnce(BorrowedFd) -> Option<T>) -> Option<T> {
+    // SAFETY: the questions change nothing, and only fail if it has been closed.
+    question(unsafe { BorrowedFd::borrow_raw(number) })
+}
+
+fn identity(number: RawFd) -> Option<(u64, u64)> {
+    ask(number, |file| rustix::fs::fstat(file).ok()).map(|file| (file.st_dev, file.st_ino))
+}
+
+/// The process at the other end of a Unix socket.
+fn peer(number: RawFd) -> Option<i32> {
+    getpeername::<UnixAddr>(number).ok()?;
+    let peer = ask(number, |socket| {
+        getsockopt(&socket, sockopt::PeerCredentials).ok()
+    });
+    peer.map(|peer| peer.pid())
+}
+
+/// By the name alone, since the fabric may know its directory by another path.
+fn leads_to_fabric(number: RawFd) -> bool {
+    let address = getpeername::<UnixAddr>(number);
+    address.is_ok_and(|address| (address.path()).is_some_and(|path| path.ends_with("fabric.sock")))
+}

@@ -1,0 +1,130 @@
+//! What a process has one of: its card, from first use to exit.
+
+mod descriptors;
+mod hooks;
+
+use std::io::{Write, stderr};
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+
+use nix::sys::signal::{SigSet, SigmaskHow};
+use uhca::{Device, DeviceName, Options};
+
+use crate::boundary::{Errno, Result};
+use descriptors::Descriptors;
+pub use hooks::Generation;
+
+/// What programs call the device.
+pub const NAME: &str = "uhca0";
+
+static CARD: PerProcess<Card> = PerProcess::new();
+
+#[derive(Default)]
+struct Card {
+    state: Mutex<State>,
+    /// Outside the lock, which another thread may hold as the program forks.
+    descriptors: OnceLock<Descriptors>,
+}
+
+enum State {
+    /// With the last failure to open it, since programs and libraries try again and again.
+    Closed(Option<String>),
+    Open(Device),
+    Exiting,
+}
+
+impl Default for State {
+    fn default() -> Self {
+        Self::Closed(None)
+    }
+}
+
+/// A global that starts afresh in a forked child, which has none of its parent's threads or card.
+pub struct PerProcess<T>(OnceLock<Box<(Generation, T, PerProcess<T>)>>);
+
+impl<T: Default> PerProcess<T> {
+    pub const fn new() -> Self {
+        Self(OnceLock::new())
+    }
+
+    pub fn get(&self) -> &T {
+        let fresh = || Box::new((Generation::begin(), T::default(), Self::new()));
+        let (generation, value, heirs) = &**self.0.get_or_init(fresh);
+        if generation.is_current() {
+            value
+        } else {
+            heirs.get()
+        }
+    }
+
+    /// This process's value, if it has made one. It allocates nothing.
+    fn made(&self) -> Option<&T> {
+        let (generation, value, heirs) = &**self.0.get()?;
+        (generation.is_current().then_some(value)).or_else(|| heirs.made())
+    }
+}
+
+/// Locks a mutex whose data stays sound even if a holder panicked.
+#[inline(always)]
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// The device that `UHCA_DEVICE` names, if any. This opens nothing.
+pub fn name() -> Option<DeviceName> {
+    std::env::var("UHCA_DEVICE").ok()?.parse().ok()
+}
+
+/// The process's device, which the first call opens. If that fails, it says why on stderr.
+pub fn device() -> Result<Device> {
+    let card = CARD.get();
+    let mut state = lock(&card.state);
+    let said = match &mut *state {
+        State::Open(device) => return Ok(device.clone()),
+        State::Exiting => return Err(Errno::NODEV),
+        State::Closed(said) => said,
+    };
+    let name = name().ok_or(Errno::NODEV)?;
+    let (opened, descriptors) = Descriptors::made_by(&name, || without_signals(|| open(&name)));
+    let device = opened.map_err(|error| {
+        let message = format!("uhca: cannot open {name}: {error}\n");
+        if said.replace(message.clone()).as_ref() != Some(&message) {
+            let _ = stderr().write_all(message.as_bytes());
+        }
+        Errno::from(&error)
+    })?;
+    card.descriptors.get_or_init(|| descriptors);
+    hooks::watch_exit();
+    *state = State::Open(device.clone());
+    Ok(device)
+}
+
+fn open(name: &DeviceName) -> uhca::Result<Device> {
+    uhca::log_from_env()?;
+    Device::open_with(name.clone(), &Options::default())
+}
+
+/// Runs `start`, so that the threads which it starts take none of the program's signals.
+pub fn without_signals<T>(start: impl FnOnce() -> T) -> T {
+    // These calls fail only for an invalid argument.
+    let before = SigSet::all().thread_swap_mask(SigmaskHow::SIG_BLOCK);
+    let started = start();
+    let _ = before.and_then(|mask| mask.thread_set_mask());
+    started
+}
+
+/// Lets go of the card, which shuts down in good order unless the program has left objects on it.
+fn exit() {
+    let Some(card) = CARD.made() else { return };
+    let state = std::mem::replace(&mut *lock(&card.state), State::Exiting);
+    if let State::Open(device) = state {
+        drop(device);
+    }
+}
+
+/// In a new child, closes what would keep the parent's card open, and its cable in, after the
+/// parent has gone. The card's memory and registers are not inherited.
+fn disown() {
+    if let Some(descriptors) = CARD.made().and_then(|card| card.descriptors.get()) {
+        descriptors.close();
+    }
+}

@@ -1,0 +1,3 @@
+//! libibverbs.
+
+pub mod abi;
