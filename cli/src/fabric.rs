@@ -31,7 +31,7 @@ pub struct Arguments {
     json: bool,
 }
 
-fn card(name: &str) -> Result<CardSpec, String> {
+pub fn card(name: &str) -> Result<CardSpec, String> {
     CardSpec::named(name).ok_or_else(|| {
         let names: Vec<&str> = CardSpec::all().map(|card| card.name).collect();
         format!(

@@ -9,6 +9,7 @@ mod mcast;
 mod model_flags;
 mod pcap;
 mod ports;
+mod run;
 mod sm;
 
 use std::io::{ErrorKind, Write, stderr, stdout};
@@ -37,6 +38,10 @@ enum Command {
     Mcast(mcast::Arguments),
     /// Run a model fabric for other processes to join, and serve cards to QEMU
     Fabric(fabric::Arguments),
+    /// Run an unmodified libibverbs, librdmacm or libfabric program on this driver
+    Run(run::Arguments),
+    #[command(hide = true)]
+    SharedFabric(run::shared::Arguments),
 }
 
 /// A call that asks for what cannot be. It exits as the mistakes that clap finds do.
@@ -60,6 +65,8 @@ fn main() -> ExitCode {
         Command::Sm(arguments) => sm::run(&arguments),
         Command::Mcast(arguments) => mcast::run(&arguments),
         Command::Fabric(arguments) => fabric::run(arguments),
+        Command::Run(arguments) => run::run(arguments),
+        Command::SharedFabric(arguments) => run::shared::serve(&arguments),
     };
     outcome.unwrap_or_else(|error| {
         remark(&format!("{error:#}"));

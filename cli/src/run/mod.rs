@@ -1,0 +1,119 @@
+//! `uhca run`: becomes a program whose RDMA libraries are served by the driver.
+
+mod library;
+pub mod shared;
+
+use std::env;
+use std::ffi::OsString;
+use std::io::ErrorKind;
+use std::os::unix::process::CommandExt;
+use std::path::{self, PathBuf};
+use std::process::{Command, ExitCode};
+
+use anyhow::{Context, Result};
+use uhca::{DeviceName, ModelCard};
+
+use crate::{WrongCall, remark};
+
+const DEVICE: &str = "UHCA_DEVICE";
+/// The statuses that a shell gives.
+const NOT_FOUND: u8 = 127;
+const CANNOT_RUN: u8 = 126;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// A PCI address such as 03:00.0; `fabric:DIR[:CARD]`; or `model[:CARD]`, which no other
+    /// process can reach [default: UHCA_DEVICE; else the one card on vfio-pci, or --model
+    /// connectx3 if the host has no card]
+    #[arg(short, long, conflicts_with = "model")]
+    device: Option<String>,
+    /// Use a sinai, arbel, connectx2 or connectx3 on the model fabric that your programs share
+    #[arg(long, value_name = "CARD", value_parser = card)]
+    model: Option<ModelCard>,
+    /// Where that shared fabric is. Programs with another DIR do not meet [default: /tmp/uhca-UID]
+    #[arg(long, value_name = "DIR", env = "UHCA_FABRIC_DIR")]
+    fabric_dir: Option<OsString>,
+    /// A program that uses libibverbs, librdmacm or libfabric, and its arguments
+    #[arg(required = true, trailing_var_arg = true)]
+    program: Vec<OsString>,
+}
+
+fn card(name: &str) -> Result<ModelCard, String> {
+    crate::fabric::card(name).map(|spec| ModelCard::named(spec.name).unwrap_or_default())
+}
+
+/// Where the program's card is.
+enum Place {
+    Named(DeviceName),
+    Shared(ModelCard, &'static str),
+}
+
+impl Arguments {
+    fn place(&mut self) -> Result<Place, WrongCall> {
+        if let Some(card) = self.model.take() {
+            return Ok(Place::Shared(card, "this is the software model"));
+        }
+        let inherited = || Some(env::var_os(DEVICE)?.to_string_lossy().into_owned());
+        let word = self.device.clone().or_else(inherited);
+        match word.filter(|word| !word.trim().is_empty()) {
+            Some(word) => (word.parse().map(Place::Named))
+                .map_err(|error: uhca::Error| WrongCall(error.to_string())),
+            None => match DeviceName::choose() {
+                Ok(DeviceName::Model(card)) => Ok(Place::Shared(
+                    card,
+                    "this host has no supported card, so this is the software model",
+                )),
+                Ok(name) => Ok(Place::Named(name)),
+                Err(error) => Err(WrongCall(format!(
+                    "{error}. For a model that programs share, give --model connectx3"
+                ))),
+            },
+        }
+    }
+
+    fn shared_dir(&self) -> PathBuf {
+        let given = self.fabric_dir.as_ref().filter(|dir| !dir.is_empty());
+        given.map_or_else(shared::default_dir, PathBuf::from)
+    }
+}
+
+/// Returns only if the program could not be started.
+pub fn run(mut arguments: Arguments) -> Result<ExitCode> {
+    let place = arguments.place()?;
+    let mut program = Command::new(&arguments.program[0]);
+    program.args(&arguments.program[1..]);
+    program.envs(library::environment()?);
+
+    let (name, _lease) = match place {
+        Place::Named(DeviceName::Fabric { dir, card }) => {
+            let dir = nameable(dir)?;
+            (DeviceName::Fabric { dir, card }, None)
+        }
+        Place::Named(name) => (name, None),
+        Place::Shared(card, notice) => {
+            let dir = nameable(arguments.shared_dir())?;
+            let lease = shared::lease(&dir)
+                .with_context(|| format!("cannot share a fabric in {}", dir.display()))?;
+            let name = DeviceName::Fabric { dir, card };
+            remark(&format!("{notice}: {name}"));
+            (name, Some(lease))
+        }
+    };
+    let error = program.env(DEVICE, name.to_string()).exec();
+    remark(&format!("cannot run {:?}: {error}", arguments.program[0]));
+    Ok(match error.kind() {
+        ErrorKind::NotFound => NOT_FOUND.into(),
+        _ => CANNOT_RUN.into(),
+    })
+}
+
+/// `dir` in a form that a device's name can hold, and that is still right after a `chdir`.
+fn nameable(dir: PathBuf) -> Result<PathBuf> {
+    let dir = path::absolute(dir).context("cannot find the current directory")?;
+    match dir.to_str() {
+        Some(text) if text.trim() == text => Ok(dir),
+        _ => Err(WrongCall(format!(
+            "{dir:?} is not UTF-8, or ends in a blank; choose another directory for the fabric"
+        )))?,
+    }
+}

@@ -1,0 +1,139 @@
+//! The model fabric that a user's programs share, which starts on demand and ends when idle.
+//!
+//! Each program holds a shared lock on one file, and the fabric waits for an exclusive one. So it
+//! ends with the last program however that ends, and a newcomer either keeps it alive or waits
+//! until it has gone.
+
+use std::fs::{self, DirBuilder, File, TryLockError};
+use std::io::{self, BufRead, BufReader, Write, stdout};
+use std::os::fd::RawFd;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitCode, Stdio};
+use std::time::{Duration, Instant};
+use std::{env, thread};
+
+use anyhow::{Context, Result, bail, ensure};
+use rustix::io::{FdFlags, fcntl_setfd};
+use rustix::process::geteuid;
+use uhca_hw_model::{Fabric, FabricServer};
+
+const USERS: &str = "users.lock";
+const STARTER: &str = "start.lock";
+const LOG: &str = "fabric.log";
+const READY: &str = "ready";
+const OWNER_ONLY: u32 = 0o700;
+/// How long another process may take to start a fabric, or to end one.
+const PATIENCE: Duration = Duration::from_secs(30);
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    dir: PathBuf,
+}
+
+/// It depends on no variable, as those differ between terminals that ought to meet.
+pub fn default_dir() -> PathBuf {
+    format!("/tmp/uhca-{}", geteuid().as_raw()).into()
+}
+
+/// Sees that a fabric runs in `dir`, for as long as any process has the returned file open. That
+/// stays open across `exec`.
+pub fn lease(dir: &Path) -> Result<File> {
+    make_private(dir)?;
+    let lease = lock(&dir.join(USERS), File::try_lock_shared)?;
+    let _starter = lock(&dir.join(STARTER), File::try_lock)?;
+    // A fabric holds the lock on its directory.
+    let is_vacant = File::open(dir)?.try_lock().is_ok();
+    if is_vacant {
+        start(dir)?;
+    }
+    fcntl_setfd(&lease, FdFlags::empty())?;
+    Ok(lease)
+}
+
+fn make_private(dir: &Path) -> Result<()> {
+    (DirBuilder::new().recursive(true).mode(OWNER_ONLY))
+        .create(dir)
+        .context("cannot make the directory; choose another with --fabric-dir")?;
+    // Anyone can put a directory or a link in /tmp before we do.
+    let found = dir.symlink_metadata()?;
+    ensure!(
+        found.is_dir() && found.uid() == geteuid().as_raw() && found.mode() & 0o777 == OWNER_ONLY,
+        "it must be a directory of your own with mode 700, and not a link; mend it, or choose \
+         another with --fabric-dir"
+    );
+    Ok(())
+}
+
+fn open(path: &Path) -> Result<File> {
+    let file = File::options().create(true).append(true).open(path);
+    file.with_context(|| format!("cannot open {}", path.display()))
+}
+
+fn lock(path: &Path, attempt: fn(&File) -> Result<(), TryLockError>) -> Result<File> {
+    let (file, start) = (open(path)?, Instant::now());
+    loop {
+        match attempt(&file) {
+            Ok(()) => return Ok(file),
+            Err(TryLockError::Error(error)) => return Err(error.into()),
+            Err(TryLockError::WouldBlock) => ensure!(
+                start.elapsed() < PATIENCE,
+                "another uhca has held {} for {PATIENCE:?}; if it is stopped, continue or end it",
+                path.display()
+            ),
+        }
+        thread::sleep(Duration::from_millis(5));
+    }
+}
+
+fn start(dir: &Path) -> Result<()> {
+    let (reader, writer) = io::pipe()?;
+    Command::new(env::current_exe()?)
+        .arg("shared-fabric")
+        .arg(dir)
+        .env_remove("UHCA_LOG")
+        .stdin(Stdio::null())
+        .stdout(writer.try_clone()?)
+        .stderr(writer)
+        .status()
+        .context("cannot start it")?;
+    let mut complaint = String::new();
+    for line in BufReader::new(reader).lines() {
+        match line?.as_str() {
+            READY => return Ok(()),
+            line => complaint += line.trim_start_matches("uhca: "),
+        }
+    }
+    bail!("it did not start: {complaint}")
+}
+
+/// The fabric's own process.
+pub fn serve(Arguments { dir }: &Arguments) -> Result<ExitCode> {
+    detach().context("cannot detach")?;
+    let (users, mut log) = (open(&dir.join(USERS))?, open(&dir.join(LOG))?);
+    let (fabric, id) = (Fabric::live(), std::process::id());
+    let server = FabricServer::listen(&fabric, dir)?;
+    log.set_len(0)?;
+    writeln!(log, "process {id} started")?;
+    writeln!(stdout(), "{READY}")?;
+
+    users.lock()?;
+    drop(server);
+    for rule in fabric.broken_rules() {
+        writeln!(log, "{rule}")?;
+    }
+    writeln!(log, "process {id} ended, as no program was left")?;
+    Ok(ExitCode::SUCCESS)
+}
+
+/// The fabric outlives the program that started it. So it must not be a child for that to wait on,
+/// get its terminal's Ctrl-C, or hold its pipes open.
+fn detach() -> Result<()> {
+    let number = |entry: io::Result<fs::DirEntry>| entry.ok()?.file_name().to_str()?.parse().ok();
+    let inherited: Vec<RawFd> = fs::read_dir("/proc/self/fd")?.filter_map(number).collect();
+    for fd in inherited.into_iter().filter(|&fd| fd > 2) {
+        // One of them was the listing's own, and is closed already.
+        let _ = nix::unistd::close(fd);
+    }
+    Ok(nix::unistd::daemon(false, true)?)
+}
