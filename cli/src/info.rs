@@ -3,8 +3,8 @@
 use std::fmt::Display;
 
 use anyhow::Result;
-use serde_json::{Map, Value};
-use uhca::{Device, DeviceInfo, Error, Limits, Mtu, Options, Port};
+use serde_json::{Map, Value, json};
+use uhca::{Device, DeviceInfo, Error, Limits, Mtu, Options, PcieLink, PcieRate, Port};
 
 use crate::cards::{self, Cards, Choice};
 use crate::model_flags::ModelFlags;
@@ -23,7 +23,7 @@ pub struct Arguments {
 
 pub fn run(arguments: &Arguments) -> Result<String> {
     let verbose = arguments.verbose || arguments.json;
-    let (card, ports) = Cards::with(
+    let (card, ports, warning) = Cards::with(
         &arguments.device,
         None,
         &Options::default(),
@@ -32,7 +32,9 @@ pub fn run(arguments: &Arguments) -> Result<String> {
             let card = cards.own.info().clone();
             let ports = (1..=card.ports).map(|number| port_facts(&cards.own, number, verbose));
             let ports: Vec<Vec<Fact>> = ports.collect::<Result<_>>()?;
-            Ok((card, ports))
+            let links = (1..=card.ports).filter_map(|number| cards.own.port(number).ok());
+            let warning = slot_warning(card.pcie, &Vec::from_iter(links));
+            Ok((card, ports, warning))
         },
     )?;
 
@@ -41,6 +43,7 @@ pub fn run(arguments: &Arguments) -> Result<String> {
         report.extend(object(card_facts(&card)));
         report.insert("limits".into(), object(limit_facts(&card.limits)).into());
         report.insert("ports".into(), ports.into_iter().map(object).collect());
+        report.insert("warnings".into(), warning.into_iter().collect());
         return Ok(Value::from(report).to_string());
     }
     let mut lines = Vec::from_iter(arguments.device.model_notice(&card).map(String::from));
@@ -54,7 +57,38 @@ pub fn run(arguments: &Arguments) -> Result<String> {
         let depths = [2].into_iter().chain(std::iter::repeat(3));
         lines.extend(facts.iter().zip(depths).map(|(fact, tabs)| fact.line(tabs)));
     }
+    lines.extend(warning.map(|warning| format!("warning: {warning}")));
     Ok(lines.join("\n"))
+}
+
+/// What to say of a card that would move more data in another slot.
+pub fn slot_warning(link: Option<PcieLink>, ports: &[Port]) -> Option<String> {
+    let link = link.filter(|link| link.slot_is_ceiling(ports))?;
+    Some(format!(
+        "the slot, not the cable, is the ceiling: PCIe runs at {}, which carries {} Gb/s, and the \
+         card can do {}; move it to a faster or wider slot, and check that slot's speed in the \
+         firmware setup",
+        link.negotiated,
+        link.negotiated.data_mbps() / 1000,
+        link.possible
+    ))
+}
+
+/// What JSON calls a link.
+pub fn pcie_json(link: Option<PcieLink>) -> Value {
+    let rate =
+        |rate: PcieRate| json!({ "gt_per_s": f64::from(rate.lane_mts) / 1e3, "lanes": rate.lanes });
+    link.map(|link| json!({ "negotiated": rate(link.negotiated), "possible": rate(link.possible) }))
+        .into()
+}
+
+/// What text calls it.
+pub fn pcie_text(link: Option<PcieLink>) -> String {
+    match link {
+        None => "unknown".into(),
+        Some(link) if link.negotiated == link.possible => link.negotiated.to_string(),
+        Some(link) => format!("{} (of {})", link.negotiated, link.possible),
+    }
 }
 
 /// One fact, as a person and as a program reads it.
@@ -101,6 +135,9 @@ fn object(facts: Vec<Fact>) -> Map<String, Value> {
 
 fn card_facts(card: &DeviceInfo) -> Vec<Fact> {
     let (vendor, revision) = (card.vendor_id, card.revision);
+    let node = card
+        .numa_node
+        .map_or("unknown".into(), |node| node.to_string());
     vec![
         Fact::new("transport", "InfiniBand (0)", "InfiniBand"),
         Fact::text("fw_ver", &card.firmware),
@@ -110,6 +147,8 @@ fn card_facts(card: &DeviceInfo) -> Vec<Fact> {
         Fact::plain("vendor_part_id", card.device_id),
         Fact::new("hw_ver", format!("{revision:#X}"), revision),
         Fact::text("board_id", &card.board_id),
+        Fact::new("numa_node", node, card.numa_node),
+        Fact::new("pcie_link", pcie_text(card.pcie), pcie_json(card.pcie)),
         Fact::plain("phys_port_cnt", card.ports),
     ]
 }
@@ -195,7 +234,6 @@ fn link_facts(port: &Port) -> [Fact; 8] {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
     use uhca::model::{self, CardSpec, Fabric};
 
     use super::*;

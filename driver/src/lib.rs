@@ -23,6 +23,7 @@ pub mod cm;
 mod error;
 mod family;
 mod firmware;
+pub mod host;
 #[cfg(feature = "model")]
 pub mod kit;
 mod mad;
@@ -50,6 +51,7 @@ pub use options::Options;
 #[cfg(feature = "model")]
 pub use pci::model;
 pub use pci::vfio::{HostError, ParsePciAddressError, PciAddress};
+pub use pci::{PcieLink, PcieRate};
 #[cfg(feature = "env-log")]
 pub use trace::{log_from_env, log_from_env_in_tests};
 pub use uhca_fw_cmds::hcr::{Opcode, Status as CommandStatus};

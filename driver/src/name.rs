@@ -5,10 +5,8 @@ use std::fmt;
 use std::path::PathBuf;
 use std::str::FromStr;
 
-use uhca_fw_cmds::pci::{MELLANOX, TOPSPIN};
-
-use crate::pci::vfio;
-use crate::{Error, PciAddress, Result, cards};
+use crate::host::{PciFunction, Sysfs};
+use crate::{Error, PciAddress, Result};
 
 /// A device, as `-d`, `UHCA_DEVICE` and [`Device::open`](crate::Device::open) name it.
 ///
@@ -35,7 +33,7 @@ pub enum DeviceName {
 /// The name of a card that there is a model of: `sinai`, `arbel`, `connectx2` or, by default,
 /// `connectx3`.
 #[cfg(feature = "model")]
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ModelCard(&'static str);
 
 #[cfg(feature = "model")]
@@ -46,12 +44,12 @@ impl ModelCard {
     }
 
     /// Its name, in lower case.
-    pub fn name(self) -> &'static str {
+    pub fn name(&self) -> &'static str {
         self.0
     }
 
     /// What it is made of.
-    pub fn spec(self) -> crate::model::CardSpec {
+    pub fn spec(&self) -> crate::model::CardSpec {
         crate::model::CardSpec::named(self.0).expect("it was made from a card's name")
     }
 }
@@ -67,33 +65,23 @@ impl DeviceName {
     /// The device to use when none is given: the one supported card that is bound to `vfio-pci`,
     /// or `model` if the host has no supported card at all, and no other Mellanox card is bound.
     pub fn choose() -> Result<Self> {
-        let (cards, others): (Vec<_>, Vec<_>) = vfio::list()
-            .into_iter()
-            .partition(|(_, identity)| cards::identify(identity.vendor, identity.device).is_ok());
-        let is_bound =
-            |identity: &vfio::PciIdentity| identity.driver.as_deref() == Some("vfio-pci");
-        let bound: Vec<PciAddress> = (cards.iter())
-            .filter(|(_, identity)| is_bound(identity))
-            .map(|(address, _)| *address)
-            .collect();
+        let (cards, others): (Vec<_>, Vec<_>) =
+            (Sysfs::host().mellanox().into_iter()).partition(|function| function.card().is_ok());
+        let bound: Vec<&PciFunction> = cards.iter().filter(|card| card.is_bound()).collect();
         let why = match bound[..] {
-            [only] => return Ok(Self::Pci(only)),
+            [only] => return Ok(Self::Pci(only.address)),
             [] if cards.is_empty() => {
                 // Whoever bound it meant to use it, and opening it says why they cannot.
-                let near_miss = others.iter().find(|(_, identity)| {
-                    [MELLANOX, TOPSPIN].contains(&identity.vendor) && is_bound(identity)
-                });
+                let near_miss = others.iter().find(|other| other.is_bound());
                 return near_miss
-                    .map_or_else(|| "model".parse(), |(address, _)| Ok(Self::Pci(*address)));
+                    .map_or_else(|| "model".parse(), |other| Ok(Self::Pci(other.address)));
             }
             [] => "no card is bound to vfio-pci",
             _ => "several cards are bound to vfio-pci",
         };
-        let describe = |(address, identity): &(PciAddress, vfio::PciIdentity)| {
-            format!(
-                "{address} (on {})",
-                identity.driver.as_deref().unwrap_or("no driver")
-            )
+        let describe = |card: &PciFunction| {
+            let driver = card.driver.as_deref().unwrap_or("no driver");
+            format!("{} (on {driver})", card.address)
         };
         let model = cfg!(feature = "model").then(|| "model".into());
         Err(Error::NoDefaultDevice {

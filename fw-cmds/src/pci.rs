@@ -23,6 +23,51 @@ pub const RESET_TIME: Duration = Duration::from_secs(1);
 /// What any register of a card that has left the bus reads as.
 pub const ALL_ONES: u32 = u32::MAX;
 
+/// A PCIe link, as [`capability::LINK_FEATURES`] and [`capability::LINK_STATUS`] start.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Link {
+    /// The code of its speed: 1 for 2.5 GT/s, 2 for 5, 3 for 8.
+    pub generation: u8,
+    /// Its width.
+    pub lanes: u8,
+}
+
+impl Link {
+    /// Reads the low 16 bits of either register.
+    pub const fn from_bits(bits: u16) -> Self {
+        Self {
+            generation: (bits & 0xf) as u8,
+            lanes: (bits >> 4 & 0x3f) as u8,
+        }
+    }
+
+    /// The reverse of [`Self::from_bits`].
+    pub const fn bits(self) -> u16 {
+        (self.lanes as u16 & 0x3f) << 4 | self.generation as u16 & 0xf
+    }
+}
+
+/// The offset of the capability `wanted`, in a configuration space whose byte at an offset `read`
+/// gives.
+pub fn find_capability<E>(
+    wanted: u8,
+    mut read: impl FnMut(u16) -> Result<u8, E>,
+) -> Result<Option<u16>, E> {
+    /// Configuration space has room for no more, so a longer chain is a loop.
+    const MAX_CAPABILITIES: usize = 48;
+    let mut at = u16::from(read(config::CAPABILITIES)?);
+    for _ in 0..MAX_CAPABILITIES {
+        if at < config::HEADER_BYTES {
+            break;
+        }
+        if read(at)? == wanted {
+            return Ok(Some(at));
+        }
+        at = read(at + 1)?.into();
+    }
+    Ok(None)
+}
+
 /// Offsets in configuration space, and their bits. All are little-endian.
 pub mod config {
     /// The vendor id, 16 bits.
@@ -59,6 +104,10 @@ pub mod config {
     pub const INTERRUPT_PIN: u16 = 0x3d;
     /// The size of the header.
     pub const HEADER_BYTES: u16 = 0x40;
+    /// Two words that are a window on the card's inner registers, so that reading them has effects.
+    pub const GATEWAY: [u16; 2] = [0x58, 0x5c];
+    /// The size of the header and the capabilities, without the extended ones.
+    pub const BYTES: u16 = 0x100;
 }
 
 /// Capability ids, and offsets within a capability. Each starts with its id and the next's offset.

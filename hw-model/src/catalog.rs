@@ -4,6 +4,7 @@
 //! known, so it borrows Sinai's; ConnectX-2 has those of the first ConnectX. The capability bits are
 //! the real ones less the features that the model lacks.
 
+use uhca_fw_cmds::pci::Link;
 use uhca_fw_cmds::port::PortLimits;
 use uhca_fw_cmds::query::{
     DeviceLimits, Features, Firmware, FunctionLimits, Version, WindowFeatures,
@@ -36,6 +37,10 @@ pub struct CardSpec {
     pub ports: [PortLimits; 2],
     /// The bits of an MGID's hash that count. With 0, all groups collide in one chain.
     pub multicast_hash_mask: u16,
+    /// The best PCIe link that it can have.
+    pub possible_link: Link,
+    /// The link that it has in its slot.
+    pub negotiated_link: Link,
     pub(crate) pci: PciSpec,
     /// The link speeds possible, as in PortInfo.
     pub(crate) speeds: u8,
@@ -49,8 +54,6 @@ pub(crate) struct PciSpec {
     pub class: u32,
     pub subsystem: u16,
     pub msix_vectors: u16,
-    /// The PCIe generation, which is also its speed's code.
-    pub generation: u8,
     /// log2 of the largest payload, less 7.
     pub payload: u8,
 }
@@ -86,6 +89,13 @@ pub(crate) const PORT_CAPABILITIES: u32 = capability::TRAPS
     | capability::REREGISTER;
 const CLASS_INFINIBAND: u32 = 0x0c_0600;
 const CLASS_INFINIBAND_CONTROLLER: u32 = 0x02_0700;
+
+fn eight_lanes(generation: u8) -> Link {
+    Link {
+        generation,
+        lanes: 8,
+    }
+}
 
 fn sinai() -> CardSpec {
     let features = Features {
@@ -164,12 +174,13 @@ fn sinai() -> CardSpec {
         function: FunctionLimits::default(),
         ports: Default::default(),
         multicast_hash_mask: u16::MAX,
+        possible_link: eight_lanes(1),
+        negotiated_link: eight_lanes(1),
         pci: PciSpec {
             revision: 0x20,
             class: CLASS_INFINIBAND,
             subsystem: 0x6274,
             msix_vectors: 32,
-            generation: 1,
             payload: 0,
         },
         speeds: 1,
@@ -247,12 +258,13 @@ fn connectx2() -> CardSpec {
             ..sinai().limits
         },
         ports: [port; 2],
+        possible_link: eight_lanes(2),
+        negotiated_link: eight_lanes(2),
         pci: PciSpec {
             revision: 0xb0,
             class: CLASS_INFINIBAND,
             subsystem: 0x0022,
             msix_vectors: 256,
-            generation: 2,
             payload: 1,
         },
         speeds: 7,
@@ -265,6 +277,8 @@ fn connectx3() -> CardSpec {
     let mut card = CardSpec {
         name: "connectx3",
         device_id: 0x1003,
+        possible_link: eight_lanes(3),
+        negotiated_link: eight_lanes(3),
         spare_auxiliary_pages: 22,
         ..connectx2()
     };
@@ -289,7 +303,6 @@ fn connectx3() -> CardSpec {
         class: CLASS_INFINIBAND_CONTROLLER,
         subsystem: 0x0050,
         msix_vectors: 128,
-        generation: 3,
         payload: 2,
     };
     card

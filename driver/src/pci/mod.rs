@@ -7,6 +7,7 @@ pub(crate) mod barrier;
 mod dma;
 #[cfg(feature = "model")]
 mod hosts;
+mod link;
 #[cfg(feature = "model")]
 pub mod model;
 mod pool;
@@ -21,6 +22,7 @@ use std::time::Duration;
 
 pub(crate) use bar::Bar;
 pub(crate) use dma::{Cells, Counter, Dma, Words};
+pub use link::{PcieLink, PcieRate};
 use pool::Pool;
 use uhca_fw_cmds::pci::{self, config};
 use witness::Witness;
@@ -43,6 +45,11 @@ pub(crate) trait Function: Send + Sync {
     fn read_config(&self, offset: u16, data: &mut [u8]) -> Result<()>;
     fn write_config(&self, offset: u16, data: &[u8]) -> Result<()>;
     fn map_bar(&self, index: u8) -> Result<Bar>;
+
+    /// The NUMA node that its slot belongs to, if the host says.
+    fn numa_node(&self) -> Option<u32> {
+        None
+    }
 
     /// The bus addresses that the IOMMU accepts.
     fn iova_ranges(&self) -> Vec<Range<u64>>;
@@ -119,11 +126,7 @@ pub(crate) struct Pci {
 
 impl Pci {
     pub fn open_vfio(address: PciAddress) -> Result<Arc<Self>> {
-        // Opening a function through VFIO resets it, so a stranger's is refused from sysfs alone.
-        let vfio::PciIdentity { vendor, device, .. } = vfio::identify(address)?;
-        cards::identify(vendor, device)
-            .map_err(|why| Error::unsupported(Some(address), vendor, device, why))?;
-        Self::new(Arc::new(vfio::VfioFunction::open(address)?), Some(address))
+        Self::new(vfio::open(address)?, Some(address))
     }
 
     pub fn new(function: Arc<dyn Function>, address: Option<PciAddress>) -> Result<Arc<Self>> {

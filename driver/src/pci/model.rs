@@ -158,6 +158,17 @@ pub fn join(dir: &Path, spec: CardSpec) -> Result<Slot> {
 ///
 /// Each port that the built-in manager can reach is active on return.
 pub fn open(slot: &Slot, options: &Options) -> Result<Device> {
+    let device = Device::bring_up(Pci::new(function(slot)?, None)?, options)?;
+    for port in (1..=device.info().ports).filter(|&port| slot.is_managed(port)) {
+        match device.wait_until_active(port, MANAGER_PATIENCE) {
+            Ok(_) | Err(Error::EthernetPort { .. }) => {}
+            Err(error) => return Err(error),
+        }
+    }
+    Ok(device)
+}
+
+pub(crate) fn function(slot: &Slot) -> Result<Arc<dyn Function>> {
     // Two drivers on one card would each free memory that the other has given it.
     let claim = slot.claim().ok_or_else(|| {
         Error::system(
@@ -173,14 +184,7 @@ pub fn open(slot: &Slot, options: &Options) -> Result<Device> {
         }),
         _claim: claim,
     };
-    let device = Device::bring_up(Pci::new(Arc::new(function), None)?, options)?;
-    for port in (1..=device.info().ports).filter(|&port| slot.is_managed(port)) {
-        match device.wait_until_active(port, MANAGER_PATIENCE) {
-            Ok(_) | Err(Error::EthernetPort { .. }) => {}
-            Err(error) => return Err(error),
-        }
-    }
-    Ok(device)
+    Ok(Arc::new(function))
 }
 
 #[derive(Clone)]

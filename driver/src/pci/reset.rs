@@ -10,8 +10,6 @@ use crate::{Error, Result};
 
 /// How long after [`pci::RESET_TIME`] a card may take to answer again.
 const RETURN_TIME: Duration = Duration::from_secs(10);
-/// Configuration space has room for no more, so a longer chain is a loop.
-const MAX_CAPABILITIES: usize = 48;
 
 impl Pci {
     /// Resets the card, and puts its configuration back, as far as the host allows.
@@ -83,18 +81,7 @@ impl Pci {
             .try_for_each(|control| self.function.write_config(offset, &control.to_le_bytes()))
     }
 
-    fn find_capability(&self, wanted: u8) -> Result<Option<u16>> {
-        let [mut at] = self.config(config::CAPABILITIES)?;
-        for _ in 0..MAX_CAPABILITIES {
-            if u16::from(at) < config::HEADER_BYTES {
-                break;
-            }
-            let [id, next] = self.config(at.into())?;
-            if id == wanted {
-                return Ok(Some(at.into()));
-            }
-            at = next;
-        }
-        Ok(None)
+    pub(super) fn find_capability(&self, wanted: u8) -> Result<Option<u16>> {
+        pci::find_capability(wanted, |at| self.config(at).map(|[byte]| byte))
     }
 }

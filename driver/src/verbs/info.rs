@@ -13,7 +13,7 @@ use uhca_ib_wire::mad::{GuidInfo, NodeInfo, PortInfo};
 use super::device::Hca;
 use crate::firmware::Firmware;
 use crate::rings::SendShape;
-use crate::{Error, Gid, Guid, Lid, Mtu, PciAddress, PortState, Result};
+use crate::{Error, Gid, Guid, Lid, Mtu, PciAddress, PcieLink, PortState, Result};
 
 /// What a card is.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -23,6 +23,10 @@ pub struct DeviceInfo {
     pub card: &'static str,
     /// Where a real card is; `None` for a model.
     pub address: Option<PciAddress>,
+    /// The NUMA node of its slot, if the host says.
+    pub numa_node: Option<u32>,
+    /// Its PCIe link, if its configuration space shows one.
+    pub pcie: Option<PcieLink>,
     /// Its PCI vendor id.
     pub vendor_id: u16,
     /// Its PCI device id.
@@ -113,6 +117,8 @@ impl DeviceInfo {
         Ok(Self {
             card: pci.card.name,
             address: pci.address,
+            numa_node: pci.function.numa_node(),
+            pcie: pci.link()?,
             vendor_id: pci.vendor_id,
             device_id: pci.device_id,
             revision,

@@ -11,7 +11,6 @@ const POWER_AT: u16 = 0x40;
 const VPD_AT: u16 = 0x48;
 const EXPRESS_AT: u16 = 0x60;
 const MSI_AT: u16 = 0x90;
-const LANES: u64 = 8;
 /// Vital product data that holds only the tag for its end.
 const EMPTY_VPD: u64 = 0x78;
 
@@ -110,10 +109,10 @@ impl ConfigSpace {
         self.define(msix_at + capability::MSIX_TABLE, table, 0);
         self.define(msix_at + capability::MSIX_PENDING, pending, 0);
 
-        let link = LANES << 4 | u64::from(spec.pci.generation);
+        let generation = spec.possible_link.generation;
         self.define(
             EXPRESS_AT + capability::EXPRESS_VERSION,
-            spec.pci.generation.min(2).into(),
+            generation.min(2).into(),
             0,
         );
         self.define(
@@ -125,15 +124,19 @@ impl ConfigSpace {
         self.define(EXPRESS_AT + capability::DEVICE_CONTROL, 0x2000, 0x7fff);
         self.define(
             EXPRESS_AT + capability::LINK_FEATURES,
-            0x0803_f400 | link,
+            0x0803_f400 | u64::from(spec.possible_link.bits()),
             0,
         );
         self.define(EXPRESS_AT + capability::LINK_CONTROL, 0, 0x00cb);
-        self.define(EXPRESS_AT + capability::LINK_STATUS, link, 0);
-        if spec.pci.generation >= 3 {
+        self.define(
+            EXPRESS_AT + capability::LINK_STATUS,
+            spec.negotiated_link.bits().into(),
+            0,
+        );
+        if generation >= 3 {
             self.define(
                 EXPRESS_AT + capability::LINK_SPEEDS,
-                (2 << spec.pci.generation) - 2,
+                (2 << generation) - 2,
                 0,
             );
         }

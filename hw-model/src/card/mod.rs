@@ -108,7 +108,9 @@ impl Card {
 
     /// Whether configuration space answers.
     pub fn is_present(&self) -> bool {
-        self.chip.now >= self.ready_at && !self.chip.faults.has(Fault::LeavesTheBus)
+        self.chip.now >= self.ready_at
+            && !self.chip.faults.has(Fault::LeavesTheBus)
+            && !self.chip.faults.has(Fault::ConfigUnreadable)
     }
 
     /// Whether the card can do DMA, and so any work at all.

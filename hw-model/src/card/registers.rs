@@ -110,6 +110,11 @@ impl Card {
         let Some(offset) = self.admit(bar, offset, bytes.len()) else {
             return;
         };
+        if bar == pci::DOORBELL_BAR
+            && (self.chip.faults).loses_doorbells(self.chip.counters.doorbells)
+        {
+            return;
+        }
         let words = <[Word]>::ref_from_bytes(bytes).unwrap_or_default();
         for (offset, &word) in (offset..).step_by(WORD).zip(words) {
             let known = if bar == pci::REGISTER_BAR {

@@ -48,6 +48,9 @@ impl Network {
                     self.with_card(spec.card, |card| card.chip.faults.add(*fault))
                 }
                 Action::Links(faults) => self.links.set(*faults),
+                Action::Unplug { port } => {
+                    self.unplug(self.end(spec.card, *port), None);
+                }
                 Action::Flap { port, down, times } => {
                     self.unplug(self.end(spec.card, *port), Some(*down));
                     *due = Some(self.now.saturating_add(*down * 2));

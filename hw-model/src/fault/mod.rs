@@ -43,6 +43,13 @@ pub enum Fault {
     FirmwareDies,
     /// The card leaves the bus now: it reads as all ones until [`Slot::reset`](crate::Slot::reset).
     LeavesTheBus,
+    /// Configuration space reads as all ones, as that of a card which is badly seated does.
+    ConfigUnreadable,
+    /// Writes to the doorbell BAR vanish, while commands still work.
+    DoorbellsLost {
+        /// The send doorbells, since the card was made, that arrive first.
+        after: u32,
+    },
     /// No interrupt reaches the host. Events are still written.
     InterruptsLost,
     /// One interrupt does not reach the host, so its EQ stays disarmed.
@@ -92,6 +99,13 @@ impl Faults {
 
     pub fn clear(&mut self, fault: Fault) {
         self.0.retain(|other| *other != fault);
+    }
+
+    /// Whether a card that has heard `rung` send doorbells hears no more of any kind.
+    #[inline]
+    pub fn loses_doorbells(&self, rung: u64) -> bool {
+        let is_due = |fault: &Fault| matches!(*fault, Fault::DoorbellsLost { after } if rung >= after.into());
+        self.0.iter().any(is_due)
     }
 
     pub fn extra_reset_time(&self) -> Duration {

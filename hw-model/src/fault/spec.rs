@@ -24,6 +24,9 @@ pub struct FaultSpec {
 pub(crate) enum Action {
     Card(Fault),
     Links(LinkFaults),
+    Unplug {
+        port: u8,
+    },
     Flap {
         port: u8,
         down: Duration,
@@ -44,11 +47,14 @@ impl FaultSpec {
   interrupt-lost:after=0
   nonsense-cqe:after=0
   nonsense-eqe:after=0
+  doorbells-lost:after=0
   interrupts-lost
+  config-unreadable
   ownership-stuck
   slow-reset:extra=1s
   firmware-dies
   leaves-the-bus
+  no-cable:port=1
   link-flaps:port=1,down=10ms,times=1
   link:drop=0%,duplicate=0%,reorder=0%,corrupt=0%,delay=0us,seed=0
 `after` is how many go well first. Each also takes at=TIME and, but for `link`, card=0. A card's
@@ -63,14 +69,18 @@ always wait for.";
     /// The port that it is for, if it is for one.
     pub fn port(&self) -> Option<u8> {
         match self.action {
-            Action::Flap { port, .. } => Some(port),
+            Action::Unplug { port } | Action::Flap { port, .. } => Some(port),
             _ => None,
         }
     }
 
     /// Before that, a driver's first reset would undo it, or there would be nothing to flap.
     pub(crate) fn awaits_a_link(&self) -> bool {
-        let strikes_bring_up = matches!(self.action, Action::Card(fault) if !matches!(fault, Fault::FirmwareDies | Fault::LeavesTheBus));
+        let strikes_bring_up = match self.action {
+            Action::Card(fault) => !matches!(fault, Fault::FirmwareDies | Fault::LeavesTheBus),
+            Action::Unplug { .. } => true,
+            _ => false,
+        };
         self.at.is_some() || !strikes_bring_up
     }
 }
@@ -99,6 +109,8 @@ fn parse(words: &str) -> Result<FaultSpec, String> {
         "interrupt-lost" => Action::Card(Fault::InterruptLost { after: after()? }),
         "nonsense-cqe" => Action::Card(Fault::NonsenseCqe { after: after()? }),
         "nonsense-eqe" => Action::Card(Fault::NonsenseEqe { after: after()? }),
+        "doorbells-lost" => Action::Card(Fault::DoorbellsLost { after: after()? }),
+        "config-unreadable" => Action::Card(Fault::ConfigUnreadable),
         "interrupts-lost" => Action::Card(Fault::InterruptsLost),
         "ownership-stuck" => Action::Card(Fault::OwnershipStuck),
         "slow-reset" => Action::Card(Fault::SlowReset {
@@ -106,6 +118,9 @@ fn parse(words: &str) -> Result<FaultSpec, String> {
         }),
         "firmware-dies" => Action::Card(Fault::FirmwareDies),
         "leaves-the-bus" => Action::Card(Fault::LeavesTheBus),
+        "no-cable" => Action::Unplug {
+            port: keys.take("port", PORT)?.unwrap_or(1),
+        },
         "link-flaps" => Action::Flap {
             port: keys.take("port", PORT)?.unwrap_or(1),
             down: keys

@@ -31,7 +31,7 @@ pub enum HostError {
 
     /// The function is not bound to `vfio-pci`.
     #[error(
-        "{address} is bound to {}, not to vfio-pci; to bind it, run as root:\n  \
+        "{address} is bound to {}, not to vfio-pci; run `sudo uhca bind {address}` or, as root:\n  \
          modprobe vfio-pci{}",
         driver.as_deref().unwrap_or("no driver"),
         bind_commands(&address.to_string(), driver.is_some())

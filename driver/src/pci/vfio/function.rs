@@ -17,7 +17,7 @@ use vmm_sys_util::eventfd::EventFd;
 
 use super::interrupts::Vector;
 use super::iommu::{self, LockedMemory};
-use super::{HostError, MappedBar, PciAddress, Sysfs};
+use super::{HostError, MappedBar, PciAddress, PciFunction};
 use crate::Result;
 use crate::pci::{Bar, Function, VECTORS};
 
@@ -30,6 +30,7 @@ const CONFIG_REGION: u32 = 7;
 /// function's DMA and unpins its memory.
 pub(crate) struct VfioFunction {
     address: PciAddress,
+    numa_node: Option<u32>,
     device: VfioDevice,
     /// The device's file again, for the reads and writes whose errors vfio-ioctls only logs.
     ///
@@ -43,13 +44,11 @@ pub(crate) struct VfioFunction {
 }
 
 impl VfioFunction {
-    pub fn open(address: PciAddress) -> Result<Self, HostError> {
-        let sysfs = Sysfs::host();
-        let group = sysfs.vfio_group(address)?;
-        let explain = |refusal| sysfs.explain(address, group, refusal);
+    pub fn open(found: &PciFunction) -> Result<Self, HostError> {
+        let (address, group) = (found.address, found.vfio_group()?);
+        let explain = |refusal| found.explain(group, refusal);
         let container = Arc::new(VfioContainer::new(None).map_err(explain)?);
-        let device =
-            VfioDevice::new(&sysfs.folder(address), container.clone(), false).map_err(explain)?;
+        let device = VfioDevice::new(&found.folder, container.clone(), false).map_err(explain)?;
 
         // SAFETY: `device` keeps its descriptor open until after this statement.
         let file = unsafe { BorrowedFd::borrow_raw(device.as_raw_fd()) }
@@ -63,6 +62,7 @@ impl VfioFunction {
             .map_err(|cause| HostError::system("create an eventfd", cause))?;
         Ok(Self {
             address,
+            numa_node: found.numa_node,
             device,
             file: file.into(),
             container,
@@ -107,6 +107,10 @@ impl Function for VfioFunction {
         };
         bar.map(Bar::Mapped)
             .map_err(|cause| self.failed(format!("map BAR {index}"), cause))
+    }
+
+    fn numa_node(&self) -> Option<u32> {
+        self.numa_node
     }
 
     fn iova_ranges(&self) -> Vec<Range<u64>> {

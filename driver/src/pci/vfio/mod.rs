@@ -8,19 +8,20 @@ mod interrupts;
 mod iommu;
 mod sysfs;
 
+use std::sync::Arc;
+
 pub use address::{ParsePciAddressError, PciAddress};
 pub(crate) use bar::MappedBar;
 pub use error::HostError;
-pub(crate) use function::VfioFunction;
-pub(crate) use sysfs::PciIdentity;
-use sysfs::Sysfs;
+pub use sysfs::{PciFunction, Sysfs};
 
-/// What the function at `address` is, and who has it. Only reads sysfs.
-pub(crate) fn identify(address: PciAddress) -> Result<PciIdentity, HostError> {
-    Sysfs::host().identify(address)
-}
+use super::Function;
+use crate::Result;
 
-/// Every PCI function of the host, in order of address.
-pub(crate) fn list() -> Vec<(PciAddress, PciIdentity)> {
-    Sysfs::host().list()
+/// Takes the card at `address` from the kernel.
+pub(crate) fn open(address: PciAddress) -> Result<Arc<dyn Function>> {
+    // Opening a function through VFIO resets it, so a stranger's is refused from sysfs alone.
+    let found = Sysfs::host().function(address)?;
+    found.card()?;
+    Ok(Arc::new(function::VfioFunction::open(&found)?))
 }

@@ -2,79 +2,149 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::str::FromStr;
 
 use rustix::io::Errno;
+use uhca_fw_cmds::pci::{MELLANOX, TOPSPIN};
 use vfio_ioctls::VfioError;
 
 use super::{HostError, PciAddress};
+use crate::{Error, PcieLink, PcieRate, cards};
 
 /// The base class and subclass of a PCI-to-PCI bridge.
 const BRIDGE_CLASS: u32 = 0x0604;
 
-/// What a PCI function is, and which driver has it.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct PciIdentity {
-    pub vendor: u16,
-    pub device: u16,
-    pub driver: Option<String>,
-}
-
-pub(super) struct Sysfs {
+/// The host's PCI functions. It only reads.
+#[derive(Clone, Debug)]
+pub struct Sysfs {
     devices: PathBuf,
 }
 
+/// A PCI function, at one moment.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PciFunction {
+    /// Where it is.
+    pub address: PciAddress,
+    /// Its PCI vendor id.
+    pub vendor_id: u16,
+    /// Its PCI device id.
+    pub device_id: u16,
+    /// The driver that has it.
+    pub driver: Option<String>,
+    /// The NUMA node of its slot, if the host says.
+    pub numa_node: Option<u32>,
+    /// Its PCIe link, if it has one.
+    pub pcie: Option<PcieLink>,
+    /// Its folder in sysfs.
+    pub folder: PathBuf,
+}
+
 impl Sysfs {
+    /// The one at `/sys`.
     pub fn host() -> Self {
+        Self::at(Path::new("/sys"))
+    }
+
+    /// One that is mounted elsewhere.
+    pub fn at(root: &Path) -> Self {
         Self {
-            devices: "/sys/bus/pci/devices".into(),
+            devices: root.join("bus/pci/devices"),
         }
     }
 
-    pub fn folder(&self, address: PciAddress) -> PathBuf {
-        self.devices.join(address.to_string())
-    }
-
-    pub fn identify(&self, address: PciAddress) -> Result<PciIdentity, HostError> {
-        let folder = self.folder(address);
+    /// The function at `address`, whoever made it.
+    pub fn function(&self, address: PciAddress) -> Result<PciFunction, HostError> {
+        let folder = self.devices.join(address.to_string());
         let id = |name| {
             let id = read_hex(&folder.join(name)).and_then(|id| id.try_into().ok());
             id.ok_or(HostError::NoDevice { address })
         };
-        Ok(PciIdentity {
-            vendor: id("vendor")?,
-            device: id("device")?,
+        let (vendor_id, device_id) = (id("vendor")?, id("device")?);
+        let rates = read_rate(&folder, "current").zip(read_rate(&folder, "max"));
+        Ok(PciFunction {
+            address,
+            vendor_id,
+            device_id,
             driver: link_name(&folder.join("driver")),
+            // A host that does not know writes -1.
+            numa_node: read_number(&folder.join("numa_node")),
+            pcie: rates.map(|(negotiated, possible)| PcieLink {
+                negotiated,
+                possible,
+            }),
+            folder,
         })
     }
 
-    pub fn list(&self) -> Vec<(PciAddress, PciIdentity)> {
+    /// Every Mellanox function, supported or not, in order of address.
+    pub fn mellanox(&self) -> Vec<PciFunction> {
+        // Asking for a function's link wakes it, so other makers' are passed over first.
+        let is_mellanox = |name: &String| {
+            let vendor = read_hex(&self.devices.join(name).join("vendor"));
+            [MELLANOX, TOPSPIN]
+                .map(|id| Some(id.into()))
+                .contains(&vendor)
+        };
         let mut functions: Vec<_> = entries(&self.devices)
-            .filter_map(|name| name.parse().ok())
-            .filter_map(|address| Some((address, self.identify(address).ok()?)))
+            .filter(is_mellanox)
+            .filter_map(|name| self.function(name.parse().ok()?).ok())
             .collect();
-        functions.sort_by_key(|&(address, _)| address);
+        functions.sort_by_key(|function| function.address);
         functions
     }
+}
 
-    /// The IOMMU group of a function that is ready for VFIO.
-    pub fn vfio_group(&self, address: PciAddress) -> Result<u32, HostError> {
-        let PciIdentity { driver, .. } = self.identify(address)?;
-        // The IOMMU comes first, as advice to bind would fail without one.
-        let link = self.folder(address).join("iommu_group");
+impl PciFunction {
+    /// Which of the supported cards it is. The error says why it is none, and what to use.
+    pub fn card(&self) -> Result<&'static str, Error> {
+        let (vendor, device) = (self.vendor_id, self.device_id);
+        cards::identify(vendor, device)
+            .map(|card| card.name)
+            .map_err(|why| Error::unsupported(Some(self.address), vendor, device, why))
+    }
+
+    /// Whether `vfio-pci` has it.
+    pub fn is_bound(&self) -> bool {
+        self.driver.as_deref() == Some("vfio-pci")
+    }
+
+    /// The number of its IOMMU group, if it is behind an IOMMU.
+    pub fn iommu_group(&self) -> Result<u32, HostError> {
+        let (link, address) = (self.folder.join("iommu_group"), self.address);
         let is_pretend =
             fs::read_to_string(link.join("name")).is_ok_and(|name| name.trim() == "vfio-noiommu");
-        let group = link_name(&link)
+        link_name(&link)
             .and_then(|number| number.parse().ok())
             .filter(|_| !is_pretend)
-            .ok_or(HostError::NoIommu { address })?;
-        match driver.as_deref() {
-            Some("vfio-pci") => Ok(group),
-            _ => Err(HostError::NotBound { address, driver }),
+            .ok_or(HostError::NoIommu { address })
+    }
+
+    /// The same, if no kernel driver holds another device of the group. The error lists those.
+    pub fn viable_group(&self) -> Result<u32, HostError> {
+        let (group, blockers) = (self.iommu_group()?, self.blockers());
+        if blockers.is_empty() {
+            Ok(group)
+        } else {
+            Err(HostError::GroupNotViable { group, blockers })
         }
     }
 
-    /// Turns VFIO's refusal to open a function into its cause.
-    pub fn explain(&self, address: PciAddress, group: u32, refusal: VfioError) -> HostError {
+    /// The IOMMU group of a function that is ready for VFIO.
+    pub(super) fn vfio_group(&self) -> Result<u32, HostError> {
+        // The IOMMU comes first, as advice to bind would fail without one.
+        let group = self.iommu_group()?;
+        if self.is_bound() {
+            return Ok(group);
+        }
+        Err(HostError::NotBound {
+            address: self.address,
+            driver: self.driver.clone(),
+        })
+    }
+
+    /// Turns VFIO's refusal to open it into its cause.
+    pub(super) fn explain(&self, group: u32, refusal: VfioError) -> HostError {
         let unopened = |path: String, cause| match Errno::from_io_error(&cause) {
             Some(Errno::NOENT | Errno::NODEV) => HostError::VfioMissing { missing: path },
             Some(Errno::ACCESS) => HostError::PermissionDenied { path },
@@ -89,18 +159,21 @@ impl Sysfs {
             },
             VfioError::GroupViable => HostError::GroupNotViable {
                 group,
-                blockers: self.blockers(address),
+                blockers: self.blockers(),
             },
             VfioError::ContainerSetIOMMU(cause) if cause.errno() == Errno::PERM.raw_os_error() => {
                 HostError::NoInterruptRemapping { group }
             }
-            other => HostError::vfio(format!("open {address} through VFIO"), other),
+            other => HostError::vfio(format!("open {} through VFIO", self.address), other),
         }
     }
 
-    /// The devices in `address`'s group whose drivers may do DMA, each with that driver.
-    fn blockers(&self, address: PciAddress) -> Vec<(String, String)> {
-        let members = self.folder(address).join("iommu_group/devices");
+    /// The other devices of its group whose drivers may do DMA, each with that driver.
+    fn blockers(&self) -> Vec<(String, String)> {
+        let (members, own) = (
+            self.folder.join("iommu_group/devices"),
+            self.address.to_string(),
+        );
         let blocker = |name: String| {
             let folder = members.join(&name);
             let driver = link_name(&folder.join("driver"))?;
@@ -108,7 +181,7 @@ impl Sysfs {
             let is_bridge = class.is_some_and(|class| class >> 8 == BRIDGE_CLASS);
             // Variants of vfio-pci have names like mlx5_vfio_pci.
             let harmless = is_bridge || driver == "pci-stub" || driver.contains("vfio");
-            (!harmless).then_some((name, driver))
+            (!harmless && name != own).then_some((name, driver))
         };
         let mut blockers: Vec<_> = entries(&members).filter_map(blocker).collect();
         blockers.sort();
@@ -126,164 +199,23 @@ fn read_hex(file: &Path) -> Option<u32> {
     u32::from_str_radix(text.trim().strip_prefix("0x")?, 16).ok()
 }
 
+/// The number that a file starts with, as in `8.0 GT/s PCIe`.
+fn read_number<T: FromStr>(file: &Path) -> Option<T> {
+    let text = fs::read_to_string(file).ok()?;
+    text.split_whitespace().next()?.parse().ok()
+}
+
+/// The `current` or the `max` link.
+fn read_rate(folder: &Path, which: &str) -> Option<PcieRate> {
+    let gts: f32 = read_number(&folder.join(format!("{which}_link_speed")))?;
+    let lanes = read_number(&folder.join(format!("{which}_link_width")))?;
+    PcieRate::new((gts * 1e3) as u32, lanes)
+}
+
 /// The last part of a symbolic link's target.
 fn link_name(link: &Path) -> Option<String> {
     Some(fs::read_link(link).ok()?.file_name()?.to_str()?.to_owned())
 }
 
 #[cfg(test)]
-mod tests {
-    use std::os::unix::fs::symlink;
-
-    use tempfile::TempDir;
-
-    use super::*;
-
-    const CARD: &str = "0000:03:00.0";
-    const INFINIBAND: u32 = 0x0c0600;
-
-    /// A fake sysfs, with one IOMMU group.
-    struct Tree {
-        root: TempDir,
-        sysfs: Sysfs,
-    }
-
-    impl Tree {
-        fn new() -> Self {
-            let root = TempDir::new().unwrap();
-            fs::create_dir_all(root.path().join("7/devices")).unwrap();
-            let devices = root.path().join("devices");
-            let sysfs = Sysfs { devices };
-            Self { root, sysfs }
-        }
-
-        fn add(&self, name: &str, class: u32, driver: Option<&str>) -> PciAddress {
-            let folder = self.sysfs.devices.join(name);
-            fs::create_dir_all(&folder).unwrap();
-            fs::write(folder.join("vendor"), "0x15b3\n").unwrap();
-            fs::write(folder.join("device"), "0x6274\n").unwrap();
-            fs::write(folder.join("class"), format!("{class:#08x}\n")).unwrap();
-            if let Some(driver) = driver {
-                symlink(format!("../../drivers/{driver}"), folder.join("driver")).unwrap();
-            }
-            name.parse().unwrap()
-        }
-
-        fn add_to_group(&self, name: &str, class: u32, driver: Option<&str>) -> PciAddress {
-            let address = self.add(name, class, driver);
-            let (folder, group) = (self.sysfs.folder(address), self.root.path().join("7"));
-            symlink(&group, folder.join("iommu_group")).unwrap();
-            symlink(&folder, group.join("devices").join(name)).unwrap();
-            address
-        }
-
-        fn refusal(&self, address: PciAddress) -> String {
-            self.sysfs.vfio_group(address).unwrap_err().to_string()
-        }
-    }
-
-    #[track_caller]
-    fn assert_says(message: &str, phrases: &[&str]) {
-        for phrase in phrases {
-            assert!(message.contains(phrase), "no {phrase:?} in: {message}");
-        }
-    }
-
-    #[test]
-    fn functions_are_listed_in_order_of_address() {
-        let tree = Tree::new();
-        assert_eq!(tree.sysfs.list(), []);
-        let last = tree.add("10000:00:00.0", INFINIBAND, None);
-        let first = tree.add(CARD, INFINIBAND, Some("ib_mthca"));
-        let middle = tree.add("2000:00:00.0", INFINIBAND, None);
-        let sinai = |driver: Option<&str>| PciIdentity {
-            vendor: 0x15b3,
-            device: 0x6274,
-            driver: driver.map(String::from),
-        };
-        let expected = [(first, Some("ib_mthca")), (middle, None), (last, None)];
-        assert_eq!(tree.sysfs.list(), expected.map(|(at, by)| (at, sinai(by))));
-    }
-
-    #[test]
-    fn a_missing_function_is_named() {
-        let message = Tree::new().refusal(CARD.parse().unwrap());
-        assert_says(&message, &["no PCI device", CARD, "lspci"]);
-    }
-
-    #[test]
-    fn a_missing_iommu_is_reported_before_the_binding() {
-        let tree = Tree::new();
-        let card = tree.add(CARD, INFINIBAND, Some("ib_mthca"));
-        assert_says(&tree.refusal(card), &["no IOMMU", "intel_iommu=on"]);
-    }
-
-    #[test]
-    fn the_group_of_no_iommu_mode_does_not_count() {
-        let tree = Tree::new();
-        let card = tree.add_to_group(CARD, INFINIBAND, Some("vfio-pci"));
-        assert_eq!(tree.sysfs.vfio_group(card).unwrap(), 7);
-        fs::write(tree.root.path().join("7/name"), "vfio-noiommu\n").unwrap();
-        assert_says(&tree.refusal(card), &["no IOMMU"]);
-    }
-
-    #[test]
-    fn a_card_on_another_driver_gets_the_commands_to_bind_it() {
-        let tree = Tree::new();
-        let card = tree.add_to_group(CARD, INFINIBAND, Some("ib_mthca"));
-        let expected = "\
-0000:03:00.0 is bound to ib_mthca, not to vfio-pci; to bind it, run as root:
-  modprobe vfio-pci
-  echo vfio-pci > /sys/bus/pci/devices/0000:03:00.0/driver_override
-  echo 0000:03:00.0 > /sys/bus/pci/devices/0000:03:00.0/driver/unbind
-  echo 0000:03:00.0 > /sys/bus/pci/drivers_probe";
-        assert_eq!(tree.refusal(card), expected);
-
-        let unbound = tree.refusal(tree.add_to_group("0000:04:00.0", INFINIBAND, None));
-        assert_says(&unbound, &["no driver", "drivers_probe"]);
-        assert!(!unbound.contains("unbind"), "{unbound}");
-    }
-
-    #[test]
-    fn only_devices_on_kernel_drivers_block_a_group() {
-        let tree = Tree::new();
-        let card = tree.add_to_group(CARD, INFINIBAND, Some("vfio-pci"));
-        tree.add_to_group("0000:00:01.0", 0x060400, Some("pcieport"));
-        tree.add_to_group("0000:03:01.0", 0x020000, None);
-        tree.add_to_group("0000:03:02.0", 0x020000, Some("pci-stub"));
-        let explain = || {
-            tree.sysfs
-                .explain(card, 7, VfioError::GroupViable)
-                .to_string()
-        };
-        assert_says(&explain(), &["not viable", "iommu_groups/7/devices"]);
-
-        tree.add_to_group("0000:03:04.0", 0x010601, Some("ahci"));
-        tree.add_to_group("0000:03:03.0", 0x020000, Some("e1000"));
-        let phrases = [
-            "group 7 is not viable",
-            "with 0000:03:03.0 (e1000), 0000:03:04.0 (ahci);",
-            "0000:03:03.0/driver/unbind",
-            "0000:03:04.0/driver/unbind",
-        ];
-        assert_says(&explain(), &phrases);
-    }
-
-    #[test]
-    fn each_refusal_by_vfio_gets_its_remedy() {
-        let group = |errno: Errno| VfioError::OpenGroup(errno.into(), "7".into());
-        let container = VfioError::OpenContainer(Errno::NOENT.into());
-        let iommu = VfioError::ContainerSetIOMMU(std::io::Error::from(Errno::PERM).into());
-        for (refusal, phrases) in [
-            (container, ["/dev/vfio/vfio is missing", "modprobe"]),
-            (VfioError::VfioExtension, ["type1 is missing", "modprobe"]),
-            (group(Errno::ACCESS), ["denied on /dev/vfio/7", "chown"]),
-            (group(Errno::BUSY), ["another process", "-v /dev/vfio/7"]),
-            (group(Errno::MFILE), ["open /dev/vfio/7", "os error 24"]),
-            (iommu, ["no interrupt remapping", "allow_unsafe_interrupts"]),
-        ] {
-            let error = Tree::new().sysfs.explain(CARD.parse().unwrap(), 7, refusal);
-            assert_says(&error.to_string(), &phrases);
-        }
-    }
-}
+mod tests;
