@@ -1,5 +1,8 @@
 //! What the tests of the driver on the model share: two nodes on a fabric that must break no rule.
 
+pub mod heap;
+pub mod process;
+
 use std::time::Duration;
 
 use uhca::model::{CardSpec, Counters, Fabric, Slot};

@@ -2,10 +2,11 @@
 //!
 //! This counts the process's descriptors and threads, so it is the only test of its binary.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use uhca::model::{self, CardSpec, Fabric, Fault, Manager, Opcode, Slot, Status, Topology};
 use uhca::{Access, Attributes, Endpoint, Gid, Mtu, Options, Path, Qp, QpOptions, QpState, Ud};
+use uhca_tests::process::Handles;
 
 const TIMEOUT: Duration = Duration::from_millis(20);
 
@@ -42,24 +43,9 @@ fn life(slot: &Slot) -> uhca::Result<()> {
     device.close()
 }
 
-fn count(folder: &str) -> usize {
-    std::fs::read_dir(format!("/proc/self/{folder}"))
-        .unwrap()
-        .count()
-}
-
-/// A thread that has been joined may be listed for a moment longer.
-fn assert_held(descriptors: usize, threads: usize) {
-    let deadline = Instant::now() + Duration::from_secs(10);
-    while count("task") > threads && Instant::now() < deadline {
-        std::thread::yield_now();
-    }
-    assert_eq!((count("fd"), count("task")), (descriptors, threads));
-}
-
 fn sweep(fabric: &Fabric, spec: &CardSpec, fault: fn(u32) -> Fault, stepped: bool) {
     let slot = fabric.add_card(spec.clone());
-    let held = (count("fd"), count("task"));
+    let held = Handles::now();
     life(&slot).unwrap();
     let commands = slot.counters().commands as u32;
     let mut overlooked = Vec::new();
@@ -80,7 +66,7 @@ fn sweep(fabric: &Fabric, spec: &CardSpec, fault: fn(u32) -> Fault, stepped: boo
         // On a stepped fabric: one time-out, and the second that a QP may take to flush.
         assert!(fabric.now() - start < Duration::from_secs(2) || !stepped);
         assert_eq!(slot.mappings(), 0);
-        assert_held(held.0, held.1);
+        held.assert_unchanged();
     }
     // Linux carries on without this one too. Only a hang keeps it in the history, to be named.
     for after in overlooked {
