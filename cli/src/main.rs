@@ -5,6 +5,7 @@ mod cards;
 mod fabric;
 mod info;
 mod layout;
+mod manuals;
 mod mcast;
 mod model_flags;
 mod pcap;
@@ -16,7 +17,7 @@ use std::io::{ErrorKind, Write, stderr, stdout};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 /// A userspace driver for Mellanox InfiniHost and ConnectX cards, and a model of them.
 #[derive(Parser)]
@@ -42,6 +43,10 @@ enum Command {
     Run(run::Arguments),
     #[command(hide = true)]
     SharedFabric(run::shared::Arguments),
+    /// Print the script with which a shell completes these commands
+    Completions(manuals::Completions),
+    /// Write a man page for each command
+    ManPages(manuals::ManPages),
 }
 
 /// A call that asks for what cannot be. It exits as the mistakes that clap finds do.
@@ -67,6 +72,10 @@ fn main() -> ExitCode {
         Command::Fabric(arguments) => fabric::run(arguments),
         Command::Run(arguments) => run::run(arguments),
         Command::SharedFabric(arguments) => run::shared::serve(&arguments),
+        Command::Completions(arguments) => {
+            manuals::completions(&arguments, Arguments::command()).and_then(print)
+        }
+        Command::ManPages(arguments) => manuals::man_pages(&arguments, Arguments::command()),
     };
     outcome.unwrap_or_else(|error| {
         remark(&format!("{error:#}"));

@@ -4,6 +4,7 @@ mod bench;
 mod fabric;
 mod faults;
 mod info;
+mod manuals;
 mod mcast;
 mod processes;
 mod sm;
