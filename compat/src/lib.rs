@@ -10,6 +10,7 @@
 #[macro_use]
 mod abi;
 
+mod address;
 mod boundary;
 mod process;
 mod verbs;

@@ -273,6 +273,16 @@ pub enum Error {
     #[non_exhaustive]
     Join { mgid: Gid, cause: Arc<Error> },
 
+    #[error(
+        "cannot read the addresses in {path:?}: {why}; give each line an IP address and a GID, as \
+         in `10.0.0.1 fe80::2:c903:0:11`"
+    )]
+    #[non_exhaustive]
+    BadHosts {
+        path: std::path::PathBuf,
+        why: String,
+    },
+
     #[error("{gid} is not a multicast GID; give one that starts with ff")]
     #[non_exhaustive]
     NotMulticast { gid: Gid },

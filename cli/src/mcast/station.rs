@@ -8,7 +8,6 @@ use uhca::{
     Pd, Qp, QpOptions, QpState, Request, Ud,
 };
 use uhca_ib_wire::header::Grh;
-use uhca_ib_wire::mad::{MemberRecord, PortSpace, broadcast_mgid};
 
 use super::Arguments;
 use super::clock::Clock;
@@ -54,38 +53,11 @@ pub struct Station {
 /// The join that Linux's `rdma_cm` would make for these flags.
 pub fn terms(arguments: &Arguments, device: &Device, port: u8) -> Result<JoinOptions> {
     let pkey = arguments.pkey().unwrap_or(device.pkeys(port)?[0]);
-    let wanted = JoinOptions::default().port(port).pkey(arguments.pkey());
-    // It copies from the partition's IPoIB broadcast group, which the join shows us.
-    let look = wanted
-        .mgid(broadcast_mgid(pkey))
-        .state(JoinState::SendOnlyNonMember)
-        .create(false);
-    let wanted = wanted
-        .mgid(arguments.mgid(pkey))
-        .qkey(MemberRecord::UDP_QKEY);
-    let broadcast = match (device.join(&look)?.wait(), arguments.port_space) {
-        (Ok(broadcast), _) => broadcast,
-        (Err(Error::Join { cause, .. }), PortSpace::Udp)
-            if matches!(*cause, Error::AdministratorRefused { .. }) =>
-        {
-            return Ok(wanted);
-        }
-        (Err(error), _) => {
-            return Err(error).context("cannot read the partition's broadcast group");
-        }
-    };
-    let route = broadcast.path.global.unwrap_or_default();
-    let wanted = wanted
-        .level(broadcast.path.level)
-        .traffic_class(route.traffic_class)
-        .flow_label(route.flow_label);
-    Ok(match arguments.port_space {
-        PortSpace::Udp => wanted,
-        PortSpace::Ipoib => wanted
-            .qkey(broadcast.qkey)
-            .mtu(Some(broadcast.mtu))
-            .rate(broadcast.rate),
-    })
+    let wanted = JoinOptions::of(arguments.mgid(pkey))
+        .port(port)
+        .pkey(arguments.pkey());
+    (device.rdma_cm_group(&wanted, arguments.port_space))
+        .context("cannot read the partition's broadcast group")
 }
 
 impl Station {

@@ -166,9 +166,12 @@ impl Held {
         (self.line).wait(timeout, |machine| find(machine.exchange(self.id)))
     }
 
-    pub fn set_waker(&self, waker: Waker) {
-        // A waker's drop may run anything, so that comes after the lock.
-        drop(self.look(|exchange| exchange.waker.replace(waker)));
+    /// Sets the waker, and wakes it as often as `owed` says, for what it has missed.
+    pub fn set_waker(&self, waker: Waker, owed: impl FnOnce(&mut Exchange) -> usize) {
+        // A waker and its drop may run anything, so those come after the lock.
+        let (owed, _former) =
+            self.look(|exchange| (owed(exchange), exchange.waker.replace(waker.clone())));
+        (0..owed).for_each(|_| waker.wake_by_ref());
     }
 }
 

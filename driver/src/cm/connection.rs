@@ -88,6 +88,8 @@ impl Connection {
     /// [hangs up](Connection::hang_up).
     pub fn disconnect<T: Connected>(&self, qp: &mut Qp<T>, private_data: &[u8]) -> Result<()> {
         self.check_qp(qp)?;
+        self.0
+            .act(|machine, id| machine.check_farewell(id, private_data))?;
         qp.modify(QpState::Error, &Attributes::default())?;
         self.hang_up(private_data)
     }
@@ -110,9 +112,10 @@ impl Connection {
         self.0.wait(timeout, |exchange| exchange.events.pop_front())
     }
 
-    /// Has `waker` woken for each event from now on. It must not wait for the device.
+    /// Has `waker` woken once for each event, those that wait already included. It must not wait
+    /// for the device.
     pub fn set_waker(&self, waker: Waker) {
-        self.0.set_waker(waker);
+        self.0.set_waker(waker, |exchange| exchange.events.len());
     }
 
     fn check_qp<T: Connected>(&self, qp: &Qp<T>) -> Result<()> {

@@ -44,14 +44,21 @@ impl Listener {
         Ok(self.hold(id))
     }
 
-    /// Has `waker` woken for each one from now on. It must not wait for the device.
+    /// Has `waker` woken once for each, those that wait already included. It must not wait for the
+    /// device.
     pub fn set_waker(&self, waker: Waker) {
-        drop(self.replace_waker(Some(waker)));
+        let waiting = self.replace_waker(Some(waker.clone()));
+        (0..waiting).for_each(|_| waker.wake_by_ref());
     }
 
-    fn replace_waker(&self, waker: Option<Waker>) -> Option<Waker> {
-        (self.line)
-            .look(|machine| std::mem::replace(&mut machine.backlog(self.service).waker, waker))
+    /// Says how many wait. The former waker's drop may run anything, so that comes after the lock.
+    fn replace_waker(&self, waker: Option<Waker>) -> usize {
+        let (waiting, _former) = self.line.look(|machine| {
+            let backlog = machine.backlog(self.service);
+            let former = std::mem::replace(&mut backlog.waker, waker);
+            (backlog.waiting.len(), former)
+        });
+        waiting
     }
 
     fn next(&self, machine: &mut Machine) -> Option<Id> {
@@ -68,7 +75,7 @@ impl Listener {
 
 impl Drop for Listener {
     fn drop(&mut self) {
-        drop(self.replace_waker(None));
+        self.replace_waker(None);
         (self.line).act(|machine| machine.stop_listening(self.service));
     }
 }

@@ -39,9 +39,9 @@ impl Lookup {
         self.0.wait(timeout, outcome)?
     }
 
-    /// Has `waker` woken when the outcome comes. It must not wait for the device.
+    /// Has `waker` woken when the outcome comes, or now if it has. It must not wait for the device.
     pub fn set_waker(&self, waker: Waker) {
-        self.0.set_waker(waker);
+        (self.0).set_waker(waker, |exchange| outcome(exchange).is_some().into());
     }
 }
 

@@ -85,8 +85,9 @@ impl MadPort {
         })
     }
 
+    /// The connection manager is last, as the others' callbacks may set its timers.
     pub(super) fn handlers(&self) -> [&dyn Handler; 3] {
-        [&self.connections, &self.multicast, &self.manager]
+        [&self.multicast, &self.manager, &self.connections]
     }
 
     pub(super) fn close(&self) {

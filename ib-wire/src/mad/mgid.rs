@@ -16,6 +16,7 @@ const SCOPE: u16 = 0x000f;
 
 /// Whose groups an IP address names. The discriminants end the MGID's signature.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum PortSpace {
     /// `rdma_cm`'s own: `RDMA_PS_UDP`.
     Udp = 0x01,

@@ -2,7 +2,7 @@
 
 use uhca_ib_wire::cm::{Disconnect, Disconnected, Message, Reject, Subject};
 
-use super::{Id, Key, Letter, MOST_REMEMBERED, Machine, Phase, padded};
+use super::{Id, Key, Letter, MOST_REMEMBERED, Machine, Phase, check_length, padded};
 use crate::cm::terms::time_of;
 use crate::cm::{Event, Failure, LookupStatus, Reason};
 use crate::{Guid, Qpn, Result};
@@ -85,6 +85,17 @@ impl Machine {
             self.end(id);
             self.fail(id, failure);
         }
+    }
+
+    /// Fails if [`Machine::hang_up`] would, for the length of `data`.
+    pub fn check_farewell(&mut self, id: Id, data: &[u8]) -> Result<()> {
+        let room = match self.exchange(id).phase {
+            Phase::Established => Disconnect::default().private_data.len(),
+            Phase::DisconnectReceived => Disconnected::default().private_data.len(),
+            Phase::DisconnectSent | Phase::TimeWait | Phase::Closed => return Ok(()),
+            _ => Reject::default().private_data.len(),
+        };
+        check_length(data, room)
     }
 
     /// Ends a connection from whatever phase it is in.

@@ -301,8 +301,12 @@ fn manager_at(record: &PathRecord) -> MadAddress {
 
 /// `data` as a message's field of private data.
 fn padded<const N: usize>(data: &[u8]) -> Result<[u8; N]> {
-    within("the length of the private data", data.len(), 0, N as u64)?;
+    check_length(data, N)?;
     let mut field = [0; N];
     field[..data.len()].copy_from_slice(data);
     Ok(field)
+}
+
+fn check_length(data: &[u8], room: usize) -> Result<()> {
+    within("the length of the private data", data.len(), 0, room as u64)
 }

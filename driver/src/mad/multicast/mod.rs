@@ -95,7 +95,8 @@ impl Membership {
     /// later join. It replaces any earlier one.
     ///
     /// The device's service calls it, with no lock held, so it may use or drop any handle. While it
-    /// runs, other than in a wait, the device answers no manager.
+    /// runs, other than in a wait, the device answers no manager. Dropping the membership does not
+    /// wait for it, so a call that the service had begun may come just after that.
     pub fn on_outcome(&self, callback: impl Fn(Result<Group>) + Send + Sync + 'static) {
         self.port
             .multicast

@@ -1,0 +1,69 @@
+//! Why an address is of no use.
+
+use std::ffi::c_int;
+use std::io::{Write, stderr};
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Mutex;
+
+use crate::boundary::Errno;
+use crate::process::{PerProcess, lock};
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+static LAST_SHOWN: PerProcess<Mutex<String>> = PerProcess::new();
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(
+        "{0} is no port on this subnet. A port's addresses are 198.18.H.L, where H.L is its LID, \
+         its GID, and any in the file that UHCA_HOSTS names: here {1}. `uhca run --addresses` \
+         lists them"
+    )]
+    Unmapped(IpAddr, String),
+
+    #[error("{0} is not an address of this card or this host; here {1}")]
+    NotOurs(IpAddr, String),
+
+    #[error("{0} is in use, by this program or another on its model fabric")]
+    InUse(SocketAddr),
+
+    #[error("port {0} has no IPv4 address until a subnet manager gives it a LID")]
+    NoLid(u8),
+
+    #[error("{0}")]
+    BadHosts(&'static str),
+
+    #[error(transparent)]
+    Driver(#[from] uhca::Error),
+}
+
+impl Error {
+    pub fn errno(&self) -> c_int {
+        match self {
+            Self::Unmapped(..) => libc::EHOSTUNREACH,
+            Self::NotOurs(..) => libc::EADDRNOTAVAIL,
+            Self::InUse(_) => libc::EADDRINUSE,
+            Self::NoLid(_) => libc::ENETDOWN,
+            Self::BadHosts(_) => libc::EINVAL,
+            Self::Driver(error) => Errno::from(error).0,
+        }
+    }
+
+    /// Itself, once it is on stderr: the program can show only a number, and its user cannot guess
+    /// these rules. A program that tries again is told once.
+    pub(super) fn shown(self) -> Self {
+        let (line, mut last) = (format!("uhca: {self}\n"), lock(LAST_SHOWN.get()));
+        if *last != line {
+            let _ = stderr().write_all(line.as_bytes());
+            *last = line;
+        }
+        self
+    }
+}
+
+impl From<Error> for Errno {
+    fn from(error: Error) -> Self {
+        tracing::warn!("{error}");
+        Self(error.errno())
+    }
+}

@@ -1,0 +1,168 @@
+//! How a socket address maps to a port, for librdmacm and the libfabric provider alike.
+//!
+//! [`Hosts`] gives each port its addresses. Those of the host itself, such as `127.0.0.1`, stand
+//! for our own card, or on a model fabric for whichever card [listens](neighbours) there.
+
+mod binding;
+mod error;
+mod neighbours;
+mod sockaddr;
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::sync::OnceLock;
+use std::time::{Duration, Instant};
+
+pub use binding::{Binding, Listeners};
+pub use error::{Error, Result};
+use nix::ifaddrs::getifaddrs;
+pub use sockaddr::{read, write};
+use uhca::cm::{Hosts, ServiceId, mgid_of};
+pub use uhca::cm::{PortSpace, UDP_QKEY};
+use uhca::{Device, JoinOptions, PathQuery, PathRecord, Patience, Port, PortState};
+
+use crate::process::PerProcess;
+
+/// One of `rdma_cm`'s port spaces, such as [`ServiceId::tcp`].
+pub type Space = fn(u16) -> ServiceId;
+
+/// The tries of a path query, which share the caller's time-out.
+const TRIES: u8 = 2;
+
+static HOSTS: PerProcess<OnceLock<Result<Hosts, String>>> = PerProcess::new();
+
+/// The way to a destination.
+#[derive(Clone, Copy, Debug)]
+pub struct Route {
+    pub port: u8,
+    /// What we are to the destination.
+    pub source: IpAddr,
+    pub path: PathRecord,
+}
+
+fn hosts() -> Result<&'static Hosts> {
+    let read = || Hosts::from_env().map_err(|error| error.to_string());
+    let hosts = HOSTS.get().get_or_init(read).as_ref();
+    hosts.map_err(|why| Error::BadHosts(why).shown())
+}
+
+/// The card's InfiniBand ports.
+fn ports(device: &Device) -> impl Iterator<Item = Port> {
+    (1..=device.info().ports).filter_map(|number| device.port(number).ok())
+}
+
+/// The first active port, or else the first.
+pub fn default_port(device: &Device) -> Result<u8> {
+    let first = ports(device).min_by_key(|port| port.state != PortState::Active);
+    Ok(first.map_or_else(|| device.port(1), Ok)?.number)
+}
+
+/// The address by which peers reach `port`.
+pub fn of_port(device: &Device, port: u8, v6: bool) -> Result<IpAddr> {
+    let addresses = hosts()?.addresses(&device.port(port)?);
+    let found = addresses.into_iter().find(|own| own.is_ipv6() == v6);
+    found.ok_or(Error::NoLid(port))
+}
+
+/// The port that owns `address`. The wildcard is every port's.
+pub fn local_port(device: &Device, address: IpAddr) -> Result<Option<u8>> {
+    if address.to_canonical().is_unspecified() {
+        return Ok(None);
+    }
+    match owner(device, address)? {
+        Some(port) => Ok(Some(port)),
+        None if is_the_hosts(address) => default_port(device).map(Some),
+        None => Err(Error::NotOurs(address, listing(device)?).shown()),
+    }
+}
+
+fn owner(device: &Device, address: IpAddr) -> Result<Option<u8>> {
+    let hosts = hosts()?;
+    let owns = |port: &Port| hosts.addresses(port).contains(&address.to_canonical());
+    Ok(ports(device).find(owns).map(|port| port.number))
+}
+
+/// Whether a socket that connected to `address` would stay on this host.
+fn is_the_hosts(address: IpAddr) -> bool {
+    let address = address.to_canonical();
+    let interfaces = || getifaddrs().into_iter().flatten();
+    address.is_loopback()
+        || address.is_unspecified()
+        || (interfaces().filter_map(|interface| interface.address)).any(|own| match address {
+            IpAddr::V4(v4) => own.as_sockaddr_in().is_some_and(|own| own.ip() == v4),
+            IpAddr::V6(v6) => own.as_sockaddr_in6().is_some_and(|own| own.ip() == v6),
+        })
+}
+
+/// Each port's addresses, for a message.
+fn listing(device: &Device) -> Result<String> {
+    let hosts = hosts()?;
+    let describe = |port: Port| {
+        let addresses = hosts.addresses(&port);
+        let addresses: Vec<String> = addresses.iter().map(ToString::to_string).collect();
+        format!("port {} is {}", port.number, addresses.join(" or "))
+    };
+    Ok(ports(device).map(describe).collect::<Vec<_>>().join(", "))
+}
+
+/// Finds the way to `destination`, within `timeout`. For a multicast address that is only the way
+/// to our own port.
+pub fn resolve(
+    device: &Device,
+    source: Option<IpAddr>,
+    destination: SocketAddr,
+    space: Space,
+    timeout: Duration,
+) -> Result<Route> {
+    let (start, address) = (Instant::now(), destination.ip());
+    let source = source.filter(|source| !source.is_unspecified());
+    let chosen = match source {
+        Some(source) => local_port(device, source)?,
+        None => owner(device, address)?,
+    };
+    let number = chosen.map_or_else(|| default_port(device), Ok)?;
+    let port =
+        (device.wait_until_active(number, timeout)).map_err(|why| Error::from(why).shown())?;
+
+    let service = space(destination.port());
+    let (query, source) = match hosts()?.query(&port, address) {
+        Some(query) => (query, source),
+        None if address.to_canonical().is_multicast() => (PathQuery::to(port.gid), source),
+        None if is_the_hosts(address) => {
+            let lid = neighbours::listener(service).unwrap_or(port.lid);
+            (PathQuery::to_lid(lid), source.or(Some(spelt_out(address))))
+        }
+        None => return Err(Error::Unmapped(address, listing(device)?).shown()),
+    };
+    let left = timeout.saturating_sub(start.elapsed());
+    let patience = Patience::default()
+        .timeout(left / TRIES.into())
+        .retries(TRIES - 1);
+    let query = query.service(Some(service.0)).patience(patience);
+    let path = match device.find_path(number, &query) {
+        Err(uhca::Error::AdministratorRefused { .. }) => {
+            return Err(Error::Unmapped(address, listing(device)?).shown());
+        }
+        outcome => outcome.map_err(|why| Error::from(why).shown())?,
+    };
+    Ok(Route {
+        port: number,
+        source: source.map_or_else(|| of_port(device, number, address.is_ipv6()), Ok)?,
+        path,
+    })
+}
+
+/// As a destination, the wildcard stands for the loopback address.
+fn spelt_out(address: IpAddr) -> IpAddr {
+    match address {
+        IpAddr::V4(Ipv4Addr::UNSPECIFIED) => Ipv4Addr::LOCALHOST.into(),
+        IpAddr::V6(Ipv6Addr::UNSPECIFIED) => Ipv6Addr::LOCALHOST.into(),
+        _ => address,
+    }
+}
+
+/// How Linux's `rdma_cm` would join `address` on `port`. It waits for the administrator.
+pub fn group(device: &Device, port: u8, address: IpAddr, space: PortSpace) -> Result<JoinOptions> {
+    let pkey = device.pkeys(port)?[0];
+    let wanted = JoinOptions::of(mgid_of(address, pkey, space)).port(port);
+    Ok(device.rdma_cm_group(&wanted, space)?)
+}
