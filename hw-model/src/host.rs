@@ -5,6 +5,7 @@
 
 #![allow(unsafe_code)]
 
+use std::ops::Range;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, Ordering};
@@ -93,13 +94,38 @@ enum Dma {
     Write,
 }
 
+/// How many guesses an [`AddressSpace`] keeps, and how much of the bus shares one.
+const GUESSES: usize = 1 << 10;
+const LOG_GUESS_BYTES: u32 = 15;
+
 /// One card's mappings, sorted by bus address.
-#[derive(Clone, Default)]
-pub(crate) struct AddressSpace(Vec<(u64, HostMemory)>);
+pub(crate) struct AddressSpace {
+    mappings: Vec<(u64, HostMemory)>,
+    /// Where in `mappings` an address was last found. A guess is checked, so it cannot go stale.
+    guesses: [AtomicU32; GUESSES],
+}
+
+impl Default for AddressSpace {
+    fn default() -> Self {
+        Self {
+            mappings: Vec::new(),
+            guesses: [const { AtomicU32::new(0) }; GUESSES],
+        }
+    }
+}
+
+impl Clone for AddressSpace {
+    fn clone(&self) -> Self {
+        Self {
+            mappings: self.mappings.clone(),
+            ..Self::default()
+        }
+    }
+}
 
 impl AddressSpace {
     pub fn mappings(&self) -> usize {
-        self.0.len()
+        self.mappings.len()
     }
 
     pub fn map(&mut self, iova: u64, memory: HostMemory) -> Result<(), MapError> {
@@ -108,83 +134,112 @@ impl AddressSpace {
             (iova | len | memory.start.addr().get() as u64).is_multiple_of(PAGE_BYTES as u64);
         let end = iova.checked_add(len).filter(|_| aligned && len > 0);
         let end = end.ok_or(MapError::Misaligned)?;
-        let place = self.0.partition_point(|(start, _)| *start < end);
-        if self.0[..place]
+        let place = self.mappings.partition_point(|(start, _)| *start < end);
+        if self.mappings[..place]
             .last()
             .is_some_and(|(start, before)| start + before.len as u64 > iova)
         {
             return Err(MapError::Overlap);
         }
-        self.0.insert(place, (iova, memory));
+        self.mappings.insert(place, (iova, memory));
         Ok(())
     }
 
     /// Drops the mappings that lie wholly inside the range.
     pub fn unmap(&mut self, iova: u64, len: u64) {
         let end = iova.saturating_add(len);
-        let first = self.0.partition_point(|(start, _)| *start < iova);
-        let count =
-            self.0[first..].partition_point(|(start, memory)| start + memory.len as u64 <= end);
-        self.0.drain(first..first + count);
+        let first = self.mappings.partition_point(|(start, _)| *start < iova);
+        let count = self.mappings[first..]
+            .partition_point(|(start, memory)| start + memory.len as u64 <= end);
+        self.mappings.drain(first..first + count);
     }
 
     /// The host address of `iova`, and how many bytes from there on its mapping has.
-    #[inline]
+    #[inline(always)]
     fn find(&self, dma: Dma, iova: u64) -> Result<(*mut u8, usize), Unmapped> {
-        let after = self.0.partition_point(|(start, _)| *start <= iova);
-        let (start, memory) = self.0[..after].last().ok_or(Unmapped(iova))?;
-        let offset = iova - start;
-        if offset >= memory.len as u64 || dma == Dma::Write && !memory.writable {
+        let guess = &self.guesses[(iova >> LOG_GUESS_BYTES) as usize % GUESSES];
+        let (start, memory) = match self.holding(iova, guess.load(Ordering::Relaxed)) {
+            Some(mapping) => mapping,
+            None => self.search(iova, guess).ok_or(Unmapped(iova))?,
+        };
+        if dma == Dma::Write && !memory.writable {
             return Err(Unmapped(iova));
         }
+        let offset = (iova - start) as usize;
         Ok((
-            memory.start.as_ptr().wrapping_add(offset as usize),
-            memory.len - offset as usize,
+            memory.start.as_ptr().wrapping_add(offset),
+            memory.len - offset,
         ))
     }
 
+    /// The mapping at `place`, if it has `iova`.
+    #[inline(always)]
+    fn holding(&self, iova: u64, place: u32) -> Option<&(u64, HostMemory)> {
+        let mapping = self.mappings.get(place as usize);
+        mapping.filter(|(start, memory)| iova.wrapping_sub(*start) < memory.len as u64)
+    }
+
+    #[cold]
+    fn search(&self, iova: u64, guess: &AtomicU32) -> Option<&(u64, HostMemory)> {
+        let after = self.mappings.partition_point(|(start, _)| *start <= iova);
+        let place = after.checked_sub(1)? as u32;
+        guess.store(place, Ordering::Relaxed);
+        self.holding(iova, place)
+    }
+
     /// Calls `piece` with the host address, the bytes before it, and the length, of each piece.
-    #[inline]
+    ///
+    /// Nearly every range is one piece. Told apart, one of a known length is copied without a call.
+    #[inline(always)]
     fn pieces(
         &self,
         dma: Dma,
         iova: u64,
         len: usize,
-        mut piece: impl FnMut(*mut u8, usize, usize) -> Result<(), Unmapped>,
+        mut piece: impl FnMut(*mut u8, usize, usize),
+    ) -> Result<(), Unmapped> {
+        match self.find(dma, iova) {
+            Ok((host, room)) if (1..=room).contains(&len) => piece(host, 0, len),
+            _ => self.several_pieces(dma, iova, len, piece)?,
+        }
+        Ok(())
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn several_pieces(
+        &self,
+        dma: Dma,
+        iova: u64,
+        len: usize,
+        mut piece: impl FnMut(*mut u8, usize, usize),
     ) -> Result<(), Unmapped> {
         let mut done = 0;
         while done < len {
             let (host, room) = self.find(dma, iova + done as u64)?;
             let part = room.min(len - done);
-            piece(host, done, part)?;
+            piece(host, done, part);
             done += part;
         }
         Ok(())
     }
 
     pub fn check(&self, iova: u64, len: usize) -> Result<(), Unmapped> {
-        self.pieces(Dma::Read, iova, len, |_, _, _| Ok(()))
+        self.pieces(Dma::Read, iova, len, |_, _, _| ())
     }
 
+    #[inline(always)]
     pub fn read(&self, iova: u64, into: &mut [u8]) -> Result<(), Unmapped> {
-        self.pieces(Dma::Read, iova, into.len(), |host, done, part| {
+        self.pieces(Dma::Read, iova, into.len(), move |host, done, part| {
             // SAFETY: both ranges have `part` bytes, and `into` is ours alone.
             unsafe { ptr::copy_nonoverlapping(host, into[done..].as_mut_ptr(), part) };
-            Ok(())
         })
     }
 
+    #[inline(always)]
     pub fn write(&self, iova: u64, bytes: &[u8]) -> Result<(), Unmapped> {
         // SAFETY: a slice is readable for its length.
         unsafe { self.write_from(iova, bytes.as_ptr(), bytes.len()) }
-    }
-
-    /// Copies from another card's host, or from this one's.
-    pub fn copy(&self, iova: u64, source: &Self, from: u64, len: usize) -> Result<(), Unmapped> {
-        source.pieces(Dma::Read, from, len, |host, done, part| {
-            // SAFETY: `source` keeps these `part` bytes mapped while it is borrowed.
-            unsafe { self.write_from(iova + done as u64, host, part) }
-        })
     }
 
     /// The last byte lands last, as on PCIe: programs watch it to learn that a write has arrived.
@@ -192,21 +247,20 @@ impl AddressSpace {
     /// # Safety
     ///
     /// `source` must be readable for `len` bytes.
-    #[inline]
+    #[inline(always)]
     unsafe fn write_from(&self, iova: u64, source: *const u8, len: usize) -> Result<(), Unmapped> {
-        self.pieces(Dma::Write, iova, len, |host, done, part| {
+        self.pieces(Dma::Write, iova, len, move |host, done, part| {
             // SAFETY: both ranges have `part` bytes, at least one. They may overlap in a loopback.
             unsafe {
                 let last = source.add(done + part - 1).read();
                 ptr::copy(source.add(done), host, part - 1);
                 AtomicU8::from_ptr(host.add(part - 1)).store(last, Ordering::Release);
             }
-            Ok(())
         })
     }
 
     /// The host address of a `T`, which being aligned lies within one page.
-    #[inline]
+    #[inline(always)]
     fn aligned<T>(&self, dma: Dma, iova: u64) -> Result<*mut T, Unmapped> {
         let (host, _) = self.find(dma, iova)?;
         Some(host.cast())
@@ -215,7 +269,7 @@ impl AddressSpace {
     }
 
     /// Reads a word by which the host hands something over.
-    #[inline]
+    #[inline(always)]
     pub fn acquire(&self, iova: u64) -> Result<Word, Unmapped> {
         // SAFETY: the word is mapped and aligned while `self` is borrowed.
         let word = unsafe { &*self.aligned::<AtomicU32>(Dma::Read, iova)? };
@@ -223,7 +277,7 @@ impl AddressSpace {
     }
 
     /// Writes a word by which the card hands something over.
-    #[inline]
+    #[inline(always)]
     pub fn release(&self, iova: u64, value: Word) -> Result<(), Unmapped> {
         // SAFETY: as in `acquire`.
         let word = unsafe { &*self.aligned::<AtomicU32>(Dma::Write, iova)? };
@@ -246,5 +300,76 @@ impl AddressSpace {
             number.store(new, Ordering::Release);
         }
         Ok(original)
+    }
+}
+
+/// Bytes of one address space, found once and copied later.
+#[derive(Clone, Default)]
+pub(crate) struct Loan {
+    /// Kept from one loan to the next, which saves two locked instructions.
+    lender: Option<Arc<AddressSpace>>,
+    /// Each lies within a mapping of the lender's.
+    pieces: Vec<(*const u8, usize)>,
+}
+
+// SAFETY: the pointers are those of `HostMemory`, which the lender keeps.
+unsafe impl Send for Loan {}
+
+impl Loan {
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.pieces.is_empty()
+    }
+
+    #[inline]
+    pub fn clear(&mut self) {
+        self.pieces.clear();
+    }
+
+    /// Adds a range to its end. One of another lender starts it afresh.
+    #[inline(always)]
+    pub fn add(
+        &mut self,
+        lender: &Arc<AddressSpace>,
+        iova: u64,
+        len: usize,
+    ) -> Result<(), Unmapped> {
+        if !(self.lender.as_ref()).is_some_and(|own| Arc::ptr_eq(own, lender)) {
+            self.clear();
+            self.lender = Some(lender.clone());
+        }
+        lender.pieces(Dma::Read, iova, len, |host, _, part| {
+            self.pieces.push((host, part))
+        })
+    }
+
+    /// Copies `range` of it to `iova` in another card's host, or in the same.
+    #[inline(always)]
+    pub fn copy_to(
+        &self,
+        range: Range<usize>,
+        host: &AddressSpace,
+        mut iova: u64,
+    ) -> Result<(), Unmapped> {
+        let mut start = 0;
+        for &(piece, len) in &self.pieces {
+            let (from, to) = (range.start.max(start), range.end.min(start + len));
+            if from < to {
+                // SAFETY: these bytes lie within the piece, which the lender keeps mapped.
+                unsafe { host.write_from(iova, piece.add(from - start), to - from) }?;
+                iova += (to - from) as u64;
+            }
+            start += len;
+        }
+        Ok(())
+    }
+
+    pub fn append_to(&self, bytes: &mut Vec<u8>) {
+        for &(piece, len) in &self.pieces {
+            let start = bytes.len();
+            bytes.resize(start + len, 0);
+            // SAFETY: both ranges have `len` bytes, and `bytes` is ours alone.
+            unsafe { ptr::copy_nonoverlapping(piece, bytes[start..].as_mut_ptr(), len) };
+        }
     }
 }

@@ -313,6 +313,8 @@ impl Card {
         self.check_layout(&tables)?;
         self.check_firmware_entries(&tables)?;
         self.chip.tables = tables;
+        self.chip.index_masks =
+            Object::ALL.map(|kind| tables.capacity(kind).next_power_of_two() - 1);
         self.chip.memory.region_mask = tables.capacity(Object::Mpt) - 1;
         self.volatile.firmware.phase = Phase::Running;
         Ok(())

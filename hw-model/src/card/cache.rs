@@ -3,6 +3,7 @@
 use std::cell::{Cell, RefCell};
 
 use rustc_hash::FxHashMap;
+use uhca_fw_cmds::Layout;
 use uhca_fw_cmds::icm::MttEntry;
 
 use crate::Rule;
@@ -11,11 +12,13 @@ use crate::rules::RuleLog;
 /// Past this many, all are forgotten.
 const CAPACITY: usize = 1 << 16;
 
+type Raw = <MttEntry as Layout>::Raw;
+
 /// Translating only borrows the card's memory, hence the cells.
 #[derive(Default)]
 pub struct Cache {
     /// By the ICM address of a list's first entry, then by that of the entry.
-    lists: RefCell<FxHashMap<u64, FxHashMap<u64, MttEntry>>>,
+    lists: RefCell<FxHashMap<u64, FxHashMap<u64, Raw>>>,
     entries: Cell<usize>,
     /// The address of an entry that has changed, with its old and new value.
     stale: Cell<Option<(u64, MttEntry, MttEntry)>>,
@@ -24,7 +27,7 @@ pub struct Cache {
 impl Cache {
     /// The entry at `address` in `list` as the card first saw it. It is now `current`.
     #[inline(never)]
-    pub fn recall(&self, list: u64, address: u64, current: MttEntry) -> MttEntry {
+    pub fn recall(&self, list: u64, address: u64, current: Raw) -> Raw {
         if self.entries.get() >= CAPACITY {
             self.clear();
         }
@@ -37,8 +40,9 @@ impl Cache {
                 self.entries.update(|count| count + 1);
                 current
             });
-        if cached != current {
-            self.stale.set(Some((address, cached, current)));
+        let (was, is) = (MttEntry::decode(&cached), MttEntry::decode(&current));
+        if was != is {
+            self.stale.set(Some((address, was, is)));
         }
         cached
     }

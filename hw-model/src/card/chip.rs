@@ -24,6 +24,7 @@ use super::lateness::Lateness;
 use super::memory::{Denied, Memory, Pages, Ring};
 use super::receive_queue::Srq;
 use super::schedule::Timer;
+use super::send_queue::Spares;
 use super::watch::Watch;
 use crate::catalog::PORT_CAPABILITIES;
 use crate::fault::Faults;
@@ -39,6 +40,10 @@ pub struct Counters {
     pub commands: u64,
     /// Send doorbells rung.
     pub doorbells: u64,
+    /// Reads of a BAR.
+    pub register_reads: u64,
+    /// Writes to a BAR, doorbells included.
+    pub register_writes: u64,
     /// Send requests pushed through a BlueFlame register.
     pub blueflame: u64,
     /// Packets sent, acknowledgements included.
@@ -81,6 +86,8 @@ pub struct Chip {
     pub(super) watch: Watch,
     /// What INIT_HCA set.
     pub tables: InitHca,
+    /// For each kind of object, the bits of a number that are its index.
+    pub(super) index_masks: [u32; Object::ALL.len()],
     pub ports: Vec<Port>,
     pub description: NodeDescription,
     pub(super) eqs: FxHashMap<u32, Eq>,
@@ -92,8 +99,9 @@ pub struct Chip {
     /// MSI-X vectors raised and not yet delivered.
     pub interrupts: Vec<u16>,
     /// Set when a completion was lost, which is fatal to the QP at work.
-    pub(super) lost_completion: bool,
+    pub lost_completion: bool,
     pub(super) withholding: Withholding,
+    pub spares: Spares,
 }
 
 impl Chip {
@@ -117,6 +125,7 @@ impl Chip {
             lateness: None,
             watch: Watch::default(),
             tables: InitHca::default(),
+            index_masks: Default::default(),
             ports: ports.collect(),
             description,
             eqs: FxHashMap::default(),
@@ -127,6 +136,7 @@ impl Chip {
             interrupts: Vec::new(),
             lost_completion: false,
             withholding: Withholding::Off,
+            spares: Spares::default(),
             spec,
         }
     }
@@ -144,7 +154,7 @@ impl Chip {
     /// The table index of an object's number. Drivers vary the bits above it.
     #[inline]
     pub fn index(&self, object: Object, number: u32) -> u32 {
-        number & (self.tables.capacity(object).next_power_of_two() - 1)
+        number & self.index_masks[object as usize]
     }
 
     /// The buffer that a context describes, by whichever of its fields this family has.
@@ -185,6 +195,7 @@ impl Chip {
     }
 
     /// A record's count and, on mthca, its tag.
+    #[inline(always)]
     pub(super) fn load_record(&self, record: Record) -> Result<[Word; 2], Denied> {
         let (host, kind) = (&self.memory.host, Kind::Record(record.kind));
         if self.family == Family::Mlx4 {
@@ -209,6 +220,7 @@ impl Chip {
     }
 
     /// A record's first word and, on mthca, its tag. If they are wrong, that is a broken rule.
+    #[inline(always)]
     pub(super) fn read_tagged(&mut self, record: Record) -> Option<(Word, RecordTag)> {
         let Record { queue, kind, .. } = record;
         let [first, tag] = (self.load_record(record))

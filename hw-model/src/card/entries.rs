@@ -49,9 +49,9 @@ impl Entries {
         self.since(self.consumer) + spare >= self.count
     }
 
-    #[inline]
+    #[inline(always)]
     fn address(&self, memory: &Memory, index: u32) -> Result<u64, Denied> {
-        let offset = (index % self.count + 1) * self.stride - ENTRY_BYTES as u32;
+        let offset = ((index & (self.count - 1)) + 1) * self.stride - ENTRY_BYTES as u32;
         memory.ring_entry(self.ring, offset, ENTRY_BYTES as u32, |rights| {
             rights.local_write
         })

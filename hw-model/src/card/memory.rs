@@ -10,6 +10,7 @@ use uhca_fw_cmds::{Layout, PAGE_BYTES, Word};
 use zerocopy::IntoBytes;
 
 use super::cache::Cache;
+use super::recent::{Owner, Recent, Stretch};
 use crate::Rule;
 use crate::host::{AddressSpace, Unmapped};
 use crate::rules::RuleLog;
@@ -61,7 +62,7 @@ impl Denied {
 }
 
 /// A list of pages in the translation table, which is read from host memory at each access.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Pages {
     /// The ICM address of the first entry.
     pub table: u64,
@@ -92,7 +93,7 @@ pub struct Binding {
 
 impl Region {
     /// Where a range is in its pages, if the range lies within it.
-    #[inline]
+    #[inline(always)]
     pub fn offset_of(&self, address: u64, bytes: u64) -> Option<u64> {
         let offset = address.checked_sub(self.mpt.start)?;
         (offset.checked_add(bytes)? <= self.mpt.length)
@@ -119,6 +120,17 @@ pub struct Access {
     pub right: fn(&Rights) -> bool,
 }
 
+impl Access {
+    #[inline(always)]
+    fn owner(&self) -> Owner {
+        Owner::Key {
+            key: self.key,
+            pd: self.pd,
+            by_peer: self.qpn.is_some(),
+        }
+    }
+}
+
 #[derive(Default)]
 pub struct Memory {
     /// Shared with the bursts that borrow their payload from it.
@@ -131,17 +143,26 @@ pub struct Memory {
     pub cache: Cache,
     /// Whether `cache` is in use.
     pub caches: bool,
+    pub(super) recent_data: Recent,
+    recent_ring: Recent,
 }
 
 impl Memory {
-    #[inline]
+    /// Begins or ends a QP's turn.
+    #[inline(always)]
+    pub fn set_in_turn(&mut self, in_turn: bool) {
+        self.recent_data.restart(in_turn);
+        self.recent_ring.restart(in_turn);
+    }
+
+    #[inline(always)]
     pub fn icm_address(&self, icm: u64) -> Result<u64, Denied> {
         let page = self.icm.get(&(icm / PAGE)).ok_or(Denied::Icm(icm))?;
         Ok(page + icm % PAGE)
     }
 
     /// Reads ICM within one page.
-    #[inline]
+    #[inline(always)]
     pub fn read_icm(&self, icm: u64, into: &mut [u8]) -> Result<(), Denied> {
         Ok(self.host.read(self.icm_address(icm)?, into)?)
     }
@@ -171,9 +192,9 @@ impl Memory {
             .map(|page| page * PAGE)
     }
 
-    /// Checks an access against its region. Returns the pages, and the offset in them.
-    #[inline]
-    pub fn permit(&self, access: Access) -> Result<(Option<Pages>, u64), Denied> {
+    /// Checks an access against its region. Returns that, and the offset in its pages.
+    #[inline(always)]
+    pub fn permit(&self, access: Access) -> Result<(&Region, u64), Denied> {
         let field = Mpt::key_field(access.key);
         let region = self
             .regions
@@ -187,20 +208,61 @@ impl Memory {
         let offset = region
             .offset_of(access.address, access.bytes.into())
             .filter(|_| allowed);
-        Ok((region.pages, offset.ok_or(Denied::Protection)?))
+        Ok((region, offset.ok_or(Denied::Protection)?))
+    }
+
+    /// Checks an access, and returns the stretch that it starts, which may be shorter.
+    #[inline(always)]
+    fn stretch(&self, access: Access) -> Result<Stretch, Denied> {
+        let (Region { mpt, pages, .. }, offset) = self.permit(access)?;
+        let (iova, room) = match *pages {
+            Some(pages) => self.page(pages, offset)?,
+            None => (offset, u64::MAX),
+        };
+        Ok(Stretch {
+            owner: access.owner(),
+            rights: mpt.rights,
+            start: access.address,
+            bytes: room.min(mpt.length - (access.address - mpt.start)),
+            iova,
+        })
     }
 
     /// Calls `run` with the bus address and length of each contiguous run of an access.
-    #[inline]
+    #[inline(always)]
     pub fn runs(
         &self,
         access: Access,
         mut run: impl FnMut(u64, usize) -> Result<(), Unmapped>,
     ) -> Result<(), Denied> {
-        let (pages, mut offset) = self.permit(access)?;
-        let Some(pages) = pages else {
-            return Ok(run(offset, access.bytes as usize)?);
+        let Access {
+            address,
+            bytes,
+            right,
+            ..
+        } = access;
+        let iova = match self.recent_data.find(access.owner(), address, bytes, right) {
+            Some(iova) => iova,
+            None => {
+                let first = self.stretch(access)?;
+                if first.bytes < bytes.into() {
+                    return self.runs_over_pages(access, run);
+                }
+                self.recent_data.keep(first);
+                first.iova
+            }
         };
+        Ok(run(iova, bytes as usize)?)
+    }
+
+    #[inline(never)]
+    fn runs_over_pages(
+        &self,
+        access: Access,
+        mut run: impl FnMut(u64, usize) -> Result<(), Unmapped>,
+    ) -> Result<(), Denied> {
+        let (region, mut offset) = self.permit(access)?;
+        let pages = region.pages.ok_or(Denied::Protection)?;
         let mut left = u64::from(access.bytes);
         let (mut start, mut len): (u64, u64) = (0, 0);
         while left > 0 {
@@ -218,15 +280,15 @@ impl Memory {
     }
 
     /// The bus address at `offset` in `pages`, and the bytes left in that page.
-    #[inline]
+    #[inline(always)]
     pub fn page(&self, pages: Pages, offset: u64) -> Result<(u64, u64), Denied> {
         let place = (offset >> pages.log_page_bytes).wrapping_mul(MttEntry::BYTES as u64);
         let (address, mut raw) = (pages.table.wrapping_add(place), [Word::ZERO; 2]);
         self.read_icm(address, raw.as_mut_bytes())?;
-        let mut entry = MttEntry::decode(&raw);
         if self.caches {
-            entry = self.cache.recall(pages.table, address, entry);
+            raw = self.cache.recall(pages.table, address, raw);
         }
+        let entry = MttEntry::decode(&raw);
         if !entry.present {
             return Err(Denied::Absent(address));
         }
@@ -239,7 +301,7 @@ impl Memory {
     }
 
     /// The bus address of one entry of a ring. An entry never spans two pages.
-    #[inline]
+    #[inline(always)]
     pub fn ring_entry(
         &self,
         ring: Ring,
@@ -247,30 +309,52 @@ impl Memory {
         bytes: u32,
         right: fn(&Rights) -> bool,
     ) -> Result<u64, Denied> {
-        let (pages, offset) = match ring {
-            Ring::Pages(pages) => (Some(pages), offset.into()),
-            Ring::Region { lkey, pd } => self.permit(Access {
+        let address = offset.into();
+        let owner = match ring {
+            Ring::Region { lkey, pd } => Owner::Key {
                 key: lkey,
                 pd,
-                address: offset.into(),
+                by_peer: false,
+            },
+            Ring::Pages(pages) => Owner::Pages(pages),
+        };
+        if let Some(iova) = self.recent_ring.find(owner, address, bytes, right) {
+            return Ok(iova);
+        }
+        let stretch = match ring {
+            Ring::Region { lkey: key, pd } => self.stretch(Access {
+                key,
+                pd,
+                address,
                 bytes,
                 qpn: None,
                 right,
             })?,
+            Ring::Pages(pages) => {
+                let (iova, bytes) = self.page(pages, address)?;
+                let rights = Rights {
+                    local_read: true,
+                    local_write: true,
+                    ..Default::default()
+                };
+                Stretch {
+                    owner,
+                    rights,
+                    start: address,
+                    bytes,
+                    iova,
+                }
+            }
         };
-        let Some(pages) = pages else {
-            return Ok(offset);
-        };
-        let (iova, room) = self.page(pages, offset)?;
-        if room < bytes.into() {
-            Err(Denied::Protection)
-        } else {
-            Ok(iova)
+        if stretch.bytes < bytes.into() {
+            return Err(Denied::Protection);
         }
+        self.recent_ring.keep(stretch);
+        Ok(stretch.iova)
     }
 
     /// Copies one entry out of a ring.
-    #[inline]
+    #[inline(always)]
     pub fn read_ring(&self, ring: Ring, offset: u32, into: &mut [u8]) -> Result<(), Denied> {
         let iova = self.ring_entry(ring, offset, into.len() as u32, |rights| rights.local_read)?;
         Ok(self.host.read(iova, into)?)

@@ -260,7 +260,7 @@ impl OwnedCursor {
     }
 
     /// Request number `count` and its bus address, if it is the card's.
-    #[inline]
+    #[inline(always)]
     fn handed_over(
         memory: &Memory,
         ring: &SendRing,
@@ -294,6 +294,7 @@ impl OwnedCursor {
         Ok(())
     }
 
+    #[inline(always)]
     pub fn fetch(
         &mut self,
         memory: &Memory,

@@ -23,6 +23,7 @@ mod port;
 mod prefetch;
 mod qp_commands;
 mod receive_queue;
+mod recent;
 mod registers;
 mod schedule;
 mod send_queue;
@@ -43,8 +44,8 @@ pub use command::CommandRecord;
 pub(crate) use config_space::{ConfigSpace, DOORBELL_BAR_BYTES};
 pub(crate) use far::{Jam, Lids, Receipt};
 pub(crate) use receive_queue::{Receive, ReceiveQueue};
-pub(crate) use schedule::Timer;
-pub(crate) use send_queue::{Data, Local, Request, SendQueue};
+pub(crate) use schedule::{Timer, earlier};
+pub(crate) use send_queue::{Local, Request, SendQueue};
 
 use crate::port::Identity;
 use crate::transport::Qp;

@@ -198,6 +198,7 @@ impl LinkedCursor {
         Ok(())
     }
 
+    #[inline(always)]
     pub fn fetch(
         &mut self,
         chip: &mut Chip,

@@ -105,7 +105,7 @@ impl Card {
                 Notice::port_changed(NodeInfo::CHANNEL_ADAPTER, lid, settings.capabilities);
             let mut trap = notice.trap();
             trap.transaction.set(self.chip.counters.commands);
-            self.hand_to_qp(number as usize - 1, &Burst::of_mad(&trap, Lid(0), lid));
+            self.hand_to_qp(number as usize - 1, &[Burst::of_mad(&trap, Lid(0), lid)]);
         }
         Ok(())
     }

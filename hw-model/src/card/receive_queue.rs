@@ -33,9 +33,6 @@ pub struct Receive {
     pub segments: SmallVec<[DataSegment; 2]>,
 }
 
-/// A WQE as it was read.
-type Wqe = SmallVec<[Word; 32]>;
-
 pub struct ReceiveRing {
     name: Named,
     buffer: Ring,
@@ -50,11 +47,14 @@ pub struct ReceiveRing {
     next: u32,
     taken: u16,
     /// The next WQEs, with their slots, if a seeded card has read them early.
-    early: VecDeque<(u32, Wqe)>,
+    early: VecDeque<(u32, Box<[Word]>)>,
+    /// The WQE that was read last.
+    wqe: Box<[Word]>,
 }
 
 impl ReceiveRing {
     /// How many receives are posted and not taken.
+    #[inline(always)]
     fn available(&self, chip: &mut Chip) -> u16 {
         let Some(PostedRecord { count, .. }) = chip.read_record(self.record) else {
             return 0;
@@ -74,85 +74,96 @@ impl ReceiveRing {
     }
 
     fn offset(&self, slot: u32) -> u32 {
-        self.start + slot % self.entries * self.stride
+        self.start + (slot & (self.entries - 1)) * self.stride
     }
 
-    #[inline]
-    fn read(&self, chip: &Chip, slot: u32) -> Result<Wqe, Denied> {
-        let mut wqe = Wqe::from_elem(Word::ZERO, self.stride as usize / size_of::<Word>());
-        chip.memory
-            .read_ring(self.buffer, self.offset(slot), wqe.as_mut_bytes())?;
-        Ok(wqe)
+    #[inline(always)]
+    fn read(&mut self, chip: &Chip, slot: u32) -> Result<(), Denied> {
+        (chip.memory).read_ring(self.buffer, self.offset(slot), self.wqe.as_mut_bytes())
     }
 
-    fn slot_after(&self, family: Family, slot: u32, wqe: &Wqe) -> u32 {
+    fn slot_after(&self, family: Family, slot: u32, wqe: &[Word]) -> u32 {
         if self.is_list {
             SrqLink::decode_for(family, &[wqe[0]]).index(family, self.stride)
         } else {
-            (slot + 1) % self.entries
+            (slot + 1) & (self.entries - 1)
         }
     }
 
     fn prefetch(&mut self, chip: &mut Chip) {
-        for _ in self.early.len()..self.available(chip).into() {
+        let available = self.available(chip);
+        self.read_early(chip, available);
+    }
+
+    fn read_early(&mut self, chip: &Chip, available: u16) {
+        for _ in self.early.len()..available.into() {
             let last = self.early.back();
             let slot = last.map_or(self.next, |(slot, wqe)| {
                 self.slot_after(chip.family, *slot, wqe)
             });
             // A ring that cannot be read is reported when a receive is taken.
-            let Ok(wqe) = self.read(chip, slot) else {
+            if self.read(chip, slot).is_err() {
                 return;
-            };
-            self.early.push_back((slot, wqe));
+            }
+            self.early.push_back((slot, self.wqe.clone()));
+        }
+    }
+
+    /// Goes by what was read early of the next WQE, if that has changed since.
+    fn prefer_early(&mut self, chip: &mut Chip) {
+        if let Some((slot, early)) =
+            (self.early.pop_front()).filter(|(_, early)| *early != self.wqe)
+        {
+            let [was, is] =
+                [&early, &self.wqe].map(|wqe| Vec::from_iter(self.list(chip.family, wqe)));
+            let detail =
+                format_args!("receive {slot} had {was:x?} when prefetched, and then {is:x?}");
+            chip.rules.broke(Rule::WqeChanged, self.name, detail);
+            self.wqe = early;
         }
     }
 
     /// Takes the next receive, if one is posted, and says how many it leaves.
-    fn take(&mut self, chip: &mut Chip) -> Result<Option<(Receive, u16)>, Denied> {
-        let Some(left) = self.available(chip).checked_sub(1) else {
+    fn take(&mut self, chip: &mut Chip, into: &mut Option<Receive>) -> Result<Option<u16>, Denied> {
+        let available = self.available(chip);
+        if available == 0 {
             return Ok(None);
-        };
-        if chip.is_seeded() {
-            self.prefetch(chip);
         }
         let (family, slot) = (chip.family, self.next);
-        let mut wqe = self.read(chip, slot)?;
-        if let Some((_, early)) = self.early.pop_front().filter(|(_, early)| *early != wqe) {
-            let (was, is) = (self.list(family, &early), self.list(family, &wqe));
-            let detail =
-                format_args!("receive {slot} had {was:x?} when prefetched, and then {is:x?}");
-            chip.rules.broke(Rule::WqeChanged, self.name, detail);
-            wqe = early;
+        if chip.is_seeded() {
+            self.read_early(chip, available);
+        }
+        self.read(chip, slot)?;
+        if chip.is_seeded() {
+            self.prefer_early(chip);
         }
         let kind = if self.is_list {
             Kind::SharedReceive
         } else {
             Kind::Receive
         };
-        chip.trace(kind, self.record.queue, wqe.as_bytes());
+        chip.trace(kind, self.record.queue, self.wqe.as_bytes());
         let id = match family {
             Family::Mthca => self.offset(slot),
             Family::Mlx4 if self.is_list => slot,
             Family::Mlx4 => self.taken.into(),
         };
         (self.next, self.taken) = (
-            self.slot_after(family, slot, &wqe),
+            self.slot_after(family, slot, &self.wqe),
             self.taken.wrapping_add(1),
         );
-        let segments = self.list(family, &wqe);
-        self.check(chip, slot, &wqe, &segments);
-        Ok(Some((
-            Receive {
-                id,
-                pd: self.pd,
-                segments,
-            },
-            left,
-        )))
+        let Receive { segments, .. } = into.insert(Receive {
+            id,
+            pd: self.pd,
+            segments: SmallVec::new(),
+        });
+        (self.list(family, &self.wqe)).for_each(|segment| segments.push(segment));
+        self.check(chip, slot, segments);
+        Ok(Some(available - 1))
     }
 
     #[inline]
-    fn list(&self, family: Family, wqe: &Wqe) -> SmallVec<[DataSegment; 2]> {
+    fn list(&self, family: Family, wqe: &[Word]) -> impl Iterator<Item = DataSegment> {
         let header_bytes = if self.is_list {
             wqe::CONTROL_BYTES
         } else {
@@ -162,12 +173,11 @@ impl ReceiveRing {
         list.filter_map(DataSegment::split_from)
             .map(|(segment, _)| segment)
             .take_while(|segment| segment.lkey != DataSegment::END.lkey)
-            .collect()
     }
 
     /// Checks the WQE that was just taken from `slot`.
     #[inline]
-    fn check(&self, chip: &mut Chip, slot: u32, wqe: &Wqe, segments: &[DataSegment]) {
+    fn check(&self, chip: &mut Chip, slot: u32, segments: &[DataSegment]) {
         let mut broke = |rule: Rule, what: fmt::Arguments<'_>| {
             chip.rules
                 .broke(rule, self.name, format_args!("receive {slot} {what}"));
@@ -186,12 +196,16 @@ impl ReceiveRing {
                 );
             }
         } else if chip.family == Family::Mthca {
-            let link = Link::decode(&[wqe[0], wqe[1]]);
+            let link = Link::decode(&[self.wqe[0], self.wqe[1]]);
             if link.next * Link::OFFSET_UNIT != self.offset(self.next) || link.units == 0 {
                 broke(Rule::ReceiveLink, format_args!("has {link:?}"));
             }
         }
     }
+}
+
+fn blank_wqe(log_stride: u8) -> Box<[Word]> {
+    vec![Word::ZERO; (UNIT_BYTES << log_stride) / size_of::<Word>()].into()
 }
 
 pub enum ReceiveQueue {
@@ -222,17 +236,18 @@ impl ReceiveQueue {
             next: 0,
             taken: 0,
             early: VecDeque::new(),
+            wqe: blank_wqe(context.log_receive_stride),
         };
         chip.check_unused(ring.name, ring.record);
         chip.watch_record(ring.record, Counted::Receives(qpn));
         Self::Own(ring)
     }
 
-    /// Takes the next receive, if one is posted.
-    pub fn take(&mut self, chip: &mut Chip) -> Result<Option<Receive>, Denied> {
+    /// Moves the next receive `into` its place, if one is posted.
+    pub fn take(&mut self, chip: &mut Chip, into: &mut Option<Receive>) -> Result<(), Denied> {
         match self {
-            Self::Shared(number) => chip.take_shared(*number),
-            Self::Own(ring) => Ok(ring.take(chip)?.map(|(receive, _)| receive)),
+            Self::Shared(number) => chip.take_shared(*number, into),
+            Self::Own(ring) => ring.take(chip, into).map(drop),
         }
     }
 
@@ -283,6 +298,7 @@ impl Chip {
             next: 0,
             taken: 0,
             early: VecDeque::new(),
+            wqe: blank_wqe(context.log_stride),
         };
         self.hold_queue(Object::Srq, ring.name);
         self.memory.count_queue(ring.buffer, 1);
@@ -334,27 +350,27 @@ impl Chip {
         number: u32,
         work: impl FnOnce(&mut Srq, &mut Self) -> T,
     ) -> Option<T> {
-        let (index, mut srq) = self.srqs.remove_entry(&self.index(Object::Srq, number))?;
-        let result = work(&mut srq, self);
-        self.srqs.insert(index, srq);
-        Some(result)
+        let (index, mut srqs) = (
+            self.index(Object::Srq, number),
+            std::mem::take(&mut self.srqs),
+        );
+        let result = srqs.get_mut(&index).map(|srq| work(srq, self));
+        self.srqs = srqs;
+        result
     }
 
     pub(super) fn prefetch_shared(&mut self, number: u32) {
         self.with_srq(number, |srq, chip| srq.ring.prefetch(chip));
     }
 
-    fn take_shared(&mut self, number: u32) -> Result<Option<Receive>, Denied> {
+    fn take_shared(&mut self, number: u32, into: &mut Option<Receive>) -> Result<(), Denied> {
         let taken = self.with_srq(number, |srq, chip| {
-            let Some((receive, left)) = srq.ring.take(chip)? else {
-                return Ok(None);
-            };
-            if left < srq.context.limit {
+            if (srq.ring.take(chip, into)?).is_some_and(|left| left < srq.context.limit) {
                 srq.context.limit = 0;
                 chip.announce(EventKind::SRQ_LIMIT, number);
             }
-            Ok(Some(receive))
+            Ok(())
         });
-        taken.unwrap_or(Ok(None))
+        taken.unwrap_or(Ok(()))
     }
 }

@@ -78,6 +78,7 @@ impl Card {
     }
 
     pub fn read_bar(&mut self, bar: u8, offset: u64, into: &mut [u8]) {
+        self.chip.counters.register_reads += 1;
         let Some(offset) = self.admit(bar, offset, into.len()) else {
             return into.fill(0xff);
         };
@@ -107,6 +108,7 @@ impl Card {
     }
 
     pub fn write_bar(&mut self, bar: u8, offset: u64, bytes: &[u8]) {
+        self.chip.counters.register_writes += 1;
         let Some(offset) = self.admit(bar, offset, bytes.len()) else {
             return;
         };

@@ -10,7 +10,7 @@ use super::send_queue::{Cursor, SendRing};
 use super::{Card, Chip, Jam, Volatile};
 use crate::Rule;
 use crate::rules::Named;
-use crate::transport::{Burst, Qp};
+use crate::transport::{Qp, Siding, Train};
 
 /// What a deadline is for, by its number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -25,6 +25,14 @@ pub struct Turns {
     /// These go first, so that a busy card's peers do not time out.
     responding: VecDeque<u32>,
     requesting: VecDeque<u32>,
+}
+
+#[inline(always)]
+pub fn earlier(one: Option<Duration>, other: Option<Duration>) -> Option<Duration> {
+    match (one, other) {
+        (Some(one), Some(other)) => Some(one.min(other)),
+        _ => one.or(other),
+    }
 }
 
 impl Chip {
@@ -46,7 +54,9 @@ impl Card {
         let (chip, turns) = (&mut self.chip, &mut self.volatile.turns);
         let qp = self.volatile.qps.get_mut(&chip.index(Object::Qp, number));
         let qp = qp.filter(|qp| qp.context.number == number)?;
+        chip.memory.set_in_turn(true);
         let result = work(qp, chip);
+        chip.memory.set_in_turn(false);
         if chip.lost_completion {
             qp.fail_fatally(chip);
             chip.lost_completion = false;
@@ -108,38 +118,39 @@ impl Card {
         !(responding.is_empty() && requesting.is_empty()) && self.is_bus_master()
     }
 
-    /// Fills `burst` with the next that any QP has to send. Returns the index of its port.
-    pub fn transmit(
+    /// The next that any QP has to send, and the index of its port.
+    #[inline]
+    pub fn transmit<'a>(
         &mut self,
-        burst: &mut Burst,
+        siding: &'a mut Siding,
         replies_only: bool,
         jam: Option<&Jam>,
-    ) -> Option<usize> {
+    ) -> Option<(usize, Train<'a>)> {
         while self.is_bus_master() {
             let sent = if let Some(number) = self.next_in_line(true, jam) {
                 self.with_qp(number, |qp, chip| {
                     qp.responder.in_line = false;
-                    qp.respond(chip, burst).then_some(qp.port)
+                    (qp.respond(chip, &mut siding[0]).into(), qp.port)
                 })
             } else if !replies_only && let Some(number) = self.next_in_line(false, jam) {
                 self.with_qp(number, |qp, chip| {
                     qp.requester.in_line = false;
-                    qp.requester.may_proceed = qp.request(chip, burst);
-                    qp.requester.may_proceed.then_some(qp.port)
+                    (qp.request(chip, siding), qp.port)
                 })
             } else {
                 break;
             };
-            if let Some(port) = sent.flatten() {
-                self.chip.counters.packets_sent += u64::from(burst.packets());
-                return Some(port);
+            if let Some((bursts @ 1.., port)) = sent {
+                let train = Train::new(&siding[..bursts]);
+                self.chip.counters.packets_sent += train.load.packets;
+                return Some((port, train));
             }
         }
         None
     }
 
     /// Takes the first QP that can go out of the line of those who reply, or of those who request.
-    #[inline]
+    #[inline(always)]
     fn next_in_line(&mut self, replying: bool, jam: Option<&Jam>) -> Option<u32> {
         let Volatile { turns, qps, .. } = &mut self.volatile;
         let line = if replying {
@@ -150,6 +161,7 @@ impl Card {
         let Some(jam) = jam else {
             return line.pop_front();
         };
+        std::hint::cold_path();
         let can_go = |&number: &u32| {
             let qp = qps.get(&self.chip.index(Object::Qp, number));
             qp.is_none_or(|qp| !qp.is_stopped_by(jam, replying))
@@ -157,13 +169,15 @@ impl Card {
         line.remove(line.iter().position(can_go)?)
     }
 
+    #[inline]
     pub fn next_deadline(&self) -> Option<Duration> {
-        let timer = self.chip.timers.first().map(|(deadline, _)| *deadline);
+        let works = self.is_bus_master();
+        let timer = self.chip.timers.first().filter(|_| works);
         let late = (self.chip.lateness.as_ref())
-            .filter(|late| self.is_bus_master() || late.is_overfull())
+            .filter(|late| works || late.is_overfull())
             .and_then(Lateness::next_deadline);
-        let timer = timer.into_iter().filter(|_| self.is_bus_master());
-        timer.chain(late).chain(self.volatile.hcr.due).min()
+        let own = earlier(late, self.volatile.hcr.due);
+        earlier(timer.map(|(deadline, _)| *deadline), own)
     }
 
     pub fn fire_timers(&mut self) {

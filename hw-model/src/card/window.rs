@@ -61,6 +61,7 @@ impl Memory {
             windows: 0,
             queues: 0,
         };
+        self.recent_data.forget();
         self.regions.insert(index, bound);
         self.regions
             .entry(parent_index)
@@ -87,6 +88,7 @@ impl Memory {
     }
 
     pub(super) fn unbind(&mut self, index: u32) {
+        self.recent_data.forget();
         let Some(window) = self.regions.get_mut(&index) else {
             return;
         };

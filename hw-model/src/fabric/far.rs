@@ -16,7 +16,7 @@ use super::network::Network;
 use crate::BrokenRule;
 use crate::card::{Card, Jam, Lids};
 use crate::port::{Passage, Port, Signal};
-use crate::transport::{Burst, Operation};
+use crate::transport::{Burst, Operation, Train};
 
 /// The links to other processes. It is out of the network while it is given that, so it must set
 /// no burst going.
@@ -224,7 +224,7 @@ impl Network {
         self.send(from, burst);
         let is_read = matches!(burst.header.operation, Operation::Read(_));
         if let Some(port) = self.nodes[card].card.acknowledge_receipt(burst) {
-            self.transmit(card, port, burst);
+            self.transmit(card, port, &Train::of(burst));
         }
         self.with_card(card, Card::release_receipt);
         if is_read {

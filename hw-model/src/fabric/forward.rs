@@ -1,11 +1,11 @@
-//! The way of a burst: out of a port, through switches, and into cards.
+//! The way of a train: out of a port, through switches, and into cards.
 
 use uhca_ib_wire::Lid;
 use uhca_ib_wire::mad::PortState;
 
 use super::cables::{End, NodeId, Occupant, index_of};
 use super::network::Network;
-use crate::transport::{Burst, Load};
+use crate::transport::{Burst, Train};
 
 /// The most switches that a unicast packet crosses. Only a forwarding loop has more, and on a real
 /// fabric the packet's lifetime would end it.
@@ -21,101 +21,95 @@ pub enum Origin {
 }
 
 impl Network {
-    /// Sends a burst that a card has made. What it addresses to the port itself comes straight back.
+    /// Sends a train that a card has made. What it addresses to the port itself comes straight back.
     #[inline]
-    pub(super) fn transmit(&mut self, card: usize, index: usize, burst: &Burst) {
+    pub(super) fn transmit(&mut self, card: usize, index: usize, train: &Train) {
         let node = &mut self.nodes[card];
-        let (port, dlid) = (&node.card.chip.ports[index], burst.header.dlid);
+        let (port, dlid) = (&node.card.chip.ports[index], train.header.dlid);
         let from = NodeId::Place(node.place).port(index as u8 + 1);
         if port.has_lid(dlid) {
-            return self.send_to(from, Some(from), burst);
+            return self.send_to(from, Some(from), train);
         }
         if dlid.is_multicast() && port.state() == PortState::Active {
-            node.card.receive_multicast(index, burst, true);
+            node.card.receive_multicast(index, &train.bursts[0], true);
         }
-        self.send(from, burst);
+        let to = self.peer(from);
+        self.send_to(from, to, train);
     }
 
     /// Sends a burst over the cable of a place's port.
     #[inline]
     pub fn send(&mut self, from: End, burst: &Burst) {
         let to = self.peer(from);
-        self.send_to(from, to, burst);
+        self.send_to(from, to, &Train::of(burst));
     }
 
-    fn send_to(&mut self, from: End, to: Option<End>, burst: &Burst) {
-        let load = burst.load();
-        if (self.port_mut(from)).is_some_and(|port| port.lets_out(0, &burst.header, load))
+    #[inline]
+    fn send_to(&mut self, from: End, to: Option<End>, train: &Train) {
+        if (self.port_mut(from)).is_some_and(|port| port.lets_out(0, train.header, train.load))
             && let Some(to) = to
         {
-            self.cross(from, to, burst, load);
+            self.cross(from, to, train);
         }
     }
 
-    /// Takes a burst that `from` has let out over a card's cable.
+    /// Takes a train that `from` has let out over a card's cable.
     #[inline]
-    fn cross(&mut self, from: End, to: End, burst: &Burst, load: Load) {
+    fn cross(&mut self, from: End, to: End, train: &Train) {
         if let Some(capture) = &mut self.capture {
-            capture.record(burst, self.now);
+            (train.bursts.iter()).for_each(|burst| capture.record(burst, self.now));
         }
         if !self.links.are_clear() {
-            return self.cross_lossy(from, to, burst);
+            return self.cross_lossy(from, to, train);
         }
         if let Some(port) = self.port_mut(from) {
-            port.counters.count_sent(&burst.header, load);
+            port.counters.count_sent(train.header, train.load);
         }
-        self.arrive(to, burst, load, Origin::Card);
+        self.arrive(to, train, Origin::Card);
     }
 
     #[cold]
-    fn cross_lossy(&mut self, from: End, to: End, burst: &Burst) {
-        for packet in burst.split() {
+    fn cross_lossy(&mut self, from: End, to: End, train: &Train) {
+        for packet in train.bursts.iter().flat_map(Burst::split) {
             let load = packet.load();
             let sent = self.links.carry(to, packet, self.now);
             match self.port_mut(from) {
-                Some(port) if sent => port.counters.count_sent(&burst.header, load),
+                Some(port) if sent => port.counters.count_sent(train.header, load),
                 Some(port) => port.counters.send_discards += 1,
                 None => {}
             }
         }
     }
 
-    /// Takes a burst from the port that it has reached to wherever the tables lead.
-    pub(super) fn arrive(&mut self, at: End, burst: &Burst, load: Load, origin: Origin) {
+    /// Takes a train from the port that it has reached to wherever the tables lead.
+    pub(super) fn arrive(&mut self, at: End, train: &Train, origin: Origin) {
         let mut hops = HOP_LIMIT;
-        if burst.header.dlid.is_multicast() {
+        if train.header.dlid.is_multicast() {
             // A tree reaches each switch once, so this leaves a loop room to show.
             hops += 2 * self.switches.len();
         }
         let mut next = Some(at);
         while let Some(at) = next.take().or_else(|| self.branches.pop_front()) {
             match at.node {
-                NodeId::Place(place) => self.hand_over(place, at, burst, load),
+                NodeId::Place(place) => self.hand_over(place, at, train),
                 NodeId::Switch(switch) if hops > 0 => {
                     hops -= 1;
-                    next = self.relay(switch, at.port, burst, load, origin);
+                    next = self.relay(switch, at.port, train, origin);
                 }
                 NodeId::Switch(switch) => {
                     self.switches[switch].ports[usize::from(at.port)]
                         .counters
-                        .relay_errors += load.packets
+                        .relay_errors += train.load.packets
                 }
             }
         }
     }
 
-    /// Returns the port that a unicast burst reaches next. Those of a multicast go in `branches`.
+    /// Returns the port that a unicast train reaches next. Those of a multicast go in `branches`.
     #[inline]
-    fn relay(
-        &mut self,
-        index: usize,
-        entry: u8,
-        burst: &Burst,
-        load: Load,
-        origin: Origin,
-    ) -> Option<End> {
-        let (switch, header) = (&mut self.switches[index], &burst.header);
-        if entry != 0 && !switch.ports[usize::from(entry)].lets_in(header, load) {
+    fn relay(&mut self, index: usize, entry: u8, train: &Train, origin: Origin) -> Option<End> {
+        let (switch, header) = (&mut self.switches[index], train.header);
+        if entry != 0 && !switch.ports[usize::from(entry)].lets_in(header, train.load) {
             return None;
         }
         if header.dlid.is_multicast() && !header.is_management() {
@@ -124,7 +118,7 @@ impl Network {
                 .exits(header.dlid)
                 .filter(|&exit| exit != entry)
             {
-                let next = self.leave(index, entry, exit, burst, load, origin);
+                let next = self.leave(index, entry, exit, train, origin);
                 self.branches.extend(next);
             }
             return None;
@@ -135,54 +129,55 @@ impl Network {
             (switch.tables.exit(header.dlid)).filter(|&exit| exit != entry && exit != 0)
         };
         match exit {
-            Some(0) => self.take_in(index, entry, burst, load),
-            Some(exit) => return self.leave(index, entry, exit, burst, load, origin),
-            None => switch.ports[usize::from(entry)].counters.relay_errors += load.packets,
+            Some(0) => self.take_in(index, entry, &train.bursts[0], train.load),
+            Some(exit) => return self.leave(index, entry, exit, train, origin),
+            None => switch.ports[usize::from(entry)].counters.relay_errors += train.load.packets,
         }
         None
     }
 
-    /// Sends a burst out of a switch's port, and returns where it arrives now, if it does.
+    /// Sends a train out of a switch's port, and returns where it arrives now, if it does.
     #[inline]
     pub(super) fn leave(
         &mut self,
         index: usize,
         entry: u8,
         exit: u8,
-        burst: &Burst,
-        load: Load,
+        train: &Train,
         origin: Origin,
     ) -> Option<End> {
         let switch = &mut self.switches[index];
         let port = &mut switch.ports[usize::from(exit)];
-        if !port.lets_out(entry, &burst.header, load) {
+        if !port.lets_out(entry, train.header, train.load) {
             return None;
         }
         let to = switch.sockets[usize::from(exit)].peer?;
         if origin == Origin::Switch && matches!(to.node, NodeId::Place(_)) {
-            self.cross(NodeId::Switch(index).port(exit), to, burst, load);
+            self.cross(NodeId::Switch(index).port(exit), to, train);
             return None;
         }
-        port.counters.count_sent(&burst.header, load);
+        port.counters.count_sent(train.header, train.load);
         Some(to)
     }
 
-    /// Gives a burst to whoever is in a place. Switches cut through, so only here does a CRC fail.
+    /// Gives a train to whoever is in a place. Switches cut through, so only here does a CRC fail.
     #[inline]
-    fn hand_over(&mut self, place: usize, at: End, burst: &Burst, load: Load) {
+    fn hand_over(&mut self, place: usize, at: End, train: &Train) {
         let is_far = matches!(self.places[place].occupant, Some(Occupant::Far));
         let Some(port) = self.port_mut(at) else {
             return;
         };
-        if burst.header.damaged && !is_far {
-            port.counters.receive_errors += load.packets;
-        } else if port.lets_in(&burst.header, load) {
+        if train.header.damaged && !is_far {
+            port.counters.receive_errors += train.load.packets;
+        } else if port.lets_in(train.header, train.load) {
             match self.places[place].occupant {
                 Some(Occupant::Card(card)) => {
-                    self.with_card(card, |card| card.receive(index_of(at.port), burst))
+                    self.with_card(card, |card| card.receive(index_of(at.port), train))
                 }
                 Some(Occupant::Far) => {
-                    self.with_outside(|outside, network| outside.carry(network, at, burst));
+                    self.with_outside(|outside, network| {
+                        (train.bursts.iter()).for_each(|burst| outside.carry(network, at, burst))
+                    });
                 }
                 None => {}
             }

@@ -10,7 +10,7 @@ use super::cables::NodeId;
 use super::forward::Origin;
 use super::network::Network;
 use super::timers::Alarm;
-use crate::transport::{Burst, Load, Operation};
+use crate::transport::{Burst, Load, Operation, Train};
 
 /// How long a switch waits for its trap to be repressed.
 pub(super) const TRAP_INTERVAL: Duration = Duration::from_secs(1);
@@ -127,14 +127,14 @@ impl Network {
             let header = &mut burst.header;
             (header.destination, header.level, header.pkey) = (peer.qpn, peer.level, pkey);
         }
-        let (load, home) = (burst.load(), NodeId::Switch(switch).port(0));
-        (self.switches[switch].ports[0].counters).count_sent(&burst.header, load);
+        let (train, home) = (Train::of(&burst), NodeId::Switch(switch).port(0));
+        (self.switches[switch].ports[0].counters).count_sent(train.header, train.load);
         let first = match hop {
-            Hop::Out(exit) => self.leave(switch, 0, exit, &burst, load, Origin::Switch),
+            Hop::Out(exit) => self.leave(switch, 0, exit, &train, Origin::Switch),
             _ => Some(home),
         };
         if let Some(first) = first {
-            self.arrive(first, &burst, load, Origin::Switch);
+            self.arrive(first, &train, Origin::Switch);
         }
     }
 

@@ -2,6 +2,7 @@
 //! nodes that have something to do.
 
 use std::collections::{BTreeSet, VecDeque};
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::cables::{End, NodeId, Occupant, Place};
@@ -16,8 +17,9 @@ use super::switch::Switch;
 use super::timers::{Alarm, Timers};
 use super::{Manager, Topology};
 use crate::CardSpec;
-use crate::card::Card;
-use crate::transport::Burst;
+use crate::card::{Card, earlier};
+use crate::host::AddressSpace;
+use crate::transport::{Siding, Train};
 
 /// Work is measured in payload bytes; a burst costs this much beside its payload.
 const BURST_COST: u64 = 16 << 10;
@@ -37,6 +39,16 @@ pub struct Node {
     in_line: bool,
     /// Its entry among the timers.
     deadline: Option<Duration>,
+    /// Reused, so that sending allocates nothing.
+    siding: Option<Box<Siding>>,
+}
+
+impl Node {
+    /// The card's mappings, to be changed. Its last bursts still share them, and so go first.
+    pub fn mappings_mut(&mut self) -> &mut AddressSpace {
+        self.siding = None;
+        Arc::make_mut(&mut self.card.chip.memory.host)
+    }
 }
 
 #[derive(Default)]
@@ -63,8 +75,6 @@ pub struct Network {
     pub seed: Option<u64>,
     /// The faults that wait for their card or their time.
     pub(super) plans: Vec<Plan>,
-    /// Reused, so that carrying a burst allocates nothing.
-    burst: Option<Box<Burst>>,
 }
 
 impl Network {
@@ -94,6 +104,7 @@ impl Network {
             held: None,
             in_line: false,
             deadline: None,
+            siding: None,
         });
         self.nodes.len() - 1
     }
@@ -178,7 +189,7 @@ impl Network {
                 self.poll_manager();
                 spent += BURST_COST;
             } else if let Some((at, packet)) = self.links.arrived(self.now) {
-                self.arrive(at, &packet, packet.load(), Origin::Card);
+                self.arrive(at, &Train::of(&packet), Origin::Card);
                 spent += BURST_COST;
             } else if let Some(index) = self.ready.pop_front() {
                 spent += self.take_turn(index, false);
@@ -216,22 +227,22 @@ impl Network {
     }
 
     pub(super) fn take_turn(&mut self, index: usize, replies_only: bool) -> u64 {
-        let mut burst = self.burst.take().unwrap_or_default();
+        let mut siding = self.nodes[index].siding.take().unwrap_or_default();
         let (mut spent, limit): (u64, u64) = (0, if replies_only { BUDGET } else { TURN });
         let mut stalled = false;
         while spent < limit {
             let jam = self.far.outside.as_ref().and_then(|outside| outside.jam());
             let card = &mut self.nodes[index].card;
             card.chip.now = self.now;
-            let Some(port) = card.transmit(&mut burst, replies_only, jam.as_ref()) else {
+            let Some((port, train)) = card.transmit(&mut siding, replies_only, jam.as_ref()) else {
                 stalled = jam.is_some() && !replies_only && card.has_work();
                 break;
             };
-            spent += BURST_COST + u64::from(burst.payload.len());
-            self.transmit(index, port, &burst);
+            spent +=
+                BURST_COST * train.bursts.len() as u64 + u64::from(train.bursts[0].payload.len());
+            self.transmit(index, port, &train);
         }
-        burst.payload.clear();
-        self.burst = Some(burst);
+        self.nodes[index].siding = Some(siding);
         // A card that waits for credits stays out of the line until something happens to it.
         self.nodes[index].in_line = stalled;
         self.settle(index);
@@ -244,7 +255,9 @@ impl Network {
 
     pub fn next_deadline(&self) -> Option<Duration> {
         let lifetime = (self.far.outside.as_ref()).and_then(|outside| outside.deadline());
-        let deadlines = [self.timers.next(), self.links.next_arrival(), lifetime];
-        deadlines.into_iter().flatten().min()
+        earlier(
+            earlier(self.timers.next(), self.links.next_arrival()),
+            lifetime,
+        )
     }
 }

@@ -1,6 +1,5 @@
 //! A card as a driver meets it, and as a test watches it.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use uhca_fw_cmds::pci;
@@ -137,7 +136,8 @@ impl Slot {
 
     /// Lets the card reach `memory` at the bus address `iova`.
     pub fn map_dma(&self, iova: u64, memory: HostMemory) -> Result<(), MapError> {
-        self.visit(|Node { card, .. }| {
+        self.visit(|node| {
+            let card = &mut node.card;
             let limit = if card.timed {
                 MAX_MAPPINGS
             } else {
@@ -149,18 +149,18 @@ impl Slot {
             if card.chip.memory.host.mappings() >= limit {
                 return Err(MapError::TooManyMappings);
             }
-            Arc::make_mut(&mut card.chip.memory.host).map(iova, memory)
+            node.mappings_mut().map(iova, memory)
         })
     }
 
     /// Drops every mapping that lies inside the range. On return the card is done with them.
     pub fn unmap_dma(&self, iova: u64, len: u64) {
-        self.visit(|Node { card, .. }| {
+        self.visit(|node| {
             // QEMU unmaps and maps again whenever its guest's memory map changes.
-            if card.timed {
-                card.check_unmapping(iova..iova.saturating_add(len));
+            if node.card.timed {
+                node.card.check_unmapping(iova..iova.saturating_add(len));
             }
-            Arc::make_mut(&mut card.chip.memory.host).unmap(iova, len)
+            node.mappings_mut().unmap(iova, len)
         });
     }
 

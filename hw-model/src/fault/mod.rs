@@ -94,6 +94,11 @@ impl Faults {
 
     #[inline]
     pub fn has(&self, fault: Fault) -> bool {
+        !self.0.is_empty() && self.contains(fault)
+    }
+
+    #[cold]
+    fn contains(&self, fault: Fault) -> bool {
         self.0.contains(&fault)
     }
 

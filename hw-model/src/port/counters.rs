@@ -46,14 +46,14 @@ impl PortCounters {
     pub(crate) fn count_sent(&mut self, header: &Header, load: Load) {
         self.sent_packets += load.packets;
         self.sent_words += load.words;
-        self.sent_multicast += u64::from(header.dlid.is_multicast());
+        self.sent_multicast += u64::from(header.dlid.is_multicast()) * load.packets;
     }
 
     #[inline]
     pub(super) fn count_received(&mut self, header: &Header, load: Load) {
         self.received_packets += load.packets;
         self.received_words += load.words;
-        self.received_multicast += u64::from(header.dlid.is_multicast());
+        self.received_multicast += u64::from(header.dlid.is_multicast()) * load.packets;
     }
 }
 

@@ -8,9 +8,10 @@ use uhca_ib_wire::transport::{RNR_RETRY_FOREVER, Verdict, rnr_delay};
 use super::Qp;
 use super::burst::{Burst, Operation, Payload};
 use super::requester::{Pending, Wait};
-use crate::card::{Chip, Data};
+use crate::card::Chip;
 
 impl Qp {
+    #[inline(never)]
     pub(super) fn receive_response(&mut self, chip: &mut Chip, burst: &Burst) {
         let requester = &self.requester;
         let ahead = burst.header.psn.ahead_of(Psn::new(requester.oldest as u32));
@@ -48,18 +49,17 @@ impl Qp {
 
     /// Ends the requests before `packet`. Returns false if one of them still lacks its response.
     pub(super) fn acknowledge(&mut self, chip: &mut Chip, packet: u64) -> bool {
-        while let Some(oldest) = self
-            .requester
-            .pending
-            .front()
-            .filter(|_| self.requester.oldest < packet)
+        let before = self.requester.oldest;
+        while self.requester.oldest < packet
+            && let Some(oldest) = self.requester.pending.front()
+            && !oldest.request.awaits_response()
         {
-            if oldest.request.awaits_response() {
-                return false;
-            }
             self.advance(chip, packet.min(oldest.end));
         }
-        true
+        if self.requester.oldest != before {
+            self.restart_timer(chip);
+        }
+        self.requester.oldest >= packet || self.requester.pending.is_empty()
     }
 
     /// Stores the next `packets` of the response to the oldest request: a read, or else an atomic.
@@ -87,12 +87,13 @@ impl Qp {
         } else {
             request.is_atomic()
         };
-        let (Data::Segments(list), true) = (&request.data, fits && expected) else {
+        if !(fits && expected) {
             return Err(Syndrome::BAD_RESPONSE);
-        };
-        chip.scatter(list, self.context.pd, done, payload)
+        }
+        chip.scatter(&request.segments, self.context.pd, done, payload)
             .map_err(|_| Syndrome::LOCAL_PROTECTION)?;
         self.advance(chip, after);
+        self.restart_timer(chip);
         Ok(())
     }
 

@@ -12,7 +12,7 @@ use uhca_ib_wire::transport::Verdict;
 use uhca_ib_wire::{Lid, Mtu, Pkey, Psn, Qpn};
 use zerocopy::IntoBytes;
 
-use crate::host::{AddressSpace, Unmapped};
+use crate::host::{AddressSpace, Loan, Unmapped};
 
 /// The most payload in one burst: a multiple of every MTU.
 pub const MAX_BURST_BYTES: u32 = 256 << 10;
@@ -121,8 +121,7 @@ impl Default for Header {
 #[derive(Clone, Default)]
 pub struct Payload {
     owned: Vec<u8>,
-    lender: Option<Arc<AddressSpace>>,
-    runs: Vec<(u64, usize)>,
+    borrowed: Loan,
     len: usize,
 }
 
@@ -133,8 +132,8 @@ impl Payload {
 
     pub fn clear(&mut self) {
         self.owned.clear();
-        self.runs.clear();
-        (self.lender, self.len) = (None, 0);
+        self.borrowed.clear();
+        self.len = 0;
     }
 
     pub fn set_owned(&mut self, bytes: &[u8]) {
@@ -144,49 +143,36 @@ impl Payload {
     }
 
     /// Adds a run of the sender's memory, which must be mapped: a fault is the sender's to report.
+    #[inline(always)]
     pub fn borrow(
         &mut self,
         lender: &Arc<AddressSpace>,
         iova: u64,
         len: usize,
     ) -> Result<(), Unmapped> {
-        lender.check(iova, len)?;
-        self.lender.get_or_insert_with(|| lender.clone());
-        self.runs.push((iova, len));
+        self.borrowed.add(lender, iova, len)?;
         self.len += len;
         Ok(())
     }
 
     /// Copies `range` of the payload to `iova` in the receiver's memory.
+    #[inline(always)]
     pub fn copy_to(
         &self,
         range: Range<usize>,
         host: &AddressSpace,
-        mut iova: u64,
+        iova: u64,
     ) -> Result<(), Unmapped> {
-        let Some(lender) = &self.lender else {
-            return host.write(iova, &self.owned[range]);
-        };
-        let mut start = 0;
-        for &(run, len) in &self.runs {
-            let (from, to) = (range.start.max(start), range.end.min(start + len));
-            if from < to {
-                host.copy(iova, lender, run + (from - start) as u64, to - from)?;
-                iova += (to - from) as u64;
-            }
-            start += len;
+        if self.borrowed.is_empty() {
+            host.write(iova, &self.owned[range])
+        } else {
+            self.borrowed.copy_to(range, host, iova)
         }
-        Ok(())
     }
 
     pub fn to_vec(&self) -> Vec<u8> {
         let mut bytes = self.owned.clone();
-        for (&(run, len), lender) in self.runs.iter().zip(self.lender.iter().cycle()) {
-            let start = bytes.len();
-            bytes.resize(start + len, 0);
-            // The run was checked when it was borrowed, and the lender cannot change meanwhile.
-            let _ = lender.read(run, &mut bytes[start..]);
-        }
+        self.borrowed.append_to(&mut bytes);
         bytes
     }
 }

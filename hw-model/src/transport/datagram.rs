@@ -14,12 +14,13 @@ use crate::port::tally;
 
 impl Qp {
     /// Builds the one packet of the request in turn.
+    #[inline(never)]
     pub(super) fn build_datagram(
         &self,
         chip: &mut Chip,
         burst: &mut Burst,
     ) -> Result<u32, Syndrome> {
-        let request = &self.requester.pending[self.requester.sent].request;
+        let request = &self.requester.in_turn().request;
         let Some(address) = &request.destination else {
             self.load(chip, request, 0..request.bytes, &mut burst.payload)?;
             return self.take_apart(chip, request.mlx, burst);
@@ -56,6 +57,7 @@ impl Qp {
             .map(|()| 1)
     }
 
+    #[inline(never)]
     pub(super) fn receive_datagram(
         &mut self,
         chip: &mut Chip,

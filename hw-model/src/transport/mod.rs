@@ -6,6 +6,7 @@ mod datagram;
 mod mlx;
 mod requester;
 mod responder;
+mod train;
 mod transfer;
 mod wire;
 
@@ -21,6 +22,7 @@ pub use burst::{Burst, Header, MAX_BURST_BYTES, Operation, Payload, Target};
 use requester::Requester;
 pub use requester::Wait;
 use responder::Responder;
+pub use train::{Siding, Train};
 pub use wire::Load;
 
 use crate::card::memory::Denied;
@@ -148,9 +150,10 @@ impl Qp {
         }
     }
 
-    /// Takes a burst that came in through the port with this index.
-    pub fn receive(&mut self, chip: &mut Chip, port: usize, burst: &Burst) {
-        let header = &burst.header;
+    /// Takes the bursts of a train that came in through the port with this index.
+    #[inline]
+    pub fn receive(&mut self, chip: &mut Chip, port: usize, bursts: &[Burst]) {
+        let (burst, header) = (&bursts[0], &bursts[0].header);
         let (state, service) = (self.context.state, self.context.service);
         let service = if service == Service::MLX {
             Service::UD
@@ -169,7 +172,8 @@ impl Qp {
             _ => header.pkey.admits(self.path.pkey),
         };
         if !admitted {
-            return tally(&mut chip.ports[port].info.pkey_violations);
+            let violations = &mut chip.ports[port].info.pkey_violations;
+            return bursts.iter().for_each(|_| tally(violations));
         }
         match header.operation {
             Operation::Datagram { qkey, source } => {
@@ -180,7 +184,14 @@ impl Qp {
             Operation::ReadResponse | Operation::AtomicResponse(_) | Operation::Acknowledge(_) => {
                 self.receive_response(chip, burst)
             }
-            _ if service == Service::RC => self.receive_reliably(chip, burst),
+            _ if service == Service::RC => {
+                for burst in bursts {
+                    self.receive_reliably(chip, burst);
+                    if self.context.state == QpState::ERROR || chip.lost_completion {
+                        break;
+                    }
+                }
+            }
             _ => self.receive_unreliably(chip, burst),
         }
     }

@@ -10,18 +10,24 @@ use uhca_fw_cmds::wqe::{MAX_UNITS, SendOpcode, UNIT_BYTES};
 use uhca_ib_wire::Psn;
 use uhca_ib_wire::transport::ack_timeout;
 
-use super::Qp;
-use super::burst::{Burst, Header, MAX_BURST_BYTES, Operation, Payload, Target};
-use crate::card::{Chip, Data, Local, Request};
+use super::burst::{Burst, MAX_BURST_BYTES, Operation, Payload, Target};
+use super::{Qp, Siding, Train};
+use crate::card::{Chip, Local, Request};
 
 /// Packets that may be unacknowledged: well inside what a PSN can tell apart.
 const MAX_IN_FLIGHT: u64 = Psn::WINDOW as u64 / 2;
 
 /// A request and its packets. Packets are counted without wrapping; a PSN is the count's low bits.
 pub struct Pending {
-    pub request: Request,
+    pub request: Box<Request>,
     pub first: u64,
     pub end: u64,
+}
+
+impl Pending {
+    fn is_short(&self) -> bool {
+        self.request.local.is_none() && self.request.bytes <= Train::SHORT
+    }
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -55,12 +61,19 @@ pub struct Requester {
     pub rewound: bool,
     /// Whether anything has happened that may let it send.
     pub may_proceed: bool,
+    /// Whether it last stopped at the end of its ring, so that only a doorbell can give it more.
+    ran_dry: bool,
     pub in_line: bool,
 }
 
 impl Requester {
     pub fn start_at(&mut self, psn: u32) {
         (self.oldest, self.next, self.newest) = (psn.into(), psn.into(), psn.into());
+    }
+
+    /// The first request that is not wholly sent, which must have been fetched.
+    pub fn in_turn(&self) -> &Pending {
+        &self.pending[self.sent]
     }
 
     pub fn next_psn(&self) -> Psn {
@@ -76,19 +89,35 @@ impl Requester {
 }
 
 impl Qp {
+    /// Builds its next train, and returns how many bursts that has.
+    pub fn request(&mut self, chip: &mut Chip, siding: &mut Siding) -> usize {
+        self.requester.ran_dry = false;
+        let mut bursts = usize::from(self.lead(chip, &mut siding[0]));
+        if bursts > 0
+            && self.context.service == Service::RC
+            && siding[0].payload.len() <= Train::SHORT
+        {
+            while let Some(burst) = siding.get_mut(bursts)
+                && self.has_request_to_send(chip)
+                && self.requester.in_turn().is_short()
+                && self.send_next(chip, burst)
+            {
+                bursts += 1;
+            }
+        }
+        self.requester.may_proceed = bursts > 0 && !self.requester.ran_dry;
+        bursts
+    }
+
     /// Fills `burst` with the next packets to send. Returns whether there were any.
-    pub fn request(&mut self, chip: &mut Chip, burst: &mut Burst) -> bool {
+    fn lead(&mut self, chip: &mut Chip, burst: &mut Burst) -> bool {
         if self.context.service != Service::RC {
             // What was sent last has been delivered, so its memory is no longer borrowed.
             self.acknowledge(chip, self.requester.next);
         }
         let mut turns = 0..=self.send.entries();
         while self.has_request_to_send(chip) && turns.next().is_some() {
-            if self.requester.pending[self.requester.sent]
-                .request
-                .local
-                .is_none()
-            {
+            if self.requester.in_turn().request.local.is_none() {
                 return self.send_next(chip, burst);
             }
             self.carry_out_locally(chip);
@@ -98,13 +127,16 @@ impl Qp {
 
     /// Carries out the oldest request, which sends nothing.
     fn carry_out_locally(&mut self, chip: &mut Chip) {
-        let outcome = match self.requester.pending[0].request.local.as_deref() {
+        let outcome = match self.requester.pending[0].request.local.as_ref() {
             Some(Local::Bind(bind)) => chip.memory.bind(&self.context, bind),
             Some(&Local::Invalidate(key)) => chip.memory.invalidate(&self.context, key, false),
             None => Ok(()),
         };
         match outcome {
-            Ok(()) => self.advance(chip, self.requester.oldest),
+            Ok(()) => {
+                self.advance(chip, self.requester.oldest);
+                self.restart_timer(chip);
+            }
             Err(syndrome) => self.fail_oldest(chip, syndrome),
         }
     }
@@ -156,7 +188,7 @@ impl Qp {
             _ => return false,
         }
         let requester = &self.requester;
-        let request = &requester.pending[requester.sent].request;
+        let request = &requester.in_turn().request;
         if let Some(flaw) = request.flaw {
             if requester.sent == 0 {
                 self.fail_oldest(chip, flaw);
@@ -174,7 +206,7 @@ impl Qp {
         // A WQE that is part inline has all its data copied. A ringful of those would cost us many
         // times the ring's size, so each is acknowledged before the next request goes.
         let follows_a_copy = requester.sent.checked_sub(1).is_some_and(|last| {
-            matches!(&requester.pending[last].request.data, Data::Inline(bytes) if bytes.len() > MAX_UNITS * UNIT_BYTES)
+            requester.pending[last].request.inline.len() > MAX_UNITS * UNIT_BYTES
         });
         !follows_a_copy
             && requester.awaited <= most_awaited
@@ -182,30 +214,31 @@ impl Qp {
             && !matches!(requester.wait, Wait::NotReady(_))
     }
 
+    #[inline(always)]
     fn fetch(&mut self, chip: &mut Chip) -> bool {
-        if self.requester.pending.len() >= self.send.entries() {
+        let requester = &mut self.requester;
+        if requester.pending.len() >= self.send.entries() {
             return false;
         }
         match self
             .send
-            .fetch(chip, &self.context, self.requester.pending.len())
+            .fetch(chip, &self.context, requester.pending.len())
         {
             Ok(Some(request)) => {
-                let connected = matches!(self.context.service, Service::RC | Service::UC);
-                let packets = match request.local {
-                    Some(_) => 0,
-                    None if connected => self.path.mtu.packets(request.bytes),
-                    None => 1,
+                let packets = match (&request.local, self.context.service) {
+                    (Some(_), _) => 0,
+                    (None, Service::RC | Service::UC) => self.path.mtu.packets(request.bytes),
+                    (None, _) => 1,
                 };
-                let first = self.requester.next;
-                self.requester.pending.push_back(Pending {
+                requester.pending.push_back(Pending {
                     request,
-                    first,
-                    end: first + u64::from(packets),
+                    first: requester.next,
+                    end: requester.next + u64::from(packets),
                 });
                 return true;
             }
-            Ok(None) => {}
+            // Silicon may look again whenever it likes, and so a seeded card does.
+            Ok(None) => requester.ran_dry = !chip.is_seeded(),
             Err(denied) => self.lose_ring(chip, denied),
         }
         false
@@ -214,7 +247,7 @@ impl Qp {
     /// Builds the next burst of a connection's request, and returns the PSNs that it uses.
     fn build(&self, chip: &mut Chip, burst: &mut Burst) -> Result<u32, Syndrome> {
         let (next, mtu) = (self.requester.next, self.path.mtu);
-        let Pending { request, first, .. } = &self.requester.pending[self.requester.sent];
+        let Pending { request, first, .. } = self.requester.in_turn();
         let done = (next - first) as u32 * mtu.bytes();
         let whole = Target {
             address: request.remote.address,
@@ -222,11 +255,9 @@ impl Qp {
             bytes: request.bytes,
         };
         let rest = whole.part(done, request.bytes - done);
-        burst.header = Header {
-            psn: Psn::new(next as u32),
-            ..self.path
-        };
         let header = &mut burst.header;
+        *header = self.path;
+        header.psn = Psn::new(next as u32);
 
         if request.is_atomic() {
             let expected =
@@ -256,6 +287,7 @@ impl Qp {
     }
 
     /// Makes `range` of a request's data the payload. A retransmission reads the memory again.
+    #[inline(always)]
     pub(super) fn load(
         &self,
         chip: &mut Chip,
@@ -263,14 +295,11 @@ impl Qp {
         range: std::ops::Range<u32>,
         payload: &mut Payload,
     ) -> Result<(), Syndrome> {
-        match &request.data {
-            Data::Inline(bytes) => {
-                payload.set_owned(&bytes[range.start as usize..range.end as usize])
-            }
-            Data::Segments(list) => chip
-                .gather(list, self.context.pd, range, payload)
-                .map_err(|_| Syndrome::LOCAL_PROTECTION)?,
+        if request.inline.is_empty() {
+            let gathered = chip.gather(&request.segments, self.context.pd, range, payload);
+            return gathered.map_err(|_| Syndrome::LOCAL_PROTECTION);
         }
+        payload.set_owned(&request.inline[range.start as usize..range.end as usize]);
         Ok(())
     }
 
@@ -284,6 +313,7 @@ impl Qp {
     }
 
     /// Takes every packet before `packet`, all of the oldest request, as having arrived.
+    #[inline(always)]
     pub(super) fn advance(&mut self, chip: &mut Chip, packet: u64) {
         let requester = &mut self.requester;
         (requester.oldest, requester.next) = (packet, requester.next.max(packet));
@@ -292,31 +322,30 @@ impl Qp {
             requester.rnr_retries_used,
             requester.rewound,
         ) = (0, 0, false);
-        requester.may_proceed = true;
-        if let Some(Pending { request, .. }) = requester
-            .pending
-            .pop_front_if(|oldest| oldest.end == packet)
-        {
-            if requester.sent > 0 {
-                requester.sent -= 1;
-                requester.awaited -= u32::from(request.awaits_response());
-            }
-            if request.signalled {
-                let cqe = Cqe {
-                    qpn: self.context.number,
-                    wqe: request.id,
-                    bytes: request.bytes,
-                    ..Default::default()
-                };
-                chip.complete(
-                    self.context.send_cq,
-                    cqe,
-                    Outcome::Sent(request.opcode),
-                    false,
-                );
-            }
+        requester.may_proceed |= !requester.ran_dry;
+        let ended = (requester.pending).pop_front_if(|oldest| oldest.end == packet);
+        let Some(Pending { request, .. }) = ended else {
+            return;
+        };
+        if requester.sent > 0 {
+            requester.sent -= 1;
+            requester.awaited -= u32::from(request.awaits_response());
         }
-        self.restart_timer(chip);
+        if request.signalled {
+            let cqe = Cqe {
+                qpn: self.context.number,
+                wqe: request.id,
+                bytes: request.bytes,
+                ..Default::default()
+            };
+            chip.complete(
+                self.context.send_cq,
+                cqe,
+                Outcome::Sent(request.opcode),
+                false,
+            );
+        }
+        chip.spares.give(request);
     }
 
     /// Ends the oldest request in error. A reliable QP fails; another only stops sending.
@@ -343,13 +372,13 @@ impl Qp {
         (requester.sent, requester.awaited, requester.wait) = (0, 0, Wait::Nothing);
         (requester.oldest, requester.next) = (requester.newest, requester.newest);
         let (cq, qpn) = (self.context.send_cq, self.context.number);
-        let mut fetches = 0..self.send.entries();
-        while let Some(request) = match self.requester.pending.pop_front() {
-            Some(pending) => Some(pending.request),
-            None => fetches
-                .next()
-                .and_then(|_| self.send.fetch(chip, &self.context, 0).ok()?),
-        } {
+        for Pending { request, .. } in self.requester.pending.drain(..) {
+            chip.complete_in_error(cq, qpn, request.id, true, Syndrome::FLUSHED);
+        }
+        for _ in 0..self.send.entries() {
+            let Ok(Some(request)) = self.send.fetch(chip, &self.context, 0) else {
+                break;
+            };
             chip.complete_in_error(cq, qpn, request.id, true, Syndrome::FLUSHED);
         }
     }

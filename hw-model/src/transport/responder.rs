@@ -77,28 +77,34 @@ impl Responder {
         (self.replies.front()).is_none_or(|next| !matches!(next.reply, Reply::Read(_)))
     }
 
+    #[inline(always)]
     fn reply(&mut self, psn: Psn, reply: Reply, holds_entry: bool) {
+        let waiting = Waiting {
+            psn,
+            reply,
+            messages: self.messages,
+            holds_entry,
+            begun: false,
+        };
         // Any reply acknowledges all that an ACK before it would, unless it repeats an old one.
-        self.replies.pop_back_if(|last| {
-            matches!(last.reply, Reply::Verdict(Verdict::Ack)) && psn.ahead_of(last.psn) >= 0
-        });
-        if self.replies.len() < MAX_REPLIES {
-            self.replies.push_back(Waiting {
-                psn,
-                reply,
-                messages: self.messages,
-                holds_entry,
-                begun: false,
-            });
+        if let Some(last) = self.replies.back_mut()
+            && matches!(last.reply, Reply::Verdict(Verdict::Ack))
+            && psn.ahead_of(last.psn) >= 0
+        {
+            *last = waiting;
+        } else if self.replies.len() < MAX_REPLIES {
+            self.replies.push_back(waiting);
         }
     }
 
+    #[inline(always)]
     fn judge(&mut self, psn: Psn, verdict: Verdict) {
         self.reply(psn, Reply::Verdict(verdict), false);
     }
 }
 
 impl Qp {
+    #[inline(always)]
     pub(super) fn receive_reliably(&mut self, chip: &mut Chip, burst: &Burst) {
         let (psn, responder) = (burst.header.psn, &mut self.responder);
         let ahead = psn.ahead_of(responder.expected);
@@ -249,16 +255,17 @@ impl Qp {
     }
 
     /// Stores the next part of a send or a write.
+    #[inline(always)]
     fn take_message(&mut self, chip: &mut Chip, burst: &Burst) -> Result<(), Rejection> {
         let (header, bytes) = (&burst.header, burst.payload.len());
         let message = match (header.operation, header.first, self.responder.message) {
             _ if !burst.suits(self.path.mtu) => return Err(Rejection::Invalid),
             (Operation::Send, true, None) => Message::Send { stored: 0 },
             (Operation::Write(target), true, None) if self.context.serves.write => {
-                if chip
-                    .permit(target.access(&self.context, |rights| rights.remote_write))
-                    .is_err()
-                {
+                // Storing makes the same check, if this is all of it and takes no receive.
+                let is_all = header.last && bytes == target.bytes && header.immediate.is_none();
+                let access = target.access(&self.context, |rights| rights.remote_write);
+                if !is_all && chip.permit(access).is_err() {
                     return Err(self.refuse_write(chip, burst));
                 }
                 Message::Write { target, stored: 0 }
@@ -333,11 +340,11 @@ impl Qp {
 
     /// The receive for the arriving message, taken from the queue if it has none yet.
     fn hold_receive(&mut self, chip: &mut Chip) -> Result<&Receive, Rejection> {
-        if self.responder.receive.is_none() {
-            self.responder.receive = self.receive.take(chip).map_err(|denied| {
-                self.lose_ring(chip, denied);
-                Rejection::Fatal
-            })?;
+        if self.responder.receive.is_none()
+            && let Err(denied) = self.receive.take(chip, &mut self.responder.receive)
+        {
+            self.lose_ring(chip, denied);
+            return Err(Rejection::Fatal);
         }
         self.responder.receive.as_ref().ok_or(Rejection::NotReady)
     }
@@ -422,11 +429,9 @@ impl Qp {
         } else {
             1u32 << self.context.log_receive_entries
         };
-        while let Some(receive) = self
-            .responder
-            .receive
-            .take()
-            .or_else(|| takes.next().and_then(|_| self.receive.take(chip).ok()?))
+        let held = &mut self.responder.receive;
+        while (held.is_some() || takes.next().is_some() && self.receive.take(chip, held).is_ok())
+            && let Some(receive) = held.take()
         {
             chip.complete_in_error(
                 self.context.receive_cq,
@@ -445,11 +450,8 @@ impl Qp {
         };
         burst.payload.clear();
         let Waiting { psn, messages, .. } = waiting;
-        burst.header = Header {
-            psn,
-            messages,
-            ..self.path
-        };
+        burst.header = self.path;
+        (burst.header.psn, burst.header.messages) = (psn, messages);
         burst.header.operation = match waiting.reply {
             Reply::Verdict(verdict) => Operation::Acknowledge(verdict),
             Reply::Atomic(original) => Operation::AtomicResponse(original),

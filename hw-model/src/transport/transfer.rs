@@ -59,17 +59,17 @@ fn accesses(
 }
 
 impl Chip {
-    fn settle(&mut self, access: Access, result: Result<(), Denied>) -> Result<(), Refused> {
-        result.map_err(|denied| {
-            denied.blame(
-                &mut self.rules,
-                format_args!("the region with key {:#x}", access.key),
-            );
-            Refused
-        })
+    #[cold]
+    fn refuse(&mut self, key: u32, denied: Denied) -> Refused {
+        denied.blame(
+            &mut self.rules,
+            format_args!("the region with key {key:#x}"),
+        );
+        Refused
     }
 
     /// Checks an access without making it. An empty one needs no key.
+    #[inline(always)]
     pub(super) fn permit(&self, access: Access) -> Result<(), Refused> {
         if access.bytes == 0 {
             return Ok(());
@@ -77,17 +77,22 @@ impl Chip {
         self.memory.permit(access).map(drop).map_err(|_| Refused)
     }
 
+    #[inline(always)]
     pub(super) fn lend(&mut self, access: Access, payload: &mut Payload) -> Result<(), Refused> {
         if access.bytes == 0 {
             return Ok(());
         }
-        let result = self.memory.runs(access, |iova, len| {
-            payload.borrow(&self.memory.host, iova, len)
-        });
-        self.settle(access, result)
+        let host = &self.memory.host;
+        let result = (self.memory).runs(
+            access,
+            #[inline(always)]
+            move |iova, len| payload.borrow(host, iova, len),
+        );
+        result.map_err(|denied| self.refuse(access.key, denied))
     }
 
     /// Fills `access` with the payload from `start` on.
+    #[inline(always)]
     pub(super) fn store(
         &mut self,
         access: Access,
@@ -97,11 +102,16 @@ impl Chip {
         if access.bytes == 0 {
             return Ok(());
         }
-        let result = self.memory.runs(access, |iova, len| {
-            start += len;
-            payload.copy_to(start - len..start, &self.memory.host, iova)
-        });
-        self.settle(access, result)
+        let host = &*self.memory.host;
+        let result = self.memory.runs(
+            access,
+            #[inline(always)]
+            move |iova, len| {
+                start += len;
+                payload.copy_to(start - len..start, host, iova)
+            },
+        );
+        result.map_err(|denied| self.refuse(access.key, denied))
     }
 
     /// Replaces the 8 bytes of `access` as `change` says, and returns what they were.
@@ -115,10 +125,12 @@ impl Chip {
             original = self.memory.host.update(iova, &change)?;
             Ok(())
         });
-        self.settle(access, result).map(|()| original)
+        result.map_err(|denied| self.refuse(access.key, denied))?;
+        Ok(original)
     }
 
     /// Borrows `range` of a gather list.
+    #[inline(always)]
     pub(super) fn gather(
         &mut self,
         list: &[DataSegment],
@@ -127,11 +139,14 @@ impl Chip {
         payload: &mut Payload,
     ) -> Result<(), Refused> {
         let range = range.start.into()..range.end.into();
-        accesses(list, pd, range, |rights| rights.local_read)
-            .try_for_each(|access| self.lend(access, payload))
+        for access in accesses(list, pd, range, |rights| rights.local_read) {
+            self.lend(access, payload)?;
+        }
+        Ok(())
     }
 
     /// Stores a payload at `offset` of a scatter list, which has room for it.
+    #[inline(always)]
     pub(super) fn scatter(
         &mut self,
         list: &[DataSegment],
@@ -141,9 +156,10 @@ impl Chip {
     ) -> Result<(), Refused> {
         let range = offset.into()..u64::from(offset) + u64::from(payload.len());
         let mut start = 0;
-        accesses(list, pd, range, |rights| rights.local_write).try_for_each(|access| {
+        for access in accesses(list, pd, range, |rights| rights.local_write) {
+            self.store(access, payload, start)?;
             start += access.bytes as usize;
-            self.store(access, payload, start - access.bytes as usize)
-        })
+        }
+        Ok(())
     }
 }

@@ -11,7 +11,7 @@ use super::burst::{Burst, Header, Operation, Target};
 const LAST_MANAGEMENT_QP: u32 = 1;
 
 /// How much a burst is to a link.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Load {
     pub packets: u64,
     /// From each LRH through its ICRC.
@@ -21,11 +21,13 @@ pub struct Load {
 }
 
 impl Burst {
-    #[inline]
+    #[inline(always)]
     pub fn load(&self) -> Load {
         let (header, packets, payload) = (&self.header, self.packets(), self.payload.len());
         let each = LEAST_BYTES + header.grh.map_or(0, |_| Grh::BYTES);
-        let mut extensions: usize = header.extensions().map(Extension::bytes).sum();
+        let [leading, trailing] = header.extensions();
+        let mut extensions =
+            leading.map_or(0, Extension::bytes) + trailing.map_or(0, Extension::bytes);
         if matches!(header.operation, Operation::ReadResponse) && header.first && header.last {
             // Both ends of a response have the header.
             extensions *= packets.min(2) as usize;
@@ -43,7 +45,7 @@ impl Burst {
         self.split().map(|Burst { header, payload }| {
             header
                 .envelope()
-                .seal(header.extensions(), &payload.to_vec())
+                .seal(header.extensions().into_iter().flatten(), &payload.to_vec())
         })
     }
 }
@@ -114,8 +116,8 @@ impl Header {
         }
     }
 
-    #[inline]
-    fn extensions(&self) -> impl Iterator<Item = Extension> {
+    #[inline(always)]
+    fn extensions(&self) -> [Option<Extension>; 2] {
         let rdma = |Target {
                         address,
                         rkey,
@@ -157,6 +159,6 @@ impl Header {
                 .filter(|_| self.last)
                 .map(Extension::Word),
         };
-        leading.into_iter().chain(trailing)
+        [leading, trailing]
     }
 }

@@ -267,14 +267,13 @@ impl Chip {
 
     pub(super) fn write_cqe(&mut self, number: u32, entry: RawEntry, solicited: bool) {
         self.trace(Kind::Cqe, number, entry.as_bytes());
-        if self
-            .cq(number)
-            .is_some_and(|cq| cq.entries.is_full(SPARE_SLOTS))
-        {
-            self.refresh_consumer(number);
-        }
         let index = self.index(Object::Cq, number);
-        let Some(cq) = self.cqs.get_mut(&index).filter(|cq| !cq.failed) else {
+        let mut cq = self.cqs.get_mut(&index);
+        if (cq.as_ref()).is_some_and(|cq| cq.entries.is_full(SPARE_SLOTS)) {
+            self.refresh_consumer(number);
+            cq = self.cqs.get_mut(&index);
+        }
+        let Some(cq) = cq.filter(|cq| !cq.failed) else {
             self.lost_completion = true;
             return;
         };

@@ -2,7 +2,7 @@
 
 mod request;
 
-pub use request::{Data, Local, Request};
+pub use request::{Local, Request, Spares};
 use uhca_fw_cmds::context::QpContext;
 use uhca_fw_cmds::cqe::Syndrome;
 use uhca_fw_cmds::mthca::RecordKind;
@@ -45,10 +45,11 @@ pub struct SendRing {
 impl SendRing {
     /// Where request number `count` is.
     pub fn offset(&self, count: u32) -> u32 {
-        self.start.wrapping_add(count % self.entries * self.stride)
+        self.start
+            .wrapping_add((count & (self.entries - 1)) * self.stride)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn address(&self, memory: &Memory, count: u32) -> Result<u64, Denied> {
         memory.ring_entry(self.buffer, self.offset(count), self.stride, |rights| {
             rights.local_read
@@ -122,12 +123,13 @@ impl SendQueue {
     }
 
     /// Takes the next request, if the host has handed one over. Those before it are `unended`.
+    #[inline(always)]
     pub fn fetch(
         &mut self,
         chip: &mut Chip,
         context: &QpContext,
         unended: usize,
-    ) -> Result<Option<Request>, Denied> {
+    ) -> Result<Option<Box<Request>>, Denied> {
         let (ring, wqe) = (&self.ring, &mut *self.wqe);
         let (count, head) = match &mut self.cursor {
             Cursor::Linked(cursor) => (cursor.fetched(), cursor.fetch(chip, ring, wqe)?),
@@ -150,7 +152,7 @@ impl SendQueue {
             );
             chip.rules.broke(Rule::Headroom, ring.name, detail);
         }
-        let mut request = Request::new(&head);
+        let mut request = chip.spares.take(&head);
         let wqe = &wqe[..ring.room_for(head.units)];
         chip.trace(
             Kind::Send(context.service, head.opcode),

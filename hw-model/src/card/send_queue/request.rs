@@ -1,6 +1,5 @@
 //! A send WQE's segments, in terms that both families share.
 
-use smallvec::SmallVec;
 use uhca_fw_cmds::context::{QpContext, Service};
 use uhca_fw_cmds::cqe::Syndrome;
 use uhca_fw_cmds::wqe::{
@@ -21,18 +20,13 @@ use super::Head;
 /// The longest that a request can be if any of it is inline: a packet with its headers.
 const MAX_MIXED_BYTES: usize = 8192;
 
-/// The local side of a request.
-pub enum Data {
-    Segments(SmallVec<[DataSegment; 2]>),
-    Inline(SmallVec<[u8; 64]>),
-}
-
 /// A request that sends nothing.
 pub enum Local {
     Bind(mlx4::BindSegment),
     Invalidate(u32),
 }
 
+#[derive(Default)]
 pub struct Request {
     pub id: u32,
     pub opcode: SendOpcode,
@@ -42,13 +36,17 @@ pub struct Request {
     pub immediate: Option<u32>,
     /// The peer's window that a send closes.
     pub invalidate: Option<u32>,
-    pub local: Option<Box<Local>>,
+    pub local: Option<Local>,
+    /// This and the next count only if its opcode has them.
     pub remote: RemoteSegment,
     pub atomic: AtomicSegment,
-    pub destination: Option<Box<DatagramSegment>>,
+    pub destination: Option<DatagramSegment>,
     /// On the MLX transport, what the control segment says of the packet.
     pub mlx: MlxFlags,
-    pub data: Data,
+    /// Its local side, unless any of that is inline.
+    pub segments: Vec<DataSegment>,
+    /// All of its data, if any is.
+    pub inline: Vec<u8>,
     pub bytes: u32,
     /// Why it cannot be carried out. It fails once the requests before it have ended.
     pub flaw: Option<Syndrome>,
@@ -73,33 +71,38 @@ fn check_address(chip: &mut Chip, qpn: u32, address: &DatagramSegment) {
 }
 
 /// Takes a segment off the front of a WQE.
+#[inline(always)]
 fn take<L: Layout>(family: Family, wqe: &mut &[u8]) -> Result<L, Syndrome> {
     let (raw, rest) = L::Raw::read_from_prefix(wqe).map_err(|_| Syndrome::LOCAL_QP_OPERATION)?;
     *wqe = rest;
     Ok(L::decode_for(family, &raw))
 }
 
-impl Request {
-    pub(super) fn new(head: &Head) -> Self {
-        Self {
-            id: head.id,
-            opcode: head.opcode,
-            fence: head.fence,
-            signalled: false,
-            solicited: false,
-            immediate: None,
-            invalidate: None,
-            local: None,
-            remote: RemoteSegment::default(),
-            atomic: AtomicSegment::default(),
-            destination: None,
-            mlx: MlxFlags::default(),
-            data: Data::Segments(SmallVec::new()),
-            bytes: 0,
-            flaw: None,
-        }
+/// Requests that have ended, to be used again: a message then allocates and moves nothing.
+#[derive(Default)]
+#[allow(clippy::vec_box, reason = "they are passed around in their boxes")]
+pub struct Spares(Vec<Box<Request>>);
+
+impl Spares {
+    /// A request that has nothing but its head.
+    #[inline(always)]
+    pub(super) fn take(&mut self, head: &Head) -> Box<Request> {
+        let mut request = self.0.pop().unwrap_or_default();
+        (request.id, request.opcode, request.fence) = (head.id, head.opcode, head.fence);
+        (request.immediate, request.invalidate) = (None, None);
+        (request.local, request.destination, request.bytes) = (None, None, 0);
+        request.segments.clear();
+        request.inline.clear();
+        request
     }
 
+    #[inline(always)]
+    pub fn give(&mut self, request: Box<Request>) {
+        self.0.push(request);
+    }
+}
+
+impl Request {
     pub fn is_atomic(&self) -> bool {
         matches!(
             self.opcode,
@@ -116,6 +119,7 @@ impl Request {
         self.opcode == SendOpcode::READ || self.is_atomic()
     }
 
+    #[inline(always)]
     fn is_allowed(&self, chip: &Chip, context: &QpContext) -> bool {
         let (may, unchecked) = (context.may_request, chip.family == Family::Mlx4);
         let windows = chip.spec.limits.windows;
@@ -131,6 +135,7 @@ impl Request {
         }
     }
 
+    #[inline(always)]
     pub(super) fn parse(
         &mut self,
         chip: &mut Chip,
@@ -153,10 +158,10 @@ impl Request {
                 self.immediate = Some(flags.immediate)
             }
             SendOpcode::SEND_INVALIDATE => self.invalidate = Some(flags.immediate),
-            SendOpcode::BIND => self.local = Some(Box::new(Local::Bind(take(family, &mut rest)?))),
+            SendOpcode::BIND => self.local = Some(Local::Bind(take(family, &mut rest)?)),
             SendOpcode::INVALIDATE => {
                 let segment: mlx4::InvalidateSegment = take(family, &mut rest)?;
-                self.local = Some(Box::new(Local::Invalidate(segment.key)));
+                self.local = Some(Local::Invalidate(segment.key));
             }
             _ => {}
         }
@@ -165,7 +170,7 @@ impl Request {
             if family == Family::Mthca {
                 check_address(chip, context.number, &address);
             }
-            self.destination = Some(Box::new(address));
+            self.destination = Some(address);
         }
         if self.is_write() || self.awaits_response() {
             self.remote = take(family, &mut rest)?;
@@ -188,6 +193,7 @@ impl Request {
     }
 
     /// Reads the data segments at the end of a WQE of `wqe_bytes`, and returns their length.
+    #[inline(always)]
     fn parse_data(
         &mut self,
         chip: &mut Chip,
@@ -196,16 +202,15 @@ impl Request {
         wqe_bytes: usize,
     ) -> Result<u64, Syndrome> {
         let (pd, name) = (context.pd, Named("QP", context.number));
-        let mut segments: SmallVec<[DataSegment; 2]> = SmallVec::new();
-        let mut inline: SmallVec<[u8; 64]> = SmallVec::new();
+        let mut bytes = 0;
         while let Some((header, after)) = InlineHeader::split_from(rest) {
             if !header.inline {
                 let segment: DataSegment = take(chip.family, &mut rest)?;
                 if segment.bytes == 0 {
-                    // Linux passes such a one on, so it is no broken rule.
-                    tracing::warn!(target: "uhca::model", "{name} has {segment:x?}, whose length silicon may take for 2 GiB");
+                    warn_of_empty(name, segment);
                 } else {
-                    segments.push(segment);
+                    bytes += u64::from(segment.bytes);
+                    self.segments.push(segment);
                 }
                 continue;
             }
@@ -224,57 +229,47 @@ impl Request {
                 return Err(Syndrome::LOCAL_QP_OPERATION);
             }
             if len > 0 {
-                copy_in(chip, pd, &mut segments, &mut inline)?;
-                inline.extend_from_slice(&after[..len]);
+                self.copy_in(chip, pd)?;
+                self.inline.extend_from_slice(&after[..len]);
+                bytes += len as u64;
             }
             rest = &rest[end.next_multiple_of(UNIT_BYTES) - start..];
         }
-        if inline.is_empty() {
-            let bytes = segments
-                .iter()
-                .map(|segment| u64::from(segment.bytes))
-                .sum();
-            self.data = Data::Segments(segments);
-            return Ok(bytes);
+        if !self.inline.is_empty() {
+            self.copy_in(chip, pd)?;
         }
-        copy_in(chip, pd, &mut segments, &mut inline)?;
-        let bytes = inline.len() as u64;
-        self.data = Data::Inline(inline);
         Ok(bytes)
+    }
+
+    /// Moves the data of its segments onto the end of what is inline, for a WQE that has both.
+    fn copy_in(&mut self, chip: &Chip, pd: u32) -> Result<(), Syndrome> {
+        let inline = &mut self.inline;
+        for segment in &self.segments {
+            if inline.len() + segment.bytes as usize > MAX_MIXED_BYTES {
+                return Err(Syndrome::LOCAL_LENGTH);
+            }
+            let access = Access {
+                key: segment.lkey,
+                pd,
+                address: segment.address,
+                bytes: segment.bytes,
+                qpn: None,
+                right: |rights| rights.local_read,
+            };
+            let copied = chip.memory.runs(access, |iova, len| {
+                let start = inline.len();
+                inline.resize(start + len, 0);
+                chip.memory.host.read(iova, &mut inline[start..])
+            });
+            copied.map_err(|_| Syndrome::LOCAL_PROTECTION)?;
+        }
+        self.segments.clear();
+        Ok(())
     }
 }
 
-/// Moves the data of `segments` onto the end of `inline`, for a WQE that has both kinds.
-fn copy_in(
-    chip: &Chip,
-    pd: u32,
-    segments: &mut SmallVec<[DataSegment; 2]>,
-    inline: &mut SmallVec<[u8; 64]>,
-) -> Result<(), Syndrome> {
-    for DataSegment {
-        bytes,
-        lkey,
-        address,
-        ..
-    } in segments.drain(..)
-    {
-        if inline.len() + bytes as usize > MAX_MIXED_BYTES {
-            return Err(Syndrome::LOCAL_LENGTH);
-        }
-        let access = Access {
-            key: lkey,
-            pd,
-            address,
-            bytes,
-            qpn: None,
-            right: |rights| rights.local_read,
-        };
-        let copied = chip.memory.runs(access, |iova, len| {
-            let start = inline.len();
-            inline.resize(start + len, 0);
-            chip.memory.host.read(iova, &mut inline[start..])
-        });
-        copied.map_err(|_| Syndrome::LOCAL_PROTECTION)?;
-    }
-    Ok(())
+/// Linux passes such a segment on, so it is no broken rule.
+#[cold]
+fn warn_of_empty(queue: Named, segment: DataSegment) {
+    tracing::warn!(target: "uhca::model", "{queue} has {segment:x?}, whose length silicon may take for 2 GiB");
 }
