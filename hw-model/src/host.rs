@@ -253,7 +253,7 @@ impl AddressSpace {
             // SAFETY: both ranges have `part` bytes, at least one. They may overlap in a loopback.
             unsafe {
                 let last = source.add(done + part - 1).read();
-                ptr::copy(source.add(done), host, part - 1);
+                copy(source.add(done), host, part - 1);
                 AtomicU8::from_ptr(host.add(part - 1)).store(last, Ordering::Release);
             }
         })
@@ -300,6 +300,30 @@ impl AddressSpace {
             number.store(new, Ordering::Release);
         }
         Ok(original)
+    }
+}
+
+/// [`ptr::copy`], without its cliff on AMD's Zen 3.
+///
+/// glibc leaves more than 2 KiB to `rep movsb`, which there is twelve times slower if the target
+/// lies 1 to 31 bytes further into its page than the source: from a page to `malloc`'s memory, say.
+///
+/// # Safety
+///
+/// As for [`ptr::copy`].
+#[inline(always)]
+unsafe fn copy(source: *const u8, target: *mut u8, len: usize) {
+    const STEP: usize = 2 << 10;
+    let ahead = target.addr().wrapping_sub(source.addr());
+    let overlaps = source.addr().abs_diff(target.addr()) < len;
+    // SAFETY: each step lies within the caller's ranges.
+    unsafe {
+        if len <= STEP || !(1..32).contains(&(ahead % PAGE_BYTES)) || overlaps {
+            return ptr::copy(source, target, len);
+        }
+        for done in (0..len).step_by(STEP) {
+            ptr::copy(source.add(done), target.add(done), STEP.min(len - done));
+        }
     }
 }
 

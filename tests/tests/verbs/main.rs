@@ -8,6 +8,7 @@ mod rc;
 mod scale;
 mod srq;
 mod states;
+mod trains;
 mod unreliable;
 mod waiting;
 mod windows;
