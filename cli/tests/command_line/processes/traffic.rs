@@ -3,7 +3,7 @@
 use std::fs;
 use std::io::{BufRead, BufReader};
 use std::process::Stdio;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
 use serde_json::Value;
@@ -13,6 +13,9 @@ use uhca_hw_model::{Fabric, FabricServer, LinkFaults};
 use super::member::{End, HASTY, Member, PATIENT, REGION};
 use super::{FAMILIES, Subnet, eventually, pattern};
 use crate::{run, stdout};
+
+/// How long a full link waits for its receiver before it drops packets.
+const LIFETIME: Duration = Duration::from_nanos(4096 << 18);
 
 /// Writes `bytes` to the other process, adds 1 to their first word there, and reads them back.
 fn round_trip(end: &mut End, qp: &mut Qp, theirs: Remote, bytes: usize) {
@@ -90,21 +93,34 @@ fn a_full_link_stalls_its_sender_and_loses_nothing() {
         let (mut member, mut end) = (Member::start(&subnet, "sinai"), subnet.open("connectx3"));
         let (mut unreliable, theirs) = member.unreliable(&end);
         let (mut reliable, _) = member.reliable(&end, PATIENT);
-        let message = pattern(1, REGION);
-        end.region.write(0, &message).unwrap();
+        let mut tries = 0..;
+        // A host so busy that the stop outlasts the link's lifetime may rightly lose packets.
+        eventually(|| {
+            let message = pattern(tries.next().unwrap(), REGION);
+            end.region.write(0, &message).unwrap();
 
-        member.signal(Signal::SIGSTOP);
-        end.post_write(&mut unreliable, theirs, REGION);
-        assert!(end.cq.wait(Duration::from_millis(50)).is_err());
-        member.signal(Signal::SIGCONT);
-        assert_eq!(end.next().status, Status::Success);
+            member.signal(Signal::SIGSTOP);
+            let start = Instant::now();
+            end.post_write(&mut unreliable, theirs, REGION);
+            let stalled = end.cq.wait(Duration::from_millis(50)).is_err();
+            member.signal(Signal::SIGCONT);
+            if stalled {
+                assert_eq!(end.next().status, Status::Success);
+            }
+            let excused = start.elapsed() >= LIFETIME;
 
-        end.region.write(0, &vec![0; REGION]).unwrap();
-        let mut batch = reliable.batch();
-        batch.read(end.region.span(..).unwrap(), theirs, 0).unwrap();
-        batch.submit();
-        assert_eq!(end.next().status, Status::Success);
-        assert!(end.contents(REGION) == message, "with `{flags}`");
+            end.region.write(0, &vec![0; REGION]).unwrap();
+            let mut batch = reliable.batch();
+            batch.read(end.region.span(..).unwrap(), theirs, 0).unwrap();
+            batch.submit();
+            assert_eq!(end.next().status, Status::Success);
+            let whole = end.contents(REGION) == message;
+            assert!(
+                stalled && whole || excused,
+                "with `{flags}`: stalled: {stalled}, whole: {whole}"
+            );
+            stalled && whole
+        });
     }
 }
 

@@ -175,6 +175,7 @@ impl Outside for Hub {
 
     fn publish(&mut self, network: &mut Network) {
         (0..self.seats.len()).for_each(|index| self.inform(network, index));
+        self.links().for_each(Link::end_round);
     }
 
     fn jam(&self) -> Option<Jam> {

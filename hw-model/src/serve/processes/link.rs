@@ -68,6 +68,8 @@ pub struct Link {
     /// While the program polls, nobody need be woken.
     polled_for: bool,
     activity: Activity,
+    /// The wishes that this round has met, and that may have been made too late to be seen.
+    met: [Option<Wish>; 2],
 }
 
 impl Link {
@@ -82,6 +84,7 @@ impl Link {
             blocked: false,
             polled_for: false,
             activity: Activity::default(),
+            met: [None; 2],
         })
     }
 
@@ -126,7 +129,7 @@ impl Link {
         if is_bulk && self.flow == Flow::Stuck || !self.rings.push(head, payload) {
             return false;
         }
-        self.grant(Wish::Record);
+        self.meet(Wish::Record);
         if self.flow == Flow::Free && self.rings.room() < ENOUGH {
             self.flow = Flow::Full(now);
             self.review(now);
@@ -142,7 +145,9 @@ impl Link {
     pub fn tell(&mut self, kind: u8, port: u8, bytes: &[u8], now: Duration) -> bool {
         let mut payload = Payload::default();
         payload.set_owned(bytes);
-        self.send(Head::new(kind, port), &payload, now)
+        let sent = self.send(Head::new(kind, port), &payload, now);
+        self.end_round();
+        sent
     }
 
     /// Lets a full link go on, or gives up on it. Credits are looked at only then, as the word
@@ -154,7 +159,7 @@ impl Link {
         let Ok(moved) = self.rings.collect_credits() else {
             return self.condemn();
         };
-        self.activity.worked |= moved;
+        self.activity.work(moved.into());
         self.flow = match self.flow {
             _ if self.bell.is_none() => Flow::Stuck,
             _ if self.rings.room() >= ENOUGH => Flow::Free,
@@ -175,8 +180,8 @@ impl Link {
     pub fn next(&mut self, burst: &mut Burst) -> Option<Head> {
         if let Some(head) = self.lent.take() {
             self.rings.pop(&head);
-            self.grant(Wish::Room);
-            self.activity.worked = true;
+            self.meet(Wish::Room);
+            self.activity.work(1);
         }
         if self.quota > 0 && !self.corrupt {
             match self.read(burst) {
@@ -233,6 +238,21 @@ impl Link {
             self.rings.wish(Wish::Record);
             if self.is_full() {
                 self.rings.wish(Wish::Room);
+            }
+        }
+    }
+
+    fn meet(&mut self, wish: Wish) {
+        self.met[wish as usize] = Some(wish);
+        self.grant(wish);
+    }
+
+    /// Makes sure that the other process does not sleep through what this round has done.
+    pub fn end_round(&mut self) {
+        if self.met.iter().any(Option::is_some) {
+            self.rings.flush();
+            for wish in std::mem::take(&mut self.met).into_iter().flatten() {
+                self.grant(wish);
             }
         }
     }

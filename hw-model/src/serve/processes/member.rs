@@ -35,6 +35,8 @@ pub struct Member {
     /// The peer whose turn it is in this round.
     turn: usize,
     rules_told: usize,
+    /// The count of changes up to which the hub knows our ports.
+    changes_told: Option<u64>,
 }
 
 impl Member {
@@ -49,6 +51,7 @@ impl Member {
             paths: Vec::new(),
             turn: 0,
             rules_told: 0,
+            changes_told: None,
         })
     }
 
@@ -154,10 +157,14 @@ impl Outside for Member {
     }
 
     fn publish(&mut self, network: &mut Network) {
+        self.links().for_each(Link::end_round);
         let (Some(hub), now) = (&mut self.hub, network.now) else {
             return;
         };
-        hub.show(network);
+        let changes = network.far.changes;
+        if self.changes_told != Some(changes) {
+            self.changes_told = hub.show(network).then_some(changes);
+        }
         let untold = network.nodes[0].card.chip.rules.since(self.rules_told);
         let tell = |broken: &&_| hub.link.tell(kind::RULE, 0, &rules::encode(broken), now);
         self.rules_told += untold.iter().take_while(tell).count();

@@ -213,6 +213,9 @@ impl Rings {
             return Ok(None);
         }
         let (start, mut head) = (self.side.other().ring(self.taken), Head::new_zeroed());
+        let after_head = start + size_of::<Head>() as u64;
+        // Asked for now, the payload's first line travels beside the head's.
+        self.memory.acquire(after_head)?;
         self.memory.read(start, head.as_mut_bytes())?;
         let bytes = head.payload_bytes;
         if waiting > RING_BYTES || bytes > MAX_BURST_BYTES || record_bytes(bytes) > waiting {
@@ -220,7 +223,6 @@ impl Rings {
         }
         payload.clear();
         if bytes > 0 {
-            let after_head = start + size_of::<Head>() as u64;
             payload.borrow(&self.memory, after_head, bytes as usize)?;
         }
         Ok(Some(head))
@@ -237,13 +239,19 @@ impl Rings {
         let made = &mut self.wishes_made[wish as usize];
         *made = made.wrapping_add(1);
         self.publish(wish.count(), self.wishes_made[wish as usize]);
-        // With the fence in `grant`: either this side sees the change, or that one the wish.
+        // With the fence in `flush`: either this side sees the change, or that one the wish.
+        fence(Ordering::SeqCst);
+    }
+
+    /// Waits until the other side can see every push and pop. That takes a trip to its processor.
+    pub fn flush(&self) {
         fence(Ordering::SeqCst);
     }
 
     /// After a push or a pop: whether the other side has a new wish for that, and must be woken.
+    ///
+    /// One that it is just making may be missed, unless [`Self::flush`] has come between.
     pub fn grant(&mut self, wish: Wish) -> bool {
-        fence(Ordering::SeqCst);
         let made = self.theirs(wish.count());
         std::mem::replace(&mut self.wishes_granted[wish as usize], made) != made
     }

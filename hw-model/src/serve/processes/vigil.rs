@@ -14,23 +14,30 @@ pub const NAP: Duration = Duration::from_millis(1);
 const WAKINGS: RangeInclusive<u32> = 64..=1 << 15;
 /// What a waking counts for if the program got there first.
 const NEEDLESS: u32 = 8;
+/// The wakings that a row of naps must save to be worth the wait at its end. A program that got so
+/// far does poll, and has most likely only lost its processor.
+const WORTHWHILE: u32 = 128;
 
 /// What happened on the links while the thread slept.
 #[derive(Clone, Copy, Default)]
 pub struct Activity {
     /// The program made an empty poll.
     pub polled: bool,
-    /// Another thread took records or credits.
-    pub worked: bool,
+    /// How often another thread took a record or credits.
+    pub worked: u32,
     /// Some still wait.
     pub news: bool,
 }
 
 impl Activity {
+    pub fn work(&mut self, times: u32) {
+        self.worked = self.worked.saturating_add(times);
+    }
+
     pub fn or(self, other: Self) -> Self {
         Self {
             polled: self.polled || other.polled,
-            worked: self.worked || other.worked,
+            worked: self.worked.saturating_add(other.worked),
             news: self.news || other.news,
         }
     }
@@ -40,6 +47,8 @@ pub struct Vigil {
     wakings: u32,
     needed: u32,
     napping: bool,
+    /// The wakings that this row of naps has saved.
+    saved: u32,
 }
 
 impl Vigil {
@@ -48,21 +57,24 @@ impl Vigil {
             wakings: 0,
             needed: *WAKINGS.start(),
             napping: false,
+            saved: 0,
         }
     }
 
     /// The thread has woken. Returns whether the links are left to the program.
     pub fn trusts_program(&mut self, activity: Activity) -> bool {
         if !self.napping {
-            self.wakings += if activity.worked { NEEDLESS } else { 1 };
+            self.wakings += if activity.worked > 0 { NEEDLESS } else { 1 };
             self.napping = self.wakings >= self.needed;
-        } else if activity.polled || activity.worked {
-            self.needed = (self.needed / 2).max(*WAKINGS.start());
+        } else if activity.polled || activity.worked > 0 {
+            self.saved = self.saved.saturating_add(activity.worked);
         } else {
-            (self.napping, self.wakings) = (false, 0);
-            if activity.news {
+            if self.saved >= WORTHWHILE {
+                self.needed = *WAKINGS.start();
+            } else if activity.news {
                 self.needed = (self.needed * 8).min(*WAKINGS.end());
             }
+            (self.napping, self.wakings, self.saved) = (false, 0, 0);
         }
         self.napping
     }
@@ -74,12 +86,12 @@ mod tests {
 
     const POLLING: Activity = Activity {
         polled: true,
-        worked: true,
+        worked: 1,
         news: false,
     };
     const WAITING: Activity = Activity {
         polled: false,
-        worked: false,
+        worked: 0,
         news: true,
     };
 
@@ -96,6 +108,19 @@ mod tests {
         let mut vigil = Vigil::new();
         assert!((0..100).any(|_| vigil.trusts_program(WAITING)));
         assert!((0..1000).all(|_| vigil.trusts_program(POLLING)));
+    }
+
+    #[test]
+    fn a_program_that_polls_between_losing_its_processor_is_soon_trusted_again() {
+        let mut vigil = Vigil::new();
+        let busy = Activity {
+            worked: 300,
+            ..POLLING
+        };
+        for _slice in 0..100 {
+            assert!((0..64).any(|_| vigil.trusts_program(WAITING)));
+            assert!(vigil.trusts_program(busy) && !vigil.trusts_program(WAITING));
+        }
     }
 
     #[test]
