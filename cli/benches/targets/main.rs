@@ -2,15 +2,19 @@
 //! gives the method.
 
 mod fabric;
+mod figure;
 mod instructions;
 mod model;
 mod objects;
+mod processes;
+mod programs;
+mod record;
 
-use std::process::{Command, Stdio};
-
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use clap::{Parser, Subcommand};
-use serde_json::{Value, json};
+
+use figure::{Figure, Target};
+use programs::stdout_of;
 
 /// One card of each family.
 const CARDS: [&str; 2] = ["sinai", "connectx3"];
@@ -28,8 +32,16 @@ struct Arguments {
 enum Part {
     /// Only count the instructions of post and poll, and fail if one is not below libmlx4's
     Instructions,
+    /// Only take the timings: the four parts below
+    Timings {
+        /// Write them into docs/performance.md, and draw its plot again
+        #[arg(long)]
+        record: bool,
+    },
     /// Only time the in-process model
     Model,
+    /// Only time two processes on a fabric, and an idle fabric
+    Processes,
     /// Only compare the cost of an object among many with that among a tenth as many
     Objects,
     /// Only bring up 256 nodes on a fat tree
@@ -45,38 +57,10 @@ enum Part {
     Startup { card: String },
 }
 
-struct Figure {
-    card: &'static str,
-    name: String,
-    value: f64,
-    unit: &'static str,
-    target: Option<Target>,
-}
-
-#[derive(Clone, Copy)]
-enum Target {
-    Below(f64),
-    AtLeast(f64),
-}
-
-impl Figure {
-    fn met(&self) -> Option<bool> {
-        self.target.map(|target| match target {
-            Target::Below(limit) => self.value < limit,
-            Target::AtLeast(limit) => self.value >= limit,
-        })
-    }
-
-    fn target(&self) -> Option<String> {
-        self.target.map(|target| match target {
-            Target::Below(limit) => format!("< {limit}"),
-            Target::AtLeast(limit) => format!(">= {limit}"),
-        })
-    }
-}
-
 fn main() -> Result<()> {
-    let (counts, timings) = match Arguments::parse().part {
+    let part = Arguments::parse().part;
+    let records = matches!(part, Some(Part::Timings { record: true }));
+    let (counts, timings) = match part {
         Some(Part::Exercise { card }) => return instructions::exercise(&card),
         Some(Part::Startup { card }) => return model::startup(&card),
         Some(Part::FatTree { card }) => return fabric::fat_tree(&card),
@@ -84,15 +68,17 @@ fn main() -> Result<()> {
         Some(Part::Instructions) => (on_each_card(instructions::count)?, vec![]),
         Some(Part::Model) => (vec![], on_each_card(model::time)?),
         Some(Part::Objects) => (vec![], on_each_card(objects::time)?),
-        None => {
-            let counts = on_each_card(instructions::count)?;
-            let mut timings = on_each_card(model::time)?;
-            timings.extend(on_each_card(objects::time)?);
-            timings.extend(on_each_card(fabric::time)?);
-            (counts, timings)
-        }
+        Some(Part::Processes) => (vec![], on_each_card(processes::time)?),
+        Some(Part::Timings { .. }) => (vec![], all_timings()?),
+        None => (on_each_card(instructions::count)?, all_timings()?),
     };
-    print(&counts.iter().chain(&timings).collect::<Vec<_>>());
+    let figures: Vec<_> = counts.iter().chain(&timings).collect();
+    let table = figure::table(&figures);
+    println!("Every card here is the software model.\n\n{table}");
+    println!("{}", figure::json(&figures));
+    if records {
+        record::write(&table)?;
+    }
     // A count is the same on a busy machine, and a time is not.
     ensure!(
         counts.iter().all(|count| count.met() == Some(true)),
@@ -106,45 +92,10 @@ fn on_each_card(measure: fn(&'static str) -> Result<Vec<Figure>>) -> Result<Vec<
     Ok(figures?.into_iter().flatten().collect())
 }
 
-fn print(figures: &[&Figure]) {
-    println!("Every card here is the software model.");
-    println!(
-        "{:<11}{:<30}{:>10} {:<14}target",
-        "card", "figure", "value", ""
-    );
-    for figure in figures {
-        let Figure {
-            card,
-            name,
-            value,
-            unit,
-            ..
-        } = figure;
-        let target = figure.target().unwrap_or_default();
-        let verdict = figure
-            .met()
-            .map_or("", |met| if met { "met" } else { "MISSED" });
-        let line = format!("{card:<11}{name:<30}{value:>10.2} {unit:<14}{target:<9}{verdict}");
-        println!("{}", line.trim_end());
+fn all_timings() -> Result<Vec<Figure>> {
+    let mut timings = Vec::new();
+    for part in [model::time, processes::time, fabric::time, objects::time] {
+        timings.extend(on_each_card(part)?);
     }
-    let object = |figure: &&Figure| {
-        json!({
-            "card": figure.card,
-            "name": figure.name,
-            "value": figure.value,
-            "unit": figure.unit,
-            "target": figure.target(),
-            "met": figure.met(),
-        })
-    };
-    let figures: Value = figures.iter().map(object).collect();
-    println!("{}", json!({ "kind": "model", "figures": figures }));
-}
-
-/// Runs a command that must succeed.
-fn stdout_of(command: &mut Command) -> Result<Vec<u8>> {
-    let output = (command.stderr(Stdio::inherit()).output())
-        .with_context(|| format!("cannot run {:?}; install it", command.get_program()))?;
-    ensure!(output.status.success(), "{command:?}: {}", output.status);
-    Ok(output.stdout)
+    Ok(timings)
 }

@@ -3,93 +3,81 @@
 use std::env;
 use std::hint::black_box;
 use std::process::Command;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use nix::sys::resource::{UsageWho, getrusage};
-use serde_json::{Value, json};
+use serde_json::json;
 
-use crate::{Figure, Target, stdout_of};
+use crate::programs::{MIB, in_turn, result_of, udp_latency, uhca};
+use crate::{Figure, stdout_of};
 
-/// Each time is the best of this many, since other work on the machine only ever slows a run.
-const RUNS: usize = 7;
-const MIB: usize = 1 << 20;
-const MESSAGES: usize = 2000;
+const COPIES: usize = 2000;
+/// What a real ConnectX-3 sends of 8-byte writes, in millions a second.
+const CONNECTX3_RATE: f64 = 7.8;
 
 pub fn time(card: &'static str) -> Result<Vec<Figure>> {
-    let (mut copied, mut written) = (0.0f64, 0.0f64);
-    for _ in 0..RUNS {
-        copied = copied.max(memcpy());
-        written = written.max(write_bw(card)?);
-    }
+    let bench =
+        |words: &str, field| result_of(&mut uhca(&format!("bench {words} -d model:{card}")), field);
+    let [copied, written] = in_turn(
+        f64::max,
+        [&|| Ok(memcpy()), &|| {
+            bench(&format!("write-bw -s {MIB} -n {COPIES}"), "mib_per_s")
+        }],
+    )?;
+    let [listed, one_qp, many_qps] = in_turn(
+        f64::max,
+        [
+            &|| bench("write-bw -s 8 -l 16 -n 1600000", "mpps"),
+            &|| bench("write-bw -s 8 -n 500000", "mpps"),
+            &|| bench("write-bw -s 8 -q 1000 -n 500", "mpps"),
+        ],
+    )?;
+    let [udp, sent] = in_turn(
+        f64::min,
+        [&udp_latency, &|| {
+            bench("send-lat -s 64 -n 100000", "mean_us")
+        }],
+    )?;
     let startup = stdout_of(Command::new(env::current_exe()?).args(["startup", card]))?;
     let (millis, mib): (f64, f64) = serde_json::from_slice(&startup)?;
 
-    let figure = |name: &str, value, unit, target| Figure {
-        card,
-        name: name.into(),
-        value,
-        unit,
-        target,
-    };
-    let ratio = written / copied;
+    let figure = |name, value, unit| Figure::new(card, name, value, unit);
     Ok(vec![
-        figure("memcpy, 1 MiB", copied, "MiB/s", None),
-        figure("write-bw, 1 MiB", written, "MiB/s", None),
-        figure(
-            "write-bw over memcpy",
-            ratio,
-            "times",
-            Some(Target::AtLeast(0.25)),
-        ),
-        figure(
-            "uhca info, wall time",
-            millis,
-            "ms",
-            Some(Target::Below(50.0)),
-        ),
-        figure("uhca info, peak RSS", mib, "MiB", Some(Target::Below(64.0))),
+        figure("memcpy of 1 MiB", copied, "MiB/s"),
+        figure("write-bw at 1 MiB", written, "MiB/s"),
+        figure("write-bw over memcpy", written / copied, "times").at_least(0.7),
+        figure("8-byte writes, in lists of 16", listed, "million/s").at_least(CONNECTX3_RATE),
+        figure("8-byte write, on one QP", 1e3 / one_qp, "ns"),
+        figure("8-byte write, on 1000 QPs", 1e3 / many_qps, "ns"),
+        figure("1000 QPs over one", one_qp / many_qps, "times").at_most(1.5),
+        figure("UDP at 64 bytes", udp, "us"),
+        figure("send-lat at 64 bytes", sent, "us"),
+        figure("send-lat over UDP", sent / udp, "times").at_most(0.2),
+        figure("uhca info, wall time", millis, "ms").at_most(20.0),
+        figure("uhca info, peak RSS", mib, "MiB").at_most(32.0),
     ])
-}
-
-fn uhca(card: &str, words: &str) -> Result<Vec<u8>> {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_uhca"));
-    stdout_of(
-        command
-            .args(words.split(' '))
-            .arg(format!("--device=model:{card}")),
-    )
 }
 
 /// In MiB/s.
 fn memcpy() -> f64 {
     let (from, mut to) = (vec![1u8; MIB], vec![2u8; MIB]);
     let start = Instant::now();
-    for _ in 0..MESSAGES {
+    for _ in 0..COPIES {
         black_box(&mut to).copy_from_slice(black_box(&from));
     }
-    MESSAGES as f64 / start.elapsed().as_secs_f64()
-}
-
-/// In MiB/s.
-fn write_bw(card: &str) -> Result<f64> {
-    let report = uhca(
-        card,
-        &format!("bench write-bw -s {MIB} -n {MESSAGES} --json"),
-    )?;
-    let report: Value = serde_json::from_slice(&report)?;
-    (report["results"][0]["mib_per_s"].as_f64()).context("write-bw gave no bandwidth")
+    COPIES as f64 / start.elapsed().as_secs_f64()
 }
 
 /// Prints the best wall time of `uhca info` in milliseconds, and its worst peak RSS in MiB.
 pub fn startup(card: &str) -> Result<()> {
-    let mut best = Duration::MAX;
-    for _ in 0..RUNS {
+    let info = || {
         let start = Instant::now();
-        uhca(card, "info")?;
-        best = best.min(start.elapsed());
-    }
+        stdout_of(&mut uhca(&format!("info -d model:{card}")))?;
+        Ok(start.elapsed().as_secs_f64() * 1e3)
+    };
+    let [millis] = in_turn(f64::min, [&info])?;
     let kib = getrusage(UsageWho::RUSAGE_CHILDREN)?.max_rss();
-    println!("{}", json!([best.as_secs_f64() * 1e3, kib as f64 / 1024.0]));
+    println!("{}", json!([millis, kib as f64 / 1024.0]));
     Ok(())
 }

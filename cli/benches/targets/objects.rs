@@ -6,9 +6,8 @@ use anyhow::{Context, Result};
 use uhca::model::{self, CardSpec, Fabric};
 use uhca::{Access, Cq, Mr, Options, Pd, Qp, QpOptions};
 
+use crate::programs::in_turn;
 use crate::{Figure, Target};
-
-const RUNS: usize = 7;
 
 pub fn time(card: &'static str) -> Result<Vec<Figure>> {
     let options = QpOptions::default().send_depth(16).receive_depth(16);
@@ -27,11 +26,12 @@ fn compare<T>(
     count: usize,
     make: impl Fn(&Pd, &Cq) -> uhca::Result<T>,
 ) -> Result<[Figure; 3]> {
-    let (mut few, mut many) = (f64::MAX, f64::MAX);
-    for _ in 0..RUNS {
-        few = few.min(micros_each(card, count / 10, &make)?);
-        many = many.min(micros_each(card, count, &make)?);
-    }
+    let [few, many] = in_turn(
+        f64::min,
+        [&|| micros_each(card, count / 10, &make), &|| {
+            micros_each(card, count, &make)
+        }],
+    )?;
     let figure = |name: String, value, unit, target| Figure {
         card,
         name,

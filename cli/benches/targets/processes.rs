@@ -1,0 +1,100 @@
+//! How fast two processes talk on `uhca fabric`, and what that costs while they do not.
+
+use std::process::{self, Stdio};
+use std::time::Duration;
+use std::{fs, thread};
+
+use anyhow::{Context, Result};
+use uhca::Device;
+
+use crate::Figure;
+use crate::programs::{
+    Background, await_line, in_turn, result_of, tcp_bandwidth, udp_latency, uhca,
+};
+
+/// Time for the manager's last MADs and their timers to pass.
+const SETTLING: Duration = Duration::from_secs(1);
+const IDLE: Duration = Duration::from_secs(2);
+
+pub fn time(card: &'static str) -> Result<Vec<Figure>> {
+    let parent = tempfile::tempdir()?;
+    let dir = parent.path().join("fabric");
+    let mut fabric = Background::start(uhca("fabric --dir").arg(&dir).stdout(Stdio::piped()))?;
+    await_line(fabric.0.stdout.as_mut(), "ready")?;
+    let device = format!("fabric:{}:{card}", dir.display());
+
+    let [alone] = idle_cpu([fabric.0.id()])?;
+    let cards = [Device::open(&device)?, Device::open(&device)?];
+    let [joined, both_cards] = idle_cpu([fabric.0.id(), process::id()])?;
+    drop(cards);
+
+    let [udp, sent] = in_turn(
+        f64::min,
+        [&udp_latency, &|| {
+            between(&device, "send-lat -s 64 -n 50000", "mean_us")
+        }],
+    )?;
+    let [tcp, written] = in_turn(
+        f64::max,
+        [&tcp_bandwidth, &|| {
+            between(&device, "write-bw -s 65536 -n 20000", "mib_per_s")
+        }],
+    )?;
+
+    let figure = |name, value, unit| Figure::new(card, name, value, unit);
+    Ok(vec![
+        figure("Two processes: UDP at 64 bytes", udp, "us"),
+        figure("Two processes: send-lat at 64 bytes", sent, "us"),
+        figure("Two processes: send-lat over UDP", sent / udp, "times").at_most(0.5),
+        figure("Two processes: TCP at 64 KiB", tcp, "MiB/s"),
+        figure("Two processes: write-bw at 64 KiB", written, "MiB/s"),
+        figure("Two processes: write-bw over TCP", written / tcp, "times").at_least(1.5),
+        figure("Idle CPU: fabric alone", alone, "us/s").at_most(0.0),
+        figure("Idle CPU: fabric with two cards", joined, "us/s").at_most(0.0),
+        figure("Idle CPU: a card and its driver", both_cards / 2.0, "us/s"),
+    ])
+}
+
+/// One field of what `uhca bench` reports, with a process and a card at each end.
+fn between(device: &str, words: &str, field: &str) -> Result<f64> {
+    let end = |role: &str| {
+        let mut command = uhca(&format!("bench {words} {role}"));
+        command.args(["-d", device]);
+        command
+    };
+    let mut server = end("--listen --bind 127.0.0.1 -p 0");
+    let mut server = Background::start(server.stdout(Stdio::null()).stderr(Stdio::piped()))?;
+    let port = await_line(server.0.stderr.as_mut(), "listening on 127.0.0.1:")?;
+    let result = result_of(&mut end(&format!("-p {port} 127.0.0.1")), field)?;
+    server.finish().map(|()| result)
+}
+
+/// The microseconds of CPU that each process uses in a second, once it has been left alone.
+fn idle_cpu<const N: usize>(processes: [u32; N]) -> Result<[f64; N]> {
+    let used = || {
+        processes
+            .into_iter()
+            .map(cpu_time)
+            .collect::<Result<Vec<_>>>()
+    };
+    thread::sleep(SETTLING);
+    let before = used()?;
+    thread::sleep(IDLE);
+    let after = used()?;
+    let share = |index: usize| after[index].abs_diff(before[index]).div_duration_f64(IDLE);
+    Ok(std::array::from_fn(|index| share(index) * 1e6))
+}
+
+/// What the scheduler has given the threads of a process, but for the one that asks.
+fn cpu_time(process: u32) -> Result<Duration> {
+    let (asking, mut total) = (fs::canonicalize("/proc/thread-self")?, Duration::ZERO);
+    for thread in fs::read_dir(format!("/proc/{process}/task"))? {
+        let thread = thread?.path();
+        if thread != asking {
+            let counts = fs::read_to_string(thread.join("schedstat"))?;
+            let (nanos, _) = counts.split_once(' ').context("schedstat is empty")?;
+            total += Duration::from_nanos(nanos.parse()?);
+        }
+    }
+    Ok(total)
+}

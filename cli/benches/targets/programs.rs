@@ -1,0 +1,139 @@
+//! The programs that are timed: `uhca`, and libfabric's `fi_pingpong` over the kernel's sockets.
+
+use std::io::{BufRead, BufReader, Read};
+use std::net::{Ipv4Addr, TcpListener};
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+use std::{fs, thread};
+
+use anyhow::{Context, Result, bail, ensure};
+use serde_json::Value;
+
+pub const MIB: usize = 1 << 20;
+/// Each figure is the best of this many, since other work on the machine only ever slows a run.
+const RUNS: usize = 7;
+/// How long a server may take to listen.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+/// Runs a command that must succeed.
+pub fn stdout_of(command: &mut Command) -> Result<Vec<u8>> {
+    let output = (command.stderr(Stdio::inherit()).output()).with_context(|| missing(command))?;
+    ensure!(output.status.success(), "{command:?}: {}", output.status);
+    Ok(output.stdout)
+}
+
+fn missing(command: &Command) -> String {
+    format!("cannot run {:?}; install it", command.get_program())
+}
+
+/// A program that is ended when this is dropped.
+pub struct Background(pub Child);
+
+impl Background {
+    pub fn start(command: &mut Command) -> Result<Self> {
+        Ok(Self(command.spawn().with_context(|| missing(command))?))
+    }
+
+    /// Waits for it to end by itself, and well.
+    pub fn finish(mut self) -> Result<()> {
+        let status = self.0.wait()?;
+        ensure!(status.success(), "the server failed: {status}");
+        Ok(())
+    }
+}
+
+impl Drop for Background {
+    fn drop(&mut self) {
+        let _ = self.0.kill().and_then(|()| self.0.wait());
+    }
+}
+
+/// What follows `start` in the first line that has it.
+pub fn await_line(output: Option<impl Read>, start: &str) -> Result<String> {
+    let mut before = String::new();
+    for line in BufReader::new(output.context("no pipe")?).lines() {
+        let line = line?;
+        match line.split_once(start) {
+            Some((_, rest)) => return Ok(rest.into()),
+            None => before += &line,
+        }
+    }
+    bail!("uhca ended without saying `{start}`: {before}")
+}
+
+pub fn uhca(words: &str) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_uhca"));
+    command.args(words.split(' '));
+    command
+}
+
+/// One field of what `uhca bench` reports.
+pub fn result_of(bench: &mut Command, field: &str) -> Result<f64> {
+    let report: Value = serde_json::from_slice(&stdout_of(bench.arg("--json"))?)?;
+    (report["results"][0][field].as_f64()).with_context(|| format!("{bench:?} gave no {field}"))
+}
+
+/// Takes the sides of a comparison in turn, so that a busy spell meets both, and keeps the `better`
+/// of each one's runs.
+pub fn in_turn<const N: usize>(
+    better: fn(f64, f64) -> f64,
+    sides: [&dyn Fn() -> Result<f64>; N],
+) -> Result<[f64; N]> {
+    // Both `f64::min` and `f64::max` prefer any number to this.
+    let mut best = [f64::NAN; N];
+    for _ in 0..RUNS {
+        for (best, side) in best.iter_mut().zip(sides) {
+            *best = better(*best, side()?);
+        }
+    }
+    Ok(best)
+}
+
+/// The mean time of 64 bytes over UDP, one way, in microseconds.
+pub fn udp_latency() -> Result<f64> {
+    pingpong("-p udp -S 64 -I 20000", "usec/xfer")
+}
+
+/// The rate of 64 KiB messages over TCP, in MiB/s.
+pub fn tcp_bandwidth() -> Result<f64> {
+    // Its MB are 10^6 bytes. It adds up both directions, of which one is in use at a time.
+    Ok(pingpong("-p tcp -e msg -S 65536 -I 3000", "MB/sec")? * 1e6 / MIB as f64)
+}
+
+/// One column of what `fi_pingpong` reports between two processes, on the loopback interface.
+fn pingpong(words: &str, column: &str) -> Result<f64> {
+    let port = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?
+        .local_addr()?
+        .port();
+    let end = |role: String| {
+        let mut command = Command::new("fi_pingpong");
+        command.args(format!("-d lo {words} {role}").split(' '));
+        command
+    };
+    let server = Background::start(end(format!("-B {port}")).stdout(Stdio::null()))
+        .context("Debian has it in libfabric-bin")?;
+    await_listener(port)?;
+    let report = String::from_utf8(stdout_of(&mut end(format!("-P {port} 127.0.0.1")))?)?;
+    server.finish()?;
+
+    let mut lines = report.lines().map(str::split_whitespace);
+    let cells = lines.next().zip(lines.next());
+    let cell =
+        cells.and_then(|(names, values)| names.zip(values).find(|(name, _)| *name == column));
+    let (_, value) = cell.with_context(|| format!("fi_pingpong gave no {column}: {report}"))?;
+    Ok(value.parse()?)
+}
+
+/// The server says nothing, and would take a trial connection for its client.
+fn await_listener(port: u16) -> Result<()> {
+    const LISTENING: &str = "00000000:0000 0A";
+    let (start, entry) = (Instant::now(), format!(":{port:04X} {LISTENING}"));
+    while !fs::read_to_string("/proc/net/tcp")?.contains(&entry) {
+        ensure!(
+            start.elapsed() < PATIENCE,
+            "fi_pingpong does not listen on port {port}"
+        );
+        thread::sleep(Duration::from_millis(5));
+    }
+    Ok(())
+}
