@@ -24,6 +24,14 @@ settings! {
         /// pays only with write-combining, which `vfio-pci` does not give. The first eight QPs
         /// alive get a register each; the rest ring.
         blueflame: bool = false,
+        /// Put buffers and regions in huge pages of 2 MiB, which the host must have set aside. Each
+        /// region, or call that makes buffers, then takes at least one.
+        huge_pages: bool = false,
+        /// The NUMA node that the card's memory comes from while it has any free. Without one it is
+        /// the card's own, where the host knows that.
+        numa_node: Option<u32> = None,
+        /// A CPU that the device's service thread keeps off, unless the process has no other.
+        reserved_cpu: Option<usize> = None,
         /// How long a firmware command may take.
         command_timeout: Duration = Duration::from_secs(60),
     }

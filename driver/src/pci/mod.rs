@@ -10,6 +10,7 @@ mod hosts;
 mod link;
 #[cfg(feature = "model")]
 pub mod model;
+mod pages;
 mod pool;
 mod reset;
 pub(crate) mod vfio;

@@ -6,14 +6,15 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
-use memmap2::{Advice, MmapOptions, MmapRaw};
+use memmap2::MmapRaw;
 use uhca_fw_cmds::PAGE_BYTES;
 
+use super::pages::Placement;
 use super::{Dma, Function};
 use crate::ranges::Ranges;
-use crate::{Error, Result, lock};
+use crate::{Error, Options, Result, lock};
 
 const ARENA_BYTES: usize = 512 << 10;
 /// Larger blocks get a mapping of their own.
@@ -27,6 +28,7 @@ pub(crate) struct Pool(Arc<Shared>);
 
 struct Shared {
     function: Arc<dyn Function>,
+    placement: OnceLock<Placement>,
     iovas: Mutex<Ranges>,
     arenas: Mutex<Arenas>,
     /// The length of each mapping that the IOMMU has, by bus address.
@@ -67,12 +69,22 @@ impl Pool {
         let iovas = Mutex::new(Ranges::of(usable.filter(|range| !range.is_empty())));
         Self(Arc::new(Shared {
             function,
+            placement: OnceLock::new(),
             iovas,
             arenas: Mutex::default(),
             mapped: Mutex::default(),
             leaking: AtomicBool::new(false),
             exposed: AtomicBool::new(false),
         }))
+    }
+
+    /// Says where pages are to come from, before the first is needed.
+    pub fn place(&self, options: &Options) {
+        (self.0.placement).get_or_init(|| Placement::new(options, self.0.function.numa_node()));
+    }
+
+    fn placement(&self) -> Placement {
+        self.0.placement.get().copied().unwrap_or_default()
     }
 
     /// Stops a card that cannot be told to stop, by taking every mapping from it. From now on no
@@ -93,10 +105,19 @@ impl Pool {
     /// rounded up to a page. Large blocks are not touched, so a model's cost nothing until used.
     pub fn allocate(&self, len: usize, align: usize) -> Result<Dma> {
         let block = if len > MAX_SHARING_BYTES {
-            self.map_new(len)?.part(0, len)
+            self.map_new(len, false)?.part(0, len)
         } else {
             self.lease(len, align)?
         };
+        Ok(block.watched_by(self.0.function.witness()))
+    }
+
+    /// As [`Self::allocate`], for the user's messages.
+    pub fn allocate_payload(&self, len: usize, align: usize) -> Result<Dma> {
+        if !self.placement().huge_payload {
+            return self.allocate(len, align);
+        }
+        let block = self.map_new(len, true)?.part(0, len);
         Ok(block.watched_by(self.0.function.witness()))
     }
 
@@ -110,7 +131,9 @@ impl Pool {
                 break places;
             }
             let first = arenas.made * 2 * ARENA_BYTES as u64;
-            arenas.open.insert(first, (self.map_new(ARENA_BYTES)?, 0));
+            arenas
+                .open
+                .insert(first, (self.map_new(ARENA_BYTES, false)?, 0));
             arenas.free.give(first..first + ARENA_BYTES as u64);
             arenas.made += 1;
         };
@@ -133,16 +156,8 @@ impl Pool {
         }
     }
 
-    fn map_new(&self, len: usize) -> Result<Dma> {
-        let failed =
-            |cause| Error::system(format!("get {len} bytes of memory for the card"), cause);
-        let pages = MmapOptions::new()
-            .len(len.next_multiple_of(PAGE_BYTES))
-            .map_anon()
-            .map_err(failed)?;
-        // After a fork, copy-on-write would leave the card with pages that are no longer ours.
-        pages.advise(Advice::DontFork).map_err(failed)?;
-        let pages = MmapRaw::from(pages);
+    fn map_new(&self, len: usize, huge: bool) -> Result<Dma> {
+        let pages = self.placement().pages(len, huge)?;
         let (start, len) = (
             NonNull::new(pages.as_mut_ptr()).expect("a mapping is not at 0"),
             pages.len(),

@@ -123,6 +123,7 @@ impl Device {
 
     pub(crate) fn bring_up(pci: Arc<Pci>, options: &Options) -> Result<Self> {
         static DEVICES: AtomicU32 = AtomicU32::new(1);
+        pci.memory.place(options);
         let card = family::bring_up(pci, options)?;
         let (firmware, commands) = (&card.firmware, &card.firmware.commands);
         let mut undo = firmware.undo();
@@ -152,7 +153,7 @@ impl Device {
             Ok(())
         });
         commands.test_interrupt()?;
-        let service = Service::start(firmware, events, &mut undo)?;
+        let service = Service::start(firmware, events, options.reserved_cpu, &mut undo)?;
 
         let own = Arc::new(Hca {
             id: DEVICES.fetch_add(1, Ordering::Relaxed),

@@ -93,7 +93,7 @@ impl Pd {
             .firmware
             .pci
             .memory
-            .allocate(count * stride, ALIGN)?;
+            .allocate_payload(count * stride, ALIGN)?;
         Ok(Buffer::cut(
             self.expose(memory, Access::empty(), true)?,
             stride,
@@ -104,7 +104,12 @@ impl Pd {
     /// Makes a zeroed region of `bytes`, which a peer may use as `access` says.
     pub fn region(&self, bytes: usize, access: Access) -> Result<Mr> {
         within("a region's size", bytes, 1, MAX_REGION_BYTES)?;
-        let memory = self.hca().firmware.pci.memory.allocate(bytes, ALIGN)?;
+        let memory = self
+            .hca()
+            .firmware
+            .pci
+            .memory
+            .allocate_payload(bytes, ALIGN)?;
         self.expose(memory, access, false).map(Mr)
     }
 

@@ -8,6 +8,7 @@ use std::thread::{self, ThreadId};
 use std::time::Duration;
 
 use rustc_hash::FxHashMap;
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use uhca_fw_cmds::eqe::{Eqe, EventKind};
 use uhca_fw_cmds::pci::{ALL_ONES, REGISTER_BAR_BYTES};
 use uhca_fw_cmds::{Family, Layout, Word};
@@ -75,7 +76,12 @@ struct State {
 
 impl Service {
     /// Starts the thread, unless time is stepped: then polls and waits take the steps.
-    pub fn start(firmware: &Firmware, events: Eq, undo: &mut Undo) -> Result<Arc<Self>> {
+    pub fn start(
+        firmware: &Firmware,
+        events: Eq,
+        reserved_cpu: Option<usize>,
+        undo: &mut Undo,
+    ) -> Result<Arc<Self>> {
         let (pci, about) = (firmware.pci.clone(), &firmware.about);
         let offset = about.error_buffer as usize % REGISTER_BAR_BYTES / size_of::<Word>()
             * size_of::<Word>();
@@ -116,7 +122,10 @@ impl Service {
         let stop = Arc::new(AtomicBool::new(false));
         let thread = thread::Builder::new().name("uhca-service".into()).spawn({
             let (service, stop) = (service.clone(), stop.clone());
-            move || service.serve(&stop)
+            move || {
+                reserved_cpu.inspect(|&cpu| keep_off(cpu));
+                service.serve(&stop)
+            }
         });
         let thread =
             thread.map_err(|cause| Error::system("start the device's service thread", cause))?;
@@ -385,6 +394,14 @@ impl Host for Service {
         self.rouse();
         // Last, as any port's callbacks may have set any port's timers.
         ports.iter().filter_map(|port| port.due()).min()
+    }
+}
+
+/// Linux refuses to leave a thread with no CPU, and the thread then stays where it is.
+fn keep_off(cpu: usize) {
+    if let (Ok(mut allowed), true) = (sched_getaffinity(None), cpu < CpuSet::MAX_CPU) {
+        allowed.unset(cpu);
+        let _ = sched_setaffinity(None, &allowed);
     }
 }
 

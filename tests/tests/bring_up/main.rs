@@ -4,6 +4,7 @@ mod failures;
 mod identity;
 mod lifecycle;
 mod names;
+mod placement;
 mod refusals;
 mod rig;
 mod tables;
