@@ -1,4 +1,4 @@
-//! Links that lose, repeat, reorder, delay and corrupt packets, from a seed.
+//! Links that lose, repeat, reorder, delay and corrupt packets, from a seed, or that are slow.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -12,6 +12,9 @@ use crate::transport::Burst;
 const CAPACITY: usize = 1 << 14;
 /// How long a reordered packet is overtaken for.
 const OVERTAKING: Duration = Duration::from_micros(5);
+
+/// What a packet has past the words that counters count.
+const VCRC_BYTES: u64 = 2;
 
 /// What goes wrong on a fabric's links. Each chance is per packet, from 0 to 1.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -29,6 +32,9 @@ pub struct LinkFaults {
     pub corrupt: f64,
     /// How long every packet takes.
     pub delay: Duration,
+    /// The bits a second that each link carries each way, headers and CRCs included. Packets wait
+    /// their turn, before the delay. With 0 they take no time.
+    pub rate: u64,
 }
 
 /// The links of a fabric that has faults. Packets here own their bytes.
@@ -40,6 +46,8 @@ pub struct LossyLinks {
     /// Each with the port that it is to reach: by time of arrival, then by order of sending.
     in_flight: BTreeMap<(Duration, u64), (End, Burst)>,
     sent: u64,
+    /// When each port that is sent to has had all that is on its way, but for the delay.
+    busy_until: Vec<(End, Duration)>,
 }
 
 impl Default for LossyLinks {
@@ -50,6 +58,7 @@ impl Default for LossyLinks {
             faultless: true,
             in_flight: BTreeMap::new(),
             sent: 0,
+            busy_until: Vec::new(),
         }
     }
 }
@@ -73,6 +82,7 @@ impl LossyLinks {
             return false;
         }
         packet.header.damaged |= self.happens(faults.corrupt);
+        let now = self.queue(to, &packet, now);
         let copy = self.happens(faults.duplicate).then(|| packet.clone());
         for packet in [Some(packet), copy].into_iter().flatten() {
             let overtaken = if self.happens(faults.reorder) {
@@ -85,6 +95,21 @@ impl LossyLinks {
             self.in_flight.insert((arrival, self.sent), (to, packet));
         }
         true
+    }
+
+    /// When the last bit of `packet` has left.
+    fn queue(&mut self, to: End, packet: &Burst, now: Duration) -> Duration {
+        if self.faults.rate == 0 {
+            return now;
+        }
+        let known = self.busy_until.iter().position(|(end, _)| *end == to);
+        let (_, until) = match known {
+            Some(place) => &mut self.busy_until[place],
+            None => self.busy_until.push_mut((to, now)),
+        };
+        let bits = 8 * (4 * packet.load().words + VCRC_BYTES);
+        *until = now.max(*until) + Duration::from_secs_f64(bits as f64 / self.faults.rate as f64);
+        *until
     }
 
     fn happens(&mut self, chance: f64) -> bool {

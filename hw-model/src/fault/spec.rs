@@ -56,7 +56,7 @@ impl FaultSpec {
   leaves-the-bus
   no-cable:port=1
   link-flaps:port=1,down=10ms,times=1
-  link:drop=0%,duplicate=0%,reorder=0%,corrupt=0%,delay=0us,seed=0
+  link:drop=0%,duplicate=0%,reorder=0%,corrupt=0%,delay=0us,rate=0Gb/s,seed=0
 `after` is how many go well first. Each also takes at=TIME and, but for `link`, card=0. A card's
 `at` counts from when it has an active port, which firmware-dies, leaves-the-bus and link-flaps
 always wait for.";
@@ -128,7 +128,9 @@ fn parse(words: &str) -> Result<FaultSpec, String> {
                 .unwrap_or(Duration::from_millis(10)),
             times: keys.take("times", TIMES)?.unwrap_or(1),
         },
-        "link" if keys.0.is_empty() => return Err("`link` needs a chance or a delay".into()),
+        "link" if keys.0.is_empty() => {
+            return Err("`link` needs a chance, a delay or a rate".into());
+        }
         "link" => Action::Links(LinkFaults {
             seed: keys.take("seed", SEED)?.unwrap_or_default(),
             drop: keys.take("drop", CHANCE)?.unwrap_or_default(),
@@ -136,6 +138,7 @@ fn parse(words: &str) -> Result<FaultSpec, String> {
             reorder: keys.take("reorder", CHANCE)?.unwrap_or_default(),
             corrupt: keys.take("corrupt", CHANCE)?.unwrap_or_default(),
             delay: keys.take("delay", TIME)?.unwrap_or_default(),
+            rate: keys.take("rate", RATE)?.unwrap_or_default(),
         }),
         _ => return Err(format!("there is no fault {kind:?}")),
     };
@@ -199,6 +202,15 @@ const TIME: Form<Duration> = ("a time with its unit, such as 5us, up to a year",
 const SOME_TIME: Form<Duration> = ("a time with its unit, from 1ns to a year", |text| {
     time(text).filter(|time| !time.is_zero())
 });
+const RATE: Form<u64> = (
+    "in Gb/s or Mb/s, such as 8Gb/s, from 1Mb/s up; or 0Gb/s for no limit",
+    |text| {
+        let scaled =
+            |unit, scale: f64| Some(text.strip_suffix(unit)?.trim().parse::<f64>().ok()? * scale);
+        let rate = scaled("gb/s", 1e9).or(scaled("mb/s", 1e6))?;
+        (rate == 0.0 || (1e6..=1e15).contains(&rate)).then_some(rate as u64)
+    },
+);
 const CHANCE: Form<f64> = ("from 0 to 1, or from 0% to 100%", |text| {
     let (digits, whole) = text
         .strip_suffix('%')

@@ -46,7 +46,8 @@ fn a_wrong_one_is_named_and_the_right_forms_are_listed() {
     for (words, cause) in [
         ("", r#"no fault """#),
         ("gremlins:after=1", r#"no fault "gremlins""#),
-        ("link", "needs a chance or a delay"),
+        ("link", "needs a chance, a delay or a rate"),
+        ("link:rate=8", "such as 8Gb/s"),
         ("link:drop=10", r#"`drop` is "10", and must be from 0 to 1"#),
         ("link:drop=1,card=1", r#"does not take "card""#),
         ("link:drop=nan", "`drop` is"),
