@@ -15,7 +15,7 @@ pub struct Choice {
     /// A PCI address such as 03:00.0; `model`, or `fabric:DIR` to join `uhca fabric --dir DIR`,
     /// either perhaps with :sinai, :arbel, :connectx2 or :connectx3 [default: the one card on
     /// vfio-pci, or the model if the host has no card]
-    #[arg(short, long, env = "UHCA_DEVICE")]
+    #[arg(short, long, alias = "ib-dev", env = "UHCA_DEVICE")]
     device: Option<String>,
 }
 

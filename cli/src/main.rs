@@ -11,6 +11,7 @@ mod model_flags;
 mod pcap;
 mod ports;
 mod run;
+mod signals;
 mod sm;
 
 use std::io::{ErrorKind, Write, stderr, stdout};
@@ -66,7 +67,7 @@ fn main() -> ExitCode {
     }
     let outcome = match command {
         Command::Info(arguments) => info::run(&arguments).and_then(print),
-        Command::Bench(arguments) => bench::run(&arguments).and_then(print),
+        Command::Bench(arguments) => bench::run(&arguments),
         Command::Sm(arguments) => sm::run(&arguments),
         Command::Mcast(arguments) => mcast::run(&arguments),
         Command::Fabric(arguments) => fabric::run(arguments),

@@ -1,126 +1,208 @@
-//! Bandwidth: the send queue is kept full.
+//! Bandwidth: the send queues are kept full.
 
-use std::time::{Duration, Instant};
+use std::collections::VecDeque;
+use std::marker::PhantomData;
+use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
+use uhca::Request;
 
 use super::end::End;
-use super::plan::Plan;
-use super::verb::{Flow, Verb};
+use super::memory::Message;
+use super::queues::Queues;
+use super::timeline::Timeline;
+use super::traffic::{Pass, Tally, Traffic};
+use super::verb::Verb;
 use super::wire::Wire;
 
-/// As in perftest, a longer run has no peak: finding it takes memory, and quadratic time.
-const MOST_ITERATIONS_WITH_PEAK: u64 = 20_000;
-
-/// Rates, in messages a second.
-pub struct Bandwidth {
-    pub average: f64,
-    pub peak: Option<f64>,
+/// How far one QP has come.
+#[derive(Clone, Copy)]
+struct Lane {
+    /// Also the next message's number, so that every QP ends on the same message, even if stopped.
+    left: u64,
+    room: u32,
+    /// The requests since the last signalled one.
+    unsignalled: u32,
+    is_ready: bool,
 }
 
-pub fn stream<T: Wire, V: Verb<T>>(
-    plan: &Plan,
-    flow: &Flow,
-    near: &mut End<T>,
-    far: &mut End<T>,
-) -> Result<Bandwidth> {
-    let (total, group) = (plan.iterations, u64::from(plan.signal_every));
-    let (send_depth, receive_depth) = (u64::from(plan.send_depth), u64::from(plan.receive_depth));
-    let mut timeline = (total <= MOST_ITERATIONS_WITH_PEAK).then(|| Timeline::new(total, group));
-    let mut patience = plan.patience.clone();
-    let (mut posted, mut completed, mut group_end) = (0, 0, 0);
-    // Messages that take no receive are not waited for.
-    let mut received = if flow.sink.is_some() { 0 } else { total };
+pub struct Stream<'a, T: Wire, V> {
+    end: &'a mut End<T>,
+    pass: &'a Pass<'a>,
+    messages: [Message; 2],
+    lanes: Vec<Lane>,
+    /// The lanes that may have room, so that no turn looks at the others.
+    ready: VecDeque<usize>,
+    posted: u64,
+    completed: u64,
+    /// The completions that are to come.
+    awaited: u64,
+    timeline: Timeline,
+    /// The most messages that a turn takes.
+    intake: u32,
+    received: u64,
+    /// When the first message came, and the last.
+    arrivals: Option<[Duration; 2]>,
+    verb: PhantomData<V>,
+}
 
-    let start = Instant::now();
-    while completed < total || received < total {
-        let before = (completed, received);
-        // Never past the receives, for want of which UC and UD would drop a message.
-        let room = (completed + send_depth).min(received.saturating_add(receive_depth));
-        while posted < room.min(total) {
-            if posted == group_end {
-                group_end = total.min(posted + group);
-                if let Some(timeline) = &mut timeline {
-                    timeline.begun.push((posted, start.elapsed()));
+impl<'a, T: Wire, V: Verb<T>> Stream<'a, T, V> {
+    pub fn new(end: &'a mut End<T>, pass: &'a Pass<'a>) -> Result<Self> {
+        let (plan, side) = (pass.plan, end.site.side);
+        let lane = Lane {
+            left: pass.quota(side),
+            room: plan.send_depth,
+            unsignalled: 0,
+            is_ready: true,
+        };
+        let lanes = vec![lane; if lane.left > 0 { end.qps.len() } else { 0 }];
+        let receives = pass.counts_arrivals() && plan.makes_requests(side.other());
+        Ok(Self {
+            messages: end.memory.messages(plan, pass.bytes)?,
+            end,
+            pass,
+            ready: (0..lanes.len()).collect(),
+            lanes,
+            posted: 0,
+            completed: 0,
+            awaited: 0,
+            timeline: Timeline::new(plan.has_peak),
+            intake: if receives {
+                plan.send_depth.max(plan.receive_depth)
+            } else {
+                0
+            },
+            received: 0,
+            arrivals: None,
+            verb: PhantomData,
+        })
+    }
+
+    /// Fills the next QP that has room. A request's id says which, and how many it stands for.
+    #[inline(always)]
+    fn post(&mut self) -> Result<()> {
+        let Some(index) = self.ready.pop_front() else {
+            return Ok(());
+        };
+        let (plan, mut lane) = (self.pass.plan, self.lanes[index]);
+        let (qp, route) = (&mut self.end.qps[index], &self.end.routes[index]);
+        self.timeline.posting(self.posted, self.pass.clock);
+        loop {
+            let list = lane.left.min(plan.post_list.into()) as u32;
+            if list == 0 || list > lane.room {
+                break;
+            }
+            let mut batch = qp.batch();
+            for _ in 0..list {
+                lane.unsignalled += 1;
+                let signalled = lane.unsignalled == plan.signal_every || lane.left == 1;
+                let id = (index as u64) << u32::BITS | u64::from(lane.unsignalled);
+                let message = &self.messages[lane.left as usize % 2];
+                V::stage(
+                    &mut batch,
+                    route,
+                    message,
+                    Request::new(id).signalled(signalled),
+                )?;
+                lane.left -= 1;
+                if signalled {
+                    lane.unsignalled = 0;
+                    self.awaited += 1;
                 }
             }
-            V::post(near, flow, posted, posted + 1 == group_end)?;
-            posted += 1;
+            batch.submit();
+            lane.room -= list;
+            self.posted += u64::from(list);
         }
-        while completed < posted
-            && let Some(number) = near.poll_send()?
-        {
-            completed = number + 1;
-            if let Some(timeline) = &mut timeline {
-                timeline.ended.push((completed, start.elapsed()));
-            }
-        }
-        while let Some(sink) = flow.sink
-            && received < posted
-            && far.poll_receive(sink)?
-        {
-            if received + receive_depth < total {
-                far.qp.post_receive(sink, received + receive_depth)?;
-            }
-            received += 1;
-        }
-        patience
-            .turn((completed, received) != before)
-            .with_context(|| format!("after {} of {total} messages", completed.min(received)))?;
-    }
-    Ok(Bandwidth {
-        average: rate(total, start.elapsed()),
-        peak: timeline.map(|timeline| timeline.peak()),
-    })
-}
-
-fn rate(messages: u64, time: Duration) -> f64 {
-    messages as f64 / time.max(Duration::from_nanos(1)).as_secs_f64()
-}
-
-/// When each group of requests, up to a signalled one, began and ended, and the count of messages
-/// before that moment.
-struct Timeline {
-    begun: Vec<(u64, Duration)>,
-    ended: Vec<(u64, Duration)>,
-}
-
-impl Timeline {
-    fn new(messages: u64, group: u64) -> Self {
-        let groups = messages.div_ceil(group) as usize;
-        Self {
-            begun: Vec::with_capacity(groups),
-            ended: Vec::with_capacity(groups),
-        }
-    }
-
-    /// The best rate of any run of groups, from its first post to its last completion.
-    fn peak(&self) -> f64 {
-        let runs = (self.begun.iter().enumerate()).flat_map(|(index, &(first, begun))| {
-            let ends = self.ended.iter().skip(index);
-            ends.map(move |&(last, ended)| rate(last - first, ended.saturating_sub(begun)))
-        });
-        runs.fold(0.0, f64::max)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_peak_is_the_best_run_of_groups() {
-        let at = |(messages, seconds)| (messages, Duration::from_secs(seconds));
-        let timeline = Timeline {
-            begun: [(0, 0), (100, 10), (200, 11), (300, 12)].map(at).into(),
-            ended: [(100, 10), (200, 13), (300, 14), (350, 30)].map(at).into(),
+        self.lanes[index] = Lane {
+            is_ready: false,
+            ..lane
         };
-        assert_eq!(timeline.peak(), 200.0 / 4.0);
+        Ok(())
     }
 
-    #[test]
-    fn a_week_at_line_rate_adds_up() {
-        const WEEK: u64 = 7 * 24 * 3600;
-        assert_eq!(rate(WEEK * 40_000_000, Duration::from_secs(WEEK)), 40e6);
+    #[inline(always)]
+    fn complete(&mut self) -> Result<()> {
+        let before = self.completed;
+        while self.awaited > 0
+            && let Some(id) = self.end.queues.poll_send()?
+        {
+            let (index, requests) = ((id >> u32::BITS) as usize, id as u32);
+            let lane = &mut self.lanes[index];
+            lane.room += requests;
+            if lane.left > 0 && !std::mem::replace(&mut lane.is_ready, true) {
+                self.ready.push_back(index);
+            }
+            self.completed += u64::from(requests);
+            self.awaited -= 1;
+        }
+        if self.completed != before {
+            (self.timeline).completed(self.completed, !self.is_sending(), self.pass.clock);
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn receive(&mut self) -> Result<()> {
+        let before = self.received;
+        for _ in 0..self.intake {
+            let Some(done) = self.end.receive(self.pass.bytes)? else {
+                break;
+            };
+            self.arrivals
+                .get_or_insert_with(|| [self.pass.clock.now(); 2]);
+            self.end.post_receive(done.id)?;
+            self.received += 1;
+        }
+        if let Some([_, last]) = self.arrivals.as_mut().filter(|_| self.received != before) {
+            *last = self.pass.clock.now();
+        }
+        Ok(())
+    }
+}
+
+impl<T: Wire, V: Verb<T>> Traffic for Stream<'_, T, V> {
+    fn turn(&mut self) -> Result<bool> {
+        let before = (self.posted, self.completed, self.received);
+        self.post()?;
+        self.complete()?;
+        self.receive()?;
+        Ok((self.posted, self.completed, self.received) != before)
+    }
+
+    fn is_sending(&self) -> bool {
+        self.awaited > 0 || !self.ready.is_empty()
+    }
+
+    fn sent(&self) -> u64 {
+        self.completed
+    }
+
+    fn received(&self) -> u64 {
+        self.received
+    }
+
+    /// Each QP still needs a signalled request, and the messages go on alternating.
+    fn stop(&mut self) {
+        for lane in &mut self.lanes {
+            lane.left = lane.left.min(2 - lane.left % 2);
+        }
+    }
+
+    fn queues(&mut self) -> &mut Queues {
+        &mut self.end.queues
+    }
+
+    fn tally(&self) -> Tally {
+        Tally {
+            sent: self.completed,
+            sending: self.timeline.span(),
+            peak: self.timeline.peak(),
+            received: self.received,
+            receiving: self
+                .arrivals
+                .map_or(Duration::ZERO, |[first, last]| last - first),
+            latency: None,
+        }
     }
 }

@@ -1,106 +1,192 @@
-//! One end of a test: a QP, its CQs and its memory.
+//! One end of a test: its QPs, CQs and memory. It never knows where the other end runs.
 
-use anyhow::{Context, Result, ensure};
-use uhca::{Access, Cq, Device, Endpoint, Mr, Pd, Qp, QpOptions, Span};
+use std::marker::PhantomData;
 
-use super::arguments::Operation;
-use super::pattern::SHIFT;
+use anyhow::{Result, ensure};
+use uhca::{Completion, Device, Membership, Qp, QpOptions, Span, Srq};
+
+use super::address::Address;
+use super::bandwidth::Stream;
+use super::latency::{Rally, RoundTrips};
+use super::memory::Memory;
 use super::plan::Plan;
-use super::wire::Wire;
+use super::queues::Queues;
+use super::test::{Metric, Side};
+use super::traffic::{Pass, Traffic};
+use super::verb::{Send, Verb};
+use super::wire::{Route, Site, Wire};
 
-/// Messages land on a cache line, after room for any transport's header.
-const LINE: usize = 64;
+/// An end, whatever its transport and verb. Only its loops are compiled for each pairing of those.
+pub trait Station {
+    fn side(&self) -> Side;
+    fn memory(&self) -> &Memory;
+    /// One for each QP.
+    fn addresses(&self) -> Vec<Address>;
+    fn connect(&mut self, plan: &Plan, peers: &[Address]) -> Result<()>;
+    fn traffic<'a>(&'a mut self, pass: &'a Pass) -> Result<Box<dyn Traffic + 'a>>;
+    fn leave_groups(&mut self) -> Result<()>;
+}
+
+/// Makes an end.
+pub type Opener = fn(&Plan, Side, &Device) -> Result<Box<dyn Station>>;
+
+pub fn open<T: Wire, V: Verb<T>>(
+    plan: &Plan,
+    side: Side,
+    card: &Device,
+) -> Result<Box<dyn Station>> {
+    Ok(Box::new(Paired::<T, V>(
+        End::new(plan, side, card)?,
+        PhantomData,
+    )))
+}
 
 pub struct End<T: Wire> {
-    pub qp: Qp<T>,
-    pub peer: T::Address,
-    /// What it sends starts at 0.
-    pub memory: Mr,
-    /// Where in `memory` messages arrive.
-    pub landing: usize,
-    send_cq: Cq,
-    receive_cq: Cq,
+    pub qps: Vec<Qp<T>>,
+    /// One for each QP, once connected.
+    pub routes: Vec<Route<T>>,
+    pub queues: Queues,
+    pub memory: Memory,
+    pub site: Site,
+    srq: Option<Srq>,
+    sink: Span,
+    addresses: Vec<Address>,
 }
 
-/// An end that does not know its peer yet.
-struct Unconnected<T: Wire> {
-    pd: Pd,
-    options: QpOptions,
-    qp: Qp<T>,
-    send_cq: Cq,
-    receive_cq: Cq,
-}
+impl<T: Wire> End<T> {
+    fn new(plan: &Plan, side: Side, card: &Device) -> Result<Self> {
+        let pd = card.create_pd()?;
+        let memory = Memory::new(plan, side, &pd)?;
+        let mut end = Self {
+            qps: Vec::new(),
+            routes: Vec::new(),
+            queues: Queues::new(plan, card)?,
+            srq: plan
+                .srq
+                .then(|| pd.create_srq(plan.receive_depth, 1))
+                .transpose()?,
+            sink: memory.sink(plan, T::HEADER_BYTES)?,
+            memory,
+            site: Site {
+                side,
+                card: card.clone(),
+                pd,
+                memberships: Vec::new(),
+            },
+            addresses: Vec::new(),
+        };
+        (0..plan.qps).try_for_each(|_| end.add_qp(plan))?;
+        if plan.makes_requests(side.other()) {
+            for queue in 0..if plan.srq { 1 } else { plan.qps } {
+                (0..plan.receive_depth).try_for_each(|_| end.post_receive(queue.into()))?;
+            }
+        }
+        Ok(end)
+    }
 
-impl<T: Wire> Unconnected<T> {
-    fn new(plan: &Plan, card: &Device) -> Result<Self> {
+    fn add_qp(&mut self, plan: &Plan) -> Result<()> {
         let options = QpOptions::default()
-            .port(plan.port)
+            .port(plan.port.number)
             .send_depth(plan.send_depth)
             .receive_depth(plan.receive_depth)
             .send_segments(1)
             .receive_segments(1)
             .inline_bytes(plan.inline_bytes);
-        let pd = card.create_pd()?;
-        let send_cq = card.create_cq(plan.send_depth)?;
-        let receive_cq = card.create_cq(plan.receive_depth)?;
-        Ok(Self {
-            qp: pd.create_qp(&send_cq, &receive_cq, &options)?,
+        let (
             pd,
-            options,
-            send_cq,
-            receive_cq,
-        })
+            Queues {
+                sends, receives, ..
+            },
+        ) = (&self.site.pd, &self.queues);
+        let qp = self.qps.push_mut(match &self.srq {
+            Some(srq) => pd.create_qp_with_srq(sends, receives, srq, &options)?,
+            None => pd.create_qp(sends, receives, &options)?,
+        });
+        let endpoint = qp.endpoint()?;
+        let address = self.addresses.push_mut(Address {
+            lid: endpoint.lid,
+            reads: plan.reads_in_flight as u16,
+            qpn: endpoint.qpn,
+            psn: endpoint.psn,
+            memory: self.memory.offered(),
+            gid: plan.group.map(|_| plan.port.gid),
+        });
+        T::open(qp, plan, &mut self.site, address)
     }
 
-    fn connect(mut self, plan: &Plan, peer: &Endpoint) -> Result<End<T>> {
-        let access = match plan.test.operation() {
-            Operation::Send => Access::empty(),
-            Operation::Write => Access::REMOTE_WRITE,
-            Operation::Read => Access::REMOTE_READ,
-            Operation::Atomic => Access::REMOTE_ATOMIC,
+    /// A receive's id is the number of its queue.
+    #[inline(always)]
+    pub fn post_receive(&mut self, queue: u64) -> Result<()> {
+        match &mut self.srq {
+            Some(srq) => srq.post(self.sink, queue)?,
+            None => self.qps[queue as usize].post_receive(self.sink, queue)?,
+        }
+        Ok(())
+    }
+
+    /// The next message, if one has come. It must have these `bytes`.
+    #[inline(always)]
+    pub fn receive(&mut self, bytes: u32) -> Result<Option<Completion>> {
+        let Some(done) = self.queues.poll_receive()? else {
+            return Ok(None);
         };
-        // Only in a ping-pong does one end both send and receive. Locked memory is scarce.
-        let room = (plan.largest_size() + SHIFT).next_multiple_of(LINE);
-        let landing = LINE + if plan.test.is_ping_pong() { room } else { 0 };
-        Ok(End {
-            peer: T::connect(&mut self.qp, &self.pd, &self.options, peer)?,
-            memory: self.pd.region(landing + room, access)?,
-            landing,
-            qp: self.qp,
-            send_cq: self.send_cq,
-            receive_cq: self.receive_cq,
-        })
+        let found = done.bytes.saturating_sub(T::HEADER_BYTES as u32);
+        ensure!(
+            found == bytes,
+            "a message of {found} bytes came in place of one of {bytes}"
+        );
+        Ok(Some(done))
     }
 }
 
-impl<T: Wire> End<T> {
-    /// Makes an end on each card, and connects the two.
-    pub fn pair(plan: &Plan, [near, far]: [&Device; 2]) -> Result<[Self; 2]> {
-        let (near, far) = (Unconnected::new(plan, near)?, Unconnected::new(plan, far)?);
-        let (to_near, to_far) = (near.qp.endpoint()?, far.qp.endpoint()?);
-        Ok([near.connect(plan, &to_far)?, far.connect(plan, &to_near)?])
+struct Paired<T: Wire, V>(End<T>, PhantomData<V>);
+
+impl<T: Wire, V: Verb<T>> Station for Paired<T, V> {
+    fn side(&self) -> Side {
+        self.0.site.side
     }
 
-    /// The id of the next request to have completed, if one has.
-    #[inline(always)]
-    pub fn poll_send(&mut self) -> Result<Option<u64>> {
-        let Some(done) = self.send_cq.poll()? else {
-            return Ok(None);
-        };
-        Ok(Some(done.ok().context("a request failed")?.id))
+    fn memory(&self) -> &Memory {
+        &self.0.memory
     }
 
-    /// Whether another message has come, which must fill `sink`.
-    #[inline(always)]
-    pub fn poll_receive(&mut self, sink: Span) -> Result<bool> {
-        let Some(done) = self.receive_cq.poll()? else {
-            return Ok(false);
-        };
-        let (found, expected) = (done.ok().context("a receive failed")?.bytes, sink.bytes());
-        ensure!(
-            found == expected,
-            "wrong data arrived: a receive got {found} bytes, and should have got {expected}"
-        );
-        Ok(true)
+    fn addresses(&self) -> Vec<Address> {
+        self.0.addresses.clone()
+    }
+
+    fn connect(&mut self, plan: &Plan, peers: &[Address]) -> Result<()> {
+        let End {
+            qps, routes, site, ..
+        } = &mut self.0;
+        ensure!(peers.len() == qps.len(), "the peer has {} QPs", peers.len());
+        for (qp, peer) in qps.iter_mut().zip(peers) {
+            routes.push(Route {
+                qp: T::connect(qp, plan, site, peer)?,
+                memory: peer.memory,
+            });
+        }
+        Ok(())
+    }
+
+    fn traffic<'a>(&'a mut self, pass: &'a Pass) -> Result<Box<dyn Traffic + 'a>> {
+        let (end, test) = (&mut self.0, pass.plan.test);
+        Ok(if pass.is_fence() {
+            Box::new(Stream::<T, Send>::new(end, pass)?)
+        } else if test.metric() == Metric::Bandwidth {
+            Box::new(Stream::<T, V>::new(end, pass)?)
+        } else if test.is_ping_pong() {
+            Box::new(Rally::<T, V>::new(end, pass)?)
+        } else {
+            Box::new(RoundTrips::<T, V>::new(end, pass)?)
+        })
+    }
+
+    fn leave_groups(&mut self) -> Result<()> {
+        Ok(self
+            .0
+            .site
+            .memberships
+            .drain(..)
+            .try_for_each(Membership::leave)?)
     }
 }

@@ -1,184 +1,310 @@
 //! Latency: one message at a time.
 
-use std::time::{Duration, Instant};
+use std::marker::PhantomData;
 
-use anyhow::{Context, Result};
-use hdrhistogram::Histogram;
+use anyhow::{Result, ensure};
+use uhca::Request;
 
 use super::end::End;
-use super::patience::Patience;
-use super::plan::Plan;
-use super::verb::{Flow, Verb};
+use super::memory::Message;
+use super::pattern::Pattern;
+use super::queues::Queues;
+use super::samples::Samples;
+use super::test::Test;
+use super::traffic::{Pass, Tally, Traffic};
+use super::verb::Verb;
 use super::wire::Wire;
 
-/// Longer than any wait is allowed to take.
-const LONGEST: Duration = Duration::from_secs(3600);
-const SIGNIFICANT_DIGITS: u8 = 3;
+/// A link that loses this many in a row is taken to be dead.
+const MOST_UNANSWERED: u32 = 20;
 
-/// Times, in microseconds.
-pub struct Latency {
-    pub min: f64,
-    pub max: f64,
-    pub median: f64,
-    pub mean: f64,
-    pub deviation: f64,
-    pub p99: f64,
-    pub p99_9: f64,
+#[inline(always)]
+fn post<T: Wire, V: Verb<T>>(end: &mut End<T>, message: &Message, request: Request) -> Result<()> {
+    let mut batch = end.qps[0].batch();
+    V::stage(&mut batch, &end.routes[0], message, request)?;
+    batch.submit();
+    Ok(())
 }
 
-/// Round trips in nanoseconds, in memory that does not grow with their number.
-struct Samples(Histogram<u64>);
-
-impl Samples {
-    fn new() -> Result<Self> {
-        let longest = LONGEST.as_nanos() as u64;
-        Ok(Self(Histogram::new_with_max(longest, SIGNIFICANT_DIGITS)?))
-    }
-
-    fn record(&mut self, time: Duration) {
-        self.0.saturating_record(time.as_nanos() as u64);
-    }
-
-    /// The time of one of the `legs` that each sample spans.
-    fn per_leg(&self, legs: u8) -> Latency {
-        let micros = |nanos: f64| nanos / (1e3 * f64::from(legs));
-        let quantile = |quantile| micros(self.0.value_at_quantile(quantile) as f64);
-        Latency {
-            min: micros(self.0.min() as f64),
-            max: micros(self.0.max() as f64),
-            median: quantile(0.5),
-            mean: micros(self.0.mean()),
-            deviation: micros(self.0.stdev()),
-            p99: quantile(0.99),
-            p99_9: quantile(0.999),
-        }
-    }
+/// Reads and atomics: from one completion to the next.
+pub struct RoundTrips<'a, T: Wire, V> {
+    end: &'a mut End<T>,
+    pass: &'a Pass<'a>,
+    messages: [Message; 2],
+    /// Also the next message's number.
+    left: u64,
+    is_waiting: bool,
+    completed: u64,
+    samples: Samples,
+    verb: PhantomData<V>,
 }
 
-fn after(number: u64, plan: &Plan) -> String {
-    format!("after {number} of {} messages", plan.iterations)
-}
-
-/// Reads and atomics: from the post to its completion.
-pub fn round_trips<T: Wire, V: Verb<T>>(
-    plan: &Plan,
-    flow: &Flow,
-    near: &mut End<T>,
-) -> Result<Latency> {
-    let (mut samples, mut patience) = (Samples::new()?, plan.patience.clone());
-    for number in 0..plan.iterations {
-        let start = Instant::now();
-        V::post(near, flow, number, true)?;
-        (patience.until(|| Ok(near.poll_send()?.is_some())))
-            .with_context(|| after(number, plan))?;
-        samples.record(start.elapsed());
-    }
-    Ok(samples.per_leg(1))
-}
-
-/// Sends and writes: half the time from the post to the arrival of the far end's answer.
-pub fn ping_pong<T: Wire, V: Verb<T>>(
-    plan: &Plan,
-    [out, back]: [&Flow; 2],
-    near: &mut End<T>,
-    far: &mut End<T>,
-) -> Result<Latency> {
-    let (mut samples, mut patience) = (Samples::new()?, plan.patience.clone());
-    let mut exchange = |number| -> Result<()> {
-        let start = Instant::now();
-        let ping = Leg::travel::<T, V>(out, number, near, far, &mut patience)?;
-        let pong = Leg::travel::<T, V>(back, number, far, near, &mut patience)?;
-        samples.record(start.elapsed());
-        // Two hosts would do this while the other's message is on its way.
-        ping.tidy(plan, near, far, &mut patience)?;
-        pong.tidy(plan, far, near, &mut patience)
-    };
-    for number in 0..plan.iterations {
-        exchange(number).with_context(|| after(number, plan))?;
-    }
-    Ok(samples.per_leg(2))
-}
-
-/// A message that has arrived.
-struct Leg<'a> {
-    flow: &'a Flow,
-    number: u64,
-    /// Whether its sender has seen it complete.
-    completed: bool,
-}
-
-impl<'a> Leg<'a> {
-    #[inline(always)]
-    fn travel<T: Wire, V: Verb<T>>(
-        flow: &'a Flow,
-        number: u64,
-        from: &mut End<T>,
-        to: &mut End<T>,
-        patience: &mut Patience,
-    ) -> Result<Self> {
-        V::post(from, flow, number, true)?;
-        let mut completed = false;
-        patience.until(|| {
-            let arrived = has_arrived(flow, number, to)?;
-            // A request that failed never arrives, and only its completion says why.
-            completed |= !arrived && from.poll_send()?.is_some();
-            Ok(arrived)
-        })?;
+impl<'a, T: Wire, V: Verb<T>> RoundTrips<'a, T, V> {
+    pub fn new(end: &'a mut End<T>, pass: &'a Pass<'a>) -> Result<Self> {
         Ok(Self {
-            flow,
-            number,
-            completed,
+            messages: end.memory.messages(pass.plan, pass.bytes)?,
+            left: pass.quota(end.site.side),
+            end,
+            pass,
+            is_waiting: false,
+            completed: 0,
+            samples: Samples::new()?,
+            verb: PhantomData,
         })
     }
+}
 
-    /// Makes room for the next request, and replaces the receive that this one took.
-    fn tidy<T: Wire>(
-        self,
-        plan: &Plan,
-        from: &mut End<T>,
-        to: &mut End<T>,
-        patience: &mut Patience,
-    ) -> Result<()> {
-        patience.until(|| Ok(self.completed || from.poll_send()?.is_some()))?;
-        let next = self.number + u64::from(plan.receive_depth);
-        if let Some(sink) = self.flow.sink.filter(|_| next < plan.iterations) {
-            to.qp.post_receive(sink, next)?;
+impl<T: Wire, V: Verb<T>> Traffic for RoundTrips<'_, T, V> {
+    fn turn(&mut self) -> Result<bool> {
+        if !self.is_waiting && self.left > 0 {
+            if self.completed == 0 {
+                self.samples.begin(self.pass.clock);
+            }
+            post::<T, V>(self.end, &self.messages[self.left as usize % 2], 0.into())?;
+            (self.left, self.is_waiting) = (self.left - 1, true);
+        }
+        let completed = self.is_waiting && self.end.queues.poll_send()?.is_some();
+        if completed {
+            self.samples.lap(self.pass.clock);
+            (self.completed, self.is_waiting) = (self.completed + 1, false);
+        }
+        Ok(completed)
+    }
+
+    fn is_sending(&self) -> bool {
+        self.is_waiting || self.left > 0
+    }
+
+    fn sent(&self) -> u64 {
+        self.completed
+    }
+
+    fn received(&self) -> u64 {
+        0
+    }
+
+    fn stop(&mut self) {
+        self.left = self.left.min(2 - self.left % 2);
+    }
+
+    fn queues(&mut self) -> &mut Queues {
+        &mut self.end.queues
+    }
+
+    fn tally(&self) -> Tally {
+        Tally {
+            sent: self.completed,
+            latency: self.samples.per_leg(1),
+            ..Tally::default()
+        }
+    }
+}
+
+/// What an answer repeats of its message, so that a late one is not taken for the next.
+///
+/// A write gives its target no completion, so as in perftest its last byte is watched, and holds
+/// its number. A send has none until one was lost, and then has its number as an immediate.
+type Label = Option<u32>;
+
+/// Sends and writes: the leader sends, the other end answers, and the time is halved.
+pub struct Rally<'a, T: Wire, V> {
+    end: &'a mut End<T>,
+    pass: &'a Pass<'a>,
+    messages: [Message; 2],
+    leads: bool,
+    /// The messages that the leader has yet to begin.
+    left: u64,
+    /// What is to be sent now.
+    due: Option<Label>,
+    /// The answer that the leader waits for.
+    awaited: Option<Label>,
+    posted: u64,
+    completed: u64,
+    received: u64,
+    /// For writes: the last byte, as it was last seen.
+    watched: Option<u8>,
+    /// The byte of the pattern that an even write's label replaces. Odd ones carry it.
+    covered: u8,
+    has_lost: bool,
+    unanswered: u32,
+    samples: Samples,
+    verb: PhantomData<V>,
+}
+
+impl<'a, T: Wire, V: Verb<T>> Rally<'a, T, V> {
+    pub fn new(end: &'a mut End<T>, pass: &'a Pass<'a>) -> Result<Self> {
+        let (plan, side) = (pass.plan, end.site.side);
+        let leads = side == plan.leader();
+        let mut rally = Self {
+            messages: end.memory.messages(plan, pass.bytes)?,
+            end,
+            pass,
+            leads,
+            left: if leads { pass.quota(side) } else { 0 },
+            due: None,
+            awaited: None,
+            posted: 0,
+            completed: 0,
+            received: 0,
+            watched: (plan.test == Test::WriteLat).then_some(0),
+            covered: Pattern::of(pass.bytes).last_byte_of(0),
+            has_lost: false,
+            unanswered: 0,
+            samples: Samples::new()?,
+            verb: PhantomData,
+        };
+        rally.begin_next();
+        Ok(rally)
+    }
+
+    #[inline(always)]
+    fn begin_next(&mut self) {
+        let number = self.posted + 1;
+        let label = match self.watched {
+            Some(_) => Some((number as u8).into()),
+            None => self.has_lost.then_some(number as u32),
+        };
+        self.due = (self.left > 0).then_some(label);
+        (self.awaited, self.left) = (self.due, self.left.saturating_sub(1));
+    }
+
+    #[inline(always)]
+    fn arrival(&mut self) -> Result<Option<Label>> {
+        let Some(watched) = &mut self.watched else {
+            return Ok(self
+                .end
+                .receive(self.pass.bytes)?
+                .map(|done| done.immediate));
+        };
+        let (memory, mut last) = (&self.end.memory, [0]);
+        (memory.region).read(memory.landing + self.pass.bytes as usize - 1, &mut last)?;
+        Ok((std::mem::replace(watched, last[0]) != last[0]).then_some(Some(last[0].into())))
+    }
+
+    #[inline(always)]
+    fn take(&mut self, label: Label) {
+        self.received += 1;
+        if !self.leads {
+            self.due = Some(label);
+            // Another `uhca` shares its figures.
+            if self.pass.plan.against_perftest {
+                self.samples.lap(self.pass.clock);
+            }
+        } else if self.awaited == Some(label) {
+            self.samples.lap(self.pass.clock);
+            self.unanswered = 0;
+            self.begin_next();
+        }
+    }
+
+    /// Sends what is due, if the queue has room.
+    #[inline(always)]
+    fn send(&mut self) -> Result<bool> {
+        let depth = u64::from(self.pass.plan.send_depth);
+        let Some(label) = self.due else {
+            return Ok(false);
+        };
+        if self.posted - self.completed == depth && !self.complete()? {
+            return Ok(false);
+        }
+        // perftest calibrates its clock before it first answers, so that round trip is left out.
+        let is_first = self.posted == 0 && !self.pass.plan.against_perftest;
+        if self.leads && (is_first || self.unanswered > 0) {
+            self.samples.begin(self.pass.clock);
+        }
+        (self.posted, self.due) = (self.posted + 1, None);
+        let mut request = Request::new(0);
+        match (label, self.watched) {
+            (Some(label), Some(_)) => self.mark(label as u8)?,
+            (Some(label), None) => request = request.immediate(label),
+            (None, _) => {}
+        }
+        post::<T, V>(self.end, &self.messages[self.posted as usize % 2], request)?;
+        Ok(true)
+    }
+
+    /// Puts the label in the last byte of the write that is about to be posted.
+    #[inline(always)]
+    fn mark(&mut self, label: u8) -> Result<()> {
+        let last = self.pass.bytes as usize - 1;
+        match &mut self.messages[self.posted as usize % 2].inline {
+            Some(bytes) => bytes[last] = label,
+            None => {
+                let region = &self.end.memory.region;
+                region.write(last, &[self.covered])?;
+                region.write(Pattern::start_of(self.posted) + last, &[label])?;
+            }
         }
         Ok(())
     }
-}
 
-/// A write gives its target no completion, so as in perftest its last byte is watched.
-#[inline(always)]
-fn has_arrived<T: Wire>(flow: &Flow, number: u64, at: &mut End<T>) -> Result<bool> {
-    if let Some(sink) = flow.sink {
-        return at.poll_receive(sink);
+    #[inline(always)]
+    fn complete(&mut self) -> Result<bool> {
+        let completed = self.end.queues.poll_send()?.is_some();
+        self.completed += u64::from(completed);
+        Ok(completed)
     }
-    let mut last = [0];
-    (at.memory).read(at.landing + flow.bytes as usize - 1, &mut last)?;
-    Ok(last == [flow.message(number).last_byte])
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
+impl<T: Wire, V: Verb<T>> Traffic for Rally<'_, T, V> {
+    fn turn(&mut self) -> Result<bool> {
+        let arrival = if self.due.is_none() {
+            self.arrival()?
+        } else {
+            None
+        };
+        if let Some(label) = arrival {
+            self.take(label);
+        }
+        let sent = self.send()?;
+        // The rest is done while the message is on its way.
+        if arrival.is_some() && self.watched.is_none() {
+            self.end.post_receive(0)?;
+        }
+        // A watcher of memory polls even so: only that tells of a card's failure, and moves a model.
+        let polls = self.posted > self.completed || self.watched.is_some();
+        Ok(arrival.is_some() || sent || (polls && self.complete()?))
+    }
 
-    #[test]
-    fn a_ping_pong_is_halved() -> Result<()> {
-        let mut samples = Samples::new()?;
-        (1..=1000).for_each(|nanos| samples.record(Duration::from_nanos(2 * nanos)));
-        let Latency {
-            min,
-            median,
-            mean,
-            p99,
-            max,
-            ..
-        } = samples.per_leg(2);
-        assert_eq!(
-            [min, median, mean, p99, max],
-            [0.001, 0.5, 0.5005, 0.99, 1.0]
-        );
+    fn is_sending(&self) -> bool {
+        self.due.is_some() || self.awaited.is_some() || self.posted > self.completed
+    }
+
+    fn sent(&self) -> u64 {
+        self.completed
+    }
+
+    fn received(&self) -> u64 {
+        self.received
+    }
+
+    fn stop(&mut self) {
+        self.left = 0;
+    }
+
+    fn give_up(&mut self) -> Result<()> {
+        if self.awaited.is_some() && self.due.is_none() {
+            (self.has_lost, self.unanswered) = (true, self.unanswered + 1);
+            ensure!(
+                self.unanswered < MOST_UNANSWERED,
+                "{MOST_UNANSWERED} messages in a row got no answer; check that the ports are on \
+                 one subnet, and that it carries packets"
+            );
+            self.begin_next();
+        }
         Ok(())
+    }
+
+    fn queues(&mut self) -> &mut Queues {
+        &mut self.end.queues
+    }
+
+    fn tally(&self) -> Tally {
+        Tally {
+            sent: self.completed,
+            received: self.received,
+            latency: self.samples.per_leg(2),
+            ..Tally::default()
+        }
     }
 }

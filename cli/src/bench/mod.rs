@@ -1,59 +1,168 @@
-//! `uhca bench`: perftest's tests, with both ends on one thread.
+//! `uhca bench`: perftest's tests.
 //!
-//! [`Arguments`] and the cards' limits give a [`Plan`]. For each of its sizes, one of three loops
-//! times a [`Verb`] between two [`End`]s, and then the verb checks what arrived.
+//! [`Arguments`] and the cards' limits give a [`Plan`]. A [`Session`] runs it on one end, or on
+//! both. An end's loops are the same whether its [`Peer`] is in this thread, another `uhca` or
+//! perftest.
 
+mod address;
 mod arguments;
 mod bandwidth;
+mod clock;
 mod end;
+mod host;
 mod latency;
-mod patience;
+mod memory;
 mod pattern;
+mod peer;
 mod plan;
+mod plot;
+mod queues;
 mod report;
+mod row;
+mod samples;
+mod session;
+mod test;
+mod timeline;
+mod traffic;
 mod verb;
+mod watch;
 mod wire;
+
+use std::process::ExitCode;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use uhca::subnet::{Event, Role};
 use uhca::{ManagerRole, Rc, Uc, Ud};
 
 pub use arguments::{Arguments, size};
-use arguments::{Connection, Metric, Operation};
-use end::End;
+use clock::Clock;
+use end::{Opener, open};
+use peer::Peer;
 use plan::Plan;
-use report::{Figures, Report, Row};
-use verb::{FetchAdd, Read, Send, Verb, Write};
-use wire::Wire;
+use report::Report;
+use row::Row;
+use session::Session;
+use test::{Connection, Operation, Side};
+use verb::{FetchAdd, Read, Send, Write};
+use watch::Watch;
 
 use crate::cards::Cards;
-use crate::{WrongCall, remark, sm};
+use crate::info::slot_warning;
+use crate::signals::Signals;
+use crate::{WrongCall, print, remark, sm};
 
-pub fn run(arguments: &Arguments) -> Result<String> {
-    let sweep = sweep_for(arguments)?;
+/// How long a test that is ending waits for what is still on its way.
+const WINDING_DOWN: Duration = Duration::from_secs(3);
+
+/// Ctrl-C, at either end. What was measured until then is reported.
+#[derive(Debug, thiserror::Error)]
+#[error("interrupted")]
+struct Interrupted;
+
+impl Interrupted {
+    /// As a shell gives for a program that Ctrl-C has ended.
+    const STATUS: u8 = 130;
+}
+
+pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     arguments.check()?;
-    let options = arguments.options();
-    Cards::with(
-        &arguments.device,
-        arguments.peer.as_ref(),
-        &options,
-        &arguments.model,
-        |cards| {
-            let _role = arguments.sm.then(|| manage(arguments, cards)).transpose()?;
-            let plan = Plan::new(arguments, cards)?;
-            let report = Report {
-                arguments,
-                cards,
-                rows: sweep(&plan, cards)?,
-                plan,
-            };
-            Ok(if arguments.json {
-                report.json().to_string()
-            } else {
-                report.table()
-            })
-        },
-    )
+    let opener = opener_for(arguments)?;
+    arguments.cpu.map(host::check_cpu).transpose()?;
+    let listener = arguments
+        .listen
+        .then(|| peer::listen(arguments))
+        .transpose()?;
+    let job = |cards: &Cards| {
+        let _role = arguments.sm.then(|| manage(arguments, cards)).transpose()?;
+        let mut plan = Plan::new(arguments, cards)?;
+        slot_warning(cards.own.info().pcie, &[plan.port]).inspect(|warning| remark(warning));
+        let signals = Signals::catch()?;
+        let peer = match Peer::meet(arguments, listener, &mut plan, &signals) {
+            Err(error) if error.is::<Interrupted>() => return Ok(None),
+            peer => peer?,
+        };
+        arguments.cpu.map(host::pin).transpose()?;
+        let clock = Clock::start();
+        let mut watch = Watch::new(
+            peer,
+            signals,
+            cards.own.info().address.is_none(),
+            plan.sizes.len(),
+        )?;
+        let (rows, interrupted) = measure(arguments, cards, &plan, opener, &clock, &mut watch)?;
+        let report = Report {
+            arguments,
+            cards,
+            plan: &plan,
+            peer: &watch.peer,
+            clock_cost: clock.cost(),
+            rows,
+            interrupted,
+        };
+        let text = match (arguments.json, arguments.csv) {
+            (true, _) => report.json().to_string(),
+            (_, true) => report.csv()?,
+            _ => report.table(),
+        };
+        let plot = arguments
+            .plot
+            .as_ref()
+            .map(|file| (file, plot::draw(&report)));
+        Ok(Some((text, plot, interrupted)))
+    };
+    let (device, peer) = (&arguments.device, arguments.peer.as_ref());
+    let Some((text, plot, interrupted)) =
+        Cards::with(device, peer, &arguments.options(), &arguments.model, job)?
+    else {
+        return Ok(Interrupted::STATUS.into());
+    };
+
+    // The figures come first, so that a plot that cannot be saved does not cost them.
+    let status = print(text)?;
+    if let Some((file, svg)) = plot {
+        std::fs::write(file, svg?).with_context(|| format!("cannot write {}", file.display()))?;
+    }
+    Ok(if interrupted {
+        Interrupted::STATUS.into()
+    } else {
+        status
+    })
+}
+
+/// Returns the rows, and whether Ctrl-C cut them short.
+fn measure(
+    arguments: &Arguments,
+    cards: &Cards,
+    plan: &Plan,
+    open: Opener,
+    clock: &Clock,
+    watch: &mut Watch,
+) -> Result<(Vec<Row>, bool)> {
+    let sides: &[Side] = match watch.peer {
+        Peer::Here => &[Side::Client, Side::Server],
+        _ if arguments.listen => &[Side::Server],
+        _ => &[Side::Client],
+    };
+    let ends = sides
+        .iter()
+        .zip(cards.ends())
+        .map(|(&side, card)| open(plan, side, card));
+    let mut rows = Vec::new();
+    let outcome = ends.collect::<Result<_>>().and_then(|ends| {
+        Session {
+            plan,
+            clock,
+            unit: arguments.unit(),
+            ends,
+            watch,
+        }
+        .run(&mut rows)
+    });
+    match outcome.map_err(|error| watch.peer.part(plan, error)) {
+        Err(error) if !error.is::<Interrupted>() => Err(error),
+        outcome => Ok((rows, outcome.is_err())),
+    }
 }
 
 /// Runs a manager that speaks only of what may spoil the run, or makes it needless.
@@ -68,58 +177,30 @@ fn manage(arguments: &Arguments, cards: &Cards) -> Result<ManagerRole> {
     })
 }
 
-type Sweep = fn(&Plan, &Cards) -> Result<Vec<Row>>;
-
 /// Each pairing has loops of its own, so that they decide nothing that is known here.
-fn sweep_for(arguments: &Arguments) -> Result<Sweep, WrongCall> {
-    let (test, connection) = (arguments.test, arguments.connection);
+fn opener_for(arguments: &Arguments) -> Result<Opener, WrongCall> {
+    let (test, connection) = (arguments.test, arguments.connection());
     let only = |choices| {
         Err(WrongCall(format!(
             "there is no {test} on {connection}; give -c {choices}"
         )))
     };
     match (test.operation(), connection) {
-        (Operation::Send, Connection::Rc) => Ok(sweep::<Rc, Send>),
-        (Operation::Send, Connection::Uc) => Ok(sweep::<Uc, Send>),
-        (Operation::Send, Connection::Ud) => Ok(sweep::<Ud, Send>),
-        (Operation::Write, Connection::Rc) => Ok(sweep::<Rc, Write>),
-        (Operation::Write, Connection::Uc) => Ok(sweep::<Uc, Write>),
+        (Operation::Send, Connection::Rc) => Ok(open::<Rc, Send>),
+        (Operation::Send, Connection::Uc) => Ok(open::<Uc, Send>),
+        (Operation::Send, Connection::Ud) => Ok(open::<Ud, Send>),
+        (Operation::Write, Connection::Rc) => Ok(open::<Rc, Write>),
+        (Operation::Write, Connection::Uc) => Ok(open::<Uc, Write>),
         (Operation::Write, _) => only("RC or UC"),
-        (Operation::Read, Connection::Rc) => Ok(sweep::<Rc, Read>),
-        (Operation::Atomic, Connection::Rc) => Ok(sweep::<Rc, FetchAdd>),
+        (Operation::Read, Connection::Rc) => Ok(open::<Rc, Read>),
+        (Operation::Atomic, Connection::Rc) => Ok(open::<Rc, FetchAdd>),
         (Operation::Read | Operation::Atomic, _) => only("RC"),
     }
 }
 
-fn sweep<T: Wire, V: Verb<T>>(plan: &Plan, cards: &Cards) -> Result<Vec<Row>> {
-    let [mut near, mut far] = End::pair(plan, cards.ends())?;
-    let row = |&bytes: &u32| {
-        let figures = measure::<T, V>(plan, bytes, &mut near, &mut far)
-            .with_context(|| format!("{} failed at {bytes} bytes", plan.test))?;
-        Ok(Row { bytes, figures })
-    };
-    plan.sizes.iter().map(row).collect()
-}
-
-fn measure<T: Wire, V: Verb<T>>(
-    plan: &Plan,
-    bytes: u32,
-    near: &mut End<T>,
-    far: &mut End<T>,
-) -> Result<Figures> {
-    let out = V::prepare(plan, bytes, near, far)?;
-    let figures = if plan.test.is_ping_pong() {
-        let back = V::prepare(plan, bytes, far, near)?;
-        let latency = latency::ping_pong::<T, V>(plan, [&out, &back], near, far)?;
-        V::check(plan, &back, far, near)?;
-        Figures::Latency(latency)
-    } else if plan.test.metric() == Metric::Latency {
-        Figures::Latency(latency::round_trips::<T, V>(plan, &out, near)?)
-    } else {
-        Figures::Bandwidth(bandwidth::stream::<T, V>(plan, &out, near, far)?)
-    };
-    V::check(plan, &out, near, far)?;
-    Ok(figures)
+/// Somebody else's words, with nothing that a terminal would obey.
+fn printable(text: &str) -> String {
+    text.replace(char::is_control, " ")
 }
 
 #[cfg(test)]

@@ -13,13 +13,19 @@ const CHUNK: usize = 64 << 10;
 /// Endless bytes that depend on their position and on the size of the messages.
 ///
 /// None is zero, and none equals the one [`SHIFT`] further on. So each byte of a message differs
-/// from cleared memory and from the message before it, which is how a write is seen to land.
+/// from cleared memory and from the message before it.
 #[derive(Clone, Copy)]
 pub struct Pattern {
-    pub message_bytes: usize,
+    message_bytes: usize,
 }
 
 impl Pattern {
+    pub fn of(bytes: u32) -> Self {
+        Self {
+            message_bytes: bytes as usize,
+        }
+    }
+
     fn word(self, index: usize) -> [u8; WORD] {
         let seed = (self.message_bytes as u64) << 32 | index as u64;
         let noise = fastrand::Rng::with_seed(seed).u64(..);

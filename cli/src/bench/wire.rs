@@ -1,25 +1,55 @@
 //! What differs between the transports: how a QP finds its peer, and how it sends to it.
 
-use uhca::{Ah, Batch, Endpoint, Path, Pd, Qp, QpOptions, Qpn, Rc, Refused, Request, Source};
-use uhca::{Result, Transport, Uc, Ud};
+use std::thread::sleep;
+use std::time::Duration;
+
+use anyhow::Result;
+use uhca::{Ah, Attributes, Batch, Device, Endpoint, Group, JoinOptions, Membership, Path, Pd, Qp};
+use uhca::{QpOptions, Qpn, Rc, Refused, Remote, Request, Source, Transport, Uc, Ud};
+
+use super::address::Address;
+use super::plan::Plan;
+use super::test::Side;
+
+/// A manager may answer a join before it has told the switches.
+const ROUTING_TIME: Duration = Duration::from_millis(50);
+
+/// Where one QP's requests go.
+pub struct Route<T: Wire> {
+    pub qp: T::Destination,
+    pub memory: Remote,
+}
+
+/// What an end's QPs stand on.
+pub struct Site {
+    pub side: Side,
+    pub card: Device,
+    pub pd: Pd,
+    pub memberships: Vec<Membership>,
+}
 
 pub trait Wire: Transport + Sized {
     /// The bytes of a receive that come before the message.
-    const HEADER_BYTES: usize;
+    const HEADER_BYTES: usize = 0;
     /// What each send must say of the peer.
-    type Address;
+    type Destination;
+
+    /// Readies a new QP, and changes `address` if that is not where its messages are to be sent.
+    fn open(_: &mut Qp<Self>, _: &Plan, _: &mut Site, _address: &mut Address) -> Result<()> {
+        Ok(())
+    }
 
     fn connect(
         qp: &mut Qp<Self>,
-        pd: &Pd,
-        options: &QpOptions,
-        peer: &Endpoint,
-    ) -> Result<Self::Address>;
+        plan: &Plan,
+        site: &mut Site,
+        peer: &Address,
+    ) -> Result<Self::Destination>;
 
     fn send(
         batch: &mut Batch<'_, Self>,
         source: impl Source,
-        to: &Self::Address,
+        to: &Self::Destination,
         request: Request,
     ) -> Result<(), Refused>;
 }
@@ -27,11 +57,11 @@ pub trait Wire: Transport + Sized {
 macro_rules! connected {
     ($($transport:ty),*) => {$(
         impl Wire for $transport {
-            const HEADER_BYTES: usize = 0;
-            type Address = ();
+            type Destination = ();
 
-            fn connect(qp: &mut Qp<Self>, _: &Pd, _: &QpOptions, peer: &Endpoint) -> Result<()> {
-                qp.connect(peer)
+            fn connect(qp: &mut Qp<Self>, plan: &Plan, _: &mut Site, peer: &Address) -> Result<()> {
+                let (endpoint, attributes) = connection(plan, peer);
+                Ok(qp.connect_with(&endpoint, &attributes)?)
             }
 
             #[inline(always)]
@@ -49,7 +79,19 @@ macro_rules! connected {
 
 connected!(Rc, Uc);
 
-pub struct Destination {
+fn connection(plan: &Plan, peer: &Address) -> (Endpoint, Attributes) {
+    let endpoint = Endpoint::default()
+        .lid(peer.lid)
+        .qpn(peer.qpn)
+        .psn(peer.psn)
+        .mtu(plan.mtu)
+        .responder_depth(plan.reads_in_flight.min(peer.reads.into()));
+    let mut attributes = Attributes::default().path(Path::to(peer.lid).level(plan.level));
+    attributes.timeout = (!plan.may_lose()).then_some(plan.ack_timeout);
+    (endpoint, attributes)
+}
+
+pub struct Datagrams {
     port: Ah,
     qpn: Qpn,
     qkey: u32,
@@ -58,19 +100,43 @@ pub struct Destination {
 impl Wire for Ud {
     /// Room for a GRH.
     const HEADER_BYTES: usize = 40;
-    type Address = Destination;
+    type Destination = Datagrams;
+
+    /// Each end that receives has a group of its own, so that it does not hear itself.
+    fn open(qp: &mut Qp<Self>, plan: &Plan, site: &mut Site, address: &mut Address) -> Result<()> {
+        qp.activate()?;
+        if let Some(mut mgid) = plan
+            .group
+            .filter(|_| plan.makes_requests(site.side.other()))
+        {
+            mgid.0[15] = mgid.0[15].wrapping_add((site.side == Side::Client).into());
+            let options = JoinOptions::of(mgid).level(plan.level).mtu(Some(plan.mtu));
+            let group = site.memberships.push_mut(qp.join(&options)?).wait()?;
+            (address.lid, address.qpn, address.gid) = (group.path.dlid, Group::QPN, Some(mgid));
+        }
+        Ok(())
+    }
 
     fn connect(
-        qp: &mut Qp<Self>,
-        pd: &Pd,
-        options: &QpOptions,
-        peer: &Endpoint,
-    ) -> Result<Destination> {
-        qp.activate()?;
-        Ok(Destination {
-            port: pd.create_ah(options.port, &Path::to(peer.lid))?,
+        _: &mut Qp<Self>,
+        plan: &Plan,
+        site: &mut Site,
+        peer: &Address,
+    ) -> Result<Datagrams> {
+        let mut path = Path::to(peer.lid).level(plan.level);
+        if let Some(mgid) = peer.gid.filter(|_| peer.qpn == Group::QPN) {
+            let options = JoinOptions::of(mgid).port(plan.port.number).create(false);
+            path = site
+                .memberships
+                .push_mut(site.card.join(&options)?)
+                .wait()?
+                .path;
+            sleep(ROUTING_TIME);
+        }
+        Ok(Datagrams {
+            port: site.pd.create_ah(plan.port.number, &path)?,
             qpn: peer.qpn,
-            qkey: options.qkey,
+            qkey: QpOptions::default().qkey,
         })
     }
 
@@ -78,7 +144,7 @@ impl Wire for Ud {
     fn send(
         batch: &mut Batch<'_, Self>,
         source: impl Source,
-        to: &Destination,
+        to: &Datagrams,
         request: Request,
     ) -> Result<(), Refused> {
         batch.send_to(source, &to.port, to.qpn, to.qkey, request)

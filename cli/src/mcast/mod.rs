@@ -1,7 +1,6 @@
 //! `uhca mcast`: mckey's job, with its flags and its messages.
 
 mod arguments;
-mod clock;
 mod report;
 mod station;
 
@@ -11,8 +10,8 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use uhca::{Device, DeviceName, Error, Options};
 
+use crate::signals::Signals;
 pub use arguments::Arguments;
-use clock::Clock;
 use report::Report;
 use station::{BURST, Part, Station, terms};
 
@@ -24,17 +23,17 @@ use crate::remark;
 const ROUTING_TIME: Duration = Duration::from_secs(3);
 
 pub fn run(arguments: &Arguments) -> Result<ExitCode> {
-    let clock = Clock::start()?;
+    let signals = Signals::catch()?;
     // Nobody else can reach a private model, so it gets a second card for the receivers.
     let peer = Some(arguments.device.name()?).filter(|name| matches!(name, DeviceName::Model(_)));
     let job = |cards: &Cards| {
         let port = arguments.port(&cards.own)?;
         for device in cards.ends() {
-            await_port(device, port, arguments.wait, &clock)?;
+            await_port(device, port, arguments.wait, &signals)?;
         }
         match &cards.peer {
-            Some(peer) => both_ends(arguments, [&cards.own, peer], port, &clock),
-            None => one_end(arguments, &cards.own, port, &clock),
+            Some(peer) => both_ends(arguments, [&cards.own, peer], port, &signals),
+            None => one_end(arguments, &cards.own, port, &signals),
         }
     };
     let report = Cards::with(
@@ -55,11 +54,11 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     }
 }
 
-fn await_port(device: &Device, port: u8, patience: Duration, clock: &Clock) -> Result<()> {
+fn await_port(device: &Device, port: u8, patience: Duration, signals: &Signals) -> Result<()> {
     let is_pending = |outcome: &uhca::Result<_>| {
         matches!(outcome, Err(Error::NoLink { .. } | Error::NoManager { .. }))
     };
-    let mut waits = clock
+    let mut waits = signals
         .slices(patience)
         .map(|slice| device.wait_until_active(port, slice));
     let outcome = waits.find(|outcome| !is_pending(outcome));
@@ -69,18 +68,18 @@ fn await_port(device: &Device, port: u8, patience: Duration, clock: &Clock) -> R
 }
 
 /// The sizes of the bursts that make up `count`, until Ctrl-C.
-fn bursts(count: u32, clock: &Clock) -> impl Iterator<Item = u32> {
+fn bursts(count: u32, signals: &Signals) -> impl Iterator<Item = u32> {
     let sizes = (0..count)
         .step_by(BURST as usize)
         .map(move |sent| BURST.min(count - sent));
-    sizes.take_while(|_| !clock.is_interrupted())
+    sizes.take_while(|_| !signals.is_interrupted())
 }
 
 fn one_end<'a>(
     arguments: &'a Arguments,
     device: &Device,
     port: u8,
-    clock: &Clock,
+    signals: &Signals,
 ) -> Result<Report<'a>> {
     let part = Part {
         sends: arguments.sender,
@@ -93,14 +92,20 @@ fn one_end<'a>(
         station.group.mgid, station.group.path.dlid.0
     ));
     if part.sends {
-        clock
+        signals
             .slices(arguments.delay.unwrap_or(ROUTING_TIME))
             .for_each(std::thread::sleep);
-        bursts(arguments.count, clock).try_for_each(|burst| station.send(arguments, burst))?;
+        bursts(arguments.count, signals).try_for_each(|burst| station.send(arguments, burst))?;
     } else if arguments.count > 0 {
-        station.receive(arguments.count, arguments.wait, clock)?;
+        station.receive(arguments.count, arguments.wait, signals)?;
     }
-    Ok(report(arguments, device, [station], arguments.count, clock))
+    Ok(report(
+        arguments,
+        device,
+        [station],
+        arguments.count,
+        signals,
+    ))
 }
 
 /// One sender, and on a second card the receivers. Among those is a send-only member, which the
@@ -109,7 +114,7 @@ fn both_ends<'a>(
     arguments: &'a Arguments,
     [own, peer]: [&Device; 2],
     port: u8,
-    clock: &Clock,
+    signals: &Signals,
 ) -> Result<Report<'a>> {
     let (terms, send_only) = (terms(arguments, own, port)?, arguments.send_only);
     let mut sender = Station::join(
@@ -128,16 +133,16 @@ fn both_ends<'a>(
         })
         .collect();
     let mut receivers = Station::join(arguments, peer, terms.mgid(sender.group.mgid), &parts)?;
-    clock
+    signals
         .slices(arguments.delay.unwrap_or_default())
         .for_each(std::thread::sleep);
     let mut sent: u32 = 0;
-    for burst in bursts(arguments.count, clock) {
+    for burst in bursts(arguments.count, signals) {
         sender.send(arguments, burst)?;
         sent += burst;
-        receivers.receive(sent, arguments.wait, clock)?;
+        receivers.receive(sent, arguments.wait, signals)?;
     }
-    Ok(report(arguments, own, [sender, receivers], sent, clock))
+    Ok(report(arguments, own, [sender, receivers], sent, signals))
 }
 
 fn report<'a, const N: usize>(
@@ -145,7 +150,7 @@ fn report<'a, const N: usize>(
     device: &Device,
     stations: [Station; N],
     expected: u32,
-    clock: &Clock,
+    signals: &Signals,
 ) -> Report<'a> {
     Report {
         arguments,
@@ -154,6 +159,6 @@ fn report<'a, const N: usize>(
         group: stations[0].group,
         expected,
         tallies: stations.into_iter().flat_map(Station::leave).collect(),
-        interrupted: clock.is_interrupted(),
+        interrupted: signals.is_interrupted(),
     }
 }

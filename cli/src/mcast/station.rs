@@ -10,7 +10,7 @@ use uhca::{
 use uhca_ib_wire::header::Grh;
 
 use super::Arguments;
-use super::clock::Clock;
+use crate::signals::Signals;
 
 /// The sends of one member that are in flight at once.
 pub const BURST: u32 = 64;
@@ -161,10 +161,10 @@ impl Station {
 
     /// Receives until each full member has `count` messages, or none has come for `patience`. With
     /// no full member, that is all of `patience`.
-    pub fn receive(&mut self, count: u32, patience: Duration, clock: &Clock) -> Result<()> {
+    pub fn receive(&mut self, count: u32, patience: Duration, signals: &Signals) -> Result<()> {
         let full = |member: &&Member| !member.tally.part.send_only;
         let listens_only = !self.members.iter().any(|member| full(&member));
-        while !clock.is_interrupted()
+        while !signals.is_interrupted()
             && (listens_only
                 || self
                     .members
@@ -172,7 +172,7 @@ impl Station {
                     .filter(full)
                     .any(|member| member.tally.received < count))
         {
-            let mut waits = clock.slices(patience).map(|slice| self.cq.wait(slice));
+            let mut waits = signals.slices(patience).map(|slice| self.cq.wait(slice));
             match waits.find(|outcome| !matches!(outcome, Err(Error::TimedOut { .. }))) {
                 Some(completion) => self.count(completion?)?,
                 None => break,

@@ -70,6 +70,51 @@ fn past_the_cards_limits() {
 }
 
 #[test]
+fn queues_past_the_cards() {
+    for (flags, advice) in [
+        ("-I 429 -d model:sinai", "give -I 428 or less"),
+        ("-I 885", "give -I 884 or less"),
+        ("-I 500 --peer model:arbel", "give -I 428 or less"),
+        ("-t 16352", "give -t 16351 or less"),
+        ("-t 200 -q 1000 -d model:sinai", "give -t 131 or less"),
+        ("-r 99999", "give -r 16384 or less"),
+        ("-q 99999", "-q 99999 is past"),
+        ("-m 4K -d model:sinai", "give -m 2048 or less"),
+        ("-m 1K -c UD -s 2K", "give -s 1024 or less"),
+    ] {
+        refused(&format!("bench send-bw {flags}"), advice);
+    }
+    refused("bench read-bw -o 5 -d model:sinai", "give -o 4 or less");
+}
+
+#[test]
+fn flags_that_do_not_go_together() {
+    for (words, phrase) in [
+        ("write-bw -l 16 -t 8", "raise -t"),
+        ("write-bw -l 16 -Q 24", "a multiple of the other"),
+        ("write-bw -D 1 -n 5", "cannot be used with"),
+        ("write-bw -D -1", "number of seconds"),
+        ("write-bw -D nan", "number of seconds"),
+        ("write-bw -m 1500", "256, 512"),
+        ("write-bw --use-srq", "is for sends"),
+        ("write-bw --cpu 99999", "give --cpu one of"),
+        ("write-bw --plot one.svg", "give -a"),
+        ("send-lat --plot one.png", "ends in .svg"),
+        ("send-lat --plot /dev/null/one.svg", "a folder that exists"),
+        ("send-lat -q 2", "-q is for bandwidth tests"),
+        ("write-lat -e", "-e is for tests that wait for completions"),
+        ("read-bw -I 8", "-I is for sends and writes"),
+        ("send-bw -g -c RC", "leave -c and -q out"),
+        ("send-bw -g -M fe80::1", "starts with ff"),
+        ("send-bw --listen --bind 127.0.0.1 -p 0", "-d fabric:DIR"),
+        ("send-bw 127.0.0.1", "-d fabric:DIR"),
+        ("send-bw 127.0.0.1 --listen", "cannot be used with"),
+    ] {
+        refused(&format!("bench {words}"), phrase);
+    }
+}
+
+#[test]
 fn operations_that_a_transport_lacks() {
     for metric in ["bw", "lat"] {
         refused(&format!("bench write-{metric} -c UD"), "give -c RC or UC");

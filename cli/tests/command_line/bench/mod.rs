@@ -1,5 +1,9 @@
 //! `uhca bench`. It checks the data itself, so a run that succeeds has moved the right bytes.
 
+mod hosts;
+mod outputs;
+mod queues;
+
 use serde_json::{Value, json};
 
 use crate::{CARDS, command, fails, json, stdout};
@@ -11,8 +15,8 @@ const OPERATIONS: [(&str, &[&str]); 4] = [
     ("read", &["RC"]),
     ("atomic", &["RC"]),
 ];
-/// Enough to wrap the 512 receives, and no multiple of the 100 requests between completions.
-const ITERATIONS: u64 = 555;
+/// Enough to wrap the queues, and no multiple of the 100 requests between completions.
+const ITERATIONS: u64 = 155;
 
 /// Runs every test on every transport that has it.
 fn every_test(flags: &str, judge: impl Fn(&Value)) {
@@ -23,7 +27,7 @@ fn every_test(flags: &str, judge: impl Fn(&Value)) {
         {
             let test = format!("{operation}-{metric}");
             let report = json(&format!(
-                "bench {test} -c {transport} -n {ITERATIONS} {flags}"
+                "bench {test} -c {transport} -n {ITERATIONS} -r 128 --warm-up 3 {flags}"
             ));
             assert_eq!(report["test"], test);
             assert_eq!(report["connection"], *transport);
@@ -123,7 +127,7 @@ fn a_sweep_takes_each_power_of_two() {
             "read-bw",
         ] {
             assert_eq!(
-                sizes(&format!("{test} -a -n 3 -d model:{card}")),
+                sizes(&format!("{test} -a -n 3 --warm-up 0 -d model:{card}")),
                 powers(23)
             );
         }
@@ -226,18 +230,20 @@ fn the_table_has_perftests_columns_and_names_the_model() {
 
 #[test]
 fn a_peak_that_was_not_measured_is_marked() {
-    let long_run = "bench write-bw -s 8 -n 20001";
-    assert_eq!(last_row(&stdout(command(long_run)))[2], "-");
-    assert_eq!(
-        json(long_run)["results"][0].get("peak_mib_per_s"),
-        Some(&Value::Null)
-    );
+    for flags in ["-n 20001", "-D 0.01", "-N"] {
+        let run = format!("bench write-bw -s 8 {flags}");
+        assert_eq!(last_row(&stdout(command(&run)))[2], "-");
+        assert_eq!(
+            json(&run)["results"][0].get("peak_mib_per_s"),
+            Some(&Value::Null)
+        );
+    }
 }
 
 #[test]
 fn pcap_saves_every_byte_that_was_written() {
     let file = tempfile::NamedTempFile::new().unwrap();
-    let mut bench = command("bench write-bw -s 1K -n 10 --pcap");
+    let mut bench = command("bench write-bw -s 1K -n 10 --warm-up 0 --pcap");
     bench.arg(file.path());
     stdout(bench);
     // After the file's header, each record has 32 bytes of its own, the last two its packet's length.

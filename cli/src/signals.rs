@@ -8,12 +8,13 @@ use anyhow::{Context, Result};
 use signal_hook::consts::{SIGINT, SIGTERM};
 
 /// How long a signal may go unnoticed.
-const SLICE: Duration = Duration::from_millis(50);
+pub const SLICE: Duration = Duration::from_millis(50);
 
-pub struct Clock(Arc<AtomicBool>);
+#[derive(Clone, Default)]
+pub struct Signals(Arc<AtomicBool>);
 
-impl Clock {
-    pub fn start() -> Result<Self> {
+impl Signals {
+    pub fn catch() -> Result<Self> {
         let flag = Arc::<AtomicBool>::default();
         for signal in [SIGINT, SIGTERM] {
             signal_hook::flag::register(signal, flag.clone()).context("cannot catch signals")?;

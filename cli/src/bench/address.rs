@@ -1,0 +1,120 @@
+//! What one QP tells its peer, in perftest's words.
+
+use std::fmt;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+use uhca::{Gid, Lid, Psn, Qpn, Remote};
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
+pub struct Address {
+    pub lid: Lid,
+    /// The reads and atomics that it serves at once.
+    pub reads: u16,
+    pub qpn: Qpn,
+    pub psn: Psn,
+    pub memory: Remote,
+    /// Both ends of a multicast test give one, and neither of any other.
+    pub gid: Option<Gid>,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("the peer sent {0:?} in place of an address")]
+pub struct NoAddress(String);
+
+/// The last field is the number of an SRQ, which only XRC needs.
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (lid, reads, qpn, psn) = (self.lid.0, self.reads, self.qpn.get(), self.psn.get());
+        let Remote { address, rkey } = self.memory;
+        write!(
+            f,
+            "{lid:04x}:{reads:04x}:{qpn:06x}:{psn:06x}:{rkey:08x}:{address:016x}:"
+        )?;
+        let Some(gid) = self.gid else {
+            return f.write_str("00000000");
+        };
+        gid.0.iter().try_for_each(|byte| write!(f, "{byte:02x}:"))?;
+        f.write_str("00000000:")
+    }
+}
+
+impl FromStr for Address {
+    type Err = NoAddress;
+
+    fn from_str(text: &str) -> Result<Self, NoAddress> {
+        parse(text).ok_or_else(|| NoAddress(text.into()))
+    }
+}
+
+fn parse(text: &str) -> Option<Address> {
+    let fields = text.split_terminator(':');
+    let fields: Option<Vec<_>> = fields
+        .map(|field| u64::from_str_radix(field, 16).ok())
+        .collect();
+    let [lid, reads, qpn, psn, rkey, address, ref gid @ .., _srq] = fields?[..] else {
+        return None;
+    };
+    let gid: Vec<u8> = gid
+        .iter()
+        .map(|&byte| byte.try_into().ok())
+        .collect::<Option<_>>()?;
+    let three_bytes = |value: u64| (value < 1 << 24).then_some(value as u32);
+    Some(Address {
+        lid: Lid(lid.try_into().ok()?),
+        reads: reads.try_into().ok()?,
+        qpn: Qpn::new(three_bytes(qpn)?),
+        psn: Psn::new(three_bytes(psn)?),
+        memory: Remote {
+            address,
+            rkey: rkey.try_into().ok()?,
+        },
+        gid: match gid.is_empty() {
+            true => None,
+            false => Some(Gid(gid.try_into().ok()?)),
+        },
+    })
+}
+
+impl From<Address> for String {
+    fn from(address: Address) -> Self {
+        address.to_string()
+    }
+}
+
+impl TryFrom<String> for Address {
+    type Error = NoAddress;
+
+    fn try_from(text: String) -> Result<Self, NoAddress> {
+        text.parse()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn both_forms_have_perftests_length() {
+        let plain = "0002:0010:000401:9e3779:a0010100:00007f3a5c001000:";
+        let group = "ff:01:00:00:00:02:c9:85:00:00:00:00:00:00:00:00:";
+        for (text, bytes) in [
+            (format!("{plain}00000000"), 59),
+            (format!("{plain}{group}00000000:"), 108),
+        ] {
+            let address: Address = text.parse().unwrap();
+            assert_eq!(
+                (address.qpn.get(), address.memory.rkey),
+                (0x401, 0xa001_0100)
+            );
+            assert_eq!((address.to_string(), text.len() + 1), (text, bytes));
+        }
+        // What a reader of the short form gets of the long one.
+        assert!(
+            format!("{plain}{}", &group[..9])
+                .parse::<Address>()
+                .is_err()
+        );
+    }
+}

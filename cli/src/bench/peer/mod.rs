@@ -1,0 +1,108 @@
+//! The other end of a test, and how the two keep in step.
+
+mod notes;
+mod perftest;
+mod socket;
+
+use std::net::{SocketAddr, TcpListener};
+
+use anyhow::{Result, anyhow};
+
+use notes::Notes;
+use perftest::Rounds;
+pub use perftest::Summary;
+use socket::Socket;
+pub use socket::{await_readable, listen};
+
+use super::Interrupted;
+use super::arguments::Arguments;
+use super::plan::{self, Plan};
+use super::test::Side;
+use crate::signals::Signals;
+
+pub enum Peer {
+    /// This thread runs it too.
+    Here,
+    Uhca(Notes),
+    Perftest {
+        rounds: Rounds,
+        version: String,
+    },
+}
+
+impl Peer {
+    /// Finds the peer, and fits `plan` to it.
+    pub fn meet(
+        arguments: &Arguments,
+        listener: Option<TcpListener>,
+        plan: &mut Plan,
+        signals: &Signals,
+    ) -> Result<Self> {
+        let mut rounds = match (listener, &arguments.host) {
+            (Some(listener), _) => Rounds::new(
+                Socket::accept(listener, plan.patience, signals)?,
+                Side::Server,
+            ),
+            (None, Some(host)) => Rounds::new(
+                Socket::connect(host, arguments.port, plan.patience, signals)?,
+                Side::Client,
+            ),
+            (None, None) => return Ok(Self::Here),
+        };
+        let greeting = rounds.greet(plan.mtu)?;
+        let peer = if greeting.is_from_uhca() {
+            let mut notes = Notes::new(rounds.socket);
+            notes.agree(&plan::terms(arguments))?;
+            Self::Uhca(notes)
+        } else {
+            plan.expect_perftest(greeting.cycle_bytes);
+            Self::Perftest {
+                rounds,
+                version: greeting.version,
+            }
+        };
+        plan.lower_mtu(arguments, greeting.mtu)?;
+        Ok(peer)
+    }
+
+    pub fn address(&self) -> Option<SocketAddr> {
+        match self {
+            Self::Here => None,
+            Self::Uhca(notes) => Some(notes.socket.address),
+            Self::Perftest { rounds, .. } => Some(rounds.socket.address),
+        }
+    }
+
+    /// Takes in what it has said, without waiting.
+    pub fn glance(&mut self) -> Result<()> {
+        match self {
+            Self::Here => Ok(()),
+            Self::Uhca(notes) => notes.glance(),
+            Self::Perftest { rounds, .. } => rounds.socket.gather(),
+        }
+    }
+
+    /// Whether it was seen to have gone on to its next step.
+    pub fn has_moved_on(&self) -> bool {
+        match self {
+            Self::Here => false,
+            Self::Uhca(notes) => notes.has_spoken(),
+            Self::Perftest { rounds, .. } => {
+                rounds.socket.is_closed || !rounds.socket.unread.is_empty()
+            }
+        }
+    }
+
+    /// Adds what is known of the peer to the `error` that ends a test.
+    pub fn part(&mut self, plan: &Plan, error: anyhow::Error) -> anyhow::Error {
+        match self {
+            Self::Uhca(notes) => notes.part(error),
+            Self::Perftest { .. } if !error.is::<Interrupted>() => anyhow!(
+                "{error:#}. perftest does not say what it runs: check that the peer is {}, with \
+                 the same -s, -a, -n, -D, -c, -q, -b and -g, and without -x or -R",
+                plan.test.program()
+            ),
+            _ => error,
+        }
+    }
+}

@@ -1,0 +1,222 @@
+//! perftest's side of the connection: rounds, in which the client writes a fixed number of bytes
+//! and the server answers with as many.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use uhca::Mtu;
+
+use super::socket::Socket;
+use crate::bench::address::Address;
+use crate::bench::plan::{CYCLE_BYTES, Plan};
+use crate::bench::row::{Bandwidth, Unit};
+use crate::bench::test::{Metric, Operation, Side, Test};
+
+/// perftest reads the number alone. From 6.28 on it would expect another round.
+const OUR_VERSION: &str = "6.24 uhca 1";
+const VERSION_BYTES: usize = 16;
+const OLDEST_VERSION: f64 = 5.70;
+const CACHE_LINE_BYTES: u32 = 64;
+/// No host has larger pages.
+const MOST_CYCLE_BYTES: u32 = 1 << 20;
+
+pub struct Rounds {
+    pub socket: Socket,
+    side: Side,
+    /// What a barrier repeats: our first QP's address.
+    first: Option<Address>,
+}
+
+/// What the first four rounds say, which are the same for every test.
+pub struct Greeting {
+    pub version: String,
+    pub cycle_bytes: u32,
+    pub mtu: Mtu,
+}
+
+impl Greeting {
+    pub fn is_from_uhca(&self) -> bool {
+        self.version == OUR_VERSION
+    }
+}
+
+/// A result, as the ends of a bandwidth test tell it to each other.
+#[derive(Clone, Copy, Default)]
+pub struct Summary {
+    pub bytes: u64,
+    pub messages: u64,
+    pub bandwidth: Bandwidth,
+}
+
+fn text_of(bytes: &[u8]) -> String {
+    let text = bytes.split(|&byte| byte == 0).next().unwrap_or_default();
+    text.escape_ascii().to_string()
+}
+
+impl Rounds {
+    pub fn new(socket: Socket, side: Side) -> Self {
+        Self {
+            socket,
+            side,
+            first: None,
+        }
+    }
+
+    /// perftest fails on a short read, so each message is one write.
+    fn round(&mut self, own: &[u8]) -> Result<Vec<u8>> {
+        if self.side == Side::Client {
+            self.socket.send(own);
+        }
+        let theirs = self.socket.wait(Duration::ZERO, |Socket { unread, .. }| {
+            Ok((unread.len() >= own.len()).then(|| unread.drain(..own.len()).collect()))
+        })?;
+        if self.side == Side::Server {
+            self.socket.send(own);
+        }
+        Ok(theirs)
+    }
+
+    fn swap<const N: usize>(&mut self, own: [u8; N]) -> Result<[u8; N]> {
+        Ok(self.round(&own)?[..].try_into()?)
+    }
+
+    pub fn greet(&mut self, mtu: Mtu) -> Result<Greeting> {
+        let peer = self.socket.address;
+        let stranger = |what: String| {
+            format!("the peer at {peer} is neither perftest nor `uhca bench`: {what}; check -p")
+        };
+        let version = self.round(format!("{OUR_VERSION:\0<VERSION_BYTES$}").as_bytes());
+        let version = text_of(&match (version, &self.socket.unread[..]) {
+            (Err(_), start @ [_, ..]) => start.to_vec(),
+            (version, _) => version.context("there was no greeting")?,
+        });
+        let number = version.split(' ').next().filter(|word| word.contains('.'));
+        let number: f64 = (number.and_then(|word| word.parse().ok()))
+            .with_context(|| stranger(format!("it began with \"{version}\"")))?;
+        ensure!(
+            number >= OLDEST_VERSION,
+            "the peer runs perftest {version}, whose handshake is another; it needs {OLDEST_VERSION:.2} or later"
+        );
+        ensure!(
+            version == OUR_VERSION || !version.contains("uhca"),
+            "the peer runs another release of uhca; run the same one at both ends"
+        );
+
+        let cycle_bytes = u32::from_be_bytes(self.swap(CYCLE_BYTES.to_be_bytes())?);
+        ensure!(
+            cycle_bytes <= MOST_CYCLE_BYTES,
+            stranger(format!("it has pages of {cycle_bytes} bytes"))
+        );
+        self.swap(CACHE_LINE_BYTES.to_be_bytes())?;
+        let [digit, _] = self.swap([b'0' + mtu.code(), 0])?;
+        Ok(Greeting {
+            version,
+            cycle_bytes: cycle_bytes.max(CYCLE_BYTES),
+            mtu: Mtu::from_code(digit.wrapping_sub(b'0'))
+                .with_context(|| stranger("it has no MTU".into()))?,
+        })
+    }
+
+    fn address(&mut self, own: &Address) -> Result<Address> {
+        Ok(text_of(&self.round(format!("{own}\0").as_bytes())?).parse()?)
+    }
+
+    fn barrier(&mut self) -> Result<()> {
+        self.first
+            .map_or(Ok(()), |own| self.address(&own).map(drop))
+    }
+
+    /// Swaps the addresses, has `connect` use them, and waits until the peer has done the same.
+    pub fn set_up(
+        &mut self,
+        test: Test,
+        own: &[Address],
+        connect: impl FnOnce(&[Address]) -> Result<()>,
+    ) -> Result<()> {
+        self.first = own.first().copied();
+        let sends = test.operation() == Operation::Send;
+        let all = |rounds: &mut Self| -> Result<Vec<Address>> {
+            own.iter().map(|own| rounds.address(own)).collect()
+        };
+        if test.metric() == Metric::Latency && !sends {
+            self.barrier()?;
+        }
+        connect(&all(self)?)?;
+        if sends {
+            self.barrier()?;
+            all(self).map(drop)
+        } else {
+            all(self)?;
+            self.barrier()
+        }
+    }
+
+    pub fn begin_size(&mut self, plan: &Plan) -> Result<()> {
+        if plan.is_passive(self.side) {
+            // The client's next word comes when it has run every size.
+            self.socket.patience = plan.longest_run();
+        }
+        if plan.test.operation() == Operation::Send || plan.bidirectional {
+            self.barrier()?;
+        }
+        Ok(())
+    }
+
+    /// Returns the peer's result for its own requests, if it gives one now.
+    pub fn end_size(&mut self, plan: &Plan, own: &Summary, unit: Unit) -> Result<Option<Summary>> {
+        let (sweeps, sends) = (
+            plan.sizes.len() > 1,
+            plan.test.operation() == Operation::Send,
+        );
+        let is_last = own.bytes == u64::from(plan.largest_size());
+        let (before, reports, after) = match (plan.test.metric(), sends, plan.bidirectional) {
+            (Metric::Latency, ..) => (false, false, false),
+            (_, true, both_ways) => (false, both_ways && plan.length.time().is_none(), sweeps),
+            (_, false, true) => (sweeps, true, false),
+            (_, false, false) => (is_last, is_last, false),
+        };
+        if before {
+            self.barrier()?;
+        }
+        let theirs = reports.then(|| self.report(own, unit)).transpose()?;
+        if after {
+            self.barrier()?;
+        }
+        let theirs = theirs.filter(|_| plan.makes_requests(self.side.other()));
+        if let Some(Summary { bytes, .. }) = theirs {
+            ensure!(bytes == own.bytes, "the peer's messages had {bytes} bytes");
+        }
+        Ok(theirs)
+    }
+
+    /// Each end gives its bandwidths in the unit that it prints, which it does not name.
+    fn report(&mut self, own: &Summary, unit: Unit) -> Result<Summary> {
+        let (peak, average) = (
+            own.bandwidth.peak.unwrap_or(0.0),
+            own.bandwidth.average.unwrap_or(0.0),
+        );
+        let mut count = |own: u64| self.swap(own.to_be_bytes()).map(u64::from_be_bytes);
+        let (bytes, messages) = (count(own.bytes)?, count(own.messages)?);
+        let mut figure = |own: f64| count(own.to_bits()).map(f64::from_bits);
+        let their_peak = figure(unit.of(peak, own.bytes))?;
+        let their_average = figure(unit.of(average, own.bytes))?;
+        let rate = figure(average / 1e6)? * 1e6;
+        // It gives 0 for what it did not measure, as when its clock would not calibrate.
+        let measured = |rate: f64| (rate.is_finite() && rate > 0.0).then_some(rate);
+        Ok(Summary {
+            bytes,
+            messages,
+            bandwidth: Bandwidth {
+                average: measured(rate),
+                peak: measured(rate * their_peak / their_average),
+            },
+        })
+    }
+
+    pub fn finish(&mut self, test: Test) -> Result<()> {
+        match test {
+            Test::WriteLat => Ok(()),
+            _ => self.barrier(),
+        }
+    }
+}

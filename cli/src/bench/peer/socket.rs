@@ -1,0 +1,183 @@
+//! The TCP connection to the other host, with a deadline on every wait.
+
+use std::io::{self, ErrorKind, Write};
+use std::net::{SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::Errno;
+use rustix::net::{RecvFlags, recv};
+
+use crate::bench::Interrupted;
+use crate::bench::arguments::Arguments;
+use crate::remark;
+use crate::signals::{SLICE, Signals};
+
+/// More than the addresses of every QP that a card can have.
+const MOST_UNREAD: usize = 4 << 20;
+/// A client that is started together with its server may be the first to get here.
+const STARTING_TIME: Duration = Duration::from_secs(2);
+const CONNECTING_TIME: Duration = Duration::from_secs(5);
+
+/// Sleeps until one of `files` is readable, a signal comes or `time` has passed.
+pub fn await_readable(files: &[BorrowedFd<'_>], time: Duration) -> Result<()> {
+    let mut files: Vec<_> = files
+        .iter()
+        .map(|file| PollFd::new(file, PollFlags::IN))
+        .collect();
+    match poll(&mut files, Some(&Timespec::try_from(time)?)) {
+        Ok(_) | Err(Errno::INTR) => Ok(()),
+        Err(error) => Err(error).context("cannot sleep"),
+    }
+}
+
+/// It listens before the card is opened, so that a client need not know how long that takes.
+pub fn listen(arguments: &Arguments) -> Result<TcpListener> {
+    let address = SocketAddr::new(arguments.bind, arguments.port);
+    let listener = TcpListener::bind(address)
+        .with_context(|| format!("cannot listen on {address}; give both ends another -p"))?;
+    listener.set_nonblocking(true)?;
+    Ok(listener)
+}
+
+pub struct Socket {
+    stream: TcpStream,
+    pub address: SocketAddr,
+    pub unread: Vec<u8>,
+    pub is_closed: bool,
+    pub patience: Duration,
+    last_heard: Instant,
+    signals: Signals,
+}
+
+impl Socket {
+    /// Waits for one client, or for Ctrl-C.
+    pub fn accept(listener: TcpListener, patience: Duration, signals: &Signals) -> Result<Self> {
+        remark(&format!("listening on {}", listener.local_addr()?));
+        loop {
+            ensure!(!signals.is_interrupted(), Interrupted);
+            match listener.accept() {
+                Ok((stream, address)) => return Self::new(stream, address, patience, signals),
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                    await_readable(&[listener.as_fd()], SLICE)?
+                }
+                Err(error) => return Err(error).context("cannot accept a client"),
+            }
+        }
+    }
+
+    pub fn connect(host: &str, port: u16, patience: Duration, signals: &Signals) -> Result<Self> {
+        let found = (host.trim(), port).to_socket_addrs();
+        let found: Vec<_> = found
+            .with_context(|| format!("cannot find the host {host:?}"))?
+            .collect();
+        let (start, mut failure) = (Instant::now(), io::Error::from(ErrorKind::NotFound));
+        while start.elapsed() < STARTING_TIME.min(patience) {
+            for &address in &found {
+                ensure!(!signals.is_interrupted(), Interrupted);
+                match TcpStream::connect_timeout(&address, CONNECTING_TIME.min(patience)) {
+                    Ok(stream) => return Self::new(stream, address, patience, signals),
+                    Err(error) => failure = error,
+                }
+            }
+            std::thread::sleep(SLICE);
+        }
+        bail!(
+            "cannot reach port {port} of {host}: {failure}; start the server there first, as \
+             `uhca bench --listen` or as perftest, with the same -p"
+        )
+    }
+
+    fn new(
+        stream: TcpStream,
+        address: SocketAddr,
+        patience: Duration,
+        signals: &Signals,
+    ) -> Result<Self> {
+        stream.set_nodelay(true)?;
+        stream.set_write_timeout(Some(patience))?;
+        Ok(Self {
+            stream,
+            address,
+            unread: Vec::new(),
+            is_closed: false,
+            patience,
+            last_heard: Instant::now(),
+            signals: signals.clone(),
+        })
+    }
+
+    /// If this fails the peer has gone. The next read says so, after any last words of its own.
+    pub fn send(&mut self, bytes: &[u8]) {
+        self.is_closed |= self.stream.write_all(bytes).is_err();
+    }
+
+    /// Takes what has come, without waiting.
+    pub fn gather(&mut self) -> Result<()> {
+        let mut buffer = [0; 4096];
+        loop {
+            match recv(&self.stream, &mut buffer, RecvFlags::DONTWAIT) {
+                Err(Errno::AGAIN | Errno::INTR) => return Ok(()),
+                Ok((0, _)) | Err(_) => {
+                    self.is_closed = true;
+                    return Ok(());
+                }
+                Ok((count, _)) => self.unread.extend(&buffer[..count]),
+            }
+            self.last_heard = Instant::now();
+            ensure!(
+                self.unread.len() <= MOST_UNREAD,
+                "the peer at {} does not stop talking",
+                self.address
+            );
+        }
+    }
+
+    /// Starts the peer's time to answer.
+    pub fn expect_an_answer(&mut self) {
+        self.last_heard = Instant::now();
+    }
+
+    pub fn gone(&self) -> anyhow::Error {
+        anyhow!(
+            "the peer at {} has closed the connection; see what it printed",
+            self.address
+        )
+    }
+
+    /// Fails if no more will come.
+    pub fn check(&self) -> Result<()> {
+        ensure!(!self.is_closed, self.gone());
+        ensure!(
+            self.last_heard.elapsed() < self.patience,
+            "the peer at {} has not answered for {:.0?}; check that it still runs, or raise --wait",
+            self.address,
+            self.patience
+        );
+        Ok(())
+    }
+
+    /// Gathers until `take` finds what it wants. After Ctrl-C it goes on only for `lingering`.
+    pub fn wait<T>(
+        &mut self,
+        lingering: Duration,
+        mut take: impl FnMut(&mut Self) -> Result<Option<T>>,
+    ) -> Result<T> {
+        let mut interrupted = None;
+        self.expect_an_answer();
+        loop {
+            self.gather()?;
+            if let Some(found) = take(self)? {
+                return Ok(found);
+            }
+            if self.signals.is_interrupted() {
+                let since = interrupted.get_or_insert_with(Instant::now);
+                ensure!(since.elapsed() < lingering && !self.is_closed, Interrupted);
+            }
+            self.check()?;
+            await_readable(&[self.stream.as_fd()], SLICE)?;
+        }
+    }
+}

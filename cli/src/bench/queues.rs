@@ -1,0 +1,86 @@
+//! An end's two CQs, and its sleep until they have something.
+
+use std::os::fd::{AsFd, BorrowedFd};
+
+use anyhow::Result;
+use uhca::{Channel, Completion, Cq, Device, Status, Trigger};
+
+use super::plan::Plan;
+
+const REQUEST: &str = "a request failed";
+const RECEIVE: &str = "a receive failed";
+
+pub struct Queues {
+    pub sends: Cq,
+    pub receives: Cq,
+    channel: Channel,
+    /// Whether each CQ, in the order above, is yet to notify.
+    armed: [bool; 2],
+}
+
+impl Queues {
+    /// Each has room for every request, as a failure completes even the unsignalled.
+    pub fn new(plan: &Plan, card: &Device) -> Result<Self> {
+        let channel = card.create_channel()?;
+        let receive_queues = if plan.srq { 1 } else { plan.qps };
+        Ok(Self {
+            sends: channel.create_cq(plan.send_depth * plan.qps)?,
+            receives: channel.create_cq(plan.receive_depth * receive_queues)?,
+            channel,
+            armed: [false; 2],
+        })
+    }
+
+    /// The id of the next request to have completed, if one has.
+    #[inline(always)]
+    pub fn poll_send(&mut self) -> Result<Option<u64>> {
+        let Some(done) = self.sends.poll()? else {
+            return Ok(None);
+        };
+        Ok(Some(
+            done.ok()
+                .map_err(|status| self.failure(status, REQUEST))?
+                .id,
+        ))
+    }
+
+    #[inline(always)]
+    pub fn poll_receive(&mut self) -> Result<Option<Completion>> {
+        let Some(done) = self.receives.poll()? else {
+            return Ok(None);
+        };
+        Ok(Some(
+            done.ok().map_err(|status| self.failure(status, RECEIVE))?,
+        ))
+    }
+
+    /// A QP that fails flushes both its queues, so the cause may be in the other CQ.
+    #[cold]
+    fn failure(&mut self, status: Status, what: &'static str) -> anyhow::Error {
+        let cause_in = |cq: &mut Cq| {
+            let mut statuses = std::iter::from_fn(|| Some(cq.poll().ok()??.status));
+            statuses.find(|status| ![Status::Success, Status::Flushed].contains(status))
+        };
+        let (status, what) = (Some((status, what)).filter(|_| status != Status::Flushed))
+            .or_else(|| Some((cause_in(&mut self.sends)?, REQUEST)))
+            .or_else(|| Some((cause_in(&mut self.receives)?, RECEIVE)))
+            .unwrap_or((status, what));
+        anyhow::Error::new(status).context(what)
+    }
+
+    /// Gives what will be readable once either CQ has a completion.
+    pub fn arm(&mut self) -> BorrowedFd<'_> {
+        while let Some(id) = self.channel.take() {
+            self.armed[usize::from(id == self.receives.id())] = false;
+        }
+        for (cq, armed) in [&mut self.sends, &mut self.receives]
+            .into_iter()
+            .zip(&mut self.armed)
+        {
+            if !std::mem::replace(armed, true) {
+                cq.arm(Trigger::Any);
+            }
+        }
+        self.channel.as_fd()
+    }
+}

@@ -1,0 +1,99 @@
+//! The tests, their transports and their two sides.
+
+use std::fmt;
+
+use clap::ValueEnum;
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum Test {
+    WriteBw,
+    WriteLat,
+    SendBw,
+    SendLat,
+    ReadBw,
+    ReadLat,
+    AtomicBw,
+    AtomicLat,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Operation {
+    Write,
+    Send,
+    Read,
+    Atomic,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Metric {
+    Bandwidth,
+    Latency,
+}
+
+impl Test {
+    pub fn operation(self) -> Operation {
+        match self {
+            Self::WriteBw | Self::WriteLat => Operation::Write,
+            Self::SendBw | Self::SendLat => Operation::Send,
+            Self::ReadBw | Self::ReadLat => Operation::Read,
+            Self::AtomicBw | Self::AtomicLat => Operation::Atomic,
+        }
+    }
+
+    pub fn metric(self) -> Metric {
+        match self {
+            Self::WriteBw | Self::SendBw | Self::ReadBw | Self::AtomicBw => Metric::Bandwidth,
+            Self::WriteLat | Self::SendLat | Self::ReadLat | Self::AtomicLat => Metric::Latency,
+        }
+    }
+
+    /// The program of perftest's that runs it.
+    pub fn program(self) -> String {
+        format!("ib_{self}").replace('-', "_")
+    }
+
+    /// Whether the far end answers each message with one of its own.
+    pub fn is_ping_pong(self) -> bool {
+        matches!(self, Self::WriteLat | Self::SendLat)
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+#[value(rename_all = "UPPER")]
+pub enum Connection {
+    Rc,
+    Uc,
+    Ud,
+}
+
+/// The client makes the requests of a one-way test.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Side {
+    Client,
+    Server,
+}
+
+impl Side {
+    pub fn other(self) -> Self {
+        match self {
+            Self::Client => Self::Server,
+            Self::Server => Self::Client,
+        }
+    }
+}
+
+fn spell(value: &impl ValueEnum, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+    f.write_str(value.to_possible_value().ok_or(fmt::Error)?.get_name())
+}
+
+impl fmt::Display for Test {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        spell(self, f)
+    }
+}
+
+impl fmt::Display for Connection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        spell(self, f)
+    }
+}

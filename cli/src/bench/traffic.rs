@@ -1,0 +1,82 @@
+//! What the loops have in common. None of them waits, so that one thread can run two ends.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+
+use super::clock::Clock;
+use super::plan::{Length, Plan};
+use super::queues::Queues;
+use super::samples::Latency;
+use super::test::Side;
+
+/// One run of messages of one size.
+#[derive(Clone, Copy)]
+pub struct Pass<'a> {
+    pub plan: &'a Plan,
+    pub clock: &'a Clock,
+    pub bytes: u32,
+    pub length: Length,
+}
+
+impl Pass<'_> {
+    /// An empty send on each QP. A write that has completed need not have landed, but it has once
+    /// a later send is received.
+    pub fn fence(self) -> Self {
+        Self {
+            bytes: 0,
+            length: Length::Messages(1),
+            ..self
+        }
+    }
+
+    pub fn is_fence(&self) -> bool {
+        self.bytes == 0
+    }
+
+    pub fn counts_arrivals(&self) -> bool {
+        self.is_fence() || self.plan.counts_arrivals()
+    }
+
+    /// The requests that each of a side's QPs makes, unless it is stopped.
+    pub fn quota(&self, side: Side) -> u64 {
+        match self.plan.makes_requests(side) {
+            true => self.length.messages().unwrap_or(u64::MAX),
+            false => 0,
+        }
+    }
+}
+
+/// One end's part in a pass.
+pub trait Traffic {
+    /// Does a bounded amount of what can be done now, and says whether there was any.
+    fn turn(&mut self) -> Result<bool>;
+    /// Whether it has requests to make or to see through, even if no more messages come.
+    fn is_sending(&self) -> bool;
+    /// The requests that have completed.
+    fn sent(&self) -> u64;
+    fn received(&self) -> u64;
+    /// Has it end as soon as it can.
+    fn stop(&mut self);
+    /// Has it take an answer that it waits for as lost.
+    fn give_up(&mut self) -> Result<()> {
+        Ok(())
+    }
+    fn queues(&mut self) -> &mut Queues;
+    fn tally(&self) -> Tally;
+}
+
+/// What one end saw of a pass.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Tally {
+    pub sent: u64,
+    /// From the first post to the last completion.
+    pub sending: Duration,
+    /// In messages a second.
+    pub peak: Option<f64>,
+    pub received: u64,
+    /// From the first arrival to the last.
+    pub receiving: Duration,
+    pub latency: Option<Latency>,
+}
