@@ -9,6 +9,7 @@ mod exchange;
 mod harness;
 mod linux;
 mod pair;
+mod perftest;
 mod restart;
 mod soft_roce;
 mod stock;
@@ -45,6 +46,7 @@ fn main() -> std::process::ExitCode {
             "subnet::back_to_back".into(),
             subnet::back_to_back::goes_active,
         ),
+        trial("perftest".into(), perftest::is_the_other_end),
         trial("restart".into(), restart::spares_the_other_cards),
         trial(
             "comparison::with_linux".into(),
