@@ -4,6 +4,7 @@
 
 mod cards;
 mod comparison;
+mod costs;
 mod errors;
 mod exchange;
 mod harness;
@@ -47,6 +48,8 @@ fn main() -> std::process::ExitCode {
             subnet::back_to_back::goes_active,
         ),
         trial("perftest".into(), perftest::is_the_other_end),
+        // A measurement, which `scripts/bench` asks for.
+        trial("costs".into(), costs::counts_instructions).with_ignored_flag(true),
         trial("restart".into(), restart::spares_the_other_cards),
         trial(
             "comparison::with_linux".into(),

@@ -8,8 +8,8 @@ use std::process::Command;
 use anyhow::{Context, Result, bail};
 use serde::Deserialize;
 
-use super::parse_json;
 use super::process::output_of;
+use super::{Machine, parse_json};
 
 const WORKSPACE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
 const GUEST_SOURCES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/guest");
@@ -24,7 +24,8 @@ pub struct Image {
 }
 
 impl Image {
-    pub fn build(dir: &Path, with_uhca: bool, examples: &[&str]) -> Result<Self> {
+    pub fn build(dir: &Path, machine: &Machine) -> Result<Self> {
+        let with_uhca = !machine.cards.is_empty();
         let lab =
             output_of(Command::new(format!("{WORKSPACE}/scripts/lab")).current_dir(WORKSPACE))?;
         let lab = Path::new(lab.trim_end());
@@ -36,13 +37,16 @@ impl Image {
         for script in guest_sources("bin")? {
             copy_into(&bin, &script)?;
         }
-        compile_verbs_check(&bin)?;
+        compile("verbs", &bin.join("verbs-check"))?;
+        if machine.count_instructions {
+            compile("costs", &bin.join("verbs-cost"))?;
+        }
         if with_uhca {
             let uhca = uhca()?;
             fs::copy(&uhca, bin.join("uhca"))
                 .with_context(|| format!("cannot copy {}", uhca.display()))?;
         }
-        for name in examples {
+        for name in machine.examples {
             copy_into(&bin, &example(name)?)?;
         }
 
@@ -72,13 +76,13 @@ fn copy_into(dir: &Path, file: &Path) -> Result<()> {
     Ok(())
 }
 
-fn compile_verbs_check(bin: &Path) -> Result<()> {
-    let mut sources = guest_sources("verbs")?;
+fn compile(folder: &str, program: &Path) -> Result<()> {
+    let mut sources = guest_sources(folder)?;
     sources.retain(|path| path.extension().is_some_and(|extension| extension == "c"));
     output_of(
         Command::new("cc")
             .args(["-O2", "-Wall", "-Wextra", "-Werror", "-o"])
-            .arg(bin.join("verbs-check"))
+            .arg(program)
             .args(sources)
             .arg("-libverbs"),
     )?;

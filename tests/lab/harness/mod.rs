@@ -74,7 +74,7 @@ pub fn serve(machine: &Machine, checks: impl FnOnce(&Host) -> Result<()>) -> Res
     // Not under target/ or TMPDIR, which may be deep: a socket's path has room for 107 bytes.
     let scratch = tempfile::TempDir::with_prefix_in("uhca-lab-", "/tmp")?;
     let dir = scratch.path();
-    let image = Image::build(dir, !machine.cards.is_empty(), machine.examples)?;
+    let image = Image::build(dir, machine)?;
     let fabric = (image.uhca.as_deref())
         .map(|uhca| Fabric::start(uhca, dir, machine))
         .transpose()?;

@@ -50,6 +50,8 @@ pub struct Machine<'a> {
     pub sibling: Option<usize>,
     /// Whether QEMU logs each register write, for [`super::Guest::await_doorbells`].
     pub count_doorbells: bool,
+    /// Whether the guest has one processor, whose `rdtsc` counts instructions, and `verbs-cost`.
+    pub count_instructions: bool,
 }
 
 impl Machine<'_> {
@@ -59,7 +61,7 @@ impl Machine<'_> {
         qemu.current_dir(logs)
             .args(["-nodefaults", "-no-user-config"])
             .args(["-display", "none"])
-            .args(["-accel", "tcg", "-cpu", "max", "-smp", "2"])
+            .args(["-accel", "tcg", "-cpu", "max"])
             // The model maps the guest's memory, so that must be a file.
             .args(["-object", "memory-backend-memfd,id=ram,size=1G,share=on"])
             .args(["-machine", "q35,memory-backend=ram"])
@@ -68,6 +70,11 @@ impl Machine<'_> {
         qemu.arg("-kernel").arg(&image.kernel);
         qemu.arg("-initrd").arg(&image.initrd);
 
+        if self.count_instructions {
+            qemu.args(["-icount", "shift=0"]);
+        } else {
+            qemu.args(["-smp", "2"]);
+        }
         if !self.reboots {
             qemu.arg("-no-reboot");
         }

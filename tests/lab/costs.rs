@@ -1,0 +1,41 @@
+//! The instructions that Debian's libmthca and libmlx4 spend on a request, for `scripts/bench`.
+
+use anyhow::{Context, Result};
+use serde_json::{Map, Value, json};
+
+use crate::cards::{CONNECTX3, SINAI};
+use crate::harness::{self, Guest, Machine};
+use crate::pair;
+
+/// Prints a line of JSON: the counts by card, library and step.
+pub fn counts_instructions() -> Result<()> {
+    let machine = Machine {
+        cards: &[SINAI, CONNECTX3],
+        count_instructions: true,
+        ..Default::default()
+    };
+    let mut counts = json!({});
+    harness::boot(&machine, |guest| {
+        for (index, card) in machine.cards.iter().enumerate() {
+            counts[card.name]["debian"] = guest.check(card.name, |guest| {
+                let device = pair::load(guest, card, index)?;
+                count(guest, &format!("verbs-cost {device}"))
+            })?;
+        }
+        Ok(())
+    })?;
+    println!("\n{counts}");
+    Ok(())
+}
+
+fn count(guest: &mut Guest, command: &str) -> Result<Value> {
+    let output = guest.succeed(command)?;
+    let entry = |line: &str| {
+        let (step, count) = line.split_once(": ")?;
+        Some((step.to_owned(), count.parse::<f64>().ok()?.into()))
+    };
+    let counts: Option<Map<_, _>> = output.stdout.lines().map(entry).collect();
+    Ok(counts
+        .with_context(|| format!("not counts{output}"))?
+        .into())
+}
