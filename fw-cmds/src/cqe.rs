@@ -150,6 +150,10 @@ impl Cqe {
     pub const USUAL_WORDS: [bool; ENTRY_BYTES / 4] =
         [true, false, false, false, false, true, true, true];
 
+    /// Of those, the words that hold `bytes` and `wqe`. The first and last hold the rest.
+    pub const DETAIL_WORDS: [bool; ENTRY_BYTES / 4] =
+        [false, false, false, false, false, true, true, false];
+
     /// The `opcode` of the entry that ends an mlx4 CQ's old buffer after a resize.
     pub const MLX4_RESIZED: u8 = 0x16;
 

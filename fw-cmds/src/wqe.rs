@@ -17,6 +17,16 @@ pub const MIN_STRIDE_BYTES: usize = 64;
 pub const CONTROL_BYTES: usize = 16;
 
 layouts! {
+    /// What both families say of a send WQE, in the same bits of the two words that hand it over.
+    pub struct Summary(0x08) {
+        /// What it does.
+        opcode: SendOpcode = at 0x00[4:0];
+        /// It waits for earlier reads and atomics.
+        fence: bool = at 0x04[6];
+        /// Its size in 16-byte units.
+        units: u8 = at 0x04[5:0];
+    }
+
     /// The second half of a send WQE's control segment.
     pub struct SendFlags(0x08) {
         /// [`SendFlags::SIGNALLED`] for a CQE, or 0.

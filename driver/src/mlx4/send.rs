@@ -7,12 +7,13 @@
 use std::sync::Arc;
 
 use uhca_fw_cmds::mlx4::{BLOCK_BYTES, Extent, Ownership, STAMP, headroom};
-use uhca_fw_cmds::wqe::UNIT_BYTES;
+use uhca_fw_cmds::wqe::{Summary, UNIT_BYTES};
 use uhca_fw_cmds::{Layout, Word};
 
 use crate::family::Doorbell;
 use crate::numbers::Number;
-use crate::rings::{Staged, WqeRing};
+use crate::pci::Pair;
+use crate::rings::{Published, WqeRing};
 
 #[derive(Clone)]
 pub(crate) struct Owned {
@@ -57,31 +58,34 @@ impl Owned {
         }
     }
 
-    /// Hands over the WQEs from number `first` on. `heads` has a word for each block of the ring.
+    /// `heads` has a word for each block of the ring.
     #[inline(always)]
-    pub fn submit(&mut self, ring: &WqeRing, heads: &[Word], first: u32, batch: &[Staged]) {
+    pub fn submit(&mut self, ring: &WqeRing, heads: &[Word], batch: Published<'_>) {
         if ring.stride() > BLOCK_BYTES {
-            Self::hand_over_later_blocks(ring, heads, first, batch);
+            Self::hand_over_later_blocks(ring, heads, batch);
         }
-        if let (Some(blueflame), [lone]) = (&mut self.blueflame, batch)
-            && usize::from(lone.units) * UNIT_BYTES <= blueflame.half_bytes
+        if let Some(blueflame) = &mut self.blueflame
+            && batch.len == 1
+            && let summary = batch.summary(batch.first)
+            && wqe_bytes(summary) <= blueflame.half_bytes
         {
-            return blueflame.push(&self.doorbell, self.qpn, ring, first, *lone);
+            return blueflame.push(&self.doorbell, self.qpn, ring, batch.first, summary);
         }
-        let mut count = first;
-        for &staged in batch {
-            hand_over(ring, count, staged, None);
-            count = count.wrapping_add(1);
+        for count in batch.counts() {
+            hand_over(ring, count, batch.summary(count));
         }
         self.doorbell.bar.write(self.doorbell.offset, self.ring);
     }
 
-    fn hand_over_later_blocks(ring: &WqeRing, heads: &[Word], first: u32, batch: &[Staged]) {
-        let counts = || (0..batch.len() as u32).map(|ahead| first.wrapping_add(ahead));
+    #[inline(never)]
+    fn hand_over_later_blocks(ring: &WqeRing, heads: &[Word], batch: Published<'_>) {
         // Stamps first: in a long batch, some fall on WQEs of the batch itself.
-        counts().for_each(|count| stamp(ring, count.wrapping_add(headroom(ring.stride()))));
-        for (count, staged) in counts().zip(batch) {
-            for block in later_blocks(usize::from(staged.units) * UNIT_BYTES) {
+        let headroom = headroom(ring.stride());
+        for count in batch.counts() {
+            stamp(ring, count.wrapping_add(headroom));
+        }
+        for count in batch.counts() {
+            for block in later_blocks(wqe_bytes(batch.summary(count))) {
                 ring.at(count)
                     .release(block, [heads[(ring.offset(count) + block) / BLOCK_BYTES]]);
             }
@@ -89,44 +93,42 @@ impl Owned {
     }
 }
 
-/// Writes a WQE's first two words. One that is to be pushed also says whose it is, and which.
 #[inline(always)]
-fn hand_over(
-    ring: &WqeRing,
-    count: u32,
-    Staged {
-        opcode,
-        fence,
-        units,
-    }: Staged,
-    pushed_by: Option<u32>,
-) {
-    let wqe = ring.at(count);
-    wqe.store(
-        size_of::<Word>(),
-        Extent {
-            qpn: pushed_by.unwrap_or(0),
-            fence,
-            units,
-            ..Default::default()
-        }
-        .encode(),
-    );
-    let ownership = Ownership {
+fn wqe_bytes(summary: Pair) -> usize {
+    usize::from(Summary::decode(&summary.words()).units) * UNIT_BYTES
+}
+
+/// Writes a WQE's first two words, which say all that `summary` does, and the lap.
+#[inline(always)]
+fn hand_over(ring: &WqeRing, count: u32, summary: Pair) {
+    let [lap] = Ownership {
         odd_lap: count & ring.count() != 0,
-        count: pushed_by.map_or(0, |_| count as u16),
-        opcode,
         ..Default::default()
-    };
-    wqe.release(0, ownership.encode());
+    }
+    .encode();
+    ring.at(count)
+        .release_pair(0, summary | Pair::new([lap, Word::ZERO]));
 }
 
 impl BlueFlame {
     #[inline(never)]
-    fn push(&mut self, doorbell: &Doorbell, qpn: u32, ring: &WqeRing, count: u32, staged: Staged) {
+    fn push(&mut self, doorbell: &Doorbell, qpn: u32, ring: &WqeRing, count: u32, summary: Pair) {
+        // A copy also says which WQE it is, and whose.
+        let ([which], [whose]) = (
+            Ownership {
+                count: count as u16,
+                ..Default::default()
+            }
+            .encode(),
+            Extent {
+                qpn,
+                ..Default::default()
+            }
+            .encode(),
+        );
         // The card may ignore the copy and read the ring, so the ring must be right too.
-        hand_over(ring, count, staged, Some(qpn));
-        let bytes = (usize::from(staged.units) * UNIT_BYTES).next_multiple_of(BLOCK_BYTES);
+        hand_over(ring, count, summary | Pair::new([which, whose]));
+        let bytes = wqe_bytes(summary).next_multiple_of(BLOCK_BYTES);
         for at in (0..bytes).step_by(size_of::<[Word; 2]>()) {
             doorbell
                 .bar

@@ -1,12 +1,12 @@
 //! InfiniHost's send ring: each WQE is described by the one before it, and a doorbell counts them.
 
 use uhca_fw_cmds::mthca::{Link, MAX_REQUESTS_PER_DOORBELL, SendDoorbell};
-use uhca_fw_cmds::wqe::{PostedRecord, UNIT_BYTES};
+use uhca_fw_cmds::wqe::{PostedRecord, Summary, UNIT_BYTES};
 use uhca_fw_cmds::{Layout, Word};
 
 use crate::family::Doorbell;
-use crate::pci::Counter;
-use crate::rings::{Staged, WqeRing};
+use crate::pci::{Counter, Pair};
+use crate::rings::{Published, WqeRing};
 
 #[derive(Clone)]
 pub(crate) struct Linked {
@@ -39,57 +39,45 @@ impl Linked {
         self.record.release([Word::ZERO]);
     }
 
-    /// Hands over the WQEs from number `first` on.
     #[inline(always)]
-    pub fn submit(&self, ring: &WqeRing, mut first: u32, batch: &[Staged]) {
-        for run in batch.chunks(MAX_REQUESTS_PER_DOORBELL as usize) {
-            let mut count = first;
-            for &Staged {
-                opcode,
-                fence,
-                units,
-            } in run
-            {
-                let next = (self.offset + ring.offset(count) as u32) / Link::OFFSET_UNIT;
-                let [place, size] = Link {
-                    next,
-                    opcode,
-                    rung: true,
-                    fence,
-                    units,
-                    ..Default::default()
-                }
-                .encode();
-                let previous = ring.at(count.wrapping_sub(1));
-                previous.store(0, [place]);
-                previous.release(size_of::<Word>(), [size]);
-                count = count.wrapping_add(1);
-            }
-            self.record.release(
-                PostedRecord {
-                    count: count as u16,
-                    ..Default::default()
-                }
-                .encode(),
-            );
-            let Staged {
-                opcode,
-                fence,
-                units,
-            } = run[0];
-            let doorbell = SendDoorbell {
-                count: run.len() as u8,
-                first: first as u16,
-                fence,
-                opcode,
-                qpn: self.qpn,
-                units,
+    pub fn submit(&self, ring: &WqeRing, mut batch: Published<'_>) {
+        while batch.len > MAX_REQUESTS_PER_DOORBELL {
+            std::hint::cold_path();
+            self.announce(ring, batch.split_off(MAX_REQUESTS_PER_DOORBELL));
+        }
+        self.announce(ring, batch);
+    }
+
+    /// Hands over as many WQEs as one doorbell can count.
+    #[inline(always)]
+    fn announce(&self, ring: &WqeRing, batch: Published<'_>) {
+        let first = Summary::decode(&batch.summary(batch.first).words());
+        let mut previous = ring.at(batch.first.wrapping_sub(1));
+        for count in batch.counts() {
+            let link = Link {
+                next: (self.offset + ring.offset(count) as u32) / Link::OFFSET_UNIT,
+                rung: true,
                 ..Default::default()
             };
-            self.doorbell
-                .bar
-                .write_pair(self.doorbell.offset, doorbell.encode());
-            first = count;
+            let link = Pair::new(link.encode()) | batch.summary(count);
+            std::mem::replace(&mut previous, ring.at(count)).release_pair(0, link);
         }
+        let posted = PostedRecord {
+            count: batch.total() as u16,
+            ..Default::default()
+        };
+        self.record.release(posted.encode());
+        let doorbell = SendDoorbell {
+            count: batch.len as u8,
+            first: batch.first as u16,
+            fence: first.fence,
+            opcode: first.opcode,
+            qpn: self.qpn,
+            units: first.units,
+            ..Default::default()
+        };
+        self.doorbell
+            .bar
+            .write_pair(self.doorbell.offset, doorbell.encode());
     }
 }

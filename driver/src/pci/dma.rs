@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 use std::any::Any;
+use std::ops::BitOr;
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, Ordering};
@@ -125,7 +126,7 @@ pub(crate) struct Cells<const LEAST: usize> {
     memory: Dma,
     count: u32,
     mask: u32,
-    stride: u32,
+    stride: usize,
     cell_words: u32,
 }
 
@@ -133,7 +134,7 @@ impl<const LEAST: usize> Cells<LEAST> {
     /// `count` cells, one in each `stride` of `memory`, less the `skipped` bytes at its start.
     pub fn new(memory: &Dma, count: u32, stride: usize, skipped: usize) -> Self {
         let aligned =
-            (memory.start.addr().get() | stride | skipped).is_multiple_of(align_of::<AtomicU32>());
+            (memory.start.addr().get() | stride | skipped).is_multiple_of(align_of::<AtomicU64>());
         assert!(
             aligned
                 && count.is_power_of_two()
@@ -145,7 +146,7 @@ impl<const LEAST: usize> Cells<LEAST> {
             memory,
             count,
             mask: count - 1,
-            stride: stride as u32,
+            stride,
             cell_words: ((stride - skipped) / size_of::<Word>()) as u32,
         }
     }
@@ -157,7 +158,7 @@ impl<const LEAST: usize> Cells<LEAST> {
 
     #[inline(always)]
     pub fn stride(&self) -> usize {
-        self.stride as usize
+        self.stride
     }
 
     /// How far cell number `count` is from the first.
@@ -194,22 +195,54 @@ pub(crate) struct Counter(Dma);
 
 impl Counter {
     pub fn new(record: &Dma) -> Self {
-        Self(Cells::<4>::new(record, 1, size_of::<Word>(), 0).memory)
+        assert!(record.start.cast::<AtomicU32>().is_aligned());
+        Self(record.part(0, size_of::<Word>()))
     }
 
     /// Stores a count, which hands over all that was stored before it.
     #[inline(always)]
-    pub fn release(&self, count: [Word; 1]) {
-        // SAFETY: as in `Cells::at`.
-        Words(
-            std::slice::from_ref(unsafe { self.0.start.cast().as_ref() }),
-            self.0.witness.at(self.0.iova),
-        )
-        .release(0, count);
+    pub fn release(&self, [count]: [Word; 1]) {
+        // SAFETY: `new` has checked its place and size. The rest is as in `Dma::bytes`.
+        let cell: &AtomicU32 = unsafe { self.0.start.cast().as_ref() };
+        barrier::to_device();
+        cell.store(u32::from_ne_bytes(count.to_bytes()), Ordering::Release);
+        self.0.witness.at(self.0.iova).stored(0);
     }
 }
 
-/// Words of a ring or record. Every store that a card will read as a queue goes through here.
+/// Two words as they lie in memory, held as one number so that they move in one instruction.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Pair(u64);
+
+impl Pair {
+    #[inline(always)]
+    pub fn new([first, second]: [Word; 2]) -> Self {
+        Self((u64::from(first.get()) << 32 | u64::from(second.get())).to_be())
+    }
+
+    /// A 16-byte unit of a WQE.
+    #[inline(always)]
+    pub fn halves([a, b, c, d]: [Word; 4]) -> [Self; 2] {
+        [Self::new([a, b]), Self::new([c, d])]
+    }
+
+    #[inline(always)]
+    pub fn words(self) -> [Word; 2] {
+        let both = u64::from_be(self.0);
+        [Word::new((both >> 32) as u32), Word::new(both as u32)]
+    }
+}
+
+impl BitOr for Pair {
+    type Output = Self;
+
+    #[inline(always)]
+    fn bitor(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
+}
+
+/// One cell of a ring. Every store to a ring goes through here.
 ///
 /// Places are byte offsets, as in the layouts.
 #[derive(Clone, Copy)]
@@ -232,6 +265,25 @@ impl Words<'_> {
         }
     }
 
+    /// As [`Self::store`], with half as many stores. The offset is a multiple of a pair's size.
+    #[inline(always)]
+    pub fn store_pairs(self, offset: usize, pairs: &[Pair]) {
+        for (place, &pair) in pairs.iter().enumerate() {
+            self.store_pair(offset + place * size_of::<Pair>(), pair, Ordering::Relaxed);
+        }
+    }
+
+    #[inline(always)]
+    fn store_pair(self, offset: usize, Pair(pair): Pair, ordering: Ordering) {
+        // SAFETY: `Cells::new` has checked that a cell is aligned for these, which lie within it.
+        let pairs: &[AtomicU64] =
+            unsafe { std::slice::from_raw_parts(self.0.as_ptr().cast(), self.0.len() / 2) };
+        debug_assert!(offset.is_multiple_of(size_of::<Pair>()));
+        pairs[offset / size_of::<Pair>()].store(pair, ordering);
+        self.1.stored(offset);
+        self.1.stored(offset + Self::WORD);
+    }
+
     #[inline(always)]
     pub fn load<const N: usize>(self, offset: usize) -> [Word; N] {
         let cells = &self.0[offset / Self::WORD..][..N];
@@ -251,6 +303,13 @@ impl Words<'_> {
         barrier::to_device();
         self.0[offset / Self::WORD].store(u32::from_ne_bytes(word.to_bytes()), Ordering::Release);
         self.1.stored(offset);
+    }
+
+    /// The same for two words, which the card sees together.
+    #[inline(always)]
+    pub fn release_pair(self, offset: usize, pair: Pair) {
+        barrier::to_device();
+        self.store_pair(offset, pair, Ordering::Release);
     }
 
     /// Loads a word by which the card hands over what it wrote before it.

@@ -22,7 +22,7 @@ use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 pub(crate) use bar::Bar;
-pub(crate) use dma::{Cells, Counter, Dma, Words};
+pub(crate) use dma::{Cells, Counter, Dma, Pair, Words};
 pub use link::{PcieLink, PcieRate};
 use pool::Pool;
 use uhca_fw_cmds::pci::{self, config};

@@ -4,7 +4,7 @@ use uhca_fw_cmds::cqe::{Cqe, ENTRY_BYTES, Owner, RawEntry};
 use uhca_fw_cmds::{Family, Layout, PAGE_BYTES, Word};
 
 use crate::Result;
-use crate::pci::{Cells, Dma, Pci};
+use crate::pci::{Cells, Dma, Pci, Words};
 
 const WORD: usize = size_of::<Word>();
 const WORDS: usize = ENTRY_BYTES / WORD;
@@ -59,7 +59,12 @@ impl EntryRing {
         if Owner::decode(&last) != Owner::when_written(family, index, self.entries()) {
             return None;
         }
-        let mut copy = [last[0]; WORDS];
+        Some(Self::words(entry, last[0], wanted))
+    }
+
+    #[inline(always)]
+    fn words(entry: Words<'_>, last: Word, wanted: [bool; WORDS]) -> RawEntry {
+        let mut copy = [last; WORDS];
         for place in 0..WORDS - 1 {
             [copy[place]] = if wanted[place] {
                 entry.load(place * WORD)
@@ -67,7 +72,26 @@ impl EntryRing {
                 [Word::new(0)]
             };
         }
-        Some(copy)
+        copy
+    }
+
+    /// How many CQEs from number `index` on, up to `most`, are of the same QP and kind as that
+    /// one, which is `first`. Having its last word, they are written, since they are of its lap.
+    #[inline(always)]
+    pub fn alike(&self, index: u32, first: &RawEntry, most: u32) -> u32 {
+        let most = most.min(self.entries() - (index & (self.entries() - 1)));
+        let differs = |ahead: &u32| {
+            let entry = self.cells.at(index.wrapping_add(*ahead));
+            entry.acquire(OWNER_OFFSET) != [first[WORDS - 1]] || entry.load(0) != [first[0]]
+        };
+        (1..most).find(differs).unwrap_or(most)
+    }
+
+    /// The `bytes` and `wqe` of a CQE that [`Self::alike`] has counted.
+    #[inline(always)]
+    pub fn details(&self, family: Family, index: u32) -> Cqe {
+        let entry = self.cells.at(index);
+        Cqe::decode_for(family, &Self::words(entry, Word::ZERO, Cqe::DETAIL_WORDS))
     }
 
     /// Marks an entry as read. On mlx4 the next lap does that.

@@ -3,12 +3,15 @@
 mod entries;
 mod receive;
 mod send;
+mod shared_slots;
 mod slots;
+mod wqe;
 
 pub(crate) use entries::EntryRing;
-pub(crate) use receive::{ReceiveRing, ScatterLists};
-pub(crate) use send::{SendFormat, SendRing, SendShape, Staged};
-pub(crate) use slots::{Consumer, Producer, SharedSlots, Slot, slots};
+pub(crate) use receive::{ReceiveRing, ReceiveStaging, ScatterLists};
+pub(crate) use send::{SendFormat, SendRing, SendShape, SendStaging};
+pub(crate) use shared_slots::SharedSlots;
+pub(crate) use slots::{Consumer, Front, Producer, Published, Slot, Staging, slots};
 use uhca_fw_cmds::wqe::{MIN_STRIDE_BYTES, UNIT_BYTES};
 
 use crate::pci::{Cells, Dma};

@@ -6,10 +6,10 @@ use uhca_fw_cmds::trace::Kind;
 use uhca_fw_cmds::wqe::{self, DataSegment, MIN_STRIDE_BYTES, PostedRecord};
 use uhca_fw_cmds::{Family, Layout, Word};
 
-use super::{Geometry, Producer, Slot};
-use crate::pci::{Cells, Counter, Dma, Words};
+use super::{Geometry, Producer, Slot, Staging};
+use crate::pci::{Cells, Counter, Dma, Pair, Words};
 use crate::trace::Tracer;
-use crate::verbs::Data;
+use crate::verbs::{Data, NO_SHORT_WAY};
 use crate::{Buffer, Operation, Reason, Refused, mthca};
 
 /// The scatter list of each WQE of a ring, whatever comes before it.
@@ -61,7 +61,7 @@ impl ScatterLists {
         wqes: impl FnOnce() -> Cells<{ DataSegment::BYTES }>,
     ) -> Self {
         if let Some(tracer) = tracer.for_queue(kind) {
-            self.short_way = !self.device;
+            self.short_way = NO_SHORT_WAY;
             self.trace = Some(Arc::new(Trace {
                 tracer,
                 kind,
@@ -72,23 +72,38 @@ impl ScatterLists {
         self
     }
 
-    /// Writes the list of WQE number `count`, and ends it unless it fills the WQE. Returns its room.
+    /// Writes the list of WQE number `count`, and ends it unless it fills the WQE.
     #[inline(always)]
-    pub fn write(&self, count: u32, data: &impl Data) -> Result<u32, Reason> {
-        let Some(segment) = data.lone_segment(self.short_way) else {
-            return self.write_any(count, data);
+    pub fn write(&self, count: u32, data: impl Data, id: u64) -> Result<Slot, Refused> {
+        let (bytes, data) = if let Some(lone) = data.lone_segment(self.short_way) {
+            let list = self.lists.at(count);
+            list.store_pairs(0, &lone.segment);
+            Self::end(list, DataSegment::BYTES);
+            (lone.bytes, data)
+        } else {
+            std::hint::cold_path();
+            // A copy has its address taken, so that the short way keeps its own in a register.
+            let moved = data;
+            match self.write_any(count, &moved) {
+                Ok(bytes) => (bytes, moved),
+                Err(reason) => return Err(Refused::new(reason, moved)),
+            }
         };
-        let list = self.lists.at(count);
-        list.store(0, segment);
-        Self::end(list, DataSegment::BYTES);
-        Ok(DataSegment::decode(&segment).bytes)
+        Ok(Slot {
+            id,
+            buffer: data.into_buffer(),
+            operation: Operation::Receive,
+            signalled: true,
+            bytes,
+        })
     }
 
+    /// Returns the list's room.
     #[inline(never)]
     fn write_any(&self, count: u32, data: &impl Data) -> Result<u32, Reason> {
         let (list, mut written) = (self.lists.at(count), 0);
         data.each_segment(self.device, self.segments, |segment| {
-            list.store(written, segment);
+            list.store_pairs(written, &segment);
             written += DataSegment::BYTES;
         })?;
         Self::end(list, written);
@@ -103,7 +118,7 @@ impl ScatterLists {
     #[inline(always)]
     fn end(list: Words<'_>, written: usize) {
         if written + DataSegment::BYTES <= list.bytes() {
-            list.store(written, DataSegment::END.encode());
+            list.store_pairs(written, &Pair::halves(DataSegment::END.encode()));
         }
     }
 }
@@ -184,45 +199,45 @@ impl ReceiveRing {
     }
 
     #[inline(always)]
-    pub fn stage(&mut self, data: impl Data, id: u64) -> Result<(), Refused> {
-        let written = self.slots.vacancy().and_then(|vacancy| {
-            self.lists
-                .write(vacancy.count(), &data)
-                .map(|bytes| (vacancy, bytes))
-        });
-        match written {
-            Ok((vacancy, bytes)) => vacancy.stage(Slot {
-                id,
-                buffer: data.into_buffer(),
-                operation: Operation::Receive,
-                signalled: true,
-                bytes,
-            }),
-            Err(reason) => return Err(Refused::new(reason, data)),
+    pub fn staging(&mut self) -> ReceiveStaging<'_> {
+        ReceiveStaging {
+            lists: &self.lists,
+            record: &self.record,
+            slots: self.slots.staging(),
         }
+    }
+}
+
+/// Receives that are in the ring, and that the card's count leaves out.
+pub(crate) struct ReceiveStaging<'a> {
+    lists: &'a ScatterLists,
+    record: &'a Counter,
+    slots: Staging<'a>,
+}
+
+impl ReceiveStaging<'_> {
+    #[inline(always)]
+    pub fn stage(&mut self, data: impl Data, id: u64) -> Result<(), Refused> {
+        let vacancy = match self.slots.vacancy() {
+            Ok(vacancy) => vacancy,
+            Err(reason) => return Err(Refused::new(reason, data)),
+        };
+        let slot = self.lists.write(vacancy.count, data, id)?;
+        vacancy.stage(slot);
         Ok(())
     }
 
     #[inline(always)]
-    pub fn submit(&mut self) {
-        let count = self.slots.publish() as u16;
-        self.record.release(
-            PostedRecord {
-                count,
-                ..Default::default()
-            }
-            .encode(),
-        );
+    pub fn submit(mut self) {
+        let posted = PostedRecord {
+            count: self.slots.publish().total() as u16,
+            ..Default::default()
+        };
+        self.record.release(posted.encode());
     }
 
     #[inline(always)]
-    pub fn discard(&mut self) {
-        if self.slots.has_staged() {
-            self.slots.unstage(&mut drop);
-        }
-    }
-
-    pub fn cancel(&mut self) -> Vec<Buffer> {
+    pub fn cancel(self) -> Vec<Buffer> {
         self.slots.cancel()
     }
 }

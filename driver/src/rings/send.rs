@@ -1,36 +1,27 @@
-//! The one writer of send WQEs. Only handing them over differs between the families.
+//! Send rings. Only handing them over differs between the families.
 
 use uhca_fw_cmds::mlx4::{BLOCK_BYTES, headroom};
 use uhca_fw_cmds::wqe::{
     CONTROL_BYTES, DataSegment, InlineHeader, MIN_STRIDE_BYTES, MlxFlags, SendFlags, SendOpcode,
-    UNIT_BYTES,
+    Summary, UNIT_BYTES,
 };
 use uhca_fw_cmds::{Family, Layout, Word};
 use uhca_ib_wire::header::ICRC_BYTES;
 use uhca_ib_wire::transport::ATOMIC_BYTES;
 
-use super::{Geometry, Producer, Slot, WqeRing};
+use super::wqe::Wqe;
+use super::{Geometry, Producer, Slot, Staging, WqeRing};
 use crate::mlx4::send::Owned;
 use crate::mthca::send::Linked;
-use crate::pci::Words;
+use crate::pci::Pair;
 use crate::verbs::Data;
 use crate::{Buffer, Operation, Reason, Refused, Request, Span};
 
-const WORD: usize = size_of::<Word>();
-
 #[derive(Clone)]
+#[repr(u8)] // A plain tag is quicker to test than a niche.
 pub(crate) enum SendFormat {
     Linked(Linked),
     Owned(Owned),
-}
-
-/// What a written WQE's first two words will say.
-#[derive(Clone, Copy)]
-#[repr(align(4))]
-pub(crate) struct Staged {
-    pub opcode: SendOpcode,
-    pub fence: bool,
-    pub units: u8,
 }
 
 /// What a send queue must hold.
@@ -75,14 +66,17 @@ impl SendShape {
 }
 
 pub(crate) struct SendRing {
-    ring: WqeRing,
+    wqes: Wqes,
     slots: Producer,
-    /// Has room for a full queue, so never grows.
-    staged: Vec<Staged>,
+}
+
+/// The card's side of a send queue.
+struct Wqes {
+    ring: WqeRing,
     /// The first word of each block, kept aside until submission. Empty unless the family needs it.
     heads: Box<[Word]>,
-    /// The flags word, by whether a request is signalled and by whether it is solicited.
-    flags: [[Word; 2]; 2],
+    /// The flags, by whether a request is signalled and by whether it is solicited.
+    flags: [[Pair; 2]; 2],
     shape: SendShape,
     device: u32,
     format: SendFormat,
@@ -107,26 +101,24 @@ impl SendRing {
         }
         let flags = [0, SendFlags::SIGNALLED].map(|completion| {
             [false, true].map(|solicited| {
-                SendFlags {
+                let flags = SendFlags {
                     completion,
                     solicited,
                     ordinary: true,
                     ..Default::default()
-                }
-                .encode_for(shape.family)[0]
+                };
+                Pair::new(flags.encode_for(shape.family))
             })
         });
-        let staged = Vec::with_capacity(shape.depth as usize);
-        Self {
+        let wqes = Wqes {
             ring,
-            slots,
-            staged,
             heads: vec![Word::ZERO; heads].into(),
             flags,
             shape,
             device,
             format,
-        }
+        };
+        Self { wqes, slots }
     }
 
     pub fn open(&mut self) {
@@ -134,14 +126,77 @@ impl SendRing {
     }
 
     pub fn depth(&self) -> u32 {
-        self.shape.depth
+        self.slots.depth()
     }
 
-    pub fn staged(&self) -> usize {
-        self.staged.len()
+    #[inline(always)]
+    pub fn staging(&mut self) -> SendStaging<'_> {
+        SendStaging {
+            wqes: &mut self.wqes,
+            slots: self.slots.staging(),
+        }
+    }
+}
+
+impl Wqes {
+    /// WQE number `count`, of which `written` bytes are taken.
+    #[inline(always)]
+    fn wqe(&mut self, count: u32, written: usize) -> Wqe<'_> {
+        Wqe {
+            words: self.ring.at(count),
+            heads: &mut self.heads,
+            start: self.ring.offset(count),
+            end: written,
+        }
     }
 
-    /// Writes a request into the ring, where the card will not yet take it.
+    /// Adds data that is not one segment to a WQE, and returns the bytes that it then has.
+    #[inline(never)]
+    fn add_data<D: Data>(
+        &mut self,
+        count: u32,
+        written: usize,
+        operation: Operation,
+        data: &D,
+    ) -> Result<usize, Reason> {
+        let (shape, device) = (self.shape, self.device);
+        let mut wqe = self.wqe(count, written);
+        if D::IS_INLINE {
+            wqe.push_inline(data.bytes(), data.pieces(), shape.inline_bytes)?;
+        } else if operation.is_atomic() {
+            // Its operands take the room of all but one segment.
+            wqe.push_segments(data, device, 1)?;
+        } else {
+            wqe.push_segments(data, device, shape.segments)?;
+        }
+        Ok(wqe.end)
+    }
+}
+
+#[inline(always)]
+fn summary(opcode: SendOpcode, fence: bool, wqe_bytes: usize) -> Pair {
+    let summary = Summary {
+        opcode,
+        fence,
+        units: wqe_bytes.div_ceil(UNIT_BYTES) as u8,
+        ..Default::default()
+    };
+    Pair::new(summary.encode())
+}
+
+/// Requests that are in the ring, where the card will not yet take them.
+pub(crate) struct SendStaging<'a> {
+    wqes: &'a mut Wqes,
+    slots: Staging<'a>,
+}
+
+impl SendStaging<'_> {
+    #[inline(always)]
+    pub fn len(&self) -> usize {
+        self.slots.len()
+    }
+
+    /// Writes a request, which has the segments of `address` before its data.
     #[inline(always)]
     pub fn stage<D: Data, const N: usize>(
         &mut self,
@@ -155,67 +210,49 @@ impl SendRing {
             Ok(vacancy) => vacancy,
             Err(reason) => return Err(Refused::new(reason, data)),
         };
+        let (lone, wqes) = (data.lone_segment(self.wqes.device), &mut *self.wqes);
         // Without a completion, a full queue would never empty.
         let signalled = request.signalled || vacancy.is_last;
-        let mut flags = self.flags[usize::from(signalled)][usize::from(request.solicited)];
-        if request.in_order {
-            flags |= SendFlags {
-                in_order: true,
-                ..Default::default()
-            }
-            .encode_for(self.shape.family)[0];
-        }
-        let (words, start) = (
-            self.ring.at(vacancy.count()),
-            self.ring.offset(vacancy.count()),
-        );
-        words.store(
-            CONTROL_BYTES - SendFlags::BYTES,
-            [flags, Word::new(request.immediate.unwrap_or(0))],
-        );
-        words.store(CONTROL_BYTES, address);
+        let rest = SendFlags {
+            in_order: request.in_order,
+            immediate: request.immediate.unwrap_or(0),
+            ..Default::default()
+        };
+        // Only mlx4 has requests that go in order, and an immediate lies alike in both families.
+        let flags = wqes.flags[usize::from(signalled)][usize::from(request.solicited)]
+            | Pair::new(rest.encode_for(Family::Mlx4));
 
-        let mut wqe = Wqe {
-            words,
-            heads: &mut self.heads,
-            start,
-            end: CONTROL_BYTES + N * WORD,
+        let mut wqe = wqes.wqe(vacancy.count, CONTROL_BYTES - SendFlags::BYTES);
+        wqe.push(flags);
+        for &words in address.as_chunks().0 {
+            wqe.push(Pair::new(words));
+        }
+        let (summary, bytes, data) = if let Some(lone) = lone {
+            wqe.push_segment(lone.segment);
+            (summary(opcode, request.fence, wqe.end), lone.bytes, data)
+        } else {
+            if !D::IS_INLINE {
+                std::hint::cold_path();
+            }
+            // A copy has its address taken, so that the short way keeps its own in a register.
+            let (written, moved) = (wqe.end, data);
+            match wqes.add_data(vacancy.count, written, operation, &moved) {
+                Ok(end) => (summary(opcode, request.fence, end), moved.bytes(), moved),
+                Err(reason) => return Err(Refused::new(reason, moved)),
+            }
         };
-        let written = match (data.lone_segment(self.device), data.inline()) {
-            (Some(segment), _) => Ok(wqe.push_segment(segment)),
-            (_, Some(bytes)) => wqe.push_inline(bytes, self.shape.inline_bytes),
-            // An atomic's operands take the room of all but one segment.
-            _ => wqe.push_segments(
-                &data,
-                self.device,
-                if operation.is_atomic() {
-                    1
-                } else {
-                    self.shape.segments
-                },
-            ),
-        };
-        let units = match written {
-            Ok(bytes) => bytes.div_ceil(UNIT_BYTES) as u8,
-            Err(reason) => return Err(Refused::new(reason, data)),
-        };
-        self.staged.push(Staged {
-            opcode,
-            fence: request.fence,
-            units,
-        });
-        let bytes = match operation {
-            Operation::Read => data.bytes(),
-            _ if operation.is_atomic() => ATOMIC_BYTES,
-            _ => 0,
-        };
-        vacancy.stage(Slot {
-            bytes,
+        let slot = Slot {
             id: request.id,
             buffer: data.into_buffer(),
+            bytes: match operation {
+                Operation::Read => bytes,
+                _ if operation.is_atomic() => ATOMIC_BYTES,
+                _ => 0,
+            },
             operation,
             signalled: request.signalled,
-        });
+        };
+        vacancy.stage_send(slot, summary);
         Ok(())
     }
 
@@ -228,144 +265,42 @@ impl SendRing {
         id: u64,
     ) -> Result<(), Reason> {
         let vacancy = self.slots.vacancy()?;
-        let (words, start) = (
-            self.ring.at(vacancy.count()),
-            self.ring.offset(vacancy.count()),
-        );
-        words.store(
-            CONTROL_BYTES - MlxFlags::BYTES,
-            flags.encode_for(self.shape.family),
-        );
-        let mut end = CONTROL_BYTES;
+        let (family, device) = (self.wqes.shape.family, self.wqes.device);
+        let mut wqe = self
+            .wqes
+            .wqe(vacancy.count, CONTROL_BYTES - MlxFlags::BYTES);
+        wqe.push(Pair::new(flags.encode_for(family)));
         for (inline, spans) in [(inline, spans), (&[0; ICRC_BYTES], &[])] {
-            let heads = &mut self.heads;
-            end = Wqe {
-                words,
-                heads,
-                start,
-                end,
-            }
-            .push_inline(inline, u32::MAX)?;
-            end = end.next_multiple_of(UNIT_BYTES);
-            end = Wqe {
-                words,
-                heads,
-                start,
-                end,
-            }
-            .push_segments(&spans, self.device, u32::MAX)?;
+            wqe.push_inline(inline.len() as u32, [inline].into_iter(), u32::MAX)?;
+            wqe.end = wqe.end.next_multiple_of(UNIT_BYTES);
+            wqe.push_segments(&spans, device, u32::MAX)?;
         }
-        self.staged.push(Staged {
-            opcode: SendOpcode::SEND,
-            fence: false,
-            units: (end / UNIT_BYTES) as u8,
-        });
-        vacancy.stage(Slot {
-            bytes: 0,
+        let slot = Slot {
             id,
             buffer: None,
+            bytes: 0,
             operation: Operation::Send,
             signalled: true,
-        });
+        };
+        vacancy.stage_send(slot, summary(SendOpcode::SEND, false, wqe.end));
         Ok(())
     }
 
-    /// Hands the staged requests to the card.
+    /// Hands the requests to the card.
     #[inline(always)]
-    pub fn submit(&mut self) {
-        if self.staged.is_empty() {
+    pub fn submit(mut self) {
+        if self.slots.len() == 0 {
             return;
         }
-        let first = self.slots.published();
-        self.slots.publish();
-        match &mut self.format {
-            SendFormat::Linked(linked) => linked.submit(&self.ring, first, &self.staged),
-            SendFormat::Owned(owned) => owned.submit(&self.ring, &self.heads, first, &self.staged),
+        let (wqes, batch) = (self.wqes, self.slots.publish());
+        match &mut wqes.format {
+            SendFormat::Linked(linked) => linked.submit(&wqes.ring, batch),
+            SendFormat::Owned(owned) => owned.submit(&wqes.ring, &wqes.heads, batch),
         }
-        self.staged.clear();
     }
 
     #[inline(always)]
-    pub fn discard(&mut self) {
-        if !self.staged.is_empty() {
-            self.staged.clear();
-            self.slots.unstage(&mut drop);
-        }
-    }
-
-    pub fn cancel(&mut self) -> Vec<Buffer> {
-        self.staged.clear();
+    pub fn cancel(self) -> Vec<Buffer> {
         self.slots.cancel()
-    }
-}
-
-/// A WQE being written. Each way to add its data returns the bytes that it then has.
-struct Wqe<'a> {
-    words: Words<'a>,
-    heads: &'a mut [Word],
-    /// Its offset in the ring.
-    start: usize,
-    /// The bytes written so far.
-    end: usize,
-}
-
-impl Wqe<'_> {
-    /// Appends a segment's first word, which may also be a block's.
-    #[inline(always)]
-    fn push_first(&mut self, word: Word) {
-        if self.end.is_multiple_of(BLOCK_BYTES) && !self.heads.is_empty() {
-            self.heads[(self.start + self.end) / BLOCK_BYTES] = word;
-        } else {
-            self.words.store(self.end, [word]);
-        }
-        self.end += WORD;
-    }
-
-    #[inline(always)]
-    fn push_segment(&mut self, [first, rest @ ..]: <DataSegment as Layout>::Raw) -> usize {
-        self.words.store(self.end + WORD, rest);
-        self.push_first(first);
-        self.end += size_of_val(&rest);
-        self.end
-    }
-
-    #[inline(never)]
-    fn push_segments(mut self, data: &impl Data, device: u32, most: u32) -> Result<usize, Reason> {
-        data.each_segment(device, most, |segment| {
-            self.push_segment(segment);
-        })?;
-        Ok(self.end)
-    }
-
-    #[inline]
-    fn push_inline(mut self, mut bytes: &[u8], most: u32) -> Result<usize, Reason> {
-        if bytes.len() > most as usize {
-            return Err(Reason::InlineTooLong { most });
-        }
-        while !bytes.is_empty() {
-            let room = if self.heads.is_empty() {
-                bytes.len()
-            } else {
-                BLOCK_BYTES - self.end % BLOCK_BYTES - InlineHeader::BYTES
-            };
-            let now;
-            (now, bytes) = bytes.split_at(room.min(bytes.len()));
-            self.push_first(
-                InlineHeader {
-                    inline: true,
-                    bytes: now.len() as u32,
-                    ..Default::default()
-                }
-                .encode()[0],
-            );
-            let (whole, loose) = now.as_chunks();
-            let padded = (!loose.is_empty())
-                .then(|| std::array::from_fn(|index| loose.get(index).copied().unwrap_or(0)));
-            for word in whole.iter().copied().chain(padded) {
-                self.words.store(self.end, [Word::from_bytes(word)]);
-                self.end += WORD;
-            }
-        }
-        Ok(self.end)
     }
 }

@@ -5,10 +5,11 @@
 use std::cell::UnsafeCell;
 use std::ptr::NonNull;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU8, AtomicU32, Ordering};
+use std::sync::atomic::{AtomicU32, Ordering};
 
 use crossbeam_utils::CachePadded;
 
+use crate::pci::Pair;
 use crate::{Buffer, Operation, Reason};
 
 /// What a request's completion needs, and the card does not say.
@@ -22,7 +23,7 @@ pub(crate) struct Slot {
 }
 
 impl Slot {
-    const EMPTY: Self = Self {
+    pub(super) const EMPTY: Self = Self {
         id: 0,
         buffer: None,
         operation: Operation::Send,
@@ -30,7 +31,13 @@ impl Slot {
         bytes: 0,
     };
 
-    /// Whether even its success gives a completion.
+    /// Whether its success gives no completion.
+    #[inline(always)]
+    pub fn is_silent(&self) -> bool {
+        !self.signalled && self.buffer.is_none()
+    }
+
+    /// The reverse, for where it is usually signalled.
     #[inline(always)]
     pub fn is_awaited(&self) -> bool {
         if self.signalled {
@@ -42,7 +49,7 @@ impl Slot {
     }
 
     #[inline(always)]
-    fn take(&mut self) -> Self {
+    pub(super) fn take(&mut self) -> Self {
         Self {
             buffer: self.buffer.take(),
             ..*self
@@ -50,11 +57,17 @@ impl Slot {
     }
 }
 
+struct Cell {
+    slot: UnsafeCell<Slot>,
+    /// What will hand a send's WQE over. It is always the producer's.
+    summary: UnsafeCell<Pair>,
+}
+
 /// A work queue's slots. Those from `tail` to `head` are the consumer's; the rest the producer's.
 struct Ring {
     head: CachePadded<AtomicU32>,
     tail: CachePadded<AtomicU32>,
-    cells: Box<[UnsafeCell<Slot>]>,
+    cells: Box<[Cell]>,
 }
 
 // SAFETY: a cell belongs to one end at a time, and changes hands through `head` and `tail`.
@@ -64,7 +77,7 @@ unsafe impl Sync for Ring {}
 #[derive(Clone)]
 struct End {
     ring: Arc<Ring>,
-    cells: NonNull<UnsafeCell<Slot>>,
+    cells: NonNull<Cell>,
     mask: u32,
 }
 
@@ -75,16 +88,19 @@ unsafe impl Sync for End {}
 
 impl End {
     #[inline(always)]
-    fn cell(&self, count: u32) -> *mut Slot {
+    fn cell(&self, count: u32) -> &Cell {
         // SAFETY: the mask is one less than the number of cells, which the ring keeps alive.
-        unsafe { self.cells.add((count & self.mask) as usize).as_ref() }.get()
+        unsafe { self.cells.add((count & self.mask) as usize).as_ref() }
     }
 }
 
 /// The two ends of a queue that holds up to `depth` requests. The producer starts closed.
 pub(crate) fn slots(depth: u32) -> (Producer, Consumer) {
     let cells = (0..depth.next_power_of_two())
-        .map(|_| UnsafeCell::new(Slot::EMPTY))
+        .map(|_| Cell {
+            slot: UnsafeCell::new(Slot::EMPTY),
+            summary: UnsafeCell::default(),
+        })
         .collect();
     let ring = Arc::new(Ring {
         head: CachePadded::default(),
@@ -100,8 +116,7 @@ pub(crate) fn slots(depth: u32) -> (Producer, Consumer) {
         Producer {
             end: end.clone(),
             published: 0,
-            next: 0,
-            limit: 0,
+            last: 0,
             depth,
             open: false,
         },
@@ -109,13 +124,12 @@ pub(crate) fn slots(depth: u32) -> (Producer, Consumer) {
     )
 }
 
+/// Its counts are too wide to wrap, so that one comparison tells whether there is room.
 pub(crate) struct Producer {
     end: End,
-    published: u32,
-    /// Past `published` by the requests that are staged.
-    next: u32,
-    /// Where the consumer's slots began, a lap on, when we last looked.
-    limit: u32,
+    published: u64,
+    /// Every request before this one has a slot, and does not fill the queue.
+    last: u64,
     depth: u32,
     open: bool,
 }
@@ -134,95 +148,165 @@ impl Producer {
         self.end.ring.clone()
     }
 
-    /// The number of the first request that is not published.
     #[inline(always)]
-    pub fn published(&self) -> u32 {
-        self.published
+    pub fn staging(&mut self) -> Staging<'_> {
+        Staging {
+            first: self.published,
+            staged: 0,
+            producer: self,
+        }
+    }
+
+    /// Looks how far the consumer has come, and says whether request `next` would fill the queue.
+    #[inline]
+    fn look_for_room(&mut self, next: u64) -> Result<bool, Reason> {
+        if self.depth == 0 {
+            return Err(Reason::UsesSrq);
+        }
+        if !self.open {
+            return Err(Reason::NotReady);
+        }
+        let used = (next as u32).wrapping_sub(self.end.ring.tail.load(Ordering::Acquire));
+        let spare = (self.depth - used)
+            .checked_sub(1)
+            .ok_or(Reason::QueueFull)?;
+        self.last = next + u64::from(spare);
+        Ok(spare == 0)
+    }
+
+    /// Passes the buffers of requests that were only staged to `keep`, oldest first.
+    #[cold]
+    #[inline(never)]
+    fn unstage(&mut self, staged: u64, keep: &mut dyn FnMut(Buffer)) {
+        for count in self.published..self.published + staged {
+            // SAFETY: a slot that is staged and not published is the producer's.
+            unsafe { (*self.end.cell(count as u32).slot.get()).buffer.take() }
+                .into_iter()
+                .for_each(&mut *keep);
+        }
+    }
+}
+
+/// Requests that have slots, and that the consumer does not know of yet.
+///
+/// Its counts are its own and no call sees their address, so they stay in registers for a whole
+/// batch. If it is forgotten, its buffers are leaked.
+pub(crate) struct Staging<'a> {
+    producer: &'a mut Producer,
+    first: u64,
+    staged: u64,
+}
+
+impl Staging<'_> {
+    #[inline(always)]
+    pub fn len(&self) -> usize {
+        self.staged as usize
     }
 
     /// The next slot, or why there is none.
     #[inline(always)]
     pub fn vacancy(&mut self) -> Result<Vacancy<'_>, Reason> {
-        let mut is_last = false;
-        if self.limit.wrapping_sub(self.next) <= 1 {
+        let (next, mut is_last) = (self.first + self.staged, false);
+        if next >= self.producer.last {
             std::hint::cold_path();
-            if self.depth == 0 {
-                return Err(Reason::UsesSrq);
-            }
-            if !self.open {
-                return Err(Reason::NotReady);
-            }
-            self.limit = self
-                .end
-                .ring
-                .tail
-                .load(Ordering::Acquire)
-                .wrapping_add(self.depth);
-            match self.limit.wrapping_sub(self.next) {
-                0 => return Err(Reason::QueueFull),
-                room => is_last = room == 1,
-            }
+            is_last = self.producer.look_for_room(next)?;
         }
         Ok(Vacancy {
-            count: self.next,
+            cell: self.producer.end.cell(next as u32),
+            staged: &mut self.staged,
+            count: next as u32,
             is_last,
-            producer: self,
         })
     }
 
-    /// Takes back the staged requests, and passes their buffers to `keep`, oldest first.
-    #[cold]
-    pub fn unstage(&mut self, keep: &mut dyn FnMut(Buffer)) {
-        let staged = std::mem::replace(&mut self.next, self.published).wrapping_sub(self.published);
-        for count in (0..staged).map(|ahead| self.published.wrapping_add(ahead)) {
-            // SAFETY: a slot that is not published is the producer's.
-            unsafe { (*self.end.cell(count)).buffer.take() }
-                .into_iter()
-                .for_each(&mut *keep);
-        }
-    }
-
+    /// Takes back the requests, and returns their buffers.
     #[inline(always)]
-    pub fn has_staged(&self) -> bool {
-        self.next != self.published
-    }
-
-    /// Takes back the staged requests, and returns their buffers.
-    pub fn cancel(&mut self) -> Vec<Buffer> {
-        let mut buffers = Vec::new();
-        self.unstage(&mut |buffer| buffers.push(buffer));
+    pub fn cancel(mut self) -> Vec<Buffer> {
+        let (staged, mut buffers) = (std::mem::take(&mut self.staged), Vec::new());
+        self.producer
+            .unstage(staged, &mut |buffer| buffers.push(buffer));
         buffers
     }
 
-    /// Passes the staged requests on, and returns how many requests there have been in all.
+    /// Passes the requests on to the consumer.
     #[inline(always)]
-    pub fn publish(&mut self) -> u32 {
-        self.published = self.next;
-        self.end.ring.head.store(self.next, Ordering::Release);
-        self.next
+    pub fn publish(&mut self) -> Published<'_> {
+        let (first, len) = (self.first as u32, self.staged as u32);
+        self.first += std::mem::take(&mut self.staged);
+        self.producer.published = self.first;
+        let end = &self.producer.end;
+        end.ring.head.store(self.first as u32, Ordering::Release);
+        Published { end, first, len }
+    }
+}
+
+impl Drop for Staging<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        if self.staged > 0 {
+            self.producer.unstage(self.staged, &mut drop);
+        }
     }
 }
 
 pub(crate) struct Vacancy<'a> {
-    producer: &'a mut Producer,
-    count: u32,
+    cell: &'a Cell,
+    staged: &'a mut u64,
+    /// The number that its request will have.
+    pub count: u32,
     /// Whether filling it fills the queue.
     pub is_last: bool,
 }
 
 impl Vacancy<'_> {
-    /// The number that its request will have.
     #[inline(always)]
-    pub fn count(&self) -> u32 {
-        self.count
+    pub fn stage(self, slot: Slot) {
+        // SAFETY: the consumer is done with a vacancy. It took the buffer, so nothing is leaked.
+        unsafe { self.cell.slot.get().write(slot) };
+        *self.staged += 1;
     }
 
     #[inline(always)]
-    pub fn stage(self, slot: Slot) {
-        // SAFETY: a vacancy is before `limit`, so the consumer is done with it. Whoever had it last
-        // took its buffer, so nothing is leaked.
-        unsafe { self.producer.end.cell(self.count).write(slot) };
-        self.producer.next = self.count.wrapping_add(1);
+    pub fn stage_send(self, slot: Slot, summary: Pair) {
+        // SAFETY: the vacancy borrows the producer.
+        unsafe { self.cell.summary.get().write(summary) };
+        self.stage(slot);
+    }
+}
+
+/// The requests of a batch, which the card is now to be told of.
+#[derive(Clone, Copy)]
+pub(crate) struct Published<'a> {
+    end: &'a End,
+    pub first: u32,
+    pub len: u32,
+}
+
+impl Published<'_> {
+    /// How many requests there have been in all.
+    #[inline(always)]
+    pub fn total(self) -> u32 {
+        self.first.wrapping_add(self.len)
+    }
+
+    #[inline(always)]
+    pub fn counts(self) -> impl Iterator<Item = u32> {
+        (0..self.len).map(move |ahead| self.first.wrapping_add(ahead))
+    }
+
+    /// Takes off the first `len` of its requests.
+    #[inline(always)]
+    pub fn split_off(&mut self, len: u32) -> Self {
+        let front = Self { len, ..*self };
+        (self.first, self.len) = (front.total(), self.len - len);
+        front
+    }
+
+    /// What send number `count` was staged with.
+    #[inline(always)]
+    pub fn summary(self, count: u32) -> Pair {
+        // SAFETY: this borrows the producer.
+        unsafe { self.end.cell(count).summary.get().read() }
     }
 }
 
@@ -240,88 +324,77 @@ impl Consumer {
 
     #[inline(always)]
     pub fn outstanding(&self) -> u32 {
-        self.end
-            .ring
-            .head
-            .load(Ordering::Acquire)
-            .wrapping_sub(self.tail)
+        let head = self.end.ring.head.load(Ordering::Acquire);
+        head.wrapping_sub(self.tail)
+    }
+
+    /// The `len` oldest requests, if there are so many.
+    #[inline(always)]
+    pub fn front(&mut self, len: u32) -> Option<Front<'_>> {
+        (len <= self.outstanding()).then_some(Front {
+            tail: self.tail,
+            len,
+            consumer: self,
+        })
     }
 
     /// Takes the oldest request, provided that more than `later` are outstanding.
     #[inline(always)]
     pub fn pop(&mut self, later: u32) -> Option<Slot> {
-        self.pop_if(later, |_| true)
+        self.front(later + 1)?.next()
     }
 
-    /// The same, provided also that it `suits`.
-    #[inline(always)]
-    pub fn pop_if(&mut self, later: u32, suits: impl FnOnce(&Slot) -> bool) -> Option<Slot> {
-        // SAFETY: the slot is published, and stays ours until `tail` passes it.
-        let slot =
-            (self.outstanding() > later).then(|| unsafe { &mut *self.end.cell(self.tail) })?;
-        let slot = suits(slot).then(|| slot.take())?;
-        self.tail = self.tail.wrapping_add(1);
-        self.end.ring.tail.store(self.tail, Ordering::Release);
-        Some(slot)
+    #[cold]
+    #[inline(never)]
+    fn discard(&mut self, len: u32) {
+        self.front(len).into_iter().flatten().for_each(drop);
     }
 }
 
-/// An SRQ's slots, which several CQs take from in any order.
-///
-/// A CQE names the slot, and a faulty card could name one to two CQs at once. So unlike a QP's own
-/// queues, filling and taking cost a locked instruction each.
-pub(crate) struct SharedSlots(Box<[(AtomicU8, UnsafeCell<Slot>)]>);
+/// The oldest requests of a queue. Iterating takes them, and frees each one's slot at once.
+pub(crate) struct Front<'a> {
+    consumer: &'a mut Consumer,
+    tail: u32,
+    len: u32,
+}
 
-// SAFETY: a cell is touched only by whoever has moved its state to `BUSY`.
-unsafe impl Sync for SharedSlots {}
-
-impl SharedSlots {
-    const FREE: u8 = 0;
-    const BUSY: u8 = 1;
-    const POSTED: u8 = 2;
-
-    pub fn new(count: u32) -> Self {
-        Self(
-            (0..count)
-                .map(|_| (AtomicU8::new(Self::FREE), UnsafeCell::new(Slot::EMPTY)))
-                .collect(),
-        )
+impl Front<'_> {
+    #[inline(always)]
+    pub fn get(&mut self, ahead: u32) -> Option<&mut Slot> {
+        let cell = self.consumer.end.cell(self.tail.wrapping_add(ahead));
+        // SAFETY: the slot is published, and stays the consumer's until `tail` passes it.
+        (ahead < self.len).then(|| unsafe { &mut *cell.slot.get() })
     }
 
-    #[inline]
-    pub fn is_free(&self, index: u32) -> bool {
-        self.0
-            .get(index as usize)
-            .is_some_and(|(state, _)| state.load(Ordering::Acquire) == Self::FREE)
+    /// Frees the oldest one's slot, and leaks its buffer if it still has one.
+    #[inline(always)]
+    pub fn pass(&mut self) {
+        self.len = self.len.strict_sub(1);
+        self.tail = self.tail.wrapping_add(1);
+        self.consumer.tail = self.tail;
+        self.consumer
+            .end
+            .ring
+            .tail
+            .store(self.tail, Ordering::Release);
     }
 
-    /// Fills a free slot.
-    #[inline]
-    pub fn put(&self, index: u32, slot: Slot) {
-        self.change(index, Self::FREE, Self::POSTED, |cell| *cell = slot);
+    /// Takes and drops all that are left.
+    #[inline(always)]
+    pub fn discard(&mut self) {
+        if self.len > 0 {
+            self.consumer.discard(std::mem::take(&mut self.len));
+        }
     }
+}
 
-    /// Empties a slot, if it is posted.
-    #[inline]
-    pub fn take(&self, index: u32) -> Option<Slot> {
-        self.change(index, Self::POSTED, Self::FREE, Slot::take)
-    }
+impl Iterator for Front<'_> {
+    type Item = Slot;
 
-    #[inline]
-    fn change<T>(
-        &self,
-        index: u32,
-        from: u8,
-        to: u8,
-        change: impl FnOnce(&mut Slot) -> T,
-    ) -> Option<T> {
-        let (state, cell) = self.0.get(index as usize)?;
-        state
-            .compare_exchange(from, Self::BUSY, Ordering::Acquire, Ordering::Relaxed)
-            .ok()?;
-        // SAFETY: we have moved its state to `BUSY`.
-        let result = change(unsafe { &mut *cell.get() });
-        state.store(to, Ordering::Release);
-        Some(result)
+    #[inline(always)]
+    fn next(&mut self) -> Option<Slot> {
+        let slot = self.get(0)?.take();
+        self.pass();
+        Some(slot)
     }
 }

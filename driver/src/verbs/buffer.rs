@@ -7,7 +7,7 @@ use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use super::data::Segment;
+use super::data::{Lone, NO_DEVICE, Segment};
 use super::pd::Region;
 use crate::error::within;
 use crate::{Result, Span};
@@ -18,9 +18,6 @@ use crate::{Result, Span};
 /// request uses all of its [length](Buffer::set_len). For scatter-gather, [chain](Buffer::chain)
 /// several: they are posted, and come back, as one.
 pub struct Buffer(Box<Inner>);
-
-/// Devices are numbered from 1.
-const NO_DEVICE: u32 = 0;
 
 struct Inner {
     span: Span,
@@ -105,8 +102,11 @@ impl Buffer {
     }
 
     #[inline(always)]
-    pub(super) fn segment_on(&self, device: u32) -> Option<Segment> {
-        (self.0.lone_on == device).then_some(self.0.segment)
+    pub(super) fn segment_on(&self, device: u32) -> Option<Lone> {
+        (self.0.lone_on == device).then_some(Lone {
+            segment: self.0.segment,
+            bytes: self.0.span.bytes,
+        })
     }
 }
 

@@ -47,6 +47,10 @@ pub struct Sender {
     pub level: u8,
     /// Whether the buffer's first 40 bytes hold a GRH.
     pub has_grh: bool,
+    /// The low bits of the LID that it was sent to.
+    pub path_bits: u8,
+    /// The index of its P_Key; 0 if it has an immediate, which takes that place in the card's entry.
+    pub pkey_index: u16,
 }
 
 /// What a request was.

@@ -3,10 +3,22 @@
 use uhca_fw_cmds::Layout;
 use uhca_fw_cmds::wqe::DataSegment;
 
+use crate::pci::Pair;
 use crate::{Buffer, Pd, Reason};
 
+/// Devices are numbered from 1.
+pub(super) const NO_DEVICE: u32 = 0;
+/// The device for which nothing has a lone segment.
+pub(crate) const NO_SHORT_WAY: u32 = u32::MAX;
+
 /// A data segment, encoded.
-pub(super) type Segment = <DataSegment as Layout>::Raw;
+pub(super) type Segment = [Pair; 2];
+
+/// The only segment of a request, and its length.
+pub(crate) struct Lone {
+    pub segment: Segment,
+    pub bytes: u32,
+}
 
 /// A range of registered memory, from [`Mr::span`](crate::Mr::span).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,13 +64,22 @@ impl Span {
             lkey,
             ..
         } = *self;
-        DataSegment {
+        let segment = DataSegment {
             bytes,
             lkey,
             address,
             ..Default::default()
-        }
-        .encode()
+        };
+        Pair::halves(segment.encode())
+    }
+
+    /// Itself as all of a request's data, unless it is empty.
+    #[inline(always)]
+    pub(super) fn lone(&self) -> Option<Lone> {
+        (self.bytes > 0).then(|| Lone {
+            segment: self.encode(),
+            bytes: self.bytes,
+        })
     }
 }
 
@@ -77,11 +98,20 @@ pub trait Source: sealed::Data {}
 pub trait Sink: Source {}
 
 pub(super) mod sealed {
-    use super::{Buffer, Reason, Segment, Span};
+    use super::{Buffer, Lone, Reason, Segment, Span};
 
     /// Not `pub`, or its methods could be called through a bound, to get a [`Buffer`]'s span.
     pub(crate) trait Data: Sized {
+        /// Whether it has [`Self::pieces`] in place of spans.
+        const IS_INLINE: bool = false;
+
         fn spans(&self) -> impl Iterator<Item = Span>;
+
+        /// Whether `device` can use one of its spans.
+        #[inline(always)]
+        fn suits(span: &Span, device: u32) -> bool {
+            span.device == device
+        }
 
         #[inline(always)]
         fn bytes(&self) -> u32 {
@@ -91,13 +121,13 @@ pub(super) mod sealed {
 
         /// The common case, in short: its one segment, if it has just one that `device` can use.
         #[inline(always)]
-        fn lone_segment(&self, _device: u32) -> Option<Segment> {
+        fn lone_segment(&self, _device: u32) -> Option<Lone> {
             None
         }
 
         #[inline(always)]
-        fn inline(&self) -> Option<&[u8]> {
-            None
+        fn pieces(&self) -> impl Iterator<Item = &[u8]> {
+            std::iter::empty()
         }
 
         #[inline(always)]
@@ -117,7 +147,7 @@ pub(super) mod sealed {
             let spans = self.spans().filter(|span| span.bytes > 0);
             for (count, span) in spans.enumerate() {
                 // Another card's key could stand for anything here, a buffer in use included.
-                if span.device != device {
+                if !Self::suits(&span, device) {
                     return Err(Reason::OtherDevice);
                 }
                 if count == most as usize {
@@ -137,7 +167,7 @@ impl sealed::Data for Buffer {
     }
 
     #[inline(always)]
-    fn lone_segment(&self, device: u32) -> Option<Segment> {
+    fn lone_segment(&self, device: u32) -> Option<Lone> {
         self.segment_on(device)
     }
 
@@ -148,13 +178,20 @@ impl sealed::Data for Buffer {
 }
 
 impl sealed::Data for Inline<'_> {
+    const IS_INLINE: bool = true;
+
     fn spans(&self) -> impl Iterator<Item = Span> {
         std::iter::empty()
     }
 
     #[inline(always)]
-    fn inline(&self) -> Option<&[u8]> {
-        Some(self.0)
+    fn bytes(&self) -> u32 {
+        self.0.len().try_into().unwrap_or(u32::MAX)
+    }
+
+    #[inline(always)]
+    fn pieces(&self) -> impl Iterator<Item = &[u8]> {
+        std::iter::once(self.0)
     }
 }
 
@@ -168,10 +205,10 @@ macro_rules! lists_of_spans {
             }
 
             #[inline(always)]
-            fn lone_segment(&self, device: u32) -> Option<Segment> {
+            fn lone_segment(&self, device: u32) -> Option<Lone> {
                 let spans: fn(&Self) -> &[Span] = $spans;
                 let [span] = spans(self) else { return None };
-                (span.device == device && span.bytes > 0).then(|| span.encode())
+                span.lone().filter(|_| span.device == device)
             }
         }
 

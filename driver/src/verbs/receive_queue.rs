@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::shared_qp::SharedQp;
-use crate::rings::ReceiveRing;
+use crate::rings::{ReceiveRing, ReceiveStaging};
 use crate::{Buffer, Refused, Sink};
 
 /// The receiving half of a [`Qp`](crate::Qp).
@@ -28,21 +28,21 @@ impl ReceiveQueue {
     #[inline(always)]
     pub fn post(&mut self, sink: impl Sink, id: u64) -> Result<(), Refused> {
         let mut batch = self.batch();
-        batch.receive(sink, id).map(|()| batch.submit())
+        batch.receive(sink, id)?;
+        batch.submit();
+        Ok(())
     }
 
     /// Starts a batch. Posting takes no lock, allocates nothing and makes no system call.
     #[inline(always)]
     pub fn batch(&mut self) -> ReceiveBatch<'_> {
-        // The last batch may have been forgotten.
-        self.ring.discard();
-        ReceiveBatch(&mut self.ring)
+        ReceiveBatch(self.ring.staging())
     }
 }
 
 /// Receives that the card learns of together. A batch that is dropped or forgotten is never used.
 #[must_use = "nothing is posted until the batch is submitted"]
-pub struct ReceiveBatch<'a>(&'a mut ReceiveRing);
+pub struct ReceiveBatch<'a>(ReceiveStaging<'a>);
 
 impl ReceiveBatch<'_> {
     /// Adds a receive, whose completion carries `id`.
@@ -58,14 +58,8 @@ impl ReceiveBatch<'_> {
     }
 
     /// Gives it up, and returns its buffers in the order that they were added.
+    #[inline(always)]
     pub fn cancel(self) -> Vec<Buffer> {
         self.0.cancel()
-    }
-}
-
-impl Drop for ReceiveBatch<'_> {
-    #[inline(always)]
-    fn drop(&mut self) {
-        self.0.discard();
     }
 }

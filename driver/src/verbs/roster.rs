@@ -22,7 +22,7 @@ use crate::rings::{Consumer, EntryRing, SharedSlots, Slot};
 pub(super) struct Naming {
     start: u32,
     shift: u32,
-    pub mask: u32,
+    mask: u32,
 }
 
 impl Naming {
@@ -42,6 +42,12 @@ impl Naming {
             Family::Mthca => wqe.wrapping_sub(self.start) >> self.shift,
             Family::Mlx4 => wqe,
         }
+    }
+
+    /// How many of `sends` come before the one that is named.
+    #[inline(always)]
+    pub fn before(&self, family: Family, wqe: u32, sends: &Consumer) -> u32 {
+        self.place(family, wqe).wrapping_sub(sends.oldest()) & self.mask
     }
 }
 
@@ -260,7 +266,9 @@ impl Roster {
     }
 
     pub fn recall(&mut self, qpn: u32) -> Option<&mut Member> {
-        self.recent[qpn as usize % RECENT] = *self.places.get(&qpn)?;
+        if self.recent(qpn).is_none() {
+            self.recent[qpn as usize % RECENT] = *self.places.get(&qpn)?;
+        }
         self.recent(qpn)
     }
 

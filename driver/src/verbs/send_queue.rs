@@ -7,7 +7,7 @@ use uhca_fw_cmds::wqe::{AtomicSegment, DatagramSegment, RemoteSegment, SendOpcod
 use uhca_fw_cmds::{Family, Layout, Word};
 
 use super::shared_qp::SharedQp;
-use crate::rings::SendRing;
+use crate::rings::{SendRing, SendStaging};
 use crate::{
     Ah, Buffer, Connected, Operation, Qpn, Rc, Reason, Refused, Remote, Request, Sink, Source,
     Transport, Ud,
@@ -37,9 +37,11 @@ impl<T: Transport> SendQueue<T> {
     /// Starts a batch. Posting takes no lock, allocates nothing and makes no system call.
     #[inline(always)]
     pub fn batch(&mut self) -> Batch<'_, T> {
-        // The last batch may have been forgotten.
-        self.ring.discard();
-        Batch(self)
+        Batch {
+            staging: self.ring.staging(),
+            qp: &self.qp,
+            transport: PhantomData,
+        }
     }
 }
 
@@ -47,7 +49,11 @@ impl<T: Transport> SendQueue<T> {
 ///
 /// Only [`Batch::submit`] hands them to the card: a batch that is dropped or forgotten never runs.
 #[must_use = "nothing is sent until the batch is submitted"]
-pub struct Batch<'a, T: Transport = Rc>(pub(super) &'a mut SendQueue<T>);
+pub struct Batch<'a, T: Transport = Rc> {
+    pub(super) staging: SendStaging<'a>,
+    pub(super) qp: &'a Arc<SharedQp>,
+    transport: PhantomData<T>,
+}
 
 #[inline(always)]
 fn remote_segment(Remote { address, rkey }: Remote) -> [Word; 4] {
@@ -72,17 +78,19 @@ impl<T: Transport> Batch<'_, T> {
     /// Hands the requests to the card, with one doorbell; on InfiniHost, one for each 255.
     #[inline(always)]
     pub fn submit(self) {
-        self.0.ring.submit();
+        self.staging.submit();
     }
 
     /// How many requests it has: those that were not refused.
+    #[inline(always)]
     pub fn requests(&self) -> usize {
-        self.0.ring.staged()
+        self.staging.len()
     }
 
     /// Gives it up, and returns its buffers in the order that they were added.
+    #[inline(always)]
     pub fn cancel(self) -> Vec<Buffer> {
-        self.0.ring.cancel()
+        self.staging.cancel()
     }
 
     #[inline(always)]
@@ -97,14 +105,8 @@ impl<T: Transport> Batch<'_, T> {
         if request.immediate.is_some() {
             return Err(Refused::new(Reason::UnexpectedImmediate, sink));
         }
-        self.0.ring.stage(opcode, operation, request, address, sink)
-    }
-}
-
-impl<T: Transport> Drop for Batch<'_, T> {
-    #[inline(always)]
-    fn drop(&mut self) {
-        self.0.ring.discard();
+        self.staging
+            .stage(opcode, operation, request, address, sink)
     }
 }
 
@@ -117,8 +119,7 @@ impl<T: Connected> Batch<'_, T> {
         request: impl Into<Request>,
     ) -> Result<(), Refused> {
         let request = request.into();
-        self.0
-            .ring
+        self.staging
             .stage(send_opcode(&request), Operation::Send, request, [], source)
     }
 
@@ -136,7 +137,7 @@ impl<T: Connected> Batch<'_, T> {
         } else {
             SendOpcode::WRITE
         };
-        self.0.ring.stage(
+        self.staging.stage(
             opcode,
             Operation::Write,
             request,
@@ -224,7 +225,7 @@ impl Batch<'_, Rc> {
         operands: AtomicSegment,
         sink: impl Sink,
     ) -> Result<(), Refused> {
-        if !self.0.qp.hca().info.limits.atomics {
+        if !self.qp.hca().info.limits.atomics {
             return Err(Refused::new(Reason::NoAtomics, sink));
         }
         let segments: [Word; 8] = zerocopy::transmute!([remote_segment(target), operands.encode()]);
@@ -243,7 +244,7 @@ impl Batch<'_, Ud> {
         qkey: u32,
         request: impl Into<Request>,
     ) -> Result<(), Refused> {
-        if address.device != self.0.qp.hca().id {
+        if address.device != self.qp.hca().id {
             return Err(Refused::new(Reason::OtherDevice, source));
         }
         // These two fields lie alike in both families.
@@ -256,7 +257,7 @@ impl Batch<'_, Ud> {
         let segment: <DatagramSegment as Layout>::Raw =
             std::array::from_fn(|index| address.segment[index] | rest[index]);
         let request = request.into();
-        self.0.ring.stage(
+        self.staging.stage(
             send_opcode(&request),
             Operation::Send,
             request,

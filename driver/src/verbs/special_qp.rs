@@ -79,9 +79,9 @@ impl SpecialQp {
     }
 
     pub fn post_receive(&mut self, sink: Span, id: u64) -> Result<(), Reason> {
-        let staged = self.receive.stage(sink, id);
-        staged.map_err(|refused| refused.reason)?;
-        self.receive.submit();
+        let mut staging = self.receive.staging();
+        staging.stage(sink, id).map_err(|refused| refused.reason)?;
+        staging.submit();
         Ok(())
     }
 
@@ -93,8 +93,9 @@ impl SpecialQp {
         spans: &[Span],
         id: u64,
     ) -> Result<(), Reason> {
-        self.send.stage_packet(flags, inline, spans, id)?;
-        self.send.submit();
+        let mut staging = self.send.staging();
+        staging.stage_packet(flags, inline, spans, id)?;
+        staging.submit();
         Ok(())
     }
 }

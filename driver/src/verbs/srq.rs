@@ -16,8 +16,8 @@ use crate::error::within;
 use crate::family::Writer;
 use crate::firmware::Undo;
 use crate::pci::Counter;
-use crate::rings::{Geometry, ScatterLists, SharedSlots, Slot, WqeRing};
-use crate::{Operation, Pd, Reason, Refused, Result, Sink};
+use crate::rings::{Geometry, ScatterLists, SharedSlots, WqeRing};
+use crate::{Pd, Reason, Refused, Result, Sink};
 
 /// Names an SRQ in an event. See [`Srq::id`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -136,20 +136,7 @@ impl Srq {
             0,
             SrqLink::to(self.family, after, stride as u32).encode_for(self.family),
         );
-        let bytes = match self.lists.write(self.next, &sink) {
-            Ok(bytes) => bytes,
-            Err(reason) => return Err(Refused::new(reason, sink)),
-        };
-        slots.put(
-            self.next,
-            Slot {
-                id,
-                buffer: sink.into_buffer(),
-                operation: Operation::Receive,
-                signalled: true,
-                bytes,
-            },
-        );
+        slots.put(self.next, self.lists.write(self.next, sink, id)?);
         (self.next, self.posted) = (after, self.posted.wrapping_add(1));
         self.record.release(
             PostedRecord {

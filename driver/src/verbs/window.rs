@@ -116,7 +116,7 @@ impl<T: Connected> Batch<'_, T> {
         request: Request,
         segment: <BindSegment as Layout>::Raw,
     ) -> Result<(), Refused> {
-        if window.region.pd.hca().id != self.0.qp.hca().id {
+        if window.region.pd.hca().id != self.qp.hca().id {
             return Err(Refused::new(Reason::OtherDevice, ()));
         }
         self.without_immediate(
@@ -141,10 +141,10 @@ impl Batch<'_, Rc> {
         request: impl Into<Request>,
     ) -> Result<(), Refused> {
         let request = request.into();
-        match (self.0.qp.hca().info.limits.windows, request.immediate) {
+        match (self.qp.hca().info.limits.windows, request.immediate) {
             (false, _) => Err(Refused::new(Reason::NoWindows, source)),
             (_, Some(_)) => Err(Refused::new(Reason::UnexpectedImmediate, source)),
-            (true, None) => self.0.ring.stage(
+            (true, None) => self.staging.stage(
                 SendOpcode::SEND_INVALIDATE,
                 Operation::Send,
                 request.immediate(rkey),

@@ -1,6 +1,7 @@
 //! Completion queues.
 
 mod poll;
+mod run;
 
 use std::fmt;
 use std::sync::Arc;

@@ -2,12 +2,13 @@
 
 use std::sync::atomic::Ordering;
 
-use uhca_fw_cmds::cqe::{Arrival, ConsumerRecord, Cqe, Failure, Outcome, RawEntry};
+use uhca_fw_cmds::cqe::{Arrival, Cqe, Failure, Outcome, RawEntry};
 use uhca_fw_cmds::trace::Kind;
 use uhca_fw_cmds::{Family, Layout};
 use zerocopy::IntoBytes;
 
 use super::Cq;
+use super::run::{Ended, LONGEST_RUN};
 use crate::rings::Slot;
 use crate::verbs::roster::Receives;
 use crate::{Completion, Error, Lid, Operation, Qpn, Result, Sender, Status};
@@ -19,14 +20,49 @@ impl Cq {
     /// its QPs was made, reset or dropped.
     #[inline(always)]
     pub fn poll(&mut self) -> Result<Option<Completion>> {
-        let ready = match self.family {
-            Family::Mthca => self.poll_quickly(Family::Mthca),
-            Family::Mlx4 => self.poll_quickly(Family::Mlx4),
+        let ended = match self.family {
+            Family::Mthca => self.take_one(Family::Mthca),
+            Family::Mlx4 => self.take_one(Family::Mlx4),
         };
-        match ready {
+        match ended {
             Some((qpn, slot)) => Ok(Some(Completion::of(qpn, slot))),
-            None => self.poll_fully(),
+            None => self.poll_fully(true),
         }
+    }
+
+    /// Passes up to `most` completions to `each`, in order, and returns how many.
+    ///
+    /// For several, this costs about half of what [`Cq::poll`] does. A request's place is free by
+    /// the time that `each` has it, so `each` can post again. An error waits for the next call if
+    /// this one has passed anything on. If `each` panics, some later completions may be dropped.
+    #[inline(always)]
+    pub fn poll_each(&mut self, most: usize, mut each: impl FnMut(Completion)) -> Result<usize> {
+        let mut left = most;
+        while left > 0 {
+            let longest = left.min(LONGEST_RUN) as u32;
+            let run = match self.family {
+                Family::Mthca => self.take_run(Family::Mthca, longest),
+                Family::Mlx4 => self.take_run(Family::Mlx4, longest),
+            };
+            if let Some((qpn, slots)) = run {
+                let mut slots = Ended(slots);
+                for slot in &mut slots.0 {
+                    if slot.is_awaited() {
+                        left -= 1;
+                        each(Completion::of(qpn, slot));
+                    }
+                }
+                continue;
+            }
+            match self.poll_fully(left == most) {
+                Ok(Some(completion)) => each(completion),
+                Err(error) if left == most => return Err(error),
+                // Every error that can come of a later round lasts.
+                Ok(None) | Err(_) => break,
+            }
+            left -= 1;
+        }
+        Ok(most - left)
     }
 
     /// A poll for the service step, which an empty one would call. It gives the entry too, and is
@@ -36,39 +72,19 @@ impl Cq {
             return Ok(None);
         };
         let cqe = Cqe::decode_for(self.family, &entry);
-        Ok(self.poll_fully()?.map(|completion| (completion, cqe)))
+        Ok(self.poll_fully(true)?.map(|completion| (completion, cqe)))
     }
 
-    /// The first round of [`Self::poll_fully`], for the usual entry: a success that says no more
-    /// than its length. It calls nothing, so all that it reads stays in registers.
     #[inline(always)]
-    fn poll_quickly(&mut self, family: Family) -> Option<(u32, Slot)> {
-        let cqe = Cqe::decode_for(family, &self.ring.glance(family, self.consumer)?);
-        if self.shared.noticeboard.has_notes() {
-            return None;
-        }
-        let slot = match cqe.outcome(family) {
-            Outcome::Sent(_) => Some(self.end_send(family, &cqe)?.0).filter(Slot::is_awaited)?,
-            Outcome::Received(Arrival::Send) => {
-                let Receives::Messages(receives) = &mut self.roster.recent(cqe.qpn)?.receives
-                else {
-                    return None;
-                };
-                let slot = receives.pop_if(0, |slot| cqe.bytes <= slot.bytes)?;
-                self.advance(family);
-                Slot {
-                    bytes: cqe.bytes,
-                    signalled: true,
-                    ..slot
-                }
-            }
-            _ => return None,
-        };
-        Some((cqe.qpn, slot))
+    fn take_one(&mut self, family: Family) -> Option<(u32, Slot)> {
+        let (qpn, mut slots) = self.take_run(family, 1)?;
+        Some((qpn, slots.next().filter(Slot::is_awaited)?))
     }
 
+    /// Takes a completion of any kind. Unless it is the `first` of a call, an entry that makes no
+    /// sense is left for the next, and finding nothing is no cause to look for a failure.
     #[inline(never)]
-    fn poll_fully(&mut self) -> Result<Option<Completion>> {
+    fn poll_fully(&mut self, first: bool) -> Result<Option<Completion>> {
         let family = self.family;
         loop {
             let entry = self.ring.peek(family, self.consumer);
@@ -81,10 +97,18 @@ impl Cq {
                 return self.hand_back(left).map(Some);
             }
             let Some(entry) = entry else {
-                return self.found_nothing();
+                return if first {
+                    self.found_nothing()
+                } else {
+                    Ok(None)
+                };
             };
             let index = self.consumer;
-            let taken = self.take(&entry).ok_or_else(|| self.reject(entry));
+            let taken = match self.take(&entry) {
+                Some(completion) => Ok(completion),
+                None if first => Err(self.reject(entry)),
+                None => return Ok(None),
+            };
             if self.tracer.is_some() {
                 self.trace(index, &entry);
             }
@@ -135,7 +159,9 @@ impl Cq {
             {
                 Some(completion.failed(Status::LocalLength, 0))
             }
-            Outcome::Received(arrival) => Some(completion.received(&cqe, arrival, takes_datagrams)),
+            Outcome::Received(arrival) => {
+                Some(completion.received(family, &cqe, arrival, takes_datagrams))
+            }
             _ => is_awaited.then_some(completion),
         })
     }
@@ -145,7 +171,7 @@ impl Cq {
     #[inline(always)]
     fn end_send(&mut self, family: Family, cqe: &Cqe) -> Option<(Slot, bool)> {
         let (sends, naming) = self.roster.recent(cqe.qpn)?.sends.as_mut()?;
-        let before = naming.place(family, cqe.wqe).wrapping_sub(sends.oldest()) & naming.mask;
+        let before = naming.before(family, cqe.wqe, sends);
         let slot = sends.pop(before)?;
         if before == 0 {
             self.advance(family);
@@ -156,17 +182,7 @@ impl Cq {
     /// Gives the entry at the consumer index back to the card.
     #[inline(always)]
     pub(super) fn advance(&mut self, family: Family) {
-        let (read, index) = (self.consumer, self.consumer.wrapping_add(1));
-        self.consumer = index;
-        self.shared.noticeboard.set_consumer(index);
-        self.ring.give_back(family, read);
-        self.consumer_record.release(
-            ConsumerRecord {
-                index,
-                ..Default::default()
-            }
-            .encode_for(family),
-        );
+        self.reader(family).0.advance(1);
     }
 
     #[cold]
@@ -239,7 +255,7 @@ impl Completion {
         }
     }
 
-    fn received(mut self, cqe: &Cqe, arrival: Arrival, is_datagram: bool) -> Self {
+    fn received(mut self, family: Family, cqe: &Cqe, arrival: Arrival, is_datagram: bool) -> Self {
         self.bytes = cqe.bytes;
         self.immediate = matches!(arrival, Arrival::SendImmediate | Arrival::WriteImmediate)
             .then_some(cqe.immediate);
@@ -253,6 +269,11 @@ impl Completion {
                 lid: Lid(cqe.slid),
                 level: cqe.level,
                 has_grh: cqe.global,
+                path_bits: cqe.path_bits,
+                pkey_index: match self.immediate {
+                    None => cqe.pkey_index(family).into(),
+                    Some(_) => 0,
+                },
             };
         }
         self

@@ -1,0 +1,159 @@
+//! The short way through a CQ: a run of entries that say the same of one work queue.
+//!
+//! They are checked and given back together, before any of their requests is passed on. So the
+//! consumer index is written once, and whoever posts again at once cannot overrun the CQ.
+
+use uhca_fw_cmds::cqe::{Arrival, ConsumerRecord, Cqe, Outcome, RawEntry};
+use uhca_fw_cmds::{Family, Layout};
+
+use super::Cq;
+use crate::pci::Counter;
+use crate::rings::{Consumer, EntryRing, Front};
+use crate::verbs::roster::{Naming, Noticeboard, Receives, Roster};
+
+/// Bounds what is spent on a run that turns out not to be one.
+pub(super) const LONGEST_RUN: usize = 32;
+
+/// Requests whose entries are given back, and that so must leave their queue whatever happens.
+pub(super) struct Ended<'a>(pub Front<'a>);
+
+impl Drop for Ended<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.0.discard();
+    }
+}
+
+/// A CQ's place in its ring.
+pub(super) struct Reader<'a> {
+    family: Family,
+    ring: &'a EntryRing,
+    index: u32,
+    consumer: &'a mut u32,
+    record: &'a Counter,
+    noticeboard: &'a Noticeboard,
+}
+
+impl Cq {
+    #[inline(always)]
+    pub(super) fn reader(&mut self, family: Family) -> (Reader<'_>, &mut Roster) {
+        let reader = Reader {
+            family,
+            ring: &self.ring,
+            index: self.consumer,
+            consumer: &mut self.consumer,
+            record: &self.consumer_record,
+            noticeboard: &self.shared.noticeboard,
+        };
+        (reader, &mut self.roster)
+    }
+
+    /// Takes up to `most` of the usual entries: successes that say no more than their length.
+    /// Returns their QP and requests. It calls nothing, so all that it reads stays in registers.
+    #[inline(always)]
+    pub(super) fn take_run(&mut self, family: Family, most: u32) -> Option<(u32, Front<'_>)> {
+        let (reader, roster) = self.reader(family);
+        let entry = reader.ring.glance(family, reader.index)?;
+        // After the entry: whoever could cause it had left its note by then.
+        if reader.noticeboard.has_notes() {
+            return None;
+        }
+        let cqe = Cqe::decode_for(family, &entry);
+        let member = roster.recent(cqe.qpn)?;
+        let slots = match (cqe.outcome(family), &mut member.sends, &mut member.receives) {
+            (Outcome::Sent(_), Some((sends, naming)), _) => {
+                reader.take_sends(&entry, most, sends, naming)
+            }
+            (Outcome::Received(Arrival::Send), _, Receives::Messages(receives)) => {
+                reader.take_receives(&entry, most, receives)
+            }
+            _ => None,
+        };
+        Some((cqe.qpn, slots?))
+    }
+}
+
+impl Reader<'_> {
+    /// The length of the run that starts with `first`.
+    #[inline(always)]
+    fn run(&self, first: &RawEntry, most: u32) -> u32 {
+        if most == 1 {
+            return 1;
+        }
+        let len = self.ring.alike(self.index, first, most);
+        // The later entries may be of a new QP with the same number.
+        if self.noticeboard.has_notes() { 1 } else { len }
+    }
+
+    #[inline(always)]
+    fn details(&self, ahead: u32) -> Cqe {
+        self.ring
+            .details(self.family, self.index.wrapping_add(ahead))
+    }
+
+    #[inline(always)]
+    fn take_sends<'a>(
+        self,
+        first: &RawEntry,
+        most: u32,
+        sends: &'a mut Consumer,
+        naming: &Naming,
+    ) -> Option<Front<'a>> {
+        let before = naming.before(self.family, Cqe::decode_for(self.family, first).wqe, sends);
+        let mut len = 1;
+        if before > 0 {
+            // Unsignalled ones. Any that has a buffer to return takes the long way.
+            let mut unsignalled = sends.front(before + 1)?;
+            for _ in 0..before {
+                unsignalled.get(0).filter(|slot| slot.is_silent())?;
+                unsignalled.pass();
+            }
+        } else if let run @ 2.. = self.run(first, most)
+            // An entry speaks for all the sends before its own, so only the last need be read.
+            && naming.before(self.family, self.details(run - 1).wqe, sends) == run - 1
+        {
+            len = run;
+        }
+        let slots = sends.front(len)?;
+        self.advance(len);
+        Some(slots)
+    }
+
+    #[inline(always)]
+    fn take_receives<'a>(
+        self,
+        first: &RawEntry,
+        most: u32,
+        receives: &'a mut Consumer,
+    ) -> Option<Front<'a>> {
+        let len = self.run(first, most);
+        let mut slots = receives.front(len)?;
+        for ahead in 0..len {
+            let bytes = match len {
+                1 => Cqe::decode_for(self.family, first).bytes,
+                _ => self.details(ahead).bytes,
+            };
+            // If this fails, those before it have only had their room cut to what they got.
+            slots.get(ahead).filter(|slot| bytes <= slot.bytes)?.bytes = bytes;
+        }
+        self.advance(len);
+        Some(slots)
+    }
+
+    /// Gives `len` entries back to the card.
+    #[inline(always)]
+    pub fn advance(self, len: u32) {
+        let index = self.index.wrapping_add(len);
+        *self.consumer = index;
+        self.noticeboard.set_consumer(index);
+        for ahead in 0..len {
+            self.ring
+                .give_back(self.family, self.index.wrapping_add(ahead));
+        }
+        let record = ConsumerRecord {
+            index,
+            ..Default::default()
+        };
+        self.record.release(record.encode_for(self.family));
+    }
+}
