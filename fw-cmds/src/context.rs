@@ -148,6 +148,8 @@ layouts! {
         dlid: u16 = at 0x00[15:0];
         /// The source GID's index.
         gid_index: u8 = at 0x04[22:16];
+        /// The static rate, or 0 for the port's: see [`Route::MTHCA_RATES`] and [`Route::MLX4_RATE_BIAS`].
+        rate: u8 = mthca 0x04[11:8], mlx4 0x04[15:8];
         /// The GRH's hop limit.
         hop_limit: u8 = at 0x04[7:0];
         /// The service level. An mlx4 QP has it in [`QpContext::schedule`].
@@ -448,4 +450,11 @@ impl SpecialQps {
     pub const fn is_subnet_management(number: u32) -> bool {
         number % Self::COUNT < Self::PORTS
     }
+}
+
+impl Route {
+    /// mthca's values of [`Route::rate`], each with what it divides the port's rate by.
+    pub const MTHCA_RATES: [(u8, u32); 3] = [(3, 2), (1, 4), (2, 8)];
+    /// mlx4's are InfiniBand's codes of rates, plus this.
+    pub const MLX4_RATE_BIAS: u8 = 5;
 }

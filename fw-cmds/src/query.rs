@@ -88,6 +88,8 @@ layouts! {
         log_message_bytes: u8 = mlx4 0x38[28:24];
         /// Entries in a port's GID table.
         log_gids: u8 = mthca 0x38[3:0];
+        /// A bit for each value of [`Route::rate`](crate::context::Route::rate) that the card takes.
+        rates: u16 = at 0x3c[31:16];
         /// Entries in a port's P_Key table.
         log_pkeys: u8 = mthca 0x3c[3:0];
         /// What the card can do.

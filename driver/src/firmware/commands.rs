@@ -10,8 +10,8 @@ use uhca_fw_cmds::icm::MapEntry;
 use uhca_fw_cmds::pci::ALL_ONES;
 use uhca_fw_cmds::trace::Kind;
 use uhca_fw_cmds::{Family, LOG_PAGE_BYTES, Layout, PAGE_BYTES, Word};
-use uhca_ib_wire::mad::{Attribute, Mad};
-use zerocopy::{IntoBytes, transmute};
+use uhca_ib_wire::mad::{Attribute, Mad, PortCounters};
+use zerocopy::{FromZeros, IntoBytes, transmute};
 
 use super::Eq;
 use crate::pci::{COMMAND_VECTOR, Dma, Pci};
@@ -237,8 +237,19 @@ impl Commands {
 
     /// Asks the firmware's own agent for an attribute of the node or of `port`.
     pub fn ask<A: Attribute>(&self, port: u8, modifier: u32) -> Result<A> {
-        let Bytes(response) =
-            self.run::<MadIfc>(port.into(), &Bytes(transmute!(Mad::get::<A>(modifier))))?;
+        self.ask_by(port, Mad::get::<A>(modifier))
+    }
+
+    /// How many packets `port` has sent. The count sticks at its greatest value.
+    pub fn packets_sent(&self, port: u8) -> Result<u32> {
+        let mut counters = PortCounters::new_zeroed();
+        counters.port = port;
+        counters = self.ask_by(port, Mad::get::<PortCounters>(0).carrying(&counters))?;
+        Ok(counters.sent_packets.get())
+    }
+
+    fn ask_by<A: Attribute>(&self, port: u8, request: Mad) -> Result<A> {
+        let Bytes(response) = self.run::<MadIfc>(port.into(), &Bytes(transmute!(request)))?;
         let response: Mad = transmute!(response);
         match response.status.get() {
             0 => Ok(response.value()),

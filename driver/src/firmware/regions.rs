@@ -34,9 +34,17 @@ pub(crate) struct Exposure {
 impl Firmware {
     /// Writes translation entries for `memory`, with the largest page that its bus address allows.
     pub fn translate(&self, memory: &Dma, undo: &mut Undo) -> Result<PageTable> {
+        self.translate_at(memory, memory.iova(), undo)
+    }
+
+    /// The card takes a byte's offset in its page from the address in the request, so `start` must
+    /// agree with the bus address in those bits.
+    fn translate_at(&self, memory: &Dma, start: u64, undo: &mut Undo) -> Result<PageTable> {
+        let agreed = (start ^ memory.iova()).trailing_zeros();
         let first = memory.iova() - memory.iova() % PAGE_BYTES as u64;
         let span = memory.iova() + memory.len() as u64 - first;
         let log_page = (span.next_power_of_two().ilog2().min(first.trailing_zeros()))
+            .min(agreed)
             .clamp(LOG_PAGE_BYTES.into(), LOG_MAX_PAGE_BYTES);
         let (pages, align) = (span.div_ceil(1 << log_page), self.quirks.translation_align);
 
@@ -87,7 +95,7 @@ impl Firmware {
             rights,
             exclusive,
         } = exposure;
-        let pages = self.translate(memory, undo)?;
+        let pages = self.translate_at(memory, start, undo)?;
         let mpt = Mpt {
             owner: Mpt::SOFTWARE_OWNS,
             host_memory: true,

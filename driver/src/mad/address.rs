@@ -35,6 +35,7 @@ impl MadAddress {
         });
         Self {
             path: Path {
+                rate: None,
                 dlid: Lid(cqe.slid),
                 level: cqe.level,
                 path_bits: cqe.path_bits,

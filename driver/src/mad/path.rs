@@ -104,6 +104,7 @@ impl PathRecord {
                     .ok_or(unusable("destination LID"))?,
                 level: record.level(),
                 path_bits: port.path_bits(slid).ok_or(unusable("source LID"))?,
+                rate: None,
                 global: (route.hop_limit > 1).then_some(route),
             },
             route,

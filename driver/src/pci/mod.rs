@@ -60,6 +60,15 @@ pub(crate) trait Function: Send + Sync {
     /// `memory` must stay mapped in the process until `unmap_dma` has succeeded.
     #[allow(unsafe_code)]
     unsafe fn map_dma(&self, iova: u64, memory: NonNull<u8>, len: usize) -> Result<()>;
+    /// For memory that the host will not pin for writing. Returns whether this did any better.
+    ///
+    /// # Safety
+    ///
+    /// As for `map_dma`.
+    #[allow(unsafe_code)]
+    unsafe fn map_dma_read_only(&self, _iova: u64, _memory: NonNull<u8>, _len: usize) -> bool {
+        false
+    }
     fn unmap_dma(&self, iova: u64, len: usize) -> Result<()>;
 
     /// Whether nothing new can happen until the program acts. Only a stepped model can know.

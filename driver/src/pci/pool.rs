@@ -163,15 +163,16 @@ impl Pool {
             pages.len(),
         );
         // SAFETY: the mapping owns the pages.
-        unsafe { self.map(start, len, Some(pages)) }
+        unsafe { self.map(start, len, Some(pages), true) }
     }
 
     /// Lets the card reach the pages around the user's memory.
     ///
     /// # Safety
     ///
-    /// The memory must stay readable and writable until the result and its parts are dropped.
-    pub unsafe fn adopt(&self, start: NonNull<u8>, len: usize) -> Result<Dma> {
+    /// The memory must stay readable until the result and its parts are dropped, and writable too
+    /// if that is claimed or they are written.
+    pub unsafe fn adopt(&self, start: NonNull<u8>, len: usize, writable: bool) -> Result<Dma> {
         let before = start.addr().get() % PAGE_BYTES;
         // SAFETY: memory is mapped in whole pages, so those around the caller's range are there.
         let pages = unsafe {
@@ -179,6 +180,7 @@ impl Pool {
                 start.sub(before),
                 (before + len).next_multiple_of(PAGE_BYTES),
                 None,
+                writable,
             )
         }?;
         // SAFETY: the caller vouches for its own range, and no reference covers the rest.
@@ -188,7 +190,13 @@ impl Pool {
     /// # Safety
     ///
     /// The memory must stay readable and writable while the result lives: by `pages`, or otherwise.
-    unsafe fn map(&self, start: NonNull<u8>, len: usize, pages: Option<MmapRaw>) -> Result<Dma> {
+    unsafe fn map(
+        &self,
+        start: NonNull<u8>,
+        len: usize,
+        pages: Option<MmapRaw>,
+        writable: bool,
+    ) -> Result<Dma> {
         // Aligned to its size, a mapping is one page to the card.
         let iovas =
             lock(&self.0.iovas).take(len as u64, (len as u64).next_power_of_two().min(MAX_ALIGN));
@@ -199,8 +207,19 @@ impl Pool {
             )
         };
         let iovas = iovas.ok_or_else(no_room)?;
+        let function = &self.0.function;
+        // Asking to write comes first even so. Before Linux 6.2, a private page that is pinned only
+        // for reading is left behind when the program next writes to it.
         // SAFETY: `Mapping` unmaps before it lets the pages go, and leaks them if it cannot.
-        if let Err(error) = unsafe { self.0.function.map_dma(iovas.start, start, len) } {
+        let mapped = unsafe {
+            match function.map_dma(iovas.start, start, len) {
+                Err(_) if !writable && function.map_dma_read_only(iovas.start, start, len) => {
+                    Ok(())
+                }
+                mapped => mapped,
+            }
+        };
+        if let Err(error) = mapped {
             lock(&self.0.iovas).give(iovas);
             return Err(error);
         }

@@ -1,12 +1,13 @@
 //! Where packets go.
 
 use uhca_fw_cmds::context::Route;
-use uhca_fw_cmds::port::PortLimits;
 use uhca_fw_cmds::wqe::DatagramSegment;
 use uhca_fw_cmds::{Family, Layout, mthca};
+use uhca_ib_wire::mad::PortInfo;
 
+use super::Hca;
 use crate::error::within;
-use crate::{Gid, Lid, Mtu, Pd, Psn, Qpn, Result};
+use crate::{Gid, Lid, Mtu, Pd, Psn, Qpn, Rate, Result};
 
 settings! {
     /// All that one end of a connection must tell the other. See [`Qp::endpoint`](crate::Qp::endpoint).
@@ -33,6 +34,8 @@ settings! {
         level: u8 = 0,
         /// The low bits of our own LID, where our port has several.
         path_bits: u8 = 0,
+        /// The rate that packets are held to, where the way is slower than our port.
+        rate: Option<Rate> = None,
         /// What the GRH says, if packets are to have one.
         global: Option<GlobalRoute> = None,
     }
@@ -60,7 +63,8 @@ impl Path {
         Self::default().dlid(dlid)
     }
 
-    pub(crate) fn route(&self, port: &PortLimits) -> Result<Route> {
+    pub(crate) fn route(&self, hca: &Hca, port: u8) -> Result<Route> {
+        let limits = hca.port_limits(port)?;
         within("a path's LID", self.dlid.0, 1, u16::MAX)?;
         within("a path's service level", self.level, 0, 15u8)?;
         within("a path's path bits", self.path_bits, 0, 127u8)?;
@@ -68,6 +72,7 @@ impl Path {
             dlid: self.dlid.0,
             level: self.level,
             path_bits: self.path_bits,
+            rate: self.rate_code(hca, port)?,
             ..Default::default()
         };
         let Some(GlobalRoute {
@@ -84,7 +89,7 @@ impl Path {
             "a path's GID index",
             gid_index,
             0,
-            (1u32 << port.log_gids.min(7)) - 1,
+            (1u32 << limits.log_gids.min(7)) - 1,
         )?;
         within("a path's flow label", flow_label, 0, (1u32 << 20) - 1)?;
         Ok(Route {
@@ -98,6 +103,15 @@ impl Path {
         })
     }
 
+    fn rate_code(&self, hca: &Hca, port: u8) -> Result<u8> {
+        let Some(rate) = self.rate else { return Ok(0) };
+        let firmware = &hca.firmware;
+        let info: PortInfo = firmware.commands.ask(port, port.into())?;
+        let offered = firmware.limits.rates;
+        Ok(static_rate(firmware.family, offered, info.rate(), rate))
+    }
+
+    /// Its rate is left out, as the card may have been given a lower one.
     pub(super) fn from_route(route: &Route) -> Self {
         let Route {
             dgid,
@@ -118,8 +132,29 @@ impl Path {
             dlid: Lid(route.dlid),
             level: route.level,
             path_bits: route.path_bits,
+            rate: None,
             global,
         }
+    }
+}
+
+/// The card's code for the fastest rate within `wanted` among those `offered`, or else the slowest.
+fn static_rate(family: Family, offered: u16, port: Rate, wanted: Rate) -> u8 {
+    let mut choices: Vec<(u32, u8)> = match family {
+        Family::Mthca => (Route::MTHCA_RATES.iter())
+            .map(|&(code, divisor)| (port.mbps() / divisor, code))
+            .collect(),
+        Family::Mlx4 => Rate::all()
+            .map(|rate| (rate.mbps(), rate.code() + Route::MLX4_RATE_BIAS))
+            .collect(),
+    };
+    // Firmware that names none is taken to have all, as by libmlx4 and Linux's mthca.
+    choices.retain(|&(_, code)| offered == 0 || u32::from(offered) >> code & 1 == 1);
+    choices.push((port.mbps(), 0));
+    let within = choices.iter().filter(|(mbps, _)| *mbps <= wanted.mbps());
+    match within.max().or(choices.iter().min()) {
+        Some(&(mbps, code)) if mbps < port.mbps() => code,
+        _ => 0,
     }
 }
 
@@ -136,7 +171,7 @@ impl Pd {
     pub fn create_ah(&self, port: u8, path: &Path) -> Result<Ah> {
         let (hca, family) = (self.hca(), self.hca().firmware.family);
         let limits = hca.port_limits(port)?;
-        let mut route = path.route(limits)?;
+        let mut route = path.route(hca, port)?;
         match (family, route.global) {
             // mthca's ports share one table of GIDs here.
             (Family::Mthca, true) => route.gid_index += (port - 1) << limits.log_gids.min(7),
@@ -154,5 +189,28 @@ impl Pd {
             segment: segment.encode_for(family),
             device: hca.id,
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The codes are those that Linux's drivers choose.
+    #[test]
+    fn a_static_rate_is_never_above_the_one_wanted() {
+        let cases = [
+            (Family::Mthca, 0, 20_000, 20_000, 0),
+            (Family::Mthca, 0, 20_000, 10_000, 3),
+            (Family::Mthca, 0, 20_000, 5_000, 1),
+            (Family::Mthca, 0xf, 20_000, 2_500, 2),
+            (Family::Mthca, 0x3, 10_000, 5_000, 1),
+            (Family::Mlx4, 0, 40_000, 10_000, 8),
+            (Family::Mlx4, 1 << 7 | 1 << 8, 40_000, 20_000, 8),
+        ];
+        for (family, offered, port, wanted, code) in cases {
+            let [port, wanted] = [port, wanted].map(Rate::at_most);
+            assert_eq!(static_rate(family, offered, port, wanted), code, "{wanted}");
+        }
     }
 }

@@ -23,6 +23,9 @@ settings! {
         access: Access = Access::all(),
         /// The key that datagrams to a UD QP must carry.
         qkey: u32 = 0x1111_1111,
+        /// Whether its reset or drop notifies its CQs that are armed, as they may have its requests
+        /// to hand back.
+        notify_on_reset: bool = true,
     }
 }
 

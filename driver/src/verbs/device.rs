@@ -3,6 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::Duration;
 
 use uhca_fw_cmds::eqe::EventKind;
 use uhca_fw_cmds::icm::Object;
@@ -218,6 +219,34 @@ impl Device {
     /// Starts to collect asynchronous events. Each inbox gets every event from now on.
     pub fn events(&self) -> Result<Inbox<Event>> {
         Inbox::new(&self.0).inspect(|inbox| self.0.service.subscribe(inbox))
+    }
+
+    /// Waits until the ports have sent nothing for `quiet`, but no longer than `timeout`.
+    ///
+    /// It is for a program about to end with requests posted whose completions it will not see.
+    pub fn linger(&self, quiet: Duration, timeout: Duration) -> Result<()> {
+        let Hca {
+            service,
+            firmware,
+            mad_ports,
+            ..
+        } = &*self.0;
+        let sent = || -> Result<Vec<u32>> {
+            let ports = mad_ports.iter();
+            ports
+                .map(|port| firmware.commands.packets_sent(port.number))
+                .collect()
+        };
+        let (deadline, mut before) = (service.deadline(timeout), sent()?);
+        while service.deadline(Duration::ZERO) < deadline {
+            service.wait(service.deadline(quiet).min(deadline), || false)?;
+            // A model card's own thread may have had no turn meanwhile.
+            service.idle();
+            if std::mem::replace(&mut before, sent()?) == before {
+                break;
+            }
+        }
+        Ok(())
     }
 
     /// Shuts the card down, and reports what dropping it would keep quiet about: a failure of the

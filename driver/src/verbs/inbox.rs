@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use rustix::event::{EventfdFlags, eventfd};
@@ -30,10 +30,14 @@ pub(crate) struct Queue<T> {
     items: Mutex<VecDeque<T>>,
     /// Counts 1 while there are items. It changes only under their lock, so its calls cannot fail.
     readable: OwnedFd,
+    diversion: OnceLock<Box<dyn Fn(T) + Send + Sync>>,
 }
 
 impl<T> Queue<T> {
     pub fn push(&self, item: T) {
+        if let Some(diversion) = self.diversion.get() {
+            return diversion(item);
+        }
         let mut items = lock(&self.items);
         match items.len() {
             0 => drop(rustix::io::write(&self.readable, &1u64.to_ne_bytes())),
@@ -60,6 +64,7 @@ impl<T> Inbox<T> {
             queue: Arc::new(Queue {
                 items: Mutex::default(),
                 readable,
+                diversion: OnceLock::new(),
             }),
             hca: hca.clone(),
         })
@@ -71,6 +76,13 @@ impl<T> Inbox<T> {
             self.hca.service.idle();
             self.queue.pop()
         })
+    }
+
+    /// Hands each later notification to `to`, in place of keeping it. Only the first call counts.
+    ///
+    /// `to` runs on any thread, under the driver's locks: it must not block, nor call the driver.
+    pub fn divert(&self, to: impl Fn(T) + Send + Sync + 'static) {
+        self.queue.diversion.get_or_init(|| Box::new(to));
     }
 
     /// Waits for a notification, or fails with [`Error::TimedOut`].

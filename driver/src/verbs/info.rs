@@ -83,6 +83,8 @@ pub struct Limits {
     pub requester_depth: u32,
     /// Reads and atomics that a QP can serve at once.
     pub responder_depth: u32,
+    /// It acknowledges a request within 4.096 µs × 2^`ack_delay`.
+    pub ack_delay: u8,
     /// Shared receive queues; 0 if the firmware does not offer them.
     pub srqs: u32,
     /// Requests in one shared receive queue.
@@ -181,6 +183,7 @@ impl Limits {
             message_bytes: 1 << firmware.quirks.log_message_bytes,
             requester_depth: 1 << limits.log_requester_depth.min(7),
             responder_depth: 1 << firmware.quirks.log_responder_depth,
+            ack_delay: limits.ack_delay,
             srqs: firmware.numbers(Object::Srq).size(),
             srq_depth: depth(limits.log_srq_depth) - 1,
             srq_segments: segments(limits.receive_segments, receive_bytes, CONTROL_BYTES),
@@ -209,6 +212,12 @@ pub struct Port {
     pub lmc: u8,
     /// Its subnet manager's address.
     pub manager_lid: Lid,
+    /// The service level on which to reach that manager.
+    pub manager_level: u8,
+    /// A packet crosses the subnet within 4.096 µs × 2^`subnet_timeout`.
+    pub subnet_timeout: u8,
+    /// The most virtual lanes that it can have for data: 1, 2, 4, 8 or 15.
+    pub virtual_lanes: u8,
     /// Its GUID.
     pub guid: Guid,
     /// Its first GID.
@@ -243,6 +252,9 @@ impl Port {
             lid: Lid(info.lid.get()),
             lmc: info.lmc(),
             manager_lid: Lid(info.manager_lid.get()),
+            manager_level: info.manager_level(),
+            subnet_timeout: info.subnet_timeout(),
+            virtual_lanes: (1 << (info.lane_code().clamp(1, 5) - 1)).min(15),
             guid,
             gid: Gid::new(info.gid_prefix.get(), guid),
             mtu: Mtu::from_code(info.mtu()).unwrap_or(Mtu::B256),

@@ -59,7 +59,7 @@ impl Mr {
     /// Its first byte, for a peer.
     pub fn remote(&self) -> Remote {
         Remote {
-            address: self.0.memory.iova(),
+            address: self.0.address,
             rkey: self.0.key,
         }
     }

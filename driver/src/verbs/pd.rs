@@ -3,6 +3,7 @@
 use std::ptr::NonNull;
 use std::sync::Arc;
 
+use uhca_fw_cmds::PAGE_BYTES;
 use uhca_fw_cmds::context::Rights;
 use uhca_fw_cmds::wqe::DataSegment;
 
@@ -32,6 +33,8 @@ struct Domain {
 /// Registered memory, until dropped.
 pub(super) struct Region {
     pub memory: Dma,
+    /// What requests call its first byte.
+    pub address: u64,
     pub key: u32,
     pub pd: Pd,
     _undo: Undo,
@@ -41,7 +44,7 @@ impl Region {
     /// A span that the caller has checked to lie within the region.
     pub fn span(&self, offset: usize, bytes: u32) -> Span {
         Span {
-            address: self.memory.iova() + offset as u64,
+            address: self.address + offset as u64,
             bytes,
             lkey: self.key,
             device: self.pd.hca().id,
@@ -123,18 +126,64 @@ impl Pd {
     #[allow(unsafe_code)]
     pub unsafe fn register(&self, memory: NonNull<[u8]>, access: Access) -> Result<Mr> {
         within("a region's size", memory.len(), 1, MAX_REGION_BYTES)?;
+        let pool = &self.hca().firmware.pci.memory;
         // SAFETY: the caller keeps the memory until the region's last holder is dropped.
-        let memory = unsafe {
-            self.hca()
-                .firmware
-                .pci
-                .memory
-                .adopt(memory.cast(), memory.len())
-        }?;
+        let memory = unsafe { pool.adopt(memory.cast(), memory.len(), true) }?;
         self.expose(memory, access, false).map(Mr)
     }
 
+    /// As [`Pd::register`], but requests name its first byte `address`, as libibverbs' do. That
+    /// lies as far into a 4 KiB page as the memory does, and may cost a translation entry for each.
+    ///
+    /// Unless it is `writable`, the card only reads it, and a peer can be allowed no more.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Pd::register`]. Memory that is not `writable` may be mapped read-only, and then
+    /// [`Mr::write`] must not be called.
+    #[allow(unsafe_code)]
+    pub unsafe fn register_at(
+        &self,
+        memory: NonNull<[u8]>,
+        address: u64,
+        access: Access,
+        writable: bool,
+    ) -> Result<Mr> {
+        let (bytes, page) = (memory.len(), PAGE_BYTES as u64);
+        let offset = memory.addr().get() as u64 % page;
+        within("a region's size", bytes, 1, MAX_REGION_BYTES)?;
+        within("a region's address", address, 0, u64::MAX - bytes as u64)?;
+        let what = "the offset of a region's address in its page";
+        within(what, address % page, offset, offset)?;
+        if !writable {
+            let writes = (access - Access::REMOTE_READ).bits().count_ones();
+            within(
+                "the number of rights to write a read-only region",
+                writes,
+                0,
+                0u8,
+            )?;
+        }
+        let pool = &self.hca().firmware.pci.memory;
+        // SAFETY: the caller keeps the memory until the region's last holder is dropped.
+        let memory = unsafe { pool.adopt(memory.cast(), bytes, writable) }?;
+        self.expose_at(memory, address, access, writable, false)
+            .map(Mr)
+    }
+
     fn expose(&self, memory: Dma, access: Access, exclusive: bool) -> Result<Arc<Region>> {
+        let address = memory.iova();
+        self.expose_at(memory, address, access, true, exclusive)
+    }
+
+    fn expose_at(
+        &self,
+        memory: Dma,
+        address: u64,
+        access: Access,
+        writable: bool,
+        exclusive: bool,
+    ) -> Result<Arc<Region>> {
         let hca = self.hca();
         hca.require(
             hca.info.limits.atomics || !access.contains(Access::REMOTE_ATOMIC),
@@ -143,7 +192,7 @@ impl Pd {
         let rights = Rights {
             bind: !exclusive && hca.info.limits.windows,
             local_read: true,
-            local_write: true,
+            local_write: writable,
             remote_read: access.contains(Access::REMOTE_READ),
             remote_write: access.contains(Access::REMOTE_WRITE),
             atomic: access.contains(Access::REMOTE_ATOMIC),
@@ -154,7 +203,7 @@ impl Pd {
             &memory,
             Exposure {
                 pd: self.number(),
-                start: memory.iova(),
+                start: address,
                 rights,
                 exclusive,
             },
@@ -162,6 +211,7 @@ impl Pd {
         )?;
         Ok(Arc::new(Region {
             memory,
+            address,
             key,
             pd: self.clone(),
             _undo: undo,

@@ -8,7 +8,6 @@ use uhca_ib_wire::transport::{MAX_RETRIES, RNR_RETRY_FOREVER};
 use super::Attachable;
 use super::device::Hca;
 use super::shared_qp::SharedQp;
-use super::srq::SharedSrq;
 use super::transition::{self, Change, Transition};
 use crate::{
     Attachment, Attributes, Batch, Connected, Cq, Device, Endpoint, Gid, JoinOptions, Membership,
@@ -37,7 +36,8 @@ impl Pd {
         receive_cq: &Cq,
         options: &QpOptions,
     ) -> Result<Qp<T>> {
-        Qp::new(self, [send_cq, receive_cq], None, options)
+        self.create_qp_in_reset(send_cq, receive_cq, None, options)?
+            .initialised()
     }
 
     /// Makes a QP that takes its receives from `srq`.
@@ -48,35 +48,40 @@ impl Pd {
         srq: &Srq,
         options: &QpOptions,
     ) -> Result<Qp<T>> {
-        self.hca().require_own(&srq.shared.hca, "SRQ")?;
-        Qp::new(
-            self,
-            [send_cq, receive_cq],
-            Some(srq.shared.clone()),
-            options,
-        )
+        self.create_qp_in_reset(send_cq, receive_cq, Some(srq), options)?
+            .initialised()
     }
-}
 
-impl<T: Transport> Qp<T> {
-    fn new(
-        pd: &Pd,
-        cqs: [&Cq; 2],
-        srq: Option<Arc<SharedSrq>>,
+    /// Makes a QP and leaves it in [`QpState::Reset`], for one who takes it through every state
+    /// with [`Qp::modify`].
+    pub fn create_qp_in_reset<T: Transport>(
+        &self,
+        send_cq: &Cq,
+        receive_cq: &Cq,
+        srq: Option<&Srq>,
         options: &QpOptions,
-    ) -> Result<Self> {
-        let shared = Arc::new(SharedQp::new(pd, T::SERVICE, None, cqs, srq, options)?);
+    ) -> Result<Qp<T>> {
+        let (cqs, srq) = ([send_cq, receive_cq], srq.map(|srq| srq.shared.clone()));
+        if let Some(srq) = &srq {
+            self.hca().require_own(&srq.hca, "SRQ")?;
+        }
+        let shared = Arc::new(SharedQp::new(self, T::SERVICE, None, cqs, srq, options)?);
         let (send, receive) = shared.start();
-        let mut qp = Self {
+        Ok(Qp {
             send: SendQueue::new(send, shared.clone()),
             receive: ReceiveQueue::new(receive, shared),
             state: QpState::Reset,
             attributes: Attributes::default(),
             options: *options,
-            first_psn: pd.hca().next_psn(),
-        };
-        qp.go_through(&[QpState::Init], &Attributes::default())?;
-        Ok(qp)
+            first_psn: self.hca().next_psn(),
+        })
+    }
+}
+
+impl<T: Transport> Qp<T> {
+    fn initialised(mut self) -> Result<Self> {
+        self.go_through(&[QpState::Init], &Attributes::default())?;
+        Ok(self)
     }
 
     /// Its number.

@@ -36,6 +36,7 @@ pub(super) struct SharedQp {
     send_cq: Arc<SharedCq>,
     receive_cq: Arc<SharedCq>,
     srq: Option<Arc<SharedSrq>>,
+    notify_on_reset: bool,
     /// Keeps the posted buffers for as long as the card may use them, whatever else is dropped.
     posted: Mutex<Vec<Arc<dyn Send + Sync>>>,
     _undo: Undo,
@@ -155,6 +156,7 @@ impl SharedQp {
             send_cq,
             receive_cq,
             srq,
+            notify_on_reset: options.notify_on_reset,
             port: Mutex::default(),
             posted: Mutex::default(),
             _undo: undo,
@@ -236,7 +238,7 @@ impl SharedQp {
             })
             .inspect_err(|error| hca.firmware.pci.fail(error));
         for cq in self.cqs() {
-            if cq.noticeboard.leave(self.context.number) {
+            if cq.noticeboard.leave(self.context.number) && self.notify_on_reset {
                 cq.signal.notify(cq.number);
             }
         }

@@ -197,6 +197,7 @@ fn describe(
     new: &Attributes,
     all: &Attributes,
 ) -> Result<QpTransition> {
+    let route = new.path.map(|path| path.route(hca, port)).transpose()?;
     let (limits, port) = (&hca.info.limits, hca.port_limits(port)?);
     let checked = |what: &'static str, value: Option<u8>, most: u8| {
         within(what, value.unwrap_or(0), 0, most).map(|()| value.unwrap_or(0))
@@ -224,11 +225,7 @@ fn describe(
         new.requester_depth,
         limits.requester_depth,
     )?;
-    context.route = new
-        .path
-        .map(|path| path.route(port))
-        .transpose()?
-        .unwrap_or_default();
+    context.route = route.unwrap_or_default();
     context.qkey = new.qkey.unwrap_or(0);
     context.peer = new.peer.unwrap_or_default().get();
     context.receive_psn = new.receive_psn.unwrap_or_default().get();
@@ -305,7 +302,11 @@ pub(super) fn read_back(family: Family, context: &QpContext, set: &Attributes) -
     let held = Attributes {
         pkey_index: Some(context.pkey_index),
         qkey: Some(context.qkey),
-        path: Some(Path::from_route(&context.route).level(level)),
+        path: Some(
+            Path::from_route(&context.route)
+                .level(level)
+                .rate(set.path.and_then(|path| path.rate)),
+        ),
         mtu: Mtu::from_code(context.mtu),
         peer: Some(Qpn::new(context.peer)),
         receive_psn: Some(Psn::new(context.receive_psn)),

@@ -63,7 +63,7 @@ impl<T: Connected> Batch<'_, T> {
         request: impl Into<Request>,
     ) -> Result<Remote, Refused> {
         let rkey = window.tagged(window.key.wrapping_add(1));
-        let address = window.region.memory.iova().wrapping_add(range.start as u64);
+        let address = window.region.address.wrapping_add(range.start as u64);
         let segment = BindSegment {
             remote_read: access.contains(Access::REMOTE_READ),
             remote_write: access.contains(Access::REMOTE_WRITE),

@@ -124,6 +124,10 @@ impl Function for VfioFunction {
             .map_err(|refusal| iommu::explain(refusal, len as u64, LockedMemory::now()).into())
     }
 
+    unsafe fn map_dma_read_only(&self, iova: u64, memory: NonNull<u8>, len: usize) -> bool {
+        iommu::map_read_only(&self.container, iova, memory.addr().get(), len).is_ok()
+    }
+
     fn unmap_dma(&self, iova: u64, len: usize) -> Result<()> {
         self.container.vfio_dma_unmap(iova, len).map_err(|refusal| {
             HostError::vfio(format!("unmap {len} bytes at IOVA {iova:#x}"), refusal).into()

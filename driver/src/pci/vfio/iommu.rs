@@ -16,6 +16,8 @@ use super::HostError;
 
 // From <linux/vfio.h>. vfio-ioctls has no call for these.
 const VFIO_IOMMU_GET_INFO: Opcode = opcode::none(b';', 112);
+const VFIO_IOMMU_MAP_DMA: Opcode = opcode::none(b';', 113);
+const DMA_MAP_FLAG_READ: u32 = 1;
 const CAP_IOVA_RANGE: u16 = 1;
 
 /// `vfio_iommu_type1_info`, with room for capabilities that hold some 250 ranges.
@@ -65,6 +67,41 @@ pub(super) fn iova_ranges(container: &VfioContainer) -> io::Result<Vec<Range<u64
     }
     info.iova_ranges()
         .ok_or_else(|| io::Error::other("the kernel lists none (Linux does since 5.4)"))
+}
+
+/// `vfio_iommu_type1_dma_map`.
+#[repr(C)]
+struct DmaMap {
+    argsz: u32,
+    flags: u32,
+    address: u64,
+    iova: u64,
+    size: u64,
+}
+
+/// Lets the card read `len` bytes from the host's `address`, and not write them.
+pub(super) fn map_read_only(
+    container: &VfioContainer,
+    iova: u64,
+    address: usize,
+    len: usize,
+) -> io::Result<()> {
+    let mut map = DmaMap {
+        argsz: size_of::<DmaMap>() as u32,
+        flags: DMA_MAP_FLAG_READ,
+        address: address as u64,
+        iova,
+        size: len as u64,
+    };
+    // SAFETY: `container` keeps its descriptor open, and the call takes a `DmaMap`. The kernel pins
+    // the pages, and the card can change nothing through them.
+    unsafe {
+        let container = BorrowedFd::borrow_raw(container.as_raw_fd());
+        Ok(ioctl(
+            container,
+            Updater::<VFIO_IOMMU_MAP_DMA, _>::new(&mut map),
+        )?)
+    }
 }
 
 impl Info {
