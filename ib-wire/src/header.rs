@@ -126,7 +126,7 @@ impl Lrh {
     }
 
     /// The reverse of [`Self::new`].
-    pub fn read_into(self, packet: &mut Envelope, bytes: usize) -> Result<(), PacketError> {
+    pub(crate) fn read_into(self, packet: &mut Envelope, bytes: usize) -> Result<(), PacketError> {
         let first = self.lane_level_next.get();
         if BitRange::<u8>::bit_range(&first, 11, 8) != 0 {
             return Err(PacketError::Version);
@@ -180,7 +180,7 @@ impl Bth {
     }
 
     /// The reverse of [`Self::new`]: returns the padding.
-    pub fn read_into(self, packet: &mut Envelope) -> Result<u8, PacketError> {
+    pub(crate) fn read_into(self, packet: &mut Envelope) -> Result<u8, PacketError> {
         let first = self.opcode_flags_pkey.get();
         if BitRange::<u8>::bit_range(&first, 19, 16) != 0 {
             return Err(PacketError::Version);

@@ -57,8 +57,6 @@ pub mod method {
     pub const SEND: u8 = 0x03;
     /// An agent's news for its manager.
     pub const TRAP: u8 = 0x05;
-    /// A manager's news for a subscriber.
-    pub const REPORT: u8 = 0x06;
     /// The answer to a trap, which stops its repetition.
     pub const TRAP_REPRESS: u8 = 0x07;
     /// Read every record that matches.
@@ -299,10 +297,6 @@ impl ClassPortInfo {
     pub const ALL_PORTS: u16 = 1 << 8;
     /// In a counter agent's `capabilities`: it has all the 64-bit counters.
     pub const EXTENDED_COUNTERS: u16 = 1 << 9;
-    /// In a counter agent's `capabilities`: it has those but for the unicast and multicast ones.
-    pub const BASIC_EXTENDED_COUNTERS: u16 = 1 << 10;
-    /// In a counter agent's `capabilities`: it counts the time spent waiting to send.
-    pub const SEND_WAIT: u16 = 1 << 12;
 
     /// An agent of `class` that offers nothing optional.
     pub fn new(class: u8) -> Self {

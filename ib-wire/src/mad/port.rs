@@ -24,8 +24,6 @@ pub mod capability {
     pub const CAPABILITY_TRAP: u32 = 1 << 22;
     /// It can be asked to [reregister](super::PortInfo::reregister).
     pub const REREGISTER: u32 = 1 << 25;
-    /// Its switch forwards no MLID above [`multicast_top`](crate::mad::SwitchInfo::multicast_top).
-    pub const MULTICAST_TOP: u32 = 1 << 30;
 }
 
 attributes! {

@@ -176,8 +176,6 @@ impl PathRecord {
     pub const BY_PATHS: u64 = 1 << 12;
     /// Mask: `pkey`.
     pub const BY_PKEY: u64 = 1 << 13;
-    /// Mask: `qos_class`.
-    pub const BY_QOS_CLASS: u64 = 1 << 14;
     /// Mask: `level`.
     pub const BY_LEVEL: u64 = 1 << 15;
     /// Mask: `mtu_selector`.
@@ -256,8 +254,6 @@ impl MemberRecord {
     pub const BY_SCOPE: u64 = 1 << 15;
     /// Mask: `join_state`.
     pub const BY_JOIN_STATE: u64 = 1 << 16;
-    /// Mask: `proxy`.
-    pub const BY_PROXY: u64 = 1 << 17;
 
     /// The mask that joins or leaves a group that exists.
     pub const TO_JOIN: u64 = Self::BY_MGID | Self::BY_PORT_GID | Self::BY_JOIN_STATE;

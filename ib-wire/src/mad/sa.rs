@@ -80,10 +80,6 @@ impl Rmpp {
     pub const DATA: u8 = 1;
     /// The `kind` that acknowledges segments, and opens the window.
     pub const ACK: u8 = 2;
-    /// The `kind` by which a receiver that is out of room ends a transfer.
-    pub const STOP: u8 = 3;
-    /// The `kind` by which either end gives up.
-    pub const ABORT: u8 = 4;
     /// The `response_time` that promises nothing.
     pub const NO_RESPONSE_TIME: u8 = 0x1f;
 

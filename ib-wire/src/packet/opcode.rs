@@ -1,10 +1,20 @@
 //! The BTH's opcode: a transport, and an action on it.
 
-/// What a packet does. The values are an opcode's low five bits; UC and UD have only some.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-#[allow(missing_docs, reason = "these are the specification's names")]
-pub enum Action {
+macro_rules! actions {
+    ($($name:ident $(= $bits:literal)?,)*) => {
+        /// What a packet does. The values are an opcode's low five bits; UC and UD have only some.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        #[non_exhaustive]
+        #[allow(missing_docs, reason = "these are the specification's names")]
+        pub enum Action {
+            $($name $(= $bits)?,)*
+        }
+
+        const ACTIONS: &[Action] = &[$(Action::$name,)*];
+    };
+}
+
+actions! {
     SendFirst = 0x00,
     SendMiddle,
     SendLast,
@@ -61,33 +71,8 @@ impl Transport {
     /// The reverse of [`Self::opcode`], for the opcodes that RC, UC and UD have.
     pub fn split(opcode: u8) -> Option<(Self, Action)> {
         use Action::*;
-        const ACTIONS: [Action; 23] = [
-            SendFirst,
-            SendMiddle,
-            SendLast,
-            SendLastImmediate,
-            SendOnly,
-            SendOnlyImmediate,
-            WriteFirst,
-            WriteMiddle,
-            WriteLast,
-            WriteLastImmediate,
-            WriteOnly,
-            WriteOnlyImmediate,
-            ReadRequest,
-            ReadResponseFirst,
-            ReadResponseMiddle,
-            ReadResponseLast,
-            ReadResponseOnly,
-            Acknowledge,
-            AtomicAcknowledge,
-            CompareSwap,
-            FetchAdd,
-            SendLastInvalidate,
-            SendOnlyInvalidate,
-        ];
         let offers: [(Self, &[Action]); 3] = [
-            (Self::Rc, &ACTIONS),
+            (Self::Rc, ACTIONS),
             (Self::Uc, &ACTIONS[..ReadRequest as usize]),
             (Self::Ud, &[SendOnly, SendOnlyImmediate]),
         ];
