@@ -55,7 +55,7 @@ pub fn is_the_other_end() -> Result<()> {
         // Each of our cards meets the other family.
         let devices = guest.check("load", |guest| {
             guest.succeed(&format!("bind-vfio {} {}", bdf(0), bdf(1)))?;
-            guest.succeed("modprobe ib_umad && echo 4 >/proc/sys/vm/nr_hugepages")?;
+            guest.succeed("modprobe ib_umad && echo 16 >/proc/sys/vm/nr_hugepages")?;
             Ok([
                 pair::load(guest, CONNECTX3, 2)?,
                 pair::load(guest, SINAI, 3)?,
@@ -88,10 +88,13 @@ impl Run {
         let flags = format!("{flags} -n {ITERATIONS} -p {port} -F");
         let ours = format!("uhca bench {test} {flags} -d {} --json", bdf(card));
         let theirs = format!("ib_{} {flags} -d {device}", test.replace('-', "_"));
-        let client = |command| format!("await-listener {port} && {command} 127.0.0.1");
+        let client = |command| format!("await-listener {port} && exec {command} 127.0.0.1");
         let (ours, theirs) = match role {
-            Role::Server => (format!("{ours} --listen --bind 127.0.0.1"), client(theirs)),
-            Role::Client => (client(ours), theirs),
+            Role::Server => (
+                format!("exec {ours} --listen --bind 127.0.0.1"),
+                client(theirs),
+            ),
+            Role::Client => (client(ours), format!("exec {theirs}")),
         };
         Ok(Self {
             case,
@@ -102,7 +105,12 @@ impl Run {
     }
 
     fn judge(self, guest: &mut Guest) -> Result<()> {
-        let (ours, theirs) = (guest.wait(self.ours)?, guest.wait(self.theirs)?);
+        let ours = guest.wait(self.ours)?;
+        // perftest may wait for ever for a peer that has failed.
+        let theirs = match ours.status {
+            0 => guest.wait(self.theirs)?,
+            _ => guest.kill(self.theirs)?,
+        };
         ensure!(
             ours.status == 0 && theirs.status == 0,
             "an end failed{ours}{theirs}"

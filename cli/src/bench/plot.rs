@@ -34,7 +34,7 @@ struct Chart {
     x: Axis,
     y: Axis,
     lines: Vec<Line>,
-    has_points: bool,
+    is_sweep: bool,
 }
 
 pub fn draw(report: &Report) -> Result<String> {
@@ -138,7 +138,7 @@ fn bandwidth_sweep(rows: &[Row], unit: Unit) -> Chart {
         x: sizes(rows),
         y: Axis { name, ticks },
         lines,
-        has_points: true,
+        is_sweep: true,
     }
 }
 
@@ -158,7 +158,7 @@ fn latency_sweep(rows: &[Row]) -> Chart {
         x: sizes(rows),
         y: microseconds(&lines),
         lines,
-        has_points: true,
+        is_sweep: true,
     }
 }
 
@@ -177,7 +177,10 @@ fn distribution(latency: &Latency) -> Chart {
         )
     };
     let mut ticks: Vec<_> = (0..=most).map(tick).collect();
-    ticks.insert(1, (2f64.log10(), "50%".into()));
+    // On a longer axis it would run into the first.
+    if most <= 6 {
+        ticks.insert(1, (2f64.log10(), "50%".into()));
+    }
     let lines = vec![("latency", points)];
     Chart {
         x: Axis {
@@ -186,7 +189,7 @@ fn distribution(latency: &Latency) -> Chart {
         },
         y: microseconds(&lines),
         lines,
-        has_points: false,
+        is_sweep: false,
     }
 }
 
@@ -268,6 +271,7 @@ impl Chart {
                 .titled(setting, (FONT, 15))?;
             let mut chart = ChartBuilder::on(&page)
                 .margin(14)
+                .margin_top(28)
                 .margin_right(36)
                 .x_label_area_size(44)
                 .y_label_area_size(68)
@@ -285,22 +289,19 @@ impl Chart {
                 .iter()
                 .zip(COLOURS)
                 .filter(|((_, points), _)| !points.is_empty());
-            for ((name, points), colour) in lines {
+            for (((name, points), colour), left) in lines.zip((82..).step_by(110)) {
                 let stroke = colour.stroke_width(2);
-                chart
-                    .draw_series(LineSeries::new(points.clone(), stroke))?
-                    .label(*name)
-                    .legend(move |(x, y)| PathElement::new([(x, y), (x + 20, y)], stroke));
-                let dots = points.iter().filter(|_| self.has_points);
-                chart.draw_series(dots.map(|&point| Circle::new(point, 3, colour.filled())))?;
-            }
-            if self.lines.len() > 1 {
-                (chart.configure_series_labels())
-                    .position(SeriesLabelPosition::UpperLeft)
-                    .label_font((FONT, 15))
-                    .background_style(WHITE)
-                    .border_style(RGBColor(225, 225, 225))
-                    .draw()?;
+                chart.draw_series(LineSeries::new(points.clone(), stroke))?;
+                if self.is_sweep {
+                    // Above the chart, where it hides no point.
+                    page.draw(&PathElement::new([(left, 12), (left + 20, 12)], stroke))?;
+                    page.draw(&Text::new(*name, (left + 26, 6), (FONT, 15)))?;
+                    chart.draw_series(
+                        points
+                            .iter()
+                            .map(|&point| Circle::new(point, 3, colour.filled())),
+                    )?;
+                }
             }
             page.present()?;
         }

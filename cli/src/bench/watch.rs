@@ -156,7 +156,7 @@ impl Watch {
                 }
             {
                 glanced = now;
-                self.peer.glance()?;
+                self.peer.glance(plan.test)?;
                 self.show(pass, players, now);
             }
             let is_late = pass

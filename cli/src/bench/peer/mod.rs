@@ -17,7 +17,7 @@ pub use socket::{await_readable, listen};
 use super::Interrupted;
 use super::arguments::Arguments;
 use super::plan::{self, Plan};
-use super::test::Side;
+use super::test::{Side, Test};
 use crate::signals::Signals;
 
 pub enum Peer {
@@ -74,11 +74,11 @@ impl Peer {
     }
 
     /// Takes in what it has said, without waiting.
-    pub fn glance(&mut self) -> Result<()> {
+    pub fn glance(&mut self, test: Test) -> Result<()> {
         match self {
             Self::Here => Ok(()),
             Self::Uhca(notes) => notes.glance(),
-            Self::Perftest { rounds, .. } => rounds.socket.gather(),
+            Self::Perftest { rounds, .. } => rounds.glance(test),
         }
     }
 

@@ -213,6 +213,16 @@ impl Rounds {
         })
     }
 
+    /// Fails if it has gone, which it does before the last round only in a test that has none.
+    pub fn glance(&mut self, test: Test) -> Result<()> {
+        self.socket.gather()?;
+        ensure!(
+            !self.socket.is_closed || test == Test::WriteLat,
+            self.socket.gone()
+        );
+        Ok(())
+    }
+
     pub fn finish(&mut self, test: Test) -> Result<()> {
         match test {
             Test::WriteLat => Ok(()),
