@@ -249,14 +249,20 @@ impl AddressSpace {
     /// `source` must be readable for `len` bytes.
     #[inline(always)]
     unsafe fn write_from(&self, iova: u64, source: *const u8, len: usize) -> Result<(), Unmapped> {
-        self.pieces(Dma::Write, iova, len, move |host, done, part| {
-            // SAFETY: both ranges have `part` bytes, at least one. They may overlap in a loopback.
-            unsafe {
-                let last = source.add(done + part - 1).read();
-                copy(source.add(done), host, part - 1);
-                AtomicU8::from_ptr(host.add(part - 1)).store(last, Ordering::Release);
-            }
-        })
+        self.pieces(
+            Dma::Write,
+            iova,
+            len,
+            #[inline(always)]
+            move |host, done, part| {
+                // SAFETY: both ranges have `part` bytes, at least one. They may overlap in a loopback.
+                unsafe {
+                    let last = source.add(done + part - 1).read();
+                    copy(source.add(done), host, part - 1);
+                    AtomicU8::from_ptr(host.add(part - 1)).store(last, Ordering::Release);
+                }
+            },
+        )
     }
 
     /// The host address of a `T`, which being aligned lies within one page.
@@ -274,6 +280,16 @@ impl AddressSpace {
         // SAFETY: the word is mapped and aligned while `self` is borrowed.
         let word = unsafe { &*self.aligned::<AtomicU32>(Dma::Read, iova)? };
         Ok(Word::from_bytes(word.load(Ordering::Acquire).to_ne_bytes()))
+    }
+
+    /// Reads such a word, and then the one after it. The two must be aligned as one.
+    #[inline(always)]
+    pub fn acquire_pair(&self, iova: u64) -> Result<[Word; 2], Unmapped> {
+        let pair = self.aligned::<AtomicU64>(Dma::Read, iova)?;
+        // SAFETY: as in `acquire`.
+        let words = unsafe { &*pair.cast::<[AtomicU32; 2]>() };
+        Ok((words.each_ref())
+            .map(|word| Word::from_bytes(word.load(Ordering::Acquire).to_ne_bytes())))
     }
 
     /// Writes a word by which the card hands something over.
@@ -314,11 +330,13 @@ impl AddressSpace {
 #[inline(always)]
 unsafe fn copy(source: *const u8, target: *mut u8, len: usize) {
     const STEP: usize = 2 << 10;
-    let ahead = target.addr().wrapping_sub(source.addr());
-    let overlaps = source.addr().abs_diff(target.addr()) < len;
-    // SAFETY: each step lies within the caller's ranges.
+    let is_slow = || {
+        let (from, to) = (source.addr(), target.addr());
+        (1..32).contains(&(to.wrapping_sub(from) % PAGE_BYTES)) && from.abs_diff(to) >= len
+    };
+    // SAFETY: each step lies within the caller's ranges, which then do not overlap.
     unsafe {
-        if len <= STEP || !(1..32).contains(&(ahead % PAGE_BYTES)) || overlaps {
+        if len <= STEP || !is_slow() {
             return ptr::copy(source, target, len);
         }
         for done in (0..len).step_by(STEP) {

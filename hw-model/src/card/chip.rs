@@ -204,10 +204,7 @@ impl Chip {
             return Ok([count, Word::ZERO]);
         }
         let iova = self.memory.icm_address(record.address)?;
-        let words = [
-            host.acquire(iova)?,
-            host.acquire(iova + size_of::<Word>() as u64)?,
-        ];
+        let words = host.acquire_pair(iova)?;
         self.trace(kind, record.queue, words.as_bytes());
         Ok(words)
     }

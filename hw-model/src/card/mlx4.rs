@@ -267,11 +267,11 @@ impl OwnedCursor {
         count: u32,
     ) -> Result<Option<(Head, u64)>, Denied> {
         let iova = ring.address(memory, count)?;
-        let ownership = Ownership::decode(&[memory.host.acquire(iova)?]);
+        let [first, extent] = memory.host.acquire_pair(iova)?;
+        let ownership = Ownership::decode(&[first]);
         if ownership.odd_lap != (count & ring.entries != 0) {
             return Ok(None);
         }
-        let extent = memory.host.acquire(iova + WORD as u64)?;
         Ok(Some((Self::head(count, ownership, extent), iova)))
     }
 

@@ -24,12 +24,6 @@ pub struct Pending {
     pub end: u64,
 }
 
-impl Pending {
-    fn is_short(&self) -> bool {
-        self.request.local.is_none() && self.request.bytes <= Train::SHORT
-    }
-}
-
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub enum Wait {
     #[default]
@@ -91,38 +85,29 @@ impl Requester {
 impl Qp {
     /// Builds its next train, and returns how many bursts that has.
     pub fn request(&mut self, chip: &mut Chip, siding: &mut Siding) -> usize {
+        let reliable = self.context.service == Service::RC;
+        if !reliable {
+            // What was sent last has been delivered, so its memory is no longer borrowed.
+            self.acknowledge(chip, self.requester.next);
+        }
         self.requester.ran_dry = false;
-        let mut bursts = usize::from(self.lead(chip, &mut siding[0]));
-        if bursts > 0
-            && self.context.service == Service::RC
-            && siding[0].payload.len() <= Train::SHORT
-        {
-            while let Some(burst) = siding.get_mut(bursts)
-                && self.has_request_to_send(chip)
-                && self.requester.in_turn().is_short()
-                && self.send_next(chip, burst)
-            {
+        let (mut bursts, mut turns) = (0, 0..=self.send.entries());
+        while self.has_request_to_send(chip) && turns.next().is_some() {
+            let Pending { request, .. } = self.requester.in_turn();
+            let (is_local, is_short) = (request.local.is_some(), request.bytes <= Train::SHORT);
+            if is_local {
+                self.carry_out_locally(chip);
+            } else if bursts > 0 && !is_short {
+                break;
+            } else if self.send_next(chip, &mut siding[bursts]) {
                 bursts += 1;
+                if !(reliable && is_short && bursts < Train::LONGEST) {
+                    break;
+                }
             }
         }
         self.requester.may_proceed = bursts > 0 && !self.requester.ran_dry;
         bursts
-    }
-
-    /// Fills `burst` with the next packets to send. Returns whether there were any.
-    fn lead(&mut self, chip: &mut Chip, burst: &mut Burst) -> bool {
-        if self.context.service != Service::RC {
-            // What was sent last has been delivered, so its memory is no longer borrowed.
-            self.acknowledge(chip, self.requester.next);
-        }
-        let mut turns = 0..=self.send.entries();
-        while self.has_request_to_send(chip) && turns.next().is_some() {
-            if self.requester.in_turn().request.local.is_none() {
-                return self.send_next(chip, burst);
-            }
-            self.carry_out_locally(chip);
-        }
-        false
     }
 
     /// Carries out the oldest request, which sends nothing.
@@ -141,6 +126,8 @@ impl Qp {
         }
     }
 
+    /// Fills `burst` with the next packets of the request in turn, or else gives that a flaw.
+    #[inline(always)]
     fn send_next(&mut self, chip: &mut Chip, burst: &mut Burst) -> bool {
         burst.payload.clear();
         let built = match self.context.service {
@@ -153,7 +140,7 @@ impl Qp {
             Ok(packets) => requester.next += u64::from(packets),
             Err(flaw) => {
                 pending.request.flaw = Some(flaw);
-                return self.has_request_to_send(chip);
+                return false;
             }
         }
         if requester.next == pending.end {
@@ -168,6 +155,7 @@ impl Qp {
     }
 
     /// Fetches a request if need be, and says whether the one in turn may go out.
+    #[inline(always)]
     fn has_request_to_send(&mut self, chip: &mut Chip) -> bool {
         let all_sent = self.requester.sent == self.requester.pending.len();
         let state = self.context.state;
@@ -245,6 +233,7 @@ impl Qp {
     }
 
     /// Builds the next burst of a connection's request, and returns the PSNs that it uses.
+    #[inline(always)]
     fn build(&self, chip: &mut Chip, burst: &mut Burst) -> Result<u32, Syndrome> {
         let (next, mtu) = (self.requester.next, self.path.mtu);
         let Pending { request, first, .. } = self.requester.in_turn();

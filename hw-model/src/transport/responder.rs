@@ -204,6 +204,7 @@ impl Qp {
     }
 
     /// Carries out the request that was expected, queues its reply, and returns the PSNs it uses.
+    #[inline(always)]
     fn carry_out(&mut self, chip: &mut Chip, burst: &Burst) -> Result<u32, Rejection> {
         let (psn, serves) = (burst.header.psn, self.context.serves);
         let depth: usize = 1 << self.context.log_responder_depth;
@@ -262,10 +263,13 @@ impl Qp {
             _ if !burst.suits(self.path.mtu) => return Err(Rejection::Invalid),
             (Operation::Send, true, None) => Message::Send { stored: 0 },
             (Operation::Write(target), true, None) if self.context.serves.write => {
-                // Storing makes the same check, if this is all of it and takes no receive.
-                let is_all = header.last && bytes == target.bytes && header.immediate.is_none();
                 let access = target.access(&self.context, |rights| rights.remote_write);
-                if !is_all && chip.permit(access).is_err() {
+                if header.last && bytes == target.bytes && header.immediate.is_none() {
+                    // This is all of it, and it takes no receive. Storing checks the access.
+                    let stored = chip.store(access, &burst.payload, 0);
+                    return stored.map_err(|_| Rejection::Access);
+                }
+                if chip.permit(access).is_err() {
                     return Err(self.refuse_write(chip, burst));
                 }
                 Message::Write { target, stored: 0 }

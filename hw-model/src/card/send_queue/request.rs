@@ -207,7 +207,7 @@ impl Request {
             if !header.inline {
                 let segment: DataSegment = take(chip.family, &mut rest)?;
                 if segment.bytes == 0 {
-                    warn_of_empty(name, segment);
+                    warn_of_empty(name, segment.address);
                 } else {
                     bytes += u64::from(segment.bytes);
                     self.segments.push(segment);
@@ -270,6 +270,6 @@ impl Request {
 
 /// Linux passes such a segment on, so it is no broken rule.
 #[cold]
-fn warn_of_empty(queue: Named, segment: DataSegment) {
-    tracing::warn!(target: "uhca::model", "{queue} has {segment:x?}, whose length silicon may take for 2 GiB");
+fn warn_of_empty(queue: Named, address: u64) {
+    tracing::warn!(target: "uhca::model", "{queue} has an empty segment at {address:#x}, whose length silicon may take for 2 GiB");
 }
