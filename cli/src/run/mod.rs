@@ -1,21 +1,25 @@
 //! `uhca run`: becomes a program whose RDMA libraries are served by the driver.
 
+mod addresses;
 mod library;
 pub mod shared;
 
 use std::env;
 use std::ffi::OsString;
+use std::fs::File;
 use std::io::ErrorKind;
 use std::os::unix::process::CommandExt;
 use std::path::{self, PathBuf};
 use std::process::{Command, ExitCode};
 
 use anyhow::{Context, Result};
+use uhca::cm::Hosts;
 use uhca::{DeviceName, ModelCard};
 
 use crate::{WrongCall, remark};
 
 const DEVICE: &str = "UHCA_DEVICE";
+const HOSTS: &str = "UHCA_HOSTS";
 /// The statuses that a shell gives.
 const NOT_FOUND: u8 = 127;
 const CANNOT_RUN: u8 = 126;
@@ -33,8 +37,11 @@ pub struct Arguments {
     /// Where that shared fabric is. Programs with another DIR do not meet [default: /tmp/uhca-UID]
     #[arg(long, value_name = "DIR", env = "UHCA_FABRIC_DIR")]
     fabric_dir: Option<OsString>,
+    /// Run nothing, and list the IP addresses of the subnet's ports
+    #[arg(long, conflicts_with = "program")]
+    addresses: bool,
     /// A program that uses libibverbs, librdmacm or libfabric, and its arguments
-    #[arg(required = true, trailing_var_arg = true)]
+    #[arg(required_unless_present = "addresses", trailing_var_arg = true)]
     program: Vec<OsString>,
 }
 
@@ -71,34 +78,42 @@ impl Arguments {
         }
     }
 
-    fn shared_dir(&self) -> PathBuf {
-        let given = self.fabric_dir.as_ref().filter(|dir| !dir.is_empty());
-        given.map_or_else(shared::default_dir, PathBuf::from)
+    /// The device's name, and for the shared fabric the lease that keeps it running.
+    fn reach(&self, place: Place) -> Result<(DeviceName, Option<File>)> {
+        match place {
+            Place::Named(DeviceName::Fabric { dir, card }) => {
+                let dir = nameable(dir)?;
+                Ok((DeviceName::Fabric { dir, card }, None))
+            }
+            Place::Named(name) => Ok((name, None)),
+            Place::Shared(card, notice) => {
+                let given = self.fabric_dir.as_ref().filter(|dir| !dir.is_empty());
+                let dir = nameable(given.map_or_else(shared::default_dir, PathBuf::from))?;
+                let lease = shared::lease(&dir)
+                    .with_context(|| format!("cannot share a fabric in {}", dir.display()))?;
+                let name = DeviceName::Fabric { dir, card };
+                remark(&format!("{notice}: {name}"));
+                Ok((name, Some(lease)))
+            }
+        }
     }
 }
 
-/// Returns only if the program could not be started.
+/// With a program, it returns only if that could not be started.
 pub fn run(mut arguments: Arguments) -> Result<ExitCode> {
     let place = arguments.place()?;
+    let hosts = Hosts::from_env().map_err(|error| WrongCall(error.to_string()))?;
+    if arguments.addresses {
+        let (name, _lease) = arguments.reach(place)?;
+        return crate::print(addresses::list(name, &hosts)?);
+    }
     let mut program = Command::new(&arguments.program[0]);
     program.args(&arguments.program[1..]);
     program.envs(library::environment()?);
-
-    let (name, _lease) = match place {
-        Place::Named(DeviceName::Fabric { dir, card }) => {
-            let dir = nameable(dir)?;
-            (DeviceName::Fabric { dir, card }, None)
-        }
-        Place::Named(name) => (name, None),
-        Place::Shared(card, notice) => {
-            let dir = nameable(arguments.shared_dir())?;
-            let lease = shared::lease(&dir)
-                .with_context(|| format!("cannot share a fabric in {}", dir.display()))?;
-            let name = DeviceName::Fabric { dir, card };
-            remark(&format!("{notice}: {name}"));
-            (name, Some(lease))
-        }
-    };
+    if let Some(path) = env::var_os(HOSTS).filter(|path| !path.is_empty()) {
+        program.env(HOSTS, path::absolute(path)?);
+    }
+    let (name, _lease) = arguments.reach(place)?;
     let error = program.env(DEVICE, name.to_string()).exec();
     remark(&format!("cannot run {:?}: {error}", arguments.program[0]));
     Ok(match error.kind() {

@@ -58,8 +58,8 @@ pub fn default_port(device: &Device) -> Result<u8> {
 
 /// The address by which peers reach `port`.
 pub fn of_port(device: &Device, port: u8, v6: bool) -> Result<IpAddr> {
-    let addresses = hosts()?.addresses(&device.port(port)?);
-    let found = addresses.into_iter().find(|own| own.is_ipv6() == v6);
+    let Port { lid, gid, .. } = device.port(port)?;
+    let found = hosts()?.addresses(lid, gid).find(|own| own.is_ipv6() == v6);
     found.ok_or(Error::NoLid(port))
 }
 
@@ -77,7 +77,9 @@ pub fn local_port(device: &Device, address: IpAddr) -> Result<Option<u8>> {
 
 fn owner(device: &Device, address: IpAddr) -> Result<Option<u8>> {
     let hosts = hosts()?;
-    let owns = |port: &Port| hosts.addresses(port).contains(&address.to_canonical());
+    let owns = |port: &Port| {
+        (hosts.addresses(port.lid, port.gid)).any(|own| own == address.to_canonical())
+    };
     Ok(ports(device).find(owns).map(|port| port.number))
 }
 
@@ -97,8 +99,8 @@ fn is_the_hosts(address: IpAddr) -> bool {
 fn listing(device: &Device) -> Result<String> {
     let hosts = hosts()?;
     let describe = |port: Port| {
-        let addresses = hosts.addresses(&port);
-        let addresses: Vec<String> = addresses.iter().map(ToString::to_string).collect();
+        let addresses = hosts.addresses(port.lid, port.gid);
+        let addresses: Vec<String> = addresses.map(|own| own.to_string()).collect();
         format!("port {} is {}", port.number, addresses.join(" or "))
     };
     Ok(ports(device).map(describe).collect::<Vec<_>>().join(", "))
@@ -149,6 +151,22 @@ pub fn resolve(
         source: source.map_or_else(|| of_port(device, number, address.is_ipv6()), Ok)?,
         path,
     })
+}
+
+/// `route`, or a new one if a neighbour has begun to listen at `destination` since it was found.
+pub fn refresh(
+    device: &Device,
+    route: Route,
+    destination: SocketAddr,
+    space: Space,
+    timeout: Duration,
+) -> Result<Route> {
+    match neighbours::listener(space(destination.port())) {
+        Some(lid) if lid != route.path.path.dlid && is_the_hosts(destination.ip()) => {
+            resolve(device, Some(route.source), destination, space, timeout)
+        }
+        _ => Ok(route),
+    }
 }
 
 /// As a destination, the wildcard stands for the loopback address.

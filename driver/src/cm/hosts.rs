@@ -67,19 +67,12 @@ impl Hosts {
         Ok(Self(hosts))
     }
 
-    /// What the file gave.
-    pub fn listed(&self) -> impl Iterator<Item = (IpAddr, Gid)> {
-        self.0.iter().map(|(&address, &gid)| (address, gid))
-    }
-
-    /// The addresses of `port`, the file's first. Until it has a LID it may have no IPv4 one.
-    pub fn addresses(&self, port: &Port) -> Vec<IpAddr> {
-        let listed = self.listed().filter(|(_, gid)| *gid == port.gid);
-        let ([first, second], [high, low]) = (LID_NETWORK, port.lid.0.to_be_bytes());
-        let by_lid =
-            (port.lid.is_unicast()).then(|| Ipv4Addr::new(first, second, high, low).into());
-        let listed = listed.map(|(address, _)| address);
-        listed.chain(by_lid).chain([port.gid.0.into()]).collect()
+    /// The addresses of a port, the file's first. Until it has a LID it may have no IPv4 one.
+    pub fn addresses(&self, lid: Lid, gid: Gid) -> impl Iterator<Item = IpAddr> {
+        let listed = (self.0.iter()).filter_map(move |(&ip, &its)| (its == gid).then_some(ip));
+        let ([first, second], [high, low]) = (LID_NETWORK, lid.0.to_be_bytes());
+        let by_lid = (lid.is_unicast()).then(|| Ipv4Addr::new(first, second, high, low).into());
+        listed.chain(by_lid).chain([gid.0.into()])
     }
 
     /// How `from` asks the way to `address`, if that could be a port on its subnet.
@@ -109,7 +102,7 @@ mod tests {
         let clean = Hosts::parse("10.0.0.1 fe80::2:c903:0:1a\n").unwrap();
         let saved = "\u{feff}# rack\r\n\r\n\t10.0.0.1\tFE80:0000:0000:0000:0002:C903:0000:001A # ib0\r\n\
                      ::ffff:10.0.0.1 fe80::2:c903:0:1a";
-        assert_eq!(clean.listed().count(), 1);
+        assert_eq!(clean.0.len(), 1);
         assert_eq!(Hosts::parse(saved).unwrap().0, clean.0);
     }
 

@@ -3,6 +3,7 @@
 mod address;
 mod administrator;
 mod agent;
+mod census;
 mod manager;
 mod multicast;
 mod path;

@@ -1,0 +1,38 @@
+//! `--addresses`: the IP addresses by which a program can name each port of its subnet.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use uhca::cm::Hosts;
+use uhca::{Device, DeviceName, Options, PortState};
+
+use crate::ports::wait_until_active;
+
+const PATIENCE: Duration = Duration::from_secs(60);
+
+pub fn list(name: DeviceName, hosts: &Hosts) -> Result<String> {
+    let card = Device::open_with(name, &Options::default())?;
+    let own: Vec<_> = (1..=card.info().ports)
+        .filter_map(|number| card.port(number).ok())
+        .collect();
+    // As the library chooses.
+    let first = own
+        .iter()
+        .min_by_key(|port| port.state != PortState::Active);
+    let number = first.map_or(1, |port| port.number);
+    wait_until_active(&card, number, PATIENCE, "run `uhca sm` or opensm")?;
+
+    let mut lines = vec![format!("{:>5}  {:<6}  ADDRESSES", "LID", "CARD")];
+    for (lid, gid) in card.subnet_ports(number)? {
+        let is_own = own.iter().any(|port| port.guid == gid.guid());
+        let whose = if is_own { "this" } else { "other" };
+        let addresses: Vec<String> = hosts.addresses(lid, gid).map(|ip| ip.to_string()).collect();
+        lines.push(format!(
+            "{:>5}  {whose:<6}  {}",
+            lid.0,
+            addresses.join("  ")
+        ));
+    }
+    card.close()?;
+    Ok(lines.join("\n"))
+}
