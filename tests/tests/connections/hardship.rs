@@ -165,3 +165,14 @@ fn nonsense_leaves_a_connection_and_a_listener_alone() {
         both_send(pair, &mut a.qp, &mut b.qp);
     });
 }
+
+#[test]
+fn a_disconnect_with_too_much_to_say_leaves_the_connection_working() {
+    on_every_pair(|pair| {
+        let (mut a, mut b) = established::<Rc>(pair);
+        let refused = a.connection.disconnect(&mut a.qp, &[1; 221]);
+        assert!(matches!(refused, Err(Error::OutOfRange { .. })));
+        both_send(pair, &mut a.qp, &mut b.qp);
+        a.connection.disconnect(&mut a.qp, &[1; 220]).unwrap();
+    });
+}

@@ -84,3 +84,22 @@ fn events_and_attributes_are_enough_to_connect() {
         assert_eq!(b.query().unwrap().0, ReadyToSend);
     });
 }
+
+#[test]
+fn a_waker_hears_of_what_came_before_it() {
+    on_every_pair(|pair| {
+        let (bell, listener) = (Arc::new(Bell::default()), listen(&pair.b));
+        let way = path(&pair.a, &pair.b);
+        let clients = [(); 2].map(|()| End::<Rc>::connect(&pair.a, &way, &Terms::default()));
+        pair.fabric.run_for(Duration::from_millis(1));
+        listener.set_waker(bell.clone().into());
+        assert_eq!(bell.0.swap(0, Ordering::Relaxed), 2);
+
+        let _server = End::<Rc>::accept(&pair.b, &listener);
+        pair.fabric.run_for(Duration::from_millis(1));
+        for client in &clients {
+            client.connection.set_waker(bell.clone().into());
+        }
+        assert_eq!(bell.0.load(Ordering::Relaxed), 1);
+    });
+}
