@@ -8,7 +8,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use uhca::{Device, DeviceName, Error, Options};
+use uhca::{Device, DeviceName, Options};
 
 use crate::signals::Signals;
 pub use arguments::Arguments;
@@ -16,21 +16,22 @@ use report::Report;
 use station::{BURST, Part, Station, terms};
 
 use crate::cards::Cards;
-use crate::ports::blame;
+use crate::ports::wait_until_active;
 use crate::remark;
 
 /// As long as mckey gives the manager to route a group, which it may do after answering the join.
 const ROUTING_TIME: Duration = Duration::from_secs(3);
 
 pub fn run(arguments: &Arguments) -> Result<ExitCode> {
-    let signals = Signals::catch()?;
     // Nobody else can reach a private model, so it gets a second card for the receivers.
     let peer = Some(arguments.device.name()?).filter(|name| matches!(name, DeviceName::Model(_)));
     let job = |cards: &Cards| {
         let port = arguments.port(&cards.own)?;
         for device in cards.ends() {
-            await_port(device, port, arguments.wait, &signals)?;
+            wait_until_active(device, port, arguments.wait, "run `uhca sm` or opensm")?;
         }
+        // Only from here on would a signal cost a report.
+        let signals = Signals::catch()?;
         match &cards.peer {
             Some(peer) => both_ends(arguments, [&cards.own, peer], port, &signals),
             None => one_end(arguments, &cards.own, port, &signals),
@@ -52,19 +53,6 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
         Some(failure) => bail!(failure),
         None => Ok(printed),
     }
-}
-
-fn await_port(device: &Device, port: u8, patience: Duration, signals: &Signals) -> Result<()> {
-    let is_pending = |outcome: &uhca::Result<_>| {
-        matches!(outcome, Err(Error::NoLink { .. } | Error::NoManager { .. }))
-    };
-    let mut waits = signals
-        .slices(patience)
-        .map(|slice| device.wait_until_active(port, slice));
-    let outcome = waits.find(|outcome| !is_pending(outcome));
-    (outcome.unwrap_or_else(|| device.wait_until_active(port, Duration::ZERO)))
-        .map_err(|error| blame(device, error))?;
-    Ok(())
 }
 
 /// The sizes of the bursts that make up `count`, until Ctrl-C.
