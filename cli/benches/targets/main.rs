@@ -30,8 +30,10 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Part {
-    /// Only count the instructions of post and poll, and fail if one is not below libmlx4's
+    /// Only count the instructions of post and poll, and fail if one has grown by more than 5%
     Instructions,
+    /// Only count them, and those of Debian's libmthca and libmlx4 in a guest
+    Libraries,
     /// Only take the timings: the four parts below
     Timings {
         /// Write them into docs/performance.md, and draw its plot again
@@ -70,7 +72,12 @@ fn main() -> Result<()> {
         Some(Part::Objects) => (vec![], on_each_card(objects::time)?),
         Some(Part::Processes) => (vec![], on_each_card(processes::time)?),
         Some(Part::Timings { .. }) => (vec![], all_timings()?),
-        None => (on_each_card(instructions::count)?, all_timings()?),
+        Some(Part::Libraries) => compared_counts()?,
+        None => {
+            let (counts, mut timings) = compared_counts()?;
+            timings.extend(all_timings()?);
+            (counts, timings)
+        }
     };
     let figures: Vec<_> = counts.iter().chain(&timings).collect();
     let table = figure::table(&figures);
@@ -82,7 +89,7 @@ fn main() -> Result<()> {
     // A count is the same on a busy machine, and a time is not.
     ensure!(
         counts.iter().all(|count| count.met() == Some(true)),
-        "an instruction count is not below libmlx4's"
+        "a count has grown past its limit; if that is meant, record it in instructions/mod.rs"
     );
     Ok(())
 }
@@ -90,6 +97,11 @@ fn main() -> Result<()> {
 fn on_each_card(measure: fn(&'static str) -> Result<Vec<Figure>>) -> Result<Vec<Figure>> {
     let figures: Result<Vec<_>> = CARDS.into_iter().map(measure).collect();
     Ok(figures?.into_iter().flatten().collect())
+}
+
+fn compared_counts() -> Result<(Vec<Figure>, Vec<Figure>)> {
+    let counts = on_each_card(instructions::count)?;
+    instructions::compare(&counts).map(|compared| (counts, compared))
 }
 
 fn all_timings() -> Result<Vec<Figure>> {

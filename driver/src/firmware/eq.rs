@@ -83,7 +83,7 @@ impl Eq {
             let Some(entry) = self.ring.peek(family, self.consumer) else {
                 break;
             };
-            self.ring.give_back(family, self.consumer);
+            self.ring.give_back(family, self.consumer, 1);
             self.consumer = self.consumer.wrapping_add(1);
             pci.tracer.show(Kind::Eqe, self.number, &[entry.as_bytes()]);
             handle(entry);

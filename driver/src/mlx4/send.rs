@@ -13,7 +13,7 @@ use uhca_fw_cmds::{Layout, Word};
 use crate::family::Doorbell;
 use crate::numbers::Number;
 use crate::pci::Pair;
-use crate::rings::{Published, WqeRing};
+use crate::rings::{Published, Summaries, WqeRing, counts};
 
 #[derive(Clone)]
 pub(crate) struct Owned {
@@ -61,31 +61,37 @@ impl Owned {
     /// `heads` has a word for each block of the ring.
     #[inline(always)]
     pub fn submit(&mut self, ring: &WqeRing, heads: &[Word], batch: Published<'_>) {
+        let (first, len, mut summaries) = (batch.first, batch.len, batch.summaries);
         if ring.stride() > BLOCK_BYTES {
-            Self::hand_over_later_blocks(ring, heads, batch);
+            Self::hand_over_later_blocks(ring, heads, first, len, summaries);
         }
-        if let Some(blueflame) = &mut self.blueflame
-            && batch.len == 1
-            && let summary = batch.summary(batch.first)
-            && wqe_bytes(summary) <= blueflame.half_bytes
+        if len > 1 {
+            for count in counts(first, len) {
+                hand_over(ring, count, summaries.take());
+            }
+        } else if let Some(blueflame) = &mut self.blueflame
+            && wqe_bytes(batch.latest) <= blueflame.half_bytes
         {
-            return blueflame.push(&self.doorbell, self.qpn, ring, batch.first, summary);
-        }
-        for count in batch.counts() {
-            hand_over(ring, count, batch.summary(count));
+            return blueflame.push(&self.doorbell, self.qpn, ring, first, batch.latest);
+        } else {
+            hand_over(ring, first, batch.latest);
         }
         self.doorbell.bar.write(self.doorbell.offset, self.ring);
     }
 
     #[inline(never)]
-    fn hand_over_later_blocks(ring: &WqeRing, heads: &[Word], batch: Published<'_>) {
+    fn hand_over_later_blocks(
+        ring: &WqeRing,
+        heads: &[Word],
+        first: u32,
+        len: u32,
+        mut summaries: Summaries<'_>,
+    ) {
         // Stamps first: in a long batch, some fall on WQEs of the batch itself.
-        let headroom = headroom(ring.stride());
-        for count in batch.counts() {
-            stamp(ring, count.wrapping_add(headroom));
-        }
-        for count in batch.counts() {
-            for block in later_blocks(wqe_bytes(batch.summary(count))) {
+        counts(first.wrapping_add(headroom(ring.stride())), len)
+            .for_each(|count| stamp(ring, count));
+        for count in counts(first, len) {
+            for block in later_blocks(wqe_bytes(summaries.take())) {
                 ring.at(count)
                     .release(block, [heads[(ring.offset(count) + block) / BLOCK_BYTES]]);
             }

@@ -6,7 +6,7 @@ use uhca_fw_cmds::{Layout, Word};
 
 use crate::family::Doorbell;
 use crate::pci::{Counter, Pair};
-use crate::rings::{Published, WqeRing};
+use crate::rings::{Published, Summaries, WqeRing, counts};
 
 #[derive(Clone)]
 pub(crate) struct Linked {
@@ -40,40 +40,70 @@ impl Linked {
     }
 
     #[inline(always)]
-    pub fn submit(&self, ring: &WqeRing, mut batch: Published<'_>) {
-        while batch.len > MAX_REQUESTS_PER_DOORBELL {
-            std::hint::cold_path();
-            self.announce(ring, batch.split_off(MAX_REQUESTS_PER_DOORBELL));
+    pub fn submit(&self, ring: &WqeRing, batch: Published<'_>) {
+        let (first, len, mut summaries) = (batch.first, batch.len, batch.summaries);
+        if len == 1 {
+            ring.at(first.wrapping_sub(1))
+                .release_pair(0, self.link(ring, first) | batch.latest);
+            self.announce(first, 1, batch.latest);
+        } else if len <= MAX_REQUESTS_PER_DOORBELL {
+            self.submit_part(ring, first, len, &mut summaries);
+        } else {
+            self.submit_in_parts(ring, first, len, summaries);
         }
-        self.announce(ring, batch);
     }
 
-    /// Hands over as many WQEs as one doorbell can count.
+    #[cold]
+    fn submit_in_parts(&self, ring: &WqeRing, first: u32, len: u32, mut summaries: Summaries<'_>) {
+        for done in (0..len).step_by(MAX_REQUESTS_PER_DOORBELL as usize) {
+            let part = MAX_REQUESTS_PER_DOORBELL.min(len - done);
+            self.submit_part(ring, first.wrapping_add(done), part, &mut summaries);
+        }
+    }
+
+    /// Hands over `len` WQEs, which one doorbell can count, from number `first` on.
     #[inline(always)]
-    fn announce(&self, ring: &WqeRing, batch: Published<'_>) {
-        let first = Summary::decode(&batch.summary(batch.first).words());
-        let mut previous = ring.at(batch.first.wrapping_sub(1));
-        for count in batch.counts() {
-            let link = Link {
-                next: (self.offset + ring.offset(count) as u32) / Link::OFFSET_UNIT,
-                rung: true,
-                ..Default::default()
-            };
-            let link = Pair::new(link.encode()) | batch.summary(count);
+    fn submit_part(&self, ring: &WqeRing, first: u32, len: u32, summaries: &mut Summaries<'_>) {
+        let head = { *summaries }.take();
+        let mut previous = ring.at(first.wrapping_sub(1));
+        for count in counts(first, len) {
+            let link = self.link(ring, count) | summaries.take();
             std::mem::replace(&mut previous, ring.at(count)).release_pair(0, link);
         }
+        self.announce(first, len, head);
+    }
+
+    /// What the WQE before number `count` says of it, besides its summary.
+    #[inline(always)]
+    fn link(&self, ring: &WqeRing, count: u32) -> Pair {
+        let link = Link {
+            next: (self.offset + ring.offset(count) as u32) / Link::OFFSET_UNIT,
+            rung: true,
+            ..Default::default()
+        };
+        Pair::new(link.encode())
+    }
+
+    #[inline(always)]
+    fn announce(&self, first: u32, len: u32, head: Pair) {
+        let Summary {
+            opcode,
+            fence,
+            units,
+            ..
+        } = Summary::decode(&head.words());
         let posted = PostedRecord {
-            count: batch.total() as u16,
+            count: first.wrapping_add(len) as u16,
             ..Default::default()
         };
         self.record.release(posted.encode());
         let doorbell = SendDoorbell {
-            count: batch.len as u8,
-            first: batch.first as u16,
-            fence: first.fence,
-            opcode: first.opcode,
+            count: len as u8,
+            first: first as u16,
+            fence,
+            opcode,
             qpn: self.qpn,
-            units: first.units,
+            units,
             ..Default::default()
         };
         self.doorbell

@@ -127,7 +127,7 @@ pub(crate) struct Cells<const LEAST: usize> {
     count: u32,
     mask: u32,
     stride: usize,
-    cell_words: u32,
+    cell_pairs: usize,
 }
 
 impl<const LEAST: usize> Cells<LEAST> {
@@ -147,7 +147,7 @@ impl<const LEAST: usize> Cells<LEAST> {
             count,
             mask: count - 1,
             stride,
-            cell_words: ((stride - skipped) / size_of::<Word>()) as u32,
+            cell_pairs: (stride - skipped) / size_of::<Pair>(),
         }
     }
 
@@ -169,20 +169,35 @@ impl<const LEAST: usize> Cells<LEAST> {
 
     #[inline(always)]
     pub fn at(&self, count: u32) -> Words<'_> {
-        let words = self.cell_words as usize;
-        let sight = self
-            .memory
-            .witness
-            .at(self.memory.iova + self.offset(count) as u64);
+        // SAFETY: that is a cell's offset.
+        unsafe { self.at_offset(self.offset(count)) }
+    }
+
+    /// Up to `most` cells from number `count` on, without going round.
+    #[inline(always)]
+    pub fn run(&self, count: u32, most: usize) -> impl Iterator<Item = Words<'_>> {
+        let (mut offset, left) = (self.offset(count), (!count & self.mask) as usize + 1);
+        (0..left.min(most)).map(move |_| {
+            // SAFETY: so many cells are left.
+            let cell = unsafe { self.at_offset(offset) };
+            offset += self.stride;
+            cell
+        })
+    }
+
+    /// # Safety
+    ///
+    /// A cell must start at `offset`.
+    #[inline(always)]
+    unsafe fn at_offset(&self, offset: usize) -> Words<'_> {
+        let pairs = self.cell_pairs;
+        let sight = self.memory.witness.at(self.memory.iova + offset as u64);
         // SAFETY: `new` has checked that every cell is aligned, of `LEAST` bytes or more, and
         // within the memory. The rest is as in `Dma::bytes`.
         unsafe {
-            std::hint::assert_unchecked(words >= LEAST / size_of::<Word>());
+            std::hint::assert_unchecked(pairs >= LEAST / size_of::<Pair>());
             Words(
-                std::slice::from_raw_parts(
-                    self.memory.start.add(self.offset(count)).cast().as_ptr(),
-                    words,
-                ),
+                std::slice::from_raw_parts(self.memory.start.add(offset).cast().as_ptr(), pairs),
                 sight,
             )
         }
@@ -246,22 +261,32 @@ impl BitOr for Pair {
 ///
 /// Places are byte offsets, as in the layouts.
 #[derive(Clone, Copy)]
-pub(crate) struct Words<'a>(&'a [AtomicU32], Sight<'a>);
+pub(crate) struct Words<'a>(&'a [AtomicU64], Sight<'a>);
 
-impl Words<'_> {
+impl<'a> Words<'a> {
     const WORD: usize = size_of::<Word>();
 
     #[inline(always)]
-    pub fn bytes(self) -> usize {
-        size_of_val(self.0)
+    fn word(self, offset: usize) -> &'a AtomicU32 {
+        let pair = std::ptr::from_ref(&self.0[offset / size_of::<Pair>()]);
+        // SAFETY: these are the same bytes, as atomics of a smaller alignment.
+        let words: &[AtomicU32; 2] = unsafe { &*pair.cast() };
+        &words[offset / Self::WORD % 2]
+    }
+
+    /// Whether it has so many `bytes`.
+    #[inline(always)]
+    pub fn holds(self, bytes: usize) -> bool {
+        bytes.div_ceil(size_of::<Pair>()) <= self.0.len()
     }
 
     #[inline(always)]
     pub fn store<const N: usize>(self, offset: usize, words: [Word; N]) {
-        let cells = &self.0[offset / Self::WORD..][..N];
-        for (place, (cell, word)) in cells.iter().zip(words).enumerate() {
-            cell.store(u32::from_ne_bytes(word.to_bytes()), Ordering::Relaxed);
-            self.1.stored(offset + place * Self::WORD);
+        for (place, word) in words.iter().enumerate() {
+            let offset = offset + place * Self::WORD;
+            self.word(offset)
+                .store(u32::from_ne_bytes(word.to_bytes()), Ordering::Relaxed);
+            self.1.stored(offset);
         }
     }
 
@@ -275,33 +300,34 @@ impl Words<'_> {
 
     #[inline(always)]
     fn store_pair(self, offset: usize, Pair(pair): Pair, ordering: Ordering) {
-        // SAFETY: `Cells::new` has checked that a cell is aligned for these, which lie within it.
-        let pairs: &[AtomicU64] =
-            unsafe { std::slice::from_raw_parts(self.0.as_ptr().cast(), self.0.len() / 2) };
         debug_assert!(offset.is_multiple_of(size_of::<Pair>()));
-        pairs[offset / size_of::<Pair>()].store(pair, ordering);
+        self.0[offset / size_of::<Pair>()].store(pair, ordering);
         self.1.stored(offset);
         self.1.stored(offset + Self::WORD);
     }
 
     #[inline(always)]
     pub fn load<const N: usize>(self, offset: usize) -> [Word; N] {
-        let cells = &self.0[offset / Self::WORD..][..N];
         std::array::from_fn(|index| {
-            Word::from_bytes(cells[index].load(Ordering::Relaxed).to_ne_bytes())
+            Word::from_bytes(
+                self.word(offset + index * Self::WORD)
+                    .load(Ordering::Relaxed)
+                    .to_ne_bytes(),
+            )
         })
     }
 
     pub fn copy(self) -> Vec<u8> {
         let words = self.0.iter().map(|cell| cell.load(Ordering::Relaxed));
-        words.flat_map(u32::to_ne_bytes).collect()
+        words.flat_map(u64::to_ne_bytes).collect()
     }
 
     /// Stores a word that hands over all that was stored before it.
     #[inline(always)]
     pub fn release(self, offset: usize, [word]: [Word; 1]) {
         barrier::to_device();
-        self.0[offset / Self::WORD].store(u32::from_ne_bytes(word.to_bytes()), Ordering::Release);
+        self.word(offset)
+            .store(u32::from_ne_bytes(word.to_bytes()), Ordering::Release);
         self.1.stored(offset);
     }
 
@@ -315,7 +341,7 @@ impl Words<'_> {
     /// Loads a word by which the card hands over what it wrote before it.
     #[inline(always)]
     pub fn acquire(self, offset: usize) -> [Word; 1] {
-        let word = self.0[offset / Self::WORD].load(Ordering::Acquire);
+        let word = self.word(offset).load(Ordering::Acquire);
         barrier::from_device();
         [Word::from_bytes(word.to_ne_bytes())]
     }

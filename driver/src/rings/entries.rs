@@ -78,29 +78,33 @@ impl EntryRing {
     /// How many CQEs from number `index` on, up to `most`, are of the same QP and kind as that
     /// one, which is `first`. Having its last word, they are written, since they are of its lap.
     #[inline(always)]
-    pub fn alike(&self, index: u32, first: &RawEntry, most: u32) -> u32 {
-        let most = most.min(self.entries() - (index & (self.entries() - 1)));
-        let differs = |ahead: &u32| {
-            let entry = self.cells.at(index.wrapping_add(*ahead));
-            entry.acquire(OWNER_OFFSET) != [first[WORDS - 1]] || entry.load(0) != [first[0]]
-        };
-        (1..most).find(differs).unwrap_or(most)
+    pub fn alike(&self, index: u32, first: &RawEntry, most: usize) -> usize {
+        let mut len = 0;
+        for entry in self.cells.run(index, most) {
+            if entry.acquire(OWNER_OFFSET) != [first[WORDS - 1]] || entry.load(0) != [first[0]] {
+                break;
+            }
+            len += 1;
+        }
+        // A faulty card may have changed the first.
+        len.max(1)
     }
 
-    /// The `bytes` and `wqe` of a CQE that [`Self::alike`] has counted.
+    /// The `bytes` and `wqe` of CQEs that [`Self::alike`] has counted.
     #[inline(always)]
-    pub fn details(&self, family: Family, index: u32) -> Cqe {
-        let entry = self.cells.at(index);
-        Cqe::decode_for(family, &Self::words(entry, Word::ZERO, Cqe::DETAIL_WORDS))
+    pub fn details(&self, family: Family, index: u32, len: usize) -> impl Iterator<Item = Cqe> {
+        self.cells.run(index, len).map(move |entry| {
+            Cqe::decode_for(family, &Self::words(entry, Word::ZERO, Cqe::DETAIL_WORDS))
+        })
     }
 
-    /// Marks an entry as read. On mlx4 the next lap does that.
+    /// Marks `len` entries of one lap as read. On mlx4 the next lap does that.
     #[inline(always)]
-    pub fn give_back(&self, family: Family, index: u32) {
+    pub fn give_back(&self, family: Family, index: u32, len: usize) {
         if family == Family::Mthca {
-            self.cells
-                .at(index)
-                .release(OWNER_OFFSET, Owner::EMPTY.encode());
+            for entry in self.cells.run(index, len) {
+                entry.release(OWNER_OFFSET, Owner::EMPTY.encode());
+            }
         }
     }
 

@@ -3,21 +3,27 @@
 mod entries;
 mod receive;
 mod send;
-mod shared_slots;
 mod slots;
 mod wqe;
 
 pub(crate) use entries::EntryRing;
 pub(crate) use receive::{ReceiveRing, ReceiveStaging, ScatterLists};
 pub(crate) use send::{SendFormat, SendRing, SendShape, SendStaging};
-pub(crate) use shared_slots::SharedSlots;
-pub(crate) use slots::{Consumer, Front, Producer, Published, Slot, Staging, slots};
+pub(crate) use slots::{
+    Consumer, Front, Producer, Published, Report, SharedSlots, Slot, Staging, Summaries, slots,
+};
 use uhca_fw_cmds::wqe::{MIN_STRIDE_BYTES, UNIT_BYTES};
 
 use crate::pci::{Cells, Dma};
 
 /// A ring of whole WQEs.
 pub(crate) type WqeRing = Cells<MIN_STRIDE_BYTES>;
+
+/// The numbers of `len` requests or entries, from `first` on.
+#[inline(always)]
+pub(crate) fn counts(first: u32, len: u32) -> impl Iterator<Item = u32> {
+    (0..len).map(move |ahead| first.wrapping_add(ahead))
+}
 
 /// The shape of a ring of WQEs. Both numbers are powers of two, or there are no entries.
 #[derive(Clone, Copy)]

@@ -6,11 +6,11 @@ use uhca_fw_cmds::trace::Kind;
 use uhca_fw_cmds::wqe::{self, DataSegment, MIN_STRIDE_BYTES, PostedRecord};
 use uhca_fw_cmds::{Family, Layout, Word};
 
-use super::{Geometry, Producer, Slot, Staging};
+use super::{Geometry, Producer, Report, Slot, Staging};
 use crate::pci::{Cells, Counter, Dma, Pair, Words};
 use crate::trace::Tracer;
 use crate::verbs::{Data, NO_SHORT_WAY};
-use crate::{Buffer, Operation, Reason, Refused, mthca};
+use crate::{Buffer, Operation, Refused, mthca};
 
 /// The scatter list of each WQE of a ring, whatever comes before it.
 #[derive(Clone)]
@@ -45,8 +45,9 @@ impl ScatterLists {
     /// Fills every list with ends, as Linux does for a card that may read past the first.
     pub fn ended(self) -> Self {
         for list in (0..self.lists.count()).map(|count| self.lists.at(count)) {
-            (0..list.bytes())
+            (0..)
                 .step_by(DataSegment::BYTES)
+                .take_while(|at| list.holds(at + DataSegment::BYTES))
                 .for_each(|at| Self::end(list, at));
         }
         self
@@ -77,47 +78,45 @@ impl ScatterLists {
     pub fn write(&self, count: u32, data: impl Data, id: u64) -> Result<Slot, Refused> {
         let (bytes, data) = if let Some(lone) = data.lone_segment(self.short_way) {
             let list = self.lists.at(count);
-            list.store_pairs(0, &lone.segment);
             Self::end(list, DataSegment::BYTES);
+            list.store_pairs(0, &lone.segment);
             (lone.bytes, data)
         } else {
             std::hint::cold_path();
-            // A copy has its address taken, so that the short way keeps its own in a register.
-            let moved = data;
-            match self.write_any(count, &moved) {
-                Ok(bytes) => (bytes, moved),
-                Err(reason) => return Err(Refused::new(reason, moved)),
-            }
+            self.write_any(count, data)?
         };
         Ok(Slot {
             id,
             buffer: data.into_buffer(),
             operation: Operation::Receive,
-            signalled: true,
+            report: Report::Signalled,
             bytes,
         })
     }
 
-    /// Returns the list's room.
+    /// Returns the list's room. It takes `data` by value, which can then stay in a register.
     #[inline(never)]
-    fn write_any(&self, count: u32, data: &impl Data) -> Result<u32, Reason> {
+    fn write_any<D: Data>(&self, count: u32, data: D) -> Result<(u32, D), Refused> {
         let (list, mut written) = (self.lists.at(count), 0);
-        data.each_segment(self.device, self.segments, |segment| {
+        let listed = data.each_segment(self.device, self.segments, |segment| {
             list.store_pairs(written, &segment);
             written += DataSegment::BYTES;
-        })?;
+        });
+        if let Err(reason) = listed {
+            return Err(Refused::new(reason, data));
+        }
         Self::end(list, written);
         if let Some(trace) = &self.trace {
             trace
                 .tracer
                 .show(trace.kind, trace.queue, &[&trace.wqes.at(count).copy()]);
         }
-        Ok(data.bytes())
+        Ok((data.bytes(), data))
     }
 
     #[inline(always)]
     fn end(list: Words<'_>, written: usize) {
-        if written + DataSegment::BYTES <= list.bytes() {
+        if list.holds(written + DataSegment::BYTES) {
             list.store_pairs(written, &Pair::halves(DataSegment::END.encode()));
         }
     }
@@ -228,7 +227,7 @@ impl ReceiveStaging<'_> {
     }
 
     #[inline(always)]
-    pub fn submit(mut self) {
+    pub fn submit(self) {
         let posted = PostedRecord {
             count: self.slots.publish().total() as u16,
             ..Default::default()

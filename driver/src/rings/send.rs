@@ -10,7 +10,7 @@ use uhca_ib_wire::header::ICRC_BYTES;
 use uhca_ib_wire::transport::ATOMIC_BYTES;
 
 use super::wqe::Wqe;
-use super::{Geometry, Producer, Slot, Staging, WqeRing};
+use super::{Geometry, Producer, Report, Slot, Staging, WqeRing};
 use crate::mlx4::send::Owned;
 use crate::mthca::send::Linked;
 use crate::pci::Pair;
@@ -151,25 +151,29 @@ impl Wqes {
     }
 
     /// Adds data that is not one segment to a WQE, and returns the bytes that it then has.
+    /// It takes `data` by value, which can then stay in a register.
     #[inline(never)]
     fn add_data<D: Data>(
         &mut self,
         count: u32,
         written: usize,
         operation: Operation,
-        data: &D,
-    ) -> Result<usize, Reason> {
+        data: D,
+    ) -> Result<(usize, D), Refused> {
         let (shape, device) = (self.shape, self.device);
         let mut wqe = self.wqe(count, written);
-        if D::IS_INLINE {
-            wqe.push_inline(data.bytes(), data.pieces(), shape.inline_bytes)?;
+        let pushed = if D::IS_INLINE {
+            wqe.push_inline(data.bytes(), data.pieces(), shape.inline_bytes)
         } else if operation.is_atomic() {
             // Its operands take the room of all but one segment.
-            wqe.push_segments(data, device, 1)?;
+            wqe.push_segments(&data, device, 1)
         } else {
-            wqe.push_segments(data, device, shape.segments)?;
+            wqe.push_segments(&data, device, shape.segments)
+        };
+        match pushed {
+            Ok(()) => Ok((wqe.end, data)),
+            Err(reason) => Err(Refused::new(reason, data)),
         }
-        Ok(wqe.end)
     }
 }
 
@@ -234,23 +238,25 @@ impl SendStaging<'_> {
             if !D::IS_INLINE {
                 std::hint::cold_path();
             }
-            // A copy has its address taken, so that the short way keeps its own in a register.
-            let (written, moved) = (wqe.end, data);
-            match wqes.add_data(vacancy.count, written, operation, &moved) {
-                Ok(end) => (summary(opcode, request.fence, end), moved.bytes(), moved),
-                Err(reason) => return Err(Refused::new(reason, moved)),
-            }
+            let written = wqe.end;
+            let (end, data) = wqes.add_data(vacancy.count, written, operation, data)?;
+            (summary(opcode, request.fence, end), data.bytes(), data)
         };
+        let buffer = data.into_buffer();
         let slot = Slot {
             id: request.id,
-            buffer: data.into_buffer(),
+            report: match (request.signalled, &buffer) {
+                (true, _) => Report::Signalled,
+                (false, Some(_)) => Report::Buffer,
+                (false, None) => Report::Silent,
+            },
+            buffer,
             bytes: match operation {
                 Operation::Read => bytes,
                 _ if operation.is_atomic() => ATOMIC_BYTES,
                 _ => 0,
             },
             operation,
-            signalled: request.signalled,
         };
         vacancy.stage_send(slot, summary);
         Ok(())
@@ -280,7 +286,7 @@ impl SendStaging<'_> {
             buffer: None,
             bytes: 0,
             operation: Operation::Send,
-            signalled: true,
+            report: Report::Signalled,
         };
         vacancy.stage_send(slot, summary(SendOpcode::SEND, false, wqe.end));
         Ok(())
@@ -288,7 +294,7 @@ impl SendStaging<'_> {
 
     /// Hands the requests to the card.
     #[inline(always)]
-    pub fn submit(mut self) {
+    pub fn submit(self) {
         if self.slots.len() == 0 {
             return;
         }

@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 use std::fmt;
+use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
 use std::sync::Arc;
@@ -17,7 +18,7 @@ use crate::{Result, Span};
 /// Posting moves it into the queue, and its [`Completion`](crate::Completion) hands it back. A
 /// request uses all of its [length](Buffer::set_len). For scatter-gather, [chain](Buffer::chain)
 /// several: they are posted, and come back, as one.
-pub struct Buffer(Box<Inner>);
+pub struct Buffer(ManuallyDrop<Box<Inner>>);
 
 struct Inner {
     span: Span,
@@ -44,7 +45,7 @@ impl Buffer {
         let buffer = |offset: usize| {
             let start = region.memory.part(offset, bytes as usize).start();
             let span = region.span(offset, bytes);
-            Self(Box::new(Inner {
+            Self(ManuallyDrop::new(Box::new(Inner {
                 span,
                 segment: span.encode(),
                 lone_on: span.device,
@@ -52,7 +53,7 @@ impl Buffer {
                 start,
                 capacity: bytes,
                 _region: region.clone(),
-            }))
+            })))
         };
         (0..region.memory.len())
             .step_by(stride)
@@ -75,7 +76,7 @@ impl Buffer {
 
     /// Adds `next`, with all that is chained to it, to the end of this buffer's chain.
     pub fn chain(&mut self, next: Self) {
-        let mut last = &mut *self.0;
+        let mut last = &mut **self.0;
         while let Some(ref mut buffer) = last.next {
             last = &mut buffer.0;
         }
@@ -142,12 +143,22 @@ impl DerefMut for Buffer {
     }
 }
 
-impl Drop for Inner {
-    /// Link by link, since recursion would overflow the stack on a long chain.
+impl Drop for Buffer {
+    /// So small that it is always inlined. If it were called, whatever holds a buffer and might be
+    /// dropped by a panic would have to be kept in memory.
+    #[inline(always)]
     fn drop(&mut self) {
-        while let Some(mut next) = self.next.take() {
-            self.next = next.unchain();
-        }
+        // SAFETY: the field is not used again.
+        free(unsafe { ManuallyDrop::take(&mut self.0) });
+    }
+}
+
+/// Link by link, since recursion would overflow the stack on a long chain.
+#[inline(never)]
+#[expect(clippy::boxed_local, reason = "the box is what it frees")]
+fn free(mut inner: Box<Inner>) {
+    while let Some(mut next) = inner.next.take() {
+        inner.next = next.unchain();
     }
 }
 

@@ -4,7 +4,7 @@
 //! leave notes, which the poller reads in step with the entries: a QP leaves at the index after its
 //! last CQE. Nothing of its is lost, and nothing is mistaken for a later QP's with the same number.
 
-use std::collections::VecDeque;
+use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::{Arc, Mutex};
 
@@ -44,10 +44,10 @@ impl Naming {
         }
     }
 
-    /// How many of `sends` come before the one that is named.
+    /// How many sends, from number `oldest` on, come before the one that is named.
     #[inline(always)]
-    pub fn before(&self, family: Family, wqe: u32, sends: &Consumer) -> u32 {
-        self.place(family, wqe).wrapping_sub(sends.oldest()) & self.mask
+    pub fn before(&self, family: Family, wqe: u32, oldest: u32) -> usize {
+        (self.place(family, wqe).wrapping_sub(oldest) & self.mask) as usize
     }
 }
 
@@ -87,7 +87,7 @@ impl Member {
     fn take_any(&mut self) -> Option<(u32, Slot)> {
         let qpn = self.qpn;
         self.own_queues()
-            .find_map(|queue| queue.pop(0))
+            .find_map(|queue| queue.front().next())
             .map(|slot| (qpn, slot))
     }
 }
@@ -107,7 +107,10 @@ pub(super) struct Noticeboard {
 }
 
 pub(super) struct Board {
-    notes: VecDeque<Note>,
+    /// By the order of their coming.
+    notes: BTreeMap<u64, Note>,
+    /// The key of each QP's latest `Join`, until it is read or the QP leaves.
+    joins: FxHashMap<u32, u64>,
     pub ring: EntryRing,
     /// What makes the ring reachable.
     pub ring_undo: Undo,
@@ -116,9 +119,27 @@ pub(super) struct Board {
 }
 
 impl Board {
+    fn pin(&mut self, note: Note) {
+        let key = self.notes.last_key_value().map_or(0, |(last, _)| last + 1);
+        if let Note::Join(member) = &note {
+            self.joins.insert(member.qpn, key);
+        }
+        self.notes.insert(key, note);
+    }
+
+    fn take_oldest(&mut self) -> Option<Note> {
+        let (key, note) = self.notes.pop_first()?;
+        if let Note::Join(member) = &note
+            && self.joins.get(&member.qpn) == Some(&key)
+        {
+            self.joins.remove(&member.qpn);
+        }
+        Some(note)
+    }
+
     /// The entries have all moved one place on.
     pub fn shift(&mut self) {
-        for note in &mut self.notes {
+        for note in self.notes.values_mut() {
             if let Note::Leave { at, .. } = note {
                 *at = at.wrapping_add(1);
             }
@@ -129,7 +150,8 @@ impl Board {
 impl Noticeboard {
     pub fn new(family: Family, ring: EntryRing, ring_undo: Undo) -> Self {
         let board = Mutex::new(Board {
-            notes: VecDeque::new(),
+            notes: BTreeMap::new(),
+            joins: FxHashMap::default(),
             ring,
             ring_undo,
             last_roster: None,
@@ -150,7 +172,7 @@ impl Noticeboard {
     /// Whether a QP has left that the poller has not yet seen off.
     pub fn has_leavers(&self) -> bool {
         let is_leave = |note: &Note| matches!(note, Note::Leave { .. });
-        self.has_notes() && lock(&self.board).notes.iter().any(is_leave)
+        self.has_notes() && lock(&self.board).notes.values().any(is_leave)
     }
 
     #[inline(always)]
@@ -161,7 +183,7 @@ impl Noticeboard {
     /// To be called before the QP can complete anything.
     pub fn join(&self, member: Member) {
         let mut board = lock(&self.board);
-        board.notes.push_back(Note::Join(member));
+        board.pin(Note::Join(member));
         self.has_notes.store(true, Ordering::Release);
     }
 
@@ -171,19 +193,15 @@ impl Noticeboard {
         let (consumer, at) = self.unread(&board.ring);
         // A QP that the poller never heard of, and that left nothing, needs no notes. Without
         // this, they would pile up in a CQ that is not polled.
-        let joined = board
-            .notes
-            .iter()
-            .rposition(|note| matches!(note, Note::Join(member) if member.qpn == qpn));
-        if let Some(place) = joined
-            && let Note::Join(member) = &mut board.notes[place]
-            && member.own_queues().all(|queue| queue.outstanding() == 0)
+        if let Some(key) = board.joins.remove(&qpn)
+            && let Some(Note::Join(member)) = board.notes.get_mut(&key)
+            && member.own_queues().all(|queue| queue.front().is_empty())
             && (consumer == at || !matches!(member.receives, Receives::Shared(..)))
         {
-            board.notes.remove(place);
+            board.notes.remove(&key);
             return false;
         }
-        board.notes.push_back(Note::Leave { qpn, at });
+        board.pin(Note::Leave { qpn, at });
         self.has_notes.store(true, Ordering::Release);
         true
     }
@@ -256,9 +274,8 @@ impl Roster {
     #[inline(always)]
     pub fn recent(&mut self, qpn: u32) -> Option<&mut Member> {
         let place = self.recent[qpn as usize % RECENT];
-        self.members
-            .get_mut(place as usize)
-            .filter(|member| member.qpn == qpn)
+        let member = self.members.get_mut(place as usize)?;
+        (member.qpn == qpn).then_some(member)
     }
 
     pub fn forget_recent(&mut self) {
@@ -275,9 +292,9 @@ impl Roster {
     /// Acts on the notes that are due at `index`. Stops to return each request that a QP left.
     #[cold]
     pub fn read_notes(&mut self, noticeboard: &Noticeboard, index: u32) -> Option<(u32, Slot)> {
-        let notes = &mut lock(&noticeboard.board).notes;
+        let mut board = lock(&noticeboard.board);
         loop {
-            if let Some(&Note::Leave { qpn, at }) = notes.front() {
+            if let Some(&Note::Leave { qpn, at }) = board.notes.values().next() {
                 if at.wrapping_sub(index) as i32 > 0 {
                     return None;
                 }
@@ -289,7 +306,7 @@ impl Roster {
                     return Some(left);
                 }
             }
-            match notes.pop_front() {
+            match board.take_oldest() {
                 Some(Note::Join(member)) => {
                     self.places.insert(member.qpn, self.members.len() as u32);
                     self.members.push(member);

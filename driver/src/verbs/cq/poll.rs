@@ -9,7 +9,7 @@ use zerocopy::IntoBytes;
 
 use super::Cq;
 use super::run::{Ended, LONGEST_RUN};
-use crate::rings::Slot;
+use crate::rings::{Front, Report, Slot};
 use crate::verbs::roster::Receives;
 use crate::{Completion, Error, Lid, Operation, Qpn, Result, Sender, Status};
 
@@ -26,7 +26,13 @@ impl Cq {
         };
         match ended {
             Some((qpn, slot)) => Ok(Some(Completion::of(qpn, slot))),
-            None => self.poll_fully(true),
+            None => {
+                // Were the long way to write straight into the caller's result, the short way too
+                // would have to go through memory, with every field, wanted or not.
+                let mut completion = None;
+                self.poll_into(&mut completion)?;
+                Ok(completion)
+            }
         }
     }
 
@@ -39,17 +45,15 @@ impl Cq {
     pub fn poll_each(&mut self, most: usize, mut each: impl FnMut(Completion)) -> Result<usize> {
         let mut left = most;
         while left > 0 {
-            let longest = left.min(LONGEST_RUN) as u32;
-            let run = match self.family {
-                Family::Mthca => self.take_run(Family::Mthca, longest),
-                Family::Mlx4 => self.take_run(Family::Mlx4, longest),
-            };
-            if let Some((qpn, slots)) = run {
+            if let Some((qpn, slots)) = self.take_several(left) {
+                left -= slots.len();
                 let mut slots = Ended(slots);
                 for slot in &mut slots.0 {
                     if slot.is_awaited() {
-                        left -= 1;
                         each(Completion::of(qpn, slot));
+                    } else {
+                        std::hint::cold_path();
+                        left += 1;
                     }
                 }
                 continue;
@@ -75,10 +79,25 @@ impl Cq {
         Ok(self.poll_fully(true)?.map(|completion| (completion, cqe)))
     }
 
+    /// A call of its own leaves the registers to each of the two loops in turn.
+    #[inline(never)]
+    fn take_several(&mut self, most: usize) -> Option<(u32, Front<'_>)> {
+        let most = most.min(LONGEST_RUN);
+        match self.family {
+            Family::Mthca => self.take_run(Family::Mthca, most),
+            Family::Mlx4 => self.take_run(Family::Mlx4, most),
+        }
+    }
+
     #[inline(always)]
     fn take_one(&mut self, family: Family) -> Option<(u32, Slot)> {
         let (qpn, mut slots) = self.take_run(family, 1)?;
         Some((qpn, slots.next().filter(Slot::is_awaited)?))
+    }
+
+    #[inline(never)]
+    fn poll_into(&mut self, completion: &mut Option<Completion>) -> Result<()> {
+        self.poll_fully(true).map(|polled| *completion = polled)
     }
 
     /// Takes a completion of any kind. Unless it is the `first` of a call, an entry that makes no
@@ -137,7 +156,9 @@ impl Cq {
             self.end_send(family, &cqe)?
         } else {
             let slot = match &mut member.receives {
-                Receives::Messages(receives) | Receives::Datagrams(receives) => receives.pop(0)?,
+                Receives::Messages(receives) | Receives::Datagrams(receives) => {
+                    receives.front().next()?
+                }
                 Receives::Shared(slots, naming) => slots.take(naming.place(family, cqe.wqe))?,
                 Receives::Elsewhere => return None,
             };
@@ -171,8 +192,9 @@ impl Cq {
     #[inline(always)]
     fn end_send(&mut self, family: Family, cqe: &Cqe) -> Option<(Slot, bool)> {
         let (sends, naming) = self.roster.recent(cqe.qpn)?.sends.as_mut()?;
-        let before = naming.before(family, cqe.wqe, sends);
-        let slot = sends.pop(before)?;
+        let sends = sends.front();
+        let before = naming.before(family, cqe.wqe, sends.oldest());
+        let slot = sends.first(before + 1)?.next()?;
         if before == 0 {
             self.advance(family);
         }
@@ -237,7 +259,7 @@ impl Completion {
             operation: slot.operation,
             qpn: Qpn::new(qpn),
             buffer: slot.buffer,
-            signalled: slot.signalled,
+            signalled: slot.report == Report::Signalled,
             bytes: slot.bytes,
             immediate: None,
             invalidated: None,

@@ -8,7 +8,7 @@ use uhca_fw_cmds::{Family, Layout};
 
 use super::Cq;
 use crate::pci::Counter;
-use crate::rings::{Consumer, EntryRing, Front};
+use crate::rings::{Consumer, EntryRing, Front, Slot};
 use crate::verbs::roster::{Naming, Noticeboard, Receives, Roster};
 
 /// Bounds what is spent on a run that turns out not to be one.
@@ -20,7 +20,10 @@ pub(super) struct Ended<'a>(pub Front<'a>);
 impl Drop for Ended<'_> {
     #[inline(always)]
     fn drop(&mut self) {
-        self.0.discard();
+        for slot in &mut self.0 {
+            std::hint::cold_path();
+            drop(slot);
+        }
     }
 }
 
@@ -51,7 +54,7 @@ impl Cq {
     /// Takes up to `most` of the usual entries: successes that say no more than their length.
     /// Returns their QP and requests. It calls nothing, so all that it reads stays in registers.
     #[inline(always)]
-    pub(super) fn take_run(&mut self, family: Family, most: u32) -> Option<(u32, Front<'_>)> {
+    pub(super) fn take_run(&mut self, family: Family, most: usize) -> Option<(u32, Front<'_>)> {
         let (reader, roster) = self.reader(family);
         let entry = reader.ring.glance(family, reader.index)?;
         // After the entry: whoever could cause it had left its note by then.
@@ -76,7 +79,7 @@ impl Cq {
 impl Reader<'_> {
     /// The length of the run that starts with `first`.
     #[inline(always)]
-    fn run(&self, first: &RawEntry, most: u32) -> u32 {
+    fn run(&self, first: &RawEntry, most: usize) -> usize {
         if most == 1 {
             return 1;
         }
@@ -86,35 +89,29 @@ impl Reader<'_> {
     }
 
     #[inline(always)]
-    fn details(&self, ahead: u32) -> Cqe {
-        self.ring
-            .details(self.family, self.index.wrapping_add(ahead))
-    }
-
-    #[inline(always)]
     fn take_sends<'a>(
         self,
         first: &RawEntry,
-        most: u32,
+        most: usize,
         sends: &'a mut Consumer,
         naming: &Naming,
     ) -> Option<Front<'a>> {
-        let before = naming.before(self.family, Cqe::decode_for(self.family, first).wqe, sends);
-        let mut len = 1;
+        let mut sends = sends.front();
+        let (named, oldest) = (Cqe::decode_for(self.family, first).wqe, sends.oldest());
+        let (before, mut len) = (naming.before(self.family, named, oldest), 1);
         if before > 0 {
+            std::hint::cold_path();
             // Unsignalled ones. Any that has a buffer to return takes the long way.
-            let mut unsignalled = sends.front(before + 1)?;
-            for _ in 0..before {
-                unsignalled.get(0).filter(|slot| slot.is_silent())?;
-                unsignalled.pass();
-            }
-        } else if let run @ 2.. = self.run(first, most)
+            sends = sends.pass_silent(before)?;
+        } else if let run @ 2.. = self.run(first, most) {
             // An entry speaks for all the sends before its own, so only the last need be read.
-            && naming.before(self.family, self.details(run - 1).wqe, sends) == run - 1
-        {
-            len = run;
+            let index = self.index.wrapping_add(run as u32 - 1);
+            let last = self.ring.details(self.family, index, 1).next()?;
+            if naming.before(self.family, last.wqe, oldest) == run - 1 {
+                len = run;
+            }
         }
-        let slots = sends.front(len)?;
+        let slots = sends.first(len)?;
         self.advance(len);
         Some(slots)
     }
@@ -123,18 +120,21 @@ impl Reader<'_> {
     fn take_receives<'a>(
         self,
         first: &RawEntry,
-        most: u32,
+        most: usize,
         receives: &'a mut Consumer,
     ) -> Option<Front<'a>> {
         let len = self.run(first, most);
-        let mut slots = receives.front(len)?;
-        for ahead in 0..len {
-            let bytes = match len {
-                1 => Cqe::decode_for(self.family, first).bytes,
-                _ => self.details(ahead).bytes,
-            };
-            // If this fails, those before it have only had their room cut to what they got.
-            slots.get(ahead).filter(|slot| bytes <= slot.bytes)?.bytes = bytes;
+        let mut slots = receives.front().first(len)?;
+        // If one fails, those before it have only had their room cut to what they got.
+        let fill =
+            |slot: &mut Slot, cqe: Cqe| (cqe.bytes <= slot.bytes).then(|| slot.bytes = cqe.bytes);
+        if len == 1 {
+            fill(slots.slots().next()?, Cqe::decode_for(self.family, first))?;
+        } else {
+            let mut each = slots.slots();
+            for cqe in self.ring.details(self.family, self.index, len) {
+                fill(each.next()?, cqe)?;
+            }
         }
         self.advance(len);
         Some(slots)
@@ -142,14 +142,11 @@ impl Reader<'_> {
 
     /// Gives `len` entries back to the card.
     #[inline(always)]
-    pub fn advance(self, len: u32) {
-        let index = self.index.wrapping_add(len);
+    pub fn advance(self, len: usize) {
+        let index = self.index.wrapping_add(len as u32);
         *self.consumer = index;
         self.noticeboard.set_consumer(index);
-        for ahead in 0..len {
-            self.ring
-                .give_back(self.family, self.index.wrapping_add(ahead));
-        }
+        self.ring.give_back(self.family, self.index, len);
         let record = ConsumerRecord {
             index,
             ..Default::default()

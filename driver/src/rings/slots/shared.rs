@@ -1,7 +1,5 @@
 //! The receives that an SRQ has in flight.
 
-#![allow(unsafe_code)]
-
 use std::cell::UnsafeCell;
 use std::sync::atomic::{AtomicU8, Ordering};
 

@@ -1,0 +1,173 @@
+//! The steps that are counted. Their loops mirror those of `tests/guest/costs/main.c`.
+
+use std::hint::black_box;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use uhca::model::{self, CardSpec, Fabric, Slot};
+use uhca::{
+    Access, Buffer, Completion, Cq, Mr, Operation, Options, Qp, QpOptions, Qpn, Request, Status,
+};
+
+pub const REQUESTS: usize = 1024;
+pub const LONG_BATCH: usize = 16;
+/// The order in which [`Rig::round`] takes them.
+pub const STEPS: [&str; 4] = [
+    "post_send",
+    "poll of a send",
+    "post_recv",
+    "poll of a receive",
+];
+const MESSAGE_BYTES: usize = 64;
+const ID: u64 = 7;
+
+/// What measures a step, and must run it once.
+pub type Meter<'a> = &'a mut dyn FnMut(&mut dyn FnMut() -> Result<()>) -> Result<()>;
+
+/// Two connected QPs on one card.
+pub struct Rig {
+    pub slot: Slot,
+    cq: Cq,
+    near: Qp,
+    far: Qp,
+    target: Mr,
+    /// Empty places are those of posted buffers.
+    buffers: Vec<Option<Buffer>>,
+}
+
+/// What the C libraries work out and store for such a completion.
+type Report = (u64, Status, Operation, Qpn, u32);
+
+/// Uses a completion: all of its report is stored, its status tested, and its buffer taken back.
+#[inline(always)]
+fn take_back(done: Completion, (report, place): (&mut Report, &mut Option<Buffer>)) {
+    // The place is empty, so there is nothing to drop.
+    std::mem::forget(std::mem::replace(place, done.buffer));
+    *report = (done.id, done.status, done.operation, done.qpn, done.bytes);
+    assert!(done.status == Status::Success);
+}
+
+impl Rig {
+    pub fn new(card: &str) -> Result<Self> {
+        // Stepped, the model has no thread that could run while we count.
+        let slot = Fabric::stepped().add_card(CardSpec::named(card).context("no such card")?);
+        let device = model::open(&slot, &Options::default())?;
+        let (pd, depth) = (device.create_pd()?, 2 * REQUESTS as u32);
+        let cq = device.create_cq(2 * depth)?;
+        let options = QpOptions::default().send_depth(depth).receive_depth(depth);
+        let mut near: Qp = pd.create_qp(&cq, &cq, &options)?;
+        let mut far: Qp = pd.create_qp(&cq, &cq, &options)?;
+        near.connect(&far.endpoint()?)?;
+        far.connect(&near.endpoint()?)?;
+        let buffers = pd.buffers(REQUESTS, MESSAGE_BYTES)?;
+        let mut rig = Self {
+            slot,
+            cq,
+            near,
+            far,
+            target: pd.region(MESSAGE_BYTES, Access::REMOTE_WRITE)?,
+            buffers: buffers.into_iter().map(Some).collect(),
+        };
+        // The first poll of a CQ also learns of its QPs.
+        rig.round::<1>(&mut |step| step())?;
+        Ok(rig)
+    }
+
+    /// Takes every buffer through each of [`STEPS`], in batches of `N`.
+    pub fn round<const N: usize>(&mut self, measure: Meter<'_>) -> Result<()> {
+        self.slot.hold();
+        let before = self.slot.counters().packets_sent;
+        measure(&mut || self.post_writes::<N>())?;
+        ensure!(
+            self.slot.counters().packets_sent == before,
+            "the held card ran"
+        );
+        self.slot.release();
+        self.settle();
+        measure(&mut || self.poll::<N>())?;
+
+        measure(&mut || self.post_receives::<N>())?;
+        self.send_to_each_receive()?;
+        measure(&mut || self.poll::<N>())?;
+        self.cq.wait(Duration::from_secs(1))?.ok()?;
+        ensure!(
+            self.buffers.iter().all(Option::is_some),
+            "a buffer did not come back"
+        );
+        let broken = self.slot.fabric().broken_rules();
+        ensure!(broken.is_empty(), "{broken:?}");
+        Ok(())
+    }
+
+    // These loops are counted too. Each batch goes through `black_box`, so that none can reuse what
+    // the one before it loaded or worked out.
+
+    #[inline(never)]
+    fn post_writes<const N: usize>(&mut self) -> Result<()> {
+        let mut rig = (&mut self.near, self.target.remote());
+        for places in self.buffers.as_chunks_mut::<N>().0 {
+            let (qp, target) = black_box(&mut rig);
+            let mut batch = qp.batch();
+            for place in places {
+                batch.write(place.take().expect("a buffer"), *target, ID)?;
+            }
+            batch.submit();
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn post_receives<const N: usize>(&mut self) -> Result<()> {
+        for places in self.buffers.as_chunks_mut::<N>().0 {
+            let mut batch = black_box(&mut self.far).receive_batch();
+            for place in places {
+                batch.receive(place.take().expect("a buffer"), ID)?;
+            }
+            batch.submit();
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn poll<const N: usize>(&mut self) -> Result<()> {
+        let mut reports = [(0, Status::Success, Operation::Send, Qpn::new(0), 0); N];
+        // From here on each `black_box` might read them.
+        black_box(&mut reports);
+        for places in self.buffers.as_chunks_mut::<N>().0 {
+            let cq = black_box(&mut self.cq);
+            if N == 1 {
+                let done = cq.poll()?.expect("a completion");
+                take_back(done, (&mut reports[0], &mut places[0]));
+            } else {
+                let mut rest = reports.iter_mut().zip(places);
+                let polled = cq.poll_each(
+                    N,
+                    #[inline(always)]
+                    |done| {
+                        if let Some(next) = rest.next() {
+                            take_back(done, next);
+                        }
+                    },
+                )?;
+                assert!(polled == N);
+            }
+        }
+        Ok(())
+    }
+
+    /// Only the last send is signalled, so its completion follows those of all the receives.
+    fn send_to_each_receive(&mut self) -> Result<()> {
+        let (message, mut batch) = (self.target.span(..)?, self.near.batch());
+        for left in (0..REQUESTS).rev() {
+            batch.send(message, Request::new(ID).signalled(left == 0))?;
+        }
+        batch.submit();
+        self.settle();
+        Ok(())
+    }
+
+    /// Lets the card finish, so that no counted poll finds nothing and runs the model.
+    fn settle(&self) {
+        self.slot.sleep(Duration::from_millis(100));
+    }
+}

@@ -1,0 +1,202 @@
+//! Polling for several completions at once, and what a batch costs in register accesses.
+
+use std::collections::VecDeque;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use uhca::{Completion, Cq, Error, Inline, Qp, QpOptions, Rc, Request, Status};
+use uhca_tests::{Node, Pair, join, on_every_pair, post};
+
+fn poll_up_to(cq: &mut Cq, most: usize) -> Vec<Completion> {
+    let mut all = Vec::new();
+    let polled = cq.poll_each(most, |done| all.push(done)).unwrap();
+    assert!(polled == all.len() && polled <= most);
+    all
+}
+
+fn ids(cq: &mut Cq, most: usize) -> Vec<u64> {
+    poll_up_to(cq, most).iter().map(|done| done.id).collect()
+}
+
+/// Gives each node a CQ of `depth`.
+fn shrink_cqs(pair: &mut Pair, depth: u32) {
+    for node in [&mut pair.a, &mut pair.b] {
+        node.cq = node.device.create_cq(depth).unwrap();
+    }
+}
+
+fn send_each(node: &Node, qp: &mut Qp, ids: std::ops::Range<u64>) {
+    let mut batch = qp.batch();
+    ids.for_each(|id| batch.send(Inline(&[id as u8]), id).unwrap());
+    batch.submit();
+    node.settle();
+}
+
+#[test]
+fn any_mix_of_requests_comes_back_whole_and_in_each_queues_order() {
+    on_every_pair(|pair| {
+        // Neither the CQs nor the queues end where the runs do.
+        shrink_cqs(pair, 127);
+        let options = QpOptions::default().send_depth(45).receive_depth(45);
+        let mut ends = [(); 2].map(|()| pair.connect::<Rc>(options));
+        let [mut ours, mut theirs] =
+            [&pair.a, &pair.b].map(|node| node.pd.buffers(90, 16).unwrap());
+        let (mut dice, mut id) = (fastrand::Rng::with_seed(7), 0);
+        for _ in 0..30 {
+            // The id, whether it is signalled and whether it has a buffer; the id, length and immediate.
+            let mut sent = [(); 2].map(|()| VecDeque::new());
+            let mut received = [(); 2].map(|()| VecDeque::new());
+            for (end, (a, b)) in ends.iter_mut().enumerate() {
+                let (mut batch, is_plain) = (a.batch(), dice.bool());
+                for left in (0..dice.u32(1..=45)).rev() {
+                    id += 1;
+                    let mut unusual = || !is_plain && dice.u8(..4) == 0;
+                    let (signalled, has_buffer) = (!unusual() || left == 0, !unusual());
+                    let immediate = unusual().then_some(id as u32);
+                    let request = Request::new(id).signalled(signalled);
+                    let request = immediate.map_or(request, |value| request.immediate(value));
+                    let message = vec![id as u8; dice.usize(1..=16)];
+                    b.post_receive(theirs.pop().unwrap(), id).unwrap();
+                    if has_buffer {
+                        let mut buffer = ours.pop().unwrap();
+                        buffer.set_len(message.len()).unwrap();
+                        buffer.copy_from_slice(&message);
+                        batch.send(buffer, request).unwrap();
+                    } else {
+                        batch.send(Inline(&message), request).unwrap();
+                    }
+                    if signalled || has_buffer {
+                        sent[end].push_back((id, signalled, has_buffer));
+                    }
+                    received[end].push_back((id, message, immediate));
+                }
+                batch.submit();
+            }
+            for _ in 0..1000 {
+                for done in poll_up_to(&mut pair.a.cq, dice.usize(..50)) {
+                    let end = usize::from(done.qpn == ends[1].0.qpn());
+                    let found = (done.id, done.signalled, done.buffer.is_some());
+                    assert_eq!(Some(found), sent[end].pop_front());
+                    ours.extend(done.ok().unwrap().buffer);
+                }
+                for done in poll_up_to(&mut pair.b.cq, dice.usize(..50)) {
+                    let end = usize::from(done.qpn == ends[1].1.qpn());
+                    let (done, expected) = (done.ok().unwrap(), received[end].pop_front());
+                    let message = done.buffer.as_ref().unwrap()[..done.bytes as usize].to_vec();
+                    assert_eq!(Some((done.id, message, done.immediate)), expected);
+                    theirs.extend(done.buffer);
+                }
+                if sent.iter().all(VecDeque::is_empty) && theirs.len() == 90 {
+                    break;
+                }
+                pair.a.settle();
+            }
+            assert_eq!((ours.len(), theirs.len()), (90, 90));
+        }
+    });
+}
+
+#[test]
+fn a_full_queue_on_a_full_cq_takes_a_request_for_each_completion() {
+    on_every_pair(|pair| {
+        shrink_cqs(pair, 7);
+        let (mut a, _b) = pair.connect::<Rc>(QpOptions::default().send_depth(7));
+        let (region, mut next) = (pair.b.region_of(&[0]), 0);
+        (0..7).for_each(|id| post!(a.write(Inline(&[1]), region.remote(), id)));
+        for _ in 0..10 {
+            pair.a.settle();
+            let again = |done: Completion| {
+                assert_eq!((done.id, done.status), (next, Status::Success));
+                post!(a.write(Inline(&[1]), region.remote(), next + 7));
+                next += 1;
+            };
+            assert_eq!(pair.a.cq.poll_each(7, again).unwrap(), 7);
+        }
+        assert_eq!(pair.a.events(), []);
+    });
+}
+
+#[test]
+fn a_panic_in_the_closure_leaves_later_messages_with_their_own_receives() {
+    on_every_pair(|pair| {
+        let (mut a, mut b) = pair.connect::<Rc>(QpOptions::default());
+        (0..6).for_each(|id| b.post_receive(pair.b.pd.buffer(1).unwrap(), id).unwrap());
+        send_each(&pair.a, &mut a, 0..1);
+        pair.b.succeed(0);
+        send_each(&pair.a, &mut a, 1..5);
+        let poll = || pair.b.cq.poll_each(9, |done| assert_ne!(done.id, 2));
+        assert!(catch_unwind(AssertUnwindSafe(poll)).is_err());
+
+        send_each(&pair.a, &mut a, 5..6);
+        let later = poll_up_to(&mut pair.b.cq, 9);
+        assert_eq!(later.last().map(|done| done.id), Some(5));
+        for done in later {
+            assert_eq!(*done.buffer.unwrap(), [done.id as u8]);
+        }
+    });
+}
+
+#[test]
+fn a_run_ends_where_its_qp_was_reset() {
+    on_every_pair(|pair| {
+        let (mut a, mut b) = pair.connect::<Rc>(QpOptions::default());
+        let region = pair.b.region_of(&[0]);
+        let write = |a: &mut Qp, id| post!(a.write(Inline(&[1]), region.remote(), id));
+        write(&mut a, 0);
+        pair.a.succeed(0);
+        (1..4).for_each(|id| write(&mut a, id));
+        // The peer has no receive for it.
+        send_each(&pair.a, &mut a, 4..5);
+        for qp in [&mut a, &mut b] {
+            qp.modify(uhca::QpState::Reset, &Default::default())
+                .unwrap();
+        }
+        join(&mut a, &mut b, &Default::default());
+        (5..8).for_each(|id| write(&mut a, id));
+        pair.a.settle();
+        let all = poll_up_to(&mut pair.a.cq, 9);
+        let flushed = |done: &Completion| (done.id, done.status == Status::Flushed);
+        assert!(all.iter().map(flushed).eq((1..8).map(|id| (id, id == 4))));
+    });
+}
+
+#[test]
+fn an_error_waits_for_the_call_after_the_completions() {
+    on_every_pair(|pair| {
+        shrink_cqs(pair, 3);
+        let (mut a, _b) = pair.connect::<Rc>(QpOptions::default());
+        let region = pair.b.region_of(&[0]);
+        (0..6).for_each(|id| post!(a.write(Inline(&[1]), region.remote(), id)));
+        pair.a.settle();
+        assert_eq!(ids(&mut pair.a.cq, 9), [0, 1, 2]);
+        let next = pair.a.cq.poll_each(9, |done| panic!("{done:?}"));
+        assert!(matches!(next, Err(Error::CqOverrun { .. })), "{next:?}");
+    });
+}
+
+#[test]
+fn the_data_path_writes_one_register_for_a_batch_of_sends_and_reads_none() {
+    on_every_pair(|pair| {
+        let (mut a, mut b) = pair.connect::<Rc>(QpOptions::default());
+        let slots = [pair.a.slot.clone(), pair.b.slot.clone()];
+        let accesses = || {
+            let counters = slots.each_ref().map(|slot| slot.counters());
+            counters.map(|counters| (counters.register_writes, counters.register_reads))
+        };
+        for len in [1, 16, 128] {
+            let mut buffers = pair.b.pd.buffers(len, 1).unwrap();
+            let [(writes, reads), receiver] = accesses();
+            let mut batch = b.receive_batch();
+            (buffers.drain(..)).for_each(|buffer| batch.receive(buffer, 0).unwrap());
+            batch.submit();
+            send_each(&pair.a, &mut a, 0..len as u64);
+            for node in [&mut pair.a, &mut pair.b] {
+                let done = poll_up_to(&mut node.cq, len);
+                assert_eq!(done.len(), len);
+                assert!(node.cq.poll().unwrap().is_none());
+                // Freeing the region would take a command.
+                buffers.extend(done.into_iter().filter_map(|done| done.buffer));
+            }
+            assert_eq!(accesses(), [(writes + 1, reads), receiver]);
+        }
+    });
+}
