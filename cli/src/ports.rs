@@ -7,6 +7,7 @@ use uhca::{Device, Error, Port};
 
 use crate::cards::label;
 use crate::info::physical_state;
+use crate::signals::SLICE;
 use crate::{WrongCall, remark};
 
 /// A wait that is shorter than this is not worth a word.
@@ -19,9 +20,30 @@ pub fn wait_until_active(
     patience: Duration,
     without_manager: &str,
 ) -> Result<Port> {
+    wait_unless(card, number, patience, without_manager, || Ok(()))
+}
+
+/// The same, unless `go_on`, which is asked often, fails first.
+pub fn wait_unless(
+    card: &Device,
+    number: u8,
+    patience: Duration,
+    without_manager: &str,
+    go_on: impl Fn() -> Result<()>,
+) -> Result<Port> {
     let name = format!("port {number} of {}", label(card.info()));
-    let wait = |time: Duration| -> Result<Result<Port, String>> {
-        Ok(Err(match card.wait_until_active(number, time) {
+    let wait = |mut time: Duration| -> Result<Result<Port, String>> {
+        let outcome = loop {
+            go_on()?;
+            let outcome = card.wait_until_active(number, time.min(SLICE));
+            time = time.saturating_sub(SLICE);
+            if time.is_zero()
+                || !matches!(outcome, Err(Error::NoManager { .. } | Error::NoLink { .. }))
+            {
+                break outcome;
+            }
+        };
+        Ok(Err(match outcome {
             Ok(port) => return Ok(Ok(port)),
             Err(Error::NoManager { state, .. }) => format!(
                 "it has a link, but stays in {state}, as no subnet manager has set it up; {without_manager}"

@@ -36,7 +36,7 @@ pub struct Stream<'a, T: Wire, V> {
     posted: u64,
     completed: u64,
     /// The completions that are to come.
-    awaited: u64,
+    awaited: usize,
     timeline: Timeline,
     /// The most messages that a turn takes.
     intake: u32,
@@ -123,20 +123,21 @@ impl<'a, T: Wire, V: Verb<T>> Stream<'a, T, V> {
 
     #[inline(always)]
     fn complete(&mut self) -> Result<()> {
-        let before = self.completed;
-        while self.awaited > 0
-            && let Some(id) = self.end.queues.poll_send()?
-        {
-            let (index, requests) = ((id >> u32::BITS) as usize, id as u32);
-            let lane = &mut self.lanes[index];
-            lane.room += requests;
-            if lane.left > 0 && !std::mem::replace(&mut lane.is_ready, true) {
-                self.ready.push_back(index);
-            }
-            self.completed += u64::from(requests);
-            self.awaited -= 1;
-        }
-        if self.completed != before {
+        let count = self.end.queues.poll_sends(
+            self.awaited,
+            #[inline(always)]
+            |id| {
+                let (index, requests) = ((id >> u32::BITS) as usize, id as u32);
+                let lane = &mut self.lanes[index];
+                lane.room += requests;
+                if lane.left > 0 && !std::mem::replace(&mut lane.is_ready, true) {
+                    self.ready.push_back(index);
+                }
+                self.completed += u64::from(requests);
+            },
+        )?;
+        self.awaited -= count;
+        if count > 0 {
             (self.timeline).completed(self.completed, !self.is_sending(), self.pass.clock);
         }
         Ok(())

@@ -28,6 +28,7 @@ mod verb;
 mod watch;
 mod wire;
 
+use std::net::TcpListener;
 use std::process::ExitCode;
 use std::time::Duration;
 
@@ -65,6 +66,13 @@ impl Interrupted {
     const STATUS: u8 = 130;
 }
 
+/// What a test leaves to be written, once its cards have closed.
+struct Output {
+    text: String,
+    plot: Option<Result<String>>,
+    interrupted: bool,
+}
+
 pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     arguments.check()?;
     let opener = opener_for(arguments)?;
@@ -73,60 +81,72 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
         .listen
         .then(|| peer::listen(arguments))
         .transpose()?;
-    let job = |cards: &Cards| {
-        let _role = arguments.sm.then(|| manage(arguments, cards)).transpose()?;
-        let mut plan = Plan::new(arguments, cards)?;
-        slot_warning(cards.own.info().pcie, &[plan.port]).inspect(|warning| remark(warning));
-        let signals = Signals::catch()?;
-        let peer = match Peer::meet(arguments, listener, &mut plan, &signals) {
-            Err(error) if error.is::<Interrupted>() => return Ok(None),
-            peer => peer?,
-        };
-        arguments.cpu.map(host::pin).transpose()?;
-        let clock = Clock::start();
-        let mut watch = Watch::new(
-            peer,
-            signals,
-            cards.own.info().address.is_none(),
-            plan.sizes.len(),
-        )?;
-        let (rows, interrupted) = measure(arguments, cards, &plan, opener, &clock, &mut watch)?;
-        let report = Report {
-            arguments,
-            cards,
-            plan: &plan,
-            peer: &watch.peer,
-            clock_cost: clock.cost(),
-            rows,
-            interrupted,
-        };
-        let text = match (arguments.json, arguments.csv) {
-            (true, _) => report.json().to_string(),
-            (_, true) => report.csv()?,
-            _ => report.table(),
-        };
-        let plot = arguments
-            .plot
-            .as_ref()
-            .map(|file| (file, plot::draw(&report)));
-        Ok(Some((text, plot, interrupted)))
-    };
+    let signals = Signals::catch()?;
     let (device, peer) = (&arguments.device, arguments.peer.as_ref());
-    let Some((text, plot, interrupted)) =
-        Cards::with(device, peer, &arguments.options(), &arguments.model, job)?
-    else {
-        return Ok(Interrupted::STATUS.into());
+    let output = Cards::with(
+        device,
+        peer,
+        &arguments.options(),
+        &arguments.model,
+        |cards| test_on(cards, arguments, opener, listener, signals),
+    );
+    let Output {
+        text,
+        plot,
+        interrupted,
+    } = match output {
+        Err(error) if error.is::<Interrupted>() => return Ok(Interrupted::STATUS.into()),
+        output => output?,
     };
 
     // The figures come first, so that a plot that cannot be saved does not cost them.
     let status = print(text)?;
-    if let Some((file, svg)) = plot {
+    if let Some((file, svg)) = arguments.plot.as_ref().zip(plot) {
         std::fs::write(file, svg?).with_context(|| format!("cannot write {}", file.display()))?;
     }
     Ok(if interrupted {
         Interrupted::STATUS.into()
     } else {
         status
+    })
+}
+
+fn test_on(
+    cards: &Cards,
+    arguments: &Arguments,
+    opener: Opener,
+    listener: Option<TcpListener>,
+    signals: Signals,
+) -> Result<Output> {
+    let _role = arguments.sm.then(|| manage(arguments, cards)).transpose()?;
+    let (card, mut plan) = (cards.own.info(), Plan::new(arguments, cards, &signals)?);
+    if let Some(warning) = slot_warning(card.pcie, &[plan.port]) {
+        remark(&warning);
+    }
+    let peer = Peer::meet(arguments, listener, &mut plan, &signals)?;
+    arguments.cpu.map(host::pin).transpose()?;
+
+    let clock = Clock::start();
+    let mut watch = Watch::new(peer, signals, card.address.is_none(), plan.sizes.len())?;
+    let (rows, interrupted) = measure(arguments, cards, &plan, opener, &clock, &mut watch)?;
+    let has_plot = arguments.plot.is_some() && !(interrupted && rows.is_empty());
+    let report = Report {
+        arguments,
+        cards,
+        plan: &plan,
+        peer: &watch.peer,
+        clock_cost: clock.cost(),
+        rows,
+        interrupted,
+    };
+    Ok(Output {
+        text: match (arguments.json, arguments.csv) {
+            (true, _) => report.json().to_string(),
+            (_, true) => report.csv()?,
+            _ => report.table(),
+        },
+        plot: has_plot.then(|| plot::draw(&report)),
+        interrupted,
     })
 }
 

@@ -6,10 +6,12 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use uhca::{Device, Gid, Limits, Mtu, Port, Span};
 
+use super::Interrupted;
 use super::arguments::Arguments;
 use super::memory::ATOMIC_BYTES;
 use super::test::{Connection, Metric, Operation, Side, Test};
 use crate::cards::{Cards, label};
+use crate::signals::Signals;
 use crate::{WrongCall, ports};
 
 /// Waits allow for a link, or an emulator, that is this slow.
@@ -99,7 +101,7 @@ fn within(flag: &str, given: Option<u32>, usual: u32, most: u32) -> Result<u32, 
 
 impl Plan {
     /// Refuses what the cards cannot do before it waits for their ports, so that it does so quickly.
-    pub fn new(arguments: &Arguments, cards: &Cards) -> Result<Self> {
+    pub fn new(arguments: &Arguments, cards: &Cards, signals: &Signals) -> Result<Self> {
         let test = arguments.test;
         let longest = least(cards, |card| card.message_bytes).min(Span::MAX_BYTES);
         let sizes = sizes_within(arguments, longest, "the card's limit")?;
@@ -124,8 +126,8 @@ impl Plan {
         let reads_in_flight = within("-o", arguments.outs, most_reads, most_reads)?;
 
         let [near, far] = cards.ends();
-        let port = active_port(arguments, near)?;
-        let most_mtu = port.mtu.min(active_port(arguments, far)?.mtu);
+        let port = active_port(arguments, near, signals)?;
+        let most_mtu = port.mtu.min(active_port(arguments, far, signals)?.mtu);
         let mtu = arguments.mtu.unwrap_or(most_mtu);
         within("-m", Some(mtu.bytes()), 0, most_mtu.bytes())?;
         let is_short = |count: u64| {
@@ -374,11 +376,14 @@ fn inline_bytes(arguments: &Arguments, cards: &Cards) -> Result<u32> {
     )?)
 }
 
-fn active_port(arguments: &Arguments, card: &Device) -> Result<Port> {
+fn active_port(arguments: &Arguments, card: &Device, signals: &Signals) -> Result<Port> {
     let without_manager = match arguments.sm {
         true => "`uhca sm` on the first card tells what the manager finds",
         false => "give --sm to run one in this process, or start opensm on the fabric",
     };
     let patience = Duration::from_secs(arguments.wait.into());
-    ports::wait_until_active(card, arguments.ib_port, patience, without_manager)
+    ports::wait_unless(card, arguments.ib_port, patience, without_manager, || {
+        ensure!(!signals.is_interrupted(), Interrupted);
+        Ok(())
+    })
 }

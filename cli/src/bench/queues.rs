@@ -54,6 +54,21 @@ impl Queues {
         ))
     }
 
+    /// Passes on the ids of up to `most` requests that have completed, and returns how many.
+    #[inline(always)]
+    pub fn poll_sends(&mut self, most: usize, mut each: impl FnMut(u64)) -> Result<usize> {
+        let mut failure = None;
+        let count = self.sends.poll_each(
+            most,
+            #[inline(always)]
+            |done| match done.status {
+                Status::Success => each(done.id),
+                status => _ = failure.get_or_insert(status),
+            },
+        )?;
+        failure.map_or(Ok(count), |status| Err(self.failure(status, REQUEST)))
+    }
+
     /// A QP that fails flushes both its queues, so the cause may be in the other CQ.
     #[cold]
     fn failure(&mut self, status: Status, what: &'static str) -> anyhow::Error {

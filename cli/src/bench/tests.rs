@@ -37,7 +37,7 @@ impl Run {
             peer: Some(fabric.open_with("connectx3", &arguments.options())?),
         };
         Ok(Self {
-            plan: Plan::new(&arguments, &cards)?,
+            plan: Plan::new(&arguments, &cards, &Signals::default())?,
             clock: Clock::Model(fabric.clone(), 1),
             arguments,
             fabric,

@@ -228,6 +228,16 @@ fn ctrl_c_gives_the_figures_so_far_at_both_ends() {
 }
 
 #[test]
+fn ctrl_c_ends_the_wait_for_a_port() {
+    let words = "bench write-bw --wait 1000 --fault no-cable";
+    let (mut waiting, mut line) = (End::start(command(words)), String::new());
+    waiting.1.read_line(&mut line).unwrap();
+    assert!(line.contains("it has no link"), "{line}");
+    signal(&waiting.0, Signal::SIGINT);
+    assert_eq!(waiting.ends(130), ["", ""]);
+}
+
+#[test]
 fn a_peer_that_dies_or_hangs_is_named() {
     let hosts = Hosts::start();
     for (test, victim, fate, phrase) in [
