@@ -150,7 +150,7 @@ fn a_run_ends_where_its_qp_was_reset() {
             qp.modify(uhca::QpState::Reset, &Default::default())
                 .unwrap();
         }
-        join(&mut a, &mut b, &Default::default());
+        join(&mut a, &mut b, Default::default());
         (5..8).for_each(|id| write(&mut a, id));
         pair.a.settle();
         let all = poll_up_to(&mut pair.a.cq, 9);
