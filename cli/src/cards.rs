@@ -5,7 +5,8 @@ use std::mem::discriminant;
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Value, json};
 use uhca::model::{self, CardSpec, Fabric, Slot};
-use uhca::{Device, DeviceInfo, DeviceName, Options};
+use uhca::selftest::Subject;
+use uhca::{Device, DeviceInfo, DeviceName, Options, PciAddress};
 
 use crate::WrongCall;
 use crate::model_flags::ModelFlags;
@@ -13,15 +14,21 @@ use crate::model_flags::ModelFlags;
 #[derive(clap::Args)]
 pub struct Choice {
     /// A PCI address such as 03:00.0; `model`, or `fabric:DIR` to join `uhca fabric --dir DIR`,
-    /// either perhaps with :sinai, :arbel, :connectx2 or :connectx3 [default: the one card on
-    /// vfio-pci, or the model if the host has no card]
+    /// either perhaps with :sinai, :arbel, :connectx2 or :connectx3; or `model:FILE` for the card of
+    /// a self-test's report [default: the one card on vfio-pci, or the model if the host has no card]
     #[arg(short, long, alias = "ib-dev", env = "UHCA_DEVICE")]
     device: Option<String>,
 }
 
 impl Choice {
+    pub fn of(name: &DeviceName) -> Self {
+        Self {
+            device: Some(name.to_string()),
+        }
+    }
+
     /// The word that was given. An empty one, as `UHCA_DEVICE=` leaves, is none.
-    fn word(&self) -> Option<&str> {
+    pub fn word(&self) -> Option<&str> {
         (self.device.as_deref()).filter(|word| !word.trim().is_empty())
     }
 
@@ -33,10 +40,17 @@ impl Choice {
 
     /// The first line of a report on `card`, if that is a model.
     pub fn model_notice(&self, card: &DeviceInfo) -> Option<&'static str> {
-        card.address.is_none().then_some(match self.word() {
+        card.address.is_none().then(|| self.notice())
+    }
+
+    /// The first line of a report on a model.
+    pub fn notice(&self) -> &'static str {
+        match self.word() {
             Some(_) => "This is the software model, not a card: every figure is the model's.",
-            None => "This host has no supported card, so this is the software model: every figure is the model's.",
-        })
+            None => {
+                "This host has no supported card, so this is the software model: every figure is the model's."
+            }
+        }
     }
 }
 
@@ -58,10 +72,12 @@ impl Cards {
     ) -> Result<T> {
         let own = &choice.name()?;
         peer.map_or(Ok(()), |peer| check_pair(own, peer))?;
-        let fabric = private_fabric(own, peer, flags)?;
+        let fabric = private_fabric(own, peer, flags, Fabric::live)?;
         let mut joined: Vec<Slot> = Vec::new();
         let mut open = |name: &DeviceName| match (name, &fabric) {
-            (DeviceName::Model(card), Some(fabric)) => fabric.open_with(card.name(), options),
+            (DeviceName::Model(card), Some(fabric)) => {
+                model::open(&fabric.add_card(card.spec()), options)
+            }
             (DeviceName::Fabric { dir, card }, _) => {
                 model::open(joined.push_mut(model::join(dir, card.spec())?), options)
             }
@@ -79,21 +95,7 @@ impl Cards {
             }
         })();
 
-        // Whatever else failed followed from that.
-        let lost = joined.iter().try_for_each(|slot| slot.fabric().check());
-        let outcome = lost.map_err(Into::into).and(outcome);
-        let saved = (flags.pcap).check(fabric.iter().try_for_each(Fabric::finish_capture));
-        let broken = fabric.iter().flat_map(Fabric::broken_rules);
-        let broken = broken.chain(joined.iter().flat_map(|slot| slot.fabric().broken_rules()));
-        let broken: String = broken.map(|rule| format!("\n  {rule}")).collect();
-        if !broken.is_empty() {
-            let failure = outcome.err().map(|error| format!("{error:#}; "));
-            bail!(
-                "{}the driver broke the model's rules, which is a bug in uhca:{broken}",
-                failure.unwrap_or_default()
-            );
-        }
-        outcome.and_then(|result| saved.map(|()| result))
+        judge(outcome, fabric.as_ref(), &joined, flags)
     }
 
     /// The cards of the two ends, which may be the same one.
@@ -112,11 +114,59 @@ impl Cards {
     }
 }
 
+/// As [`Cards::with`], for a job that opens the card itself. A private model is in virtual time.
+pub fn with_unopened<T>(
+    name: &DeviceName,
+    flags: &ModelFlags,
+    job: impl FnOnce(Subject<'_>) -> Result<T>,
+) -> Result<T> {
+    let (fabric, mut joined) = (
+        private_fabric(name, None, flags, Fabric::stepped)?,
+        Vec::new(),
+    );
+    let outcome = match (name, &fabric) {
+        (DeviceName::Pci(address), _) => job(Subject::Card(*address)),
+        (DeviceName::Model(card), Some(fabric)) => {
+            job(Subject::Model(&fabric.add_card(card.spec())))
+        }
+        (DeviceName::Fabric { dir, card }, _) => job(Subject::Model(
+            joined.push_mut(model::join(dir, card.spec())?),
+        )),
+        _ => bail!(WrongCall(format!("this command cannot open {name}"))),
+    };
+    judge(outcome, fabric.as_ref(), &joined, flags)
+}
+
+/// Adds to a job's outcome what the model has to say of it.
+fn judge<T>(
+    outcome: Result<T>,
+    fabric: Option<&Fabric>,
+    joined: &[Slot],
+    flags: &ModelFlags,
+) -> Result<T> {
+    // Whatever else failed followed from that.
+    let lost = joined.iter().try_for_each(|slot| slot.fabric().check());
+    let outcome = lost.map_err(Into::into).and(outcome);
+    let saved = (flags.pcap).check(fabric.into_iter().try_for_each(Fabric::finish_capture));
+    let broken = fabric.into_iter().flat_map(Fabric::broken_rules);
+    let broken = broken.chain(joined.iter().flat_map(|slot| slot.fabric().broken_rules()));
+    let broken: String = broken.map(|rule| format!("\n  {rule}")).collect();
+    if !broken.is_empty() {
+        let failure = outcome.err().map(|error| format!("{error:#}; "));
+        bail!(
+            "{}the driver broke the model's rules, which is a bug in uhca:{broken}",
+            failure.unwrap_or_default()
+        );
+    }
+    outcome.and_then(|result| saved.map(|()| result))
+}
+
 /// The fabric for `model` cards, as `flags` want it. Other cards can honour none of those.
 fn private_fabric(
     own: &DeviceName,
     peer: Option<&DeviceName>,
     flags: &ModelFlags,
+    make: fn() -> Fabric,
 ) -> Result<Option<Fabric>> {
     let spec = |name: &DeviceName| match name {
         DeviceName::Model(card) => Some(card.spec()),
@@ -134,10 +184,7 @@ fn private_fabric(
             ))),
         };
     }
-    let fabric = flags
-        .seed
-        .into_iter()
-        .fold(Fabric::live(), Fabric::with_seed);
+    let fabric = flags.seed.into_iter().fold(make(), Fabric::with_seed);
     flags
         .faults(&cards)?
         .into_iter()
@@ -180,10 +227,13 @@ pub fn label(card: &DeviceInfo) -> String {
 
 /// What JSON calls a card.
 pub fn identity(card: &DeviceInfo) -> Value {
-    match card.address {
-        Some(address) => {
-            json!({ "kind": "vfio", "card": card.card, "address": address.to_string() })
-        }
-        None => json!({ "kind": "model", "card": card.card }),
+    identity_of(card.address, Some(card.card))
+}
+
+/// The same, for one that may not have said what it is.
+pub fn identity_of(address: Option<PciAddress>, card: Option<&str>) -> Value {
+    match address {
+        Some(address) => json!({ "kind": "vfio", "card": card, "address": address.to_string() }),
+        None => json!({ "kind": "model", "card": card }),
     }
 }

@@ -3,6 +3,7 @@
 mod bench;
 mod cards;
 mod fabric;
+mod host;
 mod info;
 mod layout;
 mod manuals;
@@ -11,6 +12,8 @@ mod model_flags;
 mod pcap;
 mod ports;
 mod run;
+mod save;
+mod selftest;
 mod signals;
 mod sm;
 
@@ -44,6 +47,16 @@ enum Command {
     Run(run::Arguments),
     #[command(hide = true)]
     SharedFabric(run::shared::Arguments),
+    /// List the host's Mellanox cards, with their drivers and slots
+    List(host::list::Arguments),
+    /// Take a card from its kernel driver, and give it to vfio-pci
+    Bind(host::bind::Bind),
+    /// Give a card back to the driver that it had
+    Unbind(host::bind::Unbind),
+    /// Check the host and a card, and say how to mend what is wrong. Opening a card resets it
+    Doctor(host::doctor::Arguments),
+    /// Reset a card, and test it step by step up to every verb in loopback
+    Selftest(selftest::Arguments),
     /// Print the script with which a shell completes these commands
     Completions(manuals::Completions),
     /// Write a man page for each command
@@ -73,6 +86,11 @@ fn main() -> ExitCode {
         Command::Fabric(arguments) => fabric::run(arguments),
         Command::Run(arguments) => run::run(arguments),
         Command::SharedFabric(arguments) => run::shared::serve(&arguments),
+        Command::List(arguments) => print(host::list::run(&arguments)),
+        Command::Bind(arguments) => host::bind::bind(&arguments).and_then(print),
+        Command::Unbind(arguments) => host::bind::unbind(&arguments).and_then(print),
+        Command::Doctor(arguments) => host::doctor::run(&arguments),
+        Command::Selftest(arguments) => selftest::run(&arguments),
         Command::Completions(arguments) => {
             manuals::completions(&arguments, Arguments::command()).and_then(print)
         }

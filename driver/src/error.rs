@@ -29,6 +29,14 @@ pub enum Error {
     #[non_exhaustive]
     UnknownDevice { given: String },
 
+    #[cfg(feature = "model")]
+    #[error("cannot make a model card from {}: {cause}", path.display())]
+    #[non_exhaustive]
+    BadReport {
+        path: std::path::PathBuf,
+        cause: crate::selftest::ReportError,
+    },
+
     #[error(
         "UHCA_LOG={given:?} is not a filter: {why}; give a level (off, error, warn, info, debug, \
          trace), or TARGET=LEVEL as in uhca::driver=trace"

@@ -35,6 +35,8 @@ mod options;
 mod pci;
 mod ranges;
 mod rings;
+#[cfg(feature = "model")]
+pub mod selftest;
 pub mod subnet;
 mod trace;
 mod verbs;

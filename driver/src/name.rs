@@ -2,21 +2,28 @@
 
 use std::fmt;
 #[cfg(feature = "model")]
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::str::FromStr;
+#[cfg(feature = "model")]
+use std::sync::Arc;
 
 use crate::host::{PciFunction, Sysfs};
+#[cfg(feature = "model")]
+use crate::model::CardSpec;
+#[cfg(feature = "model")]
+use crate::selftest::Report;
 use crate::{Error, PciAddress, Result};
 
 /// A device, as `-d`, `UHCA_DEVICE` and [`Device::open`](crate::Device::open) name it.
 ///
-/// Surrounding blanks do not matter, nor does letter case outside a directory's name.
+/// Surrounding blanks do not matter, nor does letter case outside the name of a file or directory.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum DeviceName {
     /// `0000:03:00.0` or `03:00.0`: a card that is bound to `vfio-pci`.
     Pci(PciAddress),
     /// `model:CARD`, or `model` for a ConnectX-3: a card on a new, private model fabric.
+    /// `model:FILE` is the card of a [self-test's report](crate::selftest::Report), which parsing reads.
     #[cfg(feature = "model")]
     Model(ModelCard),
     /// `fabric:DIR:CARD`, or `fabric:DIR` for a ConnectX-3: a model card in this process, cabled to
@@ -30,36 +37,66 @@ pub enum DeviceName {
     },
 }
 
-/// The name of a card that there is a model of: `sinai`, `arbel`, `connectx2` or, by default,
-/// `connectx3`.
+/// A card that there is a model of: `sinai`, `arbel`, `connectx2` or, by default, `connectx3`; or
+/// one of those with the limits in a report.
 #[cfg(feature = "model")]
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct ModelCard(&'static str);
+#[derive(Clone, Debug)]
+pub struct ModelCard {
+    spec: Arc<CardSpec>,
+    report: Option<PathBuf>,
+}
 
 #[cfg(feature = "model")]
 impl ModelCard {
     /// The card with this name, in any letter case.
     pub fn named(name: &str) -> Option<Self> {
-        crate::model::CardSpec::named(name).map(|card| Self(card.name))
+        CardSpec::named(name).map(|spec| Self {
+            spec: spec.into(),
+            report: None,
+        })
     }
 
-    /// Its name, in lower case.
+    /// The [replica](Report::replica) of the card that the report in this file is about.
+    pub fn reported(path: &Path) -> Result<Self> {
+        let bad = |cause| Error::BadReport {
+            path: path.into(),
+            cause,
+        };
+        let spec = Report::read(path).and_then(|report| report.replica());
+        Ok(Self {
+            spec: spec.map_err(bad)?.into(),
+            // So that its name holds in another directory, and is never taken for a card's.
+            report: Some(std::path::absolute(path).unwrap_or(path.into())),
+        })
+    }
+
+    /// The name of its kind, in lower case.
     pub fn name(&self) -> &'static str {
-        self.0
+        self.spec.name
     }
 
     /// What it is made of.
-    pub fn spec(&self) -> crate::model::CardSpec {
-        crate::model::CardSpec::named(self.0).expect("it was made from a card's name")
+    pub fn spec(&self) -> CardSpec {
+        CardSpec::clone(&self.spec)
     }
 }
 
 #[cfg(feature = "model")]
 impl Default for ModelCard {
     fn default() -> Self {
-        Self("connectx3")
+        Self::named("connectx3").expect("it is in the catalogue")
     }
 }
+
+#[cfg(feature = "model")]
+impl PartialEq for ModelCard {
+    fn eq(&self, other: &Self) -> bool {
+        (self.name(), &self.report) == (other.name(), &other.report)
+    }
+}
+
+#[cfg(feature = "model")]
+impl Eq for ModelCard {}
 
 impl DeviceName {
     /// The device to use when none is given: the one supported card that is bound to `vfio-pci`,
@@ -97,7 +134,7 @@ impl FromStr for DeviceName {
     fn from_str(given: &str) -> Result<Self> {
         #[cfg(feature = "model")]
         if let Some(name) = model_name(given) {
-            return Ok(name);
+            return name;
         }
         given
             .parse()
@@ -109,20 +146,27 @@ impl FromStr for DeviceName {
 }
 
 #[cfg(feature = "model")]
-fn model_name(given: &str) -> Option<DeviceName> {
+fn model_name(given: &str) -> Option<Result<DeviceName>> {
     let (kind, rest) = match given.split_once(':') {
         Some((kind, rest)) => (kind, Some(rest)),
         None => (given, None),
     };
     match (kind.trim().to_ascii_lowercase().as_str(), rest) {
-        ("model", None) => Some(DeviceName::Model(ModelCard::default())),
-        ("model", Some(card)) => ModelCard::named(card).map(DeviceName::Model),
+        ("model", None) => Some(Ok(DeviceName::Model(ModelCard::default()))),
+        ("model", Some(word)) => {
+            // A word that looks like no file's name is more likely a misspelt card.
+            let file = Path::new(word.trim());
+            let is_file = word.contains(['/', '.']) || file.is_file();
+            let card = ModelCard::named(word).map(Ok);
+            let card = card.or_else(|| is_file.then(|| ModelCard::reported(file)))?;
+            Some(card.map(DeviceName::Model))
+        }
         ("fabric", Some(rest)) => {
             let named = (rest.rsplit_once(':'))
                 .and_then(|(dir, card)| Some((dir, ModelCard::named(card)?)));
             let (dir, card) = named.unwrap_or((rest, ModelCard::default()));
             let dir = Some(dir.trim()).filter(|dir| !dir.is_empty())?.into();
-            Some(DeviceName::Fabric { dir, card })
+            Some(Ok(DeviceName::Fabric { dir, card }))
         }
         _ => None,
     }
@@ -133,7 +177,10 @@ impl fmt::Display for DeviceName {
         match self {
             Self::Pci(address) => address.fmt(f),
             #[cfg(feature = "model")]
-            Self::Model(card) => write!(f, "model:{}", card.name()),
+            Self::Model(card) => match &card.report {
+                Some(file) => write!(f, "model:{}", file.display()),
+                None => write!(f, "model:{}", card.name()),
+            },
             #[cfg(feature = "model")]
             Self::Fabric { dir, card } => write!(f, "fabric:{}:{}", dir.display(), card.name()),
         }
@@ -144,11 +191,10 @@ impl fmt::Display for DeviceName {
 pub(crate) fn model_hint() -> String {
     #[cfg(feature = "model")]
     {
-        let cards: Vec<&str> = crate::model::CardSpec::all()
-            .map(|card| card.name)
-            .collect();
+        let cards: Vec<&str> = CardSpec::all().map(|card| card.name).collect();
         format!(
-            ", `model`, `model:CARD`, `fabric:DIR` or `fabric:DIR:CARD`, where CARD is one of {}",
+            ", `model`, `model:CARD`, `model:FILE`, `fabric:DIR` or `fabric:DIR:CARD`, where \
+             FILE is a self-test's report and CARD is one of {}",
             cards.join(", ")
         )
     }

@@ -5,7 +5,7 @@ use serde_json::Value;
 
 use crate::cards::{Card, Family};
 use crate::harness::{Guest, HOST_BRIDGE, Machine, bdf, boot, parse_json, sibling_bdf};
-use crate::{exchange, pair};
+use crate::{exchange, handover, pair};
 
 const ITERATIONS: u32 = 200;
 const BANDWIDTH: &[&str] = &["mib_per_s", "mpps"];
@@ -25,11 +25,14 @@ pub fn moves_data(card: &Card) -> Result<()> {
     let has_blueflame = card.family == Family::ConnectX;
     let report = boot(&machine, |guest| {
         guest.check("an exchange with Linux's driver", |guest| {
-            bind(guest, &[bdf(0)])?;
+            bind(guest, &bdf(0))?;
             let device = pair::load(guest, card, 1)?;
             exchange::with_linux(guest, &bdf(0), &device)
         })?;
-        guest.check("take a card from Linux", |guest| bind(guest, &[bdf(1)]))?;
+        if card.stands_for_family {
+            handover::there_and_back(guest, card, 1)?;
+        }
+        guest.check("take a card from Linux", |guest| bind(guest, &bdf(1)))?;
         use_both_cards(guest, card, "")?;
         guest.check("SIGKILL while moving data", kill_a_busy_run)?;
         use_both_cards(guest, card, " after SIGKILL")?;
@@ -65,7 +68,13 @@ pub fn names_bad_input(card: &Card) -> Result<()> {
             refused(guest, &info("0000:7f:00.0"), &["no PCI device"])
         })?;
         guest.check("a card that is not bound", |guest| {
-            refused(guest, &info(&alone), &["vfio-pci"])
+            refused(guest, &info(&alone), &["vfio-pci"])?;
+            handover::diagnoses(
+                guest,
+                &format!("uhca doctor -d {alone}"),
+                "driver",
+                "uhca bind",
+            )
         })?;
         guest.check("no -d, and no card bound", |guest| {
             asks_to_choose(guest, "no card is bound")
@@ -75,11 +84,55 @@ pub fn names_bad_input(card: &Card) -> Result<()> {
         })?;
         guest.allowing_warning("RLIMIT_MEMLOCK (65536) exceeded", |guest| {
             guest.check("too little locked memory", |guest| {
-                bind(guest, &[&alone])?;
-                let as_user = |limit| format!("as-user {limit} {}", info(&alone));
-                refused(guest, &as_user("64"), &["RLIMIT_MEMLOCK"])?;
-                describes(guest, &as_user("unlimited"), card)
+                handover::bind_for_user(guest, &alone)?;
+                let as_user =
+                    |limit, command: &str| format!("as-user {limit} uhca {command} -d {alone}");
+                refused(guest, &as_user("64", "info"), &["RLIMIT_MEMLOCK"])?;
+                handover::diagnoses(
+                    guest,
+                    &as_user("64", "doctor"),
+                    "memlock",
+                    "RLIMIT_MEMLOCK is 64 KiB",
+                )?;
+                handover::stops(
+                    guest,
+                    &as_user("64", "selftest"),
+                    "commands",
+                    "RLIMIT_MEMLOCK",
+                )?;
+                describes(guest, &as_user("unlimited", "info"), card)
             })
+        })?;
+        guest.check("a user who was not given the card", |guest| {
+            guest.succeed("chown 0 /dev/vfio/[0-9]*")?;
+            handover::diagnoses(
+                guest,
+                "as-user unlimited uhca doctor",
+                "permissions",
+                "--user tester",
+            )?;
+            refused(
+                guest,
+                &format!("as-user unlimited uhca unbind {alone}"),
+                &["only root"],
+            )
+        })?;
+        guest.check("a card that is open in another process", |guest| {
+            let owner = guest.start("exec uhca sm >sm.log")?;
+            guest.wait_until("test -s sm.log")?;
+            handover::diagnoses(guest, "uhca doctor", "driver", "uhca (process ")?;
+            handover::stops(
+                guest,
+                "uhca selftest",
+                "access",
+                "already open, in another process",
+            )?;
+            refused(
+                guest,
+                &format!("uhca unbind {alone}"),
+                &["is in use: uhca (process "],
+            )?;
+            guest.kill(owner).map(drop)
         })?;
         guest.check("no -d, and one card bound", |guest| {
             let output = guest.succeed("uhca info --json")?;
@@ -90,9 +143,20 @@ pub fn names_bad_input(card: &Card) -> Result<()> {
             Ok(())
         })?;
         guest.check("a group that is not viable", |guest| {
-            bind(guest, &[&shared])?;
+            refused(
+                guest,
+                &format!("uhca bind --force {shared}"),
+                &["not viable", &sibling],
+            )?;
+            handover::diagnoses(
+                guest,
+                &format!("uhca doctor -d {shared}"),
+                "group",
+                &sibling,
+            )?;
+            guest.succeed(&format!("bind-vfio {shared}"))?;
             refused(guest, &info(&shared), &["not viable", &sibling])?;
-            bind(guest, &[&sibling])?;
+            guest.succeed(&format!("bind-vfio {sibling}"))?;
             describes(guest, &info(&shared), card)
         })?;
         guest.check("no -d, and two cards bound", |guest| {
@@ -114,17 +178,16 @@ pub fn names_a_missing_iommu(card: &Card) -> Result<()> {
         guest.check("no IOMMU", |guest| {
             // The card stays unbound: vfio-pci takes no device that lacks an IOMMU group.
             guest.succeed("modprobe vfio-pci")?;
+            refused(guest, &format!("uhca bind {}", bdf(0)), &["no IOMMU"])?;
+            handover::diagnoses(guest, "uhca doctor", "iommu", "no IOMMU")?;
             refused(guest, &info(&bdf(0)), &["no IOMMU"])
         })
     })?;
     Ok(())
 }
 
-fn bind(guest: &mut Guest, functions: &[impl AsRef<str>]) -> Result<()> {
-    for function in functions {
-        guest.succeed(&format!("bind-vfio {}", function.as_ref()))?;
-    }
-    Ok(())
+fn bind(guest: &mut Guest, bdf: &str) -> Result<()> {
+    guest.succeed(&format!("uhca bind {bdf}")).map(drop)
 }
 
 fn info(bdf: &str) -> String {
@@ -215,7 +278,7 @@ fn asks_to_choose(guest: &mut Guest, why: &str) -> Result<()> {
 }
 
 /// Runs a command that must fail with status 1, and say these things on stderr alone.
-fn refused(guest: &mut Guest, command: &str, phrases: &[&str]) -> Result<()> {
+pub fn refused(guest: &mut Guest, command: &str, phrases: &[&str]) -> Result<()> {
     let output = guest.run(command)?;
     ensure!(
         output.status == 1 && output.stdout.is_empty(),

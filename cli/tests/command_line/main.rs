@@ -1,12 +1,14 @@
 //! The `uhca` command, run as a user runs it, on model cards.
 
 mod bench;
+mod doctor;
 mod fabric;
 mod faults;
 mod info;
 mod manuals;
 mod mcast;
 mod processes;
+mod selftest;
 mod sm;
 mod trace;
 mod wrong_calls;

@@ -12,10 +12,11 @@ use uhca_fw_cmds::port::PortLimits;
 use uhca_fw_cmds::query::{self, DeviceLimits};
 use uhca_fw_cmds::{LOG_PAGE_BYTES, Layout, PAGE_BYTES};
 
-use super::{Commands, Firmware, Icm, MulticastTable, Profile, Quirks, Undo};
+use super::{Commands, ErrorBuffer, Firmware, Icm, MulticastTable, Profile, Quirks, Undo};
 use crate::numbers::Numbers;
 use crate::pci::Pci;
 use crate::ranges::Ranges;
+use crate::trace::Stage;
 use crate::{Error, Options, Result};
 
 /// A gibibyte: a hundred times what any card is known to ask for.
@@ -40,14 +41,16 @@ impl Boot {
         options: &Options,
         first: impl Send + Sync + 'static,
     ) -> Result<Self> {
+        pci.tracer.enter(Stage::Commands);
         let commands = Commands::new(pci.clone(), options.command_timeout)?;
         let mut undo = Undo::new(commands.clone());
         undo.keep(first);
         pci.allow_dma(true)?;
         undo.push(|commands| commands.pci.allow_dma(false).map(drop));
-        pci.function.enable_interrupts()?;
 
         let about = commands.run::<QueryFw>(0, &())?;
+        pci.tracer.enter(Stage::Firmware);
+        commands.watch(ErrorBuffer::of(&about));
         let oldest = pci.card.oldest_firmware;
         if about.version.is_older_than(oldest) {
             return Err(Error::OldFirmware {
@@ -181,6 +184,9 @@ impl Boot {
             )));
         }
         profile.usable[Object::Eq as usize] = eqs;
+
+        pci.tracer.enter(Stage::Interrupts);
+        pci.function.enable_interrupts()?;
 
         let numbers = |object: Object| {
             let (table, option) = match object {

@@ -13,7 +13,7 @@ use uhca_fw_cmds::{Family, LOG_PAGE_BYTES, Layout, PAGE_BYTES, Word};
 use uhca_ib_wire::mad::{Attribute, Mad, PortCounters};
 use zerocopy::{FromZeros, IntoBytes, transmute};
 
-use super::Eq;
+use super::{Eq, ErrorBuffer};
 use crate::pci::{COMMAND_VECTOR, Dma, Pci};
 use crate::{Error, Result, lock};
 
@@ -37,6 +37,7 @@ struct Queue {
     /// Whoever waits for a command drains this itself.
     events: Option<Eq>,
     interrupted: bool,
+    error_buffer: ErrorBuffer,
 }
 
 impl Commands {
@@ -50,6 +51,7 @@ impl Commands {
             token: 0,
             events: None,
             interrupted: false,
+            error_buffer: ErrorBuffer::default(),
         };
         Ok(Arc::new(Self {
             pci,
@@ -210,8 +212,17 @@ impl Commands {
             self.pci.check()?;
             events.interrupted = function.wait(COMMAND_VECTOR, deadline.min(now + LOOK_INTERVAL));
             queue.interrupted |= events.interrupted;
+            // The one who waits here may be the service, which would otherwise look.
+            if !events.interrupted {
+                queue.error_buffer.check(&self.pci);
+            }
         }
         Ok(None)
+    }
+
+    /// From now on a command whose event is late also looks here.
+    pub fn watch(&self, error_buffer: ErrorBuffer) {
+        lock(&self.queue).error_buffer = error_buffer;
     }
 
     /// From now on commands end in `events`, or with `None` are polled for.

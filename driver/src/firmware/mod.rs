@@ -3,6 +3,7 @@
 mod boot;
 mod commands;
 mod eq;
+mod error_buffer;
 mod icm;
 mod multicast;
 mod profile;
@@ -14,6 +15,7 @@ use std::sync::{Arc, Mutex};
 pub(crate) use boot::Boot;
 pub(crate) use commands::Commands;
 pub(crate) use eq::Eq;
+pub(crate) use error_buffer::ErrorBuffer;
 use icm::Icm;
 use multicast::MulticastTable;
 pub(crate) use profile::{Profile, Quirks};

@@ -7,7 +7,8 @@
 mod env;
 mod tap;
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 #[cfg(feature = "env-log")]
 pub use env::{log_from_env, log_from_env_in_tests};
@@ -21,20 +22,55 @@ use crate::pci::Function;
 const DECODED: &str = "uhca::driver";
 const RAW: &str = "uhca::raw::driver";
 
+/// How far bring-up has come.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) enum Stage {
+    #[default]
+    Reset,
+    Commands,
+    Firmware,
+    Interrupts,
+    Ports,
+}
+
+/// Hears all of one card's traffic, whatever the process logs.
+pub(crate) trait Observer: Send + Sync {
+    fn enter(&self, stage: Stage);
+    fn see(&self, now: Duration, item: Item<'_>);
+}
+
 /// Shows one card's traffic.
 #[derive(Clone)]
 pub(crate) struct Tracer {
     pub family: Family,
     function: Arc<dyn Function>,
+    observer: OnceLock<Arc<dyn Observer>>,
 }
 
 impl Tracer {
     pub fn new(family: Family, function: Arc<dyn Function>) -> Self {
-        Self { family, function }
+        Self {
+            family,
+            function,
+            observer: OnceLock::new(),
+        }
+    }
+
+    /// Call it before bring-up.
+    #[cfg(feature = "model")]
+    pub fn observe(&self, observer: Arc<dyn Observer>) {
+        self.observer.get_or_init(|| observer);
+    }
+
+    pub fn enter(&self, stage: Stage) {
+        self.observer
+            .get()
+            .inspect(|observer| observer.enter(stage));
     }
 
     pub fn is_on(&self, kind: Kind) -> bool {
-        tracing::enabled!(target: DECODED, Level::TRACE)
+        self.observer.get().is_some()
+            || tracing::enabled!(target: DECODED, Level::TRACE)
             || tracing::enabled!(target: RAW, Level::TRACE)
             || kind.is_control() && tracing::enabled!(target: DECODED, Level::DEBUG)
     }
@@ -55,7 +91,11 @@ impl Tracer {
             object,
             bytes: &parts.concat(),
         };
-        let (card, now) = (self.function.name(), self.function.now().as_secs_f64());
+        let now = self.function.now();
+        self.observer
+            .get()
+            .inspect(|observer| observer.see(now, item));
+        let (card, now) = (self.function.name(), now.as_secs_f64());
         if kind.is_control() {
             tracing::debug!(target: DECODED, "{card} {now:.6} {item}");
         } else {

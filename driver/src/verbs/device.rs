@@ -15,6 +15,7 @@ use crate::family::{self, Dialect};
 use crate::firmware::{Eq, Firmware, Undo};
 use crate::mad::{self, MadPort};
 use crate::pci::{COMMAND_VECTOR, EVENT_VECTOR, Pci};
+use crate::trace::Stage;
 use crate::{
     Channel, Cq, DeviceInfo, DeviceName, Error, Event, Inbox, Limits, Options, Pd, Port, Psn,
     Result,
@@ -114,7 +115,9 @@ impl Device {
         match name {
             DeviceName::Pci(address) => Self::bring_up(Pci::open_vfio(address)?, options),
             #[cfg(feature = "model")]
-            DeviceName::Model(card) => crate::model::Fabric::live().open_with(card.name(), options),
+            DeviceName::Model(card) => {
+                crate::model::open(&crate::model::Fabric::live().add_card(card.spec()), options)
+            }
             #[cfg(feature = "model")]
             DeviceName::Fabric { dir, card } => {
                 crate::model::open(&crate::model::join(&dir, card.spec())?, options)
@@ -154,6 +157,7 @@ impl Device {
             Ok(())
         });
         commands.test_interrupt()?;
+        firmware.pci.tracer.enter(Stage::Ports);
         let service = Service::start(firmware, events, options.reserved_cpu, &mut undo)?;
 
         let own = Arc::new(Hca {

@@ -9,13 +9,12 @@ use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+use uhca_fw_cmds::Layout;
 use uhca_fw_cmds::eqe::{Eqe, EventKind};
-use uhca_fw_cmds::pci::{ALL_ONES, REGISTER_BAR_BYTES};
-use uhca_fw_cmds::{Family, Layout, Word};
 
 use super::CqId;
 use super::inbox::Queue;
-use crate::firmware::{Eq, Firmware, Undo};
+use crate::firmware::{Eq, ErrorBuffer, Firmware, Undo};
 use crate::mad::MadPort;
 use crate::pci::{EVENT_VECTOR, Host, Pci};
 use crate::{Error, Event, Inbox, Qpn, Result, lock};
@@ -54,8 +53,7 @@ pub(crate) struct Service {
     pci: Arc<Pci>,
     stepped: bool,
     thread: OnceLock<ThreadId>,
-    /// The firmware's error buffer: its offset in the register BAR, and its words.
-    error_buffer: (usize, usize),
+    error_buffer: ErrorBuffer,
     state: Mutex<State>,
     /// Signalled after each step.
     progress: Condvar,
@@ -82,22 +80,12 @@ impl Service {
         reserved_cpu: Option<usize>,
         undo: &mut Undo,
     ) -> Result<Arc<Self>> {
-        let (pci, about) = (firmware.pci.clone(), &firmware.about);
-        let offset = about.error_buffer as usize % REGISTER_BAR_BYTES / size_of::<Word>()
-            * size_of::<Word>();
-        let room = if about.error_buffer_bar_pair == 0 {
-            (REGISTER_BAR_BYTES - offset) / size_of::<Word>()
-        } else {
-            0
-        };
+        let pci = firmware.pci.clone();
         let service = Arc::new(Self {
             eq: events.number,
             stepped: pci.function.is_stepped(),
             thread: OnceLock::new(),
-            error_buffer: (
-                offset,
-                (about.error_buffer_words as usize).min(room).min(16),
-            ),
+            error_buffer: ErrorBuffer::of(&firmware.about),
             state: Mutex::new(State {
                 events,
                 flushing: Vec::new(),
@@ -193,7 +181,7 @@ impl Service {
             let now = self.pci.function.now();
             if now >= *next_health_check {
                 *next_health_check = now + HEALTH_INTERVAL;
-                self.check_health();
+                self.error_buffer.check(&self.pci);
             }
         }
         if self.pci.check().is_err() && !std::mem::replace(failure_announced, true) {
@@ -224,37 +212,6 @@ impl Service {
             _ => {}
         }
         Event::of(entry)
-    }
-
-    /// Firmware that has died leaves something other than zero in its error buffer.
-    fn check_health(&self) {
-        let (offset, words) = self.error_buffer;
-        let buffer = || {
-            (0..words).map(|index| {
-                self.pci
-                    .registers
-                    .read(offset + index * size_of::<Word>())
-                    .get()
-            })
-        };
-        // As Linux does: only InfiniHost's later words are known to be zero while all is well.
-        let telling = if self.pci.card.family == Family::Mthca {
-            words
-        } else {
-            1
-        };
-        match buffer().take(telling).find(|&word| word != 0) {
-            None => {}
-            Some(ALL_ONES) if buffer().all(|word| word == ALL_ONES) => {
-                self.pci.fail(&Error::CardGone)
-            }
-            Some(_) => {
-                let words: Vec<u32> = buffer().collect();
-                self.pci.fail(&format_args!(
-                    "the firmware died, leaving {words:08x?} in its error buffer"
-                ));
-            }
-        }
     }
 
     /// Has every waiter look again, for a reason other than an event.

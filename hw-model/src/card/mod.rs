@@ -36,7 +36,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rustc_hash::FxHashMap;
-use uhca_fw_cmds::pci::config;
+use uhca_fw_cmds::pci::{RESET_TIME, config};
 
 pub(crate) use chip::Chip;
 pub use chip::Counters;
@@ -112,6 +112,12 @@ impl Card {
         self.chip.now >= self.ready_at
             && !self.chip.faults.has(Fault::LeavesTheBus)
             && !self.chip.faults.has(Fault::ConfigUnreadable)
+    }
+
+    /// Whether a read overtakes a reset that has been asked for.
+    pub fn is_yet_to_reset(&self) -> bool {
+        self.chip.faults.has(Fault::LateReset)
+            && self.ready_at.saturating_sub(self.chip.now) > RESET_TIME / 2
     }
 
     /// Whether the card can do DMA, and so any work at all.

@@ -85,7 +85,7 @@ impl Slot {
     /// Reads configuration space. During a reset, and out of range, it reads as all ones.
     pub fn read_config(&self, offset: u16, data: &mut [u8]) {
         self.access(|card| {
-            if card.is_present() {
+            if card.is_present() || card.is_yet_to_reset() {
                 card.config.read(offset, data)
             } else {
                 data.fill(0xff)

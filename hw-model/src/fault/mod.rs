@@ -39,6 +39,8 @@ pub enum Fault {
         /// The extra time.
         extra: Duration,
     },
+    /// For the first half of such a reset, reads of configuration space are still answered.
+    LateReset,
     /// The firmware dies now: it fills its error buffer, and does nothing more until a reset.
     FirmwareDies,
     /// The card leaves the bus now: it reads as all ones until [`Slot::reset`](crate::Slot::reset).

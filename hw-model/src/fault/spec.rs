@@ -52,6 +52,7 @@ impl FaultSpec {
   config-unreadable
   ownership-stuck
   slow-reset:extra=1s
+  late-reset
   firmware-dies
   leaves-the-bus
   no-cable:port=1
@@ -116,6 +117,7 @@ fn parse(words: &str) -> Result<FaultSpec, String> {
         "slow-reset" => Action::Card(Fault::SlowReset {
             extra: keys.take("extra", TIME)?.unwrap_or(Duration::from_secs(1)),
         }),
+        "late-reset" => Action::Card(Fault::LateReset),
         "firmware-dies" => Action::Card(Fault::FirmwareDies),
         "leaves-the-bus" => Action::Card(Fault::LeavesTheBus),
         "no-cable" => Action::Unplug {

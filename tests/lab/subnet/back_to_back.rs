@@ -53,7 +53,7 @@ fn manage(
     card: usize,
     other_end: impl FnOnce(&mut Guest) -> Result<String>,
 ) -> Result<()> {
-    guest.succeed(&format!("bind-vfio {} && : >sm.log", bdf(card)))?;
+    guest.succeed(&format!("uhca bind {} && : >sm.log", bdf(card)))?;
     let manager = guest.start(&format!(
         "echo $$ >sm.pid; exec uhca sm -d {} >sm.log",
         bdf(card)

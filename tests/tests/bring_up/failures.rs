@@ -206,6 +206,20 @@ fn a_slow_reset_is_waited_for_but_not_for_ever() {
 }
 
 #[test]
+fn a_reset_that_starts_late_looks_instant_to_a_driver_that_does_not_wait() {
+    let rig = Rig::new(&crate::rig::card("sinai"));
+    rig.slot.inject(Fault::LateReset);
+    rig.slot.write_bar(0, 0xf_0010, &1u32.to_be_bytes());
+    let vendors = [0, 600, 400].map(|later| {
+        let mut vendor = [0; 2];
+        rig.slot.sleep(Duration::from_millis(later));
+        rig.slot.read_config(0, &mut vendor);
+        u16::from_le_bytes(vendor)
+    });
+    assert_eq!(vendors, [0x15b3, 0xffff, 0x15b3]);
+}
+
+#[test]
 fn an_interrupt_that_never_comes_is_not_taken_for_a_hung_command() {
     for spec in cards() {
         let rig = Rig::new(&spec);
@@ -252,6 +266,20 @@ fn firmware_that_dies_is_reported_with_its_last_words_and_restarted_by_the_next_
             rig.assert_clean();
             rig.assert_works();
         }
+    }
+}
+
+#[test]
+fn firmware_that_dies_under_a_command_is_noticed_within_a_second() {
+    for spec in cards() {
+        let rig = Rig::new(&spec);
+        let device = rig.open().unwrap();
+        rig.slot.inject(Fault::FirmwareDies);
+        let then = rig.fabric.now();
+        let message = device.port(1).unwrap_err().to_string();
+        assert!(rig.fabric.now() - then < Duration::from_secs(1));
+        let words = message.split(['[', ']']).nth(1).expect(&message);
+        assert_eq!(words.split(", ").count(), 16);
     }
 }
 

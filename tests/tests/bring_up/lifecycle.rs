@@ -160,8 +160,11 @@ fn what_the_host_set_in_configuration_space_outlives_the_reset() {
         (0x68, &[0x2f, 0x50]),
         (0x70, &[0x40, 0x00]),
     ];
-    for spec in cards() {
+    for (spec, is_late) in cards().flat_map(|spec| [(spec.clone(), false), (spec, true)]) {
         let rig = Rig::new(&spec);
+        if is_late {
+            rig.slot.inject(uhca::model::Fault::LateReset);
+        }
         for (offset, bytes) in settings {
             rig.slot.write_config(offset, bytes);
         }

@@ -6,6 +6,8 @@ mod lifecycle;
 mod names;
 mod placement;
 mod refusals;
+mod reports;
 mod rig;
+mod selftest;
 mod tables;
 mod unusual_cards;

@@ -9,7 +9,7 @@ use uhca_fw_cmds::icm::Object;
 use crate::rig::{Rig, assert_says, card, cards, cards_of, move_data, move_data_with};
 
 /// `spec`, with sound limits, reserved counts and entry sizes drawn from `rng`.
-fn drawn(mut spec: CardSpec, rng: &mut Rng) -> CardSpec {
+pub fn drawn(mut spec: CardSpec, rng: &mut Rng) -> CardSpec {
     let is_mlx4 = spec.family == Family::Mlx4;
     spec.firmware.area_pages = rng.u16(1..=4000);
     let limits = &mut spec.limits;
@@ -153,7 +153,7 @@ fn limits_that_cannot_be_right_are_named() {
 }
 
 /// A ConnectX-3 Pro with firmware 2.42.5000, and the share of EQs that one with 2.30.8000 gave.
-fn connectx3_pro() -> CardSpec {
+pub fn connectx3_pro() -> CardSpec {
     let mut spec = card("connectx3");
     spec.device_id = 0x1007;
     spec.empty_claims = vec![

@@ -1,0 +1,196 @@
+//! What a host must provide before a card can be opened. Nothing here changes it.
+
+use nix::unistd;
+use rustix::fs::{Access, access};
+use rustix::process::{Resource, getrlimit};
+use rustix::thread::{CapabilitySet, capabilities};
+use uhca::host::PciFunction;
+
+use super::finding::{Finding, Verdict};
+use super::{Host, LOCKED_MIB, VFIO, memlock_remedy, quoted, text_of};
+
+/// Who is asking.
+pub struct Caller {
+    pub name: String,
+    /// The bytes that the kernel lets them lock, if it counts.
+    pub memlock: Option<u64>,
+}
+
+impl Caller {
+    pub fn this() -> Self {
+        let id = unistd::geteuid();
+        let user = unistd::User::from_uid(id).ok().flatten();
+        let is_exempt =
+            capabilities(None).is_ok_and(|own| own.effective.contains(CapabilitySet::IPC_LOCK));
+        Self {
+            name: user.map_or("NAME".into(), |user| user.name),
+            memlock: getrlimit(Resource::Memlock).current.filter(|_| !is_exempt),
+        }
+    }
+
+    fn locked_memory(&self) -> Result<String, String> {
+        match self.memlock {
+            None => Ok("there is no limit on locked memory".into()),
+            Some(bytes) if bytes >> 20 >= LOCKED_MIB => Ok(format!(
+                "{} MiB can be locked, registered memory included",
+                bytes >> 20
+            )),
+            Some(bytes) => Err(format!(
+                "RLIMIT_MEMLOCK is {} KiB, and a card needs {LOCKED_MIB} MiB; {}; for this shell \
+                 alone, run `sudo prlimit --memlock=unlimited --pid $$`",
+                bytes >> 10,
+                memlock_remedy(&self.name)
+            )),
+        }
+    }
+}
+
+impl Host {
+    /// The findings in the order in which to mend them. One that hides the rest ends the list.
+    pub(super) fn examine(&self, card: &PciFunction, caller: &Caller) -> Vec<Finding> {
+        let mut findings = vec![Finding::judge("card", card.card())];
+        if findings[0].is_failure() {
+            return findings;
+        }
+        match card.iommu_group() {
+            Err(error) => findings.push(Finding::failed("iommu", error)),
+            Ok(group) => {
+                let viable = card
+                    .viable_group()
+                    .map(|_| "no kernel driver holds another of its devices");
+                findings.push(Finding::ok(
+                    "iommu",
+                    format!("the card is in group {group}"),
+                ));
+                findings.extend(self.interrupt_remapping());
+                findings.extend([
+                    Finding::judge("group", viable),
+                    Finding::judge("modules", self.modules()),
+                    Finding::judge("driver", self.driver(card, group, caller)),
+                ]);
+                if card.is_bound() {
+                    findings.push(Finding::judge(
+                        "permissions",
+                        self.permissions(card, group, caller),
+                    ));
+                }
+            }
+        }
+        findings.extend([
+            Finding::judge("memlock", caller.locked_memory()),
+            self.huge_pages(),
+        ]);
+        findings
+    }
+
+    /// Only x86 shows it, in the names of its interrupt controllers. Elsewhere, opening tells.
+    fn interrupt_remapping(&self) -> Option<Finding> {
+        const WAIVER: &str = "sys/module/vfio_iommu_type1/parameters/allow_unsafe_interrupts";
+        const CHECK: &str = "interrupts";
+        let interrupts = text_of(&self.path("proc/interrupts"));
+        let names = || interrupts.split_whitespace();
+        if names().any(|name| name.starts_with("IR-")) {
+            return Some(Finding::ok(CHECK, "the IOMMU remaps them"));
+        }
+        names().find(|name| name.starts_with("IO-APIC"))?;
+        let advice =
+            "turn on interrupt remapping in the firmware setup, and boot without intremap=off";
+        Some(if text_of(&self.path(WAIVER)) == "Y" {
+            let trouble = format!("they are not remapped, so the card could forge any; {advice}");
+            Finding::of(Verdict::Warning, CHECK, trouble)
+        } else {
+            let trouble = format!(
+                "they are not remapped, which VFIO insists on; {advice} or, if you trust the card, \
+                 run `echo 1 | sudo tee /{WAIVER}`"
+            );
+            Finding::failed(CHECK, trouble)
+        })
+    }
+
+    fn modules(&self) -> Result<&'static str, String> {
+        let folders = [
+            (VFIO, self.driver_folder(VFIO)),
+            ("vfio_iommu_type1", self.path("sys/module/vfio_iommu_type1")),
+        ];
+        let missing = folders.iter().filter(|(_, folder)| !folder.exists());
+        match Vec::from_iter(missing.map(|(module, _)| *module))
+            .join(" ")
+            .as_str()
+        {
+            "" => Ok("vfio-pci and vfio_iommu_type1 are loaded"),
+            missing => Err(format!(
+                "not loaded: {missing}; run `sudo modprobe -a {missing}`"
+            )),
+        }
+    }
+
+    fn driver(
+        &self,
+        card: &PciFunction,
+        group: u32,
+        caller: &Caller,
+    ) -> Result<&'static str, String> {
+        if !card.is_bound() {
+            let driver = card.driver.as_deref().unwrap_or("no driver");
+            return Err(format!(
+                "the card is on {driver}, not on {VFIO}; {}",
+                bind_remedy(card, caller)
+            ));
+        }
+        match self.owner_of(group) {
+            None => Ok("vfio-pci has the card, and nobody has it open"),
+            Some(owner) => Err(format!(
+                "the card is already open, and has one owner at a time: {owner}; stop that program, \
+                 which `sudo fuser -v /dev/vfio/{group}` shows"
+            )),
+        }
+    }
+
+    fn permissions(
+        &self,
+        card: &PciFunction,
+        group: u32,
+        caller: &Caller,
+    ) -> Result<String, String> {
+        let container = "run `sudo chmod 666 /dev/vfio/vfio`, as the kernel makes it".to_owned();
+        for (file, remedy) in [
+            (self.path("dev/vfio/vfio"), container),
+            (self.group_file(group), bind_remedy(card, caller)),
+        ] {
+            let name = file.display();
+            if !file.exists() {
+                return Err(format!(
+                    "{name} is missing; start this container with `--device /dev/vfio`"
+                ));
+            }
+            access(&file, Access::READ_OK | Access::WRITE_OK)
+                .map_err(|_| format!("you may not open {name}; {remedy}"))?;
+        }
+        Ok(format!("you may open /dev/vfio/{group}"))
+    }
+
+    /// A card works without, so the lack is no trouble.
+    fn huge_pages(&self) -> Finding {
+        const POOL: &str = "sys/kernel/mm/hugepages/hugepages-2048kB";
+        let found = match text_of(&self.path(POOL).join("free_hugepages")).as_str() {
+            "" => "this kernel has none of 2 MiB, which only `bench --use_hugepages` needs".into(),
+            "0" => format!(
+                "none is free, and only `bench --use_hugepages` needs any; for that, run \
+                 `echo 64 | sudo tee /{POOL}/nr_hugepages`"
+            ),
+            free => format!("{free} of 2 MiB are free"),
+        };
+        Finding::of(Verdict::Ok, "huge-pages", found)
+    }
+}
+
+fn bind_remedy(card: &PciFunction, caller: &Caller) -> String {
+    format!(
+        "run `sudo uhca bind {} --user {}`",
+        card.address,
+        quoted(&caller.name)
+    )
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,135 @@
+use std::fs;
+
+use super::*;
+use crate::host::fake::{CARD, Fake, assert_says};
+
+const WAIVER: &str = "sys/module/vfio_iommu_type1/parameters/allow_unsafe_interrupts";
+const UNMAPPED: &str = "  0:  44  0  IO-APIC  2-edge  timer";
+
+fn healthy() -> Fake {
+    let fake = Fake::with_card(Some(VFIO));
+    fake.put("proc/interrupts", "  0:  44  0  IR-IO-APIC  2-edge  timer");
+    fake.put("dev/vfio/vfio", "");
+    fake.put(WAIVER, "N");
+    fake
+}
+
+/// What is not in order, for a user who may lock `kib`.
+fn troubles(fake: &Fake, kib: u64) -> Vec<Finding> {
+    let caller = Caller {
+        name: "alice".into(),
+        memlock: Some(kib << 10),
+    };
+    let before = fake.snapshot();
+    let mut findings = fake.host.examine(&fake.function(CARD), &caller);
+    assert_eq!(fake.snapshot(), before);
+    findings.retain(|finding| finding.verdict != Verdict::Ok);
+    findings
+}
+
+#[test]
+fn a_healthy_host_has_no_trouble_until_its_limit_is_too_low() {
+    assert!(troubles(&healthy(), 65536).is_empty());
+    let [finding] = &troubles(&healthy(), 65535)[..] else {
+        panic!()
+    };
+    assert_says(&finding.found, &["RLIMIT_MEMLOCK is 65535 KiB", "64 MiB"]);
+    assert_says(
+        finding.remedy.as_ref().unwrap(),
+        &["echo 'alice - memlock unlimited' | sudo tee"],
+    );
+}
+
+#[test]
+fn each_trouble_is_found_alone_and_has_its_remedy() {
+    use Verdict::{Failed, Warning};
+    fn remove(fake: &Fake, name: &str) {
+        fs::remove_file(fake.function(CARD).folder.join(name)).unwrap();
+    }
+    type Damage = fn(&Fake);
+    let cases: [(Damage, &str, Verdict, &str); 9] = [
+        (
+            |fake| fake.put_in(CARD, "device", "0x6278"),
+            "card",
+            Failed,
+            "mstflint",
+        ),
+        (
+            |fake| remove(fake, "iommu_group"),
+            "iommu",
+            Failed,
+            "intel_iommu=on",
+        ),
+        (
+            |fake| fake.put("proc/interrupts", UNMAPPED),
+            "interrupts",
+            Failed,
+            "echo 1 | sudo tee /sys/module",
+        ),
+        (
+            |fake| {
+                fake.put("proc/interrupts", UNMAPPED);
+                fake.put(WAIVER, "Y");
+            },
+            "interrupts",
+            Warning,
+            "firmware setup",
+        ),
+        (
+            |fake| fake.add("0000:03:01.0", 2, Some("ahci"), Some(7)),
+            "group",
+            Failed,
+            "0000:03:01.0/driver/unbind",
+        ),
+        (
+            |fake| fs::remove_dir_all(fake.host.path("sys/module")).unwrap(),
+            "modules",
+            Failed,
+            "`sudo modprobe -a vfio_iommu_type1`",
+        ),
+        (
+            |fake| remove(fake, "driver"),
+            "driver",
+            Failed,
+            "`sudo uhca bind 0000:03:00.0 --user alice`",
+        ),
+        (
+            |fake| fake.open_in(9, "qemu", "/dev/vfio/7"),
+            "driver",
+            Failed,
+            "fuser -v /dev/vfio/7",
+        ),
+        (
+            |fake| fs::remove_file(fake.host.group_file(7)).unwrap(),
+            "permissions",
+            Failed,
+            "--device /dev/vfio",
+        ),
+    ];
+    for (damage, check, verdict, remedy) in cases {
+        let fake = healthy();
+        damage(&fake);
+        let found = troubles(&fake, 1 << 20);
+        let [finding] = &found[..] else {
+            panic!("{check}: {found:?}")
+        };
+        assert_eq!((&*finding.check, finding.verdict), (check, verdict));
+        assert_says(finding.remedy.as_ref().unwrap(), &[remedy]);
+    }
+}
+
+#[test]
+fn huge_pages_are_counted_and_their_lack_is_no_trouble() {
+    let (fake, free) = (
+        healthy(),
+        "sys/kernel/mm/hugepages/hugepages-2048kB/free_hugepages",
+    );
+    fake.put(free, "12");
+    assert_eq!(fake.host.huge_pages().found, "12 of 2 MiB are free");
+    fake.put(free, "0");
+    assert_says(
+        fake.host.huge_pages().remedy.unwrap(),
+        &["2048kB/nr_hugepages"],
+    );
+    assert!(troubles(&fake, 65536).is_empty());
+}

@@ -1,0 +1,256 @@
+//! `uhca doctor`: all that stands between a user and a working card, each with its remedy.
+
+use std::process::ExitCode;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use serde_json::{Value, json};
+use uhca::host::PciFunction;
+use uhca::{Device, DeviceName, Error, Options, PcieLink, Port, PortState};
+
+use super::Host;
+use super::checks::Caller;
+use super::finding::{Finding, Verdict};
+use crate::cards::{Cards, Choice};
+use crate::info::{pcie_text, slot_warning};
+use crate::model_flags::ModelFlags;
+use crate::{print, remark};
+
+/// How long each port is waited for in its turn.
+const TURN: Duration = Duration::from_millis(500);
+/// How much later than the first a card's other port may come up.
+const STRAGGLE: Duration = Duration::from_secs(3);
+
+#[derive(clap::Args)]
+#[command(mut_arg("device", |device| device.help(
+    "A PCI address, or a model as other commands take it [default: the cards on vfio-pci, or else every card]"
+)))]
+pub struct Arguments {
+    #[command(flatten)]
+    device: Choice,
+    /// Check only the host. Without this a bound card is opened, which resets it
+    #[arg(long)]
+    no_open: bool,
+    /// How long to wait for a port to become active
+    #[arg(long, value_name = "SECONDS", default_value_t = 30)]
+    wait: u32,
+    #[command(flatten)]
+    model: ModelFlags,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+struct Patient {
+    name: DeviceName,
+    opened: bool,
+    findings: Vec<Finding>,
+}
+
+pub fn run(arguments: &Arguments) -> Result<ExitCode> {
+    let host = Host::this();
+    let names = match arguments.device.word() {
+        Some(_) => vec![arguments.device.name()?],
+        None => likeliest(host.sysfs().mellanox()),
+    };
+    anyhow::ensure!(
+        !names.is_empty(),
+        "this host has no Mellanox card; if one is fitted, seat it again or try another slot, until \
+         `lspci -d 15b3:` shows it; `uhca doctor -d model` examines the software model"
+    );
+    let examine = |name| examine(&host, name, arguments);
+    let patients: Vec<Patient> = names.into_iter().map(examine).collect::<Result<_>>()?;
+    let healthy = !(patients.iter().flat_map(|patient| &patient.findings)).any(Finding::is_failure);
+
+    print(if arguments.json {
+        let devices = Value::from_iter(patients.iter().map(Patient::json));
+        json!({ "healthy": healthy, "devices": devices }).to_string()
+    } else {
+        Vec::from_iter(patients.iter().map(Patient::text)).join("\n\n")
+    })?;
+    Ok(if healthy {
+        ExitCode::SUCCESS
+    } else {
+        ExitCode::FAILURE
+    })
+}
+
+/// Those that the user most likely means: the bound ones, or else the supported ones, or else all.
+fn likeliest(functions: Vec<PciFunction>) -> Vec<DeviceName> {
+    let rank = |function: &PciFunction| (function.card().is_ok(), function.is_bound());
+    let best = functions.iter().map(rank).max();
+    let chosen = functions
+        .iter()
+        .filter(|function| Some(rank(function)) == best);
+    chosen
+        .map(|function| DeviceName::Pci(function.address))
+        .collect()
+}
+
+fn examine(host: &Host, name: DeviceName, arguments: &Arguments) -> Result<Patient> {
+    let (mut findings, mut link, mut ports) = (Vec::new(), None, Vec::new());
+    if let DeviceName::Pci(address) = name {
+        let card = host.sysfs().function(address)?;
+        (findings, link) = (host.examine(&card, &Caller::this()), card.pcie);
+    }
+    let opened = !arguments.no_open && !findings.iter().any(Finding::is_failure);
+    if opened {
+        if let DeviceName::Pci(address) = name {
+            remark(&format!(
+                "opening {address}, which resets it, and waiting up to {} s for a port",
+                arguments.wait
+            ));
+        }
+        let patience = Duration::from_secs(arguments.wait.into());
+        let outcome = Cards::with(
+            &Choice::of(&name),
+            None,
+            &Options::default(),
+            &arguments.model,
+            |cards| {
+                let info = cards.own.info();
+                link = info.pcie;
+                findings.push(Finding::ok(
+                    "firmware",
+                    format!("{}, on the board {}", info.firmware, info.board_id),
+                ));
+                ports = examine_ports(&cards.own, patience, &mut findings)?;
+                Ok(())
+            },
+        );
+        match outcome {
+            Err(error) if error.is::<crate::WrongCall>() => return Err(error),
+            Err(error) => findings.push(Finding::failed("open", error)),
+            Ok(()) => {}
+        }
+    }
+    findings.extend(link.map(|link| slot(link, &ports)));
+    Ok(Patient {
+        name,
+        opened,
+        findings,
+    })
+}
+
+fn slot(link: PcieLink, ports: &[Port]) -> Finding {
+    match slot_warning(Some(link), ports) {
+        Some(warning) => Finding::of(Verdict::Warning, "pcie", warning),
+        None => Finding::ok("pcie", pcie_text(Some(link))),
+    }
+}
+
+/// A port that is not active is a failure only if none is. Returns those that run InfiniBand.
+fn examine_ports(
+    card: &Device,
+    patience: Duration,
+    findings: &mut Vec<Finding>,
+) -> Result<Vec<Port>> {
+    let numbers = 1..=card.info().ports;
+    let deadline = Instant::now() + patience;
+    let mut is_any_active = false;
+    for number in numbers
+        .clone()
+        .filter(|&number| card.port(number).is_ok())
+        .cycle()
+    {
+        is_any_active = card.wait_until_active(number, TURN.min(patience)).is_ok();
+        if is_any_active || Instant::now() >= deadline {
+            break;
+        }
+    }
+    let outcomes = numbers.clone().map(|number| {
+        card.wait_until_active(
+            number,
+            if is_any_active {
+                STRAGGLE.min(patience)
+            } else {
+                Duration::ZERO
+            },
+        )
+    });
+    let outcomes: Vec<_> = outcomes.collect();
+    let verdict = if outcomes.iter().any(Result::is_ok) {
+        Verdict::Warning
+    } else {
+        Verdict::Failed
+    };
+    for (number, outcome) in numbers.clone().zip(outcomes) {
+        let check = format!("port-{number}");
+        findings.push(match outcome {
+            Ok(port) => Finding::ok(&check, describe(&port)),
+            Err(
+                error @ (Error::NoLink { .. }
+                | Error::NoManager { .. }
+                | Error::EthernetPort { .. }),
+            ) => Finding::of(verdict, &check, error),
+            Err(error) => return Err(error.into()),
+        });
+    }
+    Ok(numbers
+        .filter_map(|number| card.port(number).ok())
+        .collect())
+}
+
+fn describe(port: &Port) -> String {
+    let (lanes, gbps) = (port.lanes, f64::from(port.lane_mbps) / 1e3);
+    format!(
+        "InfiniBand, {lanes} lanes of {gbps} Gb/s, {} with LID {} from the manager at LID {}",
+        PortState::Active,
+        port.lid,
+        port.manager_lid
+    )
+}
+
+impl Patient {
+    fn kind(&self) -> &'static str {
+        match self.name {
+            DeviceName::Pci(_) => "vfio",
+            _ => "model",
+        }
+    }
+
+    fn json(&self) -> Value {
+        json!({ "device": self.name.to_string(), "kind": self.kind(), "opened": self.opened, "findings": self.findings })
+    }
+
+    fn text(&self) -> String {
+        let heading = match (&self.name, self.opened) {
+            (DeviceName::Pci(_), true) => "it was opened, which resets a card",
+            (DeviceName::Pci(_), false) => {
+                "it was not opened, so its firmware and ports are unchecked; opening resets a card"
+            }
+            _ => "this is the software model, not a card, and it needs nothing of the host",
+        };
+        let lines: String = self
+            .findings
+            .iter()
+            .map(|finding| format!("\n{finding}"))
+            .collect();
+        format!("{}: {heading}{lines}", self.name)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::host::fake::{CARD, Fake};
+
+    #[test]
+    fn without_a_device_the_cards_that_are_furthest_along_are_examined() {
+        let fake = Fake::new();
+        let chosen = || {
+            Vec::from_iter(
+                likeliest(fake.host.sysfs().mellanox())
+                    .iter()
+                    .map(ToString::to_string),
+            )
+        };
+        fake.add("0000:01:00.0", 0x1017, None, None);
+        assert_eq!(chosen(), ["0000:01:00.0"]);
+        fake.add("0000:02:00.0", 0x6274, Some("ib_mthca"), None);
+        fake.add(CARD, 0x1003, None, None);
+        assert_eq!(chosen(), ["0000:02:00.0", CARD]);
+        fake.add("0000:04:00.0", 0x1003, Some("vfio-pci"), None);
+        assert_eq!(chosen(), ["0000:04:00.0"]);
+    }
+}

@@ -1,0 +1,209 @@
+//! Moving a card to `vfio-pci`, and back to where it was.
+//!
+//! Where it was is noted under `/run`, which a reboot clears along with the binding itself. The note
+//! is written first and removed last, so `unbind` also mends a run that was killed half-way.
+
+use std::fs;
+use std::io::ErrorKind;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use serde::{Deserialize, Serialize};
+use uhca::PciAddress;
+use uhca::host::PciFunction;
+
+use super::action::{Action, User};
+use super::{Host, VFIO, text_of};
+
+/// How a card was before it was bound.
+#[derive(Serialize, Deserialize)]
+struct Former {
+    driver: Option<String>,
+    /// The one driver that the kernel was told to give it, if any.
+    driver_override: Option<String>,
+}
+
+pub struct Handover<'a> {
+    pub host: &'a Host,
+    pub address: PciAddress,
+    /// Takes an action, or in a dry run only notes it.
+    pub act: &'a mut dyn FnMut(&Action) -> Result<()>,
+}
+
+fn driver_override(card: &PciFunction) -> Option<String> {
+    let text = text_of(&card.folder.join("driver_override"));
+    Some(text).filter(|text| !["", "(null)"].contains(&text.as_str()))
+}
+
+impl Handover<'_> {
+    pub fn bind(&mut self, user: Option<&User>, force: bool) -> Result<()> {
+        let card = self.card()?;
+        card.card()?;
+        let file = self.host.group_file(card.viable_group()?);
+        let gift = user.cloned().map(|user| Action::Give { file, user });
+        if card.is_bound() {
+            return gift.map_or(Ok(()), |gift| self.take(gift));
+        }
+        let users = self.host.users_of(&card);
+        ensure!(
+            force || users.is_empty(),
+            "{} is in use: {}; stop that, or give --force to cut it off",
+            self.address,
+            users.join(", ")
+        );
+
+        let former = match self.recall()? {
+            // A run that was cut short has left it without the driver that it had.
+            Some(former) if card.driver.is_none() => former,
+            _ => Former {
+                driver: card.driver.clone(),
+                driver_override: driver_override(&card).filter(|driver| driver != VFIO),
+            },
+        };
+        self.move_to_vfio(&card, &former, gift).map_err(|error| match self.put_back(&former) {
+            Ok(()) => anyhow!("{error:#}; {} is as it was, and `dmesg` may say more", self.address),
+            Err(again) => anyhow!(
+                "{error:#}; putting the card back failed too: {again:#}; `uhca unbind {}` tries again",
+                self.address
+            ),
+        })
+    }
+
+    pub fn unbind(&mut self) -> Result<()> {
+        let card = self.card()?;
+        if card.is_bound() {
+            // A guest's disk or network may be what another maker's device is bound for.
+            let is_ours = self.host.sysfs().mellanox().contains(&card);
+            ensure!(
+                is_ours,
+                "{} is no Mellanox card; `uhca list` shows those",
+                self.address
+            );
+            // The kernel would make us wait, beyond the reach of any signal, until it is closed.
+            if let Some(owner) = card
+                .iommu_group()
+                .ok()
+                .and_then(|group| self.host.owner_of(group))
+            {
+                bail!("{} is in use: {owner}; stop that first", self.address);
+            }
+        }
+        match self.recall()? {
+            Some(former) => self.put_back(&former).map_err(|error| {
+                anyhow!(
+                    "{error:#}; `dmesg` may say why, and `uhca unbind {}` tries again",
+                    self.address
+                )
+            }),
+            // Somebody else bound it, so the kernel chooses as it does at boot.
+            None if card.is_bound() => {
+                self.set_override(&card, "")?;
+                self.detach(VFIO)?;
+                self.tell(self.host.path("sys/bus/pci/drivers_probe"))
+            }
+            None => Ok(()),
+        }
+    }
+
+    fn move_to_vfio(
+        &mut self,
+        card: &PciFunction,
+        former: &Former,
+        gift: Option<Action>,
+    ) -> Result<()> {
+        let (file, line) = (self.note(), serde_json::to_string(former)?);
+        self.take(Action::Save { file, line })?;
+        self.load(VFIO)?;
+        self.set_override(card, VFIO)?;
+        card.driver
+            .iter()
+            .try_for_each(|driver| self.detach(driver))?;
+        self.attach(VFIO)?;
+        gift.map_or(Ok(()), |gift| self.take(gift))
+    }
+
+    /// Goes by how the card is now, so it can start from any point of a bind or an unbind.
+    fn put_back(&mut self, former: &Former) -> Result<()> {
+        let card = self.card()?;
+        let mut now = driver_override(&card);
+        // If it is on another driver, it has not left or somebody has put it there.
+        if card.is_bound() || card.driver.is_none() {
+            if now.take().is_some() {
+                self.set_override(&card, "")?;
+            }
+            if card.is_bound() {
+                self.detach(VFIO)?;
+            }
+            if let Some(driver) = &former.driver {
+                self.load(driver)?;
+                self.attach(driver)?;
+            }
+        }
+        if now != former.driver_override {
+            self.set_override(&card, former.driver_override.as_deref().unwrap_or_default())?;
+        }
+        self.take(Action::Remove { file: self.note() })
+    }
+
+    fn card(&self) -> Result<PciFunction> {
+        Ok(self.host.sysfs().function(self.address)?)
+    }
+
+    fn note(&self) -> PathBuf {
+        self.host.path(&format!("run/uhca/{}.json", self.address))
+    }
+
+    fn recall(&self) -> Result<Option<Former>> {
+        let former = match fs::read(self.note()) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+            bytes => bytes.and_then(|bytes| Ok(serde_json::from_slice(&bytes)?)),
+        };
+        former.map(Some).map_err(|cause| {
+            anyhow!(
+                "cannot read {}, which says what driver the card had: {cause}; remove it, and the \
+                 kernel will choose one",
+                self.note().display()
+            )
+        })
+    }
+
+    fn take(&mut self, action: Action) -> Result<()> {
+        (self.act)(&action).with_context(|| format!("`{action}` failed"))
+    }
+
+    fn load(&mut self, driver: &str) -> Result<()> {
+        if self.host.driver_folder(driver).exists() {
+            return Ok(());
+        }
+        self.take(Action::Load {
+            module: driver.into(),
+        })
+    }
+
+    /// An empty line clears it.
+    fn set_override(&mut self, card: &PciFunction, driver: &str) -> Result<()> {
+        let (file, line) = (card.folder.join("driver_override"), driver.into());
+        self.take(Action::Tell { file, line })
+    }
+
+    /// Writes the card's address to `file`.
+    fn tell(&mut self, file: PathBuf) -> Result<()> {
+        let line = self.address.to_string();
+        self.take(Action::Tell { file, line })
+    }
+
+    fn detach(&mut self, driver: &str) -> Result<()> {
+        self.tell(self.host.driver_folder(driver).join("unbind"))
+    }
+
+    fn attach(&mut self, driver: &str) -> Result<()> {
+        // A driver that has just been loaded takes the free cards that it knows.
+        if self.card()?.driver.as_deref() == Some(driver) {
+            return Ok(());
+        }
+        self.tell(self.host.driver_folder(driver).join("bind"))
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,235 @@
+use super::*;
+use crate::host::fake::{CARD, Fake, assert_says};
+
+const LINUX: Option<&str> = Some("mlx4_core");
+
+fn alice() -> User {
+    User {
+        name: "alice".into(),
+        id: 1000,
+    }
+}
+
+/// Runs `job` on a kernel that refuses the actions, counted from 0, for which `fails` holds.
+fn failing(
+    fake: &Fake,
+    fails: impl Fn(usize) -> bool,
+    job: impl FnOnce(&mut Handover) -> Result<()>,
+) -> Result<()> {
+    let mut count = 0..;
+    let act = &mut |action: &Action| {
+        ensure!(!fails(count.next().unwrap()), "injected");
+        fake.act(action)
+    };
+    job(&mut Handover {
+        host: &fake.host,
+        address: CARD.parse()?,
+        act,
+    })
+}
+
+fn bind(fake: &Fake, force: bool) -> Result<()> {
+    failing(fake, |_| false, |card| card.bind(Some(&alice()), force))
+}
+
+fn unbind(fake: &Fake) -> Result<()> {
+    failing(fake, |_| false, |card| card.unbind())
+}
+
+fn driver(fake: &Fake) -> Option<String> {
+    fake.function(CARD).driver
+}
+
+/// On Linux's driver, on none, and kept from every driver.
+fn hosts() -> [Fake; 3] {
+    let hosts = [LINUX, None, None].map(Fake::with_card);
+    hosts[2].put_in(CARD, "driver_override", "none");
+    // Loaded, so that it would take a card that was offered.
+    hosts
+        .iter()
+        .for_each(|fake| fs::create_dir_all(fake.host.driver_folder("mlx4_core")).unwrap());
+    hosts
+}
+
+#[track_caller]
+fn assert_refused(fake: &Fake, job: impl FnOnce(&Fake) -> Result<()>, phrases: &[&str]) {
+    let before = fake.snapshot();
+    assert_says(job(fake).unwrap_err(), phrases);
+    assert_eq!(fake.snapshot(), before);
+}
+
+#[test]
+fn a_card_goes_back_to_how_it_was_even_after_a_second_bind() -> Result<()> {
+    for fake in hosts() {
+        let before = fake.snapshot();
+        failing(&fake, |_| false, |card| card.bind(None, false))?;
+        assert_eq!(driver(&fake).as_deref(), Some(VFIO));
+        bind(&fake, false)?;
+        assert_eq!(text_of(&fake.host.group_file(7)), "alice");
+        for _ in 0..2 {
+            unbind(&fake)?;
+            assert_eq!(fake.snapshot(), before);
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn a_dry_run_shows_each_action_as_a_command() -> Result<()> {
+    let fake = Fake::with_card(LINUX);
+    let (before, mut shown) = (fake.snapshot(), String::new());
+    let act = &mut |action: &Action| {
+        shown += &format!("{action}\n").replace(fake.host.root.to_str().unwrap(), "");
+        Ok(())
+    };
+    let user = User {
+        name: "o'neil; x".into(),
+        id: 1,
+    };
+    Handover {
+        host: &fake.host,
+        address: CARD.parse()?,
+        act,
+    }
+    .bind(Some(&user), false)?;
+    let expected = r#"echo '{"driver":"mlx4_core","driver_override":null}' > /run/uhca/0000:03:00.0.json
+modprobe vfio-pci
+echo vfio-pci > /sys/bus/pci/devices/0000:03:00.0/driver_override
+echo 0000:03:00.0 > /sys/bus/pci/drivers/mlx4_core/unbind
+echo 0000:03:00.0 > /sys/bus/pci/drivers/vfio-pci/bind
+chown 'o'\''neil; x' /dev/vfio/7
+"#;
+    assert_eq!((shown.as_str(), fake.snapshot()), (expected, before));
+    Ok(())
+}
+
+#[test]
+fn a_bind_that_fails_at_any_action_puts_the_card_back() {
+    for (host, actions) in [6, 5, 5].into_iter().enumerate() {
+        for nth in 0..actions {
+            let job = |fake: &Fake| {
+                failing(
+                    fake,
+                    |at| at == nth,
+                    |card| card.bind(Some(&alice()), false),
+                )
+            };
+            assert_refused(&hosts()[host], job, &["` failed: injected", "is as it was"]);
+        }
+    }
+}
+
+#[test]
+fn after_a_bind_that_was_cut_short_either_command_finishes_the_job() -> Result<()> {
+    for (nth, bind_again) in (0..6).flat_map(|nth| [(nth, false), (nth, true)]) {
+        let fake = Fake::with_card(LINUX);
+        let before = fake.snapshot();
+        let outcome = failing(
+            &fake,
+            |at| at >= nth,
+            |card| card.bind(Some(&alice()), false),
+        );
+        assert_says(
+            outcome.unwrap_err(),
+            &["failed too", "`uhca unbind 0000:03:00.0` tries again"],
+        );
+        if bind_again {
+            bind(&fake, false)?;
+        }
+        unbind(&fake)?;
+        assert_eq!(fake.snapshot(), before, "at action {nth}");
+    }
+    Ok(())
+}
+
+#[test]
+fn an_unbind_that_fails_at_any_action_can_be_run_again() -> Result<()> {
+    for nth in 0..4 {
+        let fake = Fake::with_card(LINUX);
+        let before = fake.snapshot();
+        bind(&fake, false)?;
+        let outcome = failing(&fake, |at| at == nth, |card| card.unbind());
+        assert_says(outcome.unwrap_err(), &["injected", "tries again"]);
+        unbind(&fake)?;
+        assert_eq!(fake.snapshot(), before, "at action {nth}");
+    }
+    Ok(())
+}
+
+#[test]
+fn a_driver_that_was_unloaded_meanwhile_is_loaded_again() -> Result<()> {
+    let fake = Fake::with_card(LINUX);
+    bind(&fake, false)?;
+    fs::remove_dir(fake.host.driver_folder("mlx4_core"))?;
+    unbind(&fake)?;
+    assert_eq!(driver(&fake).as_deref(), LINUX);
+    Ok(())
+}
+
+#[test]
+fn without_a_note_the_kernel_chooses_and_a_damaged_one_is_named() -> Result<()> {
+    let fake = Fake::with_card(LINUX);
+    let before = fake.snapshot();
+    bind(&fake, false)?;
+    let note = format!("run/uhca/{CARD}.json");
+    fake.put(&note, "{\"driv");
+    assert_refused(&fake, unbind, &[&note, "remove it"]);
+    fs::remove_file(fake.host.path(&note))?;
+    unbind(&fake)?;
+    assert_eq!(fake.snapshot(), before);
+    Ok(())
+}
+
+#[test]
+fn a_card_in_use_is_refused_with_its_users_unless_forced() -> Result<()> {
+    let fake = Fake::with_card(LINUX);
+    for file in ["infiniband_verbs/uverbs1/dev", "infiniband_mad/umad2/dev"] {
+        fake.put_in(CARD, file, "231:0");
+    }
+    fake.put_in(CARD, "net/ib0/flags", "0x1002");
+    fake.open_in(40, "another-card", "/dev/infiniband/uverbs10");
+    bind(&fake, false).and_then(|()| unbind(&fake))?;
+
+    fake.put_in(CARD, "net/ib1/flags", "0x1003");
+    fake.open_in(41, "ib_write_bw", "/dev/infiniband/uverbs1");
+    fake.open_in(42, "opensm", "/dev/infiniband/umad2");
+    std::os::unix::fs::symlink(
+        "../0000:03:00.1",
+        fake.function(CARD).folder.join("virtfn0"),
+    )?;
+    let users = "is in use: ib_write_bw (process 41) has /dev/infiniband/uverbs1 open, opensm (process \
+                 42) has /dev/infiniband/umad2 open, the interface ib1 is up, it has SR-IOV virtual \
+                 functions; stop that, or give --force";
+    assert_refused(&fake, |fake| bind(fake, false), &[users]);
+    bind(&fake, true)?;
+
+    fake.open_in(43, "uhca", "/dev/vfio/7");
+    assert_refused(&fake, unbind, &["uhca (process 43) has /dev/vfio/7 open"]);
+    Ok(())
+}
+
+#[test]
+fn force_overrides_nothing_else() {
+    let shared = Fake::with_card(LINUX);
+    shared.add("0000:00:01.0", 0x0001, Some("pcieport"), Some(7));
+    shared.put_in("0000:00:01.0", "class", "0x060400");
+    shared.add("0000:03:01.0", 0x0002, Some("ahci"), Some(7));
+    let (bare, newer) = (Fake::new(), Fake::new());
+    bare.add(CARD, 0x1003, LINUX, None);
+    newer.add(CARD, 0x1017, Some("mlx5_core"), Some(7));
+    for (fake, cause) in [
+        (shared, "shares it with 0000:03:01.0 (ahci);"),
+        (bare, "behind no IOMMU"),
+        (newer, "not a supported card"),
+        (Fake::new(), "no PCI device"),
+    ] {
+        assert_refused(&fake, |fake| bind(fake, true), &[cause]);
+    }
+}
+
+#[test]
+fn another_makers_device_is_left_on_vfio() {
+    let fake = Fake::with_card(Some(VFIO));
+    fake.put_in(CARD, "vendor", "0x8086");
+    assert_refused(&fake, unbind, &["no Mellanox card"]);
+}

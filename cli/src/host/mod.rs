@@ -1,0 +1,80 @@
+//! The commands that look after real cards: `list`, `bind`, `unbind` and `doctor`.
+
+mod action;
+pub mod bind;
+mod checks;
+pub mod doctor;
+#[cfg(test)]
+mod fake;
+mod finding;
+mod handover;
+pub mod list;
+mod users;
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use uhca::host::Sysfs;
+
+const VFIO: &str = "vfio-pci";
+/// The locked memory to open any card and test it, with room to spare for a benchmark's buffers.
+const LOCKED_MIB: u64 = 64;
+
+/// Where a host has its `/sys`, `/proc`, `/dev` and `/run`.
+struct Host {
+    root: PathBuf,
+}
+
+impl Host {
+    fn this() -> Self {
+        Self { root: "/".into() }
+    }
+
+    fn path(&self, path: &str) -> PathBuf {
+        self.root.join(path)
+    }
+
+    fn sysfs(&self) -> Sysfs {
+        Sysfs::at(&self.path("sys"))
+    }
+
+    /// It is there while the driver is loaded.
+    fn driver_folder(&self, driver: &str) -> PathBuf {
+        self.path("sys/bus/pci/drivers").join(driver)
+    }
+
+    fn group_file(&self, group: u32) -> PathBuf {
+        self.path(&format!("dev/vfio/{group}"))
+    }
+}
+
+/// A small file's text, trimmed; nothing if it cannot be read.
+fn text_of(file: &Path) -> String {
+    fs::read_to_string(file).unwrap_or_default().trim().into()
+}
+
+/// What a folder holds, in order; nothing if it cannot be read.
+fn names_in(folder: &Path) -> Vec<String> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    let mut names: Vec<_> = entries
+        .filter_map(|entry| entry.file_name().into_string().ok())
+        .collect();
+    names.sort();
+    names
+}
+
+/// `text` as one word of a shell command.
+fn quoted(text: &str) -> String {
+    let is_plain = |letter: char| letter.is_ascii_alphanumeric() || "_-./:".contains(letter);
+    if text.chars().all(is_plain) {
+        text.into()
+    } else {
+        format!("'{}'", text.replace('\'', r"'\''"))
+    }
+}
+
+/// The command that lifts a user's limit on locked memory, from the next login on.
+fn memlock_remedy(user: &str) -> String {
+    let line = quoted(&format!("{user} - memlock unlimited"));
+    format!("run `echo {line} | sudo tee -a /etc/security/limits.d/uhca.conf`, and log in again")
+}

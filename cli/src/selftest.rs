@@ -1,0 +1,126 @@
+//! `uhca selftest`: from configuration space to every verb, and a report of what the card said.
+
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use serde_json::{Value, json};
+use uhca::DeviceName;
+use uhca::selftest::{self, Outcome, Report, Settings, Step, Subject};
+
+use crate::cards::{self, Choice};
+use crate::model_flags::ModelFlags;
+use crate::{WrongCall, print, remark, save};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    device: Choice,
+    /// Save versions, configuration space, the firmware's answers and the trace here, whether or
+    /// not a step fails. `-d model:FILE` makes a model card from it
+    #[arg(long, value_name = "FILE")]
+    report: Option<PathBuf>,
+    /// The port for loopback [default: the first to come up]
+    #[arg(short, long, value_name = "PORT", value_parser = clap::value_parser!(u8).range(1..=2))]
+    ib_port: Option<u8>,
+    /// Run a subnet manager during the test; it stands back if there is another
+    #[arg(long)]
+    sm: bool,
+    /// How long to wait for a link, and then for a subnet manager
+    #[arg(long, value_name = "SECONDS", default_value_t = 60)]
+    wait: u32,
+    #[command(flatten)]
+    model: ModelFlags,
+    /// Print the steps as one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(arguments: &Arguments) -> Result<ExitCode> {
+    let (name, file) = (arguments.device.name()?, arguments.report.as_deref());
+    if let Some(file) = file {
+        save::check(file).map_err(|cause| WrongCall(format!("{}: {cause}", cannot_save(file))))?;
+    }
+    cards::with_unopened(&name, &arguments.model, |subject| {
+        match subject {
+            Subject::Card(address) => remark(&format!("testing {address}, which resets it")),
+            _ if arguments.json => {}
+            _ => drop(print(arguments.device.notice().into())?),
+        }
+        let (report, printed) = climb(arguments, subject);
+        let saved = file.map_or(Ok(()), |file| save_report(&report, file));
+        if arguments.json {
+            print(summary(&name, &report).to_string())?;
+        }
+        match (verdict(arguments, &report), saved) {
+            (Err(failure), Err(unsaved)) => bail!("{failure:#}; {unsaved:#}"),
+            (verdict, saved) => verdict.and(saved).and(printed),
+        }
+    })
+}
+
+/// Prints each step as it ends. A reader who has gone does not stop the test.
+fn climb(arguments: &Arguments, subject: Subject<'_>) -> (Report, Result<ExitCode>) {
+    let settings = Settings::default()
+        .port(arguments.ib_port)
+        .manage_subnet(arguments.sm)
+        .wait(Duration::from_secs(arguments.wait.into()));
+    let mut printed = Ok(ExitCode::SUCCESS);
+    let report = selftest::run(subject, &settings, |step| {
+        if printed.is_ok() && !arguments.json {
+            printed = print(line(step));
+        }
+    });
+    (report, printed)
+}
+
+fn line(step: &Step) -> String {
+    let outcome = match step.outcome {
+        Outcome::Passed => "ok",
+        Outcome::Skipped => "skipped",
+        _ => "FAILED",
+    };
+    format!("{outcome:<8}{:<14}{}", step.name, step.detail)
+}
+
+fn summary(name: &DeviceName, report: &Report) -> Value {
+    let address = match name {
+        DeviceName::Pci(address) => Some(*address),
+        _ => None,
+    };
+    json!({
+        "device": cards::identity_of(address, report.card()),
+        "passed": report.failure().is_none(),
+        "failed_step": report.failure().map(|step| &step.name),
+        "steps": report.steps(),
+    })
+}
+
+fn cannot_save(file: &Path) -> String {
+    format!("cannot save the report as {}", file.display())
+}
+
+fn save_report(report: &Report, file: &Path) -> Result<()> {
+    let text = serde_json::to_string_pretty(report)? + "\n";
+    save::replace(file, text.as_bytes()).with_context(|| cannot_save(file))?;
+    remark(&format!("saved the report as {}", file.display()));
+    Ok(())
+}
+
+fn verdict(arguments: &Arguments, report: &Report) -> Result<()> {
+    let Some(Step { name, detail, .. }) = report.failure() else {
+        return Ok(());
+    };
+    let advice = match name.as_str() {
+        "link" if arguments.ib_port > report.ports() => bail!(WrongCall(detail.clone())),
+        "access" => "\n`uhca doctor` checks all that the host must provide",
+        "manager" if !arguments.sm && detail.contains("no subnet manager") => {
+            "\nwith --sm, the self-test runs one itself"
+        }
+        "link" if detail.contains("no link") => "",
+        _ if arguments.report.is_none() => "\nto report this, run it again with --report FILE",
+        _ => "",
+    };
+    bail!("the self-test failed at the step `{name}`: {detail}{advice}")
+}

@@ -1,0 +1,245 @@
+//! The self-test: on sound cards, without a cable or a manager, and with a fault at each step.
+
+use std::collections::BTreeSet;
+
+use uhca::model::{CardSpec, Fabric, Fault, Manager, Status, Topology};
+use uhca::selftest::{self, Outcome, Report, Settings, Subject};
+use uhca_fw_cmds::Family;
+
+use crate::reports::{as_json, trace};
+use crate::rig::{Rig, card, cards};
+
+const STEPS: [&str; 21] = [
+    "access",
+    "config-space",
+    "reset",
+    "commands",
+    "firmware",
+    "interrupts",
+    "ports",
+    "doorbell",
+    "link",
+    "manager",
+    "send",
+    "events",
+    "write",
+    "read",
+    "atomics",
+    "srq",
+    "windows",
+    "uc",
+    "ud",
+    "multicast",
+    "close",
+];
+
+fn test_with(rig: &Rig, settings: Settings) -> Report {
+    let mut told = Vec::new();
+    let report = selftest::run(Subject::Model(&rig.slot), &settings, |step| {
+        told.push(step.clone())
+    });
+    assert_eq!(told, report.steps());
+    let names = Vec::from_iter(told.iter().map(|step| &step.name));
+    assert_eq!(names, STEPS[..names.len()]);
+    let last = told.last().unwrap();
+    assert!(
+        report
+            .failure()
+            .map_or(last.name == "close", |failure| failure == last)
+    );
+    report
+}
+
+pub fn test(rig: &Rig) -> Report {
+    test_with(rig, Settings::default())
+}
+
+#[track_caller]
+fn assert_stops(report: &Report, step: &str, phrase: &str) {
+    let failure = report.failure().expect("no step failed");
+    assert!(
+        failure.name == step && failure.detail.contains(phrase),
+        "{failure:?}"
+    );
+}
+
+fn skipped(report: &Report) -> Vec<&str> {
+    let steps = report
+        .steps()
+        .iter()
+        .filter(|step| step.outcome == Outcome::Skipped);
+    steps.map(|step| &*step.name).collect()
+}
+
+#[test]
+fn every_card_passes_and_is_left_clean() {
+    for spec in cards() {
+        for fabric in [
+            Fabric::stepped(),
+            Fabric::stepped().with_seed(1),
+            Fabric::live(),
+        ] {
+            let rig = Rig::on(fabric, &spec);
+            let report = test(&rig);
+            assert_eq!((report.failure(), report.card()), (None, Some(spec.name)));
+            assert_eq!(
+                skipped(&report),
+                Vec::from_iter((spec.name != "connectx3").then_some("windows"))
+            );
+            rig.assert_clean();
+        }
+    }
+}
+
+#[test]
+fn what_the_firmware_lacks_is_skipped() {
+    for mut spec in cards() {
+        let features = &mut spec.limits.features;
+        (
+            features.atomics,
+            features.srq,
+            features.uc,
+            features.multicast,
+        ) = Default::default();
+        spec.limits.windows = Default::default();
+        let report = test(&Rig::new(&spec));
+        assert_eq!(report.failure(), None);
+        assert_eq!(
+            skipped(&report),
+            ["atomics", "srq", "windows", "uc", "multicast"]
+        );
+    }
+}
+
+#[test]
+fn a_fault_in_bring_up_is_named_by_its_step() {
+    for spec in cards() {
+        let sound = as_json(&test(&Rig::new(&spec)));
+        let commands = Vec::from_iter(trace(&sound).filter(|line| line.contains(" command ")));
+        let failing = |name: &str| {
+            let after = commands.iter().position(|line| line.contains(name));
+            format!("command-fails:after={}", after.unwrap())
+        };
+        for (fault, step, phrase) in [
+            ("config-unreadable", "config-space", "all ones"),
+            ("slow-reset:extra=1h", "reset", "all ones"),
+            ("mapping-fails", "commands", "cannot map"),
+            ("command-hangs", "commands", "QUERY_FW did not end"),
+            (&failing("RUN_FW"), "firmware", "RUN_FW"),
+            (&failing("INIT_HCA"), "firmware", "INIT_HCA"),
+            ("interrupts-lost", "interrupts", "MSI-X"),
+            (&failing("INIT_PORT"), "ports", "INIT_PORT"),
+            (
+                "doorbells-lost",
+                "doorbell",
+                "doorbells in BAR 2 had no effect",
+            ),
+            ("link:drop=100%", "manager", "no subnet manager"),
+            ("firmware-dies", "manager", "firmware died"),
+            (&failing("CLOSE_HCA"), "close", "CLOSE_HCA"),
+        ] {
+            println!("{fault}");
+            let rig = Rig::new(&spec);
+            rig.fabric.inject(fault.parse().unwrap());
+            assert_stops(&test(&rig), step, phrase);
+            assert_eq!(
+                (rig.slot.mappings(), rig.fabric.broken_rules()),
+                (0, vec![])
+            );
+        }
+
+        let rig = Rig::new(&spec);
+        let _owner = rig.open().unwrap();
+        assert_stops(&test(&rig), "access", "open already");
+    }
+}
+
+/// The steps that fail, as a fault strikes later and later, from the first verb on.
+fn struck(spec: &CardSpec, faults: impl Iterator<Item = Fault>) -> BTreeSet<String> {
+    let failures = faults.filter_map(|fault| {
+        let rig = Rig::new(spec);
+        rig.slot.inject(fault);
+        let report = test(&rig);
+        // A card that hears no doorbell blames the driver for not emptying its event queues.
+        rig.fabric.broken_rules();
+        assert_eq!(rig.slot.mappings(), 0);
+        report.failure().map(|step| step.name.clone())
+    });
+    failures.collect()
+}
+
+#[test]
+fn a_fault_in_each_verb_is_named_by_its_step() {
+    for spec in ["sinai", "connectx3"].map(card) {
+        let rig = Rig::new(&spec);
+        let sound = test(&rig);
+        let counters = rig.slot.counters();
+        let (doorbells, commands) = (counters.doorbells as u32, counters.commands as u32);
+        let lost =
+            (doorbells.saturating_sub(20)..doorbells).map(|after| Fault::DoorbellsLost { after });
+        let status = Status::INTERNAL_ERROR;
+        let refused = (0..commands)
+            .step_by(11)
+            .map(|after| Fault::CommandFails { after, status });
+        for struck in [struck(&spec, lost), struck(&spec, refused)] {
+            for verb in STEPS[10..20]
+                .iter()
+                .filter(|verb| !skipped(&sound).contains(verb))
+            {
+                assert!(
+                    struck.contains(*verb),
+                    "{}: no {verb} in {struck:?}",
+                    spec.name
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn without_a_cable_all_that_needs_none_is_tested() {
+    for spec in cards() {
+        let rig = Rig::unplugged(&spec);
+        assert_stops(&test(&rig), "link", "port 1 has no link");
+        assert_eq!(rig.fabric.now().as_secs(), 60);
+        rig.assert_clean();
+    }
+}
+
+#[test]
+fn the_port_that_works_is_used_unless_another_is_named() {
+    let mut half_ethernet = card("connectx3");
+    (
+        half_ethernet.ports[0].ethernet,
+        half_ethernet.ports[0].infiniband,
+    ) = (true, false);
+    for (spec, cause) in [(card("arbel"), "no link"), (half_ethernet, "Ethernet")] {
+        let rig = Rig::new(&spec);
+        if spec.family == Family::Mthca {
+            rig.slot.unplug(1);
+        }
+        let report = test(&rig);
+        assert!(report.failure().is_none() && report.steps()[9].detail.starts_with("port 2 "));
+        assert_stops(
+            &test_with(&rig, Settings::default().port(Some(1))),
+            "link",
+            cause,
+        );
+    }
+}
+
+#[test]
+fn without_a_manager_it_runs_one_only_if_asked() {
+    for spec in cards() {
+        let rig = Rig::on(
+            Fabric::stepped_with(&Topology::default(), Manager::None),
+            &spec,
+        );
+        assert_stops(&test(&rig), "manager", "stays in INIT");
+        assert_eq!(
+            test_with(&rig, Settings::default().manage_subnet(true)).failure(),
+            None
+        );
+        rig.assert_clean();
+    }
+}
