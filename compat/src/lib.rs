@@ -13,4 +13,5 @@ mod abi;
 mod address;
 mod boundary;
 mod process;
+mod provider;
 mod verbs;

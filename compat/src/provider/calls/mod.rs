@@ -1,0 +1,60 @@
+//! What libfabric and its programs call. Each function turns its arguments into Rust's types, and
+//! hands them to the object that they are for.
+//!
+//! An `unsafe` block here trusts a program to pass what that call's manual page says.
+
+#![allow(unsafe_code)]
+
+mod arguments;
+mod av;
+mod cm;
+mod control;
+mod cq;
+mod domain;
+mod eq;
+mod fabric;
+mod handle;
+mod info;
+mod transfer;
+
+pub use handle::Handle;
+
+use super::abi::{Unserved, fi_provider, version};
+use super::errors;
+
+const PROVIDER: &std::ffi::CStr = c"uhca";
+const PROVIDER_VERSION: u32 = version(
+    number(env!("CARGO_PKG_VERSION_MAJOR")),
+    number(env!("CARGO_PKG_VERSION_MINOR")),
+);
+/// libfabric skips a provider that is older than the program. Within a major version a call that
+/// our tables lack fails by their `size`, so any will do.
+const NEWEST_API: u32 = version(2, u16::MAX as u32);
+
+const UNSERVED: Unserved = {
+    extern "C" fn unserved() -> isize {
+        -errors::UNSERVED.0 as isize
+    }
+    Some(unserved)
+};
+
+const fn number(digits: &str) -> u32 {
+    match u32::from_str_radix(digits, 10) {
+        Ok(number) => number,
+        Err(_) => panic!("Cargo has checked the version"),
+    }
+}
+
+/// libfabric's way in. It writes to the result, and keeps it for good.
+#[unsafe(no_mangle)]
+extern "C" fn fi_prov_ini() -> *mut fi_provider {
+    Box::into_raw(Box::new(fi_provider {
+        version: PROVIDER_VERSION,
+        fi_version: NEWEST_API,
+        context: [0; _],
+        name: PROVIDER.as_ptr(),
+        getinfo: Some(info::get),
+        fabric: Some(fabric::open),
+        cleanup: None,
+    }))
+}

@@ -1,0 +1,242 @@
+//! `FI_EP_MSG`: an RC QP, connected as `rdma_cm` connects one.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use uhca::cm::{Connection, Event, Failure, IpHeader, ServiceId, Terms};
+use uhca::{Access, Attributes, Error, QpOptions, QpState, Rc, Source};
+
+use super::abi::*;
+use super::errors::{BAD_STATE, NOT_CONNECTED, TOO_LONG};
+use super::info::MAX_PIECES;
+use super::name::RESOLVE_TIMEOUT;
+use super::passive::Request;
+use super::queues::{Queues, Setup, Transfer, Verb};
+use crate::address;
+use crate::boundary::{Errno, Result};
+
+/// What is left of a request's 92 bytes, after its addresses and our length.
+pub const CM_DATA_BYTES: usize = 92 - IpHeader::BYTES - 1;
+
+/// A program's data, cut to fit, after a byte with its length. libfabric's verbs provider has the
+/// same on the wire.
+pub fn pack(data: &[u8]) -> Vec<u8> {
+    let data = &data[..data.len().min(CM_DATA_BYTES)];
+    [&[data.len() as u8], data].concat()
+}
+
+pub fn unpack(private_data: &[u8]) -> &[u8] {
+    let (&length, rest) = private_data.split_first().unwrap_or((&0, &[]));
+    &rest[..rest.len().min(length.into()).min(CM_DATA_BYTES)]
+}
+
+/// The number for a connection or a lookup that came to nothing.
+pub fn number_of(error: &Error) -> Errno {
+    Errno(match error {
+        Error::Connection(Failure::Rejected { .. } | Failure::NotFound { .. }) => {
+            libc::ECONNREFUSED
+        }
+        Error::Connection(Failure::Unanswered { .. }) => libc::ETIMEDOUT,
+        Error::Connection(_) => libc::ECONNABORTED,
+        _ => return error.into(),
+    })
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Phase {
+    #[default]
+    New,
+    Connecting,
+    Connected,
+    Ended,
+}
+
+#[derive(Default)]
+pub struct Connected {
+    connection: Option<Connection>,
+    queues: Option<Queues<Rc>>,
+    phase: Phase,
+    /// What it was made to accept.
+    request: Option<Arc<Request>>,
+    /// Our address and the peer's, as the request has them.
+    ends: Option<[SocketAddr; 2]>,
+}
+
+impl Connected {
+    pub fn new(request: Option<Arc<Request>>) -> Self {
+        let mut new = Self::default();
+        new.request = request;
+        new
+    }
+
+    pub fn is_enabled(&self) -> bool {
+        self.queues.is_some()
+    }
+
+    pub fn has_accepted(&self) -> bool {
+        self.request.is_some() && self.connection.is_some()
+    }
+
+    pub fn peer(&self) -> Result<SocketAddr> {
+        self.ends.map(|[_, peer]| peer).ok_or(NOT_CONNECTED)
+    }
+
+    /// Our address, if a request has settled it.
+    pub fn name(&self) -> Option<SocketAddr> {
+        let asked = self.request.as_ref().map(|it| it.info.own_address());
+        self.ends.map(|[own, _]| own).or(asked)
+    }
+
+    pub fn enable(&mut self, setup: &mut Setup) -> Result<&mut Queues<Rc>> {
+        BAD_STATE.unless(self.phase != Phase::Ended)?;
+        if let Some(ref mut queues) = self.queues {
+            return Ok(queues);
+        }
+        setup.events()?;
+        let port = match &self.request {
+            Some(request) => request.port,
+            None => setup.name.port(setup.domain.device())?,
+        };
+        let options = QpOptions::default()
+            .port(port)
+            .access(access_of(setup.info.caps))
+            .receive_segments(MAX_PIECES as u32);
+        Ok(self.queues.insert(Queues::new(setup, options)?))
+    }
+
+    pub fn connect(&mut self, setup: &mut Setup, peer: SocketAddr, data: &[u8]) -> Result {
+        BAD_STATE.unless(self.phase == Phase::New && self.request.is_none())?;
+        let qp = &self.enable(setup)?.qp;
+        let device = setup.domain.device();
+        let own = setup.name.binding(device)?.address();
+        let route = address::resolve(
+            device,
+            Some(own.ip()),
+            peer,
+            ServiceId::tcp,
+            RESOLVE_TIMEOUT,
+        )?;
+        let header = IpHeader {
+            source: (route.source, own.port()).into(),
+            destination: peer.ip(),
+        };
+        let (service, data) = (ServiceId::tcp(peer.port()), header.before(&pack(data)));
+        let connection = device.connect(&route.path, service, qp, &data, &Terms::default())?;
+        self.begin(setup, connection, [header.source, peer]);
+        Ok(())
+    }
+
+    pub fn accept(&mut self, setup: &mut Setup, data: &[u8]) -> Result {
+        BAD_STATE.unless(self.phase == Phase::New)?;
+        let request = self.request.clone().ok_or(BAD_STATE)?;
+        let connection = request.accept(&mut self.enable(setup)?.qp, data)?;
+        self.begin(
+            setup,
+            connection,
+            [request.info.own_address(), request.peer],
+        );
+        Ok(())
+    }
+
+    fn begin(&mut self, setup: &Setup, connection: Connection, ends: [SocketAddr; 2]) {
+        connection.set_waker(setup.waker.clone());
+        (self.connection, self.ends) = (Some(connection), Some(ends));
+        self.phase = Phase::Connecting;
+    }
+
+    /// A reset has cancelled every request by the time that it returns, which a flush need not.
+    pub fn shut_down(&mut self) -> Result {
+        let (Some(connection), Some(queues)) = (&self.connection, &mut self.queues) else {
+            return Err(NOT_CONNECTED);
+        };
+        self.phase = Phase::Ended;
+        queues.reset()?;
+        // It may have ended already.
+        let _ = connection.hang_up(&[]);
+        Ok(())
+    }
+
+    /// Follows the peer's messages, and the failure of the QP.
+    pub fn attend(&mut self, setup: &Setup) {
+        let (Some(connection), Some(Queues { qp, .. }), Some(events)) =
+            (&self.connection, &mut self.queues, &setup.events)
+        else {
+            return;
+        };
+        let failure = loop {
+            match (self.phase, connection.take()) {
+                (Phase::New | Phase::Ended, _) => return,
+                (Phase::Connecting, Some(Event::Replied(_) | Event::Established(_))) => {
+                    match connection.establish(qp, Duration::ZERO) {
+                        Ok(_) if self.request.is_some() => events.connection(FI_CONNECTED, &[]),
+                        Ok(data) => events.connection(FI_CONNECTED, unpack(&data)),
+                        Err(error) => break error,
+                    }
+                    self.phase = Phase::Connected;
+                }
+                (_, Some(Event::Failed(failure))) => break failure.into(),
+                (_, Some(Event::Disconnected(_))) => break Failure::Ended.into(),
+                (_, Some(_)) => {}
+                (_, None) => match qp.query() {
+                    Ok((QpState::Error, _)) => break Failure::Ended.into(),
+                    Ok(_) => return,
+                    Err(error) => break error,
+                },
+            }
+        };
+        // These fail only if the card has, or the connection is over.
+        let _ = qp.modify(QpState::Error, &Attributes::default());
+        let _ = connection.hang_up(&[]);
+        if std::mem::replace(&mut self.phase, Phase::Ended) == Phase::Connected {
+            return events.connection(FI_SHUTDOWN, &[]);
+        }
+        let data = match &failure {
+            Error::Connection(Failure::Rejected { private_data, .. }) => unpack(private_data),
+            _ => &[],
+        };
+        events.failed(number_of(&failure), &failure, data);
+    }
+
+    pub fn post(&mut self, setup: &Setup, transfer: Transfer) -> Result {
+        let (queues, pieces) = (self.queues.as_mut().ok_or(BAD_STATE)?, &transfer.pieces);
+        match (transfer.verb, self.phase) {
+            (Verb::Receive, _) => return queues.receive(pieces.registered()?, transfer.note),
+            // The peer's first message can come before `FI_CONNECTED`, and ofi_rxm answers it.
+            (_, Phase::Connecting) => return Err(Errno::AGAIN),
+            (_, phase) => NOT_CONNECTED.unless(phase == Phase::Connected)?,
+        }
+        TOO_LONG.unless(pieces.bytes <= setup.info.ep.max_msg_size)?;
+        if let Verb::Read(from) = transfer.verb {
+            let sink = pieces.registered()?;
+            queues.transmit(&transfer, |batch, request| batch.read(sink, from, request))
+        } else if transfer.is_inline()? {
+            carry(queues, &transfer, pieces.inline())
+        } else {
+            carry(queues, &transfer, pieces.registered()?)
+        }
+    }
+}
+
+fn carry(queues: &mut Queues<Rc>, transfer: &Transfer, bytes: impl Source + Copy) -> Result {
+    queues.transmit(transfer, |batch, request| match transfer.verb {
+        Verb::Write(to) => batch.write(bytes, to, request),
+        _ => batch.send(bytes, request),
+    })
+}
+
+/// What a peer may do, by an endpoint's capabilities or a region's access.
+pub fn access_of(flags: u64) -> Access {
+    let mut access = Access::empty();
+    access.set(Access::REMOTE_READ, flags & FI_REMOTE_READ != 0);
+    access.set(Access::REMOTE_WRITE, flags & FI_REMOTE_WRITE != 0);
+    access
+}
+
+impl Drop for Connected {
+    fn drop(&mut self) {
+        if let Some(request) = &self.request {
+            request.abandon();
+        }
+    }
+}

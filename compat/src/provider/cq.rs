@@ -1,0 +1,267 @@
+//! Completion queues.
+//!
+//! The card's CQ grows with the endpoints that are bound to it, so it cannot overrun, and takes no
+//! more locked memory than they need. Entries wait behind it until the program reads them.
+
+use std::collections::VecDeque;
+use std::mem::offset_of;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
+use std::task::Waker;
+
+use uhca::{Channel, Reason, Refused, Status, Trigger};
+
+use super::abi::*;
+use super::domain::Domain;
+use super::errors::{AVAILABLE, BAD_FLAGS, BAD_STATE, UNSERVED};
+use super::lane::{Entry, Failure, Lane, Note};
+use super::wait::{self, Deadline, Semaphore};
+use crate::boundary::{Errno, Result};
+use crate::process::lock;
+
+const DEFAULT_SIZE: usize = 1024;
+
+pub type Posted = std::result::Result<(), Refused>;
+
+pub struct Cq {
+    state: Mutex<State>,
+    /// How much of each entry the program's format has.
+    pub entry_bytes: usize,
+    /// With this many entries unread, a full work queue stays full.
+    size: usize,
+    waiting: Option<Waiting>,
+    pub domain: Arc<Domain>,
+}
+
+struct State {
+    ring: uhca::Cq,
+    lanes: Vec<Option<Lane>>,
+    entries: VecDeque<Entry>,
+    /// See [`Cq::keep_until_read`].
+    kept: Vec<Box<dyn Send>>,
+}
+
+struct Waiting {
+    channel: Channel,
+    /// One for each sleeper that `fi_cq_signal` has called.
+    signals: Semaphore,
+    sleepers: AtomicU64,
+}
+
+impl State {
+    /// Polls until there are `wanted` entries, or the card has no more.
+    fn gather(&mut self, wanted: usize) -> Result {
+        while self.entries.len() < wanted {
+            let done = match self.ring.poll() {
+                Ok(Some(done)) => done,
+                Err(error) if self.entries.is_empty() => return Err(error.into()),
+                _ => break,
+            };
+            if let Some(Some(lane)) = self.lanes.get(Lane::number_in(done.id)) {
+                self.entries.extend(lane.entry(&done));
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Cq {
+    pub fn open(domain: &Arc<Domain>, attributes: &mut fi_cq_attr) -> Result<Arc<Self>> {
+        BAD_FLAGS.unless(attributes.flags & !FI_AFFINITY == 0)?;
+        if attributes.format == FI_CQ_FORMAT_UNSPEC {
+            attributes.format = FI_CQ_FORMAT_CONTEXT;
+        }
+        let entry_bytes = match attributes.format {
+            FI_CQ_FORMAT_CONTEXT => offset_of!(fi_cq_tagged_entry, flags),
+            FI_CQ_FORMAT_MSG => offset_of!(fi_cq_tagged_entry, buf),
+            FI_CQ_FORMAT_DATA => offset_of!(fi_cq_tagged_entry, tag),
+            FI_CQ_FORMAT_TAGGED => size_of::<fi_cq_tagged_entry>(),
+            _ => return Err(UNSERVED),
+        };
+        let (ring, waiting) = if wait::is_wanted(attributes.wait_obj)? {
+            let waiting = Waiting {
+                channel: domain.device().create_channel()?,
+                signals: Semaphore::new()?,
+                sleepers: AtomicU64::new(0),
+            };
+            (waiting.channel.create_cq(1)?, Some(waiting))
+        } else {
+            (domain.device().create_cq(1)?, None)
+        };
+        Ok(Arc::new(Self {
+            state: Mutex::new(State {
+                ring,
+                lanes: Vec::new(),
+                entries: VecDeque::new(),
+                kept: Vec::new(),
+            }),
+            entry_bytes,
+            size: attributes.size.max(DEFAULT_SIZE),
+            waiting,
+            domain: domain.clone(),
+        }))
+    }
+
+    /// Gives `each` up to `most` successes, with their places, and counts them.
+    pub fn read(
+        &self,
+        most: usize,
+        mut each: impl FnMut(usize, &fi_cq_tagged_entry),
+    ) -> Result<usize> {
+        let mut state = lock(&self.state);
+        state.gather(most.max(1))?;
+        let Some(first) = state.entries.front() else {
+            state.kept.clear();
+            return Err(Errno::AGAIN);
+        };
+        AVAILABLE.unless(first.failure.is_none())?;
+        let mut count = 0;
+        while count < most
+            && let Some(entry) = state.entries.pop_front_if(|next| next.failure.is_none())
+        {
+            each(count, &entry.fields);
+            count += 1;
+        }
+        Ok(count)
+    }
+
+    /// Takes the next entry, if it is a failure.
+    pub fn read_failure(&self) -> Result<(fi_cq_tagged_entry, Failure)> {
+        let mut state = lock(&self.state);
+        state.gather(1)?;
+        let entry = state.entries.pop_front_if(|next| next.failure.is_some());
+        (entry.and_then(|entry| Some((entry.fields, entry.failure?)))).ok_or(Errno::AGAIN)
+    }
+
+    fn waiting(&self) -> Result<&Waiting> {
+        self.waiting.as_ref().ok_or(UNSERVED)
+    }
+
+    pub fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        (self.waiting.as_ref()).map(|waiting| waiting.channel.as_fd())
+    }
+
+    /// `EAGAIN` if there is an entry. Otherwise the next one makes the descriptor readable, and it
+    /// stays so until all have been read, so no thread can take another's wake-up.
+    pub fn try_wait(&self) -> Result {
+        let (waiting, mut state) = (self.waiting()?, lock(&self.state));
+        state.gather(1)?;
+        Errno::AGAIN.unless(state.entries.is_empty())?;
+        while waiting.channel.take().is_some() {}
+        state.ring.arm(Trigger::Any);
+        Ok(())
+    }
+
+    /// Calls `read` until it finds something, and sleeps in between.
+    pub fn wait<T>(&self, deadline: Deadline, mut read: impl FnMut() -> Result<T>) -> Result<T> {
+        let waiting = self.waiting()?;
+        let mut attempts = || loop {
+            match read() {
+                Err(Errno::AGAIN) if !waiting.signals.lower() => {}
+                outcome => return outcome,
+            }
+            if self.try_wait().is_ok() {
+                deadline.sleep([waiting.channel.as_fd(), waiting.signals.0.as_fd()])?;
+            }
+        };
+        waiting.sleepers.fetch_add(1, Ordering::SeqCst);
+        let outcome = attempts();
+        waiting.sleepers.fetch_sub(1, Ordering::SeqCst);
+        outcome
+    }
+
+    /// Ends every wait, or if there is none, the next.
+    pub fn signal(&self) -> Result {
+        let waiting = self.waiting()?;
+        let sleepers = waiting.sleepers.load(Ordering::SeqCst);
+        waiting.signals.raise(sleepers.max(1));
+        Ok(())
+    }
+
+    /// Keeps a closed endpoint's memory until the entries that it left have been read. ofi_rxm
+    /// reads them after the close, and posts each buffer to that endpoint again.
+    pub fn keep_until_read(&self, remains: Box<dyn Send>) {
+        let mut state = lock(&self.state);
+        if !state.entries.is_empty() {
+            state.kept.push(remains);
+        }
+    }
+
+    /// Runs `work` on the card's side of two CQs, which may be the same.
+    pub fn with_rings<T>(pair: [&Self; 2], work: impl FnOnce(&uhca::Cq, &uhca::Cq) -> T) -> T {
+        let [first, second] = pair;
+        match std::ptr::from_ref(first).cmp(&std::ptr::from_ref(second)) {
+            std::cmp::Ordering::Equal => {
+                let only = lock(&first.state);
+                work(&only.ring, &only.ring)
+            }
+            std::cmp::Ordering::Less => work(&lock(&first.state).ring, &lock(&second.state).ring),
+            std::cmp::Ordering::Greater => {
+                let earlier = lock(&second.state);
+                work(&lock(&first.state).ring, &earlier.ring)
+            }
+        }
+    }
+}
+
+/// A work queue's place in a CQ. Dropping it, after the QP, discards the unfinished requests.
+pub struct Seat {
+    cq: Arc<Cq>,
+    lane: usize,
+}
+
+impl Seat {
+    pub fn new(cq: &Arc<Cq>, depth: u32, waker: &Waker) -> Result<Self> {
+        let State { ring, lanes, .. } = &mut *lock(&cq.state);
+        let needed = depth + lanes.iter().flatten().map(Lane::depth).sum::<u32>();
+        if needed > ring.depth() {
+            ring.resize(needed)?;
+        }
+        let lane = lanes.iter().position(Option::is_none).unwrap_or_else(|| {
+            lanes.push(None);
+            lanes.len() - 1
+        });
+        lanes[lane] = Some(Lane::new(depth, waker.clone()));
+        let cq = cq.clone();
+        Ok(Self { cq, lane })
+    }
+
+    /// Has `post` post one request, with the id that it is given.
+    pub fn post(&self, note: Note, mut post: impl FnMut(u64) -> Posted) -> Result {
+        let mut state = lock(&self.cq.state);
+        let lane = state.lanes[self.lane].as_ref().ok_or(BAD_STATE)?;
+        let id = lane.next_id(self.lane);
+        let mut posted = post(id).map_err(|refused| refused.reason);
+        if posted == Err(Reason::QueueFull) {
+            // A program that only injects has no cause to read this CQ.
+            state.gather(self.cq.size)?;
+            posted = post(id).map_err(|refused| refused.reason);
+        }
+        posted.map_err(|reason| match reason {
+            Reason::QueueFull => Errno::AGAIN,
+            Reason::NotReady => BAD_STATE,
+            _ => Errno::INVAL,
+        })?;
+        state.lanes[self.lane].as_mut().ok_or(BAD_STATE)?.push(note);
+        Ok(())
+    }
+
+    /// Takes in all that has ended. A QP that has been reset can then be posted to again.
+    pub fn catch_up(&self) -> Result {
+        lock(&self.cq.state).gather(usize::MAX)
+    }
+}
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        let mut state = lock(&self.cq.state);
+        // A card that has failed says so at the next read.
+        let _ = state.gather(usize::MAX);
+        state.lanes[self.lane] = None;
+        state.entries.retain(|entry| {
+            let is_flushed = |failure: &Failure| failure.status == Status::Flushed;
+            entry.lane != self.lane || !entry.failure.as_ref().is_some_and(is_flushed)
+        });
+    }
+}

@@ -1,0 +1,161 @@
+//! `FI_EP_DGRAM`: a UD QP.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use uhca::cm::Kind;
+use uhca::{Access, Attributes, JoinState, Mr, Mtu, QpOptions, QpState, Ud};
+
+use super::abi::*;
+use super::av::{Av, Target};
+use super::eq::{Outlet, Subject};
+use super::errors::{BAD_FLAGS, BAD_STATE, NO_AV, TOO_LONG, UNSERVED};
+use super::group::Group;
+use super::info::MAX_PIECES;
+use super::name::RESOLVE_TIMEOUT;
+use super::pieces::MARGINS;
+use super::queues::{Queues, Setup, Transfer, Verb};
+use crate::address::{self, Listeners, PortSpace, UDP_QKEY};
+use crate::boundary::{Errno, Result};
+
+/// Every peer may look us up at once.
+const BACKLOG: u32 = 4096;
+/// A group's address is above any place in a vector.
+const FIRST_GROUP: u64 = 1 << 62;
+
+#[derive(Default)]
+pub struct Datagram {
+    enabled: Option<Enabled>,
+    pub groups: BTreeMap<u64, Group>,
+    pub av: Option<Arc<Av>>,
+}
+
+struct Enabled {
+    lookups: Listeners,
+    queues: Queues<Ud>,
+    /// Takes each GRH, and the end of a datagram that is too long for its receive. The card would
+    /// fail the QP for that, so any peer could.
+    waste: Mr,
+    port: u8,
+}
+
+impl Datagram {
+    pub fn is_enabled(&self) -> bool {
+        self.enabled.is_some()
+    }
+
+    pub fn enable(&mut self, setup: &mut Setup) -> Result {
+        if let Some(enabled) = &mut self.enabled {
+            return enabled.recover();
+        }
+        NO_AV.unless(self.av.is_some() || setup.info.caps & FI_MULTICAST != 0)?;
+        let (device, pd) = (setup.domain.device(), &setup.domain.pd);
+        let port = setup.name.port(device)?;
+        device.wait_until_active(port, RESOLVE_TIMEOUT)?;
+        let options = QpOptions::default()
+            .port(port)
+            .qkey(UDP_QKEY)
+            .receive_segments((MAX_PIECES + MARGINS) as u32);
+        let mut queues = Queues::<Ud>::new(setup, options)?;
+        queues.qp.activate()?;
+        let waste = pd.region(Mtu::B4096.bytes() as usize, Access::empty())?;
+        let lookups = setup.name.binding(device)?.listen(device, BACKLOG)?;
+        lookups.set_waker(&setup.waker);
+        self.enabled = Some(Enabled {
+            lookups,
+            queues,
+            waste,
+            port,
+        });
+        Ok(())
+    }
+
+    /// Tells those who ask which QP is ours.
+    pub fn attend(&self) {
+        let Some(enabled) = &self.enabled else { return };
+        while let Some((port, lookup)) = enabled.lookups.take() {
+            if port == enabled.port && lookup.offer().qp.kind == Kind::Ud {
+                // It fails only if the peer has stopped waiting.
+                let _ = lookup.answer(enabled.queues.qp.qpn(), UDP_QKEY, &[]);
+            }
+        }
+    }
+
+    pub fn post(&mut self, mut transfer: Transfer) -> Result {
+        match transfer.verb {
+            Verb::Receive => {
+                let Enabled { queues, waste, .. } = self.enabled.as_mut().ok_or(BAD_STATE)?;
+                transfer.note.room = Some(transfer.pieces.bytes);
+                queues.receive(transfer.pieces.with_margins(waste)?, transfer.note)
+            }
+            Verb::Send(to) => self.send(transfer, to),
+            Verb::Write(_) | Verb::Read(_) => Err(UNSERVED),
+        }
+    }
+
+    fn send(&mut self, mut transfer: Transfer, to: u64) -> Result {
+        let queues = &mut self.enabled.as_mut().ok_or(BAD_STATE)?.queues;
+        let Target { ah, qpn, qkey, mtu } = match self.groups.get(&to) {
+            Some(group) => {
+                transfer.note.flags |= FI_MULTICAST;
+                group.target()?
+            }
+            None => self.av.as_ref().ok_or(Errno::INVAL)?.target(to)?,
+        };
+        TOO_LONG.unless(transfer.pieces.bytes <= mtu.bytes() as usize)?;
+        if transfer.is_inline()? {
+            let bytes = transfer.pieces.inline();
+            queues.transmit(&transfer, |batch, request| {
+                batch.send_to(bytes, &ah, qpn, qkey, request)
+            })
+        } else {
+            let spans = transfer.pieces.registered()?;
+            queues.transmit(&transfer, |batch, request| {
+                batch.send_to(spans, &ah, qpn, qkey, request)
+            })
+        }
+    }
+
+    /// Starts to join. `publish` is given the group's address, and makes the program's object.
+    pub fn join(
+        &mut self,
+        setup: &Setup,
+        group: SocketAddr,
+        flags: u64,
+        publish: impl FnOnce(u64) -> Result<Subject>,
+    ) -> Result {
+        let Enabled { queues, port, .. } = self.enabled.as_ref().ok_or(BAD_STATE)?;
+        let (eq, domain, caps) = (&setup.events()?.eq, &setup.domain, setup.info.caps);
+        BAD_FLAGS.unless(flags & !(FI_SEND | FI_RECV) == 0)?;
+        Errno::INVAL.unless(flags & !caps == 0 && group.ip().is_multicast())?;
+        let receives = caps & FI_RECV != 0 && flags != FI_SEND;
+        let options = address::group(domain.device(), *port, group.ip(), PortSpace::Udp)?;
+        let membership = queues.qp.join(&options.state(match receives {
+            true => JoinState::Full,
+            false => JoinState::SendOnlyFull,
+        }))?;
+        let last = self.groups.last_key_value();
+        let address = last.map_or(FIRST_GROUP, |(last, _)| last + 1);
+        let events = Outlet::new(eq, publish(address)?);
+        (self.groups).insert(address, Group::new(membership, events, &domain.pd, *port));
+        Ok(())
+    }
+}
+
+impl Enabled {
+    /// Brings the QP back after a request with a bad descriptor has failed it.
+    fn recover(&mut self) -> Result {
+        match self.queues.qp.query()?.0 {
+            QpState::SendError => {
+                (self.queues.qp).modify(QpState::ReadyToSend, &Attributes::default())?;
+            }
+            QpState::Error => {
+                self.queues.reset()?;
+                self.queues.qp.activate()?;
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+}

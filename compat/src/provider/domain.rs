@@ -1,0 +1,49 @@
+//! Fabrics, domains and registered memory.
+
+use std::sync::Arc;
+
+use uhca::{Device, Mr, Pd};
+
+use super::attendant::Attendant;
+use crate::boundary::Result;
+use crate::process;
+
+pub struct Fabric {
+    pub attendant: Attendant,
+    pub device: Device,
+    /// The version of the API that the program was written for.
+    pub version: u32,
+}
+
+pub struct Domain {
+    pub pd: Pd,
+    pub fabric: Arc<Fabric>,
+}
+
+pub struct Region {
+    pub _mr: Mr,
+    pub _domain: Arc<Domain>,
+}
+
+impl Fabric {
+    pub fn open(version: u32) -> Result<Arc<Self>> {
+        Ok(Arc::new(Self {
+            device: process::device()?,
+            attendant: Attendant::start()?,
+            version,
+        }))
+    }
+}
+
+impl Domain {
+    pub fn open(fabric: &Arc<Fabric>) -> Result<Arc<Self>> {
+        Ok(Arc::new(Self {
+            pd: fabric.device.create_pd()?,
+            fabric: fabric.clone(),
+        }))
+    }
+
+    pub fn device(&self) -> &Device {
+        &self.fabric.device
+    }
+}

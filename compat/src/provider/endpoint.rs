@@ -1,0 +1,250 @@
+//! Active endpoints: what both kinds share, and the way to each.
+
+use std::net::SocketAddr;
+use std::sync::{Arc, Mutex, Weak};
+
+use uhca::cm::ServiceId;
+
+use super::abi::*;
+use super::attendant::Attended;
+use super::av::Av;
+use super::connected::Connected;
+use super::cq::Cq;
+use super::datagram::Datagram;
+use super::domain::Domain;
+use super::eq::Outlet;
+use super::errors::{BAD_FLAGS, BAD_STATE, NO_CQ, OTHER_DOMAIN, UNSERVED};
+use super::info::{Info, RECEIVE_FLAGS, TRANSMIT_FLAGS};
+use super::lane::{Note, Report};
+use super::name::Name;
+use super::passive::Request;
+use super::pieces::Pieces;
+use super::queues::{BoundCq, Flags, Setup, Transfer, Verb};
+use crate::boundary::{Errno, Result};
+use crate::process::lock;
+
+/// `None` once closed: the attendant or a CQ may hold it for longer.
+pub struct Endpoint(Mutex<Option<Box<Open>>>);
+
+pub struct Open {
+    link: Link,
+    setup: Setup,
+}
+
+enum Link {
+    Connected(Connected),
+    Datagram(Datagram),
+}
+
+impl Endpoint {
+    pub fn open(domain: &Arc<Domain>, info: Info, request: Option<Arc<Request>>) -> Arc<Self> {
+        let own = info.own_address();
+        let (link, name) = match info.ep.r#type {
+            FI_EP_MSG => (
+                Link::Connected(Connected::new(request)),
+                Name::new(own, ServiceId::tcp),
+            ),
+            _ => (
+                Link::Datagram(Datagram::default()),
+                Name::new(own, ServiceId::udp),
+            ),
+        };
+        Arc::new_cyclic(|this: &Weak<Self>| {
+            let setup = Setup {
+                info,
+                name,
+                transmit: None,
+                receive: None,
+                events: None,
+                waker: domain.fabric.attendant.waker(this.clone()),
+                domain: domain.clone(),
+            };
+            Self(Mutex::new(Some(Box::new(Open { link, setup }))))
+        })
+    }
+
+    pub fn with<T>(&self, work: impl FnOnce(&mut Open) -> Result<T>) -> Result<T> {
+        work(lock(&self.0).as_mut().ok_or(BAD_STATE)?)
+    }
+
+    pub fn close(&self) -> Result<Closed> {
+        let mut open = lock(&self.0);
+        let Open { link, setup } = &**open.as_ref().ok_or(BAD_STATE)?;
+        let closed = Closed {
+            has_accepted: matches!(link, Link::Connected(it) if it.has_accepted()),
+            receive_cq: setup.receive.as_ref().map(|bound| bound.cq.clone()),
+        };
+        Errno::BUSY.unless(!matches!(link, Link::Datagram(it) if !it.groups.is_empty()))?;
+        *open = None;
+        Ok(closed)
+    }
+
+    pub fn leave(&self, group: u64) -> Result {
+        // Transfers go on while the administrator is told.
+        let group = self.with(|open| open.datagram()?.0.groups.remove(&group).ok_or(BAD_STATE))?;
+        group.leave();
+        Ok(())
+    }
+}
+
+/// What is left to do once an endpoint has closed.
+pub struct Closed {
+    /// If so, nothing else will free its request's handle.
+    pub has_accepted: bool,
+    pub receive_cq: Option<Arc<Cq>>,
+}
+
+impl Attended for Endpoint {
+    fn attend(&self) {
+        match lock(&self.0).as_deref_mut() {
+            Some(Open {
+                link: Link::Connected(connected),
+                setup,
+            }) => connected.attend(setup),
+            Some(Open {
+                link: Link::Datagram(datagram),
+                ..
+            }) => datagram.attend(),
+            None => {}
+        }
+    }
+}
+
+impl Open {
+    pub fn connected(&mut self) -> Result<(&mut Connected, &mut Setup)> {
+        match &mut self.link {
+            Link::Connected(connected) => Ok((connected, &mut self.setup)),
+            Link::Datagram(_) => Err(UNSERVED),
+        }
+    }
+
+    pub fn datagram(&mut self) -> Result<(&mut Datagram, &mut Setup)> {
+        match &mut self.link {
+            Link::Datagram(datagram) => Ok((datagram, &mut self.setup)),
+            Link::Connected(_) => Err(UNSERVED),
+        }
+    }
+
+    fn require_disabled(&self) -> Result {
+        BAD_STATE.unless(!match &self.link {
+            Link::Connected(connected) => connected.is_enabled(),
+            Link::Datagram(datagram) => datagram.is_enabled(),
+        })
+    }
+
+    pub fn bind_cq(&mut self, cq: &Arc<Cq>, flags: u64) -> Result {
+        self.require_disabled()?;
+        OTHER_DOMAIN.unless(Arc::ptr_eq(&cq.domain, &self.setup.domain))?;
+        let ways = flags & !FI_SELECTIVE_COMPLETION;
+        BAD_FLAGS.unless(ways != 0 && ways & !(FI_SEND | FI_RECV) == 0)?;
+        let mut sides = [
+            (FI_SEND, &mut self.setup.transmit),
+            (FI_RECV, &mut self.setup.receive),
+        ]
+        .map(|(way, side)| (ways & way != 0).then_some(side));
+        Errno::INVAL.unless(sides.iter().flatten().all(|side| side.is_none()))?;
+        for side in sides.iter_mut().flatten() {
+            **side = Some(BoundCq {
+                cq: cq.clone(),
+                is_selective: flags != ways,
+            });
+        }
+        Ok(())
+    }
+
+    /// A datagram endpoint may be given its EQ at any time before it joins a group.
+    pub fn bind_eq(&mut self, events: impl FnOnce() -> Outlet) -> Result {
+        Errno::INVAL.unless(self.setup.events.is_none())?;
+        self.setup.events = Some(events());
+        Ok(())
+    }
+
+    pub fn bind_av(&mut self, av: &Arc<Av>) -> Result {
+        self.require_disabled()?;
+        let (datagram, setup) = self.datagram().or(Err(Errno::INVAL))?;
+        OTHER_DOMAIN.unless(Arc::ptr_eq(&av.domain, &setup.domain))?;
+        Errno::INVAL.unless(datagram.av.is_none())?;
+        datagram.av = Some(av.clone());
+        Ok(())
+    }
+
+    pub fn enable(&mut self) -> Result {
+        match &mut self.link {
+            Link::Connected(connected) => connected.enable(&mut self.setup).map(drop),
+            Link::Datagram(datagram) => datagram.enable(&mut self.setup),
+        }
+    }
+
+    pub fn name(&mut self) -> Result<SocketAddr> {
+        match &self.link {
+            Link::Connected(connected) if let Some(name) = connected.name() => Ok(name),
+            _ => self.setup.name.public(self.setup.domain.device()),
+        }
+    }
+
+    pub fn set_name(&mut self, address: SocketAddr) -> Result {
+        self.require_disabled()?;
+        (self.setup.name).change(self.setup.domain.device(), address)
+    }
+
+    /// The default flags of the one direction that `flags` names, and those that they may be.
+    pub fn defaults(&mut self, flags: u64) -> Result<(&mut u64, u64)> {
+        match flags & (FI_SEND | FI_RECV) {
+            FI_SEND => Ok((&mut self.setup.info.tx.op_flags, TRANSMIT_FLAGS)),
+            FI_RECV => Ok((&mut self.setup.info.rx.op_flags, RECEIVE_FLAGS)),
+            _ => Err(Errno::INVAL),
+        }
+    }
+
+    pub fn post(
+        &mut self,
+        verb: Verb,
+        pieces: Pieces,
+        call: Flags,
+        data: u64,
+        context: usize,
+    ) -> Result {
+        let setup = &self.setup;
+        let (bound, defaults, allowed) = match verb {
+            Verb::Receive => (&setup.receive, setup.info.rx.op_flags, RECEIVE_FLAGS),
+            _ => (
+                &setup.transmit,
+                setup.info.tx.op_flags,
+                TRANSMIT_FLAGS | FI_REMOTE_CQ_DATA,
+            ),
+        };
+        let flags = match call {
+            Flags::Default(more) => defaults | more,
+            Flags::Given(flags) => flags,
+            Flags::Injected(more) => FI_INJECT | more,
+        };
+        BAD_FLAGS.unless(flags & !(allowed | FI_MORE) == 0)?;
+        let is_selective = bound.as_ref().ok_or(NO_CQ)?.is_selective;
+        let note = Note {
+            context,
+            flags: match verb {
+                Verb::Receive => FI_MSG | FI_RECV,
+                Verb::Send(_) => FI_MSG | FI_SEND,
+                Verb::Write(_) => FI_RMA | FI_WRITE,
+                Verb::Read(_) => FI_RMA | FI_READ,
+            },
+            report: match call {
+                Flags::Injected(_) => Report::Never,
+                _ if is_selective && flags & FI_COMPLETION == 0 => Report::Failure,
+                _ => Report::Always,
+            },
+            room: None,
+        };
+        let transfer = Transfer {
+            verb,
+            pieces,
+            flags,
+            data,
+            note,
+        };
+        match &mut self.link {
+            Link::Connected(connected) => connected.post(setup, transfer),
+            Link::Datagram(datagram) => datagram.post(transfer),
+        }
+    }
+}

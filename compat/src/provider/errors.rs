@@ -1,0 +1,44 @@
+//! libfabric's own error numbers, and the words behind an error entry.
+
+use std::ffi::{CStr, CString, c_int};
+use std::fmt::Display;
+use std::sync::Mutex;
+
+use super::abi::*;
+use crate::boundary::Errno;
+use crate::process::{PerProcess, lock};
+
+pub const AVAILABLE: Errno = Errno(FI_EAVAIL);
+pub const BAD_FLAGS: Errno = Errno(FI_EBADFLAGS);
+pub const BAD_STATE: Errno = Errno(FI_EOPBADSTATE);
+pub const NO_AV: Errno = Errno(FI_ENOAV);
+pub const NO_CQ: Errno = Errno(FI_ENOCQ);
+pub const NO_DATA: Errno = Errno(libc::ENODATA);
+pub const NO_EQ: Errno = Errno(FI_ENOEQ);
+pub const NO_OPTION: Errno = Errno(libc::ENOPROTOOPT);
+pub const NOT_CONNECTED: Errno = Errno(libc::ENOTCONN);
+pub const OTHER_DOMAIN: Errno = Errno(FI_EDOMAIN);
+pub const TOO_LONG: Errno = Errno(libc::EMSGSIZE);
+pub const TOO_SMALL: Errno = Errno(FI_ETOOSMALL);
+pub const UNSERVED: Errno = Errno(libc::ENOSYS);
+
+/// Each distinct message so far. A program may keep a pointer to one, so they are never freed.
+static MESSAGES: PerProcess<Mutex<Vec<&'static CStr>>> = PerProcess::new();
+
+/// The `prov_errno` that stands for a message.
+pub fn number_of(message: impl Display) -> c_int {
+    let message = CString::new(message.to_string()).unwrap_or_default();
+    let mut messages = lock(MESSAGES.get());
+    let known = messages.iter().position(|known| **known == *message);
+    let index = known.unwrap_or_else(|| {
+        messages.push(Box::leak(message.into_boxed_c_str()));
+        messages.len() - 1
+    });
+    index as c_int + 1
+}
+
+pub fn message_of(number: c_int) -> &'static CStr {
+    let index = (number as usize).wrapping_sub(1);
+    let known = lock(MESSAGES.get()).get(index).copied();
+    known.unwrap_or(c"no error entry has had this number")
+}

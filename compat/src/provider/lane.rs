@@ -1,0 +1,129 @@
+//! What a CQ remembers of one work queue's requests, to turn their completions into entries.
+
+use std::ffi::c_int;
+use std::task::Waker;
+
+use uhca::{Completion, Operation, Status};
+
+use super::abi::*;
+use super::pieces::datagram_bytes;
+
+/// Which ends of a request the program hears of.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum Report {
+    /// That of `fi_inject`, which has no context. ofi_rxm would follow a null one.
+    #[default]
+    Never,
+    Failure,
+    Always,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Note {
+    pub context: usize,
+    /// Those of its entry.
+    pub flags: u64,
+    pub report: Report,
+    /// For a datagram's receive, the bytes that the program has room for.
+    pub room: Option<usize>,
+}
+
+pub struct Entry {
+    pub fields: fi_cq_tagged_entry,
+    pub failure: Option<Failure>,
+    pub lane: usize,
+}
+
+pub struct Failure {
+    pub status: Status,
+    /// The bytes of a datagram that did not fit.
+    pub excess: usize,
+}
+
+pub struct Lane {
+    /// A ring as deep as the work queue, so no note is replaced before its request has ended.
+    notes: Box<[Note]>,
+    next: usize,
+    /// Tells the endpoint that its QP has failed.
+    waker: Waker,
+}
+
+impl Lane {
+    pub fn new(depth: u32, waker: Waker) -> Self {
+        Self {
+            notes: vec![Note::default(); depth as usize].into(),
+            next: 0,
+            waker,
+        }
+    }
+
+    pub fn depth(&self) -> u32 {
+        self.notes.len() as u32
+    }
+
+    /// The id of the next request, in the CQ's lane `number`.
+    pub fn next_id(&self, number: usize) -> u64 {
+        (number as u64) << 32 | self.next as u64
+    }
+
+    pub fn number_in(id: u64) -> usize {
+        (id >> 32) as usize
+    }
+
+    pub fn push(&mut self, note: Note) {
+        self.notes[self.next] = note;
+        self.next = (self.next + 1) % self.notes.len();
+    }
+
+    /// The entry for a completion, if the program is to have one.
+    pub fn entry(&self, done: &Completion) -> Option<Entry> {
+        let note = self.notes.get(done.id as u32 as usize)?;
+        let arrived = match note.room {
+            Some(_) => datagram_bytes(done.bytes),
+            None => done.bytes as usize,
+        };
+        let len = arrived.min(note.room.unwrap_or(arrived));
+        let status = match done.status {
+            Status::Success if len < arrived => Status::LocalLength,
+            Status::Success | Status::Flushed => done.status,
+            broken => {
+                self.waker.wake_by_ref();
+                broken
+            }
+        };
+        let (flags, report) = match done.operation {
+            Operation::ReceiveWrite => (FI_RMA | FI_REMOTE_WRITE, Report::Always),
+            _ => (note.flags, note.report),
+        };
+        let failure = (status != Status::Success).then_some(Failure {
+            status,
+            excess: arrived - len,
+        });
+        let is_wanted = report == Report::Always || report == Report::Failure && failure.is_some();
+        is_wanted.then(|| Entry {
+            fields: fi_cq_tagged_entry {
+                op_context: note.context,
+                flags: flags | done.immediate.map_or(0, |_| FI_REMOTE_CQ_DATA),
+                len,
+                data: done.immediate.unwrap_or(0).into(),
+                ..Default::default()
+            },
+            failure,
+            lane: Self::number_in(done.id),
+        })
+    }
+}
+
+impl Failure {
+    pub fn number(&self) -> c_int {
+        match self.status {
+            Status::Flushed => libc::ECANCELED,
+            Status::LocalLength => FI_ETRUNC,
+            Status::LocalProtection | Status::LocalAccess | Status::RemoteAccess => libc::EACCES,
+            Status::RemoteInvalidRequest | Status::RemoteOperation => libc::EREMOTEIO,
+            Status::RetriesExceeded => libc::ETIMEDOUT,
+            Status::RnrRetriesExceeded => FI_ENORX,
+            _ => libc::EIO,
+        }
+    }
+}

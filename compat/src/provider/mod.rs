@@ -1,0 +1,28 @@
+//! The libfabric provider `uhca`.
+//!
+//! [`calls`] holds what libfabric calls, and with [`pieces`] all of the `unsafe`. Each other module
+//! is one of libfabric's objects, over the driver's API. A child holds an `Arc` of each object
+//! that it uses, which is how closing that one knows to fail.
+//!
+//! Locks are taken in this order: an endpoint, one of its groups or its address vector, and then an
+//! event queue or its CQs.
+
+mod abi;
+mod attendant;
+mod av;
+mod calls;
+mod connected;
+mod cq;
+mod datagram;
+mod domain;
+mod endpoint;
+mod eq;
+mod errors;
+mod group;
+mod info;
+mod lane;
+mod name;
+mod passive;
+mod pieces;
+mod queues;
+mod wait;

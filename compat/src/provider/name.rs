@@ -1,0 +1,97 @@
+//! An endpoint's own address, and addresses as text.
+
+use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+use std::time::Duration;
+
+use uhca::Device;
+
+use super::errors::NO_DATA;
+use crate::address::{self, Binding, Space};
+use crate::boundary::{Errno, Result};
+
+/// How long a port has to become active, and the administrator to give a path.
+pub const RESOLVE_TIMEOUT: Duration = Duration::from_secs(20);
+
+/// The address that an endpoint asked for, which it takes when that is first needed.
+pub struct Name {
+    wanted: SocketAddr,
+    space: Space,
+    binding: Option<Binding>,
+}
+
+impl Name {
+    pub fn new(wanted: SocketAddr, space: Space) -> Self {
+        Self {
+            wanted,
+            space,
+            binding: None,
+        }
+    }
+
+    /// Takes another address. If that fails, the name stays as it was.
+    pub fn change(&mut self, device: &Device, wanted: SocketAddr) -> Result {
+        Errno::INVAL.unless(wanted.is_ipv6() == self.wanted.is_ipv6())?;
+        if self.binding.as_ref().map(Binding::address) != Some(wanted) {
+            self.binding = Some(Binding::new(device, self.space, wanted)?);
+        }
+        Ok(())
+    }
+
+    pub fn binding(&mut self, device: &Device) -> Result<&Binding> {
+        let binding = match self.binding.take() {
+            Some(binding) => binding,
+            None => Binding::new(device, self.space, self.wanted)?,
+        };
+        Ok(self.binding.insert(binding))
+    }
+
+    /// The card's port.
+    pub fn port(&mut self, device: &Device) -> Result<u8> {
+        let port = self.binding(device)?.port();
+        Ok(port.map_or_else(|| address::default_port(device), Ok)?)
+    }
+
+    /// What to tell a peer, so never the wildcard.
+    pub fn public(&mut self, device: &Device) -> Result<SocketAddr> {
+        let mut own = self.binding(device)?.address();
+        if own.ip().is_unspecified() {
+            let port = self.port(device)?;
+            device.wait_until_active(port, RESOLVE_TIMEOUT)?;
+            own.set_ip(address::of_port(device, port, own.is_ipv6())?);
+        }
+        Ok(own)
+    }
+}
+
+/// As `FI_ADDR_STR` has it.
+pub fn spell(address: SocketAddr) -> String {
+    let six = if address.is_ipv6() { "6" } else { "" };
+    format!("fi_sockaddr_in{six}://{address}")
+}
+
+/// A host and a port number, as `fi_getinfo` and `fi_av_insertsvc` take them.
+pub struct Lookup<'a> {
+    /// An address, a name, or what [`spell`] gives.
+    pub node: Option<&'a str>,
+    pub service: Option<&'a str>,
+    pub is_numeric: bool,
+}
+
+impl Lookup<'_> {
+    /// The address, of the preferred family if there is one. Without a node it is on `otherwise`.
+    pub fn find(&self, otherwise: IpAddr) -> Result<SocketAddr> {
+        let port = self.service.map_or(Ok(0), str::parse).or(Err(NO_DATA))?;
+        let Some(node) = self.node else {
+            return Ok((otherwise, port).into());
+        };
+        if let Some(("fi_sockaddr" | "fi_sockaddr_in" | "fi_sockaddr_in6", rest)) =
+            node.split_once("://")
+        {
+            return rest.parse().or(Err(NO_DATA));
+        }
+        NO_DATA.unless(!self.is_numeric || node.parse::<IpAddr>().is_ok())?;
+        let found = (node, port).to_socket_addrs().or(Err(NO_DATA))?;
+        let best = found.min_by_key(|found| found.is_ipv6() != otherwise.is_ipv6());
+        best.ok_or(NO_DATA)
+    }
+}

@@ -1,0 +1,186 @@
+//! Passive endpoints, and the requests that come to them.
+
+use std::net::SocketAddr;
+use std::sync::{Arc, Mutex, Weak};
+use std::task::Waker;
+
+use uhca::Qp;
+use uhca::cm::{Connection, Incoming, IpHeader, Kind, ServiceId, Terms};
+
+use super::attendant::Attended;
+use super::connected::{number_of, pack, unpack};
+use super::domain::Fabric;
+use super::eq::Outlet;
+use super::errors::{BAD_STATE, NO_EQ};
+use super::info::Info;
+use super::name::Name;
+use crate::address::Listeners;
+use crate::boundary::{Errno, Result};
+use crate::process::lock;
+
+const DEFAULT_BACKLOG: u32 = 4096;
+
+/// `None` once closed: the attendant may hold it for a moment longer.
+pub struct Passive(Mutex<Option<Open>>);
+
+pub struct Open {
+    listeners: Option<Listeners>,
+    events: Option<Outlet>,
+    name: Name,
+    info: Info,
+    backlog: u32,
+    waker: Waker,
+    fabric: Arc<Fabric>,
+}
+
+impl Passive {
+    pub fn open(fabric: &Arc<Fabric>, info: Info) -> Arc<Self> {
+        Arc::new_cyclic(|this: &Weak<Self>| {
+            Self(Mutex::new(Some(Open {
+                listeners: None,
+                events: None,
+                name: Name::new(info.own_address(), ServiceId::tcp),
+                info,
+                backlog: DEFAULT_BACKLOG,
+                waker: fabric.attendant.waker(this.clone()),
+                fabric: fabric.clone(),
+            })))
+        })
+    }
+
+    pub fn with<T>(&self, work: impl FnOnce(&mut Open) -> Result<T>) -> Result<T> {
+        work(lock(&self.0).as_mut().ok_or(BAD_STATE)?)
+    }
+
+    pub fn close(&self) {
+        drop(lock(&self.0).take());
+    }
+}
+
+impl Open {
+    pub fn bind(&mut self, events: impl FnOnce() -> Outlet) -> Result {
+        Errno::INVAL.unless(self.events.is_none())?;
+        self.events = Some(events());
+        Ok(())
+    }
+
+    pub fn set_backlog(&mut self, backlog: u32) -> Result {
+        BAD_STATE.unless(self.listeners.is_none())?;
+        Errno::INVAL.unless(backlog > 0)?;
+        self.backlog = backlog.min(DEFAULT_BACKLOG);
+        Ok(())
+    }
+
+    pub fn name(&mut self) -> Result<SocketAddr> {
+        self.name.public(&self.fabric.device)
+    }
+
+    pub fn set_name(&mut self, address: SocketAddr) -> Result {
+        BAD_STATE.unless(self.listeners.is_none())?;
+        self.name.change(&self.fabric.device, address)
+    }
+
+    pub fn listen(&mut self) -> Result {
+        NO_EQ.unless(self.events.is_some())?;
+        BAD_STATE.unless(self.listeners.is_none())?;
+        // A neighbour finds us by our LID, which this waits for.
+        self.name()?;
+        let device = &self.fabric.device;
+        let listeners = self.name.binding(device)?.listen(device, self.backlog)?;
+        self.listeners.insert(listeners).set_waker(&self.waker);
+        Ok(())
+    }
+
+    fn take_requests(&mut self) -> Result {
+        let (Some(listeners), Some(events)) = (&self.listeners, &self.events) else {
+            return Ok(());
+        };
+        let number = self.name.binding(&self.fabric.device)?.address().port();
+        while let Some((port, incoming)) = listeners.take() {
+            let offer = incoming.offer().clone();
+            // Dropping it refuses it.
+            let (Kind::Rc, Some((header, rest))) =
+                (offer.qp.kind, IpHeader::split(&offer.private_data))
+            else {
+                continue;
+            };
+            // A program's buffers for addresses are of the family that it listens in.
+            if header.source.is_ipv6() != self.info.is_v6() {
+                continue;
+            }
+            let request = Request {
+                stage: Mutex::new(Stage::Waiting(Box::new(incoming))),
+                port,
+                peer: header.source,
+                info: Info {
+                    source: Some((header.destination, number).into()),
+                    destination: Some(header.source),
+                    ..self.info
+                },
+                version: self.fabric.version,
+            };
+            events.requested(Arc::new(request), unpack(rest));
+        }
+        Ok(())
+    }
+}
+
+impl Attended for Passive {
+    fn attend(&self) {
+        // It fails only once closed.
+        let _ = self.with(Open::take_requests);
+    }
+}
+
+pub struct Request {
+    stage: Mutex<Stage>,
+    /// The card's port that it came to.
+    pub port: u8,
+    pub peer: SocketAddr,
+    /// That of the endpoint which is to accept it.
+    pub info: Info,
+    pub version: u32,
+}
+
+enum Stage {
+    Waiting(Box<Incoming>),
+    Accepted,
+    Refused,
+}
+
+impl Stage {
+    /// The request, if it has had no answer. It then counts as refused.
+    fn take(&mut self) -> Option<Incoming> {
+        match std::mem::replace(self, Self::Refused) {
+            Self::Waiting(incoming) => Some(*incoming),
+            answered => {
+                *self = answered;
+                None
+            }
+        }
+    }
+}
+
+impl Request {
+    pub fn accept(&self, qp: &mut Qp, data: &[u8]) -> Result<Connection> {
+        let mut stage = lock(&self.stage);
+        let incoming = stage.take().ok_or(BAD_STATE)?;
+        let accepted = incoming.accept(qp, &pack(data), &Terms::default());
+        let connection = accepted.map_err(|error| number_of(&error))?;
+        *stage = Stage::Accepted;
+        Ok(connection)
+    }
+
+    /// It fails only if the request has been accepted.
+    pub fn reject(&self, data: &[u8]) -> Result {
+        let mut stage = lock(&self.stage);
+        // A peer that has given up needs no answer.
+        let _ = stage.take().map(|incoming| incoming.reject(&pack(data)));
+        BAD_STATE.unless(matches!(*stage, Stage::Refused))
+    }
+
+    /// Refuses it, unless it has had an answer.
+    pub fn abandon(&self) {
+        drop(lock(&self.stage).take());
+    }
+}

@@ -1,0 +1,145 @@
+//! An enabled endpoint's QP, and posting to it.
+
+use std::sync::Arc;
+use std::task::Waker;
+
+use uhca::{Batch, Qp, QpOptions, RawSpans, Remote, Request, Transport};
+
+use super::abi::*;
+use super::cq::{Cq, Posted, Seat};
+use super::domain::Domain;
+use super::eq::Outlet;
+use super::errors::{NO_CQ, NO_EQ, TOO_LONG};
+use super::info::{INJECT_BYTES, Info, MAX_PIECES, OUTWARD};
+use super::lane::{Note, Report};
+use super::name::Name;
+use super::pieces::Pieces;
+use crate::boundary::Result;
+
+/// What either kind of endpoint has been given.
+pub struct Setup {
+    pub info: Info,
+    pub name: Name,
+    pub transmit: Option<BoundCq>,
+    pub receive: Option<BoundCq>,
+    pub events: Option<Outlet>,
+    /// Has the endpoint attended to.
+    pub waker: Waker,
+    pub domain: Arc<Domain>,
+}
+
+#[derive(Clone)]
+pub struct BoundCq {
+    pub cq: Arc<Cq>,
+    /// Whether only successes with `FI_COMPLETION` are reported.
+    pub is_selective: bool,
+}
+
+impl Setup {
+    pub fn events(&self) -> Result<&Outlet> {
+        self.events.as_ref().ok_or(NO_EQ)
+    }
+}
+
+#[derive(Clone, Copy)]
+pub enum Verb {
+    Receive,
+    /// To this address, unless on a connection.
+    Send(u64),
+    Write(Remote),
+    Read(Remote),
+}
+
+/// A transfer's flags, by the kind of call that asked for it.
+#[derive(Clone, Copy)]
+pub enum Flags {
+    /// These, and the endpoint's defaults.
+    Default(u64),
+    Given(u64),
+    /// These, on a call such as `fi_inject`, which has no completion.
+    Injected(u64),
+}
+
+pub struct Transfer {
+    pub verb: Verb,
+    pub pieces: Pieces,
+    pub flags: u64,
+    /// The peer's CQ data, with `FI_REMOTE_CQ_DATA`.
+    pub data: u64,
+    pub note: Note,
+}
+
+impl Transfer {
+    /// Whether its bytes go in the request itself.
+    pub fn is_inline(&self) -> Result<bool> {
+        let fits = self.pieces.bytes <= INJECT_BYTES;
+        TOO_LONG.unless(fits || self.flags & FI_INJECT == 0)?;
+        Ok(fits)
+    }
+}
+
+pub struct Queues<T: Transport> {
+    /// First, so that its requests have come back by the time that the seats are dropped.
+    pub qp: Qp<T>,
+    transmit: Seat,
+    receive: Seat,
+}
+
+impl<T: Transport> Queues<T> {
+    pub fn new(setup: &Setup, options: QpOptions) -> Result<Self> {
+        let (info, any) = (
+            &setup.info,
+            setup.transmit.as_ref().or(setup.receive.as_ref()),
+        );
+        let any = &any.ok_or(NO_CQ)?.cq;
+        // A QP has both queues, even if the endpoint goes one way.
+        let side = |bound: &Option<BoundCq>, ways: u64, depth: usize| match bound {
+            Some(bound) => Ok((bound.cq.clone(), depth as u32)),
+            None => NO_CQ
+                .unless(info.caps & ways == 0)
+                .map(|()| (any.clone(), 1)),
+        };
+        let (send_cq, send_depth) = side(&setup.transmit, OUTWARD, info.tx.size)?;
+        let (receive_cq, receive_depth) = side(&setup.receive, FI_RECV, info.rx.size)?;
+        let options = options
+            .send_depth(send_depth)
+            .receive_depth(receive_depth)
+            .send_segments(MAX_PIECES as u32)
+            .inline_bytes(INJECT_BYTES as u32);
+        let qp: Qp<T> = Cq::with_rings([&send_cq, &receive_cq], |send, receive| {
+            setup.domain.pd.create_qp(send, receive, &options)
+        })?;
+        Ok(Self {
+            transmit: Seat::new(&send_cq, send_depth, &setup.waker)?,
+            receive: Seat::new(&receive_cq, receive_depth, &setup.waker)?,
+            qp,
+        })
+    }
+
+    pub fn receive(&mut self, spans: RawSpans, note: Note) -> Result {
+        (self.receive).post(note, |id| self.qp.post_receive(spans, id))
+    }
+
+    /// Posts the request that `add` adds for a transfer.
+    pub fn transmit(
+        &mut self,
+        transfer: &Transfer,
+        add: impl Fn(&mut Batch<T>, Request) -> Posted,
+    ) -> Result {
+        self.transmit.post(transfer.note, |id| {
+            let mut request = Request::new(id).signalled(transfer.note.report == Report::Always);
+            if transfer.flags & FI_REMOTE_CQ_DATA != 0 && !matches!(transfer.verb, Verb::Read(_)) {
+                request = request.immediate(transfer.data as u32);
+            }
+            let mut batch = self.qp.batch();
+            add(&mut batch, request).map(|()| batch.submit())
+        })
+    }
+
+    /// Resets the QP, which cancels its requests at once.
+    pub fn reset(&mut self) -> Result {
+        (self.qp).modify(uhca::QpState::Reset, &uhca::Attributes::default())?;
+        self.transmit.catch_up()?;
+        self.receive.catch_up()
+    }
+}

@@ -1,0 +1,62 @@
+//! Sleeping on a queue's descriptors.
+
+use std::ffi::c_int;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::time::{Duration, Instant};
+
+use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
+
+use super::abi::*;
+use super::errors::UNSERVED;
+use crate::boundary::{Errno, Result};
+
+/// Whether a queue with this wait object can be waited for. Ours is always a descriptor.
+pub fn is_wanted(wait_object: u32) -> Result<bool> {
+    match wait_object {
+        FI_WAIT_NONE => Ok(false),
+        FI_WAIT_UNSPEC | FI_WAIT_FD => Ok(true),
+        _ => Err(UNSERVED),
+    }
+}
+
+/// A count whose descriptor is readable while it is above zero.
+pub struct Semaphore(pub OwnedFd);
+
+impl Semaphore {
+    pub fn new() -> Result<Self> {
+        let flags = EventfdFlags::SEMAPHORE | EventfdFlags::NONBLOCK | EventfdFlags::CLOEXEC;
+        Ok(Self(eventfd(0, flags)?))
+    }
+
+    pub fn raise(&self, by: u64) {
+        // It fails only at 2^64.
+        let _ = rustix::io::write(&self.0, &by.to_ne_bytes());
+    }
+
+    /// Takes one off, unless it is zero.
+    pub fn lower(&self) -> bool {
+        rustix::io::read(&self.0, &mut [0; size_of::<u64>()]).is_ok()
+    }
+}
+
+pub struct Deadline(Option<Instant>);
+
+impl Deadline {
+    /// A negative time is for ever.
+    pub fn after(milliseconds: c_int) -> Self {
+        let timeout = u64::try_from(milliseconds).map(Duration::from_millis);
+        Self(timeout.ok().map(|timeout| Instant::now() + timeout))
+    }
+
+    /// Sleeps until one of `descriptors` is readable. The deadline or a signal gives `EAGAIN`.
+    pub fn sleep<const N: usize>(&self, descriptors: [BorrowedFd; N]) -> Result {
+        let left = (self.0).map(|end| end.saturating_duration_since(Instant::now()));
+        Errno::AGAIN.unless(left != Some(Duration::ZERO))?;
+        let left = left.map(Timespec::try_from).transpose()?;
+        let mut watched = descriptors.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
+        match poll(&mut watched, left.as_ref()) {
+            Ok(0) | Err(rustix::io::Errno::INTR) => Err(Errno::AGAIN),
+            ended => Ok(ended.map(drop)?),
+        }
+    }
+}
