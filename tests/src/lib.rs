@@ -261,3 +261,8 @@ pub fn for_each_seed(seeds: std::ops::Range<u64>, mut test: impl FnMut(u64)) {
         );
     }
 }
+
+/// The README's example runs as a test.
+#[cfg(doctest)]
+#[doc = include_str!("../../README.md")]
+struct Readme;
