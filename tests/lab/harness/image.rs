@@ -13,6 +13,7 @@ use super::{Machine, parse_json};
 
 const WORKSPACE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
 const GUEST_SOURCES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/guest");
+const LIBRARY: &str = "libuhca_fi.so";
 
 pub struct Image {
     /// The root of QEMU's unpacked packages.
@@ -45,6 +46,9 @@ impl Image {
             let uhca = uhca()?;
             fs::copy(&uhca, bin.join("uhca"))
                 .with_context(|| format!("cannot copy {}", uhca.display()))?;
+            if machine.library {
+                copy_into(&bin, &uhca.with_file_name(LIBRARY))?;
+            }
         }
         for name in machine.examples {
             copy_into(&bin, &example(name)?)?;
@@ -89,12 +93,12 @@ fn compile(folder: &str, program: &Path) -> Result<()> {
     Ok(())
 }
 
-/// A release build of `uhca`, or the binary `UHCA_LAB_BIN`.
+/// A release build of `uhca`, or the binary `UHCA_LAB_BIN`. The library is beside it.
 fn uhca() -> Result<PathBuf> {
     match env::var_os("UHCA_LAB_BIN") {
         // Cargo runs a test in its package's folder, but people name files from the workspace's.
         Some(path) => Ok(Path::new(WORKSPACE).join(path)),
-        None => cargo_build(&["--release", "-p", "uhca-cli", "--bin", "uhca"]),
+        None => cargo_build(&["--release", "-p", "uhca-cli", "-p", "uhca-compat"]),
     }
 }
 

@@ -37,6 +37,8 @@ pub struct Machine<'a> {
     pub reboots: bool,
     /// The programs of `tests/examples` that the guest gets.
     pub examples: &'a [&'a str],
+    /// Whether it gets the library that `uhca run` preloads.
+    pub library: bool,
     /// The fabric's `UHCA_LOG`. What it shows is in [`Report::log`](super::Report::log).
     pub log: Option<&'a str>,
     /// With this, the cards fetch as early and complete as late as silicon may.
