@@ -27,7 +27,7 @@ const EVERY_TEST: [Case; 8] = [
 /// Each of these changes the handshake.
 const VARIANTS: [Case; 8] = [
     ("send-bw -g -s 512", 512, ITERATIONS),
-    ("send-bw -b -q 3 --use-srq -s 64", 64, 3*ITERATIONS),
+    ("send-bw -b -q 3 --use-srq -s 64", 64, 3 * ITERATIONS),
     ("send-lat -c UD -a -e -m 256", 256, ITERATIONS),
     ("atomic-bw -b", 8, ITERATIONS),
     ("write-bw -D 2", 65536, 0),
@@ -67,7 +67,9 @@ pub fn is_the_other_end() -> Result<()> {
             ])
         })?;
         let (usual, swapped) = ([Role::Server, Role::Client], [Role::Client, Role::Server]);
-        let cases = EVERY_TEST.into_iter().take(0)
+        let cases = EVERY_TEST
+            .into_iter()
+            .take(0)
             .flat_map(|case| [(case, usual), (case, swapped)]);
         for (case, roles) in cases.chain(VARIANTS.map(|case| (case, usual))) {
             // Most of a run is sleep, in a card's reset and in perftest, so two run at once.
@@ -89,7 +91,8 @@ impl Run {
         let (test, flags) = case.0.split_once(' ').unwrap_or((case.0, ""));
         let port = FIRST_TCP_PORT + card;
         // Without -F, a clock that calibrates badly under emulation fails perftest's run.
-        let n = if flags.contains("-D") {""} else {"-n 20"}; let flags = format!("{flags} {n} -p {port} -F");
+        let n = if flags.contains("-D") { "" } else { "-n 20" };
+        let flags = format!("{flags} {n} -p {port} -F");
         let ours = format!("uhca bench {test} {flags} -d {} --json", bdf(card));
         let theirs = format!("ib_{} {flags} -d {device}", test.replace('-', "_"));
         let client = |command| format!("await-listener {port} && exec {command} 127.0.0.1");
@@ -115,7 +118,13 @@ impl Run {
             0 => guest.wait(self.theirs)?,
             _ => guest.kill(self.theirs)?,
         };
-        if ours.status != 0 || theirs.status != 0 { eprintln!("BAD {} {}\n{}\n{}", ours.status, theirs.status, ours.stderr, theirs.stderr); return Ok(()); }
+        if ours.status != 0 || theirs.status != 0 {
+            eprintln!(
+                "BAD {} {}\n{}\n{}",
+                ours.status, theirs.status, ours.stderr, theirs.stderr
+            );
+            return Ok(());
+        }
         ensure!(
             ours.status == 0 && theirs.status == 0,
             "an end failed{ours}{theirs}"
@@ -126,7 +135,15 @@ impl Run {
             "not VFIO against perftest{ours}"
         );
 
-        let (words, bytes, iterations) = self.case; if true { eprintln!("{}\n{}", report["results"], theirs.stdout.lines().rev().nth(1).unwrap_or("")); return Ok(()); }
+        let (words, bytes, iterations) = self.case;
+        if true {
+            eprintln!(
+                "{}\n{}",
+                report["results"],
+                theirs.stdout.lines().rev().nth(1).unwrap_or("")
+            );
+            return Ok(());
+        }
         let result = report["results"]
             .as_array()
             .and_then(|results| results.last());

@@ -10,9 +10,9 @@ use super::device::Hca;
 use super::shared_qp::SharedQp;
 use super::transition::{self, Change, Transition};
 use crate::{
-    Attachment, Attributes, Batch, Connected, Cq, Device, Endpoint, Gid, JoinOptions, Membership,
-    Path, Pd, Port, Psn, QpOptions, QpState, Qpn, Rc, ReceiveBatch, ReceiveQueue, Refused, Result,
-    SendQueue, Sink, Srq, Transport, Ud, lock,
+    Attachment, Attributes, Batch, Connected, Cq, Device, Endpoint, Gid, JoinOptions, Lid,
+    Membership, Path, Pd, Port, Psn, QpOptions, QpState, Qpn, Rc, ReceiveBatch, ReceiveQueue,
+    Refused, Result, SendQueue, Sink, Srq, Transport, Ud, lock,
 };
 
 /// A queue pair. Dropping it destroys it; the requests that it still had come back through its CQs.
@@ -214,15 +214,19 @@ impl<T: Transport> Qp<T> {
 
     /// What a peer needs in order to connect to this QP, or to send it datagrams.
     pub fn endpoint(&self) -> Result<Endpoint> {
-        let hca = self.send.qp.hca();
-        let port = Port::query(hca, self.attributes.port.unwrap_or(self.options.port))?;
+        let port = self.port()?;
         Ok(Endpoint {
             lid: port.lid,
             qpn: self.qpn(),
             psn: self.first_psn,
             mtu: port.mtu,
-            responder_depth: hca.info.limits.responder_depth,
+            responder_depth: self.send.qp.hca().info.limits.responder_depth,
         })
+    }
+
+    fn port(&self) -> Result<Port> {
+        let number = self.attributes.port.unwrap_or(self.options.port);
+        Port::query(self.send.qp.hca(), number)
     }
 }
 
@@ -240,7 +244,13 @@ impl<T: Connected> Qp<T> {
 
     /// As [`Qp::connect`], with `attributes` in place of its choices.
     pub fn connect_with(&mut self, peer: &Endpoint, attributes: &Attributes) -> Result<()> {
+        if peer.lid == Lid(0) && attributes.path.is_none() {
+            // Our own port's state most likely says why the peer has no address.
+            self.port()?.active()?;
+        }
         let own = self.endpoint()?;
+        let limits = &self.send.qp.hca().info.limits;
+        let reads = limits.requester_depth.min(peer.responder_depth);
         let choices = Attributes::default()
             .path(Path::to(peer.lid))
             .peer(peer.qpn)
@@ -249,18 +259,7 @@ impl<T: Connected> Qp<T> {
             .send_psn(own.psn)
             .responder_depth(own.responder_depth)
             // Rounded down, since the card rounds up.
-            .requester_depth(
-                1 << self
-                    .send
-                    .qp
-                    .hca()
-                    .info
-                    .limits
-                    .requester_depth
-                    .min(peer.responder_depth)
-                    .max(1)
-                    .ilog2(),
-            )
+            .requester_depth(1 << reads.max(1).ilog2())
             .rnr_delay(12)
             .timeout(14)
             .retries(MAX_RETRIES)

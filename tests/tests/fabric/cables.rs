@@ -104,6 +104,16 @@ fn without_a_manager_a_port_stays_in_init_as_a_real_one_does() {
 }
 
 #[test]
+fn connecting_before_there_is_a_manager_says_so() {
+    let Pair { a, b, .. } = &pair_on(&Topology::default(), Manager::None);
+    for (near, far) in [(a, b), (b, a)] {
+        let [mut near, far] = [near, far].map(|node| node.qp::<Rc>(QpOptions::default()));
+        let refusal = near.connect(&far.endpoint().unwrap()).unwrap_err();
+        assert!(matches!(refusal, Error::NoManager { .. }), "{refusal}");
+    }
+}
+
+#[test]
 fn back_to_back_a_link_needs_both_ends_and_runs_at_the_slower() {
     let fabric = Fabric::stepped_with(&Topology::back_to_back(), Manager::BuiltIn);
     let fast = Node::new(&fabric, "connectx3", &Options::default());
