@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use crate::harness::{FAMILIES, Rig, Running, free_port};
+use crate::harness::{FAMILIES, Rig, free_port};
 
 fn compile(rig: &Rig) -> String {
     let sources = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/programs/c/libfabric");
@@ -16,6 +16,9 @@ fn compile(rig: &Rig) -> String {
 fn fi_info_lists_each_kind_of_endpoint() {
     let rig = Rig::new();
     for card in FAMILIES {
+        // libfabric's own verbs and efa providers look at the card too, and must come to no harm.
+        let everyones = rig.run(card, "fi_info").succeeds();
+        assert!(everyones.contains("provider: uhca\n"), "{everyones}");
         let listing = rig.run(card, "fi_info -p uhca").succeeds();
         let words = listing.split_whitespace().collect::<Vec<_>>().join(" ");
         for (provider, kind) in [
@@ -64,18 +67,32 @@ fn our_own_programs_pass() {
     for card in FAMILIES {
         let output = rig.run(card, &program).succeeds();
         assert!(output.ends_with("passed layers\n"), "{output}");
-        both_listeners_get_the_message(&rig, &program, card);
     }
+    rig.run("connectx3", &format!("{program} ports")).succeeds();
 }
 
-fn both_listeners_get_the_message(rig: &Rig, program: &str, sender: &str) {
-    let listen = |card| rig.run(card, &format!("{program} listen 239.1.2.3"));
-    let mut listeners: [Running; 2] = FAMILIES.map(listen);
-    for listener in &mut listeners {
+#[test]
+fn both_listeners_get_a_groups_message() {
+    let rig = Rig::new();
+    let program = compile(&rig);
+    let run = |card, role, group| rig.run(card, &format!("{program} {role} {group}"));
+    let listen = |card, group| {
+        let mut listener = run(card, "listen", group);
         listener.await_text("joined");
+        listener
+    };
+    // A group has the rate of the port that makes it, so the slower card joins first.
+    for sender in FAMILIES {
+        let listeners = FAMILIES.map(|card| listen(card, "239.1.2.3"));
+        run(sender, "send", "239.1.2.3").succeeds();
+        for listener in listeners {
+            assert_eq!(listener.succeeds(), "joined\ngreeted\n");
+        }
     }
-    (rig.run(sender, &format!("{program} send 239.1.2.3"))).succeeds();
-    for listener in listeners {
-        assert_eq!(listener.succeeds(), "joined\ngreeted\n");
-    }
+
+    let faster = listen("connectx3", "239.1.2.5");
+    let why = run("sinai", "fail", "239.1.2.5").succeeds();
+    assert!(why.contains("rate"), "{why}");
+    run("connectx3", "send", "239.1.2.5").succeeds();
+    faster.succeeds();
 }

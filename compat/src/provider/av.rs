@@ -5,17 +5,16 @@
 
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use uhca::cm::{IpHeader, Lookup, ServiceId, Terms};
 use uhca::{Ah, Mtu, Qpn};
 
 use super::abi::*;
-use super::connected::number_of;
 use super::domain::Domain;
-use super::errors::{BAD_FLAGS, UNSERVED};
-use super::name::RESOLVE_TIMEOUT;
+use super::errors::{self, BAD_FLAGS, UNSERVED};
+use super::name::{RESOLVE_TIMEOUT, of_port, port_or_default};
 use crate::address::{self, Route};
 use crate::boundary::{Errno, Result};
 use crate::process::lock;
@@ -23,7 +22,7 @@ use crate::process::lock;
 /// A second between tries, so that a silent peer holds an insertion up for 17 s and not for 69.
 const RESPONSE_TIME: u8 = 18;
 /// The lookups in flight at once, which one port's backlog can hold.
-pub const LOOKUPS: usize = 64;
+const LOOKUPS: usize = 64;
 
 /// Where a datagram goes.
 #[derive(Clone)]
@@ -36,6 +35,8 @@ pub struct Target {
 
 pub struct Av {
     table: Mutex<Table>,
+    /// The card's port from which its paths start: its first endpoint's, or else its domain's.
+    port: OnceLock<u8>,
     pub domain: Arc<Domain>,
 }
 
@@ -58,26 +59,47 @@ impl Av {
         }
         Ok(Arc::new(Self {
             table: Mutex::default(),
+            port: OnceLock::new(),
             domain: domain.clone(),
         }))
     }
 
+    /// Fails if its paths start from another port.
+    pub fn serve(&self, port: u8) -> Result {
+        let own = *self.port.get_or_init(|| port);
+        if own != port {
+            tracing::warn!("this address vector is port {own}'s; open another for port {port}");
+        }
+        Errno::INVAL.unless(own == port)
+    }
+
+    fn port(&self) -> Result<u8> {
+        if let Some(&port) = self.port.get() {
+            return Ok(port);
+        }
+        let device = self.domain.device();
+        let port = port_or_default(device, address::local_port(device, self.domain.source)?)?;
+        Ok(*self.port.get_or_init(|| port))
+    }
+
     /// Each one's place, or why it has none.
-    pub fn insert(&self, peers: &[SocketAddr]) -> Vec<Result<u64>> {
-        let each_at_once = |peers: &[SocketAddr]| {
-            let asked: Vec<_> = peers.iter().map(|&peer| self.ask(peer)).collect();
+    pub fn insert(&self, peers: &[Result<SocketAddr>]) -> Vec<Result<u64>> {
+        let each_at_once = |peers: &[Result<SocketAddr>]| {
+            let asked: Vec<_> = peers.iter().map(|&peer| self.ask(peer?)).collect();
             let answers = peers.iter().zip(asked);
-            let places = answers.map(|(&peer, asked)| self.add(peer, asked?));
+            let places = answers.map(|(&peer, asked)| self.add(peer?, asked?));
             places.collect::<Vec<_>>()
         };
         peers.chunks(LOOKUPS).flat_map(each_at_once).collect()
     }
 
     fn ask(&self, peer: SocketAddr) -> Result<(Route, Lookup)> {
+        Errno::INVAL.unless(peer.is_ipv6() == self.domain.source.is_ipv6())?;
         // A group is joined, and has no manager to ask.
         Errno::INVAL.unless(!peer.ip().is_multicast())?;
         let device = self.domain.device();
-        let route = address::resolve(device, None, peer, ServiceId::udp, RESOLVE_TIMEOUT)?;
+        let source = Some(of_port(device, self.port()?, peer.is_ipv6())?);
+        let route = address::resolve(device, source, peer, ServiceId::udp, RESOLVE_TIMEOUT)?;
         let header = IpHeader {
             source: (route.source, 0).into(),
             destination: peer.ip(),
@@ -92,7 +114,7 @@ impl Av {
         // The lookup's own tries run out.
         let found = lookup.wait(Duration::MAX).map_err(|error| {
             tracing::warn!("cannot insert {peer}: {error}");
-            number_of(&error)
+            errors::of_exchange(&error)
         })?;
         let target = Target {
             ah: self.domain.pd.create_ah(route.port, &found.path)?,

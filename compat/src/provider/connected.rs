@@ -8,7 +8,7 @@ use uhca::cm::{Connection, Event, Failure, IpHeader, ServiceId, Terms};
 use uhca::{Access, Attributes, Error, QpOptions, QpState, Rc, Source};
 
 use super::abi::*;
-use super::errors::{BAD_STATE, NOT_CONNECTED, TOO_LONG};
+use super::errors::{self, BAD_STATE, NOT_CONNECTED, TOO_LONG};
 use super::info::MAX_PIECES;
 use super::name::RESOLVE_TIMEOUT;
 use super::passive::Request;
@@ -29,18 +29,6 @@ pub fn pack(data: &[u8]) -> Vec<u8> {
 pub fn unpack(private_data: &[u8]) -> &[u8] {
     let (&length, rest) = private_data.split_first().unwrap_or((&0, &[]));
     &rest[..rest.len().min(length.into()).min(CM_DATA_BYTES)]
-}
-
-/// The number for a connection or a lookup that came to nothing.
-pub fn number_of(error: &Error) -> Errno {
-    Errno(match error {
-        Error::Connection(Failure::Rejected { .. } | Failure::NotFound { .. }) => {
-            libc::ECONNREFUSED
-        }
-        Error::Connection(Failure::Unanswered { .. }) => libc::ETIMEDOUT,
-        Error::Connection(_) => libc::ECONNABORTED,
-        _ => return error.into(),
-    })
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -146,14 +134,18 @@ impl Connected {
     }
 
     /// A reset has cancelled every request by the time that it returns, which a flush need not.
-    pub fn shut_down(&mut self) -> Result {
+    pub fn shut_down(&mut self, setup: &Setup) -> Result {
         let (Some(connection), Some(queues)) = (&self.connection, &mut self.queues) else {
             return Err(NOT_CONNECTED);
         };
-        self.phase = Phase::Ended;
+        let was = std::mem::replace(&mut self.phase, Phase::Ended);
         queues.reset()?;
         // It may have ended already.
         let _ = connection.hang_up(&[]);
+        // The manual promises it only to the peer, but programs wait for it at both ends.
+        if was == Phase::Connected {
+            setup.events()?.connection(FI_SHUTDOWN, &[]);
+        }
         Ok(())
     }
 
@@ -167,13 +159,20 @@ impl Connected {
         let failure = loop {
             match (self.phase, connection.take()) {
                 (Phase::New | Phase::Ended, _) => return,
-                (Phase::Connecting, Some(Event::Replied(_) | Event::Established(_))) => {
+                (Phase::Connecting, Some(Event::Replied(_))) => {
                     match connection.establish(qp, Duration::ZERO) {
-                        Ok(_) if self.request.is_some() => events.connection(FI_CONNECTED, &[]),
                         Ok(data) => events.connection(FI_CONNECTED, unpack(&data)),
                         Err(error) => break error,
                     }
                     self.phase = Phase::Connected;
+                }
+                // The peer may have sent its messages and left by now, which is no failure.
+                (Phase::Connecting, Some(Event::Established(_))) => {
+                    events.connection(FI_CONNECTED, &[]);
+                    self.phase = Phase::Connected;
+                    if let Err(error) = connection.establish(qp, Duration::ZERO) {
+                        break error;
+                    }
                 }
                 (_, Some(Event::Failed(failure))) => break failure.into(),
                 (_, Some(Event::Disconnected(_))) => break Failure::Ended.into(),
@@ -195,7 +194,7 @@ impl Connected {
             Error::Connection(Failure::Rejected { private_data, .. }) => unpack(private_data),
             _ => &[],
         };
-        events.failed(number_of(&failure), &failure, data);
+        events.failed(errors::of_exchange(&failure), &failure, data);
     }
 
     pub fn post(&mut self, setup: &Setup, transfer: Transfer) -> Result {

@@ -6,17 +6,16 @@
 use std::collections::VecDeque;
 use std::mem::offset_of;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::task::Waker;
 
-use uhca::{Channel, Reason, Refused, Status, Trigger};
+use uhca::{Channel, Reason, Refused, Trigger};
 
 use super::abi::*;
 use super::domain::Domain;
 use super::errors::{AVAILABLE, BAD_FLAGS, BAD_STATE, UNSERVED};
 use super::lane::{Entry, Failure, Lane, Note};
-use super::wait::{self, Deadline, Semaphore};
+use super::wait::{self, Deadline, Sleepers};
 use crate::boundary::{Errno, Result};
 use crate::process::lock;
 
@@ -44,9 +43,7 @@ struct State {
 
 struct Waiting {
     channel: Channel,
-    /// One for each sleeper that `fi_cq_signal` has called.
-    signals: Semaphore,
-    sleepers: AtomicU64,
+    sleepers: Sleepers,
 }
 
 impl State {
@@ -82,8 +79,7 @@ impl Cq {
         let (ring, waiting) = if wait::is_wanted(attributes.wait_obj)? {
             let waiting = Waiting {
                 channel: domain.device().create_channel()?,
-                signals: Semaphore::new()?,
-                sleepers: AtomicU64::new(0),
+                sleepers: Sleepers::new()?,
             };
             (waiting.channel.create_cq(1)?, Some(waiting))
         } else {
@@ -156,27 +152,23 @@ impl Cq {
     /// Calls `read` until it finds something, and sleeps in between.
     pub fn wait<T>(&self, deadline: Deadline, mut read: impl FnMut() -> Result<T>) -> Result<T> {
         let waiting = self.waiting()?;
-        let mut attempts = || loop {
+        let sleeper = waiting.sleepers.enter();
+        loop {
             match read() {
-                Err(Errno::AGAIN) if !waiting.signals.lower() => {}
+                Err(Errno::AGAIN) if !sleeper.is_called() => {}
                 outcome => return outcome,
             }
-            if self.try_wait().is_ok() {
-                deadline.sleep([waiting.channel.as_fd(), waiting.signals.0.as_fd()])?;
+            match self.try_wait() {
+                Ok(()) => deadline.sleep([waiting.channel.as_fd(), waiting.sleepers.as_fd()])?,
+                Err(Errno::AGAIN) => {}
+                Err(error) => return Err(error),
             }
-        };
-        waiting.sleepers.fetch_add(1, Ordering::SeqCst);
-        let outcome = attempts();
-        waiting.sleepers.fetch_sub(1, Ordering::SeqCst);
-        outcome
+        }
     }
 
     /// Ends every wait, or if there is none, the next.
     pub fn signal(&self) -> Result {
-        let waiting = self.waiting()?;
-        let sleepers = waiting.sleepers.load(Ordering::SeqCst);
-        waiting.signals.raise(sleepers.max(1));
-        Ok(())
+        self.waiting().map(|waiting| waiting.sleepers.call())
     }
 
     /// Keeps a closed endpoint's memory until the entries that it left have been read. ofi_rxm
@@ -205,7 +197,7 @@ impl Cq {
     }
 }
 
-/// A work queue's place in a CQ. Dropping it, after the QP, discards the unfinished requests.
+/// A work queue's place in a CQ, which must outlast the QP.
 pub struct Seat {
     cq: Arc<Cq>,
     lane: usize,
@@ -248,20 +240,29 @@ impl Seat {
     }
 
     /// Takes in all that has ended. A QP that has been reset can then be posted to again.
-    pub fn catch_up(&self) -> Result {
-        lock(&self.cq.state).gather(usize::MAX)
+    pub fn catch_up(&self) {
+        drop(self.take_in());
+    }
+
+    /// Discards the requests that have not ended yet.
+    pub fn mute(&self) {
+        if let Some(lane) = &mut self.take_in().lanes[self.lane] {
+            lane.is_muted = true;
+        }
+    }
+
+    fn take_in(&self) -> MutexGuard<'_, State> {
+        let mut state = lock(&self.cq.state);
+        // A card that has failed says so at the next read.
+        let _ = state.gather(usize::MAX);
+        state
     }
 }
 
 impl Drop for Seat {
     fn drop(&mut self) {
-        let mut state = lock(&self.cq.state);
-        // A card that has failed says so at the next read.
-        let _ = state.gather(usize::MAX);
+        // The lane's next holder must not get this one's last completions.
+        let mut state = self.take_in();
         state.lanes[self.lane] = None;
-        state.entries.retain(|entry| {
-            let is_flushed = |failure: &Failure| failure.status == Status::Flushed;
-            entry.lane != self.lane || !entry.failure.as_ref().is_some_and(is_flushed)
-        });
     }
 }

@@ -52,6 +52,7 @@ impl Datagram {
         NO_AV.unless(self.av.is_some() || setup.info.caps & FI_MULTICAST != 0)?;
         let (device, pd) = (setup.domain.device(), &setup.domain.pd);
         let port = setup.name.port(device)?;
+        self.av.iter().try_for_each(|av| av.serve(port))?;
         device.wait_until_active(port, RESOLVE_TIMEOUT)?;
         let options = QpOptions::default()
             .port(port)

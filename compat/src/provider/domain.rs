@@ -1,5 +1,6 @@
 //! Fabrics, domains and registered memory.
 
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use uhca::{Device, Mr, Pd};
@@ -17,6 +18,8 @@ pub struct Fabric {
 
 pub struct Domain {
     pub pd: Pd,
+    /// The address that it was opened with, which may be the wildcard. Its peers are of that family.
+    pub source: IpAddr,
     pub fabric: Arc<Fabric>,
 }
 
@@ -36,9 +39,10 @@ impl Fabric {
 }
 
 impl Domain {
-    pub fn open(fabric: &Arc<Fabric>) -> Result<Arc<Self>> {
+    pub fn open(fabric: &Arc<Fabric>, source: IpAddr) -> Result<Arc<Self>> {
         Ok(Arc::new(Self {
             pd: fabric.device.create_pd()?,
+            source,
             fabric: fabric.clone(),
         }))
     }

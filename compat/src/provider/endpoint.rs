@@ -205,13 +205,17 @@ impl Open {
         context: usize,
     ) -> Result {
         let setup = &self.setup;
-        let (bound, defaults, allowed) = match verb {
-            Verb::Receive => (&setup.receive, setup.info.rx.op_flags, RECEIVE_FLAGS),
-            _ => (
-                &setup.transmit,
-                setup.info.tx.op_flags,
-                TRANSMIT_FLAGS | FI_REMOTE_CQ_DATA,
-            ),
+        let (bound, defaults) = match verb {
+            Verb::Receive => (&setup.receive, setup.info.rx.op_flags),
+            _ => (&setup.transmit, setup.info.tx.op_flags),
+        };
+        let allowed = match verb {
+            Verb::Receive => RECEIVE_FLAGS,
+            Verb::Read(_) => TRANSMIT_FLAGS | FI_DELIVERY_COMPLETE,
+            // Its acknowledgement says that a receive has taken it.
+            Verb::Send(_) => TRANSMIT_FLAGS | FI_REMOTE_CQ_DATA | FI_DELIVERY_COMPLETE,
+            // A card may acknowledge bytes that are still on their way to memory.
+            Verb::Write(_) => TRANSMIT_FLAGS | FI_REMOTE_CQ_DATA,
         };
         let flags = match call {
             Flags::Default(more) => defaults | more,

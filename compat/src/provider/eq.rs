@@ -153,7 +153,7 @@ impl Eq {
     }
 
     pub fn descriptor(&self) -> Option<BorrowedFd<'_>> {
-        self.can_wait.then(|| self.count.0.as_fd())
+        self.can_wait.then(|| self.count.as_fd())
     }
 
     pub fn try_wait(&self) -> Result {
@@ -192,6 +192,13 @@ impl Outlet {
 
     fn push(&self, event: Event) {
         self.eq.push(Some(self.subject), event);
+    }
+
+    /// How many of its events the program has yet to read.
+    pub fn unread(&self) -> usize {
+        let events = &lock(&self.eq.state).events;
+        let subjects = events.iter().map(|(subject, _)| subject);
+        subjects.filter(|&&it| it == Some(self.subject)).count()
     }
 
     pub fn requested(&self, request: Arc<Request>, data: &[u8]) {

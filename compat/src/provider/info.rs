@@ -195,7 +195,7 @@ impl Info {
                 ..Default::default()
             },
             rx: fi_rx_attr {
-                caps: caps & (PRIMARY | INWARD),
+                caps: caps & (FI_MSG | FI_RMA | INWARD),
                 op_flags: RECEIVE_FLAGS,
                 msg_order,
                 comp_order,

@@ -31,7 +31,6 @@ pub struct Note {
 pub struct Entry {
     pub fields: fi_cq_tagged_entry,
     pub failure: Option<Failure>,
-    pub lane: usize,
 }
 
 pub struct Failure {
@@ -46,6 +45,8 @@ pub struct Lane {
     next: usize,
     /// Tells the endpoint that its QP has failed.
     waker: Waker,
+    /// Its endpoint is closing, and gives no more entries.
+    pub is_muted: bool,
 }
 
 impl Lane {
@@ -54,6 +55,7 @@ impl Lane {
             notes: vec![Note::default(); depth as usize].into(),
             next: 0,
             waker,
+            is_muted: false,
         }
     }
 
@@ -77,7 +79,8 @@ impl Lane {
 
     /// The entry for a completion, if the program is to have one.
     pub fn entry(&self, done: &Completion) -> Option<Entry> {
-        let note = self.notes.get(done.id as u32 as usize)?;
+        let note = self.notes.get(done.id as u32 as usize);
+        let note = note.filter(|_| !self.is_muted)?;
         let arrived = match note.room {
             Some(_) => datagram_bytes(done.bytes),
             None => done.bytes as usize,
@@ -85,7 +88,7 @@ impl Lane {
         let len = arrived.min(note.room.unwrap_or(arrived));
         let status = match done.status {
             Status::Success if len < arrived => Status::LocalLength,
-            Status::Success | Status::Flushed => done.status,
+            Status::Success => done.status,
             broken => {
                 self.waker.wake_by_ref();
                 broken
@@ -109,7 +112,6 @@ impl Lane {
                 ..Default::default()
             },
             failure,
-            lane: Self::number_in(done.id),
         })
     }
 }

@@ -1,6 +1,6 @@
 //! An endpoint's own address, and addresses as text.
 
-use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 use std::time::Duration;
 
 use uhca::Device;
@@ -47,19 +47,34 @@ impl Name {
 
     /// The card's port.
     pub fn port(&mut self, device: &Device) -> Result<u8> {
-        let port = self.binding(device)?.port();
-        Ok(port.map_or_else(|| address::default_port(device), Ok)?)
+        port_or_default(device, self.binding(device)?.port())
     }
 
     /// What to tell a peer, so never the wildcard.
     pub fn public(&mut self, device: &Device) -> Result<SocketAddr> {
         let mut own = self.binding(device)?.address();
         if own.ip().is_unspecified() {
-            let port = self.port(device)?;
-            device.wait_until_active(port, RESOLVE_TIMEOUT)?;
-            own.set_ip(address::of_port(device, port, own.is_ipv6())?);
+            own.set_ip(of_port(device, self.port(device)?, own.is_ipv6())?);
         }
         Ok(own)
+    }
+}
+
+/// The wildcard has no port of its own.
+pub fn port_or_default(device: &Device, port: Option<u8>) -> Result<u8> {
+    Ok(port.map_or_else(|| address::default_port(device), Ok)?)
+}
+
+/// A port's address, which it has once it is active.
+pub fn of_port(device: &Device, port: u8, is_v6: bool) -> Result<IpAddr> {
+    device.wait_until_active(port, RESOLVE_TIMEOUT)?;
+    Ok(address::of_port(device, port, is_v6)?)
+}
+
+pub fn loopback(is_v6: bool) -> IpAddr {
+    match is_v6 {
+        true => Ipv6Addr::LOCALHOST.into(),
+        false => Ipv4Addr::LOCALHOST.into(),
     }
 }
 

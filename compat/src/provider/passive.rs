@@ -8,17 +8,17 @@ use uhca::Qp;
 use uhca::cm::{Connection, Incoming, IpHeader, Kind, ServiceId, Terms};
 
 use super::attendant::Attended;
-use super::connected::{number_of, pack, unpack};
+use super::connected::{pack, unpack};
 use super::domain::Fabric;
 use super::eq::Outlet;
-use super::errors::{BAD_STATE, NO_EQ};
+use super::errors::{self, BAD_STATE, NO_EQ};
 use super::info::Info;
 use super::name::Name;
 use crate::address::Listeners;
 use crate::boundary::{Errno, Result};
 use crate::process::lock;
 
-const DEFAULT_BACKLOG: u32 = 4096;
+const MOST_BACKLOG: u32 = 4096;
 
 /// `None` once closed: the attendant may hold it for a moment longer.
 pub struct Passive(Mutex<Option<Open>>);
@@ -28,6 +28,7 @@ pub struct Open {
     events: Option<Outlet>,
     name: Name,
     info: Info,
+    /// With this many requests unread in the EQ, more are refused.
     backlog: u32,
     waker: Waker,
     fabric: Arc<Fabric>,
@@ -41,7 +42,7 @@ impl Passive {
                 events: None,
                 name: Name::new(info.own_address(), ServiceId::tcp),
                 info,
-                backlog: DEFAULT_BACKLOG,
+                backlog: MOST_BACKLOG,
                 waker: fabric.attendant.waker(this.clone()),
                 fabric: fabric.clone(),
             })))
@@ -65,9 +66,8 @@ impl Open {
     }
 
     pub fn set_backlog(&mut self, backlog: u32) -> Result {
-        BAD_STATE.unless(self.listeners.is_none())?;
         Errno::INVAL.unless(backlog > 0)?;
-        self.backlog = backlog.min(DEFAULT_BACKLOG);
+        self.backlog = backlog.min(MOST_BACKLOG);
         Ok(())
     }
 
@@ -86,7 +86,7 @@ impl Open {
         // A neighbour finds us by our LID, which this waits for.
         self.name()?;
         let device = &self.fabric.device;
-        let listeners = self.name.binding(device)?.listen(device, self.backlog)?;
+        let listeners = self.name.binding(device)?.listen(device, MOST_BACKLOG)?;
         self.listeners.insert(listeners).set_waker(&self.waker);
         Ok(())
     }
@@ -106,6 +106,9 @@ impl Open {
             };
             // A program's buffers for addresses are of the family that it listens in.
             if header.source.is_ipv6() != self.info.is_v6() {
+                continue;
+            }
+            if events.unread() >= self.backlog as usize {
                 continue;
             }
             let request = Request {
@@ -166,7 +169,7 @@ impl Request {
         let mut stage = lock(&self.stage);
         let incoming = stage.take().ok_or(BAD_STATE)?;
         let accepted = incoming.accept(qp, &pack(data), &Terms::default());
-        let connection = accepted.map_err(|error| number_of(&error))?;
+        let connection = accepted.map_err(|error| errors::of_exchange(&error))?;
         *stage = Stage::Accepted;
         Ok(connection)
     }

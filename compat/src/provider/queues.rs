@@ -127,8 +127,9 @@ impl<T: Transport> Queues<T> {
         add: impl Fn(&mut Batch<T>, Request) -> Posted,
     ) -> Result {
         self.transmit.post(transfer.note, |id| {
-            let mut request = Request::new(id).signalled(transfer.note.report == Report::Always);
-            if transfer.flags & FI_REMOTE_CQ_DATA != 0 && !matches!(transfer.verb, Verb::Read(_)) {
+            // Unsignalled, one that had succeeded would still be cancelled with its connection.
+            let mut request = Request::new(id).signalled(transfer.note.report != Report::Never);
+            if transfer.flags & FI_REMOTE_CQ_DATA != 0 {
                 request = request.immediate(transfer.data as u32);
             }
             let mut batch = self.qp.batch();
@@ -139,7 +140,15 @@ impl<T: Transport> Queues<T> {
     /// Resets the QP, which cancels its requests at once.
     pub fn reset(&mut self) -> Result {
         (self.qp).modify(uhca::QpState::Reset, &uhca::Attributes::default())?;
-        self.transmit.catch_up()?;
-        self.receive.catch_up()
+        self.transmit.catch_up();
+        self.receive.catch_up();
+        Ok(())
+    }
+}
+
+impl<T: Transport> Drop for Queues<T> {
+    fn drop(&mut self) {
+        self.transmit.mute();
+        self.receive.mute();
     }
 }

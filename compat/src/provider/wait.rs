@@ -1,7 +1,8 @@
 //! Sleeping on a queue's descriptors.
 
 use std::ffi::c_int;
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
@@ -9,6 +10,7 @@ use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 use super::abi::*;
 use super::errors::UNSERVED;
 use crate::boundary::{Errno, Result};
+use crate::process::lock;
 
 /// Whether a queue with this wait object can be waited for. Ours is always a descriptor.
 pub fn is_wanted(wait_object: u32) -> Result<bool> {
@@ -20,7 +22,7 @@ pub fn is_wanted(wait_object: u32) -> Result<bool> {
 }
 
 /// A count whose descriptor is readable while it is above zero.
-pub struct Semaphore(pub OwnedFd);
+pub struct Semaphore(OwnedFd);
 
 impl Semaphore {
     pub fn new() -> Result<Self> {
@@ -34,8 +36,84 @@ impl Semaphore {
     }
 
     /// Takes one off, unless it is zero.
-    pub fn lower(&self) -> bool {
-        rustix::io::read(&self.0, &mut [0; size_of::<u64>()]).is_ok()
+    pub fn lower(&self) {
+        let _ = rustix::io::read(&self.0, &mut [0; size_of::<u64>()]);
+    }
+}
+
+impl AsFd for Semaphore {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+/// The threads that wait for a queue. Its descriptor is readable until each that has been called
+/// has left, and one that comes later cannot take another's call.
+pub struct Sleepers {
+    roll: Mutex<Roll>,
+    called: Semaphore,
+}
+
+#[derive(Default)]
+struct Roll {
+    calls: u64,
+    /// Those who have entered since the last call.
+    uncalled: u64,
+    /// The last call found nobody, so it is for the next to enter.
+    is_owed: bool,
+}
+
+pub struct Sleeper<'a> {
+    among: &'a Sleepers,
+    calls_before: u64,
+}
+
+impl Sleepers {
+    pub fn new() -> Result<Self> {
+        Ok(Self {
+            roll: Mutex::default(),
+            called: Semaphore::new()?,
+        })
+    }
+
+    pub fn enter(&self) -> Sleeper<'_> {
+        let mut roll = lock(&self.roll);
+        roll.uncalled += 1;
+        Sleeper {
+            among: self,
+            calls_before: roll.calls,
+        }
+    }
+
+    pub fn call(&self) {
+        let mut roll = lock(&self.roll);
+        roll.calls += 1;
+        roll.is_owed = roll.uncalled == 0;
+        self.called.raise(std::mem::take(&mut roll.uncalled));
+    }
+}
+
+impl AsFd for Sleepers {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.called.as_fd()
+    }
+}
+
+impl Sleeper<'_> {
+    pub fn is_called(&self) -> bool {
+        let mut roll = lock(&self.among.roll);
+        roll.calls != self.calls_before || std::mem::take(&mut roll.is_owed)
+    }
+}
+
+impl Drop for Sleeper<'_> {
+    fn drop(&mut self) {
+        let mut roll = lock(&self.among.roll);
+        if roll.calls == self.calls_before {
+            roll.uncalled -= 1;
+        } else {
+            self.among.called.lower();
+        }
     }
 }
 

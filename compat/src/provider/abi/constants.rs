@@ -27,6 +27,7 @@ c_abi! {
     const FI_INJECT: u64 = 1 << 25;
     const FI_INJECT_COMPLETE: u64 = 1 << 26;
     const FI_TRANSMIT_COMPLETE: u64 = 1 << 27;
+    const FI_DELIVERY_COMPLETE: u64 = 1 << 28;
     const FI_AFFINITY: u64 = 1 << 29;
     const FI_NUMERICHOST: u64 = 1 << 55;
     const FI_SOURCE: u64 = 1 << 57;

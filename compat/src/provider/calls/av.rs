@@ -1,7 +1,7 @@
 //! The calls on an address vector.
 
 use std::ffi::{c_char, c_int, c_void};
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::SocketAddr;
 use std::sync::Arc;
 
 use super::arguments::*;
@@ -11,7 +11,7 @@ use crate::boundary::{Errno, Result, list, negative, or};
 use crate::provider::abi::*;
 use crate::provider::av::Av;
 use crate::provider::errors::BAD_FLAGS;
-use crate::provider::name::{Lookup, spell};
+use crate::provider::name::{Lookup, loopback, spell};
 
 static OPS: fi_ops_av = fi_ops_av {
     size: size_of::<fi_ops_av>(),
@@ -42,20 +42,19 @@ pub extern "C" fn open(
 
 unsafe extern "C" fn insert(
     av: Handle,
-    mut addresses: *const c_void,
+    addresses: *const c_void,
     count: usize,
     places: *mut u64,
     flags: u64,
     errors: *mut c_int,
 ) -> c_int {
     negative(|| {
-        let next = |_| {
-            // SAFETY: there are that many, end to end.
-            let peer = unsafe { socket_address(addresses, usize::MAX) }?;
-            addresses = addresses.wrapping_byte_add(length_of(peer.is_ipv6()));
-            Ok(peer)
-        };
-        let peers = (0..count).map(next).collect::<Result<Vec<_>>>()?;
+        let av = av.get::<Arc<Av>>()?;
+        Errno::INVAL.unless(count == 0 || !addresses.is_null())?;
+        let bytes = length_of(av.domain.source.is_ipv6());
+        // SAFETY: there are that many, end to end, in the domain's format.
+        let peer = |index| unsafe { socket_address(addresses.byte_add(index * bytes), bytes) };
+        let peers: Vec<_> = (0..count).map(peer).collect();
         // SAFETY: the arrays are as long.
         unsafe { insert_each(av, &peers, places, flags, errors) }
     })
@@ -76,7 +75,8 @@ unsafe extern "C" fn insert_service(
             service: text(service)?,
             is_numeric: false,
         };
-        let peer = lookup.find(Ipv4Addr::LOCALHOST.into())?;
+        let av = av.get::<Arc<Av>>()?;
+        let peer = lookup.find(loopback(av.domain.source.is_ipv6()));
         insert_each(av, &[peer], place, flags, error)
     })
 }
@@ -87,14 +87,14 @@ unsafe extern "C" fn insert_service(
 ///
 /// `places`, and with `FI_SYNC_ERR` `errors`, must be null or have room for each peer's.
 unsafe fn insert_each(
-    av: Handle,
-    peers: &[SocketAddr],
+    av: &Av,
+    peers: &[Result<SocketAddr>],
     places: *mut u64,
     flags: u64,
     errors: *mut c_int,
 ) -> Result<c_int> {
     BAD_FLAGS.unless(flags & !(FI_MORE | FI_SYNC_ERR) == 0)?;
-    let outcomes = av.get::<Arc<Av>>()?.insert(peers);
+    let outcomes = av.insert(peers);
     for (index, outcome) in outcomes.iter().enumerate() {
         if !places.is_null() {
             // SAFETY: the caller vouches for it.

@@ -188,7 +188,10 @@ unsafe extern "C" fn reject(_: Handle, request: Handle, data: *const u8, bytes: 
 extern "C" fn shut_down(endpoint: Handle, flags: u64) -> c_int {
     status(|| {
         BAD_FLAGS.unless(flags == 0)?;
-        with_endpoint(endpoint, |open| open.connected()?.0.shut_down())
+        with_endpoint(endpoint, |open| {
+            let (connected, setup) = open.connected()?;
+            connected.shut_down(setup)
+        })
     })
 }
 

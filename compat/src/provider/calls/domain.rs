@@ -14,6 +14,9 @@ use crate::provider::connected::access_of;
 use crate::provider::domain::{Domain, Region};
 use crate::provider::errors::{self, BAD_FLAGS};
 
+/// `OFI_MR_NOCACHE`, a private flag that ofi_rxm and ofi_rxd pass. We cache no region.
+const UNCACHED: u64 = 1 << 60;
+
 static OPS: fi_ops_domain = fi_ops_domain {
     size: size_of::<fi_ops_domain>(),
     av_open: Some(av::open),
@@ -37,13 +40,13 @@ pub unsafe extern "C" fn open(
 ) -> c_int {
     make(out, || {
         // SAFETY: it is an `fi_info`.
-        unsafe { info::read(info.ok_or(Errno::INVAL)?) }?;
+        let source = unsafe { info::read(info.ok_or(Errno::INVAL)?) }?.own_address();
         let head = fid_domain {
             fid: Arc::<Domain>::fid(context),
             ops: Some(&OPS),
             mr: Some(&MR_OPS),
         };
-        Ok(Handle::new(head, Domain::open(fabric.get()?)?))
+        Ok(Handle::new(head, Domain::open(fabric.get()?, source.ip())?))
     })
 }
 
@@ -99,7 +102,8 @@ unsafe extern "C" fn regattr(
             domain.get::<Arc<Domain>>()?,
             attributes.ok_or(Errno::INVAL)?,
         );
-        BAD_FLAGS.unless(flags == 0)?;
+        BAD_FLAGS.unless(flags & !UNCACHED == 0)?;
+        Errno::INVAL.unless(attributes.offset == 0)?;
         errors::UNSERVED.unless(attributes.auth_key_size == 0)?;
         // SAFETY: there are that many.
         let memory = only_piece(unsafe { list(attributes.mr_iov, attributes.iov_count) }?)?;

@@ -1,7 +1,7 @@
 //! `fi_getinfo`, and `fi_info` to and from [`Info`].
 
 use std::ffi::{c_char, c_int, c_void};
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::SocketAddr;
 use std::ptr::{null_mut, with_exposed_provenance};
 
 use super::arguments::{bytes_of, socket_address, status, text};
@@ -11,7 +11,7 @@ use crate::process::{self, NAME};
 use crate::provider::abi::*;
 use crate::provider::errors::NO_DATA;
 use crate::provider::info::{Info, MR_MODE};
-use crate::provider::name::Lookup;
+use crate::provider::name::{Lookup, loopback};
 
 /// Before it, modes of registration and the data of errors meant other things.
 const OLDEST_API: u32 = version(1, 5);
@@ -52,11 +52,7 @@ pub unsafe extern "C" fn get(
             hints.source = None;
             hints.source = Some(lookup.find(hints.own_address().ip())?);
         } else if node.or(service).is_some() {
-            let loopback: IpAddr = match hints.is_v6() {
-                true => Ipv6Addr::LOCALHOST.into(),
-                false => Ipv4Addr::LOCALHOST.into(),
-            };
-            hints.destination = Some(lookup.find(loopback)?);
+            hints.destination = Some(lookup.find(loopback(hints.is_v6()))?);
         }
 
         let offers: Vec<Info> = hints.offers().collect();

@@ -111,6 +111,48 @@ static void a_closed_listener_refuses(void)
 	close_listener(&listener);
 }
 
+static void a_full_backlog_refuses(void)
+{
+	struct listener listener = listen_on(NULL);
+	struct node first = open_client(&listener, usual), second = open_client(&listener, usual);
+	struct fi_eq_cm_entry entry;
+	uint32_t kind;
+
+	must(fi_control(&listener.pep->fid, FI_BACKLOG, &(int){ 1 }));
+	must(fi_connect(first.ep, &listener.name, NULL, 0));
+	expect(fi_eq_sread(listener.eq, &kind, &entry, sizeof(entry), PATIENCE_MS, FI_PEEK),
+	       sizeof(entry));
+	must(fi_connect(second.ep, &listener.name, NULL, 0));
+	await_event_error(second.eq, FI_ECONNREFUSED);
+
+	must(fi_close(await_event(listener.eq, FI_CONNREQ).info->handle));
+	fi_freeinfo(entry.info);
+	await_event_error(first.eq, FI_ECONNREFUSED);
+	close_node(&first);
+	close_node(&second);
+	close_listener(&listener);
+}
+
+/* The client may have left before the server's thread has seen that it came. */
+static void a_brief_connection_is_no_failure(void)
+{
+	struct listener listener = listen_on(NULL);
+
+	for (int round = 0; round < 10; round++) {
+		struct node client = open_client(&listener, usual), server;
+
+		must(fi_connect(client.ep, &listener.name, NULL, 0));
+		server = open_node(listener.fabric, await_event(listener.eq, FI_CONNREQ).info, usual);
+		must(fi_accept(server.ep, NULL, 0));
+		await_event(client.eq, FI_CONNECTED);
+		close_node(&client);
+		await_event(server.eq, FI_CONNECTED);
+		await_event(server.eq, FI_SHUTDOWN);
+		close_node(&server);
+	}
+	close_listener(&listener);
+}
+
 static void an_address_has_one_listener(void)
 {
 	struct listener listener = listen_on(NULL);
@@ -143,10 +185,12 @@ static void shutting_down_cancels_what_is_posted(void)
 	expect(error.err, FI_ECANCELED);
 	expect(fi_inject(client->ep, "", 1, 0), -FI_ENOTCONN);
 
+	await_event(client->eq, FI_SHUTDOWN);
 	await_event(server->eq, FI_SHUTDOWN);
 	await_entry(server->rx, 2, FI_MSG | FI_RECV);
 	await_error(server->rx, 3, FI_ECANCELED);
 	must(fi_shutdown(server->ep, 0));
+	must(fi_trywait(pair.listener.fabric, &(fid_t){ &server->eq->fid }, 1));
 	close_pair(&pair);
 }
 
@@ -173,6 +217,8 @@ void test_connections(void)
 	data_goes_both_ways("::");
 	a_rejection_has_data();
 	a_closed_listener_refuses();
+	a_full_backlog_refuses();
+	a_brief_connection_is_no_failure();
 	an_address_has_one_listener();
 	shutting_down_cancels_what_is_posted();
 	closing_discards_what_is_posted();

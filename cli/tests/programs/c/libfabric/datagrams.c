@@ -41,6 +41,12 @@ static void a_vector_is_a_table(struct node *us, struct node *peer)
 	require(errors[0] == 0 && errors[1] == FI_ECONNREFUSED && errors[2] == 0);
 	deliver(us, 0, us, 10);
 
+	names[0].sin_family = AF_UNIX;
+	names[1].sin_family = AF_INET6;
+	expect(fi_av_insert(us->av, names, 3, places, FI_SYNC_ERR, errors), 1);
+	require(errors[0] == FI_EINVAL && errors[1] == FI_EINVAL && places[2] == 2);
+	places[0] = 0;
+
 	must(fi_av_lookup(us->av, 1, &found, &bytes));
 	must(memcmp(&found, &names[2], sizeof(found)));
 	sprintf(wanted, "fi_sockaddr_in://%s:%d", inet_ntoa(found.sin_addr), ntohs(found.sin_port));
@@ -167,6 +173,21 @@ void listen_to_group(const char *address)
 	puts("joined");
 	await_greeting(&node);
 	puts("greeted");
+	must(fi_close(&group->fid));
+	close_node(&node);
+}
+
+void fail_to_join(const char *address)
+{
+	struct node node = open_datagrams(address);
+	struct fi_eq_err_entry error;
+	struct fid_mc *group;
+
+	must(fi_join(node.ep, node.info->dest_addr, 0, &group, CONTEXT(7)));
+	error = await_event_error(node.eq, FI_EINVAL);
+	require(error.fid == &group->fid && error.context == CONTEXT(7));
+	puts(fi_eq_strerror(node.eq, error.prov_errno, NULL, NULL, 0));
+	expect(fi_inject(node.ep, "", 1, fi_mc_addr(group)), -FI_EOPBADSTATE);
 	must(fi_close(&group->fid));
 	close_node(&node);
 }

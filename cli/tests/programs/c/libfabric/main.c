@@ -18,6 +18,10 @@ int main(int argc, char **argv)
 		return listen_to_group(argv[2]), 0;
 	if (argc == 3 && !strcmp(argv[1], "send"))
 		return send_to_group(argv[2]), 0;
+	if (argc == 3 && !strcmp(argv[1], "fail"))
+		return fail_to_join(argv[2]), 0;
+	if (argc == 2 && !strcmp(argv[1], "ports"))
+		return use_both_ports(), 0;
 	for (size_t i = 0; i < sizeof(suites) / sizeof(*suites); i++) {
 		if (argc > 1 && strcmp(argv[1], suites[i].name))
 			continue;

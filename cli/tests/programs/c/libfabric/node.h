@@ -2,6 +2,7 @@
 #pragma once
 
 #include <arpa/inet.h>
+#include <poll.h>
 #include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -96,5 +97,7 @@ void test_queues(void);
 void test_datagrams(void);
 void test_refusals(void);
 void test_layers(void);
+void use_both_ports(void);
 void listen_to_group(const char *group);
+void fail_to_join(const char *group);
 void send_to_group(const char *group);

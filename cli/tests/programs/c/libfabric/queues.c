@@ -2,6 +2,7 @@
 #include <pthread.h>
 #include <sched.h>
 #include <stdatomic.h>
+#include <time.h>
 
 #include "node.h"
 
@@ -71,13 +72,31 @@ static void *sleep_until_signalled(void *cq)
 	return NULL;
 }
 
+static long milliseconds(void)
+{
+	struct timespec now;
+
+	clock_gettime(CLOCK_MONOTONIC, &now);
+	return now.tv_sec * 1000 + now.tv_nsec / 1000000;
+}
+
 static void a_signal_wakes(struct fid_cq *cq)
 {
+	struct fi_cq_data_entry none;
 	pthread_t sleeper;
+	long start;
 
 	must(pthread_create(&sleeper, NULL, sleep_until_signalled, cq));
 	must(fi_cq_signal(cq));
 	must(pthread_join(sleeper, NULL));
+
+	/* Signals that find nobody end one wait between them, and the next takes its time. */
+	must(fi_cq_signal(cq));
+	must(fi_cq_signal(cq));
+	sleep_until_signalled(cq);
+	start = milliseconds();
+	expect(fi_cq_sread(cq, &none, 1, NULL, 20), -FI_EAGAIN);
+	require(milliseconds() - start >= 20);
 }
 
 static void a_program_writes_events(struct fid_eq *eq)

@@ -1,4 +1,7 @@
 /* What is not served, what is in use, and calls out of order. */
+#include <sys/wait.h>
+#include <unistd.h>
+
 #include <rdma/fi_collective.h>
 #include <rdma/fi_tagged.h>
 
@@ -105,6 +108,25 @@ static void an_endpoint_needs_its_parts(struct node *node, struct node *other)
 	expect(fi_endpoint(node->domain, node->info, NULL, NULL), -FI_EINVAL);
 }
 
+static void a_child_cannot_disturb(struct pair *pair)
+{
+	struct node *us = &pair->client, *peer = &pair->server;
+	pid_t child;
+	int status;
+
+	must(fi_recv(peer->ep, peer->memory, 8, peer->desc, 0, CONTEXT(1)));
+	if (!(child = fork())) {
+		expect(fi_inject(us->ep, "child", 6, 0), -FI_ENODEV);
+		expect(fi_close(&us->ep->fid), -FI_ENODEV);
+		exit(0);
+	}
+	expect(waitpid(child, &status, 0), child);
+	expect(status, 0);
+	must(fi_inject(us->ep, "parent", 7, 0));
+	await_entry(peer->rx, 1, FI_MSG | FI_RECV);
+	must(strcmp(peer->memory, "parent"));
+}
+
 void test_refusals(void)
 {
 	struct fi_info *info = info_for(hints_for(FI_EP_DGRAM, FI_MSG), NULL, NULL, 0);
@@ -115,6 +137,7 @@ void test_refusals(void)
 	the_rest_is_unserved(&node);
 	what_is_in_use_stays(&node);
 	an_endpoint_needs_its_parts(&node, &pair.client);
+	a_child_cannot_disturb(&pair);
 	close_pair(&pair);
 	close_node(&node);
 }

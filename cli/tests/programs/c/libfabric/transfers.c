@@ -41,10 +41,11 @@ static void every_rma_call(struct node *us, struct node *peer, size_t bytes)
 		memset(us->memory, 0, MEMORY_BYTES);
 		must(call == 0 ? fi_read(us->ep, here, bytes, us->desc, 0, at, key, CONTEXT(1)) :
 		     call == 1 ? fi_readv(us->ep, iov, desc, 4, 0, at, key, CONTEXT(1)) :
-				 fi_readmsg(us->ep, &message, 0));
+				 fi_readmsg(us->ep, &message, FI_DELIVERY_COMPLETE));
 		await_entry(us->tx, 1, FI_RMA | FI_READ);
 		require(is_filled(here, bytes, call) && !here[-1] && !here[bytes]);
 	}
+	expect(fi_writemsg(us->ep, &message, FI_DELIVERY_COMPLETE), -FI_EBADFLAGS);
 	expect_empty(peer->rx);
 }
 
@@ -117,7 +118,7 @@ static void bad_requests(struct node *us)
 	expect(fi_send(us->ep, us->memory, 129, NULL, 0, NULL), -FI_EINVAL);
 	expect(fi_recv(us->ep, us->memory, 1, NULL, 0, NULL), -FI_EINVAL);
 	expect(fi_sendv(us->ep, iov, NULL, 5, 0, NULL), -FI_EINVAL);
-	expect(fi_sendmsg(us->ep, &message, FI_DELIVERY_COMPLETE), -FI_EBADFLAGS);
+	expect(fi_sendmsg(us->ep, &message, FI_FENCE), -FI_EBADFLAGS);
 	expect(fi_recvmsg(us->ep, &message, FI_MULTI_RECV), -FI_EBADFLAGS);
 	expect_empty(us->tx);
 }
@@ -168,6 +169,25 @@ static void selective_completion(void)
 	/* A failure is reported unasked. */
 	must(fi_write(peer->ep, peer->memory, 8, peer->desc, 0, 0, fi_mr_key(us->mr), CONTEXT(5)));
 	await_error(peer->tx, 5, FI_EACCES);
+	close_pair(&pair);
+}
+
+static void an_unreported_success_is_not_cancelled(void)
+{
+	struct pair pair = open_pair((struct shape){ .bind_flags = FI_SELECTIVE_COMPLETION });
+	struct node *us = &pair.client, *peer = &pair.server;
+	struct iovec ours = { us->memory, 8 }, theirs = { peer->memory, 8 };
+	struct fi_msg answer = { &ours, &us->desc, 1, 0, CONTEXT(1), 0 };
+	struct fi_msg question = { &theirs, &peer->desc, 1, 0, CONTEXT(2), 0 };
+
+	must(fi_recvmsg(us->ep, &answer, FI_COMPLETION));
+	must(fi_recvmsg(peer->ep, &question, FI_COMPLETION));
+	must(fi_sendmsg(us->ep, &answer, FI_DELIVERY_COMPLETE));
+	await_entry(peer->rx, 2, RECEIVED);
+	must(fi_inject(peer->ep, "", 1, 0));
+	await_entry(us->rx, 1, RECEIVED);
+	must(fi_shutdown(us->ep, 0));
+	expect_empty(us->tx);
 	close_pair(&pair);
 }
 
@@ -227,6 +247,7 @@ void test_transfers(void)
 
 	injecting_goes_round_the_queue();
 	selective_completion();
+	an_unreported_success_is_not_cancelled();
 	a_region_keeps_its_rights();
 	a_long_message_fails_both_ends();
 }
