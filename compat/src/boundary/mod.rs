@@ -4,12 +4,14 @@
 #![allow(unsafe_code)]
 
 mod errors;
+mod mailbox;
 mod object;
 
 use std::ffi::c_int;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 pub use errors::{Errno, Result};
+pub use mailbox::{Look, Mailbox, waiting};
 pub use object::Object;
 
 /// Runs an exported function's body. If that fails or panics, sets `errno` and returns what

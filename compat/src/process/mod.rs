@@ -5,6 +5,7 @@ mod hooks;
 
 use std::io::{Write, stderr};
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+use std::time::Duration;
 
 use nix::sys::signal::{SigSet, SigmaskHow};
 use uhca::{Device, DeviceName, Options};
@@ -15,6 +16,9 @@ pub use hooks::Generation;
 
 /// What programs call the device.
 pub const NAME: &str = "uhca0";
+
+const QUIET: Duration = Duration::from_millis(2);
+const LONGEST_LINGER: Duration = Duration::from_secs(1);
 
 static CARD: PerProcess<Card> = PerProcess::new();
 
@@ -117,7 +121,8 @@ fn exit() {
     let Some(card) = CARD.made() else { return };
     let state = std::mem::replace(&mut *lock(&card.state), State::Exiting);
     if let State::Open(device) = state {
-        drop(device);
+        // Silicon would long since have sent what a program posts just before it ends.
+        let _ = device.linger(QUIET, LONGEST_LINGER);
     }
 }
 

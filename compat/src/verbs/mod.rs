@@ -1,3 +1,18 @@
 //! libibverbs.
+//!
+//! [`calls`] has the exported functions, and all that touches a program's pointers.
 
 pub mod abi;
+mod address;
+mod attributes;
+mod calls;
+mod context;
+mod cq;
+mod description;
+mod domain;
+mod notices;
+mod qp;
+mod srq;
+
+pub use address::address_of;
+pub use calls::*;

@@ -142,7 +142,6 @@ c_abi! {
     }
 
     const IBV_FORK_UNNEEDED: c_uint = 2;
-    const IBV_FORK_DISABLED: c_uint = 0;
 
     const IBV_EVENT_CQ_ERR: c_uint = 0;
     const IBV_EVENT_QP_FATAL: c_uint = 1;

@@ -86,7 +86,6 @@ c_abi! {
         async_events_completed: u32,
     }
 
-    const IBV_SRQ_MAX_WR: c_int = 1;
     const IBV_SRQ_LIMIT: c_int = 1 << 1;
 
     struct ibv_srq_attr {

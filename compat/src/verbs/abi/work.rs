@@ -20,6 +20,9 @@ c_abi! {
     const IBV_WR_RDMA_READ: c_uint = 4;
     const IBV_WR_ATOMIC_CMP_AND_SWP: c_uint = 5;
     const IBV_WR_ATOMIC_FETCH_AND_ADD: c_uint = 6;
+    const IBV_WR_LOCAL_INV: c_uint = 7;
+    const IBV_WR_BIND_MW: c_uint = 8;
+    const IBV_WR_SEND_WITH_INV: c_uint = 9;
 
     const IBV_SEND_FENCE: c_uint = 1;
     const IBV_SEND_SIGNALED: c_uint = 1 << 1;

@@ -1,0 +1,69 @@
+//! Paths, as libibverbs writes them.
+
+use uhca::{Device, Gid, GlobalRoute, Lid, Path, Rate};
+
+use super::abi::*;
+use super::description;
+use crate::boundary::{Errno, Result};
+
+const FLOW_LABEL_BITS: u32 = 20;
+
+/// `path`, from our `port`.
+pub fn address_of(path: &Path, port: u8) -> ibv_ah_attr {
+    let grh = path.global.map(|route| ibv_global_route {
+        dgid: route.dgid.into(),
+        flow_label: route.flow_label,
+        sgid_index: route.gid_index,
+        hop_limit: route.hop_limit,
+        traffic_class: route.traffic_class,
+    });
+    ibv_ah_attr {
+        grh: grh.unwrap_or_default(),
+        dlid: path.dlid.0,
+        sl: path.level,
+        src_path_bits: path.path_bits,
+        static_rate: path.rate.map_or(0, Rate::code),
+        is_global: grh.is_some().into(),
+        port_num: port,
+    }
+}
+
+pub fn path_of(address: &ibv_ah_attr) -> Path {
+    let route = || {
+        GlobalRoute::default()
+            .dgid(Gid(address.grh.dgid.raw))
+            .gid_index(address.grh.sgid_index)
+            .hop_limit(address.grh.hop_limit)
+            .traffic_class(address.grh.traffic_class)
+            .flow_label(address.grh.flow_label)
+    };
+    Path::to(Lid(address.dlid))
+        .level(address.sl)
+        .path_bits(address.src_path_bits)
+        .rate(Rate::from_code(address.static_rate))
+        .global((address.is_global != 0).then(route))
+}
+
+/// The way back to the sender of a datagram that came to `port`, with `grh` if it had one.
+pub fn of_sender(
+    device: &Device,
+    port: u8,
+    completion: &ibv_wc,
+    grh: Option<ibv_grh>,
+) -> Result<ibv_ah_attr> {
+    let mut path = Path::to(Lid(completion.slid))
+        .level(completion.sl)
+        .path_bits(completion.dlid_path_bits);
+    if let Some(grh) = grh {
+        let (addressed, flow) = (Gid(grh.dgid.raw), u32::from_be(grh.version_tclass_flow));
+        let own = description::gid(device, port, 0)?;
+        Errno::INVAL.unless(addressed == own || addressed.is_multicast())?;
+        let route = GlobalRoute::default()
+            .dgid(Gid(grh.sgid.raw))
+            .hop_limit(grh.hop_limit)
+            .traffic_class((flow >> FLOW_LABEL_BITS) as u8)
+            .flow_label(flow % (1 << FLOW_LABEL_BITS));
+        path.global = Some(route);
+    }
+    Ok(address_of(&path, port))
+}

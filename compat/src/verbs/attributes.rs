@@ -1,0 +1,89 @@
+//! A QP's state and attributes, as libibverbs writes them.
+
+use std::ffi::{c_int, c_uint};
+
+use uhca::{Attributes, Mtu, Psn, QpState, Qpn};
+
+use super::abi::*;
+use super::address::{address_of, path_of};
+use super::domain::remote_rights;
+use crate::boundary::{Errno, Result};
+
+/// A program can ask for the first of those that share a number.
+const STATES: [(c_uint, QpState); 8] = [
+    (IBV_QPS_RESET, QpState::Reset),
+    (IBV_QPS_INIT, QpState::Init),
+    (IBV_QPS_RTR, QpState::ReadyToReceive),
+    (IBV_QPS_RTS, QpState::ReadyToSend),
+    (IBV_QPS_SQD, QpState::Drained),
+    (IBV_QPS_SQD, QpState::Draining),
+    (IBV_QPS_SQE, QpState::SendError),
+    (IBV_QPS_ERR, QpState::Error),
+];
+
+/// The state to go to, if one is given, and the attributes in `mask`.
+pub fn change(given: &ibv_qp_attr, mask: c_int) -> Result<(Option<QpState>, Attributes)> {
+    // The card is asked for the current state.
+    let mut unread = mask & !IBV_QP_CUR_STATE;
+    let mut has = |bit: c_int| {
+        unread &= !bit;
+        mask & bit != 0
+    };
+    let state = || STATES.iter().find(|state| state.0 == given.qp_state);
+    let state = has(IBV_QP_STATE).then(|| state().map(|state| state.1).ok_or(Errno::INVAL));
+    let mtu = || Mtu::from_code(given.path_mtu.try_into()?).ok_or(Errno::INVAL);
+
+    let mut new = Attributes::default();
+    new.port = has(IBV_QP_PORT).then_some(given.port_num);
+    new.pkey_index = (has(IBV_QP_PKEY_INDEX).then(|| given.pkey_index.try_into())).transpose()?;
+    new.qkey = has(IBV_QP_QKEY).then_some(given.qkey);
+    new.access = has(IBV_QP_ACCESS_FLAGS).then(|| remote_rights(given.qp_access_flags));
+    new.path = has(IBV_QP_AV).then(|| path_of(&given.ah_attr));
+    new.mtu = has(IBV_QP_PATH_MTU).then(mtu).transpose()?;
+    new.peer = has(IBV_QP_DEST_QPN).then(|| Qpn::new(given.dest_qp_num));
+    new.receive_psn = has(IBV_QP_RQ_PSN).then(|| Psn::new(given.rq_psn));
+    new.send_psn = has(IBV_QP_SQ_PSN).then(|| Psn::new(given.sq_psn));
+    new.responder_depth = has(IBV_QP_MAX_DEST_RD_ATOMIC).then(|| given.max_dest_rd_atomic.into());
+    new.requester_depth = has(IBV_QP_MAX_QP_RD_ATOMIC).then(|| given.max_rd_atomic.into());
+    new.rnr_delay = has(IBV_QP_MIN_RNR_TIMER).then_some(given.min_rnr_timer);
+    new.timeout = has(IBV_QP_TIMEOUT).then_some(given.timeout);
+    new.retries = has(IBV_QP_RETRY_CNT).then_some(given.retry_cnt);
+    new.rnr_retries = has(IBV_QP_RNR_RETRY).then_some(given.rnr_retry);
+    new.notify_drained = has(IBV_QP_EN_SQD_ASYNC_NOTIFY).then(|| given.en_sqd_async_notify != 0);
+
+    Errno::INVAL.unless(!has(IBV_QP_CAP))?;
+    // With no alternate path, a QP is always migrated.
+    let migrates = has(IBV_QP_PATH_MIG_STATE) && given.path_mig_state != IBV_MIG_MIGRATED;
+    Errno::OPNOTSUPP.unless(!migrates && unread == 0)?;
+    Ok((state.transpose()?, new))
+}
+
+/// Those that have not been set are 0.
+pub fn describe(state: QpState, set: &Attributes, cap: ibv_qp_cap) -> ibv_qp_attr {
+    let number = STATES.iter().find(|known| known.1 == state);
+    let number = number.map_or(IBV_QPS_ERR, |known| known.0);
+    let port = set.port.unwrap_or(0);
+    ibv_qp_attr {
+        qp_state: number,
+        cur_qp_state: number,
+        path_mtu: set.mtu.map_or(0, |mtu| mtu.code().into()),
+        path_mig_state: IBV_MIG_MIGRATED,
+        qkey: set.qkey.unwrap_or(0),
+        rq_psn: set.receive_psn.map_or(0, Psn::get),
+        sq_psn: set.send_psn.map_or(0, Psn::get),
+        dest_qp_num: set.peer.map_or(0, Qpn::get),
+        qp_access_flags: set.access.unwrap_or_default().bits(),
+        cap,
+        ah_attr: (set.path.map(|path| address_of(&path, port))).unwrap_or_default(),
+        pkey_index: set.pkey_index.unwrap_or(0).into(),
+        sq_draining: (state == QpState::Draining).into(),
+        max_rd_atomic: set.requester_depth.unwrap_or(0) as u8,
+        max_dest_rd_atomic: set.responder_depth.unwrap_or(0) as u8,
+        min_rnr_timer: set.rnr_delay.unwrap_or(0),
+        port_num: port,
+        timeout: set.timeout.unwrap_or(0),
+        retry_cnt: set.retries.unwrap_or(0),
+        rnr_retry: set.rnr_retries.unwrap_or(0),
+        ..Default::default()
+    }
+}

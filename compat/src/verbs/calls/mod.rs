@@ -1,0 +1,31 @@
+//! The functions that programs call.
+//!
+//! They all have libibverbs's contract: each pointer is null, or is what the manual page says and
+//! stays so during the call. An object is one that we made and that has not been destroyed.
+
+#![allow(unsafe_code)]
+
+mod device;
+mod domain;
+mod events;
+mod queues;
+mod unserved;
+mod work;
+
+pub use device::*;
+pub use domain::*;
+pub use queues::*;
+
+use super::abi::ibv_context;
+use super::context::Context;
+use crate::boundary::{Result, given};
+
+/// The context that `object` was made on, which is the first field of every such struct.
+///
+/// # Safety
+///
+/// The module's contract, for `'a`.
+unsafe fn owner<'a, C>(object: *mut C) -> Result<&'a Context> {
+    // SAFETY: the caller vouches for it.
+    unsafe { context_at(*given(object.cast::<*mut ibv_context>())?) }
+}

@@ -1,0 +1,37 @@
+//! The rest of what could hand one of our objects to a real library.
+//!
+//! libmlx5 is not here, as its calls ask first whether the device is theirs.
+
+use std::ffi::{c_int, c_void};
+use std::ptr::null_mut;
+
+use crate::boundary::{self, Errno};
+
+/// Functions that set `errno` to `EOPNOTSUPP`, and return what their manual pages give for failure.
+macro_rules! unserved {
+    ($($ty:ty = $failure:expr => [$($name:ident)*])*) => {$($(
+        #[unsafe(no_mangle)]
+        extern "C" fn $name() -> $ty {
+            boundary::or($failure, || Err(Errno::OPNOTSUPP))
+        }
+    )*)*};
+}
+
+unserved! {
+    *mut c_void = null_mut() => [
+        ibv_import_device ibv_import_dm ibv_import_mr ibv_import_pd ibv_qp_to_qp_ex
+        ibv_reg_dmabuf_mr
+        efadv_create_cq efadv_create_driver_qp efadv_create_qp_ex mlx4dv_create_qp
+    ]
+    c_int = libc::EOPNOTSUPP => [
+        ibv_query_ece ibv_set_ece
+        efadv_query_ah efadv_query_device efadv_query_mr manadv_init_obj manadv_set_context_attr
+        mlx4dv_init_obj mlx4dv_query_device mlx4dv_set_context_attr
+    ]
+    // From `ibv_rereg_mr`, this says that the region is as it was.
+    c_int = -1 => [ibv_get_device_index ibv_rereg_mr]
+    c_int = -libc::EOPNOTSUPP => [ibv_resolve_eth_l2_from_gid]
+    // No order is promised.
+    c_int = 0 => [ibv_query_qp_data_in_order]
+    () = () => [ibv_unimport_dm ibv_unimport_mr ibv_unimport_pd]
+}

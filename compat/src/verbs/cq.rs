@@ -1,0 +1,204 @@
+//! Completion queues and their channels.
+
+use std::collections::VecDeque;
+use std::ffi::{c_int, c_uint, c_void};
+use std::mem::{ManuallyDrop, MaybeUninit};
+use std::sync::{Arc, Mutex};
+
+use uhca::{Completion, Operation, Qpn, Trigger};
+
+use super::abi::*;
+use super::context::Context;
+use super::notices::{Name, Notices, Unacknowledged};
+use crate::boundary::{Errno, Object, Result};
+use crate::process::lock;
+
+/// A channel has only one kind of event.
+const COMPLETED: c_uint = 0;
+
+pub type Channel = Object<ibv_comp_channel, ChannelState>;
+pub type Cq = Object<ibv_cq, CqState>;
+
+pub struct ChannelState {
+    channel: uhca::Channel,
+    pub notices: Arc<Notices>,
+}
+
+pub struct CqState {
+    pub queue: Mutex<Queue>,
+    pub events: Unacknowledged,
+    name: Name,
+    channel: Option<Arc<Channel>>,
+}
+
+pub struct Queue {
+    cq: uhca::Cq,
+    /// What [`Queue::purge`] has taken out for other QPs. They come before all that is still in.
+    set_aside: VecDeque<Completion>,
+}
+
+impl Channel {
+    pub fn open(context: &Context) -> Result<*mut ibv_comp_channel> {
+        let (channel, notices) = (context.device.create_channel()?, Notices::new()?);
+        let reported = notices.clone();
+        channel.divert(move |cq| reported.report(Name::Cq(cq), COMPLETED));
+        let c = ibv_comp_channel {
+            context: context.c(),
+            fd: notices.descriptor(),
+            refcnt: 0,
+        };
+        Ok(context.adopt(c, ChannelState { channel, notices }).c())
+    }
+}
+
+impl Cq {
+    pub fn open(
+        context: &Context,
+        depth: c_int,
+        cq_context: *mut c_void,
+        channel: *mut ibv_comp_channel,
+    ) -> Result<*mut ibv_cq> {
+        let held: Option<Arc<Channel>> = context.hold_any(channel)?;
+        let cq = match &held {
+            Some(held) => held.channel.create_cq(depth.try_into()?)?,
+            None => context.device.create_cq(depth.try_into()?)?,
+        };
+        let c = ibv_cq {
+            context: context.c(),
+            channel,
+            cq_context,
+            cqe: cq.depth().try_into()?,
+            ..Default::default()
+        };
+        let (name, set_aside) = (Name::Cq(cq.id()), VecDeque::new());
+        let state = CqState {
+            queue: Mutex::new(Queue { cq, set_aside }),
+            events: Unacknowledged::default(),
+            name,
+            channel: held,
+        };
+        let cq = context.adopt(c, state);
+        for notices in cq.notices(context) {
+            notices.watch(name, cq.c(), &cq.events);
+        }
+        Ok(cq.c())
+    }
+
+    pub fn close(context: &Context, c: *mut ibv_cq) -> Result {
+        let cq: Arc<Self> = context.release(c)?;
+        for notices in cq.notices(context) {
+            notices.forget(cq.name);
+        }
+        cq.events.await_none();
+        Ok(())
+    }
+}
+
+impl CqState {
+    fn notices<'a>(&'a self, context: &'a Context) -> impl Iterator<Item = &'a Arc<Notices>> {
+        let of_channel = self.channel.iter().map(|channel| &channel.notices);
+        of_channel.chain([&context.notices])
+    }
+
+    pub fn arm(&self, trigger: Trigger) {
+        let mut queue = lock(&self.queue);
+        match &self.channel {
+            // The card would report these at once, had we left them to it.
+            Some(channel) if trigger == Trigger::Any && !queue.set_aside.is_empty() => {
+                channel.notices.report(self.name, COMPLETED);
+            }
+            _ => queue.cq.arm(trigger),
+        }
+    }
+}
+
+impl Queue {
+    pub fn inner(&self) -> &uhca::Cq {
+        &self.cq
+    }
+
+    /// Fills the start of `room`, and returns how much of it.
+    #[inline(always)]
+    pub fn poll(&mut self, room: &mut [MaybeUninit<ibv_wc>]) -> Result<usize> {
+        if !self.set_aside.is_empty() {
+            return self.poll_set_aside(room);
+        }
+        let (most, mut places) = (room.len(), room.iter_mut());
+        Ok(self.cq.poll_each(
+            most,
+            #[inline(always)]
+            |completion| {
+                // It has no buffer, so nothing to drop.
+                let completion = ManuallyDrop::new(completion);
+                if let Some(place) = places.next() {
+                    place.write(entry(&completion));
+                }
+            },
+        )?)
+    }
+
+    #[cold]
+    fn poll_set_aside(&mut self, room: &mut [MaybeUninit<ibv_wc>]) -> Result<usize> {
+        let count = room.len().min(self.set_aside.len());
+        let (first, rest) = room.split_at_mut(count);
+        for (place, completion) in first.iter_mut().zip(self.set_aside.drain(..count)) {
+            place.write(entry(&completion));
+        }
+        // Fewer than were asked for must mean that there are no more. An error comes again.
+        let more = (!rest.is_empty()).then(|| self.poll(rest).unwrap_or(0));
+        Ok(count + more.unwrap_or(0))
+    }
+
+    /// Drops all that is left of a QP that has just been reset or destroyed, as libmlx4 does.
+    /// Programs free what the ids stand for at that point.
+    pub fn purge(&mut self, qpn: Qpn) {
+        self.set_aside.retain(|completion| completion.qpn != qpn);
+        // Others may go on completing, but no more than a ring of theirs comes before its last.
+        let most = self.set_aside.len() + self.cq.depth() as usize;
+        while self.set_aside.len() <= most
+            && let Ok(Some(completion)) = self.cq.poll()
+        {
+            if completion.qpn != qpn {
+                self.set_aside.push_back(completion);
+            }
+        }
+    }
+
+    /// Returns the depth that it then has.
+    pub fn resize(&mut self, depth: c_int) -> Result<c_int> {
+        Errno::INVAL.unless(usize::try_from(depth)? >= self.set_aside.len())?;
+        self.cq.resize(depth.try_into()?)?;
+        Ok(self.cq.depth().try_into()?)
+    }
+}
+
+#[inline(always)]
+fn entry(completion: &Completion) -> ibv_wc {
+    let Completion {
+        immediate, sender, ..
+    } = completion;
+    let flag = |flag, is_set| if is_set { flag } else { 0 };
+    ibv_wc {
+        wr_id: completion.id,
+        status: completion.status as c_uint,
+        opcode: match completion.operation {
+            Operation::Write => IBV_WC_RDMA_WRITE,
+            Operation::Read => IBV_WC_RDMA_READ,
+            Operation::CompareSwap => IBV_WC_COMP_SWAP,
+            Operation::FetchAdd => IBV_WC_FETCH_ADD,
+            Operation::Receive => IBV_WC_RECV,
+            Operation::ReceiveWrite => IBV_WC_RECV_RDMA_WITH_IMM,
+            _ => IBV_WC_SEND,
+        },
+        vendor_err: completion.vendor_error.into(),
+        byte_len: completion.bytes,
+        imm_data: immediate.unwrap_or(0).to_be(),
+        qp_num: completion.qpn.get(),
+        src_qp: sender.qpn.get(),
+        wc_flags: flag(IBV_WC_GRH, sender.has_grh) | flag(IBV_WC_WITH_IMM, immediate.is_some()),
+        pkey_index: sender.pkey_index,
+        slid: sender.lid.0,
+        sl: sender.level,
+        dlid_path_bits: sender.path_bits,
+    }
+}

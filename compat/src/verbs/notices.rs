@@ -1,0 +1,104 @@
+//! Completion events and asynchronous events, from the driver's report to the program's
+//! acknowledgement.
+
+use std::collections::HashMap;
+use std::ffi::c_uint;
+use std::os::fd::RawFd;
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
+
+use uhca::{CqId, Qpn, SrqId};
+
+use crate::boundary::{Mailbox, Result};
+use crate::process::lock;
+
+/// What the driver calls the subject of an event.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Name {
+    /// 0 for the whole device.
+    Port(u8),
+    Cq(CqId),
+    Qp(Qpn),
+    Srq(SrqId),
+}
+
+/// What the program calls it.
+#[derive(Clone)]
+pub enum Subject {
+    Port(u8),
+    /// With its address.
+    Object(usize, Unacknowledged),
+}
+
+/// The events of a context, or of a completion channel.
+pub struct Notices {
+    objects: Mutex<HashMap<Name, Subject>>,
+    mailbox: Mailbox<(Name, Subject, c_uint)>,
+}
+
+impl Notices {
+    pub fn new() -> Result<Arc<Self>> {
+        Ok(Arc::new(Self {
+            objects: Mutex::default(),
+            mailbox: Mailbox::new()?,
+        }))
+    }
+
+    pub fn descriptor(&self) -> RawFd {
+        self.mailbox.descriptor()
+    }
+
+    /// From now on, events of `name` are about `object`.
+    pub fn watch<C>(&self, name: Name, object: *mut C, count: &Unacknowledged) {
+        let subject = Subject::Object(object.expose_provenance(), count.clone());
+        lock(&self.objects).insert(name, subject);
+    }
+
+    /// The program gets no more events of `name`, not even those that are waiting.
+    pub fn forget(&self, name: Name) {
+        lock(&self.objects).remove(&name);
+        (self.mailbox).change(|notices| notices.retain(|notice| notice.0 != name));
+    }
+
+    /// Adds an event, unless it is of an object that is not watched here.
+    pub fn report(&self, name: Name, kind: c_uint) {
+        let objects = lock(&self.objects);
+        let subject = match name {
+            Name::Port(port) => Some(Subject::Port(port)),
+            _ => objects.get(&name).cloned(),
+        };
+        if let Some(subject) = subject {
+            (self.mailbox).change(|notices| notices.push_back((name, subject, kind)));
+        }
+    }
+
+    /// The oldest event, whose object now stays until it is acknowledged.
+    pub fn take(&self) -> Option<(Subject, c_uint)> {
+        self.mailbox.change(|notices| {
+            let (_, subject, kind) = notices.pop_front()?;
+            if let Subject::Object(_, Unacknowledged(count)) = &subject {
+                *lock(&count.0) += 1;
+            }
+            Some((subject, kind))
+        })
+    }
+}
+
+/// How many events of an object the program has taken and not acknowledged.
+#[derive(Clone, Default)]
+pub struct Unacknowledged(Arc<(Mutex<u64>, Condvar)>);
+
+impl Unacknowledged {
+    /// It takes a clone, since the object may be gone as soon as the count is 0.
+    pub fn acknowledge(self, events: u64) {
+        let (count, lowered) = &*self.0;
+        let mut count = lock(count);
+        *count = count.saturating_sub(events);
+        lowered.notify_all();
+    }
+
+    pub fn await_none(&self) {
+        let (count, lowered) = &*self.0;
+        let none = lowered.wait_while(lock(count), |count| *count > 0);
+        drop(none.unwrap_or_else(PoisonError::into_inner));
+    }
+}
