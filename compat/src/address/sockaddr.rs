@@ -32,12 +32,16 @@ pub unsafe fn read(address: *const sockaddr) -> Option<SocketAddr> {
 
 /// `address` as C has it, with its length. The rest is zeros.
 pub fn write(address: SocketAddr) -> (sockaddr_storage, socklen_t) {
+    let length = match address {
+        SocketAddr::V4(_) => size_of::<sockaddr_in>(),
+        SocketAddr::V6(_) => size_of::<sockaddr_in6>(),
+    };
     let address = SockaddrStorage::from(address);
     // SAFETY: zeros are a `sockaddr_storage`, which has room for the bytes of any address.
     unsafe {
         let mut storage: sockaddr_storage = std::mem::zeroed();
         let bytes = address.as_ptr().cast::<u8>();
-        bytes.copy_to_nonoverlapping((&raw mut storage).cast(), address.len() as usize);
-        (storage, address.len())
+        bytes.copy_to_nonoverlapping((&raw mut storage).cast(), length);
+        (storage, length as socklen_t)
     }
 }
