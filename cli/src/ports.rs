@@ -13,6 +13,21 @@ use crate::{WrongCall, remark};
 /// A wait that is shorter than this is not worth a word.
 const QUIET: Duration = Duration::from_secs(3);
 
+/// Reads the value of a `--wait`.
+pub fn seconds(text: &str) -> Result<Duration, &'static str> {
+    const DAY: f64 = 86_400.0;
+    let count = text
+        .trim()
+        .trim_end_matches(['s', 'S'])
+        .trim_end()
+        .parse()
+        .ok();
+    count
+        .filter(|count| (0.0..=DAY).contains(count))
+        .map(Duration::from_secs_f64)
+        .ok_or("give a number of seconds up to 86400, such as 0.5")
+}
+
 /// Waits until a port is active. `without_manager` is what to do if it stays in INIT.
 pub fn wait_until_active(
     card: &Device,

@@ -12,6 +12,7 @@ mod abi;
 
 mod address;
 mod boundary;
+mod cm;
 mod process;
 mod provider;
 mod verbs;

@@ -11,6 +11,7 @@ use uhca_ib_wire::mad::{PortSpace, mgid_of};
 use crate::WrongCall;
 use crate::cards::Choice;
 use crate::model_flags::ModelFlags;
+use crate::ports::seconds;
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("group").required(true))]
@@ -155,18 +156,4 @@ fn port_space(text: &str) -> Result<PortSpace, &'static str> {
         ("ipoib", _) | (_, Ok(0x2)) => Ok(PortSpace::Ipoib),
         _ => Err("give udp or 0x111, or ipoib or 0x2"),
     }
-}
-
-fn seconds(text: &str) -> Result<Duration, &'static str> {
-    const DAY: f64 = 86_400.0;
-    let count = text
-        .trim()
-        .trim_end_matches(['s', 'S'])
-        .trim_end()
-        .parse()
-        .ok();
-    count
-        .filter(|count| (0.0..=DAY).contains(count))
-        .map(Duration::from_secs_f64)
-        .ok_or("give a number of seconds up to 86400, such as 0.5")
 }

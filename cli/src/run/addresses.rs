@@ -8,9 +8,7 @@ use uhca::{Device, DeviceName, Options, PortState};
 
 use crate::ports::wait_until_active;
 
-const PATIENCE: Duration = Duration::from_secs(60);
-
-pub fn list(name: DeviceName, hosts: &Hosts) -> Result<String> {
+pub fn list(name: DeviceName, hosts: &Hosts, patience: Duration) -> Result<String> {
     let card = Device::open_with(name, &Options::default())?;
     let own: Vec<_> = (1..=card.info().ports)
         .filter_map(|number| card.port(number).ok())
@@ -20,7 +18,7 @@ pub fn list(name: DeviceName, hosts: &Hosts) -> Result<String> {
         .iter()
         .min_by_key(|port| port.state != PortState::Active);
     let number = first.map_or(1, |port| port.number);
-    wait_until_active(&card, number, PATIENCE, "run `uhca sm` or opensm")?;
+    wait_until_active(&card, number, patience, "run `uhca sm` or opensm")?;
 
     let mut lines = vec![format!("{:>5}  {:<6}  ADDRESSES", "LID", "CARD")];
     for (lid, gid) in card.subnet_ports(number)? {

@@ -6,20 +6,23 @@ pub mod shared;
 
 use std::env;
 use std::ffi::OsString;
-use std::fs::File;
 use std::io::ErrorKind;
+use std::os::fd::OwnedFd;
 use std::os::unix::process::CommandExt;
 use std::path::{self, PathBuf};
 use std::process::{Command, ExitCode};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use uhca::cm::Hosts;
 use uhca::{DeviceName, ModelCard};
 
+use crate::ports::seconds;
 use crate::{WrongCall, remark};
 
 const DEVICE: &str = "UHCA_DEVICE";
 const HOSTS: &str = "UHCA_HOSTS";
+const WAIT: &str = "UHCA_WAIT";
 /// The statuses that a shell gives.
 const NOT_FOUND: u8 = 127;
 const CANNOT_RUN: u8 = 126;
@@ -37,6 +40,9 @@ pub struct Arguments {
     /// Where that shared fabric is. Programs with another DIR do not meet [default: /tmp/uhca-UID]
     #[arg(long, value_name = "DIR", env = "UHCA_FABRIC_DIR")]
     fabric_dir: Option<OsString>,
+    /// How long to wait for an active port once the card is open, which resets it
+    #[arg(long, value_name = "SECONDS", env = WAIT, default_value = "30", value_parser = seconds, allow_negative_numbers = true)]
+    wait: Duration,
     /// Run nothing, and list the IP addresses of the subnet's ports
     #[arg(long, conflicts_with = "program")]
     addresses: bool,
@@ -79,7 +85,7 @@ impl Arguments {
     }
 
     /// The device's name, and for the shared fabric the lease that keeps it running.
-    fn reach(&self, place: Place) -> Result<(DeviceName, Option<File>)> {
+    fn reach(&self, place: Place) -> Result<(DeviceName, Option<OwnedFd>)> {
         match place {
             Place::Named(DeviceName::Fabric { dir, card }) => {
                 let dir = nameable(dir)?;
@@ -105,11 +111,12 @@ pub fn run(mut arguments: Arguments) -> Result<ExitCode> {
     let hosts = Hosts::from_env().map_err(|error| WrongCall(error.to_string()))?;
     if arguments.addresses {
         let (name, _lease) = arguments.reach(place)?;
-        return crate::print(addresses::list(name, &hosts)?);
+        return crate::print(addresses::list(name, &hosts, arguments.wait)?);
     }
     let mut program = Command::new(&arguments.program[0]);
     program.args(&arguments.program[1..]);
     program.envs(library::environment()?);
+    program.env(WAIT, arguments.wait.as_secs_f64().to_string());
     if let Some(path) = env::var_os(HOSTS).filter(|path| !path.is_empty()) {
         program.env(HOSTS, path::absolute(path)?);
     }

@@ -6,7 +6,7 @@
 
 use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io::{self, BufRead, BufReader, Write, stdout};
-use std::os::fd::RawFd;
+use std::os::fd::{OwnedFd, RawFd};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode, Stdio};
@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use anyhow::{Context, Result, bail, ensure};
-use rustix::io::{FdFlags, fcntl_setfd};
+use rustix::io::{FdFlags, fcntl_dupfd_cloexec, fcntl_setfd};
 use rustix::process::geteuid;
 use uhca_hw_model::{Fabric, FabricServer};
 
@@ -23,6 +23,8 @@ const STARTER: &str = "start.lock";
 const LOG: &str = "fabric.log";
 const READY: &str = "ready";
 const OWNER_ONLY: u32 = 0o700;
+/// A shell script takes the numbers below this for its own, and so would close a lease there.
+const LOWEST_LEASE: RawFd = 10;
 /// How long another process may take to start a fabric, or to end one.
 const PATIENCE: Duration = Duration::from_secs(30);
 
@@ -38,7 +40,7 @@ pub fn default_dir() -> PathBuf {
 
 /// Sees that a fabric runs in `dir`, for as long as any process has the returned file open. That
 /// stays open across `exec`.
-pub fn lease(dir: &Path) -> Result<File> {
+pub fn lease(dir: &Path) -> Result<OwnedFd> {
     make_private(dir)?;
     let lease = lock(&dir.join(USERS), File::try_lock_shared)?;
     let _starter = lock(&dir.join(STARTER), File::try_lock)?;
@@ -47,6 +49,7 @@ pub fn lease(dir: &Path) -> Result<File> {
     if is_vacant {
         start(dir)?;
     }
+    let lease = fcntl_dupfd_cloexec(lease, LOWEST_LEASE)?;
     fcntl_setfd(&lease, FdFlags::empty())?;
     Ok(lease)
 }

@@ -161,8 +161,12 @@ pub fn refresh(
     space: Space,
     timeout: Duration,
 ) -> Result<Route> {
-    match neighbours::listener(space(destination.port())) {
-        Some(lid) if lid != route.path.path.dlid && is_the_hosts(destination.ip()) => {
+    let of_a_port = hosts()?.query(&device.port(route.port)?, destination.ip());
+    if of_a_port.is_some() || !is_the_hosts(destination.ip()) {
+        return Ok(route);
+    }
+    match neighbours::server(space(destination.port())) {
+        Some(lid) if lid != route.path.path.dlid => {
             resolve(device, Some(route.source), destination, space, timeout)
         }
         _ => Ok(route),

@@ -7,20 +7,28 @@
 
 #![allow(unsafe_code)]
 
+use std::collections::BTreeSet;
 use std::ffi::{c_int, c_short};
 use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
-use std::sync::OnceLock;
+use std::sync::{Mutex, OnceLock};
+use std::thread;
+use std::time::{Duration, Instant};
 
 use uhca::cm::ServiceId;
 use uhca::{DeviceName, Lid};
 
-use crate::process::{self, PerProcess};
+use crate::process::{self, PerProcess, lock};
 
 const NAME: &str = "ports.lock";
 /// More than any unicast LID, so that the kernel never merges two of a process's locks.
 const RANGE_BYTES: i64 = 1 << 16;
+/// How long a client waits for a server that it has met to listen again.
+const GRACE: Duration = Duration::from_secs(2);
+
+/// The services that [`server`] has found.
+static MET: PerProcess<Mutex<BTreeSet<ServiceId>>> = PerProcess::new();
 
 /// Never closed, as that would release all of the process's locks.
 static FILE: PerProcess<OnceLock<Option<File>>> = PerProcess::new();
@@ -63,6 +71,24 @@ pub fn listener(service: ServiceId) -> Option<Lid> {
     // With no other holder, the length comes back as it was.
     let held = control(libc::F_GETLK, libc::F_WRLCK, service, 1)?.ok()?;
     Some(Lid(u16::try_from(held.l_len - 1).ok()?)).filter(|lid| lid.is_unicast())
+}
+
+/// [`listener`], for a client that is about to connect.
+///
+/// perftest's server, for one, listens a second time just as its client connects. On Linux the
+/// client's path query gives it time enough, but here both ends may share one processor.
+pub fn server(service: ServiceId) -> Option<Lid> {
+    let (is_expected, start) = (lock(MET.get()).contains(&service), Instant::now());
+    let mut found = listener(service);
+    while found.is_none() && is_expected && start.elapsed() < GRACE {
+        thread::sleep(Duration::from_millis(1));
+        found = listener(service);
+    }
+    match found {
+        Some(_) => lock(MET.get()).insert(service),
+        None => lock(MET.get()).remove(&service),
+    };
+    found
 }
 
 /// A service that no other process can have.

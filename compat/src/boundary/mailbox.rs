@@ -8,7 +8,7 @@ use std::sync::Mutex;
 
 use rustix::net::{RecvFlags, SendFlags};
 
-use super::{Result, minus_one, set_errno};
+use super::{Errno, Result, minus_one, set_errno};
 use crate::process::lock;
 
 /// A queue whose descriptor is readable exactly while it has items.
@@ -32,6 +32,12 @@ impl<T> Mailbox<T> {
 
     pub fn descriptor(&self) -> RawFd {
         self.readable.as_raw_fd()
+    }
+
+    /// Sleeps until there may be an item. Unlike [`waiting`], this cannot be cancelled.
+    pub fn wait(&self) -> Result {
+        let (_, length) = rustix::net::recv(&self.readable, &mut [0], RecvFlags::PEEK)?;
+        Errno::IO.unless(length > 0)
     }
 
     /// Runs `change` under the lock. Each change that adds an item is an edge for `epoll`.

@@ -2,6 +2,7 @@
 
 mod descriptors;
 mod hooks;
+mod ports;
 
 use std::io::{Write, stderr};
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
@@ -98,6 +99,7 @@ pub fn device() -> Result<Device> {
     })?;
     card.descriptors.get_or_init(|| descriptors);
     hooks::watch_exit();
+    ports::await_active(&device);
     *state = State::Open(device.clone());
     Ok(device)
 }
@@ -118,6 +120,7 @@ pub fn without_signals<T>(start: impl FnOnce() -> T) -> T {
 
 /// Lets go of the card, which shuts down in good order unless the program has left objects on it.
 fn exit() {
+    crate::cm::exit();
     let Some(card) = CARD.made() else { return };
     let state = std::mem::replace(&mut *lock(&card.state), State::Exiting);
     if let State::Open(device) = state {

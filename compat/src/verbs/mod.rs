@@ -15,4 +15,5 @@ mod qp;
 mod srq;
 
 pub use address::address_of;
+pub use attributes::describe;
 pub use calls::*;

@@ -1,0 +1,208 @@
+//! The device list, an id's queues, and the endpoint calls that make an id and its QP at once.
+
+use std::ffi::c_int;
+use std::ptr::null_mut;
+use std::sync::Arc;
+
+use super::events::waiting_on;
+use super::on;
+use crate::boundary::{Errno, Look, Object, Result, given, given_mut, minus_one, or, pointer, put};
+use crate::cm::abi::*;
+use crate::cm::channel::Channel;
+use crate::cm::event::Event;
+use crate::cm::id::{Id, Stage};
+use crate::cm::name::Name;
+use crate::cm::queues::Shared;
+use crate::cm::resolving::USUAL_TIMEOUT;
+use crate::verbs::abi::{ibv_context, ibv_pd, ibv_qp_init_attr, ibv_srq_init_attr};
+
+type DeviceList = [*mut ibv_context; 2];
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn rdma_get_devices(count: *mut c_int) -> *mut *mut ibv_context {
+    pointer(|| {
+        let shared = Shared::get();
+        // SAFETY: the manual's contract, which allows null.
+        let _ = unsafe { put(count, shared.is_ok().into()) };
+        let list: DeviceList = [shared?.context, null_mut()];
+        Ok(Box::into_raw(Box::new(list)).cast())
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn rdma_free_devices(list: *mut *mut ibv_context) {
+    if !list.is_null() {
+        // SAFETY: `rdma_get_devices` made it.
+        drop(unsafe { Box::from_raw(list.cast::<DeviceList>()) });
+    }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn rdma_create_qp(
+    id: *mut rdma_cm_id,
+    pd: *mut ibv_pd,
+    wanted: *mut ibv_qp_init_attr,
+) -> c_int {
+    // SAFETY: the manual's contract.
+    on(id, |id| id.create_qp(pd, unsafe { given_mut(wanted) }?))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn rdma_create_qp_ex(
+    id: *mut rdma_cm_id,
+    wanted: *mut ibv_qp_init_attr_ex,
+) -> c_int {
+    on(id, |id| {
+        // SAFETY: the manual's contract.
+        let wanted = unsafe { given_mut(wanted) }?;
+        let pd = match wanted.comp_mask {
+            0 => null_mut(),
+            IBV_QP_INIT_ATTR_PD => wanted.pd,
+            _ => return Err(Errno::OPNOTSUPP),
+        };
+        let mut plain = ibv_qp_init_attr {
+            qp_context: wanted.qp_context,
+            send_cq: wanted.send_cq,
+            recv_cq: wanted.recv_cq,
+            srq: wanted.srq,
+            cap: wanted.cap,
+            qp_type: wanted.qp_type,
+            sq_sig_all: wanted.sq_sig_all,
+        };
+        id.create_qp(pd, &mut plain)?;
+        (wanted.send_cq, wanted.recv_cq) = (plain.send_cq, plain.recv_cq);
+        (wanted.srq, wanted.cap) = (plain.srq, plain.cap);
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn rdma_destroy_qp(id: *mut rdma_cm_id) {
+    or((), || Id::find(id).map(|id| id.destroy_qp()));
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn rdma_create_srq(
+    id: *mut rdma_cm_id,
+    pd: *mut ibv_pd,
+    wanted: *mut ibv_srq_init_attr,
+) -> c_int {
+    // SAFETY: the manual's contract.
+    on(id, |id| id.create_srq(pd, unsafe { given_mut(wanted) }?))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn rdma_create_srq_ex(
+    id: *mut rdma_cm_id,
+    wanted: *mut ibv_srq_init_attr_ex,
+) -> c_int {
+    on(id, |id| {
+        // SAFETY: the manual's contract.
+        let wanted = unsafe { given_mut(wanted) }?;
+        Errno::INVAL.unless(wanted.comp_mask & IBV_SRQ_INIT_ATTR_TYPE != 0)?;
+        Errno::OPNOTSUPP.unless(wanted.srq_type == IBV_SRQT_BASIC)?;
+        let pd = match wanted.comp_mask & IBV_SRQ_INIT_ATTR_PD {
+            0 => null_mut(),
+            _ => wanted.pd,
+        };
+        let mut plain = ibv_srq_init_attr {
+            srq_context: wanted.srq_context,
+            attr: wanted.attr,
+        };
+        id.create_srq(pd, &mut plain)?;
+        wanted.attr = plain.attr;
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn rdma_destroy_srq(id: *mut rdma_cm_id) {
+    or((), || Id::find(id)?.destroy_srq());
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn rdma_create_ep(
+    id: *mut *mut rdma_cm_id,
+    info: *const rdma_addrinfo,
+    pd: *mut ibv_pd,
+    qp: *mut ibv_qp_init_attr,
+) -> c_int {
+    // SAFETY: the manual's contract.
+    minus_one(|| unsafe {
+        let (info, mut qp) = (given(info)?, given_mut(qp).ok());
+        Errno::OPNOTSUPP.unless(info.ai_route_len == 0 && info.ai_connect_len == 0)?;
+        let source = Name::read_optional(info.ai_src_addr)?;
+        if let Some(qp) = &mut qp {
+            qp.qp_type = info.ai_qp_type;
+        }
+        let made = Id::open(None, null_mut(), info.ai_port_space, info.ai_qp_type)?;
+        let outcome = match info.ai_flags & RAI_PASSIVE {
+            0 => Name::read(info.ai_dst_addr).and_then(|peer| active(&made, source, peer, pd, qp)),
+            _ => passive(&made, source, pd, qp),
+        };
+        let outcome = outcome.and_then(|()| put(id, made.c()));
+        outcome.inspect_err(|_| destroy(&made)).map(|()| 0)
+    })
+}
+
+fn active(
+    id: &Arc<Id>,
+    source: Option<Name>,
+    peer: Name,
+    pd: *mut ibv_pd,
+    qp: Option<&mut ibv_qp_init_attr>,
+) -> Result {
+    id.resolve_address(source, peer, USUAL_TIMEOUT)?;
+    id.resolve_route()?;
+    qp.map_or(Ok(()), |qp| id.create_qp(pd, qp))
+}
+
+fn passive(
+    id: &Id,
+    address: Option<Name>,
+    pd: *mut ibv_pd,
+    qp: Option<&mut ibv_qp_init_attr>,
+) -> Result {
+    id.edit(|c| c.pd = pd);
+    id.state().template = qp.map(|qp| Object::new(*qp, ()));
+    id.bind(address.ok_or(Errno::INVAL)?)
+}
+
+fn destroy(id: &Id) {
+    id.destroy_qp();
+    // It may have none.
+    let _ = id.destroy_srq();
+    id.dispose();
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn rdma_destroy_ep(id: *mut rdma_cm_id) {
+    or((), || Id::find(id).map(|id| destroy(&id)));
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C-unwind" fn rdma_get_request(
+    listener: *mut rdma_cm_id,
+    id: *mut *mut rdma_cm_id,
+) -> c_int {
+    let look = |channel: &Channel| {
+        let listener = Id::find(listener)?;
+        let state = listener.state();
+        let is_listening = matches!(state.stage, Stage::Listening(_));
+        Errno::INVAL.unless(is_listening && state.is_synchronous && !id.is_null())?;
+        let template = state.template.as_ref().map(Object::view);
+        drop(state);
+
+        let Some(event) = Event::keep(channel) else {
+            return Ok(Look::Empty(channel.descriptor()));
+        };
+        let request = Id::find(event.view().id)?;
+        request.show(event.c());
+        if let Some(mut qp) = template {
+            (request.create_qp(listener.view().pd, &mut qp)).inspect_err(|_| request.dispose())?;
+        }
+        // SAFETY: the manual's contract.
+        unsafe { put(id, request.c()) }.map(|()| Look::Found)
+    };
+    waiting_on(|| Ok(Id::find(listener)?.channel()), look)
+}

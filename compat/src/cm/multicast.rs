@@ -1,0 +1,126 @@
+//! An id's multicast groups.
+
+use std::collections::BTreeMap;
+use std::ffi::c_void;
+use std::net::IpAddr;
+use std::sync::{Arc, Mutex};
+
+use uhca::{Group, JoinState, Membership};
+
+use super::abi::*;
+use super::channel::News;
+use super::event::Draft;
+use super::id::{Id, State};
+use super::name::Name;
+use crate::address::{self, PortSpace};
+use crate::boundary::{Errno, Result};
+use crate::process::{self, lock};
+use crate::verbs;
+
+/// By serial number, since an address may be joined twice.
+#[derive(Default)]
+pub struct Groups {
+    joins: BTreeMap<u64, Join>,
+    begun: u64,
+}
+
+struct Join {
+    address: IpAddr,
+    /// The program's pointer, which comes back in the event.
+    context: usize,
+    receives: bool,
+    /// Where a QP of the id receives, whether we have attached it or the program has.
+    attached: Option<Group>,
+    _membership: Membership,
+}
+
+impl Id {
+    pub fn join(self: &Arc<Self>, name: Name, part: JoinState, context: *mut c_void) -> Result {
+        let (mut state, c, device) = (self.state(), self.view(), process::device()?);
+        Errno::INVAL.unless(self.is_datagram() && c.port_num != 0)?;
+        let space = match c.ps {
+            RDMA_PS_IPOIB => PortSpace::Ipoib,
+            _ => PortSpace::Udp,
+        };
+        let address = name.socket.ip();
+        let mut options = address::group(&device, c.port_num, address, space)?.state(part);
+        if name.is_native {
+            options.mgid = name.gid();
+        }
+        let membership = device.join(&options)?;
+
+        state.groups.begun += 1;
+        let (id, serial, last) = (Arc::downgrade(self), state.groups.begun, Mutex::new(None));
+        membership.on_outcome(move |outcome| {
+            let outcome = outcome.map_err(Errno::from);
+            // The driver joins again for a new manager, and that is news only if it changes the group.
+            let is_news = lock(&last).replace(outcome) != Some(outcome);
+            if let Some(id) = id.upgrade().filter(|_| is_news) {
+                id.report(News::Joined(serial, outcome));
+            }
+        });
+        let join = Join {
+            address,
+            context: context.expose_provenance(),
+            receives: part == JoinState::Full,
+            attached: None,
+            _membership: membership,
+        };
+        state.groups.joins.insert(serial, join);
+        drop(state);
+        self.complete()
+    }
+
+    /// Attaches the QP, and tells the program how to send.
+    pub fn joined(&self, state: &mut State, serial: u64, outcome: Result<Group>) -> Option<Draft> {
+        let join = state.groups.joins.get_mut(&serial)?;
+        self.detach(join);
+        let outcome = outcome.and_then(|group| {
+            if join.receives && self.qp().is_some() {
+                self.attach_qp(&group)?;
+            }
+            join.attached = join.receives.then_some(group);
+            Ok(group)
+        });
+        let mut draft = match outcome {
+            Ok(group) => {
+                let mut draft = Draft::new(RDMA_CM_EVENT_MULTICAST_JOIN, 0);
+                draft.c.param.ud = rdma_ud_param {
+                    ah_attr: verbs::address_of(&group.path, self.view().port_num),
+                    qp_num: Group::QPN.get(),
+                    qkey: group.qkey,
+                    ..Default::default()
+                };
+                draft
+            }
+            Err(Errno(code)) => Draft::new(RDMA_CM_EVENT_MULTICAST_ERROR, -code),
+        };
+        draft.c.param.ud.private_data = std::ptr::with_exposed_provenance(join.context);
+        Some(draft)
+    }
+
+    /// Ends the latest join of an address.
+    pub fn leave(&self, name: Name) -> Result {
+        let mut state = self.state();
+        let joins = &mut state.groups.joins;
+        let found = (joins.iter_mut()).rfind(|(_, join)| join.address == name.socket.ip());
+        let (&serial, join) = found.ok_or(Errno(libc::EADDRNOTAVAIL))?;
+        self.detach(join);
+        joins.remove(&serial);
+        self.forget(|news| matches!(*news, News::Joined(other, _) if other == serial));
+        Ok(())
+    }
+
+    /// For a QP that is about to go.
+    pub fn detach_all(&self) {
+        for join in self.state().groups.joins.values_mut() {
+            self.detach(join);
+        }
+    }
+
+    fn detach(&self, join: &mut Join) {
+        if let (Some(group), Some(_)) = (join.attached.take(), self.qp()) {
+            self.detach_qp(&group);
+        }
+    }
+}

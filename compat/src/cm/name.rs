@@ -1,0 +1,106 @@
+//! The three families of address that librdmacm takes.
+
+#![allow(unsafe_code)]
+
+use std::ffi::c_int;
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+
+use libc::{sockaddr, sockaddr_storage, socklen_t};
+use uhca::{Gid, Pkey};
+
+use super::abi::{AF_IB, sockaddr_ib};
+use crate::address::{self, Space};
+use crate::boundary::{Errno, Result};
+
+/// An end of a connection, or a group.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Name {
+    pub socket: SocketAddr,
+    /// Whether it is of `AF_IB`: a GID and the end of a service ID, which no header repeats.
+    pub is_native: bool,
+}
+
+impl Name {
+    pub fn ip(socket: SocketAddr) -> Self {
+        Self {
+            socket,
+            is_native: false,
+        }
+    }
+
+    pub fn native(gid: Gid, port: u16) -> Self {
+        Self {
+            socket: (gid.0, port).into(),
+            is_native: true,
+        }
+    }
+
+    /// `EINVAL` for null, or an unknown family.
+    ///
+    /// # Safety
+    ///
+    /// As for [`address::read`].
+    pub unsafe fn read(address: *const sockaddr) -> Result<Self> {
+        Errno::INVAL.unless(!address.is_null())?;
+        // SAFETY: the caller vouches for it.
+        unsafe {
+            if family(address) != AF_IB {
+                return address::read(address).map(Self::ip).ok_or(Errno::INVAL);
+            }
+            let ib = address.cast::<sockaddr_ib>().read_unaligned();
+            let port = u64::from_be(ib.sib_sid) as u16;
+            Ok(Self::native(Gid(ib.sib_addr), port))
+        }
+    }
+
+    /// As [`Name::read`], for an address that may be null, or be left as zeros.
+    ///
+    /// # Safety
+    ///
+    /// As for [`address::read`].
+    pub unsafe fn read_optional(address: *const sockaddr) -> Result<Option<Self>> {
+        // SAFETY: the caller vouches for it.
+        unsafe {
+            let is_given = !address.is_null() && family(address) != libc::AF_UNSPEC;
+            is_given.then(|| Self::read(address)).transpose()
+        }
+    }
+
+    pub fn has_family_of(self, other: Self) -> bool {
+        (self.is_native, self.socket.is_ipv4()) == (other.is_native, other.socket.is_ipv4())
+    }
+
+    pub fn gid(self) -> Gid {
+        let address: Ipv6Addr = match self.socket.ip() {
+            IpAddr::V4(address) => address.to_ipv6_mapped(),
+            IpAddr::V6(address) => address,
+        };
+        Gid(address.octets())
+    }
+
+    pub fn write(self, space: Space) -> (sockaddr_storage, socklen_t) {
+        let (mut storage, length) = address::write(self.socket);
+        if !self.is_native {
+            return (storage, length);
+        }
+        let ib = sockaddr_ib {
+            sib_family: AF_IB as u16,
+            sib_pkey: Pkey::DEFAULT.0.to_be(),
+            sib_addr: self.gid().0,
+            sib_sid: space(self.socket.port()).0.to_be(),
+            sib_sid_mask: u64::MAX,
+            ..Default::default()
+        };
+        // SAFETY: the storage has the size and alignment of any address.
+        unsafe { (&raw mut storage).cast::<sockaddr_ib>().write(ib) };
+        (storage, size_of::<sockaddr_ib>() as socklen_t)
+    }
+}
+
+/// # Safety
+///
+/// `address` must point to an address of any family.
+unsafe fn family(address: *const sockaddr) -> c_int {
+    // SAFETY: the caller vouches for it.
+    unsafe { address.cast::<libc::sa_family_t>().read_unaligned() }.into()
+}

@@ -1,0 +1,50 @@
+//! The wait for a card's ports.
+//!
+//! Opening a card resets it, and programs written for Linux's driver expect a port that came up
+//! long ago: many read its LID once, and fail on 0.
+
+use std::io::{Write, stderr};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use uhca::{Device, Port, PortState};
+
+/// What `uhca run --wait` sets, in seconds.
+const VARIABLE: &str = "UHCA_WAIT";
+/// A wait that is shorter than this is not worth a word.
+const QUIET: Duration = Duration::from_secs(3);
+const TURN: Duration = Duration::from_millis(10);
+
+/// Waits until a port is active, and every other that has a link. If that does not come in time,
+/// it says why on stderr, and the program sees the ports as they are.
+pub fn await_active(device: &Device) {
+    let seconds = std::env::var(VARIABLE).ok().and_then(|it| it.parse().ok());
+    let patience = seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    let (patience, start) = (patience.unwrap_or_default(), Instant::now());
+    let complaint_after = |time: Duration| loop {
+        let port = laggard(device)?;
+        let why = device.wait_until_active(port, Duration::ZERO).err();
+        if why.is_some() && start.elapsed() >= time {
+            return why;
+        }
+        thread::sleep(TURN);
+    };
+    if patience > QUIET {
+        let Some(why) = complaint_after(QUIET) else {
+            return;
+        };
+        let _ = writeln!(stderr(), "uhca: waiting up to {patience:?} (--wait): {why}");
+    }
+    if let Some(why) = complaint_after(patience).filter(|_| !patience.is_zero()) {
+        let _ = writeln!(stderr(), "uhca: going on after {patience:?}: {why}");
+    }
+}
+
+/// The port that is still to be waited for.
+fn laggard(device: &Device) -> Option<u8> {
+    let ports = (1..=device.info().ports).filter_map(|number| device.port(number).ok());
+    let (linked, down): (Vec<Port>, _) = ports.partition(|port| port.state != PortState::Down);
+    let awaited = if linked.is_empty() { down } else { linked };
+    let laggard = awaited.iter().find(|port| port.state != PortState::Active);
+    laggard.map(|port| port.number)
+}
