@@ -33,6 +33,11 @@ pub struct Rig {
 
 impl Rig {
     pub fn new() -> Self {
+        Self::with_fabric("")
+    }
+
+    /// With these flags for `uhca fabric`.
+    pub fn with_fabric(flags: &str) -> Self {
         let dir = tempfile::tempdir().unwrap();
         let built = Path::new(env!("CARGO_BIN_EXE_uhca"));
         // Cargo has built the library as a dependency of these tests, and left it beside them.
@@ -45,7 +50,7 @@ impl Rig {
             chown(dir.path(), Some(NOBODY), Some(NOBODY)).unwrap();
         }
         let mut rig = Self { fabric: None, dir };
-        let mut fabric = rig.uhca("fabric --dir");
+        let mut fabric = rig.uhca(&format!("fabric {flags} --dir"));
         fabric.arg(rig.dir().join("fabric"));
         let mut fabric = Running::start(fabric);
         fabric.await_text("ready");
@@ -133,6 +138,19 @@ fn install(from: &Path, to: &Path) {
         copy.args([from, to]);
         Running::start(copy).succeeds();
     }
+}
+
+#[track_caller]
+pub fn assert_says(output: &str, phrase: &str) {
+    assert!(output.contains(phrase), "no `{phrase}` in:\n{output}");
+}
+
+/// Checks that a run ends with `status`, and says `phrase`.
+#[track_caller]
+pub fn assert_fails(command: Command, status: i32, phrase: &str) {
+    let (ended, output) = Running::start(command).ends();
+    assert_eq!(ended.code(), Some(status), "{output}");
+    assert_says(&output, phrase);
 }
 
 /// A TCP port that no other test is given. It is below those that the kernel gives to clients.

@@ -2,5 +2,12 @@
 
 #![allow(dead_code)]
 
+mod addresses;
 mod harness;
 mod libfabric;
+mod meeting;
+mod perftest;
+mod rdma_cm;
+mod rdma_core;
+mod run;
+mod shared_fabric;

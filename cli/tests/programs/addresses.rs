@@ -1,0 +1,79 @@
+//! Which port an address leads to, and what a program is told of one that leads to none.
+
+use std::fs;
+
+use nix::sys::signal::Signal;
+
+use crate::harness::{FAMILIES, Rig, Running, assert_says};
+use crate::meeting::{await_listening, by_rdma_cm};
+
+/// The addresses of the first port of another card.
+fn others_addresses(rig: &Rig, hosts: &str) -> Vec<String> {
+    let mut list = rig.uhca("run --addresses -d");
+    list.arg(rig.device("arbel")).env("UHCA_HOSTS", hosts);
+    let list = Running::start(list).succeeds();
+    assert_eq!(list.matches(" this ").count(), 2, "{list}");
+    let other = list.lines().find(|line| line.contains(" other ")).unwrap();
+    other.split_whitespace().skip(2).map(Into::into).collect()
+}
+
+#[test]
+fn each_listed_address_leads_to_its_port_and_any_other_is_an_error() {
+    let rig = Rig::new();
+    let mut server = rig.run("sinai", "rping -s -P");
+    await_listening(&mut server);
+    let gid = others_addresses(&rig, "").pop().unwrap();
+    fs::write(rig.dir().join("hosts"), format!("192.0.2.7 {gid}\r\n")).unwrap();
+    let addresses = others_addresses(&rig, "hosts");
+    assert_eq!(addresses, ["192.0.2.7", "198.18.0.2", &gid]);
+
+    let ping = |address: &str| {
+        let mut client = rig.under("connectx3", &format!("rping -c -V -C 1 -a {address}"));
+        client.env("UHCA_HOSTS", "hosts");
+        Running::start(client)
+    };
+    for address in addresses.iter().map(String::as_str).chain(["::1"]) {
+        ping(address).succeeds();
+    }
+    for address in ["192.0.2.8", "198.18.9.9", "fe80::2:c9ff:1:1", "2001:db8::1"] {
+        let (status, output) = ping(address).ends();
+        assert!(!status.success(), "{output}");
+        assert_says(&output, "RDMA_CM_EVENT_ADDR_ERROR");
+        assert_says(&output, &format!("{address} is no port on this subnet"));
+    }
+}
+
+#[test]
+fn an_ib_address_needs_no_ip() {
+    let rig = Rig::new();
+    let mut server = rig.run("sinai", "ucmatose -f gid -P ib -b ::");
+    await_listening(&mut server);
+    let gid = others_addresses(&rig, "").pop().unwrap();
+    let client = rig.run("connectx3", &format!("ucmatose -f gid -P ib -s {gid}"));
+    assert_says(&client.succeeds(), "data transfers complete");
+    server.succeeds();
+}
+
+#[test]
+fn a_port_number_has_one_holder_on_the_fabric_until_that_is_killed() {
+    let rig = Rig::new();
+    let mut first = rig.run("sinai", "rping -s");
+    await_listening(&mut first);
+    assert_says(&rig.run("sinai", "rping -s").ends().1, "already in use");
+    first.signal(Signal::SIGKILL);
+    first.ends();
+    let (_, refused) = rig.run("sinai", "rping -c -a 127.0.0.1").ends();
+    assert_says(&refused, "RDMA_CM_EVENT_REJECTED, error 8");
+    by_rdma_cm(&rig, FAMILIES, "rping -s", "rping -c -C 1 -a 127.0.0.1");
+}
+
+#[test]
+fn with_no_manager_an_address_is_an_error_and_not_a_hang() {
+    let rig = Rig::with_fabric("--sm none");
+    let mut client = rig.under("sinai", "rping -c -a 198.18.0.2");
+    client.env("UHCA_WAIT", "0");
+    let (status, output) = Running::start(client).ends();
+    assert!(!status.success(), "{output}");
+    assert_says(&output, "RDMA_CM_EVENT_ADDR_ERROR");
+    assert_says(&output, "no subnet manager");
+}

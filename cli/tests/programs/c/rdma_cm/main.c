@@ -1,0 +1,18 @@
+/* What librdmacm's manual pages promise, and its examples do not try. */
+
+#include "ids.h"
+
+int main(void)
+{
+	CHECK((channel = rdma_create_event_channel()));
+	cancellation();
+	channels();
+	wrong_calls();
+	refusals(RDMA_PS_TCP, RDMA_CM_EVENT_REJECTED, 28, 56);
+	refusals(RDMA_PS_UDP, RDMA_CM_EVENT_UNREACHABLE, 2, 180);
+	connection_on_an_srq();
+	multicast();
+	late_member();
+	late_server_that_exits();
+	return 0;
+}

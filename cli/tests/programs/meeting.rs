@@ -1,0 +1,50 @@
+//! A server and its client, each with a card of its own.
+
+use std::fs;
+
+use crate::harness::{FAMILIES, Rig, Running, free_port};
+
+/// The server's card and the client's.
+pub const PAIRS: [[&str; 2]; 2] = [FAMILIES, [FAMILIES[1], FAMILIES[0]]];
+
+/// What a server and then its client print, when they find each other on the TCP port of `-p`.
+/// Both must succeed.
+#[track_caller]
+pub fn by_tcp(rig: &Rig, cards: [&str; 2], program: &str) -> [String; 2] {
+    let port = free_port();
+    let mut server = rig.run(cards[0], &format!("{program} -p {port}"));
+    server.await_listener(port);
+    let client = rig.run(cards[1], &format!("{program} -p {port} 127.0.0.1"));
+    both_succeed(server, client)
+}
+
+/// The same, when they find each other through librdmacm.
+#[track_caller]
+pub fn by_rdma_cm(rig: &Rig, cards: [&str; 2], server: &str, client: &str) -> [String; 2] {
+    let mut server = rig.run(cards[0], server);
+    await_listening(&mut server);
+    both_succeed(server, rig.run(cards[1], client))
+}
+
+/// A server whose client has failed may wait for ever.
+#[track_caller]
+fn both_succeed(server: Running, client: Running) -> [String; 2] {
+    let (status, client) = client.ends();
+    let said = server.output();
+    assert!(status.success(), "{status}\n{client}\nThe server:\n{said}");
+    [server.succeeds(), client]
+}
+
+/// Waits until it listens on the host's addresses, which shows as a lock of several bytes.
+#[track_caller]
+pub fn await_listening(server: &mut Running) {
+    let id = server.id().to_string();
+    let is_it = |line: &str| match line.split_whitespace().collect::<Vec<_>>()[..] {
+        [_, "POSIX", _, _, holder, _, first, last] => holder == id && first != last,
+        _ => false,
+    };
+    server.await_that("a listener", |_| {
+        let locks = fs::read_to_string("/proc/locks").unwrap();
+        locks.lines().any(is_it)
+    });
+}

@@ -1,0 +1,55 @@
+//! perftest, with a card of each family at each end.
+
+use std::thread;
+
+use crate::harness::Rig;
+use crate::meeting::{PAIRS, by_rdma_cm, by_tcp};
+
+const ITERATIONS: u32 = 20;
+
+/// Runs a program with each family as its client, which must report messages of `bytes`. One run
+/// connects through TCP and one through librdmacm; they are mostly sleep, so all run at once.
+fn passes(program: &str, bytes: u32) {
+    // Without -F, a clock that calibrates badly on a busy host fails the run.
+    let program = &format!("{program} -F -n {ITERATIONS}");
+    thread::scope(|scope| {
+        for cards in PAIRS {
+            scope.spawn(move || reports(&by_tcp(&Rig::new(), cards, program)[1], bytes));
+            scope.spawn(move || {
+                let (server, client) = (format!("{program} -R"), format!("{program} -R 127.0.0.1"));
+                reports(&by_rdma_cm(&Rig::new(), cards, &server, &client)[1], bytes);
+            });
+        }
+    });
+}
+
+#[track_caller]
+fn reports(output: &str, bytes: u32) {
+    let start = [bytes, ITERATIONS].map(|number| number.to_string());
+    let is_result = |line: &str| line.split_whitespace().take(2).eq(&start);
+    assert!(output.lines().any(is_result), "no result in:\n{output}");
+}
+
+#[test]
+fn writes() {
+    passes("ib_write_bw", 65536);
+    passes("ib_write_lat", 2);
+}
+
+#[test]
+fn reads() {
+    passes("ib_read_bw", 65536);
+    passes("ib_read_lat", 2);
+}
+
+#[test]
+fn sends() {
+    passes("ib_send_bw", 65536);
+    passes("ib_send_lat", 2);
+}
+
+#[test]
+fn atomics() {
+    passes("ib_atomic_bw", 8);
+    passes("ib_atomic_lat -A CMP_AND_SWAP", 8);
+}

@@ -1,0 +1,101 @@
+//! libibverbs: rdma-core's examples, with a card of each family at each end.
+
+use crate::harness::{FAMILIES, Rig, assert_says};
+use crate::meeting::{PAIRS, by_tcp};
+
+const ITERATIONS: u32 = 40;
+
+/// The value on the first line that starts with `name`.
+#[track_caller]
+fn value<'a>(listing: &'a str, name: &str) -> &'a str {
+    let found = (listing.lines()).find_map(|line| line.trim().strip_prefix(name));
+    (found.unwrap_or_else(|| panic!("no {name} in:\n{listing}"))).trim()
+}
+
+#[test]
+fn ibv_devices_lists_one_device() {
+    let rig = Rig::new();
+    for card in FAMILIES {
+        let listing = rig.run(card, "ibv_devices").succeeds();
+        let rows: Vec<_> = listing.lines().skip(2).collect();
+        assert_eq!(rows.len(), 1, "{listing}");
+        let guid = value(rows[0], "uhca0");
+        assert!(guid.len() == 16 && u64::from_str_radix(guid, 16).is_ok());
+    }
+}
+
+#[test]
+fn ibv_devinfo_describes_the_card_and_its_ports() {
+    let rig = Rig::new();
+    for (card, part, ports) in [("sinai", 0x6274, 1), ("connectx3", 0x1003, 2)] {
+        let listing = rig.run(card, "ibv_devinfo -v").succeeds();
+        let value = |name| value(&listing, name);
+        assert_eq!(value("hca_id:"), "uhca0");
+        assert_eq!(value("transport:"), "InfiniBand (0)");
+        assert_eq!(value("vendor_id:"), "0x02c9");
+        assert_eq!(value("vendor_part_id:"), part.to_string());
+        assert_eq!(value("link_layer:"), "InfiniBand");
+        assert_ne!(value("port_lid:"), "0");
+        assert!(value("node_guid:").starts_with("0002:c9"), "{listing}");
+        assert!(value("GID[  0]:").starts_with("fe80:"), "{listing}");
+        assert_eq!(listing.matches("PORT_ACTIVE (4)").count(), ports);
+        assert!(!listing.to_lowercase().contains("invalid"), "{listing}");
+    }
+}
+
+/// With `-c`, the server checks a byte of each page that it has received.
+#[track_caller]
+fn pingpong(rig: &Rig, cards: [&str; 2], program: &str) -> [String; 2] {
+    let outputs = by_tcp(rig, cards, &format!("{program} -c -n {ITERATIONS}"));
+    for output in &outputs {
+        assert_says(output, &format!("\n{ITERATIONS} iters in "));
+        // It exits with 0 after saying this.
+        assert!(!output.contains("invalid data"), "{program}:\n{output}");
+    }
+    outputs
+}
+
+#[test]
+fn the_pingpongs_pass_polled_and_with_events() {
+    let rig = Rig::new();
+    for kind in ["rc", "uc", "ud", "srq"] {
+        for cards in PAIRS {
+            for flags in ["", "-e"] {
+                pingpong(&rig, cards, &format!("ibv_{kind}_pingpong {flags}"));
+            }
+        }
+    }
+}
+
+#[test]
+fn a_pingpong_passes_inline_and_by_gid() {
+    let rig = Rig::new();
+    for cards in PAIRS {
+        pingpong(&rig, cards, "ibv_rc_pingpong -s 8 -g 0");
+    }
+}
+
+#[test]
+fn the_extended_calls_are_refused_without_a_crash() {
+    let rig = Rig::new();
+    for program in [
+        "ibv_rc_pingpong --new_send",
+        "ibv_rc_pingpong --ts",
+        "ibv_rc_pingpong --odp",
+        "ibv_rc_pingpong --dm",
+        "ibv_xsrq_pingpong",
+    ] {
+        let (status, output) = rig.run("connectx3", program).ends();
+        assert_eq!(status.code(), Some(1), "{program}: {status}\n{output}");
+    }
+}
+
+/// One end has a card of each family.
+#[test]
+fn valgrind_finds_no_invalid_access_in_a_pingpong() {
+    let rig = Rig::new();
+    let program = "valgrind --error-exitcode=99 --fair-sched=yes ibv_rc_pingpong -e";
+    for output in pingpong(&rig, FAMILIES, program) {
+        assert_says(&output, "ERROR SUMMARY: 0 errors");
+    }
+}

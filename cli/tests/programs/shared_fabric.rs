@@ -1,0 +1,75 @@
+//! The model fabric that a user's programs share.
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+
+use nix::sys::signal::Signal;
+
+use crate::harness::{Rig, Running, assert_fails, assert_says};
+use crate::meeting::await_listening;
+
+#[test]
+fn programs_share_one_fabric_that_ends_with_the_last() {
+    let rig = Rig::new();
+    let shared = |card: &str, words: &str| {
+        Running::start(rig.uhca(&format!("run --model {card} --fabric-dir shared {words}")))
+    };
+    let log = || fs::read_to_string(rig.dir().join("shared/fabric.log")).unwrap();
+    // They race to start it.
+    let mut idlers = [(); 3].map(|()| shared("sinai", "sleep 600"));
+    let mut server = shared("sinai", "rping -s -V -C 3");
+    for idler in &mut idlers {
+        idler.await_text("this is the software model");
+    }
+    let started = log();
+    assert_eq!(started.lines().count(), 1, "{started}");
+    let [first, second, last] = idlers;
+    drop((first, second));
+
+    await_listening(&mut server);
+    shared("connectx3", "rping -c -a 127.0.0.1 -V -C 3").succeeds();
+    server.succeeds();
+    assert_eq!(log(), started);
+
+    let fabric = started.split(' ').nth(1).unwrap();
+    let mut witness = rig.run("sinai", "sleep 600");
+    last.signal(Signal::SIGKILL);
+    witness.await_that("the fabric's end", |_| {
+        let status = fs::read_to_string(format!("/proc/{fabric}/status"));
+        status.ok().is_none_or(|status| status.contains("(zombie)"))
+    });
+    assert_eq!(
+        log(),
+        format!("{started}process {fabric} ended, as no program was left\n")
+    );
+
+    shared("arbel", "./uhca info").succeeds();
+    assert!(!log().starts_with(&started));
+}
+
+#[test]
+fn a_script_that_uses_its_own_descriptors_keeps_the_fabric() {
+    let rig = Rig::new();
+    let mut command = rig.uhca("run --model sinai --fabric-dir shared sh -c");
+    command.arg(
+        "exec 3>&- 4>&- 5>&- 6>&- 7>&- 8>&- 9>&-; \
+         ! flock --nonblock shared/users.lock true && ./uhca info",
+    );
+    assert_says(&Running::start(command).succeeds(), "sinai");
+}
+
+#[test]
+fn a_directory_that_others_could_reach_is_refused() {
+    let rig = Rig::new();
+    let open = rig.dir().join("open");
+    fs::create_dir(&open).unwrap();
+    fs::set_permissions(&open, Permissions::from_mode(0o777)).unwrap();
+    std::os::unix::fs::symlink("fabric", rig.dir().join("link")).unwrap();
+    for dir in ["open", "link"] {
+        let words = format!("run --model sinai --fabric-dir {dir} true");
+        assert_fails(rig.uhca(&words), 1, "mode 700, and not a link");
+    }
+    assert_eq!(fs::read_dir(open).unwrap().count(), 0);
+    let long = format!("run --model sinai --fabric-dir {} true", "x".repeat(120));
+    assert_fails(rig.uhca(&long), 1, "choose a shorter path");
+}
