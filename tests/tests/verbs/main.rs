@@ -3,6 +3,7 @@
 mod batches;
 mod cq;
 mod errors;
+mod for_c;
 mod memory;
 mod raw;
 mod rc;
