@@ -11,3 +11,4 @@ mod rdma_cm;
 mod rdma_core;
 mod run;
 mod shared_fabric;
+mod verbs;

@@ -1,0 +1,34 @@
+/* What the stock programs do not reach. One card plays both ends. */
+#include "node.h"
+
+static const struct {
+	const char *name;
+	void (*run)(void);
+	/* It needs something of whoever runs it, so runs only by name. */
+	bool is_staged;
+} suites[] = {
+	{ "queries", test_queries, false },
+	{ "objects", test_objects, false },
+	{ "transfers", test_transfers, false },
+	{ "datagrams", test_datagrams, false },
+	{ "posting", test_posting, false },
+	{ "notifications", test_notifications, false },
+	{ "events", test_events, false },
+	{ "threads", test_threads, false },
+	{ "children", test_children, false },
+	{ "unserved", test_unserved, false },
+	{ "watch-port", watch_port, true },
+	{ "leave-children", leave_children, true },
+};
+
+int main(int argc, char **argv)
+{
+	setlinebuf(stdout);
+	for (size_t i = 0; i < sizeof(suites) / sizeof(*suites); i++) {
+		if (argc > 1 ? strcmp(argv[1], suites[i].name) : suites[i].is_staged)
+			continue;
+		suites[i].run();
+		printf("passed %s\n", suites[i].name);
+	}
+	return 0;
+}

@@ -1,0 +1,138 @@
+/* Completion channels. */
+#include "node.h"
+
+#include <signal.h>
+#include <sys/epoll.h>
+
+/* Long enough that what must not happen mostly would have. */
+enum { WHILE_MS = 30 };
+
+static int take(struct node *node, struct ibv_cq *wanted)
+{
+	struct ibv_cq *cq;
+	void *context;
+	if (ibv_get_cq_event(node->channel, &cq, &context))
+		return -1;
+	require(cq == wanted && context == wanted->cq_context);
+	return 0;
+}
+
+static void one_event_for_each_arming(struct node *node, struct pair pair)
+{
+	int descriptor = node->channel->fd;
+	must(fcntl(descriptor, F_SETFL, O_NONBLOCK));
+	refused(take(node, NULL), -1, EAGAIN);
+	must(ibv_req_notify_cq(node->received, 1));
+	send_message(node, pair, 1, 0);
+	succeeds(node->received, 1);
+	require(!is_readable(descriptor, WHILE_MS));
+	send_message(node, pair, 2, IBV_SEND_SOLICITED);
+	require(is_readable(descriptor, PATIENCE_MS));
+	must(take(node, node->received));
+	send_message(node, pair, 3, IBV_SEND_SOLICITED);
+	succeeds(node->received, 2);
+	succeeds(node->received, 3);
+	require(!is_readable(descriptor, WHILE_MS));
+	ibv_ack_cq_events(node->received, 1);
+	must(fcntl(descriptor, F_SETFL, 0));
+}
+
+/* The kernel wakes an edge-triggered waiter for each event, though others are waiting. */
+static void each_event_is_an_edge(struct node *node, struct pair pair)
+{
+	int set = epoll_create1(0);
+	struct epoll_event edge = { .events = EPOLLIN | EPOLLET };
+	must(epoll_ctl(set, EPOLL_CTL_ADD, node->channel->fd, &edge));
+	for (int id = 0; id < 2; id++) {
+		must(ibv_req_notify_cq(node->received, 0));
+		send_message(node, pair, id, 0);
+		expect(epoll_wait(set, &edge, 1, PATIENCE_MS), 1);
+		succeeds(node->received, id);
+	}
+	must(take(node, node->received));
+	must(take(node, node->received));
+	require(!is_readable(node->channel->fd, 0));
+	ibv_ack_cq_events(node->received, 2);
+	close(set);
+}
+
+static void another_qps_end_hides_no_completion(struct node *node, struct pair pair)
+{
+	send_message(node, pair, 1, 0);
+	succeeds(node->sent, 1);
+	must(ibv_destroy_qp(create_qp(node, usual_qp(node, IBV_QPT_RC))));
+	must(ibv_req_notify_cq(node->received, 0));
+	must(take(node, node->received));
+	ibv_ack_cq_events(node->received, 1);
+	succeeds(node->received, 1);
+}
+
+static void *destroy(void *cq)
+{
+	must(ibv_destroy_cq(cq));
+	return NULL;
+}
+
+/* Of two events, one is taken and holds the CQ. The other goes with it. */
+static void a_cq_stays_until_its_events_are_acknowledged(struct node *node)
+{
+	struct ibv_qp_init_attr wanted = usual_qp(node, IBV_QPT_RC);
+	struct ibv_cq *cq = wanted.recv_cq = ibv_create_cq(node->context, 4, NULL, node->channel, 0);
+	struct pair pair = connect_pair(node, wanted);
+	for (int id = 0; id < 2; id++) {
+		must(ibv_req_notify_cq(cq, 0));
+		send_message(node, pair, id, 0);
+		succeeds(cq, id);
+		if (id == 0)
+			must(take(node, cq));
+	}
+	require(is_readable(node->channel->fd, PATIENCE_MS));
+	destroy_pair(pair);
+
+	pthread_t thread;
+	must(pthread_create(&thread, NULL, destroy, cq));
+	usleep(1000 * WHILE_MS);
+	expect(pthread_tryjoin_np(thread, NULL), EBUSY);
+	ibv_ack_cq_events(cq, 1);
+	must(pthread_join(thread, NULL));
+	require(!is_readable(node->channel->fd, 0));
+}
+
+static void *be_interrupted(void *node)
+{
+	refused(take(node, NULL), -1, EINTR);
+	return NULL;
+}
+
+static void ignore(int signal)
+{
+	(void)signal;
+}
+
+static void a_wait_can_be_interrupted_or_cancelled(struct node *node)
+{
+	pthread_t thread;
+	must(sigaction(SIGUSR1, &(struct sigaction){ .sa_handler = ignore }, NULL));
+	must(pthread_create(&thread, NULL, be_interrupted, node));
+	for (; pthread_tryjoin_np(thread, NULL); usleep(1000))
+		pthread_kill(thread, SIGUSR1);
+
+	void *result;
+	must(pthread_create(&thread, NULL, be_interrupted, node));
+	must(pthread_cancel(thread));
+	must(pthread_join(thread, &result));
+	require(result == PTHREAD_CANCELED);
+}
+
+void test_notifications(void)
+{
+	struct node node = open_node();
+	struct pair pair = connect_pair(&node, usual_qp(&node, IBV_QPT_RC));
+	a_wait_can_be_interrupted_or_cancelled(&node);
+	another_qps_end_hides_no_completion(&node, pair);
+	one_event_for_each_arming(&node, pair);
+	each_event_is_an_edge(&node, pair);
+	a_cq_stays_until_its_events_are_acknowledged(&node);
+	destroy_pair(pair);
+	close_node(&node);
+}

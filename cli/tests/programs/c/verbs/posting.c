@@ -1,0 +1,131 @@
+/* Lists of requests, and those in them that are refused. */
+#include "node.h"
+
+/* Posts a write, `wrong` and another write. Only the first may go. */
+static void stops_at(struct node *node, struct ibv_qp *qp, struct ibv_send_wr wrong, int code)
+{
+	struct ibv_sge data = span(node, 0, 8);
+	struct ibv_send_wr *bad = NULL, first = request(node, IBV_WR_RDMA_WRITE, 1, &data);
+	struct ibv_send_wr last = request(node, IBV_WR_RDMA_WRITE, 3, &data);
+	first.next = &wrong;
+	wrong.next = &last;
+	expect(ibv_post_send(qp, &first, &bad), code);
+	require(bad == &wrong);
+	post(qp, request(node, IBV_WR_RDMA_WRITE, 4, &data));
+	succeeds(node->sent, 1);
+	succeeds(node->sent, 4);
+}
+
+static void a_list_goes_up_to_its_first_fault(struct node *node)
+{
+	struct pair pair = connect_pair(node, usual_qp(node, IBV_QPT_UC));
+	struct ibv_sge three[] = { span(node, 0, INLINE_BYTES), span(node, 0, 1), span(node, 0, 1) };
+	struct ibv_send_wr wrong = request(node, IBV_WR_RDMA_WRITE, 2, three);
+	wrong.num_sge = 3;
+	stops_at(node, pair.from, wrong, ENOMEM);
+	wrong.num_sge = -1;
+	stops_at(node, pair.from, wrong, EINVAL);
+	wrong.num_sge = 2;
+	wrong.send_flags |= IBV_SEND_INLINE;
+	stops_at(node, pair.from, wrong, ENOMEM);
+	stops_at(node, pair.from, request(node, IBV_WR_SEND, 2, NULL), EINVAL);
+	stops_at(node, pair.from, request(node, IBV_WR_RDMA_READ, 2, three), EINVAL);
+	stops_at(node, pair.from, request(node, 99, 2, three), EINVAL);
+	stops_at(node, pair.from, request(node, IBV_WR_LOCAL_INV, 2, three), EOPNOTSUPP);
+	destroy_pair(pair);
+}
+
+static void unsignalled_sends_hold_their_places(struct node *node)
+{
+	struct pair pair = connect_pair(node, usual_qp(node, IBV_QPT_RC));
+	struct ibv_sge data = span(node, 0, 8);
+	struct ibv_send_wr *bad, list[DEPTH + 1];
+	for (int round = 0; round < 3; round++) {
+		for (int i = 0; i <= DEPTH; i++) {
+			list[i] = request(node, IBV_WR_RDMA_WRITE, i, &data);
+			list[i].send_flags = i == DEPTH - 1 ? IBV_SEND_SIGNALED : 0;
+			list[i].next = i < DEPTH ? &list[i + 1] : NULL;
+		}
+		must(ibv_req_notify_cq(node->sent, 0));
+		expect(ibv_post_send(pair.from, list, &bad), ENOMEM);
+		require(bad == &list[DEPTH]);
+		/* They have all ended by the time of the event, but nobody has polled. */
+		must(ibv_get_cq_event(node->channel, &(struct ibv_cq *){ 0 }, &(void *){ 0 }));
+		ibv_ack_cq_events(node->sent, 1);
+		expect(ibv_post_send(pair.from, bad, &bad), ENOMEM);
+		succeeds(node->sent, DEPTH - 1);
+		require(is_empty(node->sent));
+	}
+	destroy_pair(pair);
+}
+
+static void a_qp_can_signal_every_send(struct node *node)
+{
+	struct ibv_qp_init_attr wanted = usual_qp(node, IBV_QPT_RC);
+	wanted.sq_sig_all = 1;
+	struct pair pair = connect_pair(node, wanted);
+	post(pair.from, (struct ibv_send_wr){ .wr_id = 5, .opcode = IBV_WR_RDMA_WRITE });
+	succeeds(node->sent, 5);
+	destroy_pair(pair);
+}
+
+static void receives_stop_where_the_queue_is_full(struct node *node)
+{
+	struct ibv_sge room[] = { span(node, HALF, 8), span(node, HALF, 8), span(node, HALF, 8) };
+	struct ibv_recv_wr *bad, list[2 * DEPTH], wide = { .sg_list = room, .num_sge = 3 };
+	for (int i = 0; i < 2 * DEPTH; i++)
+		list[i] = (struct ibv_recv_wr){ i, i + 1 < 2 * DEPTH ? &list[i + 1] : NULL, room, 1 };
+
+	struct ibv_qp_init_attr wanted = usual_qp(node, IBV_QPT_UD);
+	struct ibv_qp *qp = create_qp(node, wanted);
+	expect(ibv_post_recv(qp, list, &bad), EINVAL);
+	bring_up(node, qp, NULL, IBV_QPS_INIT);
+	expect(ibv_post_recv(qp, &wide, &bad), ENOMEM);
+	expect(ibv_post_recv(qp, list, &bad), ENOMEM);
+	require(bad == &list[DEPTH]);
+	must(move_to(qp, IBV_QPS_ERR));
+	for (int id = 0; id < DEPTH; id++)
+		completes(node->received, id, IBV_WC_WR_FLUSH_ERR);
+	must(ibv_destroy_qp(qp));
+
+	struct ibv_srq_init_attr shared = { .attr = { 5, 2, 0 } };
+	require(wanted.srq = ibv_create_srq(node->pd, &shared));
+	require(shared.attr.max_wr >= 5 && shared.attr.max_wr < 2 * DEPTH);
+	expect(ibv_post_srq_recv(wanted.srq, &wide, &bad), ENOMEM);
+	expect(ibv_post_srq_recv(wanted.srq, list, &bad), ENOMEM);
+	require(bad == &list[shared.attr.max_wr]);
+	qp = create_qp(node, wanted);
+	bring_up(node, qp, NULL, IBV_QPS_INIT);
+	expect(ibv_post_recv(qp, list, &bad), EINVAL);
+	must(ibv_destroy_qp(qp));
+	must(ibv_destroy_srq(wanted.srq));
+}
+
+static void a_send_needs_a_ready_qp_and_an_address(struct node *node)
+{
+	struct ibv_qp *qp = create_qp(node, usual_qp(node, IBV_QPT_UD));
+	struct ibv_ah_attr way = { .dlid = node->lid, .port_num = 1 };
+	struct ibv_ah *ah = ibv_create_ah(node->pd, &way);
+	struct ibv_send_wr *bad = NULL, send = { .opcode = IBV_WR_SEND, .wr.ud.ah = ah };
+	expect(ibv_post_send(qp, &send, &bad), EINVAL);
+	require(bad == &send);
+	bring_up(node, qp, NULL, IBV_QPS_RTS);
+	must(ibv_post_send(qp, &send, NULL));
+	send.wr.ud.ah = NULL;
+	expect(ibv_post_send(qp, &send, NULL), EINVAL);
+	must(ibv_destroy_qp(qp));
+	must(ibv_destroy_ah(ah));
+}
+
+void test_posting(void)
+{
+	struct node node = open_node();
+	a_list_goes_up_to_its_first_fault(&node);
+	unsignalled_sends_hold_their_places(&node);
+	a_qp_can_signal_every_send(&node);
+	receives_stop_where_the_queue_is_full(&node);
+	a_send_needs_a_ready_qp_and_an_address(&node);
+	expect(ibv_poll_cq(node.sent, 0, NULL), 0);
+	require(ibv_poll_cq(node.sent, -1, &(struct ibv_wc){ 0 }) < 0);
+	close_node(&node);
+}
