@@ -5,7 +5,6 @@
 
 // `c_abi!` takes one step for each declaration.
 #![recursion_limit = "512"]
-#![allow(dead_code, unused_imports)]
 
 #[macro_use]
 mod abi;

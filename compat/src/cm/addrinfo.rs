@@ -13,7 +13,7 @@ use super::abi::*;
 use super::id::space;
 use super::name::Name;
 use super::registry::Registry;
-use crate::boundary::{Errno, Object, Result, given, minus_one, put};
+use crate::boundary::{Errno, Object, given, minus_one, put};
 use crate::process::PerProcess;
 use crate::verbs::abi::{IBV_QPT_RC, IBV_QPT_UD};
 
