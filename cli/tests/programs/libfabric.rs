@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use crate::harness::{FAMILIES, Rig, free_port};
+use crate::harness::{FAMILIES, Rig, Running, free_port};
 
 fn compile(rig: &Rig) -> String {
     let sources = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/programs/c/libfabric");
@@ -35,6 +35,16 @@ fn fi_info_lists_each_kind_of_endpoint() {
             );
         }
     }
+}
+
+#[test]
+fn the_log_names_a_hint_that_cannot_be_met() {
+    let rig = Rig::new();
+    let mut command = rig.under("sinai", "fi_info -p uhca -t FI_EP_MSG -c FI_MULTICAST");
+    command.env("UHCA_LOG", "info");
+    let (status, log) = Running::start(command).ends();
+    assert!(!status.success(), "{log}");
+    assert!(log.contains("no FI_EP_MSG meets the hints' caps"), "{log}");
 }
 
 #[test]
@@ -95,4 +105,20 @@ fn both_listeners_get_a_groups_message() {
     assert!(why.contains("rate"), "{why}");
     run("connectx3", "send", "239.1.2.5").succeeds();
     faster.succeeds();
+}
+
+#[test]
+fn a_peer_that_ends_without_closing_is_noticed() {
+    let rig = Rig::new();
+    let program = compile(&rig);
+    for (card, end, status) in [
+        (FAMILIES[0], "exits", Some(0)),
+        (FAMILIES[1], "killed", None),
+    ] {
+        let mut server = rig.run(card, &format!("{program} vanish {end}"));
+        server.await_text("listening");
+        (rig.run(card, &format!("{program} outlive {end}"))).succeeds();
+        let (ended, output) = server.ends();
+        assert_eq!(ended.code(), status, "{output}");
+    }
 }

@@ -124,6 +124,7 @@ fn exit() {
     let Some(card) = CARD.made() else { return };
     let state = std::mem::replace(&mut *lock(&card.state), State::Exiting);
     if let State::Open(device) = state {
+        crate::provider::exit();
         // Silicon would long since have sent what a program posts just before it ends.
         let _ = device.linger(QUIET, LONGEST_LINGER);
     }

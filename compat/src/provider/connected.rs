@@ -135,18 +135,22 @@ impl Connected {
 
     /// A reset has cancelled every request by the time that it returns, which a flush need not.
     pub fn shut_down(&mut self, setup: &Setup) -> Result {
-        let (Some(connection), Some(queues)) = (&self.connection, &mut self.queues) else {
+        let (Some(_), Some(queues)) = (&self.connection, &mut self.queues) else {
             return Err(NOT_CONNECTED);
         };
         let was = std::mem::replace(&mut self.phase, Phase::Ended);
         queues.reset()?;
-        // It may have ended already.
-        let _ = connection.hang_up(&[]);
+        self.hang_up();
         // The manual promises it only to the peer, but programs wait for it at both ends.
         if was == Phase::Connected {
             setup.events()?.connection(FI_SHUTDOWN, &[]);
         }
         Ok(())
+    }
+
+    pub fn hang_up(&self) {
+        // It may have ended already.
+        let _ = self.connection.as_ref().map(|it| it.hang_up(&[]));
     }
 
     /// Follows the peer's messages, and the failure of the QP.

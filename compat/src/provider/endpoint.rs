@@ -14,6 +14,7 @@ use super::datagram::Datagram;
 use super::domain::Domain;
 use super::eq::Outlet;
 use super::errors::{BAD_FLAGS, BAD_STATE, NO_CQ, OTHER_DOMAIN, UNSERVED};
+use super::farewell::{self, lock_soon};
 use super::info::{Info, RECEIVE_FLAGS, TRANSMIT_FLAGS};
 use super::lane::{Note, Report};
 use super::name::Name;
@@ -50,6 +51,7 @@ impl Endpoint {
             ),
         };
         Arc::new_cyclic(|this: &Weak<Self>| {
+            farewell::watch(this);
             let setup = Setup {
                 info,
                 name,
@@ -77,6 +79,15 @@ impl Endpoint {
         Errno::BUSY.unless(!matches!(link, Link::Datagram(it) if !it.groups.is_empty()))?;
         *open = None;
         Ok(closed)
+    }
+
+    /// For a process that is exiting.
+    pub fn hang_up(&self) {
+        if let Some(open) = lock_soon(&self.0)
+            && let Some(Link::Connected(connected)) = open.as_ref().map(|open| &open.link)
+        {
+            connected.hang_up();
+        }
     }
 
     pub fn leave(&self, group: u64) -> Result {

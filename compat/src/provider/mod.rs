@@ -1,7 +1,7 @@
 //! The libfabric provider `uhca`.
 //!
-//! [`calls`] holds what libfabric calls, and with [`pieces`] all of the `unsafe`. Each other module
-//! is one of libfabric's objects, over the driver's API. A child holds an `Arc` of each object
+//! [`calls`] holds what libfabric calls, and with [`pieces`] all of the `unsafe`. Most other modules
+//! are one of libfabric's objects, over the driver's API. A child holds an `Arc` of each object
 //! that it uses, which is how closing that one knows to fail.
 //!
 //! Locks are taken in this order: an endpoint, one of its groups or its address vector, and then an
@@ -18,6 +18,7 @@ mod domain;
 mod endpoint;
 mod eq;
 mod errors;
+mod farewell;
 mod group;
 mod info;
 mod lane;
@@ -26,3 +27,5 @@ mod passive;
 mod pieces;
 mod queues;
 mod wait;
+
+pub use farewell::exit;

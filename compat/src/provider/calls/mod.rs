@@ -21,6 +21,7 @@ pub use handle::Handle;
 
 use super::abi::{Unserved, fi_provider, version};
 use super::errors;
+use crate::boundary;
 
 const PROVIDER: &std::ffi::CStr = c"uhca";
 const PROVIDER_VERSION: u32 = version(
@@ -45,10 +46,11 @@ const fn number(digits: &str) -> u32 {
     }
 }
 
-/// libfabric's way in. It writes to the result, and keeps it for good.
+/// libfabric's way in.
 #[unsafe(no_mangle)]
 extern "C" fn fi_prov_ini() -> *mut fi_provider {
-    Box::into_raw(Box::new(fi_provider {
+    /// Only libfabric touches it, and writes to its `context`.
+    static mut DESCRIPTION: fi_provider = fi_provider {
         version: PROVIDER_VERSION,
         fi_version: NEWEST_API,
         context: [0; _],
@@ -56,5 +58,10 @@ extern "C" fn fi_prov_ini() -> *mut fi_provider {
         getinfo: Some(info::get),
         fabric: Some(fabric::open),
         cleanup: None,
-    }))
+    };
+    boundary::pointer(|| {
+        // `fi_getinfo` logs with no card open. Opening one reports a bad filter.
+        let _ = uhca::log_from_env();
+        Ok(&raw mut DESCRIPTION)
+    })
 }

@@ -1,5 +1,9 @@
 /* Connecting, rejecting and shutting down. */
+#include <signal.h>
+
 #include "node.h"
+
+#define SERVICE "7471"
 
 static const struct shape usual;
 
@@ -208,6 +212,40 @@ static void closing_discards_what_is_posted(void)
 	await_entry(server->rx, 1, FI_MSG | FI_RECV);
 	expect_empty(server->rx);
 	close_pair(&pair);
+}
+
+/* In a process of its own, it takes one message and ends without closing anything. */
+void serve_and_vanish(bool is_killed)
+{
+	struct fi_info *info = info_for(hints_for(FI_EP_MSG, FI_MSG), NULL, SERVICE, FI_SOURCE);
+	struct listener listener = open_listener(info);
+	struct node node;
+
+	puts("listening");
+	node = open_node(listener.fabric, await_event(listener.eq, FI_CONNREQ).info, usual);
+	must(fi_recv(node.ep, NULL, 0, NULL, 0, CONTEXT(1)));
+	must(fi_accept(node.ep, NULL, 0));
+	await_entry(node.rx, 1, FI_MSG | FI_RECV);
+	if (is_killed)
+		raise(SIGKILL);
+}
+
+void outlive_server(bool is_killed)
+{
+	struct fi_info *info = info_for(hints_for(FI_EP_MSG, FI_MSG), "127.0.0.1", SERVICE, 0);
+	struct node node = open_node(NULL, info, usual);
+
+	must(fi_recv(node.ep, NULL, 0, NULL, 0, CONTEXT(1)));
+	must(fi_connect(node.ep, NULL, NULL, 0));
+	await_event(node.eq, FI_CONNECTED);
+	must(fi_inject(node.ep, NULL, 0, 0));
+	if (is_killed) {
+		must(fi_send(node.ep, NULL, 0, NULL, 0, CONTEXT(2)));
+		await_error(node.tx, 2, FI_ETIMEDOUT);
+	}
+	await_event(node.eq, FI_SHUTDOWN);
+	await_error(node.rx, 1, FI_ECANCELED);
+	close_node(&node);
 }
 
 void test_connections(void)

@@ -1,4 +1,4 @@
-/* What fi_pingpong does not reach. But for a group's members, one process plays every end. */
+/* What fi_pingpong does not reach. In a suite, one process plays every end. */
 #include "node.h"
 
 static const struct {
@@ -11,22 +11,34 @@ static const struct {
 	{ "layers", test_layers },
 };
 
-int main(int argc, char **argv)
+static void run_suites(const char *only)
 {
-	setlinebuf(stdout);
-	if (argc == 3 && !strcmp(argv[1], "listen"))
-		return listen_to_group(argv[2]), 0;
-	if (argc == 3 && !strcmp(argv[1], "send"))
-		return send_to_group(argv[2]), 0;
-	if (argc == 3 && !strcmp(argv[1], "fail"))
-		return fail_to_join(argv[2]), 0;
-	if (argc == 2 && !strcmp(argv[1], "ports"))
-		return use_both_ports(), 0;
 	for (size_t i = 0; i < sizeof(suites) / sizeof(*suites); i++) {
-		if (argc > 1 && strcmp(argv[1], suites[i].name))
+		if (*only && strcmp(only, suites[i].name))
 			continue;
 		suites[i].run();
 		printf("passed %s\n", suites[i].name);
 	}
+}
+
+int main(int argc, char **argv)
+{
+	const char *role = argc > 1 ? argv[1] : "", *word = argc > 2 ? argv[2] : "";
+
+	setlinebuf(stdout);
+	if (!strcmp(role, "listen"))
+		listen_to_group(word);
+	else if (!strcmp(role, "send"))
+		send_to_group(word);
+	else if (!strcmp(role, "fail"))
+		fail_to_join(word);
+	else if (!strcmp(role, "vanish"))
+		serve_and_vanish(!strcmp(word, "killed"));
+	else if (!strcmp(role, "outlive"))
+		outlive_server(!strcmp(word, "killed"));
+	else if (!strcmp(role, "ports"))
+		use_both_ports();
+	else
+		run_suites(role);
 	return 0;
 }

@@ -97,6 +97,8 @@ void test_queues(void);
 void test_datagrams(void);
 void test_refusals(void);
 void test_layers(void);
+void serve_and_vanish(bool is_killed);
+void outlive_server(bool is_killed);
 void use_both_ports(void);
 void listen_to_group(const char *group);
 void fail_to_join(const char *group);
