@@ -22,8 +22,13 @@ pub(crate) struct Eq {
     consumer: u32,
     /// Set by whoever an interrupt wakes. Its event may be taken already, yet it disarmed the queue.
     pub interrupted: bool,
+    /// The interrupts since the last event.
+    false_alarms: u8,
     dialect: Arc<dyn Dialect>,
 }
+
+/// After so many interrupts without an event, arming would only bring the next.
+const STORM: u8 = 16;
 
 impl Eq {
     /// Entries beyond those that can be pending, so the card need hear of our progress only so often.
@@ -71,6 +76,7 @@ impl Eq {
             ring,
             consumer: 0,
             interrupted: false,
+            false_alarms: 0,
             dialect: dialect.clone(),
         })
     }
@@ -87,12 +93,15 @@ impl Eq {
             self.consumer = self.consumer.wrapping_add(1);
             pci.tracer.show(Kind::Eqe, self.number, &[entry.as_bytes()]);
             handle(entry);
+            self.false_alarms = 0;
             unreported = (unreported + 1) % Self::SPARE;
             if unreported == 0 {
                 self.dialect.rearm_eq(pci, self.number, self.consumer);
             }
         }
-        if std::mem::take(&mut self.interrupted) || unreported > 0 {
+        let interrupted = std::mem::take(&mut self.interrupted);
+        self.false_alarms = self.false_alarms.saturating_add(interrupted.into());
+        if interrupted && self.false_alarms <= STORM || unreported > 0 {
             self.dialect.rearm_eq(pci, self.number, self.consumer);
         }
     }

@@ -129,6 +129,21 @@ fn junk_in_the_limits_is_refused_or_survived() {
     }
 }
 
+/// It never hears how far its event queues have been read, so it interrupts as soon as one is armed.
+#[test]
+fn a_card_that_interrupts_without_end_cannot_hold_a_wait() {
+    let mut spec = card("arbel");
+    spec.firmware.eq_consumers += 1;
+    let rig = Rig::new(&spec);
+    let device = rig.open().unwrap();
+    let (events, before) = (device.events().unwrap(), rig.slot.counters().interrupts);
+    let waited = events.wait(std::time::Duration::from_secs(1));
+    assert!(matches!(waited, Err(Error::TimedOut { .. })), "{waited:?}");
+    assert!(rig.slot.counters().interrupts - before < 100);
+    drop((events, device));
+    assert_ne!(rig.fabric.broken_rules(), []);
+}
+
 #[test]
 fn limits_that_cannot_be_right_are_named() {
     type Damage = fn(&mut CardSpec);
