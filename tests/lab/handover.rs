@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
-use crate::cards::Card;
+use crate::cards::{Card, Family};
 use crate::harness::{Guest, bdf, parse_json};
 use crate::pair::{self, Pair};
 use crate::stock::pingpong;
@@ -33,9 +33,18 @@ pub fn there_and_back(guest: &mut Guest, card: &Card, index: usize) -> Result<()
             &format!("uhca bind {bdf}"),
             &["is in use", "/dev/infiniband/uverbs"],
         )?;
-        let dry = json_of(guest, &format!("uhca bind --force --dry-run {bdf}"))?;
+        let force = format!("uhca bind --force {bdf}");
+        if card.family == Family::InfiniHost {
+            refused(guest, &force, &["even with --force"])?;
+        } else {
+            let moved = json_of(guest, &force)?;
+            ensure!(moved["driver"] == "vfio-pci", "not taken: {moved}");
+            guest.succeed(&format!("uhca unbind {bdf}"))?;
+        }
+        guest.kill(holder)?;
+        let dry = json_of(guest, &format!("uhca bind --dry-run {bdf}"))?;
         ensure!(dry["driver"] == module, "a dry run moved the card: {dry}");
-        guest.kill(holder).map(drop)
+        Ok(())
     })?;
 
     let kib = guest.check("bind --user", |guest| bind_for_user(guest, &bdf))?;

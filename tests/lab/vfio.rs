@@ -87,7 +87,8 @@ pub fn names_bad_input(card: &Card) -> Result<()> {
                 handover::bind_for_user(guest, &alone)?;
                 let as_user =
                     |limit, command: &str| format!("as-user {limit} uhca {command} -d {alone}");
-                refused(guest, &as_user("64", "info"), &["RLIMIT_MEMLOCK"])?;
+                let phrases = ["cannot lock ", "RLIMIT_MEMLOCK is 64 KiB", "ulimit -l"];
+                refused(guest, &as_user("64", "info"), &phrases)?;
                 handover::diagnoses(
                     guest,
                     &as_user("64", "doctor"),

@@ -74,8 +74,15 @@ impl fmt::Display for Action {
         match self {
             Self::Load { module } => write!(f, "modprobe {}", quoted(module)),
             Self::Tell { file, line } if line.is_empty() => write!(f, "echo > {}", word(file)),
-            Self::Tell { file, line } | Self::Save { file, line } => {
-                write!(f, "echo {} > {}", quoted(line), word(file))
+            Self::Tell { file, line } => write!(f, "echo {} > {}", quoted(line), word(file)),
+            Self::Save { file, line } => {
+                let folder = word(file.parent().unwrap_or(file));
+                write!(
+                    f,
+                    "mkdir -p {folder} && echo {} > {}",
+                    quoted(line),
+                    word(file)
+                )
             }
             Self::Give { file, user } => write!(f, "chown {} {}", quoted(&user.name), word(file)),
             Self::Remove { file } => write!(f, "rm -f {}", word(file)),

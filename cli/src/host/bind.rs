@@ -125,7 +125,8 @@ fn hand_over(
     if *dry_run && !is_root {
         lines.push("Only root can see whether other users' programs are using it.".into());
     }
-    lines.extend(user.map(|User { name, .. }| {
+    // Root may lock any amount.
+    lines.extend(user.filter(|user| user.id != 0).map(|User { name, .. }| {
         format!(
             "To open it, {name} needs a locked-memory limit (RLIMIT_MEMLOCK) of {LOCKED_MIB} MiB, and \
              more for what a program registers.\nIf their `ulimit -l` shows less than {}, {}.",

@@ -3,7 +3,7 @@
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 use uhca::host::PciFunction;
 use uhca::{Device, DeviceName, Error, Options, PcieLink, Port, PortState};
@@ -14,7 +14,7 @@ use super::finding::{Finding, Verdict};
 use crate::cards::{Cards, Choice};
 use crate::info::{pcie_text, slot_warning};
 use crate::model_flags::ModelFlags;
-use crate::{print, remark};
+use crate::{WrongCall, print, remark};
 
 /// How long each port is waited for in its turn.
 const TURN: Duration = Duration::from_millis(500);
@@ -53,7 +53,7 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
         Some(_) => vec![arguments.device.name()?],
         None => likeliest(host.sysfs().mellanox()),
     };
-    anyhow::ensure!(
+    ensure!(
         !names.is_empty(),
         "this host has no Mellanox card; if one is fitted, seat it again or try another slot, until \
          `lspci -d 15b3:` shows it; `uhca doctor -d model` examines the software model"
@@ -119,7 +119,7 @@ fn examine(host: &Host, name: DeviceName, arguments: &Arguments) -> Result<Patie
             },
         );
         match outcome {
-            Err(error) if error.is::<crate::WrongCall>() => return Err(error),
+            Err(error) if error.is::<WrongCall>() => return Err(error),
             Err(error) => findings.push(Finding::failed("open", error)),
             Ok(()) => {}
         }
@@ -178,11 +178,15 @@ fn examine_ports(
         let check = format!("port-{number}");
         findings.push(match outcome {
             Ok(port) => Finding::ok(&check, describe(&port)),
-            Err(
-                error @ (Error::NoLink { .. }
-                | Error::NoManager { .. }
-                | Error::EthernetPort { .. }),
-            ) => Finding::of(verdict, &check, error),
+            // `uhca sm` would hold this card, so it is no remedy here.
+            Err(Error::NoManager { state, .. }) => {
+                let trouble = format!(
+                    "it has a link, but stays in {state}, as no subnet manager has made it active; \
+                     run opensm or `uhca sm` on another card, or give --sm to `selftest` and `bench`"
+                );
+                Finding::of(verdict, &check, trouble)
+            }
+            Err(error @ (Error::NoLink { .. } | Error::EthernetPort { .. })) => Finding::of(verdict, &check, error),
             Err(error) => return Err(error.into()),
         });
     }
@@ -232,8 +236,26 @@ impl Patient {
 
 #[cfg(test)]
 mod tests {
+    use uhca::model::{self, CardSpec, Fabric, Manager, Topology};
+
     use super::*;
-    use crate::host::fake::{CARD, Fake};
+    use crate::host::fake::{CARD, Fake, assert_says};
+
+    #[test]
+    fn ethernet_and_a_missing_manager_each_get_their_remedy() -> Result<()> {
+        let fabric = Fabric::stepped_with(&Topology::default(), Manager::None);
+        let mut spec = CardSpec::named("connectx3").unwrap();
+        (spec.ports[1].ethernet, spec.ports[1].infiniband) = (true, false);
+        let card = model::open(&fabric.add_card(spec), &Options::default())?;
+        let mut findings = Vec::new();
+        examine_ports(&card, Duration::ZERO, &mut findings)?;
+        assert_says(
+            &findings[0],
+            &["FAILED", "INIT", "to mend: run opensm", "--sm"],
+        );
+        assert_says(&findings[1], &["FAILED", "Ethernet", "LINK_TYPE_P2=IB"]);
+        Ok(())
+    }
 
     #[test]
     fn without_a_device_the_cards_that_are_furthest_along_are_examined() {

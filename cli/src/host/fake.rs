@@ -56,6 +56,10 @@ impl Fake {
             .unwrap()
     }
 
+    pub fn folder(&self, address: &str) -> PathBuf {
+        self.host.card_folder(address.parse().unwrap())
+    }
+
     pub fn add(&self, address: &str, device: u16, driver: Option<&str>, group: Option<u32>) {
         for (name, text) in [
             ("vendor", "0x15b3"),
@@ -72,7 +76,7 @@ impl Fake {
         }
         if let Some(group) = group {
             let (folder, group) = (
-                self.function(address).folder,
+                self.folder(address),
                 self.host.path(&format!("sys/kernel/iommu_groups/{group}")),
             );
             fs::create_dir_all(group.join("devices")).unwrap();
@@ -94,7 +98,11 @@ impl Fake {
     }
 
     fn attach(&self, card: &PciFunction, driver: &str) {
-        symlink(self.host.driver_folder(driver), card.folder.join("driver")).unwrap();
+        symlink(
+            self.host.driver_folder(driver),
+            self.host.card_folder(card.address).join("driver"),
+        )
+        .unwrap();
         if let (VFIO, Ok(group)) = (driver, card.iommu_group()) {
             self.put(&format!("dev/vfio/{group}"), "");
         }
@@ -104,10 +112,11 @@ impl Fake {
     /// and `vfio-pci` knows no ids of its own.
     fn offer(&self, driver: &str) -> bool {
         let card = self.function(CARD);
-        let matches = match text_of(&card.folder.join("driver_override")).as_str() {
-            CLEAR => driver == "mlx4_core",
-            only => driver == only,
-        };
+        let matches =
+            match text_of(&self.host.card_folder(card.address).join("driver_override")).as_str() {
+                CLEAR => driver == "mlx4_core",
+                only => driver == only,
+            };
         let takes = matches && card.driver.is_none() && self.host.driver_folder(driver).exists();
         if takes {
             self.attach(&card, driver);
@@ -123,7 +132,9 @@ impl Fake {
                 fs::create_dir_all(self.host.driver_folder(module))?;
                 self.offer(module);
             }
-            Action::Tell { file, line } if *file == card.folder.join("driver_override") => {
+            Action::Tell { file, line }
+                if *file == self.host.card_folder(card.address).join("driver_override") =>
+            {
                 self.put_in(
                     CARD,
                     "driver_override",
@@ -138,7 +149,7 @@ impl Fake {
                     "bind" => ensure!(self.offer(&driver), "No such device"),
                     "unbind" => {
                         ensure!(card.driver == Some(driver), "No such device");
-                        fs::remove_file(card.folder.join("driver"))?;
+                        fs::remove_file(self.host.card_folder(card.address).join("driver"))?;
                         let _ = fs::remove_file(self.host.group_file(card.iommu_group()?));
                     }
                     other => {

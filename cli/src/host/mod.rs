@@ -14,6 +14,7 @@ mod users;
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use uhca::PciAddress;
 use uhca::host::Sysfs;
 
 const VFIO: &str = "vfio-pci";
@@ -36,6 +37,10 @@ impl Host {
 
     fn sysfs(&self) -> Sysfs {
         Sysfs::at(&self.path("sys"))
+    }
+
+    fn card_folder(&self, address: PciAddress) -> PathBuf {
+        self.path(&format!("sys/bus/pci/devices/{address}"))
     }
 
     /// It is there while the driver is loaded.

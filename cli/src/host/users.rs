@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::io::ErrorKind;
 use std::path::Path;
 
-use uhca::host::PciFunction;
+use uhca::PciAddress;
 
 use super::{Host, names_in, text_of};
 
@@ -13,26 +13,37 @@ const UP: u32 = 1;
 
 impl Host {
     /// What would be cut off if the card left its kernel driver, in words.
-    pub(super) fn users_of(&self, card: &PciFunction) -> Vec<String> {
-        let children = |class: &str| names_in(&card.folder.join(class));
-        let files = [children("infiniband_verbs"), children("infiniband_mad")].concat();
-        let files: Vec<_> = files
-            .iter()
-            .map(|name| format!("/dev/infiniband/{name}"))
-            .collect();
-        let mut users = self.holders(&files);
+    pub(super) fn users_of(&self, card: PciAddress) -> Vec<String> {
+        let folder = self.card_folder(card);
+        let mut users = self.verbs_programs(card);
+        users.extend(self.programs(card, "infiniband_mad"));
 
         let is_up = |name: &String| {
-            let flags = text_of(&card.folder.join("net").join(name).join("flags"));
+            let flags = text_of(&folder.join("net").join(name).join("flags"));
             u32::from_str_radix(flags.trim_start_matches("0x"), 16)
                 .is_ok_and(|flags| flags & UP != 0)
         };
-        let interfaces = children("net").into_iter().filter(is_up);
+        let interfaces = names_in(&folder.join("net")).into_iter().filter(is_up);
         users.extend(interfaces.map(|name| format!("the interface {name} is up")));
-        if card.folder.join("virtfn0").is_symlink() {
+        // SRP makes each of its targets a SCSI host under the card.
+        let is_scsi = |name: &String| folder.join(name).join("scsi_host").is_dir();
+        let storage = names_in(&folder).into_iter().filter(is_scsi);
+        users.extend(storage.map(|name| format!("the disks of SCSI {name} are behind it")));
+        if folder.join("virtfn0").is_symlink() {
             users.push("it has SR-IOV virtual functions".into());
         }
         users
+    }
+
+    pub(super) fn verbs_programs(&self, card: PciAddress) -> Vec<String> {
+        self.programs(card, "infiniband_verbs")
+    }
+
+    /// Those that have one of the card's device files of this class open.
+    fn programs(&self, card: PciAddress, class: &str) -> Vec<String> {
+        let names = names_in(&self.card_folder(card).join(class));
+        let files = names.iter().map(|name| format!("/dev/infiniband/{name}"));
+        self.holders(&Vec::from_iter(files))
     }
 
     /// Who has an IOMMU group open through VFIO, if anybody has.

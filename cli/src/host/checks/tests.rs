@@ -44,7 +44,7 @@ fn a_healthy_host_has_no_trouble_until_its_limit_is_too_low() {
 fn each_trouble_is_found_alone_and_has_its_remedy() {
     use Verdict::{Failed, Warning};
     fn remove(fake: &Fake, name: &str) {
-        fs::remove_file(fake.function(CARD).folder.join(name)).unwrap();
+        fs::remove_file(fake.folder(CARD).join(name)).unwrap();
     }
     type Damage = fn(&Fake);
     let cases: [(Damage, &str, Verdict, &str); 9] = [

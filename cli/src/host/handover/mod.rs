@@ -15,6 +15,9 @@ use uhca::host::PciFunction;
 use super::action::{Action, User};
 use super::{Host, VFIO, text_of};
 
+/// It cannot take a card from a verbs program, so unbinding it waits, beyond the reach of any signal.
+const PATIENT_DRIVER: &str = "ib_mthca";
+
 /// How a card was before it was bound.
 #[derive(Serialize, Deserialize)]
 struct Former {
@@ -30,11 +33,6 @@ pub struct Handover<'a> {
     pub act: &'a mut dyn FnMut(&Action) -> Result<()>,
 }
 
-fn driver_override(card: &PciFunction) -> Option<String> {
-    let text = text_of(&card.folder.join("driver_override"));
-    Some(text).filter(|text| !["", "(null)"].contains(&text.as_str()))
-}
-
 impl Handover<'_> {
     pub fn bind(&mut self, user: Option<&User>, force: bool) -> Result<()> {
         let card = self.card()?;
@@ -44,20 +42,14 @@ impl Handover<'_> {
         if card.is_bound() {
             return gift.map_or(Ok(()), |gift| self.take(gift));
         }
-        let users = self.host.users_of(&card);
-        ensure!(
-            force || users.is_empty(),
-            "{} is in use: {}; stop that, or give --force to cut it off",
-            self.address,
-            users.join(", ")
-        );
+        self.check_unused(&card, force)?;
 
         let former = match self.recall()? {
             // A run that was cut short has left it without the driver that it had.
             Some(former) if card.driver.is_none() => former,
             _ => Former {
                 driver: card.driver.clone(),
-                driver_override: driver_override(&card).filter(|driver| driver != VFIO),
+                driver_override: self.driver_override().filter(|driver| driver != VFIO),
             },
         };
         self.move_to_vfio(&card, &former, gift).map_err(|error| match self.put_back(&former) {
@@ -97,12 +89,30 @@ impl Handover<'_> {
             }),
             // Somebody else bound it, so the kernel chooses as it does at boot.
             None if card.is_bound() => {
-                self.set_override(&card, "")?;
+                self.set_override("")?;
                 self.detach(VFIO)?;
                 self.tell(self.host.path("sys/bus/pci/drivers_probe"))
             }
             None => Ok(()),
         }
+    }
+
+    fn check_unused(&self, card: &PciFunction, force: bool) -> Result<()> {
+        let address = self.address;
+        if card.driver.as_deref() == Some(PATIENT_DRIVER) {
+            let programs = self.host.verbs_programs(address).join(", ");
+            ensure!(
+                programs.is_empty(),
+                "{address} is in use: {programs}; stop that, as {PATIENT_DRIVER} would wait for it \
+                 to end, even with --force"
+            );
+        }
+        let users = self.host.users_of(address).join(", ");
+        ensure!(
+            force || users.is_empty(),
+            "{address} is in use: {users}; stop that, or give --force to cut it off"
+        );
+        Ok(())
     }
 
     fn move_to_vfio(
@@ -114,7 +124,7 @@ impl Handover<'_> {
         let (file, line) = (self.note(), serde_json::to_string(former)?);
         self.take(Action::Save { file, line })?;
         self.load(VFIO)?;
-        self.set_override(card, VFIO)?;
+        self.set_override(VFIO)?;
         card.driver
             .iter()
             .try_for_each(|driver| self.detach(driver))?;
@@ -125,11 +135,11 @@ impl Handover<'_> {
     /// Goes by how the card is now, so it can start from any point of a bind or an unbind.
     fn put_back(&mut self, former: &Former) -> Result<()> {
         let card = self.card()?;
-        let mut now = driver_override(&card);
+        let mut now = self.driver_override();
         // If it is on another driver, it has not left or somebody has put it there.
         if card.is_bound() || card.driver.is_none() {
             if now.take().is_some() {
-                self.set_override(&card, "")?;
+                self.set_override("")?;
             }
             if card.is_bound() {
                 self.detach(VFIO)?;
@@ -140,7 +150,7 @@ impl Handover<'_> {
             }
         }
         if now != former.driver_override {
-            self.set_override(&card, former.driver_override.as_deref().unwrap_or_default())?;
+            self.set_override(former.driver_override.as_deref().unwrap_or_default())?;
         }
         self.take(Action::Remove { file: self.note() })
     }
@@ -180,9 +190,17 @@ impl Handover<'_> {
         })
     }
 
+    fn override_file(&self) -> PathBuf {
+        self.host.card_folder(self.address).join("driver_override")
+    }
+
+    fn driver_override(&self) -> Option<String> {
+        Some(text_of(&self.override_file())).filter(|text| !["", "(null)"].contains(&text.as_str()))
+    }
+
     /// An empty line clears it.
-    fn set_override(&mut self, card: &PciFunction, driver: &str) -> Result<()> {
-        let (file, line) = (card.folder.join("driver_override"), driver.into());
+    fn set_override(&mut self, driver: &str) -> Result<()> {
+        let (file, line) = (self.override_file(), driver.into());
         self.take(Action::Tell { file, line })
     }
 

@@ -92,7 +92,7 @@ fn a_dry_run_shows_each_action_as_a_command() -> Result<()> {
         act,
     }
     .bind(Some(&user), false)?;
-    let expected = r#"echo '{"driver":"mlx4_core","driver_override":null}' > /run/uhca/0000:03:00.0.json
+    let expected = r#"mkdir -p /run/uhca && echo '{"driver":"mlx4_core","driver_override":null}' > /run/uhca/0000:03:00.0.json
 modprobe vfio-pci
 echo vfio-pci > /sys/bus/pci/devices/0000:03:00.0/driver_override
 echo 0000:03:00.0 > /sys/bus/pci/drivers/mlx4_core/unbind
@@ -191,21 +191,34 @@ fn a_card_in_use_is_refused_with_its_users_unless_forced() -> Result<()> {
     bind(&fake, false).and_then(|()| unbind(&fake))?;
 
     fake.put_in(CARD, "net/ib1/flags", "0x1003");
+    fake.put_in(CARD, "host6/scsi_host/host6/proc_name", "ib_srp");
     fake.open_in(41, "ib_write_bw", "/dev/infiniband/uverbs1");
     fake.open_in(42, "opensm", "/dev/infiniband/umad2");
-    std::os::unix::fs::symlink(
-        "../0000:03:00.1",
-        fake.function(CARD).folder.join("virtfn0"),
-    )?;
+    std::os::unix::fs::symlink("../0000:03:00.1", fake.folder(CARD).join("virtfn0"))?;
     let users = "is in use: ib_write_bw (process 41) has /dev/infiniband/uverbs1 open, opensm (process \
-                 42) has /dev/infiniband/umad2 open, the interface ib1 is up, it has SR-IOV virtual \
-                 functions; stop that, or give --force";
+                 42) has /dev/infiniband/umad2 open, the interface ib1 is up, the disks of SCSI host6 are \
+                 behind it, it has SR-IOV virtual functions; stop that, or give --force";
     assert_refused(&fake, |fake| bind(fake, false), &[users]);
     bind(&fake, true)?;
 
     fake.open_in(43, "uhca", "/dev/vfio/7");
     assert_refused(&fake, unbind, &["uhca (process 43) has /dev/vfio/7 open"]);
     Ok(())
+}
+
+#[test]
+fn an_infinihost_can_be_forced_from_its_manager_but_not_from_a_verbs_program() -> Result<()> {
+    let fake = Fake::new();
+    fake.add(CARD, 0x6274, Some("ib_mthca"), Some(7));
+    for file in ["infiniband_verbs/uverbs0/dev", "infiniband_mad/umad0/dev"] {
+        fake.put_in(CARD, file, "231:0");
+    }
+    fake.open_in(41, "rping", "/dev/infiniband/uverbs0");
+    fake.open_in(42, "opensm", "/dev/infiniband/umad0");
+    let phrases = ["in use: rping (process 41)", "even with --force"];
+    assert_refused(&fake, |fake| bind(fake, true), &phrases);
+    fs::remove_dir_all(fake.host.path("proc/41"))?;
+    bind(&fake, true)
 }
 
 #[test]

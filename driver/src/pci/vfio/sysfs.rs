@@ -36,8 +36,7 @@ pub struct PciFunction {
     pub numa_node: Option<u32>,
     /// Its PCIe link, if it has one.
     pub pcie: Option<PcieLink>,
-    /// Its folder in sysfs.
-    pub folder: PathBuf,
+    pub(super) folder: PathBuf,
 }
 
 impl Sysfs {
