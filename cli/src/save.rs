@@ -1,6 +1,6 @@
 //! Saving a file whole or not at all.
 
-use std::fs::Permissions;
+use std::fs::{OpenOptions, Permissions};
 use std::io::{self, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
@@ -25,8 +25,15 @@ pub fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
 fn draft(path: &Path) -> io::Result<(NamedTempFile, PathBuf)> {
     let path = path.canonicalize().or_else(|_| std::path::absolute(path))?;
     // Renaming would put a plain file in the place of a device such as /dev/null.
-    let folder = path.parent().filter(|_| path.is_file() || !path.exists());
+    let is_plain = path.is_file() || !path.exists() && !path.to_string_lossy().ends_with('/');
+    let folder = path.parent().filter(|_| is_plain);
     let folder = folder.ok_or(io::Error::other("it is not a plain file"))?;
     let usual = Permissions::from_mode(0o666);
-    Ok((Builder::new().permissions(usual).tempfile_in(folder)?, path))
+    let draft = Builder::new().permissions(usual).tempfile_in(folder)?;
+    if path.exists() {
+        // Nor does renaming ask whether the older file may be written, or keep it private.
+        let older = OpenOptions::new().write(true).open(&path)?.metadata()?;
+        draft.as_file().set_permissions(older.permissions())?;
+    }
+    Ok((draft, path))
 }

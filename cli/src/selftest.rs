@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use serde_json::{Value, json};
-use uhca::DeviceName;
 use uhca::selftest::{self, Outcome, Report, Settings, Step, Subject};
+use uhca::{DeviceName, Error};
 
 use crate::cards::{self, Choice};
 use crate::model_flags::ModelFlags;
@@ -102,8 +102,7 @@ fn cannot_save(file: &Path) -> String {
 }
 
 fn save_report(report: &Report, file: &Path) -> Result<()> {
-    let text = serde_json::to_string_pretty(report)? + "\n";
-    save::replace(file, text.as_bytes()).with_context(|| cannot_save(file))?;
+    save::replace(file, report.to_json().as_bytes()).with_context(|| cannot_save(file))?;
     remark(&format!("saved the report as {}", file.display()));
     Ok(())
 }
@@ -112,13 +111,15 @@ fn verdict(arguments: &Arguments, report: &Report) -> Result<()> {
     let Some(Step { name, detail, .. }) = report.failure() else {
         return Ok(());
     };
-    let advice = match name.as_str() {
-        "link" if arguments.ib_port > report.ports() => bail!(WrongCall(detail.clone())),
-        "access" => "\n`uhca doctor` checks all that the host must provide",
-        "manager" if !arguments.sm && detail.contains("no subnet manager") => {
+    let advice = match report.error() {
+        Some(Error::NoSuchPort { .. }) => bail!(WrongCall(detail.clone())),
+        Some(Error::Host(_)) => "\n`uhca doctor` checks all that the host must provide",
+        Some(Error::NoManager { .. }) if !arguments.sm => {
             "\nwith --sm, the self-test runs one itself"
         }
-        "link" if detail.contains("no link") => "",
+        Some(Error::NoLink { .. } | Error::EthernetPort { .. } | Error::UnsupportedCard { .. }) => {
+            ""
+        }
         _ if arguments.report.is_none() => "\nto report this, run it again with --report FILE",
         _ => "",
     };

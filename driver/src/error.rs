@@ -30,11 +30,11 @@ pub enum Error {
     UnknownDevice { given: String },
 
     #[cfg(feature = "model")]
-    #[error("cannot make a model card from {}: {cause}", path.display())]
+    #[error("cannot make a model card from {}: {why}", path.display())]
     #[non_exhaustive]
     BadReport {
         path: std::path::PathBuf,
-        cause: crate::selftest::ReportError,
+        why: String,
     },
 
     #[error(

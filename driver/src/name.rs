@@ -11,7 +11,7 @@ use crate::host::{PciFunction, Sysfs};
 #[cfg(feature = "model")]
 use crate::model::CardSpec;
 #[cfg(feature = "model")]
-use crate::selftest::Report;
+use crate::selftest;
 use crate::{Error, PciAddress, Result};
 
 /// A device, as `-d`, `UHCA_DEVICE` and [`Device::open`](crate::Device::open) name it.
@@ -56,15 +56,13 @@ impl ModelCard {
         })
     }
 
-    /// The [replica](Report::replica) of the card that the report in this file is about.
+    /// The card that a [self-test's report](selftest::Report::to_json) is about, with its PCI ids,
+    /// PCIe link, firmware version, limits and ports.
+    ///
+    /// It also claims the features that the model lacks. Its doorbell pages are cut to the model's BAR.
     pub fn reported(path: &Path) -> Result<Self> {
-        let bad = |cause| Error::BadReport {
-            path: path.into(),
-            cause,
-        };
-        let spec = Report::read(path).and_then(|report| report.replica());
         Ok(Self {
-            spec: spec.map_err(bad)?.into(),
+            spec: selftest::replica(path)?.into(),
             // So that its name holds in another directory, and is never taken for a card's.
             report: Some(std::path::absolute(path).unwrap_or(path.into())),
         })

@@ -1,7 +1,7 @@
 //! `uhca selftest`, and `-d model:FILE`.
 
 use std::fs;
-use std::os::unix::fs::symlink;
+use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::Path;
 use std::process::Command;
 
@@ -125,7 +125,7 @@ fn a_report_gives_a_model_with_the_same_info() {
 fn a_place_that_cannot_take_the_report_is_refused_before_the_card_is_touched() {
     let dir = TempDir::new().unwrap();
     let _socket = std::os::unix::net::UnixListener::bind(dir.path().join("socket")).unwrap();
-    for place in ["absent/report.json", ".", "socket"] {
+    for place in ["absent/report.json", "absent/", ".", "socket"] {
         fails(
             within(&dir, &format!("selftest --report {place}")),
             2,
@@ -139,6 +139,7 @@ fn an_older_report_is_replaced_only_by_a_whole_one() {
     let dir = TempDir::new().unwrap();
     let older = dir.path().join("older.json");
     fs::write(&older, "older").unwrap();
+    fs::set_permissions(&older, fs::Permissions::from_mode(0o600)).unwrap();
     symlink(&older, dir.path().join("link")).unwrap();
 
     let mut cramped = Command::new("sh");
@@ -152,5 +153,9 @@ fn an_older_report_is_replaced_only_by_a_whole_one() {
 
     run(within(&dir, "selftest --report link")).success();
     assert_eq!(read(&older)["version"], 1);
+    assert_eq!(
+        older.metadata().unwrap().permissions().mode() & 0o777,
+        0o600
+    );
     assert_eq!(fs::read_dir(&dir).unwrap().count(), 2);
 }

@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use uhca_fw_cmds::pci::config;
 
+use super::file::{Contents, Hex};
 use super::logbook::Logbook;
-use super::report::{Hex, Outcome, Report, Step};
-use super::{Checked, Settings, Subject, loopback};
+use super::{Cause, Checked, Outcome, Report, Settings, Step, Subject, loopback};
 use crate::pci::{Function, Pci, vfio};
 use crate::trace::Stage;
 use crate::{Device, Error, ManagerRole, Options, Port, PortState, model, subnet};
@@ -16,16 +16,32 @@ use crate::{Device, Error, ManagerRole, Options, Port, PortState, model, subnet}
 const TURN: Duration = Duration::from_millis(500);
 
 /// The step at which the climb ended, and why.
-struct Stop(&'static str, String);
+struct Stop {
+    step: &'static str,
+    cause: Cause,
+    /// What there is to say after the cause.
+    sequel: Option<String>,
+}
 
 impl Stop {
-    fn at<E: ToString>(step: &'static str) -> impl FnOnce(E) -> Self {
-        move |why| Self(step, why.to_string())
+    fn at<E: Into<Cause>>(step: &'static str) -> impl FnOnce(E) -> Self {
+        move |cause| Self {
+            step,
+            cause: cause.into(),
+            sequel: None,
+        }
+    }
+
+    fn detail(&self) -> String {
+        match &self.sequel {
+            Some(sequel) => format!("{}; {sequel}", self.cause),
+            None => self.cause.to_string(),
+        }
     }
 }
 
 struct Climb<'a> {
-    report: Report,
+    report: Contents,
     settings: &'a Settings,
     logbook: Arc<Logbook>,
     tell: &'a mut dyn FnMut(&Step),
@@ -37,16 +53,20 @@ pub(super) fn run(
     tell: &mut dyn FnMut(&Step),
 ) -> Report {
     let mut climb = Climb {
-        report: Report::new(subject),
+        report: Contents::new(subject),
         settings,
         logbook: Arc::default(),
         tell,
     };
-    if let Err(Stop(step, why)) = climb.take_function(subject) {
-        climb.record(step, Outcome::Failed, why);
-    }
+    let cause = climb.take_function(subject).err().map(|stop| {
+        climb.record(stop.step, Outcome::Failed, stop.detail());
+        stop.cause
+    });
     (climb.report.answers, climb.report.trace) = climb.logbook.take();
-    climb.report
+    Report {
+        contents: climb.report,
+        cause,
+    }
 }
 
 impl Climb<'_> {
@@ -73,7 +93,7 @@ impl Climb<'_> {
                     let detail = format!("this card does not offer {feature}");
                     self.record(name, Outcome::Skipped, detail);
                 }
-                _ => return Err(Stop(name, error.to_string())),
+                _ => return Err(Stop::at(name)(error)),
             },
         }
         Ok(())
@@ -96,7 +116,7 @@ impl Climb<'_> {
         self.pass(
             "config-space",
             format!(
-                "{vendor:04x}:{device:04x} is a {card}{}",
+                "{vendor:04x}:{device:04x} ({card}){}",
                 link.unwrap_or_default()
             ),
         );
@@ -123,12 +143,10 @@ impl Climb<'_> {
             ),
             (Stage::Ports, "ports", "they are on, with their QP0 and QP1"),
         ] {
-            match &device {
-                Err(error) if stage == self.logbook.stage() => {
-                    return Err(Stop(name, error.to_string()));
-                }
-                _ => self.pass(name, detail),
+            if device.is_err() && stage == self.logbook.stage() {
+                return device.map_err(Stop::at(name));
             }
+            self.pass(name, detail);
         }
         device.map_err(Stop::at("ports"))
     }
@@ -138,9 +156,10 @@ impl Climb<'_> {
         (self.report.firmware, self.report.ports) = (Some(info.firmware.clone()), Some(info.ports));
         match (self.use_ports(&device), device.close()) {
             // A card that has failed flushes its requests, and says why only now.
-            (Err(Stop(step, symptom)), Err(cause)) if !symptom.contains(&cause.to_string()) => {
-                Err(Stop(step, format!("{symptom}; {cause}")))
-            }
+            (Err(stop), Err(why)) if !stop.detail().contains(&why.to_string()) => Err(Stop {
+                sequel: Some(why.to_string()),
+                ..stop
+            }),
             (Err(stop), _) => Err(stop),
             (Ok(()), closed) => {
                 closed.map_err(Stop::at("close"))?;
@@ -159,14 +178,12 @@ impl Climb<'_> {
             ports = vec![chosen];
         }
         let has_link = |port: &Port| port.state != PortState::Down;
-        let linked = self.await_port(device, &ports, has_link).map_err(|error| {
-            let why = match error {
-                Error::NoLink { .. } => {
-                    "; all that needs no cable has passed, and loopback needs an active port"
-                }
-                _ => "",
-            };
-            Stop("link", format!("{error}{why}"))
+        let linked = self.await_port(device, &ports, has_link);
+        let linked = linked.map_err(|error| Stop {
+            sequel: matches!(error, Error::NoLink { .. }).then(|| {
+                "all that needs no cable has passed, and loopback needs an active port".into()
+            }),
+            ..Stop::at("link")(error)
         })?;
         let gbps = f64::from(linked.lane_mbps) / 1e3;
         let detail = format!(

@@ -8,7 +8,7 @@ use uhca_fw_cmds::Layout;
 use uhca_fw_cmds::hcr::{Hcr, Opcode, Status};
 use uhca_fw_cmds::trace::{Item, Kind};
 
-use super::report::{Answer, Hex};
+use super::file::{Answer, Hex};
 use crate::lock;
 use crate::trace::{Observer, Stage};
 

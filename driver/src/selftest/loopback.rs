@@ -1,13 +1,12 @@
 //! Each verb, between two QPs of one port, with every byte compared.
 
-use std::ops::Range;
-use std::time::Duration;
-
 use super::Checked;
+use super::bench::{
+    Bench, IMMEDIATE, LONG, PATIENCE, SHORT, pattern, post, require, succeed, within_time,
+};
 use crate::{
-    Access, Attributes, Completion, Connected, Cq, Device, Error, Gid, Group, Inline, JoinOptions,
-    Lid, Mr, Path, Pd, Port, Qp, QpOptions, QpState, Rc, Request, Span, Status, Transport, Trigger,
-    Uc, Ud,
+    Access, Attributes, Device, Gid, Group, Inline, JoinOptions, Lid, Path, Port, Qp, QpState, Rc,
+    Request, Status, Trigger, Uc,
 };
 
 type Check = fn(&Device, &Port) -> Checked<&'static str>;
@@ -25,156 +24,8 @@ pub(super) const VERBS: [(&str, Check); 10] = [
     ("multicast", multicast),
 ];
 
-/// Thousands of times what a request takes.
-const PATIENCE: Duration = Duration::from_secs(10);
-/// Several packets at any MTU, and a part of one.
-const LONG: usize = 10_000;
-/// Less than any MTU, and than any card's inline limit.
-const SHORT: usize = 24;
 /// What a datagram's buffer keeps for a GRH.
 const GRH: usize = 40;
-const IMMEDIATE: u32 = 0x0102_0304;
-
-/// Posts one request.
-macro_rules! post {
-    ($qp:expr, $verb:ident($($argument:expr),*)) => {{
-        let mut batch = $qp.batch();
-        let posted = batch.$verb($($argument),*)?;
-        batch.submit();
-        posted
-    }};
-}
-
-/// What two QPs need: the first one's requests end in `sent`, and take `source` to `target`.
-struct Bench {
-    pd: Pd,
-    sent: Cq,
-    received: Cq,
-    options: QpOptions,
-    source: Mr,
-    target: Mr,
-}
-
-/// No byte is zero, and no two nearby stretches are alike.
-fn pattern(len: usize) -> Vec<u8> {
-    (0..len).map(|at| (at % 251 + 1) as u8).collect()
-}
-
-fn require(holds: bool, otherwise: impl FnOnce() -> String) -> Checked<()> {
-    if holds {
-        Ok(())
-    } else {
-        Err(otherwise().into())
-    }
-}
-
-/// The usual advice for a time-out is about the peer, and here there is none.
-fn within_time<T>(waited: crate::Result<T>, otherwise: &str) -> Checked<T> {
-    match waited {
-        Err(Error::TimedOut { .. }) => Err(format!("{otherwise} within {PATIENCE:?}").into()),
-        outcome => Ok(outcome?),
-    }
-}
-
-fn succeed(cq: &mut Cq, what: &str) -> Checked<Completion> {
-    let done = within_time(cq.wait(PATIENCE), &format!("{what} did not complete"))?;
-    require(done.status == Status::Success, || {
-        format!(
-            "{what} failed, with vendor error {:#04x}: {}",
-            done.vendor_error, done.status
-        )
-    })?;
-    Ok(done)
-}
-
-impl Bench {
-    fn new(device: &Device, port: u8, access: Access) -> Checked<Self> {
-        let pd = device.create_pd()?;
-        let (source, target) = (pd.region(LONG, access)?, pd.region(LONG + 1, access)?);
-        source.write(0, &pattern(LONG))?;
-        let options = QpOptions::default().port(port).inline_bytes(SHORT as u32);
-        let options = options.send_depth(4).receive_depth(4);
-        Ok(Self {
-            sent: device.create_cq(8)?,
-            received: device.create_cq(8)?,
-            options: options.send_segments(1).receive_segments(1),
-            pd,
-            source,
-            target,
-        })
-    }
-
-    fn qp<T: Transport>(&self) -> Checked<Qp<T>> {
-        Ok(self
-            .pd
-            .create_qp(&self.sent, &self.received, &self.options)?)
-    }
-
-    fn connect<T: Connected>(&self, mut far: Qp<T>) -> Checked<(Qp<T>, Qp<T>)> {
-        let mut near = self.qp()?;
-        near.connect(&far.endpoint()?)?;
-        far.connect(&near.endpoint()?)?;
-        Ok((near, far))
-    }
-
-    fn pair<T: Connected>(&self) -> Checked<(Qp<T>, Qp<T>)> {
-        self.connect(self.qp()?)
-    }
-
-    fn data(&self, len: usize) -> Checked<Span> {
-        Ok(self.source.span(..len)?)
-    }
-
-    fn room(&self) -> Checked<Span> {
-        Ok(self.target.span(..LONG)?)
-    }
-
-    /// Checks that the pattern has come to `place`, with nothing after it, and wipes it.
-    fn arrived(&self, place: Range<usize>) -> Checked<()> {
-        let (mut expected, mut found) = (pattern(place.len()), vec![0; place.len() + 1]);
-        expected.push(0);
-        self.target.read(place.start, &mut found)?;
-        if let Some(at) = (0..found.len()).find(|&at| found[at] != expected[at]) {
-            let (found, expected, len) = (found[at], expected[at], place.len());
-            return Err(
-                format!("byte {at} of {len} arrived as {found:#04x}, not {expected:#04x}").into(),
-            );
-        }
-        Ok(self.target.write(0, &vec![0; place.end])?)
-    }
-
-    /// Checks both ends of a send that has been posted.
-    fn delivered(&mut self, place: Range<usize>, immediate: Option<u32>) -> Checked<()> {
-        succeed(&mut self.sent, "the send")?;
-        let done = succeed(&mut self.received, "the receive")?;
-        let (found, expected) = ((done.bytes, done.immediate), (place.end as u32, immediate));
-        require(found == expected, || {
-            format!("the receive's length and immediate are {found:?}, not {expected:?}")
-        })?;
-        self.arrived(place)
-    }
-
-    fn send<T: Connected>(&mut self, near: &mut Qp<T>, far: &mut Qp<T>) -> Checked<()> {
-        far.post_receive(self.room()?, 0)?;
-        post!(near, send(self.data(LONG)?, 0));
-        self.delivered(0..LONG, None)
-    }
-
-    fn write<T: Connected>(&mut self, near: &mut Qp<T>, far: &mut Qp<T>) -> Checked<()> {
-        far.post_receive((), 0)?;
-        let request = Request::new(0).immediate(IMMEDIATE);
-        post!(near, write(self.data(LONG)?, self.target.remote(), request));
-        self.delivered(0..LONG, Some(IMMEDIATE))
-    }
-
-    fn datagram_pair(&self) -> Checked<(Qp<Ud>, Qp<Ud>)> {
-        let (mut near, mut far): (Qp<Ud>, Qp<Ud>) = (self.qp()?, self.qp()?);
-        near.activate()?;
-        far.activate()?;
-        far.post_receive(self.room()?, 0)?;
-        Ok((near, far))
-    }
-}
 
 /// A QP in the error state flushes what it is rung for. That needs no link, so a doorbell that is
 /// lost is not taken for a manager that is silent. A ConnectX may find the request by itself, but

@@ -10,7 +10,9 @@
 //! assert_eq!(report.failure().unwrap().name, "interrupts");
 //! ```
 
+mod bench;
 mod climb;
+mod file;
 mod logbook;
 mod loopback;
 mod replica;
@@ -18,7 +20,8 @@ mod report;
 
 use std::time::Duration;
 
-pub use report::{Outcome, Report, ReportError, Step};
+pub(crate) use replica::replica;
+pub use report::{Outcome, Report, Step};
 
 use crate::PciAddress;
 use crate::model::Slot;
@@ -50,5 +53,7 @@ pub fn run(subject: Subject<'_>, settings: &Settings, mut tell: impl FnMut(&Step
     climb::run(subject, settings, &mut tell)
 }
 
+/// Why a step failed.
+type Cause = Box<dyn std::error::Error + Send + Sync>;
 /// What a step found, or why it failed.
-type Checked<T = String> = Result<T, Box<dyn std::error::Error>>;
+type Checked<T = String> = Result<T, Cause>;

@@ -1,25 +1,33 @@
 //! From a report to a model card that answers as the reported one did.
 
+use std::path::Path;
+
 use uhca_fw_cmds::hcr::Opcode;
 use uhca_fw_cmds::pci::{self, Link, capability, config};
 use uhca_fw_cmds::query::{DeviceLimits, Firmware};
 use uhca_fw_cmds::{Family, Layout, Word};
 use zerocopy::FromBytes;
 
-use super::report::{Report, ReportError};
-use crate::cards;
+use super::file::{Contents, Refusal};
 use crate::model::CardSpec;
+use crate::{Error, cards};
 
-use ReportError::Damaged;
+use Refusal::Damaged;
 
 /// log2 of the MiB in the model's doorbell BAR. Cards that are set up for SR-IOV have more.
 const LOG_DOORBELL_MIB: u8 = 3;
 
-impl Report {
-    /// A model card with this card's PCI ids, PCIe link, firmware version, limits and ports.
-    ///
-    /// It also claims the features that the model lacks. Its doorbell pages are cut to the model's BAR.
-    pub fn replica(&self) -> Result<CardSpec, ReportError> {
+/// The card of the report in this file.
+pub(crate) fn replica(path: &Path) -> crate::Result<CardSpec> {
+    let spec = Contents::read(path).and_then(|report| report.replica());
+    spec.map_err(|refusal| Error::BadReport {
+        path: path.into(),
+        why: refusal.to_string(),
+    })
+}
+
+impl Contents {
+    fn replica(&self) -> Result<CardSpec, Refusal> {
         let raw_limits = self.required::<DeviceLimits>(Opcode::QUERY_DEV_LIM)?;
         let mut spec = self.as_on_the_bus()?;
         let family = spec.family;
@@ -58,7 +66,7 @@ impl Report {
     }
 
     /// The catalogue's card, with what configuration space says.
-    fn as_on_the_bus(&self) -> Result<CardSpec, ReportError> {
+    fn as_on_the_bus(&self) -> Result<CardSpec, Refusal> {
         let bytes = &self.config_space.0;
         if bytes.len() != usize::from(config::BYTES) {
             let (len, whole) = (bytes.len(), config::BYTES);
@@ -70,7 +78,7 @@ impl Report {
             let byte = bytes.get(usize::from(at)).copied();
             byte.ok_or_else(|| Damaged("a capability leaves its `config_space`".into()))
         };
-        let half = |at: u16| Ok(u16::from_le_bytes([byte(at)?, byte(at + 1)?]));
+        let half = |at: u16| Ok::<_, Refusal>(u16::from_le_bytes([byte(at)?, byte(at + 1)?]));
 
         let (vendor, device) = (half(config::VENDOR)?, half(config::DEVICE)?);
         let card = cards::identify(vendor, device).ok();
@@ -84,11 +92,7 @@ impl Report {
         Ok(spec)
     }
 
-    fn answer<L: Layout>(
-        &self,
-        command: Opcode,
-        modifier: u32,
-    ) -> Result<Option<L::Raw>, ReportError> {
+    fn answer<L: Layout>(&self, command: Opcode, modifier: u32) -> Result<Option<L::Raw>, Refusal> {
         let command = format!("{command:?}");
         let mut answers = self.answers.iter();
         let answer =
@@ -105,8 +109,8 @@ impl Report {
         answer.map(|answer| whole(&answer.bytes.0)).transpose()
     }
 
-    fn required<L: Layout>(&self, command: Opcode) -> Result<L::Raw, ReportError> {
-        (self.answer::<L>(command, 0)?).ok_or_else(|| ReportError::NoAnswer(format!("{command:?}")))
+    fn required<L: Layout>(&self, command: Opcode) -> Result<L::Raw, Refusal> {
+        (self.answer::<L>(command, 0)?).ok_or_else(|| Refusal::NoAnswer(format!("{command:?}")))
     }
 
     fn adopt<L: Layout>(
@@ -115,7 +119,7 @@ impl Report {
         family: Family,
         command: Opcode,
         modifier: u32,
-    ) -> Result<(), ReportError> {
+    ) -> Result<(), Refusal> {
         if let Some(raw) = self.answer::<L>(command, modifier)? {
             *into = L::decode_for(family, &raw);
         }

@@ -1,7 +1,7 @@
 //! A self-test's report, and the model card that is made from it.
 
 use std::fs;
-use std::path::Path;
+use std::mem::discriminant;
 
 use fastrand::Rng;
 use serde_json::{Value, json};
@@ -18,7 +18,7 @@ use crate::unusual_cards::{connectx3_pro, drawn};
 const VERSION_1: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/bring_up/report-1.json");
 
 pub fn as_json(report: &Report) -> Value {
-    serde_json::to_value(report).unwrap()
+    serde_json::from_str(&report.to_json()).unwrap()
 }
 
 pub fn trace(report: &Value) -> impl Iterator<Item = &str> {
@@ -111,8 +111,6 @@ fn version_1_opens_however_an_editor_has_saved_it() {
     );
     assert_eq!(info.limits.receive_depth, 1 << 13);
     assert_eq!(info.pcie.unwrap().negotiated.to_string(), "2.5 GT/s x8");
-    let report = Report::read(Path::new(VERSION_1)).unwrap();
-    assert_eq!(report.steps()[0].name, "access");
 
     let text = fs::read_to_string(VERSION_1).unwrap();
     let clean = format!("{:?}", replica(&text).unwrap());
@@ -123,6 +121,18 @@ fn version_1_opens_however_an_editor_has_saved_it() {
         text.replacen('{', "{\"added later\": [1],", 1),
     ] {
         assert_eq!(format!("{:?}", replica(saved).unwrap()), clean);
+    }
+}
+
+#[test]
+fn a_new_report_has_every_key_of_version_1() {
+    let sample: Value = serde_json::from_slice(&fs::read(VERSION_1).unwrap()).unwrap();
+    let report = as_json(&test(&Rig::new(&card("connectx3"))));
+    for place in ["", "/steps/0", "/answers/0"] {
+        let [old, new] = [&sample, &report].map(|file| file.pointer(place).unwrap());
+        for (key, value) in old.as_object().unwrap() {
+            assert_eq!(discriminant(value), discriminant(&new[key]), "{key}");
+        }
     }
 }
 
@@ -148,6 +158,10 @@ fn a_report_that_cannot_be_used_is_refused_with_the_reason() {
         (with("/version", json!(0)), "no version 0"),
         (with("/format", json!("other")), "`format`"),
         (with("/steps", json!(null)), "expected a sequence"),
+        (
+            with("/steps/0/outcome", json!("\x1b[2J".repeat(1 << 16))),
+            "unknown variant `?[2J",
+        ),
         (with("/config_space", json!([])), "has 0 bytes, not 256"),
         (
             with("/config_space", zeros.clone()),
@@ -167,6 +181,7 @@ fn a_report_that_cannot_be_used_is_refused_with_the_reason() {
         let error = replica(bytes).unwrap_err();
         assert!(matches!(error, Error::BadReport { .. }), "{error:?}");
         assert_says(&error, &["cannot make a model card from /", reason]);
+        assert!(error.to_string().len() < 400);
     }
     assert_says(
         &Device::open("model:absent.json").unwrap_err(),

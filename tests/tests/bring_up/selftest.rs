@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use uhca::Error;
 use uhca::model::{CardSpec, Fabric, Fault, Manager, Status, Topology};
 use uhca::selftest::{self, Outcome, Report, Settings, Subject};
 use uhca_fw_cmds::Family;
@@ -200,7 +201,9 @@ fn a_fault_in_each_verb_is_named_by_its_step() {
 fn without_a_cable_all_that_needs_none_is_tested() {
     for spec in cards() {
         let rig = Rig::unplugged(&spec);
-        assert_stops(&test(&rig), "link", "port 1 has no link");
+        let report = test(&rig);
+        assert_stops(&report, "link", "port 1 has no link");
+        assert!(matches!(report.error(), Some(Error::NoLink { .. })));
         assert_eq!(rig.fabric.now().as_secs(), 60);
         rig.assert_clean();
     }
@@ -240,6 +243,18 @@ fn without_a_manager_it_runs_one_only_if_asked() {
             test_with(&rig, Settings::default().manage_subnet(true)).failure(),
             None
         );
+        rig.assert_clean();
+    }
+}
+
+#[test]
+fn a_cable_between_its_own_two_ports_is_enough() {
+    let listing = "Ca 2 \"H-0002c90300a00010\"\n[1] \"H-0002c90300a00010\"[2]";
+    let topology = Topology::parse(listing).unwrap();
+    for spec in ["arbel", "connectx3"].map(card) {
+        let rig = Rig::on(Fabric::stepped_with(&topology, Manager::None), &spec);
+        let report = test_with(&rig, Settings::default().manage_subnet(true));
+        assert_eq!(report.failure(), None);
         rig.assert_clean();
     }
 }
