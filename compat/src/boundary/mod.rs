@@ -7,8 +7,10 @@ mod errors;
 mod mailbox;
 mod object;
 
-use std::ffi::c_int;
+use std::ffi::{c_int, c_void};
 use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use rustix::mm::{Advice, madvise};
 
 pub use errors::{Errno, Result};
 pub use mailbox::{Look, Mailbox, waiting};
@@ -109,6 +111,22 @@ pub unsafe fn list<'a, T>(first: *const T, count: impl TryInto<usize>) -> Result
         Ok(count) if !first.is_null() => Ok(unsafe { std::slice::from_raw_parts(first, count) }),
         _ => Err(Errno::INVAL),
     }
+}
+
+/// Whether memory is mapped for the card's use. A model pins nothing, so would find out by a crash.
+pub fn is_there(start: *mut c_void, length: usize, writable: bool) -> bool {
+    let advice = match writable {
+        true => Advice::LinuxPopulateWrite,
+        false => Advice::LinuxPopulateRead,
+    };
+    let fault_in = |start: *mut c_void, length: usize| {
+        let before = start.addr() % rustix::param::page_size();
+        let page = start.wrapping_byte_sub(before);
+        // SAFETY: this advice changes no byte, and fails where there is no memory.
+        unsafe { madvise(page, length.saturating_add(before), advice) }.is_ok()
+    };
+    // Before Linux 5.14 it fails for any memory, the stack's too.
+    fault_in(start, length) || !fault_in(std::ptr::from_ref(&advice).cast_mut().cast(), 1)
 }
 
 #[cfg(test)]

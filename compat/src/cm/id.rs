@@ -15,7 +15,7 @@ use super::name::Name;
 use super::registry::Registry;
 use crate::address::{Binding, Listeners, Route, Space};
 use crate::boundary::{Errno, Object, Result};
-use crate::process::{self, PerProcess, lock};
+use crate::process::{self, PerProcess, lock, lock_soon};
 use crate::verbs::abi::{IBV_QPT_UD, ibv_qp_init_attr};
 
 static IDS: PerProcess<Registry<rdma_cm_id, Parts>> = PerProcess::new();
@@ -253,8 +253,7 @@ impl Id {
 /// Tells each peer that its connection is over, as the kernel does for a process that exits.
 pub fn exit() {
     for id in IDS.get().all() {
-        // A signal's handler may be exiting in the middle of a call.
-        if let Ok(mut state) = id.state.try_lock() {
+        if let Some(mut state) = lock_soon(&id.state) {
             id.stop(&mut state);
         }
     }

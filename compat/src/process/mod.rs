@@ -6,7 +6,7 @@ mod ports;
 
 use std::io::{Write, stderr};
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use nix::sys::signal::{SigSet, SigmaskHow};
 use uhca::{Device, DeviceName, Options};
@@ -18,6 +18,7 @@ pub use hooks::Generation;
 /// What programs call the device.
 pub const NAME: &str = "uhca0";
 
+const LONGEST_HOLD: Duration = Duration::from_secs(2);
 const QUIET: Duration = Duration::from_millis(2);
 const LONGEST_LINGER: Duration = Duration::from_secs(1);
 
@@ -74,6 +75,19 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+/// Locks a mutex at exit. Another thread soon lets go of it, but a call that a signal's handler
+/// exits from never does.
+pub fn lock_soon<T>(mutex: &Mutex<T>) -> Option<MutexGuard<'_, T>> {
+    let start = Instant::now();
+    while start.elapsed() < LONGEST_HOLD {
+        match mutex.try_lock() {
+            Ok(guard) => return Some(guard),
+            Err(_) => std::thread::sleep(Duration::from_millis(1)),
+        }
+    }
+    None
+}
+
 /// The device that `UHCA_DEVICE` names, if any. This opens nothing.
 pub fn name() -> Option<DeviceName> {
     std::env::var("UHCA_DEVICE").ok()?.parse().ok()
@@ -121,10 +135,10 @@ pub fn without_signals<T>(start: impl FnOnce() -> T) -> T {
 /// Lets go of the card, which shuts down in good order unless the program has left objects on it.
 fn exit() {
     crate::cm::exit();
+    crate::provider::exit();
     let Some(card) = CARD.made() else { return };
     let state = std::mem::replace(&mut *lock(&card.state), State::Exiting);
     if let State::Open(device) = state {
-        crate::provider::exit();
         // Silicon would long since have sent what a program posts just before it ends.
         let _ = device.linger(QUIET, LONGEST_LINGER);
     }

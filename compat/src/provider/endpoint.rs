@@ -14,7 +14,7 @@ use super::datagram::Datagram;
 use super::domain::Domain;
 use super::eq::Outlet;
 use super::errors::{BAD_FLAGS, BAD_STATE, NO_CQ, OTHER_DOMAIN, UNSERVED};
-use super::farewell::{self, lock_soon};
+use super::farewell;
 use super::info::{Info, RECEIVE_FLAGS, TRANSMIT_FLAGS};
 use super::lane::{Note, Report};
 use super::name::Name;
@@ -22,7 +22,7 @@ use super::passive::Request;
 use super::pieces::Pieces;
 use super::queues::{BoundCq, Flags, Setup, Transfer, Verb};
 use crate::boundary::{Errno, Result};
-use crate::process::lock;
+use crate::process::{lock, lock_soon};
 
 /// `None` once closed: the attendant or a CQ may hold it for longer.
 pub struct Endpoint(Mutex<Option<Box<Open>>>);

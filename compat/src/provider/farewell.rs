@@ -1,12 +1,9 @@
 //! Telling each peer that its connection is over, as the kernel does for a process that exits.
 
-use std::sync::{Mutex, MutexGuard, Weak};
-use std::time::{Duration, Instant};
+use std::sync::{Mutex, Weak};
 
 use super::endpoint::Endpoint;
-use crate::process::{PerProcess, lock};
-
-const LONGEST_WAIT: Duration = Duration::from_secs(2);
+use crate::process::{PerProcess, lock, lock_soon};
 
 static ENDPOINTS: PerProcess<Mutex<Vec<Weak<Endpoint>>>> = PerProcess::new();
 
@@ -21,16 +18,4 @@ pub fn exit() {
     for endpoint in all.iter().filter_map(Weak::upgrade) {
         endpoint.hang_up();
     }
-}
-
-/// Another thread soon lets go of a lock, but a call that a signal's handler exits from never does.
-pub fn lock_soon<T>(mutex: &Mutex<T>) -> Option<MutexGuard<'_, T>> {
-    let start = Instant::now();
-    while start.elapsed() < LONGEST_WAIT {
-        match mutex.try_lock() {
-            Ok(guard) => return Some(guard),
-            Err(_) => std::thread::sleep(Duration::from_millis(1)),
-        }
-    }
-    None
 }

@@ -46,9 +46,9 @@ pub fn length_of(is_v6: bool) -> usize {
 
 /// An address as C has it.
 pub fn bytes_of(address: SocketAddr) -> Vec<u8> {
-    let (storage, length) = (address::write(address).0, length_of(address.is_ipv6()));
+    let (storage, length) = address::write(address);
     // SAFETY: `write` has filled in that much, and neither kind has padding.
-    unsafe { std::slice::from_raw_parts((&raw const storage).cast(), length) }.to_vec()
+    unsafe { std::slice::from_raw_parts((&raw const storage).cast(), length as usize) }.to_vec()
 }
 
 /// Copies as much of `bytes` as fits, and says whether that is all.

@@ -8,7 +8,7 @@ use libc::iovec;
 
 use super::handle::{Class, make};
 use super::{Handle, UNSERVED, av, cm, cq, info};
-use crate::boundary::{Errno, Result, list};
+use crate::boundary::{Errno, Result, is_there, list};
 use crate::provider::abi::*;
 use crate::provider::connected::access_of;
 use crate::provider::domain::{Domain, Region};
@@ -111,6 +111,7 @@ unsafe extern "C" fn regattr(
         // Memory that is only sent may be read-only. No access at all is an old way to ask for
         // every local one.
         let writable = access == 0 || access & (FI_RECV | FI_READ | FI_REMOTE_WRITE) != 0;
+        Errno(libc::EFAULT).unless(is_there(memory.as_ptr().cast(), memory.len(), writable))?;
         // SAFETY: the program keeps the memory until it closes the region, and we make no
         // reference to it.
         let mr = unsafe { (domain.pd).register_at(memory, address, access_of(access), writable) }?;

@@ -4,10 +4,8 @@ use std::ffi::{c_int, c_uint, c_void};
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use rustix::mm::{Advice, madvise};
-
 use super::{context_at, owner};
-use crate::boundary::{Errno, Result, errno, given, minus_one, pointer, put};
+use crate::boundary::{Errno, Result, errno, given, is_there, minus_one, pointer, put};
 use crate::verbs::abi::*;
 use crate::verbs::address;
 use crate::verbs::context::Context;
@@ -94,22 +92,6 @@ unsafe fn register(
         rkey: key,
     };
     Ok(context.adopt(c, InDomain { inner, _pd: domain }).c())
-}
-
-/// Whether memory is mapped for the card's use. A model pins nothing, so would find out by a crash.
-fn is_there(start: *mut c_void, length: usize, writable: bool) -> bool {
-    let advice = match writable {
-        true => Advice::LinuxPopulateWrite,
-        false => Advice::LinuxPopulateRead,
-    };
-    let fault_in = |start: *mut c_void, length: usize| {
-        let before = start.addr() % rustix::param::page_size();
-        let page = start.wrapping_byte_sub(before);
-        // SAFETY: this advice changes no byte, and fails where there is no memory.
-        unsafe { madvise(page, length.saturating_add(before), advice) }.is_ok()
-    };
-    // Before Linux 5.14 it fails for any memory, the stack's too.
-    fault_in(start, length) || !fault_in(std::ptr::from_ref(&advice).cast_mut().cast(), 1)
 }
 
 #[unsafe(no_mangle)]

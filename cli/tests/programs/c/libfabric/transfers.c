@@ -97,6 +97,7 @@ static void read_only_memory(struct node *us, struct node *peer)
 
 	fill(page, 4096, 6);
 	must(mprotect(page, 4096, PROT_READ));
+	expect(fi_mr_reg(us->domain, page, 4096, FI_RECV, 0, 0, 0, &mr, NULL), -FI_EFAULT);
 	must(fi_mr_reg(us->domain, page, 4096, FI_SEND, 0, 0, 0, &mr, NULL));
 	must(fi_recv(peer->ep, peer->memory, 4096, peer->desc, 0, CONTEXT(1)));
 	must(fi_send(us->ep, page, 4096, fi_mr_desc(mr), 0, CONTEXT(2)));
