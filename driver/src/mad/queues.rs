@@ -14,8 +14,8 @@ use zerocopy::{FromZeros, IntoBytes};
 use super::address::Received;
 use crate::verbs::SpecialQp;
 use crate::{
-    Access, Completion, Cq, Error, Mad, MadAddress, Mr, Operation, Pd, Psn, QpOptions, Qpn, Reason,
-    Result, Status, Trigger,
+    Completion, Cq, Error, Mad, MadAddress, Mr, Operation, Pd, Psn, QpOptions, Qpn, Reason, Result,
+    Status, Trigger,
 };
 
 /// Room for a MAD, and the longest headers.
@@ -129,7 +129,7 @@ impl Queues {
 impl Channel {
     fn new(pd: &Pd, cq: &Cq, numbers: (u32, Qpn), options: QpOptions) -> Result<Self> {
         let slots = (options.send_depth + options.receive_depth) as usize;
-        let memory = pd.region(slots * SLOT_BYTES, Access::empty())?;
+        let memory = pd.own_region(slots * SLOT_BYTES)?;
         let mut channel = Self {
             qp: SpecialQp::new(pd, cq, numbers.0, options)?,
             numbers,

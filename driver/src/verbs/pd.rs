@@ -116,6 +116,12 @@ impl Pd {
         self.expose(memory, access, false).map(Mr)
     }
 
+    /// A region for the driver's own messages, which leaves the huge pages to the user's.
+    pub(crate) fn own_region(&self, bytes: usize) -> Result<Mr> {
+        let memory = self.hca().firmware.pci.memory.allocate(bytes, ALIGN)?;
+        self.expose(memory, Access::empty(), false).map(Mr)
+    }
+
     /// Registers memory of your own, of any alignment and page size. It takes one IOMMU mapping.
     ///
     /// # Safety
