@@ -124,7 +124,8 @@ impl Boot {
             (
                 limits.send_wqe_bytes >= 256
                     && limits.receive_wqe_bytes >= 64
-                    && limits.log_qp_depth >= 6,
+                    && limits.log_qp_depth >= 6
+                    && limits.log_cq_depth >= 4,
                 "its queue sizes",
             ),
         ];

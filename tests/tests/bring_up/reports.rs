@@ -196,7 +196,7 @@ fn junk_in_a_report_is_refused_or_survived() {
         let mut sound = as_json(&test(&Rig::new(&spec)));
         sound["trace"] = json!([]);
         let mut passed = 0;
-        for seed in 0..std::env::var("N").map_or(60, |n| n.parse().unwrap()) {
+        for seed in 0..60 {
             println!("{}, seed {seed}", spec.name);
             let (mut rng, mut report) = (Rng::with_seed(seed), sound.clone());
             for _ in 0..3 {

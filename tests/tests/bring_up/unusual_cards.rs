@@ -147,13 +147,14 @@ fn a_card_that_interrupts_without_end_cannot_hold_a_wait() {
 #[test]
 fn limits_that_cannot_be_right_are_named() {
     type Damage = fn(&mut CardSpec);
-    let damages: [(Damage, &str); 7] = [
+    let damages: [(Damage, &str); 8] = [
         (|spec| spec.limits.ports = 0, "its ports"),
         (|spec| spec.limits.qp_entry_bytes = 0, "entry sizes"),
         (|spec| spec.limits.cq_entry_bytes = 96, "entry sizes"),
         (|spec| spec.limits.log_min_page_bytes = 13, "smallest page"),
         (|spec| spec.limits.log_uar_mib = 4, "doorbell pages"),
         (|spec| spec.limits.log_cqs = 2, "reserved objects"),
+        (|spec| spec.limits.log_cq_depth = 0, "queue sizes"),
         (|spec| spec.firmware.area_pages = 0, "0 pages"),
     ];
     for spec in cards() {
