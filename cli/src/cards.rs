@@ -1,6 +1,7 @@
 //! From device words to open cards, and back to closed ones.
 
 use std::mem::discriminant;
+use std::sync::OnceLock;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Value, json};
@@ -18,12 +19,16 @@ pub struct Choice {
     /// a self-test's report [default: the one card on vfio-pci, or the model if the host has no card]
     #[arg(short, long, alias = "ib-dev", env = "UHCA_DEVICE")]
     device: Option<String>,
+    /// Parsing may read a report, which a pipe gives only once.
+    #[arg(skip)]
+    name: OnceLock<DeviceName>,
 }
 
 impl Choice {
     pub fn of(name: &DeviceName) -> Self {
         Self {
             device: Some(name.to_string()),
+            name: name.clone().into(),
         }
     }
 
@@ -33,9 +38,12 @@ impl Choice {
     }
 
     pub fn name(&self) -> Result<DeviceName, WrongCall> {
-        self.word()
-            .map_or_else(DeviceName::choose, str::parse)
-            .map_err(|error| WrongCall(error.to_string()))
+        if let Some(name) = self.name.get() {
+            return Ok(name.clone());
+        }
+        let name = self.word().map_or_else(DeviceName::choose, str::parse);
+        let name = name.map_err(|error| WrongCall(error.to_string()))?;
+        Ok(self.name.get_or_init(|| name).clone())
     }
 
     /// The first line of a report on `card`, if that is a model.

@@ -28,7 +28,7 @@ pub struct Arguments {
     #[arg(long)]
     sm: bool,
     /// How long to wait for a link, and then for a subnet manager
-    #[arg(long, value_name = "SECONDS", default_value_t = 60)]
+    #[arg(long, value_name = "SECONDS", default_value_t = 60, value_parser = clap::value_parser!(u32).range(..=3600))]
     wait: u32,
     #[command(flatten)]
     model: ModelFlags,
@@ -44,7 +44,10 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     }
     cards::with_unopened(&name, &arguments.model, |subject| {
         match subject {
-            Subject::Card(address) => remark(&format!("testing {address}, which resets it")),
+            Subject::Card(address) => remark(&format!(
+                "testing {address}, which resets it; a link and a manager each get {} s to come",
+                arguments.wait
+            )),
             _ if arguments.json => {}
             _ => drop(print(arguments.device.notice().into())?),
         }

@@ -32,7 +32,7 @@ pub struct Arguments {
     #[arg(long)]
     no_open: bool,
     /// How long to wait for a port to become active
-    #[arg(long, value_name = "SECONDS", default_value_t = 30)]
+    #[arg(long, value_name = "SECONDS", default_value_t = 30, value_parser = clap::value_parser!(u32).range(..=3600))]
     wait: u32,
     #[command(flatten)]
     model: ModelFlags,

@@ -91,6 +91,7 @@ fn a_step_that_fails_is_named_and_the_report_is_still_saved() {
         );
     }
     run(command("selftest -d model:sinai -i 2")).code(2);
+    fails(command("selftest --wait 3601"), 2, "3600");
 }
 
 #[test]
@@ -119,6 +120,20 @@ fn a_report_gives_a_model_with_the_same_info() {
         2,
         "card.json: its format is version 2",
     );
+}
+
+#[test]
+fn a_report_can_come_through_a_pipe() {
+    let dir = TempDir::new().unwrap();
+    save_report(&dir, "arbel", |text| text);
+    for words in ["doctor", "bench write-bw -n 10"] {
+        let script = format!("cat card.json | \"$0\" {words} -d model:/dev/stdin");
+        let mut shell = Command::new("sh");
+        shell
+            .current_dir(&dir)
+            .args(["-c", &script, env!("CARGO_BIN_EXE_uhca")]);
+        run(shell).success();
+    }
 }
 
 #[test]
