@@ -59,7 +59,8 @@ pub fn there_and_back(guest: &mut Guest, card: &Card, index: usize) -> Result<()
     })?;
     guest.check("selftest, as that user", |guest| {
         guest.succeed("mkdir -m 777 /reports")?;
-        let command = format!("as-user {kib} uhca selftest -d {bdf} --report /reports/card.json");
+        let command =
+            format!("as-user {kib} uhca selftest -d {bdf} --sm --report /reports/card.json");
         let report = json_of(guest, &command)?;
         let device = json!({ "kind": "vfio", "card": card.name, "address": bdf });
         ensure!(
@@ -70,6 +71,12 @@ pub fn there_and_back(guest: &mut Guest, card: &Card, index: usize) -> Result<()
         // The report is from a card whose BARs have addresses, which a private model's have not.
         let replica = json_of(guest, "uhca selftest -d model:/reports/card.json")?;
         ensure!(replica["device"]["card"] == card.name, "{replica}");
+        Ok(())
+    })?;
+    guest.check("a benchmark, as that user", |guest| {
+        let command = format!("as-user {kib} uhca bench write-bw -d {bdf} --sm -n 20");
+        let report = json_of(guest, &command)?;
+        ensure!(report["results"][0]["iterations"] == 20, "{report}");
         Ok(())
     })?;
     let device = guest.check("unbind", |guest| {
