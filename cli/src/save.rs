@@ -1,8 +1,7 @@
 //! Saving a file whole or not at all.
 
-use std::fs::{OpenOptions, Permissions};
+use std::fs::{File, OpenOptions};
 use std::io::{self, Write};
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use tempfile::{Builder, NamedTempFile};
@@ -28,8 +27,7 @@ fn draft(path: &Path) -> io::Result<(NamedTempFile, PathBuf)> {
     let is_plain = path.is_file() || !path.exists() && !path.to_string_lossy().ends_with('/');
     let folder = path.parent().filter(|_| is_plain);
     let folder = folder.ok_or(io::Error::other("it is not a plain file"))?;
-    let usual = Permissions::from_mode(0o666);
-    let draft = Builder::new().permissions(usual).tempfile_in(folder)?;
+    let draft = Builder::new().make_in(folder, |name| File::create_new(name))?;
     if path.exists() {
         // Nor does renaming ask whether the older file may be written, or keep it private.
         let older = OpenOptions::new().write(true).open(&path)?.metadata()?;

@@ -147,6 +147,8 @@ fn a_place_that_cannot_take_the_report_is_refused_before_the_card_is_touched() {
             "cannot save the report",
         );
     }
+    let cause = "as absent/x: No such file or directory (os error 2)\n";
+    fails(within(&dir, "selftest --report absent/x"), 2, cause);
 }
 
 #[test]
