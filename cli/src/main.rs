@@ -73,7 +73,8 @@ impl WrongCall {
 }
 
 fn main() -> ExitCode {
-    let command = Arguments::parse().command;
+    let parsed = Arguments::try_parse().map_err(bench::with_advice);
+    let command = parsed.unwrap_or_else(|error| error.exit()).command;
     if let Err(error) = uhca::log_from_env() {
         remark(&error.to_string());
         return WrongCall::STATUS.into();

@@ -4,29 +4,17 @@
 //! both. An end's loops are the same whether its [`Peer`] is in this thread, another `uhca` or
 //! perftest.
 
-mod address;
 mod arguments;
-mod bandwidth;
 mod clock;
 mod end;
 mod host;
-mod latency;
-mod memory;
-mod pattern;
 mod peer;
 mod plan;
-mod plot;
-mod queues;
 mod report;
 mod row;
-mod samples;
 mod session;
 mod test;
-mod timeline;
 mod traffic;
-mod verb;
-mod watch;
-mod wire;
 
 use std::net::TcpListener;
 use std::process::ExitCode;
@@ -36,22 +24,21 @@ use anyhow::{Context, Result};
 use uhca::subnet::{Event, Role};
 use uhca::{ManagerRole, Rc, Uc, Ud};
 
-pub use arguments::{Arguments, size};
+pub use arguments::{Arguments, size, with_advice};
 use clock::Clock;
+use end::verb::{FetchAdd, Read, Send, Write};
 use end::{Opener, open};
 use peer::Peer;
 use plan::Plan;
 use report::Report;
 use row::Row;
-use session::Session;
+use session::{Session, Watch};
 use test::{Connection, Operation, Side};
-use verb::{FetchAdd, Read, Send, Write};
-use watch::Watch;
 
 use crate::cards::Cards;
 use crate::info::slot_warning;
 use crate::signals::Signals;
-use crate::{WrongCall, print, remark, sm};
+use crate::{WrongCall, print, remark, save, sm};
 
 /// How long a test that is ending waits for what is still on its way.
 const WINDING_DOWN: Duration = Duration::from_secs(3);
@@ -82,32 +69,27 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
         .then(|| peer::listen(arguments))
         .transpose()?;
     let signals = Signals::catch()?;
-    let (device, peer) = (&arguments.device, arguments.peer.as_ref());
     let output = Cards::with(
-        device,
-        peer,
+        &arguments.device,
+        arguments.peer.as_ref(),
         &arguments.options(),
         &arguments.model,
         |cards| test_on(cards, arguments, opener, listener, signals),
     );
-    let Output {
-        text,
-        plot,
-        interrupted,
-    } = match output {
+    let output = match output {
         Err(error) if error.is::<Interrupted>() => return Ok(Interrupted::STATUS.into()),
         output => output?,
     };
 
     // The figures come first, so that a plot that cannot be saved does not cost them.
-    let status = print(text)?;
-    if let Some((file, svg)) = arguments.plot.as_ref().zip(plot) {
-        std::fs::write(file, svg?).with_context(|| format!("cannot write {}", file.display()))?;
+    let status = print(output.text)?;
+    if let Some((file, svg)) = arguments.plot.as_ref().zip(output.plot) {
+        save::replace(file, svg?.as_bytes())
+            .with_context(|| format!("cannot write {}", file.display()))?;
     }
-    Ok(if interrupted {
-        Interrupted::STATUS.into()
-    } else {
-        status
+    Ok(match output.interrupted {
+        true => Interrupted::STATUS.into(),
+        false => status,
     })
 }
 
@@ -145,7 +127,7 @@ fn test_on(
             (_, true) => report.csv()?,
             _ => report.table(),
         },
-        plot: has_plot.then(|| plot::draw(&report)),
+        plot: has_plot.then(|| report.plot()),
         interrupted,
     })
 }

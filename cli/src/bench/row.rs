@@ -1,10 +1,11 @@
 //! From what the two ends saw to the figures of one size.
 
+use std::ops::Range;
+use std::time::Duration;
+
 use super::plan::Plan;
-use super::samples::Latency;
 use super::test::{Metric, Operation};
-use super::timeline::rate;
-use super::traffic::Tally;
+use super::traffic::{Latency, Tally, rate};
 
 pub struct Row {
     pub bytes: u32,
@@ -28,7 +29,7 @@ pub struct Bandwidth {
 }
 
 /// perftest does not tell its count.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Delivery {
     pub sent: Option<u64>,
     pub received: Option<u64>,
@@ -60,32 +61,37 @@ impl Delivery {
     }
 }
 
+/// The rate of `messages` that took `time`, which a peer may have told us.
+fn rate_over(messages: u64, time: &Range<Duration>) -> f64 {
+    rate(messages, time.end.saturating_sub(time.start))
+}
+
 impl Bandwidth {
     pub fn sent(by: &Tally) -> Self {
         Self {
-            average: Some(rate(by.sent, by.sending)),
+            average: Some(rate_over(by.sent, &by.sending)),
             peak: by.peak,
         }
     }
 
+    /// The first arrival only starts the clock, so one alone has no rate.
     pub fn received(by: &Tally) -> Self {
         Self {
-            average: Some(rate(by.received, by.receiving)),
+            average: (by.received > 1).then(|| rate_over(by.received - 1, &by.receiving)),
             peak: None,
         }
     }
 
-    /// Only what arrived counts, and the time of whichever end took longer.
+    /// Only what arrived counts, at the pace of the slower end.
     fn between(plan: &Plan, from: &Tally, to: &Tally) -> Self {
         if !plan.counts_arrivals() {
             return Self::sent(from);
         }
+        let sent = rate_over(from.sent.min(to.received), &from.sending);
+        let received = Self::received(to).average.unwrap_or(sent);
         Self {
-            average: Some(rate(
-                from.sent.min(to.received),
-                from.sending.max(to.receiving),
-            )),
-            peak: from.peak.filter(|_| to.received >= from.sent),
+            average: Some(sent.min(received)),
+            peak: from.peak,
         }
     }
 

@@ -4,15 +4,26 @@ use std::fmt;
 
 use clap::ValueEnum;
 
+pub const ATOMIC_BYTES: u32 = u64::BITS / 8;
+
+// Each also goes by the name of its program in perftest.
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub enum Test {
+    #[value(alias = "ib_write_bw")]
     WriteBw,
+    #[value(alias = "ib_write_lat")]
     WriteLat,
+    #[value(alias = "ib_send_bw")]
     SendBw,
+    #[value(alias = "ib_send_lat")]
     SendLat,
+    #[value(alias = "ib_read_bw")]
     ReadBw,
+    #[value(alias = "ib_read_lat")]
     ReadLat,
+    #[value(alias = "ib_atomic_bw")]
     AtomicBw,
+    #[value(alias = "ib_atomic_lat")]
     AtomicLat,
 }
 
@@ -50,6 +61,11 @@ impl Test {
     /// The program of perftest's that runs it.
     pub fn program(self) -> String {
         format!("ib_{self}").replace('-', "_")
+    }
+
+    /// Whether its data comes back in the response.
+    pub fn fetches(self) -> bool {
+        matches!(self.operation(), Operation::Read | Operation::Atomic)
     }
 
     /// Whether the far end answers each message with one of its own.

@@ -88,6 +88,19 @@ fn queues_past_the_cards() {
 }
 
 #[test]
+fn flags_that_only_perftest_has() {
+    for (flags, advice) in [
+        ("-R", "TCP handshake"),
+        ("-x 3", "found by LID"),
+        ("-A CMP_AND_SWAP", "always a fetch-and-add"),
+        ("--run_infinitely", "a long -D"),
+        ("--output=bandwidth", "--json or --csv"),
+    ] {
+        refused(&format!("bench atomic-bw {flags}"), advice);
+    }
+}
+
+#[test]
 fn flags_that_do_not_go_together() {
     for (words, phrase) in [
         ("write-bw -l 16 -t 8", "raise -t"),
@@ -100,7 +113,13 @@ fn flags_that_do_not_go_together() {
         ("write-bw --cpu 99999", "give --cpu one of"),
         ("write-bw --plot one.svg", "give -a"),
         ("send-lat --plot one.png", "ends in .svg"),
-        ("send-lat --plot /dev/null/one.svg", "a folder that exists"),
+        (
+            "send-lat --plot /dev/null/one.svg",
+            "a folder that you may write to",
+        ),
+        ("send-bw -p 18516", "give --listen"),
+        ("send-bw -I 1K", "give -I 884 or less"),
+        ("send-bw -I 4G", "past every card's limit"),
         ("send-lat -q 2", "-q is for bandwidth tests"),
         ("write-lat -e", "-e is for tests that wait for completions"),
         ("read-bw -I 8", "-I is for sends and writes"),

@@ -44,7 +44,7 @@ impl Peer {
                 Side::Server,
             ),
             (None, Some(host)) => Rounds::new(
-                Socket::connect(host, arguments.port, plan.patience, signals)?,
+                Socket::connect(host, arguments.tcp_port(), plan.patience, signals)?,
                 Side::Client,
             ),
             (None, None) => return Ok(Self::Here),

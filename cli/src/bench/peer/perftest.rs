@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use uhca::Mtu;
 
 use super::socket::Socket;
-use crate::bench::address::Address;
+use crate::bench::end::Address;
 use crate::bench::plan::{CYCLE_BYTES, Plan};
 use crate::bench::row::{Bandwidth, Unit};
 use crate::bench::test::{Metric, Operation, Side, Test};

@@ -35,7 +35,7 @@ pub fn await_readable(files: &[BorrowedFd<'_>], time: Duration) -> Result<()> {
 
 /// It listens before the card is opened, so that a client need not know how long that takes.
 pub fn listen(arguments: &Arguments) -> Result<TcpListener> {
-    let address = SocketAddr::new(arguments.bind, arguments.port);
+    let address = SocketAddr::new(arguments.bind, arguments.tcp_port());
     let listener = TcpListener::bind(address)
         .with_context(|| format!("cannot listen on {address}; give both ends another -p"))?;
     listener.set_nonblocking(true)?;
@@ -135,11 +135,6 @@ impl Socket {
         }
     }
 
-    /// Starts the peer's time to answer.
-    pub fn expect_an_answer(&mut self) {
-        self.last_heard = Instant::now();
-    }
-
     pub fn gone(&self) -> anyhow::Error {
         anyhow!(
             "the peer at {} has closed the connection; see what it printed",
@@ -166,7 +161,8 @@ impl Socket {
         mut take: impl FnMut(&mut Self) -> Result<Option<T>>,
     ) -> Result<T> {
         let mut interrupted = None;
-        self.expect_an_answer();
+        // Its time to answer starts now.
+        self.last_heard = Instant::now();
         loop {
             self.gather()?;
             if let Some(found) = take(self)? {

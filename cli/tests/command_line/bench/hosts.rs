@@ -1,131 +1,15 @@
 //! `--listen` and HOST, over loopback. The lab has perftest itself at the other end.
 
-use std::io::{BufRead, BufReader, Read, Write};
+use std::io::BufRead;
 use std::net::{TcpListener, TcpStream};
-use std::process::{Child, ChildStderr, Command, Stdio};
-use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
-use serde_json::Value;
-use tempfile::TempDir;
 
-use crate::fabric::{Running, fabric, signal};
-use crate::{HUNG, command, fails};
+use super::ends::{End, Hosts};
+use crate::fabric::signal;
+use crate::{command, fails};
 
 const ENDLESS: &str = "-s 8 -n 1000000000000 --warm-up 0";
-
-struct Hosts {
-    _fabric: Running,
-    dir: TempDir,
-}
-
-/// An end that runs.
-struct End(Child, BufReader<ChildStderr>);
-
-impl Hosts {
-    fn start() -> Self {
-        let dir = tempfile::tempdir().unwrap();
-        Self {
-            _fabric: Running::start(fabric(&dir.path().join("fabric"), "")),
-            dir,
-        }
-    }
-
-    fn command(&self, words: &str, card: &str) -> Command {
-        let mut command = command(&format!("bench {words} --json"));
-        command.env(
-            "UHCA_DEVICE",
-            format!("fabric:{}/fabric:{card}", self.dir.path().display()),
-        );
-        command
-    }
-
-    /// A server, and its port.
-    fn listen(&self, words: &str) -> (End, u16) {
-        let words = format!("{words} --listen --bind 127.0.0.1 -p 0");
-        let (mut server, mut line) = (End::start(self.command(&words, "sinai")), String::new());
-        server.1.read_line(&mut line).unwrap();
-        let port = line
-            .strip_prefix("uhca: listening on 127.0.0.1:")
-            .expect(&line);
-        (server, port.trim().parse().unwrap())
-    }
-
-    fn client(&self, words: &str, port: u16) -> Command {
-        self.command(&format!("{words} -p {port} 127.0.0.1"), "connectx3")
-    }
-
-    /// The server and the client.
-    fn pair(&self, server: &str, client: &str) -> [End; 2] {
-        let (server, port) = self.listen(server);
-        [server, End::start(self.client(client, port))]
-    }
-}
-
-impl End {
-    fn start(mut command: Command) -> Self {
-        let mut child = command
-            .stdout(Stdio::piped())
-            .stderr(Stdio::piped())
-            .spawn()
-            .unwrap();
-        let stderr = BufReader::new(child.stderr.take().unwrap());
-        Self(child, stderr)
-    }
-
-    /// Its stdout and stderr, once it has ended with `status`.
-    #[track_caller]
-    fn ends(mut self, status: i32) -> [String; 2] {
-        eventually(|| self.0.try_wait().unwrap().is_some());
-        let [mut stdout, mut stderr] = [String::new(), String::new()];
-        (self.0.stdout.take().unwrap())
-            .read_to_string(&mut stdout)
-            .unwrap();
-        self.1.read_to_string(&mut stderr).unwrap();
-        assert_eq!(self.0.wait().unwrap().code(), Some(status), "{stderr}");
-        [stdout, stderr]
-    }
-
-    #[track_caller]
-    fn reports(self, status: i32) -> Value {
-        let [stdout, stderr] = self.ends(status);
-        assert_eq!(stderr, "");
-        serde_json::from_str(&stdout).unwrap()
-    }
-
-    #[track_caller]
-    fn fails(self, phrase: &str) {
-        let [stdout, stderr] = self.ends(1);
-        assert!(
-            stdout.is_empty() && stderr.contains(phrase),
-            "no `{phrase}` in: {stdout}{stderr}"
-        );
-    }
-
-    /// Returns once it has used far more CPU time than it takes to get to the messages.
-    fn await_traffic(&self) {
-        eventually(|| {
-            let stat = std::fs::read_to_string(format!("/proc/{}/stat", self.0.id())).unwrap();
-            let ticks = stat.split(' ').nth(13).unwrap();
-            ticks.parse::<u32>().unwrap() >= 25
-        });
-    }
-}
-
-impl Drop for End {
-    fn drop(&mut self) {
-        let _ = self.0.kill().and_then(|()| self.0.wait());
-    }
-}
-
-#[track_caller]
-fn eventually(mut done: impl FnMut() -> bool) {
-    let start = Instant::now();
-    while !done() {
-        assert!(start.elapsed() < HUNG, "it never happened");
-        std::thread::sleep(Duration::from_millis(2));
-    }
-}
 
 #[test]
 fn two_processes_report_the_same_figures() {
@@ -189,21 +73,6 @@ fn ends_that_disagree_both_name_what_on() {
 }
 
 #[test]
-fn a_datagram_must_fit_the_smaller_mtu() {
-    let hosts = Hosts::start();
-    for end in hosts.pair("send-bw -c UD -s 1K", "send-bw -c UD -s 1K -m 1K") {
-        end.reports(0);
-    }
-    let (server, port) = hosts.listen("send-bw -c UD -s 2K");
-    let _perftest = greet(port, b"3\0");
-    let [stdout, stderr] = server.ends(2);
-    assert!(
-        stdout.is_empty() && stderr.contains("give -s 1024 or less"),
-        "{stderr}"
-    );
-}
-
-#[test]
 fn ctrl_c_gives_the_figures_so_far_at_both_ends() {
     let hosts = Hosts::start();
     for (test, pressed) in [("write-bw", 0), ("send-lat", 1)] {
@@ -225,6 +94,18 @@ fn ctrl_c_gives_the_figures_so_far_at_both_ends() {
     let (lonely, _) = hosts.listen("send-bw");
     signal(&lonely.0, Signal::SIGTERM);
     assert_eq!(lonely.ends(130), ["", ""]);
+}
+
+#[test]
+fn a_plot_that_cannot_be_saved_does_not_cost_the_figures() {
+    let (hosts, dir) = (Hosts::start(), tempfile::tempdir().unwrap());
+    let plot = dir.path().join("plot.svg");
+    let (server, port) = hosts.listen(&format!("send-lat -n 7 --plot {}", plot.display()));
+    drop(dir);
+    End::start(hosts.client("send-lat -n 7", port)).reports(0);
+    let [stdout, stderr] = server.ends(1);
+    assert!(stdout.contains(r#""iterations":7"#), "{stdout}");
+    assert!(stderr.contains("cannot write"), "{stderr}");
 }
 
 #[test]
@@ -283,76 +164,4 @@ fn a_server_that_is_absent_or_mute_is_named() {
         1,
         "start the server there first",
     );
-}
-
-#[test]
-fn a_handshake_that_is_not_perftests_is_refused() {
-    let hosts = Hosts::start();
-    for (words, phrase) in [
-        (
-            &b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n"[..],
-            r#"neither perftest nor `uhca bench`: it began with "GET / HTTP/1.1\r\n""#,
-        ),
-        (
-            b"0002:000401:9e3779:00000000000000000000000000000000\0",
-            "neither perftest nor",
-        ),
-        (b"\x1b[2J\n", r#"it began with "\x1b[2J\n""#),
-        (b"5.60\0\0\0\0\0\0\0\0\0\0\0\0", "it needs 5.70 or later"),
-        (b"6.24 uhca 9\0\0\0\0\0", "another release of uhca"),
-        (b"", "there was no greeting"),
-    ] {
-        let (server, port) = hosts.listen("write-bw");
-        TcpStream::connect(("127.0.0.1", port))
-            .unwrap()
-            .write_all(words)
-            .unwrap();
-        server.fails(phrase);
-    }
-}
-
-fn round(stream: &mut TcpStream, words: &[u8]) -> Vec<u8> {
-    let mut answer = vec![0; words.len()];
-    stream.write_all(words).unwrap();
-    stream.read_exact(&mut answer).unwrap();
-    answer
-}
-
-/// Opens as perftest's client does.
-fn greet(port: u16, mtu: &[u8; 2]) -> TcpStream {
-    let mut stream = TcpStream::connect(("127.0.0.1", port)).unwrap();
-    stream.set_read_timeout(Some(HUNG)).unwrap();
-    assert!(round(&mut stream, b"6.24\0\0\0\0\0\0\0\0\0\0\0\0").starts_with(b"6.24 "));
-    assert_eq!(round(&mut stream, &[0, 0, 0x10, 0]), [0, 0, 0x10, 0]);
-    assert_eq!(round(&mut stream, &[0, 0, 0, 0x40]), [0, 0, 0, 0x40]);
-    assert_eq!(round(&mut stream, mtu), b"4\0");
-    stream
-}
-
-#[test]
-fn a_perftest_that_runs_something_else_gets_a_hint() {
-    const ADDRESS: &[u8] = b"0009:0001:000401:9e3779:a0010100:00007f3a5c001000:00000000\0";
-    let hosts = Hosts::start();
-    // It gives up after its set-up, as it does when its requests fail; or it reports another size.
-    for (size, cause) in [
-        (None, "has closed the connection"),
-        (Some(8u64 << 20), "had 8388608 bytes"),
-    ] {
-        let (server, port) = hosts.listen("write-bw");
-        let mut stream = greet(port, b"5\0");
-        (0..3).for_each(|_| drop(round(&mut stream, ADDRESS)));
-        if let Some(size) = size {
-            round(&mut stream, ADDRESS);
-            for word in [size, 5000, 0, 0, 0] {
-                round(&mut stream, &word.to_be_bytes());
-            }
-        }
-        drop(stream);
-        let [stdout, stderr] = server.ends(1);
-        let hint = "check that the peer is ib_write_bw, with the same -s, -a";
-        assert!(
-            stdout.is_empty() && stderr.contains(cause) && stderr.contains(hint),
-            "{stderr}"
-        );
-    }
 }

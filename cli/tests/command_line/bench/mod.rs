@@ -1,5 +1,7 @@
 //! `uhca bench`. It checks the data itself, so a run that succeeds has moved the right bytes.
 
+mod ends;
+mod handshakes;
 mod hosts;
 mod outputs;
 mod queues;
@@ -34,6 +36,8 @@ fn every_test(flags: &str, judge: impl Fn(&Value)) {
             assert_eq!(report["results"].as_array().unwrap().len(), 1);
             assert_eq!(report["results"][0]["iterations"], ITERATIONS);
             figures_agree(metric, &report["results"][0]);
+            let has_peak = report["results"][0]["peak_mib_per_s"].is_number();
+            assert_eq!(has_peak, (metric, *transport) == ("bw", "RC"), "{report}");
             judge(&report);
         }
     }
@@ -50,7 +54,10 @@ fn figures_agree(metric: &str, result: &Value) {
         assert!(keys.iter().map(|key| figure(key)).is_sorted(), "{result}");
     };
     if metric == "bw" {
-        rise(&["mib_per_s", "peak_mib_per_s"]);
+        match result["peak_mib_per_s"].is_null() {
+            true => rise(&["mib_per_s"]),
+            false => rise(&["mib_per_s", "peak_mib_per_s"]),
+        }
         let from_rate = figure("bytes") * figure("mpps") * 1e6 / 1_048_576.0;
         assert!(
             (from_rate / figure("mib_per_s") - 1.0).abs() < 1e-9,
@@ -230,7 +237,7 @@ fn the_table_has_perftests_columns_and_names_the_model() {
 
 #[test]
 fn a_peak_that_was_not_measured_is_marked() {
-    for flags in ["-n 20001", "-D 0.01", "-N"] {
+    for flags in ["-n 20001", "-D 0.01", "-N", "-c UC"] {
         let run = format!("bench write-bw -s 8 {flags}");
         assert_eq!(last_row(&stdout(command(&run)))[2], "-");
         assert_eq!(

@@ -6,7 +6,7 @@ use std::process::Command;
 use rustix::thread::{CpuSet, sched_getaffinity};
 
 use super::last_row;
-use crate::{command, json, run, stdout};
+use crate::{command, json, stdout};
 
 #[test]
 fn a_result_says_what_it_was_measured_on() {
@@ -17,7 +17,10 @@ fn a_result_says_what_it_was_measured_on() {
     let words = format!("bench write-bw -n 5 --cpu {cpu}");
     let (report, info) = (json(&words), json("info"));
     assert_eq!(report["firmware"], info["fw_ver"]);
-    assert_eq!(report["link"], "4X 10 Gb/s");
+    assert_eq!(
+        report["link"],
+        serde_json::json!({ "gbit_per_s": 40.0, "lanes": 4 })
+    );
     assert_eq!(report["pcie"]["negotiated"]["lanes"], 8);
     assert_eq!(report["pinned_cpu"], cpu);
     assert_eq!(report["flags"], format!("{words} --json"));
@@ -26,6 +29,32 @@ fn a_result_says_what_it_was_measured_on() {
         name == std::env::consts::ARCH
             || fs::read_to_string("/proc/cpuinfo").unwrap().contains(name)
     );
+}
+
+/// Scripts rely on these.
+#[test]
+fn json_and_csv_have_the_keys_that_the_manual_names() {
+    let manual = include_str!("../../../../docs/benchmarks.md");
+    for (one, other) in [
+        ("write-bw", "send-bw -c UD -b"),
+        ("read-lat", "send-lat -g"),
+    ] {
+        let [keys, others] = [one, other].map(|test| {
+            let text = stdout(command(&format!("bench {test} -n 2 --csv")));
+            String::from(text.lines().next().unwrap())
+        });
+        assert_eq!(keys, others);
+        let mut report = json(&format!("bench {one} -n 2"));
+        let results = report.as_object_mut().unwrap().shift_remove("results");
+        let parts = [&results.unwrap()[0], &report].map(|part| part.as_object().unwrap().clone());
+        assert!(
+            keys.split(',')
+                .eq(parts.iter().flat_map(|part| part.keys()))
+        );
+        for key in keys.split(',') {
+            assert!(manual.contains(&format!("`{key}`")), "{key}");
+        }
+    }
 }
 
 #[test]
@@ -71,14 +100,24 @@ fn each_plot_has_its_points_and_names_the_model() {
     let dir = tempfile::tempdir().unwrap();
     let file = dir.path().join("plot.SVG");
     for (words, dots, labels) in [
-        ("send-bw -c UD -a -n 3", 2 * 12, ["MiB/s", "4K", "peak"]),
+        ("write-bw -a -n 1", 2 * 23, ["MiB/s", "8M", "peak"]),
+        ("send-bw -c UD -a -n 3", 12, ["MiB/s", "4K", "average"]),
+        // Too few for the 99.9th percentile.
         (
-            "send-lat -c UD -a -n 3",
-            3 * 12,
-            ["microseconds", "4K", "median"],
+            "send-lat -c UD -a -n 100",
+            2 * 12,
+            ["half a round trip, µs (log scale)", "4K", "99%"],
         ),
-        ("read-lat", 0, ["microseconds", "50%", "99.9%"]),
-        ("read-lat -n 1", 0, ["microseconds", "0%", "90%"]),
+        (
+            "read-lat",
+            0,
+            ["round trip, µs (log scale)", "50%", "99.9%"],
+        ),
+        (
+            "read-lat -n 1",
+            0,
+            ["round trip, µs (log scale)", "0%", "90%"],
+        ),
     ] {
         let mut bench = command(&format!("bench {words} --plot"));
         bench.arg(&file);
@@ -90,16 +129,6 @@ fn each_plot_has_its_points_and_names_the_model() {
             assert!(svg.lines().any(|line| line == label), "{words}: no {label}");
         }
     }
-}
-
-#[test]
-fn a_plot_that_cannot_be_saved_does_not_cost_the_figures() {
-    let dir = tempfile::Builder::new().suffix(".svg").tempdir().unwrap();
-    let mut bench = command("bench send-lat -n 7 --plot");
-    bench.arg(dir.path());
-    let output = run(bench).code(1).get_output().clone();
-    assert_eq!(last_row(&String::from_utf8_lossy(&output.stdout))[1], "7");
-    assert!(String::from_utf8_lossy(&output.stderr).contains("cannot write"));
 }
 
 /// Every other test sees that a pipe gets none.

@@ -43,7 +43,7 @@ fn each_shape_of_queue_moves_the_right_data() {
 #[test]
 fn perftests_long_names_are_taken() {
     let report = json(
-        "bench send-bw --ib-dev=model:arbel --ib-port=2 --size=16 --iters=32 --qp=2 --tx-depth=8 \
+        "bench ib_send_bw -q 9 --ib-dev=model:arbel --ib-port=2 --size=16 --iters=32 --qp=2 --tx-depth=8 \
          --rx-depth=64 --post_list=4 --cq-mod=2 --inline_size=16 --mtu=1024 --connection=UC \
          --qp-timeout=10 --sl=1 --bidirectional --events --CPU-freq --noPeak --report_gbits",
     );
@@ -56,10 +56,11 @@ fn perftests_long_names_are_taken() {
         "cq_mod",
         "inline_bytes",
         "mtu",
+        "sl",
     ];
     assert_eq!(
         keys.map(|key| &report[key]),
-        [2, 2, 8, 64, 4, 2, 16, 1024]
+        [2, 2, 8, 64, 4, 2, 16, 1024, 1]
             .map(serde_json::Value::from)
             .each_ref()
     );

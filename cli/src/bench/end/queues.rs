@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use anyhow::Result;
 use uhca::{Channel, Completion, Cq, Device, Status, Trigger};
 
-use super::plan::Plan;
+use crate::bench::plan::Plan;
 
 const REQUEST: &str = "a request failed";
 const RECEIVE: &str = "a receive failed";
@@ -22,10 +22,9 @@ impl Queues {
     /// Each has room for every request, as a failure completes even the unsignalled.
     pub fn new(plan: &Plan, card: &Device) -> Result<Self> {
         let channel = card.create_channel()?;
-        let receive_queues = if plan.srq { 1 } else { plan.qps };
         Ok(Self {
             sends: channel.create_cq(plan.send_depth * plan.qps)?,
-            receives: channel.create_cq(plan.receive_depth * receive_queues)?,
+            receives: channel.create_cq(plan.receive_depth * plan.receive_queues())?,
             channel,
             armed: [false; 2],
         })

@@ -5,22 +5,15 @@ use std::time::Duration;
 use anyhow::{Result, bail, ensure};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
-use super::peer::{Peer, await_readable};
-use super::plan::time_for;
-use super::test::Side;
-use super::traffic::{Pass, Traffic};
-use super::{Interrupted, WINDING_DOWN};
+use super::pace::Pace;
+use crate::bench::peer::{Peer, await_readable};
+use crate::bench::plan::time_for;
+use crate::bench::test::Side;
+use crate::bench::traffic::{Pass, Traffic};
+use crate::bench::{Interrupted, WINDING_DOWN};
 use crate::signals::Signals;
 
-/// The clock is read about this often, however long a turn takes.
-const LOOK: Duration = Duration::from_micros(200);
-const MOST_TURNS_PER_LOOK: u32 = 1 << 10;
-/// The peer and the progress bar cost system calls, so they get less while messages flow.
-const BUSY_GLANCE: Duration = Duration::from_millis(100);
-const IDLE_GLANCE: Duration = Duration::from_millis(1);
 const LONGEST_SLEEP: Duration = Duration::from_millis(5);
-/// A longer gap between looks means that this thread was not running, and says nothing of the link.
-const LONGEST_GAP: Duration = Duration::from_millis(20);
 /// A message that can be lost is taken to be, after this much more than its size explains.
 const LOSS: Duration = Duration::from_millis(250);
 const STEPS_PER_SIZE: u64 = 1000;
@@ -37,6 +30,15 @@ pub enum Silence {
     Passes,
     /// The end, as the rest was lost.
     Ends,
+}
+
+/// What follows a turn in which nothing moved.
+#[derive(Clone, Copy)]
+enum Rest {
+    Spin,
+    /// Poll for this player, which has nothing to poll for, so that its model card works.
+    Poll(usize),
+    Sleep,
 }
 
 pub struct Watch {
@@ -102,15 +104,10 @@ impl Watch {
         silence: Silence,
         done: impl Fn(&Players, &Self) -> bool,
     ) -> Result<()> {
-        let plan = pass.plan;
-        let is_passive = |side| plan.is_passive(side) && !pass.is_fence();
-        let sleeps =
-            plan.events || (!self.is_model && players.iter().all(|player| is_passive(player.0)));
-        let (mut looked, mut stride, mut quiet) = (pass.clock.now(), 1, Duration::ZERO);
-        let mut glanced = looked;
+        let (rest, mut pace) = (self.rest(pass, players), Pace::starting(pass.clock.now()));
         loop {
             let mut has_moved = false;
-            for _ in 0..stride {
+            for _ in 0..pace.turns {
                 if done(players, self) {
                     return Ok(());
                 }
@@ -118,57 +115,49 @@ impl Watch {
                 for (_, traffic) in players.iter_mut() {
                     moved |= traffic.turn()?;
                 }
-                has_moved |= moved;
-                if !moved && sleeps {
-                    let files: Vec<_> = players
-                        .iter_mut()
-                        .map(|(_, traffic)| traffic.queues().arm())
-                        .collect();
-                    await_readable(&files, LONGEST_SLEEP)?;
-                    break;
-                }
-                if !moved
-                    && self.is_model
-                    && let Some((side, traffic)) = players.last_mut()
-                    && is_passive(*side)
-                {
-                    traffic.queues().poll_send()?;
+                match rest {
+                    _ if moved => has_moved = true,
+                    Rest::Spin => {}
+                    Rest::Poll(place) => _ = players[place].1.queues().poll_send()?,
+                    Rest::Sleep => {
+                        let files = players.iter_mut().map(|(_, end)| end.queues().arm());
+                        await_readable(&Vec::from_iter(files), LONGEST_SLEEP)?;
+                        break;
+                    }
                 }
             }
 
             let now = pass.clock.now();
-            let gap = now - std::mem::replace(&mut looked, now);
-            stride = if gap < LOOK {
-                MOST_TURNS_PER_LOOK.min(2 * stride)
-            } else {
-                1.max(stride / 8)
-            };
-            quiet = if has_moved {
-                Duration::ZERO
-            } else {
-                quiet + gap.min(LONGEST_GAP)
-            };
-            if now - glanced
-                >= if quiet < IDLE_GLANCE {
-                    BUSY_GLANCE
-                } else {
-                    IDLE_GLANCE
-                }
-            {
-                glanced = now;
-                self.peer.glance(plan.test)?;
+            if pace.look(now, has_moved) {
+                self.peer.glance(pass.plan.test)?;
                 self.show(pass, players, now);
             }
-            let is_late = pass
-                .length
-                .time()
-                .is_some_and(|time| now - self.began >= time);
-            if (self.heed_signals() || is_late) && !std::mem::replace(&mut self.is_stopped, true) {
+            let is_over = self.heed_signals() || self.is_late(pass, players, now);
+            if is_over && !std::mem::replace(&mut self.is_stopped, true) {
                 players.iter_mut().for_each(|(_, traffic)| traffic.stop());
             }
-            if quiet >= LOSS && self.judge(pass, players, silence, quiet)? {
+            if pace.quiet >= LOSS && self.judge(pass, players, silence, pace.quiet)? {
                 return Ok(());
             }
+        }
+    }
+
+    fn is_late(&mut self, pass: &Pass, players: &Players, now: Duration) -> bool {
+        let plan = pass.plan;
+        // perftest calibrates its clock before it first answers, and its time starts only then.
+        if plan.against_perftest && plan.test.is_ping_pong() && players[0].1.received() == 0 {
+            self.began = now;
+        }
+        (pass.length.time()).is_some_and(|time| now - self.began >= time)
+    }
+
+    fn rest(&self, pass: &Pass, players: &Players) -> Rest {
+        let is_passive = |(side, _): &(Side, _)| pass.plan.is_passive(*side) && !pass.is_fence();
+        match players.iter().position(is_passive) {
+            _ if pass.plan.events => Rest::Sleep,
+            Some(place) if self.is_model => Rest::Poll(place),
+            Some(_) if players.len() == 1 => Rest::Sleep,
+            _ => Rest::Spin,
         }
     }
 

@@ -1,6 +1,6 @@
 //! The bytes of messages, made so that no fault can pass for success.
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use uhca::Mr;
 
 /// Odd messages start this far into the pattern, and even ones at its start.
@@ -68,8 +68,8 @@ impl Pattern {
         Ok(())
     }
 
-    /// Checks that the message of this number lies at `landing`, and nothing just past it.
-    pub fn check(self, message: u64, memory: &Mr, landing: usize) -> Result<()> {
+    /// What is wrong, unless the message of this number lies at `landing` with nothing just past it.
+    pub fn flaw_in(self, message: u64, memory: &Mr, landing: usize) -> Result<Option<String>> {
         for (at, len) in chunks(self.message_bytes + SHIFT) {
             let mut expected = self.bytes(Self::start_of(message) + at, len);
             expected[self.message_bytes.saturating_sub(at).min(len)..].fill(0);
@@ -78,16 +78,15 @@ impl Pattern {
             if found != expected
                 && let Some(wrong) = (0..len).find(|&byte| found[byte] != expected[byte])
             {
-                bail!(
-                    "wrong data arrived: byte {} of the last message is {:#04x}, and should be \
-                     {:#04x}; do not trust this card, link or driver with data",
+                return Ok(Some(format!(
+                    "byte {} of the last message is {:#04x}, and should be {:#04x}",
                     at + wrong,
                     found[wrong],
                     expected[wrong]
-                );
+                )));
             }
         }
-        Ok(())
+        Ok(None)
     }
 }
 
@@ -120,7 +119,7 @@ mod tests {
         let passes = |arrived: &[u8]| {
             pattern.clear(&memory, 40).unwrap();
             memory.write(40, arrived).unwrap();
-            pattern.check(7, &memory, 40).is_ok()
+            pattern.flaw_in(7, &memory, 40).unwrap().is_none()
         };
         let right = pattern.message(7);
         let changed = |change: fn(&mut Vec<u8>)| {

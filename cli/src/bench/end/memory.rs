@@ -1,13 +1,12 @@
 //! An end's memory: what its messages carry, where they land, and the proof that they did.
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use uhca::{Access, Mr, Pd, Remote, Span};
 
 use super::pattern::{Pattern, SHIFT};
-use super::plan::Plan;
-use super::test::{Operation, Side, Test};
+use crate::bench::plan::Plan;
+use crate::bench::test::{Operation, Side, Test};
 
-pub const ATOMIC_BYTES: usize = size_of::<u64>();
 /// No two of its bytes are alike, so that a wrong byte order shows.
 const FIRST_COUNT: u64 = 0x0123_4567_89ab_cdef;
 /// Messages land on a cache line, after room for any transport's header.
@@ -123,13 +122,23 @@ impl Memory {
                 let mark = self.landing + bytes as usize - 1;
                 self.region.write(mark, &[pattern.last_byte_of(last)])?;
             }
-            pattern.check(last, &self.region, self.landing)?;
+            if let Some(flaw) = pattern.flaw_in(last, &self.region, self.landing)? {
+                // The one message that can be lost with nobody told.
+                ensure!(
+                    plan.counts_arrivals() || !plan.may_lose(),
+                    "the last write did not arrive whole: {flaw}; UC never resends, so on a link \
+                     that drops packets give -c RC, or run send-bw, which counts its losses"
+                );
+                bail!(
+                    "wrong data arrived: {flaw}; do not trust this card, link or driver with data"
+                );
+            }
         }
         Ok(())
     }
 
     fn check_count(&self, what: &str, offset: usize, expected: u64) -> Result<()> {
-        let mut found = [0; ATOMIC_BYTES];
+        let mut found = [0; size_of::<u64>()];
         self.region.read(offset, &mut found)?;
         let found = u64::from_ne_bytes(found);
         ensure!(

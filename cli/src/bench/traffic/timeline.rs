@@ -1,8 +1,9 @@
 //! When requests were posted and completed, and the best rate that this shows.
 
+use std::ops::Range;
 use std::time::Duration;
 
-use super::clock::Clock;
+use crate::bench::clock::Clock;
 
 /// In messages a second.
 pub fn rate(messages: u64, time: Duration) -> f64 {
@@ -16,7 +17,7 @@ enum Mark {
     Completed(u64),
 }
 
-/// Without the peak it reads the clock only twice.
+/// Without the peak it reads the clock only at the ends.
 pub struct Timeline {
     has_peak: bool,
     marks: Vec<(Mark, Duration)>,
@@ -44,10 +45,10 @@ impl Timeline {
         }
     }
 
-    pub fn span(&self) -> Duration {
+    pub fn span(&self) -> Range<Duration> {
         match self.marks[..] {
-            [(_, first), .., (_, last)] => last - first,
-            _ => Duration::ZERO,
+            [(_, first), .., (_, last)] => first..last,
+            _ => Range::default(),
         }
     }
 

@@ -2,18 +2,16 @@
 
 use std::collections::VecDeque;
 use std::marker::PhantomData;
+use std::ops::Range;
 use std::time::Duration;
 
 use anyhow::Result;
 use uhca::Request;
 
-use super::end::End;
-use super::memory::Message;
-use super::queues::Queues;
 use super::timeline::Timeline;
-use super::traffic::{Pass, Tally, Traffic};
-use super::verb::Verb;
-use super::wire::Wire;
+use super::{Pass, Tally, Traffic, cut_short};
+use crate::bench::end::verb::Verb;
+use crate::bench::end::{End, Message, Queues, Wire};
 
 /// How far one QP has come.
 #[derive(Clone, Copy)]
@@ -41,8 +39,8 @@ pub struct Stream<'a, T: Wire, V> {
     /// The most messages that a turn takes.
     intake: u32,
     received: u64,
-    /// When the first message came, and the last.
-    arrivals: Option<[Duration; 2]>,
+    /// From the first message to the last.
+    arrivals: Range<Duration>,
     verb: PhantomData<V>,
 }
 
@@ -73,7 +71,7 @@ impl<'a, T: Wire, V: Verb<T>> Stream<'a, T, V> {
                 0
             },
             received: 0,
-            arrivals: None,
+            arrivals: Range::default(),
             verb: PhantomData,
         })
     }
@@ -150,13 +148,14 @@ impl<'a, T: Wire, V: Verb<T>> Stream<'a, T, V> {
             let Some(done) = self.end.receive(self.pass.bytes)? else {
                 break;
             };
-            self.arrivals
-                .get_or_insert_with(|| [self.pass.clock.now(); 2]);
+            if self.received == 0 {
+                self.arrivals.start = self.pass.clock.now();
+            }
             self.end.post_receive(done.id)?;
             self.received += 1;
         }
-        if let Some([_, last]) = self.arrivals.as_mut().filter(|_| self.received != before) {
-            *last = self.pass.clock.now();
+        if self.received != before {
+            self.arrivals.end = self.pass.clock.now();
         }
         Ok(())
     }
@@ -183,11 +182,24 @@ impl<T: Wire, V: Verb<T>> Traffic for Stream<'_, T, V> {
         self.received
     }
 
-    /// Each QP still needs a signalled request, and the messages go on alternating.
     fn stop(&mut self) {
         for lane in &mut self.lanes {
-            lane.left = lane.left.min(2 - lane.left % 2);
+            lane.left = cut_short(lane.left);
         }
+        // This is the end if no more complete.
+        if self.is_sending() {
+            (self.timeline).completed(self.completed, true, self.pass.clock);
+        }
+    }
+
+    /// When its time is up, perftest posts no more receives for the sends that are under way.
+    fn give_up(&mut self) -> Result<()> {
+        let plan = self.pass.plan;
+        if plan.against_perftest && plan.counts_arrivals() && self.completed > 0 {
+            self.awaited = 0;
+            self.ready.clear();
+        }
+        Ok(())
     }
 
     fn queues(&mut self) -> &mut Queues {
@@ -200,9 +212,7 @@ impl<T: Wire, V: Verb<T>> Traffic for Stream<'_, T, V> {
             sending: self.timeline.span(),
             peak: self.timeline.peak(),
             received: self.received,
-            receiving: self
-                .arrivals
-                .map_or(Duration::ZERO, |[first, last]| last - first),
+            receiving: self.arrivals.clone(),
             latency: None,
         }
     }

@@ -6,7 +6,7 @@ use anyhow::Result;
 use hdrhistogram::Histogram;
 use serde::{Deserialize, Serialize};
 
-use super::clock::Clock;
+use crate::bench::clock::Clock;
 
 /// Longer ones count as this.
 const LONGEST: Duration = Duration::from_secs(3600);

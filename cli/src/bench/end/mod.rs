@@ -1,20 +1,28 @@
 //! One end of a test: its QPs, CQs and memory. It never knows where the other end runs.
 
+mod address;
+mod memory;
+mod pattern;
+mod queues;
+pub mod verb;
+mod wire;
+
 use std::marker::PhantomData;
 
 use anyhow::{Result, ensure};
-use uhca::{Completion, Device, Membership, Qp, QpOptions, Span, Srq};
+use uhca::{Completion, Device, Membership, Qp, QpOptions, Request, Span, Srq};
 
-use super::address::Address;
-use super::bandwidth::Stream;
-use super::latency::{Rally, RoundTrips};
-use super::memory::Memory;
+pub use address::Address;
+pub use memory::{Memory, Message};
+pub use pattern::Pattern;
+pub use queues::Queues;
+use verb::{Send, Verb};
+use wire::Site;
+pub use wire::{Route, Wire};
+
 use super::plan::Plan;
-use super::queues::Queues;
 use super::test::{Metric, Side};
-use super::traffic::{Pass, Traffic};
-use super::verb::{Send, Verb};
-use super::wire::{Route, Site, Wire};
+use super::traffic::{Pass, Rally, RoundTrips, Stream, Traffic};
 
 /// An end, whatever its transport and verb. Only its loops are compiled for each pairing of those.
 pub trait Station {
@@ -77,7 +85,7 @@ impl<T: Wire> End<T> {
         };
         (0..plan.qps).try_for_each(|_| end.add_qp(plan))?;
         if plan.makes_requests(side.other()) {
-            for queue in 0..if plan.srq { 1 } else { plan.qps } {
+            for queue in 0..plan.receive_queues() {
                 (0..plan.receive_depth).try_for_each(|_| end.post_receive(queue.into()))?;
             }
         }
@@ -92,12 +100,8 @@ impl<T: Wire> End<T> {
             .send_segments(1)
             .receive_segments(1)
             .inline_bytes(plan.inline_bytes);
-        let (
-            pd,
-            Queues {
-                sends, receives, ..
-            },
-        ) = (&self.site.pd, &self.queues);
+        let pd = &self.site.pd;
+        let (sends, receives) = (&self.queues.sends, &self.queues.receives);
         let qp = self.qps.push_mut(match &self.srq {
             Some(srq) => pd.create_qp_with_srq(sends, receives, srq, &options)?,
             None => pd.create_qp(sends, receives, &options)?,
@@ -112,6 +116,15 @@ impl<T: Wire> End<T> {
             gid: plan.group.map(|_| plan.port.gid),
         });
         T::open(qp, plan, &mut self.site, address)
+    }
+
+    /// Makes one request on the first QP.
+    #[inline(always)]
+    pub fn post_one<V: Verb<T>>(&mut self, message: &Message, request: Request) -> Result<()> {
+        let mut batch = self.qps[0].batch();
+        V::stage(&mut batch, &self.routes[0], message, request)?;
+        batch.submit();
+        Ok(())
     }
 
     /// A receive's id is the number of its queue.
@@ -182,11 +195,7 @@ impl<T: Wire, V: Verb<T>> Station for Paired<T, V> {
     }
 
     fn leave_groups(&mut self) -> Result<()> {
-        Ok(self
-            .0
-            .site
-            .memberships
-            .drain(..)
-            .try_for_each(Membership::leave)?)
+        let mut memberships = self.0.site.memberships.drain(..);
+        Ok(memberships.try_for_each(Membership::leave)?)
     }
 }

@@ -1,14 +1,26 @@
 //! What the loops have in common. None of them waits, so that one thread can run two ends.
 
+mod rally;
+mod round_trips;
+mod samples;
+mod stream;
+mod timeline;
+
+use std::ops::Range;
 use std::time::Duration;
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
+pub use rally::Rally;
+pub use round_trips::RoundTrips;
+pub use samples::Latency;
+pub use stream::Stream;
+pub use timeline::rate;
+
 use super::clock::Clock;
+use super::end::Queues;
 use super::plan::{Length, Plan};
-use super::queues::Queues;
-use super::samples::Latency;
 use super::test::Side;
 
 /// One run of messages of one size.
@@ -48,6 +60,12 @@ impl Pass<'_> {
     }
 }
 
+/// What is `left` of a count that ends now: one last request, which can be signalled, or two if
+/// the messages need that to go on alternating.
+fn cut_short(left: u64) -> u64 {
+    left.min(2 - left % 2)
+}
+
 /// One end's part in a pass.
 pub trait Traffic {
     /// Does a bounded amount of what can be done now, and says whether there was any.
@@ -59,7 +77,7 @@ pub trait Traffic {
     fn received(&self) -> u64;
     /// Has it end as soon as it can.
     fn stop(&mut self);
-    /// Has it take an answer that it waits for as lost.
+    /// Has it take what it waits for as lost.
     fn give_up(&mut self) -> Result<()> {
         Ok(())
     }
@@ -67,16 +85,16 @@ pub trait Traffic {
     fn tally(&self) -> Tally;
 }
 
-/// What one end saw of a pass.
+/// What one end saw of a pass, by its own clock.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Tally {
     pub sent: u64,
     /// From the first post to the last completion.
-    pub sending: Duration,
+    pub sending: Range<Duration>,
     /// In messages a second.
     pub peak: Option<f64>,
     pub received: u64,
     /// From the first arrival to the last.
-    pub receiving: Duration,
+    pub receiving: Range<Duration>,
     pub latency: Option<Latency>,
 }

@@ -1,104 +1,18 @@
-//! Latency: one message at a time.
+//! The latency of sends and writes: a ping-pong.
 
 use std::marker::PhantomData;
 
 use anyhow::{Result, ensure};
 use uhca::Request;
 
-use super::end::End;
-use super::memory::Message;
-use super::pattern::Pattern;
-use super::queues::Queues;
 use super::samples::Samples;
-use super::test::Test;
-use super::traffic::{Pass, Tally, Traffic};
-use super::verb::Verb;
-use super::wire::Wire;
+use super::{Pass, Tally, Traffic};
+use crate::bench::end::verb::Verb;
+use crate::bench::end::{End, Message, Pattern, Queues, Wire};
+use crate::bench::test::Test;
 
 /// A link that loses this many in a row is taken to be dead.
 const MOST_UNANSWERED: u32 = 20;
-
-#[inline(always)]
-fn post<T: Wire, V: Verb<T>>(end: &mut End<T>, message: &Message, request: Request) -> Result<()> {
-    let mut batch = end.qps[0].batch();
-    V::stage(&mut batch, &end.routes[0], message, request)?;
-    batch.submit();
-    Ok(())
-}
-
-/// Reads and atomics: from one completion to the next.
-pub struct RoundTrips<'a, T: Wire, V> {
-    end: &'a mut End<T>,
-    pass: &'a Pass<'a>,
-    messages: [Message; 2],
-    /// Also the next message's number.
-    left: u64,
-    is_waiting: bool,
-    completed: u64,
-    samples: Samples,
-    verb: PhantomData<V>,
-}
-
-impl<'a, T: Wire, V: Verb<T>> RoundTrips<'a, T, V> {
-    pub fn new(end: &'a mut End<T>, pass: &'a Pass<'a>) -> Result<Self> {
-        Ok(Self {
-            messages: end.memory.messages(pass.plan, pass.bytes)?,
-            left: pass.quota(end.site.side),
-            end,
-            pass,
-            is_waiting: false,
-            completed: 0,
-            samples: Samples::new()?,
-            verb: PhantomData,
-        })
-    }
-}
-
-impl<T: Wire, V: Verb<T>> Traffic for RoundTrips<'_, T, V> {
-    fn turn(&mut self) -> Result<bool> {
-        if !self.is_waiting && self.left > 0 {
-            if self.completed == 0 {
-                self.samples.begin(self.pass.clock);
-            }
-            post::<T, V>(self.end, &self.messages[self.left as usize % 2], 0.into())?;
-            (self.left, self.is_waiting) = (self.left - 1, true);
-        }
-        let completed = self.is_waiting && self.end.queues.poll_send()?.is_some();
-        if completed {
-            self.samples.lap(self.pass.clock);
-            (self.completed, self.is_waiting) = (self.completed + 1, false);
-        }
-        Ok(completed)
-    }
-
-    fn is_sending(&self) -> bool {
-        self.is_waiting || self.left > 0
-    }
-
-    fn sent(&self) -> u64 {
-        self.completed
-    }
-
-    fn received(&self) -> u64 {
-        0
-    }
-
-    fn stop(&mut self) {
-        self.left = self.left.min(2 - self.left % 2);
-    }
-
-    fn queues(&mut self) -> &mut Queues {
-        &mut self.end.queues
-    }
-
-    fn tally(&self) -> Tally {
-        Tally {
-            sent: self.completed,
-            latency: self.samples.per_leg(1),
-            ..Tally::default()
-        }
-    }
-}
 
 /// What an answer repeats of its message, so that a late one is not taken for the next.
 ///
@@ -106,7 +20,7 @@ impl<T: Wire, V: Verb<T>> Traffic for RoundTrips<'_, T, V> {
 /// its number. A send has none until one was lost, and then has its number as an immediate.
 type Label = Option<u32>;
 
-/// Sends and writes: the leader sends, the other end answers, and the time is halved.
+/// The leader sends, the other end answers, and the time is halved.
 pub struct Rally<'a, T: Wire, V> {
     end: &'a mut End<T>,
     pass: &'a Pass<'a>,
@@ -219,7 +133,8 @@ impl<'a, T: Wire, V: Verb<T>> Rally<'a, T, V> {
             (Some(label), None) => request = request.immediate(label),
             (None, _) => {}
         }
-        post::<T, V>(self.end, &self.messages[self.posted as usize % 2], request)?;
+        self.end
+            .post_one::<V>(&self.messages[self.posted as usize % 2], request)?;
         Ok(true)
     }
 

@@ -1,0 +1,36 @@
+//! Flags of perftest's that there are none of here.
+
+use clap::error::{ContextKind, ContextValue, ErrorKind};
+
+/// Adds what to do instead, if `error` is that `uhca bench` was given such a flag.
+pub fn with_advice(mut error: clap::Error) -> clap::Error {
+    if error.kind() == ErrorKind::UnknownArgument
+        && std::env::args_os()
+            .nth(1)
+            .is_some_and(|word| word == "bench")
+        && let Some(ContextValue::String(flag)) = error.get(ContextKind::InvalidArg)
+        && let Some(advice) = instead_of(flag)
+    {
+        error.remove(ContextKind::SuggestedArg);
+        let advice = ContextValue::StyledStrs(vec![advice.into()]);
+        error.insert(ContextKind::Suggested, advice);
+    }
+    error
+}
+
+fn instead_of(flag: &str) -> Option<&'static str> {
+    Some(match flag {
+        "-R" | "--rdma_cm" | "-z" | "--comm_rdma_cm" => {
+            "only perftest's TCP handshake is spoken; leave it out at both ends"
+        }
+        "-x" | "--gid-index" => "ports are found by LID; leave it out at both ends",
+        "-A" | "--atomic_type" => "an atomic is always a fetch-and-add; leave it out",
+        "-f" | "--margin" => "all of -D is timed; give --warm-up COUNT",
+        "--run_infinitely" => "give a long -D; Ctrl-C prints the figures so far",
+        "-H" | "--report-histogram" | "-U" | "--report-unsorted" => {
+            "samples are not kept; --plot FILE.svg draws their distribution"
+        }
+        "--out_json" | "--output" => "give --json or --csv, which print to stdout",
+        _ => return None,
+    })
+}

@@ -1,0 +1,95 @@
+//! What is wrong with a call, whatever the card.
+
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+use uhca::DeviceName;
+
+use super::Arguments;
+use crate::bench::test::{ATOMIC_BYTES, Connection, Metric, Operation, Test};
+use crate::{WrongCall, save};
+
+impl Arguments {
+    pub fn check(&self) -> Result<()> {
+        let (test, operation) = (self.test, self.test.operation());
+        let resized = self.all
+            || self
+                .size
+                .is_some_and(|size| size != u64::from(ATOMIC_BYTES));
+        ensure!(
+            !resized || operation != Operation::Atomic,
+            WrongCall(format!(
+                "an atomic is always {ATOMIC_BYTES} bytes; leave -s and -a out"
+            ))
+        );
+
+        let (streams, sends) = (
+            test.metric() == Metric::Bandwidth,
+            operation == Operation::Send,
+        );
+        let fetches = test.fetches();
+        for (given, fits, flag, place) in [
+            (self.qp > 1, streams, "-q", "bandwidth tests"),
+            (self.post_list > 1, streams, "-l", "bandwidth tests"),
+            (self.cq_mod > Some(1), streams, "-Q", "bandwidth tests"),
+            (self.bidirectional, streams, "-b", "bandwidth tests"),
+            (self.use_srq, sends, "--use-srq", "sends"),
+            (self.mcg, sends, "-g", "sends"),
+            (
+                self.inline_size > Some(0),
+                !fetches,
+                "-I",
+                "sends and writes",
+            ),
+            (self.outs.is_some(), fetches, "-o", "reads and atomics"),
+            (
+                self.events,
+                test != Test::WriteLat,
+                "-e",
+                "tests that wait for completions",
+            ),
+        ] {
+            ensure!(
+                !given || fits,
+                WrongCall(format!("{flag} is for {place}; leave it out of {test}"))
+            );
+        }
+        ensure!(
+            !self.mcg || (self.connection() == Connection::Ud && self.qp == 1),
+            WrongCall("multicast is from one UD QP to another; leave -c and -q out".into())
+        );
+        ensure!(
+            !self.has_both_ends() || self.port.is_none(),
+            WrongCall("-p is for one end; give --listen to be the server, or its HOST".into())
+        );
+        ensure!(
+            self.has_both_ends() || !matches!(self.device.name()?, DeviceName::Model(_)),
+            WrongCall(
+                "no other process can reach a private model; start `uhca fabric --dir DIR`, and \
+                 give both ends -d fabric:DIR"
+                    .into()
+            )
+        );
+        self.plot
+            .as_deref()
+            .map_or(Ok(()), |file| self.check_plot(file))
+    }
+
+    fn check_plot(&self, file: &Path) -> Result<()> {
+        ensure!(
+            self.all || self.test.metric() == Metric::Latency,
+            WrongCall("one bandwidth makes no plot; give -a, or leave --plot out".into())
+        );
+        let is_svg = file
+            .extension()
+            .is_some_and(|end| end.eq_ignore_ascii_case("svg"));
+        let refusal = |why| WrongCall(format!("cannot plot to {}: {why}", file.display()));
+        ensure!(is_svg, refusal("give a name that ends in .svg".into()));
+        save::check(file).map_err(|error| {
+            refusal(format!(
+                "{error}; give a file in a folder that you may write to"
+            ))
+            .into()
+        })
+    }
+}

@@ -1,0 +1,194 @@
+//! What the user asked for.
+
+mod absent;
+mod check;
+mod words;
+
+use std::net::{IpAddr, Ipv4Addr};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::value_parser;
+use uhca::{DeviceName, Gid, Mtu, Options};
+
+pub use absent::with_advice;
+pub use words::size;
+use words::{inline_size, mgid, mtu, seconds};
+
+use super::row::Unit;
+use super::test::{Connection, Test};
+use crate::cards::Choice;
+use crate::model_flags::ModelFlags;
+
+const TCP_PORT: u16 = 18515;
+
+const WHERE: &str = "Where";
+const WHAT: &str = "What to send";
+const QUEUES: &str = "Queues";
+const HOST: &str = "This host";
+const OUTPUT: &str = "Output";
+
+// The long names are perftest's, as it spells them. As there, the last of a repeated flag counts.
+#[derive(clap::Args)]
+#[command(allow_negative_numbers = true, args_override_self = true)]
+pub struct Arguments {
+    /// What to measure
+    #[arg(ignore_case = true)]
+    pub test: Test,
+    /// Be the client of `uhca bench --listen`, or of perftest, on this host [default: run both ends]
+    #[arg(conflicts_with_all = ["listen", "peer"])]
+    pub host: Option<String>,
+    #[command(flatten)]
+    pub device: Choice,
+    #[command(flatten)]
+    pub model: ModelFlags,
+
+    /// Be the server of one client: `uhca bench TEST HOST`, or perftest
+    #[arg(long, conflicts_with = "peer", help_heading = WHERE)]
+    pub listen: bool,
+    /// The address to listen on
+    #[arg(long, value_name = "IP", default_value_t = Ipv4Addr::UNSPECIFIED.into(), requires = "listen", help_heading = WHERE)]
+    pub bind: IpAddr,
+    /// The server's TCP port. With 0 it takes a free one [default: 18515]
+    #[arg(short, long, help_heading = WHERE)]
+    port: Option<u16>,
+    /// A second card, for the far end [default: both ends are on one card]
+    #[arg(long, value_name = "DEVICE", help_heading = WHERE)]
+    pub peer: Option<DeviceName>,
+    /// The card's port
+    #[arg(short = 'i', long, value_name = "PORT", default_value_t = 1, help_heading = WHERE)]
+    pub ib_port: u8,
+    /// Run a subnet manager on the first card's port, as `uhca sm` would
+    #[arg(long, help_heading = WHERE)]
+    pub sm: bool,
+    /// Seconds to wait for a port to become active, for the peer to answer, or for any progress
+    #[arg(long, value_name = "SECONDS", default_value_t = 60, help_heading = WHERE)]
+    pub wait: u32,
+
+    /// The transport [default: RC, or UD with -g]
+    #[arg(short, long, ignore_case = true, value_name = "TRANSPORT", help_heading = WHAT)]
+    connection: Option<Connection>,
+    /// Bytes in a message, such as 512, 64K or 1MiB [default: 64K for bandwidth, 2 for latency]
+    #[arg(short, long, value_parser = size, help_heading = WHAT)]
+    pub size: Option<u64>,
+    /// Every power of two from 2 bytes to 8 MiB, or on UD to the MTU
+    #[arg(short, long, conflicts_with = "size", help_heading = WHAT)]
+    pub all: bool,
+    /// Messages of each size, on each QP [default: 1000, or 5000 for write-bw]
+    #[arg(short = 'n', long, value_parser = value_parser!(u64).range(1..=u64::MAX), value_name = "COUNT", help_heading = WHAT)]
+    pub iters: Option<u64>,
+    /// Send each size for this long instead
+    #[arg(short = 'D', long, value_name = "SECONDS", value_parser = seconds, conflicts_with = "iters", help_heading = WHAT)]
+    pub duration: Option<Duration>,
+    /// Untimed messages before each size, on each QP [default: 128, or -n if that is less]
+    #[arg(long, value_name = "COUNT", help_heading = WHAT)]
+    pub warm_up: Option<u64>,
+    /// Send both ways at once, and add up the rates
+    #[arg(short, long, help_heading = WHAT)]
+    pub bidirectional: bool,
+    /// The MTU, from 256 to 4096 [default: the smaller of the two ports']
+    #[arg(short, long, value_parser = mtu, help_heading = WHAT)]
+    pub mtu: Option<Mtu>,
+    /// The service level
+    #[arg(short = 'S', long, default_value_t = 0, value_parser = value_parser!(u8).range(..=15), value_name = "LEVEL", help_heading = WHAT)]
+    pub sl: u8,
+    /// Send to a multicast group
+    #[arg(short = 'g', long, conflicts_with = "bidirectional", help_heading = WHAT)]
+    pub mcg: bool,
+    /// The server's group, as an IPv6 address or as 16 bytes with colons between them
+    #[arg(short = 'M', long = "MGID", default_value = "ff01:0:2:c985::", value_parser = mgid, requires = "mcg", help_heading = WHAT)]
+    pub mgid: Gid,
+
+    /// QPs at each end
+    #[arg(short, long, default_value_t = 1, value_parser = value_parser!(u32).range(1..), value_name = "COUNT", help_heading = QUEUES)]
+    pub qp: u32,
+    /// Requests under way on each QP [default: 128, or 1 for latency]
+    #[arg(short, long, value_parser = value_parser!(u32).range(1..), value_name = "DEPTH", help_heading = QUEUES)]
+    pub tx_depth: Option<u32>,
+    /// Receives posted on each QP, or on the SRQ [default: 512, or up to 16000 for send-bw on UC and UD]
+    #[arg(short, long, value_parser = value_parser!(u32).range(1..), value_name = "DEPTH", help_heading = QUEUES)]
+    pub rx_depth: Option<u32>,
+    /// Requests for each doorbell
+    #[arg(short = 'l', long = "post_list", alias = "post-list", default_value_t = 1, value_parser = value_parser!(u32).range(1..), value_name = "COUNT", help_heading = QUEUES)]
+    pub post_list: u32,
+    /// Requests for each completion [default: 100, or -l, or 1 for a single size over 8K]
+    #[arg(short = 'Q', long, value_parser = value_parser!(u32).range(1..), value_name = "COUNT", help_heading = QUEUES)]
+    pub cq_mod: Option<u32>,
+    /// Messages up to this size travel inside their request [default: 0; about 200 in a ping-pong]
+    #[arg(short = 'I', long = "inline_size", alias = "inline-size", value_name = "BYTES", value_parser = inline_size, help_heading = QUEUES)]
+    pub inline_size: Option<u32>,
+    /// Reads or atomics in flight on each QP [default: the most that the card serves]
+    #[arg(short, long, value_parser = value_parser!(u32).range(1..), value_name = "COUNT", help_heading = QUEUES)]
+    pub outs: Option<u32>,
+    /// On RC, wait 4.096 us times 2 to this power for an acknowledgement; with 0, for ever
+    #[arg(short = 'u', long, default_value_t = 14, value_parser = value_parser!(u8).range(..=31), value_name = "EXPONENT", help_heading = QUEUES)]
+    pub qp_timeout: u8,
+    /// Take receives from one shared queue
+    #[arg(long, help_heading = QUEUES)]
+    pub use_srq: bool,
+    /// Sleep until a completion's interrupt instead of polling
+    #[arg(short, long, help_heading = QUEUES)]
+    pub events: bool,
+    /// On ConnectX, push each request to the card instead of ringing for it
+    #[arg(long, help_heading = QUEUES)]
+    pub blueflame: bool,
+
+    /// Measure on this CPU alone, and keep the driver's own thread off it
+    #[arg(long, value_name = "NUMBER", help_heading = HOST)]
+    pub cpu: Option<usize>,
+    /// Put the messages in huge pages of 2 MiB
+    #[arg(long = "use_hugepages", alias = "use-hugepages", help_heading = HOST)]
+    pub use_hugepages: bool,
+    /// Taken for perftest's sake: the clock does not depend on the CPU's frequency
+    #[arg(short = 'F', long = "CPU-freq", help_heading = HOST)]
+    _cpu_freq: bool,
+
+    /// Show bandwidth in Gb/s instead of MiB/s
+    #[arg(long = "report_gbits", alias = "report-gbits", help_heading = OUTPUT)]
+    pub report_gbits: bool,
+    /// Do not measure the peak
+    #[arg(short = 'N', long = "noPeak", alias = "no-peak", help_heading = OUTPUT)]
+    pub no_peak: bool,
+    /// Print one JSON object instead of the table
+    #[arg(long, help_heading = OUTPUT)]
+    pub json: bool,
+    /// Print CSV instead of the table
+    #[arg(long, conflicts_with = "json", help_heading = OUTPUT)]
+    pub csv: bool,
+    /// Draw the sweep of -a, or one size's latencies, as SVG
+    #[arg(long, value_name = "FILE", help_heading = OUTPUT)]
+    pub plot: Option<PathBuf>,
+}
+
+impl Arguments {
+    pub fn options(&self) -> Options {
+        Options::default()
+            .blueflame(self.blueflame)
+            .huge_pages(self.use_hugepages)
+            .reserved_cpu(self.cpu)
+    }
+
+    pub fn has_both_ends(&self) -> bool {
+        !self.listen && self.host.is_none()
+    }
+
+    pub fn tcp_port(&self) -> u16 {
+        self.port.unwrap_or(TCP_PORT)
+    }
+
+    pub fn connection(&self) -> Connection {
+        let usual = if self.mcg {
+            Connection::Ud
+        } else {
+            Connection::Rc
+        };
+        self.connection.unwrap_or(usual)
+    }
+
+    pub fn unit(&self) -> Unit {
+        match self.report_gbits {
+            true => Unit::GigabitsPerSecond,
+            false => Unit::MebibytesPerSecond,
+        }
+    }
+}

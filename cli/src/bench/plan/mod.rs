@@ -1,0 +1,147 @@
+//! What will run.
+
+mod fit;
+mod terms;
+
+use std::time::Duration;
+
+use uhca::{Gid, Mtu, Port};
+
+pub use terms::terms;
+
+use super::test::{Connection, Operation, Side, Test};
+
+/// Waits allow for a link, or an emulator, that is this slow.
+const SLOWEST_BYTES_PER_SECOND: f64 = (16 << 20) as f64;
+const SLOWEST_MESSAGES_PER_SECOND: f64 = 200.0;
+/// perftest's small messages go round a buffer of this size, unless its pages are larger.
+pub const CYCLE_BYTES: u32 = 4096;
+
+pub struct Plan {
+    pub test: Test,
+    pub connection: Connection,
+    /// The first card's port.
+    pub port: Port,
+    pub mtu: Mtu,
+    pub level: u8,
+    /// In rising order.
+    pub sizes: Vec<u32>,
+    pub length: Length,
+    /// Untimed messages on each QP.
+    pub warm_up: u64,
+    pub bidirectional: bool,
+    /// The server's multicast group.
+    pub group: Option<Gid>,
+    pub qps: u32,
+    pub send_depth: u32,
+    pub receive_depth: u32,
+    /// Requests for each doorbell. It is at most `send_depth`.
+    pub post_list: u32,
+    /// Requests for each completion. It divides `post_list`, or is a multiple within `send_depth`.
+    pub signal_every: u32,
+    /// Messages up to this size travel inside their request.
+    pub inline_bytes: u32,
+    pub reads_in_flight: u32,
+    pub ack_timeout: u8,
+    pub srq: bool,
+    pub events: bool,
+    pub has_peak: bool,
+    /// How long nothing may happen for.
+    pub patience: Duration,
+    /// Whether the far end is perftest, which takes part in no warm-up and no check of the data.
+    pub against_perftest: bool,
+    /// The least memory that the far end expects of us.
+    pub cycle_bytes: u32,
+}
+
+/// How long each QP sends one size for.
+#[derive(Clone, Copy)]
+pub enum Length {
+    Messages(u64),
+    Time(Duration),
+}
+
+impl Length {
+    pub fn messages(self) -> Option<u64> {
+        match self {
+            Self::Messages(count) => Some(count),
+            Self::Time(_) => None,
+        }
+    }
+
+    pub fn time(self) -> Option<Duration> {
+        match self {
+            Self::Messages(_) => None,
+            Self::Time(time) => Some(time),
+        }
+    }
+}
+
+impl Plan {
+    pub fn expect_perftest(&mut self, cycle_bytes: u32) {
+        (self.against_perftest, self.cycle_bytes) = (true, cycle_bytes);
+        // It counts these, and would take a warm-up for part of the test.
+        if self.counts_arrivals() {
+            self.warm_up = 0;
+        }
+    }
+
+    pub fn largest_size(&self) -> u32 {
+        self.sizes.last().copied().unwrap_or(0)
+    }
+
+    pub fn receive_queues(&self) -> u32 {
+        if self.srq { 1 } else { self.qps }
+    }
+
+    pub fn is_two_way(&self) -> bool {
+        self.bidirectional || self.test.is_ping_pong()
+    }
+
+    pub fn makes_requests(&self, side: Side) -> bool {
+        side == Side::Client || self.is_two_way()
+    }
+
+    /// Whether a message's target notices it.
+    pub fn counts_arrivals(&self) -> bool {
+        self.test.operation() == Operation::Send || self.test.is_ping_pong()
+    }
+
+    /// Whether the card does all of a side's work.
+    pub fn is_passive(&self, side: Side) -> bool {
+        !self.makes_requests(side) && !self.counts_arrivals()
+    }
+
+    /// Who sends first. In perftest's test of write latency that is the server.
+    pub fn leader(&self) -> Side {
+        match self.test {
+            Test::WriteLat => Side::Server,
+            _ => Side::Client,
+        }
+    }
+
+    pub fn may_lose(&self) -> bool {
+        self.connection != Connection::Rc
+    }
+
+    /// The messages of one size that a side sends on all its QPs, where that is known beforehand.
+    pub fn total(&self, length: Length) -> Option<u64> {
+        Some(length.messages()?.saturating_mul(self.qps.into()))
+    }
+
+    /// Longer than all the sizes take together.
+    pub fn longest_run(&self) -> Duration {
+        let seconds = |&bytes: &u32| {
+            let each = time_for(bytes).as_secs_f64() + 1.0 / SLOWEST_MESSAGES_PER_SECOND;
+            let time = self.length.time().unwrap_or_default().as_secs_f64();
+            time + each * self.total(self.length).unwrap_or(0) as f64
+        };
+        let run = Duration::try_from_secs_f64(self.sizes.iter().map(seconds).sum());
+        self.patience.saturating_add(run.unwrap_or(Duration::MAX))
+    }
+}
+
+/// What one message takes at the slowest.
+pub fn time_for(bytes: u32) -> Duration {
+    Duration::from_secs_f64(f64::from(bytes) / SLOWEST_BYTES_PER_SECOND)
+}

@@ -1,0 +1,70 @@
+//! Cards that move the wrong bytes.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::marker::PhantomData;
+
+use uhca::{Batch, Refused, Request, Span};
+
+use super::*;
+use crate::bench::end::verb::Verb;
+use crate::bench::end::{Message, Route};
+
+/// The verb `V`, on a card that moves a QP's first message's bytes for every message.
+struct Stuck<V>(PhantomData<V>);
+
+thread_local! {
+    static FIRST: RefCell<HashMap<*const Route<Rc>, (Span, u64)>> = RefCell::default();
+}
+
+impl<V: Verb<Rc>> Verb<Rc> for Stuck<V> {
+    fn stage(
+        batch: &mut Batch<'_>,
+        to: &Route<Rc>,
+        message: &Message,
+        request: Request,
+    ) -> Result<(), Refused> {
+        let (local, offset) = FIRST
+            .with_borrow_mut(|first| *first.entry(to).or_insert((message.local, message.offset)));
+        V::stage(
+            batch,
+            to,
+            &Message {
+                local,
+                offset,
+                inline: None,
+            },
+            request,
+        )
+    }
+}
+
+/// An atomic that runs twice.
+struct Twice;
+
+impl Verb<Rc> for Twice {
+    fn stage(
+        batch: &mut Batch<'_>,
+        to: &Route<Rc>,
+        message: &Message,
+        request: Request,
+    ) -> Result<(), Refused> {
+        batch.fetch_add(message.local, to.memory, 2, request)
+    }
+}
+
+#[test]
+fn wrong_data_fails_the_run() -> Result<()> {
+    for (test, faulty) in [
+        ("write-bw", open::<Rc, Stuck<Write>> as Opener),
+        ("send-bw", open::<Rc, Stuck<Send>>),
+        ("send-lat", open::<Rc, Stuck<Send>>),
+        ("read-lat", open::<Rc, Stuck<Read>>),
+        ("atomic-bw", open::<Rc, Twice>),
+    ] {
+        FIRST.take();
+        let run = Run::of(&format!("{test} -n 10"))?;
+        assert_fails(run.go_with(faulty), "wrong data arrived");
+    }
+    Ok(())
+}

@@ -1,0 +1,74 @@
+//! What the flags make of the requests that reach the card.
+
+use std::cell::Cell;
+
+use uhca::{Batch, Refused, Request};
+
+use super::*;
+use crate::bench::end::verb::Verb;
+use crate::bench::end::{Message, Route};
+
+#[test]
+fn with_blueflame_every_request_is_pushed() -> Result<()> {
+    for (test, requests) in [
+        // It ends with a send.
+        ("write-bw", 51),
+        ("write-lat -s 220", 50),
+        ("send-lat -s 236", 50),
+        ("send-lat -c UD -s 180", 50),
+        ("send-lat -c UD -s 188", 50),
+        ("read-bw", 50),
+        ("atomic-lat", 50),
+    ] {
+        for (flag, pushed) in [("", 0), (" --blueflame", requests)] {
+            let run = Run::of(&format!("{test} -n 50 --warm-up 0{flag}"))?;
+            run.go()?;
+            assert_eq!(run.slot.counters().blueflame, pushed, "{test}{flag}");
+        }
+    }
+    Ok(())
+}
+
+thread_local! {
+    static SIGNALLED: Cell<u64> = Cell::default();
+}
+
+/// A read that counts the completions that it asks for.
+struct Counted;
+
+impl Verb<Rc> for Counted {
+    fn stage(
+        batch: &mut Batch<'_>,
+        to: &Route<Rc>,
+        message: &Message,
+        request: Request,
+    ) -> Result<(), Refused> {
+        SIGNALLED.set(SIGNALLED.get() + u64::from(request == request.signalled(true)));
+        Read::stage(batch, to, message, request)
+    }
+}
+
+#[test]
+fn the_card_sees_the_lists_and_completions_that_were_asked_for() -> Result<()> {
+    let cost = |flags: &str, messages: u32| -> Result<[u64; 2]> {
+        let run = Run::of(&format!("read-bw -s 8 -n {messages} {flags}"))?;
+        let before = run.slot.counters();
+        run.go_with(open::<Rc, Counted>)?;
+        Ok([
+            run.slot.counters().doorbells - before.doorbells,
+            SIGNALLED.take(),
+        ])
+    };
+    for (flags, more) in [
+        ("-Q 1 --warm-up 0", [64, 64]),
+        ("-Q 32 --warm-up 0", [64, 2]),
+        ("-l 16 --warm-up 0", [4, 4]),
+        ("-l 16 -Q 2 -q 3 --warm-up 0", [12, 96]),
+        // The warm-up is as long as a short test.
+        ("-l 16", [8, 8]),
+    ] {
+        let (short, long) = (cost(flags, 32)?, cost(flags, 96)?);
+        assert_eq!([long[0] - short[0], long[1] - short[1]], more, "{flags}");
+    }
+    Ok(())
+}

@@ -1,0 +1,85 @@
+//! The latency of reads and atomics: one request at a time.
+
+use std::marker::PhantomData;
+
+use anyhow::Result;
+
+use super::samples::Samples;
+use super::{Pass, Tally, Traffic, cut_short};
+use crate::bench::end::verb::Verb;
+use crate::bench::end::{End, Message, Queues, Wire};
+
+/// A sample runs from one completion to the next.
+pub struct RoundTrips<'a, T: Wire, V> {
+    end: &'a mut End<T>,
+    pass: &'a Pass<'a>,
+    messages: [Message; 2],
+    /// Also the next message's number.
+    left: u64,
+    is_waiting: bool,
+    completed: u64,
+    samples: Samples,
+    verb: PhantomData<V>,
+}
+
+impl<'a, T: Wire, V: Verb<T>> RoundTrips<'a, T, V> {
+    pub fn new(end: &'a mut End<T>, pass: &'a Pass<'a>) -> Result<Self> {
+        Ok(Self {
+            messages: end.memory.messages(pass.plan, pass.bytes)?,
+            left: pass.quota(end.site.side),
+            end,
+            pass,
+            is_waiting: false,
+            completed: 0,
+            samples: Samples::new()?,
+            verb: PhantomData,
+        })
+    }
+}
+
+impl<T: Wire, V: Verb<T>> Traffic for RoundTrips<'_, T, V> {
+    fn turn(&mut self) -> Result<bool> {
+        if !self.is_waiting && self.left > 0 {
+            if self.completed == 0 {
+                self.samples.begin(self.pass.clock);
+            }
+            self.end
+                .post_one::<V>(&self.messages[self.left as usize % 2], 0.into())?;
+            (self.left, self.is_waiting) = (self.left - 1, true);
+        }
+        let completed = self.is_waiting && self.end.queues.poll_send()?.is_some();
+        if completed {
+            self.samples.lap(self.pass.clock);
+            (self.completed, self.is_waiting) = (self.completed + 1, false);
+        }
+        Ok(completed)
+    }
+
+    fn is_sending(&self) -> bool {
+        self.is_waiting || self.left > 0
+    }
+
+    fn sent(&self) -> u64 {
+        self.completed
+    }
+
+    fn received(&self) -> u64 {
+        0
+    }
+
+    fn stop(&mut self) {
+        self.left = cut_short(self.left);
+    }
+
+    fn queues(&mut self) -> &mut Queues {
+        &mut self.end.queues
+    }
+
+    fn tally(&self) -> Tally {
+        Tally {
+            sent: self.completed,
+            latency: self.samples.per_leg(1),
+            ..Tally::default()
+        }
+    }
+}
