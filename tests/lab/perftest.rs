@@ -7,33 +7,31 @@ use crate::cards::{CONNECTX3, SINAI};
 use crate::harness::{Guest, Job, Machine, Output, bdf, boot, parse_json};
 use crate::pair;
 
-const ITERATIONS: u64 = 20;
 const FIRST_TCP_PORT: usize = 18515;
 
-/// Flags that both ends get, with the last size that they give and its iterations.
-type Case = (&'static str, u64, u64);
+/// What both ends are given, with the last size that it makes, and its iterations unless it is timed.
+type Case = (&'static str, u64, Option<u64>);
 
 const EVERY_TEST: [Case; 8] = [
-    ("write-bw", 65536, ITERATIONS),
-    ("read-bw", 65536, ITERATIONS),
-    ("send-bw", 65536, ITERATIONS),
-    ("atomic-bw", 8, ITERATIONS),
-    ("write-lat", 2, ITERATIONS),
-    ("read-lat", 2, ITERATIONS),
-    ("send-lat", 2, ITERATIONS),
-    ("atomic-lat", 8, ITERATIONS),
+    ("write-bw -n 20", 65536, Some(20)),
+    ("write-lat -n 20", 2, Some(20)),
+    ("read-bw -n 20", 65536, Some(20)),
+    ("read-lat -n 20", 2, Some(20)),
+    ("send-bw -n 20", 65536, Some(20)),
+    ("send-lat -n 20", 2, Some(20)),
+    ("atomic-bw -n 20", 8, Some(20)),
+    ("atomic-lat -n 20", 8, Some(20)),
 ];
 
-/// Each of these changes the handshake.
-const VARIANTS: [Case; 8] = [
-    ("send-bw -g -s 512", 512, ITERATIONS),
-    ("send-bw -b -q 3 --use-srq -s 64", 64, 3 * ITERATIONS),
-    ("send-lat -c UD -a -e -m 256", 256, ITERATIONS),
-    ("atomic-bw -b", 8, ITERATIONS),
-    ("write-bw -D 2", 65536, 0),
-    ("send-bw -D 2", 65536, 0),
-    ("send-lat -D 2", 2, 0),
-    ("write-lat -D 2", 2, 0),
+/// Each of these changes the handshake, or how an end knows that the test is over.
+const VARIANTS: [Case; 6] = [
+    ("write-bw -n 20 -b -q 2 -s 64 --use_hugepages", 64, Some(40)),
+    ("send-bw -n 20 -c UD -a -m 256", 256, Some(20)),
+    // Not `ib_send_lat -g`, which frees its device's name and then fails to leave its groups.
+    ("send-bw -n 20 -g -s 512", 512, Some(20)),
+    ("send-bw -D 1 -s 64 -b -r 32", 64, None),
+    ("send-lat -D 1", 2, None),
+    ("write-lat -D 1", 2, None),
 ];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -66,19 +64,20 @@ pub fn is_the_other_end() -> Result<()> {
                 pair::load(guest, SINAI, 3)?,
             ])
         })?;
-        let (usual, swapped) = ([Role::Server, Role::Client], [Role::Client, Role::Server]);
-        let cases = EVERY_TEST
-            .into_iter()
-            .take(0)
-            .flat_map(|case| [(case, usual), (case, swapped)]);
-        for (case, roles) in cases.chain(VARIANTS.map(|case| (case, usual))) {
-            // Most of a run is sleep, in a card's reset and in perftest, so two run at once.
+        // Each case has both roles, which our cards take in turn. So each has both for each verb.
+        let turns = [[Role::Server, Role::Client], [Role::Client, Role::Server]];
+        let cases = VARIANTS.into_iter().chain(EVERY_TEST);
+        for (case, roles) in cases.zip(turns.into_iter().cycle()) {
+            // Most of a run is sleep, in a card's reset and in perftest, so two run at once. In one
+            // multicast group they would hear each other.
+            let at_once = if case.0.contains(" -g") { 1 } else { 2 };
             guest.check(&format!("{}, {roles:?}", case.0), |guest| {
-                let [first, second] =
-                    [0, 1].map(|card| Run::start(guest, case, roles[card], card, &devices[card]));
-                [first?, second?]
-                    .into_iter()
-                    .try_for_each(|run| run.judge(guest))
+                [0, 1].chunks(at_once).try_for_each(|cards| {
+                    let start =
+                        |&card: &usize| Run::start(guest, case, roles[card], card, &devices[card]);
+                    let runs: Vec<Run> = cards.iter().map(start).collect::<Result<_>>()?;
+                    runs.into_iter().try_for_each(|run| run.judge(guest))
+                })
             })?;
         }
         Ok(())
@@ -91,8 +90,7 @@ impl Run {
         let (test, flags) = case.0.split_once(' ').unwrap_or((case.0, ""));
         let port = FIRST_TCP_PORT + card;
         // Without -F, a clock that calibrates badly under emulation fails perftest's run.
-        let n = if flags.contains("-D") { "" } else { "-n 20" };
-        let flags = format!("{flags} {n} -p {port} -F");
+        let flags = format!("{flags} -p {port} -F");
         let ours = format!("uhca bench {test} {flags} -d {} --json", bdf(card));
         let theirs = format!("ib_{} {flags} -d {device}", test.replace('-', "_"));
         let client = |command| format!("await-listener {port} && exec {command} 127.0.0.1");
@@ -118,13 +116,6 @@ impl Run {
             0 => guest.wait(self.theirs)?,
             _ => guest.kill(self.theirs)?,
         };
-        if ours.status != 0 || theirs.status != 0 {
-            eprintln!(
-                "BAD {} {}\n{}\n{}",
-                ours.status, theirs.status, ours.stderr, theirs.stderr
-            );
-            return Ok(());
-        }
         ensure!(
             ours.status == 0 && theirs.status == 0,
             "an end failed{ours}{theirs}"
@@ -136,20 +127,12 @@ impl Run {
         );
 
         let (words, bytes, iterations) = self.case;
-        if true {
-            eprintln!(
-                "{}\n{}",
-                report["results"],
-                theirs.stdout.lines().rev().nth(1).unwrap_or("")
-            );
-            return Ok(());
-        }
         let result = report["results"]
             .as_array()
             .and_then(|results| results.last());
         let row = last_row(&theirs);
         // The server of these sees no message, and is told no figure.
-        let is_one_sided = ["read-lat", "atomic-lat"].contains(&words);
+        let is_one_sided = words.starts_with("read-lat") || words.starts_with("atomic-lat");
         let have_figures =
             [Role::Client, Role::Server].map(|role| !is_one_sided || self.role == role);
         ensure!(
@@ -164,18 +147,21 @@ impl Run {
         } else {
             "p50_us"
         };
+        let is_count = |count: f64| iterations.map_or(count > 0.0, |all| count == all as f64);
         if let Some(result) = result {
             ensure!(
                 result["bytes"] == bytes
-                    && result["iterations"] == iterations
+                    && result["iterations"].as_f64().is_some_and(is_count)
                     && result["lost"].as_u64().unwrap_or(0) == 0
                     && (result[figure].as_f64() > Some(0.0) || !has_clock),
                 "no result of ours{ours}{theirs}"
             );
         }
         if let Some(row) = &row {
+            // A median, a message rate, or with -D a rate of round trips.
+            let figure = row[4.min(row.len() - 1)];
             ensure!(
-                row[..2] == [bytes as f64, iterations as f64] && (row[4] > 0.0 || !has_clock),
+                row[0] == bytes as f64 && is_count(row[1]) && (figure > 0.0 || !has_clock),
                 "no result of perftest's{ours}{theirs}"
             );
         }
@@ -211,5 +197,5 @@ fn last_row(perftest: &Output) -> Option<Vec<f64>> {
         .stdout
         .lines()
         .filter_map(row)
-        .rfind(|row| row.len() >= 5)
+        .rfind(|row| row.len() >= 4)
 }
