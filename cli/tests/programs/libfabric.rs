@@ -55,6 +55,8 @@ fn fi_pingpong_checks_its_data() {
         ("-p uhca -e dgram", "64 256 1k"),
         ("-p uhca -e msg", "64 256 1k 4k 64k 1m"),
         ("-p uhca -e rdm", "64 256 1k 4k 64k 1m"),
+        // A program that names no provider gets libfabric's own, over our libibverbs.
+        ("-p verbs -e msg -S 4096", "4k"),
     ] {
         for [server, client] in [FAMILIES, [FAMILIES[1], FAMILIES[0]]] {
             let (port, command) = (free_port(), format!("fi_pingpong -c -I 2 {flags}"));
