@@ -119,8 +119,11 @@ pub fn is_there(start: *mut c_void, length: usize, writable: bool) -> bool {
         true => Advice::LinuxPopulateWrite,
         false => Advice::LinuxPopulateRead,
     };
+    // rustix would find this by way of the kernel's vDSO, which valgrind unmaps.
+    // SAFETY: the call only reads a constant of the process.
+    let page_bytes = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
     let fault_in = |start: *mut c_void, length: usize| {
-        let before = start.addr() % rustix::param::page_size();
+        let before = start.addr() % page_bytes;
         let page = start.wrapping_byte_sub(before);
         // SAFETY: this advice changes no byte, and fails where there is no memory.
         unsafe { madvise(page, length.saturating_add(before), advice) }.is_ok()
