@@ -103,13 +103,12 @@ impl Rig {
         Running::start(self.under(card, words))
     }
 
-    /// Builds `c/NAME.c`, and gives the program's path.
+    /// Builds the files in `c/NAME`, and gives the program's path.
     pub fn compile(&self, name: &str, flags: &[&str]) -> String {
-        let sources = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/programs/c");
-        self.compile_files(name, &[sources.join(format!("{name}.c"))], flags)
-    }
-
-    pub fn compile_files(&self, name: &str, sources: &[PathBuf], flags: &[&str]) -> String {
+        let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/programs/c");
+        let files = folder.join(name).read_dir().unwrap();
+        let files = files.map(|file| file.unwrap().path());
+        let sources = files.filter(|path| path.extension().is_some_and(|it| it == "c"));
         let program = self.dir().join(name);
         let mut compiler = Command::new("cc");
         compiler.args(["-D_GNU_SOURCE", "-Wall", "-Wextra", "-Werror", "-o"]);

@@ -1,15 +1,9 @@
 //! The libfabric provider, under libfabric's own tools and our tests in `c/libfabric`.
 
-use std::path::Path;
-
 use crate::harness::{FAMILIES, Rig, Running, free_port};
 
 fn compile(rig: &Rig) -> String {
-    let sources = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/programs/c/libfabric");
-    let sources = sources.read_dir().unwrap().map(|file| file.unwrap().path());
-    let sources = sources.filter(|path| path.extension().is_some_and(|it| it == "c"));
-    let sources: Vec<_> = sources.collect();
-    rig.compile_files("libfabric", &sources, &["-lfabric", "-pthread"])
+    rig.compile("libfabric", &["-lfabric", "-pthread"])
 }
 
 #[test]

@@ -1,7 +1,5 @@
 //! Debian's own programs, and small ones of ours in C, under `uhca run`.
 
-#![allow(dead_code)]
-
 mod addresses;
 mod harness;
 mod libfabric;

@@ -81,9 +81,7 @@ fn mckey_reaches_its_receivers() {
 #[test]
 fn each_call_keeps_to_its_manual_page() {
     let rig = Rig::new();
-    let sources = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/programs/c/rdma_cm");
-    let sources = ["calls.c", "connections.c", "ids.c", "main.c"].map(|file| sources.join(file));
-    let program = rig.compile_files("rdma_cm", &sources, &["-lrdmacm", "-libverbs", "-pthread"]);
+    let program = rig.compile("rdma_cm", &["-lrdmacm", "-libverbs", "-pthread"]);
     for card in FAMILIES {
         rig.run(card, &program).succeeds();
     }

@@ -30,11 +30,8 @@ const HARMLESS: [&str; 17] = [
 ];
 
 fn compile(rig: &Rig) -> String {
-    let sources = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/programs/c/verbs");
-    let sources = sources.read_dir().unwrap().map(|file| file.unwrap().path());
-    let sources = sources.filter(|path| path.extension().is_some_and(|it| it == "c"));
     let libraries = ["-libverbs", "-lmlx4", "-lmlx5", "-lefa", "-pthread"];
-    rig.compile_files("verbs", &sources.collect::<Vec<_>>(), &libraries)
+    rig.compile("verbs", &libraries)
 }
 
 #[test]
