@@ -49,7 +49,7 @@ pub fn change(given: &ibv_qp_attr, mask: c_int) -> Result<(Option<QpState>, Attr
     new.timeout = has(IBV_QP_TIMEOUT).then_some(given.timeout);
     new.retries = has(IBV_QP_RETRY_CNT).then_some(given.retry_cnt);
     new.rnr_retries = has(IBV_QP_RNR_RETRY).then_some(given.rnr_retry);
-    new.notify_drained = has(IBV_QP_EN_SQD_ASYNC_NOTIFY).then(|| given.en_sqd_async_notify != 0);
+    new.notify_drained = has(IBV_QP_EN_SQD_ASYNC_NOTIFY).then_some(given.en_sqd_async_notify != 0);
 
     Errno::INVAL.unless(!has(IBV_QP_CAP))?;
     // With no alternate path, a QP is always migrated.

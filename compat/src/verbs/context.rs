@@ -11,7 +11,17 @@ use super::notices::{Name, Notices};
 use crate::boundary::{Errno, Object, Result};
 use crate::process::{self, lock};
 
-pub type Context = Object<ibv_context, Session>;
+pub type Context = Object<verbs_context, Session>;
+
+impl Context {
+    /// How far into it the struct lies that programs know.
+    pub const HANDLE_OFFSET: usize = std::mem::offset_of!(verbs_context, context);
+
+    /// What the program calls it.
+    pub fn handle(&self) -> *mut ibv_context {
+        self.c().wrapping_byte_add(Self::HANDLE_OFFSET).cast()
+    }
+}
 
 pub struct Session {
     /// By address. Each holds its parents, so one that is held more than once is in use. Closing

@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::ffi::{c_int, c_uint, c_void};
 use std::mem::{ManuallyDrop, MaybeUninit};
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use uhca::{Completion, Operation, Qpn, Trigger};
 
@@ -43,7 +44,7 @@ impl Channel {
         let reported = notices.clone();
         channel.divert(move |cq| reported.report(Name::Cq(cq), COMPLETED));
         let c = ibv_comp_channel {
-            context: context.c(),
+            context: context.handle(),
             fd: notices.descriptor(),
             refcnt: 0,
         };
@@ -64,7 +65,7 @@ impl Cq {
             None => context.device.create_cq(depth.try_into()?)?,
         };
         let c = ibv_cq {
-            context: context.c(),
+            context: context.handle(),
             channel,
             cq_context,
             cqe: cq.depth().try_into()?,
@@ -162,6 +163,12 @@ impl Queue {
                 self.set_aside.push_back(completion);
             }
         }
+    }
+
+    pub fn moderate(&mut self, wanted: &ibv_modify_cq_attr) -> Result {
+        Errno::INVAL.unless(wanted.attr_mask == IBV_CQ_ATTR_MODERATE)?;
+        let period = Duration::from_micros(wanted.cq_period.into());
+        Ok(self.cq.moderate(wanted.cq_count, period)?)
     }
 
     /// Returns the depth that it then has.

@@ -70,6 +70,19 @@ pub fn of_device(device: &Device) -> ibv_device_attr {
     }
 }
 
+pub fn of_device_at_length(device: &Device) -> ibv_device_attr_ex {
+    let basic = of_device(device);
+    let most_moderation = u16::MAX * u16::from(device.info().limits.cq_moderation);
+    ibv_device_attr_ex {
+        orig_attr: basic,
+        device_cap_flags_ex: basic.device_cap_flags.into(),
+        max_cq_count: most_moderation,
+        max_cq_period: most_moderation,
+        phys_port_cnt_ex: basic.phys_port_cnt.into(),
+        ..Default::default()
+    }
+}
+
 pub fn of_port(device: &Device, number: u8) -> Result<ibv_port_attr> {
     let port = match device.port(number) {
         // Programs that list the ports give up at the first that fails.

@@ -132,7 +132,7 @@ impl Qp {
         wanted.cap = cap;
 
         let c = ibv_qp {
-            context: context.c(),
+            context: context.handle(),
             qp_context: wanted.qp_context,
             pd,
             send_cq: wanted.send_cq,
@@ -191,7 +191,7 @@ impl QpRecord {
             Some(to) => to,
             None => on_any!(&*queues, qp => qp.query()?.0),
         };
-        let mut modify = || Ok(on_any!(&mut *queues, qp => qp.modify(to, &new)?));
+        let mut modify = || on_any!(&mut *queues, qp => qp.modify(to, &new).map_err(Errno::from));
         // A reset that has attributes is refused, and must leave the completions alone.
         if to == QpState::Reset && new == Default::default() {
             self.without_trace(modify)

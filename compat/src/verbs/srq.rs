@@ -32,7 +32,7 @@ impl Srq {
         let queue = domain.create_srq(wanted.attr.max_wr, segments)?;
         (wanted.attr.max_wr, wanted.attr.max_sge) = (queue.depth(), segments);
         let c = ibv_srq {
-            context: context.c(),
+            context: context.handle(),
             srq_context: wanted.srq_context,
             pd,
             ..Default::default()

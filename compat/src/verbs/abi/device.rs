@@ -2,10 +2,13 @@
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
 
-use super::{ibv_cq, ibv_qp, ibv_recv_wr, ibv_send_wr, ibv_srq, ibv_wc};
+use super::{ibv_cq, ibv_modify_cq_attr, ibv_qp, ibv_recv_wr, ibv_send_wr, ibv_srq, ibv_wc};
 
 /// One of the operations that post a list of `R` to a `Q`.
 pub type Post<Q, R> = Option<unsafe extern "C" fn(*mut Q, *mut R, *mut *mut R) -> c_int>;
+/// It is given what to ask, room for the answer, and the size of that.
+pub type QueryDevice =
+    unsafe extern "C" fn(*mut ibv_context, *const c_void, *mut u8, usize) -> c_int;
 
 c_abi! {
     headers ["infiniband/verbs.h"];
@@ -42,8 +45,21 @@ c_abi! {
         async_fd: c_int,
         num_comp_vectors: c_int,
         mutex: libc::pthread_mutex_t,
-        /// Null, so that the header's inline functions take every extended operation to be missing.
-        abi_compat: *mut c_void,
+        abi_compat: usize,
+    }
+
+    /// In `abi_compat`, says that the context is the end of a [`verbs_context`].
+    const __VERBS_ABI_IS_EXTENDED: usize = usize::MAX;
+
+    /// The header's inline functions refuse the operations that are null here.
+    struct verbs_context {
+        _before_modify: [usize; 17],
+        modify_cq: Option<unsafe extern "C" fn(*mut ibv_cq, *const ibv_modify_cq_attr) -> c_int>,
+        _before_query: [usize; 9],
+        query_device_ex: Option<QueryDevice>,
+        _rest: [usize; 11],
+        sz: usize,
+        context: ibv_context,
     }
 
     const IBV_DEVICE_BAD_PKEY_CNTR: c_uint = 1 << 1;
@@ -95,6 +111,17 @@ c_abi! {
         max_pkeys: u16,
         local_ca_ack_delay: u8,
         phys_port_cnt: u8,
+    }
+
+    struct ibv_device_attr_ex prefix {
+        orig_attr: ibv_device_attr,
+        _before_flags: [u64; 6],
+        device_cap_flags_ex: u64,
+        _before_moderation: [u64; 10],
+        max_cq_count as "cq_mod_caps.max_cq_count": u16,
+        max_cq_period as "cq_mod_caps.max_cq_period": u16,
+        _before_ports: [u32; 6],
+        phys_port_cnt_ex: u32,
     }
 
     const IBV_LINK_LAYER_INFINIBAND: u8 = 1;

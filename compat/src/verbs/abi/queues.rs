@@ -86,6 +86,14 @@ c_abi! {
         async_events_completed: u32,
     }
 
+    const IBV_CQ_ATTR_MODERATE: u32 = 1;
+
+    struct ibv_modify_cq_attr {
+        attr_mask: u32,
+        cq_count as "moderate.cq_count": u16,
+        cq_period as "moderate.cq_period": u16,
+    }
+
     const IBV_SRQ_LIMIT: c_int = 1 << 1;
 
     struct ibv_srq_attr {

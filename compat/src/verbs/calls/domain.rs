@@ -83,7 +83,7 @@ unsafe fn register(
     let inner = unsafe { domain.register_at(memory, address, access, writable) }?;
     let key = inner.remote().rkey;
     let c = ibv_mr {
-        context: context.c(),
+        context: context.handle(),
         pd,
         addr: start,
         length,
@@ -104,7 +104,7 @@ fn create_ah(context: &Context, pd: *mut ibv_pd, address: &ibv_ah_attr) -> Resul
     let domain: Arc<Pd> = context.hold(pd)?;
     let inner = domain.create_ah(address.port_num, &address::path_of(address))?;
     let c = ibv_ah {
-        context: context.c(),
+        context: context.handle(),
         pd,
         handle: 0,
     };

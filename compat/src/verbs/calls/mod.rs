@@ -8,6 +8,7 @@
 mod device;
 mod domain;
 mod events;
+mod queries;
 mod queues;
 mod unserved;
 mod work;

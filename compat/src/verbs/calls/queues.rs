@@ -23,11 +23,10 @@ pub unsafe extern "C" fn ibv_create_comp_channel(
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibv_destroy_comp_channel(channel: *mut ibv_comp_channel) -> c_int {
-    // SAFETY: the module's contract.
     errno(|| {
-        unsafe { owner(channel) }?
-            .release(channel)
-            .map(drop::<Arc<Channel>>)
+        // SAFETY: the module's contract.
+        let context = unsafe { owner(channel) }?;
+        context.release(channel).map(drop::<Arc<Channel>>)
     })
 }
 
@@ -54,6 +53,14 @@ unsafe extern "C" fn ibv_resize_cq(cq: *mut ibv_cq, depth: c_int) -> c_int {
         (*cq).cqe = queue.resize(depth)?;
         Ok(())
     })
+}
+
+pub(super) unsafe extern "C" fn modify_cq(
+    cq: *mut ibv_cq,
+    wanted: *const ibv_modify_cq_attr,
+) -> c_int {
+    // SAFETY: the module's contract.
+    errno(|| unsafe { lock(&Cq::of(cq)?.queue).moderate(given(wanted)?) })
 }
 
 #[unsafe(no_mangle)]

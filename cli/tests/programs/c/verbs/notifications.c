@@ -67,6 +67,34 @@ static void another_qps_end_hides_no_completion(struct node *node, struct pair p
 	succeeds(node->received, 1);
 }
 
+static long microseconds(void)
+{
+	struct timespec now;
+	must(clock_gettime(CLOCK_MONOTONIC, &now));
+	return now.tv_sec * 1000000 + now.tv_nsec / 1000;
+}
+
+static void moderation_works_where_it_is_offered(struct node *node, struct pair pair)
+{
+	struct ibv_device_attr_ex device;
+	must(ibv_query_device_ex(node->context, NULL, &device));
+	struct ibv_modify_cq_attr wanted = { IBV_CQ_ATTR_MODERATE, { 100, UINT16_MAX } };
+	if (!device.cq_mod_caps.max_cq_count) {
+		expect(ibv_modify_cq(node->received, &wanted), EOPNOTSUPP);
+		return;
+	}
+	must(ibv_modify_cq(node->received, &wanted));
+	must(ibv_req_notify_cq(node->received, 0));
+	long start = microseconds();
+	send_message(node, pair, 1, 0);
+	must(take(node, node->received));
+	require(microseconds() - start > UINT16_MAX / 2);
+	ibv_ack_cq_events(node->received, 1);
+	succeeds(node->received, 1);
+	wanted.attr_mask = IBV_CQ_ATTR_RESERVED;
+	expect(ibv_modify_cq(node->received, &wanted), EINVAL);
+}
+
 static void *destroy(void *cq)
 {
 	must(ibv_destroy_cq(cq));
@@ -133,6 +161,7 @@ void test_notifications(void)
 	one_event_for_each_arming(&node, pair);
 	each_event_is_an_edge(&node, pair);
 	a_cq_stays_until_its_events_are_acknowledged(&node);
+	moderation_works_where_it_is_offered(&node, pair);
 	destroy_pair(pair);
 	close_node(&node);
 }

@@ -35,6 +35,7 @@ static void the_device_holds_what_it_says(struct node *node)
 	struct ibv_device_attr *device = &extended.orig_attr;
 	expect(device->node_guid, ibv_get_device_guid(node->context->device));
 	expect(be64toh(device->node_guid) >> 40, device->vendor_id);
+	expect(extended.phys_port_cnt_ex, device->phys_port_cnt);
 	expect(extended.odp_caps.general_caps, 0);
 
 	struct ibv_qp_init_attr wanted = usual_qp(node, IBV_QPT_UD);

@@ -30,7 +30,6 @@ static void newer_verbs(struct node *node, struct ibv_qp *qp)
 	lacks(ibv_import_mr(node->pd, 0));
 	refused(ibv_rereg_mr(node->mr, IBV_REREG_MR_CHANGE_ACCESS, NULL, NULL, 0, 0),
 		IBV_REREG_MR_ERR_INPUT, EOPNOTSUPP);
-	expect(ibv_modify_cq(node->sent, &(struct ibv_modify_cq_attr){ 0 }), EOPNOTSUPP);
 	expect(ibv_query_ece(qp, &(struct ibv_ece){ 0 }), EOPNOTSUPP);
 	expect(ibv_modify_qp(qp, &(struct ibv_qp_attr){ 0 }, IBV_QP_ALT_PATH), EOPNOTSUPP);
 	expect(ibv_query_qp_data_in_order(qp, IBV_WR_RDMA_WRITE, 0), 0);
