@@ -29,7 +29,7 @@ const VARIANTS: [Case; 6] = [
     ("send-bw -n 20 -c UD -a -m 256", 256, Some(20)),
     // Not `ib_send_lat -g`, which frees its device's name and then fails to leave its groups.
     ("send-bw -n 20 -g -s 512", 512, Some(20)),
-    ("send-bw -D 1 -s 64 -b -r 32", 64, None),
+    ("send-bw -D 1 -s 64 -b -r 32 -Q 1", 64, None),
     ("send-lat -D 1", 2, None),
     ("write-lat -D 1", 2, None),
 ];
