@@ -290,6 +290,18 @@ impl<'a> Words<'a> {
         }
     }
 
+    /// As [`Self::store`], for any number of words, whose place is checked once.
+    #[inline(always)]
+    pub fn store_all(self, offset: usize, words: &[[u8; size_of::<Word>()]]) {
+        // SAFETY: as in `word`.
+        let (_, cells, _) = unsafe { self.0.align_to::<AtomicU32>() };
+        let cells = &cells[offset / Self::WORD..][..words.len()];
+        for (place, (cell, &word)) in cells.iter().zip(words).enumerate() {
+            cell.store(u32::from_ne_bytes(word), Ordering::Relaxed);
+            self.1.stored(offset + place * Self::WORD);
+        }
+    }
+
     /// As [`Self::store`], with half as many stores. The offset is a multiple of a pair's size.
     #[inline(always)]
     pub fn store_pairs(self, offset: usize, pairs: &[Pair]) {

@@ -97,8 +97,14 @@ impl Wqe<'_> {
                 ..Default::default()
             };
             self.push_first(header.encode()[0]);
-            for _ in 0..now.div_ceil(WORD) {
-                self.push_word(source.word());
+            let end = self.end + now.next_multiple_of(WORD);
+            while self.end < end {
+                let whole = source.whole_words((end - self.end) / WORD);
+                self.words.store_all(self.end, whole);
+                self.end += size_of_val(whole);
+                if self.end < end {
+                    self.push_word(source.word());
+                }
             }
             left -= now;
         }
@@ -113,15 +119,21 @@ struct Gather<'a, I> {
 }
 
 impl<'a, I: Iterator<Item = &'a [u8]>> Gather<'a, I> {
+    /// Up to `most` words that lie in one piece.
     #[inline(always)]
-    fn word(&mut self) -> Word {
+    fn whole_words(&mut self, most: usize) -> &'a [[u8; WORD]] {
         if self.piece.is_empty() {
             self.piece = self.pieces.next().unwrap_or_default();
         }
-        if let Some((&word, rest)) = self.piece.split_first_chunk() {
-            self.piece = rest;
-            return Word::from_bytes(word);
-        }
+        let (words, _) = self.piece.as_chunks();
+        let words = &words[..most.min(words.len())];
+        self.piece = &self.piece[size_of_val(words)..];
+        words
+    }
+
+    /// A word that may lie in several.
+    #[inline(always)]
+    fn word(&mut self) -> Word {
         let mut word = [0; WORD];
         for place in &mut word {
             let Some(byte) = self.byte() else { break };
