@@ -121,18 +121,32 @@ impl Queue {
     /// Fills the start of `room`, and returns how much of it.
     #[inline(always)]
     pub fn poll(&mut self, room: &mut [MaybeUninit<ibv_wc>]) -> Result<usize> {
-        if !self.set_aside.is_empty() {
-            return self.poll_set_aside(room);
+        if room.len() == 1 && self.set_aside.is_empty() {
+            self.poll_ring(room)
+        } else {
+            self.poll_several(room)
         }
+    }
+
+    /// Out of line, so that a poll for one has the registers to itself.
+    #[inline(never)]
+    fn poll_several(&mut self, room: &mut [MaybeUninit<ibv_wc>]) -> Result<usize> {
+        if self.set_aside.is_empty() {
+            self.poll_ring(room)
+        } else {
+            self.poll_set_aside(room)
+        }
+    }
+
+    #[inline(always)]
+    fn poll_ring(&mut self, room: &mut [MaybeUninit<ibv_wc>]) -> Result<usize> {
         let (most, mut places) = (room.len(), room.iter_mut());
         Ok(self.cq.poll_each(
             most,
             #[inline(always)]
             |completion| {
-                // It has no buffer, so nothing to drop.
-                let completion = ManuallyDrop::new(completion);
                 if let Some(place) = places.next() {
-                    place.write(entry(&completion));
+                    fill(place, completion);
                 }
             },
         )?)
@@ -143,10 +157,10 @@ impl Queue {
         let count = room.len().min(self.set_aside.len());
         let (first, rest) = room.split_at_mut(count);
         for (place, completion) in first.iter_mut().zip(self.set_aside.drain(..count)) {
-            place.write(entry(&completion));
+            fill(place, completion);
         }
         // Fewer than were asked for must mean that there are no more. An error comes again.
-        let more = (!rest.is_empty()).then(|| self.poll(rest).unwrap_or(0));
+        let more = (!rest.is_empty()).then(|| self.poll_several(rest).unwrap_or(0));
         Ok(count + more.unwrap_or(0))
     }
 
@@ -177,6 +191,12 @@ impl Queue {
         self.cq.resize(depth.try_into()?)?;
         Ok(self.cq.depth().try_into()?)
     }
+}
+
+#[inline(always)]
+fn fill(place: &mut MaybeUninit<ibv_wc>, completion: Completion) {
+    // It has no buffer, so nothing to drop.
+    place.write(entry(&ManuallyDrop::new(completion)));
 }
 
 #[inline(always)]

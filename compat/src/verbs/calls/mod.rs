@@ -10,6 +10,7 @@ mod domain;
 mod events;
 mod queries;
 mod queues;
+mod sends;
 mod unserved;
 mod work;
 

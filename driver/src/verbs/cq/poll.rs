@@ -20,11 +20,7 @@ impl Cq {
     /// its QPs was made, reset or dropped.
     #[inline(always)]
     pub fn poll(&mut self) -> Result<Option<Completion>> {
-        let ended = match self.family {
-            Family::Mthca => self.take_one(Family::Mthca),
-            Family::Mlx4 => self.take_one(Family::Mlx4),
-        };
-        match ended {
+        match self.take_one() {
             Some((qpn, slot)) => Ok(Some(Completion::of(qpn, slot))),
             None => {
                 // Were the long way to write straight into the caller's result, the short way too
@@ -43,6 +39,12 @@ impl Cq {
     /// this one has passed anything on. If `each` panics, some later completions may be dropped.
     #[inline(always)]
     pub fn poll_each(&mut self, most: usize, mut each: impl FnMut(Completion)) -> Result<usize> {
+        if most == 1
+            && let Some((qpn, slot)) = self.take_one()
+        {
+            each(Completion::of(qpn, slot));
+            return Ok(1);
+        }
         let mut left = most;
         while left > 0 {
             if let Some((qpn, slots)) = self.take_several(left) {
@@ -90,7 +92,15 @@ impl Cq {
     }
 
     #[inline(always)]
-    fn take_one(&mut self, family: Family) -> Option<(u32, Slot)> {
+    fn take_one(&mut self) -> Option<(u32, Slot)> {
+        match self.family {
+            Family::Mthca => self.take_one_of(Family::Mthca),
+            Family::Mlx4 => self.take_one_of(Family::Mlx4),
+        }
+    }
+
+    #[inline(always)]
+    fn take_one_of(&mut self, family: Family) -> Option<(u32, Slot)> {
         let (qpn, mut slots) = self.take_run(family, 1)?;
         Some((qpn, slots.next().filter(Slot::is_awaited)?))
     }

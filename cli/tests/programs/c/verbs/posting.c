@@ -35,6 +35,24 @@ static void a_list_goes_up_to_its_first_fault(struct node *node)
 	destroy_pair(pair);
 }
 
+/* Plain requests on RC take a short way, which must leave no trace if the rest of the list cannot. */
+static void a_list_may_start_plainly(struct node *node)
+{
+	struct pair pair = connect_pair(node, usual_qp(node, IBV_QPT_RC));
+	struct ibv_sge data = span(node, 0, 8);
+	struct ibv_send_wr first = request(node, IBV_WR_RDMA_WRITE, 1, &data);
+	struct ibv_send_wr second = request(node, IBV_WR_RDMA_WRITE, 2, &data);
+	first.next = &second;
+	second.send_flags |= IBV_SEND_INLINE;
+	post(pair.from, first);
+	succeeds(node->sent, 1);
+	succeeds(node->sent, 2);
+	stops_at(node, pair.from, request(node, IBV_WR_SEND, 2, NULL), EINVAL);
+	stops_at(node, pair.from, request(node, 99, 2, &data), EINVAL);
+	require(is_empty(node->sent));
+	destroy_pair(pair);
+}
+
 static void unsignalled_sends_hold_their_places(struct node *node)
 {
 	struct pair pair = connect_pair(node, usual_qp(node, IBV_QPT_RC));
@@ -121,6 +139,7 @@ void test_posting(void)
 {
 	struct node node = open_node();
 	a_list_goes_up_to_its_first_fault(&node);
+	a_list_may_start_plainly(&node);
 	unsignalled_sends_hold_their_places(&node);
 	a_qp_can_signal_every_send(&node);
 	receives_stop_where_the_queue_is_full(&node);
