@@ -182,6 +182,11 @@ fn the_data_path_writes_one_register_for_a_batch_of_sends_and_reads_none() {
             let counters = slots.each_ref().map(|slot| slot.counters());
             counters.map(|counters| (counters.register_writes, counters.register_reads))
         };
+        // A seeded card may yet have to complete its last answer to the manager, which raises an event.
+        for node in [&mut pair.a, &mut pair.b] {
+            node.settle();
+            assert!(node.cq.poll().unwrap().is_none());
+        }
         for len in [1, 16, 128] {
             let mut buffers = pair.b.pd.buffers(len, 1).unwrap();
             let [(writes, reads), receiver] = accesses();
