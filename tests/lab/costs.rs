@@ -1,10 +1,11 @@
-//! The instructions that Debian's libmthca and libmlx4 spend on a request, for `scripts/bench`.
+//! The instructions that one program spends on a request through Debian's libmthca and libmlx4, and
+//! through our libibverbs on `vfio-pci`, for `scripts/bench`.
 
 use anyhow::{Context, Result};
 use serde_json::{Map, Value, json};
 
 use crate::cards::{CONNECTX3, SINAI};
-use crate::harness::{self, Guest, Machine};
+use crate::harness::{self, Guest, Machine, bdf};
 use crate::pair;
 
 /// Prints a line of JSON: the counts by card, library and step.
@@ -12,14 +13,21 @@ pub fn counts_instructions() -> Result<()> {
     let machine = Machine {
         cards: &[SINAI, CONNECTX3],
         count_instructions: true,
+        iommu: true,
+        library: true,
         ..Default::default()
     };
     let mut counts = json!({});
     harness::boot(&machine, |guest| {
         for (index, card) in machine.cards.iter().enumerate() {
-            counts[card.name]["debian"] = guest.check(card.name, |guest| {
+            let (name, bdf) = (card.name, bdf(index));
+            counts[name]["debian"] = guest.check(&format!("{name}, Debian's"), |guest| {
                 let device = pair::load(guest, card, index)?;
                 count(guest, &format!("verbs-cost {device}"))
+            })?;
+            counts[name]["uhca"] = guest.check(&format!("{name}, ours"), |guest| {
+                guest.succeed(&format!("uhca bind {bdf}"))?;
+                count(guest, &format!("uhca run -d {bdf} -- verbs-cost"))
             })?;
         }
         Ok(())

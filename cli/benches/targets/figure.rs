@@ -66,7 +66,7 @@ impl Figure {
     }
 
     /// Three digits, or all before the point.
-    fn shown(&self) -> String {
+    pub fn shown(&self) -> String {
         let decimals = match self.value {
             0.0 | 100.0.. => 0,
             10.0.. => 1,
@@ -76,22 +76,27 @@ impl Figure {
     }
 }
 
-/// A row for each name and a column for each card, as Markdown that reads well on a terminal.
-pub fn table(figures: &[&Figure]) -> String {
+/// A row for each name and a column for each card.
+pub fn table(figures: &[Figure]) -> String {
     let [first, second] = CARDS;
     let mut rows = vec![["Figure", first, second, "Unit", "Target", "Met"].map(String::from)];
     for figure in figures {
         if rows.iter().all(|[name, ..]| *name != figure.name) {
             let alike = figures.iter().filter(|other| other.name == figure.name);
-            rows.push(row(&alike.copied().collect::<Vec<_>>()));
+            rows.push(row(&alike.collect::<Vec<_>>()));
         }
     }
-    let widths: [usize; 6] = std::array::from_fn(|column| {
+    markdown(rows)
+}
+
+/// A table that reads well on a terminal too. The first row is its head.
+pub fn markdown<const N: usize>(mut rows: Vec<[String; N]>) -> String {
+    let widths: [usize; N] = std::array::from_fn(|column| {
         let cells = rows.iter().map(|row| row[column].chars().count());
         cells.max().unwrap_or(0)
     });
     rows.insert(1, widths.map(|width| "-".repeat(width)));
-    let line = |row: &[String; 6]| {
+    let line = |row: &[String; N]| {
         let cells = row.iter().zip(widths);
         let cells: String = cells
             .map(|(cell, width)| format!(" {cell:width$} |"))
@@ -110,13 +115,6 @@ fn row(figures: &[&Figure]) -> [String; 6] {
     let targets = figures.iter().filter_map(|figure| figure.target);
     let mut targets: Vec<_> = targets.map(|target| target.to_string()).collect();
     targets.dedup();
-    let missed = figures.iter().filter(|figure| figure.met() == Some(false));
-    let missed: Vec<_> = missed.map(|figure| figure.card).collect();
-    let verdict = match (&targets[..], &missed[..]) {
-        ([], _) => String::new(),
-        (_, []) => "met".into(),
-        _ => format!("NOT MET on {}", missed.join(" and ")),
-    };
     let Figure { name, unit, .. } = figures[0];
     [
         name.clone(),
@@ -124,12 +122,23 @@ fn row(figures: &[&Figure]) -> [String; 6] {
         second,
         unit.to_string(),
         targets.join(", "),
-        verdict,
+        verdict(figures),
     ]
 }
 
-pub fn json(figures: &[&Figure]) -> Value {
-    let object = |figure: &&Figure| {
+/// Whether all met their targets, if any has one.
+pub fn verdict(figures: &[&Figure]) -> String {
+    let met = figures.iter().filter_map(|figure| figure.met());
+    match met.min() {
+        None => "",
+        Some(true) => "met",
+        Some(false) => "NOT MET",
+    }
+    .into()
+}
+
+pub fn json(figures: &[Figure]) -> Value {
+    let object = |figure: &Figure| {
         json!({
             "card": figure.card,
             "name": figure.name,

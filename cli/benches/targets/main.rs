@@ -10,6 +10,8 @@ mod processes;
 mod programs;
 mod record;
 
+use std::ops::Range;
+
 use anyhow::{Result, ensure};
 use clap::{Parser, Subcommand};
 
@@ -23,6 +25,9 @@ const CARDS: [&str; 2] = ["sinai", "connectx3"];
 struct Arguments {
     #[command(subcommand)]
     part: Option<Part>,
+    /// Write the tables into docs/performance.md, and with the timings draw its plot again
+    #[arg(long, global = true)]
+    record: bool,
     /// Cargo passes this to every benchmark.
     #[arg(long = "bench", global = true, hide = true)]
     _bench: bool,
@@ -31,15 +36,15 @@ struct Arguments {
 #[derive(Subcommand)]
 enum Part {
     /// Only count the instructions of post and poll, and fail if one has grown by more than 5%
-    Instructions,
-    /// Only count them, and those of Debian's libmthca and libmlx4 in a guest
+    Instructions {
+        /// Hold later runs to these counts, in place of failing
+        #[arg(long)]
+        accept: bool,
+    },
+    /// Only count them, beside those of Debian's libmthca and libmlx4 in a guest
     Libraries,
     /// Only take the timings: the four parts below
-    Timings {
-        /// Write them into docs/performance.md, and draw its plot again
-        #[arg(long)]
-        record: bool,
-    },
+    Timings,
     /// Only time the in-process model
     Model,
     /// Only time two processes on a fabric, and an idle fabric
@@ -59,55 +64,95 @@ enum Part {
     Startup { card: String },
 }
 
+type Measure = fn(&'static str) -> Result<Vec<Figure>>;
+
+const TIMINGS: [Measure; 4] = [model::time, processes::time, fabric::time, objects::time];
+
+/// What has been measured, and printed, so far.
+#[derive(Default)]
+struct Report {
+    figures: Vec<Figure>,
+    /// The tables that the manual has, by their headings there.
+    tables: Vec<(&'static str, String)>,
+    /// A count is the same on a busy machine, and a time is not, so only counts fail a run.
+    past_their_limits: Vec<String>,
+}
+
 fn main() -> Result<()> {
-    let part = Arguments::parse().part;
-    let records = matches!(part, Some(Part::Timings { record: true }));
-    let (counts, timings) = match part {
+    let Arguments { part, record, .. } = Arguments::parse();
+    let mut report = Report::default();
+    match part {
         Some(Part::Exercise { card }) => return instructions::exercise(&card),
         Some(Part::Startup { card }) => return model::startup(&card),
         Some(Part::FatTree { card }) => return fabric::fat_tree(&card),
-        Some(Part::Fabric) => (vec![], on_each_card(fabric::time)?),
-        Some(Part::Instructions) => (on_each_card(instructions::count)?, vec![]),
-        Some(Part::Model) => (vec![], on_each_card(model::time)?),
-        Some(Part::Objects) => (vec![], on_each_card(objects::time)?),
-        Some(Part::Processes) => (vec![], on_each_card(processes::time)?),
-        Some(Part::Timings { .. }) => (vec![], all_timings()?),
-        Some(Part::Libraries) => compared_counts()?,
-        None => {
-            let (counts, mut timings) = compared_counts()?;
-            timings.extend(all_timings()?);
-            (counts, timings)
+        Some(Part::Instructions { accept }) => {
+            report.count()?;
+            if accept {
+                return instructions::limits::accept(&report.figures);
+            }
         }
-    };
-    let figures: Vec<_> = counts.iter().chain(&timings).collect();
-    let table = figure::table(&figures);
-    println!("Every card here is the software model.\n\n{table}");
-    println!("{}", figure::json(&figures));
-    if records {
-        record::write(&table)?;
+        Some(Part::Libraries) => report.compare()?,
+        Some(Part::Timings) => report.time()?,
+        Some(Part::Model) => report.add(&[model::time]).map(drop)?,
+        Some(Part::Processes) => report.add(&[processes::time]).map(drop)?,
+        Some(Part::Fabric) => report.add(&[fabric::time]).map(drop)?,
+        Some(Part::Objects) => report.add(&[objects::time]).map(drop)?,
+        None => report.compare().and_then(|()| report.time())?,
     }
-    // A count is the same on a busy machine, and a time is not.
+    println!("Every card here is the software model.");
+    println!("{}", figure::json(&report.figures));
+    if record {
+        record::write(&report.tables)?;
+    }
     ensure!(
-        counts.iter().all(|count| count.met() == Some(true)),
-        "a count has grown past its limit; if that is meant, record it in instructions/mod.rs"
+        report.past_their_limits.is_empty(),
+        "these have grown past their limits: {}. If that is meant, run `scripts/bench \
+         instructions --accept`",
+        report.past_their_limits.join("; ")
     );
     Ok(())
 }
 
-fn on_each_card(measure: fn(&'static str) -> Result<Vec<Figure>>) -> Result<Vec<Figure>> {
-    let figures: Result<Vec<_>> = CARDS.into_iter().map(measure).collect();
-    Ok(figures?.into_iter().flatten().collect())
-}
-
-fn compared_counts() -> Result<(Vec<Figure>, Vec<Figure>)> {
-    let counts = on_each_card(instructions::count)?;
-    instructions::compare(&counts).map(|compared| (counts, compared))
-}
-
-fn all_timings() -> Result<Vec<Figure>> {
-    let mut timings = Vec::new();
-    for part in [model::time, processes::time, fabric::time, objects::time] {
-        timings.extend(on_each_card(part)?);
+impl Report {
+    /// Takes each measure on each card, and returns their table.
+    fn add(&mut self, measures: &[Measure]) -> Result<String> {
+        let first = self.figures.len();
+        for measure in measures {
+            for card in CARDS {
+                self.figures.extend(measure(card)?);
+            }
+        }
+        let table = figure::table(&self.figures[first..]);
+        println!("{table}");
+        Ok(table)
     }
-    Ok(timings)
+
+    /// Returns where the safe API's counts are among the figures.
+    fn count(&mut self) -> Result<Range<usize>> {
+        let first = self.figures.len();
+        self.add(&[instructions::through_safe_api])?;
+        let safe_api = first..self.figures.len();
+        self.add(&[instructions::through_libibverbs])?;
+        let registers = self.add(&[instructions::registers])?;
+        self.tables.push((record::REGISTERS, registers));
+        let missed = (self.figures[first..].iter()).filter(|count| count.met() != Some(true));
+        let names = missed.map(|count| format!("{} on {}", count.name, count.card));
+        self.past_their_limits.extend(names);
+        Ok(safe_api)
+    }
+
+    fn compare(&mut self) -> Result<()> {
+        let safe_api = self.count()?;
+        let (figures, table) = instructions::compare(&self.figures[safe_api])?;
+        println!("{table}");
+        self.figures.extend(figures);
+        self.tables.push((record::INSTRUCTIONS, table));
+        Ok(())
+    }
+
+    fn time(&mut self) -> Result<()> {
+        let table = self.add(&TIMINGS)?;
+        self.tables.push((record::TIMINGS, table));
+        Ok(())
+    }
 }

@@ -1,6 +1,6 @@
 //! How fast two processes talk on `uhca fabric`, and what that costs while they do not.
 
-use std::process::{self, Stdio};
+use std::process::{self, Command, Stdio};
 use std::time::Duration;
 use std::{fs, thread};
 
@@ -9,7 +9,7 @@ use uhca::Device;
 
 use crate::Figure;
 use crate::programs::{
-    Background, await_line, in_turn, result_of, tcp_bandwidth, udp_latency, uhca,
+    Background, End, UHCA, await_line, in_turn, result_of, tcp_bandwidth, udp_latency, uhca,
 };
 
 /// Time for the manager's last MADs and their timers to pass.
@@ -57,15 +57,16 @@ pub fn time(card: &'static str) -> Result<Vec<Figure>> {
 
 /// One field of what `uhca bench` reports, with a process and a card at each end.
 fn between(device: &str, words: &str, field: &str) -> Result<f64> {
-    let end = |role: &str| {
-        let mut command = uhca(&format!("bench {words} {role}"));
+    let end = |end: End, role: &str| -> Result<Command> {
+        let mut command = end.command(UHCA, &format!("bench {words} {role}"))?;
         command.args(["-d", device]);
-        command
+        Ok(command)
     };
-    let mut server = end("--listen --bind 127.0.0.1 -p 0");
+    let mut server = end(End::Server, "--listen --bind 127.0.0.1 -p 0")?;
     let mut server = Background::start(server.stdout(Stdio::null()).stderr(Stdio::piped()))?;
     let port = await_line(server.0.stderr.as_mut(), "listening on 127.0.0.1:")?;
-    let result = result_of(&mut end(&format!("-p {port} 127.0.0.1")), field)?;
+    let mut client = end(End::Client, &format!("-p {port} 127.0.0.1"))?;
+    let result = result_of(&mut client, field)?;
     server.finish().map(|()| result)
 }
 

@@ -7,8 +7,10 @@ use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use anyhow::{Context, Result, bail, ensure};
+use rustix::thread::{CpuSet, sched_getaffinity};
 use serde_json::Value;
 
+pub const UHCA: &str = env!("CARGO_BIN_EXE_uhca");
 pub const MIB: usize = 1 << 20;
 /// Each figure is the best of this many, since other work on the machine only ever slows a run.
 const RUNS: usize = 7;
@@ -61,8 +63,30 @@ pub fn await_line(output: Option<impl Read>, start: &str) -> Result<String> {
     bail!("uhca ended without saying `{start}`: {before}")
 }
 
+/// The two ends of a run. They spin, so on one processor each message would wait for a time slice.
+#[derive(Clone, Copy)]
+pub enum End {
+    Server,
+    Client,
+}
+
+impl End {
+    /// `program`, kept to this end's own processor.
+    pub fn command(self, program: &str, words: &str) -> Result<Command> {
+        let allowed = sched_getaffinity(None)?;
+        let mut cpus = (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu));
+        let cpu = cpus
+            .nth(self as usize)
+            .context("this needs two processors")?;
+        let mut command = Command::new("taskset");
+        command.args(["-c", &cpu.to_string(), program]);
+        command.args(words.split(' '));
+        Ok(command)
+    }
+}
+
 pub fn uhca(words: &str) -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_uhca"));
+    let mut command = Command::new(UHCA);
     command.args(words.split(' '));
     command
 }
@@ -105,15 +129,12 @@ fn pingpong(words: &str, column: &str) -> Result<f64> {
     let port = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?
         .local_addr()?
         .port();
-    let end = |role: String| {
-        let mut command = Command::new("fi_pingpong");
-        command.args(format!("-d lo {words} {role}").split(' '));
-        command
-    };
-    let server = Background::start(end(format!("-B {port}")).stdout(Stdio::null()))
-        .context("Debian has it in libfabric-bin")?;
+    let end = |end: End, role: String| end.command("fi_pingpong", &format!("-d lo {words} {role}"));
+    let mut server = end(End::Server, format!("-B {port}"))?;
+    let server = Background::start(server.stdout(Stdio::null()))?;
     await_listener(port)?;
-    let report = String::from_utf8(stdout_of(&mut end(format!("-P {port} 127.0.0.1")))?)?;
+    let mut client = end(End::Client, format!("-P {port} 127.0.0.1"))?;
+    let report = String::from_utf8(stdout_of(&mut client)?)?;
     server.finish()?;
 
     let mut lines = report.lines().map(str::split_whitespace);
@@ -131,7 +152,7 @@ fn await_listener(port: u16) -> Result<()> {
     while !fs::read_to_string("/proc/net/tcp")?.contains(&entry) {
         ensure!(
             start.elapsed() < PATIENCE,
-            "fi_pingpong does not listen on port {port}"
+            "fi_pingpong does not listen on port {port}; Debian has it in libfabric-bin"
         );
         thread::sleep(Duration::from_millis(5));
     }

@@ -1,28 +1,40 @@
-//! Puts a run's timings, and a fresh plot, into the manual.
+//! Puts a run's tables, and a fresh plot, into the manual.
 
 use std::fs;
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use crate::programs::{stdout_of, uhca};
 
-/// The first table after this heading is the one that is replaced.
-const HEADING: &str = "\n## Timings\n";
+// The first table after each of these headings is the one that is replaced.
+pub const INSTRUCTIONS: &str = "\n## Instructions per request\n";
+pub const REGISTERS: &str = "\n## Registers\n";
+pub const TIMINGS: &str = "\n## Timings\n";
 
-pub fn write(table: &str) -> Result<()> {
+pub fn write(tables: &[(&str, String)]) -> Result<()> {
+    ensure!(
+        !tables.is_empty(),
+        "the manual has no table for this part alone; use `timings --record`"
+    );
     let docs = Path::new(env!("CARGO_MANIFEST_DIR")).join("../docs");
     let page = docs.join("performance.md");
-    let text = replace_table(&fs::read_to_string(&page)?, table)
-        .with_context(|| format!("{} has no table under {HEADING:?}", page.display()))?;
+    let mut text = fs::read_to_string(&page)?;
+    for (heading, table) in tables {
+        text = replace_table(&text, heading, table)
+            .with_context(|| format!("{} has no table under {heading:?}", page.display()))?;
+    }
     fs::write(page, text)?;
-    let mut sweep = uhca("bench write-bw -a -n 2000 -d model:connectx3 --plot");
-    stdout_of(sweep.arg(docs.join("write-bw.svg"))).map(drop)
+    if tables.iter().any(|&(heading, _)| heading == TIMINGS) {
+        let mut sweep = uhca("bench write-bw -a -n 2000 -d model:connectx3 --plot");
+        stdout_of(sweep.arg(docs.join("write-bw.svg")))?;
+    }
+    Ok(())
 }
 
-fn replace_table(text: &str, table: &str) -> Option<String> {
-    let (before, section) = text.split_once(HEADING)?;
+fn replace_table(text: &str, heading: &str, table: &str) -> Option<String> {
+    let (before, section) = text.split_once(heading)?;
     let (opening, old) = section.split_once("\n|")?;
     let (_, after) = old.split_once("|\n\n")?;
-    Some(format!("{before}{HEADING}{opening}\n{table}\n{after}"))
+    Some(format!("{before}{heading}{opening}\n{table}\n{after}"))
 }

@@ -2,7 +2,8 @@
  * verbs-cost [DEVICE]: what posting and polling cost through libibverbs, in ticks of the time-stamp
  * counter for each request. Under QEMU's `-icount shift=0` a tick is an instruction.
  *
- * The steps and their loops mirror cli/benches/targets/instructions/rig.rs.
+ * The steps and their loops mirror cli/benches/targets/instructions/rig.rs. On the host, library.rs
+ * in that folder has callgrind count them, and knows `measure` and each step by name.
  */
 #include <err.h>
 #include <infiniband/verbs.h>
@@ -102,17 +103,19 @@ INLINE bool poll_all(int size)
 	return true;
 }
 
-/* Each loop is compiled for its size of batch. */
+/* Each loop is compiled for its size of batch, and is not merged with its twin. */
 #define STEP(name, call) \
-	static __attribute__((noinline)) bool name(void) { return call; }
+	static __attribute__((noipa)) bool name(void) { return call; }
 
 STEP(nothing, true)
-STEP(post_writes_1, post_writes(1))
-STEP(post_writes_16, post_writes(LONG_BATCH))
-STEP(post_receives_1, post_receives(1))
-STEP(post_receives_16, post_receives(LONG_BATCH))
-STEP(poll_1, poll_all(1))
-STEP(poll_16, poll_all(LONG_BATCH))
+STEP(post_send_batch_1, post_writes(1))
+STEP(poll_of_a_send_batch_1, poll_all(1))
+STEP(post_recv_batch_1, post_receives(1))
+STEP(poll_of_a_receive_batch_1, poll_all(1))
+STEP(post_send_batch_16, post_writes(LONG_BATCH))
+STEP(poll_of_a_send_batch_16, poll_all(LONG_BATCH))
+STEP(post_recv_batch_16, post_receives(LONG_BATCH))
+STEP(poll_of_a_receive_batch_16, poll_all(LONG_BATCH))
 
 typedef bool step(void);
 
@@ -154,7 +157,8 @@ static long median(long samples[SAMPLES])
 	return samples[SAMPLES / 2];
 }
 
-static void report(int size, step *post_send, step *post_recv, step *poll)
+static void report(int size, step *post_send, step *poll_sends, step *post_recv,
+		   step *poll_receives)
 {
 	static const char *const names[] = { "post_send", "poll of a send", "post_recv",
 					     "poll of a receive" };
@@ -164,11 +168,11 @@ static void report(int size, step *post_send, step *post_recv, step *poll)
 		empty[n] = measure(nothing);
 		ticks[0][n] = measure(post_send);
 		usleep(pause);
-		ticks[1][n] = measure(poll);
+		ticks[1][n] = measure(poll_sends);
 		ticks[2][n] = measure(post_recv);
 		send_to_each_receive();
 		usleep(pause);
-		ticks[3][n] = measure(poll);
+		ticks[3][n] = measure(poll_receives);
 		await();
 		if (ticks[1][n] >= 0 && ticks[3][n] >= 0)
 			n++;
@@ -278,7 +282,9 @@ int main(int argc, char **argv)
 	connect_qp(far, port.lid, near->qp_num);
 	prepare(mr);
 
-	report(1, post_writes_1, post_receives_1, poll_1);
-	report(LONG_BATCH, post_writes_16, post_receives_16, poll_16);
+	report(1, post_send_batch_1, poll_of_a_send_batch_1, post_recv_batch_1,
+	       poll_of_a_receive_batch_1);
+	report(LONG_BATCH, post_send_batch_16, poll_of_a_send_batch_16, post_recv_batch_16,
+	       poll_of_a_receive_batch_16);
 	return 0;
 }

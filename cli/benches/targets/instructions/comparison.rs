@@ -6,32 +6,58 @@ use anyhow::{Context, Result};
 use serde_json::Value;
 
 use super::rig::{REQUESTS, Rig};
-use super::{cells, rounds};
+use super::{cells, median, rounds};
+use crate::figure::{markdown, verdict};
+use crate::programs::UHCA;
 use crate::{CARDS, Figure, stdout_of};
 
 const TIMED_ROUNDS: usize = 31;
+const COLUMNS: [&str; 9] = [
+    "Card",
+    "Step",
+    "Debian's",
+    "Safe API",
+    "Ratio",
+    "TSC cycles",
+    "Our libibverbs",
+    "Ratio",
+    "Met",
+];
 
-/// `counts` are the driver's, on every card.
-pub fn compare(counts: &[Figure]) -> Result<Vec<Figure>> {
+/// The new figures, and a table with a row for each card and step. `counts` are the safe API's.
+pub fn compare(counts: &[Figure]) -> Result<(Vec<Figure>, String)> {
     let (guest, mut figures) = (counts_in_the_guest()?, Vec::new());
+    let mut rows = vec![COLUMNS.map(String::from)];
     for card in CARDS {
-        for (cell, cycles) in cells().zip(cycles(card)?) {
+        let counts = counts.iter().filter(|count| count.card == card);
+        for ((cell, safe), cycles) in cells().zip(counts).zip(cycles(card)?) {
             let of = |library: &str| {
                 (guest[card][library][&cell].as_f64())
                     .with_context(|| format!("the guest has no count of {cell} for {library}"))
             };
-            let ours = (counts.iter()).find(|count| count.card == card && count.name == cell);
-            let (ours, debian) = (ours.context("no such count")?.value, of("debian")?);
+            let (debian, ours) = (of("debian")?, of("uhca")?);
             let figure =
                 |what, value, unit| Figure::new(card, format!("{cell}: {what}"), value, unit);
-            figures.extend([
-                figure("host", cycles, "cycles"),
+            let mut through_c = figure("our libibverbs over Debian's", ours / debian, "times");
+            if !cell.starts_with("post_recv") {
+                through_c = through_c.at_most(1.0);
+            }
+            let new = [
                 figure("Debian's library", debian, "instructions"),
-                figure("ours over Debian's", ours / debian, "times").at_most(0.5),
+                figure("safe API over Debian's", safe.value / debian, "times").at_most(0.5),
+                figure("safe API on the host", cycles, "TSC cycles"),
+                figure("our libibverbs in the guest", ours, "instructions"),
+                through_c,
+            ];
+            let [debian, safe_ratio, cycles, ours, ratio] = new.each_ref().map(Figure::shown);
+            let (card, safe, met) = (card.into(), safe.shown(), verdict(&new.each_ref()));
+            rows.push([
+                card, cell, debian, safe, safe_ratio, cycles, ours, ratio, met,
             ]);
+            figures.extend(new);
         }
     }
-    Ok(figures)
+    Ok((figures, markdown(rows)))
 }
 
 /// What `tests/lab/costs.rs` prints.
@@ -39,7 +65,7 @@ fn counts_in_the_guest() -> Result<Value> {
     let output = stdout_of(
         Command::new(env!("CARGO"))
             .args("test --locked --quiet --workspace --test lab -- --ignored costs".split(' '))
-            .env("UHCA_LAB_BIN", env!("CARGO_BIN_EXE_uhca")),
+            .env("UHCA_LAB_BIN", UHCA),
     )?;
     let output = String::from_utf8(output)?;
     let line = output.lines().find(|line| line.starts_with('{'));
@@ -57,12 +83,11 @@ fn cycles(card: &str) -> Result<Vec<f64>> {
             Ok(())
         })?;
     }
-    let median = |cell| {
-        let mut own: Vec<_> = ticks.iter().skip(cell).step_by(cells().count()).collect();
-        own.sort();
-        *own[TIMED_ROUNDS / 2] as f64 / REQUESTS as f64
+    let of = |cell| {
+        let own = ticks.iter().skip(cell).step_by(cells().count());
+        median(own.map(|&ticks| ticks as f64 / REQUESTS as f64).collect())
     };
-    Ok((0..cells().count()).map(median).collect())
+    Ok((0..cells().count()).map(of).collect())
 }
 
 #[cfg(target_arch = "x86_64")]

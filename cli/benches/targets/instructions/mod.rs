@@ -1,28 +1,20 @@
 //! What the driver spends on a request: instructions, as callgrind counts them, and registers.
 
+mod callgrind;
 mod comparison;
+mod library;
+pub mod limits;
 mod rig;
 
+use std::env;
 use std::hint::black_box;
 use std::process::Command;
-use std::{env, fs};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 pub use comparison::compare;
 use rig::{LONG_BATCH, Meter, REQUESTS, Rig, STEPS};
 
-use crate::{CARDS, Figure, stdout_of};
-
-/// Each card's counts when they were last accepted, in the order of [`cells`]. A change that moves
-/// them on purpose changes these, and the table in `docs/performance.md`.
-const RECORDED: [[f64; 8]; CARDS.len()] = [
-    [97.1, 95.0, 48.1, 100.0, 62.1, 55.6, 34.7, 69.0],
-    [79.1, 95.0, 48.1, 96.0, 58.4, 49.8, 34.7, 63.6],
-];
-const ALLOWED_GROWTH: f64 = 1.05;
-
-const COUNTED: &str = "targets::instructions::counted";
-const MODEL_ENTRY: &str = "uhca::pci::bar::Callee::write";
+use crate::Figure;
 
 /// The name of each step that [`rounds`] takes.
 fn cells() -> impl Iterator<Item = String> {
@@ -35,45 +27,39 @@ fn rounds(rig: &mut Rig, measure: Meter<'_>) -> Result<()> {
     rig.round::<LONG_BATCH>(measure)
 }
 
-/// The figures that are the same on a busy machine.
-pub fn count(card: &'static str) -> Result<Vec<Figure>> {
-    let mut figures = instructions(card)?;
-    figures.extend(registers(card)?);
-    Ok(figures)
+fn median(mut samples: Vec<f64>) -> f64 {
+    samples.sort_by(f64::total_cmp);
+    samples[samples.len() / 2]
 }
 
-fn instructions(card: &'static str) -> Result<Vec<Figure>> {
-    let folder = tempfile::tempdir()?;
-    stdout_of(
-        Command::new("valgrind")
-            .current_dir(&folder)
-            .args(["--quiet", "--tool=callgrind", "--callgrind-out-file=counts"])
-            // Counting is on inside the first function, and off again inside the second.
-            .arg(format!("--toggle-collect={COUNTED}"))
-            .arg(format!("--toggle-collect={MODEL_ENTRY}"))
-            .arg(format!("--zero-before={COUNTED}"))
-            .arg(format!("--dump-after={COUNTED}"))
-            .arg(env::current_exe()?)
-            .args(["exercise", card]),
+/// The counts through the safe API, beside their limits.
+pub fn through_safe_api(card: &'static str) -> Result<Vec<Figure>> {
+    let this = env::current_exe()?;
+    let dumps = callgrind::dumps(
+        Command::new("valgrind"),
+        "targets::instructions::counted",
+        &[this.as_os_str(), "exercise".as_ref(), card.as_ref()],
     )?;
-
-    let place = CARDS.iter().position(|&known| known == card);
-    let recorded = RECORDED[place.context("no such card")?];
-    let figure = |(dump, (name, recorded)): (u8, (String, f64))| {
-        let dump = fs::read_to_string(folder.path().join(format!("counts.{dump}")));
-        let total = total(&dump.with_context(|| format!("callgrind did not count {name}"))?)?;
-        let limit = (recorded * ALLOWED_GROWTH * 10.0).floor() / 10.0;
-        let each = total as f64 / REQUESTS as f64;
-        Ok(Figure::new(card, name, each, "instructions").at_most(limit))
-    };
-    (1..).zip(cells().zip(recorded)).map(figure).collect()
+    let counts = dumps.iter().map(|dump| dump.each_of(REQUESTS));
+    held(card, "safe API", counts.collect::<Result<_>>()?)
 }
 
-fn total(dump: &str) -> Result<usize> {
-    let total = dump.lines().find_map(|line| line.strip_prefix("totals:"));
-    let total = total.context("callgrind gave no total")?.trim().parse()?;
-    ensure!(total > REQUESTS, "callgrind counted next to nothing");
-    Ok(total)
+/// The counts through our libibverbs, beside their limits.
+pub fn through_libibverbs(card: &'static str) -> Result<Vec<Figure>> {
+    held(card, "our libibverbs", library::count(card)?)
+}
+
+fn held(card: &'static str, way: &str, counts: Vec<f64>) -> Result<Vec<Figure>> {
+    ensure!(counts.len() == cells().count(), "callgrind missed a step");
+    let figure = |(cell, count)| {
+        limits::hold(Figure::new(
+            card,
+            format!("{cell}: {way}"),
+            count,
+            limits::UNIT,
+        ))
+    };
+    cells().zip(counts).map(figure).collect()
 }
 
 /// Callgrind knows this by its name.
@@ -87,8 +73,10 @@ pub fn exercise(card: &str) -> Result<()> {
 }
 
 /// The accesses to the card's BARs, by the model's counters.
-fn registers(card: &'static str) -> Result<[Figure; 3]> {
+pub fn registers(card: &'static str) -> Result<Vec<Figure>> {
     let mut rig = Rig::new(card)?;
+    // A held card counts a doorbell only when it is released.
+    rig.holds_card = false;
     let (slot, mut writes, mut reads) = (rig.slot.clone(), Vec::new(), 0);
     rig.round::<LONG_BATCH>(&mut |step| {
         let before = slot.counters();
@@ -97,17 +85,15 @@ fn registers(card: &'static str) -> Result<[Figure; 3]> {
         reads += slot.counters().register_reads - before.register_reads;
         Ok(())
     })?;
-    let figure = |name, count: u64| {
+    ensure!(writes[0] > 0, "the model counted no doorbell");
+    let figure = |name, count: u64, most| {
         let batches = (REQUESTS / LONG_BATCH) as f64;
-        Figure::new(card, name, count as f64 / batches, "per batch")
+        Figure::new(card, name, count as f64 / batches, "per batch").at_most(most)
     };
-    Ok([
-        figure("register writes, post_send", writes[0]).at_most(1.0),
-        figure(
-            "register writes, post_recv and poll",
-            writes[1..].iter().sum(),
-        )
-        .at_most(0.0),
-        figure("register reads, post and poll", reads).at_most(0.0),
+    let others = writes[1..].iter().sum();
+    Ok(vec![
+        figure("Register writes, post_send", writes[0], 1.0),
+        figure("Register writes, post_recv and poll", others, 0.0),
+        figure("Register reads, post and poll", reads, 0.0),
     ])
 }

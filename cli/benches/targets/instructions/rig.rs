@@ -27,6 +27,8 @@ pub type Meter<'a> = &'a mut dyn FnMut(&mut dyn FnMut() -> Result<()>) -> Result
 /// Two connected QPs on one card.
 pub struct Rig {
     pub slot: Slot,
+    /// Whether doorbells only queue while sends are posted, which keeps the model's work apart.
+    pub holds_card: bool,
     cq: Cq,
     near: Qp,
     far: Qp,
@@ -62,6 +64,7 @@ impl Rig {
         let buffers = pd.buffers(REQUESTS, MESSAGE_BYTES)?;
         let mut rig = Self {
             slot,
+            holds_card: true,
             cq,
             near,
             far,
@@ -75,11 +78,13 @@ impl Rig {
 
     /// Takes every buffer through each of [`STEPS`], in batches of `N`.
     pub fn round<const N: usize>(&mut self, measure: Meter<'_>) -> Result<()> {
-        self.slot.hold();
+        if self.holds_card {
+            self.slot.hold();
+        }
         let before = self.slot.counters().packets_sent;
         measure(&mut || self.post_writes::<N>())?;
         ensure!(
-            self.slot.counters().packets_sent == before,
+            !self.holds_card || self.slot.counters().packets_sent == before,
             "the held card ran"
         );
         self.slot.release();
