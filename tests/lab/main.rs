@@ -7,6 +7,7 @@ mod comparison;
 mod costs;
 mod errors;
 mod exchange;
+mod existing;
 mod handover;
 mod harness;
 mod linux;

@@ -42,14 +42,17 @@ pub fn further_programs(guest: &mut Guest, pair: &Pair) -> Result<()> {
 pub fn pingpong(guest: &mut Guest, pair: &Pair, program: &str) -> Result<()> {
     guest.check(&title(pair, program), |guest| {
         let command = format!("{program}{}", gid_flag(pair, "-g"));
-        for end in run_both_ends(guest, pair, &command)? {
-            let finished = end.stdout.contains(&format!("\n{ITERATIONS} iters in "));
-            ensure!(finished, "no result{end}");
-            // It exits with 0 after saying this.
-            ensure!(!end.stdout.contains("invalid data"), "wrong data{end}");
-        }
-        Ok(())
+        (run_both_ends(guest, pair, &command)?.iter()).try_for_each(ended_well)
     })
+}
+
+/// Judges what one end of a pingpong has printed.
+pub fn ended_well(end: &Output) -> Result<()> {
+    let finished = end.stdout.contains(&format!("\n{ITERATIONS} iters in "));
+    ensure!(finished, "no result{end}");
+    // It exits with 0 after saying this.
+    ensure!(!end.stdout.contains("invalid data"), "wrong data{end}");
+    Ok(())
 }
 
 /// Runs one of perftest's programs, which must report messages of `bytes`. The requests go from
@@ -82,14 +85,18 @@ fn gid_flag(pair: &Pair, flag: &str) -> String {
     (pair.gid_index).map_or_else(String::new, |index| format!(" {flag} {index}"))
 }
 
-/// Runs a program's server on one device and its client on the other, and returns what the two
-/// did, in that order. Both must exit with 0.
+/// Runs a program's server on one device and its client on the other.
 fn run_both_ends(guest: &mut Guest, pair: &Pair, command: &str) -> Result<[Output; 2]> {
-    let [server, client] = &pair.devices;
-    let command = format!("{command} -i {} -p {TCP_PORT} -n {ITERATIONS}", pair.port);
-    let server = guest.start(&format!("exec {command} -d {server}"))?;
+    let command = format!("{command} -i {} -n {ITERATIONS}", pair.port);
+    let [server, client] = (pair.devices.each_ref()).map(|device| format!("{command} -d {device}"));
+    meet(guest, &server, &client)
+}
+
+/// Runs a server and its client, and returns what the two did, in that order. Both must exit with 0.
+pub fn meet(guest: &mut Guest, server: &str, client: &str) -> Result<[Output; 2]> {
+    let server = guest.start(&format!("exec {server} -p {TCP_PORT}"))?;
     let client = guest.run(&format!(
-        "await-listener {TCP_PORT} && {command} -d {client} 127.0.0.1"
+        "await-listener {TCP_PORT} && {client} -p {TCP_PORT} 127.0.0.1"
     ))?;
     // A server whose client has failed may wait for ever.
     let server = match client.status {

@@ -5,7 +5,7 @@ use serde_json::Value;
 
 use crate::cards::{Card, Family};
 use crate::harness::{Guest, HOST_BRIDGE, Machine, bdf, boot, parse_json, sibling_bdf};
-use crate::{exchange, handover, pair};
+use crate::{exchange, existing, handover, pair};
 
 const ITERATIONS: u32 = 200;
 const BANDWIDTH: &[&str] = &["mib_per_s", "mpps"];
@@ -18,18 +18,20 @@ pub fn moves_data(card: &Card) -> Result<()> {
     let machine = Machine {
         cards: &[card, card],
         examples: &[exchange::PROGRAM],
+        library: card.stands_for_family,
         iommu: true,
         count_doorbells: true,
         ..Machine::default()
     };
     let has_blueflame = card.family == Family::ConnectX;
     let report = boot(&machine, |guest| {
-        guest.check("an exchange with Linux's driver", |guest| {
+        let device = guest.check("an exchange with Linux's driver", |guest| {
             bind(guest, &bdf(0))?;
             let device = pair::load(guest, card, 1)?;
-            exchange::with_linux(guest, &bdf(0), &device)
+            exchange::with_linux(guest, &bdf(0), &device).map(|()| device)
         })?;
         if card.stands_for_family {
+            existing::meets_linux(guest, &device)?;
             handover::there_and_back(guest, card, 1)?;
         }
         guest.check("take a card from Linux", |guest| bind(guest, &bdf(1)))?;

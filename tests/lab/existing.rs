@@ -1,0 +1,23 @@
+//! An unmodified program on our driver and `vfio-pci`, and the same program on Linux's driver.
+
+use anyhow::{Result, ensure};
+
+use crate::harness::Guest;
+use crate::stock::{ITERATIONS, ended_well, meet};
+
+/// Linux has the RDMA device `device`, and `vfio-pci` has one card, which `uhca run` must choose.
+/// The machine needs [`library`](crate::harness::Machine::library).
+pub fn meets_linux(guest: &mut Guest, device: &str) -> Result<()> {
+    let program = format!("ibv_rc_pingpong -c -n {ITERATIONS}");
+    let ours = format!("uhca run -- {program} -e -d uhca0");
+    let linux = format!("{program} -d {device}");
+    for (role, server, client) in [("server", &ours, &linux), ("client", &linux, &ours)] {
+        guest.check(&format!("ibv_rc_pingpong as Linux's {role}"), |guest| {
+            meet(guest, server, client)?.iter().try_for_each(|end| {
+                ensure!(!end.stderr.contains("model"), "not on the card{end}");
+                ended_well(end)
+            })
+        })?;
+    }
+    Ok(())
+}
