@@ -13,7 +13,7 @@ mod record;
 use std::ops::Range;
 
 use anyhow::{Result, ensure};
-use clap::{Parser, Subcommand};
+use clap::{Args, Parser, Subcommand};
 
 use figure::{Figure, Target};
 use programs::stdout_of;
@@ -46,9 +46,9 @@ enum Part {
     /// Only take the timings: the four parts below
     Timings,
     /// Only time the in-process model
-    Model,
+    Model(Choice),
     /// Only time two processes on a fabric, and an idle fabric
-    Processes,
+    Processes(Choice),
     /// Only compare the cost of an object among many with that among a tenth as many
     Objects,
     /// Only bring up 256 nodes on a fat tree
@@ -64,6 +64,13 @@ enum Part {
     Startup { card: String },
 }
 
+#[derive(Args)]
+struct Choice {
+    /// Only on this card
+    #[arg(value_parser = CARDS)]
+    card: Option<String>,
+}
+
 type Measure = fn(&'static str) -> Result<Vec<Figure>>;
 
 const TIMINGS: [Measure; 4] = [model::time, processes::time, fabric::time, objects::time];
@@ -71,6 +78,8 @@ const TIMINGS: [Measure; 4] = [model::time, processes::time, fabric::time, objec
 /// What has been measured, and printed, so far.
 #[derive(Default)]
 struct Report {
+    /// The card to measure, if not each.
+    card: Option<String>,
     figures: Vec<Figure>,
     /// The tables that the manual has, by their headings there.
     tables: Vec<(&'static str, String)>,
@@ -93,8 +102,8 @@ fn main() -> Result<()> {
         }
         Some(Part::Libraries) => report.compare()?,
         Some(Part::Timings) => report.time()?,
-        Some(Part::Model) => report.add(&[model::time]).map(drop)?,
-        Some(Part::Processes) => report.add(&[processes::time]).map(drop)?,
+        Some(Part::Model(choice)) => report.only(choice).add(&[model::time]).map(drop)?,
+        Some(Part::Processes(choice)) => report.only(choice).add(&[processes::time]).map(drop)?,
         Some(Part::Fabric) => report.add(&[fabric::time]).map(drop)?,
         Some(Part::Objects) => report.add(&[objects::time]).map(drop)?,
         None => report.compare().and_then(|()| report.time())?,
@@ -114,12 +123,19 @@ fn main() -> Result<()> {
 }
 
 impl Report {
+    fn only(&mut self, Choice { card }: Choice) -> &mut Self {
+        self.card = card;
+        self
+    }
+
     /// Takes each measure on each card, and returns their table.
     fn add(&mut self, measures: &[Measure]) -> Result<String> {
         let first = self.figures.len();
         for measure in measures {
             for card in CARDS {
-                self.figures.extend(measure(card)?);
+                if self.card.as_ref().is_none_or(|only| only == card) {
+                    self.figures.extend(measure(card)?);
+                }
             }
         }
         let table = figure::table(&self.figures[first..]);

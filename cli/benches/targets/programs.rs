@@ -13,7 +13,7 @@ use serde_json::Value;
 pub const UHCA: &str = env!("CARGO_BIN_EXE_uhca");
 pub const MIB: usize = 1 << 20;
 /// Each figure is the best of this many, since other work on the machine only ever slows a run.
-const RUNS: usize = 7;
+const RUNS: usize = 5;
 /// How long a server may take to listen.
 const PATIENCE: Duration = Duration::from_secs(10);
 
