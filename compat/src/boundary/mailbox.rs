@@ -8,7 +8,8 @@ use std::sync::Mutex;
 
 use rustix::net::{RecvFlags, SendFlags};
 
-use super::{Errno, Result, minus_one, set_errno};
+use super::guards::set_errno;
+use super::{Errno, Result, minus_one};
 use crate::process::lock;
 
 /// A queue whose descriptor is readable exactly while it has items.
@@ -64,8 +65,9 @@ pub enum Look {
     Empty(RawFd),
 }
 
+// Declared here since `pthread_cancel` unwinds out of them.
 unsafe extern "C-unwind" {
-    /// Declared here since `pthread_cancel` unwinds out of it.
+    safe fn pthread_testcancel();
     #[link_name = "recv"]
     fn cancellable_recv(socket: c_int, into: *mut c_void, bytes: usize, flags: c_int) -> isize;
 }
@@ -75,6 +77,8 @@ unsafe extern "C-unwind" {
 /// It sleeps outside the guard, and with nothing to drop (hence `Copy`), so that the thread can be
 /// cancelled there. If the mailbox goes meanwhile, it fails with `EIO` and does not look again.
 pub fn waiting(look: impl Fn() -> Result<Look> + Copy) -> c_int {
+    // Or a thread that always finds an event could never be cancelled.
+    pthread_testcancel();
     loop {
         let mut empty = None;
         let outcome = minus_one(|| {

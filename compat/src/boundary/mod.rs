@@ -4,64 +4,19 @@
 #![allow(unsafe_code)]
 
 mod errors;
+mod guards;
 mod mailbox;
 mod object;
+mod sanitizers;
 
-use std::ffi::{c_int, c_void};
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::ffi::c_void;
 
 use rustix::mm::{Advice, madvise};
 
 pub use errors::{Errno, Result};
+pub use guards::{errno, minus_one, negative, or, pointer, quick};
 pub use mailbox::{Look, Mailbox, waiting};
 pub use object::Object;
-
-/// Runs an exported function's body. If that fails or panics, sets `errno` and returns what
-/// `failure` makes of it.
-#[inline(always)]
-fn guard<T>(body: impl FnOnce() -> Result<T>, failure: impl FnOnce(c_int) -> T) -> T {
-    let outcome = catch_unwind(AssertUnwindSafe(body)).unwrap_or(Err(Errno::IO));
-    outcome.unwrap_or_else(|Errno(code)| {
-        set_errno(code);
-        failure(code)
-    })
-}
-
-#[cold]
-fn set_errno(code: c_int) {
-    // SAFETY: each thread has an `errno` for as long as it runs.
-    unsafe { *libc::__errno_location() = code };
-}
-
-/// For a function that fails with `fallback`.
-#[inline(always)]
-pub fn or<T>(fallback: T, body: impl FnOnce() -> Result<T>) -> T {
-    guard(body, |_| fallback)
-}
-
-/// For a function that fails with a null pointer.
-#[inline(always)]
-pub fn pointer<T>(body: impl FnOnce() -> Result<*mut T>) -> *mut T {
-    or(std::ptr::null_mut(), body)
-}
-
-/// For a function that fails with -1.
-#[inline(always)]
-pub fn minus_one<T: From<i8>>(body: impl FnOnce() -> Result<T>) -> T {
-    or(T::from(-1), body)
-}
-
-/// For a function that returns 0, or the error's number.
-#[inline(always)]
-pub fn errno(body: impl FnOnce() -> Result) -> c_int {
-    guard(|| body().map(|()| 0), |code| code)
-}
-
-/// For a function that fails with the error's number, negated.
-#[inline(always)]
-pub fn negative<T: From<i16>>(body: impl FnOnce() -> Result<T>) -> T {
-    guard(body, |code| T::from(-code as i16))
-}
 
 /// What an argument points to, or `EINVAL` for null.
 ///
@@ -130,16 +85,4 @@ pub fn is_there(start: *mut c_void, length: usize, writable: bool) -> bool {
     };
     // Before Linux 5.14 it fails for any memory, the stack's too.
     fault_in(start, length) || !fault_in(std::ptr::from_ref(&advice).cast_mut().cast(), 1)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_panic_becomes_an_error() {
-        assert_eq!(errno(|| panic!("a fault of ours")), libc::EIO);
-        let left = std::io::Error::last_os_error().raw_os_error();
-        assert_eq!(left, Some(libc::EIO));
-    }
 }

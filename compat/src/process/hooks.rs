@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code)]
 
+use std::ffi::{c_int, c_void};
 use std::sync::Once;
 use std::sync::atomic::{AtomicU32, Ordering};
 
@@ -33,13 +34,22 @@ impl Generation {
     }
 }
 
-pub fn watch_exit() {
-    extern "C" fn at_exit() {
-        boundary::errno(|| {
-            super::exit();
-            Ok(())
-        });
-    }
-    // SAFETY: the C library runs the handler before this library is unloaded.
-    unsafe { libc::atexit(at_exit) };
+unsafe extern "C" {
+    fn on_exit(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
 }
+
+/// Handlers run last first, so one from before `main` follows the program's own and its static
+/// destructors, which may still use the card. `atexit` would tie it to this library's destructors,
+/// which come before those of the program's other libraries.
+#[used]
+#[unsafe(link_section = ".init_array")]
+static WATCH_EXIT: extern "C" fn() = {
+    extern "C" fn at_exit(_status: c_int, _: *mut c_void) {
+        boundary::errno(super::exit);
+    }
+    extern "C" fn watch_exit() {
+        // SAFETY: this library is linked so that it is never unloaded.
+        unsafe { on_exit(at_exit, std::ptr::null_mut()) };
+    }
+    watch_exit
+};

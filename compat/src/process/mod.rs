@@ -5,7 +5,8 @@ mod hooks;
 mod ports;
 
 use std::io::{Write, stderr};
-use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError, mpsc};
+use std::thread;
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::{SigSet, SigmaskHow};
@@ -21,6 +22,7 @@ pub const NAME: &str = "uhca0";
 const LONGEST_HOLD: Duration = Duration::from_secs(2);
 const QUIET: Duration = Duration::from_millis(2);
 const LONGEST_LINGER: Duration = Duration::from_secs(1);
+const LONGEST_EXIT: Duration = Duration::from_secs(5);
 
 static CARD: PerProcess<Card> = PerProcess::new();
 
@@ -82,7 +84,7 @@ pub fn lock_soon<T>(mutex: &Mutex<T>) -> Option<MutexGuard<'_, T>> {
     while start.elapsed() < LONGEST_HOLD {
         match mutex.try_lock() {
             Ok(guard) => return Some(guard),
-            Err(_) => std::thread::sleep(Duration::from_millis(1)),
+            Err(_) => thread::sleep(Duration::from_millis(1)),
         }
     }
     None
@@ -112,7 +114,6 @@ pub fn device() -> Result<Device> {
         Errno::from(&error)
     })?;
     card.descriptors.get_or_init(|| descriptors);
-    hooks::watch_exit();
     ports::await_active(&device);
     *state = State::Open(device.clone());
     Ok(device)
@@ -132,13 +133,29 @@ pub fn without_signals<T>(start: impl FnOnce() -> T) -> T {
     started
 }
 
+/// Has another thread [`leave`], and waits only so long for it: a signal's handler may be exiting
+/// from a call that holds any of the driver's locks.
+fn exit() -> Result {
+    let Some(card) = CARD.made() else {
+        return Ok(());
+    };
+    let (leaving, left) = mpsc::channel::<()>();
+    let work = move || {
+        leave(card);
+        drop(leaving);
+    };
+    without_signals(|| thread::Builder::new().name("uhca-exit".into()).spawn(work))?;
+    let _ = left.recv_timeout(LONGEST_EXIT);
+    Ok(())
+}
+
 /// Lets go of the card, which shuts down in good order unless the program has left objects on it.
-fn exit() {
+fn leave(card: &Card) {
     crate::cm::exit();
     crate::provider::exit();
-    let Some(card) = CARD.made() else { return };
-    let state = std::mem::replace(&mut *lock(&card.state), State::Exiting);
-    if let State::Open(device) = state {
+    let state =
+        lock_soon(&card.state).map(|mut state| std::mem::replace(&mut *state, State::Exiting));
+    if let Some(State::Open(device)) = state {
         // Silicon would long since have sent what a program posts just before it ends.
         let _ = device.linger(QUIET, LONGEST_LINGER);
     }

@@ -148,7 +148,9 @@ impl Connected {
         Ok(())
     }
 
-    pub fn hang_up(&self) {
+    /// It gives no event, which at exit would wake a thread whose statics have been destroyed.
+    pub fn hang_up(&mut self) {
+        self.phase = Phase::Ended;
         // It may have ended already.
         let _ = self.connection.as_ref().map(|it| it.hang_up(&[]));
     }

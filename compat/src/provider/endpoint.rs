@@ -83,8 +83,8 @@ impl Endpoint {
 
     /// For a process that is exiting.
     pub fn hang_up(&self) {
-        if let Some(open) = lock_soon(&self.0)
-            && let Some(Link::Connected(connected)) = open.as_ref().map(|open| &open.link)
+        if let Some(mut open) = lock_soon(&self.0)
+            && let Some(Link::Connected(connected)) = open.as_mut().map(|open| &mut open.link)
         {
             connected.hang_up();
         }

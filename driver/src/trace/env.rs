@@ -4,7 +4,9 @@ use std::{env, io};
 
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::EnvFilter;
+use tracing_subscriber::filter::dynamic_filter_fn;
 use tracing_subscriber::fmt::{MakeWriter, TestWriter};
+use tracing_subscriber::prelude::*;
 
 use crate::{Error, Result};
 
@@ -34,11 +36,20 @@ fn install(writer: impl for<'a> MakeWriter<'a> + Send + Sync + 'static) -> Resul
             .with_env_filter(filter)
             .with_writer(writer)
             .log_internal_errors(false)
-            .without_time();
+            .without_time()
+            .finish()
+            .with(dynamic_filter_fn(|_, _| thread_can_format()));
         // The first subscriber stays.
         let _ = subscriber.try_init();
     }
     Ok(())
+}
+
+/// The formatter panics once the thread's locals have been destroyed, and C's `exit` does that
+/// before it runs a program's handlers and static destructors.
+fn thread_can_format() -> bool {
+    thread_local!(static CANARY: Box<u8> = Box::default());
+    CANARY.try_with(|_| ()).is_ok()
 }
 
 fn filter(given: &str) -> Result<EnvFilter, String> {

@@ -7,7 +7,8 @@ use std::mem::MaybeUninit;
 use uhca::{RawSpan, RawSpans, Trigger};
 
 use super::sends::post_send;
-use crate::boundary::{Errno, Result, errno, list, negative, put};
+use crate::boundary::quick::{errno, negative};
+use crate::boundary::{Errno, Result, list, put};
 use crate::process::lock;
 use crate::verbs::abi::*;
 use crate::verbs::cq::Cq;

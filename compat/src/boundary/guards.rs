@@ -1,0 +1,92 @@
+//! What an exported function's body runs inside. No panic gets out, and the thread is not cancelled.
+
+use std::ffi::c_int;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use super::{Errno, Result};
+
+const PTHREAD_CANCEL_DISABLE: c_int = 1;
+
+unsafe extern "C" {
+    safe fn pthread_setcancelstate(state: c_int, former: &mut c_int) -> c_int;
+}
+
+/// Runs `body`. If that fails or panics, sets `errno` and returns what `failure` makes of it.
+#[inline(always)]
+fn guard<T>(body: impl FnOnce() -> Result<T>, failure: impl FnOnce(c_int) -> T) -> T {
+    let outcome = catch_unwind(AssertUnwindSafe(body)).unwrap_or(Err(Errno::IO));
+    outcome.unwrap_or_else(|Errno(code)| {
+        set_errno(code);
+        failure(code)
+    })
+}
+
+/// A thread that was cancelled where we close a file or sleep would unwind into the guard, which
+/// aborts the process. It is cancelled at its next chance instead.
+fn uncancelled<T>(guarded: impl FnOnce() -> T) -> T {
+    let mut former = 0;
+    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &mut former);
+    let returned = guarded();
+    pthread_setcancelstate(former, &mut 0);
+    returned
+}
+
+#[cold]
+pub fn set_errno(code: c_int) {
+    // SAFETY: each thread has an `errno` for as long as it runs.
+    unsafe { *libc::__errno_location() = code };
+}
+
+/// For a function that fails with `fallback`.
+pub fn or<T>(fallback: T, body: impl FnOnce() -> Result<T>) -> T {
+    uncancelled(|| guard(body, |_| fallback))
+}
+
+/// For a function that fails with a null pointer.
+pub fn pointer<T>(body: impl FnOnce() -> Result<*mut T>) -> *mut T {
+    or(std::ptr::null_mut(), body)
+}
+
+/// For a function that fails with -1.
+pub fn minus_one<T: From<i8>>(body: impl FnOnce() -> Result<T>) -> T {
+    or(T::from(-1), body)
+}
+
+/// For a function that returns 0, or the error's number.
+pub fn errno(body: impl FnOnce() -> Result) -> c_int {
+    uncancelled(|| quick::errno(body))
+}
+
+/// For a function that fails with the error's number, negated.
+pub fn negative<T: From<i16>>(body: impl FnOnce() -> Result<T>) -> T {
+    uncancelled(|| quick::negative(body))
+}
+
+/// For posting and polling, which pass no cancellation point and so need not pay to disable them.
+pub mod quick {
+    use super::*;
+
+    /// As [`super::errno`].
+    #[inline(always)]
+    pub fn errno(body: impl FnOnce() -> Result) -> c_int {
+        guard(|| body().map(|()| 0), |code| code)
+    }
+
+    /// As [`super::negative`].
+    #[inline(always)]
+    pub fn negative<T: From<i16>>(body: impl FnOnce() -> Result<T>) -> T {
+        guard(body, |code| T::from(-code as i16))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_panic_becomes_an_error() {
+        assert_eq!(errno(|| panic!("a fault of ours")), libc::EIO);
+        let left = std::io::Error::last_os_error().raw_os_error();
+        assert_eq!(left, Some(libc::EIO));
+    }
+}
