@@ -46,6 +46,9 @@ impl Listener {
 
     /// Has `waker` woken once for each, those that wait already included. It must not wait for the
     /// device.
+    ///
+    /// No waking is in vain: from now on one whose sender gives up is still taken, and an answer to
+    /// it fails.
     pub fn set_waker(&self, waker: Waker) {
         let waiting = self.replace_waker(Some(waker.clone()));
         (0..waiting).for_each(|_| waker.wake_by_ref());

@@ -222,13 +222,15 @@ impl Machine {
         }
     }
 
-    /// Says why an exchange has ended. If no listener has taken it yet, none will.
+    /// Says why an exchange has ended. If no listener has taken it yet, none will, unless one has
+    /// been woken for it.
     pub(super) fn fail(&mut self, id: Id, failure: Failure) {
         let exchange = self.exchange(id);
         exchange.failure = Some(failure.clone());
         let service = exchange.service;
         self.report(id, Event::Failed(failure));
         if let Some(backlog) = self.backlogs.get_mut(&service)
+            && backlog.waker.is_none()
             && let Some(place) = backlog.waiting.iter().position(|&other| other == id)
         {
             backlog.waiting.remove(place);

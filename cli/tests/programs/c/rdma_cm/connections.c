@@ -26,6 +26,29 @@ void refusals(enum rdma_port_space space, enum rdma_cm_event_type type, int reas
 	OK(rdma_ack_cm_event(event));
 }
 
+/* A channel that has been readable must have its event, or the program's next call would hang. */
+void client_that_gives_up(void)
+{
+	struct rdma_cm_id *server = listener(RDMA_PS_TCP, 500), *client = routed(RDMA_PS_TCP, 500);
+	struct rdma_cm_id *witness = routed(RDMA_PS_TCP, 501);
+	struct rdma_conn_param terms = { .qp_num = 1000 };
+	struct rdma_cm_event *event;
+
+	OK(rdma_connect(client, &terms));
+	CHECK(is_readable(server->channel, PATIENCE_MS));
+	OK(rdma_destroy_id(client));
+	/* This is answered after the client's last word has arrived. */
+	terms.qp_num++;
+	OK(rdma_connect(witness, &terms));
+	expect(witness, RDMA_CM_EVENT_REJECTED);
+
+	OK(fcntl(server->channel->fd, F_SETFL, O_NONBLOCK));
+	event = next(server->channel, RDMA_CM_EVENT_CONNECT_REQUEST);
+	FAILS(rdma_accept(event->id, &terms), EINVAL);
+	OK(rdma_destroy_id(event->id));
+	OK(rdma_ack_cm_event(event));
+}
+
 void connection_on_an_srq(void)
 {
 	struct rdma_cm_id *server = listener(RDMA_PS_TCP, 200), *client = routed(RDMA_PS_TCP, 200);

@@ -41,6 +41,7 @@ void cancellation(void);
 void channels(void);
 void wrong_calls(void);
 void refusals(enum rdma_port_space space, enum rdma_cm_event_type type, int reason, int room);
+void client_that_gives_up(void);
 void connection_on_an_srq(void);
 void multicast(void);
 void late_member(void);

@@ -10,6 +10,7 @@ int main(void)
 	wrong_calls();
 	refusals(RDMA_PS_TCP, RDMA_CM_EVENT_REJECTED, 28, 56);
 	refusals(RDMA_PS_UDP, RDMA_CM_EVENT_UNREACHABLE, 2, 180);
+	client_that_gives_up();
 	connection_on_an_srq();
 	multicast();
 	late_member();
