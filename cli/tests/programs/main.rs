@@ -2,6 +2,7 @@
 
 mod addresses;
 mod endings;
+mod exports;
 mod harness;
 mod libfabric;
 mod meeting;

@@ -1,9 +1,6 @@
 //! librdmacm: rdma-core's examples, with a card of each family at each end.
 
-use std::collections::BTreeSet;
-use std::path::Path;
-use std::process::Command;
-
+use crate::exports::left_to;
 use crate::harness::{FAMILIES, Rig, Running, assert_says};
 use crate::meeting::{PAIRS, by_rdma_cm};
 
@@ -95,22 +92,10 @@ fn rsockets_fail_and_do_not_crash() {
     assert_says(&output, "Operation not supported");
 }
 
-fn exports(library: &Path) -> BTreeSet<String> {
-    let mut list = Command::new("nm");
-    list.args(["-D", "--defined-only", "-j", "--without-symbol-versions"]);
-    list.arg(library);
-    let list = Running::start(list).succeeds();
-    list.lines().map(Into::into).collect()
-}
-
 #[test]
 fn no_call_that_takes_an_id_is_left_to_the_real_library() {
-    let mut find = Command::new("cc");
-    find.arg("-print-file-name=librdmacm.so");
-    let real = exports(Running::start(find).succeeds().trim().as_ref());
-    let ours = exports(&Rig::new().library());
+    let left = left_to("librdmacm.so");
     // The other calls are on rsockets, which only `rsocket` makes.
-    let left =
-        (real.difference(&ours)).filter(|name| name.starts_with("rdma_") || *name == "rsocket");
+    let left = (left.iter()).filter(|name| name.starts_with("rdma_") || *name == "rsocket");
     assert_eq!(left.collect::<Vec<_>>(), ["rdma_event_str"]);
 }

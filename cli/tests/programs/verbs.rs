@@ -1,11 +1,8 @@
 //! libibverbs, under our tests in `c/verbs`.
 
-use std::collections::BTreeSet;
-use std::path::Path;
-use std::process::Command;
-
 use nix::sys::signal::Signal;
 
+use crate::exports::left_to;
 use crate::harness::{FAMILIES, Rig, Running};
 
 /// What the real library may go on serving: none of these takes an object.
@@ -75,22 +72,7 @@ fn every_context_hears_of_its_port(rig: &Rig, program: &str, card: &str) {
     watcher.succeeds();
 }
 
-/// The functions that `library` exports, less those that only rdma-core's providers call.
-fn exports(library: &Path) -> BTreeSet<String> {
-    let mut nm = Command::new("nm");
-    nm.args(["--dynamic", "--defined-only"]).arg(library);
-    let listing = Running::start(nm).succeeds();
-    let functions = listing.lines().filter_map(|line| line.split(" T ").nth(1));
-    let public = functions.filter(|name| !name.contains("IBVERBS_PRIVATE"));
-    let names = public.filter_map(|name| name.split('@').next());
-    names.map(String::from).collect()
-}
-
 #[test]
 fn none_of_our_objects_can_reach_the_real_library() {
-    let mut find = Command::new("cc");
-    find.arg("-print-file-name=libibverbs.so");
-    let theirs = exports(Path::new(Running::start(find).succeeds().trim()));
-    let ours = exports(&Rig::new().library());
-    assert_eq!(theirs.difference(&ours).collect::<Vec<_>>(), HARMLESS);
+    assert_eq!(Vec::from_iter(left_to("libibverbs.so")), HARMLESS);
 }
