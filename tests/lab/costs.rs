@@ -32,6 +32,8 @@ pub fn counts_instructions() -> Result<()> {
         }
         Ok(())
     })?;
+    // The last check has left its line open.
+    eprintln!();
     println!("\n{counts}");
     Ok(())
 }
