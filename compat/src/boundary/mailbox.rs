@@ -5,6 +5,7 @@ use std::ffi::{c_int, c_void};
 use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Mutex;
+use std::time::Duration;
 
 use rustix::net::{RecvFlags, SendFlags};
 
@@ -70,6 +71,23 @@ unsafe extern "C-unwind" {
     safe fn pthread_testcancel();
     #[link_name = "recv"]
     fn cancellable_recv(socket: c_int, into: *mut c_void, bytes: usize, flags: c_int) -> isize;
+    #[link_name = "poll"]
+    fn cancellable_poll(watched: *mut libc::pollfd, count: libc::nfds_t, timeout: c_int) -> c_int;
+}
+
+/// Sleeps until `descriptor` is readable, unless the time runs out or a signal comes. The thread can
+/// be cancelled here, so the caller must be as [`waiting`] is.
+pub fn becomes_readable(descriptor: RawFd, timeout: Option<Duration>) -> bool {
+    let rounded_up = |time: Duration| time.as_nanos().div_ceil(1_000_000).try_into();
+    let milliseconds = timeout.map_or(-1, |time| rounded_up(time).unwrap_or(c_int::MAX));
+    let mut watched = libc::pollfd {
+        fd: descriptor,
+        events: libc::POLLIN,
+        revents: 0,
+    };
+    // SAFETY: there is the one entry.
+    unsafe { cancellable_poll(&raw mut watched, 1, milliseconds) };
+    watched.revents & libc::POLLIN != 0
 }
 
 /// For an `extern "C-unwind"` function that waits for an event, and fails with -1.

@@ -15,7 +15,7 @@ use rustix::mm::{Advice, madvise};
 
 pub use errors::{Errno, Result};
 pub use guards::{errno, minus_one, negative, or, pointer, quick};
-pub use mailbox::{Look, Mailbox, waiting};
+pub use mailbox::{Look, Mailbox, becomes_readable, waiting};
 pub use object::Object;
 
 /// What an argument points to, or `EINVAL` for null.

@@ -10,7 +10,7 @@ use super::abi::*;
 use super::domain::Fabric;
 use super::errors::{self, AVAILABLE, BAD_FLAGS, TOO_SMALL, UNSERVED};
 use super::passive::Request;
-use super::wait::{self, Deadline, Semaphore};
+use super::wait::{self, Semaphore};
 use crate::boundary::{Errno, Result};
 use crate::process::lock;
 
@@ -159,17 +159,6 @@ impl Eq {
     pub fn try_wait(&self) -> Result {
         UNSERVED.unless(self.can_wait)?;
         Errno::AGAIN.unless(lock(&self.state).events.is_empty())
-    }
-
-    /// Calls `read` until it finds something, and sleeps in between.
-    pub fn wait<T>(&self, deadline: Deadline, mut read: impl FnMut() -> Result<T>) -> Result<T> {
-        let descriptor = self.descriptor().ok_or(UNSERVED)?;
-        loop {
-            match read() {
-                Err(Errno::AGAIN) => deadline.sleep([descriptor])?,
-                outcome => return outcome,
-            }
-        }
     }
 }
 

@@ -126,9 +126,13 @@ impl Deadline {
         Self(timeout.ok().map(|timeout| Instant::now() + timeout))
     }
 
+    pub fn left(&self) -> Option<Duration> {
+        (self.0).map(|end| end.saturating_duration_since(Instant::now()))
+    }
+
     /// Sleeps until one of `descriptors` is readable. The deadline or a signal gives `EAGAIN`.
     pub fn sleep<const N: usize>(&self, descriptors: [BorrowedFd; N]) -> Result {
-        let left = (self.0).map(|end| end.saturating_duration_since(Instant::now()));
+        let left = self.left();
         Errno::AGAIN.unless(left != Some(Duration::ZERO))?;
         let left = left.map(Timespec::try_from).transpose()?;
         let mut watched = descriptors.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));

@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 use std::sync::Arc;
 
-use crate::boundary::{Errno, Look, Result, minus_one, or, pointer, put, waiting};
+use crate::boundary::{Errno, Look, Result, errno, minus_one, or, pointer, put, waiting};
 use crate::cm::abi::{rdma_cm_event, rdma_event_channel};
 use crate::cm::channel::Channel;
 use crate::cm::event::Event;
@@ -50,7 +50,12 @@ pub fn waiting_on(
     // SAFETY: we have a count of it until the next statement.
     let status = waiting(|| look(unsafe { &*held }));
     // SAFETY: this takes that count back.
-    drop(unsafe { Arc::from_raw(held) });
+    let held = unsafe { Arc::from_raw(held) };
+    // The last count closes descriptors, where the thread must not be cancelled.
+    errno(|| {
+        drop(held);
+        Ok(())
+    });
     status
 }
 

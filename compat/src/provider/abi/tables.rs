@@ -109,7 +109,7 @@ c_abi! {
         read: call!(Handle, Out<u32>, *mut u8, usize, u64 => isize),
         readerr: call!(Handle, Option<&mut fi_eq_err_entry>, u64 => isize),
         write: call!(Handle, u32, *const u8, usize, u64 => isize),
-        sread: call!(Handle, Out<u32>, *mut u8, usize, c_int, u64 => isize),
+        sread: Option<unsafe extern "C-unwind" fn(Handle, Out<u32>, *mut u8, usize, c_int, u64) -> isize>,
         strerror: call!(Handle, c_int, usize, *mut c_char, usize => *const c_char),
     }
 

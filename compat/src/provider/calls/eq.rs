@@ -1,16 +1,17 @@
 //! The calls on an event queue.
 
 use std::ffi::c_int;
+use std::os::fd::AsRawFd;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
 use super::arguments::{fill, strerror};
 use super::handle::{Class, make};
 use super::{Handle, info};
-use crate::boundary::{Errno, Result, list, negative};
+use crate::boundary::{Errno, Result, becomes_readable, list, negative};
 use crate::provider::abi::*;
 use crate::provider::eq::Eq;
-use crate::provider::errors::BAD_FLAGS;
+use crate::provider::errors::{BAD_FLAGS, UNSERVED};
 use crate::provider::passive::Request;
 use crate::provider::wait::Deadline;
 
@@ -76,7 +77,9 @@ unsafe extern "C" fn read(
     negative(|| unsafe { take(eq.get::<Arc<Eq>>()?, &mut kind, to, room, flags) })
 }
 
-unsafe extern "C" fn wait(
+/// An EQ has no call that ends a wait, so programs cancel the thread. It sleeps as in
+/// [`waiting`](crate::boundary::waiting).
+unsafe extern "C-unwind" fn wait(
     eq: Handle,
     mut kind: Out<u32>,
     to: *mut u8,
@@ -84,12 +87,21 @@ unsafe extern "C" fn wait(
     timeout: c_int,
     flags: u64,
 ) -> isize {
-    negative(|| {
-        let eq = eq.get::<Arc<Eq>>()?;
-        // SAFETY: the buffer has that room.
-        let read = || unsafe { take(eq, &mut kind, to, room, flags) };
-        eq.wait(Deadline::after(timeout), read)
-    })
+    let deadline = Deadline::after(timeout);
+    loop {
+        let mut empty = None;
+        let outcome = negative(|| {
+            let eq = eq.get::<Arc<Eq>>()?;
+            let descriptor = eq.descriptor().ok_or(UNSERVED)?.as_raw_fd();
+            // SAFETY: the buffer has that room.
+            let taken = unsafe { take(eq, &mut kind, to, room, flags) };
+            empty = (taken == Err(Errno::AGAIN)).then_some(descriptor);
+            taken
+        });
+        if !empty.is_some_and(|descriptor| becomes_readable(descriptor, deadline.left())) {
+            return outcome;
+        }
+    }
 }
 
 extern "C" fn read_error(eq: Handle, to: Option<&mut fi_eq_err_entry>, flags: u64) -> isize {

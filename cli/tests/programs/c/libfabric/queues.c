@@ -111,6 +111,26 @@ static void a_program_writes_events(struct fid_eq *eq)
 	require(kind == FI_NOTIFY && !memcmp(&read, &written, sizeof(read)));
 }
 
+static void *await_no_event(void *eq)
+{
+	struct fi_eq_entry none;
+	uint32_t kind;
+
+	fi_eq_sread(eq, &kind, &none, sizeof(none), -1, 0);
+	return NULL;
+}
+
+static void a_wait_for_events_can_be_cancelled(struct fid_eq *eq)
+{
+	pthread_t sleeper;
+	void *outcome;
+
+	must(pthread_create(&sleeper, NULL, await_no_event, eq));
+	must(pthread_cancel(sleeper));
+	must(pthread_join(sleeper, &outcome));
+	require(outcome == PTHREAD_CANCELED);
+}
+
 static atomic_int next_number, arrivals[THREADS * EACH];
 
 static void *send_numbers(void *argument)
@@ -164,6 +184,7 @@ void test_queues(void)
 	each_format(FI_CQ_FORMAT_TAGGED, sizeof(struct fi_cq_tagged_entry));
 	a_descriptor_wakes(&pair);
 	a_signal_wakes(pair.server.rx);
+	a_wait_for_events_can_be_cancelled(pair.server.eq);
 	a_program_writes_events(pair.server.eq);
 	threads_share_an_endpoint(&pair);
 	close_pair(&pair);
