@@ -21,3 +21,17 @@ pub fn meets_linux(guest: &mut Guest, device: &str) -> Result<()> {
     }
     Ok(())
 }
+
+/// What a model card on the host cannot show, as it pins no page and has no VFIO group.
+pub fn keeps_its_memory_and_frees_the_card(guest: &mut Guest) -> Result<()> {
+    guest.check("read-only and forked pages", |guest| {
+        guest.succeed("uhca run library-check transfers && uhca run library-check pinning")
+    })?;
+    guest.check("children do not hold the card", |guest| {
+        let parent = guest.start("exec uhca run library-check leave-children >/tmp/parent 2>&1")?;
+        guest.wait_until("grep -q forked /tmp/parent")?;
+        guest.kill(parent)?;
+        guest.succeed("pidof library-check && uhca run ibv_devinfo")?;
+        Ok(())
+    })
+}

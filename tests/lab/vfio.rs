@@ -32,6 +32,7 @@ pub fn moves_data(card: &Card) -> Result<()> {
         })?;
         if card.stands_for_family {
             existing::meets_linux(guest, &device)?;
+            existing::keeps_its_memory_and_frees_the_card(guest)?;
             handover::there_and_back(guest, card, 1)?;
         }
         guest.check("take a card from Linux", |guest| bind(guest, &bdf(1)))?;

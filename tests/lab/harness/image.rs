@@ -14,6 +14,8 @@ use super::{Machine, parse_json};
 const WORKSPACE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
 const GUEST_SOURCES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/guest");
 const LIBRARY: &str = "libuhca_fi.so";
+/// From the guest's own sources.
+const LIBRARY_TESTS: &str = "../../cli/tests/programs/c/verbs";
 
 pub struct Image {
     /// The root of QEMU's unpacked packages.
@@ -38,9 +40,9 @@ impl Image {
         for script in guest_sources("bin")? {
             copy_into(&bin, &script)?;
         }
-        compile("verbs", &bin.join("verbs-check"))?;
+        compile("verbs", &bin.join("verbs-check"), &[])?;
         if machine.count_instructions {
-            compile("costs", &bin.join("verbs-cost"))?;
+            compile("costs", &bin.join("verbs-cost"), &[])?;
         }
         if with_uhca {
             let uhca = uhca()?;
@@ -48,6 +50,8 @@ impl Image {
                 .with_context(|| format!("cannot copy {}", uhca.display()))?;
             if machine.library {
                 copy_into(&bin, &uhca.with_file_name(LIBRARY))?;
+                let flags = ["-D_GNU_SOURCE", "-lmlx4", "-lmlx5", "-lefa"];
+                compile(LIBRARY_TESTS, &bin.join("library-check"), &flags)?;
             }
         }
         for name in machine.examples {
@@ -80,7 +84,7 @@ fn copy_into(dir: &Path, file: &Path) -> Result<()> {
     Ok(())
 }
 
-fn compile(folder: &str, program: &Path) -> Result<()> {
+fn compile(folder: &str, program: &Path, flags: &[&str]) -> Result<()> {
     let mut sources = guest_sources(folder)?;
     sources.retain(|path| path.extension().is_some_and(|extension| extension == "c"));
     output_of(
@@ -88,6 +92,7 @@ fn compile(folder: &str, program: &Path) -> Result<()> {
             .args(["-O2", "-Wall", "-Wextra", "-Werror", "-o"])
             .arg(program)
             .args(sources)
+            .args(flags)
             .arg("-libverbs"),
     )?;
     Ok(())

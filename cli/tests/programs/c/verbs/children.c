@@ -2,6 +2,7 @@
 #include "node.h"
 
 #include <spawn.h>
+#include <sys/mman.h>
 #include <sys/wait.h>
 
 static void exchange(struct node *node, struct pair pair)
@@ -48,6 +49,33 @@ void test_children(void)
 	struct ibv_port_attr port;
 	must(ibv_query_port(node.context, 1, &port));
 	require(port.state == IBV_PORT_ACTIVE && port.lid == node.lid);
+	destroy_pair(pair);
+	close_node(&node);
+}
+
+/* A write may move a page that is still zero, or shared with a child, from under a real card. */
+void test_pinning(void)
+{
+	struct node node = open_node();
+	struct pair pair = connect_pair(&node, usual_qp(&node, IBV_QPT_RC));
+	char *fresh = mmap(NULL, 8, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+	struct ibv_mr *only_read = ibv_reg_mr(node.pd, fresh, 8, 0);
+	require(only_read);
+	pid_t child = fork();
+	if (!child)
+		_exit(pause());
+
+	strcpy(fresh, "written");
+	struct ibv_sge data = { (uintptr_t)fresh, 8, only_read->lkey };
+	post(pair.from, request(&node, IBV_WR_RDMA_WRITE, 1, &data));
+	succeeds(node.sent, 1);
+	must(strcmp((char *)node.memory + HALF, "written"));
+	node.memory[HALF] = 0;
+	exchange(&node, pair);
+
+	must(kill(child, SIGKILL));
+	expect(waitpid(child, NULL, 0), child);
+	must(ibv_dereg_mr(only_read));
 	destroy_pair(pair);
 	close_node(&node);
 }

@@ -33,6 +33,19 @@ static void a_connection_from_first_packet_to_failure(struct node *node)
 	destroy_pair(pair);
 }
 
+static void a_peer_asks_for_an_atomic_out_of_line(struct node *node)
+{
+	struct pair pair = connect_pair(node, usual_qp(node, IBV_QPT_RC));
+	struct ibv_sge data = span(node, 0, 8);
+	struct ibv_send_wr add = request(node, IBV_WR_ATOMIC_FETCH_AND_ADD, 1, &data);
+	add.wr.atomic.remote_addr++;
+	add.wr.atomic.rkey = node->mr->rkey;
+	post(pair.from, add);
+	completes(node->sent, 1, IBV_WC_REM_INV_REQ_ERR);
+	qp_reports(node, pair.to, IBV_EVENT_QP_REQ_ERR);
+	destroy_pair(pair);
+}
+
 static void an_srq_runs_low(struct node *node)
 {
 	struct ibv_qp_init_attr wanted = usual_qp(node, IBV_QPT_RC);
@@ -73,6 +86,7 @@ static void a_cq_overruns(struct node *node)
 	struct ibv_async_event event = await_event(node, IBV_EVENT_CQ_ERR);
 	require(event.element.cq == cq);
 	ibv_ack_async_event(&event);
+	qp_reports(node, pair.from, IBV_EVENT_QP_FATAL);
 	int count;
 	while ((count = ibv_poll_cq(cq, 1, &(struct ibv_wc){ 0 })) > 0)
 		;
@@ -85,6 +99,7 @@ void test_events(void)
 {
 	struct node node = open_node(), other = open_node();
 	a_connection_from_first_packet_to_failure(&node);
+	a_peer_asks_for_an_atomic_out_of_line(&node);
 	an_srq_runs_low(&node);
 	a_cq_overruns(&node);
 	must(fcntl(other.context->async_fd, F_SETFL, O_NONBLOCK));

@@ -16,6 +16,7 @@ static const struct {
 	{ "events", test_events, false },
 	{ "threads", test_threads, false },
 	{ "children", test_children, false },
+	{ "pinning", test_pinning, false },
 	{ "unserved", test_unserved, false },
 	{ "watch-port", watch_port, true },
 	{ "leave-children", leave_children, true },
