@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use crate::harness::{FAMILIES, Rig, assert_says};
+use crate::harness::{FAMILIES, Rig, assert_fails, assert_says};
 use crate::meeting::{PAIRS, by_tcp};
 
 const ITERATIONS: u32 = 40;
@@ -80,15 +80,14 @@ fn a_pingpong_passes_inline_and_by_gid() {
 #[test]
 fn the_extended_calls_are_refused_without_a_crash() {
     let rig = Rig::new();
-    for program in [
-        "ibv_rc_pingpong --new_send",
-        "ibv_rc_pingpong --ts",
-        "ibv_rc_pingpong --odp",
-        "ibv_rc_pingpong --dm",
-        "ibv_xsrq_pingpong",
+    for (program, complaint) in [
+        ("ibv_rc_pingpong --new_send", "Couldn't create QP"),
+        ("ibv_rc_pingpong --ts", "isn't completion timestamp capable"),
+        ("ibv_rc_pingpong --odp", "isn't ODP capable"),
+        ("ibv_rc_pingpong --dm", "doesn't support dm allocation"),
+        ("ibv_xsrq_pingpong", "Couldn't Open the XRC Domain 95"),
     ] {
-        let (status, output) = rig.run("connectx3", program).ends();
-        assert_eq!(status.code(), Some(1), "{program}: {status}\n{output}");
+        assert_fails(rig.under("connectx3", program), 1, complaint);
     }
 }
 
