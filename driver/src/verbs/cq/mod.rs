@@ -150,7 +150,8 @@ impl Cq {
     }
 
     /// Asks for one notification, on the CQ's [`Channel`](crate::Channel), when it holds a
-    /// completion that has not been polled: at once, if it already does.
+    /// completion that has not been polled: at once, if it already does. Poll until it is empty
+    /// before you wait, as a real card may not notify again of a completion that it has notified of.
     ///
     /// Its overrun, the card's failure, and the reset or drop of one of its QPs notify too. After
     /// the last, a poll may find nothing.
@@ -214,13 +215,14 @@ impl Cq {
         let deadline = service.deadline(timeout);
         let mut in_time = true;
         loop {
+            // Before the poll, since a card need not raise a second event for one completion.
+            let events = signal.events.load(Ordering::Acquire);
             if let Some(completion) = self.poll()? {
                 return Ok(completion);
             }
             if !in_time {
                 return Err(service.timed_out(timeout));
             }
-            let events = signal.events.load(Ordering::Acquire);
             self.arm_after(events, Trigger::Any);
             let stirred = || {
                 signal.events.load(Ordering::Acquire) != events
