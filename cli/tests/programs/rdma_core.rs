@@ -1,7 +1,5 @@
 //! libibverbs: rdma-core's examples, with a card of each family at each end.
 
-use std::fs;
-
 use crate::harness::{FAMILIES, Rig, assert_fails, assert_says};
 use crate::meeting::{PAIRS, by_tcp};
 
@@ -94,9 +92,7 @@ fn the_extended_calls_are_refused_without_a_crash() {
 #[test]
 fn valgrind_finds_no_invalid_access_in_a_pingpong() {
     let rig = Rig::new();
-    let harmless = include_str!("../../../compat/valgrind.supp");
-    fs::write(rig.dir().join("harmless"), harmless).unwrap();
-    let program = "valgrind --suppressions=harmless --fair-sched=yes ibv_rc_pingpong -e";
+    let program = "valgrind --fair-sched=yes ibv_rc_pingpong -e";
     for output in pingpong(&rig, FAMILIES, program) {
         assert_says(&output, "ERROR SUMMARY: 0 errors");
     }
