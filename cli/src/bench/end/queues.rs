@@ -9,6 +9,8 @@ use crate::bench::plan::Plan;
 
 const REQUEST: &str = "a request failed";
 const RECEIVE: &str = "a receive failed";
+/// A card that thinks a CQ full must first read from the host how far that has polled.
+const ROOMY_DEPTH: u32 = 63;
 
 pub struct Queues {
     pub sends: Cq,
@@ -22,9 +24,11 @@ impl Queues {
     /// Each has room for every request, as a failure completes even the unsignalled.
     pub fn new(plan: &Plan, card: &Device) -> Result<Self> {
         let channel = card.create_channel()?;
+        let least = ROOMY_DEPTH.min(card.info().limits.cq_depth);
+        let cq = |requests: u32| channel.create_cq(requests.max(least));
         Ok(Self {
-            sends: channel.create_cq(plan.send_depth * plan.qps)?,
-            receives: channel.create_cq(plan.receive_depth * plan.receive_queues())?,
+            sends: cq(plan.send_depth * plan.qps)?,
+            receives: cq(plan.receive_depth * plan.receive_queues())?,
             channel,
             armed: [false; 2],
         })
