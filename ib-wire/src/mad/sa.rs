@@ -46,7 +46,7 @@ layouts! {
     Rmpp {
         /// [`Rmpp::VERSION`].
         pub version: u8,
-        /// [`Rmpp::DATA`], [`Rmpp::ACK`], [`Rmpp::STOP`] or [`Rmpp::ABORT`].
+        /// [`Rmpp::DATA`] or [`Rmpp::ACK`]; any other ends the transfer.
         pub kind: u8,
         time_and_flags: u8,
         /// Why a transfer is stopped or aborted.
