@@ -6,9 +6,7 @@
 use std::error::Error;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
-use std::sync::Arc;
 
-use memmap2::MmapRaw;
 use uhca_fw_cmds::command::{Command, MapFa, MapList, Parameter, QueryDevLim, QueryFw, RunFw};
 use uhca_fw_cmds::hcr::{self, Control, Hcr, Status};
 use uhca_fw_cmds::icm::MapEntry;
@@ -69,8 +67,7 @@ impl Host {
     fn new(slot: Slot) -> Result<Self> {
         let memory = tempfile::tempfile()?;
         memory.set_len(MEMORY_BYTES as u64)?;
-        let pages = HostMemory::shared(Arc::new(MmapRaw::map_raw(&memory)?), 0, MEMORY_BYTES);
-        slot.map_dma(0, pages.ok_or("the file is too short")?)?;
+        slot.map_dma(0, HostMemory::of_file(&memory)?)?;
         let enable = config::MEMORY_SPACE | config::BUS_MASTER;
         slot.write_config(config::COMMAND, &enable.to_le_bytes());
         Ok(Self { slot, memory })

@@ -5,6 +5,8 @@
 
 #![allow(unsafe_code)]
 
+use std::fs::File;
+use std::io;
 use std::ops::Range;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
@@ -28,8 +30,17 @@ unsafe impl Send for HostMemory {}
 unsafe impl Sync for HostMemory {}
 
 impl HostMemory {
+    /// The whole of a file that is open to read and write, which the host reaches through the file.
+    ///
+    /// If the file is cut short later, a DMA past its end kills the process with SIGBUS.
+    pub fn of_file(file: &File) -> io::Result<Self> {
+        let map = MmapRaw::map_raw(file)?;
+        let len = map.len();
+        Self::shared(Arc::new(map), 0, len).ok_or(io::ErrorKind::InvalidInput.into())
+    }
+
     /// `len` bytes from `offset` of a writable mapping, if they lie within it.
-    pub fn shared(map: Arc<MmapRaw>, offset: usize, len: usize) -> Option<Self> {
+    pub(crate) fn shared(map: Arc<MmapRaw>, offset: usize, len: usize) -> Option<Self> {
         if offset.checked_add(len)? > map.len() {
             return None;
         }

@@ -2,10 +2,8 @@
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
-use std::sync::Arc;
 use std::time::Duration;
 
-use memmap2::MmapRaw;
 use rustix::fs::{MemfdFlags, memfd_create};
 use uhca_fw_cmds::command::*;
 use uhca_fw_cmds::hcr::{self, Control, Hcr, Status};
@@ -118,8 +116,7 @@ impl Host {
     pub fn on(fabric: &Fabric, spec: CardSpec) -> Self {
         let memory = File::from(memfd_create("host", MemfdFlags::CLOEXEC).unwrap());
         memory.set_len(MEMORY_BYTES).unwrap();
-        let map = Arc::new(MmapRaw::map_raw(&memory).unwrap());
-        let pages = HostMemory::shared(map, 0, MEMORY_BYTES as usize).unwrap();
+        let pages = HostMemory::of_file(&memory).unwrap();
         let host = Self {
             family: spec.family,
             slot: fabric.add_card(spec),
