@@ -223,7 +223,7 @@ fn entry(completion: &Completion) -> ibv_wc {
         qp_num: completion.qpn.get(),
         src_qp: sender.qpn.get(),
         wc_flags: flag(IBV_WC_GRH, sender.has_grh) | flag(IBV_WC_WITH_IMM, immediate.is_some()),
-        pkey_index: sender.pkey_index,
+        pkey_index: sender.pkey_index.into(),
         slid: sender.lid.0,
         sl: sender.level,
         dlid_path_bits: sender.path_bits,

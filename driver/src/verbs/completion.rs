@@ -50,7 +50,7 @@ pub struct Sender {
     /// The low bits of the LID that it was sent to.
     pub path_bits: u8,
     /// The index of its P_Key; 0 if it has an immediate, which takes that place in the card's entry.
-    pub pkey_index: u16,
+    pub pkey_index: u8,
 }
 
 /// What a request was.

@@ -303,7 +303,7 @@ impl Completion {
                 has_grh: cqe.global,
                 path_bits: cqe.path_bits,
                 pkey_index: match self.immediate {
-                    None => cqe.pkey_index(family).into(),
+                    None => cqe.pkey_index(family),
                     Some(_) => 0,
                 },
             };
