@@ -2,7 +2,7 @@
 //!
 //! [`Device::open`] takes a card that is bound to `vfio-pci`, or a model of one, from reset to
 //! ready. The rest is verbs: a [`Pd`] makes memory and [`Qp`]s, requests go out in a [`Batch`], and
-//! [`Completion`]s come back through a [`Cq`]. Nothing here has run on silicon yet.
+//! [`Completion`]s come back through a [`Cq`]. Nothing here has run on silicon.
 //!
 //! ```
 #![doc = include_str!("../examples/rdma_write.rs")]

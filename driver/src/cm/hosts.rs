@@ -20,7 +20,7 @@ const MAX_FILE_BYTES: u64 = 1 << 22;
 pub struct Hosts(BTreeMap<IpAddr, Gid>);
 
 impl Hosts {
-    /// With those in the file that `UHCA_HOSTS` names, if it is set.
+    /// The addresses, with those in the file that `UHCA_HOSTS` names, if it is set.
     pub fn from_env() -> Result<Self> {
         match std::env::var_os("UHCA_HOSTS").filter(|path| !path.is_empty()) {
             Some(path) => Self::read(path.as_ref()),
@@ -28,8 +28,8 @@ impl Hosts {
         }
     }
 
-    /// With those in a file of up to 4 MiB. Each line has an IP address and a GID, and `#` starts
-    /// a comment.
+    /// The addresses, with those in a file of up to 4 MiB. Each line has an IP address and a GID,
+    /// and `#` starts a comment.
     pub fn read(path: &Path) -> Result<Self> {
         let text =
             File::open(path).and_then(|file| io::read_to_string(file.take(MAX_FILE_BYTES + 1)));

@@ -157,6 +157,10 @@ pub fn join(dir: &Path, spec: CardSpec) -> Result<Slot> {
 /// Opens the card in `slot`, which can be opened again once the device is closed.
 ///
 /// Each port that the built-in manager can reach is active on return.
+///
+/// While it is open, leave the slot's registers and mappings alone. Like a write to
+/// `/proc/self/mem`, a command of your own can make the card overwrite a [`Buffer`](crate::Buffer)
+/// that is borrowed.
 pub fn open(slot: &Slot, options: &Options) -> Result<Device> {
     let device = Device::bring_up(Pci::new(function(slot)?, None)?, options)?;
     for port in (1..=device.info().ports).filter(|&port| slot.is_managed(port)) {

@@ -34,7 +34,7 @@ pub enum Outcome {
     Passed,
     /// The card does not offer what it tests.
     Skipped,
-    /// It was not, and no later step was taken.
+    /// Something was wrong, and no later step was taken.
     Failed,
 }
 

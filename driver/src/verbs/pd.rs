@@ -126,9 +126,9 @@ impl Pd {
     ///
     /// # Safety
     ///
-    /// The memory must stay mapped and writable until the region and its windows are dropped,
-    /// and for good if they are leaked. No reference may cover bytes that a posted request or a peer may write,
-    /// and none of those that the card may read may be written except through atomics.
+    /// The memory must stay mapped and writable until the region and its windows are dropped, and
+    /// for good if they are leaked. No reference may cover bytes that a posted request or a peer
+    /// may write, and none of those that the card may read may be written except through atomics.
     #[allow(unsafe_code)]
     pub unsafe fn register(&self, memory: NonNull<[u8]>, access: Access) -> Result<Mr> {
         within("a region's size", memory.len(), 1, MAX_REGION_BYTES)?;

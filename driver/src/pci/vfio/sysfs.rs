@@ -119,7 +119,7 @@ impl PciFunction {
             .ok_or(HostError::NoIommu { address })
     }
 
-    /// The same, if no kernel driver holds another device of the group. The error lists those.
+    /// Its IOMMU group, if no kernel driver holds another device of that. The error lists those.
     pub fn viable_group(&self) -> Result<u32, HostError> {
         let (group, blockers) = (self.iommu_group()?, self.blockers());
         if blockers.is_empty() {
