@@ -36,7 +36,7 @@ const IOVA_RANGES: [Range<u64>; 2] = [0..0xfee0_0000, 0xfef0_0000..1 << 48];
 const MANAGER_PATIENCE: Duration = Duration::from_secs(30);
 
 /// Model cards, switches and a subnet manager, which makes a card's ports active as it is opened.
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub struct Fabric(uhca_hw_model::Fabric);
 
 impl Fabric {

@@ -1,6 +1,7 @@
 //! Queues of notifications that `poll`, `epoll` and async runtimes can wait on.
 
 use std::collections::VecDeque;
+use std::fmt;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
@@ -112,5 +113,11 @@ impl<T> AsFd for Inbox<T> {
 impl<T> AsRawFd for Inbox<T> {
     fn as_raw_fd(&self) -> RawFd {
         self.as_fd().as_raw_fd()
+    }
+}
+
+impl<T> fmt::Debug for Inbox<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Inbox").field(&self.queue.readable).finish()
     }
 }

@@ -1,5 +1,6 @@
 //! Protection domains, and the memory that is registered in them.
 
+use std::fmt;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
@@ -222,5 +223,11 @@ impl Pd {
             pd: self.clone(),
             _undo: undo,
         }))
+    }
+}
+
+impl fmt::Debug for Pd {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Pd").field(&self.number()).finish()
     }
 }

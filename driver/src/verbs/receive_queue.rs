@@ -1,5 +1,6 @@
 //! Posting receives.
 
+use std::fmt;
 use std::sync::Arc;
 
 use super::shared_qp::SharedQp;
@@ -11,12 +12,12 @@ use crate::{Buffer, Refused, Sink};
 /// Messages take its receives in order. On UD the first 40 bytes of each are kept for a GRH.
 pub struct ReceiveQueue {
     pub(super) ring: ReceiveRing,
-    _qp: Arc<SharedQp>,
+    qp: Arc<SharedQp>,
 }
 
 impl ReceiveQueue {
     pub(super) fn new(ring: ReceiveRing, qp: Arc<SharedQp>) -> Self {
-        Self { ring, _qp: qp }
+        Self { ring, qp }
     }
 
     /// How many receives can be posted and not completed; 0 if the QP uses an SRQ.
@@ -61,5 +62,13 @@ impl ReceiveBatch<'_> {
     #[inline(always)]
     pub fn cancel(self) -> Vec<Buffer> {
         self.0.cancel()
+    }
+}
+
+impl fmt::Debug for ReceiveQueue {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("ReceiveQueue")
+            .field(&self.qp.context.number)
+            .finish()
     }
 }

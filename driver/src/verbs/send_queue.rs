@@ -1,5 +1,6 @@
 //! Posting sends, RDMA and atomics.
 
+use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
 
@@ -264,5 +265,13 @@ impl Batch<'_, Ud> {
             segment,
             source,
         )
+    }
+}
+
+impl<T: Transport> fmt::Debug for SendQueue<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("SendQueue")
+            .field(&self.qp.context.number)
+            .finish()
     }
 }

@@ -17,6 +17,7 @@ mod topology;
 mod verdict;
 
 use std::any::Any;
+use std::fmt;
 use std::io::{self, Write};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
@@ -343,5 +344,13 @@ impl Fabric {
                     .max(network.now);
             }
         });
+    }
+}
+
+impl fmt::Debug for Fabric {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Fabric")
+            .field("stepped", &self.is_stepped())
+            .finish_non_exhaustive()
     }
 }

@@ -18,7 +18,7 @@ const MAX_GUEST_MAPPINGS: usize = 1 << 22;
 const HELD_WRITES: usize = 1 << 14;
 
 /// One model card in its PCI slot, behind an IOMMU. Clones are handles to the same card.
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub struct Slot {
     fabric: Fabric,
     index: usize,
