@@ -174,15 +174,14 @@ impl Pool {
     /// if that is claimed or they are written.
     pub unsafe fn adopt(&self, start: NonNull<u8>, len: usize, writable: bool) -> Result<Dma> {
         let before = start.addr().get() % PAGE_BYTES;
+        // Not `sub`, as the page may start outside the caller's allocation.
+        let first_page = NonNull::new(start.as_ptr().wrapping_sub(before)).ok_or_else(|| {
+            let cause = std::io::Error::other("it is in the page at address 0; check the pointer");
+            Error::system(format!("map {len} bytes for the card"), cause)
+        })?;
+        let pages_len = (before + len).next_multiple_of(PAGE_BYTES);
         // SAFETY: memory is mapped in whole pages, so those around the caller's range are there.
-        let pages = unsafe {
-            self.map(
-                start.sub(before),
-                (before + len).next_multiple_of(PAGE_BYTES),
-                None,
-                writable,
-            )
-        }?;
+        let pages = unsafe { self.map(first_page, pages_len, None, writable) }?;
         // SAFETY: the caller vouches for its own range, and no reference covers the rest.
         Ok(unsafe { Dma::new(start, len, pages.iova() + before as u64, Arc::new(pages)) })
     }
