@@ -120,6 +120,12 @@ layouts! {
         log_pds: u8 = at 0x64[21:16];
         /// XRC domains that belong to the firmware.
         reserved_xrc_domains: u8 = mlx4 0x64[15:12];
+        /// Counters of QPs' traffic. The last one counts nothing.
+        counters: u32 = mlx4 0x68;
+        /// The host may mark a new CQ's entries empty itself, and so spare the firmware that.
+        host_clears_cqs: bool = mlx4 0x70[23];
+        /// A new SL-to-VL table raises a port management event.
+        lane_map_events: bool = mlx4 0x78[29];
         /// Bytes of ICM for each read that a QP can serve. mthca's size is fixed.
         responder_entry_bytes: u16 = mlx4 0x80[31:16];
         /// Bytes of ICM in a QP's context.
@@ -144,8 +150,20 @@ layouts! {
         mpt_entry_bytes: u16 = at 0x90[15:0];
         /// What it can do with memory windows.
         windows: WindowFeatures = mlx4 0x94;
+        /// Whether `reserved_lkey` counts.
+        has_reserved_lkey: bool = mlx4 0x94[10];
+        /// The L_Key with which a privileged QP's segments hold bus addresses.
+        reserved_lkey: u32 = mlx4 0x98;
+        /// DIAG_RPRT takes a port's number.
+        errors_by_port: bool = mlx4 0x9c[17];
+        /// INIT_HCA takes the driver's name.
+        takes_driver_name: bool = mlx4 0x9c[8];
+        /// INIT_HCA can ask for an event about each bad cable.
+        cable_events: bool = mlx4 0x9c[7];
         /// The most ICM that the card can address.
         max_icm_bytes: u64 = at 0xa0;
+        /// The firmware has MAD_DEMUX.
+        mad_demux: bool = mlx4 0xb0[0];
     }
 
     /// The capability bits of [`DeviceLimits`].
@@ -154,6 +172,14 @@ layouts! {
         wide_cqes: bool = mlx4 0x00[30];
         /// EQEs can be 64 bytes.
         wide_eqes: bool = mlx4 0x00[29];
+        /// What a subnet manager sets on a port raises a port management event.
+        port_management_events: bool = mlx4 0x00[27];
+        /// QPs' traffic can be counted.
+        counters: bool = mlx4 0x00[16];
+        /// B0 steering of multicast: a group's entry also names its protocol.
+        multicast_steering: bool = mlx4 0x00[10];
+        /// B0 steering of unicast Ethernet. Linux uses neither kind without the other.
+        unicast_steering: bool = mlx4 0x00[9];
         /// A port's type can be sensed, and the two ports' types can differ.
         dual_protocol: bool = mlx4 0x04[12];
         /// Multicast on UD QPs.

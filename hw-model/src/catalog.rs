@@ -41,9 +41,12 @@ pub struct CardSpec {
     pub possible_link: Link,
     /// The link that it has in its slot.
     pub negotiated_link: Link,
+    /// The link speeds possible, as a mask of libibverbs's codes: 1 is SDR, and 16 FDR.
+    pub speeds: u8,
+    /// Whether it is in secure-host mode, in which its firmware keeps SMPs from the host. That
+    /// needs MAD_DEMUX.
+    pub secure_host: bool,
     pub(crate) pci: PciSpec,
-    /// The link speeds possible, as in PortInfo.
-    pub(crate) speeds: u8,
     /// The pages of auxiliary memory that it asks for beyond 8 bytes per page of ICM.
     pub(crate) spare_auxiliary_pages: u64,
 }
@@ -184,6 +187,7 @@ fn sinai() -> CardSpec {
             payload: 0,
         },
         speeds: 1,
+        secure_host: false,
         spare_auxiliary_pages: 2,
     }
 }
@@ -305,5 +309,49 @@ fn connectx3() -> CardSpec {
         msix_vectors: 128,
         payload: 2,
     };
+    card
+}
+
+#[expect(dead_code, reason = "it joins `CARDS` once its features are modelled")]
+fn connectx3pro() -> CardSpec {
+    let mut card = CardSpec {
+        name: "connectx3pro",
+        device_id: 0x1007,
+        function: FunctionLimits {
+            reserved_eqs: 28,
+            eqs: 156,
+            reserved_uars: 7,
+            ..Default::default()
+        },
+        speeds: 0x1f,
+        ..connectx3()
+    };
+    card.firmware.version = Version::new(2, 42, 5000);
+    card.limits = DeviceLimits {
+        log_eqs: 9,
+        log_reserved_eqs: 3,
+        system_eqs: 1024,
+        log_reserved_mtts: 6,
+        reserved_uars: 2,
+        reserved_xrc_domains: 4,
+        counters: 256,
+        host_clears_cqs: true,
+        lane_map_events: true,
+        has_reserved_lkey: true,
+        reserved_lkey: 0x8000,
+        errors_by_port: true,
+        takes_driver_name: true,
+        cable_events: true,
+        mad_demux: true,
+        features: Features {
+            port_management_events: true,
+            counters: true,
+            multicast_steering: true,
+            unicast_steering: true,
+            ..card.limits.features
+        },
+        ..card.limits
+    };
+    card.pci.subsystem = 0x0003;
     card
 }
