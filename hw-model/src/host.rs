@@ -75,6 +75,11 @@ impl HostMemory {
             ..self
         }
     }
+
+    /// Whether it is made of whole pages, both here and at the bus address `iova`.
+    pub(crate) fn is_whole_pages(&self, iova: u64, page_bytes: usize) -> bool {
+        (iova as usize | self.len | self.start.addr().get()).is_multiple_of(page_bytes)
+    }
 }
 
 /// Why the IOMMU refused a mapping.
@@ -85,7 +90,7 @@ pub enum MapError {
     #[error("the range overlaps a mapping; unmap that first")]
     Overlap,
     /// The range is empty, wraps, or is not made of whole pages.
-    #[error("the range is not made of whole 4 KiB pages; align its addresses and length")]
+    #[error("the range is not made of the host's whole pages; align its addresses and length")]
     Misaligned,
     /// The limit on mappings, VFIO's `dma_entry_limit`, is reached.
     #[error("the limit on mappings (dma_entry_limit) is reached; map fewer, larger ranges")]
@@ -141,8 +146,7 @@ impl AddressSpace {
 
     pub fn map(&mut self, iova: u64, memory: HostMemory) -> Result<(), MapError> {
         let len = memory.len as u64;
-        let aligned =
-            (iova | len | memory.start.addr().get() as u64).is_multiple_of(PAGE_BYTES as u64);
+        let aligned = memory.is_whole_pages(iova, PAGE_BYTES);
         let end = iova.checked_add(len).filter(|_| aligned && len > 0);
         let end = end.ok_or(MapError::Misaligned)?;
         let place = self.mappings.partition_point(|(start, _)| *start < end);

@@ -25,7 +25,7 @@ mod transport;
 
 pub use card::{CommandRecord, Counters};
 pub use catalog::CardSpec;
-pub use fabric::{Claim, Fabric, LinkFaults, Manager, Slot, Topology, TopologyError};
+pub use fabric::{Claim, Fabric, HostSpec, LinkFaults, Manager, Slot, Topology, TopologyError};
 pub use fault::{Fault, FaultSpec, FaultSpecError};
 pub use host::{HostMemory, MapError};
 pub use port::PortCounters;

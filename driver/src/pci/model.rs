@@ -20,8 +20,8 @@ use std::time::Duration;
 pub use uhca_fw_cmds::hcr::{Opcode, Status};
 use uhca_hw_model::HostMemory;
 pub use uhca_hw_model::{
-    BrokenRule, CardSpec, CommandRecord, Counters, Fault, FaultSpec, FaultSpecError, LinkFaults,
-    Manager, PortCounters, Rule, Slot, Topology, TopologyError,
+    BrokenRule, CardSpec, CommandRecord, Counters, Fault, FaultSpec, FaultSpecError, HostSpec,
+    LinkFaults, Manager, PortCounters, Rule, Slot, Topology, TopologyError,
 };
 
 use super::hosts::Hosts;
@@ -186,7 +186,7 @@ pub(crate) fn function(slot: &Slot) -> Result<Arc<dyn Function>> {
             vectors: Default::default(),
             stepped: hosts(slot.fabric()).map(|hosts| (hosts.add(), hosts)),
         }),
-        _claim: claim,
+        claim,
     };
     Ok(Arc::new(function))
 }
@@ -247,7 +247,7 @@ impl Interrupts {
 struct ModelFunction {
     slot: Slot,
     interrupts: Arc<Interrupts>,
-    _claim: uhca_hw_model::Claim,
+    claim: uhca_hw_model::Claim,
 }
 
 impl Drop for ModelFunction {
@@ -264,12 +264,12 @@ impl Function for ModelFunction {
     }
 
     fn read_config(&self, offset: u16, data: &mut [u8]) -> Result<()> {
-        self.slot.read_config(offset, data);
+        self.claim.read_config(offset, data);
         Ok(())
     }
 
     fn write_config(&self, offset: u16, data: &[u8]) -> Result<()> {
-        self.slot.write_config(offset, data);
+        self.claim.write_config(offset, data);
         Ok(())
     }
 

@@ -23,6 +23,8 @@ impl ConfigSpace {
     pub const BYTES: usize = 4096;
     /// The rest reads as zero: no extended capabilities.
     const MODELLED: usize = 256;
+    pub const DEVICE_CONTROL: u16 = EXPRESS_AT + capability::DEVICE_CONTROL;
+    pub const LINK_CONTROL: u16 = EXPRESS_AT + capability::LINK_CONTROL;
 
     pub fn after_reset(spec: &CardSpec) -> Self {
         let mut space = Self {
@@ -121,13 +123,13 @@ impl ConfigSpace {
             0,
         );
         // Reads of 512 bytes and payloads of 128.
-        self.define(EXPRESS_AT + capability::DEVICE_CONTROL, 0x2000, 0x7fff);
+        self.define(Self::DEVICE_CONTROL, 0x2000, 0x7fff);
         self.define(
             EXPRESS_AT + capability::LINK_FEATURES,
             0x0803_f400 | u64::from(spec.possible_link.bits()),
             0,
         );
-        self.define(EXPRESS_AT + capability::LINK_CONTROL, 0, 0x00cb);
+        self.define(Self::LINK_CONTROL, 0, 0x00cb);
         self.define(
             EXPRESS_AT + capability::LINK_STATUS,
             spec.negotiated_link.bits().into(),
@@ -170,11 +172,17 @@ impl ConfigSpace {
         }
     }
 
+    /// One of the 16-bit registers that are modelled.
+    #[inline]
+    pub fn word(&self, offset: u16) -> u16 {
+        let at = usize::from(offset);
+        u16::from_le_bytes([self.bytes[at], self.bytes[at + 1]])
+    }
+
     /// Whether the command register has `bit`.
     #[inline]
     pub fn allows(&self, bit: u16) -> bool {
-        let at = usize::from(config::COMMAND);
-        u16::from_le_bytes([self.bytes[at], self.bytes[at + 1]]) & bit != 0
+        self.word(config::COMMAND) & bit != 0
     }
 
     /// The bus address that the host gave the register BAR.

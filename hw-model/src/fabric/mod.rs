@@ -2,6 +2,7 @@
 
 mod cables;
 mod capture;
+mod claim;
 mod far;
 mod forward;
 mod link;
@@ -26,11 +27,12 @@ use std::time::{Duration, Instant};
 
 pub(crate) use cables::{End, NodeId};
 use capture::Capture;
+pub use claim::Claim;
 use crossbeam_utils::sync::{Parker, Unparker};
 pub(crate) use far::{Face, Outside};
 pub use link::LinkFaults;
 pub(crate) use network::Network;
-pub use slot::{Claim, Slot};
+pub use slot::{HostSpec, Slot};
 pub use topology::{Topology, TopologyError};
 use uhca_ib_wire::Guid;
 

@@ -15,7 +15,7 @@ use super::manager::Resident;
 use super::plan::Plan;
 use super::switch::Switch;
 use super::timers::{Alarm, Timers};
-use super::{Manager, Topology};
+use super::{HostSpec, Manager, Topology};
 use crate::CardSpec;
 use crate::card::{Card, earlier};
 use crate::host::AddressSpace;
@@ -32,6 +32,7 @@ pub struct Node {
     /// Whatever may give it work goes through [`Network::with_card`].
     pub card: Card,
     pub place: usize,
+    pub host: HostSpec,
     pub claimed: bool,
     pub interrupt: Option<Box<dyn Fn(u16) + Send>>,
     /// While the card is held: the writes to its doorbell BAR, as offsets, bytes and lengths.
@@ -99,6 +100,7 @@ impl Network {
         self.nodes.push(Node {
             card,
             place,
+            host: HostSpec::default(),
             claimed: false,
             interrupt: None,
             held: None,

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use uhca_fw_cmds::pci;
+use uhca_fw_cmds::{PAGE_BYTES, pci};
 
 use super::Fabric;
 use super::cables::index_of;
@@ -24,12 +24,24 @@ pub struct Slot {
     index: usize,
 }
 
-/// One driver's hold on a card, as an open VFIO group is. It ends when dropped.
-pub struct Claim(Slot);
+/// What tells one card's host from another. Change a copy to model an unusual host.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct HostSpec {
+    /// The size of its pages: a power of two, from 4 KiB to 256 KiB. It maps only whole ones.
+    pub page_bytes: usize,
+    /// Whether the driver runs as root, and so can write configuration space past its [`Claim`].
+    ///
+    /// [`Claim`]: crate::Claim
+    pub root: bool,
+}
 
-impl Drop for Claim {
-    fn drop(&mut self) {
-        self.0.visit(|node| node.claimed = false);
+impl Default for HostSpec {
+    fn default() -> Self {
+        Self {
+            page_bytes: PAGE_BYTES,
+            root: false,
+        }
     }
 }
 
@@ -42,7 +54,7 @@ impl Slot {
     }
 
     /// Something that sets no work going.
-    fn visit<T>(&self, visit: impl FnOnce(&mut Node) -> T) -> T {
+    pub(super) fn visit<T>(&self, visit: impl FnOnce(&mut Node) -> T) -> T {
         visit(&mut self.fabric.shared.lock().network.nodes[self.index])
     }
 
@@ -56,10 +68,23 @@ impl Slot {
         &self.fabric
     }
 
-    /// Reserves the card for one driver, unless another has it. Only other claims are kept out.
-    pub fn claim(&self) -> Option<Claim> {
-        let taken = self.visit(|node| std::mem::replace(&mut node.claimed, true));
-        (!taken).then(|| Claim(self.clone()))
+    /// What kind of host the card is in.
+    pub fn host(&self) -> HostSpec {
+        self.visit(|node| node.host)
+    }
+
+    /// Changes that, before a driver opens the card.
+    ///
+    /// # Panics
+    ///
+    /// If no host has pages of that size.
+    pub fn set_host(&self, host: HostSpec) {
+        let bytes = host.page_bytes;
+        assert!(
+            bytes.is_power_of_two() && (PAGE_BYTES..=256 << 10).contains(&bytes),
+            "a host's page cannot have {bytes} bytes; give a power of two from 4 KiB to 256 KiB"
+        );
+        self.visit(|node| node.host = host);
     }
 
     /// Its place among its fabric's cards, from 0, by which broken rules and the trace name it.
@@ -148,6 +173,9 @@ impl Slot {
             }
             if card.chip.memory.host.mappings() >= limit {
                 return Err(MapError::TooManyMappings);
+            }
+            if !memory.is_whole_pages(iova, node.host.page_bytes) {
+                return Err(MapError::Misaligned);
             }
             node.mappings_mut().map(iova, memory)
         })
