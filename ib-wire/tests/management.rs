@@ -37,6 +37,11 @@ fn subnet_management() {
         set_enforces_outbound(true) 43 [0x04], set_reregister(true) 51 [0x80],
         set_subnet_timeout(!0) 51 [0x1f], set_response_time(!0) 52 [0x1f],
         set_extended_speed(!0) 62 [0xf0], set_extended_speeds_enabled(!0) 63 [0x1f],
+        set_extended_speeds_supported(!0) 62 [0x0f],
+    );
+    bits!(MellanoxPortInfo:
+        set_changes_speeds(true) 3 [0x01], set_fdr10_supported(true) 7 [0x01],
+        set_fdr10_enabled(true) 11 [0x01], set_fdr10_active(true) 15 [0x01],
     );
     layout!(SwitchInfo = 0x12, 20: linear_capacity 0 random_capacity 2 multicast_capacity 4
         linear_top 6 default_port 8 lids_per_port 12 partitions 14 multicast_top 18);

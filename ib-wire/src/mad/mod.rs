@@ -12,6 +12,7 @@ mod rate;
 mod records;
 mod route;
 pub mod sa;
+mod speed;
 mod subnet;
 mod switch;
 
@@ -27,6 +28,7 @@ pub use records::{
     ManagerRecord, MemberRecord, NodeRecord, PathRecord, PortInfoRecord, join_state, selector,
 };
 pub use route::{At, Hop, Route, SmpFields};
+pub use speed::Speed;
 pub use subnet::{ManagerInfo, Notice};
 pub use switch::{LinearTable, MulticastTable, SwitchInfo};
 

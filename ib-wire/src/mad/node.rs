@@ -65,9 +65,26 @@ attributes! {
         pub entries: [[u8; 2]; 32],
     }
 
-    /// Mellanox's own addition to [`PortInfo`](super::PortInfo): all zero on a link that is not FDR10.
+    /// Mellanox's own addition to [`PortInfo`](super::PortInfo), for the speed FDR10.
     MellanoxPortInfo = 0xff90 {
-        words: [U32; 16],
+        change: U32,
+        supported: U32,
+        enabled: U32,
+        active: U32,
+        rest: [U32; 12],
+    }
+}
+
+impl MellanoxPortInfo {
+    narrow_fields! {
+        /// In a Set: whether [`Self::fdr10_enabled`] counts.
+        changes_speeds, set_changes_speeds: change[0];
+        /// Whether FDR10 is possible.
+        fdr10_supported, set_fdr10_supported: supported[0];
+        /// Whether it is allowed.
+        fdr10_enabled, set_fdr10_enabled: enabled[0];
+        /// Whether it is in use.
+        fdr10_active, set_fdr10_active: active[0];
     }
 }
 

@@ -4,7 +4,7 @@ use core::fmt;
 
 use zerocopy::big_endian::{U16, U32, U64};
 
-use super::{Rate, class};
+use super::{Rate, Speed, class};
 
 /// The bits of [`PortInfo::capabilities`].
 pub mod capability {
@@ -82,6 +82,8 @@ impl PortInfo {
     pub const LINK_UP: u8 = 5;
     /// The `width` of four lanes.
     pub const WIDTH_4X: u8 = 2;
+    /// In the modifier: the manager knows of extended speeds. Without it, a Set leaves them alone.
+    pub const KNOWS_EXTENDED_SPEEDS: u32 = 1 << 31;
 
     /// How many lanes the link has.
     pub fn link_lanes(&self) -> u8 {
@@ -94,21 +96,29 @@ impl PortInfo {
         }
     }
 
-    /// The signalling rate of each, in Mb/s.
-    pub fn lane_mbps(&self) -> u32 {
-        2500 * u32::from(self.speed())
+    /// The speed of each, with FDR10 as QDR. `capabilities` says whether the extended speed counts:
+    /// it is a card's port's own mask, and on a switch that of port 0.
+    pub fn link_speed(&self, capabilities: u32) -> Speed {
+        let extended = capabilities & capability::EXTENDED_SPEEDS != 0;
+        match (self.extended_speed(), self.speed()) {
+            (1, _) if extended => Speed::Fdr,
+            (2, _) if extended => Speed::Edr,
+            (4, _) if extended => Speed::Hdr,
+            (_, 4) => Speed::Qdr,
+            (_, 2) => Speed::Ddr,
+            _ => Speed::Sdr,
+        }
     }
 
-    /// What the link carries.
+    /// The rate of each lane of a card's port, in Mb/s.
+    pub fn lane_mbps(&self) -> u32 {
+        self.link_speed(self.capabilities.get()).lane_mbps()
+    }
+
+    /// What the link of a card's port carries.
     pub fn rate(&self) -> Rate {
-        let extended = self.capabilities.get() & capability::EXTENDED_SPEEDS != 0;
-        let lane_mbps = match self.extended_speed() {
-            1 if extended => 14_000,
-            2 if extended => 25_000,
-            4 if extended => 50_000,
-            _ => self.lane_mbps(),
-        };
-        Rate::at_most(lane_mbps * u32::from(self.link_lanes()))
+        self.link_speed(self.capabilities.get())
+            .rate(self.link_lanes())
     }
 
     /// [`Self::state`], decoded.
@@ -183,6 +193,8 @@ impl PortInfo {
         response_time, set_response_time: response[4:0];
         /// The speed in use, past 10 Gb/s a lane: 1 is 14, 2 is 25, 4 is 50.
         extended_speed, set_extended_speed: extended_speeds[15:12];
+        /// The extended speeds possible.
+        extended_speeds_supported, set_extended_speeds_supported: extended_speeds[11:8];
         /// The extended speeds allowed.
         extended_speeds_enabled, set_extended_speeds_enabled: extended_speeds[4:0];
     }
