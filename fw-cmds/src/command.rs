@@ -234,6 +234,8 @@ commands! {
     QueryPort = QUERY_PORT / 0: () => PortLimits;
     /// Reads an mlx4 card's counts of failed completions.
     QueryErrorCounts = DIAG_RPRT / 2: () => crate::mlx4::ErrorCounts;
+    /// Reads one of an mlx4 card's counters. Modifier: its index, with [`QueryTraffic::CLEAR`].
+    QueryTraffic = QUERY_IF_STAT / 0: () => crate::mlx4::TrafficCounts;
     /// Reads the board's identity.
     QueryAdapter = QUERY_ADAPTER / 0: () => Adapter;
     /// Declares the bytes of ICM, and returns the pages of auxiliary memory that they need.
@@ -274,6 +276,11 @@ commands! {
     /// Has it answer one that came from the subnet, checking its keys: see
     /// [`MadOrigin`](crate::port::MadOrigin). Modifier: [`MadIfcFrom::modifier`].
     MadIfcFrom = MAD_IFC / 4: Bytes<512> => Bytes<256>;
+    /// Reads which MADs the firmware must keep to itself: a [`MadDemux`](crate::mlx4::MadDemux).
+    /// Modifier: their class.
+    QueryMadDemux = MAD_DEMUX / 2: () => Bytes<0x100>;
+    /// Leaves those MADs to the firmware. Modifier: their class.
+    ConfigureMadDemux = MAD_DEMUX / 0: Bytes<0x100> => ();
 
     /// Returns the entry of the multicast table at which this MGID's chain starts.
     MgidHash = MGID_HASH / 0: Bytes<16> => u64;
@@ -300,6 +307,8 @@ commands! {
 
     /// Hands a completion queue to the card. Modifier: its number.
     Sw2HwCq = SW2HW_CQ / 0: CqContext => ();
+    /// The same on mlx4, for a queue whose entries the host has marked empty itself.
+    Sw2HwClearedCq for Mlx4 = SW2HW_CQ / 1: CqContext => ();
     /// Takes a completion queue back, with its context. Modifier: its number.
     Hw2SwCq = HW2SW_CQ / 0: () => CqContext;
     /// Moves an mthca CQ to the buffer and size in this context. Modifier: its number.
@@ -349,6 +358,11 @@ commands! {
 impl Nop {
     /// The modifier that asks for no delay.
     pub const AT_ONCE: u32 = 0x1f;
+}
+
+impl QueryTraffic {
+    /// In the modifier: clear the counter once it is read.
+    pub const CLEAR: u32 = 1 << 31;
 }
 
 impl MapEq {

@@ -457,4 +457,11 @@ impl Route {
     pub const MTHCA_RATES: [(u8, u32); 3] = [(3, 2), (1, 4), (2, 8)];
     /// mlx4's are InfiniBand's codes of rates, plus this.
     pub const MLX4_RATE_BIAS: u8 = 5;
+
+    /// Whether an mlx4 QP takes this value of [`Route::rate`], if firmware has `offered` those. The
+    /// port's own rate and 2.5 Gb/s need no offer: Linux falls back on them.
+    pub const fn mlx4_qp_takes(rate: u8, offered: u16) -> bool {
+        const SLOWEST: u8 = 2 + Route::MLX4_RATE_BIAS;
+        matches!(rate, 0 | SLOWEST) || rate < u16::BITS as u8 && offered >> rate & 1 == 1
+    }
 }

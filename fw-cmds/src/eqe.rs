@@ -17,6 +17,72 @@ layouts! {
         syndrome: u8 = at 0x0c[7:0];
     }
 
+    /// The port management event for PortInfo.
+    pub struct PortInfoEqe(0x20) {
+        /// [`EventKind::PORT_MANAGEMENT`].
+        kind: EventKind = at 0x00[23:16];
+        /// The number of the SMP attribute that was set: PortInfo's.
+        attribute: u8 = at 0x00[7:0];
+        /// The port.
+        port: u8 = at 0x04[7:0];
+        /// Its manager's LID.
+        manager_lid: u16 = at 0x08[31:16];
+        /// Its own.
+        lid: u16 = at 0x08[15:0];
+        /// Whether `manager_level` is new.
+        manager_level_changed: bool = at 0x0c[4];
+        /// Whether the manager asks for every subscription again.
+        reregister: bool = at 0x0c[3];
+        /// Whether `lid` is new.
+        lid_changed: bool = at 0x0c[2];
+        /// Whether `gid_prefix` is new.
+        gid_prefix_changed: bool = at 0x0c[1];
+        /// Whether `manager_lid` is new.
+        manager_lid_changed: bool = at 0x0c[0];
+        /// The service level on which to reach the manager.
+        manager_level: u8 = at 0x10[3:0];
+        /// The subnet's prefix.
+        gid_prefix: u64 = at 0x14;
+    }
+
+    /// The port management event for a table of GUIDs or P_Keys.
+    pub struct PortTableEqe(0x20) {
+        /// [`EventKind::PORT_MANAGEMENT`].
+        kind: EventKind = at 0x00[23:16];
+        /// The number of the SMP attribute that was set: the table's.
+        attribute: u8 = at 0x00[7:0];
+        /// The port.
+        port: u8 = at 0x04[7:0];
+        /// Which 32 entries `changed` is about.
+        block: u32 = at 0x08;
+        /// A bit for each that is new.
+        changed: u32 = at 0x0c;
+    }
+
+    /// The port management event for the SL-to-VL table.
+    pub struct LaneMapEqe(0x20) {
+        /// [`EventKind::PORT_MANAGEMENT`].
+        kind: EventKind = at 0x00[23:16];
+        /// The number of the SMP attribute that was set: the table's.
+        attribute: u8 = at 0x00[7:0];
+        /// The port.
+        port: u8 = at 0x04[7:0];
+        /// The new table.
+        lanes: [u8; 8] = at 0x08;
+    }
+
+    /// A warning that the card may soon fail.
+    pub struct WarningEqe(0x20) {
+        /// [`EventKind::FATAL_WARNING`].
+        kind: EventKind = at 0x00[23:16];
+        /// Why. Only [`WarningEqe::OVERHEATED`] is known.
+        cause: u8 = at 0x00[7:0];
+        /// Its temperature, in °C.
+        celsius: u16 = at 0x04[31:16];
+        /// The temperature at which it warns.
+        threshold: u16 = at 0x04[15:0];
+    }
+
     /// The event that ends a command.
     pub struct CommandEqe(0x20) {
         /// [`EventKind::COMMAND`].
@@ -48,6 +114,8 @@ codes! {
         SRQ_FATAL = 0x12, "an SRQ failed";
         LAST_RECEIVE = 0x13, "a failed QP will take no more receives from its SRQ";
         SRQ_LIMIT = 0x14, "an SRQ fell below its limit";
+        FATAL_WARNING = 0x1b, "an mlx4 card may soon fail";
+        PORT_MANAGEMENT = 0x1d, "a subnet manager changed a port of an mlx4 card";
     }
 }
 
@@ -58,11 +126,20 @@ impl EventKind {
     }
 }
 
+impl WarningEqe {
+    /// The `cause` of a card that is too hot.
+    pub const OVERHEATED: u8 = 0;
+}
+
 impl Eqe {
     /// The `detail` of a port that went down.
     pub const PORT_DOWN: u8 = 1;
     /// The `detail` of a port that went active.
     pub const PORT_ACTIVE: u8 = 4;
+    /// The `detail` of a [`PortInfoEqe`].
+    pub const PORT_INFO: u8 = 0x15;
+    /// The `detail` of a [`LaneMapEqe`].
+    pub const LANE_MAP: u8 = 0x17;
     /// The `syndrome` of a CQ that was full.
     pub const CQ_OVERRUN: u8 = 1;
     /// The `syndrome` of a CQ whose buffer could not be written.

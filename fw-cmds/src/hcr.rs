@@ -87,8 +87,10 @@ codes! {
         SQD2SQD_QP = 0x038, "change a drained QP";
         ARM_SRQ = 0x040, "set a shared receive queue's limit";
         QUERY_PORT = 0x043, "read a port's limits";
+        QUERY_IF_STAT = 0x054, "read a counter of traffic";
         QUERY_FUNC = 0x056, "read this function's share of the card";
         SET_NODE = 0x05a, "set the node's description";
+        MAD_DEMUX = 0x203, "say which management datagrams the firmware keeps to itself";
         RUN_FW = 0xff6, "start the firmware";
         DISABLE_LAM = 0xff7, "stop using attached memory";
         ENABLE_LAM = 0xff8, "start using attached memory";

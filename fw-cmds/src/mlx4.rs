@@ -1,9 +1,10 @@
 //! What only ConnectX cards have.
 
-use crate::PAGE_BYTES;
+use crate::command::Bytes;
 use crate::icm::Object;
 use crate::uar::Trigger;
 use crate::wqe::SendOpcode;
+use crate::{Layout, PAGE_BYTES};
 
 /// A semaphore in the register BAR: who reads 0 owns the card, until it writes 0.
 pub const OWNERSHIP_OFFSET: usize = 0x8_069c;
@@ -152,12 +153,54 @@ layouts! {
         send_rnr_retries: u32 = at 0x64;
     }
 
+    /// The mailbox of MAD_DEMUX: for each method, a mask of the attributes that the firmware keeps
+    /// to itself. It travels as bytes, so that the bits with no name here go back as they came.
+    pub struct MadDemux(0x100) {
+        /// In Set.
+        sets: u32 = at 0x10;
+        /// In GetResp.
+        responses: u32 = at 0x20;
+        /// In Trap.
+        traps: u32 = at 0x40;
+        /// In TrapRepress.
+        trap_represses: u32 = at 0x70;
+    }
+
+    /// The answer to QUERY_IF_STAT.
+    pub struct TrafficCounts(0x30) {
+        /// Packets received.
+        received_packets: u64 = at 0x10;
+        /// Bytes received.
+        received_bytes: u64 = at 0x18;
+        /// Packets sent.
+        sent_packets: u64 = at 0x20;
+        /// Bytes sent.
+        sent_bytes: u64 = at 0x28;
+    }
+
     /// A port's static configuration.
     pub struct PortConfig(0x100) {
         /// The upper half of its GUID.
         guid_high: u32 = at 0x14;
         /// The lower half.
         guid_low: u32 = at 0x1c;
+    }
+}
+
+impl MadDemux {
+    /// What a mailbox says.
+    pub fn of(Bytes(mailbox): &Bytes<0x100>) -> Self {
+        Self::decode(&zerocopy::transmute!(*mailbox))
+    }
+
+    /// The mailbox that says this.
+    pub fn bytes(&self) -> Bytes<0x100> {
+        Bytes(zerocopy::transmute!(self.encode()))
+    }
+
+    /// Whether the card is in secure-host mode, in which its host can neither send nor receive SMPs.
+    pub fn is_smp_firewall(&self) -> bool {
+        ![self.sets, self.responses, self.traps, self.trap_represses].contains(&0)
     }
 }
 

@@ -4,7 +4,7 @@ use super::{Item, Kind};
 use crate::command::{Contents, Signature};
 use crate::context::Service;
 use crate::cqe::{ConsumerRecord, Cqe, Failure, Outcome};
-use crate::eqe::{CommandEqe, Eqe, EventKind};
+use crate::eqe::{CommandEqe, Eqe, EventKind, LaneMapEqe, PortInfoEqe, PortTableEqe, WarningEqe};
 use crate::hcr::Hcr;
 use crate::icm::MapEntry;
 use crate::mthca::RecordKind;
@@ -151,8 +151,13 @@ impl Walk<'_> {
     }
 
     fn eqe(&mut self) {
-        match self.item.decode::<Eqe>(0).map(|event| event.kind) {
-            Some(EventKind::COMMAND) => self.pass::<CommandEqe>(),
+        let event = self.item.decode::<Eqe>(0).unwrap_or_default();
+        match (event.kind, event.detail) {
+            (EventKind::COMMAND, _) => self.pass::<CommandEqe>(),
+            (EventKind::FATAL_WARNING, _) => self.pass::<WarningEqe>(),
+            (EventKind::PORT_MANAGEMENT, Eqe::PORT_INFO) => self.pass::<PortInfoEqe>(),
+            (EventKind::PORT_MANAGEMENT, Eqe::LANE_MAP) => self.pass::<LaneMapEqe>(),
+            (EventKind::PORT_MANAGEMENT, _) => self.pass::<PortTableEqe>(),
             _ => self.pass::<Eqe>(),
         }
     }

@@ -3,7 +3,7 @@
 use uhca_fw_cmds::command::*;
 use uhca_fw_cmds::hcr::{self, Hcr, Opcode, Status};
 use uhca_fw_cmds::icm::{InitHca, MapEntry, MttEntry, Object};
-use uhca_fw_cmds::mlx4::{self, StaticConfig};
+use uhca_fw_cmds::mlx4::{self, MadDemux, StaticConfig, TrafficCounts};
 use uhca_fw_cmds::pci;
 use uhca_fw_cmds::port::{MadOrigin, PortSettings, PortStart};
 
@@ -52,7 +52,8 @@ fn opcodes_and_their_modifiers() {
         DisableLam 0x2 / 0, QueryDevLim 0x3 / 0, QueryFw 0x4 / 0, QueryAdapter 0x6 / 0,
         StartHca 0x7 / 0, CloseHca 0x8 / 0, QueryHca 0xb / 0, Nop 0x31 / 0,
         SetStaticConfig 0x34 / 0, QueryPortConfig 0x34 / 2, QueryErrorCounts 0x30 / 2,
-        QueryPort 0x43 / 0, QueryFunc 0x56 / 0, SetNode 0x5a / 0,
+        QueryMadDemux 0x203 / 2, ConfigureMadDemux 0x203 / 0, QueryTraffic 0x54 / 0,
+        Sw2HwClearedCq 0x16 / 1, QueryPort 0x43 / 0, QueryFunc 0x56 / 0, SetNode 0x5a / 0,
         RunFw 0xff6 / 0, EnableLam 0xff8 / 0, UnmapIcm 0xff9 / 0, MapIcm 0xffa / 0,
         UnmapIcmAux 0xffb / 0, MapIcmAux 0xffc / 0, SetIcmSize 0xffd / 0,
         UnmapFa 0xffe / 0, MapFa 0xfff / 0,
@@ -180,4 +181,21 @@ fn mad_origin() {
         0x54 "6262626262626262626262626262626262626262" => grh_end: [0x62; 20];
     }}
     pin! { MTHCA MadOrigin[0x100] { 0x0e "abcd" => slid: 0xabcd; }}
+}
+
+/// `mlx4_check_smp_firewall_active` and `struct mlx4_counter`.
+#[test]
+fn mad_demux_and_counters() {
+    pin! { MLX4 MadDemux[0x100] {
+        0x13 "01" => sets: 1;
+        0x23 "02" => responses: 2;
+        0x43 "03" => traps: 3;
+        0x73 "04" => trap_represses: 4;
+    }}
+    pin! { MLX4 TrafficCounts[0x30] {
+        0x17 "01" => received_packets: 1;
+        0x1f "02" => received_bytes: 2;
+        0x27 "03" => sent_packets: 3;
+        0x2f "04" => sent_bytes: 4;
+    }}
 }

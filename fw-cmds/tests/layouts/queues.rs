@@ -2,7 +2,9 @@
 
 use uhca_fw_cmds::Family::{Mlx4, Mthca};
 use uhca_fw_cmds::cqe::{Arrival, ConsumerRecord, Cqe, Failure, Outcome, Owner, Syndrome};
-use uhca_fw_cmds::eqe::{CommandEqe, Eqe, EventKind};
+use uhca_fw_cmds::eqe::{
+    CommandEqe, Eqe, EventKind, LaneMapEqe, PortInfoEqe, PortTableEqe, WarningEqe,
+};
 use uhca_fw_cmds::hcr::Status;
 use uhca_fw_cmds::mlx4::{self, ArmRecord, EqDoorbell, Extent, Ownership};
 use uhca_fw_cmds::mthca::{self, Link, RecordKind, RecordTag};
@@ -274,6 +276,29 @@ fn event() {
         0x10 "01234567 89abcdef" => output: 0x0123_4567_89ab_cdef;
     }}
     assert_eq!(EventKind::COMMAND.mask(), 0x400);
+}
+
+/// `port_mgmt_change` and `warming` in `struct mlx4_eqe`, and `MLX4_EQ_PORT_INFO_*_MASK`.
+#[test]
+fn events_of_mlx4_alone() {
+    pin! { MLX4 PortInfoEqe[32] {
+        0x01 "1d 00 15" => kind: EventKind::PORT_MANAGEMENT, attribute: Eqe::PORT_INFO;
+        0x07 "02 0123 0456" => port: 2, manager_lid: 0x123, lid: 0x456;
+        0x13 "09 fec00000 00000001" => manager_level: 9, gid_prefix: 0xfec0 << 48 | 1;
+    }}
+    pin! { MLX4 PortInfoEqe[32] { 0x0f "01" => manager_lid_changed: true; }}
+    pin! { MLX4 PortInfoEqe[32] { 0x0f "02" => gid_prefix_changed: true; }}
+    pin! { MLX4 PortInfoEqe[32] { 0x0f "04" => lid_changed: true; }}
+    pin! { MLX4 PortInfoEqe[32] { 0x0f "08" => reregister: true; }}
+    pin! { MLX4 PortInfoEqe[32] { 0x0f "10" => manager_level_changed: true; }}
+    pin! { MLX4 PortTableEqe[32] { 0x07 "01 00000003 80000001" => port: 1, block: 3, changed: 1 << 31 | 1; }}
+    pin! { MLX4 LaneMapEqe[32] {
+        0x03 "17" => attribute: Eqe::LANE_MAP;
+        0x08 "01020304 05060708" => lanes: [1, 2, 3, 4, 5, 6, 7, 8];
+    }}
+    pin! { MLX4 WarningEqe[32] {
+        0x01 "1b 00 00 006a 0069" => kind: EventKind::FATAL_WARNING, celsius: 106, threshold: 105;
+    }}
 }
 
 /// `struct mlx4_wqe_bind_seg` and `struct mlx4_wqe_local_inval_seg`.
