@@ -234,7 +234,8 @@ impl DeviceLimits {
             Object::Qp => self.log_reserved_qps,
             Object::Srq => self.log_reserved_srqs,
             Object::Cq => self.log_reserved_cqs,
-            Object::Eq => self.log_reserved_eqs,
+            // Linux reads mthca's count as a logarithm, and so never uses EQ 0.
+            Object::Eq => return u32::from(self.reserved_eqs).max(1 << self.log_reserved_eqs),
             Object::Mpt => self.log_reserved_mpts,
         }
     }

@@ -9,6 +9,12 @@ use crate::{Family, Layout};
 layouts! {
     /// The answer to QUERY_PORT.
     pub struct PortLimits(0x100) {
+        /// Its link is up.
+        link_up: bool = at 0x00[31];
+        /// Its flow steering is set to the fastest kind.
+        fast_steering: bool = at 0x00[29];
+        /// Of a port that can be either: its type is to be sensed.
+        senses_by_default: bool = at 0x00[28];
         /// Of a port that can be either: it is set to Ethernet.
         prefers_ethernet: bool = at 0x00[27];
         /// The port can run Ethernet.
@@ -17,6 +23,12 @@ layouts! {
         infiniband: bool = at 0x00[24];
         /// The code of its largest MTU.
         max_mtu: u8 = at 0x00[19:16];
+        /// The bytes in its longest Ethernet frame.
+        ethernet_mtu: u16 = at 0x00[15:0];
+        /// Its InfiniBand speeds, as in PortInfo.
+        speeds: u8 = at 0x04[27:24];
+        /// The code of its Ethernet link's speed.
+        ethernet_speed: u8 = at 0x04[23:16];
         /// The link widths possible.
         widths: u8 = at 0x04[11:8];
         /// log2 of the entries in its GID table.
@@ -27,8 +39,20 @@ layouts! {
         log_vlans: u8 = at 0x08[15:12];
         /// log2 of its MAC addresses.
         log_macs: u8 = at 0x08[11:8];
+        /// Its Ethernet traffic classes, or 0 for eight.
+        traffic_classes: u8 = at 0x08[7:4];
         /// Its data lanes.
         lanes: u8 = at 0x08[3:0];
+        /// Its MAC address.
+        mac: u64 = at 0x10[47:0];
+        /// What kind of transceiver is plugged in.
+        transceiver_type: u8 = at 0x18[31:24];
+        /// The OUI of that transceiver's maker.
+        transceiver_vendor: u32 = at 0x18[23:0];
+        /// Its wavelength.
+        wavelength: u16 = at 0x1c[31:16];
+        /// The standards that it keeps.
+        transceiver_code: u64 = at 0x20;
     }
 
     /// The input of INIT_IB: the limits that the port is to run with.

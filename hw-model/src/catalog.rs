@@ -1,8 +1,10 @@
 //! The cards that can be modelled, with the values that real ones report.
 //!
-//! The values come from public `lspci` dumps and driver logs. No log of a native-mode Arbel is
-//! known, so it borrows Sinai's; ConnectX-2 has those of the first ConnectX. The capability bits are
-//! the real ones less the features that the model lacks.
+//! The values come from public `lspci` dumps, driver logs and the maker's lists of fields. No log of
+//! a native-mode Arbel is known, so it borrows Sinai's; ConnectX-2 has those of the first ConnectX.
+//! The capability bits are the real ones less the features that the model lacks, and the limits of
+//! such a feature are 0 where a driver would take them for an offer. Any other value that has no
+//! source is marked as a guess.
 
 use uhca_fw_cmds::pci::Link;
 use uhca_fw_cmds::port::PortLimits;
@@ -127,6 +129,8 @@ fn sinai() -> CardSpec {
             error_buffer_words: 16,
             eq_arm: 0x6_1748,
             eq_consumers: 0x7_2000,
+            // A guess: no driver reads it.
+            interface_revision: 1,
             ..Default::default()
         },
         limits: DeviceLimits {
@@ -140,6 +144,7 @@ fn sinai() -> CardSpec {
             log_reserved_cqs: 7,
             log_cq_depth: 17,
             log_eqs: 6,
+            log_eq_depth: 17,
             log_mpts: 24,
             log_reserved_mpts: 4,
             log_reserved_mtts: 4,
@@ -163,7 +168,9 @@ fn sinai() -> CardSpec {
             receive_segments: 30,
             receive_wqe_bytes: 496,
             qp_entry_bytes: 256,
-            qp_extension_entry_bytes: 64,
+            qp_extension_entry_bytes: 32,
+            eec_entry_bytes: 256,
+            eec_extension_entry_bytes: 32,
             eq_entry_bytes: 64,
             cq_entry_bytes: 64,
             srq_entry_bytes: 32,
@@ -171,6 +178,13 @@ fn sinai() -> CardSpec {
             mtt_entry_bytes: 8,
             mpt_entry_bytes: 64,
             max_icm_bytes: 523_264 << 20,
+            // Guesses, from ConnectX-3 Pro. Reliable datagrams get no contexts or domains, and the
+            // firmware is taken to keep one responder entry and one end-to-end context.
+            log_region_bytes: 64,
+            log_mtts: 35,
+            log_responder_entries: 31,
+            log_groups: 23,
+            log_group_members: 9,
             ..Default::default()
         },
         empty_claims: Vec::new(),
@@ -218,6 +232,11 @@ fn connectx2() -> CardSpec {
         log_pkeys: 7,
         log_macs: 7,
         log_vlans: 7,
+        // Guesses, from ConnectX-3 Pro, whose Ethernet link had no speed yet.
+        ethernet_mtu: 9900,
+        ethernet_speed: 0xf,
+        // A guess: SDR, DDR and QDR. The cables are copper, with no transceiver to describe.
+        speeds: 7,
         ..Default::default()
     };
     CardSpec {
@@ -232,6 +251,10 @@ fn connectx2() -> CardSpec {
             clear_interrupt: 0xf_0058,
             error_buffer: 0x1_f020,
             error_buffer_words: 16,
+            // It has no virtual functions and no timestamps, so neither their channel nor a clock.
+            // The time of its build is a guess.
+            build_date: 0x2009_0801,
+            build_time: 0x12_0000,
             ..Default::default()
         },
         limits: DeviceLimits {
@@ -240,6 +263,7 @@ fn connectx2() -> CardSpec {
             log_cq_depth: 22,
             log_eqs: 9,
             log_reserved_eqs: 2,
+            log_eq_depth: 22,
             log_uar_mib: 2,
             log_min_page_bytes: 9,
             log_message_bytes: 30,
@@ -254,11 +278,22 @@ fn connectx2() -> CardSpec {
             receive_wqe_bytes: 512,
             responder_entry_bytes: 32,
             qp_auxiliary_entry_bytes: 1,
+            qp_extension_entry_bytes: 64,
             eq_entry_bytes: 128,
             cq_entry_bytes: 128,
             srq_entry_bytes: 128,
             control_mpt_entry_bytes: 64,
             max_icm_bytes: 1 << 52,
+            reserved_lkey: 0x500,
+            // Guesses, from ConnectX-3 Pro, as are those that it takes over from Sinai.
+            functions: 1,
+            log_gids: 15,
+            log_pkeys: 0,
+            log_schedule_queues: 8,
+            reserved_schedule_queues: 5,
+            log_blueflame_pages: 16,
+            log_xrc_domains: 16,
+            reserved_xrc_domains: 4,
             ..sinai().limits
         },
         ports: [port; 2],
@@ -287,6 +322,7 @@ fn connectx3() -> CardSpec {
         ..connectx2()
     };
     card.firmware.version = Version::new(2, 11, 500);
+    card.firmware.build_date = 0x2012_0901; // A guess.
     card.limits = DeviceLimits {
         log_eqs: 5,
         log_reserved_mpts: 8,
@@ -294,6 +330,9 @@ fn connectx3() -> CardSpec {
         log_pds: 17,
         reserved_uars: 7,
         log_blueflame_registers: 3,
+        reserved_lkey: 0x8000,
+        // A guess: those whose doorbells lie in the reserved UARs, as on ConnectX-3 Pro.
+        reserved_eqs: 28,
         windows: WindowFeatures::ALL,
         features: Features {
             wide_cqes: true,
@@ -327,18 +366,18 @@ fn connectx3pro() -> CardSpec {
         ..connectx3()
     };
     card.firmware.version = Version::new(2, 42, 5000);
+    card.firmware.build_date = 0x2017_0901; // A guess.
     card.limits = DeviceLimits {
         log_eqs: 9,
         log_reserved_eqs: 3,
+        reserved_eqs: 8,
         system_eqs: 1024,
         log_reserved_mtts: 6,
         reserved_uars: 2,
-        reserved_xrc_domains: 4,
         counters: 256,
         host_clears_cqs: true,
         lane_map_events: true,
         has_reserved_lkey: true,
-        reserved_lkey: 0x8000,
         errors_by_port: true,
         takes_driver_name: true,
         cable_events: true,

@@ -192,7 +192,10 @@ impl Dialect for Mlx4 {
             SrqContext {
                 pages: ring.pages,
                 record: record.iova(),
-                xrc_domain: firmware.limits.reserved_xrc_domains.into(),
+                xrc_domain: match firmware.limits.features.xrc {
+                    true => firmware.limits.reserved_xrc_domains.into(),
+                    false => 0,
+                },
                 ..Default::default()
             },
             record,

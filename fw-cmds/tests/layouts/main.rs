@@ -25,6 +25,7 @@ macro_rules! pin {
     }};
 }
 
+mod answers;
 mod commands;
 mod contexts;
 mod multicast;
