@@ -32,10 +32,14 @@ layouts! {
         cache_line_given: bool = mlx4 0x00c[12];
         /// Keys follow Sinai's rule, [`mthca::sinai_key`], which makes it faster.
         sinai_keys: bool = mthca 0x00c[0];
+        /// QPs' traffic is to be counted.
+        counters: bool = mlx4 0x014[4];
         /// Atomics are to treat memory as big-endian.
         big_endian_host: bool = at 0x014[1];
         /// Refuse a UD request whose address vector names another port than its QP.
         check_address_port: bool = at 0x014[0];
+        /// A bad cable is to raise an event.
+        cable_events: bool = mlx4 0x018[31];
         /// QP contexts.
         qp_base: u64 = at 0x030[63:5];
         /// QPs.
@@ -76,6 +80,8 @@ layouts! {
         multicast_hashed: u16 = mthca 0x0d4[15:0];
         /// Its hashed entries.
         log_multicast_hashed: u8 = mlx4 0x0d4[4:0];
+        /// It is to be used for B0 steering.
+        b0_steering: bool = mlx4 0x0d8[27];
         /// All its entries.
         log_multicast_entries: u8 = at 0x0d8[4:0];
         /// Memory regions.
@@ -98,6 +104,8 @@ layouts! {
         uar_base: u64 = mthca 0x130[63:5];
         /// UARs' doorbell records.
         record_base: u64 = mthca 0x138[63:5];
+        /// The first half of the driver's name and version, as text.
+        driver_name: [u8; 32] = mlx4 0x140;
     }
 }
 
