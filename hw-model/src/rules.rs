@@ -168,6 +168,7 @@ impl RuleLog {
     #[cold]
     pub fn broke(&mut self, rule: Rule, object: impl fmt::Display, detail: impl fmt::Display) {
         if self.0.len() < Self::KEPT {
+            tracing::warn!(target: "uhca::model", "broke {} on {object}: {detail}", rule.name());
             self.0.push(BrokenRule {
                 card: 0,
                 rule,

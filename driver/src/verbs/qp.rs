@@ -12,7 +12,7 @@ use super::transition::{self, Change, Transition};
 use crate::{
     Attachment, Attributes, Batch, Connected, Cq, Device, Endpoint, Gid, JoinOptions, Lid,
     Membership, Path, Pd, Port, Psn, QpOptions, QpState, Qpn, Rc, ReceiveBatch, ReceiveQueue,
-    Refused, Result, SendQueue, Sink, Srq, Transport, Ud, lock,
+    Refused, Result, SendQueue, Sink, Srq, Transport, Ud,
 };
 
 /// A queue pair. Dropping it destroys it; the requests that it still had come back through its CQs.
@@ -154,7 +154,7 @@ impl<T: Transport> Qp<T> {
 
     fn apply(&mut self, change: Change) -> Result<()> {
         let (shared, to) = (self.send.qp.clone(), change.to);
-        change.run(shared.hca())?;
+        shared.change(&change)?;
         (self.state, self.attributes) = (to, change.attributes);
         if matches!(to, QpState::Init | QpState::Error) {
             self.receive.ring.open();
@@ -163,7 +163,6 @@ impl<T: Transport> Qp<T> {
             self.send.ring.open();
         }
         if to != QpState::Reset {
-            *lock(&shared.port) = self.attributes.port;
             return Ok(());
         }
         self.first_psn = shared.hca().next_psn();

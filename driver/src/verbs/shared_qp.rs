@@ -14,7 +14,7 @@ use super::cq::SharedCq;
 use super::device::Hca;
 use super::roster::{Member, Naming, Receives};
 use super::srq::SharedSrq;
-use super::transition::Transition;
+use super::transition::{Change, Transition};
 use crate::error::within;
 use crate::family::{QpParts, Writer};
 use crate::firmware::{Firmware, Undo};
@@ -31,7 +31,7 @@ pub(super) struct SharedQp {
     /// The parts of its context that never change.
     pub context: QpContext,
     /// Its port, unless it is in reset.
-    pub port: Mutex<Option<u8>>,
+    port: Mutex<Option<u8>>,
     rings: Rings,
     send_cq: Arc<SharedCq>,
     receive_cq: Arc<SharedCq>,
@@ -226,13 +226,23 @@ impl SharedQp {
         )
     }
 
+    /// Makes a change of state. One to reset takes effect at [`Self::stop`].
+    pub fn change(&self, change: &Change) -> Result<()> {
+        change.run(self.hca())?;
+        if change.to != QpState::Reset {
+            *lock(&self.port) = change.attributes.port;
+        }
+        Ok(())
+    }
+
     /// Resets the QP, and has the CQs hand back what it still had.
     pub fn stop(&self) -> Result<()> {
-        let hca = self.hca();
-        // A QP that cannot be stopped may go on using its buffers, so then the whole card must be.
-        let stopped = self
-            .give_up_shared_receive()
-            .and_then(|()| {
+        let (hca, port) = (self.hca(), lock(&self.port).take());
+        // Firmware refuses to reset a QP that is in reset. Any other that cannot be stopped may go
+        // on using its buffers, so then the whole card must be.
+        let stopped = port
+            .map_or(Ok(()), |port| {
+                self.give_up_shared_receive(port)?;
                 hca.dialect
                     .reset_qp(&hca.firmware.commands, self.context.number)
             })
@@ -247,12 +257,11 @@ impl SharedQp {
     }
 
     /// A reset would lose an SRQ's receive that the QP is part-way through. Failing flushes it.
-    fn give_up_shared_receive(&self) -> Result<()> {
-        let (hca, port) = (self.hca(), lock(&self.port).take());
-        let (Some(port), Some(_)) = (port, &self.srq) else {
+    fn give_up_shared_receive(&self, port: u8) -> Result<()> {
+        if self.srq.is_none() {
             return Ok(());
-        };
-        let from = self.query()?.0;
+        }
+        let (hca, from) = (self.hca(), self.query()?.0);
         if matches!(from, QpState::Init | QpState::Error) {
             return Ok(());
         }

@@ -61,9 +61,13 @@ impl SpecialQp {
             (QpState::ReadyToSend, none.send_psn(Psn::new(0))),
         ] {
             let port = none.port(self.options.port);
-            Transition::find(from, to)?
-                .plan(hca, &self.shared.context, &attributes, &port)?
-                .run(hca)?;
+            let transition = Transition::find(from, to)?;
+            (self.shared).change(&transition.plan(
+                hca,
+                &self.shared.context,
+                &attributes,
+                &port,
+            )?)?;
             from = to;
         }
         self.send.open();

@@ -15,8 +15,8 @@ use super::roster::Naming;
 use crate::error::within;
 use crate::family::Writer;
 use crate::firmware::Undo;
-use crate::pci::Counter;
-use crate::rings::{Geometry, ScatterLists, SharedSlots, WqeRing};
+use crate::pci::{Cells, Counter};
+use crate::rings::{Geometry, ScatterLists, SharedSlots};
 use crate::{Pd, Reason, Refused, Result, Sink};
 
 /// Names an SRQ in an event. See [`Srq::id`].
@@ -27,7 +27,7 @@ pub struct SrqId(pub(super) u32);
 pub struct Srq {
     family: Family,
     /// A linked list, as receives end in any order.
-    ring: WqeRing,
+    ring: Cells<CONTROL_BYTES>,
     /// The WQE that the last posted one links to. It is always free.
     next: u32,
     posted: u16,
@@ -54,14 +54,22 @@ impl Pd {
         hca.require(firmware.limits.features.srq, "shared receive queues")?;
         within("an SRQ's depth", depth, 1, limits.srq_depth)?;
         within("an SRQ's segments", segments, 1, limits.srq_segments)?;
-        let stride = (CONTROL_BYTES + segments as usize * DataSegment::BYTES)
-            .next_power_of_two()
-            .max(MIN_STRIDE_BYTES);
+        let stride = (CONTROL_BYTES + segments as usize * DataSegment::BYTES).next_power_of_two();
+        let stride = match family {
+            Family::Mthca => stride.max(MIN_STRIDE_BYTES),
+            Family::Mlx4 => stride,
+        };
         let geometry = Geometry {
             entries: (depth + 1).next_power_of_two(),
             stride,
         };
         let buffer = firmware.pci.memory.allocate(geometry.bytes(), PAGE_BYTES)?;
+        // The card may read WQEs before they are posted, so all are linked and ended before it has them.
+        let ring = geometry.cells(&buffer, 0, 0);
+        (0..geometry.entries)
+            .for_each(|slot| link(family, &ring, slot, (slot + 1) % geometry.entries));
+        let lists =
+            ScatterLists::new(geometry.cells(&buffer, 0, CONTROL_BYTES), segments, hca.id).ended();
 
         let mut undo = self.undo();
         let address =
@@ -98,15 +106,13 @@ impl Pd {
         });
         Ok(Srq {
             family,
-            ring: geometry.cells(&buffer, 0, 0),
+            ring,
             next: 0,
             posted: 0,
             record: Counter::new(&record),
-            lists: ScatterLists::new(geometry.cells(&buffer, 0, CONTROL_BYTES), segments, hca.id)
-                .ended()
-                .traced(&firmware.pci.tracer, Kind::SharedReceive, number, || {
-                    geometry.cells(&buffer, 0, 0)
-                }),
+            lists: lists.traced(&firmware.pci.tracer, Kind::SharedReceive, number, || {
+                geometry.cells(&buffer, 0, 0)
+            }),
             shared,
         })
     }
@@ -126,16 +132,13 @@ impl Srq {
     /// Posts one receive, whose completion carries `id`.
     #[inline]
     pub fn post(&mut self, sink: impl Sink, id: u64) -> Result<(), Refused> {
-        let (slots, entries, stride) = (&self.shared.slots, self.ring.count(), self.ring.stride());
+        let (slots, entries) = (&self.shared.slots, self.ring.count());
         // Receives mostly end in order, so the first slot tried is mostly free.
         let mut later = (1..entries).map(|ahead| (self.next + ahead) % entries);
         let Some(after) = later.find(|&slot| slots.is_free(slot)) else {
             return Err(Refused::new(Reason::QueueFull, sink));
         };
-        self.ring.at(self.next).store(
-            0,
-            SrqLink::to(self.family, after, stride as u32).encode_for(self.family),
-        );
+        link(self.family, &self.ring, self.next, after);
         slots.put(self.next, self.lists.write(self.next, sink, id)?);
         (self.next, self.posted) = (after, self.posted.wrapping_add(1));
         self.record.release(
@@ -170,6 +173,12 @@ impl Srq {
             .limit
             .into())
     }
+}
+
+#[inline(always)]
+fn link(family: Family, ring: &Cells<CONTROL_BYTES>, slot: u32, next: u32) {
+    let link = SrqLink::to(family, next, ring.stride() as u32);
+    ring.at(slot).store(0, link.encode_for(family));
 }
 
 impl fmt::Debug for Srq {

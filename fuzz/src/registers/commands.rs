@@ -10,7 +10,7 @@ use uhca_fw_cmds::{Layout, PAGE_BYTES};
 
 use super::Rig;
 use crate::dice::Dice;
-use crate::host::{INPUT, OUTPUT};
+use crate::host::{Host, INPUT, OUTPUT};
 use crate::queues::{CQ, EQ, QP, REGION, SRQ, whole_memory};
 
 /// The MGID of the group that the QP may join.
@@ -102,9 +102,14 @@ impl Rig {
     /// Changes something that the QP depends on.
     pub(super) fn tend_queues(&mut self) {
         let (host, dice) = (&mut self.host, &self.dice);
+        let resized = |host: &Host| {
+            let mut context = host.cq_context();
+            context.log_entries -= dice.pick(&[0, 1]);
+            context
+        };
         match dice.below(9) {
-            0 => host.run::<ResizeMthcaCq>(CQ, &host.cq_context()),
-            1 => host.run::<ResizeMlx4Cq>(CQ, &host.cq_context()),
+            0 => host.run::<ResizeMthcaCq>(CQ, &resized(host)),
+            1 => host.run::<ResizeMlx4Cq>(CQ, &resized(host)),
             2 => {
                 let mut context = host.cq_context();
                 (context.moderation_count, context.moderation_micros) = (4, 50);

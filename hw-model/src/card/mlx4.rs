@@ -207,10 +207,7 @@ impl Card {
                     card.chip.moderate_cq(number, context)
                 }),
             (Opcode::TO_RST_QP, _) if running => {
-                self.serve::<ResetMlx4Qp>(call, |card, number, ()| {
-                    card.reset_qp(number);
-                    Ok(())
-                })
+                self.serve::<ResetMlx4Qp>(call, |card, number, ()| card.reset_qp(number).map(drop))
             }
             _ => self.dispatch_running(call),
         }

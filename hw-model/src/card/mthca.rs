@@ -60,7 +60,7 @@ impl Card {
                     card.chip.write_translations(count, list)
                 }),
             (Opcode::TO_RST_QP, _) if running => {
-                self.serve::<ResetMthcaQp>(call, |card, number, ()| Ok(card.reset_qp(number)))
+                self.serve::<ResetMthcaQp>(call, |card, number, ()| card.reset_qp(number))
             }
             _ => self.dispatch_running(call),
         }

@@ -124,6 +124,12 @@ impl Chip {
             "key",
             &mpt,
         )?;
+        let is_written = mpt.rights.remote_write || mpt.rights.atomic;
+        Refusal::unless_context(
+            !(mpt.region && is_written) || mpt.rights.local_write,
+            "rights",
+            &mpt,
+        )?;
         let mut region = Region {
             mpt,
             pages: None,

@@ -33,16 +33,15 @@ impl Card {
     pub(super) fn dispatch_qp(&mut self, call: &Hcr) -> Answer<u64> {
         let (opcode, number) = (call.control.opcode, QpContext::number(call.modifier));
         if opcode == Opcode::QUERY_QP {
-            return self.serve::<QueryQp>(call, |card, _, ()| Ok(card.query_qp(number)));
+            return self.serve::<QueryQp>(call, |card, _, ()| card.query_qp(number));
         }
         // Every transition has the same mailbox.
         self.serve::<Rst2Init>(call, |card, modifier, transition| {
             match (opcode, states(opcode)) {
                 (Opcode::RST2INIT_QP, _) => card.create_qp(number, transition.context),
-                (Opcode::TO_ERR_QP, _) => {
-                    card.with_qp(number, |qp, chip| qp.fail(chip));
-                    Ok(())
-                }
+                (Opcode::TO_ERR_QP, _) => card
+                    .with_qp(number, |qp, chip| qp.fail(chip))
+                    .ok_or_else(in_reset),
                 (_, Some((from, to))) => card.move_qp(
                     number,
                     from,
@@ -78,14 +77,12 @@ impl Card {
         Ok(())
     }
 
-    fn query_qp(&mut self, number: u32) -> QpTransition {
-        let context = self
-            .with_qp(number, |qp, _| qp.snapshot())
-            .unwrap_or_default();
-        QpTransition {
-            context,
+    fn query_qp(&mut self, number: u32) -> Answer<QpTransition> {
+        let context = self.with_qp(number, |qp, _| qp.snapshot());
+        Ok(QpTransition {
+            context: context.ok_or_else(in_reset)?,
             ..Default::default()
-        }
+        })
     }
 
     fn create_qp(&mut self, number: u32, context: QpContext) -> Answer<()> {
@@ -176,6 +173,8 @@ impl Card {
                     ),
                 });
             }
+            let changes = &transition.changes;
+            Refusal::unless_context(allows(from, to, changes), "changes", changes)?;
             let mut context = merge(qp.context, transition, from, to);
             context.state = if from == to { state } else { to };
             if to != QpState::INIT {
@@ -189,19 +188,13 @@ impl Card {
             qp.enter(chip, context, from, notify);
             Ok(())
         });
-        moved.unwrap_or_else(|| {
-            Err(Refusal::broken(
-                Status::BAD_QP_STATE,
-                Rule::ObjectState,
-                "the QP is in reset",
-            ))
-        })
+        moved.ok_or_else(in_reset)?
     }
 
-    /// Forgets a QP, from any state. Returns its last context.
-    pub(super) fn reset_qp(&mut self, modifier: u32) -> QpTransition {
+    /// Forgets a QP, from any state but reset. Returns its last context.
+    pub(super) fn reset_qp(&mut self, modifier: u32) -> Answer<QpTransition> {
         let number = QpContext::number(modifier);
-        let last = self.query_qp(number);
+        let last = self.query_qp(number)?;
         if let Some(qp) = self
             .volatile
             .qps
@@ -215,7 +208,28 @@ impl Card {
                 self.chip.let_go(Named("QP", qp.context.number), start);
             }
         }
-        last
+        Ok(last)
+    }
+}
+
+/// Firmware knows nothing of a QP in reset, and takes only RST2INIT for it.
+fn in_reset() -> Refusal {
+    Refusal::broken(
+        Status::BAD_QP_STATE,
+        Rule::ObjectState,
+        "the QP is in reset",
+    )
+}
+
+/// Whether the InfiniBand specification lets a transition make these changes, on some transport.
+fn allows(from: QpState, to: QpState, changes: &Changes) -> bool {
+    let of_path = changes.port || changes.pkey_index || changes.route || changes.responder_depth;
+    let of_requester =
+        changes.timeout || changes.retries || changes.rnr_retries || changes.requester_depth;
+    match (from, to) {
+        (QpState::INIT, _) | (_, QpState::SQD) => true,
+        (QpState::RTR, _) => !of_path,
+        _ => !of_path && !of_requester,
     }
 }
 
@@ -341,6 +355,13 @@ impl Chip {
             (
                 port.is_some_and(|port| u32::from(context.pkey_index) < 1 << port.log_pkeys),
                 "pkey_index",
+            ),
+            (
+                !context.route.global
+                    || port.is_some_and(|port| {
+                        u32::from(context.route.gid_index) < 1 << port.log_gids
+                    }),
+                "gid_index",
             ),
             (
                 context.log_requester_depth <= limits.log_requester_depth,

@@ -175,6 +175,24 @@ impl ReceiveRing {
             .take_while(|segment| segment.lkey != DataSegment::END.lkey)
     }
 
+    /// Checks that a new SRQ's list goes through all its WQEs, as the card may follow it early.
+    fn check_links(&mut self, chip: &mut Chip) {
+        let (mut linked, mut slot) = (vec![false; self.entries as usize], 0);
+        while let Some(seen @ false) = linked.get_mut(slot as usize) {
+            *seen = true;
+            // A ring that cannot be read is reported when a receive is taken.
+            if self.read(chip, slot).is_err() {
+                return;
+            }
+            slot = self.slot_after(chip.family, slot, &self.wqe);
+        }
+        let count = linked.iter().filter(|&&seen| seen).count();
+        if count < linked.len() {
+            let detail = format_args!("its list goes through {count} of its {} WQEs", self.entries);
+            chip.rules.broke(Rule::SrqList, self.name, detail);
+        }
+    }
+
     /// Checks the WQE that was just taken from `slot`.
     #[inline]
     fn check(&self, chip: &mut Chip, slot: u32, segments: &[DataSegment]) {
@@ -286,7 +304,7 @@ impl Chip {
             &context,
         )?;
         self.check_records(None, context.record)?;
-        let ring = ReceiveRing {
+        let mut ring = ReceiveRing {
             name: Named("SRQ", number),
             buffer: self.ring(context.lkey, context.pd, context.pages),
             record: self.record(context.record, context.uar, number, RecordKind::SRQ),
@@ -300,6 +318,7 @@ impl Chip {
             early: VecDeque::new(),
             wqe: blank_wqe(context.log_stride),
         };
+        ring.check_links(self);
         self.hold_queue(Object::Srq, ring.name);
         self.memory.count_queue(ring.buffer, 1);
         self.watch_record(ring.record, Counted::SharedReceives(number));
@@ -328,10 +347,9 @@ impl Chip {
     }
 
     pub(super) fn arm_srq(&mut self, number: u32, limit: u64) -> Answer<()> {
-        self.srq(number)
-            .ok_or_else(Refusal::not_handed_over)?
-            .context
-            .limit = limit as u16;
+        let srq = self.srq(number).ok_or_else(Refusal::not_handed_over)?;
+        Refusal::unless_context(limit < srq.ring.entries.into(), "limit", &limit)?;
+        srq.context.limit = limit as u16;
         Ok(())
     }
 

@@ -9,3 +9,4 @@ mod queues;
 mod real_cards;
 mod ring_rules;
 mod rules;
+mod withheld;

@@ -200,7 +200,7 @@ impl Host {
     }
 
     /// With every receive but one posted.
-    fn srq_context(&self) -> SrqContext {
+    pub fn srq_context(&self) -> SrqContext {
         for slot in 0..ENTRIES {
             let wqe = Ring::Shared.address() + u64::from(slot) * STRIDE as u64;
             self.store(

@@ -3,11 +3,12 @@
 use std::time::Duration;
 
 use uhca::QpState::{Drained, Draining, Init, ReadyToReceive, ReadyToSend, Reset};
-use uhca::model::LinkFaults;
+use uhca::model::{Fault, LinkFaults};
 use uhca::{
     Access, Attributes, Error, Event, Inline, Lid, Mtu, Path, Psn, Qp, QpOptions, QpState, Rc,
     Reason, Status, Uc, Ud,
 };
+use uhca_fw_cmds::hcr::{self, Opcode};
 use uhca_tests::{contents, join, on_every_pair, post};
 
 fn none() -> Attributes {
@@ -201,6 +202,42 @@ fn a_reset_qp_returns_its_buffers_and_works_again_under_the_same_number() {
             let read = pair.a.succeed(4);
             assert_eq!((read.qpn, &*read.buffer.unwrap()), (qpn, &[round; 100][..]));
         }
+    });
+}
+
+#[test]
+fn the_card_hears_nothing_of_a_qp_in_reset() {
+    on_every_pair(|pair| {
+        let (pd, cq, options) = (&pair.a.pd, &pair.a.cq, QpOptions::default());
+        let make = || pd.create_qp_in_reset::<Rc>(cq, cq, None, &options).unwrap();
+        let resets = || {
+            let commands = pair.a.slot.last_commands().into_iter();
+            commands.filter(|command| command.opcode == Opcode::TO_RST_QP)
+        };
+        drop(make());
+        make().modify(Reset, &none()).unwrap();
+        assert_eq!(resets().count(), 0);
+
+        let mut used: Qp = pair.a.qp(options);
+        used.modify(Reset, &none()).unwrap();
+        used.modify(Reset, &none()).unwrap();
+        drop(used);
+        assert_eq!(resets().count(), 1);
+    });
+}
+
+#[test]
+fn a_refused_first_change_of_state_spares_the_device() {
+    on_every_pair(|pair| {
+        let (pd, cq, options) = (&pair.a.pd, &pair.a.cq, QpOptions::default());
+        let mut qp = pd.create_qp_in_reset::<Ud>(cq, cq, None, &options).unwrap();
+        let status = hcr::Status::EXCEEDS_LIMIT;
+        (pair.a.slot).inject(Fault::CommandFails { after: 0, status });
+        let first = none().port(pair.a.port).pkey_index(0).qkey(1);
+        qp.modify(Init, &first).unwrap_err();
+        drop(qp);
+        assert!((pair.a.slot.last_commands().iter()).all(|sent| sent.opcode != Opcode::TO_RST_QP));
+        pair.a.datagram_qp(options);
     });
 }
 

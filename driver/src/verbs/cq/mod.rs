@@ -238,6 +238,10 @@ impl Cq {
     /// Moves to a ring for at least `depth` completions, while the card goes on completing.
     pub fn resize(&mut self, depth: u32) -> Result<()> {
         let (shared, family) = (self.shared.clone(), self.family);
+        // Linux never asks a card for the size that it has.
+        if (self.ring.entries() / 2..=self.depth()).contains(&depth) {
+            return Ok(());
+        }
         let (ring, address, ring_undo) = new_ring(&shared.hca, depth)?;
         let mut board = lock(&shared.noticeboard.board);
         let unread = |cq: &Self| {

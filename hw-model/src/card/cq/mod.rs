@@ -141,11 +141,13 @@ impl Chip {
 
     /// Goes on in a new buffer, at the same index. The host moves the entries that it has not read.
     pub(super) fn resize_cq(&mut self, number: u32, new: CqContext) -> Answer<()> {
-        let pd = self
+        let CqContext {
+            pd, log_entries, ..
+        } = self
             .cq(number)
             .ok_or_else(Refusal::not_handed_over)?
-            .context
-            .pd;
+            .context;
+        Refusal::unless_context(new.log_entries != log_entries, "log_entries", &new)?;
         let mut entries = self.new_entries(number, &new, pd)?;
         self.refresh_consumer(number);
         let index = self.index(Object::Cq, number);
