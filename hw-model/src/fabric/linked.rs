@@ -23,6 +23,7 @@ impl Fabric {
         identity: Identity,
         cabled: [bool; 2],
         managed: [bool; 2],
+        seed: Option<u64>,
         spec: CardSpec,
     ) -> (Self, usize) {
         let mut topology = Topology::back_to_back();
@@ -30,6 +31,7 @@ impl Fabric {
         (topology.cables).retain(|[end, _]| cabled[usize::from(end.port) - 1]);
         let fabric = Self::live_with(&topology, Manager::None);
         let place = fabric.change(|network| {
+            network.seed = seed;
             let card = network.add(spec);
             let ports = (1..).zip(managed).filter(|&(_, managed)| managed);
             network.far.managed = ports.map(|(port, _)| network.end(card, port)).collect();

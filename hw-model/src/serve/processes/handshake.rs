@@ -20,7 +20,7 @@ use crate::port::Identity;
 use crate::serve::socket::fill;
 
 /// Both ends must be of one release, and the last number changes with any message or record.
-const VERSION: &str = concat!("uhca ", env!("CARGO_PKG_VERSION"), " (links 1)");
+const VERSION: &str = concat!("uhca ", env!("CARGO_PKG_VERSION"), " (links 2)");
 pub const SILENT: &str = "the fabric does not answer; if it is stopped, continue or restart it";
 const NONSENSE: &str = "its answer makes no sense; check that `uhca fabric` is what listens there";
 /// The serial number of the fabric's own process. Members count on from it.
@@ -58,6 +58,7 @@ impl Version {
 pub struct Welcome {
     /// The GUIDs of the node, its system and its ports.
     guids: [u64; 4],
+    seed: u64,
     description: NodeDescription,
     /// One of [`answer`]. The rest counts only for a card that is cabled.
     answer: u8,
@@ -66,7 +67,8 @@ pub struct Welcome {
     cabled: [u8; 2],
     /// Whether that leads to the built-in manager.
     managed: [u8; 2],
-    spare: [u8; 2],
+    seeded: u8,
+    spare: u8,
 }
 
 pub mod answer {
@@ -78,7 +80,12 @@ pub mod answer {
 }
 
 impl Welcome {
-    pub fn new(identity: Identity, cabled: [bool; 2], managed: [bool; 2]) -> Self {
+    pub fn new(
+        identity: Identity,
+        cabled: [bool; 2],
+        managed: [bool; 2],
+        seed: Option<u64>,
+    ) -> Self {
         let [first, second] = identity.ports;
         Self {
             guids: [identity.node, identity.system, first, second].map(|guid| guid.0),
@@ -87,7 +94,9 @@ impl Welcome {
             described: identity.description.is_some().into(),
             managed: managed.map(u8::from),
             cabled: cabled.map(u8::from),
-            spare: [0; 2],
+            seed: seed.unwrap_or(0),
+            seeded: seed.is_some().into(),
+            spare: 0,
         }
     }
 
@@ -131,6 +140,10 @@ impl Welcome {
 
     pub fn managed(&self) -> [bool; 2] {
         self.managed.map(|managed| managed != 0)
+    }
+
+    pub fn seed(&self) -> Option<u64> {
+        (self.seeded != 0).then_some(self.seed)
     }
 }
 

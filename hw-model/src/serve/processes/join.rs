@@ -24,8 +24,8 @@ impl Slot {
     /// [`FabricServer`](crate::FabricServer) serves in `dir`. It is unplugged when its last handle
     /// is dropped.
     ///
-    /// Its [`Slot::fabric`] is a live one with only this card. If the other ends, the card's ports
-    /// go down, and [`Fabric::check`] says why.
+    /// Its [`Slot::fabric`] is a live one with only this card, seeded if the other is. If that ends,
+    /// the card's ports go down, and [`Fabric::check`] says why.
     ///
     /// # Errors
     ///
@@ -41,6 +41,7 @@ impl Slot {
             welcome.identity(),
             welcome.cabled(),
             welcome.managed(),
+            welcome.seed(),
             spec,
         );
         let name = format!("the fabric in {}", dir.display());

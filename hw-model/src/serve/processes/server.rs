@@ -135,7 +135,9 @@ impl Porter {
         let cabled = PORTS.map(|port| network.peer(seat.cable.end(port)).is_some());
         let managed = PORTS.map(|port| network.is_managed(seat.cable.end(port)));
         let identity = network.places[seat.cable.place].identity;
-        if !reply(Welcome::new(identity, cabled, managed))
+        // Each card is the first of its own process, so one seed would give all the same delays.
+        let seed = (network.seed).map(|seed| seed.wrapping_add(seat.cable.place as u64));
+        if !reply(Welcome::new(identity, cabled, managed, seed))
             || !handshake::introduce(caller, HUB, &plug)
         {
             return network.unseat_far(seat.cable.place);

@@ -145,7 +145,7 @@ fn a_member_leaves_a_fabric_that_talks_nonsense() {
     for seed in 0..40 {
         let (slot, _kept) = join_mock(|mut stream| {
             let ([ours, theirs], mut random) = (Plug::pair().unwrap(), Rng::with_seed(seed));
-            let welcome = Welcome::new(identity, [true, random.bool()], [false; 2]);
+            let welcome = Welcome::new(identity, [true, random.bool()], [false; 2], None);
             let greeting = [Version::ours().as_bytes(), welcome.as_bytes()].concat();
             stream.write_all(&greeting).unwrap();
             assert!(handshake::introduce(&stream, HUB, &theirs));
