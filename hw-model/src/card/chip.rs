@@ -20,6 +20,7 @@ use super::cq::Cq;
 use super::custody::Custody;
 use super::eq::Eq;
 use super::far::Withholding;
+use super::flushing::Sweep;
 use super::lateness::Lateness;
 use super::memory::{Denied, Memory, Pages, Ring};
 use super::receive_queue::Srq;
@@ -52,6 +53,8 @@ pub struct Counters {
     pub packets_received: u64,
     /// Times that a QP went back to send packets again.
     pub retransmissions: u64,
+    /// Times that it looked into a failed QP for receives to flush, which nothing announces.
+    pub flush_polls: u64,
     /// Interrupts raised.
     pub interrupts: u64,
     /// Resets through the reset register.
@@ -95,6 +98,7 @@ pub struct Chip {
     pub(super) routes: [Option<u32>; 64],
     pub(super) cqs: FxHashMap<u32, Cq>,
     pub(super) srqs: FxHashMap<u32, Box<Srq>>,
+    pub(super) sweep: Sweep,
     pub timers: BTreeSet<(Duration, Timer)>,
     /// MSI-X vectors raised and not yet delivered.
     pub interrupts: Vec<u16>,
@@ -132,6 +136,7 @@ impl Chip {
             routes: [None; 64],
             cqs: FxHashMap::default(),
             srqs: FxHashMap::default(),
+            sweep: Sweep::default(),
             timers: BTreeSet::new(),
             interrupts: Vec::new(),
             lost_completion: false,

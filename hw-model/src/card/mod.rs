@@ -12,6 +12,7 @@ mod custody;
 mod entries;
 mod eq;
 mod far;
+mod flushing;
 mod ingress;
 mod lateness;
 pub(crate) mod memory;

@@ -17,6 +17,8 @@ use crate::transport::{Qp, Siding, Train};
 pub enum Timer {
     Qp(u32),
     Cq(u32),
+    /// The failed QPs are to be looked into.
+    Sweep,
 }
 
 /// The QPs that may have something to send, by number.
@@ -200,6 +202,7 @@ impl Card {
                 Some((_, Timer::Qp(number))) => {
                     self.with_qp(number, |qp, chip| qp.wake(chip));
                 }
+                Some((_, Timer::Sweep)) => self.sweep(),
                 None => {}
             }
         }

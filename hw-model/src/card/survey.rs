@@ -11,10 +11,10 @@ use crate::transport::{Qp, Wait};
 
 impl Card {
     /// Whether each of its timers can only find, once more, that no receive has been posted.
-    pub fn only_tries_again(&self) -> bool {
+    pub fn only_tries_again(&mut self) -> bool {
         let is_futile = |timer: Timer| {
             let Timer::Qp(number) = timer else {
-                return false;
+                return timer == Timer::Sweep;
             };
             let qp = self.volatile.qps.get(&self.chip.index(Object::Qp, number));
             qp.is_none_or(|qp| match qp.requester.wait {
@@ -30,6 +30,7 @@ impl Card {
             .and_then(Lateness::next_deadline);
         late.or(self.volatile.hcr.due).is_none()
             && self.chip.timers.iter().all(|(_, timer)| is_futile(*timer))
+            && !self.sweep_would_flush()
     }
 
     pub fn survey(&mut self) -> Vec<String> {

@@ -28,7 +28,7 @@ impl Network {
     }
 
     /// Whether all that is left to happen is to try again what only a host can make succeed.
-    fn is_stalled(&self) -> bool {
+    fn is_stalled(&mut self) -> bool {
         let only_tries_again = |alarm: Alarm| match alarm {
             Alarm::Card(index) => self.nodes[index].card.only_tries_again(),
             Alarm::Trap(_) => true,

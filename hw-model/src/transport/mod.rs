@@ -29,8 +29,10 @@ use crate::card::memory::Denied;
 use crate::card::{Chip, Jam, ReceiveQueue, SendQueue};
 use crate::port::tally;
 
-/// How often a failed QP looks for receives to flush. Nothing announces them.
-const FLUSH_INTERVAL: Duration = Duration::from_millis(1);
+/// A failed QP looks for receives to flush after this long, then after twice as long, and so on.
+const FIRST_FLUSH_PAUSE: Duration = Duration::from_millis(1);
+/// After this pause it leaves that to the card's sweep.
+const LAST_FLUSH_PAUSE: Duration = Duration::from_millis(32);
 
 /// A QP that is not in reset.
 pub struct Qp {
@@ -47,7 +49,8 @@ pub struct Qp {
     wire_number: Qpn,
     /// Its entry among the card's timers, which may be earlier than it needs.
     pub timer: Option<Duration>,
-    next_flush: Option<Duration>,
+    /// When it next looks for receives to flush, and the pause before that.
+    next_flush: Option<(Duration, Duration)>,
     announce_drained: bool,
 }
 
@@ -208,7 +211,7 @@ impl Qp {
     }
 
     pub fn deadline(&self) -> Option<Duration> {
-        self.next_flush.or(self.requester.deadline())
+        (self.next_flush.map(|(due, _)| due)).or(self.requester.deadline())
     }
 
     /// Its timer has fired, perhaps early.
@@ -217,19 +220,23 @@ impl Qp {
         if self.deadline().is_none_or(|deadline| chip.now < deadline) {
             return;
         }
-        if self.context.state == QpState::ERROR {
-            self.flush(chip)
-        } else {
-            self.time_out(chip)
+        match self.next_flush {
+            None => self.time_out(chip),
+            Some((_, pause)) => {
+                chip.counters.flush_polls += 1;
+                self.flush(chip, 2 * pause);
+            }
         }
     }
 
     /// Goes to the error state, and flushes both queues.
     pub fn fail(&mut self, chip: &mut Chip) {
         let was = std::mem::replace(&mut self.context.state, QpState::ERROR);
-        self.flush(chip);
-        if was != QpState::ERROR && self.context.uses_srq {
-            chip.announce(EventKind::LAST_RECEIVE, self.context.number);
+        self.flush(chip, FIRST_FLUSH_PAUSE);
+        match (was, self.context.uses_srq) {
+            (QpState::ERROR, _) => {}
+            (_, true) => chip.announce(EventKind::LAST_RECEIVE, self.context.number),
+            (_, false) => chip.add_to_sweep(self.context.number),
         }
     }
 
@@ -250,9 +257,15 @@ impl Qp {
         self.fail_fatally(chip);
     }
 
-    fn flush(&mut self, chip: &mut Chip) {
+    /// Flushes both queues, and looks again: soon if it found a receive, else after `pause`.
+    fn flush(&mut self, chip: &mut Chip, pause: Duration) {
         self.flush_sends(chip);
-        self.flush_receives(chip);
-        self.next_flush = (!self.context.uses_srq).then(|| chip.now + FLUSH_INTERVAL);
+        let pause = if self.flush_receives(chip) {
+            FIRST_FLUSH_PAUSE
+        } else {
+            pause
+        };
+        let looks_again = !self.context.uses_srq && pause <= LAST_FLUSH_PAUSE;
+        self.next_flush = looks_again.then(|| (chip.now + pause, pause));
     }
 }

@@ -426,14 +426,14 @@ impl Qp {
         self.fail(chip);
     }
 
-    /// An SRQ's receives stay, for the other QPs.
-    pub(super) fn flush_receives(&mut self, chip: &mut Chip) {
+    /// An SRQ's receives stay, for the other QPs. Returns whether it flushed any.
+    pub(super) fn flush_receives(&mut self, chip: &mut Chip) -> bool {
         let mut takes = 0..if self.context.uses_srq {
             0
         } else {
             1u32 << self.context.log_receive_entries
         };
-        let held = &mut self.responder.receive;
+        let (held, mut flushed) = (&mut self.responder.receive, false);
         while (held.is_some() || takes.next().is_some() && self.receive.take(chip, held).is_ok())
             && let Some(receive) = held.take()
         {
@@ -444,7 +444,9 @@ impl Qp {
                 false,
                 Syndrome::FLUSHED,
             );
+            flushed = true;
         }
+        flushed
     }
 
     /// Fills `burst` with the next reply. Returns whether there was one.
