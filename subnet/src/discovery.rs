@@ -11,7 +11,7 @@ use uhca_ib_wire::mad::{
 use uhca_ib_wire::{Guid, Lid};
 
 use crate::manager::Timer;
-use crate::map::{End, Record};
+use crate::map::End;
 use crate::requests::{Request, Urgency};
 use crate::{Cause, MAX_NODES, MAX_SWITCHES, Manager, Role, setup};
 
@@ -33,7 +33,8 @@ impl Manager {
             switch.unread = true;
         }
         for (&end, port) in &mut self.map.ports {
-            if mem::take(&mut port.record.given_up) {
+            if port.record.not_before > self.now {
+                port.record.not_before = self.now;
                 self.map.to_read.insert(end);
             }
         }
@@ -44,9 +45,6 @@ impl Manager {
         self.sweep();
         for (&end, port) in &mut self.map.ports {
             (port.unread.info, port.unread.description) = (true, port.guid.is_some());
-            if port.configured && port.state() == PortState::Active {
-                port.record = Record::default();
-            }
             self.map.to_read.insert(end);
         }
     }
@@ -126,7 +124,7 @@ impl Manager {
         let Some(port) = self.map.ports.get_mut(&end) else {
             return;
         };
-        let resting = port.record.given_up || port.record.not_before > self.now;
+        let resting = port.record.not_before > self.now;
         let urgency = match port.state() {
             PortState::Down => return,
             _ if port.probing || resting => return,
@@ -277,6 +275,7 @@ impl Manager {
         };
         let (before, state) = (port.state(), info.port_state());
         port.info = Some(info);
+        port.record.excused &= state as u8 <= before as u8;
         port.unread.manager |=
             port.guid.is_some() && !is_home && info.offers(capability::IS_MANAGER);
         let restarted = state == PortState::Init && setup::is_past_init(before);

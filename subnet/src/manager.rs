@@ -170,7 +170,15 @@ impl Manager {
         deadlines.into_iter().flatten().min()
     }
 
-    /// Asks every switch whether a link has come or gone, and tries again what was given up on.
+    /// Whether all that it has left to do is to ask nodes that have been silent for minutes. It
+    /// asks each of them again within a second, or within [`Options::timeout`] if that is longer.
+    pub fn only_tries_again(&self) -> bool {
+        self.timers.is_empty()
+            && self.admin.next_deadline().is_none()
+            && self.requests.all().all(|request| self.is_overdue(request))
+    }
+
+    /// Asks every switch whether a link has come or gone, and tries at once what was left out.
     pub fn sweep_now(&mut self) {
         self.stirred = true;
         self.sweep();

@@ -48,8 +48,7 @@ pub struct Unread {
 pub struct Record {
     pub failures: u8,
     pub not_before: Duration,
-    pub given_up: bool,
-    /// A refused write has been put down to a change of state, once.
+    /// A refused write has been put down to a change of state, which no read has shown yet.
     pub excused: bool,
 }
 
@@ -173,10 +172,9 @@ impl Map {
         }
     }
 
-    /// Reads all of a node's ports again, and gives one more try to those given up on.
     pub fn read_all_again(&mut self, node: Guid) {
         for (&end, port) in self.ports.range_mut(End::all_of(node)) {
-            (port.unread.info, port.record.given_up) = (true, false);
+            port.unread.info = true;
             self.to_read.insert(end);
         }
     }

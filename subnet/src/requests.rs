@@ -14,10 +14,13 @@ const WINDOW: usize = 8;
 pub const PROMPT: Duration = Duration::from_millis(2);
 const LONGEST_WAIT: Duration = Duration::from_secs(1);
 
+pub fn doubled(first: Duration, times: u8) -> Duration {
+    first.saturating_mul(2u32.saturating_pow(times.into()))
+}
+
 /// `first`, doubled `times` times, up to a second.
 pub fn backed_off(first: Duration, times: u8) -> Duration {
-    let doubled = first.saturating_mul(2u32.saturating_pow(times.into()));
-    doubled.min(LONGEST_WAIT.max(first))
+    doubled(first, times).min(LONGEST_WAIT.max(first))
 }
 
 /// What waits for a request.
@@ -89,6 +92,10 @@ impl Requests {
 
     pub fn is_idle(&self) -> bool {
         self.waiting.is_empty() && self.sent.is_empty()
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = &Request> {
+        (self.waiting.iter()).chain(self.sent.values().map(|sent| &sent.request))
     }
 
     /// A count that rises while the manager works.

@@ -1,19 +1,23 @@
 //! Links that go, and nodes that fail. Either way the cable is forgotten, and found again later.
+//!
+//! No node is ever given up on: its link may stay up throughout, so no trap would tell of its return.
 
 use core::mem;
 use core::time::Duration;
 
-use uhca_ib_wire::mad::{Attribute, PortInfo, PortState, Route};
+use uhca_ib_wire::mad::{Attribute, NodeDescription, PkeyTable, PortInfo, PortState, Route};
 
 use crate::manager::Timer;
 use crate::map::{End, Record};
-use crate::requests::{PROMPT, Request, backed_off};
+use crate::requests::{PROMPT, Request, doubled};
 use crate::{Cause, Event, Manager, routing};
 
-/// A node that has never answered may be booting: it is given about two minutes.
-const UNANSWERED_PROBES: u8 = 30;
-/// One that answers and then fails gets fewer chances, as others may have to wait for it.
-const OTHER_FAILURES: u8 = 5;
+/// The longest that a node is left alone, which is the time between opensm's sweeps.
+const LONGEST_REST: Duration = Duration::from_secs(10);
+/// A node's failures no longer count once it has gone this long without another.
+const FORGOTTEN_AFTER: Duration = Duration::from_secs(60);
+/// This many unanswered probes take about two minutes, which neither loss nor a boot explains.
+const LONG_SILENCE: u8 = 30;
 /// How long to leave the manager's own node alone when it fails.
 const PAUSE: Duration = Duration::from_secs(1);
 
@@ -21,11 +25,12 @@ impl Manager {
     pub(crate) fn failed(&mut self, request: &Request, cause: Cause) {
         let end = request.about;
         if request.is_probe() && request.route != Route::LOCAL {
-            let limit = match cause {
-                Cause::Silent => UNANSWERED_PROBES,
-                _ => OTHER_FAILURES,
+            // A probe that was not answered has waited long enough, and the next holds nobody up.
+            let rest = match cause {
+                Cause::Silent => Duration::ZERO,
+                _ => PROMPT,
             };
-            return self.count_failure(end, cause, limit);
+            return self.count_failure(end, cause, rest);
         }
         if request.mad.attribute == PortInfo::ID && cause != Cause::Silent {
             // The port's state may have changed under the write.
@@ -38,6 +43,11 @@ impl Manager {
             if end.port != 0 && self.map.forwards(end) {
                 return self.leave_out(end, cause);
             }
+        }
+        // A switch with a second cable stays in the map, and so would not be asked anew.
+        if let Some(port) = self.map.touch(end).filter(|_| cause == Cause::Silent) {
+            port.unread.description |= request.mad.attribute == NodeDescription::ID;
+            port.unread.pkeys |= request.mad.attribute == PkeyTable::ID;
         }
         // Any cable on the way may be the one at fault.
         let exits = self.map.exits(&request.route);
@@ -61,7 +71,12 @@ impl Manager {
 
     /// Does without the cable in `near` for a while.
     pub(crate) fn leave_out(&mut self, near: End, cause: Cause) {
-        self.count_failure(near, cause, OTHER_FAILURES);
+        // Others may have to wait for a node that answers a probe and then falls silent.
+        let rest = match cause {
+            Cause::Silent => self.options.timeout,
+            _ => PROMPT,
+        };
+        self.count_failure(near, cause, rest);
         let Some(port) = self.map.ports.get(&near) else {
             return;
         };
@@ -71,20 +86,29 @@ impl Manager {
         self.cut(near);
     }
 
-    fn count_failure(&mut self, end: End, cause: Cause, limit: u8) {
+    /// Leaves the cable in `end` alone for `rest`, doubled for each earlier failure.
+    fn count_failure(&mut self, end: End, cause: Cause, rest: Duration) {
         self.overwhelmed |= cause == Cause::TooLarge;
         let Some(port) = self.map.ports.get(&end) else {
             return;
         };
         let mut record = port.record;
+        if self.now.saturating_sub(record.not_before) > FORGOTTEN_AFTER {
+            record.failures = 0;
+        }
         if record.failures == 0 {
             let route = port.route.then(end.port).unwrap_or(port.route);
             self.tell(Event::LeftOut(route, cause));
         }
-        record.not_before = self.now + backed_off(PROMPT, record.failures);
+        record.not_before = self.now + doubled(rest, record.failures).min(LONGEST_REST);
         record.failures = record.failures.saturating_add(1);
-        record.given_up = record.failures >= limit;
         self.rest(end, record);
+    }
+
+    /// Whether `request` is a probe for a node that has long been silent.
+    pub(crate) fn is_overdue(&self, request: &Request) -> bool {
+        let port = self.map.ports.get(&request.about);
+        request.is_probe() && port.is_some_and(|port| port.record.failures >= LONG_SILENCE)
     }
 
     fn rest(&mut self, end: End, record: Record) {
@@ -107,7 +131,7 @@ impl Manager {
         match peer {
             // It has just been reached through that link, and might say the same for ever.
             Some(peer) if before != PortState::Active && self.map.forwards(peer) => {
-                self.count_failure(peer, Cause::Inconsistent, OTHER_FAILURES);
+                self.count_failure(peer, Cause::Inconsistent, PROMPT);
             }
             None if was_probing => self.redirect(),
             _ => {}

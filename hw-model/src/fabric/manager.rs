@@ -15,6 +15,12 @@ pub struct Resident {
     pub stirred: bool,
 }
 
+impl Resident {
+    pub fn only_tries_again(&self) -> bool {
+        self.manager.only_tries_again()
+    }
+}
+
 impl Network {
     pub(super) fn start_manager(&mut self) {
         self.switches[HOME].ports[0].info.capabilities |= capability::IS_MANAGER;

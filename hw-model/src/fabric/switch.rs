@@ -22,9 +22,6 @@ const SPEEDS_UP_TO_QDR: u8 = 7;
 const LOG_PKEYS: u8 = 5;
 const CAPABILITIES: u32 = capability::TRAPS | capability::LANE_MAP | capability::SYSTEM_IMAGE_GUID;
 
-/// How often a trap is sent if nobody represses it. A real switch never gives up.
-const TRAP_TRIES: u8 = 10;
-
 /// A bit for each port, in the masks of [`MulticastTable`].
 type Exits = [u16; 256 / MulticastTable::PORTS];
 
@@ -35,8 +32,8 @@ pub struct Switch {
     /// From port 0, which has no cable.
     pub sockets: Vec<Socket>,
     pub tables: Forwarding,
-    /// The last trap's transaction, and how often it may still be sent.
-    trap: (u64, u8),
+    /// The last trap's transaction.
+    trap: u64,
 }
 
 pub struct Forwarding {
@@ -82,7 +79,7 @@ impl Switch {
                 linear: Vec::new(),
                 multicast: FxHashMap::default(),
             },
-            trap: (0, 0),
+            trap: 0,
         }
     }
 
@@ -110,21 +107,20 @@ impl Switch {
     /// Notes that a link has come or gone, which its manager is to hear.
     pub fn note_link_change(&mut self) {
         self.tables.info.set_ports_changed(true);
-        self.trap = (self.trap.0 + 1, TRAP_TRIES);
+        self.trap += 1;
     }
 
-    /// The trap that is due, and the manager that it goes to.
-    pub fn next_trap(&mut self) -> Option<(Mad, Lid)> {
+    /// The last trap, which is sent until it is repressed, and the manager that it goes to.
+    pub fn next_trap(&self) -> Option<(Mad, Lid)> {
         let manager = self.ports[0].manager_lid()?;
-        self.trap.1 = self.trap.1.checked_sub(1)?;
         let mut trap = Notice::link_changed(self.ports[0].lid()).trap();
-        trap.transaction.set(self.trap.0);
+        trap.transaction.set(self.trap);
         Some((trap, manager))
     }
 
     /// Whether `repress` ends the repetition of the last trap.
     pub fn is_repressed_by(&self, repress: &Mad) -> bool {
-        repress.transaction == self.trap.0
+        repress.transaction == self.trap
     }
 }
 

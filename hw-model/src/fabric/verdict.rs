@@ -7,13 +7,14 @@ use std::thread;
 use std::time::Duration;
 
 use super::management::TRAP_INTERVAL;
+use super::manager::Resident;
 use super::network::Network;
 use super::timers::Alarm;
 use super::{Fabric, Shared};
 use crate::BrokenRule;
 
-/// Within this time, whatever tries again for ever has tried once more. A switch's trap is slower
-/// than any QP.
+/// Within this time, whatever tries again for ever has tried once more. A switch's trap and the
+/// manager's probe are slower than any QP.
 pub const LONGEST_RETRY: Duration = TRAP_INTERVAL;
 /// The QPs that a report lists.
 const LISTED_QPS: usize = 32;
@@ -32,6 +33,10 @@ impl Network {
         let only_tries_again = |alarm: Alarm| match alarm {
             Alarm::Card(index) => self.nodes[index].card.only_tries_again(),
             Alarm::Trap(_) => true,
+            Alarm::Manager => self
+                .manager
+                .as_ref()
+                .is_some_and(Resident::only_tries_again),
             _ => false,
         };
         self.links.next_arrival().is_none() && self.timers.alarms().all(only_tries_again)

@@ -247,12 +247,11 @@ fn silent_and_slow_cards_hold_up_nobody() {
     fabric.assert_connected(&[(1, 1), (19, 1)]);
 
     fabric.run(200 * SECOND);
-    assert_eq!(fabric.manager(0).next_deadline(), None);
+    assert!(fabric.manager(0).only_tries_again());
     let told = left_out(&mut fabric, 0);
     assert_eq!((told.len(), &told[0]), (16, &("0,1".into(), Cause::Silent)));
     fabric.nodes[2].tamper = Box::new(|_, answer| Some(answer));
-    fabric.manager(0).sweep_now();
-    fabric.run(10 * MS);
+    fabric.run(SECOND);
     fabric.assert_connected(&[(2, 1), (19, 1)]);
 }
 
@@ -268,7 +267,7 @@ fn a_card_whose_driver_listens_late_is_asked_again_soon() {
 }
 
 #[test]
-fn a_card_that_refuses_or_ignores_its_settings_is_given_up_on() {
+fn a_card_that_refuses_or_ignores_its_settings_is_left_out_until_it_takes_them() {
     let refused = Cause::Refused {
         attribute: 0x15,
         status: 0x1c,
@@ -286,10 +285,18 @@ fn a_card_that_refuses_or_ignores_its_settings_is_given_up_on() {
                 },
             )
         });
-        fabric.run(SECOND);
-        assert_eq!(fabric.manager(0).next_deadline(), None);
+        fabric.run(60 * SECOND);
+        let before = fabric.nodes[card].sets();
+        fabric.run(60 * SECOND);
+        // A try every ten seconds, with one Set more in case the state had changed.
+        assert_eq!(fabric.nodes[card].sets() - before, 6 * 2);
         assert_eq!(left_out(&mut fabric, 0), [("0,3".into(), cause)]);
         fabric.assert_connected(&[(1, 1), (2, 1)]);
+
+        fabric.nodes[card].tamper = Box::new(|_, answer| Some(answer));
+        fabric.run(10 * SECOND);
+        fabric.assert_up();
+        assert_eq!(fabric.manager(0).next_deadline(), None);
     }
 }
 

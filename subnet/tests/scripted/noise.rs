@@ -1,5 +1,7 @@
 //! Seeded loss, lies and rubbish. The fabric's `run` fails if the manager never rests.
 
+use std::time::Duration;
+
 use fastrand::Rng;
 use uhca_ib_wire::mad::*;
 use uhca_ib_wire::{Lid, Qpn};
@@ -8,7 +10,9 @@ use zerocopy::{FromZeros, IntoBytes};
 
 use crate::fabric::{Fabric, MS, SECOND};
 
-fn tree(manager: usize) -> Fabric {
+const SWEEPS: Option<Duration> = Some(Duration::from_secs(10));
+
+fn tree(manager: usize, sweep_every: Option<Duration>) -> Fabric {
     let mut fabric = Fabric::default();
     (0..3).for_each(|_| _ = fabric.switch(6));
     for switch in 0..3 {
@@ -17,7 +21,7 @@ fn tree(manager: usize) -> Fabric {
         fabric.card_on((switch, 4));
     }
     let mut options = Options::default();
-    options.sweep_every = Some(10 * SECOND);
+    options.sweep_every = sweep_every;
     fabric.start_with(manager, options);
     fabric
 }
@@ -32,7 +36,7 @@ fn reform(fabric: &mut Fabric) {
 fn the_subnet_comes_up_though_answers_are_lost_and_cables_pulled() {
     for seed in 0..20 {
         let mut random = Rng::with_seed(seed);
-        let mut fabric = tree(random.usize(..9));
+        let mut fabric = tree(random.usize(..9), SWEEPS);
         for node in &mut fabric.nodes {
             let mut random = random.fork();
             node.delay = random.u32(..3) * MS;
@@ -54,11 +58,34 @@ fn the_subnet_comes_up_though_answers_are_lost_and_cables_pulled() {
 }
 
 #[test]
+fn it_needs_no_sweep_to_come_up_after_most_answers_were_lost() {
+    for seed in 0..40 {
+        let mut random = Rng::with_seed(seed);
+        let mut fabric = tree(random.usize(..9), None);
+        for node in &mut fabric.nodes {
+            let mut random = random.fork();
+            node.tamper = Box::new(move |_, answer| (random.u8(..4) == 0).then_some(answer));
+        }
+        fabric.run(60 * SECOND);
+        reform(&mut fabric);
+        fabric.run(25 * SECOND);
+        println!("seed {seed}");
+        fabric.assert_up();
+        for node in &fabric.nodes {
+            assert_eq!(
+                node.ports[usize::from(node.addressed(1))].pkeys.pkeys[0],
+                0xffff
+            );
+        }
+    }
+}
+
+#[test]
 fn lies_do_no_harm_that_a_new_start_does_not_mend() {
     for seed in 0..60 {
         let mut random = Rng::with_seed(seed);
         let manager = random.usize(..9);
-        let mut fabric = tree(manager);
+        let mut fabric = tree(manager, SWEEPS);
         let one_in = random.u32(1..40);
         for node in &mut fabric.nodes {
             let mut random = random.fork();
@@ -83,7 +110,7 @@ fn lies_do_no_harm_that_a_new_start_does_not_mend() {
 #[test]
 fn rubbish_gets_at_most_one_answer_and_breaks_nothing() {
     let mut random = Rng::with_seed(1);
-    let mut fabric = tree(0);
+    let mut fabric = tree(0, SWEEPS);
     fabric.run(SECOND);
     let ports = fabric.card_ports();
     let mut accepted = 0;
@@ -152,7 +179,7 @@ fn a_flood_that_nobody_drains_is_not_kept() {
 
 #[test]
 fn a_flood_of_traps_leaves_no_backlog_of_questions() {
-    let mut fabric = tree(0);
+    let mut fabric = tree(0, SWEEPS);
     fabric.run(SECOND);
     let stranger = Lid(999);
     for from in [fabric.lid((1, 0)), stranger] {
