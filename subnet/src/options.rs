@@ -14,6 +14,10 @@ pub struct Options {
     pub timeout: Duration,
     /// How often to ask again: 5 times.
     pub retries: u8,
+    /// How long an unanswered SMP counts as one of the four in flight, unless it times out first:
+    /// 200 ms, as in opensm. Less spares other nodes the wait for a silent one, but may overrun a
+    /// slow switch.
+    pub hold: Duration,
 }
 
 impl Default for Options {
@@ -23,6 +27,7 @@ impl Default for Options {
             send_only_full_members: true,
             timeout: Duration::from_millis(100),
             retries: 5,
+            hold: Duration::from_millis(200),
         }
     }
 }

@@ -8,9 +8,9 @@ use uhca_ib_wire::mad::{Attribute, Mad, NodeInfo, Route, method};
 use crate::Options;
 use crate::map::End;
 
-/// SMPs have no flow control, so only this many are on their way at once.
-const WINDOW: usize = 8;
-/// One that has gone unanswered for this long gives up its place in the window.
+/// SMPs have no flow control, so only this many are on their way at once, as in opensm.
+const WINDOW: usize = 4;
+/// The shortest wait for anything.
 pub const PROMPT: Duration = Duration::from_millis(2);
 const LONGEST_WAIT: Duration = Duration::from_secs(1);
 
@@ -30,7 +30,8 @@ pub enum Urgency {
     Blocking,
     /// Only the port that it is about.
     Background,
-    /// The same, and it is asked again early: a link comes up before its driver listens.
+    /// The same, and it is asked again as soon as it leaves the window: a link comes up before its
+    /// driver listens.
     Eager,
 }
 
@@ -51,12 +52,27 @@ impl Request {
     pub fn is_write(&self) -> bool {
         self.mad.method == method::SET
     }
+
+    fn first_wait(&self, options: &Options) -> Duration {
+        match self.urgency {
+            Urgency::Eager => options.hold.max(PROMPT).min(options.timeout),
+            _ => options.timeout,
+        }
+    }
+
+    /// How long it may keep its place in the window. Nodes that have failed must not fill that.
+    fn hold(&self, options: &Options) -> Duration {
+        match self.urgency {
+            Urgency::Background if self.is_probe() => options.hold.min(PROMPT),
+            _ => options.hold,
+        }
+    }
 }
 
 struct Sent {
     request: Request,
     tries: u8,
-    at: Duration,
+    in_window_until: Duration,
     deadline: Duration,
 }
 
@@ -152,19 +168,16 @@ impl Requests {
 
     /// Eager requests get the tries that they need to back off to the usual time-out.
     fn retries(&self, request: &Request) -> u8 {
-        let early = match request.urgency {
-            Urgency::Eager => self.options.timeout.div_duration_f32(PROMPT) as u32,
-            _ => 0,
-        };
-        let early = (u32::BITS - early.leading_zeros()) as u8;
-        self.options.retries.saturating_add(early).min(u8::MAX - 1)
+        let (options, first) = (&self.options, request.first_wait(&self.options));
+        let early = (0..32).take_while(|&times| doubled(first, times) < options.timeout);
+        (options.retries.saturating_add(early.count() as u8)).min(u8::MAX - 1)
     }
 
     /// When the window has room, or had.
     fn window_opens(&self) -> Duration {
         let mut latest = [Duration::ZERO; WINDOW];
         for sent in self.sent.values() {
-            latest[0] = latest[0].max(sent.at + PROMPT);
+            latest[0] = latest[0].max(sent.in_window_until);
             latest.sort_unstable();
         }
         latest[0]
@@ -182,16 +195,14 @@ impl Requests {
                 .or_insert(Sent {
                     request,
                     tries: 0,
-                    at: now,
+                    in_window_until: now,
                     deadline: now,
                 }),
             None => self.sent.values_mut().find(|sent| sent.deadline <= now)?,
         };
-        let first = match sent.request.urgency {
-            Urgency::Eager => PROMPT,
-            _ => self.options.timeout,
-        };
-        (sent.at, sent.deadline) = (now, now.saturating_add(backed_off(first, sent.tries)));
+        let wait = backed_off(sent.request.first_wait(&self.options), sent.tries);
+        sent.deadline = now.saturating_add(wait);
+        sent.in_window_until = now.saturating_add(wait.min(sent.request.hold(&self.options)));
         sent.tries += 1;
         Some(sent.request.mad.along(&sent.request.route))
     }

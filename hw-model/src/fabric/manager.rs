@@ -1,5 +1,7 @@
 //! The built-in subnet manager, which lives at port 0 of the first switch.
 
+use std::time::Duration;
+
 use uhca_ib_wire::mad::{Attribute, Mad, ManagerInfo, capability, class, method};
 use uhca_subnet::{Manager, Options, Peer};
 
@@ -8,6 +10,8 @@ use super::network::Network;
 use super::timers::Alarm;
 
 const HOME: usize = 0;
+/// The model's switches answer at once and drop no SMP, so a silent card need not hold up others.
+const HOLD: Duration = Duration::from_millis(2);
 
 pub struct Resident {
     manager: Box<Manager>,
@@ -24,8 +28,10 @@ impl Resident {
 impl Network {
     pub(super) fn start_manager(&mut self) {
         self.switches[HOME].ports[0].info.capabilities |= capability::IS_MANAGER;
+        let mut options = Options::default();
+        options.hold = HOLD;
         self.manager = Some(Resident {
-            manager: Box::new(Manager::new(Options::default())),
+            manager: Box::new(Manager::new(options)),
             stirred: true,
         });
     }

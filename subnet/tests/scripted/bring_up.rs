@@ -21,6 +21,13 @@ fn left_out(fabric: &mut Fabric, node: usize) -> Vec<(String, Cause)> {
     causes.collect()
 }
 
+/// As the model has them for its built-in manager.
+fn brief_holds() -> Options {
+    let mut options = Options::default();
+    options.hold = 2 * MS;
+    options
+}
+
 #[test]
 fn a_switch_and_its_cards_come_up_at_once_and_then_all_is_idle() {
     let mut fabric = Fabric::star(3);
@@ -227,8 +234,40 @@ fn a_trap_is_repressed() {
 }
 
 #[test]
+fn a_slow_switch_never_has_more_than_four_smps_to_answer() {
+    let mut fabric = Fabric::default();
+    let switch = fabric.switch(36);
+    let cards = [1, 2].map(|port| fabric.card_on((switch, port)));
+    fabric.nodes[switch].delay = 50 * MS;
+    fabric.start(cards[0]);
+    let asked = (0..3000).map(|_| {
+        fabric.run(MS);
+        fabric.nodes[switch].asked.len()
+    });
+    let asked = Vec::from_iter(asked);
+    let unanswered = asked.windows(51).map(|span| span[50] - span[0]);
+    assert_eq!(unanswered.max(), Some(4));
+    fabric.assert_up();
+}
+
+#[test]
+fn cards_that_are_known_to_be_silent_do_not_fill_the_window() {
+    let mut fabric = Fabric::star(1);
+    for port in 2..=33 {
+        let card = fabric.card_on((0, port));
+        fabric.nodes[card].tamper = Box::new(|_, _| None);
+    }
+    fabric.run(20 * SECOND);
+    for port in 34..=36 {
+        let card = fabric.card_on((0, port));
+        fabric.run(10 * MS);
+        fabric.assert_connected(&[(1, 1), (card, 1)]);
+    }
+}
+
+#[test]
 fn silent_and_slow_cards_hold_up_nobody() {
-    let mut fabric = Fabric::star(0);
+    let mut fabric = Fabric::star_with(0, brief_holds());
     for port in 1..=20 {
         let card = fabric.card_on((0, port));
         match port {
@@ -257,7 +296,7 @@ fn silent_and_slow_cards_hold_up_nobody() {
 
 #[test]
 fn a_card_whose_driver_listens_late_is_asked_again_soon() {
-    let mut fabric = Fabric::star(1);
+    let mut fabric = Fabric::star_with(1, brief_holds());
     let card = fabric.card_on((0, 2));
     fabric.nodes[card].tamper = Box::new(|_, _| None);
     fabric.run(MS);
