@@ -20,6 +20,11 @@ pub fn is_past_init(state: PortState) -> bool {
     matches!(state, PortState::Armed | PortState::Active)
 }
 
+/// The MTU and the data lanes, on which the two ends of a cable must agree.
+fn limits(info: &PortInfo) -> (u8, u8) {
+    (info.mtu(), info.operational_lanes())
+}
+
 /// What a port needs next.
 enum Need {
     /// Something that can be written at any time.
@@ -141,6 +146,12 @@ impl Manager {
         let set = |settings: &PortInfo| Mad::set(end.port.into(), settings);
         let on_card = !self.map.is_switch(end);
         if !port.configured {
+            // As opensm does: a card may take up new limits only when its link starts anew
+            // (IBA 7.2.7).
+            if on_card && limits(&settings) != limits(&port.info?) {
+                settings.set_state(PortState::Down as u8);
+                return Some(Need::Now(set(&settings)));
+            }
             // The port's users are in groups that only an earlier manager knew of.
             if on_card && port.state() == PortState::Active {
                 settings.set_reregister(settings.offers(capability::REREGISTER));
@@ -159,7 +170,7 @@ impl Manager {
     /// The state that a configured port may go to now. Both ends of a cable are armed first.
     fn next_state(&self, end: End, port: &Port) -> Option<PortState> {
         let (ready_to_arm, ready_to_activate) = match self.map.peer(end) {
-            Some(peer) => (peer.configured, is_past_init(peer.state())),
+            Some(peer) => (peer.configured && !peer.asking, is_past_init(peer.state())),
             None => {
                 let has_states = self.map.switches.get(&end.node)?.info?.enhanced_port_0();
                 (has_states, has_states)
@@ -190,8 +201,9 @@ impl Manager {
         };
         let mtu = Mtu::from_code(info.max_mtu().min(far.max_mtu()));
         info.set_mtu(mtu.unwrap_or(Mtu::B256).code());
-        // A link that carries data cannot change its number of lanes.
-        if end.port != 0 && port.state() == PortState::Init {
+        // A link that carries data cannot change its number of lanes, but a card's is reset first.
+        let is_reset_first = !self.map.is_switch(end) && !port.configured;
+        if end.port != 0 && (port.state() == PortState::Init || is_reset_first) {
             info.set_operational_lanes(info.lane_code().min(far.lane_code()).max(1));
         }
         if port.guid.is_none() {
@@ -212,21 +224,38 @@ impl Manager {
         let Some(port) = self.map.ports.get_mut(&end) else {
             return Ok(());
         };
-        let before = port.state();
+        let (before, is_reset) = (port.state(), asked.state() == PortState::Down as u8);
         let state_holds = info.state() >= asked.state().max(before as u8)
             && (info.port_state() != PortState::Down || before == PortState::Down);
-        if !state_holds || (port.guid.is_some() && info.lid != asked.lid) {
+        if !(state_holds || is_reset) || (port.guid.is_some() && info.lid != asked.lid) {
             return Err(Cause::Inconsistent);
         }
         let is_new = !mem::replace(&mut port.configured, end.port == 0 || port.peer.is_some());
         port.info = Some(info);
         match port.guid.zip(port.lid) {
+            _ if is_reset => self.link_reset(end),
             Some((guid, lid)) if end.port == 0 && is_new => {
                 self.tell(Event::SwitchFound(guid, lid))
             }
             _ => self.tell_if_active(end),
         }
         Ok(())
+    }
+
+    /// Takes both ends of a link that has been reset to be in INIT, so that finding them there
+    /// counts as no loss, and reads them again.
+    fn link_reset(&mut self, card: End) {
+        let peer = self.map.ports.get(&card).and_then(|port| port.peer);
+        for end in [Some(card), peer].into_iter().flatten() {
+            if let Some(port) = self.map.touch(end) {
+                // The far end may have been left its number of lanes.
+                port.configured &= end == card || !is_past_init(port.state());
+                port.unread.info = true;
+                if let Some(info) = &mut port.info {
+                    info.set_state(PortState::Init as u8);
+                }
+            }
+        }
     }
 
     pub(crate) fn tell_if_active(&mut self, end: End) {

@@ -40,7 +40,10 @@ impl Chip {
     }
 
     pub(super) fn set_link(&mut self, number: u32, up: bool) -> Answer<()> {
-        self.named_port(number)?.start(up);
+        let is_seeded = self.is_seeded();
+        let port = self.named_port(number)?;
+        port.needs_link_reset = is_seeded;
+        port.start(up);
         Ok(())
     }
 }

@@ -56,10 +56,16 @@ pub(crate) fn tally(count: &mut U16) {
 pub(crate) struct Port {
     pub guid: Guid,
     pub limits: PortLimits,
-    /// All of PortInfo but the fields that every packet needs, which follow.
+    /// PortInfo, but for what every packet needs, which follows.
     pub info: PortInfo,
     state: PortState,
+    /// The MTU in use, which may be older than the one in `info`.
     mtu: Mtu,
+    /// Whether the data lanes in `info` are those for which the link has credits.
+    has_credits: bool,
+    /// Whether it takes up a new MTU and new data lanes only when its link is reset, as opensm
+    /// assumes of a card.
+    pub needs_link_reset: bool,
     /// The low bits of a LID that choose a path to this port.
     path_mask: u16,
     enforces_inbound: bool,
@@ -88,6 +94,8 @@ impl Port {
             info: settings::first_info(&limits, speeds, capabilities),
             state: PortState::Down,
             mtu: Self::FIRST_MTU,
+            has_credits: true,
+            needs_link_reset: false,
             path_mask: 0,
             enforces_inbound: false,
             enforces_outbound: false,
@@ -171,6 +179,7 @@ impl Port {
         self.lose_link();
         if let Some(Signal { widths, speeds }) = link {
             (self.state, self.linked) = (PortState::Init, true);
+            self.take_up_limits();
             self.info.width = widths;
             self.info.set_speed(speeds);
         }
@@ -181,7 +190,14 @@ impl Port {
         self.start(true);
         self.set_link(self.offer().and_then(|offer| offer.agree(offer)));
         self.state = PortState::Active;
-        self.mtu = Mtu::B4096;
+        self.info.set_mtu(Mtu::B4096.code());
+        self.take_up_limits();
+    }
+
+    /// Starts to use the MTU and the data lanes that it was last given.
+    fn take_up_limits(&mut self) {
+        self.mtu = Mtu::from_code(self.info.mtu()).unwrap_or(self.mtu);
+        self.has_credits = true;
     }
 
     fn lose_link(&mut self) {
@@ -199,6 +215,7 @@ impl Port {
             return false;
         } else {
             self.state == PortState::Active
+                && self.has_credits
                 && load.largest <= self.mtu.bytes()
                 && self.tables.has_lane(entry, header.level)
         };

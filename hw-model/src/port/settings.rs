@@ -2,7 +2,7 @@
 
 use uhca_fw_cmds::port::PortLimits;
 use uhca_ib_wire::mad::{PortInfo, PortState};
-use uhca_ib_wire::{Gid, Lid, Mtu};
+use uhca_ib_wire::{Gid, Lid};
 use zerocopy::FromZeros;
 
 use super::Port;
@@ -36,6 +36,7 @@ pub fn first_info(limits: &PortLimits, speeds: u8, capabilities: u32) -> PortInf
     info.set_speed(1);
     info.set_link_down_state(PortInfo::POLLING);
     info.set_max_mtu(limits.max_mtu);
+    info.set_mtu(Port::FIRST_MTU.code());
     info.set_lane_code(limits.lanes.max(1).ilog2() as u8 + 1);
     info.set_operational_lanes(info.lane_code());
     info.set_high_entries(ARBITRATION_ENTRIES);
@@ -55,7 +56,6 @@ impl Port {
             PortState::Down => PortInfo::POLLING,
             _ => PortInfo::LINK_UP,
         });
-        info.set_mtu(self.mtu.code());
         info.set_lmc(self.path_mask.count_ones() as u8);
         info.set_enforces_inbound(self.enforces_inbound);
         info.set_enforces_outbound(self.enforces_outbound);
@@ -130,13 +130,17 @@ impl Port {
             info.set_speeds_enabled(new.speeds_enabled() & info.speeds_supported());
         }
         if new.operational_lanes() != UNCHANGED {
+            self.has_credits &= new.operational_lanes() == info.operational_lanes();
             info.set_operational_lanes(new.operational_lanes());
         }
         info.set_high_limit(new.high_limit());
         info.set_stall_count(new.stall_count());
         info.set_head_of_queue_life(new.head_of_queue_life());
         info.error_thresholds = new.error_thresholds;
-        self.mtu = Mtu::from_code(new.mtu()).unwrap_or(self.mtu);
+        info.set_mtu(new.mtu());
+        if !self.needs_link_reset || new.state() == PortState::Down as u8 {
+            self.take_up_limits();
+        }
     }
 
     fn set_states(&mut self, new: &PortInfo) {

@@ -89,7 +89,7 @@ impl Port {
         Some(Passage {
             largest: self.mtu.bytes() as u16,
             levels: levels.map(|level| 1 << level).sum(),
-            ..self.passage(self.enforces_outbound)?
+            ..(self.passage(self.enforces_outbound)).filter(|_| self.has_credits)?
         })
     }
 

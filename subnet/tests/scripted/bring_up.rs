@@ -87,6 +87,35 @@ fn both_ends_of_a_cable_get_what_the_lesser_can_do() {
 }
 
 #[test]
+fn a_card_s_link_is_reset_once_for_each_change_of_its_mtu_or_lanes() {
+    let mut fabric = Fabric::star(3);
+    let resets = |fabric: &Fabric, card: usize| fabric.nodes[card].ports[1].resets.clone();
+    assert_eq!(resets(&fabric, 1), [(5, 4)]);
+    assert!(fabric.nodes[0].ports.iter().all(|p| p.resets.is_empty()));
+    fabric.unplug((1, 1));
+    fabric.plug((1, 1), (0, 1));
+    fabric.run(AT_ONCE);
+    assert_eq!(left_out(&mut fabric, 0), []);
+
+    // Another manager has left two active links with less than they can do.
+    for end in [(2, 1), (0, 2)] {
+        fabric.info(end).set_mtu(Mtu::B1024.code());
+    }
+    for end in [(3, 1), (0, 3)] {
+        fabric.info(end).set_operational_lanes(1);
+    }
+    fabric.start(0);
+    fabric.run(AT_ONCE);
+    fabric.assert_up();
+    assert_eq!([1, 2, 3].map(|card| resets(&fabric, card).len()), [1, 2, 2]);
+    for end in [(2, 1), (3, 1), (0, 2), (0, 3)] {
+        let info = fabric.info(end);
+        assert_eq!((info.mtu(), info.operational_lanes()), (5, 4));
+    }
+    assert_eq!(left_out(&mut fabric, 0), []);
+}
+
+#[test]
 fn other_partitions_are_left_in_a_port_s_table() {
     let mut fabric = Fabric::star(0);
     for (port, before, after) in [

@@ -231,8 +231,15 @@ impl Fabric {
             }
             _ if mad.is_response() => {}
             _ => {
-                let delay = here.delay;
-                if let Some(answer) = here.answer(port, mad) {
+                let resets = |node: &Node| node.ports[usize::from(port)].resets.len();
+                let (delay, before) = (here.delay, resets(here));
+                let answer = here.answer(port, mad);
+                if resets(here) > before
+                    && let Some(peer) = self.peer((node, port))
+                {
+                    self.info(peer).set_state(PortState::Init as u8);
+                }
+                if let Some(answer) = answer {
                     self.send((node, port), answer, delay);
                 }
             }

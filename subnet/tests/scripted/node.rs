@@ -15,6 +15,8 @@ pub struct Port {
     pub pkeys: PkeyTable,
     pub peer: Option<(usize, u8)>,
     pub reregistered: u32,
+    /// The codes of the MTU and of the data lanes at each reset of its link.
+    pub resets: Vec<(u8, u8)>,
 }
 
 pub struct Node {
@@ -47,12 +49,14 @@ impl Node {
             info.set_max_mtu(Mtu::B4096.code());
             info.set_mtu(Mtu::B512.code());
             info.set_lane_code(4);
+            info.set_operational_lanes(4);
             info.set_state(PortState::Down as u8);
             Port {
                 info,
                 pkeys: PkeyTable::new_zeroed(),
                 peer: None,
                 reregistered: 0,
+                resets: Vec::new(),
             }
         };
         let mut ports: Vec<Port> = (0..=ports).map(port).collect();
@@ -143,7 +147,11 @@ impl Node {
                 if set && !port.set(&request.value()) {
                     return Some(request.refused(status::INVALID_FIELD));
                 }
-                request.answered(&port.info)
+                let mut shown = port.info;
+                if set && request.value::<PortInfo>().state() == PortState::Down as u8 {
+                    shown.set_state(PortState::Down as u8);
+                }
+                request.answered(&shown)
             }
             PkeyTable::ID => {
                 let index = usize::from(self.addressed(port));
@@ -178,7 +186,10 @@ impl Node {
 impl Port {
     fn set(&mut self, wanted: &PortInfo) -> bool {
         let info = &mut self.info;
-        if wanted.state() != 0 {
+        if wanted.state() == PortState::Down as u8 {
+            self.resets.push((wanted.mtu(), wanted.operational_lanes()));
+            info.set_state(PortState::Init as u8);
+        } else if wanted.state() != 0 {
             if wanted.state() != info.state() + 1 || info.port_state() == PortState::Down {
                 return false;
             }

@@ -136,6 +136,40 @@ fn back_to_back_a_link_needs_both_ends_and_runs_at_the_slower() {
 }
 
 #[test]
+fn a_seeded_card_takes_up_an_mtu_and_lanes_only_with_a_link_reset() {
+    // The MTU starts at 512 bytes, and both cards with eight lanes, whose code is 4.
+    for (mtu, lanes, bytes) in [(Mtu::B2048, 4, 1024), (Mtu::B512, 1, 4)] {
+        for resets in [false, true] {
+            let fabric = Fabric::stepped_with(&Topology::back_to_back(), Manager::None);
+            let mut pair = Pair::new(fabric.with_seed(1), MIXED, &Options::default());
+            let reset = resets.then_some(PortState::Down);
+            for state in reset
+                .into_iter()
+                .chain([PortState::Armed, PortState::Active])
+            {
+                for route in [&[][..], &[1]] {
+                    let status = change(&pair.a, route, 0, |info: &mut PortInfo| {
+                        *info = info.unchanged();
+                        info.lid.set(7 + route.len() as u16);
+                        info.set_mtu(mtu.code());
+                        info.set_operational_lanes(lanes);
+                        info.set_state(state as u8);
+                    });
+                    assert_eq!(status, 0);
+                }
+            }
+            let (mut a, _b) = pair.connect::<Rc>(QpOptions::default());
+            let region = pair.b.region_of(&vec![0; bytes]);
+            post!(a.write(pair.a.pd.buffer(bytes).unwrap(), region.remote(), 1));
+            match resets {
+                true => pair.a.succeed(1),
+                false => pair.a.expect(1, Status::RetriesExceeded),
+            };
+        }
+    }
+}
+
+#[test]
 fn back_to_back_data_flows_once_both_ports_are_walked_to_active() {
     let mut pair = pair_on(&Topology::back_to_back(), Manager::None);
     let step = |pair: &Pair, route: &[u8], to: PortState| {
