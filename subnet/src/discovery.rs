@@ -82,12 +82,17 @@ impl Manager {
     }
 
     fn read_port(&mut self, end: End) {
-        let mut urgency = self.urgency_of_read(end);
+        if end.port != 0 && self.map.is_switch(end) && self.map.capabilities(end).is_none() {
+            // The modifier depends on what port 0 is about to say.
+            self.map.to_read.insert(end);
+            return;
+        }
+        let (mut urgency, modifier) = (self.urgency_of_read(end), self.map.modifier(end));
         let Some(port) = self.map.ports.get_mut(&end).filter(|port| !port.asking) else {
             return;
         };
         let mad = if mem::take(&mut port.unread.info) {
-            Mad::get::<PortInfo>(end.port.into())
+            Mad::get::<PortInfo>(modifier)
         } else if mem::take(&mut port.unread.manager) {
             // A manager that has only just been found may be running the subnet.
             urgency = match port.configured {
@@ -178,7 +183,13 @@ impl Manager {
             PortInfo::ID if request.is_write() => {
                 return self.port_written(end, &request.mad.value(), answer.value());
             }
-            PortInfo::ID => self.port_read(end, answer.value()),
+            PortInfo::ID => {
+                self.port_read(end, answer.value());
+                // A port may hide its extended speed from a modifier without the bit for that.
+                if self.map.modifier(end) > request.mad.modifier.get() {
+                    self.map.read_again(end);
+                }
+            }
             SwitchInfo::ID => return self.switch_answered(request, answer.value()),
             NodeDescription::ID => {
                 if let Some(node) = self.map.nodes.get_mut(&end.node) {

@@ -5,10 +5,15 @@ use alloc::collections::{BTreeMap, BTreeSet, VecDeque};
 use alloc::vec::Vec;
 use core::time::Duration;
 
-use uhca_ib_wire::mad::{NodeDescription, NodeInfo, PkeyTable, PortInfo, PortState, Route};
+use uhca_ib_wire::mad::{
+    NodeDescription, NodeInfo, PkeyTable, PortInfo, PortState, Route, capability,
+};
 use uhca_ib_wire::{Guid, Lid};
 
 use crate::switch::Switch;
+
+/// In PortInfo's modifier: the manager knows of extended speeds.
+const SM_SUPPORTS_EXTENDED_SPEEDS: u32 = 1 << 31;
 
 /// A port of a node.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -150,6 +155,23 @@ impl Map {
 
     pub fn peer(&self, end: End) -> Option<&Port> {
         self.ports.get(&self.ports.get(&end)?.peer?)
+    }
+
+    /// A port's capability mask, once that is known. Of a switch's ports only port 0 shows one.
+    pub fn capabilities(&self, end: End) -> Option<u32> {
+        let addressed = match self.is_switch(end) {
+            true => End::of_switch(end.node),
+            false => end,
+        };
+        Some(self.ports.get(&addressed)?.info?.capabilities.get())
+    }
+
+    /// The modifier of a Get or Set of a port's PortInfo.
+    pub fn modifier(&self, end: End) -> u32 {
+        match self.capabilities(end).unwrap_or(0) & capability::EXTENDED_SPEEDS {
+            0 => end.port.into(),
+            _ => SM_SUPPORTS_EXTENDED_SPEEDS | u32::from(end.port),
+        }
     }
 
     pub fn ports_of(&self, node: Guid) -> impl Iterator<Item = (End, &Port)> {

@@ -143,7 +143,7 @@ impl Manager {
         if let Some(pkeys) = &port.pkeys_to_write {
             return Some(Need::Now(Mad::set(0, pkeys)));
         }
-        let set = |settings: &PortInfo| Mad::set(end.port.into(), settings);
+        let set = |settings: &PortInfo| Mad::set(self.map.modifier(end), settings);
         let on_card = !self.map.is_switch(end);
         if !port.configured {
             // As opensm does: a card may take up new limits only when its link starts anew

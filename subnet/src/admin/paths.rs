@@ -103,7 +103,10 @@ fn capacity(subnet: &Subnet, from: Lid, to: Lid) -> Option<Capacity> {
             return Some(most);
         }
         let exit = map.ports.get(&at)?;
-        most = most.shared_with(Capacity::of(exit.info?));
+        // The mask says whether the extended speed counts.
+        let mut info = exit.info?;
+        info.capabilities.set(map.capabilities(at)?);
+        most = most.shared_with(Capacity::of(info));
         at = exit.peer?;
     }
     None

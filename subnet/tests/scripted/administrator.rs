@@ -96,6 +96,36 @@ fn a_path_carries_what_its_narrowest_cable_does() {
 }
 
 #[test]
+fn a_switch_s_port_0_says_whether_its_links_have_extended_speeds() {
+    // The codes of 56 and of 40 Gb/s. Without the capability, the field is reserved.
+    for (offered, rate) in [(capability::EXTENDED_SPEEDS, 12), (0, 7)] {
+        let mut fabric = Fabric::default();
+        let switch = fabric.switch(4);
+        for port in [1, 2] {
+            let card = (fabric.card_on((switch, port)), 1);
+            for end in [card, (switch, port)] {
+                fabric.info(end).set_extended_speed(1);
+            }
+        }
+        let own = (fabric.card_on((switch, 3)), 1);
+        fabric.start(own.0);
+        for end in [A, B] {
+            fabric.info(end).capabilities |= capability::EXTENDED_SPEEDS;
+        }
+        fabric.info((switch, 0)).capabilities |= offered;
+        fabric.run(Duration::ZERO);
+        let found = fabric.query(A, method::GET, RESOLVE_ROUTE, &path(&fabric, A, B));
+        assert_eq!(found.unwrap().rate(), rate);
+
+        for (node, has_bit) in [(A.0, true), (switch, offered != 0), (own.0, false)] {
+            let asked = fabric.nodes[node].asked.iter();
+            let mut after_the_first = asked.filter(|mad| mad.attribute == PortInfo::ID).skip(1);
+            assert!(after_the_first.all(|mad| (mad.modifier.get() >> 31 == 1) == has_bit));
+        }
+    }
+}
+
+#[test]
 fn a_path_meets_its_selectors_or_is_not_found() {
     let mut fabric = Fabric::star(2);
     for (selector, code, expected) in [

@@ -143,13 +143,16 @@ impl Node {
                 self.port_guid(0)
             ))),
             PortInfo::ID => {
-                let port = self.ports.get_mut(modifier as usize)?;
+                let port = self.ports.get_mut(usize::from(modifier as u8))?;
                 if set && !port.set(&request.value()) {
                     return Some(request.refused(status::INVALID_FIELD));
                 }
                 let mut shown = port.info;
                 if set && request.value::<PortInfo>().state() == PortState::Down as u8 {
                     shown.set_state(PortState::Down as u8);
+                }
+                if modifier >> 31 == 0 {
+                    shown.set_extended_speed(0);
                 }
                 request.answered(&shown)
             }
