@@ -92,8 +92,10 @@ impl Boot {
         self.commands.run::<RunFw>(0, &())
     }
 
-    pub fn query_limits(&self) -> Result<DeviceLimits> {
-        let limits = self.commands.run::<QueryDevLim>(0, &())?;
+    /// Asks for the card's limits, and checks what `narrow` leaves of them.
+    pub fn query_limits(&self, narrow: fn(&mut DeviceLimits)) -> Result<DeviceLimits> {
+        let mut limits = self.commands.run::<QueryDevLim>(0, &())?;
+        narrow(&mut limits);
         let entry_sizes = [
             limits.qp_entry_bytes,
             limits.qp_extension_entry_bytes,

@@ -36,7 +36,7 @@ pub(crate) fn bring_up(pci: Arc<Pci>, options: &Options) -> Result<Running> {
     boot.start_firmware()?;
     set_page_size(&boot)?;
 
-    let limits = boot.query_limits()?;
+    let limits = boot.query_limits(|_| ())?;
     let ports = query_ports(&boot, &limits)?;
     let quirks = Quirks {
         log_responder_depth: limits.log_responder_depth.min(4),

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use uhca_fw_cmds::command::{DisableLam, EnableLam};
 use uhca_fw_cmds::hcr::Status;
 use uhca_fw_cmds::icm::{InitHca, Object};
-
+use uhca_fw_cmds::query::DeviceLimits;
 use uhca_fw_cmds::{PAGE_BYTES, mthca};
 
 use crate::family::Running;
@@ -29,7 +29,7 @@ pub(crate) fn bring_up(pci: Arc<Pci>, options: &Options) -> Result<Running> {
     enable_attached_memory(&mut boot)?;
     boot.start_firmware()?;
 
-    let limits = boot.query_limits()?;
+    let limits = boot.query_limits(keep_smaller_wqe_limits)?;
     let quirks = Quirks {
         log_responder_depth: limits.log_responder_depth.min(2),
         responder_entry_bytes: mthca::RESPONDER_ENTRY_BYTES,
@@ -72,6 +72,14 @@ pub(crate) fn bring_up(pci: Arc<Pci>, options: &Options) -> Result<Running> {
     let firmware = boot.start(limits, ports, quirks, profile, |_| Ok(eqs))?;
     let dialect = Arc::new(dialect::Mthca::new(&firmware, uar));
     Ok(Running { firmware, dialect })
+}
+
+/// Linux holds both queues to the smaller of their limits, so no more is known to work.
+fn keep_smaller_wqe_limits(limits: &mut DeviceLimits) {
+    let segments = limits.send_segments.min(limits.receive_segments);
+    let bytes = limits.send_wqe_bytes.min(limits.receive_wqe_bytes);
+    (limits.send_segments, limits.receive_segments) = (segments, segments);
+    (limits.send_wqe_bytes, limits.receive_wqe_bytes) = (bytes, bytes);
 }
 
 /// Some InfiniHost III Ex boards have memory, which the firmware wants started even if unused.

@@ -48,7 +48,9 @@ pub fn drawn(mut spec: CardSpec, rng: &mut Rng) -> CardSpec {
     (limits.log_qp_depth, limits.log_cq_depth) = (rng.u8(6..=16), rng.u8(4..=22));
     (limits.log_requester_depth, limits.log_responder_depth) = (rng.u8(0..=7), rng.u8(0..=7));
     (limits.send_wqe_bytes, limits.send_segments) = (16 * rng.u16(16..=64), rng.u8(2..=62));
-    (limits.receive_wqe_bytes, limits.receive_segments) = (16 * rng.u16(4..=64), rng.u8(2..=62));
+    // On InfiniHost this bounds send WQEs too.
+    let units = rng.u16(if is_mlx4 { 4 } else { 16 }..=64);
+    (limits.receive_wqe_bytes, limits.receive_segments) = (16 * units, rng.u8(2..=62));
     limits.log_min_page_bytes = rng.u8(9..=12);
     limits.log_message_bytes = rng.u8(16..=31);
     limits.ports = rng.u8(1..=2);
@@ -219,6 +221,28 @@ fn an_infinihost_with_its_real_flags_works() {
     for mut spec in cards_of(Family::Mthca) {
         spec.empty_claims = vec![(0x44, 0x0037_0347)];
         Rig::new(&spec).assert_works();
+    }
+}
+
+/// `mthca_QUERY_DEV_LIM` keeps the smaller of each pair, so no more is known to work.
+#[test]
+fn an_infinihosts_smaller_limit_holds_for_both_queues() {
+    for mut spec in cards_of(Family::Mthca) {
+        let mut limits_with = |send, receive| {
+            (spec.limits.send_segments, spec.limits.send_wqe_bytes) = send;
+            (spec.limits.receive_segments, spec.limits.receive_wqe_bytes) = receive;
+            let limits = Rig::new(&spec).open().unwrap().info().limits;
+            (
+                limits.send_segments,
+                limits.receive_segments,
+                limits.inline_bytes,
+            )
+        };
+        for (small, large) in [((12, 496), (30, 496)), ((59, 496), (59, 1008))] {
+            let expected = limits_with(small, small);
+            assert_eq!(limits_with(small, large), expected);
+            assert_eq!(limits_with(large, small), expected);
+        }
     }
 }
 
