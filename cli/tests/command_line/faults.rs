@@ -12,6 +12,12 @@ fn a_benchmark_outlives_a_bad_link_and_a_seeded_card() {
 }
 
 #[test]
+fn a_benchmark_takes_over_a_stale_ownership_word() {
+    let report = json("bench write-bw -n 50 --fault ownership-stuck");
+    assert_eq!(report["results"][0]["iterations"], 50);
+}
+
+#[test]
 fn a_fault_that_ends_a_run_is_named_and_gives_no_figure() {
     for (fault, phrase) in [
         (
@@ -20,7 +26,6 @@ fn a_fault_that_ends_a_run_is_named_and_gives_no_figure() {
         ),
         ("command-fails:card=1,status=0x0b", "cannot open the peer"),
         ("mapping-fails", "injected fault"),
-        ("ownership-stuck", "ownership semaphore"),
         ("FIRMWARE-DIES:at=50ms", "firmware died"),
         ("leaves-the-bus:at=50ms", "left the bus"),
     ] {

@@ -97,27 +97,19 @@ fn try_take(pci: &Pci, offset: usize) -> Result<Option<()>> {
     }
 }
 
+/// VFIO gives the card to us alone, so an ownership word that is taken was left by a process that
+/// was killed. It becomes ours, and the close frees it.
 fn own_and_reset(pci: &Arc<Pci>) -> Result<Ownership> {
-    let own = || Ownership(Some(pci.clone()));
-    let before = try_take(pci, mlx4::OWNERSHIP_OFFSET)?.map(|()| own());
+    try_take(pci, mlx4::OWNERSHIP_OFFSET)?;
+    let mut ownership = Ownership(Some(pci.clone()));
+    // The reset frees this one. To read it again before RUN_FW would hang that command.
     pci.poll(FLASH_TIME, || try_take(pci, mlx4::FLASH_SEMAPHORE_OFFSET))?
         .ok_or(Error::SemaphoreTaken { semaphore: "flash" })?;
-    if let Err(error) = pci.reset() {
-        // A card that has not come back must be left alone.
-        if let Some(mut ownership) = before {
-            ownership.0 = None;
-        }
-        return Err(error);
-    }
-
-    // The reset may have freed the semaphore, whether it was ours or that of a process that was
-    // killed. It can be nobody else's, as VFIO gives the card to us alone.
-    let after = try_take(pci, mlx4::OWNERSHIP_OFFSET)?;
-    before
-        .or_else(|| after.map(|()| own()))
-        .ok_or(Error::SemaphoreTaken {
-            semaphore: "ownership",
-        })
+    // A card that has not come back must be left alone.
+    pci.reset().inspect_err(|_| ownership.0 = None)?;
+    // The reset may have freed this one too.
+    try_take(pci, mlx4::OWNERSHIP_OFFSET)?;
+    Ok(ownership)
 }
 
 fn check_interface(about: &query::Firmware) -> Result<()> {

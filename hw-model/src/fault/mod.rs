@@ -32,7 +32,7 @@ pub enum Fault {
         /// The mappings that go well first.
         after: u32,
     },
-    /// An mlx4 card's ownership semaphore stays taken, even after a reset.
+    /// An mlx4 card's ownership semaphore is taken, and no reset frees it: only a write does.
     OwnershipStuck,
     /// A reset through the reset register takes this much longer than a second.
     SlowReset {

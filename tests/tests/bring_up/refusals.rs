@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use uhca::model::{CardSpec, Counters, Fault};
+use uhca::model::{CardSpec, Counters, Fabric, Fault};
 use uhca::{Error, Lid, Path, QpOptions, Rc};
 use uhca_fw_cmds::query::Version;
 use uhca_fw_cmds::{Family, mlx4};
@@ -160,23 +160,24 @@ fn ownership_is_held_while_the_card_is_open() {
 #[test]
 fn ownership_left_by_a_killed_process_costs_one_reset() {
     for spec in cards_of(Family::Mlx4) {
-        let rig = Rig::new(&spec);
-        assert!(take(&rig, mlx4::OWNERSHIP_OFFSET));
-        rig.assert_works();
-        assert_eq!(rig.slot.counters().resets, 1);
-        assert!(take(&rig, mlx4::OWNERSHIP_OFFSET));
+        let seeded = (0..8).map(|seed| Fabric::stepped().with_seed(seed));
+        for fabric in seeded.chain([Fabric::stepped()]) {
+            let rig = Rig::on(fabric, &spec);
+            assert!(take(&rig, mlx4::OWNERSHIP_OFFSET));
+            rig.assert_works();
+            assert_eq!(rig.slot.counters().resets, 1);
+            assert!(take(&rig, mlx4::OWNERSHIP_OFFSET));
+        }
     }
 }
 
 #[test]
-fn ownership_that_outlives_the_reset_is_an_error() {
+fn ownership_that_outlives_every_reset_is_taken_over_and_then_freed_for_linux() {
     for spec in cards_of(Family::Mlx4) {
         let rig = Rig::new(&spec);
         rig.slot.inject(Fault::OwnershipStuck);
-        let error = rig.refusal();
-        assert_says(&error, &["ownership semaphore", "mstflint", "power-cycle"]);
-        let counters = rig.slot.counters();
-        assert_eq!((counters.resets, counters.commands), (1, 0));
+        assert!(!take(&rig, mlx4::OWNERSHIP_OFFSET));
+        rig.assert_works();
     }
 }
 
