@@ -78,6 +78,10 @@ pub fn wait_unless(
 pub fn why_down(port: &Port) -> &'static str {
     match physical_state(port) {
         "DISABLED" => "it has been disabled; enable it with ibportstate, or choose another port",
+        _ if port.dual_protocol => {
+            "it has no link; check the cable, and that its far end runs InfiniBand, not Ethernet, or \
+             choose another port"
+        }
         _ => "it has no link; check the cable and its far end, or choose another port",
     }
 }
@@ -102,6 +106,7 @@ mod tests {
         let fabric = Fabric::stepped_with(&Topology::default(), Manager::None);
         let mut spec = CardSpec::named("connectx3").unwrap();
         (spec.ports[1].ethernet, spec.ports[1].infiniband) = (true, false);
+        spec.ports[0].ethernet = true;
         let slot = fabric.add_card(spec);
         let card = model::open(&slot, &Default::default()).unwrap();
         let failure = |port, patience: u64, waited: u64, phrase: &str| {
@@ -121,5 +126,6 @@ mod tests {
         failure(2, 60, 0, "Ethernet");
         slot.unplug(1);
         failure(1, 60, 60, "it has no link");
+        failure(1, 0, 0, "far end runs InfiniBand, not Ethernet");
     }
 }

@@ -14,6 +14,9 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 const POWER_CYCLE: &str =
     "open the card again, which resets it; if that fails, power-cycle the host";
 
+const ETHERNET_PEER: &str =
+    " and runs InfiniBand: this port can also run Ethernet, so its peer may be an Ethernet port";
+
 /// Why a call failed.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -130,8 +133,10 @@ pub enum Error {
     NoSuchPort { port: u8, ports: u8 },
 
     #[error(
-        "port {port} is set to Ethernet, and this driver speaks only InfiniBand; if the card can, \
-         change it with `mstconfig -d ADDRESS set LINK_TYPE_P{port}=IB` and reboot"
+        "port {port} is set to Ethernet, and this driver speaks only InfiniBand; on a ConnectX-3 VPI \
+         card with firmware 2.31.5000 or later, run `mstconfig -d ADDRESS set LINK_TYPE_P{port}=IB` \
+         and reboot; on an older VPI card, load its board's latest stock firmware with mstflint; an \
+         EN card has no InfiniBand"
     )]
     #[non_exhaustive]
     EthernetPort { port: u8 },
@@ -210,10 +215,15 @@ pub enum Error {
     Fault(#[from] crate::model::FaultSpecError),
 
     #[error(
-        "port {port} has no link; check its cable, and that the port or switch at the other end is up"
+        "port {port} has no link; check its cable, and that the port or switch at the other end is up{}",
+        if *dual_protocol { ETHERNET_PEER } else { "" }
     )]
     #[non_exhaustive]
-    NoLink { port: u8 },
+    NoLink {
+        port: u8,
+        /// The port can run Ethernet too, so that is what its cable may lead to.
+        dual_protocol: bool,
+    },
 
     #[error(
         "port {port} has a link, but stays in {state}: no subnet manager has made it active; start \

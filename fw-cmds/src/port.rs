@@ -15,7 +15,7 @@ layouts! {
         fast_steering: bool = at 0x00[29];
         /// Of a port that can be either: its type is to be sensed.
         senses_by_default: bool = at 0x00[28];
-        /// Of a port that can be either: it is set to Ethernet.
+        /// Of a port that can be either: the firmware suggests Ethernet. The driver chooses.
         prefers_ethernet: bool = at 0x00[27];
         /// The port can run Ethernet.
         ethernet: bool = at 0x00[25];
@@ -120,9 +120,9 @@ impl MadOrigin {
 }
 
 impl PortLimits {
-    /// Whether the port is an InfiniBand port as it is set now.
+    /// Whether a driver can run the port as InfiniBand. One that is set to Ethernet offers only that.
     pub fn runs_infiniband(&self) -> bool {
-        self.infiniband && !(self.ethernet && self.prefers_ethernet)
+        self.infiniband
     }
 }
 

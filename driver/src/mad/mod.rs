@@ -80,7 +80,10 @@ impl Port {
     pub(crate) fn active(self) -> Result<Self> {
         match self.state {
             PortState::Active => Ok(self),
-            PortState::Down => Err(Error::NoLink { port: self.number }),
+            PortState::Down => Err(Error::NoLink {
+                port: self.number,
+                dual_protocol: self.dual_protocol,
+            }),
             state => Err(Error::NoManager {
                 port: self.number,
                 state,

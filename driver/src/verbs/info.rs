@@ -206,6 +206,8 @@ pub struct Port {
     pub state: PortState,
     /// How far link training has come: 2 is polling for a peer, 3 disabled, 5 up.
     pub physical_state: u8,
+    /// Whether it can run Ethernet too. The driver runs it as InfiniBand.
+    pub dual_protocol: bool,
     /// Its address; 0 until a subnet manager gives it one.
     pub lid: Lid,
     /// How many low bits of a LID choose a path to it.
@@ -240,7 +242,7 @@ pub struct Port {
 
 impl Port {
     pub(crate) fn query(hca: &Hca, number: u8) -> Result<Self> {
-        hca.port_limits(number)?;
+        let dual_protocol = hca.port_limits(number)?.ethernet;
         let info: PortInfo = hca.firmware.commands.ask(number, number.into())?;
         let guid = Guid(hca.firmware.commands.ask::<GuidInfo>(number, 0)?.guids[0].get());
         let max_mtu = Mtu::from_code(info.max_mtu())
@@ -249,6 +251,7 @@ impl Port {
             number,
             state: PortState::from_code(info.state()),
             physical_state: info.physical_state(),
+            dual_protocol,
             lid: Lid(info.lid.get()),
             lmc: info.lmc(),
             manager_lid: Lid(info.manager_lid.get()),

@@ -49,7 +49,7 @@ fn limits_on_mthca() {
         0x10 "0d 0e 0a 18" => log_srq_depth: 13, log_qp_depth: 14, log_reserved_qps: 10, log_qps: 24;
         0x14 "60 0a" => log_reserved_srqs: 6, log_srqs: 10;
         0x19 "11 07 17" => log_cq_depth: 17, log_reserved_cqs: 7, log_cqs: 23;
-        0x1d "16 01 06" => log_mpts: 22, log_reserved_eqs: 1, log_eqs: 6;
+        0x1d "16 01 06" => log_mpts: 22, reserved_eqs: 1, log_eqs: 6;
         0x20 "30 00 04" => log_reserved_mtts: 3, log_reserved_mpts: 4;
         0x29 "07 00 05" => log_requester_depth: 7, log_responder_depth: 5;
         0x35 "0f 43 82" => ack_delay: 15, max_mtu: 4, widths: 3, lanes: 8, ports: 2;
@@ -143,14 +143,14 @@ fn function_and_port() {
     pin! { MLX4 PortLimits[0x100] { 0x00 "0a" => ethernet: true, prefers_ethernet: true; }}
 }
 
-/// `mlx4_dev_cap`: the hint counts only on a port that can be either.
+/// `mlx4_dev_cap`: the driver chooses the type of a port that can be either, whatever its hint.
 #[test]
 fn a_ports_type() {
     let runs_infiniband = |hex: &str| {
         decode::<PortLimits>(Family::Mlx4, &bytes(0x100, &[(0, hex)])).runs_infiniband()
     };
-    assert_eq!(["01", "03", "09"].map(runs_infiniband), [true; 3]);
-    assert_eq!(["00", "02", "0a", "0b"].map(runs_infiniband), [false; 4]);
+    assert_eq!(["01", "03", "09", "0b"].map(runs_infiniband), [true; 4]);
+    assert_eq!(["00", "02", "0a"].map(runs_infiniband), [false; 3]);
 }
 
 /// `mthca_QUERY_ADAPTER` and `get_board_id`.

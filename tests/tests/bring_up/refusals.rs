@@ -210,11 +210,10 @@ fn uses_of_port(device: &uhca::Device, port: u8) -> [Error; 3] {
 #[test]
 fn a_port_set_to_ethernet_is_refused_and_its_neighbour_works() {
     for spec in cards_of(Family::Mlx4) {
-        for (ethernet, neighbour, could_be_either) in [(1, 2, false), (2, 1, false), (1, 2, true)] {
+        for (ethernet, neighbour) in [(1, 2), (2, 1)] {
             let mut spec = spec.clone();
             let port = &mut spec.ports[usize::from(ethernet) - 1];
-            port.ethernet = true;
-            (port.infiniband, port.prefers_ethernet) = (could_be_either, could_be_either);
+            (port.ethernet, port.infiniband) = (true, false);
 
             let rig = Rig::new(&spec);
             let device = rig.open().unwrap();
@@ -229,12 +228,41 @@ fn a_port_set_to_ethernet_is_refused_and_its_neighbour_works() {
 }
 
 #[test]
+fn a_port_that_can_do_both_runs_infiniband_whatever_its_hint() {
+    for mut spec in cards_of(Family::Mlx4) {
+        for port in &mut spec.ports {
+            (port.ethernet, port.prefers_ethernet) = (true, true);
+        }
+        let rig = Rig::new(&spec);
+        let device = rig.open().unwrap();
+        move_data(&device, 1);
+        move_data(&device, 2);
+        rig.close(device);
+    }
+}
+
+#[test]
+fn only_a_port_that_can_do_both_suspects_an_ethernet_peer() {
+    for mut spec in cards_of(Family::Mlx4) {
+        (spec.ports[0].ethernet, spec.ports[1].ethernet) = (true, false);
+        let device = Rig::unplugged(&spec).open().unwrap();
+        for (port, suspects) in [(1, true), (2, false)] {
+            let error = device.wait_until_active(port, Duration::ZERO).unwrap_err();
+            assert!(matches!(error, Error::NoLink { .. }), "{error:?}");
+            assert_eq!(error.to_string().contains("Ethernet"), suspects, "{error}");
+        }
+    }
+}
+
+#[test]
 fn a_card_with_only_ethernet_ports_is_refused() {
     for mut spec in cards_of(Family::Mlx4) {
         for port in &mut spec.ports {
             (port.infiniband, port.ethernet) = (false, true);
         }
-        assert_says(&Rig::new(&spec).refusal(), &["Ethernet", "mstconfig"]);
+        // mstconfig serves only a ConnectX-3 with that firmware, so the others need a way too.
+        let remedies = ["Ethernet", "mstconfig", "2.31.5000", "mstflint"];
+        assert_says(&Rig::new(&spec).refusal(), &remedies);
     }
 }
 

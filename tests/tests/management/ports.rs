@@ -75,7 +75,7 @@ fn a_bounded_wait_tells_no_cable_from_no_manager_and_a_later_manager_raises_even
 #[test]
 fn an_ethernet_port_is_not_waited_for() {
     let (fabric, mut spec) = (Fabric::stepped(), CardSpec::named("connectx3").unwrap());
-    (spec.ports[0].ethernet, spec.ports[0].prefers_ethernet) = (true, true);
+    (spec.ports[0].ethernet, spec.ports[0].infiniband) = (true, false);
     let device = uhca::model::open(&fabric.add_card(spec), &Options::default()).unwrap();
     let then = fabric.now();
     let error = device.wait_until_active(1, PATIENCE).unwrap_err();
