@@ -25,14 +25,25 @@ pub(crate) fn from_device() {
     }
 }
 
+/// Orders every earlier access before every later one, to memory or to a BAR.
 #[inline(always)]
 fn full() {
-    // An atomic fence on Arm covers only other processors; elsewhere it covers devices too.
-    #[cfg(target_arch = "aarch64")]
-    // SAFETY: a barrier instruction touches neither memory nor registers.
-    unsafe {
-        std::arch::asm!("dmb osh", options(nostack, preserves_flags));
+    // On the processors that are named, an atomic fence covers only other processors.
+    cfg_select! {
+        target_arch = "aarch64" => {
+            // SAFETY: a barrier instruction touches neither memory nor registers.
+            unsafe { std::arch::asm!("dmb osh", options(nostack, preserves_flags)) }
+        }
+        target_arch = "riscv64" => {
+            // SAFETY: as above.
+            unsafe { std::arch::asm!("fence iorw, iorw", options(nostack, preserves_flags)) }
+        }
+        target_arch = "loongarch64" => {
+            // SAFETY: as above.
+            unsafe { std::arch::asm!("dbar 0", options(nostack, preserves_flags)) }
+        }
+        _ => {
+            std::sync::atomic::fence(Ordering::SeqCst)
+        }
     }
-    #[cfg(not(target_arch = "aarch64"))]
-    std::sync::atomic::fence(Ordering::SeqCst);
 }
