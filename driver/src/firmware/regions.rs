@@ -34,14 +34,21 @@ pub(crate) struct Exposure {
 impl Firmware {
     /// Writes translation entries for `memory`, with the largest page that its bus address allows.
     pub fn translate(&self, memory: &Dma, undo: &mut Undo) -> Result<PageTable> {
-        self.translate_at(memory, memory.iova(), undo)
+        self.translate_at(memory, memory.iova(), PAGE_BYTES, undo)
     }
 
     /// The card takes a byte's offset in its page from the address in the request, so `start` must
-    /// agree with the bus address in those bits.
-    fn translate_at(&self, memory: &Dma, start: u64, undo: &mut Undo) -> Result<PageTable> {
+    /// agree with the bus address in those bits. The first page may begin as early as the multiple
+    /// of `boundary` before `memory`.
+    fn translate_at(
+        &self,
+        memory: &Dma,
+        start: u64,
+        boundary: usize,
+        undo: &mut Undo,
+    ) -> Result<PageTable> {
         let agreed = (start ^ memory.iova()).trailing_zeros();
-        let first = memory.iova() - memory.iova() % PAGE_BYTES as u64;
+        let first = memory.iova() - memory.iova() % (1 << boundary.ilog2().min(agreed));
         let span = memory.iova() + memory.len() as u64 - first;
         let log_page = (span.next_power_of_two().ilog2().min(first.trailing_zeros()))
             .min(agreed)
@@ -95,7 +102,8 @@ impl Firmware {
             rights,
             exclusive,
         } = exposure;
-        let pages = self.translate_at(memory, start, undo)?;
+        // From the start of its host page, a user's region is one aligned block on the bus.
+        let pages = self.translate_at(memory, start, self.pci.memory.page_bytes(), undo)?;
         let mpt = Mpt {
             owner: Mpt::SOFTWARE_OWNS,
             host_memory: true,

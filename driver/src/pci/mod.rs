@@ -52,6 +52,8 @@ pub(crate) trait Function: Send + Sync {
         None
     }
 
+    /// The size of the host's pages. It maps only whole ones, and they may be larger than a card's.
+    fn page_bytes(&self) -> usize;
     /// The bus addresses that the IOMMU accepts.
     fn iova_ranges(&self) -> Vec<Range<u64>>;
 

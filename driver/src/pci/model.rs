@@ -281,6 +281,10 @@ impl Function for ModelFunction {
         }))
     }
 
+    fn page_bytes(&self) -> usize {
+        self.slot.host().page_bytes
+    }
+
     fn iova_ranges(&self) -> Vec<Range<u64>> {
         IOVA_RANGES.into()
     }
@@ -288,7 +292,8 @@ impl Function for ModelFunction {
     #[allow(unsafe_code)]
     unsafe fn map_dma(&self, iova: u64, memory: NonNull<u8>, len: usize) -> Result<()> {
         // SAFETY: the caller keeps the memory until it is unmapped, and gives out a slice only of
-        // bytes that no posted request names.
+        // bytes that no posted request names. Where the model's pages are larger than this host's,
+        // those around a user's region may be missing, but no key lets the card reach them.
         let memory = unsafe { HostMemory::from_raw(memory, len) };
         let refused = |cause| {
             Error::system(

@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 use std::io;
+use std::ptr::NonNull;
 
 use memmap2::{Advice, MmapMut, MmapOptions, MmapRaw};
 use uhca_fw_cmds::PAGE_BYTES;
@@ -12,6 +13,14 @@ use crate::{Error, Options, Result};
 const LOG_HUGE_PAGE_BYTES: u8 = 21;
 /// As many as Linux can be built for.
 const NODES: usize = 1 << 10;
+
+/// Zeroed pages that have not been touched.
+pub(super) struct Pages {
+    pub start: NonNull<u8>,
+    pub len: usize,
+    /// Keeps them until it is dropped.
+    pub owner: MmapRaw,
+}
 
 /// Where pages come from.
 #[derive(Clone, Copy, Default)]
@@ -31,20 +40,21 @@ impl Placement {
         }
     }
 
-    /// At least `len` bytes of zeros, which have not been touched.
-    pub fn pages(self, len: usize, huge: bool) -> Result<MmapRaw> {
+    /// At least `len` bytes, in whole pages of `page_bytes` or in huge ones.
+    pub fn pages(self, len: usize, page_bytes: usize, huge: bool) -> Result<Pages> {
         let mut request = MmapOptions::new();
-        let (unit, what) = if huge {
+        let (unit, slack, what) = if huge {
             request.huge(Some(LOG_HUGE_PAGE_BYTES));
             let what = "huge pages, which /proc/sys/vm/nr_hugepages sets aside,";
-            (1 << LOG_HUGE_PAGE_BYTES, what)
+            (1 << LOG_HUGE_PAGE_BYTES, 0, what)
         } else {
-            (PAGE_BYTES, "memory")
+            // `mmap` aligns to the processor's page, and the IOMMU's may be larger.
+            (page_bytes, page_bytes - PAGE_BYTES, "memory")
         };
         let len = len.next_multiple_of(unit);
         let failed =
             |cause| Error::system(format!("get {len} bytes of {what} for the card"), cause);
-        let pages = request.len(len).map_anon().map_err(failed)?;
+        let pages = request.len(len + slack).map_anon().map_err(failed)?;
         // After a fork, copy-on-write would leave the card with pages that are no longer ours.
         pages.advise(Advice::DontFork).map_err(failed)?;
         match (self.chosen_node, self.card_node) {
@@ -55,7 +65,13 @@ impl Placement {
             (None, Some(node)) => drop(prefer(node, &pages)),
             (None, None) => {}
         }
-        Ok(pages.into())
+        let owner = MmapRaw::from(pages);
+        let start = (owner.as_mut_ptr()).map_addr(|start| start.next_multiple_of(page_bytes));
+        Ok(Pages {
+            start: NonNull::new(start).expect("a mapping is not at 0"),
+            len,
+            owner,
+        })
     }
 }
 

@@ -9,9 +9,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use memmap2::MmapRaw;
-use uhca_fw_cmds::PAGE_BYTES;
 
-use super::pages::Placement;
+use super::pages::{Pages, Placement};
 use super::{Dma, Function};
 use crate::ranges::Ranges;
 use crate::{Error, Options, Result, lock};
@@ -87,6 +86,11 @@ impl Pool {
         self.0.placement.get().copied().unwrap_or_default()
     }
 
+    /// The size of the host's pages, of which every mapping is made.
+    pub fn page_bytes(&self) -> usize {
+        self.0.function.page_bytes()
+    }
+
     /// Stops a card that cannot be told to stop, by taking every mapping from it. From now on no
     /// memory is used again, or freed unless that succeeded.
     pub fn cut_off(&self) {
@@ -157,13 +161,9 @@ impl Pool {
     }
 
     fn map_new(&self, len: usize, huge: bool) -> Result<Dma> {
-        let pages = self.placement().pages(len, huge)?;
-        let (start, len) = (
-            NonNull::new(pages.as_mut_ptr()).expect("a mapping is not at 0"),
-            pages.len(),
-        );
+        let Pages { start, len, owner } = self.placement().pages(len, self.page_bytes(), huge)?;
         // SAFETY: the mapping owns the pages.
-        unsafe { self.map(start, len, Some(pages), true) }
+        unsafe { self.map(start, len, Some(owner), true) }
     }
 
     /// Lets the card reach the pages around the user's memory.
@@ -173,13 +173,13 @@ impl Pool {
     /// The memory must stay readable until the result and its parts are dropped, and writable too
     /// if that is claimed or they are written.
     pub unsafe fn adopt(&self, start: NonNull<u8>, len: usize, writable: bool) -> Result<Dma> {
-        let before = start.addr().get() % PAGE_BYTES;
+        let before = start.addr().get() % self.page_bytes();
         // Not `sub`, as the page may start outside the caller's allocation.
         let first_page = NonNull::new(start.as_ptr().wrapping_sub(before)).ok_or_else(|| {
             let cause = std::io::Error::other("it is in the page at address 0; check the pointer");
             Error::system(format!("map {len} bytes for the card"), cause)
         })?;
-        let pages_len = (before + len).next_multiple_of(PAGE_BYTES);
+        let pages_len = (before + len).next_multiple_of(self.page_bytes());
         // SAFETY: memory is mapped in whole pages, so those around the caller's range are there.
         let pages = unsafe { self.map(first_page, pages_len, None, writable) }?;
         // SAFETY: the caller vouches for its own range, and no reference covers the rest.

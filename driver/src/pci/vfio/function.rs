@@ -16,7 +16,7 @@ use vfio_ioctls::{VfioContainer, VfioDevice};
 use vmm_sys_util::eventfd::EventFd;
 
 use super::interrupts::Vector;
-use super::iommu::{self, LockedMemory};
+use super::iommu::{self, Geometry, LockedMemory};
 use super::{HostError, MappedBar, PciAddress, PciFunction};
 use crate::Result;
 use crate::pci::{Bar, Function, VECTORS};
@@ -38,7 +38,7 @@ pub(crate) struct VfioFunction {
     /// holds back an unplugged function's removal for as long as its file is open.
     file: File,
     container: Arc<VfioContainer>,
-    iova_ranges: Vec<Range<u64>>,
+    geometry: Geometry,
     vectors: Vec<Vector>,
     opened: Instant,
 }
@@ -54,7 +54,7 @@ impl VfioFunction {
         let file = unsafe { BorrowedFd::borrow_raw(device.as_raw_fd()) }
             .try_clone_to_owned()
             .map_err(|cause| HostError::system(format!("open {address}"), cause))?;
-        let iova_ranges = iommu::iova_ranges(&container)
+        let geometry = iommu::geometry(&container)
             .map_err(|cause| HostError::system("read the IOMMU's address ranges", cause))?;
         let vectors = (0..VECTORS)
             .map(|_| Vector::new())
@@ -66,7 +66,7 @@ impl VfioFunction {
             device,
             file: file.into(),
             container,
-            iova_ranges,
+            geometry,
             vectors,
             opened: Instant::now(),
         })
@@ -113,8 +113,12 @@ impl Function for VfioFunction {
         self.numa_node
     }
 
+    fn page_bytes(&self) -> usize {
+        self.geometry.page_bytes
+    }
+
     fn iova_ranges(&self) -> Vec<Range<u64>> {
-        self.iova_ranges.clone()
+        self.geometry.iova_ranges.clone()
     }
 
     unsafe fn map_dma(&self, iova: u64, memory: NonNull<u8>, len: usize) -> Result<()> {

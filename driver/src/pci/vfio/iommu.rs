@@ -9,6 +9,7 @@ use std::{fs, io};
 use rustix::io::Errno;
 use rustix::ioctl::{Opcode, Updater, ioctl, opcode};
 use rustix::process::{Resource, getrlimit};
+use uhca_fw_cmds::PAGE_BYTES;
 use vfio_ioctls::{VfioContainer, VfioError};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
@@ -55,8 +56,15 @@ struct IovaRange {
     last: u64,
 }
 
-/// The addresses that can be mapped: the IOMMU's width, less the MSI window and the firmware's.
-pub(super) fn iova_ranges(container: &VfioContainer) -> io::Result<Vec<Range<u64>>> {
+/// What the IOMMU can map.
+pub(super) struct Geometry {
+    /// Its smallest page. The kernel shows none smaller than the processor's.
+    pub page_bytes: usize,
+    /// Its width, less the MSI window and what the firmware reserves.
+    pub iova_ranges: Vec<Range<u64>>,
+}
+
+pub(super) fn geometry(container: &VfioContainer) -> io::Result<Geometry> {
     let mut info = Info::new_zeroed();
     info.argsz = size_of::<Info>() as u32;
     // SAFETY: `container` keeps its descriptor open. The call takes an `Info`, of which the kernel
@@ -65,8 +73,11 @@ pub(super) fn iova_ranges(container: &VfioContainer) -> io::Result<Vec<Range<u64
         let container = BorrowedFd::borrow_raw(container.as_raw_fd());
         ioctl(container, Updater::<VFIO_IOMMU_GET_INFO, _>::new(&mut info))?;
     }
-    info.iova_ranges()
-        .ok_or_else(|| io::Error::other("the kernel lists none (Linux does since 5.4)"))
+    let unlisted = || io::Error::other("the kernel lists none (Linux does since 5.4)");
+    Ok(Geometry {
+        page_bytes: info.page_bytes(),
+        iova_ranges: info.iova_ranges().ok_or_else(unlisted)?,
+    })
 }
 
 /// `vfio_iommu_type1_dma_map`.
@@ -105,6 +116,11 @@ pub(super) fn map_read_only(
 }
 
 impl Info {
+    fn page_bytes(&self) -> usize {
+        let smallest = self.page_sizes & self.page_sizes.wrapping_neg();
+        (smallest as usize).max(PAGE_BYTES)
+    }
+
     fn iova_ranges(&self) -> Option<Vec<Range<u64>>> {
         let (list, mut rest) = RangeList::read_from_prefix(self.find(CAP_IOVA_RANGE)?).ok()?;
         let next_range = |_| {
@@ -198,6 +214,16 @@ mod tests {
         ]);
         let expected = vec![0..0xfee0_0000, 0xfef0_0000..u64::MAX];
         assert_eq!(info.iova_ranges(), Some(expected));
+    }
+
+    #[test]
+    fn the_page_is_the_smallest_that_the_kernel_lists() {
+        // VT-d, and an Arm SMMU under kernels with pages of 16 and 64 KiB.
+        for (sizes, kib) in [(0x4020_1000, 4), (0x0200_4000, 16), (0x2001_0000, 64)] {
+            let mut info = info_with(&[]);
+            info.page_sizes = sizes;
+            assert_eq!(info.page_bytes(), kib << 10);
+        }
     }
 
     #[test]
