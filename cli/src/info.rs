@@ -23,7 +23,7 @@ pub struct Arguments {
 
 pub fn run(arguments: &Arguments) -> Result<String> {
     let verbose = arguments.verbose || arguments.json;
-    let (card, ports, warning) = Cards::with(
+    let (card, ports, warnings) = Cards::with(
         &arguments.device,
         None,
         &Options::default(),
@@ -33,8 +33,8 @@ pub fn run(arguments: &Arguments) -> Result<String> {
             let ports = (1..=card.ports).map(|number| port_facts(&cards.own, number, verbose));
             let ports: Vec<Vec<Fact>> = ports.collect::<Result<_>>()?;
             let links = (1..=card.ports).filter_map(|number| cards.own.port(number).ok());
-            let warning = slot_warning(card.pcie, &Vec::from_iter(links));
-            Ok((card, ports, warning))
+            let warnings = pcie_warnings(card.pcie, &Vec::from_iter(links));
+            Ok((card, ports, warnings))
         },
     )?;
 
@@ -43,7 +43,7 @@ pub fn run(arguments: &Arguments) -> Result<String> {
         report.extend(object(card_facts(&card)));
         report.insert("limits".into(), object(limit_facts(&card.limits)).into());
         report.insert("ports".into(), ports.into_iter().map(object).collect());
-        report.insert("warnings".into(), warning.into_iter().collect());
+        report.insert("warnings".into(), warnings.into());
         return Ok(Value::from(report).to_string());
     }
     let mut lines = Vec::from_iter(arguments.device.model_notice(&card).map(String::from));
@@ -57,7 +57,7 @@ pub fn run(arguments: &Arguments) -> Result<String> {
         let depths = [2].into_iter().chain(std::iter::repeat(3));
         lines.extend(facts.iter().zip(depths).map(|(fact, tabs)| fact.line(tabs)));
     }
-    lines.extend(warning.map(|warning| format!("warning: {warning}")));
+    lines.extend(warnings.iter().map(|warning| format!("warning: {warning}")));
     Ok(lines.join("\n"))
 }
 
@@ -74,12 +74,40 @@ pub fn slot_warning(link: Option<PcieLink>, ports: &[Port]) -> Option<String> {
     ))
 }
 
+/// What to say of a card whose reset has cost it the PCIe sizes that the host had set.
+pub fn sizes_warning(link: Option<PcieLink>) -> Option<String> {
+    let (sizes, host_sizes) = (link?.sizes?, link?.host_sizes?);
+    (sizes != host_sizes).then(|| {
+        format!(
+            "since its reset the card uses PCIe {sizes}, where the host had set {host_sizes}, which \
+             may cost bandwidth; run this as root, who alone can put them back, or boot with \
+             pci=pcie_bus_peer2peer, which gives every device small payloads and so allows long reads"
+        )
+    })
+}
+
+/// Both of those.
+pub fn pcie_warnings(link: Option<PcieLink>, ports: &[Port]) -> Vec<String> {
+    Vec::from_iter(
+        slot_warning(link, ports)
+            .into_iter()
+            .chain(sizes_warning(link)),
+    )
+}
+
 /// What JSON calls a link.
 pub fn pcie_json(link: Option<PcieLink>) -> Value {
+    let Some(link) = link else {
+        return Value::Null;
+    };
     let rate =
         |rate: PcieRate| json!({ "gt_per_s": f64::from(rate.lane_mts) / 1e3, "lanes": rate.lanes });
-    link.map(|link| json!({ "negotiated": rate(link.negotiated), "possible": rate(link.possible) }))
-        .into()
+    let mut json = json!({ "negotiated": rate(link.negotiated), "possible": rate(link.possible) });
+    if let Some(sizes) = link.sizes {
+        json["payload_bytes"] = sizes.payload_bytes.into();
+        json["read_bytes"] = sizes.read_bytes.into();
+    }
+    json
 }
 
 /// What text calls it.
@@ -88,6 +116,14 @@ pub fn pcie_text(link: Option<PcieLink>) -> String {
         None => "unknown".into(),
         Some(link) if link.negotiated == link.possible => link.negotiated.to_string(),
         Some(link) => format!("{} (of {})", link.negotiated, link.possible),
+    }
+}
+
+/// The same, with the sizes of a card that is open.
+pub fn pcie_details(link: Option<PcieLink>) -> String {
+    match link.and_then(|link| link.sizes) {
+        Some(sizes) => format!("{}, {sizes}", pcie_text(link)),
+        None => pcie_text(link),
     }
 }
 

@@ -53,7 +53,7 @@ pub use options::Options;
 #[cfg(feature = "model")]
 pub use pci::model;
 pub use pci::vfio::{HostError, ParsePciAddressError, PciAddress};
-pub use pci::{PcieLink, PcieRate};
+pub use pci::{PcieLink, PcieRate, PcieSizes};
 #[cfg(feature = "env-log")]
 pub use trace::{log_from_env, log_from_env_in_tests};
 pub use uhca_fw_cmds::hcr::{Opcode, Status as CommandStatus};

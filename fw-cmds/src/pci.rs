@@ -136,6 +136,10 @@ pub mod capability {
     pub const DEVICE_FEATURES: u16 = 0x04;
     /// In [`EXPRESS`]: the payload and read sizes in use and more, 16 bits.
     pub const DEVICE_CONTROL: u16 = 0x08;
+    /// In [`DEVICE_CONTROL`]: report correctable errors.
+    pub const REPORT_CORRECTABLE: u16 = 1 << 0;
+    /// In [`DEVICE_CONTROL`]: report errors that are neither correctable nor fatal.
+    pub const REPORT_NON_FATAL: u16 = 1 << 1;
     /// In [`DEVICE_CONTROL`]: the largest payload. Zero is 128 bytes, the least.
     pub const PAYLOAD_SIZE: u16 = 0x00e0;
     /// In [`DEVICE_CONTROL`]: the longest read. Zero is 128 bytes, the least.

@@ -36,7 +36,7 @@ use session::{Session, Watch};
 use test::{Connection, Operation, Side};
 
 use crate::cards::Cards;
-use crate::info::slot_warning;
+use crate::info::pcie_warnings;
 use crate::signals::Signals;
 use crate::{WrongCall, print, remark, save, sm};
 
@@ -102,7 +102,7 @@ fn test_on(
 ) -> Result<Output> {
     let _role = arguments.sm.then(|| manage(arguments, cards)).transpose()?;
     let (card, mut plan) = (cards.own.info(), Plan::new(arguments, cards, &signals)?);
-    if let Some(warning) = slot_warning(card.pcie, &[plan.port]) {
+    for warning in pcie_warnings(card.pcie, &[plan.port]) {
         remark(&warning);
     }
     let peer = Peer::meet(arguments, listener, &mut plan, &signals)?;

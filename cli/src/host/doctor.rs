@@ -12,7 +12,7 @@ use super::Host;
 use super::checks::Caller;
 use super::finding::{Finding, Verdict};
 use crate::cards::{Cards, Choice};
-use crate::info::{pcie_text, slot_warning};
+use crate::info::{pcie_details, sizes_warning, slot_warning};
 use crate::model_flags::ModelFlags;
 use crate::{WrongCall, print, remark};
 
@@ -124,7 +124,9 @@ fn examine(host: &Host, name: DeviceName, arguments: &Arguments) -> Result<Patie
             Ok(()) => {}
         }
     }
-    findings.extend(link.map(|link| slot(link, &ports)));
+    if let Some(link) = link {
+        examine_slot(link, &ports, &mut findings);
+    }
     Ok(Patient {
         name,
         opened,
@@ -132,11 +134,14 @@ fn examine(host: &Host, name: DeviceName, arguments: &Arguments) -> Result<Patie
     })
 }
 
-fn slot(link: PcieLink, ports: &[Port]) -> Finding {
-    match slot_warning(Some(link), ports) {
+fn examine_slot(link: PcieLink, ports: &[Port], findings: &mut Vec<Finding>) {
+    let link = Some(link);
+    findings.push(match slot_warning(link, ports) {
         Some(warning) => Finding::of(Verdict::Warning, "pcie", warning),
-        None => Finding::ok("pcie", pcie_text(Some(link))),
-    }
+        None => Finding::ok("pcie", pcie_details(link)),
+    });
+    findings
+        .extend(sizes_warning(link).map(|cut| Finding::of(Verdict::Warning, "pcie-sizes", cut)));
 }
 
 /// A port that is not active is a failure only if none is. Returns those that run InfiniBand.
@@ -254,6 +259,23 @@ mod tests {
             &["FAILED", "INIT", "to mend: run opensm", "--sm"],
         );
         assert_says(&findings[1], &["FAILED", "Ethernet", "LINK_TYPE_P2=IB"]);
+        Ok(())
+    }
+
+    #[test]
+    fn pcie_sizes_that_the_reset_has_cut_are_shown_beside_the_hosts() -> Result<()> {
+        let slot = Fabric::stepped().add_card(CardSpec::named("connectx3").unwrap());
+        // Device control, with payloads of 256 bytes and reads of 512.
+        slot.write_config(0x68, &0x2020u16.to_le_bytes());
+        let card = model::open(&slot, &Options::default())?;
+        let mut findings = Vec::new();
+        examine_slot(card.info().pcie.unwrap(), &[], &mut findings);
+        assert_says(&findings[0], &["payloads of 128 bytes and reads of 128"]);
+        let host = "had set payloads of 256 bytes and reads of 512";
+        assert_says(
+            &findings[1],
+            &["warning", host, "to mend: run this as root"],
+        );
         Ok(())
     }
 

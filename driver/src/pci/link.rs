@@ -4,7 +4,7 @@ use std::fmt;
 
 use uhca_fw_cmds::pci::{self, capability};
 
-use super::Pci;
+use super::{Pci, PcieSizes};
 use crate::{Port, PortState, Result};
 
 /// The millions of transfers a second of each generation.
@@ -28,6 +28,10 @@ pub struct PcieLink {
     pub negotiated: PcieRate,
     /// The best that the card can do.
     pub possible: PcieRate,
+    /// The sizes that the card runs with, if it is open.
+    pub sizes: Option<PcieSizes>,
+    /// Those that the host had set. Only root can put them back after a reset that loses them.
+    pub host_sizes: Option<PcieSizes>,
 }
 
 impl PcieRate {
@@ -80,6 +84,8 @@ impl Pci {
         Ok(rates.map(|(negotiated, possible)| PcieLink {
             negotiated,
             possible,
+            sizes: self.sizes.get().map(|sizes| sizes.card),
+            host_sizes: self.sizes.get().map(|sizes| sizes.host),
         }))
     }
 }

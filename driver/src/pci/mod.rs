@@ -5,6 +5,7 @@
 mod bar;
 pub(crate) mod barrier;
 mod dma;
+mod express;
 #[cfg(feature = "model")]
 mod hosts;
 mod link;
@@ -23,6 +24,7 @@ use std::time::Duration;
 
 pub(crate) use bar::Bar;
 pub(crate) use dma::{Cells, Counter, Dma, Pair, Words};
+pub use express::PcieSizes;
 pub use link::{PcieLink, PcieRate};
 use pool::Pool;
 use uhca_fw_cmds::pci::{self, config};
@@ -45,6 +47,8 @@ pub(crate) trait Function: Send + Sync {
 
     fn read_config(&self, offset: u16, data: &mut [u8]) -> Result<()>;
     fn write_config(&self, offset: u16, data: &[u8]) -> Result<()>;
+    /// Writes a register past `vfio-pci`, as only root may. Returns whether the host let it.
+    fn write_real_config(&self, offset: u16, data: &[u8]) -> bool;
     fn map_bar(&self, index: u8) -> Result<Bar>;
 
     /// The NUMA node that its slot belongs to, if the host says.
@@ -133,6 +137,8 @@ pub(crate) struct Pci {
     pub memory: Pool,
     pub function: Arc<dyn Function>,
     pub tracer: Tracer,
+    /// Known once the card has been reset.
+    sizes: OnceLock<express::Sizes>,
     failure: OnceLock<String>,
 }
 
@@ -169,6 +175,7 @@ impl Pci {
             memory,
             tracer: Tracer::new(card.family, function.clone()),
             function,
+            sizes: OnceLock::new(),
             failure: OnceLock::new(),
         }))
     }

@@ -273,6 +273,14 @@ impl Function for ModelFunction {
         Ok(())
     }
 
+    fn write_real_config(&self, offset: u16, data: &[u8]) -> bool {
+        let allowed = self.slot.host().root;
+        if allowed {
+            self.slot.write_config(offset, data);
+        }
+        allowed
+    }
+
     fn map_bar(&self, index: u8) -> Result<Bar> {
         Ok(Bar::model(ModelBar {
             slot: self.slot.clone(),

@@ -94,6 +94,13 @@ impl Chip {
         )
     }
 
+    /// Settles something that silicon may or may not do: never on an eager card, else by turns.
+    pub(super) fn by_chance(&mut self) -> bool {
+        self.lateness
+            .as_mut()
+            .is_some_and(|late| late.random.bool())
+    }
+
     /// Whether it fetches as early, and completes as late, as silicon may.
     #[inline]
     pub fn is_seeded(&self) -> bool {

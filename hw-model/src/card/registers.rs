@@ -9,7 +9,7 @@ use uhca_fw_cmds::{Family, Layout, PAGE_BYTES, Word, hcr, mthca};
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::command::CommandRegister;
-use super::{Card, DOORBELL_BAR_BYTES};
+use super::{Card, ConfigSpace, DOORBELL_BAR_BYTES};
 use crate::{Fault, Rule};
 
 const WORD: usize = size_of::<Word>();
@@ -143,7 +143,12 @@ impl Card {
                 self.check_mlx4_semaphores();
             }
             let has_owner = self.volatile.mlx4.has_owner;
+            let control = self.config.word(ConfigSpace::DEVICE_CONTROL);
             self.reset();
+            // Linux puts it back, but nobody has reported that it is lost.
+            if self.chip.by_chance() {
+                (self.config).write(ConfigSpace::DEVICE_CONTROL, &control.to_le_bytes());
+            }
             self.volatile.mlx4.has_owner = has_owner;
             self.chip.counters.resets += 1;
             if self.timed {

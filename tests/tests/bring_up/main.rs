@@ -1,6 +1,7 @@
 //! Opening and closing every model card through the public API: as built, broken, and unusual.
 
 mod failures;
+mod hosts;
 mod identity;
 mod lifecycle;
 mod names;

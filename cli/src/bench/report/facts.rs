@@ -7,7 +7,7 @@ use crate::bench::peer::Peer;
 use crate::bench::test::Operation;
 use crate::bench::{host, printable};
 use crate::cards::{identity, label};
-use crate::info::{pcie_json, pcie_text};
+use crate::info::{pcie_details, pcie_json};
 
 pub struct Fact {
     pub name: &'static str,
@@ -88,7 +88,7 @@ impl Report<'_> {
             fact("Firmware", "firmware", &*card.firmware),
             fact("Port", "port", port.number),
             fact("Link", "link", link).shown_as(format!("{gbits} Gb/s ({}X)", port.lanes)),
-            fact("PCIe", "pcie", pcie_json(card.pcie)).shown_as(pcie_text(card.pcie)),
+            fact("PCIe", "pcie", pcie_json(card.pcie)).shown_as(pcie_details(card.pcie)),
             fact("NUMA node", "numa_node", card.numa_node),
             fact("CPU", "cpu", host::processor()),
             fact("Pinned to CPU", "pinned_cpu", self.arguments.cpu),

@@ -7,6 +7,7 @@ use std::io;
 use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, IntoRawFd};
 use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::thread;
@@ -31,6 +32,8 @@ const CONFIG_REGION: u32 = 7;
 pub(crate) struct VfioFunction {
     address: PciAddress,
     numa_node: Option<u32>,
+    /// Its configuration space in sysfs, where nothing is virtual.
+    real_config: PathBuf,
     device: VfioDevice,
     /// The device's file again, for the reads and writes whose errors vfio-ioctls only logs.
     ///
@@ -63,6 +66,7 @@ impl VfioFunction {
         Ok(Self {
             address,
             numa_node: found.numa_node,
+            real_config: found.folder.join("config"),
             device,
             file: file.into(),
             container,
@@ -96,6 +100,11 @@ impl Function for VfioFunction {
         self.file
             .write_all_at(data, self.config_position(offset))
             .map_err(|cause| self.failed(format!("write config register {offset:#x}"), cause))
+    }
+
+    fn write_real_config(&self, offset: u16, data: &[u8]) -> bool {
+        let file = File::options().write(true).open(&self.real_config);
+        file.is_ok_and(|file| file.write_all_at(data, offset.into()).is_ok())
     }
 
     fn map_bar(&self, index: u8) -> Result<Bar> {

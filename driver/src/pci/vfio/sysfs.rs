@@ -71,6 +71,8 @@ impl Sysfs {
             pcie: rates.map(|(negotiated, possible)| PcieLink {
                 negotiated,
                 possible,
+                sizes: None,
+                host_sizes: None,
             }),
             folder,
         })

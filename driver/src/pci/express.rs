@@ -1,0 +1,116 @@
+//! The PCIe settings that the host gave a card, carried over a reset.
+//!
+//! `vfio-pci` passes on neither the payload size nor link control, and shows the sizes that were
+//! last written, not the card's. So whether a reset lost them must be found out in another way.
+
+use std::fmt;
+
+use uhca_fw_cmds::pci::capability::{
+    self, PAYLOAD_SIZE, READ_SIZE, READ_SIZE_256, REPORT_CORRECTABLE, REPORT_NON_FATAL,
+};
+
+use super::Pci;
+use crate::Result;
+
+/// Two bits of device control that `vfio-pci` passes both ways.
+const MARK_BITS: u16 = REPORT_CORRECTABLE | REPORT_NON_FATAL;
+/// What no reset leaves in them, whether it turns reports off, as PCIe says, or on.
+const MARK: u16 = REPORT_CORRECTABLE;
+
+/// How much a card moves in one PCIe transaction. It shows as `payloads of 256 bytes and reads of 512`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PcieSizes {
+    /// Max_Payload_Size.
+    pub payload_bytes: u16,
+    /// Max_Read_Request_Size.
+    pub read_bytes: u16,
+}
+
+impl PcieSizes {
+    fn of(device_control: u16) -> Self {
+        let bytes = |field: u16| 128 << ((device_control & field) >> field.trailing_zeros());
+        Self {
+            payload_bytes: bytes(PAYLOAD_SIZE),
+            read_bytes: bytes(READ_SIZE),
+        }
+    }
+}
+
+impl fmt::Display for PcieSizes {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (payload, read) = (self.payload_bytes, self.read_bytes);
+        write!(f, "payloads of {payload} bytes and reads of {read}")
+    }
+}
+
+/// The sizes that the host set, and those that the card runs with.
+#[derive(Clone, Copy)]
+pub(super) struct Sizes {
+    pub host: PcieSizes,
+    pub card: PcieSizes,
+}
+
+/// The host's settings, from before a reset.
+pub(super) struct Saved<'a> {
+    pci: &'a Pci,
+    /// Where the PCIe capability is.
+    capability: u16,
+    device_control: u16,
+    link_control: [u8; 2],
+}
+
+impl<'a> Saved<'a> {
+    /// Saves them, and leaves the [`MARK`] on the card. `None` if it is not a PCIe card.
+    pub fn take(pci: &'a Pci) -> Result<Option<Self>> {
+        let Some(at) = pci.find_capability(capability::EXPRESS)? else {
+            return Ok(None);
+        };
+        let saved = Self {
+            pci,
+            capability: at,
+            device_control: u16::from_le_bytes(pci.config(at + capability::DEVICE_CONTROL)?),
+            link_control: pci.config(at + capability::LINK_CONTROL)?,
+        };
+        saved.write(saved.device_control & !MARK_BITS | MARK)?;
+        Ok(Some(saved))
+    }
+
+    /// Puts them back, as far as the host allows.
+    pub fn restore(self) -> Result<Sizes> {
+        let (function, control) = (&self.pci.function, self.device_control);
+        let device_at = self.capability + capability::DEVICE_CONTROL;
+        let link_at = self.capability + capability::LINK_CONTROL;
+
+        let kept = u16::from_le_bytes(self.pci.config(device_at)?) & MARK_BITS == MARK;
+        self.write(control)?;
+        function.write_real_config(link_at, &self.link_control);
+        let is_whole = kept || function.write_real_config(device_at, &control.to_le_bytes());
+        Ok(Sizes {
+            host: PcieSizes::of(control),
+            card: PcieSizes::of(if is_whole { control } else { self.fit_reads()? }),
+        })
+    }
+
+    /// Sets the read size of a card that is left with the least payload size, and returns the
+    /// card's sizes. If the host's payloads are larger, only short reads keep its answers short.
+    fn fit_reads(&self) -> Result<u16> {
+        let shortest = self.device_control & !READ_SIZE;
+        let wanted = match self.device_control & PAYLOAD_SIZE {
+            0 => self.device_control,
+            _ => shortest,
+        };
+        // `vfio-pci` passes a read size on only when that changes.
+        self.write(match wanted & READ_SIZE {
+            0 => shortest | READ_SIZE_256,
+            _ => shortest,
+        })?;
+        self.write(wanted)?;
+        Ok(wanted & READ_SIZE)
+    }
+
+    fn write(&self, device_control: u16) -> Result<()> {
+        let offset = self.capability + capability::DEVICE_CONTROL;
+        (self.pci.function).write_config(offset, &device_control.to_le_bytes())
+    }
+}
