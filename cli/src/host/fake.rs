@@ -89,6 +89,13 @@ impl Fake {
         }
     }
 
+    /// Gives group 7 a reserved region of each of these types.
+    pub fn reserve(&self, types: &[&str]) {
+        let line = |kind| format!("0x00000000bdf6e000 0x00000000bdf6efff {kind}");
+        let lines = Vec::from_iter(types.iter().map(line)).join("\n");
+        self.put("sys/kernel/iommu_groups/7/reserved_regions", &lines);
+    }
+
     /// Has a process hold `file` open.
     pub fn open_in(&self, process: u32, name: &str, file: &str) {
         self.put(&format!("proc/{process}/comm"), name);

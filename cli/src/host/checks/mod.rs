@@ -52,7 +52,7 @@ impl Host {
         if findings[0].is_failure() {
             return findings;
         }
-        match card.iommu_group() {
+        match card.check_platform().and_then(|()| card.iommu_group()) {
             Err(error) => findings.push(Finding::failed("iommu", error)),
             Ok(group) => {
                 let viable = card
@@ -85,8 +85,11 @@ impl Host {
 
     /// Only x86 shows it, in the names of its interrupt controllers. Elsewhere, opening tells.
     fn interrupt_remapping(&self) -> Option<Finding> {
-        const WAIVER: &str = "sys/module/vfio_iommu_type1/parameters/allow_unsafe_interrupts";
         const CHECK: &str = "interrupts";
+        let waiver = format!(
+            "sys/module/{}/parameters/allow_unsafe_interrupts",
+            self.iommu_module()
+        );
         let interrupts = text_of(&self.path("proc/interrupts"));
         let names = || interrupts.split_whitespace();
         if names().any(|name| name.starts_with("IR-")) {
@@ -95,29 +98,37 @@ impl Host {
         names().find(|name| name.starts_with("IO-APIC"))?;
         let advice =
             "turn on interrupt remapping in the firmware setup, and boot without intremap=off";
-        Some(if text_of(&self.path(WAIVER)) == "Y" {
+        Some(if text_of(&self.path(&waiver)) == "Y" {
             let trouble = format!("they are not remapped, so the card could forge any; {advice}");
             Finding::of(Verdict::Warning, CHECK, trouble)
         } else {
             let trouble = format!(
                 "they are not remapped, which VFIO insists on; {advice} or, if you trust the card, \
-                 run `echo 1 | sudo tee /{WAIVER}`"
+                 run `echo 1 | sudo tee /{waiver}`"
             );
             Finding::failed(CHECK, trouble)
         })
     }
 
-    fn modules(&self) -> Result<&'static str, String> {
+    /// The module that maps DMA behind `/dev/vfio/vfio`. A kernel that lacks the first has the second.
+    fn iommu_module(&self) -> &'static str {
+        const MODULES: [&str; 2] = ["vfio_iommu_type1", "iommufd"];
+        let is_loaded = |module: &&str| self.path("sys/module").join(module).exists();
+        MODULES.into_iter().find(is_loaded).unwrap_or(MODULES[0])
+    }
+
+    fn modules(&self) -> Result<String, String> {
+        let iommu = self.iommu_module();
         let folders = [
             (VFIO, self.driver_folder(VFIO)),
-            ("vfio_iommu_type1", self.path("sys/module/vfio_iommu_type1")),
+            (iommu, self.path("sys/module").join(iommu)),
         ];
         let missing = folders.iter().filter(|(_, folder)| !folder.exists());
         match Vec::from_iter(missing.map(|(module, _)| *module))
             .join(" ")
             .as_str()
         {
-            "" => Ok("vfio-pci and vfio_iommu_type1 are loaded"),
+            "" => Ok(format!("{VFIO} and {iommu} are loaded")),
             missing => Err(format!(
                 "not loaded: {missing}; run `sudo modprobe -a {missing}`"
             )),

@@ -118,6 +118,37 @@ fn each_trouble_is_found_alone_and_has_its_remedy() {
     }
 }
 
+/// Neither binding nor waiving interrupt remapping would help, so neither is advised.
+#[test]
+fn a_reserved_region_hides_the_rest_unless_the_kernel_may_ignore_it() {
+    let fake = healthy();
+    fake.reserve(&["direct-relaxable", "msi", "reserved"]);
+    assert!(troubles(&fake, 65536).is_empty());
+
+    fake.reserve(&["msi", "direct"]);
+    fake.put("proc/interrupts", UNMAPPED);
+    fs::remove_file(fake.folder(CARD).join("driver")).unwrap();
+    let found = troubles(&fake, 65536);
+    let [finding] = &found[..] else {
+        panic!("{found:?}")
+    };
+    assert_says(
+        finding,
+        &["FAILED", "iommu", "RMRR", "to mend: move the card"],
+    );
+}
+
+#[test]
+fn iommufd_stands_in_for_the_type_1_module() {
+    const WAIVER: &str = "sys/module/iommufd/parameters/allow_unsafe_interrupts";
+    let fake = healthy();
+    fs::remove_dir_all(fake.host.path("sys/module")).unwrap();
+    fake.put(WAIVER, "Y");
+    assert!(troubles(&fake, 65536).is_empty());
+    fake.put("proc/interrupts", UNMAPPED);
+    assert_eq!(troubles(&fake, 65536)[0].verdict, Verdict::Warning);
+}
+
 #[test]
 fn huge_pages_are_counted_and_their_lack_is_no_trouble() {
     let (fake, free) = (

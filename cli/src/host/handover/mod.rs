@@ -37,6 +37,7 @@ impl Handover<'_> {
     pub fn bind(&mut self, user: Option<&User>, force: bool) -> Result<()> {
         let card = self.card()?;
         card.card()?;
+        card.check_platform()?;
         let file = self.host.group_file(card.viable_group()?);
         let gift = user.cloned().map(|user| Action::Give { file, user });
         if card.is_bound() {

@@ -246,3 +246,12 @@ fn another_makers_device_is_left_on_vfio() {
     fake.put_in(CARD, "vendor", "0x8086");
     assert_refused(&fake, unbind, &["no Mellanox card"]);
 }
+
+#[test]
+fn a_card_that_vfio_would_refuse_for_a_reserved_region_keeps_its_driver() -> Result<()> {
+    let fake = Fake::with_card(LINUX);
+    fake.reserve(&["direct"]);
+    assert_refused(&fake, |fake| bind(fake, true), &["RMRR", "another slot"]);
+    fake.reserve(&["direct-relaxable"]);
+    bind(&fake, false)
+}

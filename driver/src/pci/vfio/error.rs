@@ -29,6 +29,29 @@ pub enum HostError {
         address: PciAddress,
     },
 
+    /// The host's firmware wants memory mapped one to one for the function's IOMMU group.
+    #[error(
+        "the host's firmware reserves {first:#x} to {last:#x} for the IOMMU group of {address} (an \
+         RMRR or unity map), so VFIO refuses the card; move the card to another slot, or ask the \
+         host's maker for the firmware setting or update that leaves this slot without one"
+    )]
+    #[non_exhaustive]
+    ReservedRegion {
+        /// The function.
+        address: PciAddress,
+        /// The region's first byte.
+        first: u64,
+        /// Its last.
+        last: u64,
+    },
+
+    /// The host is a POWER machine.
+    #[error(
+        "on POWER, VFIO offers only the sPAPR IOMMU, and this driver needs the type 1 IOMMU of x86 \
+         and Arm; use Linux's own driver here, or move the card to such a host"
+    )]
+    PowerIommu,
+
     /// The function is not bound to `vfio-pci`.
     #[error(
         "{address} is bound to {}, not to vfio-pci; run `sudo uhca bind {address}` or, as root:\n  \
@@ -127,7 +150,8 @@ pub enum HostError {
     /// The function's MSI-X vectors could not be routed.
     #[error(
         "cannot enable {vectors} MSI-X vectors on {address}; check that `lspci -vs {address}` \
-         lists MSI-X, and that the kernel was not booted with pci=nomsi"
+         lists MSI-X, and that the kernel was not booted with pci=nomsi; this driver has no INTx, so \
+         a host without MSI-X needs Linux's own"
     )]
     #[non_exhaustive]
     NoMsix {

@@ -6,6 +6,7 @@ mod error;
 mod function;
 mod interrupts;
 mod iommu;
+mod platform;
 mod sysfs;
 
 use std::sync::Arc;

@@ -138,6 +138,7 @@ impl PciFunction {
         if self.is_bound() {
             return Ok(group);
         }
+        self.check_platform()?;
         Err(HostError::NotBound {
             address: self.address,
             driver: self.driver.clone(),
@@ -152,20 +153,27 @@ impl PciFunction {
             Some(Errno::BUSY) => HostError::GroupBusy { group },
             _ => HostError::system(format!("open {path}"), cause),
         };
+        let unless_platform = |cause| self.check_platform().err().unwrap_or(cause);
+        let unexplained =
+            |refusal| HostError::vfio(format!("open {} through VFIO", self.address), refusal);
         match refusal {
             VfioError::OpenContainer(cause) => unopened("/dev/vfio/vfio".into(), cause),
             VfioError::OpenGroup(cause, _) => unopened(format!("/dev/vfio/{group}"), cause),
-            VfioError::VfioExtension => HostError::VfioMissing {
+            VfioError::VfioExtension => unless_platform(HostError::VfioMissing {
                 missing: "the module vfio_iommu_type1".into(),
-            },
+            }),
             VfioError::GroupViable => HostError::GroupNotViable {
                 group,
                 blockers: self.blockers(),
             },
             VfioError::ContainerSetIOMMU(cause) if cause.errno() == Errno::PERM.raw_os_error() => {
-                HostError::NoInterruptRemapping { group }
+                unless_platform(HostError::NoInterruptRemapping { group })
             }
-            other => HostError::vfio(format!("open {} through VFIO", self.address), other),
+            // Where VFIO and iommufd claim the group. A distribution may refuse it in any release.
+            VfioError::GroupSetContainer | VfioError::GroupGetDeviceFD(_) => {
+                self.direct_region().unwrap_or_else(|| unexplained(refusal))
+            }
+            _ => unexplained(refusal),
         }
     }
 
@@ -214,7 +222,7 @@ fn read_rate(folder: &Path, which: &str) -> Option<PcieRate> {
 }
 
 /// The last part of a symbolic link's target.
-fn link_name(link: &Path) -> Option<String> {
+pub(super) fn link_name(link: &Path) -> Option<String> {
     Some(fs::read_link(link).ok()?.file_name()?.to_str()?.to_owned())
 }
 

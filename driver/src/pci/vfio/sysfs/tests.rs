@@ -165,6 +165,57 @@ fn only_devices_on_kernel_drivers_block_a_group() {
 }
 
 #[test]
+fn a_region_that_the_firmware_reserves_is_blamed_however_the_kernel_refuses() {
+    let errno = |errno: Errno| std::io::Error::from(errno).into();
+    let tree = Tree::new();
+    let card = tree.add_to_group(CARD, INFINIBAND, Some("mlx4_core"));
+    let regions = "0x00000000bdf6e000 0x00000000bdf6efff direct\n";
+    fs::write(tree.root.path().join("7/reserved_regions"), regions).unwrap();
+    // Since Linux 6.6, before it, and with iommufd.
+    let refusals = [
+        VfioError::GroupSetContainer,
+        VfioError::ContainerSetIOMMU(errno(Errno::PERM)),
+        VfioError::GroupGetDeviceFD(errno(Errno::INVAL)),
+    ];
+    let messages = refusals.map(|refusal| tree.at(card).explain(7, refusal).to_string());
+    for message in messages.into_iter().chain([tree.refusal(card)]) {
+        assert_says(&message, &["0xbdf6e000", "RMRR", "another slot"]);
+        assert!(!message.contains("unsafe"), "{message}");
+    }
+}
+
+#[test]
+fn a_unity_map_is_no_obstacle_before_linux_6_6() {
+    for (unit, kernel, passes) in [
+        ("ivhd0", "6.1.0-18-amd64\n", true),
+        ("ivhd0", "5.15.0\n", true),
+        ("ivhd0", "6.6-rc1\n", false),
+        ("ivhd0", "6.12.9\n", false),
+        ("dmar1", "5.15.0\n", false),
+    ] {
+        let tree = Tree::new();
+        let card = tree.at(tree.add_to_group(CARD, INFINIBAND, None));
+        symlink(format!("../iommu/{unit}"), card.folder.join("iommu")).unwrap();
+        fs::write(
+            tree.root.path().join("7/reserved_regions"),
+            "0x1000 0x1fff direct\n",
+        )
+        .unwrap();
+        let outcome = card.check_under("x86_64", kernel);
+        assert_eq!(outcome.is_ok(), passes, "{unit} under {kernel}");
+    }
+}
+
+#[test]
+fn power_is_not_told_to_load_a_module_that_it_lacks() {
+    let tree = Tree::new();
+    let card = tree.at(tree.add_to_group(CARD, INFINIBAND, None));
+    card.check_under("aarch64", "6.12.0").unwrap();
+    let message = card.check_under("powerpc64", "6.12.0").unwrap_err();
+    assert_says(&message.to_string(), &["sPAPR", "Linux's own driver"]);
+}
+
+#[test]
 fn each_refusal_by_vfio_gets_its_remedy() {
     let group = |errno: Errno| VfioError::OpenGroup(errno.into(), "7".into());
     let container = VfioError::OpenContainer(Errno::NOENT.into());
