@@ -59,7 +59,7 @@ pub(crate) fn identify(vendor: u16, device: u16) -> Result<&'static Card, &'stat
         |card: &Card| vendor == MELLANOX || vendor == TOPSPIN && card.family == Family::Mthca;
     CARDS.iter().find(|card| sold_by(card) && card.ids.contains(&device)).ok_or(match (vendor, device) {
         (MELLANOX | TOPSPIN, 0x5a44) => "it is an InfiniHost (Tavor), which keeps its contexts in its own memory; use Linux's ib_mthca",
-        (MELLANOX | TOPSPIN, 0x6278) => "it is an InfiniHost III Ex in Tavor mode; load the mem-free firmware (5.x) with mstflint, or use Linux's ib_mthca",
+        (MELLANOX | TOPSPIN, 0x6278) => "it is an InfiniHost III Ex in Tavor mode, as many were sold; load the mem-free firmware (5.x) for its board with mstflint and power-cycle the host, after which it shows as 15b3:6282, or use Linux's ib_mthca",
         (MELLANOX, 0x5a45 | 0x5e8d | 0x6279 | 0x0191 | 0x01f6 | 0x01f8) => "it is in flash-recovery mode; load its firmware with mstflint, and power-cycle the host",
         (MELLANOX, 0x1002 | 0x1004) => "it is a virtual function; turn SR-IOV off, and give the address of the physical function",
         (MELLANOX, 0x1011..=0x10ff) => "it is a Connect-IB, or a ConnectX-4 or later; use Linux's mlx5 driver",
