@@ -74,6 +74,8 @@ pub struct Groups {
     states: u8,
     groups: BTreeMap<Gid, Group>,
     mgids: BTreeMap<Lid, Gid>,
+    /// What the groups carried that ended with the loss of their members, who may all return.
+    lapsed: BTreeMap<Gid, Capacity>,
     /// The MLIDs whose trees are out of date.
     to_span: BTreeSet<Lid>,
     /// How many MGIDs it has made up.
@@ -93,6 +95,7 @@ impl Groups {
                 },
             groups: BTreeMap::new(),
             mgids: BTreeMap::new(),
+            lapsed: BTreeMap::new(),
             to_span: BTreeSet::new(),
             assigned: 0,
         };
@@ -185,7 +188,14 @@ impl Groups {
         let groups = self.groups.iter_mut();
         let left = groups.filter_map(|(&mgid, group)| group.members.remove(&guid).map(|_| mgid));
         for mgid in left.collect::<Vec<Gid>>() {
+            let capacity = self.groups[&mgid].capacity;
             self.shrunk(mgid);
+            if !self.groups.contains_key(&mgid) {
+                if self.lapsed.len() == MAX_GROUPS.into() {
+                    self.lapsed.pop_first();
+                }
+                self.lapsed.insert(mgid, capacity);
+            }
         }
     }
 
@@ -214,14 +224,16 @@ impl Groups {
         } else if !self.may_create(mgid, query) {
             return Err(INVALID_REQUEST);
         }
-        // Unless it asks for more, the group is one that every card here can join.
+        // Unless it asks for more, the group is one that every card here can join, and every member
+        // that it has lost.
         let cards = subnet
             .map
             .ports
             .iter()
             .filter(|(end, port)| port.configured && port.guid.is_some() && end.port != 0);
         let cards = cards.filter_map(|(_, port)| port.info).map(Capacity::of);
-        let usual = cards.fold(creator, Capacity::shared_with);
+        let former = self.lapsed.get(&mgid).copied();
+        let usual = cards.chain(former).fold(creator, Capacity::shared_with);
         let capacity = query.demand()?.best(usual, creator);
         let capacity = capacity.filter(|_| Pkey(asked.pkey.get()).full() == Pkey::DEFAULT);
         let capacity = capacity.ok_or(INVALID_REQUEST)?;
@@ -275,6 +287,7 @@ impl Groups {
         record.pkey.set(Pkey::DEFAULT.0);
         record.set_scope(mgid.scope());
         record.state_exactly(capacity, PACKET_LIFE);
+        self.lapsed.remove(&mgid);
         let group = Group {
             record,
             capacity,

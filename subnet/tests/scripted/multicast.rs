@@ -194,6 +194,25 @@ fn a_group_suits_every_card_unless_its_creator_asks_for_more() {
 }
 
 #[test]
+fn a_group_whose_members_were_all_lost_admits_the_slowest_though_it_returns_last() {
+    let mut fabric = Fabric::star(1);
+    fabric.card_on((0, 2));
+    fabric.info(B).set_speed(1);
+    fabric.run(Duration::ZERO);
+    for port in [A, B] {
+        fabric.join(port, GROUP, FULL).unwrap();
+    }
+    fabric.unplug(A);
+    fabric.unplug(B);
+    fabric.run(Duration::ZERO);
+    for (port, cable) in [(A, 1), (B, 2)] {
+        fabric.plug(port, (0, cable));
+        fabric.run(Duration::ZERO);
+        fabric.join(port, GROUP, FULL).unwrap();
+    }
+}
+
+#[test]
 fn mlids_run_out_with_the_switch_s_table_and_are_used_again() {
     let mut fabric = Fabric::star(2);
     for group in 1..64 {
