@@ -12,9 +12,6 @@ use uhca_ib_wire::{Guid, Lid};
 
 use crate::switch::Switch;
 
-/// In PortInfo's modifier: the manager knows of extended speeds.
-const SM_SUPPORTS_EXTENDED_SPEEDS: u32 = 1 << 31;
-
 /// A port of a node.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct End {
@@ -170,7 +167,7 @@ impl Map {
     pub fn modifier(&self, end: End) -> u32 {
         match self.capabilities(end).unwrap_or(0) & capability::EXTENDED_SPEEDS {
             0 => end.port.into(),
-            _ => SM_SUPPORTS_EXTENDED_SPEEDS | u32::from(end.port),
+            _ => PortInfo::KNOWS_EXTENDED_SPEEDS | u32::from(end.port),
         }
     }
 

@@ -103,10 +103,12 @@ fn capacity(subnet: &Subnet, from: Lid, to: Lid) -> Option<Capacity> {
             return Some(most);
         }
         let exit = map.ports.get(&at)?;
-        // The mask says whether the extended speed counts.
-        let mut info = exit.info?;
-        info.capabilities.set(map.capabilities(at)?);
-        most = most.shared_with(Capacity::of(info));
+        let info = exit.info?;
+        let speed = info.link_speed(map.capabilities(at)?);
+        most = most.shared_with(Capacity {
+            rate: speed.rate(info.link_lanes()),
+            ..Capacity::of(info)
+        });
         at = exit.peer?;
     }
     None
