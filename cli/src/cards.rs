@@ -15,7 +15,8 @@ use crate::model_flags::ModelFlags;
 #[derive(clap::Args)]
 pub struct Choice {
     /// A PCI address such as 03:00.0; `model`, or `fabric:DIR` to join `uhca fabric --dir DIR`,
-    /// either perhaps with :sinai, :arbel, :connectx2 or :connectx3; or `model:FILE` for the card of
+    /// either perhaps with :sinai, :arbel, :connectx2, :connectx3 or :connectx3pro; or
+    /// `model:FILE` for the card of
     /// a self-test's report [default: the one card on vfio-pci, or the model if the host has no card]
     #[arg(short, long, alias = "ib-dev", env = "UHCA_DEVICE")]
     device: Option<String>,

@@ -227,8 +227,10 @@ fn port_facts(device: &Device, number: u8, verbose: bool) -> Result<Vec<Fact>> {
     Ok(facts)
 }
 
-fn subnet_facts(port: &Port) -> [Fact; 7] {
+fn subnet_facts(port: &Port) -> [Fact; 8] {
     let state = format!("PORT_{:?}", port.state).to_uppercase();
+    let (rate, lanes, speed) = (port.rate(), port.lanes, port.speed.to_string());
+    let gbits = f64::from(rate.mbps()) / 1e3;
     [
         Fact::new("state", format!("{state} ({})", port.state as u8), state),
         Fact::mtu("max_mtu", port.max_mtu),
@@ -237,6 +239,11 @@ fn subnet_facts(port: &Port) -> [Fact; 7] {
         Fact::plain("port_lid", port.lid.0),
         Fact::new("port_lmc", format!("{:#04x}", port.lmc), port.lmc),
         Fact::text("link_layer", "InfiniBand"),
+        Fact::new(
+            "rate",
+            format!("{rate} ({lanes}X {speed})"),
+            json!({ "gbit_per_s": gbits, "lanes": lanes, "speed": speed }),
+        ),
     ]
 }
 

@@ -15,7 +15,7 @@ pub(crate) struct Card {
     pub sinai_keys: bool,
 }
 
-const CARDS: [Card; 4] = [
+const CARDS: [Card; 5] = [
     Card {
         name: "sinai",
         family: Family::Mthca,
@@ -44,9 +44,16 @@ const CARDS: [Card; 4] = [
         name: "connectx3",
         family: Family::Mlx4,
         ids: &[
-            0x1003, 0x1005, 0x1006, 0x1007, 0x1008, 0x1009, 0x100a, 0x100b, 0x100c, 0x100d, 0x100e,
-            0x100f, 0x1010,
+            0x1003, 0x1005, 0x1006, 0x1008, 0x1009, 0x100a, 0x100b, 0x100c, 0x100d, 0x100e, 0x100f,
+            0x1010,
         ],
+        oldest_firmware: Version::new(2, 0, 0),
+        sinai_keys: false,
+    },
+    Card {
+        name: "connectx3pro",
+        family: Family::Mlx4,
+        ids: &[0x1007],
         oldest_firmware: Version::new(2, 0, 0),
         sinai_keys: false,
     },

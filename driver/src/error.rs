@@ -237,6 +237,13 @@ pub enum Error {
     ManagerHosted { port: u8 },
 
     #[error(
+        "the card is in secure-host mode, in which its host may not be a subnet manager; run the \
+         manager on another node, or turn the mode off in the card's firmware"
+    )]
+    #[non_exhaustive]
+    SecureHost,
+
+    #[error(
         "a directed SMP cannot follow its route from port {port}; start the route with that port, \
          and leave the hop pointer alone"
     )]

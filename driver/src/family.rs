@@ -51,6 +51,11 @@ pub(crate) trait Dialect: Send + Sync {
     /// The UAR that all of our queues use. Their doorbells are single stores, so they can share it.
     fn uar(&self) -> u32;
 
+    /// Whether firmware keeps every SMP to itself, so that QP0 reaches no other node.
+    fn is_secure_host(&self) -> bool {
+        false
+    }
+
     /// What a port is told before it has QP0 and QP1.
     fn configure_port(&self, _commands: &Commands, _port: u8, _limits: &PortLimits) -> Result<()> {
         Ok(())

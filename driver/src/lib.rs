@@ -57,7 +57,7 @@ pub use pci::{PcieLink, PcieRate, PcieSizes};
 #[cfg(feature = "env-log")]
 pub use trace::{log_from_env, log_from_env_in_tests};
 pub use uhca_fw_cmds::hcr::{Opcode, Status as CommandStatus};
-pub use uhca_ib_wire::mad::{Mad, PortState, Rate};
+pub use uhca_ib_wire::mad::{Mad, PortState, Rate, Speed};
 pub use uhca_ib_wire::{Gid, Guid, Lid, Mtu, Pkey, Psn, Qpn};
 pub use verbs::*;
 

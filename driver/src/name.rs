@@ -37,7 +37,8 @@ pub enum DeviceName {
     },
 }
 
-/// A card that there is a model of: `sinai`, `arbel`, `connectx2` or, by default, `connectx3`; or
+/// A card that there is a model of: `sinai`, `arbel`, `connectx2`, `connectx3pro` or, by default,
+/// `connectx3`; or
 /// one of those with the limits in a report.
 #[cfg(feature = "model")]
 #[derive(Clone, Debug)]

@@ -63,7 +63,7 @@ pub(crate) struct PciSpec {
     pub payload: u8,
 }
 
-const CARDS: [fn() -> CardSpec; 4] = [sinai, arbel, connectx2, connectx3];
+const CARDS: [fn() -> CardSpec; 5] = [sinai, arbel, connectx2, connectx3, connectx3pro];
 
 impl CardSpec {
     /// Every card, oldest first.
@@ -71,7 +71,8 @@ impl CardSpec {
         CARDS.into_iter().map(|card| card())
     }
 
-    /// The card called `sinai`, `arbel`, `connectx2` or `connectx3`, in any letter case.
+    /// The card called `sinai`, `arbel`, `connectx2`, `connectx3` or `connectx3pro`, in any letter
+    /// case.
     pub fn named(name: &str) -> Option<Self> {
         Self::all().find(|card| card.name.eq_ignore_ascii_case(name.trim()))
     }
@@ -351,7 +352,6 @@ fn connectx3() -> CardSpec {
     card
 }
 
-#[expect(dead_code, reason = "it joins `CARDS` once its features are modelled")]
 fn connectx3pro() -> CardSpec {
     let mut card = CardSpec {
         name: "connectx3pro",
@@ -378,7 +378,6 @@ fn connectx3pro() -> CardSpec {
         host_clears_cqs: true,
         lane_map_events: true,
         has_reserved_lkey: true,
-        errors_by_port: true,
         takes_driver_name: true,
         cable_events: true,
         mad_demux: true,

@@ -7,6 +7,8 @@ pub struct Card {
     pub pci_id: &'static str,
     pub family: Family,
     pub ports: usize,
+    /// Of its links to a switch, as sysfs prints it.
+    pub rate: &'static str,
     /// Whether it has type 2 memory windows.
     pub windows: bool,
     /// Whether it runs the slow checks to which the cards of a family are all alike.
@@ -34,6 +36,7 @@ pub const SINAI: &Card = &Card {
     pci_id: "15b3:6274",
     family: Family::InfiniHost,
     ports: 1,
+    rate: "10 Gb/sec (4X SDR)",
     windows: false,
     stands_for_family: true,
 };
@@ -43,6 +46,7 @@ pub const ARBEL: &Card = &Card {
     pci_id: "15b3:6282",
     family: Family::InfiniHost,
     ports: 2,
+    rate: "10 Gb/sec (4X SDR)",
     windows: false,
     stands_for_family: false,
 };
@@ -52,6 +56,7 @@ pub const CONNECTX2: &Card = &Card {
     pci_id: "15b3:673c",
     family: Family::ConnectX,
     ports: 2,
+    rate: "40 Gb/sec (4X QDR)",
     windows: false,
     stands_for_family: false,
 };
@@ -61,8 +66,17 @@ pub const CONNECTX3: &Card = &Card {
     pci_id: "15b3:1003",
     family: Family::ConnectX,
     ports: 2,
+    rate: "40 Gb/sec (4X QDR)",
     windows: true,
     stands_for_family: true,
 };
 
-pub const CARDS: &[&Card] = &[SINAI, ARBEL, CONNECTX2, CONNECTX3];
+pub const CONNECTX3PRO: &Card = &Card {
+    name: "connectx3pro",
+    pci_id: "15b3:1007",
+    rate: "56 Gb/sec (4X FDR)",
+    stands_for_family: false,
+    ..*CONNECTX3
+};
+
+pub const CARDS: &[&Card] = &[SINAI, ARBEL, CONNECTX2, CONNECTX3, CONNECTX3PRO];

@@ -22,6 +22,12 @@ pub fn referees_the_model(card: &Card) -> Result<()> {
         guest.check("load", load_both)?;
         guest.check("unload", |guest| unload(guest, card))?;
         let pair = guest.check("load again", load_both)?;
+        guest.check("the link's rate", |guest| {
+            let rate = guest.succeed("cat /sys/class/infiniband/*/ports/*/rate")?;
+            let is_right = rate.stdout.lines().all(|line| line == card.rate);
+            ensure!(is_right, "not {}{rate}", card.rate);
+            Ok(())
+        })?;
         basic_programs(guest, &pair)?;
         if card.stands_for_family {
             further_programs(guest, &pair)?;

@@ -203,7 +203,8 @@ fn examine_ports(
 fn describe(port: &Port) -> String {
     let (lanes, gbps) = (port.lanes, f64::from(port.lane_mbps) / 1e3);
     format!(
-        "InfiniBand, {lanes} lanes of {gbps} Gb/s, {} with LID {} from the manager at LID {}",
+        "InfiniBand, {lanes} lanes of {gbps} Gb/s ({}), {} with LID {} from the manager at LID {}",
+        port.speed,
         PortState::Active,
         port.lid,
         port.manager_lid

@@ -34,7 +34,8 @@ pub struct Arguments {
     /// connectx3 if the host has no card]
     #[arg(short, long, conflicts_with = "model")]
     device: Option<String>,
-    /// Use a sinai, arbel, connectx2 or connectx3 on the model fabric that your programs share
+    /// Use a sinai, arbel, connectx2, connectx3 or connectx3pro on the model fabric
+    /// that your programs share
     #[arg(long, value_name = "CARD", value_parser = card)]
     model: Option<ModelCard>,
     /// Where that shared fabric is. Programs with another DIR do not meet [default: /tmp/uhca-UID]

@@ -6,7 +6,10 @@ use crate::{CARDS, command, json, stdout};
 
 #[test]
 fn json_describes_each_card() {
-    for ((card, ports), part) in CARDS.into_iter().zip([0x6274, 0x6282, 0x673c, 0x1003]) {
+    for ((card, ports), part) in CARDS
+        .into_iter()
+        .zip([0x6274, 0x6282, 0x673c, 0x1003, 0x1007])
+    {
         let report = json(&format!("info -d model:{card}"));
         assert_eq!(report["device"], json!({ "kind": "model", "card": card }));
         assert_eq!(
@@ -28,6 +31,23 @@ fn json_describes_each_card() {
 fn lines(words: &str) -> Vec<String> {
     let squeeze = |line: &str| line.split_whitespace().collect::<Vec<_>>().join(" ");
     stdout(command(words)).lines().map(squeeze).collect()
+}
+
+#[test]
+fn every_report_of_an_fdr_link_says_so() {
+    for (words, phrase) in [
+        ("info", "rate: 56 Gb/s (4X FDR)"),
+        ("info -v", "active_speed: 14.0 Gbps"),
+        ("doctor", "4 lanes of 14 Gb/s (FDR)"),
+        ("selftest", "4 lanes of 14 Gb/s (FDR)"),
+        ("bench send-lat -n 5", "56 Gb/s (4X)"),
+    ] {
+        let text = lines(&format!("{words} -d model:connectx3pro")).join("\n");
+        assert!(text.contains(phrase), "no `{phrase}` in {text}");
+    }
+    let record = json("bench send-lat -n 5 -d model:connectx3pro");
+    assert_eq!(record["link"], json!({ "gbit_per_s": 56.0, "lanes": 4 }));
+    assert_eq!(record["link_speed"], "FDR");
 }
 
 #[test]

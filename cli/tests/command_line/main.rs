@@ -20,11 +20,12 @@ use assert_cmd::assert::Assert;
 use serde_json::Value;
 
 /// Each model card, and how many ports it has.
-const CARDS: [(&str, u8); 4] = [
+const CARDS: [(&str, u8); 5] = [
     ("sinai", 1),
     ("arbel", 2),
     ("connectx2", 2),
     ("connectx3", 2),
+    ("connectx3pro", 2),
 ];
 /// Only a hang takes this long.
 const HUNG: Duration = Duration::from_secs(120);

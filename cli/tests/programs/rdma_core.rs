@@ -27,7 +27,11 @@ fn ibv_devices_lists_one_device() {
 #[test]
 fn ibv_devinfo_describes_the_card_and_its_ports() {
     let rig = Rig::new();
-    for (card, part, ports) in [("sinai", 0x6274, 1), ("connectx3", 0x1003, 2)] {
+    for (card, part, ports, speed) in [
+        ("sinai", 0x6274, 1, "2.5 Gbps (1)"),
+        ("connectx3", 0x1003, 2, "10.0 Gbps (4)"),
+        ("connectx3pro", 0x1007, 2, "14.0 Gbps (16)"),
+    ] {
         let listing = rig.run(card, "ibv_devinfo -v").succeeds();
         let value = |name| value(&listing, name);
         assert_eq!(value("hca_id:"), "uhca0");
@@ -35,6 +39,7 @@ fn ibv_devinfo_describes_the_card_and_its_ports() {
         assert_eq!(value("vendor_id:"), "0x02c9");
         assert_eq!(value("vendor_part_id:"), part.to_string());
         assert_eq!(value("link_layer:"), "InfiniBand");
+        assert_eq!(value("active_speed:"), speed);
         assert_ne!(value("port_lid:"), "0");
         assert!(value("node_guid:").starts_with("0002:c9"), "{listing}");
         assert!(value("GID[  0]:").starts_with("fe80:"), "{listing}");

@@ -109,10 +109,10 @@ pub fn of_port(device: &Device, number: u8) -> Result<ibv_port_attr> {
         lid: port.lid.0,
         sm_lid: port.manager_lid.0,
         lmc: port.lmc,
-        // These three are PortInfo's codes.
+        // These two are PortInfo's codes.
         max_vl_num: port.virtual_lanes.next_power_of_two().ilog2() as u8 + 1,
         active_width: 1 << (port.lanes / 4),
-        active_speed: (port.lane_mbps / 2500) as u8,
+        active_speed: port.speed as u8,
         sm_sl: port.manager_level,
         subnet_timeout: port.subnet_timeout,
         phys_state: port.physical_state,

@@ -8,7 +8,7 @@ use zerocopy::transmute;
 
 use super::MadPort;
 use super::address::Received;
-use crate::{Lid, Mad, Result, lock};
+use crate::{Lid, Mad, Result};
 
 /// Attributes from here on are each maker's own.
 const FIRST_VENDOR_ATTRIBUTE: u16 = 0xff00;
@@ -43,11 +43,7 @@ impl MadPort {
         }
         if let Some(response) = self.ask_firmware(received)? {
             if mad.method == method::SET && mad.is_smp() && response.outcome() == 0 {
-                let events = lock(&self.settings).follow(mad, &response);
-                for event in events {
-                    self.service.publish(event);
-                    self.tell_handlers(event);
-                }
+                self.follow(mad, &response);
             }
             return Ok((!mad.is_response()).then_some(response));
         }

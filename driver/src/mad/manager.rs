@@ -59,6 +59,9 @@ impl Device {
     /// Runs `manager` on `port`, which then shows other managers that it has one.
     pub fn host_manager(&self, port: u8, manager: impl Manager + 'static) -> Result<ManagerRole> {
         let port = self.0.mad_port(port)?.clone();
+        if self.0.dialect.is_secure_host() {
+            return Err(Error::SecureHost);
+        }
         let mut seat = lock(&port.manager.0);
         if seat.is_taken {
             return Err(Error::ManagerHosted { port: port.number });

@@ -4,6 +4,7 @@ mod address;
 mod administrator;
 mod agent;
 mod census;
+mod changes;
 mod manager;
 mod multicast;
 mod path;
@@ -16,6 +17,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use address::MadAddress;
+pub(crate) use changes::News;
 pub use manager::{Manager, ManagerRole};
 pub use multicast::{Group, JoinOptions, JoinState, Membership};
 pub use path::{PathQuery, PathRecord};
@@ -102,8 +104,7 @@ impl Device {
         let (deadline, mut in_time) = (service.deadline(timeout), true);
         loop {
             let changes = managed.link_changes();
-            self.0.firmware.pci.function.check_cables()?;
-            match self.port(port)?.active() {
+            match managed.query()?.active() {
                 Err(_) if in_time => {}
                 outcome => return outcome,
             }

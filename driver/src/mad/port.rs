@@ -8,12 +8,12 @@ use uhca_fw_cmds::command::SetPort;
 use uhca_fw_cmds::context::SpecialQps;
 use uhca_ib_wire::mad::{At, Hop, PortInfo};
 
-use super::PortSettings;
 use super::address::Received;
 use super::manager::Hosted;
 use super::multicast::Register;
 use super::queues::Queues;
 use super::transaction::Transactions;
+use super::{News, PortSettings};
 use crate::verbs::{Hca, Service};
 use crate::{Error, Event, Lid, Mad, MadAddress, Pd, Port, Qpn, Result, cm, lock};
 
@@ -46,6 +46,10 @@ pub(crate) struct MadPort {
     /// `None` once the device has closed, which it may do in the middle of a step.
     open: Mutex<Option<Open>>,
     pub(super) settings: Mutex<PortSettings>,
+    /// The changes to those that nobody has been told of yet.
+    pub(super) unannounced: Mutex<Vec<Event>>,
+    /// Whether firmware reports the manager's Sets in events.
+    pub(super) has_events: bool,
     pub(super) transactions: Mutex<Transactions>,
     pub(super) multicast: Register,
     pub(super) manager: Hosted,
@@ -70,6 +74,8 @@ impl MadPort {
             number,
             service: hca.service.clone(),
             settings: Mutex::new(PortSettings::query(hca, number)?),
+            unannounced: Mutex::default(),
+            has_events: hca.firmware.limits.features.port_management_events,
             open: Mutex::new(Some(Open {
                 queues: Queues::new(pd, number, numbers)?,
                 loopback: Vec::new(),
@@ -126,10 +132,21 @@ impl MadPort {
 
     /// Asks the card for the port's state, and fails with the cause unless that is active.
     pub fn require_active(&self) -> Result<Port> {
-        self.with_card(|open| {
+        self.query()?.active()
+    }
+
+    /// The port as it is now, with the settings no older than that.
+    pub(super) fn query(&self) -> Result<Port> {
+        let port = self.with_card(|open| {
             open.hca.firmware.pci.function.check_cables()?;
-            Port::query(&open.hca, self.number)?.active()
-        })
+            Port::query(&open.hca, self.number)
+        })?;
+        // The event for a change may still be on its way to the service step.
+        if !self.settings().agrees_with(&port) {
+            self.refresh()?;
+            self.rouse();
+        }
+        Ok(port)
     }
 
     /// How often it has gone active or down.
@@ -190,8 +207,9 @@ impl MadPort {
     }
 
     /// Takes in what has come, tries again what has gone unanswered, and steps the handlers.
-    pub fn step(&self, news: &[Event]) {
-        for &event in news {
+    pub fn step(&self, news: &[News]) {
+        self.catch_up(news);
+        for event in news.iter().filter_map(News::event) {
             match event {
                 Event::PortActive(port) | Event::PortDown(port) if port != self.number => continue,
                 Event::PortActive(_) | Event::PortDown(_) => {

@@ -1,4 +1,6 @@
-//! What the manager has set on a port. Every Set passes through us, so we keep a copy.
+//! Our copy of what the manager has set on a port.
+//!
+//! It follows the Sets that pass through us, and is read again when firmware may have taken one itself.
 
 use std::sync::Arc;
 
@@ -7,9 +9,11 @@ use uhca_ib_wire::header::Grh;
 use uhca_ib_wire::mad::{Attribute, GuidInfo, LaneMap, PkeyTable, PortInfo};
 use uhca_ib_wire::packet::{Action, Envelope, MANAGEMENT_LANE, Transport};
 
+use zerocopy::FromZeros;
+
 use crate::error::within;
 use crate::verbs::Hca;
-use crate::{Error, Event, Gid, Guid, Lid, Mad, MadAddress, Path, Pkey, Qpn, Result};
+use crate::{Error, Event, Gid, Guid, Lid, Mad, MadAddress, Path, Pkey, Port, Qpn, Result};
 
 const PKEYS_IN_BLOCK: usize = size_of::<PkeyTable>() / size_of::<Pkey>();
 
@@ -28,22 +32,34 @@ pub(crate) struct PortSettings {
 
 impl PortSettings {
     pub fn query(hca: &Hca, number: u8) -> Result<Self> {
-        let commands = &hca.firmware.commands;
         let entries: usize = 1 << hca.port_limits(number)?.log_pkeys.min(7);
-        let mut settings = Self {
+        let blank = Self {
             number,
             pkeys: vec![Pkey(0); entries].into(),
+            lanes: (hca.firmware.family == Family::Mlx4).then(LaneMap::new_zeroed),
             ..Self::default()
         };
-        settings.set_info(&commands.ask(number, number.into())?);
-        settings.set_guids(&commands.ask(number, 0)?);
-        for block in 0..entries.div_ceil(PKEYS_IN_BLOCK) as u16 {
-            settings.set_pkeys(block, &commands.ask(number, block.into())?);
+        blank.refreshed(hca)
+    }
+
+    /// What the card has now. If it will not show its lanes, they stay: at first, all on VL0.
+    pub fn refreshed(mut self, hca: &Hca) -> Result<Self> {
+        let (commands, port) = (&hca.firmware.commands, self.number);
+        self.set_info(&commands.ask(port, port.into())?);
+        self.set_guids(&commands.ask(port, 0)?);
+        for block in 0..self.pkeys.len().div_ceil(PKEYS_IN_BLOCK) as u16 {
+            self.set_pkeys(block, &commands.ask(port, block.into())?);
         }
-        if hca.firmware.family == Family::Mlx4 {
-            settings.lanes = Some(commands.ask(number, 0)?);
+        if self.lanes.is_some() {
+            self.lanes = hca.ask_if_known(port, 0)?.or(self.lanes);
         }
-        Ok(settings)
+        Ok(self)
+    }
+
+    /// Whether it has the addresses that `port` shows.
+    pub fn agrees_with(&self, port: &Port) -> bool {
+        (self.lid, self.lmc, self.gid) == (port.lid, port.lmc, port.gid)
+            && (self.manager_lid, self.manager_level) == (port.manager_lid, port.manager_level)
     }
 
     fn set_info(&mut self, info: &PortInfo) {
@@ -65,20 +81,25 @@ impl PortSettings {
             .for_each(|(entry, pkey)| *entry = Pkey(pkey.get()));
     }
 
-    /// Follows a Set that the firmware has carried out, and says what it changed.
-    pub fn follow(&mut self, request: &Mad, response: &Mad) -> Vec<Event> {
-        let (before, port) = (self.clone(), self.number);
-        let (modifier, mut reregister) = (request.modifier.get(), false);
+    /// Follows a Set that the firmware has carried out. Says whether it asks us to reregister.
+    pub fn follow(&mut self, request: &Mad, response: &Mad) -> bool {
+        let modifier = request.modifier.get();
         match request.attribute.get() {
             // The modifier's low byte is the port, or 0 for the one by which the SMP came.
-            PortInfo::ID if [0, port].contains(&(modifier as u8)) => {
+            PortInfo::ID if [0, self.number].contains(&(modifier as u8)) => {
                 self.set_info(&response.value());
-                reregister = request.value::<PortInfo>().reregister();
+                return request.value::<PortInfo>().reregister();
             }
             PkeyTable::ID => self.set_pkeys(modifier as u16, &response.value()),
             LaneMap::ID => self.lanes = self.lanes.map(|_| response.value()),
             _ => {}
         }
+        false
+    }
+
+    /// The events for what has changed since `before`.
+    pub fn changes_since(&self, before: &Self) -> impl Iterator<Item = Event> + use<> {
+        let port = self.number;
         let changes = [
             (
                 (self.lid, self.lmc) != (before.lid, before.lmc),
@@ -90,10 +111,9 @@ impl PortSettings {
                 self.manager_lid != before.manager_lid,
                 Event::ManagerChanged(port),
             ),
-            (reregister, Event::Reregister(port)),
         ];
         let happened = changes.into_iter().filter(|(happened, _)| *happened);
-        happened.map(|(_, event)| event).collect()
+        happened.map(|(_, event)| event)
     }
 
     /// The path bits of `lid`, if it is one of ours.

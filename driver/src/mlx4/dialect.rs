@@ -33,10 +33,11 @@ pub(super) struct Mlx4 {
     /// The BlueFlame registers in our UAR's page. A QP has one to itself, so needs no lock.
     registers: Numbers,
     register_bytes: usize,
+    secure_host: bool,
 }
 
 impl Mlx4 {
-    pub fn new(firmware: &Firmware, options: &Options) -> Self {
+    pub fn new(firmware: &Firmware, options: &Options, secure_host: bool) -> Self {
         let limits = &firmware.limits;
         let register_bytes: usize = 1 << limits.log_blueflame_bytes;
         let in_bar = 2 * limits.uar_pages() as usize * PAGE_BYTES <= firmware.pci.doorbells.len();
@@ -51,6 +52,7 @@ impl Mlx4 {
             uar: mlx4::EQ_UARS,
             registers: Numbers::new("BlueFlame registers", None, 0..registers),
             register_bytes,
+            secure_host,
         }
     }
 
@@ -77,6 +79,10 @@ impl Mlx4 {
 impl Dialect for Mlx4 {
     fn uar(&self) -> u32 {
         self.uar
+    }
+
+    fn is_secure_host(&self) -> bool {
+        self.secure_host
     }
 
     fn configure_port(&self, commands: &Commands, port: u8, limits: &PortLimits) -> Result<()> {

@@ -8,12 +8,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use uhca_fw_cmds::Word;
-use uhca_fw_cmds::command::{QueryFunc, QueryPort, SetStaticConfig};
+use uhca_fw_cmds::command::{
+    ConfigureMadDemux, QueryFunc, QueryMadDemux, QueryPort, SetStaticConfig,
+};
 use uhca_fw_cmds::icm::{InitHca, Object};
-use uhca_fw_cmds::mlx4::{self, StaticConfig};
+use uhca_fw_cmds::mlx4::{self, MadDemux, StaticConfig};
 use uhca_fw_cmds::pci::ALL_ONES;
 use uhca_fw_cmds::port::PortLimits;
 use uhca_fw_cmds::query::{self, DeviceLimits};
+use uhca_ib_wire::mad::class;
 
 use crate::family::Running;
 use crate::firmware::{Boot, Commands, Profile, Quirks};
@@ -74,7 +77,9 @@ pub(crate) fn bring_up(pci: Arc<Pci>, options: &Options) -> Result<Running> {
     let firmware = boot.start(limits, ports, quirks, profile, |commands| {
         usable_eqs(commands, &limits)
     })?;
-    let dialect = Arc::new(dialect::Mlx4::new(&firmware, options));
+    let secure_host =
+        limits.mad_demux && configure_mad_demux(&firmware.commands)?.is_smp_firewall();
+    let dialect = Arc::new(dialect::Mlx4::new(&firmware, options, secure_host));
     Ok(Running { firmware, dialect })
 }
 
@@ -148,6 +153,14 @@ fn query_ports(boot: &Boot, limits: &DeviceLimits) -> Result<Vec<PortLimits>> {
     } else {
         Err(Error::EthernetPort { port: 1 })
     }
+}
+
+/// Leaves to the firmware the SMPs that it must handle itself, and returns which those are.
+fn configure_mad_demux(commands: &Commands) -> Result<MadDemux> {
+    let smps = class::LID_ROUTED.into();
+    let restrictions = commands.run::<QueryMadDemux>(smps, &())?;
+    commands.run::<ConfigureMadDemux>(smps, &restrictions)?;
+    Ok(MadDemux::of(&restrictions))
 }
 
 /// With system EQs, the card says which are ours only once it runs.

@@ -61,8 +61,7 @@ impl PcieLink {
     /// no faster than the fastest cable in `ports`. Without a cable, the first is enough.
     pub fn slot_is_ceiling(&self, ports: &[Port]) -> bool {
         let cabled = ports.iter().filter(|port| port.state != PortState::Down);
-        // Up to QDR, InfiniBand has the same line code as early PCIe.
-        let data_mbps = |port: &Port| u64::from(port.lanes) * u64::from(port.lane_mbps) * 8 / 10;
+        let data_mbps = |port: &Port| u64::from(port.lanes) * u64::from(port.speed.data_mbps());
         let slot = self.negotiated.data_mbps();
         slot < self.possible.data_mbps()
             && cabled.map(data_mbps).max().is_none_or(|most| slot <= most)

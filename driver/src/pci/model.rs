@@ -68,7 +68,7 @@ impl Fabric {
         Self(self.0.with_seed(seed))
     }
 
-    /// Adds a `sinai`, `arbel`, `connectx2` or `connectx3`, and opens it.
+    /// Adds a `sinai`, `arbel`, `connectx2`, `connectx3` or `connectx3pro`, and opens it.
     pub fn open(&self, card: &str) -> Result<Device> {
         self.open_with(card, &Options::default())
     }

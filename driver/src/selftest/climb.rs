@@ -187,8 +187,8 @@ impl Climb<'_> {
         })?;
         let gbps = f64::from(linked.lane_mbps) / 1e3;
         let detail = format!(
-            "port {} has {} lanes of {gbps} Gb/s",
-            linked.number, linked.lanes
+            "port {} has {} lanes of {gbps} Gb/s ({})",
+            linked.number, linked.lanes, linked.speed
         );
         self.pass("link", detail);
 

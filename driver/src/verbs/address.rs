@@ -63,7 +63,12 @@ impl Path {
         Self::default().dlid(dlid)
     }
 
+    /// As a QP's context holds it.
     pub(crate) fn route(&self, hca: &Hca, port: u8) -> Result<Route> {
+        self.route_for(Holder::Qp, hca, port)
+    }
+
+    fn route_for(&self, holder: Holder, hca: &Hca, port: u8) -> Result<Route> {
         let limits = hca.port_limits(port)?;
         within("a path's LID", self.dlid.0, 1, u16::MAX)?;
         within("a path's service level", self.level, 0, 15u8)?;
@@ -72,7 +77,7 @@ impl Path {
             dlid: self.dlid.0,
             level: self.level,
             path_bits: self.path_bits,
-            rate: self.rate_code(hca, port)?,
+            rate: self.rate_code(hca, port, holder)?,
             ..Default::default()
         };
         let Some(GlobalRoute {
@@ -103,12 +108,18 @@ impl Path {
         })
     }
 
-    fn rate_code(&self, hca: &Hca, port: u8) -> Result<u8> {
+    fn rate_code(&self, hca: &Hca, port: u8, holder: Holder) -> Result<u8> {
         let Some(rate) = self.rate else { return Ok(0) };
         let firmware = &hca.firmware;
         let info: PortInfo = firmware.commands.ask(port, port.into())?;
         let offered = firmware.limits.rates;
-        Ok(static_rate(firmware.family, offered, info.rate(), rate))
+        Ok(static_rate(
+            firmware.family,
+            holder,
+            offered,
+            info.rate(),
+            rate,
+        ))
     }
 
     /// Its rate is left out, as the card may have been given a lower one.
@@ -138,8 +149,15 @@ impl Path {
     }
 }
 
+/// What a route is for.
+#[derive(Clone, Copy)]
+enum Holder {
+    Qp,
+    Ah,
+}
+
 /// The card's code for the fastest rate within `wanted` among those `offered`, or else the slowest.
-fn static_rate(family: Family, offered: u16, port: Rate, wanted: Rate) -> u8 {
+fn static_rate(family: Family, holder: Holder, offered: u16, port: Rate, wanted: Rate) -> u8 {
     let mut choices: Vec<(u32, u8)> = match family {
         Family::Mthca => (Route::MTHCA_RATES.iter())
             .map(|&(code, divisor)| (port.mbps() / divisor, code))
@@ -148,8 +166,11 @@ fn static_rate(family: Family, offered: u16, port: Rate, wanted: Rate) -> u8 {
             .map(|rate| (rate.mbps(), rate.code() + Route::MLX4_RATE_BIAS))
             .collect(),
     };
-    // Firmware that names none is taken to have all, as by libmlx4 and Linux's mthca.
-    choices.retain(|&(_, code)| offered == 0 || u32::from(offered) >> code & 1 == 1);
+    choices.retain(|&(_, code)| match (family, holder) {
+        (Family::Mlx4, Holder::Qp) => Route::mlx4_qp_takes(code, offered),
+        // Firmware that names none is taken to have all, as by libmlx4 and Linux's mthca.
+        _ => offered == 0 || u32::from(offered) >> code & 1 == 1,
+    });
     choices.push((port.mbps(), 0));
     let within = choices.iter().filter(|(mbps, _)| *mbps <= wanted.mbps());
     match within.max().or(choices.iter().min()) {
@@ -171,7 +192,7 @@ impl Pd {
     pub fn create_ah(&self, port: u8, path: &Path) -> Result<Ah> {
         let (hca, family) = (self.hca(), self.hca().firmware.family);
         let limits = hca.port_limits(port)?;
-        let mut route = path.route(hca, port)?;
+        let mut route = path.route_for(Holder::Ah, hca, port)?;
         match (family, route.global) {
             // mthca's ports share one table of GIDs here.
             (Family::Mthca, true) => route.gid_index += (port - 1) << limits.log_gids.min(7),
@@ -210,7 +231,19 @@ mod tests {
         ];
         for (family, offered, port, wanted, code) in cases {
             let [port, wanted] = [port, wanted].map(Rate::at_most);
-            assert_eq!(static_rate(family, offered, port, wanted), code, "{wanted}");
+            let found = static_rate(family, Holder::Ah, offered, port, wanted);
+            assert_eq!(found, code, "{wanted}");
         }
+    }
+
+    /// As `_mlx4_set_path` does.
+    #[test]
+    fn an_mlx4_qp_falls_back_on_the_slowest_rate() {
+        let [port, wanted] = [56_000, 10_000].map(Rate::at_most);
+        let code = |offered, wanted| static_rate(Family::Mlx4, Holder::Qp, offered, port, wanted);
+        assert_eq!(
+            [code(0, wanted), code(1 << 8, wanted), code(0, port)],
+            [7, 8, 0]
+        );
     }
 }

@@ -8,8 +8,9 @@ use std::time::Duration;
 use uhca_fw_cmds::eqe::EventKind;
 use uhca_fw_cmds::icm::Object;
 use uhca_fw_cmds::port::PortLimits;
+use uhca_ib_wire::mad::Attribute;
 
-use super::event::ROUTED_EVENTS;
+use super::event::routed_events;
 use super::service::Service;
 use crate::family::{self, Dialect};
 use crate::firmware::{Eq, Firmware, Undo};
@@ -84,6 +85,14 @@ impl Hca {
         found.ok_or(Error::EthernetPort { port })
     }
 
+    /// An attribute of a port, or `None` if the firmware refuses it.
+    pub fn ask_if_known<A: Attribute>(&self, port: u8, modifier: u32) -> Result<Option<A>> {
+        match self.firmware.commands.ask(port, modifier) {
+            Err(Error::CommandFailed { .. } | Error::BadAnswer { .. }) => Ok(None),
+            answer => answer.map(Some),
+        }
+    }
+
     pub fn require(&self, offered: bool, feature: &'static str) -> Result<()> {
         if offered {
             Ok(())
@@ -140,7 +149,7 @@ impl Device {
             own_pd,
             pending,
             EVENT_VECTOR,
-            &ROUTED_EVENTS,
+            &routed_events(firmware),
             &mut undo,
         )?;
         let command_events = Eq::new(

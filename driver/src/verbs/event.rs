@@ -1,12 +1,15 @@
 //! What happens outside any request.
 
-use uhca_fw_cmds::eqe::{Eqe, EventKind};
+use uhca_fw_cmds::cqe::RawEntry;
+use uhca_fw_cmds::eqe::{Eqe, EventKind, WarningEqe};
+use uhca_fw_cmds::{Family, Layout};
 
 use super::{CqId, SrqId};
 use crate::Qpn;
+use crate::firmware::Firmware;
 
-/// Completion events go where each CQ's context says, and so are not here.
-pub(super) const ROUTED_EVENTS: [EventKind; 11] = [
+/// What every card can report. Completion events go where each CQ's context says, and so are not here.
+const COMMON_EVENTS: [EventKind; 11] = [
     EventKind::ESTABLISHED,
     EventKind::DRAINED,
     EventKind::CQ_ERROR,
@@ -19,6 +22,19 @@ pub(super) const ROUTED_EVENTS: [EventKind; 11] = [
     EventKind::LAST_RECEIVE,
     EventKind::SRQ_LIMIT,
 ];
+
+/// The kinds of event to ask a card for.
+pub(super) fn routed_events(firmware: &Firmware) -> Vec<EventKind> {
+    let mut kinds = COMMON_EVENTS.to_vec();
+    match firmware.family {
+        Family::Mthca => {}
+        Family::Mlx4 => kinds.push(EventKind::FATAL_WARNING),
+    }
+    if firmware.limits.features.port_management_events {
+        kinds.push(EventKind::PORT_MANAGEMENT);
+    }
+    kinds
+}
 
 /// Something that happened outside any request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,21 +73,26 @@ pub enum Event {
     SrqFatal(SrqId),
     /// A CQ overran, or could not be written.
     CqError(CqId),
+    /// A ConnectX card has reached the temperature at which it warns. It still works, but may soon
+    /// shut itself down: see to its cooling.
+    Overheated {
+        /// Its temperature, in °C.
+        celsius: u16,
+    },
     /// The card failed and has been stopped. Every call now says why.
     DeviceFatal,
 }
 
 impl Event {
     /// What an entry of the event queue tells the user, if anything.
-    pub(super) fn of(
-        &Eqe {
+    pub(crate) fn of(entry: &RawEntry) -> Option<Self> {
+        let Eqe {
             kind,
             detail,
             object,
             port,
             ..
-        }: &Eqe,
-    ) -> Option<Self> {
+        } = Eqe::decode(entry);
         let qpn = Qpn::new(object);
         Some(match kind {
             EventKind::CQ_ERROR => Self::CqError(CqId(object)),
@@ -85,15 +106,10 @@ impl Event {
             EventKind::LAST_RECEIVE => Self::LastReceive(qpn),
             EventKind::SRQ_LIMIT => Self::SrqLimit(SrqId(object)),
             EventKind::SRQ_FATAL => Self::SrqFatal(SrqId(object)),
+            EventKind::FATAL_WARNING if detail == WarningEqe::OVERHEATED => Self::Overheated {
+                celsius: WarningEqe::decode(entry).celsius,
+            },
             _ => return None,
         })
-    }
-
-    /// Whether the management of a port, or of its connections, must hear of it.
-    pub(super) fn concerns_management(self) -> bool {
-        matches!(
-            self,
-            Self::PortActive(_) | Self::PortDown(_) | Self::Established(_)
-        )
     }
 }

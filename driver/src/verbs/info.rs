@@ -8,18 +8,18 @@ use uhca_fw_cmds::wqe::{
     self, CONTROL_BYTES, DataSegment, DatagramSegment, MIN_STRIDE_BYTES, UNIT_BYTES,
 };
 use uhca_fw_cmds::{Family, Layout};
-use uhca_ib_wire::mad::{GuidInfo, NodeInfo, PortInfo};
+use uhca_ib_wire::mad::{GuidInfo, MellanoxPortInfo, NodeInfo, PortInfo};
 
 use super::device::Hca;
 use crate::firmware::Firmware;
 use crate::rings::SendShape;
-use crate::{Error, Gid, Guid, Lid, Mtu, PciAddress, PcieLink, PortState, Result};
+use crate::{Error, Gid, Guid, Lid, Mtu, PciAddress, PcieLink, PortState, Rate, Result, Speed};
 
 /// What a card is.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct DeviceInfo {
-    /// `sinai`, `arbel`, `connectx2` or `connectx3`.
+    /// `sinai`, `arbel`, `connectx2`, `connectx3` or `connectx3pro`.
     pub card: &'static str,
     /// Where a real card is; `None` for a model.
     pub address: Option<PciAddress>,
@@ -230,7 +230,9 @@ pub struct Port {
     pub max_mtu: Mtu,
     /// The lanes of its link: 1, 4, 8 or 12.
     pub lanes: u8,
-    /// The signalling rate of each lane, in Mb/s, up to QDR's 10,000.
+    /// The speed of each. Without a link it is SDR.
+    pub speed: Speed,
+    /// That speed, in Mb/s.
     pub lane_mbps: u32,
     /// Its capability mask.
     pub capabilities: u32,
@@ -241,12 +243,18 @@ pub struct Port {
 }
 
 impl Port {
+    /// The rate of its link.
+    pub fn rate(&self) -> Rate {
+        self.speed.rate(self.lanes)
+    }
+
     pub(crate) fn query(hca: &Hca, number: u8) -> Result<Self> {
         let dual_protocol = hca.port_limits(number)?.ethernet;
         let info: PortInfo = hca.firmware.commands.ask(number, number.into())?;
         let guid = Guid(hca.firmware.commands.ask::<GuidInfo>(number, 0)?.guids[0].get());
         let max_mtu = Mtu::from_code(info.max_mtu())
             .ok_or_else(|| Error::bad_answer(format!("an MTU code of {}", info.max_mtu())))?;
+        let speed = speed_of(hca, number, &info)?;
         Ok(Self {
             number,
             state: PortState::from_code(info.state()),
@@ -263,10 +271,25 @@ impl Port {
             mtu: Mtu::from_code(info.mtu()).unwrap_or(Mtu::B256),
             max_mtu,
             lanes: info.link_lanes(),
-            lane_mbps: info.lane_mbps(),
+            speed,
+            lane_mbps: speed.lane_mbps(),
             capabilities: info.capabilities.get(),
             pkey_violations: info.pkey_violations.get(),
             qkey_violations: info.qkey_violations.get(),
         })
     }
+}
+
+fn speed_of(hca: &Hca, port: u8, info: &PortInfo) -> Result<Speed> {
+    Ok(match info.link_speed(info.capabilities.get()) {
+        // Firmware may go on showing the speed of a link that is gone.
+        _ if info.port_state() == PortState::Down => Speed::Sdr,
+        Speed::Qdr if hca.firmware.family == Family::Mlx4 => {
+            match hca.ask_if_known::<MellanoxPortInfo>(port, port.into())? {
+                Some(own) if own.fdr10_active() => Speed::Fdr10,
+                _ => Speed::Qdr,
+            }
+        }
+        speed => speed,
+    })
 }

@@ -10,12 +10,13 @@ use std::time::Duration;
 use rustc_hash::FxHashMap;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use uhca_fw_cmds::Layout;
+use uhca_fw_cmds::cqe::RawEntry;
 use uhca_fw_cmds::eqe::{Eqe, EventKind};
 
 use super::CqId;
 use super::inbox::Queue;
 use crate::firmware::{Eq, ErrorBuffer, Firmware, Undo};
-use crate::mad::MadPort;
+use crate::mad::{MadPort, News};
 use crate::pci::{EVENT_VECTOR, Host, Pci};
 use crate::{Error, Event, Inbox, Qpn, Result, lock};
 
@@ -66,7 +67,7 @@ struct State {
     cqs: FxHashMap<u32, Arc<Signal>>,
     ports: Vec<Weak<MadPort>>,
     /// The events that the ports have yet to hear of.
-    news: Vec<Event>,
+    news: Vec<News>,
     subscribers: Vec<Weak<Queue<Event>>>,
     next_health_check: Duration,
     failure_announced: bool,
@@ -167,14 +168,12 @@ impl Service {
         } = &mut *state;
         if self.pci.check().is_ok() {
             events.drain(&self.pci, |entry| {
-                match self.handle(&Eqe::decode(&entry), cqs) {
+                news.extend(News::of(&entry));
+                match self.handle(&entry, cqs) {
                     Some(Event::LastReceive(qpn)) if flushing.contains(&qpn) => {
                         flushing.retain(|&other| other != qpn)
                     }
-                    Some(event) => {
-                        news.extend(event.concerns_management().then_some(event));
-                        publish(subscribers, event);
-                    }
+                    Some(event) => publish(subscribers, event),
                     None => {}
                 }
             });
@@ -195,7 +194,8 @@ impl Service {
         }
     }
 
-    fn handle(&self, entry: &Eqe, cqs: &FxHashMap<u32, Arc<Signal>>) -> Option<Event> {
+    fn handle(&self, raw: &RawEntry, cqs: &FxHashMap<u32, Arc<Signal>>) -> Option<Event> {
+        let entry = Eqe::decode(raw);
         match entry.kind {
             EventKind::COMPLETION => {
                 let signal = cqs.get(&entry.object)?;
@@ -211,7 +211,12 @@ impl Service {
             EventKind::CARD_FATAL => self.pci.fail(&"the firmware reported a catastrophic error"),
             _ => {}
         }
-        Event::of(entry)
+        let event = Event::of(raw);
+        if let Some(Event::Overheated { celsius }) = event {
+            // libibverbs has no such event, so for C programs the log is the only sign.
+            tracing::warn!(target: "uhca::driver", "the card is at {celsius} °C: see to its cooling");
+        }
+        event
     }
 
     /// Has every waiter look again, for a reason other than an event.

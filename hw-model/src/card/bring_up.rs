@@ -307,15 +307,28 @@ impl Card {
         let (family, limits) = (self.chip.family, self.chip.spec.limits);
         let version_known = family == Family::Mthca || tables.version == mlx4::INIT_HCA_VERSION;
         Refusal::unless_context(version_known, "version", &tables)?;
-        let offered = (limits.features.wide_cqes || !tables.wide_cqes)
-            && (limits.features.wide_eqes || !tables.wide_eqes);
-        Refusal::unless_context(offered, "wide entries", &tables)?;
+        let features = limits.features;
+        let b0 = features.unicast_steering && features.multicast_steering;
+        let is_named = tables.driver_name[0] != 0;
+        for (asked, offered, field) in [
+            (tables.wide_cqes, features.wide_cqes, "wide entries"),
+            (tables.wide_eqes, features.wide_eqes, "wide entries"),
+            (tables.counters, features.counters, "counters"),
+            (tables.b0_steering, b0, "b0_steering"),
+            (tables.cable_events, limits.cable_events, "cable_events"),
+            (is_named, limits.takes_driver_name, "driver_name"),
+        ] {
+            Refusal::unless_context(offered || !asked, field, &tables)?;
+        }
         self.check_layout(&tables)?;
         self.check_firmware_entries(&tables)?;
         self.chip.tables = tables;
         self.chip.index_masks =
             Object::ALL.map(|kind| tables.capacity(kind).next_power_of_two() - 1);
         self.chip.memory.region_mask = tables.capacity(Object::Mpt) - 1;
+        if limits.has_reserved_lkey {
+            self.chip.memory.reserve_lkey(limits.reserved_lkey);
+        }
         self.volatile.firmware.phase = Phase::Running;
         Ok(())
     }
@@ -398,6 +411,7 @@ impl Card {
         self.volatile.qps.clear();
         self.volatile.special_qps = [None; 2];
         self.volatile.groups = Default::default();
+        self.volatile.smp_firewall = Default::default();
         self.volatile.firmware.phase = Phase::IcmOpen;
         Ok(())
     }

@@ -13,7 +13,7 @@ use uhca_fw_cmds::mthca::{RecordKind, RecordTag};
 use uhca_fw_cmds::trace::Kind;
 use uhca_fw_cmds::wqe::PostedRecord;
 use uhca_fw_cmds::{Family, LOG_PAGE_BYTES, Layout, Word};
-use uhca_ib_wire::mad::NodeDescription;
+use uhca_ib_wire::mad::{NodeDescription, Speed, capability};
 use zerocopy::IntoBytes;
 
 use super::cq::Cq;
@@ -26,6 +26,7 @@ use super::memory::{Denied, Memory, Pages, Ring};
 use super::receive_queue::Srq;
 use super::schedule::Timer;
 use super::send_queue::Spares;
+use super::traffic_counters::TrafficCounters;
 use super::watch::Watch;
 use crate::catalog::PORT_CAPABILITIES;
 use crate::fault::Faults;
@@ -82,6 +83,7 @@ pub struct Chip {
     pub counters: Counters,
     /// Failed completions, by whether they were sends and by cause.
     pub(super) failures: FxHashMap<(bool, Syndrome), u32>,
+    pub(super) traffic: TrafficCounters,
     pub memory: Memory,
     pub(super) custody: Custody,
     /// `None` on an eager card.
@@ -110,9 +112,13 @@ pub struct Chip {
 
 impl Chip {
     pub fn new(spec: Arc<CardSpec>, identity: Identity) -> Self {
+        let mut capabilities = PORT_CAPABILITIES;
+        if spec.speeds >= Speed::Fdr as u8 {
+            capabilities |= capability::EXTENDED_SPEEDS;
+        }
         let ports = (0..spec.limits.ports.into())
             .zip(identity.ports)
-            .map(|(index, guid)| Port::new(guid, spec.port(index), spec.speeds, PORT_CAPABILITIES));
+            .map(|(index, guid)| Port::new(guid, spec.port(index), spec.speeds, capabilities));
         let description = (identity.description)
             .unwrap_or_else(|| NodeDescription::new(&format!("uhca model of {}", spec.name)));
         Self {
@@ -124,6 +130,7 @@ impl Chip {
             faults: Faults::default(),
             counters: Counters::default(),
             failures: FxHashMap::default(),
+            traffic: TrafficCounters::default(),
             memory: Memory::default(),
             custody: Custody::default(),
             lateness: None,

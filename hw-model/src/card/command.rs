@@ -387,7 +387,7 @@ impl Card {
                 card.chip.map_eq(modifier, mask)
             }),
             Opcode::SW2HW_CQ => self.serve::<Sw2HwCq>(call, |card, number, context| {
-                card.chip.create_cq(number, context)
+                card.chip.create_cq(number, context, false)
             }),
             Opcode::HW2SW_CQ => {
                 self.serve::<Hw2SwCq>(call, |card, number, ()| card.chip.destroy_cq(number))

@@ -20,7 +20,9 @@ impl Card {
                 header.service == Service::UD && !own.has_gid(grh.destination())
             });
             self.chip.counters.packets_received += train.load.packets;
-            if !foreign {
+            if for_qp0 && self.chip.spec.secure_host {
+                self.answer_smp_itself(port, &train.bursts[0]);
+            } else if !foreign {
                 self.hand_to_qp(port, train.bursts);
             }
         } else if header.dlid.is_multicast() {
@@ -38,11 +40,29 @@ impl Card {
             }
             ordinary => Some(ordinary.get()),
         };
-        let found = number
-            .and_then(|number| self.with_qp(number, |qp, chip| qp.receive(chip, port, bursts)));
+        let found = number.and_then(|number| self.deliver(number, port, bursts, None));
         if found.is_none() && header.is_management() {
             self.chip.ports[port].counters.vl15_dropped += 1;
         }
+    }
+
+    /// Gives bursts to a QP, unless it is not of the `only` service. `None` if there is no such QP.
+    #[inline(always)]
+    fn deliver(
+        &mut self,
+        number: u32,
+        port: usize,
+        bursts: &[Burst],
+        only: Option<Service>,
+    ) -> Option<()> {
+        self.with_qp(number, |qp, chip| {
+            if only.is_none_or(|service| service == qp.context.service) {
+                if chip.tables.counters {
+                    chip.count_traffic(qp.context.counter, false, Train::new(bursts).load);
+                }
+                qp.receive(chip, port, bursts);
+            }
+        })
     }
 
     /// Gives a datagram to each QP that the multicast table has for its group. A card that sends
@@ -59,11 +79,12 @@ impl Card {
         };
         for member in members.iter() {
             if !(looped && member.blocks_loopback && member.qpn == source.get()) {
-                self.with_qp(member.qpn, |qp, chip| {
-                    if qp.context.service == Service::UD {
-                        qp.receive(chip, port, std::slice::from_ref(burst));
-                    }
-                });
+                self.deliver(
+                    member.qpn,
+                    port,
+                    std::slice::from_ref(burst),
+                    Some(Service::UD),
+                );
             }
         }
     }

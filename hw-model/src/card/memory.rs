@@ -140,6 +140,10 @@ pub struct Memory {
     /// By index: the low bits of the key field.
     pub regions: FxHashMap<u32, Region>,
     pub region_mask: u32,
+    /// The firmware's region over all memory, whose key is the reserved L_Key.
+    reserved: Option<Region>,
+    /// Whether the QP at work may use that key.
+    pub privileged: bool,
     pub cache: Cache,
     /// Whether `cache` is in use.
     pub caches: bool,
@@ -196,10 +200,9 @@ impl Memory {
     #[inline(always)]
     pub fn permit(&self, access: Access) -> Result<(&Region, u64), Denied> {
         let field = Mpt::key_field(access.key);
-        let region = self
-            .regions
-            .get(&(field & self.region_mask))
-            .ok_or(Denied::Protection)?;
+        let Some(region) = self.regions.get(&(field & self.region_mask)) else {
+            return self.permit_reserved(access);
+        };
         let Region { mpt, binding, .. } = region;
         let allowed = mpt.key == field
             && mpt.pd == access.pd
@@ -209,6 +212,37 @@ impl Memory {
             .offset_of(access.address, access.bytes.into())
             .filter(|_| allowed);
         Ok((region, offset.ok_or(Denied::Protection)?))
+    }
+
+    /// Makes `lkey` stand for every bus address, in any domain.
+    pub fn reserve_lkey(&mut self, lkey: u32) {
+        let rights = Rights {
+            local_read: true,
+            local_write: true,
+            ..Default::default()
+        };
+        self.reserved = Some(Region {
+            mpt: Mpt {
+                key: Mpt::key_field(lkey),
+                length: u64::MAX,
+                rights,
+                ..Default::default()
+            },
+            pages: None,
+            first_byte: 0,
+            binding: None,
+            windows: 0,
+            queues: 0,
+        });
+    }
+
+    #[inline(never)]
+    fn permit_reserved(&self, access: Access) -> Result<(&Region, u64), Denied> {
+        let region = self.reserved.as_ref().filter(|Region { mpt, .. }| {
+            self.privileged && mpt.key == Mpt::key_field(access.key) && (access.right)(&mpt.rights)
+        });
+        let offset = region.and_then(|all| all.offset_of(access.address, access.bytes.into()));
+        region.zip(offset).ok_or(Denied::Protection)
     }
 
     /// Checks an access, and returns the stretch that it starts, which may be shorter.

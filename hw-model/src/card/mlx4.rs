@@ -2,8 +2,8 @@
 
 use rustc_hash::FxHashMap;
 use uhca_fw_cmds::command::{
-    Command, ModerateCq, QueryErrorCounts, QueryFunc, QueryPort, QueryPortConfig, ResetMlx4Qp,
-    ResizeMlx4Cq, SetNode, SetStaticConfig,
+    Command, ModerateCq, QueryErrorCounts, QueryFunc, QueryPort, QueryPortConfig, QueryTraffic,
+    ResetMlx4Qp, ResizeMlx4Cq, SetNode, SetStaticConfig, Sw2HwClearedCq,
 };
 use uhca_fw_cmds::cqe::Syndrome;
 use uhca_fw_cmds::hcr::{Hcr, Opcode};
@@ -162,6 +162,7 @@ impl Card {
 
     pub(super) fn dispatch_mlx4(&mut self, call: &Hcr) -> Answer<u64> {
         let running = self.volatile.firmware.phase == Phase::Running;
+        let limits = &self.chip.spec.limits;
         match (call.control.opcode, call.control.variant) {
             (Opcode::MOD_STAT_CFG, SetStaticConfig::VARIANT) => {
                 self.serve::<SetStaticConfig>(call, |_, _, _| Ok(()))
@@ -193,6 +194,17 @@ impl Card {
                 card.chip.description.text = text.0;
                 Ok(())
             }),
+            (Opcode::QUERY_IF_STAT, QueryTraffic::VARIANT)
+                if running && limits.features.counters =>
+            {
+                self.serve::<QueryTraffic>(call, |card, index, ()| card.chip.query_traffic(index))
+            }
+            (Opcode::MAD_DEMUX, _) if running && limits.mad_demux => self.mad_demux(call),
+            (Opcode::SW2HW_CQ, Sw2HwClearedCq::VARIANT) if running && limits.host_clears_cqs => {
+                self.serve::<Sw2HwClearedCq>(call, |card, number, context| {
+                    card.chip.create_cq(number, context, true)
+                })
+            }
             (Opcode::CONF_SPECIAL_QP, 0) if running => {
                 self.place_special_qps(0, call.modifier, mlx4::SPECIAL_QPS)?;
                 self.volatile.special_qps[1] = self.volatile.special_qps[0].map(|first| first + 2);

@@ -21,6 +21,7 @@ mod mthca;
 mod multicast;
 mod objects;
 mod port;
+mod port_events;
 mod prefetch;
 mod qp_commands;
 mod receive_queue;
@@ -28,8 +29,10 @@ mod recent;
 mod registers;
 mod schedule;
 mod send_queue;
+mod smp_firewall;
 mod survey;
 mod trace;
+mod traffic_counters;
 mod watch;
 mod window;
 
@@ -37,7 +40,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rustc_hash::FxHashMap;
+use uhca_fw_cmds::eqe::{EventKind, WarningEqe};
 use uhca_fw_cmds::pci::{RESET_TIME, config};
+use uhca_fw_cmds::{Family, Layout};
 
 pub(crate) use chip::Chip;
 pub use chip::Counters;
@@ -81,6 +86,7 @@ struct Volatile {
     /// Whether the host has last heard that each port is active.
     announced_active: [bool; 2],
     groups: multicast::Groups,
+    smp_firewall: smp_firewall::SmpFirewall,
     turns: schedule::Turns,
 }
 
@@ -106,6 +112,23 @@ impl Card {
         self.volatile = Volatile::default();
         self.chip.reset();
         self.chip.faults.clear(Fault::FirmwareDies);
+    }
+
+    /// Has a fault strike now, or wait for its moment.
+    pub fn inject(&mut self, fault: Fault) {
+        let Fault::Overheats { celsius } = fault else {
+            return self.chip.faults.add(fault);
+        };
+        let warning = WarningEqe {
+            kind: EventKind::FATAL_WARNING,
+            cause: WarningEqe::OVERHEATED,
+            celsius,
+            threshold: celsius,
+            ..Default::default()
+        };
+        if self.is_bus_master() && self.chip.family == Family::Mlx4 {
+            self.chip.raise(warning.kind, warning.encode());
+        }
     }
 
     /// Whether configuration space answers.

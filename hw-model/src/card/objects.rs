@@ -64,10 +64,15 @@ impl Chip {
     }
 
     pub(super) fn check_uar(&self, uar: u32) -> Answer<()> {
-        let mut first = u32::from(self.spec.limits.reserved_uars);
-        if self.family == Family::Mlx4 {
-            first = first.max(mlx4::EQ_UARS);
-        }
+        let reserved = u32::from(self.spec.limits.reserved_uars);
+        let first = match self.family {
+            Family::Mthca => reserved,
+            // With system EQs Linux goes by QUERY_FUNC alone, and uses pages that also ring EQs.
+            Family::Mlx4 if self.spec.limits.system_eqs != 0 => {
+                self.spec.function.reserved_uars.into()
+            }
+            Family::Mlx4 => reserved.max(mlx4::EQ_UARS),
+        };
         let end = self
             .spec
             .limits

@@ -10,6 +10,7 @@ use uhca_ib_wire::mad::{MAD_BYTES, Mad, NodeInfo, Notice, PortState, class, meth
 use zerocopy::transmute;
 
 use super::command::{Answer, Refusal};
+use super::port_events::Change;
 use super::{Card, Chip};
 use crate::port::{Agent, Port};
 use crate::transport::Burst;
@@ -99,16 +100,21 @@ impl Card {
         }
         let old = std::mem::replace(&mut port.info.capabilities, settings.capabilities.into());
         if old != settings.capabilities
-            && port.manager_lid().is_some()
+            && let Some(manager) = port.manager_lid()
             && port.state() != PortState::Down
         {
-            // The firmware sends nothing itself: its host knows a trap by the source LID 0.
             let lid = port.lid();
             let notice =
                 Notice::port_changed(NodeInfo::CHANNEL_ADAPTER, lid, settings.capabilities);
             let mut trap = notice.trap();
             trap.transaction.set(self.chip.counters.commands);
-            self.hand_to_qp(number as usize - 1, &[Burst::of_mad(&trap, Lid(0), lid)]);
+            let index = number as usize - 1;
+            if self.chip.spec.secure_host {
+                self.send_smp_itself(index, trap, manager);
+            } else {
+                // The host sends it on, and knows it by the source LID 0.
+                self.hand_to_qp(index, &[Burst::of_mad(&trap, Lid(0), lid)]);
+            }
         }
         Ok(())
     }
@@ -121,10 +127,21 @@ impl Card {
         checks_key: bool,
     ) -> Answer<Bytes<MAD_BYTES>> {
         self.chip.named_port(number.into())?;
-        let (chip, request): (_, Mad) = (&mut self.chip, transmute!(request));
+        let request: Mad = transmute!(request);
         if request.is_smp() && request.method == method::TRAP_REPRESS {
             return Ok(Bytes(transmute!(request)));
         }
+        let response = self.ask_agent(number, request, checks_key);
+        let response = response.ok_or(Refusal::plain(Status::BAD_PACKET))?;
+        Ok(Bytes(transmute!(response)))
+    }
+
+    /// The answer of the agents on port `number`, which exists, if they have one.
+    pub(super) fn ask_agent(&mut self, number: u8, request: Mad, checks_key: bool) -> Option<Mad> {
+        if request.is_response() || !(request.is_smp() || request.class == class::PERFORMANCE) {
+            return None;
+        }
+        let chip = &mut self.chip;
         let mut agent = Agent {
             identity: &chip.identity,
             description: chip.description,
@@ -135,14 +152,22 @@ impl Card {
             ports: &mut chip.ports,
             asked_on: number,
         };
-        let mut response = Some(request)
-            .filter(|mad| !mad.is_response() && (mad.is_smp() || mad.class == class::PERFORMANCE))
-            .and_then(|request| agent.answer(request, checks_key, |_| Err(status::UNSUPPORTED)))
-            .ok_or(Refusal::plain(Status::BAD_PACKET))?;
+        let mut ask = |mad, checks_key| agent.answer(mad, checks_key, |_| Err(status::UNSUPPORTED));
+        let mut get = request;
+        get.method = method::GET;
+        let is_set = request.is_smp() && request.method == method::SET;
+        let before = is_set.then(|| ask(get, false)).flatten();
+        let mut response = ask(request, checks_key)?;
         response.status.set(response.outcome());
-        if request.is_smp() && request.method == method::SET {
+        if let Some(before) = before.filter(|_| response.outcome() == 0) {
             (self.volatile.qps.values_mut()).for_each(|qp| qp.readdress(chip));
+            chip.announce_change(&Change {
+                port: number,
+                request: &request,
+                before: &before,
+                after: &response,
+            });
         }
-        Ok(Bytes(transmute!(response)))
+        Some(response)
     }
 }

@@ -1,7 +1,7 @@
 //! The commands that move a QP through its states.
 
 use uhca_fw_cmds::command::{QueryQp, Rst2Init, Rts2Sqd};
-use uhca_fw_cmds::context::{Changes, QpContext, QpState, QpTransition, Service};
+use uhca_fw_cmds::context::{Changes, QpContext, QpState, QpTransition, Route, Service};
 use uhca_fw_cmds::hcr::{Hcr, Opcode, Status};
 use uhca_fw_cmds::icm::{InitHca, Object};
 use uhca_fw_cmds::wqe::{MIN_STRIDE_BYTES, UNIT_BYTES};
@@ -251,7 +251,7 @@ fn merge(
     }
     let Changes { schedule, .. } = changes;
     take! {
-        to == QpState::RTR => mtu, log_message_bytes, peer, receive_psn, schedule, responder_entries;
+        to == QpState::RTR => mtu, log_message_bytes, peer, receive_psn, schedule, responder_entries, counter;
         from == QpState::RTR => send_psn;
         schedule => schedule, schedule_queue;
         changes.port => port;
@@ -346,6 +346,11 @@ impl Chip {
         };
         let checks = [
             (port.is_some(), "port"),
+            (
+                self.family == Family::Mthca
+                    || Route::mlx4_qp_takes(context.route.rate, limits.rates),
+                "rate",
+            ),
             (
                 port.is_some_and(|port| {
                     Mtu::from_code(context.mtu).is_some() && context.mtu <= port.max_mtu

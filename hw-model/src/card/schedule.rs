@@ -57,6 +57,7 @@ impl Card {
         let qp = self.volatile.qps.get_mut(&chip.index(Object::Qp, number));
         let qp = qp.filter(|qp| qp.context.number == number)?;
         chip.memory.set_in_turn(true);
+        chip.memory.privileged = qp.context.reserved_lkey;
         let result = work(qp, chip);
         chip.memory.set_in_turn(false);
         if chip.lost_completion {
@@ -117,7 +118,8 @@ impl Card {
             responding,
             requesting,
         } = &self.volatile.turns;
-        !(responding.is_empty() && requesting.is_empty()) && self.is_bus_master()
+        let own = &self.volatile.smp_firewall.outbox;
+        !(responding.is_empty() && requesting.is_empty() && own.is_empty()) && self.is_bus_master()
     }
 
     /// The next that any QP has to send, and the index of its port.
@@ -129,22 +131,36 @@ impl Card {
         jam: Option<&Jam>,
     ) -> Option<(usize, Train<'a>)> {
         while self.is_bus_master() {
+            if let Some((port, smp)) = self.volatile.smp_firewall.outbox.pop_front() {
+                self.chip.counters.packets_sent += 1;
+                siding[0] = smp;
+                return Some((port, Train::of(&siding[0])));
+            }
             let sent = if let Some(number) = self.next_in_line(true, jam) {
                 self.with_qp(number, |qp, chip| {
                     qp.responder.in_line = false;
-                    (qp.respond(chip, &mut siding[0]).into(), qp.port)
+                    (
+                        qp.respond(chip, &mut siding[0]).into(),
+                        qp.port,
+                        qp.context.counter,
+                    )
                 })
             } else if !replies_only && let Some(number) = self.next_in_line(false, jam) {
                 self.with_qp(number, |qp, chip| {
                     qp.requester.in_line = false;
-                    (qp.request(chip, siding), qp.port)
+                    (qp.request(chip, siding), qp.port, qp.context.counter)
                 })
             } else {
                 break;
             };
-            if let Some((bursts @ 1.., port)) = sent {
+            if let Some((bursts @ 1.., port, counter)) = sent
+                && !(self.chip.spec.secure_host && siding[0].header.is_management())
+            {
                 let train = Train::new(&siding[..bursts]);
                 self.chip.counters.packets_sent += train.load.packets;
+                if self.chip.tables.counters {
+                    self.chip.count_traffic(counter, true, train.load);
+                }
                 return Some((port, train));
             }
         }

@@ -44,9 +44,7 @@ impl Network {
                 return true;
             }
             match &mut spec.action {
-                Action::Card(fault) => {
-                    self.with_card(spec.card, |card| card.chip.faults.add(*fault))
-                }
+                Action::Card(fault) => self.with_card(spec.card, |card| card.inject(*fault)),
                 Action::Links(faults) => self.links.set(*faults),
                 Action::Unplug { port } => {
                     self.unplug(self.end(spec.card, *port), None);

@@ -247,7 +247,7 @@ impl Slot {
 
     /// Makes something go wrong.
     pub fn inject(&self, fault: Fault) {
-        self.access(|card| card.chip.faults.add(fault));
+        self.access(|card| card.inject(fault));
     }
 
     /// What the card has done.

@@ -12,15 +12,19 @@ use zerocopy::FromZeros;
 use super::cables::Socket;
 use crate::port::{Agent, Identity, Port, Reply};
 
-/// InfiniScale IV, the 36-port QDR switch of these cards' day, whose limits these are.
-const DEVICE_ID: u16 = 0xbd36;
+/// SwitchX, the 36-port FDR switch of these cards' day. The limits are those of InfiniScale IV.
+const DEVICE_ID: u16 = 0xc738;
 const REVISION: u8 = 0xa1;
 const LIDS: u16 = Lid::LAST_UNICAST.0 + 1;
 const MLIDS: u16 = 4096;
 const WIDTHS_1X_AND_4X: u8 = 3;
-const SPEEDS_UP_TO_QDR: u8 = 7;
+const SPEEDS_UP_TO_FDR: u8 = 0x1f;
 const LOG_PKEYS: u8 = 5;
-const CAPABILITIES: u32 = capability::TRAPS | capability::LANE_MAP | capability::SYSTEM_IMAGE_GUID;
+/// Only port 0 shows them, and for the other ports too.
+const CAPABILITIES: u32 = capability::TRAPS
+    | capability::EXTENDED_SPEEDS
+    | capability::LANE_MAP
+    | capability::SYSTEM_IMAGE_GUID;
 
 /// A bit for each port, in the masks of [`MulticastTable`].
 type Exits = [u16; 256 / MulticastTable::PORTS];
@@ -56,7 +60,7 @@ impl Switch {
         };
         let port = |number: u8| {
             let capabilities = if number == 0 { CAPABILITIES } else { 0 };
-            let mut port = Port::new(identity.ports[0], limits, SPEEDS_UP_TO_QDR, capabilities);
+            let mut port = Port::new(identity.ports[0], limits, SPEEDS_UP_TO_FDR, capabilities);
             match number {
                 0 => port.make_internal(),
                 _ => port.start(true),

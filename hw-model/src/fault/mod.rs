@@ -43,6 +43,11 @@ pub enum Fault {
     LateReset,
     /// The firmware dies now: it fills its error buffer, and does nothing more until a reset.
     FirmwareDies,
+    /// An mlx4 card warns now that it has reached its limit of temperature, and goes on working.
+    Overheats {
+        /// That temperature, in °C.
+        celsius: u16,
+    },
     /// The card leaves the bus now: it reads as all ones until [`Slot::reset`](crate::Slot::reset).
     LeavesTheBus,
     /// Configuration space reads as all ones, as that of a card which is badly seated does.

@@ -4,7 +4,6 @@ use uhca_ib_wire::mad::{
     Arbitration, Attribute, GuidInfo, LaneMap, Mad, MellanoxPortInfo, NodeDescription, NodeInfo,
     PkeyTable, PortInfo, class, method, status,
 };
-use zerocopy::FromZeros;
 
 use super::settings::Role;
 use super::{Identity, Port, tally};
@@ -111,10 +110,7 @@ impl Agent<'_> {
                 let tables = &mut self.port(named(low))?.tables;
                 tables.answer_arbitration(request, high)
             }
-            (MellanoxPortInfo::ID, _) => {
-                self.port(exit.into())?;
-                Ok(request.answered(&MellanoxPortInfo::new_zeroed()))
-            }
+            (MellanoxPortInfo::ID, _) => self.port(exit.into())?.answer_mellanox_info(request),
             _ => own(request),
         }
     }
@@ -128,7 +124,11 @@ impl Agent<'_> {
         };
         let asked_on = self.asked_on;
         let port = self.port(number)?;
-        let taken = request.method == method::GET || port.set(&request.value(), role);
+        let mut new: PortInfo = request.value();
+        if request.modifier.get() & PortInfo::KNOWS_EXTENDED_SPEEDS == 0 {
+            new.set_extended_speeds_enabled(0);
+        }
+        let taken = request.method == method::GET || port.set(&new, role);
         let mut shown = port.shown(asked_on);
         if hides_key && shown.protection() > 0 {
             shown.management_key.set(0);

@@ -3,12 +3,14 @@
 mod agent;
 mod counters;
 mod settings;
+mod speeds;
 mod stand_in;
 mod tables;
 
 use uhca_fw_cmds::port::PortLimits;
-use uhca_ib_wire::mad::{NodeDescription, PortInfo, PortState};
+use uhca_ib_wire::mad::{MellanoxPortInfo, NodeDescription, PortInfo, PortState};
 use uhca_ib_wire::{Gid, Guid, Lid, Mtu};
+use zerocopy::FromZeros;
 use zerocopy::big_endian::U16;
 
 pub(crate) use agent::{Agent, Reply};
@@ -30,10 +32,12 @@ pub(crate) struct Identity {
     pub description: Option<NodeDescription>,
 }
 
-/// Link widths and speeds, as PortInfo's masks: what a port offers, or what a link runs at.
+/// What a port offers, or what a link runs at.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Signal {
+    /// As PortInfo's mask.
     pub widths: u8,
+    /// A mask of [`Speed`](uhca_ib_wire::mad::Speed)s.
     pub speeds: u8,
 }
 
@@ -58,6 +62,7 @@ pub(crate) struct Port {
     pub limits: PortLimits,
     /// PortInfo, but for what every packet needs, which follows.
     pub info: PortInfo,
+    mellanox: MellanoxPortInfo,
     state: PortState,
     /// The MTU in use, which may be older than the one in `info`.
     mtu: Mtu,
@@ -88,10 +93,11 @@ impl Port {
     const FIRST_MTU: Mtu = Mtu::B512;
 
     pub fn new(guid: Guid, limits: PortLimits, speeds: u8, capabilities: u32) -> Self {
-        Self {
+        let mut port = Self {
             guid,
             limits,
-            info: settings::first_info(&limits, speeds, capabilities),
+            info: settings::first_info(&limits, capabilities),
+            mellanox: MellanoxPortInfo::new_zeroed(),
             state: PortState::Down,
             mtu: Self::FIRST_MTU,
             has_credits: true,
@@ -106,7 +112,9 @@ impl Port {
             disabled: false,
             linked: false,
             changed: true,
-        }
+        };
+        port.support_speeds(speeds);
+        port
     }
 
     /// Goes on from the counts of the port that it replaces, which its agent shows as cleared.
@@ -166,7 +174,7 @@ impl Port {
     pub fn offer(&self) -> Option<Signal> {
         (self.started && !self.disabled).then(|| Signal {
             widths: self.info.widths_enabled,
-            speeds: self.info.speeds_enabled(),
+            speeds: self.enabled_speeds(),
         })
     }
 
@@ -181,7 +189,7 @@ impl Port {
             (self.state, self.linked) = (PortState::Init, true);
             self.take_up_limits();
             self.info.width = widths;
-            self.info.set_speed(speeds);
+            self.show_speed(speeds);
         }
     }
 

@@ -25,15 +25,12 @@ pub enum Role {
     External,
 }
 
-pub fn first_info(limits: &PortLimits, speeds: u8, capabilities: u32) -> PortInfo {
+pub fn first_info(limits: &PortLimits, capabilities: u32) -> PortInfo {
     let mut info = PortInfo::new_zeroed();
     info.gid_prefix.set(Gid::LINK_LOCAL_PREFIX);
     info.capabilities.set(capabilities);
     (info.widths_supported, info.widths_enabled) = (limits.widths, limits.widths);
     info.width = PortInfo::WIDTH_4X;
-    info.set_speeds_supported(speeds);
-    info.set_speeds_enabled(speeds);
-    info.set_speed(1);
     info.set_link_down_state(PortInfo::POLLING);
     info.set_max_mtu(limits.max_mtu);
     info.set_mtu(Port::FIRST_MTU.code());
@@ -102,6 +99,7 @@ impl Port {
                 ALL_SPEEDS,
                 self.info.speeds_supported(),
             )
+            && self.has_extended_speeds(new)
             && (1..=self.info.max_mtu()).contains(&new.mtu())
             && new.operational_lanes() <= self.info.lane_code()
     }
@@ -128,6 +126,10 @@ impl Port {
         }
         if new.speeds_enabled() != UNCHANGED {
             info.set_speeds_enabled(new.speeds_enabled() & info.speeds_supported());
+        }
+        if new.extended_speeds_enabled() != UNCHANGED {
+            let enabled = new.extended_speeds_enabled() & info.extended_speeds_supported();
+            info.set_extended_speeds_enabled(enabled);
         }
         if new.operational_lanes() != UNCHANGED {
             self.has_credits &= new.operational_lanes() == info.operational_lanes();

@@ -10,8 +10,6 @@ use super::{Port, Signal};
 use crate::transport::{Header, Load};
 
 const LEVELS: u8 = 16;
-/// PortInfo has four bits for speeds.
-const SPEEDS: u8 = 0xf;
 
 /// Data packets that are sure to pass a port, or a row of them.
 #[derive(Clone, Copy, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
@@ -63,7 +61,7 @@ impl Port {
         self.start(offer.is_some());
         if let Some(Signal { widths, speeds }) = offer {
             self.info.widths_enabled = widths;
-            self.info.set_speeds_enabled(speeds & SPEEDS);
+            self.enable_speeds(speeds);
         }
     }
 

@@ -1,5 +1,6 @@
 //! The model through a slot's bare registers, with no driver.
 
+mod connectx3pro;
 mod extremes;
 mod host;
 mod memory_rules;

@@ -4,7 +4,8 @@ use std::ops::Range;
 use std::time::Duration;
 
 use uhca::model::{CardSpec, CommandRecord, Fabric, Fault, Opcode, Status};
-use uhca::{Error, Event, Options};
+use uhca::{Error, Event, Options, PathQuery};
+use uhca_fw_cmds::Family;
 
 use crate::rig::{Rig, assert_says, cards, move_data};
 
@@ -74,13 +75,23 @@ fn a_mapping_that_fails_later_costs_only_that_call() {
 #[test]
 fn any_command_of_an_open_can_fail() {
     for spec in cards() {
+        let mut lane_maps_missed = 0;
         for after in phases(&spec).0 {
             let rig = failing(&spec, after);
             let outcome = rig.open();
             let opcode = struck(&rig, Some(Status::INTERNAL_ERROR)).opcode;
-            if opcode == Opcode::MOD_STAT_CFG {
-                // Linux carries on too.
-                rig.close(outcome.unwrap());
+            // Linux too carries on without the page size, or a port's SL-to-VL table.
+            if opcode == Opcode::MOD_STAT_CFG || opcode == Opcode::MAD_IFC && outcome.is_ok() {
+                let device = outcome.unwrap();
+                if opcode == Opcode::MAD_IFC {
+                    lane_maps_missed += 1;
+                    assert!(rig.slot.plug(1) && rig.slot.plug(2));
+                    let port = device.wait_until_active(lane_maps_missed, TIMEOUT).unwrap();
+                    device
+                        .find_path(port.number, &PathQuery::to(port.gid))
+                        .unwrap();
+                }
+                rig.close(device);
                 continue;
             }
             let error = outcome.unwrap_err();
@@ -90,6 +101,8 @@ fn any_command_of_an_open_can_fail() {
             rig.assert_clean();
             rig.assert_works();
         }
+        let lane_maps = if spec.family == Family::Mlx4 { 2 } else { 0 };
+        assert_eq!(lane_maps_missed, lane_maps);
     }
 }
 

@@ -20,6 +20,14 @@ fn each_card_is_the_one_that_its_owners_report() {
         ("arbel", 25218, "5.3.0", 2, Mtu::B2048, 0x0251_0a68),
         ("connectx2", 26428, "2.6.818", 2, Mtu::B4096, 0x0251_0868),
         ("connectx3", 4099, "2.11.500", 2, Mtu::B4096, 0x0251_0868),
+        (
+            "connectx3pro",
+            4103,
+            "2.42.5000",
+            2,
+            Mtu::B4096,
+            0x0251_4868,
+        ),
     ];
     for (name, part, firmware, ports, max_mtu, capabilities) in reports {
         let device = Fabric::stepped().open(name).unwrap();

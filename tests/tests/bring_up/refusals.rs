@@ -22,11 +22,15 @@ fn every_id_that_linux_treats_as_the_same_card_is_driven() {
         0x6340, 0x634a, 0x6354, 0x6732, 0x673c, 0x6368, 0x6750, 0x6372, 0x675a, 0x6764, 0x6746,
         0x676e,
     ];
-    let ids: [(&str, Vec<u16>); 4] = [
+    let ids: [(&str, Vec<u16>); 5] = [
         ("sinai", vec![0x6274, 0x5e8c]),
         ("arbel", vec![0x6282]),
         ("connectx2", hermon.into()),
-        ("connectx3", (0x1005..=0x1010).chain([0x1003]).collect()),
+        (
+            "connectx3",
+            (0x1008..=0x1010).chain([0x1003, 0x1005, 0x1006]).collect(),
+        ),
+        ("connectx3pro", vec![0x1007]),
     ];
     for (name, ids) in ids {
         for id in ids {

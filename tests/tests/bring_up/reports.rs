@@ -107,7 +107,7 @@ fn version_1_opens_however_an_editor_has_saved_it() {
     let info = device.info();
     assert_eq!(
         (info.card, &*info.firmware, info.device_id),
-        ("connectx3", "2.42.5000", 0x1007)
+        ("connectx3pro", "2.42.5000", 0x1007)
     );
     assert_eq!(info.limits.receive_depth, 1 << 13);
     assert_eq!(info.pcie.unwrap().negotiated.to_string(), "2.5 GT/s x8");

@@ -85,7 +85,7 @@ fn every_card_passes_and_is_left_clean() {
             assert_eq!((report.failure(), report.card()), (None, Some(spec.name)));
             assert_eq!(
                 skipped(&report),
-                Vec::from_iter((spec.name != "connectx3").then_some("windows"))
+                Vec::from_iter((!spec.name.starts_with("connectx3")).then_some("windows"))
             );
             rig.assert_clean();
         }

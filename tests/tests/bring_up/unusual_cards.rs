@@ -170,23 +170,18 @@ fn limits_that_cannot_be_right_are_named() {
     }
 }
 
-/// A ConnectX-3 Pro with firmware 2.42.5000, and the share of EQs that one with 2.30.8000 gave.
+/// A ConnectX-3 Pro that also claims what the model lacks.
 pub fn connectx3_pro() -> CardSpec {
-    let mut spec = card("connectx3");
-    spec.device_id = 0x1007;
+    let mut spec = card("connectx3pro");
     spec.empty_claims = vec![
         (0x40, 0xeeff_1f9d),
         (0x44, 0xf677_fbef),
         (0x70, 0xb5fd_0000),
-        (0x78, 0x0000_ff00),
+        (0x78, 0x3000_ff01),
         (0x94, 0x3d5b_8ec2),
         (0x9c, 0x5e5f_fff7),
         (0xb0, 0x0000_0001),
     ];
-    let limits = &mut spec.limits;
-    (limits.log_eqs, limits.log_reserved_eqs, limits.system_eqs) = (9, 3, 1024);
-    limits.reserved_uars = 2;
-    (spec.function.reserved_eqs, spec.function.eqs) = (28, 156);
     spec
 }
 

@@ -2,6 +2,7 @@
 
 mod agents;
 mod attachments;
+mod firmware;
 mod memberships;
 mod ports;
 mod rig;

@@ -191,7 +191,7 @@ fn a_peer_reads_the_port_counters_with_or_without_a_global_route() {
 }
 
 /// Keeps what it is given.
-struct Recorder(std::sync::mpsc::Sender<(Mad, Lid)>);
+pub struct Recorder(pub std::sync::mpsc::Sender<(Mad, Lid)>);
 
 impl uhca::Manager for Recorder {
     fn receive(&mut self, _: Duration, mad: &Mad, from: &MadAddress) {

@@ -79,13 +79,20 @@ fn a_qp_can_start_in_reset() {
 
 #[test]
 fn a_static_rate_is_taken_and_read_back() {
+    for rate in [Rate::SLOWEST, Rate::GBPS_10] {
+        takes_and_reads_back(rate);
+    }
+}
+
+/// The model refuses a code that the firmware has not offered.
+fn takes_and_reads_back(rate: Rate) {
     on_every_pair(|pair| {
         let (mut a, mut b): (Qp, Qp) = (
             pair.a.qp(QpOptions::default()),
             pair.b.qp(QpOptions::default()),
         );
         let peer = b.endpoint().unwrap();
-        let path = Path::to(peer.lid).rate(Some(Rate::SLOWEST));
+        let path = Path::to(peer.lid).rate(Some(rate));
         (a.connect_with(&peer, &Attributes::default().path(path))).unwrap();
         b.connect(&a.endpoint().unwrap()).unwrap();
         assert_eq!(a.query().unwrap().1.path, Some(path));

@@ -6,7 +6,7 @@ use uhca_tests::{Pair, contents, on_every_pair, post};
 /// Runs `test` where both cards have windows, and checks that they are refused by name elsewhere.
 fn with_windows(test: impl Fn(&mut Pair)) {
     on_every_pair(|pair| {
-        let offered = pair.a.device.info().card == "connectx3";
+        let offered = pair.a.device.info().card.starts_with("connectx3");
         assert_eq!(pair.a.device.info().limits.windows, offered);
         if offered {
             return test(pair);

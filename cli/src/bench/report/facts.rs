@@ -88,6 +88,7 @@ impl Report<'_> {
             fact("Firmware", "firmware", &*card.firmware),
             fact("Port", "port", port.number),
             fact("Link", "link", link).shown_as(format!("{gbits} Gb/s ({}X)", port.lanes)),
+            fact("Link speed", "link_speed", port.speed.to_string()),
             fact("PCIe", "pcie", pcie_json(card.pcie)).shown_as(pcie_details(card.pcie)),
             fact("NUMA node", "numa_node", card.numa_node),
             fact("CPU", "cpu", host::processor()),

@@ -69,14 +69,22 @@ impl Chip {
         ))
     }
 
-    pub(super) fn create_cq(&mut self, number: u32, context: CqContext) -> Answer<()> {
+    /// Takes a CQ. If it is `cleared`, the host has marked its entries empty itself.
+    pub(super) fn create_cq(
+        &mut self,
+        number: u32,
+        context: CqContext,
+        cleared: bool,
+    ) -> Answer<()> {
         let index = self.index(Object::Cq, number);
         self.claim(Object::Cq, index, self.cqs.contains_key(&index))?;
         self.check_uar(context.uar)?;
         Refusal::unless_context(self.eqs.contains_key(&context.eq.into()), "eq", &context)?;
         self.check_records(Some(context.arm_record), context.consumer_record)?;
         let entries = self.new_entries(number, &context, context.pd)?;
-        entries.prepare(self.family, &self.memory)?;
+        if !cleared {
+            entries.prepare(self.family, &self.memory)?;
+        }
         let record = self.record(
             context.consumer_record,
             context.uar,
