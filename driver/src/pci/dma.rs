@@ -3,7 +3,7 @@
 #![allow(unsafe_code)]
 
 use std::any::Any;
-use std::ops::BitOr;
+use std::ops::{BitOr, Range};
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, Ordering};
@@ -82,40 +82,78 @@ impl Dma {
         unsafe { std::slice::from_raw_parts(self.start.cast().as_ptr(), self.len) }
     }
 
-    /// The range as loose bytes, then whole numbers, then loose bytes.
-    fn aligned(&self, offset: usize, len: usize) -> (&[AtomicU8], &[AtomicU64], &[AtomicU8]) {
+    /// Calls `visit` with the atomics that a range touches, and how far into the range they are.
+    ///
+    /// Atomics of two sizes must not race. So which one reaches a byte never depends on the range:
+    /// it is the byte's aligned word, unless that sticks out of the memory.
+    #[inline(always)]
+    fn split(&self, offset: usize, len: usize, mut visit: impl FnMut(Atomics<'_>, usize)) {
         // SAFETY: both types are atomics of which every bit pattern is valid.
-        unsafe { self.bytes()[offset..][..len].align_to() }
+        let (head, words, _) = unsafe { self.bytes().align_to::<AtomicU64>() };
+        let (bytes, mut done) = (&self.bytes()[offset..][..len], 0);
+        while done < len {
+            let (place, left) = ((offset + done).wrapping_sub(head.len()), len - done);
+            let (words, first) = (words.get(place / WORD..).unwrap_or_default(), place % WORD);
+            let (atomics, size) = match words.first() {
+                None => (Atomics::Byte(&bytes[done]), 1),
+                Some(word) if first > 0 || left < WORD => {
+                    let size = left.min(WORD - first);
+                    (Atomics::Part(word, first..first + size), size)
+                }
+                Some(_) => {
+                    let words = &words[..words.len().min(left / WORD)];
+                    (Atomics::Words(words), size_of_val(words))
+                }
+            };
+            visit(atomics, done);
+            done += size;
+        }
     }
 
     pub fn read(&self, offset: usize, into: &mut [u8]) {
-        let (head, body, tail) = self.aligned(offset, into.len());
-        let (into_head, rest) = into.split_at_mut(head.len());
-        let (into_body, into_tail) = rest.split_at_mut(size_of_val(body));
-        for (byte, cell) in into_head
-            .iter_mut()
-            .zip(head)
-            .chain(into_tail.iter_mut().zip(tail))
-        {
-            *byte = cell.load(Ordering::Relaxed);
-        }
-        for (bytes, cell) in into_body.as_chunks_mut().0.iter_mut().zip(body) {
-            *bytes = cell.load(Ordering::Relaxed).to_ne_bytes();
-        }
+        let load = |word: &AtomicU64| word.load(Ordering::Relaxed).to_ne_bytes();
+        self.split(offset, into.len(), |atomics, at| match atomics {
+            Atomics::Byte(byte) => into[at] = byte.load(Ordering::Relaxed),
+            Atomics::Part(word, part) => {
+                into[at..][..part.len()].copy_from_slice(&load(word)[part])
+            }
+            Atomics::Words(words) => {
+                for (bytes, word) in into[at..].as_chunks_mut().0.iter_mut().zip(words) {
+                    *bytes = load(word);
+                }
+            }
+        });
         barrier::from_device();
     }
 
     pub fn write(&self, offset: usize, from: &[u8]) {
-        let (head, body, tail) = self.aligned(offset, from.len());
-        let (from_head, rest) = from.split_at(head.len());
-        let (from_body, from_tail) = rest.split_at(size_of_val(body));
-        for (byte, cell) in from_head.iter().zip(head).chain(from_tail.iter().zip(tail)) {
-            cell.store(*byte, Ordering::Relaxed);
-        }
-        for (bytes, cell) in from_body.as_chunks().0.iter().zip(body) {
-            cell.store(u64::from_ne_bytes(*bytes), Ordering::Relaxed);
-        }
+        self.split(offset, from.len(), |atomics, at| match atomics {
+            Atomics::Byte(byte) => byte.store(from[at], Ordering::Relaxed),
+            Atomics::Part(word, part) => {
+                word.update(Ordering::Relaxed, Ordering::Relaxed, |old| {
+                    let mut bytes = old.to_ne_bytes();
+                    bytes[part.clone()].copy_from_slice(&from[at..][..part.len()]);
+                    u64::from_ne_bytes(bytes)
+                });
+            }
+            Atomics::Words(words) => {
+                for (bytes, word) in from[at..].as_chunks().0.iter().zip(words) {
+                    word.store(u64::from_ne_bytes(*bytes), Ordering::Relaxed);
+                }
+            }
+        });
     }
+}
+
+const WORD: usize = size_of::<AtomicU64>();
+
+/// How some bytes of a [`Dma`] are copied.
+enum Atomics<'a> {
+    Words(&'a [AtomicU64]),
+    /// These bytes of one word.
+    Part(&'a AtomicU64, Range<usize>),
+    /// One before the memory's first whole word, or after its last.
+    Byte(&'a AtomicU8),
 }
 
 /// A power of two of equal cells, each of at least `LEAST` bytes, indexed by a count that runs on

@@ -47,6 +47,8 @@ impl Remote {
 /// A memory region. It may change at any moment, so it is copied into and out of, and never
 /// borrowed. Any number of requests can name it at once, each by a [`Span`].
 ///
+/// A copy moves each aligned 8-byte word in one atomic access, so threads may share any part of one.
+///
 /// A request that outlives the region fails with a protection error.
 pub struct Mr(pub(super) Arc<Region>);
 

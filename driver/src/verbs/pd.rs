@@ -130,6 +130,10 @@ impl Pd {
     /// The memory must stay mapped and writable until the region and its windows are dropped, and
     /// for good if they are leaked. No reference may cover bytes that a posted request or a peer
     /// may write, and none of those that the card may read may be written except through atomics.
+    ///
+    /// [`Mr::read`] and [`Mr::write`] use an `AtomicU64` for each aligned word that lies within the
+    /// region, even if they copy only a part of it, and an `AtomicU8` for any other byte. Whatever
+    /// races with them must do the same.
     #[allow(unsafe_code)]
     pub unsafe fn register(&self, memory: NonNull<[u8]>, access: Access) -> Result<Mr> {
         within("a region's size", memory.len(), 1, MAX_REGION_BYTES)?;
