@@ -8,6 +8,7 @@ use uhca_ib_wire::transport::{RNR_RETRY_FOREVER, Verdict, rnr_delay};
 use super::Qp;
 use super::burst::{Burst, Operation, Payload};
 use super::requester::{Pending, Wait};
+use super::transfer::Part;
 use crate::card::Chip;
 
 impl Qp {
@@ -90,7 +91,13 @@ impl Qp {
         if !(fits && expected) {
             return Err(Syndrome::BAD_RESPONSE);
         }
-        chip.scatter(&request.segments, self.context.pd, done, payload)
+        let part = Part {
+            payload,
+            offset: done,
+            last: after == *end,
+            held: &mut self.requester.held,
+        };
+        chip.scatter(&request.segments, self.context.pd, part)
             .map_err(|_| Syndrome::LOCAL_PROTECTION)?;
         self.advance(chip, after);
         self.restart_timer(chip);

@@ -1,8 +1,5 @@
 //! The unit on a link: consecutive packets of one message.
 
-use std::ops::Range;
-use std::sync::Arc;
-
 use uhca_fw_cmds::context::Service;
 use uhca_fw_cmds::cqe::Arrival;
 use uhca_ib_wire::header::Grh;
@@ -12,7 +9,7 @@ use uhca_ib_wire::transport::Verdict;
 use uhca_ib_wire::{Lid, Mtu, Pkey, Psn, Qpn};
 use zerocopy::IntoBytes;
 
-use crate::host::{AddressSpace, Loan, Unmapped};
+pub use crate::host::Payload;
 
 /// The most payload in one burst: a multiple of every MTU.
 pub const MAX_BURST_BYTES: u32 = 256 << 10;
@@ -114,66 +111,6 @@ impl Default for Header {
             immediate: None,
             invalidate: None,
         }
-    }
-}
-
-/// Bytes of the burst's own, or runs of the sender's memory that it borrows until delivered.
-#[derive(Clone, Default)]
-pub struct Payload {
-    owned: Vec<u8>,
-    borrowed: Loan,
-    len: usize,
-}
-
-impl Payload {
-    pub fn len(&self) -> u32 {
-        self.len as u32
-    }
-
-    pub fn clear(&mut self) {
-        self.owned.clear();
-        self.borrowed.clear();
-        self.len = 0;
-    }
-
-    pub fn set_owned(&mut self, bytes: &[u8]) {
-        self.clear();
-        self.owned.extend_from_slice(bytes);
-        self.len = bytes.len();
-    }
-
-    /// Adds a run of the sender's memory, which must be mapped: a fault is the sender's to report.
-    #[inline(always)]
-    pub fn borrow(
-        &mut self,
-        lender: &Arc<AddressSpace>,
-        iova: u64,
-        len: usize,
-    ) -> Result<(), Unmapped> {
-        self.borrowed.add(lender, iova, len)?;
-        self.len += len;
-        Ok(())
-    }
-
-    /// Copies `range` of the payload to `iova` in the receiver's memory.
-    #[inline(always)]
-    pub fn copy_to(
-        &self,
-        range: Range<usize>,
-        host: &AddressSpace,
-        iova: u64,
-    ) -> Result<(), Unmapped> {
-        if self.borrowed.is_empty() {
-            host.write(iova, &self.owned[range])
-        } else {
-            self.borrowed.copy_to(range, host, iova)
-        }
-    }
-
-    pub fn to_vec(&self) -> Vec<u8> {
-        let mut bytes = self.owned.clone();
-        self.borrowed.append_to(&mut bytes);
-        bytes
     }
 }
 

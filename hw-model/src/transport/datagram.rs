@@ -72,11 +72,11 @@ impl Qp {
         if burst.payload.len() > self.path.mtu.bytes() {
             return;
         }
-        let mut stored = self.store_in_receive(chip, Grh::BYTES as u32, &burst.payload);
+        let mut stored = self.store_in_receive(chip, Grh::BYTES as u32, &burst.payload, true);
         if let (Ok(()), Some(grh)) = (&stored, header.grh) {
             let mut route = Payload::default();
             route.set_owned(grh.as_bytes());
-            stored = self.store_in_receive(chip, 0, &route);
+            stored = self.store_in_receive(chip, 0, &route, true);
         }
         match stored {
             Ok(()) => {

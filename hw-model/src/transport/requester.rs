@@ -1,6 +1,8 @@
 //! The sending side of a QP: from requests to bursts.
 
+use std::cell::Cell;
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::time::Duration;
 
 use uhca_fw_cmds::context::{QpState, Service};
@@ -13,6 +15,7 @@ use uhca_ib_wire::transport::ack_timeout;
 use super::burst::{Burst, MAX_BURST_BYTES, Operation, Payload, Target};
 use super::{Qp, Siding, Train};
 use crate::card::{Chip, Local, Request};
+use crate::host::Fragment;
 
 /// Packets that may be unacknowledged: well inside what a PSN can tell apart.
 const MAX_IN_FLIGHT: u64 = Psn::WINDOW as u64 / 2;
@@ -58,6 +61,10 @@ pub struct Requester {
     /// Whether it last stopped at the end of its ring, so that only a doorbell can give it more.
     ran_dry: bool,
     pub in_line: bool,
+    /// The first bytes of this packet, which were loaded with the packet before.
+    kept: Cell<(u64, Fragment)>,
+    /// The last bytes of the response so far, which are yet to be stored.
+    pub held: Fragment,
 }
 
 impl Requester {
@@ -271,8 +278,38 @@ impl Qp {
         (header.first, header.last) = (done == 0, bytes == rest.bytes);
         (header.solicited, header.immediate, header.invalidate) =
             (request.solicited, request.immediate, request.invalidate);
-        self.load(chip, request, done..done + bytes, &mut burst.payload)?;
+        if bytes == request.bytes || !request.inline.is_empty() {
+            self.load(chip, request, done..done + bytes, &mut burst.payload)?;
+        } else {
+            self.load_part(chip, done..done + bytes, &mut burst.payload)?;
+        }
         Ok(mtu.packets(bytes))
+    }
+
+    /// As [`Self::load`], for a gather list that takes several bursts.
+    #[inline(never)]
+    fn load_part(
+        &self,
+        chip: &mut Chip,
+        range: Range<u32>,
+        payload: &mut Payload,
+    ) -> Result<(), Syndrome> {
+        let (requester, pd) = (&self.requester, self.context.pd);
+        let request = &requester.in_turn().request;
+        let mut kept = match requester.kept.get() {
+            (packet, kept) if packet == requester.next && range.start > 0 => kept,
+            _ => Fragment::default(),
+        };
+        let after = requester.next + u64::from(self.path.mtu.packets(range.end - range.start));
+        let lent = chip.lend_part(
+            range,
+            request.bytes,
+            &mut kept,
+            payload,
+            |chip, range, payload| chip.gather(&request.segments, pd, range, payload),
+        );
+        requester.kept.set((after, kept));
+        lent.map_err(|_| Syndrome::LOCAL_PROTECTION)
     }
 
     /// Makes `range` of a request's data the payload. A retransmission reads the memory again.
@@ -281,7 +318,7 @@ impl Qp {
         &self,
         chip: &mut Chip,
         request: &Request,
-        range: std::ops::Range<u32>,
+        range: Range<u32>,
         payload: &mut Payload,
     ) -> Result<(), Syndrome> {
         if request.inline.is_empty() {

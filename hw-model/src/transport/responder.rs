@@ -10,7 +10,9 @@ use uhca_ib_wire::{Psn, Qpn};
 
 use super::Qp;
 use super::burst::{Burst, Header, MAX_BURST_BYTES, Operation, Payload, Target};
+use super::transfer::Part;
 use crate::card::{Chip, Receipt, Receive};
+use crate::host::Fragment;
 
 /// Replies that may wait for the link. Only duplicates can fill it, and they are then dropped.
 const MAX_REPLIES: usize = 1024;
@@ -54,6 +56,8 @@ pub enum Rejection {
 pub struct Responder {
     pub expected: Psn,
     message: Option<Message>,
+    /// Its last bytes so far, which are yet to be stored.
+    held: Fragment,
     /// The receive that the arriving message uses. If UC loses that message, the next one has it.
     receive: Option<Receive>,
     /// Whether the peer has been told to go back, and has not yet.
@@ -62,6 +66,8 @@ pub struct Responder {
     /// How many requests it has carried out whole.
     messages: u32,
     replies: VecDeque<Waiting>,
+    /// The next bytes of a read that has begun, which were loaded with the burst before.
+    kept: Fragment,
     /// The results of the last atomics: a duplicate gets the same one, and does not run again.
     atomics: VecDeque<(Psn, u64)>,
     pub in_line: bool,
@@ -75,6 +81,17 @@ impl Responder {
     /// Whether its next reply, if it has one, is a bare header.
     pub fn owes_no_data(&self) -> bool {
         (self.replies.front()).is_none_or(|next| !matches!(next.reply, Reply::Read(_)))
+    }
+
+    /// The burst as the part at `offset` of the arriving message.
+    #[inline(always)]
+    fn part<'a>(&'a mut self, burst: &'a Burst, offset: u32) -> Part<'a> {
+        Part {
+            payload: &burst.payload,
+            offset,
+            last: burst.header.last,
+            held: &mut self.held,
+        }
     }
 
     #[inline(always)]
@@ -266,7 +283,7 @@ impl Qp {
                 let access = target.access(&self.context, |rights| rights.remote_write);
                 if header.last && bytes == target.bytes && header.immediate.is_none() {
                     // This is all of it, and it takes no receive. Storing checks the access.
-                    let stored = chip.store(access, &burst.payload, 0);
+                    let stored = chip.store(access, self.responder.part(burst, 0));
                     return stored.map_err(|_| Rejection::Access);
                 }
                 if chip.permit(access).is_err() {
@@ -280,7 +297,7 @@ impl Qp {
         };
         let (message, arrival, total) = match message {
             Message::Send { stored } => {
-                self.store_in_receive(chip, stored, &burst.payload)?;
+                self.store_in_receive(chip, stored, &burst.payload, header.last)?;
                 if let Some(key) = header.invalidate.filter(|_| header.last) {
                     chip.memory
                         .invalidate(&self.context, key, true)
@@ -304,10 +321,8 @@ impl Qp {
                 if header.last && arrival.is_some() {
                     self.hold_receive(chip)?;
                 }
-                let access = target
-                    .part(stored, bytes)
-                    .access(&self.context, |rights| rights.remote_write);
-                chip.store(access, &burst.payload, 0)
+                let access = target.access(&self.context, |rights| rights.remote_write);
+                chip.store(access, self.responder.part(burst, stored))
                     .map_err(|_| Rejection::Access)?;
                 (
                     Message::Write {
@@ -358,7 +373,9 @@ impl Qp {
         chip: &mut Chip,
         offset: u32,
         payload: &Payload,
+        last: bool,
     ) -> Result<(), Rejection> {
+        let mut held = self.responder.held;
         let receive = self.hold_receive(chip)?;
         let room: u64 = receive
             .segments
@@ -368,8 +385,15 @@ impl Qp {
         if u64::from(offset) + u64::from(payload.len()) > room.min(u32::MAX.into()) {
             return Err(Rejection::Receive(Syndrome::LOCAL_LENGTH));
         }
-        chip.scatter(&receive.segments, receive.pd, offset, payload)
-            .map_err(|_| Rejection::Receive(Syndrome::LOCAL_PROTECTION))
+        let part = Part {
+            payload,
+            offset,
+            last,
+            held: &mut held,
+        };
+        let stored = chip.scatter(&receive.segments, receive.pd, part);
+        self.responder.held = held;
+        stored.map_err(|_| Rejection::Receive(Syndrome::LOCAL_PROTECTION))
     }
 
     pub(super) fn complete_receive(
@@ -463,10 +487,22 @@ impl Qp {
             Reply::Atomic(original) => Operation::AtomicResponse(original),
             Reply::Read(target) => {
                 let bytes = target.bytes.min(MAX_BURST_BYTES);
-                let access = target
-                    .part(0, bytes)
-                    .access(&self.context, |rights| rights.remote_read);
-                if chip.lend(access, &mut burst.payload).is_ok() {
+                let (context, kept) = (&self.context, &mut self.responder.kept);
+                if !waiting.begun {
+                    *kept = Fragment::default();
+                }
+                let payload = &mut burst.payload;
+                let lent = chip.lend_part(
+                    0..bytes,
+                    target.bytes,
+                    kept,
+                    payload,
+                    |chip, range, payload| {
+                        let part = target.part(range.start, range.end - range.start);
+                        chip.lend(part.access(context, |rights| rights.remote_read), payload)
+                    },
+                );
+                if lent.is_ok() {
                     (burst.header.first, burst.header.last) =
                         (!waiting.begun, bytes == target.bytes);
                     if bytes < target.bytes {

@@ -8,9 +8,32 @@ use uhca_fw_cmds::wqe::DataSegment;
 use super::burst::{Payload, Target};
 use crate::card::Chip;
 use crate::card::memory::{Access, Denied};
+use crate::host::{Fragment, Writer};
 
 /// An access that failed. If the driver is to blame, that is on record.
 pub struct Refused;
+
+/// A burst's share of the message that is arriving.
+pub struct Part<'a> {
+    pub payload: &'a Payload,
+    /// Where it starts in the message.
+    pub offset: u32,
+    pub last: bool,
+    /// The start of a word that two bursts share, which the first leaves for the second to store.
+    pub held: &'a mut Fragment,
+}
+
+impl Part<'_> {
+    /// The range of the message that it has the bytes for.
+    #[inline(always)]
+    fn range(&mut self) -> Range<u64> {
+        if self.offset == 0 {
+            *self.held = Fragment::default();
+        }
+        let offset = u64::from(self.offset);
+        offset - self.held.len() as u64..offset + u64::from(self.payload.len())
+    }
+}
 
 impl Target {
     pub fn access(self, qp: &QpContext, right: fn(&Rights) -> bool) -> Access {
@@ -91,27 +114,64 @@ impl Chip {
         result.map_err(|denied| self.refuse(access.key, denied))
     }
 
-    /// Fills `access` with the payload from `start` on.
-    #[inline(always)]
-    pub(super) fn store(
+    /// Borrows `range` of a message of `total` bytes, by calls of `lend`.
+    ///
+    /// A word that two bursts share is loaded for the first, and its rest is `kept` for the second.
+    pub(super) fn lend_part(
         &mut self,
-        access: Access,
-        payload: &Payload,
-        mut start: usize,
+        range: Range<u32>,
+        total: u32,
+        kept: &mut Fragment,
+        payload: &mut Payload,
+        lend: impl Fn(&mut Self, Range<u32>, &mut Payload) -> Result<(), Refused>,
     ) -> Result<(), Refused> {
-        if access.bytes == 0 {
-            return Ok(());
+        payload.set_owned(&std::mem::take(kept));
+        lend(self, range.start + payload.len()..range.end, payload)?;
+        if let rest @ 1.. = payload.rest_of_word().min(total - range.end) {
+            let mut next = Payload::default();
+            lend(self, range.end..range.end + rest, &mut next)?;
+            *kept = payload.split_word(&next);
         }
-        let host = &*self.memory.host;
-        let result = self.memory.runs(
-            access,
+        Ok(())
+    }
+
+    /// Stores a part in the `accesses` that cover its range.
+    #[inline(always)]
+    fn fill(
+        &mut self,
+        mut accesses: impl Iterator<Item = Access>,
+        part: Part<'_>,
+    ) -> Result<(), Refused> {
+        let mut writer = Writer::new(&self.memory.host, *part.held, part.payload);
+        let result = accesses.try_for_each(
             #[inline(always)]
-            move |iova, len| {
-                start += len;
-                payload.copy_to(start - len..start, host, iova)
+            |access| {
+                let added = self.memory.runs(
+                    access,
+                    #[inline(always)]
+                    |iova, len| writer.add(iova, len),
+                );
+                added.map_err(|denied| (access.key, denied))
             },
         );
-        result.map_err(|denied| self.refuse(access.key, denied))
+        if part.last {
+            writer.finish();
+        } else {
+            *part.held = writer.pause();
+        }
+        result.map_err(|(key, denied)| self.refuse(key, denied))
+    }
+
+    /// Stores a part of the message that `whole` has room for.
+    #[inline(always)]
+    pub(super) fn store(&mut self, whole: Access, mut part: Part<'_>) -> Result<(), Refused> {
+        let Range { start, end } = part.range();
+        let access = Access {
+            address: whole.address.wrapping_add(start),
+            bytes: (end - start) as u32,
+            ..whole
+        };
+        self.fill((start < end).then_some(access).into_iter(), part)
     }
 
     /// Replaces the 8 bytes of `access` as `change` says, and returns what they were.
@@ -145,21 +205,15 @@ impl Chip {
         Ok(())
     }
 
-    /// Stores a payload at `offset` of a scatter list, which has room for it.
+    /// Stores a part of the message that a scatter list has room for.
     #[inline(always)]
     pub(super) fn scatter(
         &mut self,
         list: &[DataSegment],
         pd: u32,
-        offset: u32,
-        payload: &Payload,
+        mut part: Part<'_>,
     ) -> Result<(), Refused> {
-        let range = offset.into()..u64::from(offset) + u64::from(payload.len());
-        let mut start = 0;
-        for access in accesses(list, pd, range, |rights| rights.local_write) {
-            self.store(access, payload, start)?;
-            start += access.bytes as usize;
-        }
-        Ok(())
+        let accesses = accesses(list, pd, part.range(), |rights| rights.local_write);
+        self.fill(accesses, part)
     }
 }

@@ -7,7 +7,7 @@ use std::os::unix::fs::FileExt;
 use uhca_fw_cmds::Layout;
 use uhca_fw_cmds::hcr::{Opcode, Status};
 use uhca_fw_cmds::icm::MapEntry;
-use uhca_hw_model::{CardSpec, Fabric, Rule};
+use uhca_hw_model::{CardSpec, Fabric, HostMemory, MapError, Rule};
 use zerocopy::IntoBytes;
 
 use crate::client::*;
@@ -78,4 +78,26 @@ fn a_read_only_mapping_is_read_and_never_written() {
     assert_eq!(page, [0xa5; PAGE as usize]);
     let broken = host.slot.fabric().broken_rules();
     assert!(broken.iter().map(|it| it.rule).eq([Rule::DmaFault]));
+}
+
+/// Were each call to move the mappings above it, two of these orders would take many minutes.
+#[test]
+fn a_guest_maps_and_unmaps_its_pages_in_any_order() {
+    const PAGES: u64 = 1 << 19;
+    let (host, file) = (Host::new(), memory("guest", PAGE));
+    let pages = HostMemory::of_file(&file).unwrap();
+    let orders: [fn(u64) -> u64; 3] = [
+        |count| PAGES - 1 - count,
+        |count| count,
+        |count| count * 0x9e37_79b9 % PAGES,
+    ];
+    for order in orders {
+        let addresses = || (0..PAGES).map(|count| order(count) * PAGE);
+        addresses().for_each(|iova| host.slot.map_dma(iova, pages.clone()).unwrap());
+        assert_eq!(host.slot.mappings(), PAGES as usize);
+        let again = host.slot.map_dma(PAGES / 2 * PAGE, pages.clone());
+        assert_eq!(again, Err(MapError::Overlap));
+        addresses().for_each(|iova| host.slot.unmap_dma(iova, PAGE));
+        assert_eq!(host.slot.mappings(), 0);
+    }
 }

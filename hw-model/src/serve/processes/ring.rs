@@ -190,10 +190,10 @@ impl Rings {
     pub fn push(&mut self, mut head: Head, payload: &Payload) -> bool {
         head.payload_bytes = payload.len();
         let (start, bytes) = (self.side.ring(self.written), record_bytes(payload.len()));
-        let (whole, after_head) = (0..payload.len() as usize, start + size_of::<Head>() as u64);
+        let after_head = start + size_of::<Head>() as u64;
         let stored = bytes <= self.room()
             && self.memory.write(start, head.as_bytes()).is_ok()
-            && payload.copy_to(whole, &self.memory, after_head).is_ok();
+            && payload.copy_to(&self.memory, after_head).is_ok();
         if stored {
             self.written = self.written.wrapping_add(bytes);
             self.publish(Count::Written, self.written);

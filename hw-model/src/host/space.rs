@@ -1,0 +1,247 @@
+//! A card's mappings, and its reads and writes through them.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicU32, Ordering, fence};
+
+use uhca_fw_cmds::{PAGE_BYTES, Word};
+
+use super::access::{self, Unit};
+use super::{HostMemory, MapError};
+
+/// The bus address at which a DMA failed.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Unmapped(pub u64);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Dma {
+    Read,
+    Write,
+}
+
+/// How many guesses an [`AddressSpace`] keeps, and how much of the bus shares one.
+const GUESSES: usize = 1 << 10;
+const LOG_GUESS_BYTES: u32 = 15;
+
+#[derive(Clone)]
+struct Mapping {
+    iova: u64,
+    memory: HostMemory,
+}
+
+/// One card's mappings. None moves when another comes or goes, so their order costs nothing.
+pub(crate) struct AddressSpace {
+    mappings: Vec<Option<Mapping>>,
+    /// Where each is in `mappings`, by bus address.
+    places: BTreeMap<u64, u32>,
+    vacant: Vec<u32>,
+    /// Where in `mappings` an address was last found. A guess is checked, so it cannot go stale.
+    guesses: [AtomicU32; GUESSES],
+}
+
+impl Default for AddressSpace {
+    fn default() -> Self {
+        Self {
+            mappings: Vec::new(),
+            places: BTreeMap::new(),
+            vacant: Vec::new(),
+            guesses: [const { AtomicU32::new(0) }; GUESSES],
+        }
+    }
+}
+
+impl Clone for AddressSpace {
+    fn clone(&self) -> Self {
+        Self {
+            mappings: self.mappings.clone(),
+            places: self.places.clone(),
+            vacant: self.vacant.clone(),
+            ..Self::default()
+        }
+    }
+}
+
+impl AddressSpace {
+    pub fn mappings(&self) -> usize {
+        self.places.len()
+    }
+
+    pub fn map(&mut self, iova: u64, memory: HostMemory) -> Result<(), MapError> {
+        let len = memory.len as u64;
+        let aligned = memory.is_whole_pages(iova, PAGE_BYTES);
+        let end = iova.checked_add(len).filter(|_| aligned && len > 0);
+        let end = end.ok_or(MapError::Misaligned)?;
+        let before = self.places.range(..end).next_back();
+        if before
+            .is_some_and(|(&start, &place)| start >= iova || self.holding(iova, place).is_some())
+        {
+            return Err(MapError::Overlap);
+        }
+        let place = self.vacant.pop().unwrap_or_else(|| {
+            self.mappings.push(None);
+            self.mappings.len() as u32 - 1
+        });
+        self.mappings[place as usize] = Some(Mapping { iova, memory });
+        self.places.insert(iova, place);
+        Ok(())
+    }
+
+    /// Drops the mappings that lie wholly inside the range.
+    pub fn unmap(&mut self, iova: u64, len: u64) {
+        let end = iova.saturating_add(len);
+        let is_inside = |mapping: &mut Mapping| mapping.iova + mapping.memory.len as u64 <= end;
+        let gone = self.places.extract_if(iova..end, |_, place| {
+            self.mappings[*place as usize].take_if(is_inside).is_some()
+        });
+        self.vacant.extend(gone.map(|(_, place)| place));
+    }
+
+    /// The host address of `iova`, and how many bytes from there on its mapping has.
+    #[inline(always)]
+    fn find(&self, dma: Dma, iova: u64) -> Result<(*mut u8, usize), Unmapped> {
+        let guess = &self.guesses[(iova >> LOG_GUESS_BYTES) as usize % GUESSES];
+        let Mapping {
+            iova: start,
+            memory,
+        } = match self.holding(iova, guess.load(Ordering::Relaxed)) {
+            Some(mapping) => mapping,
+            None => self.search(iova, guess).ok_or(Unmapped(iova))?,
+        };
+        if dma == Dma::Write && !memory.writable {
+            return Err(Unmapped(iova));
+        }
+        let offset = (iova - start) as usize;
+        Ok((
+            memory.start.as_ptr().wrapping_add(offset),
+            memory.len - offset,
+        ))
+    }
+
+    /// The mapping at `place`, if it has `iova`.
+    #[inline(always)]
+    fn holding(&self, iova: u64, place: u32) -> Option<&Mapping> {
+        let mapping = self.mappings.get(place as usize)?.as_ref();
+        mapping.filter(|mapping| iova.wrapping_sub(mapping.iova) < mapping.memory.len as u64)
+    }
+
+    #[cold]
+    fn search(&self, iova: u64, guess: &AtomicU32) -> Option<&Mapping> {
+        let (_, &place) = self.places.range(..=iova).next_back()?;
+        guess.store(place, Ordering::Relaxed);
+        self.holding(iova, place)
+    }
+
+    /// Calls `piece` with the host address, the bytes before it, and the length, of each piece.
+    ///
+    /// Nearly every range is one piece. Told apart, one of a known length is copied without a call.
+    #[inline(always)]
+    pub(super) fn pieces(
+        &self,
+        dma: Dma,
+        iova: u64,
+        len: usize,
+        mut piece: impl FnMut(*mut u8, usize, usize),
+    ) -> Result<(), Unmapped> {
+        match self.find(dma, iova) {
+            Ok((host, room)) if (1..=room).contains(&len) => piece(host, 0, len),
+            _ => self.several_pieces(dma, iova, len, piece)?,
+        }
+        Ok(())
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn several_pieces(
+        &self,
+        dma: Dma,
+        iova: u64,
+        len: usize,
+        mut piece: impl FnMut(*mut u8, usize, usize),
+    ) -> Result<(), Unmapped> {
+        let mut done = 0;
+        while done < len {
+            let (host, room) = self.find(dma, iova + done as u64)?;
+            let part = room.min(len - done);
+            piece(host, done, part);
+            done += part;
+        }
+        Ok(())
+    }
+
+    pub fn check(&self, iova: u64, len: usize) -> Result<(), Unmapped> {
+        self.pieces(Dma::Read, iova, len, |_, _, _| ())
+    }
+
+    #[inline(always)]
+    pub fn read(&self, iova: u64, into: &mut [u8]) -> Result<(), Unmapped> {
+        self.pieces(Dma::Read, iova, into.len(), move |host, done, part| {
+            // SAFETY: both ranges have `part` bytes, and `into` is ours alone.
+            unsafe { access::read(host, into[done..].as_mut_ptr(), part) };
+        })
+    }
+
+    #[inline(always)]
+    pub fn write(&self, iova: u64, bytes: &[u8]) -> Result<(), Unmapped> {
+        self.pieces(Dma::Write, iova, bytes.len(), move |host, done, part| {
+            // SAFETY: both ranges have `part` bytes.
+            unsafe { access::write(bytes[done..].as_ptr(), host, part) };
+        })
+    }
+
+    /// The host address of a `T`, which being aligned lies within one page.
+    #[inline(always)]
+    fn aligned<T>(&self, dma: Dma, iova: u64) -> Result<*mut T, Unmapped> {
+        let (host, _) = self.find(dma, iova)?;
+        Some(host.cast())
+            .filter(|host: &*mut T| host.is_aligned())
+            .ok_or(Unmapped(iova))
+    }
+
+    /// Reads a word by which the host hands something over.
+    #[inline(always)]
+    pub fn acquire(&self, iova: u64) -> Result<Word, Unmapped> {
+        let place = self.aligned(Dma::Read, iova)?;
+        // SAFETY: the word is mapped while `self` is borrowed.
+        let word = unsafe { u32::load(place) };
+        fence(Ordering::Acquire);
+        Ok(Word::from_bytes(word.to_ne_bytes()))
+    }
+
+    /// Reads such a word together with the one after it. The two must be aligned as one.
+    #[inline(always)]
+    pub fn acquire_pair(&self, iova: u64) -> Result<[Word; 2], Unmapped> {
+        let place = self.aligned(Dma::Read, iova)?;
+        // SAFETY: as in `acquire`.
+        let pair = unsafe { u64::load(place) };
+        fence(Ordering::Acquire);
+        Ok(zerocopy::transmute!(pair))
+    }
+
+    /// Writes a word by which the card hands something over.
+    #[inline(always)]
+    pub fn release(&self, iova: u64, value: Word) -> Result<(), Unmapped> {
+        let place = self.aligned(Dma::Write, iova)?;
+        fence(Ordering::Release);
+        // SAFETY: as in `acquire`.
+        unsafe { u32::from_ne_bytes(value.to_bytes()).store(place) };
+        Ok(())
+    }
+
+    /// Reads a number in the host's byte order and, if `change` says so, writes another.
+    ///
+    /// As on silicon, this is atomic among the card's own operations and not against the CPU's.
+    pub fn update(
+        &self,
+        iova: u64,
+        change: impl FnOnce(u64) -> Option<u64>,
+    ) -> Result<u64, Unmapped> {
+        let place = self.aligned(Dma::Write, iova)?;
+        // SAFETY: as in `acquire`.
+        let original = unsafe { u64::load(place) };
+        fence(Ordering::AcqRel);
+        if let Some(new) = change(original) {
+            // SAFETY: as in `acquire`.
+            unsafe { new.store(place) };
+        }
+        Ok(original)
+    }
+}

@@ -1,0 +1,3 @@
+//! Memory that a card shares with its host: what each sees of the other, and what the model spends.
+
+mod words;
