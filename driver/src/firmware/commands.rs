@@ -13,6 +13,7 @@ use uhca_fw_cmds::{Family, LOG_PAGE_BYTES, Layout, PAGE_BYTES, Word};
 use uhca_ib_wire::mad::{Attribute, Mad, PortCounters};
 use zerocopy::{FromZeros, IntoBytes, transmute};
 
+use super::undo::stop_card_on_panic;
 use super::{Eq, ErrorBuffer};
 use crate::pci::{COMMAND_VECTOR, Dma, Pci};
 use crate::{Error, Result, lock};
@@ -69,6 +70,10 @@ impl Commands {
     }
 
     pub fn run<C: Command>(&self, modifier: u32, input: &C::Input) -> Result<C::Output> {
+        stop_card_on_panic(&self.pci, || self.exchange::<C>(modifier, input))
+    }
+
+    fn exchange<C: Command>(&self, modifier: u32, input: &C::Input) -> Result<C::Output> {
         let family = self.pci.card.family;
         let (input_bytes, output_bytes) = (C::Input::MAILBOX_BYTES, C::Output::MAILBOX_BYTES);
         let mut mailbox: Mailbox = [0; PAGE_BYTES];

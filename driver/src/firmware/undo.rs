@@ -1,9 +1,11 @@
 //! Teardown as a list. The same list undoes a half-made object and closes a whole one.
 
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 
 use super::Commands;
 use crate::Result;
+use crate::pci::Pci;
 
 type Step = Box<dyn FnOnce(&Commands) -> Result<()> + Send + Sync>;
 
@@ -37,11 +39,34 @@ impl Undo {
 
 impl Drop for Undo {
     fn drop(&mut self) {
+        let (commands, mut first_panic) = (&*self.commands, None);
         while let Some(step) = self.steps.pop() {
             // The steps that remain free memory, which the card has not said it is done with.
-            if let Err(error) = step(&self.commands) {
-                self.commands.pci.fail(&error);
+            let step = || stop_card_on_panic(&commands.pci, || step(commands));
+            match catch_unwind(AssertUnwindSafe(step)) {
+                Ok(Ok(())) => {}
+                Ok(Err(error)) => stop_card_on_panic(&commands.pci, || commands.pci.fail(&error)),
+                Err(panic) => _ = first_panic.get_or_insert(panic),
             }
         }
+        // A second panic that left a destructor would abort the process.
+        if let Some(panic) = first_panic.filter(|_| !std::thread::panicking()) {
+            resume_unwind(panic);
+        }
     }
+}
+
+/// Runs `work`. If that panics, as a program's logger may, nobody knows what the card still has, so
+/// it is stopped before unwinding frees anything more.
+pub(super) fn stop_card_on_panic<T>(pci: &Pci, work: impl FnOnce() -> T) -> T {
+    struct Guard<'a>(&'a Pci);
+    impl Drop for Guard<'_> {
+        fn drop(&mut self) {
+            (self.0).fail(&"a panic interrupted the driver while it gave the card a command");
+        }
+    }
+    let guard = Guard(pci);
+    let result = work();
+    std::mem::forget(guard);
+    result
 }

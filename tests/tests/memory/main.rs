@@ -1,3 +1,4 @@
 //! Memory that a card shares with its host: what each sees of the other, and what the model spends.
 
+mod panics;
 mod words;
