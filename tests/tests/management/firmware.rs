@@ -21,7 +21,7 @@ fn open(fabric: &Fabric, spec: CardSpec) -> Device {
 }
 
 /// Changes an attribute of the port with this LID, as a manager on `from` would.
-fn change<A: Attribute>(from: &Node, lid: Lid, edit: impl FnOnce(&mut A)) {
+fn change<A: Attribute>(fabric: &Fabric, from: &Node, lid: Lid, edit: impl FnOnce(&mut A)) {
     let ask = |mad: Mad| {
         let (to, patience) = (MadAddress::to(lid), Patience::default());
         let response = from.device.request_mad(1, &mad, &to, patience).unwrap();
@@ -31,7 +31,7 @@ fn change<A: Attribute>(from: &Node, lid: Lid, edit: impl FnOnce(&mut A)) {
     let mut value = ask(Mad::get::<A>(0));
     edit(&mut value);
     ask(Mad::set(0, &value));
-    from.slot.fabric().run_for(SECOND / 100);
+    fabric.run_for(SECOND / 100);
 }
 
 #[test]
@@ -67,21 +67,25 @@ fn each_set_by_another_node_is_one_event_whoever_answers_it() {
         let inbox = device.events().unwrap();
         let events = || Vec::from_iter(std::iter::from_fn(|| inbox.take()));
 
-        change(&other, lid, |table: &mut PkeyTable| {
+        change(&fabric, &other, lid, |table: &mut PkeyTable| {
             table.pkeys[5].set(0x8005)
         });
         assert_eq!(events(), [Event::PkeysChanged(1)]);
         assert_eq!(device.pkeys(1).unwrap()[5], Pkey(0x8005));
 
-        change(&other, lid, |info: &mut PortInfo| *info = info.unchanged());
+        change(&fabric, &other, lid, |info: &mut PortInfo| {
+            *info = info.unchanged()
+        });
         assert_eq!(events(), []);
 
         // A service level that is mapped to VL15 is closed.
-        change(&other, lid, |map: &mut LaneMap| map.lanes[0] = 0xf0);
+        change(&fabric, &other, lid, |map: &mut LaneMap| {
+            map.lanes[0] = 0xf0
+        });
         let closed = device.join(&JoinOptions::of(mgid(1))).unwrap_err();
         assert_says(&closed, &["lane"]);
 
-        change(&other, lid, |info: &mut PortInfo| {
+        change(&fabric, &other, lid, |info: &mut PortInfo| {
             *info = info.unchanged();
             info.manager_lid.set(701);
             info.set_reregister(true);
