@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 use uhca_fw_cmds::context::PageTable;
-use uhca_fw_cmds::cqe::Syndrome;
+use uhca_fw_cmds::cqe::{RawEntry, Syndrome};
 use uhca_fw_cmds::eqe::EventKind;
 use uhca_fw_cmds::icm::{InitHca, Object};
 use uhca_fw_cmds::mthca::{RecordKind, RecordTag};
@@ -106,6 +106,8 @@ pub struct Chip {
     pub interrupts: Vec<u16>,
     /// Set when a completion was lost, which is fatal to the QP at work.
     pub lost_completion: bool,
+    /// What a fault is to add to these CQs, once the QP at work is done.
+    pub(super) nonsense_cqes: Vec<(u32, RawEntry)>,
     pub(super) withholding: Withholding,
     pub spares: Spares,
 }
@@ -147,6 +149,7 @@ impl Chip {
             timers: BTreeSet::new(),
             interrupts: Vec::new(),
             lost_completion: false,
+            nonsense_cqes: Vec::new(),
             withholding: Withholding::Off,
             spares: Spares::default(),
             spec,

@@ -109,7 +109,7 @@ impl Chip {
             None => self.write_eqe(eq, entry),
         }
         if self.faults.on_eqe() {
-            let entry = self.nonsense(entry);
+            let entry = self.nonsense_eqe(entry);
             self.raise_on(eq, entry);
         }
     }

@@ -19,6 +19,7 @@ pub(crate) mod memory;
 mod mlx4;
 mod mthca;
 mod multicast;
+mod nonsense;
 mod objects;
 mod port;
 mod port_events;

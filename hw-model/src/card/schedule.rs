@@ -64,6 +64,9 @@ impl Card {
             qp.fail_fatally(chip);
             chip.lost_completion = false;
         }
+        if !chip.nonsense_cqes.is_empty() {
+            chip.push_nonsense_cqes(qp);
+        }
         if chip.is_seeded() {
             chip.memory.cache.report(&mut chip.rules);
         }

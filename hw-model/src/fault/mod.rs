@@ -12,6 +12,8 @@ use uhca_fw_cmds::hcr::Status;
 use uhca_fw_cmds::{Layout, Word};
 
 /// Something that goes wrong. One with a count strikes once, after that many went well.
+///
+/// None makes a card use memory after it has said that it is done with it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Fault {
@@ -24,7 +26,7 @@ pub enum Fault {
     CommandFails {
         /// The commands that go well first.
         after: u32,
-        /// The status.
+        /// The status. `OK` stands for `INTERNAL_ERROR`.
         status: Status,
     },
     /// The IOMMU refuses a mapping.
@@ -64,12 +66,13 @@ pub enum Fault {
         /// The interrupts that arrive first.
         after: u32,
     },
-    /// A CQE is followed by one of nonsense, which the card's seed chooses.
+    /// A CQE is followed by one of nonsense, which the card's seed chooses. That either ends the
+    /// QP's next receive, which the card then gives up, or names no QP.
     NonsenseCqe {
         /// The CQEs before that one.
         after: u32,
     },
-    /// The same for an EQE.
+    /// An EQE is followed by one of nonsense, which ends no later command.
     NonsenseEqe {
         /// The EQEs before that one.
         after: u32,
@@ -95,7 +98,13 @@ pub(crate) fn nonsense(random: &mut Rng, real: RawEntry) -> RawEntry {
 pub(crate) struct Faults(Vec<Fault>);
 
 impl Faults {
-    pub fn add(&mut self, fault: Fault) {
+    pub fn add(&mut self, mut fault: Fault) {
+        // A driver would free the memory that a command only claimed to have given back.
+        if let Fault::CommandFails { status, .. } = &mut fault
+            && *status == Status::OK
+        {
+            *status = Status::INTERNAL_ERROR;
+        }
         self.0.push(fault);
     }
 

@@ -368,6 +368,15 @@ impl Qp {
         self.responder.receive.as_ref().ok_or(Rejection::NotReady)
     }
 
+    /// Takes the next receive for no message, unless one is in use. Returns what a CQE calls it.
+    pub fn give_up_receive(&mut self, chip: &mut Chip) -> Option<u32> {
+        let mut next = None;
+        if self.responder.receive.is_none() {
+            self.receive.take(chip, &mut next).ok()?;
+        }
+        next.map(|receive| receive.id)
+    }
+
     pub(super) fn store_in_receive(
         &mut self,
         chip: &mut Chip,

@@ -1,16 +1,18 @@
 //! Input that could overflow an address, or cost the model far more memory than it costs the host.
 
 use uhca_fw_cmds::context::Service;
+use uhca_fw_cmds::cqe::ENTRY_BYTES;
+use uhca_fw_cmds::eqe::{CommandEqe, EventKind};
 use uhca_fw_cmds::hcr::{Control, Hcr, Opcode};
 use uhca_fw_cmds::icm::MttEntry;
 use uhca_fw_cmds::mlx4::EqDoorbell;
 use uhca_fw_cmds::pci::config;
 use uhca_fw_cmds::wqe::{InlineHeader, RemoteSegment, SendOpcode};
 use uhca_fw_cmds::{Family, Layout};
-use uhca_hw_model::Rule;
-use zerocopy::IntoBytes;
+use uhca_hw_model::{CardSpec, Fault, Rule};
+use zerocopy::{IntoBytes, transmute};
 
-use crate::host::{DATA, hosts, seeded_hosts};
+use crate::host::{DATA, Host, hosts, seeded_hosts, unmanaged};
 use crate::queues::{EQ, KEY, QP, Ring, data};
 
 #[test]
@@ -89,4 +91,33 @@ fn a_seeded_card_without_bus_mastering_puts_off_only_so_much() {
         let kept = host.slot.counters().interrupts;
         assert!((2..ARMINGS / 2).contains(&kept), "{kept}");
     }
+}
+
+/// A driver that believed one would free what the next command has yet to take from the card.
+#[test]
+fn a_nonsense_eqe_ends_no_later_command() {
+    let mut endings = 0;
+    for (seed, spec) in (0..24).zip(CardSpec::all().collect::<Vec<_>>().iter().cycle()) {
+        let mut host = Host::on(&unmanaged().with_seed(seed), spec.clone());
+        host.prepare();
+        host.slot.inject(Fault::NonsenseEqe { after: 0 });
+        let control = Control {
+            opcode: Opcode::NOP,
+            event: true,
+            ..Default::default()
+        };
+        let token = 7;
+        host.call(Hcr {
+            control,
+            token,
+            ..Default::default()
+        });
+        let second: [u8; ENTRY_BYTES] = host.read(Ring::Events.address() + ENTRY_BYTES as u64);
+        let event = CommandEqe::decode(&transmute!(second));
+        if event.kind == EventKind::COMMAND {
+            assert_eq!(event.token, token);
+            endings += 1;
+        }
+    }
+    assert!(endings > 0);
 }

@@ -251,7 +251,7 @@ impl Chip {
     }
 
     #[inline]
-    fn push_cqe(&mut self, cq: u32, qpn: u32, entry: RawEntry, solicited: bool) {
+    pub(super) fn push_cqe(&mut self, cq: u32, qpn: u32, entry: RawEntry, solicited: bool) {
         match &mut self.lateness {
             Some(late) => late.put_off(
                 self.now,
@@ -265,14 +265,9 @@ impl Chip {
             None => self.write_cqe(cq, entry, solicited),
         }
         if self.faults.on_cqe() {
-            self.push_nonsense(cq, qpn, entry);
+            let damaged = self.nonsense(entry);
+            self.nonsense_cqes.push((cq, damaged));
         }
-    }
-
-    #[cold]
-    fn push_nonsense(&mut self, cq: u32, qpn: u32, real: RawEntry) {
-        let entry = self.nonsense(real);
-        self.push_cqe(cq, qpn, entry, true);
     }
 
     pub(super) fn write_cqe(&mut self, number: u32, entry: RawEntry, solicited: bool) {
