@@ -48,6 +48,8 @@ pub struct CardSpec {
     /// Whether it is in secure-host mode, in which its firmware keeps SMPs from the host. That
     /// needs MAD_DEMUX.
     pub secure_host: bool,
+    /// The bytes that the model may allocate for this card's objects, and for their work.
+    pub memory_budget: usize,
     pub(crate) pci: PciSpec,
     /// The pages of auxiliary memory that it asks for beyond 8 bytes per page of ICM.
     pub(crate) spare_auxiliary_pages: u64,
@@ -203,6 +205,7 @@ fn sinai() -> CardSpec {
         },
         speeds: 1,
         secure_host: false,
+        memory_budget: 3 << 30,
         spare_auxiliary_pages: 2,
     }
 }

@@ -16,6 +16,7 @@ use uhca_fw_cmds::{Family, LOG_PAGE_BYTES, Layout, Word};
 use uhca_ib_wire::mad::{NodeDescription, Speed, capability};
 use zerocopy::IntoBytes;
 
+use super::budget::Budget;
 use super::cq::Cq;
 use super::custody::Custody;
 use super::eq::Eq;
@@ -84,6 +85,7 @@ pub struct Chip {
     /// Failed completions, by whether they were sends and by cause.
     pub(super) failures: FxHashMap<(bool, Syndrome), u32>,
     pub(super) traffic: TrafficCounters,
+    pub budget: Budget,
     pub memory: Memory,
     pub(super) custody: Custody,
     /// `None` on an eager card.
@@ -133,6 +135,7 @@ impl Chip {
             counters: Counters::default(),
             failures: FxHashMap::default(),
             traffic: TrafficCounters::default(),
+            budget: Budget::new(spec.memory_budget),
             memory: Memory::default(),
             custody: Custody::default(),
             lateness: None,

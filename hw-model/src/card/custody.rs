@@ -12,6 +12,7 @@ use uhca_fw_cmds::{Family, Layout, PAGE_BYTES};
 use zerocopy::{FromZeros, IntoBytes};
 
 use super::Chip;
+use super::budget::Charge;
 use super::command::Answer;
 use super::memory::Denied;
 use crate::Rule;
@@ -19,6 +20,15 @@ use crate::rules::Named;
 
 /// What stands for a context whose form in ICM is unknown.
 const SCRIBBLE: [u8; PAGE_BYTES] = [0xc5; PAGE_BYTES];
+
+/// The most that the model allocates for one object, but for its work.
+fn price(object: Object) -> usize {
+    match object {
+        Object::Qp => 8 << 10,
+        Object::Srq => 3 << 10,
+        _ => 512,
+    }
+}
 
 struct Held {
     owner: Named,
@@ -39,16 +49,11 @@ pub struct Custody {
     held: BTreeMap<u64, Held>,
     /// The indexes of mlx4 regions that were taken back, which the host may edit in place.
     returned: BTreeMap<u64, u32>,
+    for_objects: Charge,
+    for_returned: Charge,
 }
 
 impl Custody {
-    /// A million regions or 200,000 QPs, which bounds the memory that a guest's objects cost.
-    const CAPACITY: usize = 1 << 20;
-
-    pub fn is_full(&self) -> bool {
-        self.held.len() >= Self::CAPACITY
-    }
-
     /// An entry that lies in the range, wholly or partly.
     fn within(&self, range: Range<u64>) -> Option<(u64, &Held)> {
         let (&start, held) = self.held.range(..range.end).next_back()?;
@@ -62,14 +67,25 @@ impl Chip {
         tables.map(move |table| (table.entry(index), table.entry_bytes))
     }
 
+    fn count_object(&mut self, gone: usize, new: usize) {
+        (self.custody.for_objects).change(&self.budget.objects, gone, new);
+    }
+
+    fn count_returned(&mut self) {
+        let bytes = self.custody.returned.len() * 2 * size_of::<(u64, u32)>();
+        (self.custody.for_returned).set(&self.budget.objects, bytes);
+    }
+
     /// Starts to use a queue's entry in each table.
     pub(super) fn hold_queue(&mut self, object: Object, owner: Named) {
+        self.count_object(0, price(object));
         for (start, bytes) in self.entries(object, self.index(object, owner.1)) {
             self.hold(owner, start, bytes);
         }
     }
 
     pub(super) fn let_go_of_queue(&mut self, object: Object, number: u32) {
+        self.count_object(price(object), 0);
         for (start, _) in self.entries(object, self.index(object, number)) {
             self.give_up(start);
         }
@@ -152,6 +168,8 @@ impl Chip {
         }
         .encode_for(self.family);
         self.custody.returned.remove(&start);
+        self.count_returned();
+        self.count_object(0, price(Object::Mpt));
         let (owner, contents) = (Named("region", index), Some(entry.as_bytes().into()));
         self.keep(
             start,
@@ -175,6 +193,8 @@ impl Chip {
         if self.family == Family::Mlx4 {
             self.custody.returned.insert(start, index);
         }
+        self.count_returned();
+        self.count_object(price(Object::Mpt), 0);
     }
 
     /// SYNC_TPT: forgets cached translations, and takes the regions that were handed over in place.
@@ -200,6 +220,7 @@ impl Chip {
             .returned
             .extract_if(range, |_, _| true)
             .for_each(drop);
+        self.count_returned();
     }
 
     /// mthca's firmware takes new ICM to be zero.

@@ -3,6 +3,7 @@
 //! Nothing here does I/O or reads a clock.
 
 mod bring_up;
+mod budget;
 mod cache;
 mod chip;
 mod command;
@@ -45,6 +46,7 @@ use uhca_fw_cmds::eqe::{EventKind, WarningEqe};
 use uhca_fw_cmds::pci::{RESET_TIME, config};
 use uhca_fw_cmds::{Family, Layout};
 
+pub(crate) use budget::Queue;
 pub(crate) use chip::Chip;
 pub use chip::Counters;
 pub use command::CommandRecord;

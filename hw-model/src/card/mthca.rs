@@ -1,7 +1,5 @@
 //! InfiniHost's own registers, commands and send ring, put into common terms.
 
-use std::collections::VecDeque;
-
 use uhca_fw_cmds::command::{Command, InitIb, ResetMthcaQp, ResizeMthcaCq, WriteMtt};
 use uhca_fw_cmds::hcr::{Hcr, Opcode, Status};
 use uhca_fw_cmds::mthca::{self, Link, SendDoorbell};
@@ -11,6 +9,7 @@ use uhca_fw_cmds::{Layout, Word};
 use zerocopy::IntoBytes;
 
 use super::bring_up::Phase;
+use super::budget::Queue;
 use super::chip::Record;
 use super::command::{Answer, Refusal};
 use super::memory::{Denied, Memory};
@@ -82,7 +81,7 @@ pub struct LinkedCursor {
     /// How many requests doorbells have counted.
     announced: u16,
     /// The link to each chain's next WQE, and how many WQEs it has left.
-    chains: VecDeque<(Link, u8)>,
+    chains: Queue<(Link, u32)>,
     unfetched: u32,
 }
 
@@ -91,7 +90,7 @@ impl LinkedCursor {
         Self {
             record,
             announced: 0,
-            chains: VecDeque::new(),
+            chains: Queue::default(),
             unfetched: 0,
         }
     }
@@ -113,7 +112,6 @@ impl LinkedCursor {
                 .broke(Rule::Doorbell, Named("QP", doorbell.qpn), detail);
         }
         self.announced = first.wrapping_add(count.into());
-        self.unfetched += u32::from(count);
         // The record may be ahead, when later doorbells are on their way, but never behind.
         if let Some(PostedRecord {
             count: recorded, ..
@@ -135,13 +133,28 @@ impl LinkedCursor {
             rung: true,
             ..Default::default()
         };
-        if let Ok(linked) = Self::link_to(&chip.memory, ring, first.into())
+        let linked = Self::link_to(&chip.memory, ring, first.into()).ok();
+        if let Some(linked) = linked
             && linked != link
         {
             let detail = format_args!("{doorbell:?} follows a WQE with {linked:?}");
             chip.rules.broke(Rule::SendLink, ring.name, detail);
         }
-        self.chains.push_back((link, count));
+        let work = &chip.budget.work;
+        if work.is_tight()
+            && linked == Some(link)
+            && let Some((_, left)) = self.chains.back_mut()
+        {
+            // The chain before leads here, so the doorbell says nothing new.
+            *left += u32::from(count);
+        } else if self.chains.make_room(work) {
+            self.chains.push_back((link, count.into()));
+        } else {
+            // These requests will never end.
+            chip.lost_completion = true;
+            return;
+        }
+        self.unfetched += u32::from(count);
     }
 
     /// How many requests have been fetched.
@@ -217,6 +230,7 @@ impl LinkedCursor {
         self.unfetched -= 1;
         if *left == 0 {
             self.chains.pop_front();
+            self.chains.trim();
         } else if !link.rung || link.next != following {
             let detail = format_args!("the WQE at {:#x} has {link:?}, and more follow", head.id);
             chip.rules.broke(Rule::SendLink, ring.name, detail);

@@ -10,6 +10,7 @@ use uhca_fw_cmds::multicast::{GroupEntry, GroupHead, Member};
 use uhca_ib_wire::Gid;
 
 use super::Card;
+use super::budget::Charge;
 use super::command::{Answer, Refusal};
 use crate::Rule;
 use crate::rules::Named;
@@ -19,7 +20,12 @@ const LOG_MAX_ENTRIES: u8 = 17;
 
 /// The entries that have been written, by index. The others read as empty, whatever their ICM holds.
 #[derive(Default)]
-pub struct Groups(FxHashMap<u32, (GroupHead, Arc<[Member]>)>);
+pub struct Groups(FxHashMap<u32, (GroupHead, Arc<[Member]>)>, Charge);
+
+/// What an entry with these members costs the model.
+fn price(members: &[Member]) -> usize {
+    128 + size_of_val(members)
+}
 
 impl Card {
     fn group_entries(&self) -> u32 {
@@ -78,6 +84,13 @@ impl Card {
         let (family, log_bytes) = (self.chip.family, self.chip.tables.log_multicast_entry_bytes);
         let head = entry.head(family);
         let members: Arc<[Member]> = entry.members(family, log_bytes).collect();
+        let (Groups(groups, charge), account) =
+            (&mut self.volatile.groups, &self.chip.budget.objects);
+        let old = groups.get(&index).map_or(0, |(_, old)| price(old));
+        if price(&members) > old && account.is_spent() {
+            return Err(Refusal::plain(Status::EXCEEDS_LIMIT));
+        }
+        charge.change(account, old, price(&members));
         let object = Named("multicast entry", index);
         if let Some(flaw) = self.chain_flaw(index, &head) {
             let detail = format_args!("{flaw}: {head:x?}");

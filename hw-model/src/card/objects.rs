@@ -50,7 +50,7 @@ impl Chip {
                 "the card has it already",
             ));
         }
-        if self.custody.is_full() {
+        if self.budget.objects.is_spent() {
             return Err(Refusal::plain(Status::EXCEEDS_LIMIT));
         }
         let mut tables = self.tables.tables(self.family, &self.spec.limits, object);

@@ -3,12 +3,13 @@
 //! It reads a WQE as soon as that is handed over, and on mlx4 any block in the headroom that has no
 //! stamp. It later carries out what it read, and breaks a rule if memory has changed since.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 
 use uhca_fw_cmds::mlx4::{BLOCK_BYTES, PREFETCH_BYTES, STAMP};
 use uhca_fw_cmds::wqe::{CONTROL_BYTES, MAX_UNITS, SendFlags, UNIT_BYTES};
 use uhca_fw_cmds::{Layout, Word};
 
+use super::budget::{Account, Charge, Queue};
 use super::memory::{Denied, Memory};
 use super::send_queue::{Head, SendRing};
 use crate::Rule;
@@ -17,18 +18,28 @@ use crate::rules::RuleLog;
 /// Where a WQE's own contents start. The words before are a [`Head`], or on mthca the next one's.
 const BODY: usize = CONTROL_BYTES - SendFlags::BYTES;
 
-#[derive(Default)]
 pub struct Prefetched {
+    account: Account,
     /// The next requests, in order.
-    requests: VecDeque<(Head, Vec<u8>)>,
+    requests: Queue<(Head, Vec<u8>, Charge)>,
     /// By offset in the buffer.
-    blocks: BTreeMap<u32, [u8; BLOCK_BYTES]>,
+    blocks: BTreeMap<u32, ([u8; BLOCK_BYTES], Charge)>,
 }
 
 impl Prefetched {
-    /// How many requests it has, unless that is a ringful.
-    pub fn ahead(&self, ring: &SendRing) -> Option<u32> {
-        Some(self.requests.len() as u32).filter(|&count| count < ring.entries)
+    pub fn new(account: Account) -> Self {
+        Self {
+            account,
+            requests: Queue::default(),
+            blocks: BTreeMap::new(),
+        }
+    }
+
+    /// How many requests it has, unless that is a ringful or all that the card can afford.
+    pub fn ahead(&mut self, ring: &SendRing) -> Option<u32> {
+        let count = self.requests.len() as u32;
+        let has_room = count < ring.entries && !self.account.is_tight();
+        (has_room && self.requests.make_room(&self.account)).then_some(count)
     }
 
     pub fn read_request(
@@ -40,7 +51,8 @@ impl Prefetched {
     ) -> Result<(), Denied> {
         let mut wqe = vec![0; ring.room_for(head.units)];
         memory.host.read(ring.address(memory, count)?, &mut wqe)?;
-        self.requests.push_back((head, wqe));
+        let charge = self.account.charge(wqe.len());
+        self.requests.push_back((head, wqe, charge));
         Ok(())
     }
 
@@ -69,7 +81,11 @@ impl Prefetched {
                 if !is_empty(memory.host.acquire(iova)?) && !self.blocks.contains_key(&offset) {
                     let mut bytes = [0; BLOCK_BYTES];
                     memory.host.read(iova, &mut bytes)?;
-                    self.blocks.insert(offset, bytes);
+                    // A tree's nodes may be half empty.
+                    let charge = self
+                        .account
+                        .charge(2 * size_of::<(u32, Charge)>() + 2 * BLOCK_BYTES);
+                    self.blocks.insert(offset, (bytes, charge));
                 }
             }
         }
@@ -102,11 +118,12 @@ impl Prefetched {
                 wqe[at..][..early.len()].copy_from_slice(early);
             }
         };
-        let early = self.requests.pop_front();
+        let early = (self.requests.pop_front()).map(|(head, bytes, _)| (head, bytes));
+        self.requests.trim();
         if let Some((_, bytes)) = early.as_ref().filter(|(early, _)| early == head) {
             restore(Rule::WqeChanged, wqe, BODY, &bytes[BODY..]);
         }
-        for (start, block) in self
+        for (start, (block, _)) in self
             .blocks
             .extract_if(offset..offset.saturating_add(ring.stride), |_, _| true)
         {

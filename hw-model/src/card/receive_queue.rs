@@ -3,7 +3,6 @@
 //! No doorbell announces a receive: the card reads the queue's record when it needs one.
 
 use std::cmp::Ordering;
-use std::collections::VecDeque;
 use std::fmt;
 
 use smallvec::SmallVec;
@@ -17,6 +16,7 @@ use uhca_fw_cmds::{Family, Layout, Word};
 use zerocopy::IntoBytes;
 
 use super::Chip;
+use super::budget::{Charge, Queue};
 use super::chip::Record;
 use super::command::{Answer, Refusal};
 use super::memory::{Denied, Ring};
@@ -47,7 +47,7 @@ pub struct ReceiveRing {
     next: u32,
     taken: u16,
     /// The next WQEs, with their slots, if a seeded card has read them early.
-    early: VecDeque<(u32, Box<[Word]>)>,
+    early: Queue<(u32, Box<[Word]>, Charge)>,
     /// The WQE that was read last.
     wqe: Box<[Word]>,
 }
@@ -96,24 +96,29 @@ impl ReceiveRing {
     }
 
     fn read_early(&mut self, chip: &Chip, available: u16) {
-        for _ in self.early.len()..available.into() {
+        let account = &chip.budget.work;
+        while self.early.len() < available.into()
+            && !account.is_tight()
+            && self.early.make_room(account)
+        {
             let last = self.early.back();
-            let slot = last.map_or(self.next, |(slot, wqe)| {
+            let slot = last.map_or(self.next, |(slot, wqe, _)| {
                 self.slot_after(chip.family, *slot, wqe)
             });
             // A ring that cannot be read is reported when a receive is taken.
             if self.read(chip, slot).is_err() {
                 return;
             }
-            self.early.push_back((slot, self.wqe.clone()));
+            let charge = account.charge(size_of_val(&*self.wqe));
+            self.early.push_back((slot, self.wqe.clone(), charge));
         }
     }
 
     /// Goes by what was read early of the next WQE, if that has changed since.
     fn prefer_early(&mut self, chip: &mut Chip) {
-        if let Some((slot, early)) =
-            (self.early.pop_front()).filter(|(_, early)| *early != self.wqe)
-        {
+        let early = self.early.pop_front();
+        self.early.trim();
+        if let Some((slot, early, _)) = early.filter(|(_, early, _)| *early != self.wqe) {
             let [was, is] =
                 [&early, &self.wqe].map(|wqe| Vec::from_iter(self.list(chip.family, wqe)));
             let detail =
@@ -253,7 +258,7 @@ impl ReceiveQueue {
             is_list: false,
             next: 0,
             taken: 0,
-            early: VecDeque::new(),
+            early: Queue::default(),
             wqe: blank_wqe(context.log_receive_stride),
         };
         chip.check_unused(ring.name, ring.record);
@@ -315,7 +320,7 @@ impl Chip {
             is_list: true,
             next: 0,
             taken: 0,
-            early: VecDeque::new(),
+            early: Queue::default(),
             wqe: blank_wqe(context.log_stride),
         };
         ring.check_links(self);

@@ -139,6 +139,7 @@ impl Card {
                 siding[0] = smp;
                 return Some((port, Train::of(&siding[0])));
             }
+            self.catch_up_if_overfull();
             let sent = if let Some(number) = self.next_in_line(true, jam) {
                 self.with_qp(number, |qp, chip| {
                     qp.responder.in_line = false;
@@ -201,6 +202,19 @@ impl Card {
         earlier(timer.map(|(deadline, _)| *deadline), own)
     }
 
+    /// One QP can put off a ringful of flushes, and many may take their turns in one call.
+    #[inline(always)]
+    pub(super) fn catch_up_if_overfull(&mut self) {
+        if self
+            .chip
+            .lateness
+            .as_ref()
+            .is_some_and(Lateness::is_overfull)
+        {
+            self.catch_up(Duration::ZERO);
+        }
+    }
+
     pub fn fire_timers(&mut self) {
         self.run_late_command();
         if !self.is_bus_master() {
@@ -216,6 +230,7 @@ impl Card {
             .first()
             .is_some_and(|(deadline, _)| *deadline <= self.chip.now)
         {
+            self.catch_up_if_overfull();
             match self.chip.timers.pop_first() {
                 Some((_, Timer::Cq(number))) => self.chip.notify_if_due(number),
                 Some((_, Timer::Qp(number))) => {

@@ -1,7 +1,6 @@
 //! The sending side of a QP: from requests to bursts.
 
 use std::cell::Cell;
-use std::collections::VecDeque;
 use std::ops::Range;
 use std::time::Duration;
 
@@ -14,7 +13,7 @@ use uhca_ib_wire::transport::ack_timeout;
 
 use super::burst::{Burst, MAX_BURST_BYTES, Operation, Payload, Target};
 use super::{Qp, Siding, Train};
-use crate::card::{Chip, Local, Request};
+use crate::card::{Chip, Local, Queue, Request};
 use crate::host::Fragment;
 
 /// Packets that may be unacknowledged: well inside what a PSN can tell apart.
@@ -40,7 +39,7 @@ pub enum Wait {
 #[derive(Default)]
 pub struct Requester {
     /// Fetched and not ended, oldest first.
-    pub pending: VecDeque<Pending>,
+    pub pending: Queue<Pending>,
     /// How many of those are wholly sent.
     pub sent: usize,
     /// How many of the sent ones are reads and atomics.
@@ -212,14 +211,23 @@ impl Qp {
     #[inline(always)]
     fn fetch(&mut self, chip: &mut Chip) -> bool {
         let requester = &mut self.requester;
-        if requester.pending.len() >= self.send.entries() {
+        let most = if chip.budget.work.is_tight() {
+            1
+        } else {
+            self.send.entries()
+        };
+        if requester.pending.len() >= most {
             return false;
         }
         match self
             .send
             .fetch(chip, &self.context, requester.pending.len())
         {
-            Ok(Some(request)) => {
+            Ok(Some(mut request)) => {
+                let work = &chip.budget.work;
+                if !requester.pending.make_room(work) || work.is_spent() {
+                    request.flaw = Some(Syndrome::LOCAL_QP_OPERATION);
+                }
                 let packets = match (&request.local, self.context.service) {
                     (Some(_), _) => 0,
                     (None, Service::RC | Service::UC) => self.path.mtu.packets(request.bytes),
@@ -353,6 +361,7 @@ impl Qp {
         let Some(Pending { request, .. }) = ended else {
             return;
         };
+        requester.pending.trim();
         if requester.sent > 0 {
             requester.sent -= 1;
             requester.awaited -= u32::from(request.awaits_response());
@@ -401,6 +410,7 @@ impl Qp {
         for Pending { request, .. } in self.requester.pending.drain(..) {
             chip.complete_in_error(cq, qpn, request.id, true, Syndrome::FLUSHED);
         }
+        self.requester.pending.trim();
         for _ in 0..self.send.entries() {
             let Ok(Some(request)) = self.send.fetch(chip, &self.context, 0) else {
                 break;

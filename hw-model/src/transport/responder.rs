@@ -11,7 +11,7 @@ use uhca_ib_wire::{Psn, Qpn};
 use super::Qp;
 use super::burst::{Burst, Header, MAX_BURST_BYTES, Operation, Payload, Target};
 use super::transfer::Part;
-use crate::card::{Chip, Receipt, Receive};
+use crate::card::{Chip, Queue, Receipt, Receive};
 use crate::host::Fragment;
 
 /// Replies that may wait for the link. Only duplicates can fill it, and they are then dropped.
@@ -65,7 +65,7 @@ pub struct Responder {
     established: bool,
     /// How many requests it has carried out whole.
     messages: u32,
-    replies: VecDeque<Waiting>,
+    replies: Queue<Waiting>,
     /// The next bytes of a read that has begun, which were loaded with the burst before.
     kept: Fragment,
     /// The results of the last atomics: a duplicate gets the same one, and does not run again.
@@ -124,6 +124,11 @@ impl Qp {
     #[inline(always)]
     pub(super) fn receive_reliably(&mut self, chip: &mut Chip, burst: &Burst) {
         let (psn, responder) = (burst.header.psn, &mut self.responder);
+        // A request that the card cannot afford to answer is as good as lost.
+        if responder.replies.len() < MAX_REPLIES && !responder.replies.make_room(&chip.budget.work)
+        {
+            return;
+        }
         let ahead = psn.ahead_of(responder.expected);
         let straddles = ahead < 0 && ahead + burst.packets() as i32 > 0;
         if ahead > 0 || straddles {
@@ -533,6 +538,7 @@ impl Qp {
                 }
             }
         };
+        self.responder.replies.trim();
         true
     }
 }

@@ -1,7 +1,7 @@
 //! Input that could overflow an address, or cost the model far more memory than it costs the host.
 
 use uhca_fw_cmds::context::Service;
-use uhca_fw_cmds::cqe::ENTRY_BYTES;
+use uhca_fw_cmds::cqe::{ENTRY_BYTES, Outcome};
 use uhca_fw_cmds::eqe::{CommandEqe, EventKind};
 use uhca_fw_cmds::hcr::{Control, Hcr, Opcode};
 use uhca_fw_cmds::icm::MttEntry;
@@ -33,6 +33,42 @@ fn a_ring_at_the_end_of_the_bus_is_a_dma_fault() {
     }
 }
 
+/// The segments of a write whose data the card must copy: twelve bytes inline, and then `bytes`.
+fn partly_inline_write(bytes: u32) -> Vec<u8> {
+    let remote = RemoteSegment {
+        address: DATA,
+        rkey: KEY,
+        ..Default::default()
+    };
+    let inline = InlineHeader {
+        inline: true,
+        bytes: 12,
+        ..Default::default()
+    };
+    [
+        remote.encode().as_bytes(),
+        inline.encode().as_bytes(),
+        b"twelve bytes",
+        data(DATA, bytes).encode().as_bytes(),
+    ]
+    .concat()
+}
+
+#[test]
+fn a_request_that_the_budget_cannot_pay_for_fails() {
+    for mut spec in CardSpec::all() {
+        // A third of it is for work.
+        spec.memory_budget = 12 << 10;
+        let mut host = Host::new(spec);
+        host.connect();
+        host.post(0, SendOpcode::WRITE, &partly_inline_write(100));
+        host.post(1, SendOpcode::WRITE, &partly_inline_write(5000));
+        assert_eq!(host.outcome(0), Outcome::Sent(SendOpcode::WRITE));
+        assert_eq!(host.outcome(1), Outcome::Failed { send: true });
+        assert_eq!(host.slot.fabric().broken_rules(), []);
+    }
+}
+
 #[test]
 fn requests_whose_data_is_copied_go_one_at_a_time() {
     // With a peer that answers, all five go, as two packets and an ACK each.
@@ -42,23 +78,7 @@ fn requests_whose_data_is_copied_go_one_at_a_time() {
             let mut transition = host.transition(Service::RC);
             transition.context.peer = peer;
             host.connect_with(&transition);
-            let remote = RemoteSegment {
-                address: DATA,
-                rkey: KEY,
-                ..Default::default()
-            };
-            let inline = InlineHeader {
-                inline: true,
-                bytes: 12,
-                ..Default::default()
-            };
-            let segments = [
-                remote.encode().as_bytes(),
-                inline.encode().as_bytes(),
-                b"twelve bytes",
-                data(DATA, 2000).encode().as_bytes(),
-            ]
-            .concat();
+            let segments = partly_inline_write(2000);
             (0..5).for_each(|count| host.post(count, SendOpcode::WRITE, &segments));
             assert_eq!(host.slot.counters().packets_sent, packets);
         }

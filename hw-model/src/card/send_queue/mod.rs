@@ -103,7 +103,7 @@ impl SendQueue {
         Self {
             ring,
             cursor,
-            early: Prefetched::default(),
+            early: Prefetched::new(chip.budget.work.clone()),
             wqe: Box::new([0; size_of::<WqeBytes>()]),
         }
     }
@@ -164,6 +164,7 @@ impl SendQueue {
         } else {
             Some(Syndrome::LOCAL_QP_OPERATION)
         };
+        request.pay(&chip.budget.work);
         Ok(Some(request))
     }
 }

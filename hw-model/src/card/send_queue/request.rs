@@ -12,6 +12,7 @@ use zerocopy::FromBytes;
 
 use crate::Rule;
 use crate::card::Chip;
+use crate::card::budget::{Account, Charge};
 use crate::card::memory::Access;
 use crate::rules::Named;
 
@@ -50,6 +51,7 @@ pub struct Request {
     pub bytes: u32,
     /// Why it cannot be carried out. It fails once the requests before it have ended.
     pub flaw: Option<Syndrome>,
+    charge: Charge,
 }
 
 /// Checks the two oddities of an mthca address vector.
@@ -84,6 +86,8 @@ fn take<L: Layout>(family: Family, wqe: &mut &[u8]) -> Result<L, Syndrome> {
 pub struct Spares(Vec<Box<Request>>);
 
 impl Spares {
+    const KEPT: usize = 1 << 10;
+
     /// A request that has nothing but its head.
     #[inline(always)]
     pub(super) fn take(&mut self, head: &Head) -> Box<Request> {
@@ -98,11 +102,20 @@ impl Spares {
 
     #[inline(always)]
     pub fn give(&mut self, request: Box<Request>) {
-        self.0.push(request);
+        if self.0.len() < Self::KEPT {
+            self.0.push(request);
+        }
     }
 }
 
 impl Request {
+    /// Charges what it has allocated, for as long as it lives.
+    #[inline(always)]
+    pub(super) fn pay(&mut self, account: &Account) {
+        let list = self.segments.capacity() * size_of::<DataSegment>();
+        (self.charge).set(account, size_of::<Self>() + list + self.inline.capacity());
+    }
+
     pub fn is_atomic(&self) -> bool {
         matches!(
             self.opcode,

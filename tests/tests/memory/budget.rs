@@ -1,0 +1,118 @@
+//! What a host that fills its queues can make the model allocate.
+
+use std::sync::Mutex;
+
+use uhca::model::{self, CardSpec, Fabric, Status};
+use uhca::{Access, Error, Inline, Options, Qp, QpOptions, Request};
+use uhca_tests::heap::bytes_held;
+use uhca_tests::{Pair, contents, post};
+
+const FAMILIES: [&str; 2] = ["sinai", "connectx3"];
+const DEPTH: u32 = 16_000;
+/// Twice what a card reads ahead, which leaves room for the tests on other threads.
+const MOST_BYTES: usize = 64 << 20;
+
+/// The heap is the process's, so the tests that fill it take turns.
+static HEAP: Mutex<()> = Mutex::new(());
+
+#[test]
+fn full_send_queues_cost_little_and_lose_nothing() {
+    const BYTES: usize = 400;
+    let _turn = HEAP.lock();
+    for card in FAMILIES {
+        let mut pair = Pair::new(Fabric::stepped(), [card; 2], &Options::default());
+        let options = QpOptions::default().inline_bytes(BYTES as u32);
+        let mut ends: Vec<_> = (0..10)
+            .map(|_| {
+                let mut qp: Qp = pair.a.qp(options.send_depth(DEPTH));
+                // Until it is connected too, the peer acknowledges nothing.
+                let peer: Qp = pair.b.qp(options);
+                qp.connect(&peer.endpoint().unwrap()).unwrap();
+                (qp, peer, pair.b.region_of(&[0; DEPTH as usize + BYTES]))
+            })
+            .collect();
+        let before = bytes_held();
+        for (qp, _, target) in &mut ends {
+            for id in 0..u64::from(DEPTH) {
+                let request = Request::new(id).signalled(id + 1 == u64::from(DEPTH));
+                let place = target.remote().offset(id);
+                post!(qp.write(Inline(&[id as u8; BYTES]), place, request));
+            }
+        }
+        let spent = bytes_held().saturating_sub(before);
+        println!("{spent} bytes on {card}");
+        assert!(spent < MOST_BYTES);
+
+        for (qp, peer, _) in &mut ends {
+            peer.connect(&qp.endpoint().unwrap()).unwrap();
+        }
+        for _ in &ends {
+            pair.a.succeed(u64::from(DEPTH) - 1);
+        }
+        for (.., target) in &ends {
+            let expected = (0..DEPTH).map(|id| id as u8);
+            assert!(expected.zip(contents(target)).all(|(a, b)| a == b));
+        }
+    }
+}
+
+#[test]
+fn full_receive_queues_cost_a_seeded_card_little() {
+    let _turn = HEAP.lock();
+    for card in FAMILIES {
+        let fabric = Fabric::stepped().with_seed(1);
+        let pair = Pair::new(fabric, [card; 2], &Options::default());
+        let options = (QpOptions::default().receive_depth(DEPTH)).receive_segments(24);
+        let mut qps: Vec<Qp> = (0..10).map(|_| pair.a.qp(options)).collect();
+        let (room, before) = (pair.a.region_of(&[0; 8]), bytes_held());
+        for qp in &mut qps {
+            let mut batch = qp.receive_batch();
+            (0..DEPTH).for_each(|_| batch.receive(room.span(..).unwrap(), 0).unwrap());
+            batch.submit();
+        }
+        let spent = bytes_held().saturating_sub(before);
+        println!("{spent} bytes on {card}");
+        assert!(spent < MOST_BYTES);
+    }
+}
+
+/// How many things `make` makes before the card refuses one. They are dropped on return.
+fn count_until_refused<T>(mut make: impl FnMut() -> uhca::Result<T>) -> usize {
+    let mut made = Vec::new();
+    loop {
+        match make() {
+            Ok(object) => made.push(object),
+            Err(Error::CommandFailed { status, .. }) if status == Status::EXCEEDS_LIMIT => {
+                return made.len();
+            }
+            Err(other) => panic!("{other}"),
+        }
+    }
+}
+
+#[test]
+fn a_card_refuses_objects_past_its_budget_and_gets_back_what_is_dropped() {
+    for mut spec in CardSpec::all() {
+        spec.memory_budget = 240 << 10;
+        let slot = Fabric::stepped().add_card(spec);
+        let device = model::open(&slot, &Options::default()).unwrap();
+        let (pd, cq) = (device.create_pd().unwrap(), device.create_cq(1).unwrap());
+        let options = QpOptions::default();
+        let counts = || {
+            [
+                count_until_refused(|| pd.region(1, Access::empty())),
+                count_until_refused(|| device.create_cq(1)),
+                count_until_refused(|| pd.create_srq(1, 1)),
+                count_until_refused(|| pd.create_qp::<uhca::Rc>(&cq, &cq, &options)),
+            ]
+        };
+        // mlx4 remembers where regions have been, which the first round adds to.
+        counts();
+        let first = counts();
+        assert!(
+            first.iter().all(|count| (8..320).contains(count)),
+            "{first:?}"
+        );
+        assert_eq!(counts(), first);
+    }
+}
