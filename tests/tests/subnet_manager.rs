@@ -107,6 +107,23 @@ fn a_manager_on_a_second_port_brings_up_both_ports_of_every_card() {
 }
 
 #[test]
+fn a_switched_path_between_fdr_cards_is_rated_at_56_gbps() {
+    let topology = Topology::fat_tree(3, 1, 1).unwrap();
+    for manager in [Manager::BuiltIn, Manager::None] {
+        let fabric = Referee(Fabric::stepped_with(&topology, manager));
+        let [a, b, c] = ["connectx3pro", "connectx3pro", "connectx3"]
+            .map(|card| Node::new(&fabric, card, &Options::default()));
+        let _running = (manager == Manager::None).then(|| Running::on(&c));
+        fabric.run_for(SECOND);
+        let rates = [&b, &c].map(|to| {
+            let query = PathQuery::to(to.device.port(1).unwrap().gid);
+            a.device.find_path(1, &query).unwrap().rate.unwrap().mbps()
+        });
+        assert_eq!(rates, [56_000, 40_000]);
+    }
+}
+
+#[test]
 fn cards_come_and_go_on_a_fat_tree_that_loses_a_cable() {
     let topology = Topology::fat_tree(2, 2, 1).unwrap();
     let (fabric, [mut a]) = unmanaged(&topology, ["sinai"]);
