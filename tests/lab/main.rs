@@ -49,6 +49,8 @@ fn main() -> std::process::ExitCode {
             "subnet::back_to_back".into(),
             subnet::back_to_back::goes_active,
         ),
+        // The long form of a check of `subnet::our_manager`.
+        trial("subnet::loads".into(), subnet::loads::all_work_in_a_hundred).with_ignored_flag(true),
         trial("perftest".into(), perftest::is_the_other_end),
         // A measurement, which `scripts/bench` asks for.
         trial("costs".into(), costs::counts_instructions).with_ignored_flag(true),

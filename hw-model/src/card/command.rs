@@ -210,6 +210,7 @@ impl Card {
             status: None,
         };
         self.chip.counters.commands += 1;
+        self.volatile.pace.note(opcode, self.chip.now);
         let answer = match self.chip.faults.on_command() {
             None if !self.chip.faults.has(Fault::FirmwareDies) => self.dispatch(&call),
             Some(Fault::CommandFails { status, .. }) => Err(Refusal::plain(status)),

@@ -22,6 +22,7 @@ mod mthca;
 mod multicast;
 mod nonsense;
 mod objects;
+mod pace;
 mod port;
 mod port_events;
 mod prefetch;
@@ -91,6 +92,7 @@ struct Volatile {
     groups: multicast::Groups,
     smp_firewall: smp_firewall::SmpFirewall,
     turns: schedule::Turns,
+    pace: pace::Pace,
 }
 
 impl Card {

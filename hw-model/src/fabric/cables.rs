@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use uhca_ib_wire::Guid;
+use uhca_ib_wire::mad::PortState;
 
 use super::far::StandIn;
 use super::network::Network;
@@ -36,6 +37,8 @@ pub struct Socket {
     pub peer: Option<End>,
     /// Whether that cable is out for now.
     pub pulled: bool,
+    /// On the lesser end of a cable: since when its link has been coming up.
+    pub training_since: Option<Duration>,
 }
 
 /// Where a card can be: the cables are there whether it is or not.
@@ -176,13 +179,20 @@ impl Network {
     }
 
     /// Brings the link on a port's cable into line with what its ends now offer. If either has lost
-    /// it, so does the other. Training takes no time.
+    /// it, so does the other.
     pub fn retrain(&mut self, end: End) {
         self.far.changes += 1;
-        let Socket { peer, pulled } = self.socket(end).copied().unwrap_or_default();
+        let Socket { peer, pulled, .. } = self.socket(end).copied().unwrap_or_default();
         let ends = [Some(end), peer];
         let [near, far] = ends.map(|end| self.port_mut(end?)?.offer());
-        let link = (near.zip(far).filter(|_| !pulled)).and_then(|(near, far)| near.agree(far));
+        let mut link = (near.zip(far).filter(|_| !pulled)).and_then(|(near, far)| near.agree(far));
+        if let Some(peer) = peer {
+            let is_down = |port: &mut Port| port.state() == PortState::Down;
+            let is_down = [end, peer].map(|end| self.port_mut(end).is_some_and(is_down));
+            if !self.has_trained([end, peer], link.is_some() && is_down.contains(&true)) {
+                link = None;
+            }
+        }
         let steady = ends
             .into_iter()
             .flatten()

@@ -208,7 +208,7 @@ impl Network {
         self.far.burst = Some(burst);
     }
 
-    fn card_at(&self, end: End) -> Option<usize> {
+    pub(super) fn card_at(&self, end: End) -> Option<usize> {
         match end.node {
             NodeId::Place(place) => match self.places[place].occupant? {
                 Occupant::Card(card) => Some(card),

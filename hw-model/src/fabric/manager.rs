@@ -79,6 +79,7 @@ impl Network {
             if let Some(Socket {
                 peer: Some(End { node, .. }),
                 pulled: false,
+                ..
             }) = self.socket(port).copied()
                 && let NodeId::Switch(switch) = node
                 && !std::mem::replace(&mut seen[switch], true)

@@ -15,6 +15,7 @@ mod slot;
 mod switch;
 mod timers;
 mod topology;
+mod training;
 mod verdict;
 
 use std::any::Any;

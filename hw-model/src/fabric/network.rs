@@ -223,6 +223,7 @@ impl Network {
                 Alarm::Trap(switch) => self.send_trap(switch),
                 Alarm::Fault => self.review_plans(),
                 Alarm::Plug(end) => _ = self.plug(end),
+                Alarm::Trained(end) => self.retrain(end),
             }
         }
         fired

@@ -18,6 +18,8 @@ pub enum Alarm {
     Manager,
     /// A cable that flaps is to come back.
     Plug(End),
+    /// A served card's link may have finished training.
+    Trained(End),
     /// The next planned fault is to strike.
     Fault,
 }

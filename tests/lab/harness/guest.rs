@@ -26,10 +26,6 @@ const EMULATION_NOISE: &[&str] = &[
     "sched: DL replenish lagged",
 ];
 
-/// Linux brings a link up just before it has an agent to answer on it. An SMP that comes in between
-/// is dropped with this error, and the manager asks again.
-const EARLY_SMP: &str = "Unable to find port agent";
-
 pub struct Guest {
     _qemu: Process,
     line: Line,
@@ -55,7 +51,7 @@ impl Guest {
             dir: dir.to_owned(),
             deadline: Instant::now() + CHECK_LIMIT,
             jobs: 0,
-            harmless: [EMULATION_NOISE, &[EARLY_SMP]].concat(),
+            harmless: EMULATION_NOISE.into(),
         })
     }
 

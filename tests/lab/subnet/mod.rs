@@ -3,6 +3,7 @@
 pub mod back_to_back;
 mod connections;
 mod diagnostics;
+pub mod loads;
 mod multicast;
 mod opensm;
 mod peer;
@@ -66,6 +67,7 @@ pub fn under_our_manager() -> Result<()> {
     };
     serve(&machine, |host| {
         let guest = &mut host.start(&machine)?;
+        loads::all_work(guest, &FAMILIES, 2)?;
         let devices = guest.check("load", load)?;
         let stations = bring_up(guest, &devices)?;
         connections::between_stations(guest, &stations)?;
