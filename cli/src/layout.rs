@@ -15,7 +15,8 @@ pub struct Layout {
     /// [default: builtin, if there is a switch]
     #[arg(long, value_enum, ignore_case = true)]
     sm: Option<Sm>,
-    /// Build the switches and cables of this ibnetdiscover listing. Cards take its Ca places in order
+    /// Build the switches and cables of this ibnetdiscover listing or ibsim net file. Cards take its
+    /// Ca places in order
     #[arg(long, value_name = "FILE")]
     topology: Option<PathBuf>,
 }

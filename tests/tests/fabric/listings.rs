@@ -68,6 +68,76 @@ fn two_cas_are_cabled_back_to_back() {
 }
 
 #[test]
+fn ibsims_names_describe_nodes_that_get_guids() {
+    let listing = "\
+vendid=0x2c9
+width=4
+Switch\t4 \"attic #1\"
+[1]\t\"plum\"
+[3]\t\"Quince\"[1]\tw=4 s=2
+
+Hca\t2 \"plum\"
+[1]\t\"attic #1\"[1]
+
+caguid=0x7700
+Hca\t2 \"quince\" # \"the second\"
+";
+    let Pair { a, b, .. } = &pair_on(&Topology::parse(listing).unwrap(), Manager::BuiltIn);
+    for (route, name) in [
+        (&[][..], "plum"),
+        (&[1], "attic #1"),
+        (&[1, 3], "the second"),
+    ] {
+        let found: NodeDescription = get(a, route, 0);
+        assert_eq!(found, NodeDescription::new(name));
+    }
+    let port = b.device.port(1).unwrap();
+    assert_eq!((port.state, port.guid.0), (PortState::Active, 0x7701));
+}
+
+#[test]
+fn short_numbers_that_cannot_be_guids_are_names() {
+    let listing = "\
+Switch 4 \"S-0\"
+[1] \"H-0\"[1]
+[2] \"H-0\"[2]
+[3] \"H-1\"[1]
+Ca 2 \"H-0\"
+Ca 2 \"H-1\"
+";
+    let Pair { a, b, .. } = &pair_on(&Topology::parse(listing).unwrap(), Manager::BuiltIn);
+    assert_eq!(b.device.port(1).unwrap().state, PortState::Active);
+    let found: NodeDescription = get(a, &[1, 3], 0);
+    assert_eq!(found, NodeDescription::new("H-1"));
+}
+
+#[test]
+fn other_reports_and_ibsims_commands_are_refused_by_name() {
+    for (listing, reason) in [
+        (
+            "CA     7  1 0x0002c90300000011 4x QDR - SW     1  4 0x0002c90200000000 ( 'a' - 'b' )",
+            "`ibnetdiscover --ports`",
+        ),
+        (
+            "SW     1  2 0x0002c90200000000 4x SDR                                    'b'",
+            "`ibnetdiscover --ports`",
+        ),
+        (
+            "Ca\t : 0x0002c90300000010 ports 2 devid 0x1003 vendid 0x2c9 \"a\"",
+            "`ibnetdiscover --list`",
+        ),
+        ("Switch: 0x0002c90200000000 b:", "iblinkinfo"),
+        ("include \"rack2\"", "ibsim's `include`"),
+        ("do Unlink \"a\"[1]", "ibsim's `do`"),
+        ("Switch 2 \"a\"\n@[1] \"uplink\"", "ibsim's aliases"),
+        ("Switch 2 \"a\"\n[1] \"b\"[1]", "no node \"b\""),
+    ] {
+        let error = Topology::parse(listing).unwrap_err();
+        assert!(error.reason.contains(reason), "{listing}: {error}");
+    }
+}
+
+#[test]
 fn it_reads_the_same_however_it_was_saved() {
     let lines = |edit: fn(&str) -> String| RACK.lines().map(edit).collect::<String>();
     let cased = |line: &str| {
@@ -78,6 +148,7 @@ fn it_reads_the_same_however_it_was_saved() {
         RACK.replace('\n', "\r\n"),
         RACK.replace('\n', "\r"),
         format!("\u{feff}{RACK}"),
+        format!("$ ibnetdiscover\nibwarn: [71] mad_rpc: _do_madrpc failed\n{RACK}"),
         RACK.trim_end().into(),
         RACK.replace("\n\n", "\n"),
         RACK.replace('\t', "\u{a0}  "),

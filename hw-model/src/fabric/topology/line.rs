@@ -1,4 +1,4 @@
-//! One line of an `ibnetdiscover` listing.
+//! One line of an `ibnetdiscover` listing, or of a net file of ibsim's.
 
 use uhca_ib_wire::Guid;
 
@@ -8,9 +8,39 @@ pub enum Kind {
     Card,
 }
 
-/// A node as lines name it: `"S-0002c90200400001"`.
+/// A node as lines name it, without the quotes: `S-0002c90200400001`, or with ibsim anything.
 #[derive(Clone, Copy)]
-pub struct Name(pub Kind, pub Guid);
+pub struct Name<'a>(pub &'a str);
+
+impl Name<'_> {
+    /// Its letter, in lower case, and its GUID, if it has the form that `ibnetdiscover` gives.
+    fn parts(self) -> Option<(char, Guid)> {
+        let (letter, digits) = self.0.split_once('-')?;
+        let letter: char = letter.trim().parse().ok()?;
+        Some((letter.to_ascii_lowercase(), hexadecimal(digits.trim())?))
+    }
+
+    pub fn guid(self) -> Option<(Kind, Guid)> {
+        match self.parts()? {
+            ('s', guid) => Some((Kind::Switch, guid)),
+            ('h', guid) => Some((Kind::Card, guid)),
+            _ => None,
+        }
+    }
+
+    /// Whether its number is so small that it may be a count, as in `H-1`.
+    pub fn is_short(self) -> bool {
+        self.parts()
+            .is_some_and(|(_, guid)| guid.0 <= u16::MAX.into())
+    }
+}
+
+fn hexadecimal(word: &str) -> Option<Guid> {
+    let word = word.to_ascii_lowercase();
+    u64::from_str_radix(word.strip_prefix("0x").unwrap_or(&word), 16)
+        .ok()
+        .map(Guid)
+}
 
 /// A port as lines name it: `[1]`, perhaps with its GUID.
 #[derive(Clone, Copy)]
@@ -24,48 +54,62 @@ pub enum Line<'a> {
     Remark,
     /// The next node's system image GUID.
     System(Guid),
-    /// The GUID of the next switch's port 0.
-    SwitchPort(Guid),
+    /// The GUID of the next node, and if that is a switch perhaps of its port 0.
+    Guids(Guid, Option<Guid>),
     Node {
-        name: Name,
+        kind: Kind,
+        name: Name<'a>,
         ports: u8,
         description: Option<&'a str>,
     },
     /// From a port of the last node.
-    Cable(Plug, Name, Plug),
+    Cable(Plug, Name<'a>, Plug),
 }
 
-/// The headings that `ibnetdiscover --grouping` adds, and the settings that the model has no use for.
-const REMARKS: [&str; 7] = [
-    "chassis", "non", "hostname", "vendid", "devid", "caguid", "rtguid",
+/// The headings that `ibnetdiscover --grouping` adds, its warnings, and the settings that the model
+/// has no use for.
+const REMARKS: [&str; 11] = [
+    "chassis", "non", "hostname", "ibwarn", "vendid", "devid", "rtguid", "width", "speed",
+    "extspeed", "pdebug",
 ];
 const NO_ROUTERS: &str = "the model has no routers; take the router and its cables out";
 
 impl<'a> Line<'a> {
     /// The error says what is wrong, and what would be right.
     pub fn parse(line: &'a str) -> Result<Self, String> {
-        let (text, comment) = line.split_once('#').unwrap_or((line, ""));
+        let (text, comment) = split_off_comment(line);
         let mut rest = Rest(text);
-        let line = match rest
-            .run(char::is_ascii_alphabetic)
-            .to_ascii_lowercase()
-            .as_str()
-        {
-            "" if rest.is_empty() => Self::Remark,
-            "" if rest.0.starts_with('[') => Self::Cable(rest.plug()?, rest.name()?, rest.plug()?),
+        let word = rest.run(char::is_ascii_alphabetic).to_ascii_lowercase();
+        if let Some(report) = other_report(&word, rest.0) {
+            return Err(format!(
+                "this is from {report}; give what ibnetdiscover prints with no flag"
+            ));
+        }
+        let line = match word.as_str() {
+            // A shell's prompt, in a listing that was copied from a terminal.
+            "" if rest.is_empty() || rest.eat('$') => return Ok(Self::Remark),
+            "" if rest.0.starts_with('[') => rest.cable()?,
+            "" if rest.0.starts_with('@') => {
+                return Err("the model does not take ibsim's aliases; name the node itself".into());
+            }
             "sysimgguid" => Self::System(rest.expect('=')?.guid()?),
-            "switchguid" => {
-                let node = rest.expect('=')?.guid()?;
-                Self::SwitchPort(rest.port_guid()?.unwrap_or(node))
+            "switchguid" | "caguid" | "hcaguids" => {
+                Self::Guids(rest.expect('=')?.guid()?, rest.port_guid()?)
             }
             "switch" => rest.node(Kind::Switch, comment)?,
             "ca" | "hca" => rest.node(Kind::Card, comment)?,
             "rt" => return Err(NO_ROUTERS.into()),
+            "include" | "module" | "do" => {
+                return Err(format!(
+                    "the model does not take ibsim's `{word}`; list each node and cable here, or \
+                     give what ibnetdiscover prints under ibsim"
+                ));
+            }
             word if REMARKS.contains(&word) => return Ok(Self::Remark),
             _ => {
                 return Err(format!(
-                    "{} is not a Switch, a Ca or a [port]; give what ibnetdiscover prints without \
-                     --list or --ports, and start remarks with #",
+                    "{} is not a Switch, a Ca or a [port]; give what ibnetdiscover prints or ibsim \
+                     reads, and start remarks with #",
                     Rest(text).shown()
                 ));
             }
@@ -74,6 +118,33 @@ impl<'a> Line<'a> {
             return Err(rest.expected("the end of the line, or #"));
         }
         Ok(line)
+    }
+}
+
+/// At the first `#` that is not in a name.
+fn split_off_comment(line: &str) -> (&str, &str) {
+    let mut is_quoted = false;
+    let parts = line.split_once(|sign: char| {
+        is_quoted ^= sign == '"';
+        sign == '#' && !is_quoted
+    });
+    parts.unwrap_or((line, ""))
+}
+
+/// Names the report that has a line like this, if it is one that is easily taken for a listing.
+fn other_report(word: &str, rest: &str) -> Option<&'static str> {
+    if !matches!(word, "ca" | "sw" | "switch" | "rt") {
+        return None;
+    }
+    let words = || rest.split_whitespace();
+    if rest.starts_with(':') {
+        Some("iblinkinfo, which does not give the cards' own GUIDs")
+    } else if words().next() == Some(":") {
+        Some("`ibnetdiscover --list`, ibhosts or ibswitches, which show no cables")
+    } else {
+        let has_ports = words().take(2).all(|word| word.parse::<u16>().is_ok());
+        (has_ports && words().nth(2)?.starts_with("0x"))
+            .then_some("`ibnetdiscover --ports`, which does not say which ports are one card's")
     }
 }
 
@@ -131,10 +202,7 @@ impl<'a> Rest<'a> {
     }
 
     fn guid(&mut self) -> Result<Guid, String> {
-        self.word("a GUID of at most 16 hexadecimal digits", |word| {
-            let digits = word.strip_prefix("0x").unwrap_or(word);
-            u64::from_str_radix(digits, 16).ok().map(Guid)
-        })
+        self.word("a GUID of at most 16 hexadecimal digits", hexadecimal)
     }
 
     fn port_guid(&mut self) -> Result<Option<Guid>, String> {
@@ -146,17 +214,33 @@ impl<'a> Rest<'a> {
         Ok(Some(guid))
     }
 
-    fn name(&mut self) -> Result<Name, String> {
+    fn name(&mut self) -> Result<Name<'a>, String> {
+        let name = Name(self.expect('"')?.run(|&sign| sign != '"').trim_end());
         self.expect('"')?;
-        let kind = self.word("S-GUID or H-GUID", |letter| match letter {
-            "s" => Some(Ok(Kind::Switch)),
-            "h" => Some(Ok(Kind::Card)),
-            "r" => Some(Err(NO_ROUTERS)),
-            _ => None,
-        })??;
-        let guid = self.expect('-')?.guid()?;
-        self.expect('"')?;
-        Ok(Name(kind, guid))
+        match name.parts() {
+            Some(('r', _)) if !name.is_short() => Err(NO_ROUTERS.into()),
+            _ => Ok(name),
+        }
+    }
+
+    /// ibsim takes port 1 if the far one is left out, and widths and speeds such as `w=4`.
+    fn cable(&mut self) -> Result<Line<'a>, String> {
+        let (own, peer) = (self.plug()?, self.name()?);
+        let other = match self.0.trim_start().starts_with('[') {
+            true => self.plug()?,
+            false => Plug {
+                number: 1,
+                guid: None,
+            },
+        };
+        let is_setting = |word: &str| {
+            word.split_once('=')
+                .is_some_and(|(key, _)| matches!(key, "w" | "s" | "e" | "v"))
+        };
+        if self.0.to_lowercase().split_whitespace().all(is_setting) {
+            self.0 = "";
+        }
+        Ok(Line::Cable(own, peer, other))
     }
 
     fn plug(&mut self) -> Result<Plug, String> {
@@ -174,7 +258,7 @@ impl<'a> Rest<'a> {
 
     fn node(&mut self, kind: Kind, comment: &'a str) -> Result<Line<'a>, String> {
         let (ports, name) = (self.number("a number of ports")?, self.name()?);
-        if name.0 != kind {
+        if !name.is_short() && name.guid().is_some_and(|(named, _)| named != kind) {
             return Err("a Switch is named \"S-GUID\", and a Ca \"H-GUID\"".into());
         }
         // A description may have quotes of its own.
@@ -182,6 +266,7 @@ impl<'a> Rest<'a> {
             .split_once('"')
             .and_then(|(_, rest)| rest.rsplit_once('"'));
         Ok(Line::Node {
+            kind,
             name,
             ports,
             description: quoted.map(|(description, _)| description),

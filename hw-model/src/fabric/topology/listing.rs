@@ -1,12 +1,12 @@
-//! A topology from what `ibnetdiscover` prints.
+//! A topology from what `ibnetdiscover` prints, or ibsim reads.
 
 use std::collections::{HashMap, VecDeque};
 
 use uhca_ib_wire::Guid;
 use uhca_ib_wire::mad::{NodeDescription, Route};
 
-use super::Topology;
 use super::line::{Kind, Line, Name, Plug};
+use super::{Topology, card_identity, switch_identity};
 use crate::fabric::cables::{End, NodeId};
 use crate::port::Identity;
 
@@ -33,11 +33,28 @@ struct Listed {
     line: usize,
 }
 
+/// What tells one node's name from another's.
+#[derive(PartialEq, Eq, Hash)]
+enum Key {
+    Guid(Guid),
+    /// In lower case.
+    Text(String),
+}
+
+/// What the lines since the last node say of the next.
+#[derive(Default)]
+struct Upcoming {
+    system: Option<Guid>,
+    node: Option<Guid>,
+    port: Option<Guid>,
+}
+
 struct Reader {
     topology: Topology,
-    nodes: HashMap<Guid, Listed>,
-    /// What the lines since the last node say of the next: its system's GUID, and its port 0's.
-    upcoming: (Option<Guid>, Option<Guid>),
+    /// Whether a name such as `H-1` gives a GUID.
+    takes_short_guids: bool,
+    nodes: HashMap<Key, Listed>,
+    upcoming: Upcoming,
     last: Option<Listed>,
     /// For each port with a cable: the other end, and the line that says so.
     peers: HashMap<End, (End, usize)>,
@@ -50,7 +67,8 @@ impl Topology {
     pub const MAX_LISTING_BYTES: usize = 16 << 20;
 
     /// The fabric in a listing by `ibnetdiscover`, with its GUIDs and descriptions. Each `Ca` is a
-    /// place for a card. LIDs, widths and speeds are not taken over.
+    /// place for a card. LIDs, widths and speeds are not taken over. It may also be a net file of
+    /// ibsim's, where a node can have any name.
     ///
     /// ```
     /// use uhca_hw_model::Topology;
@@ -72,14 +90,20 @@ impl Topology {
             );
             return Err(at(allowed.lines().count())(reason));
         }
+        // Nodes that are numbered H-1, H-2 and so on would share the GUIDs of their ports.
+        Self::read(listing, true).or_else(|_| Self::read(listing, false))
+    }
+
+    fn read(listing: &str, takes_short_guids: bool) -> Result<Self, TopologyError> {
         let mut reader = Reader {
+            takes_short_guids,
             topology: Self {
                 switches: Vec::new(),
                 grows: false,
                 ..Self::default()
             },
             nodes: HashMap::new(),
-            upcoming: (None, None),
+            upcoming: Upcoming::default(),
             last: None,
             peers: HashMap::new(),
             guids: HashMap::new(),
@@ -91,13 +115,18 @@ impl Topology {
         for (number, text) in lines {
             match Line::parse(text).map_err(at(number))? {
                 Line::Remark => {}
-                Line::System(guid) => reader.upcoming.0 = Some(guid),
-                Line::SwitchPort(guid) => reader.upcoming.1 = Some(guid),
+                Line::System(guid) => reader.upcoming.system = Some(guid),
+                Line::Guids(node, port) => {
+                    (reader.upcoming.node, reader.upcoming.port) = (Some(node), port.or(Some(node)))
+                }
                 Line::Node {
+                    kind,
                     name,
                     ports,
                     description,
-                } => (reader.add_node(number, name, ports, description)).map_err(at(number))?,
+                } => {
+                    (reader.add_node(number, kind, name, ports, description)).map_err(at(number))?
+                }
                 Line::Cable(own, peer, other) => {
                     let orphan = || at(number)("a Switch or Ca must come before its ports".into());
                     cables.push((number, reader.last.ok_or_else(orphan)?, own, peer, other));
@@ -116,23 +145,50 @@ impl Topology {
 }
 
 impl Reader {
+    /// The kind and GUID that a name gives, if it does.
+    fn guid_in(&self, name: Name) -> Option<(Kind, Guid)> {
+        name.guid()
+            .filter(|_| self.takes_short_guids || !name.is_short())
+    }
+
+    fn key(&self, name: Name) -> Key {
+        match self.guid_in(name) {
+            Some((_, guid)) => Key::Guid(guid),
+            None => Key::Text(name.0.to_lowercase()),
+        }
+    }
+
     fn add_node(
         &mut self,
         line: usize,
-        Name(kind, guid): Name,
+        kind: Kind,
+        name: Name,
         ports: u8,
         description: Option<&str>,
     ) -> Result<(), String> {
+        let (upcoming, key) = (std::mem::take(&mut self.upcoming), self.key(name));
+        if let Some(first) = self.nodes.get(&key) {
+            return Err(format!("line {} has this node already", first.line));
+        }
+        let (guid, description) = match self.guid_in(name) {
+            Some((_, guid)) => (guid, description),
+            None => {
+                let own = match kind {
+                    Kind::Switch => switch_identity(self.topology.switches.len()),
+                    Kind::Card => card_identity(self.topology.places.len()),
+                };
+                (
+                    upcoming.node.unwrap_or(own.node),
+                    description.or(Some(name.0)),
+                )
+            }
+        };
         if guid == Guid(0) {
             return Err("no node has the GUID 0".into());
         }
-        if let Some(first) = self.nodes.get(&guid) {
-            return Err(format!("line {} has this node already", first.line));
-        }
-        let (system, own_port) = std::mem::take(&mut self.upcoming);
         let mut identity = Identity {
             node: guid,
-            system: system.unwrap_or(guid),
+            system: upcoming.system.unwrap_or(guid),
             ports: [1, 2].map(|port| Guid(guid.0.wrapping_add(port))),
             description: description.map(NodeDescription::new),
         };
@@ -141,7 +197,7 @@ impl Reader {
         } = &mut self.topology;
         let id = match kind {
             Kind::Switch if switches.len() < Topology::MAX_SWITCHES => {
-                identity.ports = [own_port.unwrap_or(guid); 2];
+                identity.ports = [upcoming.port.unwrap_or(guid); 2];
                 switches.push((identity, ports));
                 NodeId::Switch(switches.len() - 1)
             }
@@ -163,7 +219,7 @@ impl Reader {
             line,
         };
         self.last = Some(listed);
-        self.nodes.insert(guid, listed);
+        self.nodes.insert(key, listed);
         Ok(())
     }
 
@@ -173,20 +229,19 @@ impl Reader {
         line: usize,
         node: Listed,
         own: Plug,
-        Name(kind, guid): Name,
+        name: Name,
         other: Plug,
     ) -> Result<(), String> {
-        let peer = self
-            .nodes
-            .get(&guid)
-            .filter(|peer| peer.kind == kind)
-            .copied();
+        let named = self.guid_in(name);
+        let peer = self.nodes.get(&self.key(name)).copied();
+        let peer = peer.filter(|peer| named.is_none_or(|(kind, _)| peer.kind == kind));
         let peer = peer.ok_or_else(|| {
-            let kind = if kind == Kind::Switch { "Switch" } else { "Ca" };
-            format!(
-                "the listing has no {kind} {:016x}; is it cut short?",
-                guid.0
-            )
+            let missing = match named {
+                Some((Kind::Switch, guid)) => format!("Switch {:016x}", guid.0),
+                Some((Kind::Card, guid)) => format!("Ca {:016x}", guid.0),
+                None => format!("node {:?}", &name.0[..name.0.floor_char_boundary(64)]),
+            };
+            format!("the listing has no {missing}; is it cut short?")
         })?;
         let ends = [self.end(line, node, own)?, self.end(line, peer, other)?];
         if ends[0] == ends[1] {
