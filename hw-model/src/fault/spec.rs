@@ -12,7 +12,7 @@ const LONGEST: Duration = Duration::from_secs(365 * 24 * 3600);
 
 /// A fault with its card and its time, parsed from `KIND` or `KIND:KEY=VALUE,KEY=VALUE`.
 ///
-/// Letter case and blanks do not matter. The forms are [`FaultSpec::FORMS`].
+/// Blanks do not matter, nor does letter case, but for the `b` of a rate. The forms are [`FaultSpec::FORMS`].
 #[derive(Clone, Debug, PartialEq)]
 pub struct FaultSpec {
     pub(crate) card: usize,
@@ -90,13 +90,16 @@ impl FromStr for FaultSpec {
     type Err = FaultSpecError;
 
     fn from_str(given: &str) -> Result<Self, FaultSpecError> {
-        parse(&given.to_lowercase()).map_err(FaultSpecError)
+        parse(given).map_err(FaultSpecError)
     }
 }
 
 fn parse(words: &str) -> Result<FaultSpec, String> {
     let (kind, keys) = words.split_once([':', ',']).unwrap_or((words, ""));
-    let (kind, mut keys) = (kind.trim().replace('_', "-"), Keys::of(keys)?);
+    let (kind, mut keys) = (
+        kind.trim().to_lowercase().replace('_', "-"),
+        Keys::of(keys)?,
+    );
     let mut after = || keys.take("after", COUNT).map(Option::unwrap_or_default);
     let action = match kind.as_str() {
         "command-fails" => Action::Card(Fault::CommandFails {
@@ -176,7 +179,11 @@ impl<'a> Keys<'a> {
     }
 
     fn take<T>(&mut self, key: &str, (wanted, read): Form<T>) -> Result<Option<T>, String> {
-        let Some(place) = self.0.iter().position(|(other, _)| *other == key) else {
+        let Some(place) = self
+            .0
+            .iter()
+            .position(|(other, _)| other.eq_ignore_ascii_case(key))
+        else {
             return Ok(None);
         };
         let (_, value) = self.0.remove(place);
@@ -205,11 +212,21 @@ const SOME_TIME: Form<Duration> = ("a time with its unit, from 1ns to a year", |
     time(text).filter(|time| !time.is_zero())
 });
 const RATE: Form<u64> = (
-    "in Gb/s or Mb/s, such as 8Gb/s, from 1Mb/s up; or 0Gb/s for no limit",
+    "in Gb/s or Mb/s, such as 8Gb/s, from 1Mb/s up; or 0Gb/s for no limit. A capital B could mean \
+     bytes or bits, so give bits, with b or bit",
     |text| {
-        let scaled =
-            |unit, scale: f64| Some(text.strip_suffix(unit)?.trim().parse::<f64>().ok()? * scale);
-        let rate = scaled("gb/s", 1e9).or(scaled("mb/s", 1e6))?;
+        let (digits, unit) = text.split_at(text.find(['g', 'G', 'm', 'M'])?);
+        let (prefix, unit) = unit.split_at(1);
+        let is_bits = match &*unit.to_lowercase() {
+            "b/s" | "bps" => unit.starts_with('b'),
+            spelt_out => matches!(spelt_out, "bit/s" | "bits/s"),
+        };
+        let scale = if prefix.eq_ignore_ascii_case("g") {
+            1e9
+        } else {
+            1e6
+        };
+        let rate = digits.trim().parse::<f64>().ok().filter(|_| is_bits)? * scale;
         (rate == 0.0 || (1e6..=1e15).contains(&rate)).then_some(rate as u64)
     },
 );
@@ -221,6 +238,7 @@ const CHANCE: Form<f64> = ("from 0 to 1, or from 0% to 100%", |text| {
 });
 
 fn number<T: TryFrom<u64>>(text: &str) -> Option<T> {
+    let text = &*text.to_lowercase();
     let (digits, radix) = text
         .strip_prefix("0x")
         .map_or((text, 10), |digits| (digits, 16));
@@ -228,7 +246,7 @@ fn number<T: TryFrom<u64>>(text: &str) -> Option<T> {
 }
 
 fn time(text: &str) -> Option<Duration> {
-    humantime::parse_duration(text)
+    humantime::parse_duration(&text.to_lowercase())
         .ok()
         .filter(|time| *time <= LONGEST)
 }

@@ -35,6 +35,10 @@ fn words_as_people_type_them_mean_the_same() {
         assert_eq!(parse(typed), clean, "{typed}");
     }
     assert_ne!(parse("link:drop=0.25,delay=1500us"), clean);
+    for rate in ["2gb/s", "2 Gbit/s", "2GBIT/S", "2Gbps", "2000Mb/s"] {
+        let typed = format!("Link:Rate={rate}");
+        assert_eq!(parse(&typed), parse("link:rate=2Gb/s"), "{typed}");
+    }
     assert_eq!(
         parse("Command_Fails:status=0X10"),
         parse("command-fails:status=16")
@@ -48,6 +52,8 @@ fn a_wrong_one_is_named_and_the_right_forms_are_listed() {
         ("gremlins:after=1", r#"no fault "gremlins""#),
         ("link", "needs a chance, a delay or a rate"),
         ("link:rate=8", "such as 8Gb/s"),
+        ("link:rate=1GB/s", "bytes or bits"),
+        ("LINK:RATE=100 MBps", "bytes or bits"),
         ("link:drop=10", r#"`drop` is "10", and must be from 0 to 1"#),
         ("link:drop=1,card=1", r#"does not take "card""#),
         ("link:drop=nan", "`drop` is"),
