@@ -46,7 +46,8 @@ impl Hosts {
 
     fn parse(text: &str) -> Result<Self, String> {
         let mut hosts = BTreeMap::new();
-        for (number, line) in (1..).zip(text.trim_start_matches('\u{feff}').lines()) {
+        let lines = text.trim_start_matches('\u{feff}').lines();
+        for (number, line) in (1..).zip(lines.flat_map(|line| line.split('\r'))) {
             let wrong = |what: String| format!("line {number}: {what}");
             let entry = line.split_once('#').map_or(line, |(entry, _)| entry);
             let (address, gid) = match entry.split_whitespace().collect::<Vec<_>>()[..] {
@@ -103,7 +104,10 @@ mod tests {
         let saved = "\u{feff}# rack\r\n\r\n\t10.0.0.1\tFE80:0000:0000:0000:0002:C903:0000:001A # ib0\r\n\
                      ::ffff:10.0.0.1 fe80::2:c903:0:1a";
         assert_eq!(clean.0.len(), 1);
-        assert_eq!(Hosts::parse(saved).unwrap().0, clean.0);
+        for line_end in ["\r\n", "\n", "\r"] {
+            let saved = saved.replace("\r\n", line_end);
+            assert_eq!(Hosts::parse(&saved).unwrap().0, clean.0, "{line_end:?}");
+        }
     }
 
     #[test]
