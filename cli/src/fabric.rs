@@ -1,6 +1,6 @@
 //! `uhca fabric`: a fabric for other processes and for QEMU, until a signal ends it.
 
-use std::io::{Write, stdout};
+use std::io::{Write, stderr, stdout};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -26,7 +26,8 @@ pub struct Arguments {
     layout: Layout,
     #[command(flatten)]
     model: ModelFlags,
-    /// At the end, print broken rules, counters and last commands as one JSON object
+    /// At the end, print broken rules, counters and last commands as one JSON object. `ready` then
+    /// goes to stderr
     #[arg(long)]
     json: bool,
 }
@@ -74,7 +75,10 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
         .enumerate()
         .map(listen)
         .collect::<Result<_>>()?;
-    writeln!(stdout(), "ready")?;
+    match json {
+        true => writeln!(stderr(), "ready")?,
+        false => writeln!(stdout(), "ready")?,
+    }
     signals.forever().next();
     drop((servers, members));
 

@@ -25,10 +25,18 @@ pub struct Running(Child, BufReader<ChildStdout>);
 
 impl Running {
     pub fn start(mut command: Command) -> Self {
+        // With --json, stdout is for the report alone.
+        if command.get_args().any(|word| word == "--json") {
+            command.stderr(Stdio::piped());
+        }
         let mut child = command.stdout(Stdio::piped()).spawn().unwrap();
         let stdout = BufReader::new(child.stdout.take().unwrap());
         let (mut running, mut line) = (Self(child, stdout), String::new());
-        running.1.read_line(&mut line).unwrap();
+        match &mut running.0.stderr {
+            Some(stderr) => BufReader::new(stderr).read_line(&mut line),
+            None => running.1.read_line(&mut line),
+        }
+        .unwrap();
         assert_eq!(line, "ready\n");
         running
     }

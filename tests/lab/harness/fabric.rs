@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 
-use super::process::{Line, Process, read_log};
+use super::process::{Line, Process, holds_within, read_log};
 use super::{Machine, parse_json};
 
 pub const STDERR: &str = "fabric.log";
@@ -69,12 +69,14 @@ impl Fabric {
             command.args(["--vfio-user", card.name]);
         }
 
-        let (process, mut stdout) = Process::spawn(command, &dir.join(STDERR))?;
-        let greeting = stdout.receive_line(LIMIT).map_err(|error| {
-            let log = read_log(dir, STDERR);
-            anyhow!("the fabric did not start: {error:#}\n{log}")
-        })?;
-        ensure!(greeting == "ready", "the fabric began with `{greeting}`");
+        let (mut process, stdout) = Process::spawn(command, &dir.join(STDERR))?;
+        let is_ready = || read_log(dir, STDERR).lines().any(|line| line == "ready");
+        holds_within(LIMIT, || Ok(is_ready() || process.has_ended()?))?;
+        ensure!(
+            is_ready(),
+            "the fabric did not start:\n{}",
+            read_log(dir, STDERR)
+        );
         Ok(Self {
             process,
             stdout,
