@@ -101,6 +101,21 @@ fn flags_that_only_perftest_has() {
 }
 
 #[test]
+fn only_a_misspelt_flag_is_taken_for_another() {
+    for flag in "--reversed --report-both --use_cuda=0 --rate_limit --tos --odp -O -T".split(' ') {
+        let output = command(&format!("bench write-bw {flag}")).output().unwrap();
+        let stderr = String::from_utf8(output.stderr).unwrap();
+        let tips = Vec::from_iter(stderr.lines().filter(|line| line.contains("tip:")));
+        assert!(
+            matches!(tips[..], [tip] if tip.contains("leave it out")),
+            "{stderr}"
+        );
+    }
+    refused("bench send-bw --evnets", "'--events'");
+    refused("bench send-bw --tx_depth 4", "'--tx-depth'");
+}
+
+#[test]
 fn flags_that_do_not_go_together() {
     for (words, phrase) in [
         ("write-bw -l 16 -t 8", "raise -t"),

@@ -2,20 +2,35 @@
 
 use clap::error::{ContextKind, ContextValue, ErrorKind};
 
-/// Adds what to do instead, if `error` is that `uhca bench` was given such a flag.
+const NO_SUCH_FLAG: &str =
+    "`uhca bench --help` lists which of perftest's flags there are; leave it out at both ends";
+/// How alike a word and a flag must be, from 0 to 1, for the word to be that flag misspelt.
+const MISSPELT: f64 = 0.8;
+
+/// Says what to do instead, if `error` is that `uhca bench` was given such a flag. Left alone, clap
+/// offers any flag that shares a few letters, or to take the word for a host.
 pub fn with_advice(mut error: clap::Error) -> clap::Error {
     if error.kind() == ErrorKind::UnknownArgument
         && std::env::args_os()
             .nth(1)
             .is_some_and(|word| word == "bench")
         && let Some(ContextValue::String(flag)) = error.get(ContextKind::InvalidArg)
-        && let Some(advice) = instead_of(flag)
+        && let Some(advice) =
+            instead_of(flag).or((!is_misspelt(flag, &error)).then_some(NO_SUCH_FLAG))
     {
         error.remove(ContextKind::SuggestedArg);
         let advice = ContextValue::StyledStrs(vec![advice.into()]);
         error.insert(ContextKind::Suggested, advice);
     }
     error
+}
+
+fn is_misspelt(flag: &str, error: &clap::Error) -> bool {
+    let nearest = error
+        .get(ContextKind::SuggestedArg)
+        .map(ToString::to_string);
+    nearest
+        .is_some_and(|nearest| strsim::normalized_damerau_levenshtein(flag, &nearest) >= MISSPELT)
 }
 
 fn instead_of(flag: &str) -> Option<&'static str> {
@@ -26,6 +41,8 @@ fn instead_of(flag: &str) -> Option<&'static str> {
         "-x" | "--gid-index" => "ports are found by LID; leave it out at both ends",
         "-A" | "--atomic_type" => "an atomic is always a fetch-and-add; leave it out",
         "-f" | "--margin" => "all of -D is timed; give --warm-up COUNT",
+        "--reversed" => "the client sends; leave it out, and swap the two ends",
+        "--report-both" => "-b adds the two directions up; leave it out",
         "--run_infinitely" => "give a long -D; Ctrl-C prints the figures so far",
         "-H" | "--report-histogram" | "-U" | "--report-unsorted" => {
             "samples are not kept; --plot FILE.svg draws their distribution"
