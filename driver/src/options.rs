@@ -32,6 +32,10 @@ settings! {
         numa_node: Option<u32> = None,
         /// A CPU that the device's service thread keeps off, unless the process has no other.
         reserved_cpu: Option<usize> = None,
+        /// On a model card, fail the open unless the built-in manager makes the ports active within
+        /// 30 s. If not, the open gives it a second and returns with the ports as they are, as it
+        /// does on a real card: for a program that waits for its port by itself.
+        insist_on_manager: bool = true,
         /// How long a firmware command may take.
         command_timeout: Duration = Duration::from_secs(60),
     }

@@ -105,7 +105,7 @@ fn examine(host: &Host, name: DeviceName, arguments: &Arguments) -> Result<Patie
         let outcome = Cards::with(
             &Choice::of(&name),
             None,
-            &Options::default(),
+            &Options::default().insist_on_manager(false),
             &arguments.model,
             |cards| {
                 let info = cards.own.info();

@@ -40,7 +40,7 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     let report = Cards::with(
         &arguments.device,
         peer.as_ref(),
-        &Options::default(),
+        &Options::default().insist_on_manager(false),
         &arguments.model,
         job,
     )?;

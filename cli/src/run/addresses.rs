@@ -9,7 +9,7 @@ use uhca::{Device, DeviceName, Options, PortState};
 use crate::ports::wait_until_active;
 
 pub fn list(name: DeviceName, hosts: &Hosts, patience: Duration) -> Result<String> {
-    let card = Device::open_with(name, &Options::default())?;
+    let card = Device::open_with(name, &Options::default().insist_on_manager(false))?;
     let own: Vec<_> = (1..=card.info().ports)
         .filter_map(|number| card.port(number).ok())
         .collect();

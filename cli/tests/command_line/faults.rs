@@ -59,3 +59,15 @@ fn a_wrong_fault_lists_the_right_forms() {
         "give --fault to `uhca fabric`",
     );
 }
+
+#[test]
+fn a_dead_link_is_waited_for_as_long_as_wait_says() {
+    const DEAD: &str = "--wait 1 --fault link:drop=100%";
+    for words in ["bench write-bw", "mcast -m 239.1.2.3"] {
+        let command = command(&format!("{words} {DEAD}"));
+        fails(command, 1, "is not active after 1s");
+    }
+    let doctor = command(&format!("doctor {DEAD}")).output().unwrap();
+    let findings = String::from_utf8(doctor.stdout).unwrap();
+    assert!(findings.contains("port-1"), "{findings}");
+}

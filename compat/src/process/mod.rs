@@ -121,7 +121,7 @@ pub fn device() -> Result<Device> {
 
 fn open(name: &DeviceName) -> uhca::Result<Device> {
     uhca::log_from_env()?;
-    Device::open_with(name.clone(), &Options::default())
+    Device::open_with(name.clone(), &Options::default().insist_on_manager(false))
 }
 
 /// Runs `start`, so that the threads which it starts take none of the program's signals.

@@ -105,7 +105,7 @@ pub struct Arguments {
     /// Requests under way on each QP [default: 128, or 1 for latency]
     #[arg(short, long, value_parser = value_parser!(u32).range(1..), value_name = "DEPTH", help_heading = QUEUES)]
     pub tx_depth: Option<u32>,
-    /// Receives posted on each QP, or on the SRQ [default: 512, or up to 16000 for send-bw on UC and UD]
+    /// Receives posted on each QP, or on the SRQ [default: 512, or up to 16000 for bandwidth on UC and UD]
     #[arg(short, long, value_parser = value_parser!(u32).range(1..), value_name = "DEPTH", help_heading = QUEUES)]
     pub rx_depth: Option<u32>,
     /// Requests for each doorbell
@@ -164,6 +164,7 @@ impl Arguments {
     pub fn options(&self) -> Options {
         Options::default()
             .blueflame(self.blueflame)
+            .insist_on_manager(false)
             .huge_pages(self.use_hugepages)
             .reserved_cpu(self.cpu)
     }
