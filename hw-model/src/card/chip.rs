@@ -79,6 +79,8 @@ pub struct Chip {
     pub number: usize,
     pub identity: Identity,
     pub now: Duration,
+    /// Whether its links take time, so that its QPs take turns packet by packet.
+    pub sends_by_packet: bool,
     pub rules: RuleLog,
     pub faults: Faults,
     pub counters: Counters,
@@ -130,6 +132,7 @@ impl Chip {
             number: 0,
             identity,
             now: Duration::ZERO,
+            sends_by_packet: false,
             rules: RuleLog::default(),
             faults: Faults::default(),
             counters: Counters::default(),

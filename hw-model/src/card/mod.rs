@@ -36,6 +36,7 @@ mod smp_firewall;
 mod survey;
 mod trace;
 mod traffic_counters;
+mod turns;
 mod watch;
 mod window;
 
@@ -91,7 +92,7 @@ struct Volatile {
     announced_active: [bool; 2],
     groups: multicast::Groups,
     smp_firewall: smp_firewall::SmpFirewall,
-    turns: schedule::Turns,
+    turns: turns::Turns,
     pace: pace::Pace,
 }
 

@@ -1,16 +1,15 @@
-//! Which QP works next, and when.
+//! When a QP works: at its doorbell, and at its timers.
 
-use std::collections::VecDeque;
 use std::time::Duration;
 
 use uhca_fw_cmds::icm::Object;
 
 use super::lateness::{Deed, Lateness};
 use super::send_queue::{Cursor, SendRing};
-use super::{Card, Chip, Jam, Volatile};
+use super::{Card, Chip};
 use crate::Rule;
 use crate::rules::Named;
-use crate::transport::{Qp, Siding, Train};
+use crate::transport::Qp;
 
 /// What a deadline is for, by its number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -19,14 +18,6 @@ pub enum Timer {
     Cq(u32),
     /// The failed QPs are to be looked into.
     Sweep,
-}
-
-/// The QPs that may have something to send, by number.
-#[derive(Default)]
-pub struct Turns {
-    /// These go first, so that a busy card's peers do not time out.
-    responding: VecDeque<u32>,
-    requesting: VecDeque<u32>,
 }
 
 #[inline(always)]
@@ -114,81 +105,6 @@ impl Card {
                 format_args!("it was rung on UAR {uar} while in reset"),
             );
         }
-    }
-
-    pub fn has_work(&self) -> bool {
-        let Turns {
-            responding,
-            requesting,
-        } = &self.volatile.turns;
-        let own = &self.volatile.smp_firewall.outbox;
-        !(responding.is_empty() && requesting.is_empty() && own.is_empty()) && self.is_bus_master()
-    }
-
-    /// The next that any QP has to send, and the index of its port.
-    #[inline]
-    pub fn transmit<'a>(
-        &mut self,
-        siding: &'a mut Siding,
-        replies_only: bool,
-        jam: Option<&Jam>,
-    ) -> Option<(usize, Train<'a>)> {
-        while self.is_bus_master() {
-            if let Some((port, smp)) = self.volatile.smp_firewall.outbox.pop_front() {
-                self.chip.counters.packets_sent += 1;
-                siding[0] = smp;
-                return Some((port, Train::of(&siding[0])));
-            }
-            self.catch_up_if_overfull();
-            let sent = if let Some(number) = self.next_in_line(true, jam) {
-                self.with_qp(number, |qp, chip| {
-                    qp.responder.in_line = false;
-                    (
-                        qp.respond(chip, &mut siding[0]).into(),
-                        qp.port,
-                        qp.context.counter,
-                    )
-                })
-            } else if !replies_only && let Some(number) = self.next_in_line(false, jam) {
-                self.with_qp(number, |qp, chip| {
-                    qp.requester.in_line = false;
-                    (qp.request(chip, siding), qp.port, qp.context.counter)
-                })
-            } else {
-                break;
-            };
-            if let Some((bursts @ 1.., port, counter)) = sent
-                && !(self.chip.spec.secure_host && siding[0].header.is_management())
-            {
-                let train = Train::new(&siding[..bursts]);
-                self.chip.counters.packets_sent += train.load.packets;
-                if self.chip.tables.counters {
-                    self.chip.count_traffic(counter, true, train.load);
-                }
-                return Some((port, train));
-            }
-        }
-        None
-    }
-
-    /// Takes the first QP that can go out of the line of those who reply, or of those who request.
-    #[inline(always)]
-    fn next_in_line(&mut self, replying: bool, jam: Option<&Jam>) -> Option<u32> {
-        let Volatile { turns, qps, .. } = &mut self.volatile;
-        let line = if replying {
-            &mut turns.responding
-        } else {
-            &mut turns.requesting
-        };
-        let Some(jam) = jam else {
-            return line.pop_front();
-        };
-        std::hint::cold_path();
-        let can_go = |&number: &u32| {
-            let qp = qps.get(&self.chip.index(Object::Qp, number));
-            qp.is_none_or(|qp| !qp.is_stopped_by(jam, replying))
-        };
-        line.remove(line.iter().position(can_go)?)
     }
 
     #[inline]

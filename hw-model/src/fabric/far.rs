@@ -30,6 +30,8 @@ pub trait Outside: Any + Send {
     fn carry(&mut self, network: &mut Network, at: End, burst: &Burst);
     /// Tells the other processes what has changed.
     fn publish(&mut self, network: &mut Network);
+    /// Brings the switches' counters up to date with what has gone round them.
+    fn count_direct_traffic(&mut self, _network: &mut Network) {}
     /// Whom nothing may be sent to, if any link is full.
     fn jam(&self) -> Option<Jam>;
     /// When a round is needed though nothing arrives.
@@ -50,6 +52,15 @@ pub struct Face {
     /// How often it has dropped the link, which may be up again before the other end looks.
     drops: u16,
     pub lids: Lids,
+}
+
+/// Where data from a port ends up.
+pub struct Way {
+    pub to: End,
+    /// Which packets get there.
+    pub passage: Passage,
+    /// The ports by which they enter and leave each switch.
+    pub hops: Vec<[End; 2]>,
 }
 
 pub struct StandIn {
@@ -75,6 +86,8 @@ pub struct Far {
     pub changes: u64,
     /// The cards that have something for a full link.
     pub(super) stalled: BTreeSet<usize>,
+    /// Whether a stand-in's cable has got room since the last round.
+    pub(super) has_credit: bool,
     /// What the drivers of cards in other processes have broken.
     pub broken_rules: Vec<BrokenRule>,
     /// The ports that the built-in manager of a joined fabric could reach at the time.
@@ -163,15 +176,20 @@ impl Network {
         self.retrain(at);
     }
 
-    /// Where a data packet from a place's port would arrive, and which would. It moves nothing.
-    pub fn route(&mut self, from: End, dlid: Lid) -> Option<(End, Passage)> {
+    /// The way that data would take from a place's port. It moves nothing.
+    pub fn route(&mut self, from: End, dlid: Lid) -> Option<Way> {
         let (mut exit, mut entry, mut passage) = (from, 0, Passage::CLEAR);
+        let mut hops = Vec::new();
         for _ in 0..=HOP_LIMIT {
             let at = self.peer(exit)?;
             passage = (passage.and(self.port_mut(exit)?.passage_out(entry)?))
                 .and(self.port_mut(at)?.passage_in()?);
             let NodeId::Switch(index) = at.node else {
-                return Some((at, passage));
+                return Some(Way {
+                    to: at,
+                    passage,
+                    hops,
+                });
             };
             let switch = &self.switches[index];
             let onward =
@@ -180,8 +198,21 @@ impl Network {
                 at.node.port(switch.tables.exit(dlid).filter(onward)?),
                 at.port,
             );
+            hops.push([at, exit]);
         }
         None
+    }
+
+    /// Counts at each of `hops` what has gone round them.
+    pub fn count_along(&mut self, hops: &[[End; 2]], packets: u64, words: u64) {
+        for &[entry, exit] in hops {
+            if let Some(port) = self.port_mut(entry) {
+                port.counters.add_received(packets, words);
+            }
+            if let Some(port) = self.port_mut(exit) {
+                port.counters.add_sent(packets, words);
+            }
+        }
     }
 
     /// Whether every packet must come by, to be saved or spoilt.

@@ -72,12 +72,15 @@ impl Network {
     fn cross_lossy(&mut self, from: End, to: End, train: &Train) {
         for packet in train.bursts.iter().flat_map(Burst::split) {
             let load = packet.load();
-            let sent = self.links.carry(to, packet, self.now);
+            let sent = self.links.carry(from, to, packet, self.now);
             match self.port_mut(from) {
                 Some(port) if sent => port.counters.count_sent(train.header, load),
                 Some(port) => port.counters.send_discards += 1,
                 None => {}
             }
+        }
+        if let NodeId::Place(_) = from.node {
+            self.review_credit(from);
         }
     }
 

@@ -1,15 +1,21 @@
 //! Links that lose, repeat, reorder, delay and corrupt packets, from a seed, or that are slow.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
 use fastrand::Rng;
+use rustc_hash::FxHashMap;
 
 use super::cables::End;
-use crate::transport::Burst;
+use crate::card::Jam;
+use crate::transport::{Burst, Load};
 
-/// Packets that the links can hold. More are dropped, as a switch drops them past their lifetime.
+/// With this many packets on a cable, data waits at its sender.
 const CAPACITY: usize = 1 << 14;
+/// With this many, more are dropped. Only a flood of MADs, which wait for nothing, gets so far.
+const OVERFLOW: usize = 8 * CAPACITY;
+/// A live fabric's thread wakes late, and a cable is not to run dry meanwhile.
+const LIVE_LEAD: Duration = Duration::from_micros(500);
 /// How long a reordered packet is overtaken for.
 const OVERTAKING: Duration = Duration::from_micros(5);
 
@@ -32,22 +38,45 @@ pub struct LinkFaults {
     pub corrupt: f64,
     /// How long every packet takes.
     pub delay: Duration,
-    /// The bits a second that each link carries each way, headers and CRCs included. Packets wait
-    /// their turn, before the delay. With 0 they take no time.
+    /// The bits a second that each card can send on a port, headers and CRCs included. Its QPs take
+    /// turns, a packet at a time. With 0 packets take no time.
     pub rate: u64,
 }
 
-/// The links of a fabric that has faults. Packets here own their bytes.
+/// One way of a cable, by the port that sends on it.
+#[derive(Default)]
+struct Wire {
+    /// When the last bit that it was given has left.
+    busy_until: Duration,
+    /// The packets that it has been given, and has not handed on.
+    packets: usize,
+    /// Those that have crossed, and wait for room in a link to another process.
+    blocked: VecDeque<Crossing>,
+}
+
+/// A packet on a cable. It owns its bytes.
+pub struct Crossing {
+    pub from: End,
+    pub to: End,
+    pub packet: Burst,
+}
+
+/// The links of a fabric that has faults.
 pub struct LossyLinks {
     faults: LinkFaults,
     random: Rng,
     /// Whether `faults` has none.
     faultless: bool,
-    /// Each with the port that it is to reach: by time of arrival, then by order of sending.
-    in_flight: BTreeMap<(Duration, u64), (End, Burst)>,
+    /// The rate of the fabric that this process has joined, whose own links time the packets.
+    joined_rate: u64,
+    /// How far a sender may be ahead of its cable.
+    lead: Duration,
+    /// By time of arrival, then by order of sending.
+    in_flight: BTreeMap<(Duration, u64), Crossing>,
     sent: u64,
-    /// When each port that is sent to has had all that is on its way, but for the delay.
-    busy_until: Vec<(End, Duration)>,
+    wires: FxHashMap<End, Wire>,
+    /// The wires that have blocked packets.
+    blocked: BTreeSet<End>,
 }
 
 impl Default for LossyLinks {
@@ -56,9 +85,12 @@ impl Default for LossyLinks {
             faults: LinkFaults::default(),
             random: Rng::with_seed(0),
             faultless: true,
+            joined_rate: 0,
+            lead: Duration::ZERO,
             in_flight: BTreeMap::new(),
             sent: 0,
-            busy_until: Vec::new(),
+            wires: FxHashMap::default(),
+            blocked: BTreeSet::new(),
         }
     }
 }
@@ -69,20 +101,40 @@ impl LossyLinks {
         self.faultless = LinkFaults { seed: 0, ..faults } == LinkFaults::default();
     }
 
+    pub fn follow_wall_clock(&mut self) {
+        self.lead = LIVE_LEAD;
+    }
+
+    pub fn set_joined_rate(&mut self, rate: u64) {
+        self.joined_rate = rate;
+    }
+
+    /// The bits a second that a card can send, or 0 for any number.
+    #[inline]
+    pub fn rate(&self) -> u64 {
+        match self.faults.rate {
+            0 => self.joined_rate,
+            own => own,
+        }
+    }
+
     /// Whether a burst can go straight to its card: nothing can happen to it, or be ahead of it.
     #[inline]
     pub fn are_clear(&self) -> bool {
-        self.faultless && self.in_flight.is_empty()
+        self.faultless && self.in_flight.is_empty() && self.blocked.is_empty()
     }
 
-    /// Starts one packet on its way to the port `to`. Returns whether it will get there.
-    pub fn carry(&mut self, to: End, mut packet: Burst, now: Duration) -> bool {
+    /// Starts one packet on its way. Returns whether it will get there.
+    pub fn carry(&mut self, from: End, to: End, mut packet: Burst, now: Duration) -> bool {
         let faults = self.faults;
-        if self.happens(faults.drop) || self.in_flight.len() >= CAPACITY {
+        if self.wires.entry(from).or_default().packets >= OVERFLOW {
+            return false;
+        }
+        let sent = self.occupy(from, packet.load(), faults.rate, now);
+        if self.happens(faults.drop) {
             return false;
         }
         packet.header.damaged |= self.happens(faults.corrupt);
-        let now = self.queue(to, &packet, now);
         let copy = self.happens(faults.duplicate).then(|| packet.clone());
         for packet in [Some(packet), copy].into_iter().flatten() {
             let overtaken = if self.happens(faults.reorder) {
@@ -90,26 +142,41 @@ impl LossyLinks {
             } else {
                 Duration::ZERO
             };
-            let arrival = now.saturating_add(faults.delay).saturating_add(overtaken);
+            let arrival = sent.saturating_add(faults.delay).saturating_add(overtaken);
             self.sent += 1;
-            self.in_flight.insert((arrival, self.sent), (to, packet));
+            self.wires.entry(from).or_default().packets += 1;
+            (self.in_flight).insert((arrival, self.sent), Crossing { from, to, packet });
         }
         true
     }
 
-    /// When the last bit of `packet` has left.
-    fn queue(&mut self, to: End, packet: &Burst, now: Duration) -> Duration {
+    /// Takes the time that the joined fabric will need for what goes to it now.
+    pub fn pace(&mut self, from: End, load: Load, now: Duration) {
         if self.faults.rate == 0 {
-            return now;
+            self.occupy(from, load, self.joined_rate, now);
         }
-        let known = self.busy_until.iter().position(|(end, _)| *end == to);
-        let (_, until) = match known {
-            Some(place) => &mut self.busy_until[place],
-            None => self.busy_until.push_mut((to, now)),
-        };
-        let bits = 8 * (4 * packet.load().words + VCRC_BYTES);
-        *until = now.max(*until) + Duration::from_secs_f64(bits as f64 / self.faults.rate as f64);
+    }
+
+    /// Returns when the last bit of `load` has left.
+    fn occupy(&mut self, from: End, load: Load, rate: u64, now: Duration) -> Duration {
+        let until = &mut self.wires.entry(from).or_default().busy_until;
+        *until = now.max(*until);
+        if rate != 0 {
+            let bits = 8 * (4 * load.words + VCRC_BYTES * load.packets);
+            *until += Duration::from_secs_f64(bits as f64 / rate as f64);
+        }
         *until
+    }
+
+    /// What a port must wait for before it sends more data.
+    pub fn credit(&self, from: End, now: Duration) -> Credit {
+        match self.wires.get(&from) {
+            Some(wire) if wire.packets >= CAPACITY => Credit::AtArrival,
+            Some(wire) if wire.busy_until > now + self.lead => {
+                Credit::At(wire.busy_until - self.lead)
+            }
+            _ => Credit::Now,
+        }
     }
 
     fn happens(&mut self, chance: f64) -> bool {
@@ -120,10 +187,46 @@ impl LossyLinks {
         self.in_flight.first_key_value().map(|((time, _), _)| *time)
     }
 
-    pub fn arrived(&mut self, now: Duration) -> Option<(End, Burst)> {
-        self.in_flight
-            .first_entry()
-            .filter(|entry| entry.key().0 <= now)
-            .map(|entry| entry.remove())
+    /// Whether [`Self::arrived`] may have anything.
+    #[inline]
+    pub fn are_due(&self, now: Duration) -> bool {
+        !self.blocked.is_empty() || self.next_arrival().is_some_and(|time| time <= now)
     }
+
+    /// The next packet that has crossed its cable, and that `jam` lets go on. One that it stops
+    /// holds up those behind it on that cable.
+    pub fn arrived(&mut self, now: Duration, jam: Option<&Jam>) -> Option<Crossing> {
+        let can_go = |Crossing { packet, .. }: &Crossing| {
+            !jam.is_some_and(|jam| packet.needs_credit() && jam.stops(Some(packet.header.dlid)))
+        };
+        let crossing = loop {
+            let eased = |from: &&End| self.wires[from].blocked.front().is_some_and(can_go);
+            if let Some(&from) = self.blocked.iter().find(eased) {
+                let blocked = &mut self.wires.get_mut(&from)?.blocked;
+                if blocked.len() == 1 {
+                    self.blocked.remove(&from);
+                }
+                break blocked.pop_front()?;
+            }
+            let first = self.in_flight.first_entry()?;
+            let crossing = (first.key().0 <= now).then(|| first.remove())?;
+            let blocked = &mut self.wires.get_mut(&crossing.from)?.blocked;
+            if blocked.is_empty() && can_go(&crossing) {
+                break crossing;
+            }
+            self.blocked.insert(crossing.from);
+            blocked.push_back(crossing);
+        };
+        self.wires.get_mut(&crossing.from)?.packets -= 1;
+        Some(crossing)
+    }
+}
+
+/// When a port may send more data.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Credit {
+    Now,
+    At(Duration),
+    /// Once a packet has left its cable.
+    AtArrival,
 }

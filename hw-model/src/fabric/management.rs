@@ -86,6 +86,9 @@ impl Network {
         if self.offer_to_manager(switch, &mad, from) {
             return;
         }
+        if mad.class == class::PERFORMANCE {
+            self.with_outside(|outside, network| outside.count_direct_traffic(network));
+        }
         let response = if !matches!(mad.method, method::GET | method::SET) {
             None
         } else if mad.is_smp() || mad.class == class::PERFORMANCE {

@@ -4,6 +4,7 @@ mod cables;
 mod capture;
 mod claim;
 mod far;
+mod flow_control;
 mod forward;
 mod link;
 mod linked;
@@ -204,7 +205,8 @@ impl Fabric {
 
     /// As [`Fabric::live`], with other switches and cables, or without a manager.
     pub fn live_with(topology: &Topology, manager: Manager) -> Self {
-        let network = Network::new(topology, manager);
+        let mut network = Network::new(topology, manager);
+        network.links.follow_wall_clock();
         let parker = Parker::new();
         let shared = Shared::new(network, Some(parker.unparker().clone()));
         let thread = thread::spawn({

@@ -8,7 +8,6 @@ use std::time::Duration;
 use super::cables::{End, NodeId, Occupant, Place};
 use super::capture::Capture;
 use super::far::Far;
-use super::forward::Origin;
 use super::link::LossyLinks;
 use super::management::Letter;
 use super::manager::Resident;
@@ -19,7 +18,7 @@ use super::{HostSpec, Manager, Topology};
 use crate::CardSpec;
 use crate::card::{Card, earlier};
 use crate::host::AddressSpace;
-use crate::transport::{Siding, Train};
+use crate::transport::Siding;
 
 /// Work is measured in payload bytes; a burst costs this much beside its payload.
 const BURST_COST: u64 = 16 << 10;
@@ -178,7 +177,7 @@ impl Network {
         self.exchange();
         let busy = self.work();
         self.with_outside(|outside, network| outside.publish(network));
-        busy
+        busy | std::mem::take(&mut self.far.has_credit)
     }
 
     fn work(&mut self) -> bool {
@@ -190,8 +189,7 @@ impl Network {
             } else if self.manager.as_ref().is_some_and(|manager| manager.stirred) {
                 self.poll_manager();
                 spent += BURST_COST;
-            } else if let Some((at, packet)) = self.links.arrived(self.now) {
-                self.arrive(at, &Train::of(&packet), Origin::Card);
+            } else if self.links.are_due(self.now) && self.deliver_arrival() {
                 spent += BURST_COST;
             } else if let Some(index) = self.ready.pop_front() {
                 spent += self.take_turn(index, false);
@@ -221,6 +219,7 @@ impl Network {
                 }
                 Alarm::Manager => self.stir_manager(),
                 Alarm::Trap(switch) => self.send_trap(switch),
+                Alarm::Credit(end) => self.return_credit(end),
                 Alarm::Fault => self.review_plans(),
                 Alarm::Plug(end) => _ = self.plug(end),
                 Alarm::Trained(end) => self.retrain(end),
@@ -233,6 +232,7 @@ impl Network {
         let mut siding = self.nodes[index].siding.take().unwrap_or_default();
         let (mut spent, limit): (u64, u64) = (0, if replies_only { BUDGET } else { TURN });
         let mut stalled = false;
+        self.nodes[index].card.chip.sends_by_packet = self.links.rate() != 0;
         while spent < limit {
             let jam = self.far.outside.as_ref().and_then(|outside| outside.jam());
             let card = &mut self.nodes[index].card;

@@ -20,6 +20,8 @@ pub enum Alarm {
     Plug(End),
     /// A served card's link may have finished training.
     Trained(End),
+    /// A port's cable has room for more data.
+    Credit(End),
     /// The next planned fault is to strike.
     Fault,
 }

@@ -55,6 +55,22 @@ impl PortCounters {
         self.received_words += load.words;
         self.received_multicast += u64::from(header.dlid.is_multicast()) * load.packets;
     }
+
+    /// Counts unicast packets of which another process has told.
+    pub(crate) fn add_sent(&mut self, packets: u64, words: u64) {
+        add_reported(&mut self.sent_packets, packets);
+        add_reported(&mut self.sent_words, words);
+    }
+
+    pub(crate) fn add_received(&mut self, packets: u64, words: u64) {
+        add_reported(&mut self.received_packets, packets);
+        add_reported(&mut self.received_words, words);
+    }
+}
+
+/// Stops far past any true count, and where the sum over a switch's ports cannot overflow.
+fn add_reported(count: &mut u64, more: u64) {
+    *count += more.min((1u64 << 55).saturating_sub(*count));
 }
 
 type Count = fn(&PortCounters) -> u64;

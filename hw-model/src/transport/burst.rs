@@ -146,6 +146,15 @@ impl Burst {
         self.header.mtu.packets(self.payload.len())
     }
 
+    pub fn is_mad(&self) -> bool {
+        self.header.is_management() || self.header.destination <= Qpn::GENERAL_SERVICES
+    }
+
+    /// Whether it must wait for room on a link, which keeps some for acknowledgements and MADs.
+    pub fn needs_credit(&self) -> bool {
+        !self.is_mad() && !matches!(self.header.operation, Operation::Acknowledge(_))
+    }
+
     /// Whether its packets have the sizes that a path with this MTU demands.
     pub fn suits(&self, mtu: Mtu) -> bool {
         self.header.mtu == mtu

@@ -89,6 +89,25 @@ impl Requester {
 }
 
 impl Qp {
+    /// Whether its next reply, or else its next request, must wait for room on its link. Links keep
+    /// room for acknowledgements and MADs, and a flush needs none.
+    pub fn needs_credit(&self, replying: bool) -> bool {
+        match (self.context.service, self.context.state) {
+            (Service::MLX, _) => false,
+            _ if replying => !self.responder.owes_no_data(),
+            (_, state) => !matches!(state, QpState::SQE | QpState::ERROR),
+        }
+    }
+
+    /// The most payload in its next burst.
+    #[inline(always)]
+    pub(super) fn burst_bytes(&self, chip: &Chip) -> u32 {
+        match chip.sends_by_packet {
+            true => self.path.mtu.bytes(),
+            false => MAX_BURST_BYTES,
+        }
+    }
+
     /// Builds its next train, and returns how many bursts that has.
     pub fn request(&mut self, chip: &mut Chip, siding: &mut Siding) -> usize {
         let reliable = self.context.service == Service::RC;
@@ -277,7 +296,7 @@ impl Qp {
             header.operation = Operation::Read(rest);
             return Ok(mtu.packets(rest.bytes));
         }
-        let bytes = rest.bytes.min(MAX_BURST_BYTES);
+        let bytes = rest.bytes.min(self.burst_bytes(chip));
         header.operation = if request.is_write() {
             Operation::Write(whole)
         } else {

@@ -9,7 +9,7 @@ use uhca_ib_wire::transport::{ATOMIC_BYTES, Verdict};
 use uhca_ib_wire::{Psn, Qpn};
 
 use super::Qp;
-use super::burst::{Burst, Header, MAX_BURST_BYTES, Operation, Payload, Target};
+use super::burst::{Burst, Header, Operation, Payload, Target};
 use super::transfer::Part;
 use crate::card::{Chip, Queue, Receipt, Receive};
 use crate::host::Fragment;
@@ -500,7 +500,7 @@ impl Qp {
             Reply::Verdict(verdict) => Operation::Acknowledge(verdict),
             Reply::Atomic(original) => Operation::AtomicResponse(original),
             Reply::Read(target) => {
-                let bytes = target.bytes.min(MAX_BURST_BYTES);
+                let bytes = target.bytes.min(self.burst_bytes(chip));
                 let (context, kept) = (&self.context, &mut self.responder.kept);
                 if !waiting.begun {
                     *kept = Fragment::default();

@@ -5,6 +5,7 @@ mod cables;
 mod counters;
 mod large;
 mod listings;
+mod slow_links;
 mod switches;
 
 use std::time::Duration;

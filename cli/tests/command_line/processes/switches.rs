@@ -3,7 +3,7 @@
 use nix::sys::signal::Signal;
 use uhca::{Mad, MadAddress, Patience, PortState, Status};
 use uhca_ib_wire::Lid;
-use uhca_ib_wire::mad::{Attribute, LinearTable, PortInfo, Route};
+use uhca_ib_wire::mad::{Attribute, LinearTable, PortCountersExtended, PortInfo, Route};
 
 use super::member::{End, HASTY, Member, PATIENT};
 use super::{Subnet, eventually};
@@ -79,4 +79,49 @@ fn the_switch_sees_a_killed_members_link_go_down() {
     assert_eq!(state(), PortState::Active as u8);
     drop(member);
     eventually(|| state() == PortState::Down as u8);
+}
+
+/// The packets and words that a port of the switch has received, and those that it has sent.
+fn counts(end: &End, port: u8) -> [u64; 4] {
+    let mut asked: PortCountersExtended = Mad::get::<PortCountersExtended>(0).value();
+    asked.port = port;
+    let mut request = Mad::set(0, &asked);
+    request.method = uhca_ib_wire::mad::method::GET;
+    let to = MadAddress::to(Lid(get::<PortInfo>(end, 0).lid.get()));
+    let response = (end.device).request_mad(1, &request, &to, Patience::default());
+    let shown: PortCountersExtended = response.unwrap().value();
+    let received = [shown.received_packets, shown.received_words];
+    let sent = [shown.sent_packets, shown.sent_words];
+    std::array::from_fn(|index| [received, sent][index / 2][index % 2].get())
+}
+
+#[test]
+fn the_switch_counts_what_goes_directly() {
+    // An LRH, a BTH, an RETH, 8 bytes and an ICRC; and for an ACK, an AETH in the middle.
+    const WRITE_WORDS: u64 = 2 + 3 + 4 + 2 + 1;
+    const ACK_WORDS: u64 = 2 + 3 + 1 + 1;
+    let (subnet, mut end, mut member) = pair();
+    let (mut qp, theirs) = member.reliable(&end, PATIENT);
+    let [near, far] = [1, SECOND_CARD as u8].map(|port| counts(&end, port));
+
+    subnet.fabric.signal(Signal::SIGSTOP);
+    for _ in 0..1000 {
+        assert_eq!(end.write(&mut qp, theirs, 8), Status::Success);
+    }
+    subnet.fabric.signal(Signal::SIGCONT);
+    let since = |end: &End, before: [u64; 4], port| {
+        let now = counts(end, port);
+        std::array::from_fn::<_, 4, _>(|index| now[index] - before[index])
+    };
+    let expected = [1000, 1000 * ACK_WORDS, 1000, 1000 * WRITE_WORDS];
+    assert_eq!(since(&end, far, SECOND_CARD as u8), expected);
+    // This port also has the MADs that ask.
+    let [received, _, sent, _] = since(&end, near, 1);
+    assert!((1000..1020).contains(&received) && (1000..1020).contains(&sent));
+
+    // What a process has sent stays counted when it is gone.
+    assert_eq!(end.write(&mut qp, theirs, 8), Status::Success);
+    drop(member);
+    eventually(|| get::<PortInfo>(&end, SECOND_CARD).state() == PortState::Down as u8);
+    assert_eq!(since(&end, far, SECOND_CARD as u8)[0], 1001);
 }

@@ -163,6 +163,49 @@ fn link_faults_reach_members_that_had_a_direct_path() {
 }
 
 #[test]
+fn a_slow_link_holds_back_a_sender_in_another_process() {
+    let subnet = Subnet::start("--fault link:rate=100Mb/s");
+    let (mut member, mut end) = (Member::start(&subnet, "sinai"), subnet.open("connectx3"));
+    let (mut unreliable, theirs) = member.unreliable(&end);
+    let (mut reliable, _) = member.reliable(&end, PATIENT);
+    let (data, start) = (pattern(1, REGION), Instant::now());
+    end.region.write(0, &data).unwrap();
+    assert_eq!(end.write(&mut unreliable, theirs, REGION), Status::Success);
+    // A busy host can only make this longer.
+    let least = Duration::from_secs_f64(8.0 * REGION as f64 / 100e6);
+    assert!(start.elapsed() > least.mul_f64(0.99));
+
+    end.region.write(0, &vec![0; REGION]).unwrap();
+    let mut batch = reliable.batch();
+    batch.read(end.region.span(..).unwrap(), theirs, 0).unwrap();
+    batch.submit();
+    assert_eq!(end.next().status, Status::Success);
+    assert!(end.contents(REGION) == data);
+}
+
+#[test]
+fn a_long_link_waits_for_a_receiver_that_is_slow() {
+    let subnet = Subnet::start("--fault link:delay=20ms");
+    let (mut member, mut end) = (Member::start(&subnet, "sinai"), subnet.open("connectx3"));
+    let (mut unreliable, theirs) = member.unreliable(&end);
+    let (mut reliable, _) = member.reliable(&end, PATIENT);
+    let data = pattern(1, REGION);
+    end.region.write(0, &data).unwrap();
+    member.signal(Signal::SIGSTOP);
+    end.post_write(&mut unreliable, theirs, REGION);
+    std::thread::sleep(LIFETIME / 5);
+    member.signal(Signal::SIGCONT);
+    assert_eq!(end.next().status, Status::Success);
+
+    end.region.write(0, &vec![0; REGION]).unwrap();
+    let mut batch = reliable.batch();
+    batch.read(end.region.span(..).unwrap(), theirs, 0).unwrap();
+    batch.submit();
+    assert_eq!(end.next().status, Status::Success);
+    assert!(end.contents(REGION) == data);
+}
+
+#[test]
 fn multicast_reaches_a_member_in_another_process() {
     let subnet = Subnet::start("");
     let mut receiver = subnet.command("mcast -m 239.1.2.3 --json", "sinai");

@@ -9,13 +9,13 @@ use zerocopy::IntoBytes;
 use super::attendant::Process;
 use super::cable::{Cable, PORTS};
 use super::link::Link;
-use super::paths::{Path, is_mad};
+use super::paths::{DirectTraffic, Hops, Path};
 use super::record::{Head, kind};
 use super::rules;
 use super::server::Porter;
 use crate::card::{Jam, Lids};
 use crate::fabric::{End, Network, NodeId, Outside};
-use crate::transport::{Burst, Operation};
+use crate::transport::Burst;
 
 /// Members come and go for as long as the fabric runs, so their broken rules share one limit.
 const RULES_KEPT: usize = 1024;
@@ -23,21 +23,30 @@ const RULES_KEPT: usize = 1024;
 pub struct Seat {
     /// No other member has had it.
     pub serial: u32,
+    /// The lowest number that no other seat had when it came.
+    slot: u8,
     pub cable: Cable,
     pub socket: UnixStream,
     /// The members that it has a link to.
     pub peers: Vec<u32>,
     /// The direct paths that it has been told of.
     paths: Vec<Path>,
+    traffic: DirectTraffic,
+    /// The rate of the links, as it has been told.
+    rate: u64,
     /// The state of the network that it knows.
     knows: Option<(u64, bool)>,
     lids: [Lids; 2],
 }
 
 impl Seat {
-    pub fn new(serial: u32, cable: Cable, socket: UnixStream) -> Self {
+    pub fn new(serial: u32, others: &[Self], cable: Cable, socket: UnixStream) -> Self {
+        let is_free = |slot: &u8| others.iter().all(|other| other.slot != *slot);
         Self {
             serial,
+            slot: (0..=u8::MAX).find(is_free).unwrap_or_default(),
+            traffic: DirectTraffic::default(),
+            rate: 0,
             cable,
             socket,
             peers: Vec::new(),
@@ -45,6 +54,10 @@ impl Seat {
             knows: None,
             lids: Default::default(),
         }
+    }
+
+    fn count_direct_traffic(&mut self, network: &mut Network) {
+        self.traffic.collect(&self.cable.link, network);
     }
 
     /// Takes a record that is not a burst. `None` if it makes no sense.
@@ -88,12 +101,21 @@ impl Hub {
     /// Brings a member up to date. This goes before any packet that follows from the change, so a
     /// port that has become active has its direct paths.
     fn inform(&mut self, network: &mut Network, index: usize) {
+        let (seat, rate) = (&mut self.seats[index], network.links.rate());
+        if seat.rate != rate && (seat.cable.link).tell(kind::RATE, 0, rate.as_bytes(), network.now)
+        {
+            seat.rate = rate;
+        }
         let state = (network.far.changes, network.meddles());
-        if self.seats[index].knows == Some(state) {
+        if seat.knows == Some(state) {
             return;
         }
-        let paths = self.paths_from(network, &self.seats[index]);
-        let seat = &mut self.seats[index];
+        seat.count_direct_traffic(network);
+        let found = self.paths_from(network, &self.seats[index]);
+        let (seat, mut paths) = (&mut self.seats[index], Vec::new());
+        for (path, hops) in found {
+            seat.traffic.follow(paths.push_mut(path), hops);
+        }
         if paths != seat.paths
             && (seat.cable.link).tell(kind::PATHS, 0, paths.as_bytes(), network.now)
         {
@@ -102,13 +124,14 @@ impl Hub {
         seat.knows = (seat.cable.show(network) && paths == seat.paths).then_some(state);
     }
 
-    fn paths_from(&self, network: &mut Network, seat: &Seat) -> Vec<Path> {
+    fn paths_from(&self, network: &mut Network, seat: &Seat) -> Vec<(Path, Hops)> {
         let mut paths = Vec::new();
         if !network.meddles() {
             for peer in (self.seats.iter()).filter(|peer| seat.peers.contains(&peer.serial)) {
                 for from in PORTS.map(|port| seat.cable.end(port)) {
                     let ends = PORTS.map(|port| peer.cable.end(port)).into_iter();
-                    paths.extend(ends.flat_map(|to| Path::find(network, from, to, peer.serial)));
+                    let find = |to: End| Path::find(network, [from, to], peer.serial, peer.slot);
+                    paths.extend(ends.flat_map(find));
                 }
             }
         }
@@ -121,12 +144,12 @@ impl Hub {
             let link = &mut self.seats[self.turn].cable.link;
             let head = link.next(burst)?;
             // As at a switch, what cannot leave holds up its own link and no other.
-            let needs_credit = head.kind == kind::BURST
-                && !is_mad(burst)
-                && !matches!(burst.header.operation, Operation::Acknowledge(_));
+            let needs_credit = head.kind == kind::BURST && burst.needs_credit();
             let jam = self.jam().filter(|_| needs_credit);
             let seat = &mut self.seats[self.turn];
-            if jam.is_some_and(|jam| jam.stops(Some(burst.header.dlid))) {
+            if jam.is_some_and(|jam| jam.stops(Some(burst.header.dlid)))
+                || needs_credit && !network.review_credit(seat.cable.end(head.port))
+            {
                 seat.cable.link.put_back();
             } else if head.kind == kind::BURST {
                 return Some(seat.cable.end(head.port));
@@ -138,7 +161,8 @@ impl Hub {
 
     fn see_off(&mut self, network: &mut Network) {
         while let Some(index) = self.seats.iter().position(|seat| seat.cable.link.is_over()) {
-            let gone = self.seats.remove(index);
+            let mut gone = self.seats.remove(index);
+            gone.count_direct_traffic(network);
             network.unseat_far(gone.cable.place);
             for seat in &mut self.seats {
                 seat.peers.retain(|&peer| peer != gone.serial);
@@ -176,6 +200,10 @@ impl Outside for Hub {
     fn publish(&mut self, network: &mut Network) {
         (0..self.seats.len()).for_each(|index| self.inform(network, index));
         self.links().for_each(Link::end_round);
+    }
+
+    fn count_direct_traffic(&mut self, network: &mut Network) {
+        (self.seats.iter_mut()).for_each(|seat| seat.count_direct_traffic(network));
     }
 
     fn jam(&self) -> Option<Jam> {

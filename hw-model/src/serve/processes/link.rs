@@ -88,6 +88,10 @@ impl Link {
         })
     }
 
+    pub fn rings(&self) -> &Rings {
+        &self.rings
+    }
+
     /// Whether it is to be given nothing but acknowledgements.
     pub fn is_full(&self) -> bool {
         matches!(self.flow, Flow::Full(_))

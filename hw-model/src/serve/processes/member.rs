@@ -10,7 +10,7 @@ use zerocopy::FromBytes;
 use super::attendant::Process;
 use super::cable::Cable;
 use super::link::Link;
-use super::paths::Path;
+use super::paths::{MAX_PATHS, Path};
 use super::record::{Head, kind};
 use super::sockets::{Sockets, Watched};
 use super::{FabricServer, handshake, rules};
@@ -20,8 +20,6 @@ use crate::transport::Burst;
 
 /// Those who have left count until their links are empty.
 const MAX_PEERS: usize = 4 * FabricServer::MAX_CARDS;
-/// From each of two ports to each of two.
-const MAX_PATHS: usize = 4 * FabricServer::MAX_CARDS;
 
 pub struct Member {
     /// What messages call the fabric.
@@ -87,6 +85,11 @@ impl Member {
                 self.meet_peers();
                 Some(())
             }
+            kind::RATE => {
+                let rate = u64::read_from_bytes(&burst.payload.to_vec()).ok()?;
+                network.links.set_joined_rate(rate);
+                Some(())
+            }
             _ => None,
         }
     }
@@ -144,15 +147,20 @@ impl Outside for Member {
     }
 
     fn carry(&mut self, network: &mut Network, at: End, burst: &Burst) {
-        let path = self.paths.iter().find(|path| path.carries(at.port, burst));
+        let (Some(hub), load) = (&mut self.hub, burst.load()) else {
+            return;
+        };
+        let path = (self.paths.iter()).find(|path| path.carries(at.port, burst, load));
         if let Some(path) = path
             && let Some((_, link)) = self.peers.iter_mut().find(|(peer, _)| *peer == path.peer)
         {
+            path.count(load, &hub.link);
             link.carry(path.peer_port, burst, network.now);
-        } else if let Some(hub) = &mut self.hub {
+        } else {
             // The hub learns of a new LID before the manager does.
             hub.show(network);
             hub.link.carry(at.port, burst, network.now);
+            network.keep_to_joined_rate(at, burst);
         }
     }
 

@@ -1,12 +1,23 @@
-//! Direct paths between members: those that the hub's switches would carry anyway.
+//! Direct paths between members: those that the hub's switches would carry anyway, and still count.
 
-use uhca_ib_wire::Qpn;
+use std::collections::BTreeMap;
+
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use super::FabricServer;
+use super::link::Link;
+use super::ring::TOTALS;
 use crate::card::Lids;
 use crate::fabric::{End, Network};
 use crate::port::Passage;
-use crate::transport::Burst;
+use crate::transport::{Burst, Load};
+
+/// From each of two ports to each of two.
+pub const MAX_PATHS: usize = 4 * FabricServer::MAX_CARDS;
+const _: () = assert!(MAX_PATHS <= TOTALS);
+
+/// The ports by which a path enters and leaves each switch.
+pub type Hops = Vec<[End; 2]>;
 
 /// What leaves a port for these LIDs may go straight to a port of `peer`.
 #[derive(Clone, Copy, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
@@ -17,37 +28,78 @@ pub struct Path {
     passage: Passage,
     port: u8,
     pub peer_port: u8,
+    /// Which totals of the member's link to the hub have its packets and words.
+    totals: u8,
+    spare: [u8; 3],
 }
 
 impl Path {
-    /// The path between two stand-ins, if the switches carry every LID of the second there.
-    pub fn find(network: &mut Network, from: End, to: End, peer: u32) -> Option<Self> {
-        let (lids, mut passage) = (network.stand_in(to)?.face.lids, Passage::CLEAR);
+    /// The path between two stand-ins, if the switches carry every LID of the second there by one
+    /// way. No other member that is there has the peer's `slot`.
+    pub fn find(
+        network: &mut Network,
+        [from, to]: [End; 2],
+        peer: u32,
+        slot: u8,
+    ) -> Option<(Self, Hops)> {
+        let (lids, mut hops) = (network.stand_in(to)?.face.lids, None);
+        let mut passage = Passage::CLEAR;
         for lid in lids.iter() {
-            let route = network.route(from, lid);
-            let (_, way) = route.filter(|&(end, _)| end == to && lid.is_unicast())?;
-            passage = passage.and(way);
+            let way = (network.route(from, lid)).filter(|way| way.to == to && lid.is_unicast())?;
+            if *hops.get_or_insert_with(|| way.hops.clone()) != way.hops {
+                return None;
+            }
+            passage = way.passage;
         }
-        Some(Self {
+        let path = Self {
             peer,
             lids,
             passage,
             port: from.port,
             peer_port: to.port,
-        })
+            totals: 4 * slot + 2 * (from.port - 1) + (to.port - 1),
+            spare: [0; 3],
+        };
+        Some((path, hops?))
     }
 
-    /// Management is left to the hub, whose switches count it and may be its target.
+    /// Management is left to the hub, whose switches may be its target.
     #[inline]
-    pub fn carries(&self, port: u8, burst: &Burst) -> bool {
+    pub fn carries(&self, port: u8, burst: &Burst, load: Load) -> bool {
         let header = &burst.header;
         self.lids.contains(header.dlid)
             && self.port == port
-            && !is_mad(burst)
-            && self.passage.admits(header, burst.load())
+            && !burst.is_mad()
+            && self.passage.admits(header, load)
+    }
+
+    /// Leaves the hub a count of what goes by it.
+    #[inline]
+    pub fn count(&self, load: Load, hub: &Link) {
+        (hub.rings()).add_to_totals(self.totals, [load.packets, load.words]);
     }
 }
 
-pub fn is_mad(Burst { header, .. }: &Burst) -> bool {
-    header.is_management() || header.destination <= Qpn::GENERAL_SERVICES
+/// The hub's record of one member's direct traffic.
+#[derive(Default)]
+pub struct DirectTraffic {
+    /// For each pair of totals: how much of them the switches have counted, and which switches.
+    /// A path that is withdrawn stays, as the member may not know yet.
+    paths: BTreeMap<u8, ([u64; 2], Hops)>,
+}
+
+impl DirectTraffic {
+    pub fn follow(&mut self, path: &Path, hops: Hops) {
+        self.paths.entry(path.totals).or_default().1 = hops;
+    }
+
+    /// Has the switches count what the member has sent since the last call.
+    pub fn collect(&mut self, member: &Link, network: &mut Network) {
+        for (&index, (counted, hops)) in &mut self.paths {
+            let totals = member.rings().totals(index);
+            let [packets, words] = [0, 1].map(|half| totals[half].saturating_sub(counted[half]));
+            *counted = totals;
+            network.count_along(hops, packets, words);
+        }
+    }
 }

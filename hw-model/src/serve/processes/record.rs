@@ -54,6 +54,8 @@ pub mod kind {
     pub const PATHS: u8 = 3;
     /// To the fabric: a rule that the card's driver broke.
     pub const RULE: u8 = 4;
+    /// From the fabric: the bits a second that its links carry.
+    pub const RATE: u8 = 5;
 }
 
 mod flag {

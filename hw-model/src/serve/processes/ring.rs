@@ -22,8 +22,10 @@ use crate::host::{AddressSpace, Unmapped};
 use crate::transport::{MAX_BURST_BYTES, Payload};
 
 pub const RING_BYTES: u32 = 1 << 20;
-/// A page of words, then the rings.
-pub const FILE_BYTES: usize = PAGE_BYTES + 2 * RING_BYTES as usize;
+/// How many pairs of totals a file has.
+pub const TOTALS: usize = PAGE_BYTES / size_of::<[u64; 2]>();
+/// A page of words, the rings, and a page of totals.
+pub const FILE_BYTES: usize = 2 * PAGE_BYTES + 2 * RING_BYTES as usize;
 /// Records and words are kept this far apart: x86 fetches cache lines in pairs.
 const LINE: u32 = 128;
 
@@ -113,6 +115,10 @@ pub fn create() -> io::Result<OwnedFd> {
     Ok(file.into())
 }
 
+fn total_addresses(index: u8) -> [u64; 2] {
+    [0, 1].map(|half| (PAGE_BYTES + (2 * usize::from(index) + half) * size_of::<u64>()) as u64)
+}
+
 /// What a record takes of a ring.
 pub const fn record_bytes(payload: u32) -> u32 {
     (size_of::<Head>() as u32 + payload).next_multiple_of(LINE)
@@ -137,6 +143,7 @@ impl Rings {
             memory.map(address, part).map_err(io::Error::other)
         };
         place(0, 0, PAGE_BYTES)?;
+        place(total_addresses(0)[0], FILE_BYTES - PAGE_BYTES, PAGE_BYTES)?;
         for writer in [Side::First, Side::Second] {
             let offset = PAGE_BYTES + writer as usize * RING_BYTES as usize;
             for lap in [0, u64::from(RING_BYTES)] {
@@ -232,6 +239,19 @@ impl Rings {
     pub fn pop(&mut self, head: &Head) {
         self.taken = self.taken.wrapping_add(record_bytes(head.payload_bytes));
         self.publish(Count::Taken, self.taken);
+    }
+
+    /// Adds to a pair of totals, which only one side writes. The other is not woken, and reads
+    /// them when it needs them.
+    #[inline]
+    pub fn add_to_totals(&self, index: u8, more: [u64; 2]) {
+        for (address, more) in total_addresses(index).into_iter().zip(more) {
+            let _ = (self.memory).update(address, |total| Some(total.wrapping_add(more)));
+        }
+    }
+
+    pub fn totals(&self, index: u8) -> [u64; 2] {
+        total_addresses(index).map(|address| self.memory.update(address, |_| None).unwrap_or(0))
     }
 
     /// Asks to be woken once. What is wished for may have come just before, so look again.

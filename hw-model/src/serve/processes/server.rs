@@ -121,7 +121,7 @@ impl Porter {
         } else if seats.len() == FabricServer::MAX_CARDS {
             Err(answer::TOO_MANY)
         } else {
-            self.admit(caller, network)
+            self.admit(caller, network, seats)
         };
         let (mut seat, plug) = match admitted {
             Ok(admitted) => admitted,
@@ -155,7 +155,12 @@ impl Porter {
         seats.push(seat);
     }
 
-    fn admit(&mut self, caller: &UnixStream, network: &mut Network) -> Result<(Seat, Plug), u8> {
+    fn admit(
+        &mut self,
+        caller: &UnixStream,
+        network: &mut Network,
+        seats: &[Seat],
+    ) -> Result<(Seat, Plug), u8> {
         let open = || {
             let [ours, theirs] = Plug::pair()?;
             io::Result::Ok((
@@ -168,6 +173,9 @@ impl Porter {
         let serial = self.admitted.checked_add(1).ok_or(answer::NO_RESOURCES)?;
         let place = network.seat_far().ok_or(answer::NO_PLACE)?;
         self.admitted = serial;
-        Ok((Seat::new(serial, Cable::new(link, place), socket), plug))
+        Ok((
+            Seat::new(serial, seats, Cable::new(link, place), socket),
+            plug,
+        ))
     }
 }
