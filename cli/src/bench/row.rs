@@ -12,8 +12,10 @@ pub struct Row {
     /// On all QPs, one way.
     pub iterations: u64,
     pub figures: Figures,
-    /// For sends that can be lost, both ways together.
+    /// For messages that can be lost, both ways together.
     pub delivery: Option<Delivery>,
+    /// The requests that went by BlueFlame, both ways together.
+    pub pushed: u64,
 }
 
 pub enum Figures {
@@ -53,7 +55,7 @@ impl Unit {
 
 impl Delivery {
     pub fn is_reported(plan: &Plan) -> bool {
-        plan.may_lose() && plan.test.operation() == Operation::Send
+        plan.may_lose() && plan.test.operation() == Operation::Send || plan.counts_writes()
     }
 
     pub fn lost(self) -> Option<u64> {
@@ -123,6 +125,7 @@ impl Row {
         Some(Self {
             bytes,
             iterations,
+            pushed: client.pushed.saturating_add(server.pushed),
             figures,
             delivery: Delivery::is_reported(plan).then_some(delivery),
         })

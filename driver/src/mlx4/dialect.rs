@@ -71,6 +71,7 @@ impl Mlx4 {
         Some(BlueFlame {
             offset,
             half_bytes: self.register_bytes / 2,
+            pushed: 0,
             _register: register,
         })
     }

@@ -29,6 +29,8 @@ pub(crate) struct Owned {
 pub(crate) struct BlueFlame {
     pub offset: usize,
     pub half_bytes: usize,
+    /// The requests that have gone through it.
+    pub pushed: u64,
     pub _register: Arc<Number>,
 }
 
@@ -141,5 +143,6 @@ impl BlueFlame {
                 .write_pair(self.offset + at, ring.at(count).load(at));
         }
         self.offset ^= self.half_bytes;
+        self.pushed += 1;
     }
 }

@@ -129,6 +129,13 @@ impl SendRing {
         self.slots.depth()
     }
 
+    pub fn blueflame_requests(&self) -> u64 {
+        match &self.wqes.format {
+            SendFormat::Linked(_) => 0,
+            SendFormat::Owned(owned) => owned.blueflame.as_ref().map_or(0, |it| it.pushed),
+        }
+    }
+
     #[inline(always)]
     pub fn staging(&mut self) -> SendStaging<'_> {
         SendStaging {

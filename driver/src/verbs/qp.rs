@@ -103,6 +103,12 @@ impl<T: Transport> Qp<T> {
         self.send.batch()
     }
 
+    /// How many of its requests since it was last in RESET were pushed by
+    /// [BlueFlame](crate::Options#structfield.blueflame), and not rung for.
+    pub fn blueflame_requests(&self) -> u64 {
+        self.send.ring.blueflame_requests()
+    }
+
     /// Posts one receive. See [`ReceiveQueue::post`].
     #[inline(always)]
     pub fn post_receive(&mut self, sink: impl Sink, id: u64) -> Result<(), Refused> {

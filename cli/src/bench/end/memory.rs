@@ -123,12 +123,6 @@ impl Memory {
                 self.region.write(mark, &[pattern.last_byte_of(last)])?;
             }
             if let Some(flaw) = pattern.flaw_in(last, &self.region, self.landing)? {
-                // The one message that can be lost with nobody told.
-                ensure!(
-                    plan.counts_arrivals() || !plan.may_lose(),
-                    "the last write did not arrive whole: {flaw}; UC never resends, so on a link \
-                     that drops packets give -c RC, or run send-bw, which counts its losses"
-                );
                 bail!(
                     "wrong data arrived: {flaw}; do not trust this card, link or driver with data"
                 );

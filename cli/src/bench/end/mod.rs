@@ -32,6 +32,8 @@ pub trait Station {
     fn addresses(&self) -> Vec<Address>;
     fn connect(&mut self, plan: &Plan, peers: &[Address]) -> Result<()>;
     fn traffic<'a>(&'a mut self, pass: &'a Pass) -> Result<Box<dyn Traffic + 'a>>;
+    /// The requests so far that went by BlueFlame.
+    fn pushed(&self) -> u64;
     fn leave_groups(&mut self) -> Result<()>;
 }
 
@@ -192,6 +194,10 @@ impl<T: Wire, V: Verb<T>> Station for Paired<T, V> {
         } else {
             Box::new(RoundTrips::<T, V>::new(end, pass)?)
         })
+    }
+
+    fn pushed(&self) -> u64 {
+        self.0.qps.iter().map(Qp::blueflame_requests).sum()
     }
 
     fn leave_groups(&mut self) -> Result<()> {

@@ -178,7 +178,9 @@ fn signal_every(arguments: &Arguments, sizes: &[u32], send_depth: u32) -> Result
 }
 
 fn receive_depth(arguments: &Arguments, cards: &Cards, cq_share: u32) -> Result<u32> {
-    if arguments.test.operation() != Operation::Send {
+    let is_unreliable_stream =
+        arguments.test.metric() == Metric::Bandwidth && arguments.connection() != Connection::Rc;
+    if arguments.test.operation() != Operation::Send && !is_unreliable_stream {
         return Ok(1);
     }
     let (most, queues) = match arguments.use_srq {
@@ -189,9 +191,9 @@ fn receive_depth(arguments: &Arguments, cards: &Cards, cq_share: u32) -> Result<
         ),
     };
     // Nothing holds the sender back on UC and UD, so a receiver that falls behind loses messages.
-    let usual = match (arguments.test, arguments.connection()) {
-        (Test::SendBw, Connection::Uc | Connection::Ud) => (16_000 / queues).max(512),
-        _ => 512,
+    let usual = match is_unreliable_stream {
+        true => (16_000 / queues).max(512),
+        false => 512,
     };
     Ok(within("-r", arguments.rx_depth, usual, most)?)
 }

@@ -104,7 +104,13 @@ impl Plan {
 
     /// Whether a message's target notices it.
     pub fn counts_arrivals(&self) -> bool {
-        self.test.operation() == Operation::Send || self.test.is_ping_pong()
+        self.test.operation() == Operation::Send || self.test.is_ping_pong() || self.counts_writes()
+    }
+
+    /// Whether each write has an immediate, by which the other end counts it. On UC nothing else
+    /// says that one has arrived, but perftest posts no receives for them.
+    pub fn counts_writes(&self) -> bool {
+        self.test == Test::WriteBw && self.may_lose() && !self.against_perftest
     }
 
     /// Whether the card does all of a side's work.

@@ -67,6 +67,7 @@ impl Report<'_> {
         }
         let counts = delivery(row.delivery.unwrap_or_default());
         cells.extend(counts.map(|cell| cell.shown_if(row.delivery.is_some())));
+        cells.push(Cell::new("#pushed", "pushed", row.pushed).shown_if(self.arguments.blueflame));
         cells
     }
 }

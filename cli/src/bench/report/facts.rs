@@ -60,6 +60,10 @@ impl Report<'_> {
         facts
     }
 
+    pub fn has_pushed(&self) -> bool {
+        self.rows.iter().any(|row| row.pushed > 0)
+    }
+
     /// What text calls the far end, and what JSON does.
     pub(super) fn far_end(&self) -> (String, Value) {
         match (self.peer, self.peer.address(), &self.cards.peer) {
@@ -101,7 +105,8 @@ impl Report<'_> {
     fn settings(&self) -> Vec<Fact> {
         let plan = self.plan;
         let mgid = plan.group.map(|mgid| mgid.to_string());
-        let receives = (plan.test.operation() == Operation::Send).then_some(plan.receive_depth);
+        let receives = (plan.test.operation() == Operation::Send || plan.counts_writes())
+            .then_some(plan.receive_depth);
         let reads = plan.test.fetches().then_some(plan.reads_in_flight);
         vec![
             fact("Connection type", "connection", plan.connection.to_string()),
@@ -117,7 +122,7 @@ impl Report<'_> {
             fact("CQ Moderation", "cq_mod", plan.signal_every),
             fact("Outstand reads", "outstanding_reads", reads),
             fact("Max inline data", "inline_bytes", plan.inline_bytes).in_unit("B"),
-            fact("BlueFlame", "blueflame", self.arguments.blueflame),
+            fact("BlueFlame", "blueflame", self.has_pushed()),
             fact("Events", "events", plan.events),
             fact("Warm-up", "warm_up", plan.warm_up),
         ]

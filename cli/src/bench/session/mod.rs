@@ -108,11 +108,11 @@ impl Session<'_> {
         let tallies = self.play(pass, place)?;
         let mut tallies = self.pool(tallies)?;
         let fence = match self.plan.test {
+            _ if pass.counts_arrivals() => None,
             Test::WriteBw => {
                 let own = self.play(&pass.fence(), None)?;
                 Some(self.pool(own)?)
             }
-            _ if pass.counts_arrivals() => None,
             _ => return Ok((tallies, true)),
         };
         let [client, server] = fence.as_ref().unwrap_or(&tallies);

@@ -78,6 +78,7 @@ impl Session<'_> {
             .map(|(figures, first)| Row {
                 bytes,
                 iterations: first.messages,
+                pushed: own.pushed,
                 figures,
                 delivery: Delivery::is_reported(plan).then_some(delivery),
             }))

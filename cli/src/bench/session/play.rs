@@ -11,6 +11,15 @@ use crate::bench::traffic::{Pass, Tally};
 impl Session<'_> {
     /// Runs a pass, and returns what each end here saw.
     pub(super) fn play(&mut self, pass: &Pass, place: Option<usize>) -> Result<Vec<Tally>> {
+        let before = Vec::from_iter(self.ends.iter().map(|end| end.pushed()));
+        let mut tallies = self.run_traffic(pass, place)?;
+        for ((tally, end), before) in tallies.iter_mut().zip(&self.ends).zip(before) {
+            tally.pushed = end.pushed() - before;
+        }
+        Ok(tallies)
+    }
+
+    fn run_traffic(&mut self, pass: &Pass, place: Option<usize>) -> Result<Vec<Tally>> {
         let players = self
             .ends
             .iter_mut()

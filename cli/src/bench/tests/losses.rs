@@ -4,7 +4,12 @@ use super::*;
 
 #[test]
 fn losses_are_those_of_the_link() -> Result<()> {
-    for test in ["send-bw -c UD", "send-bw -c UC -q 2", "send-lat -c UD"] {
+    for test in [
+        "send-bw -c UD",
+        "send-bw -c UC -q 2",
+        "write-bw -c UC",
+        "send-lat -c UD",
+    ] {
         let run = Run::of(&format!("{test} -s 8 -n 200 --warm-up 0"))?;
         let run = run.on_link("drop=10%")?.hurried(1000);
         let result = run.go()?;
@@ -24,9 +29,9 @@ fn losses_are_those_of_the_link() -> Result<()> {
 
 #[test]
 fn a_lost_write_is_not_blamed_on_the_card() -> Result<()> {
-    // Of 256 packets one is all but sure to be lost, and the send that follows them is not.
+    // Of 256 packets one is all but sure to be lost.
     let run = Run::of("write-bw -c UC -m 256 -n 2 --warm-up 0")?.on_link("drop=5%")?;
-    assert_fails(run.hurried(1000).go(), "UC never resends");
+    assert_fails(run.hurried(1000).go(), "which never resend");
     Ok(())
 }
 

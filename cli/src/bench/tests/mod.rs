@@ -60,6 +60,10 @@ impl Run {
     }
 
     fn go_with(&self, opener: Opener) -> Result<Value> {
+        Ok(self.result(self.rows(opener)?))
+    }
+
+    fn rows(&self, opener: Opener) -> Result<Vec<Row>> {
         let watch = &mut Watch::new(Peer::Here, Signals::default(), true, 1)?;
         let (rows, _) = measure(
             &self.arguments,
@@ -69,11 +73,15 @@ impl Run {
             &self.clock,
             watch,
         )?;
-        Ok(self.result(rows))
+        Ok(rows)
     }
 
     /// The first row, as `--json` gives it.
     fn result(&self, rows: Vec<Row>) -> Value {
+        self.report(rows)["results"][0].take()
+    }
+
+    fn report(&self, rows: Vec<Row>) -> Value {
         let report = Report {
             arguments: &self.arguments,
             cards: &self.cards,
@@ -83,7 +91,7 @@ impl Run {
             rows,
             interrupted: false,
         };
-        report.json()["results"][0].take()
+        report.json()
     }
 }
 

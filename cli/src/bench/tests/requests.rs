@@ -29,6 +29,24 @@ fn with_blueflame_every_request_is_pushed() -> Result<()> {
     Ok(())
 }
 
+#[test]
+fn the_report_says_whether_requests_were_pushed() -> Result<()> {
+    for (words, pushed) in [
+        ("write-bw", 50),
+        ("send-lat", 100),
+        // A list is rung for, as is a request that is too long, and only eight QPs have a register.
+        ("write-bw -l 2", 0),
+        ("send-lat -s 512 -I 512", 0),
+        ("write-bw -q 10", 400),
+    ] {
+        let run = Run::of(&format!("{words} -n 50 --warm-up 2 --blueflame"))?;
+        let report = run.report(run.rows(opener_for(&run.arguments)?)?);
+        assert_eq!(report["blueflame"], pushed > 0, "{words}");
+        assert_eq!(report["results"][0]["pushed"], pushed, "{words}");
+    }
+    Ok(())
+}
+
 thread_local! {
     static SIGNALLED: Cell<u64> = Cell::default();
 }

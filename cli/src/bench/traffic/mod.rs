@@ -97,4 +97,6 @@ pub struct Tally {
     /// From the first arrival to the last.
     pub receiving: Range<Duration>,
     pub latency: Option<Latency>,
+    /// The requests that went by BlueFlame.
+    pub pushed: u64,
 }

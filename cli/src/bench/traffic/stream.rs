@@ -28,6 +28,7 @@ pub struct Stream<'a, T: Wire, V> {
     end: &'a mut End<T>,
     pass: &'a Pass<'a>,
     messages: [Message; 2],
+    has_immediates: bool,
     lanes: Vec<Lane>,
     /// The lanes that may have room, so that no turn looks at the others.
     ready: VecDeque<usize>,
@@ -57,6 +58,7 @@ impl<'a, T: Wire, V: Verb<T>> Stream<'a, T, V> {
         let receives = pass.counts_arrivals() && plan.makes_requests(side.other());
         Ok(Self {
             messages: end.memory.messages(plan, pass.bytes)?,
+            has_immediates: plan.counts_writes(),
             end,
             pass,
             ready: (0..lanes.len()).collect(),
@@ -96,12 +98,11 @@ impl<'a, T: Wire, V: Verb<T>> Stream<'a, T, V> {
                 let signalled = lane.unsignalled == plan.signal_every || lane.left == 1;
                 let id = (index as u64) << u32::BITS | u64::from(lane.unsignalled);
                 let message = &self.messages[lane.left as usize % 2];
-                V::stage(
-                    &mut batch,
-                    route,
-                    message,
-                    Request::new(id).signalled(signalled),
-                )?;
+                let mut request = Request::new(id).signalled(signalled);
+                if self.has_immediates {
+                    request = request.immediate(0);
+                }
+                V::stage(&mut batch, route, message, request)?;
                 lane.left -= 1;
                 if signalled {
                     lane.unsignalled = 0;
@@ -213,7 +214,7 @@ impl<T: Wire, V: Verb<T>> Traffic for Stream<'_, T, V> {
             peak: self.timeline.peak(),
             received: self.received,
             receiving: self.arrivals.clone(),
-            latency: None,
+            ..Tally::default()
         }
     }
 }

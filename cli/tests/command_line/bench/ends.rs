@@ -20,9 +20,13 @@ pub struct End(pub Child, pub BufReader<ChildStderr>);
 
 impl Hosts {
     pub fn start() -> Self {
+        Self::on_fabric("")
+    }
+
+    pub fn on_fabric(flags: &str) -> Self {
         let dir = tempfile::tempdir().unwrap();
         Self {
-            _fabric: Running::start(fabric(&dir.path().join("fabric"), "")),
+            _fabric: Running::start(fabric(&dir.path().join("fabric"), flags)),
             dir,
         }
     }

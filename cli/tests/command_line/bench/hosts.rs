@@ -46,6 +46,26 @@ fn two_processes_report_the_same_figures() {
 }
 
 #[test]
+fn unreliable_writes_count_once_they_have_arrived() {
+    const WORDS: &str = "write-bw -c UC -n 100 --warm-up 0";
+    let result = |faults: &str, size: &str| {
+        let hosts = Hosts::on_fabric(&format!("--fault link:{faults}"));
+        let words = format!("{WORDS} -s {size}");
+        let [_, mut client] = hosts.pair(&words, &words).map(|end| end.reports(0));
+        client["results"][0].take()
+    };
+    let slow = result("rate=1Gb/s", "64K");
+    assert!(slow["gbit_per_s"].as_f64().unwrap() < 1.02, "{slow}");
+    assert_eq!([&slow["received"], &slow["lost"]], [100, 0]);
+
+    let lossy = result("drop=2%", "16K");
+    assert!(
+        (1..50).contains(&lossy["lost"].as_u64().unwrap()),
+        "{lossy}"
+    );
+}
+
+#[test]
 fn ends_that_disagree_both_name_what_on() {
     let hosts = Hosts::start();
     for (server, client, what, theirs, ours) in [
