@@ -19,7 +19,8 @@ pub struct Arguments {
     /// from 0, is DIR/cardN.sock
     #[arg(long)]
     dir: PathBuf,
-    /// Serve a card over vfio-user: sinai, arbel, connectx2 or connectx3. Repeat for more cards
+    /// Serve a card over vfio-user: sinai, arbel, connectx2, connectx3 or connectx3pro.
+    /// Repeat for more cards
     #[arg(long, value_name = "CARD", value_parser = card)]
     vfio_user: Vec<CardSpec>,
     #[command(flatten)]

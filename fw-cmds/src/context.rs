@@ -290,6 +290,8 @@ layouts! {
 
     /// Which optional fields of a [`QpContext`] a transition sets. What it requires has no bit.
     pub struct Changes(0x04) {
+        /// `counter`.
+        counter: bool = mlx4 0x00[20];
         /// `schedule` or `schedule_queue`.
         schedule: bool = at 0x00[16];
         /// `rnr_retries`.

@@ -345,9 +345,10 @@ impl Card {
         let limits = &self.chip.spec.limits;
         let mut taken: Vec<Range<u64>> = Vec::new();
         // With system EQs, Linux declares more of them than it leaves room for.
+        let system_eqs = tables.log_eqs == mlx4::LOG_EQS_FROM_SYSTEM && limits.system_eqs != 0;
         for object in self
             .objects()
-            .filter(|&object| object != Object::Eq || limits.system_eqs == 0)
+            .filter(|&object| object != Object::Eq || !system_eqs)
         {
             let capacity = tables.capacity(object);
             for table in tables.tables(self.chip.family, limits, object) {

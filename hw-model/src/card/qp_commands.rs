@@ -35,11 +35,19 @@ impl Card {
         if opcode == Opcode::QUERY_QP {
             return self.serve::<QueryQp>(call, |card, _, ()| card.query_qp(number));
         }
+        if !matches!(opcode, Opcode::RST2INIT_QP | Opcode::TO_ERR_QP) && states(opcode).is_none() {
+            return Err(Refusal::broken(
+                Status::BAD_OPCODE,
+                Rule::UnknownCommand,
+                format!("{:?}", call.control),
+            ));
+        }
         // Every transition has the same mailbox.
         self.serve::<Rst2Init>(call, |card, modifier, transition| {
             match (opcode, states(opcode)) {
                 (Opcode::RST2INIT_QP, _) => card.create_qp(number, transition.context),
-                (Opcode::TO_ERR_QP, _) => card
+                // TO_ERR_QP, which starts from any state.
+                (_, None) => card
                     .with_qp(number, |qp, chip| qp.fail(chip))
                     .ok_or_else(in_reset),
                 (_, Some((from, to))) => card.move_qp(
@@ -49,11 +57,6 @@ impl Card {
                     transition,
                     modifier & Rts2Sqd::NOTIFY != 0,
                 ),
-                (_, None) => Err(Refusal::broken(
-                    Status::BAD_OPCODE,
-                    Rule::UnknownCommand,
-                    format!("{:?}", call.control),
-                )),
             }
         })
     }
@@ -251,12 +254,13 @@ fn merge(
     }
     let Changes { schedule, .. } = changes;
     take! {
-        to == QpState::RTR => mtu, log_message_bytes, peer, receive_psn, schedule, responder_entries, counter;
+        to == QpState::RTR => mtu, log_message_bytes, peer, receive_psn, schedule, responder_entries;
         from == QpState::RTR => send_psn;
         schedule => schedule, schedule_queue;
         changes.port => port;
         changes.pkey_index => pkey_index;
         changes.qkey => qkey;
+        changes.counter => counter;
         changes.route => route;
         changes.timeout => timeout;
         changes.retries => retries;

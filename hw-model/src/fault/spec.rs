@@ -54,13 +54,14 @@ impl FaultSpec {
   slow-reset:extra=1s
   late-reset
   firmware-dies
+  overheats:celsius=105
   leaves-the-bus
   no-cable:port=1
   link-flaps:port=1,down=10ms,times=1
   link:drop=0%,duplicate=0%,reorder=0%,corrupt=0%,delay=0us,rate=0Gb/s,seed=0
 `after` is how many go well first. Each also takes at=TIME and, but for `link`, card=0. A card's
-`at` counts from when it has an active port, which firmware-dies, leaves-the-bus and link-flaps
-always wait for.";
+`at` counts from when it has an active port, which firmware-dies, overheats, leaves-the-bus and
+link-flaps always wait for.";
 
     /// The card that it is for, counted from 0 in the order of adding. `link` is for every link.
     pub fn card(&self) -> Option<usize> {
@@ -78,7 +79,10 @@ always wait for.";
     /// Before that, a driver's first reset would undo it, or there would be nothing to flap.
     pub(crate) fn awaits_a_link(&self) -> bool {
         let strikes_bring_up = match self.action {
-            Action::Card(fault) => !matches!(fault, Fault::FirmwareDies | Fault::LeavesTheBus),
+            Action::Card(fault) => !matches!(
+                fault,
+                Fault::FirmwareDies | Fault::Overheats { .. } | Fault::LeavesTheBus
+            ),
             Action::Unplug { .. } => true,
             _ => false,
         };
@@ -122,6 +126,9 @@ fn parse(words: &str) -> Result<FaultSpec, String> {
         }),
         "late-reset" => Action::Card(Fault::LateReset),
         "firmware-dies" => Action::Card(Fault::FirmwareDies),
+        "overheats" => Action::Card(Fault::Overheats {
+            celsius: keys.take("celsius", CELSIUS)?.unwrap_or(105),
+        }),
         "leaves-the-bus" => Action::Card(Fault::LeavesTheBus),
         "no-cable" => Action::Unplug {
             port: keys.take("port", PORT)?.unwrap_or(1),
@@ -197,6 +204,7 @@ impl<'a> Keys<'a> {
 type Form<T> = (&'static str, fn(&str) -> Option<T>);
 
 const COUNT: Form<u32> = ("a whole number", number);
+const CELSIUS: Form<u16> = ("a whole number of degrees", number);
 const SEED: Form<u64> = ("a whole number", number);
 const TIMES: Form<u32> = ("1 or more", |text| number(text).filter(|&times| times > 0));
 const PORT: Form<u8> = ("1 or 2", |text| {

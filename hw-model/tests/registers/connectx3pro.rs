@@ -76,7 +76,7 @@ fn a_counter_has_the_traffic_of_the_qps_that_name_it() {
     host.prepare();
     let mut transition = host.transition(Service::RC);
     host.run::<Rst2Init>(QP, &transition);
-    transition.context.counter = 3;
+    (transition.changes.counter, transition.context.counter) = (true, 3);
     host.run::<Init2Rtr>(QP, &transition);
     host.run::<Rtr2Rts>(QP, &transition);
     host.send_to_self();
@@ -136,6 +136,7 @@ fn older_firmware_refuses_what_it_does_not_offer() {
     old.start();
     let refusal = old.try_run::<QueryMadDemux>(1, &()).err();
     assert_eq!(refusal, Some(Status::BAD_OPCODE));
+    old.assert_broke(Rule::UnknownCommand, "MAD_DEMUX");
 
     let mut old = host("connectx3");
     old.tables.counters = true;
@@ -155,5 +156,8 @@ fn a_qp_takes_only_the_static_rates_that_linux_would_give_it() {
         (transition.changes.route, transition.context.route.rate) = (true, rate);
         let outcome = host.try_run::<Init2Rtr>(QP, &transition);
         assert_eq!(outcome.is_ok(), is_taken, "code {rate}");
+        if !is_taken {
+            host.assert_broke(Rule::BadContext, "wrong rate");
+        }
     }
 }

@@ -6,6 +6,7 @@ mod counters;
 mod large;
 mod listings;
 mod slow_links;
+mod speeds;
 mod switches;
 
 use std::time::Duration;

@@ -13,7 +13,7 @@ fn each_listed_form_parses_and_shows_its_defaults() {
     let forms = FaultSpec::FORMS
         .lines()
         .filter(|line| line.starts_with(' '));
-    assert_eq!(forms.clone().count(), 17);
+    assert_eq!(forms.clone().count(), 18);
     for form in forms {
         let kind = form.split(':').next().unwrap();
         let short = if kind.trim() == "link" {

@@ -4,11 +4,12 @@ use uhca::model::{self, CardSpec, Fabric, Fault, Opcode, Topology};
 use uhca::{
     Device, Error, Event, JoinOptions, Lid, Mad, MadAddress, Options, PathQuery, Patience, Pkey,
 };
+use uhca_fw_cmds::Family;
 use uhca_ib_wire::mad::{Attribute, LaneMap, NodeInfo, PkeyTable, PortInfo};
 use uhca_tests::{Node, PATIENCE, Referee};
 
 use crate::assert_says;
-use crate::rig::{SECOND, mgid};
+use crate::rig::SECOND;
 
 fn secure_host() -> CardSpec {
     let mut spec = CardSpec::named("connectx3pro").unwrap();
@@ -47,7 +48,8 @@ fn a_secure_host_finds_paths_and_joins_groups() {
             let path = device.find_path(2, &PathQuery::to(port.gid)).unwrap();
             assert_eq!((path.slid, path.path.dlid), (port.lid, port.lid));
             let broadcast = uhca_ib_wire::mad::broadcast_mgid(Pkey::DEFAULT);
-            device.join(&JoinOptions::of(broadcast).port(2)).unwrap();
+            let membership = device.join(&JoinOptions::of(broadcast).port(2)).unwrap();
+            membership.wait().unwrap();
         }
     }
 }
@@ -56,6 +58,7 @@ fn a_secure_host_finds_paths_and_joins_groups() {
 fn each_set_by_another_node_is_one_event_whoever_answers_it() {
     for spec in CardSpec::all().chain([secure_host()]) {
         println!("on {}, secure: {}", spec.name, spec.secure_host);
+        let host_picks_lanes = spec.family == Family::Mlx4;
         let fabric = Referee(Fabric::stepped());
         let (device, other) = (
             open(&fabric, spec),
@@ -82,8 +85,10 @@ fn each_set_by_another_node_is_one_event_whoever_answers_it() {
         change(&fabric, &other, lid, |map: &mut LaneMap| {
             map.lanes[0] = 0xf0
         });
-        let closed = device.join(&JoinOptions::of(mgid(1))).unwrap_err();
-        assert_says(&closed, &["lane"]);
+        let closed = device.find_path(1, &PathQuery::to_lid(lid)).unwrap_err();
+        if host_picks_lanes {
+            assert_says(&closed, &["lane"]);
+        }
 
         change(&fabric, &other, lid, |info: &mut PortInfo| {
             *info = info.unchanged();
