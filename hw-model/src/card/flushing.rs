@@ -2,7 +2,7 @@
 //!
 //! No doorbell announces a receive, yet Linux's `ib_drain_rq` waits for one to be flushed, so the
 //! card must look. A QP does that itself for a while after it fails, which is when most come. From
-//! then on one timer sweeps all failed QPs, at a pace whose cost does not grow with their number.
+//! then on one timer sweeps all such QPs, at a pace whose cost does not grow with their number.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -19,7 +19,7 @@ const FEW: usize = 256;
 /// Each sweep that finds nothing doubles the pause, up to this many times.
 const MOST_DOUBLINGS: u32 = 7;
 
-/// The failed QPs that have receive queues of their own. While there are any, a sweep is due.
+/// The failed QPs that have stopped looking for themselves. While there are any, a sweep is due.
 #[derive(Default)]
 pub struct Sweep {
     /// One that has been reset stays until the next sweep.
@@ -28,7 +28,7 @@ pub struct Sweep {
 }
 
 impl Chip {
-    /// Has the sweeps take in a QP that has just failed.
+    /// Has the sweeps take over from a failed QP.
     pub fn add_to_sweep(&mut self, qpn: u32) {
         let was_idle = self.sweep.qps.is_empty();
         self.sweep.qps.insert(qpn);
@@ -65,16 +65,16 @@ impl Card {
         qps.retain(|&qpn| {
             let has_receives = self.has_receives(qpn);
             posted.extend((has_receives == Some(true)).then_some(qpn));
-            has_receives.is_some()
+            has_receives == Some(false)
         });
         self.chip.sweep.qps = qps;
-        for &qpn in &posted {
-            self.with_qp(qpn, |qp, chip| qp.fail(chip));
+        if !self.chip.sweep.qps.is_empty() {
+            let doublings = self.chip.sweep.doublings + 1;
+            (self.chip).schedule_sweep(if posted.is_empty() { doublings } else { 0 });
         }
-        if !posted.is_empty() {
-            self.chip.schedule_sweep(0);
-        } else if !self.chip.sweep.qps.is_empty() {
-            self.chip.schedule_sweep(self.chip.sweep.doublings + 1);
+        // These flush, and look for themselves again.
+        for qpn in posted {
+            self.with_qp(qpn, |qp, chip| qp.fail(chip));
         }
     }
 }

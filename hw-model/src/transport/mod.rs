@@ -233,10 +233,8 @@ impl Qp {
     pub fn fail(&mut self, chip: &mut Chip) {
         let was = std::mem::replace(&mut self.context.state, QpState::ERROR);
         self.flush(chip, FIRST_FLUSH_PAUSE);
-        match (was, self.context.uses_srq) {
-            (QpState::ERROR, _) => {}
-            (_, true) => chip.announce(EventKind::LAST_RECEIVE, self.context.number),
-            (_, false) => chip.add_to_sweep(self.context.number),
+        if was != QpState::ERROR && self.context.uses_srq {
+            chip.announce(EventKind::LAST_RECEIVE, self.context.number);
         }
     }
 
@@ -265,7 +263,10 @@ impl Qp {
         } else {
             pause
         };
-        let looks_again = !self.context.uses_srq && pause <= LAST_FLUSH_PAUSE;
-        self.next_flush = looks_again.then(|| (chip.now + pause, pause));
+        self.next_flush = (!self.context.uses_srq).then(|| (chip.now + pause, pause));
+        if pause > LAST_FLUSH_PAUSE {
+            self.next_flush = None;
+            chip.add_to_sweep(self.context.number);
+        }
     }
 }
