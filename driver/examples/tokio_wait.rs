@@ -4,7 +4,8 @@ use anyhow::Result;
 use tokio::io::unix::AsyncFd;
 use uhca::{Channel, Completion, Cq, Device, Inline, Qp, QpOptions, Trigger};
 
-async fn next(cq: &mut Cq, channel: &AsyncFd<Channel>) -> Result<Completion> {
+/// Sleeps until `cq`, which reports to `channel`, has a completion.
+pub async fn next(cq: &mut Cq, channel: &AsyncFd<Channel>) -> Result<Completion> {
     loop {
         if let Some(completion) = cq.poll()? {
             return Ok(completion.ok()?);

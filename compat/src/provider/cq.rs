@@ -39,6 +39,8 @@ struct State {
     entries: VecDeque<Entry>,
     /// See [`Cq::keep_until_read`].
     kept: Vec<Box<dyn Send>>,
+    /// Whether a notification is to come, or has come and not been taken.
+    is_armed: bool,
 }
 
 struct Waiting {
@@ -91,6 +93,7 @@ impl Cq {
                 lanes: Vec::new(),
                 entries: VecDeque::new(),
                 kept: Vec::new(),
+                is_armed: false,
             }),
             entry_bytes,
             size: attributes.size.max(DEFAULT_SIZE),
@@ -142,10 +145,18 @@ impl Cq {
     /// stays so until all have been read, so no thread can take another's wake-up.
     pub fn try_wait(&self) -> Result {
         let (waiting, mut state) = (self.waiting()?, lock(&self.state));
+        // One that comes after this look must stay: its entry may come after the poll, and the card
+        // reports none twice.
+        let was_notified = !waiting.channel.is_empty();
         state.gather(1)?;
         Errno::AGAIN.unless(state.entries.is_empty())?;
-        while waiting.channel.take().is_some() {}
-        state.ring.arm(Trigger::Any);
+        if was_notified {
+            waiting.channel.take();
+        }
+        // With one notification at a time, each is an edge for `epoll`.
+        if !std::mem::replace(&mut state.is_armed, true) || was_notified {
+            state.ring.arm(Trigger::Any);
+        }
         Ok(())
     }
 

@@ -6,7 +6,7 @@ use std::mem::{ManuallyDrop, MaybeUninit};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use uhca::{Completion, Operation, Qpn, Trigger};
+use uhca::{Completion, Operation, Qpn, Status, Trigger};
 
 use super::abi::*;
 use super::context::Context;
@@ -36,6 +36,8 @@ pub struct Queue {
     cq: uhca::Cq,
     /// What [`Queue::purge`] has taken out for other QPs. They come before all that is still in.
     set_aside: VecDeque<Completion>,
+    /// How many entries the card had written when the program last took an event.
+    reported: u32,
 }
 
 impl Channel {
@@ -73,7 +75,11 @@ impl Cq {
         };
         let (name, set_aside) = (Name::Cq(cq.id()), VecDeque::new());
         let state = CqState {
-            queue: Mutex::new(Queue { cq, set_aside }),
+            queue: Mutex::new(Queue {
+                cq,
+                set_aside,
+                reported: 0,
+            }),
             events: Unacknowledged::default(),
             name,
             channel: held,
@@ -104,8 +110,8 @@ impl CqState {
     pub fn arm(&self, trigger: Trigger) {
         let mut queue = lock(&self.queue);
         match &self.channel {
-            // The card would report these at once, had we left them to it.
-            Some(channel) if trigger == Trigger::Any && !queue.set_aside.is_empty() => {
+            Some(channel) if queue.hides_news(trigger) => {
+                queue.mark_reported();
                 channel.notices.report(self.name, COMPLETED);
             }
             _ => queue.cq.arm(trigger),
@@ -116,6 +122,23 @@ impl CqState {
 impl Queue {
     pub fn inner(&self) -> &uhca::Cq {
         &self.cq
+    }
+
+    /// To be called as the program is given an event, after which it polls all that is here.
+    pub fn mark_reported(&mut self) {
+        self.reported = self.cq.written();
+    }
+
+    /// Whether the card might answer an arming at once, had we left it what is set aside.
+    fn hides_news(&self, trigger: Trigger) -> bool {
+        // No CQE says whether its message was solicited, so any receive may have been.
+        let counts = |completion: &Completion| {
+            let operation = completion.operation;
+            trigger == Trigger::Any
+                || completion.status != Status::Success
+                || matches!(operation, Operation::Receive | Operation::ReceiveWrite)
+        };
+        self.set_aside.iter().any(counts) && self.cq.written() != self.reported
     }
 
     /// Fills the start of `room`, and returns how much of it.

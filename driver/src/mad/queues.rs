@@ -107,6 +107,8 @@ impl Queues {
 
     /// Takes what has come, at most a CQful, and sees to it that more raises an event.
     pub fn receive(&mut self, into: &mut Vec<Received>) -> Result<()> {
+        // Before the polls, since a card raises no second event for one completion.
+        let events = self.cq.events();
         for _ in 0..self.cq.depth() {
             let Some((completion, cqe)) = self.cq.poll_entry()? else {
                 break;
@@ -118,7 +120,6 @@ impl Queues {
             channel.recover()?;
             channel.post_backlog()?;
         }
-        let events = self.cq.events();
         if self.armed_after.replace(events) != Some(events) {
             self.cq.arm_after(events, Trigger::Any);
         }

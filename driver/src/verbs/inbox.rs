@@ -79,6 +79,11 @@ impl<T> Inbox<T> {
         })
     }
 
+    /// Whether it holds no notification.
+    pub fn is_empty(&self) -> bool {
+        lock(&self.queue.items).is_empty()
+    }
+
     /// Hands each later notification to `to`, in place of keeping it. Only the first call counts.
     ///
     /// `to` runs on any thread, under the driver's locks: it must not block, nor call the driver.

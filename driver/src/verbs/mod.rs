@@ -21,6 +21,7 @@ mod roster;
 mod send_queue;
 mod service;
 mod shared_qp;
+mod signal;
 mod special_qp;
 mod srq;
 mod transition;

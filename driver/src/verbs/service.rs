@@ -2,7 +2,7 @@
 //! the thread that calls it.
 
 use std::panic::{self, AssertUnwindSafe};
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Condvar, Mutex, OnceLock, PoisonError, Weak};
 use std::thread::{self, ThreadId};
 use std::time::Duration;
@@ -13,8 +13,8 @@ use uhca_fw_cmds::Layout;
 use uhca_fw_cmds::cqe::RawEntry;
 use uhca_fw_cmds::eqe::{Eqe, EventKind};
 
-use super::CqId;
 use super::inbox::Queue;
+use super::signal::Signal;
 use crate::firmware::{Eq, ErrorBuffer, Firmware, Undo};
 use crate::mad::{MadPort, News};
 use crate::pci::{EVENT_VECTOR, Host, Pci};
@@ -26,28 +26,6 @@ const HEALTH_INTERVAL: Duration = Duration::from_millis(500);
 pub(crate) const LONGEST_WAIT: Duration = Duration::from_secs(365 * 24 * 3600);
 /// How long a failed QP may take to give up its receive.
 const FLUSH_TIME: Duration = Duration::from_secs(1);
-
-/// What the service tells a CQ.
-#[derive(Default)]
-pub(super) struct Signal {
-    /// Its completion events so far.
-    pub events: AtomicU32,
-    pub failed: AtomicBool,
-    /// Whether the channel is owed a notification. Only swapped, so each side sees the other's work.
-    pub armed: AtomicBool,
-    pub channel: Option<Arc<Queue<CqId>>>,
-}
-
-impl Signal {
-    /// Tells the channel that a poll of CQ `number` has something to say, if it is armed.
-    pub fn notify(&self, number: u32) {
-        if self.armed.swap(false, Ordering::AcqRel)
-            && let Some(channel) = &self.channel
-        {
-            channel.push(CqId(number));
-        }
-    }
-}
 
 pub(crate) struct Service {
     pub eq: u32,
@@ -197,12 +175,7 @@ impl Service {
     fn handle(&self, raw: &RawEntry, cqs: &FxHashMap<u32, Arc<Signal>>) -> Option<Event> {
         let entry = Eqe::decode(raw);
         match entry.kind {
-            EventKind::COMPLETION => {
-                let signal = cqs.get(&entry.object)?;
-                // Counted first, so that whoever the channel wakes arms with the new number.
-                signal.events.fetch_add(1, Ordering::Release);
-                signal.notify(entry.object);
-            }
+            EventKind::COMPLETION => cqs.get(&entry.object)?.take_event(entry.object),
             EventKind::CQ_ERROR => {
                 let signal = cqs.get(&entry.object)?;
                 signal.failed.store(true, Ordering::Release);

@@ -86,10 +86,13 @@ impl Queues {
         anyhow::Error::new(status).context(what)
     }
 
-    /// Gives what will be readable once either CQ has a completion.
-    pub fn arm(&mut self) -> BorrowedFd<'_> {
+    /// Gives what will be readable once either CQ has a new completion. `None` if one has notified,
+    /// and must be polled before a sleep: it will not notify of the same completion again.
+    pub fn arm(&mut self) -> Option<BorrowedFd<'_>> {
+        let mut may_sleep = true;
         while let Some(id) = self.channel.take() {
             self.armed[usize::from(id == self.receives.id())] = false;
+            may_sleep = false;
         }
         for (cq, armed) in [&mut self.sends, &mut self.receives]
             .into_iter()
@@ -99,6 +102,6 @@ impl Queues {
                 cq.arm(Trigger::Any);
             }
         }
-        self.channel.as_fd()
+        may_sleep.then(|| self.channel.as_fd())
     }
 }

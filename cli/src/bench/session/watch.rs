@@ -121,7 +121,9 @@ impl Watch {
                     Rest::Poll(place) => _ = players[place].1.queues().poll_send()?,
                     Rest::Sleep => {
                         let files = players.iter_mut().map(|(_, end)| end.queues().arm());
-                        await_readable(&Vec::from_iter(files), LONGEST_SLEEP)?;
+                        if let Some(files) = files.collect::<Option<Vec<_>>>() {
+                            await_readable(&files, LONGEST_SLEEP)?;
+                        }
                         break;
                     }
                 }

@@ -5,6 +5,7 @@ use std::ptr::with_exposed_provenance_mut;
 
 use super::context_at;
 use crate::boundary::{Errno, Look, errno, given, put, waiting};
+use crate::process::lock;
 use crate::verbs::abi::*;
 use crate::verbs::cq::{Channel, Cq};
 use crate::verbs::notices::Subject;
@@ -25,6 +26,7 @@ unsafe extern "C-unwind" fn ibv_get_cq_event(
             return Ok(Look::Empty(notices.descriptor()));
         };
         let notified = with_exposed_provenance_mut::<ibv_cq>(address);
+        lock(&Cq::of(notified)?.queue).mark_reported();
         cq.write(notified);
         cq_context.write((*notified).cq_context);
         Ok(Look::Found)

@@ -20,7 +20,7 @@ use zerocopy::IntoBytes;
 use super::device::Hca;
 use super::inbox::Queue;
 use super::roster::{Noticeboard, Roster};
-use super::service::Signal;
+use super::signal::Signal;
 use crate::error::within;
 use crate::family::{CqParts, Doorbell, Writer};
 use crate::firmware::{RingAddress, Undo};
@@ -99,10 +99,7 @@ impl Cq {
             .dialect
             .prepare_cq(firmware, number, address, &mut undo)?;
 
-        let signal = Arc::new(Signal {
-            channel,
-            ..Default::default()
-        });
+        let signal = Arc::new(Signal::new(channel));
         let service = hca.service.clone();
         let context = CqContext {
             log_entries: ring.log_entries(),
@@ -149,12 +146,32 @@ impl Cq {
         self.ring.entries() - 1
     }
 
+    /// How many entries the card has written to it so far, modulo 2^32. If that has not changed,
+    /// it has completed nothing, whatever has been polled.
+    pub fn written(&self) -> u32 {
+        // The unread entries are a run, whose end is found in steps that grow and then shrink.
+        let (mut unread, mut step) = (0, 1);
+        while step > 0 {
+            let last = self.consumer.wrapping_add(unread + step - 1);
+            if unread + step <= self.depth() && self.ring.peek(self.family, last).is_some() {
+                (unread, step) = (unread + step, step * 2);
+            } else {
+                step /= 2;
+            }
+        }
+        self.consumer.wrapping_add(unread)
+    }
+
+    fn is_empty(&self) -> bool {
+        self.ring.peek(self.family, self.consumer).is_none()
+    }
+
     /// Asks for one notification, on the CQ's [`Channel`](crate::Channel), when it holds a
-    /// completion that has not been polled: at once, if it already does. Poll until it is empty
-    /// before you wait, as a real card may not notify again of a completion that it has notified of.
+    /// completion that has not been polled and came after its last notification: at once, if it
+    /// already does. So poll it until it is empty between taking a notification and waiting again.
     ///
-    /// Its overrun, the card's failure, and the reset or drop of one of its QPs notify too. After
-    /// the last, a poll may find nothing.
+    /// Its overrun, the card's failure, and the reset or drop of one of its QPs notify too. A poll
+    /// may find nothing after a notification, or nothing solicited.
     pub fn arm(&mut self, trigger: Trigger) {
         let SharedCq {
             signal,
@@ -163,19 +180,20 @@ impl Cq {
             number,
             ..
         } = &*self.shared;
-        signal.armed.swap(true, Ordering::AcqRel);
-        if noticeboard.has_leavers()
+        if signal.arm() && !self.is_empty()
+            || noticeboard.has_leavers()
             || signal.failed.load(Ordering::Acquire)
             || hca.firmware.pci.check().is_err()
         {
-            return signal.notify(*number);
+            signal.notify(*number);
+            return hca.service.rouse();
         }
-        self.arm_after(signal.events.load(Ordering::Acquire), trigger);
+        self.arm_after(self.events(), trigger);
     }
 
     /// Its completion events so far.
     pub(crate) fn events(&self) -> u32 {
-        self.shared.signal.events.load(Ordering::Acquire)
+        self.shared.signal.events()
     }
 
     /// If another event has fired since, the card ignores this; that event then wakes the waiter.
@@ -215,9 +233,10 @@ impl Cq {
         let deadline = service.deadline(timeout);
         let mut in_time = true;
         loop {
-            // Before the poll, since a card need not raise a second event for one completion.
-            let events = signal.events.load(Ordering::Acquire);
+            // Before the poll, since a card raises no second event for one completion.
+            let events = signal.events();
             if let Some(completion) = self.poll()? {
+                signal.forget_missed(|| self.is_empty());
                 return Ok(completion);
             }
             if !in_time {
@@ -225,7 +244,7 @@ impl Cq {
             }
             self.arm_after(events, Trigger::Any);
             let stirred = || {
-                signal.events.load(Ordering::Acquire) != events
+                signal.events() != events
                     || signal.failed.load(Ordering::Acquire)
                     || shared.noticeboard.has_notes()
             };
