@@ -33,6 +33,10 @@ pub fn further_programs(guest: &mut Guest, pair: &Pair) -> Result<()> {
         ("ib_send_bw -e", 65536),
         ("ib_send_bw -c UC", 65536),
         ("ib_send_bw -c UD -s 1024", 1024),
+        // These take each event for one new completion.
+        ("ib_send_lat -e", 2),
+        ("ib_read_lat -e", 2),
+        ("ib_atomic_lat -e", 8),
     ] {
         perftest(guest, pair, program, bytes)?;
     }

@@ -262,6 +262,12 @@ pub fn for_each_seed(seeds: std::ops::Range<u64>, mut test: impl FnMut(u64)) {
     }
 }
 
+/// The rounds of a stress test: `usual`, times `UHCA_STRESS` if that is set.
+pub fn stress(usual: u64) -> u64 {
+    let given = std::env::var("UHCA_STRESS");
+    usual * given.map_or(1, |times| times.parse().expect("UHCA_STRESS is a number"))
+}
+
 /// The README's example runs as a test.
 #[cfg(doctest)]
 #[doc = include_str!("../../README.md")]

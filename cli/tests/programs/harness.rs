@@ -19,6 +19,8 @@ use tempfile::TempDir;
 
 /// A card of each family.
 pub const FAMILIES: [&str; 2] = ["sinai", "connectx3"];
+/// The flags of `uhca fabric` for eager cards, and for seeded ones.
+pub const SCHEDULES: [&str; 2] = ["", "--seed 1"];
 /// Only a hang takes this long.
 const HUNG: Duration = Duration::from_secs(120);
 const NOBODY: u32 = 65534;

@@ -2,7 +2,7 @@
 
 use crate::harness::{FAMILIES, Rig, Running, free_port};
 
-fn compile(rig: &Rig) -> String {
+pub fn compile(rig: &Rig) -> String {
     rig.compile("libfabric", &["-lfabric", "-pthread"])
 }
 

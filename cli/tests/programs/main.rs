@@ -12,3 +12,4 @@ mod rdma_core;
 mod run;
 mod shared_fabric;
 mod verbs;
+mod wake_ups;

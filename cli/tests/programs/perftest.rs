@@ -2,7 +2,7 @@
 
 use std::thread;
 
-use crate::harness::Rig;
+use crate::harness::{Rig, SCHEDULES};
 use crate::meeting::{PAIRS, by_rdma_cm, by_tcp};
 
 const ITERATIONS: u32 = 20;
@@ -52,4 +52,21 @@ fn sends() {
 fn atomics() {
     passes("ib_atomic_bw", 8);
     passes("ib_atomic_lat -A CMP_AND_SWAP", 8);
+}
+
+/// These take each event for one new completion, and so fail if a card reports any twice.
+#[test]
+fn latencies_with_events() {
+    for program in ["ib_send_lat", "ib_read_lat", "ib_atomic_lat"] {
+        let bytes = if program == "ib_atomic_lat" { 8 } else { 2 };
+        let program = &format!("{program} -e -F -n {ITERATIONS}");
+        thread::scope(|scope| {
+            for flags in SCHEDULES {
+                for cards in PAIRS {
+                    let run = move || by_tcp(&Rig::with_fabric(flags), cards, program);
+                    scope.spawn(move || reports(&run()[1], bytes));
+                }
+            }
+        });
+    }
 }

@@ -4,6 +4,10 @@ use crate::exports::left_to;
 use crate::harness::{FAMILIES, Rig, Running, assert_says};
 use crate::meeting::{PAIRS, by_rdma_cm};
 
+pub fn compile(rig: &Rig) -> String {
+    rig.compile("rdma_cm", &["-lrdmacm", "-libverbs", "-pthread"])
+}
+
 #[test]
 fn rping_checks_its_data() {
     let rig = Rig::new();
@@ -78,7 +82,7 @@ fn mckey_reaches_its_receivers() {
 #[test]
 fn each_call_keeps_to_its_manual_page() {
     let rig = Rig::new();
-    let program = rig.compile("rdma_cm", &["-lrdmacm", "-libverbs", "-pthread"]);
+    let program = compile(&rig);
     for card in FAMILIES {
         rig.run(card, &program).succeeds();
     }

@@ -26,7 +26,7 @@ const HARMLESS: [&str; 17] = [
     "mult_to_ibv_rate",
 ];
 
-fn compile(rig: &Rig) -> String {
+pub fn compile(rig: &Rig) -> String {
     let libraries = ["-libverbs", "-lmlx4", "-lmlx5", "-lefa", "-pthread"];
     rig.compile("verbs", &libraries)
 }

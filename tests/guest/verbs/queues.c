@@ -123,6 +123,21 @@ static void moderation(struct connection *link)
 		require(tries < TRIES, "%d completions are always held back", ENOUGH);
 }
 
+/* The order of ibv_get_cq_event(3): the CQ is armed again before it is polled. */
+static void reported_once(struct connection *link)
+{
+	struct endpoint *receiver = link->responder;
+	struct request request;
+
+	prepare_sends(link, &request, 1);
+	must(!ibv_req_notify_cq(receiver->recv_cq, false));
+	post_requests(link, &request, 1);
+	expect_notification(receiver, receiver->recv_cq);
+	must(!ibv_req_notify_cq(receiver->recv_cq, false));
+	check_transfer(link, &request, 1);
+	expect_silence(receiver);
+}
+
 static uint32_t srq_limit(struct endpoint *end)
 {
 	struct ibv_srq_attr attr;
@@ -186,6 +201,7 @@ const struct test_case queue_cases[] = {
 	{ "solicited events on RC", solicited, {} },
 	{ "solicited events on UD", solicited, { .type = IBV_QPT_UD } },
 	{ "a failure is solicited", solicited_by_failure, {} },
+	{ "a completion is reported once", reported_once, {} },
 	{ "CQ resize", resize, {} },
 	{ "CQ overrun", overrun, { .type = IBV_QPT_UC, .cq_depth = 7 } },
 	{ "CQ moderation", moderation, {} },

@@ -3,6 +3,7 @@
 mod batches;
 mod cq;
 mod errors;
+mod failed;
 mod for_c;
 mod memory;
 mod raw;
@@ -14,4 +15,5 @@ mod states;
 mod trains;
 mod unreliable;
 mod waiting;
+mod wake_ups;
 mod windows;

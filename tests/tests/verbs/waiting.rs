@@ -1,5 +1,6 @@
 //! Channels, events and sleeping.
 
+use std::collections::BTreeSet;
 use std::os::fd::AsFd;
 use std::time::Duration;
 
@@ -12,7 +13,7 @@ use uhca::{
 use uhca_tests::{PATIENCE, Pair, cards, join, on_every_pair, post};
 
 /// A connection whose receiver completes in a CQ on a channel, with `receives` posted.
-fn listen(pair: &Pair, receives: u64) -> (Qp, Qp, Cq, Channel) {
+pub fn listen(pair: &Pair, receives: u64) -> (Qp, Qp, Cq, Channel) {
     let channel = pair.b.device.create_channel().unwrap();
     let cq = channel.create_cq(255).unwrap();
     let mut a: Qp = pair.a.qp(QpOptions::default());
@@ -26,7 +27,7 @@ fn listen(pair: &Pair, receives: u64) -> (Qp, Qp, Cq, Channel) {
     (a, b, cq, channel)
 }
 
-fn is_readable(descriptor: impl AsFd, within: Duration) -> bool {
+pub fn is_readable(descriptor: impl AsFd, within: Duration) -> bool {
     poll(
         &mut [PollFd::new(&descriptor, PollFlags::IN)],
         Some(&Timespec::try_from(within).unwrap()),
@@ -38,7 +39,7 @@ fn take(pair: &Pair, channel: &Channel) -> Option<CqId> {
     channel.take()
 }
 
-fn drain(cq: &mut Cq) -> usize {
+pub fn drain(cq: &mut Cq) -> usize {
     std::iter::from_fn(|| cq.poll().unwrap()).count()
 }
 
@@ -70,6 +71,90 @@ fn each_arming_notifies_once_even_of_a_completion_that_is_already_there() {
                 ..
             })
         ));
+    });
+}
+
+/// Arms again after each notification, without polling, and counts them.
+fn notifications(pair: &Pair, cq: &mut Cq, channel: &Channel, trigger: Trigger) -> usize {
+    let is_notified = |_: &u8| {
+        cq.arm(trigger);
+        take(pair, channel).is_some()
+    };
+    (0..10).take_while(is_notified).count()
+}
+
+#[test]
+fn a_lone_completion_notifies_once_however_often_the_cq_is_armed() {
+    on_every_pair(|pair| {
+        for trigger in [Trigger::Any, Trigger::Solicited] {
+            let (mut a, _b, mut cq, channel) = listen(pair, 20);
+            // The earlier ones stay unread, and mlx4's resize uses up an index.
+            for depth in [100, 200].repeat(10) {
+                post!(a.send((), Request::new(0).solicited()));
+                pair.a.succeed(0);
+                let first = usize::from(take(pair, &channel).is_some());
+                assert_eq!(first + notifications(pair, &mut cq, &channel, trigger), 1);
+                cq.resize(depth).unwrap();
+                assert_eq!(notifications(pair, &mut cq, &channel, trigger), 0);
+            }
+        }
+    });
+}
+
+#[test]
+fn only_a_seeded_card_notifies_twice_of_several_completions() {
+    on_every_pair(|pair| {
+        let counts = BTreeSet::from_iter((0..24).map(|_| {
+            let (mut a, _b, mut cq, channel) = listen(pair, 5);
+            (0..5).for_each(|id| post!(a.send((), id)));
+            (0..5).for_each(|id| drop(pair.a.succeed(id)));
+            pair.b.settle();
+            notifications(pair, &mut cq, &channel, Trigger::Any)
+        }));
+        let most = 1 + usize::from(pair.b.slot.fabric().seed().is_some());
+        assert_eq!(counts, BTreeSet::from_iter(1..=most));
+    });
+}
+
+/// The card is still armed then, so it spends its event before the channel asks for one.
+#[test]
+fn arming_notifies_after_a_wait_that_timed_out_or_another_qps_drop() {
+    on_every_pair(|pair| {
+        for timed_out in [true, false] {
+            let (mut a, _b, mut cq, channel) = listen(pair, 1);
+            if timed_out {
+                cq.wait(Duration::from_millis(1)).unwrap_err();
+            } else {
+                let other: Qp = (pair.b.pd.create_qp(&cq, &cq, &QpOptions::default())).unwrap();
+                assert_eq!(drain(&mut cq), 0);
+                cq.arm(Trigger::Any);
+                drop(other);
+                assert_eq!(take(pair, &channel), Some(cq.id()));
+            }
+            assert_eq!(drain(&mut cq), 0);
+            post!(a.send((), 0));
+            assert_eq!(take(pair, &channel), None);
+            assert_eq!(notifications(pair, &mut cq, &channel, Trigger::Any), 1);
+        }
+    });
+}
+
+#[test]
+fn a_wait_that_ended_well_leaves_no_notification_owed() {
+    on_every_pair(|pair| {
+        let (mut a, _b, mut cq, channel) = listen(pair, 2);
+        pair.a.slot.hold();
+        post!(a.send((), 0));
+        cq.wait(Duration::from_millis(1)).unwrap_err();
+        pair.a.slot.release();
+        assert_eq!(take(pair, &channel), None);
+        cq.wait(PATIENCE).unwrap();
+        post!(a.send((), 0));
+        pair.b.settle();
+        assert_eq!(
+            notifications(pair, &mut cq, &channel, Trigger::Solicited),
+            0
+        );
     });
 }
 

@@ -1,4 +1,8 @@
 //! When a CQ raises its event: arming and moderation.
+//!
+//! An arming fires for an entry that is unread and came after the last event. perftest's latency
+//! programs depend on the second half: they arm before they poll, and take each event for a new
+//! completion.
 
 use std::time::Duration;
 
@@ -20,9 +24,9 @@ impl Cq {
         let unread = self.entries.since(arm.consumer);
         let solicited = self
             .after_solicited
-            .is_some_and(|after| self.entries.since(after) < unread);
+            .is_some_and(|after| self.entries.producer.wrapping_sub(after) < unread);
         if arm.trigger == Trigger::ANY || solicited {
-            unread
+            unread.min(self.unreported)
         } else {
             0
         }
@@ -103,9 +107,18 @@ impl Chip {
             self.timers.insert((due, Timer::Cq(number)));
             return;
         }
+        let is_for_several = cq.awaited() > 1;
+        (cq.unreported, cq.after_solicited) = (0, None);
         cq.spent = cq.armed.take().map(|arm| arm.sequence);
         let (eq, held_until) = (cq.eq(), cq.held_until.take());
         self.cancel(held_until, Timer::Cq(number));
+        // No program shows whether one event accounts for several entries, so one more may be owed.
+        if is_for_several
+            && self.by_chance()
+            && let Some(cq) = self.cq(number)
+        {
+            cq.unreported = 1;
+        }
         self.raise_on(
             eq,
             Eqe {

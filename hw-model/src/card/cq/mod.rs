@@ -41,7 +41,9 @@ pub struct Cq {
     armed: Option<ArmDoorbell>,
     /// The sequence number of the arming that last fired. The same again is stale.
     spent: Option<u8>,
-    /// The index after the last entry that a solicited arming counts.
+    /// How many of the newest entries no event has reported.
+    unreported: u32,
+    /// The index after the last of those that a solicited arming counts.
     after_solicited: Option<u32>,
     /// When moderation lets the event that it holds go.
     held_until: Option<Duration>,
@@ -111,6 +113,7 @@ impl Chip {
             failed: false,
             armed: None,
             spent: None,
+            unreported: 0,
             after_solicited: None,
             held_until: None,
         };
@@ -291,6 +294,7 @@ impl Chip {
             denied.blame(&mut self.rules, Named("CQ", number));
             Eqe::CQ_UNREACHABLE
         } else {
+            cq.unreported = cq.unreported.saturating_add(1);
             if solicited {
                 cq.after_solicited = Some(cq.entries.producer);
             }

@@ -38,6 +38,8 @@ int main(int argc, char **argv)
 		outlive_server(!strcmp(word, "killed"));
 	else if (!strcmp(role, "ports"))
 		use_both_ports();
+	else if (!strcmp(role, "wake-ups"))
+		stress_wake_ups();
 	else
 		run_suites(role);
 	return 0;

@@ -97,6 +97,7 @@ void test_queues(void);
 void test_datagrams(void);
 void test_refusals(void);
 void test_layers(void);
+void stress_wake_ups(void);
 void serve_and_vanish(bool is_killed);
 void outlive_server(bool is_killed);
 void use_both_ports(void);

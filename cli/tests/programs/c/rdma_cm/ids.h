@@ -46,3 +46,4 @@ void connection_on_an_srq(void);
 void multicast(void);
 void late_member(void);
 void late_server_that_exits(void);
+void wake_ups(void);

@@ -2,9 +2,13 @@
 
 #include "ids.h"
 
-int main(void)
+int main(int argc, char **argv)
 {
 	CHECK((channel = rdma_create_event_channel()));
+	if (argc > 1 && !strcmp(argv[1], "wake-ups")) {
+		wake_ups();
+		return 0;
+	}
 	cancellation();
 	channels();
 	wrong_calls();

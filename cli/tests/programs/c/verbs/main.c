@@ -4,7 +4,7 @@
 static const struct {
 	const char *name;
 	void (*run)(void);
-	/* It needs something of whoever runs it, so runs only by name. */
+	/* It is long, or needs something of whoever runs it, so runs only by name. */
 	bool is_staged;
 } suites[] = {
 	{ "queries", test_queries, false },
@@ -18,6 +18,7 @@ static const struct {
 	{ "children", test_children, false },
 	{ "pinning", test_pinning, false },
 	{ "unserved", test_unserved, false },
+	{ "wake-ups", test_wake_ups, true },
 	{ "watch-port", watch_port, true },
 	{ "leave-children", leave_children, true },
 };

@@ -81,5 +81,5 @@ struct ibv_async_event await_event(struct node *node, enum ibv_event_type type);
 
 void test_queries(void), test_objects(void), test_transfers(void), test_datagrams(void);
 void test_posting(void), test_notifications(void), test_events(void), test_threads(void);
-void test_children(void), test_pinning(void), test_unserved(void);
+void test_children(void), test_pinning(void), test_unserved(void), test_wake_ups(void);
 void watch_port(void), leave_children(void);

@@ -56,15 +56,33 @@ static void each_event_is_an_edge(struct node *node, struct pair pair)
 	close(set);
 }
 
-static void another_qps_end_hides_no_completion(struct node *node, struct pair pair)
+static void arm(struct node *node, bool ends_a_qp, bool solicited_only)
 {
-	send_message(node, pair, 1, 0);
-	succeeds(node->sent, 1);
-	must(ibv_destroy_qp(create_qp(node, usual_qp(node, IBV_QPT_RC))));
-	must(ibv_req_notify_cq(node->received, 0));
-	must(take(node, node->received));
-	ibv_ack_cq_events(node->received, 1);
-	succeeds(node->received, 1);
+	if (ends_a_qp)
+		must(ibv_destroy_qp(create_qp(node, usual_qp(node, IBV_QPT_RC))));
+	must(ibv_req_notify_cq(node->received, solicited_only));
+}
+
+/* Another QP's end, before either arming, neither hides the completion nor makes it new. */
+static void an_unread_completion_is_reported_once(void)
+{
+	for (int variant = 0; variant < 8; variant++) {
+		bool ends_first = variant & 1, ends_later = variant & 2, solicited_only = variant & 4;
+		struct node node = open_node();
+		struct pair pair = connect_pair(&node, usual_qp(&node, IBV_QPT_RC));
+		send_message(&node, pair, 1, IBV_SEND_SOLICITED);
+		succeeds(node.sent, 1);
+		arm(&node, ends_first, solicited_only);
+		require(is_readable(node.channel->fd, PATIENCE_MS));
+		must(take(&node, node.received));
+		ibv_ack_cq_events(node.received, 1);
+
+		arm(&node, ends_later, solicited_only);
+		require(!is_readable(node.channel->fd, WHILE_MS));
+		succeeds(node.received, 1);
+		destroy_pair(pair);
+		close_node(&node);
+	}
 }
 
 static long microseconds(void)
@@ -157,7 +175,7 @@ void test_notifications(void)
 	struct node node = open_node();
 	struct pair pair = connect_pair(&node, usual_qp(&node, IBV_QPT_RC));
 	a_wait_can_be_interrupted_or_cancelled(&node);
-	another_qps_end_hides_no_completion(&node, pair);
+	an_unread_completion_is_reported_once();
 	one_event_for_each_arming(&node, pair);
 	each_event_is_an_edge(&node, pair);
 	a_cq_stays_until_its_events_are_acknowledged(&node);

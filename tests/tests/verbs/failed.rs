@@ -1,0 +1,118 @@
+//! What failed QPs cost a card, which must go on looking for receives to flush.
+
+use std::time::Duration;
+
+use uhca::model::Fabric;
+use uhca::{Attributes, Options, Qp, QpOptions, QpState, Status};
+use uhca_tests::{Node, Pair, on_every_pair, post};
+
+const SECOND: Duration = Duration::from_secs(1);
+
+fn failed_qp(node: &Node) -> Qp {
+    let mut qp: Qp = node.qp(QpOptions::default().send_depth(1).receive_depth(2));
+    qp.modify(QpState::Error, &Attributes::default()).unwrap();
+    qp
+}
+
+fn on_each_family(test: impl Fn(&mut Pair)) {
+    for card in ["sinai", "connectx3"] {
+        test(&mut Pair::new(
+            Fabric::stepped(),
+            [card; 2],
+            &Options::default(),
+        ));
+    }
+}
+
+/// How often the first card looks into a failed QP during `work`.
+fn looks(pair: &mut Pair, work: impl FnOnce(&mut Pair)) -> u64 {
+    let before = pair.a.slot.counters().flush_polls;
+    work(pair);
+    pair.a.slot.counters().flush_polls - before
+}
+
+/// Lets time pass in steps, as a stepped fabric skips a long wait in which nothing can happen.
+fn idle(pair: &mut Pair, seconds: u32) {
+    (0..4 * seconds).for_each(|_| pair.fabric.run_for(SECOND / 4));
+}
+
+#[test]
+fn more_idle_failed_qps_take_no_more_work() {
+    on_each_family(|pair| {
+        let mut qps = Vec::new();
+        for count in [300, 600] {
+            qps.resize_with(count, || failed_qp(&pair.a));
+            idle(pair, 1);
+            let each_second = looks(pair, |pair| idle(pair, 4)) / 4;
+            assert!(each_second < 8500, "{count} QPs: {each_second} looks");
+        }
+        drop(qps);
+        idle(pair, 1);
+        assert_eq!(looks(pair, |pair| idle(pair, 4)), 0);
+    });
+}
+
+/// Each QP is failed and drained as Linux's `ib_drain_qp` does, and none is destroyed.
+#[test]
+fn disconnecting_takes_work_and_time_in_proportion() {
+    const QPS: u32 = 500;
+    on_each_family(|pair| {
+        let (start, mut qps) = (pair.fabric.now(), Vec::new());
+        let looks = looks(pair, |pair| {
+            for _ in 0..QPS {
+                let qp = qps.push_mut(failed_qp(&pair.a));
+                qp.post_receive((), 1).unwrap();
+                pair.a.expect(1, Status::Flushed);
+            }
+        });
+        assert!(looks < 20 * u64::from(QPS), "{looks} looks");
+        assert!(pair.fabric.now() - start < Duration::from_millis(2) * QPS);
+    });
+}
+
+#[test]
+fn a_request_is_flushed_however_long_after_the_failure() {
+    on_every_pair(|pair| {
+        let mut qp = failed_qp(&pair.a);
+        for millis in [0, 1, 5, 40, 70, 1000, 10_000] {
+            pair.fabric.run_for(Duration::from_millis(millis));
+            let start = pair.fabric.now();
+            qp.post_receive((), 1).unwrap();
+            pair.a.expect(1, Status::Flushed);
+            assert!(pair.fabric.now() - start < SECOND / 25, "after {millis} ms");
+
+            pair.fabric.run_for(Duration::from_millis(millis));
+            let start = pair.fabric.now();
+            post!(qp.send((), 2));
+            pair.a.expect(2, Status::Flushed);
+            assert!(pair.fabric.now() - start < SECOND / 1000);
+        }
+    });
+}
+
+#[test]
+fn only_the_first_of_many_long_failed_qps_is_slow_to_drain() {
+    const QPS: u32 = 200;
+    on_each_family(|pair| {
+        let mut qps = Vec::from_iter((0..QPS).map(|_| failed_qp(&pair.a)));
+        idle(pair, 2);
+        let start = pair.fabric.now();
+        for qp in qps.iter_mut().rev() {
+            qp.post_receive((), 1).unwrap();
+            pair.a.expect(1, Status::Flushed);
+        }
+        assert!(pair.fabric.now() - start <= Duration::from_millis(1) * QPS);
+    });
+}
+
+#[test]
+fn a_qp_that_is_used_again_keeps_its_receives() {
+    on_every_pair(|pair| {
+        let mut qp = failed_qp(&pair.a);
+        pair.fabric.run_for(SECOND);
+        qp.modify(QpState::Reset, &Attributes::default()).unwrap();
+        qp.connect(&qp.endpoint().unwrap()).unwrap();
+        qp.post_receive((), 1).unwrap();
+        pair.a.expect_silence();
+    });
+}
