@@ -4,6 +4,7 @@ mod arithmetic;
 mod data;
 mod losses;
 mod requests;
+mod sleeping;
 
 use clap::{Args, Command, FromArgMatches};
 use serde_json::Value;
