@@ -43,6 +43,8 @@ rules! {
         "Leave the card alone for a second after a reset, then restore its command register.";
     ResetSemaphores = "reset-semaphores", INFERRED,
         "Take an mlx4 card's ownership word and its flash semaphore before you reset it.";
+    FlashSemaphore = "flash-semaphore", KNOWN,
+        "Do not read an mlx4 card's flash semaphore between its reset and RUN_FW.";
     RegisterAccess = "register-access", KNOWN,
         "Use aligned 32-bit words on registers that exist; doorbells also take 64 bits.";
     CommandRegisterBusy = "command-register-busy", INFERRED,

@@ -212,6 +212,7 @@ impl Card {
         self.chip.counters.commands += 1;
         self.volatile.pace.note(opcode, self.chip.now);
         let answer = match self.chip.faults.on_command() {
+            None if self.hangs_on_flash(opcode) => return self.history.add(record),
             None if !self.chip.faults.has(Fault::FirmwareDies) => self.dispatch(&call),
             Some(Fault::CommandFails { status, .. }) => Err(Refusal::plain(status)),
             _ => return self.history.add(record),

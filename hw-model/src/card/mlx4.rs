@@ -21,19 +21,31 @@ use super::memory::{Denied, Memory};
 use super::prefetch::Prefetched;
 use super::send_queue::{Cursor, Head, SendRing, WqeBytes};
 use super::{Card, Chip};
-use crate::Rule;
+use crate::{Fault, Rule};
 
 const WORD: usize = size_of::<Word>();
 
 #[derive(Default)]
 pub struct Registers {
-    /// Whether a reset frees these on silicon is known only for the flash semaphore.
     owned: bool,
     flash_locked: bool,
+    /// Whether the flash semaphore has been read since the last reset.
+    flash_read: bool,
     /// Whether the host has taken ownership and not given it up, whatever resets it made since.
-    pub(super) has_owner: bool,
+    has_owner: bool,
     /// The BlueFlame buffers that are partly written, by their offset in the BAR.
     blueflame: FxHashMap<usize, Vec<Option<Word>>>,
+}
+
+impl Registers {
+    /// What the reset register leaves. Whether it frees the ownership word on silicon is unknown.
+    pub(super) fn after_reset(&self, keeps_ownership: bool) -> Self {
+        Self {
+            owned: self.owned && keeps_ownership,
+            has_owner: self.has_owner,
+            ..Self::default()
+        }
+    }
 }
 
 impl Card {
@@ -41,15 +53,19 @@ impl Card {
         let Registers {
             owned,
             flash_locked,
+            flash_read,
             has_owner,
             ..
         } = &mut self.volatile.mlx4;
         let taken = match offset {
             mlx4::OWNERSHIP_OFFSET => {
                 *has_owner = true;
-                std::mem::replace(owned, true) || self.chip.faults.has(crate::Fault::OwnershipStuck)
+                std::mem::replace(owned, true) || self.chip.faults.has(Fault::OwnershipStuck)
             }
-            mlx4::FLASH_SEMAPHORE_OFFSET => std::mem::replace(flash_locked, true),
+            mlx4::FLASH_SEMAPHORE_OFFSET => {
+                *flash_read = true;
+                std::mem::replace(flash_locked, true)
+            }
             _ => false,
         };
         Word::new(taken.into())
@@ -74,10 +90,23 @@ impl Card {
         }
     }
 
+    /// Whether this command never ends, as was measured on a ConnectX-3 Pro. That is a broken rule.
+    pub(super) fn hangs_on_flash(&mut self, opcode: Opcode) -> bool {
+        let hangs = opcode == Opcode::RUN_FW && self.volatile.mlx4.flash_read;
+        if hangs {
+            let detail = "the flash semaphore has been read since the last reset";
+            (self.chip.rules).broke(Rule::FlashSemaphore, "RUN_FW", detail);
+        }
+        hangs
+    }
+
     pub(super) fn write_mlx4_register(&mut self, offset: usize) -> bool {
         let registers = &mut self.volatile.mlx4;
         match offset {
-            mlx4::OWNERSHIP_OFFSET => (registers.owned, registers.has_owner) = (false, false),
+            mlx4::OWNERSHIP_OFFSET => {
+                (registers.owned, registers.has_owner) = (false, false);
+                self.chip.faults.clear(Fault::OwnershipStuck);
+            }
             mlx4::FLASH_SEMAPHORE_OFFSET => registers.flash_locked = false,
             _ => return false,
         }

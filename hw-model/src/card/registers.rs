@@ -142,14 +142,14 @@ impl Card {
             if self.chip.family == Family::Mlx4 {
                 self.check_mlx4_semaphores();
             }
-            let has_owner = self.volatile.mlx4.has_owner;
+            let mlx4 = self.volatile.mlx4.after_reset(self.chip.by_chance());
             let control = self.config.word(ConfigSpace::DEVICE_CONTROL);
             self.reset();
             // Linux puts it back, but nobody has reported that it is lost.
             if self.chip.by_chance() {
                 (self.config).write(ConfigSpace::DEVICE_CONTROL, &control.to_le_bytes());
             }
-            self.volatile.mlx4.has_owner = has_owner;
+            self.volatile.mlx4 = mlx4;
             self.chip.counters.resets += 1;
             if self.timed {
                 self.skippable = pci::RESET_TIME;

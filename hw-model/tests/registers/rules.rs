@@ -1,5 +1,7 @@
 //! Each rule, broken on purpose on every card that has it.
 
+use std::collections::BTreeSet;
+
 use uhca_fw_cmds::Family::{Mlx4, Mthca};
 use uhca_fw_cmds::command::*;
 use uhca_fw_cmds::context::Service;
@@ -48,6 +50,12 @@ fn reset(host: &Host) {
         host.register(FLASH_SEMAPHORE_OFFSET);
     }
     host.set_register(pci::RESET_OFFSET, Word::new(pci::RESET_VALUE));
+}
+
+fn reset_and_wait(host: &Host) {
+    reset(host);
+    host.slot.sleep(pci::RESET_TIME);
+    host.allow(config::MEMORY_SPACE | config::BUS_MASTER);
 }
 
 #[test]
@@ -101,6 +109,39 @@ fn an_owner_may_reset_again_until_it_gives_the_card_up() {
         host.set_register(OWNERSHIP_OFFSET, Word::ZERO);
         reset_again();
         host.assert_broke(Rule::ResetSemaphores, "ownership word");
+    }
+}
+
+#[test]
+fn flash_semaphore() {
+    for mut host in hosts_of(Mlx4) {
+        reset_and_wait(&host);
+        host.register(FLASH_SEMAPHORE_OFFSET);
+        assert!(host.call(bare(Opcode::RUN_FW, false)).control.go);
+        host.assert_broke(Rule::FlashSemaphore, "RUN_FW");
+    }
+    // Linux reads it between two resets, after a catastrophic error. Ownership may be read at will.
+    for mut host in hosts_of(Mlx4) {
+        reset_and_wait(&host);
+        reset_and_wait(&host);
+        host.register(OWNERSHIP_OFFSET);
+        host.start_firmware();
+    }
+}
+
+#[test]
+fn only_a_seeded_cards_ownership_word_may_outlive_a_reset() {
+    let outcomes = |host: Host| {
+        BTreeSet::from_iter((0..16).map(|_| {
+            reset_and_wait(&host);
+            host.register(OWNERSHIP_OFFSET) != Word::ZERO
+        }))
+    };
+    for host in hosts_of(Mlx4) {
+        assert_eq!(outcomes(host), BTreeSet::from([false]));
+    }
+    for host in seeded_hosts().filter(|host| host.family == Mlx4) {
+        assert_eq!(outcomes(host), BTreeSet::from([false, true]));
     }
 }
 

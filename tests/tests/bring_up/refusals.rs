@@ -182,6 +182,7 @@ fn ownership_that_outlives_every_reset_is_taken_over_and_then_freed_for_linux() 
         rig.slot.inject(Fault::OwnershipStuck);
         assert!(!take(&rig, mlx4::OWNERSHIP_OFFSET));
         rig.assert_works();
+        assert!(take(&rig, mlx4::OWNERSHIP_OFFSET));
     }
 }
 
