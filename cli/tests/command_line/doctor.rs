@@ -76,6 +76,19 @@ fn info_and_doctor_warn_when_the_slot_and_not_the_cable_is_the_ceiling() {
 }
 
 #[test]
+fn doctor_and_bench_show_the_pcie_sizes() {
+    for words in ["doctor", "bench write-bw -n 50"] {
+        let text = stdout(command(words));
+        assert!(
+            text.contains("payloads of 128 bytes and reads of 512"),
+            "{text}"
+        );
+    }
+    let pcie = &json("bench write-bw -n 50")["pcie"];
+    assert_eq!([&pcie["payload_bytes"], &pcie["read_bytes"]], [128, 512]);
+}
+
+#[test]
 fn list_reads_any_host() {
     assert!(json("list")["cards"].is_array());
 }
