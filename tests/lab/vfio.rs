@@ -107,6 +107,9 @@ pub fn names_bad_input(card: &Card) -> Result<()> {
                 describes(guest, &as_user("unlimited", "info"), card)
             })
         })?;
+        guest.check("a host with larger PCIe payloads", |guest| {
+            keeps_what_it_can_of_pcie_sizes(guest, &alone)
+        })?;
         guest.check("a user who was not given the card", |guest| {
             guest.succeed("chown 0 /dev/vfio/[0-9]*")?;
             handover::diagnoses(
@@ -187,6 +190,39 @@ pub fn names_a_missing_iommu(card: &Card) -> Result<()> {
             refused(guest, &info(&bdf(0)), &["no IOMMU"])
         })
     })?;
+    Ok(())
+}
+
+/// The card's own register is read through sysfs, as `vfio-pci` shows a copy.
+fn keeps_what_it_can_of_pcie_sizes(guest: &mut Guest, bdf: &str) -> Result<()> {
+    let control = |way| format!("dd {way}=/sys/bus/pci/devices/{bdf}/config bs=2 count=1");
+    // An idle card sleeps, and the kernel would put its old settings back when it wakes.
+    guest.succeed(&format!(
+        "echo on >/sys/bus/pci/devices/{bdf}/power/control"
+    ))?;
+    // Payloads of 256 bytes and reads of 1024, in the word at 0x68.
+    guest.succeed(&format!(
+        r"printf '\040\060' | {} seek=52 conv=notrunc",
+        control("of")
+    ))?;
+    let real_sizes = |guest: &mut Guest| -> Result<(u32, u32)> {
+        let output = guest.succeed(&format!("{} skip=52 | od -An -tx2", control("if")))?;
+        let word = u16::from_str_radix(output.stdout.trim(), 16)?;
+        Ok((128 << (word >> 5 & 7), 128 << (word >> 12 & 7)))
+    };
+    ensure!(real_sizes(guest)? == (256, 1024), "the sizes cannot be set");
+    for (user, payload, read) in [("", 256, 1024), ("as-user unlimited", 128, 128)] {
+        let output = guest.succeed(&format!("{user} uhca info -d {bdf} --json"))?;
+        let link = &parse_json::<Value>(&output.stdout)?["pcie_link"];
+        let shown = link["payload_bytes"] == payload && link["read_bytes"] == read;
+        ensure!(shown, "not {payload} and {read}{output}");
+
+        let owner = guest.start(&format!("exec {user} uhca sm -d {bdf} >sizes{payload}.log"))?;
+        guest.wait_until(&format!("test -s sizes{payload}.log"))?;
+        let real = real_sizes(guest)?;
+        guest.kill(owner)?;
+        ensure!(real == (payload, read), "the card has {real:?}");
+    }
     Ok(())
 }
 
