@@ -199,14 +199,28 @@ impl Qp {
         }
     }
 
-    /// Whether its next reply, or else its next request, is for a link that is full. Links keep
-    /// room for acknowledgements and MADs.
+    /// Whether its next reply, or else its next request, must wait for room on its link. Links keep
+    /// room for acknowledgements and MADs, and a flush needs none.
+    pub fn needs_credit(&self, replying: bool) -> bool {
+        match (self.context.service, self.context.state) {
+            (Service::MLX, _) => false,
+            _ if replying => !self.responder.owes_no_data(),
+            (_, state) => !matches!(state, QpState::SQE | QpState::ERROR),
+        }
+    }
+
+    /// Whether that link is a full one to another process.
     pub fn is_stopped_by(&self, jam: &Jam, replying: bool) -> bool {
-        match self.context.service {
-            Service::MLX => false,
-            Service::UD => jam.stops(None),
-            _ if replying && self.responder.owes_no_data() => false,
-            _ => jam.stops(Some(self.path.dlid)),
+        let dlid = (self.context.service != Service::UD).then_some(self.path.dlid);
+        self.needs_credit(replying) && jam.stops(dlid)
+    }
+
+    /// The most payload in its next burst.
+    #[inline(always)]
+    fn burst_bytes(&self, chip: &Chip) -> u32 {
+        match chip.sends_by_packet {
+            true => self.path.mtu.bytes(),
+            false => MAX_BURST_BYTES,
         }
     }
 

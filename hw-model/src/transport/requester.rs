@@ -11,7 +11,7 @@ use uhca_fw_cmds::wqe::{MAX_UNITS, SendOpcode, UNIT_BYTES};
 use uhca_ib_wire::Psn;
 use uhca_ib_wire::transport::ack_timeout;
 
-use super::burst::{Burst, MAX_BURST_BYTES, Operation, Payload, Target};
+use super::burst::{Burst, Operation, Payload, Target};
 use super::{Qp, Siding, Train};
 use crate::card::{Chip, Local, Queue, Request};
 use crate::host::Fragment;
@@ -89,25 +89,6 @@ impl Requester {
 }
 
 impl Qp {
-    /// Whether its next reply, or else its next request, must wait for room on its link. Links keep
-    /// room for acknowledgements and MADs, and a flush needs none.
-    pub fn needs_credit(&self, replying: bool) -> bool {
-        match (self.context.service, self.context.state) {
-            (Service::MLX, _) => false,
-            _ if replying => !self.responder.owes_no_data(),
-            (_, state) => !matches!(state, QpState::SQE | QpState::ERROR),
-        }
-    }
-
-    /// The most payload in its next burst.
-    #[inline(always)]
-    pub(super) fn burst_bytes(&self, chip: &Chip) -> u32 {
-        match chip.sends_by_packet {
-            true => self.path.mtu.bytes(),
-            false => MAX_BURST_BYTES,
-        }
-    }
-
     /// Builds its next train, and returns how many bursts that has.
     pub fn request(&mut self, chip: &mut Chip, siding: &mut Siding) -> usize {
         let reliable = self.context.service == Service::RC;
