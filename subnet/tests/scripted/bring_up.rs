@@ -394,6 +394,19 @@ fn a_switch_that_stops_answering_is_routed_around() {
 }
 
 #[test]
+fn a_switch_with_a_second_cable_is_asked_again_what_it_failed_to_answer() {
+    let mut fabric = Fabric::star(0);
+    let switch = fabric.switch(4);
+    (1..=2).for_each(|port| fabric.plug((0, port), (switch, port)));
+    fabric.nodes[switch].tamper =
+        Box::new(|request, answer| (request.attribute != PkeyTable::ID).then_some(answer));
+    fabric.run(3 * SECOND);
+    fabric.nodes[switch].tamper = Box::new(|_, answer| Some(answer));
+    fabric.run(10 * SECOND);
+    assert_eq!(fabric.nodes[switch].ports[0].pkeys.pkeys[0], 0xffff);
+}
+
+#[test]
 fn a_subnet_that_is_too_large_is_left_alone() {
     let mut wide = Fabric::default();
     wide.switch(4);
