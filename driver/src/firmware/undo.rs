@@ -42,12 +42,9 @@ impl Drop for Undo {
         let (commands, mut first_panic) = (&*self.commands, None);
         while let Some(step) = self.steps.pop() {
             // The steps that remain free memory, which the card has not said it is done with.
-            let step = || stop_card_on_panic(&commands.pci, || step(commands));
-            match catch_unwind(AssertUnwindSafe(step)) {
-                Ok(Ok(())) => {}
-                Ok(Err(error)) => stop_card_on_panic(&commands.pci, || commands.pci.fail(&error)),
-                Err(panic) => _ = first_panic.get_or_insert(panic),
-            }
+            let run = || step(commands).unwrap_or_else(|error| commands.pci.fail(&error));
+            let run = AssertUnwindSafe(|| stop_card_on_panic(&commands.pci, run));
+            first_panic = first_panic.or(catch_unwind(run).err());
         }
         // A second panic that left a destructor would abort the process.
         if let Some(panic) = first_panic.filter(|_| !std::thread::panicking()) {
