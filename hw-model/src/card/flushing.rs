@@ -74,6 +74,7 @@ impl Card {
         }
         // These flush, and look for themselves again.
         for qpn in posted {
+            self.catch_up_if_overfull();
             self.with_qp(qpn, |qp, chip| qp.fail(chip));
         }
     }
