@@ -39,9 +39,11 @@ fn reaches_the_administrator(guest: &mut Guest, device: &str) -> Result<()> {
         "read -r gid <{folder}/ports/1/gids/0 && ucmatose -f gid -b $gid -s $gid"
     ))?;
     ensure!(call.stdout.contains("REJECTED"), "no route{call}");
-    // An interface has a carrier once it has joined the broadcast group.
+    // An interface has a carrier once it has joined the broadcast group. IPv6 would have packets
+    // waiting for other groups, and the kernel warns of those that it then drops.
     guest.succeed(&format!(
-        "for name in $(ls {folder}/device/net); do ip link set $name up; done"
+        "for name in $(ls {folder}/device/net); do \
+         echo 1 >/proc/sys/net/ipv6/conf/$name/disable_ipv6 && ip link set $name up || exit; done"
     ))?;
     guest.wait_until(&format!("! grep -q 0 {folder}/device/net/*/carrier"))
 }
