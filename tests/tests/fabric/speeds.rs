@@ -19,7 +19,7 @@ fn each_card_links_to_a_switch_at_its_best_speed() {
         assert_eq!((near.speed, near.lane_mbps), (speed, lane_mbps));
         assert_eq!(near.rate().to_string(), rate);
         let record = a.device.find_path(1, &PathQuery::to(far.gid)).unwrap();
-        assert_eq!(record.path.rate, Some(near.rate()));
+        assert_eq!(record.rate, Some(near.rate()));
 
         assert!(a.slot.unplug(1));
         assert_eq!(a.device.port(1).unwrap().speed, Speed::Sdr);

@@ -9,7 +9,7 @@ use uhca_ib_wire::mad::{Attribute, LaneMap, NodeInfo, PkeyTable, PortInfo};
 use uhca_tests::{Node, PATIENCE, Referee};
 
 use crate::assert_says;
-use crate::rig::SECOND;
+use crate::rig::{SECOND, mgid};
 
 fn secure_host() -> CardSpec {
     let mut spec = CardSpec::named("connectx3pro").unwrap();
@@ -47,8 +47,7 @@ fn a_secure_host_finds_paths_and_joins_groups() {
             let port = device.wait_until_active(2, PATIENCE).unwrap();
             let path = device.find_path(2, &PathQuery::to(port.gid)).unwrap();
             assert_eq!((path.slid, path.path.dlid), (port.lid, port.lid));
-            let broadcast = uhca_ib_wire::mad::broadcast_mgid(Pkey::DEFAULT);
-            let membership = device.join(&JoinOptions::of(broadcast).port(2)).unwrap();
+            let membership = device.join(&JoinOptions::of(mgid(1)).port(2)).unwrap();
             membership.wait().unwrap();
         }
     }
