@@ -40,7 +40,7 @@ impl fmt::Display for CommandRecord {
 pub struct History(pub VecDeque<CommandRecord>);
 
 impl History {
-    const KEPT: usize = 128;
+    const KEPT: usize = 256;
 
     fn add(&mut self, record: CommandRecord) {
         if self.0.len() == Self::KEPT {

@@ -281,7 +281,7 @@ impl Slot {
             .change(|network| network.unplug(network.end(self.index, port), Some(down_for)))
     }
 
-    /// The last 128 commands that the card was given, oldest first.
+    /// The last 256 commands that the card was given, oldest first.
     pub fn last_commands(&self) -> Vec<CommandRecord> {
         self.visit(|node| node.card.history.0.iter().copied().collect())
     }
