@@ -21,8 +21,41 @@ const STATES: [(c_uint, QpState); 8] = [
     (IBV_QPS_ERR, QpState::Error),
 ];
 
+/// The state to go to, and the attributes in `mask`. `now` asks the card about the QP.
+///
+/// This refuses what Linux refuses and the driver never sees. The driver checks the rest.
+pub fn change(
+    given: &ibv_qp_attr,
+    mask: c_int,
+    is_datagram: bool,
+    now: impl Fn() -> Result<(QpState, Attributes)>,
+) -> Result<(QpState, Attributes)> {
+    use QpState::{Drained, Draining, ReadyToReceive, ReadyToSend};
+    let (to, mut new) = read(given, mask)?;
+    let to = to.map_or_else(|| now().map(|(state, _)| state), Ok)?;
+    let to = if to == Draining { Drained } else { to };
+    Errno::INVAL.unless(mask & IBV_QP_CUR_STATE == 0 || to == ReadyToSend)?;
+    if mask & IBV_QP_PATH_MIG_STATE != 0 {
+        let may_migrate = matches!(
+            (now()?.0, to),
+            (ReadyToReceive | ReadyToSend, ReadyToSend)
+                | (Draining | Drained, ReadyToSend | Drained)
+        );
+        Errno::INVAL.unless(may_migrate && !is_datagram)?;
+    }
+    // A path names its port. The first must name the QP's, and a later one takes the QP along.
+    if new.path.is_some() {
+        let port = match to {
+            ReadyToReceive => now()?.1.port,
+            _ => Some(*new.port.get_or_insert(given.ah_attr.port_num)),
+        };
+        Errno::INVAL.unless(port == Some(given.ah_attr.port_num))?;
+    }
+    Ok((to, new))
+}
+
 /// The state to go to, if one is given, and the attributes in `mask`.
-pub fn change(given: &ibv_qp_attr, mask: c_int) -> Result<(Option<QpState>, Attributes)> {
+fn read(given: &ibv_qp_attr, mask: c_int) -> Result<(Option<QpState>, Attributes)> {
     // The card is asked for the current state.
     let mut unread = mask & !IBV_QP_CUR_STATE;
     let mut has = |bit: c_int| {

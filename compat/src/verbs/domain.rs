@@ -9,12 +9,13 @@ use super::abi::*;
 use crate::boundary::{Errno, Object, Result};
 
 pub type Pd = Object<ibv_pd, uhca::Pd>;
-pub type Mr = Object<ibv_mr, InDomain<uhca::Mr>>;
-pub type Ah = Object<ibv_ah, InDomain<uhca::Ah>>;
+pub type Mr = Object<ibv_mr, Region>;
+/// It does not keep its domain in use, as on Linux, whose kernel never hears of these cards' AHs.
+pub type Ah = Object<ibv_ah, uhca::Ah>;
 
-/// Something that keeps its domain in use.
-pub struct InDomain<T> {
-    pub inner: T,
+/// A region, which keeps its domain in use.
+pub struct Region {
+    pub _inner: uhca::Mr,
     pub _pd: Arc<Pd>,
 }
 

@@ -185,12 +185,10 @@ impl QpRecord {
     }
 
     pub fn modify(&self, given: &ibv_qp_attr, mask: c_int) -> Result {
-        let (to, new) = attributes::change(given, mask)?;
         let mut queues = lock(&self.queues);
-        let to = match to {
-            Some(to) => to,
-            None => on_any!(&*queues, qp => qp.query()?.0),
-        };
+        let is_datagram = matches!(*queues, Queues::Ud(_));
+        let now = || Ok(on_any!(&*queues, qp => qp.query()?));
+        let (to, new) = attributes::change(given, mask, is_datagram, now)?;
         let mut modify = || on_any!(&mut *queues, qp => qp.modify(to, &new).map_err(Errno::from));
         // A reset that has attributes is refused, and must leave the completions alone.
         if to == QpState::Reset && new == Default::default() {

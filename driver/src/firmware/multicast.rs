@@ -123,15 +123,17 @@ impl MulticastTable {
             return Ok(());
         };
         let members = &mut chain[place].members;
-        let before = members.len();
-        members.retain_mut(|(member, count)| {
-            *count -= usize::from(*member == qpn);
-            *count > 0
-        });
-        match members.len() {
-            0 => {}
-            left if left == before => return Ok(()),
-            _ => return self.store(chain, place),
+        let Some(member) = members.iter().position(|&(member, _)| member == qpn) else {
+            return Ok(());
+        };
+        members[member].1 -= 1;
+        if members[member].1 > 0 {
+            return Ok(());
+        }
+        // The last member fills the gap, as in Linux, so no other moves while the card is reading.
+        members.swap_remove(member);
+        if !members.is_empty() {
+            return self.store(chain, place);
         }
 
         let mut freed = chain.remove(place).index;

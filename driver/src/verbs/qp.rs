@@ -158,6 +158,17 @@ impl<T: Transport> Qp<T> {
         )?)
     }
 
+    /// Asks the card whether it has failed a QP that was left in [`QpState::ReadyToReceive`]. If
+    /// so, the QP takes sends from now on, and flushes them, as any other failed QP does.
+    pub fn notice_early_failure(&mut self) -> Result<bool> {
+        let has_failed = self.state == QpState::ReadyToReceive && self.query()?.0 == QpState::Error;
+        if has_failed {
+            self.state = QpState::Error;
+            self.send.ring.open();
+        }
+        Ok(has_failed)
+    }
+
     fn apply(&mut self, change: Change) -> Result<()> {
         let (shared, to) = (self.send.qp.clone(), change.to);
         shared.change(&change)?;

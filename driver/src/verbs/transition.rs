@@ -48,9 +48,8 @@ const TRANSITIONS: &[Transition] = transitions! {
     ReadyToReceive => ReadyToSend by Rtr2Rts, needs [send_psn requester_depth timeout retries rnr_retries], takes [qkey access rnr_delay];
     ReadyToSend => ReadyToSend by Rts2Rts, needs [], takes [qkey access rnr_delay];
     ReadyToSend => Drained by Rts2Sqd, needs [], takes [notify_drained];
-    Drained => Drained by Sqd2Sqd, needs [], takes [pkey_index qkey access path responder_depth requester_depth rnr_delay timeout retries rnr_retries];
+    Drained => Drained by Sqd2Sqd, needs [], takes [port pkey_index qkey access path responder_depth requester_depth rnr_delay timeout retries rnr_retries];
     Drained => ReadyToSend by Sqd2Rts, needs [], takes [qkey access rnr_delay];
-    Draining => ReadyToSend by Sqd2Rts, needs [], takes [qkey access rnr_delay];
     SendError => ReadyToSend by Sqe2Rts, needs [], takes [qkey access];
 };
 
@@ -68,11 +67,9 @@ pub(super) fn fields_of(service: Service) -> Fields {
 impl Transition {
     /// The change from `from` to `to`. Going to reset needs no command of this kind.
     pub fn find(from: QpState, to: QpState) -> Result<Self> {
-        let leaving = || {
-            TRANSITIONS
-                .iter()
-                .filter(move |transition| transition.from == from)
-        };
+        // The specification has one state for both, SQD.
+        let source = if from == Draining { Drained } else { from };
+        let leaving = || (TRANSITIONS.iter()).filter(move |transition| transition.from == source);
         let bare = |run: Run| Self {
             from,
             to,
@@ -108,7 +105,11 @@ impl Transition {
     fn check(&self, service: Service, attributes: &Attributes) -> Result<()> {
         let (from, to, given, meaningful) =
             (self.from, self.to, attributes.given(), fields_of(service));
-        if let Some((attribute, _)) = (given - (self.takes() & meaningful)).iter_names().next() {
+        let mut takes = self.takes() & meaningful;
+        if from == Drained && service != Service::RC {
+            takes -= Fields::port;
+        }
+        if let Some((attribute, _)) = (given - takes).iter_names().next() {
             return Err(Error::UnexpectedAttribute {
                 from,
                 to,
@@ -134,6 +135,11 @@ impl Transition {
         set: &Attributes,
     ) -> Result<Change> {
         self.check(base.service, new)?;
+        // On mlx4 a connection's port is part of its path, so a new port needs the path again.
+        let new = &match new.port {
+            Some(_) => new.or(&set.only(Fields::path)),
+            None => *new,
+        };
         let all = new.or(set);
         let port = all.port.unwrap_or(1);
         let mut mailbox = QpTransition::default();

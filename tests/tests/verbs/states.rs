@@ -171,6 +171,23 @@ fn draining_finishes_what_was_begun_and_holds_the_rest() {
 }
 
 #[test]
+fn a_drained_connection_can_move_to_another_port() {
+    on_every_pair(|pair| {
+        let (mut a, _b) = pair.connect::<Rc>(QpOptions::default());
+        let (mut uc, _d) = pair.connect::<Uc>(QpOptions::default());
+        let (port, path) = (pair.a.device.info().ports, a.query().unwrap().1.path);
+        a.modify(Drained, &none()).unwrap();
+        a.modify(Drained, &none().port(port)).unwrap();
+        let moved = a.query().unwrap().1;
+        assert_eq!((moved.port, moved.path), (Some(port), path));
+
+        uc.modify(Drained, &none()).unwrap();
+        let refused = uc.modify(Drained, &none().port(port)).unwrap_err();
+        assert!(refused.to_string().contains("cannot change `port`"));
+    });
+}
+
+#[test]
 fn a_reset_qp_returns_its_buffers_and_works_again_under_the_same_number() {
     on_every_pair(|pair| {
         let (mut a, mut b) =

@@ -9,7 +9,7 @@ use crate::boundary::{Errno, Result, errno, given, is_there, minus_one, pointer,
 use crate::verbs::abi::*;
 use crate::verbs::address;
 use crate::verbs::context::Context;
-use crate::verbs::domain::{self, Ah, InDomain, Mr, Pd};
+use crate::verbs::domain::{self, Ah, Mr, Pd, Region};
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibv_alloc_pd(context: *mut ibv_context) -> *mut ibv_pd {
@@ -91,7 +91,11 @@ unsafe fn register(
         lkey: key,
         rkey: key,
     };
-    Ok(context.adopt(c, InDomain { inner, _pd: domain }).c())
+    let region = Region {
+        _inner: inner,
+        _pd: domain,
+    };
+    Ok(context.adopt(c, region).c())
 }
 
 #[unsafe(no_mangle)]
@@ -108,7 +112,7 @@ fn create_ah(context: &Context, pd: *mut ibv_pd, address: &ibv_ah_attr) -> Resul
         pd,
         handle: 0,
     };
-    Ok(context.adopt(c, InDomain { inner, _pd: domain }).c())
+    Ok(context.adopt(c, inner).c())
 }
 
 #[unsafe(no_mangle)]

@@ -100,8 +100,28 @@ unsafe fn send_list(queues: &mut Queues, next: &mut *mut ibv_send_wr, flags: c_u
         {
             return Ok(());
         }
-        on_any!(queues, qp => send_all(qp.batch(), next, flags))
+        match on_any!(&mut *queues, qp => send_all(qp.batch(), next, flags)) {
+            Err(Errno::INVAL) => flush_if_failed(queues, next, flags),
+            outcome => outcome,
+        }
     }
+}
+
+/// A QP that the card has failed takes sends, to flush them, even if it was never ready to send.
+///
+/// # Safety
+///
+/// The module's contract.
+#[cold]
+#[inline(never)]
+unsafe fn flush_if_failed(
+    queues: &mut Queues,
+    next: &mut *mut ibv_send_wr,
+    flags: c_uint,
+) -> Result {
+    Errno::INVAL.unless(on_any!(&mut *queues, qp => qp.notice_early_failure()?))?;
+    // SAFETY: the caller vouches for it.
+    unsafe { send_list(queues, next, flags) }
 }
 
 /// Sends the requests from `next` on, up to the first that is refused, each with `flags` added.
@@ -247,7 +267,7 @@ impl Opcodes for Ud {
         // SAFETY: the caller vouches for it.
         unsafe {
             let to = send.wr.ud;
-            let (address, qpn) = (&Ah::of(to.ah)?.inner, Qpn::new(to.remote_qpn));
+            let (address, qpn) = (Ah::of(to.ah)?, Qpn::new(to.remote_qpn));
             with_source!(send, source => batch.send_to(source, address, qpn, to.remote_qkey, request))
         }
     }

@@ -10,8 +10,6 @@ static void what_is_in_use_stays(struct node *node)
 	expect(ibv_dealloc_pd(pd), EBUSY);
 	must(ibv_dereg_mr(mr));
 	struct ibv_ah *ah = ibv_create_ah(pd, &(struct ibv_ah_attr){ .dlid = 1, .port_num = 1 });
-	expect(ibv_dealloc_pd(pd), EBUSY);
-	must(ibv_destroy_ah(ah));
 
 	struct ibv_qp_init_attr wanted = usual_qp(node, IBV_QPT_RC);
 	wanted.srq = ibv_create_srq(pd, &(struct ibv_srq_init_attr){ .attr = { 4, 1, 0 } });
@@ -31,7 +29,9 @@ static void what_is_in_use_stays(struct node *node)
 	struct ibv_qp *qp = ibv_create_qp(pd, &wanted);
 	expect(ibv_dealloc_pd(pd), EBUSY);
 	must(ibv_destroy_qp(qp));
+	/* As on Linux, an address handle is no user of its domain. */
 	must(ibv_dealloc_pd(pd));
+	must(ibv_destroy_ah(ah));
 }
 
 static void wrong_regions_are_refused(struct node *node)
