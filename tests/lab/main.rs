@@ -63,6 +63,14 @@ fn main() -> std::process::ExitCode {
             "comparison::can_fail".into(),
             comparison::self_test::notices_each_kind_of_difference,
         ),
+        trial(
+            "tours::with_linux".into(),
+            comparison::random::finds_no_unexplained_difference,
+        ),
+        trial(
+            "tours::can_fail".into(),
+            comparison::random::self_test::names_the_call_that_differs,
+        ),
     ];
     for &(name, cards, test) in CARD_TESTS {
         for card in cards {

@@ -7,10 +7,13 @@ use uhca_fw_cmds::Family;
 
 use super::differ::Difference;
 use super::raw::family_of;
+use crate::cards::CARDS;
 
 /// One family, title and field of a row.
 struct Allowance<'a> {
     family: Family,
+    /// The only card of the family that it is for, if the row names one.
+    card: Option<&'a str>,
     title: &'a str,
     field: &'a str,
     values: &'a str,
@@ -37,11 +40,13 @@ fn parse(table: &str) -> Result<Vec<Allowance<'_>>> {
         let [families, titles, fields] = Vec::from_iter(row.split('|').map(str::trim))[..] else {
             bail!("`{row}` is not FAMILY | TITLES | FIELDS");
         };
-        let families: &[Family] = match families {
-            "mthca" => &[Family::Mthca],
-            "mlx4" => &[Family::Mlx4],
-            "both" => &[Family::Mthca, Family::Mlx4],
-            _ => bail!("`{row}` does not start with mthca, mlx4 or both"),
+        let card = CARDS.iter().find(|card| card.name == families);
+        let families: &[Family] = match (families, card) {
+            ("mthca", _) => &[Family::Mthca],
+            ("mlx4", _) => &[Family::Mlx4],
+            ("both", _) => &[Family::Mthca, Family::Mlx4],
+            (_, Some(card)) => &[family_of(card)],
+            _ => bail!("`{row}` does not start with mthca, mlx4, both or a card"),
         };
         if lines.peek().is_none() {
             bail!("`{row}` has no reason below it");
@@ -53,6 +58,7 @@ fn parse(table: &str) -> Result<Vec<Allowance<'_>>> {
                 let fields = fields.map(|field| field.split_once('=').unwrap_or((field, "*")));
                 allowances.extend(fields.map(|(field, values)| Allowance {
                     family,
+                    card: card.map(|card| card.name),
                     title,
                     field,
                     values,
@@ -64,44 +70,57 @@ fn parse(table: &str) -> Result<Vec<Allowance<'_>>> {
     Ok(allowances)
 }
 
+pub struct Table<'a>(Vec<Allowance<'a>>);
+
+impl<'a> Table<'a> {
+    pub fn parse(text: &'a str) -> Result<Self> {
+        parse(text).map(Self)
+    }
+
+    pub fn allows(&mut self, difference: &Difference) -> bool {
+        let fitting = self.0.iter_mut().filter(|allowance| {
+            allowance.family == family_of(difference.card)
+                && (allowance.card).is_none_or(|card| card == difference.card.name)
+                && fits(allowance.title, &difference.title)
+                && fits(allowance.field, &difference.field)
+                && fits(allowance.values, &difference.values)
+        });
+        fitting.map(|allowance| allowance.is_used = true).count() > 0
+    }
+
+    /// A line for each allowance that no difference has needed.
+    pub fn unused(&self) -> impl Iterator<Item = String> {
+        let unused = self.0.iter().filter(|allowance| !allowance.is_used);
+        unused.map(
+            |Allowance {
+                 family,
+                 title,
+                 field,
+                 values,
+                 ..
+             }| {
+                format!("{family:?}: {title} | {field}={values} | is listed, but does not differ")
+            },
+        )
+    }
+}
+
 /// A line for each difference that `table` does not have, and for each that it has in vain.
 pub fn complaints(table: &str, differences: &[Difference]) -> Result<Vec<String>> {
-    let mut allowances = parse(table)?;
-    let mut unlisted: BTreeMap<_, String> = BTreeMap::new();
-    for Difference {
-        card,
-        title,
-        field,
-        values,
-        detail,
-    } in differences
-    {
-        let family = family_of(card);
-        let fitting = allowances.iter_mut().filter(|allowance| {
-            allowance.family == family
-                && fits(allowance.title, title)
-                && fits(allowance.field, field)
-                && fits(allowance.values, values)
-        });
-        if fitting.map(|allowance| allowance.is_used = true).count() == 0 {
-            // One example of each is enough.
-            let line = || format!("{}: {title} | {field} | {detail}", card.name);
-            unlisted
-                .entry((family as u8, title, field))
-                .or_insert_with(line);
-        }
+    let (mut table, mut unlisted) = (Table::parse(table)?, BTreeMap::new());
+    for difference in differences.iter().filter(|found| !table.allows(found)) {
+        let Difference {
+            card,
+            title,
+            field,
+            detail,
+            ..
+        } = difference;
+        // One example of each is enough.
+        let line = || format!("{}: {title} | {field} | {detail}", card.name);
+        unlisted
+            .entry((family_of(card) as u8, title, field))
+            .or_insert_with(line);
     }
-    let stale = allowances.iter().filter(|allowance| !allowance.is_used);
-    let stale = stale.map(
-        |Allowance {
-             family,
-             title,
-             field,
-             values,
-             ..
-         }| {
-            format!("{family:?}: {title} | {field}={values} | is listed, but does not differ")
-        },
-    );
-    Ok(unlisted.into_values().chain(stale).collect())
+    Ok(unlisted.into_values().chain(table.unused()).collect())
 }

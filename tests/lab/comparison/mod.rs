@@ -6,6 +6,7 @@
 mod differ;
 mod listed;
 mod normalise;
+pub mod random;
 mod raw;
 pub mod self_test;
 
@@ -32,7 +33,7 @@ pub fn finds_no_unexplained_bit() -> Result<()> {
         Some(path) => fs::read_to_string(path).context("cannot read UHCA_LAB_TRACE")?,
         None => through_linux()?,
     };
-    let (linux, ours) = (raw::parse(&linux)?, raw::parse(&ours)?);
+    let (linux, ours) = (raw::parse(&linux, CARDS)?, raw::parse(&ours, CARDS)?);
     let complaints = listed::complaints(LISTED, &compare(&linux, &ours)?)?;
     ensure!(
         complaints.is_empty(),

@@ -18,6 +18,10 @@ use super::raw::Given;
 
 /// A region of this size opens the tour and closes it.
 const BOOKEND: u64 = 0x5eed;
+/// A region of this size is the first in a new domain, whose number may have been another's.
+const NEW_PD: u64 = 0x5eee;
+/// The most objects of a class that one call makes.
+const NAMES_A_CALL: u64 = 8;
 /// Stands for any object that a driver made for itself. The tour's are numbered from the next.
 const OWN: u64 = 1;
 /// What a driver sends whenever it sees fit, even about the tour's objects.
@@ -74,8 +78,8 @@ enum Treatment {
     Offset,
 }
 
-#[derive(Default)]
-struct Normaliser {
+#[derive(Clone, Default)]
+pub struct Normaliser {
     is_touring: bool,
     names: HashMap<(Class, u64), u64>,
     made: HashMap<Class, u64>,
@@ -93,9 +97,7 @@ pub fn normalise(trace: &[Given]) -> Result<Vec<Entry>> {
         let call = given
             .call()
             .map(|call| (call.control.opcode, call.modifier));
-        if let Some((Opcode::SW2HW_MPT, index)) = call
-            && given.field("Mpt.length") == Some(BOOKEND)
-        {
+        if let Some(index) = opens_tour(given) {
             (occasion, bookend) = (Occasion::Meanwhile, Some((Opcode::HW2SW_MPT, index)));
         }
         normaliser.is_touring = occasion == Occasion::Meanwhile;
@@ -109,6 +111,12 @@ pub fn normalise(trace: &[Given]) -> Result<Vec<Entry>> {
         "the trace has no whole tour"
     );
     Ok(entries)
+}
+
+/// The index of the region that opens a tour, if this makes one.
+pub fn opens_tour(given: &Given) -> Option<u32> {
+    let call = (given.call()).filter(|call| call.control.opcode == Opcode::SW2HW_MPT)?;
+    (given.field("Mpt.length") == Some(BOOKEND)).then_some(call.modifier)
 }
 
 /// The class of the object that a command's modifier, or another item, is about.
@@ -157,7 +165,32 @@ fn title_of(given: &Given) -> String {
 }
 
 impl Normaliser {
-    fn take(&mut self, given: &Given, occasion: Occasion) -> Entry {
+    /// One that knows the objects which a driver made for itself in `bring_up`.
+    pub fn after(bring_up: &[Given]) -> Self {
+        let mut normaliser = Self::default();
+        for given in bring_up {
+            normaliser.learn(given, class_of(given), number_of(given));
+        }
+        normaliser
+    }
+
+    /// Begins a tour that makes QPs with these numbers, and may name them while they are in reset.
+    pub fn begin_tour(&mut self, qpns: &[u64]) {
+        self.is_touring = true;
+        for &qpn in qpns {
+            let name = self.next(Class::Qp);
+            self.names.insert((Class::Qp, qpn), name);
+        }
+    }
+
+    /// Names objects after this call, so that one which only one stack makes shifts no later name.
+    pub fn begin_call(&mut self, number: usize) {
+        for class in [Class::Region, Class::Cq, Class::Srq] {
+            self.made.insert(class, number as u64 * NAMES_A_CALL);
+        }
+    }
+
+    pub fn take(&mut self, given: &Given, occasion: Occasion) -> Entry {
         let (class, number) = (class_of(given), number_of(given));
         let opcode = given.call().map(|call| call.control.opcode);
         self.learn(given, class, number);
@@ -224,6 +257,9 @@ impl Normaliser {
             Opcode::SW2HW_MPT => {
                 let region = (field("Mpt.key") as u32, field("Mpt.start"));
                 self.regions.insert(number, region);
+                if field("Mpt.length") == NEW_PD {
+                    self.names.remove(&(Class::Pd, field("Mpt.pd")));
+                }
                 true
             }
             Opcode::RST2INIT_QP => !self.names.contains_key(&(Class::Qp, number)),

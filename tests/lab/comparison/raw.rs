@@ -14,7 +14,7 @@ use uhca_fw_cmds::{Family, Layout};
 use uhca_ib_wire::header::Grh;
 use uhca_ib_wire::mad::MAD_BYTES;
 
-use crate::cards::{self, CARDS};
+use crate::cards::{self, Card};
 
 /// One thing that a card was given.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -106,30 +106,34 @@ impl Given {
 }
 
 /// What each card was given, in order. What a card gave back is left out.
-pub fn parse(trace: &str) -> Result<Vec<Vec<Given>>> {
+pub fn parse(trace: &str, cards: &[&Card]) -> Result<Vec<Vec<Given>>> {
     let kinds: HashMap<String, Kind> = given_kinds()
         .map(|kind| (format!("{kind:?}"), kind))
         .collect();
-    let mut cards = vec![Vec::new(); CARDS.len()];
+    let mut traces = vec![Vec::new(); cards.len()];
     for line in trace.lines() {
         let Some((_, rest)) = line.split_once("uhca::raw::model: card") else {
             continue;
         };
-        let parsed = parse_line(rest, &kinds);
+        let parsed = parse_line(rest, cards, &kinds);
         let (card, given) = parsed.with_context(|| format!("unexpected line `{line}`"))?;
-        cards[card].extend(given);
+        traces[card].extend(given);
     }
-    Ok(cards)
+    Ok(traces)
 }
 
 /// Takes `CARD TIME KIND OBJECT BYTES: WORD...`.
-fn parse_line(line: &str, kinds: &HashMap<String, Kind>) -> Option<(usize, Option<Given>)> {
+fn parse_line(
+    line: &str,
+    cards: &[&Card],
+    kinds: &HashMap<String, Kind>,
+) -> Option<(usize, Option<Given>)> {
     let (head, words) = line.split_once(':')?;
     let [card, _time, kind @ .., object, len] = &Vec::from_iter(head.split(' '))[..] else {
         return None;
     };
     let (card, kind): (usize, String) = (card.parse().ok()?, kind.join(" "));
-    let family = family_of(CARDS.get(card)?);
+    let family = family_of(cards.get(card)?);
     if ["Answer", "Cqe", "Eqe"].contains(&&*kind) {
         return Some((card, None));
     }
@@ -147,7 +151,7 @@ fn parse_line(line: &str, kinds: &HashMap<String, Kind>) -> Option<(usize, Optio
     Some((card, Some(given)))
 }
 
-pub fn family_of(card: &cards::Card) -> Family {
+pub fn family_of(card: &Card) -> Family {
     match card.family {
         cards::Family::InfiniHost => Family::Mthca,
         cards::Family::ConnectX => Family::Mlx4,

@@ -13,7 +13,7 @@ use super::{differences, through_ours};
 use crate::cards::{CARDS, Card};
 
 pub fn notices_each_kind_of_difference() -> Result<()> {
-    let traces = raw::parse(&through_ours()?)?;
+    let traces = raw::parse(&through_ours()?, CARDS)?;
     for (card, trace) in CARDS.iter().zip(traces) {
         if card.stands_for_family {
             let titles = normalise(&trace)?.into_iter().map(|entry| entry.title);

@@ -44,6 +44,9 @@ impl Image {
         if machine.count_instructions {
             compile("costs", &bin.join("verbs-cost"), &[])?;
         }
+        if machine.tours {
+            compile("tours", &bin.join("verbs-tour"), &[])?;
+        }
         if with_uhca {
             let uhca = uhca()?;
             fs::copy(&uhca, bin.join("uhca"))
@@ -84,7 +87,8 @@ fn copy_into(dir: &Path, file: &Path) -> Result<()> {
     Ok(())
 }
 
-fn compile(folder: &str, program: &Path, flags: &[&str]) -> Result<()> {
+/// Builds the C program in a folder of `tests/guest`.
+pub fn compile(folder: &str, program: &Path, flags: &[&str]) -> Result<()> {
     let mut sources = guest_sources(folder)?;
     sources.retain(|path| path.extension().is_some_and(|extension| extension == "c"));
     output_of(
@@ -99,7 +103,7 @@ fn compile(folder: &str, program: &Path, flags: &[&str]) -> Result<()> {
 }
 
 /// A release build of `uhca`, or the binary `UHCA_LAB_BIN`. The library is beside it.
-fn uhca() -> Result<PathBuf> {
+pub fn uhca() -> Result<PathBuf> {
     match env::var_os("UHCA_LAB_BIN") {
         // Cargo runs a test in its package's folder, but people name files from the workspace's.
         Some(path) => Ok(Path::new(WORKSPACE).join(path)),

@@ -15,7 +15,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 
 pub use fabric::Report;
 pub use guest::{Guest, Job, Output};
-pub use image::example;
+pub use image::{compile, example, uhca};
 pub use process::output_of;
 pub use program::Program;
 pub use qemu::{HOST_BRIDGE, Machine, bdf, sibling_bdf};

@@ -39,6 +39,8 @@ pub struct Machine<'a> {
     pub examples: &'a [&'a str],
     /// Whether it gets the library that `uhca run` preloads.
     pub library: bool,
+    /// Whether it gets `verbs-tour`.
+    pub tours: bool,
     /// The fabric's `UHCA_LOG`. What it shows is in [`Report::log`](super::Report::log).
     pub log: Option<&'a str>,
     /// With this, the cards fetch as early and complete as late as silicon may.

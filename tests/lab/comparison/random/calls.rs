@@ -1,0 +1,117 @@
+//! Finds in a card's trace what each call of each tour gave it.
+
+use std::collections::HashMap;
+
+use anyhow::{Result, ensure};
+use uhca_fw_cmds::hcr::Opcode;
+use uhca_fw_cmds::mthca::RecordKind;
+use uhca_fw_cmds::trace::Kind;
+
+use super::transcript::Transcript;
+use crate::comparison::normalise::{Entry, Normaliser, Occasion, opens_tour};
+use crate::comparison::raw::Given;
+
+/// A tour as one stack took it.
+#[derive(Clone)]
+pub struct Tour<'a> {
+    pub transcript: Transcript,
+    pub trace: &'a [Given],
+    /// It knows the driver's own objects.
+    normaliser: Normaliser,
+}
+
+fn is_command(given: &Given, opcode: Opcode, modifier: u32) -> bool {
+    (given.call()).is_some_and(|call| (call.control.opcode, call.modifier) == (opcode, modifier))
+}
+
+/// Gives each transcript its part of the trace.
+pub fn tours(trace: &[Given], transcripts: Vec<Transcript>) -> Result<Vec<Tour<'_>>> {
+    let starts = (0..trace.len()).filter_map(|at| Some((at, opens_tour(&trace[at])?)));
+    let starts = Vec::from_iter(starts);
+    ensure!(
+        starts.len() == transcripts.len() && !starts.is_empty(),
+        "the trace has {} tours, and the transcript {}",
+        starts.len(),
+        transcripts.len()
+    );
+    let normaliser = Normaliser::after(&trace[..starts[0].0]);
+    let tour = |((start, bookend), transcript): ((usize, u32), _)| {
+        let is_end = |given: &Given| is_command(given, Opcode::HW2SW_MPT, bookend);
+        Tour {
+            transcript,
+            trace: trace[start..].split(is_end).next().unwrap_or_default(),
+            normaliser: normaliser.clone(),
+        }
+    };
+    Ok(starts.into_iter().zip(transcripts).map(tour).collect())
+}
+
+impl Tour<'_> {
+    /// The places in the trace where calls begin. Each arms the first SRQ that the tour made.
+    pub fn marks(&self) -> impl Iterator<Item = usize> {
+        let mut calls = self.trace.iter().filter_map(Given::call);
+        let marker = calls.find(|call| call.control.opcode == Opcode::SW2HW_SRQ);
+        (0..self.trace.len()).filter(move |&at| {
+            marker.is_some_and(|made| is_command(&self.trace[at], Opcode::ARM_SRQ, made.modifier))
+        })
+    }
+
+    /// What each call gave the card, normalised.
+    pub fn calls(&self) -> Vec<Vec<Entry>> {
+        let (mut normaliser, mut marks) = (self.normaliser.clone(), self.marks().peekable());
+        let (mut calls, mut records) = (Vec::<Vec<Entry>>::new(), HashMap::new());
+        normaliser.begin_tour(&self.transcript.qpns);
+        for (at, given) in self.trace.iter().enumerate() {
+            if marks.next_if_eq(&at).is_some() {
+                calls.push(Vec::new());
+                normaliser.begin_call(calls.len());
+                continue;
+            }
+            let is_news = match given.kind {
+                // A reset takes a QP's CQEs out of a CQ, and ours takes the other QPs' with them.
+                Kind::Record(RecordKind::CQ_CONSUMER) => false,
+                // The card reads a record as often as it likes.
+                Kind::Record(_) => records.insert((given.kind, given.object), given) != Some(given),
+                _ => !is_query(given),
+            };
+            if is_news {
+                let entry = normaliser.take(
+                    &without_stale_sges(self.without_guids(given)),
+                    Occasion::Meanwhile,
+                );
+                if let Some(call) = calls.last_mut()
+                    && (entry.occasion == Occasion::Tour || entry.title == "WRITE_MGM")
+                {
+                    call.push(entry);
+                }
+            }
+        }
+        calls
+    }
+
+    /// Puts a port's number in place of its GUID, which depends on the card's place in its fabric.
+    fn without_guids(&self, given: &Given) -> Given {
+        let mut given = given.clone();
+        for (port, guid) in (1u64..).zip(&self.transcript.guids) {
+            let mut words = given.bytes.windows(size_of::<u64>()).step_by(4);
+            if let Some(word) = words.position(|bytes| bytes == guid.to_be_bytes()) {
+                given.write(word * 32..word * 32 + 64, port);
+            }
+        }
+        given
+    }
+}
+
+/// Clears what follows the end of a scatter list, which is left from earlier and refused receives.
+fn without_stale_sges(mut given: Given) -> Given {
+    if matches!(given.kind, Kind::Receive | Kind::SharedReceive) {
+        let end = given.fields().into_iter().map(|(_, bits)| bits.end).max();
+        given.bytes[end.unwrap_or(0).div_ceil(8)..].fill(0);
+    }
+    given
+}
+
+fn is_query(given: &Given) -> bool {
+    let queries = [Opcode::QUERY_QP, Opcode::MAD_IFC];
+    (given.call()).is_some_and(|call| queries.contains(&call.control.opcode))
+}
