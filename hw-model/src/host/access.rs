@@ -45,6 +45,19 @@ pub unsafe fn write(from: *const u8, host: *mut u8, len: usize) {
     unsafe { copy(from, host, len, host.addr()) }
 }
 
+/// Copies whole words to a target that is `lag` bytes behind its source, from 1 to 7. So each word
+/// stored is the last `lag` bytes of one word and the first of the next.
+///
+/// Takes the word before the first, and returns the last. Both are little-endian.
+///
+/// # Safety
+///
+/// As for [`read`].
+pub unsafe fn copy_shifted(from: *const u8, to: *mut u8, len: usize, lag: usize, word: u64) -> u64 {
+    // SAFETY: the caller's promise is the same.
+    unsafe { arch::shift_words(from, to, len, 8 * lag as u32, word) }
+}
+
 /// Copies upwards, in accesses that are aligned on the side that starts at the address `host`.
 #[inline(always)]
 unsafe fn copy(mut from: *const u8, mut to: *mut u8, mut len: usize, host: usize) {
@@ -106,11 +119,31 @@ unsafe fn copy_word_by_word(from: *const u8, to: *mut u8, len: usize) {
     }
 }
 
+unsafe fn shift_word_by_word(
+    from: *const u8,
+    to: *mut u8,
+    len: usize,
+    bits: u32,
+    mut last: u64,
+) -> u64 {
+    for done in (0..len).step_by(WORD) {
+        // SAFETY: the caller's ranges are of whole words.
+        unsafe {
+            let word = u64::from_le(u64::load(from.wrapping_add(done).cast()));
+            let shifted = last >> (u64::BITS - bits) | word << bits;
+            shifted.to_le().store(to.wrapping_add(done).cast());
+            last = word;
+        }
+    }
+    last
+}
+
 #[cfg(target_arch = "x86_64")]
 mod arch {
     use std::arch::asm;
+    use std::arch::x86_64::*;
 
-    use super::{Unit, WORD, copy_word_by_word};
+    use super::{Unit, WORD, copy_word_by_word, shift_word_by_word};
 
     macro_rules! units {
         ($($ty:ty: $class:ident $register:literal,)*) => {$(
@@ -189,8 +222,60 @@ mod arch {
                 out("ymm1") _,
                 options(nostack),
             );
-            std::arch::x86_64::_mm256_zeroupper();
+            _mm256_zeroupper();
             copy_word_by_word(from.wrapping_add(end), to.wrapping_add(end), len - end);
+        }
+    }
+
+    pub unsafe fn shift_words(
+        from: *const u8,
+        to: *mut u8,
+        len: usize,
+        bits: u32,
+        last: u64,
+    ) -> u64 {
+        // SAFETY: the caller vouches for the ranges, and the processor has AVX2 if that is used.
+        unsafe {
+            if len >= 2 * BLOCK && is_x86_feature_detected!("avx2") {
+                shift_vectors(from, to, len, bits, last)
+            } else {
+                shift_word_by_word(from, to, len, bits, last)
+            }
+        }
+    }
+
+    #[target_feature(enable = "avx2")]
+    unsafe fn shift_vectors(from: *const u8, to: *mut u8, len: usize, bits: u32, last: u64) -> u64 {
+        let head = to.addr().wrapping_neg() % VECTOR;
+        let end = len - (len - head) % VECTOR;
+        let [left, right] = [bits, u64::BITS - bits].map(|bits| _mm256_set1_epi64x(bits.into()));
+        // SAFETY: the three parts make up the caller's ranges.
+        unsafe {
+            let last = shift_word_by_word(from, to, head, bits, last);
+            // The vector before, turned by one word, so that its last comes first.
+            let mut before = _mm256_set1_epi64x(last as i64);
+            for done in (head..end).step_by(VECTOR) {
+                let words;
+                asm!("vmovdqu {}, [{} + {}]", out(ymm_reg) words, in(reg) from, in(reg) done,
+                    options(nostack, preserves_flags));
+                let turned = _mm256_permute4x64_epi64::<0b10_01_00_11>(words);
+                let earlier = _mm256_blend_epi32::<0b11>(turned, before);
+                let shifted = _mm256_or_si256(
+                    _mm256_srlv_epi64(earlier, right),
+                    _mm256_sllv_epi64(words, left),
+                );
+                asm!("vmovdqu [{} + {}], {}", in(reg) to, in(reg) done, in(ymm_reg) shifted,
+                    options(nostack, preserves_flags));
+                before = turned;
+            }
+            let last = _mm256_extract_epi64::<0>(before) as u64;
+            shift_word_by_word(
+                from.wrapping_add(end),
+                to.wrapping_add(end),
+                len - end,
+                bits,
+                last,
+            )
         }
     }
 }
@@ -204,6 +289,17 @@ mod arch {
     pub unsafe fn copy_words(from: *const u8, to: *mut u8, len: usize) {
         // SAFETY: the caller vouches for the ranges.
         unsafe { super::copy_word_by_word(from, to, len) }
+    }
+
+    pub unsafe fn shift_words(
+        from: *const u8,
+        to: *mut u8,
+        len: usize,
+        bits: u32,
+        last: u64,
+    ) -> u64 {
+        // SAFETY: the caller vouches for the ranges.
+        unsafe { super::shift_word_by_word(from, to, len, bits, last) }
     }
 
     /// The side that is not aligned is the model's own.

@@ -9,9 +9,6 @@ use std::sync::Arc;
 use super::access::{self, WORD};
 use super::space::{AddressSpace, Dma, Unmapped};
 
-/// What is copied at a time between sides that are not aligned alike. It stays in the first cache.
-const BOUNCE_BYTES: usize = 2 << 10;
-
 /// The part of a word that lies on one side of a cut.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Fragment {
@@ -76,6 +73,13 @@ impl Run {
     /// How many of its last bytes are in a word that goes on after it.
     fn loose_end(self) -> usize {
         (self.end() % WORD).min(self.len)
+    }
+
+    /// Whether a plain copy from it to `target` keeps the words of both, and its own bytes, whole.
+    #[inline(always)]
+    fn is_in_step_with(self, target: Self) -> bool {
+        let distance = target.start.addr().wrapping_sub(self.start.addr());
+        distance.is_multiple_of(WORD) && distance >= target.len
     }
 
     #[inline(always)]
@@ -175,7 +179,13 @@ impl Payload {
         Fragment::of(&word[own..])
     }
 
+    /// Its bytes, if they lie in a row.
     #[inline(always)]
+    fn only_run(&self) -> Option<Run> {
+        let first = self.borrowed.first().copied();
+        Some(first.unwrap_or(Run::of(&self.owned))).filter(|run| run.len == self.len)
+    }
+
     fn reader(&self, ahead: Fragment) -> Reader<'_> {
         Reader {
             ahead,
@@ -188,7 +198,7 @@ impl Payload {
     /// Copies all of it to `iova`.
     #[inline(always)]
     pub fn copy_to(&self, host: &AddressSpace, iova: u64) -> Result<(), Unmapped> {
-        let mut writer = Writer::new(host, Fragment::default(), self);
+        let mut writer = Writer::new(host, &[], self);
         writer.add(iova, self.len)?;
         writer.finish();
         Ok(())
@@ -249,22 +259,46 @@ impl Reader<'_> {
         }
     }
 
-    /// Copies its next bytes straight to `target`, if they are in one run that is aligned alike.
+    /// Fills the front of `target` from the current run, if the two are aligned alike.
     ///
     /// # Safety
     ///
     /// The target must be writable.
-    #[inline(always)]
-    unsafe fn copy_straight(&mut self, Run { start, len }: Run) -> bool {
-        self.next_run();
-        let distance = start.addr().wrapping_sub(self.run.start.addr());
-        let can = self.ahead.len == 0
-            && distance.is_multiple_of(WORD)
-            && distance >= len
+    unsafe fn copy_straight(&mut self, target: &mut Run) -> bool {
+        let len = target.whole(self.run.len);
+        let can = len > 0
+            && self.ahead.is_empty()
+            && self.run.is_in_step_with(Run { len, ..*target })
             && self.run.whole(len) == len;
         if can {
+            let (from, to) = (self.run.take_front(len), target.take_front(len));
             // SAFETY: both have `len` bytes, and the target does not start within the source.
-            unsafe { access::write(self.run.take_front(len).start, start, len) };
+            unsafe { access::write(from.start, to.start, len) };
+        }
+        can
+    }
+
+    /// The same, if only the bytes that are loaded already put the two out of step. It leaves the
+    /// target's last byte, which must land last.
+    ///
+    /// # Safety
+    ///
+    /// The target must be writable.
+    unsafe fn copy_shifted(&mut self, target: &mut Run) -> bool {
+        let (lag, len) = (
+            self.ahead.len(),
+            self.run.len.min(target.len - 1) / WORD * WORD,
+        );
+        let can = len > 0
+            && (1..WORD).contains(&lag)
+            && self.run.start.addr().is_multiple_of(WORD)
+            && self.run.is_in_step_with(Run { len, ..*target });
+        if can {
+            let (from, to) = (self.run.take_front(len), target.take_front(len));
+            let before = u64::from_le_bytes(self.ahead.bytes) << (8 * (WORD - lag));
+            // SAFETY: as in `copy_straight`.
+            let last = unsafe { access::copy_shifted(from.start, to.start, len, lag, before) };
+            self.ahead = Fragment::of(&last.to_le_bytes()[WORD - lag..]);
         }
         can
     }
@@ -272,12 +306,22 @@ impl Reader<'_> {
     /// # Safety
     ///
     /// The target must be writable.
-    #[inline(always)]
-    unsafe fn copy_to(&mut self, target: Run) {
-        // SAFETY: the caller's promise is the same.
-        unsafe {
-            if !self.copy_straight(target) {
-                self.copy_in_parts(target);
+    unsafe fn copy_to(&mut self, mut target: Run) {
+        self.next_run();
+        // In a loopback, the first bytes may land on the source of the next.
+        let distance = target.start.addr().wrapping_sub(self.run.start.addr());
+        if distance < self.run.len.min(target.len) {
+            // SAFETY: the caller's promise is the same.
+            return unsafe { self.copy_through(&mut vec![0; target.len], target) };
+        }
+        while target.len > 0 {
+            self.next_run();
+            // SAFETY: as above.
+            unsafe {
+                if !self.copy_straight(&mut target) && !self.copy_shifted(&mut target) {
+                    let word = target.take_front(target.whole(WORD));
+                    self.copy_through(&mut [0; WORD], word);
+                }
             }
         }
     }
@@ -285,39 +329,20 @@ impl Reader<'_> {
     /// # Safety
     ///
     /// The target must be writable.
-    #[inline(never)]
-    unsafe fn copy_in_parts(&mut self, mut target: Run) {
-        let mut bounce = [0; BOUNCE_BYTES];
-        let mut all;
-        // In a loopback, the first part may land on the source of the next.
-        let distance = target.start.addr().wrapping_sub(self.run.start.addr());
-        let bounce: &mut [u8] = if distance < self.run.len.min(target.len) {
-            all = vec![0; target.len];
-            &mut all
-        } else {
-            &mut bounce
-        };
-        while target.len > 0 {
-            self.next_run();
-            let mut rest = target;
-            let straight = rest.take_front(target.whole(self.run.len));
-            // SAFETY: it is a part of the target.
-            if straight.len > 0 && unsafe { self.copy_straight(straight) } {
-                target = rest;
-                continue;
-            }
-            let part = target.take_front(target.whole(bounce.len()));
-            self.read(&mut bounce[..part.len]);
-            // SAFETY: as above, and `bounce` has as many bytes.
-            unsafe { access::write(bounce.as_ptr(), part.start, part.len) };
-        }
+    unsafe fn copy_through(&mut self, buffer: &mut [u8], target: Run) {
+        self.read(&mut buffer[..target.len]);
+        // SAFETY: the buffer has as many bytes.
+        unsafe { access::write(buffer.as_ptr(), target.start, target.len) };
     }
 }
 
 /// Stores a payload in the ranges that it is given, one after another.
 pub(crate) struct Writer<'a> {
     host: &'a AddressSpace,
-    source: Reader<'a>,
+    held: &'a [u8],
+    payload: &'a Payload,
+    /// Most payloads go from one run to one other, and need none.
+    reader: Option<Reader<'a>>,
     /// What is yet to be filled, as the next range may go on from it. `host` lets it be written.
     target: Run,
 }
@@ -325,10 +350,12 @@ pub(crate) struct Writer<'a> {
 impl<'a> Writer<'a> {
     /// It starts with the bytes that the writer of the burst before has `held` back.
     #[inline(always)]
-    pub fn new(host: &'a AddressSpace, held: Fragment, payload: &'a Payload) -> Self {
+    pub fn new(host: &'a AddressSpace, held: &'a [u8], payload: &'a Payload) -> Self {
         Self {
             host,
-            source: payload.reader(held),
+            held,
+            payload,
+            reader: None,
             target: Run::of(&[]),
         }
     }
@@ -345,34 +372,39 @@ impl<'a> Writer<'a> {
                 if self.target.len == 0 {
                     self.target = run;
                 } else if !self.target.join(run) {
-                    self.fill_and_move_to(run);
+                    self.fill(self.target.len);
+                    self.target = run;
                 }
             },
         )
     }
 
+    /// Fills the first `len` bytes of the target, and returns what is left of the payload.
     #[inline(never)]
-    fn fill_and_move_to(&mut self, next: Run) {
+    fn fill(&mut self, len: usize) -> &mut Reader<'a> {
+        let reader =
+            (self.reader).get_or_insert_with(|| self.payload.reader(Fragment::of(self.held)));
         // SAFETY: the target is writable.
-        unsafe {
-            self.source
-                .copy_to(std::mem::replace(&mut self.target, next))
-        };
+        unsafe { reader.copy_to(self.target.take_front(len)) };
+        reader
     }
 
     #[inline(always)]
-    pub fn finish(mut self) {
-        // SAFETY: the target is writable.
-        unsafe { self.source.copy_to(self.target) };
+    pub fn finish(&mut self) {
+        let (target, is_fresh) = (self.target, self.reader.is_none() && self.held.is_empty());
+        match self.payload.only_run() {
+            Some(run) if is_fresh && run.len == target.len && run.is_in_step_with(target) => {
+                // SAFETY: the target is as long and is writable, and does not start within the run.
+                unsafe { access::write(run.start, target.start, run.len) }
+            }
+            _ => _ = self.fill(target.len),
+        }
     }
 
     /// Finishes but for a word that the next burst will complete, and returns the start of that.
-    pub fn pause(mut self) -> Fragment {
-        let whole = (self.target).take_front(self.target.len - self.target.loose_end());
-        // SAFETY: the target is writable.
-        unsafe { self.source.copy_to(whole) };
-        let held = &mut [0; WORD][..self.target.len];
-        self.source.read(held);
+    pub fn pause(&mut self) -> Fragment {
+        let held = &mut [0; WORD][..self.target.loose_end()];
+        self.fill(self.target.len - held.len()).read(held);
         Fragment::of(held)
     }
 }

@@ -142,7 +142,7 @@ impl Chip {
         mut accesses: impl Iterator<Item = Access>,
         part: Part<'_>,
     ) -> Result<(), Refused> {
-        let mut writer = Writer::new(&self.memory.host, *part.held, part.payload);
+        let mut writer = Writer::new(&self.memory.host, part.held, part.payload);
         let result = accesses.try_for_each(
             #[inline(always)]
             |access| {
