@@ -13,7 +13,7 @@ use crate::bench::row::{Bandwidth, Unit};
 use crate::bench::test::{Metric, Operation, Side, Test};
 
 /// perftest reads the number alone. From 6.28 on it would expect another round.
-const OUR_VERSION: &str = "6.24 uhca 1";
+const OUR_VERSION: &str = "6.24 uhca 2";
 const VERSION_BYTES: usize = 16;
 const OLDEST_VERSION: f64 = 5.70;
 const CACHE_LINE_BYTES: u32 = 64;
