@@ -232,6 +232,8 @@ commands! {
     QueryFunc = QUERY_FUNC / 0: () => FunctionLimits;
     /// Reads an mlx4 port's limits. Modifier: the port.
     QueryPort = QUERY_PORT / 0: () => PortLimits;
+    /// Returns what an mlx4 port is plugged into, such as [`SensePort::INFINIBAND`]. Modifier: the port.
+    SensePort = SENSE_PORT / 0: () => u64;
     /// Reads an mlx4 card's counts of failed completions.
     QueryErrorCounts = DIAG_RPRT / 2: () => crate::mlx4::ErrorCounts;
     /// Reads one of an mlx4 card's counters. Modifier: its index, with [`QueryTraffic::CLEAR`].
@@ -293,7 +295,7 @@ commands! {
     Sw2HwMpt = SW2HW_MPT / 0: Mpt => ();
     /// Takes a region back. Modifier: its index.
     Hw2SwMpt = HW2SW_MPT / 1: () => ();
-    /// Has an mthca card store a [`crate::mthca::TranslationList`]. Modifier: its entries.
+    /// Has the card store a [`crate::icm::TranslationList`]. Modifier: its entries.
     WriteMtt = WRITE_MTT / 0: Bytes<PAGE_BYTES> => ();
     /// Drops cached translations.
     SyncTpt = SYNC_TPT / 0: () => ();
@@ -363,6 +365,13 @@ impl Nop {
 impl QueryTraffic {
     /// In the modifier: clear the counter once it is read.
     pub const CLEAR: u32 = 1 << 31;
+}
+
+impl SensePort {
+    /// The port hears nothing.
+    pub const NOTHING: u64 = 0;
+    /// It hears an InfiniBand port.
+    pub const INFINIBAND: u64 = 1;
 }
 
 impl MapEq {

@@ -1,6 +1,6 @@
 //! The contexts of regions and queues.
 //!
-//! mthca reaches a queue's buffer through a region (`lkey`, at address 0) and its doorbell records
+//! mthca reaches a queue's buffer through a region (`lkey`) and its doorbell records
 //! by index in a UAR's context. mlx4 has a [`PageTable`] and the records' bus address.
 
 use crate::Family;
@@ -32,6 +32,8 @@ layouts! {
         start: u64 = at 0x10;
         /// Its bytes.
         length: u64 = at 0x18;
+        /// It has 2^64 bytes, whatever `length` says.
+        whole: bool = mlx4 0x28[22];
         /// Its first translation entry: an ICM address on mthca, an offset in the table on mlx4.
         translation: u64 = at 0x2c;
         /// log2 of a translated page, less [`Mpt::page_bias`].
@@ -66,8 +68,14 @@ layouts! {
     pub struct EqContext(0x40) {
         /// Set when handed to the card.
         hardware_owns: bool = mthca 0x00[24];
-        /// The buffer is reached through `lkey`.
+        /// `start` is an address in `lkey`'s region, not on the bus.
         translated: bool = mthca 0x00[18];
+        /// When it is full, the card writes over unread entries.
+        ignores_overrun: bool = at 0x00[17];
+        /// Where its buffer starts.
+        start: u64 = mthca 0x04;
+        /// Where its buffer starts in the first page, in [`PageTable::ENTRY_UNIT`]s.
+        page_offset: u8 = mlx4 0x08[11:5];
         /// [`EqContext::ARMED`] when handed to the card.
         state: u8 = at 0x00[11:8];
         /// log2 of its entries.
@@ -84,8 +92,12 @@ layouts! {
 
     /// A completion queue.
     pub struct CqContext(0x40) {
-        /// The buffer is reached through `lkey`.
+        /// `start` is an address in `lkey`'s region, not on the bus.
         translated: bool = mthca 0x00[18];
+        /// Where its buffer starts.
+        start: u64 = mthca 0x04;
+        /// Where its buffer starts in the first page, in [`PageTable::ENTRY_UNIT`]s.
+        page_offset: u8 = mlx4 0x08[11:5];
         /// log2 of its entries.
         log_entries: u8 = at 0x0c[28:24];
         /// The UAR that arms it.
@@ -206,7 +218,7 @@ layouts! {
         schedule_queue: u8 = mthca 0x08[3:0];
         /// The UAR that rings it.
         uar: u32 = at 0x0c[23:0];
-        /// Its own number.
+        /// Its own number. The card goes by the command's modifier, so this may be left 0.
         number: u32 = at 0x10[23:0];
         /// Its peer's number.
         peer: u32 = at 0x14[23:0];
@@ -228,8 +240,12 @@ layouts! {
         alternate_rnr_retries: u8 = mthca 0x44[31:29];
         /// The buffer.
         lkey: u32 = mthca 0x6c;
+        /// The upper half of both queues' addresses in that region.
+        start_high: u32 = mthca 0x68;
         /// The buffer.
         pages: PageTable = mlx4 0xc8;
+        /// Where the buffer starts in the first page, in [`PageTable::WQE_UNIT`]s.
+        page_offset: u8 = mlx4 0x90[11:6];
         /// log2 of the packets between requests for an acknowledgement.
         log_ack_interval: u8 = at 0x70[31:28];
         /// log2 of the packets that may be unacknowledged.
@@ -268,6 +284,8 @@ layouts! {
         responder_entries: u32 = mthca 0x98;
         /// Where receives complete.
         receive_cq: u32 = at 0x9c[23:0];
+        /// Where the receive queue starts in the buffer.
+        receive_offset: u32 = mthca 0xa0;
         /// The record that counts posted receives.
         receive_record: u64 = mthca 0xa4[31:0], mlx4 0xa0;
         /// The Q_Key of a UD QP.
@@ -385,6 +403,13 @@ impl Mpt {
             Family::Mlx4 => 0,
         }
     }
+}
+
+impl PageTable {
+    /// The unit of an EQ's or CQ's `page_offset`.
+    pub const ENTRY_UNIT: u64 = 32;
+    /// The unit of a QP's.
+    pub const WQE_UNIT: u64 = 64;
 }
 
 impl EqContext {

@@ -87,6 +87,7 @@ codes! {
         SQD2SQD_QP = 0x038, "change a drained QP";
         ARM_SRQ = 0x040, "set a shared receive queue's limit";
         QUERY_PORT = 0x043, "read a port's limits";
+        SENSE_PORT = 0x04d, "find out what kind of network a port is plugged into";
         QUERY_IF_STAT = 0x054, "read a counter of traffic";
         QUERY_FUNC = 0x056, "read this function's share of the card";
         SET_NODE = 0x05a, "set the node's description";

@@ -22,6 +22,14 @@ layouts! {
         present: bool = at 0x04[0];
     }
 
+    /// The start of WRITE_MTT's mailbox. The entries follow it.
+    pub struct TranslationList(0x10) {
+        /// The first entry: an ICM address on mthca, an offset in the table on mlx4.
+        first: u64 = at 0x00;
+        /// Zero.
+        reserved: u64 = at 0x08;
+    }
+
     /// The input of INIT_HCA: where each table lies in ICM, and log2 of its entries.
     pub struct InitHca(0x200) {
         /// The version of this layout: [`mlx4::INIT_HCA_VERSION`].
@@ -214,11 +222,16 @@ impl InitHca {
             is_qp.then(|| table(self.qp_extension_base, limits.qp_extension_entry_bytes)),
             (is_qp && is_mlx4)
                 .then(|| table(self.qp_auxiliary_base, limits.qp_auxiliary_entry_bytes)),
-            (is_qp && is_mlx4).then_some(responder),
+            (is_qp && is_mlx4 && self.has_responder_table()).then_some(responder),
             control.filter(|_| is_mlx4),
         ]
         .into_iter()
         .flatten()
+    }
+
+    /// Whether an mlx4 card is given room for the reads and atomics that it serves. iPXE gives none.
+    fn has_responder_table(&self) -> bool {
+        (self.responder_base, self.log_responder_depth) != (0, 0)
     }
 
     /// The doorbell records of an mthca UAR.

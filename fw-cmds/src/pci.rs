@@ -18,6 +18,8 @@ pub const DOORBELL_BAR: u8 = 2;
 pub const RESET_OFFSET: usize = 0xf_0010;
 /// See [`RESET_OFFSET`].
 pub const RESET_VALUE: u32 = 1;
+/// What iPXE writes to an mlx4 card in its place: 1 in either byte order.
+pub const EITHER_ENDIAN_RESET_VALUE: u32 = 0x0100_0001;
 /// How long a card must be left alone after a reset.
 pub const RESET_TIME: Duration = Duration::from_secs(1);
 /// What any register of a card that has left the bus reads as.

@@ -62,7 +62,7 @@ rules! {
     IcmNotMapped = "icm-not-mapped", KNOWN,
         "Back an object's ICM before its first command, and the firmware's own before INIT_HCA.";
     DirtyIcm = "dirty-icm", KNOWN,
-        "Zero each page before you map it as an mthca card's ICM.";
+        "Zero each page before you map it as a running mthca card's ICM.";
     IcmWritten = "icm-written", INFERRED,
         "Leave an object's ICM alone while the card has the object, and give each object its own.";
     FreedWhileMapped = "freed-while-mapped", INFERRED,
@@ -80,7 +80,7 @@ rules! {
     StaleTranslation = "stale-translation", INFERRED,
         "Change a translation entry only once its region or queue is taken back, or send SYNC_TPT.";
     TranslationList = "translation-list", INFERRED,
-        "Give WRITE_MTT an address, a zero word, and an even number of entries up to 510.";
+        "Give WRITE_MTT an address, a zero word, and up to 510 entries: on mthca an even number.";
     DmaFault = "dma-fault", KNOWN,
         "Keep memory mapped, and bus mastering on, for as long as the card may use it.";
     EqOverflow = "eq-overflow", KNOWN,

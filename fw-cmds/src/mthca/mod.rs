@@ -59,14 +59,6 @@ layouts! {
         units: u8 = at 0x04[5:0];
     }
 
-    /// The start of WRITE_MTT's mailbox. The entries follow it.
-    pub struct TranslationList(0x10) {
-        /// The ICM address of the first entry.
-        first: u64 = at 0x00;
-        /// Zero.
-        reserved: u64 = at 0x08;
-    }
-
     /// A doorbell record's second word, which says whose it is.
     pub struct RecordTag(0x04) {
         /// The queue's number.

@@ -178,3 +178,21 @@ fn transition() {
     pin! { BOTH Changes[4] { 2 "4000" => timeout: true; }}
     pin! { MTHCA Changes[4] { 2 "8000" => rnr_retries: true; }}
 }
+
+/// Where iPXE's queues start, from `MT25218_PRM.h` and `MT25408_PRM.h`. Linux leaves all of these 0.
+#[test]
+fn buffers_that_start_anywhere() {
+    pin! { MTHCA EqContext[0x40] { 0x04 "00000001 00234560" => start: 0x1_0023_4560; }}
+    pin! { MTHCA CqContext[0x40] { 0x04 "00000001 00234560" => start: 0x1_0023_4560; }}
+    pin! { MLX4 EqContext[0x40] {
+        0x00 "00020000" => ignores_overrun: true;
+        0x08 "00000fe0" => page_offset: 127;
+    }}
+    pin! { MLX4 CqContext[0x40] { 0x08 "00000fe0" => page_offset: 127; }}
+    pin! { MTHCA QpContext[0xf8] {
+        0x68 "00000001" => start_high: 1;
+        0xa0 "00234540" => receive_offset: 0x23_4540;
+    }}
+    pin! { MLX4 QpContext[0xf8] { 0x90 "00000fc0" => page_offset: 63; }}
+    pin! { MLX4 Mpt[0x40] { 0x28 "00400000" => whole: true; }}
+}

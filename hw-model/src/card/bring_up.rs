@@ -22,6 +22,10 @@ const MAX_ICM_PAGES: u64 = 1 << 20;
 /// How much of a new block of ICM is checked for dirt: all of the largest that Linux maps.
 const CHECKED_PAGES: u64 = 64;
 
+/// A table of EQs may have this many entries on any mlx4 card. iPXE leaves room for eight after the
+/// firmware's, and rounds up, whatever the card's limit.
+const MLX4_EQ_ENTRIES: u32 = 64;
+
 /// How far bring-up has come.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Phase {
@@ -114,6 +118,8 @@ impl Card {
 
     pub(super) fn query_adapter(&self) -> Adapter {
         Adapter {
+            // That of a ConnectX-3 Pro, and a guess for the others.
+            interrupt_bit: 63,
             board_id: Adapter::reverse_words(*b"UHCA_MODEL\0\0\0\0\0\0"),
             ..Default::default()
         }
@@ -246,11 +252,12 @@ impl Card {
     pub(super) fn map_icm(&mut self, count: u32, list: MapList) -> Answer<()> {
         self.require(Phase::IcmOpen..)?;
         let tables = &self.chip.tables;
-        let records = match self.chip.family {
-            Family::Mthca if self.require(Phase::Running..).is_ok() => {
-                tables.records(0).base..tables.records(1 << tables.log_uars.min(31)).base
-            }
-            _ => 0..0,
+        let is_running_mthca =
+            self.chip.family == Family::Mthca && self.volatile.firmware.phase == Phase::Running;
+        let records = if is_running_mthca {
+            tables.records(0).base..tables.records(1 << tables.log_uars.min(31)).base
+        } else {
+            0..0
         };
         for (entry, pages) in self.blocks(count, &list)? {
             let icm = &mut self.chip.memory.icm;
@@ -276,7 +283,8 @@ impl Card {
                 }
                 lent.add(iova, 1, Use::Icm);
             }
-            if self.chip.family == Family::Mthca && !records.contains(&entry.icm_address) {
+            // iPXE clears nothing, and maps all of its ICM before INIT_HCA.
+            if is_running_mthca && !records.contains(&entry.icm_address) {
                 self.chip.check_clean(
                     first * PAGE..(first + pages.min(CHECKED_PAGES)).saturating_mul(PAGE),
                 );
@@ -345,16 +353,19 @@ impl Card {
         let limits = &self.chip.spec.limits;
         let mut taken: Vec<Range<u64>> = Vec::new();
         // With system EQs, Linux declares more of them than it leaves room for.
-        let system_eqs = tables.log_eqs == mlx4::LOG_EQS_FROM_SYSTEM && limits.system_eqs != 0;
         for object in self
             .objects()
-            .filter(|&object| object != Object::Eq || !system_eqs)
+            .filter(|&object| object != Object::Eq || !self.chip.has_system_eqs(tables))
         {
             let capacity = tables.capacity(object);
+            let most = match (object, self.chip.family) {
+                (Object::Eq, Family::Mlx4) => limits.most(object).max(MLX4_EQ_ENTRIES),
+                _ => limits.most(object),
+            };
             for table in tables.tables(self.chip.family, limits, object) {
                 let bytes = table.entry_bytes * u64::from(capacity);
                 let range = table.base..table.base.saturating_add(bytes);
-                if capacity > limits.most(object)
+                if capacity > most
                     || !table.base.is_multiple_of(bytes)
                     || range.end > self.volatile.firmware.icm_bytes
                     || taken
@@ -396,7 +407,7 @@ impl Card {
             needed.extend(
                 tables
                     .tables(chip.family, limits, object)
-                    .map(|table| (table, chip.reserved(object))),
+                    .map(|table| (table, chip.reserved_with(tables, object))),
             );
         }
         needed.into_iter().try_for_each(|(table, entries)| {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rustc_hash::FxHashMap;
-use uhca_fw_cmds::context::PageTable;
+use uhca_fw_cmds::context::{PageTable, QpContext};
 use uhca_fw_cmds::cqe::{RawEntry, Syndrome};
 use uhca_fw_cmds::eqe::EventKind;
 use uhca_fw_cmds::icm::{InitHca, Object};
@@ -23,7 +23,7 @@ use super::eq::Eq;
 use super::far::Withholding;
 use super::flushing::Sweep;
 use super::lateness::Lateness;
-use super::memory::{Denied, Memory, Pages, Ring};
+use super::memory::{Denied, Memory, Pages, Ring, Space};
 use super::receive_queue::Srq;
 use super::schedule::Timer;
 use super::send_queue::Spares;
@@ -178,14 +178,30 @@ impl Chip {
         number & self.index_masks[object as usize]
     }
 
-    /// The buffer that a context describes, by whichever of its fields this family has.
-    pub(super) fn ring(&self, lkey: u32, pd: u32, pages: PageTable) -> Ring {
-        match self.family {
-            Family::Mthca => Ring::Region { lkey, pd },
-            Family::Mlx4 => {
-                Ring::Pages(self.pages(pages.translation, LOG_PAGE_BYTES + pages.log_pages))
+    /// The buffer that a context describes: at an address in a space on mthca, and at an offset in
+    /// its pages on mlx4.
+    pub(super) fn ring(&self, mthca: (Space, u64), mlx4: (PageTable, u64)) -> Ring {
+        let (space, start) = match (self.family, mlx4) {
+            (Family::Mthca, _) => mthca,
+            (Family::Mlx4, (table, offset)) => {
+                let pages = self.pages(table.translation, LOG_PAGE_BYTES + table.log_pages);
+                (Space::Pages(pages), offset)
             }
-        }
+        };
+        Ring { space, start }
+    }
+
+    /// The buffer that holds both of a QP's queues.
+    pub(super) fn qp_ring(&self, context: &QpContext) -> Ring {
+        let QpContext { lkey, pd, .. } = *context;
+        let offset = u64::from(context.page_offset) * PageTable::WQE_UNIT;
+        self.ring(
+            (
+                Space::Region { lkey, pd },
+                u64::from(context.start_high) << 32,
+            ),
+            (context.pages, offset),
+        )
     }
 
     /// The pages that a new region's or queue's `translation` field names.

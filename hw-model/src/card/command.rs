@@ -270,7 +270,12 @@ impl Card {
             Opcode::TO_RST_QP | Opcode::HW2SW_EQ | Opcode::HW2SW_CQ | Opcode::HW2SW_SRQ
         );
         let unwanted = gives_context && call.control.variant & command::NO_OUTPUT != 0;
-        let output_bytes = if unwanted { 0 } else { output_bytes };
+        let output_bytes = match C::OPCODE {
+            _ if unwanted => 0,
+            // A mailbox need not be a whole page: iPXE's have 512 bytes.
+            Opcode::READ_MGM => output_bytes.min(1 << self.chip.tables.log_multicast_entry_bytes),
+            _ => output_bytes,
+        };
         for (address, bytes) in [(call.input, input_bytes), (call.output, output_bytes)] {
             if bytes > 0 && !self.is_bus_master() {
                 return Err(Refusal::broken(
@@ -376,6 +381,9 @@ impl Card {
             Opcode::HW2SW_MPT => {
                 self.serve::<Hw2SwMpt>(call, |card, index, ()| card.chip.destroy_region(index))
             }
+            Opcode::WRITE_MTT => self.serve::<WriteMtt>(call, |card, count, list| {
+                card.chip.write_translations(count, list)
+            }),
             Opcode::SYNC_TPT => {
                 self.serve::<SyncTpt>(call, |card, _, ()| card.chip.sync_translations())
             }

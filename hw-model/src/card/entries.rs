@@ -1,16 +1,41 @@
 //! A ring that the card writes entries into: what CQs and EQs have in common.
 
+use uhca_fw_cmds::context::PageTable;
 use uhca_fw_cmds::cqe::{ENTRY_BYTES, Owner, RawEntry};
 use uhca_fw_cmds::{Family, Layout, Word};
 use zerocopy::IntoBytes;
 
-use super::memory::{Denied, Memory, Ring};
+use super::Chip;
+use super::memory::{Denied, Memory, Ring, Space};
 use crate::Rule;
 use crate::rules::{Named, RuleLog};
 
 /// Consumer indexes have at least this many bits in both families.
 const INDEX_MASK: u32 = 0xff_ffff;
 const BODY_BYTES: u64 = (ENTRY_BYTES - size_of::<Word>()) as u64;
+
+/// The fields with which an EQ's or CQ's context says where its buffer is.
+pub struct Buffer {
+    pub translated: bool,
+    pub lkey: u32,
+    pub pd: u32,
+    pub start: u64,
+    pub pages: PageTable,
+    pub page_offset: u8,
+}
+
+impl Buffer {
+    pub fn ring(self, chip: &Chip) -> Ring {
+        let Self { lkey, pd, .. } = self;
+        let space = if self.translated {
+            Space::Region { lkey, pd }
+        } else {
+            Space::Bus
+        };
+        let offset = u64::from(self.page_offset) * PageTable::ENTRY_UNIT;
+        chip.ring((space, self.start), (self.pages, offset))
+    }
+}
 
 pub struct Entries {
     name: Named,

@@ -11,7 +11,7 @@ use zerocopy::IntoBytes;
 
 use super::Chip;
 use super::command::{Answer, Refusal};
-use super::entries::Entries;
+use super::entries::{Buffer, Entries};
 use super::lateness::Deed;
 use crate::Rule;
 use crate::rules::Named;
@@ -37,7 +37,15 @@ impl Chip {
             .interrupt
             .saturating_sub(EqContext::vector_bias(self.family));
         Refusal::unless_context(vector < self.spec.pci.msix_vectors, "interrupt", &context)?;
-        let ring = self.ring(context.lkey, context.pd, context.pages);
+        let buffer = Buffer {
+            translated: context.translated,
+            lkey: context.lkey,
+            pd: context.pd,
+            start: context.start,
+            pages: context.pages,
+            page_offset: context.page_offset,
+        };
+        let ring = buffer.ring(self);
         let entries = Entries::new(
             Named("EQ", number),
             ring,
@@ -119,7 +127,7 @@ impl Chip {
         let Some(eq) = self.eqs.get_mut(&number) else {
             return;
         };
-        if eq.entries.is_full(0) {
+        if eq.entries.is_full(0) && !eq.context.ignores_overrun {
             self.rules.broke(
                 Rule::EqOverflow,
                 Named("EQ", number),

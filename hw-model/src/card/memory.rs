@@ -101,9 +101,17 @@ impl Region {
     }
 }
 
-/// How a queue's buffer is reached.
+/// Where a queue's buffer is.
 #[derive(Clone, Copy, Debug)]
-pub enum Ring {
+pub struct Ring {
+    pub space: Space,
+    pub start: u64,
+}
+
+/// What a ring's addresses are addresses in.
+#[derive(Clone, Copy, Debug)]
+pub enum Space {
+    Bus,
     Region { lkey: u32, pd: u32 },
     Pages(Pages),
 }
@@ -178,7 +186,7 @@ impl Memory {
 
     /// Notes that a queue has begun or ceased to use its buffer's region.
     pub fn count_queue(&mut self, ring: Ring, change: i32) {
-        if let Ring::Region { lkey, .. } = ring
+        if let Space::Region { lkey, .. } = ring.space
             && let Some(region) = self
                 .regions
                 .get_mut(&(Mpt::key_field(lkey) & self.region_mask))
@@ -343,20 +351,23 @@ impl Memory {
         bytes: u32,
         right: fn(&Rights) -> bool,
     ) -> Result<u64, Denied> {
-        let address = offset.into();
-        let owner = match ring {
-            Ring::Region { lkey, pd } => Owner::Key {
+        let address = ring.start.wrapping_add(offset.into());
+        let owner = match ring.space {
+            // No mapping reaches the end of the bus, and callers add to addresses within the entry.
+            Space::Bus if address > u64::MAX - PAGE => return Err(Denied::Dma(address)),
+            Space::Bus => return Ok(address),
+            Space::Region { lkey, pd } => Owner::Key {
                 key: lkey,
                 pd,
                 by_peer: false,
             },
-            Ring::Pages(pages) => Owner::Pages(pages),
+            Space::Pages(pages) => Owner::Pages(pages),
         };
         if let Some(iova) = self.recent_ring.find(owner, address, bytes, right) {
             return Ok(iova);
         }
-        let stretch = match ring {
-            Ring::Region { lkey: key, pd } => self.stretch(Access {
+        let stretch = match owner {
+            Owner::Key { key, pd, .. } => self.stretch(Access {
                 key,
                 pd,
                 address,
@@ -364,7 +375,7 @@ impl Memory {
                 qpn: None,
                 right,
             })?,
-            Ring::Pages(pages) => {
+            Owner::Pages(pages) => {
                 let (iova, bytes) = self.page(pages, address)?;
                 let rights = Rights {
                     local_read: true,

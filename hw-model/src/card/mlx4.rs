@@ -3,13 +3,14 @@
 use rustc_hash::FxHashMap;
 use uhca_fw_cmds::command::{
     Command, ModerateCq, QueryErrorCounts, QueryFunc, QueryPort, QueryPortConfig, QueryTraffic,
-    ResetMlx4Qp, ResizeMlx4Cq, SetNode, SetStaticConfig, Sw2HwClearedCq,
+    ResetMlx4Qp, ResizeMlx4Cq, SensePort, SetNode, SetStaticConfig, Sw2HwClearedCq,
 };
 use uhca_fw_cmds::cqe::Syndrome;
 use uhca_fw_cmds::hcr::{Hcr, Opcode};
 use uhca_fw_cmds::mlx4::{
     self, EqDoorbell, ErrorCounts, Extent, Ownership, PortConfig, SendDoorbell,
 };
+use uhca_fw_cmds::port::PortLimits;
 use uhca_fw_cmds::trace::Kind;
 use uhca_fw_cmds::wqe::UNIT_BYTES;
 use uhca_fw_cmds::{Layout, PAGE_BYTES, Word};
@@ -77,7 +78,8 @@ impl Card {
             flash_locked,
             ..
         } = self.volatile.mlx4;
-        if !(has_owner && flash_locked) {
+        // iPXE takes neither.
+        if has_owner != flash_locked {
             let missing = if has_owner {
                 "flash semaphore"
             } else {
@@ -211,7 +213,20 @@ impl Card {
                 })
             }
             (Opcode::QUERY_PORT, _) => self.serve::<QueryPort>(call, |card, port, ()| {
-                Ok(card.chip.named_port(port)?.limits)
+                let port = card.chip.named_port(port)?;
+                // Cards make a MAC address of a GUID's outer bytes.
+                let mac = port.guid.0 >> 40 << 24 | port.guid.0 & 0xff_ffff;
+                Ok(PortLimits {
+                    link_up: port.is_linked(),
+                    mac,
+                    ..port.limits
+                })
+            }),
+            (Opcode::SENSE_PORT, _) => self.serve::<SensePort>(call, |card, port, ()| {
+                Ok(match card.chip.named_port(port)?.is_linked() {
+                    true => SensePort::INFINIBAND,
+                    false => SensePort::NOTHING,
+                })
             }),
             (Opcode::QUERY_FUNC, _) => {
                 self.serve::<QueryFunc>(call, |card, _, ()| Ok(card.chip.spec.function))
@@ -313,11 +328,14 @@ impl OwnedCursor {
         Ok(Some((Self::head(count, ownership, extent), iova)))
     }
 
+    /// Reads the requests that are handed over, and the headroom `while_posting`. What a card reads
+    /// there does not last from one doorbell to the next, or iPXE would need stamps after its first lap.
     pub fn prefetch(
         &self,
         memory: &Memory,
         ring: &SendRing,
         early: &mut Prefetched,
+        while_posting: bool,
     ) -> Result<(), Denied> {
         while let Some(count) = early
             .ahead(ring)
@@ -325,7 +343,9 @@ impl OwnedCursor {
         {
             match Self::handed_over(memory, ring, count)? {
                 Some((head, _)) => early.read_request(memory, ring, count, head)?,
-                None if ring.headroom > 0 => return early.read_headroom(memory, ring, count),
+                None if ring.headroom > 0 && while_posting => {
+                    return early.read_headroom(memory, ring, count);
+                }
                 None => break,
             }
         }

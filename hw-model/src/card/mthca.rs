@@ -1,6 +1,6 @@
 //! InfiniHost's own registers, commands and send ring, put into common terms.
 
-use uhca_fw_cmds::command::{Command, InitIb, ResetMthcaQp, ResizeMthcaCq, WriteMtt};
+use uhca_fw_cmds::command::{Command, InitIb, MadIfc, ResetMthcaQp, ResizeMthcaCq};
 use uhca_fw_cmds::hcr::{Hcr, Opcode, Status};
 use uhca_fw_cmds::mthca::{self, Link, SendDoorbell};
 use uhca_fw_cmds::trace::Kind;
@@ -54,10 +54,12 @@ impl Card {
                 .serve::<ResizeMthcaCq>(call, |card, number, context| {
                     card.chip.resize_cq(number, context)
                 }),
-            (Opcode::WRITE_MTT, 0) if running => self
-                .serve::<WriteMtt>(call, |card, count, list| {
-                    card.chip.write_translations(count, list)
-                }),
+            // iPXE asks after port 2 of every InfiniHost, and goes on without an answer.
+            (Opcode::MAD_IFC, _)
+                if running && (MadIfc::port(call.modifier), self.chip.ports.len()) == (2, 1) =>
+            {
+                Err(Refusal::plain(Status::BAD_PARAMETER))
+            }
             (Opcode::TO_RST_QP, _) if running => {
                 self.serve::<ResetMthcaQp>(call, |card, number, ()| card.reset_qp(number))
             }

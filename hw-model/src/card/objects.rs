@@ -3,8 +3,7 @@
 use uhca_fw_cmds::command::Bytes;
 use uhca_fw_cmds::context::Mpt;
 use uhca_fw_cmds::hcr::Status;
-use uhca_fw_cmds::icm::{MttEntry, Object};
-use uhca_fw_cmds::mthca::TranslationList;
+use uhca_fw_cmds::icm::{InitHca, MttEntry, Object, TranslationList};
 use uhca_fw_cmds::{Family, Layout, PAGE_BYTES, mlx4, mthca};
 
 use super::Chip;
@@ -15,9 +14,15 @@ use crate::Rule;
 impl Chip {
     /// How many of the first objects of a kind belong to the firmware.
     pub(super) fn reserved(&self, object: Object) -> u32 {
+        self.reserved_with(&self.tables, object)
+    }
+
+    /// The same, once INIT_HCA has set these `tables`.
+    pub(super) fn reserved_with(&self, tables: &InitHca, object: Object) -> u32 {
         let limits = &self.spec.limits;
         match (object, self.family) {
-            (Object::Eq, Family::Mlx4) if limits.system_eqs != 0 => {
+            (Object::Eq, Family::Mthca) => limits.reserved_eqs.into(),
+            (Object::Eq, Family::Mlx4) if self.has_system_eqs(tables) => {
                 self.spec.function.reserved_eqs.into()
             }
             // An EQ whose doorbell lies in a reserved UAR cannot be used.
@@ -28,9 +33,17 @@ impl Chip {
         }
     }
 
+    /// Whether these `tables` take up the card's offer of system EQs.
+    pub(super) fn has_system_eqs(&self, tables: &InitHca) -> bool {
+        self.spec.limits.system_eqs != 0 && tables.log_eqs == mlx4::LOG_EQS_FROM_SYSTEM
+    }
+
     /// Checks that the host may hand over the object at `index`.
     pub(super) fn claim(&self, object: Object, index: u32, taken: bool) -> Answer<()> {
-        let (reserved, capacity) = (self.reserved(object), self.tables.capacity(object));
+        let (reserved, mut capacity) = (self.reserved(object), self.tables.capacity(object));
+        if object == Object::Eq && !self.has_system_eqs(&self.tables) {
+            capacity = capacity.min(self.spec.limits.most(object));
+        }
         if index >= capacity {
             let detail = format!("the table has {capacity} entries");
             return Err(Refusal::broken(Status::BAD_INDEX, Rule::BadContext, detail));
@@ -143,6 +156,10 @@ impl Chip {
             windows: 0,
             queues: 0,
         };
+        if mpt.whole {
+            Refusal::unless_context(mpt.physical && mpt.region, "whole", &mpt)?;
+            region.mpt.length = u64::MAX;
+        }
         if !mpt.region {
             let offered = self.tables.windows && self.spec.limits.windows.type_2;
             Refusal::unless_context(
@@ -181,7 +198,7 @@ impl Chip {
     /// Checks the ICM address of a region's first translation entry.
     fn check_translation(&self, table: u64) -> Answer<()> {
         let entry_bytes = size_of::<u64>() as u64;
-        let base = self.tables.mtt_base * uhca_fw_cmds::icm::InitHca::BASE_UNIT;
+        let base = self.tables.mtt_base * InitHca::BASE_UNIT;
         let first_free = base.saturating_add(entry_bytes << self.spec.limits.log_reserved_mtts);
         let unit = if self.family == Family::Mthca {
             mthca::MTT_SEGMENT_BYTES
@@ -199,7 +216,7 @@ impl Chip {
         self.check_icm(table, entry_bytes)
     }
 
-    /// WRITE_MTT, the slower way for an mthca driver to store translation entries.
+    /// WRITE_MTT, the slower way to store translation entries.
     pub(super) fn write_translations(
         &mut self,
         count: u32,
@@ -207,7 +224,8 @@ impl Chip {
     ) -> Answer<()> {
         let (list, entries) = TranslationList::split_from(&mailbox).unwrap_or_default();
         let entries = entries.chunks(MttEntry::BYTES);
-        if count as usize > entries.len() || !count.is_multiple_of(2) || list.reserved != 0 {
+        let odd = self.family == Family::Mthca && !count.is_multiple_of(2);
+        if count as usize > entries.len() || odd || list.reserved != 0 {
             let detail = format!("{count} entries after {list:x?}");
             return Err(Refusal::broken(
                 Status::BAD_PARAMETER,
@@ -215,13 +233,18 @@ impl Chip {
                 detail,
             ));
         }
-        // Only a region's first entry starts a segment.
-        self.check_translation(list.first - list.first % mthca::MTT_SEGMENT_BYTES)?;
+        let (first, unit) = match self.family {
+            // Only a region's first entry starts a segment.
+            Family::Mthca => (list.first, mthca::MTT_SEGMENT_BYTES),
+            Family::Mlx4 => (
+                (self.tables.mtt_base * InitHca::BASE_UNIT).wrapping_add(list.first),
+                1,
+            ),
+        };
+        self.check_translation(first - first % unit)?;
         for (place, entry) in (0..u64::from(count)).zip(entries) {
-            self.memory.write_icm(
-                list.first.wrapping_add(place * MttEntry::BYTES as u64),
-                entry,
-            )?;
+            self.memory
+                .write_icm(first.wrapping_add(place * MttEntry::BYTES as u64), entry)?;
         }
         Ok(())
     }

@@ -37,13 +37,15 @@ impl Chip {
             &start,
         )?;
         port.info.set_max_mtu(start.max_mtu);
+        port.limit_lanes(start.lanes);
         self.set_link(number, true)
     }
 
     pub(super) fn set_link(&mut self, number: u32, up: bool) -> Answer<()> {
         let is_seeded = self.is_seeded();
         let port = self.named_port(number)?;
-        port.needs_link_reset = is_seeded;
+        // iPXE runs a port with one lane, and hides its first MTU, so no manager resets that link.
+        port.needs_link_reset = is_seeded && port.info.lane_code() > 1;
         port.start(up);
         Ok(())
     }
@@ -94,6 +96,9 @@ impl Card {
                 &settings,
             )?;
             port.info.set_max_mtu(settings.max_mtu);
+        }
+        if settings.change_lanes {
+            port.limit_lanes(settings.lanes);
         }
         if settings.reset_qkey_violations {
             port.info.qkey_violations.set(0);

@@ -113,13 +113,14 @@ impl Card {
             "service",
             &context,
         )?;
-        Refusal::unless_context(context.number == number, "number", &context)?;
+        Refusal::unless_context([0, number].contains(&context.number), "number", &context)?;
+        let context = QpContext { number, ..context };
         chip.check_queues(&context)?;
         chip.count_users(&context, 1);
         chip.hold_queue(Object::Qp, Named("QP", number));
 
         let (send_start, receive_start) = match chip.family {
-            Family::Mthca => (context.send_offset, 0),
+            Family::Mthca => (context.send_offset, context.receive_offset),
             Family::Mlx4 => {
                 let stride = |log: u8| (UNIT_BYTES as u32) << log;
                 let receives = if context.uses_srq {
@@ -254,8 +255,8 @@ fn merge(
     }
     let Changes { schedule, .. } = changes;
     take! {
-        to == QpState::RTR => mtu, log_message_bytes, peer, receive_psn, schedule, responder_entries;
-        from == QpState::RTR => send_psn;
+        to == QpState::RTR => mtu, log_message_bytes, peer, receive_psn, route, schedule, responder_entries;
+        from == QpState::RTR => send_psn, timeout, retries, rnr_retries;
         schedule => schedule, schedule_queue;
         changes.port => port;
         changes.pkey_index => pkey_index;
@@ -287,7 +288,13 @@ impl Chip {
         } else {
             UNIT_BYTES << context.log_receive_stride << context.log_receive_entries
         };
-        let send_offset = context.send_offset as usize;
+        let send_stride = UNIT_BYTES << context.log_send_stride;
+        let (send_offset, receive_offset) = (
+            context.send_offset as usize,
+            context.receive_offset as usize,
+        );
+        let apart = send_offset >= receive_offset + receive_bytes
+            || receive_offset >= send_offset + (send_stride << context.log_send_entries);
         let fits = |log_stride: u8, least: usize, most: u16| {
             (least..=usize::from(most).next_power_of_two()).contains(&(UNIT_BYTES << log_stride))
         };
@@ -327,10 +334,12 @@ impl Chip {
                 "log_receive_stride",
             ),
             (
-                self.family == Family::Mlx4
-                    || send_offset >= receive_bytes
-                        && send_offset.is_multiple_of(UNIT_BYTES << context.log_send_stride),
+                self.family == Family::Mlx4 || apart && send_offset.is_multiple_of(send_stride),
                 "send_offset",
+            ),
+            (
+                receive_offset.is_multiple_of(UNIT_BYTES << context.log_receive_stride),
+                "receive_offset",
             ),
         ];
         checks

@@ -19,7 +19,7 @@ use super::Chip;
 use super::budget::{Charge, Queue};
 use super::chip::Record;
 use super::command::{Answer, Refusal};
-use super::memory::{Denied, Ring};
+use super::memory::{Denied, Ring, Space};
 use super::watch::Counted;
 use crate::Rule;
 use crate::rules::Named;
@@ -74,7 +74,7 @@ impl ReceiveRing {
     }
 
     fn offset(&self, slot: u32) -> u32 {
-        self.start + (slot & (self.entries - 1)) * self.stride
+        (self.start).wrapping_add((slot & (self.entries - 1)) * self.stride)
     }
 
     #[inline(always)]
@@ -201,11 +201,16 @@ impl ReceiveRing {
     /// Checks the WQE that was just taken from `slot`.
     #[inline]
     fn check(&self, chip: &mut Chip, slot: u32, segments: &[DataSegment]) {
+        let family = chip.family;
         let mut broke = |rule: Rule, what: fmt::Arguments<'_>| {
             chip.rules
                 .broke(rule, self.name, format_args!("receive {slot} {what}"));
         };
-        if segments.contains(&DataSegment::default()) {
+        // iPXE leaves the last entry of an mthca WQE unwritten.
+        let spare = family == Family::Mthca
+            && !self.is_list
+            && segments.len() + 1 == self.stride as usize / UNIT_BYTES;
+        if segments[..segments.len() - usize::from(spare)].contains(&DataSegment::default()) {
             broke(
                 Rule::ScatterList,
                 format_args!("runs on into unwritten entries: {segments:x?}"),
@@ -218,7 +223,7 @@ impl ReceiveRing {
                     format_args!("of {} links to {}", self.entries, self.next),
                 );
             }
-        } else if chip.family == Family::Mthca {
+        } else if family == Family::Mthca {
             let link = Link::decode(&[self.wqe[0], self.wqe[1]]);
             if link.next * Link::OFFSET_UNIT != self.offset(self.next) || link.units == 0 {
                 broke(Rule::ReceiveLink, format_args!("has {link:?}"));
@@ -244,7 +249,7 @@ impl ReceiveQueue {
         let qpn = context.number;
         let ring = ReceiveRing {
             name: Named("QP", qpn),
-            buffer: chip.ring(context.lkey, context.pd, context.pages),
+            buffer: chip.qp_ring(context),
             record: chip.record(
                 context.receive_record,
                 context.uar,
@@ -309,9 +314,10 @@ impl Chip {
             &context,
         )?;
         self.check_records(None, context.record)?;
+        let SrqContext { lkey, pd, .. } = context;
         let mut ring = ReceiveRing {
             name: Named("SRQ", number),
-            buffer: self.ring(context.lkey, context.pd, context.pages),
+            buffer: self.ring((Space::Region { lkey, pd }, 0), (context.pages, 0)),
             record: self.record(context.record, context.uar, number, RecordKind::SRQ),
             pd: context.pd,
             start: 0,

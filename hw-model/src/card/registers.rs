@@ -138,7 +138,7 @@ impl Card {
         let clear_interrupt = self.chip.spec.firmware.clear_interrupt as usize;
         if let Some(index) = hcr_word(offset) {
             self.write_hcr(index, word);
-        } else if offset == pci::RESET_OFFSET && word == pci::RESET_VALUE {
+        } else if offset == pci::RESET_OFFSET && self.is_reset_by(word.get()) {
             if self.chip.family == Family::Mlx4 {
                 self.check_mlx4_semaphores();
             }
@@ -163,6 +163,11 @@ impl Card {
             };
         }
         true
+    }
+
+    fn is_reset_by(&self, value: u32) -> bool {
+        value == pci::RESET_VALUE
+            || (self.chip.family, value) == (Family::Mlx4, pci::EITHER_ENDIAN_RESET_VALUE)
     }
 
     /// Returns whether there is such a doorbell.

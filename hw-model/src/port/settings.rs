@@ -25,6 +25,11 @@ pub enum Role {
     External,
 }
 
+/// PortInfo's code for so many data lanes.
+fn lane_code(lanes: u8) -> u8 {
+    lanes.max(1).ilog2() as u8 + 1
+}
+
 pub fn first_info(limits: &PortLimits, capabilities: u32) -> PortInfo {
     let mut info = PortInfo::new_zeroed();
     info.gid_prefix.set(Gid::LINK_LOCAL_PREFIX);
@@ -34,7 +39,7 @@ pub fn first_info(limits: &PortLimits, capabilities: u32) -> PortInfo {
     info.set_link_down_state(PortInfo::POLLING);
     info.set_max_mtu(limits.max_mtu);
     info.set_mtu(Port::FIRST_MTU.code());
-    info.set_lane_code(limits.lanes.max(1).ilog2() as u8 + 1);
+    info.set_lane_code(lane_code(limits.lanes));
     info.set_operational_lanes(info.lane_code());
     info.set_high_entries(ARBITRATION_ENTRIES);
     info.set_low_entries(ARBITRATION_ENTRIES);
@@ -44,6 +49,13 @@ pub fn first_info(limits: &PortLimits, capabilities: u32) -> PortInfo {
 }
 
 impl Port {
+    /// Offers no more data lanes than its host asks for.
+    pub fn limit_lanes(&mut self, lanes: u8) {
+        let (code, info) = (lane_code(lanes.min(self.limits.lanes)), &mut self.info);
+        info.set_lane_code(code);
+        info.set_operational_lanes(info.operational_lanes().min(code));
+    }
+
     pub(super) fn shown(&self, asked_on: u8) -> PortInfo {
         let mut info = self.info;
         info.local_port = asked_on;

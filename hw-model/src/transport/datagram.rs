@@ -1,9 +1,10 @@
 //! Unreliable datagrams.
 
+use uhca_fw_cmds::Family;
 use uhca_fw_cmds::cqe::Syndrome;
 use uhca_ib_wire::header::Grh;
 use uhca_ib_wire::transport::QKEY_FROM_QP;
-use uhca_ib_wire::{Psn, Qpn};
+use uhca_ib_wire::{Gid, Psn, Qpn};
 use zerocopy::IntoBytes;
 
 use super::Qp;
@@ -38,7 +39,19 @@ impl Qp {
         } else {
             self.context.qkey
         };
-        let header = self.header_for(chip, &address.route);
+        let mut header = self.header_for(chip, &address.route);
+        let route = &address.route;
+        // An mthca address vector counts GIDs across both ports, so 0 is always port 1's.
+        if chip.family == Family::Mthca && route.global && route.gid_index == 0 {
+            let (source, destination) = (chip.ports[0].gid(0), Gid(route.dgid));
+            header.grh = Some(Grh::new(
+                source,
+                destination,
+                route.traffic_class,
+                route.flow_label,
+                route.hop_limit,
+            ));
+        }
         burst.header = Header {
             destination: Qpn::new(address.destination),
             psn: Psn::new(self.requester.next as u32),

@@ -1,8 +1,10 @@
 //! The model through a slot's bare registers, with no driver.
 
+mod answers;
 mod connectx3pro;
 mod extremes;
 mod host;
+mod ipxe;
 mod memory_rules;
 mod mlx;
 mod multicast;

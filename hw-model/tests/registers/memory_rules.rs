@@ -4,14 +4,13 @@ use uhca_fw_cmds::Family::{Mlx4, Mthca};
 use uhca_fw_cmds::command::*;
 use uhca_fw_cmds::context::{Mpt, Service};
 use uhca_fw_cmds::hcr::Status;
-use uhca_fw_cmds::icm::{InitHca, MttEntry, Object};
-use uhca_fw_cmds::mthca::TranslationList;
+use uhca_fw_cmds::icm::{InitHca, MttEntry, Object, TranslationList};
 use uhca_fw_cmds::wqe::SendOpcode;
 use uhca_fw_cmds::{Layout, PAGE_BYTES};
 use uhca_hw_model::Rule;
 use zerocopy::{IntoBytes, transmute};
 
-use crate::host::{DATA, Host, TABLES, behind, hosts, hosts_of, seeded_hosts};
+use crate::host::{DATA, Host, MIB, behind, block, hosts, hosts_of, seeded_hosts};
 use crate::queues::{CQ, REGION, Ring, SRQ, data};
 use crate::rules::refused;
 
@@ -33,12 +32,13 @@ fn present(address: u64) -> MttEntry {
 #[test]
 fn dirty_icm() {
     for mut host in hosts() {
-        host.write(TABLES + 0x5123, &[7]);
         host.start();
+        host.write(DATA + 0x5123, &[7]);
+        host.run::<MapIcm>(1, &block(8192 * MIB, DATA, MIB));
         match host.family {
             Mthca => host.assert_broke(
                 Rule::DirtyIcm,
-                "page at 0x100005000: it has 0x07 at offset 0x123",
+                "page at 0x200005000: it has 0x07 at offset 0x123",
             ),
             Mlx4 => assert_eq!(host.slot.fabric().broken_rules(), []),
         }
@@ -202,7 +202,7 @@ fn translation_list() {
         host.try_run::<WriteMtt>(count, &mailbox)
     };
     for (count, reserved) in [(1, 0), (512, 0), (2, 1)] {
-        for mut host in hosts_of(Mthca) {
+        for mut host in hosts().filter(|host| count > 1 || host.family == Mthca) {
             assert_eq!(
                 write(&mut host, count, reserved),
                 Err(Status::BAD_PARAMETER)
@@ -210,8 +210,9 @@ fn translation_list() {
             host.assert_broke(Rule::TranslationList, &format!("{count} entries after"));
         }
     }
-    for mut host in hosts_of(Mthca) {
-        assert_eq!(write(&mut host, 510, 0), Ok(()));
+    let most = hosts().map(|host| (host, 510));
+    for (mut host, count) in most.chain(hosts_of(Mlx4).map(|host| (host, 1))) {
+        assert_eq!(write(&mut host, count, 0), Ok(()));
         assert_eq!(
             host.read(host.translation(Ring::Work)),
             (DATA | 1).to_be_bytes()

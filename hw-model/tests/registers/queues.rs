@@ -173,6 +173,7 @@ impl Host {
     pub fn eq_context(&self) -> EqContext {
         self.empty(Ring::Events);
         EqContext {
+            translated: true,
             state: EqContext::ARMED,
             log_entries: LOG_ENTRIES,
             interrupt: EqContext::vector_bias(self.family),
@@ -186,6 +187,7 @@ impl Host {
     pub fn cq_context(&self) -> CqContext {
         self.empty(Ring::Completions);
         CqContext {
+            translated: true,
             log_entries: 7,
             uar: UAR,
             eq: EQ as u16,

@@ -13,7 +13,7 @@ use uhca_fw_cmds::pci::{self, config};
 use uhca_fw_cmds::uar::{self, ArmDoorbell, Trigger};
 use uhca_fw_cmds::wqe::SendOpcode;
 use uhca_fw_cmds::{Layout, Word};
-use uhca_hw_model::{Fault, Rule};
+use uhca_hw_model::{CardSpec, Fault, Rule};
 
 use crate::host::{DATA, Host, MIB, block, hosts, hosts_of, seeded_hosts};
 use crate::queues::{CQ, ENTRIES, EQ, QP, REGION, Ring, SRQ, UAR, whole_memory};
@@ -353,7 +353,7 @@ fn reserved_object() {
         host.try_run::<Sw2HwMpt>(REGION, &mpt)
     });
     // ConnectX-3 reserves four, and seven UARs that hold the doorbells of 28.
-    let mut host = hosts().last().unwrap();
+    let mut host = Host::new(CardSpec::named("connectx3").unwrap());
     host.start();
     assert_eq!(host.try_run::<Sw2HwEq>(27, &host.eq_context()), Err(status));
     host.assert_broke(rule, "the first 28 are reserved");

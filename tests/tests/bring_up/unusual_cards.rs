@@ -40,6 +40,7 @@ pub fn drawn(mut spec: CardSpec, rng: &mut Rng) -> CardSpec {
     (limits.reserved_pds, limits.log_pds) = (rng.u8(0..=15), rng.u8(5..=24));
     (limits.reserved_uars, limits.log_uar_mib) = (rng.u8(0..=15), rng.u8(0..=3));
     limits.log_reserved_eqs = rng.u8(0..=4);
+    limits.reserved_eqs = (1 << limits.log_reserved_eqs) - 1;
     limits.log_eqs = if is_mlx4 {
         rng.u8(6..=10)
     } else {

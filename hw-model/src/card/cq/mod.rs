@@ -17,7 +17,7 @@ use zerocopy::IntoBytes;
 
 use super::chip::Record;
 use super::command::{Answer, Refusal};
-use super::entries::Entries;
+use super::entries::{Buffer, Entries};
 use super::lateness::Deed;
 use super::watch::Counted;
 use super::{Chip, Timer};
@@ -56,13 +56,21 @@ impl Cq {
 }
 
 impl Chip {
-    fn new_entries(&self, number: u32, context: &CqContext, pd: u32) -> Answer<Entries> {
+    fn new_entries(&self, number: u32, context: &CqContext) -> Answer<Entries> {
         Refusal::unless_context(
             context.log_entries <= self.spec.limits.log_cq_depth.min(23),
             "log_entries",
             context,
         )?;
-        let ring = self.ring(context.lkey, pd, context.pages);
+        let buffer = Buffer {
+            translated: context.translated,
+            lkey: context.lkey,
+            pd: context.pd,
+            start: context.start,
+            pages: context.pages,
+            page_offset: context.page_offset,
+        };
+        let ring = buffer.ring(self);
         Ok(Entries::new(
             Named("CQ", number),
             ring,
@@ -83,7 +91,7 @@ impl Chip {
         self.check_uar(context.uar)?;
         Refusal::unless_context(self.eqs.contains_key(&context.eq.into()), "eq", &context)?;
         self.check_records(Some(context.arm_record), context.consumer_record)?;
-        let entries = self.new_entries(number, &context, context.pd)?;
+        let entries = self.new_entries(number, &context)?;
         if !cleared {
             entries.prepare(self.family, &self.memory)?;
         }
@@ -152,14 +160,20 @@ impl Chip {
 
     /// Goes on in a new buffer, at the same index. The host moves the entries that it has not read.
     pub(super) fn resize_cq(&mut self, number: u32, new: CqContext) -> Answer<()> {
-        let CqContext {
-            pd, log_entries, ..
-        } = self
+        let old = self
             .cq(number)
             .ok_or_else(Refusal::not_handed_over)?
             .context;
-        Refusal::unless_context(new.log_entries != log_entries, "log_entries", &new)?;
-        let mut entries = self.new_entries(number, &new, pd)?;
+        Refusal::unless_context(new.log_entries != old.log_entries, "log_entries", &new)?;
+        let context = CqContext {
+            log_entries: new.log_entries,
+            lkey: new.lkey,
+            start: new.start,
+            pages: new.pages,
+            page_offset: new.page_offset,
+            ..old
+        };
+        let mut entries = self.new_entries(number, &context)?;
         self.refresh_consumer(number);
         let index = self.index(Object::Cq, number);
         let cq = self
@@ -187,12 +201,7 @@ impl Chip {
         if std::mem::take(&mut cq.keeps_region) {
             self.memory.count_queue(old.ring, -1);
         }
-        cq.context = CqContext {
-            log_entries: new.log_entries,
-            lkey: new.lkey,
-            pages: new.pages,
-            ..cq.context
-        };
+        cq.context = context;
         Ok(())
     }
 

@@ -80,7 +80,7 @@ impl SendQueue {
         let prefetches = chip.family == Family::Mlx4 && !context.no_prefetch;
         let ring = SendRing {
             name: Named("QP", qpn),
-            buffer: chip.ring(context.lkey, context.pd, context.pages),
+            buffer: chip.qp_ring(context),
             start,
             entries: 1 << context.log_send_entries,
             stride: stride as u32,
@@ -118,7 +118,7 @@ impl SendQueue {
         // A ring that cannot be read is reported when its requests are fetched.
         let _ = match &self.cursor {
             Cursor::Linked(cursor) => cursor.prefetch(chip, ring, early, stored),
-            Cursor::Owned(cursor) => cursor.prefetch(&chip.memory, ring, early),
+            Cursor::Owned(cursor) => cursor.prefetch(&chip.memory, ring, early, stored.is_some()),
         };
     }
 

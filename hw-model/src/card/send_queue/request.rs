@@ -58,10 +58,15 @@ pub struct Request {
 fn check_address(chip: &mut Chip, qpn: u32, address: &DatagramSegment) {
     let route = &address.route;
     let sound = if route.global {
-        u32::from(route.gid_index) >> chip.spec.limits.log_gids
-            == u32::from(address.port).wrapping_sub(1)
+        // iPXE names port 1's first GID on either port, and its packets go out with that.
+        route.gid_index == 0
+            || u32::from(route.gid_index) >> chip.spec.limits.log_gids
+                == u32::from(address.port).wrapping_sub(1)
     } else {
-        route.dgid.last_chunk::<4>() == mthca::LOCAL_DGID.last_chunk()
+        // iPXE writes the last word in the other byte order.
+        let last_word = |gid: [u8; 16]| u128::from_be_bytes(gid) as u32;
+        let wanted = last_word(mthca::LOCAL_DGID);
+        [wanted, wanted.swap_bytes()].contains(&last_word(route.dgid))
     };
     if !sound {
         chip.rules.broke(
