@@ -1,4 +1,4 @@
-//! The QEMU lab: Linux's drivers referee the model, and our driver meets the real `vfio-pci`.
+//! The QEMU lab: Linux's and iPXE's drivers referee the model, and ours meets the real `vfio-pci`.
 //!
 //! Each test is one boot. `docs/lab.md` says how to run one.
 
@@ -10,6 +10,7 @@ mod exchange;
 mod existing;
 mod handover;
 mod harness;
+mod ipxe;
 mod linux;
 mod pair;
 mod perftest;
@@ -29,6 +30,7 @@ type CardTest = fn(&Card) -> Result<()>;
 
 const CARD_TESTS: &[(&str, &[&Card], CardTest)] = &[
     ("linux", CARDS, linux::referees_the_model),
+    ("ipxe", CARDS, ipxe::referees_the_model),
     ("vfio", CARDS, vfio::moves_data),
     // These refusals come before the driver writes to the card, or from what the families share.
     ("bad_input", &[CONNECTX3], vfio::names_bad_input),

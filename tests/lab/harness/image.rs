@@ -21,6 +21,7 @@ pub struct Image {
     /// The root of QEMU's unpacked packages.
     pub qemu: PathBuf,
     pub kernel: PathBuf,
+    /// Linux's. iPXE gets a script in its place.
     pub initrd: PathBuf,
     /// The binary that the guest got, for the host to run too.
     pub uhca: Option<PathBuf>,
@@ -32,6 +33,15 @@ impl Image {
         let lab =
             output_of(Command::new(format!("{WORKSPACE}/scripts/lab")).current_dir(WORKSPACE))?;
         let lab = Path::new(lab.trim_end());
+
+        if machine.ipxe {
+            return Ok(Self {
+                qemu: lab.join("qemu"),
+                kernel: lab.join("ipxe.lkrn"),
+                initrd: PathBuf::new(),
+                uhca: Some(uhca()?),
+            });
+        }
 
         let root = dir.join("root");
         let bin = root.join("opt/bin");

@@ -3,19 +3,21 @@
 mod fabric;
 mod guest;
 mod image;
+mod ipxe;
 mod process;
 mod program;
 mod qemu;
 
 use std::fmt::Write;
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
 
 pub use fabric::Report;
 pub use guest::{Guest, Job, Output};
 pub use image::{compile, example, uhca};
+pub use ipxe::Ipxe;
 pub use process::output_of;
 pub use program::Program;
 pub use qemu::{HOST_BRIDGE, Machine, bdf, sibling_bdf};
@@ -44,10 +46,24 @@ pub struct Host<'a> {
 impl Host<'_> {
     /// Boots a guest. Dropping it sends its QEMU SIGKILL.
     pub fn start(&self, machine: &Machine) -> Result<Guest> {
+        let logs = self.logs(machine)?;
+        let (qemu, line) = machine.start(self.image, &self.image.initrd, self.dir, &logs)?;
+        Guest::connect(qemu, line, &logs)
+    }
+
+    /// Boots a machine that has [`Machine::ipxe`] into `script`.
+    pub fn start_ipxe(&self, machine: &Machine, script: &str) -> Result<Ipxe> {
+        let logs = self.logs(machine)?;
+        let file = logs.join("script");
+        fs::write(&file, script)?;
+        let (qemu, console) = machine.start(self.image, &file, self.dir, &logs)?;
+        Ok(Ipxe { qemu, console })
+    }
+
+    fn logs(&self, machine: &Machine) -> Result<PathBuf> {
         let logs = self.dir.join(format!("guest{}", machine.first_card));
         fs::create_dir_all(&logs)?;
-        let (qemu, line) = machine.start(self.image, self.dir, &logs)?;
-        Guest::connect(qemu, line, &logs)
+        Ok(logs)
     }
 
     /// Starts a program on the host.

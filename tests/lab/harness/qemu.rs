@@ -33,6 +33,8 @@ pub struct Machine<'a> {
     pub cards: &'a [&'a Card],
     /// The fabric's number for the first of them, if another guest has those before.
     pub first_card: usize,
+    /// Whether it boots iPXE, not Linux.
+    pub ipxe: bool,
     /// Whether a reset restarts the guest. If not, it ends QEMU.
     pub reboots: bool,
     /// The programs of `tests/examples` that the guest gets.
@@ -59,8 +61,14 @@ pub struct Machine<'a> {
 }
 
 impl Machine<'_> {
-    /// Returns QEMU, and the serial line to the guest's `init`.
-    pub(super) fn start(&self, image: &Image, dir: &Path, logs: &Path) -> Result<(Process, Line)> {
+    /// Returns QEMU, and the serial line to the guest's `init`, or to iPXE's console.
+    pub(super) fn start(
+        &self,
+        image: &Image,
+        initrd: &Path,
+        dir: &Path,
+        logs: &Path,
+    ) -> Result<(Process, Line)> {
         let mut qemu = emulator(&image.qemu);
         qemu.current_dir(logs)
             .args(["-nodefaults", "-no-user-config"])
@@ -68,11 +76,19 @@ impl Machine<'_> {
             .args(["-accel", "tcg", "-cpu", "max"])
             // The model maps the guest's memory, so that must be a file.
             .args(["-object", "memory-backend-memfd,id=ram,size=1G,share=on"])
-            .args(["-machine", "q35,memory-backend=ram"])
-            .args(["-serial", &format!("file:{CONSOLE}"), "-serial", "stdio"])
-            .args(["-append", &self.kernel_arguments()]);
+            .args(["-machine", "q35,memory-backend=ram"]);
+        if self.ipxe {
+            // With no graphics the firmware's console is the serial line. When iPXE exits, the
+            // firmware finds nothing else to boot, and resets the machine.
+            qemu.args(["-machine", "graphics=off", "-boot", "reboot-timeout=0"])
+                .args(["-chardev", &format!("stdio,id=console,logfile={CONSOLE}")])
+                .args(["-serial", "chardev:console"]);
+        } else {
+            qemu.args(["-serial", &format!("file:{CONSOLE}"), "-serial", "stdio"])
+                .args(["-append", &self.kernel_arguments()]);
+        }
         qemu.arg("-kernel").arg(&image.kernel);
-        qemu.arg("-initrd").arg(&image.initrd);
+        qemu.arg("-initrd").arg(initrd);
 
         if self.count_instructions {
             qemu.args(["-icount", "shift=0"]);
