@@ -85,11 +85,23 @@ impl<'a> Saved<'a> {
         let kept = u16::from_le_bytes(self.pci.config(device_at)?) & MARK_BITS == MARK;
         self.write(control)?;
         function.write_real_config(link_at, &self.link_control);
-        let is_whole = kept || function.write_real_config(device_at, &control.to_le_bytes());
+        let is_whole = kept || self.restore_payload_size();
         Ok(Sizes {
             host: PcieSizes::of(control),
             card: PcieSizes::of(if is_whole { control } else { self.fit_reads()? }),
         })
+    }
+
+    /// Writes device control past `vfio-pci`, and returns whether the card has it.
+    ///
+    /// In a virtual machine an outer `vfio-pci` drops the payload size unsaid. It gives itself away
+    /// by still showing the one that the reset has lost.
+    fn restore_payload_size(&self) -> bool {
+        let (function, mut real) = (&self.pci.function, [0; 2]);
+        let offset = self.capability + capability::DEVICE_CONTROL;
+        function.read_real_config(offset, &mut real)
+            && (u16::from_le_bytes(real) ^ self.device_control) & PAYLOAD_SIZE != 0
+            && function.write_real_config(offset, &self.device_control.to_le_bytes())
     }
 
     /// Sets the read size of a card that is left with the least payload size, and returns the
@@ -106,6 +118,9 @@ impl<'a> Saved<'a> {
             _ => shortest,
         })?;
         self.write(wanted)?;
+        // A guest's kernel has raised that to the payload size that it is shown.
+        let offset = self.capability + capability::DEVICE_CONTROL;
+        (self.pci.function).write_real_config(offset, &wanted.to_le_bytes());
         Ok(wanted & READ_SIZE)
     }
 

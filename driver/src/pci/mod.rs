@@ -47,7 +47,9 @@ pub(crate) trait Function: Send + Sync {
 
     fn read_config(&self, offset: u16, data: &mut [u8]) -> Result<()>;
     fn write_config(&self, offset: u16, data: &[u8]) -> Result<()>;
-    /// Writes a register past `vfio-pci`, as only root may. Returns whether the host let it.
+    /// Reads a register past `vfio-pci`, as only root may. Returns whether the host let it.
+    fn read_real_config(&self, offset: u16, data: &mut [u8]) -> bool;
+    /// The same for a write.
     fn write_real_config(&self, offset: u16, data: &[u8]) -> bool;
     fn map_bar(&self, index: u8) -> Result<Bar>;
 

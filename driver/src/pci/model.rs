@@ -283,12 +283,24 @@ impl Function for ModelFunction {
         Ok(())
     }
 
-    fn write_real_config(&self, offset: u16, data: &[u8]) -> bool {
-        let allowed = self.slot.host().root;
-        if allowed {
-            self.slot.write_config(offset, data);
+    fn read_real_config(&self, offset: u16, data: &mut [u8]) -> bool {
+        let host = self.slot.host();
+        match (host.root, host.virtual_machine) {
+            (true, true) => self.claim.read_config(offset, data),
+            (true, false) => self.slot.read_config(offset, data),
+            (false, _) => {}
         }
-        allowed
+        host.root
+    }
+
+    fn write_real_config(&self, offset: u16, data: &[u8]) -> bool {
+        let host = self.slot.host();
+        match (host.root, host.virtual_machine) {
+            (true, true) => self.claim.write_config(offset, data),
+            (true, false) => self.slot.write_config(offset, data),
+            (false, _) => {}
+        }
+        host.root
     }
 
     fn map_bar(&self, index: u8) -> Result<Bar> {

@@ -34,6 +34,8 @@ pub struct HostSpec {
     ///
     /// [`Claim`]: crate::Claim
     pub root: bool,
+    /// Whether the card is passed through to it, so that even root meets a `vfio-pci`: the outer one.
+    pub virtual_machine: bool,
 }
 
 impl Default for HostSpec {
@@ -41,6 +43,7 @@ impl Default for HostSpec {
         Self {
             page_bytes: PAGE_BYTES,
             root: false,
+            virtual_machine: false,
         }
     }
 }

@@ -174,3 +174,16 @@ fn root_puts_back_all_that_linux_does() {
         assert_eq!(controls_while_open(&rig, host), [host, COMMON_CLOCK]);
     }
 }
+
+#[test]
+fn root_in_a_virtual_machine_does_not_trust_a_write_that_is_dropped() {
+    for spec in cards_of(Family::Mlx4) {
+        let rig = in_host(Fabric::stepped(), &spec, |host| {
+            (host.root, host.virtual_machine) = (true, true);
+        });
+        for (payload_bytes, read_bytes) in [(256, 128), (128, 4096)] {
+            let [real, _] = controls_while_open(&rig, control(payload_bytes, 4096, 0xf));
+            assert_eq!(real, control(128, read_bytes, 0xf));
+        }
+    }
+}

@@ -32,7 +32,7 @@ const CONFIG_REGION: u32 = 7;
 pub(crate) struct VfioFunction {
     address: PciAddress,
     numa_node: Option<u32>,
-    /// Its configuration space in sysfs, where nothing is virtual.
+    /// Its configuration space in sysfs, which this kernel's `vfio-pci` does not filter.
     real_config: PathBuf,
     device: VfioDevice,
     /// The device's file again, for the reads and writes whose errors vfio-ioctls only logs.
@@ -100,6 +100,11 @@ impl Function for VfioFunction {
         self.file
             .write_all_at(data, self.config_position(offset))
             .map_err(|cause| self.failed(format!("write config register {offset:#x}"), cause))
+    }
+
+    fn read_real_config(&self, offset: u16, data: &mut [u8]) -> bool {
+        let file = File::open(&self.real_config);
+        file.is_ok_and(|file| file.read_exact_at(data, offset.into()).is_ok())
     }
 
     fn write_real_config(&self, offset: u16, data: &[u8]) -> bool {
