@@ -1,6 +1,6 @@
 //! The manager as its host sees it, and the order of its steps.
 
-use alloc::collections::{BTreeSet, VecDeque};
+use alloc::collections::{BTreeMap, BTreeSet, VecDeque};
 use core::mem;
 use core::time::Duration;
 
@@ -78,6 +78,9 @@ pub struct Manager {
     pub(crate) overwhelmed: bool,
     pub(crate) map: Map,
     pub(crate) lids: Lids,
+    /// How often each card's link has been reset since its port was last active. It is by LID, which
+    /// a port gets back, because a reset may take the port out of the map.
+    pub(crate) resets: BTreeMap<Lid, u8>,
     pub(crate) graph: Graph,
     pub(crate) admin: Administrator,
     pub(crate) requests: Requests,
@@ -100,6 +103,7 @@ impl Manager {
             overwhelmed: false,
             map: Map::default(),
             lids: Lids::default(),
+            resets: BTreeMap::new(),
             graph: Graph::default(),
             admin: Administrator::new(options),
             requests: Requests::new(options),

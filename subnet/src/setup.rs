@@ -14,6 +14,9 @@ use crate::{Cause, Event, Manager, PACKET_LIFE};
 
 /// A switch gives up on a lane after this many packets in a row have timed out on it.
 const STALL_COUNT: u8 = 7;
+/// A reset may be lost, or undone by a reboot. A card that needs more than this many forgets its
+/// settings at each, and is given them without one.
+const MOST_RESETS: u8 = 3;
 
 /// Whether some manager has been at a port in this state.
 pub fn is_past_init(state: PortState) -> bool {
@@ -31,6 +34,8 @@ enum Need {
     Now(Mad),
     /// Something that makes its users send, and so waits until the switches are ready for that.
     WhenRouted(Mad),
+    /// A Set that resets the link of the card with this LID.
+    Reset(Lid, Mad),
 }
 
 impl Manager {
@@ -116,6 +121,10 @@ impl Manager {
             match self.need(end, our_lid) {
                 Some(Need::WhenRouted(_)) if !routed => _ = self.map.to_write.insert(end),
                 Some(Need::Now(mad) | Need::WhenRouted(mad)) => self.ask(end, mad, urgency),
+                Some(Need::Reset(lid, mad)) => {
+                    *self.resets.entry(lid).or_default() += 1;
+                    self.ask(end, mad, urgency);
+                }
                 None => {}
             }
         }
@@ -148,9 +157,12 @@ impl Manager {
         if !port.configured {
             // As opensm does: a card may take up new limits only when its link starts anew
             // (IBA 7.2.7).
-            if on_card && limits(&settings) != limits(&port.info?) {
+            if on_card
+                && limits(&settings) != limits(&port.info?)
+                && self.resets.get(&port.lid?) < Some(&MOST_RESETS)
+            {
                 settings.set_state(PortState::Down as u8);
-                return Some(Need::Now(set(&settings)));
+                return Some(Need::Reset(port.lid?, set(&settings)));
             }
             // The port's users are in groups that only an earlier manager knew of.
             if on_card && port.state() == PortState::Active {
@@ -264,6 +276,7 @@ impl Manager {
             && end.port != 0
             && port.state() == PortState::Active
         {
+            self.resets.remove(&lid);
             self.tell(Event::PortActive(guid, lid));
         }
     }

@@ -116,6 +116,34 @@ fn a_card_s_link_is_reset_once_for_each_change_of_its_mtu_or_lanes() {
 }
 
 #[test]
+fn a_card_that_forgets_its_mtu_whenever_its_link_is_reset_still_comes_up() {
+    let mut fabric = Fabric::star(0);
+    let card = fabric.card_on((0, 1));
+    fabric.nodes[card].delay = MS;
+    let resets = |fabric: &Fabric| fabric.nodes[card].ports[1].resets.len();
+    let retrain = |fabric: &mut Fabric| {
+        fabric.unplug((card, 1));
+        fabric.info((card, 1)).set_mtu(Mtu::B512.code());
+        fabric.run(SECOND);
+        fabric.plug((card, 1), (0, 1));
+    };
+    for _ in 0..200 {
+        let before = resets(&fabric);
+        fabric.run(MS);
+        if resets(&fabric) > before {
+            retrain(&mut fabric);
+        }
+    }
+    fabric.assert_up();
+    assert_eq!((resets(&fabric), fabric.info((card, 1)).mtu()), (3, 5));
+
+    // Having been active, it has its resets anew.
+    retrain(&mut fabric);
+    fabric.run(SECOND);
+    assert_eq!(resets(&fabric), 4);
+}
+
+#[test]
 fn other_partitions_are_left_in_a_port_s_table() {
     let mut fabric = Fabric::star(0);
     for (port, before, after) in [
