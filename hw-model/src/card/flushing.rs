@@ -12,19 +12,41 @@ use uhca_fw_cmds::icm::Object;
 
 use super::{Card, Chip, Timer};
 
-/// The pause for each QP, after a sweep that found a receive.
+/// The pause before a sweep, for each QP of its width.
 const PAUSE_PER_QP: Duration = Duration::from_micros(1);
-/// Fewer QPs are swept no more often than this many, as waking costs more than looking.
-const FEW: usize = 256;
-/// Each sweep that finds nothing doubles the pause, up to this many times.
-const MOST_DOUBLINGS: u32 = 7;
+/// The width after a sweep that found a receive. Each that finds none doubles it.
+const NARROWEST: usize = 256;
+/// The width stops growing at this many times the QPs that there are.
+const IDLE_FACTOR: usize = 128;
 
 /// The failed QPs that have stopped looking for themselves. While there are any, a sweep is due.
 #[derive(Default)]
 pub struct Sweep {
-    /// One that has been reset stays until the next sweep.
+    /// One that has been reset stays until a sweep meets it.
     qps: BTreeSet<u32>,
-    doublings: u32,
+    /// The QP that last had a receive. Programs mostly drain QPs in order, so its neighbours are next.
+    centre: u32,
+    /// How many QPs around the centre the next sweep may look into.
+    width: usize,
+    /// When a sweep must take in every QP, however often narrow ones find receives.
+    whole_due: Duration,
+}
+
+impl Sweep {
+    fn widest(&self) -> usize {
+        IDLE_FACTOR * self.qps.len().max(NARROWEST)
+    }
+
+    fn next_qps(&mut self, now: Duration) -> Vec<u32> {
+        let reach = self.width / 2;
+        if reach >= self.qps.len() || now >= self.whole_due {
+            self.whole_due = now + PAUSE_PER_QP * self.widest() as u32;
+            return self.qps.iter().copied().collect();
+        }
+        let below = self.qps.range(..self.centre).rev().take(reach);
+        let above = self.qps.range(self.centre..).take(reach);
+        below.chain(above).copied().collect()
+    }
 }
 
 impl Chip {
@@ -33,14 +55,13 @@ impl Chip {
         let was_idle = self.sweep.qps.is_empty();
         self.sweep.qps.insert(qpn);
         if was_idle {
-            self.schedule_sweep(MOST_DOUBLINGS);
+            self.schedule_sweep(usize::MAX);
         }
     }
 
-    fn schedule_sweep(&mut self, doublings: u32) {
-        self.sweep.doublings = doublings.min(MOST_DOUBLINGS);
-        let pause = PAUSE_PER_QP * self.sweep.qps.len().max(FEW) as u32;
-        let due = self.now + pause * (1 << self.sweep.doublings);
+    fn schedule_sweep(&mut self, width: usize) {
+        self.sweep.width = width.min(self.sweep.widest());
+        let due = self.now + PAUSE_PER_QP * self.sweep.width as u32;
         self.timers.insert((due, Timer::Sweep));
     }
 }
@@ -60,17 +81,21 @@ impl Card {
     }
 
     pub(super) fn sweep(&mut self) {
-        let (mut qps, mut posted) = (std::mem::take(&mut self.chip.sweep.qps), Vec::new());
-        self.chip.counters.flush_polls += qps.len() as u64;
-        qps.retain(|&qpn| {
-            let has_receives = self.has_receives(qpn);
-            posted.extend((has_receives == Some(true)).then_some(qpn));
-            has_receives == Some(false)
-        });
-        self.chip.sweep.qps = qps;
+        let (mut width, mut posted) = (2 * self.chip.sweep.width, Vec::new());
+        for qpn in self.chip.sweep.next_qps(self.chip.now) {
+            self.chip.counters.flush_polls += 1;
+            match self.has_receives(qpn) {
+                Some(false) => continue,
+                Some(true) => {
+                    (self.chip.sweep.centre, width) = (qpn, NARROWEST);
+                    posted.push(qpn);
+                }
+                None => {}
+            }
+            self.chip.sweep.qps.remove(&qpn);
+        }
         if !self.chip.sweep.qps.is_empty() {
-            let doublings = self.chip.sweep.doublings + 1;
-            (self.chip).schedule_sweep(if posted.is_empty() { doublings } else { 0 });
+            self.chip.schedule_sweep(width);
         }
         // These flush, and look for themselves again.
         for qpn in posted {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use uhca::model::Fabric;
 use uhca::{Attributes, Options, Qp, QpOptions, QpState, Status};
-use uhca_tests::{Node, Pair, on_every_pair, post};
+use uhca_tests::{Node, PATIENCE, Pair, on_every_pair, post};
 
 const SECOND: Duration = Duration::from_secs(1);
 
@@ -91,18 +91,33 @@ fn a_request_is_flushed_however_long_after_the_failure() {
 }
 
 #[test]
-fn only_the_first_of_many_long_failed_qps_is_slow_to_drain() {
-    const QPS: u32 = 200;
-    on_each_family(|pair| {
+fn draining_long_failed_qps_in_order_takes_work_and_time_in_proportion() {
+    const QPS: u32 = 4000;
+    for (card, backwards) in [("sinai", false), ("connectx3", true)] {
+        let pair = &mut Pair::new(Fabric::stepped(), [card; 2], &Options::default());
         let mut qps = Vec::from_iter((0..QPS).map(|_| failed_qp(&pair.a)));
-        idle(pair, 2);
-        let start = pair.fabric.now();
-        for qp in qps.iter_mut().rev() {
-            qp.post_receive((), 1).unwrap();
-            pair.a.expect(1, Status::Flushed);
+        if backwards {
+            qps.reverse();
         }
-        assert!(pair.fabric.now() - start <= Duration::from_millis(1) * QPS);
-    });
+        let mut farthest = qps.pop().unwrap();
+        idle(pair, 2);
+        let (start, mut flushed_after) = (pair.fabric.now(), None);
+        let looks = looks(pair, |pair| {
+            for (count, qp) in (0..).zip(&mut qps) {
+                qp.post_receive((), 1).unwrap();
+                while pair.a.cq.wait(PATIENCE).unwrap().id != 1 {
+                    flushed_after = Some(count);
+                }
+                if count == 0 {
+                    farthest.post_receive((), 2).unwrap();
+                }
+            }
+        });
+        assert!(looks < 300 * u64::from(QPS), "{looks} looks");
+        assert!(pair.fabric.now() - start < Duration::from_micros(500) * QPS);
+        // It must not wait for the others to be done.
+        assert!(flushed_after.is_some_and(|count| count < QPS * 3 / 4));
+    }
 }
 
 #[test]
