@@ -227,7 +227,8 @@ fn a_word_that_two_packets_share_lands_whole() {
             ends.post(verb, shape, &source, &target);
             let mut stages = Vec::new();
             while stages.last() != Some(&shape.len) {
-                ends.pair.fabric.run_for(Duration::from_micros(1));
+                // Not `run_for`, in which a driver that answers its manager can take far longer.
+                ends.pair.a.slot.sleep(Duration::from_micros(1));
                 stages.push(contents(&target).iter().filter(|&&byte| byte > 0).count());
             }
             stages.dedup();
