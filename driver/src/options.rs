@@ -36,6 +36,8 @@ settings! {
         /// 30 s. If not, the open gives it a second and returns with the ports as they are, as it
         /// does on a real card: for a program that waits for its port by itself.
         insist_on_manager: bool = true,
+        /// Say on stderr, once, that the card has overheated: for programs that read no events.
+        print_warnings: bool = false,
         /// How long a firmware command may take.
         command_timeout: Duration = Duration::from_secs(60),
     }

@@ -1,6 +1,6 @@
 //! `--fault` and `--seed`.
 
-use crate::{CARDS, command, fails, json};
+use crate::{CARDS, command, fails, json, run};
 
 #[test]
 fn a_benchmark_outlives_a_bad_link_and_a_seeded_card() {
@@ -15,6 +15,14 @@ fn a_benchmark_outlives_a_bad_link_and_a_seeded_card() {
 fn a_benchmark_takes_over_a_stale_ownership_word() {
     let report = json("bench write-bw -n 50 --fault ownership-stuck");
     assert_eq!(report["results"][0]["iterations"], 50);
+}
+
+#[test]
+fn a_card_that_overheats_is_reported_once_and_goes_on() {
+    let words = "bench write-bw -n 50 --fault overheats:celsius=99 --fault overheats:celsius=99";
+    let ended = run(command(words)).success();
+    let said = String::from_utf8_lossy(&ended.get_output().stderr);
+    assert_eq!(said.matches("overheated, at 99 °C").count(), 1, "{said}");
 }
 
 #[test]

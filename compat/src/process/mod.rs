@@ -121,7 +121,9 @@ pub fn device() -> Result<Device> {
 
 fn open(name: &DeviceName) -> uhca::Result<Device> {
     uhca::log_from_env()?;
-    Device::open_with(name.clone(), &Options::default().insist_on_manager(false))
+    // libibverbs has no event for a card that overheats.
+    let options = Options::default().print_warnings(true);
+    Device::open_with(name.clone(), &options.insist_on_manager(false))
 }
 
 /// Runs `start`, so that the threads which it starts take none of the program's signals.

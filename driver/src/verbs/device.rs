@@ -167,7 +167,7 @@ impl Device {
         });
         commands.test_interrupt()?;
         firmware.pci.tracer.enter(Stage::Ports);
-        let service = Service::start(firmware, events, options.reserved_cpu, &mut undo)?;
+        let service = Service::start(firmware, events, options, &mut undo)?;
 
         let own = Arc::new(Hca {
             id: DEVICES.fetch_add(1, Ordering::Relaxed),

@@ -1,6 +1,7 @@
 //! The step that takes a card's events, watches its health and serves its ports' management, and
 //! the thread that calls it.
 
+use std::io::{Write, stderr};
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Condvar, Mutex, OnceLock, PoisonError, Weak};
@@ -18,7 +19,7 @@ use super::signal::Signal;
 use crate::firmware::{Eq, ErrorBuffer, Firmware, Undo};
 use crate::mad::{MadPort, News};
 use crate::pci::{EVENT_VECTOR, Host, Pci};
-use crate::{Error, Event, Inbox, Qpn, Result, lock};
+use crate::{Error, Event, Inbox, Options, Qpn, Result, lock};
 
 /// How often the firmware's error buffer is read.
 const HEALTH_INTERVAL: Duration = Duration::from_millis(500);
@@ -33,6 +34,8 @@ pub(crate) struct Service {
     stepped: bool,
     thread: OnceLock<ThreadId>,
     error_buffer: ErrorBuffer,
+    /// Whether the next warning of the card's is to be printed.
+    prints_warning: AtomicBool,
     state: Mutex<State>,
     /// Signalled after each step.
     progress: Condvar,
@@ -56,15 +59,16 @@ impl Service {
     pub fn start(
         firmware: &Firmware,
         events: Eq,
-        reserved_cpu: Option<usize>,
+        options: &Options,
         undo: &mut Undo,
     ) -> Result<Arc<Self>> {
-        let pci = firmware.pci.clone();
+        let (pci, reserved_cpu) = (firmware.pci.clone(), options.reserved_cpu);
         let service = Arc::new(Self {
             eq: events.number,
             stepped: pci.function.is_stepped(),
             thread: OnceLock::new(),
             error_buffer: ErrorBuffer::of(&firmware.about),
+            prints_warning: options.print_warnings.into(),
             state: Mutex::new(State {
                 events,
                 flushing: Vec::new(),
@@ -186,8 +190,11 @@ impl Service {
         }
         let event = Event::of(raw);
         if let Some(Event::Overheated { celsius }) = event {
-            // libibverbs has no such event, so for C programs the log is the only sign.
-            tracing::warn!(target: "uhca::driver", "the card is at {celsius} °C: see to its cooling");
+            let warning = format!("the card has overheated, at {celsius} °C; see to its cooling");
+            tracing::warn!(target: "uhca::driver", "{warning}");
+            if self.prints_warning.swap(false, Ordering::Relaxed) {
+                let _ = writeln!(stderr(), "uhca: {warning}");
+            }
         }
         event
     }
