@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use uhca::model::{self, CardSpec, Fabric, Fault, Manager, Opcode, Slot, Status, Topology};
 use uhca::{Access, Attributes, Endpoint, Gid, Mtu, Options, Path, Qp, QpOptions, QpState, Ud};
+use uhca_fw_cmds::Family;
 use uhca_tests::process::Handles;
 
 const TIMEOUT: Duration = Duration::from_millis(20);
@@ -68,13 +69,18 @@ fn sweep(fabric: &Fabric, spec: &CardSpec, fault: fn(u32) -> Fault, stepped: boo
         assert_eq!(slot.mappings(), 0);
         held.assert_unchanged();
     }
-    // Linux carries on without this one too. Only a hang keeps it in the history, to be named.
-    for after in overlooked {
+    // Only a hang keeps a command in the history, to be named.
+    let name = |after| {
         slot.inject(Fault::CommandHangs { after });
         life(&slot).unwrap_err();
-        let hung = slot.last_commands().pop().unwrap();
-        assert_eq!(hung.opcode, Opcode::MOD_STAT_CFG);
-    }
+        slot.last_commands().pop().unwrap().opcode
+    };
+    // Linux too carries on without the page size, or a port's SL-to-VL table.
+    let expected: &[Opcode] = match spec.family {
+        Family::Mthca => &[],
+        Family::Mlx4 => &[Opcode::MOD_STAT_CFG, Opcode::MAD_IFC, Opcode::MAD_IFC],
+    };
+    assert_eq!(Vec::from_iter(overlooked.into_iter().map(name)), expected);
     life(&slot).unwrap();
     assert_eq!(fabric.broken_rules(), []);
 }

@@ -257,7 +257,8 @@ fn a_link_that_comes_back_in_time_loses_nothing_and_runs_an_atomic_once() {
         let sent = pair.a.slot.counters().packets_sent;
         post!(a.fetch_add(pair.a.buffer_of(&[9; 8]), region.remote(), 1, 1));
         while pair.a.slot.counters().packets_sent == sent {
-            pair.fabric.run_for(Duration::from_micros(1));
+            // Not `run_for`, in which a driver that answers its manager can take far longer.
+            pair.a.slot.sleep(Duration::from_micros(1));
         }
         // The request is on its way; its response, and the first retries, are damaged.
         pair.fabric.set_link_faults(dead);
