@@ -51,7 +51,10 @@ impl PortSettings {
             self.set_pkeys(block, &commands.ask(port, block.into())?);
         }
         if self.lanes.is_some() {
-            self.lanes = hca.ask_if_known(port, 0)?.or(self.lanes);
+            match commands.ask(port, 0) {
+                Err(Error::CommandFailed { .. } | Error::BadAnswer { .. }) => {}
+                lanes => self.lanes = Some(lanes?),
+            }
         }
         Ok(self)
     }

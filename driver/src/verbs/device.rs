@@ -8,7 +8,6 @@ use std::time::Duration;
 use uhca_fw_cmds::eqe::EventKind;
 use uhca_fw_cmds::icm::Object;
 use uhca_fw_cmds::port::PortLimits;
-use uhca_ib_wire::mad::Attribute;
 
 use super::event::routed_events;
 use super::service::Service;
@@ -83,14 +82,6 @@ impl Hca {
         self.port_limits(port)?;
         let found = self.mad_ports.iter().find(|found| found.number == port);
         found.ok_or(Error::EthernetPort { port })
-    }
-
-    /// An attribute of a port, or `None` if the firmware refuses it.
-    pub fn ask_if_known<A: Attribute>(&self, port: u8, modifier: u32) -> Result<Option<A>> {
-        match self.firmware.commands.ask(port, modifier) {
-            Err(Error::CommandFailed { .. } | Error::BadAnswer { .. }) => Ok(None),
-            answer => answer.map(Some),
-        }
     }
 
     pub fn require(&self, offered: bool, feature: &'static str) -> Result<()> {

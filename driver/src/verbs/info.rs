@@ -285,9 +285,11 @@ fn speed_of(hca: &Hca, port: u8, info: &PortInfo) -> Result<Speed> {
         // Firmware may go on showing the speed of a link that is gone.
         _ if info.port_state() == PortState::Down => Speed::Sdr,
         Speed::Qdr if hca.firmware.family == Family::Mlx4 => {
-            match hca.ask_if_known::<MellanoxPortInfo>(port, port.into())? {
-                Some(own) if own.fdr10_active() => Speed::Fdr10,
-                _ => Speed::Qdr,
+            match (hca.firmware.commands).ask::<MellanoxPortInfo>(port, port.into()) {
+                Ok(own) if own.fdr10_active() => Speed::Fdr10,
+                // Firmware from before FDR10 does not know the attribute.
+                Ok(_) | Err(Error::BadAnswer { .. }) => Speed::Qdr,
+                Err(error) => return Err(error),
             }
         }
         speed => speed,
