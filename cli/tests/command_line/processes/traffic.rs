@@ -162,6 +162,16 @@ fn link_faults_reach_members_that_had_a_direct_path() {
     assert_eq!(fabric.broken_rules(), []);
 }
 
+/// What the other process's region holds.
+fn read_back(end: &mut End, qp: &mut Qp, theirs: Remote) -> Vec<u8> {
+    end.region.write(0, &vec![0; REGION]).unwrap();
+    let mut batch = qp.batch();
+    batch.read(end.region.span(..).unwrap(), theirs, 0).unwrap();
+    batch.submit();
+    assert_eq!(end.next().status, Status::Success);
+    end.contents(REGION)
+}
+
 #[test]
 fn a_slow_link_holds_back_a_sender_in_another_process() {
     let subnet = Subnet::start("--fault link:rate=100Mb/s");
@@ -174,13 +184,7 @@ fn a_slow_link_holds_back_a_sender_in_another_process() {
     // A busy host can only make this longer.
     let least = Duration::from_secs_f64(8.0 * REGION as f64 / 100e6);
     assert!(start.elapsed() > least.mul_f64(0.99));
-
-    end.region.write(0, &vec![0; REGION]).unwrap();
-    let mut batch = reliable.batch();
-    batch.read(end.region.span(..).unwrap(), theirs, 0).unwrap();
-    batch.submit();
-    assert_eq!(end.next().status, Status::Success);
-    assert!(end.contents(REGION) == data);
+    assert!(read_back(&mut end, &mut reliable, theirs) == data);
 }
 
 #[test]
@@ -196,13 +200,7 @@ fn a_long_link_waits_for_a_receiver_that_is_slow() {
     std::thread::sleep(LIFETIME / 5);
     member.signal(Signal::SIGCONT);
     assert_eq!(end.next().status, Status::Success);
-
-    end.region.write(0, &vec![0; REGION]).unwrap();
-    let mut batch = reliable.batch();
-    batch.read(end.region.span(..).unwrap(), theirs, 0).unwrap();
-    batch.submit();
-    assert_eq!(end.next().status, Status::Success);
-    assert!(end.contents(REGION) == data);
+    assert!(read_back(&mut end, &mut reliable, theirs) == data);
 }
 
 #[test]
