@@ -26,7 +26,7 @@ pub fn run(arguments: &Arguments) -> Result<String> {
     let (card, ports, warnings) = Cards::with(
         &arguments.device,
         None,
-        &Options::default(),
+        &Options::default().insist_on_manager(false),
         &ModelFlags::default(),
         |cards| {
             let card = cards.own.info().clone();

@@ -63,7 +63,8 @@ pub fn start(
 pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     let mut signals = Signals::new([SIGINT, SIGTERM]).context("cannot catch signals")?;
     let Arguments { device, model, .. } = arguments;
-    Cards::with(device, None, &Default::default(), model, |cards| {
+    let options = uhca::Options::default().insist_on_manager(false);
+    Cards::with(device, None, &options, model, |cards| {
         manage(arguments, &cards.own, &mut signals)
     })?;
     Ok(ExitCode::SUCCESS)

@@ -152,3 +152,19 @@ fn a_benchmark_on_a_port_in_init_offers_a_manager_and_runs_with_it() {
     fails(fabric.command(&format!("{bench} --wait 1")), 1, offer);
     run(fabric.command(&format!("{bench} --sm"))).success();
 }
+
+#[test]
+fn a_manager_starts_and_info_answers_on_a_dead_link() {
+    let dir = tempfile::tempdir().unwrap();
+    let dir = dir.path().join("fabric");
+    let _fabric = Running::start(fabric(&dir, "--fault link:drop=100%"));
+    let on_fabric = |words: &str| {
+        let mut command = command(words);
+        command.env("UHCA_DEVICE", format!("fabric:{}", dir.display()));
+        command
+    };
+    assert!(crate::stdout(on_fabric("info")).contains("PORT_INIT"));
+    let manager = Manager::start(on_fabric("sm --json"));
+    manager.until("started");
+    manager.end(Signal::SIGINT);
+}

@@ -94,6 +94,8 @@ fn flags_that_only_perftest_has() {
         ("-x 3", "found by LID"),
         ("-A CMP_AND_SWAP", "always a fetch-and-add"),
         ("--run_infinitely", "a long -D"),
+        ("--perform_warm_up", "--warm-up COUNT"),
+        ("--out_json_file=a", "--json or --csv"),
         ("--output=bandwidth", "--json or --csv"),
     ] {
         refused(&format!("bench atomic-bw {flags}"), advice);

@@ -47,7 +47,11 @@ fn instead_of(flag: &str) -> Option<&'static str> {
         "-H" | "--report-histogram" | "-U" | "--report-unsorted" => {
             "samples are not kept; --plot FILE.svg draws their distribution"
         }
-        "--out_json" | "--output" => "give --json or --csv, which print to stdout",
+        "--perform_warm_up" => "there is one by default; --warm-up COUNT sets its length",
+        "-V" | "--version" => "run `uhca --version`",
+        "--out_json" | "--out_json_file" | "--output" => {
+            "give --json or --csv, which print to stdout"
+        }
         _ => return None,
     })
 }
