@@ -76,9 +76,11 @@ fn sweep(fabric: &Fabric, spec: &CardSpec, fault: fn(u32) -> Fault, stepped: boo
         slot.last_commands().pop().unwrap().opcode
     };
     // Linux too carries on without the page size, or a port's SL-to-VL table.
-    let expected: &[Opcode] = match spec.family {
-        Family::Mthca => &[],
-        Family::Mlx4 => &[Opcode::MOD_STAT_CFG, Opcode::MAD_IFC, Opcode::MAD_IFC],
+    let expected: &[Opcode] = match (spec.family, fault(0)) {
+        (Family::Mlx4, Fault::CommandFails { .. }) => {
+            &[Opcode::MOD_STAT_CFG, Opcode::MAD_IFC, Opcode::MAD_IFC]
+        }
+        _ => &[],
     };
     assert_eq!(Vec::from_iter(overlooked.into_iter().map(name)), expected);
     life(&slot).unwrap();
