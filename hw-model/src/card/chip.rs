@@ -79,7 +79,7 @@ pub struct Chip {
     pub number: usize,
     pub identity: Identity,
     pub now: Duration,
-    /// Whether its links take time, so that its QPs take turns packet by packet.
+    /// Whether its links take time or have faults, so that its QPs take turns packet by packet.
     pub sends_by_packet: bool,
     pub rules: RuleLog,
     pub faults: Faults,

@@ -5,7 +5,7 @@ use super::forward::Origin;
 use super::link::{Credit, Crossing};
 use super::network::Network;
 use super::timers::Alarm;
-use crate::transport::{Burst, Train};
+use crate::transport::{Load, Train};
 
 impl Network {
     /// Stops or resumes the data of whoever sends from a port, as its cable has room. Returns
@@ -32,14 +32,14 @@ impl Network {
         }
     }
 
-    /// Has the card that sent `burst` to the stand-in `at` keep to the joined fabric's rate. Else
+    /// Has the card that sent `load` to the stand-in `at` keep to the joined fabric's rate. Else
     /// it would fill the link to that fabric, where its acknowledgements and timers would wait.
     #[inline]
-    pub fn keep_to_joined_rate(&mut self, at: End, burst: &Burst) {
-        if self.links.rate() != 0
+    pub fn keep_to_joined_rate(&mut self, at: End, load: Load) {
+        if self.links.pacing().rate != 0
             && let Some(from) = self.peer(at)
         {
-            self.links.pace(from, burst.load(), self.now);
+            self.links.pace(from, load, self.now);
             self.review_credit(from);
         }
     }

@@ -70,12 +70,12 @@ impl Network {
 
     #[cold]
     fn cross_lossy(&mut self, from: End, to: End, train: &Train) {
-        for packet in train.bursts.iter().flat_map(Burst::split) {
+        for packet in train.bursts.iter().map(Burst::detached) {
             let load = packet.load();
             let sent = self.links.carry(from, to, packet, self.now);
             match self.port_mut(from) {
                 Some(port) if sent => port.counters.count_sent(train.header, load),
-                Some(port) => port.counters.send_discards += 1,
+                Some(port) => port.counters.send_discards += load.packets,
                 None => {}
             }
         }

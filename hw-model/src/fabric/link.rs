@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use rustc_hash::FxHashMap;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::cables::End;
 use crate::card::Jam;
@@ -43,6 +44,23 @@ pub struct LinkFaults {
     pub rate: u64,
 }
 
+/// How a fabric's links want to be sent to.
+#[derive(Clone, Copy, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Pacing {
+    /// The bits a second that a card can send, or 0 for any number.
+    pub rate: u64,
+    /// Not 0 if they have faults, which strike packets and not bursts.
+    by_packet: u64,
+}
+
+impl Pacing {
+    #[inline]
+    pub fn is_by_packet(self) -> bool {
+        self.by_packet != 0
+    }
+}
+
 /// One way of a cable, by the port that sends on it.
 #[derive(Default)]
 struct Wire {
@@ -67,8 +85,8 @@ pub struct LossyLinks {
     random: Rng,
     /// Whether `faults` has none.
     faultless: bool,
-    /// The rate of the fabric that this process has joined, whose own links time the packets.
-    joined_rate: u64,
+    /// That of the fabric that this process has joined, whose own links time and spoil the packets.
+    joined: Pacing,
     /// How far a sender may be ahead of its cable.
     lead: Duration,
     /// By time of arrival, then by order of sending.
@@ -85,7 +103,7 @@ impl Default for LossyLinks {
             faults: LinkFaults::default(),
             random: Rng::with_seed(0),
             faultless: true,
-            joined_rate: 0,
+            joined: Pacing::default(),
             lead: Duration::ZERO,
             in_flight: BTreeMap::new(),
             sent: 0,
@@ -105,16 +123,18 @@ impl LossyLinks {
         self.lead = LIVE_LEAD;
     }
 
-    pub fn set_joined_rate(&mut self, rate: u64) {
-        self.joined_rate = rate;
+    pub fn set_joined_pacing(&mut self, pacing: Pacing) {
+        self.joined = pacing;
     }
 
-    /// The bits a second that a card can send, or 0 for any number.
     #[inline]
-    pub fn rate(&self) -> u64 {
-        match self.faults.rate {
-            0 => self.joined_rate,
-            own => own,
+    pub fn pacing(&self) -> Pacing {
+        Pacing {
+            rate: match self.faults.rate {
+                0 => self.joined.rate,
+                own => own,
+            },
+            by_packet: self.joined.by_packet | u64::from(!self.faultless),
         }
     }
 
@@ -124,7 +144,9 @@ impl LossyLinks {
         self.faultless && self.in_flight.is_empty() && self.blocked.is_empty()
     }
 
-    /// Starts one packet on its way. Returns whether it will get there.
+    /// Starts a packet on its way. Returns whether it will get there.
+    ///
+    /// A burst from a process that had not yet heard of the faults fares as one packet does.
     pub fn carry(&mut self, from: End, to: End, mut packet: Burst, now: Duration) -> bool {
         let faults = self.faults;
         if self.wires.entry(from).or_default().packets >= OVERFLOW {
@@ -144,7 +166,7 @@ impl LossyLinks {
             };
             let arrival = sent.saturating_add(faults.delay).saturating_add(overtaken);
             self.sent += 1;
-            self.wires.entry(from).or_default().packets += 1;
+            self.wires.entry(from).or_default().packets += packet.packets() as usize;
             (self.in_flight).insert((arrival, self.sent), Crossing { from, to, packet });
         }
         true
@@ -153,7 +175,7 @@ impl LossyLinks {
     /// Takes the time that the joined fabric will need for what goes to it now.
     pub fn pace(&mut self, from: End, load: Load, now: Duration) {
         if self.faults.rate == 0 {
-            self.occupy(from, load, self.joined_rate, now);
+            self.occupy(from, load, self.joined.rate, now);
         }
     }
 
@@ -217,7 +239,7 @@ impl LossyLinks {
             self.blocked.insert(crossing.from);
             blocked.push_back(crossing);
         };
-        self.wires.get_mut(&crossing.from)?.packets -= 1;
+        self.wires.get_mut(&crossing.from)?.packets -= crossing.packet.packets() as usize;
         Some(crossing)
     }
 }

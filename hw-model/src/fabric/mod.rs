@@ -33,6 +33,7 @@ pub use claim::Claim;
 use crossbeam_utils::sync::{Parker, Unparker};
 pub(crate) use far::{Face, Outside};
 pub use link::LinkFaults;
+pub(crate) use link::Pacing;
 pub(crate) use network::Network;
 pub use slot::{HostSpec, Slot};
 pub use topology::{Topology, TopologyError};

@@ -232,7 +232,7 @@ impl Network {
         let mut siding = self.nodes[index].siding.take().unwrap_or_default();
         let (mut spent, limit): (u64, u64) = (0, if replies_only { BUDGET } else { TURN });
         let mut stalled = false;
-        self.nodes[index].card.chip.sends_by_packet = self.links.rate() != 0;
+        self.nodes[index].card.chip.sends_by_packet = self.links.pacing().is_by_packet();
         while spent < limit {
             let jam = self.far.outside.as_ref().and_then(|outside| outside.jam());
             let card = &mut self.nodes[index].card;

@@ -1,7 +1,7 @@
 //! A payload's way from one host's memory to another's.
 //!
 //! Each side may be cut anywhere, by SGEs, pages and packets, and the two need not be aligned alike.
-//! Even so each aligned word of the source is loaded once, and each of the target is stored once.
+//! Even so each aligned word of the source arrives from one load, and each of the target is stored once.
 
 use std::ops::Deref;
 use std::sync::Arc;
@@ -9,19 +9,27 @@ use std::sync::Arc;
 use super::access::{self, WORD};
 use super::space::{AddressSpace, Dma, Unmapped};
 
-/// The part of a word that lies on one side of a cut.
+/// A few bytes from around a cut: at most all but one of each of two words.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Fragment {
-    bytes: [u8; WORD],
+struct Fragment {
+    bytes: [u8; 2 * WORD - 1],
     len: u8,
 }
 
 impl Fragment {
+    const EMPTY: Self = Self {
+        bytes: [0; _],
+        len: 0,
+    };
+
     fn of(part: &[u8]) -> Self {
-        let mut bytes = [0; WORD];
-        bytes[..part.len()].copy_from_slice(part);
-        let len = part.len() as u8;
-        Self { bytes, len }
+        Self::EMPTY.and(part)
+    }
+
+    fn and(mut self, more: &[u8]) -> Self {
+        self.bytes[self.len.into()..][..more.len()].copy_from_slice(more);
+        self.len += more.len() as u8;
+        self
     }
 }
 
@@ -31,6 +39,38 @@ impl Deref for Fragment {
     #[inline(always)]
     fn deref(&self) -> &[u8] {
         &self.bytes[..self.len.into()]
+    }
+}
+
+/// What one burst of a message leaves for the next to store.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Held {
+    /// Its last bytes, which start a word of the target.
+    end: Fragment,
+    /// Its [overhang](Payload::overhang), which is stored in place of the next burst's first bytes.
+    overhang: Fragment,
+}
+
+impl Held {
+    const NOTHING: Self = Self {
+        end: Fragment::EMPTY,
+        overhang: Fragment::EMPTY,
+    };
+
+    /// How many bytes before the next burst are yet to be stored.
+    #[inline(always)]
+    pub fn backlog(&self) -> usize {
+        self.end.len()
+    }
+
+    #[inline(always)]
+    pub fn clear(&mut self) {
+        (self.end.len, self.overhang.len) = (0, 0);
+    }
+
+    #[inline(always)]
+    fn is_empty(&self) -> bool {
+        self.end.is_empty() && self.overhang.is_empty()
     }
 }
 
@@ -110,6 +150,7 @@ pub struct Payload {
     borrowed: Vec<Run>,
     /// After those, the start of a word that ends in the next burst.
     tail: Fragment,
+    overhang: Fragment,
     len: usize,
 }
 
@@ -125,13 +166,36 @@ impl Payload {
     pub fn clear(&mut self) {
         self.owned.clear();
         self.borrowed.clear();
-        (self.tail.len, self.len) = (0, 0);
+        (self.tail.len, self.overhang.len, self.len) = (0, 0, 0);
     }
 
     pub fn set_owned(&mut self, bytes: &[u8]) {
         self.clear();
         self.owned.extend_from_slice(bytes);
         self.len = bytes.len();
+    }
+
+    /// A copy that borrows nothing.
+    pub fn detached(&self) -> Self {
+        Self {
+            owned: self.to_vec(),
+            overhang: self.overhang,
+            len: self.len,
+            ..Self::default()
+        }
+    }
+
+    /// The rest of the source's word that it ends in, from the same load. No wire has these bytes.
+    ///
+    /// The next burst has them too, but is loaded later, and again if it is retransmitted.
+    #[inline(always)]
+    pub fn overhang(&self) -> &[u8] {
+        &self.overhang
+    }
+
+    /// Takes less than a word.
+    pub fn set_overhang(&mut self, bytes: &[u8]) {
+        self.overhang = Fragment::of(&bytes[..bytes.len().min(WORD - 1)]);
     }
 
     /// Adds a range of the sender's memory, which must be mapped: a fault is the sender's to report.
@@ -163,20 +227,19 @@ impl Payload {
     }
 
     /// Loads now the word that it shares with `next`, a payload of no more than [the rest of that
-    /// word](Self::rest_of_word). Keeps its own part, and returns the other.
-    pub fn split_word(&mut self, next: &Self) -> Fragment {
+    /// word](Self::rest_of_word). The part that is not its own becomes its overhang.
+    pub fn load_last_word(&mut self, next: &Self) {
         let (Some(last), Some(&after)) = (self.borrowed.last_mut(), next.borrowed.first()) else {
-            return Fragment::default();
+            return;
         };
         let (own, mut word) = (last.loose_end(), *last);
         let before = word.take_front(last.len - own);
-        if !word.join(after) {
-            return Fragment::default();
+        if word.join(after) {
+            // SAFETY: the two payloads' lenders keep it mapped.
+            let word = unsafe { word.load() };
+            (*last, self.tail) = (before, Fragment::of(&word[..own]));
+            self.overhang = Fragment::of(&word[own..]);
         }
-        // SAFETY: the two payloads' lenders keep it mapped.
-        let word = unsafe { word.load() };
-        (*last, self.tail) = (before, Fragment::of(&word[..own]));
-        Fragment::of(&word[own..])
     }
 
     /// Its bytes, if they lie in a row.
@@ -186,19 +249,22 @@ impl Payload {
         Some(first.unwrap_or(Run::of(&self.owned))).filter(|run| run.len == self.len)
     }
 
-    fn reader(&self, ahead: Fragment) -> Reader<'_> {
-        Reader {
-            ahead,
+    fn reader(&self, held: &Held) -> Reader<'_> {
+        let replaced = held.overhang.len().min(self.len);
+        let mut reader = Reader {
+            ahead: held.end.and(&held.overhang[..replaced]),
             run: Run::of(&self.owned),
             later: &self.borrowed,
             tail: &self.tail,
-        }
+        };
+        reader.skip(replaced);
+        reader
     }
 
     /// Copies all of it to `iova`.
     #[inline(always)]
     pub fn copy_to(&self, host: &AddressSpace, iova: u64) -> Result<(), Unmapped> {
-        let mut writer = Writer::new(host, &[], self);
+        let mut writer = Writer::new(host, &Held::NOTHING, self);
         writer.add(iova, self.len)?;
         writer.finish();
         Ok(())
@@ -206,7 +272,7 @@ impl Payload {
 
     pub fn to_vec(&self) -> Vec<u8> {
         let mut bytes = vec![0; self.len];
-        self.reader(Fragment::default()).read(&mut bytes);
+        self.reader(&Held::NOTHING).read(&mut bytes);
         bytes
     }
 }
@@ -232,6 +298,13 @@ impl Reader<'_> {
             self.run = next;
         }
         true
+    }
+
+    /// Passes over bytes that are not loaded yet.
+    fn skip(&mut self, mut len: usize) {
+        while len > 0 && self.next_run() {
+            len -= self.run.take_front(len.min(self.run.len)).len;
+        }
     }
 
     fn read(&mut self, mut into: &mut [u8]) {
@@ -295,7 +368,9 @@ impl Reader<'_> {
             && self.run.is_in_step_with(Run { len, ..*target });
         if can {
             let (from, to) = (self.run.take_front(len), target.take_front(len));
-            let before = u64::from_le_bytes(self.ahead.bytes) << (8 * (WORD - lag));
+            let mut before = [0; WORD];
+            before[WORD - lag..].copy_from_slice(&self.ahead);
+            let before = u64::from_le_bytes(before);
             // SAFETY: as in `copy_straight`.
             let last = unsafe { access::copy_shifted(from.start, to.start, len, lag, before) };
             self.ahead = Fragment::of(&last.to_le_bytes()[WORD - lag..]);
@@ -339,7 +414,7 @@ impl Reader<'_> {
 /// Stores a payload in the ranges that it is given, one after another.
 pub(crate) struct Writer<'a> {
     host: &'a AddressSpace,
-    held: &'a [u8],
+    held: &'a Held,
     payload: &'a Payload,
     /// Most payloads go from one run to one other, and need none.
     reader: Option<Reader<'a>>,
@@ -350,7 +425,7 @@ pub(crate) struct Writer<'a> {
 impl<'a> Writer<'a> {
     /// It starts with the bytes that the writer of the burst before has `held` back.
     #[inline(always)]
-    pub fn new(host: &'a AddressSpace, held: &'a [u8], payload: &'a Payload) -> Self {
+    pub fn new(host: &'a AddressSpace, held: &'a Held, payload: &'a Payload) -> Self {
         Self {
             host,
             held,
@@ -382,8 +457,7 @@ impl<'a> Writer<'a> {
     /// Fills the first `len` bytes of the target, and returns what is left of the payload.
     #[inline(never)]
     fn fill(&mut self, len: usize) -> &mut Reader<'a> {
-        let reader =
-            (self.reader).get_or_insert_with(|| self.payload.reader(Fragment::of(self.held)));
+        let reader = (self.reader).get_or_insert_with(|| self.payload.reader(self.held));
         // SAFETY: the target is writable.
         unsafe { reader.copy_to(self.target.take_front(len)) };
         reader
@@ -401,10 +475,13 @@ impl<'a> Writer<'a> {
         }
     }
 
-    /// Finishes but for a word that the next burst will complete, and returns the start of that.
-    pub fn pause(&mut self) -> Fragment {
-        let held = &mut [0; WORD][..self.target.loose_end()];
-        self.fill(self.target.len - held.len()).read(held);
-        Fragment::of(held)
+    /// Finishes but for a word that the next burst will complete.
+    pub fn pause(&mut self) -> Held {
+        let end = &mut [0; WORD][..self.target.loose_end()];
+        self.fill(self.target.len - end.len()).read(end);
+        Held {
+            end: Fragment::of(end),
+            overhang: self.payload.overhang,
+        }
     }
 }

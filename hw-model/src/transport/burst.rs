@@ -161,26 +161,9 @@ impl Burst {
             || self.header.last && self.packets() == 1 && self.payload.len() <= mtu.bytes()
     }
 
-    /// Its packets one by one, each with a copy of its bytes.
-    pub fn split(&self) -> impl Iterator<Item = Self> {
-        let (bytes, packets, header) = (self.payload.to_vec(), self.packets(), self.header);
-        let mtu = header.mtu.bytes() as usize;
-        (0..packets).map(move |index| {
-            let mut payload = Payload::default();
-            payload.set_owned(bytes.chunks(mtu).nth(index as usize).unwrap_or_default());
-            let (first, last) = (
-                header.first && index == 0,
-                header.last && index + 1 == packets,
-            );
-            Self {
-                header: Header {
-                    psn: header.psn.after(index),
-                    first,
-                    last,
-                    ..header
-                },
-                payload,
-            }
-        })
+    /// A copy that borrows nothing from its sender.
+    pub fn detached(&self) -> Self {
+        let (header, payload) = (self.header, self.payload.detached());
+        Self { header, payload }
     }
 }

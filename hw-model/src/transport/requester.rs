@@ -1,6 +1,5 @@
 //! The sending side of a QP: from requests to bursts.
 
-use std::cell::Cell;
 use std::ops::Range;
 use std::time::Duration;
 
@@ -14,7 +13,7 @@ use uhca_ib_wire::transport::ack_timeout;
 use super::burst::{Burst, Operation, Payload, Target};
 use super::{Qp, Siding, Train};
 use crate::card::{Chip, Local, Queue, Request};
-use crate::host::Fragment;
+use crate::host::Held;
 
 /// Packets that may be unacknowledged: well inside what a PSN can tell apart.
 const MAX_IN_FLIGHT: u64 = Psn::WINDOW as u64 / 2;
@@ -60,10 +59,8 @@ pub struct Requester {
     /// Whether it last stopped at the end of its ring, so that only a doorbell can give it more.
     ran_dry: bool,
     pub in_line: bool,
-    /// The first bytes of this packet, which were loaded with the packet before.
-    kept: Cell<(u64, Fragment)>,
     /// The last bytes of the response so far, which are yet to be stored.
-    pub held: Fragment,
+    pub held: Held,
 }
 
 impl Requester {
@@ -302,21 +299,10 @@ impl Qp {
         range: Range<u32>,
         payload: &mut Payload,
     ) -> Result<(), Syndrome> {
-        let (requester, pd) = (&self.requester, self.context.pd);
-        let request = &requester.in_turn().request;
-        let mut kept = match requester.kept.get() {
-            (packet, kept) if packet == requester.next && range.start > 0 => kept,
-            _ => Fragment::default(),
-        };
-        let after = requester.next + u64::from(self.path.mtu.packets(range.end - range.start));
-        let lent = chip.lend_part(
-            range,
-            request.bytes,
-            &mut kept,
-            payload,
-            |chip, range, payload| chip.gather(&request.segments, pd, range, payload),
-        );
-        requester.kept.set((after, kept));
+        let (request, pd) = (&self.requester.in_turn().request, self.context.pd);
+        let lent = chip.lend_part(range, request.bytes, payload, |chip, range, payload| {
+            chip.gather(&request.segments, pd, range, payload)
+        });
         lent.map_err(|_| Syndrome::LOCAL_PROTECTION)
     }
 

@@ -12,7 +12,7 @@ use super::Qp;
 use super::burst::{Burst, Header, Operation, Payload, Target};
 use super::transfer::Part;
 use crate::card::{Chip, Queue, Receipt, Receive};
-use crate::host::Fragment;
+use crate::host::Held;
 
 /// Replies that may wait for the link. Only duplicates can fill it, and they are then dropped.
 const MAX_REPLIES: usize = 1024;
@@ -57,7 +57,7 @@ pub struct Responder {
     pub expected: Psn,
     message: Option<Message>,
     /// Its last bytes so far, which are yet to be stored.
-    held: Fragment,
+    held: Held,
     /// The receive that the arriving message uses. If UC loses that message, the next one has it.
     receive: Option<Receive>,
     /// Whether the peer has been told to go back, and has not yet.
@@ -66,8 +66,6 @@ pub struct Responder {
     /// How many requests it has carried out whole.
     messages: u32,
     replies: Queue<Waiting>,
-    /// The next bytes of a read that has begun, which were loaded with the burst before.
-    kept: Fragment,
     /// The results of the last atomics: a duplicate gets the same one, and does not run again.
     atomics: VecDeque<(Psn, u64)>,
     pub in_line: bool,
@@ -501,21 +499,12 @@ impl Qp {
             Reply::Atomic(original) => Operation::AtomicResponse(original),
             Reply::Read(target) => {
                 let bytes = target.bytes.min(self.burst_bytes(chip));
-                let (context, kept) = (&self.context, &mut self.responder.kept);
-                if !waiting.begun {
-                    *kept = Fragment::default();
-                }
-                let payload = &mut burst.payload;
-                let lent = chip.lend_part(
-                    0..bytes,
-                    target.bytes,
-                    kept,
-                    payload,
-                    |chip, range, payload| {
+                let (context, payload) = (&self.context, &mut burst.payload);
+                let lent =
+                    chip.lend_part(0..bytes, target.bytes, payload, |chip, range, payload| {
                         let part = target.part(range.start, range.end - range.start);
                         chip.lend(part.access(context, |rights| rights.remote_read), payload)
-                    },
-                );
+                    });
                 if lent.is_ok() {
                     (burst.header.first, burst.header.last) =
                         (!waiting.begun, bytes == target.bytes);

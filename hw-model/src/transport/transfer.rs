@@ -8,7 +8,7 @@ use uhca_fw_cmds::wqe::DataSegment;
 use super::burst::{Payload, Target};
 use crate::card::Chip;
 use crate::card::memory::{Access, Denied};
-use crate::host::{Fragment, Writer};
+use crate::host::{Held, Writer};
 
 /// An access that failed. If the driver is to blame, that is on record.
 pub struct Refused;
@@ -19,8 +19,7 @@ pub struct Part<'a> {
     /// Where it starts in the message.
     pub offset: u32,
     pub last: bool,
-    /// The start of a word that two bursts share, which the first leaves for the second to store.
-    pub held: &'a mut Fragment,
+    pub held: &'a mut Held,
 }
 
 impl Part<'_> {
@@ -28,10 +27,10 @@ impl Part<'_> {
     #[inline(always)]
     fn range(&mut self) -> Range<u64> {
         if self.offset == 0 {
-            *self.held = Fragment::default();
+            self.held.clear();
         }
         let offset = u64::from(self.offset);
-        offset - self.held.len() as u64..offset + u64::from(self.payload.len())
+        offset - self.held.backlog() as u64..offset + u64::from(self.payload.len())
     }
 }
 
@@ -114,23 +113,19 @@ impl Chip {
         result.map_err(|denied| self.refuse(access.key, denied))
     }
 
-    /// Borrows `range` of a message of `total` bytes, by calls of `lend`.
-    ///
-    /// A word that two bursts share is loaded for the first, and its rest is `kept` for the second.
+    /// Borrows `range` of a message of `total` bytes, with its overhang, by calls of `lend`.
     pub(super) fn lend_part(
         &mut self,
         range: Range<u32>,
         total: u32,
-        kept: &mut Fragment,
         payload: &mut Payload,
         lend: impl Fn(&mut Self, Range<u32>, &mut Payload) -> Result<(), Refused>,
     ) -> Result<(), Refused> {
-        payload.set_owned(&std::mem::take(kept));
-        lend(self, range.start + payload.len()..range.end, payload)?;
+        lend(self, range.clone(), payload)?;
         if let rest @ 1.. = payload.rest_of_word().min(total - range.end) {
             let mut next = Payload::default();
             lend(self, range.end..range.end + rest, &mut next)?;
-            *kept = payload.split_word(&next);
+            payload.load_last_word(&next);
         }
         Ok(())
     }

@@ -42,10 +42,17 @@ impl Burst {
 
     /// The bytes of each of its packets, from the LRH through the VCRC.
     pub fn on_the_wire(&self) -> impl Iterator<Item = Vec<u8>> {
-        self.split().map(|Burst { header, payload }| {
-            header
-                .envelope()
-                .seal(header.extensions().into_iter().flatten(), &payload.to_vec())
+        let (bytes, packets, whole) = (self.payload.to_vec(), self.packets(), self.header);
+        (0..packets).map(move |index| {
+            let header = Header {
+                psn: whole.psn.after(index),
+                first: whole.first && index == 0,
+                last: whole.last && index + 1 == packets,
+                ..whole
+            };
+            let payload = bytes.chunks(whole.mtu.bytes() as usize).nth(index as usize);
+            let extensions = header.extensions().into_iter().flatten();
+            (header.envelope()).seal(extensions, payload.unwrap_or_default())
         })
     }
 }

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
-use uhca::model::{self, CardSpec, Fabric};
+use uhca::model::{self, CardSpec, Fabric, FaultSpec};
 use uhca::{Access, Attributes, Mr, Mtu, Options, Qp, QpOptions, Span};
 use uhca_hw_model::FabricServer;
 use uhca_tests::{Node, Pair, Referee, contents, on_every_pair, pattern, post};
@@ -192,8 +192,8 @@ fn a_card_tears_no_word() {
     assert_nothing_tears(&mut Pair::new(Fabric::stepped(), FAMILIES, &options));
 }
 
-#[test]
-fn a_link_between_processes_tears_no_word() {
+/// Runs `test` on two cards that have joined a fabric, as those of two processes do.
+fn between_processes(test: impl FnOnce(&mut Pair, &uhca_hw_model::Fabric)) {
     let (parent, hub) = (tempfile::tempdir().unwrap(), uhca_hw_model::Fabric::live());
     let dir = parent.path().join("fabric");
     let _server = FabricServer::listen(&hub, &dir).unwrap();
@@ -211,8 +211,52 @@ fn a_link_between_processes_tears_no_word() {
         }
     });
     let fabric = Referee(Fabric::stepped());
-    assert_nothing_tears(&mut Pair { a, b, fabric });
+    test(&mut Pair { a, b, fabric }, &hub);
     assert_eq!(hub.broken_rules(), []);
+}
+
+#[test]
+fn a_link_between_processes_tears_no_word() {
+    between_processes(|pair, _| assert_nothing_tears(pair));
+}
+
+/// Rewrites the source for as long as a message is on its way, over a link that `spoil` makes lossy.
+fn assert_no_retransmission_tears(pair: &mut Pair, spoil: impl FnOnce(FaultSpec)) {
+    let source = filled(&pair.a, 0);
+    let mut ends = Ends::new(pair);
+    spoil("link:drop=5%,delay=150us".parse().unwrap());
+    for round in 0..24 {
+        let (verb, shape) = (VERBS[round % 3], shape(1 + round % 7, round % 5, 5000, 509));
+        let target = ends.pair.b.region_of(&[0; 2 * 5000]);
+        let (mut bytes, mut last) = ((1..=u8::MAX).cycle(), [0]);
+        let mut rewrite = || (source.write(0, &[bytes.next().unwrap(); 2 * 5000])).unwrap();
+        rewrite();
+        ends.post(verb, shape, &source, &target);
+        while last == [0] {
+            rewrite();
+            ends.pair.a.slot.sleep(Duration::from_micros(200));
+            target.read(shape.to + shape.len - 1, &mut last).unwrap();
+        }
+        ends.finish(verb);
+        let copy = &contents(&target)[shape.to..][..shape.len];
+        let torn = (copy[WORD - shape.from..].chunks_exact(WORD))
+            .find(|word| word[0] == 0 || *word != [word[0]; WORD]);
+        assert_eq!(torn, None, "{verb:?} {shape:?}");
+    }
+    assert!(ends.pair.a.slot.counters().retransmissions > 0);
+    assert!(ends.pair.b.slot.counters().retransmissions > 0);
+}
+
+#[test]
+fn a_retransmission_tears_no_word() {
+    let fabric = Fabric::stepped();
+    let mut pair = Pair::new(fabric.clone(), FAMILIES, &Options::default());
+    assert_no_retransmission_tears(&mut pair, |fault| fabric.inject(fault));
+}
+
+#[test]
+fn a_retransmission_between_processes_tears_no_word() {
+    between_processes(|pair, hub| assert_no_retransmission_tears(pair, |fault| hub.inject(fault)));
 }
 
 #[test]

@@ -20,7 +20,7 @@ use crate::port::Identity;
 use crate::serve::socket::fill;
 
 /// Both ends must be of one release, and the last number changes with any message or record.
-const VERSION: &str = concat!("uhca ", env!("CARGO_PKG_VERSION"), " (links 2)");
+const VERSION: &str = concat!("uhca ", env!("CARGO_PKG_VERSION"), " (links 3)");
 pub const SILENT: &str = "the fabric does not answer; if it is stopped, continue or restart it";
 const NONSENSE: &str = "its answer makes no sense; check that `uhca fabric` is what listens there";
 /// The serial number of the fabric's own process. Members count on from it.

@@ -14,7 +14,7 @@ use super::record::{Head, kind};
 use super::rules;
 use super::server::Porter;
 use crate::card::{Jam, Lids};
-use crate::fabric::{End, Network, NodeId, Outside};
+use crate::fabric::{End, Network, NodeId, Outside, Pacing};
 use crate::transport::Burst;
 
 /// Members come and go for as long as the fabric runs, so their broken rules share one limit.
@@ -32,8 +32,8 @@ pub struct Seat {
     /// The direct paths that it has been told of.
     paths: Vec<Path>,
     traffic: DirectTraffic,
-    /// The rate of the links, as it has been told.
-    rate: u64,
+    /// That of the links, as it has been told.
+    pacing: Pacing,
     /// The state of the network that it knows.
     knows: Option<(u64, bool)>,
     lids: [Lids; 2],
@@ -46,7 +46,7 @@ impl Seat {
             serial,
             slot: (0..=u8::MAX).find(is_free).unwrap_or_default(),
             traffic: DirectTraffic::default(),
-            rate: 0,
+            pacing: Pacing::default(),
             cable,
             socket,
             peers: Vec::new(),
@@ -101,10 +101,11 @@ impl Hub {
     /// Brings a member up to date. This goes before any packet that follows from the change, so a
     /// port that has become active has its direct paths.
     fn inform(&mut self, network: &mut Network, index: usize) {
-        let (seat, rate) = (&mut self.seats[index], network.links.rate());
-        if seat.rate != rate && (seat.cable.link).tell(kind::RATE, 0, rate.as_bytes(), network.now)
+        let (seat, pacing) = (&mut self.seats[index], network.links.pacing());
+        if seat.pacing != pacing
+            && (seat.cable.link).tell(kind::PACING, 0, pacing.as_bytes(), network.now)
         {
-            seat.rate = rate;
+            seat.pacing = pacing;
         }
         let state = (network.far.changes, network.meddles());
         if seat.knows == Some(state) {

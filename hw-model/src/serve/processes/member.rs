@@ -15,7 +15,7 @@ use super::record::{Head, kind};
 use super::sockets::{Sockets, Watched};
 use super::{FabricServer, handshake, rules};
 use crate::card::Jam;
-use crate::fabric::{End, Network, Outside};
+use crate::fabric::{End, Network, Outside, Pacing};
 use crate::transport::Burst;
 
 /// Those who have left count until their links are empty.
@@ -85,9 +85,9 @@ impl Member {
                 self.meet_peers();
                 Some(())
             }
-            kind::RATE => {
-                let rate = u64::read_from_bytes(&burst.payload.to_vec()).ok()?;
-                network.links.set_joined_rate(rate);
+            kind::PACING => {
+                let pacing = Pacing::read_from_bytes(&burst.payload.to_vec()).ok()?;
+                network.links.set_joined_pacing(pacing);
                 Some(())
             }
             _ => None,
@@ -160,7 +160,7 @@ impl Outside for Member {
             // The hub learns of a new LID before the manager does.
             hub.show(network);
             hub.link.carry(at.port, burst, network.now);
-            network.keep_to_joined_rate(at, burst);
+            network.keep_to_joined_rate(at, load);
         }
     }
 

@@ -7,7 +7,7 @@ use uhca_ib_wire::{Lid, Mtu, Pkey, Psn, Qpn};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, transmute};
 
 use super::ring::Corrupt;
-use crate::transport::{Header, Operation, Target};
+use crate::transport::{Header, Operation, Payload, Target};
 
 /// The last service level, and the last lane.
 const MAX_LEVEL: u8 = 15;
@@ -42,7 +42,9 @@ pub struct Head {
     expected: u64,
     grh: [u8; Grh::BYTES],
     lane: u8,
-    spare: [u8; 15],
+    overhang_bytes: u8,
+    overhang: [u8; 7],
+    spare: [u8; 7],
 }
 
 /// The kinds of record.
@@ -54,8 +56,8 @@ pub mod kind {
     pub const PATHS: u8 = 3;
     /// To the fabric: a rule that the card's driver broke.
     pub const RULE: u8 = 4;
-    /// From the fabric: the bits a second that its links carry.
-    pub const RATE: u8 = 5;
+    /// From the fabric: how its links want to be sent to.
+    pub const PACING: u8 = 5;
 }
 
 mod flag {
@@ -92,6 +94,21 @@ impl Head {
             port,
             ..Self::new_zeroed()
         }
+    }
+
+    /// Notes what of a payload does not follow the head.
+    #[inline]
+    pub fn describe(&mut self, payload: &Payload) {
+        self.payload_bytes = payload.len();
+        if let overhang @ [_, ..] = payload.overhang() {
+            self.overhang_bytes = overhang.len() as u8;
+            self.overhang[..overhang.len()].copy_from_slice(overhang);
+        }
+    }
+
+    #[inline]
+    pub fn overhang(&self) -> Result<&[u8], Corrupt> {
+        (self.overhang.get(..self.overhang_bytes.into())).ok_or(Corrupt)
     }
 
     pub fn of_burst(port: u8, header: &Header) -> Self {

@@ -195,7 +195,7 @@ impl Rings {
 
     /// Adds a record, if there is [`Self::room`] for it.
     pub fn push(&mut self, mut head: Head, payload: &Payload) -> bool {
-        head.payload_bytes = payload.len();
+        head.describe(payload);
         let (start, bytes) = (self.side.ring(self.written), record_bytes(payload.len()));
         let after_head = start + size_of::<Head>() as u64;
         let stored = bytes <= self.room()
@@ -231,6 +231,9 @@ impl Rings {
         payload.clear();
         if bytes > 0 {
             payload.borrow(&self.memory, after_head, bytes as usize)?;
+        }
+        if let overhang @ [_, ..] = head.overhang()? {
+            payload.set_overhang(overhang);
         }
         Ok(Some(head))
     }
