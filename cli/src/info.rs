@@ -1,10 +1,11 @@
 //! `uhca info`: a card and its ports, under the names that `ibv_devinfo` gives their facts.
 
 use std::fmt::Display;
+use std::time::Duration;
 
 use anyhow::Result;
 use serde_json::{Map, Value, json};
-use uhca::{Device, DeviceInfo, Error, Limits, Mtu, Options, PcieLink, PcieRate, Port};
+use uhca::{Device, DeviceInfo, Error, Limits, Mtu, PcieLink, PcieRate, Port};
 
 use crate::cards::{self, Cards, Choice};
 use crate::model_flags::ModelFlags;
@@ -26,7 +27,7 @@ pub fn run(arguments: &Arguments) -> Result<String> {
     let (card, ports, warnings) = Cards::with(
         &arguments.device,
         None,
-        &Options::default().insist_on_manager(false),
+        &crate::ports::options(Duration::ZERO),
         &ModelFlags::default(),
         |cards| {
             let card = cards.own.info().clone();
@@ -286,7 +287,7 @@ mod tests {
     fn an_ethernet_port_is_shown_as_one() -> Result<()> {
         let mut spec = CardSpec::named("connectx3").unwrap();
         (spec.ports[0].ethernet, spec.ports[0].infiniband) = (true, false);
-        let device = model::open(&Fabric::stepped().add_card(spec), &Options::default())?;
+        let device = model::open(&Fabric::stepped().add_card(spec), &Default::default())?;
         let port = |number| {
             port_facts(&device, number, true)
                 .map(object)

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
-use uhca::{Device, Error, Port};
+use uhca::{Device, Error, Options, Port};
 
 use crate::cards::label;
 use crate::info::physical_state;
@@ -12,6 +12,14 @@ use crate::{WrongCall, remark};
 
 /// A wait that is shorter than this is not worth a word.
 const QUIET: Duration = Duration::from_secs(3);
+
+/// The least time that a model's manager gets, so that `--wait 0` finds a healthy port active.
+const MANAGER_TIME: Duration = Duration::from_secs(1);
+
+/// How to open a card for a command that will then wait up to `patience` for its port.
+pub fn options(patience: Duration) -> Options {
+    Options::default().manager_wait(Some(MANAGER_TIME.saturating_sub(patience)))
+}
 
 /// Reads the value of a `--wait`.
 pub fn seconds(text: &str) -> Result<Duration, &'static str> {
@@ -100,6 +108,28 @@ mod tests {
     use uhca::model::{self, CardSpec, Fabric, Manager, Topology};
 
     use super::*;
+
+    #[test]
+    fn opening_cards_on_a_dead_link_adds_nothing_to_the_wait() {
+        let (fabric, patience) = (Fabric::stepped(), Duration::from_secs(2));
+        fabric.inject("link:drop=100%".parse().unwrap());
+        let cards = ["sinai", "connectx3"].map(|card| {
+            let slot = fabric.add_card(CardSpec::named(card).unwrap());
+            (model::open(&slot, &options(patience)).unwrap(), slot)
+        });
+        // A reset takes time of its own.
+        let resets = fabric.now();
+        assert!(resets < MANAGER_TIME, "{resets:?}");
+        assert!(wait_until_active(&cards[0].0, 1, patience, "").is_err());
+        assert_eq!((fabric.now() - resets).as_secs(), 2);
+    }
+
+    #[test]
+    fn a_healthy_model_is_active_with_no_wait() {
+        let slot = Fabric::stepped().add_card(CardSpec::named("sinai").unwrap());
+        let card = model::open(&slot, &options(Duration::ZERO)).unwrap();
+        wait_until_active(&card, 1, Duration::ZERO, "").unwrap();
+    }
 
     #[test]
     fn no_cable_no_manager_and_ethernet_are_told_apart() {

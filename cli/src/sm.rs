@@ -63,7 +63,7 @@ pub fn start(
 pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     let mut signals = Signals::new([SIGINT, SIGTERM]).context("cannot catch signals")?;
     let Arguments { device, model, .. } = arguments;
-    let options = uhca::Options::default().insist_on_manager(false);
+    let options = ports::options(Duration::ZERO);
     Cards::with(device, None, &options, model, |cards| {
         manage(arguments, &cards.own, &mut signals)
     })?;

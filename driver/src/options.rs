@@ -32,10 +32,10 @@ settings! {
         numa_node: Option<u32> = None,
         /// A CPU that the device's service thread keeps off, unless the process has no other.
         reserved_cpu: Option<usize> = None,
-        /// On a model card, fail the open unless the built-in manager makes the ports active within
-        /// 30 s. If not, the open gives it a second and returns with the ports as they are, as it
-        /// does on a real card: for a program that waits for its port by itself.
-        insist_on_manager: bool = true,
+        /// On a model card, how long the open gives the built-in manager before it returns with the
+        /// ports as they are, as it does on a real card. Without this it fails unless they are
+        /// active within 30 s.
+        manager_wait: Option<Duration> = None,
         /// Say on stderr, once, that the card has overheated: for programs that read no events.
         print_warnings: bool = false,
         /// How long a firmware command may take.

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 use uhca::host::PciFunction;
-use uhca::{Device, DeviceName, Error, Options, PcieLink, Port, PortState};
+use uhca::{Device, DeviceName, Error, PcieLink, Port, PortState};
 
 use super::Host;
 use super::checks::Caller;
@@ -105,7 +105,7 @@ fn examine(host: &Host, name: DeviceName, arguments: &Arguments) -> Result<Patie
         let outcome = Cards::with(
             &Choice::of(&name),
             None,
-            &Options::default().insist_on_manager(false),
+            &crate::ports::options(patience),
             &arguments.model,
             |cards| {
                 let info = cards.own.info();
@@ -252,7 +252,7 @@ mod tests {
         let fabric = Fabric::stepped_with(&Topology::default(), Manager::None);
         let mut spec = CardSpec::named("connectx3").unwrap();
         (spec.ports[1].ethernet, spec.ports[1].infiniband) = (true, false);
-        let card = model::open(&fabric.add_card(spec), &Options::default())?;
+        let card = model::open(&fabric.add_card(spec), &Default::default())?;
         let mut findings = Vec::new();
         examine_ports(&card, Duration::ZERO, &mut findings)?;
         assert_says(
@@ -268,7 +268,7 @@ mod tests {
         let slot = Fabric::stepped().add_card(CardSpec::named("connectx3").unwrap());
         // Device control, with payloads of 256 bytes and reads of 512.
         slot.write_config(0x68, &0x2020u16.to_le_bytes());
-        let card = model::open(&slot, &Options::default())?;
+        let card = model::open(&slot, &Default::default())?;
         let mut findings = Vec::new();
         examine_slot(card.info().pcie.unwrap(), &[], &mut findings);
         assert_says(&findings[0], &["payloads of 128 bytes and reads of 128"]);

@@ -8,7 +8,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use uhca::{Device, DeviceName, Options};
+use uhca::{Device, DeviceName};
 
 use crate::signals::Signals;
 pub use arguments::Arguments;
@@ -16,7 +16,7 @@ use report::Report;
 use station::{BURST, Part, Station, terms};
 
 use crate::cards::Cards;
-use crate::ports::wait_until_active;
+use crate::ports::{self, wait_until_active};
 use crate::remark;
 
 /// As long as mckey gives the manager to route a group, which it may do after answering the join.
@@ -40,7 +40,7 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     let report = Cards::with(
         &arguments.device,
         peer.as_ref(),
-        &Options::default().insist_on_manager(false),
+        &ports::options(arguments.wait),
         &arguments.model,
         job,
     )?;

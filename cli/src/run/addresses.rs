@@ -4,12 +4,12 @@ use std::time::Duration;
 
 use anyhow::Result;
 use uhca::cm::Hosts;
-use uhca::{Device, DeviceName, Options, PortState};
+use uhca::{Device, DeviceName, PortState};
 
-use crate::ports::wait_until_active;
+use crate::ports::{self, wait_until_active};
 
 pub fn list(name: DeviceName, hosts: &Hosts, patience: Duration) -> Result<String> {
-    let card = Device::open_with(name, &Options::default().insist_on_manager(false))?;
+    let card = Device::open_with(name, &ports::options(Duration::ZERO))?;
     let own: Vec<_> = (1..=card.info().ports)
         .filter_map(|number| card.port(number).ok())
         .collect();

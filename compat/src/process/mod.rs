@@ -119,11 +119,14 @@ pub fn device() -> Result<Device> {
     Ok(device)
 }
 
+/// Programs expect an active port, but must also be able to look at one that stays down.
+const MANAGER_WAIT: Duration = Duration::from_secs(1);
+
 fn open(name: &DeviceName) -> uhca::Result<Device> {
     uhca::log_from_env()?;
     // libibverbs has no event for a card that overheats.
     let options = Options::default().print_warnings(true);
-    Device::open_with(name.clone(), &options.insist_on_manager(false))
+    Device::open_with(name.clone(), &options.manager_wait(Some(MANAGER_WAIT)))
 }
 
 /// Runs `start`, so that the threads which it starts take none of the program's signals.

@@ -34,8 +34,6 @@ const IOVA_RANGES: [Range<u64>; 2] = [0..0xfee0_0000, 0xfef0_0000..1 << 48];
 
 /// Far longer than the built-in manager takes over a port, even on a busy machine.
 const MANAGER_PATIENCE: Duration = Duration::from_secs(30);
-/// What it gets when the caller goes on to wait for as long as its user likes.
-const MANAGER_GRACE: Duration = Duration::from_secs(1);
 
 /// Model cards, switches and a subnet manager, which makes a card's ports active as it is opened.
 #[derive(Clone, Debug)]
@@ -159,19 +157,15 @@ pub fn join(dir: &Path, spec: CardSpec) -> Result<Slot> {
 /// Opens the card in `slot`, which can be opened again once the device is closed.
 ///
 /// Each port that the built-in manager can reach is active on return, unless
-/// [`Options::insist_on_manager`](Options#structfield.insist_on_manager) is off.
+/// [`Options::manager_wait`](Options#structfield.manager_wait) is set.
 ///
 /// While it is open, leave the slot's registers and mappings alone. Like a write to
 /// `/proc/self/mem`, a command of your own can make the card overwrite a [`Buffer`](crate::Buffer)
 /// that is borrowed.
 pub fn open(slot: &Slot, options: &Options) -> Result<Device> {
     let device = Device::bring_up(Pci::new(function(slot)?, None)?, options)?;
-    let insists = options.insist_on_manager;
-    let patience = if insists {
-        MANAGER_PATIENCE
-    } else {
-        MANAGER_GRACE
-    };
+    let insists = options.manager_wait.is_none();
+    let patience = options.manager_wait.unwrap_or(MANAGER_PATIENCE);
     for port in (1..=device.info().ports).filter(|&port| slot.is_managed(port)) {
         match device.wait_until_active(port, patience) {
             Err(Error::NoManager { .. } | Error::NoLink { .. }) if !insists => break,

@@ -162,9 +162,8 @@ pub struct Arguments {
 
 impl Arguments {
     pub fn options(&self) -> Options {
-        Options::default()
+        crate::ports::options(Duration::from_secs(self.wait.into()))
             .blueflame(self.blueflame)
-            .insist_on_manager(false)
             .huge_pages(self.use_hugepages)
             .reserved_cpu(self.cpu)
     }
