@@ -1,6 +1,9 @@
 //! Input that could overflow an address, or cost the model far more memory than it costs the host.
 
-use uhca_fw_cmds::context::Service;
+use std::time::Duration;
+
+use uhca_fw_cmds::command::QueryQp;
+use uhca_fw_cmds::context::{QpState, Service};
 use uhca_fw_cmds::cqe::{ENTRY_BYTES, Outcome};
 use uhca_fw_cmds::eqe::{CommandEqe, EventKind};
 use uhca_fw_cmds::hcr::{Control, Hcr, Opcode};
@@ -13,7 +16,7 @@ use uhca_hw_model::{CardSpec, Fault, Rule};
 use zerocopy::{IntoBytes, transmute};
 
 use crate::host::{DATA, Host, hosts, seeded_hosts, unmanaged};
-use crate::queues::{EQ, KEY, QP, Ring, data};
+use crate::queues::{ENTRIES, EQ, KEY, QP, Ring, UAR, data};
 
 #[test]
 fn a_ring_at_the_end_of_the_bus_is_a_dma_fault() {
@@ -67,6 +70,60 @@ fn a_request_that_the_budget_cannot_pay_for_fails() {
         assert_eq!(host.outcome(1), Outcome::Failed { send: true });
         assert_eq!(host.slot.fabric().broken_rules(), []);
     }
+}
+
+#[derive(Debug, PartialEq, Eq)]
+enum Fate {
+    Stored,
+    /// Its responder dropped it each time.
+    Unanswered,
+    FailedAtADoorbell,
+    Refused,
+}
+
+/// What becomes of ever larger writes, which each leave less of the budget for the `doorbells` that
+/// follow. Those name no request, as only a doorbell that its WQE's link does not repeat needs room.
+fn fates(doorbells: u32) -> Vec<Fate> {
+    let fate = |bytes: u32| {
+        let mut spec = CardSpec::named("sinai").unwrap();
+        spec.memory_budget = 12 << 10;
+        let mut host = Host::new(spec);
+        host.connect();
+        (host.slot.fabric()).inject("link:delay=10us".parse().unwrap());
+        let has_failed = |host: &mut Host| {
+            host.try_run::<QueryQp>(QP, &()).unwrap().context.state == QpState::ERROR
+        };
+        host.post(0, SendOpcode::WRITE, &partly_inline_write(bytes));
+        if has_failed(&mut host) {
+            return Fate::Refused;
+        }
+        (1..=doorbells).for_each(|count| host.ring(UAR, count, SendOpcode::SEND, 1));
+        assert!(!host.slot.fabric().broken_rules().is_empty());
+        if has_failed(&mut host) {
+            return Fate::FailedAtADoorbell;
+        }
+        host.slot.sleep(Duration::from_millis(1));
+        host.slot.fabric().broken_rules();
+        if host.read(DATA) == *b"twelve bytes" {
+            return Fate::Stored;
+        }
+        assert_eq!(host.outcome(0), Outcome::Failed { send: true });
+        assert_eq!(host.slot.counters().retransmissions, 2);
+        Fate::Unanswered
+    };
+    let mut fates = Vec::from_iter((2048..4096).step_by(32).map(fate));
+    fates.dedup();
+    fates
+}
+
+#[test]
+fn a_request_whose_reply_the_budget_cannot_pay_for_is_dropped() {
+    assert_eq!(fates(5), [Fate::Stored, Fate::Unanswered, Fate::Refused]);
+}
+
+#[test]
+fn a_doorbell_that_the_budget_cannot_pay_for_fails_its_qp() {
+    assert!(fates(ENTRIES - 1).ends_with(&[Fate::FailedAtADoorbell, Fate::Refused]));
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use std::sync::Mutex;
 
 use uhca::model::{self, CardSpec, Fabric, Status};
-use uhca::{Access, Error, Inline, Options, Qp, QpOptions, Request};
+use uhca::{Access, Error, Gid, Inline, Options, Qp, QpOptions, Request, Ud};
 use uhca_tests::heap::bytes_held;
 use uhca_tests::{Pair, contents, post};
 
@@ -114,5 +114,21 @@ fn a_card_refuses_objects_past_its_budget_and_gets_back_what_is_dropped() {
             "{first:?}"
         );
         assert_eq!(counts(), first);
+    }
+}
+
+#[test]
+fn a_card_refuses_a_group_member_past_its_budget() {
+    for mut spec in CardSpec::all() {
+        spec.memory_budget = 240 << 10;
+        let slot = Fabric::stepped().add_card(spec);
+        let device = model::open(&slot, &Options::default()).unwrap();
+        let (pd, cq) = (device.create_pd().unwrap(), device.create_cq(1).unwrap());
+        let qp: Qp<Ud> = pd.create_qp(&cq, &cq, &QpOptions::default()).unwrap();
+        let group = Gid([0xff; 16]);
+        let regions = Vec::from_iter(std::iter::from_fn(|| pd.region(1, Access::empty()).ok()));
+        assert_eq!(count_until_refused(|| qp.attach(group)), 0);
+        drop(regions);
+        qp.attach(group).unwrap();
     }
 }
