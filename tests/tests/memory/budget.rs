@@ -127,7 +127,10 @@ fn a_card_refuses_a_group_member_past_its_budget() {
         let qp: Qp<Ud> = pd.create_qp(&cq, &cq, &QpOptions::default()).unwrap();
         let group = Gid([0xff; 16]);
         let regions = Vec::from_iter(std::iter::from_fn(|| pd.region(1, Access::empty()).ok()));
-        assert_eq!(count_until_refused(|| qp.attach(group)), 0);
+        let Err(Error::CommandFailed { status, .. }) = qp.attach(group) else {
+            panic!("the card took it");
+        };
+        assert_eq!(status, Status::EXCEEDS_LIMIT);
         drop(regions);
         qp.attach(group).unwrap();
     }

@@ -41,6 +41,17 @@ fn memory_of_our_own_registers_at_any_alignment() {
 
 #[test]
 #[allow(unsafe_code)]
+fn memory_in_the_page_at_address_0_is_refused() {
+    let node = Node::new(&Fabric::stepped(), "connectx3", &Options::default());
+    // The start of its page is a null pointer, and lies before the memory.
+    let memory = NonNull::slice_from_raw_parts(NonNull::<u64>::dangling().cast(), 8);
+    // SAFETY: nothing uses the region, should there be one.
+    let refused = unsafe { node.pd.register(memory, Access::empty()) }.unwrap_err();
+    assert!(refused.to_string().contains("address 0"), "{refused}");
+}
+
+#[test]
+#[allow(unsafe_code)]
 fn huge_pages_register_as_one_mapping() {
     const HUGE: usize = 2 << 20;
     on_every_pair(|pair| {

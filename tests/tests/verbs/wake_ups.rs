@@ -199,6 +199,32 @@ fn a_thread_wakes_in_channel_wait() {
     });
 }
 
+/// The arming itself notifies, so the card has no event with which to wake anyone. A thread that
+/// slept on until each half-second look at the card's health would seem hung.
+#[test]
+fn an_arming_wakes_a_thread_that_is_already_in_channel_wait() {
+    for card in ["sinai", "connectx3"] {
+        let mut pair = Pair::new(Fabric::live(), [card; 2], &Options::default());
+        let (mut a, mut b, mut cq, channel) = listen(&pair, 0);
+        let start = Instant::now();
+        for round in 0..150 {
+            assert!(start.elapsed() < HUNG, "{card}, round {round}");
+            b.post_receive((), round).unwrap();
+            // The card stays armed, and its event finds the channel disarmed.
+            cq.wait(Duration::from_millis(1)).unwrap_err();
+            post!(a.send((), round));
+            pair.a.succeed(round);
+            thread::scope(|scope| {
+                let waiter = scope.spawn(|| channel.wait(HUNG));
+                thread::sleep(Duration::from_millis(5));
+                cq.arm(Trigger::Any);
+                assert_eq!(waiter.join().unwrap().unwrap(), cq.id());
+            });
+            assert_eq!(drain(&mut cq), 1);
+        }
+    }
+}
+
 #[test]
 fn a_thread_wakes_on_the_descriptor() {
     wakes_for_each_message(|channel| {
