@@ -10,7 +10,8 @@ use crate::verbs::suite;
 
 /// Each suite of `verbs-check`, and the cases for which Soft-RoCE is no witness.
 const SUITES: &[(&str, &[&str])] = &[
-    ("data", &[]),
+    // It copies with `memcpy`, which promises nothing of the kind.
+    ("data", &["a word that another thread uses"]),
     (
         "transports",
         &[

@@ -1,6 +1,9 @@
 /* RC sends, writes and reads: sizes, lists and rings. */
 #include "suite.h"
 
+#include <pthread.h>
+#include <stdatomic.h>
+
 static const enum ibv_wr_opcode opcodes[] = {
 	IBV_WR_SEND,	      IBV_WR_RDMA_WRITE,	  IBV_WR_RDMA_READ,
 	IBV_WR_SEND_WITH_IMM, IBV_WR_RDMA_WRITE_WITH_IMM,
@@ -140,6 +143,59 @@ static void counter_wrap(struct connection *link)
 	}
 }
 
+struct race {
+	volatile uint64_t *source, *target;
+	atomic_bool is_over;
+	unsigned long torn;
+};
+
+/* Keeps every byte of the source alike, and counts how often those of the target are not. */
+static void *use_words(void *argument)
+{
+	struct race *race = argument;
+
+	while (!race->is_over) {
+		uint64_t seen = *race->target;
+
+		race->torn += seen && ~seen;
+		*race->source = ~*race->source;
+	}
+	return NULL;
+}
+
+static void move_word(struct connection *link, enum ibv_wr_opcode opcode)
+{
+	enum { LIST = 500, ROUNDS = 4 };
+	struct request request = make_request(link, opcode, sizeof(uint64_t), 0, 0);
+	uint64_t *local = (void *)request.local.sge->addr, *remote = (void *)request.remote.sge->addr;
+	bool is_read = opcode == IBV_WR_RDMA_READ;
+	struct race race = { .source = is_read ? remote : local, .target = is_read ? local : remote };
+	pthread_t thread;
+
+	*local = *remote = 0;
+	for (size_t i = 0; i < LIST; i++) {
+		list[i] = request;
+		list[i].flags = i + 1 < LIST ? 0 : IBV_SEND_SIGNALED;
+	}
+	must(!pthread_create(&thread, NULL, use_words, &race));
+	for (int round = 0; round < ROUNDS; round++) {
+		post_requests(link, list, LIST);
+		expect_completion(link->requester, link->requester->send_cq, request.id,
+				  IBV_WC_SUCCESS);
+	}
+	race.is_over = true;
+	must(!pthread_join(thread, NULL));
+	expect_equal(race.torn, 0);
+	abandon_memory(link->requester);
+	abandon_memory(link->responder);
+}
+
+static void word_in_use(struct connection *link)
+{
+	move_word(link, IBV_WR_RDMA_WRITE);
+	move_word(link, IBV_WR_RDMA_READ);
+}
+
 static void wrong_rkey(struct connection *link, enum ibv_wr_opcode opcode)
 {
 	list[0] = make_request(link, IBV_WR_SEND, 100, 0, 0);
@@ -182,6 +238,7 @@ const struct test_case data_cases[] = {
 	{ "a long list", long_list, { .depth = 600, .mtu = IBV_MTU_512 } },
 	{ "ring wrap-around", ring_wrap, { .depth = 8, .mtu = IBV_MTU_512 } },
 	{ "counter wrap-around", counter_wrap, { .depth = 512 } },
+	{ "a word that another thread uses", word_in_use, { .depth = 512 } },
 	{ "a write with a wrong R_Key", write_with_wrong_rkey, {} },
 	{ "a read with a wrong R_Key", read_with_wrong_rkey, {} },
 	{},
