@@ -3,30 +3,15 @@
 #include <semaphore.h>
 #include <stdatomic.h>
 #include <sys/epoll.h>
-#include <time.h>
 #include <unistd.h>
 
+#include "../spin.h"
 #include "node.h"
 
 static struct pair pair;
 static sem_t wanted;
 static atomic_long asked, sent;
 static int descriptor, edges;
-
-static long nanoseconds(void)
-{
-	struct timespec now;
-
-	must(clock_gettime(CLOCK_MONOTONIC, &now));
-	return now.tv_sec * 1000000000 + now.tv_nsec;
-}
-
-/* From no time to more than a seeded card puts anything off, each magnitude as likely. */
-static void spin(void)
-{
-	for (long end = nanoseconds() + random() % (1 << random() % 19); nanoseconds() < end;)
-		;
-}
 
 static void *send_each(void *rounds)
 {

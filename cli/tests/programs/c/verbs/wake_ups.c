@@ -1,26 +1,12 @@
 /* Each way of using ibv_get_cq_event, under stress. A thread sends one message at a time. */
+#include "../spin.h"
 #include "node.h"
 
 #include <semaphore.h>
-#include <time.h>
 
 static struct node node;
 static struct pair pair;
 static sem_t wanted;
-
-static long nanoseconds(void)
-{
-	struct timespec now;
-	must(clock_gettime(CLOCK_MONOTONIC, &now));
-	return now.tv_sec * 1000000000 + now.tv_nsec;
-}
-
-/* From no time to more than a seeded card puts anything off, each magnitude as likely. */
-static void spin(void)
-{
-	for (long end = nanoseconds() + random() % (1 << random() % 19); nanoseconds() < end;)
-		;
-}
 
 static void *send_each(void *rounds)
 {
