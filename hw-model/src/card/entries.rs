@@ -1,11 +1,14 @@
 //! A ring that the card writes entries into: what CQs and EQs have in common.
 
+use std::fmt::Debug;
+
 use uhca_fw_cmds::context::PageTable;
 use uhca_fw_cmds::cqe::{ENTRY_BYTES, Owner, RawEntry};
 use uhca_fw_cmds::{Family, Layout, Word};
 use zerocopy::IntoBytes;
 
 use super::Chip;
+use super::command::{Answer, Refusal};
 use super::memory::{Denied, Memory, Ring, Space};
 use crate::Rule;
 use crate::rules::{Named, RuleLog};
@@ -25,15 +28,18 @@ pub struct Buffer {
 }
 
 impl Buffer {
-    pub fn ring(self, chip: &Chip) -> Ring {
+    /// `context` is what a refusal shows.
+    pub fn ring(self, chip: &Chip, context: &impl Debug) -> Answer<Ring> {
         let Self { lkey, pd, .. } = self;
+        let is_aligned = self.start.is_multiple_of(ENTRY_BYTES as u64);
+        Refusal::unless_context(is_aligned, "start", context)?;
         let space = if self.translated {
             Space::Region { lkey, pd }
         } else {
             Space::Bus
         };
         let offset = u64::from(self.page_offset) * PageTable::ENTRY_UNIT;
-        chip.ring((space, self.start), (self.pages, offset))
+        Ok(chip.ring((space, self.start), (self.pages, offset)))
     }
 }
 

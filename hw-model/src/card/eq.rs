@@ -45,7 +45,7 @@ impl Chip {
             pages: context.pages,
             page_offset: context.page_offset,
         };
-        let ring = buffer.ring(self);
+        let ring = buffer.ring(self, &context)?;
         let entries = Entries::new(
             Named("EQ", number),
             ring,

@@ -160,6 +160,8 @@ impl Chip {
             Refusal::unless_context(mpt.physical && mpt.region, "whole", &mpt)?;
             region.mpt.length = u64::MAX;
         }
+        let passes_the_bus = mpt.physical && mpt.start.checked_add(region.mpt.length).is_none();
+        Refusal::unless_context(!passes_the_bus, "length", &mpt)?;
         if !mpt.region {
             let offered = self.tables.windows && self.spec.limits.windows.type_2;
             Refusal::unless_context(

@@ -1,7 +1,7 @@
 //! The commands that move a QP through its states.
 
 use uhca_fw_cmds::command::{QueryQp, Rst2Init, Rts2Sqd};
-use uhca_fw_cmds::context::{Changes, QpContext, QpState, QpTransition, Route, Service};
+use uhca_fw_cmds::context::{Changes, PageTable, QpContext, QpState, QpTransition, Route, Service};
 use uhca_fw_cmds::hcr::{Hcr, Opcode, Status};
 use uhca_fw_cmds::icm::{InitHca, Object};
 use uhca_fw_cmds::wqe::{MIN_STRIDE_BYTES, UNIT_BYTES};
@@ -295,6 +295,9 @@ impl Chip {
         );
         let apart = send_offset >= receive_offset + receive_bytes
             || receive_offset >= send_offset + (send_stride << context.log_send_entries);
+        let start = usize::from(context.page_offset) * PageTable::WQE_UNIT as usize;
+        let is_aligned = start.is_multiple_of(send_stride)
+            && (context.uses_srq || start.is_multiple_of(UNIT_BYTES << context.log_receive_stride));
         let fits = |log_stride: u8, least: usize, most: u16| {
             (least..=usize::from(most).next_power_of_two()).contains(&(UNIT_BYTES << log_stride))
         };
@@ -341,6 +344,7 @@ impl Chip {
                 receive_offset.is_multiple_of(UNIT_BYTES << context.log_receive_stride),
                 "receive_offset",
             ),
+            (is_aligned, "page_offset"),
         ];
         checks
             .into_iter()

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use uhca_fw_cmds::command::QueryQp;
-use uhca_fw_cmds::context::{QpState, Service};
+use uhca_fw_cmds::command::{Hw2SwCq, QueryQp, Rst2Init, Sw2HwCq, Sw2HwEq, Sw2HwMpt, SyncTpt};
+use uhca_fw_cmds::context::{Mpt, QpState, Service};
 use uhca_fw_cmds::cqe::{ENTRY_BYTES, Outcome};
 use uhca_fw_cmds::eqe::{CommandEqe, EventKind};
 use uhca_fw_cmds::hcr::{Control, Hcr, Opcode};
@@ -15,8 +15,8 @@ use uhca_fw_cmds::{Family, Layout};
 use uhca_hw_model::{CardSpec, Fault, Rule};
 use zerocopy::{IntoBytes, transmute};
 
-use crate::host::{DATA, Host, hosts, seeded_hosts, unmanaged};
-use crate::queues::{ENTRIES, EQ, KEY, QP, Ring, UAR, data};
+use crate::host::{DATA, Host, hosts, hosts_of, seeded_hosts, unmanaged};
+use crate::queues::{CQ, ENTRIES, EQ, KEY, QP, REGION, Ring, UAR, data, whole_memory};
 
 #[test]
 fn a_ring_at_the_end_of_the_bus_is_a_dma_fault() {
@@ -29,10 +29,48 @@ fn a_ring_at_the_end_of_the_bus_is_a_dma_fault() {
                 ..Default::default()
             };
             host.store(host.translation(ring), entry);
-            host.run::<uhca_fw_cmds::command::SyncTpt>(0, &());
+            host.run::<SyncTpt>(0, &());
             host.send_to_self();
             host.assert_broke(Rule::DmaFault, "0xfffffffffffffff8");
         }
+    }
+}
+
+/// An entry at the end of such a region would wrap round.
+#[test]
+fn a_region_that_runs_past_the_end_of_the_bus_is_refused() {
+    for (whole, length) in [(false, u64::MAX), (true, 0)] {
+        for mut host in hosts().filter(|host| !whole || host.family == Family::Mlx4) {
+            host.start();
+            let mpt = Mpt {
+                start: 0x20,
+                whole,
+                length,
+                ..whole_memory()
+            };
+            assert!(host.try_run::<Sw2HwMpt>(REGION, &mpt).is_err());
+            host.assert_broke(Rule::BadContext, "wrong length");
+        }
+    }
+}
+
+#[test]
+fn a_ring_whose_entries_could_span_pages_is_refused() {
+    for mut host in hosts_of(Family::Mthca) {
+        host.prepare();
+        let (mut eq, mut cq) = (host.eq_context(), host.cq_context());
+        (eq.start, cq.start, cq.log_entries) = (16, 16, 3);
+        host.run::<Hw2SwCq>(CQ, &());
+        assert!(host.try_run::<Sw2HwEq>(EQ + 1, &eq).is_err());
+        assert!(host.try_run::<Sw2HwCq>(CQ, &cq).is_err());
+        host.assert_broke(Rule::BadContext, "wrong start");
+    }
+    for mut host in hosts_of(Family::Mlx4) {
+        host.prepare();
+        let mut transition = host.transition(Service::RC);
+        transition.context.page_offset = 1;
+        assert!(host.try_run::<Rst2Init>(QP, &transition).is_err());
+        host.assert_broke(Rule::BadContext, "wrong page_offset");
     }
 }
 

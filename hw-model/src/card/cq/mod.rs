@@ -70,7 +70,7 @@ impl Chip {
             pages: context.pages,
             page_offset: context.page_offset,
         };
-        let ring = buffer.ring(self);
+        let ring = buffer.ring(self, context)?;
         Ok(Entries::new(
             Named("CQ", number),
             ring,
