@@ -55,6 +55,11 @@ pub struct Pacing {
 }
 
 impl Pacing {
+    pub fn at_any_rate(by_packet: bool) -> Self {
+        let by_packet = by_packet.into();
+        Self { rate: 0, by_packet }
+    }
+
     #[inline]
     pub fn is_by_packet(self) -> bool {
         self.by_packet != 0
@@ -85,8 +90,8 @@ pub struct LossyLinks {
     random: Rng,
     /// Whether `faults` has none.
     faultless: bool,
-    /// That of the fabric that this process has joined, whose own links time and spoil the packets.
-    joined: Pacing,
+    /// What the links of other processes want: those of a joined fabric, or of its members.
+    far: Pacing,
     /// How far a sender may be ahead of its cable.
     lead: Duration,
     /// By time of arrival, then by order of sending.
@@ -103,7 +108,7 @@ impl Default for LossyLinks {
             faults: LinkFaults::default(),
             random: Rng::with_seed(0),
             faultless: true,
-            joined: Pacing::default(),
+            far: Pacing::default(),
             lead: Duration::ZERO,
             in_flight: BTreeMap::new(),
             sent: 0,
@@ -123,18 +128,22 @@ impl LossyLinks {
         self.lead = LIVE_LEAD;
     }
 
-    pub fn set_joined_pacing(&mut self, pacing: Pacing) {
-        self.joined = pacing;
+    pub fn set_far_pacing(&mut self, pacing: Pacing) {
+        self.far = pacing;
+    }
+
+    pub fn have_faults(&self) -> bool {
+        !self.faultless
     }
 
     #[inline]
     pub fn pacing(&self) -> Pacing {
         Pacing {
             rate: match self.faults.rate {
-                0 => self.joined.rate,
+                0 => self.far.rate,
                 own => own,
             },
-            by_packet: self.joined.by_packet | u64::from(!self.faultless),
+            by_packet: self.far.by_packet | u64::from(!self.faultless),
         }
     }
 
@@ -175,7 +184,7 @@ impl LossyLinks {
     /// Takes the time that the joined fabric will need for what goes to it now.
     pub fn pace(&mut self, from: End, load: Load, now: Duration) {
         if self.faults.rate == 0 {
-            self.occupy(from, load, self.joined.rate, now);
+            self.occupy(from, load, self.far.rate, now);
         }
     }
 

@@ -132,6 +132,6 @@ fn a_card_refuses_a_group_member_past_its_budget() {
         };
         assert_eq!(status, Status::EXCEEDS_LIMIT);
         drop(regions);
-        qp.attach(group).unwrap();
+        assert!(qp.attach(group).is_ok());
     }
 }

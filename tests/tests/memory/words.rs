@@ -260,6 +260,24 @@ fn a_retransmission_between_processes_tears_no_word() {
 }
 
 #[test]
+fn a_process_with_faults_of_its_own_is_sent_single_packets() {
+    between_processes(|pair, _| {
+        let (source, target) = (filled(&pair.a, 1), filled(&pair.b, 0));
+        let mut ends = Ends::new(pair);
+        (ends.pair.b.slot.fabric()).inject("link:drop=5%".parse().unwrap());
+        let sender = ends.pair.a.slot.clone();
+        // One burst is sent again at most 7 times. The sender takes a while to hear of the faults.
+        let loses_more = |_| {
+            sender.sleep(Duration::from_millis(10));
+            let before = sender.counters().retransmissions;
+            ends.carry(Verb::Write, shape(0, 0, BURST, 0), &source, &target);
+            sender.counters().retransmissions - before > 7
+        };
+        assert!((0..500).any(loses_more));
+    });
+}
+
+#[test]
 fn a_word_that_two_packets_share_lands_whole() {
     on_every_pair(|pair| {
         let shape = shape(0, 3, 1000, 0);

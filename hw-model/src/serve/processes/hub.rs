@@ -4,7 +4,7 @@ use std::os::fd::RawFd;
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
-use zerocopy::IntoBytes;
+use zerocopy::{FromBytes, IntoBytes};
 
 use super::attendant::Process;
 use super::cable::{Cable, PORTS};
@@ -34,6 +34,8 @@ pub struct Seat {
     traffic: DirectTraffic,
     /// That of the links, as it has been told.
     pacing: Pacing,
+    /// Whether its process has link faults of its own, for which the others must send by packet.
+    has_faults: bool,
     /// The state of the network that it knows.
     knows: Option<(u64, bool)>,
     lids: [Lids; 2],
@@ -47,6 +49,7 @@ impl Seat {
             slot: (0..=u8::MAX).find(is_free).unwrap_or_default(),
             traffic: DirectTraffic::default(),
             pacing: Pacing::default(),
+            has_faults: false,
             cable,
             socket,
             peers: Vec::new(),
@@ -68,6 +71,10 @@ impl Seat {
                 for (port, lids) in PORTS.into_iter().zip(&mut self.lids) {
                     *lids = network.stand_in(self.cable.end(port))?.face.lids;
                 }
+            }
+            kind::PACING => {
+                let pacing = Pacing::read_from_bytes(&burst.payload.to_vec()).ok()?;
+                self.has_faults = pacing.is_by_packet();
             }
             kind::RULE => {
                 let card = network.nodes.len() + self.serial as usize - 1;
@@ -199,6 +206,8 @@ impl Outside for Hub {
     }
 
     fn publish(&mut self, network: &mut Network) {
+        let by_packet = self.seats.iter().any(|seat| seat.has_faults);
+        (network.links).set_far_pacing(Pacing::at_any_rate(by_packet));
         (0..self.seats.len()).for_each(|index| self.inform(network, index));
         self.links().for_each(Link::end_round);
     }

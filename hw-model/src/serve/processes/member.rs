@@ -5,7 +5,7 @@ use std::os::fd::RawFd;
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
-use zerocopy::FromBytes;
+use zerocopy::{FromBytes, IntoBytes};
 
 use super::attendant::Process;
 use super::cable::Cable;
@@ -35,6 +35,8 @@ pub struct Member {
     rules_told: usize,
     /// The count of changes up to which the hub knows our ports.
     changes_told: Option<u64>,
+    /// What the hub knows of this process's own link faults.
+    pacing_told: Pacing,
 }
 
 impl Member {
@@ -50,6 +52,7 @@ impl Member {
             turn: 0,
             rules_told: 0,
             changes_told: None,
+            pacing_told: Pacing::default(),
         })
     }
 
@@ -87,7 +90,7 @@ impl Member {
             }
             kind::PACING => {
                 let pacing = Pacing::read_from_bytes(&burst.payload.to_vec()).ok()?;
-                network.links.set_joined_pacing(pacing);
+                network.links.set_far_pacing(pacing);
                 Some(())
             }
             _ => None,
@@ -172,6 +175,10 @@ impl Outside for Member {
         let changes = network.far.changes;
         if self.changes_told != Some(changes) {
             self.changes_told = hub.show(network).then_some(changes);
+        }
+        let pacing = Pacing::at_any_rate(network.links.have_faults());
+        if self.pacing_told != pacing && hub.link.tell(kind::PACING, 0, pacing.as_bytes(), now) {
+            self.pacing_told = pacing;
         }
         let untold = network.nodes[0].card.chip.rules.since(self.rules_told);
         let tell = |broken: &&_| hub.link.tell(kind::RULE, 0, &rules::encode(broken), now);

@@ -56,7 +56,7 @@ pub mod kind {
     pub const PATHS: u8 = 3;
     /// To the fabric: a rule that the card's driver broke.
     pub const RULE: u8 = 4;
-    /// From the fabric: how its links want to be sent to.
+    /// How the sender's links want to be sent to.
     pub const PACING: u8 = 5;
 }
 
