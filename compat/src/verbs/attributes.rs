@@ -1,5 +1,6 @@
 //! A QP's state and attributes, as libibverbs writes them.
 
+use std::cell::LazyCell;
 use std::ffi::{c_int, c_uint};
 
 use uhca::{Attributes, Mtu, Psn, QpState, Qpn};
@@ -21,18 +22,20 @@ const STATES: [(c_uint, QpState); 8] = [
     (IBV_QPS_ERR, QpState::Error),
 ];
 
-/// The state to go to, and the attributes in `mask`. `now` asks the card about the QP.
+/// The state to go to, and the attributes in `mask`. `now` asks the card about the QP, if need be.
 ///
 /// This refuses what Linux refuses and the driver never sees. The driver checks the rest.
 pub fn change(
     given: &ibv_qp_attr,
     mask: c_int,
     is_datagram: bool,
-    now: impl Fn() -> Result<(QpState, Attributes)>,
+    now: impl FnOnce() -> Result<(QpState, Attributes)>,
 ) -> Result<(QpState, Attributes)> {
     use QpState::{Drained, Draining, ReadyToReceive, ReadyToSend};
     let (to, mut new) = read(given, mask)?;
-    let to = to.map_or_else(|| now().map(|(state, _)| state), Ok)?;
+    let asked = LazyCell::new(now);
+    let now = || asked.as_ref().map_err(|&error| error);
+    let to = to.map_or_else(|| now().map(|&(state, _)| state), Ok)?;
     let to = if to == Draining { Drained } else { to };
     Errno::INVAL.unless(mask & IBV_QP_CUR_STATE == 0 || to == ReadyToSend)?;
     if mask & IBV_QP_PATH_MIG_STATE != 0 {
