@@ -8,6 +8,7 @@ use uhca_fw_cmds::cqe::RawEntry;
 use uhca_fw_cmds::eqe::{Eqe, EventKind, PortInfoEqe};
 
 use super::MadPort;
+use super::settings::PortSettings;
 use crate::{Event, Mad, Result, lock};
 
 /// What the management of ports, and of their connections, must hear of.
@@ -51,11 +52,7 @@ impl News {
 impl MadPort {
     /// Takes up a Set that we have passed to the firmware.
     pub(super) fn follow(&self, request: &Mad, response: &Mad) {
-        let mut settings = lock(&self.settings);
-        let before = settings.clone();
-        let reregister = settings.follow(request, response);
-        lock(&self.unannounced).extend(settings.changes_since(&before));
-        drop(settings);
+        let reregister = self.edit_settings(|settings| settings.follow(request, response));
         self.announce(reregister && !self.has_events);
     }
 
@@ -83,11 +80,18 @@ impl MadPort {
         // Holding the card keeps a Set from falling between the reading and the storing.
         self.with_card(|open| {
             let fresh = self.settings().refreshed(&open.hca)?;
-            let mut settings = lock(&self.settings);
-            lock(&self.unannounced).extend(fresh.changes_since(&settings));
-            *settings = fresh;
+            self.edit_settings(|settings| *settings = fresh);
             Ok(())
         })
+    }
+
+    /// Queues an event for each setting that `edit` changes.
+    fn edit_settings<T>(&self, edit: impl FnOnce(&mut PortSettings) -> T) -> T {
+        let mut settings = lock(&self.settings);
+        let before = settings.clone();
+        let result = edit(&mut settings);
+        lock(&self.unannounced).extend(settings.changes_since(&before));
+        result
     }
 
     fn announce(&self, reregister: bool) {
