@@ -35,7 +35,10 @@ pub struct Node {
 impl Node {
     /// Adds `card` to `fabric`, and opens it.
     pub fn new(fabric: &Fabric, card: &str, options: &Options) -> Self {
-        let slot = fabric.add_card(CardSpec::named(card).unwrap());
+        Self::open(fabric.add_card(CardSpec::named(card).unwrap()), options)
+    }
+
+    fn open(slot: Slot, options: &Options) -> Self {
         let device = uhca::model::open(&slot, options).unwrap();
         let (pd, cq) = (device.create_pd().unwrap(), device.create_cq(4095).unwrap());
         Self {
@@ -215,6 +218,20 @@ pub fn on_every_pair(test: impl Fn(&mut Pair)) {
         [pair.a.port, pair.b.port] = ports;
         test(&mut pair);
     }
+}
+
+/// Runs `test` on a card of each family that has joined a fabric, as those of two processes do.
+pub fn between_processes(test: impl FnOnce(&mut Pair, &uhca_hw_model::Fabric)) {
+    let (parent, hub) = (tempfile::tempdir().unwrap(), uhca_hw_model::Fabric::live());
+    let dir = parent.path().join("fabric");
+    let _server = uhca_hw_model::FabricServer::listen(&hub, &dir).unwrap();
+    let [a, b] = ["sinai", "connectx3"].map(|card| {
+        let slot = uhca::model::join(&dir, CardSpec::named(card).unwrap()).unwrap();
+        Node::open(slot, &Options::default())
+    });
+    let fabric = Referee(Fabric::stepped());
+    test(&mut Pair { a, b, fabric }, &hub);
+    assert_eq!(hub.broken_rules(), []);
 }
 
 /// Bytes that differ by position and by `seed`.

@@ -6,7 +6,7 @@ use uhca_fw_cmds::context::{QpState, Service};
 use uhca_fw_cmds::cqe::{Arrival, Cqe, Outcome, Syndrome};
 use uhca_fw_cmds::eqe::EventKind;
 use uhca_ib_wire::transport::{ATOMIC_BYTES, Verdict};
-use uhca_ib_wire::{Psn, Qpn};
+use uhca_ib_wire::{Mtu, Psn, Qpn};
 
 use super::Qp;
 use super::burst::{Burst, Header, Operation, Payload, Target};
@@ -22,6 +22,16 @@ enum Reply {
     /// What is left to send of a read. Its memory is read as it goes out.
     Read(Target),
     Atomic(u64),
+}
+
+impl Reply {
+    /// The PSN after its last, if `psn` is its first.
+    fn end(&self, psn: Psn, mtu: Mtu) -> Psn {
+        match self {
+            Self::Read(target) => psn.after(mtu.packets(target.bytes)),
+            _ => psn.after(1),
+        }
+    }
 }
 
 /// A reply that waits for the link.
@@ -112,6 +122,33 @@ impl Responder {
         }
     }
 
+    /// Queues the reply to a duplicate read or atomic, in the order of PSNs. A requester that goes
+    /// back asks again for all that it awaits, so what is left of an earlier reply gives way to it.
+    fn reply_again(&mut self, psn: Psn, reply: Reply, mtu: Mtu) {
+        let end = reply.end(psn, mtu);
+        let is_earlier = |other: &Waiting| end.ahead_of(other.reply.end(other.psn, mtu)) > 0;
+        let place = self
+            .replies
+            .iter()
+            .take_while(|other| is_earlier(other))
+            .count();
+        if let Some(same) = self.replies.get_mut(place)
+            && !matches!(same.reply, Reply::Verdict(_))
+            && same.reply.end(same.psn, mtu) == end
+        {
+            (same.psn, same.reply, same.begun) = (psn, reply, false);
+        } else if self.replies.len() < MAX_REPLIES {
+            let waiting = Waiting {
+                psn,
+                reply,
+                messages: self.messages,
+                holds_entry: false,
+                begun: false,
+            };
+            self.replies.insert(place, waiting);
+        }
+    }
+
     #[inline(always)]
     fn judge(&mut self, psn: Psn, verdict: Verdict) {
         self.reply(psn, Reply::Verdict(verdict), false);
@@ -185,14 +222,14 @@ impl Qp {
                         .permit(target.access(&self.context, |rights| rights.remote_read))
                         .is_ok()
                 {
-                    responder.reply(psn, Reply::Read(target), false);
+                    responder.reply_again(psn, Reply::Read(target), self.path.mtu);
                 }
             }
             Operation::Atomic { .. } => {
                 if let Some(&(_, original)) =
                     responder.atomics.iter().rfind(|(done, _)| *done == psn)
                 {
-                    responder.reply(psn, Reply::Atomic(original), false);
+                    responder.reply_again(psn, Reply::Atomic(original), self.path.mtu);
                 }
             }
             _ => responder.judge(responder.expected.previous(), Verdict::Ack),

@@ -3,6 +3,7 @@
 mod agents;
 mod cables;
 mod counters;
+mod faulty_links;
 mod large;
 mod listings;
 mod slow_links;

@@ -4,10 +4,9 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
-use uhca::model::{self, CardSpec, Fabric, FaultSpec};
+use uhca::model::{Fabric, FaultSpec};
 use uhca::{Access, Attributes, Mr, Mtu, Options, Qp, QpOptions, Span};
-use uhca_hw_model::FabricServer;
-use uhca_tests::{Node, Pair, Referee, contents, on_every_pair, pattern, post};
+use uhca_tests::{Node, Pair, between_processes, contents, on_every_pair, pattern, post};
 
 const WORD: usize = 8;
 /// Where the model cuts a long message.
@@ -192,29 +191,6 @@ fn a_card_tears_no_word() {
     assert_nothing_tears(&mut Pair::new(Fabric::stepped(), FAMILIES, &options));
 }
 
-/// Runs `test` on two cards that have joined a fabric, as those of two processes do.
-fn between_processes(test: impl FnOnce(&mut Pair, &uhca_hw_model::Fabric)) {
-    let (parent, hub) = (tempfile::tempdir().unwrap(), uhca_hw_model::Fabric::live());
-    let dir = parent.path().join("fabric");
-    let _server = FabricServer::listen(&hub, &dir).unwrap();
-    let [a, b] = FAMILIES.map(|card| {
-        let slot = model::join(&dir, CardSpec::named(card).unwrap()).unwrap();
-        let device = model::open(&slot, &Options::default()).unwrap();
-        Node {
-            opened: slot.counters(),
-            port: 1,
-            pd: device.create_pd().unwrap(),
-            cq: device.create_cq(16).unwrap(),
-            events: device.events().unwrap(),
-            slot,
-            device,
-        }
-    });
-    let fabric = Referee(Fabric::stepped());
-    test(&mut Pair { a, b, fabric }, &hub);
-    assert_eq!(hub.broken_rules(), []);
-}
-
 #[test]
 fn a_link_between_processes_tears_no_word() {
     between_processes(|pair, _| assert_nothing_tears(pair));
@@ -257,24 +233,6 @@ fn a_retransmission_tears_no_word() {
 #[test]
 fn a_retransmission_between_processes_tears_no_word() {
     between_processes(|pair, hub| assert_no_retransmission_tears(pair, |fault| hub.inject(fault)));
-}
-
-#[test]
-fn a_process_with_faults_of_its_own_is_sent_single_packets() {
-    between_processes(|pair, _| {
-        let (source, target) = (filled(&pair.a, 1), filled(&pair.b, 0));
-        let mut ends = Ends::new(pair);
-        (ends.pair.b.slot.fabric()).inject("link:drop=5%".parse().unwrap());
-        let sender = ends.pair.a.slot.clone();
-        // One burst is sent again at most 7 times. The sender takes a while to hear of the faults.
-        let loses_more = |_| {
-            sender.sleep(Duration::from_millis(10));
-            let before = sender.counters().retransmissions;
-            ends.carry(Verb::Write, shape(0, 0, BURST, 0), &source, &target);
-            sender.counters().retransmissions - before > 7
-        };
-        assert!((0..500).any(loses_more));
-    });
 }
 
 #[test]
