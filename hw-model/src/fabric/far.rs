@@ -12,7 +12,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::cables::{End, NodeId, Occupant, index_of};
 use super::forward::HOP_LIMIT;
-use super::network::Network;
+use super::network::{BUDGET, Network};
 use crate::BrokenRule;
 use crate::card::{Card, Jam, Lids};
 use crate::port::{Passage, Port, Signal};
@@ -227,12 +227,23 @@ impl Network {
         while let Some(card) = self.far.stalled.pop_first() {
             self.with_card(card, |_| ());
         }
+        let mut spent: u64 = 0;
         while let Some(Some(from)) =
             self.with_outside(|outside, network| outside.next(network, &mut burst))
         {
-            match self.peer(from).and_then(|to| self.card_at(to)) {
-                Some(card) => self.deliver_from_far(from, card, &mut burst),
-                None => self.send(from, &burst),
+            let Some(card) = self.peer(from).and_then(|to| self.card_at(to)) else {
+                self.send(from, &burst);
+                continue;
+            };
+            let is_read = matches!(burst.header.operation, Operation::Read(_));
+            self.deliver_from_far(from, card, &mut burst);
+            // Later ACKs of its QP must follow the response, so that goes at once. Past the budget,
+            // or once none can go, the other requests come in first: else the last QPs time out.
+            if is_read && spent < BUDGET {
+                spent += match self.take_turn(card, true) {
+                    0 => BUDGET,
+                    sent => sent,
+                };
             }
         }
         burst.payload.clear();
@@ -253,14 +264,9 @@ impl Network {
     fn deliver_from_far(&mut self, from: End, card: usize, burst: &mut Burst) {
         self.nodes[card].card.withhold_receipt();
         self.send(from, burst);
-        let is_read = matches!(burst.header.operation, Operation::Read(_));
         if let Some(port) = self.nodes[card].card.acknowledge_receipt(burst) {
             self.transmit(card, port, &Train::of(burst));
         }
         self.with_card(card, Card::release_receipt);
-        if is_read {
-            // Later ACKs of its QP must follow the response.
-            self.take_turn(card, true);
-        }
     }
 }

@@ -25,7 +25,7 @@ const BURST_COST: u64 = 16 << 10;
 /// What a card may send before the next has its turn.
 const TURN: u64 = 1 << 20;
 /// What one call of [`Network::run`] does before it leaves the rest for later.
-const BUDGET: u64 = 4 << 20;
+pub(super) const BUDGET: u64 = 4 << 20;
 
 pub struct Node {
     /// Whatever may give it work goes through [`Network::with_card`].
