@@ -103,14 +103,19 @@ impl Responder {
     }
 
     #[inline(always)]
-    fn reply(&mut self, psn: Psn, reply: Reply, holds_entry: bool) {
-        let waiting = Waiting {
+    fn waiting(&self, psn: Psn, reply: Reply, holds_entry: bool) -> Waiting {
+        Waiting {
             psn,
             reply,
             messages: self.messages,
             holds_entry,
             begun: false,
-        };
+        }
+    }
+
+    #[inline(always)]
+    fn reply(&mut self, psn: Psn, reply: Reply, holds_entry: bool) {
+        let waiting = self.waiting(psn, reply, holds_entry);
         // Any reply acknowledges all that an ACK before it would, unless it repeats an old one.
         if let Some(last) = self.replies.back_mut()
             && matches!(last.reply, Reply::Verdict(Verdict::Ack))
@@ -138,13 +143,7 @@ impl Responder {
         {
             (same.psn, same.reply, same.begun) = (psn, reply, false);
         } else if self.replies.len() < MAX_REPLIES {
-            let waiting = Waiting {
-                psn,
-                reply,
-                messages: self.messages,
-                holds_entry: false,
-                begun: false,
-            };
+            let waiting = self.waiting(psn, reply, false);
             self.replies.insert(place, waiting);
         }
     }
