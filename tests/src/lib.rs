@@ -193,6 +193,9 @@ pub fn join<T: Connected>(a: &mut Qp<T>, b: &mut Qp<T>, attributes: Attributes) 
     b.connect_with(&a.endpoint().unwrap(), &attributes).unwrap();
 }
 
+/// A card of each family.
+pub const FAMILIES: [&str; 2] = ["sinai", "connectx3"];
+
 /// The name of every card.
 pub fn cards() -> impl Iterator<Item = &'static str> {
     CardSpec::all().map(|card| card.name)
@@ -225,7 +228,7 @@ pub fn between_processes(test: impl FnOnce(&mut Pair, &uhca_hw_model::Fabric)) {
     let (parent, hub) = (tempfile::tempdir().unwrap(), uhca_hw_model::Fabric::live());
     let dir = parent.path().join("fabric");
     let _server = uhca_hw_model::FabricServer::listen(&hub, &dir).unwrap();
-    let [a, b] = ["sinai", "connectx3"].map(|card| {
+    let [a, b] = FAMILIES.map(|card| {
         let slot = uhca::model::join(&dir, CardSpec::named(card).unwrap()).unwrap();
         Node::open(slot, &Options::default())
     });

@@ -3,26 +3,21 @@
 use std::time::Duration;
 
 use uhca::model::{Manager, Topology};
-use uhca::{Attributes, Mtu, Qp, QpOptions, Rc};
+use uhca::{Attributes, Mtu, QpOptions, Rc};
 use uhca_tests::{Pair, between_processes, contents, pattern, post};
 
 use crate::pair_on;
-
-/// With a time-out that a busy host does not reach, but at the loss of a last packet.
-fn connect(pair: &Pair) -> (Qp, Qp) {
-    let attributes = Attributes::default().mtu(Mtu::B256).timeout(17);
-    pair.connect_with::<Rc>(QpOptions::default(), attributes)
-}
 
 /// Each loss has the requester ask again for every read that it awaits.
 #[test]
 fn reads_that_overlap_lose_no_more_to_a_fault_than_those_that_take_turns() {
     const READS: u64 = 4;
     let data = pattern(1, 256 << 10);
+    let attributes = Attributes::default().mtu(Mtu::B256).timeout(17);
     for fault in ["link:drop=1%", "link:reorder=5%,delay=1us"] {
         let [in_turn, together] = [1, READS].map(|depth| {
             let mut pair = pair_on(&Topology::default(), Manager::BuiltIn);
-            let (mut a, _b) = connect(&pair);
+            let (mut a, _b) = pair.connect_with::<Rc>(QpOptions::default(), attributes);
             let (near, far) = (
                 pair.a.region_of(&vec![0; data.len()]),
                 pair.b.region_of(&data),
@@ -43,10 +38,10 @@ fn reads_that_overlap_lose_no_more_to_a_fault_than_those_that_take_turns() {
 #[test]
 fn a_process_with_faults_of_its_own_is_sent_single_packets() {
     const BURST: usize = 256 << 10;
-    between_processes(|Pair { a, b, .. }, _| {
+    between_processes(|pair, _| {
         let attributes = Attributes::default().mtu(Mtu::B256);
-        let [mut qp, mut peer]: [Qp; 2] = [&a, &b].map(|node| node.qp(QpOptions::default()));
-        uhca_tests::join(&mut qp, &mut peer, attributes);
+        let (mut qp, _peer) = pair.connect_with::<Rc>(QpOptions::default(), attributes);
+        let Pair { a, b, .. } = pair;
         let [near, far] = [&a, &b].map(|node| node.region_of(&vec![0; BURST]));
         b.slot.fabric().inject("link:drop=5%".parse().unwrap());
         // One burst is sent again at most 7 times. The sender takes a while to hear of the faults.

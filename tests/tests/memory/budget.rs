@@ -5,9 +5,8 @@ use std::sync::Mutex;
 use uhca::model::{self, CardSpec, Fabric, Status};
 use uhca::{Access, Error, Gid, Inline, Options, Qp, QpOptions, Request, Ud};
 use uhca_tests::heap::bytes_held;
-use uhca_tests::{Pair, contents, post};
+use uhca_tests::{FAMILIES, Pair, contents, post};
 
-const FAMILIES: [&str; 2] = ["sinai", "connectx3"];
 const DEPTH: u32 = 16_000;
 /// Twice what a card reads ahead, which leaves room for the tests on other threads.
 const MOST_BYTES: usize = 64 << 20;

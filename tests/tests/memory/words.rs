@@ -6,12 +6,11 @@ use std::time::Duration;
 
 use uhca::model::{Fabric, FaultSpec};
 use uhca::{Access, Attributes, Mr, Mtu, Options, Qp, QpOptions, Span};
-use uhca_tests::{Node, Pair, between_processes, contents, on_every_pair, pattern, post};
+use uhca_tests::{FAMILIES, Node, Pair, between_processes, contents, on_every_pair, pattern, post};
 
 const WORD: usize = 8;
 /// Where the model cuts a long message.
 const BURST: usize = 256 << 10;
-const FAMILIES: [&str; 2] = ["sinai", "connectx3"];
 
 #[derive(Clone, Copy, Debug)]
 enum Verb {
