@@ -68,17 +68,21 @@ pub unsafe fn list<'a, T>(first: *const T, count: impl TryInto<usize>) -> Result
     }
 }
 
+/// The size of the host's pages.
+pub fn page_bytes() -> usize {
+    // rustix would find this by way of the kernel's vDSO, which valgrind unmaps.
+    // SAFETY: the call only reads a constant of the process.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
+}
+
 /// Whether memory is mapped for the card's use. A model pins nothing, so would find out by a crash.
 pub fn is_there(start: *mut c_void, length: usize, writable: bool) -> bool {
     let advice = match writable {
         true => Advice::LinuxPopulateWrite,
         false => Advice::LinuxPopulateRead,
     };
-    // rustix would find this by way of the kernel's vDSO, which valgrind unmaps.
-    // SAFETY: the call only reads a constant of the process.
-    let page_bytes = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
     let fault_in = |start: *mut c_void, length: usize| {
-        let before = start.addr() % page_bytes;
+        let before = start.addr() % page_bytes();
         let page = start.wrapping_byte_sub(before);
         // SAFETY: this advice changes no byte, and fails where there is no memory.
         unsafe { madvise(page, length.saturating_add(before), advice) }.is_ok()

@@ -65,7 +65,7 @@ unsafe extern "C" fn ibv_reg_mr_iova2(
 /// # Safety
 ///
 /// The module's contract, and the program keeps the memory for as long as the card uses it.
-unsafe fn register(
+pub(super) unsafe fn register(
     pd: *mut ibv_pd,
     start: *mut c_void,
     length: usize,

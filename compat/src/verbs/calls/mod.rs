@@ -5,6 +5,7 @@
 
 #![allow(unsafe_code)]
 
+mod buffers;
 mod device;
 mod domain;
 mod events;

@@ -17,6 +17,7 @@ static const struct {
 	{ "threads", test_threads, false },
 	{ "children", test_children, false },
 	{ "pinning", test_pinning, false },
+	{ "buffers", test_buffers, false },
 	{ "unserved", test_unserved, false },
 	{ "wake-ups", test_wake_ups, true },
 	{ "watch-port", watch_port, true },
