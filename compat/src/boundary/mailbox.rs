@@ -2,12 +2,11 @@
 
 use std::collections::VecDeque;
 use std::ffi::{c_int, c_void};
-use std::os::fd::{AsRawFd, RawFd};
-use std::os::unix::net::UnixStream;
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::sync::Mutex;
 use std::time::Duration;
 
-use rustix::net::{RecvFlags, SendFlags};
+use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
 
 use super::guards::set_errno;
 use super::{Errno, Result, minus_one};
@@ -16,46 +15,60 @@ use crate::process::lock;
 /// A queue whose descriptor is readable exactly while it has items.
 pub struct Mailbox<T> {
     items: Mutex<VecDeque<T>>,
-    /// It holds one byte while there are items. Unlike an eventfd, it can be waited on by a call
-    /// that takes nothing and heeds the program's `O_NONBLOCK`.
-    readable: UnixStream,
-    writable: UnixStream,
+    /// A datagram socket that is its own peer, and holds one byte while there are items. Unlike an
+    /// eventfd, it can be waited on by a call that takes nothing and heeds the program's `O_NONBLOCK`.
+    socket: OwnedFd,
 }
 
 impl<T> Mailbox<T> {
     pub fn new() -> Result<Self> {
-        let (readable, writable) = UnixStream::pair()?;
+        let (family, kind) = (AddressFamily::UNIX, SocketType::DGRAM);
+        let socket = net::socket_with(family, kind, SocketFlags::CLOEXEC, None)?;
+        // The kernel picks an abstract name. Others can send to it only until it is connected.
+        net::bind(&socket, &net::SocketAddrUnix::new_unnamed())?;
+        net::connect(&socket, &net::getsockname(&socket)?)?;
+        while net::recv(&socket, &mut [0], RecvFlags::DONTWAIT).is_ok() {}
         Ok(Self {
             items: Mutex::default(),
-            readable,
-            writable,
+            socket,
         })
     }
 
     pub fn descriptor(&self) -> RawFd {
-        self.readable.as_raw_fd()
+        self.socket.as_raw_fd()
     }
 
     /// Sleeps until there may be an item. Unlike [`waiting`], this cannot be cancelled.
     pub fn wait(&self) -> Result {
-        let (_, length) = rustix::net::recv(&self.readable, &mut [0], RecvFlags::PEEK)?;
+        let (_, length) = net::recv(&self.socket, &mut [0], RecvFlags::PEEK)?;
         Errno::IO.unless(length > 0)
     }
 
-    /// Runs `change` under the lock. Each change that adds an item is an edge for `epoll`.
+    /// Runs `change` under the lock. Each item that it adds wakes one sleeping thread, and is an
+    /// edge for `epoll`.
     pub fn change<R>(&self, change: impl FnOnce(&mut VecDeque<T>) -> R) -> R {
         let mut items = lock(&self.items);
         let before = items.len();
         let result = change(&mut items);
-        let has_grown = items.len() > before;
         // These fail only if the program has closed the descriptor, and so waits for nothing.
-        if has_grown {
-            let _ = rustix::net::send(&self.writable, &[0], SendFlags::NOSIGNAL);
+        let take_byte = || _ = net::recv(&self.socket, &mut [0], RecvFlags::DONTWAIT);
+        for earlier in before..items.len() {
+            let _ = net::send(&self.socket, &[0], SendFlags::NOSIGNAL);
+            if earlier > 0 {
+                take_byte();
+            }
         }
-        if before > 0 && (has_grown || items.is_empty()) {
-            let _ = rustix::net::recv(&self.readable, &mut [0], RecvFlags::DONTWAIT);
+        if before > 0 && items.is_empty() {
+            take_byte();
         }
         result
+    }
+}
+
+impl<T> Drop for Mailbox<T> {
+    fn drop(&mut self) {
+        // Closing alone would leave a waiting thread asleep.
+        let _ = net::shutdown(&self.socket, net::Shutdown::Read);
     }
 }
 

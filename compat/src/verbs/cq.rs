@@ -21,7 +21,6 @@ pub type Channel = Object<ibv_comp_channel, ChannelState>;
 pub type Cq = Object<ibv_cq, CqState>;
 
 pub struct ChannelState {
-    channel: uhca::Channel,
     pub notices: Arc<Notices>,
 }
 
@@ -42,15 +41,13 @@ pub struct Queue {
 
 impl Channel {
     pub fn open(context: &Context) -> Result<*mut ibv_comp_channel> {
-        let (channel, notices) = (context.device.create_channel()?, Notices::new()?);
-        let reported = notices.clone();
-        channel.divert(move |cq| reported.report(Name::Cq(cq), COMPLETED));
+        let notices = Notices::new()?;
         let c = ibv_comp_channel {
             context: context.handle(),
             fd: notices.descriptor(),
             refcnt: 0,
         };
-        Ok(context.adopt(c, ChannelState { channel, notices }).c())
+        Ok(context.adopt(c, ChannelState { notices }).c())
     }
 }
 
@@ -62,8 +59,11 @@ impl Cq {
         channel: *mut ibv_comp_channel,
     ) -> Result<*mut ibv_cq> {
         let held: Option<Arc<Channel>> = context.hold_any(channel)?;
-        let cq = match &held {
-            Some(held) => held.channel.create_cq(depth.try_into()?)?,
+        let cq = match held.as_ref().map(|channel| channel.notices.clone()) {
+            Some(notices) => {
+                let notify = move |cq| notices.report(Name::Cq(cq), COMPLETED);
+                (context.device).create_cq_notifying(depth.try_into()?, notify)?
+            }
             None => context.device.create_cq(depth.try_into()?)?,
         };
         let c = ibv_cq {

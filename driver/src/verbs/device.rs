@@ -17,7 +17,7 @@ use crate::mad::{self, MadPort};
 use crate::pci::{COMMAND_VECTOR, EVENT_VECTOR, Pci};
 use crate::trace::Stage;
 use crate::{
-    Channel, Cq, DeviceInfo, DeviceName, Error, Event, Inbox, Limits, Options, Pd, Port, Psn,
+    Channel, Cq, CqId, DeviceInfo, DeviceName, Error, Event, Inbox, Limits, Options, Pd, Port, Psn,
     Result,
 };
 
@@ -213,6 +213,18 @@ impl Device {
     /// Makes a completion queue that holds at least `depth` completions.
     pub fn create_cq(&self, depth: u32) -> Result<Cq> {
         Cq::new(&self.0, depth, None)
+    }
+
+    /// As [`Channel::create_cq`], but each notification is a call of `notify`, so it takes no
+    /// descriptor.
+    ///
+    /// `notify` runs on any thread, under the driver's locks: it must not block, nor call the driver.
+    pub fn create_cq_notifying(
+        &self,
+        depth: u32,
+        notify: impl Fn(CqId) + Send + Sync + 'static,
+    ) -> Result<Cq> {
+        Cq::new(&self.0, depth, Some(Box::new(notify)))
     }
 
     /// Makes a channel, through which armed CQs say that they have completions.

@@ -105,7 +105,8 @@ impl<T> Inbox<T> {
 impl Channel {
     /// Makes a completion queue that reports here each time that it is armed and has a completion.
     pub fn create_cq(&self, depth: u32) -> Result<Cq> {
-        Cq::new(&self.hca, depth, Some(self.queue.clone()))
+        let queue = self.queue.clone();
+        Cq::new(&self.hca, depth, Some(Box::new(move |cq| queue.push(cq))))
     }
 }
 

@@ -298,9 +298,10 @@ impl Service {
     pub fn subscribe(&self, inbox: &Inbox<Event>) {
         // What happened before is not the new subscriber's.
         self.take_events();
-        lock(&self.state)
-            .subscribers
-            .push(Arc::downgrade(&inbox.queue));
+        let subscribers = &mut lock(&self.state).subscribers;
+        // A `Weak` keeps its allocation, and the next event may never come.
+        subscribers.retain(|queue| queue.strong_count() > 0);
+        subscribers.push(Arc::downgrade(&inbox.queue));
     }
 
     /// Tells the subscribers of something that is not in the card's event queue.

@@ -5,12 +5,14 @@
 //! card will not report those completions again.
 
 use std::mem::replace;
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
-use std::sync::{Arc, Mutex};
 
 use super::CqId;
-use super::inbox::Queue;
 use crate::lock;
+
+/// Delivers a CQ's notifications: to its channel, or to a function of the user's.
+pub(crate) type Notify = Box<dyn Fn(CqId) + Send + Sync>;
 
 /// What the service tells a CQ.
 #[derive(Default)]
@@ -18,7 +20,7 @@ pub(super) struct Signal {
     events: AtomicU32,
     pub failed: AtomicBool,
     arming: Mutex<Arming>,
-    channel: Option<Arc<Queue<CqId>>>,
+    channel: Option<Notify>,
 }
 
 #[derive(Default, PartialEq, Eq)]
@@ -32,7 +34,7 @@ enum Arming {
 }
 
 impl Signal {
-    pub fn new(channel: Option<Arc<Queue<CqId>>>) -> Self {
+    pub fn new(channel: Option<Notify>) -> Self {
         Self {
             channel,
             ..Default::default()
@@ -77,7 +79,7 @@ impl Signal {
         if is_armed {
             *arming = Arming::Disarmed;
             if let Some(channel) = &self.channel {
-                channel.push(CqId(number));
+                channel(CqId(number));
             }
         }
         is_armed

@@ -18,9 +18,8 @@ use uhca_fw_cmds::{Family, Layout};
 use zerocopy::IntoBytes;
 
 use super::device::Hca;
-use super::inbox::Queue;
 use super::roster::{Noticeboard, Roster};
-use super::signal::Signal;
+use super::signal::{Notify, Signal};
 use crate::error::within;
 use crate::family::{CqParts, Doorbell, Writer};
 use crate::firmware::{RingAddress, Undo};
@@ -81,11 +80,7 @@ fn new_ring(hca: &Arc<Hca>, depth: u32) -> Result<(EntryRing, RingAddress, Undo)
 }
 
 impl Cq {
-    pub(crate) fn new(
-        hca: &Arc<Hca>,
-        depth: u32,
-        channel: Option<Arc<Queue<CqId>>>,
-    ) -> Result<Self> {
+    pub(crate) fn new(hca: &Arc<Hca>, depth: u32, channel: Option<Notify>) -> Result<Self> {
         let (ring, address, ring_undo) = new_ring(hca, depth)?;
         let (firmware, uar, mut undo) = (&hca.firmware, hca.dialect.uar(), hca.undo());
         let index = firmware.allocate(Object::Cq)?;

@@ -13,6 +13,7 @@ static const struct {
 	{ "datagrams", test_datagrams, false },
 	{ "posting", test_posting, false },
 	{ "notifications", test_notifications, false },
+	{ "descriptors", test_descriptors, false },
 	{ "events", test_events, false },
 	{ "threads", test_threads, false },
 	{ "children", test_children, false },
