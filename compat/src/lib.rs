@@ -8,10 +8,12 @@
 
 #[macro_use]
 mod abi;
+#[macro_use]
+mod boundary;
 
 mod address;
-mod boundary;
 mod cm;
+mod discovery;
 mod process;
 mod provider;
 mod verbs;

@@ -1,8 +1,8 @@
 //! Debian's own programs, and small ones of ours in C, under `uhca run`.
 
 mod addresses;
+mod discovery;
 mod endings;
-mod exports;
 mod harness;
 mod libfabric;
 mod meeting;

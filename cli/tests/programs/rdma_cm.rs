@@ -1,6 +1,5 @@
 //! librdmacm: rdma-core's examples, with a card of each family at each end.
 
-use crate::exports::left_to;
 use crate::harness::{FAMILIES, Rig, Running, assert_says};
 use crate::meeting::{PAIRS, by_rdma_cm};
 
@@ -94,12 +93,4 @@ fn rsockets_fail_and_do_not_crash() {
     let (status, output) = rig.run("sinai", "rstream -s 127.0.0.1").ends();
     assert!(status.code().is_some(), "{status}");
     assert_says(&output, "Operation not supported");
-}
-
-#[test]
-fn no_call_that_takes_an_id_is_left_to_the_real_library() {
-    let left = left_to("librdmacm.so");
-    // The other calls are on rsockets, which only `rsocket` makes.
-    let left = (left.iter()).filter(|name| name.starts_with("rdma_") || *name == "rsocket");
-    assert_eq!(left.collect::<Vec<_>>(), ["rdma_event_str"]);
 }

@@ -2,29 +2,7 @@
 
 use nix::sys::signal::Signal;
 
-use crate::exports::left_to;
 use crate::harness::{FAMILIES, Rig, Running};
-
-/// What the real library may go on serving: none of these takes an object.
-const HARMLESS: [&str; 17] = [
-    "ibv_copy_ah_attr_from_kern",
-    "ibv_copy_path_rec_from_kern",
-    "ibv_copy_path_rec_to_kern",
-    "ibv_copy_qp_attr_from_kern",
-    "ibv_dofork_range",
-    "ibv_dontfork_range",
-    "ibv_event_type_str",
-    "ibv_get_sysfs_path",
-    "ibv_node_type_str",
-    "ibv_port_state_str",
-    "ibv_rate_to_mbps",
-    "ibv_rate_to_mult",
-    "ibv_read_sysfs_file",
-    "ibv_register_driver",
-    "ibv_wc_status_str",
-    "mbps_to_ibv_rate",
-    "mult_to_ibv_rate",
-];
 
 pub fn compile(rig: &Rig) -> String {
     let libraries = ["-libverbs", "-lmlx4", "-lmlx5", "-lefa", "-pthread"];
@@ -70,9 +48,4 @@ fn every_context_hears_of_its_port(rig: &Rig, program: &str, card: &str) {
     fabric.signal(Signal::SIGTERM);
     fabric.succeeds();
     watcher.succeeds();
-}
-
-#[test]
-fn none_of_our_objects_can_reach_the_real_library() {
-    assert_eq!(Vec::from_iter(left_to("libibverbs.so")), HARMLESS);
 }

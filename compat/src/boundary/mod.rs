@@ -6,6 +6,8 @@
 mod errors;
 mod guards;
 mod mailbox;
+#[macro_use]
+mod next;
 mod object;
 mod sanitizers;
 
@@ -16,6 +18,7 @@ use rustix::mm::{Advice, madvise};
 pub use errors::{Errno, Result};
 pub use guards::{errno, minus_one, negative, or, pointer, quick};
 pub use mailbox::{Look, Mailbox, becomes_readable, waiting};
+pub use next::Next;
 pub use object::Object;
 
 /// What an argument points to, or `EINVAL` for null.

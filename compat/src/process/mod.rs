@@ -119,6 +119,14 @@ pub fn device() -> Result<Device> {
     Ok(device)
 }
 
+/// The process's device, if it is open.
+pub fn opened() -> Option<Device> {
+    match &*lock(&CARD.made()?.state) {
+        State::Open(device) => Some(device.clone()),
+        _ => None,
+    }
+}
+
 /// Programs expect an active port, but must also be able to look at one that stays down.
 const MANAGER_WAIT: Duration = Duration::from_secs(1);
 

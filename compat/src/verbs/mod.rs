@@ -8,7 +8,7 @@ mod attributes;
 mod calls;
 mod context;
 mod cq;
-mod description;
+pub mod description;
 mod domain;
 mod notices;
 mod qp;

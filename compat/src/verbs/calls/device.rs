@@ -7,6 +7,7 @@ use std::sync::LazyLock;
 use super::queries::query_device_ex;
 use super::work::OPERATIONS;
 use crate::boundary::{self, Errno, Object, Result, minus_one, pointer, put};
+use crate::discovery::{self, DEVICE_PATH, VERBS_PATH};
 use crate::process::{self, NAME};
 use crate::verbs::abi::*;
 use crate::verbs::context::{Context, Session};
@@ -26,6 +27,8 @@ fn the_device() -> *mut ibv_device {
             transport_type: IBV_TRANSPORT_IB,
             name: c_text(NAME),
             dev_name: c_text(NAME),
+            dev_path: c_text(VERBS_PATH),
+            ibdev_path: c_text(DEVICE_PATH),
             ..Default::default()
         };
         Object::new(Padded(device, [0; _]), ())
@@ -47,6 +50,7 @@ pub(super) unsafe fn context_at<'a>(context: *mut ibv_context) -> Result<&'a Con
 }
 
 pub fn open_context() -> Result<*mut ibv_context> {
+    discovery::warn_of_unknown_exports();
     let session = Session::open()?;
     let context = ibv_context {
         device: the_device(),

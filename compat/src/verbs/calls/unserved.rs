@@ -1,6 +1,6 @@
 //! The rest of what could hand one of our objects to a real library.
 //!
-//! libmlx5 is not here, as its calls ask first whether the device is theirs.
+//! libmlx5, libhns and libionic are not here, as their calls ask first whether the device is theirs.
 
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
@@ -20,17 +20,22 @@ macro_rules! unserved {
 unserved! {
     *mut c_void = null_mut() => [
         ibv_import_device ibv_import_dm ibv_import_mr ibv_import_pd ibv_qp_to_qp_ex
-        ibv_reg_dmabuf_mr
-        efadv_create_cq efadv_create_driver_qp efadv_create_qp_ex mlx4dv_create_qp
+        ibv_alloc_dmah ibv_create_comp_cntr ibv_reg_dmabuf_mr
+        efadv_create_comp_cntr efadv_create_cq efadv_create_driver_qp efadv_create_qp_ex
+        mlx4dv_create_qp
     ]
     c_int = libc::EOPNOTSUPP => [
-        ibv_query_ece ibv_set_ece
-        efadv_query_ah efadv_query_device efadv_query_mr manadv_init_obj manadv_set_context_attr
+        _ibv_query_comp_cntr_caps ibv_qp_attach_comp_cntr ibv_query_ece ibv_query_port_speed
+        ibv_set_ece
+        efadv_query_ah efadv_query_cq efadv_query_device efadv_query_mr efadv_query_qp_wqs
+        manadv_init_obj manadv_set_context_attr
         mlx4dv_init_obj mlx4dv_query_device mlx4dv_set_context_attr
     ]
     // From `ibv_rereg_mr`, this says that the region is as it was.
     c_int = -1 => [ibv_get_device_index ibv_rereg_mr]
-    c_int = -libc::EOPNOTSUPP => [ibv_resolve_eth_l2_from_gid]
+    c_int = -libc::EOPNOTSUPP => [
+        ibv_resolve_eth_l2_from_gid efadv_get_max_rq_depth efadv_get_max_sq_depth
+    ]
     // No order is promised.
     c_int = 0 => [ibv_query_qp_data_in_order]
     () = () => [ibv_unimport_dm ibv_unimport_mr ibv_unimport_pd]

@@ -8,6 +8,7 @@ static const struct {
 	bool is_staged;
 } suites[] = {
 	{ "queries", test_queries, false },
+	{ "discovery", test_discovery, false },
 	{ "objects", test_objects, false },
 	{ "transfers", test_transfers, false },
 	{ "datagrams", test_datagrams, false },

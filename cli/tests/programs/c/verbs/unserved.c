@@ -1,8 +1,6 @@
 /* What a program may try, and fall back from. */
 #include "node.h"
 
-#include <dlfcn.h>
-
 #include <infiniband/efadv.h>
 #include <infiniband/mlx5dv.h>
 
@@ -62,28 +60,12 @@ static void other_cards_own_calls(struct node *node, struct ibv_qp *qp)
 	expect(efadv_query_device(context, (void *)room, sizeof(room)), EOPNOTSUPP);
 }
 
-/* It gets the real library, which knows only the kernel's devices. */
-static void a_program_that_picks_symbols_by_version(void)
-{
-	void *library = dlopen("libibverbs.so.1", RTLD_NOW);
-	struct ibv_device **(*get_list)(int *) = dlvsym(library, "ibv_get_device_list", "IBVERBS_1.1");
-	void (*free_list)(struct ibv_device **) = dlvsym(library, "ibv_free_device_list", "IBVERBS_1.1");
-	int count = 0;
-	struct ibv_device **list = get_list(&count);
-	for (int i = 0; list && i < count; i++)
-		require(strcmp(list[i]->name, "uhca0"));
-	if (list)
-		free_list(list);
-	must(dlclose(library));
-}
-
 void test_unserved(void)
 {
 	struct node node = open_node();
 	struct pair pair = connect_pair(&node, usual_qp(&node, IBV_QPT_RC));
 	newer_verbs(&node, pair.from);
 	other_cards_own_calls(&node, pair.from);
-	a_program_that_picks_symbols_by_version();
 	send_message(&node, pair, 1, 0);
 	succeeds(node.received, 1);
 	destroy_pair(pair);

@@ -1,0 +1,34 @@
+/* A program that is linked with no RDMA library, and has a RUNPATH with `later_library` in it. */
+#include <dlfcn.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include <infiniband/verbs.h>
+#include <rdma/rdma_cma.h>
+
+static void *found(void *address)
+{
+	if (!address) {
+		puts(dlerror());
+		exit(1);
+	}
+	return address;
+}
+
+#define call(library, name) ((typeof(name) *)found(dlsym(library, #name)))
+
+int main(void)
+{
+	void *verbs = found(dlopen("libibverbs.so.1", RTLD_NOW | RTLD_DEEPBIND));
+	void *cm = found(dlopen("librdmacm.so.1", RTLD_NOW));
+	/* These two depend on who calls. */
+	found(dlopen("later_library", RTLD_NOW));
+	if (found(dlvsym(cm, "rdma_listen", "RDMACM_1.0")) != dlsym(RTLD_NEXT, "rdma_listen"))
+		return 1;
+
+	struct ibv_device *listed = call(verbs, ibv_get_device_list)(NULL)[0];
+	struct ibv_device *reached = call(cm, rdma_get_devices)(NULL)[0]->device;
+	printf("%s %s %s\n", listed->name, reached->name,
+	       call(verbs, ibv_node_type_str)(listed->node_type));
+	return 0;
+}

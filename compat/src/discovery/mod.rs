@@ -1,0 +1,22 @@
+//! How a program finds the device, other than by calling a library that it was linked with: in
+//! `/sys` and `/dev`, or through `dlopen`.
+
+mod directories;
+mod exports;
+mod files;
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+mod loader;
+mod sysfs;
+
+pub use exports::warn_of_unknown_exports;
+pub use sysfs::{DEVICE_PATH, VERBS_PATH};
+
+/// rdma-core's libraries that have calls which we replace.
+const LIBRARIES: [&str; 5] = ["libibverbs", "librdmacm", "libefa", "libmana", "libmlx4"];
+
+/// Whether `path` names one of [`LIBRARIES`], in any version.
+fn is_replaced(path: &[u8]) -> bool {
+    let file = path.rsplit(|&byte| byte == b'/').next().unwrap_or(path);
+    let ending = |library: &&str| file.strip_prefix(library.as_bytes());
+    (LIBRARIES.iter().filter_map(ending)).any(|ending| ending.starts_with(b".so"))
+}

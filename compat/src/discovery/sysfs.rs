@@ -1,0 +1,148 @@
+//! The device's entries in `/sys` and `/dev`, with Linux's names and formats.
+//!
+//! Looking opens nothing, as a launcher or a shell that looked would take the card from the program.
+//! So what only the card knows is there once the process has opened it.
+
+use std::net::Ipv6Addr;
+
+use uhca::{Device, DeviceInfo, Guid, Port, PortState};
+
+use crate::process::{self, NAME};
+use crate::verbs::description;
+
+/// The `ibdev_path` and `dev_path` of an `ibv_device`.
+pub const DEVICE_PATH: &str = "/sys/class/infiniband/uhca0";
+pub const VERBS_PATH: &str = "/sys/class/infiniband_verbs/uhca0";
+/// Where a path of ours can begin.
+pub const ROOTS: [&str; 2] = ["/sys/class/infiniband", "/dev/infiniband"];
+
+/// The interface whose address leads to the card.
+const INTERFACE: &str = "lo";
+
+pub enum Node {
+    Directory(Vec<String>),
+    /// A file of one line.
+    Attribute(String),
+    CharacterDevice,
+}
+
+type Attributes<T> = &'static [(&'static str, fn(&T) -> String)];
+
+const OF_CARD: Attributes<DeviceInfo> = &[
+    ("board_id", |card| card.board_id.clone()),
+    ("fw_ver", |card| card.firmware.clone()),
+    ("hw_rev", |card| format!("{:x}", card.revision)),
+    ("node_guid", |card| guid(card.node_guid)),
+    ("sys_image_guid", |card| guid(card.system_image_guid)),
+];
+
+const OF_FUNCTION: Attributes<DeviceInfo> = &[
+    ("device", |card| format!("{:#06x}", card.device_id)),
+    ("numa_node", |card| {
+        card.numa_node.map_or(-1, i64::from).to_string()
+    }),
+    ("vendor", |card| format!("{:#06x}", card.vendor_id)),
+];
+
+const OF_PORT: Attributes<Port> = &[
+    ("cap_mask", |port| format!("{:#010x}", port.capabilities)),
+    ("lid", |port| format!("{:#x}", port.lid.0)),
+    ("lid_mask_count", |port| port.lmc.to_string()),
+    ("link_layer", |_| "InfiniBand".into()),
+    ("sm_lid", |port| format!("{:#x}", port.manager_lid.0)),
+    ("sm_sl", |port| port.manager_level.to_string()),
+    ("state", |port| state(port.state)),
+];
+
+/// What is at `path`, if that is ours.
+pub fn find(path: &str) -> Option<Node> {
+    process::name()?;
+    let parts: Vec<&str> = (path.split('/').filter(|part| !matches!(*part, "" | "."))).collect();
+    Some(match parts[..] {
+        ["dev", "infiniband"] | ["sys", "class", "infiniband" | "infiniband_verbs"] => {
+            directory([NAME])
+        }
+        ["dev", "infiniband", NAME] => Node::CharacterDevice,
+        ["sys", "class", "infiniband_verbs", NAME] => directory(["ibdev"]),
+        ["sys", "class", "infiniband_verbs", NAME, "ibdev"] => Node::Attribute(NAME.into()),
+        ["sys", "class", "infiniband", NAME, ref rest @ ..] => {
+            of_device(process::opened().as_ref(), rest)?
+        }
+        _ => return None,
+    })
+}
+
+fn of_device(device: Option<&Device>, path: &[&str]) -> Option<Node> {
+    let card = device.map(Device::info);
+    match *path {
+        ["node_type"] => Some(Node::Attribute("1: CA".into())),
+        ["device", "net"] => Some(directory([INTERFACE])),
+        ["device", "net", INTERFACE] => Some(Node::Directory(Vec::new())),
+        ["device", ref rest @ ..] => among(OF_FUNCTION, card, &["net"], rest),
+        ["ports"] => Some(directory(1..=card.map_or(0, |card| card.ports))),
+        ["ports", number, ref rest @ ..] => of_port(device?, number.parse().ok()?, rest),
+        _ => among(OF_CARD, card, &["device", "node_type", "ports"], path),
+    }
+}
+
+fn of_port(device: &Device, number: u8, path: &[&str]) -> Option<Node> {
+    let tables = || description::of_port(device, number).ok();
+    Some(match *path {
+        ["gids"] => directory(0..tables()?.gid_tbl_len),
+        ["pkeys"] => directory(0..tables()?.pkey_tbl_len),
+        ["gids", index] => {
+            let gid = description::gid(device, number, index.parse().ok()?).ok()?;
+            Node::Attribute(groups(&Ipv6Addr::from(gid.0).segments()))
+        }
+        ["pkeys", index] => {
+            let table = device.pkeys(number).ok()?;
+            let pkey = table.get(index.parse::<usize>().ok()?)?;
+            Node::Attribute(format!("{:#06x}", pkey.0))
+        }
+        _ => {
+            let port = device.port(number).ok();
+            among(OF_PORT, port.as_ref(), &["gids", "pkeys"], path)?
+        }
+    })
+}
+
+/// The directory that has `others` and any `subject`'s attributes, or one of those attributes.
+fn among<T>(
+    attributes: Attributes<T>,
+    subject: Option<&T>,
+    others: &[&str],
+    path: &[&str],
+) -> Option<Node> {
+    let mut known = attributes.iter().filter(|_| subject.is_some());
+    match path {
+        [] => Some(directory(known.map(|(name, _)| name).chain(others))),
+        [wanted] => {
+            let (_, show) = known.find(|(name, _)| name == wanted)?;
+            subject.map(show).map(Node::Attribute)
+        }
+        _ => None,
+    }
+}
+
+fn directory(names: impl IntoIterator<Item: ToString>) -> Node {
+    Node::Directory(names.into_iter().map(|name| name.to_string()).collect())
+}
+
+fn guid(Guid(guid): Guid) -> String {
+    groups(&[48, 32, 16, 0].map(|shift| (guid >> shift) as u16))
+}
+
+fn groups(words: &[u16]) -> String {
+    let groups: Vec<_> = words.iter().map(|word| format!("{word:04x}")).collect();
+    groups.join(":")
+}
+
+fn state(state: PortState) -> String {
+    let name = match state {
+        PortState::Down => "DOWN",
+        PortState::Init => "INIT",
+        PortState::Armed => "ARMED",
+        PortState::Active => "ACTIVE",
+    };
+    format!("{}: {name}", state as u8)
+}
