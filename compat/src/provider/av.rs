@@ -1,12 +1,13 @@
 //! Address vectors.
 //!
 //! A datagram endpoint's name is a socket address. Inserting one asks that port's connection
-//! manager for the QP behind it, as `rdma_cm` does in its UDP port space.
+//! manager for the QP behind it, as `rdma_cm` does in its UDP port space. If none is there
+//! yet, the first send asks again.
 
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, OnceLock};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use uhca::cm::{IpHeader, Lookup, ServiceId, Terms};
 use uhca::{Ah, Mtu, Qpn};
@@ -19,8 +20,10 @@ use crate::address::{self, Route};
 use crate::boundary::{Errno, Result};
 use crate::process::lock;
 
-/// A second between tries, so that a silent peer holds an insertion up for 17 s and not for 69.
+/// A second between tries, so that a silent peer holds a send up for 17 s and not for 69.
 const RESPONSE_TIME: u8 = 18;
+/// How long an insertion waits for answers, so that a send to a live peer need not be tried twice.
+const PATIENCE: Duration = Duration::from_secs(3);
 /// The lookups in flight at once, which one port's backlog can hold.
 const LOOKUPS: usize = 64;
 
@@ -42,9 +45,20 @@ pub struct Av {
 
 #[derive(Default)]
 struct Table {
-    peers: Vec<Option<(SocketAddr, Target)>>,
+    peers: Vec<Option<Peer>>,
     /// The places of those that have been removed.
     free: BTreeSet<usize>,
+}
+
+struct Peer {
+    name: SocketAddr,
+    state: State,
+}
+
+enum State {
+    Unknown,
+    Asked(Box<(Route, Lookup)>),
+    Found(Target),
 }
 
 impl Av {
@@ -82,21 +96,32 @@ impl Av {
         Ok(*self.port.get_or_init(|| port))
     }
 
-    /// Each one's place, or why it has none.
-    pub fn insert(&self, peers: &[Result<SocketAddr>]) -> Vec<Result<u64>> {
-        let each_at_once = |peers: &[Result<SocketAddr>]| {
-            let asked: Vec<_> = peers.iter().map(|&peer| self.ask(peer?)).collect();
-            let answers = peers.iter().zip(asked);
-            let places = answers.map(|(&peer, asked)| self.add(peer?, asked?));
-            places.collect::<Vec<_>>()
+    /// Each one's place, or why it has none. A peer that does not answer gets one all the same.
+    pub fn insert(&self, names: &[Result<SocketAddr>]) -> Vec<Result<u64>> {
+        let each_at_once = |names: &[Result<SocketAddr>]| {
+            let peers: Vec<_> = names.iter().map(|&name| self.begin(name?)).collect();
+            let deadline = Instant::now() + PATIENCE;
+            let add = |mut peer: Peer| {
+                let left = deadline.saturating_duration_since(Instant::now());
+                if self.settle(&mut peer, left).is_err() {
+                    peer.state = State::Unknown;
+                }
+                lock(&self.table).add(peer)
+            };
+            Vec::from_iter(peers.into_iter().map(|peer| peer.map(add)))
         };
-        peers.chunks(LOOKUPS).flat_map(each_at_once).collect()
+        names.chunks(LOOKUPS).flat_map(each_at_once).collect()
     }
 
-    fn ask(&self, peer: SocketAddr) -> Result<(Route, Lookup)> {
-        Errno::INVAL.unless(peer.is_ipv6() == self.domain.source.is_ipv6())?;
+    fn begin(&self, name: SocketAddr) -> Result<Peer> {
+        Errno::INVAL.unless(name.is_ipv6() == self.domain.source.is_ipv6())?;
         // A group is joined, and has no manager to ask.
-        Errno::INVAL.unless(!peer.ip().is_multicast())?;
+        Errno::INVAL.unless(!name.ip().is_multicast())?;
+        let state = self.ask(name).unwrap_or(State::Unknown);
+        Ok(Peer { name, state })
+    }
+
+    fn ask(&self, peer: SocketAddr) -> Result<State> {
         let device = self.domain.device();
         let source = Some(of_port(device, self.port()?, peer.is_ipv6())?);
         let route = address::resolve(device, source, peer, ServiceId::udp, RESOLVE_TIMEOUT)?;
@@ -107,28 +132,34 @@ impl Av {
         let terms = Terms::default().response_time(RESPONSE_TIME);
         let service = ServiceId::udp(peer.port());
         let lookup = device.look_up(&route.path, service, &header.before(&[]), &terms)?;
-        Ok((route, lookup))
+        Ok(State::Asked(Box::new((route, lookup))))
     }
 
-    fn add(&self, peer: SocketAddr, (route, lookup): (Route, Lookup)) -> Result<u64> {
-        // The lookup's own tries run out.
-        let found = lookup.wait(Duration::MAX).map_err(|error| {
-            tracing::warn!("cannot insert {peer}: {error}");
+    /// Where `peer` is, or `EAGAIN` unless its answer has come within `patience`.
+    fn settle(&self, peer: &mut Peer, patience: Duration) -> Result<Target> {
+        let (route, lookup) = match &peer.state {
+            State::Found(target) => return Ok(target.clone()),
+            State::Asked(asked) => &**asked,
+            State::Unknown => return Err(Errno::AGAIN),
+        };
+        let outcome = match patience {
+            Duration::ZERO => lookup.outcome().ok_or(Errno::AGAIN)?,
+            _ => lookup.wait(patience),
+        };
+        let Route { port, path, .. } = *route;
+        peer.state = State::Unknown;
+        let found = outcome.map_err(|error| {
+            tracing::warn!("cannot reach {}: {error}", peer.name);
             errors::of_exchange(&error)
         })?;
         let target = Target {
-            ah: self.domain.pd.create_ah(route.port, &found.path)?,
+            ah: self.domain.pd.create_ah(port, &found.path)?,
             qpn: found.qpn,
             qkey: found.qkey,
-            mtu: route.path.mtu,
+            mtu: path.mtu,
         };
-        let Table { peers, free } = &mut *lock(&self.table);
-        let place = free.pop_first().unwrap_or_else(|| {
-            peers.push(None);
-            peers.len() - 1
-        });
-        peers[place] = Some((peer, target));
-        Ok(place as u64)
+        peer.state = State::Found(target.clone());
+        Ok(target)
     }
 
     /// Removes all of them, or if one is not there, none.
@@ -143,17 +174,32 @@ impl Av {
     }
 
     pub fn name(&self, place: u64) -> Result<SocketAddr> {
-        lock(&self.table).peer(place).map(|peer| peer.0)
+        lock(&self.table).peer(place).map(|peer| peer.name)
     }
 
+    /// Where to send. This never waits for the peer, which may be sending to us under its own lock.
     pub fn target(&self, place: u64) -> Result<Target> {
-        lock(&self.table).peer(place).map(|peer| peer.1.clone())
+        let mut table = lock(&self.table);
+        let peer = table.peer(place)?;
+        if let State::Unknown = peer.state {
+            peer.state = self.ask(peer.name)?;
+        }
+        self.settle(peer, Duration::ZERO)
     }
 }
 
 impl Table {
-    fn peer(&self, place: u64) -> Result<&(SocketAddr, Target)> {
-        let peer = self.peers.get(usize::try_from(place)?);
-        peer.and_then(Option::as_ref).ok_or(Errno::INVAL)
+    fn add(&mut self, peer: Peer) -> u64 {
+        let place = self.free.pop_first().unwrap_or_else(|| {
+            self.peers.push(None);
+            self.peers.len() - 1
+        });
+        self.peers[place] = Some(peer);
+        place as u64
+    }
+
+    fn peer(&mut self, place: u64) -> Result<&mut Peer> {
+        let peer = self.peers.get_mut(usize::try_from(place)?);
+        peer.and_then(Option::as_mut).ok_or(Errno::INVAL)
     }
 }

@@ -10,6 +10,7 @@ use uhca::{Access, Attributes, Error, QpOptions, QpState, Rc, Source};
 use super::abi::*;
 use super::errors::{self, BAD_STATE, NOT_CONNECTED, TOO_LONG};
 use super::info::MAX_PIECES;
+use super::lane::Report;
 use super::name::RESOLVE_TIMEOUT;
 use super::passive::Request;
 use super::queues::{Queues, Setup, Transfer, Verb};
@@ -86,9 +87,14 @@ impl Connected {
             Some(request) => request.port,
             None => setup.name.port(setup.domain.device())?,
         };
+        let mut access = access_of(setup.info.caps);
+        // A peer confirms its write with an empty read. Each region still has its own rights.
+        if access.contains(Access::REMOTE_WRITE) {
+            access |= Access::REMOTE_READ;
+        }
         let options = QpOptions::default()
             .port(port)
-            .access(access_of(setup.info.caps))
+            .access(access)
             .receive_segments(MAX_PIECES as u32);
         Ok(self.queues.insert(Queues::new(setup, options)?))
     }
@@ -214,7 +220,9 @@ impl Connected {
         TOO_LONG.unless(pieces.bytes <= setup.info.ep.max_msg_size)?;
         if let Verb::Read(from) = transfer.verb {
             let sink = pieces.registered()?;
-            queues.transmit(&transfer, |batch, request| batch.read(sink, from, request))
+            queues.transmit(&transfer, |batch, _, request| {
+                batch.read(sink, from, request)
+            })
         } else if transfer.is_inline()? {
             carry(queues, &transfer, pieces.inline())
         } else {
@@ -224,7 +232,15 @@ impl Connected {
 }
 
 fn carry(queues: &mut Queues<Rc>, transfer: &Transfer, bytes: impl Source + Copy) -> Result {
-    queues.transmit(transfer, |batch, request| match transfer.verb {
+    // A send's acknowledgement says that a receive has taken it, but a write's may come while its
+    // bytes are on their way to memory. A read is answered only after the writes before it.
+    let is_confirmed =
+        transfer.flags & FI_DELIVERY_COMPLETE != 0 && transfer.note.report == Report::Always;
+    queues.transmit(transfer, |batch, id, request| match transfer.verb {
+        Verb::Write(to) if is_confirmed => {
+            batch.write(bytes, to, request.signalled(false))?;
+            batch.read((), to, id)
+        }
         Verb::Write(to) => batch.write(bytes, to, request),
         _ => batch.send(bytes, request),
     })

@@ -57,7 +57,7 @@ impl State {
                 Err(error) if self.entries.is_empty() => return Err(error.into()),
                 _ => break,
             };
-            if let Some(Some(lane)) = self.lanes.get(Lane::number_in(done.id)) {
+            if let Some(Some(lane)) = self.lanes.get_mut(Lane::number_in(done.id)) {
                 self.entries.extend(lane.entry(&done));
             }
         }

@@ -107,12 +107,12 @@ impl Datagram {
         TOO_LONG.unless(transfer.pieces.bytes <= mtu.bytes() as usize)?;
         if transfer.is_inline()? {
             let bytes = transfer.pieces.inline();
-            queues.transmit(&transfer, |batch, request| {
+            queues.transmit(&transfer, |batch, _, request| {
                 batch.send_to(bytes, &ah, qpn, qkey, request)
             })
         } else {
             let spans = transfer.pieces.registered()?;
-            queues.transmit(&transfer, |batch, request| {
+            queues.transmit(&transfer, |batch, _, request| {
                 batch.send_to(spans, &ah, qpn, qkey, request)
             })
         }

@@ -18,7 +18,7 @@ use super::farewell;
 use super::info::{Info, RECEIVE_FLAGS, TRANSMIT_FLAGS};
 use super::lane::{Note, Report};
 use super::name::Name;
-use super::passive::Request;
+use super::passive::{Passive, Request};
 use super::pieces::Pieces;
 use super::queues::{BoundCq, Flags, Setup, Transfer, Verb};
 use crate::boundary::{Errno, Result};
@@ -37,20 +37,27 @@ enum Link {
     Datagram(Datagram),
 }
 
+/// What the handle in an endpoint's `fi_info` stands for.
+pub enum Origin<'a> {
+    New,
+    /// The request that it is to accept.
+    Request(Arc<Request>),
+    /// The passive endpoint whose address it takes over.
+    Passive(&'a Passive),
+}
+
 impl Endpoint {
-    pub fn open(domain: &Arc<Domain>, info: Info, request: Option<Arc<Request>>) -> Arc<Self> {
-        let own = info.own_address();
-        let (link, name) = match info.ep.r#type {
-            FI_EP_MSG => (
-                Link::Connected(Connected::new(request)),
-                Name::new(own, ServiceId::tcp),
-            ),
-            _ => (
-                Link::Datagram(Datagram::default()),
-                Name::new(own, ServiceId::udp),
-            ),
+    pub fn open(domain: &Arc<Domain>, info: Info, origin: Origin) -> Result<Arc<Self>> {
+        let own = |space| Name::new(info.own_address(), space);
+        let connected = |request| Link::Connected(Connected::new(request));
+        let (link, name) = match (info.ep.r#type, origin) {
+            (FI_EP_MSG, Origin::New) => (connected(None), own(ServiceId::tcp)),
+            (FI_EP_MSG, Origin::Request(it)) => (connected(Some(it)), own(ServiceId::tcp)),
+            (FI_EP_MSG, Origin::Passive(it)) => (connected(None), it.give_up_name()?),
+            (_, Origin::New) => (Link::Datagram(Datagram::default()), own(ServiceId::udp)),
+            _ => return Err(Errno::INVAL),
         };
-        Arc::new_cyclic(|this: &Weak<Self>| {
+        Ok(Arc::new_cyclic(|this: &Weak<Self>| {
             farewell::watch(this);
             let setup = Setup {
                 info,
@@ -62,7 +69,7 @@ impl Endpoint {
                 domain: domain.clone(),
             };
             Self(Mutex::new(Some(Box::new(Open { link, setup }))))
-        })
+        }))
     }
 
     pub fn with<T>(&self, work: impl FnOnce(&mut Open) -> Result<T>) -> Result<T> {
@@ -222,11 +229,8 @@ impl Open {
         };
         let allowed = match verb {
             Verb::Receive => RECEIVE_FLAGS,
-            Verb::Read(_) => TRANSMIT_FLAGS | FI_DELIVERY_COMPLETE,
-            // Its acknowledgement says that a receive has taken it.
-            Verb::Send(_) => TRANSMIT_FLAGS | FI_REMOTE_CQ_DATA | FI_DELIVERY_COMPLETE,
-            // A card may acknowledge bytes that are still on their way to memory.
-            Verb::Write(_) => TRANSMIT_FLAGS | FI_REMOTE_CQ_DATA,
+            Verb::Read(_) => TRANSMIT_FLAGS,
+            Verb::Send(_) | Verb::Write(_) => TRANSMIT_FLAGS | FI_REMOTE_CQ_DATA,
         };
         let flags = match call {
             Flags::Default(more) => defaults | more,

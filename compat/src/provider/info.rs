@@ -18,8 +18,9 @@ const MAX_MESSAGE_BYTES: usize = 1 << 30;
 const MAX_DATAGRAM_BYTES: usize = Mtu::B2048.bytes() as usize;
 
 /// What an endpoint's default flags may be.
-pub const TRANSMIT_FLAGS: u64 =
+const DATAGRAM_FLAGS: u64 =
     FI_COMPLETION | FI_INJECT | FI_INJECT_COMPLETE | FI_TRANSMIT_COMPLETE | FI_MULTICAST;
+pub const TRANSMIT_FLAGS: u64 = DATAGRAM_FLAGS | FI_DELIVERY_COMPLETE;
 pub const RECEIVE_FLAGS: u64 = FI_COMPLETION;
 
 const PRIMARY: u64 = FI_MSG | FI_RMA | FI_MULTICAST;
@@ -170,14 +171,15 @@ impl Info {
 
     /// The most that an endpoint with `caps` can be asked for.
     fn most(kind: u32, caps: u64) -> Self {
-        let (protocol, max_msg_size, msg_order, comp_order) = match kind {
+        let (protocol, op_flags, max_msg_size, msg_order, comp_order) = match kind {
             FI_EP_MSG => (
                 FI_PROTO_RDMA_CM_IB_RC,
+                TRANSMIT_FLAGS,
                 MAX_MESSAGE_BYTES,
                 CONNECTION_ORDER,
                 FI_ORDER_STRICT,
             ),
-            _ => (FI_PROTO_IB_UD, MAX_DATAGRAM_BYTES, 0, 0),
+            _ => (FI_PROTO_IB_UD, DATAGRAM_FLAGS, MAX_DATAGRAM_BYTES, 0, 0),
         };
         let ordered_bytes = if msg_order == 0 { 0 } else { max_msg_size };
         let room = Options::default();
@@ -185,7 +187,7 @@ impl Info {
             caps,
             tx: fi_tx_attr {
                 caps: caps & (PRIMARY | OUTWARD),
-                op_flags: TRANSMIT_FLAGS,
+                op_flags,
                 msg_order,
                 comp_order,
                 inject_size: INJECT_BYTES,

@@ -78,8 +78,9 @@ impl Lane {
     }
 
     /// The entry for a completion, if the program is to have one.
-    pub fn entry(&self, done: &Completion) -> Option<Entry> {
-        let note = self.notes.get(done.id as u32 as usize);
+    pub fn entry(&mut self, done: &Completion) -> Option<Entry> {
+        // The note is spent, as both requests of a confirmed write may fail.
+        let note = (self.notes.get_mut(done.id as u32 as usize)).map(std::mem::take);
         let note = note.filter(|_| !self.is_muted)?;
         let arrived = match note.room {
             Some(_) => datagram_bytes(done.bytes),

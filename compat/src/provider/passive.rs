@@ -53,6 +53,11 @@ impl Passive {
         work(lock(&self.0).as_mut().ok_or(BAD_STATE)?)
     }
 
+    /// Its address, for an active endpoint. It can then only be closed.
+    pub fn give_up_name(&self) -> Result<Name> {
+        lock(&self.0).take().map(|open| open.name).ok_or(BAD_STATE)
+    }
+
     pub fn close(&self) {
         drop(lock(&self.0).take());
     }

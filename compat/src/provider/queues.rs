@@ -101,6 +101,8 @@ impl<T: Transport> Queues<T> {
         };
         let (send_cq, send_depth) = side(&setup.transmit, OUTWARD, info.tx.size)?;
         let (receive_cq, receive_depth) = side(&setup.receive, FI_RECV, info.rx.size)?;
+        // A write with `FI_DELIVERY_COMPLETE` takes two places.
+        let send_depth = send_depth.max(if info.caps & FI_WRITE != 0 { 2 } else { 1 });
         let options = options
             .send_depth(send_depth)
             .receive_depth(receive_depth)
@@ -120,11 +122,11 @@ impl<T: Transport> Queues<T> {
         (self.receive).post(note, |id| self.qp.post_receive(spans, id))
     }
 
-    /// Posts the request that `add` adds for a transfer.
+    /// Posts what `add` adds for a transfer, which is given its id and its request.
     pub fn transmit(
         &mut self,
         transfer: &Transfer,
-        add: impl Fn(&mut Batch<T>, Request) -> Posted,
+        add: impl Fn(&mut Batch<T>, u64, Request) -> Posted,
     ) -> Result {
         self.transmit.post(transfer.note, |id| {
             // Unsignalled, one that had succeeded would still be cancelled with its connection.
@@ -133,7 +135,7 @@ impl<T: Transport> Queues<T> {
                 request = request.immediate(transfer.data as u32);
             }
             let mut batch = self.qp.batch();
-            add(&mut batch, request).map(|()| batch.submit())
+            add(&mut batch, id, request).map(|()| batch.submit())
         })
     }
 

@@ -11,7 +11,7 @@ use super::{Handle, UNSERVED, info, transfer};
 use crate::boundary::{Errno, Result, list};
 use crate::provider::abi::*;
 use crate::provider::connected::CM_DATA_BYTES;
-use crate::provider::endpoint::Endpoint;
+use crate::provider::endpoint::{Endpoint, Origin};
 use crate::provider::eq::Subject;
 use crate::provider::errors::{self, BAD_FLAGS, NO_OPTION, TOO_SMALL};
 use crate::provider::passive::{self, Passive, Request};
@@ -47,8 +47,13 @@ pub unsafe extern "C" fn open_active(
         // SAFETY: it is an `fi_info`.
         let chosen = unsafe { info::chosen(info) }?;
         let request = info.map_or(Handle::NULL, |info| info.handle);
-        let asked = (!request.is_null()).then(|| request.get::<Arc<Request>>().cloned());
-        let endpoint = Endpoint::open(domain.get()?, chosen, asked.transpose()?);
+        let origin = match (!request.is_null()).then(|| request.class()).transpose()? {
+            None => Origin::New,
+            Some(FI_CLASS_CONNREQ) => Origin::Request(request.get::<Arc<Request>>()?.clone()),
+            Some(FI_CLASS_PEP) => Origin::Passive(request.get::<Arc<Passive>>()?),
+            Some(_) => return Err(errors::UNSERVED),
+        };
+        let endpoint = Endpoint::open(domain.get()?, chosen, origin)?;
         let head = fid_ep {
             fid: Active::fid(context),
             ops: Some(&OPS),

@@ -41,7 +41,7 @@ pub trait Class: Send + Sync + Sized + 'static {
 
 pub struct Active {
     pub endpoint: Arc<Endpoint>,
-    /// The request that it was made for, or null.
+    /// The handle in its `fi_info`, which is its own to free if it accepts that request.
     pub request: Handle,
 }
 

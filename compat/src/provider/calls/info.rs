@@ -29,7 +29,7 @@ pub unsafe extern "C" fn get(
     status(|| {
         let out = out.ok_or(Errno::INVAL)?;
         NO_DATA.unless(api >= OLDEST_API && process::name().is_some())?;
-        NO_DATA.unless(hints.is_none_or(|hints| hints.handle.is_null()))?;
+        let handle = hints.map_or(Handle::NULL, |hints| hints.handle);
         let anything = fi_info {
             mode: !FI_LOCAL_MR,
             ..Default::default()
@@ -58,7 +58,7 @@ pub unsafe extern "C" fn get(
         let offers: Vec<Info> = hints.offers().collect();
         NO_DATA.unless(!offers.is_empty())?;
         // libfabric adds the provider's name itself.
-        let link = |next, offer| write(offer, next, Handle::NULL, None);
+        let link = |next, offer| write(offer, next, handle, None);
         out.write(offers.iter().rev().fold(null_mut(), link));
         Ok(())
     })

@@ -35,10 +35,10 @@ static void a_vector_is_a_table(struct node *us, struct node *peer)
 	must(fi_getname(&us->ep->fid, &names[0], &bytes));
 	must(fi_getname(&peer->ep->fid, &names[2], &bytes));
 	names[1] = names[2];
-	names[1].sin_port = htons(9);
+	names[1].sin_addr.s_addr = inet_addr("239.1.2.4");
 	expect(fi_av_insert(us->av, names, 3, places, FI_SYNC_ERR, errors), 2);
 	require(places[0] == 0 && places[1] == FI_ADDR_NOTAVAIL && places[2] == 1);
-	require(errors[0] == 0 && errors[1] == FI_ECONNREFUSED && errors[2] == 0);
+	require(errors[0] == 0 && errors[1] == FI_EINVAL && errors[2] == 0);
 	deliver(us, 0, us, 10);
 
 	names[0].sin_family = AF_UNIX;
@@ -59,6 +59,39 @@ static void a_vector_is_a_table(struct node *us, struct node *peer)
 	expect(fi_inject(us->ep, "", 1, 1), -FI_EINVAL);
 	expect(fi_av_insertsvc(us->av, wanted, NULL, places, 0, NULL), 1);
 	expect(places[0], 0);
+}
+
+static ssize_t inject_once_asked(struct node *us, fi_addr_t to)
+{
+	ssize_t outcome;
+
+	while ((outcome = fi_inject(us->ep, "late", 5, to)) == -FI_EAGAIN)
+		poll(NULL, 0, 1);
+	return outcome;
+}
+
+static void a_peer_is_inserted_before_it_is_there(struct node *us)
+{
+	struct sockaddr_in name, found;
+	size_t bytes = sizeof(name);
+	struct node peer;
+	fi_addr_t to;
+
+	must(fi_getname(&us->ep->fid, &name, &bytes));
+	name.sin_port = htons(9009);
+	expect(fi_av_insert(us->av, &name, 1, &to, 0, NULL), 1);
+	must(fi_av_lookup(us->av, to, &found, &bytes));
+	must(memcmp(&found, &name, sizeof(name)));
+	expect(inject_once_asked(us, to), -FI_ECONNREFUSED);
+
+	peer = open_node(NULL, info_for(hints_for(FI_EP_DGRAM, FI_MSG), NULL, "9009", FI_SOURCE),
+			 (struct shape){ 0 });
+	must(fi_recv(peer.ep, peer.memory, 100, peer.desc, FI_ADDR_UNSPEC, CONTEXT(1)));
+	must(inject_once_asked(us, to));
+	expect(await_entry(peer.rx, 1, RECEIVED).len, 5);
+	must(strcmp(peer.memory, "late"));
+	deliver(us, to, &peer, 100);
+	close_node(&peer);
 }
 
 static void a_long_datagram_is_cut(struct node *us, fi_addr_t to, struct node *peer)
@@ -155,6 +188,7 @@ void test_datagrams(void)
 	a_vector_is_a_table(&us, &peer);
 	for (size_t bytes = 0; bytes <= 2048; bytes += 128)
 		deliver(&us, 0, &peer, bytes);
+	a_peer_is_inserted_before_it_is_there(&us);
 	a_long_datagram_is_cut(&us, 0, &peer);
 	a_failed_endpoint_is_enabled_again(&us, 0, &peer);
 	close_node(&us);

@@ -23,7 +23,7 @@ static void hints_that_cannot_be_met(void)
 	refuse(hints->addr_format = FI_SOCKADDR_IB);
 	refuse(hints->tx_attr->size = 8193);
 	refuse(hints->tx_attr->inject_size = 129);
-	refuse(hints->tx_attr->op_flags = FI_DELIVERY_COMPLETE);
+	refuse(hints->tx_attr->op_flags = FI_MATCH_COMPLETE);
 	refuse(hints->tx_attr->msg_order = FI_ORDER_WAR);
 	refuse(hints->rx_attr->iov_limit = 5);
 	refuse(hints->ep_attr->rx_ctx_cnt = FI_SHARED_CONTEXT);

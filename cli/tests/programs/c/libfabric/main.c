@@ -8,6 +8,7 @@ static const struct {
 	{ "info", test_info },		 { "connections", test_connections },
 	{ "transfers", test_transfers }, { "queues", test_queues },
 	{ "datagrams", test_datagrams }, { "refusals", test_refusals },
+	{ "delivery", test_delivery },	 { "handles", test_handles },
 	{ "layers", test_layers },
 };
 

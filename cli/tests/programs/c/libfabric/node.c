@@ -126,10 +126,14 @@ struct node open_client(struct listener *listener, struct shape shape)
 	return open_node(listener->fabric, fi_dupinfo(listener->info), shape);
 }
 
-/* One thread waits for the server first, so the client must progress with no call. */
 struct pair open_pair(struct shape shape)
 {
-	struct fi_info *info = info_for(hints_for(FI_EP_MSG, FI_MSG | FI_RMA), NULL, NULL, 0);
+	return connect_pair(info_for(hints_for(FI_EP_MSG, FI_MSG | FI_RMA), NULL, NULL, 0), shape);
+}
+
+/* One thread waits for the server first, so the client must progress with no call. */
+struct pair connect_pair(struct fi_info *info, struct shape shape)
+{
 	struct pair pair = { .listener = open_listener(info) };
 	struct listener *listener = &pair.listener;
 

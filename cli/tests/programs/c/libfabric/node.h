@@ -78,6 +78,8 @@ struct listener open_listener(struct fi_info *info);
 void close_listener(struct listener *listener);
 struct node open_client(struct listener *listener, struct shape shape);
 struct pair open_pair(struct shape shape);
+/* Takes over `info`. */
+struct pair connect_pair(struct fi_info *info, struct shape shape);
 void close_pair(struct pair *pair);
 
 struct event await_event(struct fid_eq *eq, uint32_t kind);
@@ -96,6 +98,8 @@ void test_transfers(void);
 void test_queues(void);
 void test_datagrams(void);
 void test_refusals(void);
+void test_delivery(void);
+void test_handles(void);
 void test_layers(void);
 void stress_wake_ups(void);
 void serve_and_vanish(bool is_killed);

@@ -45,7 +45,7 @@ static void every_rma_call(struct node *us, struct node *peer, size_t bytes)
 		await_entry(us->tx, 1, FI_RMA | FI_READ);
 		require(is_filled(here, bytes, call) && !here[-1] && !here[bytes]);
 	}
-	expect(fi_writemsg(us->ep, &message, FI_DELIVERY_COMPLETE), -FI_EBADFLAGS);
+	expect(fi_writemsg(us->ep, &message, FI_MATCH_COMPLETE), -FI_EBADFLAGS);
 	expect_empty(peer->rx);
 }
 
