@@ -22,7 +22,7 @@ unserved! {
         ibv_import_device ibv_import_dm ibv_import_mr ibv_import_pd ibv_qp_to_qp_ex
         ibv_alloc_dmah ibv_create_comp_cntr ibv_reg_dmabuf_mr
         efadv_create_comp_cntr efadv_create_cq efadv_create_driver_qp efadv_create_qp_ex
-        mlx4dv_create_qp
+        manadv_alloc_pd mlx4dv_create_qp
     ]
     c_int = libc::EOPNOTSUPP => [
         _ibv_query_comp_cntr_caps ibv_qp_attach_comp_cntr ibv_query_ece ibv_query_port_speed
