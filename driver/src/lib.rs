@@ -43,8 +43,8 @@ mod verbs;
 
 pub use error::{Error, Result};
 pub use mad::{
-    Group, JoinOptions, JoinState, MadAddress, Manager, ManagerRole, Membership, PathQuery,
-    PathRecord, Patience,
+    Flow, Group, JoinOptions, JoinState, MadAddress, Manager, ManagerRole, Membership, PathQuery,
+    PathRecord, Patience, Traffic,
 };
 pub use name::DeviceName;
 #[cfg(feature = "model")]

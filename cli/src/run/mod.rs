@@ -3,6 +3,7 @@
 mod addresses;
 mod library;
 pub mod shared;
+mod traffic;
 
 use std::env;
 use std::ffi::OsString;
@@ -19,6 +20,7 @@ use uhca::{DeviceName, ModelCard};
 
 use crate::ports::seconds;
 use crate::{WrongCall, remark};
+use traffic::Meter;
 
 const DEVICE: &str = "UHCA_DEVICE";
 const HOSTS: &str = "UHCA_HOSTS";
@@ -44,6 +46,12 @@ pub struct Arguments {
     /// How long to wait for an active port once the card is open, which resets it
     #[arg(long, value_name = "SECONDS", env = WAIT, default_value = "30", value_parser = seconds, allow_negative_numbers = true)]
     wait: Duration,
+    /// When the program has ended, say what crossed the cards of all its processes
+    #[arg(long, conflicts_with = "addresses")]
+    traffic: bool,
+    /// The same, and fail unless they sent or received at least BYTES [default: 1]
+    #[arg(long, value_name = "BYTES", num_args = 0..=1, require_equals = true, default_missing_value = "1", conflicts_with = "addresses")]
+    require_traffic: Option<u64>,
     /// Run nothing, and list the IP addresses of the subnet's ports
     #[arg(long, conflicts_with = "program")]
     addresses: bool,
@@ -106,7 +114,7 @@ impl Arguments {
     }
 }
 
-/// With a program, it returns only if that could not be started.
+/// It becomes the program, unless it is to report on traffic afterwards.
 pub fn run(mut arguments: Arguments) -> Result<ExitCode> {
     let place = arguments.place()?;
     let hosts = Hosts::from_env().map_err(|error| WrongCall(error.to_string()))?;
@@ -122,7 +130,17 @@ pub fn run(mut arguments: Arguments) -> Result<ExitCode> {
         program.env(HOSTS, path::absolute(path)?);
     }
     let (name, _lease) = arguments.reach(place)?;
-    let error = program.env(DEVICE, name.to_string()).exec();
+    program.env(DEVICE, name.to_string());
+    let error = match arguments.require_traffic.or(arguments.traffic.then_some(0)) {
+        None => program.exec(),
+        Some(least) => {
+            let meter = Meter::attach(&mut program, least)?;
+            match program.spawn() {
+                Ok(child) => return meter.watch(child),
+                Err(error) => error,
+            }
+        }
+    };
     remark(&format!("cannot run {:?}: {error}", arguments.program[0]));
     Ok(match error.kind() {
         ErrorKind::NotFound => NOT_FOUND.into(),

@@ -11,5 +11,6 @@ mod rdma_cm;
 mod rdma_core;
 mod run;
 mod shared_fabric;
+mod traffic;
 mod verbs;
 mod wake_ups;

@@ -3,6 +3,7 @@
 mod descriptors;
 mod hooks;
 mod ports;
+mod traffic;
 
 use std::io::{Write, stderr};
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError, mpsc};
@@ -114,6 +115,7 @@ pub fn device() -> Result<Device> {
         Errno::from(&error)
     })?;
     card.descriptors.get_or_init(|| descriptors);
+    traffic::note_opening();
     ports::await_active(&device);
     *state = State::Open(device.clone());
     Ok(device)
@@ -171,6 +173,7 @@ fn leave(card: &Card) {
     if let Some(State::Open(device)) = state {
         // Silicon would long since have sent what a program posts just before it ends.
         let _ = device.linger(QUIET, LONGEST_LINGER);
+        traffic::note_totals(&device);
     }
 }
 

@@ -256,12 +256,11 @@ impl Commands {
         self.ask_by(port, Mad::get::<A>(modifier))
     }
 
-    /// How many packets `port` has sent. The count sticks at its greatest value.
-    pub fn packets_sent(&self, port: u8) -> Result<u32> {
+    /// What `port` has carried. Each count sticks at its greatest value.
+    pub fn port_counters(&self, port: u8) -> Result<PortCounters> {
         let mut counters = PortCounters::new_zeroed();
         counters.port = port;
-        counters = self.ask_by(port, Mad::get::<PortCounters>(0).carrying(&counters))?;
-        Ok(counters.sent_packets.get())
+        self.ask_by(port, Mad::get::<PortCounters>(0).carrying(&counters))
     }
 
     fn ask_by<A: Attribute>(&self, port: u8, request: Mad) -> Result<A> {

@@ -11,6 +11,7 @@ mod path;
 mod port;
 mod queues;
 mod settings;
+mod traffic;
 mod transaction;
 
 use std::sync::Arc;
@@ -23,6 +24,7 @@ pub use multicast::{Group, JoinOptions, JoinState, Membership};
 pub use path::{PathQuery, PathRecord};
 pub(crate) use port::{Handler, MadPort};
 pub(crate) use settings::PortSettings;
+pub use traffic::{Flow, Traffic};
 pub use transaction::Patience;
 use uhca_fw_cmds::Family;
 use uhca_fw_cmds::command::{ClosePort, ConfGeneralQp, ConfSpecialQp};

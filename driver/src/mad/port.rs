@@ -62,8 +62,9 @@ pub(crate) struct MadPort {
 
 /// What reaches the card.
 pub(super) struct Open {
-    queues: Queues,
-    loopback: Vec<Received>,
+    pub queues: Queues,
+    /// What the next step is to read, besides the CQ.
+    pub loopback: Vec<Received>,
     pub hca: Arc<Hca>,
 }
 

@@ -15,7 +15,7 @@ use super::address::Received;
 use crate::verbs::SpecialQp;
 use crate::{
     Completion, Cq, Error, Mad, MadAddress, Mr, Operation, Pd, Psn, QpOptions, Qpn, Reason, Result,
-    Status, Trigger,
+    Status, Traffic, Trigger,
 };
 
 /// Room for a MAD, and the longest headers.
@@ -54,6 +54,8 @@ struct Channel {
     /// Its restarts so far. They are the upper half of each id, so stale completions are known.
     life: u32,
     failed: bool,
+    /// The MADs that it has posted and received.
+    carried: Traffic,
 }
 
 impl Queues {
@@ -105,6 +107,11 @@ impl Queues {
         (self.channels.iter()).all(|channel| channel.posted == channel.ended)
     }
 
+    /// The MADs that have been posted, and those that have been taken.
+    pub fn carried(&self) -> Traffic {
+        self.channels[0].carried + self.channels[1].carried
+    }
+
     /// Takes what has come, at most a CQful, and sees to it that more raises an event.
     pub fn receive(&mut self, into: &mut Vec<Received>) -> Result<()> {
         // Before the polls, since a card raises no second event for one completion.
@@ -144,6 +151,7 @@ impl Channel {
             backlog: VecDeque::new(),
             life: 0,
             failed: false,
+            carried: Traffic::default(),
         };
         channel.post_receives().map(|()| channel)
     }
@@ -208,6 +216,7 @@ impl Channel {
             .post_packet(flags, inline, spans, id)
             .map_err(refused)?;
         self.posted = self.posted.wrapping_add(1);
+        self.carried.sent.count_mad(envelope.grh.is_some());
         Ok(())
     }
 
@@ -225,6 +234,7 @@ impl Channel {
             self.ended = self.ended.wrapping_add(1);
             return Ok(None);
         }
+        self.carried.received.count_mad(cqe.global);
         let (start, mut grh, mut mad) = (
             slot as usize * SLOT_BYTES,
             Grh::new_zeroed(),

@@ -45,7 +45,7 @@ pub(crate) struct Hca {
     /// The domain of the buffers of EQs and CQs.
     pub own_pd: u32,
     /// Empty in the first.
-    mad_ports: Vec<Arc<MadPort>>,
+    pub mad_ports: Vec<Arc<MadPort>>,
     /// How many first PSNs have been given out.
     psns: AtomicU32,
     _undo: Undo,
@@ -250,7 +250,8 @@ impl Device {
         let sent = || -> Result<Vec<u32>> {
             let ports = mad_ports.iter();
             ports
-                .map(|port| firmware.commands.packets_sent(port.number))
+                .map(|port| firmware.commands.port_counters(port.number))
+                .map(|counters| Ok(counters?.sent_packets.get()))
                 .collect()
         };
         let (deadline, mut before) = (service.deadline(timeout), sent()?);

@@ -1,0 +1,131 @@
+//! `--traffic`: runs the program as a child, and adds up what its processes' cards have carried.
+//!
+//! A card is its process's own, so each appends its counts to one file as it ends.
+
+use std::fmt;
+use std::fs;
+use std::os::unix::process::ExitStatusExt;
+use std::process::{Child, Command, ExitCode, ExitStatus};
+
+use anyhow::{Context, Result, ensure};
+use nix::sys::signal::{SigSet, Signal, kill};
+use nix::sys::signalfd::SignalFd;
+use nix::unistd::Pid;
+use tempfile::NamedTempFile;
+use uhca::Flow;
+
+use crate::remark;
+
+const VARIABLE: &str = "UHCA_TRAFFIC_FILE";
+/// What a shell adds to the number of the signal that ended a program.
+const SIGNALLED: i32 = 128;
+const PASSED_ON: [Signal; 6] = [
+    Signal::SIGHUP,
+    Signal::SIGINT,
+    Signal::SIGQUIT,
+    Signal::SIGTERM,
+    Signal::SIGUSR1,
+    Signal::SIGUSR2,
+];
+
+pub struct Meter {
+    file: NamedTempFile,
+    /// The bytes that must have been sent, or received.
+    least: u64,
+}
+
+#[derive(Default)]
+struct Totals {
+    opened: usize,
+    ended: usize,
+    sent: Flow,
+    received: Flow,
+}
+
+impl Meter {
+    /// Has `program` and its descendants report here.
+    pub fn attach(program: &mut Command, least: u64) -> Result<Self> {
+        let file = NamedTempFile::with_prefix("uhca-traffic-")
+            .context("cannot make a file for the counts of traffic; set TMPDIR")?;
+        program.env(VARIABLE, file.path());
+        Ok(Self { file, least })
+    }
+
+    /// Waits for the program, reports, and gives its status.
+    pub fn watch(self, program: Child) -> Result<ExitCode> {
+        let status = wait(program).context("cannot wait for the program")?;
+        let lines = fs::read_to_string(&self.file).context("cannot read the counts of traffic")?;
+        let totals = Totals::of(&lines);
+        remark(&totals.to_string());
+        let bytes = totals.sent.bytes.max(totals.received.bytes);
+        ensure!(
+            !status.success() || bytes >= self.least,
+            "the program succeeded, but {bytes} bytes crossed the card and --require-traffic asks \
+             for {}. It may have used shared memory or TCP; for MPI, see docs/mpi.md",
+            self.least
+        );
+        let code = (status.code()).or(status.signal().map(|signal| SIGNALLED + signal));
+        Ok(code.map_or(ExitCode::FAILURE, |code| (code as u8).into()))
+    }
+}
+
+/// Passes on the signals that a process sends us. A terminal sends its own to the program too.
+fn wait(mut program: Child) -> Result<ExitStatus> {
+    let awaited = SigSet::from_iter(PASSED_ON) | Signal::SIGCHLD;
+    awaited.thread_block()?;
+    let signals = SignalFd::new(&awaited)?;
+    loop {
+        if let Some(status) = program.try_wait()? {
+            return Ok(status);
+        }
+        // The kernel's codes are positive.
+        if let Some(info) = signals.read_signal()?.filter(|info| info.ssi_code <= 0) {
+            let signal = Signal::try_from(info.ssi_signo as i32)?;
+            kill(Pid::from_raw(program.id() as i32), signal)?;
+        }
+    }
+}
+
+impl Totals {
+    fn of(lines: &str) -> Self {
+        let mut totals = Self::default();
+        for line in lines.lines() {
+            let mut words = line.split(' ');
+            let kind = words.next();
+            let mut flow = || {
+                let mut number = || words.next()?.parse().ok();
+                let (packets, bytes) = (number()?, number()?);
+                Some(Flow { packets, bytes })
+            };
+            match (kind, flow(), flow()) {
+                (Some("opened"), ..) => totals.opened += 1,
+                (Some("ended"), Some(sent), Some(received)) => {
+                    totals.ended += 1;
+                    totals.sent = totals.sent + sent;
+                    totals.received = totals.received + received;
+                }
+                _ => {}
+            }
+        }
+        totals
+    }
+}
+
+impl fmt::Display for Totals {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { sent, received, .. } = self;
+        let plural = if self.opened == 1 { "" } else { "s" };
+        write!(
+            f,
+            "traffic: {} card{plural} opened, {} packets sent ({} bytes), {} received ({} bytes)",
+            self.opened, sent.packets, sent.bytes, received.packets, received.bytes
+        )?;
+        match self.opened.saturating_sub(self.ended) {
+            0 => Ok(()),
+            lost => write!(
+                f,
+                "; {lost} not counted, as their processes were killed, called _exit or still run"
+            ),
+        }
+    }
+}

@@ -1,0 +1,118 @@
+//! `uhca run --traffic` and `--require-traffic`.
+
+use std::process::Command;
+
+use nix::sys::signal::Signal;
+use uhca::Flow;
+
+use crate::harness::{FAMILIES, Rig, Running, assert_fails, assert_says, free_port};
+use crate::meeting::await_listening;
+
+#[derive(Debug, Default, PartialEq)]
+pub struct Report {
+    pub cards: u64,
+    pub sent: Flow,
+    pub received: Flow,
+}
+
+impl Report {
+    #[track_caller]
+    pub fn in_output(output: &str) -> Self {
+        assert_says(output, "uhca: traffic: ");
+        let (_, report) = output.split_once("uhca: traffic: ").unwrap();
+        let mut numbers = (report.split([' ', '('])).filter_map(|word| word.parse().ok());
+        let mut next = || numbers.next().unwrap();
+        let cards = next();
+        let [sent, received] = [(); 2].map(|()| Flow {
+            packets: next(),
+            bytes: next(),
+        });
+        Self {
+            cards,
+            sent,
+            received,
+        }
+    }
+}
+
+fn shell(rig: &Rig, card: &str, flag: &str, script: &str) -> Command {
+    let mut command = rig.uhca(&format!("run {flag} -d {} sh -c", rig.device(card)));
+    command.arg(script);
+    command
+}
+
+#[test]
+fn each_datagram_is_counted_and_no_mad() {
+    // The LRH, BTH, DETH and ICRC.
+    const HEADER_BYTES: u64 = 32;
+    let rig = Rig::new();
+    for card in FAMILIES {
+        let program = "udaddy -C 7 -S 100";
+        let mut server = rig.run(card, program);
+        await_listening(&mut server);
+        let script = format!("ibv_devinfo && {program} -s 127.0.0.1");
+        let client = Running::start(shell(&rig, card, "--require-traffic=952", &script));
+        // Each also has an immediate.
+        let flow = Flow {
+            packets: 7,
+            bytes: 7 * (HEADER_BYTES + 4 + 100),
+        };
+        let wanted = Report {
+            cards: 2,
+            sent: flow,
+            received: flow,
+        };
+        assert_eq!(Report::in_output(&client.succeeds()), wanted);
+        server.succeeds();
+    }
+}
+
+#[test]
+fn too_little_traffic_fails_a_run_that_succeeded() {
+    let rig = Rig::new();
+    for card in ["sinai", "connectx3", "connectx3pro"] {
+        let idle = shell(&rig, card, "--require-traffic", "ibv_devinfo");
+        assert_fails(
+            idle,
+            1,
+            "1 card opened, 0 packets sent (0 bytes), 0 received",
+        );
+    }
+    let port = free_port();
+    let pingpong = format!("ibv_rc_pingpong -e -n 2 -p {port}");
+    let mut server = Running::start(shell(&rig, "sinai", "--require-traffic=8192", &pingpong));
+    server.await_listener(port);
+    let client = format!("{pingpong} 127.0.0.1");
+    let client = shell(&rig, "sinai", "--require-traffic=9000", &client);
+    assert_fails(client, 1, "asks for 9000");
+    server.succeeds();
+
+    let only_told = Running::start(shell(&rig, "sinai", "--traffic", "true")).succeeds();
+    assert_eq!(Report::in_output(&only_told), Report::default());
+}
+
+#[test]
+fn the_programs_own_failure_and_signals_still_count() {
+    let rig = Rig::new();
+    let run = |script| shell(&rig, "sinai", "--require-traffic", script);
+    assert_fails(run("exit 42"), 42, "0 cards opened");
+    assert_fails(rig.uhca("run --traffic -d model no-such"), 127, "no-such");
+
+    let mut killed = Running::start(run("exec stdbuf -oL ibv_asyncwatch"));
+    killed.await_text("async event FD");
+    killed.signal(Signal::SIGTERM);
+    let (status, output) = killed.ends();
+    assert_eq!(status.code(), Some(128 + Signal::SIGTERM as i32));
+    assert_says(&output, "; 1 not counted");
+    let files = rig
+        .dir()
+        .read_dir()
+        .unwrap()
+        .map(|it| it.unwrap().file_name());
+    assert_eq!(
+        files
+            .filter(|name| format!("{name:?}").contains("traffic"))
+            .count(),
+        0
+    );
+}

@@ -1,0 +1,35 @@
+//! This process's part in `uhca run --traffic`: a line when it opens its card, and one as it ends.
+
+use std::fs::File;
+use std::io::Write;
+
+use uhca::{Device, Traffic};
+
+/// The file that all of the program's processes append to.
+const VARIABLE: &str = "UHCA_TRAFFIC_FILE";
+
+pub fn note_opening() {
+    append(|| Some("opened\n".into()));
+}
+
+pub fn note_totals(device: &Device) {
+    append(|| {
+        let complain = |error: &_| tracing::warn!("cannot read the ports' counters: {error}");
+        let Traffic { sent, received, .. } = device.traffic().inspect_err(complain).ok()?;
+        Some(format!(
+            "ended {} {} {} {}\n",
+            sent.packets, sent.bytes, received.packets, received.bytes
+        ))
+    });
+}
+
+/// One write, so that no other process's line comes in between.
+fn append(line: impl FnOnce() -> Option<String>) {
+    if let Some(path) = std::env::var_os(VARIABLE)
+        && let Some(line) = line()
+        && let Err(error) = (File::options().append(true).open(&path))
+            .and_then(|mut file| file.write(line.as_bytes()))
+    {
+        tracing::warn!("cannot report traffic in {path:?}: {error}");
+    }
+}

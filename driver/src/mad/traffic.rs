@@ -1,0 +1,121 @@
+//! What the ports have carried for the driver's user: their counters, less our own MADs.
+
+use std::ops::Add;
+
+use uhca_ib_wire::header::{Grh, ICRC_BYTES};
+use uhca_ib_wire::mad::MAD_BYTES;
+
+use super::port::{MadPort, Open};
+use crate::{Device, Result};
+
+/// The LRH, BTH and DETH of a MAD.
+const HEADER_BYTES: usize = 8 + 12 + 8;
+/// The unit of a port's data counters.
+const WORD_BYTES: u64 = 4;
+/// How often the counters are read again because a MAD has come or gone meanwhile.
+const TRIES: usize = 16;
+
+/// Packets in one direction, and their bytes from the LRH through the ICRC.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Flow {
+    /// How many there were, with acknowledgements.
+    pub packets: u64,
+    /// Their size.
+    pub bytes: u64,
+}
+
+/// What has crossed a card's cables, other than management.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Traffic {
+    /// What left.
+    pub sent: Flow,
+    /// What arrived.
+    pub received: Flow,
+}
+
+impl Add for Flow {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self {
+            packets: self.packets.saturating_add(other.packets),
+            bytes: self.bytes.saturating_add(other.bytes),
+        }
+    }
+}
+
+impl Add for Traffic {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self {
+            sent: self.sent + other.sent,
+            received: self.received + other.received,
+        }
+    }
+}
+
+impl Flow {
+    pub(super) fn count_mad(&mut self, has_grh: bool) {
+        let grh_bytes = if has_grh { Grh::BYTES } else { 0 };
+        self.packets += 1;
+        self.bytes += (HEADER_BYTES + grh_bytes + MAD_BYTES + ICRC_BYTES) as u64;
+    }
+
+    fn besides(mads: Self, packets: u32, words: u32) -> Self {
+        Self {
+            packets: u64::from(packets).saturating_sub(mads.packets),
+            bytes: (u64::from(words) * WORD_BYTES).saturating_sub(mads.bytes),
+        }
+    }
+}
+
+impl Device {
+    /// What the ports have carried since the card was opened, by their own counters.
+    ///
+    /// The driver's MADs are left out, and a port does not count what one of its QPs sends to
+    /// another. A port's counters stop at 16 GiB each way, and a performance manager can clear them.
+    pub fn traffic(&self) -> Result<Traffic> {
+        let mut ports = self.0.mad_ports.iter();
+        ports.try_fold(Traffic::default(), |sum, port| Ok(sum + port.traffic()?))
+    }
+}
+
+impl Open {
+    /// The MADs so far, with those that were waiting in the CQ.
+    fn count_mads(&mut self) -> Result<Traffic> {
+        self.queues.receive(&mut self.loopback)?;
+        Ok(self.queues.carried())
+    }
+}
+
+impl MadPort {
+    fn traffic(&self) -> Result<Traffic> {
+        let traffic = self.with_card(|open| {
+            let mut tries = 0;
+            let (counters, mads) = loop {
+                let before = open.count_mads()?;
+                let counters = open.hca.firmware.commands.port_counters(self.number)?;
+                tries += 1;
+                // Counted last, MADs can only make the rest seem less than it is.
+                let after = open.count_mads()?;
+                if before == after && open.queues.is_flushed() || tries == TRIES {
+                    break (counters, after);
+                }
+            };
+            let (sent, received) = (mads.sent, mads.received);
+            Ok(Traffic {
+                sent: Flow::besides(sent, counters.sent_packets.get(), counters.sent_words.get()),
+                received: Flow::besides(
+                    received,
+                    counters.received_packets.get(),
+                    counters.received_words.get(),
+                ),
+            })
+        });
+        // For the MADs that were taken in.
+        self.rouse();
+        traffic
+    }
+}
