@@ -107,12 +107,16 @@ impl Rig {
 
     /// Builds the files in `c/NAME`, and gives the program's path.
     pub fn compile(&self, name: &str, flags: &[&str]) -> String {
+        self.compile_with("cc", name, flags)
+    }
+
+    pub fn compile_with(&self, compiler: &str, name: &str, flags: &[&str]) -> String {
         let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/programs/c");
         let files = folder.join(name).read_dir().unwrap();
         let files = files.map(|file| file.unwrap().path());
         let sources = files.filter(|path| path.extension().is_some_and(|it| it == "c"));
         let program = self.dir().join(name);
-        let mut compiler = Command::new("cc");
+        let mut compiler = Command::new(compiler);
         compiler.args(["-D_GNU_SOURCE", "-Wall", "-Wextra", "-Werror", "-o"]);
         compiler.arg(&program).args(sources).args(flags);
         Running::start(compiler).succeeds();

@@ -1,5 +1,8 @@
 //! libibverbs: rdma-core's examples, with a card of each family at each end.
 
+use std::path::Path;
+
+use crate::discovery::assert_all_calls_are_known;
 use crate::harness::{FAMILIES, Rig, assert_fails, assert_says};
 use crate::meeting::{PAIRS, by_tcp};
 
@@ -26,13 +29,17 @@ fn ibv_devices_lists_one_device() {
 
 #[test]
 fn ibv_devinfo_describes_the_card_and_its_ports() {
-    let rig = Rig::new();
+    check_devinfo(&Rig::new(), "");
+}
+
+/// `folder` is where the program is, with a slash, or else empty.
+fn check_devinfo(rig: &Rig, folder: &str) {
     for (card, part, ports, speed) in [
         ("sinai", 0x6274, 1, "2.5 Gbps (1)"),
         ("connectx3", 0x1003, 2, "10.0 Gbps (4)"),
         ("connectx3pro", 0x1007, 2, "14.0 Gbps (16)"),
     ] {
-        let listing = rig.run(card, "ibv_devinfo -v").succeeds();
+        let listing = rig.run(card, &format!("{folder}ibv_devinfo -v")).succeeds();
         let value = |name| value(&listing, name);
         assert_eq!(value("hca_id:"), "uhca0");
         assert_eq!(value("transport:"), "InfiniBand (0)");
@@ -62,14 +69,28 @@ fn pingpong(rig: &Rig, cards: [&str; 2], program: &str) -> [String; 2] {
 
 #[test]
 fn the_pingpongs_pass_polled_and_with_events() {
-    let rig = Rig::new();
+    check_pingpongs(&Rig::new(), "");
+}
+
+fn check_pingpongs(rig: &Rig, folder: &str) {
     for kind in ["rc", "uc", "ud", "srq"] {
         for cards in PAIRS {
             for flags in ["", "-e"] {
-                pingpong(&rig, cards, &format!("ibv_{kind}_pingpong {flags}"));
+                pingpong(rig, cards, &format!("{folder}ibv_{kind}_pingpong {flags}"));
             }
         }
     }
+}
+
+#[test]
+#[ignore = "needs a release of rdma-core, and its prefix in UHCA_RDMA_CORE"]
+fn the_newest_release_passes_and_all_of_its_calls_are_known() {
+    let prefix = std::env::var("UHCA_RDMA_CORE").expect("UHCA_RDMA_CORE is not set");
+    let (rig, programs) = (Rig::new(), format!("{prefix}/bin/"));
+    let libraries = Path::new(&prefix).join("lib");
+    assert_all_calls_are_known(&rig, &libraries, &format!("{programs}ibv_devinfo"));
+    check_devinfo(&rig, &programs);
+    check_pingpongs(&rig, &programs);
 }
 
 #[test]

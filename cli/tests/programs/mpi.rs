@@ -1,0 +1,102 @@
+//! The recipes of `docs/mpi.md`, as they stand there, with `c/mpi` for the program.
+
+use std::fs;
+
+use crate::harness::{FAMILIES, Rig, Running, assert_fails, assert_says, free_port};
+use crate::traffic::Report;
+
+const MANUAL: &str = include_str!("../../../docs/mpi.md");
+/// What four ranks of the program send, put and get, besides their collectives.
+const PAYLOAD_BYTES: u64 = 4 * 4 * 4 * (1 + 25 + 1000 + 20_000 + 300_000);
+
+/// The first commands under `heading`.
+fn recipe(heading: &str) -> &'static str {
+    let (_, section) = MANUAL.split_once(&format!("# {heading}\n")).unwrap();
+    let (_, commands) = section.split_once("```sh\n").unwrap();
+    commands.split_once("```").unwrap().0
+}
+
+fn rig_with(compiler: &str) -> Rig {
+    let rig = Rig::new();
+    let program = rig.compile_with(compiler, "mpi", &[]);
+    fs::rename(program, rig.dir().join("app")).unwrap();
+    rig
+}
+
+fn shell(rig: &Rig, card: &str, script: &str) -> std::process::Command {
+    let mut shell = rig.command("sh");
+    shell.args(["-ec", &format!("PATH=$PWD:$PATH\n{script}")]);
+    shell.env("UHCA_DEVICE", rig.device(card));
+    shell
+}
+
+fn passes(compiler: &str, headings: &[&str]) {
+    let rig = rig_with(compiler);
+    let script: String = headings.iter().copied().map(recipe).collect();
+    for card in FAMILIES {
+        let output = Running::start(shell(&rig, card, &script)).succeeds();
+        for part in ["point-to-point", "collective", "one-sided"] {
+            assert_says(&output, &format!("4 ranks passed {part}\n"));
+        }
+        let report = Report::in_output(&output);
+        assert_eq!(report.cards, 4, "{output}");
+        assert!(report.sent.bytes > PAYLOAD_BYTES, "{output}");
+        assert!(report.received.bytes > PAYLOAD_BYTES, "{output}");
+    }
+}
+
+#[test]
+#[ignore = "needs Open MPI"]
+fn open_mpi_passes_over_libfabric() {
+    passes("mpicc.openmpi", &["Open MPI", "Over libfabric"]);
+}
+
+#[test]
+#[ignore = "needs Open MPI"]
+fn open_mpi_passes_over_openib() {
+    passes("mpicc.openmpi", &["Open MPI", "Over openib"]);
+}
+
+#[test]
+#[ignore = "needs Open MPI"]
+fn open_mpi_passes_over_ucx() {
+    passes("mpicc.openmpi", &["Open MPI", "Over UCX"]);
+}
+
+#[test]
+#[ignore = "needs MPICH"]
+fn mpich_passes() {
+    passes("mpicc.mpich", &["MPICH"]);
+}
+
+#[test]
+#[ignore = "needs Open MPI"]
+fn a_run_over_shared_memory_fails() {
+    let run = "uhca run --require-traffic -- mpirun.openmpi -n 4 \
+               --mca pml ob1 --mca btl self,vader --mca osc sm,pt2pt ./app";
+    let (rig, script) = (
+        rig_with("mpicc.openmpi"),
+        recipe("Open MPI").to_owned() + run,
+    );
+    let complaint = "the program succeeded, but 0 bytes";
+    assert_fails(shell(&rig, "connectx3", &script), 1, complaint);
+}
+
+#[test]
+#[ignore = "needs UCX's tools"]
+fn ucx_perftest_passes_between_the_families() {
+    let (rig, port) = (Rig::new(), free_port());
+    let [settings, server, client] = Vec::from_iter(recipe("UCX").lines())[..] else {
+        panic!("the recipe is not three lines");
+    };
+    let start =
+        |card, line| Running::start(shell(&rig, card, &format!("{settings}\n{line} -p {port}")));
+    let mut server = start(FAMILIES[0], server);
+    server.await_listener(port);
+    let output = start(FAMILIES[1], client).succeeds();
+    assert!(
+        Report::in_output(&output).sent.bytes > 100 << 16,
+        "{output}"
+    );
+    server.succeeds();
+}
