@@ -78,6 +78,19 @@ fn our_own_programs_pass() {
 }
 
 #[test]
+fn a_write_that_must_be_delivered_is_followed_by_a_read() {
+    let rig = Rig::new();
+    let mut command = rig.under("connectx3", &format!("{} delivery", compile(&rig)));
+    command.env("UHCA_LOG", "uhca::model=trace");
+    let trace = Running::start(command).succeeds();
+    let requests = trace.lines().filter_map(|line| line.split_once(" wqe qp="));
+    let opcodes = requests.filter_map(|(_, request)| request.split(' ').nth(1));
+    let rdma: Vec<_> = (opcodes.filter(|it| it.starts_with("WRITE") || *it == "READ")).collect();
+    let is_confirmed = |pair: &&[&str]| matches!(pair, ["WRITE" | "WRITE_IMMEDIATE", "READ"]);
+    assert_eq!(rdma.chunks(2).filter(is_confirmed).count(), 44, "{rdma:?}");
+}
+
+#[test]
 fn both_listeners_get_a_groups_message() {
     let rig = Rig::new();
     let program = compile(&rig);
