@@ -48,6 +48,15 @@ macro_rules! next {
     ($name:ident: fn($($ty:ty),*) $(-> $returned:ty)?) => {{
         static NEXT: $crate::boundary::Next =
             $crate::boundary::Next::new(concat!(stringify!($name), "\0"));
+        // Found before `main`, as `dlsym` takes a lock and clears what `dlerror` has to say.
+        #[used]
+        #[unsafe(link_section = ".init_array")]
+        static FIND: extern "C" fn() = {
+            extern "C" fn find() {
+                NEXT.address();
+            }
+            find
+        };
         // Only a program that was linked against the function calls ours.
         let address = NEXT.address().unwrap_or_else(|| std::process::abort());
         type Function = unsafe extern "C-unwind" fn($($ty),*) $(-> $returned)?;

@@ -1,7 +1,11 @@
 /* A program that is linked with no RDMA library, and has a RUNPATH with `later_library` in it. */
 #include <dlfcn.h>
+#include <fcntl.h>
+#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/stat.h>
+#include <unistd.h>
 
 #include <infiniband/verbs.h>
 #include <rdma/rdma_cma.h>
@@ -17,8 +21,28 @@ static void *found(void *address)
 
 #define call(library, name) ((typeof(name) *)found(dlsym(library, #name)))
 
+static void *open_for_ever(void *path)
+{
+	return (void *)(long)open(path, O_RDONLY);
+}
+
+/* The calls that we stand in front of do to other paths what they always did. */
+static void check_the_c_library(void)
+{
+	pthread_t thread;
+	void *outcome;
+
+	if (dlopen("no-such-library", RTLD_NOW) || eaccess("/", F_OK) || !dlerror())
+		exit(2);
+	if (mkfifo("fifo", 0600) || pthread_create(&thread, NULL, open_for_ever, "fifo") ||
+	    pthread_cancel(thread) || pthread_join(thread, &outcome) || outcome != PTHREAD_CANCELED)
+		exit(3);
+}
+
 int main(void)
 {
+	check_the_c_library();
+
 	void *verbs = found(dlopen("libibverbs.so.1", RTLD_NOW | RTLD_DEEPBIND));
 	void *cm = found(dlopen("librdmacm.so.1", RTLD_NOW));
 	/* These two depend on who calls. */
