@@ -2,6 +2,8 @@
 
 use std::fs;
 
+use nix::unistd::{Pid, getpgid};
+
 use crate::harness::{FAMILIES, Rig, Running, free_port};
 
 /// The server's card and the client's.
@@ -35,12 +37,16 @@ fn both_succeed(server: Running, client: Running) -> [String; 2] {
     [server.succeeds(), client]
 }
 
-/// Waits until it listens on the host's addresses, which shows as a lock of several bytes.
+/// Waits until it or a child listens on the host's addresses, which shows as a lock of several bytes.
 #[track_caller]
 pub fn await_listening(server: &mut Running) {
-    let id = server.id().to_string();
+    let group = Pid::from_raw(server.id() as i32);
+    let is_its = |id: &str| {
+        id.parse()
+            .is_ok_and(|id| getpgid(Some(Pid::from_raw(id))) == Ok(group))
+    };
     let is_it = |line: &str| match line.split_whitespace().collect::<Vec<_>>()[..] {
-        [_, "POSIX", _, _, holder, _, first, last] => holder == id && first != last,
+        [_, "POSIX", _, _, holder, _, first, last] => is_its(holder) && first != last,
         _ => false,
     };
     server.await_that("a listener", |_| {

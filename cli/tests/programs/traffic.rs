@@ -48,7 +48,7 @@ fn each_datagram_is_counted_and_no_mad() {
     let rig = Rig::new();
     for card in FAMILIES {
         let program = "udaddy -C 7 -S 100";
-        let mut server = rig.run(card, program);
+        let mut server = Running::start(shell(&rig, card, "--traffic", program));
         await_listening(&mut server);
         let script = format!("ibv_devinfo && {program} -s 127.0.0.1");
         let client = Running::start(shell(&rig, card, "--require-traffic=952", &script));
@@ -63,7 +63,8 @@ fn each_datagram_is_counted_and_no_mad() {
             received: flow,
         };
         assert_eq!(Report::in_output(&client.succeeds()), wanted);
-        server.succeeds();
+        let wanted = Report { cards: 1, ..wanted };
+        assert_eq!(Report::in_output(&server.succeeds()), wanted);
     }
 }
 

@@ -234,7 +234,10 @@ impl Channel {
             self.ended = self.ended.wrapping_add(1);
             return Ok(None);
         }
-        self.carried.received.count_mad(cqe.global);
+        // A trap from our own firmware has no SLID, and has crossed no cable.
+        if cqe.slid != 0 {
+            self.carried.received.count_mad(cqe.global);
+        }
         let (start, mut grh, mut mad) = (
             slot as usize * SLOT_BYTES,
             Grh::new_zeroed(),
