@@ -107,7 +107,7 @@ pub(crate) trait Function: Send + Sync {
 
     /// A number that differs from one open of the card to the next.
     fn seed(&self) -> u64 {
-        fastrand::u64(..)
+        fresh_seed()
     }
 
     fn now(&self) -> Duration;
@@ -119,6 +119,11 @@ pub(crate) trait Function: Send + Sync {
     /// Where time is stepped, stands in for a thread: `host` is stepped when [`EVENT_VECTOR`] has
     /// fired or its time has come, inside any card's wait for that vector, or empty poll.
     fn attend(&self, _host: Weak<dyn Host>) {}
+}
+
+/// The children of one `fork` inherit the same generator, so their process ids are mixed in.
+fn fresh_seed() -> u64 {
+    fastrand::u64(..) ^ u64::from(std::process::id())
 }
 
 /// What serves a function's events.

@@ -383,7 +383,7 @@ impl Function for ModelFunction {
         if self.is_stepped() {
             self.slot.counters().commands
         } else {
-            fastrand::u64(..)
+            super::fresh_seed()
         }
     }
 
