@@ -126,7 +126,7 @@ fn a_peer_that_ends_without_closing_is_noticed() {
     ] {
         let mut server = rig.run(card, &format!("{program} vanish {end}"));
         server.await_text("listening");
-        (rig.run(card, &format!("{program} outlive {end}"))).succeeds();
+        (rig.run(card, &format!("{program} outlive"))).succeeds();
         let (ended, output) = server.ends();
         assert_eq!(ended.code(), status, "{output}");
     }

@@ -8,6 +8,7 @@ mod libfabric;
 mod meeting;
 mod mpi;
 mod perftest;
+mod processes;
 mod pyverbs;
 mod rdma_cm;
 mod rdma_core;

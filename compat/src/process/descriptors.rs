@@ -1,6 +1,7 @@
 //! The descriptors by which a process holds its card. `exec` closes them, but `fork` copies them.
 //!
-//! They are found by looking, as vfio-ioctls does not tell of them all.
+//! They are found by looking, as vfio-ioctls does not tell of them all. A model card's links to other
+//! members come later. A child may keep those, since the fabric tells each member who has left.
 
 #![allow(unsafe_code)]
 

@@ -23,8 +23,9 @@ const SLOT_BYTES: usize = 384;
 const SEND_DEPTH: u32 = 16;
 /// By QP. What finds no receive is lost, and its sender tries again.
 const RECEIVE_DEPTHS: [u32; 2] = [32, 256];
-/// The MADs that may wait for room in a send queue.
-const BACKLOG: usize = 1024;
+/// The MADs that may wait for room in a send queue. A process that exits sends a DREQ for each of
+/// its connections at once, and repeats none.
+const BACKLOG: usize = 1 << 16;
 /// Linux gathers the header that all classes share apart from the rest, so that is known to work.
 const MAD_HEADER_BYTES: usize = 24;
 

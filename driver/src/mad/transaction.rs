@@ -11,6 +11,8 @@ use crate::{Error, Lid, Mad, MadAddress, Result, lock};
 
 /// The upper half of our transaction ids, which keeps them apart from a hosted manager's.
 const OWN_IDS: u64 = (u32::from_be_bytes(*b"uhca") as u64) << 32;
+/// How much longer a try waits, each time that it has not even reached the fabric.
+const HELD_UP_PAUSE: Duration = Duration::from_millis(100);
 
 settings! {
     /// How long a management request is pursued. A refusal is an answer, and is never tried again.
@@ -151,8 +153,16 @@ impl MadPort {
             return;
         }
         let (now, mut failures) = (self.now(), Vec::<Error>::new());
+        // Asked before any is sent again.
+        let is_held_up = transactions.due().is_some_and(|due| due <= now)
+            && (self.with_card(|open| Ok(open.hca.firmware.pci.function.is_fabric_behind())))
+                .unwrap_or(false);
         let pursue = |pending: &mut Transaction| match pending.deadline <= now {
             false => self.with_card(|_| Ok(())),
+            true if is_held_up => {
+                pending.deadline = now + HELD_UP_PAUSE;
+                Ok(())
+            }
             true if pending.can_retry() => {
                 pending.retried += 1;
                 pending.deadline = self.service.deadline(pending.patience.timeout);

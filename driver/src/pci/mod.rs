@@ -105,6 +105,11 @@ pub(crate) trait Function: Send + Sync {
         Ok(())
     }
 
+    /// Whether the host knows that what the card has sent is still waiting to reach a switch.
+    fn is_fabric_behind(&self) -> bool {
+        false
+    }
+
     /// A number that differs from one open of the card to the next.
     fn seed(&self) -> u64 {
         fresh_seed()

@@ -378,6 +378,10 @@ impl Function for ModelFunction {
         (self.slot.fabric().check()).map_err(|cause| Error::FabricLost { cause })
     }
 
+    fn is_fabric_behind(&self) -> bool {
+        self.slot.fabric().is_behind()
+    }
+
     fn seed(&self) -> u64 {
         // A stepped run must repeat.
         if self.is_stepped() {

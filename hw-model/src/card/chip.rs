@@ -33,6 +33,7 @@ use crate::catalog::PORT_CAPABILITIES;
 use crate::fault::Faults;
 use crate::port::{Identity, Port};
 use crate::rules::{Named, RuleLog};
+use crate::transport::Probe;
 use crate::{CardSpec, Rule};
 
 /// What a card has done since it was made. A reset does not clear these.
@@ -81,6 +82,10 @@ pub struct Chip {
     pub now: Duration,
     /// Whether its links take time or have faults, so that its QPs take turns packet by packet.
     pub sends_by_packet: bool,
+    /// Whether a QP's peer may be in another process, so that a probe must confirm a time-out.
+    pub has_far_peers: bool,
+    /// The probes that its QPs have to send, with the index of each one's port.
+    pub probes: Vec<(usize, Probe)>,
     pub rules: RuleLog,
     pub faults: Faults,
     pub counters: Counters,
@@ -133,6 +138,8 @@ impl Chip {
             identity,
             now: Duration::ZERO,
             sends_by_packet: false,
+            has_far_peers: false,
+            probes: Vec::new(),
             rules: RuleLog::default(),
             faults: Faults::default(),
             counters: Counters::default(),

@@ -1,12 +1,13 @@
-//! What a card does differently for a peer in another process: it waits for credits, and it
-//! acknowledges a message before it completes the receive.
+//! What a card does differently for a peer in another process: it waits for credits, it
+//! acknowledges a message before it completes the receive, and it takes probes.
 
+use uhca_fw_cmds::context::QpState;
 use uhca_fw_cmds::cqe::{Cqe, Outcome};
-use uhca_ib_wire::Lid;
+use uhca_ib_wire::{Lid, Qpn};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::{Card, Chip};
-use crate::transport::Burst;
+use crate::transport::{Burst, Probe};
 
 /// An LMC has three bits.
 const WIDEST_PATH_MASK: u16 = (1 << 7) - 1;
@@ -99,6 +100,31 @@ impl Card {
         })??;
         self.chip.counters.packets_sent += 1;
         Some(port)
+    }
+
+    /// Whether a QP has replies that it is yet to send.
+    pub fn owes_replies(&mut self, qpn: u32) -> bool {
+        self.is_bus_master() && self.with_qp(qpn, |qp, _| qp.responder.has_replies()) == Some(true)
+    }
+
+    pub fn take_echo(&mut self, echo: &Probe) {
+        if self.is_bus_master() {
+            self.with_qp(echo.destination, |qp, chip| qp.take_echo(chip, echo));
+        }
+    }
+
+    /// Whether the QP1 of a port, counted from 1, is running and has no receive.
+    pub fn lacks_mad_receive(&mut self, port: u8) -> bool {
+        let first = self.volatile.special_qps[Qpn::GENERAL_SERVICES.get() as usize];
+        let qpn = first
+            .zip(port.checked_sub(1))
+            .filter(|_| self.is_bus_master());
+        let lacks = qpn.and_then(|(first, index)| {
+            self.with_qp(first + u32::from(index), |qp, chip| {
+                qp.context.state == QpState::RTS && qp.receive.available(chip) == 0
+            })
+        });
+        lacks == Some(true)
     }
 
     pub fn release_receipt(&mut self) {

@@ -19,7 +19,7 @@ impl Card {
             let qp = self.volatile.qps.get(&self.chip.index(Object::Qp, number));
             qp.is_none_or(|qp| match qp.requester.wait {
                 Wait::Nothing => true,
-                Wait::Ack(_) => false,
+                Wait::Ack(_) | Wait::Echo(_) => false,
                 Wait::NotReady(_) => qp.context.rnr_retries == RNR_RETRY_FOREVER,
             })
         };

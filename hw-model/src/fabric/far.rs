@@ -8,30 +8,37 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use uhca_ib_wire::Lid;
+use uhca_ib_wire::mad::PortState;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::cables::{End, NodeId, Occupant, index_of};
-use super::forward::HOP_LIMIT;
+use super::forward::{HOP_LIMIT, Origin};
 use super::network::{BUDGET, Network};
 use crate::BrokenRule;
 use crate::card::{Card, Jam, Lids};
 use crate::port::{Passage, Port, Signal};
-use crate::transport::{Burst, Operation, Train};
+use crate::transport::{Burst, Operation, Probe, Train};
 
 /// The links to other processes. It is out of the network while it is given that, so it must set
 /// no burst going.
 pub trait Outside: Any + Send {
     /// Notes what has arrived, and which links have room again.
     fn begin_round(&mut self, now: Duration);
-    /// Fills `burst` with the next of the round, and returns the stand-in that is to send it. Its
-    /// payload holds until the next call.
+    /// Fills `burst` with the next of the round, and returns the stand-in, or the switch's port
+    /// 0, that is to send it. Its payload holds until the next call.
     fn next(&mut self, network: &mut Network, burst: &mut Burst) -> Option<End>;
     /// Takes a burst that has reached a stand-in.
     fn carry(&mut self, network: &mut Network, at: End, burst: &Burst);
+    /// Takes a probe that has reached a stand-in.
+    fn probe(&mut self, network: &mut Network, at: End, probe: Probe);
     /// Tells the other processes what has changed.
     fn publish(&mut self, network: &mut Network);
     /// Brings the switches' counters up to date with what has gone round them.
     fn count_direct_traffic(&mut self, _network: &mut Network) {}
+    /// Whether the process with the switches has yet to read what this one has sent it.
+    fn is_behind(&self) -> bool {
+        false
+    }
     /// Whom nothing may be sent to, if any link is full.
     fn jam(&self) -> Option<Jam>;
     /// When a round is needed though nothing arrives.
@@ -88,6 +95,8 @@ pub struct Far {
     pub(super) stalled: BTreeSet<usize>,
     /// Whether a stand-in's cable has got room since the last round.
     pub(super) has_credit: bool,
+    /// The probes that have come in this round, each with the stand-in that is to send it.
+    pub probes: Vec<(End, Probe)>,
     /// What the drivers of cards in other processes have broken.
     pub broken_rules: Vec<BrokenRule>,
     /// The ports that the built-in manager of a joined fabric could reach at the time.
@@ -158,6 +167,12 @@ impl Network {
             drops,
             lids: Lids::new(port.lid(), port.path_mask()),
         }
+    }
+
+    /// Whether the port at the other end of the cable of `at` is active.
+    pub fn is_active_towards(&mut self, at: End) -> bool {
+        let port = self.peer(at).and_then(|peer| self.port_mut(peer));
+        port.is_some_and(|port| port.state() == PortState::Active)
     }
 
     /// Has the stand-in `at` show what the real port now does.
@@ -232,7 +247,10 @@ impl Network {
             self.with_outside(|outside, network| outside.next(network, &mut burst))
         {
             let Some(card) = self.peer(from).and_then(|to| self.card_at(to)) else {
-                self.send(from, &burst);
+                match from.node {
+                    NodeId::Place(_) => self.send(from, &burst),
+                    NodeId::Switch(_) => self.arrive(from, &Train::of(&burst), Origin::Switch),
+                }
                 continue;
             };
             let is_read = matches!(burst.header.operation, Operation::Read(_));
@@ -248,6 +266,9 @@ impl Network {
         }
         burst.payload.clear();
         self.far.burst = Some(burst);
+        while let Some((from, probe)) = self.far.probes.pop() {
+            self.send_probe(from, probe);
+        }
     }
 
     pub(super) fn card_at(&self, end: End) -> Option<usize> {

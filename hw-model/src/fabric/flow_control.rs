@@ -52,6 +52,9 @@ impl Network {
             return false;
         };
         self.arrive(to, &Train::of(&packet), Origin::Card);
+        while let Some(probe) = self.links.arrived_probe(from) {
+            self.route_probe(from, probe);
+        }
         self.return_credit(from);
         true
     }

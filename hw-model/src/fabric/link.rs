@@ -9,7 +9,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::cables::End;
 use crate::card::Jam;
-use crate::transport::{Burst, Load};
+use crate::transport::{Burst, Load, Probe};
 
 /// With this many packets on a cable, data waits at its sender.
 const CAPACITY: usize = 1 << 14;
@@ -75,6 +75,10 @@ struct Wire {
     packets: usize,
     /// Those that have crossed, and wait for room in a link to another process.
     blocked: VecDeque<Crossing>,
+    /// How many packets it has handed on.
+    delivered: usize,
+    /// Each waits until `delivered` has reached its number.
+    probes: VecDeque<(usize, Probe)>,
 }
 
 /// A packet on a cable. It owns its bytes.
@@ -248,8 +252,36 @@ impl LossyLinks {
             self.blocked.insert(crossing.from);
             blocked.push_back(crossing);
         };
-        self.wires.get_mut(&crossing.from)?.packets -= crossing.packet.packets() as usize;
+        let wire = self.wires.get_mut(&crossing.from)?;
+        wire.packets -= crossing.packet.packets() as usize;
+        wire.delivered += crossing.packet.packets() as usize;
         Some(crossing)
+    }
+
+    /// The least time from a request to its response.
+    pub fn round_trip(&self) -> Duration {
+        self.faults.delay.saturating_mul(2)
+    }
+
+    /// Puts a probe behind the packets on a cable. Returns whether there are any.
+    pub fn queue_probe(&mut self, from: End, probe: Probe) -> bool {
+        let Some(wire) = self.wires.get_mut(&from).filter(|wire| wire.packets > 0) else {
+            return false;
+        };
+        if wire.probes.len() < OVERFLOW {
+            wire.probes
+                .push_back((wire.delivered + wire.packets, probe));
+        }
+        true
+    }
+
+    /// The next probe that has no packet ahead of it any more.
+    pub fn arrived_probe(&mut self, from: End) -> Option<Probe> {
+        let wire = self.wires.get_mut(&from)?;
+        let arrived = wire
+            .probes
+            .pop_front_if(|(ahead, _)| *ahead <= wire.delivered);
+        arrived.map(|(_, probe)| probe)
     }
 }
 

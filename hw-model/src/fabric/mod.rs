@@ -12,6 +12,7 @@ mod management;
 mod manager;
 mod network;
 mod plan;
+mod probes;
 mod slot;
 mod switch;
 mod timers;

@@ -215,7 +215,7 @@ impl Network {
             match alarm {
                 Alarm::Card(index) => {
                     self.nodes[index].deadline = None;
-                    self.with_card(index, Card::fire_timers);
+                    self.fire_card_timers(index);
                 }
                 Alarm::Manager => self.stir_manager(),
                 Alarm::Trap(switch) => self.send_trap(switch),

@@ -114,12 +114,14 @@ impl Qp {
     pub(super) fn time_out(&mut self, chip: &mut Chip) {
         if let Wait::NotReady(_) = self.requester.wait {
             (self.requester.wait, self.requester.may_proceed) = (Wait::Nothing, true);
+        } else if chip.has_far_peers {
+            self.probe(chip);
         } else {
             self.retry(chip);
         }
     }
 
-    fn retry(&mut self, chip: &mut Chip) {
+    pub(super) fn retry(&mut self, chip: &mut Chip) {
         if self.requester.retries_used >= self.context.retries {
             return self.fail_oldest(chip, Syndrome::RETRIES_EXCEEDED);
         }

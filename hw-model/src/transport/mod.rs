@@ -4,6 +4,7 @@ mod acknowledgement;
 mod burst;
 mod datagram;
 mod mlx;
+mod probe;
 mod requester;
 mod responder;
 mod train;
@@ -19,6 +20,7 @@ use uhca_ib_wire::header::Grh;
 use uhca_ib_wire::{Gid, Lid, Mtu, Psn, Qpn};
 
 pub use burst::{Burst, Header, MAX_BURST_BYTES, Operation, Payload, Target};
+pub use probe::Probe;
 use requester::Requester;
 pub use requester::Wait;
 use responder::Responder;

@@ -31,6 +31,8 @@ pub enum Wait {
     Nothing,
     /// For an acknowledgement, until then.
     Ack(Duration),
+    /// For the echo of a probe, as that is overdue. Another probe goes then.
+    Echo(Duration),
     /// For the peer to post a receive: nothing is sent until then.
     NotReady(Duration),
 }
@@ -50,6 +52,8 @@ pub struct Requester {
     /// The first packet never sent.
     pub newest: u64,
     pub wait: Wait,
+    /// When it began to wait for an echo.
+    pub overdue_since: Duration,
     pub retries_used: u8,
     pub rnr_retries_used: u8,
     /// Whether it has gone back since it last made progress.
@@ -80,7 +84,7 @@ impl Requester {
     pub fn deadline(&self) -> Option<Duration> {
         match self.wait {
             Wait::Nothing => None,
-            Wait::Ack(deadline) | Wait::NotReady(deadline) => Some(deadline),
+            Wait::Ack(deadline) | Wait::Echo(deadline) | Wait::NotReady(deadline) => Some(deadline),
         }
     }
 }

@@ -7,7 +7,7 @@ use nix::sys::signal::Signal;
 use uhca::{Error, Event, Inline, JoinOptions, PortState, Status};
 
 use super::member::{HASTY, Member, PATIENT, REGION};
-use super::{FAMILIES, Subnet, eventually};
+use super::{FAMILIES, Subnet, eventually, links};
 use crate::HUNG;
 
 #[test]
@@ -38,6 +38,7 @@ fn a_stopped_member_holds_up_only_what_goes_to_it() {
     let (mut unreliable, nowhere) = stopped.unreliable(&end);
     let (mut later, _) = stopped.reliable(&end, PATIENT);
     let (mut whole, theirs) = other.reliable(&end, PATIENT);
+    subnet.link(&mut end, &mut stopped);
     stopped.signal(Signal::SIGSTOP);
 
     end.post_write(&mut unreliable, nowhere, REGION);
@@ -55,8 +56,11 @@ fn an_acknowledgement_outlives_its_process() {
     for flags in ["", "--pcap /dev/null"] {
         let subnet = Subnet::start(flags);
         let mut end = subnet.open("sinai");
-        for card in FAMILIES.into_iter().cycle().take(4) {
+        for (index, card) in FAMILIES.into_iter().cycle().take(4).enumerate() {
             let mut member = Member::start(&subnet, card);
+            if flags.is_empty() && index < 2 {
+                subnet.link(&mut end, &mut member);
+            }
             let (mut qp, _) = member.reliable(&end, PATIENT);
             assert_eq!(member.ask("die-at-receive"), "ready");
             let mut batch = qp.batch();
@@ -95,10 +99,7 @@ fn a_benchmark_whose_fabric_dies_says_so() {
     bench.args(["--peer", &subnet.device("arbel")]);
     let bench = (bench.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()).unwrap();
     // Each card has a link to the fabric and one to the other.
-    eventually(|| {
-        let maps = std::fs::read_to_string(format!("/proc/{}/maps", bench.id()));
-        maps.unwrap().matches("uhca-link").count() == 4
-    });
+    eventually(|| links(bench.id()) == 4);
     subnet.fabric.stop(Signal::SIGKILL);
 
     let ended = bench.wait_with_output().unwrap().assert();

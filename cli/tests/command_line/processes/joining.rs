@@ -55,13 +55,13 @@ fn with_no_manager_a_card_opens_at_once_and_stays_in_init() {
 
 #[test]
 fn a_card_past_the_limit_is_refused_until_one_leaves() {
-    // All of them are in this process, each with a socket for each other.
+    // All of them are in this process, each with a few descriptors.
     let (_, most) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
     setrlimit(Resource::RLIMIT_NOFILE, most, most).unwrap();
     let subnet = Subnet::start("");
     let join = || model::join(&subnet.dir, CardSpec::named("sinai").unwrap());
-    let mut slots: Vec<_> = (0..64).map(|_| join().unwrap()).collect();
-    fails(info_in(&subnet.dir), 1, "64 cards");
+    let mut slots: Vec<_> = (0..256).map(|_| join().unwrap()).collect();
+    fails(info_in(&subnet.dir), 1, "256 cards");
     slots.pop();
     eventually(|| join().is_ok());
 }

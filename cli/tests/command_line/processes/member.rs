@@ -4,6 +4,7 @@ use std::io::{BufRead, BufReader, Write, stdin};
 use std::process::{Child, ChildStderr, Command, Stdio};
 
 use nix::sys::signal::{Signal, raise};
+use uhca::cm::{ServiceId, Terms};
 use uhca::{
     Access, Attributes, Completion, Connected, Cq, Device, Endpoint, Lid, Mr, Mtu, Pd, Psn, Qp,
     QpOptions, Qpn, Rc, Remote, Status, Uc,
@@ -19,6 +20,7 @@ pub const REGION: usize = 5 << 20;
 pub const PATIENT: u8 = 18;
 /// One of 4 ms, for a peer that will never answer.
 pub const HASTY: u8 = 10;
+pub const SERVICE: ServiceId = ServiceId::tcp(7471);
 
 pub struct End {
     pub device: Device,
@@ -161,6 +163,7 @@ fn obey() {
     };
     let mut end = End::open(&name);
     let (mut reliable, mut unreliable): (Vec<Qp<Rc>>, Vec<Qp<Uc>>) = Default::default();
+    let (mut listener, mut connections) = (None, Vec::new());
     for order in stdin().lines().map(Result::unwrap) {
         match order.split_once(' ').unwrap_or((&order, "")) {
             ("rc", peer) => {
@@ -174,6 +177,20 @@ fn obey() {
                 connect(&mut qp, peer, Attributes::default());
                 eprintln!("{}", end.describe(&qp));
                 unreliable.push(qp);
+            }
+            ("destroy", _) => {
+                drop(reliable.pop());
+                eprintln!("destroyed");
+            }
+            ("listen", _) => {
+                listener = Some(end.device.listen(1, SERVICE, 1).unwrap());
+                eprintln!("{}", end.device.port(1).unwrap().gid);
+            }
+            ("accept", _) => {
+                let request = listener.as_ref().unwrap().wait(HUNG).unwrap();
+                let qp = reliable.push_mut(end.qp());
+                connections.push(request.accept(qp, &[], &Terms::default()).unwrap());
+                eprintln!("accepted");
             }
             ("lid", _) => eprintln!("{}", end.device.port(1).unwrap().lid),
             ("state", _) => eprintln!("{:?}", end.device.port(1).unwrap().state),
@@ -189,7 +206,7 @@ fn obey() {
             }
             ("die-at-receive", _) => {
                 let sink = end.region.span(..).unwrap();
-                reliable[0].post_receive(sink, 0).unwrap();
+                reliable.last_mut().unwrap().post_receive(sink, 0).unwrap();
                 eprintln!("ready");
                 while end.cq.poll().unwrap().is_none() {}
                 raise(Signal::SIGKILL).unwrap();

@@ -30,9 +30,9 @@ fn set<A: Attribute>(end: &End, modifier: u32, value: &A) {
 
 fn pair() -> (Subnet, End, Member) {
     let subnet = Subnet::start("");
-    let end = subnet.open("sinai");
+    let mut end = subnet.open("sinai");
     let mut member = Member::start(&subnet, "sinai");
-    member.ask("lid");
+    subnet.link(&mut end, &mut member);
     (subnet, end, member)
 }
 

@@ -11,11 +11,8 @@ use uhca::{Qp, Remote, Status};
 use uhca_hw_model::{Fabric, FabricServer, LinkFaults};
 
 use super::member::{End, HASTY, Member, PATIENT, REGION};
-use super::{FAMILIES, Subnet, eventually, pattern};
+use super::{FAMILIES, LIFETIME, Subnet, eventually, links, pattern, read_back};
 use crate::{run, stdout};
-
-/// How long a full link waits for its receiver before it drops packets.
-const LIFETIME: Duration = Duration::from_nanos(4096 << 18);
 
 /// Writes `bytes` to the other process, adds 1 to their first word there, and reads them back.
 fn round_trip(end: &mut End, qp: &mut Qp, theirs: Remote, bytes: usize) {
@@ -65,6 +62,7 @@ fn unicast_needs_neither_the_fabric_nor_the_peers_program() {
     for [own, peer] in [FAMILIES, [FAMILIES[1], FAMILIES[0]]] {
         let (mut member, mut end) = (Member::start(&subnet, peer), subnet.open(own));
         let (mut qp, theirs) = member.reliable(&end, PATIENT);
+        subnet.link(&mut end, &mut member);
         subnet.fabric.signal(Signal::SIGSTOP);
         for bytes in [8, 4097, REGION] {
             round_trip(&mut end, &mut qp, theirs, bytes);
@@ -78,6 +76,7 @@ fn a_program_that_stops_polling_still_gets_its_writes() {
     let subnet = Subnet::start("");
     let (mut member, mut end) = (Member::start(&subnet, "sinai"), subnet.open("connectx3"));
     let (mut qp, theirs) = member.reliable(&end, PATIENT);
+    subnet.link(&mut end, &mut member);
     member.ask("watch");
     for byte in [0; 200].into_iter().chain([1, 1, 2]) {
         end.region.write(0, &[byte]).unwrap();
@@ -93,6 +92,9 @@ fn a_full_link_stalls_its_sender_and_loses_nothing() {
         let (mut member, mut end) = (Member::start(&subnet, "sinai"), subnet.open("connectx3"));
         let (mut unreliable, theirs) = member.unreliable(&end);
         let (mut reliable, _) = member.reliable(&end, PATIENT);
+        if flags.is_empty() {
+            subnet.link(&mut end, &mut member);
+        }
         let mut tries = 0..;
         // A host so busy that the stop outlasts the link's lifetime may rightly lose packets.
         eventually(|| {
@@ -162,14 +164,23 @@ fn link_faults_reach_members_that_had_a_direct_path() {
     assert_eq!(fabric.broken_rules(), []);
 }
 
-/// What the other process's region holds.
-fn read_back(end: &mut End, qp: &mut Qp, theirs: Remote) -> Vec<u8> {
-    end.region.write(0, &vec![0; REGION]).unwrap();
-    let mut batch = qp.batch();
-    batch.read(end.region.span(..).unwrap(), theirs, 0).unwrap();
-    batch.submit();
-    assert_eq!(end.next().status, Status::Success);
-    end.contents(REGION)
+#[test]
+fn a_link_is_made_on_first_use_and_the_change_loses_nothing() {
+    let subnet = Subnet::start("");
+    let (mut end, mut idle) = (subnet.open("connectx3"), Member::start(&subnet, "sinai"));
+    let _unused = idle.reliable(&end, PATIENT);
+    for seed in 0..8 {
+        let mut member = Member::start(&subnet, FAMILIES[seed % 2]);
+        let (mut unreliable, theirs) = member.unreliable(&end);
+        let (mut reliable, _) = member.reliable(&end, PATIENT);
+        // UC drops a message whose packets come out of order.
+        let data = pattern(seed as u64, REGION);
+        end.region.write(0, &data).unwrap();
+        assert_eq!(end.write(&mut unreliable, theirs, REGION), Status::Success);
+        assert!(read_back(&mut end, &mut reliable, theirs) == data);
+        eventually(|| links(member.id()) == 2);
+    }
+    assert_eq!(links(idle.id()), 1);
 }
 
 #[test]

@@ -1,11 +1,14 @@
 //! The link between a member and the hub, which stands for the cables of both of a card's ports.
 
+use std::collections::VecDeque;
+use std::time::Duration;
+
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::link::Link;
 use super::record::{Head, kind};
 use crate::fabric::{End, Face, Network, NodeId};
-use crate::transport::Payload;
+use crate::transport::{Payload, Probe};
 
 pub const PORTS: [u8; 2] = [1, 2];
 
@@ -15,12 +18,18 @@ pub struct Cable {
     pub place: usize,
     /// What the other process has been told of each port.
     shown: [Face; 2],
+    /// The records about peers that wait for room: their kinds, and the peers' serial numbers.
+    posted: VecDeque<(u8, u32)>,
 }
 
 impl Cable {
     pub fn new(link: Link, place: usize) -> Self {
-        let shown = Default::default();
-        Self { link, place, shown }
+        Self {
+            link,
+            place,
+            shown: Default::default(),
+            posted: VecDeque::new(),
+        }
     }
 
     pub fn end(&self, port: u8) -> End {
@@ -49,5 +58,29 @@ impl Cable {
         let face = Face::read_from_bytes(&payload.to_vec()).ok()?;
         network.set_face(self.end(head.port), face);
         Some(())
+    }
+
+    /// Takes a probe that has come for this cable, by any link.
+    pub fn take_probe(&self, network: &mut Network, head: &Head, payload: &Payload) -> Option<()> {
+        let probe = Probe::read_from_bytes(&payload.to_vec()).ok()?;
+        network.far.probes.push((self.end(head.port), probe));
+        Some(())
+    }
+
+    /// Sends a record about a peer, now or once there is room.
+    pub fn post(&mut self, kind: u8, peer: u32, now: Duration) {
+        // Only a member that talks nonsense repeats itself.
+        if !self.posted.contains(&(kind, peer)) {
+            self.posted.push_back((kind, peer));
+        }
+        self.send_posted(now);
+    }
+
+    pub fn send_posted(&mut self, now: Duration) {
+        while let Some(&(kind, peer)) = self.posted.front()
+            && self.link.tell(kind, 0, peer.as_bytes(), now)
+        {
+            self.posted.pop_front();
+        }
     }
 }

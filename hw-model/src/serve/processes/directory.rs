@@ -6,6 +6,7 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 
+use rustix::fs::{AtFlags, unlinkat};
 use rustix::io::Errno;
 use rustix::process::geteuid;
 
@@ -21,7 +22,7 @@ const OWNER_ONLY: u32 = 0o700;
 pub struct Directory {
     pub socket: PathBuf,
     /// Holds the lock, which the kernel lets go however the process ends.
-    _directory: File,
+    directory: File,
 }
 
 impl Directory {
@@ -45,14 +46,14 @@ impl Directory {
             TryLockError::Error(error) => error,
         })?;
         let listener = socket::listen(&socket)?;
-        let _directory = directory;
-        Ok((Self { socket, _directory }, listener))
+        Ok((Self { socket, directory }, listener))
     }
 }
 
 impl Drop for Directory {
+    /// Not by its path: if the directory has been removed, another fabric's socket may be there.
     fn drop(&mut self) {
-        let _ = std::fs::remove_file(&self.socket);
+        let _ = unlinkat(&self.directory, SOCKET, AtFlags::empty());
     }
 }
 

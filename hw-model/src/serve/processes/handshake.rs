@@ -1,7 +1,8 @@
 //! What is said on the fabric's socket.
 //!
-//! A process sends its [`Version`], and gets the fabric's and a [`Welcome`]. From then on it only listens, for an
-//! [`Introduction`] to each link that it is to have. Each message is one write, and has a fixed size.
+//! A process sends its [`Version`], and gets the fabric's and a [`Welcome`], with its link to the
+//! fabric. From then on it only listens, for an [`Introduction`] to each peer. Each message is one
+//! write, and has a fixed size.
 
 use std::io::{self, ErrorKind, IoSlice};
 use std::mem::MaybeUninit;
@@ -20,11 +21,9 @@ use crate::port::Identity;
 use crate::serve::socket::fill;
 
 /// Both ends must be of one release, and the last number changes with any message or record.
-const VERSION: &str = concat!("uhca ", env!("CARGO_PKG_VERSION"), " (links 3)");
+const VERSION: &str = concat!("uhca ", env!("CARGO_PKG_VERSION"), " (links 4)");
 pub const SILENT: &str = "the fabric does not answer; if it is stopped, continue or restart it";
 const NONSENSE: &str = "its answer makes no sense; check that `uhca fabric` is what listens there";
-/// The serial number of the fabric's own process. Members count on from it.
-pub const HUB: u32 = 0;
 
 /// Starts the first message each way. It is the one thing that no release may change.
 #[derive(Clone, Copy, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
@@ -38,11 +37,11 @@ impl Version {
         Self(text)
     }
 
-    /// Reads the other end's, and says so if it is not ours.
-    pub fn expect(stream: &UnixStream) -> io::Result<()> {
-        let (theirs, _): (Self, _) = receive(stream)?;
+    /// Reads the other end's, and says so if it is not ours. Returns the descriptors of its message.
+    pub fn expect(stream: &UnixStream) -> io::Result<Vec<OwnedFd>> {
+        let (theirs, descriptors): (Self, _) = receive(stream)?;
         if theirs == Self::ours() {
-            return Ok(());
+            return Ok(descriptors);
         }
         let text = theirs.0.split(|&byte| byte == 0).next().unwrap_or_default();
         let why = format!(
@@ -173,6 +172,25 @@ pub fn receive<T: FromBytes + IntoBytes>(stream: &UnixStream) -> io::Result<(T, 
     Ok((message, descriptors))
 }
 
+/// Answers a caller, and hands it the second end of a link. Returns whether that went.
+///
+/// A caller of another release reads only as far as the version.
+pub fn welcome(stream: &UnixStream, welcome: &Welcome, plug: Option<&Plug>) -> bool {
+    send(
+        stream,
+        &[Version::ours().as_bytes(), welcome.as_bytes()],
+        plug,
+    )
+}
+
+/// The other half of [`welcome`].
+pub fn be_welcomed(stream: &UnixStream) -> io::Result<(Welcome, Plug)> {
+    let descriptors = Version::expect(stream)?;
+    let (welcome, _): (Welcome, _) = receive(stream)?;
+    welcome.check()?;
+    Ok((welcome, plug(Side::Second as u32, descriptors)?))
+}
+
 /// Hands over one end of a link, whose other end `peer` has. Returns whether it went.
 pub fn introduce(stream: &UnixStream, peer: u32, plug: &Plug) -> bool {
     let side = plug.side as u32;
@@ -186,11 +204,15 @@ pub fn introduce(stream: &UnixStream, peer: u32, plug: &Plug) -> bool {
 /// The other half of [`introduce`].
 pub fn meet(stream: &UnixStream) -> io::Result<(u32, Plug)> {
     let (Introduction { peer, side }, descriptors) = receive(stream)?;
+    Ok((peer, plug(side, descriptors)?))
+}
+
+fn plug(side: u32, descriptors: Vec<OwnedFd>) -> io::Result<Plug> {
     let side = [Side::First, Side::Second]
         .into_iter()
         .find(|&known| known as u32 == side);
     match (side, <[OwnedFd; 2]>::try_from(descriptors)) {
-        (Some(side), Ok([memory, bell])) => Ok((peer, Plug { memory, bell, side })),
+        (Some(side), Ok([memory, bell])) => Ok(Plug { memory, bell, side }),
         _ => Err(io::Error::new(ErrorKind::InvalidData, NONSENSE)),
     }
 }

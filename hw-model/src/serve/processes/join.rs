@@ -1,10 +1,14 @@
 //! Getting onto a fabric in another process.
 
+use std::fs;
 use std::io::{self, ErrorKind};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::time::Duration;
 
+use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
+use rustix::io::Errno;
+use rustix::net::{RecvFlags, recv};
 use zerocopy::IntoBytes;
 
 use super::attendant::Attendant;
@@ -13,11 +17,14 @@ use super::directory;
 use super::handshake::{self, SILENT, Version, Welcome};
 use super::link::{Link, Plug};
 use super::member::Member;
+use super::peers::Peers;
 use super::sockets::Sockets;
 use crate::{CardSpec, Fabric, Slot};
 
 /// How long the fabric may take over each part of its answer.
 const PATIENCE: Duration = Duration::from_secs(5);
+/// How often that starts again while its process is only short of processor time.
+const EXTENSIONS: usize = 24;
 
 impl Slot {
     /// A new card in this process, cabled to the fabric that a
@@ -45,7 +52,8 @@ impl Slot {
             spec,
         );
         let name = format!("the fabric in {}", dir.display());
-        let member = Member::new(name, Cable::new(link, place), socket, sockets.clone())?;
+        let peers = Peers::new(socket, sockets.clone())?;
+        let member = Member::new(name, Cable::new(link, place), peers);
         fabric.keep(Attendant::start(&fabric, member, sockets)?);
         Ok(Self::new(fabric, 0))
     }
@@ -56,11 +64,28 @@ fn greet(socket: &UnixStream) -> io::Result<(Welcome, Plug)> {
     socket.set_read_timeout(Some(PATIENCE))?;
     // If this fails, so does the next line, which says more.
     handshake::send(socket, &[Version::ours().as_bytes()], None);
-    Version::expect(socket)?;
-    let (welcome, _): (Welcome, _) = handshake::receive(socket)?;
-    welcome.check()?;
-    let (_, plug) = handshake::meet(socket)?;
-    Ok((welcome, plug))
+    for _ in 0..EXTENSIONS {
+        match recv(socket, &mut [0], RecvFlags::PEEK) {
+            Err(Errno::AGAIN) if !is_runnable(socket) => {
+                // It may have answered just now.
+                socket.set_nonblocking(true)?;
+                break;
+            }
+            Err(Errno::AGAIN | Errno::INTR) => {}
+            _ => break,
+        }
+    }
+    handshake::be_welcomed(socket)
+}
+
+/// Whether a thread of the process that listens on `socket` has work, and is not stopped.
+fn is_runnable(socket: &UnixStream) -> bool {
+    let threads = getsockopt(socket, PeerCredentials)
+        .ok()
+        .and_then(|peer| fs::read_dir(format!("/proc/{}/task", peer.pid())).ok());
+    let status = |thread: fs::DirEntry| fs::read_to_string(thread.path().join("status"));
+    let mut statuses = threads.into_iter().flatten().flatten().flat_map(status);
+    statuses.any(|status| status.contains("\nState:\tR"))
 }
 
 fn explain(error: io::Error) -> io::Error {

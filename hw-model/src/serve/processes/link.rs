@@ -7,20 +7,24 @@ use std::time::Duration;
 
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags, recv, send};
+use zerocopy::IntoBytes;
 
 use super::record::{Head, kind};
 use super::ring::{self, Corrupt, Rings, Side, Wish, record_bytes};
 use super::sockets::{Sockets, Watched};
 use super::vigil::Activity;
-use crate::transport::{Burst, MAX_BURST_BYTES, Payload};
+use crate::transport::{Burst, MAX_BURST_BYTES, Payload, Probe};
 
 /// How long a full link stalls its sender while nothing is taken from it: 4.096 µs × 2^18, which
 /// opensm gives the packet at the head of a switch's queue.
-const LIFETIME: Duration = Duration::from_nanos(4096 << 18);
+pub const LIFETIME: Duration = Duration::from_nanos(4096 << 18);
 /// Kept free of requests and read responses, so that acknowledgements can pass on a full link.
 const RESERVE: u32 = 128 << 10;
 /// With less room a link is full. Asking before a burst is built means that none is ever queued.
 const ENOUGH: u32 = record_bytes(MAX_BURST_BYTES) + RESERVE;
+/// A process that takes nothing for this long is not running. A manager waits twice as long before
+/// it asks again.
+const NEGLECT: Duration = Duration::from_millis(50);
 
 /// One end of a link, as it is handed to another process.
 pub struct Plug {
@@ -65,6 +69,10 @@ pub struct Link {
     lent: Option<Head>,
     /// The next record cannot be passed on yet, so it is no news.
     blocked: bool,
+    /// No record may be read yet.
+    held: bool,
+    /// A record that the other process had not taken, and when.
+    unread: Option<(u32, Duration)>,
     /// While the program polls, nobody need be woken.
     polled_for: bool,
     activity: Activity,
@@ -82,6 +90,8 @@ impl Link {
             quota: 0,
             lent: None,
             blocked: false,
+            held: false,
+            unread: None,
             polled_for: false,
             activity: Activity::default(),
             met: [None; 2],
@@ -95,6 +105,20 @@ impl Link {
     /// Whether it is to be given nothing but acknowledgements.
     pub fn is_full(&self) -> bool {
         matches!(self.flow, Flow::Full(_))
+    }
+
+    /// Whether it is short of room, be it stalling its sender or dropping.
+    pub fn is_congested(&self) -> bool {
+        self.flow != Flow::Free
+    }
+
+    /// Whether the other process has long taken nothing. Ask just before sending: this also starts
+    /// the clock for that record.
+    pub fn is_neglected(&mut self, now: Duration) -> bool {
+        let oldest = self.rings.read_position();
+        let unread = self.unread.filter(|&(record, _)| record == oldest);
+        let (_, since) = *self.unread.insert(unread.unwrap_or((oldest, now)));
+        now >= since + NEGLECT
     }
 
     /// When it stops stalling its sender, unless room comes first.
@@ -119,18 +143,43 @@ impl Link {
         (self.corrupt, self.bell, self.flow) = (true, None, Flow::Stuck);
     }
 
+    /// Leaves what arrives unread, until [`Self::release`].
+    pub fn hold(&mut self) {
+        (self.held, self.blocked) = (true, true);
+    }
+
+    /// Lets this round see what waits.
+    pub fn release(&mut self, now: Duration) {
+        self.held = false;
+        self.begin_round(now);
+    }
+
+    /// Ends the link once it is empty, as the other process has gone.
+    pub fn hang_up(&mut self, now: Duration) {
+        self.bell = None;
+        self.release(now);
+    }
+
     /// Sends a burst, which from then on outlives this process. If there is no room, it is lost.
     pub fn carry(&mut self, port: u8, burst: &Burst, now: Duration) {
-        self.send(Head::of_burst(port, &burst.header), &burst.payload, now);
+        if self.flow == Flow::Stuck {
+            self.review(now);
+        }
+        if self.flow != Flow::Stuck || burst.payload.len() == 0 || burst.is_mad() {
+            self.send(Head::of_burst(port, &burst.header), &burst.payload, now);
+        }
+    }
+
+    /// Sends a probe, unless it would take the room of acknowledgements and MADs.
+    pub fn probe(&mut self, port: u8, probe: Probe, now: Duration) {
+        if self.rings.room() >= RESERVE / 2 {
+            self.tell(kind::PROBE, port, probe.as_bytes(), now);
+        }
     }
 
     /// A full link eases only as a round begins, which is when its senders try again.
     fn send(&mut self, head: Head, payload: &Payload, now: Duration) -> bool {
-        if self.flow == Flow::Stuck {
-            self.review(now);
-        }
-        let is_bulk = head.kind == kind::BURST && payload.len() > 0;
-        if is_bulk && self.flow == Flow::Stuck || !self.rings.push(head, payload) {
+        if !self.rings.push(head, payload) {
             return false;
         }
         self.meet(Wish::Record);
@@ -176,7 +225,8 @@ impl Link {
     /// Lets [`Self::next`] see what waits now, and no more: a busy link cannot starve another.
     pub fn begin_round(&mut self, now: Duration) {
         self.review(now);
-        (self.quota, self.blocked) = (self.rings.waiting(), false);
+        self.quota = if self.held { 0 } else { self.rings.waiting() };
+        self.blocked = self.held;
     }
 
     /// The next record of this round. `burst` gets its payload, which holds until the next call,
@@ -218,7 +268,7 @@ impl Link {
     pub fn has_news(&self) -> bool {
         self.rings.waiting() > 0 && !self.blocked
             || self.corrupt
-            || self.is_full() && self.rings.has_credits()
+            || self.is_congested() && self.rings.has_credits()
     }
 
     /// As [`Self::has_news`], for the program's own poll.
@@ -240,7 +290,7 @@ impl Link {
         (self.polled_for, self.activity) = (polled_for, Activity::default());
         if !polled_for {
             self.rings.wish(Wish::Record);
-            if self.is_full() {
+            if self.is_congested() {
                 self.rings.wish(Wish::Room);
             }
         }

@@ -1,8 +1,9 @@
 //! A fabric across processes: each holds its own card, cabled to the process that has the switches.
 //!
-//! Every pair of processes has a [`link`] in shared memory. The fabric's process, the [`hub`], tells
-//! each [`member`] which LIDs its switches would carry to another member, and unicast data for
-//! those goes straight there. Everything else goes to the hub, and through its switches.
+//! Each [`member`] has a [`link`] in shared memory to the fabric's process, the [`hub`], and through
+//! it to the switches. Two members that exchange data become [`peers`], with a link of their own.
+//! The hub tells each which LIDs its switches would carry to a peer, and unicast data for those goes
+//! straight there.
 
 mod attendant;
 mod cable;
@@ -13,9 +14,12 @@ mod join;
 mod link;
 mod member;
 mod paths;
+mod peers;
+mod proxy;
 mod record;
 mod ring;
 mod rules;
+mod seat;
 mod server;
 mod sockets;
 mod vigil;

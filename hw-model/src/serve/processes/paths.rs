@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
+use uhca_ib_wire::Lid;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::FabricServer;
 use super::link::Link;
 use super::ring::TOTALS;
 use crate::card::Lids;
@@ -12,8 +12,10 @@ use crate::fabric::{End, Network};
 use crate::port::Passage;
 use crate::transport::{Burst, Load};
 
+/// The most links that a member has to others. Each takes a descriptor, and a look at every poll.
+pub const MAX_LINKS: usize = 64;
 /// From each of two ports to each of two.
-pub const MAX_PATHS: usize = 4 * FabricServer::MAX_CARDS;
+pub const MAX_PATHS: usize = 4 * MAX_LINKS;
 const _: () = assert!(MAX_PATHS <= TOTALS);
 
 /// The ports by which a path enters and leaves each switch.
@@ -35,7 +37,7 @@ pub struct Path {
 
 impl Path {
     /// The path between two stand-ins, if the switches carry every LID of the second there by one
-    /// way. No other member that is there has the peer's `slot`.
+    /// way. No other peer of the member's has this `slot`.
     pub fn find(
         network: &mut Network,
         [from, to]: [End; 2],
@@ -67,10 +69,12 @@ impl Path {
     #[inline]
     pub fn carries(&self, port: u8, burst: &Burst, load: Load) -> bool {
         let header = &burst.header;
-        self.lids.contains(header.dlid)
-            && self.port == port
-            && !burst.is_mad()
-            && self.passage.admits(header, load)
+        self.leads(port, header.dlid) && !burst.is_mad() && self.passage.admits(header, load)
+    }
+
+    #[inline]
+    pub fn leads(&self, from: u8, to: Lid) -> bool {
+        self.lids.contains(to) && self.port == from
     }
 
     /// Leaves the hub a count of what goes by it.

@@ -58,6 +58,19 @@ pub mod kind {
     pub const RULE: u8 = 4;
     /// How the sender's links want to be sent to.
     pub const PACING: u8 = 5;
+    /// A probe, or its echo.
+    pub const PROBE: u8 = 6;
+    /// From one peer to another, through the fabric: it has opened their link.
+    pub const OPENED: u8 = 7;
+    /// The same way: its later data goes by their link.
+    pub const DIRECT: u8 = 8;
+    /// From the fabric: a peer has left.
+    pub const LEFT: u8 = 9;
+}
+
+/// The peer that a record is for or about, by its serial number.
+pub fn serial(payload: &Payload) -> Option<u32> {
+    u32::read_from_bytes(&payload.to_vec()).ok()
 }
 
 mod flag {

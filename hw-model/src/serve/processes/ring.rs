@@ -183,6 +183,16 @@ impl Rings {
         self.theirs(Count::Taken) != self.delivered
     }
 
+    /// Where the other side reads next.
+    pub fn read_position(&self) -> u32 {
+        self.theirs(Count::Taken)
+    }
+
+    /// Whether the other side has taken every record.
+    pub fn is_read(&self) -> bool {
+        self.read_position() == self.written
+    }
+
     /// Learns what the other side has taken. Returns whether that is more than before.
     pub fn collect_credits(&mut self) -> Result<bool, Corrupt> {
         let credits = self.theirs(Count::Taken).wrapping_sub(self.delivered);

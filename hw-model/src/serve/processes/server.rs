@@ -6,29 +6,30 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
 use std::{fmt, io};
 
-use zerocopy::IntoBytes;
-
 use super::attendant::Attendant;
 use super::cable::{Cable, PORTS};
 use super::directory::Directory;
-use super::handshake::{self, HUB, Version, Welcome, answer};
-use super::hub::{Hub, Seat};
+use super::handshake::{self, Version, Welcome, answer};
+use super::hub::Hub;
 use super::link::{Link, Plug};
+use super::seat::Seat;
 use super::sockets::{Sockets, Watched};
 use crate::Fabric;
 use crate::fabric::Network;
 
-/// The most callers that have yet to speak. One more, and the longest silent is hung up on.
-const MAX_CALLERS: usize = 2 * FabricServer::MAX_CARDS;
+/// The most callers that have yet to speak. One more, and the longest silent is hung up on. With
+/// two descriptors for each member, that keeps the fabric within the usual 1,024.
+const MAX_CALLERS: usize = FabricServer::MAX_CARDS + 128;
 /// More than a listening socket queues.
 const MAX_BACKLOG: usize = 1 << 13;
 
 /// Lets other processes cable their cards to a fabric, with [`Slot::join`](crate::Slot::join),
 /// until it is dropped.
 ///
-/// To the fabric, a process that ends or sends nonsense is a pulled cable. The rules that its
-/// driver breaks are among [`Fabric::broken_rules`], where such cards are counted after the
-/// fabric's own in the order of joining.
+/// To the fabric, a process that ends or sends nonsense is a pulled cable, and the peers of its
+/// connection manager are told as Linux would tell them. The rules that its driver breaks are among
+/// [`Fabric::broken_rules`], where such cards are counted after the fabric's own in the order of
+/// joining.
 pub struct FabricServer {
     _attendant: Attendant,
     directory: Directory,
@@ -37,7 +38,7 @@ pub struct FabricServer {
 
 impl FabricServer {
     /// The most cards that can have joined at one time.
-    pub const MAX_CARDS: usize = 64;
+    pub const MAX_CARDS: usize = 256;
 
     /// Makes `dir` if it is missing, and serves `fabric` there from a new thread.
     ///
@@ -52,13 +53,18 @@ impl FabricServer {
             listener: sockets.watch_listener(listener)?,
             callers: VecDeque::new(),
             sockets: sockets.clone(),
-            admitted: HUB,
+            admitted: 0,
         };
         Ok(Self {
             _attendant: Attendant::start(fabric, Hub::new(porter), sockets)?,
             directory,
             _fabric: fabric.clone(),
         })
+    }
+
+    /// Where it listens.
+    pub fn socket(&self) -> &Path {
+        &self.directory.socket
     }
 }
 
@@ -108,25 +114,18 @@ impl Porter {
         network: &mut Network,
         seats: &mut Vec<Seat>,
     ) {
-        // A caller of another release reads only as far as the version.
-        let reply = |welcome: Welcome| {
-            handshake::send(
-                caller,
-                &[Version::ours().as_bytes(), welcome.as_bytes()],
-                None,
-            )
-        };
+        let refuse = |why| handshake::welcome(caller, &Welcome::refusal(why), None);
         let admitted = if !greeted {
             Err(answer::NOT_UNDERSTOOD)
         } else if seats.len() == FabricServer::MAX_CARDS {
             Err(answer::TOO_MANY)
         } else {
-            self.admit(caller, network, seats)
+            self.admit(caller, network)
         };
         let (mut seat, plug) = match admitted {
             Ok(admitted) => admitted,
             Err(refusal) => {
-                reply(Welcome::refusal(refusal));
+                refuse(refusal);
                 return;
             }
         };
@@ -137,30 +136,17 @@ impl Porter {
         let identity = network.places[seat.cable.place].identity;
         // Each card is the first of its own process, so one seed would give all the same delays.
         let seed = (network.seed).map(|seed| seed.wrapping_add(seat.cable.place as u64));
-        if !reply(Welcome::new(identity, cabled, managed, seed))
-            || !handshake::introduce(caller, HUB, &plug)
-        {
-            return network.unseat_far(seat.cable.place);
+        let welcome = Welcome::new(identity, cabled, managed, seed);
+        if handshake::welcome(caller, &welcome, Some(&plug)) {
+            seats.push(seat);
+        } else {
+            // If it is still there, the user has too many descriptors on their way.
+            refuse(answer::NO_RESOURCES);
+            network.unseat_far(seat.cable.place);
         }
-        for other in seats.iter_mut() {
-            // Two members that cannot be given a link, as one is stopped, talk through the hub.
-            if let Ok([first, second]) = Plug::pair()
-                && handshake::introduce(&other.socket, seat.serial, &first)
-                && handshake::introduce(caller, other.serial, &second)
-            {
-                other.peers.push(seat.serial);
-                seat.peers.push(other.serial);
-            }
-        }
-        seats.push(seat);
     }
 
-    fn admit(
-        &mut self,
-        caller: &UnixStream,
-        network: &mut Network,
-        seats: &[Seat],
-    ) -> Result<(Seat, Plug), u8> {
+    fn admit(&mut self, caller: &UnixStream, network: &mut Network) -> Result<(Seat, Plug), u8> {
         let open = || {
             let [ours, theirs] = Plug::pair()?;
             io::Result::Ok((
@@ -173,9 +159,6 @@ impl Porter {
         let serial = self.admitted.checked_add(1).ok_or(answer::NO_RESOURCES)?;
         let place = network.seat_far().ok_or(answer::NO_PLACE)?;
         self.admitted = serial;
-        Ok((
-            Seat::new(serial, seats, Cable::new(link, place), socket),
-            plug,
-        ))
+        Ok((Seat::new(serial, Cable::new(link, place), socket), plug))
     }
 }

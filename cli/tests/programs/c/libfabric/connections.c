@@ -230,7 +230,7 @@ void serve_and_vanish(bool is_killed)
 		raise(SIGKILL);
 }
 
-void outlive_server(bool is_killed)
+void outlive_server(void)
 {
 	struct fi_info *info = info_for(hints_for(FI_EP_MSG, FI_MSG), "127.0.0.1", SERVICE, 0);
 	struct node node = open_node(NULL, info, usual);
@@ -239,10 +239,6 @@ void outlive_server(bool is_killed)
 	must(fi_connect(node.ep, NULL, NULL, 0));
 	await_event(node.eq, FI_CONNECTED);
 	must(fi_inject(node.ep, NULL, 0, 0));
-	if (is_killed) {
-		must(fi_send(node.ep, NULL, 0, NULL, 0, CONTEXT(2)));
-		await_error(node.tx, 2, FI_ETIMEDOUT);
-	}
 	await_event(node.eq, FI_SHUTDOWN);
 	await_error(node.rx, 1, FI_ECANCELED);
 	close_node(&node);

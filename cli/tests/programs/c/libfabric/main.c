@@ -36,7 +36,7 @@ int main(int argc, char **argv)
 	else if (!strcmp(role, "vanish"))
 		serve_and_vanish(!strcmp(word, "killed"));
 	else if (!strcmp(role, "outlive"))
-		outlive_server(!strcmp(word, "killed"));
+		outlive_server();
 	else if (!strcmp(role, "ports"))
 		use_both_ports();
 	else if (!strcmp(role, "wake-ups"))

@@ -103,7 +103,7 @@ void test_handles(void);
 void test_layers(void);
 void stress_wake_ups(void);
 void serve_and_vanish(bool is_killed);
-void outlive_server(bool is_killed);
+void outlive_server(void);
 void use_both_ports(void);
 void listen_to_group(const char *group);
 void fail_to_join(const char *group);

@@ -46,4 +46,6 @@ void connection_on_an_srq(void);
 void multicast(void);
 void late_member(void);
 void late_server_that_exits(void);
+void deaths(void);
+void many_deaths(void);
 void wake_ups(void);

@@ -9,6 +9,10 @@ int main(int argc, char **argv)
 		wake_ups();
 		return 0;
 	}
+	if (argc > 1 && !strcmp(argv[1], "many-deaths")) {
+		many_deaths();
+		return 0;
+	}
 	cancellation();
 	channels();
 	wrong_calls();
@@ -19,5 +23,6 @@ int main(int argc, char **argv)
 	multicast();
 	late_member();
 	late_server_that_exits();
+	deaths();
 	return 0;
 }

@@ -12,12 +12,13 @@ use uhca_ib_wire::Guid;
 use zerocopy::IntoBytes;
 
 use super::super::directory::{self, Directory};
-use super::super::handshake::{self, HUB, Version, Welcome};
+use super::super::handshake::{self, Version, Welcome};
 use super::super::link::{Link, Plug};
 use super::super::record::kind;
 use super::super::sockets::Sockets;
 use super::{burst, bytes};
 use crate::port::Identity;
+use crate::transport::Probe;
 use crate::{CardSpec, Fabric, FabricServer, Slot};
 
 /// Only a hang takes this long.
@@ -43,12 +44,17 @@ fn call(dir: &Path, first_words: &[u8]) -> UnixStream {
 
 /// Records that are sound in form and senseless in content, then one of no known kind.
 fn babble(link: &mut Link, note: u8, random: &mut Rng) {
-    for _ in 0..40 {
+    for _ in 0..60 {
         let (port, now) = (random.u8(..4), Duration::ZERO);
-        match random.u8(..4) {
+        match random.u8(..6) {
             0 => _ = link.tell(kind::FACE, port, &bytes(random, 8), now),
             1 if note == kind::PATHS => _ = link.tell(note, port, &bytes(random, 16 * 3), now),
             1 => _ = link.tell(note, port, b"doorbell\nQP 1\n\x1b[2J\xff\nrang", now),
+            2 => _ = link.tell(kind::PROBE, port, &bytes(random, size_of::<Probe>()), now),
+            3 => {
+                let about_a_peer = random.u8(kind::OPENED..=kind::DIRECT);
+                link.tell(about_a_peer, port, random.u32(..4).as_bytes(), now);
+            }
             _ if link.is_full() => {}
             _ => link.carry(port, &burst(random), now),
         }
@@ -60,7 +66,7 @@ fn babble(link: &mut Link, note: u8, random: &mut Rng) {
 fn a_fabric_hangs_up_on_noise_and_outlasts_silence() {
     let ((_parent, dir), fabric) = (new_dir(), Fabric::live());
     let _server = FabricServer::listen(&fabric, &dir).unwrap();
-    let _silent: Vec<UnixStream> = (0..140).map(|_| call(&dir, &[])).collect();
+    let _silent: Vec<UnixStream> = (0..400).map(|_| call(&dir, &[])).collect();
     let mut random = Rng::with_seed(3);
     for len in [64; 10].into_iter().chain(1..130) {
         let mut stream = call(&dir, &bytes(&mut random, len));
@@ -84,9 +90,7 @@ fn a_fabric_unplugs_a_member_that_talks_nonsense() {
             fabric.start_capture(std::io::sink()).unwrap();
         }
         let mut stream = call(&dir, Version::ours().as_bytes());
-        Version::expect(&stream).unwrap();
-        handshake::receive::<Welcome>(&stream).unwrap();
-        let (_, plug) = handshake::meet(&stream).unwrap();
+        let (_, plug) = handshake::be_welcomed(&stream).unwrap();
         let mut link = Link::open(plug, &Sockets::new().unwrap()).unwrap();
         babble(&mut link, kind::RULE, &mut Rng::with_seed(seed));
         stream.read_to_end(&mut Vec::new()).unwrap();
@@ -146,9 +150,7 @@ fn a_member_leaves_a_fabric_that_talks_nonsense() {
         let (slot, _kept) = join_mock(|mut stream| {
             let ([ours, theirs], mut random) = (Plug::pair().unwrap(), Rng::with_seed(seed));
             let welcome = Welcome::new(identity, [true, random.bool()], [false; 2], None);
-            let greeting = [Version::ours().as_bytes(), welcome.as_bytes()].concat();
-            stream.write_all(&greeting).unwrap();
-            assert!(handshake::introduce(&stream, HUB, &theirs));
+            assert!(handshake::welcome(&stream, &welcome, Some(&theirs)));
             stream
                 .write_all(&bytes(&mut random, seed as usize))
                 .unwrap();

@@ -1,0 +1,75 @@
+//! What a member's ports last told a manager, so that a sweep does not drop a stopped one.
+
+use std::collections::BTreeMap;
+
+use uhca_ib_wire::mad::{
+    At, Attribute, GuidInfo, Hop, Mad, NodeDescription, NodeInfo, PkeyTable, PortInfo, method,
+};
+
+/// What a sweep reads. SMInfo is not among them, as a stopped manager is to be found out.
+const ATTRIBUTES: [u16; 5] = [
+    NodeInfo::ID,
+    NodeDescription::ID,
+    PortInfo::ID,
+    GuidInfo::ID,
+    PkeyTable::ID,
+];
+/// More than two ports have of those.
+const MAX_ANSWERS: usize = 256;
+
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Question {
+    port: u8,
+    attribute: u16,
+    modifier: u32,
+    management_key: u64,
+}
+
+impl Question {
+    fn of(port: u8, smp: &Mad) -> Option<Self> {
+        let attribute = smp.attribute.get();
+        let modifier = match (attribute, smp.modifier.get() as u8) {
+            // Port 0 is the one that is asked.
+            (PortInfo::ID, 0) => port.into(),
+            (PortInfo::ID, number) => number.into(),
+            _ => smp.modifier.get(),
+        };
+        (smp.is_smp() && ATTRIBUTES.contains(&attribute)).then(|| Self {
+            port,
+            attribute,
+            modifier,
+            management_key: smp.smp().management_key.get(),
+        })
+    }
+}
+
+#[derive(Default)]
+pub struct Sma(BTreeMap<Question, Vec<u8>>);
+
+impl Sma {
+    /// Learns from a MAD that the member has sent from `port`.
+    pub fn note(&mut self, port: u8, mad: &Mad) {
+        if mad.method == method::GET_RESPONSE
+            && mad.outcome() == 0
+            && let Some(question) = Question::of(port, mad)
+        {
+            if self.0.len() == MAX_ANSWERS {
+                self.0.clear();
+            }
+            self.0.insert(question, mad.data().into());
+        }
+    }
+
+    /// The response to a Get that the member has answered before, ready to leave `port`.
+    pub fn answer(&self, port: u8, mut request: Mad) -> Option<Mad> {
+        let (data, at) = (
+            self.0.get(&Question::of(port, &request)?)?,
+            At::Adapter { port },
+        );
+        if request.method != method::GET || request.arrive(at) != Hop::Local {
+            return None;
+        }
+        let mut response = request.carrying(&data[..]).refused(0);
+        matches!(response.depart(at), Hop::AsAddressed | Hop::Out(_)).then_some(response)
+    }
+}
