@@ -36,7 +36,8 @@ settings! {
         /// ports as they are, as it does on a real card. Without this it fails unless they are
         /// active within 30 s.
         manager_wait: Option<Duration> = None,
-        /// Say on stderr, once, that the card has overheated: for programs that read no events.
+        /// Say on stderr, once, that the card has overheated, or that a model card has lost its
+        /// fabric: for programs that read no events.
         print_warnings: bool = false,
         /// How long a firmware command may take.
         command_timeout: Duration = Duration::from_secs(60),

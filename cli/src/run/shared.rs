@@ -3,6 +3,9 @@
 //! Each program holds a shared lock on one file, and the fabric waits for an exclusive one. So it
 //! ends with the last program however that ends, and a newcomer either keeps it alive or waits
 //! until it has gone.
+//!
+//! A newcomer that finds no fabric starts one. So that there are never two, a fabric also ends when
+//! its files are removed.
 
 use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io::{self, BufRead, BufReader, Write, stdout};
@@ -10,6 +13,7 @@ use std::os::fd::{OwnedFd, RawFd};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode, Stdio};
+use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
@@ -18,15 +22,22 @@ use rustix::io::{FdFlags, fcntl_dupfd_cloexec, fcntl_setfd};
 use rustix::process::geteuid;
 use uhca_hw_model::{Fabric, FabricServer};
 
+use crate::remark;
+
 const USERS: &str = "users.lock";
 const STARTER: &str = "start.lock";
+/// Where librdmacm's programs claim their port numbers.
+const PORTS: &str = "ports.lock";
 const LOG: &str = "fabric.log";
+const STARTED: &str = "started";
 const READY: &str = "ready";
 const OWNER_ONLY: u32 = 0o700;
 /// A shell script takes the numbers below this for its own, and so would close a lease there.
 const LOWEST_LEASE: RawFd = 10;
 /// How long another process may take to start a fabric, or to end one.
 const PATIENCE: Duration = Duration::from_secs(30);
+/// How often the fabric looks whether its files are still there.
+const WATCH_INTERVAL: Duration = Duration::from_millis(250);
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -47,6 +58,14 @@ pub fn lease(dir: &Path) -> Result<OwnedFd> {
     // A fabric holds the lock on its directory.
     let is_vacant = File::open(dir)?.try_lock().is_ok();
     if is_vacant {
+        let log = fs::read_to_string(dir.join(LOG)).unwrap_or_default();
+        if log.trim_end().ends_with(STARTED) {
+            remark(&format!(
+                "the last fabric in {} was killed; any program that had joined it is cut off from \
+                 this one, so start that again",
+                dir.display()
+            ));
+        }
         start(dir)?;
     }
     let lease = fcntl_dupfd_cloexec(lease, LOWEST_LEASE)?;
@@ -116,17 +135,37 @@ pub fn serve(Arguments { dir }: &Arguments) -> Result<ExitCode> {
     let (users, mut log) = (open(&dir.join(USERS))?, open(&dir.join(LOG))?);
     let (fabric, id) = (Fabric::live(), std::process::id());
     let server = FabricServer::listen(&fabric, dir)?;
+    // Programs that an earlier fabric has left behind may still hold port numbers.
+    let _ = fs::remove_file(dir.join(PORTS));
+    let _ports = open(&dir.join(PORTS))?;
+    let paths = [dir.join(USERS), dir.join(PORTS), server.socket().into()];
+    let files = || paths.each_ref().map(|path| identity(path));
+    let own_files = files();
     log.set_len(0)?;
-    writeln!(log, "process {id} started")?;
+    writeln!(log, "process {id} {STARTED}")?;
     writeln!(stdout(), "{READY}")?;
 
-    users.lock()?;
+    let (sender, idle) = mpsc::channel();
+    let waiter = users.try_clone()?;
+    thread::spawn(move || sender.send(waiter.lock()));
+    let why = loop {
+        match idle.recv_timeout(WATCH_INTERVAL) {
+            Err(RecvTimeoutError::Timeout) if files() == own_files => {}
+            Err(_) => break "its files were removed",
+            Ok(locked) => break locked.map(|()| "no program was left")?,
+        }
+    };
     drop(server);
     for rule in fabric.broken_rules() {
         writeln!(log, "{rule}")?;
     }
-    writeln!(log, "process {id} ended, as no program was left")?;
+    writeln!(log, "process {id} ended, as {why}")?;
     Ok(ExitCode::SUCCESS)
+}
+
+/// The device and inode of a file. No new file gets those of one that is still open.
+fn identity(path: &Path) -> Option<(u64, u64)> {
+    path.metadata().ok().map(|file| (file.dev(), file.ino()))
 }
 
 /// The fabric outlives the program that started it. So it must not be a child for that to wait on,

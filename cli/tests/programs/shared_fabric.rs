@@ -3,7 +3,8 @@
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 
-use nix::sys::signal::Signal;
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 
 use crate::harness::{Rig, Running, assert_fails, assert_says};
 use crate::meeting::await_listening;
@@ -72,4 +73,40 @@ fn a_directory_that_others_could_reach_is_refused() {
     assert_eq!(fs::read_dir(open).unwrap().count(), 0);
     let long = format!("run --model sinai --fabric-dir {} true", "x".repeat(120));
     assert_fails(rig.uhca(&long), 1, "choose a shorter path");
+}
+
+/// A server on the fabric in `shared`, once it listens.
+fn shared_server(rig: &Rig) -> Running {
+    let mut server =
+        Running::start(rig.uhca("run --model sinai --fabric-dir shared rping -s -C 1"));
+    await_listening(&mut server);
+    server
+}
+
+/// The next server gets the port number of one that is cut off, and its client finds it.
+fn starts_afresh(rig: &Rig) -> String {
+    let server = shared_server(rig);
+    let client = "run --model sinai --fabric-dir shared rping -c -a 127.0.0.1 -C 1";
+    Running::start(rig.uhca(client)).succeeds();
+    server.succeeds()
+}
+
+#[test]
+fn both_sides_hear_that_the_fabric_was_killed() {
+    let rig = Rig::new();
+    let mut old = shared_server(&rig);
+    let log = fs::read_to_string(rig.dir().join("shared/fabric.log")).unwrap();
+    let fabric = log.split(' ').nth(1).unwrap().parse().unwrap();
+    kill(Pid::from_raw(fabric), Signal::SIGKILL).unwrap();
+    old.await_text("shared has ended");
+    assert_says(&starts_afresh(&rig), "was killed");
+}
+
+#[test]
+fn the_fabric_ends_with_its_directory_and_its_programs_say_so() {
+    let rig = Rig::new();
+    let mut old = shared_server(&rig);
+    fs::remove_dir_all(rig.dir().join("shared")).unwrap();
+    starts_afresh(&rig);
+    old.await_text("shared has ended");
 }

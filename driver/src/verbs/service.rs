@@ -189,14 +189,25 @@ impl Service {
             _ => {}
         }
         let event = Event::of(raw);
-        if let Some(Event::Overheated { celsius }) = event {
-            let warning = format!("the card has overheated, at {celsius} °C; see to its cooling");
-            tracing::warn!(target: "uhca::driver", "{warning}");
-            if self.prints_warning.swap(false, Ordering::Relaxed) {
-                let _ = writeln!(stderr(), "uhca: {warning}");
+        match event {
+            Some(Event::Overheated { celsius }) => self.warn(&format!(
+                "the card has overheated, at {celsius} °C; see to its cooling"
+            )),
+            Some(Event::PortDown(_)) => {
+                if let Err(lost) = self.pci.function.check_cables() {
+                    self.warn(&lost.to_string());
+                }
             }
+            _ => {}
         }
         event
+    }
+
+    fn warn(&self, warning: &str) {
+        tracing::warn!(target: "uhca::driver", "{warning}");
+        if self.prints_warning.swap(false, Ordering::Relaxed) {
+            let _ = writeln!(stderr(), "uhca: {warning}");
+        }
     }
 
     /// Has every waiter look again, for a reason other than an event.
