@@ -1,6 +1,5 @@
 //! Completion queues and their channels.
 
-use std::collections::VecDeque;
 use std::ffi::{c_int, c_uint, c_void};
 use std::mem::{ManuallyDrop, MaybeUninit};
 use std::sync::{Arc, Mutex};
@@ -11,6 +10,7 @@ use uhca::{Completion, Operation, Qpn, Status, Trigger};
 use super::abi::*;
 use super::context::Context;
 use super::notices::{Name, Notices, Unacknowledged};
+use super::set_aside::SetAside;
 use crate::boundary::{Errno, Object, Result};
 use crate::process::lock;
 
@@ -34,7 +34,7 @@ pub struct CqState {
 pub struct Queue {
     cq: uhca::Cq,
     /// What [`Queue::purge`] has taken out for other QPs. They come before all that is still in.
-    set_aside: VecDeque<Completion>,
+    set_aside: SetAside,
     /// How many entries the card had written when the program last took an event.
     reported: u32,
 }
@@ -73,7 +73,7 @@ impl Cq {
             cqe: cq.depth().try_into()?,
             ..Default::default()
         };
-        let (name, set_aside) = (Name::Cq(cq.id()), VecDeque::new());
+        let (name, set_aside) = (Name::Cq(cq.id()), SetAside::default());
         let state = CqState {
             queue: Mutex::new(Queue {
                 cq,
@@ -179,7 +179,7 @@ impl Queue {
     fn poll_set_aside(&mut self, room: &mut [MaybeUninit<ibv_wc>]) -> Result<usize> {
         let count = room.len().min(self.set_aside.len());
         let (first, rest) = room.split_at_mut(count);
-        for (place, completion) in first.iter_mut().zip(self.set_aside.drain(..count)) {
+        for (place, completion) in first.iter_mut().zip(self.set_aside.drain()) {
             fill(place, completion);
         }
         // Fewer than were asked for must mean that there are no more. An error comes again.
@@ -190,14 +190,14 @@ impl Queue {
     /// Drops all that is left of a QP that has just been reset or destroyed, as libmlx4 does.
     /// Programs free what the ids stand for at that point.
     pub fn purge(&mut self, qpn: Qpn) {
-        self.set_aside.retain(|completion| completion.qpn != qpn);
+        self.set_aside.discard(qpn);
         // Others may go on completing, but no more than a ring of theirs comes before its last.
         let most = self.set_aside.len() + self.cq.depth() as usize;
         while self.set_aside.len() <= most
             && let Ok(Some(completion)) = self.cq.poll()
         {
             if completion.qpn != qpn {
-                self.set_aside.push_back(completion);
+                self.set_aside.push(completion);
             }
         }
     }

@@ -12,6 +12,7 @@ pub mod description;
 mod domain;
 mod notices;
 mod qp;
+mod set_aside;
 mod srq;
 
 pub use address::address_of;

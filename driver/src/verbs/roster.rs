@@ -111,6 +111,10 @@ pub(super) struct Board {
     notes: BTreeMap<u64, Note>,
     /// The key of each QP's latest `Join`, until it is read or the QP leaves.
     joins: FxHashMap<u32, u64>,
+    /// How many of the notes are `Leave`s.
+    leavers: usize,
+    /// The index after the last entry that a leaving QP has seen.
+    seen: u32,
     pub ring: EntryRing,
     /// What makes the ring reachable.
     pub ring_undo: Undo,
@@ -121,18 +125,21 @@ pub(super) struct Board {
 impl Board {
     fn pin(&mut self, note: Note) {
         let key = self.notes.last_key_value().map_or(0, |(last, _)| last + 1);
-        if let Note::Join(member) = &note {
-            self.joins.insert(member.qpn, key);
+        match &note {
+            Note::Join(member) => drop(self.joins.insert(member.qpn, key)),
+            Note::Leave { .. } => self.leavers += 1,
         }
         self.notes.insert(key, note);
     }
 
     fn take_oldest(&mut self) -> Option<Note> {
         let (key, note) = self.notes.pop_first()?;
-        if let Note::Join(member) = &note
-            && self.joins.get(&member.qpn) == Some(&key)
-        {
-            self.joins.remove(&member.qpn);
+        match &note {
+            Note::Join(member) if self.joins.get(&member.qpn) == Some(&key) => {
+                self.joins.remove(&member.qpn);
+            }
+            Note::Join(_) => {}
+            Note::Leave { .. } => self.leavers -= 1,
         }
         Some(note)
     }
@@ -152,6 +159,8 @@ impl Noticeboard {
         let board = Mutex::new(Board {
             notes: BTreeMap::new(),
             joins: FxHashMap::default(),
+            leavers: 0,
+            seen: 0,
             ring,
             ring_undo,
             last_roster: None,
@@ -171,8 +180,7 @@ impl Noticeboard {
 
     /// Whether a QP has left that the poller has not yet seen off.
     pub fn has_leavers(&self) -> bool {
-        let is_leave = |note: &Note| matches!(note, Note::Leave { .. });
-        self.has_notes() && lock(&self.board).notes.values().any(is_leave)
+        self.has_notes() && lock(&self.board).leavers > 0
     }
 
     #[inline(always)]
@@ -190,7 +198,8 @@ impl Noticeboard {
     /// To be called once the QP can complete nothing more. Returns whether it left a note.
     pub fn leave(&self, qpn: u32) -> bool {
         let mut board = lock(&self.board);
-        let (consumer, at) = self.unread(&board.ring);
+        let (consumer, at) = self.unread(&board);
+        board.seen = at;
         // A QP that the poller never heard of, and that left nothing, needs no notes. Without
         // this, they would pile up in a CQ that is not polled.
         if let Some(key) = board.joins.remove(&qpn)
@@ -207,8 +216,15 @@ impl Noticeboard {
     }
 
     /// The indexes of the first unread entry and of the first unwritten one.
-    fn unread(&self, ring: &EntryRing) -> (u32, u32) {
+    fn unread(&self, Board { ring, seen, .. }: &Board) -> (u32, u32) {
         let mut end = self.consumer.load(Ordering::Acquire);
+        // Go on from the last look, unless the poller has passed that.
+        let last_seen = seen.wrapping_sub(1);
+        if last_seen.wrapping_sub(end) < ring.entries()
+            && ring.peek(self.family, last_seen).is_some()
+        {
+            end = *seen;
+        }
         loop {
             // The poller may take an entry under our eyes, but says so first.
             let written = ring.peek(self.family, end).is_some();
@@ -259,6 +275,8 @@ pub(super) struct Roster {
     places: FxHashMap<u32, u32>,
     /// A direct-mapped cache of `places`. An entry may be stale.
     recent: [u32; RECENT],
+    /// The place at which [`Self::take_any`] last found a request.
+    flushing: usize,
 }
 
 impl Roster {
@@ -267,6 +285,7 @@ impl Roster {
             members: Vec::new(),
             places: FxHashMap::default(),
             recent: [NOWHERE; RECENT],
+            flushing: 0,
         }
     }
 
@@ -332,6 +351,12 @@ impl Roster {
 
     /// Takes any member's request, for when the card will end none of them.
     pub fn take_any(&mut self) -> Option<(u32, Slot)> {
-        self.members.iter_mut().find_map(Member::take_any)
+        let first = self.flushing.min(self.members.len());
+        (first..self.members.len())
+            .chain(0..first)
+            .find_map(|place| {
+                self.flushing = place;
+                self.members[place].take_any()
+            })
     }
 }

@@ -299,13 +299,16 @@ impl Card {
         let range = start / PAGE..start / PAGE + u64::from(pages);
         self.chip
             .vacate_icm(range.start * PAGE..range.end.saturating_mul(PAGE));
-        for (_, iova) in self
-            .chip
-            .memory
-            .icm
-            .extract_if(|page, _| range.contains(page))
-        {
-            self.volatile.firmware.lent.0.remove(&iova);
+        let (icm, Lent(lent)) = (&mut self.chip.memory.icm, &mut self.volatile.firmware.lent);
+        let give_back = |iova| _ = lent.remove(&iova);
+        // By whichever is shorter, as a host may unmap chunk by chunk, or name terabytes.
+        if pages as usize <= icm.capacity() {
+            range
+                .filter_map(|page| icm.remove(&page))
+                .for_each(give_back);
+        } else {
+            let gone = icm.extract_if(|page, _| range.contains(page));
+            gone.map(|(_, iova)| iova).for_each(give_back);
         }
         Ok(())
     }

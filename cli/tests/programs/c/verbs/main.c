@@ -22,6 +22,7 @@ static const struct {
 	{ "buffers", test_buffers, false },
 	{ "unserved", test_unserved, false },
 	{ "wake-ups", test_wake_ups, true },
+	{ "teardown", tear_down, true },
 	{ "watch-port", watch_port, true },
 	{ "leave-children", leave_children, true },
 };
