@@ -201,7 +201,7 @@ fn limit_facts(limits: &Limits) -> Vec<Fact> {
         Fact::plain("max_msg_sz", limits.message_bytes),
         Fact::plain("max_cq", limits.cqs),
         Fact::plain("max_cqe", limits.cq_depth),
-        Fact::plain("max_mr", limits.regions),
+        Fact::plain("max_mr", limits.registrations),
         Fact::plain("max_pd", limits.pds),
         Fact::plain("max_qp_rd_atom", limits.responder_depth),
         Fact::plain("max_qp_init_rd_atom", limits.requester_depth),

@@ -48,9 +48,6 @@ pub(crate) enum Writer {
 
 /// Every method that takes an [`Undo`] leaves on it what it has allocated.
 pub(crate) trait Dialect: Send + Sync {
-    /// The UAR that all of our queues use. Their doorbells are single stores, so they can share it.
-    fn uar(&self) -> u32;
-
     /// Whether firmware keeps every SMP to itself, so that QP0 reaches no other node.
     fn is_secure_host(&self) -> bool {
         false
@@ -117,7 +114,7 @@ pub(crate) trait Dialect: Send + Sync {
     fn reset_qp(&self, commands: &Commands, number: u32) -> Result<()>;
 }
 
-/// One register of our UAR.
+/// One register of a UAR. Doorbells are single stores, so any number of queues can share it.
 #[derive(Clone)]
 pub(crate) struct Doorbell {
     pub bar: Bar,
@@ -130,5 +127,9 @@ impl Doorbell {
             bar: pci.doorbells.clone(),
             offset: page as usize * PAGE_BYTES + offset,
         }
+    }
+
+    pub fn uar(&self) -> u32 {
+        (self.offset / PAGE_BYTES) as u32
     }
 }

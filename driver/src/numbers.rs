@@ -1,5 +1,6 @@
 //! An allocator of a table's indexes.
 
+use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
@@ -11,13 +12,15 @@ pub(crate) struct Numbers {
     state: Arc<Mutex<State>>,
     table: &'static str,
     option: Option<&'static str>,
+    first: u32,
+    resting: usize,
 }
 
 struct State {
     size: u32,
     fresh: Range<u32>,
-    /// Indexes given back, each with how often it has been used.
-    returned: Vec<(u32, u32)>,
+    /// Indexes given back, each with how often it has been used. The newest is last.
+    returned: VecDeque<(u32, u32)>,
 }
 
 /// An index, until dropped.
@@ -33,14 +36,26 @@ impl Numbers {
     /// `table` and `option` are for the error: what is full, and the option that enlarges it.
     pub fn new(table: &'static str, option: Option<&'static str>, usable: Range<u32>) -> Self {
         Self {
+            first: usable.start,
+            resting: 0,
             state: Arc::new(Mutex::new(State {
                 size: usable.len() as u32,
                 fresh: usable,
-                returned: Vec::new(),
+                returned: VecDeque::new(),
             })),
             table,
             option,
         }
+    }
+
+    /// Uses an index again only once `resting` others have come back after it, or it must.
+    pub fn resting(self, resting: usize) -> Self {
+        Self { resting, ..self }
+    }
+
+    /// The lowest index.
+    pub fn first(&self) -> u32 {
+        self.first
     }
 
     pub fn size(&self) -> u32 {
@@ -57,10 +72,14 @@ impl Numbers {
 
     pub fn take(&self) -> Result<Number> {
         let mut state = lock(&self.state);
-        let free = state
-            .returned
-            .pop()
-            .or_else(|| Some((state.fresh.next()?, 0)));
+        let free = match self.resting {
+            0 => state.returned.pop_back(),
+            resting if state.returned.len() > resting || state.fresh.is_empty() => {
+                state.returned.pop_front()
+            }
+            _ => None,
+        };
+        let free = free.or_else(|| Some((state.fresh.next()?, 0)));
         let (index, generation) = free.ok_or(Error::TableFull {
             table: self.table,
             size: state.size.into(),
@@ -78,6 +97,6 @@ impl Drop for Number {
     fn drop(&mut self) {
         lock(&self.state)
             .returned
-            .push((self.index, self.generation.wrapping_add(1)));
+            .push_back((self.index, self.generation.wrapping_add(1)));
     }
 }

@@ -2,24 +2,30 @@
 
 use std::time::Duration;
 
+impl Options {
+    /// For `qps`, `cqs`, `srqs` or `regions`: what the table holds that Linux gives this card.
+    pub const AS_LINUX: u32 = u32::MAX - 1;
+}
+
 settings! {
     /// How a card is opened. Each count is cut to what the card can have: see
-    /// [`Limits`](crate::Limits). Room that is not used costs almost no locked memory.
+    /// [`Limits`](crate::Limits). Tables get their locked memory as they fill.
     pub struct Options {
         /// Room for this many QPs.
-        qps: u32 = 15_000,
-        /// Room for this many CQs. Each takes 32 to 128 bytes of locked memory, used or not.
-        cqs: u32 = 3_900,
+        qps: u32 = Options::AS_LINUX,
+        /// Room for this many CQs, up to 130,000.
+        cqs: u32 = Options::AS_LINUX,
         /// Room for this many SRQs.
-        srqs: u32 = 900,
+        srqs: u32 = Options::AS_LINUX,
         /// Room for this many memory regions. On InfiniHost each queue takes one too.
-        regions: u32 = 130_000,
-        /// Room for this many translation entries. A region or queue takes 1 to about 40, and
-        /// memory given to [`Pd::register`](crate::Pd::register) no more.
-        translations: u32 = 2_000_000,
-        /// Room for this many multicast groups with QPs attached, up to 4096. Each takes 512 bytes
-        /// of locked memory on InfiniHost and 2 KiB on ConnectX, used or not.
-        groups: u32 = 64,
+        regions: u32 = Options::AS_LINUX,
+        /// Room for this many translation entries. A region takes two, and one more for each GiB. A
+        /// queue takes 1 to 32. InfiniHost rounds each up to a multiple of 8.
+        translations: u32 = 8_000_000,
+        /// Room for this many multicast groups with QPs attached, up to the default. A count of at
+        /// most 4096 gets a hash bucket for each group, and the default 256 in all. A bucket takes
+        /// 256 bytes of locked memory on InfiniHost and 1 KiB on ConnectX, used or not.
+        groups: u32 = 7_936,
         /// On ConnectX, push a lone small request to the card instead of ringing for it. This
         /// pays only with write-combining, which `vfio-pci` does not give. The first eight QPs
         /// alive get a register each; the rest ring.

@@ -234,6 +234,14 @@ impl InitHca {
         (self.responder_base, self.log_responder_depth) != (0, 0)
     }
 
+    /// The multicast table.
+    pub fn multicast(&self) -> Table {
+        Table {
+            base: self.multicast_base * Self::BASE_UNIT,
+            entry_bytes: 1 << self.log_multicast_entry_bytes,
+        }
+    }
+
     /// The doorbell records of an mthca UAR.
     pub fn records(&self, uar: u32) -> Table {
         let per_uar = (PAGE_BYTES as u64) << self.log_record_pages.min(16);

@@ -34,6 +34,8 @@ pub const ARM_RECORD_OFFSET: usize = 4;
 pub const BLOCK_BYTES: usize = 64;
 /// It may fetch this far, and one WQE, past the last request.
 pub const PREFETCH_BYTES: usize = 2048;
+/// The WQE of an RDMA read may have only 512 bytes, which leave room for this many segments.
+pub const MAX_READ_SEGMENTS: u32 = 30;
 /// The first word of a block that holds nothing yet.
 pub const STAMP: u32 = u32::MAX;
 

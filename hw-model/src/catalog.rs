@@ -205,7 +205,7 @@ fn sinai() -> CardSpec {
         },
         speeds: 1,
         secure_host: false,
-        memory_budget: 3 << 30,
+        memory_budget: 4 << 30,
         spare_auxiliary_pages: 2,
     }
 }

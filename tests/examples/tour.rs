@@ -12,7 +12,6 @@ use uhca::{
     Mad, MadAddress, Mr, Mtu, Options, Path, Patience, Pd, Psn, Qp, QpOptions, QpState, Rc, Remote,
     Request, Span, Status, Transport, Trigger, Uc, Ud,
 };
-use uhca_fw_cmds::Family;
 use uhca_ib_wire::mad::{NodeInfo, Route, class, method};
 use uhca_tests::PATIENCE;
 
@@ -43,22 +42,15 @@ fn main() -> Result<()> {
         slots.push(fabric.add_card(CardSpec::named(&name).context("no such card")?));
     }
     for slot in slots {
-        let device = model::open(&slot, &as_under_linux(slot.spec().family))?;
+        // The multicast table then has as many buckets as Linux's.
+        let options = Options::default().groups(4096).blueflame(true);
+        let device = model::open(&slot, &options)?;
         Tour::take(&device).with_context(|| slot.spec().name)?;
         device.close()?;
     }
     let broken = fabric.broken_rules();
     ensure!(broken.is_empty(), "{broken:#?}");
     Ok(())
-}
-
-/// Counts that give tables of the sizes that Linux chooses.
-fn as_under_linux(family: Family) -> Options {
-    let options = Options::default().cqs(60_000).groups(4096).blueflame(true);
-    match family {
-        Family::Mthca => options.qps(60_000).regions(130_000),
-        Family::Mlx4 => options.qps(250_000).srqs(60_000).regions(500_000),
-    }
 }
 
 /// One that is answered, and then one of each kind that is not: directed, routed by LID, on QP1,

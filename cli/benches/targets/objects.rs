@@ -51,7 +51,7 @@ fn compare<T>(
     ])
 }
 
-/// Makes `count` objects on a fresh device, and then drops them and the device.
+/// Makes `count` objects on a fresh device, and then drops them.
 fn micros_each<T>(
     card: &str,
     count: usize,
@@ -62,7 +62,6 @@ fn micros_each<T>(
     let (pd, cq) = (device.create_pd()?, device.create_cq(16)?);
     let start = Instant::now();
     let objects: uhca::Result<Vec<T>> = (0..count).map(|_| make(&pd, &cq)).collect();
-    drop((objects?, pd, cq));
-    device.close()?;
+    drop(objects?);
     Ok(start.elapsed().as_secs_f64() * 1e6 / count as f64)
 }

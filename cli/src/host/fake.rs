@@ -13,6 +13,7 @@ use super::action::Action;
 use super::{Host, VFIO, names_in, text_of};
 
 pub const CARD: &str = "0000:03:00.0";
+pub const MAPPING_LIMIT: &str = "sys/module/vfio_iommu_type1/parameters/dma_entry_limit";
 /// What `driver_override` shows when it is clear.
 const CLEAR: &str = "(null)";
 
@@ -148,6 +149,7 @@ impl Fake {
                     if line.is_empty() { CLEAR } else { line },
                 );
             }
+            Action::Tell { file, line } if file.ends_with(MAPPING_LIMIT) => fs::write(file, line)?,
             Action::Tell { file, line } => {
                 assert_eq!(line, CARD);
                 let name = |path: &Path| path.file_name().unwrap().to_str().unwrap().to_owned();

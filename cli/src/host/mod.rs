@@ -21,6 +21,9 @@ const VFIO: &str = "vfio-pci";
 /// The locked memory to open any card and test it, with room to spare for a benchmark's buffers.
 const LOCKED_MIB: u64 = 64;
 
+/// The IOMMU mappings to fill any card's table of regions, with as many again for its queues.
+const MAPPINGS: u32 = 1 << 20;
+
 /// Where a host has its `/sys`, `/proc`, `/dev` and `/run`.
 struct Host {
     root: PathBuf,
@@ -46,6 +49,13 @@ impl Host {
     /// It is there while the driver is loaded.
     fn driver_folder(&self, driver: &str) -> PathBuf {
         self.path("sys/bus/pci/drivers").join(driver)
+    }
+
+    /// The file of VFIO's limit on mappings, and that limit, if it is below [`MAPPINGS`].
+    fn low_mapping_limit(&self) -> Option<(PathBuf, u32)> {
+        let file = self.path("sys/module/vfio_iommu_type1/parameters/dma_entry_limit");
+        let limit = text_of(&file).parse().ok()?;
+        (limit < MAPPINGS).then_some((file, limit))
     }
 
     fn group_file(&self, group: u32) -> PathBuf {

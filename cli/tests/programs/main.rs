@@ -14,6 +14,7 @@ mod rdma_cm;
 mod rdma_core;
 mod run;
 mod shared_fabric;
+mod sizes;
 mod teardown;
 mod traffic;
 mod verbs;

@@ -43,10 +43,10 @@ pub fn of_device(device: &Device) -> ibv_device_attr {
             | IBV_DEVICE_SYS_IMAGE_GUID
             | IBV_DEVICE_RC_RNR_NAK_GEN,
         max_sge: count(limits.send_segments.min(limits.receive_segments)),
-        max_sge_rd: count(limits.send_segments),
+        max_sge_rd: count(limits.read_segments),
         max_cq: count(limits.cqs),
         max_cqe: count(limits.cq_depth),
-        max_mr: count(limits.regions),
+        max_mr: count(limits.registrations),
         max_pd: count(limits.pds),
         max_qp_rd_atom: count(limits.responder_depth),
         max_res_rd_atom: count(limits.responder_depth.saturating_mul(limits.qps)),

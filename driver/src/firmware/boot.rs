@@ -25,6 +25,10 @@ const MAX_PAGES: u64 = 1 << 18;
 /// One for commands and one for all else.
 const EQS: usize = 2;
 
+/// A table of 2^18 QPs leaves 5 bits of a QPN for its generation. With this, a QPN still comes back
+/// only after 512 others, when no packet for the old QP is left.
+const RESTING_QPS: usize = 15;
+
 /// A card between its reset and INIT_HCA. Dropping it undoes the steps so far.
 pub(crate) struct Boot {
     pub commands: Arc<Commands>,
@@ -172,10 +176,8 @@ impl Boot {
             tables.mtt_base * InitHca::BASE_UNIT,
             profile.translations.start * MttEntry::BYTES as u64,
         )?;
-        icm.back(
-            tables.multicast_base * InitHca::BASE_UNIT,
-            profile.multicast_bytes(),
-        )?;
+        let multicast =
+            MulticastTable::new(self.commands.clone(), icm.clone(), &tables, profile.groups)?;
 
         self.commands.run::<StartHca>(0, &tables)?;
         self.undo.push(|commands| commands.run::<CloseHca>(0, &()));
@@ -199,12 +201,13 @@ impl Boot {
                 Object::Eq => ("event queues", None),
                 Object::Mpt => ("memory regions", Some("regions")),
             };
-            Numbers::new(table, option, profile.usable[object as usize].clone())
+            let numbers = Numbers::new(table, option, profile.usable[object as usize].clone());
+            numbers.resting(if object == Object::Qp { RESTING_QPS } else { 0 })
         };
         Ok(Arc::new(Firmware {
             family,
             pci,
-            multicast: MulticastTable::new(self.commands.clone(), &tables, profile.groups),
+            multicast,
             commands: self.commands,
             about: self.about,
             limits,

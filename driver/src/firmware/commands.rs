@@ -14,7 +14,7 @@ use uhca_ib_wire::mad::{Attribute, Mad, PortCounters};
 use zerocopy::{FromZeros, IntoBytes, transmute};
 
 use super::undo::stop_card_on_panic;
-use super::{Eq, ErrorBuffer};
+use super::{EqSet, ErrorBuffer};
 use crate::pci::{COMMAND_VECTOR, Dma, Pci};
 use crate::{Error, Result, lock};
 
@@ -36,7 +36,7 @@ struct Queue {
     toggle: bool,
     token: u16,
     /// Whoever waits for a command drains this itself.
-    events: Option<Eq>,
+    events: Option<EqSet>,
     interrupted: bool,
     error_buffer: ErrorBuffer,
 }
@@ -231,7 +231,7 @@ impl Commands {
     }
 
     /// From now on commands end in `events`, or with `None` are polled for.
-    pub fn end_in(&self, events: Option<Eq>) {
+    pub fn end_in(&self, events: Option<EqSet>) {
         lock(&self.queue).events = events;
     }
 

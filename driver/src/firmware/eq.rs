@@ -10,9 +10,9 @@ use uhca_fw_cmds::icm::Object;
 use uhca_fw_cmds::trace::Kind;
 use zerocopy::IntoBytes;
 
-use super::Undo;
+use super::{Firmware, Undo};
 use crate::Result;
-use crate::family::{Dialect, Running, Writer};
+use crate::family::{Dialect, Writer};
 use crate::pci::Pci;
 use crate::rings::EntryRing;
 
@@ -20,11 +20,16 @@ pub(crate) struct Eq {
     pub number: u32,
     ring: EntryRing,
     consumer: u32,
-    /// Set by whoever an interrupt wakes. Its event may be taken already, yet it disarmed the queue.
+    dialect: Arc<dyn Dialect>,
+}
+
+/// The event queues that share an interrupt vector.
+pub(crate) struct EqSet {
+    pub queues: Vec<Eq>,
+    /// Set by whoever an interrupt wakes. Its event may be taken already, yet it disarmed a queue.
     pub interrupted: bool,
     /// The interrupts since the last event.
     false_alarms: u8,
-    dialect: Arc<dyn Dialect>,
 }
 
 /// After so many interrupts without an event, arming would only bring the next.
@@ -32,18 +37,18 @@ const STORM: u8 = 16;
 
 impl Eq {
     /// Entries beyond those that can be pending, so the card need hear of our progress only so often.
-    const SPARE: u32 = 128;
+    pub const SPARE: u32 = 128;
 
     /// An armed queue with room for `pending` events, which takes those of `kinds`.
     pub fn new(
-        card: &Running,
+        firmware: &Firmware,
+        dialect: &Arc<dyn Dialect>,
         pd: u32,
         pending: u32,
         vector: usize,
         kinds: &[EventKind],
         undo: &mut Undo,
     ) -> Result<Self> {
-        let Running { firmware, dialect } = card;
         let ring = EntryRing::new(
             &firmware.pci,
             pending + Self::SPARE,
@@ -68,21 +73,22 @@ impl Eq {
         undo.push(move |commands| commands.take_back::<Hw2SwEq>(number));
 
         let mask = kinds.iter().fold(0, |mask, kind| mask | kind.mask());
-        firmware.commands.run::<MapEq>(number, &mask)?;
-        undo.push(move |commands| commands.run::<MapEq>(number | MapEq::UNMAP, &mask));
+        if mask != 0 {
+            firmware.commands.run::<MapEq>(number, &mask)?;
+            undo.push(move |commands| commands.run::<MapEq>(number | MapEq::UNMAP, &mask));
+        }
         dialect.rearm_eq(&firmware.pci, number, 0);
         Ok(Self {
             number,
             ring,
             consumer: 0,
-            interrupted: false,
-            false_alarms: 0,
             dialect: dialect.clone(),
         })
     }
 
-    /// Hands the waiting events to `handle`, at most a ringful, and arms the queue again.
-    pub fn drain(&mut self, pci: &Pci, mut handle: impl FnMut(RawEntry)) {
+    /// Hands the waiting events to `handle`, at most a ringful. Arms the queue again if there were
+    /// any, or it `may_be_disarmed`.
+    fn drain(&mut self, pci: &Pci, may_be_disarmed: bool, mut handle: impl FnMut(RawEntry)) {
         let family = pci.card.family;
         let mut unreported: u32 = 0;
         for _ in 0..self.ring.entries() {
@@ -93,16 +99,36 @@ impl Eq {
             self.consumer = self.consumer.wrapping_add(1);
             pci.tracer.show(Kind::Eqe, self.number, &[entry.as_bytes()]);
             handle(entry);
-            self.false_alarms = 0;
             unreported = (unreported + 1) % Self::SPARE;
             if unreported == 0 {
                 self.dialect.rearm_eq(pci, self.number, self.consumer);
             }
         }
-        let interrupted = std::mem::take(&mut self.interrupted);
-        self.false_alarms = self.false_alarms.saturating_add(interrupted.into());
-        if interrupted && self.false_alarms <= STORM || unreported > 0 {
+        if may_be_disarmed || unreported > 0 {
             self.dialect.rearm_eq(pci, self.number, self.consumer);
         }
+    }
+}
+
+impl EqSet {
+    pub fn of(first: Eq) -> Self {
+        Self {
+            queues: vec![first],
+            interrupted: false,
+            false_alarms: 0,
+        }
+    }
+
+    /// Hands each queue's waiting events to `handle`, and arms it again.
+    pub fn drain(&mut self, pci: &Pci, mut handle: impl FnMut(RawEntry)) {
+        let interrupted = std::mem::take(&mut self.interrupted);
+        let may_be_disarmed = interrupted && self.false_alarms < STORM;
+        for queue in &mut self.queues {
+            queue.drain(pci, may_be_disarmed, |entry| {
+                self.false_alarms = 0;
+                handle(entry);
+            });
+        }
+        self.false_alarms = self.false_alarms.saturating_add(interrupted.into());
     }
 }

@@ -14,11 +14,11 @@ use std::sync::{Arc, Mutex};
 
 pub(crate) use boot::Boot;
 pub(crate) use commands::Commands;
-pub(crate) use eq::Eq;
+pub(crate) use eq::{Eq, EqSet};
 pub(crate) use error_buffer::ErrorBuffer;
 use icm::Icm;
 use multicast::MulticastTable;
-pub(crate) use profile::{Profile, Quirks};
+pub(crate) use profile::{LinuxSizes, Profile, Quirks};
 pub(crate) use regions::{Exposure, RingAddress};
 use uhca_fw_cmds::Family;
 use uhca_fw_cmds::icm::{InitHca, Object};

@@ -4,19 +4,22 @@
 //! an entry is written before it is linked, and unlinked before it is cleared. We work from a copy
 //! of our own, and read nothing back.
 
+use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
 use rustc_hash::FxHashMap;
 use uhca_fw_cmds::command::{Bytes, MgidHash, WriteMgm};
-use uhca_fw_cmds::icm::InitHca;
+use uhca_fw_cmds::icm::{InitHca, Table};
 use uhca_fw_cmds::multicast::{GroupEntry, GroupHead, Member};
 
-use super::Commands;
+use super::{Commands, Icm};
 use crate::{Error, Gid, Result, lock};
 
 pub(crate) struct MulticastTable {
     commands: Arc<Commands>,
-    /// The entries that start chains. As many again follow, for groups that collide.
+    icm: Arc<Icm>,
+    table: Table,
+    /// The entries that start chains. The rest are for groups that collide.
     hashed: u32,
     pub groups: u32,
     pub members: u32,
@@ -27,7 +30,9 @@ struct Shadow {
     /// By the index of their first entries.
     chains: FxHashMap<u32, Vec<Entry>>,
     heads: FxHashMap<Gid, u32>,
+    /// The entries for collisions that have ICM and are free, and those that have none yet.
     spare: Vec<u32>,
+    fresh: Range<u32>,
 }
 
 struct Entry {
@@ -47,20 +52,32 @@ impl Shadow {
 }
 
 impl MulticastTable {
-    /// An empty table for at most `groups`. They fit even if all collide.
-    pub fn new(commands: Arc<Commands>, tables: &InitHca, groups: u32) -> Self {
-        let hashed: u32 = 1 << (tables.log_multicast_entries - 1);
-        Self {
+    /// An empty table for at most `groups`, to be made before INIT_HCA.
+    ///
+    /// Any packet can make the card read any hashed entry, so those have ICM from the start. It
+    /// reaches the others only by our links.
+    pub fn new(
+        commands: Arc<Commands>,
+        icm: Arc<Icm>,
+        tables: &InitHca,
+        groups: u32,
+    ) -> Result<Self> {
+        let (table, hashed) = (tables.multicast(), 1 << tables.log_multicast_hashed);
+        icm.back(table.base, table.entry_bytes * u64::from(hashed))?;
+        Ok(Self {
             commands,
+            icm,
+            table,
             hashed,
-            groups: groups.min(hashed),
+            groups,
             members: GroupEntry::capacity(tables.log_multicast_entry_bytes) as u32,
             shadow: Mutex::new(Shadow {
                 chains: FxHashMap::default(),
                 heads: FxHashMap::default(),
-                spare: (hashed..2 * hashed).rev().collect(),
+                spare: Vec::new(),
+                fresh: hashed..1 << tables.log_multicast_entries,
             }),
-        }
+        })
     }
 
     pub fn attach(&self, mgid: Gid, qpn: u32) -> Result<()> {
@@ -101,8 +118,11 @@ impl MulticastTable {
         let chain = shadow.chains.entry(head).or_default();
         let index = if chain.is_empty() {
             head
+        } else if let Some(index) = shadow.spare.pop() {
+            index
         } else {
-            shadow.spare.pop().ok_or_else(full)?
+            (self.icm).back(self.table.entry(shadow.fresh.start), self.table.entry_bytes)?;
+            shadow.fresh.next().ok_or_else(full)?
         };
         shadow.heads.insert(mgid, head);
         chain.push(Entry {

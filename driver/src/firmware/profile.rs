@@ -20,8 +20,10 @@ const MAX_CQS: u32 = 130_000;
 const OWN_CQS: u32 = 2;
 /// Likewise: the buffers of QP0 and QP1, and on mthca the rings of those, their CQs and the EQs.
 const OWN_REGIONS: u32 = 12;
-/// Linux's table has room for this many groups, so no larger is known to work.
-const MAX_GROUPS: u32 = 1 << 12;
+/// Linux's multicast table has this many entries, so no larger is known to work.
+const MAX_GROUP_ENTRIES: u32 = 1 << 13;
+/// The hash of the fullest multicast table has this many buckets.
+const FEWEST_BUCKETS: u32 = 1 << 8;
 /// The table for so many fills a page.
 const MIN_GROUPS: u32 = 8;
 
@@ -37,6 +39,16 @@ pub(crate) struct Quirks {
     pub log_datagram_bytes: u8,
     /// A region's translation entries start on a multiple of this many.
     pub translation_align: u64,
+    pub linux: LinuxSizes,
+}
+
+/// log2 of the entries that Linux gives each table by default, the reserved ones included.
+#[derive(Clone)]
+pub(crate) struct LinuxSizes {
+    pub log_qps: u8,
+    pub log_srqs: u8,
+    pub log_cqs: u8,
+    pub log_mpts: u8,
 }
 
 pub(crate) struct Profile {
@@ -60,30 +72,34 @@ impl Profile {
     /// Sizes the tables. `tables` has the settings that are the family's own.
     pub fn new(limits: &DeviceLimits, quirks: &Quirks, options: &Options, tables: InitHca) -> Self {
         let usable = Object::ALL.map(|object| {
-            let wanted = match object {
-                Object::Eq => 0,
-                Object::Qp => options.qps,
-                Object::Srq if limits.features.srq => options.srqs,
-                Object::Srq => 0,
-                Object::Cq => options.cqs.min(MAX_CQS) + OWN_CQS,
-                Object::Mpt => options.regions.saturating_add(OWN_REGIONS),
-            };
             let first = match object {
                 Object::Qp => SpecialQps::after(limits).end(),
                 // Region 1 would have the key that ends a list.
                 _ => limits.reserved(object).max(2),
             };
-            first
-                ..first
-                    .saturating_add(wanted)
-                    .min(limits.most(object))
-                    .min(MAX_OBJECTS)
-                    .max(first)
+            let linux = &quirks.linux;
+            let end = |wanted: u32, log_usual: u8, own: u32| match wanted {
+                Options::AS_LINUX => 1 << log_usual,
+                _ => wanted.saturating_add(first + own),
+            };
+            let end = match object {
+                Object::Qp => end(options.qps, linux.log_qps, 0),
+                Object::Srq if limits.features.srq => end(options.srqs, linux.log_srqs, 0),
+                Object::Srq | Object::Eq => first,
+                Object::Cq => {
+                    end(options.cqs, linux.log_cqs, OWN_CQS).min(first + MAX_CQS + OWN_CQS)
+                }
+                Object::Mpt => end(options.regions, linux.log_mpts, OWN_REGIONS),
+            };
+            first..end.min(limits.most(object)).min(MAX_OBJECTS).max(first)
         });
         let log = |object: Object| log2(usable[object as usize].end);
         // The firmware writes its own translation entries, so ours start on a new cache line.
         let first_translation = (1u64 << limits.log_reserved_mtts).next_multiple_of(16);
-        let log_groups = log2(options.groups.clamp(MIN_GROUPS, MAX_GROUPS));
+        // All groups fit behind the buckets, even if they collide.
+        let groups = options.groups.min(MAX_GROUP_ENTRIES - FEWEST_BUCKETS);
+        let group_entries = (2 << log2(groups.max(MIN_GROUPS))).min(MAX_GROUP_ENTRIES);
+        let log_buckets = (group_entries - groups.max(MIN_GROUPS)).ilog2() as u8;
         let first_pd = u32::from(limits.reserved_pds);
         Self {
             tables: InitHca {
@@ -95,17 +111,13 @@ impl Profile {
                 log_mpts: log(Object::Mpt),
                 log_responder_depth: quirks.log_responder_depth,
                 log_multicast_entry_bytes: quirks.log_multicast_entry_bytes,
-                log_multicast_entries: log_groups + 1,
-                log_multicast_hashed: log_groups,
-                multicast_hashed: 1 << log_groups,
+                log_multicast_entries: log2(group_entries),
+                log_multicast_hashed: log_buckets,
+                multicast_hashed: 1 << log_buckets,
                 ..tables
             },
             icm_bytes: 0,
-            groups: if limits.features.multicast {
-                options.groups
-            } else {
-                0
-            },
+            groups: if limits.features.multicast { groups } else { 0 },
             pds: first_pd..PDS.min(1 << limits.log_pds.min(31)),
             translations: first_translation..first_translation + u64::from(options.translations),
             usable,
@@ -146,7 +158,10 @@ impl Profile {
             (self.translations.end * MttEntry::BYTES as u64, |t| {
                 &mut t.mtt_base
             }),
-            (self.multicast_bytes(), |t| &mut t.multicast_base),
+            (
+                1 << (tables.log_multicast_entries + tables.log_multicast_entry_bytes),
+                |t| &mut t.multicast_base,
+            ),
         ];
         let mut all: Vec<Extra> = (shared.iter().chain(extras))
             .map(|&(bytes, base)| (bytes.next_power_of_two().max(PAGE_BYTES as u64), base))
@@ -164,9 +179,5 @@ impl Profile {
             limits.max_icm_bytes,
         )?;
         Ok(self)
-    }
-
-    pub fn multicast_bytes(&self) -> u64 {
-        1 << (self.tables.log_multicast_entries + self.tables.log_multicast_entry_bytes)
     }
 }

@@ -3,7 +3,7 @@
 use uhca_fw_cmds::command::{Hw2SwMpt, Sw2HwMpt};
 use uhca_fw_cmds::context::{Mpt, PageTable, Rights};
 use uhca_fw_cmds::icm::{InitHca, MttEntry, Object};
-use uhca_fw_cmds::{Family, LOG_PAGE_BYTES, Layout, PAGE_BYTES, mthca};
+use uhca_fw_cmds::{Family, LOG_PAGE_BYTES, Layout, mthca};
 use zerocopy::IntoBytes;
 
 use super::{Firmware, Undo};
@@ -32,27 +32,19 @@ pub(crate) struct Exposure {
 }
 
 impl Firmware {
-    /// Writes translation entries for `memory`, with the largest page that its bus address allows.
+    /// Writes translation entries for a queue's buffer, which begins its first page.
     pub fn translate(&self, memory: &Dma, undo: &mut Undo) -> Result<PageTable> {
-        self.translate_at(memory, memory.iova(), PAGE_BYTES, undo)
+        self.translate_at(memory, 0, undo)
     }
 
-    /// The card takes a byte's offset in its page from the address in the request, so `start` must
-    /// agree with the bus address in those bits. The first page may begin as early as the multiple
-    /// of `boundary` before `memory`.
-    fn translate_at(
-        &self,
-        memory: &Dma,
-        start: u64,
-        boundary: usize,
-        undo: &mut Undo,
-    ) -> Result<PageTable> {
+    /// The card takes a byte's offset in its page from the address in the request. So the page is
+    /// the largest in which `start` and the bus address agree, and no larger than `memory` needs.
+    fn translate_at(&self, memory: &Dma, start: u64, undo: &mut Undo) -> Result<PageTable> {
         let agreed = (start ^ memory.iova()).trailing_zeros();
-        let first = memory.iova() - memory.iova() % (1 << boundary.ilog2().min(agreed));
-        let span = memory.iova() + memory.len() as u64 - first;
-        let log_page = (span.next_power_of_two().ilog2().min(first.trailing_zeros()))
-            .min(agreed)
+        let log_page = (memory.len().next_power_of_two().ilog2().min(agreed))
             .clamp(LOG_PAGE_BYTES.into(), LOG_MAX_PAGE_BYTES);
+        let first = memory.iova() >> log_page << log_page;
+        let span = memory.iova() + memory.len() as u64 - first;
         let (pages, align) = (span.div_ceil(1 << log_page), self.quirks.translation_align);
 
         let entries = lock(&self.translations).take(pages.next_multiple_of(align), align);
@@ -102,8 +94,7 @@ impl Firmware {
             rights,
             exclusive,
         } = exposure;
-        // From the start of its host page, a user's region is one aligned block on the bus.
-        let pages = self.translate_at(memory, start, self.pci.memory.page_bytes(), undo)?;
+        let pages = self.translate_at(memory, start, undo)?;
         let mpt = Mpt {
             owner: Mpt::SOFTWARE_OWNS,
             host_memory: true,

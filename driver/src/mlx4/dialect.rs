@@ -29,6 +29,7 @@ const LOG_ACK_INTERVAL: u8 = 8;
 const RECORD_BYTES: usize = 64;
 
 pub(super) struct Mlx4 {
+    /// The UAR of every queue.
     uar: u32,
     /// The BlueFlame registers in our UAR's page. A QP has one to itself, so needs no lock.
     registers: Numbers,
@@ -78,10 +79,6 @@ impl Mlx4 {
 }
 
 impl Dialect for Mlx4 {
-    fn uar(&self) -> u32 {
-        self.uar
-    }
-
     fn is_secure_host(&self) -> bool {
         self.secure_host
     }
@@ -152,6 +149,7 @@ impl Dialect for Mlx4 {
         let records = Self::record(firmware, undo)?;
         let context = CqContext {
             pages: ring.pages,
+            uar: self.uar,
             consumer_record: records.iova(),
             ..Default::default()
         };
@@ -198,6 +196,7 @@ impl Dialect for Mlx4 {
         Ok((
             SrqContext {
                 pages: ring.pages,
+                uar: self.uar,
                 record: record.iova(),
                 xrc_domain: match firmware.limits.features.xrc {
                     true => firmware.limits.reserved_xrc_domains.into(),
@@ -228,6 +227,7 @@ impl Dialect for Mlx4 {
         let receive_record = Self::record(firmware, undo)?;
         let context = QpContext {
             pages: ring.pages,
+            uar: self.uar,
             receive_record: receive_record.iova(),
             log_ack_interval: LOG_ACK_INTERVAL,
             ..Default::default()

@@ -19,7 +19,7 @@ use uhca_fw_cmds::query::{self, DeviceLimits};
 use uhca_ib_wire::mad::class;
 
 use crate::family::Running;
-use crate::firmware::{Boot, Commands, Profile, Quirks};
+use crate::firmware::{Boot, Commands, LinuxSizes, Profile, Quirks};
 use crate::pci::Pci;
 use crate::{Error, Options, Result};
 
@@ -48,6 +48,12 @@ pub(crate) fn bring_up(pci: Arc<Pci>, options: &Options) -> Result<Running> {
         log_message_bytes: limits.log_message_bytes,
         log_datagram_bytes: 13,
         translation_align: 1,
+        linux: LinuxSizes {
+            log_qps: 18,
+            log_srqs: 16,
+            log_cqs: 16,
+            log_mpts: 19,
+        },
     };
     let own = InitHca {
         version: mlx4::INIT_HCA_VERSION,

@@ -1,6 +1,8 @@
 //! InfiniHost's contexts. As under Linux, the owner of a queue's memory fills in a struct of the
 //! user ABI, and the context is built from that.
 
+use std::ops::Range;
+
 use uhca_fw_cmds::command::{InitIb, ResetMthcaQp, ResizeMthcaCq};
 use uhca_fw_cmds::context::{
     CqContext, QpContext, QpState, QpTransition, Rights, Service, SrqContext,
@@ -29,14 +31,13 @@ const USER_SCHEDULE_QUEUE: u8 = 2;
 const SRQ_EQ: u8 = 1;
 
 pub(super) struct Mthca {
-    uar: u32,
     records: Records,
     eq_arm: usize,
     eq_consumers: usize,
 }
 
 impl Mthca {
-    pub fn new(firmware: &Firmware, uar: u32) -> Self {
+    pub fn new(firmware: &Firmware, uars: Range<u32>) -> Self {
         let tables = &firmware.tables;
         let context = AllocUcontextResp {
             qp_tab_size: tables.capacity(Object::Qp),
@@ -44,8 +45,7 @@ impl Mthca {
         };
         let in_bar = |bus_address: u64| bus_address as usize % pci::REGISTER_BAR_BYTES;
         Self {
-            uar,
-            records: Records::new(tables.records(uar), context),
+            records: Records::new(uars, context),
             eq_arm: in_bar(firmware.about.eq_arm) + mthca::EQ_ARM_OFFSET,
             eq_consumers: in_bar(firmware.about.eq_consumers),
         }
@@ -53,10 +53,6 @@ impl Mthca {
 }
 
 impl Dialect for Mthca {
-    fn uar(&self) -> u32 {
-        self.uar
-    }
-
     fn start_port(&self, commands: &Commands, port: u8, limits: &PortLimits) -> Result<()> {
         let PortLimits {
             max_mtu,
@@ -126,12 +122,9 @@ impl Dialect for Mthca {
         ring: RingAddress,
         undo: &mut Undo,
     ) -> Result<CqParts> {
-        let consumer = self
-            .records
-            .take(firmware, RecordKind::CQ_CONSUMER, number, undo)?;
-        let arm = self
-            .records
-            .take(firmware, RecordKind::CQ_ARM, number, undo)?;
+        let place = self.records.reserve(undo)?;
+        let consumer = place.take(firmware, RecordKind::CQ_CONSUMER, number, undo)?;
+        let arm = place.take(firmware, RecordKind::CQ_ARM, number, undo)?;
         let create = CreateCq {
             lkey: ring.lkey,
             pdn: ring.pd,
@@ -141,7 +134,10 @@ impl Dialect for Mthca {
             set_db_index: consumer.index,
         };
         Ok(CqParts {
-            context: cq_context(create, number),
+            context: CqContext {
+                uar: place.uar,
+                ..cq_context(create, number)
+            },
             consumer_record: consumer.memory,
             arm_record: arm.memory,
         })
@@ -178,7 +174,8 @@ impl Dialect for Mthca {
         ring: RingAddress,
         undo: &mut Undo,
     ) -> Result<(SrqContext, Dma)> {
-        let record = self.records.take(firmware, RecordKind::SRQ, number, undo)?;
+        let place = self.records.reserve(undo)?;
+        let record = place.take(firmware, RecordKind::SRQ, number, undo)?;
         let create = CreateSrq {
             lkey: ring.lkey,
             db_index: record.index,
@@ -188,6 +185,7 @@ impl Dialect for Mthca {
             SrqContext {
                 lkey: create.lkey,
                 record: create.db_index.into(),
+                uar: place.uar,
                 eq: SRQ_EQ,
                 ..Default::default()
             },
@@ -213,12 +211,9 @@ impl Dialect for Mthca {
             firmware.tables.responder_base * InitHca::BASE_UNIT + u64::from(index) * bytes;
         firmware.icm.back(responder_entries, bytes)?;
 
-        let send = self
-            .records
-            .take(firmware, RecordKind::SEND, number, undo)?;
-        let receive = self
-            .records
-            .take(firmware, RecordKind::RECEIVE, number, undo)?;
+        let place = self.records.reserve(undo)?;
+        let send = place.take(firmware, RecordKind::SEND, number, undo)?;
+        let receive = place.take(firmware, RecordKind::RECEIVE, number, undo)?;
         let create = CreateQp {
             lkey: ring.lkey,
             reserved: 0,
@@ -228,11 +223,12 @@ impl Dialect for Mthca {
             rq_db_index: receive.index,
         };
         let context = QpContext {
+            uar: place.uar,
             send_offset: send_offset as u32,
             responder_entries: responder_entries as u32,
             ..qp_context(create)
         };
-        let doorbell = Doorbell::new(&firmware.pci, self.uar, mthca::SEND_DOORBELL_OFFSET);
+        let doorbell = Doorbell::new(&firmware.pci, place.uar, mthca::SEND_DOORBELL_OFFSET);
         let send = SendFormat::Linked(Linked {
             doorbell,
             record: Counter::new(&send.memory),

@@ -13,7 +13,7 @@ use uhca_fw_cmds::query::DeviceLimits;
 use uhca_fw_cmds::{PAGE_BYTES, mthca};
 
 use crate::family::Running;
-use crate::firmware::{Boot, Profile, Quirks};
+use crate::firmware::{Boot, LinuxSizes, Profile, Quirks};
 use crate::pci::Pci;
 use crate::{Error, Options, Result};
 
@@ -37,9 +37,15 @@ pub(crate) fn bring_up(pci: Arc<Pci>, options: &Options) -> Result<Running> {
         log_message_bytes: mthca::LOG_MESSAGE_BYTES,
         log_datagram_bytes: 11,
         translation_align: mthca::MTT_SEGMENT_BYTES / size_of::<u64>() as u64,
+        linux: LinuxSizes {
+            log_qps: 16,
+            log_srqs: limits.log_srqs.min(31),
+            log_cqs: 16,
+            log_mpts: 17,
+        },
     };
     // Linux leaves one more alone than the firmware asks it to.
-    let uar = u32::from(limits.reserved_uars) + 1;
+    let first_uar = u32::from(limits.reserved_uars) + 1;
     let eqs = limits.reserved(Object::Eq)..limits.most(Object::Eq).min(mthca::EQS);
     // Linux declares them all, so no other count is known to work.
     let uars = limits.uar_pages();
@@ -70,7 +76,7 @@ pub(crate) fn bring_up(pci: Arc<Pci>, options: &Options) -> Result<Running> {
 
     let ports = vec![limits.of_mthca_port(); limits.ports.into()];
     let firmware = boot.start(limits, ports, quirks, profile, |_| Ok(eqs))?;
-    let dialect = Arc::new(dialect::Mthca::new(&firmware, uar));
+    let dialect = Arc::new(dialect::Mthca::new(&firmware, first_uar..uars));
     Ok(Running { firmware, dialect })
 }
 

@@ -1,6 +1,7 @@
-//! Doorbell records, which live in our UAR's context in ICM.
+//! Doorbell records, which live in their UAR's context in ICM.
 
-use uhca_fw_cmds::icm::Table;
+use std::ops::Range;
+
 use uhca_fw_cmds::mthca::abi::AllocUcontextResp;
 use uhca_fw_cmds::mthca::{RECORD_BYTES, RecordKind, RecordTag};
 use uhca_fw_cmds::{Layout, PAGE_BYTES, Word};
@@ -11,12 +12,20 @@ use crate::firmware::{Firmware, Undo};
 use crate::numbers::Numbers;
 use crate::pci::Dma;
 
-/// Two groups that grow towards each other from the ends of the context. Each may fill half.
+/// A UAR's records are two groups, which grow towards each other from the ends of its context. Each
+/// queue has a place in both, and once they meet, the next UAR is used.
 pub(super) struct Records {
-    table: Table,
+    first_uar: u32,
+    /// The records of one UAR.
     count: u32,
-    upwards: Numbers,
-    downwards: Numbers,
+    places: Numbers,
+}
+
+/// Where a queue's records go.
+pub(super) struct Place {
+    pub uar: u32,
+    upper: u32,
+    lower: u32,
 }
 
 pub(super) struct Record {
@@ -32,17 +41,29 @@ impl Record {
 }
 
 impl Records {
-    pub fn new(table: Table, context: AllocUcontextResp) -> Self {
+    pub fn new(uars: Range<u32>, context: AllocUcontextResp) -> Self {
         let count = context.uarc_size / RECORD_BYTES as u32;
-        let half = || Numbers::new("doorbell records", None, 0..count / 2);
+        let places = count / 2 * uars.len() as u32;
         Self {
-            table,
+            first_uar: uars.start,
             count,
-            upwards: half(),
-            downwards: half(),
+            places: Numbers::new("doorbell records", None, 0..places),
         }
     }
 
+    pub fn reserve(&self, undo: &mut Undo) -> Result<Place> {
+        let (number, per_uar) = (self.places.take()?, self.count / 2);
+        let (uar, lower) = (number.index / per_uar, number.index % per_uar);
+        undo.keep(number);
+        Ok(Place {
+            uar: self.first_uar + uar,
+            upper: self.count - 1 - lower,
+            lower,
+        })
+    }
+}
+
+impl Place {
     /// A record with a count of zero, tagged as `queue`'s.
     pub fn take(
         &self,
@@ -51,17 +72,14 @@ impl Records {
         queue: u32,
         undo: &mut Undo,
     ) -> Result<Record> {
-        let number = if kind.grows_upwards() {
-            self.upwards.take()
-        } else {
-            self.downwards.take()
-        }?;
         let index = if kind.grows_upwards() {
-            number.index
+            self.lower
         } else {
-            self.count - 1 - number.index
+            self.upper
         };
-        let memory = firmware.icm.memory(self.table.entry(index), RECORD_BYTES)?;
+        let memory = firmware
+            .icm
+            .memory(firmware.tables.records(self.uar).entry(index), RECORD_BYTES)?;
         let [tag] = RecordTag {
             queue,
             kind,
@@ -69,7 +87,6 @@ impl Records {
         }
         .encode();
         memory.write(0, [Word::ZERO, tag].as_bytes());
-        undo.keep(number);
         undo.push({
             let memory = memory.clone();
             move |_| {

@@ -62,6 +62,8 @@ pub(crate) trait Function: Send + Sync {
     fn page_bytes(&self) -> usize;
     /// The bus addresses that the IOMMU accepts.
     fn iova_ranges(&self) -> Vec<Range<u64>>;
+    /// How many mappings the host allows at once.
+    fn max_mappings(&self) -> u32;
 
     /// # Safety
     ///

@@ -313,6 +313,10 @@ impl Function for ModelFunction {
         IOVA_RANGES.into()
     }
 
+    fn max_mappings(&self) -> u32 {
+        self.slot.host().max_mappings
+    }
+
     #[allow(unsafe_code)]
     unsafe fn map_dma(&self, iova: u64, memory: NonNull<u8>, len: usize) -> Result<()> {
         // SAFETY: the caller keeps the memory until it is unmapped, and gives out a slice only of

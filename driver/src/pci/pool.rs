@@ -48,6 +48,8 @@ struct Arenas {
 /// Pages that are mapped for the card, until dropped.
 struct Mapping {
     pool: Arc<Shared>,
+    iova: u64,
+    /// They end with the mapping, and may begin before it.
     iovas: Range<u64>,
     /// `None` if they are the user's.
     pages: Option<MmapRaw>,
@@ -163,16 +165,23 @@ impl Pool {
     fn map_new(&self, len: usize, huge: bool) -> Result<Dma> {
         let Pages { start, len, owner } = self.placement().pages(len, self.page_bytes(), huge)?;
         // SAFETY: the mapping owns the pages.
-        unsafe { self.map(start, len, Some(owner), true) }
+        unsafe { self.map(start, len, Some(owner), true, 0) }
     }
 
-    /// Lets the card reach the pages around the user's memory.
+    /// Lets the card reach the pages around the user's memory. Its bus address agrees with `like`
+    /// in as many low bits as its size has, so that it takes few translation entries under that name.
     ///
     /// # Safety
     ///
     /// The memory must stay readable until the result and its parts are dropped, and writable too
     /// if that is claimed or they are written.
-    pub unsafe fn adopt(&self, start: NonNull<u8>, len: usize, writable: bool) -> Result<Dma> {
+    pub unsafe fn adopt(
+        &self,
+        start: NonNull<u8>,
+        len: usize,
+        writable: bool,
+        like: u64,
+    ) -> Result<Dma> {
         let before = start.addr().get() % self.page_bytes();
         // Not `sub`, as the page may start outside the caller's allocation.
         let first_page = NonNull::new(start.as_ptr().wrapping_sub(before)).ok_or_else(|| {
@@ -180,8 +189,9 @@ impl Pool {
             Error::system(format!("map {len} bytes for the card"), cause)
         })?;
         let pages_len = (before + len).next_multiple_of(self.page_bytes());
+        let like = like & !(self.page_bytes() as u64 - 1);
         // SAFETY: memory is mapped in whole pages, so those around the caller's range are there.
-        let pages = unsafe { self.map(first_page, pages_len, None, writable) }?;
+        let pages = unsafe { self.map(first_page, pages_len, None, writable, like) }?;
         // SAFETY: the caller vouches for its own range, and no reference covers the rest.
         Ok(unsafe { Dma::new(start, len, pages.iova() + before as u64, Arc::new(pages)) })
     }
@@ -195,10 +205,11 @@ impl Pool {
         len: usize,
         pages: Option<MmapRaw>,
         writable: bool,
+        like: u64,
     ) -> Result<Dma> {
-        // Aligned to its size, a mapping is one page to the card.
-        let iovas =
-            lock(&self.0.iovas).take(len as u64, (len as u64).next_power_of_two().min(MAX_ALIGN));
+        // Aligned to its size, a mapping is one page to the card. Shifted to be `like`, it is two.
+        let align = (len as u64).next_power_of_two().min(MAX_ALIGN);
+        let iovas = lock(&self.0.iovas).take(like % align + len as u64, align);
         let no_room = || {
             Error::system(
                 format!("map {len} bytes for the card"),
@@ -206,15 +217,13 @@ impl Pool {
             )
         };
         let iovas = iovas.ok_or_else(no_room)?;
-        let function = &self.0.function;
+        let (function, iova) = (&self.0.function, iovas.end - len as u64);
         // Asking to write comes first even so. Before Linux 6.2, a private page that is pinned only
         // for reading is left behind when the program next writes to it.
         // SAFETY: `Mapping` unmaps before it lets the pages go, and leaks them if it cannot.
         let mapped = unsafe {
-            match function.map_dma(iovas.start, start, len) {
-                Err(_) if !writable && function.map_dma_read_only(iovas.start, start, len) => {
-                    Ok(())
-                }
+            match function.map_dma(iova, start, len) {
+                Err(_) if !writable && function.map_dma_read_only(iova, start, len) => Ok(()),
                 mapped => mapped,
             }
         };
@@ -222,7 +231,6 @@ impl Pool {
             lock(&self.0.iovas).give(iovas);
             return Err(error);
         }
-        let iova = iovas.start;
         lock(&self.0.mapped).insert(iova, len);
         // SAFETY: the caller vouches for the memory.
         Ok(unsafe {
@@ -232,6 +240,7 @@ impl Pool {
                 iova,
                 Arc::new(Mapping {
                     pool: self.0.clone(),
+                    iova,
                     iovas,
                     pages,
                 }),
@@ -269,7 +278,7 @@ impl Drop for Lease {
 
 impl Drop for Mapping {
     fn drop(&mut self) {
-        let (pool, iova) = (&self.pool, self.iovas.start);
+        let (pool, iova) = (&self.pool, self.iova);
         let mut mapped = lock(&pool.mapped);
         let Some(len) = mapped.remove(&iova) else {
             return;

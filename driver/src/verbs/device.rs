@@ -9,10 +9,11 @@ use uhca_fw_cmds::eqe::EventKind;
 use uhca_fw_cmds::icm::Object;
 use uhca_fw_cmds::port::PortLimits;
 
+use super::completion_eqs::CompletionEqs;
 use super::event::routed_events;
 use super::service::Service;
 use crate::family::{self, Dialect};
-use crate::firmware::{Eq, Firmware, Undo};
+use crate::firmware::{Eq, EqSet, Firmware, Undo};
 use crate::mad::{self, MadPort};
 use crate::pci::{COMMAND_VECTOR, EVENT_VECTOR, Pci};
 use crate::trace::Stage;
@@ -20,9 +21,6 @@ use crate::{
     Channel, Cq, CqId, DeviceInfo, DeviceName, Error, Event, Inbox, Limits, Options, Pd, Port, Psn,
     Result,
 };
-
-/// Asynchronous events that can be pending. Each is rare, and the service takes them at once.
-const ASYNC_EVENTS: u32 = 64;
 
 /// An open card. Clones are handles to the same one.
 ///
@@ -48,6 +46,8 @@ pub(crate) struct Hca {
     pub mad_ports: Vec<Arc<MadPort>>,
     /// How many first PSNs have been given out.
     psns: AtomicU32,
+    /// Before `_undo`, so that a later EQ goes while the card runs.
+    pub(super) eqs: Arc<CompletionEqs>,
     _undo: Undo,
 }
 
@@ -134,24 +134,26 @@ impl Device {
         undo.keep(firmware.clone());
         let own_pd = firmware.pds.take().map(|pd| (pd.index, undo.keep(pd)))?.0;
 
-        let pending = firmware.numbers(Object::Cq).size() + ASYNC_EVENTS;
+        let eqs = Arc::new(CompletionEqs::new(firmware));
         let events = Eq::new(
-            &card,
+            firmware,
+            &card.dialect,
             own_pd,
-            pending,
+            eqs.first_events(),
             EVENT_VECTOR,
             &routed_events(firmware),
             &mut undo,
         )?;
         let command_events = Eq::new(
-            &card,
+            firmware,
+            &card.dialect,
             own_pd,
             1,
             COMMAND_VECTOR,
             &[EventKind::COMMAND],
             &mut undo,
         )?;
-        commands.end_in(Some(command_events));
+        commands.end_in(Some(EqSet::of(command_events)));
         undo.push(|commands| {
             commands.end_in(None);
             Ok(())
@@ -169,6 +171,7 @@ impl Device {
             own_pd,
             mad_ports: Vec::new(),
             psns: AtomicU32::new(0),
+            eqs,
             _undo: undo,
         });
         Self::start_ports(&own, options)
@@ -190,6 +193,7 @@ impl Device {
             service: own.service.clone(),
             mad_ports,
             psns: AtomicU32::new(0),
+            eqs: own.eqs.clone(),
             _undo: undo,
             ..**own
         })))

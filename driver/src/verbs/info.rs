@@ -15,6 +15,9 @@ use crate::firmware::Firmware;
 use crate::rings::SendShape;
 use crate::{Error, Gid, Guid, Lid, Mtu, PciAddress, PcieLink, PortState, Rate, Result, Speed};
 
+/// The IOMMU mappings that are left for the firmware, and for the tables of the regions.
+const OWN_MAPPINGS: u32 = 255;
+
 /// What a card is.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -56,6 +59,9 @@ pub struct Limits {
     pub pds: u32,
     /// Memory regions. On InfiniHost each queue takes one too.
     pub regions: u32,
+    /// Those of them that can be [your own memory](crate::Pd::register), since each such takes one
+    /// of the IOMMU's mappings. `uhca bind` lets the host allow enough for all.
+    pub registrations: u32,
     /// Translation entries, which regions and queues share.
     pub translations: u32,
     /// Completion queues.
@@ -70,6 +76,8 @@ pub struct Limits {
     pub receive_depth: u32,
     /// Gather entries in one send request.
     pub send_segments: u32,
+    /// Scatter entries in one RDMA read.
+    pub read_segments: u32,
     /// Scatter entries in one receive request.
     pub receive_segments: u32,
     /// Inline bytes in one request.
@@ -157,16 +165,24 @@ impl Limits {
         } else {
             0
         };
+        let regions = firmware.numbers(Object::Mpt).size();
+        let mappings = firmware.pci.function.max_mappings();
+        let send_segments = segments(limits.send_segments, send_bytes, longest_header);
         Self {
             pds: firmware.pds.size(),
-            regions: firmware.numbers(Object::Mpt).size(),
+            regions,
+            registrations: regions.min(mappings.saturating_sub(OWN_MAPPINGS)),
             translations: firmware.translation_entries,
             cqs: firmware.numbers(Object::Cq).size(),
             cq_depth: (1 << limits.log_cq_depth.min(22)) - 1,
             qps: firmware.numbers(Object::Qp).size(),
             send_depth: depth(limits.log_qp_depth) - headroom,
             receive_depth: depth(limits.log_qp_depth),
-            send_segments: segments(limits.send_segments, send_bytes, longest_header),
+            send_segments,
+            read_segments: match family {
+                Family::Mthca => send_segments,
+                Family::Mlx4 => send_segments.min(uhca_fw_cmds::mlx4::MAX_READ_SEGMENTS),
+            },
             receive_segments: segments(
                 limits.receive_segments,
                 receive_bytes,

@@ -5,6 +5,7 @@ mod attachment;
 mod attributes;
 mod buffer;
 mod completion;
+mod completion_eqs;
 mod cq;
 mod data;
 mod device;

@@ -139,12 +139,13 @@ impl Pd {
         within("a region's size", memory.len(), 1, MAX_REGION_BYTES)?;
         let pool = &self.hca().firmware.pci.memory;
         // SAFETY: the caller keeps the memory until the region's last holder is dropped.
-        let memory = unsafe { pool.adopt(memory.cast(), memory.len(), true) }?;
+        let memory = unsafe { pool.adopt(memory.cast(), memory.len(), true, 0) }?;
         self.expose(memory, access, false).map(Mr)
     }
 
     /// As [`Pd::register`], but requests name its first byte `address`, as libibverbs' do. That
-    /// lies as far into a 4 KiB page as the memory does, and may cost a translation entry for each.
+    /// lies as far into a 4 KiB page as the memory does. Unless the same holds for the host's
+    /// pages, it costs a translation entry for each 4 KiB.
     ///
     /// Unless it is `writable`, the card only reads it, and a peer can be allowed no more.
     ///
@@ -177,7 +178,7 @@ impl Pd {
         }
         let pool = &self.hca().firmware.pci.memory;
         // SAFETY: the caller keeps the memory until the region's last holder is dropped.
-        let memory = unsafe { pool.adopt(memory.cast(), bytes, writable) }?;
+        let memory = unsafe { pool.adopt(memory.cast(), bytes, writable, address) }?;
         self.expose_at(memory, address, access, writable, false)
             .map(Mr)
     }

@@ -16,7 +16,7 @@ use uhca_fw_cmds::eqe::{Eqe, EventKind};
 
 use super::inbox::Queue;
 use super::signal::Signal;
-use crate::firmware::{Eq, ErrorBuffer, Firmware, Undo};
+use crate::firmware::{Eq, EqSet, ErrorBuffer, Firmware, Undo};
 use crate::mad::{MadPort, News};
 use crate::pci::{EVENT_VECTOR, Host, Pci};
 use crate::{Error, Event, Inbox, Options, Qpn, Result, lock};
@@ -29,6 +29,7 @@ pub(crate) const LONGEST_WAIT: Duration = Duration::from_secs(365 * 24 * 3600);
 const FLUSH_TIME: Duration = Duration::from_secs(1);
 
 pub(crate) struct Service {
+    /// The EQ of all asynchronous events.
     pub eq: u32,
     pci: Arc<Pci>,
     stepped: bool,
@@ -42,7 +43,7 @@ pub(crate) struct Service {
 }
 
 struct State {
-    events: Eq,
+    events: EqSet,
     /// The QPs whose last receive we wait for ourselves.
     flushing: Vec<Qpn>,
     cqs: FxHashMap<u32, Arc<Signal>>,
@@ -70,7 +71,7 @@ impl Service {
             error_buffer: ErrorBuffer::of(&firmware.about),
             prints_warning: options.print_warnings.into(),
             state: Mutex::new(State {
-                events,
+                events: EqSet::of(events),
                 flushing: Vec::new(),
                 cqs: FxHashMap::default(),
                 ports: Vec::new(),
@@ -323,6 +324,16 @@ impl Service {
     pub fn watch_port(&self, port: &Arc<MadPort>) {
         lock(&self.state).ports.push(Arc::downgrade(port));
         self.wake();
+    }
+
+    /// Takes the events of a further EQ too, until `undo` is run.
+    pub(super) fn watch_eq(self: &Arc<Self>, eq: Eq, undo: &mut Undo) {
+        let (service, number) = (self.clone(), eq.number);
+        lock(&self.state).events.queues.push(eq);
+        undo.push(move |_| {
+            (lock(&service.state).events.queues).retain(|eq| eq.number != number);
+            Ok(())
+        });
     }
 
     pub(super) fn watch_cq(&self, number: u32, signal: Arc<Signal>) {

@@ -117,7 +117,6 @@ impl SharedQp {
             migration: QpContext::MIGRATED,
             number,
             pd: pd.number(),
-            uar: dialect.uar(),
             send_cq: send_cq.number,
             receive_cq: receive_cq.number,
             log_send_entries,

@@ -87,7 +87,6 @@ impl Pd {
             log_entries,
             log_stride,
             pd: self.number(),
-            uar: hca.dialect.uar(),
             ..context
         };
         firmware.commands.run::<Sw2HwSrq>(number, &context)?;

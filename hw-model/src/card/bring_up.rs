@@ -388,23 +388,18 @@ impl Card {
         Ok(())
     }
 
-    /// The firmware uses its reserved entries, and the whole multicast table, from the start.
+    /// The firmware uses its reserved entries from the start, and any packet can lead it to any
+    /// hashed entry of the multicast table. Linux maps the rest of that only for simplicity.
     fn check_firmware_entries(&self, tables: &InitHca) -> Answer<()> {
         let chip = &self.chip;
         let limits = &chip.spec.limits;
-        let whole = |base: u64, entry_bytes: u64| Table {
-            base: base * InitHca::BASE_UNIT,
-            entry_bytes,
+        let translations = Table {
+            base: tables.mtt_base * InitHca::BASE_UNIT,
+            entry_bytes: MttEntry::BYTES as u64,
         };
         let mut needed = vec![
-            (
-                whole(tables.mtt_base, MttEntry::BYTES as u64),
-                1 << limits.log_reserved_mtts,
-            ),
-            (
-                whole(tables.multicast_base, 1 << tables.log_multicast_entry_bytes),
-                1 << tables.log_multicast_entries,
-            ),
+            (translations, 1 << limits.log_reserved_mtts),
+            (tables.multicast(), self.hashed_entries(tables)),
         ];
         for object in self.objects() {
             needed.extend(

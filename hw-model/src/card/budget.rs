@@ -23,8 +23,8 @@ impl Budget {
             limit,
         };
         Self {
-            objects: account(bytes - bytes / 3),
-            work: account(bytes / 3),
+            objects: account(bytes - bytes / 4),
+            work: account(bytes / 4),
         }
     }
 }

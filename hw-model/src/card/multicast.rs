@@ -6,6 +6,7 @@ use rustc_hash::FxHashMap;
 use uhca_fw_cmds::Family;
 use uhca_fw_cmds::command::Bytes;
 use uhca_fw_cmds::hcr::Status;
+use uhca_fw_cmds::icm::InitHca;
 use uhca_fw_cmds::multicast::{GroupEntry, GroupHead, Member};
 use uhca_ib_wire::Gid;
 
@@ -27,26 +28,25 @@ fn price(members: &[Member]) -> usize {
     128 + size_of_val(members)
 }
 
-impl Card {
-    fn group_entries(&self) -> u32 {
-        1 << self.chip.tables.log_multicast_entries.min(LOG_MAX_ENTRIES)
-    }
+fn group_entries(tables: &InitHca) -> u32 {
+    1 << tables.log_multicast_entries.min(LOG_MAX_ENTRIES)
+}
 
+impl Card {
     /// How many entries, from the first, a hash can name.
-    fn hashed_entries(&self) -> u32 {
-        let tables = &self.chip.tables;
+    pub(super) fn hashed_entries(&self, tables: &InitHca) -> u32 {
         let declared: u32 = match self.chip.family {
             Family::Mthca => tables.multicast_hashed.into(),
             Family::Mlx4 => 1 << tables.log_multicast_hashed.min(16),
         };
-        declared.clamp(1, self.group_entries())
+        declared.clamp(1, group_entries(tables))
     }
 
     /// Silicon's hash is not public. This one is the sum of the MGID's 16-bit words.
     fn hash(&self, mgid: [u8; 16]) -> u32 {
         let words = mgid.as_chunks().0.iter().copied().map(u16::from_be_bytes);
         let sum = words.fold(0, u16::wrapping_add) & self.chip.spec.multicast_hash_mask;
-        u32::from(sum) % self.hashed_entries()
+        u32::from(sum) % self.hashed_entries(&self.chip.tables)
     }
 
     pub(super) fn hash_group(&self, Bytes(mgid): Bytes<16>) -> u64 {
@@ -54,7 +54,7 @@ impl Card {
     }
 
     fn check_group_index(&self, index: u32) -> Answer<()> {
-        let entries = self.group_entries();
+        let entries = group_entries(&self.chip.tables);
         if index >= entries {
             let detail = format!("the table has {entries} entries");
             return Err(Refusal::broken(
@@ -63,7 +63,8 @@ impl Card {
                 detail,
             ));
         }
-        Ok(())
+        let table = self.chip.tables.multicast();
+        self.chip.check_icm(table.entry(index), table.entry_bytes)
     }
 
     pub(super) fn read_group(&self, index: u32) -> Answer<GroupEntry> {
@@ -116,7 +117,7 @@ impl Card {
     }
 
     fn chain_flaw(&self, index: u32, head: &GroupHead) -> Option<&'static str> {
-        let (family, hashed) = (self.chip.family, self.hashed_entries());
+        let (family, hashed) = (self.chip.family, self.hashed_entries(&self.chip.tables));
         let (first, empty) = (index < hashed, head.is_empty(family));
         let next = self.volatile.groups.0.get(&head.next).map(|(next, _)| next);
         Some(if first && !empty && self.hash(head.mgid) != index {
@@ -125,7 +126,9 @@ impl Card {
             return None;
         } else if first && empty {
             "it is empty, and hides the rest of its chain"
-        } else if head.next == index || !(hashed..self.group_entries()).contains(&head.next) {
+        } else if head.next == index
+            || !(hashed..group_entries(&self.chip.tables)).contains(&head.next)
+        {
             "it links to itself, or outside the entries that no hash names"
         } else if next.is_none_or(|next| next.is_empty(family)) {
             "it links to an entry that is not written yet"

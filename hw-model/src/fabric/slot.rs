@@ -10,8 +10,6 @@ use super::network::Node;
 use crate::card::{Card, ConfigSpace};
 use crate::{CardSpec, CommandRecord, Counters, Fault, HostMemory, MapError, PortCounters};
 
-/// VFIO's default `dma_entry_limit`.
-const MAX_MAPPINGS: usize = 65_535;
 /// A guest's IOMMU maps page by page. This bounds the memory that its mappings cost.
 const MAX_GUEST_MAPPINGS: usize = 1 << 22;
 /// The doorbell writes that a held card can queue without allocating.
@@ -36,6 +34,8 @@ pub struct HostSpec {
     pub root: bool,
     /// Whether the card is passed through to it, so that even root meets a `vfio-pci`: the outer one.
     pub virtual_machine: bool,
+    /// VFIO's `dma_entry_limit`. Linux starts with 65,535, and `uhca bind` raises it to 2^20.
+    pub max_mappings: u32,
 }
 
 impl Default for HostSpec {
@@ -44,6 +44,7 @@ impl Default for HostSpec {
             page_bytes: PAGE_BYTES,
             root: false,
             virtual_machine: false,
+            max_mappings: 1 << 20,
         }
     }
 }
@@ -167,7 +168,7 @@ impl Slot {
         self.visit(|node| {
             let card = &mut node.card;
             let limit = if card.timed {
-                MAX_MAPPINGS
+                node.host.max_mappings as usize
             } else {
                 MAX_GUEST_MAPPINGS
             };
@@ -203,6 +204,11 @@ impl Slot {
     /// How many mappings the card has.
     pub fn mappings(&self) -> usize {
         self.visit(|node| node.card.chip.memory.host.mappings())
+    }
+
+    /// Their size in all, which VFIO would count as locked memory.
+    pub fn mapped_bytes(&self) -> usize {
+        self.visit(|node| node.card.chip.memory.host.mapped_bytes())
     }
 
     /// Has `handler` called with each MSI-X vector that the card raises, in place of the last one.

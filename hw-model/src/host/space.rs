@@ -65,6 +65,11 @@ impl AddressSpace {
         self.places.len()
     }
 
+    pub fn mapped_bytes(&self) -> usize {
+        let mappings = self.mappings.iter().flatten();
+        mappings.map(|mapping| mapping.memory.len).sum()
+    }
+
     pub fn map(&mut self, iova: u64, memory: HostMemory) -> Result<(), MapError> {
         let len = memory.len as u64;
         let aligned = memory.is_whole_pages(iova, PAGE_BYTES);

@@ -1,6 +1,6 @@
 //! The multicast table: delivery by the hash chain alone, and the rules of its entries.
 
-use uhca_fw_cmds::command::{Bytes, MgidHash, ReadMgm, WriteMgm};
+use uhca_fw_cmds::command::{Bytes, MgidHash, ReadMgm, StartHca, UnmapIcm, WriteMgm};
 use uhca_fw_cmds::context::{Route, Service};
 use uhca_fw_cmds::hcr::Status;
 use uhca_fw_cmds::multicast::{GroupEntry, GroupHead, Member};
@@ -167,5 +167,23 @@ fn multicast_members() {
         host.put(index, group, 0, &members);
         host.assert_broke(Rule::MulticastMembers, detail);
         assert!(!host.hears(0, group));
+    }
+}
+
+#[test]
+fn hashed_entries_need_icm_from_the_start_and_the_others_when_used() {
+    for (first_missing, command) in [(SPARE / 2, "INIT_HCA"), (SPARE, "WRITE_MGM")] {
+        for mut host in hosts() {
+            let tables = &mut host.tables;
+            (tables.log_multicast_entries, tables.log_multicast_hashed) = (6, 5);
+            (tables.multicast_hashed, tables.log_multicast_entry_bytes) = (SPARE as u16, 8);
+            host.map_tables();
+            host.run::<UnmapIcm>(1, &host.tables.multicast().entry(first_missing));
+            let outcome = host
+                .try_run::<StartHca>(0, &{ host.tables })
+                .and_then(|()| host.try_run::<WriteMgm>(SPARE, &host.entry(mgid(1, 1), 0, &[])));
+            assert_eq!(outcome, Err(Status::ICM_ERROR));
+            host.assert_broke(Rule::IcmNotMapped, command);
+        }
     }
 }

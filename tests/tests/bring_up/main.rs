@@ -4,6 +4,7 @@ mod failures;
 mod hosts;
 mod identity;
 mod lifecycle;
+mod limits;
 mod names;
 mod placement;
 mod refusals;

@@ -169,14 +169,26 @@ fn a_hundred_thousand_registrations_leave_no_mapping_behind() {
 }
 
 #[test]
-fn the_limit_on_mappings_is_named() {
+fn the_limit_on_mappings_is_shown_and_named() {
     let byte = Byte::leaked();
-    on_each(Options::default(), |rig, _, pd| {
-        let mut held: Vec<Mr> = std::iter::from_fn(|| byte.register(pd).ok()).collect();
+    for spec in cards() {
+        let rig = Rig::new(&spec);
+        let mut host = rig.slot.host();
+        host.max_mappings = 65_535;
+        rig.slot.set_host(host);
+        let device = rig.open().unwrap();
+        let (pd, shown) = (
+            device.create_pd().unwrap(),
+            device.info().limits.registrations,
+        );
+        let held: Vec<Mr> = std::iter::from_fn(|| byte.register(&pd).ok()).collect();
+        assert!((65_000..=held.len() as u32).contains(&shown), "{shown}");
         assert!(rig.slot.mappings() >= 65_534);
-        assert_says(&byte.register(pd).unwrap_err(), &["dma_entry_limit"]);
-        // Newest first, which is quickest.
-        while held.pop().is_some() {}
-        byte.register(pd).unwrap();
-    });
+        assert_says(&byte.register(&pd).unwrap_err(), &["dma_entry_limit"]);
+        drop(held);
+        byte.register(&pd).unwrap();
+        move_data(&device, 1);
+        drop(pd);
+        rig.close(device);
+    }
 }

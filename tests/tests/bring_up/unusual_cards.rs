@@ -88,8 +88,12 @@ fn cards_drawn_from_a_seed_move_data() {
             let first_qp = spec.limits.reserved(Object::Qp).next_multiple_of(8) + 8;
             let first_cq = spec.limits.reserved(Object::Cq).max(2) + u32::from(spec.limits.ports);
             let (qps, cqs) = (spec.limits.most(Object::Qp), spec.limits.most(Object::Cq));
-            assert_eq!(limits.qps, (qps - first_qp).min(Options::default().qps));
-            assert_eq!(limits.cqs, (cqs - first_cq).min(Options::default().cqs));
+            let qps_under_linux = match spec.family {
+                Family::Mthca => 1 << 16,
+                Family::Mlx4 => 1 << 18,
+            };
+            assert_eq!(limits.qps, qps.min(qps_under_linux) - first_qp);
+            assert_eq!(limits.cqs, cqs.min(1 << 16) - first_cq);
 
             let options = QpOptions::default()
                 .port(rng.u8(1..=spec.limits.ports))

@@ -73,6 +73,7 @@ impl Host {
                         "permissions",
                         self.permissions(card, group, caller),
                     ));
+                    findings.extend(self.mappings(card));
                 }
             }
         }
@@ -108,6 +109,15 @@ impl Host {
             );
             Finding::failed(CHECK, trouble)
         })
+    }
+
+    fn mappings(&self, card: &PciFunction) -> Option<Finding> {
+        let (_, limit) = self.low_mapping_limit()?;
+        let trouble = format!(
+            "dma_entry_limit is {limit}, so a program can register fewer regions than that; run `sudo uhca bind {}`",
+            card.address
+        );
+        Some(Finding::of(Verdict::Warning, "mappings", trouble))
     }
 
     /// The module that maps DMA behind `/dev/vfio/vfio`. A kernel that lacks the first has the second.

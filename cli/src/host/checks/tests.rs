@@ -1,7 +1,7 @@
 use std::fs;
 
 use super::*;
-use crate::host::fake::{CARD, Fake, assert_says};
+use crate::host::fake::{CARD, Fake, MAPPING_LIMIT, assert_says};
 
 const WAIVER: &str = "sys/module/vfio_iommu_type1/parameters/allow_unsafe_interrupts";
 const UNMAPPED: &str = "  0:  44  0  IO-APIC  2-edge  timer";
@@ -47,7 +47,13 @@ fn each_trouble_is_found_alone_and_has_its_remedy() {
         fs::remove_file(fake.folder(CARD).join(name)).unwrap();
     }
     type Damage = fn(&Fake);
-    let cases: [(Damage, &str, Verdict, &str); 9] = [
+    let cases: [(Damage, &str, Verdict, &str); 10] = [
+        (
+            |fake| fake.put(MAPPING_LIMIT, "65535"),
+            "mappings",
+            Warning,
+            "sudo uhca bind",
+        ),
         (
             |fake| fake.put_in(CARD, "device", "0x6278"),
             "card",

@@ -13,7 +13,7 @@ use uhca::PciAddress;
 use uhca::host::PciFunction;
 
 use super::action::{Action, User};
-use super::{Host, VFIO, text_of};
+use super::{Host, MAPPINGS, VFIO, text_of};
 
 /// It cannot take a card from a verbs program, so unbinding it waits, beyond the reach of any signal.
 const PATIENT_DRIVER: &str = "ib_mthca";
@@ -41,6 +41,7 @@ impl Handover<'_> {
         let file = self.host.group_file(card.viable_group()?);
         let gift = user.cloned().map(|user| Action::Give { file, user });
         if card.is_bound() {
+            self.allow_mappings()?;
             return gift.map_or(Ok(()), |gift| self.take(gift));
         }
         self.check_unused(&card, force)?;
@@ -125,6 +126,7 @@ impl Handover<'_> {
         let (file, line) = (self.note(), serde_json::to_string(former)?);
         self.take(Action::Save { file, line })?;
         self.load(VFIO)?;
+        self.allow_mappings()?;
         self.set_override(VFIO)?;
         card.driver
             .iter()
@@ -189,6 +191,15 @@ impl Handover<'_> {
         self.take(Action::Load {
             module: driver.into(),
         })
+    }
+
+    /// Each region of a program's own memory takes a mapping, and by default VFIO allows 65,535.
+    fn allow_mappings(&mut self) -> Result<()> {
+        let Some((file, _)) = self.host.low_mapping_limit() else {
+            return Ok(());
+        };
+        let line = MAPPINGS.to_string();
+        self.take(Action::Tell { file, line })
     }
 
     fn override_file(&self) -> PathBuf {

@@ -1,5 +1,5 @@
 use super::*;
-use crate::host::fake::{CARD, Fake, assert_says};
+use crate::host::fake::{CARD, Fake, MAPPING_LIMIT, assert_says};
 
 const LINUX: Option<&str> = Some("mlx4_core");
 
@@ -69,6 +69,19 @@ fn a_card_goes_back_to_how_it_was_even_after_a_second_bind() -> Result<()> {
         for _ in 0..2 {
             unbind(&fake)?;
             assert_eq!(fake.snapshot(), before);
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn a_bind_raises_the_limit_on_mappings_and_never_lowers_it() -> Result<()> {
+    for driver in [LINUX, Some(VFIO)] {
+        for (before, after) in [("65535", "1048576"), ("2000000", "2000000")] {
+            let fake = Fake::with_card(driver);
+            fake.put(MAPPING_LIMIT, before);
+            bind(&fake, false)?;
+            assert_eq!(text_of(&fake.host.path(MAPPING_LIMIT)), after);
         }
     }
     Ok(())

@@ -135,6 +135,10 @@ impl Function for VfioFunction {
         self.geometry.iova_ranges.clone()
     }
 
+    fn max_mappings(&self) -> u32 {
+        self.geometry.max_mappings
+    }
+
     unsafe fn map_dma(&self, iova: u64, memory: NonNull<u8>, len: usize) -> Result<()> {
         // SAFETY: the caller keeps `memory` mapped until it is unmapped here, and knows that the
         // card may read and write it until then.

@@ -20,6 +20,9 @@ const VFIO_IOMMU_GET_INFO: Opcode = opcode::none(b';', 112);
 const VFIO_IOMMU_MAP_DMA: Opcode = opcode::none(b';', 113);
 const DMA_MAP_FLAG_READ: u32 = 1;
 const CAP_IOVA_RANGE: u16 = 1;
+const CAP_DMA_AVAIL: u16 = 3;
+/// The default of `dma_entry_limit`, which Linux reports only since 5.10.
+const USUAL_MAPPINGS: u32 = 65_535;
 
 /// `vfio_iommu_type1_info`, with room for capabilities that hold some 250 ranges.
 #[derive(FromBytes, IntoBytes, Immutable)]
@@ -62,6 +65,7 @@ pub(super) struct Geometry {
     pub page_bytes: usize,
     /// Its width, less the MSI window and what the firmware reserves.
     pub iova_ranges: Vec<Range<u64>>,
+    pub max_mappings: u32,
 }
 
 pub(super) fn geometry(container: &VfioContainer) -> io::Result<Geometry> {
@@ -77,6 +81,7 @@ pub(super) fn geometry(container: &VfioContainer) -> io::Result<Geometry> {
     Ok(Geometry {
         page_bytes: info.page_bytes(),
         iova_ranges: info.iova_ranges().ok_or_else(unlisted)?,
+        max_mappings: info.free_mappings().unwrap_or(USUAL_MAPPINGS),
     })
 }
 
@@ -129,6 +134,10 @@ impl Info {
             Some(range.first..range.last.saturating_add(1))
         };
         (0..list.count).map(next_range).collect()
+    }
+
+    fn free_mappings(&self) -> Option<u32> {
+        Some(u32::read_from_prefix(self.find(CAP_DMA_AVAIL)?).ok()?.0)
     }
 
     /// The bytes after the header of capability `id`.
@@ -214,6 +223,7 @@ mod tests {
         ]);
         let expected = vec![0..0xfee0_0000, 0xfef0_0000..u64::MAX];
         assert_eq!(info.iova_ranges(), Some(expected));
+        assert_eq!(info.free_mappings(), Some(65535));
     }
 
     #[test]

@@ -82,7 +82,7 @@ fn new_ring(hca: &Arc<Hca>, depth: u32) -> Result<(EntryRing, RingAddress, Undo)
 impl Cq {
     pub(crate) fn new(hca: &Arc<Hca>, depth: u32, channel: Option<Notify>) -> Result<Self> {
         let (ring, address, ring_undo) = new_ring(hca, depth)?;
-        let (firmware, uar, mut undo) = (&hca.firmware, hca.dialect.uar(), hca.undo());
+        let (firmware, mut undo) = (&hca.firmware, hca.undo());
         let index = firmware.allocate(Object::Cq)?;
         let number = index.index;
         undo.keep(index);
@@ -98,8 +98,7 @@ impl Cq {
         let service = hca.service.clone();
         let context = CqContext {
             log_entries: ring.log_entries(),
-            uar,
-            eq: service.eq as u16,
+            eq: hca.eqs.of(hca, number)? as u16,
             error_eq: service.eq as u8,
             ..context
         };
@@ -120,7 +119,7 @@ impl Cq {
             roster: Roster::new(),
             tracer: firmware.pci.tracer.for_queue(Kind::Cqe),
             arm_record,
-            arm_doorbell: Doorbell::new(&firmware.pci, uar, uar::ARM_OFFSET),
+            arm_doorbell: Doorbell::new(&firmware.pci, context.uar, uar::ARM_OFFSET),
             shared: Arc::new(SharedCq {
                 _undo: undo,
                 noticeboard,
@@ -212,7 +211,7 @@ impl Cq {
         if let Some(tracer) = &self.tracer {
             tracer.show(
                 Kind::ArmDoorbell,
-                self.shared.hca.dialect.uar(),
+                self.arm_doorbell.uar(),
                 &[words.as_bytes()],
             );
         }

@@ -203,7 +203,11 @@ impl Request {
         } else {
             1 << context.log_message_bytes
         };
-        if bytes > limit || self.is_atomic() && bytes != ATOMIC_BYTES.into() {
+        // Linux records the limit, and not the syndrome.
+        let is_too_scattered = self.opcode == SendOpcode::READ
+            && family == Family::Mlx4
+            && self.segments.len() > mlx4::MAX_READ_SEGMENTS as usize;
+        if bytes > limit || is_too_scattered || self.is_atomic() && bytes != ATOMIC_BYTES.into() {
             return Err(Syndrome::LOCAL_LENGTH);
         }
         self.bytes = bytes as u32;

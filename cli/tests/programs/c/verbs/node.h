@@ -81,7 +81,7 @@ struct ibv_async_event await_event(struct node *node, enum ibv_event_type type);
 
 void test_buffers(void);
 void test_discovery(void);
-void test_descriptors(void), tear_down(void);
+void test_descriptors(void), tear_down(void), fit_many(void), fit_10_gib(void), fit_all(void);
 void test_queries(void), test_objects(void), test_transfers(void), test_datagrams(void);
 void test_posting(void), test_notifications(void), test_events(void), test_threads(void);
 void test_children(void), test_pinning(void), test_unserved(void), test_wake_ups(void);

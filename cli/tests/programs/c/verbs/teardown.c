@@ -7,6 +7,7 @@ static struct node node;
 static struct ibv_cq *cqs[MANY];
 static struct ibv_qp *qps[MANY];
 static struct ibv_mr *mrs[MANY];
+static struct pair pair;
 
 /* Callgrind knows this function by name. */
 __attribute__((noinline)) void counted(void (*end)(int), int count)
@@ -38,8 +39,12 @@ static void end_cq(int i)
 	must(ibv_destroy_cq(cqs[i]));
 }
 
+/* Each is written from first, since a card may keep something of a region that it has used. */
 static void end_mr(int i)
 {
+	struct ibv_sge data = { (uintptr_t)mrs[i]->addr, 8, mrs[i]->lkey };
+	post(pair.from, request(&node, IBV_WR_RDMA_WRITE, i, &data));
+	succeeds(node.sent, i);
 	must(ibv_dereg_mr(mrs[i]));
 }
 
@@ -88,7 +93,9 @@ static void regions(int count)
 {
 	for (int i = 0; i < count; i++)
 		require(mrs[i] = ibv_reg_mr(node.pd, node.memory + 8 * i, 8, ACCESS_ALL));
+	pair = connect_pair(&node, usual_qp(&node, IBV_QPT_RC));
 	counted(end_mr, count);
+	destroy_pair(pair);
 }
 
 #define twice(teardown) (puts("counting " #teardown), teardown(FEW), teardown(MANY))

@@ -1,0 +1,27 @@
+//! As many objects as Linux allows, and as many as `ibv_query_device` says.
+
+use crate::harness::{FAMILIES, Rig, assert_says};
+use crate::verbs::compile;
+
+fn passes(suites: &[&str]) {
+    let rig = Rig::new();
+    let program = compile(&rig);
+    for card in FAMILIES {
+        for suite in suites {
+            let output = rig.run(card, &format!("{program} {suite}")).succeeds();
+            println!("on {card}:\n{output}");
+            assert_says(&output, &format!("passed {suite}"));
+        }
+    }
+}
+
+#[test]
+fn what_linux_allows_fits() {
+    passes(&["many", "10-gib"]);
+}
+
+#[test]
+#[ignore = "takes minutes and 4 GiB; run it in release mode"]
+fn every_count_that_is_reported_fits() {
+    passes(&["all"]);
+}
