@@ -339,6 +339,7 @@ fn connectx3() -> CardSpec {
         reserved_eqs: 28,
         windows: WindowFeatures::ALL,
         features: Features {
+            type_1_windows: true,
             wide_cqes: true,
             wide_eqes: true,
             ..card.limits.features

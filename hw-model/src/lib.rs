@@ -25,9 +25,11 @@ mod transport;
 
 pub use card::{CommandRecord, Counters};
 pub use catalog::CardSpec;
-pub use fabric::{Claim, Fabric, HostSpec, LinkFaults, Manager, Slot, Topology, TopologyError};
+pub use fabric::{
+    Claim, Fabric, HostSpec, LinkFaults, Manager, Paused, Slot, Topology, TopologyError,
+};
 pub use fault::{Fault, FaultSpec, FaultSpecError};
-pub use host::{HostMemory, MapError};
+pub use host::{HostMemory, MapError, PageMap};
 pub use port::PortCounters;
 pub use rules::{BrokenRule, Rule};
 pub use serve::{FabricServer, VfioUserServer};

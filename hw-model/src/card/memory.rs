@@ -215,7 +215,7 @@ impl Memory {
         let allowed = mpt.key == field
             && mpt.pd == access.pd
             && (access.right)(&mpt.rights)
-            && binding.is_none_or(|binding| Some(binding.qpn) == access.qpn);
+            && binding.is_none_or(|binding| !mpt.tied_to_qp || Some(binding.qpn) == access.qpn);
         let offset = region
             .offset_of(access.address, access.bytes.into())
             .filter(|_| allowed);

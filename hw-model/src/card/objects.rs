@@ -163,9 +163,12 @@ impl Chip {
         let passes_the_bus = mpt.physical && mpt.start.checked_add(region.mpt.length).is_none();
         Refusal::unless_context(!passes_the_bus, "length", &mpt)?;
         if !mpt.region {
-            let offered = self.tables.windows && self.spec.limits.windows.type_2;
+            let (offered, owner) = match mpt.tied_to_qp {
+                true => (self.spec.limits.windows.type_2, Mpt::FREE),
+                false => (self.spec.limits.features.type_1_windows, Mpt::HARDWARE_OWNS),
+            };
             Refusal::unless_context(
-                offered && mpt.tied_to_qp && mpt.owner == Mpt::FREE,
+                self.tables.windows && offered && mpt.owner == owner,
                 "kind of window",
                 &mpt,
             )?;

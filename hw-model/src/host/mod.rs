@@ -86,6 +86,17 @@ impl HostMemory {
     }
 }
 
+/// Where the pages of a mapping are, for a host that moves them while the card has them.
+///
+/// # Safety
+///
+/// Each answer must be as good as the [`HostMemory`] that was mapped, and stay so until the card is
+/// next [paused](crate::Slot::try_pause). A byte keeps its offset in its page.
+pub unsafe trait PageMap: Send + Sync {
+    /// The byte at `offset` in the mapping, and how many are left in its page.
+    fn locate(&self, offset: usize) -> (*mut u8, usize);
+}
+
 /// Why the IOMMU refused a mapping.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]

@@ -1,12 +1,13 @@
 //! A card's mappings, and its reads and writes through them.
 
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicU32, Ordering, fence};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering, fence};
 
 use uhca_fw_cmds::{PAGE_BYTES, Word};
 
 use super::access::{self, Unit};
-use super::{HostMemory, MapError};
+use super::{HostMemory, MapError, PageMap};
 
 /// The bus address at which a DMA failed.
 #[derive(Clone, Copy, Debug)]
@@ -21,11 +22,26 @@ pub(super) enum Dma {
 /// How many guesses an [`AddressSpace`] keeps, and how much of the bus shares one.
 const GUESSES: usize = 1 << 10;
 const LOG_GUESS_BYTES: u32 = 15;
+const NO_GUESS: u32 = u32::MAX;
 
 #[derive(Clone)]
 struct Mapping {
     iova: u64,
     memory: HostMemory,
+    pages: Option<Arc<dyn PageMap>>,
+}
+
+impl Mapping {
+    /// The host address of `iova`, if no page has moved, and how many bytes there are from there on.
+    #[inline(always)]
+    fn locate(&self, dma: Dma, iova: u64) -> Result<(*mut u8, usize), Unmapped> {
+        if dma == Dma::Write && !self.memory.writable {
+            return Err(Unmapped(iova));
+        }
+        let offset = (iova - self.iova) as usize;
+        let host = self.memory.start.as_ptr().wrapping_add(offset);
+        Ok((host, self.memory.len - offset))
+    }
 }
 
 /// One card's mappings. None moves when another comes or goes, so their order costs nothing.
@@ -36,6 +52,8 @@ pub(crate) struct AddressSpace {
     vacant: Vec<u32>,
     /// Where in `mappings` an address was last found. A guess is checked, so it cannot go stale.
     guesses: [AtomicU32; GUESSES],
+    /// While this is set, a mapping that has a [`PageMap`] is reached through that, and never guessed.
+    pages_have_moved: AtomicBool,
 }
 
 impl Default for AddressSpace {
@@ -44,7 +62,8 @@ impl Default for AddressSpace {
             mappings: Vec::new(),
             places: BTreeMap::new(),
             vacant: Vec::new(),
-            guesses: [const { AtomicU32::new(0) }; GUESSES],
+            guesses: [const { AtomicU32::new(NO_GUESS) }; GUESSES],
+            pages_have_moved: AtomicBool::new(false),
         }
     }
 }
@@ -55,6 +74,7 @@ impl Clone for AddressSpace {
             mappings: self.mappings.clone(),
             places: self.places.clone(),
             vacant: self.vacant.clone(),
+            pages_have_moved: self.pages_have_moved.load(Ordering::Relaxed).into(),
             ..Self::default()
         }
     }
@@ -85,7 +105,11 @@ impl AddressSpace {
             self.mappings.push(None);
             self.mappings.len() as u32 - 1
         });
-        self.mappings[place as usize] = Some(Mapping { iova, memory });
+        self.mappings[place as usize] = Some(Mapping {
+            iova,
+            memory,
+            pages: None,
+        });
         self.places.insert(iova, place);
         Ok(())
     }
@@ -100,25 +124,33 @@ impl AddressSpace {
         self.vacant.extend(gone.map(|(_, place)| place));
     }
 
-    /// The host address of `iova`, and how many bytes from there on its mapping has.
+    /// Gives `pages` to the mapping that has `iova`, if there is one.
+    pub fn set_page_map(&mut self, iova: u64, pages: Arc<dyn PageMap>) {
+        if let Some((place, _)) = self.look_up(iova)
+            && let Some(mapping) = &mut self.mappings[place as usize]
+        {
+            mapping.pages = Some(pages);
+            self.set_pages_have_moved(self.pages_have_moved.load(Ordering::Relaxed));
+        }
+    }
+
+    pub fn set_pages_have_moved(&self, have_moved: bool) {
+        self.pages_have_moved.store(have_moved, Ordering::Relaxed);
+        if have_moved {
+            for guess in &self.guesses {
+                guess.store(NO_GUESS, Ordering::Relaxed);
+            }
+        }
+    }
+
+    /// The host address of `iova`, and how many bytes lie in a row from there on.
     #[inline(always)]
     fn find(&self, dma: Dma, iova: u64) -> Result<(*mut u8, usize), Unmapped> {
         let guess = &self.guesses[(iova >> LOG_GUESS_BYTES) as usize % GUESSES];
-        let Mapping {
-            iova: start,
-            memory,
-        } = match self.holding(iova, guess.load(Ordering::Relaxed)) {
-            Some(mapping) => mapping,
-            None => self.search(iova, guess).ok_or(Unmapped(iova))?,
-        };
-        if dma == Dma::Write && !memory.writable {
-            return Err(Unmapped(iova));
+        match self.holding(iova, guess.load(Ordering::Relaxed)) {
+            Some(mapping) => mapping.locate(dma, iova),
+            None => self.search(dma, iova, guess),
         }
-        let offset = (iova - start) as usize;
-        Ok((
-            memory.start.as_ptr().wrapping_add(offset),
-            memory.len - offset,
-        ))
     }
 
     /// The mapping at `place`, if it has `iova`.
@@ -128,11 +160,23 @@ impl AddressSpace {
         mapping.filter(|mapping| iova.wrapping_sub(mapping.iova) < mapping.memory.len as u64)
     }
 
-    #[cold]
-    fn search(&self, iova: u64, guess: &AtomicU32) -> Option<&Mapping> {
+    /// The mapping that has `iova`, and its place.
+    fn look_up(&self, iova: u64) -> Option<(u32, &Mapping)> {
         let (_, &place) = self.places.range(..=iova).next_back()?;
+        Some((place, self.holding(iova, place)?))
+    }
+
+    #[cold]
+    fn search(&self, dma: Dma, iova: u64, guess: &AtomicU32) -> Result<(*mut u8, usize), Unmapped> {
+        let (place, mapping) = self.look_up(iova).ok_or(Unmapped(iova))?;
+        let unmoved = mapping.locate(dma, iova)?;
+        if let Some(pages) = &mapping.pages
+            && self.pages_have_moved.load(Ordering::Relaxed)
+        {
+            return Ok(pages.locate((iova - mapping.iova) as usize));
+        }
         guess.store(place, Ordering::Relaxed);
-        self.holding(iova, place)
+        Ok(unmoved)
     }
 
     /// Calls `piece` with the host address, the bytes before it, and the length, of each piece.

@@ -145,7 +145,9 @@ impl Request {
             (SendOpcode::SEND | SendOpcode::SEND_IMMEDIATE, _) => true,
             (_, Service::RC | Service::UC) if self.is_write() => unchecked || may.write,
             (_, Service::RC) if self.is_atomic() => unchecked || may.atomic,
-            (SendOpcode::BIND, Service::RC | Service::UC) => windows.type_2,
+            (SendOpcode::BIND, Service::RC | Service::UC) => {
+                windows.type_2 || chip.spec.limits.features.type_1_windows
+            }
             (SendOpcode::INVALIDATE, Service::RC | Service::UC) => windows.local_invalidation,
             (SendOpcode::SEND_INVALIDATE, Service::RC) => windows.remote_invalidation,
             (SendOpcode::READ, Service::RC) => unchecked || may.read,
