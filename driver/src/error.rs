@@ -124,6 +124,9 @@ pub enum Error {
     #[non_exhaustive]
     StillInUse { handles: usize },
 
+    #[error("a window is still bound to the region; invalidate or drop it first")]
+    WindowsBound,
+
     #[error("{cause}")]
     #[non_exhaustive]
     FabricLost { cause: io::Error },

@@ -19,7 +19,7 @@ pub(crate) use error_buffer::ErrorBuffer;
 use icm::Icm;
 use multicast::MulticastTable;
 pub(crate) use profile::{LinuxSizes, Profile, Quirks};
-pub(crate) use regions::{Exposure, RingAddress};
+pub(crate) use regions::{Exposure, MptEntry, RingAddress};
 use uhca_fw_cmds::Family;
 use uhca_fw_cmds::icm::{InitHca, Object};
 use uhca_fw_cmds::port::PortLimits;

@@ -1,14 +1,17 @@
 //! Translation entries and memory regions.
 
+use std::sync::{Arc, Mutex};
+
 use uhca_fw_cmds::command::{Hw2SwMpt, Sw2HwMpt};
 use uhca_fw_cmds::context::{Mpt, PageTable, Rights};
 use uhca_fw_cmds::icm::{InitHca, MttEntry, Object};
 use uhca_fw_cmds::{Family, LOG_PAGE_BYTES, Layout, mthca};
 use zerocopy::IntoBytes;
 
-use super::{Firmware, Undo};
+use super::{Commands, Firmware, Undo};
+use crate::numbers::Number;
 use crate::pci::Dma;
-use crate::{Error, Result, lock};
+use crate::{CommandStatus, Error, Result, lock};
 
 const LOG_MAX_PAGE_BYTES: u32 = 30;
 
@@ -29,6 +32,40 @@ pub(crate) struct Exposure {
     /// Whether safe code will get slices of it. A key of any other region, even one that is stale
     /// or guessed by wrapping, never equals the key of such a one.
     pub exclusive: bool,
+    /// The region whose key it takes over.
+    pub replaces: Option<Arc<MptEntry>>,
+}
+
+/// A region or window that the card was given.
+pub(crate) struct MptEntry {
+    number: Arc<Number>,
+    /// In the form of [`Mpt::key_field`].
+    field: u32,
+    is_with_card: Mutex<bool>,
+}
+
+impl MptEntry {
+    /// Its key, as requests have it.
+    pub fn key(&self) -> u32 {
+        Mpt::request_key(self.field)
+    }
+
+    /// Takes it from the card, if the card still has it.
+    pub fn take_back(&self, commands: &Commands) -> Result<()> {
+        let mut is_with_card = lock(&self.is_with_card);
+        if *is_with_card {
+            let taken = commands.run::<Hw2SwMpt>(self.number.index, &());
+            taken.map_err(|error| match error {
+                Error::CommandFailed {
+                    status: CommandStatus::REGION_BOUND,
+                    ..
+                } => Error::WindowsBound,
+                error => error,
+            })?;
+        }
+        *is_with_card = false;
+        Ok(())
+    }
 }
 
 impl Firmware {
@@ -86,19 +123,26 @@ impl Firmware {
         })
     }
 
-    /// Makes a region over `memory`, and returns its key.
-    pub fn register(&self, memory: &Dma, exposure: Exposure, undo: &mut Undo) -> Result<u32> {
+    /// Makes a region over `memory`.
+    pub fn register(
+        &self,
+        memory: &Dma,
+        exposure: Exposure,
+        undo: &mut Undo,
+    ) -> Result<Arc<MptEntry>> {
         let Exposure {
             pd,
             start,
             rights,
             exclusive,
+            replaces,
         } = exposure;
         let pages = self.translate_at(memory, start, undo)?;
         let mpt = Mpt {
             owner: Mpt::SOFTWARE_OWNS,
             host_memory: true,
             region: true,
+            invalidation: Mpt::MAY_INVALIDATE,
             rights,
             pd,
             start,
@@ -107,40 +151,58 @@ impl Firmware {
             log_page: pages.log_pages + LOG_PAGE_BYTES - Mpt::page_bias(self.family),
             ..Default::default()
         };
-        self.hand_over(mpt, exclusive, undo)
+        let key = match replaces {
+            Some(old) => {
+                old.take_back(&self.commands)?;
+                (old.number.clone(), old.field)
+            }
+            None => self.new_key(exclusive)?,
+        };
+        self.hand_over(mpt, key, undo)
     }
 
-    /// Makes a type 2 window that is not bound, and returns its key.
-    pub fn create_window(&self, pd: u32, undo: &mut Undo) -> Result<u32> {
-        self.hand_over(
-            Mpt {
-                owner: Mpt::FREE,
-                tied_to_qp: true,
-                pd,
-                ..Default::default()
-            },
-            false,
-            undo,
-        )
+    /// Makes a window that is not bound, and returns its key. One of type 2 is `tied_to_qp`.
+    pub fn create_window(&self, pd: u32, tied_to_qp: bool, undo: &mut Undo) -> Result<u32> {
+        let (owner, invalidation) = match tied_to_qp {
+            true => (Mpt::FREE, Mpt::MAY_INVALIDATE),
+            false => (Mpt::HARDWARE_OWNS, 0),
+        };
+        let mpt = Mpt {
+            owner,
+            tied_to_qp,
+            invalidation,
+            pd,
+            ..Default::default()
+        };
+        Ok(self.hand_over(mpt, self.new_key(false)?, undo)?.key())
     }
 
-    fn hand_over(&self, mpt: Mpt, exclusive: bool, undo: &mut Undo) -> Result<u32> {
+    /// A free index, and the key field for it.
+    fn new_key(&self, exclusive: bool) -> Result<(Arc<Number>, u32)> {
         let number = self.allocate(Object::Mpt)?;
-        let (index, variant) = (number.index, number.generation << 1 | u32::from(exclusive));
-        undo.keep(number);
-        let mut key = index | variant << self.tables.log_mpts;
+        let variant = number.generation << 1 | u32::from(exclusive);
+        let mut field = number.index | variant << self.tables.log_mpts;
         if self.tables.sinai_keys {
-            key = mthca::sinai_key(key);
+            field = mthca::sinai_key(field);
         }
-        self.commands.run::<Sw2HwMpt>(
-            index,
-            &Mpt {
-                key,
-                invalidation: Mpt::MAY_INVALIDATE,
-                ..mpt
-            },
-        )?;
-        undo.push(move |commands| commands.run::<Hw2SwMpt>(index, &()));
-        Ok(Mpt::request_key(key))
+        Ok((Arc::new(number), field))
+    }
+
+    fn hand_over(
+        &self,
+        mpt: Mpt,
+        (number, field): (Arc<Number>, u32),
+        undo: &mut Undo,
+    ) -> Result<Arc<MptEntry>> {
+        undo.keep(number.clone());
+        (self.commands).run::<Sw2HwMpt>(number.index, &Mpt { key: field, ..mpt })?;
+        let entry = Arc::new(MptEntry {
+            number,
+            field,
+            is_with_card: Mutex::new(true),
+        });
+        let held = entry.clone();
+        undo.push(move |commands| held.take_back(commands));
+        Ok(entry)
     }
 }

@@ -61,7 +61,7 @@ pub(crate) fn bring_up(pci: Arc<Pci>, options: &Options) -> Result<Running> {
         cache_line_given: true,
         wide_cqes: limits.features.wide_cqes,
         wide_eqes: limits.features.wide_eqes,
-        windows: limits.windows.type_2,
+        windows: limits.windows.type_2 || limits.features.type_1_windows,
         system_eqs: limits.system_eqs,
         log_eqs: if limits.system_eqs == 0 {
             limits.log_eqs.min(LOG_MAX_EQS)

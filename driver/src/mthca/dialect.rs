@@ -98,18 +98,19 @@ impl Dialect for Mthca {
             local_write: writer == Writer::Card,
             ..Default::default()
         };
-        let lkey = firmware.register(
+        let region = firmware.register(
             buffer,
             Exposure {
                 pd,
                 start: 0,
                 rights,
                 exclusive: true,
+                replaces: None,
             },
             undo,
         )?;
         Ok(RingAddress {
-            lkey,
+            lkey: region.key(),
             pd,
             ..Default::default()
         })

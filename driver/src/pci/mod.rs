@@ -90,6 +90,12 @@ pub(crate) trait Function: Send + Sync {
         None
     }
 
+    /// A model card's slot.
+    #[cfg(feature = "model")]
+    fn slot(&self) -> Option<model::Slot> {
+        None
+    }
+
     /// Who is to look after each store to a ring.
     fn witness(&self) -> Witness {
         Witness::default()

@@ -21,7 +21,7 @@ pub use uhca_fw_cmds::hcr::{Opcode, Status};
 use uhca_hw_model::HostMemory;
 pub use uhca_hw_model::{
     BrokenRule, CardSpec, CommandRecord, Counters, Fault, FaultSpec, FaultSpecError, HostSpec,
-    LinkFaults, Manager, PortCounters, Rule, Slot, Topology, TopologyError,
+    LinkFaults, Manager, PageMap, Paused, PortCounters, Rule, Slot, Topology, TopologyError,
 };
 
 use super::hosts::Hosts;
@@ -344,6 +344,10 @@ impl Function for ModelFunction {
 
     fn survey(&self) -> Option<String> {
         self.is_stalled().then(|| self.slot.fabric().survey())
+    }
+
+    fn slot(&self) -> Option<Slot> {
+        Some(self.slot.clone())
     }
 
     fn witness(&self) -> Witness {

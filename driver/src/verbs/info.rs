@@ -107,6 +107,10 @@ pub struct Limits {
     pub atomics: bool,
     /// Whether it has type 2 memory windows, and requests that close them.
     pub windows: bool,
+    /// Whether it has type 1 memory windows, which only [`Pd::create_raw_window`](crate::Pd::create_raw_window) makes.
+    pub type_1_windows: bool,
+    /// Whether a region can be [registered anew](crate::Mr::reregister) under its key.
+    pub reregistration: bool,
     /// Whether a CQ's events can be moderated.
     pub cq_moderation: bool,
 }
@@ -207,6 +211,8 @@ impl Limits {
             group_qps: firmware.multicast.members,
             atomics: limits.features.atomics,
             windows: limits.windows == WindowFeatures::ALL,
+            type_1_windows: family == Family::Mlx4 && limits.features.type_1_windows,
+            reregistration: family == Family::Mlx4,
             cq_moderation: family == Family::Mlx4,
         }
     }

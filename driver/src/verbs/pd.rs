@@ -4,14 +4,13 @@ use std::fmt;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use uhca_fw_cmds::PAGE_BYTES;
 use uhca_fw_cmds::context::Rights;
 use uhca_fw_cmds::wqe::DataSegment;
 
-use super::Mr;
 use super::device::Hca;
+use super::{Mr, MrRights};
 use crate::error::within;
-use crate::firmware::{Exposure, Undo};
+use crate::firmware::{Exposure, MptEntry, Undo};
 use crate::numbers::Number;
 use crate::pci::Dma;
 use crate::{Access, Buffer, Result, Span};
@@ -19,7 +18,7 @@ use crate::{Access, Buffer, Result, Span};
 /// Buffers start on a cache line of their own.
 const ALIGN: usize = 64;
 /// A tebibyte: more than any host that takes these cards can lock.
-const MAX_REGION_BYTES: u64 = 1 << 40;
+pub(super) const MAX_REGION_BYTES: u64 = 1 << 40;
 
 /// A protection domain: a QP can use only the memory and addresses of its own. Clones are handles
 /// to the same one.
@@ -37,6 +36,7 @@ pub(super) struct Region {
     /// What requests call its first byte.
     pub address: u64,
     pub key: u32,
+    pub entry: Arc<MptEntry>,
     pub pd: Pd,
     _undo: Undo,
 }
@@ -161,70 +161,65 @@ impl Pd {
         access: Access,
         writable: bool,
     ) -> Result<Mr> {
-        let (bytes, page) = (memory.len(), PAGE_BYTES as u64);
-        let offset = memory.addr().get() as u64 % page;
-        within("a region's size", bytes, 1, MAX_REGION_BYTES)?;
-        within("a region's address", address, 0, u64::MAX - bytes as u64)?;
-        let what = "the offset of a region's address in its page";
-        within(what, address % page, offset, offset)?;
-        if !writable {
-            let writes = (access - Access::REMOTE_READ).bits().count_ones();
-            within(
-                "the number of rights to write a read-only region",
-                writes,
-                0,
-                0u8,
-            )?;
-        }
-        let pool = &self.hca().firmware.pci.memory;
-        // SAFETY: the caller keeps the memory until the region's last holder is dropped.
-        let memory = unsafe { pool.adopt(memory.cast(), bytes, writable, address) }?;
-        self.expose_at(memory, address, access, writable, false)
-            .map(Mr)
+        within("a region's size", memory.len(), 1, MAX_REGION_BYTES)?;
+        let rights = MrRights {
+            remote: access,
+            local_write: writable,
+            bind: self.hca().info.limits.windows,
+        };
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.register_with(memory, address, rights) }
     }
 
     fn expose(&self, memory: Dma, access: Access, exclusive: bool) -> Result<Arc<Region>> {
         let address = memory.iova();
-        self.expose_at(memory, address, access, true, exclusive)
+        let rights = MrRights {
+            remote: access,
+            local_write: true,
+            bind: !exclusive && self.hca().info.limits.windows,
+        };
+        self.expose_at(memory, address, rights, exclusive, None)
     }
 
-    fn expose_at(
+    pub(super) fn expose_at(
         &self,
         memory: Dma,
         address: u64,
-        access: Access,
-        writable: bool,
+        rights: MrRights,
         exclusive: bool,
+        replaces: Option<Arc<MptEntry>>,
     ) -> Result<Arc<Region>> {
-        let hca = self.hca();
+        let (hca, access) = (self.hca(), rights.remote);
         hca.require(
             hca.info.limits.atomics || !access.contains(Access::REMOTE_ATOMIC),
             "atomics",
         )?;
         let rights = Rights {
-            bind: !exclusive && hca.info.limits.windows,
+            bind: rights.bind && (hca.info.limits.windows || hca.info.limits.type_1_windows),
             local_read: true,
-            local_write: writable,
+            local_write: rights.local_write,
             remote_read: access.contains(Access::REMOTE_READ),
             remote_write: access.contains(Access::REMOTE_WRITE),
             atomic: access.contains(Access::REMOTE_ATOMIC),
             ..Default::default()
         };
         let mut undo = self.undo();
-        let key = hca.firmware.register(
+        let entry = hca.firmware.register(
             &memory,
             Exposure {
                 pd: self.number(),
                 start: address,
                 rights,
                 exclusive,
+                replaces,
             },
             &mut undo,
         )?;
         Ok(Arc::new(Region {
             memory,
             address,
-            key,
+            key: entry.key(),
+            entry,
             pd: self.clone(),
             _undo: undo,
         }))

@@ -1,0 +1,122 @@
+//! Regions as libibverbs has them: every right is the caller's to choose, and to change later.
+
+#![allow(unsafe_code)]
+
+use std::ptr::NonNull;
+
+use uhca_fw_cmds::PAGE_BYTES;
+
+use super::mr::Mr;
+use super::pd::MAX_REGION_BYTES;
+use crate::error::within;
+use crate::pci::Dma;
+use crate::{Access, Pd, Result};
+
+/// What may be done with a region, besides our own card's reading it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct MrRights {
+    /// What a peer may do. Writes and atomics need `local_write` too.
+    pub remote: Access,
+    /// The card may write it.
+    pub local_write: bool,
+    /// Windows may be bound to it, on a card that has them.
+    pub bind: bool,
+}
+
+impl MrRights {
+    fn check(self) -> Result<()> {
+        if self.local_write {
+            return Ok(());
+        }
+        let writes = (self.remote - Access::REMOTE_READ).bits().count_ones();
+        within(
+            "the number of rights to write a read-only region",
+            writes,
+            0,
+            0u8,
+        )
+    }
+}
+
+impl Pd {
+    /// As [`Pd::register_at`], with every right to choose. The memory may be empty, unless it starts
+    /// a page.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Pd::register_at`], where `local_write` stands for `writable`.
+    pub unsafe fn register_with(
+        &self,
+        memory: NonNull<[u8]>,
+        address: u64,
+        rights: MrRights,
+    ) -> Result<Mr> {
+        rights.check()?;
+        // SAFETY: the caller's promise is the same.
+        let memory = unsafe { self.adopt(memory, address, rights) }?;
+        self.expose_at(memory, address, rights, false, None).map(Mr)
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Pd::register_with`].
+    unsafe fn adopt(&self, memory: NonNull<[u8]>, address: u64, rights: MrRights) -> Result<Dma> {
+        let (bytes, page) = (memory.len(), PAGE_BYTES as u64);
+        let offset = memory.addr().get() as u64 % page;
+        within(
+            "a region's size",
+            bytes,
+            u64::from(offset == 0),
+            MAX_REGION_BYTES,
+        )?;
+        within("a region's address", address, 0, u64::MAX - bytes as u64)?;
+        let what = "the offset of a region's address in its page";
+        within(what, address % page, offset, offset)?;
+        let pool = &self.hca().firmware.pci.memory;
+        // SAFETY: the caller keeps the memory until the region's last holder is dropped.
+        unsafe { pool.adopt(memory.cast(), bytes, rights.local_write, address) }
+    }
+}
+
+impl Mr {
+    /// Gives its key to a region in `pd` with these `rights`: over the same pages, or over the
+    /// `other` memory and address. If that is refused, the region stays as it was.
+    ///
+    /// Only ConnectX does this: see [`Limits::reregistration`](crate::Limits::reregistration).
+    ///
+    /// # Safety
+    ///
+    /// As for [`Pd::register_with`]. With `local_write`, the same pages must have been writable when
+    /// they were registered. It must have no [`Mw`](crate::Mw).
+    pub unsafe fn reregister(
+        &mut self,
+        pd: &Pd,
+        other: Option<(NonNull<[u8]>, u64)>,
+        rights: MrRights,
+    ) -> Result<()> {
+        let (old, hca) = (&self.0, self.0.pd.hca());
+        hca.require(hca.info.limits.reregistration, "registering a region anew")?;
+        hca.require_own(pd.hca(), "the protection domain")?;
+        rights.check()?;
+        let (memory, address) = match other {
+            // SAFETY: the caller's promise is the same.
+            Some((memory, address)) => (unsafe { pd.adopt(memory, address, rights) }?, address),
+            None => (old.memory.clone(), old.address),
+        };
+        self.0 = pd.expose_at(memory, address, rights, false, Some(old.entry.clone()))?;
+        Ok(())
+    }
+
+    /// Takes its key from the card now, as dropping it would. While a [`RawMw`](crate::RawMw) is
+    /// bound to it this fails, where a drop would have to stop the device.
+    pub fn revoke(&self) -> Result<()> {
+        self.0.entry.take_back(&self.0.pd.hca().firmware.commands)
+    }
+
+    /// On a model card: the card's slot, and the bus address of the region's first byte.
+    #[cfg(feature = "model")]
+    pub fn model_mapping(&self) -> Option<(crate::model::Slot, u64)> {
+        let slot = self.0.pd.hca().firmware.pci.function.slot()?;
+        Some((slot, self.0.memory.iova()))
+    }
+}
