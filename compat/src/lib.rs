@@ -14,6 +14,7 @@ mod boundary;
 mod address;
 mod cm;
 mod discovery;
+mod pages;
 mod process;
 mod provider;
 mod verbs;

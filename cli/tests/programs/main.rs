@@ -7,6 +7,7 @@ mod harness;
 mod libfabric;
 mod meeting;
 mod mpi;
+mod pages;
 mod perftest;
 mod processes;
 mod pyverbs;

@@ -5,8 +5,12 @@ use nix::sys::signal::Signal;
 use crate::harness::{FAMILIES, Rig, Running};
 
 pub fn compile(rig: &Rig) -> String {
-    let libraries = ["-libverbs", "-lmlx4", "-lmlx5", "-lefa", "-pthread"];
-    rig.compile("verbs", &libraries)
+    compile_with(rig, "-g")
+}
+
+pub fn compile_with(rig: &Rig, flag: &str) -> String {
+    let flags = [flag, "-libverbs", "-lmlx4", "-lmlx5", "-lefa", "-pthread"];
+    rig.compile("verbs", &flags)
 }
 
 #[test]

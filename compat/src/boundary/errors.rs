@@ -49,7 +49,9 @@ impl From<&Error> for Errno {
             Error::NotOffered { .. }
             | Error::EthernetPort { .. }
             | Error::NoSendOnlyFullMembers => libc::EOPNOTSUPP,
-            Error::StillInUse { .. } | Error::Host(HostError::GroupBusy { .. }) => libc::EBUSY,
+            Error::StillInUse { .. }
+            | Error::WindowsBound
+            | Error::Host(HostError::GroupBusy { .. }) => libc::EBUSY,
             Error::Host(HostError::PermissionDenied { .. }) => libc::EACCES,
             Error::UnknownDevice { .. }
             | Error::UnsupportedCard { .. }

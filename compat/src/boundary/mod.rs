@@ -11,12 +11,8 @@ mod next;
 mod object;
 mod sanitizers;
 
-use std::ffi::c_void;
-
-use rustix::mm::{Advice, madvise};
-
 pub use errors::{Errno, Result};
-pub use guards::{errno, minus_one, negative, or, pointer, quick};
+pub use guards::{errno, minus_one, negative, or, pointer, quick, set_errno};
 pub use mailbox::{Look, Mailbox, becomes_readable, waiting};
 pub use next::Next;
 pub use object::Object;
@@ -76,20 +72,4 @@ pub fn page_bytes() -> usize {
     // rustix would find this by way of the kernel's vDSO, which valgrind unmaps.
     // SAFETY: the call only reads a constant of the process.
     unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
-}
-
-/// Whether memory is mapped for the card's use. A model pins nothing, so would find out by a crash.
-pub fn is_there(start: *mut c_void, length: usize, writable: bool) -> bool {
-    let advice = match writable {
-        true => Advice::LinuxPopulateWrite,
-        false => Advice::LinuxPopulateRead,
-    };
-    let fault_in = |start: *mut c_void, length: usize| {
-        let before = start.addr() % page_bytes();
-        let page = start.wrapping_byte_sub(before);
-        // SAFETY: this advice changes no byte, and fails where there is no memory.
-        unsafe { madvise(page, length.saturating_add(before), advice) }.is_ok()
-    };
-    // Before Linux 5.14 it fails for any memory, the stack's too.
-    fault_in(start, length) || !fault_in(std::ptr::from_ref(&advice).cast_mut().cast(), 1)
 }

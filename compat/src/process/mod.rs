@@ -66,7 +66,7 @@ impl<T: Default> PerProcess<T> {
     }
 
     /// This process's value, if it has made one. It allocates nothing.
-    fn made(&self) -> Option<&T> {
+    pub fn made(&self) -> Option<&T> {
         let (generation, value, heirs) = &**self.0.get()?;
         (generation.is_current().then_some(value)).or_else(|| heirs.made())
     }

@@ -3,10 +3,11 @@
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use uhca::{Device, Mr, Pd};
+use uhca::{Device, Pd};
 
 use super::attendant::Attendant;
 use crate::boundary::Result;
+use crate::pages::Registered;
 use crate::process;
 
 pub struct Fabric {
@@ -24,7 +25,7 @@ pub struct Domain {
 }
 
 pub struct Region {
-    pub _mr: Mr,
+    pub _mr: Registered,
     pub _domain: Arc<Domain>,
 }
 

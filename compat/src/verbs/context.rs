@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex};
 use uhca::{Device, Event, Inbox};
 
 use super::abi::*;
+use super::domain::Mw;
 use super::notices::{Name, Notices};
 use crate::boundary::{Errno, Object, Result};
 use crate::process::{self, lock};
@@ -80,6 +81,13 @@ impl Session {
         Errno::BUSY.unless(Arc::strong_count(&object) == 2)?;
         objects.remove(&c.addr());
         Ok(object)
+    }
+}
+
+impl Drop for Session {
+    /// The card does not give up a region while a window is bound to it.
+    fn drop(&mut self) {
+        lock(&self.objects).retain(|_, object| !object.is::<Mw>());
     }
 }
 

@@ -225,7 +225,10 @@ fn fill(place: &mut MaybeUninit<ibv_wc>, completion: Completion) {
 #[inline(always)]
 fn entry(completion: &Completion) -> ibv_wc {
     let Completion {
-        immediate, sender, ..
+        immediate,
+        invalidated,
+        sender,
+        ..
     } = completion;
     let flag = |flag, is_set| if is_set { flag } else { 0 };
     ibv_wc {
@@ -236,16 +239,20 @@ fn entry(completion: &Completion) -> ibv_wc {
             Operation::Read => IBV_WC_RDMA_READ,
             Operation::CompareSwap => IBV_WC_COMP_SWAP,
             Operation::FetchAdd => IBV_WC_FETCH_ADD,
+            Operation::Bind => IBV_WC_BIND_MW,
+            Operation::Invalidate => IBV_WC_LOCAL_INV,
             Operation::Receive => IBV_WC_RECV,
             Operation::ReceiveWrite => IBV_WC_RECV_RDMA_WITH_IMM,
             _ => IBV_WC_SEND,
         },
         vendor_err: completion.vendor_error.into(),
         byte_len: completion.bytes,
-        imm_data: immediate.unwrap_or(0).to_be(),
+        imm_data: invalidated.unwrap_or(immediate.unwrap_or(0).to_be()),
         qp_num: completion.qpn.get(),
         src_qp: sender.qpn.get(),
-        wc_flags: flag(IBV_WC_GRH, sender.has_grh) | flag(IBV_WC_WITH_IMM, immediate.is_some()),
+        wc_flags: flag(IBV_WC_GRH, sender.has_grh)
+            | flag(IBV_WC_WITH_IMM, immediate.is_some())
+            | flag(IBV_WC_WITH_INV, invalidated.is_some()),
         pkey_index: sender.pkey_index.into(),
         slid: sender.lid.0,
         sl: sender.level,

@@ -26,6 +26,9 @@ fn count(limit: u32) -> c_int {
 pub fn of_device(device: &Device) -> ibv_device_attr {
     let info @ DeviceInfo { limits, .. } = device.info();
     let pkeys = (1..=info.ports).find_map(|port| device.pkeys(port).ok());
+    let windows = (IBV_DEVICE_MEM_WINDOW * u32::from(limits.type_1_windows))
+        | ((IBV_DEVICE_MEM_WINDOW_TYPE_2B | IBV_DEVICE_MEM_MGT_EXTENSIONS)
+            * u32::from(limits.windows));
     ibv_device_attr {
         fw_ver: c_text(&info.firmware),
         node_guid: info.node_guid.0.to_be(),
@@ -41,12 +44,15 @@ pub fn of_device(device: &Device) -> ibv_device_attr {
             | IBV_DEVICE_BAD_QKEY_CNTR
             | IBV_DEVICE_PORT_ACTIVE_EVENT
             | IBV_DEVICE_SYS_IMAGE_GUID
-            | IBV_DEVICE_RC_RNR_NAK_GEN,
+            | IBV_DEVICE_RC_RNR_NAK_GEN
+            | windows,
         max_sge: count(limits.send_segments.min(limits.receive_segments)),
         max_sge_rd: count(limits.read_segments),
         max_cq: count(limits.cqs),
         max_cqe: count(limits.cq_depth),
         max_mr: count(limits.registrations),
+        // They share one table.
+        max_mw: count(if windows == 0 { 0 } else { limits.regions }),
         max_pd: count(limits.pds),
         max_qp_rd_atom: count(limits.responder_depth),
         max_res_rd_atom: count(limits.responder_depth.saturating_mul(limits.qps)),

@@ -1,37 +1,52 @@
-//! Protection domains, and the regions and address handles in them.
+//! Protection domains, and the regions, windows and address handles in them.
 
 use std::ffi::c_uint;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
-use uhca::Access;
+use uhca::{Access, MrRights, MwType, RawMw};
 
 use super::abi::*;
 use crate::boundary::{Errno, Object, Result};
+use crate::pages::Registered;
 
 pub type Pd = Object<ibv_pd, uhca::Pd>;
-pub type Mr = Object<ibv_mr, Region>;
+pub type Mr = Object<ibv_mr, Mutex<Region>>;
+pub type Mw = Object<ibv_mw, Window>;
 /// It does not keep its domain in use, as on Linux, whose kernel never hears of these cards' AHs.
 pub type Ah = Object<ibv_ah, uhca::Ah>;
 
 /// A region, which keeps its domain in use.
 pub struct Region {
-    pub _inner: uhca::Mr,
+    pub memory: Registered,
+    pub rights: MrRights,
+    pub pd: Arc<Pd>,
+}
+
+/// A window, which keeps its domain in use.
+pub struct Window {
+    pub kind: MwType,
+    pub _inner: RawMw,
     pub _pd: Arc<Pd>,
 }
 
-/// What a peer may do, and whether the card may write at all, by a region's `flags`.
-pub fn rights(flags: c_uint) -> Result<(Access, bool)> {
+/// A region's rights by its `flags`, after the checks of Linux's `ib_check_mr_access`.
+pub fn rights(flags: c_uint) -> Result<MrRights> {
     const PEER_WRITES: c_uint = IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC;
-    const KNOWN: c_uint = IBV_ACCESS_LOCAL_WRITE
-        | PEER_WRITES
-        | IBV_ACCESS_REMOTE_READ
-        | IBV_ACCESS_MW_BIND
-        | IBV_ACCESS_HUGETLB
-        | IBV_ACCESS_OPTIONAL_RANGE;
-    Errno::OPNOTSUPP.unless(flags & (IBV_ACCESS_ZERO_BASED | IBV_ACCESS_ON_DEMAND) == 0)?;
-    let writable = flags & IBV_ACCESS_LOCAL_WRITE != 0;
-    Errno::INVAL.unless(flags & !KNOWN == 0 && (writable || flags & PEER_WRITES == 0))?;
-    Ok((remote_rights(flags), writable))
+    const RIGHTS: c_uint =
+        IBV_ACCESS_LOCAL_WRITE | PEER_WRITES | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_MW_BIND;
+    /// By Linux's drivers too. A region starts at 0 only by its `iova`.
+    const IGNORED: c_uint = IBV_ACCESS_ZERO_BASED | IBV_ACCESS_HUGETLB | IBV_ACCESS_OPTIONAL_RANGE;
+    const LACKING: c_uint =
+        IBV_ACCESS_ON_DEMAND | IBV_ACCESS_FLUSH_GLOBAL | IBV_ACCESS_FLUSH_PERSISTENT;
+    let local_write = flags & IBV_ACCESS_LOCAL_WRITE != 0;
+    Errno::INVAL.unless(local_write || flags & PEER_WRITES == 0)?;
+    Errno::INVAL.unless(flags & !(RIGHTS | IGNORED | LACKING) == 0)?;
+    Errno::OPNOTSUPP.unless(flags & LACKING == 0)?;
+    Ok(MrRights {
+        remote: remote_rights(flags),
+        local_write,
+        bind: flags & IBV_ACCESS_MW_BIND != 0,
+    })
 }
 
 /// The driver's bits are libibverbs's.

@@ -1,14 +1,15 @@
 //! `fi_domain`, and registering memory.
 
 use std::ffi::{c_int, c_void};
-use std::ptr::NonNull;
 use std::sync::Arc;
 
 use libc::iovec;
+use uhca::MrRights;
 
 use super::handle::{Class, make};
 use super::{Handle, UNSERVED, av, cm, cq, info};
-use crate::boundary::{Errno, Result, is_there, list};
+use crate::boundary::{Errno, Result, list};
+use crate::pages::{Extent, Registered};
 use crate::provider::abi::*;
 use crate::provider::connected::access_of;
 use crate::provider::domain::{Domain, Region};
@@ -106,16 +107,20 @@ unsafe extern "C" fn regattr(
         Errno::INVAL.unless(attributes.offset == 0)?;
         errors::UNSERVED.unless(attributes.auth_key_size == 0)?;
         // SAFETY: there are that many.
-        let memory = only_piece(unsafe { list(attributes.mr_iov, attributes.iov_count) }?)?;
-        let (address, access) = (memory.addr().get() as u64, attributes.access);
+        let (memory, access) = (
+            only_piece(unsafe { list(attributes.mr_iov, attributes.iov_count) }?)?,
+            attributes.access,
+        );
         // Memory that is only sent may be read-only. No access at all is an old way to ask for
         // every local one.
-        let writable = access == 0 || access & (FI_RECV | FI_READ | FI_REMOTE_WRITE) != 0;
-        Errno(libc::EFAULT).unless(is_there(memory.as_ptr().cast(), memory.len(), writable))?;
-        // SAFETY: the program keeps the memory until it closes the region, and we make no
-        // reference to it.
-        let mr = unsafe { (domain.pd).register_at(memory, address, access_of(access), writable) }?;
-        let key = mr.remote().rkey;
+        let rights = MrRights {
+            local_write: access == 0 || access & (FI_RECV | FI_READ | FI_REMOTE_WRITE) != 0,
+            remote: access_of(access),
+            bind: false,
+        };
+        // SAFETY: the program asks for it.
+        let mr = unsafe { Registered::new(&domain.pd, memory, rights) }?;
+        let key = mr.key();
         let head = fid_mr {
             fid: Region::fid(attributes.context),
             mem_desc: key as usize,
@@ -129,10 +134,10 @@ unsafe extern "C" fn regattr(
     })
 }
 
-fn only_piece(vector: &[iovec]) -> Result<NonNull<[u8]>> {
+fn only_piece(vector: &[iovec]) -> Result<Extent> {
     let [piece] = vector else {
         return Err(Errno::INVAL);
     };
-    let start = NonNull::new(piece.iov_base.cast()).ok_or(Errno::INVAL)?;
-    Ok(NonNull::slice_from_raw_parts(start, piece.iov_len))
+    Errno::INVAL.unless(!piece.iov_base.is_null())?;
+    Ok(Extent::at(piece.iov_base, piece.iov_len))
 }

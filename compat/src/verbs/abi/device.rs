@@ -2,7 +2,10 @@
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
 
-use super::{ibv_cq, ibv_modify_cq_attr, ibv_qp, ibv_recv_wr, ibv_send_wr, ibv_srq, ibv_wc};
+use super::{
+    ibv_cq, ibv_modify_cq_attr, ibv_mw, ibv_mw_bind, ibv_pd, ibv_qp, ibv_recv_wr, ibv_send_wr,
+    ibv_srq, ibv_wc,
+};
 
 /// One of the operations that post a list of `R` to a `Q`.
 pub type Post<Q, R> = Option<unsafe extern "C" fn(*mut Q, *mut R, *mut *mut R) -> c_int>;
@@ -27,7 +30,11 @@ c_abi! {
     }
 
     struct ibv_context_ops {
-        _before_poll: [usize; 11],
+        _before_windows: [usize; 7],
+        alloc_mw: Option<unsafe extern "C" fn(*mut ibv_pd, c_uint) -> *mut ibv_mw>,
+        bind_mw: Option<unsafe extern "C" fn(*mut ibv_qp, *mut ibv_mw, *const ibv_mw_bind) -> c_int>,
+        dealloc_mw: Option<unsafe extern "C" fn(*mut ibv_mw) -> c_int>,
+        _before_poll: [usize; 1],
         poll_cq: Option<unsafe extern "C" fn(*mut ibv_cq, c_int, *mut ibv_wc) -> c_int>,
         req_notify_cq: Option<unsafe extern "C" fn(*mut ibv_cq, c_int) -> c_int>,
         _before_srq: [usize; 7],
@@ -67,6 +74,9 @@ c_abi! {
     const IBV_DEVICE_PORT_ACTIVE_EVENT: c_uint = 1 << 10;
     const IBV_DEVICE_SYS_IMAGE_GUID: c_uint = 1 << 11;
     const IBV_DEVICE_RC_RNR_NAK_GEN: c_uint = 1 << 12;
+    const IBV_DEVICE_MEM_WINDOW: c_uint = 1 << 17;
+    const IBV_DEVICE_MEM_MGT_EXTENSIONS: c_uint = 1 << 21;
+    const IBV_DEVICE_MEM_WINDOW_TYPE_2B: c_uint = 1 << 24;
     const IBV_ATOMIC_NONE: c_uint = 0;
     const IBV_ATOMIC_HCA: c_uint = 1;
 

@@ -6,6 +6,9 @@ use std::ffi::{c_int, c_uint, c_void};
 
 use super::ibv_pd;
 
+pub const IBV_ACCESS_FLUSH_GLOBAL: c_uint = 1 << 8;
+pub const IBV_ACCESS_FLUSH_PERSISTENT: c_uint = 1 << 9;
+
 /// What `ibv_alloc_buf` has allocated. Programs cannot see into it.
 pub struct ibv_buf {
     pub addr: *mut c_void,

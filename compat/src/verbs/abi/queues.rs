@@ -35,6 +35,36 @@ c_abi! {
         rkey: u32,
     }
 
+    const IBV_REREG_MR_CHANGE_TRANSLATION: c_uint = 1;
+    const IBV_REREG_MR_CHANGE_PD: c_uint = 1 << 1;
+    const IBV_REREG_MR_CHANGE_ACCESS: c_uint = 1 << 2;
+    const IBV_REREG_MR_ERR_INPUT: c_int = -1;
+    const IBV_REREG_MR_ERR_CMD: c_int = -4;
+
+    const IBV_MW_TYPE_1: c_uint = 1;
+    const IBV_MW_TYPE_2: c_uint = 2;
+
+    struct ibv_mw {
+        context: *mut ibv_context,
+        pd: *mut ibv_pd,
+        rkey: u32,
+        handle: u32,
+        r#type: c_uint,
+    }
+
+    struct ibv_mw_bind_info {
+        mr: *mut ibv_mr,
+        addr: u64,
+        length: u64,
+        mw_access_flags: c_uint,
+    }
+
+    struct ibv_mw_bind {
+        wr_id: u64,
+        send_flags: c_uint,
+        bind_info: ibv_mw_bind_info,
+    }
+
     struct ibv_global_route {
         dgid: ibv_gid,
         flow_label: u32,

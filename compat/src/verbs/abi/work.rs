@@ -2,7 +2,7 @@
 
 use std::ffi::{c_int, c_uint};
 
-use super::ibv_ah;
+use super::{ibv_ah, ibv_mw, ibv_mw_bind_info};
 
 c_abi! {
     headers ["infiniband/verbs.h"];
@@ -53,16 +53,24 @@ c_abi! {
         ud: ibv_wr_ud,
     }
 
-    /// The rest is for XRC, windows and segmentation offload.
-    struct ibv_send_wr prefix {
+    struct ibv_wr_bind_mw as "__typeof__(((struct ibv_send_wr *)0)->bind_mw)" {
+        mw: *mut ibv_mw,
+        rkey: u32,
+        bind_info: ibv_mw_bind_info,
+    }
+
+    struct ibv_send_wr {
         wr_id: u64,
         next: *mut ibv_send_wr,
         sg_list: *mut ibv_sge,
         num_sge: c_int,
         opcode: c_uint,
         send_flags: c_uint,
+        /// Or the key to invalidate, in the host's byte order.
         imm_data: u32,
         wr: ibv_wr_target,
+        _xrc: u32,
+        bind_mw: ibv_wr_bind_mw,
     }
 
     struct ibv_recv_wr {
@@ -77,11 +85,14 @@ c_abi! {
     const IBV_WC_RDMA_READ: c_uint = 2;
     const IBV_WC_COMP_SWAP: c_uint = 3;
     const IBV_WC_FETCH_ADD: c_uint = 4;
+    const IBV_WC_BIND_MW: c_uint = 5;
+    const IBV_WC_LOCAL_INV: c_uint = 6;
     const IBV_WC_RECV: c_uint = 1 << 7;
     const IBV_WC_RECV_RDMA_WITH_IMM: c_uint = (1 << 7) + 1;
 
     const IBV_WC_GRH: c_uint = 1;
     const IBV_WC_WITH_IMM: c_uint = 1 << 1;
+    const IBV_WC_WITH_INV: c_uint = 1 << 3;
 
     struct ibv_wc {
         wr_id: u64,

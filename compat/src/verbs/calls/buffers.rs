@@ -3,8 +3,9 @@
 use std::ffi::{c_int, c_uint, c_void};
 use std::ptr::null_mut;
 
-use super::domain::register;
+use super::regions::register;
 use crate::boundary::{Errno, Result, given, minus_one, or, page_bytes, pointer, put};
+use crate::pages::Extent;
 use crate::verbs::abi::*;
 
 /// These cards need no special memory, so it comes from the heap.
@@ -60,7 +61,7 @@ unsafe extern "C" fn ibv_reg_buf_mr(
     // SAFETY: the module's contract.
     pointer(|| unsafe {
         check_within(given(buf)?, pd, start, length)?;
-        register(pd, start, length, start.addr() as u64, access)
+        register(pd, Extent::at(start, length), access)
     })
 }
 
@@ -86,6 +87,14 @@ unsafe extern "C" fn ibv_reg_mr_ex(
             0 => start.addr() as u64,
             _ => (*wanted).iova,
         };
-        register(pd, start, length, address, (*wanted).access)
+        register(
+            pd,
+            Extent {
+                start,
+                length,
+                address,
+            },
+            (*wanted).access,
+        )
     })
 }

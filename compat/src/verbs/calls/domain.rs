@@ -1,15 +1,14 @@
-//! Protection domains, regions and address handles.
+//! Protection domains and address handles.
 
-use std::ffi::{c_int, c_uint, c_void};
-use std::ptr::NonNull;
+use std::ffi::c_int;
 use std::sync::Arc;
 
 use super::{context_at, owner};
-use crate::boundary::{Errno, Result, errno, given, is_there, minus_one, pointer, put};
+use crate::boundary::{Errno, Result, errno, given, minus_one, pointer, put};
 use crate::verbs::abi::*;
 use crate::verbs::address;
 use crate::verbs::context::Context;
-use crate::verbs::domain::{self, Ah, Mr, Pd, Region};
+use crate::verbs::domain::{Ah, Pd};
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibv_alloc_pd(context: *mut ibv_context) -> *mut ibv_pd {
@@ -25,83 +24,6 @@ pub unsafe extern "C" fn ibv_alloc_pd(context: *mut ibv_context) -> *mut ibv_pd 
 unsafe extern "C" fn ibv_dealloc_pd(pd: *mut ibv_pd) -> c_int {
     // SAFETY: the module's contract.
     errno(|| unsafe { owner(pd) }?.release(pd).map(drop::<Arc<Pd>>))
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ibv_reg_mr(
-    pd: *mut ibv_pd,
-    start: *mut c_void,
-    length: usize,
-    access: c_uint,
-) -> *mut ibv_mr {
-    // SAFETY: the module's contract.
-    pointer(|| unsafe { register(pd, start, length, start.addr() as u64, access) })
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ibv_reg_mr_iova(
-    pd: *mut ibv_pd,
-    start: *mut c_void,
-    length: usize,
-    address: u64,
-    access: c_uint,
-) -> *mut ibv_mr {
-    // SAFETY: the module's contract.
-    pointer(|| unsafe { register(pd, start, length, address, access) })
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ibv_reg_mr_iova2(
-    pd: *mut ibv_pd,
-    start: *mut c_void,
-    length: usize,
-    address: u64,
-    access: c_uint,
-) -> *mut ibv_mr {
-    // SAFETY: the module's contract.
-    pointer(|| unsafe { register(pd, start, length, address, access) })
-}
-
-/// # Safety
-///
-/// The module's contract, and the program keeps the memory for as long as the card uses it.
-pub(super) unsafe fn register(
-    pd: *mut ibv_pd,
-    start: *mut c_void,
-    length: usize,
-    address: u64,
-    flags: c_uint,
-) -> Result<*mut ibv_mr> {
-    // SAFETY: the caller vouches for it.
-    let context = unsafe { owner(pd) }?;
-    let (domain, (access, writable)): (Arc<Pd>, _) = (context.hold(pd)?, domain::rights(flags)?);
-    Errno::INVAL.unless(length > 0)?;
-    let first = NonNull::new(start.cast()).filter(|_| is_there(start, length, writable));
-    let first = first.ok_or(Errno(libc::EFAULT))?;
-    let memory = NonNull::slice_from_raw_parts(first, length);
-    // SAFETY: the caller vouches for it, and we neither read nor write through the region.
-    let inner = unsafe { domain.register_at(memory, address, access, writable) }?;
-    let key = inner.remote().rkey;
-    let c = ibv_mr {
-        context: context.handle(),
-        pd,
-        addr: start,
-        length,
-        handle: 0,
-        lkey: key,
-        rkey: key,
-    };
-    let region = Region {
-        _inner: inner,
-        _pd: domain,
-    };
-    Ok(context.adopt(c, region).c())
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ibv_dereg_mr(mr: *mut ibv_mr) -> c_int {
-    // SAFETY: the module's contract.
-    errno(|| unsafe { owner(mr) }?.release(mr).map(drop::<Arc<Mr>>))
 }
 
 fn create_ah(context: &Context, pd: *mut ibv_pd, address: &ibv_ah_attr) -> Result<*mut ibv_ah> {

@@ -11,8 +11,10 @@ mod domain;
 mod events;
 mod queries;
 mod queues;
+mod regions;
 mod sends;
 mod unserved;
+mod windows;
 mod work;
 
 pub use device::*;

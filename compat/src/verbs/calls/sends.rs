@@ -4,12 +4,16 @@ use std::ffi::{c_int, c_uint};
 
 use uhca::{Batch, Connected, Qpn, RawInline, RawSpans, Rc, Remote, Request, Transport, Uc, Ud};
 
+use super::windows::add_local;
 use super::work::{lone_span, posting, spans};
 use crate::boundary::{Errno, Result};
 use crate::process::lock;
 use crate::verbs::abi::*;
 use crate::verbs::domain::Ah;
 use crate::verbs::qp::{Qp, Queues, on_any};
+
+/// How [`send_all`] leaves a window's request to [`send_rest`], so that other lists pay nothing for it.
+const FOR_WINDOWS: Errno = Errno::OPNOTSUPP;
 
 pub(super) unsafe extern "C" fn post_send(
     qp: *mut ibv_qp,
@@ -101,9 +105,39 @@ unsafe fn send_list(queues: &mut Queues, next: &mut *mut ibv_send_wr, flags: c_u
             return Ok(());
         }
         match on_any!(&mut *queues, qp => send_all(qp.batch(), next, flags)) {
-            Err(Errno::INVAL) => flush_if_failed(queues, next, flags),
-            outcome => outcome,
+            Ok(()) => Ok(()),
+            Err(refusal) => send_rest(queues, next, flags, refusal),
         }
+    }
+}
+
+/// Goes on from a request that [`send_all`] has stopped at with `refusal`.
+///
+/// # Safety
+///
+/// The module's contract.
+#[cold]
+#[inline(never)]
+unsafe fn send_rest(
+    queues: &mut Queues,
+    next: &mut *mut ibv_send_wr,
+    flags: c_uint,
+    mut refusal: Errno,
+) -> Result {
+    // SAFETY: the caller vouches for it, and the list has the request that was refused.
+    unsafe {
+        while refusal == FOR_WINDOWS {
+            let outcome = send_for_window(queues, &**next, flags).and_then(|()| {
+                *next = (**next).next;
+                on_any!(&mut *queues, qp => send_all(qp.batch(), next, flags))
+            });
+            match outcome {
+                Ok(()) => return Ok(()),
+                Err(again) => refusal = again,
+            }
+        }
+        refusal.unless(refusal == Errno::INVAL)?;
+        flush_if_failed(queues, next, flags)
     }
 }
 
@@ -138,16 +172,8 @@ unsafe fn send_all<T: Opcodes>(
     let mut outcome = Ok(());
     // SAFETY: the caller vouches for it.
     while let Some(send) = unsafe { next.as_ref() } {
-        let flags = send.send_flags | flags;
-        let mut request = Request::new(send.wr_id).signalled(flags & IBV_SEND_SIGNALED != 0);
-        if flags & IBV_SEND_SOLICITED != 0 {
-            request = request.solicited();
-        }
-        if flags & IBV_SEND_FENCE != 0 {
-            request = request.fenced();
-        }
         // SAFETY: as above.
-        outcome = unsafe { T::add(&mut batch, send, request) };
+        outcome = unsafe { T::add(&mut batch, send, request_of(send, flags)) };
         if outcome.is_err() {
             break;
         }
@@ -155,6 +181,19 @@ unsafe fn send_all<T: Opcodes>(
     }
     batch.submit();
     outcome
+}
+
+#[inline(always)]
+fn request_of(send: &ibv_send_wr, flags: c_uint) -> Request {
+    let flags = send.send_flags | flags;
+    let mut request = Request::new(send.wr_id).signalled(flags & IBV_SEND_SIGNALED != 0);
+    if flags & IBV_SEND_SOLICITED != 0 {
+        request = request.solicited();
+    }
+    if flags & IBV_SEND_FENCE != 0 {
+        request = request.fenced();
+    }
+    request
 }
 
 /// Evaluates `$add` with the data of the request `$send`, inline or not.
@@ -169,6 +208,31 @@ macro_rules! with_source {
             $add?
         })
     }};
+}
+
+/// Sends one request that opens or closes a window.
+///
+/// # Safety
+///
+/// The module's contract.
+unsafe fn send_for_window(queues: &mut Queues, send: &ibv_send_wr, flags: c_uint) -> Result {
+    let request = request_of(send, flags);
+    // SAFETY: the caller vouches for it.
+    unsafe {
+        match queues {
+            Queues::Rc(qp) if send.opcode == IBV_WR_SEND_WITH_INV => alone(
+                qp.batch(),
+                |batch| with_source!(send, source => batch.send_invalidating(source, send.imm_data, request)),
+            ),
+            Queues::Rc(qp) => alone(qp.batch(), |batch| add_local(batch, send, request)),
+            Queues::Uc(qp) => alone(qp.batch(), |batch| add_local(batch, send, request)),
+            Queues::Ud(_) | Queues::Destroyed => Err(Errno::INVAL),
+        }
+    }
+}
+
+fn alone<T: Transport>(mut batch: Batch<T>, add: impl FnOnce(&mut Batch<T>) -> Result) -> Result {
+    add(&mut batch).map(|()| batch.submit())
 }
 
 /// `request`, with the immediate of `send` if its opcode is `carrier`.
@@ -216,7 +280,7 @@ unsafe fn add_outgoing<T: Connected>(
                 let request = with_immediate(request, send, IBV_WR_SEND_WITH_IMM);
                 with_source!(send, source => batch.send(source, request))
             }
-            IBV_WR_LOCAL_INV | IBV_WR_BIND_MW | IBV_WR_SEND_WITH_INV => Err(Errno::OPNOTSUPP),
+            IBV_WR_LOCAL_INV | IBV_WR_BIND_MW | IBV_WR_SEND_WITH_INV => Err(FOR_WINDOWS),
             _ => Err(Errno::INVAL),
         }
     }

@@ -31,8 +31,7 @@ unserved! {
         manadv_init_obj manadv_set_context_attr
         mlx4dv_init_obj mlx4dv_query_device mlx4dv_set_context_attr
     ]
-    // From `ibv_rereg_mr`, this says that the region is as it was.
-    c_int = -1 => [ibv_get_device_index ibv_rereg_mr]
+    c_int = -1 => [ibv_get_device_index]
     c_int = -libc::EOPNOTSUPP => [
         ibv_resolve_eth_l2_from_gid efadv_get_max_rq_depth efadv_get_max_sq_depth
     ]

@@ -7,6 +7,7 @@ use std::mem::MaybeUninit;
 use uhca::{RawSpan, RawSpans, Trigger};
 
 use super::sends::post_send;
+use super::windows::{alloc_mw, bind_mw, dealloc_mw};
 use crate::boundary::quick::{errno, negative};
 use crate::boundary::{Errno, Result, list, put};
 use crate::process::lock;
@@ -16,6 +17,10 @@ use crate::verbs::qp::{Qp, Queues, on_any};
 use crate::verbs::srq::Srq;
 
 pub const OPERATIONS: ibv_context_ops = ibv_context_ops {
+    _before_windows: [0; _],
+    alloc_mw: Some(alloc_mw),
+    bind_mw: Some(bind_mw),
+    dealloc_mw: Some(dealloc_mw),
     _before_poll: [0; _],
     poll_cq: Some(poll_cq),
     req_notify_cq: Some(req_notify_cq),

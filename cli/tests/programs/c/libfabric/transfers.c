@@ -108,6 +108,22 @@ static void read_only_memory(struct node *us, struct node *peer)
 	must(munmap(page, 4096));
 }
 
+static void a_region_keeps_its_pages(struct node *us, struct node *peer)
+{
+	enum { USE = PROT_READ | PROT_WRITE, KIND = MAP_PRIVATE | MAP_ANONYMOUS };
+	char *page = mmap(NULL, 4096, USE, KIND, -1, 0);
+	struct fid_mr *mr;
+
+	fill(page, 4096, 7);
+	must(fi_mr_reg(peer->domain, page, 4096, FI_REMOTE_READ, 0, 0, 0, &mr, NULL));
+	expect(mmap(page, 4096, USE, KIND | MAP_FIXED, -1, 0), page);
+	must(fi_read(us->ep, us->memory, 4096, us->desc, 0, (uintptr_t)page, fi_mr_key(mr), CONTEXT(1)));
+	await_entry(us->tx, 1, FI_RMA | FI_READ);
+	require(is_filled(us->memory, 4096, 7));
+	must(fi_close(&mr->fid));
+	must(munmap(page, 4096));
+}
+
 static void bad_requests(struct node *us)
 {
 	struct iovec iov[5] = { { us->memory, 200 } };
@@ -243,6 +259,7 @@ void test_transfers(void)
 	every_rma_call(&pair.server, &pair.client, 1000);
 	cq_data(&pair.client, &pair.server);
 	read_only_memory(&pair.client, &pair.server);
+	a_region_keeps_its_pages(&pair.client, &pair.server);
 	bad_requests(&pair.client);
 	close_pair(&pair);
 

@@ -49,6 +49,14 @@ void close_node(struct node *node)
 	free(node->memory);
 }
 
+bool is_infinihost(struct node *node)
+{
+	enum { ARBEL = 0x6282, SINAI = 0x6274 };
+	struct ibv_device_attr card;
+	must(ibv_query_device(node->context, &card));
+	return card.vendor_part_id == ARBEL || card.vendor_part_id == SINAI;
+}
+
 struct ibv_qp_init_attr usual_qp(struct node *node, enum ibv_qp_type type)
 {
 	return (struct ibv_qp_init_attr){ .send_cq = node->sent,

@@ -49,6 +49,7 @@ struct ibv_context *open_context(void);
 struct node open_node(void);
 /* Destroys the node's own objects, none of which may still be in use. */
 void close_node(struct node *node);
+bool is_infinihost(struct node *node);
 
 /* DEPTH requests of two entries each way, on the node's CQs. */
 struct ibv_qp_init_attr usual_qp(struct node *node, enum ibv_qp_type type);
@@ -79,7 +80,9 @@ bool is_readable(int descriptor, int milliseconds);
 /* The next asynchronous event, which is not yet acknowledged. */
 struct ibv_async_event await_event(struct node *node, enum ibv_event_type type);
 
-void test_buffers(void);
+void test_buffers(void), test_regions(void), test_windows(void), test_heap(void);
+void test_pages(void), test_shared_pages(void), test_pages_in_use(void), test_freed_block(void);
+void test_remapped_pages(void), test_pages_with_ucx(void);
 void test_discovery(void);
 void test_descriptors(void), tear_down(void), fit_many(void), fit_10_gib(void), fit_all(void);
 void test_queries(void), test_objects(void), test_transfers(void), test_datagrams(void);

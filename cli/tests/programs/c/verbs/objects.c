@@ -43,8 +43,6 @@ static void wrong_regions_are_refused(struct node *node)
 	refused(ibv_reg_mr(pd, pages, page + 1, 0), NULL, EFAULT);
 	refused(ibv_reg_mr(pd, pages, page, IBV_ACCESS_LOCAL_WRITE), NULL, EFAULT);
 	refused(ibv_reg_mr(pd, NULL, page, 0), NULL, EFAULT);
-	refused(ibv_reg_mr(pd, pages, SIZE_MAX, 0), NULL, EFAULT);
-	refused(ibv_reg_mr(pd, node->memory, 0, 0), NULL, EINVAL);
 	refused(ibv_reg_mr(pd, node->memory, 8, IBV_ACCESS_REMOTE_WRITE), NULL, EINVAL);
 	refused(ibv_reg_mr(pd, node->memory, 8, 1 << 19), NULL, EINVAL);
 	refused(ibv_reg_mr_iova(pd, pages, 8, 1, 0), NULL, EINVAL);

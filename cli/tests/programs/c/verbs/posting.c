@@ -31,7 +31,8 @@ static void a_list_goes_up_to_its_first_fault(struct node *node)
 	stops_at(node, pair.from, request(node, IBV_WR_SEND, 2, NULL), EINVAL);
 	stops_at(node, pair.from, request(node, IBV_WR_RDMA_READ, 2, three), EINVAL);
 	stops_at(node, pair.from, request(node, 99, 2, three), EINVAL);
-	stops_at(node, pair.from, request(node, IBV_WR_LOCAL_INV, 2, three), EOPNOTSUPP);
+	if (is_infinihost(node))
+		stops_at(node, pair.from, request(node, IBV_WR_LOCAL_INV, 2, three), EINVAL);
 	destroy_pair(pair);
 }
 

@@ -14,7 +14,6 @@ static void newer_verbs(struct node *node, struct ibv_qp *qp)
 	struct ibv_context *context = node->context;
 	lacks(ibv_create_cq_ex(context, &(struct ibv_cq_init_attr_ex){ .cqe = 1 }));
 	lacks(ibv_qp_to_qp_ex(qp));
-	lacks(ibv_alloc_mw(node->pd, IBV_MW_TYPE_2));
 	lacks(ibv_alloc_dm(context, &(struct ibv_alloc_dm_attr){ .length = 8 }));
 	lacks(ibv_alloc_td(context, &(struct ibv_td_init_attr){ 0 }));
 	lacks(ibv_alloc_null_mr(node->pd));
@@ -26,8 +25,6 @@ static void newer_verbs(struct node *node, struct ibv_qp *qp)
 	lacks(ibv_import_device(context->cmd_fd));
 	lacks(ibv_import_pd(context, 0));
 	lacks(ibv_import_mr(node->pd, 0));
-	refused(ibv_rereg_mr(node->mr, IBV_REREG_MR_CHANGE_ACCESS, NULL, NULL, 0, 0),
-		IBV_REREG_MR_ERR_INPUT, EOPNOTSUPP);
 	expect(ibv_query_ece(qp, &(struct ibv_ece){ 0 }), EOPNOTSUPP);
 	expect(ibv_modify_qp(qp, &(struct ibv_qp_attr){ 0 }, IBV_QP_ALT_PATH), EOPNOTSUPP);
 	expect(ibv_query_qp_data_in_order(qp, IBV_WR_RDMA_WRITE, 0), 0);

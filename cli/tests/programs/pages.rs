@@ -1,0 +1,48 @@
+//! Regions keep their pages beside other allocators and memory hooks. `verbs` runs the plain case.
+
+use crate::harness::{FAMILIES, Rig, Running};
+use crate::verbs::{compile, compile_with};
+
+/// The output must have no report of anyone's.
+fn passes(rig: &Rig, program: &str, suites: &[&str]) {
+    for suite in suites {
+        let output = rig.run(FAMILIES[1], &format!("{program} {suite}"));
+        assert_eq!(output.succeeds(), format!("passed {suite}\n"));
+    }
+}
+
+#[test]
+fn a_heap_can_be_trimmed_under_a_region() {
+    let rig = Rig::new();
+    passes(&rig, &compile(&rig), &["heap"]);
+}
+
+#[test]
+fn sanitizers_change_nothing() {
+    let rig = Rig::new();
+    for flag in ["-fsanitize=address", "-fsanitize=thread"] {
+        let suites = ["pages", "shared-pages", "pages-in-use", "freed-block"];
+        passes(&rig, &compile_with(&rig, flag), &suites);
+    }
+}
+
+#[test]
+fn valgrind_changes_nothing() {
+    let rig = Rig::new();
+    let program = format!("valgrind -q --fair-sched=yes {}", compile(&rig));
+    passes(&rig, &program, &["pages"]);
+}
+
+#[test]
+#[ignore = "needs UCX"]
+fn ucx_keeps_its_hooks() {
+    let rig = Rig::new();
+    let program = format!("{} pages-with-ucx", compile(&rig));
+    // Preloaded, it patches the C library before we do.
+    for (mode, preloaded) in [("bistro", ""), ("bistro", "libucs.so.0"), ("reloc", "")] {
+        let mut command = rig.under(FAMILIES[1], &program);
+        command.envs([("UCX_TLS", "self"), ("UCX_NET_DEVICES", "uhca0:1")]);
+        command.envs([("UCX_MEM_MMAP_HOOK_MODE", mode), ("LD_PRELOAD", preloaded)]);
+        Running::start(command).succeeds();
+    }
+}

@@ -1,0 +1,105 @@
+//! A registered page, apart from any address that it has.
+
+use std::ffi::c_int;
+use std::sync::Mutex;
+
+use super::kernel::{PAGE, Pages, READ_WRITE};
+
+/// All the regions over a page share one.
+pub type Frame = Mutex<Place>;
+
+#[derive(Clone, Copy)]
+pub struct Place {
+    /// Where the program has the page, or last had it.
+    pub program: usize,
+    /// Where the card reaches it. Unless the view is [`View::Direct`], that mapping is ours.
+    pub card: usize,
+    pub view: View,
+    /// How many regions have it.
+    pub pins: u32,
+    /// Whether the card may write it.
+    pub is_writable: bool,
+    /// Whether the card has ever had to look for it elsewhere.
+    pub has_moved: bool,
+}
+
+/// What the program's address for a page shows.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum View {
+    /// The page, which the card reaches there too.
+    Direct,
+    /// The page, which is shared memory, and which the card has mapped a second time.
+    Shared,
+    /// A private mapping of the card's page, with this protection. It allows no write, so it
+    /// follows the card's.
+    Sealed(u8),
+    /// For the length of a call that may yet fail: nothing, as the page was moved.
+    Moved,
+    /// Likewise: the page, of which the card has a copy.
+    Copied,
+    /// Nothing of the card's.
+    Gone,
+}
+
+impl Place {
+    pub fn new(page: usize) -> Self {
+        Self {
+            program: page,
+            card: page,
+            view: View::Direct,
+            pins: 0,
+            is_writable: false,
+            has_moved: false,
+        }
+    }
+
+    /// The protection that the card needs.
+    pub fn needs(&self) -> c_int {
+        if self.is_writable {
+            READ_WRITE
+        } else {
+            libc::PROT_READ
+        }
+    }
+
+    /// On x86-64, what can be written can be read.
+    pub fn can_do_with(&self, protection: c_int) -> bool {
+        protection & self.needs() == self.needs() || protection & libc::PROT_WRITE != 0
+    }
+}
+
+/// Pages that are alike, and lie in a row for both the program and the card.
+pub struct Run {
+    pub first: Place,
+    len: usize,
+}
+
+impl Run {
+    pub fn program(&self) -> Pages {
+        self.first.program..self.first.program + self.len
+    }
+
+    pub fn card(&self) -> Pages {
+        self.first.card..self.first.card + self.len
+    }
+
+    fn goes_on_with(&self, next: &Place) -> bool {
+        (next.program, next.card) == (self.program().end, self.card().end)
+            && (next.view, next.is_writable) == (self.first.view, self.first.is_writable)
+    }
+}
+
+/// Groups pages, so that one system call can serve many.
+pub fn runs(places: impl Iterator<Item = Place>) -> impl Iterator<Item = Run> {
+    let mut places = places.peekable();
+    std::iter::from_fn(move || {
+        let mut run = Run {
+            first: places.next()?,
+            len: PAGE,
+        };
+        while places.next_if(|next| run.goes_on_with(next)).is_some() {
+            run.len += PAGE;
+        }
+        Some(run)
+    })
+}

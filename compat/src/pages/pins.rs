@@ -1,0 +1,235 @@
+//! The process's registered pages, and each region's hold on its own.
+
+use std::ptr::{NonNull, null};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use uhca::Mr;
+use uhca::model::{PageMap, Paused, Slot};
+
+use super::frame::{Frame, Place, Run, View, runs};
+use super::kernel::{self, PAGE, Pages};
+use super::table::Table;
+use super::{detours, moves};
+use crate::boundary::{Errno, Result};
+use crate::process::{PerProcess, lock, without_signals};
+
+static PINS: PerProcess<Pins> = PerProcess::new();
+
+/// How long a call waits for the card to pause, unless it can as well be left undone.
+pub const PATIENCE: Duration = Duration::from_secs(5);
+pub const LITTLE_PATIENCE: Duration = Duration::from_millis(10);
+
+#[derive(Default)]
+pub struct Pins {
+    pub table: Table,
+    /// It also guards every change to the table and the frames. Its holder takes no signal and
+    /// calls no allocator, so any thread can wait for it at any time.
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    /// Only while there are pins, so that the card can close.
+    slot: Option<Slot>,
+    pins: usize,
+    /// How many frames have moved.
+    moved: usize,
+}
+
+/// The registered pages, while the card is paused and no region can come or go.
+pub struct Held<'a> {
+    table: &'a Table,
+    moved: &'a mut usize,
+}
+
+impl Pins {
+    /// `None` until this process has registered memory with a model card.
+    pub fn in_use() -> Option<&'static Self> {
+        PINS.made()
+    }
+
+    fn locked<T>(&self, work: impl FnOnce(&mut State) -> T) -> T {
+        without_signals(|| work(&mut lock(&self.state)))
+    }
+
+    /// Runs `work` with the card paused, or fails with `ENOMEM`, as any memory call may.
+    ///
+    /// The wait is bounded as the caller may be an allocator, which the card may be waiting for.
+    pub fn hold<T>(
+        &self,
+        patience: Duration,
+        work: impl FnOnce(&mut Held) -> Result<T>,
+    ) -> Result<T> {
+        self.locked(|State { slot, moved, .. }| {
+            let paused = slot
+                .as_ref()
+                .map(|slot| pause(slot, patience))
+                .transpose()?;
+            let outcome = work(&mut Held {
+                table: &self.table,
+                moved,
+            });
+            paused.inspect(|paused| paused.set_pages_have_moved(*moved > 0));
+            outcome
+        })
+    }
+}
+
+/// Tries are counted, not timed, so that time in which the process is stopped does not count.
+fn pause(slot: &Slot, patience: Duration) -> Result<Paused<'_>> {
+    const NAP: libc::timespec = libc::timespec {
+        tv_sec: 0,
+        tv_nsec: 50_000,
+    };
+    for _ in 0..patience.as_nanos() / NAP.tv_nsec as u128 {
+        if let Some(paused) = slot.try_pause() {
+            return Ok(paused);
+        }
+        // SAFETY: the call only reads the time. Unlike the C library's, it cannot be cancelled.
+        _ = unsafe { kernel::call(libc::SYS_nanosleep, &[std::ptr::from_ref(&NAP) as usize]) };
+    }
+    Err(Errno::NOMEM)
+}
+
+impl<'a> Held<'a> {
+    fn frames(&self, pages: &Pages) -> impl Iterator<Item = &'a Frame> + use<'a> {
+        // SAFETY: a frame leaves the table before it is freed, under the lock that we hold.
+        (self.table.entries(pages)).filter_map(|(_, entry)| unsafe { entry.get().as_ref() })
+    }
+
+    /// The registered ones among `pages`.
+    pub fn runs(&self, pages: &Pages) -> impl Iterator<Item = Run> + use<'a> {
+        runs(self.frames(pages).map(|frame| *lock(frame)))
+    }
+
+    /// Edits the place of each registered one among `pages`.
+    pub fn edit(&mut self, pages: &Pages, edit: impl Fn(&mut Place)) {
+        for frame in self.frames(pages) {
+            let place = &mut *lock(frame);
+            edit(place);
+            *self.moved += usize::from(!std::mem::replace(&mut place.has_moved, true));
+        }
+    }
+
+    /// Has the card reach `pages` at `card` from now on.
+    pub fn redirect(&mut self, pages: &Pages, card: usize, view: View) {
+        self.edit(pages, |place| {
+            (place.card, place.view) = (card + (place.program - pages.start), view)
+        });
+    }
+
+    /// Notes that the program no longer has `pages`.
+    pub fn forget(&mut self, pages: &Pages) {
+        self.table
+            .entries(pages)
+            .for_each(|(_, entry)| entry.set(null()));
+    }
+
+    /// Notes that the program now has at `to` what it had at `pages`.
+    pub fn refile(&mut self, pages: &Pages, to: usize) {
+        // Without room in the table, later calls on these pages go unseen.
+        _ = self.table.extend(&(to..to + pages.len()));
+        for (page, old) in self.table.entries(pages) {
+            if let Some(new) = self.table.entry(to + (page - pages.start)) {
+                new.set(old.get());
+            }
+        }
+        self.forget(pages);
+    }
+}
+
+/// A region's pages, in order.
+struct Frames(Vec<Arc<Frame>>);
+
+// SAFETY: while a frame is pinned, its address for the card is mapped, and changes only in a pause.
+unsafe impl PageMap for Frames {
+    fn locate(&self, offset: usize) -> (*mut u8, usize) {
+        let (page, within) = (lock(&self.0[offset / PAGE]).card, offset % PAGE);
+        ((page + within) as *mut u8, PAGE - within)
+    }
+}
+
+/// Keeps a region's pages for a model card, until dropped.
+pub struct Pin(Arc<Frames>);
+
+impl Pin {
+    /// Pins `memory` for the card that `mr` is on. `None` for a real one.
+    pub fn new(mr: &Mr, memory: NonNull<[u8]>, is_writable: bool) -> Result<Option<Self>> {
+        let Some((slot, _)) = mr.model_mapping().filter(|_| detours::install()) else {
+            return Ok(None);
+        };
+        let start = memory.cast::<u8>().expose_provenance().get();
+        let pages = start - start % PAGE..(start + memory.len()).next_multiple_of(PAGE);
+        // Nothing is allocated or freed under the lock, so every page gets a frame that it may not need.
+        let fresh = pages
+            .clone()
+            .step_by(PAGE)
+            .map(|page| Arc::new(Mutex::new(Place::new(page))));
+        let (fresh, pins) = (Vec::from_iter(fresh), PINS.get());
+        let mut frames = Vec::with_capacity(fresh.len());
+        pins.locked(|state| -> Result {
+            pins.table.extend(&pages)?;
+            for ((_, entry), fresh) in pins.table.entries(&pages).zip(&fresh) {
+                if entry.get().is_null() {
+                    entry.set(Arc::as_ptr(fresh));
+                }
+                // SAFETY: the frame is in an `Arc` that `fresh` or another pin has.
+                let frame = unsafe {
+                    Arc::increment_strong_count(entry.get());
+                    Arc::from_raw(entry.get())
+                };
+                let mut place = lock(&frame);
+                place.pins += 1;
+                place.is_writable |= is_writable;
+                drop(place);
+                frames.push(frame);
+            }
+            state.pins += 1;
+            state.slot.get_or_insert_with(|| slot.clone());
+            Ok(())
+        })?;
+        Ok(Some(Self(Arc::new(Frames(frames)))))
+    }
+
+    /// Has the card follow these pages, as those of `mr`.
+    pub fn show_to(&self, mr: &Mr) {
+        if let Some((slot, iova)) = mr.model_mapping() {
+            slot.set_page_map(iova, self.0.clone());
+        }
+    }
+}
+
+impl Drop for Pin {
+    fn drop(&mut self) {
+        let pins = PINS.get();
+        let _last_slot = pins.locked(|state| {
+            let had_moved = state.moved > 0;
+            let unpinned = self.0.0.iter().filter_map(|frame| {
+                let mut place = lock(frame);
+                place.pins -= 1;
+                if place.pins > 0 {
+                    return None;
+                }
+                let entry = pins.table.entry(place.program);
+                entry
+                    .filter(|entry| entry.get() == Arc::as_ptr(frame))
+                    .inspect(|entry| entry.set(null()));
+                state.moved -= usize::from(place.has_moved);
+                Some(*place)
+            });
+            // SAFETY: no region has them, so the card has none.
+            runs(unpinned).for_each(|run| unsafe { moves::release(&run) });
+            if let Some(slot) = state
+                .slot
+                .as_ref()
+                .filter(|_| had_moved && state.moved == 0)
+            {
+                // If this fails, the card is only slower.
+                _ = pause(slot, LITTLE_PATIENCE).map(|paused| paused.set_pages_have_moved(false));
+            }
+            state.pins -= 1;
+            state.slot.take_if(|_| state.pins == 0)
+        });
+    }
+}
