@@ -11,7 +11,8 @@ use crate::boundary::{self, Result};
 use crate::process::without_signals;
 
 pub trait Attended: Send + Sync {
-    /// Deals with all that has happened since the last call, which may be nothing.
+    /// Deals with what it was woken for, which may be nothing by now. Calls come in the order of
+    /// the wakings.
     fn attend(&self);
 }
 

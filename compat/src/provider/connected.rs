@@ -124,6 +124,9 @@ impl Connected {
     pub fn accept(&mut self, setup: &mut Setup, data: &[u8]) -> Result {
         BAD_STATE.unless(self.phase == Phase::New)?;
         let request = self.request.clone().ok_or(BAD_STATE)?;
+        // The peer's answer and its next request may both come before the connection has a waker.
+        // This holds the attendant at our lock, so that `FI_CONNECTED` still comes first.
+        setup.waker.wake_by_ref();
         let connection = request.accept(&mut self.enable(setup)?.qp, data)?;
         self.begin(
             setup,

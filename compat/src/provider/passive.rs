@@ -96,47 +96,40 @@ impl Open {
         Ok(())
     }
 
-    fn take_requests(&mut self) -> Result {
+    /// One for each waking, so that it follows the events of whatever came before it.
+    fn take_request(&mut self) -> Result {
         let (Some(listeners), Some(events)) = (&self.listeners, &self.events) else {
             return Ok(());
         };
         let number = self.name.binding(&self.fabric.device)?.address().port();
-        while let Some((port, incoming)) = listeners.take() {
-            let offer = incoming.offer().clone();
-            // Dropping it refuses it.
-            let (Kind::Rc, Some((header, rest))) =
-                (offer.qp.kind, IpHeader::split(&offer.private_data))
-            else {
-                continue;
-            };
-            // A program's buffers for addresses are of the family that it listens in.
-            if header.source.is_ipv6() != self.info.is_v6() {
-                continue;
-            }
-            if events.unread() >= self.backlog as usize {
-                continue;
-            }
-            let request = Request {
-                stage: Mutex::new(Stage::Waiting(Box::new(incoming))),
-                port,
-                peer: header.source,
-                info: Info {
-                    source: Some((header.destination, number).into()),
-                    destination: Some(header.source),
-                    ..self.info
-                },
-                version: self.fabric.version,
-            };
-            events.requested(Arc::new(request), unpack(rest));
-        }
+        // From here on, returning drops it, which refuses it.
+        let (port, incoming) = listeners.take().ok_or(Errno::AGAIN)?;
+        let offer = incoming.offer().clone();
+        let (header, rest) = IpHeader::split(&offer.private_data).ok_or(Errno::INVAL)?;
+        Errno::INVAL.unless(offer.qp.kind == Kind::Rc)?;
+        // A program's buffers for addresses are of the family that it listens in.
+        Errno::INVAL.unless(header.source.is_ipv6() == self.info.is_v6())?;
+        Errno::BUSY.unless(events.unread() < self.backlog as usize)?;
+        let request = Request {
+            stage: Mutex::new(Stage::Waiting(Box::new(incoming))),
+            port,
+            peer: header.source,
+            info: Info {
+                source: Some((header.destination, number).into()),
+                destination: Some(header.source),
+                ..self.info
+            },
+            version: self.fabric.version,
+        };
+        events.requested(Arc::new(request), unpack(rest));
         Ok(())
     }
 }
 
 impl Attended for Passive {
     fn attend(&self) {
-        // It fails only once closed.
-        let _ = self.with(Open::take_requests);
+        // The program hears nothing of a request that we refuse.
+        let _ = self.with(Open::take_request);
     }
 }
 

@@ -1,4 +1,5 @@
 /* Connecting, rejecting and shutting down. */
+#include <pthread.h>
 #include <signal.h>
 
 #include "node.h"
@@ -244,6 +245,48 @@ void outlive_server(void)
 	close_node(&node);
 }
 
+enum { IN_A_ROW = 40 };
+
+struct row {
+	struct listener listener;
+	struct node clients[IN_A_ROW];
+};
+
+static void *connect_in_a_row(void *argument)
+{
+	struct row *row = argument;
+
+	for (int i = 0; i < IN_A_ROW; i++) {
+		must(fi_connect(row->clients[i].ep, &row->listener.name, NULL, 0));
+		await_event(row->clients[i].eq, FI_CONNECTED);
+	}
+	return NULL;
+}
+
+static void events_come_in_the_order_of_the_peers_messages(void)
+{
+	struct row row = { .listener = listen_on(NULL) };
+	struct fid_eq *eq = row.listener.eq;
+	struct node servers[IN_A_ROW];
+	pthread_t client;
+
+	for (int i = 0; i < IN_A_ROW; i++)
+		row.clients[i] = open_client(&row.listener, usual);
+	must(pthread_create(&client, NULL, connect_in_a_row, &row));
+	for (int i = 0; i < IN_A_ROW; i++) {
+		servers[i] = open_node(row.listener.fabric, await_event(eq, FI_CONNREQ).info,
+				       (struct shape){ .eq = eq });
+		must(fi_accept(servers[i].ep, NULL, 0));
+		await_event(eq, FI_CONNECTED);
+	}
+	must(pthread_join(client, NULL));
+	for (int i = 0; i < IN_A_ROW; i++) {
+		close_node(&servers[i]);
+		close_node(&row.clients[i]);
+	}
+	close_listener(&row.listener);
+}
+
 void test_connections(void)
 {
 	data_goes_both_ways(NULL);
@@ -253,6 +296,7 @@ void test_connections(void)
 	a_closed_listener_refuses();
 	a_full_backlog_refuses();
 	a_brief_connection_is_no_failure();
+	events_come_in_the_order_of_the_peers_messages();
 	an_address_has_one_listener();
 	shutting_down_cancels_what_is_posted();
 	closing_discards_what_is_posted();

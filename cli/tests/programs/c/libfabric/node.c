@@ -65,7 +65,7 @@ struct node open_node(struct fid_fabric *fabric, struct fi_info *info, struct sh
 		must(fi_av_open(node.domain, &(struct fi_av_attr){ 0 }, &node.av, NULL));
 		must(fi_ep_bind(node.ep, &node.av->fid, 0));
 	}
-	must(fi_ep_bind(node.ep, &node.eq->fid, 0));
+	must(fi_ep_bind(node.ep, &(shape.eq ?: node.eq)->fid, 0));
 	must(fi_ep_bind(node.ep, &node.tx->fid, FI_TRANSMIT | shape.bind_flags));
 	must(fi_ep_bind(node.ep, &node.rx->fid, FI_RECV | shape.bind_flags));
 	must(fi_enable(node.ep));

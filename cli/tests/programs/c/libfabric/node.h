@@ -41,6 +41,8 @@ struct shape {
 	enum fi_cq_format format;
 	uint64_t bind_flags;
 	size_t depth;
+	/* An EQ to use in place of its own. */
+	struct fid_eq *eq;
 };
 
 struct event {
