@@ -146,7 +146,7 @@ impl Qp {
         self.rewind(chip);
     }
 
-    fn rewind(&mut self, chip: &mut Chip) {
+    pub(super) fn rewind(&mut self, chip: &mut Chip) {
         let requester = &mut self.requester;
         (requester.next, requester.sent, requester.awaited) = (requester.oldest, 0, 0);
         (requester.rewound, requester.may_proceed) = (true, true);

@@ -32,7 +32,9 @@ pub struct Probe {
     dlid: u16,
     timeout: u8,
     is_echo: u8,
-    spare: [u8; 2],
+    /// Not 0 if a link on its way has dropped data because a process was not running.
+    is_excused: u8,
+    spare: u8,
 }
 
 impl Probe {
@@ -51,6 +53,11 @@ impl Probe {
 
     pub fn is_echo(&self) -> bool {
         self.is_echo != 0
+    }
+
+    /// Has the retry that it leads to not count.
+    pub fn excuse(&mut self) {
+        self.is_excused = 1;
     }
 
     /// The answer that nothing is on its way to the requester.
@@ -85,7 +92,8 @@ impl Qp {
             dlid: self.path.dlid.0,
             timeout: self.context.timeout,
             is_echo: 0,
-            spare: [0; 2],
+            is_excused: 0,
+            spare: 0,
         };
         let waited = chip.now.saturating_sub(requester.overdue_since);
         let pause = waited.saturating_add(probe.timeout()).min(LONGEST_PAUSE);
@@ -96,10 +104,16 @@ impl Qp {
     /// Lets the time-out count, unless the QP has moved on since.
     pub fn take_echo(&mut self, chip: &mut Chip, echo: &Probe) {
         let requester = &self.requester;
-        if matches!(requester.wait, Wait::Echo(_))
-            && requester.overdue_since == Duration::from_nanos(echo.overdue_nanos)
+        if !matches!(requester.wait, Wait::Echo(_))
+            || requester.overdue_since != Duration::from_nanos(echo.overdue_nanos)
         {
+            return;
+        }
+        if echo.is_excused == 0 {
             self.retry(chip);
+        } else {
+            self.rewind(chip);
+            self.restart_timer(chip);
         }
     }
 }

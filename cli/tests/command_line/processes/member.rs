@@ -133,7 +133,12 @@ impl Member {
         self.connect(end, "uc", Attributes::default())
     }
 
-    fn connect<T: Connected>(&mut self, end: &End, kind: &str, set: Attributes) -> (Qp<T>, Remote) {
+    pub fn connect<T: Connected>(
+        &mut self,
+        end: &End,
+        kind: &str,
+        set: Attributes,
+    ) -> (Qp<T>, Remote) {
         let mut qp = end.qp();
         let theirs = self.ask(&format!("{kind} {}", end.describe(&qp)));
         let region = connect(&mut qp, &theirs, set);

@@ -8,7 +8,7 @@ use std::time::Duration;
 use nix::sys::signal::Signal;
 use uhca::cm::Terms;
 use uhca::subnet::{Event, Options};
-use uhca::{Gid, PathQuery, Patience, Qp, Status};
+use uhca::{Attributes, Gid, PathQuery, Patience, Qp, Rc, Status};
 
 use super::member::{HASTY, Member, PATIENT, REGION, SERVICE};
 use super::{FAMILIES, LIFETIME, Subnet, eventually, pattern, read_back};
@@ -81,6 +81,22 @@ fn a_message_that_outlasts_a_full_link_arrives_whole() {
         assert_eq!(end.next().status, Status::Success);
         assert!(read_back(&mut end, &mut qp, theirs) == data);
     }
+}
+
+#[test]
+fn what_a_stuck_link_has_dropped_takes_no_retry() {
+    let subnet = Subnet::start("");
+    let (mut member, mut end) = (Member::start(&subnet, "sinai"), subnet.open("connectx3"));
+    subnet.link(&mut end, &mut member);
+    let never_again = Attributes::default().timeout(HASTY).retries(0);
+    let (mut reliable, theirs) = member.connect::<Rc>(&end, "rc", never_again);
+    let (mut unreliable, _) = member.unreliable(&end);
+    member.signal(Signal::SIGSTOP);
+    // The QPs take turns, so the shorter message has been dropped once the longer one has.
+    end.post_write(&mut reliable, theirs, REGION / 2);
+    assert_eq!(end.write(&mut unreliable, theirs, REGION), Status::Success);
+    member.signal(Signal::SIGCONT);
+    assert_eq!(end.next().status, Status::Success);
 }
 
 #[test]

@@ -63,6 +63,8 @@ pub struct Link {
     bell: Option<Watched<OwnedFd>>,
     corrupt: bool,
     flow: Flow,
+    /// When it was last seen to be stuck.
+    stuck_at: Option<Duration>,
     /// What is left of the bytes that waited when the round began.
     quota: u32,
     /// The record whose payload is on loan.
@@ -87,6 +89,7 @@ impl Link {
             bell: Some(sockets.watch(plug.bell)?),
             corrupt: false,
             flow: Flow::Free,
+            stuck_at: None,
             quota: 0,
             lent: None,
             blocked: false,
@@ -171,7 +174,12 @@ impl Link {
     }
 
     /// Sends a probe, unless it would take the room of acknowledgements and MADs.
-    pub fn probe(&mut self, port: u8, probe: Probe, now: Duration) {
+    pub fn probe(&mut self, port: u8, mut probe: Probe, now: Duration) {
+        // What a stuck link has dropped is missed a time-out after it has eased, or a probe later.
+        let recently = probe.timeout().saturating_add(LIFETIME);
+        if (self.stuck_at).is_some_and(|time| now.saturating_sub(time) <= recently) {
+            probe.excuse();
+        }
         if self.rings.room() >= RESERVE / 2 {
             self.tell(kind::PROBE, port, probe.as_bytes(), now);
         }
@@ -213,6 +221,9 @@ impl Link {
             return self.condemn();
         };
         self.activity.work(moved.into());
+        if self.flow == Flow::Stuck {
+            self.stuck_at = Some(now);
+        }
         self.flow = match self.flow {
             _ if self.bell.is_none() => Flow::Stuck,
             _ if self.rings.room() >= ENOUGH => Flow::Free,
