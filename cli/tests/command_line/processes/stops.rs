@@ -163,6 +163,10 @@ fn a_sweep_keeps_a_stopped_member_and_loses_a_killed_one() {
     let tell = move |event| _ = sender.send(event);
     let _role = end.device.manage_subnet(1, options, tell).unwrap();
     eventually(|| member.ask("state") == "Active");
+    // The port is active before its answer to that Set has left.
+    let lid = member.ask("lid");
+    let is_up = |event| matches!(event, Event::PortActive(_, own) if own.to_string() == lid);
+    eventually(|| events.try_iter().any(is_up));
 
     member.signal(Signal::SIGSTOP);
     sleep(Duration::from_millis(2500));
