@@ -282,13 +282,13 @@ impl Chip {
         Some(L::decode_for(self.family, &[first]))
     }
 
-    /// Checks that a new work queue's record counts nothing. Its tag may come later.
-    pub(super) fn check_unused(&mut self, queue: Named, record: Record) {
+    /// Checks that a new work queue's record counts no more than `most`. Its tag may come later.
+    pub(super) fn check_first_count(&mut self, queue: Named, record: Record, most: u32) {
         let first = self
             .record_address(record)
             .and_then(|iova| Ok(self.memory.host.acquire(iova)?));
         match first.map(|word| PostedRecord::decode(&[word])) {
-            Ok(PostedRecord { count: 0, .. }) => {}
+            Ok(PostedRecord { count, .. }) if u32::from(count) <= most => {}
             Ok(stale) => self.rules.broke(
                 Rule::DoorbellRecord,
                 queue,

@@ -266,7 +266,8 @@ impl ReceiveQueue {
             early: Queue::default(),
             wqe: blank_wqe(context.log_receive_stride),
         };
-        chip.check_unused(ring.name, ring.record);
+        // Linux's libraries let a program post receives in RESET.
+        chip.check_first_count(ring.name, ring.record, ring.entries);
         chip.watch_record(ring.record, Counted::Receives(qpn));
         Self::Own(ring)
     }

@@ -588,11 +588,11 @@ fn doorbell_record() {
     for mut host in hosts() {
         host.prepare();
         let transition = host.transition(Service::RC);
-        host.set_count(RecordKind::RECEIVE, 3);
+        host.set_count(RecordKind::RECEIVE, ENTRIES + 1);
         host.run::<Rst2Init>(QP, &transition);
         host.assert_broke(
             Rule::DoorbellRecord,
-            "starts with PostedRecord { count: 3 }",
+            "starts with PostedRecord { count: 17 }",
         );
     }
     for mut host in hosts_of(Mthca) {

@@ -93,7 +93,7 @@ impl SendQueue {
         let cursor = match chip.family {
             Family::Mthca => {
                 let record = chip.record(context.send_record, context.uar, qpn, RecordKind::SEND);
-                chip.check_unused(ring.name, record);
+                chip.check_first_count(ring.name, record, 0);
                 chip.watch_record(record, Counted::Sends(qpn));
                 Cursor::Linked(LinkedCursor::new(record))
             }
