@@ -102,6 +102,12 @@ impl Connection {
         self.0.act(|machine, id| machine.hang_up(id, private_data))
     }
 
+    /// Whether both ends have been ready, and ours has not hung up. Its events may not say so yet.
+    pub fn is_established(&self) -> bool {
+        let phase = self.0.look(|exchange| exchange.phase);
+        matches!(phase, Phase::Established | Phase::DisconnectReceived)
+    }
+
     /// Takes the oldest event, without waiting.
     pub fn take(&self) -> Option<Event> {
         self.0.take(|exchange| exchange.events.pop_front())

@@ -1,13 +1,14 @@
 //! A service, and the requests and lookups that come for it.
 
 use std::fmt;
+use std::net::IpAddr;
 use std::task::Waker;
 use std::time::Duration;
 
 use uhca_ib_wire::mad::capability;
 
 use super::agent::{Held, Line};
-use super::machine::{Id, Machine};
+use super::machine::{Filter, Id, Machine};
 use super::{Connection, LookupStatus, Offer, QpInfo, Reason, ServiceId, Terms};
 use crate::{Attributes, Connected, Device, Qp, QpState, Qpn, Result};
 
@@ -16,16 +17,33 @@ use crate::{Attributes, Connected, Device, Qp, QpState, Qpn, Result};
 /// Dropping it refuses those that have not been taken, and leaves the others alone.
 pub struct Listener {
     line: Line,
-    service: ServiceId,
+    filter: Filter,
 }
 
 impl Device {
     /// Listens for `service` on `port`. Up to `backlog` requests, at most 65,536, wait to be taken.
     /// More go unanswered, and their senders try again.
     pub fn listen(&self, port: u8, service: ServiceId, backlog: u32) -> Result<Listener> {
+        self.listen_at(port, service, None, backlog)
+    }
+
+    /// As [`Device::listen`], for only those whose [`IpHeader`](super::IpHeader) has the
+    /// `destination`, if one is given. A wildcard stands for its family. Listeners that take
+    /// nothing in common can share a service.
+    pub fn listen_at(
+        &self,
+        port: u8,
+        service: ServiceId,
+        destination: Option<IpAddr>,
+        backlog: u32,
+    ) -> Result<Listener> {
         let line = Line::new(self, port)?;
-        line.look(|machine| machine.listen(service, backlog))?;
-        let listener = Listener { line, service };
+        let filter = Filter {
+            service,
+            destination,
+        };
+        line.look(|machine| machine.listen(filter, backlog))?;
+        let listener = Listener { line, filter };
         (listener.line.port).offer(capability::CONNECTION_MANAGER, true)?;
         Ok(listener)
     }
@@ -57,7 +75,7 @@ impl Listener {
     /// Says how many wait. The former waker's drop may run anything, so that comes after the lock.
     fn replace_waker(&self, waker: Option<Waker>) -> usize {
         let (waiting, _former) = self.line.look(|machine| {
-            let backlog = machine.backlog(self.service);
+            let backlog = machine.backlog(self.filter);
             let former = std::mem::replace(&mut backlog.waker, waker);
             (backlog.waiting.len(), former)
         });
@@ -65,7 +83,7 @@ impl Listener {
     }
 
     fn next(&self, machine: &mut Machine) -> Option<Id> {
-        machine.backlog(self.service).waiting.pop_front()
+        machine.backlog(self.filter).waiting.pop_front()
     }
 
     fn hold(&self, id: Id) -> Incoming {
@@ -79,7 +97,7 @@ impl Listener {
 impl Drop for Listener {
     fn drop(&mut self) {
         self.replace_waker(None);
-        (self.line).act(|machine| machine.stop_listening(self.service));
+        (self.line).act(|machine| machine.stop_listening(self.filter));
     }
 }
 
@@ -150,7 +168,7 @@ impl fmt::Debug for Listener {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Listener")
             .field("port", &self.line.port.number)
-            .field("service", &self.service)
+            .field("service", &self.filter.service)
             .finish()
     }
 }

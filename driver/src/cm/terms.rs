@@ -8,8 +8,6 @@ use uhca_ib_wire::transport::{MAX_RETRIES, MAX_TIMER_CODE, RNR_RETRY_FOREVER, ac
 use crate::error::within;
 use crate::{Attributes, Gid, Guid, Mtu, Path, Psn, Qp, QpState, Qpn, Result, Transport};
 
-/// 640 µs, as [`Qp::connect`] has it. The messages have no say in this.
-const RNR_DELAY: u8 = 12;
 const MAX_MESSAGE_RETRIES: u8 = 15;
 
 settings! {
@@ -19,6 +17,14 @@ settings! {
         responder_depth: u8 = u8::MAX,
         /// The most to have in flight. The card's limit and the peer cap it.
         requester_depth: u8 = u8::MAX,
+        /// Whether those caps apply. Without them the depths go as in Linux: each message carries
+        /// them as they are given, and the reply decides for both ends.
+        cap_depths: bool = true,
+        /// The code of how long the peer waits when we have no receive: 12 is 640 µs, as
+        /// [`Qp::connect`] has it, and 0 is 655 ms. No message carries it.
+        rnr_delay: u8 = 12,
+        /// Whether we say that our QP gives credits. Without this we do unless it uses an SRQ.
+        flow_control: Option<bool> = None,
         /// How often the *peer* tries again when we have no receive, up to 6; with 7, for ever.
         rnr_retries: u8 = RNR_RETRY_FOREVER,
         /// The timer code for which our QP waits for an acknowledgement, in place of the path's.
@@ -37,12 +43,17 @@ impl Terms {
         [
             ("rnr_retries", self.rnr_retries, MAX_RETRIES),
             ("timeout", self.timeout.unwrap_or(0), MAX_TIMER_CODE),
+            ("rnr_delay", self.rnr_delay, MAX_TIMER_CODE),
             ("retries", self.retries, MAX_RETRIES),
             ("response_time", self.response_time, MAX_TIMER_CODE),
             ("message_retries", self.message_retries, MAX_MESSAGE_RETRIES),
         ]
         .into_iter()
         .try_for_each(|(what, value, most)| within(what, value, 0, most))
+    }
+
+    pub(super) fn gives_credits(&self, qp: QpInfo) -> bool {
+        self.flow_control.unwrap_or(!qp.uses_srq)
     }
 }
 
@@ -106,6 +117,8 @@ pub struct Offer {
     pub retries: u8,
     /// How often our QP is to try again when the peer has no receive.
     pub rnr_retries: u8,
+    /// Whether its QP gives credits.
+    pub flow_control: bool,
     /// The whole field, since a message does not say how much of it was given. The rest is zeros.
     pub private_data: Vec<u8>,
 }
@@ -124,17 +137,35 @@ pub(super) struct Agreement {
     pub requester_depth: u8,
     /// The timer code of a packet's way out and its acknowledgement's way back.
     pub round_trip: u8,
-    pub timeout: Option<u8>,
+    pub terms: Terms,
 }
 
 impl Agreement {
     /// The same, within `terms`.
     pub fn under(self, terms: &Terms) -> Self {
+        let (responder_depth, requester_depth) = match terms.cap_depths {
+            true => (
+                self.responder_depth.min(terms.responder_depth),
+                rounded_down(self.requester_depth.min(terms.requester_depth)),
+            ),
+            false => (terms.responder_depth, terms.requester_depth),
+        };
         Self {
-            responder_depth: self.responder_depth.min(terms.responder_depth),
-            requester_depth: rounded_down(self.requester_depth.min(terms.requester_depth)),
-            timeout: terms.timeout,
+            responder_depth,
+            requester_depth,
+            terms: *terms,
             ..self
+        }
+    }
+
+    /// Fits the requester's depths to those that the peer has replied with.
+    pub fn settle_depths(&mut self) {
+        let peer = &self.peer;
+        if self.terms.cap_depths {
+            self.requester_depth = rounded_down(self.requester_depth.min(peer.responder_depth));
+        } else {
+            self.requester_depth = peer.responder_depth;
+            self.responder_depth = peer.requester_depth;
         }
     }
 
@@ -149,13 +180,13 @@ impl Agreement {
                 peer: Some(self.peer.qp.qpn),
                 receive_psn: Some(self.receive_psn),
                 responder_depth: reliable.then_some(self.responder_depth.into()),
-                rnr_delay: reliable.then_some(RNR_DELAY),
+                rnr_delay: reliable.then_some(self.terms.rnr_delay),
                 ..all
             },
             QpState::ReadyToSend if reliable => all
                 .send_psn(self.send_psn)
                 .requester_depth(self.requester_depth.into())
-                .timeout(self.timeout.unwrap_or(self.round_trip))
+                .timeout(self.terms.timeout.unwrap_or(self.round_trip))
                 .retries(self.peer.retries)
                 .rnr_retries(self.peer.rnr_retries),
             QpState::ReadyToSend => all.send_psn(self.send_psn),
@@ -166,7 +197,7 @@ impl Agreement {
 }
 
 /// To a power of two: the card would round up, past what the peer serves.
-pub(super) fn rounded_down(depth: u8) -> u8 {
+fn rounded_down(depth: u8) -> u8 {
     depth.checked_ilog2().map_or(0, |log| 1 << log)
 }
 

@@ -19,6 +19,8 @@ settings! {
         pkey: Option<Pkey> = None,
         /// The service that it is for, by which a manager may choose its quality.
         service: Option<u64> = None,
+        /// The class of service, by which it may do so too. rdma_cm gives IPv4's type of service.
+        qos_class: Option<u8> = None,
         /// How long to wait for the administrator.
         patience: Patience = Patience::default(),
     }
@@ -42,12 +44,14 @@ impl PathQuery {
         record.dlid.set(self.dlid.unwrap_or_default().0);
         record.service.set(self.service.unwrap_or(0));
         record.pkey.set(port.partition(self.pkey)?.0);
+        record.set_qos_class(self.qos_class.unwrap_or(0).into());
         record.set_reversible(true);
         record.set_paths(1);
         let given = [
             self.dlid.map(|_| Record::BY_DLID),
             (self.dgid.is_some() || self.dlid.is_none()).then_some(Record::BY_DGID),
             self.service.map(|_| Record::BY_SERVICE),
+            self.qos_class.map(|_| Record::BY_QOS_CLASS),
         ];
         let always = Record::BY_SGID | Record::BY_PKEY | Record::BY_REVERSIBLE | Record::BY_PATHS;
         let mask = given

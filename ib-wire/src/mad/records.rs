@@ -176,6 +176,8 @@ impl PathRecord {
     pub const BY_PATHS: u64 = 1 << 12;
     /// Mask: `pkey`.
     pub const BY_PKEY: u64 = 1 << 13;
+    /// Mask: `qos_class`.
+    pub const BY_QOS_CLASS: u64 = 1 << 14;
     /// Mask: `level`.
     pub const BY_LEVEL: u64 = 1 << 15;
     /// Mask: `mtu_selector`.

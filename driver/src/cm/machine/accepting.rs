@@ -1,22 +1,18 @@
-//! The side that listens for requests, and accepts them.
+//! The side that takes requests, and accepts them.
 
-use std::collections::VecDeque;
-use std::collections::btree_map::Entry;
 use std::time::Duration;
 
 use uhca_ib_wire::cm::{Ready, Reply, Request, Subject, TransportCode};
 
 use super::ending::refusal;
 use super::requesting::receipt;
-use super::{Backlog, Exchange, Id, Key, Letter, Machine, Pace, Phase, padded};
+use super::{Exchange, Id, Key, Letter, Machine, Pace, Phase, padded};
 use crate::cm::terms::{Agreement, time_of};
-use crate::cm::{Event, Failure, Kind, Offer, QpInfo, Reason, ServiceId, Terms};
-use crate::error::within;
+use crate::cm::{Event, Failure, Kind, Offer, QpInfo, Reason, Terms};
 use crate::{Gid, GlobalRoute, Lid, Mtu, Path, Qpn, Result};
 
 /// The timer code of the time that our receipts ask for: 69 s, as rdma_cm's do.
 pub(super) const SERVICE_TIME: u8 = 24;
-const LONGEST_BACKLOG: u32 = 1 << 16;
 
 impl Pace {
     /// The longest that a peer goes on repeating a message, if it gets our receipt.
@@ -26,50 +22,6 @@ impl Pace {
 }
 
 impl Machine {
-    pub fn listen(&mut self, service: ServiceId, room: u32) -> Result<()> {
-        within("the backlog", room, 1, LONGEST_BACKLOG)?;
-        let Entry::Vacant(place) = self.backlogs.entry(service) else {
-            return Err(Failure::ServiceTaken { service }.into());
-        };
-        place.insert(Backlog {
-            waiting: VecDeque::new(),
-            waker: None,
-            room: room as usize,
-        });
-        Ok(())
-    }
-
-    /// The backlog of a listener that is held.
-    pub fn backlog(&mut self, service: ServiceId) -> &mut Backlog {
-        let backlog = self.backlogs.get_mut(&service);
-        backlog.expect("a backlog lives as long as its listener")
-    }
-
-    pub fn stop_listening(&mut self, service: ServiceId) {
-        let backlog = self.backlogs.remove(&service);
-        for id in backlog.into_iter().flat_map(|backlog| backlog.waiting) {
-            self.turn_down(id, Reason::INVALID_SERVICE, &[]).ok();
-            self.release(id);
-        }
-    }
-
-    /// Hands a new exchange to its listener. With no room there it is dropped, and the peer repeats it.
-    pub(super) fn queue(&mut self, exchange: Exchange, keys: &[Key]) {
-        let (service, phase, patience) =
-            (exchange.service, exchange.phase, exchange.pace.patience());
-        let backlog = self.backlog(service);
-        if backlog.waiting.len() == backlog.room {
-            return;
-        }
-        let id = self.open(exchange);
-        self.enter(id, phase, Some(patience));
-        keys.iter().for_each(|&key| self.file(id, key));
-        let backlog = self.backlog(service);
-        backlog.waiting.push_back(id);
-        let waker = backlog.waker.clone();
-        self.woken.extend(waker);
-    }
-
     pub(super) fn on_request(&mut self, letter: &Letter, request: &Request, own_gid: Gid) {
         let peer_id = request.local_id;
         let keys = [
@@ -89,10 +41,11 @@ impl Machine {
                 _ => {}
             };
         }
-        match self.consider(letter, request, own_gid) {
+        let listener = self.listener_for(request.service, &request.private_data);
+        match listener.and_then(|it| Ok((it, self.consider(letter, request, own_gid)?))) {
             Err(reason) => self.answer(letter, refusal(reason)),
             Ok(_) if self.end_stale(keys[1]) => self.answer(letter, refusal(Reason::STALE)),
-            Ok(agreement) => {
+            Ok((listener, agreement)) => {
                 let exchange = Exchange {
                     phase: Phase::RequestReceived,
                     agreement,
@@ -106,7 +59,7 @@ impl Machine {
                     },
                     ..Default::default()
                 };
-                self.queue(exchange, &keys);
+                self.queue(listener, exchange, &keys);
             }
         }
     }
@@ -119,8 +72,6 @@ impl Machine {
         own_gid: Gid,
     ) -> Result<Agreement, Reason> {
         let require = |holds: bool, reason: Reason| holds.then_some(()).ok_or(reason);
-        let is_offered = self.backlogs.contains_key(&request.service);
-        require(is_offered, Reason::INVALID_SERVICE)?;
         let kind = match (request.transport, request.extended_transport) {
             (TransportCode::RC, 0) => Kind::Rc,
             (TransportCode::UC, 0) => Kind::Uc,
@@ -146,6 +97,7 @@ impl Machine {
                 requester_depth: request.requester_depth,
                 retries: request.retries,
                 rnr_retries: request.rnr_retries,
+                flow_control: request.flow_control,
                 private_data: request.private_data.into(),
             },
             mtu,
@@ -191,7 +143,7 @@ impl Machine {
             requester_depth: agreement.requester_depth,
             ack_delay: self.card.ack_delay,
             failover: Reply::NO_FAILOVER,
-            flow_control: !qp.uses_srq,
+            flow_control: terms.gives_credits(qp),
             rnr_retries: terms.rnr_retries,
             srq: qp.uses_srq,
             guid: self.card.guid,

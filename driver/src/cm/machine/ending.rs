@@ -2,9 +2,10 @@
 
 use uhca_ib_wire::cm::{Disconnect, Disconnected, Message, Reject, Subject};
 
+use super::lookups::status_for;
 use super::{Id, Key, Letter, MOST_REMEMBERED, Machine, Phase, check_length, padded};
 use crate::cm::terms::time_of;
-use crate::cm::{Event, Failure, LookupStatus, Reason};
+use crate::cm::{Event, Failure, Reason};
 use crate::{Guid, Qpn, Result};
 
 const GUID_BYTES: usize = size_of::<Guid>();
@@ -23,11 +24,7 @@ impl Machine {
     /// Refuses a request or a lookup.
     pub fn turn_down(&mut self, id: Id, reason: Reason, data: &[u8]) -> Result<()> {
         if self.exchange(id).phase == Phase::LookupReceived {
-            let status = match reason {
-                Reason::INVALID_SERVICE => LookupStatus::INVALID_SERVICE,
-                _ => LookupStatus::BY_PROGRAM,
-            };
-            return self.answer_lookup(id, status, Qpn::default(), 0, data);
+            return self.answer_lookup(id, status_for(reason), Qpn::default(), 0, data);
         }
         self.expect(id, Phase::RequestReceived)?;
         self.refuse(id, reason, padded(data)?);
@@ -227,9 +224,9 @@ impl Machine {
     pub(super) fn fail(&mut self, id: Id, failure: Failure) {
         let exchange = self.exchange(id);
         exchange.failure = Some(failure.clone());
-        let service = exchange.service;
+        let listener = exchange.listener;
         self.report(id, Event::Failed(failure));
-        if let Some(backlog) = self.backlogs.get_mut(&service)
+        if let Some(backlog) = listener.and_then(|it| self.backlogs.get_mut(&it))
             && backlog.waker.is_none()
             && let Some(place) = backlog.waiting.iter().position(|&other| other == id)
         {

@@ -4,8 +4,16 @@ use uhca_ib_wire::cm::{Lookup, LookupReply, Message};
 
 use super::{Exchange, Id, Key, Letter, Machine, Pace, Phase, manager_at, padded};
 use crate::cm::terms::Agreement;
-use crate::cm::{Failure, Found, Kind, LookupStatus, Offer, QpInfo, ServiceId, Terms};
+use crate::cm::{Failure, Found, Kind, LookupStatus, Offer, QpInfo, Reason, ServiceId, Terms};
 use crate::{PathRecord, Qpn, Result};
+
+/// How a lookup is refused for what would be a request's `reason`.
+pub(super) fn status_for(reason: Reason) -> LookupStatus {
+    match reason {
+        Reason::INVALID_SERVICE => LookupStatus::INVALID_SERVICE,
+        _ => LookupStatus::BY_PROGRAM,
+    }
+}
 
 impl Machine {
     pub fn look_up(
@@ -43,15 +51,18 @@ impl Machine {
             }
             return;
         }
-        if !self.backlogs.contains_key(&lookup.service) {
-            let unknown = LookupReply {
-                id: lookup.id,
-                status: LookupStatus::INVALID_SERVICE,
-                service: lookup.service,
-                ..Default::default()
-            };
-            return self.answer(letter, unknown);
-        }
+        let listener = match self.listener_for(lookup.service, &lookup.private_data) {
+            Ok(listener) => listener,
+            Err(reason) => {
+                let unknown = LookupReply {
+                    id: lookup.id,
+                    status: status_for(reason),
+                    service: lookup.service,
+                    ..Default::default()
+                };
+                return self.answer(letter, unknown);
+            }
+        };
         let qp = QpInfo::default().kind(Kind::Ud);
         let peer = Offer {
             qp,
@@ -74,7 +85,7 @@ impl Machine {
             pace: Pace::of(&Terms::default()),
             ..Default::default()
         };
-        self.queue(exchange, &[key]);
+        self.queue(listener, exchange, &[key]);
     }
 
     pub fn answer_lookup(

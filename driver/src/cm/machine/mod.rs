@@ -2,6 +2,7 @@
 
 mod accepting;
 mod ending;
+mod listening;
 mod lookups;
 mod requesting;
 #[cfg(test)]
@@ -14,6 +15,8 @@ use std::time::Duration;
 
 use uhca_ib_wire::cm::Message;
 
+use self::listening::Backlog;
+pub(super) use self::listening::Filter;
 use super::terms::{Agreement, time_of};
 use super::{Event, Failure, Found, ServiceId, Terms};
 use crate::error::within;
@@ -83,6 +86,8 @@ pub(super) struct Exchange {
     pub failure: Option<Failure>,
     pub waker: Option<Waker>,
     service: ServiceId,
+    /// Whom it came for, unless we began it.
+    listener: Option<Filter>,
     peer: MadAddress,
     peer_id: u32,
     transaction: u64,
@@ -116,13 +121,6 @@ impl Pace {
     }
 }
 
-/// The requests and lookups for a service that its listener has not taken yet.
-pub(super) struct Backlog {
-    pub waiting: VecDeque<Id>,
-    pub waker: Option<Waker>,
-    room: usize,
-}
-
 pub(super) struct Machine {
     pub now: Duration,
     /// To send.
@@ -134,7 +132,7 @@ pub(super) struct Machine {
     exchanges: BTreeMap<Id, Exchange>,
     index: BTreeMap<Key, Id>,
     deadlines: BTreeSet<(Duration, Id)>,
-    backlogs: BTreeMap<ServiceId, Backlog>,
+    backlogs: BTreeMap<Filter, Backlog>,
     /// How many exchanges are released and not yet closed.
     remembered: usize,
 }

@@ -5,7 +5,7 @@ use uhca_ib_wire::cm::{Ready, Receipt, Reply, Request, Subject, TransportCode};
 use super::accepting::SERVICE_TIME;
 use super::ending::refusal;
 use super::{Exchange, Id, Key, Letter, Machine, Pace, Phase, manager_at, padded};
-use crate::cm::terms::{Agreement, round_trip, rounded_down, time_of};
+use crate::cm::terms::{Agreement, round_trip, time_of};
 use crate::cm::{Event, Failure, Kind, Offer, QpInfo, Reason, ServiceId, Terms};
 use crate::{Lid, MadAddress, PathRecord, Psn, Result};
 
@@ -57,7 +57,7 @@ impl Machine {
             requester_depth: agreement.requester_depth,
             remote_response_time: terms.response_time,
             transport,
-            flow_control: !qp.uses_srq,
+            flow_control: terms.gives_credits(qp),
             psn: agreement.receive_psn,
             local_response_time: terms.response_time,
             retries: terms.retries,
@@ -169,12 +169,12 @@ impl Machine {
             responder_depth: reply.responder_depth,
             requester_depth: reply.requester_depth,
             rnr_retries: reply.rnr_retries,
+            flow_control: reply.flow_control,
             private_data: reply.private_data.into(),
             ..agreement.peer
         };
         agreement.send_psn = reply.psn;
-        agreement.requester_depth =
-            rounded_down(agreement.requester_depth.min(reply.responder_depth));
+        agreement.settle_depths();
         agreement.round_trip = round_trip(exchange.lifetime, reply.ack_delay);
         exchange.go_ahead = Some(reply.private_data.into());
         let offer = agreement.peer.clone();
