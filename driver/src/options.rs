@@ -45,6 +45,9 @@ settings! {
         /// Say on stderr, once, that the card has overheated, or that a model card has lost its
         /// fabric: for programs that read no events.
         print_warnings: bool = false,
+        /// Refuse two likely mistakes that Linux leaves to the card: a path to LID 0, and a receive
+        /// for a QP in [`QpState::Reset`](crate::QpState::Reset).
+        strict: bool = true,
         /// How long a firmware command may take.
         command_timeout: Duration = Duration::from_secs(60),
     }

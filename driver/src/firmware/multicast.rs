@@ -39,7 +39,7 @@ struct Entry {
     index: u32,
     mgid: Gid,
     /// Each QP, and how often it is attached.
-    members: Vec<(u32, usize)>,
+    members: Vec<(Member, usize)>,
 }
 
 impl Shadow {
@@ -80,13 +80,13 @@ impl MulticastTable {
         })
     }
 
-    pub fn attach(&self, mgid: Gid, qpn: u32) -> Result<()> {
+    pub fn attach(&self, mgid: Gid, new: Member) -> Result<()> {
         let shadow = &mut *lock(&self.shadow);
         let Some((chain, place)) = shadow.find(mgid) else {
-            return self.add_group(shadow, mgid, qpn);
+            return self.add_group(shadow, mgid, new);
         };
         let members = &mut chain[place].members;
-        if let Some((_, count)) = members.iter_mut().find(|(member, _)| *member == qpn) {
+        if let Some((_, count)) = members.iter_mut().find(|(member, _)| member.qpn == new.qpn) {
             *count += 1;
             return Ok(());
         }
@@ -97,11 +97,11 @@ impl MulticastTable {
                 option: None,
             });
         }
-        members.push((qpn, 1));
+        members.push((new, 1));
         self.store(chain, place)
     }
 
-    fn add_group(&self, shadow: &mut Shadow, mgid: Gid, qpn: u32) -> Result<()> {
+    fn add_group(&self, shadow: &mut Shadow, mgid: Gid, first: Member) -> Result<()> {
         let full = || Error::TableFull {
             table: "multicast groups",
             size: self.groups.into(),
@@ -128,7 +128,7 @@ impl MulticastTable {
         chain.push(Entry {
             index,
             mgid,
-            members: vec![(qpn, 1)],
+            members: vec![(first, 1)],
         });
         (0..chain.len())
             .rev()
@@ -143,7 +143,7 @@ impl MulticastTable {
             return Ok(());
         };
         let members = &mut chain[place].members;
-        let Some(member) = members.iter().position(|&(member, _)| member == qpn) else {
+        let Some(member) = members.iter().position(|&(member, _)| member.qpn == qpn) else {
             return Ok(());
         };
         members[member].1 -= 1;
@@ -176,11 +176,7 @@ impl MulticastTable {
             mgid: entry.mgid.0,
             ..Default::default()
         };
-        let members: Vec<Member> = entry
-            .members
-            .iter()
-            .map(|&(qpn, _)| Member::new(qpn))
-            .collect();
+        let members: Vec<Member> = entry.members.iter().map(|&(member, _)| member).collect();
         self.write(entry.index, head, &members)
     }
 

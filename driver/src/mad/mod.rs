@@ -29,11 +29,14 @@ pub use transaction::Patience;
 use uhca_fw_cmds::Family;
 use uhca_fw_cmds::command::{ClosePort, ConfGeneralQp, ConfSpecialQp};
 use uhca_fw_cmds::context::SpecialQps;
+use uhca_ib_wire::mad::{GuidInfo, PortInfo};
 
+use crate::error::within;
 use crate::firmware::{Commands, Undo};
 use crate::verbs::Hca;
-use crate::{Device, Error, Mad, Pd, Pkey, Port, PortState, Result};
+use crate::{Device, Error, Gid, Guid, Mad, Pd, Pkey, Port, PortState, Result};
 
+const GUIDS_PER_BLOCK: u8 = 8;
 /// How long a close waits for the subnet to acknowledge what we have left.
 const FAREWELL_TIME: Duration = Duration::from_secs(1);
 
@@ -113,6 +116,21 @@ impl Device {
             in_time = service.wait(deadline, || managed.link_changes() != changes)?
                 && service.deadline(Duration::ZERO) < deadline;
         }
+    }
+
+    /// How many entries a port's table of GIDs has.
+    pub fn gid_table_len(&self, port: u8) -> Result<u8> {
+        Ok(1 << self.0.port_limits(port)?.log_gids.min(7))
+    }
+
+    /// An entry of that table. One to which no manager has given a GUID has only the subnet's prefix.
+    pub fn gid(&self, port: u8, index: u8) -> Result<Gid> {
+        within("the GID index", index, 0, self.gid_table_len(port)? - 1)?;
+        let commands = &self.0.firmware.commands;
+        let info: PortInfo = commands.ask(port, port.into())?;
+        let block: GuidInfo = commands.ask(port, (index / GUIDS_PER_BLOCK).into())?;
+        let guid = block.guids[usize::from(index % GUIDS_PER_BLOCK)];
+        Ok(Gid::new(info.gid_prefix.get(), Guid(guid.get())))
     }
 
     /// A port's table of partition keys, as its manager has set it.

@@ -53,14 +53,17 @@ impl SendShape {
         {
             stride *= 2;
         }
-        let spare = if self.family == Family::Mlx4 {
-            headroom(stride)
-        } else {
-            0
-        };
         Geometry {
-            entries: (self.depth + spare).next_power_of_two(),
+            entries: (self.depth + self.spare(stride)).next_power_of_two(),
             stride,
+        }
+    }
+
+    /// The entries that no request may take.
+    pub fn spare(&self, stride: usize) -> u32 {
+        match self.family {
+            Family::Mthca => 0,
+            Family::Mlx4 => headroom(stride),
         }
     }
 }
@@ -205,6 +208,11 @@ impl SendStaging<'_> {
     #[inline(always)]
     pub fn len(&self) -> usize {
         self.slots.len()
+    }
+
+    #[inline(always)]
+    pub fn max_segments(&self) -> u32 {
+        self.wqes.shape.segments
     }
 
     /// Writes a request, which has the segments of `address` before its data.

@@ -16,7 +16,21 @@ use crate::{Error, Result};
 /// that of `tracing_subscriber`'s `EnvFilter`, as in `uhca::driver=trace`. Without the variable, or
 /// if the process has a subscriber already, this does nothing.
 pub fn log_from_env() -> Result<()> {
-    install(io::stderr)
+    install(|| RawStderr)
+}
+
+/// Writes past the C library, whose `write` would let a C program's thread be cancelled in a post
+/// or a poll.
+pub(crate) struct RawStderr;
+
+impl io::Write for RawStderr {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        Ok(rustix::io::write(io::stderr(), bytes)?)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
 }
 
 /// As [`log_from_env`], but to where the test harness keeps each test's output. Every test may call it.

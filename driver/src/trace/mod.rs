@@ -11,6 +11,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 #[cfg(feature = "env-log")]
+pub(crate) use env::RawStderr;
 pub use env::{log_from_env, log_from_env_in_tests};
 pub(crate) use tap::Tap;
 use tracing::Level;

@@ -70,7 +70,7 @@ impl Path {
 
     fn route_for(&self, holder: Holder, hca: &Hca, port: u8) -> Result<Route> {
         let limits = hca.port_limits(port)?;
-        within("a path's LID", self.dlid.0, 1, u16::MAX)?;
+        within("a path's LID", self.dlid.0, hca.strict.into(), u16::MAX)?;
         within("a path's service level", self.level, 0, 15u8)?;
         within("a path's path bits", self.path_bits, 0, 127u8)?;
         let local = Route {

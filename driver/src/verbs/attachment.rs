@@ -3,6 +3,8 @@
 use std::fmt;
 use std::sync::Arc;
 
+use uhca_fw_cmds::multicast::Member;
+
 use super::shared_qp::SharedQp;
 use crate::firmware::Undo;
 use crate::{Error, Gid, Result};
@@ -26,7 +28,13 @@ impl Attachable {
             return Err(Error::NotMulticast { gid: mgid });
         }
         let (firmware, mut undo) = (hca.firmware.clone(), hca.firmware.undo());
-        firmware.multicast.attach(mgid, qpn)?;
+        firmware.multicast.attach(
+            mgid,
+            Member {
+                blocks_loopback: self.0.blocks_loopback,
+                ..Member::new(qpn)
+            },
+        )?;
         undo.keep(self.clone());
         undo.push(move |_| firmware.multicast.detach(mgid, qpn));
         Ok(Attachment { mgid, _undo: undo })

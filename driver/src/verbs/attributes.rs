@@ -23,6 +23,9 @@ settings! {
         access: Access = Access::all(),
         /// The key that datagrams to a UD QP must carry.
         qkey: u32 = 0x1111_1111,
+        /// Whether a UD QP is spared what it sends to a group itself. See
+        /// [`Limits::blocks_loopback`](crate::Limits#structfield.blocks_loopback).
+        block_loopback: bool = false,
         /// Whether its reset or drop notifies its CQs that are armed, as they may have its requests
         /// to hand back.
         notify_on_reset: bool = true,

@@ -42,6 +42,8 @@ pub(crate) struct Hca {
     pub service: Arc<Service>,
     /// The domain of the buffers of EQs and CQs.
     pub own_pd: u32,
+    /// As [`Options`] has it.
+    pub strict: bool,
     /// Empty in the first.
     pub mad_ports: Vec<Arc<MadPort>>,
     /// How many first PSNs have been given out.
@@ -169,6 +171,7 @@ impl Device {
             dialect: card.dialect,
             service,
             own_pd,
+            strict: options.strict,
             mad_ports: Vec::new(),
             psns: AtomicU32::new(0),
             eqs,

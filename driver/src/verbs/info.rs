@@ -24,6 +24,8 @@ const OWN_MAPPINGS: u32 = 255;
 pub struct DeviceInfo {
     /// `sinai`, `arbel`, `connectx2`, `connectx3` or `connectx3pro`.
     pub card: &'static str,
+    /// Its family, by the name of Linux's driver: `mthca` or `mlx4`.
+    pub family: &'static str,
     /// Where a real card is; `None` for a model.
     pub address: Option<PciAddress>,
     /// The NUMA node of its slot, if the host says.
@@ -80,7 +82,7 @@ pub struct Limits {
     pub read_segments: u32,
     /// Scatter entries in one receive request.
     pub receive_segments: u32,
-    /// Inline bytes in one request.
+    /// Inline bytes in one request. On RC and UC there is room for a few more.
     pub inline_bytes: u32,
     /// With [`Options::blueflame`](crate::Options#structfield.blueflame): the inline bytes that a
     /// lone request can have and be pushed. `None` if the card has no BlueFlame.
@@ -113,6 +115,8 @@ pub struct Limits {
     pub reregistration: bool,
     /// Whether a CQ's events can be moderated.
     pub cq_moderation: bool,
+    /// Whether a QP can be spared what it sends to a multicast group itself.
+    pub blocks_loopback: bool,
 }
 
 impl DeviceInfo {
@@ -130,6 +134,10 @@ impl DeviceInfo {
         let [revision] = pci.config(config::REVISION_AND_CLASS)?;
         Ok(Self {
             card: pci.card.name,
+            family: match firmware.family {
+                Family::Mthca => "mthca",
+                Family::Mlx4 => "mlx4",
+            },
             address: pci.address,
             numa_node: pci.function.numa_node(),
             pcie: pci.link()?,
@@ -151,6 +159,11 @@ impl DeviceInfo {
     }
 }
 
+pub(super) fn longest_send_wqe(firmware: &Firmware) -> usize {
+    let units = usize::from(firmware.limits.send_wqe_bytes) / UNIT_BYTES;
+    units.min(wqe::MAX_UNITS) * UNIT_BYTES
+}
+
 impl Limits {
     pub(super) fn of(firmware: &Firmware) -> Self {
         let (limits, family) = (&firmware.limits, firmware.family);
@@ -159,9 +172,7 @@ impl Limits {
         let segments = |most: u8, wqe_bytes: usize, header: usize| {
             u32::from(most).min(((wqe_bytes - header) / DataSegment::BYTES) as u32)
         };
-        let send_bytes = usize::from(limits.send_wqe_bytes).min(wqe::MAX_UNITS * UNIT_BYTES)
-            / UNIT_BYTES
-            * UNIT_BYTES;
+        let send_bytes = longest_send_wqe(firmware);
         let receive_bytes = usize::from(limits.receive_wqe_bytes).min(wqe::MAX_UNITS * UNIT_BYTES);
         let longest_header = CONTROL_BYTES + DatagramSegment::BYTES;
         let headroom = if family == Family::Mlx4 {
@@ -214,6 +225,7 @@ impl Limits {
             type_1_windows: family == Family::Mlx4 && limits.features.type_1_windows,
             reregistration: family == Family::Mlx4,
             cq_moderation: family == Family::Mlx4,
+            blocks_loopback: family == Family::Mlx4,
         }
     }
 }

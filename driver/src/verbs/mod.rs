@@ -4,6 +4,7 @@ mod address;
 mod attachment;
 mod attributes;
 mod buffer;
+mod capacity;
 mod completion;
 mod completion_eqs;
 mod cq;

@@ -1,7 +1,7 @@
 //! The step that takes a card's events, watches its health and serves its ports' management, and
 //! the thread that calls it.
 
-use std::io::{Write, stderr};
+use std::io::Write;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Condvar, Mutex, OnceLock, PoisonError, Weak};
@@ -19,6 +19,7 @@ use super::signal::Signal;
 use crate::firmware::{Eq, EqSet, ErrorBuffer, Firmware, Undo};
 use crate::mad::{MadPort, News};
 use crate::pci::{EVENT_VECTOR, Host, Pci};
+use crate::trace::RawStderr;
 use crate::{Error, Event, Inbox, Options, Qpn, Result, lock};
 
 /// How often the firmware's error buffer is read.
@@ -207,7 +208,7 @@ impl Service {
     fn warn(&self, warning: &str) {
         tracing::warn!(target: "uhca::driver", "{warning}");
         if self.prints_warning.swap(false, Ordering::Relaxed) {
-            let _ = writeln!(stderr(), "uhca: {warning}");
+            let _ = writeln!(RawStderr, "uhca: {warning}");
         }
     }
 

@@ -2,20 +2,18 @@
 
 use std::sync::{Arc, Mutex};
 
+use uhca_fw_cmds::PAGE_BYTES;
 use uhca_fw_cmds::command::QueryQp;
 use uhca_fw_cmds::context::{QpContext, Service};
 use uhca_fw_cmds::icm::Object;
 use uhca_fw_cmds::trace::Kind;
-use uhca_fw_cmds::wqe::{CONTROL_BYTES, DatagramSegment, RemoteSegment};
-use uhca_fw_cmds::{Layout, PAGE_BYTES};
 
-use super::SpecialQp;
+use super::capacity;
 use super::cq::SharedCq;
 use super::device::Hca;
 use super::roster::{Member, Naming, Receives};
 use super::srq::SharedSrq;
 use super::transition::{Change, Transition};
-use crate::error::within;
 use crate::family::{QpParts, Writer};
 use crate::firmware::{Firmware, Undo};
 use crate::pci::Counter;
@@ -37,6 +35,7 @@ pub(super) struct SharedQp {
     receive_cq: Arc<SharedCq>,
     srq: Option<Arc<SharedSrq>>,
     notify_on_reset: bool,
+    pub blocks_loopback: bool,
     /// Keeps the posted buffers for as long as the card may use them, whatever else is dropped.
     posted: Mutex<Vec<Arc<dyn Send + Sync>>>,
     _undo: Undo,
@@ -69,20 +68,9 @@ impl SharedQp {
         let (firmware, dialect, family) = (&hca.firmware, &hca.dialect, hca.firmware.family);
         cqs.iter()
             .try_for_each(|cq| hca.require_own(&cq.shared.hca, "CQ"))?;
-        check_options(hca, service, options, srq.is_some())?;
+        capacity::check(hca, service, options, srq.is_some())?;
 
-        let header_bytes = match service {
-            Service::MLX => SpecialQp::overhead(family),
-            Service::UD => CONTROL_BYTES + DatagramSegment::BYTES,
-            _ => CONTROL_BYTES + RemoteSegment::BYTES,
-        };
-        let shape = SendShape {
-            family,
-            depth: options.send_depth,
-            header_bytes,
-            segments: options.send_segments,
-            inline_bytes: options.inline_bytes,
-        };
+        let shape = capacity::send_shape(hca, service, options);
         let (receive_depth, receive_segments) = if srq.is_some() {
             (0, 0)
         } else {
@@ -156,6 +144,7 @@ impl SharedQp {
             receive_cq,
             srq,
             notify_on_reset: options.notify_on_reset,
+            blocks_loopback: options.block_loopback,
             port: Mutex::default(),
             posted: Mutex::default(),
             _undo: undo,
@@ -204,6 +193,11 @@ impl SharedQp {
             self.receive_cq.noticeboard.join(member(None, receives));
         }
 
+        let record = rings.receive_record.clone();
+        let mut receive = ReceiveRing::new(rings.receive.clone(), record, receive_slots);
+        if !self.hca().strict {
+            receive.open();
+        }
         (
             SendRing::new(
                 rings.send.clone(),
@@ -217,11 +211,7 @@ impl SharedQp {
                 send_slots,
                 device,
             ),
-            ReceiveRing::new(
-                rings.receive.clone(),
-                rings.receive_record.clone(),
-                receive_slots,
-            ),
+            receive,
         )
     }
 
@@ -297,39 +287,4 @@ fn take_number(firmware: &Firmware, undo: &mut Undo) -> Result<u32> {
     let number = (index.index | index.generation << firmware.tables.log_qps) & NUMBER_MASK;
     undo.keep(index);
     Ok(number)
-}
-
-fn check_options(hca: &Hca, service: Service, options: &QpOptions, has_srq: bool) -> Result<()> {
-    let (limits, features) = (&hca.info.limits, &hca.firmware.limits.features);
-    let offered = [
-        (Service::RC, features.rc),
-        (Service::UC, features.uc),
-        (Service::UD, features.ud),
-        (Service::MLX, true),
-    ];
-    hca.require(offered.contains(&(service, true)), service.meaning())?;
-    hca.port_limits(options.port)?;
-    within("send_depth", options.send_depth, 1, limits.send_depth)?;
-    within(
-        "send_segments",
-        options.send_segments,
-        1,
-        limits.send_segments,
-    )?;
-    within("inline_bytes", options.inline_bytes, 0, limits.inline_bytes)?;
-    if !has_srq {
-        within(
-            "receive_depth",
-            options.receive_depth,
-            1,
-            limits.receive_depth,
-        )?;
-        within(
-            "receive_segments",
-            options.receive_segments,
-            1,
-            limits.receive_segments,
-        )?;
-    }
-    Ok(())
 }

@@ -213,10 +213,11 @@ impl Fabric {
         network.links.follow_wall_clock();
         let parker = Parker::new();
         let shared = Shared::new(network, Some(parker.unparker().clone()));
-        let thread = thread::spawn({
+        let thread = thread::Builder::new().name("uhca-model".into()).spawn({
             let shared = shared.clone();
             move || shared.work(&parker)
         });
+        let thread = thread.expect("the host has no room for the model's thread");
         Self {
             worker: Some(Arc::new(Worker {
                 shared: shared.clone(),

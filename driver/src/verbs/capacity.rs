@@ -1,0 +1,93 @@
+//! What a QP's queues can hold.
+
+use uhca_fw_cmds::Layout;
+use uhca_fw_cmds::context::Service;
+use uhca_fw_cmds::wqe::{self, CONTROL_BYTES, DataSegment, DatagramSegment, RemoteSegment};
+
+use super::SpecialQp;
+use super::device::Hca;
+use super::info::longest_send_wqe;
+use crate::error::within;
+use crate::rings::{ReceiveRing, SendShape};
+use crate::{Device, QpOptions, Result, Transport};
+
+impl Device {
+    /// `options`, raised to all that the rings of such a QP have room for, as libibverbs has it.
+    /// What is past the card's limits stays as it is.
+    pub fn round_up<T: Transport>(&self, options: &QpOptions) -> QpOptions {
+        let (hca, family) = (&self.0, self.0.firmware.family);
+        if check(hca, T::SERVICE, options, false).is_err() {
+            return *options;
+        }
+        let (limits, shape) = (&hca.info.limits, send_shape(hca, T::SERVICE, options));
+        let send = shape.geometry();
+        let send_bytes = send.stride.min(longest_send_wqe(&hca.firmware));
+        let receive =
+            ReceiveRing::geometry(family, options.receive_depth, options.receive_segments);
+        let segments = |bytes: usize, most: u32| most.min((bytes / DataSegment::BYTES) as u32);
+        let receive_bytes = receive.stride - wqe::receive_header_bytes(family);
+        QpOptions {
+            send_depth: (send.entries - shape.spare(send.stride)).min(limits.send_depth),
+            send_segments: segments(send_bytes - shape.header_bytes, limits.send_segments),
+            inline_bytes: SendShape::inline_room(family, shape.header_bytes, send_bytes) as u32,
+            receive_depth: receive.entries,
+            receive_segments: segments(receive_bytes, limits.receive_segments),
+            ..*options
+        }
+    }
+}
+
+pub(super) fn send_shape(hca: &Hca, service: Service, options: &QpOptions) -> SendShape {
+    let family = hca.firmware.family;
+    SendShape {
+        family,
+        depth: options.send_depth,
+        header_bytes: match service {
+            Service::MLX => SpecialQp::overhead(family),
+            Service::UD => CONTROL_BYTES + DatagramSegment::BYTES,
+            _ => CONTROL_BYTES + RemoteSegment::BYTES,
+        },
+        segments: options.send_segments,
+        inline_bytes: options.inline_bytes,
+    }
+}
+
+pub(super) fn check(hca: &Hca, service: Service, options: &QpOptions, has_srq: bool) -> Result<()> {
+    let (limits, features) = (&hca.info.limits, &hca.firmware.limits.features);
+    let offered = [
+        (Service::RC, features.rc),
+        (Service::UC, features.uc),
+        (Service::UD, features.ud),
+        (Service::MLX, true),
+    ];
+    hca.require(offered.contains(&(service, true)), service.meaning())?;
+    hca.port_limits(options.port)?;
+    within("send_depth", options.send_depth, 1, limits.send_depth)?;
+    within(
+        "send_segments",
+        options.send_segments,
+        1,
+        limits.send_segments,
+    )?;
+    let (family, longest) = (hca.firmware.family, longest_send_wqe(&hca.firmware));
+    let header_bytes = send_shape(hca, service, options).header_bytes;
+    let most_inline = SendShape::inline_room(family, header_bytes, longest) as u32;
+    within("inline_bytes", options.inline_bytes, 0, most_inline)?;
+    let can_block = limits.blocks_loopback || !options.block_loopback;
+    hca.require(can_block, "QPs that are spared their own multicast")?;
+    if !has_srq {
+        within(
+            "receive_depth",
+            options.receive_depth,
+            1,
+            limits.receive_depth,
+        )?;
+        within(
+            "receive_segments",
+            options.receive_segments,
+            1,
+            limits.receive_segments,
+        )?;
+    }
+    Ok(())
+}
