@@ -20,7 +20,7 @@ fn others_addresses(rig: &Rig, hosts: &str) -> Vec<String> {
 #[test]
 fn each_listed_address_leads_to_its_port_and_any_other_is_an_error() {
     let rig = Rig::new();
-    let mut server = rig.run("sinai", "rping -s -P");
+    let mut server = rig.run("sinai", "rping -s -P -a ::");
     await_listening(&mut server);
     let gid = others_addresses(&rig, "").pop().unwrap();
     fs::write(rig.dir().join("hosts"), format!("192.0.2.7 {gid}\r\n")).unwrap();
@@ -59,7 +59,10 @@ fn a_port_number_has_one_holder_on_the_fabric_until_that_is_killed() {
     let rig = Rig::new();
     let mut first = rig.run("sinai", "rping -s");
     await_listening(&mut first);
-    assert_says(&rig.run("sinai", "rping -s").ends().1, "already in use");
+    assert_says(
+        &rig.run("sinai", "rping -s").ends().1,
+        "Cannot assign requested address",
+    );
     first.signal(Signal::SIGKILL);
     first.ends();
     let (_, refused) = rig.run("sinai", "rping -c -a 127.0.0.1").ends();

@@ -19,9 +19,17 @@ fn a_program_or_a_thread_can_end_at_any_point() {
     let program = compile(&rig, "-g");
     for card in FAMILIES {
         rig.run(card, &format!("{program} cancelled")).succeeds();
-        let mut logged = rig.under(card, &format!("{program} in-a-handler"));
-        logged.env("UHCA_LOG", "debug");
-        let output = Running::start(logged).succeeds();
+        for way in ["main-ends-first", "main-ends-after-opening"] {
+            let output = rig.run(card, &format!("{program} {way}")).succeeds();
+            assert_eq!(output, "the last thread ends\n");
+        }
+        let logged = |way: &str| {
+            let mut logged = rig.under(card, &format!("{program} {way}"));
+            logged.env("UHCA_LOG", "trace");
+            Running::start(logged).succeeds()
+        };
+        logged("cancelled-posting");
+        let output = logged("in-a-handler");
         assert_says(&output, "took leave");
         assert!(!output.contains("panicked"), "{output}");
     }

@@ -6,6 +6,8 @@ use crate::harness::{Rig, SCHEDULES};
 use crate::meeting::{PAIRS, by_rdma_cm, by_tcp};
 
 const ITERATIONS: u32 = 20;
+/// With `-R` a server replies with its own card's most, which may be more than the client serves.
+const READS: &str = "-o 4";
 
 /// Runs a program with each family as its client, which must report messages of `bytes`. One run
 /// connects through TCP and one through librdmacm; they are mostly sleep, so all run at once.
@@ -38,8 +40,8 @@ fn writes() {
 
 #[test]
 fn reads() {
-    passes("ib_read_bw", 65536);
-    passes("ib_read_lat", 2);
+    passes(&format!("ib_read_bw {READS}"), 65536);
+    passes(&format!("ib_read_lat {READS}"), 2);
 }
 
 #[test]
@@ -50,8 +52,8 @@ fn sends() {
 
 #[test]
 fn atomics() {
-    passes("ib_atomic_bw", 8);
-    passes("ib_atomic_lat -A CMP_AND_SWAP", 8);
+    passes(&format!("ib_atomic_bw {READS}"), 8);
+    passes(&format!("ib_atomic_lat -A CMP_AND_SWAP {READS}"), 8);
 }
 
 /// These take each event for one new completion, and so fail if a card reports any twice.

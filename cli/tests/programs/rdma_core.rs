@@ -102,10 +102,17 @@ fn a_pingpong_passes_inline_and_by_gid() {
 }
 
 #[test]
-fn the_extended_calls_are_refused_without_a_crash() {
+fn a_pingpong_passes_with_the_extended_posts() {
+    let rig = Rig::new();
+    for cards in PAIRS {
+        pingpong(&rig, cards, "ibv_rc_pingpong --new_send");
+    }
+}
+
+#[test]
+fn what_the_cards_lack_is_refused_without_a_crash() {
     let rig = Rig::new();
     for (program, complaint) in [
-        ("ibv_rc_pingpong --new_send", "Couldn't create QP"),
         ("ibv_rc_pingpong --ts", "isn't completion timestamp capable"),
         ("ibv_rc_pingpong --odp", "isn't ODP capable"),
         ("ibv_rc_pingpong --dm", "doesn't support dm allocation"),

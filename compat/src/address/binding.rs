@@ -1,17 +1,19 @@
-//! Port numbers that are taken, and listening on them.
+//! Port numbers that are taken, by rdma_cm's rules, and listening on them.
 
-use std::collections::BTreeSet;
-use std::net::SocketAddr;
+use std::collections::BTreeMap;
+use std::net::{IpAddr, SocketAddr};
 use std::ops::RangeInclusive;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::task::Waker;
 
-use uhca::Device;
 use uhca::cm::{Incoming, Listener, ServiceId};
+use uhca::{Device, Lid};
 
-use super::neighbours::Claim;
-use super::{Error, Result, Space, default_port, is_the_hosts, local_port, ports};
+use super::neighbours::{self, Claim};
+use super::{
+    Error, Result, Space, default_port, is_any, is_the_hosts, local_port, ports, wildcard,
+};
 use crate::process::{PerProcess, lock};
 
 /// Linux's default range.
@@ -19,75 +21,188 @@ const EPHEMERAL: RangeInclusive<u16> = 32768..=60999;
 
 static TAKEN: PerProcess<Mutex<Taken>> = PerProcess::new();
 
+/// With whom a binding can share its port number, besides one of another address.
+#[derive(Clone, Copy, Default)]
+pub struct Sharing {
+    /// Another that has this too, until either listens.
+    pub reuseaddr: bool,
+    /// One of the other family that has this too. It then takes only its own family's requests.
+    pub afonly: bool,
+}
+
+#[derive(Clone, Copy)]
+struct Holder {
+    serial: usize,
+    address: IpAddr,
+    sharing: Sharing,
+    /// Whether the other processes on a model fabric have the address too.
+    is_the_hosts: bool,
+    listens_at: Option<Lid>,
+}
+
+impl Holder {
+    fn covers(&self, v6: bool) -> bool {
+        !self.sharing.afonly || self.address.is_ipv6() == v6
+    }
+
+    fn conflicts_with(&self, other: &Self) -> bool {
+        let shares_a_family = [false, true].map(|v6| self.covers(v6) && other.covers(v6));
+        shares_a_family.contains(&true)
+            && !(self.sharing.reuseaddr && other.sharing.reuseaddr)
+            && (is_any(self.address) || is_any(other.address) || self.address == other.address)
+    }
+
+    fn claim(&self, v6: bool) -> Claim {
+        match (self.is_the_hosts && self.covers(v6), self.sharing.reuseaddr) {
+            (false, _) => Claim::None,
+            (true, true) => Claim::Shared,
+            (true, false) => Claim::Sole(self.listens_at.map_or(0, |lid| lid.0)),
+        }
+    }
+}
+
 #[derive(Default)]
 struct Taken {
-    /// Each on one of the card's ports, or on all.
-    services: BTreeSet<(ServiceId, Option<u8>)>,
-    /// How many numbers have been chosen, so that one is not used again at once.
-    chosen: usize,
+    holders: BTreeMap<ServiceId, Vec<Holder>>,
+    /// How many bindings have been asked for, so that a number is not chosen again at once.
+    asked: usize,
+}
+
+impl Taken {
+    /// Replaces the holder with `serial`, unless `new` conflicts with another: then it says whether
+    /// either has no address of its own.
+    fn set(&mut self, service: ServiceId, serial: usize, new: Option<Holder>) -> Result<(), bool> {
+        let before = self.holders.get(&service).cloned().unwrap_or_default();
+        let mut after = before.clone();
+        after.retain(|holder| holder.serial != serial);
+        if let Some(new) = new {
+            if let Some(other) = after.iter().find(|other| new.conflicts_with(other)) {
+                return Err(is_any(new.address) || is_any(other.address));
+            }
+            after.push(new);
+        }
+        let claims = |holders: &[Holder]| {
+            [false, true]
+                .map(|v6| holders.iter().map(|it| it.claim(v6)).max())
+                .map(Option::unwrap_or_default)
+        };
+        neighbours::change(service, claims(&before), claims(&after))
+            .map_err(|_| new.is_some_and(|new| is_any(new.address)))?;
+        match after.is_empty() {
+            true => self.holders.remove(&service),
+            false => self.holders.insert(service, after),
+        };
+        Ok(())
+    }
 }
 
 /// A port number, which is ours until this is dropped.
 pub struct Binding {
-    address: SocketAddr,
+    holder: Holder,
+    number: u16,
     service: ServiceId,
     port: Option<u8>,
-    claim: Option<Claim>,
 }
 
 impl Binding {
-    /// Takes the port number of `address`, or for 0 a free one.
+    /// Takes the port number of `address`, or for 0 a free one, and shares it with nobody.
     pub fn new(device: &Device, space: Space, address: SocketAddr) -> Result<Self> {
-        let (port, is_shared) = (
+        Self::shared(device, space, address, Sharing::default())
+    }
+
+    pub fn shared(
+        device: &Device,
+        space: Space,
+        address: SocketAddr,
+        sharing: Sharing,
+    ) -> Result<Self> {
+        let (port, is_the_hosts) = (
             local_port(device, address.ip())?,
             is_the_hosts(address.ip()),
         );
         let mut taken = lock(TAKEN.get());
-        let numbers = match address.port() {
-            0 => EPHEMERAL,
-            given => given..=given,
+        taken.asked += 1;
+        let holder = Holder {
+            serial: taken.asked,
+            address: address.ip(),
+            sharing,
+            is_the_hosts,
+            listens_at: None,
         };
-        taken.chosen += 1;
-        let first = (std::process::id() as usize + taken.chosen) % numbers.len();
-        for number in (numbers.clone().skip(first)).chain(numbers.take(first)) {
-            let service = space(number);
-            let mut holders = (taken.services).range((service, None)..=(service, Some(u8::MAX)));
-            if holders.any(|&(_, other)| port.zip(other).is_none_or(|(a, b)| a == b)) {
-                continue;
-            }
-            let Ok(claim) = is_shared.then(|| Claim::new(service)).transpose() else {
-                continue;
-            };
-            taken.services.insert((service, port));
-            return Ok(Self {
-                address: SocketAddr::new(address.ip(), number),
-                service,
-                port,
-                claim,
+        let number = if address.port() == 0 {
+            let first = (std::process::id() as usize + taken.asked) % EPHEMERAL.len();
+            let mut numbers = EPHEMERAL.skip(first).chain(EPHEMERAL.take(first));
+            let free = numbers.find(|&number| {
+                !taken.holders.contains_key(&space(number))
+                    && (taken.set(space(number), holder.serial, Some(holder))).is_ok()
             });
-        }
-        Err(Error::InUse(address))
+            free.ok_or(true)
+        } else {
+            (taken.set(space(address.port()), holder.serial, Some(holder))).map(|()| address.port())
+        };
+        let number = number.map_err(|by_any| Error::InUse { address, by_any })?;
+        Ok(Self {
+            holder,
+            number,
+            service: space(number),
+            port,
+        })
     }
 
     pub fn address(&self) -> SocketAddr {
-        self.address
+        SocketAddr::new(self.holder.address, self.number)
     }
 
-    /// The card's port. The wildcard has none.
+    /// The card's port. The wildcard and loopback have none.
     pub fn port(&self) -> Option<u8> {
         self.port
     }
 
-    /// Listens on its port, or for the wildcard on each.
+    pub fn share(&mut self, sharing: Sharing) -> Result<()> {
+        self.holder = self.replace_holder(Holder {
+            sharing,
+            ..self.holder
+        })?;
+        Ok(())
+    }
+
+    fn replace_holder(&self, holder: Holder) -> Result<Holder> {
+        let changed = lock(TAKEN.get()).set(self.service, holder.serial, Some(holder));
+        let address = self.address();
+        changed.map_err(|by_any| Error::InUse { address, by_any })?;
+        Ok(holder)
+    }
+
+    /// Listens on its port, or on each if it has none.
     pub fn listen(&self, device: &Device, backlog: u32) -> Result<Listeners> {
+        self.listen_for(device, backlog, true)
+    }
+
+    /// As [`Binding::listen`], for requests that may have no IP header to name their destination.
+    pub fn listen_for(&self, device: &Device, backlog: u32, by_ip: bool) -> Result<Listeners> {
+        let mut holder = self.holder;
+        holder.sharing.reuseaddr = false;
+        self.replace_holder(holder)?;
+
+        let destination = match is_any(holder.address) {
+            true => (holder.sharing.afonly).then(|| wildcard(holder.address.is_ipv6())),
+            false => Some(holder.address),
+        };
+        let destination = destination.filter(|_| by_ip);
+        let listen = |port| {
+            Ok((
+                port,
+                device.listen_at(port, self.service, destination, backlog)?,
+            ))
+        };
         let numbers = ports(device).map(|port| port.number);
-        let listen = |port| Ok((port, device.listen(port, self.service, backlog)?));
         let each = numbers.filter(|&port| self.port.is_none_or(|own| own == port));
         let each = each.map(listen).collect::<Result<_>>()?;
-        if let Some(claim) = &self.claim {
-            let port = self.port.map_or_else(|| default_port(device), Ok)?;
-            claim.announce(device.port(port)?.lid);
-        }
+
+        // Only now, as clients in other processes wait for this.
+        let port = self.port.map_or_else(|| default_port(device), Ok)?;
+        holder.listens_at = Some(device.port(port)?.lid);
+        self.replace_holder(holder)?;
         Ok(Listeners {
             each,
             turn: AtomicUsize::new(0),
@@ -97,10 +212,8 @@ impl Binding {
 
 impl Drop for Binding {
     fn drop(&mut self) {
-        // Under the lock, or this would undo the claim of the number's next holder.
-        let mut taken = lock(TAKEN.get());
-        self.claim = None;
-        taken.services.remove(&(self.service, self.port));
+        // To claim less cannot fail.
+        let _ = lock(TAKEN.get()).set(self.service, self.holder.serial, None);
     }
 }
 

@@ -24,8 +24,12 @@ pub enum Error {
     #[error("{0} is not an address of this card or this host; here {1}")]
     NotOurs(IpAddr, String),
 
-    #[error("{0} is in use, by this program or another on its model fabric")]
-    InUse(SocketAddr),
+    #[error("{address} is in use, by this program or another on its model fabric")]
+    InUse {
+        address: SocketAddr,
+        /// Whether either binding is of the wildcard or loopback.
+        by_any: bool,
+    },
 
     #[error("port {0} has no IPv4 address until a subnet manager gives it a LID")]
     NoLid(u8),
@@ -42,7 +46,7 @@ impl Error {
         match self {
             Self::Unmapped(..) => libc::EHOSTUNREACH,
             Self::NotOurs(..) => libc::EADDRNOTAVAIL,
-            Self::InUse(_) => libc::EADDRINUSE,
+            Self::InUse { .. } => libc::EADDRINUSE,
             Self::NoLid(_) => libc::ENETDOWN,
             Self::BadHosts(_) => libc::EINVAL,
             Self::Driver(error) => Errno::from(error).0,

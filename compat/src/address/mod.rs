@@ -12,7 +12,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
-pub use binding::{Binding, Listeners};
+pub use binding::{Binding, Listeners, Sharing};
 pub use error::{Error, Result};
 use nix::ifaddrs::getifaddrs;
 pub use sockaddr::{read, write};
@@ -63,9 +63,22 @@ pub fn of_port(device: &Device, port: u8, v6: bool) -> Result<IpAddr> {
     found.ok_or(Error::NoLid(port))
 }
 
-/// The port that owns `address`. The wildcard is every port's.
+pub fn wildcard(v6: bool) -> IpAddr {
+    match v6 {
+        true => Ipv6Addr::UNSPECIFIED.into(),
+        false => Ipv4Addr::UNSPECIFIED.into(),
+    }
+}
+
+/// Whether `address` is every port's, as the wildcard and loopback are to rdma_cm.
+fn is_any(address: IpAddr) -> bool {
+    let address = address.to_canonical();
+    address.is_unspecified() || address.is_loopback()
+}
+
+/// The port that owns `address`, unless all do.
 pub fn local_port(device: &Device, address: IpAddr) -> Result<Option<u8>> {
-    if address.to_canonical().is_unspecified() {
+    if is_any(address) {
         return Ok(None);
     }
     match owner(device, address)? {
@@ -87,8 +100,7 @@ fn owner(device: &Device, address: IpAddr) -> Result<Option<u8>> {
 fn is_the_hosts(address: IpAddr) -> bool {
     let address = address.to_canonical();
     let interfaces = || getifaddrs().into_iter().flatten();
-    address.is_loopback()
-        || address.is_unspecified()
+    is_any(address)
         || (interfaces().filter_map(|interface| interface.address)).any(|own| match address {
             IpAddr::V4(v4) => own.as_sockaddr_in().is_some_and(|own| own.ip() == v4),
             IpAddr::V6(v6) => own.as_sockaddr_in6().is_some_and(|own| own.ip() == v6),
@@ -130,16 +142,13 @@ pub fn resolve(
         Some(query) => (query, source),
         None if address.to_canonical().is_multicast() => (PathQuery::to(port.gid), source),
         None if is_the_hosts(address) => {
-            let lid = neighbours::listener(service).unwrap_or(port.lid);
+            let lid = neighbours::listener((service, address.is_ipv6())).unwrap_or(port.lid);
             (PathQuery::to_lid(lid), source.or(Some(spelt_out(address))))
         }
         None => return Err(Error::Unmapped(address, listing(device)?).shown()),
     };
     let left = timeout.saturating_sub(start.elapsed());
-    let patience = Patience::default()
-        .timeout(left / TRIES.into())
-        .retries(TRIES - 1);
-    let query = query.service(Some(service.0)).patience(patience);
+    let query = query.service(Some(service.0)).patience(patience(left));
     let path = match device.find_path(number, &query) {
         Err(uhca::Error::AdministratorRefused { .. }) => {
             return Err(Error::Unmapped(address, listing(device)?).shown());
@@ -151,6 +160,25 @@ pub fn resolve(
         source: source.map_or_else(|| of_port(device, number, address.is_ipv6()), Ok)?,
         path,
     })
+}
+
+fn patience(timeout: Duration) -> Patience {
+    let each = Patience::default().timeout(timeout / TRIES.into());
+    each.retries(TRIES - 1)
+}
+
+/// `route`, with the path that the administrator gives to a class of service.
+pub fn with_qos_class(
+    device: &Device,
+    route: Route,
+    service: ServiceId,
+    class: u8,
+    timeout: Duration,
+) -> Result<Route> {
+    let query = PathQuery::to(route.path.route.dgid).service(Some(service.0));
+    let query = query.qos_class(Some(class)).patience(patience(timeout));
+    let path = device.find_path(route.port, &query)?;
+    Ok(Route { path, ..route })
 }
 
 /// `route`, or a new one if a neighbour has begun to listen at `destination` since it was found.
@@ -165,7 +193,7 @@ pub fn refresh(
     if of_a_port.is_some() || !is_the_hosts(destination.ip()) {
         return Ok(route);
     }
-    match neighbours::server(space(destination.port())) {
+    match neighbours::server((space(destination.port()), destination.is_ipv6())) {
         Some(lid) if lid != route.path.path.dlid => {
             resolve(device, Some(route.source), destination, space, timeout)
         }

@@ -69,7 +69,13 @@ pub mod quick {
     /// As [`super::errno`].
     #[inline(always)]
     pub fn errno(body: impl FnOnce() -> Result) -> c_int {
-        guard(|| body().map(|()| 0), |code| code)
+        status(body, |code| code)
+    }
+
+    /// For a function that returns 0, or what `failure` makes of the error's number.
+    #[inline(always)]
+    pub fn status(body: impl FnOnce() -> Result, failure: impl FnOnce(c_int) -> c_int) -> c_int {
+        guard(|| body().map(|()| 0), failure)
     }
 
     /// As [`super::negative`].

@@ -1,7 +1,8 @@
 //! Events that a program waits for on a descriptor, as it would for the kernel's.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::ffi::{c_int, c_void};
+use std::hash::Hash;
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::sync::Mutex;
 use std::time::Duration;
@@ -12,15 +13,32 @@ use super::guards::set_errno;
 use super::{Errno, Result, minus_one};
 use crate::process::lock;
 
-/// A queue whose descriptor is readable exactly while it has items.
-pub struct Mailbox<T> {
-    items: Mutex<VecDeque<T>>,
+/// A queue whose descriptor is readable exactly while it has items. Each is about what its key names.
+pub struct Mailbox<K, T> {
+    items: Mutex<Items<K, T>>,
     /// A datagram socket that is its own peer, and holds one byte while there are items. Unlike an
     /// eventfd, it can be waited on by a call that takes nothing and heeds the program's `O_NONBLOCK`.
     socket: OwnedFd,
 }
 
-impl<T> Mailbox<T> {
+struct Items<K, T> {
+    /// By their places, which count from the first that was ever pushed.
+    queue: BTreeMap<u64, (K, T)>,
+    places: HashMap<K, VecDeque<u64>>,
+    pushed: u64,
+}
+
+impl<K: Copy + Eq + Hash, T> Items<K, T> {
+    fn change_places(&mut self, key: K, change: impl FnOnce(&mut VecDeque<u64>)) {
+        let places = self.places.entry(key).or_default();
+        change(places);
+        if places.is_empty() {
+            self.places.remove(&key);
+        }
+    }
+}
+
+impl<K: Copy + Eq + Hash, T> Mailbox<K, T> {
     pub fn new() -> Result<Self> {
         let (family, kind) = (AddressFamily::UNIX, SocketType::DGRAM);
         let socket = net::socket_with(family, kind, SocketFlags::CLOEXEC, None)?;
@@ -29,7 +47,11 @@ impl<T> Mailbox<T> {
         net::connect(&socket, &net::getsockname(&socket)?)?;
         while net::recv(&socket, &mut [0], RecvFlags::DONTWAIT).is_ok() {}
         Ok(Self {
-            items: Mutex::default(),
+            items: Mutex::new(Items {
+                queue: BTreeMap::new(),
+                places: HashMap::new(),
+                pushed: 0,
+            }),
             socket,
         })
     }
@@ -44,28 +66,59 @@ impl<T> Mailbox<T> {
         Errno::IO.unless(length > 0)
     }
 
-    /// Runs `change` under the lock. Each item that it adds wakes one sleeping thread, and is an
-    /// edge for `epoll`.
-    pub fn change<R>(&self, change: impl FnOnce(&mut VecDeque<T>) -> R) -> R {
-        let mut items = lock(&self.items);
-        let before = items.len();
-        let result = change(&mut items);
-        // These fail only if the program has closed the descriptor, and so waits for nothing.
-        let take_byte = || _ = net::recv(&self.socket, &mut [0], RecvFlags::DONTWAIT);
-        for earlier in before..items.len() {
-            let _ = net::send(&self.socket, &[0], SendFlags::NOSIGNAL);
-            if earlier > 0 {
-                take_byte();
+    /// Each item wakes one sleeping thread, and is an edge for `epoll`.
+    pub fn push(&self, key: K, item: T) {
+        let items = &mut *lock(&self.items);
+        // This fails only if the program has closed the descriptor, and so waits for nothing.
+        let _ = net::send(&self.socket, &[0], SendFlags::NOSIGNAL);
+        if !items.queue.is_empty() {
+            self.take_byte();
+        }
+        items.pushed += 1;
+        items.queue.insert(items.pushed, (key, item));
+        items.places.entry(key).or_default().push_back(items.pushed);
+    }
+
+    /// Gives the oldest item to `take`, before any other call can find it gone.
+    pub fn pop<R>(&self, take: impl FnOnce(T) -> R) -> Option<R> {
+        let items = &mut *lock(&self.items);
+        let (_, (key, item)) = items.queue.pop_first()?;
+        items.change_places(key, |places| _ = places.pop_front());
+        if items.queue.is_empty() {
+            self.take_byte();
+        }
+        Some(take(item))
+    }
+
+    pub fn has(&self, key: K) -> bool {
+        lock(&self.items).places.contains_key(&key)
+    }
+
+    /// Takes out the items of `key` that are `wanted`, in order. It looks at no others.
+    pub fn withdraw(&self, key: K, wanted: impl Fn(&T) -> bool) -> Vec<T> {
+        let items = &mut *lock(&self.items);
+        let mut taken = Vec::new();
+        let mut places = items.places.remove(&key).unwrap_or_default();
+        places.retain(|place| {
+            let is_wanted = wanted(&items.queue[place].1);
+            if is_wanted {
+                taken.extend(items.queue.remove(place).map(|(_, item)| item));
             }
+            !is_wanted
+        });
+        items.change_places(key, |left| *left = places);
+        if !taken.is_empty() && items.queue.is_empty() {
+            self.take_byte();
         }
-        if before > 0 && items.is_empty() {
-            take_byte();
-        }
-        result
+        taken
+    }
+
+    fn take_byte(&self) {
+        let _ = net::recv(&self.socket, &mut [0], RecvFlags::DONTWAIT);
     }
 }
 
-impl<T> Drop for Mailbox<T> {
+impl<K, T> Drop for Mailbox<K, T> {
     fn drop(&mut self) {
         // Closing alone would leave a waiting thread asleep.
         let _ = net::shutdown(&self.socket, net::Shutdown::Read);

@@ -10,12 +10,14 @@ mod mailbox;
 mod next;
 mod object;
 mod sanitizers;
+mod section;
 
 pub use errors::{Errno, Result};
 pub use guards::{errno, minus_one, negative, or, pointer, quick, set_errno};
 pub use mailbox::{Look, Mailbox, becomes_readable, waiting};
 pub use next::Next;
 pub use object::Object;
+pub use section::Section;
 
 /// What an argument points to, or `EINVAL` for null.
 ///

@@ -5,8 +5,7 @@ use std::ffi::{c_char, c_int, c_uint, c_void};
 use libc::{sockaddr, sockaddr_storage, socklen_t};
 
 use crate::verbs::abi::{
-    ibv_ah_attr, ibv_comp_channel, ibv_context, ibv_cq, ibv_pd, ibv_qp, ibv_qp_cap, ibv_srq,
-    ibv_srq_attr,
+    ibv_ah_attr, ibv_comp_channel, ibv_context, ibv_cq, ibv_pd, ibv_qp, ibv_srq,
 };
 
 c_abi! {
@@ -15,6 +14,7 @@ c_abi! {
     const RDMA_CM_EVENT_ADDR_RESOLVED: c_uint = 0;
     const RDMA_CM_EVENT_ADDR_ERROR: c_uint = 1;
     const RDMA_CM_EVENT_ROUTE_RESOLVED: c_uint = 2;
+    const RDMA_CM_EVENT_ROUTE_ERROR: c_uint = 3;
     const RDMA_CM_EVENT_CONNECT_REQUEST: c_uint = 4;
     const RDMA_CM_EVENT_CONNECT_RESPONSE: c_uint = 5;
     const RDMA_CM_EVENT_CONNECT_ERROR: c_uint = 6;
@@ -175,30 +175,4 @@ c_abi! {
     const RDMA_OPTION_ID_AFONLY: c_int = 2;
     const RDMA_OPTION_ID_ACK_TIMEOUT: c_int = 3;
     const RDMA_OPTION_IB_PATH: c_int = 1;
-
-    const IBV_QP_INIT_ATTR_PD: u32 = 1;
-
-    struct ibv_qp_init_attr_ex prefix {
-        qp_context: *mut c_void,
-        send_cq: *mut ibv_cq,
-        recv_cq: *mut ibv_cq,
-        srq: *mut ibv_srq,
-        cap: ibv_qp_cap,
-        qp_type: c_uint,
-        sq_sig_all: c_int,
-        comp_mask: u32,
-        pd: *mut ibv_pd,
-    }
-
-    const IBV_SRQ_INIT_ATTR_TYPE: u32 = 1;
-    const IBV_SRQ_INIT_ATTR_PD: u32 = 1 << 1;
-    const IBV_SRQT_BASIC: c_uint = 0;
-
-    struct ibv_srq_init_attr_ex prefix {
-        srq_context: *mut c_void,
-        attr: ibv_srq_attr,
-        comp_mask: u32,
-        srq_type: c_uint,
-        pd: *mut ibv_pd,
-    }
 }

@@ -1,7 +1,6 @@
 //! Event channels: a queue of notes, and a descriptor that is readable while that has any.
 
-use std::collections::VecDeque;
-use std::ffi::{c_int, c_uint};
+use std::ffi::c_uint;
 use std::sync::{Arc, Mutex, Weak};
 
 use uhca::Group;
@@ -9,13 +8,16 @@ use uhca::Group;
 use super::abi::rdma_event_channel;
 use super::id::Id;
 use super::registry::Registry;
-use crate::boundary::{Mailbox, Object, Result};
+use crate::address::Route;
+use crate::boundary::{Errno, Mailbox, Object, Result};
 use crate::process::{PerProcess, lock};
 
-static CHANNELS: PerProcess<Registry<rdma_event_channel, Mailbox<Note>>> = PerProcess::new();
+static CHANNELS: PerProcess<Registry<rdma_event_channel, Notes>> = PerProcess::new();
 static LAST_DESTROYED: PerProcess<Mutex<Option<Arc<Channel>>>> = PerProcess::new();
 
-pub type Channel = Object<rdma_event_channel, Mailbox<Note>>;
+/// By the address of each one's id.
+type Notes = Mailbox<usize, Note>;
+pub type Channel = Object<rdma_event_channel, Notes>;
 
 /// That an id has something to report.
 pub struct Note {
@@ -25,8 +27,10 @@ pub struct Note {
 
 #[derive(Clone, Copy)]
 pub enum News {
-    /// An event of this type and status, which has no parameters.
-    Plain(c_uint, c_int),
+    Resolved(Route),
+    Routed(Route),
+    /// The type of the event that comes in place of one of those, and why.
+    Failed(c_uint, Errno),
     /// The id's listener, connection or lookup has one more thing to take.
     Woken,
     /// The outcome of the id's join with this serial number.
@@ -57,22 +61,5 @@ impl Channel {
 
     pub fn close(&self) {
         let _ = CHANNELS.get().remove(self.c());
-    }
-
-    pub fn push(&self, note: Note) {
-        self.change(|notes| notes.push_back(note));
-    }
-
-    pub fn pop(&self) -> Option<Note> {
-        self.change(VecDeque::pop_front)
-    }
-
-    /// Takes out the notes that are `wanted`, in order.
-    pub fn withdraw(&self, wanted: impl Fn(&Note) -> bool) -> VecDeque<Note> {
-        self.change(|notes| {
-            let taken;
-            (taken, *notes) = notes.drain(..).partition(wanted);
-            taken
-        })
     }
 }

@@ -7,13 +7,16 @@ use uhca::cm::{IpHeader, Kind, QpInfo, Terms};
 use uhca::{Device, Qpn};
 
 use super::abi::*;
+use super::field::QP_TYPE;
 use super::id::{Id, Link, Phase, Stage, State};
 use super::resolving::USUAL_TIMEOUT;
 use crate::boundary::{Errno, Result};
-use crate::verbs::abi::{IBV_QPT_UC, IBV_QPT_UD};
+use crate::verbs::abi::{IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS, IBV_QPT_UC, IBV_QPT_UD};
 use crate::{address, process};
 
 const MOST_RETRIES: u8 = 7;
+const REJ_PRIVATE_BYTES: usize = 148;
+const SIDR_REP_PRIVATE_BYTES: usize = 136;
 
 /// What a program gives to `rdma_connect` or `rdma_accept`.
 #[derive(Clone, Copy, Default)]
@@ -22,23 +25,46 @@ pub struct Parameters<'a> {
     pub private_data: &'a [u8],
 }
 
+/// What Linux's connection manager does unasked, where the driver's does otherwise.
+pub fn usual_terms() -> Terms {
+    Terms::default().cap_depths(false).rnr_delay(0)
+}
+
 impl Parameters<'_> {
-    fn terms(&self, usual: Terms, device: &Device) -> Result<Terms> {
-        let (Some(given), limits) = (self.c, &device.info().limits) else {
-            return Ok(usual);
+    /// `offered`, with what is given. Its depths, within the card's, are for one who gives none.
+    fn terms(&self, offered: Terms, device: &Device) -> Result<Terms> {
+        let given = self.c.copied().unwrap_or(rdma_conn_param {
+            responder_resources: RDMA_MAX_RESP_RES,
+            initiator_depth: RDMA_MAX_RESP_RES,
+            retry_count: MOST_RETRIES,
+            rnr_retry_count: MOST_RETRIES,
+            ..Default::default()
+        });
+        let depth = |given: u8, offered: u8, most: u32| match given {
+            RDMA_MAX_RESP_RES => Ok(most.min(offered.into()) as u8),
+            _ => (Errno::INVAL.unless(u32::from(given) <= most)).map(|()| given),
         };
-        let fits = |depth: u8, most: u32| depth == RDMA_MAX_RESP_RES || u32::from(depth) <= most;
-        Errno::INVAL.unless(fits(given.responder_resources, limits.responder_depth))?;
-        Errno::INVAL.unless(fits(given.initiator_depth, limits.requester_depth))?;
-        Ok(usual
-            .responder_depth(given.responder_resources)
-            .requester_depth(given.initiator_depth)
+        let limits = &device.info().limits;
+        let serves = depth(
+            given.responder_resources,
+            offered.responder_depth,
+            limits.responder_depth,
+        );
+        let asks = depth(
+            given.initiator_depth,
+            offered.requester_depth,
+            limits.requester_depth,
+        );
+        Ok(offered
+            .responder_depth(serves?)
+            .requester_depth(asks?)
+            .flow_control(Some(given.flow_control & 1 != 0))
             .retries(given.retry_count.min(MOST_RETRIES))
             .rnr_retries(given.rnr_retry_count.min(MOST_RETRIES)))
     }
 }
 
-fn kind(qp_type: c_uint) -> Kind {
+pub fn kind(qp_type: c_uint) -> Kind {
     match qp_type {
         IBV_QPT_UD => Kind::Ud,
         IBV_QPT_UC => Kind::Uc,
@@ -49,13 +75,12 @@ fn kind(qp_type: c_uint) -> Kind {
 impl Id {
     /// The id's QP, or else the one that the program keeps to itself.
     fn offered_qp(&self, given: &Parameters) -> Result<QpInfo> {
-        let (qpn, qp_type, uses_srq) = match (self.qp(), given.c) {
-            (Some(qp), _) => (qp.qp_num, qp.qp_type, !qp.srq.is_null()),
-            (None, Some(given)) => (given.qp_num, self.view().qp_type, given.srq != 0),
-            (None, None) => return Err(Errno::INVAL),
+        let named = |c: &rdma_conn_param| {
+            let qp = QpInfo::default().qpn(Qpn::new(c.qp_num));
+            qp.uses_srq(c.srq != 0)
         };
-        let info = QpInfo::default().qpn(Qpn::new(qpn));
-        Ok(info.kind(kind(qp_type)).uses_srq(uses_srq))
+        let qp = self.qp().or(given.c.map(named)).ok_or(Errno::INVAL)?;
+        Ok(qp.kind(kind(self.get(QP_TYPE))))
     }
 
     pub fn connect(self: &Arc<Self>, given: Parameters) -> Result {
@@ -89,25 +114,28 @@ impl Id {
                 phase: Phase::Starting,
             });
         }
-        drop(state);
-        self.complete()
+        Ok(())
     }
 
-    pub fn accept(self: &Arc<Self>, given: Parameters) -> Result {
+    /// Returns whether an event follows.
+    pub fn accept(self: &Arc<Self>, given: Parameters) -> Result<bool> {
         let mut state = self.state();
-        match &state.stage {
-            Stage::Requested(_) => {}
-            // Before `rdma_establish`, this was how a client with a QP of its own went ahead.
-            Stage::Connected(link) if !link.is_passive => return self.establish(&mut state),
-            _ => return Err(Errno::INVAL),
-        }
+        Errno::INVAL.unless(matches!(state.stage, Stage::Requested(_)))?;
         let qp = self.offered_qp(&given)?;
         if self.is_datagram() {
             let qkey = self.qkey()?;
-            return Ok(take_request(&mut state)?.answer(qp.qpn, qkey, given.private_data)?);
+            take_request(&mut state)?.answer(qp.qpn, qkey, given.private_data)?;
+            if state.is_synchronous {
+                drop(state);
+                self.show(std::ptr::null_mut());
+            }
+            return Ok(false);
         }
-        state.terms = given.terms(state.terms, &process::device()?)?;
-        self.make_qp_ready(&state)?;
+        let terms = given.terms(state.terms, &process::device()?)?;
+        // Linux gives the QP its rights by the depth in the request, and not by that in the reply.
+        self.move_qp(&state, &[IBV_QPS_INIT])?;
+        state.terms = terms;
+        self.move_qp(&state, &[IBV_QPS_RTR, IBV_QPS_RTS])?;
         let reply = take_request(&mut state)?.reply(qp, given.private_data, &state.terms);
         let connection = reply.inspect_err(|_| self.fail_qp())?;
         connection.set_waker(self.waker());
@@ -116,16 +144,14 @@ impl Id {
             is_passive: true,
             phase: Phase::Starting,
         });
-        drop(state);
-        self.complete()
+        Ok(true)
     }
 
     /// Answers a reply, once the QP is ready.
     pub fn establish(&self, state: &mut State) -> Result {
-        let ready = self.make_qp_ready(state);
+        self.make_qp_ready(state)?;
         match &mut state.stage {
             Stage::Connected(link) if !link.is_passive && link.phase == Phase::Starting => {
-                ready?;
                 link.connection.confirm(&[])?;
                 link.phase = Phase::Established;
                 Ok(())
@@ -136,38 +162,45 @@ impl Id {
 
     /// The program has seen a packet before the client's confirmation.
     pub fn notify(&self) -> Result {
-        match &self.state().stage {
-            Stage::Connected(link) if link.phase == Phase::Established => Err(Errno(libc::EISCONN)),
-            Stage::Connected(link) if link.is_passive => Ok(link.connection.confirm(&[])?),
-            _ => Err(Errno::INVAL),
-        }
+        let Stage::Connected(link) = &self.state().stage else {
+            return Err(Errno::INVAL);
+        };
+        Errno::INVAL.unless(link.phase != Phase::Ended)?;
+        Errno(libc::EISCONN).unless(!link.connection.is_established())?;
+        Errno::INVAL.unless(link.is_passive)?;
+        Ok(link.connection.confirm(&[])?)
     }
 
     pub fn reject(&self, private_data: &[u8]) -> Result {
+        let room = match self.is_datagram() {
+            true => SIDR_REP_PRIVATE_BYTES,
+            false => REJ_PRIVATE_BYTES,
+        };
+        Errno::INVAL.unless(private_data.len() <= room)?;
         let mut state = self.state();
-        match &state.stage {
-            Stage::Connected(link) if link.phase == Phase::Starting => {
-                Ok(link.connection.hang_up(private_data)?)
-            }
-            _ => Ok(take_request(&mut state)?.reject(private_data)?),
-        }
+        let Stage::Connected(link) = &state.stage else {
+            return Ok(take_request(&mut state)?.reject(private_data)?);
+        };
+        Errno::INVAL.unless(link.phase == Phase::Starting && !link.connection.is_established())?;
+        link.connection.hang_up(private_data)?;
+        self.finish(&mut state);
+        Ok(())
     }
 
-    pub fn disconnect(&self) -> Result {
-        let mut state = self.state();
+    /// Returns whether an event follows. As on Linux, only an established peer is told.
+    pub fn disconnect(&self) -> Result<bool> {
+        let state = self.state();
         self.fail_qp();
-        let link = match &mut state.stage {
-            Stage::Connected(link) => link,
-            Stage::Requested(_) | Stage::LookingUp(_) | Stage::Done => return Ok(()),
-            _ => return Err(Errno::INVAL),
-        };
-        link.connection.hang_up(&[])?;
-        if link.phase != Phase::Established {
-            return Ok(());
+        match &state.stage {
+            Stage::Connected(link) if link.connection.is_established() => {
+                link.connection.hang_up(&[])?;
+                Ok(link.phase != Phase::Ended)
+            }
+            Stage::Connected(_) | Stage::Requested(_) | Stage::LookingUp(_) | Stage::Done => {
+                Ok(false)
+            }
+            _ => Err(Errno::INVAL),
         }
-        link.phase = Phase::Ending;
-        drop(state);
-        self.complete()
     }
 }
 

@@ -8,6 +8,7 @@ use uhca::cm::{self, Failure, Found, Offer, Reason};
 
 use super::abi::*;
 use super::channel::{Channel, News};
+use super::field::PORT_NUM;
 use super::id::{Id, Phase, Stage, State};
 use super::registry::Registry;
 use crate::boundary::{Errno, Object, Result};
@@ -22,7 +23,7 @@ pub type Event = Object<rdma_cm_event, Loan>;
 pub struct Loan {
     _private_data: Vec<u8>,
     /// The id whose destruction waits for that. For a request it is the listener.
-    lender: Option<Arc<Id>>,
+    lender: Arc<Id>,
 }
 
 /// An event in the making.
@@ -54,7 +55,7 @@ impl Draft {
         self.c.param.conn = rdma_conn_param {
             responder_resources: offer.requester_depth,
             initiator_depth: offer.responder_depth,
-            flow_control: (!offer.qp.uses_srq).into(),
+            flow_control: offer.flow_control.into(),
             retry_count: offer.retries,
             rnr_retry_count: offer.rnr_retries,
             srq: offer.qp.uses_srq.into(),
@@ -64,7 +65,7 @@ impl Draft {
         self
     }
 
-    fn finish(mut self, id: &Arc<Id>, is_lent: bool) -> Arc<Event> {
+    fn finish(mut self, id: &Arc<Id>) -> Arc<Event> {
         if self.c.id.is_null() {
             self.c.id = id.c();
         }
@@ -75,46 +76,31 @@ impl Draft {
         }
         let loan = Loan {
             _private_data: self.private_data,
-            lender: is_lent.then(|| id.clone()),
+            lender: id.clone(),
         };
         EVENTS.get().add(Event::new(self.c, loan))
     }
 }
 
 impl Event {
-    /// The next event, for the program to acknowledge.
-    pub fn lend(channel: &Channel) -> Option<Arc<Self>> {
-        Self::take(channel, true)
-    }
-
-    /// The next event, for a synchronous id to keep.
-    pub fn keep(channel: &Channel) -> Option<Arc<Self>> {
-        Self::take(channel, false)
-    }
-
-    /// Waits for one to [keep](Event::keep).
-    pub fn wait(channel: &Channel) -> Result<Arc<Self>> {
-        loop {
-            match Self::keep(channel) {
-                Some(event) => return Ok(event),
-                None => channel.wait()?,
-            }
-        }
-    }
-
-    fn take(channel: &Channel, is_lent: bool) -> Option<Arc<Self>> {
-        std::iter::from_fn(|| channel.pop()).find_map(|note| {
+    /// The next event, which stays until it is acknowledged.
+    pub fn take(channel: &Channel) -> Option<Arc<Self>> {
+        std::iter::from_fn(|| channel.pop(|note| note)).find_map(|note| {
             let id = note.id.upgrade()?;
             let mut state = id.state();
+            if !std::ptr::eq(&*id.channel(), channel) {
+                // Another thread has just migrated it.
+                id.report(note.news);
+                return None;
+            }
             let draft = id.describe(&mut state, note.news)?;
-            state.lent += usize::from(is_lent);
-            Some(draft.finish(&id, is_lent))
+            state.lent += 1;
+            Some(draft.finish(&id))
         })
     }
 
     pub fn acknowledge(c: *mut rdma_cm_event) -> Result {
-        let event = EVENTS.get().remove(c)?;
-        event.lender.iter().for_each(|id| id.take_back_event());
+        EVENTS.get().remove(c)?.lender.take_back_event();
         Ok(())
     }
 }
@@ -124,7 +110,12 @@ impl Id {
     fn describe(&self, state: &mut State, news: News) -> Option<Draft> {
         match (news, &state.stage) {
             (_, Stage::Destroyed) => None,
-            (News::Plain(event, status), _) => Some(Draft::new(event, status)),
+            (News::Resolved(route), _) => Some(self.resolved(state, &route)),
+            (News::Routed(route), _) => {
+                self.show_route(&route);
+                Some(Draft::new(RDMA_CM_EVENT_ROUTE_RESOLVED, 0))
+            }
+            (News::Failed(event, Errno(code)), _) => Some(Draft::new(event, -code)),
             (News::Joined(serial, outcome), _) => self.joined(state, serial, outcome),
             (News::Woken, Stage::Listening(listeners)) => {
                 let (port, request) = listeners.take()?;
@@ -138,8 +129,7 @@ impl Id {
             }
             (News::Woken, Stage::LookingUp(lookup)) => {
                 let outcome = lookup.outcome()?;
-                state.stage = Stage::Done;
-                self.forget(|news| matches!(news, News::Woken));
+                self.finish(state);
                 Some(self.looked_up(outcome))
             }
             (News::Woken, Stage::Connected(link)) => {
@@ -155,7 +145,7 @@ impl Id {
             Ok(found) => {
                 let mut draft = Draft::new(RDMA_CM_EVENT_ESTABLISHED, 0);
                 draft.c.param.ud = rdma_ud_param {
-                    ah_attr: verbs::address_of(&found.path, self.view().port_num),
+                    ah_attr: verbs::address_of(&found.path, self.get(PORT_NUM)),
                     qp_num: found.qpn.get(),
                     qkey: found.qkey,
                     ..Default::default()
@@ -172,33 +162,41 @@ impl Id {
     }
 
     fn happened(&self, state: &mut State, event: cm::Event) -> Option<Draft> {
-        if let cm::Event::Replied(offer) = event {
+        if let cm::Event::Replied(mut offer) = event {
+            // A reply does not repeat them.
+            offer.retries = 0;
+            state.terms.responder_depth = offer.requester_depth;
             let draft = self.replied(state).offering(&offer);
             return Some(draft.saying(offer.private_data));
         }
         let Stage::Connected(link) = &mut state.stage else {
             return None;
         };
-        let before = link.phase;
-        link.phase = match event {
-            cm::Event::Established(_) if before == Phase::Starting => Phase::Established,
-            cm::Event::Established(_) => before,
-            _ => Phase::Ended,
-        };
-        Some(match event {
+        let draft = match event {
             cm::Event::Established(_) => Draft::new(RDMA_CM_EVENT_ESTABLISHED, 0),
             cm::Event::Disconnected(_) => Draft::new(RDMA_CM_EVENT_DISCONNECTED, 0),
             cm::Event::TimeWaitOver => Draft::new(RDMA_CM_EVENT_TIMEWAIT_EXIT, 0),
             cm::Event::Failed(failure) => {
                 tracing::warn!("{failure}");
-                let draft = failed(failure, before);
-                if draft.c.event == RDMA_CM_EVENT_REJECTED {
-                    self.fail_qp();
-                }
-                draft
+                failed(failure, link.phase)
             }
             _ => return None,
-        })
+        };
+        match draft.c.event {
+            RDMA_CM_EVENT_ESTABLISHED => link.phase = Phase::Established,
+            RDMA_CM_EVENT_DISCONNECTED | RDMA_CM_EVENT_TIMEWAIT_EXIT => link.phase = Phase::Ended,
+            _ => self.finish(state),
+        }
+        if draft.c.event == RDMA_CM_EVENT_REJECTED {
+            self.fail_qp();
+        }
+        Some(draft)
+    }
+
+    /// Lets go of its connection or lookup, so that no other event follows.
+    pub fn finish(&self, state: &mut State) {
+        state.stage = Stage::Done;
+        self.forget(|news| matches!(news, News::Woken));
     }
 
     fn replied(&self, state: &mut State) -> Draft {
@@ -209,9 +207,8 @@ impl Id {
             return Draft::new(RDMA_CM_EVENT_ESTABLISHED, 0);
         };
         self.fail_qp();
-        // This refuses the reply, and no other event follows.
-        state.stage = Stage::Done;
-        self.forget(|news| matches!(news, News::Woken));
+        // This refuses the reply.
+        self.finish(state);
         Draft::new(RDMA_CM_EVENT_CONNECT_ERROR, -code)
     }
 }

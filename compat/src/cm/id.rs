@@ -1,6 +1,6 @@
 //! An id: what it is doing, and where its events go.
 
-use std::ffi::{c_int, c_uint, c_void};
+use std::ffi::{c_uint, c_void};
 use std::ptr::null_mut;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, Weak};
 use std::task::{Wake, Waker};
@@ -8,13 +8,16 @@ use std::task::{Wake, Waker};
 use uhca::cm::{Connection, Incoming, Lookup, ServiceId, Terms};
 
 use super::abi::*;
+use super::binding::Options;
 use super::channel::{Channel, News, Note};
+use super::connecting::usual_terms;
 use super::event::Event;
+use super::field::{CHANNEL, EVENT, QP_TYPE};
 use super::multicast::Groups;
 use super::name::Name;
 use super::registry::Registry;
 use crate::address::{Binding, Listeners, Route, Space};
-use crate::boundary::{Errno, Object, Result};
+use crate::boundary::{Errno, Look, Object, Result};
 use crate::process::{self, PerProcess, lock, lock_soon};
 use crate::verbs::abi::{IBV_QPT_UD, ibv_qp_init_attr};
 
@@ -24,6 +27,8 @@ pub type Id = Object<rdma_cm_id, Parts>;
 
 pub struct Parts {
     pub space: Space,
+    /// Held to touch a [field](super::field).
+    pub fields: Mutex<()>,
     /// A lock of its own, since the driver may wake us within a call that holds the other.
     channel: Mutex<Arc<Channel>>,
     state: Mutex<State>,
@@ -37,6 +42,7 @@ pub struct State {
     pub stage: Stage,
     pub binding: Option<Binding>,
     pub own: Option<Name>,
+    pub options: Options,
     pub terms: Terms,
     pub groups: Groups,
     /// Whether the channel is the id's own, and each call waits for its event.
@@ -51,13 +57,15 @@ pub struct State {
 pub enum Stage {
     #[default]
     Idle,
+    /// It waits for the administrator.
+    Asking,
     Resolved(Name, Route),
     Routed(Name, Route),
     Listening(Listeners),
     Requested(Incoming),
     LookingUp(Lookup),
     Connected(Link),
-    /// It has answered a request, or had its lookup answered.
+    /// It has answered a request, had its lookup answered, or failed to connect.
     Done,
     Destroyed,
 }
@@ -73,7 +81,6 @@ pub struct Link {
 pub enum Phase {
     Starting,
     Established,
-    Ending,
     Ended,
 }
 
@@ -100,6 +107,7 @@ impl Id {
         process::device()?;
         let state = State {
             is_synchronous: channel.is_none(),
+            terms: usual_terms(),
             ..Default::default()
         };
         let channel = channel.map_or_else(Channel::open, Ok)?;
@@ -112,6 +120,7 @@ impl Id {
         };
         let parts = Parts {
             space,
+            fields: Mutex::default(),
             channel: Mutex::new(channel),
             state: Mutex::new(state),
             acknowledged: Condvar::new(),
@@ -133,12 +142,12 @@ impl Id {
     }
 
     pub fn is_datagram(&self) -> bool {
-        self.view().qp_type == IBV_QPT_UD
+        self.get(QP_TYPE) == IBV_QPT_UD
     }
 
     pub fn report(self: &Arc<Self>, news: News) {
         let id = Arc::downgrade(self);
-        lock(&self.channel).push(Note { id, news });
+        lock(&self.channel).push(self.c().addr(), Note { id, news });
     }
 
     pub fn waker(self: &Arc<Self>) -> Waker {
@@ -147,11 +156,7 @@ impl Id {
 
     /// Drops the notes of ours that are `stale`, so that the channel is not readable in vain.
     pub fn forget(&self, stale: impl Fn(&News) -> bool) {
-        lock(&self.channel).withdraw(|note| self.is_subject(note) && stale(&note.news));
-    }
-
-    fn is_subject(&self, note: &Note) -> bool {
-        std::ptr::eq(note.id.as_ptr(), self)
+        lock(&self.channel).withdraw(self.c().addr(), |note| stale(&note.news));
     }
 
     pub fn take_back_event(&self) {
@@ -167,25 +172,24 @@ impl Id {
 
     /// Makes `event` the one that a synchronous id shows, and frees the last.
     pub fn show(&self, event: *mut rdma_cm_event) {
-        let last = self.edit(|c| std::mem::replace(&mut c.event, event));
+        let last = self.set(EVENT, event);
         if last != event {
             // There may be none, or the program may have acknowledged it.
             let _ = Event::acknowledge(last);
         }
     }
 
-    /// On a synchronous id, waits for the event that ends a call, and fails as that says.
-    pub fn complete(&self) -> Result {
-        if !self.state().is_synchronous {
-            return Ok(());
-        }
-        let event = Event::wait(&self.channel())?;
+    /// Takes the event that ends a call on a synchronous id, and fails as that says.
+    pub fn finish_call(&self, channel: &Channel) -> Result<Look> {
+        let Some(event) = Event::take(channel) else {
+            return Ok(Look::Empty(channel.descriptor()));
+        };
         self.show(event.c());
-        match event.view().status {
-            0 => Ok(()),
-            // The peer's reason, and no error number.
-            1.. => Err(Errno(libc::ECONNREFUSED)),
-            status => Err(Errno(-status)),
+        let rdma_cm_event { event, status, .. } = event.view();
+        match status {
+            0 => Ok(Look::Found),
+            _ if event == RDMA_CM_EVENT_REJECTED => Err(Errno(libc::ECONNREFUSED)),
+            _ => Err(Errno(status.abs())),
         }
     }
 
@@ -194,12 +198,12 @@ impl Id {
         Errno::INVAL.unless(!(was_synchronous && is_synchronous))?;
         let to = to.map_or_else(Channel::open, Ok)?;
         self.state().is_synchronous = is_synchronous;
-        self.edit(|c| c.channel = to.c());
+        self.set(CHANNEL, to.c());
 
         let mut channel = lock(&self.channel);
         let from = std::mem::replace(&mut *channel, to);
-        for note in from.withdraw(|note| self.is_subject(note)) {
-            channel.push(note);
+        for note in from.withdraw(self.c().addr(), |_| true) {
+            channel.push(self.c().addr(), note);
         }
         drop(channel);
         if was_synchronous {
@@ -208,25 +212,6 @@ impl Id {
         }
         self.await_acknowledgements();
         Ok(())
-    }
-
-    pub fn set_option(&self, level: c_int, option: c_int, value: &[u8]) -> Result {
-        match (level, option) {
-            (RDMA_OPTION_ID, RDMA_OPTION_ID_ACK_TIMEOUT) => {
-                let (&[code @ 0..=31], false) = (value, self.is_datagram()) else {
-                    return Err(Errno::INVAL);
-                };
-                self.state().terms.timeout = Some(code);
-                Ok(())
-            }
-            // The manager chooses the service level, and a port number is free as soon as it is let go.
-            (RDMA_OPTION_ID, RDMA_OPTION_ID_TOS) => Errno::INVAL.unless(value.len() == 1),
-            (RDMA_OPTION_ID, RDMA_OPTION_ID_REUSEADDR | RDMA_OPTION_ID_AFONLY) => {
-                Errno::INVAL.unless(value.len() == size_of::<c_int>())
-            }
-            (RDMA_OPTION_IB, RDMA_OPTION_IB_PATH) => Err(Errno::OPNOTSUPP),
-            _ => Err(Errno(libc::ENOSYS)),
-        }
     }
 
     pub fn dispose(&self) {

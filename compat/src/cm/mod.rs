@@ -5,10 +5,12 @@
 
 mod abi;
 mod addrinfo;
+mod binding;
 mod channel;
 mod connecting;
 mod event;
 mod exports;
+mod field;
 mod id;
 mod multicast;
 mod name;

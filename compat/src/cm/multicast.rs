@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::ffi::c_void;
-use std::net::IpAddr;
 use std::sync::{Arc, Mutex};
 
 use uhca::{Group, JoinState, Membership};
@@ -10,7 +9,8 @@ use uhca::{Group, JoinState, Membership};
 use super::abi::*;
 use super::channel::News;
 use super::event::Draft;
-use super::id::{Id, State};
+use super::field::{PORT_NUM, PS};
+use super::id::{Id, Stage, State};
 use super::name::Name;
 use crate::address::{self, PortSpace};
 use crate::boundary::{Errno, Result};
@@ -25,7 +25,7 @@ pub struct Groups {
 }
 
 struct Join {
-    address: IpAddr,
+    name: Name,
     /// The program's pointer, which comes back in the event.
     context: usize,
     receives: bool,
@@ -36,14 +36,14 @@ struct Join {
 
 impl Id {
     pub fn join(self: &Arc<Self>, name: Name, part: JoinState, context: *mut c_void) -> Result {
-        let (mut state, c, device) = (self.state(), self.view(), process::device()?);
-        Errno::INVAL.unless(self.is_datagram() && c.port_num != 0)?;
-        let space = match c.ps {
+        let (mut state, port, device) = (self.state(), self.get(PORT_NUM), process::device()?);
+        let is_unused = matches!(state.stage, Stage::Idle | Stage::Resolved(..));
+        Errno::INVAL.unless(self.is_datagram() && port != 0 && is_unused)?;
+        let space = match self.get(PS) {
             RDMA_PS_IPOIB => PortSpace::Ipoib,
             _ => PortSpace::Udp,
         };
-        let address = name.socket.ip();
-        let mut options = address::group(&device, c.port_num, address, space)?.state(part);
+        let mut options = address::group(&device, port, name.socket.ip(), space)?.state(part);
         if name.is_native {
             options.mgid = name.gid();
         }
@@ -60,15 +60,14 @@ impl Id {
             }
         });
         let join = Join {
-            address,
+            name,
             context: context.expose_provenance(),
             receives: part == JoinState::Full,
             attached: None,
             _membership: membership,
         };
         state.groups.joins.insert(serial, join);
-        drop(state);
-        self.complete()
+        Ok(())
     }
 
     /// Attaches the QP, and tells the program how to send.
@@ -86,7 +85,7 @@ impl Id {
             Ok(group) => {
                 let mut draft = Draft::new(RDMA_CM_EVENT_MULTICAST_JOIN, 0);
                 draft.c.param.ud = rdma_ud_param {
-                    ah_attr: verbs::address_of(&group.path, self.view().port_num),
+                    ah_attr: verbs::address_of(&group.path, self.get(PORT_NUM)),
                     qp_num: Group::QPN.get(),
                     qkey: group.qkey,
                     ..Default::default()
@@ -103,19 +102,12 @@ impl Id {
     pub fn leave(&self, name: Name) -> Result {
         let mut state = self.state();
         let joins = &mut state.groups.joins;
-        let found = (joins.iter_mut()).rfind(|(_, join)| join.address == name.socket.ip());
+        let found = (joins.iter_mut()).rfind(|(_, join)| join.name == name);
         let (&serial, join) = found.ok_or(Errno(libc::EADDRNOTAVAIL))?;
         self.detach(join);
         joins.remove(&serial);
         self.forget(|news| matches!(*news, News::Joined(other, _) if other == serial));
         Ok(())
-    }
-
-    /// For a QP that is about to go.
-    pub fn detach_all(&self) {
-        for join in self.state().groups.joins.values_mut() {
-            self.detach(join);
-        }
     }
 
     fn detach(&self, join: &mut Join) {

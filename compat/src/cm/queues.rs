@@ -10,8 +10,10 @@ use std::io;
 use std::ptr::null_mut;
 use std::sync::Mutex;
 
-use uhca::Group;
+use uhca::cm::QpInfo;
+use uhca::{Group, Qpn};
 
+use super::field::*;
 use super::id::Id;
 use crate::boundary::{Errno, Object, Result, given};
 use crate::process::{PerProcess, lock};
@@ -56,129 +58,171 @@ fn or<T>(chosen: *mut T, usual: *mut T) -> *mut T {
 }
 
 impl Id {
-    pub fn qp(&self) -> Option<ibv_qp> {
-        // SAFETY: the module's rule.
-        unsafe { given(self.view().qp) }.ok().copied()
+    /// The number of its QP, and whether that has an SRQ.
+    pub fn qp(&self) -> Option<QpInfo> {
+        let qp = self.get(QP);
+        // SAFETY: the module's rule, and these fields never change.
+        let (qpn, srq) = (!qp.is_null()).then(|| unsafe { ((*qp).qp_num, (*qp).srq) })?;
+        Some(
+            QpInfo::default()
+                .qpn(Qpn::new(qpn))
+                .uses_srq(!srq.is_null()),
+        )
     }
 
     pub fn modify_qp(&self, (mut attributes, mask): (ibv_qp_attr, c_int)) -> Result {
         // SAFETY: the module's rule.
-        done(unsafe { verbs::ibv_modify_qp(self.view().qp, &raw mut attributes, mask) })
+        done(unsafe { verbs::ibv_modify_qp(self.get(QP), &raw mut attributes, mask) })
     }
 
     pub fn attach_qp(&self, group: &Group) -> Result {
         let gid = verbs::address_of(&group.path, 0).grh.dgid;
         // SAFETY: the module's rule.
-        done(unsafe { verbs::ibv_attach_mcast(self.view().qp, &gid, group.path.dlid.0) })
+        done(unsafe { verbs::ibv_attach_mcast(self.get(QP), &gid, group.path.dlid.0) })
     }
 
     pub fn detach_qp(&self, group: &Group) {
         let gid = verbs::address_of(&group.path, 0).grh.dgid;
         // SAFETY: the module's rule.
-        unsafe { verbs::ibv_detach_mcast(self.view().qp, &gid, group.path.dlid.0) };
+        unsafe { verbs::ibv_detach_mcast(self.get(QP), &gid, group.path.dlid.0) };
     }
 
-    /// `pd`, or for null the id's. It must be of the id's context.
-    fn domain(&self, pd: *mut ibv_pd) -> Result<*mut ibv_pd> {
-        let c = self.view();
-        let pd = or(pd, c.pd);
+    /// Makes the QP, and any CQ that both `wanted` and the id lack, and readies it for receives.
+    pub fn create_qp(&self, wanted: &mut ibv_qp_init_attr_ex) -> Result {
+        Errno::INVAL.unless(self.get(QP).is_null())?;
+        if wanted.comp_mask & IBV_QP_INIT_ATTR_PD == 0 || wanted.pd.is_null() {
+            wanted.comp_mask |= IBV_QP_INIT_ATTR_PD;
+            wanted.pd = self.get(PD);
+        }
         // SAFETY: the module's rule.
-        Errno::INVAL.unless(unsafe { given(pd) }?.context == c.verbs)?;
-        Ok(pd)
-    }
-
-    /// Makes the QP and any CQ that `wanted` lacks, and readies it for receives.
-    pub fn create_qp(&self, pd: *mut ibv_pd, wanted: &mut ibv_qp_init_attr) -> Result {
-        let (c, pd) = (self.view(), self.domain(pd)?);
-        Errno::INVAL.unless(c.qp.is_null())?;
-        let outcome = self.build_qp(pd, *wanted);
-        *wanted = outcome.inspect_err(|_| self.destroy_qp())?;
-        self.edit(|c| c.pd = pd);
+        Errno::INVAL.unless(unsafe { given(wanted.pd) }?.context == self.get(VERBS))?;
+        for (given, own) in [(wanted.send_cq, SEND_CQ), (wanted.recv_cq, RECV_CQ)] {
+            let own = self.get(own);
+            Errno::INVAL.unless(or(given, own) == or(own, given))?;
+        }
+        self.build_qp(wanted).inspect_err(|_| self.destroy_qp())?;
+        self.set(PD, wanted.pd);
         Ok(())
     }
 
-    fn build_qp(&self, pd: *mut ibv_pd, mut wanted: ibv_qp_init_attr) -> Result<ibv_qp_init_attr> {
-        if wanted.send_cq.is_null() {
-            let (channel, cq) = self.create_cq(wanted.cap.max_send_wr)?;
-            self.edit(|c| (c.send_cq_channel, c.send_cq) = (channel, cq));
-            wanted.send_cq = cq;
-        }
-        if wanted.recv_cq.is_null() {
-            let (channel, cq) = self.create_cq(wanted.cap.max_recv_wr)?;
-            self.edit(|c| (c.recv_cq_channel, c.recv_cq) = (channel, cq));
-            wanted.recv_cq = cq;
-        }
-        wanted.srq = or(wanted.srq, self.view().srq);
+    /// As [`Id::create_qp`], for the older struct.
+    pub fn create_plain_qp(&self, pd: *mut ibv_pd, wanted: &mut ibv_qp_init_attr) -> Result {
+        let mut extended = wanted.extended(pd);
+        self.create_qp(&mut extended)?;
+        (wanted.send_cq, wanted.recv_cq) = (extended.send_cq, extended.recv_cq);
+        (wanted.srq, wanted.cap) = (extended.srq, extended.cap);
+        Ok(())
+    }
+
+    fn build_qp(&self, wanted: &mut ibv_qp_init_attr_ex) -> Result {
+        let ibv_qp_cap {
+            max_send_wr,
+            max_recv_wr,
+            ..
+        } = wanted.cap;
+        wanted.recv_cq = self.cq(wanted.recv_cq, max_recv_wr, RECV_CQ, RECV_CQ_CHANNEL)?;
+        wanted.send_cq = self.cq(wanted.send_cq, max_send_wr, SEND_CQ, SEND_CQ_CHANNEL)?;
+        wanted.srq = or(wanted.srq, self.get(SRQ));
         // SAFETY: the module's rule.
-        let qp = made(unsafe { verbs::ibv_create_qp(pd, &raw mut wanted) })?;
-        self.edit(|c| c.qp = qp);
+        self.set(
+            QP,
+            made(unsafe { verbs::create_qp_ex(self.get(VERBS), wanted) })?,
+        );
         match self.is_datagram() {
-            true => self.make_qp_ready(&self.state())?,
-            false => self.move_qp(&self.state(), &[IBV_QPS_INIT])?,
+            true => self.make_qp_ready(&self.state()),
+            false => self.move_qp(&self.state(), &[IBV_QPS_INIT]),
         }
-        Ok(wanted)
     }
 
-    /// Its context is the id, which `rdma_get_send_comp` checks.
-    fn create_cq(&self, depth: u32) -> Result<(*mut ibv_comp_channel, *mut ibv_cq)> {
-        let (context, depth) = (self.view().verbs, depth.max(1).try_into()?);
-        // SAFETY: the module's rule, and the channel is new.
-        unsafe {
+    /// The CQ that is `given`, or else the id's `own`, which is made if a queue has any `depth`.
+    fn cq(
+        &self,
+        given: *mut ibv_cq,
+        depth: u32,
+        own: Field<*mut ibv_cq>,
+        own_channel: Field<*mut ibv_comp_channel>,
+    ) -> Result<*mut ibv_cq> {
+        let (found, context) = (or(given, self.get(own)), self.get(VERBS));
+        if !found.is_null() || depth == 0 {
+            return Ok(found);
+        }
+        // SAFETY: the module's rule. The CQ's context is the id, which `rdma_get_send_comp` checks.
+        let cq = unsafe {
             let channel = made(verbs::ibv_create_comp_channel(context))?;
-            let cq = verbs::ibv_create_cq(context, depth, self.c().cast(), channel, 0);
-            let cq = made(cq).inspect_err(|_| _ = verbs::ibv_destroy_comp_channel(channel))?;
-            Ok((channel, cq))
-        }
+            self.set(own_channel, channel);
+            made(verbs::ibv_create_cq(
+                context,
+                depth.try_into()?,
+                self.c().cast(),
+                channel,
+                0,
+            ))?
+        };
+        self.set(own, cq);
+        Ok(cq)
     }
 
-    /// With the CQs that were made for it.
+    /// With the id's CQs.
     pub fn destroy_qp(&self) {
-        self.detach_all();
         // An event that another thread takes from now on finds no QP to move.
         let state = self.state();
-        let c = self.view();
-        self.edit(|c| {
-            (c.qp, c.send_cq, c.recv_cq) = (null_mut(), null_mut(), null_mut());
-            (c.send_cq_channel, c.recv_cq_channel) = (null_mut(), null_mut());
-        });
+        let qp = self.set(QP, null_mut());
         drop(state);
+        // SAFETY: the module's rule, and the id has forgotten it. Null is refused.
+        unsafe { verbs::ibv_destroy_qp(qp) };
+        self.destroy_cqs();
+    }
+
+    fn destroy_cqs(&self) {
+        self.destroy_both(RECV_CQ, SEND_CQ, verbs::ibv_destroy_cq);
+        self.destroy_both(
+            RECV_CQ_CHANNEL,
+            SEND_CQ_CHANNEL,
+            verbs::ibv_destroy_comp_channel,
+        );
+    }
+
+    /// The two may be one. The real library leaves the second to the program if there is no first.
+    fn destroy_both<T>(
+        &self,
+        first: Field<*mut T>,
+        second: Field<*mut T>,
+        destroy: unsafe extern "C" fn(*mut T) -> c_int,
+    ) {
+        let first = self.set(first, null_mut());
+        if first.is_null() {
+            return;
+        }
+        let second = self.set(second, null_mut());
         // SAFETY: the module's rule, and the id has forgotten them. Null is refused.
         unsafe {
-            verbs::ibv_destroy_qp(c.qp);
-            verbs::ibv_destroy_cq(c.send_cq);
-            verbs::ibv_destroy_cq(c.recv_cq);
-            verbs::ibv_destroy_comp_channel(c.send_cq_channel);
-            verbs::ibv_destroy_comp_channel(c.recv_cq_channel);
+            destroy(first);
+            if second != first {
+                destroy(second);
+            }
         }
     }
 
     pub fn create_srq(&self, pd: *mut ibv_pd, wanted: &mut ibv_srq_init_attr) -> Result {
-        Errno::INVAL.unless(self.view().srq.is_null())?;
         // SAFETY: the module's rule.
-        let srq = made(unsafe { verbs::ibv_create_srq(self.domain(pd)?, wanted) })?;
-        self.edit(|c| c.srq = srq);
+        let srq = made(unsafe { verbs::ibv_create_srq(or(pd, self.get(PD)), wanted) })?;
+        self.set(SRQ, srq);
+        self.set(PD, or(self.get(PD), pd));
         Ok(())
     }
 
-    /// One that a QP still uses is kept.
-    pub fn destroy_srq(&self) -> Result {
-        // SAFETY: the module's rule.
-        done(unsafe { verbs::ibv_destroy_srq(self.view().srq) })?;
-        self.edit(|c| c.srq = null_mut());
-        Ok(())
+    /// With the id's CQs. What a QP still uses stays until exit.
+    pub fn destroy_srq(&self) {
+        // SAFETY: the module's rule, and the id has forgotten it. Null is refused.
+        unsafe { verbs::ibv_destroy_srq(self.set(SRQ, null_mut())) };
+        self.destroy_cqs();
     }
 }
 
 impl<C: Copy, T> Object<C, T> {
-    /// The struct as it is now.
+    /// A struct that nobody writes once it is made.
     pub(super) fn view(&self) -> C {
-        // SAFETY: it is ours, and the program does not write it during a call.
+        // SAFETY: it is ours, and does not change.
         unsafe { self.c().read() }
-    }
-
-    /// `change` must do nothing but set fields.
-    pub(super) fn edit<R>(&self, change: impl FnOnce(&mut C) -> R) -> R {
-        // SAFETY: as above.
-        change(unsafe { &mut *self.c() })
     }
 }

@@ -1,84 +1,30 @@
-//! An id's addresses: binding, listening, and finding the way to a peer.
+//! The way to an id's peer, whichever of them asks.
 
-use std::ffi::c_int;
-use std::net::{Ipv4Addr, SocketAddr};
+use std::ffi::c_uint;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use uhca::cm::{Incoming, IpHeader, Kind, Terms};
-use uhca::{Device, Gid, Path, Port, QpState};
+use uhca::cm::{Incoming, IpHeader};
+use uhca::{Gid, Path, QpState};
 
 use super::abi::*;
 use super::channel::News;
+use super::connecting::{kind, usual_terms};
+use super::event::Draft;
+use super::field::*;
 use super::id::{Id, Stage, State};
 use super::name::Name;
-use super::queues::Shared;
-use crate::address::{self, Binding, Route};
+use crate::address::{self, Route, wildcard};
 use crate::boundary::{Errno, Result};
-use crate::process;
+use crate::process::{self, in_background};
 
 /// What the real library's endpoint calls allow.
 pub const USUAL_TIMEOUT: Duration = Duration::from_secs(2);
-/// Linux's limit, which is also its default.
-const LONGEST_BACKLOG: u32 = 1024;
 /// The selector of a path record's field that holds the value itself.
 const EXACTLY: u8 = 2;
 
 impl Id {
-    pub fn bind(&self, name: Name) -> Result {
-        let mut state = self.state();
-        Errno::INVAL.unless(state.own.is_none())?;
-        self.take_address(&mut state, &process::device()?, name)
-    }
-
-    fn take_address(&self, state: &mut State, device: &Device, name: Name) -> Result {
-        let binding = Binding::new(device, self.space, name.socket)?;
-        if let Some(port) = binding.port() {
-            self.settle_on(device, &device.port(port)?)?;
-        }
-        let socket = binding.address();
-        self.set_own(state, Name { socket, ..name });
-        state.binding = Some(binding);
-        Ok(())
-    }
-
-    fn set_own(&self, state: &mut State, name: Name) {
-        state.own = Some(name);
-        self.edit(|c| c.addr.src_storage = name.write(self.space).0);
-    }
-
-    /// Gives the program the context, and tells it which port the id is on.
-    fn settle_on(&self, device: &Device, port: &Port) -> Result {
-        let (shared, pkey) = (Shared::get()?, device.pkeys(port.number)?[0]);
-        self.edit(|c| {
-            (c.verbs, c.port_num) = (shared.context, port.number);
-            (c.addr.sgid, c.addr.pkey) = (port.gid.0, pkey.0.to_be());
-            if c.pd.is_null() {
-                c.pd = shared.pd;
-            }
-        });
-        Ok(())
-    }
-
-    pub fn listen(self: &Arc<Self>, backlog: c_int) -> Result {
-        let (mut state, device) = (self.state(), process::device()?);
-        match state.stage {
-            Stage::Idle => {}
-            _ => return Err(Errno::INVAL),
-        }
-        if state.own.is_none() {
-            let any = Name::ip((Ipv4Addr::UNSPECIFIED, 0).into());
-            self.take_address(&mut state, &device, any)?;
-        }
-        let backlog = u32::try_from(backlog).ok().filter(|&backlog| backlog > 0);
-        let backlog = backlog.unwrap_or(u32::MAX).min(LONGEST_BACKLOG);
-        let binding = state.binding.as_ref().ok_or(Errno::INVAL)?;
-        let listeners = binding.listen(&device, backlog)?;
-        listeners.set_waker(&self.waker());
-        state.stage = Stage::Listening(listeners);
-        Ok(())
-    }
-
     /// A wrong source fails the call, and a wrong destination gives an event.
     pub fn resolve_address(
         self: &Arc<Self>,
@@ -88,62 +34,90 @@ impl Id {
     ) -> Result {
         let (mut state, device) = (self.state(), process::device()?);
         Errno::INVAL.unless(matches!(state.stage, Stage::Idle))?;
-        let own = state.own.or(source);
-        Errno::INVAL.unless(own.is_none_or(|own| own.has_family_of(peer)))?;
-        if let (Some(source), None) = (source, state.own) {
-            self.take_address(&mut state, &device, source)?;
-        }
-        self.edit(|c| c.addr.dst_storage = peer.write(self.space).0);
-        let news = match self.find_route(&mut state, &device, peer, timeout) {
-            Ok(route) => {
-                state.stage = Stage::Resolved(peer, route);
-                News::Plain(RDMA_CM_EVENT_ADDR_RESOLVED, 0)
-            }
-            Err(Errno(code)) => News::Plain(RDMA_CM_EVENT_ADDR_ERROR, -code),
-        };
-        drop(state);
-        self.report(news);
-        self.complete()
-    }
-
-    fn find_route(
-        &self,
-        state: &mut State,
-        device: &Device,
-        peer: Name,
-        timeout: Duration,
-    ) -> Result<Route> {
-        let source = state.own.map(|own| own.socket.ip());
-        let route = address::resolve(device, source, peer.socket, self.space, timeout)?;
-        let at = |port| Name {
-            socket: SocketAddr::new(route.source, port),
+        let any = Name {
+            socket: SocketAddr::new(wildcard(peer.socket.is_ipv6()), 0),
             ..peer
         };
-        match state.own {
-            Some(own) => self.set_own(state, at(own.socket.port())),
-            None => self.take_address(state, device, at(0))?,
+        let own = state.own.or(source).unwrap_or(any);
+        if state.own.is_none() {
+            self.take_address(&mut state, &device, own)?;
         }
-        self.settle_on(device, &device.port(route.port)?)?;
-        self.edit(|c| c.addr.dgid = route.path.route.dgid.0);
-        Ok(route)
+        Errno::INVAL.unless(own.has_family_of(peer))?;
+        self.set(DST_ADDR, peer.write(self.space).0);
+        let (source, space) = (Some(own.socket.ip()), self.space);
+        self.ask(&mut state, move || {
+            match address::resolve(&device, source, peer.socket, space, timeout) {
+                Ok(route) => (Stage::Resolved(peer, route), News::Resolved(route)),
+                Err(error) => (Stage::Idle, failure(RDMA_CM_EVENT_ADDR_ERROR, error)),
+            }
+        })
     }
 
-    /// The administrator gave the path when it vouched for the address.
-    pub fn resolve_route(self: &Arc<Self>) -> Result {
-        let mut state = self.state();
-        let Stage::Resolved(peer, route) = state.stage else {
+    /// Has another thread put a `question` to the administrator, which gives the id's next stage.
+    fn ask(
+        self: &Arc<Self>,
+        state: &mut State,
+        question: impl FnOnce() -> (Stage, News) + Send + 'static,
+    ) -> Result {
+        let id = Arc::downgrade(self);
+        in_background(move || {
+            let (stage, news) = question();
+            let Some(id) = id.upgrade() else { return };
+            let mut state = id.state();
+            if let Stage::Asking = state.stage {
+                state.stage = stage;
+                id.report(news);
+            }
+        })?;
+        state.stage = Stage::Asking;
+        Ok(())
+    }
+
+    /// Fills in the id. As in the real library, that waits until the program takes the event.
+    pub fn resolved(&self, state: &mut State, route: &Route) -> Draft {
+        let settle = || {
+            let device = process::device()?;
+            self.settle_on(&device, &device.port(route.port)?)
+        };
+        if let Err(Errno(code)) = settle() {
+            return Draft::new(RDMA_CM_EVENT_ADDR_ERROR, -code);
+        }
+        if let Some(mut own) = state.own {
+            own.socket.set_ip(route.source);
+            self.set_own(state, own);
+        }
+        self.set(DGID, route.path.route.dgid.0);
+        Draft::new(RDMA_CM_EVENT_ADDR_RESOLVED, 0)
+    }
+
+    /// The administrator gave a path when it vouched for the address, but for no type of service.
+    pub fn resolve_route(self: &Arc<Self>, timeout: Duration) -> Result {
+        let (mut state, device) = (self.state(), process::device()?);
+        let (&Stage::Resolved(peer, route), false) = (&state.stage, self.get(VERBS).is_null())
+        else {
             return Err(Errno::INVAL);
         };
-        self.show_route(&route);
-        state.stage = Stage::Routed(peer, route);
-        drop(state);
-        self.report(News::Plain(RDMA_CM_EVENT_ROUTE_RESOLVED, 0));
-        self.complete()
+        // Linux takes IPv6's from its flow information.
+        let Some(tos) = state.options.tos.filter(|_| peer.socket.is_ipv4()) else {
+            state.stage = Stage::Routed(peer, route);
+            self.report(News::Routed(route));
+            return Ok(());
+        };
+        let service = (self.space)(peer.socket.port());
+        self.ask(&mut state, move || {
+            match address::with_qos_class(&device, route, service, tos, timeout) {
+                Ok(route) => (Stage::Routed(peer, route), News::Routed(route)),
+                Err(error) => (
+                    Stage::Resolved(peer, route),
+                    failure(RDMA_CM_EVENT_ROUTE_ERROR, error),
+                ),
+            }
+        })
     }
 
     pub fn show_route(&self, Route { path: record, .. }: &Route) {
         let path = record.path.global(Some(record.route));
-        self.show_path(ibv_sa_path_rec {
+        self.set_path(ibv_sa_path_rec {
             sgid: record.sgid.0,
             slid: record.slid.0.to_be(),
             pkey: record.pkey.0.to_be(),
@@ -151,14 +125,6 @@ impl Id {
             rate: record.rate.map_or(0, |rate| rate.code()),
             packet_life_time: record.packet_life,
             ..path_to(record.route.dgid, &path)
-        });
-    }
-
-    fn show_path(&self, record: ibv_sa_path_rec) {
-        self.path.edit(|shown| *shown = record);
-        self.edit(|c| {
-            (c.path_rec, c.num_paths) = (self.path.c(), 1);
-            (c.addr.dgid, c.addr.pkey) = (record.dgid, record.pkey);
         });
     }
 
@@ -170,8 +136,8 @@ impl Id {
         port: u8,
         request: Incoming,
     ) -> Result<(Arc<Self>, Vec<u8>)> {
-        let (c, device, offer) = (self.view(), process::device()?, request.offer());
-        Errno::INVAL.unless(self.is_datagram() == (offer.qp.kind == Kind::Ud))?;
+        let (qp_type, device, offer) = (self.get(QP_TYPE), process::device()?, request.offer());
+        Errno::INVAL.unless(kind(qp_type) == offer.qp.kind)?;
         let (bound, port) = (listener.own.ok_or(Errno::INVAL)?, device.port(port)?);
         let number = bound.socket.port();
         let (own, peer, data) = if bound.is_native {
@@ -184,7 +150,9 @@ impl Id {
         };
         let data = data.to_vec();
 
-        let asked = |state| request.attributes(state, &Terms::default());
+        let terms = usual_terms().responder_depth(offer.requester_depth);
+        let terms = terms.requester_depth(offer.responder_depth);
+        let asked = |state| request.attributes(state, &terms);
         let pkeys = device.pkeys(port.number)?;
         let pkey = pkeys.get(usize::from(asked(QpState::Init).pkey_index.unwrap_or(0)));
         let timeout = asked(QpState::ReadyToSend).timeout;
@@ -199,16 +167,20 @@ impl Id {
         };
 
         let channel = (!listener.is_synchronous).then(|| self.channel());
-        let id = Self::open(channel, c.context, c.ps, c.qp_type)?;
+        let id = Self::open(channel, self.get(CONTEXT), self.get(PS), qp_type)?;
         (id.settle_on(&device, &port)).inspect_err(|_| id.dispose())?;
-        id.show_path(record);
-        id.edit(|c| c.addr.dst_storage = peer.write(self.space).0);
+        id.set_path(record);
+        id.set(DST_ADDR, peer.write(self.space).0);
         let mut state = id.state();
         id.set_own(&mut state, own);
-        (state.terms, state.stage) = (listener.terms, Stage::Requested(request));
+        (state.terms, state.stage) = (terms, Stage::Requested(request));
         drop(state);
         Ok((id, data))
     }
+}
+
+fn failure(event: c_uint, error: address::Error) -> News {
+    News::Failed(event, error.into())
 }
 
 /// The far half of a path's record.

@@ -6,6 +6,7 @@ use uhca::cm::{PortSpace, UDP_QKEY};
 use uhca::{Attributes, JoinOptions, QpState};
 
 use super::abi::RDMA_PS_IPOIB;
+use super::field::{PORT_NUM, PS};
 use super::id::{Id, Stage, State};
 use crate::boundary::{Errno, Result};
 use crate::verbs::abi::*;
@@ -13,18 +14,17 @@ use crate::{process, verbs};
 
 impl Id {
     pub fn qkey(&self) -> Result<u32> {
-        let c = self.view();
-        if c.ps != RDMA_PS_IPOIB {
+        if self.get(PS) != RDMA_PS_IPOIB {
             return Ok(UDP_QKEY);
         }
-        let on_port = JoinOptions::default().port(c.port_num);
+        let on_port = JoinOptions::default().port(self.get(PORT_NUM));
         let group = process::device()?.rdma_cm_group(&on_port, PortSpace::Ipoib)?;
         Ok(group.qkey)
     }
 
     /// What `rdma_init_qp_attr` gives for the state `to`, with its mask.
     pub fn transition(&self, state: &State, to: c_uint) -> Result<(ibv_qp_attr, c_int)> {
-        let port = self.view().port_num;
+        let port = self.get(PORT_NUM);
         Errno::INVAL.unless(port != 0)?;
         let agreed = |to| match &state.stage {
             Stage::Requested(request) => Ok(request.attributes(to, &state.terms)),
@@ -32,7 +32,7 @@ impl Id {
             _ => Err(Errno::INVAL),
         };
         let on_port = Attributes::default().port(port).pkey_index(0);
-        let attributes = match (to, self.is_datagram()) {
+        let mut attributes = match (to, self.is_datagram()) {
             (IBV_QPS_INIT, true) => on_port.qkey(self.qkey()?),
             (IBV_QPS_RTR, true) => Attributes::default(),
             (IBV_QPS_RTS, true) => Attributes::default().send_psn(Default::default()),
@@ -41,6 +41,8 @@ impl Id {
             (IBV_QPS_RTS, false) => agreed(QpState::ReadyToSend)?,
             _ => return Err(Errno::INVAL),
         };
+        // The option may have been set since the request went.
+        attributes.timeout = (attributes.timeout).map(|usual| state.terms.timeout.unwrap_or(usual));
         let mut mask = mask_of(&attributes);
         let mut c = verbs::describe(QpState::Reset, &attributes.port(port), Default::default());
         (c.qp_state, c.qp_access_flags) = (to, 0);

@@ -14,7 +14,7 @@ pub struct Mapping {
 impl Mapping {
     /// The one that has `address`.
     pub fn at(address: usize) -> Option<Self> {
-        let maps = open(c"/proc/self/maps", OFlags::CLOEXEC, Mode::empty()).ok()?;
+        let maps = open(c"/proc/thread-self/maps", OFlags::CLOEXEC, Mode::empty()).ok()?;
         // Only the fields before the path are needed, so a line is cut to fit.
         let (mut chunk, mut line, mut len) = ([0; 1024], [0; 96], 0);
         while let count @ 1.. = rustix::io::read(&maps, &mut chunk).ok()? {

@@ -49,7 +49,7 @@ impl Descriptors {
 }
 
 fn all() -> Vec<(RawFd, PathBuf)> {
-    let entries = fs::read_dir("/proc/self/fd")
+    let entries = fs::read_dir("/proc/thread-self/fd")
         .into_iter()
         .flatten()
         .flatten();

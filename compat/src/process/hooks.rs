@@ -48,8 +48,15 @@ static WATCH_EXIT: extern "C" fn() = {
         boundary::errno(super::exit);
     }
     extern "C" fn watch_exit() {
+        extern "C" fn in_any_process() {
+            super::last_thread::watch_main_thread();
+        }
+        in_any_process();
         // SAFETY: this library is linked so that it is never unloaded.
-        unsafe { on_exit(at_exit, std::ptr::null_mut()) };
+        unsafe {
+            on_exit(at_exit, std::ptr::null_mut());
+            libc::pthread_atfork(None, None, Some(in_any_process));
+        }
     }
     watch_exit
 };

@@ -1,7 +1,9 @@
 //! What a process has one of: its card, from first use to exit.
 
+mod background;
 mod descriptors;
 mod hooks;
+mod last_thread;
 mod ports;
 mod traffic;
 
@@ -11,9 +13,11 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::{SigSet, SigmaskHow};
+use rustix::thread::{CapabilitySet, capabilities};
 use uhca::{Device, DeviceName, Options};
 
 use crate::boundary::{Errno, Result};
+pub use background::in_background;
 use descriptors::Descriptors;
 pub use hooks::Generation;
 
@@ -91,6 +95,11 @@ pub fn lock_soon<T>(mutex: &Mutex<T>) -> Option<MutexGuard<'_, T>> {
     None
 }
 
+/// Whether the calling thread may do what Linux keeps for those with `capability`.
+pub fn is_capable(capability: CapabilitySet) -> bool {
+    capabilities(None).is_ok_and(|sets| sets.effective.contains(capability))
+}
+
 /// The device that `UHCA_DEVICE` names, if any. This opens nothing.
 pub fn name() -> Option<DeviceName> {
     std::env::var("UHCA_DEVICE").ok()?.parse().ok()
@@ -116,6 +125,7 @@ pub fn device() -> Result<Device> {
     })?;
     card.descriptors.get_or_init(|| descriptors);
     traffic::note_opening();
+    last_thread::note_open_card();
     ports::await_active(&device);
     *state = State::Open(device.clone());
     Ok(device)
@@ -135,7 +145,7 @@ const MANAGER_WAIT: Duration = Duration::from_secs(1);
 fn open(name: &DeviceName) -> uhca::Result<Device> {
     uhca::log_from_env()?;
     // libibverbs has no event for a card that overheats.
-    let options = Options::default().print_warnings(true);
+    let options = Options::default().print_warnings(true).strict(false);
     Device::open_with(name.clone(), &options.manager_wait(Some(MANAGER_WAIT)))
 }
 

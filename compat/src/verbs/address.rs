@@ -3,7 +3,6 @@
 use uhca::{Device, Gid, GlobalRoute, Lid, Path, Rate};
 
 use super::abi::*;
-use super::description;
 use crate::boundary::{Errno, Result};
 
 const FLOW_LABEL_BITS: u32 = 20;
@@ -28,6 +27,7 @@ pub fn address_of(path: &Path, port: u8) -> ibv_ah_attr {
     }
 }
 
+/// Linux checks the width of no field, so each is cut to what the card holds.
 pub fn path_of(address: &ibv_ah_attr) -> Path {
     let route = || {
         GlobalRoute::default()
@@ -35,11 +35,11 @@ pub fn path_of(address: &ibv_ah_attr) -> Path {
             .gid_index(address.grh.sgid_index)
             .hop_limit(address.grh.hop_limit)
             .traffic_class(address.grh.traffic_class)
-            .flow_label(address.grh.flow_label)
+            .flow_label(address.grh.flow_label % (1 << FLOW_LABEL_BITS))
     };
     Path::to(Lid(address.dlid))
-        .level(address.sl)
-        .path_bits(address.src_path_bits)
+        .level(address.sl & 0xf)
+        .path_bits(address.src_path_bits & 0x7f)
         .rate(Rate::from_code(address.static_rate))
         .global((address.is_global != 0).then(route))
 }
@@ -56,9 +56,13 @@ pub fn of_sender(
         .path_bits(completion.dlid_path_bits);
     if let Some(grh) = grh {
         let (addressed, flow) = (Gid(grh.dgid.raw), u32::from_be(grh.version_tclass_flow));
-        let own = description::gid(device, port, 0)?;
-        Errno::INVAL.unless(addressed == own || addressed.is_multicast())?;
+        let is_it = |&index: &u8| device.gid(port, index).is_ok_and(|own| own == addressed);
+        let index = match addressed.is_multicast() {
+            true => 0,
+            false => ((0..device.gid_table_len(port)?).find(is_it)).ok_or(Errno::INVAL)?,
+        };
         let route = GlobalRoute::default()
+            .gid_index(index)
             .dgid(Gid(grh.sgid.raw))
             .hop_limit(grh.hop_limit)
             .traffic_class((flow >> FLOW_LABEL_BITS) as u8)

@@ -3,12 +3,20 @@
 use std::cell::LazyCell;
 use std::ffi::{c_int, c_uint};
 
-use uhca::{Attributes, Mtu, Psn, QpState, Qpn};
+use rustix::thread::CapabilitySet;
+use uhca::{Access, Attributes, Mtu, Psn, QpState, Qpn};
 
 use super::abi::*;
 use super::address::{address_of, path_of};
 use super::domain::remote_rights;
 use crate::boundary::{Errno, Result};
+use crate::process::is_capable;
+
+/// Linux checks no timer or retry count, and the card takes these bits of each.
+pub const TIMER_BITS: u8 = 0x1f;
+const COUNT_BITS: u8 = 0x7;
+/// A Q_Key with this bit is for privileged users.
+const CONTROLLED_QKEY: u32 = 1 << 31;
 
 /// A program can ask for the first of those that share a number.
 const STATES: [(c_uint, QpState); 8] = [
@@ -73,6 +81,8 @@ fn read(given: &ibv_qp_attr, mask: c_int) -> Result<(Option<QpState>, Attributes
     new.port = has(IBV_QP_PORT).then_some(given.port_num);
     new.pkey_index = (has(IBV_QP_PKEY_INDEX).then(|| given.pkey_index.try_into())).transpose()?;
     new.qkey = has(IBV_QP_QKEY).then_some(given.qkey);
+    let is_controlled = new.qkey.is_some_and(|qkey| qkey & CONTROLLED_QKEY != 0);
+    Errno(libc::EPERM).unless(!is_controlled || is_capable(CapabilitySet::NET_RAW))?;
     new.access = has(IBV_QP_ACCESS_FLAGS).then(|| remote_rights(given.qp_access_flags));
     new.path = has(IBV_QP_AV).then(|| path_of(&given.ah_attr));
     new.mtu = has(IBV_QP_PATH_MTU).then(mtu).transpose()?;
@@ -81,10 +91,10 @@ fn read(given: &ibv_qp_attr, mask: c_int) -> Result<(Option<QpState>, Attributes
     new.send_psn = has(IBV_QP_SQ_PSN).then(|| Psn::new(given.sq_psn));
     new.responder_depth = has(IBV_QP_MAX_DEST_RD_ATOMIC).then(|| given.max_dest_rd_atomic.into());
     new.requester_depth = has(IBV_QP_MAX_QP_RD_ATOMIC).then(|| given.max_rd_atomic.into());
-    new.rnr_delay = has(IBV_QP_MIN_RNR_TIMER).then_some(given.min_rnr_timer);
-    new.timeout = has(IBV_QP_TIMEOUT).then_some(given.timeout);
-    new.retries = has(IBV_QP_RETRY_CNT).then_some(given.retry_cnt);
-    new.rnr_retries = has(IBV_QP_RNR_RETRY).then_some(given.rnr_retry);
+    new.rnr_delay = has(IBV_QP_MIN_RNR_TIMER).then_some(given.min_rnr_timer & TIMER_BITS);
+    new.timeout = has(IBV_QP_TIMEOUT).then_some(given.timeout & TIMER_BITS);
+    new.retries = has(IBV_QP_RETRY_CNT).then_some(given.retry_cnt & COUNT_BITS);
+    new.rnr_retries = has(IBV_QP_RNR_RETRY).then_some(given.rnr_retry & COUNT_BITS);
     new.notify_drained = has(IBV_QP_EN_SQD_ASYNC_NOTIFY).then_some(given.en_sqd_async_notify != 0);
 
     Errno::INVAL.unless(!has(IBV_QP_CAP))?;
@@ -92,6 +102,19 @@ fn read(given: &ibv_qp_attr, mask: c_int) -> Result<(Option<QpState>, Attributes
     let migrates = has(IBV_QP_PATH_MIG_STATE) && given.path_mig_state != IBV_MIG_MIGRATED;
     Errno::OPNOTSUPP.unless(!migrates && unread == 0)?;
     Ok((state.transpose()?, new))
+}
+
+/// What has been `set`, as Linux reads it from the card. That holds a depth as a power of two, and
+/// no right to read where there is no room for a read.
+pub fn as_held(state: QpState, mut set: Attributes) -> Attributes {
+    if state != QpState::Reset {
+        if set.responder_depth.unwrap_or(0) == 0 {
+            set.access = set.access.map(|access| access & Access::REMOTE_WRITE);
+            set.responder_depth = Some(1);
+        }
+        set.requester_depth.get_or_insert(1);
+    }
+    set
 }
 
 /// Those that have not been set are 0.

@@ -1,6 +1,6 @@
 //! Completion queues and their channels.
 
-use std::ffi::{c_int, c_uint, c_void};
+use std::ffi::{c_int, c_uint};
 use std::mem::{ManuallyDrop, MaybeUninit};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -11,7 +11,7 @@ use super::abi::*;
 use super::context::Context;
 use super::notices::{Name, Notices, Unacknowledged};
 use super::set_aside::SetAside;
-use crate::boundary::{Errno, Object, Result};
+use crate::boundary::{Errno, Object, Result, Section};
 use crate::process::lock;
 
 /// A channel has only one kind of event.
@@ -27,6 +27,8 @@ pub struct ChannelState {
 pub struct CqState {
     pub queue: Mutex<Queue>,
     pub events: Unacknowledged,
+    /// The completion that an extended poll has come to.
+    pub current: Section<ibv_wc>,
     name: Name,
     channel: Option<Arc<Channel>>,
 }
@@ -52,12 +54,9 @@ impl Channel {
 }
 
 impl Cq {
-    pub fn open(
-        context: &Context,
-        depth: c_int,
-        cq_context: *mut c_void,
-        channel: *mut ibv_comp_channel,
-    ) -> Result<*mut ibv_cq> {
+    /// Makes the CQ that `c` describes, with at least its depth.
+    pub fn open(context: &Context, c: ibv_cq) -> Result<*mut ibv_cq> {
+        let (channel, depth) = (c.channel, c.cqe);
         let held: Option<Arc<Channel>> = context.hold_any(channel)?;
         let cq = match held.as_ref().map(|channel| channel.notices.clone()) {
             Some(notices) => {
@@ -68,10 +67,8 @@ impl Cq {
         };
         let c = ibv_cq {
             context: context.handle(),
-            channel,
-            cq_context,
             cqe: cq.depth().try_into()?,
-            ..Default::default()
+            ..c
         };
         let (name, set_aside) = (Name::Cq(cq.id()), SetAside::default());
         let state = CqState {
@@ -81,6 +78,7 @@ impl Cq {
                 reported: 0,
             }),
             events: Unacknowledged::default(),
+            current: Section::default(),
             name,
             channel: held,
         };
@@ -110,6 +108,9 @@ impl CqState {
     pub fn arm(&self, trigger: Trigger) {
         let mut queue = lock(&self.queue);
         match &self.channel {
+            // Linux's libraries count an event only when it is taken. Until then they arm with the
+            // last arming's sequence number, which the card ignores.
+            Some(channel) if channel.notices.has(self.name) => {}
             Some(channel) if queue.hides_news(trigger) => {
                 queue.mark_reported();
                 channel.notices.report(self.name, COMPLETED);
@@ -164,7 +165,7 @@ impl Queue {
     #[inline(always)]
     fn poll_ring(&mut self, room: &mut [MaybeUninit<ibv_wc>]) -> Result<usize> {
         let (most, mut places) = (room.len(), room.iter_mut());
-        Ok(self.cq.poll_each(
+        let polled = self.cq.poll_each(
             most,
             #[inline(always)]
             |completion| {
@@ -172,7 +173,8 @@ impl Queue {
                     fill(place, completion);
                 }
             },
-        )?)
+        );
+        polled.or_else(empty_if_overrun)
     }
 
     #[cold]
@@ -213,6 +215,15 @@ impl Queue {
         Errno::INVAL.unless(usize::try_from(depth)? >= self.set_aside.len())?;
         self.cq.resize(depth.try_into()?)?;
         Ok(self.cq.depth().try_into()?)
+    }
+}
+
+/// As on Linux, only the asynchronous event tells of an overrun.
+#[cold]
+fn empty_if_overrun(error: uhca::Error) -> Result<usize> {
+    match error {
+        uhca::Error::CqOverrun { .. } => Ok(0),
+        error => Err(error.into()),
     }
 }
 

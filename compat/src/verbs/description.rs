@@ -106,7 +106,7 @@ pub fn of_port(device: &Device, number: u8) -> Result<ibv_port_attr> {
         state: port.state as _,
         max_mtu: port.max_mtu.code().into(),
         active_mtu: port.mtu.code().into(),
-        gid_tbl_len: 1,
+        gid_tbl_len: device.gid_table_len(number)?.into(),
         port_cap_flags: port.capabilities,
         max_msg_sz: device.info().limits.message_bytes,
         bad_pkey_cntr: port.pkey_violations.into(),
@@ -127,10 +127,8 @@ pub fn of_port(device: &Device, number: u8) -> Result<ibv_port_attr> {
     })
 }
 
-/// A port's table has only the GID that is made of its own GUID.
 pub fn gid(device: &Device, port: impl TryInto<u8>, index: u32) -> Result<Gid> {
-    Errno::INVAL.unless(index == 0)?;
-    Ok(device.port(port.try_into().or(Err(Errno::INVAL))?)?.gid)
+    Ok(device.gid(port.try_into().or(Err(Errno::INVAL))?, index.try_into()?)?)
 }
 
 pub fn gid_entry(device: &Device, port: u32, index: u32) -> Result<ibv_gid_entry> {
@@ -143,9 +141,11 @@ pub fn gid_entry(device: &Device, port: u32, index: u32) -> Result<ibv_gid_entry
     })
 }
 
-/// The GIDs of every InfiniBand port.
+/// The GIDs of every InfiniBand port. As on Linux, those with no GUID are among them.
 pub fn gid_table(device: &Device) -> Result<Vec<ibv_gid_entry>> {
-    let entries = (1..=device.info().ports).map(|port| gid_entry(device, port.into(), 0));
-    let is_ethernet = |entry: &Result<_>| matches!(entry, Err(Errno::OPNOTSUPP));
-    entries.filter(|entry| !is_ethernet(entry)).collect()
+    let entries = (1..=device.info().ports).flat_map(|port| {
+        let indexes = 0..device.gid_table_len(port).unwrap_or(0);
+        indexes.map(move |index| gid_entry(device, port.into(), index.into()))
+    });
+    entries.collect()
 }

@@ -10,11 +10,12 @@ mod context;
 mod cq;
 pub mod description;
 mod domain;
+mod drafts;
 mod notices;
 mod qp;
 mod set_aside;
 mod srq;
 
 pub use address::address_of;
-pub use attributes::describe;
+pub use attributes::{TIMER_BITS, describe};
 pub use calls::*;

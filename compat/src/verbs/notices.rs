@@ -1,7 +1,7 @@
 //! Completion events and asynchronous events, from the driver's report to the program's
 //! acknowledgement.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::HashMap;
 use std::ffi::c_uint;
 use std::os::fd::RawFd;
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
@@ -31,48 +31,14 @@ pub enum Subject {
 
 /// The events of a context, or of a completion channel.
 pub struct Notices {
-    watched: Mutex<Watched>,
-    /// It may hold events of forgotten objects, but never at its front.
-    mailbox: Mailbox<Notice>,
-}
-
-type Notice = (Name, Subject, c_uint);
-
-#[derive(Default)]
-struct Watched {
-    objects: HashMap<Name, Subject>,
-    /// How many have gone since the mailbox was last swept of their events.
-    forgotten: usize,
-}
-
-impl Watched {
-    /// Whether the object is still there. Another may have its name by now.
-    fn has(&self, (name, subject, _): &Notice) -> bool {
-        match (subject, self.objects.get(name)) {
-            (Subject::Object(_, then), Some(Subject::Object(_, now))) => {
-                Arc::ptr_eq(&then.0, &now.0)
-            }
-            (subject, _) => matches!(subject, Subject::Port(_)),
-        }
-    }
-
-    /// Drops stale events from the front, and the rest only so often that each object's share of
-    /// the work is constant.
-    fn sweep(&mut self, notices: &mut VecDeque<Notice>) {
-        if self.forgotten > notices.len() / 2 {
-            notices.retain(|notice| self.has(notice));
-            self.forgotten = 0;
-        }
-        while notices.front().is_some_and(|notice| !self.has(notice)) {
-            notices.pop_front();
-        }
-    }
+    objects: Mutex<HashMap<Name, Subject>>,
+    mailbox: Mailbox<Name, (Subject, c_uint)>,
 }
 
 impl Notices {
     pub fn new() -> Result<Arc<Self>> {
         Ok(Arc::new(Self {
-            watched: Mutex::default(),
+            objects: Mutex::default(),
             mailbox: Mailbox::new()?,
         }))
     }
@@ -84,39 +50,39 @@ impl Notices {
     /// From now on, events of `name` are about `object`.
     pub fn watch<C>(&self, name: Name, object: *mut C, count: &Unacknowledged) {
         let subject = Subject::Object(object.expose_provenance(), count.clone());
-        lock(&self.watched).objects.insert(name, subject);
+        lock(&self.objects).insert(name, subject);
     }
 
     /// The program gets no more events of `name`, not even those that are waiting.
     pub fn forget(&self, name: Name) {
-        let mut watched = lock(&self.watched);
-        watched.objects.remove(&name);
-        watched.forgotten += 1;
-        self.mailbox.change(|notices| watched.sweep(notices));
+        lock(&self.objects).remove(&name);
+        self.mailbox.withdraw(name, |_| true);
     }
 
     /// Adds an event, unless it is of an object that is not watched here.
     pub fn report(&self, name: Name, kind: c_uint) {
-        let watched = lock(&self.watched);
+        let objects = lock(&self.objects);
         let subject = match name {
             Name::Port(port) => Some(Subject::Port(port)),
-            _ => watched.objects.get(&name).cloned(),
+            _ => objects.get(&name).cloned(),
         };
         if let Some(subject) = subject {
-            (self.mailbox).change(|notices| notices.push_back((name, subject, kind)));
+            self.mailbox.push(name, (subject, kind));
         }
+    }
+
+    /// Whether an event of `name` is waiting to be taken.
+    pub fn has(&self, name: Name) -> bool {
+        self.mailbox.has(name)
     }
 
     /// The oldest event, whose object now stays until it is acknowledged.
     pub fn take(&self) -> Option<(Subject, c_uint)> {
-        let mut watched = lock(&self.watched);
-        self.mailbox.change(|notices| {
-            let (_, subject, kind) = notices.pop_front()?;
-            watched.sweep(notices);
+        self.mailbox.pop(|(subject, kind)| {
             if let Subject::Object(_, Unacknowledged(count)) = &subject {
                 *lock(&count.0) += 1;
             }
-            Some((subject, kind))
+            (subject, kind)
         })
     }
 }

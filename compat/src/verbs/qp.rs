@@ -5,20 +5,18 @@ use std::collections::hash_map::Entry;
 use std::ffi::{c_int, c_uint};
 use std::sync::{Arc, Mutex};
 
-use uhca::{Attachment, Gid, Lid, QpOptions, QpState, Qpn, Rc, Transport, Uc, Ud};
+use uhca::{Attachment, Device, Gid, Lid, QpOptions, QpState, Qpn, Rc, Transport, Uc, Ud};
 
 use super::abi::*;
 use super::attributes;
 use super::context::Context;
 use super::cq::Cq;
 use super::domain::Pd;
+use super::drafts::Drafts;
 use super::notices::{Name, Unacknowledged};
 use super::srq::Srq;
-use crate::boundary::{Errno, Object, Result};
+use crate::boundary::{Errno, Object, Result, Section};
 use crate::process::lock;
-
-/// The smallest request has room for this much inline data, and programs count on it unasked.
-const LEAST_INLINE_BYTES: u32 = 28;
 
 pub type Qp = Object<ibv_qp, QpRecord>;
 
@@ -26,9 +24,11 @@ pub struct QpRecord {
     pub queues: Mutex<Queues>,
     /// What is added to the flags of every send.
     pub send_flags: c_uint,
+    pub is_mthca: bool,
     pub events: Unacknowledged,
     qpn: Qpn,
     pub cap: ibv_qp_cap,
+    pub drafts: Section<Drafts>,
     groups: Mutex<HashMap<(Gid, Lid), Attachment>>,
     /// In the order in which they are locked, and only once if they are the same.
     cqs: Vec<Arc<Cq>>,
@@ -60,6 +60,7 @@ pub(super) use on_any;
 
 /// What a QP is made of.
 struct Parts {
+    device: Device,
     pd: Arc<Pd>,
     send_cq: Arc<Cq>,
     receive_cq: Arc<Cq>,
@@ -74,74 +75,83 @@ impl Parts {
         cqs
     }
 
-    fn assemble<T: Transport>(&self, options: &QpOptions) -> Result<uhca::Qp<T>> {
+    /// Makes the queues with at least `cap`, which then says what they hold.
+    fn assemble<T: Transport>(
+        &self,
+        options: QpOptions,
+        cap: &mut ibv_qp_cap,
+    ) -> Result<uhca::Qp<T>> {
+        let of_own_receives = |count: u32| if self.srq.is_some() { 0 } else { count };
+        let options = options
+            .send_depth(cap.max_send_wr.max(1))
+            .receive_depth(of_own_receives(cap.max_recv_wr).max(1))
+            .send_segments(cap.max_send_sge.max(1))
+            .receive_segments(of_own_receives(cap.max_recv_sge).max(1))
+            .inline_bytes(cap.max_inline_data);
+        let options = self.device.round_up::<T>(&options);
+
         let cqs = self.cqs();
         let locked: Vec<_> = cqs.iter().map(|cq| lock(&cq.queue)).collect();
         let [send, receive] = [&self.send_cq, &self.receive_cq]
             .map(|cq| locked[usize::from(!Arc::ptr_eq(cq, &cqs[0]))].inner());
         let srq = self.srq.as_ref().map(|srq| lock(&srq.queue));
-        Ok((self.pd).create_qp_in_reset(send, receive, srq.as_deref(), options)?)
-    }
-}
-
-/// What a QP gets for `wanted`, which may ask for nothing of some kind.
-fn granted(wanted: &ibv_qp_cap, has_srq: bool) -> ibv_qp_cap {
-    let of_own_receives = |count: u32| if has_srq { 0 } else { count.max(1) };
-    ibv_qp_cap {
-        max_send_wr: wanted.max_send_wr.max(1),
-        max_recv_wr: of_own_receives(wanted.max_recv_wr),
-        max_send_sge: wanted.max_send_sge.max(1),
-        max_recv_sge: of_own_receives(wanted.max_recv_sge),
-        max_inline_data: wanted.max_inline_data.max(LEAST_INLINE_BYTES),
+        let qp = (self.pd).create_qp_in_reset(send, receive, srq.as_deref(), &options)?;
+        *cap = ibv_qp_cap {
+            max_send_wr: options.send_depth,
+            max_recv_wr: of_own_receives(options.receive_depth),
+            max_send_sge: options.send_segments,
+            max_recv_sge: of_own_receives(options.receive_segments),
+            max_inline_data: options.inline_bytes,
+        };
+        Ok(qp)
     }
 }
 
 impl Qp {
-    /// Makes one, and leaves in `wanted` what it can hold.
+    /// Makes one that has the `calls`, and leaves in `wanted` what it can hold.
     pub fn open(
         context: &Context,
-        pd: *mut ibv_pd,
-        wanted: &mut ibv_qp_init_attr,
+        wanted: &mut ibv_qp_init_attr_ex,
+        calls: ibv_qp,
     ) -> Result<*mut ibv_qp> {
-        let assemble: fn(&Parts, &QpOptions) -> Result<Queues> = match wanted.qp_type {
-            IBV_QPT_RC => |parts, options| parts.assemble(options).map(Queues::Rc),
-            IBV_QPT_UC => |parts, options| parts.assemble(options).map(Queues::Uc),
-            IBV_QPT_UD => |parts, options| parts.assemble(options).map(Queues::Ud),
-            _ => return Err(Errno::OPNOTSUPP),
+        let flags = match wanted.comp_mask & IBV_QP_INIT_ATTR_CREATE_FLAGS {
+            0 => 0,
+            _ => wanted.create_flags,
         };
+        Errno::OPNOTSUPP.unless(flags & !IBV_QP_CREATE_BLOCK_SELF_MCAST_LB == 0)?;
         let parts = Parts {
-            pd: context.hold(pd)?,
+            device: context.device.clone(),
+            pd: context.hold(wanted.pd)?,
             send_cq: context.hold(wanted.send_cq)?,
             receive_cq: context.hold(wanted.recv_cq)?,
             srq: context.hold_any(wanted.srq)?,
         };
-        let cap = granted(&wanted.cap, parts.srq.is_some());
         // Its real port comes with its first change of state. Any that runs InfiniBand will do here.
         let mut ports = 1..=context.device.info().ports;
         let port = ports.find(|&port| context.device.pkeys(port).is_ok());
         let options = QpOptions::default()
             .port(port.unwrap_or(1))
-            .send_depth(cap.max_send_wr)
-            .receive_depth(cap.max_recv_wr)
-            .send_segments(cap.max_send_sge)
-            .receive_segments(cap.max_recv_sge)
-            .inline_bytes(cap.max_inline_data)
+            .block_loopback(flags != 0)
             .notify_on_reset(false);
-        let queues = assemble(&parts, &options)?;
+        let queues = match wanted.qp_type {
+            IBV_QPT_RC => Queues::Rc(parts.assemble(options, &mut wanted.cap)?),
+            IBV_QPT_UC => Queues::Uc(parts.assemble(options, &mut wanted.cap)?),
+            IBV_QPT_UD => Queues::Ud(parts.assemble(options, &mut wanted.cap)?),
+            _ => return Err(Errno::OPNOTSUPP),
+        };
         let qpn = on_any!(&queues, qp => qp.qpn());
-        wanted.cap = cap;
 
         let c = ibv_qp {
             context: context.handle(),
             qp_context: wanted.qp_context,
-            pd,
+            pd: wanted.pd,
             send_cq: wanted.send_cq,
             recv_cq: wanted.recv_cq,
             srq: wanted.srq,
             qp_num: qpn.get(),
             state: IBV_QPS_RESET,
             qp_type: wanted.qp_type,
-            ..Default::default()
+            ..calls
         };
         let record = QpRecord {
             queues: Mutex::new(queues),
@@ -149,9 +159,11 @@ impl Qp {
                 0 => 0,
                 _ => IBV_SEND_SIGNALED,
             },
+            is_mthca: context.device.info().family == "mthca",
             events: Unacknowledged::default(),
             qpn,
-            cap,
+            cap: wanted.cap,
+            drafts: Section::default(),
             groups: Mutex::default(),
             cqs: parts.cqs(),
             _srq: parts.srq,
@@ -200,7 +212,11 @@ impl QpRecord {
 
     pub fn query(&self) -> Result<ibv_qp_attr> {
         let (state, set) = on_any!(&*lock(&self.queues), qp => qp.query()?);
-        Ok(attributes::describe(state, &set, self.cap))
+        Ok(attributes::describe(
+            state,
+            &attributes::as_held(state, set),
+            self.cap,
+        ))
     }
 
     /// As in Linux, to attach twice is to attach once.

@@ -16,7 +16,7 @@ pub struct SharedQueue {
     pub queue: Mutex<uhca::Srq>,
     pub events: Unacknowledged,
     name: Name,
-    segments: u32,
+    pub segments: u32,
     _pd: Arc<Pd>,
 }
 

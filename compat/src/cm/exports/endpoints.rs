@@ -10,11 +10,12 @@ use crate::boundary::{Errno, Look, Object, Result, given, given_mut, minus_one, 
 use crate::cm::abi::*;
 use crate::cm::channel::Channel;
 use crate::cm::event::Event;
+use crate::cm::field::{PD, QP, SRQ};
 use crate::cm::id::{Id, Stage};
 use crate::cm::name::Name;
 use crate::cm::queues::Shared;
 use crate::cm::resolving::USUAL_TIMEOUT;
-use crate::verbs::abi::{ibv_context, ibv_pd, ibv_qp_init_attr, ibv_srq_init_attr};
+use crate::verbs::abi::*;
 
 type DeviceList = [*mut ibv_context; 2];
 
@@ -44,7 +45,9 @@ unsafe extern "C" fn rdma_create_qp(
     wanted: *mut ibv_qp_init_attr,
 ) -> c_int {
     // SAFETY: the manual's contract.
-    on(id, |id| id.create_qp(pd, unsafe { given_mut(wanted) }?))
+    on(id, |id| {
+        id.create_plain_qp(pd, unsafe { given_mut(wanted) }?)
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -52,28 +55,8 @@ unsafe extern "C" fn rdma_create_qp_ex(
     id: *mut rdma_cm_id,
     wanted: *mut ibv_qp_init_attr_ex,
 ) -> c_int {
-    on(id, |id| {
-        // SAFETY: the manual's contract.
-        let wanted = unsafe { given_mut(wanted) }?;
-        let pd = match wanted.comp_mask {
-            0 => null_mut(),
-            IBV_QP_INIT_ATTR_PD => wanted.pd,
-            _ => return Err(Errno::OPNOTSUPP),
-        };
-        let mut plain = ibv_qp_init_attr {
-            qp_context: wanted.qp_context,
-            send_cq: wanted.send_cq,
-            recv_cq: wanted.recv_cq,
-            srq: wanted.srq,
-            cap: wanted.cap,
-            qp_type: wanted.qp_type,
-            sq_sig_all: wanted.sq_sig_all,
-        };
-        id.create_qp(pd, &mut plain)?;
-        (wanted.send_cq, wanted.recv_cq) = (plain.send_cq, plain.recv_cq);
-        (wanted.srq, wanted.cap) = (plain.srq, plain.cap);
-        Ok(())
-    })
+    // SAFETY: the manual's contract.
+    on(id, |id| id.create_qp(unsafe { given_mut(wanted) }?))
 }
 
 #[unsafe(no_mangle)]
@@ -117,7 +100,7 @@ unsafe extern "C" fn rdma_create_srq_ex(
 
 #[unsafe(no_mangle)]
 extern "C" fn rdma_destroy_srq(id: *mut rdma_cm_id) {
-    or((), || Id::find(id)?.destroy_srq());
+    or((), || Id::find(id).map(|id| id.destroy_srq()));
 }
 
 #[unsafe(no_mangle)]
@@ -153,8 +136,18 @@ fn active(
     qp: Option<&mut ibv_qp_init_attr>,
 ) -> Result {
     id.resolve_address(source, peer, USUAL_TIMEOUT)?;
-    id.resolve_route()?;
-    qp.map_or(Ok(()), |qp| id.create_qp(pd, qp))
+    await_event(id)?;
+    id.resolve_route(USUAL_TIMEOUT)?;
+    await_event(id)?;
+    qp.map_or(Ok(()), |qp| id.create_plain_qp(pd, qp))
+}
+
+fn await_event(id: &Id) -> Result {
+    let channel = id.channel();
+    while let Look::Empty(_) = id.finish_call(&channel)? {
+        channel.wait()?;
+    }
+    Ok(())
 }
 
 fn passive(
@@ -163,15 +156,21 @@ fn passive(
     pd: *mut ibv_pd,
     qp: Option<&mut ibv_qp_init_attr>,
 ) -> Result {
-    id.edit(|c| c.pd = pd);
+    id.bind(address.ok_or(Errno::INVAL)?)?;
+    if !pd.is_null() {
+        id.set(PD, pd);
+    }
     id.state().template = qp.map(|qp| Object::new(*qp, ()));
-    id.bind(address.ok_or(Errno::INVAL)?)
+    Ok(())
 }
 
 fn destroy(id: &Id) {
-    id.destroy_qp();
-    // It may have none.
-    let _ = id.destroy_srq();
+    if !id.get(QP).is_null() {
+        id.destroy_qp();
+    }
+    if !id.get(SRQ).is_null() {
+        id.destroy_srq();
+    }
     id.dispose();
 }
 
@@ -193,13 +192,14 @@ unsafe extern "C-unwind" fn rdma_get_request(
         let template = state.template.as_ref().map(Object::view);
         drop(state);
 
-        let Some(event) = Event::keep(channel) else {
+        let Some(event) = Event::take(channel) else {
             return Ok(Look::Empty(channel.descriptor()));
         };
         let request = Id::find(event.view().id)?;
         request.show(event.c());
         if let Some(mut qp) = template {
-            (request.create_qp(listener.view().pd, &mut qp)).inspect_err(|_| request.dispose())?;
+            (request.create_plain_qp(listener.get(PD), &mut qp))
+                .inspect_err(|_| request.dispose())?;
         }
         // SAFETY: the manual's contract.
         unsafe { put(id, request.c()) }.map(|()| Look::Found)

@@ -29,7 +29,7 @@ unsafe extern "C-unwind" fn rdma_get_cm_event(
 ) -> c_int {
     let look = |channel: &Channel| {
         Errno::INVAL.unless(!event.is_null())?;
-        let Some(taken) = Event::lend(channel) else {
+        let Some(taken) = Event::take(channel) else {
             return Ok(Look::Empty(channel.descriptor()));
         };
         // SAFETY: the manual's contract.

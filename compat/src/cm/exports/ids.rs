@@ -7,11 +7,12 @@ use std::time::Duration;
 use libc::{sockaddr, sockaddr_storage};
 use uhca::JoinState;
 
-use super::on;
+use super::{on, with_event};
 use crate::boundary::{Errno, Result, given, given_mut, list, minus_one, or, put};
 use crate::cm::abi::*;
 use crate::cm::channel::Channel;
 use crate::cm::connecting::Parameters;
+use crate::cm::field::{DST_ADDR, Field, SRC_ADDR};
 use crate::cm::id::Id;
 use crate::cm::name::Name;
 use crate::cm::resolving::USUAL_TIMEOUT;
@@ -20,6 +21,13 @@ use crate::verbs::abi::{IBV_EVENT_COMM_EST, IBV_QPT_RC, IBV_QPT_UD, ibv_qp_attr}
 fn optional(channel: *mut rdma_event_channel) -> Result<Option<Arc<Channel>>> {
     let given = !channel.is_null();
     given.then(|| Channel::find(channel)).transpose()
+}
+
+fn timeout(milliseconds: c_int) -> Duration {
+    match milliseconds {
+        ..=0 => USUAL_TIMEOUT,
+        given => Duration::from_millis(given as u64),
+    }
 }
 
 /// A length with no data is none, as programs that leave both unset rely on.
@@ -94,32 +102,33 @@ unsafe extern "C" fn rdma_bind_addr(id: *mut rdma_cm_id, address: *const sockadd
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn rdma_resolve_addr(
+unsafe extern "C-unwind" fn rdma_resolve_addr(
     id: *mut rdma_cm_id,
     source: *const sockaddr,
     destination: *const sockaddr,
     timeout_ms: c_int,
 ) -> c_int {
-    on(id, |id| {
-        let timeout = match timeout_ms {
-            ..=0 => USUAL_TIMEOUT,
-            given => Duration::from_millis(given as u64),
-        };
-        // SAFETY: the manual's contract.
-        let (source, peer) = unsafe { (Name::read_optional(source)?, Name::read(destination)?) };
-        id.resolve_address(source, peer, timeout)
+    // SAFETY: the manual's contract.
+    with_event(id, |id| unsafe {
+        let source = (!source.is_null())
+            .then(|| Name::read(source))
+            .transpose()?;
+        id.resolve_address(source, Name::read(destination)?, timeout(timeout_ms))?;
+        Ok(true)
     })
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn rdma_resolve_route(id: *mut rdma_cm_id, _timeout_ms: c_int) -> c_int {
-    on(id, Id::resolve_route)
+extern "C-unwind" fn rdma_resolve_route(id: *mut rdma_cm_id, timeout_ms: c_int) -> c_int {
+    with_event(id, |id| {
+        id.resolve_route(timeout(timeout_ms)).map(|()| true)
+    })
 }
 
 /// In network order, or 0.
-fn port_of(id: *mut rdma_cm_id, end: fn(rdma_addr) -> sockaddr_storage) -> u16 {
+fn port_of(id: *mut rdma_cm_id, end: Field<sockaddr_storage>) -> u16 {
     or(0, || {
-        let address = end(Id::find(id)?.view().addr);
+        let address = Id::find(id)?.get(end);
         // SAFETY: the storage has room for any family.
         let name = unsafe { Name::read((&raw const address).cast()) }?;
         Ok(name.socket.port().to_be())
@@ -128,12 +137,12 @@ fn port_of(id: *mut rdma_cm_id, end: fn(rdma_addr) -> sockaddr_storage) -> u16 {
 
 #[unsafe(no_mangle)]
 extern "C" fn rdma_get_src_port(id: *mut rdma_cm_id) -> u16 {
-    port_of(id, |ends| ends.src_storage)
+    port_of(id, SRC_ADDR)
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn rdma_get_dst_port(id: *mut rdma_cm_id) -> u16 {
-    port_of(id, |ends| ends.dst_storage)
+    port_of(id, DST_ADDR)
 }
 
 #[unsafe(no_mangle)]
@@ -142,15 +151,23 @@ extern "C" fn rdma_listen(id: *mut rdma_cm_id, backlog: c_int) -> c_int {
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn rdma_connect(id: *mut rdma_cm_id, given: *const rdma_conn_param) -> c_int {
+unsafe extern "C-unwind" fn rdma_connect(
+    id: *mut rdma_cm_id,
+    given: *const rdma_conn_param,
+) -> c_int {
     // SAFETY: the manual's contract.
-    on(id, |id| id.connect(unsafe { parameters(given) }))
+    with_event(id, |id| unsafe {
+        id.connect(parameters(given)).map(|()| true)
+    })
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn rdma_accept(id: *mut rdma_cm_id, given: *const rdma_conn_param) -> c_int {
+unsafe extern "C-unwind" fn rdma_accept(
+    id: *mut rdma_cm_id,
+    given: *const rdma_conn_param,
+) -> c_int {
     // SAFETY: the manual's contract.
-    on(id, |id| id.accept(unsafe { parameters(given) }))
+    with_event(id, |id| id.accept(unsafe { parameters(given) }))
 }
 
 #[unsafe(no_mangle)]
@@ -176,8 +193,8 @@ extern "C" fn rdma_notify(id: *mut rdma_cm_id, event: c_uint) -> c_int {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn rdma_disconnect(id: *mut rdma_cm_id) -> c_int {
-    on(id, |id| id.disconnect())
+extern "C-unwind" fn rdma_disconnect(id: *mut rdma_cm_id) -> c_int {
+    with_event(id, |id| id.disconnect())
 }
 
 #[unsafe(no_mangle)]
@@ -196,26 +213,27 @@ unsafe extern "C" fn rdma_init_qp_attr(
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn rdma_join_multicast(
+unsafe extern "C-unwind" fn rdma_join_multicast(
     id: *mut rdma_cm_id,
     address: *const sockaddr,
     context: *mut c_void,
 ) -> c_int {
-    on(id, |id| {
+    with_event(id, |id| {
         // SAFETY: the manual's contract.
-        id.join(unsafe { Name::read(address) }?, JoinState::Full, context)
+        id.join(unsafe { Name::read(address) }?, JoinState::Full, context)?;
+        Ok(true)
     })
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn rdma_join_multicast_ex(
+unsafe extern "C-unwind" fn rdma_join_multicast_ex(
     id: *mut rdma_cm_id,
     wanted: *const rdma_cm_join_mc_attr_ex,
     context: *mut c_void,
 ) -> c_int {
     const BOTH: u32 = RDMA_CM_JOIN_MC_ATTR_ADDRESS | RDMA_CM_JOIN_MC_ATTR_JOIN_FLAGS;
     // SAFETY: the manual's contract.
-    on(id, |id| unsafe {
+    with_event(id, |id| unsafe {
         let wanted = given(wanted)?;
         Errno::OPNOTSUPP.unless(wanted.comp_mask & !BOTH == 0)?;
         let part = match (wanted.comp_mask, wanted.join_flags) {
@@ -223,7 +241,8 @@ unsafe extern "C" fn rdma_join_multicast_ex(
             (BOTH, RDMA_MC_JOIN_FLAG_SENDONLY_FULLMEMBER) => JoinState::SendOnlyFull,
             _ => return Err(Errno::INVAL),
         };
-        id.join(Name::read(wanted.addr)?, part, context)
+        id.join(Name::read(wanted.addr)?, part, context)?;
+        Ok(true)
     })
 }
 

@@ -18,3 +18,21 @@ use crate::boundary::{Result, minus_one};
 fn on(id: *mut rdma_cm_id, body: impl FnOnce(&Arc<Id>) -> Result) -> c_int {
     minus_one(|| body(&Id::find(id)?).map(|()| 0))
 }
+
+/// The same, for an `extern "C-unwind"` function that a synchronous id ends with an event. `body`
+/// says whether one follows.
+fn with_event(id: *mut rdma_cm_id, body: impl Copy + Fn(&Arc<Id>) -> Result<bool>) -> c_int {
+    let must_wait: c_int = minus_one(|| {
+        let id = Id::find(id)?;
+        // Beforehand, as another thread may destroy it on that event.
+        let is_synchronous = id.state().is_synchronous;
+        Ok((body(&id)? && is_synchronous).into())
+    });
+    if must_wait != 1 {
+        return must_wait;
+    }
+    events::waiting_on(
+        || Ok(Id::find(id)?.channel()),
+        |channel| Id::find(id)?.finish_call(channel),
+    )
+}

@@ -2,13 +2,12 @@
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
 
-use super::{
-    ibv_cq, ibv_modify_cq_attr, ibv_mw, ibv_mw_bind, ibv_pd, ibv_qp, ibv_recv_wr, ibv_send_wr,
-    ibv_srq, ibv_wc,
-};
+use super::*;
 
 /// One of the operations that post a list of `R` to a `Q`.
 pub type Post<Q, R> = Option<unsafe extern "C" fn(*mut Q, *mut R, *mut *mut R) -> c_int>;
+/// One of those that make a `T` as `A` says.
+pub type Create<A, T> = Option<unsafe extern "C" fn(*mut ibv_context, A) -> *mut T>;
 /// It is given what to ask, room for the answer, and the size of that.
 pub type QueryDevice =
     unsafe extern "C" fn(*mut ibv_context, *const c_void, *mut u8, usize) -> c_int;
@@ -62,9 +61,13 @@ c_abi! {
     struct verbs_context {
         _before_modify: [usize; 17],
         modify_cq: Option<unsafe extern "C" fn(*mut ibv_cq, *const ibv_modify_cq_attr) -> c_int>,
-        _before_query: [usize; 9],
+        _before_create_cq: [usize; 7],
+        create_cq_ex: Create<*const ibv_cq_init_attr_ex, ibv_cq>,
+        _private: usize,
         query_device_ex: Option<QueryDevice>,
-        _rest: [usize; 11],
+        _before_create_qp: [usize; 5],
+        create_qp_ex: Create<*mut ibv_qp_init_attr_ex, ibv_qp>,
+        _rest: [usize; 5],
         sz: usize,
         context: ibv_context,
     }

@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_uint, c_void};
 
 use libc::{pthread_cond_t, pthread_mutex_t};
 
-use super::{ibv_context, ibv_gid};
+use super::{ibv_context, ibv_cq, ibv_gid};
 
 c_abi! {
     headers ["infiniband/verbs.h"];
@@ -104,18 +104,6 @@ c_abi! {
         refcnt: c_int,
     }
 
-    struct ibv_cq {
-        context: *mut ibv_context,
-        channel: *mut ibv_comp_channel,
-        cq_context: *mut c_void,
-        handle: u32,
-        cqe: c_int,
-        mutex: pthread_mutex_t,
-        cond: pthread_cond_t,
-        comp_events_completed: u32,
-        async_events_completed: u32,
-    }
-
     const IBV_CQ_ATTR_MODERATE: u32 = 1;
 
     struct ibv_modify_cq_attr {
@@ -169,22 +157,6 @@ c_abi! {
         sq_sig_all: c_int,
     }
 
-    struct ibv_qp {
-        context: *mut ibv_context,
-        qp_context: *mut c_void,
-        pd: *mut ibv_pd,
-        send_cq: *mut ibv_cq,
-        recv_cq: *mut ibv_cq,
-        srq: *mut ibv_srq,
-        handle: u32,
-        qp_num: u32,
-        state: c_uint,
-        qp_type: c_uint,
-        mutex: pthread_mutex_t,
-        cond: pthread_cond_t,
-        events_completed: u32,
-    }
-
     const IBV_QPS_RESET: c_uint = 0;
     const IBV_QPS_INIT: c_uint = 1;
     const IBV_QPS_RTR: c_uint = 2;
@@ -214,6 +186,7 @@ c_abi! {
     const IBV_QP_PATH_MIG_STATE: c_int = 1 << 18;
     const IBV_QP_CAP: c_int = 1 << 19;
     const IBV_QP_DEST_QPN: c_int = 1 << 20;
+    const IBV_QP_RATE_LIMIT: c_int = 1 << 25;
 
     struct ibv_qp_attr {
         qp_state: c_uint,

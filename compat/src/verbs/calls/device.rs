@@ -63,6 +63,8 @@ pub fn open_context() -> Result<*mut ibv_context> {
     };
     let c = verbs_context {
         modify_cq: Some(super::modify_cq),
+        create_cq_ex: Some(super::cq_ex::create_cq_ex),
+        create_qp_ex: Some(super::create_qp_ex),
         query_device_ex: Some(query_device_ex),
         sz: size_of::<verbs_context>(),
         context,

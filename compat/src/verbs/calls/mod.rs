@@ -6,9 +6,12 @@
 #![allow(unsafe_code)]
 
 mod buffers;
+mod cq_ex;
 mod device;
 mod domain;
 mod events;
+mod opcodes;
+mod qp_ex;
 mod queries;
 mod queues;
 mod regions;
@@ -19,6 +22,7 @@ mod work;
 
 pub use device::*;
 pub use domain::*;
+pub use qp_ex::create_qp_ex;
 pub use queues::*;
 
 use super::abi::ibv_context;

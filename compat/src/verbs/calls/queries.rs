@@ -124,8 +124,9 @@ unsafe extern "C" fn ibv_query_pkey(
 ) -> c_int {
     // SAFETY: the module's contract.
     minus_one(|| unsafe {
-        let table = context_at(context)?.device.pkeys(port)?;
-        let found = table.get(usize::try_from(index)?).ok_or(Errno::INVAL)?;
+        let table = context_at(context)?.device.pkeys(port).unwrap_or_default();
+        // The real library reads a file for each.
+        let found = table.get(index as usize).ok_or(Errno(libc::ENOENT))?;
         put(pkey, found.0.to_be()).map(|()| 0)
     })
 }

@@ -40,8 +40,14 @@ pub unsafe extern "C" fn ibv_create_cq(
 ) -> *mut ibv_cq {
     pointer(|| {
         Errno::INVAL.unless(vector == 0)?;
+        let c = ibv_cq {
+            channel,
+            cq_context,
+            cqe: depth,
+            ..Default::default()
+        };
         // SAFETY: the module's contract.
-        Cq::open(unsafe { context_at(context) }?, depth, cq_context, channel)
+        Cq::open(unsafe { context_at(context) }?, c)
     })
 }
 
@@ -106,7 +112,12 @@ pub unsafe extern "C" fn ibv_create_qp(
     wanted: *mut ibv_qp_init_attr,
 ) -> *mut ibv_qp {
     // SAFETY: the module's contract.
-    pointer(|| unsafe { Qp::open(owner(pd)?, pd, given_mut(wanted)?) })
+    pointer(|| unsafe {
+        let wanted = given_mut(wanted)?;
+        let mut extended = wanted.extended(pd);
+        let made = Qp::open(owner(pd)?, &mut extended, ibv_qp::default());
+        made.inspect(|_| wanted.cap = extended.cap)
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -126,7 +137,7 @@ pub unsafe extern "C" fn ibv_modify_qp(
     })
 }
 
-/// It gives every attribute, whatever the mask, as the manual allows.
+/// It gives every attribute, whichever the mask names, as the manual allows.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ibv_query_qp(
     qp: *mut ibv_qp,
@@ -137,6 +148,7 @@ unsafe extern "C" fn ibv_query_qp(
     // SAFETY: the module's contract.
     errno(|| unsafe {
         let record = Qp::of(qp)?;
+        Errno::OPNOTSUPP.unless((0..IBV_QP_RATE_LIMIT).contains(&mask))?;
         let found = record.query()?;
         if mask & IBV_QP_STATE != 0 {
             (*qp).state = found.qp_state;

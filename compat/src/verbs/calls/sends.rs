@@ -2,18 +2,14 @@
 
 use std::ffi::{c_int, c_uint};
 
-use uhca::{Batch, Connected, Qpn, RawInline, RawSpans, Rc, Remote, Request, Transport, Uc, Ud};
+use uhca::{Batch, Rc, Request};
 
-use super::windows::add_local;
-use super::work::{lone_span, posting, spans};
+use super::opcodes::{FOR_WINDOWS, Opcodes, add, add_any, remote};
+use super::work::{lone_span, posting};
 use crate::boundary::{Errno, Result};
 use crate::process::lock;
 use crate::verbs::abi::*;
-use crate::verbs::domain::Ah;
 use crate::verbs::qp::{Qp, Queues, on_any};
-
-/// How [`send_all`] leaves a window's request to [`send_rest`], so that other lists pay nothing for it.
-const FOR_WINDOWS: Errno = Errno::OPNOTSUPP;
 
 pub(super) unsafe extern "C" fn post_send(
     qp: *mut ibv_qp,
@@ -22,7 +18,7 @@ pub(super) unsafe extern "C" fn post_send(
 ) -> c_int {
     // SAFETY: the module's contract.
     unsafe {
-        posting(first, refused, |next| {
+        posting(qp, first, refused, |next| {
             let record = Qp::of(qp)?;
             let queues = &mut *lock(&record.queues);
             // Most lists have one request, and are spared the loop.
@@ -127,7 +123,7 @@ unsafe fn send_rest(
     // SAFETY: the caller vouches for it, and the list has the request that was refused.
     unsafe {
         while refusal == FOR_WINDOWS {
-            let outcome = send_for_window(queues, &**next, flags).and_then(|()| {
+            let outcome = send_whole(queues, std::slice::from_ref(&**next), flags).and_then(|()| {
                 *next = (**next).next;
                 on_any!(&mut *queues, qp => send_all(qp.batch(), next, flags))
             });
@@ -173,7 +169,7 @@ unsafe fn send_all<T: Opcodes>(
     // SAFETY: the caller vouches for it.
     while let Some(send) = unsafe { next.as_ref() } {
         // SAFETY: as above.
-        outcome = unsafe { T::add(&mut batch, send, request_of(send, flags)) };
+        outcome = unsafe { add(&mut batch, send, flags) };
         if outcome.is_err() {
             break;
         }
@@ -183,156 +179,28 @@ unsafe fn send_all<T: Opcodes>(
     outcome
 }
 
-#[inline(always)]
-fn request_of(send: &ibv_send_wr, flags: c_uint) -> Request {
-    let flags = send.send_flags | flags;
-    let mut request = Request::new(send.wr_id).signalled(flags & IBV_SEND_SIGNALED != 0);
-    if flags & IBV_SEND_SOLICITED != 0 {
-        request = request.solicited();
-    }
-    if flags & IBV_SEND_FENCE != 0 {
-        request = request.fenced();
-    }
-    request
-}
-
-/// Evaluates `$add` with the data of the request `$send`, inline or not.
-macro_rules! with_source {
-    ($send:ident, $source:ident => $add:expr) => {{
-        let spans = spans($send.sg_list, $send.num_sge)?;
-        Ok(if $send.send_flags & IBV_SEND_INLINE == 0 {
-            let $source = RawSpans::new(spans);
-            $add?
-        } else {
-            let $source = RawInline::new(spans);
-            $add?
-        })
-    }};
-}
-
-/// Sends one request that opens or closes a window.
+/// Sends all of `sends`, each with `flags` added, or none.
 ///
 /// # Safety
 ///
 /// The module's contract.
-unsafe fn send_for_window(queues: &mut Queues, send: &ibv_send_wr, flags: c_uint) -> Result {
-    let request = request_of(send, flags);
-    // SAFETY: the caller vouches for it.
-    unsafe {
-        match queues {
-            Queues::Rc(qp) if send.opcode == IBV_WR_SEND_WITH_INV => alone(
-                qp.batch(),
-                |batch| with_source!(send, source => batch.send_invalidating(source, send.imm_data, request)),
-            ),
-            Queues::Rc(qp) => alone(qp.batch(), |batch| add_local(batch, send, request)),
-            Queues::Uc(qp) => alone(qp.batch(), |batch| add_local(batch, send, request)),
-            Queues::Ud(_) | Queues::Destroyed => Err(Errno::INVAL),
-        }
-    }
-}
-
-fn alone<T: Transport>(mut batch: Batch<T>, add: impl FnOnce(&mut Batch<T>) -> Result) -> Result {
-    add(&mut batch).map(|()| batch.submit())
-}
-
-/// `request`, with the immediate of `send` if its opcode is `carrier`.
-#[inline(always)]
-fn with_immediate(request: Request, send: &ibv_send_wr, carrier: c_uint) -> Request {
-    match send.opcode == carrier {
-        true => request.immediate(u32::from_be(send.imm_data)),
-        false => request,
-    }
-}
-
-#[inline(always)]
-fn remote(address: u64, rkey: u32) -> Remote {
-    Remote { address, rkey }
-}
-
-/// What each transport makes of a send request.
-trait Opcodes: Transport + Sized {
-    /// # Safety
-    ///
-    /// The module's contract, by which the opcode says what the union holds.
-    unsafe fn add(batch: &mut Batch<Self>, send: &ibv_send_wr, request: Request) -> Result;
-}
-
-/// [`Opcodes::add`] for sends and writes.
-///
-/// # Safety
-///
-/// As for that.
-#[inline(always)]
-unsafe fn add_outgoing<T: Connected>(
-    batch: &mut Batch<T>,
-    send: &ibv_send_wr,
-    request: Request,
+pub(super) unsafe fn send_whole(
+    queues: &mut Queues,
+    sends: &[ibv_send_wr],
+    flags: c_uint,
 ) -> Result {
-    // SAFETY: the caller vouches for it.
-    unsafe {
-        match send.opcode {
-            IBV_WR_RDMA_WRITE | IBV_WR_RDMA_WRITE_WITH_IMM => {
-                let target = remote(send.wr.rdma.remote_addr, send.wr.rdma.rkey);
-                let request = with_immediate(request, send, IBV_WR_RDMA_WRITE_WITH_IMM);
-                with_source!(send, source => batch.write(source, target, request))
+    on_any!(queues, qp => {
+        let attempt = |mut batch: Batch<_>| {
+            for send in sends {
+                // SAFETY: the caller vouches for it.
+                unsafe { add_any(&mut batch, send, flags) }?;
             }
-            IBV_WR_SEND | IBV_WR_SEND_WITH_IMM => {
-                let request = with_immediate(request, send, IBV_WR_SEND_WITH_IMM);
-                with_source!(send, source => batch.send(source, request))
-            }
-            IBV_WR_LOCAL_INV | IBV_WR_BIND_MW | IBV_WR_SEND_WITH_INV => Err(FOR_WINDOWS),
-            _ => Err(Errno::INVAL),
+            batch.submit();
+            Ok(())
+        };
+        match attempt(qp.batch()) {
+            Err(Errno::INVAL) if qp.notice_early_failure()? => attempt(qp.batch()),
+            outcome => outcome,
         }
-    }
-}
-
-impl Opcodes for Rc {
-    #[inline(always)]
-    unsafe fn add(batch: &mut Batch<Self>, send: &ibv_send_wr, request: Request) -> Result {
-        // SAFETY: the caller vouches for it.
-        unsafe {
-            let sink = || spans(send.sg_list, send.num_sge).map(|spans| RawSpans::new(spans));
-            let operand = |atomic: &ibv_wr_atomic| remote(atomic.remote_addr, atomic.rkey);
-            match send.opcode {
-                IBV_WR_RDMA_READ => {
-                    let source = remote(send.wr.rdma.remote_addr, send.wr.rdma.rkey);
-                    batch.read(sink()?, source, request)?
-                }
-                IBV_WR_ATOMIC_CMP_AND_SWP => {
-                    let atomic @ ibv_wr_atomic {
-                        compare_add, swap, ..
-                    } = &send.wr.atomic;
-                    batch.compare_swap(sink()?, operand(atomic), *compare_add, *swap, request)?
-                }
-                IBV_WR_ATOMIC_FETCH_AND_ADD => {
-                    let atomic = &send.wr.atomic;
-                    batch.fetch_add(sink()?, operand(atomic), atomic.compare_add, request)?
-                }
-                _ => add_outgoing(batch, send, request)?,
-            }
-        }
-        Ok(())
-    }
-}
-
-impl Opcodes for Uc {
-    #[inline(always)]
-    unsafe fn add(batch: &mut Batch<Self>, send: &ibv_send_wr, request: Request) -> Result {
-        // SAFETY: the caller vouches for it.
-        unsafe { add_outgoing(batch, send, request) }
-    }
-}
-
-impl Opcodes for Ud {
-    #[inline(always)]
-    unsafe fn add(batch: &mut Batch<Self>, send: &ibv_send_wr, request: Request) -> Result {
-        Errno::INVAL.unless(matches!(send.opcode, IBV_WR_SEND | IBV_WR_SEND_WITH_IMM))?;
-        let request = with_immediate(request, send, IBV_WR_SEND_WITH_IMM);
-        // SAFETY: the caller vouches for it.
-        unsafe {
-            let to = send.wr.ud;
-            let (address, qpn) = (Ah::of(to.ah)?, Qpn::new(to.remote_qpn));
-            with_source!(send, source => batch.send_to(source, address, qpn, to.remote_qkey, request))
-        }
-    }
+    })
 }

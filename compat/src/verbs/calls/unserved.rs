@@ -19,7 +19,7 @@ macro_rules! unserved {
 
 unserved! {
     *mut c_void = null_mut() => [
-        ibv_import_device ibv_import_dm ibv_import_mr ibv_import_pd ibv_qp_to_qp_ex
+        ibv_import_device ibv_import_dm ibv_import_mr ibv_import_pd
         ibv_alloc_dmah ibv_create_comp_cntr ibv_reg_dmabuf_mr
         efadv_create_comp_cntr efadv_create_cq efadv_create_driver_qp efadv_create_qp_ex
         manadv_alloc_pd mlx4dv_create_qp

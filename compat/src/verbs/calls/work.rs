@@ -8,7 +8,7 @@ use uhca::{RawSpan, RawSpans, Trigger};
 
 use super::sends::post_send;
 use super::windows::{alloc_mw, bind_mw, dealloc_mw};
-use crate::boundary::quick::{errno, negative};
+use crate::boundary::quick::{errno, negative, status};
 use crate::boundary::{Errno, Result, list, put};
 use crate::process::lock;
 use crate::verbs::abi::*;
@@ -55,12 +55,14 @@ unsafe extern "C" fn req_notify_cq(cq: *mut ibv_cq, solicited_only: c_int) -> c_
 }
 
 /// Runs `post`, which moves `next` along a list. If it fails, `refused` gets where it had come to.
+/// `qp` is null for an SRQ.
 ///
 /// # Safety
 ///
 /// The module's contract.
 #[inline(always)]
 pub(super) unsafe fn posting<R>(
+    qp: *mut ibv_qp,
     mut next: *mut R,
     refused: *mut *mut R,
     post: impl FnOnce(&mut *mut R) -> Result,
@@ -71,8 +73,19 @@ pub(super) unsafe fn posting<R>(
         // SAFETY: the caller vouches for it. Many programs do not want to know, and pass null.
         _ = unsafe { put(refused, request) };
     }
+    /// Whatever the manual says, only libmlx4 returns the error's number, and only for a QP.
+    #[cold]
+    #[inline(never)]
+    unsafe fn failure(qp: *mut ibv_qp, code: c_int) -> c_int {
+        // SAFETY: the caller vouches for it.
+        let is_mthca = || unsafe { Qp::of(qp) }.is_ok_and(|qp| qp.is_mthca);
+        if qp.is_null() || is_mthca() { -1 } else { code }
+    }
     // SAFETY: the caller vouches for it.
-    errno(|| post(&mut next).inspect_err(|_| unsafe { tell(refused, next) }))
+    unsafe {
+        let post = || post(&mut next).inspect_err(|_| tell(refused, next));
+        status(post, |code| failure(qp, code))
+    }
 }
 
 /// A request's gather or scatter list.
@@ -111,6 +124,7 @@ pub(super) unsafe fn lone_span<'a>(first: *const ibv_sge, count: c_int) -> Optio
 #[inline(always)]
 unsafe fn each_receive(
     next: &mut *mut ibv_recv_wr,
+    max_sge: u32,
     mut post: impl FnMut(RawSpans, u64) -> Result,
 ) -> Result {
     // SAFETY: the caller vouches for the list, and the program for the memory that it names.
@@ -120,6 +134,8 @@ unsafe fn each_receive(
                 Some(sink) => sink,
                 None => {
                     cold_path();
+                    // The driver would not count those that are empty, as Linux's libraries do.
+                    Errno::NOMEM.unless(receive.num_sge <= max_sge as c_int)?;
                     RawSpans::new(spans(receive.sg_list, receive.num_sge)?)
                 }
             };
@@ -137,8 +153,9 @@ unsafe extern "C" fn post_recv(
 ) -> c_int {
     // SAFETY: the module's contract.
     unsafe {
-        posting(first, refused, |next| {
-            let queues = &mut *lock(&Qp::of(qp)?.queues);
+        posting(qp, first, refused, |next| {
+            let record = Qp::of(qp)?;
+            let queues = &mut *lock(&record.queues);
             // Most lists have one request, and are spared the loop.
             if let Some(receive) = first.as_ref()
                 && receive.next.is_null()
@@ -151,7 +168,7 @@ unsafe extern "C" fn post_recv(
             }
             // A copy, so that the short way need not keep `next` in memory.
             let mut reached = first;
-            receive_list(queues, &mut reached).inspect_err(|_| *next = reached)
+            receive_list(queues, &mut reached, &record.cap).inspect_err(|_| *next = reached)
         })
     }
 }
@@ -160,10 +177,18 @@ unsafe extern "C" fn post_recv(
 ///
 /// The module's contract.
 #[inline(never)]
-unsafe fn receive_list(queues: &mut Queues, next: &mut *mut ibv_recv_wr) -> Result {
+unsafe fn receive_list(
+    queues: &mut Queues,
+    next: &mut *mut ibv_recv_wr,
+    cap: &ibv_qp_cap,
+) -> Result {
     let mut batch = on_any!(queues, qp => qp.receive_batch());
     // SAFETY: the caller vouches for it.
-    let outcome = unsafe { each_receive(next, |sink, id| Ok(batch.receive(sink, id)?)) };
+    let outcome = unsafe {
+        each_receive(next, cap.max_recv_sge, |sink, id| {
+            Ok(batch.receive(sink, id)?)
+        })
+    };
     batch.submit();
     outcome
 }
@@ -175,9 +200,10 @@ unsafe extern "C" fn post_srq_recv(
 ) -> c_int {
     // SAFETY: the module's contract.
     unsafe {
-        posting(first, refused, |next| {
-            let mut queue = lock(&Srq::of(srq)?.queue);
-            each_receive(next, |sink, id| Ok(queue.post(sink, id)?))
+        posting(std::ptr::null_mut(), first, refused, |next| {
+            let srq = Srq::of(srq)?;
+            let mut queue = lock(&srq.queue);
+            each_receive(next, srq.segments, |sink, id| Ok(queue.post(sink, id)?))
         })
     }
 }

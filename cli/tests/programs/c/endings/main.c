@@ -10,16 +10,8 @@ static int races;
 static void connect_to_ourselves(void)
 {
 	struct rdma_cm_id *server = listener(RDMA_PS_TCP, 0);
-	struct rdma_cm_event *event;
 
-	give_qp(client = routed(RDMA_PS_TCP, ntohs(rdma_get_src_port(server))));
-	OK(rdma_connect(client, NULL));
-	event = next(server->channel, RDMA_CM_EVENT_CONNECT_REQUEST);
-	give_qp(accepted = event->id);
-	OK(rdma_ack_cm_event(event));
-	OK(rdma_accept(accepted, NULL));
-	expect(client, RDMA_CM_EVENT_ESTABLISHED);
-	expect(accepted, RDMA_CM_EVENT_ESTABLISHED);
+	accepted = meet(server, client = routed(RDMA_PS_TCP, ntohs(rdma_get_src_port(server))));
 }
 
 static void take_leave(void)
@@ -48,9 +40,36 @@ static void *take_a_waiting_event(void *came_through)
 	struct rdma_cm_id *id = new_id(RDMA_PS_TCP);
 	struct rdma_cm_event *event;
 
+	*(int *)came_through = !rdma_resolve_addr(id, NULL, here(AF_INET, 1), PATIENCE_MS);
+	CHECK(is_readable(id->channel, PATIENCE_MS));
 	OK(pthread_cancel(pthread_self()));
-	*(int *)came_through = !rdma_resolve_addr(id, NULL, at("127.0.0.1", 1), PATIENCE_MS);
 	rdma_get_cm_event(id->channel, &event);
+	return NULL;
+}
+
+static void *post_and_poll(void *came_through)
+{
+	struct ibv_wc done;
+
+	OK(pthread_cancel(pthread_self()));
+	for (int round = 0; round < 100; round++) {
+		OK(ibv_req_notify_cq(client->send_cq, 0));
+		OK(rdma_post_writev(client, NULL, NULL, 0, IBV_SEND_SIGNALED, 0, 0));
+		while (!ibv_poll_cq(client->send_cq, 1, &done))
+			sched_yield();
+	}
+	*(int *)came_through = 1;
+	pthread_testcancel();
+	return NULL;
+}
+
+static void *outlive_main(void *main_thread)
+{
+	OK(pthread_join(*(pthread_t *)main_thread, NULL));
+	usleep(100 * 1000);
+	if (!client)
+		connect_to_ourselves();
+	printf("the last thread ends\n");
 	return NULL;
 }
 
@@ -88,9 +107,26 @@ int main(int argc, char **argv)
 	pthread_t rival;
 
 	if (!strcmp(way, "cancelled")) {
-		is_cancelled(open_and_close);
+		/* Linux's library is cancelled part-way, and keeps its lock. */
+		if (is_uhca())
+			is_cancelled(open_and_close);
 		is_cancelled(take_a_waiting_event);
 		return 0;
+	}
+	if (!strcmp(way, "cancelled-posting")) {
+		connect_to_ourselves();
+		is_cancelled(post_and_poll);
+		return 0;
+	}
+	/* The process ends with its last thread, whichever has opened the card. */
+	if (!strncmp(way, "main-ends", 9)) {
+		static pthread_t main_thread;
+
+		main_thread = pthread_self();
+		if (!strcmp(way, "main-ends-after-opening"))
+			connect_to_ourselves();
+		OK(pthread_create(&rival, NULL, outlive_main, &main_thread));
+		pthread_exit(NULL);
 	}
 	/* Before the card is open, as for a static destructor. */
 	if (!strcmp(way, "in-a-handler"))

@@ -57,11 +57,7 @@ static void await_death(struct peer peer, int how)
 
 static struct rdma_cm_id *next_request(struct rdma_cm_id *server)
 {
-	struct rdma_cm_event *event = next(server->channel, RDMA_CM_EVENT_CONNECT_REQUEST);
-	struct rdma_cm_id *asked = event->id;
-
-	OK(rdma_ack_cm_event(event));
-	return asked;
+	return take(server->channel, RDMA_CM_EVENT_CONNECT_REQUEST).id;
 }
 
 /* One end of a connection to `peer`. */
@@ -164,12 +160,12 @@ static void dies_before_it_confirms(int port)
 
 void deaths(void)
 {
-	dies_connected(600, 0, SIGINT);
-	dies_connected(601, 1, SIGKILL);
-	dies_connected(602, 0, EXITS_AT_ONCE);
-	dies_owing_a_drep(603);
-	dies_before_it_accepts(604);
-	dies_before_it_confirms(605);
+	dies_connected(3600, 0, SIGINT);
+	dies_connected(3601, 1, SIGKILL);
+	dies_connected(3602, 0, EXITS_AT_ONCE);
+	dies_owing_a_drep(3603);
+	dies_before_it_accepts(3604);
+	dies_before_it_confirms(3605);
 }
 
 static void connect_many(int count, int port)
@@ -179,7 +175,7 @@ static void connect_many(int count, int port)
 
 	for (int i = 0; i < count; i++) {
 		OK(rdma_create_id(shared, &id, NULL, RDMA_PS_TCP));
-		OK(rdma_resolve_addr(id, NULL, at("127.0.0.1", port), PATIENCE_MS));
+		OK(rdma_resolve_addr(id, NULL, here(AF_INET, port), PATIENCE_MS));
 		expect(id, RDMA_CM_EVENT_ADDR_RESOLVED);
 		OK(rdma_resolve_route(id, PATIENCE_MS));
 		expect(id, RDMA_CM_EVENT_ROUTE_RESOLVED);
@@ -229,6 +225,6 @@ static void ends_with_many(int count, int port, int how)
 /* More connections than the fabric's link to a process holds DREQs. */
 void many_deaths(void)
 {
-	ends_with_many(3000, 610, EXITS);
-	ends_with_many(3000, 611, SIGKILL);
+	ends_with_many(3000, 3610, EXITS);
+	ends_with_many(3000, 3611, SIGKILL);
 }

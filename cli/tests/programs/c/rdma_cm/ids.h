@@ -13,10 +13,13 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "../stack.h"
+
 #define CHECK(condition)                                                                \
 	do {                                                                            \
 		if (!(condition)) {                                                     \
-			fprintf(stderr, "line %d: %s (%m)\n", __LINE__, #condition);    \
+			fprintf(stderr, "%s:%d: %s (%m)\n", __FILE__, __LINE__,         \
+				#condition);                                            \
 			exit(1);                                                        \
 		}                                                                       \
 	} while (0)
@@ -26,26 +29,33 @@
 
 extern struct rdma_event_channel *channel;
 
+/* Each of these three lasts until the next call of any. */
 struct sockaddr *at(const char *host, int port);
+/* Where a client finds a server of this host. Linux needs IPoIB's addresses, in HERE4 and HERE6. */
+struct sockaddr *here(int family, int port);
+/* The IPv4 address of the card's first port. */
+struct sockaddr *port_address(int port);
+/* For a connection that has no QP. */
+uint32_t unused_qpn(void);
+int set_flag(struct rdma_cm_id *id, int option, int value);
 int is_readable(struct rdma_event_channel *on, int wait_ms);
 struct rdma_cm_event *next(struct rdma_event_channel *on, enum rdma_cm_event_type type);
+/* A copy of the next, which is acknowledged. Its private data lasts until the next call. */
+struct rdma_cm_event take(struct rdma_event_channel *on, enum rdma_cm_event_type type);
 void expect(struct rdma_cm_id *id, enum rdma_cm_event_type type);
 struct rdma_cm_id *new_id(enum rdma_port_space space);
 struct rdma_cm_id *listener(enum rdma_port_space space, int port);
+struct rdma_cm_id *resolved(enum rdma_port_space space, struct sockaddr *address);
+struct rdma_cm_id *routed_to(enum rdma_port_space space, struct sockaddr *address);
 struct rdma_cm_id *routed(enum rdma_port_space space, int port);
 void give_qp(struct rdma_cm_id *id);
 struct ibv_qp_attr query(struct rdma_cm_id *id);
 
-/* The cases. */
-void cancellation(void);
-void channels(void);
-void wrong_calls(void);
-void refusals(enum rdma_port_space space, enum rdma_cm_event_type type, int reason, int room);
-void client_that_gives_up(void);
-void connection_on_an_srq(void);
-void multicast(void);
-void late_member(void);
-void late_server_that_exits(void);
-void deaths(void);
-void many_deaths(void);
-void wake_ups(void);
+struct rdma_cm_id *accept_next(struct rdma_cm_id *server, struct rdma_cm_id *client,
+			       struct rdma_conn_param *reply);
+/* Gives both ends QPs and connects them. Returns the server's end. */
+struct rdma_cm_id *meet(struct rdma_cm_id *server, struct rdma_cm_id *client);
+
+void test_calls(void), test_addresses(void), test_terms(void), test_queues(void);
+void test_connections(void), test_groups(void), test_processes(void);
+void deaths(void), many_deaths(void), wake_ups(void), serve_twice(void), share_numbers(void);

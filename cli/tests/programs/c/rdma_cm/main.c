@@ -2,27 +2,23 @@
 
 #include "ids.h"
 
+static const struct suite suites[] = {
+	{ "calls", test_calls, false },
+	{ "addresses", test_addresses, false },
+	{ "terms", test_terms, false },
+	{ "queues", test_queues, false },
+	{ "connections", test_connections, false },
+	{ "groups", test_groups, false },
+	{ "processes", test_processes, false },
+	{ "deaths", deaths, false },
+	{ "many-deaths", many_deaths, true },
+	{ "wake-ups", wake_ups, true },
+	{ "serve-twice", serve_twice, true },
+	{ "share-numbers", share_numbers, true },
+};
+
 int main(int argc, char **argv)
 {
 	CHECK((channel = rdma_create_event_channel()));
-	if (argc > 1 && !strcmp(argv[1], "wake-ups")) {
-		wake_ups();
-		return 0;
-	}
-	if (argc > 1 && !strcmp(argv[1], "many-deaths")) {
-		many_deaths();
-		return 0;
-	}
-	cancellation();
-	channels();
-	wrong_calls();
-	refusals(RDMA_PS_TCP, RDMA_CM_EVENT_REJECTED, 28, 56);
-	refusals(RDMA_PS_UDP, RDMA_CM_EVENT_UNREACHABLE, 2, 180);
-	client_that_gives_up();
-	connection_on_an_srq();
-	multicast();
-	late_member();
-	late_server_that_exits();
-	deaths();
-	return 0;
+	return run_suites(suites, sizeof(suites) / sizeof(*suites), argc > 1 ? argv[1] : NULL);
 }

@@ -2,7 +2,7 @@
 
 #include "ids.h"
 
-enum { PORT = 600, MESSAGES = 30 };
+enum { PORT = 2600, MESSAGES = 30 };
 
 static void say(struct rdma_cm_id *id)
 {
@@ -73,5 +73,4 @@ void wake_ups(void)
 
 	for (long left = 20 * atol(getenv("UHCA_STRESS") ?: "1"); left > 0; left--)
 		converse(server);
-	puts("passed wake-ups");
 }

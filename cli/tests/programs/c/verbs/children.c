@@ -16,23 +16,26 @@ static void exchange(struct node *node, struct pair pair)
 
 static void be_a_child(struct node *parent, struct pair inherited)
 {
-	struct ibv_send_wr *bad, send = { .opcode = IBV_WR_SEND };
-	expect(ibv_post_send(inherited.from, &send, &bad), ENODEV);
-	expect(ibv_poll_cq(parent->sent, 1, &(struct ibv_wc){ 0 }), -ENODEV);
-	expect(ibv_destroy_qp(inherited.from), ENODEV);
-	expect(ibv_dereg_mr(parent->mr), ENODEV);
-	refused(ibv_close_device(parent->context), -1, ENODEV);
+	/* On Linux these would spoil the parent's objects. */
+	if (is_uhca()) {
+		struct ibv_send_wr *bad, send = { .opcode = IBV_WR_SEND };
+		expect(ibv_post_send(inherited.from, &send, &bad), ENODEV);
+		expect(ibv_poll_cq(parent->sent, 1, &(struct ibv_wc){ 0 }), -ENODEV);
+		expect(ibv_destroy_qp(inherited.from), ENODEV);
+		expect(ibv_dereg_mr(parent->mr), ENODEV);
+		refused(ibv_close_device(parent->context), -1, ENODEV);
+	}
 
 	struct node own = open_node();
-	require(own.lid != parent->lid);
+	expect(own.lid != parent->lid, is_uhca());
 	exchange(&own, connect_pair(&own, usual_qp(&own, IBV_QPT_RC)));
 	exit(0);
 }
 
 void test_children(void)
 {
-	must(ibv_fork_init());
 	expect(ibv_is_fork_initialized(), IBV_FORK_UNNEEDED);
+	must(ibv_fork_init());
 	struct node node = open_node();
 	struct pair pair = connect_pair(&node, usual_qp(&node, IBV_QPT_RC));
 	exchange(&node, pair);
@@ -43,7 +46,7 @@ void test_children(void)
 	int status;
 	expect(waitpid(child, &status, 0), child);
 	expect(status, 0);
-	must(system("ibv_devices | grep -q uhca0"));
+	must(system("ibv_devices | grep -q '0002c9'"));
 	exchange(&node, pair);
 
 	struct ibv_port_attr port;

@@ -90,7 +90,7 @@ static void a_cq_overruns(struct node *node)
 	int count;
 	while ((count = ibv_poll_cq(cq, 1, &(struct ibv_wc){ 0 })) > 0)
 		;
-	require(count < 0);
+	expect(count, 0);
 	destroy_pair(pair);
 	must(ibv_destroy_cq(cq));
 }

@@ -1,15 +1,14 @@
 /* What the stock programs do not reach. One card plays both ends. */
 #include "node.h"
 
-static const struct {
-	const char *name;
-	void (*run)(void);
-	/* It is long, or needs something of whoever runs it, so runs only by name. */
-	bool is_staged;
-} suites[] = {
+static const struct suite suites[] = {
 	{ "queries", test_queries, false },
 	{ "discovery", test_discovery, false },
 	{ "objects", test_objects, false },
+	{ "capacities", test_capacities, false },
+	{ "changes", test_changes, false },
+	{ "extended-cqs", test_extended_cqs, false },
+	{ "extended-qps", test_extended_qps, false },
 	{ "transfers", test_transfers, false },
 	{ "datagrams", test_datagrams, false },
 	{ "posting", test_posting, false },
@@ -41,12 +40,5 @@ static const struct {
 
 int main(int argc, char **argv)
 {
-	setlinebuf(stdout);
-	for (size_t i = 0; i < sizeof(suites) / sizeof(*suites); i++) {
-		if (argc > 1 ? strcmp(argv[1], suites[i].name) : suites[i].is_staged)
-			continue;
-		suites[i].run();
-		printf("passed %s\n", suites[i].name);
-	}
-	return 0;
+	return run_suites(suites, sizeof(suites) / sizeof(*suites), argc > 1 ? argv[1] : NULL);
 }

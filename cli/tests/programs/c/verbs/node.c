@@ -49,14 +49,6 @@ void close_node(struct node *node)
 	free(node->memory);
 }
 
-bool is_infinihost(struct node *node)
-{
-	enum { ARBEL = 0x6282, SINAI = 0x6274 };
-	struct ibv_device_attr card;
-	must(ibv_query_device(node->context, &card));
-	return card.vendor_part_id == ARBEL || card.vendor_part_id == SINAI;
-}
-
 struct ibv_qp_init_attr usual_qp(struct node *node, enum ibv_qp_type type)
 {
 	return (struct ibv_qp_init_attr){ .send_cq = node->sent,
@@ -70,6 +62,17 @@ struct ibv_qp *create_qp(struct node *node, struct ibv_qp_init_attr wanted)
 	struct ibv_qp *qp = ibv_create_qp(node->pd, &wanted);
 	require(qp);
 	return qp;
+}
+
+struct ibv_ah_attr way_home(struct node *node)
+{
+	struct ibv_ah_attr way = { .dlid = node->lid, .sl = 3, .port_num = 1 };
+	/* Soft-RoCE has no LIDs, and its second GID is its IPv4 address. */
+	if (!node->lid) {
+		way.is_global = way.grh.sgid_index = way.grh.hop_limit = 1;
+		must(ibv_query_gid(node->context, 1, 1, &way.grh.dgid));
+	}
+	return way;
 }
 
 void bring_up(struct node *node, struct ibv_qp *qp, struct ibv_qp *peer, enum ibv_qp_state state)
@@ -91,7 +94,7 @@ void bring_up(struct node *node, struct ibv_qp *qp, struct ibv_qp *peer, enum ib
 		.port_num = 1,
 		.qkey = QKEY,
 		.qp_access_flags = ACCESS_ALL,
-		.ah_attr = { .dlid = node->lid, .sl = 3, .port_num = 1 },
+		.ah_attr = way_home(node),
 		.path_mtu = IBV_MTU_1024,
 		.dest_qp_num = peer ? peer->qp_num : 0,
 		.rq_psn = 0xfffffe,
@@ -134,6 +137,13 @@ enum ibv_qp_state state_of(struct ibv_qp *qp)
 	struct ibv_qp_init_attr made_with;
 	must(ibv_query_qp(qp, &attributes, IBV_QP_STATE, &made_with));
 	return attributes.qp_state;
+}
+
+struct ibv_qp_cap cap_of(struct ibv_qp *qp)
+{
+	struct ibv_qp_init_attr made_with;
+	must(ibv_query_qp(qp, &(struct ibv_qp_attr){ 0 }, IBV_QP_CAP, &made_with));
+	return made_with.cap;
 }
 
 struct ibv_sge span(struct node *node, size_t offset, uint32_t bytes)

@@ -11,7 +11,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include <infiniband/verbs.h>
+#include "../stack.h"
 
 /* Only a hang takes PATIENCE_MS. */
 enum { PATIENCE_MS = 60000, MEMORY_BYTES = 1 << 16, HALF = MEMORY_BYTES / 2, DEPTH = 16 };
@@ -49,17 +49,19 @@ struct ibv_context *open_context(void);
 struct node open_node(void);
 /* Destroys the node's own objects, none of which may still be in use. */
 void close_node(struct node *node);
-bool is_infinihost(struct node *node);
 
 /* DEPTH requests of two entries each way, on the node's CQs. */
 struct ibv_qp_init_attr usual_qp(struct node *node, enum ibv_qp_type type);
 struct ibv_qp *create_qp(struct node *node, struct ibv_qp_init_attr wanted);
+/* The way to the node itself. */
+struct ibv_ah_attr way_home(struct node *node);
 /* Takes `qp` from reset to `state`, connected to `peer` unless it is UD. */
 void bring_up(struct node *node, struct ibv_qp *qp, struct ibv_qp *peer, enum ibv_qp_state state);
 struct pair connect_pair(struct node *node, struct ibv_qp_init_attr wanted);
 void destroy_pair(struct pair pair);
 int move_to(struct ibv_qp *qp, enum ibv_qp_state state);
 enum ibv_qp_state state_of(struct ibv_qp *qp);
+struct ibv_qp_cap cap_of(struct ibv_qp *qp);
 
 struct ibv_sge span(struct node *node, size_t offset, uint32_t bytes);
 /* A signalled request of one entry. An RDMA goes to the second half of the memory. */
@@ -86,6 +88,7 @@ void test_remapped_pages(void), test_pages_with_ucx(void);
 void test_discovery(void);
 void test_descriptors(void), tear_down(void), fit_many(void), fit_10_gib(void), fit_all(void);
 void test_queries(void), test_objects(void), test_transfers(void), test_datagrams(void);
+void test_capacities(void), test_changes(void), test_extended_cqs(void), test_extended_qps(void);
 void test_posting(void), test_notifications(void), test_events(void), test_threads(void);
 void test_children(void), test_pinning(void), test_unserved(void), test_wake_ups(void);
 void watch_port(void), leave_children(void);

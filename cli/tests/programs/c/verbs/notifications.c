@@ -43,16 +43,28 @@ static void each_event_is_an_edge(struct node *node, struct pair pair)
 	int set = epoll_create1(0);
 	struct epoll_event edge = { .events = EPOLLIN | EPOLLET };
 	must(epoll_ctl(set, EPOLL_CTL_ADD, node->channel->fd, &edge));
-	for (int id = 0; id < 2; id++) {
-		must(ibv_req_notify_cq(node->received, 0));
-		send_message(node, pair, id, 0);
-		expect(epoll_wait(set, &edge, 1, PATIENCE_MS), 1);
-		succeeds(node->received, id);
-	}
+	struct ibv_sge data = span(node, 0, 8);
+	for (int id = 1; id <= 3; id++)
+		succeeds(node->sent, id);
+	must(ibv_req_notify_cq(node->received, 0));
+	post_receive(pair.to, 1, span(node, HALF, 8));
+	post(pair.from, (struct ibv_send_wr){ .opcode = IBV_WR_SEND });
+	expect(epoll_wait(set, &edge, 1, PATIENCE_MS), 1);
+	succeeds(node->received, 1);
+	must(ibv_req_notify_cq(node->sent, 0));
+	post(pair.from, request(node, IBV_WR_RDMA_WRITE, 2, &data));
+	expect(epoll_wait(set, &edge, 1, PATIENCE_MS), 1);
+
+	/* To arm a CQ does nothing until its last event has been taken. */
+	must(ibv_req_notify_cq(node->received, 0));
+	send_message(node, pair, 3, 0);
+	succeeds(node->received, 3);
+	expect(epoll_wait(set, &edge, 1, WHILE_MS), 0);
 	must(take(node, node->received));
-	must(take(node, node->received));
+	must(take(node, node->sent));
 	require(!is_readable(node->channel->fd, 0));
-	ibv_ack_cq_events(node->received, 2);
+	ibv_ack_cq_events(node->received, 1);
+	ibv_ack_cq_events(node->sent, 1);
 	close(set);
 }
 

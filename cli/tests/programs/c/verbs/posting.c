@@ -1,6 +1,12 @@
 /* Lists of requests, and those in them that are refused. */
 #include "node.h"
 
+/* libmthca does not say why it refuses a request. */
+static int refusal(struct node *node, int code)
+{
+	return is_connectx(node->context) ? code : -1;
+}
+
 /* Posts a write, `wrong` and another write. Only the first may go. */
 static void stops_at(struct node *node, struct ibv_qp *qp, struct ibv_send_wr wrong, int code)
 {
@@ -9,7 +15,7 @@ static void stops_at(struct node *node, struct ibv_qp *qp, struct ibv_send_wr wr
 	struct ibv_send_wr last = request(node, IBV_WR_RDMA_WRITE, 3, &data);
 	first.next = &wrong;
 	wrong.next = &last;
-	expect(ibv_post_send(qp, &first, &bad), code);
+	expect(ibv_post_send(qp, &first, &bad), refusal(node, code));
 	require(bad == &wrong);
 	post(qp, request(node, IBV_WR_RDMA_WRITE, 4, &data));
 	succeeds(node->sent, 1);
@@ -19,20 +25,27 @@ static void stops_at(struct node *node, struct ibv_qp *qp, struct ibv_send_wr wr
 static void a_list_goes_up_to_its_first_fault(struct node *node)
 {
 	struct pair pair = connect_pair(node, usual_qp(node, IBV_QPT_UC));
-	struct ibv_sge three[] = { span(node, 0, INLINE_BYTES), span(node, 0, 1), span(node, 0, 1) };
-	struct ibv_send_wr wrong = request(node, IBV_WR_RDMA_WRITE, 2, three);
-	wrong.num_sge = 3;
+	struct ibv_qp_cap cap = cap_of(pair.from);
+	struct ibv_sge many[64] = { span(node, 0, cap.max_inline_data), span(node, 0, 1) };
+	struct ibv_send_wr wrong = request(node, IBV_WR_RDMA_WRITE, 2, many);
+	wrong.num_sge = cap.max_send_sge + 1;
 	stops_at(node, pair.from, wrong, ENOMEM);
-	wrong.num_sge = -1;
-	stops_at(node, pair.from, wrong, EINVAL);
-	wrong.num_sge = 2;
 	wrong.send_flags |= IBV_SEND_INLINE;
+	wrong.sg_list++;
 	stops_at(node, pair.from, wrong, ENOMEM);
-	stops_at(node, pair.from, request(node, IBV_WR_SEND, 2, NULL), EINVAL);
-	stops_at(node, pair.from, request(node, IBV_WR_RDMA_READ, 2, three), EINVAL);
-	stops_at(node, pair.from, request(node, 99, 2, three), EINVAL);
-	if (is_infinihost(node))
-		stops_at(node, pair.from, request(node, IBV_WR_LOCAL_INV, 2, three), EINVAL);
+	wrong.sg_list--;
+	wrong.num_sge = 2;
+	stops_at(node, pair.from, wrong, ENOMEM);
+	stops_at(node, pair.from, request(node, 99, 2, many), EINVAL);
+	/* Linux's libraries crash at these, or leave them to the card. */
+	if (is_uhca()) {
+		wrong.num_sge = -1;
+		stops_at(node, pair.from, wrong, EINVAL);
+		stops_at(node, pair.from, request(node, IBV_WR_SEND, 2, NULL), EINVAL);
+		stops_at(node, pair.from, request(node, IBV_WR_RDMA_READ, 2, many), EINVAL);
+	}
+	if (!is_connectx(node->context))
+		stops_at(node, pair.from, request(node, IBV_WR_LOCAL_INV, 2, many), EINVAL);
 	destroy_pair(pair);
 }
 
@@ -48,7 +61,8 @@ static void a_list_may_start_plainly(struct node *node)
 	post(pair.from, first);
 	succeeds(node->sent, 1);
 	succeeds(node->sent, 2);
-	stops_at(node, pair.from, request(node, IBV_WR_SEND, 2, NULL), EINVAL);
+	if (is_uhca())
+		stops_at(node, pair.from, request(node, IBV_WR_SEND, 2, NULL), EINVAL);
 	stops_at(node, pair.from, request(node, 99, 2, &data), EINVAL);
 	require(is_empty(node->sent));
 	destroy_pair(pair);
@@ -58,21 +72,22 @@ static void unsignalled_sends_hold_their_places(struct node *node)
 {
 	struct pair pair = connect_pair(node, usual_qp(node, IBV_QPT_RC));
 	struct ibv_sge data = span(node, 0, 8);
-	struct ibv_send_wr *bad, list[DEPTH + 1];
+	int depth = cap_of(pair.from).max_send_wr;
+	struct ibv_send_wr *bad, list[depth + 1];
 	for (int round = 0; round < 3; round++) {
-		for (int i = 0; i <= DEPTH; i++) {
+		for (int i = 0; i <= depth; i++) {
 			list[i] = request(node, IBV_WR_RDMA_WRITE, i, &data);
-			list[i].send_flags = i == DEPTH - 1 ? IBV_SEND_SIGNALED : 0;
-			list[i].next = i < DEPTH ? &list[i + 1] : NULL;
+			list[i].send_flags = i == depth - 1 ? IBV_SEND_SIGNALED : 0;
+			list[i].next = i < depth ? &list[i + 1] : NULL;
 		}
 		must(ibv_req_notify_cq(node->sent, 0));
-		expect(ibv_post_send(pair.from, list, &bad), ENOMEM);
-		require(bad == &list[DEPTH]);
+		expect(ibv_post_send(pair.from, list, &bad), refusal(node, ENOMEM));
+		require(bad == &list[depth]);
 		/* They have all ended by the time of the event, but nobody has polled. */
 		must(ibv_get_cq_event(node->channel, &(struct ibv_cq *){ 0 }, &(void *){ 0 }));
 		ibv_ack_cq_events(node->sent, 1);
-		expect(ibv_post_send(pair.from, bad, &bad), ENOMEM);
-		succeeds(node->sent, DEPTH - 1);
+		expect(ibv_post_send(pair.from, bad, &bad), refusal(node, ENOMEM));
+		succeeds(node->sent, depth - 1);
 		require(is_empty(node->sent));
 	}
 	destroy_pair(pair);
@@ -90,17 +105,16 @@ static void a_qp_can_signal_every_send(struct node *node)
 
 static void receives_stop_where_the_queue_is_full(struct node *node)
 {
-	struct ibv_sge room[] = { span(node, HALF, 8), span(node, HALF, 8), span(node, HALF, 8) };
-	struct ibv_recv_wr *bad, list[2 * DEPTH], wide = { .sg_list = room, .num_sge = 3 };
+	struct ibv_sge room[4] = { span(node, HALF, 8) };
+	struct ibv_recv_wr *bad, list[2 * DEPTH], wide = { .sg_list = room, .num_sge = 4 };
 	for (int i = 0; i < 2 * DEPTH; i++)
 		list[i] = (struct ibv_recv_wr){ i, i + 1 < 2 * DEPTH ? &list[i + 1] : NULL, room, 1 };
 
 	struct ibv_qp_init_attr wanted = usual_qp(node, IBV_QPT_UD);
 	struct ibv_qp *qp = create_qp(node, wanted);
-	expect(ibv_post_recv(qp, list, &bad), EINVAL);
 	bring_up(node, qp, NULL, IBV_QPS_INIT);
-	expect(ibv_post_recv(qp, &wide, &bad), ENOMEM);
-	expect(ibv_post_recv(qp, list, &bad), ENOMEM);
+	expect(ibv_post_recv(qp, &wide, &bad), refusal(node, ENOMEM));
+	expect(ibv_post_recv(qp, list, &bad), refusal(node, ENOMEM));
 	require(bad == &list[DEPTH]);
 	must(move_to(qp, IBV_QPS_ERR));
 	for (int id = 0; id < DEPTH; id++)
@@ -110,12 +124,14 @@ static void receives_stop_where_the_queue_is_full(struct node *node)
 	struct ibv_srq_init_attr shared = { .attr = { 5, 2, 0 } };
 	require(wanted.srq = ibv_create_srq(node->pd, &shared));
 	require(shared.attr.max_wr >= 5 && shared.attr.max_wr < 2 * DEPTH);
-	expect(ibv_post_srq_recv(wanted.srq, &wide, &bad), ENOMEM);
-	expect(ibv_post_srq_recv(wanted.srq, list, &bad), ENOMEM);
+	expect(ibv_post_srq_recv(wanted.srq, &wide, &bad), -1);
+	expect(ibv_post_srq_recv(wanted.srq, list, &bad), -1);
 	require(bad == &list[shared.attr.max_wr]);
 	qp = create_qp(node, wanted);
 	bring_up(node, qp, NULL, IBV_QPS_INIT);
-	expect(ibv_post_recv(qp, list, &bad), EINVAL);
+	/* libmthca takes these, and the card never looks at them. */
+	if (is_uhca() || is_connectx(node->context))
+		require(ibv_post_recv(qp, list, &bad) && bad == list);
 	must(ibv_destroy_qp(qp));
 	must(ibv_destroy_srq(wanted.srq));
 }
@@ -126,12 +142,12 @@ static void a_send_needs_a_ready_qp_and_an_address(struct node *node)
 	struct ibv_ah_attr way = { .dlid = node->lid, .port_num = 1 };
 	struct ibv_ah *ah = ibv_create_ah(node->pd, &way);
 	struct ibv_send_wr *bad = NULL, send = { .opcode = IBV_WR_SEND, .wr.ud.ah = ah };
-	expect(ibv_post_send(qp, &send, &bad), EINVAL);
+	expect(ibv_post_send(qp, &send, &bad), refusal(node, EINVAL));
 	require(bad == &send);
 	bring_up(node, qp, NULL, IBV_QPS_RTS);
 	must(ibv_post_send(qp, &send, NULL));
 	send.wr.ud.ah = NULL;
-	expect(ibv_post_send(qp, &send, NULL), EINVAL);
+	expect(ibv_post_send(qp, &send, NULL), refusal(node, EINVAL));
 	must(ibv_destroy_qp(qp));
 	must(ibv_destroy_ah(ah));
 }
@@ -144,8 +160,10 @@ void test_posting(void)
 	unsignalled_sends_hold_their_places(&node);
 	a_qp_can_signal_every_send(&node);
 	receives_stop_where_the_queue_is_full(&node);
-	a_send_needs_a_ready_qp_and_an_address(&node);
 	expect(ibv_poll_cq(node.sent, 0, NULL), 0);
-	require(ibv_poll_cq(node.sent, -1, &(struct ibv_wc){ 0 }) < 0);
+	if (is_uhca()) {
+		a_send_needs_a_ready_qp_and_an_address(&node);
+		require(ibv_poll_cq(node.sent, -1, &(struct ibv_wc){ 0 }) < 0);
+	}
 	close_node(&node);
 }

@@ -20,12 +20,12 @@ static void listing_opens_nothing(void)
 	struct ibv_device **list = ibv_get_device_list(&count);
 	expect(count, 1);
 	require(!list[1]);
-	must(strcmp(ibv_get_device_name(list[0]), "uhca0"));
+	expect(!strcmp(ibv_get_device_name(list[0]), "uhca0"), is_uhca());
 	expect(list[0]->node_type, IBV_NODE_CA);
 	expect(threads(), 1);
 	ibv_free_device_list(list);
 	must(ibv_close_device(open_context()));
-	require(threads() > 1);
+	expect(threads() > 1, is_uhca());
 }
 
 static void the_device_holds_what_it_says(struct node *node)
@@ -71,21 +71,30 @@ static void the_port_is_active(struct node *node)
 	must(ibv_query_pkey(node->context, 1, 0, &pkey));
 	expect(pkey, 0xffff);
 	must(ibv_query_pkey(node->context, 1, port.pkey_tbl_len - 1, &pkey));
-	refused(ibv_query_pkey(node->context, 1, port.pkey_tbl_len, &pkey), -1, EINVAL);
-	refused(ibv_query_pkey(node->context, 1, -1, &pkey), -1, EINVAL);
+	refused(ibv_query_pkey(node->context, 1, port.pkey_tbl_len, &pkey), -1, ENOENT);
+	refused(ibv_query_pkey(node->context, 1, -1, &pkey), -1, ENOENT);
 	expect(ibv_get_pkey_index(node->context, 1, 0xffff), 0);
 	expect(ibv_get_pkey_index(node->context, 1, htobe16(0x8123)), -1);
 
-	struct ibv_gid_entry entry, table[2];
+	struct ibv_gid_entry entry, table[256];
 	expect(be64toh(node->gid.global.subnet_prefix), 0xfe80ULL << 48);
 	refused(ibv_query_gid(node->context, 1, port.gid_tbl_len, &entry.gid), -1, EINVAL);
 	must(ibv_query_gid_ex(node->context, 1, 0, &entry, 0));
 	must(memcmp(&entry.gid, &node->gid, sizeof(entry.gid)));
 	expect(entry.gid_type, IBV_GID_TYPE_IB);
 	expect(ibv_query_gid_ex(node->context, 257, 0, &entry, 0), EINVAL);
-	require(ibv_query_gid_table(node->context, table, 2, 0) >= 1);
+	struct ibv_device_attr device;
+	must(ibv_query_device(node->context, &device));
+	expect(port.gid_tbl_len, is_connectx(node->context) ? 128 : 32);
+	int entries = port.gid_tbl_len * device.phys_port_cnt;
+	expect(ibv_query_gid_table(node->context, table, 256, 0), entries);
 	must(memcmp(table, &entry, sizeof(entry)));
-	expect(ibv_query_gid_table(node->context, table, 0, 0), -EINVAL);
+	expect(ibv_query_gid_table(node->context, table, entries - 1, 0), -EINVAL);
+
+	/* An entry with no GUID can be read too. */
+	must(ibv_query_gid_ex(node->context, 1, port.gid_tbl_len - 1, &entry, 0));
+	expect(entry.gid.global.subnet_prefix, node->gid.global.subnet_prefix);
+	expect(entry.gid.global.interface_id, 0);
 }
 
 static void a_qp_gives_back_its_attributes(struct node *node)
@@ -99,7 +108,8 @@ static void a_qp_gives_back_its_attributes(struct node *node)
 	struct ibv_qp_attr found = { .min_rnr_timer = 9 };
 	must(ibv_modify_qp(pair.from, &found, IBV_QP_MIN_RNR_TIMER));
 
-	must(ibv_query_qp(pair.from, &found, ~0, &made_with));
+	expect(ibv_query_qp(pair.from, &found, ~0, &made_with), EOPNOTSUPP);
+	must(ibv_query_qp(pair.from, &found, EVERY_ATTRIBUTE, &made_with));
 	expect(found.qp_state, IBV_QPS_RTS);
 	expect(found.dest_qp_num, pair.to->qp_num);
 	expect(found.path_mtu, IBV_MTU_1024);
@@ -109,7 +119,9 @@ static void a_qp_gives_back_its_attributes(struct node *node)
 	require(found.max_rd_atomic == 2 && found.max_dest_rd_atomic == 4);
 	require(found.timeout == 19 && found.retry_cnt == 6 && found.rnr_retry == 7);
 	expect(found.min_rnr_timer, 9);
-	must(memcmp(&made_with.cap, &wanted.cap, sizeof(wanted.cap)));
+	struct ibv_qp_cap cap = cap_of(pair.from);
+	must(ibv_destroy_qp(ibv_create_qp(node->pd, &wanted)));
+	must(memcmp(&cap, &wanted.cap, sizeof(cap)));
 	require(made_with.qp_context == wanted.qp_context && made_with.sq_sig_all);
 	require(made_with.send_cq == node->sent && made_with.recv_cq == node->received);
 	destroy_pair(pair);

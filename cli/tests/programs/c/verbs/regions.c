@@ -96,7 +96,7 @@ void test_regions(void)
 	struct ibv_mr *mr = ibv_reg_mr(pd, writable, PAGE, 0);
 	refused(ibv_rereg_mr(mr, 1 << 3, NULL, NULL, 0, 0), IBV_REREG_MR_ERR_INPUT, EINVAL);
 	refused(ibv_rereg_mr(mr, TRANSLATION, NULL, writable, 0, 0), IBV_REREG_MR_ERR_INPUT, EINVAL);
-	if (is_infinihost(&peer.node)) {
+	if (!is_connectx(peer.node.context)) {
 		refused(ibv_rereg_mr(mr, ACCESS, NULL, NULL, 0, 0), IBV_REREG_MR_ERR_CMD, EOPNOTSUPP);
 	} else {
 		a_region_changes_under_its_key(&peer, mr);

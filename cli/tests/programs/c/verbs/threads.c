@@ -29,7 +29,7 @@ static void *send_some(void *unused)
 		struct ibv_send_wr *bad, send = request(&node, IBV_WR_SEND, id, &data);
 		send.send_flags |= IBV_SEND_INLINE;
 		for (int code; (code = ibv_post_send(pair.from, &send, &bad)); sched_yield())
-			expect(code, ENOMEM);
+			require(code == ENOMEM || code == -1);
 	}
 	return unused;
 }

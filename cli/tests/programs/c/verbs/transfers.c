@@ -96,7 +96,8 @@ static void constants_go_to_a_chosen_address(struct node *node)
 {
 	static const char text[] = "in a page that cannot be written";
 	unsigned char *target = node->memory + HALF;
-	uint64_t address = (7ULL << 40) + (uintptr_t)target % 4096;
+	/* Linux's mlx4 picks a page size by the address alone, so the low bits must agree. */
+	uint64_t address = (7ULL << 48) + (uintptr_t)target;
 	struct ibv_mr *from = ibv_reg_mr(node->pd, (void *)text, sizeof(text), 0);
 	struct ibv_mr *to = ibv_reg_mr_iova(node->pd, target, sizeof(text), address, ACCESS_ALL);
 	require(from && to);

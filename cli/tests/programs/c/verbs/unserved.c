@@ -12,8 +12,6 @@ int mlx4dv_query_device(struct ibv_context *context, void *attributes);
 static void newer_verbs(struct node *node, struct ibv_qp *qp)
 {
 	struct ibv_context *context = node->context;
-	lacks(ibv_create_cq_ex(context, &(struct ibv_cq_init_attr_ex){ .cqe = 1 }));
-	lacks(ibv_qp_to_qp_ex(qp));
 	lacks(ibv_alloc_dm(context, &(struct ibv_alloc_dm_attr){ .length = 8 }));
 	lacks(ibv_alloc_td(context, &(struct ibv_td_init_attr){ 0 }));
 	lacks(ibv_alloc_null_mr(node->pd));
@@ -38,7 +36,8 @@ static void newer_verbs(struct node *node, struct ibv_qp *qp)
 	lacks(ibv_create_qp_ex(context, &wanted));
 	wanted.qp_type = IBV_QPT_RC;
 	must(ibv_destroy_qp(ibv_create_qp_ex(context, &wanted)));
-	wanted.comp_mask |= IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
+	wanted.comp_mask |= IBV_QP_INIT_ATTR_CREATE_FLAGS;
+	wanted.create_flags = IBV_QP_CREATE_CVLAN_STRIPPING;
 	lacks(ibv_create_qp_ex(context, &wanted));
 }
 

@@ -156,8 +156,8 @@ void test_windows(void)
 	struct node node = open_node();
 	struct ibv_device_attr card;
 	must(ibv_query_device(node.context, &card));
-	expect(card.device_cap_flags & BOTH, is_infinihost(&node) ? 0 : BOTH);
-	if (is_infinihost(&node)) {
+	expect(card.device_cap_flags & BOTH, !is_connectx(node.context) ? 0 : BOTH);
+	if (!is_connectx(node.context)) {
 		refused(ibv_alloc_mw(node.pd, IBV_MW_TYPE_1), NULL, EOPNOTSUPP);
 		refused(ibv_alloc_mw(node.pd, IBV_MW_TYPE_2), NULL, EOPNOTSUPP);
 	} else {

@@ -1,0 +1,48 @@
+//! State that one call of the program's locks, and a later one unlocks.
+
+use std::cell::UnsafeCell;
+
+/// It must not move while it is entered.
+pub struct Section<T> {
+    /// The C library's, which needs no guard, and which ThreadSanitizer can see.
+    mutex: UnsafeCell<libc::pthread_mutex_t>,
+    state: UnsafeCell<T>,
+}
+
+// SAFETY: the state is reached only under the mutex. Its pointers are the program's to keep valid.
+unsafe impl<T> Send for Section<T> {}
+// SAFETY: as above.
+unsafe impl<T> Sync for Section<T> {}
+
+impl<T: Default> Default for Section<T> {
+    fn default() -> Self {
+        Self {
+            mutex: UnsafeCell::new(libc::PTHREAD_MUTEX_INITIALIZER),
+            state: UnsafeCell::default(),
+        }
+    }
+}
+
+impl<T> Section<T> {
+    pub fn enter(&self) {
+        // SAFETY: the mutex is initialised.
+        unsafe { libc::pthread_mutex_lock(self.mutex.get()) };
+    }
+
+    /// # Safety
+    ///
+    /// This thread must have entered, and `work` must not come here again.
+    #[inline(always)]
+    pub unsafe fn with<R>(&self, work: impl FnOnce(&mut T) -> R) -> R {
+        // SAFETY: the caller vouches for it.
+        work(unsafe { &mut *self.state.get() })
+    }
+
+    /// # Safety
+    ///
+    /// This thread must have entered.
+    pub unsafe fn leave(&self) {
+        // SAFETY: the caller vouches for it.
+        unsafe { libc::pthread_mutex_unlock(self.mutex.get()) };
+    }
+}

@@ -1,0 +1,43 @@
+//! Threads for work that the kernel would do while the caller goes on.
+
+use std::collections::VecDeque;
+use std::sync::Mutex;
+use std::thread;
+
+use super::{PerProcess, lock, without_signals};
+use crate::boundary::Result;
+
+/// Further jobs wait their turn.
+const MOST_THREADS: usize = 16;
+
+static JOBS: PerProcess<Mutex<Jobs>> = PerProcess::new();
+
+#[derive(Default)]
+struct Jobs {
+    waiting: VecDeque<Box<dyn FnOnce() + Send>>,
+    threads: usize,
+}
+
+/// Has another thread run `job`. None is left once all are done.
+pub fn in_background(job: impl FnOnce() + Send + 'static) -> Result {
+    let mut jobs = lock(JOBS.get());
+    if jobs.threads < MOST_THREADS {
+        let thread = thread::Builder::new().name("uhca-resolver".into());
+        without_signals(|| thread.spawn(work))?;
+        jobs.threads += 1;
+    }
+    jobs.waiting.push_back(Box::new(job));
+    Ok(())
+}
+
+fn work() {
+    loop {
+        let mut jobs = lock(JOBS.get());
+        let Some(job) = jobs.waiting.pop_front() else {
+            jobs.threads -= 1;
+            return;
+        };
+        drop(jobs);
+        job();
+    }
+}
