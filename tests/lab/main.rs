@@ -11,6 +11,7 @@ mod existing;
 mod handover;
 mod harness;
 mod ipxe;
+mod libraries;
 mod linux;
 mod pair;
 mod perftest;
@@ -24,7 +25,7 @@ mod vfio;
 use anyhow::Result;
 use libtest_mimic::{Arguments, Trial};
 
-use cards::{CARDS, CONNECTX3, Card};
+use cards::{CARDS, CONNECTX3, Card, SINAI};
 
 type CardTest = fn(&Card) -> Result<()>;
 
@@ -32,6 +33,7 @@ const CARD_TESTS: &[(&str, &[&Card], CardTest)] = &[
     ("linux", CARDS, linux::referees_the_model),
     ("ipxe", CARDS, ipxe::referees_the_model),
     ("vfio", CARDS, vfio::moves_data),
+    ("libraries", &[SINAI, CONNECTX3], libraries::pass_on_linux),
     // These refusals come before the driver writes to the card, or from what the families share.
     ("bad_input", &[CONNECTX3], vfio::names_bad_input),
     ("no_iommu", &[CONNECTX3], vfio::names_a_missing_iommu),

@@ -4,6 +4,7 @@ use anyhow::Result;
 
 use crate::errors;
 use crate::harness::{Guest, Machine, boot};
+use crate::libraries;
 use crate::pair::{Pair, expect_active_ports};
 use crate::stock::basic_programs;
 use crate::verbs::suite;
@@ -64,9 +65,14 @@ const SUITES: &[(&str, &[&str])] = &[
 ];
 
 pub fn passes_the_checks() -> Result<()> {
-    boot(&Machine::default(), |guest| {
+    let machine = Machine {
+        library: true,
+        ..Machine::default()
+    };
+    boot(&machine, |guest| {
         let pair = guest.check("load", load)?;
         basic_programs(guest, &pair)?;
+        libraries::passes(guest, "library-check", "extended-qps")?;
         // From there it logs the errors that `verbs-check` provokes.
         guest.allowing_warning("make_send_cqe", |guest| {
             for (name, left_out) in SUITES {

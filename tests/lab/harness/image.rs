@@ -15,7 +15,7 @@ const WORKSPACE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
 const GUEST_SOURCES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/guest");
 const LIBRARY: &str = "libuhca_fi.so";
 /// From the guest's own sources.
-const LIBRARY_TESTS: &str = "../../cli/tests/programs/c/verbs";
+const LIBRARY_TESTS: &str = "../../cli/tests/programs/c";
 
 pub struct Image {
     /// The root of QEMU's unpacked packages.
@@ -63,9 +63,10 @@ impl Image {
                 .with_context(|| format!("cannot copy {}", uhca.display()))?;
             if machine.library {
                 copy_into(&bin, &uhca.with_file_name(LIBRARY))?;
-                let flags = ["-D_GNU_SOURCE", "-lmlx4", "-lmlx5", "-lefa"];
-                compile(LIBRARY_TESTS, &bin.join("library-check"), &flags)?;
             }
+        }
+        if machine.library {
+            compile_library_tests(&bin)?;
         }
         for name in machine.examples {
             copy_into(&bin, &example(name)?)?;
@@ -84,6 +85,24 @@ impl Image {
             uhca: with_uhca.then(|| bin.join("uhca")),
         })
     }
+}
+
+fn compile_library_tests(bin: &Path) -> Result<()> {
+    let ids = format!("{GUEST_SOURCES}/{LIBRARY_TESTS}/rdma_cm/ids.c");
+    let programs: [(&str, &str, &[&str]); 3] = [
+        ("verbs", "library-check", &["-lmlx4", "-lmlx5", "-lefa"]),
+        ("rdma_cm", "cm-check", &["-lrdmacm"]),
+        ("endings", "endings-check", &[&ids, "-lrdmacm"]),
+    ];
+    for (folder, name, flags) in programs {
+        let flags = [&["-D_GNU_SOURCE", "-O0"], flags].concat();
+        compile(
+            &format!("{LIBRARY_TESTS}/{folder}"),
+            &bin.join(name),
+            &flags,
+        )?;
+    }
+    Ok(())
 }
 
 fn guest_sources(folder: &str) -> Result<Vec<PathBuf>> {

@@ -39,7 +39,7 @@ pub struct Machine<'a> {
     pub reboots: bool,
     /// The programs of `tests/examples` that the guest gets.
     pub examples: &'a [&'a str],
-    /// Whether it gets the library that `uhca run` preloads.
+    /// Whether it gets the library that `uhca run` preloads, and its C tests.
     pub library: bool,
     /// Whether it gets `verbs-tour`.
     pub tours: bool,
