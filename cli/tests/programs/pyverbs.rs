@@ -6,6 +6,10 @@ use crate::harness::{Rig, Running};
 
 /// Where Debian has it, gzipped.
 const SUITE: &str = "/usr/share/doc/rdma-core/tests";
+/// It draws its attributes at random, and skips a test if the card lacks what was drawn.
+const SEEDED: &str = "import random, runpy
+random.seed(0)
+runpy.run_path('tests/run_tests.py', run_name='__main__')";
 
 #[test]
 #[ignore = "needs pyverbs"]
@@ -17,9 +21,9 @@ fn the_suite_has_no_failure() {
     Running::start(unpack).succeeds();
 
     // The rest skip themselves: most are for other vendors' cards, or for Ethernet.
-    for (card, least) in [("sinai", 61), ("connectx3", 61)] {
-        let mut suite = rig.under(card, "/usr/bin/python3 tests/run_tests.py -v");
-        suite.env("PYTHONPATH", rig.dir());
+    for (card, least) in [("sinai", 60), ("connectx3", 72)] {
+        let mut suite = rig.under(card, "/usr/bin/python3 -c");
+        suite.args([SEEDED, "-v"]).env("PYTHONPATH", ".:tests");
         let output = Running::start(suite).succeeds();
         let number_after = |text| -> u32 {
             let (_, rest) = output.rsplit_once(text).unwrap();
