@@ -21,7 +21,7 @@ fn what_linux_allows_fits() {
 }
 
 #[test]
-#[ignore = "takes minutes and 4 GiB; run it in release mode"]
+#[ignore = "takes minutes and 5 GiB; run it in release mode"]
 fn every_count_that_is_reported_fits() {
-    passes(&["all"]);
+    passes(&["all", "all-groups"]);
 }

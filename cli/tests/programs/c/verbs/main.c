@@ -31,6 +31,7 @@ static const struct suite suites[] = {
 	{ "many", fit_many, true },
 	{ "10-gib", fit_10_gib, true },
 	{ "all", fit_all, true },
+	{ "all-groups", fit_all_groups, true },
 	{ "teardown", tear_down, true },
 	{ "heap", test_heap, true },
 	{ "pages-with-ucx", test_pages_with_ucx, true },

@@ -87,6 +87,7 @@ void test_pages(void), test_shared_pages(void), test_pages_in_use(void), test_fr
 void test_remapped_pages(void), test_pages_with_ucx(void);
 void test_discovery(void);
 void test_descriptors(void), tear_down(void), fit_many(void), fit_10_gib(void), fit_all(void);
+void fit_all_groups(void);
 void test_queries(void), test_objects(void), test_transfers(void), test_datagrams(void);
 void test_capacities(void), test_changes(void), test_extended_cqs(void), test_extended_qps(void);
 void test_posting(void), test_notifications(void), test_events(void), test_threads(void);

@@ -148,6 +148,12 @@ void fit_all(void)
 	fit(make_qp, ibv_destroy_qp, device.max_qp, true);
 	/* Only the host's memory limits these. */
 	fit(make_ah, ibv_destroy_ah, 1 << 20, false);
+	close_node(&node);
+}
+
+void fit_all_groups(void)
+{
+	begin();
 	expect(device.max_mcast_grp * device.max_mcast_qp_attach, device.max_total_mcast_qp_attach);
 	fit_groups(device.max_mcast_grp, device.max_mcast_qp_attach, true);
 	close_node(&node);
