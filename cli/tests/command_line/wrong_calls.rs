@@ -78,7 +78,7 @@ fn queues_past_the_cards() {
         ("-t 16352", "give -t 16351 or less"),
         ("-t 200 -q 1000 -d model:sinai", "give -t 131 or less"),
         ("-r 99999", "give -r 16384 or less"),
-        ("-q 99999", "-q 99999 is past"),
+        ("-q 999999", "-q 999999 is past"),
         ("-m 4K -d model:sinai", "give -m 2048 or less"),
         ("-m 1K -c UD -s 2K", "give -s 1024 or less"),
     ] {

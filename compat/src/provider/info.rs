@@ -5,7 +5,7 @@
 use std::ffi::c_int;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
-use uhca::{Mtu, Options};
+use uhca::Mtu;
 
 use super::abi::*;
 use super::connected::CM_DATA_BYTES;
@@ -14,6 +14,9 @@ pub const INJECT_BYTES: usize = 128;
 pub const MAX_PIECES: usize = 4;
 const DEFAULT_DEPTH: usize = 256;
 const MAX_DEPTH: usize = 8192;
+const MAX_CQS: usize = 65_000;
+const MAX_QPS: usize = 64_000;
+const MAX_REGIONS: usize = 130_000;
 const MAX_MESSAGE_BYTES: usize = 1 << 30;
 const MAX_DATAGRAM_BYTES: usize = Mtu::B2048.bytes() as usize;
 
@@ -182,7 +185,6 @@ impl Info {
             _ => (FI_PROTO_IB_UD, DATAGRAM_FLAGS, MAX_DATAGRAM_BYTES, 0, 0),
         };
         let ordered_bytes = if msg_order == 0 { 0 } else { max_msg_size };
-        let room = Options::default();
         Self {
             caps,
             tx: fi_tx_attr {
@@ -219,16 +221,16 @@ impl Info {
             domain: fi_domain_attr {
                 mr_key_size: size_of::<u32>(),
                 cq_data_size: size_of::<u32>(),
-                cq_cnt: room.cqs as usize,
-                ep_cnt: room.qps as usize,
-                tx_ctx_cnt: room.qps as usize,
-                rx_ctx_cnt: room.qps as usize,
+                cq_cnt: MAX_CQS,
+                ep_cnt: MAX_QPS,
+                tx_ctx_cnt: MAX_QPS,
+                rx_ctx_cnt: MAX_QPS,
                 max_ep_tx_ctx: 1,
                 max_ep_rx_ctx: 1,
                 mr_iov_limit: 1,
                 caps: REACH,
                 max_err_data: CM_DATA_BYTES,
-                mr_cnt: room.regions as usize,
+                mr_cnt: MAX_REGIONS,
                 ..Default::default()
             },
             ..Default::default()

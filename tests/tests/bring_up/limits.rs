@@ -197,6 +197,28 @@ fn a_read_can_have_the_segments_that_are_shown_and_no_more() {
 }
 
 #[test]
+fn a_qp_can_have_as_many_reads_under_way_as_are_shown() {
+    for mut pair in pairs() {
+        let limits = pair.a.device.info().limits;
+        let options = small().send_depth(limits.responder_depth);
+        let [mut a, mut b] = [&pair.a, &pair.b].map(|node| node.qp::<Rc>(options));
+        let depths = (Attributes::default().requester_depth(limits.requester_depth))
+            .responder_depth(limits.responder_depth);
+        join(&mut a, &mut b, depths);
+        let (source, sink) = (pair.b.region_of(&[7]), pair.a.region_of(&[0]));
+        let (mut batch, reads) = (a.batch(), 0..u64::from(limits.responder_depth));
+        for id in reads.clone() {
+            batch
+                .read(sink.span(..).unwrap(), source.remote(), id)
+                .unwrap();
+        }
+        batch.submit();
+        reads.for_each(|id| _ = pair.a.succeed(id));
+        assert_eq!(contents(&sink), [7]);
+    }
+}
+
+#[test]
 #[allow(unsafe_code)]
 fn a_region_of_any_size_and_address_takes_few_translations() {
     const MOST: usize = 1 << 40;

@@ -30,6 +30,9 @@ static void hints_that_cannot_be_met(void)
 	refuse(hints->ep_attr->protocol = FI_PROTO_IWARP);
 	refuse(hints->domain_attr->mr_mode &= ~FI_MR_LOCAL);
 	refuse(hints->domain_attr->mr_mode &= ~FI_MR_PROV_KEY);
+	refuse(hints->domain_attr->cq_cnt = 1 << 16);
+	refuse(hints->domain_attr->ep_cnt = 1 << 16);
+	refuse(hints->domain_attr->mr_cnt = 1 << 17);
 	refuse(hints->domain_attr->cq_data_size = 8);
 	refuse((hints->mode = 0, hints->domain_attr->cq_data_size = 4));
 	refuse(hints->domain_attr->name = strdup("mlx4_0"));
