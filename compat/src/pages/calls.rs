@@ -1,11 +1,10 @@
 //! What each of the program's system calls means for its registered pages.
 
 use std::ffi::{c_int, c_long};
-use std::time::Duration;
 
 use super::kernel::{self, PAGE, Pages};
 use super::moves::{self, Loss};
-use super::pins::{Held, LITTLE_PATIENCE, PATIENCE, Pins};
+use super::pins::{Held, Need, Pins};
 use super::{maps, protection};
 use crate::boundary::{Errno, Result};
 
@@ -50,7 +49,7 @@ pub unsafe fn give_up(start: usize, len: usize) {
         let discard = |held: &mut Held| unsafe {
             moves::discard(held, &pages, &pages, Loss::Emptied, |_| Ok(()))
         };
-        _ = pins.hold(PATIENCE, discard);
+        _ = pins.hold(Need::Required, discard);
     }
 }
 
@@ -66,7 +65,8 @@ fn pages(start: usize, len: usize) -> Pages {
 impl Call {
     fn make(self) -> Result<usize> {
         let [first, second, third, fourth, ..] = self.arguments;
-        let unmapping = |pages| self.discarding(pages, Loss::Unmapped, PATIENCE, || self.pass_on());
+        let unmapping =
+            |pages| self.discarding(pages, Loss::Unmapped, Need::Required, || self.pass_on());
         match self.number {
             libc::SYS_munmap => unmapping(pages(first, second)),
             libc::SYS_mmap if fourth as c_int & libc::MAP_FIXED != 0 => {
@@ -97,14 +97,14 @@ impl Call {
         self,
         pages: Pages,
         loss: Loss,
-        patience: Duration,
+        need: Need,
         call: impl FnOnce() -> Result<T>,
     ) -> Result<T> {
         if !self.touches(&pages) {
             return call();
         }
         // SAFETY: the program's call gives these pages up.
-        self.pins.hold(patience, |held| unsafe {
+        self.pins.hold(need, |held| unsafe {
             moves::discard(held, &pages, &pages, loss, |_| call())
         })
     }
@@ -118,8 +118,7 @@ impl Call {
         }
         let lost = wanted.next_multiple_of(PAGE)..now.next_multiple_of(PAGE);
         let shrink = || Errno::NOMEM.unless(self.pass_on()? == wanted);
-        // The card's own `free` may be the caller. A heap that is not trimmed now will be later.
-        let shrunk = self.discarding(lost, Loss::Unmapped, LITTLE_PATIENCE, shrink);
+        let shrunk = self.discarding(lost, Loss::Unmapped, Need::Optional, shrink);
         Ok(shrunk.map_or(now, |()| wanted))
     }
 
@@ -131,7 +130,7 @@ impl Call {
             libc::MADV_FREE if self.touches(&pages) => return Ok(0),
             _ => return self.pass_on(),
         };
-        self.discarding(pages, loss, PATIENCE, || match self.pass_on() {
+        self.discarding(pages, loss, Need::Optional, || match self.pass_on() {
             // The range has a hole, and the advice was taken for the rest.
             outcome @ (Ok(_) | Err(Errno::NOMEM)) => Ok(outcome),
             Err(error) => Err(error),
@@ -146,7 +145,7 @@ impl Call {
         let protect = |held: &mut Held| unsafe {
             protection::protect(held, &pages, protection, || self.pass_on())
         };
-        self.pins.hold(PATIENCE, protect)
+        self.pins.hold(Need::Required, protect)
     }
 
     /// `mremap` may replace the pages at its target, drop those that it cuts off, and move the rest.
@@ -167,7 +166,7 @@ impl Call {
         } else {
             &replaced
         };
-        self.pins.hold(PATIENCE, |held| {
+        self.pins.hold(Need::Required, |held| {
             // SAFETY: the program's call gives up both ranges.
             let now = unsafe {
                 moves::discard(held, &replaced, target, Loss::Unmapped, |held| {

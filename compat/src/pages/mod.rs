@@ -12,6 +12,7 @@
 
 #![allow(unsafe_code)]
 
+mod allocator;
 mod calls;
 mod detours;
 mod frame;

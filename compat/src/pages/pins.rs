@@ -1,8 +1,8 @@
 //! The process's registered pages, and each region's hold on its own.
 
 use std::ptr::{NonNull, null};
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
 
 use uhca::Mr;
 use uhca::model::{PageMap, Paused, Slot};
@@ -16,13 +16,19 @@ use crate::process::{PerProcess, lock, without_signals};
 
 static PINS: PerProcess<Pins> = PerProcess::new();
 
-/// How long a call waits for the card to pause, unless it can as well be left undone.
-pub const PATIENCE: Duration = Duration::from_secs(5);
-pub const LITTLE_PATIENCE: Duration = Duration::from_millis(10);
+/// Whether a call that must wait for the card could as well be left undone.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Need {
+    Required,
+    /// As the trimming of a heap is.
+    Optional,
+}
 
 #[derive(Default)]
 pub struct Pins {
     pub table: Table,
+    /// See [`allocator`](super::allocator).
+    pub allocator_calls: AtomicUsize,
     /// It also guards every change to the table and the frames. Its holder takes no signal and
     /// calls no allocator, so any thread can wait for it at any time.
     state: Mutex<State>,
@@ -54,17 +60,11 @@ impl Pins {
     }
 
     /// Runs `work` with the card paused, or fails with `ENOMEM`, as any memory call may.
-    ///
-    /// The wait is bounded as the caller may be an allocator, which the card may be waiting for.
-    pub fn hold<T>(
-        &self,
-        patience: Duration,
-        work: impl FnOnce(&mut Held) -> Result<T>,
-    ) -> Result<T> {
+    pub fn hold<T>(&self, need: Need, work: impl FnOnce(&mut Held) -> Result<T>) -> Result<T> {
         self.locked(|State { slot, moved, .. }| {
             let paused = slot
                 .as_ref()
-                .map(|slot| pause(slot, patience))
+                .map(|slot| self.pause(slot, need))
                 .transpose()?;
             let outcome = work(&mut Held {
                 table: &self.table,
@@ -74,22 +74,33 @@ impl Pins {
             outcome
         })
     }
-}
 
-/// Tries are counted, not timed, so that time in which the process is stopped does not count.
-fn pause(slot: &Slot, patience: Duration) -> Result<Paused<'_>> {
-    const NAP: libc::timespec = libc::timespec {
-        tv_sec: 0,
-        tv_nsec: 50_000,
-    };
-    for _ in 0..patience.as_nanos() / NAP.tv_nsec as u128 {
-        if let Some(paused) = slot.try_pause() {
-            return Ok(paused);
+    /// The wait is bounded, as the caller may be an allocator that the card is waiting for. Naps are
+    /// counted and not timed, so that time in which the process is stopped does not count.
+    fn pause<'a>(&self, slot: &'a Slot, need: Need) -> Result<Paused<'a>> {
+        const NAP: libc::timespec = libc::timespec {
+            tv_sec: 0,
+            tv_nsec: 50_000,
+        };
+        const MOST_NAPS: u32 = 100_000;
+        const MOST_NAPS_ON_ALLOCATOR: u32 = 200;
+        let mut on_allocator = 0;
+        for _ in 0..MOST_NAPS {
+            if let Some(paused) = slot.try_pause() {
+                return Ok(paused);
+            }
+            on_allocator = match self.allocator_calls.load(Ordering::Relaxed) {
+                0 => 0,
+                _ => on_allocator + 1,
+            };
+            if need == Need::Optional && on_allocator > MOST_NAPS_ON_ALLOCATOR {
+                break;
+            }
+            // SAFETY: the call only reads the time. Unlike the C library's, it cannot be cancelled.
+            _ = unsafe { kernel::call(libc::SYS_nanosleep, &[std::ptr::from_ref(&NAP) as usize]) };
         }
-        // SAFETY: the call only reads the time. Unlike the C library's, it cannot be cancelled.
-        _ = unsafe { kernel::call(libc::SYS_nanosleep, &[std::ptr::from_ref(&NAP) as usize]) };
+        Err(Errno::NOMEM)
     }
-    Err(Errno::NOMEM)
 }
 
 impl<'a> Held<'a> {
@@ -226,7 +237,9 @@ impl Drop for Pin {
                 .filter(|_| had_moved && state.moved == 0)
             {
                 // If this fails, the card is only slower.
-                _ = pause(slot, LITTLE_PATIENCE).map(|paused| paused.set_pages_have_moved(false));
+                _ = pins
+                    .pause(slot, Need::Optional)
+                    .map(|paused| paused.set_pages_have_moved(false));
             }
             state.pins -= 1;
             state.slot.take_if(|_| state.pins == 0)

@@ -153,11 +153,13 @@ static void leave_windows_bound(void)
 void test_windows(void)
 {
 	enum { BOTH = IBV_DEVICE_MEM_WINDOW | IBV_DEVICE_MEM_WINDOW_TYPE_2B };
+	enum { CONNECTX3 = 0x1003, CONNECTX3_PRO = 0x1007 };
 	struct node node = open_node();
 	struct ibv_device_attr card;
 	must(ibv_query_device(node.context, &card));
-	expect(card.device_cap_flags & BOTH, !is_connectx(node.context) ? 0 : BOTH);
-	if (!is_connectx(node.context)) {
+	bool has_windows = card.vendor_part_id == CONNECTX3 || card.vendor_part_id == CONNECTX3_PRO;
+	expect(card.device_cap_flags & BOTH, has_windows ? BOTH : 0);
+	if (!has_windows) {
 		refused(ibv_alloc_mw(node.pd, IBV_MW_TYPE_1), NULL, EOPNOTSUPP);
 		refused(ibv_alloc_mw(node.pd, IBV_MW_TYPE_2), NULL, EOPNOTSUPP);
 	} else {
