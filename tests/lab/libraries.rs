@@ -10,6 +10,14 @@ use crate::pair::load;
 const HERE4: &str = "192.0.2.9";
 const HERE6: &str = "fd00::1";
 
+/// What the kernel says of errors that the tests provoke.
+const PROVOKED: [&str; 4] = [
+    "CQ overrun on CQN",
+    "command 0xf failed: fw status = 0x21",
+    "HW2SW_MPT failed (-16)",
+    "has MWs bound to it",
+];
+
 /// The ways of `endings-check` that end well.
 const ENDINGS: [&str; 5] = [
     "cancelled",
@@ -27,7 +35,7 @@ pub fn pass_on_linux(card: &Card) -> Result<()> {
     };
     boot(&machine, |guest| {
         guest.check("load", |guest| bring_up(guest, card))?;
-        guest.allowing_warning("CQ overrun on CQN", |guest| {
+        guest.allowing_warnings(&PROVOKED, |guest| {
             for program in ["library-check", "cm-check"] {
                 let suites = guest.succeed(&format!("{program} list"))?.stdout;
                 for suite in suites.lines().chain(["wake-ups"]) {

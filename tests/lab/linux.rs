@@ -93,7 +93,7 @@ fn run_suites(guest: &mut Guest, pair: &Pair, card: &Card) -> Result<()> {
         Family::InfiniHost => &["CQ moderation"],
         Family::ConnectX => &[],
     };
-    guest.allowing_warning("CQ overrun on CQN", |guest| {
+    guest.allowing_warnings(&["CQ overrun on CQN"], |guest| {
         suite(guest, pair, "queues", left_out)
     })?;
     if card.windows {

@@ -74,7 +74,7 @@ pub fn passes_the_checks() -> Result<()> {
         basic_programs(guest, &pair)?;
         libraries::passes(guest, "library-check", "extended-qps")?;
         // From there it logs the errors that `verbs-check` provokes.
-        guest.allowing_warning("make_send_cqe", |guest| {
+        guest.allowing_warnings(&["make_send_cqe"], |guest| {
             for (name, left_out) in SUITES {
                 suite(guest, &pair, name, left_out)?;
             }

@@ -85,7 +85,7 @@ pub fn names_bad_input(card: &Card) -> Result<()> {
         guest.check("another vendor's device", |guest| {
             refused(guest, &info(HOST_BRIDGE), &["not a supported card"])
         })?;
-        guest.allowing_warning("RLIMIT_MEMLOCK (65536) exceeded", |guest| {
+        guest.allowing_warnings(&["RLIMIT_MEMLOCK (65536) exceeded"], |guest| {
             guest.check("too little locked memory", |guest| {
                 handover::bind_for_user(guest, &alone)?;
                 let as_user =

@@ -72,15 +72,15 @@ impl Guest {
         result.with_context(|| name.to_owned())
     }
 
-    /// Lets kernel messages that contain `text` pass during `checks`.
-    pub fn allowing_warning(
+    /// Lets kernel messages that contain one of `texts` pass during `checks`.
+    pub fn allowing_warnings(
         &mut self,
-        text: &'static str,
+        texts: &[&'static str],
         checks: impl FnOnce(&mut Self) -> Result<()>,
     ) -> Result<()> {
-        self.harmless.push(text);
+        self.harmless.extend(texts);
         let result = checks(self);
-        self.harmless.pop();
+        self.harmless.truncate(self.harmless.len() - texts.len());
         result
     }
 

@@ -57,17 +57,20 @@ static void wrong_queues_are_refused(struct node *node)
 	refused(ibv_create_cq(context, 0, NULL, NULL, 0), NULL, EINVAL);
 	refused(ibv_create_cq(context, -1, NULL, NULL, 0), NULL, EINVAL);
 	refused(ibv_create_cq(context, 1, NULL, NULL, context->num_comp_vectors), NULL, EINVAL);
-	refused(ibv_create_ah(node->pd, &(struct ibv_ah_attr){ .dlid = 1 }), NULL, EINVAL);
 	struct ibv_srq_init_attr huge = { .attr = { ~0U, 1, 0 } };
 	refused(ibv_create_srq(node->pd, &huge), NULL, EINVAL);
-	expect(ibv_destroy_qp(NULL), EINVAL);
 
 	struct node other = open_node();
 	struct ibv_qp_init_attr wanted = usual_qp(&other, IBV_QPT_RC);
-	refused(ibv_create_qp(node->pd, &wanted), NULL, EINVAL);
-	refused(ibv_create_cq(context, 1, NULL, other.channel, 0), NULL, EINVAL);
-	wanted.recv_cq = NULL;
-	refused(ibv_create_qp(other.pd, &wanted), NULL, EINVAL);
+	/* Linux's libraries crash at these, or go on with what they were given. */
+	if (is_uhca()) {
+		refused(ibv_create_qp(node->pd, &wanted), NULL, EINVAL);
+		refused(ibv_create_ah(node->pd, &(struct ibv_ah_attr){ .dlid = 1 }), NULL, EINVAL);
+		refused(ibv_create_cq(context, 1, NULL, other.channel, 0), NULL, EINVAL);
+		expect(ibv_destroy_qp(NULL), EINVAL);
+		wanted.recv_cq = NULL;
+		refused(ibv_create_qp(other.pd, &wanted), NULL, EINVAL);
+	}
 	close_node(&other);
 }
 

@@ -8,17 +8,23 @@ static int refusal(struct node *node, int code)
 }
 
 /* Posts a write, `wrong` and another write. Only the first may go. */
-static void stops_at(struct node *node, struct ibv_qp *qp, struct ibv_send_wr wrong, int code)
+static void stops_at(struct node *node, struct pair pair, struct ibv_send_wr wrong, int code)
 {
 	struct ibv_sge data = span(node, 0, 8);
 	struct ibv_send_wr *bad = NULL, first = request(node, IBV_WR_RDMA_WRITE, 1, &data);
 	struct ibv_send_wr last = request(node, IBV_WR_RDMA_WRITE, 3, &data);
 	first.next = &wrong;
 	wrong.next = &last;
-	expect(ibv_post_send(qp, &first, &bad), refusal(node, code));
+	expect(ibv_post_send(pair.from, &first, &bad), refusal(node, code));
 	require(bad == &wrong);
-	post(qp, request(node, IBV_WR_RDMA_WRITE, 4, &data));
 	succeeds(node->sent, 1);
+	/* libmthca would link the next request to the one that it has refused. */
+	if (!is_uhca() && !is_connectx(node->context)) {
+		must(move_to(pair.from, IBV_QPS_RESET) || move_to(pair.to, IBV_QPS_RESET));
+		bring_up(node, pair.from, pair.to, IBV_QPS_RTS);
+		bring_up(node, pair.to, pair.from, IBV_QPS_RTS);
+	}
+	post(pair.from, request(node, IBV_WR_RDMA_WRITE, 4, &data));
 	succeeds(node->sent, 4);
 }
 
@@ -29,23 +35,23 @@ static void a_list_goes_up_to_its_first_fault(struct node *node)
 	struct ibv_sge many[64] = { span(node, 0, cap.max_inline_data), span(node, 0, 1) };
 	struct ibv_send_wr wrong = request(node, IBV_WR_RDMA_WRITE, 2, many);
 	wrong.num_sge = cap.max_send_sge + 1;
-	stops_at(node, pair.from, wrong, ENOMEM);
+	stops_at(node, pair, wrong, ENOMEM);
 	wrong.send_flags |= IBV_SEND_INLINE;
 	wrong.sg_list++;
-	stops_at(node, pair.from, wrong, ENOMEM);
+	stops_at(node, pair, wrong, ENOMEM);
 	wrong.sg_list--;
 	wrong.num_sge = 2;
-	stops_at(node, pair.from, wrong, ENOMEM);
-	stops_at(node, pair.from, request(node, 99, 2, many), EINVAL);
+	stops_at(node, pair, wrong, ENOMEM);
+	stops_at(node, pair, request(node, 99, 2, many), EINVAL);
 	/* Linux's libraries crash at these, or leave them to the card. */
 	if (is_uhca()) {
 		wrong.num_sge = -1;
-		stops_at(node, pair.from, wrong, EINVAL);
-		stops_at(node, pair.from, request(node, IBV_WR_SEND, 2, NULL), EINVAL);
-		stops_at(node, pair.from, request(node, IBV_WR_RDMA_READ, 2, many), EINVAL);
+		stops_at(node, pair, wrong, EINVAL);
+		stops_at(node, pair, request(node, IBV_WR_SEND, 2, NULL), EINVAL);
+		stops_at(node, pair, request(node, IBV_WR_RDMA_READ, 2, many), EINVAL);
 	}
 	if (!is_connectx(node->context))
-		stops_at(node, pair.from, request(node, IBV_WR_LOCAL_INV, 2, many), EINVAL);
+		stops_at(node, pair, request(node, IBV_WR_LOCAL_INV, 2, many), EINVAL);
 	destroy_pair(pair);
 }
 
@@ -62,8 +68,8 @@ static void a_list_may_start_plainly(struct node *node)
 	succeeds(node->sent, 1);
 	succeeds(node->sent, 2);
 	if (is_uhca())
-		stops_at(node, pair.from, request(node, IBV_WR_SEND, 2, NULL), EINVAL);
-	stops_at(node, pair.from, request(node, 99, 2, &data), EINVAL);
+		stops_at(node, pair, request(node, IBV_WR_SEND, 2, NULL), EINVAL);
+	stops_at(node, pair, request(node, 99, 2, &data), EINVAL);
 	require(is_empty(node->sent));
 	destroy_pair(pair);
 }
