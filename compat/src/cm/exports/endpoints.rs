@@ -44,8 +44,8 @@ unsafe extern "C" fn rdma_create_qp(
     pd: *mut ibv_pd,
     wanted: *mut ibv_qp_init_attr,
 ) -> c_int {
-    // SAFETY: the manual's contract.
     on(id, |id| {
+        // SAFETY: the manual's contract.
         id.create_plain_qp(pd, unsafe { given_mut(wanted) }?)
     })
 }

@@ -79,11 +79,10 @@ fn with_calls() -> ibv_qp {
 /// Null unless the QP was made with `send_ops_flags`.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ibv_qp_to_qp_ex(qp: *mut ibv_qp) -> *mut ibv_qp {
-    // SAFETY: the module's contract, and the field never changes.
     pointer(|| {
-        unsafe { (*Qp::of(qp)?.c()).wr_start }
-            .map(|_| qp)
-            .ok_or(Errno::OPNOTSUPP)
+        // SAFETY: the module's contract, and the field never changes.
+        let start = unsafe { (*Qp::of(qp)?.c()).wr_start };
+        start.map(|_| qp).ok_or(Errno::OPNOTSUPP)
     })
 }
 
@@ -150,11 +149,11 @@ macro_rules! builders {
 
 builders! {
     fn send() = IBV_WR_SEND {}
-    fn send_imm(imm_data: u32) = IBV_WR_SEND_WITH_IMM { imm_data: imm_data, }
+    fn send_imm(imm_data: u32) = IBV_WR_SEND_WITH_IMM { imm_data, }
     fn rdma_write(rkey: u32, address: u64) = IBV_WR_RDMA_WRITE { wr: rdma(rkey, address), }
     fn rdma_write_imm(rkey: u32, address: u64, imm_data: u32) = IBV_WR_RDMA_WRITE_WITH_IMM {
         wr: rdma(rkey, address),
-        imm_data: imm_data,
+        imm_data,
     }
     fn rdma_read(rkey: u32, address: u64) = IBV_WR_RDMA_READ { wr: rdma(rkey, address), }
     fn atomic_cmp_swp(rkey: u32, address: u64, compare: u64, swap: u64) = IBV_WR_ATOMIC_CMP_AND_SWP {
