@@ -65,8 +65,11 @@ fn a_shell_sees_the_device_and_opens_no_card() {
     shell.arg(
         "test -c /dev/infiniband/uhca0
          for device in /sys/class/infiniband/*; do
-             ls $device/device/net/ && ls -l $device >/dev/null && cat $device/node_type
+             ls $device && ls -l $device >/dev/null && cat $device/node_type
          done",
     );
-    assert_eq!(Running::start(shell).succeeds(), "lo\n1: CA\n");
+    assert_eq!(
+        Running::start(shell).succeeds(),
+        "device\nnode_type\nports\n1: CA\n"
+    );
 }

@@ -21,7 +21,8 @@ fn the_suite_has_no_failure() {
     Running::start(unpack).succeeds();
 
     // The rest skip themselves: most are for other vendors' cards, or for Ethernet.
-    for (card, least) in [("sinai", 60), ("connectx3", 72)] {
+    // Ten more run on a host that has an interface besides loopback.
+    for (card, least) in [("sinai", 76), ("connectx3", 88)] {
         let mut suite = rig.under(card, "/usr/bin/python3 -c");
         suite.args([SEEDED, "-v"]).env("PYTHONPATH", ".:tests");
         let output = Running::start(suite).succeeds();

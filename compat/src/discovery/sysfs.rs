@@ -5,6 +5,7 @@
 
 use std::net::Ipv6Addr;
 
+use nix::ifaddrs::getifaddrs;
 use uhca::{Device, DeviceInfo, Guid, Port, PortState};
 
 use crate::process::{self, NAME};
@@ -15,9 +16,6 @@ pub const DEVICE_PATH: &str = "/sys/class/infiniband/uhca0";
 pub const VERBS_PATH: &str = "/sys/class/infiniband_verbs/uhca0";
 /// Where a path of ours can begin.
 pub const ROOTS: [&str; 2] = ["/sys/class/infiniband", "/dev/infiniband"];
-
-/// The interface whose address leads to the card.
-const INTERFACE: &str = "lo";
 
 pub enum Node {
     Directory(Vec<String>),
@@ -76,13 +74,31 @@ fn of_device(device: Option<&Device>, path: &[&str]) -> Option<Node> {
     let card = device.map(Device::info);
     match *path {
         ["node_type"] => Some(Node::Attribute("1: CA".into())),
-        ["device", "net"] => Some(directory([INTERFACE])),
-        ["device", "net", INTERFACE] => Some(Node::Directory(Vec::new())),
-        ["device", ref rest @ ..] => among(OF_FUNCTION, card, &["net"], rest),
+        ["device", "net"] => Some(directory([interface()?])),
+        ["device", "net", name] => (interface()? == name).then(|| Node::Directory(Vec::new())),
+        ["device", ref rest @ ..] => among(
+            OF_FUNCTION,
+            card,
+            interface().and(Some("net")).as_slice(),
+            rest,
+        ),
         ["ports"] => Some(directory(1..=card.map_or(0, |card| card.ports))),
         ["ports", number, ref rest @ ..] => of_port(device?, number.parse().ok()?, rest),
         _ => among(OF_CARD, card, &["device", "node_type", "ports"], path),
     }
+}
+
+/// An interface whose address binds an rdma_cm id to the card, as any of the host's does but loopback.
+fn interface() -> Option<String> {
+    let mut all = getifaddrs().ok()?;
+    let found = all.find(|interface| {
+        let address = interface
+            .address
+            .as_ref()
+            .and_then(|it| it.as_sockaddr_in());
+        address.is_some_and(|address| !address.ip().is_loopback())
+    });
+    Some(found?.interface_name)
 }
 
 fn of_port(device: &Device, number: u8, path: &[&str]) -> Option<Node> {

@@ -2,6 +2,7 @@
 
 use std::any::Any;
 use std::collections::HashMap;
+use std::fs::File;
 use std::sync::{Arc, Mutex};
 
 use uhca::{Device, Event, Inbox};
@@ -29,6 +30,8 @@ pub struct Session {
     /// the context destroys those that are left, as Linux does.
     objects: Mutex<HashMap<usize, Arc<dyn Any + Send + Sync>>>,
     pub notices: Arc<Notices>,
+    /// Its `cmd_fd`, which takes no commands. A program may still copy it or ask about it.
+    pub file: File,
     _events: Inbox<Event>,
     pub device: Device,
 }
@@ -42,6 +45,7 @@ impl Session {
         Ok(Self {
             objects: Mutex::default(),
             notices,
+            file: File::open("/dev/null")?,
             _events: events,
             device,
         })

@@ -1,6 +1,7 @@
 //! Listing and opening the device.
 
 use std::ffi::{c_char, c_int, c_uint};
+use std::os::fd::AsRawFd;
 use std::ptr::{null, null_mut};
 use std::sync::LazyLock;
 
@@ -55,7 +56,7 @@ pub fn open_context() -> Result<*mut ibv_context> {
     let context = ibv_context {
         device: the_device(),
         ops: OPERATIONS,
-        cmd_fd: -1,
+        cmd_fd: session.file.as_raw_fd(),
         async_fd: session.notices.descriptor(),
         num_comp_vectors: 1,
         abi_compat: __VERBS_ABI_IS_EXTENDED,

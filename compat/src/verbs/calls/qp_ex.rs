@@ -34,7 +34,11 @@ pub unsafe extern "C" fn create_qp_ex(
         }
         let served = operations(wanted.qp_type, &context.device.info().limits);
         Errno::OPNOTSUPP.unless(wanted.send_ops_flags & !served == 0)?;
-        Qp::open(context, wanted, with_calls())
+        let qp = Qp::open(context, wanted, with_calls())?;
+        // SAFETY: the context is open. A thread that is posting reads the old call or the new, and
+        // either serves the QPs that it can have.
+        unsafe { (*context.handle()).ops.post_recv = Some(super::work::post_recv_strictly) };
+        Ok(qp)
     })
 }
 

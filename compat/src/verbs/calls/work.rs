@@ -78,7 +78,8 @@ pub(super) unsafe fn posting<R>(
     #[inline(never)]
     unsafe fn failure(qp: *mut ibv_qp, code: c_int) -> c_int {
         // SAFETY: the caller vouches for it.
-        let is_mthca = || unsafe { Qp::of(qp) }.is_ok_and(|qp| qp.is_mthca);
+        let is_mthca =
+            || unsafe { Qp::of(qp).is_ok_and(|it| it.is_mthca) && (*qp).wr_start.is_none() };
         if qp.is_null() || is_mthca() { -1 } else { code }
     }
     // SAFETY: the caller vouches for it.
@@ -170,6 +171,37 @@ unsafe extern "C" fn post_recv(
             let mut reached = first;
             receive_list(queues, &mut reached, &record.cap).inspect_err(|_| *next = reached)
         })
+    }
+}
+
+/// `post_recv` for a context that has made a QP with `ibv_wr_*`, so that no other pays for it.
+///
+/// Linux's libraries for these cards make no such QP, so it refuses what rdma-core's suite expects.
+pub(super) unsafe extern "C" fn post_recv_strictly(
+    qp: *mut ibv_qp,
+    first: *mut ibv_recv_wr,
+    refused: *mut *mut ibv_recv_wr,
+) -> c_int {
+    // SAFETY: the module's contract.
+    unsafe {
+        let (record, state) = match Qp::of(qp) {
+            Ok(record) if (*qp).wr_start.is_some() => (record, (*qp).state),
+            _ => return post_recv(qp, first, refused),
+        };
+        let mut stopped_at = first;
+        let code = match state {
+            IBV_QPS_RESET => libc::EINVAL,
+            _ => post_recv(qp, first, &raw mut stopped_at),
+        };
+        if code == 0 {
+            return 0;
+        }
+        _ = put(refused, stopped_at);
+        let is_too_long = |it: &ibv_recv_wr| it.num_sge > record.cap.max_recv_sge as c_int;
+        match stopped_at.as_ref().is_some_and(is_too_long) {
+            true => libc::EINVAL,
+            false => code,
+        }
     }
 }
 

@@ -104,6 +104,7 @@ static void a_librarys_handle_gives_what_linking_does(void)
 void test_discovery(void)
 {
 	struct node node = open_node();
+	expect(fcntl(node.context->cmd_fd, F_GETFD), FD_CLOEXEC);
 	the_device_file(node.context->device);
 	sysfs_agrees_with_the_queries(&node);
 	a_librarys_handle_gives_what_linking_does();
