@@ -3,13 +3,22 @@
 use std::fs;
 
 use crate::harness::Rig;
-use crate::verbs::compile;
+use crate::{rdma_cm, verbs};
 
-/// As in `c/verbs/teardown.c`.
+/// As in each `teardown.c`.
 const MANY_OVER_FEW: f64 = 4.0;
 
 #[test]
 fn its_work_grows_no_faster_than_the_objects() {
+    is_linear(verbs::compile);
+}
+
+#[test]
+fn its_work_grows_no_faster_than_the_ids() {
+    is_linear(rdma_cm::compile);
+}
+
+fn is_linear(compile: fn(&Rig) -> String) {
     let rig = Rig::new();
     let valgrind = "valgrind --quiet --tool=callgrind --callgrind-out-file=counts \
                     --toggle-collect=counted --dump-after=counted";

@@ -13,6 +13,7 @@ static const struct suite suites[] = {
 	{ "deaths", deaths, false },
 	{ "many-deaths", many_deaths, true },
 	{ "wake-ups", wake_ups, true },
+	{ "teardown", tear_down, true },
 	{ "serve-twice", serve_twice, true },
 	{ "share-numbers", share_numbers, true },
 };
