@@ -127,6 +127,20 @@ fn each_change_by_a_manager_is_one_event() {
 }
 
 #[test]
+fn a_path_query_names_a_class_of_service_only_if_it_has_one() {
+    on_every_card(|subnet| {
+        for (class, sent) in [(None, [0, 0]), (Some(0xa5), [0x0a, 0x50])] {
+            let query = PathQuery::to_lid(Lid(1)).qos_class(class);
+            subnet.a.device.find_path(subnet.a.port, &query).unwrap();
+            let request = subnet.script().requests.pop().unwrap();
+            // QoSClass is component 14 of a PathRecord, and its 12 bits start at byte 52.
+            assert_eq!(request.sa().mask.get() & 1 << 14 != 0, class.is_some());
+            assert_eq!(request.data()[52..54], sent);
+        }
+    });
+}
+
+#[test]
 fn a_path_record_connects_two_qps_wherever_the_partition_is_in_their_tables() {
     on_every_card(|Subnet { a, b, .. }| {
         set_pkeys(a, &[0x8009, 0, 0xffff]);
