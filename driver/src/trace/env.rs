@@ -1,6 +1,6 @@
 //! `UHCA_LOG`.
 
-use std::{env, io};
+use std::env;
 
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::EnvFilter;
@@ -8,6 +8,7 @@ use tracing_subscriber::filter::dynamic_filter_fn;
 use tracing_subscriber::fmt::{MakeWriter, TestWriter};
 use tracing_subscriber::prelude::*;
 
+use super::RawStderr;
 use crate::{Error, Result};
 
 /// Sends the trace that `UHCA_LOG` asks for to stderr. Call it before opening a device.
@@ -17,20 +18,6 @@ use crate::{Error, Result};
 /// if the process has a subscriber already, this does nothing.
 pub fn log_from_env() -> Result<()> {
     install(|| RawStderr)
-}
-
-/// Writes past the C library, whose `write` would let a C program's thread be cancelled in a post
-/// or a poll.
-pub(crate) struct RawStderr;
-
-impl io::Write for RawStderr {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        Ok(rustix::io::write(io::stderr(), bytes)?)
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
 }
 
 /// As [`log_from_env`], but to where the test harness keeps each test's output. Every test may call it.

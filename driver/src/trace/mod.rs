@@ -7,11 +7,11 @@
 mod env;
 mod tap;
 
+use std::io;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 #[cfg(feature = "env-log")]
-pub(crate) use env::RawStderr;
 pub use env::{log_from_env, log_from_env_in_tests};
 pub(crate) use tap::Tap;
 use tracing::Level;
@@ -22,6 +22,20 @@ use crate::pci::Function;
 
 const DECODED: &str = "uhca::driver";
 const RAW: &str = "uhca::raw::driver";
+
+/// Writes past the C library, whose `write` would let a C program's thread be cancelled in a post
+/// or a poll.
+pub(crate) struct RawStderr;
+
+impl io::Write for RawStderr {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        Ok(rustix::io::write(io::stderr(), bytes)?)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
 
 /// How far bring-up has come.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
