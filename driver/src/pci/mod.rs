@@ -113,7 +113,7 @@ pub(crate) trait Function: Send + Sync {
         Ok(())
     }
 
-    /// Whether the host knows that what the card has sent is still waiting to reach a switch.
+    /// Whether the host knows that a MAD which the card has sent is still waiting to reach a switch.
     fn is_fabric_behind(&self) -> bool {
         false
     }

@@ -35,7 +35,7 @@ pub trait Outside: Any + Send {
     fn publish(&mut self, network: &mut Network);
     /// Brings the switches' counters up to date with what has gone round them.
     fn count_direct_traffic(&mut self, _network: &mut Network) {}
-    /// Whether the process with the switches has yet to read what this one has sent it.
+    /// Whether the process with the switches has yet to read a MAD that this one has sent it.
     fn is_behind(&self) -> bool {
         false
     }

@@ -18,8 +18,8 @@ impl Fabric {
         })
     }
 
-    /// Whether the fabric that its card has [joined](crate::Slot::join) has yet to read what the card
-    /// has sent it. An answer that is late then says nothing about the subnet.
+    /// Whether the fabric that its card has [joined](crate::Slot::join) has yet to read a MAD that the
+    /// card has sent it. An answer that is late then says nothing about the subnet.
     pub fn is_behind(&self) -> bool {
         let far = &self.shared.lock().network.far;
         (far.outside.as_ref()).is_some_and(|outside| outside.is_behind())

@@ -32,6 +32,8 @@ pub struct Member {
     no_receive_since: Option<Duration>,
     /// When the one that waits is to be tried again.
     next_try: Option<Duration>,
+    /// Where the last MAD ends on the link to the hub.
+    last_mad: u32,
     rules_told: usize,
     /// The count of changes up to which the hub knows our ports.
     changes_told: Option<u64>,
@@ -49,6 +51,7 @@ impl Member {
             turn: 0,
             no_receive_since: None,
             next_try: None,
+            last_mad: 0,
             rules_told: 0,
             changes_told: None,
             pacing_told: Pacing::default(),
@@ -177,6 +180,9 @@ impl Outside for Member {
             // The hub learns of a new LID before the manager does.
             hub.show(network);
             hub.link.carry(at.port, burst, network.now);
+            if burst.is_mad() {
+                self.last_mad = hub.link.rings().write_position();
+            }
             network.keep_to_joined_rate(at, load);
         }
     }
@@ -213,7 +219,7 @@ impl Outside for Member {
     }
 
     fn is_behind(&self) -> bool {
-        (self.hub.as_ref()).is_some_and(|hub| !hub.link.rings().is_read())
+        (self.hub.as_ref()).is_some_and(|hub| hub.link.rings().is_unread(self.last_mad))
     }
 
     fn jam(&self) -> Option<Jam> {

@@ -188,9 +188,14 @@ impl Rings {
         self.theirs(Count::Taken)
     }
 
-    /// Whether the other side has taken every record.
-    pub fn is_read(&self) -> bool {
-        self.read_position() == self.written
+    /// Where the last record ends.
+    pub fn write_position(&self) -> u32 {
+        self.written
+    }
+
+    /// Whether the other side has yet to take all of the record that ends at `end`.
+    pub fn is_unread(&self, end: u32) -> bool {
+        self.written.wrapping_sub(end) < self.written.wrapping_sub(self.read_position())
     }
 
     /// Learns what the other side has taken. Returns whether that is more than before.
