@@ -4,6 +4,8 @@ use std::ffi::{c_uint, c_void};
 use std::ptr::null_mut;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, Weak};
 use std::task::{Wake, Waker};
+use std::thread;
+use std::time::Duration;
 
 use uhca::cm::{Connection, Incoming, Lookup, ServiceId, Terms};
 
@@ -20,6 +22,11 @@ use crate::address::{Binding, Listeners, Route, Space};
 use crate::boundary::{Errno, Look, Object, Result};
 use crate::process::{self, PerProcess, lock, lock_soon};
 use crate::verbs::abi::{IBV_QPT_UD, ibv_qp_init_attr};
+
+/// The DREQs that an exit sends between two pauses. None is sent again, and a peer's card drops
+/// those that find no receive on QP1.
+const FAREWELLS: usize = 64;
+const FAREWELL_PAUSE: Duration = Duration::from_millis(5);
 
 static IDS: PerProcess<Registry<rdma_cm_id, Parts>> = PerProcess::new();
 
@@ -237,10 +244,18 @@ impl Id {
 
 /// Tells each peer that its connection is over, as the kernel does for a process that exits.
 pub fn exit() {
+    let mut told = 0;
     for id in IDS.get().all() {
-        if let Some(mut state) = lock_soon(&id.state) {
-            id.stop(&mut state);
+        let Some(mut state) = lock_soon(&id.state) else {
+            continue;
+        };
+        if matches!(state.stage, Stage::Connected(_)) {
+            told += 1;
+            if told % FAREWELLS == 0 {
+                thread::sleep(FAREWELL_PAUSE);
+            }
         }
+        id.stop(&mut state);
     }
 }
 
