@@ -1,7 +1,7 @@
 //! This process's part in `uhca run --traffic`: a line when it opens its card, and one as it ends.
 
 use std::fs::File;
-use std::io::Write;
+use std::io::{Write, stderr};
 
 use uhca::{Device, Traffic};
 
@@ -14,7 +14,7 @@ pub fn note_opening() {
 
 pub fn note_totals(device: &Device) {
     append(|| {
-        let complain = |error: &_| tracing::warn!("cannot read the ports' counters: {error}");
+        let complain = |error: &_| drop(writeln!(stderr(), "uhca: cannot count traffic: {error}"));
         let Traffic { sent, received, .. } = device.traffic().inspect_err(complain).ok()?;
         Some(format!(
             "ended {} {} {} {}\n",

@@ -76,7 +76,10 @@ impl Device {
     ///
     /// The driver's MADs are left out, and a port does not count what one of its QPs sends to
     /// another. A port's counters stop at 16 GiB each way, and a performance manager can clear them.
+    /// In secure-host mode this fails, as they then count SMPs that the driver never sees.
     pub fn traffic(&self) -> Result<Traffic> {
+        let feature = "a count of traffic apart from SMPs, in secure-host mode";
+        self.0.require(!self.0.dialect.is_secure_host(), feature)?;
         let mut ports = self.0.mad_ports.iter();
         ports.try_fold(Traffic::default(), |sum, port| Ok(sum + port.traffic()?))
     }

@@ -112,6 +112,8 @@ fn a_secure_host_neither_sees_nor_sends_an_smp() {
     let (get, switch) = (Mad::get::<NodeInfo>(0), MadAddress::to(port.manager_lid));
     let unanswered = device.request_mad(1, &get, &switch, Patience::default());
     assert!(unanswered.is_err());
+    // The port has counted the manager's SMPs, which would pass for a program's packets.
+    assert_says(&device.traffic().unwrap_err(), &["secure-host"]);
 
     let unmanaged = Fabric::stepped_with(&Topology::default(), model::Manager::None);
     let device = open(&unmanaged, secure_host());
