@@ -14,6 +14,7 @@ use uhca::host::PciFunction;
 
 use super::action::{Action, User};
 use super::{Host, MAPPINGS, VFIO, text_of};
+use crate::remark;
 
 /// It cannot take a card from a verbs program, so unbinding it waits, beyond the reach of any signal.
 const PATIENT_DRIVER: &str = "ib_mthca";
@@ -41,8 +42,7 @@ impl Handover<'_> {
         let file = self.host.group_file(card.viable_group()?);
         let gift = user.cloned().map(|user| Action::Give { file, user });
         if card.is_bound() {
-            self.allow_mappings()?;
-            return gift.map_or(Ok(()), |gift| self.take(gift));
+            return self.equip(gift);
         }
         self.check_unused(&card, force)?;
 
@@ -126,13 +126,12 @@ impl Handover<'_> {
         let (file, line) = (self.note(), serde_json::to_string(former)?);
         self.take(Action::Save { file, line })?;
         self.load(VFIO)?;
-        self.allow_mappings()?;
         self.set_override(VFIO)?;
         card.driver
             .iter()
             .try_for_each(|driver| self.detach(driver))?;
         self.attach(VFIO)?;
-        gift.map_or(Ok(()), |gift| self.take(gift))
+        self.equip(gift)
     }
 
     /// Goes by how the card is now, so it can start from any point of a bind or an unbind.
@@ -193,13 +192,20 @@ impl Handover<'_> {
         })
     }
 
-    /// Each region of a program's own memory takes a mapping, and by default VFIO allows 65,535.
-    fn allow_mappings(&mut self) -> Result<()> {
-        let Some((file, _)) = self.host.low_mapping_limit() else {
+    /// Gives a bound card to its user, and raises VFIO's limit of 65,535 mappings, of which each region
+    /// of a program's own memory takes one. That comes last, as nothing takes it back.
+    fn equip(&mut self, gift: Option<Action>) -> Result<()> {
+        gift.map_or(Ok(()), |gift| self.take(gift))?;
+        let Some((file, limit)) = self.host.low_mapping_limit() else {
             return Ok(());
         };
         let line = MAPPINGS.to_string();
-        self.take(Action::Tell { file, line })
+        if let Err(error) = self.take(Action::Tell { file, line }) {
+            remark(&format!(
+                "{error:#}; the card is bound, but a program can register only {limit} regions"
+            ));
+        }
+        Ok(())
     }
 
     fn override_file(&self) -> PathBuf {

@@ -88,6 +88,15 @@ fn a_bind_raises_the_limit_on_mappings_and_never_lowers_it() -> Result<()> {
 }
 
 #[test]
+fn a_limit_that_cannot_be_raised_leaves_the_card_bound() -> Result<()> {
+    let fake = Fake::with_card(Some(VFIO));
+    fake.put(MAPPING_LIMIT, "65535");
+    failing(&fake, |_| true, |card| card.bind(None, false))?;
+    assert_eq!(driver(&fake).as_deref(), Some(VFIO));
+    Ok(())
+}
+
+#[test]
 fn a_dry_run_shows_each_action_as_a_command() -> Result<()> {
     let fake = Fake::with_card(LINUX);
     let (before, mut shown) = (fake.snapshot(), String::new());
