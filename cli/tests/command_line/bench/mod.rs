@@ -261,12 +261,12 @@ fn pcap_saves_every_byte_that_was_written() {
         lengths.push(length);
         rest = &packet[length..];
     }
-    // The manager's SMPs come first. A write has 42 bytes beside its payload, and an ACK 30. The
-    // run ends with an empty send, of 26.
-    let smps = lengths.iter().take_while(|&&length| length == 290).count();
+    // The manager's SMPs come at any time. A write has 42 bytes beside its payload, and an ACK 30.
+    // The run ends with an empty send, of 26.
+    let smps = lengths.extract_if(.., |length| *length == 290).count();
     let run = [[42 + 1024, 30].repeat(10), vec![26, 30]].concat();
     assert!(smps > 0 && rest.is_empty());
-    assert_eq!(lengths[smps..], run);
+    assert_eq!(lengths, run);
 }
 
 #[test]
