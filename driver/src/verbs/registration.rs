@@ -80,7 +80,8 @@ impl Pd {
 
 impl Mr {
     /// Gives its key to a region in `pd` with these `rights`: over the same pages, or over the
-    /// `other` memory and address. If that is refused, the region stays as it was.
+    /// `other` memory and address. If the driver refuses that, the region stays as it was. If the
+    /// card does, the key is dead and the region can only be dropped.
     ///
     /// Only ConnectX does this: see [`Limits::reregistration`](crate::Limits::reregistration).
     ///
