@@ -50,7 +50,8 @@ fn the_unknown_calls_of_a_later_library_are_named_once() {
 #[test]
 fn a_program_that_loads_the_libraries_itself_finds_the_device() {
     let rig = Rig::new();
-    rig.compile("later_library", &["-shared"]);
+    let later = rig.compile("later_library", &["-shared"]);
+    fs::copy(later, rig.dir().join("libibverbs.so.77")).unwrap();
     let program = rig.compile("loader", &["-Wl,--enable-new-dtags,-rpath,$ORIGIN"]);
     assert_eq!(
         rig.run("sinai", &program).succeeds(),

@@ -6,6 +6,8 @@ mod exports;
 mod files;
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 mod loader;
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+mod runpath;
 mod sysfs;
 
 pub use exports::warn_of_unknown_exports;

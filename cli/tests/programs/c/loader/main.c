@@ -1,4 +1,4 @@
-/* A program that is linked with no RDMA library, and has a RUNPATH with `later_library` in it. */
+/* A program that is linked with no RDMA library, and has a RUNPATH with two libraries in it. */
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <pthread.h>
@@ -54,5 +54,9 @@ int main(void)
 	struct ibv_device *reached = call(cm, rdma_get_devices)(NULL)[0]->device;
 	printf("%s %s %s\n", listed->name, reached->name,
 	       call(verbs, ibv_node_type_str)(listed->node_type));
-	return 0;
+
+	/* A copy of the program's own is found, and our calls still come before its. */
+	void *own = found(dlopen("libibverbs.so.77", RTLD_NOW));
+	found(dlsym(own, "ibv_teleport"));
+	return call(own, ibv_alloc_pd) != call(verbs, ibv_alloc_pd);
 }
