@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use uhca::cm::{IpHeader, Lookup, ServiceId, Terms};
-use uhca::{Ah, Mtu, Qpn};
+use uhca::{Ah, Device, Mtu, Qpn};
 
 use super::abi::*;
 use super::domain::Domain;
@@ -18,7 +18,7 @@ use super::errors::{self, BAD_FLAGS, UNSERVED};
 use super::name::{RESOLVE_TIMEOUT, of_port, port_or_default};
 use crate::address::{self, Route};
 use crate::boundary::{Errno, Result};
-use crate::process::lock;
+use crate::process::{in_background, lock};
 
 /// A second between tries, so that a silent peer holds a send up for 17 s and not for 69.
 const RESPONSE_TIME: u8 = 18;
@@ -57,6 +57,8 @@ struct Peer {
 
 enum State {
     Unknown,
+    /// Another thread is finding its path, and will then ask it.
+    Resolving(Arc<Mutex<Option<Result<State>>>>),
     Asked(Box<(Route, Lookup)>),
     Found(Target),
 }
@@ -117,22 +119,8 @@ impl Av {
         Errno::INVAL.unless(name.is_ipv6() == self.domain.source.is_ipv6())?;
         // A group is joined, and has no manager to ask.
         Errno::INVAL.unless(!name.ip().is_multicast())?;
-        let state = self.ask(name).unwrap_or(State::Unknown);
+        let state = ask(self.domain.device(), self.port()?, name).unwrap_or(State::Unknown);
         Ok(Peer { name, state })
-    }
-
-    fn ask(&self, peer: SocketAddr) -> Result<State> {
-        let device = self.domain.device();
-        let source = Some(of_port(device, self.port()?, peer.is_ipv6())?);
-        let route = address::resolve(device, source, peer, ServiceId::udp, RESOLVE_TIMEOUT)?;
-        let header = IpHeader {
-            source: (route.source, 0).into(),
-            destination: peer.ip(),
-        };
-        let terms = Terms::default().response_time(RESPONSE_TIME);
-        let service = ServiceId::udp(peer.port());
-        let lookup = device.look_up(&route.path, service, &header.before(&[]), &terms)?;
-        Ok(State::Asked(Box::new((route, lookup))))
     }
 
     /// Where `peer` is, or `EAGAIN` unless its answer has come within `patience`.
@@ -140,7 +128,7 @@ impl Av {
         let (route, lookup) = match &peer.state {
             State::Found(target) => return Ok(target.clone()),
             State::Asked(asked) => &**asked,
-            State::Unknown => return Err(Errno::AGAIN),
+            State::Unknown | State::Resolving(_) => return Err(Errno::AGAIN),
         };
         let outcome = match patience {
             Duration::ZERO => lookup.outcome().ok_or(Errno::AGAIN)?,
@@ -177,15 +165,45 @@ impl Av {
         lock(&self.table).peer(place).map(|peer| peer.name)
     }
 
-    /// Where to send. This never waits for the peer, which may be sending to us under its own lock.
+    /// Where to send. This waits neither for the administrator nor for the peer, which may be sending
+    /// to us under its own lock.
     pub fn target(&self, place: u64) -> Result<Target> {
         let mut table = lock(&self.table);
         let peer = table.peer(place)?;
-        if let State::Unknown = peer.state {
-            peer.state = self.ask(peer.name)?;
+        match &peer.state {
+            State::Unknown => {
+                let (device, port, name) = (self.domain.device().clone(), self.port()?, peer.name);
+                let outcome = Arc::<Mutex<_>>::default();
+                let found = outcome.clone();
+                in_background(move || {
+                    let asked = ask(&device, port, name);
+                    *lock(&found) = Some(asked);
+                })?;
+                peer.state = State::Resolving(outcome);
+            }
+            State::Resolving(outcome) => {
+                let asked = lock(outcome).take().ok_or(Errno::AGAIN)?;
+                peer.state = State::Unknown;
+                peer.state = asked?;
+            }
+            State::Asked(_) | State::Found(_) => {}
         }
         self.settle(peer, Duration::ZERO)
     }
+}
+
+/// Finds the path to `peer`, and asks it for its QP.
+fn ask(device: &Device, port: u8, peer: SocketAddr) -> Result<State> {
+    let source = Some(of_port(device, port, peer.is_ipv6())?);
+    let route = address::resolve(device, source, peer, ServiceId::udp, RESOLVE_TIMEOUT)?;
+    let header = IpHeader {
+        source: (route.source, 0).into(),
+        destination: peer.ip(),
+    };
+    let terms = Terms::default().response_time(RESPONSE_TIME);
+    let service = ServiceId::udp(peer.port());
+    let lookup = device.look_up(&route.path, service, &header.before(&[]), &terms)?;
+    Ok(State::Asked(Box::new((route, lookup))))
 }
 
 impl Table {

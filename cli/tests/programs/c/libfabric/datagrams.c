@@ -92,6 +92,12 @@ static void a_peer_is_inserted_before_it_is_there(struct node *us)
 	must(strcmp(peer.memory, "late"));
 	deliver(us, to, &peer, 100);
 	close_node(&peer);
+
+	/* No port has this LID, and a send does not wait to be told so. */
+	name.sin_addr.s_addr = inet_addr("198.18.99.99");
+	expect(fi_av_insert(us->av, &name, 1, &to, 0, NULL), 1);
+	expect(fi_inject(us->ep, "lost", 5, to), -FI_EAGAIN);
+	expect(inject_once_asked(us, to), -FI_EHOSTUNREACH);
 }
 
 static void a_long_datagram_is_cut(struct node *us, fi_addr_t to, struct node *peer)
