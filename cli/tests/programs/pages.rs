@@ -6,7 +6,10 @@ use crate::verbs::{compile, compile_with};
 /// The output must have no report of anyone's.
 fn passes(rig: &Rig, program: &str, suites: &[&str]) {
     for suite in suites {
-        let output = rig.run(FAMILIES[1], &format!("{program} {suite}"));
+        let mut command = rig.under(FAMILIES[1], &format!("{program} {suite}"));
+        // A block in quarantine stays mapped, whether or not we hear that it is freed.
+        command.env("ASAN_OPTIONS", "quarantine_size_mb=0");
+        let output = Running::start(command);
         assert_eq!(output.succeeds(), format!("passed {suite}\n"));
     }
 }
@@ -18,11 +21,29 @@ fn a_heap_can_be_trimmed_under_a_region() {
 }
 
 #[test]
+fn a_large_region_can_be_changed_page_by_page() {
+    let rig = Rig::new();
+    passes(&rig, &compile(&rig), &["many-pages"]);
+}
+
+#[test]
+fn a_limit_on_the_size_of_files_changes_nothing() {
+    let rig = Rig::new();
+    let program = format!("prlimit --fsize=1000000000 {}", compile(&rig));
+    passes(&rig, &program, &["protection"]);
+}
+
+#[test]
 fn sanitizers_change_nothing() {
     let rig = Rig::new();
     for flag in ["-fsanitize=address", "-fsanitize=thread"] {
-        let suites = ["pages", "shared-pages", "pages-in-use", "freed-block"];
-        passes(&rig, &compile_with(&rig, flag), &suites);
+        let program = compile_with(&rig, flag);
+        passes(&rig, &program, &["pages", "shared-pages", "pages-in-use"]);
+        passes(
+            &rig,
+            &program,
+            &["protection", "freed-block", "sanitized-blocks"],
+        );
     }
 }
 

@@ -3,7 +3,7 @@
 use std::ffi::{c_int, c_long};
 
 use super::kernel::{self, PAGE, Pages};
-use super::moves::{self, Loss};
+use super::moves::{self, Keep};
 use super::pins::{Held, Need, Pins};
 use super::{maps, protection};
 use crate::boundary::{Errno, Result};
@@ -37,17 +37,18 @@ pub unsafe fn make(number: c_long, arguments: [usize; 6]) -> Result<usize> {
     }
 }
 
-/// Keeps for the card the pages of a block that an allocator is about to unmap by itself.
+/// Keeps for the card the pages of a block that an allocator is about to unmap by itself. They are
+/// copied, as it has yet to read the block's header, and in `realloc` perhaps the block.
 ///
 /// # Safety
 ///
-/// The program must have freed the block, and no other may share its last page.
+/// The program must have freed the block, and no other may share a page with it.
 pub unsafe fn give_up(start: usize, len: usize) {
-    let pages = pages(start, len);
+    let pages = pages(start - start % PAGE, start % PAGE + len);
     if let Some(pins) = Pins::in_use().filter(|pins| pins.table.has_any(&pages)) {
         // SAFETY: the caller vouches for it.
         let discard = |held: &mut Held| unsafe {
-            moves::discard(held, &pages, &pages, Loss::Emptied, |_| Ok(()))
+            moves::discard(held, &pages, &pages, Keep::Copy, |_| Ok(()))
         };
         _ = pins.hold(Need::Required, discard);
     }
@@ -66,7 +67,7 @@ impl Call {
     fn make(self) -> Result<usize> {
         let [first, second, third, fourth, ..] = self.arguments;
         let unmapping =
-            |pages| self.discarding(pages, Loss::Unmapped, Need::Required, || self.pass_on());
+            |pages| self.discarding(pages, Keep::Pages, Need::Required, || self.pass_on());
         match self.number {
             libc::SYS_munmap => unmapping(pages(first, second)),
             libc::SYS_mmap if fourth as c_int & libc::MAP_FIXED != 0 => {
@@ -96,7 +97,7 @@ impl Call {
     fn discarding<T>(
         self,
         pages: Pages,
-        loss: Loss,
+        keep: Keep,
         need: Need,
         call: impl FnOnce() -> Result<T>,
     ) -> Result<T> {
@@ -105,7 +106,7 @@ impl Call {
         }
         // SAFETY: the program's call gives these pages up.
         self.pins.hold(need, |held| unsafe {
-            moves::discard(held, &pages, &pages, loss, |_| call())
+            moves::discard(held, &pages, &pages, keep, |_| call())
         })
     }
 
@@ -118,19 +119,19 @@ impl Call {
         }
         let lost = wanted.next_multiple_of(PAGE)..now.next_multiple_of(PAGE);
         let shrink = || Errno::NOMEM.unless(self.pass_on()? == wanted);
-        let shrunk = self.discarding(lost, Loss::Unmapped, Need::Optional, shrink);
+        let shrunk = self.discarding(lost, Keep::Pages, Need::Optional, shrink);
         Ok(shrunk.map_or(now, |()| wanted))
     }
 
     fn advise(self, pages: Pages, advice: c_int) -> Result<usize> {
-        let loss = match advice {
-            libc::MADV_DONTNEED | libc::MADV_DONTNEED_LOCKED | MADV_GUARD_INSTALL => Loss::Emptied,
-            libc::MADV_REMOVE => Loss::Erased,
+        let keep = match advice {
+            libc::MADV_DONTNEED | libc::MADV_DONTNEED_LOCKED | MADV_GUARD_INSTALL => Keep::Pages,
+            libc::MADV_REMOVE => Keep::Copy,
             // The kernel never reclaims a pinned page.
             libc::MADV_FREE if self.touches(&pages) => return Ok(0),
             _ => return self.pass_on(),
         };
-        self.discarding(pages, loss, Need::Optional, || match self.pass_on() {
+        self.discarding(pages, keep, Need::Optional, || match self.pass_on() {
             // The range has a hole, and the advice was taken for the rest.
             outcome @ (Ok(_) | Err(Errno::NOMEM)) => Ok(outcome),
             Err(error) => Err(error),
@@ -167,16 +168,14 @@ impl Call {
             &replaced
         };
         self.pins.hold(Need::Required, |held| {
-            // SAFETY: the program's call gives up both ranges.
-            let now = unsafe {
-                moves::discard(held, &replaced, target, Loss::Unmapped, |held| {
-                    moves::discard(held, &cut_off, target, Loss::Unmapped, |_| self.pass_on())
+            // SAFETY: the program's call gives up two of the ranges, and may move the third.
+            unsafe {
+                moves::follow(held, &kept, |held| {
+                    moves::discard(held, &replaced, target, Keep::Pages, |held| {
+                        moves::discard(held, &cut_off, target, Keep::Pages, |_| self.pass_on())
+                    })
                 })
-            }?;
-            if now != start {
-                moves::follow(held, &kept, now);
             }
-            Ok(now)
         })
     }
 }

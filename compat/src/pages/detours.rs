@@ -15,7 +15,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use uhca::DeviceName;
 
 use super::kernel::{self, PAGE, READ_WRITE};
-use super::{calls, sanitizers};
+use super::{calls, sanitizers, seals};
 use crate::boundary::{self, Errno, Result, set_errno};
 use crate::process;
 
@@ -56,6 +56,7 @@ fn divert_all() -> Option<()> {
         unsafe { library.divert(name, ours.addr()) }?;
     }
     sanitizers::watch();
+    seals::watch_forks();
     Some(())
 }
 

@@ -15,6 +15,8 @@ pub struct Place {
     /// Where the card reaches it. Unless the view is [`View::Direct`], that mapping is ours.
     pub card: usize,
     pub view: View,
+    /// What the program last asked of `mprotect`. Before that, any value that suits the card.
+    pub protection: u8,
     /// How many regions have it.
     pub pins: u32,
     /// Whether the card may write it.
@@ -30,9 +32,8 @@ pub enum View {
     Direct,
     /// The page, which is shared memory, and which the card has mapped a second time.
     Shared,
-    /// A private mapping of the card's page, with this protection. It allows no write, so it
-    /// follows the card's.
-    Sealed(u8),
+    /// A private mapping of the card's page. It allows no write, so it follows the card's.
+    Sealed(Seal),
     /// For the length of a call that may yet fail: nothing, as the page was moved.
     Moved,
     /// Likewise: the page, of which the card has a copy.
@@ -41,12 +42,24 @@ pub enum View {
     Gone,
 }
 
+/// What pages have in common that were [sealed](super::seals) together.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Seal {
+    /// It keeps pages of two seals, and so of two mappings, out of one [`Run`].
+    pub number: u32,
+    /// From the program's address to where its original mapping waits.
+    pub distance: usize,
+    /// How many forks had ended when the card's file was made.
+    pub forks: u32,
+}
+
 impl Place {
     pub fn new(page: usize) -> Self {
         Self {
             program: page,
             card: page,
             view: View::Direct,
+            protection: READ_WRITE as u8,
             pins: 0,
             is_writable: false,
             has_moved: false,
@@ -66,6 +79,11 @@ impl Place {
     pub fn can_do_with(&self, protection: c_int) -> bool {
         protection & self.needs() == self.needs() || protection & libc::PROT_WRITE != 0
     }
+
+    /// Whether the card needs a mapping of its own, and has none.
+    pub fn is_hindered(&self) -> bool {
+        self.view == View::Direct && !self.can_do_with(self.protection.into())
+    }
 }
 
 /// Pages that are alike, and lie in a row for both the program and the card.
@@ -84,8 +102,9 @@ impl Run {
     }
 
     fn goes_on_with(&self, next: &Place) -> bool {
+        let kind = |place: &Place| (place.view, place.protection, place.is_writable);
         (next.program, next.card) == (self.program().end, self.card().end)
-            && (next.view, next.is_writable) == (self.first.view, self.first.is_writable)
+            && kind(next) == kind(&self.first)
     }
 }
 

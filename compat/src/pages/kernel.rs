@@ -2,14 +2,15 @@
 
 use std::ffi::{c_int, c_long};
 use std::ops::Range;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::OnceLock;
 
 use crate::boundary::{Errno, Result, page_bytes};
 
 /// x86-64's, as pages are followed on no other processor.
 pub const PAGE: usize = 4096;
 pub const READ_WRITE: c_int = libc::PROT_READ | libc::PROT_WRITE;
-pub const ANONYMOUS: c_int = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
+/// No address is as high, even with five levels of page tables.
+pub const END: usize = 1 << 57;
 
 /// Addresses of whole pages.
 pub type Pages = Range<usize>;
@@ -57,10 +58,10 @@ pub fn populate(pages: &Pages, for_writing: bool) -> bool {
         false => libc::MADV_POPULATE_READ,
     };
     // SAFETY: this advice changes no byte, and fails where there is no memory.
-    let advise = |start, len| unsafe { call(libc::SYS_madvise, &[start, len, advice as usize]) };
+    let is_taken = |pages: &Pages| unsafe { advise(pages, advice) }.is_ok();
     let stack = (&raw const advice).addr();
     // Before Linux 5.14 it fails for any memory, the stack's too.
-    advise(pages.start, pages.len()).is_ok() || advise(stack - stack % page_bytes(), 1).is_err()
+    is_taken(pages) || !is_taken(&(stack - stack % page_bytes()..stack + 1))
 }
 
 pub fn is_mapped(page: usize) -> bool {
@@ -70,41 +71,13 @@ pub fn is_mapped(page: usize) -> bool {
     unsafe { call(libc::SYS_mincore, &[page, PAGE, room]) }.is_ok()
 }
 
-/// New pages of zeros, none of them in `avoided`.
+/// # Safety
 ///
-/// They lie far from the program's, if there is room: it may count on mapping again where it has
-/// just unmapped.
-pub fn allocate(len: usize, avoided: &Pages) -> Result<Pages> {
-    const FAR: Pages = 0x2000_0000_0000..0x3000_0000_0000;
-    static USED: AtomicUsize = AtomicUsize::new(0);
-    let map = |len| {
-        let hint = FAR.start + USED.fetch_add(len, Ordering::Relaxed) % FAR.len();
-        let arguments = [
-            hint,
-            len,
-            READ_WRITE as usize,
-            ANONYMOUS as usize,
-            usize::MAX,
-        ];
-        // SAFETY: without `MAP_FIXED`, it replaces nothing.
-        unsafe { call(libc::SYS_mmap, &arguments) }.map(|start| start..start + len)
-    };
-    let is_clear = |pages: &Pages| pages.end <= avoided.start || avoided.end <= pages.start;
-    let pages = map(len)?;
-    if is_clear(&pages) {
-        return Ok(pages);
-    }
-    // SAFETY: these pages are new.
-    unsafe { unmap(&pages) };
-    // One end of this much must be clear.
-    let Range { start, end } = map(avoided.len().saturating_add(2 * len))?;
-    let (kept, rest) = match is_clear(&(start..start + len)) {
-        true => (start..start + len, start + len..end),
-        false => (end - len..end, start..end - len),
-    };
-    // SAFETY: as above.
-    unsafe { unmap(&rest) };
-    Ok(kept)
+/// That of the advice.
+pub unsafe fn advise(pages: &Pages, advice: c_int) -> Result {
+    let arguments = [pages.start, pages.len(), advice as usize];
+    // SAFETY: the caller vouches for it.
+    unsafe { call(libc::SYS_madvise, &arguments) }.map(drop)
 }
 
 /// # Safety
@@ -124,22 +97,40 @@ pub unsafe fn protect(pages: &Pages, protection: c_int) -> Result {
     unsafe { call(libc::SYS_mprotect, &arguments) }.map(drop)
 }
 
-/// Maps the start of `file`, or with -1 none, in place of `pages`.
+/// Maps as much as `pages` a second time, from the mapping that they start in. `EINVAL` if that is
+/// private.
+pub fn map_again(pages: &Pages) -> Result<Pages> {
+    let arguments = [pages.start, 0, pages.len(), libc::MREMAP_MAYMOVE as usize];
+    // SAFETY: with an old size of 0, nothing is unmapped.
+    unsafe { call(libc::SYS_mremap, &arguments) }.map(|start| start..start + pages.len())
+}
+
+/// Valgrind's `mremap` cannot [`map_again`] or [`take`], and has errors of its own.
+pub fn has_all_of_mremap() -> bool {
+    static HAS: OnceLock<bool> = OnceLock::new();
+    let flags = (libc::MAP_SHARED | libc::MAP_ANONYMOUS) as usize;
+    // SAFETY: both mappings are new.
+    *HAS.get_or_init(|| unsafe {
+        call(libc::SYS_mmap, &[0, PAGE, 0, flags, usize::MAX]).is_ok_and(|start| {
+            let page = start..start + PAGE;
+            let again = map_again(&page).inspect(|again| unmap(again));
+            unmap(&page);
+            again.is_ok()
+        })
+    })
+}
+
+/// Moves `pages` of one mapping elsewhere, and leaves that mapping empty. `EFAULT` if they are of several.
 ///
 /// # Safety
 ///
-/// Nothing may need what was there.
-pub unsafe fn map_over(pages: &Pages, protection: c_int, flags: c_int, file: c_int) -> Result {
-    let [protection, flags, file] =
-        [protection, flags | libc::MAP_FIXED, file].map(|it| it as usize);
+/// Nothing may need the contents at the old address.
+pub unsafe fn take(pages: &Pages) -> Result<Pages> {
+    // It has no fixed target, as a call that fails may have unmapped that.
+    let (len, flags) = (pages.len(), libc::MREMAP_MAYMOVE | libc::MREMAP_DONTUNMAP);
     // SAFETY: the caller vouches for it.
-    unsafe {
-        call(
-            libc::SYS_mmap,
-            &[pages.start, pages.len(), protection, flags, file],
-        )
-    }
-    .map(drop)
+    unsafe { call(libc::SYS_mremap, &[pages.start, len, len, flags as usize]) }
+        .map(|start| start..start + len)
 }
 
 /// Moves one mapping to `to`, in place of what was there.
@@ -169,5 +160,23 @@ pub unsafe fn copy(pages: &Pages, to: usize) {
     for word in 0..pages.len() / size_of::<u64>() {
         // SAFETY: the caller vouches for both.
         unsafe { to.add(word).write_volatile(from.add(word).read_volatile()) };
+    }
+}
+
+/// Copies `pages` that have this `protection`, whatever it is.
+///
+/// # Safety
+///
+/// As many pages at `to` must be writable.
+pub unsafe fn copy_protected(pages: &Pages, protection: c_int, to: usize) -> Result {
+    // SAFETY: the pages are readable for the copy, and end as they were.
+    unsafe {
+        if protection & READ_WRITE != 0 {
+            copy(pages, to);
+            return Ok(());
+        }
+        protect(pages, protection | libc::PROT_READ)?;
+        copy(pages, to);
+        protect(pages, protection)
     }
 }

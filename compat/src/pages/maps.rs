@@ -1,12 +1,45 @@
 //! What the kernel says of the program's mappings.
 
-use rustix::fs::{Mode, OFlags, open};
+use std::ffi::c_int;
 
-use super::kernel::{self, Pages};
+use super::descriptor::Descriptor;
+use super::kernel::{self, PAGE, Pages};
+use crate::boundary::Errno;
 
+/// The front of `pages`, all of one mapping, if the card can be given another for it. It cannot for
+/// huge pages, nor for shared memory under valgrind.
+///
+/// This is asked at each `mprotect`, so it does without the list of mappings, which those make longer.
+pub fn first_mapping(pages: &Pages) -> Option<Pages> {
+    /// The most that `mremap` takes for a size.
+    const TOO_LONG: usize = (1 << 47) - PAGE;
+    if !kernel::has_all_of_mremap() {
+        let private = Mapping::at(pages.start).filter(|mapping| !mapping.is_shared)?;
+        return Some(private.part_of(pages));
+    }
+    let (start, mut len) = (pages.start, pages.len());
+    loop {
+        // SAFETY: a mapping that may not move can only grow into free addresses.
+        match unsafe { kernel::call(libc::SYS_mremap, &[start, len, TOO_LONG]) } {
+            // SAFETY: what it has grown by is ours.
+            Ok(_) => unsafe { kernel::unmap(&(start + len..start + TOO_LONG)) },
+            // It finds that they are of several mappings before it finds that they cannot grow.
+            Err(Errno(libc::EFAULT)) if len > PAGE => {
+                len = len / PAGE / 2 * PAGE;
+                continue;
+            }
+            Err(Errno(libc::ENOMEM | libc::EAGAIN)) => {}
+            Err(_) => return None,
+        }
+        return Some(start..start + len);
+    }
+}
+
+/// A line of the list of mappings.
 pub struct Mapping {
     pub pages: Pages,
-    pub is_shared: bool,
+    pub protection: c_int,
+    is_shared: bool,
     /// For a System V segment, its id.
     inode: usize,
 }
@@ -14,36 +47,58 @@ pub struct Mapping {
 impl Mapping {
     /// The one that has `address`.
     pub fn at(address: usize) -> Option<Self> {
-        let maps = open(c"/proc/thread-self/maps", OFlags::CLOEXEC, Mode::empty()).ok()?;
-        // Only the fields before the path are needed, so a line is cut to fit.
-        let (mut chunk, mut line, mut len) = ([0; 1024], [0; 96], 0);
-        while let count @ 1.. = rustix::io::read(&maps, &mut chunk).ok()? {
-            for &byte in &chunk[..count] {
-                if byte == b'\n' {
-                    let mapping = Self::parse(&line[..std::mem::take(&mut len)])?;
-                    if mapping.pages.end > address {
-                        return Some(mapping).filter(|it| it.pages.start <= address);
-                    }
-                } else if len < line.len() {
-                    line[len] = byte;
-                    len += 1;
+        Self::all_in(&(address..address.saturating_add(1))).next()
+    }
+
+    /// Those that have any of `pages`.
+    pub fn all_in(&Pages { start, end }: &Pages) -> impl Iterator<Item = Self> + use<> {
+        let mut bytes = bytes_of(Descriptor::open(c"/proc/thread-self/maps").ok());
+        let next = move || {
+            // Only the fields before the path are needed, so a line is cut to fit.
+            let mut line = [0; 96];
+            let whole = bytes.by_ref().take_while(|&byte| byte != b'\n');
+            for (index, byte) in whole.enumerate() {
+                if let Some(room) = line.get_mut(index) {
+                    *room = byte;
                 }
             }
-        }
-        None
+            Self::parse(&line)
+        };
+        std::iter::from_fn(next)
+            .skip_while(move |mapping| mapping.pages.end <= start)
+            .take_while(move |mapping| mapping.pages.start < end)
+    }
+
+    pub fn part_of(&self, pages: &Pages) -> Pages {
+        self.pages.start.max(pages.start)..self.pages.end.min(pages.end)
     }
 
     /// Reads a line such as `7f00-7f10 rw-s 00000000 00:01 32769 /SYSV00000000`.
     fn parse(line: &[u8]) -> Option<Self> {
-        let mut fields = line.utf8_chunks().next()?.valid().split(' ');
+        let mut fields = line.utf8_chunks().next()?.valid().split([' ', '\0']);
         let (start, end) = fields.next()?.split_once('-')?;
         let address = |text| usize::from_str_radix(text, 16).ok();
+        let letters = fields.next()?;
+        let right = |letter, bit| if letters.contains(letter) { bit } else { 0 };
         Some(Self {
             pages: address(start)?..address(end)?,
-            is_shared: fields.next()?.ends_with('s'),
+            protection: right('r', libc::PROT_READ)
+                | right('w', libc::PROT_WRITE)
+                | right('x', libc::PROT_EXEC),
+            is_shared: letters.ends_with('s'),
             inode: fields.nth(2)?.parse().ok()?,
         })
     }
+}
+
+fn bytes_of(file: Option<Descriptor>) -> impl Iterator<Item = u8> {
+    let (mut chunk, mut unread) = ([0; 1024], 0..0);
+    std::iter::from_fn(move || {
+        if unread.is_empty() {
+            unread = 0..file.as_ref()?.read(&mut chunk).ok()?;
+        }
+        unread.next().map(|index| chunk[index])
+    })
 }
 
 /// The size of the System V segment with this id, or 0 if there is none.

@@ -8,20 +8,25 @@
 //! - Any other pauses the card, and [`moves`] the pages to where only the card knows of them, or
 //!   gets around their [`protection`].
 //!
-//! All of that can happen inside `malloc`, so none of it allocates.
+//! All of that can happen inside `malloc`, so none of it allocates. Nor does it call anything in which
+//! a thread can be cancelled.
 
 #![allow(unsafe_code)]
 
 mod allocator;
 mod calls;
+mod descriptor;
 mod detours;
 mod frame;
+mod gate;
 mod kernel;
 mod maps;
 mod moves;
 mod pins;
 mod protection;
+mod room;
 mod sanitizers;
+mod seals;
 mod table;
 
 use std::ffi::c_void;

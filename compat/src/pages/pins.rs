@@ -1,5 +1,6 @@
 //! The process's registered pages, and each region's hold on its own.
 
+use std::ffi::c_int;
 use std::ptr::{NonNull, null};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
@@ -8,7 +9,8 @@ use uhca::Mr;
 use uhca::model::{PageMap, Paused, Slot};
 
 use super::frame::{Frame, Place, Run, View, runs};
-use super::kernel::{self, PAGE, Pages};
+use super::kernel::{self, PAGE, Pages, READ_WRITE};
+use super::seals::Sealer;
 use super::table::Table;
 use super::{detours, moves};
 use crate::boundary::{Errno, Result};
@@ -41,12 +43,14 @@ struct State {
     pins: usize,
     /// How many frames have moved.
     moved: usize,
+    sealer: Sealer,
 }
 
 /// The registered pages, while the card is paused and no region can come or go.
 pub struct Held<'a> {
     table: &'a Table,
     moved: &'a mut usize,
+    pub sealer: &'a mut Sealer,
 }
 
 impl Pins {
@@ -61,16 +65,16 @@ impl Pins {
 
     /// Runs `work` with the card paused, or fails with `ENOMEM`, as any memory call may.
     pub fn hold<T>(&self, need: Need, work: impl FnOnce(&mut Held) -> Result<T>) -> Result<T> {
-        self.locked(|State { slot, moved, .. }| {
-            let paused = slot
-                .as_ref()
+        self.locked(|state| {
+            let paused = (state.slot.as_ref())
                 .map(|slot| self.pause(slot, need))
                 .transpose()?;
             let outcome = work(&mut Held {
                 table: &self.table,
-                moved,
+                moved: &mut state.moved,
+                sealer: &mut state.sealer,
             });
-            paused.inspect(|paused| paused.set_pages_have_moved(*moved > 0));
+            paused.inspect(|paused| paused.set_pages_have_moved(state.moved > 0));
             outcome
         })
     }
@@ -128,6 +132,13 @@ impl<'a> Held<'a> {
         self.edit(pages, |place| {
             (place.card, place.view) = (card + (place.program - pages.start), view)
         });
+    }
+
+    /// Notes that the program has given `pages` this `protection`.
+    pub fn note_protection(&mut self, pages: &Pages, protection: c_int) {
+        let rights = (protection & (READ_WRITE | libc::PROT_EXEC)) as u8;
+        self.frames(pages)
+            .for_each(|frame| lock(frame).protection = rights);
     }
 
     /// Notes that the program no longer has `pages`.
@@ -242,6 +253,9 @@ impl Drop for Pin {
                     .map(|paused| paused.set_pages_have_moved(false));
             }
             state.pins -= 1;
+            if state.pins == 0 {
+                state.sealer = Sealer::default();
+            }
             state.slot.take_if(|_| state.pins == 0)
         });
     }

@@ -1,16 +1,18 @@
 //! How the card goes on using pages that the program has protected against itself.
 //!
+//! The card has a mapping of its own for those. It [gives that up](rejoin) before a call that changes
+//! the program's, which so finds what it would on Linux, and [gets one](part) afterwards if need be.
+//!
 //! The functions here are unsafe as those of [`moves`](super::moves) are.
 
 use std::ffi::c_int;
-use std::os::fd::AsRawFd;
 
-use rustix::fs::{MemfdFlags, ftruncate, memfd_create};
-
-use super::frame::{Run, View};
-use super::kernel::{self, Pages, READ_WRITE};
-use super::maps::Mapping;
+use super::frame::{Place, Run, View};
+use super::kernel::{self, Pages};
+use super::maps::{self, Mapping};
 use super::pins::Held;
+use super::room::{Area, Room};
+use super::seals::unseal;
 use crate::boundary::{Errno, Result};
 
 /// Makes a `call` that gives `pages` this `protection`, which must not hinder the card.
@@ -24,103 +26,103 @@ pub unsafe fn protect(
     protection: c_int,
     call: impl FnOnce() -> Result<usize>,
 ) -> Result<usize> {
-    // SAFETY: the caller vouches for the pages, and the card is told of each change.
-    unsafe {
-        // This comes first, as a write to a sealed page would part it from the card's.
-        for run in held.runs(pages) {
-            if matches!(run.first.view, View::Sealed(_)) && run.first.can_do_with(protection) {
-                unseal(&run, protection)?;
-                held.redirect(&run.program(), run.first.program, View::Direct);
-            }
-        }
-        let returned = call()?;
-        for run in held.runs(pages) {
-            match run.first.view {
-                View::Direct if !run.first.can_do_with(protection) => {
-                    get_around(held, &run, protection)?
-                }
-                View::Sealed(_) => held.redirect(
-                    &run.program(),
-                    run.first.card,
-                    View::Sealed(protection as u8),
-                ),
-                _ => {}
-            }
-        }
-        Ok(returned)
+    // SAFETY: the caller vouches for the pages, and they are parted again before the card goes on.
+    let rejoined = unsafe { rejoin(held, pages, |place| place.can_do_with(protection)) };
+    let outcome = rejoined.and_then(|()| call());
+    match outcome {
+        Ok(_) => held.note_protection(pages, protection),
+        // The kernel goes from one mapping to the next, and undoes nothing if it fails at one.
+        Err(_) => Mapping::all_in(pages).for_each(|mapping| {
+            held.note_protection(&mapping.part_of(pages), mapping.protection);
+        }),
     }
+    // SAFETY: as above.
+    let parted = unsafe { part(held, pages) };
+    outcome.and_then(|returned| parted.and(Ok(returned)))
 }
 
-/// Gives the card a mapping of its own for `run`. Where there can be none, as for huge pages, the
-/// program's keeps the rights that the card needs.
-unsafe fn get_around(held: &mut Held, run: &Run, protection: c_int) -> Result {
-    let (mut left, needs) = (run.program(), run.first.needs());
-    while !left.is_empty() {
-        let mapping = Mapping::at(left.start);
-        let pages = left.start
-            ..mapping
-                .as_ref()
-                .map_or(left.end, |it| it.pages.end.min(left.end));
-        // SAFETY: the caller vouches for the pages.
-        unsafe {
-            let outcome = match mapping {
-                Some(mapping) if mapping.is_shared => map_again(held, &pages, needs),
-                Some(_) => seal(held, &pages, protection),
-                None => Err(Errno::NOMEM),
-            };
-            outcome.or_else(|_| kernel::protect(&pages, protection | needs))?;
-        }
-        left.start = pages.end;
-    }
-    Ok(())
-}
-
-/// For `pages` of one shared mapping.
-unsafe fn map_again(held: &mut Held, pages: &Pages, needs: c_int) -> Result {
-    let arguments = [pages.start, 0, pages.len(), libc::MREMAP_MAYMOVE as usize];
-    // SAFETY: with an old size of 0 nothing is unmapped, and the new mapping is ours.
-    unsafe {
-        let start = kernel::call(libc::SYS_mremap, &arguments)?;
-        let again = start..start + pages.len();
-        kernel::protect(&again, needs).inspect_err(|_| kernel::unmap(&again))?;
-        held.redirect(pages, start, View::Shared);
-    }
-    Ok(())
-}
-
-/// Private memory cannot be mapped twice. So the card gets a file with the same bytes, and the program
-/// a private mapping of that. No thread can write the pages meanwhile.
-unsafe fn seal(held: &mut Held, pages: &Pages, protection: c_int) -> Result {
-    let file = memfd_create(c"uhca-region", MemfdFlags::CLOEXEC)?;
-    ftruncate(&file, pages.len() as u64)?;
-    let aside = kernel::allocate(pages.len(), &(0..0))?;
-    // SAFETY: the caller vouches for the pages, which keep their contents.
-    unsafe {
-        let share = || {
-            kernel::map_over(&aside, READ_WRITE, libc::MAP_SHARED, file.as_raw_fd())?;
-            kernel::protect(pages, protection | libc::PROT_READ)?;
-            kernel::copy(pages, aside.start);
-            kernel::map_over(pages, protection, libc::MAP_PRIVATE, file.as_raw_fd())
-        };
-        share().inspect_err(|_| kernel::unmap(&aside))?;
-    }
-    held.redirect(pages, aside.start, View::Sealed(protection as u8));
-    Ok(())
-}
-
-/// Gives the program plain memory again, with what the card has, and unmaps the card's.
+/// Takes from the card its own mappings of the `chosen` among `pages`.
 ///
 /// # Safety
 ///
-/// The card must be paused, or done with the pages.
-pub unsafe fn unseal(run: &Run, protection: c_int) -> Result {
-    let plain = kernel::allocate(run.card().len(), &(0..0))?;
-    // SAFETY: the caller vouches for the pages, which keep their contents.
-    unsafe {
-        kernel::copy(&run.card(), plain.start);
-        kernel::protect(&plain, protection)?;
-        kernel::move_over(&plain, run.first.program)?;
-        kernel::unmap(&run.card());
+/// The module's. Those that the program still has must be [parted](part) before the card goes on.
+pub unsafe fn rejoin(held: &mut Held, pages: &Pages, chosen: impl Fn(&Place) -> bool) -> Result {
+    for run in held.runs(pages).filter(|run| chosen(&run.first)) {
+        // SAFETY: the card is paused, and is told of the change.
+        unsafe {
+            match run.first.view {
+                View::Sealed(seal) => unseal(&run, seal)?,
+                View::Shared => kernel::unmap(&run.card()),
+                _ => continue,
+            }
+        }
+        held.redirect(&run.program(), run.first.program, View::Direct);
     }
+    Ok(())
+}
+
+/// Gives the card mappings of its own for those of `pages` that are protected against it. Where it
+/// gets none, the program's keeps the rights that the card needs, and that is `ENOMEM` unless there
+/// can be none.
+///
+/// # Safety
+///
+/// The module's.
+pub unsafe fn part(held: &mut Held, pages: &Pages) -> Result {
+    let mut outcome = Ok(());
+    for run in held.runs(pages).filter(|run| run.first.is_hindered()) {
+        let mut left = run.program();
+        while !left.is_empty() {
+            let first = maps::first_mapping(&left);
+            let can_map = first.is_some();
+            let listed = || Mapping::at(left.start).map(|mapping| mapping.part_of(&left));
+            let pages = first.or_else(listed).unwrap_or(left.clone());
+            // SAFETY: the caller vouches for the pages.
+            unsafe {
+                if !can_map || map_for_card(held, &pages, &run).is_err() {
+                    let has_rights = leave_rights(held, &pages, &run);
+                    outcome = outcome.and(has_rights).and(Errno::NOMEM.unless(!can_map));
+                }
+            }
+            left.start = pages.end;
+        }
+    }
+    outcome
+}
+
+/// For `pages` of one mapping in `run`.
+unsafe fn map_for_card(held: &mut Held, pages: &Pages, run: &Run) -> Result {
+    // SAFETY: the caller vouches for the pages, and a second mapping of them is ours.
+    let (card, view) = unsafe {
+        match kernel::map_again(pages) {
+            Ok(again) => {
+                let room = kernel::protect(&again, run.first.needs())
+                    .and_then(|()| Room::in_area(Area::Protected, pages))
+                    .inspect_err(|_| kernel::unmap(&again))?;
+                (room.receive(again).start, View::Shared)
+            }
+            // They are private.
+            Err(Errno::INVAL) => {
+                let (card, seal) = held.sealer.seal(pages, run.first.protection.into())?;
+                (card, View::Sealed(seal))
+            }
+            Err(error) => return Err(error),
+        }
+    };
+    held.redirect(pages, card, view);
+    Ok(())
+}
+
+unsafe fn leave_rights(held: &mut Held, pages: &Pages, run: &Run) -> Result {
+    let protection = c_int::from(run.first.protection) | run.first.needs();
+    // SAFETY: rights are only added.
+    unsafe {
+        kernel::protect(pages, protection).or_else(|error| {
+            // A huge page cannot be changed in part.
+            let whole = Mapping::at(pages.start).ok_or(error)?;
+            kernel::protect(&whole.pages, whole.protection | protection)
+        })?;
+    }
+    held.note_protection(pages, protection);
     Ok(())
 }

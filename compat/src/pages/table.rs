@@ -8,13 +8,14 @@ use std::ptr::null_mut;
 use std::sync::atomic::{AtomicPtr, Ordering};
 
 use super::frame::Frame;
-use super::kernel::{self, PAGE, Pages};
+use super::kernel::{END, PAGE, Pages};
+use super::room::Room;
 use crate::boundary::Result;
 
 const FAN_OUT: usize = PAGE / size_of::<usize>();
 /// How many addresses an entry stands for, at each level above the leaves.
 const SPANS: [usize; 4] = [1 << 48, 1 << 39, 1 << 30, 1 << 21];
-const END: usize = SPANS[0] * FAN_OUT;
+const _: () = assert!(SPANS[0] * FAN_OUT == END);
 
 /// Each entry is null, or points to a node of the next level, or in a leaf to a frame.
 type Node = [AtomicPtr<c_void>; FAN_OUT];
@@ -59,7 +60,7 @@ impl Table {
         let leaf_span = PAGE * FAN_OUT;
         for address in (pages.start - pages.start % leaf_span..pages.end).step_by(leaf_span) {
             while let Err((entry, _)) = self.descend(address) {
-                let node = kernel::allocate(size_of::<Node>(), &(0..0))?;
+                let node = Room::anywhere(size_of::<Node>())?.keep();
                 entry.store(node.start as *mut c_void, Ordering::Release);
             }
         }

@@ -36,6 +36,45 @@ void test_freed_block(void)
 	close_peer(&peer);
 }
 
+/* Whatever its size, a freed block stays the region's, and those beside it stay the program's. */
+static void free_between_others(struct peer *peer, size_t alignment, size_t bytes)
+{
+	char *blocks[3];
+	struct ibv_mr *mrs[3];
+	for (int i = 0; i < 3; i++)
+		mrs[i] = register_old(peer, blocks[i] = memalign(alignment, bytes), bytes);
+	free(blocks[1]);
+	for (int i = 0; i < 3; i += 2) {
+		is_seen_at(peer, mrs[i], 0, blocks[i]);
+		is_seen_at(peer, mrs[i], bytes - 1, blocks[i] + bytes - 1);
+	}
+	expect(peer_reads(peer, mrs[1], 64), OLD);
+	expect(peer_reads(peer, mrs[1], bytes - 1), OLD);
+
+	char *grown = realloc(blocks[0], 2 * bytes);
+	require(grown[0] == OLD && grown[bytes - 1] == OLD);
+	expect(peer_reads(peer, mrs[0], bytes - 1), OLD);
+	for (int i = 0; i < 3; i++)
+		must(ibv_dereg_mr(mrs[i]));
+	free(grown);
+	free(blocks[2]);
+}
+
+/* A sanitizer pools blocks of up to 128 KiB, with what it adds to them, and maps the others. */
+void test_sanitized_blocks(void)
+{
+	struct peer peer = open_peer();
+	free_between_others(&peer, 8, BYTES);
+	free_between_others(&peer, PAGE, BYTES);
+	for (size_t kib = 120; kib <= 130; kib++) {
+		free_between_others(&peer, 8, kib << 10);
+		free_between_others(&peer, PAGE, kib << 10);
+	}
+	free_between_others(&peer, BYTES, PAGE);
+	free_between_others(&peer, 8, 1000);
+	close_peer(&peer);
+}
+
 /* The first thread's heap shrinks by brk, and any other's by madvise. */
 static void *trim_heap(void *peer)
 {

@@ -84,7 +84,8 @@ struct ibv_async_event await_event(struct node *node, enum ibv_event_type type);
 
 void test_buffers(void), test_regions(void), test_windows(void), test_heap(void);
 void test_pages(void), test_shared_pages(void), test_pages_in_use(void), test_freed_block(void);
-void test_remapped_pages(void), test_pages_with_ucx(void);
+void test_remapped_pages(void), test_pages_with_ucx(void), test_sanitized_blocks(void);
+void test_protection(void), test_many_pages(void);
 void test_discovery(void);
 void test_descriptors(void), tear_down(void), fit_many(void), fit_10_gib(void), fit_all(void);
 void fit_all_groups(void);

@@ -89,7 +89,7 @@ static void remapping(struct peer *peer)
 
 static void protecting(struct peer *peer, int flags)
 {
-	char *at = mmap(NULL, BYTES, READ_WRITE, flags | MAP_ANONYMOUS, -1, 0);
+	char *at = map_as(flags, BYTES);
 	struct ibv_mr *mr = register_old(peer, at, BYTES);
 	must(mprotect(at, BYTES, PROT_READ));
 	is_seen_at(peer, mr, PAGE, at + PAGE);
@@ -135,7 +135,8 @@ void test_remapped_pages(void)
 static void other_mappings_see_the_card_write(struct peer *peer)
 {
 	int segment = shmget(IPC_PRIVATE, BYTES, 0600);
-	char *at = shmat(segment, NULL, 0), *other = shmat(segment, NULL, 0);
+	char *at = shmat(segment, map_as(MAP_PRIVATE, BYTES), SHM_REMAP);
+	char *other = shmat(segment, NULL, 0);
 	must(shmctl(segment, IPC_RMID, NULL));
 	struct ibv_mr *mr = register_old(peer, at, BYTES);
 	must(shmdt(at));
@@ -153,7 +154,7 @@ static void other_mappings_see_the_card_write(struct peer *peer)
 
 static void a_hole_in_the_file_is_none_in_the_region(struct peer *peer)
 {
-	char *at = mmap(NULL, BYTES, READ_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+	char *at = map_as(MAP_SHARED, BYTES);
 	struct ibv_mr *mr = register_old(peer, at, BYTES);
 	must(madvise(at, BYTES, MADV_REMOVE));
 	expect(at[0], 0);

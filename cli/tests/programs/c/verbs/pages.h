@@ -17,6 +17,8 @@ struct peer {
 struct peer open_peer(void);
 void close_peer(struct peer *peer);
 
+/* Zeros, MAP_SHARED or MAP_PRIVATE. */
+char *map_as(int sharing, size_t bytes);
 /* Private memory, filled with `fill`: at `at` unless that is null, which must be free. */
 char *map_filled(char *at, size_t bytes, char fill);
 /* Fills memory with OLD, and registers it. */

@@ -13,11 +13,21 @@ void close_peer(struct peer *peer)
 	close_node(&peer->node);
 }
 
+char *map_as(int sharing, size_t bytes)
+{
+	/* Far below where the kernel looks first, so that no other thread maps into a test's holes. */
+	static char *next = (char *)(1 << 30);
+	char *at = mmap(next, bytes, READ_WRITE, sharing | MAP_ANONYMOUS, -1, 0);
+	require(at != MAP_FAILED);
+	next += bytes;
+	return at;
+}
+
 char *map_filled(char *at, size_t bytes, char fill)
 {
-	char *start = mmap(at, bytes, READ_WRITE, PRIVATE | (at ? MAP_FIXED_NOREPLACE : 0), -1, 0);
-	require(start != MAP_FAILED && (!at || start == at));
-	return memset(start, fill, bytes);
+	if (at)
+		expect(mmap(at, bytes, READ_WRITE, PRIVATE | MAP_FIXED_NOREPLACE, -1, 0), at);
+	return memset(at ? at : map_as(MAP_PRIVATE, bytes), fill, bytes);
 }
 
 struct ibv_mr *register_old(struct peer *peer, char *start, size_t bytes)

@@ -1,0 +1,146 @@
+//! Private pages that the card may use, and the program may not write.
+//!
+//! Private memory cannot be mapped twice. So the card gets a file with the same bytes, and the program
+//! a private mapping of that, which follows the file for as long as it is not written. The program's
+//! original mapping waits aside, since no other would join its neighbours again.
+
+use std::ffi::c_int;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use rustix::process::{Resource, getrlimit};
+
+use super::descriptor::Descriptor;
+use super::frame::{Run, Seal};
+use super::gate::Gate;
+use super::kernel::{self, PAGE, Pages, READ_WRITE};
+use super::room::{Area, Room};
+use crate::boundary::{Errno, Result};
+
+/// A child maps the files that its parent had, so the parent must not clear or reuse their pages.
+static FORKS_BEGUN: AtomicU32 = AtomicU32::new(0);
+static FORKS_ENDED: AtomicU32 = AtomicU32::new(0);
+
+pub fn watch_forks() {
+    extern "C" fn begin() {
+        FORKS_BEGUN.fetch_add(1, Ordering::SeqCst);
+    }
+    extern "C" fn end() {
+        FORKS_ENDED.fetch_add(1, Ordering::SeqCst);
+    }
+    // SAFETY: the handlers only count.
+    unsafe { libc::pthread_atfork(Some(begin), Some(end), Some(end)) };
+}
+
+/// Whether no child has a file that was made after so many `forks` had ended.
+fn is_unshared(forks: u32) -> bool {
+    forks == FORKS_BEGUN.load(Ordering::SeqCst)
+}
+
+/// The card's file. Pages lie in it as they do for the program, so that their mappings join up.
+struct File {
+    descriptor: Descriptor,
+    pages: Pages,
+    forks: u32,
+}
+
+impl File {
+    /// For the addresses around `needed`: all of them, unless files are limited in size.
+    fn new(needed: &Pages) -> Result<Self> {
+        let limit = getrlimit(Resource::Fsize).current.unwrap_or(u64::MAX);
+        let len = kernel::END.min(limit as usize) / PAGE * PAGE;
+        let spare = len.checked_sub(needed.len()).ok_or(Errno::NOMEM)?;
+        let start = needed.start.saturating_sub(spare / 2 / PAGE * PAGE);
+        Ok(Self {
+            forks: FORKS_ENDED.load(Ordering::SeqCst),
+            descriptor: Descriptor::in_memory(c"uhca-region", len)?,
+            pages: start..start + len,
+        })
+    }
+
+    fn can_take(&self, pages: &Pages) -> bool {
+        self.pages.start <= pages.start && pages.end <= self.pages.end && is_unshared(self.forks)
+    }
+}
+
+/// What one seal leaves for the next.
+#[derive(Default)]
+pub struct Sealer {
+    file: Option<File>,
+    gate: Option<Gate>,
+    count: u32,
+}
+
+impl Sealer {
+    /// Seals `pages` of one mapping, which have this `protection`. Returns the card's address for them.
+    ///
+    /// # Safety
+    ///
+    /// The card must be paused, and the protection must allow no write.
+    pub unsafe fn seal(&mut self, pages: &Pages, protection: c_int) -> Result<(usize, Seal)> {
+        let reused = self.file.take().filter(|file| file.can_take(pages));
+        let file = self
+            .file
+            .insert(reused.map_or_else(|| File::new(pages), Ok)?);
+        if self.gate.is_none() && kernel::has_all_of_mremap() {
+            self.gate = Gate::new();
+        }
+        let card = Room::in_area(Area::Protected, pages)?;
+        let aside = Room::in_area(Area::Originals, pages)?;
+        let (descriptor, offset) = (&file.descriptor, pages.start - file.pages.start);
+        // SAFETY: the rooms are ours, and the pages keep their contents, which no thread can change.
+        let original = unsafe {
+            descriptor.map_over(&card, READ_WRITE, libc::MAP_SHARED, offset)?;
+            kernel::copy_protected(pages, protection, card.start)?;
+            // A mapping that is taken leaves an empty one, which no thread may see.
+            let shut = self.gate.as_ref().and_then(|gate| gate.shut(pages));
+            let is_hidden = shut.is_some() || protection == libc::PROT_NONE;
+            let taken = is_hidden.then(|| kernel::take(pages).ok()).flatten();
+            let mapped = descriptor.map_over(pages, protection, libc::MAP_PRIVATE, offset);
+            if let (Err(_), Some(taken)) = (mapped, &taken) {
+                _ = kernel::move_over(taken, pages.start);
+            }
+            drop(shut);
+            mapped?;
+            match taken {
+                Some(taken) => aside.receive(taken),
+                // New memory must stand in for it.
+                None => {
+                    kernel::copy(&card, aside.start);
+                    aside.keep()
+                }
+            }
+        };
+        self.count = self.count.wrapping_add(1);
+        let seal = Seal {
+            number: self.count,
+            distance: original.start.wrapping_sub(pages.start),
+            forks: file.forks,
+        };
+        Ok((card.keep().start, seal))
+    }
+}
+
+/// Gives the program its original mapping back, with what the card has written, and unmaps the card's.
+///
+/// # Safety
+///
+/// The card must be paused, or done with the pages.
+pub unsafe fn unseal(run: &Run, seal: Seal) -> Result {
+    let (program, card) = (run.program(), run.card());
+    let start = program.start.wrapping_add(seal.distance);
+    let original = start..start + program.len();
+    // SAFETY: the caller vouches for the pages, which keep their contents.
+    unsafe {
+        if run.first.is_writable {
+            kernel::protect(&original, READ_WRITE)?;
+            kernel::copy(&card, original.start);
+        }
+        kernel::protect(&original, run.first.protection.into())?;
+        kernel::move_over(&original, program.start)?;
+        if is_unshared(seal.forks) {
+            _ = kernel::advise(&card, libc::MADV_REMOVE);
+        }
+        kernel::unmap(&card);
+    }
+    Ok(())
+}
