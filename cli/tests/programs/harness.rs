@@ -65,6 +65,10 @@ impl Rig {
         self.dir.path()
     }
 
+    pub fn fabric(&self) -> &Running {
+        self.fabric.as_ref().unwrap()
+    }
+
     /// The shared object.
     pub fn library(&self) -> PathBuf {
         self.dir().join(LIBRARY)

@@ -94,3 +94,14 @@ fn rsockets_fail_and_do_not_crash() {
     assert!(status.code().is_some(), "{status}");
     assert_says(&output, "Operation not supported");
 }
+
+#[test]
+fn no_call_waits_for_the_administrator() {
+    let rig = Rig::new();
+    let program = compile(&rig);
+    for card in FAMILIES {
+        let mut command = rig.under(card, &format!("{program} stopped-administrator"));
+        command.env("FABRIC", rig.fabric().id().to_string());
+        Running::start(command).succeeds();
+    }
+}

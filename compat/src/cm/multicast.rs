@@ -14,7 +14,7 @@ use super::id::{Id, Stage, State};
 use super::name::Name;
 use crate::address::{self, PortSpace};
 use crate::boundary::{Errno, Result};
-use crate::process::{self, lock};
+use crate::process::{self, in_background, lock};
 use crate::verbs;
 
 /// By serial number, since an address may be joined twice.
@@ -31,7 +31,8 @@ struct Join {
     receives: bool,
     /// Where a QP of the id receives, whether we have attached it or the program has.
     attached: Option<Group>,
-    _membership: Membership,
+    /// None until the administrator has told of the broadcast group.
+    membership: Option<Membership>,
 }
 
 impl Id {
@@ -43,14 +44,44 @@ impl Id {
             RDMA_PS_IPOIB => PortSpace::Ipoib,
             _ => PortSpace::Udp,
         };
-        let mut options = address::group(&device, port, name.socket.ip(), space)?.state(part);
-        if name.is_native {
-            options.mgid = name.gid();
-        }
-        let membership = device.join(&options)?;
+        let ask = move || -> Result<Membership> {
+            let mut options = address::group(&device, port, name.socket.ip(), space)?.state(part);
+            if name.is_native {
+                options.mgid = name.gid();
+            }
+            Ok(device.join(&options)?)
+        };
 
         state.groups.begun += 1;
-        let (id, serial, last) = (Arc::downgrade(self), state.groups.begun, Mutex::new(None));
+        let (id, serial) = (Arc::downgrade(self), state.groups.begun);
+        in_background(move || {
+            let membership = ask();
+            if let Some(id) = id.upgrade() {
+                id.keep_membership(serial, membership);
+            }
+        })?;
+        let join = Join {
+            name,
+            context: context.expose_provenance(),
+            receives: part == JoinState::Full,
+            attached: None,
+            membership: None,
+        };
+        state.groups.joins.insert(serial, join);
+        Ok(())
+    }
+
+    /// Reports what comes of a join, unless the program has left meanwhile.
+    fn keep_membership(self: &Arc<Self>, serial: u64, membership: Result<Membership>) {
+        let mut state = self.state();
+        let Some(join) = state.groups.joins.get_mut(&serial) else {
+            return;
+        };
+        let membership = match membership {
+            Ok(membership) => join.membership.insert(membership),
+            Err(error) => return self.report(News::Joined(serial, Err(error))),
+        };
+        let (id, last) = (Arc::downgrade(self), Mutex::new(None));
         membership.on_outcome(move |outcome| {
             let outcome = outcome.map_err(Errno::from);
             // The driver joins again for a new manager, and that is news only if it changes the group.
@@ -59,15 +90,6 @@ impl Id {
                 id.report(News::Joined(serial, outcome));
             }
         });
-        let join = Join {
-            name,
-            context: context.expose_provenance(),
-            receives: part == JoinState::Full,
-            attached: None,
-            _membership: membership,
-        };
-        state.groups.joins.insert(serial, join);
-        Ok(())
     }
 
     /// Attaches the QP, and tells the program how to send.

@@ -2,6 +2,8 @@
 
 #include "ids.h"
 
+#include <signal.h>
+
 static struct rdma_cm_id *member(void)
 {
 	return resolved(RDMA_PS_UDP, here(AF_INET, 1));
@@ -80,6 +82,26 @@ static void member_that_blocks_loopback(void)
 		OK(rdma_post_ud_send(ids[i], NULL, "all", 4, NULL, IBV_SEND_INLINE, way, group.qp_num));
 		CHECK(rdma_get_recv_comp(ids[!i], &done) == 1 && done.src_qp == ids[i]->qp->qp_num);
 	}
+}
+
+/* The calls that ask the administrator return though its process, in FABRIC, is stopped. */
+void outwait_administrator(void)
+{
+	struct rdma_cm_id *joining = member(), *leaving = member(), *resolving = new_id(RDMA_PS_TCP);
+	struct sockaddr *address = port_address(1);
+	pid_t fabric = atoi(getenv("FABRIC"));
+
+	OK(kill(fabric, SIGSTOP));
+	usleep(100000);
+	OK(rdma_resolve_addr(resolving, NULL, address, PATIENCE_MS));
+	OK(rdma_join_multicast(joining, at("239.0.0.12", 0), NULL));
+	OK(rdma_join_multicast(leaving, at("239.0.0.13", 0), NULL));
+	OK(rdma_leave_multicast(leaving, at("239.0.0.13", 0)));
+	OK(rdma_destroy_id(resolving));
+	CHECK(!is_readable(channel, 100));
+	OK(kill(fabric, SIGCONT));
+	expect(joining, RDMA_CM_EVENT_MULTICAST_JOIN);
+	CHECK(!is_readable(channel, 100));
 }
 
 void test_groups(void)

@@ -58,4 +58,5 @@ struct rdma_cm_id *meet(struct rdma_cm_id *server, struct rdma_cm_id *client);
 
 void test_calls(void), test_addresses(void), test_terms(void), test_queues(void);
 void test_connections(void), test_groups(void), test_processes(void);
-void deaths(void), many_deaths(void), wake_ups(void), serve_twice(void), share_numbers(void), tear_down(void);
+void deaths(void), many_deaths(void), wake_ups(void), serve_twice(void), share_numbers(void);
+void tear_down(void), outwait_administrator(void);

@@ -14,6 +14,7 @@ static const struct suite suites[] = {
 	{ "many-deaths", many_deaths, true },
 	{ "wake-ups", wake_ups, true },
 	{ "teardown", tear_down, true },
+	{ "stopped-administrator", outwait_administrator, true },
 	{ "serve-twice", serve_twice, true },
 	{ "share-numbers", share_numbers, true },
 };
