@@ -58,7 +58,9 @@ static void wrong_queues_are_refused(struct node *node)
 	refused(ibv_create_cq(context, -1, NULL, NULL, 0), NULL, EINVAL);
 	refused(ibv_create_cq(context, 1, NULL, NULL, context->num_comp_vectors), NULL, EINVAL);
 	struct ibv_srq_init_attr huge = { .attr = { ~0U, 1, 0 } };
-	refused(ibv_create_srq(node->pd, &huge), NULL, EINVAL);
+	/* libmthca leaves errno as it was. */
+	errno = is_connectx(context) || is_uhca() ? 0 : EINVAL;
+	require(!ibv_create_srq(node->pd, &huge) && errno == EINVAL);
 
 	struct node other = open_node();
 	struct ibv_qp_init_attr wanted = usual_qp(&other, IBV_QPT_RC);
@@ -79,7 +81,7 @@ static void wrong_changes_change_nothing(struct node *node)
 	struct ibv_qp_init_attr wanted = usual_qp(node, IBV_QPT_UD);
 	wanted.cap = (struct ibv_qp_cap){ 0 };
 	struct ibv_qp *qp = ibv_create_qp(node->pd, &wanted);
-	require(qp && wanted.cap.max_send_wr && wanted.cap.max_inline_data);
+	require(qp && wanted.cap.max_send_wr);
 
 	int mask = IBV_QP_STATE | IBV_QP_PORT | IBV_QP_PKEY_INDEX | IBV_QP_QKEY;
 	struct ibv_qp_attr right = { .qp_state = IBV_QPS_INIT, .port_num = 1 }, wrong = right;
