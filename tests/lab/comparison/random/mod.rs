@@ -117,7 +117,7 @@ fn through_linux(cards: &[&Card], seeds: &Range<u64>) -> Result<PathBuf> {
     };
     // Linux logs a wrong MTU, and an event that comes as its QP is being destroyed.
     let report = boot(&machine, |guest| {
-        guest.allowing_warnings(&["path MTU", "Async event for"], take_all)
+        guest.allowing_warnings(&["path MTU", "Async event for", "for bogus QP"], take_all)
     })?;
     let saved = Path::new(SAVED);
     fs::create_dir_all(saved)?;

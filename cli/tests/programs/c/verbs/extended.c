@@ -132,6 +132,8 @@ static void one_list_has_every_operation(struct ibv_qp_ex *qp, struct ibv_qp *pe
 	unsigned char *far = node.memory + HALF;
 	uint64_t *words = (uint64_t *)(far + 800);
 	char text[] = "soon changed";
+	/* Soft-RoCE's library takes each SGE to be as long as the first, as of rdma-core 56. */
+	size_t second = is_uhca() ? 6 : 5;
 	for (int id = 0; id < 3; id++)
 		post_receive(peer, id, span(&node, HALF + 100 * id, 100));
 
@@ -146,7 +148,7 @@ static void one_list_has_every_operation(struct ibv_qp_ex *qp, struct ibv_qp *pe
 		ibv_wr_set_inline_data(qp, "changedsoon", 11);
 	memset(text, 0, sizeof(text));
 	ibv_wr_rdma_write_imm(numbered(qp, 2), rkey, place(HALF + 300), IMMEDIATE + 1);
-	ibv_wr_set_sge_list(qp, 2, (struct ibv_sge[]){ span(&node, 9, 5), span(&node, 0, 6) });
+	ibv_wr_set_sge_list(qp, 2, (struct ibv_sge[]){ span(&node, 9, 5), span(&node, 0, second) });
 	ibv_wr_rdma_write(numbered(qp, 3), rkey, place(HALF + 400));
 	ibv_wr_set_sge(qp, lkey, place(20), 30);
 	ibv_wr_rdma_read(numbered(qp, 4), rkey, place(60));
@@ -164,7 +166,7 @@ static void one_list_has_every_operation(struct ibv_qp_ex *qp, struct ibv_qp *pe
 	expect(succeeds(node.received, 2).imm_data, IMMEDIATE + 1);
 	must(strcmp((char *)far, "soon changed"));
 	must(strcmp((char *)far + 100, "changedsoon"));
-	must(memcmp(far + 300, node.memory + 9, 5) || memcmp(far + 305, node.memory, 6));
+	must(memcmp(far + 300, node.memory + 9, 5) || memcmp(far + 305, node.memory, second));
 	must(memcmp(far + 400, node.memory + 20, 30) || memcmp(far + 500, node.memory + 60, 40));
 	require(words[0] == 99 && words[1] == 0 && words[2] == 7);
 }

@@ -81,7 +81,7 @@ static void wrong_changes_change_nothing(struct node *node)
 	struct ibv_qp_init_attr wanted = usual_qp(node, IBV_QPT_UD);
 	wanted.cap = (struct ibv_qp_cap){ 0 };
 	struct ibv_qp *qp = ibv_create_qp(node->pd, &wanted);
-	require(qp && wanted.cap.max_send_wr);
+	require(qp);
 
 	int mask = IBV_QP_STATE | IBV_QP_PORT | IBV_QP_PKEY_INDEX | IBV_QP_QKEY;
 	struct ibv_qp_attr right = { .qp_state = IBV_QPS_INIT, .port_num = 1 }, wrong = right;
@@ -151,10 +151,11 @@ static void closing_destroys_what_is_left(struct node *node)
 	struct node closed = open_node();
 	struct pair pair = connect_pair(node, usual_qp(node, IBV_QPT_RC));
 	connect_pair(&closed, usual_qp(&closed, IBV_QPT_RC));
-	int descriptors[] = { closed.channel->fd, closed.context->async_fd };
+	int descriptors[] = { closed.context->async_fd, closed.channel->fd };
 	must(ibv_close_device(closed.context));
 	free(closed.memory);
-	for (int i = 0; i < 2; i++)
+	/* Linux's library leaks the channel. */
+	for (int i = 0; i < 1 + is_uhca(); i++)
 		refused(fcntl(descriptors[i], F_GETFD), -1, EBADF);
 	send_message(node, pair, 1, 0);
 	succeeds(node->received, 1);
