@@ -293,7 +293,9 @@ impl Chip {
             context.send_offset as usize,
             context.receive_offset as usize,
         );
-        let apart = send_offset >= receive_offset + receive_bytes
+        // A size cannot be 0, so Linux gives a QP with no receives a ring of one on top of its sends.
+        let apart = context.log_receive_entries == 0 && send_offset == receive_offset
+            || send_offset >= receive_offset + receive_bytes
             || receive_offset >= send_offset + (send_stride << context.log_send_entries);
         let start = usize::from(context.page_offset) * PageTable::WQE_UNIT as usize;
         let is_aligned = start.is_multiple_of(send_stride)

@@ -58,10 +58,28 @@ static void the_most_inline_data_arrives(struct node *node, enum ibv_qp_type typ
 	expect(granted(node, type, (struct ibv_qp_cap){ 1, 1, 1, 1, 1025 }).max_send_wr, 0);
 }
 
+static void a_qp_may_lack_either_queue(struct node *node)
+{
+	struct ibv_qp_init_attr sender = usual_qp(node, IBV_QPT_RC), receiver = sender;
+	sender.cap.max_recv_wr = sender.cap.max_recv_sge = 0;
+	receiver.cap.max_send_wr = receiver.cap.max_send_sge = 0;
+	struct pair pair = { create_qp(node, sender), create_qp(node, receiver) };
+	bring_up(node, pair.from, pair.to, IBV_QPS_RTS);
+	bring_up(node, pair.to, pair.from, IBV_QPS_RTS);
+	for (int id = 0; id < 3; id++) {
+		send_message(node, pair, id, 0);
+		succeeds(node->sent, id);
+		succeeds(node->received, id);
+	}
+	must(move_to(pair.from, IBV_QPS_ERR) || move_to(pair.to, IBV_QPS_ERR));
+	destroy_pair(pair);
+}
+
 void test_capacities(void)
 {
 	struct node node = open_node();
 	a_cap_is_rounded_up(&node);
+	a_qp_may_lack_either_queue(&node);
 	if (is_connectx(node.context)) {
 		the_most_inline_data_arrives(&node, IBV_QPT_RC, 912);
 		the_most_inline_data_arrives(&node, IBV_QPT_UC, 912);
