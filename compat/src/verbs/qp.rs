@@ -68,6 +68,10 @@ struct Parts {
 }
 
 impl Parts {
+    fn is_mthca(&self) -> bool {
+        self.device.info().family == "mthca"
+    }
+
     fn cqs(&self) -> Vec<Arc<Cq>> {
         let mut cqs = vec![self.send_cq.clone(), self.receive_cq.clone()];
         cqs.sort_by_key(Arc::as_ptr);
@@ -81,6 +85,8 @@ impl Parts {
         options: QpOptions,
         cap: &mut ibv_qp_cap,
     ) -> Result<uhca::Qp<T>> {
+        // libmthca cannot make a QP that has neither queue.
+        Errno::INVAL.unless(!self.is_mthca() || cap.max_send_wr | cap.max_recv_wr != 0)?;
         let of_own_receives = |count: u32| if self.srq.is_some() { 0 } else { count };
         let options = options
             .send_depth(cap.max_send_wr.max(1))
@@ -159,7 +165,7 @@ impl Qp {
                 0 => 0,
                 _ => IBV_SEND_SIGNALED,
             },
-            is_mthca: context.device.info().family == "mthca",
+            is_mthca: parts.is_mthca(),
             events: Unacknowledged::default(),
             qpn,
             cap: wanted.cap,

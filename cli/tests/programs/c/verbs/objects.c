@@ -80,6 +80,10 @@ static void wrong_changes_change_nothing(struct node *node)
 {
 	struct ibv_qp_init_attr wanted = usual_qp(node, IBV_QPT_UD);
 	wanted.cap = (struct ibv_qp_cap){ 0 };
+	if (!is_connectx(node->context)) {
+		refused(ibv_create_qp(node->pd, &wanted), NULL, EINVAL);
+		wanted.cap.max_send_wr = 1;
+	}
 	struct ibv_qp *qp = ibv_create_qp(node->pd, &wanted);
 	require(qp);
 
@@ -137,7 +141,9 @@ static void a_resized_cq_keeps_its_completions(struct node *node)
 		send_message(node, pair, id, 0);
 		succeeds(node->sent, id);
 	}
-	expect(ibv_resize_cq(node->received, 1), EINVAL);
+	/* ib_mthca leaves this check to firmware, whose status is the model's guess. */
+	int code = ibv_resize_cq(node->received, 1);
+	require(code == EINVAL || (code && !is_uhca() && !is_connectx(node->context)));
 	must(ibv_resize_cq(node->received, 1000));
 	require(node->received->cqe >= 1000);
 	for (int id = 0; id < 3; id++)

@@ -36,6 +36,7 @@ static void what_linux_has(struct node *node, struct ibv_qp *qp)
 
 	struct ibv_qp_init_attr_ex wanted = { .send_cq = node->sent,
 					      .recv_cq = node->received,
+					      .cap = { 1, 1, 1, 1, 0 },
 					      .qp_type = IBV_QPT_RAW_PACKET,
 					      .comp_mask = IBV_QP_INIT_ATTR_PD,
 					      .pd = node->pd };
