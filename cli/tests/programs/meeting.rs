@@ -6,6 +6,9 @@ use nix::unistd::{Pid, getpgid};
 
 use crate::harness::{FAMILIES, Rig, Running, free_port};
 
+/// Where the locks of listeners begin, in the fabric's file of port numbers.
+const LISTENERS_LOCKS: u64 = 1 << 33;
+
 /// The server's card and the client's.
 pub const PAIRS: [[&str; 2]; 2] = [FAMILIES, [FAMILIES[1], FAMILIES[0]]];
 
@@ -37,7 +40,7 @@ fn both_succeed(server: Running, client: Running) -> [String; 2] {
     [server.succeeds(), client]
 }
 
-/// Waits until it or a child listens on the host's addresses, which shows as a lock of several bytes.
+/// Waits until it or a child listens on the host's addresses.
 #[track_caller]
 pub fn await_listening(server: &mut Running) {
     let group = Pid::from_raw(server.id() as i32);
@@ -46,7 +49,12 @@ pub fn await_listening(server: &mut Running) {
             .is_ok_and(|id| getpgid(Some(Pid::from_raw(id))) == Ok(group))
     };
     let is_it = |line: &str| match line.split_whitespace().collect::<Vec<_>>()[..] {
-        [_, "POSIX", _, _, holder, _, first, last] => is_its(holder) && first != last,
+        [_, "POSIX", _, _, holder, _, first, _] => {
+            is_its(holder)
+                && first
+                    .parse()
+                    .is_ok_and(|first: u64| first >= LISTENERS_LOCKS)
+        }
         _ => false,
     };
     server.await_that("a listener", |_| {

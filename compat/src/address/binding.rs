@@ -1,6 +1,7 @@
 //! Port numbers that are taken, by rdma_cm's rules, and listening on them.
 
 use std::collections::BTreeMap;
+use std::hash::{BuildHasher, RandomState};
 use std::net::{IpAddr, SocketAddr};
 use std::ops::RangeInclusive;
 use std::sync::Mutex;
@@ -64,8 +65,10 @@ impl Holder {
 #[derive(Default)]
 struct Taken {
     holders: BTreeMap<ServiceId, Vec<Holder>>,
-    /// How many bindings have been asked for, so that a number is not chosen again at once.
+    /// How many bindings have been asked for.
     asked: usize,
+    /// The last number that we chose.
+    chosen: Option<u16>,
 }
 
 impl Taken {
@@ -94,6 +97,17 @@ impl Taken {
         };
         Ok(())
     }
+}
+
+/// Each ephemeral number once. The one after the `last` comes first, since [`neighbours`] holds a run
+/// of them cheaply. The rest are far apart, so as not to step through another process's run.
+fn candidates(last: Option<u16>) -> impl Iterator<Item = u16> {
+    let (start, count) = (usize::from(*EPHEMERAL.start()), EPHEMERAL.len());
+    let random = RandomState::new().hash_one(std::process::id()) as usize;
+    let first = last.map_or(random % count, |last| usize::from(last) + 1 - start);
+    // The count is 8 times the prime 3,529, so any smaller odd stride reaches them all.
+    let stride = (random / count % 2048 + 1024) | 1;
+    (0..count).map(move |step| (start + (first + step * stride) % count) as u16)
 }
 
 /// A port number, which is ours until this is dropped.
@@ -130,12 +144,11 @@ impl Binding {
             listens_at: None,
         };
         let number = if address.port() == 0 {
-            let first = (std::process::id() as usize + taken.asked) % EPHEMERAL.len();
-            let mut numbers = EPHEMERAL.skip(first).chain(EPHEMERAL.take(first));
-            let free = numbers.find(|&number| {
+            let free = candidates(taken.chosen).find(|&number| {
                 !taken.holders.contains_key(&space(number))
                     && (taken.set(space(number), holder.serial, Some(holder))).is_ok()
             });
+            taken.chosen = free;
             free.ok_or(true)
         } else {
             (taken.set(space(address.port()), holder.serial, Some(holder))).map(|()| address.port())

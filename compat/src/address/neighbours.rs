@@ -1,9 +1,12 @@
 //! The port numbers of the host's own addresses, which the processes on a model fabric share.
 //!
 //! Each has a card of its own, so `127.0.0.1` alone names none. A process that binds a number locks
-//! the first byte of that number's range in an empty file, and when it listens, as many more as its
-//! LID. The kernel thus refuses a second holder, tells a client the LID, and forgets both when the
-//! process ends. No child inherits such a lock. IPv4 and IPv6 have a range each.
+//! that number's byte in an empty file. When it listens, it also locks as many bytes of the number's
+//! range as its LID. The kernel thus refuses a second holder, tells a client the LID, and forgets both
+//! when the process ends. No child inherits such a lock. IPv4 and IPv6 have places of their own.
+//!
+//! The kernel looks through all of a file's locks at each call. So the bytes of consecutive numbers
+//! are adjacent, which makes one lock of a run of them.
 
 #![allow(unsafe_code)]
 
@@ -23,6 +26,8 @@ use uhca::{DeviceName, Lid};
 use crate::process::{self, PerProcess, lock};
 
 const NAME: &str = "ports.lock";
+/// Where the ranges begin, past the bytes of all numbers.
+const RANGES: i64 = 1 << 33;
 /// More than any unicast LID, so that the kernel never merges two of a process's locks.
 const RANGE_BYTES: i64 = 1 << 16;
 /// How long a client waits for a server that it has met to listen again.
@@ -51,18 +56,23 @@ fn open() -> Option<File> {
         .ok()
 }
 
-/// Applies `command` to `bytes` of a service's range. Off a model fabric it does nothing.
-fn control(
-    command: c_int,
-    kind: c_int,
-    (service, v6): Key,
-    bytes: Range<i64>,
-) -> Option<io::Result<libc::flock>> {
+fn byte_of((service, v6): Key) -> i64 {
+    i64::from(v6) << u32::BITS | i64::from(service.0 as u32)
+}
+
+/// `part` of a service's range.
+fn in_range(key: Key, part: Range<i64>) -> Range<i64> {
+    let start = RANGES + byte_of(key) * RANGE_BYTES;
+    start + part.start..start + part.end
+}
+
+/// Applies `command` to `bytes` of the file. Off a model fabric it does nothing.
+fn control(command: c_int, kind: c_int, bytes: Range<i64>) -> Option<io::Result<libc::flock>> {
     let file = FILE.get().get_or_init(open).as_ref()?;
     let mut range = libc::flock {
         l_type: kind as c_short,
         l_whence: libc::SEEK_SET as c_short,
-        l_start: (2 * i64::from(service.0 as u32) + i64::from(v6)) * RANGE_BYTES + bytes.start,
+        l_start: bytes.start,
         l_len: bytes.end - bytes.start,
         l_pid: 0,
     };
@@ -76,9 +86,9 @@ fn control(
 
 /// The LID at which another process listens for `service`.
 pub fn listener(service: Key) -> Option<Lid> {
-    // With no other holder, the length comes back as it was.
-    let held = control(libc::F_GETLK, libc::F_WRLCK, service, 0..1)?.ok()?;
-    Some(Lid(u16::try_from(held.l_len - 1).ok()?)).filter(|lid| lid.is_unicast())
+    let held = control(libc::F_GETLK, libc::F_WRLCK, in_range(service, 0..1))?.ok()?;
+    let lid = Lid(held.l_len.try_into().ok()?);
+    (c_int::from(held.l_type) != libc::F_UNLCK && lid.is_unicast()).then_some(lid)
 }
 
 /// [`listener`], for a client that is about to connect.
@@ -119,12 +129,20 @@ pub fn change(service: ServiceId, from: [Claim; 2], to: [Claim; 2]) -> io::Resul
 }
 
 fn claim(key: Key, claim: Claim) -> io::Result<()> {
-    let (kind, end) = match claim {
-        Claim::None => (libc::F_UNLCK, 1),
-        Claim::Shared => (libc::F_RDLCK, 1),
-        Claim::Sole(lid) => (libc::F_WRLCK, 1 + i64::from(lid)),
+    let (kind, lid) = match claim {
+        Claim::None => (libc::F_UNLCK, 0),
+        Claim::Shared => (libc::F_RDLCK, 0),
+        Claim::Sole(lid) => (libc::F_WRLCK, i64::from(lid)),
     };
-    control(libc::F_SETLK, kind, key, 0..end).transpose()?;
-    control(libc::F_SETLK, libc::F_UNLCK, key, end..RANGE_BYTES);
+    // The range is free by the time that the number is.
+    control(
+        libc::F_SETLK,
+        libc::F_UNLCK,
+        in_range(key, lid..RANGE_BYTES),
+    );
+    control(libc::F_SETLK, kind, byte_of(key)..byte_of(key) + 1).transpose()?;
+    if lid != 0 {
+        control(libc::F_SETLK, libc::F_WRLCK, in_range(key, 0..lid)).transpose()?;
+    }
     Ok(())
 }

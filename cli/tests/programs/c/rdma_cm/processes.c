@@ -98,12 +98,35 @@ static void a_child_has_none_of_its_parents_ids(void)
 	await_success();
 }
 
+/* The kernel's time for each lock of a file grows with their count. */
+static void many_numbers_take_few_locks(void)
+{
+	enum { IDS = 500 };
+	struct rdma_cm_id *ids[IDS];
+	int held = 0;
+
+	for (int i = 0; i < IDS; i++) {
+		OK(rdma_create_id(channel, &ids[i], NULL, RDMA_PS_TCP));
+		OK(rdma_bind_addr(ids[i], at("0.0.0.0", 0)));
+	}
+	FILE *locks = fopen("/proc/locks", "r");
+	for (char line[200]; fgets(line, sizeof line, locks);) {
+		int holder;
+		held += sscanf(line, "%*s POSIX %*s %*s %d", &holder) == 1 && holder == getpid();
+	}
+	CHECK(held < IDS / 2);
+	for (int i = 0; i < IDS; i++)
+		OK(rdma_destroy_id(ids[i]));
+	fclose(locks);
+}
+
 void test_processes(void)
 {
 	a_server_listens_late_and_exits();
 	OK(rdma_bind_addr(with_flag(RDMA_OPTION_ID_REUSEADDR), at("0.0.0.0", SHARED)));
 	await_line(start("share-numbers"));
 	await_success();
+	many_numbers_take_few_locks();
 	if (is_uhca())
 		a_child_has_none_of_its_parents_ids();
 }
