@@ -76,7 +76,7 @@ impl Machine {
     pub fn stop_listening(&mut self, filter: impl Into<Filter>) {
         let backlog = self.backlogs.remove(&filter.into());
         for id in backlog.into_iter().flat_map(|backlog| backlog.waiting) {
-            self.turn_down(id, Reason::INVALID_SERVICE, &[]).ok();
+            self.turn_down(id, Reason::BY_PROGRAM, &[]).ok();
             self.release(id);
         }
     }

@@ -49,6 +49,17 @@ static void client_that_gives_up(void)
 	OK(rdma_ack_cm_event(event));
 }
 
+static void listener_that_goes_with_a_request_unread(void)
+{
+	struct rdma_cm_id *server = listener(RDMA_PS_TCP, 3600), *client = routed(RDMA_PS_TCP, 3600);
+
+	give_qp(client);
+	OK(rdma_connect(client, NULL));
+	CHECK(is_readable(server->channel, PATIENCE_MS));
+	OK(rdma_destroy_id(server));
+	CHECK(take(client->channel, RDMA_CM_EVENT_REJECTED).status == 28);
+}
+
 static void connection_on_an_srq(void)
 {
 	struct rdma_cm_id *server = listener(RDMA_PS_TCP, 3200), *client = routed(RDMA_PS_TCP, 3200);
@@ -105,5 +116,6 @@ void test_connections(void)
 	refusals(RDMA_PS_TCP, RDMA_CM_EVENT_REJECTED, 28, 56);
 	refusals(RDMA_PS_UDP, RDMA_CM_EVENT_UNREACHABLE, 2, 180);
 	client_that_gives_up();
+	listener_that_goes_with_a_request_unread();
 	connection_on_an_srq();
 }

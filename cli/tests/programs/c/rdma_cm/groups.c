@@ -97,11 +97,11 @@ void outwait_administrator(void)
 	OK(rdma_join_multicast(joining, at("239.0.0.12", 0), NULL));
 	OK(rdma_join_multicast(leaving, at("239.0.0.13", 0), NULL));
 	OK(rdma_leave_multicast(leaving, at("239.0.0.13", 0)));
-	OK(rdma_destroy_id(resolving));
-	CHECK(!is_readable(channel, 100));
+	CHECK(!is_readable(resolving->channel, 100) && !is_readable(joining->channel, 0));
 	OK(kill(fabric, SIGCONT));
 	expect(joining, RDMA_CM_EVENT_MULTICAST_JOIN);
-	CHECK(!is_readable(channel, 100));
+	expect(resolving, RDMA_CM_EVENT_ADDR_RESOLVED);
+	CHECK(!is_readable(leaving->channel, 100));
 }
 
 void test_groups(void)

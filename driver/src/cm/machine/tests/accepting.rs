@@ -284,7 +284,7 @@ fn a_listener_that_goes_refuses_what_it_has_not_taken() {
     script.gets(request());
     let id = script.backlog(service).waiting[0];
     script.stop_listening(service);
-    script.answers(refusal(id, Subject::REQUEST, Reason::INVALID_SERVICE));
+    script.answers(refusal(id, Subject::REQUEST, Reason::BY_PROGRAM));
     script.listen(service, 1).unwrap();
     script.forgets();
 }
