@@ -1,6 +1,7 @@
 //! The `uhca` command.
 
 mod bench;
+mod bytes;
 mod cards;
 mod fabric;
 mod host;

@@ -2,6 +2,8 @@
 
 use std::env;
 use std::ffi::OsString;
+use std::fs::File;
+use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
@@ -9,13 +11,22 @@ use anyhow::{Context, Result, bail, ensure};
 
 const FILE: &str = "libuhca_fi.so";
 const OVERRIDE: &str = "UHCA_LIBRARY";
+const ELF_MAGIC: [u8; 4] = *b"\x7fELF";
 /// From the command's directory: where cargo builds it, and where a package installs it.
 const PLACES: [&str; 2] = ["", "../lib/uhca"];
 
 /// The variables with which the dynamic linker and libfabric load it.
 pub fn environment() -> Result<[(&'static str, OsString); 2]> {
     let library = find()?;
-    // The dynamic linker would skip it with a warning, and leave the program to the real libraries.
+    // The dynamic linker would skip these with a warning, and leave the program to the real libraries.
+    let mut start = [0; ELF_MAGIC.len()];
+    (File::open(&library).and_then(|mut file| file.read(&mut start)))
+        .with_context(|| format!("cannot read {}", library.display()))?;
+    ensure!(
+        start == ELF_MAGIC,
+        "{} is no shared object; give the path of {FILE} in {OVERRIDE}",
+        library.display()
+    );
     ensure!(
         !(library.as_os_str().as_bytes().iter()).any(|byte| b" :".contains(byte)),
         "LD_PRELOAD cannot name {library:?}, which has a blank or a colon in it; copy it to a \

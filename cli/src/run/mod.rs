@@ -1,6 +1,7 @@
 //! `uhca run`: becomes a program whose RDMA libraries are served by the driver.
 
 mod addresses;
+mod child;
 mod library;
 pub mod shared;
 mod traffic;
@@ -49,8 +50,8 @@ pub struct Arguments {
     /// When the program has ended, say what crossed the cards of all its processes
     #[arg(long, conflicts_with = "addresses")]
     traffic: bool,
-    /// The same, and fail unless they sent or received at least BYTES [default: 1]
-    #[arg(long, value_name = "BYTES", num_args = 0..=1, require_equals = true, default_missing_value = "1", conflicts_with = "addresses")]
+    /// The same, and fail unless they sent or received at least BYTES, such as 1M [default: 1]
+    #[arg(long, value_name = "BYTES", num_args = 0..=1, require_equals = true, default_missing_value = "1", value_parser = traffic::least, conflicts_with = "addresses")]
     require_traffic: Option<u64>,
     /// Run nothing, and list the IP addresses of the subnet's ports
     #[arg(long, conflicts_with = "program")]
@@ -135,13 +136,19 @@ pub fn run(mut arguments: Arguments) -> Result<ExitCode> {
         None => program.exec(),
         Some(least) => {
             let meter = Meter::attach(&mut program, least)?;
-            match program.spawn() {
+            match child::spawn(&mut program) {
                 Ok(child) => return meter.watch(child),
                 Err(error) => error,
             }
         }
     };
-    remark(&format!("cannot run {:?}: {error}", arguments.program[0]));
+    let name = &arguments.program[0];
+    let is_amount = name.to_str().is_some_and(|it| traffic::least(it).is_ok());
+    let advice = match arguments.require_traffic {
+        Some(_) if is_amount => "; to give an amount, write --require-traffic=BYTES",
+        _ => "",
+    };
+    remark(&format!("cannot run {name:?}: {error}{advice}"));
     Ok(match error.kind() {
         ErrorKind::NotFound => NOT_FOUND.into(),
         _ => CANNOT_RUN.into(),

@@ -110,15 +110,17 @@ fn lock(path: &Path, attempt: fn(&File) -> Result<(), TryLockError>) -> Result<F
 
 fn start(dir: &Path) -> Result<()> {
     let (reader, writer) = io::pipe()?;
-    Command::new(env::current_exe()?)
+    let mut starter = Command::new(env::current_exe()?)
         .arg("shared-fabric")
         .arg(dir)
         .env_remove("UHCA_LOG")
         .stdin(Stdio::null())
         .stdout(writer.try_clone()?)
         .stderr(writer)
-        .status()
+        .spawn()
         .context("cannot start it")?;
+    // This fails if SIGCHLD is ignored, and the pipe tells all that the status would.
+    let _ = starter.wait();
     let mut complaint = String::new();
     for line in BufReader::new(reader).lines() {
         match line?.as_str() {

@@ -3,33 +3,25 @@
 //! A card is its process's own, so each appends its counts to one file as it ends.
 
 use std::fmt;
-use std::fs;
+use std::fs::File;
+use std::io::read_to_string;
+use std::os::fd::AsRawFd;
 use std::os::unix::process::ExitStatusExt;
-use std::process::{Child, Command, ExitCode, ExitStatus};
+use std::process::{self, Child, Command, ExitCode};
 
 use anyhow::{Context, Result, ensure};
-use nix::sys::signal::{SigSet, Signal, kill};
-use nix::sys::signalfd::SignalFd;
-use nix::unistd::Pid;
-use tempfile::NamedTempFile;
 use uhca::Flow;
 
+use super::child;
 use crate::remark;
 
 const VARIABLE: &str = "UHCA_TRAFFIC_FILE";
 /// What a shell adds to the number of the signal that ended a program.
 const SIGNALLED: i32 = 128;
-const PASSED_ON: [Signal; 6] = [
-    Signal::SIGHUP,
-    Signal::SIGINT,
-    Signal::SIGQUIT,
-    Signal::SIGTERM,
-    Signal::SIGUSR1,
-    Signal::SIGUSR2,
-];
 
 pub struct Meter {
-    file: NamedTempFile,
+    /// It has no name, so nothing is left if we are killed.
+    file: File,
     /// The bytes that must have been sent, or received.
     least: u64,
 }
@@ -45,16 +37,17 @@ struct Totals {
 impl Meter {
     /// Has `program` and its descendants report here.
     pub fn attach(program: &mut Command, least: u64) -> Result<Self> {
-        let file = NamedTempFile::with_prefix("uhca-traffic-")
+        let file = tempfile::tempfile()
             .context("cannot make a file for the counts of traffic; set TMPDIR")?;
-        program.env(VARIABLE, file.path());
+        let path = format!("/proc/{}/fd/{}", process::id(), file.as_raw_fd());
+        program.env(VARIABLE, path);
         Ok(Self { file, least })
     }
 
     /// Waits for the program, reports, and gives its status.
     pub fn watch(self, program: Child) -> Result<ExitCode> {
-        let status = wait(program).context("cannot wait for the program")?;
-        let lines = fs::read_to_string(&self.file).context("cannot read the counts of traffic")?;
+        let status = child::wait(program).context("cannot wait for the program")?;
+        let lines = read_to_string(self.file).context("cannot read the counts of traffic")?;
         let totals = Totals::of(&lines);
         remark(&totals.to_string());
         let bytes = totals.sent.bytes.max(totals.received.bytes);
@@ -66,23 +59,6 @@ impl Meter {
         );
         let code = (status.code()).or(status.signal().map(|signal| SIGNALLED + signal));
         Ok(code.map_or(ExitCode::FAILURE, |code| (code as u8).into()))
-    }
-}
-
-/// Passes on the signals that a process sends us. A terminal sends its own to the program too.
-fn wait(mut program: Child) -> Result<ExitStatus> {
-    let awaited = SigSet::from_iter(PASSED_ON) | Signal::SIGCHLD;
-    awaited.thread_block()?;
-    let signals = SignalFd::new(&awaited)?;
-    loop {
-        if let Some(status) = program.try_wait()? {
-            return Ok(status);
-        }
-        // The kernel's codes are positive.
-        if let Some(info) = signals.read_signal()?.filter(|info| info.ssi_code <= 0) {
-            let signal = Signal::try_from(info.ssi_signo as i32)?;
-            kill(Pid::from_raw(program.id() as i32), signal)?;
-        }
     }
 }
 
@@ -127,5 +103,13 @@ impl fmt::Display for Totals {
                 "; {lost} not counted, as their processes were killed, called _exit or still run"
             ),
         }
+    }
+}
+
+/// The value of `--require-traffic`.
+pub fn least(text: &str) -> Result<u64, &'static str> {
+    match crate::bytes::parse(text)? {
+        0 => Err("every run would pass; --traffic reports and requires nothing"),
+        bytes => Ok(bytes),
     }
 }

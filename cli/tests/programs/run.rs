@@ -70,6 +70,8 @@ fn the_library_is_found_where_a_package_puts_it_or_is_missed_with_advice() {
     };
     assert_fails(run(""), 1, "cargo build --release");
     assert_fails(run("nowhere.so"), 1, "UHCA_LIBRARY");
+    fs::write(rig.dir().join("notes.txt"), "text").unwrap();
+    assert_fails(run("notes.txt"), 1, "no shared object");
     place("libuhca_fi.so", "my files/libuhca_fi.so");
     assert_fails(run("my files/libuhca_fi.so"), 1, "a blank or a colon");
 

@@ -1,6 +1,9 @@
 //! `uhca run --traffic` and `--require-traffic`.
 
+use std::fs;
 use std::process::Command;
+use std::thread::sleep;
+use std::time::Duration;
 
 use nix::sys::signal::Signal;
 use uhca::Flow;
@@ -81,7 +84,7 @@ fn too_little_traffic_fails_a_run_that_succeeded() {
     }
     let port = free_port();
     let pingpong = format!("ibv_rc_pingpong -e -n 2 -p {port}");
-    let mut server = Running::start(shell(&rig, "sinai", "--require-traffic=8192", &pingpong));
+    let mut server = Running::start(shell(&rig, "sinai", "--require-traffic=8K", &pingpong));
     server.await_listener(port);
     let client = format!("{pingpong} 127.0.0.1");
     let client = shell(&rig, "sinai", "--require-traffic=9000", &client);
@@ -105,15 +108,54 @@ fn the_programs_own_failure_and_signals_still_count() {
     let (status, output) = killed.ends();
     assert_eq!(status.code(), Some(128 + Signal::SIGTERM as i32));
     assert_says(&output, "; 1 not counted");
-    let files = rig
-        .dir()
-        .read_dir()
-        .unwrap()
-        .map(|it| it.unwrap().file_name());
-    assert_eq!(
-        files
-            .filter(|name| format!("{name:?}").contains("traffic"))
-            .count(),
-        0
-    );
+}
+
+#[test]
+fn the_program_does_not_outlive_the_command_and_no_file_does() {
+    let rig = Rig::new();
+    let files = || rig.dir().read_dir().unwrap().count();
+    let before = files();
+    let mut killed = Running::start(shell(
+        &rig,
+        "sinai",
+        "--traffic",
+        "echo $$ on; exec sleep 999",
+    ));
+    killed.await_text(" on");
+    let program = killed.output().split(' ').next().unwrap().to_owned();
+    killed.signal(Signal::SIGKILL);
+    let status = || fs::read_to_string(format!("/proc/{program}/status")).unwrap_or_default();
+    let has_ended = |_| {
+        sleep(Duration::from_millis(10));
+        status().is_empty() || status().contains("(zombie)")
+    };
+    assert!((0..6000).any(has_ended));
+    assert_eq!(files(), before);
+}
+
+#[test]
+fn an_ignored_sigchld_is_the_programs_alone() {
+    let rig = Rig::new();
+    for flag in ["", "--traffic"] {
+        // SIGCHLD is signal 17. The shared fabric has to be started too.
+        let mut shell = rig.command("bash");
+        shell.arg("-c").arg(format!(
+            "trap '' CHLD; exec ./uhca run --model sinai --fabric-dir shared{flag} {flag} \
+             grep -E 'SigIgn:.*[13579bdf].{{4}}$' /proc/self/status"
+        ));
+        Running::start(shell).succeeds();
+    }
+}
+
+#[test]
+fn a_wrong_amount_is_named() {
+    let rig = Rig::new();
+    for (flag, status, phrase) in [
+        ("=0", 2, "every run would pass"),
+        ("=-1", 2, "such as 512, 64K"),
+        (" 64K", 127, "--require-traffic=BYTES"),
+    ] {
+        let command = rig.uhca(&format!("run -d model --require-traffic{flag} true"));
+        assert_fails(command, status, phrase);
+    }
 }

@@ -4,38 +4,19 @@ use std::time::Duration;
 
 use uhca::{Gid, Mtu};
 
+use crate::bytes;
+
 const PAST_EVERY_LIMIT: &str = "that is past every card's limit; a message is under 2 GiB";
 
 pub fn size(text: &str) -> Result<u64, &'static str> {
-    match bytes(text)? {
+    match bytes::parse(text)? {
         0 => Err("a message has at least 1 byte"),
         bytes => Ok(bytes),
     }
 }
 
 pub fn inline_size(text: &str) -> Result<u32, &'static str> {
-    bytes(text)?.try_into().or(Err(PAST_EVERY_LIMIT))
-}
-
-/// As in perftest, K and M are powers of two, however they are spelt.
-fn bytes(text: &str) -> Result<u64, &'static str> {
-    const FORM: &str = "give a whole number of bytes, or of K, M or G, such as 512, 64K or 1MiB";
-    let text = text.trim().to_ascii_uppercase();
-    let unit = text.trim_start_matches(|digit: char| digit.is_ascii_digit());
-    let count = &text[..text.len() - unit.len()];
-    let scale: u64 = match unit.trim_start() {
-        _ if count.is_empty() => return Err(FORM),
-        "" | "B" => 1,
-        "K" | "KB" | "KIB" => 1 << 10,
-        "M" | "MB" | "MIB" => 1 << 20,
-        "G" | "GB" | "GIB" => 1 << 30,
-        _ => return Err(FORM),
-    };
-    let bytes = count
-        .parse()
-        .ok()
-        .and_then(|count| scale.checked_mul(count));
-    bytes.ok_or(PAST_EVERY_LIMIT)
+    bytes::parse(text)?.try_into().or(Err(PAST_EVERY_LIMIT))
 }
 
 pub fn seconds(text: &str) -> Result<Duration, &'static str> {
