@@ -74,7 +74,7 @@ impl Flow {
 impl Device {
     /// What the ports have carried since the card was opened, by their own counters.
     ///
-    /// The driver's MADs are left out, and a port does not count what one of its QPs sends to
+    /// The driver's MADs are left out, and a real port may not count what one of its QPs sends to
     /// another. A port's counters stop at 16 GiB each way, and a performance manager can clear them.
     /// In secure-host mode this fails, as they then count SMPs that the driver never sees.
     pub fn traffic(&self) -> Result<Traffic> {
