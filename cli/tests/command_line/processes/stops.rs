@@ -3,7 +3,7 @@
 use std::net::Ipv6Addr;
 use std::sync::mpsc;
 use std::thread::{sleep, spawn};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
 use uhca::cm::Terms;
@@ -150,6 +150,34 @@ fn a_connection_request_waits_for_a_stopped_listener() {
     member.signal(Signal::SIGCONT);
     member.ask("accept");
     connection.establish(&mut qp, HUNG).unwrap();
+}
+
+#[test]
+fn a_request_that_a_full_backlog_drops_after_a_short_stop_is_soon_repeated() {
+    /// What an MRA would have it wait.
+    const SERVICE_TIME: Duration = Duration::from_nanos(4096 << 24);
+    let subnet = Subnet::start("");
+    let (mut member, end) = (Member::start(&subnet, "sinai"), subnet.open("connectx3"));
+    let gid: Ipv6Addr = member.ask("listen").parse().unwrap();
+    let path = (end.device.find_path(1, &PathQuery::to(Gid(gid.octets())))).unwrap();
+    let (terms, start) = (Terms::default().response_time(19), Instant::now());
+    member.signal(Signal::SIGSTOP);
+    let requests = [(); 2].map(|()| {
+        sleep(STOP);
+        let qp: Qp = end.qp();
+        (
+            (end.device.connect(&path, SERVICE, &qp, &[], &terms)).unwrap(),
+            qp,
+        )
+    });
+    sleep(STOP);
+    member.signal(Signal::SIGCONT);
+    sleep(STOP);
+    for (connection, mut qp) in requests {
+        member.ask("accept");
+        connection.establish(&mut qp, HUNG).unwrap();
+    }
+    assert!(start.elapsed() < SERVICE_TIME);
 }
 
 #[test]

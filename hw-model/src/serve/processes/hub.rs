@@ -146,9 +146,8 @@ impl Outside for Hub {
         let link = &mut seat.cable.link;
         if burst.is_mad() {
             seat.proxy.note_received(at.port, burst);
-            if link.is_neglected(network.now)
+            if let Some(answer) = seat.proxy.answer(at.port, burst, link, network.now)
                 && network.is_active_towards(at)
-                && let Some(answer) = seat.proxy.answer(at.port, burst)
             {
                 self.outbox.push_back((at, answer));
                 // An SMP needs no second answer, and a manager's sweeps would fill the link.

@@ -230,7 +230,7 @@ impl Connection {
     }
 }
 
-/// The MRA with which Linux answers a REQ or a REP that its program has yet to read.
+/// The MRA with which Linux answers the repeat of a REQ or a REP that its program has yet to read.
 pub fn receipt(message: &Message) -> Option<Message> {
     let (subject, local_id, remote_id) = match message {
         Message::Request(request) => (Subject::REQUEST, 0, request.local_id),

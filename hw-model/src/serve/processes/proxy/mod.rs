@@ -8,9 +8,14 @@ mod connections;
 mod farewells;
 mod sma;
 
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use uhca_ib_wire::Lid;
 use uhca_ib_wire::cm::Message;
 use uhca_ib_wire::mad::Mad;
 
+use super::link::Link;
 use crate::transport::{Burst, Header};
 use connections::Connections;
 pub use farewells::Farewells;
@@ -20,6 +25,30 @@ use sma::Sma;
 pub struct Proxy {
     connections: Connections,
     sma: Sma,
+    unread: Unread,
+}
+
+/// The REQs and REPs that have come since the member last read its link, by port, sender and
+/// transaction.
+#[derive(Default)]
+struct Unread {
+    read_position: u32,
+    names: BTreeSet<(u8, Lid, u64)>,
+}
+
+impl Unread {
+    /// More than a link holds.
+    const MOST: usize = 1 << 12;
+
+    fn has_or_adds(&mut self, name: (u8, Lid, u64), read_position: u32) -> bool {
+        if std::mem::replace(&mut self.read_position, read_position) != read_position {
+            self.names.clear();
+        }
+        match self.names.len() < Self::MOST {
+            true => !self.names.insert(name),
+            false => self.names.contains(&name),
+        }
+    }
 }
 
 impl Proxy {
@@ -43,12 +72,26 @@ impl Proxy {
         }
     }
 
-    /// The answer to a burst that the member is not there to read, if a kernel would give one.
-    pub fn answer(&self, port: u8, burst: &Burst) -> Option<Burst> {
-        let mad = mad_in(burst)?;
+    /// The answer to a burst that is about to go on the member's `link`, if the member is not there
+    /// to read it and a kernel would give one.
+    pub fn answer(
+        &mut self,
+        port: u8,
+        burst: &Burst,
+        link: &mut Link,
+        now: Duration,
+    ) -> Option<Burst> {
+        let (mad, is_neglected) = (mad_in(burst)?, link.is_neglected(now));
         let answer = match Message::from_mad(&mad) {
-            Some(message) => connections::receipt(&message)?.to_mad(mad.transaction.get()),
-            None => self.sma.answer(port, mad)?,
+            Some(message) => {
+                let (receipt, transaction) =
+                    (connections::receipt(&message)?, mad.transaction.get());
+                let name = (port, burst.header.slid, transaction);
+                // An MRA for the first would hold up for a minute one that a full backlog then drops.
+                let is_repeat = self.unread.has_or_adds(name, link.rings().read_position());
+                is_repeat.then(|| receipt.to_mad(transaction))?
+            }
+            None => is_neglected.then(|| self.sma.answer(port, mad))??,
         };
         Some(packet(reversed(&burst.header), &answer))
     }
