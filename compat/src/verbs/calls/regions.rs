@@ -29,13 +29,8 @@ unsafe extern "C" fn ibv_reg_mr_iova(
     address: u64,
     access: c_uint,
 ) -> *mut ibv_mr {
-    let extent = Extent {
-        start,
-        length,
-        address,
-    };
     // SAFETY: the module's contract.
-    pointer(|| unsafe { register(pd, extent, access) })
+    unsafe { ibv_reg_mr_iova2(pd, start, length, address, access) }
 }
 
 #[unsafe(no_mangle)]
