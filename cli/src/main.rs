@@ -120,6 +120,6 @@ fn print(report: String) -> Result<ExitCode> {
 
 /// Tells the user of progress or a failure.
 fn remark(text: &str) {
-    // With stderr gone there is nobody left to tell.
-    let _ = writeln!(stderr(), "uhca: {text}");
+    // One write, as many commands may share a log. With stderr gone there is nobody left to tell.
+    let _ = stderr().write_all(format!("uhca: {text}\n").as_bytes());
 }
