@@ -263,6 +263,19 @@ fn the_largest_qp_works_and_anything_past_a_limit_is_named() {
     on_every_pair(|pair| {
         let limits = pair.a.device.info().limits;
         let usual = QpOptions::default();
+        // The limit is a datagram's, whose address takes room that a connection has for data.
+        let too_much = usual.inline_bytes(limits.inline_bytes + 1);
+        assert!(matches!(
+            (pair.a.pd).create_qp::<uhca::Ud>(&pair.a.cq, &pair.a.cq, &too_much),
+            Err(Error::OutOfRange {
+                what: "inline_bytes",
+                ..
+            })
+        ));
+        let connected_inline = match pair.a.device.info().family {
+            "mthca" => 460,
+            _ => 912,
+        };
         for (options, what) in [
             (usual.send_depth(0), "send_depth"),
             (usual.send_depth(limits.send_depth + 1), "send_depth"),
@@ -275,7 +288,7 @@ fn the_largest_qp_works_and_anything_past_a_limit_is_named() {
                 "send_segments",
             ),
             (usual.receive_segments(u32::MAX), "receive_segments"),
-            (usual.inline_bytes(limits.inline_bytes + 1), "inline_bytes"),
+            (usual.inline_bytes(connected_inline + 1), "inline_bytes"),
         ] {
             let refused = pair
                 .a
