@@ -151,10 +151,12 @@ struct Mix {
 
 impl Mix {
     fn new(fabric: Fabric) -> Self {
-        let pair = Pair::new(fabric, ["sinai", "connectx3"], &Options::default());
+        let mut pair = Pair::new(fabric, ["sinai", "connectx3"], &Options::default());
         for node in [&pair.a, &pair.b] {
             node.device.wait_until_active(1, PATIENCE).unwrap();
         }
+        // Tables grow as they are first used, and it takes this many groups to reach each hash bucket.
+        (0..1000).for_each(|group| multicast(&mut pair, u64::from(u32::MAX) + group));
         let mut faults = LinkFaults::default();
         (faults.drop, faults.duplicate, faults.reorder) = (0.005, 0.01, 0.01);
         pair.fabric.set_link_faults(faults);
@@ -185,6 +187,10 @@ fn mixed_run(length: Duration) {
     assert_flat("a live round and ten stepped", progress, || {
         live.round();
         (0..10).for_each(|_| stepped.round());
+        // Ended connections are kept for their time-wait, which would pass only at some loss.
+        for node in [&mut stepped.pair.a, &mut stepped.pair.b] {
+            node.cq.wait(Duration::from_secs(60)).unwrap_err();
+        }
     });
     let retransmissions = [live, stepped].map(|mix| mix.pair.a.slot.counters().retransmissions);
     println!("{retransmissions:?} retransmissions");
