@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::path::Path;
+use std::time::{Duration, Instant};
 
 /// The kernel's flag for a thread that has begun to exit.
 const PF_EXITING: u32 = 4;
@@ -28,6 +29,11 @@ impl Handles {
     /// Checks that there are again just as many.
     #[track_caller]
     pub fn assert_unchanged(self) {
+        // A service thread that drops its device's last handle ends by itself.
+        let deadline = Instant::now() + Duration::from_secs(10);
+        while Self::now().threads > self.threads && Instant::now() < deadline {
+            std::thread::yield_now();
+        }
         assert_eq!(Self::now(), self);
     }
 }
