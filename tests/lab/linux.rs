@@ -5,7 +5,7 @@ use anyhow::{Result, ensure};
 use crate::cards::{ARBEL, CONNECTX2, CONNECTX3, Card, Family, SINAI};
 use crate::errors;
 use crate::harness::{Guest, Machine, bdf, boot};
-use crate::pair::{Pair, load, unload};
+use crate::pair::{Pair, check_unloading, load};
 use crate::stock::{ITERATIONS, basic_programs, further_programs, perftest, pingpong};
 use crate::verbs::suite;
 
@@ -20,7 +20,7 @@ pub fn referees_the_model(card: &Card) -> Result<()> {
         |guest: &mut Guest| Ok(Pair::new(&load(guest, card, 0)?, &load(guest, card, 1)?));
     let report = boot(&machine, |guest| {
         guest.check("load", load_both)?;
-        guest.check("unload", |guest| unload(guest, card))?;
+        check_unloading(guest, "unload", card, |_| Ok(()))?;
         let pair = guest.check("load again", load_both)?;
         guest.check("the link's rate", |guest| {
             let rate = guest.succeed("cat /sys/class/infiniband/*/ports/*/rate")?;
@@ -39,7 +39,7 @@ pub fn referees_the_model(card: &Card) -> Result<()> {
             pingpong(guest, &pair, "ibv_rc_pingpong -c")?;
             pingpong(guest, &pair, "ibv_ud_pingpong -c")?;
         }
-        guest.check("unload again", |guest| unload(guest, card))
+        check_unloading(guest, "unload again", card, |_| Ok(()))
     })?;
 
     for (index, card) in report.cards.iter().enumerate() {

@@ -52,7 +52,22 @@ pub fn load_driver(guest: &mut Guest, card: &Card, index: usize) -> Result<Strin
     Ok(listing.stdout.trim().to_owned())
 }
 
-pub fn unload(guest: &mut Guest, card: &Card) -> Result<()> {
+/// Runs the check `name`, which ends by unloading. Linux may act on a port's last event only after it
+/// has closed the card.
+pub fn check_unloading(
+    guest: &mut Guest,
+    name: &str,
+    card: &Card,
+    before: impl FnOnce(&mut Guest) -> Result<()>,
+) -> Result<()> {
+    guest.allowing_warnings(&["ib_query_port failed"], |guest| {
+        guest.check(name, |guest| {
+            before(guest).and_then(|()| unload(guest, card))
+        })
+    })
+}
+
+fn unload(guest: &mut Guest, card: &Card) -> Result<()> {
     for module in card.family.modules().iter().rev() {
         guest.succeed(&format!("rmmod {module}"))?;
     }

@@ -3,10 +3,12 @@
 use std::collections::BTreeSet;
 use std::fmt::Debug;
 
-use uhca_fw_cmds::command::{Command, QueryAdapter, QueryDevLim, QueryFw, QueryPort};
+use uhca_fw_cmds::command::*;
+use uhca_fw_cmds::hcr::Status;
 use uhca_fw_cmds::{Family, Layout};
-use uhca_hw_model::CardSpec;
-use zerocopy::{FromZeros, IntoBytes};
+use uhca_hw_model::{CardSpec, Rule};
+use uhca_ib_wire::mad::{Mad, NodeInfo};
+use zerocopy::{FromZeros, IntoBytes, transmute};
 
 use crate::host::{Host, hosts, unmanaged};
 
@@ -75,5 +77,24 @@ fn each_port_has_a_mac_address_of_its_own_and_says_whether_its_link_is_up() {
             assert_eq!(limits.mac >> 40 & 1, 0, "a group's address");
             assert!(macs.insert(limits.mac));
         }
+    }
+}
+
+#[test]
+fn a_mad_breaks_a_rule_before_init_hca_but_only_fails_after_close_hca() {
+    let request = Bytes(transmute!(Mad::get::<NodeInfo>(0)));
+    for mut host in hosts() {
+        assert!(host.try_run::<MadIfc>(1, &request).is_err());
+        assert_eq!(
+            host.slot.fabric().broken_rules()[0].rule,
+            Rule::BringUpOrder
+        );
+    }
+    for mut host in hosts() {
+        host.start();
+        host.run::<CloseHca>(0, &());
+        let status = host.try_run::<MadIfc>(1, &request).err();
+        assert_eq!(status, Some(Status::BAD_SYSTEM_STATE));
+        assert_eq!(host.slot.fabric().broken_rules(), []);
     }
 }

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 
 use crate::cards::{CONNECTX2, CONNECTX3, CONNECTX3PRO, Card};
 use crate::harness::{Guest, Machine, boot};
-use crate::pair::{load, unload};
+use crate::pair::{check_unloading, load};
 
 /// The long form: five cards, twenty times.
 pub fn all_work_in_a_hundred() -> Result<()> {
@@ -22,13 +22,19 @@ pub fn all_work(guest: &mut Guest, cards: &[&Card], rounds: usize) -> Result<()>
     let family = CONNECTX3.family;
     guest.succeed("modprobe -a rdma_ucm ib_ipoib")?;
     (1..=rounds).try_for_each(|round| {
-        guest.check(&format!("load {round} of {rounds}"), |guest| {
-            for (index, card) in (cards.iter().enumerate()).filter(|(_, c)| c.family == family) {
-                let device = load(guest, card, index)?;
-                reaches_the_administrator(guest, &device)?;
-            }
-            unload(guest, CONNECTX3)
-        })
+        check_unloading(
+            guest,
+            &format!("load {round} of {rounds}"),
+            CONNECTX3,
+            |guest| {
+                for (index, card) in (cards.iter().enumerate()).filter(|(_, c)| c.family == family)
+                {
+                    let device = load(guest, card, index)?;
+                    reaches_the_administrator(guest, &device)?;
+                }
+                Ok(())
+            },
+        )
     })
 }
 
