@@ -83,6 +83,7 @@ pub struct Normaliser {
     is_touring: bool,
     names: HashMap<(Class, u64), u64>,
     made: HashMap<Class, u64>,
+    last_domain_before_call: u64,
     /// Each region's key field and start, by its index.
     regions: HashMap<u64, (u32, u64)>,
     log_regions: u64,
@@ -185,9 +186,17 @@ impl Normaliser {
 
     /// Names objects after this call, so that one which only one stack makes shifts no later name.
     pub fn begin_call(&mut self, number: usize) {
+        self.last_domain_before_call = self.made.get(&Class::Pd).copied().unwrap_or(OWN);
         for class in [Class::Region, Class::Cq, Class::Srq] {
             self.made.insert(class, number as u64 * NAMES_A_CALL);
         }
+    }
+
+    /// Forgets the domains that this call was the first to name.
+    pub fn forget_new_domains(&mut self) {
+        let last = self.last_domain_before_call;
+        (self.names).retain(|(class, _), name| *class != Class::Pd || *name <= last);
+        self.made.insert(Class::Pd, last);
     }
 
     pub fn take(&mut self, given: &Given, occasion: Occasion) -> Entry {

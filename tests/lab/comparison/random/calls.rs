@@ -7,7 +7,7 @@ use uhca_fw_cmds::hcr::Opcode;
 use uhca_fw_cmds::mthca::RecordKind;
 use uhca_fw_cmds::trace::Kind;
 
-use super::transcript::Transcript;
+use super::transcript::{Transcript, is_refused};
 use crate::comparison::normalise::{Entry, Normaliser, Occasion, opens_tour};
 use crate::comparison::raw::Given;
 
@@ -63,6 +63,11 @@ impl Tour<'_> {
         normaliser.begin_tour(&self.transcript.qpns);
         for (at, given) in self.trace.iter().enumerate() {
             if marks.next_if_eq(&at).is_some() {
+                // A refused call may show the card a domain on one stack only.
+                let ended = self.transcript.lines.iter().take(calls.len()).next_back();
+                if ended.is_some_and(|line| is_refused(line)) {
+                    normaliser.forget_new_domains();
+                }
                 calls.push(Vec::new());
                 normaliser.begin_call(calls.len());
                 continue;
