@@ -351,13 +351,13 @@ impl Card {
     /// The commands that both families have once INIT_HCA has run.
     pub(super) fn dispatch_running(&mut self, call: &Hcr) -> Answer<u64> {
         use command::*;
-        let is_late_mad =
-            call.control.opcode == Opcode::MAD_IFC && self.volatile.firmware.was_closed;
-        match self.require(Phase::Running..) {
-            // As Linux unloads, a port's last event can have it query the port after CLOSE_HCA.
-            Err(_) if is_late_mad => return Err(Refusal::plain(Status::BAD_SYSTEM_STATE)),
-            outcome => outcome?,
+        let firmware = &self.volatile.firmware;
+        let is_closed = firmware.was_closed && firmware.phase < Phase::Running;
+        // As Linux unloads, a port's last event can have it query the port after CLOSE_HCA.
+        if is_closed && call.control.opcode == Opcode::MAD_IFC {
+            return Err(Refusal::plain(Status::BAD_SYSTEM_STATE));
         }
+        self.require(Phase::Running..)?;
         match call.control.opcode {
             Opcode::CLOSE_HCA => self.serve::<CloseHca>(call, |card, _, ()| card.stop()),
             Opcode::QUERY_HCA => self.serve::<QueryHca>(call, |card, _, ()| Ok(card.chip.tables)),
