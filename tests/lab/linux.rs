@@ -20,7 +20,7 @@ pub fn referees_the_model(card: &Card) -> Result<()> {
         |guest: &mut Guest| Ok(Pair::new(&load(guest, card, 0)?, &load(guest, card, 1)?));
     let report = boot(&machine, |guest| {
         guest.check("load", load_both)?;
-        check_unloading(guest, "unload", card, |_| Ok(()))?;
+        check_unloading(guest, "unload", card)?;
         let pair = guest.check("load again", load_both)?;
         guest.check("the link's rate", |guest| {
             let rate = guest.succeed("cat /sys/class/infiniband/*/ports/*/rate")?;
@@ -39,7 +39,7 @@ pub fn referees_the_model(card: &Card) -> Result<()> {
             pingpong(guest, &pair, "ibv_rc_pingpong -c")?;
             pingpong(guest, &pair, "ibv_ud_pingpong -c")?;
         }
-        check_unloading(guest, "unload again", card, |_| Ok(()))
+        check_unloading(guest, "unload again", card)
     })?;
 
     for (index, card) in report.cards.iter().enumerate() {

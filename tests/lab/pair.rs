@@ -52,18 +52,10 @@ pub fn load_driver(guest: &mut Guest, card: &Card, index: usize) -> Result<Strin
     Ok(listing.stdout.trim().to_owned())
 }
 
-/// Runs the check `name`, which ends by unloading. Linux may act on a port's last event only after it
-/// has closed the card.
-pub fn check_unloading(
-    guest: &mut Guest,
-    name: &str,
-    card: &Card,
-    before: impl FnOnce(&mut Guest) -> Result<()>,
-) -> Result<()> {
+/// Unloads, as the check `name`. Linux may act on a port's last event only after it has closed the card.
+pub fn check_unloading(guest: &mut Guest, name: &str, card: &Card) -> Result<()> {
     guest.allowing_warnings(&["ib_query_port failed"], |guest| {
-        guest.check(name, |guest| {
-            before(guest).and_then(|()| unload(guest, card))
-        })
+        guest.check(name, |guest| unload(guest, card))
     })
 }
 

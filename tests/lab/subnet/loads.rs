@@ -22,19 +22,14 @@ pub fn all_work(guest: &mut Guest, cards: &[&Card], rounds: usize) -> Result<()>
     let family = CONNECTX3.family;
     guest.succeed("modprobe -a rdma_ucm ib_ipoib")?;
     (1..=rounds).try_for_each(|round| {
-        check_unloading(
-            guest,
-            &format!("load {round} of {rounds}"),
-            CONNECTX3,
-            |guest| {
-                for (index, card) in (cards.iter().enumerate()).filter(|(_, c)| c.family == family)
-                {
-                    let device = load(guest, card, index)?;
-                    reaches_the_administrator(guest, &device)?;
-                }
-                Ok(())
-            },
-        )
+        guest.check(&format!("load {round} of {rounds}"), |guest| {
+            for (index, card) in (cards.iter().enumerate()).filter(|(_, c)| c.family == family) {
+                let device = load(guest, card, index)?;
+                reaches_the_administrator(guest, &device)?;
+            }
+            Ok(())
+        })?;
+        check_unloading(guest, &format!("unload {round} of {rounds}"), CONNECTX3)
     })
 }
 
