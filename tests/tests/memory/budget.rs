@@ -1,23 +1,20 @@
 //! What a host that fills its queues can make the model allocate.
 
-use std::sync::Mutex;
+use std::ops::Range;
 
 use uhca::model::{self, CardSpec, Fabric, Status};
 use uhca::{Access, Error, Gid, Inline, Options, Qp, QpOptions, Request, Ud};
-use uhca_tests::heap::bytes_held;
+use uhca_tests::heap::bytes_kept_in;
 use uhca_tests::{FAMILIES, Pair, contents, post};
 
 const DEPTH: u32 = 16_000;
-/// Twice what a card reads ahead, which leaves room for the tests on other threads.
-const MOST_BYTES: usize = 64 << 20;
-
-/// The heap is the process's, so the tests that fill it take turns.
-static HEAP: Mutex<()> = Mutex::new(());
+/// A card reads at most 32 MiB ahead. A stepped one does so on the caller's thread, which the
+/// lower bound confirms.
+const SPENT_BYTES: Range<isize> = 1 << 20..33 << 20;
 
 #[test]
 fn full_send_queues_cost_little_and_lose_nothing() {
     const BYTES: usize = 400;
-    let _turn = HEAP.lock();
     for card in FAMILIES {
         let mut pair = Pair::new(Fabric::stepped(), [card; 2], &Options::default());
         let options = QpOptions::default().inline_bytes(BYTES as u32);
@@ -30,17 +27,16 @@ fn full_send_queues_cost_little_and_lose_nothing() {
                 (qp, peer, pair.b.region_of(&[0; DEPTH as usize + BYTES]))
             })
             .collect();
-        let before = bytes_held();
-        for (qp, _, target) in &mut ends {
-            for id in 0..u64::from(DEPTH) {
-                let request = Request::new(id).signalled(id + 1 == u64::from(DEPTH));
-                let place = target.remote().offset(id);
-                post!(qp.write(Inline(&[id as u8; BYTES]), place, request));
+        let spent = bytes_kept_in(|| {
+            for (qp, _, target) in &mut ends {
+                for id in 0..u64::from(DEPTH) {
+                    let request = Request::new(id).signalled(id + 1 == u64::from(DEPTH));
+                    let place = target.remote().offset(id);
+                    post!(qp.write(Inline(&[id as u8; BYTES]), place, request));
+                }
             }
-        }
-        let spent = bytes_held().saturating_sub(before);
-        println!("{spent} bytes on {card}");
-        assert!(spent < MOST_BYTES);
+        });
+        assert!(SPENT_BYTES.contains(&spent), "{spent} bytes on {card}");
 
         for (qp, peer, _) in &mut ends {
             peer.connect(&qp.endpoint().unwrap()).unwrap();
@@ -57,21 +53,20 @@ fn full_send_queues_cost_little_and_lose_nothing() {
 
 #[test]
 fn full_receive_queues_cost_a_seeded_card_little() {
-    let _turn = HEAP.lock();
     for card in FAMILIES {
         let fabric = Fabric::stepped().with_seed(1);
         let pair = Pair::new(fabric, [card; 2], &Options::default());
         let options = (QpOptions::default().receive_depth(DEPTH)).receive_segments(24);
         let mut qps: Vec<Qp> = (0..10).map(|_| pair.a.qp(options)).collect();
-        let (room, before) = (pair.a.region_of(&[0; 8]), bytes_held());
-        for qp in &mut qps {
-            let mut batch = qp.receive_batch();
-            (0..DEPTH).for_each(|_| batch.receive(room.span(..).unwrap(), 0).unwrap());
-            batch.submit();
-        }
-        let spent = bytes_held().saturating_sub(before);
-        println!("{spent} bytes on {card}");
-        assert!(spent < MOST_BYTES);
+        let room = pair.a.region_of(&[0; 8]);
+        let spent = bytes_kept_in(|| {
+            for qp in &mut qps {
+                let mut batch = qp.receive_batch();
+                (0..DEPTH).for_each(|_| batch.receive(room.span(..).unwrap(), 0).unwrap());
+                batch.submit();
+            }
+        });
+        assert!(SPENT_BYTES.contains(&spent), "{spent} bytes on {card}");
     }
 }
 
