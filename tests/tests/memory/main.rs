@@ -2,7 +2,6 @@
 
 mod budget;
 mod faults;
-mod panics;
 mod words;
 
 #[global_allocator]
