@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 use uhca::subnet::{Event, Options, Role};
-use uhca::{Device, Error, ManagerRole};
+use uhca::{Device, Error, SmRole};
 
 use crate::cards::{Cards, Choice, identity, label};
 use crate::model_flags::ModelFlags;
@@ -54,7 +54,7 @@ pub fn start(
     port: u8,
     sweep_seconds: u32,
     tell: impl FnMut(Event) + Send + 'static,
-) -> Result<ManagerRole> {
+) -> Result<SmRole> {
     let mut options = Options::default();
     options.sweep_every = (sweep_seconds > 0).then(|| Duration::from_secs(sweep_seconds.into()));
     (card.manage_subnet(port, options, tell)).map_err(|error| ports::blame(card, error))

@@ -43,8 +43,8 @@ mod verbs;
 
 pub use error::{Error, Result};
 pub use mad::{
-    Flow, Group, JoinOptions, JoinState, MadAddress, Manager, ManagerRole, Membership, PathQuery,
-    PathRecord, Patience, Traffic,
+    Flow, Group, JoinOptions, JoinState, MadAddress, Manager, Membership, PathQuery, PathRecord,
+    Patience, SmRole, Traffic,
 };
 pub use name::DeviceName;
 #[cfg(feature = "model")]

@@ -16,7 +16,7 @@ use std::time::Duration;
 use uhca_subnet::Peer;
 pub use uhca_subnet::{Cause, Event, Options, Role};
 
-use crate::{Device, Mad, MadAddress, Manager, ManagerRole, Path, Result};
+use crate::{Device, Mad, MadAddress, Manager, Path, Result, SmRole};
 
 struct Runner<F> {
     manager: uhca_subnet::Manager,
@@ -33,7 +33,7 @@ impl Device {
         port: u8,
         options: Options,
         tell: impl FnMut(Event) + Send + 'static,
-    ) -> Result<ManagerRole> {
+    ) -> Result<SmRole> {
         let manager = uhca_subnet::Manager::new(options);
         self.host_manager(port, Runner { manager, tell })
     }
@@ -42,7 +42,7 @@ impl Device {
 impl<F: FnMut(Event) + Send> Manager for Runner<F> {
     fn receive(&mut self, now: Duration, mad: &Mad, from: &MadAddress) {
         let mut peer = Peer::new(from.path.dlid, from.qpn);
-        (peer.level, peer.pkey_index) = (from.path.level, from.pkey_index);
+        (peer.sl, peer.pkey_index) = (from.path.sl, from.pkey_index);
         self.manager.receive(now, mad, peer);
     }
 
@@ -54,7 +54,7 @@ impl<F: FnMut(Event) + Send> Manager for Runner<F> {
 
     fn step(&mut self, now: Duration, send: &mut dyn FnMut(&Mad, &MadAddress)) -> Option<Duration> {
         while let Some((mad, to)) = self.manager.poll(now) {
-            let address = MadAddress::default().path(Path::to(to.lid).level(to.level));
+            let address = MadAddress::default().path(Path::to(to.lid).sl(to.sl));
             send(&mad, &address.qpn(to.qpn).pkey_index(to.pkey_index));
         }
         while let Some(event) = self.manager.next_event() {

@@ -20,7 +20,7 @@ pub fn packet(input: &[u8]) -> Option<u8> {
 
     let dice = Dice::new(input);
     let mut envelope = Envelope::default();
-    (envelope.opcode, envelope.lane) = (dice.byte() & 0x7f, dice.byte());
+    (envelope.opcode, envelope.vl) = (dice.byte() & 0x7f, dice.byte());
     (envelope.dlid, envelope.psn) = (Lid(dice.byte().into()), Psn::new(dice.byte().into()));
     envelope.grh = dice
         .one_in(2)

@@ -91,7 +91,7 @@ impl CardSpec {
 const WIDTHS_1X_AND_4X: u8 = 3;
 /// Real ports also offer vendor classes and path migration, and InfiniHost's an LED.
 pub(crate) const PORT_CAPABILITIES: u32 = capability::TRAPS
-    | capability::LANE_MAP
+    | capability::SL_TO_VL
     | capability::SYSTEM_IMAGE_GUID
     | capability::CAPABILITY_TRAP
     | capability::REREGISTER;

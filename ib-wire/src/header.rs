@@ -99,7 +99,7 @@ impl Grh {
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub(crate) struct Lrh {
-    lane_level_next: U16,
+    vl_sl_next: U16,
     destination: U16,
     packet_words: U16,
     source: U16,
@@ -116,9 +116,9 @@ impl Lrh {
         } else {
             Self::NEXT_IS_BTH
         };
-        let (lane, level) = (u16::from(packet.lane & 0xf), u16::from(packet.level & 0xf));
+        let (vl, sl) = (u16::from(packet.vl & 0xf), u16::from(packet.sl & 0xf));
         Self {
-            lane_level_next: (lane << 12 | level << 4 | next).into(),
+            vl_sl_next: (vl << 12 | sl << 4 | next).into(),
             destination: packet.dlid.0.into(),
             packet_words: ((bytes / 4) as u16).into(),
             source: packet.slid.0.into(),
@@ -127,21 +127,21 @@ impl Lrh {
 
     /// The reverse of [`Self::new`].
     pub(crate) fn read_into(self, packet: &mut Envelope, bytes: usize) -> Result<(), PacketError> {
-        let first = self.lane_level_next.get();
+        let first = self.vl_sl_next.get();
         if BitRange::<u8>::bit_range(&first, 11, 8) != 0 {
             return Err(PacketError::Version);
         }
         if self.next() < Self::NEXT_IS_BTH {
             return Err(PacketError::NotTransport);
         }
-        (packet.lane, packet.level) = (first.bit_range(15, 12), first.bit_range(7, 4));
+        (packet.vl, packet.sl) = (first.bit_range(15, 12), first.bit_range(7, 4));
         (packet.dlid, packet.slid) = (Lid(self.destination.get()), Lid(self.source.get()));
         let words: u16 = self.packet_words.get().bit_range(10, 0);
         PacketError::unless_length(usize::from(words) * 4, bytes)
     }
 
     fn next(self) -> u16 {
-        self.lane_level_next.get().bit_range(1, 0)
+        self.vl_sl_next.get().bit_range(1, 0)
     }
 
     pub fn is_global(self) -> bool {
@@ -154,7 +154,7 @@ impl Lrh {
             return zerocopy::transmute!([u8::MAX; size_of::<Lrh>()]);
         }
         Self {
-            lane_level_next: self.lane_level_next | 0xf000,
+            vl_sl_next: self.vl_sl_next | 0xf000,
             ..self
         }
     }

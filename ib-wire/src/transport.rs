@@ -18,7 +18,7 @@ pub const QKEY_FROM_QP: u32 = 1 << 31;
 pub enum Verdict {
     /// Everything up to and including this PSN arrived.
     Ack,
-    /// No receive was posted: try again after the [`rnr_delay`] with this code.
+    /// No receive was posted: try again after the [`rnr_timer`] with this code.
     NotReady(u8),
     /// A packet is missing: go on from this PSN.
     OutOfSequence,
@@ -68,7 +68,7 @@ pub fn ack_timeout(code: u8) -> Option<Duration> {
 }
 
 /// How long a requester holds back after receiver-not-ready: 10 µs at 1, to 655.36 ms at 0.
-pub fn rnr_delay(code: u8) -> Duration {
+pub fn rnr_timer(code: u8) -> Duration {
     // From code 2 on, the scale alternates 2 and 3 times a power of two; 0 stands after 31.
     let tens_of_micros: u64 = match code.min(MAX_TIMER_CODE) {
         0 => 1 << 16,

@@ -42,13 +42,13 @@ const LONG: u64 = 0x0102_0304_0506_0708;
 
 #[test]
 fn a_request_has_linuxs_layout() {
-    layout! { Request = 0x10:
+    layout! { Req = 0x10:
         0 counting::<4>() => local_id: ID,
         8 counting::<8>() => service: ServiceId(LONG),
         16 counting::<8>() => guid: Guid(LONG),
         32 [1, 2, 3] => qpn: Qpn::new(0x01_0203),
-        35 [0x81] => responder_depth: 0x81,
-        39 [0x81] => requester_depth: 0x81,
+        35 [0x81] => responder_resources: 0x81,
+        39 [0x81] => initiator_depth: 0x81,
         43 [0xf8] => remote_response_time: 31,
         43 [0x02] => transport: TransportCode::UC,
         43 [0x01] => flow_control: true,
@@ -69,7 +69,7 @@ fn a_request_has_linuxs_layout() {
         91 [0x3f] => rate: 63,
         92 [0x81] => traffic_class: 0x81,
         93 [0x81] => hop_limit: 0x81,
-        94 [0xf0] => level: 15,
+        94 [0xf0] => sl: 15,
         94 [0x08] => subnet_local: true,
         95 [0xf8] => ack_timeout: 31,
         140 counting::<92>() => private_data: counting(),
@@ -78,28 +78,28 @@ fn a_request_has_linuxs_layout() {
 
 #[test]
 fn its_answers_have_linuxs_layouts() {
-    layout! { Receipt = 0x11:
+    layout! { Mra = 0x11:
         0 counting::<4>() => local_id: ID,
         4 counting::<4>() => remote_id: ID,
         8 [0x40] => subject: Subject::REPLY,
         9 [0xf8] => service_time: 31,
     }
-    layout! { Reject = 0x12:
+    layout! { Rej = 0x12:
         0 counting::<4>() => local_id: ID,
         4 counting::<4>() => remote_id: ID,
         8 [0x80] => subject: Subject::OTHER,
         9 [0xfe] => detail_bytes: 127,
-        10 [0, 28] => reason: Reason::BY_PROGRAM,
+        10 [0, 28] => reason: RejectReason::BY_PROGRAM,
         12 counting::<72>() => detail: counting(),
         84 counting::<148>() => private_data: counting(),
     }
-    layout! { Reply = 0x13:
+    layout! { Rep = 0x13:
         0 counting::<4>() => local_id: ID,
         4 counting::<4>() => remote_id: ID,
         12 [1, 2, 3] => qpn: Qpn::new(0x01_0203),
         20 [0x81, 2, 3] => psn: Psn::new(0x81_0203),
-        24 [0x81] => responder_depth: 0x81,
-        25 [0x81] => requester_depth: 0x81,
+        24 [0x81] => responder_resources: 0x81,
+        25 [0x81] => initiator_depth: 0x81,
         26 [0xf8] => ack_delay: 31,
         26 [0x06] => failover: 3,
         26 [0x01] => flow_control: true,
@@ -108,7 +108,7 @@ fn its_answers_have_linuxs_layouts() {
         28 counting::<8>() => guid: Guid(LONG),
         36 counting::<196>() => private_data: counting(),
     }
-    layout! { Ready = 0x14:
+    layout! { Rtu = 0x14:
         0 counting::<4>() => local_id: ID,
         4 counting::<4>() => remote_id: ID,
         8 counting::<224>() => private_data: counting(),
@@ -117,13 +117,13 @@ fn its_answers_have_linuxs_layouts() {
 
 #[test]
 fn disconnection_has_linuxs_layouts() {
-    layout! { Disconnect = 0x15:
+    layout! { Dreq = 0x15:
         0 counting::<4>() => local_id: ID,
         4 counting::<4>() => remote_id: ID,
         8 [1, 2, 3] => remote_qpn: Qpn::new(0x01_0203),
         12 counting::<220>() => private_data: counting(),
     }
-    layout! { Disconnected = 0x16:
+    layout! { Drep = 0x16:
         0 counting::<4>() => local_id: ID,
         4 counting::<4>() => remote_id: ID,
         8 counting::<224>() => private_data: counting(),
@@ -132,15 +132,15 @@ fn disconnection_has_linuxs_layouts() {
 
 #[test]
 fn lookups_have_linuxs_layouts() {
-    layout! { Lookup = 0x17:
+    layout! { SidrReq = 0x17:
         0 counting::<4>() => id: ID,
         4 [0x80, 1] => pkey: Pkey(0x8001),
         8 counting::<8>() => service: ServiceId(LONG),
         16 counting::<216>() => private_data: counting(),
     }
-    layout! { LookupReply = 0x18:
+    layout! { SidrRep = 0x18:
         0 counting::<4>() => id: ID,
-        4 [2] => status: LookupStatus::BY_PROGRAM,
+        4 [2] => status: SidrStatus::BY_PROGRAM,
         8 [1, 2, 3] => qpn: Qpn::new(0x01_0203),
         12 counting::<8>() => service: ServiceId(LONG),
         20 counting::<4>() => qkey: ID,
@@ -150,7 +150,7 @@ fn lookups_have_linuxs_layouts() {
 
 #[test]
 fn a_value_that_is_too_wide_spares_its_neighbours() {
-    let wide = Request {
+    let wide = Req {
         retries: u8::MAX,
         ..Default::default()
     };

@@ -28,9 +28,9 @@ fn a_response_changes_only_the_method_status_and_data() {
     expected[5] = 0;
     expected[64..72].fill(0xee);
     expected[72..128].fill(0);
-    let response = request.answered(&LaneMap { lanes: [0xee; 8] });
+    let response = request.answered(&SlToVlTable { lanes: [0xee; 8] });
     assert_eq!(response.as_bytes(), expected);
-    assert_eq!(response.value::<LaneMap>().lanes, [0xee; 8]);
+    assert_eq!(response.value::<SlToVlTable>().lanes, [0xee; 8]);
 }
 
 #[test]
@@ -43,7 +43,7 @@ fn attributes_have_their_numbers_and_sizes() {
     assert_eq!(facts::<GuidInfo>(), (0x14, 64));
     assert_eq!(facts::<PortInfo>(), (0x15, 64));
     assert_eq!(facts::<PkeyTable>(), (0x16, 64));
-    assert_eq!(facts::<LaneMap>(), (0x17, 8));
+    assert_eq!(facts::<SlToVlTable>(), (0x17, 8));
     assert_eq!(facts::<MellanoxPortInfo>(), (0xff90, 64));
 }
 
@@ -65,11 +65,11 @@ fn node_info_offsets() {
 fn port_info_offsets() {
     let port: PortInfo = numbered();
     assert_eq!(port.gid_prefix, 0x0809_0a0b_0c0d_0e0f);
-    assert_eq!((port.lid.get(), port.manager_lid.get()), (0x1011, 0x1213));
+    assert_eq!((port.lid.get(), port.sm_lid.get()), (0x1011, 0x1213));
     assert_eq!(port.capabilities, 0x1415_1617);
     assert_eq!((port.local_port, port.widths_enabled), (28, 29));
     assert_eq!((port.widths_supported, port.width), (30, 31));
-    assert_eq!(port.management_key_violations, 0x2c2d);
+    assert_eq!(port.m_key_violations, 0x2c2d);
     assert_eq!(port.pkey_violations, 0x2e2f);
     assert_eq!(port.qkey_violations, 0x3031);
     assert_eq!(port.guids, 50);
@@ -101,7 +101,7 @@ fn port_info_fields_narrower_than_a_byte() {
             0x0f,
         ),
         (PortInfo::mtu, PortInfo::set_mtu, 36, 0xf0),
-        (PortInfo::lane_code, PortInfo::set_lane_code, 37, 0xf0),
+        (PortInfo::vl_cap, PortInfo::set_vl_cap, 37, 0xf0),
         (PortInfo::max_mtu, PortInfo::set_max_mtu, 41, 0x0f),
     ];
     for (get, set, offset, mask) in fields {

@@ -27,13 +27,13 @@ macro_rules! bits {
 
 #[test]
 fn subnet_management() {
-    layout!(PortInfo = 0x15, 64: management_key 0 management_key_lease 26 error_thresholds 53);
+    layout!(PortInfo = 0x15, 64: m_key 0 m_key_lease 26 error_thresholds 53);
     bits!(PortInfo:
         set_link_down_state(!0) 33 [0x0f], set_protection(!0) 34 [0xc0],
-        set_manager_level(!0) 36 [0x0f], set_high_limit(!0) 38 [0xff],
+        set_sm_sl(!0) 36 [0x0f], set_high_limit(!0) 38 [0xff],
         set_high_entries(!0) 39 [0xff], set_low_entries(!0) 40 [0xff],
         set_stall_count(!0) 42 [0xe0], set_head_of_queue_life(!0) 42 [0x1f],
-        set_operational_lanes(!0) 43 [0xf0], set_enforces_inbound(true) 43 [0x08],
+        set_operational_vls(!0) 43 [0xf0], set_enforces_inbound(true) 43 [0x08],
         set_enforces_outbound(true) 43 [0x04], set_reregister(true) 51 [0x80],
         set_subnet_timeout(!0) 51 [0x1f], set_response_time(!0) 52 [0x1f],
         set_extended_speed(!0) 62 [0xf0], set_extended_speeds_enabled(!0) 63 [0x1f],
@@ -51,8 +51,8 @@ fn subnet_management() {
     layout!(MulticastTable = 0x1b, 64:);
     assert_eq!(MulticastTable::modifier(511, 2), 0x2000_01ff);
     assert_eq!(MulticastTable::block_and_position(0x2fff_ffff), (511, 2));
-    layout!(ManagerInfo = 0x20, 21: guid 0 key 8 activity 16);
-    bits!(ManagerInfo: set_priority(!0) 20 [0xf0], set_state(!0) 20 [0x0f]);
+    layout!(SmInfo = 0x20, 21: guid 0 key 8 activity 16);
+    bits!(SmInfo: set_priority(!0) 20 [0xf0], set_state(!0) 20 [0x0f]);
 }
 
 #[test]
@@ -74,16 +74,19 @@ fn traps() {
 
 #[test]
 fn the_administrator_s_header() {
-    let mut record = MemberRecord::new_zeroed();
+    let mut record = McMemberRecord::new_zeroed();
     record.mgid[0] = 0xff;
-    let mut mad = Mad::query(method::DELETE, MemberRecord::TO_CREATE, &record);
-    assert_eq!(mad.sa_mut().set_record_bytes(size_of::<MemberRecord>()), 56);
+    let mut mad = Mad::query(method::DELETE, McMemberRecord::TO_CREATE, &record);
+    assert_eq!(
+        mad.sa_mut().set_record_bytes(size_of::<McMemberRecord>()),
+        56
+    );
     assert_eq!(mad.as_bytes()[..4], [1, 0x03, 2, 0x15]);
     assert_eq!(
         mad.as_bytes()[44..57],
         [0, 7, 0, 0, 0, 0, 0, 0, 0, 0x01, 0x30, 0xc7, 0xff]
     );
-    assert_eq!(offset_of!(sa::SaFields, manager_key), 36 - 24);
+    assert_eq!(offset_of!(sa::SaFields, sm_key), 36 - 24);
     bits!(sa::Rmpp: set_active(true) 2 [1], set_first(true) 2 [2], set_last(true) 2 [4],
         set_response_time(!0) 2 [0xf8]);
     layout!(ClassPortInfo = 0x01, 72: capabilities 2);
@@ -95,23 +98,23 @@ fn the_administrator_s_header() {
 fn records() {
     layout!(NodeRecord = 0x11, 108: lid 0 info 4 description 44);
     layout!(PortInfoRecord = 0x12, 68: lid 0 port 2 info 4);
-    layout!(ManagerRecord = 0x18, 25: lid 0 info 4);
+    layout!(SmInfoRecord = 0x18, 25: lid 0 info 4);
     layout!(PathRecord = 0x35, 64: service 0 dgid 8 sgid 24 dlid 40 slid 42 traffic_class 48
         pkey 50 preference 57);
     bits!(PathRecord:
         set_flow_label(!0) 44 [0x0f, 0xff, 0xff], set_hop_limit(!0) 47 [0xff],
         set_reversible(true) 49 [0x80], set_paths(!0) 49 [0x7f],
-        set_qos_class(!0) 52 [0xff, 0xf0], set_level(!0) 53 [0x0f],
+        set_qos_class(!0) 52 [0xff, 0xf0], set_sl(!0) 53 [0x0f],
         set_mtu_selector(!0) 54 [0xc0], set_mtu(!0) 54 [0x3f],
         set_rate_selector(!0) 55 [0xc0], set_rate(!0) 55 [0x3f],
         set_life_selector(!0) 56 [0xc0], set_life(!0) 56 [0x3f],
     );
-    layout!(MemberRecord = 0x38, 52: mgid 0 port_gid 16 qkey 32 mlid 36 traffic_class 39 pkey 40);
-    bits!(MemberRecord:
+    layout!(McMemberRecord = 0x38, 52: mgid 0 port_gid 16 qkey 32 mlid 36 traffic_class 39 pkey 40);
+    bits!(McMemberRecord:
         set_mtu_selector(!0) 38 [0xc0], set_mtu(!0) 38 [0x3f],
         set_rate_selector(!0) 42 [0xc0], set_rate(!0) 42 [0x3f],
         set_life_selector(!0) 43 [0xc0], set_life(!0) 43 [0x3f],
-        set_level(!0) 44 [0xf0], set_flow_label(!0) 44 [0x0f, 0xff, 0xff],
+        set_sl(!0) 44 [0xf0], set_flow_label(!0) 44 [0x0f, 0xff, 0xff],
         set_hop_limit(!0) 47 [0xff], set_scope(!0) 48 [0xf0], set_join_state(!0) 48 [0x0f],
         set_proxy(true) 49 [0x80],
     );

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use uhca_ib_wire::transport::{ack_timeout, rnr_delay};
+use uhca_ib_wire::transport::{ack_timeout, rnr_timer};
 use uhca_ib_wire::{Gid, Guid, Mtu, Pkey, Psn, Qpn};
 
 #[test]
@@ -88,9 +88,9 @@ fn rnr_delays_are_the_specifications() {
         163_840, 245_760, 327_680, 491_520,
     ];
     for (code, micros) in (0..).zip(micros) {
-        assert_eq!(rnr_delay(code), Duration::from_micros(micros), "{code}");
+        assert_eq!(rnr_timer(code), Duration::from_micros(micros), "{code}");
     }
-    assert_eq!(rnr_delay(u8::MAX), rnr_delay(31));
+    assert_eq!(rnr_timer(u8::MAX), rnr_timer(31));
 }
 
 #[test]

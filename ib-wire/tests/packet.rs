@@ -9,7 +9,7 @@ const TRANSPORT: &[u8] = b"\x64\x40\xff\xff\0\0\0\x05\0\xab\xcd\xef\x80\x01\0\0\
 
 fn ping(grh: Option<Grh>, migrated: bool) -> Vec<u8> {
     let mut packet = Envelope::default();
-    (packet.level, packet.dlid, packet.slid, packet.grh) = (5, Lid(7), Lid(3), grh);
+    (packet.sl, packet.dlid, packet.slid, packet.grh) = (5, Lid(7), Lid(3), grh);
     (packet.opcode, packet.migrated) = (Transport::Ud.opcode(Action::SendOnly), migrated);
     (packet.pkey, packet.destination, packet.psn) =
         (Pkey(0xffff), Qpn::new(5), Psn::new(0xab_cdef));
@@ -67,10 +67,10 @@ fn every_frame_of_a_real_capture_is_parsed_and_made_again() {
         // Sealing works both CRCs out afresh.
         assert_eq!(packet.seal(), bytes);
         let Envelope {
-            opcode, lane, grh, ..
+            opcode, vl, grh, ..
         } = packet.envelope;
         let kind = format!(
-            "{:?}, lane {lane}, GRH {}",
+            "{:?}, lane {vl}, GRH {}",
             Transport::split(opcode).unwrap(),
             grh.is_some()
         );

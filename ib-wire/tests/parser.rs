@@ -98,7 +98,7 @@ fn with_crcs(mut bytes: Vec<u8>) -> Vec<u8> {
 #[test]
 fn a_local_packet_comes_apart() {
     let packet = Packet::parse_unsealed(&local(0x04, b"")).unwrap().envelope;
-    assert_eq!((packet.lane, packet.level, packet.grh), (15, 5, None));
+    assert_eq!((packet.vl, packet.sl, packet.grh), (15, 5, None));
     assert_eq!((packet.dlid, packet.slid), (Lid(7), Lid(3)));
     assert_eq!(
         (packet.solicited, packet.migrated, packet.ack_request),
@@ -228,7 +228,7 @@ fn each_crc_guards_its_part() {
         let mut bytes = sound[..sound.len() - 2].to_vec();
         bytes[at] ^= 0x10;
         bytes.extend(vcrc(&bytes));
-        Packet::parse(&bytes).map(|packet| packet.envelope.lane)
+        Packet::parse(&bytes).map(|packet| packet.envelope.vl)
     };
     assert_eq!(after_a_switch_changes(0), Ok(14));
     assert_eq!(after_a_switch_changes(20), Err(PacketError::Icrc));

@@ -5,8 +5,8 @@ use core::mem;
 use core::time::Duration;
 
 use uhca_ib_wire::mad::{
-    Attribute, LinearTable, Mad, ManagerInfo, NodeDescription, NodeInfo, Notice, PkeyTable,
-    PortInfo, PortState, Route, SwitchInfo, capability, status,
+    Attribute, LinearTable, Mad, NodeDescription, NodeInfo, Notice, PkeyTable, PortInfo, PortState,
+    Route, SmInfo, SwitchInfo, capability, status,
 };
 use uhca_ib_wire::{Guid, Lid};
 
@@ -99,7 +99,7 @@ impl Manager {
                 true => Urgency::Background,
                 false => Urgency::Blocking,
             };
-            Mad::get::<ManagerInfo>(0)
+            Mad::get::<SmInfo>(0)
         } else if mem::take(&mut port.unread.description) {
             Mad::get::<NodeDescription>(0)
         } else if mem::take(&mut port.unread.pkeys) {
@@ -169,7 +169,7 @@ impl Manager {
             Some((_, status)) => Err(Cause::Refused { attribute, status }),
             None => Err(Cause::Silent),
         };
-        if attribute == ManagerInfo::ID {
+        if attribute == SmInfo::ID {
             self.met(request, answer.ok().map(Mad::value));
         } else if let Err(cause) = answer.and_then(|answer| self.learn(request, answer)) {
             self.failed(request, cause);
@@ -287,13 +287,12 @@ impl Manager {
         let (before, state) = (port.state(), info.port_state());
         port.info = Some(info);
         port.record.excused &= state as u8 <= before as u8;
-        port.unread.manager |=
-            port.guid.is_some() && !is_home && info.offers(capability::IS_MANAGER);
+        port.unread.manager |= port.guid.is_some() && !is_home && info.offers(capability::IS_SM);
         let restarted = state == PortState::Init && setup::is_past_init(before);
         if end.port != 0 && (state == PortState::Down || restarted) {
             return self.link_lost(end, before);
         }
-        let manager = Lid(info.manager_lid.get());
+        let manager = Lid(info.sm_lid.get());
         let addresses = (Some(Lid(info.lid.get())), Some(manager));
         if port.configured && port.guid.is_some() && addresses != (port.lid, our_lid) {
             if manager.is_unicast() && Some(manager) != our_lid {

@@ -4,7 +4,7 @@ use core::cmp::Reverse;
 use core::time::Duration;
 
 use uhca_ib_wire::Guid;
-use uhca_ib_wire::mad::{Mad, ManagerInfo, Route, status};
+use uhca_ib_wire::mad::{Mad, Route, SmInfo, status};
 use zerocopy::FromZeros;
 
 use crate::manager::Timer;
@@ -19,15 +19,15 @@ const UNDECIDED: u8 = 60;
 
 impl Manager {
     /// Its SMInfo, with the lowest priority.
-    pub(crate) fn info(&self) -> ManagerInfo {
-        let mut info = ManagerInfo::new_zeroed();
+    pub(crate) fn info(&self) -> SmInfo {
+        let mut info = SmInfo::new_zeroed();
         info.guid.set(self.guid.0);
         info.activity.set(self.requests.activity());
         info.set_state(match self.role {
-            Role::Discovering => ManagerInfo::DISCOVERING,
-            Role::Master => ManagerInfo::MASTER,
+            Role::Discovering => SmInfo::DISCOVERING,
+            Role::Master => SmInfo::MASTER,
             // A master would hand its subnet to a standby that has a lower GUID.
-            Role::StandingBack(_) => ManagerInfo::NOT_ACTIVE,
+            Role::StandingBack(_) => SmInfo::NOT_ACTIVE,
         });
         info
     }
@@ -58,15 +58,15 @@ impl Manager {
     }
 
     /// Takes in what another manager said of itself, if anything.
-    pub(crate) fn met(&mut self, request: &Request, other: Option<ManagerInfo>) {
+    pub(crate) fn met(&mut self, request: &Request, other: Option<SmInfo>) {
         self.map.contenders.remove(&request.about);
-        let other = other.filter(|other| other.state() != ManagerInfo::NOT_ACTIVE);
-        let rank = |info: &ManagerInfo| (info.priority(), Reverse(info.guid.get()));
+        let other = other.filter(|other| other.state() != SmInfo::NOT_ACTIVE);
+        let rank = |info: &SmInfo| (info.priority(), Reverse(info.guid.get()));
         match (self.role, other) {
             (Role::StandingBack(_), None) if !request.is_write() => self.rediscover(Duration::ZERO),
             (Role::StandingBack(_), _) => self.set_timer(WATCH_EVERY, Timer::Watch),
             (_, None) => {}
-            (role, Some(other)) if other.state() == ManagerInfo::DISCOVERING => {
+            (role, Some(other)) if other.state() == SmInfo::DISCOVERING => {
                 if role == Role::Discovering && rank(&other) > rank(&self.info()) {
                     self.stand_back(request.route, &other);
                 } else {
@@ -88,10 +88,10 @@ impl Manager {
         }
     }
 
-    fn stand_back(&mut self, route: Route, other: &ManagerInfo) {
+    fn stand_back(&mut self, route: Route, other: &SmInfo) {
         // A standby would otherwise wait until it had missed this master for long enough.
-        let hand_over = self.role == Role::Master && other.state() == ManagerInfo::STANDBY;
-        let farewell = Mad::set(ManagerInfo::HANDOVER, &self.info());
+        let hand_over = self.role == Role::Master && other.state() == SmInfo::STANDBY;
+        let farewell = Mad::set(SmInfo::HANDOVER, &self.info());
         self.start_over(Role::StandingBack(Guid(other.guid.get())));
         self.other_manager = route;
         if hand_over {
@@ -108,7 +108,7 @@ impl Manager {
     }
 
     pub(crate) fn watch(&mut self) {
-        self.ask_other_manager(Mad::get::<ManagerInfo>(0));
+        self.ask_other_manager(Mad::get::<SmInfo>(0));
     }
 
     fn ask_other_manager(&mut self, mad: Mad) {
@@ -123,7 +123,7 @@ impl Manager {
     /// Answers a Set of SMInfo. It takes no orders, but whoever gives them is a manager to look for.
     pub(crate) fn decline(&mut self, request: &Mad) -> Mad {
         let answer = request.answered(&self.info());
-        if request.modifier == ManagerInfo::ACKNOWLEDGE {
+        if request.modifier == SmInfo::ACKNOWLEDGE {
             return answer;
         }
         self.sweep_thoroughly();

@@ -4,7 +4,7 @@ use alloc::collections::{BTreeMap, BTreeSet, VecDeque};
 use core::mem;
 use core::time::Duration;
 
-use uhca_ib_wire::mad::{Attribute, Mad, ManagerInfo, Notice, Route, class, method, status};
+use uhca_ib_wire::mad::{Attribute, Mad, Notice, Route, SmInfo, class, method, status};
 use uhca_ib_wire::{Guid, Lid, Qpn};
 
 use crate::admin::{Administrator, Subnet};
@@ -28,7 +28,7 @@ pub struct Peer {
     /// Its queue pair.
     pub qpn: Qpn,
     /// The service level.
-    pub level: u8,
+    pub sl: u8,
     /// The entry of the host's P_Key table.
     pub pkey_index: u8,
 }
@@ -41,7 +41,7 @@ impl Peer {
         Self {
             lid,
             qpn,
-            level: 0,
+            sl: 0,
             pkey_index: 0,
         }
     }
@@ -128,7 +128,7 @@ impl Manager {
             if self.answers.len() < BACKLOG {
                 self.answers.extend(answer.map(|answer| (answer, from)));
             }
-        } else if mad.class == class::ADMINISTRATION && self.role == Role::Master {
+        } else if mad.class == class::SA && self.role == Role::Master {
             let subnet = Subnet {
                 map: &self.map,
                 lids: &self.lids,
@@ -243,8 +243,8 @@ impl Manager {
             }
             (method::TRAP | method::SEND, _) => return None,
             _ if !request.has_known_version() => request.refused(status::BAD_VERSION),
-            (method::GET, ManagerInfo::ID) => request.answered(&self.info()),
-            (method::SET, ManagerInfo::ID) => self.decline(request),
+            (method::GET, SmInfo::ID) => request.answered(&self.info()),
+            (method::SET, SmInfo::ID) => self.decline(request),
             (method::GET | method::SET, _) => request.refused(status::UNSUPPORTED),
             _ => request.refused(status::UNSUPPORTED_METHOD),
         })

@@ -25,7 +25,7 @@ pub fn is_past_init(state: PortState) -> bool {
 
 /// The MTU and the data lanes, on which the two ends of a cable must agree.
 fn limits(info: &PortInfo) -> (u8, u8) {
-    (info.mtu(), info.operational_lanes())
+    (info.mtu(), info.operational_vls())
 }
 
 /// What a port needs next.
@@ -198,13 +198,13 @@ impl Manager {
     /// What a port should be set to, once that can be said.
     fn settings(&self, end: End, port: &Port, our_lid: Lid) -> Option<PortInfo> {
         let mut info = port.info?.unchanged();
-        info.management_key.set(0);
+        info.m_key.set(0);
         if port.guid.is_some() {
             info.lid.set(port.lid?.0);
             info.set_lmc(0);
             info.gid_prefix.set(Gid::LINK_LOCAL_PREFIX);
-            info.manager_lid.set(our_lid.0);
-            info.set_manager_level(0);
+            info.sm_lid.set(our_lid.0);
+            info.set_sm_sl(0);
             info.set_subnet_timeout(PACKET_LIFE);
         }
         let far = match end.port {
@@ -216,7 +216,7 @@ impl Manager {
         // A link that carries data cannot change its number of lanes, but a card's is reset first.
         let is_reset_first = !self.map.is_switch(end) && !port.configured;
         if end.port != 0 && (port.state() == PortState::Init || is_reset_first) {
-            info.set_operational_lanes(info.lane_code().min(far.lane_code()).max(1));
+            info.set_operational_vls(info.vl_cap().min(far.vl_cap()).max(1));
         }
         if port.guid.is_none() {
             info.set_head_of_queue_life(PACKET_LIFE);

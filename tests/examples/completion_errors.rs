@@ -177,7 +177,7 @@ impl<T: Wire> Plan<T> {
             "qp-forbids" => far.attributes.access = Some(all - right),
             "misaligned" => self.remote.remote = far.memory(2 * bytes, all)?.remote.offset(4),
             "too-many" => {
-                far.attributes.responder_depth = Some(1);
+                far.attributes.max_dest_rd_atomic = Some(1);
                 self.local = near.memory(LONG_READ, all)?;
                 self.remote = far.memory(LONG_READ, all)?;
                 self.fenced = false;

@@ -61,7 +61,7 @@ fn meet(word: &str) -> Result<()> {
 
 fn introduce(own: &Endpoint, Remote { address, rkey }: Remote) -> Result<(Endpoint, Remote)> {
     let (lid, qpn, psn, mtu) = (own.lid, own.qpn.get(), own.psn.get(), own.mtu.code());
-    let depth = own.responder_depth;
+    let depth = own.max_dest_rd_atomic;
     let heard = say_and_listen(&format!("{lid} {qpn} {psn} {mtu} {depth} {rkey} {address}"))?;
     let [lid, qpn, psn, mtu, depth, rkey, address] = heard.split(' ').collect::<Vec<_>>()[..]
     else {
@@ -72,7 +72,7 @@ fn introduce(own: &Endpoint, Remote { address, rkey }: Remote) -> Result<(Endpoi
         .qpn(Qpn::new(qpn.parse()?))
         .psn(Psn::new(psn.parse()?))
         .mtu(Mtu::from_code(mtu.parse()?).context("the peer's MTU is unknown")?)
-        .responder_depth(depth.parse()?);
+        .max_dest_rd_atomic(depth.parse()?);
     let (address, rkey) = (address.parse()?, rkey.parse()?);
     Ok((peer, Remote { address, rkey }))
 }

@@ -56,8 +56,8 @@ fn main() -> Result<()> {
 /// One that is answered, and then one of each kind that is not: directed, routed by LID, on QP1,
 /// and with a GRH.
 fn send_mads(device: &Device) -> Result<()> {
-    let manager = MadAddress::to(device.port(1)?.manager_lid);
-    let question = Mad::new(class::ADMINISTRATION, method::GET, 1, 0);
+    let manager = MadAddress::to(device.port(1)?.sm_lid);
+    let question = Mad::new(class::SA, method::GET, 1, 0);
     device.request_mad(1, &question, &manager, Patience::default())?;
     let (smp, general) = (Mad::get::<NodeInfo>(0), Mad::new(0x09, method::GET, 1, 0));
     let directed = smp.along(&Route::new(&[1, 99, 1]).context("a route")?);
@@ -72,7 +72,7 @@ fn send_mads(device: &Device) -> Result<()> {
         (directed, local),
         (smp, local),
         (general, local),
-        (general, local.level(2)),
+        (general, local.sl(2)),
         (general, local.global(Some(route))),
     ] {
         device.send_mad(1, &mad, &MadAddress::default().path(path))?;
@@ -91,11 +91,13 @@ fn complete(cq: &mut Cq, count: usize, status: Status) -> Result<()> {
 }
 
 fn responder(depth: u32) -> Attributes {
-    Attributes::default().responder_depth(depth).rnr_delay(13)
+    Attributes::default()
+        .max_dest_rd_atomic(depth)
+        .min_rnr_timer(13)
 }
 
 fn requester(attributes: Attributes, depth: u32) -> Attributes {
-    let attributes = attributes.requester_depth(depth).timeout(19);
+    let attributes = attributes.max_rd_atomic(depth).timeout(19);
     attributes.retries(5).rnr_retries(6)
 }
 
@@ -168,14 +170,14 @@ impl<'a> Tour<'a> {
         let port = self.device.port(port)?;
         let route = GlobalRoute::default().dgid(port.gid).flow_label(0x9_abcd);
         let route = route.hop_limit(0x41).traffic_class(0x87);
-        let path = Path::to(port.lid).level(if global { 5 } else { 3 });
+        let path = Path::to(port.lid).sl(if global { 5 } else { 3 });
         Ok(path.global(global.then_some(route)))
     }
 
     fn options(port: u8) -> QpOptions {
         let options = QpOptions::default().port(port).qkey(QKEY).inline_bytes(150);
-        let options = options.send_depth(16).send_segments(4);
-        options.receive_depth(8).receive_segments(4)
+        let options = options.send_depth(16).max_send_sge(4);
+        options.receive_depth(8).max_recv_sge(4)
     }
 
     fn create<T: Transport>(&self, port: u8) -> Result<Qp<T>> {
@@ -184,7 +186,7 @@ impl<'a> Tour<'a> {
 
     /// Connects two QPs to each other, with `more` attributes.
     fn connect<T: Connected>(a: &mut Qp<T>, b: &mut Qp<T>, more: Attributes) -> Result<()> {
-        let attributes = more.mtu(Mtu::B1024).receive_psn(PSN).send_psn(PSN);
+        let attributes = more.mtu(Mtu::B1024).rq_psn(PSN).sq_psn(PSN);
         a.connect_with(&b.endpoint()?, &attributes)?;
         Ok(b.connect_with(&a.endpoint()?, &attributes)?)
     }
@@ -209,7 +211,7 @@ impl<'a> Tour<'a> {
 
         let (events, none) = (self.device.events()?, Attributes::default());
         let reading = none.access(Access::REMOTE_READ);
-        a.modify(QpState::ReadyToSend, &reading.rnr_delay(13))?;
+        a.modify(QpState::ReadyToSend, &reading.min_rnr_timer(13))?;
         a.modify(QpState::Drained, &none.notify_drained(true))?;
         while events.wait(PATIENCE)? != Event::Drained(a.qpn()) {}
         a.query()?;
@@ -347,7 +349,7 @@ impl<'a> Tour<'a> {
         let (mut a, mut b): (Qp<Ud>, Qp<Ud>) = (self.create(port)?, self.create(port)?);
         for qp in [&mut a, &mut b] {
             qp.modify(QpState::ReadyToReceive, &none)?;
-            qp.modify(QpState::ReadyToSend, &none.send_psn(PSN))?;
+            qp.modify(QpState::ReadyToSend, &none.sq_psn(PSN))?;
         }
         let near = self.pd.create_ah(port, &self.path(port, false)?)?;
         let far = self.pd.create_ah(port, &self.path(port, true)?)?;

@@ -16,7 +16,7 @@ const GROUP: Gid = Gid((0xff12_4001_ffff << 80 | 1u128).to_be_bytes());
 /// Nodes that are all in one group. Without a built-in manager, the first hosts one.
 struct Subnet {
     members: Vec<(Qp<Ud>, Membership)>,
-    _role: Option<uhca::ManagerRole>,
+    _role: Option<uhca::SmRole>,
     nodes: Vec<Node>,
     fabric: Referee,
 }

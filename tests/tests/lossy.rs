@@ -50,11 +50,11 @@ impl Link {
         let attributes = Attributes::default()
             .mtu(Mtu::ALL[random.usize(..3)])
             .timeout(random.u8(5..12))
-            .send_psn(psn)
-            .receive_psn(psn)
-            .requester_depth(depth)
-            .responder_depth(depth)
-            .rnr_delay(random.u8(1..8));
+            .sq_psn(psn)
+            .rq_psn(psn)
+            .max_rd_atomic(depth)
+            .max_dest_rd_atomic(depth)
+            .min_rnr_timer(random.u8(1..8));
         let (a, b) = pair.connect_with::<Rc>(QpOptions::default(), attributes);
         let reference = pattern(random.u64(..), MEMORY_BYTES);
         Self {

@@ -5,13 +5,13 @@ use std::time::Duration;
 
 use uhca::model::{Fabric, Manager, Topology};
 use uhca::subnet::{self, Role};
-use uhca::{Error, Event, Lid, ManagerRole, Mtu, Options, PathQuery, PortState, Qp, QpOptions, Rc};
+use uhca::{Error, Event, Lid, Mtu, Options, PathQuery, PortState, Qp, QpOptions, Rc, SmRole};
 use uhca_tests::{Node, Referee, cards, join, post};
 
 const SECOND: Duration = Duration::from_secs(1);
 
 struct Running {
-    _role: ManagerRole,
+    _role: SmRole,
     events: Receiver<subnet::Event>,
 }
 
@@ -161,7 +161,7 @@ fn a_second_manager_stands_back_until_the_first_ends() {
     fabric.run_for(5 * SECOND);
     assert_eq!(second.roles(), [Role::Discovering, Role::Master]);
     assert_eq!([&a, &b, &c].map(lid), lids);
-    assert_eq!(c.device.port(1).unwrap().manager_lid, lids[0]);
+    assert_eq!(c.device.port(1).unwrap().sm_lid, lids[0]);
     assert!(c.events().contains(&Event::Reregister(1)));
     exchange(&mut c, &mut a);
 }

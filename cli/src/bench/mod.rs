@@ -22,7 +22,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use uhca::subnet::{Event, Role};
-use uhca::{ManagerRole, Rc, Uc, Ud};
+use uhca::{Rc, SmRole, Uc, Ud};
 
 pub use arguments::{Arguments, size, with_advice};
 use clock::Clock;
@@ -168,7 +168,7 @@ fn measure(
 }
 
 /// Runs a manager that speaks only of what may spoil the run, or makes it needless.
-fn manage(arguments: &Arguments, cards: &Cards) -> Result<ManagerRole> {
+fn manage(arguments: &Arguments, cards: &Cards) -> Result<SmRole> {
     sm::start(&cards.own, arguments.ib_port, sm::SWEEP_SECONDS, |event| {
         if matches!(
             event,

@@ -207,7 +207,7 @@ fn describe(port: &Port) -> String {
         port.speed,
         PortState::Active,
         port.lid,
-        port.manager_lid
+        port.sm_lid
     )
 }
 

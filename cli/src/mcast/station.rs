@@ -95,7 +95,7 @@ impl Station {
                 .qkey(terms.qkey)
                 .send_depth(BURST)
                 .receive_depth(receives.max(1))
-                .receive_segments(1);
+                .max_recv_sge(1);
             let mut qp: Qp<Ud> = pd.create_qp(&cq, &cq, &options)?;
             qp.modify(QpState::Init, &Attributes::default().pkey_index(pkey_index))?;
             qp.activate()?;

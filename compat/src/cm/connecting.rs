@@ -27,7 +27,7 @@ pub struct Parameters<'a> {
 
 /// What Linux's connection manager does unasked, where the driver's does otherwise.
 pub fn usual_terms() -> Terms {
-    Terms::default().cap_depths(false).rnr_delay(0)
+    Terms::default().cap_depths(false).min_rnr_timer(0)
 }
 
 impl Parameters<'_> {
@@ -47,17 +47,17 @@ impl Parameters<'_> {
         let limits = &device.info().limits;
         let serves = depth(
             given.responder_resources,
-            offered.responder_depth,
-            limits.responder_depth,
+            offered.responder_resources,
+            limits.responder_resources,
         );
         let asks = depth(
             given.initiator_depth,
-            offered.requester_depth,
-            limits.requester_depth,
+            offered.initiator_depth,
+            limits.initiator_depth,
         );
         Ok(offered
-            .responder_depth(serves?)
-            .requester_depth(asks?)
+            .responder_resources(serves?)
+            .initiator_depth(asks?)
             .flow_control(Some(given.flow_control & 1 != 0))
             .retries(given.retry_count.min(MOST_RETRIES))
             .rnr_retries(given.rnr_retry_count.min(MOST_RETRIES)))

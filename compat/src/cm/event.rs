@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_uint};
 use std::sync::Arc;
 
 use uhca::Error;
-use uhca::cm::{self, Failure, Found, Offer, Reason};
+use uhca::cm::{self, Failure, Found, Offer, RejectReason};
 
 use super::abi::*;
 use super::channel::{Channel, News};
@@ -53,8 +53,8 @@ impl Draft {
     /// The depths are as our end would give them.
     fn offering(mut self, offer: &Offer) -> Self {
         self.c.param.conn = rdma_conn_param {
-            responder_resources: offer.requester_depth,
-            initiator_depth: offer.responder_depth,
+            responder_resources: offer.initiator_depth,
+            initiator_depth: offer.responder_resources,
             flow_control: offer.flow_control.into(),
             retry_count: offer.retries,
             rnr_retry_count: offer.rnr_retries,
@@ -165,7 +165,7 @@ impl Id {
         if let cm::Event::Replied(mut offer) = event {
             // A reply does not repeat them.
             offer.retries = 0;
-            state.terms.responder_depth = offer.requester_depth;
+            state.terms.responder_resources = offer.initiator_depth;
             let draft = self.replied(state).offering(&offer);
             return Some(draft.saying(offer.private_data));
         }
@@ -214,14 +214,14 @@ impl Id {
 }
 
 fn failed(failure: Failure, phase: Phase) -> Draft {
-    let rejected = |reason: Reason| Draft::new(RDMA_CM_EVENT_REJECTED, reason.0.into());
+    let rejected = |reason: RejectReason| Draft::new(RDMA_CM_EVENT_REJECTED, reason.0.into());
     match failure {
         Failure::Rejected {
             reason,
             private_data,
             ..
         } => rejected(reason).saying(private_data),
-        Failure::Stale { .. } => rejected(Reason::STALE),
+        Failure::Stale { .. } => rejected(RejectReason::STALE),
         _ if phase == Phase::Starting => Draft::new(RDMA_CM_EVENT_UNREACHABLE, -libc::ETIMEDOUT),
         _ => Draft::new(RDMA_CM_EVENT_DISCONNECTED, -libc::ETIMEDOUT),
     }

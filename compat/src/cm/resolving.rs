@@ -150,8 +150,8 @@ impl Id {
         };
         let data = data.to_vec();
 
-        let terms = usual_terms().responder_depth(offer.requester_depth);
-        let terms = terms.requester_depth(offer.responder_depth);
+        let terms = usual_terms().responder_resources(offer.initiator_depth);
+        let terms = terms.initiator_depth(offer.responder_resources);
         let asked = |state| request.attributes(state, &terms);
         let pkeys = device.pkeys(port.number)?;
         let pkey = pkeys.get(usize::from(asked(QpState::Init).pkey_index.unwrap_or(0)));
@@ -189,7 +189,7 @@ fn path_to(gid: Gid, path: &Path) -> ibv_sa_path_rec {
     ibv_sa_path_rec {
         dgid: gid.0,
         dlid: path.dlid.0.to_be(),
-        sl: path.level,
+        sl: path.sl,
         flow_label: route.map_or(0, |route| route.flow_label.to_be()),
         hop_limit: route.map_or(0, |route| route.hop_limit),
         traffic_class: route.map_or(0, |route| route.traffic_class),

@@ -35,7 +35,7 @@ impl Id {
         let mut attributes = match (to, self.is_datagram()) {
             (IBV_QPS_INIT, true) => on_port.qkey(self.qkey()?),
             (IBV_QPS_RTR, true) => Attributes::default(),
-            (IBV_QPS_RTS, true) => Attributes::default().send_psn(Default::default()),
+            (IBV_QPS_RTS, true) => Attributes::default().sq_psn(Default::default()),
             (IBV_QPS_INIT, false) => agreed(QpState::Init).unwrap_or(on_port),
             (IBV_QPS_RTR, false) => agreed(QpState::ReadyToReceive)?,
             (IBV_QPS_RTS, false) => agreed(QpState::ReadyToSend)?,
@@ -51,7 +51,7 @@ impl Id {
             mask |= IBV_QP_ACCESS_FLAGS;
             if agreed(QpState::Init).is_ok() {
                 c.qp_access_flags = IBV_ACCESS_REMOTE_WRITE;
-                if state.terms.responder_depth > 0 {
+                if state.terms.responder_resources > 0 {
                     c.qp_access_flags |= IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC;
                 }
             }
@@ -93,17 +93,17 @@ fn mask_of(attributes: &Attributes) -> c_int {
         (IBV_QP_QKEY, attributes.qkey.is_some()),
         (IBV_QP_PATH_MTU, attributes.mtu.is_some()),
         (IBV_QP_DEST_QPN, attributes.peer.is_some()),
-        (IBV_QP_RQ_PSN, attributes.receive_psn.is_some()),
-        (IBV_QP_SQ_PSN, attributes.send_psn.is_some()),
+        (IBV_QP_RQ_PSN, attributes.rq_psn.is_some()),
+        (IBV_QP_SQ_PSN, attributes.sq_psn.is_some()),
         (
             IBV_QP_MAX_DEST_RD_ATOMIC,
-            attributes.responder_depth.is_some(),
+            attributes.responder_resources.is_some(),
         ),
         (
             IBV_QP_MAX_QP_RD_ATOMIC,
-            attributes.requester_depth.is_some(),
+            attributes.initiator_depth.is_some(),
         ),
-        (IBV_QP_MIN_RNR_TIMER, attributes.rnr_delay.is_some()),
+        (IBV_QP_MIN_RNR_TIMER, attributes.min_rnr_timer.is_some()),
         (IBV_QP_TIMEOUT, attributes.timeout.is_some()),
         (IBV_QP_RETRY_CNT, attributes.retries.is_some()),
         (IBV_QP_RNR_RETRY, attributes.rnr_retries.is_some()),

@@ -47,8 +47,8 @@ const OF_PORT: Attributes<Port> = &[
     ("lid", |port| format!("{:#x}", port.lid.0)),
     ("lid_mask_count", |port| port.lmc.to_string()),
     ("link_layer", |_| "InfiniBand".into()),
-    ("sm_lid", |port| format!("{:#x}", port.manager_lid.0)),
-    ("sm_sl", |port| port.manager_level.to_string()),
+    ("sm_lid", |port| format!("{:#x}", port.sm_lid.0)),
+    ("sm_sl", |port| port.sm_sl.to_string()),
     ("state", |port| state(port.state)),
 ];
 

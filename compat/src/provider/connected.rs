@@ -95,7 +95,7 @@ impl Connected {
         let options = QpOptions::default()
             .port(port)
             .access(access)
-            .receive_segments(MAX_PIECES as u32);
+            .max_recv_sge(MAX_PIECES as u32);
         Ok(self.queues.insert(Queues::new(setup, options)?))
     }
 

@@ -57,7 +57,7 @@ impl Datagram {
         let options = QpOptions::default()
             .port(port)
             .qkey(UDP_QKEY)
-            .receive_segments((MAX_PIECES + MARGINS) as u32);
+            .max_recv_sge((MAX_PIECES + MARGINS) as u32);
         let mut queues = Queues::<Ud>::new(setup, options)?;
         queues.qp.activate()?;
         let waste = pd.region(Mtu::B4096.bytes() as usize, Access::empty())?;

@@ -96,7 +96,7 @@ impl Lane {
             }
         };
         let (flags, report) = match done.operation {
-            Operation::ReceiveWrite => (FI_RMA | FI_REMOTE_WRITE, Report::Always),
+            Operation::ReceiveRdmaWithImm => (FI_RMA | FI_REMOTE_WRITE, Report::Always),
             _ => (note.flags, note.report),
         };
         let failure = (status != Status::Success).then_some(Failure {

@@ -106,7 +106,7 @@ impl<T: Transport> Queues<T> {
         let options = options
             .send_depth(send_depth)
             .receive_depth(receive_depth)
-            .send_segments(MAX_PIECES as u32)
+            .max_send_sge(MAX_PIECES as u32)
             .inline_bytes(INJECT_BYTES as u32);
         let qp: Qp<T> = Cq::with_rings([&send_cq, &receive_cq], |send, receive| {
             setup.domain.pd.create_qp(send, receive, &options)

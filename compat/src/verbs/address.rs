@@ -19,7 +19,7 @@ pub fn address_of(path: &Path, port: u8) -> ibv_ah_attr {
     ibv_ah_attr {
         grh: grh.unwrap_or_default(),
         dlid: path.dlid.0,
-        sl: path.level,
+        sl: path.sl,
         src_path_bits: path.path_bits,
         static_rate: path.rate.map_or(0, Rate::code),
         is_global: grh.is_some().into(),
@@ -38,7 +38,7 @@ pub fn path_of(address: &ibv_ah_attr) -> Path {
             .flow_label(address.grh.flow_label % (1 << FLOW_LABEL_BITS))
     };
     Path::to(Lid(address.dlid))
-        .level(address.sl & 0xf)
+        .sl(address.sl & 0xf)
         .path_bits(address.src_path_bits & 0x7f)
         .rate(Rate::from_code(address.static_rate))
         .global((address.is_global != 0).then(route))
@@ -52,7 +52,7 @@ pub fn of_sender(
     grh: Option<ibv_grh>,
 ) -> Result<ibv_ah_attr> {
     let mut path = Path::to(Lid(completion.slid))
-        .level(completion.sl)
+        .sl(completion.sl)
         .path_bits(completion.dlid_path_bits);
     if let Some(grh) = grh {
         let (addressed, flow) = (Gid(grh.dgid.raw), u32::from_be(grh.version_tclass_flow));

@@ -87,11 +87,12 @@ fn read(given: &ibv_qp_attr, mask: c_int) -> Result<(Option<QpState>, Attributes
     new.path = has(IBV_QP_AV).then(|| path_of(&given.ah_attr));
     new.mtu = has(IBV_QP_PATH_MTU).then(mtu).transpose()?;
     new.peer = has(IBV_QP_DEST_QPN).then(|| Qpn::new(given.dest_qp_num));
-    new.receive_psn = has(IBV_QP_RQ_PSN).then(|| Psn::new(given.rq_psn));
-    new.send_psn = has(IBV_QP_SQ_PSN).then(|| Psn::new(given.sq_psn));
-    new.responder_depth = has(IBV_QP_MAX_DEST_RD_ATOMIC).then(|| given.max_dest_rd_atomic.into());
-    new.requester_depth = has(IBV_QP_MAX_QP_RD_ATOMIC).then(|| given.max_rd_atomic.into());
-    new.rnr_delay = has(IBV_QP_MIN_RNR_TIMER).then_some(given.min_rnr_timer & TIMER_BITS);
+    new.rq_psn = has(IBV_QP_RQ_PSN).then(|| Psn::new(given.rq_psn));
+    new.sq_psn = has(IBV_QP_SQ_PSN).then(|| Psn::new(given.sq_psn));
+    new.max_dest_rd_atomic =
+        has(IBV_QP_MAX_DEST_RD_ATOMIC).then(|| given.max_dest_rd_atomic.into());
+    new.max_rd_atomic = has(IBV_QP_MAX_QP_RD_ATOMIC).then(|| given.max_rd_atomic.into());
+    new.min_rnr_timer = has(IBV_QP_MIN_RNR_TIMER).then_some(given.min_rnr_timer & TIMER_BITS);
     new.timeout = has(IBV_QP_TIMEOUT).then_some(given.timeout & TIMER_BITS);
     new.retries = has(IBV_QP_RETRY_CNT).then_some(given.retry_cnt & COUNT_BITS);
     new.rnr_retries = has(IBV_QP_RNR_RETRY).then_some(given.rnr_retry & COUNT_BITS);
@@ -108,11 +109,11 @@ fn read(given: &ibv_qp_attr, mask: c_int) -> Result<(Option<QpState>, Attributes
 /// no right to read where there is no room for a read.
 pub fn as_held(state: QpState, mut set: Attributes) -> Attributes {
     if state != QpState::Reset {
-        if set.responder_depth.unwrap_or(0) == 0 {
+        if set.max_dest_rd_atomic.unwrap_or(0) == 0 {
             set.access = set.access.map(|access| access & Access::REMOTE_WRITE);
-            set.responder_depth = Some(1);
+            set.max_dest_rd_atomic = Some(1);
         }
-        set.requester_depth.get_or_insert(1);
+        set.max_rd_atomic.get_or_insert(1);
     }
     set
 }
@@ -128,17 +129,17 @@ pub fn describe(state: QpState, set: &Attributes, cap: ibv_qp_cap) -> ibv_qp_att
         path_mtu: set.mtu.map_or(0, |mtu| mtu.code().into()),
         path_mig_state: IBV_MIG_MIGRATED,
         qkey: set.qkey.unwrap_or(0),
-        rq_psn: set.receive_psn.map_or(0, Psn::get),
-        sq_psn: set.send_psn.map_or(0, Psn::get),
+        rq_psn: set.rq_psn.map_or(0, Psn::get),
+        sq_psn: set.sq_psn.map_or(0, Psn::get),
         dest_qp_num: set.peer.map_or(0, Qpn::get),
         qp_access_flags: set.access.unwrap_or_default().bits(),
         cap,
         ah_attr: (set.path.map(|path| address_of(&path, port))).unwrap_or_default(),
         pkey_index: set.pkey_index.unwrap_or(0).into(),
         sq_draining: (state == QpState::Draining).into(),
-        max_rd_atomic: set.requester_depth.unwrap_or(0) as u8,
-        max_dest_rd_atomic: set.responder_depth.unwrap_or(0) as u8,
-        min_rnr_timer: set.rnr_delay.unwrap_or(0),
+        max_rd_atomic: set.max_rd_atomic.unwrap_or(0) as u8,
+        max_dest_rd_atomic: set.max_dest_rd_atomic.unwrap_or(0) as u8,
+        min_rnr_timer: set.min_rnr_timer.unwrap_or(0),
         port_num: port,
         timeout: set.timeout.unwrap_or(0),
         retry_cnt: set.retries.unwrap_or(0),

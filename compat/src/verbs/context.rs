@@ -110,7 +110,7 @@ fn report(notices: &Notices, event: Event) {
         Event::QpFatal(qpn) => (IBV_EVENT_QP_FATAL, Name::Qp(qpn)),
         Event::InvalidRequest(qpn) => (IBV_EVENT_QP_REQ_ERR, Name::Qp(qpn)),
         Event::AccessViolation(qpn) => (IBV_EVENT_QP_ACCESS_ERR, Name::Qp(qpn)),
-        Event::LastReceive(qpn) => (IBV_EVENT_QP_LAST_WQE_REACHED, Name::Qp(qpn)),
+        Event::LastWqeReached(qpn) => (IBV_EVENT_QP_LAST_WQE_REACHED, Name::Qp(qpn)),
         Event::SrqLimit(srq) => (IBV_EVENT_SRQ_LIMIT_REACHED, Name::Srq(srq)),
         Event::SrqFatal(srq) => (IBV_EVENT_SRQ_ERR, Name::Srq(srq)),
         Event::CqError(cq) => (IBV_EVENT_CQ_ERR, Name::Cq(cq)),

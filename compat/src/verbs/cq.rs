@@ -137,7 +137,10 @@ impl Queue {
             let operation = completion.operation;
             trigger == Trigger::Any
                 || completion.status != Status::Success
-                || matches!(operation, Operation::Receive | Operation::ReceiveWrite)
+                || matches!(
+                    operation,
+                    Operation::Receive | Operation::ReceiveRdmaWithImm
+                )
         };
         self.set_aside.iter().any(counts) && self.cq.written() != self.reported
     }
@@ -253,7 +256,7 @@ fn entry(completion: &Completion) -> ibv_wc {
             Operation::Bind => IBV_WC_BIND_MW,
             Operation::Invalidate => IBV_WC_LOCAL_INV,
             Operation::Receive => IBV_WC_RECV,
-            Operation::ReceiveWrite => IBV_WC_RECV_RDMA_WITH_IMM,
+            Operation::ReceiveRdmaWithImm => IBV_WC_RECV_RDMA_WITH_IMM,
             _ => IBV_WC_SEND,
         },
         vendor_err: completion.vendor_error.into(),
@@ -266,7 +269,7 @@ fn entry(completion: &Completion) -> ibv_wc {
             | flag(IBV_WC_WITH_INV, invalidated.is_some()),
         pkey_index: sender.pkey_index.into(),
         slid: sender.lid.0,
-        sl: sender.level,
+        sl: sender.sl,
         dlid_path_bits: sender.path_bits,
     }
 }

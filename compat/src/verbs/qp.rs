@@ -91,8 +91,8 @@ impl Parts {
         let options = options
             .send_depth(cap.max_send_wr.max(1))
             .receive_depth(of_own_receives(cap.max_recv_wr).max(1))
-            .send_segments(cap.max_send_sge.max(1))
-            .receive_segments(of_own_receives(cap.max_recv_sge).max(1))
+            .max_send_sge(cap.max_send_sge.max(1))
+            .max_recv_sge(of_own_receives(cap.max_recv_sge).max(1))
             .inline_bytes(cap.max_inline_data);
         let options = self.device.round_up::<T>(&options);
 
@@ -105,8 +105,8 @@ impl Parts {
         *cap = ibv_qp_cap {
             max_send_wr: options.send_depth,
             max_recv_wr: of_own_receives(options.receive_depth),
-            max_send_sge: options.send_segments,
-            max_recv_sge: of_own_receives(options.receive_segments),
+            max_send_sge: options.max_send_sge,
+            max_recv_sge: of_own_receives(options.max_recv_sge),
             max_inline_data: options.inline_bytes,
         };
         Ok(qp)

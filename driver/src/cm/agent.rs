@@ -26,8 +26,8 @@ impl Agent {
             port,
             ack_delay: hca.firmware.limits.ack_delay,
             max_mtu: Mtu::from_code(hca.port_limits(port)?.max_mtu).unwrap_or(Mtu::B256),
-            responder_depth: depth(limits.responder_depth),
-            requester_depth: depth(limits.requester_depth),
+            responder_resources: depth(limits.max_dest_rd_atomic),
+            initiator_depth: depth(limits.max_rd_atomic),
         };
         let seed = hca.firmware.pci.function.seed();
         let seed = FxBuildHasher.hash_one((guid, port, seed));

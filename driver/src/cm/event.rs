@@ -1,6 +1,6 @@
 //! What happens to a connection or a lookup.
 
-use super::{Kind, LookupStatus, Offer, Reason, ServiceId};
+use super::{Kind, Offer, RejectReason, ServiceId, SidrStatus};
 use crate::{Lid, Path, Qpn};
 
 /// News of a [`Connection`](super::Connection). Each comes at most once, in this order.
@@ -47,7 +47,7 @@ pub enum Failure {
     #[non_exhaustive]
     Rejected {
         service: ServiceId,
-        reason: Reason,
+        reason: RejectReason,
         private_data: Vec<u8>,
     },
 
@@ -55,7 +55,7 @@ pub enum Failure {
     #[non_exhaustive]
     NotFound {
         service: ServiceId,
-        status: LookupStatus,
+        status: SidrStatus,
         private_data: Vec<u8>,
     },
 

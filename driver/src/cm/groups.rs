@@ -1,12 +1,12 @@
 //! Multicast groups as Linux's `rdma_cm` joins them, so that its programs and ours share them.
 
-use uhca_ib_wire::mad::{MemberRecord, broadcast_mgid};
+use uhca_ib_wire::mad::{McMemberRecord, broadcast_mgid};
 
 use super::PortSpace;
 use crate::{Device, Error, JoinOptions, JoinState, Result};
 
 /// The Q_Key of `rdma_cm`'s datagram services and groups.
-pub const UDP_QKEY: u32 = MemberRecord::UDP_QKEY;
+pub const UDP_QKEY: u32 = McMemberRecord::UDP_QKEY;
 
 impl Device {
     /// `wanted`, with the Q_Key, service level, traffic class and flow label that `rdma_cm` gives
@@ -33,7 +33,7 @@ impl Device {
         };
         let route = broadcast.path.global.unwrap_or_default();
         let wanted = wanted
-            .level(broadcast.path.level)
+            .sl(broadcast.path.sl)
             .traffic_class(route.traffic_class)
             .flow_label(route.flow_label);
         if !is_ipoib {

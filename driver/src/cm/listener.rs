@@ -9,7 +9,7 @@ use uhca_ib_wire::mad::capability;
 
 use super::agent::{Held, Line};
 use super::machine::{Filter, Id, Machine};
-use super::{Connection, LookupStatus, Offer, QpInfo, Reason, ServiceId, Terms};
+use super::{Connection, Offer, QpInfo, RejectReason, ServiceId, SidrStatus, Terms};
 use crate::{Attributes, Connected, Device, Qp, QpState, Qpn, Result};
 
 /// Takes the requests and lookups for one service on one port.
@@ -44,7 +44,7 @@ impl Device {
         };
         line.look(|machine| machine.listen(filter, backlog))?;
         let listener = Listener { line, filter };
-        (listener.line.port).offer(capability::CONNECTION_MANAGER, true)?;
+        (listener.line.port).offer(capability::IS_CM, true)?;
         Ok(listener)
     }
 }
@@ -154,13 +154,13 @@ impl Incoming {
 
     /// Answers a lookup with a UD QP, its Q_Key, and up to 136 bytes of private data.
     pub fn answer(self, qpn: Qpn, qkey: u32, private_data: &[u8]) -> Result<()> {
-        let found = LookupStatus::FOUND;
+        let found = SidrStatus::FOUND;
         (self.held).act(|machine, id| machine.answer_lookup(id, found, qpn, qkey, private_data))
     }
 
     /// Refuses it, with up to 148 bytes of private data, or 136 for a lookup.
     pub fn reject(self, private_data: &[u8]) -> Result<()> {
-        (self.held).act(|machine, id| machine.turn_down(id, Reason::BY_PROGRAM, private_data))
+        (self.held).act(|machine, id| machine.turn_down(id, RejectReason::BY_PROGRAM, private_data))
     }
 }
 

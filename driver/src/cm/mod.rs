@@ -34,5 +34,5 @@ pub use hosts::Hosts;
 pub use listener::{Incoming, Listener};
 pub use lookup::Lookup;
 pub use terms::{Kind, Offer, QpInfo, Terms};
-pub use uhca_ib_wire::cm::{IpHeader, LookupStatus, Reason, ServiceId};
+pub use uhca_ib_wire::cm::{IpHeader, RejectReason, ServiceId, SidrStatus};
 pub use uhca_ib_wire::mad::{PortSpace, mgid_of};

@@ -14,15 +14,15 @@ settings! {
     /// What one end asks of a connection. A timer code stands for 4.096 µs × 2^code, up to 31.
     pub struct Terms {
         /// The most reads and atomics to serve at once. The card's limit caps it.
-        responder_depth: u8 = u8::MAX,
+        responder_resources: u8 = u8::MAX,
         /// The most to have in flight. The card's limit and the peer cap it.
-        requester_depth: u8 = u8::MAX,
+        initiator_depth: u8 = u8::MAX,
         /// Whether those caps apply. Without them the depths go as in Linux: each message carries
         /// them as they are given, and the reply decides for both ends.
         cap_depths: bool = true,
         /// The code of how long the peer waits when we have no receive: 12 is 640 µs, as
         /// [`Qp::connect`] has it, and 0 is 655 ms. No message carries it.
-        rnr_delay: u8 = 12,
+        min_rnr_timer: u8 = 12,
         /// Whether we say that our QP gives credits. Without this we do unless it uses an SRQ.
         flow_control: Option<bool> = None,
         /// How often the *peer* tries again when we have no receive, up to 6; with 7, for ever.
@@ -43,7 +43,7 @@ impl Terms {
         [
             ("rnr_retries", self.rnr_retries, MAX_RETRIES),
             ("timeout", self.timeout.unwrap_or(0), MAX_TIMER_CODE),
-            ("rnr_delay", self.rnr_delay, MAX_TIMER_CODE),
+            ("min_rnr_timer", self.min_rnr_timer, MAX_TIMER_CODE),
             ("retries", self.retries, MAX_RETRIES),
             ("response_time", self.response_time, MAX_TIMER_CODE),
             ("message_retries", self.message_retries, MAX_MESSAGE_RETRIES),
@@ -110,9 +110,9 @@ pub struct Offer {
     /// The way there.
     pub path: Path,
     /// The reads and atomics that it serves at once.
-    pub responder_depth: u8,
+    pub responder_resources: u8,
     /// Those that it would have in flight.
-    pub requester_depth: u8,
+    pub initiator_depth: u8,
     /// The transport retries of both QPs.
     pub retries: u8,
     /// How often our QP is to try again when the peer has no receive.
@@ -131,10 +131,10 @@ pub(super) struct Agreement {
     pub port: u8,
     pub pkey_index: u8,
     pub mtu: Option<Mtu>,
-    pub receive_psn: Psn,
-    pub send_psn: Psn,
-    pub responder_depth: u8,
-    pub requester_depth: u8,
+    pub rq_psn: Psn,
+    pub sq_psn: Psn,
+    pub responder_resources: u8,
+    pub initiator_depth: u8,
     /// The timer code of a packet's way out and its acknowledgement's way back.
     pub round_trip: u8,
     pub terms: Terms,
@@ -143,16 +143,16 @@ pub(super) struct Agreement {
 impl Agreement {
     /// The same, within `terms`.
     pub fn under(self, terms: &Terms) -> Self {
-        let (responder_depth, requester_depth) = match terms.cap_depths {
+        let (responder_resources, initiator_depth) = match terms.cap_depths {
             true => (
-                self.responder_depth.min(terms.responder_depth),
-                rounded_down(self.requester_depth.min(terms.requester_depth)),
+                self.responder_resources.min(terms.responder_resources),
+                rounded_down(self.initiator_depth.min(terms.initiator_depth)),
             ),
-            false => (terms.responder_depth, terms.requester_depth),
+            false => (terms.responder_resources, terms.initiator_depth),
         };
         Self {
-            responder_depth,
-            requester_depth,
+            responder_resources,
+            initiator_depth,
             terms: *terms,
             ..self
         }
@@ -162,10 +162,10 @@ impl Agreement {
     pub fn settle_depths(&mut self) {
         let peer = &self.peer;
         if self.terms.cap_depths {
-            self.requester_depth = rounded_down(self.requester_depth.min(peer.responder_depth));
+            self.initiator_depth = rounded_down(self.initiator_depth.min(peer.responder_resources));
         } else {
-            self.requester_depth = peer.responder_depth;
-            self.responder_depth = peer.requester_depth;
+            self.initiator_depth = peer.responder_resources;
+            self.responder_resources = peer.initiator_depth;
         }
     }
 
@@ -177,19 +177,19 @@ impl Agreement {
             QpState::ReadyToReceive => Attributes {
                 path: Some(self.peer.path),
                 mtu: self.mtu,
-                peer: Some(self.peer.qp.qpn),
-                receive_psn: Some(self.receive_psn),
-                responder_depth: reliable.then_some(self.responder_depth.into()),
-                rnr_delay: reliable.then_some(self.terms.rnr_delay),
+                dest_qpn: Some(self.peer.qp.qpn),
+                rq_psn: Some(self.rq_psn),
+                max_dest_rd_atomic: reliable.then_some(self.responder_resources.into()),
+                min_rnr_timer: reliable.then_some(self.terms.min_rnr_timer),
                 ..all
             },
             QpState::ReadyToSend if reliable => all
-                .send_psn(self.send_psn)
-                .requester_depth(self.requester_depth.into())
+                .sq_psn(self.sq_psn)
+                .max_rd_atomic(self.initiator_depth.into())
                 .timeout(self.terms.timeout.unwrap_or(self.round_trip))
                 .retries(self.peer.retries)
                 .rnr_retries(self.peer.rnr_retries),
-            QpState::ReadyToSend => all.send_psn(self.send_psn),
+            QpState::ReadyToSend => all.sq_psn(self.sq_psn),
             _ => all,
         };
         states.iter().fold(Attributes::default(), add)

@@ -37,7 +37,7 @@ impl MadAddress {
             path: Path {
                 rate: None,
                 dlid: Lid(cqe.slid),
-                level: cqe.level,
+                sl: cqe.level,
                 path_bits: cqe.path_bits,
                 global,
             },

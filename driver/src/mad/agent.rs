@@ -3,7 +3,7 @@
 use uhca_fw_cmds::Family;
 use uhca_fw_cmds::command::{Bytes, MadIfcFrom};
 use uhca_fw_cmds::port::MadOrigin;
-use uhca_ib_wire::mad::{At, Attribute, Hop, ManagerInfo, class, method, status};
+use uhca_ib_wire::mad::{At, Attribute, Hop, SmInfo, class, method, status};
 use zerocopy::transmute;
 
 use super::MadPort;
@@ -16,8 +16,8 @@ const FIRST_VENDOR_ATTRIBUTE: u16 = 0xff00;
 /// Mellanox's own classes are not passed on: a peer could reach the flash through them.
 fn is_for_firmware(family: Family, mad: &Mad) -> bool {
     let attribute = mad.attribute.get();
-    let is_known = attribute != ManagerInfo::ID
-        && (family == Family::Mlx4 || attribute < FIRST_VENDOR_ATTRIBUTE);
+    let is_known =
+        attribute != SmInfo::ID && (family == Family::Mlx4 || attribute < FIRST_VENDOR_ATTRIBUTE);
     match mad.method {
         method::GET | method::SET if mad.class == class::PERFORMANCE => true,
         method::GET | method::SET | method::TRAP_REPRESS => mad.is_smp() && is_known,
@@ -58,7 +58,7 @@ impl MadPort {
         let mut origin = MadOrigin {
             qpn: (!mad.is_smp()).into(),
             source_qpn: from.qpn.get(),
-            level: from.path.level,
+            level: from.path.sl,
             global: grh.is_some(),
             path_bits: from.path.path_bits,
             slid: from.path.dlid.0,

@@ -31,7 +31,7 @@ pub trait Manager: Send {
 
 /// The role of subnet manager on a port, which ends when this is dropped.
 #[must_use = "the manager stops when this is dropped"]
-pub struct ManagerRole {
+pub struct SmRole {
     port: Arc<MadPort>,
     _device: Device,
 }
@@ -57,7 +57,7 @@ enum Input {
 
 impl Device {
     /// Runs `manager` on `port`, which then shows other managers that it has one.
-    pub fn host_manager(&self, port: u8, manager: impl Manager + 'static) -> Result<ManagerRole> {
+    pub fn host_manager(&self, port: u8, manager: impl Manager + 'static) -> Result<SmRole> {
         let port = self.0.mad_port(port)?.clone();
         if self.0.dialect.is_secure_host() {
             return Err(Error::SecureHost);
@@ -66,19 +66,19 @@ impl Device {
         if seat.is_taken {
             return Err(Error::ManagerHosted { port: port.number });
         }
-        port.offer(capability::IS_MANAGER, true)?;
+        port.offer(capability::IS_SM, true)?;
         seat.is_taken = true;
         seat.manager = Some(Box::new(manager));
         drop(seat);
         port.rouse();
-        Ok(ManagerRole {
+        Ok(SmRole {
             port,
             _device: self.clone(),
         })
     }
 }
 
-impl Drop for ManagerRole {
+impl Drop for SmRole {
     fn drop(&mut self) {
         let mut seat = lock(&self.port.manager.0);
         let vacant = Seat {
@@ -87,7 +87,7 @@ impl Drop for ManagerRole {
         };
         let _former = std::mem::replace(&mut *seat, vacant);
         // A failure has stopped the card, and every later call reports it.
-        let _ = self.port.offer(capability::IS_MANAGER, false);
+        let _ = self.port.offer(capability::IS_SM, false);
         drop(seat);
     }
 }
@@ -104,7 +104,7 @@ impl Hosted {
 
 impl Handler for Hosted {
     fn receive(&self, _: &MadPort, mad: &Mad, from: &MadAddress) -> bool {
-        (mad.is_smp() || mad.class == class::ADMINISTRATION) && self.post(Input::Mad(*mad, *from))
+        (mad.is_smp() || mad.class == class::SA) && self.post(Input::Mad(*mad, *from))
     }
 
     fn changed(&self, _: &MadPort, event: Event) {
@@ -141,7 +141,7 @@ impl Handler for Hosted {
     }
 }
 
-impl fmt::Debug for ManagerRole {
+impl fmt::Debug for SmRole {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("ManagerRole")
             .field("port", &self.port.number)

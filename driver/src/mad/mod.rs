@@ -19,7 +19,7 @@ use std::time::Duration;
 
 pub use address::MadAddress;
 pub(crate) use changes::News;
-pub use manager::{Manager, ManagerRole};
+pub use manager::{Manager, SmRole};
 pub use multicast::{Group, JoinOptions, JoinState, Membership};
 pub use path::{PathQuery, PathRecord};
 pub(crate) use port::{Handler, MadPort};

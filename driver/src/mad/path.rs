@@ -106,7 +106,7 @@ impl PathRecord {
                 dlid: Some(dlid)
                     .filter(|lid| lid.0 != 0)
                     .ok_or(unusable("destination LID"))?,
-                level: record.level(),
+                sl: record.sl(),
                 path_bits: port.path_bits(slid).ok_or(unusable("source LID"))?,
                 rate: None,
                 global: (route.hop_limit > 1).then_some(route),

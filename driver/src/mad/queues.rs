@@ -207,7 +207,7 @@ impl Channel {
         let flags = MlxFlags {
             management_lane: mad.is_smp(),
             permissive: envelope.slid == crate::Lid::PERMISSIVE,
-            level: envelope.level,
+            level: envelope.sl,
             completion: SendFlags::SIGNALLED,
             dlid: envelope.dlid.0,
             ..Default::default()

@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use uhca_fw_cmds::Family;
 use uhca_ib_wire::header::Grh;
-use uhca_ib_wire::mad::{Attribute, GuidInfo, LaneMap, PkeyTable, PortInfo};
-use uhca_ib_wire::packet::{Action, Envelope, MANAGEMENT_LANE, Transport};
+use uhca_ib_wire::mad::{Attribute, GuidInfo, PkeyTable, PortInfo, SlToVlTable};
+use uhca_ib_wire::packet::{Action, Envelope, Transport, VL15};
 
 use zerocopy::FromZeros;
 
@@ -23,11 +23,11 @@ pub(crate) struct PortSettings {
     pub lid: Lid,
     pub lmc: u8,
     pub gid: Gid,
-    pub manager_lid: Lid,
-    pub manager_level: u8,
+    pub sm_lid: Lid,
+    pub sm_sl: u8,
     pub pkeys: Arc<[Pkey]>,
     /// Only mlx4 leaves the choice of a GMP's lane to the host.
-    lanes: Option<LaneMap>,
+    lanes: Option<SlToVlTable>,
 }
 
 impl PortSettings {
@@ -36,7 +36,7 @@ impl PortSettings {
         let blank = Self {
             number,
             pkeys: vec![Pkey(0); entries].into(),
-            lanes: (hca.firmware.family == Family::Mlx4).then(LaneMap::new_zeroed),
+            lanes: (hca.firmware.family == Family::Mlx4).then(SlToVlTable::new_zeroed),
             ..Self::default()
         };
         blank.refreshed(hca)
@@ -62,13 +62,12 @@ impl PortSettings {
     /// Whether it has the addresses that `port` shows.
     pub fn agrees_with(&self, port: &Port) -> bool {
         (self.lid, self.lmc, self.gid) == (port.lid, port.lmc, port.gid)
-            && (self.manager_lid, self.manager_level) == (port.manager_lid, port.manager_level)
+            && (self.sm_lid, self.sm_sl) == (port.sm_lid, port.sm_sl)
     }
 
     fn set_info(&mut self, info: &PortInfo) {
         (self.lid, self.lmc) = (Lid(info.lid.get()), info.lmc());
-        (self.manager_lid, self.manager_level) =
-            (Lid(info.manager_lid.get()), info.manager_level());
+        (self.sm_lid, self.sm_sl) = (Lid(info.sm_lid.get()), info.sm_sl());
         self.gid = Gid::new(info.gid_prefix.get(), self.gid.guid());
     }
 
@@ -94,7 +93,7 @@ impl PortSettings {
                 return request.value::<PortInfo>().reregister();
             }
             PkeyTable::ID => self.set_pkeys(modifier as u16, &response.value()),
-            LaneMap::ID => self.lanes = self.lanes.map(|_| response.value()),
+            SlToVlTable::ID => self.lanes = self.lanes.map(|_| response.value()),
             _ => {}
         }
         false
@@ -110,10 +109,7 @@ impl PortSettings {
             ),
             (self.gid != before.gid, Event::GidChanged(port)),
             (self.pkeys != before.pkeys, Event::PkeysChanged(port)),
-            (
-                self.manager_lid != before.manager_lid,
-                Event::ManagerChanged(port),
-            ),
+            (self.sm_lid != before.sm_lid, Event::ManagerChanged(port)),
         ];
         let happened = changes.into_iter().filter(|(happened, _)| *happened);
         happened.map(|(_, event)| event)
@@ -157,7 +153,7 @@ impl PortSettings {
     /// The manager, and its administrator.
     pub fn manager(&self) -> MadAddress {
         MadAddress::default()
-            .path(Path::to(self.manager_lid).level(self.manager_level))
+            .path(Path::to(self.sm_lid).sl(self.sm_sl))
             .pkey_index(self.pkey_index(Pkey::DEFAULT).unwrap_or(0))
     }
 
@@ -166,7 +162,7 @@ impl PortSettings {
         let path = &to.path;
         let mut envelope = Envelope::default();
         envelope.opcode = Transport::Ud.opcode(Action::SendOnly);
-        (envelope.dlid, envelope.level) = (path.dlid, path.level);
+        (envelope.dlid, envelope.sl) = (path.dlid, path.sl);
         // The card adds our LID to the path bits.
         envelope.slid = match path.dlid {
             Lid::PERMISSIVE => Lid::PERMISSIVE,
@@ -174,16 +170,16 @@ impl PortSettings {
         };
         if mad.is_smp() {
             // No port checks an SMP's P_Key, so a port that has none can still answer.
-            (envelope.lane, envelope.pkey) = (MANAGEMENT_LANE, self.pkeys[0]);
+            (envelope.vl, envelope.pkey) = (VL15, self.pkeys[0]);
             envelope.destination = Qpn::SUBNET_MANAGEMENT;
             return Ok(envelope);
         }
-        envelope.lane = self.lanes.map_or(0, |lanes| lanes.lane(path.level));
+        envelope.vl = self.lanes.map_or(0, |lanes| lanes.vl(path.sl));
         within(
             "the lane of a MAD's service level",
-            envelope.lane,
+            envelope.vl,
             0,
-            MANAGEMENT_LANE - 1,
+            VL15 - 1,
         )?;
         (envelope.pkey, envelope.destination) = (self.pkey(to.pkey_index)?, to.qpn);
         if let Some(route) = path.global {

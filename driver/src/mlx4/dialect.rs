@@ -271,11 +271,11 @@ impl Dialect for Mlx4 {
         }
         let entering_rtr = context.state == QpState::RTR;
         if changes.route || entering_rtr {
-            let level = std::mem::take(&mut context.route.level);
+            let sl = std::mem::take(&mut context.route.level);
             context.schedule = Schedule {
                 data: true,
                 second_port: port == 2,
-                level,
+                level: sl,
                 policy: Schedule::POLICY,
                 ..Default::default()
             };

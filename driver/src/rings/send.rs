@@ -211,7 +211,7 @@ impl SendStaging<'_> {
     }
 
     #[inline(always)]
-    pub fn max_segments(&self) -> u32 {
+    pub fn max_sge(&self) -> u32 {
         self.wqes.shape.segments
     }
 

@@ -80,7 +80,7 @@ impl Bench {
         Ok(Self {
             sent: device.create_cq(8)?,
             received: device.create_cq(8)?,
-            options: options.send_segments(1).receive_segments(1),
+            options: options.max_send_sge(1).max_recv_sge(1),
             pd,
             source,
             target,

@@ -10,7 +10,7 @@ use super::logbook::Logbook;
 use super::{Cause, Checked, Outcome, Report, Settings, Step, Subject, loopback};
 use crate::pci::{Function, Pci, vfio};
 use crate::trace::Stage;
-use crate::{Device, Error, ManagerRole, Options, Port, PortState, model, subnet};
+use crate::{Device, Error, Options, Port, PortState, SmRole, model, subnet};
 
 /// How long each port is waited for in its turn.
 const TURN: Duration = Duration::from_millis(500);
@@ -210,7 +210,7 @@ impl Climb<'_> {
         Ok(())
     }
 
-    fn manage(&self, device: &Device, port: u8) -> crate::Result<Option<ManagerRole>> {
+    fn manage(&self, device: &Device, port: u8) -> crate::Result<Option<SmRole>> {
         let start = || device.manage_subnet(port, subnet::Options::default(), drop);
         self.settings.manage_subnet.then(start).transpose()
     }

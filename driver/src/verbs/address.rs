@@ -21,7 +21,7 @@ settings! {
         /// The largest MTU that it can use.
         mtu: Mtu = Mtu::B1024,
         /// The reads and atomics that it serves at once.
-        responder_depth: u32 = 1,
+        max_dest_rd_atomic: u32 = 1,
     }
 }
 
@@ -31,7 +31,7 @@ settings! {
         /// The port's address.
         dlid: Lid = Lid(0),
         /// The service level, up to 15.
-        level: u8 = 0,
+        sl: u8 = 0,
         /// The low bits of our own LID, where our port has several.
         path_bits: u8 = 0,
         /// The rate that packets are held to, where the way is slower than our port.
@@ -71,11 +71,11 @@ impl Path {
     fn route_for(&self, holder: Holder, hca: &Hca, port: u8) -> Result<Route> {
         let limits = hca.port_limits(port)?;
         within("a path's LID", self.dlid.0, hca.strict.into(), u16::MAX)?;
-        within("a path's service level", self.level, 0, 15u8)?;
+        within("a path's service level", self.sl, 0, 15u8)?;
         within("a path's path bits", self.path_bits, 0, 127u8)?;
         let local = Route {
             dlid: self.dlid.0,
-            level: self.level,
+            level: self.sl,
             path_bits: self.path_bits,
             rate: self.rate_code(hca, port, holder)?,
             ..Default::default()
@@ -141,7 +141,7 @@ impl Path {
         });
         Self {
             dlid: Lid(route.dlid),
-            level: route.level,
+            sl: route.level,
             path_bits: route.path_bits,
             rate: None,
             global,

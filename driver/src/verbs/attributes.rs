@@ -14,9 +14,9 @@ settings! {
         /// The same for receives, unless it uses an SRQ.
         receive_depth: u32 = 128,
         /// The most buffers or spans in a send request.
-        send_segments: u32 = 2,
+        max_send_sge: u32 = 2,
         /// The same for a receive, unless it uses an SRQ.
-        receive_segments: u32 = 2,
+        max_recv_sge: u32 = 2,
         /// The most [`Inline`](crate::Inline) bytes in a request. More make every request's slot larger.
         inline_bytes: u32 = 28,
         /// What a connection's peer may do, where a region allows it too.
@@ -138,18 +138,18 @@ attributes! {
     /// RC and UC: the MTU, which both ends must agree on.
     mtu: Mtu = 5,
     /// RC and UC: the peer's QP.
-    peer: Qpn = 6,
+    dest_qpn: Qpn = 6,
     /// RC and UC: the PSN that it expects next.
-    receive_psn: Psn = 7,
+    rq_psn: Psn = 7,
     /// The PSN that it sends next.
-    send_psn: Psn = 8,
+    sq_psn: Psn = 8,
     /// RC: the reads and atomics that it serves at once, rounded up to a power of two.
-    responder_depth: u32 = 9,
+    max_dest_rd_atomic: u32 = 9,
     /// RC: those that it has in flight, likewise. More than the peer serves is an error there.
-    requester_depth: u32 = 10,
+    max_rd_atomic: u32 = 10,
     /// RC: how long the peer is to wait when we have no receive: 1 is 10 µs, 12 is 640 µs, and
     /// each two steps double that, to 31; 0 is 655 ms.
-    rnr_delay: u8 = 11,
+    min_rnr_timer: u8 = 11,
     /// RC: it waits 4.096 µs × 2^`timeout`, up to 31, for an acknowledgement; with 0, for ever.
     timeout: u8 = 12,
     /// RC: tries after a time-out or a lost packet, up to 7.

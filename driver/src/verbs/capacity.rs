@@ -22,16 +22,15 @@ impl Device {
         let (limits, shape) = (&hca.info.limits, send_shape(hca, T::SERVICE, options));
         let send = shape.geometry();
         let send_bytes = send.stride.min(longest_send_wqe(&hca.firmware));
-        let receive =
-            ReceiveRing::geometry(family, options.receive_depth, options.receive_segments);
+        let receive = ReceiveRing::geometry(family, options.receive_depth, options.max_recv_sge);
         let segments = |bytes: usize, most: u32| most.min((bytes / DataSegment::BYTES) as u32);
         let receive_bytes = receive.stride - wqe::receive_header_bytes(family);
         QpOptions {
             send_depth: (send.entries - shape.spare(send.stride)).min(limits.send_depth),
-            send_segments: segments(send_bytes - shape.header_bytes, limits.send_segments),
+            max_send_sge: segments(send_bytes - shape.header_bytes, limits.max_send_sge),
             inline_bytes: SendShape::inline_room(family, shape.header_bytes, send_bytes) as u32,
             receive_depth: receive.entries,
-            receive_segments: segments(receive_bytes, limits.receive_segments),
+            max_recv_sge: segments(receive_bytes, limits.max_recv_sge),
             ..*options
         }
     }
@@ -47,7 +46,7 @@ pub(super) fn send_shape(hca: &Hca, service: Service, options: &QpOptions) -> Se
             Service::UD => CONTROL_BYTES + DatagramSegment::BYTES,
             _ => CONTROL_BYTES + RemoteSegment::BYTES,
         },
-        segments: options.send_segments,
+        segments: options.max_send_sge,
         inline_bytes: options.inline_bytes,
     }
 }
@@ -63,12 +62,7 @@ pub(super) fn check(hca: &Hca, service: Service, options: &QpOptions, has_srq: b
     hca.require(offered.contains(&(service, true)), service.meaning())?;
     hca.port_limits(options.port)?;
     within("send_depth", options.send_depth, 1, limits.send_depth)?;
-    within(
-        "send_segments",
-        options.send_segments,
-        1,
-        limits.send_segments,
-    )?;
+    within("max_send_sge", options.max_send_sge, 1, limits.max_send_sge)?;
     let (family, longest) = (hca.firmware.family, longest_send_wqe(&hca.firmware));
     let header_bytes = send_shape(hca, service, options).header_bytes;
     let most_inline = SendShape::inline_room(family, header_bytes, longest) as u32;
@@ -82,12 +76,7 @@ pub(super) fn check(hca: &Hca, service: Service, options: &QpOptions, has_srq: b
             1,
             limits.receive_depth,
         )?;
-        within(
-            "receive_segments",
-            options.receive_segments,
-            1,
-            limits.receive_segments,
-        )?;
+        within("max_recv_sge", options.max_recv_sge, 1, limits.max_recv_sge)?;
     }
     Ok(())
 }

@@ -44,7 +44,7 @@ pub struct Sender {
     /// Its port.
     pub lid: Lid,
     /// The service level.
-    pub level: u8,
+    pub sl: u8,
     /// Whether the buffer's first 40 bytes hold a GRH.
     pub has_grh: bool,
     /// The low bits of the LID that it was sent to.
@@ -74,7 +74,7 @@ pub enum Operation {
     /// A receive.
     Receive,
     /// A receive that a write with an immediate took. Its buffer is untouched.
-    ReceiveWrite,
+    ReceiveRdmaWithImm,
 }
 
 impl Operation {

@@ -66,7 +66,7 @@ pub enum Event {
     /// A QP failed because its peer used a wrong key, range or right.
     AccessViolation(Qpn),
     /// A failed QP will take no more receives from its SRQ.
-    LastReceive(Qpn),
+    LastWqeReached(Qpn),
     /// An SRQ has fewer receives left than its limit, which is now unset.
     SrqLimit(SrqId),
     /// An SRQ failed.
@@ -103,7 +103,7 @@ impl Event {
             EventKind::QP_FATAL => Self::QpFatal(qpn),
             EventKind::QP_INVALID_REQUEST => Self::InvalidRequest(qpn),
             EventKind::QP_ACCESS_ERROR => Self::AccessViolation(qpn),
-            EventKind::LAST_RECEIVE => Self::LastReceive(qpn),
+            EventKind::LAST_RECEIVE => Self::LastWqeReached(qpn),
             EventKind::SRQ_LIMIT => Self::SrqLimit(SrqId(object)),
             EventKind::SRQ_FATAL => Self::SrqFatal(SrqId(object)),
             EventKind::FATAL_WARNING if detail == WarningEqe::OVERHEATED => Self::Overheated {

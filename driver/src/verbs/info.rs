@@ -77,11 +77,11 @@ pub struct Limits {
     /// Requests in one receive queue.
     pub receive_depth: u32,
     /// Gather entries in one send request.
-    pub send_segments: u32,
+    pub max_send_sge: u32,
     /// Scatter entries in one RDMA read.
-    pub read_segments: u32,
+    pub max_sge_rd: u32,
     /// Scatter entries in one receive request.
-    pub receive_segments: u32,
+    pub max_recv_sge: u32,
     /// Inline bytes in one request. On RC and UC there is room for a few more.
     pub inline_bytes: u32,
     /// With [`Options::blueflame`](crate::Options#structfield.blueflame): the inline bytes that a
@@ -90,9 +90,9 @@ pub struct Limits {
     /// Bytes in one message on a connection. A datagram's limit is its port's MTU.
     pub message_bytes: u32,
     /// Reads and atomics that a QP can have in flight.
-    pub requester_depth: u32,
+    pub max_rd_atomic: u32,
     /// Reads and atomics that a QP can serve at once.
-    pub responder_depth: u32,
+    pub max_dest_rd_atomic: u32,
     /// It acknowledges a request within 4.096 µs × 2^`ack_delay`.
     pub ack_delay: u8,
     /// Shared receive queues; 0 if the firmware does not offer them.
@@ -100,7 +100,7 @@ pub struct Limits {
     /// Requests in one shared receive queue.
     pub srq_depth: u32,
     /// Scatter entries in one of its requests.
-    pub srq_segments: u32,
+    pub max_srq_sge: u32,
     /// Multicast groups with QPs attached; 0 if the firmware does not offer multicast.
     pub groups: u32,
     /// QPs attached to one of them.
@@ -182,7 +182,7 @@ impl Limits {
         };
         let regions = firmware.numbers(Object::Mpt).size();
         let mappings = firmware.pci.function.max_mappings();
-        let send_segments = segments(limits.send_segments, send_bytes, longest_header);
+        let max_send_sge = segments(limits.send_segments, send_bytes, longest_header);
         Self {
             pds: firmware.pds.size(),
             regions,
@@ -193,12 +193,12 @@ impl Limits {
             qps: firmware.numbers(Object::Qp).size(),
             send_depth: depth(limits.log_qp_depth) - headroom,
             receive_depth: depth(limits.log_qp_depth),
-            send_segments,
-            read_segments: match family {
-                Family::Mthca => send_segments,
-                Family::Mlx4 => send_segments.min(uhca_fw_cmds::mlx4::MAX_READ_SEGMENTS),
+            max_send_sge,
+            max_sge_rd: match family {
+                Family::Mthca => max_send_sge,
+                Family::Mlx4 => max_send_sge.min(uhca_fw_cmds::mlx4::MAX_READ_SEGMENTS),
             },
-            receive_segments: segments(
+            max_recv_sge: segments(
                 limits.receive_segments,
                 receive_bytes,
                 wqe::receive_header_bytes(family),
@@ -212,12 +212,12 @@ impl Limits {
                 ) as u32
             }),
             message_bytes: 1 << firmware.quirks.log_message_bytes,
-            requester_depth: 1 << limits.log_requester_depth.min(7),
-            responder_depth: 1 << firmware.quirks.log_responder_depth,
+            max_rd_atomic: 1 << limits.log_requester_depth.min(7),
+            max_dest_rd_atomic: 1 << firmware.quirks.log_responder_depth,
             ack_delay: limits.ack_delay,
             srqs: firmware.numbers(Object::Srq).size(),
             srq_depth: depth(limits.log_srq_depth) - 1,
-            srq_segments: segments(limits.receive_segments, receive_bytes, CONTROL_BYTES),
+            max_srq_sge: segments(limits.receive_segments, receive_bytes, CONTROL_BYTES),
             groups: firmware.multicast.groups,
             group_qps: firmware.multicast.members,
             atomics: limits.features.atomics,
@@ -247,9 +247,9 @@ pub struct Port {
     /// How many low bits of a LID choose a path to it.
     pub lmc: u8,
     /// Its subnet manager's address.
-    pub manager_lid: Lid,
+    pub sm_lid: Lid,
     /// The service level on which to reach that manager.
-    pub manager_level: u8,
+    pub sm_sl: u8,
     /// A packet crosses the subnet within 4.096 µs × 2^`subnet_timeout`.
     pub subnet_timeout: u8,
     /// The most virtual lanes that it can have for data: 1, 2, 4, 8 or 15.
@@ -296,10 +296,10 @@ impl Port {
             dual_protocol,
             lid: Lid(info.lid.get()),
             lmc: info.lmc(),
-            manager_lid: Lid(info.manager_lid.get()),
-            manager_level: info.manager_level(),
+            sm_lid: Lid(info.sm_lid.get()),
+            sm_sl: info.sm_sl(),
             subnet_timeout: info.subnet_timeout(),
-            virtual_lanes: (1 << (info.lane_code().clamp(1, 5) - 1)).min(15),
+            virtual_lanes: (1 << (info.vl_cap().clamp(1, 5) - 1)).min(15),
             guid,
             gid: Gid::new(info.gid_prefix.get(), guid),
             mtu: Mtu::from_code(info.mtu()).unwrap_or(Mtu::B256),

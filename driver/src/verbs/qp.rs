@@ -236,7 +236,7 @@ impl<T: Transport> Qp<T> {
             qpn: self.qpn(),
             psn: self.first_psn,
             mtu: port.mtu,
-            responder_depth: self.send.qp.hca().info.limits.responder_depth,
+            max_dest_rd_atomic: self.send.qp.hca().info.limits.max_dest_rd_atomic,
         })
     }
 
@@ -266,17 +266,17 @@ impl<T: Connected> Qp<T> {
         }
         let own = self.endpoint()?;
         let limits = &self.send.qp.hca().info.limits;
-        let reads = limits.requester_depth.min(peer.responder_depth);
+        let reads = limits.max_rd_atomic.min(peer.max_dest_rd_atomic);
         let choices = Attributes::default()
             .path(Path::to(peer.lid))
-            .peer(peer.qpn)
+            .dest_qpn(peer.qpn)
             .mtu(own.mtu.min(peer.mtu))
-            .receive_psn(peer.psn)
-            .send_psn(own.psn)
-            .responder_depth(own.responder_depth)
+            .rq_psn(peer.psn)
+            .sq_psn(own.psn)
+            .max_dest_rd_atomic(own.max_dest_rd_atomic)
             // Rounded down, since the card rounds up.
-            .requester_depth(1 << reads.max(1).ilog2())
-            .rnr_delay(12)
+            .max_rd_atomic(1 << reads.max(1).ilog2())
+            .min_rnr_timer(12)
             .timeout(14)
             .retries(MAX_RETRIES)
             .rnr_retries(RNR_RETRY_FOREVER);
@@ -290,7 +290,7 @@ impl<T: Connected> Qp<T> {
 impl Qp<Ud> {
     /// Makes a new or reset QP ready to send and receive.
     pub fn activate(&mut self) -> Result<()> {
-        self.go_through(&TO_READY, &Attributes::default().send_psn(self.first_psn))
+        self.go_through(&TO_READY, &Attributes::default().sq_psn(self.first_psn))
     }
 
     /// Joins a group as [`Device::join`] does, with this QP's port, partition and Q_Key in place of

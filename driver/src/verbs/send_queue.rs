@@ -78,8 +78,8 @@ fn send_opcode(request: &Request) -> SendOpcode {
 impl<T: Transport> Batch<'_, T> {
     /// The most buffers or spans in one request.
     #[inline(always)]
-    pub fn max_segments(&self) -> u32 {
-        self.staging.max_segments()
+    pub fn max_sge(&self) -> u32 {
+        self.staging.max_sge()
     }
 
     /// Hands the requests to the card, with one doorbell; on InfiniHost, one for each 255.

@@ -154,7 +154,7 @@ impl Service {
             events.drain(&self.pci, |entry| {
                 news.extend(News::of(&entry));
                 match self.handle(&entry, cqs) {
-                    Some(Event::LastReceive(qpn)) if flushing.contains(&qpn) => {
+                    Some(Event::LastWqeReached(qpn)) if flushing.contains(&qpn) => {
                         flushing.retain(|&other| other != qpn)
                     }
                     Some(event) => publish(subscribers, event),

@@ -71,14 +71,14 @@ impl SharedQp {
         capacity::check(hca, service, options, srq.is_some())?;
 
         let shape = capacity::send_shape(hca, service, options);
-        let (receive_depth, receive_segments) = if srq.is_some() {
+        let (receive_depth, max_recv_sge) = if srq.is_some() {
             (0, 0)
         } else {
-            (options.receive_depth, options.receive_segments)
+            (options.receive_depth, options.max_recv_sge)
         };
         let (send, receive) = (
             shape.geometry(),
-            ReceiveRing::geometry(family, receive_depth, receive_segments),
+            ReceiveRing::geometry(family, receive_depth, max_recv_sge),
         );
         let (send_offset, receive_offset) = dialect.queue_offsets(send, receive);
         let buffer = firmware.pci.memory.allocate(
@@ -121,7 +121,7 @@ impl SharedQp {
             &buffer,
             receive_offset,
             receive,
-            receive_segments,
+            max_recv_sge,
             hca.id,
         );
         if srq.is_none() {

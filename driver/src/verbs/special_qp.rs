@@ -38,8 +38,8 @@ impl SpecialQp {
             Family::Mlx4 => 2,
         };
         let options = options
-            .send_segments(Self::SEGMENTS)
-            .receive_segments(room.min(pd.hca().info.limits.receive_segments))
+            .max_send_sge(Self::SEGMENTS)
+            .max_recv_sge(room.min(pd.hca().info.limits.max_recv_sge))
             .inline_bytes(0);
         let shared = SharedQp::new(pd, Service::MLX, Some(number), [cq; 2], None, &options)?;
         let (send, receive) = shared.start();
@@ -58,7 +58,7 @@ impl SpecialQp {
         for (to, attributes) in [
             (QpState::Init, none.pkey_index(0).qkey(self.options.qkey)),
             (QpState::ReadyToReceive, none),
-            (QpState::ReadyToSend, none.send_psn(Psn::new(0))),
+            (QpState::ReadyToSend, none.sq_psn(Psn::new(0))),
         ] {
             let port = none.port(self.options.port);
             let transition = Transition::find(from, to)?;

@@ -53,7 +53,7 @@ impl Pd {
         let (firmware, family) = (&hca.firmware, hca.firmware.family);
         hca.require(firmware.limits.features.srq, "shared receive queues")?;
         within("an SRQ's depth", depth, 1, limits.srq_depth)?;
-        within("an SRQ's segments", segments, 1, limits.srq_segments)?;
+        within("an SRQ's segments", segments, 1, limits.max_srq_sge)?;
         let stride = (CONTROL_BYTES + segments as usize * DataSegment::BYTES).next_power_of_two();
         let stride = match family {
             Family::Mthca => stride.max(MIN_STRIDE_BYTES),

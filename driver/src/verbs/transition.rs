@@ -44,22 +44,22 @@ macro_rules! transitions {
 const TRANSITIONS: &[Transition] = transitions! {
     Reset => Init by Rst2Init, needs [port pkey_index qkey access], takes [];
     Init => Init by Init2Init, needs [], takes [port pkey_index qkey access];
-    Init => ReadyToReceive by Init2Rtr, needs [path mtu peer receive_psn responder_depth rnr_delay], takes [pkey_index qkey access];
-    ReadyToReceive => ReadyToSend by Rtr2Rts, needs [send_psn requester_depth timeout retries rnr_retries], takes [qkey access rnr_delay];
-    ReadyToSend => ReadyToSend by Rts2Rts, needs [], takes [qkey access rnr_delay];
+    Init => ReadyToReceive by Init2Rtr, needs [path mtu dest_qpn rq_psn max_dest_rd_atomic min_rnr_timer], takes [pkey_index qkey access];
+    ReadyToReceive => ReadyToSend by Rtr2Rts, needs [sq_psn max_rd_atomic timeout retries rnr_retries], takes [qkey access min_rnr_timer];
+    ReadyToSend => ReadyToSend by Rts2Rts, needs [], takes [qkey access min_rnr_timer];
     ReadyToSend => Drained by Rts2Sqd, needs [], takes [notify_drained];
-    Drained => Drained by Sqd2Sqd, needs [], takes [port pkey_index qkey access path responder_depth requester_depth rnr_delay timeout retries rnr_retries];
-    Drained => ReadyToSend by Sqd2Rts, needs [], takes [qkey access rnr_delay];
+    Drained => Drained by Sqd2Sqd, needs [], takes [port pkey_index qkey access path max_dest_rd_atomic max_rd_atomic min_rnr_timer timeout retries rnr_retries];
+    Drained => ReadyToSend by Sqd2Rts, needs [], takes [qkey access min_rnr_timer];
     SendError => ReadyToSend by Sqe2Rts, needs [], takes [qkey access];
 };
 
 /// The attributes that mean something on a transport.
 pub(super) fn fields_of(service: Service) -> Fields {
-    let common = fields!(port pkey_index send_psn notify_drained);
+    let common = fields!(port pkey_index sq_psn notify_drained);
     match service {
         Service::UD => common | Fields::qkey,
-        Service::MLX => fields!(pkey_index qkey send_psn),
-        Service::UC => common | fields!(access path mtu peer receive_psn),
+        Service::MLX => fields!(pkey_index qkey sq_psn),
+        Service::UC => common | fields!(access path mtu dest_qpn rq_psn),
         _ => Fields::all() - Fields::qkey,
     }
 }
@@ -217,25 +217,22 @@ fn describe(
         new.pkey_index,
         ((1u16 << port.log_pkeys.min(7)) - 1) as u8,
     )?;
-    context.rnr_delay = checked("rnr_delay", new.rnr_delay, MAX_TIMER_CODE)?;
+    context.rnr_delay = checked("min_rnr_timer", new.min_rnr_timer, MAX_TIMER_CODE)?;
     context.timeout = checked("timeout", new.timeout, MAX_TIMER_CODE)?;
     context.retries = checked("retries", new.retries, MAX_RETRIES)?;
     context.rnr_retries = checked("rnr_retries", new.rnr_retries, MAX_RETRIES)?;
     context.log_responder_depth = log_depth(
-        "responder_depth",
-        new.responder_depth,
-        limits.responder_depth,
+        "max_dest_rd_atomic",
+        new.max_dest_rd_atomic,
+        limits.max_dest_rd_atomic,
     )?;
-    context.log_requester_depth = log_depth(
-        "requester_depth",
-        new.requester_depth,
-        limits.requester_depth,
-    )?;
+    context.log_requester_depth =
+        log_depth("max_rd_atomic", new.max_rd_atomic, limits.max_rd_atomic)?;
     context.route = route.unwrap_or_default();
     context.qkey = new.qkey.unwrap_or(0);
-    context.peer = new.peer.unwrap_or_default().get();
-    context.receive_psn = new.receive_psn.unwrap_or_default().get();
-    context.send_psn = new.send_psn.unwrap_or_default().get();
+    context.peer = new.dest_qpn.unwrap_or_default().get();
+    context.receive_psn = new.rq_psn.unwrap_or_default().get();
+    context.send_psn = new.sq_psn.unwrap_or_default().get();
 
     let max_mtu = Mtu::from_code(port.max_mtu).unwrap_or(Mtu::B256);
     if let Some(mtu) = new.mtu {
@@ -254,19 +251,19 @@ fn describe(
         (context.mtu, context.log_message_bytes) = (max_mtu.code(), LOG_SPECIAL_MESSAGE_BYTES);
     }
 
-    let requests = new.requester_depth.is_some_and(|depth| depth > 0);
+    let requests = new.max_rd_atomic.is_some_and(|depth| depth > 0);
     context.may_request = Operations {
         write: true,
         read: requests,
         atomic: requests,
         ..Default::default()
     };
-    let serves = new.access.is_some() || new.responder_depth.is_some();
+    let serves = new.access.is_some() || new.max_dest_rd_atomic.is_some();
     if serves {
         // With nowhere to keep a read or an atomic, the QP must refuse them.
         let (access, has_room) = (
             all.access.unwrap_or_default(),
-            all.responder_depth.is_some_and(|depth| depth > 0),
+            all.max_dest_rd_atomic.is_some_and(|depth| depth > 0),
         );
         context.serves = Operations {
             write: access.contains(Access::REMOTE_WRITE),
@@ -283,9 +280,9 @@ fn describe(
         timeout: new.timeout.is_some(),
         retries: new.retries.is_some(),
         rnr_retries: new.rnr_retries.is_some(),
-        rnr_delay: new.rnr_delay.is_some(),
-        requester_depth: new.requester_depth.is_some(),
-        responder_depth: new.responder_depth.is_some(),
+        rnr_delay: new.min_rnr_timer.is_some(),
+        initiator_depth: new.max_rd_atomic.is_some(),
+        responder_resources: new.max_dest_rd_atomic.is_some(),
         serves_read: serves,
         serves_write: serves,
         serves_atomic: serves,
@@ -300,7 +297,7 @@ fn describe(
 
 /// The card's account of the attributes that have been `set`.
 pub(super) fn read_back(family: Family, context: &QpContext, set: &Attributes) -> Attributes {
-    let level = if family == Family::Mlx4 {
+    let sl = if family == Family::Mlx4 {
         context.schedule.level
     } else {
         context.route.level
@@ -310,17 +307,17 @@ pub(super) fn read_back(family: Family, context: &QpContext, set: &Attributes) -
         qkey: Some(context.qkey),
         path: Some(
             Path::from_route(&context.route)
-                .level(level)
+                .sl(sl)
                 .rate(set.path.and_then(|path| path.rate)),
         ),
         mtu: Mtu::from_code(context.mtu),
-        peer: Some(Qpn::new(context.peer)),
-        receive_psn: Some(Psn::new(context.receive_psn)),
-        send_psn: Some(Psn::new(context.send_psn)),
-        responder_depth: Some(1 << context.log_responder_depth)
-            .filter(|_| set.responder_depth != Some(0)),
-        requester_depth: Some(1 << context.log_requester_depth),
-        rnr_delay: Some(context.rnr_delay),
+        dest_qpn: Some(Qpn::new(context.peer)),
+        rq_psn: Some(Psn::new(context.receive_psn)),
+        sq_psn: Some(Psn::new(context.send_psn)),
+        max_dest_rd_atomic: Some(1 << context.log_responder_depth)
+            .filter(|_| set.max_dest_rd_atomic != Some(0)),
+        max_rd_atomic: Some(1 << context.log_requester_depth),
+        min_rnr_timer: Some(context.rnr_delay),
         timeout: Some(context.timeout),
         retries: Some(context.retries),
         rnr_retries: Some(context.rnr_retries),

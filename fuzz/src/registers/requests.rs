@@ -214,7 +214,7 @@ impl Rig {
         let mut envelope = Envelope::default();
         let lid = || Lid(dice.number(&[LID, Lid::PERMISSIVE.0, 1].map(u64::from)) as u16);
         (envelope.dlid, envelope.slid, envelope.pkey) = (lid(), lid(), Pkey::DEFAULT);
-        (envelope.lane, envelope.destination) =
+        (envelope.vl, envelope.destination) =
             dice.pick(&[(15, Qpn::SUBNET_MANAGEMENT), (0, Qpn::GENERAL_SERVICES)]);
         envelope.grh = dice
             .one_in(8)
@@ -231,7 +231,7 @@ impl Rig {
         }
         self.host.write(DATA, &bytes);
         let flags = MlxFlags {
-            management_lane: envelope.lane != 0,
+            management_lane: envelope.vl != 0,
             permissive: envelope.slid == Lid::PERMISSIVE,
             dlid: envelope.dlid.0,
             ..Default::default()

@@ -45,7 +45,7 @@ impl Chip {
         let is_seeded = self.is_seeded();
         let port = self.named_port(number)?;
         // iPXE runs a port with one lane, and hides its first MTU, so no manager resets that link.
-        port.needs_link_reset = is_seeded && port.info.lane_code() > 1;
+        port.needs_link_reset = is_seeded && port.info.vl_cap() > 1;
         port.start(up);
         Ok(())
     }
@@ -105,7 +105,7 @@ impl Card {
         }
         let old = std::mem::replace(&mut port.info.capabilities, settings.capabilities.into());
         if old != settings.capabilities
-            && let Some(manager) = port.manager_lid()
+            && let Some(manager) = port.sm_lid()
             && port.state() != PortState::Down
         {
             let lid = port.lid();

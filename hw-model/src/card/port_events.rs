@@ -3,7 +3,7 @@
 use uhca_fw_cmds::Layout;
 use uhca_fw_cmds::cqe::RawEntry;
 use uhca_fw_cmds::eqe::{EventKind, LaneMapEqe, PortInfoEqe, PortTableEqe};
-use uhca_ib_wire::mad::{Attribute, GuidInfo, LaneMap, Mad, PkeyTable, PortInfo};
+use uhca_ib_wire::mad::{Attribute, GuidInfo, Mad, PkeyTable, PortInfo, SlToVlTable};
 
 use super::Chip;
 
@@ -27,7 +27,7 @@ impl Chip {
             PortInfo::ID => change.of_port_info(),
             PkeyTable::ID => change.of_table(|table: PkeyTable| table.pkeys),
             GuidInfo::ID => change.of_table(|table: GuidInfo| table.guids),
-            LaneMap::ID if limits.lane_map_events => change.of_lane_map(),
+            SlToVlTable::ID if limits.lane_map_events => change.of_lane_map(),
             _ => None,
         };
         if let Some(event) = event {
@@ -47,18 +47,18 @@ impl Change<'_> {
                 0 => self.port,
                 named => named,
             },
-            manager_lid: new.manager_lid.get(),
+            manager_lid: new.sm_lid.get(),
             lid: new.lid.get(),
-            manager_level: new.manager_level(),
+            manager_level: new.sm_sl(),
             gid_prefix: new.gid_prefix.get(),
             ..Default::default()
         };
         let event = PortInfoEqe {
-            manager_level_changed: old.manager_level() != new.manager_level(),
+            manager_level_changed: old.sm_sl() != new.sm_sl(),
             reregister: self.request.value::<PortInfo>().reregister(),
             lid_changed: (old.lid, old.lmc()) != (new.lid, new.lmc()),
             gid_prefix_changed: old.gid_prefix != new.gid_prefix,
-            manager_lid_changed: old.manager_lid != new.manager_lid,
+            manager_lid_changed: old.sm_lid != new.sm_lid,
             ..quiet
         };
         (event != quiet).then(|| event.encode())
@@ -85,10 +85,10 @@ impl Change<'_> {
     }
 
     fn of_lane_map(&self) -> Option<RawEntry> {
-        let (old, new): (LaneMap, LaneMap) = (self.before.value(), self.after.value());
+        let (old, new): (SlToVlTable, SlToVlTable) = (self.before.value(), self.after.value());
         let event = LaneMapEqe {
             kind: KIND,
-            attribute: LaneMap::ID as u8,
+            attribute: SlToVlTable::ID as u8,
             port: self.port,
             lanes: new.lanes,
             ..Default::default()

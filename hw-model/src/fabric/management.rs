@@ -47,7 +47,7 @@ impl Network {
         };
         if let Some(pkey_index) = pkey_index.filter(|_| port.lets_in(header, load)) {
             let mut from = Peer::new(header.slid, source);
-            (from.level, from.pkey_index) = (header.level, pkey_index);
+            (from.sl, from.pkey_index) = (header.sl, pkey_index);
             self.mail.push_back(Letter {
                 switch,
                 entry,
@@ -128,7 +128,7 @@ impl Network {
         if !mad.is_smp() {
             let pkey = self.switches[switch].ports[0].tables.pkey(peer.pkey_index);
             let header = &mut burst.header;
-            (header.destination, header.level, header.pkey) = (peer.qpn, peer.level, pkey);
+            (header.destination, header.sl, header.pkey) = (peer.qpn, peer.sl, pkey);
         }
         let (train, home) = (Train::of(&burst), NodeId::Switch(switch).port(0));
         (self.switches[switch].ports[0].counters).count_sent(train.header, train.load);

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use uhca_ib_wire::mad::{Attribute, Mad, ManagerInfo, capability, class, method};
+use uhca_ib_wire::mad::{Attribute, Mad, SmInfo, capability, class, method};
 use uhca_subnet::{Manager, Options, Peer};
 
 use super::cables::{End, NodeId, Socket};
@@ -27,7 +27,7 @@ impl Resident {
 
 impl Network {
     pub(super) fn start_manager(&mut self) {
-        self.switches[HOME].ports[0].info.capabilities |= capability::IS_MANAGER;
+        self.switches[HOME].ports[0].info.capabilities |= capability::IS_SM;
         let mut options = Options::default();
         options.hold = HOLD;
         self.manager = Some(Resident {
@@ -39,9 +39,9 @@ impl Network {
     /// Gives the manager a MAD that has reached a switch, if it is there and the MAD is its business.
     pub(super) fn offer_to_manager(&mut self, switch: usize, mad: &Mad, from: Peer) -> bool {
         let wanted = if mad.is_smp() {
-            mad.is_response() || mad.method == method::TRAP || mad.attribute == ManagerInfo::ID
+            mad.is_response() || mad.method == method::TRAP || mad.attribute == SmInfo::ID
         } else {
-            mad.class == class::ADMINISTRATION
+            mad.class == class::SA
         };
         let Some(resident) = self.manager.as_mut().filter(|_| wanted && switch == HOME) else {
             return false;

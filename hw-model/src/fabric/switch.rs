@@ -23,7 +23,7 @@ const LOG_PKEYS: u8 = 5;
 /// Only port 0 shows them, and for the other ports too.
 const CAPABILITIES: u32 = capability::TRAPS
     | capability::EXTENDED_SPEEDS
-    | capability::LANE_MAP
+    | capability::SL_TO_VL
     | capability::SYSTEM_IMAGE_GUID;
 
 /// A bit for each port, in the masks of [`MulticastTable`].
@@ -116,7 +116,7 @@ impl Switch {
 
     /// The last trap, which is sent until it is repressed, and the manager that it goes to.
     pub fn next_trap(&self) -> Option<(Mad, Lid)> {
-        let manager = self.ports[0].manager_lid()?;
+        let manager = self.ports[0].sm_lid()?;
         let mut trap = Notice::link_changed(self.ports[0].lid()).trap();
         trap.transaction.set(self.trap);
         Some((trap, manager))

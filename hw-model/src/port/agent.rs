@@ -1,8 +1,8 @@
 //! The agents in a node's firmware, as far as cards and switches have them in common.
 
 use uhca_ib_wire::mad::{
-    Arbitration, Attribute, GuidInfo, LaneMap, Mad, MellanoxPortInfo, NodeDescription, NodeInfo,
-    PkeyTable, PortInfo, class, method, status,
+    Attribute, GuidInfo, Mad, MellanoxPortInfo, NodeDescription, NodeInfo, PkeyTable, PortInfo,
+    SlToVlTable, VlArbitrationTable, class, method, status,
 };
 
 use super::settings::Role;
@@ -67,8 +67,8 @@ impl Agent<'_> {
     }
 
     fn has_key(&mut self, request: &Mad) -> bool {
-        let key = self.home().info.management_key;
-        key == 0 || key == request.smp().management_key
+        let key = self.home().info.m_key;
+        key == 0 || key == request.smp().m_key
     }
 
     /// Whether the SMP may be carried out. If not, that is counted.
@@ -77,7 +77,7 @@ impl Agent<'_> {
         let info = &mut self.home().info;
         let admitted = has_key || request.method == method::GET && info.protection() < 2;
         if !admitted {
-            tally(&mut info.management_key_violations);
+            tally(&mut info.m_key_violations);
         }
         admitted
     }
@@ -100,13 +100,13 @@ impl Agent<'_> {
             (PortInfo::ID, _) => self.answer_port_info(request, exit.into(), hides_key),
             (GuidInfo::ID, _) => self.home().tables.answer_guids(request),
             (PkeyTable::ID, _) => self.port(named(high))?.tables.answer_pkeys(request, low),
-            (LaneMap::ID, _) => {
+            (SlToVlTable::ID, _) => {
                 let entry = named(entry.into());
                 self.port(entry)?;
                 let tables = &mut self.port(named(exit.into()))?.tables;
                 tables.answer_lane_map(request, entry as u8)
             }
-            (Arbitration::ID, _) => {
+            (VlArbitrationTable::ID, _) => {
                 let tables = &mut self.port(named(low))?.tables;
                 tables.answer_arbitration(request, high)
             }
@@ -131,7 +131,7 @@ impl Agent<'_> {
         let taken = request.method == method::GET || port.set(&new, role);
         let mut shown = port.shown(asked_on);
         if hides_key && shown.protection() > 0 {
-            shown.management_key.set(0);
+            shown.m_key.set(0);
         }
         let status = if taken { 0 } else { status::INVALID_FIELD };
         Ok(request.carrying(&shown).refused(status))

@@ -133,8 +133,8 @@ impl Port {
         Lid(self.info.lid.get())
     }
 
-    pub fn manager_lid(&self) -> Option<Lid> {
-        Some(Lid(self.info.manager_lid.get())).filter(|lid| lid.is_unicast())
+    pub fn sm_lid(&self) -> Option<Lid> {
+        Some(Lid(self.info.sm_lid.get())).filter(|lid| lid.is_unicast())
     }
 
     /// Its LID on the path that these low bits choose.
@@ -225,7 +225,7 @@ impl Port {
             self.state == PortState::Active
                 && self.has_credits
                 && load.largest <= self.mtu.bytes()
-                && self.tables.has_lane(entry, header.level)
+                && self.tables.has_lane(entry, header.sl)
         };
         if !passes {
             self.counters.send_discards += load.packets;

@@ -26,7 +26,7 @@ pub enum Role {
 }
 
 /// PortInfo's code for so many data lanes.
-fn lane_code(lanes: u8) -> u8 {
+fn vl_cap(lanes: u8) -> u8 {
     lanes.max(1).ilog2() as u8 + 1
 }
 
@@ -39,8 +39,8 @@ pub fn first_info(limits: &PortLimits, capabilities: u32) -> PortInfo {
     info.set_link_down_state(PortInfo::POLLING);
     info.set_max_mtu(limits.max_mtu);
     info.set_mtu(Port::FIRST_MTU.code());
-    info.set_lane_code(lane_code(limits.lanes));
-    info.set_operational_lanes(info.lane_code());
+    info.set_vl_cap(vl_cap(limits.lanes));
+    info.set_operational_vls(info.vl_cap());
     info.set_high_entries(ARBITRATION_ENTRIES);
     info.set_low_entries(ARBITRATION_ENTRIES);
     info.set_response_time(RESPONSE_TIME);
@@ -51,9 +51,9 @@ pub fn first_info(limits: &PortLimits, capabilities: u32) -> PortInfo {
 impl Port {
     /// Offers no more data lanes than its host asks for.
     pub fn limit_lanes(&mut self, lanes: u8) {
-        let (code, info) = (lane_code(lanes.min(self.limits.lanes)), &mut self.info);
-        info.set_lane_code(code);
-        info.set_operational_lanes(info.operational_lanes().min(code));
+        let (code, info) = (vl_cap(lanes.min(self.limits.lanes)), &mut self.info);
+        info.set_vl_cap(code);
+        info.set_operational_vls(info.operational_vls().min(code));
     }
 
     pub(super) fn shown(&self, asked_on: u8) -> PortInfo {
@@ -75,7 +75,7 @@ impl Port {
     pub(super) fn set(&mut self, new: &PortInfo, role: Role) -> bool {
         let (has_address, has_link) = (role != Role::External, role != Role::Internal);
         let unusable = |lid: u16| lid > Lid::LAST_UNICAST.0;
-        if has_address && (unusable(new.lid.get()) || unusable(new.manager_lid.get()))
+        if has_address && (unusable(new.lid.get()) || unusable(new.sm_lid.get()))
             || has_link && !self.is_possible(new)
         {
             return false;
@@ -113,20 +113,20 @@ impl Port {
             )
             && self.has_extended_speeds(new)
             && (1..=self.info.max_mtu()).contains(&new.mtu())
-            && new.operational_lanes() <= self.info.lane_code()
+            && new.operational_vls() <= self.info.vl_cap()
     }
 
     fn set_address(&mut self, new: &PortInfo) {
         let info = &mut self.info;
         (info.lid, info.gid_prefix) = (new.lid, new.gid_prefix);
         self.path_mask = (1 << new.lmc()) - 1;
-        info.manager_lid = new.manager_lid;
-        info.set_manager_level(new.manager_level());
+        info.sm_lid = new.sm_lid;
+        info.set_sm_sl(new.sm_sl());
         info.set_subnet_timeout(new.subnet_timeout());
-        info.management_key = new.management_key;
-        info.management_key_lease = new.management_key_lease;
+        info.m_key = new.m_key;
+        info.m_key_lease = new.m_key_lease;
         info.set_protection(new.protection());
-        info.management_key_violations = new.management_key_violations;
+        info.m_key_violations = new.m_key_violations;
         (info.pkey_violations, info.qkey_violations) = (new.pkey_violations, new.qkey_violations);
     }
 
@@ -143,9 +143,9 @@ impl Port {
             let enabled = new.extended_speeds_enabled() & info.extended_speeds_supported();
             info.set_extended_speeds_enabled(enabled);
         }
-        if new.operational_lanes() != UNCHANGED {
-            self.has_credits &= new.operational_lanes() == info.operational_lanes();
-            info.set_operational_lanes(new.operational_lanes());
+        if new.operational_vls() != UNCHANGED {
+            self.has_credits &= new.operational_vls() == info.operational_vls();
+            info.set_operational_vls(new.operational_vls());
         }
         info.set_high_limit(new.high_limit());
         info.set_stall_count(new.stall_count());

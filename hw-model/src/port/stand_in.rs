@@ -40,7 +40,7 @@ impl Passage {
     #[inline]
     pub fn admits(self, header: &Header, load: Load) -> bool {
         load.largest <= self.largest.into()
-            && self.levels >> (header.level % LEVELS) & 1 != 0
+            && self.levels >> (header.sl % LEVELS) & 1 != 0
             && (self.partitioned == 0 || header.pkey == Pkey::DEFAULT)
     }
 }
@@ -83,10 +83,10 @@ impl Port {
 
     /// What [`Self::lets_out`] would pass.
     pub fn passage_out(&self, entry: u8) -> Option<Passage> {
-        let levels = (0..LEVELS).filter(|&level| self.tables.has_lane(entry, level));
+        let levels = (0..LEVELS).filter(|&sl| self.tables.has_lane(entry, sl));
         Some(Passage {
             largest: self.mtu.bytes() as u16,
-            levels: levels.map(|level| 1 << level).sum(),
+            levels: levels.map(|sl| 1 << sl).sum(),
             ..(self.passage(self.enforces_outbound)).filter(|_| self.has_credits)?
         })
     }

@@ -2,8 +2,10 @@
 
 use rustc_hash::FxHashMap;
 use uhca_fw_cmds::port::PortLimits;
-use uhca_ib_wire::mad::{Arbitration, GuidInfo, LaneMap, Mad, PkeyTable, method, status};
-use uhca_ib_wire::packet::MANAGEMENT_LANE;
+use uhca_ib_wire::mad::{
+    GuidInfo, Mad, PkeyTable, SlToVlTable, VlArbitrationTable, method, status,
+};
+use uhca_ib_wire::packet::VL15;
 use uhca_ib_wire::{Guid, Pkey};
 use zerocopy::FromZeros;
 
@@ -16,9 +18,9 @@ pub struct Tables {
     pkeys: Box<[Pkey]>,
     guids: Box<[Guid]>,
     /// By the port that a packet entered by: 0 on a card. Without one, every level takes lane 0.
-    lane_maps: FxHashMap<u8, LaneMap>,
+    lane_maps: FxHashMap<u8, SlToVlTable>,
     /// By block. Links have no lanes to arbitrate between, so these are only kept.
-    arbitration: FxHashMap<u16, Arbitration>,
+    arbitration: FxHashMap<u16, VlArbitrationTable>,
 }
 
 impl Tables {
@@ -58,9 +60,9 @@ impl Tables {
 
     /// A manager closes a service level by mapping it to the lane that no data may take.
     #[inline]
-    pub fn has_lane(&self, entry: u8, level: u8) -> bool {
+    pub fn has_lane(&self, entry: u8, sl: u8) -> bool {
         self.lane_maps.is_empty()
-            || (self.lane_maps.get(&entry)).is_none_or(|map| map.lane(level) != MANAGEMENT_LANE)
+            || (self.lane_maps.get(&entry)).is_none_or(|map| map.vl(sl) != VL15)
     }
 
     pub fn answer_pkeys(&mut self, request: Mad, block: u16) -> Reply {
@@ -98,14 +100,14 @@ impl Tables {
             self.lane_maps.insert(entry, request.value());
         }
         let map = self.lane_maps.get(&entry).copied();
-        Ok(request.answered(&map.unwrap_or_else(LaneMap::new_zeroed)))
+        Ok(request.answered(&map.unwrap_or_else(SlToVlTable::new_zeroed)))
     }
 
     pub fn answer_arbitration(&mut self, request: Mad, block: u16) -> Reply {
-        if ![Arbitration::LOW, Arbitration::HIGH].contains(&block) {
+        if ![VlArbitrationTable::LOW, VlArbitrationTable::HIGH].contains(&block) {
             return Err(status::INVALID_FIELD);
         }
-        let table = (self.arbitration.entry(block)).or_insert_with(Arbitration::new_zeroed);
+        let table = (self.arbitration.entry(block)).or_insert_with(VlArbitrationTable::new_zeroed);
         if request.method == method::SET {
             *table = request.value();
             table.entries[ARBITRATION_ENTRIES.into()..].zero();

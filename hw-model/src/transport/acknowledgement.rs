@@ -3,7 +3,7 @@
 use uhca_fw_cmds::cqe::Syndrome;
 use uhca_fw_cmds::wqe::SendOpcode;
 use uhca_ib_wire::Psn;
-use uhca_ib_wire::transport::{RNR_RETRY_FOREVER, Verdict, rnr_delay};
+use uhca_ib_wire::transport::{RNR_RETRY_FOREVER, Verdict, rnr_timer};
 
 use super::Qp;
 use super::burst::{Burst, Operation, Payload};
@@ -142,7 +142,7 @@ impl Qp {
             requester.rnr_retries_used += 1;
         }
         // The peer is alive, so losses start to count afresh.
-        (requester.wait, requester.retries_used) = (Wait::NotReady(chip.now + rnr_delay(delay)), 0);
+        (requester.wait, requester.retries_used) = (Wait::NotReady(chip.now + rnr_timer(delay)), 0);
         self.rewind(chip);
     }
 

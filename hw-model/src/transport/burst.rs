@@ -4,7 +4,7 @@ use uhca_fw_cmds::context::Service;
 use uhca_fw_cmds::cqe::Arrival;
 use uhca_ib_wire::header::Grh;
 use uhca_ib_wire::mad::{GENERAL_SERVICES_QKEY, Mad};
-use uhca_ib_wire::packet::MANAGEMENT_LANE;
+use uhca_ib_wire::packet::VL15;
 use uhca_ib_wire::transport::Verdict;
 use uhca_ib_wire::{Lid, Mtu, Pkey, Psn, Qpn};
 use zerocopy::IntoBytes;
@@ -45,13 +45,13 @@ pub enum Operation {
 
 #[derive(Clone, Copy, Debug)]
 pub struct Header {
-    /// [`MANAGEMENT_LANE`], or 0 for all data.
-    pub lane: u8,
+    /// [`VL15`], or 0 for all data.
+    pub vl: u8,
     /// Whether a link has broken its CRC.
     pub damaged: bool,
     pub slid: Lid,
     pub dlid: Lid,
-    pub level: u8,
+    pub sl: u8,
     pub grh: Option<Grh>,
     pub pkey: Pkey,
     pub service: Service,
@@ -76,7 +76,7 @@ pub struct Header {
 impl Header {
     #[inline]
     pub fn is_management(&self) -> bool {
-        self.lane == MANAGEMENT_LANE
+        self.vl == VL15
     }
 
     /// What the send that it ends is to a receive queue.
@@ -92,11 +92,11 @@ impl Header {
 impl Default for Header {
     fn default() -> Self {
         Self {
-            lane: 0,
+            vl: 0,
             damaged: false,
             slid: Lid(0),
             dlid: Lid(0),
-            level: 0,
+            sl: 0,
             grh: None,
             pkey: Pkey::DEFAULT,
             service: Service::RC,
@@ -123,13 +123,13 @@ pub struct Burst {
 impl Burst {
     /// A MAD between two QP0s or two QP1s, as its class has it.
     pub fn of_mad(mad: &Mad, slid: Lid, dlid: Lid) -> Self {
-        let (lane, qpn, qkey) = if mad.is_smp() {
-            (MANAGEMENT_LANE, Qpn::SUBNET_MANAGEMENT, 0)
+        let (vl, qpn, qkey) = if mad.is_smp() {
+            (VL15, Qpn::SUBNET_MANAGEMENT, 0)
         } else {
             (0, Qpn::GENERAL_SERVICES, GENERAL_SERVICES_QKEY)
         };
         let header = Header {
-            lane,
+            vl,
             slid,
             dlid,
             service: Service::UD,

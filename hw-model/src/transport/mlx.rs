@@ -3,7 +3,7 @@
 use uhca_fw_cmds::context::Service;
 use uhca_fw_cmds::cqe::Syndrome;
 use uhca_fw_cmds::wqe::MlxFlags;
-use uhca_ib_wire::packet::{Envelope, Extension, MANAGEMENT_LANE, Packet};
+use uhca_ib_wire::packet::{Envelope, Extension, Packet, VL15};
 use uhca_ib_wire::{Lid, Qpn};
 
 use super::Qp;
@@ -39,11 +39,7 @@ impl Qp {
             return Err(Syndrome::LOCAL_LENGTH);
         }
         burst.header = Header {
-            lane: if flags.management_lane {
-                MANAGEMENT_LANE
-            } else {
-                0
-            },
+            vl: if flags.management_lane { VL15 } else { 0 },
             // The host gives only the path bits of the source LID.
             slid: if flags.permissive {
                 Lid::PERMISSIVE
@@ -51,7 +47,7 @@ impl Qp {
                 chip.ports[self.port].source_lid(envelope.slid.0)
             },
             dlid: Lid(flags.dlid),
-            level: flags.level,
+            sl: flags.level,
             grh: envelope.grh,
             pkey: envelope.pkey,
             destination: envelope.destination,
@@ -71,7 +67,7 @@ impl Qp {
 
     fn flaw(&self, flags: &MlxFlags, envelope: &Envelope, source: Qpn) -> Option<&'static str> {
         let is_qp0 = self.wire_number == Qpn::SUBNET_MANAGEMENT;
-        let lanes = [flags.management_lane, envelope.lane == MANAGEMENT_LANE];
+        let lanes = [flags.management_lane, envelope.vl == VL15];
         let flaws = [
             (lanes != [is_qp0; 2], "VL15 is for QP0, and for it alone"),
             (
@@ -79,7 +75,7 @@ impl Qp {
                 "on the wire its number is 0 or 1",
             ),
             (
-                (Lid(flags.dlid), flags.level) != (envelope.dlid, envelope.level),
+                (Lid(flags.dlid), flags.level) != (envelope.dlid, envelope.sl),
                 "the control segment has another DLID or SL than the LRH",
             ),
             (

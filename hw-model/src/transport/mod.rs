@@ -80,13 +80,13 @@ impl Qp {
 
     /// Its context as it stands.
     pub fn snapshot(&self) -> QpContext {
-        let (send_psn, receive_psn) = (
+        let (sq_psn, rq_psn) = (
             self.requester.next_psn().get(),
             self.responder.expected.get(),
         );
         QpContext {
-            send_psn,
-            receive_psn,
+            send_psn: sq_psn,
+            receive_psn: rq_psn,
             ..self.context
         }
     }
@@ -115,14 +115,14 @@ impl Qp {
     /// Takes up the LID, GID and P_Key that its port has now.
     pub fn readdress(&mut self, chip: &Chip) {
         let context = &self.context;
-        let level = if chip.family == Family::Mlx4 {
+        let sl = if chip.family == Family::Mlx4 {
             context.schedule.level
         } else {
             context.route.level
         };
         self.path = Header {
             destination: Qpn::new(context.peer),
-            level,
+            sl,
             ..self.header_for(chip, &context.route)
         };
     }
@@ -138,7 +138,7 @@ impl Qp {
         Header {
             slid: port.source_lid(route.path_bits.into()),
             dlid: Lid(route.dlid),
-            level: route.level,
+            sl: route.level,
             grh: route.global.then(|| {
                 Grh::new(
                     port.gid(route.gid_index),

@@ -472,7 +472,7 @@ impl Qp {
                 .unwrap_or(Cqe::pkey_in_immediate(chip.family, pkey_index)),
             source_qpn,
             slid: header.slid.0,
-            level: header.level,
+            level: header.sl,
             global: header.grh.is_some(),
             ..Default::default()
         };

@@ -69,10 +69,10 @@ impl Header {
             Operation::Send | Operation::Write(_) | Operation::Read(_) | Operation::Atomic { .. }
         );
         let mut packet = Envelope::default();
-        (packet.level, packet.slid, packet.dlid) = (self.level, self.slid, self.dlid);
+        (packet.sl, packet.slid, packet.dlid) = (self.sl, self.slid, self.dlid);
         (packet.grh, packet.pkey) = (self.grh, self.pkey);
         (packet.destination, packet.psn) = (self.destination, self.psn);
-        packet.lane = self.lane;
+        packet.vl = self.vl;
         packet.opcode = transport.opcode(self.action());
         packet.solicited = self.solicited && self.last;
         packet.ack_request = transport == Transport::Rc && is_request && self.last;

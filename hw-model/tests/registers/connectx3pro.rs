@@ -8,7 +8,7 @@ use uhca_fw_cmds::hcr::Status;
 use uhca_fw_cmds::wqe::{DataSegment, SendOpcode};
 use uhca_fw_cmds::{Layout, PAGE_BYTES};
 use uhca_hw_model::{CardSpec, Rule};
-use uhca_ib_wire::mad::{LaneMap, Mad, PkeyTable, PortInfo};
+use uhca_ib_wire::mad::{Mad, PkeyTable, PortInfo, SlToVlTable};
 use zerocopy::{FromZeros, IntoBytes, transmute};
 
 use crate::host::{DATA, Host, OUTPUT};
@@ -112,12 +112,12 @@ fn each_set_that_changes_a_port_is_an_event() {
     host.prepare();
     host.run::<MapEq>(EQ, &EventKind::PORT_MANAGEMENT.mask());
     let mut info = PortInfo::new_zeroed();
-    (info.lid, info.manager_lid) = (LID.into(), 0x123.into());
+    (info.lid, info.sm_lid) = (LID.into(), 0x123.into());
     info.gid_prefix.set(0xfe80 << 48);
     info.set_mtu(4);
     let mut pkeys = PkeyTable::new_zeroed();
     pkeys.pkeys[9].set(0x8001);
-    let lanes = LaneMap { lanes: [0x10; 8] };
+    let lanes = SlToVlTable { lanes: [0x10; 8] };
     for set in [Mad::set(0, &info), Mad::set(2, &pkeys), Mad::set(0, &lanes)] {
         for _ in 0..2 {
             host.run::<MadIfc>(1, &Bytes(transmute!(set)));

@@ -24,7 +24,7 @@ struct Smp {
 impl Smp {
     fn new() -> Self {
         let mut envelope = Envelope::default();
-        (envelope.lane, envelope.dlid, envelope.opcode) = (15, Lid(LID), 0x64);
+        (envelope.vl, envelope.dlid, envelope.opcode) = (15, Lid(LID), 0x64);
         envelope.pkey = Pkey::DEFAULT;
         Self {
             flags: MlxFlags {
@@ -72,14 +72,14 @@ fn mlx_header() {
     type Mistake = fn(&mut Smp);
     let mistakes: [(Mistake, &str, bool); 7] = [
         (|smp| smp.flags.management_lane = false, "VL15", false),
-        (|smp| smp.envelope.lane = 0, "VL15", true),
+        (|smp| smp.envelope.vl = 0, "VL15", true),
         (
             |smp| smp.source = Qpn::new(QP),
             "its number is 0 or 1",
             true,
         ),
         (|smp| smp.flags.dlid = 0x99, "another DLID or SL", false),
-        (|smp| smp.envelope.level = 3, "another DLID or SL", true),
+        (|smp| smp.envelope.sl = 3, "another DLID or SL", true),
         (|smp| smp.envelope.slid = Lid::PERMISSIVE, "SLR", true),
         (
             |smp| smp.cut += 4,

@@ -86,7 +86,7 @@ macro_rules! explained {
 
 explained! {
     /// Why a peer refused a connection. It displays in words.
-    Reason(u16) {
+    RejectReason(u16) {
         NO_QP = 1, "it has no QP to spare";
         NO_EEC = 2, "it has no end-to-end context to spare";
         NO_RESOURCES = 3, "it lacks the resources";
@@ -100,13 +100,13 @@ explained! {
         NO_RDC = 11, "it has no such reliable datagram channel";
         INVALID_GID = 12, "the path's GID is not its own";
         INVALID_LID = 13, "it cannot use the path's LID";
-        INVALID_LEVEL = 14, "it cannot use the path's service level";
+        INVALID_SL = 14, "it cannot use the path's service level";
         INVALID_TRAFFIC_CLASS = 15, "it cannot use the path's traffic class";
         INVALID_HOP_LIMIT = 16, "it cannot use the path's hop limit";
         INVALID_RATE = 17, "it cannot use the path's rate";
         INVALID_ALTERNATE_GID = 18, "the alternate path's GID is not its own";
         INVALID_ALTERNATE_LID = 19, "it cannot use the alternate path's LID";
-        INVALID_ALTERNATE_LEVEL = 20, "it cannot use the alternate path's service level";
+        INVALID_ALTERNATE_SL = 20, "it cannot use the alternate path's service level";
         INVALID_ALTERNATE_TRAFFIC_CLASS = 21, "it cannot use the alternate path's traffic class";
         INVALID_ALTERNATE_HOP_LIMIT = 22, "it cannot use the alternate path's hop limit";
         INVALID_ALTERNATE_RATE = 23, "it cannot use the alternate path's rate";
@@ -124,7 +124,7 @@ explained! {
     }
 
     /// What a peer said when asked for a datagram service. It displays in words.
-    LookupStatus(u8) {
+    SidrStatus(u8) {
         FOUND = 0, "it has the service";
         INVALID_SERVICE = 1, "nothing there listens for that service; start the server, or check the port";
         BY_PROGRAM = 2, "its program said no";

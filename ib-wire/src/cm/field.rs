@@ -2,7 +2,7 @@
 
 use core::ops::Range;
 
-use super::{BYTES, LookupStatus, Reason, ServiceId, Subject, TransportCode};
+use super::{BYTES, RejectReason, ServiceId, SidrStatus, Subject, TransportCode};
 use crate::{Gid, Guid, Lid, Pkey, Psn, Qpn};
 
 /// Some consecutive bits, counted from the highest of the first byte.
@@ -94,8 +94,8 @@ numbers! {
     Guid: 64, |bits| Guid(bits as u64), |guid| guid.0;
     Gid: 128, |bits| Gid(bits.to_be_bytes()), |gid| u128::from_be_bytes(gid.0);
     ServiceId: 64, |bits| ServiceId(bits as u64), |service| service.0;
-    Reason: 16, |bits| Reason(bits as u16), |reason| reason.0;
-    LookupStatus: 8, |bits| LookupStatus(bits as u8), |status| status.0;
+    RejectReason: 16, |bits| RejectReason(bits as u16), |reason| reason.0;
+    SidrStatus: 8, |bits| SidrStatus(bits as u8), |status| status.0;
     Subject: 2, |bits| Subject(bits as u8), |subject| subject.0;
     TransportCode: 2, |bits| TransportCode(bits as u8), |code| code.0;
 }

@@ -6,7 +6,7 @@ mod codes;
 mod field;
 mod ip;
 
-pub use codes::{LookupStatus, Reason, ServiceId, Subject, TransportCode};
+pub use codes::{RejectReason, ServiceId, SidrStatus, Subject, TransportCode};
 pub use ip::IpHeader;
 
 use crate::mad::{Mad, class, method};
@@ -31,7 +31,7 @@ macro_rules! messages {
         impl Message {
             /// The message in `mad`, if it has one that we know.
             pub fn from_mad(mad: &Mad) -> Option<Self> {
-                let is_ours = (mad.class, mad.method) == (class::CONNECTION, method::SEND);
+                let is_ours = (mad.class, mad.method) == (class::CM, method::SEND);
                 match mad.attribute.get() {
                     $($attribute if is_ours && mad.has_known_version() => Some($name::decode(&mad.body).into()),)*
                     _ => None,
@@ -40,7 +40,7 @@ macro_rules! messages {
 
             /// Its MAD. Bits that a field has no room for are dropped.
             pub fn to_mad(&self, transaction: u64) -> Mad {
-                let mut mad = Mad::new(class::CONNECTION, method::SEND, 0, 0);
+                let mut mad = Mad::new(class::CM, method::SEND, 0, 0);
                 mad.transaction.set(transaction);
                 match self {$(
                     Self::$name(message) => {
@@ -91,7 +91,7 @@ macro_rules! place {
 
 messages! {
     /// REQ: asks for a connection. Its alternate path is left out.
-    Request = 0x10 {
+    Req = 0x10 {
         /// The sender's name for the connection.
         local_id: u32 = 0;
         /// What is asked for.
@@ -101,9 +101,9 @@ messages! {
         /// The sender's QP.
         qpn: Qpn = 32;
         /// The reads and atomics that the sender serves at once.
-        responder_depth: u8 = 35;
+        responder_resources: u8 = 35;
         /// Those that it would have in flight.
-        requester_depth: u8 = 39;
+        initiator_depth: u8 = 39;
         /// The timer code within which the receiver is to answer.
         remote_response_time: u8 = 43, 5;
         /// The kind of QP.
@@ -145,7 +145,7 @@ messages! {
         /// The hop limit of a GRH.
         hop_limit: u8 = 93;
         /// The service level.
-        level: u8 = 94, 4;
+        sl: u8 = 94, 4;
         /// Whether both ports are on one subnet, and so need no GRH.
         subnet_local: bool = 94 + 4;
         /// The timer code for which the receiver's QP is to wait for an acknowledgement.
@@ -155,7 +155,7 @@ messages! {
     }
 
     /// MRA: says that a message has arrived, and that its answer will take a while.
-    Receipt = 0x11 {
+    Mra = 0x11 {
         /// The sender's name for the connection.
         local_id: u32 = 0;
         /// The receiver's.
@@ -167,7 +167,7 @@ messages! {
     }
 
     /// REJ: refuses a connection, or gives up on making one.
-    Reject = 0x12 {
+    Rej = 0x12 {
         /// The sender's name for the connection, or 0.
         local_id: u32 = 0;
         /// The receiver's, or 0 if the sender has not heard it.
@@ -177,7 +177,7 @@ messages! {
         /// How much of `detail` counts.
         detail_bytes: u8 = 9, 7;
         /// Why.
-        reason: Reason = 10;
+        reason: RejectReason = 10;
         /// More about why. After a time-out it is the sender's node GUID.
         detail: [u8; 72] = 12;
         /// For the receiver's program.
@@ -185,7 +185,7 @@ messages! {
     }
 
     /// REP: accepts a request.
-    Reply = 0x13 {
+    Rep = 0x13 {
         /// The sender's name for the connection.
         local_id: u32 = 0;
         /// The receiver's.
@@ -195,12 +195,12 @@ messages! {
         /// The PSN at which the *receiver* is to start.
         psn: Psn = 20;
         /// The reads and atomics that the sender serves at once.
-        responder_depth: u8 = 24;
+        responder_resources: u8 = 24;
         /// Those that it will have in flight.
-        requester_depth: u8 = 25;
+        initiator_depth: u8 = 25;
         /// The timer code within which the sender's card acknowledges a packet.
         ack_delay: u8 = 26, 5;
-        /// 0 to take the alternate path, or [`Reply::NO_FAILOVER`].
+        /// 0 to take the alternate path, or [`Rep::NO_FAILOVER`].
         failover: u8 = 26 + 5, 2;
         /// Whether the sender's acknowledgements count its receives.
         flow_control: bool = 26 + 7;
@@ -215,7 +215,7 @@ messages! {
     }
 
     /// RTU: says that the requester's QP is ready too.
-    Ready = 0x14 {
+    Rtu = 0x14 {
         /// The sender's name for the connection.
         local_id: u32 = 0;
         /// The receiver's.
@@ -225,7 +225,7 @@ messages! {
     }
 
     /// DREQ: ends a connection.
-    Disconnect = 0x15 {
+    Dreq = 0x15 {
         /// The sender's name for the connection.
         local_id: u32 = 0;
         /// The receiver's.
@@ -237,7 +237,7 @@ messages! {
     }
 
     /// DREP: agrees that it has ended.
-    Disconnected = 0x16 {
+    Drep = 0x16 {
         /// The sender's name for the connection.
         local_id: u32 = 0;
         /// The receiver's.
@@ -247,7 +247,7 @@ messages! {
     }
 
     /// SIDR REQ: asks which UD QP offers a service.
-    Lookup = 0x17 {
+    SidrReq = 0x17 {
         /// The sender's name for the question.
         id: u32 = 0;
         /// The partition.
@@ -259,11 +259,11 @@ messages! {
     }
 
     /// SIDR REP: says which, or why none.
-    LookupReply = 0x18 {
+    SidrRep = 0x18 {
         /// The receiver's name for the question.
         id: u32 = 0;
         /// Whether there is such a QP.
-        status: LookupStatus = 4;
+        status: SidrStatus = 4;
         /// The QP.
         qpn: Qpn = 8;
         /// What was asked for.
@@ -275,7 +275,7 @@ messages! {
     }
 }
 
-impl Reply {
+impl Rep {
     /// The `failover` of a sender that does not migrate paths.
     pub const NO_FAILOVER: u8 = 1;
 }

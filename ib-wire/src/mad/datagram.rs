@@ -13,18 +13,18 @@ pub mod class {
     /// Subnet management, routed by LID.
     pub const LID_ROUTED: u8 = 0x01;
     /// Subnet administration: paths, multicast groups and other records.
-    pub const ADMINISTRATION: u8 = 0x03;
+    pub const SA: u8 = 0x03;
     /// Port counters.
     pub const PERFORMANCE: u8 = 0x04;
     /// Connection management.
-    pub const CONNECTION: u8 = 0x07;
+    pub const CM: u8 = 0x07;
     /// Subnet management, routed by a list of ports.
     pub const DIRECTED_ROUTE: u8 = 0x81;
 
     /// The version of `class` that is spoken here.
     pub const fn version(class: u8) -> u8 {
         match class {
-            ADMINISTRATION | CONNECTION => 2,
+            SA | CM => 2,
             _ => 1,
         }
     }
@@ -33,7 +33,7 @@ pub mod class {
     pub(crate) const fn start(class: u8) -> usize {
         match class {
             LID_ROUTED | DIRECTED_ROUTE | PERFORMANCE => 64,
-            ADMINISTRATION => 56,
+            SA => 56,
             _ => super::HEADER_BYTES,
         }
     }
@@ -270,7 +270,7 @@ fn copy_what_fits(to: &mut [u8], from: &[u8]) {
 }
 
 attributes! {
-    class::ADMINISTRATION;
+    class::SA;
 
     /// What an agent offers. Every class but subnet management has it: ask others with [`Mad::new`].
     ClassPortInfo = 0x01 {

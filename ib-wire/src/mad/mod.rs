@@ -20,16 +20,17 @@ pub use counters::{PortCounters, PortCountersExtended};
 pub use datagram::{Attribute, ClassPortInfo, MAD_BYTES, Mad, class, method, status};
 pub use mgid::{PortSpace, broadcast_mgid, mgid_of};
 pub use node::{
-    Arbitration, GuidInfo, LaneMap, MellanoxPortInfo, NodeDescription, NodeInfo, PkeyTable,
+    GuidInfo, MellanoxPortInfo, NodeDescription, NodeInfo, PkeyTable, SlToVlTable,
+    VlArbitrationTable,
 };
 pub use port::{PortInfo, PortState, capability};
 pub use rate::Rate;
 pub use records::{
-    ManagerRecord, MemberRecord, NodeRecord, PathRecord, PortInfoRecord, join_state, selector,
+    McMemberRecord, NodeRecord, PathRecord, PortInfoRecord, SmInfoRecord, join_state, selector,
 };
 pub use route::{At, Hop, Route, SmpFields};
 pub use speed::Speed;
-pub use subnet::{ManagerInfo, Notice};
+pub use subnet::{Notice, SmInfo};
 pub use switch::{LinearTable, MulticastTable, SwitchInfo};
 
 /// The Q_Key of every QP1.

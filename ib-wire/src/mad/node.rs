@@ -54,13 +54,13 @@ attributes! {
     }
 
     /// Which lane each service level takes.
-    LaneMap = 0x17 {
+    SlToVlTable = 0x17 {
         /// A nibble per level.
         pub lanes: [u8; 8],
     }
 
     /// A block of the table by which a port's lanes take turns.
-    Arbitration = 0x18 {
+    VlArbitrationTable = 0x18 {
         /// A lane and its weight in each.
         pub entries: [[u8; 2]; 32],
     }
@@ -95,11 +95,11 @@ impl NodeInfo {
     pub const SWITCH: u8 = 2;
 }
 
-impl LaneMap {
+impl SlToVlTable {
     /// The lane of a service level.
-    pub fn lane(&self, level: u8) -> u8 {
-        let pair = self.lanes[usize::from(level / 2) % self.lanes.len()];
-        if level.is_multiple_of(2) {
+    pub fn vl(&self, sl: u8) -> u8 {
+        let pair = self.lanes[usize::from(sl / 2) % self.lanes.len()];
+        if sl.is_multiple_of(2) {
             pair >> 4
         } else {
             pair & 0xf
@@ -107,7 +107,7 @@ impl LaneMap {
     }
 }
 
-impl Arbitration {
+impl VlArbitrationTable {
     /// The block, in the modifier's upper half, with the first entries of low priority.
     pub const LOW: u16 = 1;
     /// The block with the first entries of high priority.

@@ -9,17 +9,17 @@ use super::{Rate, Speed, class};
 /// The bits of [`PortInfo::capabilities`].
 pub mod capability {
     /// A subnet manager runs on the port.
-    pub const IS_MANAGER: u32 = 1 << 1;
+    pub const IS_SM: u32 = 1 << 1;
     /// It sends traps.
     pub const TRAPS: u32 = 1 << 3;
-    /// It has a [`LaneMap`](crate::mad::LaneMap).
-    pub const LANE_MAP: u32 = 1 << 6;
+    /// It has a [`SlToVlTable`](crate::mad::SlToVlTable).
+    pub const SL_TO_VL: u32 = 1 << 6;
     /// Its node has a system image GUID.
     pub const SYSTEM_IMAGE_GUID: u32 = 1 << 11;
     /// It has speeds past 10 Gb/s a lane.
     pub const EXTENDED_SPEEDS: u32 = 1 << 14;
     /// A connection manager runs on it.
-    pub const CONNECTION_MANAGER: u32 = 1 << 16;
+    pub const IS_CM: u32 = 1 << 16;
     /// It sends a trap when these bits change.
     pub const CAPABILITY_TRAP: u32 = 1 << 22;
     /// It can be asked to [reregister](super::PortInfo::reregister).
@@ -32,18 +32,18 @@ attributes! {
     /// A port's addresses and link. The fields narrower than a byte have accessors.
     PortInfo = 0x15 {
         /// The M_Key that a manager must show; 0 asks for none.
-        pub management_key: U64,
+        pub m_key: U64,
         /// The subnet's prefix.
         pub gid_prefix: U64,
         /// The port's address; 0 until a manager gives it one.
         pub lid: U16,
         /// The manager's address.
-        pub manager_lid: U16,
+        pub sm_lid: U16,
         /// What the port offers: see [`capability`].
         pub capabilities: U32,
         diagnostic: U16,
         /// The seconds for which the M_Key outlives a violation; 0 is for ever.
-        pub management_key_lease: U16,
+        pub m_key_lease: U16,
         /// The port asked.
         pub local_port: u8,
         /// The widths allowed: 1 is 1X, 2 is 4X, 4 is 8X, 8 is 12X.
@@ -56,7 +56,7 @@ attributes! {
         lanes: U32,
         limits: U32,
         /// Packets dropped for their M_Key.
-        pub management_key_violations: U16,
+        pub m_key_violations: U16,
         /// Packets dropped for their P_Key.
         pub pkey_violations: U16,
         /// Packets dropped for their Q_Key.
@@ -164,12 +164,12 @@ impl PortInfo {
         /// The code of the MTU in use.
         mtu, set_mtu: lanes[31:28];
         /// The service level on which to reach the manager.
-        manager_level, set_manager_level: lanes[27:24];
+        sm_sl, set_sm_sl: lanes[27:24];
         /// The data lanes possible: 1 for one, 2 for two, 3 for four, 4 for eight.
-        lane_code, set_lane_code: lanes[23:20];
+        vl_cap, set_vl_cap: lanes[23:20];
         /// How much the high-priority lanes may send before a low one has its turn.
         high_limit, set_high_limit: lanes[15:8];
-        /// The entries in the high-priority [`Arbitration`](super::Arbitration) table.
+        /// The entries in the high-priority [`VlArbitrationTable`](super::Arbitration) table.
         high_entries, set_high_entries: lanes[7:0];
         /// The entries in the low-priority one.
         low_entries, set_low_entries: limits[31:24];
@@ -179,8 +179,8 @@ impl PortInfo {
         stall_count, set_stall_count: limits[15:13];
         /// A packet waits at the head of a switch's queue for 4.096 µs times two to this power.
         head_of_queue_life, set_head_of_queue_life: limits[12:8];
-        /// The data lanes in use, coded as [`Self::lane_code`] is.
-        operational_lanes, set_operational_lanes: limits[7:4];
+        /// The data lanes in use, coded as [`Self::vl_cap`] is.
+        operational_vls, set_operational_vls: limits[7:4];
         /// Whether a switch checks the P_Key of what comes in by this port.
         enforces_inbound, set_enforces_inbound: limits[3];
         /// Whether it checks what goes out.

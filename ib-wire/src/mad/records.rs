@@ -2,7 +2,7 @@
 
 use zerocopy::big_endian::{U16, U32, U64};
 
-use super::{ManagerInfo, NodeDescription, NodeInfo, PortInfo, class};
+use super::{NodeDescription, NodeInfo, PortInfo, SmInfo, class};
 
 /// How a record's MTU, rate or packet life is meant.
 pub mod selector {
@@ -16,7 +16,7 @@ pub mod selector {
     pub const BEST: u8 = 3;
 }
 
-/// The bits of [`MemberRecord::join_state`]. A port may hold several.
+/// The bits of [`McMemberRecord::join_state`]. A port may hold several.
 pub mod join_state {
     /// Sends and receives, creates the group and keeps it alive.
     pub const FULL: u8 = 1;
@@ -34,7 +34,7 @@ pub mod join_state {
 }
 
 attributes! {
-    class::ADMINISTRATION;
+    class::SA;
 
     /// A node, as seen through one of its LIDs.
     NodeRecord = 0x11 {
@@ -59,12 +59,12 @@ attributes! {
     }
 
     /// SMInfoRecord: a subnet manager.
-    ManagerRecord = 0x18 {
+    SmInfoRecord = 0x18 {
         /// Its port's address.
         pub lid: U16,
         reserved: U16,
         /// Who it is.
-        pub info: ManagerInfo,
+        pub info: SmInfo,
     }
 
     /// A way from one port to another.
@@ -95,7 +95,7 @@ attributes! {
     }
 
     /// MCMemberRecord: a multicast group, and one port's part in it.
-    MemberRecord = 0x38 {
+    McMemberRecord = 0x38 {
         /// The group's GID. Zero asks the administrator to choose one.
         pub mgid: [u8; 16],
         /// The member's GID.
@@ -146,7 +146,7 @@ impl PortInfoRecord {
     pub const BY_CAPABILITIES: u64 = 1 << 7;
 }
 
-impl ManagerRecord {
+impl SmInfoRecord {
     /// Mask: `lid`.
     pub const BY_LID: u64 = 1 << 0;
     /// Mask: `guid`.
@@ -178,8 +178,8 @@ impl PathRecord {
     pub const BY_PKEY: u64 = 1 << 13;
     /// Mask: `qos_class`.
     pub const BY_QOS_CLASS: u64 = 1 << 14;
-    /// Mask: `level`.
-    pub const BY_LEVEL: u64 = 1 << 15;
+    /// Mask: `sl`.
+    pub const BY_SL: u64 = 1 << 15;
     /// Mask: `mtu_selector`.
     pub const BY_MTU_SELECTOR: u64 = 1 << 16;
     /// Mask: `mtu`.
@@ -205,7 +205,7 @@ impl PathRecord {
         /// The class of service asked for.
         qos_class, set_qos_class: quality[15:4] as u16;
         /// The service level.
-        level, set_level: quality[3:0];
+        sl, set_sl: quality[3:0];
         /// How `mtu` is meant: a [`selector`].
         mtu_selector, set_mtu_selector: mtu[7:6];
         /// The code of an [`Mtu`](crate::Mtu).
@@ -221,7 +221,7 @@ impl PathRecord {
     }
 }
 
-impl MemberRecord {
+impl McMemberRecord {
     /// Mask: `mgid`.
     pub const BY_MGID: u64 = 1 << 0;
     /// Mask: `port_gid`.
@@ -246,8 +246,8 @@ impl MemberRecord {
     pub const BY_LIFE_SELECTOR: u64 = 1 << 10;
     /// Mask: `life`.
     pub const BY_LIFE: u64 = 1 << 11;
-    /// Mask: `level`.
-    pub const BY_LEVEL: u64 = 1 << 12;
+    /// Mask: `sl`.
+    pub const BY_SL: u64 = 1 << 12;
     /// Mask: `flow_label`.
     pub const BY_FLOW_LABEL: u64 = 1 << 13;
     /// Mask: `hop_limit`.
@@ -264,7 +264,7 @@ impl MemberRecord {
         | Self::BY_QKEY
         | Self::BY_TRAFFIC_CLASS
         | Self::BY_PKEY
-        | Self::BY_LEVEL
+        | Self::BY_SL
         | Self::BY_FLOW_LABEL;
     /// The Q_Key of IPoIB's broadcast group, by custom.
     pub const IPOIB_QKEY: u32 = 0x0b1b;
@@ -287,7 +287,7 @@ impl MemberRecord {
         /// A packet arrives within 4.096 µs times two to this power.
         life, set_life: life[5:0];
         /// The service level.
-        level, set_level: flow[31:28];
+        sl, set_sl: flow[31:28];
         /// For the global route header.
         flow_label, set_flow_label: flow[27:8] as u32;
         /// How many routers its packets may cross.

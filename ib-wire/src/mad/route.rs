@@ -11,7 +11,7 @@ layouts! {
     /// The body of a subnet management packet.
     SmpFields {
         /// The M_Key that the sender shows.
-        pub management_key: U64,
+        pub m_key: U64,
         /// Who sent it by LID to where the directed route starts; permissive if that is the sender.
         pub source: U16,
         /// Where it goes by LID from the directed route's end; permissive if it stops there.

@@ -5,7 +5,7 @@ use zerocopy::big_endian::{U16, U32, U64};
 use super::{Attribute, Mad, class};
 
 /// The bytes of records in one MAD.
-pub const DATA_BYTES: usize = class::room(class::ADMINISTRATION);
+pub const DATA_BYTES: usize = class::room(class::SA);
 /// The bytes of each segment that RMPP counts as payload, though they are the SA's header.
 pub const HEADER_BYTES: usize = 20;
 
@@ -63,7 +63,7 @@ layouts! {
         /// Its place in a table.
         pub rmpp: Rmpp,
         /// The SM_Key, by which an asker is trusted.
-        pub manager_key: U64,
+        pub sm_key: U64,
         /// From one record to the next, in units of 8 bytes.
         pub stride: U16,
         reserved: U16,
@@ -113,7 +113,7 @@ impl SaFields {
 impl Mad {
     /// A request to the administrator about the fields of `record` that `mask` names.
     pub fn query<A: Attribute>(method: u8, mask: u64, record: &A) -> Self {
-        let mut mad = Self::new(class::ADMINISTRATION, method, A::ID, 0).carrying(record);
+        let mut mad = Self::new(class::SA, method, A::ID, 0).carrying(record);
         mad.sa_mut().mask.set(mask);
         mad
     }

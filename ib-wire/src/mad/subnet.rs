@@ -10,7 +10,7 @@ attributes! {
     class::LID_ROUTED;
 
     /// SMInfo: who a subnet manager is, and what it is doing.
-    ManagerInfo = 0x20 {
+    SmInfo = 0x20 {
         /// The GUID of its port.
         pub guid: U64,
         /// The SM_Key, or 0 to those who do not know it.
@@ -39,7 +39,7 @@ attributes! {
     }
 }
 
-impl ManagerInfo {
+impl SmInfo {
     /// The `state` of one that has been told to stop.
     pub const NOT_ACTIVE: u8 = 0;
     /// The `state` of one that is looking for others.

@@ -19,7 +19,7 @@ pub const VCRC_BYTES: usize = 2;
 /// The bytes that every packet has before its VCRC: an LRH, a BTH and an ICRC.
 pub const LEAST_BYTES: usize = size_of::<Lrh>() + size_of::<Bth>() + ICRC_BYTES;
 /// VL15, which carries subnet management and nothing else.
-pub const MANAGEMENT_LANE: u8 = 15;
+pub const VL15: u8 = 15;
 
 const ICRC: Crc<u32> = Crc::<u32>::new(&CRC_32_ISO_HDLC);
 const VCRC: Crc<u16> = Crc::<u16>::new(&Algorithm {
@@ -38,9 +38,9 @@ const VCRC: Crc<u16> = Crc::<u16>::new(&Algorithm {
 #[non_exhaustive]
 pub struct Envelope {
     /// The virtual lane.
-    pub lane: u8,
+    pub vl: u8,
     /// The service level.
-    pub level: u8,
+    pub sl: u8,
     /// The port addressed.
     pub dlid: Lid,
     /// The sending port.

@@ -4,7 +4,7 @@ use alloc::collections::{BTreeMap, BTreeSet};
 use alloc::vec::Vec;
 
 use uhca_ib_wire::mad::sa::status::{INVALID_REQUEST, NO_RESOURCES, TOO_FEW_COMPONENTS};
-use uhca_ib_wire::mad::{MemberRecord, Rate, broadcast_mgid, join_state};
+use uhca_ib_wire::mad::{McMemberRecord, Rate, broadcast_mgid, join_state};
 use uhca_ib_wire::{Gid, Guid, Lid, Mtu, Pkey};
 use zerocopy::FromZeros;
 
@@ -15,7 +15,7 @@ use crate::map::End;
 use crate::switch::Switch;
 use crate::{MAX_GROUPS, PACKET_LIFE};
 
-use MemberRecord as R;
+use McMemberRecord as R;
 
 /// What every card of the kind can carry.
 const BROADCAST: Capacity = Capacity {
@@ -56,7 +56,7 @@ impl Group {
         query.agrees(group, R::BY_QKEY, |r| r.qkey)
             && query.agrees(group, R::BY_PKEY, |r| Pkey(r.pkey.get()).full())
             && query.agrees(group, R::BY_TRAFFIC_CLASS, |r| r.traffic_class)
-            && query.agrees(group, R::BY_LEVEL, R::level)
+            && query.agrees(group, R::BY_SL, R::sl)
             && query.agrees(group, R::BY_FLOW_LABEL, R::flow_label)
             && query.agrees(group, R::BY_HOP_LIMIT, R::hop_limit)
     }
@@ -240,7 +240,7 @@ impl Groups {
 
         let mut record = R::new_zeroed();
         (record.qkey, record.traffic_class) = (asked.qkey, asked.traffic_class);
-        record.set_level(asked.level());
+        record.set_sl(asked.sl());
         record.set_flow_label(asked.flow_label());
         record.set_hop_limit(query.wants(R::BY_HOP_LIMIT, R::hop_limit).unwrap_or(0));
         let mlid = self.free_mlid(subnet, Lid(asked.mlid.get()));

@@ -1,7 +1,7 @@
 //! Records of nodes, ports and the manager, as `saquery` lists them.
 
 use uhca_ib_wire::Guid;
-use uhca_ib_wire::mad::{ManagerRecord, NodeRecord, PortInfoRecord};
+use uhca_ib_wire::mad::{NodeRecord, PortInfoRecord, SmInfoRecord};
 use zerocopy::FromZeros;
 
 use super::query::Query;
@@ -47,7 +47,7 @@ pub fn ports(
         under_lid.filter_map(move |(end, port)| {
             let mut record = R::new_zeroed();
             (record.lid, record.port, record.info) = (lid.0.into(), end.port, port.info?);
-            record.info.management_key.set(0);
+            record.info.m_key.set(0);
             Some(record)
         })
     });
@@ -60,8 +60,8 @@ pub fn ports(
     }))
 }
 
-pub fn managers(subnet: &Subnet, query: Query<ManagerRecord>) -> Answer<Option<ManagerRecord>> {
-    use ManagerRecord as R;
+pub fn managers(subnet: &Subnet, query: Query<SmInfoRecord>) -> Answer<Option<SmInfoRecord>> {
+    use SmInfoRecord as R;
     let query = query.only_by(R::BY_LID | R::BY_GUID)?;
     let own = subnet.lids.of(Guid(subnet.manager.guid.get())).map(|lid| {
         let mut record = R::new_zeroed();

@@ -11,8 +11,8 @@ use alloc::vec::Vec;
 use core::time::Duration;
 
 use uhca_ib_wire::mad::{
-    Attribute, ClassPortInfo, Mad, ManagerInfo, ManagerRecord, MemberRecord, NodeRecord,
-    PathRecord, PortInfo, PortInfoRecord, class, method, sa, status,
+    Attribute, ClassPortInfo, Mad, McMemberRecord, NodeRecord, PathRecord, PortInfo,
+    PortInfoRecord, SmInfo, SmInfoRecord, class, method, sa, status,
 };
 use uhca_ib_wire::{Gid, Lid};
 use zerocopy::FromZeros;
@@ -35,7 +35,7 @@ type Answer<T> = Result<T, u16>;
 pub struct Subnet<'a> {
     pub map: &'a Map,
     pub lids: &'a Lids,
-    pub manager: ManagerInfo,
+    pub manager: SmInfo,
 }
 
 impl Subnet<'_> {
@@ -86,7 +86,7 @@ impl Administrator {
         }
         let mut blank = *mad;
         blank.sa_mut().rmpp.zero();
-        blank.sa_mut().manager_key.zero();
+        blank.sa_mut().sm_key.zero();
         blank.sa_mut().stride.zero();
         if let Err(status) = self.serve(subnet, mad, blank, from) {
             self.answers.push_back((blank.refused(status), from));
@@ -107,7 +107,7 @@ impl Administrator {
             (GET | GET_TABLE, PortInfoRecord::ID) => {
                 self.list(blank, from, inventory::ports(subnet, Query::of(request))?)
             }
-            (GET | GET_TABLE, ManagerRecord::ID) => self.list(
+            (GET | GET_TABLE, SmInfoRecord::ID) => self.list(
                 blank,
                 from,
                 inventory::managers(subnet, Query::of(request))?,
@@ -116,13 +116,13 @@ impl Administrator {
                 let paths = paths::find(subnet, &self.groups, Query::of(request))?;
                 self.list(blank, from, paths)
             }
-            (GET | GET_TABLE, MemberRecord::ID) => {
-                let with_members = request.sa().manager_key != 0;
+            (GET | GET_TABLE, McMemberRecord::ID) => {
+                let with_members = request.sa().sm_key != 0;
                 let found = self.groups.find(Query::of(request), with_members);
-                let found: Vec<MemberRecord> = found.take(MAX_RECORDS + 1).collect();
+                let found: Vec<McMemberRecord> = found.take(MAX_RECORDS + 1).collect();
                 self.list(blank, from, found)
             }
-            (SET | DELETE, MemberRecord::ID) => {
+            (SET | DELETE, McMemberRecord::ID) => {
                 let record = match request.method {
                     SET => self.groups.join(subnet, Query::of(request), from.lid)?,
                     _ => self.groups.leave(subnet, Query::of(request), from.lid)?,
@@ -159,7 +159,7 @@ impl Administrator {
     }
 
     fn class_port_info(&self) -> ClassPortInfo {
-        let mut info = ClassPortInfo::new(class::ADMINISTRATION);
+        let mut info = ClassPortInfo::new(class::SA);
         (info.capabilities).set(ClassPortInfo::MULTICAST | ClassPortInfo::MATCHES_CAPABILITIES);
         if self.groups.has_send_only_full_members() {
             info.set_more_capabilities(ClassPortInfo::SEND_ONLY_FULL_MEMBERS);

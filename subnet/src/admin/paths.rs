@@ -49,7 +49,7 @@ pub fn find(subnet: &Subnet, groups: &Groups, query: Query<R>) -> Answer<Vec<R>>
             .wants(R::BY_TRAFFIC_CLASS, |r| r.traffic_class)
             .unwrap_or(0);
         record.set_flow_label(query.wants(R::BY_FLOW_LABEL, R::flow_label).unwrap_or(0));
-        record.set_level(query.wants(R::BY_LEVEL, R::level).unwrap_or(0));
+        record.set_sl(query.wants(R::BY_SL, R::sl).unwrap_or(0));
         let life = life.largest(0..=PACKET_LIFE, PACKET_LIFE)?;
         record.state_exactly(demand.best(most, most)?, life);
         Some(record)
@@ -83,7 +83,7 @@ fn to_group(subnet: &Subnet, groups: &Groups, source: Lid, mgid: Gid) -> Option<
     record.traffic_class = group.traffic_class;
     record.set_flow_label(group.flow_label());
     record.set_hop_limit(group.hop_limit());
-    record.set_level(group.level());
+    record.set_sl(group.sl());
     record.set_reversible(false);
     record.state_exactly(capacity, group.life());
     Some(record)

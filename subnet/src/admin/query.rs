@@ -160,4 +160,4 @@ pub trait Carrier {
     fn state_exactly(&mut self, capacity: Capacity, life: u8);
 }
 
-carriers!(PathRecord MemberRecord);
+carriers!(PathRecord McMemberRecord);

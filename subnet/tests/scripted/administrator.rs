@@ -177,11 +177,11 @@ fn tables_list_what_the_manager_knows() {
         table::<PortInfoRecord>(&mut fabric, all::<PortInfoRecord>()).len(),
         37 + 20
     );
-    let managers: Vec<ManagerRecord> = table(&mut fabric, all::<ManagerRecord>());
+    let managers: Vec<SmInfoRecord> = table(&mut fabric, all::<SmInfoRecord>());
     assert_eq!((managers.len(), managers[0].info.state()), (1, 3));
 
     let mut port = PortInfoRecord::new_zeroed();
-    port.info.capabilities.set(capability::IS_MANAGER);
+    port.info.capabilities.set(capability::IS_SM);
     assert_eq!(fabric.query(A, method::GET, 0x80, &port).unwrap().lid, 1);
     let mut nobody = NodeRecord::new_zeroed();
     nobody.lid.set(99);
@@ -198,10 +198,10 @@ fn members_are_listed_for_who_shows_a_key() {
     for port in [A, B] {
         fabric.join(port, "ff12::1", join_state::FULL).unwrap();
     }
-    let mut request = all::<MemberRecord>();
-    let ports = |records: Vec<MemberRecord>| Vec::from_iter(records.iter().map(|r| r.port_gid));
+    let mut request = all::<McMemberRecord>();
+    let ports = |records: Vec<McMemberRecord>| Vec::from_iter(records.iter().map(|r| r.port_gid));
     assert_eq!(ports(table(&mut fabric, request)), [[0; 16]; 2]);
-    request.sa_mut().manager_key.set(1);
+    request.sa_mut().sm_key.set(1);
     assert_eq!(
         ports(table(&mut fabric, request)),
         [fabric.gid(A).0, fabric.gid(B).0]

@@ -37,7 +37,7 @@ fn a_switch_and_its_cards_come_up_at_once_and_then_all_is_idle() {
     for card in 1..=3 {
         let info = *fabric.info((card, 1));
         assert_eq!(
-            (info.manager_lid.get(), info.gid_prefix.get()),
+            (info.sm_lid.get(), info.gid_prefix.get()),
             (1, 0xfe80 << 48)
         );
         assert_eq!(fabric.nodes[card].ports[1].pkeys.pkeys[0], 0xffff);
@@ -77,12 +77,12 @@ fn both_ends_of_a_cable_get_what_the_lesser_can_do() {
     let mut fabric = Fabric::star(1);
     let card = fabric.card(1);
     fabric.info((card, 1)).set_max_mtu(Mtu::B2048.code());
-    fabric.info((card, 1)).set_lane_code(3);
+    fabric.info((card, 1)).set_vl_cap(3);
     fabric.plug((card, 1), (0, 2));
     fabric.run(AT_ONCE);
     for (end, expected) in [((card, 1), (4, 3)), ((0, 2), (4, 3)), ((1, 1), (5, 4))] {
         let info = fabric.info(end);
-        assert_eq!((info.mtu(), info.operational_lanes()), expected);
+        assert_eq!((info.mtu(), info.operational_vls()), expected);
     }
 }
 
@@ -102,7 +102,7 @@ fn a_card_s_link_is_reset_once_for_each_change_of_its_mtu_or_lanes() {
         fabric.info(end).set_mtu(Mtu::B1024.code());
     }
     for end in [(3, 1), (0, 3)] {
-        fabric.info(end).set_operational_lanes(1);
+        fabric.info(end).set_operational_vls(1);
     }
     fabric.start(0);
     fabric.run(AT_ONCE);
@@ -110,7 +110,7 @@ fn a_card_s_link_is_reset_once_for_each_change_of_its_mtu_or_lanes() {
     assert_eq!([1, 2, 3].map(|card| resets(&fabric, card).len()), [1, 2, 2]);
     for end in [(2, 1), (3, 1), (0, 2), (0, 3)] {
         let info = fabric.info(end);
-        assert_eq!((info.mtu(), info.operational_lanes()), (5, 4));
+        assert_eq!((info.mtu(), info.operational_vls()), (5, 4));
     }
     assert_eq!(left_out(&mut fabric, 0), []);
 }

@@ -124,7 +124,7 @@ impl Fabric {
     }
 
     fn trap(&mut self, from: End, notice: Notice) {
-        let to = Lid(self.info(from).manager_lid.get());
+        let to = Lid(self.info(from).sm_lid.get());
         let peer = Peer::new(self.lid(from), Qpn::SUBNET_MANAGEMENT);
         if let Some(&(node, _)) = self.walk(from, to).as_ref().and_then(|way| way.last())
             && let Some(manager) = &mut self.nodes[node].manager
@@ -140,7 +140,7 @@ impl Fabric {
 
     pub fn announce_manager(&mut self, node: usize, present: bool) {
         let home = self.home(node);
-        let bits = capability::REREGISTER | if present { capability::IS_MANAGER } else { 0 };
+        let bits = capability::REREGISTER | if present { capability::IS_SM } else { 0 };
         self.info(home).capabilities.set(bits);
         self.trap(home, Notice::port_changed(1, self.lid(home), bits));
     }
@@ -222,7 +222,7 @@ impl Fabric {
         }
         let here = &mut self.nodes[node];
         match &mut here.manager {
-            Some(manager) if mad.is_response() || mad.attribute == ManagerInfo::ID => {
+            Some(manager) if mad.is_response() || mad.attribute == SmInfo::ID => {
                 manager.receive(
                     self.now,
                     &mad,

@@ -21,7 +21,7 @@ fn sets(fabric: &Fabric) -> usize {
 }
 
 fn start_stranger(fabric: &mut Fabric, card: usize, state: u8) {
-    let mut info = ManagerInfo::new_zeroed();
+    let mut info = SmInfo::new_zeroed();
     info.guid.set(fabric.guid((card, 1)).0);
     info.set_state(state);
     fabric.nodes[card].stranger = Some(info);
@@ -50,7 +50,7 @@ fn a_second_manager_changes_nothing_until_the_first_goes() {
         assert_eq!(fabric.role(second), Role::Master);
         fabric.assert_up();
         assert_eq!([1, 2, 3].map(|card| fabric.lid((card, 1))), lids);
-        assert_eq!(fabric.info((3, 1)).manager_lid.get(), lids[second - 1].0);
+        assert_eq!(fabric.info((3, 1)).sm_lid.get(), lids[second - 1].0);
         assert_eq!(fabric.nodes[3].ports[1].reregistered, 1);
     }
 }
@@ -105,7 +105,7 @@ fn a_master_that_is_slow_to_answer_is_waited_for() {
     fabric.start(1);
     fabric.run(SECOND);
     fabric.stop(1);
-    start_stranger(&mut fabric, 1, ManagerInfo::MASTER);
+    start_stranger(&mut fabric, 1, SmInfo::MASTER);
     fabric.nodes[1].delay = 2 * SECOND;
     let before = sets(&fabric);
     fabric.start(2);
@@ -114,12 +114,9 @@ fn a_master_that_is_slow_to_answer_is_waited_for() {
     assert_eq!(sets(&fabric), before);
 
     // It is no standby, to which the master might hand the subnet, and takes no such gift.
-    let answer = fabric.ask((1, 1), Mad::get::<ManagerInfo>(0))[0];
-    assert_eq!(
-        answer.value::<ManagerInfo>().state(),
-        ManagerInfo::NOT_ACTIVE
-    );
-    let handover = Mad::set(ManagerInfo::HANDOVER, &ManagerInfo::new_zeroed());
+    let answer = fabric.ask((1, 1), Mad::get::<SmInfo>(0))[0];
+    assert_eq!(answer.value::<SmInfo>().state(), SmInfo::NOT_ACTIVE);
+    let handover = Mad::set(SmInfo::HANDOVER, &SmInfo::new_zeroed());
     assert_eq!(fabric.ask((1, 1), handover)[0].outcome(), 0x1c);
     assert_eq!(sets(&fabric), before);
 }
@@ -127,14 +124,14 @@ fn a_master_that_is_slow_to_answer_is_waited_for() {
 #[test]
 fn a_manager_of_another_make_that_comes_later_is_handed_the_subnet() {
     let mut fabric = Fabric::star(2);
-    start_stranger(&mut fabric, 2, ManagerInfo::DISCOVERING);
+    start_stranger(&mut fabric, 2, SmInfo::DISCOVERING);
     fabric.run(SECOND);
     assert_eq!(fabric.role(0), Role::Master);
     fabric.nodes[2]
         .stranger
         .as_mut()
         .unwrap()
-        .set_state(ManagerInfo::STANDBY);
+        .set_state(SmInfo::STANDBY);
     fabric.run(SECOND);
     assert_eq!(fabric.role(0), Role::StandingBack(fabric.guid((2, 1))));
     let is_handover =
@@ -148,9 +145,9 @@ fn a_manager_whose_arrival_raised_no_trap_is_found_by_the_sweep() {
     options.sweep_every = Some(10 * SECOND);
     let mut fabric = Fabric::star_with(3, options);
     fabric.without_traps = true;
-    start_stranger(&mut fabric, 3, ManagerInfo::MASTER);
+    start_stranger(&mut fabric, 3, SmInfo::MASTER);
     let lid = fabric.lid((3, 1));
-    (1..=3).for_each(|card| fabric.info((card, 1)).manager_lid.set(lid.0));
+    (1..=3).for_each(|card| fabric.info((card, 1)).sm_lid.set(lid.0));
     let before = sets(&fabric);
     fabric.run(10 * SECOND);
     assert_eq!(fabric.role(0), Role::StandingBack(fabric.guid((3, 1))));

@@ -23,15 +23,15 @@ fn gid(text: &str) -> [u8; 16] {
 }
 
 impl Fabric {
-    fn member(&self, port: End, mgid: &str, state: u8) -> MemberRecord {
-        let mut record = MemberRecord::new_zeroed();
+    fn member(&self, port: End, mgid: &str, state: u8) -> McMemberRecord {
+        let mut record = McMemberRecord::new_zeroed();
         (record.mgid, record.port_gid) = (gid(mgid), self.gid(port).0);
         (record.pkey, record.qkey) = (0xffff.into(), 0x0b1b.into());
         record.set_join_state(state);
         record
     }
 
-    fn join_with(&mut self, port: End, mask: u64, record: MemberRecord) -> Result<Lid, u16> {
+    fn join_with(&mut self, port: End, mask: u64, record: McMemberRecord) -> Result<Lid, u16> {
         let joined = self.query(port, method::SET, mask, &record)?;
         Ok(Lid(joined.mlid.get()))
     }
@@ -141,7 +141,7 @@ fn states_add_up_and_are_left_one_by_one() {
 #[test]
 fn joins_that_cannot_be_met_are_refused_and_leave_nothing_behind() {
     let mut fabric = Fabric::star(1);
-    type Spoil = fn(&mut MemberRecord);
+    type Spoil = fn(&mut McMemberRecord);
     let cases: [(u64, Spoil, u16); 10] = [
         (0, |r| r.port_gid[0] = 0x20, 0x0500),
         (0, |r| r.port_gid[15] ^= 0x40, 0x0200),

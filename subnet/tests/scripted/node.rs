@@ -28,7 +28,7 @@ pub struct Node {
     /// On port 1, or a switch's port 0.
     pub manager: Option<Manager>,
     /// What a manager of another make says of itself.
-    pub stranger: Option<ManagerInfo>,
+    pub stranger: Option<SmInfo>,
     /// Sees each request and its answer, and may change or withhold the answer.
     pub tamper: Box<Tamper>,
     pub delay: Duration,
@@ -48,8 +48,8 @@ impl Node {
             info.set_speed(4);
             info.set_max_mtu(Mtu::B4096.code());
             info.set_mtu(Mtu::B512.code());
-            info.set_lane_code(4);
-            info.set_operational_lanes(4);
+            info.set_vl_cap(4);
+            info.set_operational_vls(4);
             info.set_state(PortState::Down as u8);
             Port {
                 info,
@@ -180,7 +180,7 @@ impl Node {
                 self.multicast.insert(modifier, request.value());
                 request.refused(0)
             }
-            ManagerInfo::ID => request.answered(&self.stranger?),
+            SmInfo::ID => request.answered(&self.stranger?),
             _ => request.refused(status::UNSUPPORTED),
         })
     }
@@ -190,7 +190,7 @@ impl Port {
     fn set(&mut self, wanted: &PortInfo) -> bool {
         let info = &mut self.info;
         if wanted.state() == PortState::Down as u8 {
-            self.resets.push((wanted.mtu(), wanted.operational_lanes()));
+            self.resets.push((wanted.mtu(), wanted.operational_vls()));
             info.set_state(PortState::Init as u8);
         } else if wanted.state() != 0 {
             if wanted.state() != info.state() + 1 || info.port_state() == PortState::Down {
@@ -198,10 +198,10 @@ impl Port {
             }
             info.set_state(wanted.state());
         }
-        (info.lid, info.manager_lid) = (wanted.lid, wanted.manager_lid);
+        (info.lid, info.sm_lid) = (wanted.lid, wanted.sm_lid);
         info.gid_prefix = wanted.gid_prefix;
         info.set_mtu(wanted.mtu());
-        info.set_operational_lanes(wanted.operational_lanes());
+        info.set_operational_vls(wanted.operational_vls());
         self.reregistered += u32::from(wanted.reregister());
         true
     }

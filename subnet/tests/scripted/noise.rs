@@ -133,8 +133,8 @@ fn rubbish_gets_at_most_one_answer_and_breaks_nothing() {
             let sparse = random.u64(..) & random.u64(..) & random.u64(..1 << 22);
             mad.sa_mut()
                 .mask
-                .set(sparse | random.choice([0, MemberRecord::TO_CREATE]).unwrap());
-            let mut member: MemberRecord = mad.value();
+                .set(sparse | random.choice([0, McMemberRecord::TO_CREATE]).unwrap());
+            let mut member: McMemberRecord = mad.value();
             (member.mgid, member.port_gid) = ([0; 16], fabric.gid(from).0);
             (member.mgid[0], member.mgid[15]) = (0xff, random.u8(..100));
             member.pkey.set(0xffff);
@@ -164,7 +164,7 @@ fn rubbish_gets_at_most_one_answer_and_breaks_nothing() {
 #[test]
 fn a_flood_that_nobody_drains_is_not_kept() {
     let mut fabric = Fabric::star(1);
-    for request in [Mad::get::<ManagerInfo>(0), Mad::get::<ClassPortInfo>(0)] {
+    for request in [Mad::get::<SmInfo>(0), Mad::get::<ClassPortInfo>(0)] {
         for _ in 0..10_000 {
             fabric
                 .manager(0)

@@ -9,9 +9,9 @@ use uhca_fw_cmds::Family;
 use crate::rig::{Rig, card, cards, move_data_with};
 
 /// A bit that the host sets while it runs a connection manager.
-const CONNECTION_MANAGER: u32 = 1 << 16;
+const IS_CM: u32 = 1 << 16;
 /// That, and what the model lacks: path migration, an LED and vendor classes.
-const LEFT_OUT: u32 = CONNECTION_MANAGER | 1 << 5 | 1 << 9 | 1 << 20;
+const LEFT_OUT: u32 = IS_CM | 1 << 5 | 1 << 9 | 1 << 20;
 
 #[test]
 fn each_card_is_the_one_that_its_owners_report() {
@@ -42,7 +42,7 @@ fn each_card_is_the_one_that_its_owners_report() {
             assert_eq!((port.number, port.lanes), (number, 4));
             assert_eq!(port.max_mtu, max_mtu);
             assert_eq!(port.capabilities & !LEFT_OUT, capabilities & !LEFT_OUT);
-            assert_eq!(port.capabilities & LEFT_OUT & !CONNECTION_MANAGER, 0);
+            assert_eq!(port.capabilities & LEFT_OUT & !IS_CM, 0);
             assert_eq!(port.gid, Gid::new(0xfe80 << 48, port.guid));
         }
     }
@@ -56,19 +56,23 @@ fn each_card_is_the_one_that_its_owners_report() {
 fn limits_are_those_that_linux_shows() {
     for spec in cards() {
         let limits = Rig::new(&spec).open().unwrap().info().limits;
-        let depths = (limits.send_depth, limits.cq_depth, limits.responder_depth);
+        let depths = (
+            limits.send_depth,
+            limits.cq_depth,
+            limits.max_dest_rd_atomic,
+        );
         match spec.family {
             Family::Mthca => {
                 assert_eq!(depths, (16_384, 131_071, 4));
-                assert_eq!((limits.send_segments, limits.message_bytes), (27, 1 << 31));
+                assert_eq!((limits.max_send_sge, limits.message_bytes), (27, 1 << 31));
             }
             Family::Mlx4 => {
                 assert_eq!(depths, (16_351, 4_194_303, 16));
-                assert_eq!((limits.receive_segments, limits.srq_segments), (32, 31));
+                assert_eq!((limits.max_recv_sge, limits.max_srq_sge), (32, 31));
                 assert_eq!(limits.message_bytes, 1 << 30);
             }
         }
-        assert_eq!((limits.requester_depth, limits.srq_depth), (128, 16_383));
+        assert_eq!((limits.max_rd_atomic, limits.srq_depth), (128, 16_383));
         assert!(limits.atomics);
         // The driver keeps two domains for itself: its event queues', and that of QP0 and QP1.
         assert_eq!(limits.pds, 32_764 - 2);
@@ -103,8 +107,8 @@ fn a_qp_can_have_each_limit_that_is_shown() {
             .receive_depth(limits.receive_depth);
         let wide = |options: QpOptions| {
             options
-                .send_segments(limits.send_segments)
-                .receive_segments(limits.receive_segments)
+                .max_send_sge(limits.max_send_sge)
+                .max_recv_sge(limits.max_recv_sge)
                 .inline_bytes(limits.inline_bytes)
         };
         for options in [deep, wide(plain), wide(deep)] {
@@ -124,7 +128,7 @@ fn no_two_ports_of_a_fabric_share_an_address() {
         for number in 1..=device.info().ports {
             let port = device.port(number).unwrap();
             assert!(lids.insert(port.lid) && guids.insert(port.guid));
-            assert_ne!(port.lid, port.manager_lid);
+            assert_ne!(port.lid, port.sm_lid);
         }
     }
 }

@@ -142,7 +142,7 @@ fn the_deepest_queues_fill() {
         pair.b.cq.resize(depth).unwrap();
         let options = (small().send_depth(depth)).receive_depth(limits.receive_depth);
         let (mut a, mut b) = pair.connect::<Rc>(options);
-        let mut srq = pair.b.pd.create_srq(shared, limits.srq_segments).unwrap();
+        let mut srq = pair.b.pd.create_srq(shared, limits.max_srq_sge).unwrap();
         (0..shared).for_each(|_| srq.post((), 0).unwrap());
         (0..limits.receive_depth).for_each(|id| b.post_receive((), id.into()).unwrap());
         let mut batch = a.batch();
@@ -162,7 +162,7 @@ fn the_deepest_cq_fills() {
         let (depth, node) = (pair.a.device.info().limits.cq_depth, &mut pair.a);
         node.cq.resize(depth).unwrap();
         let flush = |first: u32| {
-            let mut qp: Qp = node.qp(small().receive_depth(1 << 14).receive_segments(1));
+            let mut qp: Qp = node.qp(small().receive_depth(1 << 14).max_recv_sge(1));
             for id in (first..depth).take(1 << 14) {
                 qp.post_receive((), id.into()).unwrap();
             }
@@ -181,15 +181,15 @@ fn the_deepest_cq_fills() {
 fn a_read_can_have_the_segments_that_are_shown_and_no_more() {
     for mut pair in pairs() {
         let limits = pair.a.device.info().limits;
-        let (mut a, _b) = pair.connect::<Rc>(small().send_segments(limits.send_segments));
+        let (mut a, _b) = pair.connect::<Rc>(small().max_send_sge(limits.max_send_sge));
         let pattern = Vec::from_iter(1..=64);
         let (source, sink) = (pair.b.region_of(&pattern), pair.a.region_of(&[0; 64]));
         let spans = Vec::from_iter((0..64).map(|at| sink.span(at..=at).unwrap()));
-        let most = limits.read_segments as usize;
+        let most = limits.max_sge_rd as usize;
         post!(a.read(&spans[..most], source.remote(), 1));
         pair.a.succeed(1);
         assert_eq!(contents(&sink)[..most], pattern[..most]);
-        if limits.read_segments < limits.send_segments {
+        if limits.max_sge_rd < limits.max_send_sge {
             post!(a.read(&spans[..=most], source.remote(), 2));
             pair.a.expect(2, Status::LocalLength);
         }
@@ -200,13 +200,13 @@ fn a_read_can_have_the_segments_that_are_shown_and_no_more() {
 fn a_qp_can_have_as_many_reads_under_way_as_are_shown() {
     for mut pair in pairs() {
         let limits = pair.a.device.info().limits;
-        let options = small().send_depth(limits.responder_depth);
+        let options = small().send_depth(limits.max_dest_rd_atomic);
         let [mut a, mut b] = [&pair.a, &pair.b].map(|node| node.qp::<Rc>(options));
-        let depths = (Attributes::default().requester_depth(limits.requester_depth))
-            .responder_depth(limits.responder_depth);
+        let depths = (Attributes::default().max_rd_atomic(limits.max_rd_atomic))
+            .max_dest_rd_atomic(limits.max_dest_rd_atomic);
         join(&mut a, &mut b, depths);
         let (source, sink) = (pair.b.region_of(&[7]), pair.a.region_of(&[0]));
-        let (mut batch, reads) = (a.batch(), 0..u64::from(limits.responder_depth));
+        let (mut batch, reads) = (a.batch(), 0..u64::from(limits.max_dest_rd_atomic));
         for id in reads.clone() {
             batch
                 .read(sink.span(..).unwrap(), source.remote(), id)

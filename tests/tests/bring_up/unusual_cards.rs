@@ -48,10 +48,10 @@ pub fn drawn(mut spec: CardSpec, rng: &mut Rng) -> CardSpec {
     };
     (limits.log_qp_depth, limits.log_cq_depth) = (rng.u8(6..=16), rng.u8(4..=22));
     (limits.log_requester_depth, limits.log_responder_depth) = (rng.u8(0..=7), rng.u8(0..=7));
-    (limits.send_wqe_bytes, limits.send_segments) = (16 * rng.u16(16..=64), rng.u8(2..=62));
+    (limits.send_wqe_bytes, limits.max_send_sge) = (16 * rng.u16(16..=64), rng.u8(2..=62));
     // On InfiniHost this bounds send WQEs too.
     let units = rng.u16(if is_mlx4 { 4 } else { 16 }..=64);
-    (limits.receive_wqe_bytes, limits.receive_segments) = (16 * units, rng.u8(2..=62));
+    (limits.receive_wqe_bytes, limits.max_recv_sge) = (16 * units, rng.u8(2..=62));
     limits.log_min_page_bytes = rng.u8(9..=12);
     limits.log_message_bytes = rng.u8(16..=31);
     limits.ports = rng.u8(1..=2);
@@ -99,14 +99,14 @@ fn cards_drawn_from_a_seed_move_data() {
                 .port(rng.u8(1..=spec.limits.ports))
                 .send_depth(rng.u32(1..=limits.send_depth.min(200)))
                 .receive_depth(rng.u32(1..=limits.receive_depth.min(200)))
-                .send_segments(rng.u32(1..=limits.send_segments))
-                .receive_segments(rng.u32(1..=limits.receive_segments))
+                .max_send_sge(rng.u32(1..=limits.max_send_sge))
+                .max_recv_sge(rng.u32(1..=limits.max_recv_sge))
                 .inline_bytes(rng.u32(0..=limits.inline_bytes));
             move_data_with(&device, &options);
             let srq = device
                 .create_pd()
                 .unwrap()
-                .create_srq(1, limits.srq_segments);
+                .create_srq(1, limits.max_srq_sge);
             assert_eq!(srq.map(drop).is_ok(), spec.limits.features.srq);
             rig.close(device);
         }
@@ -229,12 +229,12 @@ fn an_infinihost_with_its_real_flags_works() {
 fn an_infinihosts_smaller_limit_holds_for_both_queues() {
     for mut spec in cards_of(Family::Mthca) {
         let mut limits_with = |send, receive| {
-            (spec.limits.send_segments, spec.limits.send_wqe_bytes) = send;
-            (spec.limits.receive_segments, spec.limits.receive_wqe_bytes) = receive;
+            (spec.limits.max_send_sge, spec.limits.send_wqe_bytes) = send;
+            (spec.limits.max_recv_sge, spec.limits.receive_wqe_bytes) = receive;
             let limits = Rig::new(&spec).open().unwrap().info().limits;
             (
-                limits.send_segments,
-                limits.receive_segments,
+                limits.max_send_sge,
+                limits.max_recv_sge,
                 limits.inline_bytes,
             )
         };

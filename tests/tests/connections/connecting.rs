@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use uhca::cm::{Kind, Reason};
+use uhca::cm::{Kind, RejectReason};
 use uhca::model::Fabric;
 use uhca::{Attributes, Options, QpState, Rc, Status, Uc};
 use uhca_tests::on_every_pair;
@@ -66,9 +66,15 @@ fn neither_end_reads_deeper_than_the_other_serves() {
     on_every_pair(|pair| {
         let (a, b) = established::<Rc>(pair);
         let [a, b] = [a, b].map(|end| end.qp.query().unwrap().1);
-        let serves = |node: &Node| Some(node.device.info().limits.responder_depth);
-        assert_eq!([a.requester_depth, b.responder_depth], [serves(&pair.b); 2]);
-        assert_eq!([b.requester_depth, a.responder_depth], [serves(&pair.a); 2]);
+        let serves = |node: &Node| Some(node.device.info().limits.responder_resources);
+        assert_eq!(
+            [a.initiator_depth, b.responder_resources],
+            [serves(&pair.b); 2]
+        );
+        assert_eq!(
+            [b.initiator_depth, a.responder_resources],
+            [serves(&pair.a); 2]
+        );
     });
 }
 
@@ -102,16 +108,16 @@ fn a_refusal_comes_in_words_and_spares_the_qp() {
         let why = pattern(2, 148);
         assert_eq!(
             refused(&|request| request.reject(&why).unwrap()),
-            (Reason::BY_PROGRAM, why)
+            (RejectReason::BY_PROGRAM, why)
         );
-        assert_eq!(refused(&drop).0, Reason::BY_PROGRAM);
+        assert_eq!(refused(&drop).0, RejectReason::BY_PROGRAM);
         let with_uc = refused(&|request| {
             let mut qp: Qp<Uc> = pair.b.qp(QpOptions::default());
             let wrong = failure(request.accept(&mut qp, &[], &Terms::default()));
             assert!(matches!(wrong, Failure::WrongKind { .. }));
             assert_eq!(qp.query().unwrap().0, QpState::Init);
         });
-        assert_eq!(with_uc.0, Reason::INVALID_TRANSPORT);
+        assert_eq!(with_uc.0, RejectReason::INVALID_TRANSPORT);
         assert_eq!(qp.query().unwrap().0, QpState::Init);
     });
 }

@@ -1,6 +1,6 @@
 //! Finding a UD QP by its service.
 
-use uhca::cm::{Kind, LookupStatus};
+use uhca::cm::{Kind, SidrStatus};
 use uhca_tests::on_every_pair;
 
 use super::*;
@@ -62,7 +62,7 @@ fn a_lookup_that_finds_nothing_says_why() {
         };
         assert_eq!(
             (status, private_data),
-            (LookupStatus::BY_PROGRAM, padded(b"no", 136))
+            (SidrStatus::BY_PROGRAM, padded(b"no", 136))
         );
     });
 }

@@ -155,7 +155,7 @@ fn nonsense_leaves_a_connection_and_a_listener_alone() {
         let (listener, mut random) = (listen(&pair.b), Rng::with_seed(1));
         let to = MadAddress::to(path(&pair.a, &pair.b).path.dlid);
         for _ in 0..200 {
-            let mut mad = Mad::new(class::CONNECTION, method::SEND, random.u16(0x0f..0x1c), 0);
+            let mut mad = Mad::new(class::CM, method::SEND, random.u16(0x0f..0x1c), 0);
             random.fill(&mut mad.body);
             pair.a.device.send_mad(pair.a.port, &mad, &to).unwrap();
             pair.fabric.run_for(Duration::from_millis(1));

@@ -2,7 +2,7 @@
 
 use uhca::model::{Manager, Topology};
 use uhca::{Error, Gid, GlobalRoute, Guid, Lid, Mad, Path, QpOptions, Status};
-use uhca_ib_wire::mad::{Arbitration, GuidInfo, LaneMap, NodeInfo, PkeyTable, PortInfo};
+use uhca_ib_wire::mad::{GuidInfo, NodeInfo, PkeyTable, PortInfo, SlToVlTable, VlArbitrationTable};
 use uhca_tests::{Node, Pair, on_every_pair};
 
 use crate::{QKEY, SECOND, ask, ask_along, change, get, lid, pair_on, send};
@@ -58,10 +58,10 @@ fn a_port_answers_to_the_guids_that_it_is_given_and_keeps_its_own() {
 #[test]
 fn a_level_that_maps_to_vl15_is_closed() {
     on_every_pair(|pair| {
-        change(&pair.a, &[], 0, |map: &mut LaneMap| map.lanes[1] = 0x0f);
+        change(&pair.a, &[], 0, |map: &mut SlToVlTable| map.lanes[1] = 0x0f);
         let to = Path::to(lid(&pair.b));
         assert_eq!(
-            [2, 3].map(|level| arrives(pair, |_, _| to.level(level))),
+            [2, 3].map(|sl| arrives(pair, |_, _| to.sl(sl))),
             [true, false]
         );
     });
@@ -71,12 +71,15 @@ fn a_level_that_maps_to_vl15_is_closed() {
 fn arbitration_tables_are_kept() {
     let Pair { a, .. } = &pair_on(&Topology::default(), Manager::None);
     let high = 3 << 16;
-    change(a, &[], high, |table: &mut Arbitration| {
+    change(a, &[], high, |table: &mut VlArbitrationTable| {
         table.entries.fill([1, 64])
     });
-    let kept: Arbitration = get(a, &[], high);
+    let kept: VlArbitrationTable = get(a, &[], high);
     assert_eq!(kept.entries[7..9], [[1, 64], [0, 0]]);
-    assert_eq!(get::<Arbitration>(a, &[], 1 << 16).entries[0], [0, 0]);
+    assert_eq!(
+        get::<VlArbitrationTable>(a, &[], 1 << 16).entries[0],
+        [0, 0]
+    );
 }
 
 #[test]
@@ -84,26 +87,17 @@ fn a_port_with_an_m_key_ignores_those_without_it() {
     on_every_pair(|Pair { a, b, .. }| {
         let (to, read) = (lid(b), Mad::get::<PortInfo>(0));
         let mut info = ask(a, to, read).unwrap().value::<PortInfo>().unchanged();
-        info.management_key.set(0x5ec2e7);
+        info.m_key.set(0x5ec2e7);
         info.set_protection(1);
         ask(a, to, Mad::set(0, &info)).unwrap();
 
         let mut write = Mad::set(0, &info);
         assert!(matches!(ask(a, to, write), Err(Error::Unanswered { .. })));
         let shown: PortInfo = ask(a, to, read).unwrap().value();
+        assert_eq!((shown.m_key.get(), shown.m_key_violations.get()), (0, 1));
+        write.smp_mut().m_key.set(0x5ec2e7);
         assert_eq!(
-            (
-                shown.management_key.get(),
-                shown.management_key_violations.get()
-            ),
-            (0, 1)
-        );
-        write.smp_mut().management_key.set(0x5ec2e7);
-        assert_eq!(
-            ask(a, to, write)
-                .unwrap()
-                .value::<PortInfo>()
-                .management_key,
+            ask(a, to, write).unwrap().value::<PortInfo>().m_key,
             0x5ec2e7
         );
     });
@@ -123,7 +117,7 @@ fn a_set_with_a_wrong_field_changes_nothing() {
     for mistake in mistakes {
         let status = change(a, &[], 0, |info: &mut PortInfo| {
             *info = info.unchanged();
-            info.manager_lid.set(9);
+            info.sm_lid.set(9);
             mistake(info);
         });
         assert_eq!((status, get(a, &[], 0)), (0x1c, before));

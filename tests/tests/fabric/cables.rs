@@ -98,7 +98,7 @@ fn without_a_manager_a_port_stays_in_init_as_a_real_one_does() {
             (info.port_state(), info.physical_state()),
             (PortState::Init, 5)
         );
-        assert_eq!((info.lid.get(), info.manager_lid.get()), (0, 0));
+        assert_eq!((info.lid.get(), info.sm_lid.get()), (0, 0));
         assert_eq!((info.mtu(), node.events()), (Mtu::B512.code(), vec![]));
     }
 }
@@ -152,7 +152,7 @@ fn a_seeded_card_takes_up_an_mtu_and_lanes_only_with_a_link_reset() {
                         *info = info.unchanged();
                         info.lid.set(7 + route.len() as u16);
                         info.set_mtu(mtu.code());
-                        info.set_operational_lanes(lanes);
+                        info.set_operational_vls(lanes);
                         info.set_state(state as u8);
                     });
                     assert_eq!(status, 0);

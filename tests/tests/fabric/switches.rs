@@ -148,7 +148,7 @@ fn a_switch_repeats_its_trap_until_it_is_repressed_and_a_card_sends_one_too() {
     for (route, lid) in [(&[][..], 1), (&[1], 2), (&[1, 3], 3)] {
         change(a, route, 0, |info: &mut PortInfo| {
             *info = info.unchanged();
-            (info.lid, info.manager_lid) = (lid.into(), 1.into());
+            (info.lid, info.sm_lid) = (lid.into(), 1.into());
         });
     }
     change(a, &[1], 0, |table: &mut LinearTable| {

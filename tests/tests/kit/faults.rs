@@ -42,7 +42,9 @@ fn a_nonsense_cqe_gives_an_error_or_a_completion_within_what_was_posted() {
                 Err(Error::BadAnswer { .. }) => errors += 1,
                 Ok(done) => {
                     assert_eq!((done.id, done.buffer.unwrap().len()), (1, 64));
-                    assert!(done.bytes <= 64 || done.operation == uhca::Operation::ReceiveWrite);
+                    assert!(
+                        done.bytes <= 64 || done.operation == uhca::Operation::ReceiveRdmaWithImm
+                    );
                     too_long += u32::from(done.status == Status::LocalLength);
                 }
                 Err(other) => panic!("{other}"),

@@ -20,7 +20,7 @@ fn stream(
     random: &mut Rng,
     mut receive: impl FnMut(&[Span], u64),
 ) {
-    let segments = options.send_segments as usize;
+    let segments = options.max_send_sge as usize;
     let data = pattern(random.u64(..), segments * PIECE + 256);
     let (source, sink) = (
         pair.a.region_of(&data),
@@ -124,10 +124,10 @@ fn tour(seed: u64) {
     let mut pair = Pair::new(Fabric::stepped().with_seed(seed), cards, &options);
     let options = QpOptions::default()
         .send_depth(random.u32(3..24))
-        .send_segments(random.u32(1..14))
+        .max_send_sge(random.u32(1..14))
         .inline_bytes(random.u32(..180))
         .receive_depth(4)
-        .receive_segments(random.u32(2..5));
+        .max_recv_sge(random.u32(2..5));
 
     let (mut a, mut b) = pair.connect::<Rc>(options);
     stream(&mut pair, &mut a, options, &mut random, |spans, id| {

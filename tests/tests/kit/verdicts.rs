@@ -62,7 +62,7 @@ fn a_send_that_would_try_for_ever_ends_the_wait_and_can_still_succeed() {
 fn a_wait_that_something_will_end_is_never_cut_short() {
     // The longest delay between tries, and a time-out of hours.
     for mut pair in
-        pairs_with(Setup::default().attributes(Attributes::default().rnr_delay(0).timeout(30)))
+        pairs_with(Setup::default().attributes(Attributes::default().min_rnr_timer(0).timeout(30)))
     {
         let qp = &mut pair.a.qp;
         post!(qp.send((), 1));

@@ -59,7 +59,7 @@ fn a_live_node_answers_from_its_thread() {
 fn a_get_or_set_that_nobody_serves_is_refused_and_all_else_is_dropped() {
     on_every_pair(|Pair { a, b, .. }| {
         let manager_info = Mad::new(class::LID_ROUTED, method::GET, 0x20, 0);
-        let path_record = Mad::new(class::ADMINISTRATION, method::GET, 0x35, 0);
+        let path_record = Mad::new(class::SA, method::GET, 0x35, 0);
         let flash = Mad::new(0x0a, method::SET, 0x50, 0);
         for request in [unknown(method::GET), manager_info, path_record, flash] {
             let response = ask(a, b, request).unwrap();
@@ -143,7 +143,7 @@ fn a_mad_that_cannot_be_sent_says_why() {
         let (get, to) = (unknown(method::GET), address(b));
         assert_says(&send(get.along(&by_the_other_port), to), &["route"]);
         assert_says(&send(get, MadAddress::default()), &["LID is 0"]);
-        assert_says(&send(get, to.path(to.path.level(16))), &["service level"]);
+        assert_says(&send(get, to.path(to.path.sl(16))), &["service level"]);
         assert_says(&send(get, to.pkey_index(1)), &["entry 1", "0x0000"]);
         assert_says(&send(get, to.pkey_index(200)), &["index is 200"]);
     });

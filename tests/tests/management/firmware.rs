@@ -5,7 +5,7 @@ use uhca::{
     Device, Error, Event, JoinOptions, Lid, Mad, MadAddress, Options, PathQuery, Patience, Pkey,
 };
 use uhca_fw_cmds::Family;
-use uhca_ib_wire::mad::{Attribute, LaneMap, NodeInfo, PkeyTable, PortInfo};
+use uhca_ib_wire::mad::{Attribute, NodeInfo, PkeyTable, PortInfo, SlToVlTable};
 use uhca_tests::{Node, PATIENCE, Referee};
 
 use crate::assert_says;
@@ -81,7 +81,7 @@ fn each_set_by_another_node_is_one_event_whoever_answers_it() {
         assert_eq!(events(), []);
 
         // A service level that is mapped to VL15 is closed.
-        change(&fabric, &other, lid, |map: &mut LaneMap| {
+        change(&fabric, &other, lid, |map: &mut SlToVlTable| {
             map.lanes[0] = 0xf0
         });
         let closed = device.find_path(1, &PathQuery::to_lid(lid)).unwrap_err();
@@ -91,7 +91,7 @@ fn each_set_by_another_node_is_one_event_whoever_answers_it() {
 
         change(&fabric, &other, lid, |info: &mut PortInfo| {
             *info = info.unchanged();
-            info.manager_lid.set(701);
+            info.sm_lid.set(701);
             info.set_reregister(true);
         });
         assert_eq!(events(), [Event::ManagerChanged(1), Event::Reregister(1)]);
@@ -109,7 +109,7 @@ fn a_secure_host_neither_sees_nor_sends_an_smp() {
     };
     assert!(!slot.last_commands().iter().any(passed_on));
 
-    let (get, switch) = (Mad::get::<NodeInfo>(0), MadAddress::to(port.manager_lid));
+    let (get, switch) = (Mad::get::<NodeInfo>(0), MadAddress::to(port.sm_lid));
     let unanswered = device.request_mad(1, &get, &switch, Patience::default());
     assert!(unanswered.is_err());
     // The port has counted the manager's SMPs, which would pass for a program's packets.

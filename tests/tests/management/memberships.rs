@@ -4,7 +4,7 @@ use std::sync::{Mutex, mpsc};
 
 use uhca::model::Fabric;
 use uhca::{Error, Event, Gid, Group, JoinOptions, JoinState, Membership, Mtu, Pkey, QpOptions};
-use uhca_ib_wire::mad::{MemberRecord, broadcast_mgid};
+use uhca_ib_wire::mad::{McMemberRecord, broadcast_mgid};
 use uhca_tests::{Node, PATIENCE, cards, post};
 
 use crate::assert_says;
@@ -42,7 +42,7 @@ fn a_join_returns_at_once_and_completes_with_the_record() {
         let (qp, (tell, told)) = (listener(&subnet.b, 1), mpsc::channel());
         let then = subnet.fabric.now();
         let membership = qp
-            .join(&JoinOptions::of(mgid(1)).level(3).flow_label(5))
+            .join(&JoinOptions::of(mgid(1)).sl(3).flow_label(5))
             .unwrap();
         membership.on_outcome(move |outcome| tell.send(outcome.unwrap()).unwrap());
         assert_eq!(
@@ -60,7 +60,7 @@ fn a_join_returns_at_once_and_completes_with_the_record() {
         );
         assert!(group.path.dlid.is_multicast());
         assert_eq!(
-            (group.path.level, group.path.global.unwrap().flow_label),
+            (group.path.sl, group.path.global.unwrap().flow_label),
             (3, 5)
         );
     });
@@ -255,7 +255,7 @@ fn an_administrator_that_is_silent_or_wrong_is_named() {
         assert_says(&membership.leave().unwrap_err(), &phrases);
 
         subnet.script().censor = Some(|mad| {
-            let mut record: MemberRecord = mad.value();
+            let mut record: McMemberRecord = mad.value();
             record.mlid.set(5);
             *mad = mad.carrying(&record);
             true
@@ -402,7 +402,7 @@ fn a_callback_may_wait_and_may_drop_the_last_handle() {
 fn a_callback_that_panics_stops_its_card_and_strands_no_wait() {
     let mut subnet = Subnet::unmanaged(Fabric::live_with, "connectx3");
     subnet.start_manager(Default::default());
-    subnet.script().censor = Some(|mad| mad.value::<MemberRecord>().mgid == mgid(1).0);
+    subnet.script().censor = Some(|mad| mad.value::<McMemberRecord>().mgid == mgid(1).0);
     let forever = uhca::Patience::default().timeout(PATIENCE);
     let unanswered = options(&subnet.a, JoinState::Full)
         .mgid(mgid(2))

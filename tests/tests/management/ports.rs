@@ -93,7 +93,7 @@ fn each_change_by_a_manager_is_one_event() {
             (|_| (), &[]),
             (|info| info.lid.set(700), &[Event::LidChanged(a.port)]),
             (
-                |info| info.manager_lid.set(701),
+                |info| info.sm_lid.set(701),
                 &[Event::ManagerChanged(a.port)],
             ),
             (
@@ -234,7 +234,7 @@ fn a_port_shows_its_manager_and_the_firmwares_trap_about_that_is_forwarded() {
             let _recorder = host.host_manager(1, Recorder(tell.clone())).unwrap();
 
             let second = a.device.host_manager(a.port, Recorder(tell)).unwrap();
-            assert!(port_info(a).offers(capability::IS_MANAGER));
+            assert!(port_info(a).offers(capability::IS_SM));
             fabric.run_for(SECOND / 100);
             let lid = a.device.port(a.port).unwrap().lid;
             let (trap, _) = told.try_iter().find(|(_, from)| *from == lid).unwrap();
@@ -243,7 +243,7 @@ fn a_port_shows_its_manager_and_the_firmwares_trap_about_that_is_forwarded() {
                 (method::TRAP, Notice::ID)
             );
             drop(second);
-            assert!(!port_info(a).offers(capability::IS_MANAGER));
+            assert!(!port_info(a).offers(capability::IS_SM));
         },
     );
 }

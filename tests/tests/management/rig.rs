@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use uhca::model::{self, Fabric, Topology};
 use uhca::{
-    Device, Gid, Group, Mad, MadAddress, Manager, ManagerRole, Options, Path, Patience, Qp,
-    QpOptions, Ud,
+    Device, Gid, Group, Mad, MadAddress, Manager, Options, Path, Patience, Qp, QpOptions, SmRole,
+    Ud,
 };
-use uhca_ib_wire::mad::{Attribute, MemberRecord, PkeyTable, Route, class};
+use uhca_ib_wire::mad::{Attribute, McMemberRecord, PkeyTable, Route, class};
 use uhca_subnet::Peer;
 use uhca_tests::{Node, PATIENCE, Referee, cards, post};
 
@@ -26,7 +26,7 @@ struct Scripted(uhca_subnet::Manager, Arc<Mutex<Script>>);
 
 impl Manager for Scripted {
     fn receive(&mut self, now: Duration, mad: &Mad, from: &MadAddress) {
-        if mad.class == class::ADMINISTRATION {
+        if mad.class == class::SA {
             self.1.lock().unwrap().requests.push(*mad);
         }
         self.0
@@ -50,7 +50,7 @@ impl Manager for Scripted {
 pub struct Subnet {
     pub a: Node,
     pub b: Node,
-    pub role: Option<ManagerRole>,
+    pub role: Option<SmRole>,
     pub host: Device,
     script: Arc<Mutex<Script>>,
     pub fabric: Referee,
@@ -95,12 +95,12 @@ impl Subnet {
     pub fn requests(&self) -> Vec<(u8, u64, u8)> {
         self.fabric.run_for(10 * SECOND);
         let requests = std::mem::take(&mut self.script().requests).into_iter();
-        let requests = requests.filter(|mad| mad.attribute.get() == MemberRecord::ID);
+        let requests = requests.filter(|mad| mad.attribute.get() == McMemberRecord::ID);
         let gist = |mad: Mad| {
             (
                 mad.method,
                 mad.sa().mask.get(),
-                mad.value::<MemberRecord>().join_state(),
+                mad.value::<McMemberRecord>().join_state(),
             )
         };
         requests.map(gist).collect()

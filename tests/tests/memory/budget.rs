@@ -56,7 +56,7 @@ fn full_receive_queues_cost_a_seeded_card_little() {
     for card in FAMILIES {
         let fabric = Fabric::stepped().with_seed(1);
         let pair = Pair::new(fabric, [card; 2], &Options::default());
-        let options = (QpOptions::default().receive_depth(DEPTH)).receive_segments(24);
+        let options = (QpOptions::default().receive_depth(DEPTH)).max_recv_sge(24);
         let mut qps: Vec<Qp> = (0..10).map(|_| pair.a.qp(options)).collect();
         let room = pair.a.region_of(&[0; 8]);
         let spent = bytes_kept_in(|| {

@@ -204,7 +204,7 @@ fn receives_are_refused_likewise() {
     on_every_pair(|pair| {
         let mut qp: Qp = pair
             .a
-            .qp(QpOptions::default().receive_depth(3).receive_segments(1));
+            .qp(QpOptions::default().receive_depth(3).max_recv_sge(1));
         let region = pair.a.region_of(&[0; 8]);
         let span = region.span(..).unwrap();
         assert_eq!(

@@ -200,7 +200,7 @@ fn a_send_that_beats_its_receive_fails_without_retries_and_waits_with_them() {
         for retries in [0, 3] {
             let (mut a, b) = pair.connect_with::<Rc>(
                 QpOptions::default(),
-                Attributes::default().rnr_retries(retries).rnr_delay(26),
+                Attributes::default().rnr_retries(retries).min_rnr_timer(26),
             );
             let start = pair.fabric.now();
             let mut batch = a.batch();
@@ -218,8 +218,10 @@ fn a_send_that_beats_its_receive_fails_without_retries_and_waits_with_them() {
             );
         }
 
-        let (mut a, mut b) =
-            pair.connect_with::<Rc>(QpOptions::default(), Attributes::default().rnr_delay(26));
+        let (mut a, mut b) = pair.connect_with::<Rc>(
+            QpOptions::default(),
+            Attributes::default().min_rnr_timer(26),
+        );
         post!(a.send(Inline(b"late"), 1));
         pair.fabric.run_for(Duration::from_secs(100));
         (2..=3).for_each(|id| b.post_receive(pair.b.pd.buffer(4).unwrap(), id).unwrap());
@@ -275,7 +277,7 @@ fn a_link_that_comes_back_in_time_loses_nothing_and_runs_an_atomic_once() {
 #[test]
 fn more_reads_than_the_peer_serves_are_an_invalid_request() {
     on_every_pair(|pair| {
-        let most = pair.b.device.info().limits.responder_depth;
+        let most = pair.b.device.info().limits.max_dest_rd_atomic;
         assert_eq!(
             most,
             if pair.b.device.info().card.starts_with("connectx") {
@@ -290,13 +292,13 @@ fn more_reads_than_the_peer_serves_are_an_invalid_request() {
         );
         let refused = b.connect_with(
             &a.endpoint().unwrap(),
-            &Attributes::default().responder_depth(most + 1),
+            &Attributes::default().max_dest_rd_atomic(most + 1),
         );
         assert!(
             matches!(
                 refused,
                 Err(Error::OutOfRange {
-                    what: "responder_depth",
+                    what: "max_dest_rd_atomic",
                     ..
                 })
             ),
@@ -306,7 +308,7 @@ fn more_reads_than_the_peer_serves_are_an_invalid_request() {
         join(
             &mut a,
             &mut b,
-            Attributes::default().responder_depth(2).requester_depth(4),
+            Attributes::default().max_dest_rd_atomic(2).max_rd_atomic(4),
         );
         let region = pair.b.region_of(&[1; 8]);
         let mut batch = a.batch();

@@ -103,7 +103,7 @@ fn a_message_can_be_as_long_as_the_card_allows_and_no_longer() {
         let most = pair.a.device.info().limits.message_bytes as usize;
         assert_eq!(most, if card == "sinai" { 1 << 31 } else { 1 << 30 });
         let (mut a, mut b) =
-            pair.connect::<Rc>(QpOptions::default().send_segments(17).receive_segments(16));
+            pair.connect::<Rc>(QpOptions::default().max_send_sge(17).max_recv_sge(16));
         let (source, sink) = (
             pair.a.pd.region(most / 16, Access::empty()).unwrap(),
             pair.b.pd.region(most / 16, Access::empty()).unwrap(),

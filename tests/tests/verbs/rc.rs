@@ -69,14 +69,14 @@ fn every_number_of_segments_gathers_and_scatters() {
         let (ours, theirs) = (pair.a.device.info().limits, pair.b.device.info().limits);
         let mut a: Qp = pair
             .a
-            .qp(QpOptions::default().send_segments(ours.send_segments));
+            .qp(QpOptions::default().max_send_sge(ours.max_send_sge));
         let mut b: Qp = pair
             .b
-            .qp(QpOptions::default().receive_segments(theirs.receive_segments));
+            .qp(QpOptions::default().max_recv_sge(theirs.max_recv_sge));
         uhca_tests::join(&mut a, &mut b, Attributes::default().mtu(Mtu::B256));
         let source = pair.a.region_of(&pattern(1, 64 * 100));
 
-        for gathers in 1..=ours.send_segments as usize {
+        for gathers in 1..=ours.max_send_sge as usize {
             // Backwards, with gaps, and with an empty span that counts for nothing.
             let ranges = || {
                 (0..gathers)
@@ -90,7 +90,7 @@ fn every_number_of_segments_gathers_and_scatters() {
             let expected: Vec<u8> = ranges()
                 .flat_map(|range| contents(&source)[range].to_vec())
                 .collect();
-            let scatters = 1 + gathers % theirs.receive_segments as usize;
+            let scatters = 1 + gathers % theirs.max_recv_sge as usize;
             let parts = pair
                 .b
                 .pd
@@ -195,8 +195,8 @@ fn immediates_reach_the_receiver_even_with_no_data() {
             summary,
             [
                 (Operation::Receive, 0, Some(0xdead_beef)),
-                (Operation::ReceiveWrite, 5000, Some(0x0102_0304)),
-                (Operation::ReceiveWrite, 0, Some(0))
+                (Operation::ReceiveRdmaWithImm, 5000, Some(0x0102_0304)),
+                (Operation::ReceiveRdmaWithImm, 0, Some(0))
             ]
         );
         assert_eq!(seen[1].buffer.as_deref(), Some(&[7; 4][..]));
@@ -266,8 +266,8 @@ fn sequence_numbers_wrap_inside_a_message() {
         let near_end = Psn::new(0xff_fffa);
         let attributes = Attributes::default()
             .mtu(Mtu::B256)
-            .send_psn(near_end)
-            .receive_psn(near_end);
+            .sq_psn(near_end)
+            .rq_psn(near_end);
         let (mut a, b) = pair.connect_with::<Rc>(QpOptions::default(), attributes);
         let region = pair.b.region_of(&[0; 2560]);
         post!(a.write(pair.a.buffer_of(&pattern(1, 2560)), region.remote(), 1));
@@ -275,8 +275,8 @@ fn sequence_numbers_wrap_inside_a_message() {
         pair.a.succeed(1);
         assert_eq!(*pair.a.succeed(2).buffer.unwrap(), pattern(1, 2560));
         // Ten packets each way.
-        assert_eq!(a.query().unwrap().1.send_psn, Some(Psn::new(14)));
-        assert_eq!(b.query().unwrap().1.receive_psn, Some(Psn::new(14)));
+        assert_eq!(a.query().unwrap().1.sq_psn, Some(Psn::new(14)));
+        assert_eq!(b.query().unwrap().1.rq_psn, Some(Psn::new(14)));
     });
 }
 

@@ -14,7 +14,7 @@ fn stream(card: &str, depth: u32, batch: u64, messages: u64) {
     let options = QpOptions::default()
         .send_depth(depth)
         .receive_depth(depth)
-        .receive_segments(1);
+        .max_recv_sge(1);
     let (mut a, mut b) = pair.connect::<Rc>(options);
     for first in (0..messages).step_by(batch as usize) {
         let (mut receives, mut sends) = (b.receive_batch(), a.batch());
@@ -150,8 +150,11 @@ fn the_halves_of_a_qp_work_on_two_threads() {
         let mut qp: Qp = pair
             .a
             .qp(QpOptions::default().send_depth(1000).receive_depth(1000));
-        qp.connect_with(&qp.endpoint().unwrap(), &Attributes::default().rnr_delay(1))
-            .unwrap();
+        qp.connect_with(
+            &qp.endpoint().unwrap(),
+            &Attributes::default().min_rnr_timer(1),
+        )
+        .unwrap();
         let (mut send, mut receive) = qp.split();
         std::thread::scope(|scope| {
             scope.spawn(|| {

@@ -91,7 +91,7 @@ fn a_qp_that_fails_or_goes_leaves_the_receives_to_the_others() {
         doomed
             .modify(QpState::Error, &Attributes::default())
             .unwrap();
-        assert_eq!(pair.b.events(), [Event::LastReceive(doomed.qpn())]);
+        assert_eq!(pair.b.events(), [Event::LastWqeReached(doomed.qpn())]);
 
         // The QPs keep the queue alive, and a completion outlives its QP.
         drop((srq, doomed));
@@ -110,7 +110,7 @@ fn the_largest_queue_works_and_a_larger_is_refused() {
             (0, 1),
             (limits.srq_depth + 1, 1),
             (1, 0),
-            (1, limits.srq_segments + 1),
+            (1, limits.max_srq_sge + 1),
         ] {
             assert!(matches!(
                 pair.b.pd.create_srq(depth, segments),
@@ -120,7 +120,7 @@ fn the_largest_queue_works_and_a_larger_is_refused() {
         let mut srq = pair
             .b
             .pd
-            .create_srq(limits.srq_depth, limits.srq_segments)
+            .create_srq(limits.srq_depth, limits.max_srq_sge)
             .unwrap();
         let foreign = pair.a.pd.create_qp_with_srq::<uhca::Rc>(
             &pair.a.cq,
@@ -131,7 +131,7 @@ fn the_largest_queue_works_and_a_larger_is_refused() {
         assert!(matches!(foreign, Err(Error::OtherDevice { .. })));
 
         let (mut a, _b) = connect(pair, &pair.b.cq, &srq);
-        let (count, region) = (limits.srq_segments as usize, pair.b.region_of(&[0; 32]));
+        let (count, region) = (limits.max_srq_sge as usize, pair.b.region_of(&[0; 32]));
         let spans: Vec<_> = (0..count)
             .map(|index| region.span(index..=index).unwrap())
             .collect();

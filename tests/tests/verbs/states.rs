@@ -28,14 +28,14 @@ fn a_qp_goes_step_by_step_and_reports_what_was_set() {
 
         a.modify(Init, &none().access(Access::REMOTE_WRITE))
             .unwrap();
-        let path = Path::to(theirs.lid).level(3);
+        let path = Path::to(theirs.lid).sl(3);
         let receiving = |base: Attributes| {
             base.path(path)
                 .mtu(Mtu::B512)
                 .peer(theirs.qpn)
-                .receive_psn(theirs.psn)
-                .responder_depth(2)
-                .rnr_delay(9)
+                .rq_psn(theirs.psn)
+                .max_dest_rd_atomic(2)
+                .min_rnr_timer(9)
         };
         a.modify(ReadyToReceive, &receiving(none())).unwrap();
         let expected = receiving(expected.access(Access::REMOTE_WRITE));
@@ -50,21 +50,21 @@ fn a_qp_goes_step_by_step_and_reports_what_was_set() {
         assert_eq!(pair.a.events(), [Event::Established(a.qpn())]);
 
         let sending = |base: Attributes| {
-            base.send_psn(ours.psn)
-                .requester_depth(4)
+            base.sq_psn(ours.psn)
+                .max_rd_atomic(4)
                 .timeout(11)
                 .retries(5)
                 .rnr_retries(6)
         };
         a.modify(ReadyToSend, &sending(none())).unwrap();
-        a.modify(ReadyToSend, &none().rnr_delay(10)).unwrap();
+        a.modify(ReadyToSend, &none().min_rnr_timer(10)).unwrap();
         assert_eq!(
             a.query().unwrap(),
             (
                 ReadyToSend,
                 sending(expected)
-                    .rnr_delay(10)
-                    .receive_psn(theirs.psn.after(2))
+                    .min_rnr_timer(10)
+                    .rq_psn(theirs.psn.after(2))
             )
         );
     });
@@ -208,8 +208,8 @@ fn a_reset_qp_returns_its_buffers_and_works_again_under_the_same_number() {
                 &mut a,
                 &mut b,
                 none()
-                    .send_psn(Psn::new(round.into()))
-                    .receive_psn(Psn::new(round.into())),
+                    .sq_psn(Psn::new(round.into()))
+                    .rq_psn(Psn::new(round.into())),
             );
             post!(a.read(pair.a.pd.buffer(100).unwrap(), region.remote(), 4));
             pair.a.succeed(1);
@@ -283,11 +283,8 @@ fn the_largest_qp_works_and_anything_past_a_limit_is_named() {
                 usual.receive_depth(limits.receive_depth + 1),
                 "receive_depth",
             ),
-            (
-                usual.send_segments(limits.send_segments + 1),
-                "send_segments",
-            ),
-            (usual.receive_segments(u32::MAX), "receive_segments"),
+            (usual.max_send_sge(limits.max_send_sge + 1), "max_send_sge"),
+            (usual.max_recv_sge(u32::MAX), "max_recv_sge"),
             (usual.inline_bytes(connected_inline + 1), "inline_bytes"),
         ] {
             let refused = pair
@@ -310,8 +307,8 @@ fn the_largest_qp_works_and_anything_past_a_limit_is_named() {
         let largest = usual
             .send_depth(limits.send_depth)
             .receive_depth(limits.receive_depth)
-            .send_segments(limits.send_segments)
-            .receive_segments(limits.receive_segments)
+            .max_send_sge(limits.max_send_sge)
+            .max_recv_sge(limits.max_recv_sge)
             .inline_bytes(limits.inline_bytes);
         let mut qp = pair.a.datagram_qp(largest);
         let (own, message) = (

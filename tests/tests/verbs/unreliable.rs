@@ -104,7 +104,7 @@ fn a_datagram_says_who_sent_it_and_can_be_answered() {
         let address = pair
             .a
             .pd
-            .create_ah(pair.a.port, &Path::to(theirs.lid).level(5))
+            .create_ah(pair.a.port, &Path::to(theirs.lid).sl(5))
             .unwrap();
         post!(a.send_to(
             pair.a.buffer_of(&message),
@@ -118,7 +118,7 @@ fn a_datagram_says_who_sent_it_and_can_be_answered() {
         let done = pair.b.succeed(1);
         let sender = done.sender;
         assert_eq!(
-            (sender.qpn, sender.lid, sender.level, sender.has_grh),
+            (sender.qpn, sender.lid, sender.sl, sender.has_grh),
             (ours.qpn, ours.lid, 5, false)
         );
         assert_eq!(
@@ -243,7 +243,7 @@ fn an_address_must_be_sound_and_of_the_same_device_and_domain() {
         let path = Path::to(Lid(2));
         for wrong in [
             Path::to(Lid(0)),
-            path.level(16),
+            path.sl(16),
             path.global(Some(GlobalRoute::default().gid_index(200))),
         ] {
             assert!(matches!(

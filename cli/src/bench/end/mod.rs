@@ -99,8 +99,8 @@ impl<T: Wire> End<T> {
             .port(plan.port.number)
             .send_depth(plan.send_depth)
             .receive_depth(plan.receive_depth)
-            .send_segments(1)
-            .receive_segments(1)
+            .max_send_sge(1)
+            .max_recv_sge(1)
             .inline_bytes(plan.inline_bytes);
         let pd = &self.site.pd;
         let (sends, receives) = (&self.queues.sends, &self.queues.receives);

@@ -85,8 +85,8 @@ fn connection(plan: &Plan, peer: &Address) -> (Endpoint, Attributes) {
         .qpn(peer.qpn)
         .psn(peer.psn)
         .mtu(plan.mtu)
-        .responder_depth(plan.reads_in_flight.min(peer.reads.into()));
-    let mut attributes = Attributes::default().path(Path::to(peer.lid).level(plan.level));
+        .max_dest_rd_atomic(plan.reads_in_flight.min(peer.reads.into()));
+    let mut attributes = Attributes::default().path(Path::to(peer.lid).sl(plan.sl));
     attributes.timeout = (!plan.may_lose()).then_some(plan.ack_timeout);
     (endpoint, attributes)
 }
@@ -110,7 +110,7 @@ impl Wire for Ud {
             .filter(|_| plan.makes_requests(site.side.other()))
         {
             mgid.0[15] = mgid.0[15].wrapping_add((site.side == Side::Client).into());
-            let options = JoinOptions::of(mgid).level(plan.level).mtu(Some(plan.mtu));
+            let options = JoinOptions::of(mgid).sl(plan.sl).mtu(Some(plan.mtu));
             let group = site.memberships.push_mut(qp.join(&options)?).wait()?;
             (address.lid, address.qpn, address.gid) = (group.path.dlid, Group::QPN, Some(mgid));
         }
@@ -123,7 +123,7 @@ impl Wire for Ud {
         site: &mut Site,
         peer: &Address,
     ) -> Result<Datagrams> {
-        let mut path = Path::to(peer.lid).level(plan.level);
+        let mut path = Path::to(peer.lid).sl(plan.sl);
         if let Some(mgid) = peer.gid.filter(|_| peer.qpn == Group::QPN) {
             let options = JoinOptions::of(mgid).port(plan.port.number).create(false);
             path = site

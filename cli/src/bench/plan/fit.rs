@@ -38,7 +38,7 @@ impl Plan {
         let signal_every = signal_every(arguments, &sizes, send_depth)?;
         let receive_depth = receive_depth(arguments, cards, cq_share)?;
         let inline_bytes = inline_bytes(arguments, cards)?;
-        let most_reads = least(cards, |card| card.responder_depth);
+        let most_reads = least(cards, |card| card.max_dest_rd_atomic);
         let reads_in_flight = within("-o", arguments.outs, most_reads, most_reads)?;
 
         let [near, far] = cards.ends();
@@ -51,7 +51,7 @@ impl Plan {
             connection: arguments.connection(),
             port,
             mtu,
-            level: arguments.sl,
+            sl: arguments.sl,
             patience: Duration::from_secs(arguments.wait.max(1).into())
                 + time_for(sizes.last().copied().unwrap_or(0)),
             sizes,

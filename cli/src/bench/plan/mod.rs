@@ -23,7 +23,7 @@ pub struct Plan {
     /// The first card's port.
     pub port: Port,
     pub mtu: Mtu,
-    pub level: u8,
+    pub sl: u8,
     /// In rising order.
     pub sizes: Vec<u32>,
     pub length: Length,

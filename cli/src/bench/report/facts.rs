@@ -113,7 +113,7 @@ impl Report<'_> {
             fact("Multicast group", "mgid", mgid),
             fact("Bidirectional", "bidirectional", plan.bidirectional),
             fact("Mtu", "mtu", plan.mtu.bytes()).in_unit("B"),
-            fact("Service level", "sl", plan.level),
+            fact("Service level", "sl", plan.sl),
             fact("Number of qps", "qps", plan.qps),
             fact("TX depth", "tx_depth", plan.send_depth),
             fact("RX depth", "rx_depth", receives),

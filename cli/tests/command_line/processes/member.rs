@@ -87,7 +87,7 @@ fn connect<T: Connected>(qp: &mut Qp<T>, described: &str, attributes: Attributes
         .qpn(Qpn::new(qpn as u32))
         .psn(Psn::new(psn as u32))
         .mtu(Mtu::B2048)
-        .responder_depth(1);
+        .max_dest_rd_atomic(1);
     qp.connect_with(&peer, &attributes).unwrap();
     let rkey = rkey as u32;
     Remote { address, rkey }

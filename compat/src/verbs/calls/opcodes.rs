@@ -21,7 +21,7 @@ pub const FOR_WINDOWS: Errno = Errno::OPNOTSUPP;
 #[inline(always)]
 pub unsafe fn add<T: Opcodes>(batch: &mut Batch<T>, send: &ibv_send_wr, flags: c_uint) -> Result {
     // The driver would not count those that are empty or inline, as Linux's libraries do.
-    Errno::NOMEM.unless(send.num_sge <= batch.max_segments() as c_int)?;
+    Errno::NOMEM.unless(send.num_sge <= batch.max_sge() as c_int)?;
     // SAFETY: the caller vouches for it.
     unsafe { T::add(batch, send, request_of(send, flags)) }
 }

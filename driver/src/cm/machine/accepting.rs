@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
-use uhca_ib_wire::cm::{Ready, Reply, Request, Subject, TransportCode};
+use uhca_ib_wire::cm::{Rep, Req, Rtu, Subject, TransportCode};
 
 use super::ending::refusal;
 use super::requesting::receipt;
 use super::{Exchange, Id, Key, Letter, Machine, Pace, Phase, padded};
 use crate::cm::terms::{Agreement, time_of};
-use crate::cm::{Event, Failure, Kind, Offer, QpInfo, Reason, Terms};
+use crate::cm::{Event, Failure, Kind, Offer, QpInfo, RejectReason, Terms};
 use crate::{Gid, GlobalRoute, Lid, Mtu, Path, Qpn, Result};
 
 /// The timer code of the time that our receipts ask for: 69 s, as rdma_cm's do.
@@ -22,13 +22,13 @@ impl Pace {
 }
 
 impl Machine {
-    pub(super) fn on_request(&mut self, letter: &Letter, request: &Request, own_gid: Gid) {
+    pub(super) fn on_request(&mut self, letter: &Letter, request: &Req, own_gid: Gid) {
         let peer_id = request.local_id;
         let keys = [
             Key::Request(request.guid, peer_id),
             Key::PeerQp(request.guid, request.qpn),
         ];
-        let refusal = |reason: Reason| refusal(0, peer_id, Subject::REQUEST, reason);
+        let refusal = |reason: RejectReason| refusal(0, peer_id, Subject::REQUEST, reason);
         if let Some(&id) = self.index.get(&keys[0]) {
             let phase = self.exchange(id).phase;
             return match phase {
@@ -37,14 +37,14 @@ impl Machine {
                 }
                 Phase::ReplySent => self.repeat(id),
                 Phase::TimeWait if self.was_refused(id) => self.repeat(id),
-                Phase::TimeWait => self.answer(letter, refusal(Reason::STALE)),
+                Phase::TimeWait => self.answer(letter, refusal(RejectReason::STALE)),
                 _ => {}
             };
         }
         let listener = self.listener_for(request.service, &request.private_data);
         match listener.and_then(|it| Ok((it, self.consider(letter, request, own_gid)?))) {
             Err(reason) => self.answer(letter, refusal(reason)),
-            Ok(_) if self.end_stale(keys[1]) => self.answer(letter, refusal(Reason::STALE)),
+            Ok(_) if self.end_stale(keys[1]) => self.answer(letter, refusal(RejectReason::STALE)),
             Ok((listener, agreement)) => {
                 let exchange = Exchange {
                     phase: Phase::RequestReceived,
@@ -68,21 +68,21 @@ impl Machine {
     fn consider(
         &mut self,
         letter: &Letter,
-        request: &Request,
+        request: &Req,
         own_gid: Gid,
-    ) -> Result<Agreement, Reason> {
-        let require = |holds: bool, reason: Reason| holds.then_some(()).ok_or(reason);
+    ) -> Result<Agreement, RejectReason> {
+        let require = |holds: bool, reason: RejectReason| holds.then_some(()).ok_or(reason);
         let kind = match (request.transport, request.extended_transport) {
             (TransportCode::RC, 0) => Kind::Rc,
             (TransportCode::UC, 0) => Kind::Uc,
-            _ => return Err(Reason::INVALID_TRANSPORT),
+            _ => return Err(RejectReason::INVALID_TRANSPORT),
         };
-        require(request.remote_gid == own_gid, Reason::INVALID_GID)?;
+        require(request.remote_gid == own_gid, RejectReason::INVALID_GID)?;
         let path = way_back(request, &letter.peer.path);
         let is_a_port = (Lid(1)..=Lid::LAST_UNICAST).contains(&path.dlid);
-        require(is_a_port, Reason::INVALID_LID)?;
+        require(is_a_port, RejectReason::INVALID_LID)?;
         let mtu = Mtu::from_code(request.mtu).filter(|&mtu| mtu <= self.card.max_mtu);
-        require(mtu.is_some(), Reason::INVALID_MTU)?;
+        require(mtu.is_some(), RejectReason::INVALID_MTU)?;
 
         let qp = QpInfo::default().kind(kind);
         let draft = self.draft(&letter.peer);
@@ -93,17 +93,17 @@ impl Machine {
                 guid: request.guid,
                 gid: request.local_gid,
                 path,
-                responder_depth: request.responder_depth,
-                requester_depth: request.requester_depth,
+                responder_resources: request.responder_resources,
+                initiator_depth: request.initiator_depth,
                 retries: request.retries,
                 rnr_retries: request.rnr_retries,
                 flow_control: request.flow_control,
                 private_data: request.private_data.into(),
             },
             mtu,
-            send_psn: request.psn,
-            responder_depth: draft.responder_depth.min(request.requester_depth),
-            requester_depth: draft.requester_depth.min(request.responder_depth),
+            sq_psn: request.psn,
+            responder_resources: draft.responder_resources.min(request.initiator_depth),
+            initiator_depth: draft.initiator_depth.min(request.responder_resources),
             round_trip: request.ack_timeout,
             ..draft
         })
@@ -115,7 +115,7 @@ impl Machine {
         if needed == given {
             return Ok(());
         }
-        self.turn_down(id, Reason::INVALID_TRANSPORT, &[])?;
+        self.turn_down(id, RejectReason::INVALID_TRANSPORT, &[])?;
         Err(Failure::WrongKind { needed, given }.into())
     }
 
@@ -126,7 +126,7 @@ impl Machine {
         qp: QpInfo,
         data: &[u8],
         terms: &Terms,
-    ) -> Result<(Reply, Agreement)> {
+    ) -> Result<(Rep, Agreement)> {
         terms.check()?;
         let private_data = padded(data)?;
         self.require_kind(id, qp.kind)?;
@@ -134,15 +134,15 @@ impl Machine {
         self.check_free(qp)?;
         let exchange = self.exchange(id);
         let (remote_id, agreement) = (exchange.peer_id, exchange.agreement.clone().under(terms));
-        let reply = Reply {
+        let reply = Rep {
             local_id: id,
             remote_id,
             qpn: qp.qpn,
-            psn: agreement.receive_psn,
-            responder_depth: agreement.responder_depth,
-            requester_depth: agreement.requester_depth,
+            psn: agreement.rq_psn,
+            responder_resources: agreement.responder_resources,
+            initiator_depth: agreement.initiator_depth,
             ack_delay: self.card.ack_delay,
-            failover: Reply::NO_FAILOVER,
+            failover: Rep::NO_FAILOVER,
             flow_control: terms.gives_credits(qp),
             rnr_retries: terms.rnr_retries,
             srq: qp.uses_srq,
@@ -160,7 +160,7 @@ impl Machine {
         Ok(())
     }
 
-    pub(super) fn on_ready(&mut self, ready: &Ready) {
+    pub(super) fn on_ready(&mut self, ready: &Rtu) {
         if self.phase_of(ready.remote_id, ready.local_id) == Some(Phase::ReplySent) {
             self.establish(ready.remote_id, &ready.private_data);
         }
@@ -184,7 +184,7 @@ impl Machine {
 }
 
 /// The path of a request, seen from our end. `arrival` is the way back for its message.
-fn way_back(request: &Request, arrival: &Path) -> Path {
+fn way_back(request: &Req, arrival: &Path) -> Path {
     let global = (!request.subnet_local).then(|| {
         GlobalRoute::default()
             .dgid(request.local_gid)
@@ -194,6 +194,6 @@ fn way_back(request: &Request, arrival: &Path) -> Path {
     });
     match request.local_lid {
         Lid::PERMISSIVE if global.is_some() => arrival.global(global),
-        lid => arrival.dlid(lid).level(request.level).global(global),
+        lid => arrival.dlid(lid).sl(request.sl).global(global),
     }
 }

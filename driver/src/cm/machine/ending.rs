@@ -1,17 +1,17 @@
 //! The ways in which an exchange ends, and what is remembered of it.
 
-use uhca_ib_wire::cm::{Disconnect, Disconnected, Message, Reject, Subject};
+use uhca_ib_wire::cm::{Drep, Dreq, Message, Rej, Subject};
 
 use super::lookups::status_for;
 use super::{Id, Key, Letter, MOST_REMEMBERED, Machine, Phase, check_length, padded};
 use crate::cm::terms::time_of;
-use crate::cm::{Event, Failure, Reason};
+use crate::cm::{Event, Failure, RejectReason};
 use crate::{Guid, Qpn, Result};
 
 const GUID_BYTES: usize = size_of::<Guid>();
 
-pub(super) fn refusal(local_id: Id, remote_id: u32, subject: Subject, reason: Reason) -> Reject {
-    Reject {
+pub(super) fn refusal(local_id: Id, remote_id: u32, subject: Subject, reason: RejectReason) -> Rej {
+    Rej {
         local_id,
         remote_id,
         subject,
@@ -22,7 +22,7 @@ pub(super) fn refusal(local_id: Id, remote_id: u32, subject: Subject, reason: Re
 
 impl Machine {
     /// Refuses a request or a lookup.
-    pub fn turn_down(&mut self, id: Id, reason: Reason, data: &[u8]) -> Result<()> {
+    pub fn turn_down(&mut self, id: Id, reason: RejectReason, data: &[u8]) -> Result<()> {
         if self.exchange(id).phase == Phase::LookupReceived {
             return self.answer_lookup(id, status_for(reason), Qpn::default(), 0, data);
         }
@@ -32,19 +32,19 @@ impl Machine {
     }
 
     /// Tells the peer that a connection in the making is not to be.
-    pub(super) fn refuse(&mut self, id: Id, reason: Reason, private_data: [u8; 148]) {
+    pub(super) fn refuse(&mut self, id: Id, reason: RejectReason, private_data: [u8; 148]) {
         let (guid, exchange) = (self.card.guid, self.exchange(id));
         let subject = match exchange.phase {
             Phase::RequestReceived => Subject::REQUEST,
             Phase::ReplyReceived => Subject::REPLY,
             _ => Subject::OTHER,
         };
-        let mut reject = Reject {
+        let mut reject = Rej {
             private_data,
             ..refusal(id, exchange.peer_id, subject, reason)
         };
         // We may not know the peer's name for the connection, so it must find that by ours.
-        if reason == Reason::TIMEOUT {
+        if reason == RejectReason::TIMEOUT {
             reject.detail[..GUID_BYTES].copy_from_slice(&guid.0.to_be_bytes());
             reject.detail_bytes = GUID_BYTES as u8;
         }
@@ -53,15 +53,16 @@ impl Machine {
     }
 
     pub(super) fn was_refused(&self, id: Id) -> bool {
-        matches!(self.exchanges[&id].last, Some(Message::Reject(_)))
+        matches!(self.exchanges[&id].last, Some(Message::Rej(_)))
     }
 
-    pub(super) fn on_reject(&mut self, reject: &Reject) {
+    pub(super) fn on_reject(&mut self, reject: &Rej) {
         let by_our_name = self.phase_of(reject.remote_id, reject.local_id);
         let by_its_name = || {
             let guid = Guid(u64::from_be_bytes(*reject.detail.first_chunk()?));
             let id = self.index.get(&Key::Request(guid, reject.local_id));
-            id.copied().filter(|_| reject.reason == Reason::TIMEOUT)
+            id.copied()
+                .filter(|_| reject.reason == RejectReason::TIMEOUT)
         };
         let Some(id) = by_our_name.map(|_| reject.remote_id).or_else(by_its_name) else {
             return;
@@ -87,10 +88,10 @@ impl Machine {
     /// Fails if [`Machine::hang_up`] would, for the length of `data`.
     pub fn check_farewell(&mut self, id: Id, data: &[u8]) -> Result<()> {
         let room = match self.exchange(id).phase {
-            Phase::Established => Disconnect::default().private_data.len(),
-            Phase::DisconnectReceived => Disconnected::default().private_data.len(),
+            Phase::Established => Dreq::default().private_data.len(),
+            Phase::DisconnectReceived => Drep::default().private_data.len(),
             Phase::DisconnectSent | Phase::TimeWait | Phase::Closed => return Ok(()),
-            _ => Reject::default().private_data.len(),
+            _ => Rej::default().private_data.len(),
         };
         check_length(data, room)
     }
@@ -100,15 +101,15 @@ impl Machine {
         let exchange = self.exchange(id);
         let (local_id, remote_id) = (id, exchange.peer_id);
         match exchange.phase {
-            Phase::RequestSent => self.refuse(id, Reason::TIMEOUT, padded(data)?),
+            Phase::RequestSent => self.refuse(id, RejectReason::TIMEOUT, padded(data)?),
             Phase::ReplySent | Phase::ReplyReceived => {
-                self.refuse(id, Reason::BY_PROGRAM, padded(data)?)
+                self.refuse(id, RejectReason::BY_PROGRAM, padded(data)?)
             }
             Phase::RequestReceived | Phase::LookupReceived => {
-                self.turn_down(id, Reason::BY_PROGRAM, data)?
+                self.turn_down(id, RejectReason::BY_PROGRAM, data)?
             }
             Phase::Established => {
-                let disconnect = Disconnect {
+                let disconnect = Dreq {
                     local_id,
                     remote_id,
                     remote_qpn: exchange.agreement.peer.qp.qpn,
@@ -119,7 +120,7 @@ impl Machine {
                 self.insist(id, Phase::DisconnectSent, disconnect);
             }
             Phase::DisconnectReceived => {
-                let disconnected = Disconnected {
+                let disconnected = Drep {
                     local_id,
                     remote_id,
                     private_data: padded(data)?,
@@ -133,9 +134,9 @@ impl Machine {
         Ok(())
     }
 
-    pub(super) fn on_disconnect(&mut self, letter: &Letter, disconnect: &Disconnect) {
+    pub(super) fn on_disconnect(&mut self, letter: &Letter, disconnect: &Dreq) {
         let id = disconnect.remote_id;
-        let agreed = Disconnected {
+        let agreed = Drep {
             local_id: id,
             remote_id: disconnect.local_id,
             ..Default::default()
@@ -165,14 +166,14 @@ impl Machine {
                 self.report(id, event);
             }
             Phase::TimeWait | Phase::Closed => match exchange.last {
-                Some(Message::Disconnected(said)) => self.answer(letter, said),
+                Some(Message::Drep(said)) => self.answer(letter, said),
                 _ => self.answer(letter, agreed),
             },
             _ => {}
         }
     }
 
-    pub(super) fn on_disconnected(&mut self, disconnected: &Disconnected) {
+    pub(super) fn on_disconnected(&mut self, disconnected: &Drep) {
         let id = disconnected.remote_id;
         if self.phase_of(id, disconnected.local_id) == Some(Phase::DisconnectSent) {
             self.end(id);
@@ -190,7 +191,7 @@ impl Machine {
         if phase == Phase::Established {
             self.hang_up(id, &[]).ok();
         } else {
-            self.refuse(id, Reason::STALE, [0; _]);
+            self.refuse(id, RejectReason::STALE, [0; _]);
             self.fail(id, Failure::Expired);
         }
         phase != Phase::RequestReceived
@@ -204,7 +205,7 @@ impl Machine {
         };
         match exchange.phase {
             Phase::RequestSent | Phase::ReplySent => {
-                self.refuse(id, Reason::TIMEOUT, [0; _]);
+                self.refuse(id, RejectReason::TIMEOUT, [0; _]);
                 self.fail(id, unanswered);
             }
             Phase::DisconnectSent | Phase::LookupSent => {

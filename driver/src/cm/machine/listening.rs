@@ -6,7 +6,7 @@ use std::task::Waker;
 
 use super::{Exchange, Id, Key, Machine};
 use crate::Result;
-use crate::cm::{Failure, IpHeader, Reason, ServiceId};
+use crate::cm::{Failure, IpHeader, RejectReason, ServiceId};
 use crate::error::within;
 
 const LONGEST_BACKLOG: u32 = 1 << 16;
@@ -76,7 +76,7 @@ impl Machine {
     pub fn stop_listening(&mut self, filter: impl Into<Filter>) {
         let backlog = self.backlogs.remove(&filter.into());
         for id in backlog.into_iter().flat_map(|backlog| backlog.waiting) {
-            self.turn_down(id, Reason::BY_PROGRAM, &[]).ok();
+            self.turn_down(id, RejectReason::BY_PROGRAM, &[]).ok();
             self.release(id);
         }
     }
@@ -86,11 +86,11 @@ impl Machine {
         &self,
         service: ServiceId,
         private_data: &[u8],
-    ) -> Result<Filter, Reason> {
+    ) -> Result<Filter, RejectReason> {
         let asked = IpHeader::split(private_data).map(|(header, _)| header.destination);
         let mut listeners = self.listeners(service).peekable();
-        listeners.peek().ok_or(Reason::INVALID_SERVICE)?;
-        (listeners.find(|listener| listener.takes(asked))).ok_or(Reason::BY_PROGRAM)
+        listeners.peek().ok_or(RejectReason::INVALID_SERVICE)?;
+        (listeners.find(|listener| listener.takes(asked))).ok_or(RejectReason::BY_PROGRAM)
     }
 
     /// Hands a new exchange to its listener. With no room there it is dropped, and the peer repeats it.

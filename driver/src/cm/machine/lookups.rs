@@ -1,17 +1,17 @@
 //! Service-ID resolution: one question and one answer, from either side.
 
-use uhca_ib_wire::cm::{Lookup, LookupReply, Message};
+use uhca_ib_wire::cm::{Message, SidrRep, SidrReq};
 
 use super::{Exchange, Id, Key, Letter, Machine, Pace, Phase, manager_at, padded};
 use crate::cm::terms::Agreement;
-use crate::cm::{Failure, Found, Kind, LookupStatus, Offer, QpInfo, Reason, ServiceId, Terms};
+use crate::cm::{Failure, Found, Kind, Offer, QpInfo, RejectReason, ServiceId, SidrStatus, Terms};
 use crate::{PathRecord, Qpn, Result};
 
 /// How a lookup is refused for what would be a request's `reason`.
-pub(super) fn status_for(reason: Reason) -> LookupStatus {
+pub(super) fn status_for(reason: RejectReason) -> SidrStatus {
     match reason {
-        Reason::INVALID_SERVICE => LookupStatus::INVALID_SERVICE,
-        _ => LookupStatus::BY_PROGRAM,
+        RejectReason::INVALID_SERVICE => SidrStatus::INVALID_SERVICE,
+        _ => SidrStatus::BY_PROGRAM,
     }
 }
 
@@ -33,7 +33,7 @@ impl Machine {
             pace: Pace::of(terms),
             ..Default::default()
         });
-        let lookup = Lookup {
+        let lookup = SidrReq {
             id,
             pkey: record.pkey,
             service,
@@ -43,10 +43,10 @@ impl Machine {
         Ok(id)
     }
 
-    pub(super) fn on_lookup(&mut self, letter: &Letter, lookup: &Lookup) {
+    pub(super) fn on_lookup(&mut self, letter: &Letter, lookup: &SidrReq) {
         let key = Key::Lookup(letter.peer.path.dlid, lookup.id);
         if let Some(&id) = self.index.get(&key) {
-            if let Some(Message::LookupReply(said)) = self.exchange(id).last {
+            if let Some(Message::SidrRep(said)) = self.exchange(id).last {
                 self.answer(letter, said);
             }
             return;
@@ -54,7 +54,7 @@ impl Machine {
         let listener = match self.listener_for(lookup.service, &lookup.private_data) {
             Ok(listener) => listener,
             Err(reason) => {
-                let unknown = LookupReply {
+                let unknown = SidrRep {
                     id: lookup.id,
                     status: status_for(reason),
                     service: lookup.service,
@@ -91,7 +91,7 @@ impl Machine {
     pub fn answer_lookup(
         &mut self,
         id: Id,
-        status: LookupStatus,
+        status: SidrStatus,
         qpn: Qpn,
         qkey: u32,
         data: &[u8],
@@ -99,7 +99,7 @@ impl Machine {
         self.require_kind(id, Kind::Ud)?;
         self.expect(id, Phase::LookupReceived)?;
         let exchange = self.exchange(id);
-        let reply = LookupReply {
+        let reply = SidrRep {
             id: exchange.peer_id,
             status,
             qpn,
@@ -112,14 +112,14 @@ impl Machine {
         Ok(())
     }
 
-    pub(super) fn on_lookup_reply(&mut self, reply: &LookupReply) {
+    pub(super) fn on_lookup_reply(&mut self, reply: &SidrRep) {
         let id = reply.id;
         if self.phase_of(id, 0) != Some(Phase::LookupSent) {
             return;
         }
         self.end(id);
         let (exchange, private_data) = (self.exchange(id), reply.private_data.into());
-        if reply.status != LookupStatus::FOUND {
+        if reply.status != SidrStatus::FOUND {
             let failure = Failure::NotFound {
                 service: exchange.service,
                 status: reply.status,

@@ -36,8 +36,8 @@ pub(super) struct Card {
     pub port: u8,
     pub ack_delay: u8,
     pub max_mtu: Mtu,
-    pub responder_depth: u8,
-    pub requester_depth: u8,
+    pub responder_resources: u8,
+    pub initiator_depth: u8,
 }
 
 /// A message, with whom it is from or for.
@@ -157,15 +157,15 @@ impl Machine {
     /// Takes a message that came to the port whose GID is `own_gid`.
     pub fn receive(&mut self, letter: &Letter, own_gid: Gid) {
         match &letter.message {
-            Message::Request(request) => self.on_request(letter, request, own_gid),
-            Message::Receipt(receipt) => self.on_receipt(receipt),
-            Message::Reject(reject) => self.on_reject(reject),
-            Message::Reply(reply) => self.on_reply(letter, reply),
-            Message::Ready(ready) => self.on_ready(ready),
-            Message::Disconnect(disconnect) => self.on_disconnect(letter, disconnect),
-            Message::Disconnected(disconnected) => self.on_disconnected(disconnected),
-            Message::Lookup(lookup) => self.on_lookup(letter, lookup),
-            Message::LookupReply(reply) => self.on_lookup_reply(reply),
+            Message::Req(request) => self.on_request(letter, request, own_gid),
+            Message::Mra(receipt) => self.on_receipt(receipt),
+            Message::Rej(reject) => self.on_reject(reject),
+            Message::Rep(reply) => self.on_reply(letter, reply),
+            Message::Rtu(ready) => self.on_ready(ready),
+            Message::Dreq(disconnect) => self.on_disconnect(letter, disconnect),
+            Message::Drep(disconnected) => self.on_disconnected(disconnected),
+            Message::SidrReq(lookup) => self.on_lookup(letter, lookup),
+            Message::SidrRep(reply) => self.on_lookup_reply(reply),
             _ => {}
         }
     }

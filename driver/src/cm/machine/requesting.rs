@@ -1,12 +1,12 @@
 //! The side that asks for a connection.
 
-use uhca_ib_wire::cm::{Ready, Receipt, Reply, Request, Subject, TransportCode};
+use uhca_ib_wire::cm::{Mra, Rep, Req, Rtu, Subject, TransportCode};
 
 use super::accepting::SERVICE_TIME;
 use super::ending::refusal;
 use super::{Exchange, Id, Key, Letter, Machine, Pace, Phase, manager_at, padded};
 use crate::cm::terms::{Agreement, round_trip, time_of};
-use crate::cm::{Event, Failure, Kind, Offer, QpInfo, Reason, ServiceId, Terms};
+use crate::cm::{Event, Failure, Kind, Offer, QpInfo, RejectReason, ServiceId, Terms};
 use crate::{Lid, MadAddress, PathRecord, Psn, Result};
 
 impl Machine {
@@ -49,16 +49,16 @@ impl Machine {
             None => [record.slid, path.dlid],
             Some(_) => [Lid::PERMISSIVE; 2],
         };
-        let request = Request {
+        let request = Req {
             service,
             guid: card.guid,
             qpn: qp.qpn,
-            responder_depth: agreement.responder_depth,
-            requester_depth: agreement.requester_depth,
+            responder_resources: agreement.responder_resources,
+            initiator_depth: agreement.initiator_depth,
             remote_response_time: terms.response_time,
             transport,
             flow_control: terms.gives_credits(qp),
-            psn: agreement.receive_psn,
+            psn: agreement.rq_psn,
             local_response_time: terms.response_time,
             retries: terms.retries,
             pkey: record.pkey,
@@ -74,7 +74,7 @@ impl Machine {
             rate: record.rate.map_or(0, |rate| rate.code()),
             traffic_class: record.route.traffic_class,
             hop_limit: record.route.hop_limit,
-            level: path.level,
+            sl: path.sl,
             subnet_local: path.global.is_none(),
             ack_timeout: agreement.round_trip,
             private_data,
@@ -91,7 +91,7 @@ impl Machine {
             ..Default::default()
         });
         self.file(local_id, Key::OwnQp(qp.qpn));
-        let request = Request {
+        let request = Req {
             local_id,
             ..request
         };
@@ -104,9 +104,9 @@ impl Machine {
         Agreement {
             port: self.card.port,
             pkey_index: peer.pkey_index,
-            receive_psn: Psn::new(self.random.u32(..)),
-            responder_depth: self.card.responder_depth,
-            requester_depth: self.card.requester_depth,
+            rq_psn: Psn::new(self.random.u32(..)),
+            responder_resources: self.card.responder_resources,
+            initiator_depth: self.card.initiator_depth,
             ..Default::default()
         }
     }
@@ -118,7 +118,7 @@ impl Machine {
         Ok(())
     }
 
-    pub(super) fn on_receipt(&mut self, receipt: &Receipt) {
+    pub(super) fn on_receipt(&mut self, receipt: &Mra) {
         let id = receipt.remote_id;
         let awaited = match self.phase_of(id, receipt.local_id) {
             Some(Phase::RequestSent) => Subject::REQUEST,
@@ -134,7 +134,7 @@ impl Machine {
         }
     }
 
-    pub(super) fn on_reply(&mut self, letter: &Letter, reply: &Reply) {
+    pub(super) fn on_reply(&mut self, letter: &Letter, reply: &Rep) {
         let (id, peer_id) = (reply.remote_id, reply.local_id);
         match self.phase_of(id, peer_id) {
             Some(Phase::RequestSent) => self.take_reply(id, reply),
@@ -144,19 +144,19 @@ impl Machine {
             Some(Phase::Established) => self.repeat(id),
             Some(Phase::TimeWait) if self.was_refused(id) => self.repeat(id),
             Some(Phase::TimeWait | Phase::Closed) | None => {
-                let refusal = refusal(id, peer_id, Subject::REPLY, Reason::INVALID_ID);
+                let refusal = refusal(id, peer_id, Subject::REPLY, RejectReason::INVALID_ID);
                 self.answer(letter, refusal);
             }
             Some(_) => {}
         }
     }
 
-    fn take_reply(&mut self, id: Id, reply: &Reply) {
+    fn take_reply(&mut self, id: Id, reply: &Rep) {
         self.enter(id, Phase::ReplyReceived, None);
         self.exchange(id).peer_id = reply.local_id;
         let peer_qp = Key::PeerQp(reply.guid, reply.qpn);
         if self.end_stale(peer_qp) {
-            self.refuse(id, Reason::STALE, [0; _]);
+            self.refuse(id, RejectReason::STALE, [0; _]);
             return self.fail(id, Failure::Stale { qpn: reply.qpn });
         }
         self.file(id, peer_qp);
@@ -166,14 +166,14 @@ impl Machine {
         agreement.peer = Offer {
             qp: agreement.qp.qpn(reply.qpn).uses_srq(reply.srq),
             guid: reply.guid,
-            responder_depth: reply.responder_depth,
-            requester_depth: reply.requester_depth,
+            responder_resources: reply.responder_resources,
+            initiator_depth: reply.initiator_depth,
             rnr_retries: reply.rnr_retries,
             flow_control: reply.flow_control,
             private_data: reply.private_data.into(),
             ..agreement.peer
         };
-        agreement.send_psn = reply.psn;
+        agreement.sq_psn = reply.psn;
         agreement.settle_depths();
         agreement.round_trip = round_trip(exchange.lifetime, reply.ack_delay);
         exchange.go_ahead = Some(reply.private_data.into());
@@ -190,7 +190,7 @@ impl Machine {
             _ => {
                 self.expect(id, Phase::ReplyReceived)?;
                 self.enter(id, Phase::Established, None);
-                let ready = Ready {
+                let ready = Rtu {
                     local_id: id,
                     remote_id: self.exchange(id).peer_id,
                     private_data,
@@ -203,8 +203,8 @@ impl Machine {
 }
 
 /// What a repeated message gets while our program has yet to answer it.
-pub(super) fn receipt(local_id: Id, remote_id: u32, subject: Subject) -> Receipt {
-    Receipt {
+pub(super) fn receipt(local_id: Id, remote_id: u32, subject: Subject) -> Mra {
+    Mra {
         local_id,
         remote_id,
         subject,

@@ -39,7 +39,7 @@ fn qp() -> QpInfo {
 
 fn record() -> PathRecord {
     PathRecord {
-        path: Path::to(PEER.1).level(3),
+        path: Path::to(PEER.1).sl(3),
         route: GlobalRoute::default().dgid(gid(PEER.0)).hop_limit(0),
         slid: OWN.1,
         sgid: gid(OWN.0),
@@ -52,14 +52,14 @@ fn record() -> PathRecord {
 }
 
 /// The peer's request, as rdma_cm would send it.
-fn request() -> Request {
-    Request {
+fn request() -> Req {
+    Req {
         local_id: PEER_ID,
         service: SERVICE,
         guid: PEER.0,
         qpn: PEER.2,
-        responder_depth: 3,
-        requester_depth: 100,
+        responder_resources: 3,
+        initiator_depth: 100,
         remote_response_time: 20,
         psn: Psn::new(0xb5),
         local_response_time: 20,
@@ -72,7 +72,7 @@ fn request() -> Request {
         remote_lid: OWN.1,
         local_gid: gid(PEER.0),
         remote_gid: gid(OWN.0),
-        level: 3,
+        sl: 3,
         subnet_local: true,
         ack_timeout: 19,
         private_data: field("request"),
@@ -81,14 +81,14 @@ fn request() -> Request {
 }
 
 /// The peer's reply to our request `id`.
-fn reply(id: Id) -> Reply {
-    Reply {
+fn reply(id: Id) -> Rep {
+    Rep {
         local_id: PEER_ID,
         remote_id: id,
         qpn: PEER.2,
         psn: Psn::new(0xb5),
-        responder_depth: 3,
-        requester_depth: 1,
+        responder_resources: 3,
+        initiator_depth: 1,
         ack_delay: 15,
         rnr_retries: 6,
         guid: PEER.0,
@@ -108,8 +108,8 @@ macro_rules! said {
 }
 use said;
 
-fn refusal(id: Id, subject: Subject, reason: Reason) -> Reject {
-    said!(ours Reject, id, subject: subject, reason: reason)
+fn refusal(id: Id, subject: Subject, reason: RejectReason) -> Rej {
+    said!(ours Rej, id, subject: subject, reason: reason)
 }
 
 #[track_caller]
@@ -130,8 +130,8 @@ impl Script {
             port: 2,
             ack_delay: 15,
             max_mtu: Mtu::B2048,
-            responder_depth: 16,
-            requester_depth: 128,
+            responder_resources: 16,
+            initiator_depth: 128,
         };
         Self(Machine::new(card, 1))
     }
@@ -143,10 +143,10 @@ impl Script {
     }
 
     /// With our request sent.
-    fn requesting() -> (Self, Id, Request) {
+    fn requesting() -> (Self, Id, Req) {
         let mut script = Self::new();
         let id = script.connect(&record(), SERVICE, qp(), b"hi", &Terms::default());
-        let Message::Request(request) = script.next().message else {
+        let Message::Req(request) = script.next().message else {
             panic!("no request");
         };
         (script, id.unwrap(), request)
@@ -161,10 +161,10 @@ impl Script {
     }
 
     /// With our reply sent.
-    fn replied() -> (Self, Id, Reply) {
+    fn replied() -> (Self, Id, Rep) {
         let (mut script, id) = Self::requested();
         script.reply(id, qp(), b"yes", &Terms::default()).unwrap();
-        let Message::Reply(reply) = script.next().message else {
+        let Message::Rep(reply) = script.next().message else {
             panic!("no reply");
         };
         (script, id, reply)
@@ -172,7 +172,7 @@ impl Script {
 
     fn established() -> (Self, Id) {
         let (mut script, id, _) = Self::replied();
-        script.gets(said!(theirs Ready, id, private_data: field("go")));
+        script.gets(said!(theirs Rtu, id, private_data: field("go")));
         script.reports(id, [Event::Established(field::<224>("go").into())]);
         (script, id)
     }

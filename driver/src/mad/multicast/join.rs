@@ -1,6 +1,6 @@
 //! What a join asks of the administrator, and what it gets back.
 
-use uhca_ib_wire::mad::{MemberRecord, join_state, method, sa, selector};
+use uhca_ib_wire::mad::{McMemberRecord, join_state, method, sa, selector};
 use zerocopy::FromZeros;
 
 use crate::error::within;
@@ -55,7 +55,7 @@ settings! {
         /// The key that its datagrams carry.
         qkey: u32 = QpOptions::default().qkey,
         /// Its service level.
-        level: u8 = 0,
+        sl: u8 = 0,
         /// Its traffic class.
         traffic_class: u8 = 0,
         /// Its flow label, 20 bits.
@@ -80,25 +80,25 @@ impl JoinOptions {
         if !self.mgid.is_multicast() && self.mgid != Gid::default() {
             return Err(Error::NotMulticast { gid: self.mgid });
         }
-        within("a group's service level", self.level, 0, 15u8)?;
+        within("a group's service level", self.sl, 0, 15u8)?;
         within("a group's flow label", self.flow_label, 0, (1u32 << 20) - 1)?;
         let mut record = member(self.mgid, self.state.bit(), port);
         record.pkey.set(port.partition(self.pkey)?.0);
-        let mut mask = MemberRecord::TO_JOIN | MemberRecord::BY_PKEY;
+        let mut mask = McMemberRecord::TO_JOIN | McMemberRecord::BY_PKEY;
         if self.create {
-            mask |= MemberRecord::TO_CREATE;
+            mask |= McMemberRecord::TO_CREATE;
             record.qkey.set(self.qkey);
-            record.set_level(self.level);
+            record.set_sl(self.sl);
             record.traffic_class = self.traffic_class;
             record.set_flow_label(self.flow_label);
         }
         if let Some(mtu) = self.mtu {
-            mask |= MemberRecord::BY_MTU_SELECTOR | MemberRecord::BY_MTU;
+            mask |= McMemberRecord::BY_MTU_SELECTOR | McMemberRecord::BY_MTU;
             record.set_mtu_selector(selector::EXACTLY);
             record.set_mtu(mtu.code());
         }
         if let Some(rate) = self.rate {
-            mask |= MemberRecord::BY_RATE_SELECTOR | MemberRecord::BY_RATE;
+            mask |= McMemberRecord::BY_RATE_SELECTOR | McMemberRecord::BY_RATE;
             record.set_rate_selector(selector::EXACTLY);
             record.set_rate(rate.code());
         }
@@ -129,8 +129,8 @@ impl JoinOptions {
     }
 }
 
-fn member(mgid: Gid, state: u8, port: &PortSettings) -> MemberRecord {
-    let mut record = MemberRecord::new_zeroed();
+fn member(mgid: Gid, state: u8, port: &PortSettings) -> McMemberRecord {
+    let mut record = McMemberRecord::new_zeroed();
     (record.mgid, record.port_gid) = (mgid.0, port.gid.0);
     record.set_join_state(state);
     record
@@ -140,7 +140,7 @@ fn member(mgid: Gid, state: u8, port: &PortSettings) -> MemberRecord {
 pub(super) fn leave_request(mgid: Gid, state: u8, port: &PortSettings) -> Mad {
     Mad::query(
         method::DELETE,
-        MemberRecord::TO_JOIN,
+        McMemberRecord::TO_JOIN,
         &member(mgid, state, port),
     )
 }
@@ -169,7 +169,7 @@ impl Group {
     /// The QP that a multicast is addressed to.
     pub const QPN: Qpn = Qpn::MULTICAST;
 
-    pub(super) fn read(record: &MemberRecord, asked: Gid) -> Result<Self> {
+    pub(super) fn read(record: &McMemberRecord, asked: Gid) -> Result<Self> {
         let (mgid, mlid) = (Gid(record.mgid), Lid(record.mlid.get()));
         let unusable = |what| Error::BadRecord { what };
         if !mgid.is_multicast() || ![mgid, Gid::default()].contains(&asked) {
@@ -187,7 +187,7 @@ impl Group {
         };
         Ok(Self {
             mgid,
-            path: Path::to(mlid).level(record.level()).global(Some(route)),
+            path: Path::to(mlid).sl(record.sl()).global(Some(route)),
             qkey: record.qkey.get(),
             pkey: Pkey(record.pkey.get()),
             mtu: Mtu::from_code(record.mtu()).ok_or(unusable("MTU"))?,

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use uhca_ib_wire::mad::{ClassPortInfo, MemberRecord};
+use uhca_ib_wire::mad::{ClassPortInfo, McMemberRecord};
 
 use super::join::leave_request;
 use super::roll::{Flight, Member, Need, Roll, is_link_trouble};
@@ -220,7 +220,7 @@ impl Book {
         port: &MadPort,
         mut key: Key,
         options: &JoinOptions,
-        answer: Result<MemberRecord>,
+        answer: Result<McMemberRecord>,
     ) {
         let mut counts = self.land(key);
         let answer = answer.and_then(|record| Group::read(&record, options.mgid));
@@ -304,7 +304,7 @@ fn ask_to_join(
 
 fn ask_to_leave(port: &MadPort, key: Key, state: u8) -> Result<u64> {
     port.require_active()?;
-    let then = move |port: &MadPort, answer: Result<MemberRecord>| {
+    let then = move |port: &MadPort, answer: Result<McMemberRecord>| {
         lock(&port.multicast.book).left(key, answer.map(drop))
     };
     let request = leave_request(key.0, state, &port.settings());

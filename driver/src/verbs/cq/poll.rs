@@ -293,13 +293,13 @@ impl Completion {
             .then_some(cqe.immediate);
         self.invalidated = (arrival == Arrival::SendInvalidate).then_some(cqe.immediate);
         if arrival == Arrival::WriteImmediate {
-            self.operation = Operation::ReceiveWrite;
+            self.operation = Operation::ReceiveRdmaWithImm;
         }
         if is_datagram {
             self.sender = Sender {
                 qpn: Qpn::new(cqe.source_qpn),
                 lid: Lid(cqe.slid),
-                level: cqe.level,
+                sl: cqe.level,
                 has_grh: cqe.global,
                 path_bits: cqe.path_bits,
                 pkey_index: match self.immediate {

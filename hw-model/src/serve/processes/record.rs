@@ -21,7 +21,7 @@ pub struct Head {
     /// The card's port at which the record starts or, if it goes to a card, ends.
     pub port: u8,
     flags: u8,
-    level: u8,
+    sl: u8,
     slid: u16,
     dlid: u16,
     pkey: u16,
@@ -41,7 +41,7 @@ pub struct Head {
     operand: u64,
     expected: u64,
     grh: [u8; Grh::BYTES],
-    lane: u8,
+    vl: u8,
     overhang_bytes: u8,
     overhang: [u8; 7],
     spare: [u8; 7],
@@ -129,7 +129,7 @@ impl Head {
         let Header {
             slid,
             dlid,
-            level,
+            sl,
             grh,
             pkey,
             service,
@@ -143,7 +143,7 @@ impl Head {
             solicited,
             immediate,
             invalidate,
-            lane,
+            vl,
             damaged,
         } = *header;
         let flag = |set: bool, flag: u8| if set { flag } else { 0 };
@@ -155,8 +155,8 @@ impl Head {
                 | flag(immediate.is_some(), flag::IMMEDIATE)
                 | flag(invalidate.is_some(), flag::INVALIDATE)
                 | flag(damaged, flag::DAMAGED),
-            level,
-            lane,
+            sl,
+            vl,
             slid: slid.0,
             dlid: dlid.0,
             pkey: pkey.0,
@@ -254,7 +254,7 @@ impl Head {
         let header = Header {
             slid: Lid(self.slid),
             dlid: Lid(self.dlid),
-            level: self.level,
+            sl: self.sl,
             grh: has(flag::GLOBAL).then(|| transmute!(self.grh)),
             pkey: Pkey(self.pkey),
             service: Service(self.service),
@@ -268,7 +268,7 @@ impl Head {
             solicited: has(flag::SOLICITED),
             immediate: has(flag::IMMEDIATE).then_some(self.immediate),
             invalidate: has(flag::INVALIDATE).then_some(self.invalidate),
-            lane: self.lane,
+            vl: self.vl,
             damaged: has(flag::DAMAGED),
         };
         let (bytes, mtu) = (self.payload_bytes, header.mtu.bytes());
@@ -282,7 +282,7 @@ impl Head {
             | (Operation::ReadResponse, Service::RC) => whole_packets,
             (_, service) => service == Service::RC && alone && bytes == 0,
         };
-        (possible && self.level.max(self.lane) <= MAX_LEVEL)
+        (possible && self.sl.max(self.vl) <= MAX_LEVEL)
             .then_some(header)
             .ok_or(Corrupt)
     }

@@ -3,8 +3,8 @@ use crate::Attributes;
 use crate::verbs::TO_READY;
 
 /// A request from another QP of the peer.
-fn another(number: u32) -> Request {
-    Request {
+fn another(number: u32) -> Req {
+    Req {
         local_id: number,
         qpn: Qpn::new(number),
         ..request()
@@ -14,8 +14,8 @@ fn another(number: u32) -> Request {
 #[test]
 fn a_reply_offers_no_more_than_both_ends_allow() {
     let (mut script, id, sent) = Script::replied();
-    let expected = said!(ours Reply, id, qpn: OWN.2, psn: sent.psn, responder_depth: 16,
-        requester_depth: 2, ack_delay: 15, failover: Reply::NO_FAILOVER, flow_control: true,
+    let expected = said!(ours Rep, id, qpn: OWN.2, psn: sent.psn, responder_resources: 16,
+        initiator_depth: 2, ack_delay: 15, failover: Rep::NO_FAILOVER, flow_control: true,
         rnr_retries: 7, guid: OWN.0, private_data: field("yes"));
     assert_eq!(sent, expected);
     let attributes = Attributes::default()
@@ -23,12 +23,12 @@ fn a_reply_offers_no_more_than_both_ends_allow() {
         .pkey_index(2)
         .path(record().path)
         .mtu(Mtu::B1024)
-        .peer(PEER.2)
-        .receive_psn(sent.psn)
-        .send_psn(Psn::new(0xb5))
-        .responder_depth(16)
-        .requester_depth(2)
-        .rnr_delay(12)
+        .dest_qpn(PEER.2)
+        .rq_psn(sent.psn)
+        .sq_psn(Psn::new(0xb5))
+        .max_dest_rd_atomic(16)
+        .max_rd_atomic(2)
+        .min_rnr_timer(12)
         .timeout(19)
         .retries(5)
         .rnr_retries(6);
@@ -37,11 +37,11 @@ fn a_reply_offers_no_more_than_both_ends_allow() {
 
     let (mut script, id) = Script::requested();
     let terms = Terms::default()
-        .responder_depth(4)
-        .requester_depth(0)
+        .responder_resources(4)
+        .initiator_depth(0)
         .timeout(Some(9));
     let (reply, agreement) = script.draft_reply(id, qp(), &[], &terms).unwrap();
-    assert_eq!((reply.responder_depth, reply.requester_depth), (4, 0));
+    assert_eq!((reply.responder_resources, reply.initiator_depth), (4, 0));
     assert_eq!(
         agreement.attributes(&[QpState::ReadyToSend]).timeout,
         Some(9)
@@ -52,13 +52,13 @@ fn a_reply_offers_no_more_than_both_ends_allow() {
 fn a_repeated_request_reaches_the_program_once() {
     let (mut script, id) = Script::requested();
     script.gets(request());
-    script.answers(said!(ours Receipt, id, service_time: 24));
+    script.answers(said!(ours Mra, id, service_time: 24));
     script.reply(id, qp(), &[], &Terms::default()).unwrap();
     let reply = script.next().message;
     script.gets(request());
     script.answers(reply);
-    script.gets(said!(theirs Ready, id));
-    script.gets(said!(theirs Ready, id));
+    script.gets(said!(theirs Rtu, id));
+    script.gets(said!(theirs Rtu, id));
     script.gets(request());
     assert_eq!(script.exchange(id).events.len(), 1);
     assert!(script.backlog(SERVICE).waiting.is_empty());
@@ -67,11 +67,13 @@ fn a_repeated_request_reaches_the_program_once() {
 #[test]
 fn a_rejection_is_repeated_for_as_long_as_the_peer_may_ask() {
     let (mut script, id) = Script::requested();
-    script.turn_down(id, Reason::BY_PROGRAM, b"no").unwrap();
+    script
+        .turn_down(id, RejectReason::BY_PROGRAM, b"no")
+        .unwrap();
     script.release(id);
-    let refused = Reject {
+    let refused = Rej {
         private_data: field("no"),
-        ..refusal(id, Subject::REQUEST, Reason::BY_PROGRAM)
+        ..refusal(id, Subject::REQUEST, RejectReason::BY_PROGRAM)
     };
     script.answers(refused);
     script.now += 15 * (INTERVAL + SERVICE_TIME);
@@ -87,7 +89,7 @@ fn the_first_packet_stands_in_for_a_lost_confirmation() {
     script.on_first_packet(PEER.2);
     script.reports(id, []);
     script.on_first_packet(OWN.2);
-    script.gets(said!(theirs Ready, id));
+    script.gets(said!(theirs Rtu, id));
     script.reports(id, [Event::Established(vec![])]);
     assert_eq!(script.run_timers(), None);
 }
@@ -95,7 +97,7 @@ fn the_first_packet_stands_in_for_a_lost_confirmation() {
 #[test]
 fn so_does_a_disconnection() {
     let (mut script, id, _) = Script::replied();
-    script.gets(said!(theirs Disconnect, id, remote_qpn: OWN.2));
+    script.gets(said!(theirs Dreq, id, remote_qpn: OWN.2));
     script.reports(
         id,
         [
@@ -108,7 +110,7 @@ fn so_does_a_disconnection() {
 #[test]
 fn an_unconfirmed_reply_is_repeated_at_the_peers_pace() {
     let mut script = Script::listening();
-    script.gets(Request {
+    script.gets(Req {
         local_response_time: 19,
         message_retries: 2,
         ..request()
@@ -118,15 +120,15 @@ fn an_unconfirmed_reply_is_repeated_at_the_peers_pace() {
     let reply = script.next().message;
     script.after(INTERVAL / 2);
     script.answers(reply);
-    script.gets(said!(theirs Receipt, id, subject: Subject::REPLY, service_time: 24));
+    script.gets(said!(theirs Mra, id, subject: Subject::REPLY, service_time: 24));
     script.after(SERVICE_TIME + INTERVAL / 2);
     script.answers(reply);
     script.after(SERVICE_TIME + INTERVAL / 2);
     let gave_up = script.next().message;
     assert!(matches!(
         gave_up,
-        Message::Reject(Reject {
-            reason: Reason::TIMEOUT,
+        Message::Rej(Rej {
+            reason: RejectReason::TIMEOUT,
             ..
         })
     ));
@@ -139,56 +141,56 @@ fn a_request_of_no_use_is_refused_without_the_program() {
     let good = request();
     for (bad, reason) in [
         (
-            Request {
+            Req {
                 service: ServiceId::udp(7471),
                 ..good
             },
-            Reason::INVALID_SERVICE,
+            RejectReason::INVALID_SERVICE,
         ),
         (
-            Request {
+            Req {
                 transport: TransportCode(2),
                 ..good
             },
-            Reason::INVALID_TRANSPORT,
+            RejectReason::INVALID_TRANSPORT,
         ),
         (
-            Request {
+            Req {
                 extended_transport: 1,
                 ..good
             },
-            Reason::INVALID_TRANSPORT,
+            RejectReason::INVALID_TRANSPORT,
         ),
         (
-            Request {
+            Req {
                 remote_gid: gid(Guid(9)),
                 ..good
             },
-            Reason::INVALID_GID,
+            RejectReason::INVALID_GID,
         ),
         (
-            Request {
+            Req {
                 local_lid: Lid(0),
                 ..good
             },
-            Reason::INVALID_LID,
+            RejectReason::INVALID_LID,
         ),
         (
-            Request {
+            Req {
                 local_lid: Lid(0xc000),
                 ..good
             },
-            Reason::INVALID_LID,
+            RejectReason::INVALID_LID,
         ),
         (
-            Request {
+            Req {
                 local_lid: Lid::PERMISSIVE,
                 ..good
             },
-            Reason::INVALID_LID,
+            RejectReason::INVALID_LID,
         ),
-        (Request { mtu: 0, ..good }, Reason::INVALID_MTU),
-        (Request { mtu: 5, ..good }, Reason::INVALID_MTU),
+        (Req { mtu: 0, ..good }, RejectReason::INVALID_MTU),
+        (Req { mtu: 5, ..good }, RejectReason::INVALID_MTU),
     ] {
         let mut script = Script::listening();
         script.gets(bad);
@@ -200,9 +202,9 @@ fn a_request_of_no_use_is_refused_without_the_program() {
 #[test]
 fn a_request_through_a_router_is_answered_the_way_that_it_came() {
     let mut script = Script::listening();
-    script.gets(Request {
+    script.gets(Req {
         local_lid: Lid::PERMISSIVE,
-        level: 9,
+        sl: 9,
         subnet_local: false,
         hop_limit: 5,
         ..request()
@@ -221,7 +223,11 @@ fn a_qp_of_the_wrong_kind_refuses_the_request() {
     let result = script.reply(id, qp().kind(Kind::Uc), &[], &Terms::default());
     let (needed, given) = (Kind::Rc, Kind::Uc);
     assert_eq!(failure(result), Failure::WrongKind { needed, given });
-    script.answers(refusal(id, Subject::REQUEST, Reason::INVALID_TRANSPORT));
+    script.answers(refusal(
+        id,
+        Subject::REQUEST,
+        RejectReason::INVALID_TRANSPORT,
+    ));
 }
 
 #[test]
@@ -238,11 +244,11 @@ fn a_full_backlog_is_silent_until_it_has_room() {
 
 #[test]
 fn a_withdrawn_request_leaves_the_backlog_or_fails_its_acceptance() {
-    let withdrawal = said!(theirs Reject, 0, subject: Subject::OTHER, reason: Reason::TIMEOUT,
+    let withdrawal = said!(theirs Rej, 0, subject: Subject::OTHER, reason: RejectReason::TIMEOUT,
         detail: field("\0\0\0\0\0\0\0\x0b"));
     let mut script = Script::listening();
     script.gets(request());
-    script.gets(Reject {
+    script.gets(Rej {
         detail: field("another"),
         ..withdrawal
     });
@@ -257,7 +263,7 @@ fn a_withdrawn_request_leaves_the_backlog_or_fails_its_acceptance() {
     assert!(matches!(
         late,
         Failure::Rejected {
-            reason: Reason::TIMEOUT,
+            reason: RejectReason::TIMEOUT,
             ..
         }
     ));
@@ -284,7 +290,7 @@ fn a_listener_that_goes_refuses_what_it_has_not_taken() {
     script.gets(request());
     let id = script.backlog(service).waiting[0];
     script.stop_listening(service);
-    script.answers(refusal(id, Subject::REQUEST, Reason::BY_PROGRAM));
+    script.answers(refusal(id, Subject::REQUEST, RejectReason::BY_PROGRAM));
     script.listen(service, 1).unwrap();
     script.forgets();
 }
@@ -292,15 +298,15 @@ fn a_listener_that_goes_refuses_what_it_has_not_taken() {
 #[test]
 fn a_request_from_a_qp_that_we_think_connected_ends_that_connection() {
     let (mut script, old) = Script::established();
-    let anew = Request {
+    let anew = Req {
         local_id: 7,
         ..request()
     };
     script.gets(anew);
-    script.says(said!(ours Disconnect, old, remote_qpn: PEER.2));
-    script.answers(Reject {
+    script.says(said!(ours Dreq, old, remote_qpn: PEER.2));
+    script.answers(Rej {
         remote_id: 7,
-        ..refusal(0, Subject::REQUEST, Reason::STALE)
+        ..refusal(0, Subject::REQUEST, RejectReason::STALE)
     });
     script.gets(anew);
     script.takes();
@@ -311,11 +317,11 @@ fn a_new_request_from_a_qp_replaces_one_that_waits() {
     let mut script = Script::listening();
     script.gets(request());
     let old = script.backlog(SERVICE).waiting[0];
-    script.gets(Request {
+    script.gets(Req {
         local_id: 7,
         ..request()
     });
-    script.answers(refusal(old, Subject::REQUEST, Reason::STALE));
+    script.answers(refusal(old, Subject::REQUEST, RejectReason::STALE));
     let new = script.takes();
     assert_eq!(script.exchange(new).peer_id, 7);
 }

@@ -1,14 +1,14 @@
 use super::*;
 
-fn asking() -> (Script, Id, Lookup) {
+fn asking() -> (Script, Id, SidrReq) {
     let (mut script, terms) = (Script::new(), Terms::default().message_retries(1));
     let id = script.look_up(&record(), SERVICE, b"who?", &terms).unwrap();
     script.says(question(id));
     (script, id, question(id))
 }
 
-fn question(id: u32) -> Lookup {
-    Lookup {
+fn question(id: u32) -> SidrReq {
+    SidrReq {
         id,
         pkey: Pkey(0x8001),
         service: SERVICE,
@@ -16,8 +16,8 @@ fn question(id: u32) -> Lookup {
     }
 }
 
-fn answer(id: u32, status: LookupStatus) -> LookupReply {
-    LookupReply {
+fn answer(id: u32, status: SidrStatus) -> SidrRep {
+    SidrRep {
         id,
         status,
         service: SERVICE,
@@ -29,13 +29,13 @@ fn answer(id: u32, status: LookupStatus) -> LookupReply {
 fn the_first_answer_counts() {
     let (mut script, id, _) = asking();
     let (qpn, qkey) = (PEER.2, 0x0123_4567);
-    script.gets(LookupReply {
+    script.gets(SidrRep {
         qpn,
         qkey,
         private_data: field("me"),
-        ..answer(id, LookupStatus::FOUND)
+        ..answer(id, SidrStatus::FOUND)
     });
-    script.gets(answer(id, LookupStatus::NO_QP));
+    script.gets(answer(id, SidrStatus::NO_QP));
     let found = Found {
         path: record().path,
         qpn,
@@ -75,14 +75,14 @@ fn a_repeated_lookup_reaches_the_program_once() {
     script.gets(question(7));
     let id = script.takes();
     script
-        .answer_lookup(id, LookupStatus::FOUND, OWN.2, 5, b"me")
+        .answer_lookup(id, SidrStatus::FOUND, OWN.2, 5, b"me")
         .unwrap();
     script.release(id);
-    let said = LookupReply {
+    let said = SidrRep {
         qpn: OWN.2,
         qkey: 5,
         private_data: field("me"),
-        ..answer(7, LookupStatus::FOUND)
+        ..answer(7, SidrStatus::FOUND)
     };
     script.answers(said);
     script.gets(question(7));
@@ -96,8 +96,8 @@ fn a_lookup_is_refused_by_its_program_or_for_want_of_one() {
     script.gets(question(7));
     let id = script.takes();
     script.release(id);
-    script.answers(answer(7, LookupStatus::BY_PROGRAM));
+    script.answers(answer(7, SidrStatus::BY_PROGRAM));
     script.stop_listening(SERVICE);
     script.gets(question(8));
-    script.answers(answer(8, LookupStatus::INVALID_SERVICE));
+    script.answers(answer(8, SidrStatus::INVALID_SERVICE));
 }

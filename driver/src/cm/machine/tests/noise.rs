@@ -10,15 +10,15 @@ fn any_message(rng: &mut Rng, id: Id) -> Message {
     let (peer_id, qpn, code) = (rng.u32(..4), Qpn::new(rng.u32(..3)), rng.u8(..32));
     let subject = Subject(rng.u8(..4));
     match rng.u8(..11) {
-        0 | 1 => Request { local_id: peer_id, qpn, local_response_time: code, ack_timeout: code, ..request() }.into(),
-        2 => said!(theirs Receipt, id, local_id: peer_id, subject: subject, service_time: code).into(),
-        3 => said!(theirs Reject, id, local_id: peer_id, reason: Reason(rng.u16(3..6)), detail: field("\0\0\0\0\0\0\0\x0b")).into(),
-        4 => Reply { local_id: peer_id, qpn, ack_delay: code, ..reply(id) }.into(),
-        5 => said!(theirs Ready, id, local_id: peer_id).into(),
-        6 => said!(theirs Disconnect, id, local_id: peer_id, remote_qpn: qpn).into(),
-        7 => said!(theirs Disconnected, id, local_id: peer_id).into(),
-        8 => Lookup { id: peer_id, service: SERVICE, ..Default::default() }.into(),
-        9 => LookupReply { id, status: LookupStatus(code % 3), ..Default::default() }.into(),
+        0 | 1 => Req { local_id: peer_id, qpn, local_response_time: code, ack_timeout: code, ..request() }.into(),
+        2 => said!(theirs Mra, id, local_id: peer_id, subject: subject, service_time: code).into(),
+        3 => said!(theirs Rej, id, local_id: peer_id, reason: RejectReason(rng.u16(3..6)), detail: field("\0\0\0\0\0\0\0\x0b")).into(),
+        4 => Rep { local_id: peer_id, qpn, ack_delay: code, ..reply(id) }.into(),
+        5 => said!(theirs Rtu, id, local_id: peer_id).into(),
+        6 => said!(theirs Dreq, id, local_id: peer_id, remote_qpn: qpn).into(),
+        7 => said!(theirs Drep, id, local_id: peer_id).into(),
+        8 => SidrReq { id: peer_id, service: SERVICE, ..Default::default() }.into(),
+        9 => SidrRep { id, status: SidrStatus(code % 3), ..Default::default() }.into(),
         _ => {
             let mut mad = Message::from(request()).to_mad(0);
             mad.attribute.set(rng.u16(0x10..=0x18));
@@ -48,9 +48,7 @@ fn nothing_panics_repeats_an_event_or_is_left_behind() {
                 (5 | 6, Some(id)) => drop(script.reply(id, qp, &[], &terms)),
                 (7 | 8, Some(id)) => drop(script.confirm(id, &[])),
                 (9, Some(id)) => drop(script.hang_up(id, &[])),
-                (10, Some(id)) => {
-                    drop(script.answer_lookup(id, LookupStatus::FOUND, qp.qpn, 0, &[]))
-                }
+                (10, Some(id)) => drop(script.answer_lookup(id, SidrStatus::FOUND, qp.qpn, 0, &[])),
                 (11 | 12, Some(id)) => {
                     held.retain(|&other| other != id);
                     script.release(id);

@@ -4,24 +4,24 @@ use crate::cm::terms::round_trip;
 use crate::verbs::TO_READY;
 
 /// What we say when we stop waiting for an answer to our request.
-fn withdrawal(id: Id) -> Reject {
-    Reject {
+fn withdrawal(id: Id) -> Rej {
+    Rej {
         remote_id: 0,
         detail_bytes: 8,
         detail: field("\0\0\0\0\0\0\0\x0a"),
-        ..refusal(id, Subject::OTHER, Reason::TIMEOUT)
+        ..refusal(id, Subject::OTHER, RejectReason::TIMEOUT)
     }
 }
 
 #[test]
 fn a_request_a_reply_and_a_confirmation_make_a_connection() {
     let (mut script, id, sent) = Script::requesting();
-    let expected = Request {
+    let expected = Req {
         local_id: id,
         guid: OWN.0,
         qpn: OWN.2,
-        responder_depth: 16,
-        requester_depth: 128,
+        responder_resources: 16,
+        initiator_depth: 128,
         flow_control: true,
         psn: sent.psn,
         retries: 7,
@@ -50,12 +50,12 @@ fn a_request_a_reply_and_a_confirmation_make_a_connection() {
         .pkey_index(2)
         .path(record().path)
         .mtu(Mtu::B2048)
-        .peer(PEER.2)
-        .receive_psn(sent.psn)
-        .send_psn(Psn::new(0xb5))
-        .responder_depth(16)
-        .requester_depth(2)
-        .rnr_delay(12)
+        .dest_qpn(PEER.2)
+        .rq_psn(sent.psn)
+        .sq_psn(Psn::new(0xb5))
+        .max_dest_rd_atomic(16)
+        .max_rd_atomic(2)
+        .min_rnr_timer(12)
         .timeout(19)
         .retries(7)
         .rnr_retries(6);
@@ -63,7 +63,7 @@ fn a_request_a_reply_and_a_confirmation_make_a_connection() {
     assert_eq!(agreement.attributes(&TO_READY), attributes);
 
     script.confirm(id, b"go").unwrap();
-    script.says(said!(ours Ready, id, private_data: field("go")));
+    script.says(said!(ours Rtu, id, private_data: field("go")));
     assert_eq!(script.run_timers(), None);
 }
 
@@ -92,17 +92,17 @@ fn an_unanswered_request_is_repeated_and_then_withdrawn() {
     script.says(withdrawal(id));
     let (lid, tries) = (PEER.1, 16);
     script.reports(id, [Event::Failed(Failure::Unanswered { lid, tries })]);
-    script.gets(said!(theirs Reply, id));
-    script.answers(refusal(id, Subject::REPLY, Reason::INVALID_ID));
+    script.gets(said!(theirs Rep, id));
+    script.answers(refusal(id, Subject::REPLY, RejectReason::INVALID_ID));
 }
 
 #[test]
 fn a_receipt_buys_the_peer_time_once() {
     let (mut script, id, sent) = Script::requesting();
-    script.gets(said!(theirs Receipt, id, subject: Subject::REPLY, service_time: 31));
-    script.gets(said!(theirs Receipt, id, service_time: 24));
+    script.gets(said!(theirs Mra, id, subject: Subject::REPLY, service_time: 31));
+    script.gets(said!(theirs Mra, id, service_time: 24));
     for _ in 0..15 {
-        script.gets(said!(theirs Receipt, id, service_time: 31));
+        script.gets(said!(theirs Mra, id, service_time: 31));
         script.after(SERVICE_TIME + INTERVAL);
         script.says(sent);
     }
@@ -115,7 +115,7 @@ fn a_repeated_reply_gets_a_receipt_and_later_the_confirmation() {
     let (mut script, id, _) = Script::requesting();
     script.gets(reply(id));
     script.gets(reply(id));
-    script.answers(said!(ours Receipt, id, subject: Subject::REPLY, service_time: 24));
+    script.answers(said!(ours Mra, id, subject: Subject::REPLY, service_time: 24));
     script.confirm(id, b"go").unwrap();
     let ready = script.next();
     script.gets(reply(id));
@@ -127,13 +127,13 @@ fn a_repeated_reply_gets_a_receipt_and_later_the_confirmation() {
 fn a_second_acceptance_of_one_request_is_refused() {
     let (mut script, id, _) = Script::requesting();
     script.gets(reply(id));
-    script.gets(Reply {
+    script.gets(Rep {
         local_id: 7,
         ..reply(id)
     });
-    script.answers(Reject {
+    script.answers(Rej {
         remote_id: 7,
-        ..refusal(id, Subject::REPLY, Reason::INVALID_ID)
+        ..refusal(id, Subject::REPLY, RejectReason::INVALID_ID)
     });
     assert_eq!(script.exchange(id).phase, Phase::ReplyReceived);
 }
@@ -142,8 +142,8 @@ fn a_second_acceptance_of_one_request_is_refused() {
 fn a_rejection_gives_its_reason_in_words() {
     let (mut script, id, _) = Script::requesting();
     // Linux has no name for a request that it refuses at once.
-    let reason = Reason::INVALID_SERVICE;
-    script.gets(said!(theirs Reject, id, local_id: 0, reason: reason, private_data: field("no")));
+    let reason = RejectReason::INVALID_SERVICE;
+    script.gets(said!(theirs Rej, id, local_id: 0, reason: reason, private_data: field("no")));
     let rejected = Failure::Rejected {
         service: SERVICE,
         reason,
@@ -164,9 +164,9 @@ fn a_reply_can_be_refused_and_then_is_again() {
     let (mut script, id, _) = Script::requesting();
     script.gets(reply(id));
     script.hang_up(id, b"no").unwrap();
-    let refused = Reject {
+    let refused = Rej {
         private_data: field("no"),
-        ..refusal(id, Subject::REPLY, Reason::BY_PROGRAM)
+        ..refusal(id, Subject::REPLY, RejectReason::BY_PROGRAM)
     };
     script.says(refused);
     script.gets(reply(id));
@@ -190,8 +190,8 @@ fn a_reply_from_a_qp_that_we_think_connected_ends_both_connections() {
         .unwrap();
     script.next();
     script.gets(reply(new));
-    script.says(said!(ours Disconnect, old, remote_qpn: PEER.2));
-    script.says(refusal(new, Subject::REPLY, Reason::STALE));
+    script.says(said!(ours Dreq, old, remote_qpn: PEER.2));
+    script.says(refusal(new, Subject::REPLY, RejectReason::STALE));
     script.reports(new, [Event::Failed(Failure::Stale { qpn: PEER.2 })]);
 }
 
@@ -204,7 +204,7 @@ fn a_request_through_a_router_has_no_lids() {
         .connect(&record, SERVICE, qp(), &[], &Terms::default())
         .unwrap();
     let letter = script.outbox.remove(0);
-    let Message::Request(sent) = letter.message else {
+    let Message::Req(sent) = letter.message else {
         panic!("{letter:?}");
     };
     assert_eq!(letter.peer.path, record.path);

@@ -62,8 +62,8 @@ fn burst(random: &mut Rng) -> Burst {
         header: Header {
             slid: Lid(random.u16(..)),
             dlid: Lid(random.u16(..) >> random.u16(..16)),
-            level: random.u8(..16),
-            lane: random.choice([0, 15]).unwrap(),
+            sl: random.u8(..16),
+            vl: random.choice([0, 15]).unwrap(),
             grh: random.bool().then(|| Grh::new(gid, gid, 1, 2, 3)),
             pkey: Pkey(random.u16(..)),
             service,

@@ -5,8 +5,7 @@
 use std::collections::BTreeMap;
 
 use uhca_ib_wire::cm::{
-    Disconnect, Disconnected, LookupReply, LookupStatus, Message, Reason, Receipt, Reject,
-    ServiceId, Subject,
+    Drep, Dreq, Message, Mra, Rej, RejectReason, ServiceId, SidrRep, SidrStatus, Subject,
 };
 use uhca_ib_wire::mad::Mad;
 use uhca_ib_wire::{Guid, Lid, Qpn};
@@ -59,39 +58,39 @@ impl Connections {
     pub fn note_sent(&mut self, port: u8, header: &Header, mad: &Mad, message: &Message) {
         let key = |name| (port, header.dlid, name);
         match *message {
-            Message::Request(request) => {
+            Message::Req(request) => {
                 let new = Connection {
                     local_id: request.local_id,
                     ..Connection::new(State::RequestSent(request.guid), header, mad)
                 };
                 self.open(key(Name::Ours(request.local_id)), new);
             }
-            Message::Reply(reply) => {
+            Message::Rep(reply) => {
                 let key = key(Name::Theirs(reply.remote_id));
                 if let Some(found) = self.step(key, State::RequestReceived, State::ReplySent) {
                     found.local_id = reply.local_id;
                 }
             }
-            Message::Ready(ready) => {
+            Message::Rtu(ready) => {
                 let key = key(Name::Ours(ready.local_id));
                 self.step(key, State::ReplyReceived, State::Established);
             }
             // A packet can establish a connection ahead of its RTU.
-            Message::Disconnect(disconnect) => {
+            Message::Dreq(disconnect) => {
                 let key = key(Name::Theirs(disconnect.remote_id));
                 self.step(key, State::ReplySent, State::Established);
             }
-            Message::Reject(Reject {
+            Message::Rej(Rej {
                 local_id,
                 remote_id,
                 ..
             })
-            | Message::Disconnected(Disconnected {
+            | Message::Drep(Drep {
                 local_id,
                 remote_id,
                 ..
             }) => self.close(key, local_id, remote_id),
-            Message::LookupReply(reply) => _ = self.0.remove(&key(Name::Lookup(reply.id))),
+            Message::SidrRep(reply) => _ = self.0.remove(&key(Name::Lookup(reply.id))),
             _ => {}
         }
     }
@@ -100,7 +99,7 @@ impl Connections {
     pub fn note_received(&mut self, port: u8, header: &Header, mad: &Mad, message: &Message) {
         let key = |name| (port, header.dlid, name);
         match *message {
-            Message::Request(request) => {
+            Message::Req(request) => {
                 let new = Connection {
                     remote_id: request.local_id,
                     remote_qpn: request.qpn,
@@ -108,7 +107,7 @@ impl Connections {
                 };
                 self.open(key(Name::Theirs(request.local_id)), new);
             }
-            Message::Reply(reply) => {
+            Message::Rep(reply) => {
                 if let Some(found) = self.0.get_mut(&key(Name::Ours(reply.remote_id)))
                     && let State::RequestSent(_) = found.state
                 {
@@ -116,28 +115,28 @@ impl Connections {
                     (found.remote_id, found.remote_qpn) = (reply.local_id, reply.qpn);
                 }
             }
-            Message::Ready(ready) => {
+            Message::Rtu(ready) => {
                 let key = key(Name::Theirs(ready.local_id));
                 self.step(key, State::ReplySent, State::Established);
             }
-            Message::Disconnect(disconnect) => {
+            Message::Dreq(disconnect) => {
                 let key = self.find(key, disconnect.remote_id, disconnect.local_id);
                 if let Some(found) = self.0.get_mut(&key) {
                     found.state = State::DisconnectReceived;
                     found.transaction = mad.transaction.get();
                 }
             }
-            Message::Reject(Reject {
+            Message::Rej(Rej {
                 local_id,
                 remote_id,
                 ..
             })
-            | Message::Disconnected(Disconnected {
+            | Message::Drep(Drep {
                 local_id,
                 remote_id,
                 ..
             }) => self.close(key, remote_id, local_id),
-            Message::Lookup(lookup) => {
+            Message::SidrReq(lookup) => {
                 let new = Connection {
                     remote_id: lookup.id,
                     ..Connection::new(State::LookupReceived(lookup.service), header, mad)
@@ -192,7 +191,7 @@ impl Connection {
 
     fn farewell(&self) -> Message {
         let (local_id, remote_id) = (self.local_id, self.remote_id);
-        let reject = |subject, reason| Reject {
+        let reject = |subject, reason| Rej {
             local_id,
             remote_id,
             subject,
@@ -201,28 +200,28 @@ impl Connection {
         };
         match self.state {
             State::RequestSent(guid) => {
-                let mut reject = reject(Subject::OTHER, Reason::TIMEOUT);
+                let mut reject = reject(Subject::OTHER, RejectReason::TIMEOUT);
                 reject.detail[..size_of::<Guid>()].copy_from_slice(&guid.0.to_be_bytes());
                 reject.detail_bytes = size_of::<Guid>() as u8;
                 reject.into()
             }
-            State::RequestReceived => reject(Subject::REQUEST, Reason::BY_PROGRAM).into(),
-            State::ReplySent => reject(Subject::OTHER, Reason::BY_PROGRAM).into(),
-            State::ReplyReceived => reject(Subject::REPLY, Reason::BY_PROGRAM).into(),
-            State::Established => Message::Disconnect(Disconnect {
+            State::RequestReceived => reject(Subject::REQUEST, RejectReason::BY_PROGRAM).into(),
+            State::ReplySent => reject(Subject::OTHER, RejectReason::BY_PROGRAM).into(),
+            State::ReplyReceived => reject(Subject::REPLY, RejectReason::BY_PROGRAM).into(),
+            State::Established => Message::Dreq(Dreq {
                 local_id,
                 remote_id,
                 remote_qpn: self.remote_qpn,
                 ..Default::default()
             }),
-            State::DisconnectReceived => Message::Disconnected(Disconnected {
+            State::DisconnectReceived => Message::Drep(Drep {
                 local_id,
                 remote_id,
                 ..Default::default()
             }),
-            State::LookupReceived(service) => Message::LookupReply(LookupReply {
+            State::LookupReceived(service) => Message::SidrRep(SidrRep {
                 id: remote_id,
-                status: LookupStatus::BY_PROGRAM,
+                status: SidrStatus::BY_PROGRAM,
                 service,
                 ..Default::default()
             }),
@@ -233,11 +232,11 @@ impl Connection {
 /// The MRA with which Linux answers the repeat of a REQ or a REP that its program has yet to read.
 pub fn receipt(message: &Message) -> Option<Message> {
     let (subject, local_id, remote_id) = match message {
-        Message::Request(request) => (Subject::REQUEST, 0, request.local_id),
-        Message::Reply(reply) => (Subject::REPLY, reply.remote_id, reply.local_id),
+        Message::Req(request) => (Subject::REQUEST, 0, request.local_id),
+        Message::Rep(reply) => (Subject::REPLY, reply.remote_id, reply.local_id),
         _ => return None,
     };
-    Some(Message::Receipt(Receipt {
+    Some(Message::Mra(Mra {
         local_id,
         remote_id,
         subject,

@@ -22,7 +22,7 @@ struct Question {
     port: u8,
     attribute: u16,
     modifier: u32,
-    management_key: u64,
+    m_key: u64,
 }
 
 impl Question {
@@ -38,7 +38,7 @@ impl Question {
             port,
             attribute,
             modifier,
-            management_key: smp.smp().management_key.get(),
+            m_key: smp.smp().m_key.get(),
         })
     }
 }
