@@ -1,6 +1,6 @@
 //! The QEMU lab: Linux's and iPXE's drivers referee the model, and ours meets the real `vfio-pci`.
 //!
-//! Each test is one boot. `docs/lab.md` says how to run one.
+//! Each test is one boot. `docs/internals/qemu-lab.md` says how to run one.
 
 mod cards;
 mod comparison;

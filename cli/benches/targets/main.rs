@@ -1,4 +1,4 @@
-//! The project's figures beside its targets. `scripts/bench` runs this, and `docs/performance.md`
+//! The project's figures beside its targets. `scripts/bench` runs this, and `docs/internals/performance.md`
 //! gives the method.
 
 mod fabric;
@@ -25,7 +25,7 @@ const CARDS: [&str; 2] = ["sinai", "connectx3"];
 struct Arguments {
     #[command(subcommand)]
     part: Option<Part>,
-    /// Write the tables into docs/performance.md, and with the timings draw its plot again
+    /// Write the tables into docs/internals/performance.md, and with the timings draw its plot again
     #[arg(long, global = true)]
     record: bool,
     /// Cargo passes this to every benchmark.

@@ -17,7 +17,7 @@ pub fn write(tables: &[(&str, String)]) -> Result<()> {
         !tables.is_empty(),
         "the manual has no table for this part alone; use `timings --record`"
     );
-    let docs = Path::new(env!("CARGO_MANIFEST_DIR")).join("../docs");
+    let docs = Path::new(env!("CARGO_MANIFEST_DIR")).join("../docs/internals");
     let page = docs.join("performance.md");
     let mut text = fs::read_to_string(&page)?;
     for (heading, table) in tables {

@@ -54,7 +54,7 @@ impl Meter {
         ensure!(
             !status.success() || bytes >= self.least,
             "the program succeeded, but {bytes} bytes crossed the card and --require-traffic asks \
-             for {}. It may have used shared memory or TCP; for MPI, see docs/mpi.md",
+             for {}. It may have used shared memory or TCP; for MPI, see docs/c/mpi.md",
             self.least
         );
         let code = (status.code()).or(status.signal().map(|signal| SIGNALLED + signal));

@@ -1,11 +1,11 @@
-//! The recipes of `docs/mpi.md`, as they stand there, with `c/mpi` for the program.
+//! The recipes of `docs/c/mpi.md`, as they stand there, with `c/mpi` for the program.
 
 use std::fs;
 
 use crate::harness::{FAMILIES, Rig, Running, assert_fails, assert_says, free_port};
 use crate::traffic::Report;
 
-const MANUAL: &str = include_str!("../../../docs/mpi.md");
+const MANUAL: &str = include_str!("../../../docs/c/mpi.md");
 /// What four ranks of the program send, put and get, besides their collectives.
 const PAYLOAD_BYTES: u64 = 4 * 4 * 4 * (1 + 25 + 1000 + 20_000 + 300_000);
 

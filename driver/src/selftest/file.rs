@@ -13,7 +13,7 @@ const FORMAT: &str = "uhca-selftest";
 const VERSION: u64 = 1;
 const MAX_BYTES: u64 = 16 << 20;
 
-/// `docs/real-cards.md` describes each key.
+/// `docs/guide/real-cards.md` describes each key.
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) struct Contents {
     format: String,

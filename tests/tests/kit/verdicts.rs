@@ -101,7 +101,7 @@ fn a_broken_rule_fails_a_test_unless_the_test_asks_for_it() {
 
 #[test]
 fn the_manual_lists_every_rule() {
-    let manual = include_str!("../../../docs/rules.md");
+    let manual = include_str!("../../../docs/model/rules.md");
     for rule in Rule::ALL {
         let mark = if rule.is_inferred() { "" } else { " *" };
         assert!(

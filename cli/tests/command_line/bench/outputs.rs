@@ -34,7 +34,7 @@ fn a_result_says_what_it_was_measured_on() {
 /// Scripts rely on these.
 #[test]
 fn json_and_csv_have_the_keys_that_the_manual_names() {
-    let manual = include_str!("../../../../docs/benchmarks.md");
+    let manual = include_str!("../../../../docs/guide/uhca-bench.md");
     for (one, other) in [
         ("write-bw", "send-bw -c UD -b"),
         ("read-lat", "send-lat -g"),
