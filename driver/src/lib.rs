@@ -15,8 +15,8 @@
 //! is only ever copied into and out of, and is posted by [`Span`]. Every handle keeps its parents
 //! alive, so they can be dropped in any order.
 
-#[macro_use]
-mod settings;
+#[macro_use(settings)]
+extern crate uhca_ib_wire;
 
 mod cards;
 pub mod cm;
@@ -43,8 +43,8 @@ mod verbs;
 
 pub use error::{Error, Result};
 pub use mad::{
-    Flow, Group, JoinOptions, JoinState, MadAddress, Manager, Membership, PathQuery, PathRecord,
-    Patience, SmRole, Traffic,
+    Flow, Group, JoinOptions, JoinState, Manager, Membership, PathQuery, PathRecord, Patience,
+    SmRole, Traffic,
 };
 pub use name::DeviceName;
 #[cfg(feature = "model")]
@@ -58,7 +58,7 @@ pub use pci::{PcieLink, PcieRate, PcieSizes};
 pub use trace::{log_from_env, log_from_env_in_tests};
 pub use uhca_fw_cmds::hcr::{Opcode, Status as CommandStatus};
 pub use uhca_ib_wire::mad::{Mad, PortState, Rate, Speed};
-pub use uhca_ib_wire::{Gid, Guid, Lid, Mtu, Pkey, Psn, Qpn};
+pub use uhca_ib_wire::{Gid, GlobalRoute, Guid, Lid, MadAddress, Mtu, Path, Pkey, Psn, Qpn};
 pub use verbs::*;
 
 /// Locks a mutex whose data stays sound even if a holder panicked.

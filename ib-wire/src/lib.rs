@@ -7,11 +7,14 @@
 
 extern crate alloc;
 
+mod address;
 pub mod cm;
 pub mod header;
 pub mod mad;
 mod names;
 pub mod packet;
+mod settings;
 pub mod transport;
 
+pub use address::{GlobalRoute, MadAddress, Path};
 pub use names::{Gid, Guid, Lid, Mtu, Pkey, Psn, Qpn};

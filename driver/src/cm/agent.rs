@@ -1,4 +1,4 @@
-//! Joins the protocol to a port's MADs and clock, and to the threads that hold its handles.
+//! Joins the state machine to a port's MADs and clock, and to the threads that hold its handles.
 
 use std::hash::BuildHasher;
 use std::mem::take;
@@ -7,21 +7,21 @@ use std::task::Waker;
 use std::time::Duration;
 
 use rustc_hash::FxBuildHasher;
+use uhca_cm::{CmId, CmMad, ConnectionManager, LocalId, LocalPort};
 use uhca_ib_wire::cm::Message;
 
-use super::machine::{Card, Exchange, Id, Letter, Machine};
 use crate::mad::{Handler, MadPort};
 use crate::verbs::Hca;
 use crate::{Device, Error, Event, Mad, MadAddress, Mtu, PathRecord, Result, lock};
 
 /// A port's connection manager.
-pub(crate) struct Agent(Mutex<Machine>);
+pub(crate) struct Agent(Mutex<ConnectionManager>);
 
 impl Agent {
     pub fn new(hca: &Hca, port: u8) -> Result<Self> {
         let (guid, limits) = (hca.info.node_guid, &hca.info.limits);
         let depth = |most: u32| u8::try_from(most).unwrap_or(u8::MAX);
-        let card = Card {
+        let local = LocalPort {
             guid,
             port,
             ack_delay: hca.firmware.limits.ack_delay,
@@ -31,20 +31,20 @@ impl Agent {
         };
         let seed = hca.firmware.pci.function.seed();
         let seed = FxBuildHasher.hash_one((guid, port, seed));
-        Ok(Self(Mutex::new(Machine::new(card, seed))))
+        Ok(Self(Mutex::new(ConnectionManager::new(local, seed))))
     }
 
-    /// Runs `work`, and then, with no lock held, sends and wakes what that called for.
-    fn act<T>(&self, port: &MadPort, work: impl FnOnce(&mut Machine) -> T) -> T {
+    /// Runs `work`, and then, with no lock held, sends its MADs and wakes its wakers.
+    fn drive<T>(&self, port: &MadPort, work: impl FnOnce(&mut ConnectionManager) -> T) -> T {
         let now = port.now();
-        let mut machine = lock(&self.0);
-        machine.now = machine.now.max(now);
-        let result = work(&mut machine);
-        let (letters, woken) = (take(&mut machine.outbox), take(&mut machine.woken));
-        drop(machine);
-        for letter in letters {
-            // One that cannot be sent is as good as lost, and the protocol allows for that.
-            let _ = port.send(&letter.message.to_mad(letter.transaction), &letter.peer);
+        let mut cm = lock(&self.0);
+        cm.now = cm.now.max(now);
+        let result = work(&mut cm);
+        let (mads, woken) = (take(&mut cm.outbox), take(&mut cm.woken));
+        drop(cm);
+        for cm_mad in mads {
+            // A MAD that cannot be sent is as good as lost, and the protocol allows for that.
+            let _ = port.send(&cm_mad.message.to_mad(cm_mad.transaction), &cm_mad.peer);
         }
         woken.into_iter().for_each(Waker::wake);
         result
@@ -56,35 +56,35 @@ impl Handler for Agent {
         let Some(message) = Message::from_mad(mad) else {
             return false;
         };
-        let letter = Letter {
+        let cm_mad = CmMad {
             peer: *from,
             transaction: mad.transaction.get(),
             message,
         };
         let own_gid = port.settings().gid;
-        self.act(port, |machine| machine.receive(&letter, own_gid));
+        self.drive(port, |cm| cm.receive(&cm_mad, own_gid));
         true
     }
 
     fn changed(&self, port: &MadPort, event: Event) {
         if let Event::Established(qpn) = event {
-            self.act(port, |machine| machine.on_first_packet(qpn));
+            self.drive(port, |cm| cm.on_comm_est(qpn));
         }
     }
 
     fn step(&self, port: &MadPort, _now: Duration) -> Option<Duration> {
-        self.act(port, Machine::run_timers)
+        self.drive(port, ConnectionManager::run_timers)
     }
 }
 
-/// A handle's way to its port's connection manager. It keeps the device open.
+/// A handle to a port's connection manager. It keeps the device open.
 #[derive(Clone)]
-pub(super) struct Line {
+pub(super) struct PortHandle {
     pub port: Arc<MadPort>,
     pub device: Device,
 }
 
-impl Line {
+impl PortHandle {
     pub fn new(device: &Device, port: u8) -> Result<Self> {
         Ok(Self {
             port: device.0.mad_port(port)?.clone(),
@@ -92,44 +92,45 @@ impl Line {
         })
     }
 
-    /// To the port at which `path` starts, which must be active.
+    /// The handle to the port at which `path` starts, which must be active.
     pub fn along(device: &Device, path: &PathRecord) -> Result<Self> {
-        let line = (1..=device.info().ports)
+        let manager = (1..=device.info().ports)
             .filter_map(|port| Self::new(device, port).ok())
-            .find(|line| line.port.settings().gid == path.sgid)
+            .find(|manager| manager.port.settings().gid == path.sgid)
             .ok_or(Error::OtherDevice { what: "path" })?;
-        line.port.require_active()?;
-        Ok(line)
+        manager.port.require_active()?;
+        Ok(manager)
     }
 
-    /// For work that neither sends nor sets a timer.
-    pub fn look<T>(&self, work: impl FnOnce(&mut Machine) -> T) -> T {
+    /// Runs `work`, which must neither send nor set a timer.
+    pub fn with<T>(&self, work: impl FnOnce(&mut ConnectionManager) -> T) -> T {
         work(&mut lock(&self.port.connections.0))
     }
 
-    pub fn act<T>(&self, work: impl FnOnce(&mut Machine) -> T) -> T {
-        let result = self.port.connections.act(&self.port, work);
+    /// Runs `work`, sends its MADs, and has the event loop look at the timers.
+    pub fn drive<T>(&self, work: impl FnOnce(&mut ConnectionManager) -> T) -> T {
+        let result = self.port.connections.drive(&self.port, work);
         self.port.rouse();
         result
     }
 
-    /// What `find` finds, now or after a moment's service.
-    pub fn take<T>(&self, find: impl Fn(&mut Machine) -> Option<T>) -> Option<T> {
-        self.look(&find).or_else(|| {
+    /// Calls `find`, and if that finds nothing, again after a step of the event loop.
+    pub fn take<T>(&self, find: impl Fn(&mut ConnectionManager) -> Option<T>) -> Option<T> {
+        self.with(&find).or_else(|| {
             self.device.0.service.idle();
-            self.look(&find)
+            self.with(&find)
         })
     }
 
-    /// What `find` finds within `timeout`.
+    /// Calls `find` until it finds something, for up to `timeout`.
     pub fn wait<T>(
         &self,
         timeout: Duration,
-        find: impl Fn(&mut Machine) -> Option<T>,
+        find: impl Fn(&mut ConnectionManager) -> Option<T>,
     ) -> Result<T> {
         let (service, mut found) = (&self.device.0.service, None);
         service.wait(service.deadline(timeout), || {
-            found = self.look(&find);
+            found = self.with(&find);
             found.is_some()
         })?;
         found.ok_or(Error::TimedOut {
@@ -139,45 +140,41 @@ impl Line {
     }
 }
 
-/// An exchange, which ends when this is dropped.
-pub(super) struct Held {
-    pub line: Line,
-    pub id: Id,
+/// The owner of a cm_id, which releases it when dropped.
+pub(super) struct IdHandle {
+    pub manager: PortHandle,
+    pub id: LocalId,
 }
 
-impl Held {
-    pub fn look<T>(&self, work: impl FnOnce(&mut Exchange) -> T) -> T {
-        self.line.look(|machine| work(machine.exchange(self.id)))
+impl IdHandle {
+    pub fn with<T>(&self, work: impl FnOnce(&mut CmId) -> T) -> T {
+        self.manager.with(|cm| work(cm.cm_id(self.id)))
     }
 
-    pub fn act<T>(&self, work: impl FnOnce(&mut Machine, Id) -> T) -> T {
-        self.line.act(|machine| work(machine, self.id))
+    pub fn drive<T>(&self, work: impl FnOnce(&mut ConnectionManager, LocalId) -> T) -> T {
+        self.manager.drive(|cm| work(cm, self.id))
     }
 
-    pub fn take<T>(&self, find: impl Fn(&mut Exchange) -> Option<T>) -> Option<T> {
-        self.line.take(|machine| find(machine.exchange(self.id)))
+    pub fn take<T>(&self, find: impl Fn(&mut CmId) -> Option<T>) -> Option<T> {
+        self.manager.take(|cm| find(cm.cm_id(self.id)))
     }
 
-    pub fn wait<T>(
-        &self,
-        timeout: Duration,
-        find: impl Fn(&mut Exchange) -> Option<T>,
-    ) -> Result<T> {
-        (self.line).wait(timeout, |machine| find(machine.exchange(self.id)))
+    pub fn wait<T>(&self, timeout: Duration, find: impl Fn(&mut CmId) -> Option<T>) -> Result<T> {
+        (self.manager).wait(timeout, |cm| find(cm.cm_id(self.id)))
     }
 
-    /// Sets the waker, and wakes it as often as `owed` says, for what it has missed.
-    pub fn set_waker(&self, waker: Waker, owed: impl FnOnce(&mut Exchange) -> usize) {
+    /// Sets the waker, and wakes it for each event that it has `missed`.
+    pub fn set_waker(&self, waker: Waker, missed: impl FnOnce(&mut CmId) -> usize) {
         // A waker and its drop may run anything, so those come after the lock.
-        let (owed, _former) =
-            self.look(|exchange| (owed(exchange), exchange.waker.replace(waker.clone())));
-        (0..owed).for_each(|_| waker.wake_by_ref());
+        let (missed, _former) =
+            self.with(|cm_id| (missed(cm_id), cm_id.waker.replace(waker.clone())));
+        (0..missed).for_each(|_| waker.wake_by_ref());
     }
 }
 
-impl Drop for Held {
+impl Drop for IdHandle {
     fn drop(&mut self) {
-        drop(self.look(|exchange| exchange.waker.take()));
-        self.act(Machine::release);
+        drop(self.with(|cm_id| cm_id.waker.take()));
+        self.drive(ConnectionManager::release);
     }
 }

@@ -4,20 +4,24 @@ use std::fmt;
 use std::task::Waker;
 use std::time::Duration;
 
-use super::agent::{Held, Line};
-use super::machine::Phase;
+use uhca_cm::State;
+
+use super::agent::{IdHandle, PortHandle};
+use super::convert::{attributes, primary_path};
 use super::{Event, Failure, QpInfo, ServiceId, Terms};
 use crate::verbs::TO_READY;
-use crate::{Attributes, Connected, Device, Endpoint, PathRecord, Qp, QpState, Qpn, Result};
+use crate::{Attributes, Connected, Device, Endpoint, PathRecord, Qp, QpState, Result};
 
-/// One end of a connection, from its request to its time-wait.
+/// One end of a connection, from its REQ to its time-wait.
 ///
 /// It does not own its QP. Dropping it [hangs up](Connection::hang_up).
-pub struct Connection(pub(super) Held);
+#[doc(alias = "rdma_cm_id")]
+pub struct Connection(pub(super) IdHandle);
 
 impl Device {
-    /// Asks the port at the end of `path` to connect `qp` to `service`, with up to 92 bytes of
+    /// Sends a REQ along `path`, to connect `qp` to `service`, with up to 92 bytes of
     /// private data. It returns at once; see [`Connection::establish`].
+    #[doc(alias = "rdma_connect")]
     pub fn connect(
         &self,
         path: &PathRecord,
@@ -26,9 +30,10 @@ impl Device {
         private_data: &[u8],
         terms: &Terms,
     ) -> Result<Connection> {
-        let (line, qp) = (Line::along(self, path)?, qp.into());
-        let id = line.act(|machine| machine.connect(path, service, qp, private_data, terms))?;
-        Ok(Connection(Held { line, id }))
+        let (manager, qp) = (PortHandle::along(self, path)?, qp.into());
+        let path = primary_path(path);
+        let id = manager.drive(|cm| cm.connect(&path, service, qp, private_data, terms))?;
+        Ok(Connection(IdHandle { manager, id }))
     }
 }
 
@@ -39,26 +44,26 @@ impl Connection {
     /// After [`Error::TimedOut`](crate::Error::TimedOut) it can be called again.
     pub fn establish<T: Connected>(&self, qp: &mut Qp<T>, timeout: Duration) -> Result<Vec<u8>> {
         self.check_qp(qp)?;
-        let outcome = self.0.wait(timeout, |exchange| {
-            let ready = exchange.go_ahead.clone().map(Ok);
-            let ended = matches!(exchange.phase, Phase::TimeWait | Phase::Closed);
-            let failure = (exchange.failure.clone()).or(ended.then_some(Failure::Ended));
+        let outcome = self.0.wait(timeout, |cm_id| {
+            let ready = cm_id.ready_data.clone().map(Ok);
+            let ended = matches!(cm_id.state, State::TimeWait | State::Closed);
+            let failure = (cm_id.failure.clone()).or(ended.then_some(Failure::Ended));
             failure.map(Err).or(ready)
         })?;
         let private_data = outcome?;
-        let (phase, agreement) = self.0.look(|exchange| {
+        let (state, params) = self.0.with(|cm_id| {
             let awaited =
                 |event: &Event| matches!(event, Event::Replied(_) | Event::Established(_));
-            exchange.events.retain(|event| !awaited(event));
-            (exchange.phase, exchange.agreement.clone())
+            cm_id.events.retain(|event| !awaited(event));
+            (cm_id.state, cm_id.params.clone())
         });
         match qp.query()?.0 {
-            QpState::ReadyToSend if phase != Phase::ReplyReceived => {}
-            QpState::ReadyToReceive if phase != Phase::ReplyReceived => {
+            QpState::ReadyToSend if state != State::RepReceived => {}
+            QpState::ReadyToReceive if state != State::RepReceived => {
                 let to = QpState::ReadyToSend;
-                qp.modify(to, &agreement.attributes(&[to]))?;
+                qp.modify(to, &attributes(&params, &[to]))?;
             }
-            _ => qp.connect_with(&Endpoint::default(), &agreement.attributes(&TO_READY))?,
+            _ => qp.connect_with(&Endpoint::default(), &attributes(&params, &TO_READY))?,
         }
         self.confirm(&[])?;
         Ok(private_data)
@@ -66,83 +71,79 @@ impl Connection {
 
     /// The attributes with which a caller moves the QP to the state `to`: `Init` at any time, and
     /// `ReadyToReceive` and `ReadyToSend` once the peer has replied or been accepted.
+    #[doc(alias = "rdma_init_qp_attr")]
     pub fn attributes(&self, to: QpState) -> Result<Attributes> {
-        self.0.look(|exchange| match exchange.phase {
-            Phase::RequestSent if to != QpState::Init => Err(Failure::NoReplyYet.into()),
-            Phase::TimeWait | Phase::Closed => {
-                Err(exchange.failure.clone().unwrap_or(Failure::Ended).into())
+        self.0.with(|cm_id| match cm_id.state {
+            State::ReqSent if to != QpState::Init => Err(Failure::NoReplyYet.into()),
+            State::TimeWait | State::Closed => {
+                Err(cm_id.failure.clone().unwrap_or(Failure::Ended).into())
             }
-            _ => Ok(exchange.agreement.attributes(&[to])),
+            _ => Ok(attributes(&cm_id.params, &[to])),
         })
     }
 
-    /// Tells a peer that has replied that our QP is ready, with up to 224 bytes of private data.
+    /// Sends the RTU, which says that our QP is ready, with up to 224 bytes of private data.
     ///
     /// At the end that accepted, it sends nothing, and says that a packet has come from the peer.
     /// The manager sees that for itself unless the QP is already ready to send.
+    #[doc(alias("rdma_establish", "rdma_notify"))]
     pub fn confirm(&self, private_data: &[u8]) -> Result<()> {
-        self.0.act(|machine, id| machine.confirm(id, private_data))
+        Ok(self.0.drive(|cm, id| cm.confirm(id, private_data))?)
     }
 
     /// Moves `qp` to [`QpState::Error`], which flushes its requests, and
     /// [hangs up](Connection::hang_up).
+    #[doc(alias = "rdma_disconnect")]
     pub fn disconnect<T: Connected>(&self, qp: &mut Qp<T>, private_data: &[u8]) -> Result<()> {
         self.check_qp(qp)?;
-        self.0
-            .act(|machine, id| machine.check_farewell(id, private_data))?;
+        self.0.drive(|cm, id| cm.check_hang_up(id, private_data))?;
         qp.modify(QpState::Error, &Attributes::default())?;
         self.hang_up(private_data)
     }
 
-    /// Ends the connection, with up to 220 bytes of private data, and returns at once. The peer's
-    /// agreement comes as [`Event::Disconnected`]. After that event, this is our agreement.
+    /// Sends a DREQ, with up to 220 bytes of private data, and returns at once. The peer's DREP
+    /// comes as [`Event::Disconnected`]. If the peer's DREQ came first, this sends the DREP.
     ///
     /// A connection that is not yet established is rejected, with up to 148 bytes.
+    #[doc(alias = "rdma_disconnect")]
     pub fn hang_up(&self, private_data: &[u8]) -> Result<()> {
-        self.0.act(|machine, id| machine.hang_up(id, private_data))
+        Ok(self.0.drive(|cm, id| cm.hang_up(id, private_data))?)
     }
 
     /// Whether both ends have been ready, and ours has not hung up. Its events may not say so yet.
     pub fn is_established(&self) -> bool {
-        let phase = self.0.look(|exchange| exchange.phase);
-        matches!(phase, Phase::Established | Phase::DisconnectReceived)
+        let state = self.0.with(|cm_id| cm_id.state);
+        matches!(state, State::Established | State::DreqReceived)
     }
 
     /// Takes the oldest event, without waiting.
     pub fn take(&self) -> Option<Event> {
-        self.0.take(|exchange| exchange.events.pop_front())
+        self.0.take(|cm_id| cm_id.events.pop_front())
     }
 
     /// Waits for an event, or fails with [`Error::TimedOut`](crate::Error::TimedOut).
+    #[doc(alias = "rdma_get_cm_event")]
     pub fn wait(&self, timeout: Duration) -> Result<Event> {
-        self.0.wait(timeout, |exchange| exchange.events.pop_front())
+        self.0.wait(timeout, |cm_id| cm_id.events.pop_front())
     }
 
     /// Has `waker` woken once for each event, those that wait already included. It must not wait
     /// for the device.
     pub fn set_waker(&self, waker: Waker) {
-        self.0.set_waker(waker, |exchange| exchange.events.len());
+        self.0.set_waker(waker, |cm_id| cm_id.events.len());
     }
 
     fn check_qp<T: Connected>(&self, qp: &Qp<T>) -> Result<()> {
-        self.0.line.device.0.require_own(qp.hca(), "QP")?;
-        let (own, given) = (self.qpn(), qp.qpn());
-        if own != given {
-            return Err(Failure::WrongQp { own, given }.into());
-        }
-        Ok(())
-    }
-
-    fn qpn(&self) -> Qpn {
-        self.0.look(|exchange| exchange.agreement.qp.qpn)
+        self.0.manager.device.0.require_own(qp.hca(), "QP")?;
+        Ok(self.0.with(|cm_id| cm_id.check_qp(qp.qpn()))?)
     }
 }
 
 impl fmt::Debug for Connection {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Connection")
-            .field("qpn", &self.qpn())
-            .field("phase", &self.0.look(|exchange| exchange.phase))
+            .field("qpn", &self.0.with(|cm_id| cm_id.params.qp.qpn))
+            .field("state", &self.0.with(|cm_id| cm_id.state))
             .finish()
     }
 }

@@ -1,14 +1,15 @@
-//! A service, and the requests and lookups that come for it.
+//! The passive side: a listener, and the REQs and SIDR REQs that come for it.
 
 use std::fmt;
 use std::net::IpAddr;
 use std::task::Waker;
 use std::time::Duration;
 
+use uhca_cm::{ConnectionManager, Filter, LocalId};
 use uhca_ib_wire::mad::capability;
 
-use super::agent::{Held, Line};
-use super::machine::{Filter, Id, Machine};
+use super::agent::{IdHandle, PortHandle};
+use super::convert::attributes;
 use super::{Connection, Offer, QpInfo, RejectReason, ServiceId, SidrStatus, Terms};
 use crate::{Attributes, Connected, Device, Qp, QpState, Qpn, Result};
 
@@ -16,13 +17,14 @@ use crate::{Attributes, Connected, Device, Qp, QpState, Qpn, Result};
 ///
 /// Dropping it refuses those that have not been taken, and leaves the others alone.
 pub struct Listener {
-    line: Line,
+    manager: PortHandle,
     filter: Filter,
 }
 
 impl Device {
     /// Listens for `service` on `port`. Up to `backlog` requests, at most 65,536, wait to be taken.
     /// More go unanswered, and their senders try again.
+    #[doc(alias = "rdma_listen")]
     pub fn listen(&self, port: u8, service: ServiceId, backlog: u32) -> Result<Listener> {
         self.listen_at(port, service, None, backlog)
     }
@@ -30,6 +32,7 @@ impl Device {
     /// As [`Device::listen`], for only those whose [`IpHeader`](super::IpHeader) has the
     /// `destination`, if one is given. A wildcard stands for its family. Listeners that take
     /// nothing in common can share a service.
+    #[doc(alias = "rdma_bind_addr")]
     pub fn listen_at(
         &self,
         port: u8,
@@ -37,14 +40,14 @@ impl Device {
         destination: Option<IpAddr>,
         backlog: u32,
     ) -> Result<Listener> {
-        let line = Line::new(self, port)?;
+        let manager = PortHandle::new(self, port)?;
         let filter = Filter {
             service,
             destination,
         };
-        line.look(|machine| machine.listen(filter, backlog))?;
-        let listener = Listener { line, filter };
-        (listener.line.port).offer(capability::IS_CM, true)?;
+        manager.with(|cm| cm.listen(filter, backlog))?;
+        let listener = Listener { manager, filter };
+        (listener.manager.port).offer(capability::IS_CM, true)?;
         Ok(listener)
     }
 }
@@ -52,95 +55,100 @@ impl Device {
 impl Listener {
     /// Takes the oldest request or lookup, without waiting.
     pub fn take(&self) -> Option<Incoming> {
-        let id = self.line.take(|machine| self.next(machine))?;
-        Some(self.hold(id))
+        let id = self.manager.take(|cm| self.next(cm))?;
+        Some(self.incoming(id))
     }
 
-    /// Waits for one, or fails with [`Error::TimedOut`](crate::Error::TimedOut).
+    /// Waits for a request or lookup, or fails with [`Error::TimedOut`](crate::Error::TimedOut).
+    #[doc(alias = "rdma_get_request")]
     pub fn wait(&self, timeout: Duration) -> Result<Incoming> {
-        let id = self.line.wait(timeout, |machine| self.next(machine))?;
-        Ok(self.hold(id))
+        let id = self.manager.wait(timeout, |cm| self.next(cm))?;
+        Ok(self.incoming(id))
     }
 
-    /// Has `waker` woken once for each, those that wait already included. It must not wait for the
-    /// device.
+    /// Has `waker` woken once for each request, those that wait already included. It must not wait
+    /// for the device.
     ///
-    /// No waking is in vain: from now on one whose sender gives up is still taken, and an answer to
-    /// it fails.
+    /// So that every waking finds a request, from now on one whose sender gives up is still taken,
+    /// and an answer to it fails.
     pub fn set_waker(&self, waker: Waker) {
         let waiting = self.replace_waker(Some(waker.clone()));
         (0..waiting).for_each(|_| waker.wake_by_ref());
     }
 
-    /// Says how many wait. The former waker's drop may run anything, so that comes after the lock.
+    /// Returns the backlog's length. The old waker's drop may run anything, so it follows the lock.
     fn replace_waker(&self, waker: Option<Waker>) -> usize {
-        let (waiting, _former) = self.line.look(|machine| {
-            let backlog = machine.backlog(self.filter);
+        let (waiting, _former) = self.manager.with(|cm| {
+            let backlog = cm.backlog(self.filter);
             let former = std::mem::replace(&mut backlog.waker, waker);
             (backlog.waiting.len(), former)
         });
         waiting
     }
 
-    fn next(&self, machine: &mut Machine) -> Option<Id> {
-        machine.backlog(self.filter).waiting.pop_front()
+    fn next(&self, cm: &mut ConnectionManager) -> Option<LocalId> {
+        cm.backlog(self.filter).waiting.pop_front()
     }
 
-    fn hold(&self, id: Id) -> Incoming {
-        let line = self.line.clone();
-        let held = Held { line, id };
-        let offer = held.look(|exchange| exchange.agreement.peer.clone());
-        Incoming { held, offer }
+    fn incoming(&self, id: LocalId) -> Incoming {
+        let manager = self.manager.clone();
+        let handle = IdHandle { manager, id };
+        let offer = handle.with(|cm_id| cm_id.params.peer.clone());
+        Incoming { handle, offer }
     }
 }
 
 impl Drop for Listener {
     fn drop(&mut self) {
         self.replace_waker(None);
-        (self.line).act(|machine| machine.stop_listening(self.filter));
+        (self.manager).drive(|cm| cm.stop_listening(self.filter));
     }
 }
 
-/// A request for a connection or, if its [`Kind`](super::Kind) is `Ud`, a lookup.
+/// A connect request (REQ) or, if its [`Kind`](super::Kind) is `Ud`, a lookup (SIDR REQ).
 ///
 /// Dropping it refuses it, and so does an answer that fails.
+#[doc(alias = "RDMA_CM_EVENT_CONNECT_REQUEST")]
 pub struct Incoming {
-    held: Held,
+    handle: IdHandle,
     offer: Offer,
 }
 
 impl Incoming {
-    /// Who asks, and what it says.
+    /// The peer's parameters and private data.
     pub fn offer(&self) -> &Offer {
         &self.offer
     }
 
     /// Makes a new or reset `qp` ready to receive from the peer, and [replies](Incoming::reply).
     /// Post its first receives before this. See [`Connection::establish`].
+    #[doc(alias = "rdma_accept")]
     pub fn accept<T: Connected>(
         self,
         qp: &mut Qp<T>,
         private_data: &[u8],
         terms: &Terms,
     ) -> Result<Connection> {
-        self.held.line.device.0.require_own(qp.hca(), "QP")?;
+        self.handle.manager.device.0.require_own(qp.hca(), "QP")?;
         let info = QpInfo::from(&*qp);
         // A reply that cannot be sent must not cost the caller a QP.
-        let draft = |machine: &mut Machine, id| machine.draft_reply(id, info, private_data, terms);
-        let (_, agreement) = self.held.act(draft)?;
+        let prepare =
+            |cm: &mut ConnectionManager, id| cm.prepare_rep(id, info, private_data, terms);
+        let (_, params) = self.handle.drive(prepare)?;
         let states = [QpState::Init, QpState::ReadyToReceive];
-        qp.go_through(&states, &agreement.attributes(&states))?;
+        qp.go_through(&states, &attributes(&params, &states))?;
         self.reply(info, private_data, terms)
     }
 
     /// The attributes with which a caller who will reply with `terms` moves its QP to the state
     /// `to`: `Init`, `ReadyToReceive` or `ReadyToSend`.
+    #[doc(alias = "rdma_init_qp_attr")]
     pub fn attributes(&self, to: QpState, terms: &Terms) -> Attributes {
-        let agreement = self.held.look(|exchange| exchange.agreement.clone());
-        agreement.under(terms).attributes(&[to])
+        let params = self.handle.with(|cm_id| cm_id.params.clone());
+        attributes(&params.with_terms(terms), &[to])
     }
 
-    /// Accepts a request for a QP that is ready to receive, with up to 196 bytes of private data.
+    /// Sends the REP for a QP that is ready to receive, with up to 196 bytes of private data.
     pub fn reply(
         self,
         qp: impl Into<QpInfo>,
@@ -148,26 +156,27 @@ impl Incoming {
         terms: &Terms,
     ) -> Result<Connection> {
         let qp = qp.into();
-        (self.held).act(|machine, id| machine.reply(id, qp, private_data, terms))?;
-        Ok(Connection(self.held))
+        (self.handle).drive(|cm, id| cm.reply(id, qp, private_data, terms))?;
+        Ok(Connection(self.handle))
     }
 
-    /// Answers a lookup with a UD QP, its Q_Key, and up to 136 bytes of private data.
+    /// Sends the SIDR REP for a lookup: a UD QP, its Q_Key, and up to 136 bytes of private data.
     pub fn answer(self, qpn: Qpn, qkey: u32, private_data: &[u8]) -> Result<()> {
         let found = SidrStatus::FOUND;
-        (self.held).act(|machine, id| machine.answer_lookup(id, found, qpn, qkey, private_data))
+        Ok((self.handle).drive(|cm, id| cm.send_sidr_rep(id, found, qpn, qkey, private_data))?)
     }
 
     /// Refuses it, with up to 148 bytes of private data, or 136 for a lookup.
+    #[doc(alias = "rdma_reject")]
     pub fn reject(self, private_data: &[u8]) -> Result<()> {
-        (self.held).act(|machine, id| machine.turn_down(id, RejectReason::BY_PROGRAM, private_data))
+        Ok((self.handle).drive(|cm, id| cm.reject(id, RejectReason::BY_PROGRAM, private_data))?)
     }
 }
 
 impl fmt::Debug for Listener {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Listener")
-            .field("port", &self.line.port.number)
+            .field("port", &self.manager.port.number)
             .field("service", &self.filter.service)
             .finish()
     }

@@ -18,21 +18,16 @@
 
 mod agent;
 mod connection;
-mod event;
-mod groups;
-mod hosts;
+mod convert;
+mod ip;
 mod listener;
-mod lookup;
-mod machine;
-mod terms;
+mod sidr;
 
 pub(crate) use agent::Agent;
 pub use connection::Connection;
-pub use event::{Event, Failure, Found};
-pub use groups::UDP_QKEY;
-pub use hosts::Hosts;
+pub use ip::{Hosts, UDP_QKEY};
 pub use listener::{Incoming, Listener};
-pub use lookup::Lookup;
-pub use terms::{Kind, Offer, QpInfo, Terms};
+pub use sidr::Lookup;
+pub use uhca_cm::{Event, Failure, Found, Kind, Offer, QpInfo, Terms};
 pub use uhca_ib_wire::cm::{IpHeader, RejectReason, ServiceId, SidrStatus};
 pub use uhca_ib_wire::mad::{PortSpace, mgid_of};

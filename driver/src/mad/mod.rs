@@ -17,7 +17,6 @@ mod transaction;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub use address::MadAddress;
 pub(crate) use changes::News;
 pub use manager::{Manager, SmRole};
 pub use multicast::{Group, JoinOptions, JoinState, Membership};
@@ -34,7 +33,7 @@ use uhca_ib_wire::mad::{GuidInfo, PortInfo};
 use crate::error::within;
 use crate::firmware::{Commands, Undo};
 use crate::verbs::Hca;
-use crate::{Device, Error, Gid, Guid, Mad, Pd, Pkey, Port, PortState, Result};
+use crate::{Device, Error, Gid, Guid, Mad, MadAddress, Pd, Pkey, Port, PortState, Result};
 
 const GUIDS_PER_BLOCK: u8 = 8;
 /// How long a close waits for the subnet to acknowledge what we have left.

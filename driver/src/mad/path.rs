@@ -94,23 +94,19 @@ impl PathRecord {
             Pkey(record.pkey.get()),
         );
         let unusable = |what| Error::BadRecord { what };
-        let route = GlobalRoute {
-            dgid: Gid(record.dgid),
-            gid_index: 0,
-            hop_limit: record.hop_limit(),
-            traffic_class: record.traffic_class,
-            flow_label: record.flow_label(),
-        };
+        let route = GlobalRoute::default()
+            .dgid(Gid(record.dgid))
+            .hop_limit(record.hop_limit())
+            .traffic_class(record.traffic_class)
+            .flow_label(record.flow_label());
+        if dlid.0 == 0 {
+            return Err(unusable("destination LID"));
+        }
         Ok(Self {
-            path: Path {
-                dlid: Some(dlid)
-                    .filter(|lid| lid.0 != 0)
-                    .ok_or(unusable("destination LID"))?,
-                sl: record.sl(),
-                path_bits: port.path_bits(slid).ok_or(unusable("source LID"))?,
-                rate: None,
-                global: (route.hop_limit > 1).then_some(route),
-            },
+            path: Path::to(dlid)
+                .sl(record.sl())
+                .path_bits(port.path_bits(slid).ok_or(unusable("source LID"))?)
+                .global((route.hop_limit > 1).then_some(route)),
             route,
             slid,
             sgid: Gid(record.sgid),

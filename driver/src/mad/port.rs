@@ -186,7 +186,7 @@ impl MadPort {
             _ => return Err(Error::BadRoute { port: self.number }),
         };
         self.with_card(|open| {
-            to.path.route(&open.hca, self.number)?;
+            open.hca.route(self.number, &to.path)?;
             let envelope = settings.envelope(&mad, &to)?;
             let is_for_agents = mad.is_smp() || to.qpn == Qpn::GENERAL_SERVICES;
             let sender = match settings.path_bits(to.path.dlid) {

@@ -14,8 +14,8 @@ use zerocopy::{FromZeros, IntoBytes};
 use super::address::Received;
 use crate::verbs::SpecialQp;
 use crate::{
-    Completion, Cq, Error, Mad, MadAddress, Mr, Operation, Pd, Psn, QpOptions, Qpn, Reason, Result,
-    Status, Traffic, Trigger,
+    Completion, Cq, Error, Mad, Mr, Operation, Pd, Psn, QpOptions, Qpn, Reason, Result, Status,
+    Traffic, Trigger,
 };
 
 /// Room for a MAD, and the longest headers.
@@ -251,7 +251,7 @@ impl Channel {
         let is_in_place = mad.is_smp() == (self.numbers.1 == Qpn::SUBNET_MANAGEMENT);
         Ok((is_whole && is_in_place).then(|| Received {
             mad,
-            from: MadAddress::of_sender(self.family, cqe, &grh),
+            from: super::address::sender(self.family, cqe, &grh),
             grh: cqe.global.then_some(grh),
         }))
     }

@@ -7,7 +7,7 @@ use uhca_ib_wire::mad::PortInfo;
 
 use super::Hca;
 use crate::error::within;
-use crate::{Gid, Lid, Mtu, Pd, Psn, Qpn, Rate, Result};
+use crate::{Gid, GlobalRoute, Lid, Mtu, Path, Pd, Psn, Qpn, Rate, Result};
 
 settings! {
     /// All that one end of a connection must tell the other. See [`Qp::endpoint`](crate::Qp::endpoint).
@@ -25,92 +25,44 @@ settings! {
     }
 }
 
-settings! {
-    /// The way to a port.
-    pub struct Path {
-        /// The port's address.
-        dlid: Lid = Lid(0),
-        /// The service level, up to 15.
-        sl: u8 = 0,
-        /// The low bits of our own LID, where our port has several.
-        path_bits: u8 = 0,
-        /// The rate that packets are held to, where the way is slower than our port.
-        rate: Option<Rate> = None,
-        /// What the GRH says, if packets are to have one.
-        global: Option<GlobalRoute> = None,
-    }
-}
-
-settings! {
-    /// What a global route header says.
-    pub struct GlobalRoute {
-        /// The port addressed.
-        dgid: Gid = Gid([0; 16]),
-        /// Which of our port's GIDs is the source.
-        gid_index: u8 = 0,
-        /// The routers that a packet may pass.
-        hop_limit: u8 = 1,
-        /// The traffic class.
-        traffic_class: u8 = 0,
-        /// The flow label, 20 bits.
-        flow_label: u32 = 0,
-    }
-}
-
-impl Path {
-    /// The way to `dlid`, with no GRH, at service level 0.
-    pub fn to(dlid: Lid) -> Self {
-        Self::default().dlid(dlid)
+impl Hca {
+    /// `path`, as a QP's context holds it.
+    pub(crate) fn route(&self, port: u8, path: &Path) -> Result<Route> {
+        self.route_for(Holder::Qp, port, path)
     }
 
-    /// As a QP's context holds it.
-    pub(crate) fn route(&self, hca: &Hca, port: u8) -> Result<Route> {
-        self.route_for(Holder::Qp, hca, port)
-    }
-
-    fn route_for(&self, holder: Holder, hca: &Hca, port: u8) -> Result<Route> {
-        let limits = hca.port_limits(port)?;
-        within("a path's LID", self.dlid.0, hca.strict.into(), u16::MAX)?;
-        within("a path's service level", self.sl, 0, 15u8)?;
-        within("a path's path bits", self.path_bits, 0, 127u8)?;
+    fn route_for(&self, holder: Holder, port: u8, path: &Path) -> Result<Route> {
+        let limits = self.port_limits(port)?;
+        within("a path's LID", path.dlid.0, self.strict.into(), u16::MAX)?;
+        within("a path's service level", path.sl, 0, 15u8)?;
+        within("a path's path bits", path.path_bits, 0, 127u8)?;
         let local = Route {
-            dlid: self.dlid.0,
-            level: self.sl,
-            path_bits: self.path_bits,
-            rate: self.rate_code(hca, port, holder)?,
+            dlid: path.dlid.0,
+            level: path.sl,
+            path_bits: path.path_bits,
+            rate: self.rate_code(holder, port, path.rate)?,
             ..Default::default()
         };
-        let Some(GlobalRoute {
-            dgid,
-            gid_index,
-            hop_limit,
-            traffic_class,
-            flow_label,
-        }) = self.global
-        else {
+        let Some(grh) = path.global else {
             return Ok(local);
         };
-        within(
-            "a path's GID index",
-            gid_index,
-            0,
-            (1u32 << limits.log_gids.min(7)) - 1,
-        )?;
-        within("a path's flow label", flow_label, 0, (1u32 << 20) - 1)?;
+        let last_gid = (1u32 << limits.log_gids.min(7)) - 1;
+        within("a path's GID index", grh.gid_index, 0, last_gid)?;
+        within("a path's flow label", grh.flow_label, 0, (1u32 << 20) - 1)?;
         Ok(Route {
             global: true,
-            dgid: dgid.0,
-            gid_index,
-            hop_limit,
-            traffic_class,
-            flow_label,
+            dgid: grh.dgid.0,
+            gid_index: grh.gid_index,
+            hop_limit: grh.hop_limit,
+            traffic_class: grh.traffic_class,
+            flow_label: grh.flow_label,
             ..local
         })
     }
 
-    fn rate_code(&self, hca: &Hca, port: u8, holder: Holder) -> Result<u8> {
-        let Some(rate) = self.rate else { return Ok(0) };
-        let firmware = &hca.firmware;
+    fn rate_code(&self, holder: Holder, port: u8, rate: Option<Rate>) -> Result<u8> {
+        let Some(rate) = rate else { return Ok(0) };
+        let firmware = &self.firmware;
         let info: PortInfo = firmware.commands.ask(port, port.into())?;
         let offered = firmware.limits.rates;
         Ok(static_rate(
@@ -121,32 +73,20 @@ impl Path {
             rate,
         ))
     }
+}
 
-    /// Its rate is left out, as the card may have been given a lower one.
-    pub(super) fn from_route(route: &Route) -> Self {
-        let Route {
-            dgid,
-            gid_index,
-            hop_limit,
-            traffic_class,
-            flow_label,
-            ..
-        } = *route;
-        let global = route.global.then_some(GlobalRoute {
-            dgid: Gid(dgid),
-            gid_index,
-            hop_limit,
-            traffic_class,
-            flow_label,
-        });
-        Self {
-            dlid: Lid(route.dlid),
-            sl: route.level,
-            path_bits: route.path_bits,
-            rate: None,
-            global,
-        }
-    }
+/// The path in a QP's context. Its rate is left out, as the card may have been given a lower one.
+pub(super) fn path_of(route: &Route) -> Path {
+    let grh = GlobalRoute::default()
+        .dgid(Gid(route.dgid))
+        .gid_index(route.gid_index)
+        .hop_limit(route.hop_limit)
+        .traffic_class(route.traffic_class)
+        .flow_label(route.flow_label);
+    Path::to(Lid(route.dlid))
+        .sl(route.level)
+        .path_bits(route.path_bits)
+        .global(route.global.then_some(grh))
 }
 
 /// What a route is for.
@@ -192,7 +132,7 @@ impl Pd {
     pub fn create_ah(&self, port: u8, path: &Path) -> Result<Ah> {
         let (hca, family) = (self.hca(), self.hca().firmware.family);
         let limits = hca.port_limits(port)?;
-        let mut route = path.route_for(Holder::Ah, hca, port)?;
+        let mut route = hca.route_for(Holder::Ah, port, path)?;
         match (family, route.global) {
             // mthca's ports share one table of GIDs here.
             (Family::Mthca, true) => route.gid_index += (port - 1) << limits.log_gids.min(7),

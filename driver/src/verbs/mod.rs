@@ -31,7 +31,7 @@ mod transition;
 mod transport;
 mod window;
 
-pub use address::{Ah, Endpoint, GlobalRoute, Path};
+pub use address::{Ah, Endpoint};
 pub(crate) use attachment::Attachable;
 pub use attachment::Attachment;
 pub use attributes::{Attributes, QpOptions, QpState};

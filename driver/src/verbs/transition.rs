@@ -14,7 +14,7 @@ use crate::QpState::{
 };
 use crate::error::within;
 use crate::firmware::Commands;
-use crate::{Access, Attributes, Error, Mtu, Path, Psn, Qpn, Result};
+use crate::{Access, Attributes, Error, Mtu, Psn, Qpn, Result};
 
 /// What Linux gives QP0 and QP1 as their longest message.
 const LOG_SPECIAL_MESSAGE_BYTES: u8 = 11;
@@ -203,7 +203,7 @@ fn describe(
     new: &Attributes,
     all: &Attributes,
 ) -> Result<QpTransition> {
-    let route = new.path.map(|path| path.route(hca, port)).transpose()?;
+    let route = new.path.map(|path| hca.route(port, &path)).transpose()?;
     let (limits, port) = (&hca.info.limits, hca.port_limits(port)?);
     let checked = |what: &'static str, value: Option<u8>, most: u8| {
         within(what, value.unwrap_or(0), 0, most).map(|()| value.unwrap_or(0))
@@ -281,8 +281,8 @@ fn describe(
         retries: new.retries.is_some(),
         rnr_retries: new.rnr_retries.is_some(),
         rnr_delay: new.min_rnr_timer.is_some(),
-        initiator_depth: new.max_rd_atomic.is_some(),
-        responder_resources: new.max_dest_rd_atomic.is_some(),
+        requester_depth: new.max_rd_atomic.is_some(),
+        responder_depth: new.max_dest_rd_atomic.is_some(),
         serves_read: serves,
         serves_write: serves,
         serves_atomic: serves,
@@ -306,7 +306,7 @@ pub(super) fn read_back(family: Family, context: &QpContext, set: &Attributes) -
         pkey_index: Some(context.pkey_index),
         qkey: Some(context.qkey),
         path: Some(
-            Path::from_route(&context.route)
+            super::address::path_of(&context.route)
                 .sl(sl)
                 .rate(set.path.and_then(|path| path.rate)),
         ),

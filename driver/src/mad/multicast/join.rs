@@ -178,13 +178,11 @@ impl Group {
         if !mlid.is_multicast() {
             return Err(unusable("multicast LID"));
         }
-        let route = GlobalRoute {
-            dgid: mgid,
-            gid_index: 0,
-            hop_limit: record.hop_limit(),
-            traffic_class: record.traffic_class,
-            flow_label: record.flow_label(),
-        };
+        let route = GlobalRoute::default()
+            .dgid(mgid)
+            .hop_limit(record.hop_limit())
+            .traffic_class(record.traffic_class)
+            .flow_label(record.flow_label());
         Ok(Self {
             mgid,
             path: Path::to(mlid).sl(record.sl()).global(Some(route)),

@@ -1,16 +1,18 @@
-//! Asking a port which UD QP offers a service.
+//! Service ID resolution (SIDR): asking a port which UD QP offers a service.
 
 use std::fmt;
 use std::task::Waker;
 use std::time::Duration;
 
-use super::agent::{Held, Line};
-use super::machine::Exchange;
+use uhca_cm::CmId;
+
+use super::agent::{IdHandle, PortHandle};
+use super::convert::primary_path;
 use super::{Found, ServiceId, Terms};
 use crate::{Device, PathRecord, Result};
 
-/// A question about a datagram service. Dropping it stops the asking.
-pub struct Lookup(Held);
+/// A SIDR REQ under way. Dropping it stops the retries.
+pub struct Lookup(IdHandle);
 
 impl Device {
     /// Asks the port at the end of `path` which UD QP offers `service`, with up to 216 bytes of
@@ -22,9 +24,10 @@ impl Device {
         private_data: &[u8],
         terms: &Terms,
     ) -> Result<Lookup> {
-        let line = Line::along(self, path)?;
-        let id = line.act(|machine| machine.look_up(path, service, private_data, terms))?;
-        Ok(Lookup(Held { line, id }))
+        let manager = PortHandle::along(self, path)?;
+        let path = primary_path(path);
+        let id = manager.drive(|cm| cm.send_sidr_req(&path, service, private_data, terms))?;
+        Ok(Lookup(IdHandle { manager, id }))
     }
 }
 
@@ -41,13 +44,13 @@ impl Lookup {
 
     /// Has `waker` woken when the outcome comes, or now if it has. It must not wait for the device.
     pub fn set_waker(&self, waker: Waker) {
-        (self.0).set_waker(waker, |exchange| outcome(exchange).is_some().into());
+        (self.0).set_waker(waker, |cm_id| outcome(cm_id).is_some().into());
     }
 }
 
-fn outcome(exchange: &mut Exchange) -> Option<Result<Found>> {
-    let failure = exchange.failure.clone().map(|failure| Err(failure.into()));
-    exchange.found.clone().map(Ok).or(failure)
+fn outcome(cm_id: &mut CmId) -> Option<Result<Found>> {
+    let failure = cm_id.failure.clone().map(|failure| Err(failure.into()));
+    cm_id.found.clone().map(Ok).or(failure)
 }
 
 impl fmt::Debug for Lookup {

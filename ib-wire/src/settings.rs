@@ -1,6 +1,8 @@
 //! Structs of settings that can gain fields: public to read, and built by chaining.
 
 /// Defines such a struct, its `Default`, and a method to set each field.
+#[doc(hidden)]
+#[macro_export]
 macro_rules! settings {
     ($(#[$doc:meta])* pub struct $name:ident { $($(#[$field_doc:meta])* $field:ident: $ty:ty = $default:expr,)* }) => {
         $(#[$doc])*

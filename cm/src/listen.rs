@@ -1,19 +1,21 @@
-//! Listeners, and the requests and lookups that wait for them.
+//! Listeners, and their backlogs of REQs and SIDR REQs.
 
 use std::collections::VecDeque;
 use std::net::IpAddr;
 use std::task::Waker;
 
-use super::{Exchange, Id, Key, Machine};
-use crate::Result;
-use crate::cm::{Failure, IpHeader, RejectReason, ServiceId};
-use crate::error::within;
+use uhca_ib_wire::cm::{IpHeader, RejectReason, ServiceId};
 
-const LONGEST_BACKLOG: u32 = 1 << 16;
+use crate::cm_id::Key;
+use crate::error::{Result, within};
+use crate::{CmId, ConnectionManager, Failure, LocalId};
+
+const MAX_BACKLOG: u64 = 1 << 16;
 
 /// Which requests a listener takes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(in crate::cm) struct Filter {
+pub struct Filter {
+    /// Their service ID.
     pub service: ServiceId,
     /// The destination in their [`IpHeader`], where a wildcard stands for its whole family.
     pub destination: Option<IpAddr>,
@@ -38,21 +40,25 @@ impl Filter {
     }
 }
 
-/// The requests and lookups that a listener has not taken yet.
-pub(in crate::cm) struct Backlog {
-    pub waiting: VecDeque<Id>,
+/// The requests that a listener has not taken yet.
+pub struct Backlog {
+    /// The oldest first. Whoever takes one must [release](ConnectionManager::release) it.
+    pub waiting: VecDeque<LocalId>,
+    /// Woken for each that comes.
     pub waker: Option<Waker>,
-    room: usize,
+    capacity: usize,
 }
 
-impl Machine {
+impl ConnectionManager {
     fn listeners(&self, service: ServiceId) -> impl Iterator<Item = Filter> {
         let filters = self.backlogs.range(Filter::from(service)..);
         (filters.map(|(&filter, _)| filter)).take_while(move |filter| filter.service == service)
     }
 
-    pub fn listen(&mut self, filter: impl Into<Filter>, room: u32) -> Result<()> {
-        within("the backlog", room, 1, LONGEST_BACKLOG)?;
+    /// Starts a listener whose backlog holds `capacity` requests.
+    #[doc(alias = "ib_cm_listen")]
+    pub fn listen(&mut self, filter: impl Into<Filter>, capacity: u32) -> Result<()> {
+        within("the backlog", capacity.into(), 1, MAX_BACKLOG)?;
         let new @ Filter { service, .. } = filter.into();
         let overlaps = |old: Filter| old.takes(new.destination) || new.takes(old.destination);
         if self.listeners(service).any(overlaps) {
@@ -61,28 +67,29 @@ impl Machine {
         let backlog = Backlog {
             waiting: VecDeque::new(),
             waker: None,
-            room: room as usize,
+            capacity: capacity as usize,
         };
         self.backlogs.insert(new, backlog);
         Ok(())
     }
 
-    /// The backlog of a listener that is held.
+    /// The backlog of a listener. It panics if there is no such listener.
     pub fn backlog(&mut self, filter: impl Into<Filter>) -> &mut Backlog {
         let backlog = self.backlogs.get_mut(&filter.into());
         backlog.expect("a backlog lives as long as its listener")
     }
 
+    /// Ends a listener, and rejects what it has not taken.
     pub fn stop_listening(&mut self, filter: impl Into<Filter>) {
         let backlog = self.backlogs.remove(&filter.into());
         for id in backlog.into_iter().flat_map(|backlog| backlog.waiting) {
-            self.turn_down(id, RejectReason::BY_PROGRAM, &[]).ok();
+            self.reject(id, RejectReason::BY_PROGRAM, &[]).ok();
             self.release(id);
         }
     }
 
-    /// Who takes a request or a lookup, or the reason that Linux gives when nobody does.
-    pub(super) fn listener_for(
+    /// The listener for a request, or the reason that Linux gives when there is none.
+    pub(crate) fn listener_for(
         &self,
         service: ServiceId,
         private_data: &[u8],
@@ -93,19 +100,19 @@ impl Machine {
         (listeners.find(|listener| listener.takes(asked))).ok_or(RejectReason::BY_PROGRAM)
     }
 
-    /// Hands a new exchange to its listener. With no room there it is dropped, and the peer repeats it.
-    pub(super) fn queue(&mut self, listener: Filter, exchange: Exchange, keys: &[Key]) {
-        let (phase, patience) = (exchange.phase, exchange.pace.patience());
+    /// Adds a new cm_id to a backlog. If that is full the request is dropped, and the peer retries.
+    pub(crate) fn enqueue(&mut self, listener: Filter, cm_id: CmId, keys: &[Key]) {
+        let (state, limit) = (cm_id.state, cm_id.retry.total_time());
         let backlog = self.backlog(listener);
-        if backlog.waiting.len() == backlog.room {
+        if backlog.waiting.len() == backlog.capacity {
             return;
         }
-        let id = self.open(Exchange {
+        let id = self.insert(CmId {
             listener: Some(listener),
-            ..exchange
+            ..cm_id
         });
-        self.enter(id, phase, Some(patience));
-        keys.iter().for_each(|&key| self.file(id, key));
+        self.enter(id, state, Some(limit));
+        keys.iter().for_each(|&key| self.add_key(id, key));
         let backlog = self.backlog(listener);
         backlog.waiting.push_back(id);
         let waker = backlog.waker.clone();

@@ -1,41 +1,29 @@
-//! What happens to a connection or a lookup.
+//! Why a call, a connection or a lookup failed.
 
-use super::{Kind, Offer, RejectReason, ServiceId, SidrStatus};
-use crate::{Lid, Path, Qpn};
+use uhca_ib_wire::cm::{RejectReason, ServiceId, SidrStatus};
+use uhca_ib_wire::{Lid, Qpn};
 
-/// News of a [`Connection`](super::Connection). Each comes at most once, in this order.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Event {
-    /// The peer accepted our request, and waits for us to confirm.
-    Replied(Offer),
-    /// The peer that we accepted is ready. It holds the private data of its confirmation, or
-    /// nothing if the first sign of that was another message or a packet.
-    Established(Vec<u8>),
-    /// The peer ended the connection or agreed to end it, with this private data. If we have not
-    /// disconnected yet, it waits for us to.
-    Disconnected(Vec<u8>),
-    /// The connection ended in any other way.
-    Failed(Failure),
-    /// The last packets of the ended connection have left the subnet.
-    TimeWaitOver,
+use crate::Kind;
+
+pub type Result<T, E = CallError> = std::result::Result<T, E>;
+
+/// Why a call of a [`ConnectionManager`](crate::ConnectionManager) failed.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs, reason = "each message says what its fields are")]
+pub enum CallError {
+    #[error(transparent)]
+    Failed(#[from] Failure),
+
+    #[error("{what} is {value}; it must be from {least} to {most}")]
+    OutOfRange {
+        what: &'static str,
+        value: u64,
+        least: u64,
+        most: u64,
+    },
 }
 
-/// A peer's datagram service.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Found {
-    /// The way to its port.
-    pub path: Path,
-    /// Its QP.
-    pub qpn: Qpn,
-    /// The key that datagrams to it must carry.
-    pub qkey: u32,
-    /// What its program said, padded with zeros.
-    pub private_data: Vec<u8>,
-}
-
-/// Why a connection or a lookup came to nothing.
+/// Why a connection or a lookup failed.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 #[allow(
@@ -94,4 +82,16 @@ pub enum Failure {
 
     #[error("the connection has ended; make a new one")]
     Ended,
+}
+
+pub fn within(what: &'static str, value: u64, least: u64, most: u64) -> Result<()> {
+    if (least..=most).contains(&value) {
+        return Ok(());
+    }
+    Err(CallError::OutOfRange {
+        what,
+        value,
+        least,
+        most,
+    })
 }

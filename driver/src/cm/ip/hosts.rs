@@ -76,7 +76,8 @@ impl Hosts {
         listed.chain(by_lid).chain([gid.0.into()])
     }
 
-    /// How `from` asks the way to `address`, if that could be a port on its subnet.
+    /// The path query for `address`, if that could be a port on the subnet of `from`.
+    #[doc(alias = "rdma_resolve_addr")]
     pub fn query(&self, from: &Port, address: IpAddr) -> Option<PathQuery> {
         let address = address.to_canonical();
         match (self.0.get(&address), address) {
