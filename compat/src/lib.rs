@@ -7,14 +7,14 @@
 #![recursion_limit = "512"]
 
 #[macro_use]
-mod abi;
+mod c_abi;
 #[macro_use]
 mod boundary;
 
 mod address;
-mod cm;
 mod discovery;
+mod ibverbs;
+mod libfabric;
 mod pages;
 mod process;
-mod provider;
-mod verbs;
+mod rdmacm;

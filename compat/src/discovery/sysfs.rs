@@ -8,8 +8,8 @@ use std::net::Ipv6Addr;
 use nix::ifaddrs::getifaddrs;
 use uhca::{Device, DeviceInfo, Guid, Port, PortState};
 
+use crate::ibverbs::description;
 use crate::process::{self, NAME};
-use crate::verbs::description;
 
 /// The `ibdev_path` and `dev_path` of an `ibv_device`.
 pub const DEVICE_PATH: &str = "/sys/class/infiniband/uhca0";

@@ -176,8 +176,8 @@ fn exit() -> Result {
 
 /// Lets go of the card, which shuts down in good order unless the program has left objects on it.
 fn leave(card: &Card) {
-    crate::cm::exit();
-    crate::provider::exit();
+    crate::rdmacm::exit();
+    crate::libfabric::exit();
     let state =
         lock_soon(&card.state).map(|mut state| std::mem::replace(&mut *state, State::Exiting));
     if let Some(State::Open(device)) = state {

@@ -1,0 +1,92 @@
+//! Taking events, and acknowledging them.
+
+use std::ffi::{c_int, c_uint, c_void};
+use std::ptr::with_exposed_provenance_mut;
+
+use super::context_at;
+use crate::boundary::{Errno, Look, errno, given, put, waiting};
+use crate::ibverbs::abi::*;
+use crate::ibverbs::cq::{Channel, Cq};
+use crate::ibverbs::notices::Subject;
+use crate::ibverbs::qp::Qp;
+use crate::ibverbs::srq::Srq;
+use crate::process::lock;
+
+#[unsafe(no_mangle)]
+unsafe extern "C-unwind" fn ibv_get_cq_event(
+    channel: *mut ibv_comp_channel,
+    cq: *mut *mut ibv_cq,
+    cq_context: *mut *mut c_void,
+) -> c_int {
+    // SAFETY: the module's contract, and a CQ stays until its event is acknowledged.
+    waiting(|| unsafe {
+        let notices = &Channel::of(channel)?.notices;
+        Errno::INVAL.unless(!cq.is_null() && !cq_context.is_null())?;
+        let Some((Subject::Object(address, _), _)) = notices.take() else {
+            return Ok(Look::Empty(notices.descriptor()));
+        };
+        let notified = with_exposed_provenance_mut::<ibv_cq>(address);
+        lock(&Cq::of(notified)?.queue).mark_reported();
+        cq.write(notified);
+        cq_context.write((*notified).cq_context);
+        Ok(Look::Found)
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ibv_ack_cq_events(cq: *mut ibv_cq, events: c_uint) {
+    errno(|| {
+        // SAFETY: the module's contract.
+        let count = unsafe { Cq::of(cq) }?.events.clone();
+        count.acknowledge(events.into());
+        Ok(())
+    });
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C-unwind" fn ibv_get_async_event(
+    context: *mut ibv_context,
+    event: *mut ibv_async_event,
+) -> c_int {
+    waiting(|| {
+        // SAFETY: the module's contract.
+        let notices = &unsafe { context_at(context) }?.notices;
+        Errno::INVAL.unless(!event.is_null())?;
+        let Some((subject, event_type)) = notices.take() else {
+            return Ok(Look::Empty(notices.descriptor()));
+        };
+        let mut element = ibv_event_element::default();
+        match subject {
+            Subject::Port(port) => element.port_num = port.into(),
+            Subject::Object(address, _) => element.object = with_exposed_provenance_mut(address),
+        }
+        let taken = ibv_async_event {
+            element,
+            event_type,
+        };
+        // SAFETY: the module's contract.
+        unsafe { put(event, taken) }.map(|()| Look::Found)
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ibv_ack_async_event(event: *const ibv_async_event) {
+    // SAFETY: the module's contract, and an event's type says what its element is.
+    errno(|| unsafe {
+        let event = given(event)?;
+        let object = || event.element.object;
+        let count = match event.event_type {
+            IBV_EVENT_CQ_ERR => &Cq::of(object().cast())?.events,
+            IBV_EVENT_SRQ_ERR | IBV_EVENT_SRQ_LIMIT_REACHED => &Srq::of(object().cast())?.events,
+            IBV_EVENT_QP_FATAL
+            | IBV_EVENT_QP_REQ_ERR
+            | IBV_EVENT_QP_ACCESS_ERR
+            | IBV_EVENT_COMM_EST
+            | IBV_EVENT_SQ_DRAINED
+            | IBV_EVENT_QP_LAST_WQE_REACHED => &Qp::of(object().cast())?.events,
+            _ => return Ok(()),
+        };
+        count.clone().acknowledge(1);
+        Ok(())
+    });
+}

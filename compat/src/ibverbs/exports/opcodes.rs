@@ -1,0 +1,205 @@
+//! From one `ibv_send_wr` to a request in a batch.
+
+use std::ffi::{c_int, c_uint};
+
+use uhca::{Batch, Connected, Qpn, RawInline, RawSpans, Rc, Remote, Request, Transport, Uc, Ud};
+
+use super::windows::add_local;
+use super::work::spans;
+use crate::boundary::{Errno, Result};
+use crate::ibverbs::abi::*;
+use crate::ibverbs::domain::Ah;
+
+/// How [`add`] leaves a window's request to [`add_any`], so that other lists pay nothing for it.
+pub const FOR_WINDOWS: Errno = Errno::OPNOTSUPP;
+
+/// Adds `send`, with `flags` added to its own.
+///
+/// # Safety
+///
+/// The module's contract.
+#[inline(always)]
+pub unsafe fn add<T: Opcodes>(batch: &mut Batch<T>, send: &ibv_send_wr, flags: c_uint) -> Result {
+    // The driver would not count those that are empty or inline, as Linux's libraries do.
+    Errno::NOMEM.unless(send.num_sge <= batch.max_sge() as c_int)?;
+    // SAFETY: the caller vouches for it.
+    unsafe { T::add(batch, send, request_of(send, flags)) }
+}
+
+/// The same, also for a request that opens or closes a window.
+///
+/// # Safety
+///
+/// The module's contract.
+pub unsafe fn add_any<T: Opcodes>(
+    batch: &mut Batch<T>,
+    send: &ibv_send_wr,
+    flags: c_uint,
+) -> Result {
+    // SAFETY: the caller vouches for it.
+    unsafe {
+        match add(batch, send, flags) {
+            Err(FOR_WINDOWS) => T::add_for_window(batch, send, request_of(send, flags)),
+            outcome => outcome,
+        }
+    }
+}
+
+#[inline(always)]
+fn request_of(send: &ibv_send_wr, flags: c_uint) -> Request {
+    let flags = send.send_flags | flags;
+    let mut request = Request::new(send.wr_id).signalled(flags & IBV_SEND_SIGNALED != 0);
+    if flags & IBV_SEND_SOLICITED != 0 {
+        request = request.solicited();
+    }
+    if flags & IBV_SEND_FENCE != 0 {
+        request = request.fenced();
+    }
+    request
+}
+
+/// Evaluates `$add` with the data of the request `$send`, inline or not.
+macro_rules! with_source {
+    ($send:ident, $source:ident => $add:expr) => {{
+        let spans = spans($send.sg_list, $send.num_sge)?;
+        Ok(if $send.send_flags & IBV_SEND_INLINE == 0 {
+            let $source = RawSpans::new(spans);
+            $add?
+        } else {
+            let $source = RawInline::new(spans);
+            $add?
+        })
+    }};
+}
+
+/// `request`, with the immediate of `send` if its opcode is `carrier`.
+#[inline(always)]
+fn with_immediate(request: Request, send: &ibv_send_wr, carrier: c_uint) -> Request {
+    match send.opcode == carrier {
+        true => request.immediate(u32::from_be(send.imm_data)),
+        false => request,
+    }
+}
+
+#[inline(always)]
+pub fn remote(address: u64, rkey: u32) -> Remote {
+    Remote { address, rkey }
+}
+
+/// What each transport makes of a send request.
+pub trait Opcodes: Transport + Sized {
+    /// # Safety
+    ///
+    /// The module's contract, by which the opcode says what the union holds.
+    unsafe fn add(batch: &mut Batch<Self>, send: &ibv_send_wr, request: Request) -> Result;
+
+    /// # Safety
+    ///
+    /// As for [`Opcodes::add`].
+    unsafe fn add_for_window(_: &mut Batch<Self>, _: &ibv_send_wr, _: Request) -> Result {
+        Err(Errno::INVAL)
+    }
+}
+
+/// [`Opcodes::add`] for sends and writes.
+///
+/// # Safety
+///
+/// As for that.
+#[inline(always)]
+unsafe fn add_outgoing<T: Connected>(
+    batch: &mut Batch<T>,
+    send: &ibv_send_wr,
+    request: Request,
+) -> Result {
+    // SAFETY: the caller vouches for it.
+    unsafe {
+        match send.opcode {
+            IBV_WR_RDMA_WRITE | IBV_WR_RDMA_WRITE_WITH_IMM => {
+                let target = remote(send.wr.rdma.remote_addr, send.wr.rdma.rkey);
+                let request = with_immediate(request, send, IBV_WR_RDMA_WRITE_WITH_IMM);
+                with_source!(send, source => batch.write(source, target, request))
+            }
+            IBV_WR_SEND | IBV_WR_SEND_WITH_IMM => {
+                let request = with_immediate(request, send, IBV_WR_SEND_WITH_IMM);
+                with_source!(send, source => batch.send(source, request))
+            }
+            IBV_WR_LOCAL_INV | IBV_WR_BIND_MW | IBV_WR_SEND_WITH_INV => Err(FOR_WINDOWS),
+            _ => Err(Errno::INVAL),
+        }
+    }
+}
+
+impl Opcodes for Rc {
+    #[inline(always)]
+    unsafe fn add(batch: &mut Batch<Self>, send: &ibv_send_wr, request: Request) -> Result {
+        // SAFETY: the caller vouches for it.
+        unsafe {
+            let sink = || spans(send.sg_list, send.num_sge).map(|spans| RawSpans::new(spans));
+            let operand = |atomic: &ibv_wr_atomic| remote(atomic.remote_addr, atomic.rkey);
+            match send.opcode {
+                IBV_WR_RDMA_READ => {
+                    let source = remote(send.wr.rdma.remote_addr, send.wr.rdma.rkey);
+                    batch.read(sink()?, source, request)?
+                }
+                IBV_WR_ATOMIC_CMP_AND_SWP => {
+                    let atomic @ ibv_wr_atomic {
+                        compare_add, swap, ..
+                    } = &send.wr.atomic;
+                    batch.compare_swap(sink()?, operand(atomic), *compare_add, *swap, request)?
+                }
+                IBV_WR_ATOMIC_FETCH_AND_ADD => {
+                    let atomic = &send.wr.atomic;
+                    batch.fetch_add(sink()?, operand(atomic), atomic.compare_add, request)?
+                }
+                _ => add_outgoing(batch, send, request)?,
+            }
+        }
+        Ok(())
+    }
+
+    unsafe fn add_for_window(
+        batch: &mut Batch<Self>,
+        send: &ibv_send_wr,
+        request: Request,
+    ) -> Result {
+        // SAFETY: the caller vouches for it.
+        unsafe {
+            if send.opcode != IBV_WR_SEND_WITH_INV {
+                return add_local(batch, send, request);
+            }
+            with_source!(send, source => batch.send_invalidating(source, send.imm_data, request))
+        }
+    }
+}
+
+impl Opcodes for Uc {
+    #[inline(always)]
+    unsafe fn add(batch: &mut Batch<Self>, send: &ibv_send_wr, request: Request) -> Result {
+        // SAFETY: the caller vouches for it.
+        unsafe { add_outgoing(batch, send, request) }
+    }
+
+    unsafe fn add_for_window(
+        batch: &mut Batch<Self>,
+        send: &ibv_send_wr,
+        request: Request,
+    ) -> Result {
+        // SAFETY: the caller vouches for it.
+        unsafe { add_local(batch, send, request) }
+    }
+}
+
+impl Opcodes for Ud {
+    #[inline(always)]
+    unsafe fn add(batch: &mut Batch<Self>, send: &ibv_send_wr, request: Request) -> Result {
+        Errno::INVAL.unless(matches!(send.opcode, IBV_WR_SEND | IBV_WR_SEND_WITH_IMM))?;
+        let request = with_immediate(request, send, IBV_WR_SEND_WITH_IMM);
+        // SAFETY: the caller vouches for it.
+        unsafe {
+            let to = send.wr.ud;
+            let (address, qpn) = (Ah::of(to.ah)?, Qpn::new(to.remote_qpn));
+            with_source!(send, source => batch.send_to(source, address, qpn, to.remote_qkey, request))
+        }
+    }
+}

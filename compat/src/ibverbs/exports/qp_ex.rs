@@ -1,0 +1,238 @@
+//! Extended QPs, and their `ibv_wr_*` calls.
+//!
+//! Besides the module's contract, those but `wr_start` come between that and `wr_complete` or
+//! `wr_abort`, on one thread.
+
+use std::ffi::{c_int, c_uint};
+
+use super::context_at;
+use super::sends::send_whole;
+use crate::boundary::{Errno, Result, given, given_mut, list, pointer, quick};
+use crate::ibverbs::abi::*;
+use crate::ibverbs::drafts::Drafts;
+use crate::ibverbs::qp::Qp;
+use crate::process::lock;
+
+pub unsafe extern "C" fn create_qp_ex(
+    context: *mut ibv_context,
+    wanted: *mut ibv_qp_init_attr_ex,
+) -> *mut ibv_qp {
+    const KNOWN: u32 = IBV_QP_INIT_ATTR_PD
+        | IBV_QP_INIT_ATTR_CREATE_FLAGS
+        | IBV_QP_INIT_ATTR_MAX_TSO_HEADER
+        | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
+    pointer(|| {
+        // SAFETY: the module's contract.
+        let (context, wanted) = unsafe { (context_at(context)?, given_mut(wanted)?) };
+        let has = |bit: u32| wanted.comp_mask & bit != 0;
+        Errno::OPNOTSUPP.unless(!has(!KNOWN))?;
+        Errno::INVAL.unless(has(IBV_QP_INIT_ATTR_PD))?;
+        Errno::OPNOTSUPP
+            .unless(!has(IBV_QP_INIT_ATTR_MAX_TSO_HEADER) || wanted.max_tso_header == 0)?;
+        if !has(IBV_QP_INIT_ATTR_SEND_OPS_FLAGS) {
+            return Qp::open(context, wanted, ibv_qp::default());
+        }
+        let served = operations(wanted.qp_type, &context.device.info().limits);
+        Errno::OPNOTSUPP.unless(wanted.send_ops_flags & !served == 0)?;
+        let qp = Qp::open(context, wanted, with_calls())?;
+        // SAFETY: the context is open. A thread that is posting reads the old call or the new, and
+        // either serves the QPs that it can have.
+        unsafe { (*context.handle()).ops.post_recv = Some(super::work::post_recv_strictly) };
+        Ok(qp)
+    })
+}
+
+fn operations(qp_type: c_uint, limits: &uhca::Limits) -> u64 {
+    let offered = |flags: u64, is_offered: bool| if is_offered { flags } else { 0 };
+    let (is_connected, is_reliable) = (qp_type != IBV_QPT_UD, qp_type == IBV_QPT_RC);
+    let writes = IBV_QP_EX_WITH_RDMA_WRITE | IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM;
+    let atomics = IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP | IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD;
+    let windows = IBV_QP_EX_WITH_LOCAL_INV | IBV_QP_EX_WITH_BIND_MW;
+    (IBV_QP_EX_WITH_SEND | IBV_QP_EX_WITH_SEND_WITH_IMM)
+        | offered(writes, is_connected)
+        | offered(IBV_QP_EX_WITH_RDMA_READ, is_reliable)
+        | offered(atomics, is_reliable && limits.atomics)
+        | offered(windows, is_connected && limits.windows)
+        | offered(IBV_QP_EX_WITH_SEND_WITH_INV, is_reliable && limits.windows)
+}
+
+fn with_calls() -> ibv_qp {
+    ibv_qp {
+        wr_start: Some(start),
+        wr_complete: Some(complete),
+        wr_abort: Some(abort),
+        wr_send: Some(send),
+        wr_send_imm: Some(send_imm),
+        wr_rdma_write: Some(rdma_write),
+        wr_rdma_write_imm: Some(rdma_write_imm),
+        wr_rdma_read: Some(rdma_read),
+        wr_atomic_cmp_swp: Some(atomic_cmp_swp),
+        wr_atomic_fetch_add: Some(atomic_fetch_add),
+        wr_bind_mw: Some(bind_mw),
+        wr_local_inv: Some(local_inv),
+        wr_send_inv: Some(send_inv),
+        wr_set_ud_addr: Some(set_ud_addr),
+        wr_set_sge: Some(set_sge),
+        wr_set_sge_list: Some(set_sge_list),
+        wr_set_inline_data: Some(set_inline_data),
+        wr_set_inline_data_list: Some(set_inline_data_list),
+        ..Default::default()
+    }
+}
+
+/// Null unless the QP was made with `send_ops_flags`.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ibv_qp_to_qp_ex(qp: *mut ibv_qp) -> *mut ibv_qp {
+    pointer(|| {
+        // SAFETY: the module's contract, and the field never changes.
+        let start = unsafe { (*Qp::of(qp)?.c()).wr_start };
+        start.map(|_| qp).ok_or(Errno::OPNOTSUPP)
+    })
+}
+
+unsafe extern "C" fn start(qp: *mut ibv_qp) {
+    // SAFETY: the module's contract.
+    let _ = unsafe { Qp::of(qp) }.map(|qp| qp.drafts.enter());
+}
+
+unsafe extern "C" fn complete(qp: *mut ibv_qp) -> c_int {
+    // SAFETY: the module's contract.
+    unsafe {
+        let status = quick::errno(|| {
+            let qp = Qp::of(qp)?;
+            (qp.drafts)
+                .with(|drafts| send_whole(&mut lock(&qp.queues), drafts.finish()?, qp.send_flags))
+        });
+        abort(qp);
+        status
+    }
+}
+
+unsafe extern "C" fn abort(qp: *mut ibv_qp) {
+    // SAFETY: the module's contract.
+    unsafe {
+        if let Ok(qp) = Qp::of(qp) {
+            qp.drafts.with(Drafts::clear);
+            qp.drafts.leave();
+        }
+    }
+}
+
+/// # Safety
+///
+/// The module's contract.
+unsafe fn change(qp: *mut ibv_qp, change: impl FnOnce(&mut Drafts, &ibv_qp_cap) -> Result) {
+    // SAFETY: the caller vouches for it.
+    quick::errno(|| unsafe {
+        let qp = Qp::of(qp)?;
+        (qp.drafts).with(|drafts| drafts.attempt(|drafts| change(drafts, &qp.cap)));
+        Ok(())
+    });
+}
+
+/// Defines functions that each add a request with an opcode, and with the fields that they set.
+macro_rules! builders {
+    ($(fn $name:ident($($argument:ident: $ty:ty),*) = $opcode:ident { $($fields:tt)* })*) => {$(
+        unsafe extern "C" fn $name(qp: *mut ibv_qp $(, $argument: $ty)*) {
+            // SAFETY: the module's contract.
+            unsafe {
+                change(qp, |drafts, cap| {
+                    let request = ibv_send_wr {
+                        wr_id: (*qp).wr_id,
+                        send_flags: (*qp).wr_flags & !IBV_SEND_INLINE,
+                        opcode: $opcode,
+                        $($fields)*
+                        ..Default::default()
+                    };
+                    drafts.add(request, cap)
+                });
+            }
+        }
+    )*};
+}
+
+builders! {
+    fn send() = IBV_WR_SEND {}
+    fn send_imm(imm_data: u32) = IBV_WR_SEND_WITH_IMM { imm_data, }
+    fn rdma_write(rkey: u32, address: u64) = IBV_WR_RDMA_WRITE { wr: rdma(rkey, address), }
+    fn rdma_write_imm(rkey: u32, address: u64, imm_data: u32) = IBV_WR_RDMA_WRITE_WITH_IMM {
+        wr: rdma(rkey, address),
+        imm_data,
+    }
+    fn rdma_read(rkey: u32, address: u64) = IBV_WR_RDMA_READ { wr: rdma(rkey, address), }
+    fn atomic_cmp_swp(rkey: u32, address: u64, compare: u64, swap: u64) = IBV_WR_ATOMIC_CMP_AND_SWP {
+        wr: atomic(rkey, address, compare, swap),
+    }
+    fn atomic_fetch_add(rkey: u32, address: u64, add: u64) = IBV_WR_ATOMIC_FETCH_AND_ADD {
+        wr: atomic(rkey, address, add, 0),
+    }
+    fn send_inv(rkey: u32) = IBV_WR_SEND_WITH_INV { imm_data: rkey, }
+    fn local_inv(rkey: u32) = IBV_WR_LOCAL_INV { imm_data: rkey, }
+    fn bind_mw(mw: *mut ibv_mw, rkey: u32, bind_info: *const ibv_mw_bind_info) = IBV_WR_BIND_MW {
+        bind_mw: ibv_wr_bind_mw { mw, rkey, bind_info: *given(bind_info)? },
+    }
+}
+
+fn rdma(rkey: u32, remote_addr: u64) -> ibv_wr_target {
+    let rdma = ibv_wr_rdma { remote_addr, rkey };
+    ibv_wr_target { rdma }
+}
+
+fn atomic(rkey: u32, remote_addr: u64, compare_add: u64, swap: u64) -> ibv_wr_target {
+    let atomic = ibv_wr_atomic {
+        remote_addr,
+        compare_add,
+        swap,
+        rkey,
+    };
+    ibv_wr_target { atomic }
+}
+
+unsafe extern "C" fn set_ud_addr(
+    qp: *mut ibv_qp,
+    ah: *mut ibv_ah,
+    remote_qpn: u32,
+    remote_qkey: u32,
+) {
+    let ud = ibv_wr_ud {
+        ah,
+        remote_qpn,
+        remote_qkey,
+    };
+    // SAFETY: the module's contract.
+    unsafe {
+        change(qp, |drafts, _| {
+            Errno::INVAL.unless((*qp).qp_type == IBV_QPT_UD)?;
+            drafts.last().map(|last| last.wr.ud = ud)
+        });
+    }
+}
+
+unsafe extern "C" fn set_sge(qp: *mut ibv_qp, lkey: u32, addr: u64, length: u32) {
+    // SAFETY: the module's contract.
+    unsafe { set_sge_list(qp, 1, &ibv_sge { addr, length, lkey }) }
+}
+
+unsafe extern "C" fn set_sge_list(qp: *mut ibv_qp, count: usize, first: *const ibv_sge) {
+    // SAFETY: the module's contract.
+    unsafe { change(qp, |drafts, cap| drafts.set_sges(list(first, count)?, cap)) }
+}
+
+unsafe extern "C" fn set_inline_data(qp: *mut ibv_qp, addr: *const u8, length: usize) {
+    // SAFETY: the module's contract.
+    unsafe { set_inline_data_list(qp, 1, &ibv_data_buf { addr, length }) }
+}
+
+unsafe extern "C" fn set_inline_data_list(
+    qp: *mut ibv_qp,
+    count: usize,
+    first: *const ibv_data_buf,
+) {
+    // SAFETY: the module's contract.
+    unsafe {
+        change(qp, |drafts, cap| {
+            let pieces = list(first, count)?.iter();
+            drafts.set_inline(pieces.map(|piece| list(piece.addr, piece.length)), cap)
+        });
+    }
+}

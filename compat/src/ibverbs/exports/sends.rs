@@ -1,0 +1,206 @@
+//! From a list of `ibv_send_wr` to a batch.
+
+use std::ffi::{c_int, c_uint};
+
+use uhca::{Batch, Rc, Request};
+
+use super::opcodes::{FOR_WINDOWS, Opcodes, add, add_any, remote};
+use super::work::{lone_span, posting};
+use crate::boundary::{Errno, Result};
+use crate::ibverbs::abi::*;
+use crate::ibverbs::qp::{Qp, Queues, on_any};
+use crate::process::lock;
+
+pub(super) unsafe extern "C" fn post_send(
+    qp: *mut ibv_qp,
+    first: *mut ibv_send_wr,
+    refused: *mut *mut ibv_send_wr,
+) -> c_int {
+    // SAFETY: the module's contract.
+    unsafe {
+        posting(qp, first, refused, |next| {
+            let record = Qp::of(qp)?;
+            let queues = &mut *lock(&record.queues);
+            // Most lists have one request, and are spared the loop.
+            if let (Queues::Rc(qp), Some(send)) = (&mut *queues, first.as_ref())
+                && send.next.is_null()
+            {
+                let mut batch = qp.batch();
+                if add_plain(&mut batch, send, record.send_flags).is_some() {
+                    batch.submit();
+                    return Ok(());
+                }
+            }
+            // A copy, so that the short way need not keep `next` in memory.
+            let mut reached = first;
+            send_list(queues, &mut reached, record.send_flags).inspect_err(|_| *next = reached)
+        })
+    }
+}
+
+/// The short way, for a send, write or read that has one segment, and no flag but for its
+/// completion. `None` if it is another kind, or is refused.
+///
+/// # Safety
+///
+/// The module's contract, by which the opcode says what the union holds.
+#[inline(always)]
+unsafe fn add_plain(batch: &mut Batch<Rc>, send: &ibv_send_wr, flags: c_uint) -> Option<()> {
+    let flags = send.send_flags | flags;
+    if flags & !IBV_SEND_SIGNALED != 0 {
+        return None;
+    }
+    let request = Request::new(send.wr_id).signalled(flags != 0);
+    // SAFETY: the caller vouches for the request, and the program for the memory that it names.
+    unsafe {
+        let data = lone_span(send.sg_list, send.num_sge)?;
+        let far = || remote(send.wr.rdma.remote_addr, send.wr.rdma.rkey);
+        match send.opcode {
+            IBV_WR_RDMA_WRITE => batch.write(data, far(), request).ok(),
+            IBV_WR_SEND => batch.send(data, request).ok(),
+            IBV_WR_RDMA_READ => batch.read(data, far(), request).ok(),
+            _ => None,
+        }
+    }
+}
+
+/// Sends a list if all of it takes the short way, and else none of it.
+///
+/// # Safety
+///
+/// The module's contract.
+#[inline(never)]
+unsafe fn send_plain(qp: &mut uhca::Qp<Rc>, mut next: *const ibv_send_wr, flags: c_uint) -> bool {
+    let mut batch = qp.batch();
+    // SAFETY: the caller vouches for it.
+    unsafe {
+        while let Some(send) = next.as_ref() {
+            if add_plain(&mut batch, send, flags).is_none() {
+                return false;
+            }
+            next = send.next;
+        }
+    }
+    batch.submit();
+    true
+}
+
+/// [`send_all`], on any transport.
+///
+/// # Safety
+///
+/// The module's contract.
+#[inline(never)]
+unsafe fn send_list(queues: &mut Queues, next: &mut *mut ibv_send_wr, flags: c_uint) -> Result {
+    // SAFETY: the caller vouches for it.
+    unsafe {
+        if let (Queues::Rc(qp), Some(first)) = (&mut *queues, next.as_ref())
+            && !first.next.is_null()
+            && send_plain(qp, first, flags)
+        {
+            return Ok(());
+        }
+        match on_any!(&mut *queues, qp => send_all(qp.batch(), next, flags)) {
+            Ok(()) => Ok(()),
+            Err(refusal) => send_rest(queues, next, flags, refusal),
+        }
+    }
+}
+
+/// Goes on from a request that [`send_all`] has stopped at with `refusal`.
+///
+/// # Safety
+///
+/// The module's contract.
+#[cold]
+#[inline(never)]
+unsafe fn send_rest(
+    queues: &mut Queues,
+    next: &mut *mut ibv_send_wr,
+    flags: c_uint,
+    mut refusal: Errno,
+) -> Result {
+    // SAFETY: the caller vouches for it, and the list has the request that was refused.
+    unsafe {
+        while refusal == FOR_WINDOWS {
+            let outcome = send_whole(queues, std::slice::from_ref(&**next), flags).and_then(|()| {
+                *next = (**next).next;
+                on_any!(&mut *queues, qp => send_all(qp.batch(), next, flags))
+            });
+            match outcome {
+                Ok(()) => return Ok(()),
+                Err(again) => refusal = again,
+            }
+        }
+        refusal.unless(refusal == Errno::INVAL)?;
+        flush_if_failed(queues, next, flags)
+    }
+}
+
+/// A QP that the card has failed takes sends, to flush them, even if it was never ready to send.
+///
+/// # Safety
+///
+/// The module's contract.
+#[cold]
+#[inline(never)]
+unsafe fn flush_if_failed(
+    queues: &mut Queues,
+    next: &mut *mut ibv_send_wr,
+    flags: c_uint,
+) -> Result {
+    Errno::INVAL.unless(on_any!(&mut *queues, qp => qp.notice_early_failure()?))?;
+    // SAFETY: the caller vouches for it.
+    unsafe { send_list(queues, next, flags) }
+}
+
+/// Sends the requests from `next` on, up to the first that is refused, each with `flags` added.
+///
+/// # Safety
+///
+/// The module's contract.
+#[inline(always)]
+unsafe fn send_all<T: Opcodes>(
+    mut batch: Batch<T>,
+    next: &mut *mut ibv_send_wr,
+    flags: c_uint,
+) -> Result {
+    let mut outcome = Ok(());
+    // SAFETY: the caller vouches for it.
+    while let Some(send) = unsafe { next.as_ref() } {
+        // SAFETY: as above.
+        outcome = unsafe { add(&mut batch, send, flags) };
+        if outcome.is_err() {
+            break;
+        }
+        *next = send.next;
+    }
+    batch.submit();
+    outcome
+}
+
+/// Sends all of `sends`, each with `flags` added, or none.
+///
+/// # Safety
+///
+/// The module's contract.
+pub(super) unsafe fn send_whole(
+    queues: &mut Queues,
+    sends: &[ibv_send_wr],
+    flags: c_uint,
+) -> Result {
+    on_any!(queues, qp => {
+        let attempt = |mut batch: Batch<_>| {
+            for send in sends {
+                // SAFETY: the caller vouches for it.
+                unsafe { add_any(&mut batch, send, flags) }?;
+            }
+            batch.submit();
+            Ok(())
+        };
+        match attempt(qp.batch()) {
+            Err(Errno::INVAL) if qp.notice_early_failure()? => attempt(qp.batch()),
+            outcome => outcome,
+        }
+    })
+}

@@ -1,0 +1,223 @@
+//! Address vectors.
+//!
+//! A datagram endpoint's name is a socket address. Inserting one asks that port's connection
+//! manager for the QP behind it, as `rdma_cm` does in its UDP port space. If none is there
+//! yet, the first send asks again.
+
+use std::collections::BTreeSet;
+use std::net::SocketAddr;
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::{Duration, Instant};
+
+use uhca::cm::{IpHeader, Lookup, ServiceId, Terms};
+use uhca::{Ah, Device, Mtu, Qpn};
+
+use super::abi::*;
+use super::domain::Domain;
+use super::errors::{self, BAD_FLAGS, LOG_TARGET, UNSERVED};
+use super::name::{RESOLVE_TIMEOUT, of_port, port_or_default};
+use crate::address::{self, Route};
+use crate::boundary::{Errno, Result};
+use crate::process::{in_background, lock};
+
+/// A second between tries, so that a silent peer holds a send up for 17 s and not for 69.
+const RESPONSE_TIME: u8 = 18;
+/// How long an insertion waits for answers, so that a send to a live peer need not be tried twice.
+const PATIENCE: Duration = Duration::from_secs(3);
+/// The lookups in flight at once, which one port's backlog can hold.
+const LOOKUPS: usize = 64;
+
+/// Where a datagram goes.
+#[derive(Clone)]
+pub struct Target {
+    pub ah: Ah,
+    pub qpn: Qpn,
+    pub qkey: u32,
+    pub mtu: Mtu,
+}
+
+pub struct Av {
+    table: Mutex<Table>,
+    /// The card's port from which its paths start: its first endpoint's, or else its domain's.
+    port: OnceLock<u8>,
+    pub domain: Arc<Domain>,
+}
+
+#[derive(Default)]
+struct Table {
+    peers: Vec<Option<Peer>>,
+    /// The places of those that have been removed.
+    free: BTreeSet<usize>,
+}
+
+struct Peer {
+    name: SocketAddr,
+    state: State,
+}
+
+enum State {
+    Unknown,
+    /// Another thread is finding its path, and will then ask it.
+    Resolving(Arc<Mutex<Option<Result<State>>>>),
+    Asked(Box<(Route, Lookup)>),
+    Found(Target),
+}
+
+impl Av {
+    /// Both types of vector are a table.
+    pub fn open(domain: &Arc<Domain>, attributes: &mut fi_av_attr) -> Result<Arc<Self>> {
+        UNSERVED.unless(attributes.name.is_null() && attributes.rx_ctx_bits == 0)?;
+        // Insertion with events is a flag, `FI_EVENT`.
+        UNSERVED.unless(attributes.flags & FI_COMPLETION == 0)?;
+        BAD_FLAGS.unless(attributes.flags & !FI_SYMMETRIC == 0)?;
+        if attributes.r#type == FI_AV_UNSPEC {
+            attributes.r#type = FI_AV_TABLE;
+        }
+        Ok(Arc::new(Self {
+            table: Mutex::default(),
+            port: OnceLock::new(),
+            domain: domain.clone(),
+        }))
+    }
+
+    /// Fails if its paths start from another port.
+    pub fn serve(&self, port: u8) -> Result {
+        let own = *self.port.get_or_init(|| port);
+        if own != port {
+            tracing::warn!(target: LOG_TARGET, "this address vector is port {own}'s; open another for port {port}");
+        }
+        Errno::INVAL.unless(own == port)
+    }
+
+    fn port(&self) -> Result<u8> {
+        if let Some(&port) = self.port.get() {
+            return Ok(port);
+        }
+        let device = self.domain.device();
+        let port = port_or_default(device, address::local_port(device, self.domain.source)?)?;
+        Ok(*self.port.get_or_init(|| port))
+    }
+
+    /// Each one's place, or why it has none. A peer that does not answer gets one all the same.
+    pub fn insert(&self, names: &[Result<SocketAddr>]) -> Vec<Result<u64>> {
+        let each_at_once = |names: &[Result<SocketAddr>]| {
+            let peers: Vec<_> = names.iter().map(|&name| self.begin(name?)).collect();
+            let deadline = Instant::now() + PATIENCE;
+            let add = |mut peer: Peer| {
+                let left = deadline.saturating_duration_since(Instant::now());
+                if self.settle(&mut peer, left).is_err() {
+                    peer.state = State::Unknown;
+                }
+                lock(&self.table).add(peer)
+            };
+            Vec::from_iter(peers.into_iter().map(|peer| peer.map(add)))
+        };
+        names.chunks(LOOKUPS).flat_map(each_at_once).collect()
+    }
+
+    fn begin(&self, name: SocketAddr) -> Result<Peer> {
+        Errno::INVAL.unless(name.is_ipv6() == self.domain.source.is_ipv6())?;
+        // A group is joined, and has no manager to ask.
+        Errno::INVAL.unless(!name.ip().is_multicast())?;
+        let state = ask(self.domain.device(), self.port()?, name).unwrap_or(State::Unknown);
+        Ok(Peer { name, state })
+    }
+
+    /// Where `peer` is, or `EAGAIN` unless its answer has come within `patience`.
+    fn settle(&self, peer: &mut Peer, patience: Duration) -> Result<Target> {
+        let (route, lookup) = match &peer.state {
+            State::Found(target) => return Ok(target.clone()),
+            State::Asked(asked) => &**asked,
+            State::Unknown | State::Resolving(_) => return Err(Errno::AGAIN),
+        };
+        let outcome = match patience {
+            Duration::ZERO => lookup.outcome().ok_or(Errno::AGAIN)?,
+            _ => lookup.wait(patience),
+        };
+        let Route { port, path, .. } = *route;
+        peer.state = State::Unknown;
+        let found = outcome.map_err(|error| {
+            tracing::warn!(target: LOG_TARGET, "cannot reach {}: {error}", peer.name);
+            errors::of_exchange(&error)
+        })?;
+        let target = Target {
+            ah: self.domain.pd.create_ah(port, &found.path)?,
+            qpn: found.qpn,
+            qkey: found.qkey,
+            mtu: path.mtu,
+        };
+        peer.state = State::Found(target.clone());
+        Ok(target)
+    }
+
+    /// Removes all of them, or if one is not there, none.
+    pub fn remove(&self, places: &[u64]) -> Result {
+        let mut table = lock(&self.table);
+        (places.iter()).try_for_each(|&place| table.peer(place).map(drop))?;
+        for &place in places {
+            table.peers[place as usize] = None;
+            table.free.insert(place as usize);
+        }
+        Ok(())
+    }
+
+    pub fn name(&self, place: u64) -> Result<SocketAddr> {
+        lock(&self.table).peer(place).map(|peer| peer.name)
+    }
+
+    /// Where to send. This waits neither for the administrator nor for the peer, which may be sending
+    /// to us under its own lock.
+    pub fn target(&self, place: u64) -> Result<Target> {
+        let mut table = lock(&self.table);
+        let peer = table.peer(place)?;
+        match &peer.state {
+            State::Unknown => {
+                let (device, port, name) = (self.domain.device().clone(), self.port()?, peer.name);
+                let outcome = Arc::<Mutex<_>>::default();
+                let found = outcome.clone();
+                in_background(move || {
+                    let asked = ask(&device, port, name);
+                    *lock(&found) = Some(asked);
+                })?;
+                peer.state = State::Resolving(outcome);
+            }
+            State::Resolving(outcome) => {
+                let asked = lock(outcome).take().ok_or(Errno::AGAIN)?;
+                peer.state = State::Unknown;
+                peer.state = asked?;
+            }
+            State::Asked(_) | State::Found(_) => {}
+        }
+        self.settle(peer, Duration::ZERO)
+    }
+}
+
+/// Finds the path to `peer`, and asks it for its QP.
+fn ask(device: &Device, port: u8, peer: SocketAddr) -> Result<State> {
+    let source = Some(of_port(device, port, peer.is_ipv6())?);
+    let route = address::resolve(device, source, peer, ServiceId::udp, RESOLVE_TIMEOUT)?;
+    let header = IpHeader {
+        source: (route.source, 0).into(),
+        destination: peer.ip(),
+    };
+    let terms = Terms::default().response_time(RESPONSE_TIME);
+    let service = ServiceId::udp(peer.port());
+    let lookup = device.look_up(&route.path, service, &header.before(&[]), &terms)?;
+    Ok(State::Asked(Box::new((route, lookup))))
+}
+
+impl Table {
+    fn add(&mut self, peer: Peer) -> u64 {
+        let place = self.free.pop_first().unwrap_or_else(|| {
+            self.peers.push(None);
+            self.peers.len() - 1
+        });
+        self.peers[place] = Some(peer);
+        place as u64
+    }
+
+    fn peer(&mut self, place: u64) -> Result<&mut Peer> {
+        let peer = self.peers.get_mut(usize::try_from(place)?);
+        peer.and_then(Option::as_mut).ok_or(Errno::INVAL)
+    }
+}

@@ -1,0 +1,105 @@
+//! Arguments and results that several calls share.
+
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::net::SocketAddr;
+
+use super::Handle;
+use crate::address;
+use crate::boundary::{Errno, Result, negative, or};
+use crate::libfabric::errors::message_of;
+
+/// The body of a call that returns 0 or an error.
+pub fn status<T: From<i16>>(body: impl FnOnce() -> Result) -> T {
+    negative(|| body().map(|()| 0.into()))
+}
+
+/// # Safety
+///
+/// `text` must be null or a C string.
+pub unsafe fn text<'a>(text: *const c_char) -> Result<Option<&'a str>> {
+    // SAFETY: the caller vouches for it.
+    let text = (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) });
+    text.map(CStr::to_str).transpose().or(Err(Errno::INVAL))
+}
+
+/// An IPv4 or IPv6 address of at most `bytes`.
+///
+/// # Safety
+///
+/// `address` must be null, or point to a whole socket address or to `bytes`.
+pub unsafe fn socket_address(address: *const c_void, bytes: usize) -> Result<SocketAddr> {
+    Errno::INVAL.unless(!address.is_null() && bytes >= length_of(false))?;
+    // SAFETY: each kind starts with its family, which says how long it is.
+    unsafe {
+        let family = address.cast::<libc::sa_family_t>().read_unaligned();
+        Errno::INVAL.unless(bytes >= length_of(c_int::from(family) == libc::AF_INET6))?;
+        address::read(address.cast()).ok_or(Errno::INVAL)
+    }
+}
+
+pub fn length_of(is_v6: bool) -> usize {
+    match is_v6 {
+        true => size_of::<libc::sockaddr_in6>(),
+        false => size_of::<libc::sockaddr_in>(),
+    }
+}
+
+/// An address as C has it.
+pub fn bytes_of(address: SocketAddr) -> Vec<u8> {
+    let (storage, length) = address::write(address);
+    // SAFETY: `write` has filled in that much, and neither kind has padding.
+    unsafe { std::slice::from_raw_parts((&raw const storage).cast(), length as usize) }.to_vec()
+}
+
+/// Copies as much of `bytes` as fits, and says whether that is all.
+///
+/// # Safety
+///
+/// `to` must be null, or have `room` bytes.
+pub unsafe fn fill(to: *mut u8, room: usize, bytes: &[u8]) -> Result<bool> {
+    if room > 0 {
+        Errno::INVAL.unless(!to.is_null())?;
+        // SAFETY: the caller vouches for it.
+        unsafe { to.copy_from(bytes.as_ptr(), bytes.len().min(room)) };
+    }
+    Ok(bytes.len() <= room)
+}
+
+/// As [`fill`], and `room` becomes the size that is needed.
+///
+/// # Safety
+///
+/// As for [`fill`].
+pub unsafe fn fill_sized(to: *mut u8, room: Option<&mut usize>, bytes: &[u8]) -> Result<bool> {
+    let room = std::mem::replace(room.ok_or(Errno::INVAL)?, bytes.len());
+    // SAFETY: the caller vouches for it.
+    unsafe { fill(to, room, bytes) }
+}
+
+/// As [`fill`], for a C string, which ends in a null even if cut.
+///
+/// # Safety
+///
+/// As for [`fill`].
+pub unsafe fn fill_text(to: *mut c_char, room: usize, text: &[u8]) -> Result {
+    let kept = &text[..text.len().min(room.saturating_sub(1))];
+    // SAFETY: the caller vouches for it.
+    unsafe { fill(to.cast(), room, &[kept, b"\0"].concat()) }.map(drop)
+}
+
+pub unsafe extern "C" fn strerror(
+    _queue: Handle,
+    number: c_int,
+    _data: usize,
+    buffer: *mut c_char,
+    room: usize,
+) -> *const c_char {
+    or(c"".as_ptr(), || {
+        let message = message_of(number);
+        if !buffer.is_null() {
+            // SAFETY: the buffer has that room.
+            unsafe { fill_text(buffer, room, message.to_bytes()) }?;
+        }
+        Ok(message.as_ptr())
+    })
+}

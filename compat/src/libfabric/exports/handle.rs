@@ -1,0 +1,129 @@
+//! A program's pointers to our objects.
+
+use std::sync::Arc;
+
+use super::control;
+use crate::boundary::{Errno, Object, Result, given};
+use crate::libfabric::abi::*;
+use crate::libfabric::av::Av;
+use crate::libfabric::cq::Cq;
+use crate::libfabric::domain::{Domain, Fabric, Region};
+use crate::libfabric::endpoint::Endpoint;
+use crate::libfabric::eq::{Eq, Subject};
+use crate::libfabric::passive::{Passive, Request};
+
+/// A `struct fid *`, or a pointer to any struct that starts with a `fid`: null, or an open object
+/// of some provider.
+#[repr(transparent)]
+#[derive(Clone, Copy)]
+pub struct Handle(*mut fid);
+
+// SAFETY: each of our objects is `Send` and `Sync`, and we never write to a `fid`.
+unsafe impl Send for Handle {}
+// SAFETY: as above.
+unsafe impl Sync for Handle {}
+
+/// Our state behind a class of object.
+pub trait Class: Send + Sync + Sized + 'static {
+    /// What the program sees, which starts with a `fid`.
+    type Head;
+    const CLASS: usize;
+
+    /// The start of a head.
+    fn fid(context: usize) -> fid {
+        fid {
+            fclass: Self::CLASS,
+            context,
+            ops: &control::OPS,
+        }
+    }
+}
+
+pub struct Active {
+    pub endpoint: Arc<Endpoint>,
+    /// The handle in its `fi_info`, which is its own to free if it accepts that request.
+    pub request: Handle,
+}
+
+/// An endpoint's group, by its address.
+pub struct Member(pub Arc<Endpoint>, pub u64);
+
+macro_rules! classes {
+    ($($class:ident: $head:ident => $state:ty,)*) => {$(
+        impl Class for $state {
+            type Head = $head;
+            const CLASS: usize = $class;
+        }
+    )*};
+}
+
+classes! {
+    FI_CLASS_FABRIC: fid_fabric => Arc<Fabric>,
+    FI_CLASS_DOMAIN: fid_domain => Arc<Domain>,
+    FI_CLASS_MR: fid_mr => Region,
+    FI_CLASS_AV: fid_av => Arc<Av>,
+    FI_CLASS_EQ: fid_eq => Arc<Eq>,
+    FI_CLASS_CQ: fid_cq => Arc<Cq>,
+    FI_CLASS_EP: fid_ep => Active,
+    FI_CLASS_PEP: fid_pep => Arc<Passive>,
+    FI_CLASS_CONNREQ: fid => Arc<Request>,
+    FI_CLASS_MC: fid_mc => Member,
+}
+
+impl Handle {
+    pub const NULL: Self = Self(std::ptr::null_mut());
+
+    /// Makes an object, whose `head` starts with [`Class::fid`].
+    pub fn new<T: Class>(head: T::Head, state: T) -> Self {
+        Self(Object::create(head, state).cast())
+    }
+
+    pub fn is_null(self) -> bool {
+        self.0.is_null()
+    }
+
+    /// `EINVAL` unless it is ours.
+    fn fid(&self) -> Result<&fid> {
+        // SAFETY: only a program or `new` makes a handle.
+        let fid = unsafe { given(self.0) }?;
+        Errno::INVAL.unless(std::ptr::eq(fid.ops, &control::OPS))?;
+        Ok(fid)
+    }
+
+    pub fn class(self) -> Result<usize> {
+        Ok(self.fid()?.fclass)
+    }
+
+    pub fn subject(self) -> Result<Subject> {
+        Ok(Subject {
+            fid: self.0.expose_provenance(),
+            context: self.fid()?.context,
+        })
+    }
+
+    /// `EINVAL` for an object of another class.
+    pub fn get<T: Class>(&self) -> Result<&T> {
+        Errno::INVAL.unless(self.class()? == T::CLASS)?;
+        // SAFETY: it is ours, and `new` made it with the types of its class.
+        Ok(unsafe { Object::<T::Head, T>::of(self.0.cast()) }?)
+    }
+
+    /// Takes the object back from the program.
+    ///
+    /// # Safety
+    ///
+    /// Nothing may use the handle once the result has been dropped.
+    pub unsafe fn reclaim<T: Class>(self) -> Result<Box<Object<T::Head, T>>> {
+        self.get::<T>()?;
+        // SAFETY: `Object::create` made this box.
+        Ok(unsafe { Box::from_raw(self.0.cast()) })
+    }
+}
+
+/// The body of a call that makes an object. Nothing is made if there is no room for the result.
+pub fn make(out: Out<Handle>, body: impl FnOnce() -> Result<Handle>) -> std::ffi::c_int {
+    super::arguments::status(|| {
+        out.ok_or(Errno::INVAL)?.write(body()?);
+        Ok(())
+    })
+}

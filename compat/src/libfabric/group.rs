@@ -1,0 +1,78 @@
+//! An endpoint's part in a multicast group.
+
+use std::sync::{Arc, Mutex};
+
+use uhca::{Membership, Pd};
+
+use super::av::Target;
+use super::eq::Outlet;
+use super::errors::{BAD_STATE, LOG_TARGET};
+use crate::boundary::{Errno, Result};
+use crate::process::lock;
+
+pub struct Group {
+    membership: Membership,
+    /// `None` once it has been left. The device's service may still be about to report.
+    standing: Arc<Mutex<Option<Standing>>>,
+}
+
+struct Standing {
+    target: Option<Target>,
+    has_joined: bool,
+    events: Outlet,
+}
+
+impl Group {
+    pub fn new(membership: Membership, events: Outlet, pd: &Pd, port: u8) -> Self {
+        let standing = Arc::new(Mutex::new(Some(Standing {
+            target: None,
+            has_joined: false,
+            events,
+        })));
+        let (shared, pd) = (standing.clone(), pd.clone());
+        membership.on_outcome(move |outcome| {
+            let target = outcome.and_then(|group| {
+                Ok(Target {
+                    ah: pd.create_ah(port, &group.path)?,
+                    qpn: uhca::Group::QPN,
+                    qkey: group.qkey,
+                    mtu: group.mtu,
+                })
+            });
+            if let Some(standing) = &mut *lock(&shared) {
+                standing.update(target);
+            }
+        });
+        Self {
+            membership,
+            standing,
+        }
+    }
+
+    pub fn target(&self) -> Result<Target> {
+        let standing = lock(&self.standing);
+        (standing.as_ref().and_then(|it| it.target.clone())).ok_or(BAD_STATE)
+    }
+
+    /// Waits until the administrator has been told, as the program may be about to exit.
+    pub fn leave(self) {
+        drop(lock(&self.standing).take());
+        if let Err(error) = self.membership.leave() {
+            tracing::warn!(target: LOG_TARGET, "the subnet may still route a group here: {error}");
+        }
+    }
+}
+
+impl Standing {
+    /// After a manager's restart the driver joins again, and the group's LID may change. Of that
+    /// the program hears only if it fails.
+    fn update(&mut self, outcome: uhca::Result<Target>) {
+        match &outcome {
+            Ok(_) if self.has_joined => {}
+            Ok(_) => self.events.joined(),
+            Err(error) => self.events.failed(Errno::from(error), error, &[]),
+        }
+        self.has_joined |= outcome.is_ok();
+        self.target = outcome.ok();
+    }
+}

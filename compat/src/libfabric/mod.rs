@@ -1,0 +1,31 @@
+//! The libfabric provider `uhca`.
+//!
+//! [`exports`] holds what libfabric calls, and with [`pieces`] all of the `unsafe`. Most other modules
+//! are one of libfabric's objects, over the driver's API. A child holds an `Arc` of each object
+//! that it uses, which is how closing that one knows to fail.
+//!
+//! Locks are taken in this order: an endpoint, one of its groups or its address vector, and then an
+//! event queue or its CQs.
+
+mod abi;
+mod attendant;
+mod av;
+mod connected;
+mod cq;
+mod datagram;
+mod domain;
+mod endpoint;
+mod eq;
+mod errors;
+mod exports;
+mod farewell;
+mod group;
+mod info;
+mod lane;
+mod name;
+mod passive;
+mod pieces;
+mod queues;
+mod wait;
+
+pub use farewell::exit;

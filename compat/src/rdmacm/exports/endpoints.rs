@@ -1,0 +1,208 @@
+//! The device list, an id's queues, and the endpoint calls that make an id and its QP at once.
+
+use std::ffi::c_int;
+use std::ptr::null_mut;
+use std::sync::Arc;
+
+use super::events::waiting_on;
+use super::on;
+use crate::boundary::{Errno, Look, Object, Result, given, given_mut, minus_one, or, pointer, put};
+use crate::ibverbs::abi::*;
+use crate::rdmacm::abi::*;
+use crate::rdmacm::channel::Channel;
+use crate::rdmacm::event::Event;
+use crate::rdmacm::field::{PD, QP, SRQ};
+use crate::rdmacm::id::{Id, Stage};
+use crate::rdmacm::name::Name;
+use crate::rdmacm::queues::Shared;
+use crate::rdmacm::resolving::USUAL_TIMEOUT;
+
+type DeviceList = [*mut ibv_context; 2];
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn rdma_get_devices(count: *mut c_int) -> *mut *mut ibv_context {
+    pointer(|| {
+        let shared = Shared::get();
+        // SAFETY: the manual's contract, which allows null.
+        let _ = unsafe { put(count, shared.is_ok().into()) };
+        let list: DeviceList = [shared?.context, null_mut()];
+        Ok(Box::into_raw(Box::new(list)).cast())
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn rdma_free_devices(list: *mut *mut ibv_context) {
+    if !list.is_null() {
+        // SAFETY: `rdma_get_devices` made it.
+        drop(unsafe { Box::from_raw(list.cast::<DeviceList>()) });
+    }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn rdma_create_qp(
+    id: *mut rdma_cm_id,
+    pd: *mut ibv_pd,
+    wanted: *mut ibv_qp_init_attr,
+) -> c_int {
+    on(id, |id| {
+        // SAFETY: the manual's contract.
+        id.create_plain_qp(pd, unsafe { given_mut(wanted) }?)
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn rdma_create_qp_ex(
+    id: *mut rdma_cm_id,
+    wanted: *mut ibv_qp_init_attr_ex,
+) -> c_int {
+    // SAFETY: the manual's contract.
+    on(id, |id| id.create_qp(unsafe { given_mut(wanted) }?))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn rdma_destroy_qp(id: *mut rdma_cm_id) {
+    or((), || Id::find(id).map(|id| id.destroy_qp()));
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn rdma_create_srq(
+    id: *mut rdma_cm_id,
+    pd: *mut ibv_pd,
+    wanted: *mut ibv_srq_init_attr,
+) -> c_int {
+    // SAFETY: the manual's contract.
+    on(id, |id| id.create_srq(pd, unsafe { given_mut(wanted) }?))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn rdma_create_srq_ex(
+    id: *mut rdma_cm_id,
+    wanted: *mut ibv_srq_init_attr_ex,
+) -> c_int {
+    on(id, |id| {
+        // SAFETY: the manual's contract.
+        let wanted = unsafe { given_mut(wanted) }?;
+        Errno::INVAL.unless(wanted.comp_mask & IBV_SRQ_INIT_ATTR_TYPE != 0)?;
+        Errno::OPNOTSUPP.unless(wanted.srq_type == IBV_SRQT_BASIC)?;
+        let pd = match wanted.comp_mask & IBV_SRQ_INIT_ATTR_PD {
+            0 => null_mut(),
+            _ => wanted.pd,
+        };
+        let mut plain = ibv_srq_init_attr {
+            srq_context: wanted.srq_context,
+            attr: wanted.attr,
+        };
+        id.create_srq(pd, &mut plain)?;
+        wanted.attr = plain.attr;
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn rdma_destroy_srq(id: *mut rdma_cm_id) {
+    or((), || Id::find(id).map(|id| id.destroy_srq()));
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn rdma_create_ep(
+    id: *mut *mut rdma_cm_id,
+    info: *const rdma_addrinfo,
+    pd: *mut ibv_pd,
+    qp: *mut ibv_qp_init_attr,
+) -> c_int {
+    // SAFETY: the manual's contract.
+    minus_one(|| unsafe {
+        let (info, mut qp) = (given(info)?, given_mut(qp).ok());
+        Errno::OPNOTSUPP.unless(info.ai_route_len == 0 && info.ai_connect_len == 0)?;
+        let source = Name::read_optional(info.ai_src_addr)?;
+        if let Some(qp) = &mut qp {
+            qp.qp_type = info.ai_qp_type;
+        }
+        let made = Id::open(None, null_mut(), info.ai_port_space, info.ai_qp_type)?;
+        let outcome = match info.ai_flags & RAI_PASSIVE {
+            0 => Name::read(info.ai_dst_addr).and_then(|peer| active(&made, source, peer, pd, qp)),
+            _ => passive(&made, source, pd, qp),
+        };
+        let outcome = outcome.and_then(|()| put(id, made.c()));
+        outcome.inspect_err(|_| destroy(&made)).map(|()| 0)
+    })
+}
+
+fn active(
+    id: &Arc<Id>,
+    source: Option<Name>,
+    peer: Name,
+    pd: *mut ibv_pd,
+    qp: Option<&mut ibv_qp_init_attr>,
+) -> Result {
+    id.resolve_address(source, peer, USUAL_TIMEOUT)?;
+    await_event(id)?;
+    id.resolve_route(USUAL_TIMEOUT)?;
+    await_event(id)?;
+    qp.map_or(Ok(()), |qp| id.create_plain_qp(pd, qp))
+}
+
+fn await_event(id: &Id) -> Result {
+    let channel = id.channel();
+    while let Look::Empty(_) = id.finish_call(&channel)? {
+        channel.wait()?;
+    }
+    Ok(())
+}
+
+fn passive(
+    id: &Id,
+    address: Option<Name>,
+    pd: *mut ibv_pd,
+    qp: Option<&mut ibv_qp_init_attr>,
+) -> Result {
+    id.bind(address.ok_or(Errno::INVAL)?)?;
+    if !pd.is_null() {
+        id.set(PD, pd);
+    }
+    id.state().template = qp.map(|qp| Object::new(*qp, ()));
+    Ok(())
+}
+
+fn destroy(id: &Id) {
+    if !id.get(QP).is_null() {
+        id.destroy_qp();
+    }
+    if !id.get(SRQ).is_null() {
+        id.destroy_srq();
+    }
+    id.dispose();
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn rdma_destroy_ep(id: *mut rdma_cm_id) {
+    or((), || Id::find(id).map(|id| destroy(&id)));
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C-unwind" fn rdma_get_request(
+    listener: *mut rdma_cm_id,
+    id: *mut *mut rdma_cm_id,
+) -> c_int {
+    let look = |channel: &Channel| {
+        let listener = Id::find(listener)?;
+        let state = listener.state();
+        let is_listening = matches!(state.stage, Stage::Listening(_));
+        Errno::INVAL.unless(is_listening && state.is_synchronous && !id.is_null())?;
+        let template = state.template.as_ref().map(Object::view);
+        drop(state);
+
+        let Some(event) = Event::take(channel) else {
+            return Ok(Look::Empty(channel.descriptor()));
+        };
+        let request = Id::find(event.view().id)?;
+        request.show(event.c());
+        if let Some(mut qp) = template {
+            (request.create_plain_qp(listener.get(PD), &mut qp))
+                .inspect_err(|_| request.dispose())?;
+        }
+        // SAFETY: the manual's contract.
+        unsafe { put(id, request.c()) }.map(|()| Look::Found)
+    };
+    waiting_on(|| Ok(Id::find(listener)?.channel()), look)
+}

@@ -1,0 +1,65 @@
+//! Event channels.
+
+use std::ffi::c_int;
+use std::sync::Arc;
+
+use crate::boundary::{Errno, Look, Result, errno, minus_one, or, pointer, put, waiting};
+use crate::process;
+use crate::rdmacm::abi::{rdma_cm_event, rdma_event_channel};
+use crate::rdmacm::channel::Channel;
+use crate::rdmacm::event::Event;
+
+#[unsafe(no_mangle)]
+extern "C" fn rdma_create_event_channel() -> *mut rdma_event_channel {
+    pointer(|| {
+        process::name().ok_or(Errno::NODEV)?;
+        Ok(Channel::open()?.c())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn rdma_destroy_event_channel(channel: *mut rdma_event_channel) {
+    or((), || Channel::find(channel).map(Channel::retire));
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C-unwind" fn rdma_get_cm_event(
+    channel: *mut rdma_event_channel,
+    event: *mut *mut rdma_cm_event,
+) -> c_int {
+    let look = |channel: &Channel| {
+        Errno::INVAL.unless(!event.is_null())?;
+        let Some(taken) = Event::take(channel) else {
+            return Ok(Look::Empty(channel.descriptor()));
+        };
+        // SAFETY: the manual's contract.
+        unsafe { put(event, taken.c()) }.map(|()| Look::Found)
+    };
+    waiting_on(|| Channel::find(channel), look)
+}
+
+/// [`waiting`], on a channel that stays open meanwhile even if the program destroys it, as the
+/// kernel's does. If the thread is cancelled, it stays open for good.
+pub fn waiting_on(
+    find: impl Copy + Fn() -> Result<Arc<Channel>>,
+    look: impl Copy + Fn(&Channel) -> Result<Look>,
+) -> c_int {
+    let Some(held) = or(None, || Ok(Some(Arc::into_raw(find()?)))) else {
+        return -1;
+    };
+    // SAFETY: we have a count of it until the next statement.
+    let status = waiting(|| look(unsafe { &*held }));
+    // SAFETY: this takes that count back.
+    let held = unsafe { Arc::from_raw(held) };
+    // The last count closes descriptors, where the thread must not be cancelled.
+    errno(|| {
+        drop(held);
+        Ok(())
+    });
+    status
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn rdma_ack_cm_event(event: *mut rdma_cm_event) -> c_int {
+    minus_one(|| Event::acknowledge(event).map(|()| 0))
+}

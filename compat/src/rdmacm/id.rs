@@ -1,0 +1,270 @@
+//! An id: what it is doing, and where its events go.
+
+use std::ffi::{c_uint, c_void};
+use std::ptr::null_mut;
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, Weak};
+use std::task::{Wake, Waker};
+use std::thread;
+use std::time::Duration;
+
+use uhca::cm::{Connection, Incoming, Lookup, ServiceId, Terms};
+
+use super::abi::*;
+use super::binding::Options;
+use super::channel::{Channel, News, Note};
+use super::connecting::usual_terms;
+use super::event::Event;
+use super::field::{CHANNEL, EVENT, QP_TYPE};
+use super::multicast::Groups;
+use super::name::Name;
+use super::registry::Registry;
+use crate::address::{Binding, Listeners, Route, Space};
+use crate::boundary::{Errno, Look, Object, Result};
+use crate::ibverbs::abi::{IBV_QPT_UD, ibv_qp_init_attr};
+use crate::process::{self, PerProcess, lock, lock_soon};
+
+/// The DREQs that an exit sends between two pauses. None is sent again, and a peer's card drops
+/// those that find no receive on QP1.
+const FAREWELLS: usize = 64;
+const FAREWELL_PAUSE: Duration = Duration::from_millis(5);
+
+static IDS: PerProcess<Registry<rdma_cm_id, Parts>> = PerProcess::new();
+
+pub type Id = Object<rdma_cm_id, Parts>;
+
+pub struct Parts {
+    pub space: Space,
+    /// Held to touch a [field](super::field).
+    pub fields: Mutex<()>,
+    /// A lock of its own, since the driver may wake us within a call that holds the other.
+    channel: Mutex<Arc<Channel>>,
+    state: Mutex<State>,
+    acknowledged: Condvar,
+    /// What `route.path_rec` points to.
+    pub path: Object<ibv_sa_path_rec, ()>,
+}
+
+#[derive(Default)]
+pub struct State {
+    pub stage: Stage,
+    pub binding: Option<Binding>,
+    pub own: Option<Name>,
+    pub options: Options,
+    pub terms: Terms,
+    pub groups: Groups,
+    /// Whether the channel is the id's own, and each call waits for its event.
+    pub is_synchronous: bool,
+    /// The QP that a passive endpoint gives each request.
+    pub template: Option<Object<ibv_qp_init_attr, ()>>,
+    /// The events that the program has yet to acknowledge.
+    pub lent: usize,
+}
+
+#[derive(Default)]
+pub enum Stage {
+    #[default]
+    Idle,
+    /// It waits for the administrator.
+    Asking,
+    Resolved(Name, Route),
+    Routed(Name, Route),
+    Listening(Listeners),
+    Requested(Incoming),
+    LookingUp(Lookup),
+    Connected(Link),
+    /// It has answered a request, had its lookup answered, or failed to connect.
+    Done,
+    Destroyed,
+}
+
+pub struct Link {
+    pub connection: Connection,
+    pub is_passive: bool,
+    pub phase: Phase,
+}
+
+/// How far the program has been told that a connection has come.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Phase {
+    Starting,
+    Established,
+    Ended,
+}
+
+pub fn space(ps: c_uint) -> Result<Space> {
+    Ok(match ps {
+        RDMA_PS_TCP => ServiceId::tcp,
+        RDMA_PS_UDP => ServiceId::udp,
+        RDMA_PS_IB => ServiceId::ib,
+        RDMA_PS_IPOIB => |port| ServiceId(u64::from(RDMA_PS_IPOIB) << 16 | u64::from(port)),
+        _ => return Err(Errno::INVAL),
+    })
+}
+
+impl Id {
+    /// With no `channel`, it is synchronous.
+    pub fn open(
+        channel: Option<Arc<Channel>>,
+        context: *mut c_void,
+        ps: c_uint,
+        qp_type: c_uint,
+    ) -> Result<Arc<Self>> {
+        let space = space(ps)?;
+        // Now, so that no call with a time-out has to wait for the card.
+        process::device()?;
+        let state = State {
+            is_synchronous: channel.is_none(),
+            terms: usual_terms(),
+            ..Default::default()
+        };
+        let channel = channel.map_or_else(Channel::open, Ok)?;
+        let c = rdma_cm_id {
+            channel: channel.c(),
+            context,
+            ps,
+            qp_type,
+            ..Default::default()
+        };
+        let parts = Parts {
+            space,
+            fields: Mutex::default(),
+            channel: Mutex::new(channel),
+            state: Mutex::new(state),
+            acknowledged: Condvar::new(),
+            path: Object::new(Default::default(), ()),
+        };
+        Ok(IDS.get().add(Self::new(c, parts)))
+    }
+
+    pub fn find(c: *mut rdma_cm_id) -> Result<Arc<Self>> {
+        IDS.get().find(c)
+    }
+
+    pub fn state(&self) -> MutexGuard<'_, State> {
+        lock(&self.state)
+    }
+
+    pub fn channel(&self) -> Arc<Channel> {
+        lock(&self.channel).clone()
+    }
+
+    pub fn is_datagram(&self) -> bool {
+        self.get(QP_TYPE) == IBV_QPT_UD
+    }
+
+    pub fn report(self: &Arc<Self>, news: News) {
+        let id = Arc::downgrade(self);
+        lock(&self.channel).push(self.c().addr(), Note { id, news });
+    }
+
+    pub fn waker(self: &Arc<Self>) -> Waker {
+        Arc::new(Bell(Arc::downgrade(self))).into()
+    }
+
+    /// Drops the notes of ours that are `stale`, so that the channel is not readable in vain.
+    pub fn forget(&self, stale: impl Fn(&News) -> bool) {
+        lock(&self.channel).withdraw(self.c().addr(), |note| stale(&note.news));
+    }
+
+    pub fn take_back_event(&self) {
+        self.state().lent -= 1;
+        self.acknowledged.notify_all();
+    }
+
+    /// As the manual has it, this waits for as long as the program keeps an event.
+    fn await_acknowledgements(&self) {
+        let waited = (self.acknowledged).wait_while(self.state(), |state| state.lent > 0);
+        drop(waited.unwrap_or_else(PoisonError::into_inner));
+    }
+
+    /// Makes `event` the one that a synchronous id shows, and frees the last.
+    pub fn show(&self, event: *mut rdma_cm_event) {
+        let last = self.set(EVENT, event);
+        if last != event {
+            // There may be none, or the program may have acknowledged it.
+            let _ = Event::acknowledge(last);
+        }
+    }
+
+    /// Takes the event that ends a call on a synchronous id, and fails as that says.
+    pub fn finish_call(&self, channel: &Channel) -> Result<Look> {
+        let Some(event) = Event::take(channel) else {
+            return Ok(Look::Empty(channel.descriptor()));
+        };
+        self.show(event.c());
+        let rdma_cm_event { event, status, .. } = event.view();
+        match status {
+            0 => Ok(Look::Found),
+            _ if event == RDMA_CM_EVENT_REJECTED => Err(Errno(libc::ECONNREFUSED)),
+            _ => Err(Errno(status.abs())),
+        }
+    }
+
+    pub fn migrate(&self, to: Option<Arc<Channel>>) -> Result {
+        let (was_synchronous, is_synchronous) = (self.state().is_synchronous, to.is_none());
+        Errno::INVAL.unless(!(was_synchronous && is_synchronous))?;
+        let to = to.map_or_else(Channel::open, Ok)?;
+        self.state().is_synchronous = is_synchronous;
+        self.set(CHANNEL, to.c());
+
+        let mut channel = lock(&self.channel);
+        let from = std::mem::replace(&mut *channel, to);
+        for note in from.withdraw(self.c().addr(), |_| true) {
+            channel.push(self.c().addr(), note);
+        }
+        drop(channel);
+        if was_synchronous {
+            self.show(null_mut());
+            from.close();
+        }
+        self.await_acknowledgements();
+        Ok(())
+    }
+
+    pub fn dispose(&self) {
+        let mut state = self.state();
+        self.stop(&mut state);
+        let is_synchronous = state.is_synchronous;
+        drop(state);
+        self.forget(|_| true);
+        self.show(null_mut());
+        self.await_acknowledgements();
+        if is_synchronous {
+            self.channel().close();
+        }
+        let _ = IDS.get().remove(self.c());
+    }
+
+    /// Hangs up, refuses or leaves whatever it has.
+    fn stop(&self, state: &mut State) {
+        state.stage = Stage::Destroyed;
+        (state.binding, state.groups) = Default::default();
+    }
+}
+
+/// Tells each peer that its connection is over, as the kernel does for a process that exits.
+pub fn exit() {
+    let mut told = 0;
+    for id in IDS.get().all() {
+        let Some(mut state) = lock_soon(&id.state) else {
+            continue;
+        };
+        if matches!(state.stage, Stage::Connected(_)) {
+            told += 1;
+            if told % FAREWELLS == 0 {
+                thread::sleep(FAREWELL_PAUSE);
+            }
+        }
+        id.stop(&mut state);
+    }
+}
+
+struct Bell(Weak<Id>);
+
+impl Wake for Bell {
+    fn wake(self: Arc<Self>) {
+        if let Some(id) = self.0.upgrade() {
+            id.report(News::Woken);
+        }
+    }
+}

@@ -1,0 +1,140 @@
+//! An id's multicast groups.
+
+use std::collections::BTreeMap;
+use std::ffi::c_void;
+use std::sync::{Arc, Mutex};
+
+use uhca::{Group, JoinState, Membership};
+
+use super::abi::*;
+use super::channel::News;
+use super::event::Draft;
+use super::field::{PORT_NUM, PS};
+use super::id::{Id, Stage, State};
+use super::name::Name;
+use crate::address::{self, PortSpace};
+use crate::boundary::{Errno, Result};
+use crate::ibverbs;
+use crate::process::{self, in_background, lock};
+
+/// By serial number, since an address may be joined twice.
+#[derive(Default)]
+pub struct Groups {
+    joins: BTreeMap<u64, Join>,
+    begun: u64,
+}
+
+struct Join {
+    name: Name,
+    /// The program's pointer, which comes back in the event.
+    context: usize,
+    receives: bool,
+    /// Where a QP of the id receives, whether we have attached it or the program has.
+    attached: Option<Group>,
+    /// None until the administrator has told of the broadcast group.
+    membership: Option<Membership>,
+}
+
+impl Id {
+    pub fn join(self: &Arc<Self>, name: Name, part: JoinState, context: *mut c_void) -> Result {
+        let (mut state, port, device) = (self.state(), self.get(PORT_NUM), process::device()?);
+        let is_unused = matches!(state.stage, Stage::Idle | Stage::Resolved(..));
+        Errno::INVAL.unless(self.is_datagram() && port != 0 && is_unused)?;
+        let space = match self.get(PS) {
+            RDMA_PS_IPOIB => PortSpace::Ipoib,
+            _ => PortSpace::Udp,
+        };
+        let ask = move || -> Result<Membership> {
+            let mut options = address::group(&device, port, name.socket.ip(), space)?.state(part);
+            if name.is_native {
+                options.mgid = name.gid();
+            }
+            Ok(device.join(&options)?)
+        };
+
+        state.groups.begun += 1;
+        let (id, serial) = (Arc::downgrade(self), state.groups.begun);
+        in_background(move || {
+            let membership = ask();
+            if let Some(id) = id.upgrade() {
+                id.keep_membership(serial, membership);
+            }
+        })?;
+        let join = Join {
+            name,
+            context: context.expose_provenance(),
+            receives: part == JoinState::Full,
+            attached: None,
+            membership: None,
+        };
+        state.groups.joins.insert(serial, join);
+        Ok(())
+    }
+
+    /// Reports what comes of a join, unless the program has left meanwhile.
+    fn keep_membership(self: &Arc<Self>, serial: u64, membership: Result<Membership>) {
+        let mut state = self.state();
+        let Some(join) = state.groups.joins.get_mut(&serial) else {
+            return;
+        };
+        let membership = match membership {
+            Ok(membership) => join.membership.insert(membership),
+            Err(error) => return self.report(News::Joined(serial, Err(error))),
+        };
+        let (id, last) = (Arc::downgrade(self), Mutex::new(None));
+        membership.on_outcome(move |outcome| {
+            let outcome = outcome.map_err(Errno::from);
+            // The driver joins again for a new manager, and that is news only if it changes the group.
+            let is_news = lock(&last).replace(outcome) != Some(outcome);
+            if let Some(id) = id.upgrade().filter(|_| is_news) {
+                id.report(News::Joined(serial, outcome));
+            }
+        });
+    }
+
+    /// Attaches the QP, and tells the program how to send.
+    pub fn joined(&self, state: &mut State, serial: u64, outcome: Result<Group>) -> Option<Draft> {
+        let join = state.groups.joins.get_mut(&serial)?;
+        self.detach(join);
+        let outcome = outcome.and_then(|group| {
+            if join.receives && self.qp().is_some() {
+                self.attach_qp(&group)?;
+            }
+            join.attached = join.receives.then_some(group);
+            Ok(group)
+        });
+        let mut draft = match outcome {
+            Ok(group) => {
+                let mut draft = Draft::new(RDMA_CM_EVENT_MULTICAST_JOIN, 0);
+                draft.c.param.ud = rdma_ud_param {
+                    ah_attr: ibverbs::address_of(&group.path, self.get(PORT_NUM)),
+                    qp_num: Group::QPN.get(),
+                    qkey: group.qkey,
+                    ..Default::default()
+                };
+                draft
+            }
+            Err(Errno(code)) => Draft::new(RDMA_CM_EVENT_MULTICAST_ERROR, -code),
+        };
+        draft.c.param.ud.private_data = std::ptr::with_exposed_provenance(join.context);
+        Some(draft)
+    }
+
+    /// Ends the latest join of an address.
+    pub fn leave(&self, name: Name) -> Result {
+        let mut state = self.state();
+        let joins = &mut state.groups.joins;
+        let found = (joins.iter_mut()).rfind(|(_, join)| join.name == name);
+        let (&serial, join) = found.ok_or(Errno(libc::EADDRNOTAVAIL))?;
+        self.detach(join);
+        joins.remove(&serial);
+        self.forget(|news| matches!(*news, News::Joined(other, _) if other == serial));
+        Ok(())
+    }
+
+    fn detach(&self, join: &mut Join) {
+        if let (Some(group), Some(_)) = (join.attached.take(), self.qp()) {
+            self.detach_qp(&group);
+        }
+    }
+}
