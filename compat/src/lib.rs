@@ -13,8 +13,10 @@ mod boundary;
 
 mod address;
 mod discovery;
+mod hooks;
 mod ibverbs;
 mod libfabric;
 mod pages;
 mod process;
 mod rdmacm;
+mod sync;

@@ -13,9 +13,9 @@ use uhca::{Device, Lid};
 
 use super::neighbours::{self, Claim};
 use super::{
-    Error, Result, Space, default_port, is_any, is_the_hosts, local_port, ports, wildcard,
+    Error, Result, Space, is_any, is_the_hosts, local_port, port_or_default, ports, wildcard,
 };
-use crate::process::{PerProcess, lock};
+use crate::sync::{PerProcess, lock};
 
 /// Linux's default range.
 const EPHEMERAL: RangeInclusive<u16> = 32768..=60999;
@@ -213,7 +213,7 @@ impl Binding {
         let each = each.map(listen).collect::<Result<_>>()?;
 
         // Only now, as clients in other processes wait for this.
-        let port = self.port.map_or_else(|| default_port(device), Ok)?;
+        let port = port_or_default(device, self.port)?;
         holder.listens_at = Some(device.port(port)?.lid);
         self.replace_holder(holder)?;
         Ok(Listeners {

@@ -6,7 +6,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Mutex;
 
 use crate::boundary::Errno;
-use crate::process::{PerProcess, lock};
+use crate::sync::{PerProcess, lock};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 

@@ -20,7 +20,7 @@ use uhca::cm::{Hosts, ServiceId, mgid_of};
 pub use uhca::cm::{PortSpace, UDP_QKEY};
 use uhca::{Device, JoinOptions, PathQuery, PathRecord, Patience, Port, PortState};
 
-use crate::process::PerProcess;
+use crate::sync::PerProcess;
 
 /// One of `rdma_cm`'s port spaces, such as [`ServiceId::tcp`].
 pub type Space = fn(u16) -> ServiceId;
@@ -50,10 +50,11 @@ fn ports(device: &Device) -> impl Iterator<Item = Port> {
     (1..=device.info().ports).filter_map(|number| device.port(number).ok())
 }
 
-/// The first active port, or else the first.
-pub fn default_port(device: &Device) -> Result<u8> {
-    let first = ports(device).min_by_key(|port| port.state != PortState::Active);
-    Ok(first.map_or_else(|| device.port(1), Ok)?.number)
+/// `port` if it is given, or else the first active port, or else the first.
+pub fn port_or_default(device: &Device, port: Option<u8>) -> Result<u8> {
+    let default = || ports(device).min_by_key(|port| port.state != PortState::Active);
+    let port = port.or_else(|| Some(default()?.number));
+    Ok(port.map_or_else(|| device.port(1).map(|port| port.number), Ok)?)
 }
 
 /// The address by which peers reach `port`.
@@ -83,7 +84,7 @@ pub fn local_port(device: &Device, address: IpAddr) -> Result<Option<u8>> {
     }
     match owner(device, address)? {
         Some(port) => Ok(Some(port)),
-        None if is_the_hosts(address) => default_port(device).map(Some),
+        None if is_the_hosts(address) => port_or_default(device, None).map(Some),
         None => Err(Error::NotOurs(address, listing(device)?).shown()),
     }
 }
@@ -133,7 +134,7 @@ pub fn resolve(
         Some(source) => local_port(device, source)?,
         None => owner(device, address)?,
     };
-    let number = chosen.map_or_else(|| default_port(device), Ok)?;
+    let number = port_or_default(device, chosen)?;
     let port =
         (device.wait_until_active(number, timeout)).map_err(|why| Error::from(why).shown())?;
 

@@ -23,7 +23,8 @@ use std::time::{Duration, Instant};
 use uhca::cm::ServiceId;
 use uhca::{DeviceName, Lid};
 
-use crate::process::{self, PerProcess, lock};
+use crate::process;
+use crate::sync::{PerProcess, lock};
 
 const NAME: &str = "ports.lock";
 /// Where the ranges begin, past the bytes of all numbers.

@@ -11,7 +11,7 @@ use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, Socket
 
 use super::guards::set_errno;
 use super::{Errno, Result, minus_one};
-use crate::process::lock;
+use crate::sync::lock;
 
 /// A queue whose descriptor is readable exactly while it has items. Each is about what its key names.
 pub struct Mailbox<K, T> {
@@ -19,6 +19,8 @@ pub struct Mailbox<K, T> {
     /// A datagram socket that is its own peer, and holds one byte while there are items. Unlike an
     /// eventfd, it can be waited on by a call that takes nothing and heeds the program's `O_NONBLOCK`.
     socket: OwnedFd,
+    /// Whether dropping the queue wakes the threads that wait on it. Closing alone does not.
+    pub wakes_on_drop: bool,
 }
 
 struct Items<K, T> {
@@ -53,6 +55,7 @@ impl<K: Copy + Eq + Hash, T> Mailbox<K, T> {
                 pushed: 0,
             }),
             socket,
+            wakes_on_drop: true,
         })
     }
 
@@ -82,16 +85,36 @@ impl<K: Copy + Eq + Hash, T> Mailbox<K, T> {
     /// Gives the oldest item to `take`, before any other call can find it gone.
     pub fn pop<R>(&self, take: impl FnOnce(T) -> R) -> Option<R> {
         let items = &mut *lock(&self.items);
+        self.remove_first(items).map(take)
+    }
+
+    /// Shows the oldest item to `read`, and then removes it if `read` succeeds and `consume` is set.
+    /// `EAGAIN` if there is none.
+    pub fn read<R>(&self, consume: bool, read: impl FnOnce(K, &mut T) -> Result<R>) -> Result<R> {
+        let items = &mut *lock(&self.items);
+        let (key, item) = items.queue.values_mut().next().ok_or(Errno::AGAIN)?;
+        let found = read(*key, item)?;
+        if consume {
+            self.remove_first(items);
+        }
+        Ok(found)
+    }
+
+    fn remove_first(&self, items: &mut Items<K, T>) -> Option<T> {
         let (_, (key, item)) = items.queue.pop_first()?;
         items.change_places(key, |places| _ = places.pop_front());
         if items.queue.is_empty() {
             self.take_byte();
         }
-        Some(take(item))
+        Some(item)
     }
 
-    pub fn has(&self, key: K) -> bool {
-        lock(&self.items).places.contains_key(&key)
+    pub fn is_empty(&self) -> bool {
+        lock(&self.items).queue.is_empty()
+    }
+
+    pub fn count(&self, key: K) -> usize {
+        lock(&self.items).places.get(&key).map_or(0, VecDeque::len)
     }
 
     /// Takes out the items of `key` that are `wanted`, in order. It looks at no others.
@@ -120,8 +143,9 @@ impl<K: Copy + Eq + Hash, T> Mailbox<K, T> {
 
 impl<K, T> Drop for Mailbox<K, T> {
     fn drop(&mut self) {
-        // Closing alone would leave a waiting thread asleep.
-        let _ = net::shutdown(&self.socket, net::Shutdown::Read);
+        if self.wakes_on_drop {
+            let _ = net::shutdown(&self.socket, net::Shutdown::Read);
+        }
     }
 }
 

@@ -5,19 +5,25 @@
 
 mod errors;
 mod guards;
+mod handles;
 mod mailbox;
+mod unacked;
 #[macro_use]
 mod next;
 mod object;
 mod sanitizers;
 mod section;
 
+use std::ffi::c_char;
+
 pub use errors::{Errno, Result};
 pub use guards::{errno, minus_one, negative, or, pointer, quick, set_errno};
+pub use handles::HandleTable;
 pub use mailbox::{Look, Mailbox, becomes_readable, waiting};
 pub use next::Next;
 pub use object::Object;
 pub use section::Section;
+pub use unacked::Unacked;
 
 /// What an argument points to, or `EINVAL` for null.
 ///
@@ -39,6 +45,14 @@ pub unsafe fn given<'a, T>(pointer: *const T) -> Result<&'a T> {
 pub unsafe fn given_mut<'a, T>(pointer: *mut T) -> Result<&'a mut T> {
     // SAFETY: the caller vouches for it.
     unsafe { pointer.as_mut() }.ok_or(Errno::INVAL)
+}
+
+/// What `read` makes of an argument that may be null.
+pub fn optional<C, T>(
+    pointer: *mut C,
+    read: impl FnOnce(*mut C) -> Result<T>,
+) -> Result<Option<T>> {
+    (!pointer.is_null()).then(|| read(pointer)).transpose()
 }
 
 /// Gives a result to the caller, whose room for it may be uninitialised. `EINVAL` for null.
@@ -67,6 +81,12 @@ pub unsafe fn list<'a, T>(first: *const T, count: impl TryInto<usize>) -> Result
         Ok(count) if !first.is_null() => Ok(unsafe { std::slice::from_raw_parts(first, count) }),
         _ => Err(Errno::INVAL),
     }
+}
+
+/// `text` as a C string, cut to fit.
+pub fn c_text<const N: usize>(text: &str) -> [c_char; N] {
+    let mut bytes = text.bytes().take(N - 1);
+    std::array::from_fn(|_| bytes.next().unwrap_or(0) as c_char)
 }
 
 /// The size of the host's pages.

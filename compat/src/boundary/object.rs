@@ -4,7 +4,7 @@ use std::cell::UnsafeCell;
 use std::ops::Deref;
 
 use super::{Errno, Result};
-use crate::process::Generation;
+use crate::sync::Generation;
 
 /// The struct `C` that a program sees, and may write to, followed by our own state `T`.
 #[repr(C)]
@@ -24,14 +24,9 @@ impl<C, T> Object<C, T> {
     pub fn new(c: C, state: T) -> Self {
         Self {
             c: UnsafeCell::new(c),
-            generation: Generation::begin(),
+            generation: Generation::current(),
             state,
         }
-    }
-
-    /// An object that the program owns, until [`Object::destroy`].
-    pub fn create(c: C, state: T) -> *mut C {
-        Box::into_raw(Box::new(Self::new(c, state))).cast()
     }
 
     /// What the program calls it.
@@ -52,19 +47,6 @@ impl<C, T> Object<C, T> {
         let object = unsafe { super::given(c.cast::<Self>()) }?;
         Errno::NODEV.unless(object.generation.is_current())?;
         Ok(object)
-    }
-
-    /// Frees an object from [`Object::create`], and gives back its state.
-    ///
-    /// # Safety
-    ///
-    /// As for [`Object::of`], and nothing may use it from now on.
-    pub unsafe fn destroy(c: *mut C) -> Result<T> {
-        // SAFETY: the caller vouches for it, and `create` made the box.
-        unsafe {
-            Self::of(c)?;
-            Ok(Box::from_raw(c.cast::<Self>()).state)
-        }
     }
 }
 

@@ -13,8 +13,8 @@ use libc::{DIR, dirent64};
 
 use super::files::{alike, node_at};
 use super::sysfs::Node;
-use crate::ibverbs::description::c_text;
-use crate::process::{PerProcess, lock};
+use crate::boundary::c_text;
+use crate::sync::{PerProcess, lock};
 
 /// By the address of their streams.
 static LISTINGS: PerProcess<Mutex<HashMap<usize, Listing>>> = PerProcess::new();

@@ -18,7 +18,7 @@ use std::sync::Mutex;
 use elf::ElfStream;
 use elf::endian::NativeEndian;
 
-use crate::process::{PerProcess, lock};
+use crate::sync::{PerProcess, lock};
 
 /// What the real libraries may go on serving.
 const HARMLESS: [&str; 3] = [

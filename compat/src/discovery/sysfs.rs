@@ -6,9 +6,8 @@
 use std::net::Ipv6Addr;
 
 use nix::ifaddrs::getifaddrs;
-use uhca::{Device, DeviceInfo, Guid, Port, PortState};
+use uhca::{Device, DeviceInfo, Error, Guid, Port, PortState};
 
-use crate::ibverbs::description;
 use crate::process::{self, NAME};
 
 /// The `ibdev_path` and `dev_path` of an `ibv_device`.
@@ -102,12 +101,15 @@ fn interface() -> Option<String> {
 }
 
 fn of_port(device: &Device, number: u8, path: &[&str]) -> Option<Node> {
-    let tables = || description::of_port(device, number).ok();
+    let indexes = |len: uhca::Result<usize>| match len {
+        Err(Error::EthernetPort { .. }) => Some(directory(0..0)),
+        len => Some(directory(0..len.ok()?)),
+    };
     Some(match *path {
-        ["gids"] => directory(0..tables()?.gid_tbl_len),
-        ["pkeys"] => directory(0..tables()?.pkey_tbl_len),
+        ["gids"] => indexes(device.gid_table_len(number).map(usize::from))?,
+        ["pkeys"] => indexes(device.pkeys(number).map(|table| table.len()))?,
         ["gids", index] => {
-            let gid = description::gid(device, number, index.parse().ok()?).ok()?;
+            let gid = device.gid(number, index.parse().ok()?).ok()?;
             Node::Attribute(groups(&Ipv6Addr::from(gid.0).segments()))
         }
         ["pkeys", index] => {

@@ -1,17 +1,15 @@
 //! An open device, which owns all that is made on it.
 
-use std::any::Any;
-use std::collections::HashMap;
 use std::fs::File;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use uhca::{Device, Event, Inbox};
 
 use super::abi::*;
 use super::domain::Mw;
 use super::notices::{Name, Notices};
-use crate::boundary::{Errno, Object, Result};
-use crate::process::{self, lock};
+use crate::boundary::{HandleTable, Object, Result};
+use crate::process;
 
 pub type Context = Object<verbs_context, Session>;
 
@@ -28,7 +26,7 @@ impl Context {
 pub struct Session {
     /// By address. Each holds its parents, so one that is held more than once is in use. Closing
     /// the context destroys those that are left, as Linux does.
-    objects: Mutex<HashMap<usize, Arc<dyn Any + Send + Sync>>>,
+    pub objects: HandleTable,
     pub notices: Arc<Notices>,
     /// Its `cmd_fd`, which takes no commands. A program may still copy it or ask about it.
     pub file: File,
@@ -43,55 +41,19 @@ impl Session {
         let reported = notices.clone();
         events.divert(move |event| report(&reported, event));
         Ok(Self {
-            objects: Mutex::default(),
+            objects: HandleTable::default(),
             notices,
             file: File::open("/dev/null")?,
             _events: events,
             device,
         })
     }
-
-    /// Keeps a new object until it is [released](Self::release).
-    pub fn adopt<C: 'static, T: Send + Sync + 'static>(&self, c: C, state: T) -> Arc<Object<C, T>> {
-        let object = Arc::new(Object::new(c, state));
-        lock(&self.objects).insert(object.c().addr(), object.clone());
-        object
-    }
-
-    /// A hold on an object, which is in use meanwhile. `EINVAL` unless it is this context's.
-    pub fn hold<C: 'static, T: Send + Sync + 'static>(
-        &self,
-        c: *mut C,
-    ) -> Result<Arc<Object<C, T>>> {
-        let found = lock(&self.objects).get(&c.addr()).cloned();
-        (found.and_then(|object| object.downcast().ok())).ok_or(Errno::INVAL)
-    }
-
-    /// As [`Session::hold`], where null stands for none.
-    pub fn hold_any<C: 'static, T: Send + Sync + 'static>(
-        &self,
-        c: *mut C,
-    ) -> Result<Option<Arc<Object<C, T>>>> {
-        (!c.is_null()).then(|| self.hold(c)).transpose()
-    }
-
-    /// The only hold on an object, or `EBUSY` if it is in use.
-    pub fn release<C: 'static, T: Send + Sync + 'static>(
-        &self,
-        c: *mut C,
-    ) -> Result<Arc<Object<C, T>>> {
-        let object = self.hold(c)?;
-        let mut objects = lock(&self.objects);
-        Errno::BUSY.unless(Arc::strong_count(&object) == 2)?;
-        objects.remove(&c.addr());
-        Ok(object)
-    }
 }
 
 impl Drop for Session {
     /// The card does not give up a region while a window is bound to it.
     fn drop(&mut self) {
-        lock(&self.objects).retain(|_, object| !object.is::<Mw>());
+        self.objects.remove_all::<Mw>();
     }
 }
 

@@ -9,10 +9,10 @@ use uhca::{Completion, Operation, Qpn, Status, Trigger};
 
 use super::abi::*;
 use super::context::Context;
-use super::notices::{Name, Notices, Unacknowledged};
+use super::notices::{Name, Notices};
 use super::set_aside::SetAside;
-use crate::boundary::{Errno, Object, Result, Section};
-use crate::process::lock;
+use crate::boundary::{Errno, Object, Result, Section, Unacked, optional};
+use crate::sync::lock;
 
 /// A channel has only one kind of event.
 const COMPLETED: c_uint = 0;
@@ -26,7 +26,7 @@ pub struct ChannelState {
 
 pub struct CqState {
     pub queue: Mutex<Queue>,
-    pub events: Unacknowledged,
+    pub events: Unacked,
     /// The completion that an extended poll has come to.
     pub current: Section<ibv_wc>,
     name: Name,
@@ -49,7 +49,7 @@ impl Channel {
             fd: notices.descriptor(),
             refcnt: 0,
         };
-        Ok(context.adopt(c, ChannelState { notices }).c())
+        Ok(context.objects.insert(c, ChannelState { notices }).c())
     }
 }
 
@@ -57,7 +57,7 @@ impl Cq {
     /// Makes the CQ that `c` describes, with at least its depth.
     pub fn open(context: &Context, c: ibv_cq) -> Result<*mut ibv_cq> {
         let (channel, depth) = (c.channel, c.cqe);
-        let held: Option<Arc<Channel>> = context.hold_any(channel)?;
+        let held: Option<Arc<Channel>> = optional(channel, |c| context.objects.find(c))?;
         let cq = match held.as_ref().map(|channel| channel.notices.clone()) {
             Some(notices) => {
                 let notify = move |cq| notices.report(Name::Cq(cq), COMPLETED);
@@ -77,12 +77,12 @@ impl Cq {
                 set_aside,
                 reported: 0,
             }),
-            events: Unacknowledged::default(),
+            events: Unacked::default(),
             current: Section::default(),
             name,
             channel: held,
         };
-        let cq = context.adopt(c, state);
+        let cq = context.objects.insert(c, state);
         for notices in cq.notices(context) {
             notices.watch(name, cq.c(), &cq.events);
         }
@@ -90,11 +90,11 @@ impl Cq {
     }
 
     pub fn close(context: &Context, c: *mut ibv_cq) -> Result {
-        let cq: Arc<Self> = context.release(c)?;
+        let cq: Arc<Self> = context.objects.remove_unused(c)?;
         for notices in cq.notices(context) {
             notices.forget(cq.name);
         }
-        cq.events.await_none();
+        cq.events.wait();
         Ok(())
     }
 }

@@ -1,23 +1,17 @@
 //! A device and its ports, in libibverbs's terms.
 
-use std::ffi::{c_char, c_int};
+use std::ffi::c_int;
 
 use uhca::{Device, DeviceInfo, Error, Gid};
 
 use super::abi::*;
-use crate::boundary::{Errno, Result};
+use crate::boundary::{Errno, Result, c_text};
 
 /// Mellanox's, which begins each of its GUIDs.
 const VENDOR_OUI: u32 = 0x02c9;
 const PAGE_SIZES: u64 = !0xfff;
 const MAX_REGION_BYTES: u64 = 1 << 40;
 const PHYSICALLY_DISABLED: u8 = 3;
-
-/// `text` as a C string, cut to fit.
-pub fn c_text<const N: usize>(text: &str) -> [c_char; N] {
-    let mut bytes = text.bytes().take(N - 1);
-    std::array::from_fn(|_| bytes.next().unwrap_or(0) as c_char)
-}
 
 fn count(limit: u32) -> c_int {
     limit.try_into().unwrap_or(c_int::MAX)

@@ -7,7 +7,7 @@ mod address;
 mod attributes;
 mod context;
 mod cq;
-pub mod description;
+mod description;
 mod domain;
 mod drafts;
 mod exports;

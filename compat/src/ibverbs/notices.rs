@@ -4,12 +4,12 @@
 use std::collections::HashMap;
 use std::ffi::c_uint;
 use std::os::fd::RawFd;
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use uhca::{CqId, Qpn, SrqId};
 
-use crate::boundary::{Mailbox, Result};
-use crate::process::lock;
+use crate::boundary::{Mailbox, Result, Unacked};
+use crate::sync::lock;
 
 /// What the driver calls the subject of an event.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -26,7 +26,7 @@ pub enum Name {
 pub enum Subject {
     Port(u8),
     /// With its address.
-    Object(usize, Unacknowledged),
+    Object(usize, Unacked),
 }
 
 /// The events of a context, or of a completion channel.
@@ -48,7 +48,7 @@ impl Notices {
     }
 
     /// From now on, events of `name` are about `object`.
-    pub fn watch<C>(&self, name: Name, object: *mut C, count: &Unacknowledged) {
+    pub fn watch<C>(&self, name: Name, object: *mut C, count: &Unacked) {
         let subject = Subject::Object(object.expose_provenance(), count.clone());
         lock(&self.objects).insert(name, subject);
     }
@@ -73,36 +73,16 @@ impl Notices {
 
     /// Whether an event of `name` is waiting to be taken.
     pub fn has(&self, name: Name) -> bool {
-        self.mailbox.has(name)
+        self.mailbox.count(name) > 0
     }
 
     /// The oldest event, whose object now stays until it is acknowledged.
     pub fn take(&self) -> Option<(Subject, c_uint)> {
         self.mailbox.pop(|(subject, kind)| {
-            if let Subject::Object(_, Unacknowledged(count)) = &subject {
-                *lock(&count.0) += 1;
+            if let Subject::Object(_, count) = &subject {
+                count.add();
             }
             (subject, kind)
         })
-    }
-}
-
-/// How many events of an object the program has taken and not acknowledged.
-#[derive(Clone, Default)]
-pub struct Unacknowledged(Arc<(Mutex<u64>, Condvar)>);
-
-impl Unacknowledged {
-    /// It takes a clone, since the object may be gone as soon as the count is 0.
-    pub fn acknowledge(self, events: u64) {
-        let (count, lowered) = &*self.0;
-        let mut count = lock(count);
-        *count = count.saturating_sub(events);
-        lowered.notify_all();
-    }
-
-    pub fn await_none(&self) {
-        let (count, lowered) = &*self.0;
-        let none = lowered.wait_while(lock(count), |count| *count > 0);
-        drop(none.unwrap_or_else(PoisonError::into_inner));
     }
 }

@@ -13,10 +13,10 @@ use super::context::Context;
 use super::cq::Cq;
 use super::domain::Pd;
 use super::drafts::Drafts;
-use super::notices::{Name, Unacknowledged};
+use super::notices::Name;
 use super::srq::Srq;
-use crate::boundary::{Errno, Object, Result, Section};
-use crate::process::lock;
+use crate::boundary::{Errno, Object, Result, Section, Unacked, optional};
+use crate::sync::lock;
 
 pub type Qp = Object<ibv_qp, QpRecord>;
 
@@ -25,7 +25,7 @@ pub struct QpRecord {
     /// What is added to the flags of every send.
     pub send_flags: c_uint,
     pub is_mthca: bool,
-    pub events: Unacknowledged,
+    pub events: Unacked,
     qpn: Qpn,
     pub cap: ibv_qp_cap,
     pub drafts: Section<Drafts>,
@@ -127,10 +127,10 @@ impl Qp {
         Errno::OPNOTSUPP.unless(flags & !IBV_QP_CREATE_BLOCK_SELF_MCAST_LB == 0)?;
         let parts = Parts {
             device: context.device.clone(),
-            pd: context.hold(wanted.pd)?,
-            send_cq: context.hold(wanted.send_cq)?,
-            receive_cq: context.hold(wanted.recv_cq)?,
-            srq: context.hold_any(wanted.srq)?,
+            pd: context.objects.find(wanted.pd)?,
+            send_cq: context.objects.find(wanted.send_cq)?,
+            receive_cq: context.objects.find(wanted.recv_cq)?,
+            srq: optional(wanted.srq, |c| context.objects.find(c))?,
         };
         // Its real port comes with its first change of state. Any that runs InfiniBand will do here.
         let mut ports = 1..=context.device.info().ports;
@@ -166,7 +166,7 @@ impl Qp {
                 _ => IBV_SEND_SIGNALED,
             },
             is_mthca: parts.is_mthca(),
-            events: Unacknowledged::default(),
+            events: Unacked::default(),
             qpn,
             cap: wanted.cap,
             drafts: Section::default(),
@@ -175,20 +175,20 @@ impl Qp {
             _srq: parts.srq,
             _pd: parts.pd,
         };
-        let qp = context.adopt(c, record);
+        let qp = context.objects.insert(c, record);
         context.notices.watch(Name::Qp(qpn), qp.c(), &qp.events);
         Ok(qp.c())
     }
 
     pub fn close(context: &Context, c: *mut ibv_qp) -> Result {
         let is_attached = |qp: Arc<Self>| !lock(&qp.groups).is_empty();
-        Errno::BUSY.unless(!is_attached(context.hold(c)?))?;
-        let qp: Arc<Self> = context.release(c)?;
+        Errno::BUSY.unless(!is_attached(context.objects.find(c)?))?;
+        let qp: Arc<Self> = context.objects.remove_unused(c)?;
         context.notices.forget(Name::Qp(qp.qpn));
         let mut queues = lock(&qp.queues);
         qp.without_trace(|| *queues = Queues::Destroyed);
         drop(queues);
-        qp.events.await_none();
+        qp.events.wait();
         Ok(())
     }
 }

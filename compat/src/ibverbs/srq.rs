@@ -6,15 +6,15 @@ use std::sync::{Arc, Mutex};
 use super::abi::*;
 use super::context::Context;
 use super::domain::Pd;
-use super::notices::{Name, Unacknowledged};
-use crate::boundary::{Errno, Object, Result};
-use crate::process::lock;
+use super::notices::Name;
+use crate::boundary::{Errno, Object, Result, Unacked};
+use crate::sync::lock;
 
 pub type Srq = Object<ibv_srq, SharedQueue>;
 
 pub struct SharedQueue {
     pub queue: Mutex<uhca::Srq>,
-    pub events: Unacknowledged,
+    pub events: Unacked,
     name: Name,
     pub segments: u32,
     _pd: Arc<Pd>,
@@ -27,7 +27,7 @@ impl Srq {
         pd: *mut ibv_pd,
         wanted: &mut ibv_srq_init_attr,
     ) -> Result<*mut ibv_srq> {
-        let domain: Arc<Pd> = context.hold(pd)?;
+        let domain: Arc<Pd> = context.objects.find(pd)?;
         let segments = wanted.attr.max_sge.max(1);
         let queue = domain.create_srq(wanted.attr.max_wr, segments)?;
         (wanted.attr.max_wr, wanted.attr.max_sge) = (queue.depth(), segments);
@@ -40,19 +40,19 @@ impl Srq {
         let state = SharedQueue {
             name: Name::Srq(queue.id()),
             queue: Mutex::new(queue),
-            events: Unacknowledged::default(),
+            events: Unacked::default(),
             segments,
             _pd: domain,
         };
-        let srq = context.adopt(c, state);
+        let srq = context.objects.insert(c, state);
         context.notices.watch(srq.name, srq.c(), &srq.events);
         Ok(srq.c())
     }
 
     pub fn close(context: &Context, c: *mut ibv_srq) -> Result {
-        let srq: Arc<Self> = context.release(c)?;
+        let srq: Arc<Self> = context.objects.remove_unused(c)?;
         context.notices.forget(srq.name);
-        srq.events.await_none();
+        srq.events.wait();
         Ok(())
     }
 }

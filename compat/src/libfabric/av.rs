@@ -15,10 +15,11 @@ use uhca::{Ah, Device, Mtu, Qpn};
 use super::abi::*;
 use super::domain::Domain;
 use super::errors::{self, BAD_FLAGS, LOG_TARGET, UNSERVED};
-use super::name::{RESOLVE_TIMEOUT, of_port, port_or_default};
+use super::name::{RESOLVE_TIMEOUT, of_port};
 use crate::address::{self, Route};
 use crate::boundary::{Errno, Result};
-use crate::process::{in_background, lock};
+use crate::process::in_background;
+use crate::sync::lock;
 
 /// A second between tries, so that a silent peer holds a send up for 17 s and not for 69.
 const RESPONSE_TIME: u8 = 18;
@@ -94,7 +95,8 @@ impl Av {
             return Ok(port);
         }
         let device = self.domain.device();
-        let port = port_or_default(device, address::local_port(device, self.domain.source)?)?;
+        let port =
+            address::port_or_default(device, address::local_port(device, self.domain.source)?)?;
         Ok(*self.port.get_or_init(|| port))
     }
 

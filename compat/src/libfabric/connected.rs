@@ -8,29 +8,15 @@ use uhca::cm::{Connection, Event, Failure, IpHeader, ServiceId, Terms};
 use uhca::{Access, Attributes, Error, QpOptions, QpState, Rc, Source};
 
 use super::abi::*;
+use super::cm_data::{pack, unpack};
+use super::connreq::Request;
 use super::errors::{self, BAD_STATE, NOT_CONNECTED, TOO_LONG};
 use super::info::MAX_PIECES;
 use super::lane::Report;
 use super::name::RESOLVE_TIMEOUT;
-use super::passive::Request;
 use super::queues::{Queues, Setup, Transfer, Verb};
 use crate::address;
 use crate::boundary::{Errno, Result};
-
-/// What is left of a request's 92 bytes, after its addresses and our length.
-pub const CM_DATA_BYTES: usize = 92 - IpHeader::BYTES - 1;
-
-/// A program's data, cut to fit, after a byte with its length. libfabric's verbs provider has the
-/// same on the wire.
-pub fn pack(data: &[u8]) -> Vec<u8> {
-    let data = &data[..data.len().min(CM_DATA_BYTES)];
-    [&[data.len() as u8], data].concat()
-}
-
-pub fn unpack(private_data: &[u8]) -> &[u8] {
-    let (&length, rest) = private_data.split_first().unwrap_or((&0, &[]));
-    &rest[..rest.len().min(length.into()).min(CM_DATA_BYTES)]
-}
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 enum Phase {

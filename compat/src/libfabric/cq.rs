@@ -5,7 +5,7 @@
 
 use std::collections::VecDeque;
 use std::mem::offset_of;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::task::Waker;
 
@@ -17,7 +17,7 @@ use super::errors::{AVAILABLE, BAD_FLAGS, BAD_STATE, UNSERVED};
 use super::lane::{Entry, Failure, Lane, Note};
 use super::wait::{self, Deadline, Sleepers};
 use crate::boundary::{Errno, Result};
-use crate::process::lock;
+use crate::sync::lock;
 
 const DEFAULT_SIZE: usize = 1024;
 
@@ -38,7 +38,7 @@ struct State {
     lanes: Vec<Option<Lane>>,
     entries: VecDeque<Entry>,
     /// See [`Cq::keep_until_read`].
-    kept: Vec<Box<dyn Send>>,
+    kept: Vec<Arc<dyn Send + Sync>>,
     /// Whether a notification is to come, or has come and not been taken.
     is_armed: bool,
 }
@@ -137,8 +137,8 @@ impl Cq {
         self.waiting.as_ref().ok_or(UNSERVED)
     }
 
-    pub fn descriptor(&self) -> Option<BorrowedFd<'_>> {
-        (self.waiting.as_ref()).map(|waiting| waiting.channel.as_fd())
+    pub fn descriptor(&self) -> Option<RawFd> {
+        (self.waiting.as_ref()).map(|waiting| waiting.channel.as_raw_fd())
     }
 
     /// `EAGAIN` if there is an entry. Otherwise the next one makes the descriptor readable, and it
@@ -184,7 +184,7 @@ impl Cq {
 
     /// Keeps a closed endpoint's memory until the entries that it left have been read. ofi_rxm
     /// reads them after the close, and posts each buffer to that endpoint again.
-    pub fn keep_until_read(&self, remains: Box<dyn Send>) {
+    pub fn keep_until_read(&self, remains: Arc<dyn Send + Sync>) {
         let mut state = lock(&self.state);
         if !state.entries.is_empty() {
             state.kept.push(remains);

@@ -9,20 +9,20 @@ use super::abi::*;
 use super::attendant::Attended;
 use super::av::Av;
 use super::connected::Connected;
+use super::connreq::Request;
 use super::cq::Cq;
 use super::datagram::Datagram;
 use super::domain::Domain;
 use super::eq::Outlet;
 use super::errors::{BAD_FLAGS, BAD_STATE, NO_CQ, OTHER_DOMAIN, UNSERVED};
-use super::farewell;
 use super::info::{Info, RECEIVE_FLAGS, TRANSMIT_FLAGS};
 use super::lane::{Note, Report};
 use super::name::Name;
-use super::passive::{Passive, Request};
+use super::passive::Passive;
 use super::pieces::Pieces;
 use super::queues::{BoundCq, Flags, Setup, Transfer, Verb};
 use crate::boundary::{Errno, Result};
-use crate::process::{lock, lock_soon};
+use crate::sync::{lock, lock_soon};
 
 /// `None` once closed: the attendant or a CQ may hold it for longer.
 pub struct Endpoint(Mutex<Option<Box<Open>>>);
@@ -58,7 +58,6 @@ impl Endpoint {
             _ => return Err(Errno::INVAL),
         };
         Ok(Arc::new_cyclic(|this: &Weak<Self>| {
-            farewell::watch(this);
             let setup = Setup {
                 info,
                 name,

@@ -1,40 +1,32 @@
 //! Event queues.
 
-use std::collections::VecDeque;
 use std::ffi::c_int;
 use std::fmt::Display;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::RawFd;
 use std::sync::{Arc, Mutex};
 
 use super::abi::*;
+use super::connreq::Request;
 use super::domain::Fabric;
 use super::errors::{self, AVAILABLE, BAD_FLAGS, TOO_SMALL, UNSERVED};
-use super::passive::Request;
-use super::wait::{self, Semaphore};
-use crate::boundary::{Errno, Result};
-use crate::process::lock;
+use super::wait;
+use crate::boundary::{Errno, Mailbox, Result};
+use crate::sync::lock;
 
 /// The `fid` and `info` of an `fi_eq_cm_entry`, which the peer's data follows.
 const CM_ENTRY_BYTES: usize = 2 * size_of::<usize>();
 
 pub struct Eq {
-    state: Mutex<State>,
-    /// Counts the events.
-    count: Semaphore,
+    /// Keyed by the object that each event is about. The program's own have none.
+    events: Mailbox<Option<Subject>, Event>,
+    /// The data of the last error, for a program that gave no buffer for it.
+    err_data: Mutex<Vec<u8>>,
     can_wait: bool,
     _fabric: Arc<Fabric>,
 }
 
-#[derive(Default)]
-struct State {
-    /// Each with the object that it is about.
-    events: VecDeque<(Option<Subject>, Event)>,
-    /// The data of the last error, for a program that gave no room for it.
-    lent: Vec<u8>,
-}
-
 /// An object, as the program knows it.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Subject {
     pub fid: usize,
     pub context: usize,
@@ -53,34 +45,28 @@ enum Event {
         info: Option<usize>,
         data: Vec<u8>,
     },
-    Error {
-        err: c_int,
-        prov_errno: c_int,
-        data: Vec<u8>,
-    },
+    /// With its `prov_errno` and its data.
+    Error(Errno, c_int, Vec<u8>),
 }
 
 impl Eq {
     pub fn open(fabric: &Arc<Fabric>, attributes: &fi_eq_attr) -> Result<Arc<Self>> {
         BAD_FLAGS.unless(attributes.flags & !(FI_WRITE | FI_AFFINITY) == 0)?;
+        let mut events = Mailbox::new()?;
+        // A thread that woke in `fi_eq_sread` would use the freed EQ.
+        events.wakes_on_drop = false;
         Ok(Arc::new(Self {
-            state: Mutex::default(),
-            count: Semaphore::new()?,
+            events,
+            err_data: Mutex::default(),
             can_wait: wait::is_wanted(attributes.wait_obj)?,
             _fabric: fabric.clone(),
         }))
     }
 
-    fn push(&self, subject: Option<Subject>, event: Event) {
-        let mut state = lock(&self.state);
-        state.events.push_back((subject, event));
-        self.count.raise(1);
-    }
-
     /// Adds an event of the program's own.
     pub fn write(&self, kind: u32, entry: &[u8]) {
         let (entry, data) = (entry.to_vec(), Vec::new());
-        self.push(None, Event::Plain { kind, entry, data });
+        self.events.push(None, Event::Plain { kind, entry, data });
     }
 
     /// The next event's kind, and at most `room` bytes of its entry. `describe` makes the
@@ -92,12 +78,10 @@ impl Eq {
         describe: impl FnOnce(&Arc<Request>) -> usize,
     ) -> Result<(u32, Vec<u8>)> {
         BAD_FLAGS.unless(flags & !FI_PEEK == 0)?;
-        let mut state = lock(&self.state);
-        let (subject, event) = state.events.front_mut().ok_or(Errno::AGAIN)?;
-        let (kind, mut bytes) = match event {
+        let encode = |subject: Option<Subject>, event: &mut Event| match event {
             Event::Plain { kind, entry, data } => {
                 TOO_SMALL.unless(entry.len() <= room)?;
-                (*kind, [&entry[..], data].concat())
+                Ok((*kind, [&entry[..], data].concat()))
             }
             Event::Request {
                 request,
@@ -107,14 +91,11 @@ impl Eq {
                 TOO_SMALL.unless(CM_ENTRY_BYTES <= room)?;
                 let fid = subject.map_or(0, |subject| subject.fid);
                 let info = *info.get_or_insert_with(|| describe(request));
-                (FI_CONNREQ, [&words([fid, info])[..], data].concat())
+                Ok((FI_CONNREQ, [&words([fid, info])[..], data].concat()))
             }
-            Event::Error { .. } => return Err(AVAILABLE),
+            Event::Error(..) => Err(AVAILABLE),
         };
-        if flags & FI_PEEK == 0 {
-            state.events.pop_front();
-            self.count.lower();
-        }
+        let (kind, mut bytes) = self.events.read(flags & FI_PEEK == 0, encode)?;
         bytes.truncate(room);
         Ok((kind, bytes))
     }
@@ -125,40 +106,34 @@ impl Eq {
         &self,
         place: impl FnOnce(&[u8]) -> (*mut u8, usize),
     ) -> Result<fi_eq_err_entry> {
-        let State { events, lent } = &mut *lock(&self.state);
-        let error = events.pop_front_if(|(_, event)| matches!(event, Event::Error { .. }));
-        let Some((
-            Some(Subject { fid, context }),
-            Event::Error {
-                err,
-                prov_errno,
-                data,
-            },
-        )) = error
-        else {
-            return Err(Errno::AGAIN);
-        };
-        self.count.lower();
-        *lent = data;
-        let (err_data, err_data_size) = place(lent);
-        Ok(fi_eq_err_entry {
-            fid,
-            context,
-            data: 0,
-            err,
-            prov_errno,
-            err_data,
-            err_data_size,
+        self.events.read(true, |subject, event| {
+            let (Some(Subject { fid, context }), Event::Error(Errno(err), prov_errno, data)) =
+                (subject, event)
+            else {
+                return Err(Errno::AGAIN);
+            };
+            let mut kept = lock(&self.err_data);
+            *kept = std::mem::take(data);
+            let (err_data, err_data_size) = place(&kept);
+            Ok(fi_eq_err_entry {
+                fid,
+                context,
+                data: 0,
+                err: *err,
+                prov_errno: *prov_errno,
+                err_data,
+                err_data_size,
+            })
         })
     }
 
-    pub fn descriptor(&self) -> Option<BorrowedFd<'_>> {
-        self.can_wait.then(|| self.count.as_fd())
+    pub fn descriptor(&self) -> Option<RawFd> {
+        self.can_wait.then(|| self.events.descriptor())
     }
 
     pub fn try_wait(&self) -> Result {
         UNSERVED.unless(self.can_wait)?;
-        Errno::AGAIN.unless(lock(&self.state).events.is_empty())
+        Errno::AGAIN.unless(self.events.is_empty())
     }
 }
 
@@ -180,14 +155,12 @@ impl Outlet {
     }
 
     fn push(&self, event: Event) {
-        self.eq.push(Some(self.subject), event);
+        self.eq.events.push(Some(self.subject), event);
     }
 
     /// How many of its events the program has yet to read.
     pub fn unread(&self) -> usize {
-        let events = &lock(&self.eq.state).events;
-        let subjects = events.iter().map(|(subject, _)| subject);
-        subjects.filter(|&&it| it == Some(self.subject)).count()
+        self.eq.events.count(Some(self.subject))
     }
 
     pub fn requested(&self, request: Arc<Request>, data: &[u8]) {
@@ -212,26 +185,17 @@ impl Outlet {
         self.push(Event::Plain { kind, entry, data });
     }
 
-    pub fn failed(&self, Errno(err): Errno, why: impl Display, data: &[u8]) {
-        self.push(Event::Error {
-            err,
-            prov_errno: errors::number_of(why),
-            data: data.to_vec(),
-        });
+    pub fn failed(&self, err: Errno, why: impl Display, data: &[u8]) {
+        self.push(Event::Error(err, errors::number_of(why), data.to_vec()));
     }
 }
 
 impl Drop for Outlet {
     fn drop(&mut self) {
-        lock(&self.eq.state).events.retain(|(subject, event)| {
-            if *subject != Some(self.subject) {
-                return true;
-            }
+        for event in self.eq.events.withdraw(Some(self.subject), |_| true) {
             if let Event::Request { request, .. } = event {
                 request.abandon();
             }
-            self.eq.count.lower();
-            false
-        });
+        }
     }
 }

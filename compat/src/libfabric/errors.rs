@@ -9,7 +9,7 @@ use uhca::cm::Failure;
 
 use super::abi::*;
 use crate::boundary::Errno;
-use crate::process::{PerProcess, lock};
+use crate::sync::{PerProcess, lock};
 
 /// The target that `UHCA_LOG` selects the provider's messages by.
 pub const LOG_TARGET: &str = "uhca_fi::provider";

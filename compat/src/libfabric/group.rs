@@ -8,7 +8,7 @@ use super::av::Target;
 use super::eq::Outlet;
 use super::errors::{BAD_STATE, LOG_TARGET};
 use crate::boundary::{Errno, Result};
-use crate::process::lock;
+use crate::sync::lock;
 
 pub struct Group {
     membership: Membership,

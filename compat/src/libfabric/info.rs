@@ -3,13 +3,14 @@
 //! The limits are ones that every card meets, so answering opens none.
 
 use std::ffi::c_int;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::SocketAddr;
 
 use uhca::Mtu;
 
 use super::abi::*;
-use super::connected::CM_DATA_BYTES;
+use super::cm_data::CM_DATA_BYTES;
 use super::errors::LOG_TARGET;
+use crate::address::wildcard;
 
 pub const INJECT_BYTES: usize = 128;
 pub const MAX_PIECES: usize = 4;
@@ -116,11 +117,7 @@ impl Info {
 
     /// Its source address, or the wildcard.
     pub fn own_address(&self) -> SocketAddr {
-        let any: IpAddr = match self.is_v6() {
-            true => Ipv6Addr::UNSPECIFIED.into(),
-            false => Ipv4Addr::UNSPECIFIED.into(),
-        };
-        self.source.unwrap_or((any, 0).into())
+        self.source.unwrap_or((wildcard(self.is_v6()), 0).into())
     }
 
     fn offer(&self, kind: u32, primary: u64) -> Verdict {

@@ -10,7 +10,9 @@
 mod abi;
 mod attendant;
 mod av;
+mod cm_data;
 mod connected;
+mod connreq;
 mod cq;
 mod datagram;
 mod domain;
@@ -18,7 +20,6 @@ mod endpoint;
 mod eq;
 mod errors;
 mod exports;
-mod farewell;
 mod group;
 mod info;
 mod lane;
@@ -28,4 +29,4 @@ mod pieces;
 mod queues;
 mod wait;
 
-pub use farewell::exit;
+pub use exports::disconnect_all;

@@ -47,7 +47,8 @@ impl Name {
 
     /// The card's port.
     pub fn port(&mut self, device: &Device) -> Result<u8> {
-        port_or_default(device, self.binding(device)?.port())
+        let bound = self.binding(device)?.port();
+        Ok(address::port_or_default(device, bound)?)
     }
 
     /// What to tell a peer, so never the wildcard.
@@ -58,11 +59,6 @@ impl Name {
         }
         Ok(own)
     }
-}
-
-/// The wildcard has no port of its own.
-pub fn port_or_default(device: &Device, port: Option<u8>) -> Result<u8> {
-    Ok(port.map_or_else(|| address::default_port(device), Ok)?)
 }
 
 /// A port's address, which it has once it is active.

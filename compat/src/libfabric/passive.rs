@@ -4,19 +4,19 @@ use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, Weak};
 use std::task::Waker;
 
-use uhca::Qp;
-use uhca::cm::{Connection, Incoming, IpHeader, Kind, ServiceId, Terms};
+use uhca::cm::{IpHeader, Kind, ServiceId};
 
 use super::attendant::Attended;
-use super::connected::{pack, unpack};
+use super::cm_data::unpack;
+use super::connreq::{Request, Stage};
 use super::domain::Fabric;
 use super::eq::Outlet;
-use super::errors::{self, BAD_STATE, NO_EQ};
+use super::errors::{BAD_STATE, NO_EQ};
 use super::info::Info;
 use super::name::Name;
 use crate::address::Listeners;
 use crate::boundary::{Errno, Result};
-use crate::process::lock;
+use crate::sync::lock;
 
 const MOST_BACKLOG: u32 = 4096;
 
@@ -130,58 +130,5 @@ impl Attended for Passive {
     fn attend(&self) {
         // The program hears nothing of a request that we refuse.
         let _ = self.with(Open::take_request);
-    }
-}
-
-pub struct Request {
-    stage: Mutex<Stage>,
-    /// The card's port that it came to.
-    pub port: u8,
-    pub peer: SocketAddr,
-    /// That of the endpoint which is to accept it.
-    pub info: Info,
-    pub version: u32,
-}
-
-enum Stage {
-    Waiting(Box<Incoming>),
-    Accepted,
-    Refused,
-}
-
-impl Stage {
-    /// The request, if it has had no answer. It then counts as refused.
-    fn take(&mut self) -> Option<Incoming> {
-        match std::mem::replace(self, Self::Refused) {
-            Self::Waiting(incoming) => Some(*incoming),
-            answered => {
-                *self = answered;
-                None
-            }
-        }
-    }
-}
-
-impl Request {
-    pub fn accept(&self, qp: &mut Qp, data: &[u8]) -> Result<Connection> {
-        let mut stage = lock(&self.stage);
-        let incoming = stage.take().ok_or(BAD_STATE)?;
-        let accepted = incoming.accept(qp, &pack(data), &Terms::default());
-        let connection = accepted.map_err(|error| errors::of_exchange(&error))?;
-        *stage = Stage::Accepted;
-        Ok(connection)
-    }
-
-    /// It fails only if the request has been accepted.
-    pub fn reject(&self, data: &[u8]) -> Result {
-        let mut stage = lock(&self.stage);
-        // A peer that has given up needs no answer.
-        let _ = stage.take().map(|incoming| incoming.reject(&pack(data)));
-        BAD_STATE.unless(matches!(*stage, Stage::Refused))
-    }
-
-    /// Refuses it, unless it has had an answer.
-    pub fn abandon(&self) {
-        drop(lock(&self.stage).take());
     }
 }

@@ -10,7 +10,7 @@ use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 use super::abi::*;
 use super::errors::UNSERVED;
 use crate::boundary::{Errno, Result};
-use crate::process::lock;
+use crate::sync::lock;
 
 /// Whether a queue with this wait object can be waited for. Ours is always a descriptor.
 pub fn is_wanted(wait_object: u32) -> Result<bool> {
@@ -21,37 +21,12 @@ pub fn is_wanted(wait_object: u32) -> Result<bool> {
     }
 }
 
-/// A count whose descriptor is readable while it is above zero.
-pub struct Semaphore(OwnedFd);
-
-impl Semaphore {
-    pub fn new() -> Result<Self> {
-        let flags = EventfdFlags::SEMAPHORE | EventfdFlags::NONBLOCK | EventfdFlags::CLOEXEC;
-        Ok(Self(eventfd(0, flags)?))
-    }
-
-    pub fn raise(&self, by: u64) {
-        // It fails only at 2^64.
-        let _ = rustix::io::write(&self.0, &by.to_ne_bytes());
-    }
-
-    /// Takes one off, unless it is zero.
-    pub fn lower(&self) {
-        let _ = rustix::io::read(&self.0, &mut [0; size_of::<u64>()]);
-    }
-}
-
-impl AsFd for Semaphore {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
-    }
-}
-
 /// The threads that wait for a queue. Its descriptor is readable until each that has been called
 /// has left, and one that comes later cannot take another's call.
 pub struct Sleepers {
     roll: Mutex<Roll>,
-    called: Semaphore,
+    /// An eventfd that counts the waiters who have been signalled and have not yet left.
+    called: OwnedFd,
 }
 
 #[derive(Default)]
@@ -70,9 +45,10 @@ pub struct Sleeper<'a> {
 
 impl Sleepers {
     pub fn new() -> Result<Self> {
+        let flags = EventfdFlags::SEMAPHORE | EventfdFlags::NONBLOCK | EventfdFlags::CLOEXEC;
         Ok(Self {
             roll: Mutex::default(),
-            called: Semaphore::new()?,
+            called: eventfd(0, flags)?,
         })
     }
 
@@ -89,7 +65,9 @@ impl Sleepers {
         let mut roll = lock(&self.roll);
         roll.calls += 1;
         roll.is_owed = roll.uncalled == 0;
-        self.called.raise(std::mem::take(&mut roll.uncalled));
+        let woken = std::mem::take(&mut roll.uncalled);
+        // The write fails only at 2^64.
+        let _ = rustix::io::write(&self.called, &woken.to_ne_bytes());
     }
 }
 
@@ -112,7 +90,7 @@ impl Drop for Sleeper<'_> {
         if roll.calls == self.calls_before {
             roll.uncalled -= 1;
         } else {
-            self.among.called.lower();
+            let _ = rustix::io::read(&self.among.called, &mut [0; size_of::<u64>()]);
         }
     }
 }

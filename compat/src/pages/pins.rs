@@ -14,7 +14,8 @@ use super::seals::Sealer;
 use super::table::Table;
 use super::{detours, moves};
 use crate::boundary::{Errno, Result};
-use crate::process::{PerProcess, lock, without_signals};
+use crate::process::without_signals;
+use crate::sync::{PerProcess, lock};
 
 static PINS: PerProcess<Pins> = PerProcess::new();
 

@@ -4,8 +4,9 @@ use std::collections::VecDeque;
 use std::sync::Mutex;
 use std::thread;
 
-use super::{PerProcess, lock, without_signals};
+use super::without_signals;
 use crate::boundary::Result;
+use crate::sync::{PerProcess, lock};
 
 /// Further jobs wait their turn.
 const MOST_THREADS: usize = 16;

@@ -10,7 +10,8 @@ use std::sync::atomic::{AtomicU8, Ordering};
 use std::time::Duration;
 use std::{fs, io, thread};
 
-use super::{PerProcess, without_signals};
+use super::without_signals;
+use crate::sync::PerProcess;
 
 const TURN: Duration = Duration::from_millis(20);
 const CARD_IS_OPEN: u8 = 1;

@@ -2,29 +2,28 @@
 
 mod background;
 mod descriptors;
-mod hooks;
 mod last_thread;
 mod ports;
 mod traffic;
 
 use std::io::{Write, stderr};
-use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError, mpsc};
+use std::sync::{Mutex, OnceLock, mpsc};
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use nix::sys::signal::{SigSet, SigmaskHow};
 use rustix::thread::{CapabilitySet, capabilities};
 use uhca::{Device, DeviceName, Options};
 
 use crate::boundary::{Errno, Result};
+use crate::sync::{PerProcess, lock, lock_soon, set_child_hook};
 pub use background::in_background;
 use descriptors::Descriptors;
-pub use hooks::Generation;
+pub use last_thread::watch_main_thread;
 
 /// What programs call the device.
 pub const NAME: &str = "uhca0";
 
-const LONGEST_HOLD: Duration = Duration::from_secs(2);
 const QUIET: Duration = Duration::from_millis(2);
 const LONGEST_LINGER: Duration = Duration::from_secs(1);
 const LONGEST_EXIT: Duration = Duration::from_secs(5);
@@ -49,50 +48,6 @@ impl Default for State {
     fn default() -> Self {
         Self::Closed(None)
     }
-}
-
-/// A global that starts afresh in a forked child, which has none of its parent's threads or card.
-pub struct PerProcess<T>(OnceLock<Box<(Generation, T, PerProcess<T>)>>);
-
-impl<T: Default> PerProcess<T> {
-    pub const fn new() -> Self {
-        Self(OnceLock::new())
-    }
-
-    pub fn get(&self) -> &T {
-        let fresh = || Box::new((Generation::begin(), T::default(), Self::new()));
-        let (generation, value, heirs) = &**self.0.get_or_init(fresh);
-        if generation.is_current() {
-            value
-        } else {
-            heirs.get()
-        }
-    }
-
-    /// This process's value, if it has made one. It allocates nothing.
-    pub fn made(&self) -> Option<&T> {
-        let (generation, value, heirs) = &**self.0.get()?;
-        (generation.is_current().then_some(value)).or_else(|| heirs.made())
-    }
-}
-
-/// Locks a mutex whose data stays sound even if a holder panicked.
-#[inline(always)]
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-/// Locks a mutex at exit. Another thread soon lets go of it, but a call that a signal's handler
-/// exits from never does.
-pub fn lock_soon<T>(mutex: &Mutex<T>) -> Option<MutexGuard<'_, T>> {
-    let start = Instant::now();
-    while start.elapsed() < LONGEST_HOLD {
-        match mutex.try_lock() {
-            Ok(guard) => return Some(guard),
-            Err(_) => thread::sleep(Duration::from_millis(1)),
-        }
-    }
-    None
 }
 
 /// Whether the calling thread may do what Linux keeps for those with `capability`.
@@ -123,6 +78,7 @@ pub fn device() -> Result<Device> {
         }
         Errno::from(&error)
     })?;
+    set_child_hook(disown);
     card.descriptors.get_or_init(|| descriptors);
     traffic::note_opening();
     last_thread::note_open_card();
@@ -160,12 +116,13 @@ pub fn without_signals<T>(start: impl FnOnce() -> T) -> T {
 
 /// Has another thread [`leave`], and waits only so long for it: a signal's handler may be exiting
 /// from a call that holds any of the driver's locks.
-fn exit() -> Result {
+pub fn exit(hooks: &'static [fn()]) -> Result {
     let Some(card) = CARD.made() else {
         return Ok(());
     };
     let (leaving, left) = mpsc::channel::<()>();
     let work = move || {
+        hooks.iter().for_each(|hook| hook());
         leave(card);
         drop(leaving);
     };
@@ -176,8 +133,6 @@ fn exit() -> Result {
 
 /// Lets go of the card, which shuts down in good order unless the program has left objects on it.
 fn leave(card: &Card) {
-    crate::rdmacm::exit();
-    crate::libfabric::exit();
     let state =
         lock_soon(&card.state).map(|mut state| std::mem::replace(&mut *state, State::Exiting));
     if let Some(State::Open(device)) = state {

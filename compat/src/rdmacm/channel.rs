@@ -7,12 +7,11 @@ use uhca::Group;
 
 use super::abi::rdma_event_channel;
 use super::id::Id;
-use super::registry::Registry;
 use crate::address::Route;
-use crate::boundary::{Errno, Mailbox, Object, Result};
-use crate::process::{PerProcess, lock};
+use crate::boundary::{Errno, HandleTable, Mailbox, Object, Result};
+use crate::sync::{PerProcess, lock};
 
-static CHANNELS: PerProcess<Registry<rdma_event_channel, Notes>> = PerProcess::new();
+static CHANNELS: PerProcess<HandleTable> = PerProcess::new();
 static LAST_DESTROYED: PerProcess<Mutex<Option<Arc<Channel>>>> = PerProcess::new();
 
 /// By the address of each one's id.
@@ -41,9 +40,7 @@ impl Channel {
     pub fn open() -> Result<Arc<Self>> {
         let notes = Mailbox::new()?;
         let fd = notes.descriptor();
-        Ok(CHANNELS
-            .get()
-            .add(Self::new(rdma_event_channel { fd }, notes)))
+        Ok(CHANNELS.get().insert(rdma_event_channel { fd }, notes))
     }
 
     pub fn find(c: *mut rdma_event_channel) -> Result<Arc<Self>> {
@@ -60,6 +57,6 @@ impl Channel {
     }
 
     pub fn close(&self) {
-        let _ = CHANNELS.get().remove(self.c());
+        let _: Result<Arc<Self>> = CHANNELS.get().remove(self.c());
     }
 }

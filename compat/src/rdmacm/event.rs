@@ -10,12 +10,11 @@ use super::abi::*;
 use super::channel::{Channel, News};
 use super::field::PORT_NUM;
 use super::id::{Id, Phase, Stage, State};
-use super::registry::Registry;
-use crate::boundary::{Errno, Object, Result};
+use crate::boundary::{Errno, HandleTable, Object, Result, Unacked};
 use crate::ibverbs;
-use crate::process::PerProcess;
+use crate::sync::PerProcess;
 
-static EVENTS: PerProcess<Registry<rdma_cm_event, Loan>> = PerProcess::new();
+static EVENTS: PerProcess<HandleTable> = PerProcess::new();
 
 pub type Event = Object<rdma_cm_event, Loan>;
 
@@ -23,7 +22,7 @@ pub type Event = Object<rdma_cm_event, Loan>;
 pub struct Loan {
     _private_data: Vec<u8>,
     /// The id whose destruction waits for that. For a request it is the listener.
-    lender: Arc<Id>,
+    unacked: Unacked,
 }
 
 /// An event in the making.
@@ -65,7 +64,7 @@ impl Draft {
         self
     }
 
-    fn finish(mut self, id: &Arc<Id>) -> Arc<Event> {
+    fn finish(mut self, id: &Id) -> Arc<Event> {
         if self.c.id.is_null() {
             self.c.id = id.c();
         }
@@ -76,9 +75,9 @@ impl Draft {
         }
         let loan = Loan {
             _private_data: self.private_data,
-            lender: id.clone(),
+            unacked: id.unacked.clone(),
         };
-        EVENTS.get().add(Event::new(self.c, loan))
+        EVENTS.get().insert(self.c, loan)
     }
 }
 
@@ -94,13 +93,14 @@ impl Event {
                 return None;
             }
             let draft = id.describe(&mut state, note.news)?;
-            state.lent += 1;
+            id.unacked.add();
             Some(draft.finish(&id))
         })
     }
 
     pub fn acknowledge(c: *mut rdma_cm_event) -> Result {
-        EVENTS.get().remove(c)?.lender.take_back_event();
+        let event: Arc<Self> = EVENTS.get().remove(c)?;
+        event.unacked.clone().ack(1);
         Ok(())
     }
 }

@@ -13,7 +13,7 @@ use libc::sockaddr_storage;
 use super::abi::*;
 use super::id::Id;
 use crate::ibverbs::abi::*;
-use crate::process::lock;
+use crate::sync::lock;
 
 /// Where a `T` is in an `rdma_cm_id`.
 #[derive(Clone, Copy)]

@@ -2,7 +2,7 @@
 
 use std::ffi::{c_uint, c_void};
 use std::ptr::null_mut;
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::task::{Wake, Waker};
 use std::thread;
 use std::time::Duration;
@@ -17,18 +17,18 @@ use super::event::Event;
 use super::field::{CHANNEL, EVENT, QP_TYPE};
 use super::multicast::Groups;
 use super::name::Name;
-use super::registry::Registry;
 use crate::address::{Binding, Listeners, Route, Space};
-use crate::boundary::{Errno, Look, Object, Result};
+use crate::boundary::{Errno, HandleTable, Look, Object, Result, Unacked};
 use crate::ibverbs::abi::{IBV_QPT_UD, ibv_qp_init_attr};
-use crate::process::{self, PerProcess, lock, lock_soon};
+use crate::process;
+use crate::sync::{PerProcess, lock, lock_soon};
 
 /// The DREQs that an exit sends between two pauses. None is sent again, and a peer's card drops
 /// those that find no receive on QP1.
 const FAREWELLS: usize = 64;
 const FAREWELL_PAUSE: Duration = Duration::from_millis(5);
 
-static IDS: PerProcess<Registry<rdma_cm_id, Parts>> = PerProcess::new();
+static IDS: PerProcess<HandleTable> = PerProcess::new();
 
 pub type Id = Object<rdma_cm_id, Parts>;
 
@@ -39,7 +39,8 @@ pub struct Parts {
     /// A lock of its own, since the driver may wake us within a call that holds the other.
     channel: Mutex<Arc<Channel>>,
     state: Mutex<State>,
-    acknowledged: Condvar,
+    /// Raised only under the lock of `state`.
+    pub unacked: Unacked,
     /// What `route.path_rec` points to.
     pub path: Object<ibv_sa_path_rec, ()>,
 }
@@ -56,8 +57,6 @@ pub struct State {
     pub is_synchronous: bool,
     /// The QP that a passive endpoint gives each request.
     pub template: Option<Object<ibv_qp_init_attr, ()>>,
-    /// The events that the program has yet to acknowledge.
-    pub lent: usize,
 }
 
 #[derive(Default)]
@@ -130,10 +129,10 @@ impl Id {
             fields: Mutex::default(),
             channel: Mutex::new(channel),
             state: Mutex::new(state),
-            acknowledged: Condvar::new(),
+            unacked: Unacked::default(),
             path: Object::new(Default::default(), ()),
         };
-        Ok(IDS.get().add(Self::new(c, parts)))
+        Ok(IDS.get().insert(c, parts))
     }
 
     pub fn find(c: *mut rdma_cm_id) -> Result<Arc<Self>> {
@@ -164,17 +163,6 @@ impl Id {
     /// Drops the notes of ours that are `stale`, so that the channel is not readable in vain.
     pub fn forget(&self, stale: impl Fn(&News) -> bool) {
         lock(&self.channel).withdraw(self.c().addr(), |note| stale(&note.news));
-    }
-
-    pub fn take_back_event(&self) {
-        self.state().lent -= 1;
-        self.acknowledged.notify_all();
-    }
-
-    /// As the manual has it, this waits for as long as the program keeps an event.
-    fn await_acknowledgements(&self) {
-        let waited = (self.acknowledged).wait_while(self.state(), |state| state.lent > 0);
-        drop(waited.unwrap_or_else(PoisonError::into_inner));
     }
 
     /// Makes `event` the one that a synchronous id shows, and frees the last.
@@ -217,7 +205,9 @@ impl Id {
             self.show(null_mut());
             from.close();
         }
-        self.await_acknowledgements();
+        // A thread that is taking an event from the old channel has counted it once it unlocks.
+        drop(self.state());
+        self.unacked.wait();
         Ok(())
     }
 
@@ -228,11 +218,11 @@ impl Id {
         drop(state);
         self.forget(|_| true);
         self.show(null_mut());
-        self.await_acknowledgements();
+        self.unacked.wait();
         if is_synchronous {
             self.channel().close();
         }
-        let _ = IDS.get().remove(self.c());
+        let _: Result<Arc<Self>> = IDS.get().remove(self.c());
     }
 
     /// Hangs up, refuses or leaves whatever it has.
@@ -243,9 +233,9 @@ impl Id {
 }
 
 /// Tells each peer that its connection is over, as the kernel does for a process that exits.
-pub fn exit() {
+pub fn disconnect_all() {
     let mut told = 0;
-    for id in IDS.get().all() {
+    for id in IDS.get().all_at_exit::<Id>() {
         let Some(mut state) = lock_soon(&id.state) else {
             continue;
         };

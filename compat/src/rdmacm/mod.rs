@@ -14,8 +14,7 @@ mod id;
 mod multicast;
 mod name;
 mod queues;
-mod registry;
 mod resolving;
 mod transitions;
 
-pub use id::exit;
+pub use id::disconnect_all;

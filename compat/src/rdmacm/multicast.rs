@@ -15,7 +15,8 @@ use super::name::Name;
 use crate::address::{self, PortSpace};
 use crate::boundary::{Errno, Result};
 use crate::ibverbs;
-use crate::process::{self, in_background, lock};
+use crate::process::{self, in_background};
+use crate::sync::lock;
 
 /// By serial number, since an address may be joined twice.
 #[derive(Default)]

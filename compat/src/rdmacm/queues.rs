@@ -17,7 +17,7 @@ use super::field::*;
 use super::id::Id;
 use crate::boundary::{Errno, Object, Result, given};
 use crate::ibverbs::{self, abi::*};
-use crate::process::{PerProcess, lock};
+use crate::sync::{PerProcess, lock};
 
 static SHARED: PerProcess<Mutex<Option<Object<Shared, ()>>>> = PerProcess::new();
 

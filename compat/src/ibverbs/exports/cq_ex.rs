@@ -7,7 +7,7 @@ use super::context_at;
 use crate::boundary::{Errno, Result, given, pointer, quick};
 use crate::ibverbs::abi::*;
 use crate::ibverbs::cq::Cq;
-use crate::process::lock;
+use crate::sync::lock;
 
 const EMPTY: Errno = Errno(libc::ENOENT);
 

@@ -7,12 +7,12 @@ use std::sync::LazyLock;
 
 use super::queries::query_device_ex;
 use super::work::OPERATIONS;
-use crate::boundary::{self, Errno, Object, Result, minus_one, pointer, put};
+use crate::boundary::{self, Errno, HandleTable, Object, Result, c_text, minus_one, pointer, put};
 use crate::discovery::{self, DEVICE_PATH, VERBS_PATH};
 use crate::ibverbs::abi::*;
 use crate::ibverbs::context::{Context, Session};
-use crate::ibverbs::description::c_text;
 use crate::process::{self, NAME};
+use crate::sync::PerProcess;
 
 /// libmlx5 and libefa read what libibverbs keeps after a device, to see whether it is theirs.
 #[repr(C)]
@@ -20,6 +20,8 @@ struct Padded(ibv_device, [usize; 8]);
 
 /// The device, if any, and a null.
 type List = [*mut ibv_device; 2];
+
+static CONTEXTS: PerProcess<HandleTable> = PerProcess::new();
 
 fn the_device() -> *mut ibv_device {
     static DEVICE: LazyLock<Object<Padded, ()>> = LazyLock::new(|| {
@@ -71,8 +73,8 @@ pub fn open_context() -> Result<*mut ibv_context> {
         context,
         ..Default::default()
     };
-    let made = Context::create(c, session);
-    Ok(made.wrapping_byte_add(Context::HANDLE_OFFSET).cast())
+    let made = CONTEXTS.get().insert(c, session);
+    Ok(made.handle())
 }
 
 #[unsafe(no_mangle)]
@@ -121,10 +123,10 @@ extern "C" fn ibv_open_device(device: *mut ibv_device) -> *mut ibv_context {
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ibv_close_device(context: *mut ibv_context) -> c_int {
-    // SAFETY: the module's contract.
-    minus_one(|| unsafe {
-        context_at(context)?;
-        Context::destroy(context.byte_sub(Context::HANDLE_OFFSET).cast()).map(|_| 0)
+    minus_one(|| {
+        // SAFETY: the module's contract.
+        let c = unsafe { context_at(context) }?.c();
+        CONTEXTS.get().remove::<_, Session>(c).map(|_| 0)
     })
 }
 

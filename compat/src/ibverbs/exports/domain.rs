@@ -16,25 +16,30 @@ pub unsafe extern "C" fn ibv_alloc_pd(context: *mut ibv_context) -> *mut ibv_pd 
         // SAFETY: the module's contract.
         let owner = unsafe { context_at(context) }?;
         let c = ibv_pd { context, handle: 0 };
-        Ok(owner.adopt(c, owner.device.create_pd()?).c())
+        Ok(owner.objects.insert(c, owner.device.create_pd()?).c())
     })
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ibv_dealloc_pd(pd: *mut ibv_pd) -> c_int {
     // SAFETY: the module's contract.
-    errno(|| unsafe { owner(pd) }?.release(pd).map(drop::<Arc<Pd>>))
+    errno(|| {
+        unsafe { owner(pd) }?
+            .objects
+            .remove_unused(pd)
+            .map(drop::<Arc<Pd>>)
+    })
 }
 
 fn create_ah(context: &Context, pd: *mut ibv_pd, address: &ibv_ah_attr) -> Result<*mut ibv_ah> {
-    let domain: Arc<Pd> = context.hold(pd)?;
+    let domain: Arc<Pd> = context.objects.find(pd)?;
     let inner = domain.create_ah(address.port_num, &address::path_of(address))?;
     let c = ibv_ah {
         context: context.handle(),
         pd,
         handle: 0,
     };
-    Ok(context.adopt(c, inner).c())
+    Ok(context.objects.insert(c, inner).c())
 }
 
 #[unsafe(no_mangle)]
@@ -46,7 +51,12 @@ unsafe extern "C" fn ibv_create_ah(pd: *mut ibv_pd, address: *const ibv_ah_attr)
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ibv_destroy_ah(ah: *mut ibv_ah) -> c_int {
     // SAFETY: the module's contract.
-    errno(|| unsafe { owner(ah) }?.release(ah).map(drop::<Arc<Ah>>))
+    errno(|| {
+        unsafe { owner(ah) }?
+            .objects
+            .remove_unused(ah)
+            .map(drop::<Arc<Ah>>)
+    })
 }
 
 /// # Safety

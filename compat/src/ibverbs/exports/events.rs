@@ -10,7 +10,7 @@ use crate::ibverbs::cq::{Channel, Cq};
 use crate::ibverbs::notices::Subject;
 use crate::ibverbs::qp::Qp;
 use crate::ibverbs::srq::Srq;
-use crate::process::lock;
+use crate::sync::lock;
 
 #[unsafe(no_mangle)]
 unsafe extern "C-unwind" fn ibv_get_cq_event(
@@ -38,7 +38,7 @@ unsafe extern "C" fn ibv_ack_cq_events(cq: *mut ibv_cq, events: c_uint) {
     errno(|| {
         // SAFETY: the module's contract.
         let count = unsafe { Cq::of(cq) }?.events.clone();
-        count.acknowledge(events.into());
+        count.ack(events.into());
         Ok(())
     });
 }
@@ -86,7 +86,7 @@ unsafe extern "C" fn ibv_ack_async_event(event: *const ibv_async_event) {
             | IBV_EVENT_QP_LAST_WQE_REACHED => &Qp::of(object().cast())?.events,
             _ => return Ok(()),
         };
-        count.clone().acknowledge(1);
+        count.clone().ack(1);
         Ok(())
     });
 }

@@ -11,7 +11,7 @@ use crate::boundary::{Errno, Result, given, given_mut, list, pointer, quick};
 use crate::ibverbs::abi::*;
 use crate::ibverbs::drafts::Drafts;
 use crate::ibverbs::qp::Qp;
-use crate::process::lock;
+use crate::sync::lock;
 
 pub unsafe extern "C" fn create_qp_ex(
     context: *mut ibv_context,

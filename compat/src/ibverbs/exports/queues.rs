@@ -11,7 +11,7 @@ use crate::ibverbs::abi::*;
 use crate::ibverbs::cq::{Channel, Cq};
 use crate::ibverbs::qp::Qp;
 use crate::ibverbs::srq::Srq;
-use crate::process::lock;
+use crate::sync::lock;
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibv_create_comp_channel(
@@ -26,7 +26,10 @@ pub unsafe extern "C" fn ibv_destroy_comp_channel(channel: *mut ibv_comp_channel
     errno(|| {
         // SAFETY: the module's contract.
         let context = unsafe { owner(channel) }?;
-        context.release(channel).map(drop::<Arc<Channel>>)
+        context
+            .objects
+            .remove_unused(channel)
+            .map(drop::<Arc<Channel>>)
     })
 }
 

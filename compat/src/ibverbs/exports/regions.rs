@@ -8,7 +8,7 @@ use crate::boundary::{Errno, Result, errno, or, page_bytes, pointer};
 use crate::ibverbs::abi::*;
 use crate::ibverbs::domain::{self, Mr, Pd, Region};
 use crate::pages::{Extent, Registered};
-use crate::process::lock;
+use crate::sync::lock;
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ibv_reg_mr(
@@ -62,7 +62,7 @@ pub(super) unsafe fn register(
     let context = unsafe { owner(pd) }?;
     let offsets_differ_by = extent.start.addr() ^ extent.address as usize;
     Errno::INVAL.unless(offsets_differ_by.is_multiple_of(page_bytes()))?;
-    let (rights, domain): (_, Arc<Pd>) = (domain::rights(flags)?, context.hold(pd)?);
+    let (rights, domain): (_, Arc<Pd>) = (domain::rights(flags)?, context.objects.find(pd)?);
     // SAFETY: the program asks for it.
     let memory = unsafe { Registered::new(&domain, extent, rights) }?;
     let c = ibv_mr {
@@ -79,7 +79,7 @@ pub(super) unsafe fn register(
         rights,
         pd: domain,
     };
-    Ok(context.adopt(c, Mutex::new(region)).c())
+    Ok(context.objects.insert(c, Mutex::new(region)).c())
 }
 
 /// The region keeps its keys. Unlike on Linux, it is as it was after any refusal.
@@ -122,10 +122,10 @@ unsafe fn reregister(
     let context = unsafe { owner(mr) }?;
     Errno::OPNOTSUPP.unless(context.device.info().limits.reregistration)?;
     Errno::INVAL.unless(pd.is_some() || extent.is_some() || flags.is_some())?;
-    let object: Arc<Mr> = context.hold(mr)?;
+    let object: Arc<Mr> = context.objects.find(mr)?;
     let region = &mut *lock(&object);
     let rights = flags.map_or(Ok(region.rights), domain::rights)?;
-    let domain = pd.map_or(Ok(region.pd.clone()), |pd| context.hold(pd))?;
+    let domain = pd.map_or(Ok(region.pd.clone()), |pd| context.objects.find(pd))?;
     // SAFETY: the program asks for it, and leaves its struct to us meanwhile.
     unsafe {
         region.memory.change(&domain, extent, rights)?;
@@ -143,9 +143,9 @@ unsafe extern "C" fn ibv_dereg_mr(mr: *mut ibv_mr) -> c_int {
     errno(|| {
         // SAFETY: the module's contract.
         let context = unsafe { owner(mr) }?;
-        let region: Arc<Mr> = context.hold(mr)?;
+        let region: Arc<Mr> = context.objects.find(mr)?;
         lock(&region).memory.revoke()?;
         drop(region);
-        context.release(mr).map(drop::<Arc<Mr>>)
+        context.objects.remove_unused(mr).map(drop::<Arc<Mr>>)
     })
 }

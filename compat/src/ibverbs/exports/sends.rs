@@ -9,7 +9,7 @@ use super::work::{lone_span, posting};
 use crate::boundary::{Errno, Result};
 use crate::ibverbs::abi::*;
 use crate::ibverbs::qp::{Qp, Queues, on_any};
-use crate::process::lock;
+use crate::sync::lock;
 
 pub(super) unsafe extern "C" fn post_send(
     qp: *mut ibv_qp,

@@ -23,7 +23,7 @@ pub(super) unsafe extern "C" fn alloc_mw(pd: *mut ibv_pd, r#type: c_uint) -> *mu
             IBV_MW_TYPE_2 => MwType::Two,
             _ => return Err(Errno::INVAL),
         };
-        let domain: Arc<Pd> = context.hold(pd)?;
+        let domain: Arc<Pd> = context.objects.find(pd)?;
         let inner = domain.create_raw_window(kind)?;
         let c = ibv_mw {
             context: context.handle(),
@@ -37,13 +37,18 @@ pub(super) unsafe extern "C" fn alloc_mw(pd: *mut ibv_pd, r#type: c_uint) -> *mu
             _inner: inner,
             _pd: domain,
         };
-        Ok(context.adopt(c, window).c())
+        Ok(context.objects.insert(c, window).c())
     })
 }
 
 pub(super) unsafe extern "C" fn dealloc_mw(mw: *mut ibv_mw) -> c_int {
     // SAFETY: the module's contract.
-    errno(|| unsafe { owner(mw) }?.release(mw).map(drop::<Arc<Mw>>))
+    errno(|| {
+        unsafe { owner(mw) }?
+            .objects
+            .remove_unused(mw)
+            .map(drop::<Arc<Mw>>)
+    })
 }
 
 /// Binds a window of type 1 under its next key. The header has made the checks.

@@ -14,7 +14,7 @@ use crate::ibverbs::abi::*;
 use crate::ibverbs::cq::Cq;
 use crate::ibverbs::qp::{Qp, Queues, on_any};
 use crate::ibverbs::srq::Srq;
-use crate::process::lock;
+use crate::sync::lock;
 
 pub const OPERATIONS: ibv_context_ops = ibv_context_ops {
     _before_windows: [0; _],

@@ -4,7 +4,7 @@ use std::ffi::{c_char, c_int, c_void};
 
 use libc::iovec;
 
-use crate::libfabric::exports::Handle;
+use super::Handle;
 
 c_abi! {
     headers ["rdma/fi_rma.h"];

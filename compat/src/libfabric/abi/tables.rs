@@ -6,7 +6,6 @@ use std::mem::MaybeUninit;
 use libc::iovec;
 
 use super::*;
-use crate::libfabric::exports::Handle;
 
 /// Room for a result.
 pub type Out<'a, T> = Option<&'a mut MaybeUninit<T>>;

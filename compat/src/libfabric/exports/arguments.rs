@@ -3,9 +3,9 @@
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::net::SocketAddr;
 
-use super::Handle;
 use crate::address;
 use crate::boundary::{Errno, Result, negative, or};
+use crate::libfabric::abi::Handle;
 use crate::libfabric::errors::message_of;
 
 /// The body of a call that returns 0 or an error.

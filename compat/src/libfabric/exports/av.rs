@@ -4,9 +4,9 @@ use std::ffi::{c_char, c_int, c_void};
 use std::net::SocketAddr;
 use std::sync::Arc;
 
+use super::UNSERVED;
 use super::arguments::*;
 use super::handle::{Class, make};
-use super::{Handle, UNSERVED};
 use crate::boundary::{Errno, Result, list, negative, or};
 use crate::libfabric::abi::*;
 use crate::libfabric::av::Av;

@@ -7,14 +7,15 @@ use std::sync::Arc;
 use super::arguments::{bytes_of, fill_sized, socket_address, status};
 use super::control::{self, with_endpoint};
 use super::handle::{Active, Class, Member, make};
-use super::{Handle, UNSERVED, info, transfer};
+use super::{UNSERVED, info, transfer};
 use crate::boundary::{Errno, Result, list};
 use crate::libfabric::abi::*;
-use crate::libfabric::connected::CM_DATA_BYTES;
+use crate::libfabric::cm_data::CM_DATA_BYTES;
+use crate::libfabric::connreq::Request;
 use crate::libfabric::endpoint::{Endpoint, Origin};
 use crate::libfabric::eq::Subject;
 use crate::libfabric::errors::{self, BAD_FLAGS, NO_OPTION, TOO_SMALL};
-use crate::libfabric::passive::{self, Passive, Request};
+use crate::libfabric::passive::{self, Passive};
 
 static OPS: fi_ops_ep = fi_ops_ep {
     size: size_of::<fi_ops_ep>(),

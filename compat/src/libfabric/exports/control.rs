@@ -1,21 +1,21 @@
 //! The calls that every class of object has: close, bind and control.
 
 use std::ffi::{c_int, c_void};
-use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
+use super::UNSERVED;
 use super::arguments::status;
 use super::handle::{Active, Class, Member};
-use super::{Handle, UNSERVED};
 use crate::boundary::{Errno, Result, given, given_mut, put};
 use crate::libfabric::abi::*;
 use crate::libfabric::av::Av;
+use crate::libfabric::connreq::Request;
 use crate::libfabric::cq::Cq;
 use crate::libfabric::domain::{Domain, Fabric, Region};
 use crate::libfabric::endpoint::Open;
 use crate::libfabric::eq::{Eq, Outlet};
 use crate::libfabric::errors::{self, BAD_FLAGS};
-use crate::libfabric::passive::{Passive, Request};
+use crate::libfabric::passive::Passive;
 
 /// Its address also tells our objects from another provider's.
 pub static OPS: fi_ops = fi_ops {
@@ -133,7 +133,7 @@ unsafe extern "C" fn control(object: Handle, command: c_int, argument: *mut c_vo
                 _ => object.get::<Arc<Eq>>()?.descriptor(),
             };
             let answer = match command {
-                FI_GETWAIT => descriptor.ok_or(errors::NO_DATA)?.as_raw_fd(),
+                FI_GETWAIT => descriptor.ok_or(errors::NO_DATA)?,
                 _ => descriptor.map_or(FI_WAIT_NONE, |_| FI_WAIT_FD) as c_int,
             };
             // SAFETY: these commands take room for an `int`.

@@ -4,7 +4,6 @@ use std::ffi::c_int;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
-use super::Handle;
 use super::arguments::{status, strerror};
 use super::handle::{Class, make};
 use crate::boundary::{Errno, Result, negative};

@@ -7,7 +7,7 @@ use libc::iovec;
 use uhca::MrRights;
 
 use super::handle::{Class, make};
-use super::{Handle, UNSERVED, av, cm, cq, info};
+use super::{UNSERVED, av, cm, cq, info};
 use crate::boundary::{Errno, Result, list};
 use crate::libfabric::abi::*;
 use crate::libfabric::connected::access_of;

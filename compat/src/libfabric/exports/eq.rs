@@ -1,18 +1,17 @@
 //! The calls on an event queue.
 
 use std::ffi::c_int;
-use std::os::fd::AsRawFd;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
 use super::arguments::{fill, strerror};
 use super::handle::{Class, make};
-use super::{Handle, info};
+use super::info;
 use crate::boundary::{Errno, Result, becomes_readable, list, negative};
 use crate::libfabric::abi::*;
+use crate::libfabric::connreq::Request;
 use crate::libfabric::eq::Eq;
 use crate::libfabric::errors::{BAD_FLAGS, UNSERVED};
-use crate::libfabric::passive::Request;
 use crate::libfabric::wait::Deadline;
 
 static OPS: fi_ops_eq = fi_ops_eq {
@@ -92,7 +91,7 @@ unsafe extern "C-unwind" fn wait(
         let mut empty = None;
         let outcome = negative(|| {
             let eq = eq.get::<Arc<Eq>>()?;
-            let descriptor = eq.descriptor().ok_or(UNSERVED)?.as_raw_fd();
+            let descriptor = eq.descriptor().ok_or(UNSERVED)?;
             // SAFETY: the buffer has that room.
             let taken = unsafe { take(eq, &mut kind, to, room, flags) };
             empty = (taken == Err(Errno::AGAIN)).then_some(descriptor);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::arguments::status;
 use super::handle::{Class, make};
-use super::{Handle, PROVIDER, UNSERVED, cm, domain, eq, info};
+use super::{PROVIDER, UNSERVED, cm, domain, eq, info};
 use crate::boundary::{Errno, list};
 use crate::libfabric::abi::*;
 use crate::libfabric::cq::Cq;

@@ -3,30 +3,23 @@
 use std::sync::Arc;
 
 use super::control;
-use crate::boundary::{Errno, Object, Result, given};
+use crate::boundary::{Errno, HandleTable, Object, Result, given};
 use crate::libfabric::abi::*;
 use crate::libfabric::av::Av;
+use crate::libfabric::connreq::Request;
 use crate::libfabric::cq::Cq;
 use crate::libfabric::domain::{Domain, Fabric, Region};
 use crate::libfabric::endpoint::Endpoint;
 use crate::libfabric::eq::{Eq, Subject};
-use crate::libfabric::passive::{Passive, Request};
+use crate::libfabric::passive::Passive;
+use crate::sync::PerProcess;
 
-/// A `struct fid *`, or a pointer to any struct that starts with a `fid`: null, or an open object
-/// of some provider.
-#[repr(transparent)]
-#[derive(Clone, Copy)]
-pub struct Handle(*mut fid);
-
-// SAFETY: each of our objects is `Send` and `Sync`, and we never write to a `fid`.
-unsafe impl Send for Handle {}
-// SAFETY: as above.
-unsafe impl Sync for Handle {}
+static OBJECTS: PerProcess<HandleTable> = PerProcess::new();
 
 /// Our state behind a class of object.
 pub trait Class: Send + Sync + Sized + 'static {
     /// What the program sees, which starts with a `fid`.
-    type Head;
+    type Head: 'static;
     const CLASS: usize;
 
     /// The start of a head.
@@ -75,7 +68,7 @@ impl Handle {
 
     /// Makes an object, whose `head` starts with [`Class::fid`].
     pub fn new<T: Class>(head: T::Head, state: T) -> Self {
-        Self(Object::create(head, state).cast())
+        Self(OBJECTS.get().insert(head, state).c().cast())
     }
 
     pub fn is_null(self) -> bool {
@@ -113,10 +106,16 @@ impl Handle {
     /// # Safety
     ///
     /// Nothing may use the handle once the result has been dropped.
-    pub unsafe fn reclaim<T: Class>(self) -> Result<Box<Object<T::Head, T>>> {
+    pub unsafe fn reclaim<T: Class>(self) -> Result<Arc<Object<T::Head, T>>> {
         self.get::<T>()?;
-        // SAFETY: `Object::create` made this box.
-        Ok(unsafe { Box::from_raw(self.0.cast()) })
+        OBJECTS.get().remove(self.0.cast())
+    }
+}
+
+/// Sends each peer a DREQ, as the kernel does for a process that exits.
+pub fn disconnect_all() {
+    for active in OBJECTS.get().all_at_exit::<Object<fid_ep, Active>>() {
+        active.endpoint.hang_up();
     }
 }
 

@@ -5,8 +5,8 @@ use std::net::SocketAddr;
 use std::ptr::{null_mut, with_exposed_provenance};
 
 use super::arguments::{bytes_of, socket_address, status, text};
-use super::{Handle, PROVIDER, PROVIDER_VERSION};
-use crate::boundary::{Errno, Result};
+use super::{PROVIDER, PROVIDER_VERSION};
+use crate::boundary::{Errno, Result, optional};
 use crate::libfabric::abi::*;
 use crate::libfabric::errors::NO_DATA;
 use crate::libfabric::info::{Info, MR_MODE};
@@ -72,10 +72,7 @@ pub unsafe extern "C" fn get(
 pub unsafe fn read(info: &fi_info) -> Result<Info> {
     // SAFETY: the caller vouches for them.
     unsafe {
-        let address = |address: *mut c_void, bytes| {
-            let given = (!address.is_null()).then(|| socket_address(address, bytes));
-            given.transpose()
-        };
+        let address = |c: *mut c_void, bytes| optional(c, |c| socket_address(c, bytes));
         let domain = info
             .domain_attr
             .as_ref()

@@ -17,7 +17,7 @@ mod handle;
 mod info;
 mod transfer;
 
-pub use handle::Handle;
+pub use handle::disconnect_all;
 
 use super::abi::{Unserved, fi_provider, version};
 use super::errors;

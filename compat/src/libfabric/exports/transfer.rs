@@ -5,9 +5,9 @@ use std::ffi::c_void;
 use libc::iovec;
 use uhca::Remote;
 
+use super::UNSERVED;
 use super::arguments::status;
 use super::control::with_endpoint;
-use super::{Handle, UNSERVED};
 use crate::boundary::{Errno, Result, list};
 use crate::libfabric::abi::*;
 use crate::libfabric::pieces::Pieces;

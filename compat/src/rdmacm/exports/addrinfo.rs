@@ -7,18 +7,17 @@ use std::sync::Arc;
 use libc::sockaddr_storage;
 use uhca::cm::ServiceId;
 
-use crate::boundary::{Errno, Object, given, minus_one, put};
+use crate::boundary::{Errno, HandleTable, Object, given, minus_one, put};
 use crate::ibverbs::abi::{IBV_QPT_RC, IBV_QPT_UD};
-use crate::process::PerProcess;
 use crate::rdmacm::abi::*;
 use crate::rdmacm::id::space;
 use crate::rdmacm::name::Name;
-use crate::rdmacm::registry::Registry;
+use crate::sync::PerProcess;
 
 /// What an answer's source and destination point to.
 type Addresses = Vec<Arc<Object<sockaddr_storage, ()>>>;
 
-static ANSWERS: PerProcess<Registry<rdma_addrinfo, Addresses>> = PerProcess::new();
+static ANSWERS: PerProcess<HandleTable> = PerProcess::new();
 
 /// A failed lookup returns `getaddrinfo`'s code, as the manual has it.
 #[unsafe(no_mangle)]
@@ -50,7 +49,9 @@ unsafe extern "C" fn rdma_getaddrinfo(
 
 #[unsafe(no_mangle)]
 extern "C" fn rdma_freeaddrinfo(answer: *mut rdma_addrinfo) {
-    crate::boundary::or((), || ANSWERS.get().remove(answer).map(drop));
+    crate::boundary::or((), || {
+        ANSWERS.get().remove::<_, Addresses>(answer).map(drop)
+    });
 }
 
 /// `hints`, where the type of QP and the port space follow from each other.
@@ -135,5 +136,5 @@ fn answer(
             c.ai_family = storage.ss_family.into();
         }
     }
-    ANSWERS.get().add(Object::new(c, addresses)).c()
+    ANSWERS.get().insert(c, addresses).c()
 }

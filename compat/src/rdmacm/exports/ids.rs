@@ -1,14 +1,13 @@
 //! Ids, their connections and their groups.
 
 use std::ffi::{c_int, c_uint, c_void};
-use std::sync::Arc;
 use std::time::Duration;
 
 use libc::{sockaddr, sockaddr_storage};
 use uhca::JoinState;
 
 use super::{on, with_event};
-use crate::boundary::{Errno, Result, given, given_mut, list, minus_one, or, put};
+use crate::boundary::{Errno, Result, given, given_mut, list, minus_one, optional, or, put};
 use crate::ibverbs::abi::{IBV_EVENT_COMM_EST, IBV_QPT_RC, IBV_QPT_UD, ibv_qp_attr};
 use crate::rdmacm::abi::*;
 use crate::rdmacm::channel::Channel;
@@ -17,11 +16,6 @@ use crate::rdmacm::field::{DST_ADDR, Field, SRC_ADDR};
 use crate::rdmacm::id::Id;
 use crate::rdmacm::name::Name;
 use crate::rdmacm::resolving::USUAL_TIMEOUT;
-
-fn optional(channel: *mut rdma_event_channel) -> Result<Option<Arc<Channel>>> {
-    let given = !channel.is_null();
-    given.then(|| Channel::find(channel)).transpose()
-}
 
 fn timeout(milliseconds: c_int) -> Duration {
     match milliseconds {
@@ -62,7 +56,7 @@ unsafe extern "C" fn rdma_create_id(
             RDMA_PS_UDP | RDMA_PS_IPOIB => IBV_QPT_UD,
             _ => IBV_QPT_RC,
         };
-        let made = Id::open(optional(channel)?, context, ps, qp_type)?;
+        let made = Id::open(optional(channel, Channel::find)?, context, ps, qp_type)?;
         // SAFETY: the manual's contract.
         unsafe { put(id, made.c()) }.map(|()| 0)
     })
@@ -78,7 +72,7 @@ extern "C" fn rdma_destroy_id(id: *mut rdma_cm_id) -> c_int {
 
 #[unsafe(no_mangle)]
 extern "C" fn rdma_migrate_id(id: *mut rdma_cm_id, channel: *mut rdma_event_channel) -> c_int {
-    on(id, |id| id.migrate(optional(channel)?))
+    on(id, |id| id.migrate(optional(channel, Channel::find)?))
 }
 
 #[unsafe(no_mangle)]
@@ -110,9 +104,7 @@ unsafe extern "C-unwind" fn rdma_resolve_addr(
 ) -> c_int {
     // SAFETY: the manual's contract.
     with_event(id, |id| unsafe {
-        let source = (!source.is_null())
-            .then(|| Name::read(source))
-            .transpose()?;
+        let source = optional(source.cast_mut(), |source| Name::read(source))?;
         id.resolve_address(source, Name::read(destination)?, timeout(timeout_ms))?;
         Ok(true)
     })

@@ -1,0 +1,66 @@
+//! A connection request, from its `FI_CONNREQ` event until it is accepted or rejected.
+
+use std::net::SocketAddr;
+use std::sync::Mutex;
+
+use uhca::Qp;
+use uhca::cm::{Connection, Incoming, Terms};
+
+use super::cm_data::pack;
+use super::errors::{self, BAD_STATE};
+use super::info::Info;
+use crate::boundary::Result;
+use crate::sync::lock;
+
+pub struct Request {
+    pub stage: Mutex<Stage>,
+    /// The card's port that it came to.
+    pub port: u8,
+    pub peer: SocketAddr,
+    /// That of the endpoint which is to accept it.
+    pub info: Info,
+    pub version: u32,
+}
+
+pub enum Stage {
+    Waiting(Box<Incoming>),
+    Accepted,
+    Refused,
+}
+
+impl Stage {
+    /// The request, if it has had no answer. It then counts as refused.
+    fn take(&mut self) -> Option<Incoming> {
+        match std::mem::replace(self, Self::Refused) {
+            Self::Waiting(incoming) => Some(*incoming),
+            answered => {
+                *self = answered;
+                None
+            }
+        }
+    }
+}
+
+impl Request {
+    pub fn accept(&self, qp: &mut Qp, data: &[u8]) -> Result<Connection> {
+        let mut stage = lock(&self.stage);
+        let incoming = stage.take().ok_or(BAD_STATE)?;
+        let accepted = incoming.accept(qp, &pack(data), &Terms::default());
+        let connection = accepted.map_err(|error| errors::of_exchange(&error))?;
+        *stage = Stage::Accepted;
+        Ok(connection)
+    }
+
+    /// It fails only if the request has been accepted.
+    pub fn reject(&self, data: &[u8]) -> Result {
+        let mut stage = lock(&self.stage);
+        // A peer that has given up needs no answer.
+        let _ = stage.take().map(|incoming| incoming.reject(&pack(data)));
+        BAD_STATE.unless(matches!(*stage, Stage::Refused))
+    }
+
+    /// Refuses it, unless it has had an answer.
+    pub fn abandon(&self) {
+        drop(lock(&self.stage).take());
+    }
+}

@@ -1,0 +1,29 @@
+//! Locking, and globals that a forked child does not share with its parent.
+
+mod fork;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::thread;
+use std::time::{Duration, Instant};
+
+pub use fork::{Generation, PerProcess, set_child_hook};
+
+/// Locks a mutex whose data stays sound even if a holder panicked.
+#[inline(always)]
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Locks a mutex at exit. Another thread soon lets go of it, but a call that a signal's handler
+/// exits from never does.
+pub fn lock_soon<T>(mutex: &Mutex<T>) -> Option<MutexGuard<'_, T>> {
+    const TIMEOUT: Duration = Duration::from_secs(2);
+    let start = Instant::now();
+    while start.elapsed() < TIMEOUT {
+        match mutex.try_lock() {
+            Ok(guard) => return Some(guard),
+            Err(_) => thread::sleep(Duration::from_millis(1)),
+        }
+    }
+    None
+}
