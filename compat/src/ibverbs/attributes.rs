@@ -86,7 +86,7 @@ fn read(given: &ibv_qp_attr, mask: c_int) -> Result<(Option<QpState>, Attributes
     new.access = has(IBV_QP_ACCESS_FLAGS).then(|| remote_rights(given.qp_access_flags));
     new.path = has(IBV_QP_AV).then(|| path_of(&given.ah_attr));
     new.mtu = has(IBV_QP_PATH_MTU).then(mtu).transpose()?;
-    new.peer = has(IBV_QP_DEST_QPN).then(|| Qpn::new(given.dest_qp_num));
+    new.dest_qpn = has(IBV_QP_DEST_QPN).then(|| Qpn::new(given.dest_qp_num));
     new.rq_psn = has(IBV_QP_RQ_PSN).then(|| Psn::new(given.rq_psn));
     new.sq_psn = has(IBV_QP_SQ_PSN).then(|| Psn::new(given.sq_psn));
     new.max_dest_rd_atomic =
@@ -131,7 +131,7 @@ pub fn describe(state: QpState, set: &Attributes, cap: ibv_qp_cap) -> ibv_qp_att
         qkey: set.qkey.unwrap_or(0),
         rq_psn: set.rq_psn.map_or(0, Psn::get),
         sq_psn: set.sq_psn.map_or(0, Psn::get),
-        dest_qp_num: set.peer.map_or(0, Qpn::get),
+        dest_qp_num: set.dest_qpn.map_or(0, Qpn::get),
         qp_access_flags: set.access.unwrap_or_default().bits(),
         cap,
         ah_attr: (set.path.map(|path| address_of(&path, port))).unwrap_or_default(),

@@ -48,12 +48,12 @@ impl Parameters<'_> {
         let serves = depth(
             given.responder_resources,
             offered.responder_resources,
-            limits.responder_resources,
+            limits.max_dest_rd_atomic,
         );
         let asks = depth(
             given.initiator_depth,
             offered.initiator_depth,
-            limits.initiator_depth,
+            limits.max_rd_atomic,
         );
         Ok(offered
             .responder_resources(serves?)

@@ -7,7 +7,7 @@ use libc::{sockaddr, sockaddr_storage};
 use uhca::JoinState;
 
 use super::{on, with_event};
-use crate::boundary::{Errno, Result, given, given_mut, list, minus_one, optional, or, put};
+use crate::boundary::{Errno, given, given_mut, list, minus_one, optional, or, put};
 use crate::ibverbs::abi::{IBV_EVENT_COMM_EST, IBV_QPT_RC, IBV_QPT_UD, ibv_qp_attr};
 use crate::rdmacm::abi::*;
 use crate::rdmacm::channel::Channel;
