@@ -15,12 +15,11 @@ use crate::model_flags::ModelFlags;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// Where the sockets go, for its owner alone. Join with -d fabric:DIR; the n-th served card,
-    /// from 0, is DIR/cardN.sock
+    /// Where the sockets go. A missing DIR is made, for its owner alone. Join with -d fabric:DIR
     #[arg(long)]
     dir: PathBuf,
-    /// Serve a card over vfio-user: sinai, arbel, connectx2, connectx3 or connectx3pro.
-    /// Repeat for more cards
+    /// Serve a card to QEMU: sinai, arbel, connectx2, connectx3 or connectx3pro. Repeat for more;
+    /// the n-th, from 0, is DIR/cardN.sock
     #[arg(long, value_name = "CARD", value_parser = card)]
     vfio_user: Vec<CardSpec>,
     #[command(flatten)]

@@ -14,7 +14,7 @@ use crate::model_flags::ModelFlags;
 pub struct Arguments {
     #[command(flatten)]
     device: Choice,
-    /// Also show the card's limits, and each port's link and GID
+    /// Also show the card's limits, and each port's link, GUID and GID
     #[arg(short, long)]
     verbose: bool,
     /// Print everything as one JSON object

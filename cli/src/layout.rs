@@ -11,12 +11,12 @@ use crate::{WrongCall, remark};
 
 #[derive(clap::Args)]
 pub struct Layout {
-    /// Who brings ports up; with none they stay in INIT until a manager runs on a card
-    /// [default: builtin, if there is a switch]
+    /// The subnet manager. builtin runs in the first switch, so it needs one. With none, ports stay
+    /// in INIT until `uhca sm` or opensm runs on a card [default: builtin, if there is a switch]
     #[arg(long, value_enum, ignore_case = true)]
     sm: Option<Sm>,
-    /// Build the switches and cables of this ibnetdiscover listing or ibsim net file. Cards take its
-    /// Ca places in order
+    /// Build the switches and cables of this ibnetdiscover listing or ibsim net file. Cards take
+    /// its Ca places in order, the served ones first
     #[arg(long, value_name = "FILE")]
     topology: Option<PathBuf>,
 }

@@ -10,11 +10,13 @@ use crate::pcap::Pcap;
 pub struct ModelFlags {
     #[command(flatten)]
     pub pcap: Pcap,
-    /// Have model cards fetch as early, and complete as late, as silicon may
+    /// Seed every card on the model fabric, so that it fetches as early, and completes as late, as
+    /// silicon may
     #[arg(long, value_name = "N")]
     pub seed: Option<u64>,
-    /// Make something go wrong in the model, such as link:drop=1% or firmware-dies:at=2s. Repeat
-    /// for more. A wrong one lists the forms
+    /// Make something go wrong in the model, or slow its links: link:drop=1%, firmware-dies:at=2s.
+    /// Repeat for more; a wrong SPEC lists the forms. Cards are numbered from 0: -d and then
+    /// --peer, or those of --vfio-user
     #[arg(long = "fault", value_name = "SPEC")]
     faults: Vec<FaultSpec>,
 }

@@ -8,7 +8,8 @@ use anyhow::{Context, Result};
 
 #[derive(clap::Args, Default)]
 pub struct Pcap {
-    /// Save the model's packets to FILE, for Wireshark
+    /// Save the model's packets for Wireshark, which slows the run. FILE is replaced, and is
+    /// complete once the command has ended
     #[arg(long = "pcap", value_name = "FILE")]
     pub path: Option<PathBuf>,
 }

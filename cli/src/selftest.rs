@@ -27,7 +27,7 @@ pub struct Arguments {
     /// Run a subnet manager during the test; it stands back if there is another
     #[arg(long)]
     sm: bool,
-    /// How long to wait for a link, and then for a subnet manager
+    /// How long to wait for a link, and then for a subnet manager; at most 3600
     #[arg(long, value_name = "SECONDS", default_value_t = 60, value_parser = clap::value_parser!(u32).range(..=3600))]
     wait: u32,
     #[command(flatten)]

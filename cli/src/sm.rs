@@ -37,7 +37,7 @@ pub struct Arguments {
         default_value_t = 1
     )]
     ib_port: u8,
-    /// Seconds from one reading of the whole subnet to the next; 0 relies on traps alone
+    /// Seconds between sweeps of the subnet; 0 relies on traps alone
     #[arg(short, long, value_name = "SECONDS", default_value_t = SWEEP_SECONDS)]
     #[arg(value_parser = value_parser!(u32), allow_negative_numbers = true)]
     sweep: u32,

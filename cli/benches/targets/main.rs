@@ -1,5 +1,5 @@
-//! The project's figures beside its targets. `scripts/bench` runs this, and `docs/internals/performance.md`
-//! gives the method.
+//! The project's figures beside its targets. `scripts/bench` runs this, and
+//! `docs/internals/performance.md` gives the method.
 
 mod fabric;
 mod figure;

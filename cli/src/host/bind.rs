@@ -16,7 +16,7 @@ use crate::WrongCall;
 struct Card {
     /// The card's PCI address, as `uhca list` shows it
     address: Option<PciAddress>,
-    /// The same, as other commands take it
+    /// The address, as other commands take it. UHCA_DEVICE is not read
     #[arg(short, long, value_name = "ADDRESS")]
     device: Option<PciAddress>,
 }
@@ -25,7 +25,8 @@ struct Card {
 pub struct Unbind {
     #[command(flatten)]
     card: Card,
-    /// Change nothing, and print the commands that would do it
+    /// Make every check, change nothing, and print the commands that would do it. This needs no
+    /// root
     #[arg(short = 'n', long)]
     dry_run: bool,
     /// Print one JSON object
@@ -37,10 +38,11 @@ pub struct Unbind {
 pub struct Bind {
     #[command(flatten)]
     common: Unbind,
-    /// Let this user open the card, and say what locked-memory limit they need
+    /// Give this user the card's /dev/vfio file, and say what locked-memory limit they need
     #[arg(long, value_name = "NAME")]
     user: Option<String>,
-    /// Take the card even if programs or network interfaces are using it
+    /// Take the card even if programs, network interfaces, SRP disks or virtual functions are using
+    /// it
     #[arg(long)]
     force: bool,
 }

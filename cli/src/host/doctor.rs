@@ -31,7 +31,7 @@ pub struct Arguments {
     /// Check only the host. Without this a bound card is opened, which resets it
     #[arg(long)]
     no_open: bool,
-    /// How long to wait for a port to become active
+    /// How long to wait for a port to become active; at most 3600
     #[arg(long, value_name = "SECONDS", default_value_t = 30, value_parser = clap::value_parser!(u32).range(..=3600))]
     wait: u32,
     #[command(flatten)]

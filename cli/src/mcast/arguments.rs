@@ -18,39 +18,40 @@ use crate::ports::seconds;
 pub struct Arguments {
     #[command(flatten)]
     pub device: Choice,
-    /// The group, as an IP address that is mapped to an MGID. With 0.0.0.0 the administrator
-    /// chooses one
+    /// The group, as an IPv4 or IPv6 address that is mapped to an MGID. With 0.0.0.0 the SA chooses
+    /// one
     #[arg(short = 'm', long, value_name = "IP", group = "group", value_parser = address)]
     address: Option<IpAddr>,
-    /// The group, as an MGID
+    /// The group, as an MGID. Unlike mckey's, it needs no -b
     #[arg(short = 'M', long, value_name = "MGID", group = "group", value_parser = mgid)]
     mgid: Option<Gid>,
     /// Send, instead of receiving
     #[arg(short, long)]
     pub sender: bool,
-    /// The port, by number or GID, and after a dot the partition: 2, or 1.8001 [default: port 1,
-    /// and the first partition in its table]
+    /// The port, by number or GID, and after a dot the partition's P_Key: 2, or 1.8001 [default:
+    /// port 1, and its first P_Key]
     #[arg(short, long, value_name = "PORT[.PKEY]", value_parser = binding)]
     bind: Option<Binding>,
-    /// How many QPs join
+    /// How many QPs join: up to 1024, or as many as the card can attach to one group
     #[arg(short, long, default_value_t = 1, value_parser = value_parser!(u32).range(1..=1024), allow_negative_numbers = true)]
     pub connections: u32,
-    /// The messages that each sends, or expects
+    /// The messages that each QP sends, or expects
     #[arg(short = 'C', long, default_value_t = 10, allow_negative_numbers = true)]
     pub count: u32,
-    /// Bytes in a message, at most the group's MTU
+    /// Bytes in a message, from 1 to the group's MTU. A receiver takes any size
     #[arg(short = 'S', long, default_value = "100", value_parser = crate::bench::size, allow_negative_numbers = true)]
     pub size: u64,
-    /// Whose groups: rdma_cm's (udp, 0x111) or IPoIB's (ipoib, 0x2)
+    /// rdma_cm's port space: udp or 0x111; or ipoib or 0x2, for IPoIB's groups, with its broadcast
+    /// group's Q_Key, MTU and rate
     #[arg(short, long, default_value = "udp", value_parser = port_space)]
     pub port_space: PortSpace,
-    /// Join as a send-only full member
+    /// Join as a send-only full member, instead of a full member
     #[arg(short = 'o', long)]
     pub send_only: bool,
     /// How long to wait for the port to go active, and for each message
     #[arg(long, value_name = "SECONDS", default_value = "30", value_parser = seconds, allow_negative_numbers = true)]
     pub wait: Duration,
-    /// How long a sender gives the manager to route the group [default: 3, or 0 on a private model]
+    /// How long a sender gives the SM to route the group [default: 3, or 0 on a private model]
     #[arg(long, value_name = "SECONDS", value_parser = seconds, allow_negative_numbers = true)]
     pub delay: Option<Duration>,
     #[command(flatten)]

@@ -37,8 +37,8 @@ pub struct Arguments {
     /// connectx3 if the host has no card]
     #[arg(short, long, conflicts_with = "model")]
     device: Option<String>,
-    /// Use a sinai, arbel, connectx2, connectx3 or connectx3pro on the model fabric
-    /// that your programs share
+    /// Use a sinai, arbel, connectx2, connectx3 or connectx3pro on the model fabric that your
+    /// programs share. This overrides UHCA_DEVICE
     #[arg(long, value_name = "CARD", value_parser = card)]
     model: Option<ModelCard>,
     /// Where that shared fabric is. Programs with another DIR do not meet [default: /tmp/uhca-UID]
@@ -47,10 +47,12 @@ pub struct Arguments {
     /// How long to wait for an active port once the card is open, which resets it
     #[arg(long, value_name = "SECONDS", env = WAIT, default_value = "30", value_parser = seconds, allow_negative_numbers = true)]
     wait: Duration,
-    /// When the program has ended, say what crossed the cards of all its processes
+    /// When the program has ended, say on stderr how many cards its processes opened, and the
+    /// packets and bytes that those sent and received
     #[arg(long, conflicts_with = "addresses")]
     traffic: bool,
-    /// The same, and fail unless they sent or received at least BYTES, such as 1M [default: 1]
+    /// As --traffic, and turn a success into status 1 unless at least BYTES, such as 64K, were sent
+    /// or received [default: 1]
     #[arg(long, value_name = "BYTES", num_args = 0..=1, require_equals = true, default_missing_value = "1", value_parser = traffic::least, conflicts_with = "addresses")]
     require_traffic: Option<u64>,
     /// Run nothing, and list the IP addresses of the subnet's ports

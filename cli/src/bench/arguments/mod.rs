@@ -28,11 +28,15 @@ const QUEUES: &str = "Queues";
 const HOST: &str = "This host";
 const OUTPUT: &str = "Output";
 
-// The long names are perftest's, as it spells them. As there, the last of a repeated flag counts.
+const AFTER_HELP: &str = "A flag that perftest has takes perftest's long name, and the last of a \
+    repeated flag counts. perftest's other flags, such as -R, -x and --reversed, are refused, with \
+    what to do instead. A default shrinks to what the card has room for; a value past that is \
+    refused, with the most that fits.";
+
 #[derive(clap::Args)]
-#[command(allow_negative_numbers = true, args_override_self = true)]
+#[command(allow_negative_numbers = true, args_override_self = true, after_help = AFTER_HELP)]
 pub struct Arguments {
-    /// What to measure
+    /// What to measure. The name of perftest's program, such as ib_write_bw, is taken too
     #[arg(ignore_case = true)]
     pub test: Test,
     /// Be the client of `uhca bench --listen`, or of perftest, on this host [default: run both ends]
@@ -52,13 +56,14 @@ pub struct Arguments {
     /// The server's TCP port. With 0 it takes a free one [default: 18515]
     #[arg(short, long, help_heading = WHERE)]
     port: Option<u16>,
-    /// A second card, for the far end [default: both ends are on one card]
+    /// A second card, for the far end. Both must be real cards, or `model` cards, or on the same
+    /// fabric:DIR [default: both ends are on one card]
     #[arg(long, value_name = "DEVICE", help_heading = WHERE)]
     pub peer: Option<DeviceName>,
     /// The card's port
     #[arg(short = 'i', long, value_name = "PORT", default_value_t = 1, help_heading = WHERE)]
     pub ib_port: u8,
-    /// Run a subnet manager on the first card's port, as `uhca sm` would
+    /// Run a subnet manager on the first card's port; it stands back if there is another
     #[arg(long, help_heading = WHERE)]
     pub sm: bool,
     /// Seconds to wait for a port to become active, for the peer to answer, or for any progress
@@ -68,7 +73,9 @@ pub struct Arguments {
     /// The transport [default: RC, or UD with -g]
     #[arg(short, long, ignore_case = true, value_name = "TRANSPORT", help_heading = WHAT)]
     connection: Option<Connection>,
-    /// Bytes in a message, such as 512, 64K or 1MiB [default: 64K for bandwidth, 2 for latency]
+    /// Bytes in a message, such as 512, 64K or 1MiB, where K, M and G are powers of two. The most
+    /// is the card's limit, or on UD the MTU [default: 64K for bandwidth, or on UD the MTU; 2 for
+    /// latency]
     #[arg(short, long, value_parser = size, help_heading = WHAT)]
     pub size: Option<u64>,
     /// Every power of two from 2 bytes to 8 MiB, or on UD to the MTU
@@ -77,13 +84,13 @@ pub struct Arguments {
     /// Messages of each size, on each QP [default: 1000, or 5000 for write-bw]
     #[arg(short = 'n', long, value_parser = value_parser!(u64).range(1..=u64::MAX), value_name = "COUNT", help_heading = WHAT)]
     pub iters: Option<u64>,
-    /// Send each size for this long instead
+    /// Send each size for this long, instead of -n
     #[arg(short = 'D', long, value_name = "SECONDS", value_parser = seconds, conflicts_with = "iters", help_heading = WHAT)]
     pub duration: Option<Duration>,
     /// Untimed messages before each size, on each QP [default: 128, or -n if that is less]
     #[arg(long, value_name = "COUNT", help_heading = WHAT)]
     pub warm_up: Option<u64>,
-    /// Send both ways at once, and add up the rates
+    /// For bandwidth, send both ways at once, and add up the rates
     #[arg(short, long, help_heading = WHAT)]
     pub bidirectional: bool,
     /// The MTU, from 256 to 4096 [default: the smaller of the two ports']
@@ -92,70 +99,77 @@ pub struct Arguments {
     /// The service level
     #[arg(short = 'S', long, default_value_t = 0, value_parser = value_parser!(u8).range(..=15), value_name = "LEVEL", help_heading = WHAT)]
     pub sl: u8,
-    /// Send to a multicast group
+    /// Send to a multicast group, on UD
     #[arg(short = 'g', long, conflicts_with = "bidirectional", help_heading = WHAT)]
     pub mcg: bool,
-    /// The server's group, as an IPv6 address or as 16 bytes with colons between them
+    /// The server's group, as an IPv6 address or as 16 bytes with colons between them. In send-lat
+    /// the client joins the next one
     #[arg(short = 'M', long = "MGID", default_value = "ff01:0:2:c985::", value_parser = mgid, requires = "mcg", help_heading = WHAT)]
     pub mgid: Gid,
 
-    /// QPs at each end
+    /// QPs at each end, for bandwidth. They share two CQs and one buffer
     #[arg(short, long, default_value_t = 1, value_parser = value_parser!(u32).range(1..), value_name = "COUNT", help_heading = QUEUES)]
     pub qp: u32,
-    /// Requests under way on each QP [default: 128, or 1 for latency]
+    /// Outstanding requests on each QP [default: 128, or 1 for latency]
     #[arg(short, long, value_parser = value_parser!(u32).range(1..), value_name = "DEPTH", help_heading = QUEUES)]
     pub tx_depth: Option<u32>,
-    /// Receives posted on each QP, or on the SRQ [default: 512, or up to 16000 for bandwidth on UC and UD]
+    /// Receives posted on each QP, or on the SRQ [default: 512; for bandwidth on UC and UD, 16000
+    /// shared out among the QPs if that is more]
     #[arg(short, long, value_parser = value_parser!(u32).range(1..), value_name = "DEPTH", help_heading = QUEUES)]
     pub rx_depth: Option<u32>,
-    /// Requests for each doorbell
+    /// Requests for each doorbell, for bandwidth
     #[arg(short = 'l', long = "post_list", alias = "post-list", default_value_t = 1, value_parser = value_parser!(u32).range(1..), value_name = "COUNT", help_heading = QUEUES)]
     pub post_list: u32,
-    /// Requests for each completion [default: 100, or -l, or 1 for a single size over 8K]
+    /// Requests for each completion, for bandwidth; cut to -t. It must divide -l, or be a multiple
+    /// of it [default: 100; -l if that is given; 1 for a single size over 8K]
     #[arg(short = 'Q', long, value_parser = value_parser!(u32).range(1..), value_name = "COUNT", help_heading = QUEUES)]
     pub cq_mod: Option<u32>,
-    /// Messages up to this size travel inside their request [default: 0; about 200 in a ping-pong]
+    /// Send messages up to this size inline [default: 0, but 220 in write-lat and 236 in send-lat
+    /// (188 on UD); with --blueflame those are 180, so that each request fits one push]
     #[arg(short = 'I', long = "inline_size", alias = "inline-size", value_name = "BYTES", value_parser = inline_size, help_heading = QUEUES)]
     pub inline_size: Option<u32>,
-    /// Reads or atomics in flight on each QP [default: the most that the card serves]
+    /// Outstanding reads or atomics on each QP [default: the most that both cards serve]
     #[arg(short, long, value_parser = value_parser!(u32).range(1..), value_name = "COUNT", help_heading = QUEUES)]
     pub outs: Option<u32>,
     /// On RC, wait 4.096 us times 2 to this power for an acknowledgement; with 0, for ever
     #[arg(short = 'u', long, default_value_t = 14, value_parser = value_parser!(u8).range(..=31), value_name = "EXPONENT", help_heading = QUEUES)]
     pub qp_timeout: u8,
-    /// Take receives from one shared queue
+    /// In tests of sends, take receives from one SRQ
     #[arg(long, help_heading = QUEUES)]
     pub use_srq: bool,
-    /// Sleep until a completion's interrupt instead of polling
+    /// Sleep until an interrupt whenever a poll finds nothing. Not in write-lat
     #[arg(short, long, help_heading = QUEUES)]
     pub events: bool,
-    /// On ConnectX, push each request to the card instead of ringing for it
+    /// On ConnectX, push each request to the card by BlueFlame, instead of ringing a doorbell
     #[arg(long, help_heading = QUEUES)]
     pub blueflame: bool,
 
     /// Measure on this CPU alone, and keep the driver's own thread off it
     #[arg(long, value_name = "NUMBER", help_heading = HOST)]
     pub cpu: Option<usize>,
-    /// Put the messages in huge pages of 2 MiB
+    /// Put the messages in huge pages of 2 MiB. Set some aside first, in /proc/sys/vm/nr_hugepages
     #[arg(long = "use_hugepages", alias = "use-hugepages", help_heading = HOST)]
     pub use_hugepages: bool,
-    /// Taken for perftest's sake: the clock does not depend on the CPU's frequency
+    /// Ignored, and taken for perftest's sake: the clock does not depend on the CPU's frequency
     #[arg(short = 'F', long = "CPU-freq", help_heading = HOST)]
     _cpu_freq: bool,
 
-    /// Show bandwidth in Gb/s instead of MiB/s
+    /// Show the table's bandwidths in Gb/s, which are decimal, instead of MiB/s
     #[arg(long = "report_gbits", alias = "report-gbits", help_heading = OUTPUT)]
     pub report_gbits: bool,
     /// Do not measure the peak
     #[arg(short = 'N', long = "noPeak", alias = "no-peak", help_heading = OUTPUT)]
     pub no_peak: bool,
-    /// Print one JSON object instead of the table
+    /// Print one JSON object instead of the table: the settings, and `results` with an object for
+    /// each size
     #[arg(long, help_heading = OUTPUT)]
     pub json: bool,
-    /// Print CSV instead of the table
+    /// Print CSV instead of the table, with the JSON's keys. Each size has a line, which repeats
+    /// the settings
     #[arg(long, conflicts_with = "json", help_heading = OUTPUT)]
     pub csv: bool,
-    /// Draw the sweep of -a, or one size's latencies, as SVG
+    /// Also draw the sweep of -a, or one size's latency percentiles, as SVG. FILE is replaced; one
+    /// that cannot be written is refused before the run
     #[arg(long, value_name = "FILE", help_heading = OUTPUT)]
     pub plot: Option<PathBuf>,
 }
