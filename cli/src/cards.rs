@@ -9,8 +9,8 @@ use uhca::model::{self, CardSpec, Fabric, Slot};
 use uhca::selftest::Subject;
 use uhca::{Device, DeviceInfo, DeviceName, Options, PciAddress};
 
-use crate::WrongCall;
 use crate::model_flags::ModelFlags;
+use crate::output::WrongCall;
 
 #[derive(clap::Args)]
 pub struct Choice {
@@ -114,13 +114,11 @@ impl Cards {
     }
 
     fn close(self) -> Result<()> {
-        self.peer
-            .into_iter()
-            .chain([self.own])
-            .try_for_each(|card| {
-                let name = label(card.info());
-                (card.close()).with_context(|| format!("{name} did not close cleanly"))
-            })
+        for card in self.peer.into_iter().chain([self.own]) {
+            let name = label(card.info());
+            (card.close()).with_context(|| format!("{name} did not close cleanly"))?;
+        }
+        Ok(())
     }
 }
 
@@ -130,10 +128,8 @@ pub fn with_unopened<T>(
     flags: &ModelFlags,
     job: impl FnOnce(Subject<'_>) -> Result<T>,
 ) -> Result<T> {
-    let (fabric, mut joined) = (
-        private_fabric(name, None, flags, Fabric::stepped)?,
-        Vec::new(),
-    );
+    let fabric = private_fabric(name, None, flags, Fabric::stepped)?;
+    let mut joined = Vec::new();
     let outcome = match (name, &fabric) {
         (DeviceName::Pci(address), _) => job(Subject::Card(*address)),
         (DeviceName::Model(card), Some(fabric)) => {
@@ -157,16 +153,13 @@ fn judge<T>(
     // Whatever else failed followed from that.
     let lost = joined.iter().try_for_each(|slot| slot.fabric().check());
     let outcome = lost.map_err(Into::into).and(outcome);
-    let saved = (flags.pcap).check(fabric.into_iter().try_for_each(Fabric::finish_capture));
+    let saved = flags.check_capture(fabric.into_iter().try_for_each(Fabric::finish_capture));
     let broken = fabric.into_iter().flat_map(Fabric::broken_rules);
     let broken = broken.chain(joined.iter().flat_map(|slot| slot.fabric().broken_rules()));
     let broken: String = broken.map(|rule| format!("\n  {rule}")).collect();
     if !broken.is_empty() {
-        let failure = outcome.err().map(|error| format!("{error:#}; "));
-        bail!(
-            "{}the driver broke the model's rules, which is a bug in uhca:{broken}",
-            failure.unwrap_or_default()
-        );
+        let failure = outcome.map_or_else(|error| format!("{error:#}; "), |_| String::new());
+        bail!("{failure}the driver broke the model's rules, which is a bug in uhca:{broken}");
     }
     outcome.and_then(|result| saved.map(|()| result))
 }
@@ -195,11 +188,10 @@ fn private_fabric(
         };
     }
     let fabric = flags.seed.into_iter().fold(make(), Fabric::with_seed);
-    flags
-        .faults(&cards)?
-        .into_iter()
-        .for_each(|fault| fabric.inject(fault));
-    flags.pcap.start(|file| fabric.start_capture(file))?;
+    for fault in flags.faults(&cards)? {
+        fabric.inject(fault);
+    }
+    flags.start_capture(|file| fabric.start_capture(file))?;
     Ok(Some(fabric))
 }
 

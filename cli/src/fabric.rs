@@ -1,17 +1,19 @@
 //! `uhca fabric`: a fabric for other processes and for QEMU, until a signal ends it.
 
-use std::io::{Write, stderr, stdout};
-use std::path::PathBuf;
+use std::fs::File;
+use std::io::{self, Read, Write, stderr, stdout};
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use serde_json::{Value, json};
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
-use uhca_hw_model::{CardSpec, Fabric, FabricServer, PortCounters, Slot, VfioUserServer};
+use uhca_hw_model::{CardSpec, Fabric, FabricServer, Manager, PortCounters};
+use uhca_hw_model::{Slot, Topology, VfioUserServer};
 
-use crate::layout::Layout;
 use crate::model_flags::ModelFlags;
+use crate::output::{WrongCall, remark};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -20,10 +22,16 @@ pub struct Arguments {
     dir: PathBuf,
     /// Serve a card to QEMU: sinai, arbel, connectx2, connectx3 or connectx3pro. Repeat for more;
     /// the n-th, from 0, is DIR/cardN.sock
-    #[arg(long, value_name = "CARD", value_parser = card)]
+    #[arg(long, value_name = "CARD", value_parser = crate::parse::model_card)]
     vfio_user: Vec<CardSpec>,
-    #[command(flatten)]
-    layout: Layout,
+    /// The subnet manager. builtin runs in the first switch, so it needs one. With none, ports stay
+    /// in INIT until `uhca sm` or opensm runs on a card [default: builtin, if there is a switch]
+    #[arg(long, value_enum, ignore_case = true)]
+    sm: Option<Sm>,
+    /// Build the switches and cables of this ibnetdiscover listing or ibsim net file. Cards take
+    /// its Ca places in order, the served ones first
+    #[arg(long, value_name = "FILE")]
+    topology: Option<PathBuf>,
     #[command(flatten)]
     model: ModelFlags,
     /// At the end, print broken rules, counters and last commands as one JSON object. `ready` then
@@ -32,92 +40,100 @@ pub struct Arguments {
     json: bool,
 }
 
-pub fn card(name: &str) -> Result<CardSpec, String> {
-    CardSpec::named(name).ok_or_else(|| {
-        let names: Vec<&str> = CardSpec::all().map(|card| card.name).collect();
-        format!(
-            "there is no such model card; choose from {}",
-            names.join(", ")
-        )
-    })
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Sm {
+    Builtin,
+    None,
 }
 
-pub fn run(arguments: Arguments) -> Result<ExitCode> {
-    let Arguments {
-        dir,
-        vfio_user,
-        layout,
-        model,
-        json,
-    } = arguments;
-    let (pcap, fabric) = (&model.pcap, layout.build(vfio_user.len())?);
+pub fn run(arguments: &Arguments) -> Result<ExitCode> {
+    let (dir, model, cards) = (&arguments.dir, &arguments.model, &arguments.vfio_user);
+    let fabric = build(arguments, cards.len())?;
     let fabric = model.seed.into_iter().fold(fabric, Fabric::with_seed);
-    model
-        .faults(&vfio_user)?
-        .into_iter()
-        .for_each(|fault| fabric.inject(fault));
+    for fault in model.faults(cards)? {
+        fabric.inject(fault);
+    }
     let mut signals = Signals::new([SIGINT, SIGTERM]).context("cannot catch signals")?;
-    let slots: Vec<Slot> = vfio_user
-        .into_iter()
-        .map(|card| fabric.add_card(card))
-        .collect();
+    let slots = Vec::from_iter(cards.iter().map(|card| fabric.add_card(card.clone())));
     // Before the capture: a second fabric must not replace the first one's file.
-    let members = FabricServer::listen(&fabric, &dir)
+    let fabric_server = FabricServer::listen(&fabric, dir)
         .with_context(|| format!("cannot run a fabric in {}", dir.display()))?;
-    pcap.start(|file| fabric.start_capture(file))?;
+    model.start_capture(|file| fabric.start_capture(file))?;
     let listen = |(index, slot): (usize, &Slot)| {
         let path = dir.join(format!("card{index}.sock"));
         VfioUserServer::listen(slot.clone(), &path)
             .with_context(|| format!("cannot serve a card at {}", path.display()))
     };
-    let servers: Vec<VfioUserServer> = slots
-        .iter()
-        .enumerate()
-        .map(listen)
-        .collect::<Result<_>>()?;
-    match json {
+    let card_servers: Result<Vec<_>> = slots.iter().enumerate().map(listen).collect();
+    let servers = (card_servers?, fabric_server);
+    match arguments.json {
         true => writeln!(stderr(), "ready")?,
         false => writeln!(stdout(), "ready")?,
     }
     signals.forever().next();
-    drop((servers, members));
+    drop(servers);
 
-    let broken: Vec<String> = fabric
-        .broken_rules()
-        .iter()
-        .map(ToString::to_string)
-        .collect();
-    if json {
-        let cards: Vec<Value> = slots.iter().map(report).collect();
-        writeln!(
-            stdout(),
-            "{}",
-            json!({ "cards": cards, "broken_rules": broken })
-        )?;
+    let broken = Vec::from_iter(fabric.broken_rules().iter().map(ToString::to_string));
+    if arguments.json {
+        let cards = Value::from_iter(slots.iter().map(card_json));
+        let report = json!({ "cards": cards, "broken_rules": broken });
+        writeln!(stdout(), "{report}")?;
     } else {
-        broken
-            .iter()
-            .try_for_each(|rule| writeln!(stdout(), "{rule}"))?;
+        for rule in &broken {
+            writeln!(stdout(), "{rule}")?;
+        }
     }
-    pcap.check(fabric.finish_capture())?;
-    Ok(if broken.is_empty() {
-        ExitCode::SUCCESS
-    } else {
-        ExitCode::FAILURE
-    })
+    model.check_capture(fabric.finish_capture())?;
+    Ok(u8::from(!broken.is_empty()).into())
 }
 
-fn report(slot: &Slot) -> Value {
+/// The live fabric of `--topology` and `--sm`, with places for at least this many `cards`.
+fn build(arguments: &Arguments, cards: usize) -> Result<Fabric> {
+    let topology = arguments
+        .topology
+        .as_deref()
+        .map(read_topology)
+        .transpose()?;
+    let topology = topology.unwrap_or_default();
+    if cards > topology.cards() {
+        bail!(WrongCall(format!(
+            "the topology has places for {} cards, not for the {cards} of --vfio-user",
+            topology.cards()
+        )));
+    }
+    let manager = match (arguments.sm, topology.switches().next()) {
+        (Some(Sm::None), _) => Manager::None,
+        (_, Some(_)) => Manager::BuiltIn,
+        (Some(Sm::Builtin), None) => bail!(WrongCall(
+            "the built-in manager runs in a switch, and the topology has none; give --sm none, \
+                 and run `uhca sm` or opensm on a card"
+                .into()
+        )),
+        (None, None) => {
+            remark("no switch, so no built-in manager: run `uhca sm` or opensm on a card");
+            Manager::None
+        }
+    };
+    Ok(Fabric::live_with(&topology, manager))
+}
+
+fn read_topology(path: &Path) -> Result<Topology, WrongCall> {
+    let wrong = |cause: String| WrongCall(format!("topology {}: {cause}", path.display()));
+    // One byte more than the limit is enough to be refused for it.
+    let limit = Topology::MAX_LISTING_BYTES as u64 + 1;
+    let listing = File::open(path).and_then(|file| io::read_to_string(file.take(limit)));
+    let listing =
+        listing.map_err(|error| wrong(format!("cannot read it as UTF-8 text: {error}")))?;
+    Topology::parse(&listing).map_err(|error| wrong(error.to_string()))
+}
+
+fn card_json(slot: &Slot) -> Value {
     let counters = slot.counters();
-    let commands: Vec<String> = slot
-        .last_commands()
-        .iter()
-        .map(ToString::to_string)
-        .collect();
+    let commands = Vec::from_iter(slot.last_commands().iter().map(ToString::to_string));
     json!({
         "card": slot.spec().name,
         "last_commands": commands,
-        "ports": (1..).map_while(|port| slot.port_counters(port)).map(port).collect::<Value>(),
+        "ports": (1..).map_while(|port| slot.port_counters(port)).map(port_json).collect::<Value>(),
         "counters": {
             "commands": counters.commands,
             "doorbells": counters.doorbells,
@@ -131,7 +147,7 @@ fn report(slot: &Slot) -> Value {
     })
 }
 
-fn port(counters: PortCounters) -> Value {
+fn port_json(counters: PortCounters) -> Value {
     json!({
         "sent_packets": counters.sent_packets,
         "sent_words": counters.sent_words,

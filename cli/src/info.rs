@@ -5,10 +5,11 @@ use std::time::Duration;
 
 use anyhow::Result;
 use serde_json::{Map, Value, json};
-use uhca::{Device, DeviceInfo, Error, Limits, Mtu, PcieLink, PcieRate, Port};
+use uhca::{Device, DeviceInfo, Error, Limits, Mtu, Port};
 
 use crate::cards::{self, Cards, Choice};
 use crate::model_flags::ModelFlags;
+use crate::{pcie, ports};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -24,20 +25,15 @@ pub struct Arguments {
 
 pub fn run(arguments: &Arguments) -> Result<String> {
     let verbose = arguments.verbose || arguments.json;
-    let (card, ports, warnings) = Cards::with(
-        &arguments.device,
-        None,
-        &crate::ports::options(Duration::ZERO),
-        &ModelFlags::default(),
-        |cards| {
+    let (options, model) = (ports::options(Duration::ZERO), ModelFlags::default());
+    let (card, ports, warnings) =
+        Cards::with(&arguments.device, None, &options, &model, |cards| {
             let card = cards.own.info().clone();
             let ports = (1..=card.ports).map(|number| port_facts(&cards.own, number, verbose));
             let ports: Vec<Vec<Fact>> = ports.collect::<Result<_>>()?;
-            let links = (1..=card.ports).filter_map(|number| cards.own.port(number).ok());
-            let warnings = pcie_warnings(card.pcie, &Vec::from_iter(links));
+            let warnings = pcie::warnings(card.pcie, &ports::infiniband(&cards.own));
             Ok((card, ports, warnings))
-        },
-    )?;
+        })?;
 
     if arguments.json {
         let mut report = Map::from_iter([("device".into(), cards::identity(&card))]);
@@ -60,72 +56,6 @@ pub fn run(arguments: &Arguments) -> Result<String> {
     }
     lines.extend(warnings.iter().map(|warning| format!("warning: {warning}")));
     Ok(lines.join("\n"))
-}
-
-/// What to say of a card that would move more data in another slot.
-pub fn slot_warning(link: Option<PcieLink>, ports: &[Port]) -> Option<String> {
-    let link = link.filter(|link| link.slot_is_ceiling(ports))?;
-    Some(format!(
-        "the slot, not the cable, is the ceiling: PCIe runs at {}, which carries {} Gb/s, and the \
-         card can do {}; move it to a faster or wider slot, and check that slot's speed in the \
-         firmware setup",
-        link.negotiated,
-        link.negotiated.data_mbps() / 1000,
-        link.possible
-    ))
-}
-
-/// What to say of a card whose reset has cost it the PCIe sizes that the host had set.
-pub fn sizes_warning(link: Option<PcieLink>) -> Option<String> {
-    let (sizes, host_sizes) = (link?.sizes?, link?.host_sizes?);
-    (sizes != host_sizes).then(|| {
-        format!(
-            "since its reset the card uses PCIe {sizes}, where the host had set {host_sizes}, which \
-             may cost bandwidth; run this as root, who alone can put them back, or boot with \
-             pci=pcie_bus_peer2peer, which gives every device small payloads and so allows long reads"
-        )
-    })
-}
-
-/// Both of those.
-pub fn pcie_warnings(link: Option<PcieLink>, ports: &[Port]) -> Vec<String> {
-    Vec::from_iter(
-        slot_warning(link, ports)
-            .into_iter()
-            .chain(sizes_warning(link)),
-    )
-}
-
-/// What JSON calls a link.
-pub fn pcie_json(link: Option<PcieLink>) -> Value {
-    let Some(link) = link else {
-        return Value::Null;
-    };
-    let rate =
-        |rate: PcieRate| json!({ "gt_per_s": f64::from(rate.lane_mts) / 1e3, "lanes": rate.lanes });
-    let mut json = json!({ "negotiated": rate(link.negotiated), "possible": rate(link.possible) });
-    if let Some(sizes) = link.sizes {
-        json["payload_bytes"] = sizes.payload_bytes.into();
-        json["read_bytes"] = sizes.read_bytes.into();
-    }
-    json
-}
-
-/// What text calls it.
-pub fn pcie_text(link: Option<PcieLink>) -> String {
-    match link {
-        None => "unknown".into(),
-        Some(link) if link.negotiated == link.possible => link.negotiated.to_string(),
-        Some(link) => format!("{} (of {})", link.negotiated, link.possible),
-    }
-}
-
-/// The same, with the sizes of a card that is open.
-pub fn pcie_details(link: Option<PcieLink>) -> String {
-    match link.and_then(|link| link.sizes) {
-        Some(sizes) => format!("{}, {sizes}", pcie_text(link)),
-        None => pcie_text(link),
-    }
 }
 
 /// One fact, as a person and as a program reads it.
@@ -172,9 +102,7 @@ fn object(facts: Vec<Fact>) -> Map<String, Value> {
 
 fn card_facts(card: &DeviceInfo) -> Vec<Fact> {
     let (vendor, revision) = (card.vendor_id, card.revision);
-    let node = card
-        .numa_node
-        .map_or("unknown".into(), |node| node.to_string());
+    let node = (card.numa_node).map_or("unknown".into(), |node| node.to_string());
     vec![
         Fact::new("transport", "InfiniBand (0)", "InfiniBand"),
         Fact::text("fw_ver", &card.firmware),
@@ -185,7 +113,7 @@ fn card_facts(card: &DeviceInfo) -> Vec<Fact> {
         Fact::new("hw_ver", format!("{revision:#X}"), revision),
         Fact::text("board_id", &card.board_id),
         Fact::new("numa_node", node, card.numa_node),
-        Fact::new("pcie_link", pcie_text(card.pcie), pcie_json(card.pcie)),
+        Fact::new("pcie_link", pcie::text(card.pcie), pcie::json(card.pcie)),
         Fact::plain("phys_port_cnt", card.ports),
     ]
 }
@@ -248,21 +176,8 @@ fn subnet_facts(port: &Port) -> [Fact; 8] {
     ]
 }
 
-pub fn physical_state(port: &Port) -> &'static str {
-    match port.physical_state {
-        1 => "SLEEP",
-        2 => "POLLING",
-        3 => "DISABLED",
-        4 => "PORT_CONFIGURATION_TRAINING",
-        5 => "LINK_UP",
-        6 => "LINK_ERROR_RECOVERY",
-        7 => "PHY_TEST",
-        _ => "UNKNOWN",
-    }
-}
-
 fn link_facts(port: &Port) -> [Fact; 8] {
-    let (state, code) = (physical_state(port), port.physical_state);
+    let (state, code) = (ports::physical_state(port), port.physical_state);
     let (mask, gbps) = (port.capabilities, f64::from(port.lane_mbps) / 1e3);
     [
         Fact::new("port_cap_flags", format!("{mask:#010x}"), mask),
@@ -288,11 +203,7 @@ mod tests {
         let mut spec = CardSpec::named("connectx3").unwrap();
         (spec.ports[0].ethernet, spec.ports[0].infiniband) = (true, false);
         let device = model::open(&Fabric::stepped().add_card(spec), &Default::default())?;
-        let port = |number| {
-            port_facts(&device, number, true)
-                .map(object)
-                .map(Value::from)
-        };
+        let port = |number| port_facts(&device, number, true).map(|port| Value::from(object(port)));
         assert_eq!(port(1)?, json!({ "port": 1, "link_layer": "Ethernet" }));
         assert_eq!(port(2)?["link_layer"], "InfiniBand");
         Ok(())

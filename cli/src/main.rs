@@ -1,16 +1,16 @@
 //! The `uhca` command.
 
 mod bench;
-mod bytes;
 mod cards;
 mod fabric;
 mod host;
 mod info;
-mod layout;
 mod manuals;
 mod mcast;
 mod model_flags;
-mod pcap;
+mod output;
+mod parse;
+mod pcie;
 mod ports;
 mod run;
 mod save;
@@ -18,11 +18,11 @@ mod selftest;
 mod signals;
 mod sm;
 
-use std::io::{ErrorKind, Write, stderr, stdout};
 use std::process::ExitCode;
 
-use anyhow::{Context, Result};
 use clap::{CommandFactory, Parser, Subcommand};
+
+use output::{WrongCall, print, remark};
 
 /// A userspace driver for Mellanox InfiniHost and ConnectX cards, and a model of them.
 #[derive(Parser)]
@@ -64,15 +64,6 @@ enum Command {
     ManPages(manuals::ManPages),
 }
 
-/// A call that asks for what cannot be. It exits as the mistakes that clap finds do.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-struct WrongCall(String);
-
-impl WrongCall {
-    const STATUS: u8 = 2;
-}
-
 fn main() -> ExitCode {
     let parsed = Arguments::try_parse().map_err(bench::with_advice);
     let command = parsed.unwrap_or_else(|error| error.exit()).command;
@@ -85,7 +76,7 @@ fn main() -> ExitCode {
         Command::Bench(arguments) => bench::run(&arguments),
         Command::Sm(arguments) => sm::run(&arguments),
         Command::Mcast(arguments) => mcast::run(&arguments),
-        Command::Fabric(arguments) => fabric::run(arguments),
+        Command::Fabric(arguments) => fabric::run(&arguments),
         Command::Run(arguments) => run::run(arguments),
         Command::SharedFabric(arguments) => run::shared::serve(&arguments),
         Command::List(arguments) => print(host::list::run(&arguments)),
@@ -106,20 +97,4 @@ fn main() -> ExitCode {
             ExitCode::FAILURE
         }
     })
-}
-
-/// Prints a command's whole report, which it has only once nothing can fail any more.
-fn print(report: String) -> Result<ExitCode> {
-    match writeln!(stdout(), "{report}") {
-        // A reader such as `head` has seen enough.
-        Err(error) if error.kind() == ErrorKind::BrokenPipe => {}
-        written => written.context("cannot write the report")?,
-    }
-    Ok(ExitCode::SUCCESS)
-}
-
-/// Tells the user of progress or a failure.
-fn remark(text: &str) {
-    // One write, as many commands may share a log. With stderr gone there is nobody left to tell.
-    let _ = stderr().write_all(format!("uhca: {text}\n").as_bytes());
 }

@@ -1,15 +1,20 @@
 //! The flags that only a model fabric can honour: a capture, a seed and faults.
 
-use anyhow::{Result, bail};
+use std::fs::File;
+use std::io::{self, BufWriter};
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, bail};
 use uhca_hw_model::{CardSpec, FaultSpec};
 
-use crate::WrongCall;
-use crate::pcap::Pcap;
+use crate::output::WrongCall;
 
 #[derive(clap::Args, Default)]
 pub struct ModelFlags {
-    #[command(flatten)]
-    pub pcap: Pcap,
+    /// Save the model's packets for Wireshark, which slows the run. FILE is replaced, and is
+    /// complete once the command has ended
+    #[arg(long, value_name = "FILE")]
+    pcap: Option<PathBuf>,
     /// Seed every card on the model fabric, so that it fetches as early, and completes as late, as
     /// silicon may
     #[arg(long, value_name = "N")]
@@ -25,22 +30,17 @@ impl ModelFlags {
     /// The first of them that was given.
     pub fn given(&self) -> Option<&'static str> {
         let flags = [
-            ("--pcap", self.pcap.path.is_some()),
+            ("--pcap", self.pcap.is_some()),
             ("--seed", self.seed.is_some()),
             ("--fault", !self.faults.is_empty()),
         ];
-        flags
-            .into_iter()
-            .find_map(|(flag, given)| given.then_some(flag))
+        Some(flags.into_iter().find(|&(_, given)| given)?.0)
     }
 
     /// The faults, once each is known to be for something that `cards` have.
     pub fn faults(&self, cards: &[CardSpec]) -> Result<Vec<FaultSpec>> {
-        for (fault, number) in self
-            .faults
-            .iter()
-            .filter_map(|fault| Some((fault, fault.card()?)))
-        {
+        for fault in &self.faults {
+            let Some(number) = fault.card() else { continue };
             let Some(card) = cards.get(number) else {
                 let count = cards.len();
                 bail!(WrongCall(format!(
@@ -55,5 +55,21 @@ impl ModelFlags {
             }
         }
         Ok(self.faults.clone())
+    }
+
+    /// Creates the file of `--pcap`, if that was given, and passes it to `start`.
+    pub fn start_capture(
+        &self,
+        start: impl FnOnce(BufWriter<File>) -> io::Result<()>,
+    ) -> Result<()> {
+        let create = |path| File::create(path).map(BufWriter::new).and_then(start);
+        self.check_capture(self.pcap.as_ref().map_or(Ok(()), create))
+    }
+
+    /// Names the file of `--pcap` in a failure to write it.
+    pub fn check_capture(&self, written: io::Result<()>) -> Result<()> {
+        let path = self.pcap.clone().unwrap_or_default();
+        let advice = "give --pcap a place that you can write, with room";
+        written.with_context(|| format!("cannot write {}; {advice}", path.display()))
     }
 }

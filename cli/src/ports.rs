@@ -6,9 +6,8 @@ use anyhow::{Result, anyhow};
 use uhca::{Device, Error, Options, Port};
 
 use crate::cards::label;
-use crate::info::physical_state;
+use crate::output::{WrongCall, remark};
 use crate::signals::SLICE;
-use crate::{WrongCall, remark};
 
 /// A wait that is shorter than this is not worth a word.
 const QUIET: Duration = Duration::from_secs(3);
@@ -19,21 +18,6 @@ const MANAGER_TIME: Duration = Duration::from_secs(1);
 /// How to open a card for a command that will then wait up to `patience` for its port.
 pub fn options(patience: Duration) -> Options {
     Options::default().manager_wait(Some(MANAGER_TIME.saturating_sub(patience)))
-}
-
-/// Reads the value of a `--wait`.
-pub fn seconds(text: &str) -> Result<Duration, &'static str> {
-    const DAY: f64 = 86_400.0;
-    let count = text
-        .trim()
-        .trim_end_matches(['s', 'S'])
-        .trim_end()
-        .parse()
-        .ok();
-    count
-        .filter(|count| (0.0..=DAY).contains(count))
-        .map(Duration::from_secs_f64)
-        .ok_or("give a number of seconds up to 86400, such as 0.5")
 }
 
 /// Waits until a port is active. `without_manager` is what to do if it stays in INIT.
@@ -81,6 +65,24 @@ pub fn wait_unless(
         outcome = wait(patience - QUIET)?;
     }
     outcome.map_err(|why| anyhow!("{name} is not active after {patience:?}: {why}"))
+}
+
+/// The card's ports, but for those that are set to Ethernet.
+pub fn infiniband(card: &Device) -> Vec<Port> {
+    Vec::from_iter((1..=card.info().ports).filter_map(|number| card.port(number).ok()))
+}
+
+pub fn physical_state(port: &Port) -> &'static str {
+    match port.physical_state {
+        1 => "SLEEP",
+        2 => "POLLING",
+        3 => "DISABLED",
+        4 => "PORT_CONFIGURATION_TRAINING",
+        5 => "LINK_UP",
+        6 => "LINK_ERROR_RECOVERY",
+        7 => "PHY_TEST",
+        _ => "UNKNOWN",
+    }
 }
 
 pub fn why_down(port: &Port) -> &'static str {

@@ -11,7 +11,8 @@ use uhca::{DeviceName, Error};
 
 use crate::cards::{self, Choice};
 use crate::model_flags::ModelFlags;
-use crate::{WrongCall, print, remark, save};
+use crate::output::{WrongCall, print, remark};
+use crate::save;
 
 #[derive(clap::Args)]
 pub struct Arguments {

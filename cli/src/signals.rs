@@ -33,4 +33,8 @@ impl Signals {
         let later = later.take_while(|_| !self.is_interrupted());
         std::iter::once(Duration::ZERO).chain(later.map(|left| left.min(SLICE)))
     }
+
+    pub fn sleep(&self, time: Duration) {
+        self.slices(time).for_each(std::thread::sleep);
+    }
 }

@@ -4,24 +4,23 @@ use std::process::ExitCode;
 use std::sync::mpsc::sync_channel;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use clap::value_parser;
 use serde_json::{Value, json};
-use signal_hook::consts::{SIGINT, SIGTERM};
-use signal_hook::iterator::Signals;
 use uhca::subnet::{Event, Options, Role};
-use uhca::{Device, Error, SmRole};
+use uhca::{Device, Error, Guid, Lid, SmRole};
 
 use crate::cards::{Cards, Choice, identity, label};
 use crate::model_flags::ModelFlags;
-use crate::{ports, print, remark};
+use crate::output::{print, remark};
+use crate::ports;
+use crate::signals::{SLICE, Signals};
 
 /// As in opensm.
 pub const SWEEP_SECONDS: u32 = 10;
 /// The events that wait for a slow reader. The subnet does not wait: later ones go untold.
 const UNTOLD: usize = 4096;
-/// How soon a signal is noticed, and how soon a card's failure or a link's loss.
-const LISTEN: Duration = Duration::from_millis(50);
+/// How often the port is queried, to notice a card's failure or a link's loss.
 const LOOK: Duration = Duration::from_secs(1);
 
 #[derive(clap::Args)]
@@ -29,13 +28,8 @@ pub struct Arguments {
     #[command(flatten)]
     device: Choice,
     /// The port whose subnet it manages
-    #[arg(
-        short = 'i',
-        long,
-        visible_alias = "port",
-        value_name = "PORT",
-        default_value_t = 1
-    )]
+    #[arg(short, long, visible_alias = "port", value_name = "PORT")]
+    #[arg(default_value_t = 1)]
     ib_port: u8,
     /// Seconds between sweeps of the subnet; 0 relies on traps alone
     #[arg(short, long, value_name = "SECONDS", default_value_t = SWEEP_SECONDS)]
@@ -61,33 +55,28 @@ pub fn start(
 }
 
 pub fn run(arguments: &Arguments) -> Result<ExitCode> {
-    let mut signals = Signals::new([SIGINT, SIGTERM]).context("cannot catch signals")?;
+    let signals = Signals::catch()?;
     let Arguments { device, model, .. } = arguments;
     let options = ports::options(Duration::ZERO);
     Cards::with(device, None, &options, model, |cards| {
-        manage(arguments, &cards.own, &mut signals)
+        manage(arguments, &cards.own, &signals)
     })?;
     Ok(ExitCode::SUCCESS)
 }
 
-fn manage(arguments: &Arguments, card: &Device, signals: &mut Signals) -> Result<()> {
+fn manage(arguments: &Arguments, card: &Device, signals: &Signals) -> Result<()> {
     let number = arguments.ib_port;
     let (sender, events) = sync_channel(UNTOLD);
     let _role = start(card, number, arguments.sweep, move |event| {
         _ = sender.try_send(event)
     })?;
-    let say = |text: String, object: Value| {
-        print(if arguments.json {
-            object.to_string()
-        } else {
-            text
-        })
+    let say = |text: String, object: Value| match arguments.json {
+        true => print(object.to_string()),
+        false => print(text),
     };
 
-    let (name, guid) = (
-        format!("port {number} of {}", label(card.info())),
-        card.port(number)?.guid,
-    );
+    let name = format!("port {number} of {}", label(card.info()));
+    let guid = card.port(number)?.guid;
     let notice = arguments.device.model_notice(card.info());
     let notice = notice.map(|line| format!("{line}\n")).unwrap_or_default();
     say(
@@ -98,8 +87,8 @@ fn manage(arguments: &Arguments, card: &Device, signals: &mut Signals) -> Result
         }),
     )?;
     let (mut looked, mut had_link) = (Instant::now(), true);
-    while signals.pending().next().is_none() {
-        if let Ok(event) = events.recv_timeout(LISTEN) {
+    while !signals.is_interrupted() {
+        if let Ok(event) = events.recv_timeout(SLICE) {
             say(event.to_string(), object(event))?;
         }
         if looked.elapsed() >= LOOK {
@@ -119,7 +108,7 @@ fn manage(arguments: &Arguments, card: &Device, signals: &mut Signals) -> Result
 }
 
 fn object(event: Event) -> Value {
-    let at = |event: &str, guid: uhca::Guid, lid: uhca::Lid| json!({ "event": event, "guid": guid.to_string(), "lid": lid.0 });
+    let at = |event: &str, guid: Guid, Lid(lid)| json!({ "event": event, "guid": guid.to_string(), "lid": lid });
     match event {
         Event::Became(Role::Discovering) => json!({ "event": "discovering" }),
         Event::Became(Role::Master) => json!({ "event": "master" }),

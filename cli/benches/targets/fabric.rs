@@ -10,21 +10,15 @@ use serde_json::json;
 use uhca::PortState;
 use uhca::model::{Fabric, Manager, Topology};
 
-use crate::{Figure, Target, stdout_of};
+use crate::figure::Figure;
+use crate::programs::stdout_of;
 
 pub fn time(card: &'static str) -> Result<Vec<Figure>> {
     let report = stdout_of(Command::new(current_exe()?).args(["fat-tree", card]))?;
     let [seconds, mib]: [f64; 2] = serde_json::from_slice(&report)?;
-    let figure = |name: &str, value, unit, limit| Figure {
-        card,
-        name: format!("256 nodes up, {name}"),
-        value,
-        unit,
-        target: Some(Target::Below(limit)),
-    };
     Ok(vec![
-        figure("wall time", seconds, "s", 10.0),
-        figure("peak RSS", mib, "MiB", 4096.0),
+        Figure::new(card, "256 nodes up, wall time", seconds, "s").below(10.0),
+        Figure::new(card, "256 nodes up, peak RSS", mib, "MiB").below(4096.0),
     ])
 }
 

@@ -11,11 +11,11 @@ pub struct Figure {
     pub name: String,
     pub value: f64,
     pub unit: &'static str,
-    pub target: Option<Target>,
+    target: Option<Target>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Target {
+enum Target {
     Below(f64),
     AtMost(f64),
     AtLeast(f64),
@@ -45,6 +45,11 @@ impl Figure {
             unit,
             target: None,
         }
+    }
+
+    pub fn below(self, limit: f64) -> Self {
+        let target = Some(Target::Below(limit));
+        Self { target, ..self }
     }
 
     pub fn at_most(self, limit: f64) -> Self {
@@ -98,10 +103,8 @@ pub fn markdown<const N: usize>(mut rows: Vec<[String; N]>) -> String {
     rows.insert(1, widths.map(|width| "-".repeat(width)));
     let line = |row: &[String; N]| {
         let cells = row.iter().zip(widths);
-        let cells: String = cells
-            .map(|(cell, width)| format!(" {cell:width$} |"))
-            .collect();
-        format!("|{cells}\n")
+        let cells = cells.map(|(cell, width)| format!(" {cell:width$} |"));
+        format!("|{}\n", String::from_iter(cells))
     };
     rows.iter().map(line).collect()
 }
@@ -115,15 +118,9 @@ fn row(figures: &[&Figure]) -> [String; 6] {
     let targets = figures.iter().filter_map(|figure| figure.target);
     let mut targets: Vec<_> = targets.map(|target| target.to_string()).collect();
     targets.dedup();
-    let Figure { name, unit, .. } = figures[0];
-    [
-        name.clone(),
-        first,
-        second,
-        unit.to_string(),
-        targets.join(", "),
-        verdict(figures),
-    ]
+    let (name, unit) = (figures[0].name.clone(), figures[0].unit.into());
+    let (targets, met) = (targets.join(", "), verdict(figures));
+    [name, first, second, unit, targets, met]
 }
 
 /// Whether all met their targets, if any has one.

@@ -15,8 +15,7 @@ use std::ops::Range;
 use anyhow::{Result, ensure};
 use clap::{Args, Parser, Subcommand};
 
-use figure::{Figure, Target};
-use programs::stdout_of;
+use figure::Figure;
 
 /// One card of each family.
 const CARDS: [&str; 2] = ["sinai", "connectx3"];

@@ -9,8 +9,8 @@ use anyhow::Result;
 use nix::sys::resource::{UsageWho, getrusage};
 use serde_json::json;
 
-use crate::programs::{MIB, in_turn, result_of, udp_latency, uhca};
-use crate::{Figure, stdout_of};
+use crate::figure::Figure;
+use crate::programs::{MIB, in_turn, result_of, stdout_of, udp_latency, uhca};
 
 const COPIES: usize = 2000;
 /// What a real ConnectX-3 sends of 8-byte writes, in millions a second.
@@ -19,12 +19,8 @@ const CONNECTX3_RATE: f64 = 7.8;
 pub fn time(card: &'static str) -> Result<Vec<Figure>> {
     let bench =
         |words: &str, field| result_of(&mut uhca(&format!("bench {words} -d model:{card}")), field);
-    let [copied, written] = in_turn(
-        f64::max,
-        [&|| Ok(memcpy()), &|| {
-            bench(&format!("write-bw -s {MIB} -n {COPIES}"), "mib_per_s")
-        }],
-    )?;
+    let write_bw = || bench(&format!("write-bw -s {MIB} -n {COPIES}"), "mib_per_s");
+    let [copied, written] = in_turn(f64::max, [&|| Ok(memcpy()), &write_bw])?;
     let [listed, one_qp, many_qps] = in_turn(
         f64::max,
         [
@@ -33,12 +29,8 @@ pub fn time(card: &'static str) -> Result<Vec<Figure>> {
             &|| bench("write-bw -s 8 -q 1000 -n 500", "mpps"),
         ],
     )?;
-    let [udp, sent] = in_turn(
-        f64::min,
-        [&udp_latency, &|| {
-            bench("send-lat -s 64 -n 100000", "mean_us")
-        }],
-    )?;
+    let send_lat = || bench("send-lat -s 64 -n 100000", "mean_us");
+    let [udp, sent] = in_turn(f64::min, [&udp_latency, &send_lat])?;
     let startup = stdout_of(Command::new(env::current_exe()?).args(["startup", card]))?;
     let (millis, mib): (f64, f64) = serde_json::from_slice(&startup)?;
 

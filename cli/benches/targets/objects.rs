@@ -2,12 +2,12 @@
 
 use std::time::Instant;
 
-use anyhow::{Context, Result};
-use uhca::model::{self, CardSpec, Fabric};
-use uhca::{Access, Cq, Mr, Options, Pd, Qp, QpOptions};
+use anyhow::Result;
+use uhca::model::Fabric;
+use uhca::{Access, Cq, Mr, Pd, Qp, QpOptions};
 
+use crate::figure::Figure;
 use crate::programs::in_turn;
-use crate::{Figure, Target};
 
 pub fn time(card: &'static str) -> Result<Vec<Figure>> {
     let options = QpOptions::default().send_depth(16).receive_depth(16);
@@ -26,28 +26,15 @@ fn compare<T>(
     count: usize,
     make: impl Fn(&Pd, &Cq) -> uhca::Result<T>,
 ) -> Result<[Figure; 3]> {
-    let [few, many] = in_turn(
-        f64::min,
-        [&|| micros_each(card, count / 10, &make), &|| {
-            micros_each(card, count, &make)
-        }],
-    )?;
-    let figure = |name: String, value, unit, target| Figure {
-        card,
-        name,
-        value,
-        unit,
-        target,
-    };
+    let tenth = count / 10;
+    let of_few = || micros_each(card, tenth, &make);
+    let of_many = || micros_each(card, count, &make);
+    let [few, many] = in_turn(f64::min, [&of_few, &of_many])?;
+    let figure = |name, value, unit| Figure::new(card, name, value, unit);
     Ok([
-        figure(format!("{object}, one of {}", count / 10), few, "us", None),
-        figure(format!("{object}, one of {count}"), many, "us", None),
-        figure(
-            format!("{object}, many over few"),
-            many / few,
-            "times",
-            Some(Target::Below(2.0)),
-        ),
+        figure(format!("{object}, one of {tenth}"), few, "us"),
+        figure(format!("{object}, one of {count}"), many, "us"),
+        figure(format!("{object}, many over few"), many / few, "times").below(2.0),
     ])
 }
 
@@ -57,8 +44,7 @@ fn micros_each<T>(
     count: usize,
     make: impl Fn(&Pd, &Cq) -> uhca::Result<T>,
 ) -> Result<f64> {
-    let slot = Fabric::stepped().add_card(CardSpec::named(card).context("no such card")?);
-    let device = model::open(&slot, &Options::default())?;
+    let device = Fabric::stepped().open(card)?;
     let (pd, cq) = (device.create_pd()?, device.create_cq(16)?);
     let start = Instant::now();
     let objects: uhca::Result<Vec<T>> = (0..count).map(|_| make(&pd, &cq)).collect();

@@ -7,7 +7,7 @@ use std::{fs, thread};
 use anyhow::{Context, Result};
 use uhca::Device;
 
-use crate::Figure;
+use crate::figure::Figure;
 use crate::programs::{
     Background, End, UHCA, await_line, in_turn, result_of, tcp_bandwidth, udp_latency, uhca,
 };
@@ -28,18 +28,10 @@ pub fn time(card: &'static str) -> Result<Vec<Figure>> {
     let [joined, both_cards] = idle_cpu([fabric.0.id(), process::id()])?;
     drop(cards);
 
-    let [udp, sent] = in_turn(
-        f64::min,
-        [&udp_latency, &|| {
-            between(&device, "send-lat -s 64 -n 50000", "mean_us")
-        }],
-    )?;
-    let [tcp, written] = in_turn(
-        f64::max,
-        [&tcp_bandwidth, &|| {
-            between(&device, "write-bw -s 65536 -n 20000", "mib_per_s")
-        }],
-    )?;
+    let send_lat = || between(&device, "send-lat -s 64 -n 50000", "mean_us");
+    let [udp, sent] = in_turn(f64::min, [&udp_latency, &send_lat])?;
+    let write_bw = || between(&device, "write-bw -s 65536 -n 20000", "mib_per_s");
+    let [tcp, written] = in_turn(f64::max, [&tcp_bandwidth, &write_bw])?;
 
     let figure = |name, value, unit| Figure::new(card, name, value, unit);
     Ok(vec![
@@ -72,12 +64,7 @@ fn between(device: &str, words: &str, field: &str) -> Result<f64> {
 
 /// The microseconds of CPU that each process uses in a second, once it has been left alone.
 fn idle_cpu<const N: usize>(processes: [u32; N]) -> Result<[f64; N]> {
-    let used = || {
-        processes
-            .into_iter()
-            .map(cpu_time)
-            .collect::<Result<Vec<_>>>()
-    };
+    let used = || -> Result<Vec<_>> { processes.into_iter().map(cpu_time).collect() };
     thread::sleep(SETTLING);
     let before = used()?;
     thread::sleep(IDLE);

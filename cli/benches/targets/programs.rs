@@ -75,9 +75,7 @@ impl End {
     pub fn command(self, program: &str, words: &str) -> Result<Command> {
         let allowed = sched_getaffinity(None)?;
         let mut cpus = (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu));
-        let cpu = cpus
-            .nth(self as usize)
-            .context("this needs two processors")?;
+        let cpu = (cpus.nth(self as usize)).context("this needs two processors")?;
         let mut command = Command::new("taskset");
         command.args(["-c", &cpu.to_string(), program]);
         command.args(words.split(' '));

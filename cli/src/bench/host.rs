@@ -3,14 +3,12 @@
 use anyhow::{Context, Result, ensure};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
-use crate::WrongCall;
+use crate::output::WrongCall;
 
 /// Refuses a CPU that this process may not run on.
 pub fn check_cpu(cpu: usize) -> Result<()> {
     let allowed = sched_getaffinity(None).context("cannot learn this process's CPUs")?;
-    let allowed: Vec<_> = (0..CpuSet::MAX_CPU)
-        .filter(|&cpu| allowed.is_set(cpu))
-        .collect();
+    let allowed = Vec::from_iter((0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)));
     ensure!(
         allowed.contains(&cpu),
         WrongCall(format!(

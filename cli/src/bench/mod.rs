@@ -24,7 +24,7 @@ use anyhow::{Context, Result};
 use uhca::subnet::{Event, Role};
 use uhca::{Rc, SmRole, Uc, Ud};
 
-pub use arguments::{Arguments, size, with_advice};
+pub use arguments::{Arguments, with_advice};
 use clock::Clock;
 use end::verb::{FetchAdd, Read, Send, Write};
 use end::{Opener, open};
@@ -36,9 +36,10 @@ use session::{Session, Watch};
 use test::{Connection, Operation, Side};
 
 use crate::cards::Cards;
-use crate::info::pcie_warnings;
+use crate::output::{WrongCall, print, remark};
+use crate::pcie;
 use crate::signals::Signals;
-use crate::{WrongCall, print, remark, save, sm};
+use crate::{save, sm};
 
 /// How long a test that is ending waits for what is still on its way.
 const WINDING_DOWN: Duration = Duration::from_secs(3);
@@ -64,10 +65,8 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     arguments.check()?;
     let opener = opener_for(arguments)?;
     arguments.cpu.map(host::check_cpu).transpose()?;
-    let listener = arguments
-        .listen
-        .then(|| peer::listen(arguments))
-        .transpose()?;
+    let listener = arguments.listen.then(|| peer::listen(arguments));
+    let listener = listener.transpose()?;
     let signals = Signals::catch()?;
     let output = Cards::with(
         &arguments.device,
@@ -102,7 +101,7 @@ fn test_on(
 ) -> Result<Output> {
     let _role = arguments.sm.then(|| manage(arguments, cards)).transpose()?;
     let (card, mut plan) = (cards.own.info(), Plan::new(arguments, cards, &signals)?);
-    for warning in pcie_warnings(card.pcie, &[plan.port]) {
+    for warning in pcie::warnings(card.pcie, &[plan.port]) {
         remark(&warning);
     }
     let peer = Peer::meet(arguments, listener, &mut plan, &signals)?;
@@ -146,10 +145,7 @@ fn measure(
         _ if arguments.listen => &[Side::Server],
         _ => &[Side::Client],
     };
-    let ends = sides
-        .iter()
-        .zip(cards.ends())
-        .map(|(&side, card)| open(plan, side, card));
+    let ends = std::iter::zip(sides, cards.ends()).map(|(&side, card)| open(plan, side, card));
     let mut rows = Vec::new();
     let outcome = ends.collect::<Result<_>>().and_then(|ends| {
         Session {
@@ -170,10 +166,7 @@ fn measure(
 /// Runs a manager that speaks only of what may spoil the run, or makes it needless.
 fn manage(arguments: &Arguments, cards: &Cards) -> Result<SmRole> {
     sm::start(&cards.own, arguments.ib_port, sm::SWEEP_SECONDS, |event| {
-        if matches!(
-            event,
-            Event::Became(Role::StandingBack(_)) | Event::LeftOut(..)
-        ) {
+        if let Event::Became(Role::StandingBack(_)) | Event::LeftOut(..) = event {
             remark(&format!("--sm: {event}"));
         }
     })

@@ -8,7 +8,7 @@ use uhca::PciAddress;
 use super::action::{Action, User};
 use super::handover::Handover;
 use super::{Host, LOCKED_MIB, memlock_remedy};
-use crate::WrongCall;
+use crate::output::WrongCall;
 
 /// Taking a card from its driver is never a default, so `UHCA_DEVICE` is not read.
 #[derive(clap::Args)]
@@ -59,16 +59,10 @@ pub fn unbind(arguments: &Unbind) -> Result<String> {
 
 fn find_user(name: &str) -> Result<User> {
     let found = unistd::User::from_name(name.trim()).context("cannot read the list of users")?;
-    let unknown = || {
-        WrongCall(format!(
-            "there is no user {name:?}; `id -un` gives your own name"
-        ))
-    };
-    let unistd::User { name, uid, .. } = found.ok_or_else(unknown)?;
-    Ok(User {
-        name,
-        id: uid.as_raw(),
-    })
+    let unknown = format!("there is no user {name:?}; `id -un` gives your own name");
+    let user = found.ok_or(WrongCall(unknown))?;
+    let (name, id) = (user.name, user.uid.as_raw());
+    Ok(User { name, id })
 }
 
 fn hand_over(
@@ -76,23 +70,19 @@ fn hand_over(
     user: Option<&User>,
     job: impl FnOnce(&mut Handover) -> Result<()>,
 ) -> Result<String> {
-    let Unbind {
-        card,
-        dry_run,
-        json,
-    } = arguments;
+    let (card, dry_run) = (&arguments.card, arguments.dry_run);
     let address = card.address.or(card.device).expect("clap requires one");
     let (host, is_root) = (Host::this(), unistd::geteuid().is_root());
     let before = host.sysfs().function(address)?.driver;
     ensure!(
-        *dry_run || is_root,
+        dry_run || is_root,
         "only root can move a card; run this with sudo, or give --dry-run"
     );
 
     let mut actions: Vec<String> = Vec::new();
     let mut act = |action: &Action| {
         actions.push(action.to_string());
-        if *dry_run { Ok(()) } else { action.take() }
+        if dry_run { Ok(()) } else { action.take() }
     };
     job(&mut Handover {
         host: &host,
@@ -101,7 +91,7 @@ fn hand_over(
     })?;
     let after = host.sysfs().function(address)?.driver;
 
-    if *json {
+    if arguments.json {
         let report = json!({
             "address": address.to_string(),
             "dry_run": dry_run,
@@ -124,7 +114,7 @@ fn hand_over(
         (false, true) => format!("{address} stays on {after}."),
         (false, false) => format!("{address} has moved from {before} to {after}."),
     }];
-    if *dry_run && !is_root {
+    if dry_run && !is_root {
         lines.push("Only root can see whether other users' programs are using it.".into());
     }
     // Root may lock any amount.

@@ -12,9 +12,9 @@ use super::Host;
 use super::checks::Caller;
 use super::finding::{Finding, Verdict};
 use crate::cards::{Cards, Choice};
-use crate::info::{pcie_details, sizes_warning, slot_warning};
 use crate::model_flags::ModelFlags;
-use crate::{WrongCall, print, remark};
+use crate::output::{WrongCall, print, remark};
+use crate::{pcie, ports};
 
 /// How long each port is waited for in its turn.
 const TURN: Duration = Duration::from_millis(500);
@@ -68,23 +68,16 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     } else {
         Vec::from_iter(patients.iter().map(Patient::text)).join("\n\n")
     })?;
-    Ok(if healthy {
-        ExitCode::SUCCESS
-    } else {
-        ExitCode::FAILURE
-    })
+    Ok(u8::from(!healthy).into())
 }
 
 /// Those that the user most likely means: the bound ones, or else the supported ones, or else all.
-fn likeliest(functions: Vec<PciFunction>) -> Vec<DeviceName> {
+fn likeliest(mut functions: Vec<PciFunction>) -> Vec<DeviceName> {
     let rank = |function: &PciFunction| (function.card().is_ok(), function.is_bound());
     let best = functions.iter().map(rank).max();
-    let chosen = functions
-        .iter()
-        .filter(|function| Some(rank(function)) == best);
-    chosen
-        .map(|function| DeviceName::Pci(function.address))
-        .collect()
+    functions.retain(|function| Some(rank(function)) == best);
+    let name = |function: &PciFunction| DeviceName::Pci(function.address);
+    functions.iter().map(name).collect()
 }
 
 fn examine(host: &Host, name: DeviceName, arguments: &Arguments) -> Result<Patient> {
@@ -102,22 +95,16 @@ fn examine(host: &Host, name: DeviceName, arguments: &Arguments) -> Result<Patie
             ));
         }
         let patience = Duration::from_secs(arguments.wait.into());
-        let outcome = Cards::with(
-            &Choice::of(&name),
-            None,
-            &crate::ports::options(patience),
-            &arguments.model,
-            |cards| {
-                let info = cards.own.info();
-                link = info.pcie;
-                findings.push(Finding::ok(
-                    "firmware",
-                    format!("{}, on the board {}", info.firmware, info.board_id),
-                ));
-                ports = examine_ports(&cards.own, patience, &mut findings)?;
-                Ok(())
-            },
-        );
+        let (device, options) = (Choice::of(&name), ports::options(patience));
+        let outcome = Cards::with(&device, None, &options, &arguments.model, |cards| {
+            let info = cards.own.info();
+            link = info.pcie;
+            let firmware = format!("{}, on the board {}", info.firmware, info.board_id);
+            findings.push(Finding::ok("firmware", firmware));
+            examine_ports(&cards.own, patience, &mut findings)?;
+            ports = ports::infiniband(&cards.own);
+            Ok(())
+        });
         match outcome {
             Err(error) if error.is::<WrongCall>() => return Err(error),
             Err(error) => findings.push(Finding::failed("open", error)),
@@ -135,51 +122,35 @@ fn examine(host: &Host, name: DeviceName, arguments: &Arguments) -> Result<Patie
 }
 
 fn examine_slot(link: PcieLink, ports: &[Port], findings: &mut Vec<Finding>) {
-    let link = Some(link);
-    findings.push(match slot_warning(link, ports) {
+    findings.push(match pcie::slot_warning(link, ports) {
         Some(warning) => Finding::of(Verdict::Warning, "pcie", warning),
-        None => Finding::ok("pcie", pcie_details(link)),
+        None => Finding::ok("pcie", pcie::details(Some(link))),
     });
-    findings
-        .extend(sizes_warning(link).map(|cut| Finding::of(Verdict::Warning, "pcie-sizes", cut)));
+    let sizes = pcie::sizes_warning(link);
+    findings.extend(sizes.map(|warning| Finding::of(Verdict::Warning, "pcie-sizes", warning)));
 }
 
-/// A port that is not active is a failure only if none is. Returns those that run InfiniBand.
-fn examine_ports(
-    card: &Device,
-    patience: Duration,
-    findings: &mut Vec<Finding>,
-) -> Result<Vec<Port>> {
-    let numbers = 1..=card.info().ports;
+/// A port that is not active is a failure only if none is.
+fn examine_ports(card: &Device, patience: Duration, findings: &mut Vec<Finding>) -> Result<()> {
     let deadline = Instant::now() + patience;
     let mut is_any_active = false;
-    for number in numbers
-        .clone()
-        .filter(|&number| card.port(number).is_ok())
-        .cycle()
-    {
+    for Port { number, .. } in ports::infiniband(card).into_iter().cycle() {
         is_any_active = card.wait_until_active(number, TURN.min(patience)).is_ok();
         if is_any_active || Instant::now() >= deadline {
             break;
         }
     }
-    let outcomes = numbers.clone().map(|number| {
-        card.wait_until_active(
-            number,
-            if is_any_active {
-                STRAGGLE.min(patience)
-            } else {
-                Duration::ZERO
-            },
-        )
-    });
-    let outcomes: Vec<_> = outcomes.collect();
-    let verdict = if outcomes.iter().any(Result::is_ok) {
-        Verdict::Warning
-    } else {
-        Verdict::Failed
+    let grace = match is_any_active {
+        true => STRAGGLE.min(patience),
+        false => Duration::ZERO,
     };
-    for (number, outcome) in numbers.clone().zip(outcomes) {
+    let wait = |number| card.wait_until_active(number, grace);
+    let outcomes = Vec::from_iter((1..=card.info().ports).map(wait));
+    let verdict = match outcomes.iter().any(Result::is_ok) {
+        true => Verdict::Warning,
+        false => Verdict::Failed,
+    };
+    for (number, outcome) in (1..).zip(outcomes) {
         let check = format!("port-{number}");
         findings.push(match outcome {
             Ok(port) => Finding::ok(&check, describe(&port)),
@@ -195,9 +166,7 @@ fn examine_ports(
             Err(error) => return Err(error.into()),
         });
     }
-    Ok(numbers
-        .filter_map(|number| card.port(number).ok())
-        .collect())
+    Ok(())
 }
 
 fn describe(port: &Port) -> String {
@@ -212,15 +181,13 @@ fn describe(port: &Port) -> String {
 }
 
 impl Patient {
-    fn kind(&self) -> &'static str {
-        match self.name {
+    fn json(&self) -> Value {
+        let kind = match self.name {
             DeviceName::Pci(_) => "vfio",
             _ => "model",
-        }
-    }
-
-    fn json(&self) -> Value {
-        json!({ "device": self.name.to_string(), "kind": self.kind(), "opened": self.opened, "findings": self.findings })
+        };
+        let (device, opened) = (self.name.to_string(), self.opened);
+        json!({ "device": device, "kind": kind, "opened": opened, "findings": self.findings })
     }
 
     fn text(&self) -> String {
@@ -231,12 +198,8 @@ impl Patient {
             }
             _ => "this is the software model, not a card, and it needs nothing of the host",
         };
-        let lines: String = self
-            .findings
-            .iter()
-            .map(|finding| format!("\n{finding}"))
-            .collect();
-        format!("{}: {heading}{lines}", self.name)
+        let lines = self.findings.iter().map(|finding| format!("\n{finding}"));
+        format!("{}: {heading}{}", self.name, String::from_iter(lines))
     }
 }
 
@@ -284,11 +247,8 @@ mod tests {
     fn without_a_device_the_cards_that_are_furthest_along_are_examined() {
         let fake = Fake::new();
         let chosen = || {
-            Vec::from_iter(
-                likeliest(fake.host.sysfs().mellanox())
-                    .iter()
-                    .map(ToString::to_string),
-            )
+            let names = likeliest(fake.host.sysfs().mellanox());
+            Vec::from_iter(names.iter().map(ToString::to_string))
         };
         fake.add("0000:01:00.0", 0x1017, None, None);
         assert_eq!(chosen(), ["0000:01:00.0"]);

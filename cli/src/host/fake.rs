@@ -51,10 +51,8 @@ impl Fake {
     }
 
     pub fn function(&self, address: &str) -> PciFunction {
-        self.host
-            .sysfs()
-            .function(address.parse().unwrap())
-            .unwrap()
+        let address = address.parse().unwrap();
+        self.host.sysfs().function(address).unwrap()
     }
 
     pub fn folder(&self, address: &str) -> PathBuf {
@@ -76,10 +74,8 @@ impl Fake {
             self.put_in(address, name, text);
         }
         if let Some(group) = group {
-            let (folder, group) = (
-                self.folder(address),
-                self.host.path(&format!("sys/kernel/iommu_groups/{group}")),
-            );
+            let folder = self.folder(address);
+            let group = self.host.path(&format!("sys/kernel/iommu_groups/{group}"));
             fs::create_dir_all(group.join("devices")).unwrap();
             symlink(&group, folder.join("iommu_group")).unwrap();
             symlink(&folder, group.join("devices").join(address)).unwrap();
@@ -106,11 +102,8 @@ impl Fake {
     }
 
     fn attach(&self, card: &PciFunction, driver: &str) {
-        symlink(
-            self.host.driver_folder(driver),
-            self.host.card_folder(card.address).join("driver"),
-        )
-        .unwrap();
+        let link = self.host.card_folder(card.address).join("driver");
+        symlink(self.host.driver_folder(driver), link).unwrap();
         if let (VFIO, Ok(group)) = (driver, card.iommu_group()) {
             self.put(&format!("dev/vfio/{group}"), "");
         }
@@ -120,11 +113,10 @@ impl Fake {
     /// and `vfio-pci` knows no ids of its own.
     fn offer(&self, driver: &str) -> bool {
         let card = self.function(CARD);
-        let matches =
-            match text_of(&self.host.card_folder(card.address).join("driver_override")).as_str() {
-                CLEAR => driver == "mlx4_core",
-                only => driver == only,
-            };
+        let matches = match text_of(&self.folder(CARD).join("driver_override")).as_str() {
+            CLEAR => driver == "mlx4_core",
+            only => driver == only,
+        };
         let takes = matches && card.driver.is_none() && self.host.driver_folder(driver).exists();
         if takes {
             self.attach(&card, driver);
@@ -136,21 +128,16 @@ impl Fake {
     pub fn act(&self, action: &Action) -> Result<()> {
         let card = self.function(CARD);
         match action {
-            Action::Load { module } => {
+            Action::Load(module) => {
                 fs::create_dir_all(self.host.driver_folder(module))?;
                 self.offer(module);
             }
-            Action::Tell { file, line }
-                if *file == self.host.card_folder(card.address).join("driver_override") =>
-            {
-                self.put_in(
-                    CARD,
-                    "driver_override",
-                    if line.is_empty() { CLEAR } else { line },
-                );
+            Action::Tell(file, line) if *file == self.folder(CARD).join("driver_override") => {
+                let text = if line.is_empty() { CLEAR } else { line };
+                self.put_in(CARD, "driver_override", text);
             }
-            Action::Tell { file, line } if file.ends_with(MAPPING_LIMIT) => fs::write(file, line)?,
-            Action::Tell { file, line } => {
+            Action::Tell(file, line) if file.ends_with(MAPPING_LIMIT) => fs::write(file, line)?,
+            Action::Tell(file, line) => {
                 assert_eq!(line, CARD);
                 let name = |path: &Path| path.file_name().unwrap().to_str().unwrap().to_owned();
                 let driver = name(file.parent().unwrap());
@@ -158,23 +145,22 @@ impl Fake {
                     "bind" => ensure!(self.offer(&driver), "No such device"),
                     "unbind" => {
                         ensure!(card.driver == Some(driver), "No such device");
-                        fs::remove_file(self.host.card_folder(card.address).join("driver"))?;
+                        fs::remove_file(self.folder(CARD).join("driver"))?;
                         let _ = fs::remove_file(self.host.group_file(card.iommu_group()?));
                     }
                     other => {
                         assert_eq!(other, "drivers_probe");
-                        names_in(&self.host.path("sys/bus/pci/drivers"))
-                            .iter()
-                            .find(|driver| self.offer(driver));
+                        let drivers = names_in(&self.host.path("sys/bus/pci/drivers"));
+                        drivers.iter().find(|driver| self.offer(driver));
                     }
                 }
             }
             // Only root could give it away.
-            Action::Give { file, user } => {
+            Action::Give(file, user) => {
                 ensure!(file.exists(), "No such file");
                 fs::write(file, &user.name)?;
             }
-            Action::Save { .. } | Action::Remove { .. } => action.take()?,
+            Action::Save(..) | Action::Remove(..) => action.take()?,
         }
         Ok(())
     }

@@ -5,7 +5,7 @@ use uhca::Error;
 use uhca::host::PciFunction;
 
 use super::Host;
-use crate::info::{pcie_json, pcie_text};
+use crate::pcie;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -41,7 +41,7 @@ fn object(function: &PciFunction) -> Value {
         "driver": function.driver,
         "iommu_group": function.iommu_group().ok(),
         "numa_node": function.numa_node,
-        "pcie_link": pcie_json(function.pcie),
+        "pcie_link": pcie::json(function.pcie),
     })
 }
 
@@ -62,7 +62,7 @@ fn table(functions: &[PciFunction]) -> String {
             function.driver.as_deref().unwrap_or("-"),
             &number(function.iommu_group().ok()),
             &number(function.numa_node),
-            &pcie_text(function.pcie),
+            &pcie::text(function.pcie),
         ])
     });
     let heading = line(["ADDRESS", "ID", "CARD", "DRIVER", "GROUP", "NUMA", "PCIE"]);

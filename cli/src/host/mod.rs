@@ -71,9 +71,8 @@ fn text_of(file: &Path) -> String {
 /// What a folder holds, in order; nothing if it cannot be read.
 fn names_in(folder: &Path) -> Vec<String> {
     let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-    let mut names: Vec<_> = entries
-        .filter_map(|entry| entry.file_name().into_string().ok())
-        .collect();
+    let names = entries.filter_map(|entry| entry.file_name().into_string().ok());
+    let mut names = Vec::from_iter(names);
     names.sort();
     names
 }

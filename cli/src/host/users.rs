@@ -63,20 +63,12 @@ impl Host {
         let is_process = |name: &String| name.parse::<u32>().is_ok();
         for id in names_in(&self.path("proc")).into_iter().filter(is_process) {
             let process = self.path("proc").join(&id);
-            let open = fs::read_dir(process.join("fd"))
-                .into_iter()
-                .flatten()
-                .flatten();
-            let mut targets = open.filter_map(|entry| fs::read_link(entry.path()).ok());
-            if let Some(file) =
-                targets.find(|target| files.iter().any(|file| target == Path::new(file)))
-            {
+            let fds = fs::read_dir(process.join("fd")).into_iter().flatten();
+            let mut open = fds.filter_map(|fd| fs::read_link(fd.ok()?.path()).ok());
+            if let Some(file) = open.find(|open| files.iter().any(|file| open == Path::new(file))) {
                 let name = text_of(&process.join("comm"));
-                holders.push(format!(
-                    "{} (process {id}) has {} open",
-                    name.escape_debug(),
-                    file.display()
-                ));
+                let (name, file) = (name.escape_debug(), file.display());
+                holders.push(format!("{name} (process {id}) has {file} open"));
             }
         }
         holders

@@ -1,17 +1,17 @@
 //! mckey's flags, and the port, partition and group that they name.
 
-use std::net::{IpAddr, Ipv6Addr};
+use std::net::{IpAddr, Ipv4Addr};
 use std::time::Duration;
 
 use anyhow::{Result, bail};
 use clap::value_parser;
-use uhca::{Device, Gid, Pkey};
+use uhca::{Device, Gid, JoinState, Pkey};
 use uhca_ib_wire::mad::{PortSpace, mgid_of};
 
-use crate::WrongCall;
 use crate::cards::Choice;
 use crate::model_flags::ModelFlags;
-use crate::ports::seconds;
+use crate::output::WrongCall;
+use crate::parse::{self, gid, seconds};
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("group").required(true))]
@@ -39,7 +39,7 @@ pub struct Arguments {
     #[arg(short = 'C', long, default_value_t = 10, allow_negative_numbers = true)]
     pub count: u32,
     /// Bytes in a message, from 1 to the group's MTU. A receiver takes any size
-    #[arg(short = 'S', long, default_value = "100", value_parser = crate::bench::size, allow_negative_numbers = true)]
+    #[arg(short = 'S', long, default_value = "100", value_parser = parse::message_size, allow_negative_numbers = true)]
     pub size: u64,
     /// rdma_cm's port space: udp or 0x111; or ipoib or 0x2, for IPoIB's groups, with its broadcast
     /// group's Q_Key, MTU and rate
@@ -47,7 +47,7 @@ pub struct Arguments {
     pub port_space: PortSpace,
     /// Join as a send-only full member, instead of a full member
     #[arg(short = 'o', long)]
-    pub send_only: bool,
+    send_only: bool,
     /// How long to wait for the port to go active, and for each message
     #[arg(long, value_name = "SECONDS", default_value = "30", value_parser = seconds, allow_negative_numbers = true)]
     pub wait: Duration,
@@ -82,15 +82,21 @@ impl Arguments {
             Some(PortName::Gid(gid)) => gid,
         };
         // The prefix is the manager's to set, and it may not have yet.
-        let ports = (1..=device.info().ports).filter_map(|number| device.port(number).ok());
-        if let Some(port) = ports.clone().find(|port| port.guid == gid.guid()) {
+        let ports = crate::ports::infiniband(device);
+        if let Some(port) = ports.iter().find(|port| port.guid == gid.guid()) {
             return Ok(port.number);
         }
-        let gids: Vec<String> = ports.map(|port| port.gid.to_string()).collect();
+        let gids = Vec::from_iter(ports.iter().map(|port| port.gid.to_string())).join(", ");
         bail!(WrongCall(format!(
-            "no port of this card has the GID {gid}; give -b a port's number, or one of {}",
-            gids.join(", ")
+            "no port of this card has the GID {gid}; give -b a port's number, or one of {gids}"
         )))
+    }
+
+    pub fn join_state(&self) -> JoinState {
+        match self.send_only {
+            true => JoinState::SendOnlyFull,
+            false => JoinState::Full,
+        }
     }
 
     pub fn pkey(&self) -> Option<Pkey> {
@@ -98,21 +104,15 @@ impl Arguments {
     }
 
     pub fn mgid(&self, pkey: Pkey) -> Gid {
-        let mapped = self
-            .address
-            .map(|address| mgid_of(address, pkey, self.port_space));
-        mapped.or(self.mgid).unwrap_or_default()
+        match self.address {
+            Some(address) => mgid_of(address, pkey, self.port_space),
+            None => self.mgid.unwrap_or_default(),
+        }
     }
 }
 
 fn address(text: &str) -> Result<IpAddr, &'static str> {
     (text.trim().parse()).map_err(|_| "give an IPv4 or IPv6 address, such as 239.1.2.3")
-}
-
-fn gid(text: &str) -> Option<Gid> {
-    text.parse()
-        .ok()
-        .map(|address: Ipv6Addr| Gid(address.octets()))
 }
 
 fn mgid(text: &str) -> Result<Gid, &'static str> {
@@ -123,7 +123,7 @@ fn mgid(text: &str) -> Result<Gid, &'static str> {
 
 fn binding(text: &str) -> Result<Binding, &'static str> {
     let text = text.trim().to_ascii_lowercase();
-    if text.parse::<std::net::Ipv4Addr>().is_ok() {
+    if text.parse::<Ipv4Addr>().is_ok() {
         return Err(
             "there is no IPoIB interface here to own an IP address; give the port's number or GID",
         );
@@ -138,23 +138,18 @@ fn binding(text: &str) -> Result<Binding, &'static str> {
             .ok_or("give the partition's P_Key in hexadecimal, as in 1.8001")
     });
     let number = port.parse().ok().map(PortName::Number);
+    let port = number.or(gid(port).map(PortName::Gid));
     Ok(Binding {
-        port: number
-            .or(gid(port).map(PortName::Gid))
-            .ok_or("give a port's number or GID")?,
+        port: port.ok_or("give a port's number or GID")?,
         pkey: pkey.transpose()?,
     })
 }
 
 fn port_space(text: &str) -> Result<PortSpace, &'static str> {
     let text = text.trim().to_ascii_lowercase();
-    let number = match text.strip_prefix("0x") {
-        Some(digits) => u16::from_str_radix(digits, 16),
-        None => text.parse(),
-    };
-    match (text.as_str(), number) {
-        ("udp", _) | (_, Ok(0x111)) => Ok(PortSpace::Udp),
-        ("ipoib", _) | (_, Ok(0x2)) => Ok(PortSpace::Ipoib),
+    match (text.as_str(), parse::number::<u16>(&text)) {
+        ("udp", _) | (_, Some(0x111)) => Ok(PortSpace::Udp),
+        ("ipoib", _) | (_, Some(0x2)) => Ok(PortSpace::Ipoib),
         _ => Err("give udp or 0x111, or ipoib or 0x2"),
     }
 }

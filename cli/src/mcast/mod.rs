@@ -8,23 +8,24 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use uhca::{Device, DeviceName};
+use uhca::{Device, DeviceName, JoinState};
 
-use crate::signals::Signals;
 pub use arguments::Arguments;
 use report::Report;
-use station::{BURST, Part, Station, terms};
+use station::{BURST, Role, Station, terms};
 
 use crate::cards::Cards;
+use crate::output::{print, remark};
 use crate::ports::{self, wait_until_active};
-use crate::remark;
+use crate::signals::Signals;
 
 /// As long as mckey gives the manager to route a group, which it may do after answering the join.
 const ROUTING_TIME: Duration = Duration::from_secs(3);
 
 pub fn run(arguments: &Arguments) -> Result<ExitCode> {
+    let (device, options) = (&arguments.device, ports::options(arguments.wait));
     // Nobody else can reach a private model, so it gets a second card for the receivers.
-    let peer = Some(arguments.device.name()?).filter(|name| matches!(name, DeviceName::Model(_)));
+    let peer = Some(device.name()?).filter(|name| matches!(name, DeviceName::Model(_)));
     let job = |cards: &Cards| {
         let port = arguments.port(&cards.own)?;
         for device in cards.ends() {
@@ -37,18 +38,11 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
             None => one_end(arguments, &cards.own, port, &signals),
         }
     };
-    let report = Cards::with(
-        &arguments.device,
-        peer.as_ref(),
-        &ports::options(arguments.wait),
-        &arguments.model,
-        job,
-    )?;
-    let printed = crate::print(if arguments.json {
-        report.json().to_string()
-    } else {
-        report.table()
-    })?;
+    let report = Cards::with(device, peer.as_ref(), &options, &arguments.model, job)?;
+    let printed = match arguments.json {
+        true => print(report.json().to_string())?,
+        false => print(report.table())?,
+    };
     match report.failure() {
         Some(failure) => bail!(failure),
         None => Ok(printed),
@@ -57,9 +51,8 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
 
 /// The sizes of the bursts that make up `count`, until Ctrl-C.
 fn bursts(count: u32, signals: &Signals) -> impl Iterator<Item = u32> {
-    let sizes = (0..count)
-        .step_by(BURST as usize)
-        .map(move |sent| BURST.min(count - sent));
+    let starts = (0..count).step_by(BURST as usize);
+    let sizes = starts.map(move |sent| BURST.min(count - sent));
     sizes.take_while(|_| !signals.is_interrupted())
 }
 
@@ -69,31 +62,22 @@ fn one_end<'a>(
     port: u8,
     signals: &Signals,
 ) -> Result<Report<'a>> {
-    let part = Part {
-        sends: arguments.sender,
-        send_only: arguments.send_only,
+    let role = match arguments.sender {
+        true => Role::Sender,
+        false => Role::Receiver,
     };
-    let parts = vec![part; arguments.connections as usize];
+    let parts = vec![(role, arguments.join_state()); arguments.connections as usize];
     let mut station = Station::join(arguments, device, terms(arguments, device, port)?, &parts)?;
-    remark(&format!(
-        "joined {}, with the LID {:#x}",
-        station.group.mgid, station.group.path.dlid.0
-    ));
-    if part.sends {
-        signals
-            .slices(arguments.delay.unwrap_or(ROUTING_TIME))
-            .for_each(std::thread::sleep);
-        bursts(arguments.count, signals).try_for_each(|burst| station.send(arguments, burst))?;
-    } else if arguments.count > 0 {
-        station.receive(arguments.count, arguments.wait, signals)?;
+    let (mgid, mlid) = (station.group.mgid, station.group.path.dlid.0);
+    remark(&format!("joined {mgid}, with the LID {mlid:#x}"));
+    let count = arguments.count;
+    if arguments.sender {
+        signals.sleep(arguments.delay.unwrap_or(ROUTING_TIME));
+        bursts(count, signals).try_for_each(|burst| station.send(arguments, burst))?;
+    } else if count > 0 {
+        station.receive(count, arguments.wait, signals)?;
     }
-    Ok(report(
-        arguments,
-        device,
-        [station],
-        arguments.count,
-        signals,
-    ))
+    Ok(report(arguments, device, [station], count, signals))
 }
 
 /// One sender, and on a second card the receivers. Among those is a send-only member, which the
@@ -104,26 +88,13 @@ fn both_ends<'a>(
     port: u8,
     signals: &Signals,
 ) -> Result<Report<'a>> {
-    let (terms, send_only) = (terms(arguments, own, port)?, arguments.send_only);
-    let mut sender = Station::join(
-        arguments,
-        own,
-        terms,
-        &[Part {
-            sends: true,
-            send_only,
-        }],
-    )?;
-    let parts: Vec<Part> = (0..=arguments.connections)
-        .map(|index| Part {
-            sends: false,
-            send_only: index == arguments.connections,
-        })
-        .collect();
-    let mut receivers = Station::join(arguments, peer, terms.mgid(sender.group.mgid), &parts)?;
-    signals
-        .slices(arguments.delay.unwrap_or_default())
-        .for_each(std::thread::sleep);
+    let options = terms(arguments, own, port)?;
+    let part = (Role::Sender, arguments.join_state());
+    let mut sender = Station::join(arguments, own, options, &[part])?;
+    let mut parts = vec![(Role::Receiver, JoinState::Full); arguments.connections as usize];
+    parts.push((Role::Receiver, JoinState::SendOnlyFull));
+    let mut receivers = Station::join(arguments, peer, options.mgid(sender.group.mgid), &parts)?;
+    signals.sleep(arguments.delay.unwrap_or_default());
     let mut sent: u32 = 0;
     for burst in bursts(arguments.count, signals) {
         sender.send(arguments, burst)?;

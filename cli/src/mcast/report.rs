@@ -1,10 +1,12 @@
 //! What was sent, received and lost.
 
+use std::fmt::Display;
+
 use serde_json::{Value, json};
-use uhca::{DeviceInfo, Group};
+use uhca::{DeviceInfo, Group, JoinState};
 
 use super::Arguments;
-use super::station::Tally;
+use super::station::{Role, Tally};
 use crate::cards::{identity, label};
 
 pub struct Report<'a> {
@@ -20,18 +22,16 @@ pub struct Report<'a> {
 
 impl Tally {
     fn role(&self) -> &'static str {
-        if self.part.sends {
-            "sender"
-        } else {
-            "receiver"
+        match self.role {
+            Role::Sender => "sender",
+            Role::Receiver => "receiver",
         }
     }
 
     fn state(&self) -> &'static str {
-        if self.part.send_only {
-            "send-only full"
-        } else {
-            "full"
+        match self.state {
+            JoinState::SendOnlyFull => "send-only full",
+            _ => "full",
         }
     }
 }
@@ -39,32 +39,21 @@ impl Tally {
 impl Report<'_> {
     /// Sent, received and lost.
     fn figures(&self, tally: &Tally) -> [u64; 3] {
-        let expected = if tally.part.sends || tally.part.send_only {
-            0
-        } else {
-            self.expected
-        };
-        [
-            tally.sent,
-            tally.received,
-            expected.saturating_sub(tally.received),
-        ]
-        .map(u64::from)
+        let expected = self.expected * u32::from(tally.expects_messages());
+        let lost = expected.saturating_sub(tally.received);
+        [tally.sent, tally.received, lost].map(u64::from)
     }
 
     fn totals(&self) -> [u64; 3] {
-        [0, 1, 2].map(|column| {
-            self.tallies
-                .iter()
-                .map(|tally| self.figures(tally)[column])
-                .sum()
-        })
+        let rows = self.tallies.iter().map(|tally| self.figures(tally));
+        [0, 1, 2].map(|column| rows.clone().map(|row| row[column]).sum())
     }
 
     /// Why the run failed, if it did.
     pub fn failure(&self) -> Option<String> {
         let [.., lost] = self.totals();
-        if (self.tallies.iter()).any(|tally| tally.part.send_only && tally.received > 0) {
+        let is_stray = |tally: &Tally| tally.state == JoinState::SendOnlyFull && tally.received > 0;
+        if self.tallies.iter().any(is_stray) {
             Some("a send-only member received messages, which is a bug in uhca".into())
         } else if lost > 0 && self.interrupted {
             Some(format!("interrupted with {lost} messages still to come"))
@@ -103,47 +92,24 @@ impl Report<'_> {
     }
 
     pub fn table(&self) -> String {
-        let Group {
-            mgid,
-            path,
-            qkey,
-            mtu,
-            ..
-        } = self.group;
-        let row = |role: &str, state: &str, [sent, received, lost]: [String; 3]| {
-            format!("{role:<8}  {state:<14}  {sent:>10}  {received:>10}  {lost:>10}")
-        };
-        let text = |figures: [u64; 3]| figures.map(|figure| figure.to_string());
-        let heading = [
-            format!(
-                "{}, port {}: messages of {} bytes",
-                label(&self.card),
-                self.port,
-                self.arguments.size
-            ),
-            format!(
-                "group {mgid}: LID {:#x}, Q_Key {qkey:#010x}, MTU {}",
-                path.dlid.0,
-                mtu.bytes()
-            ),
-            row(
-                "role",
-                "member",
-                ["sent", "received", "lost"].map(String::from),
-            ),
-        ];
-        let members = (self.tallies.iter())
-            .map(|tally| row(tally.role(), tally.state(), text(self.figures(tally))));
-        let notice = self
-            .arguments
-            .device
-            .model_notice(&self.card)
-            .map(String::from);
-        let lines = notice.into_iter().chain(heading).chain(members).chain([row(
-            "total",
-            "",
-            text(self.totals()),
-        )]);
-        lines.collect::<Vec<_>>().join("\n")
+        let Group { mgid, qkey, .. } = self.group;
+        let (mlid, mtu) = (self.group.path.dlid.0, self.group.mtu.bytes());
+        let (card, port, size) = (label(&self.card), self.port, self.arguments.size);
+        let notice = self.arguments.device.model_notice(&self.card);
+        let mut lines = Vec::from_iter(notice.map(String::from));
+        lines.extend([
+            format!("{card}, port {port}: messages of {size} bytes"),
+            format!("group {mgid}: LID {mlid:#x}, Q_Key {qkey:#010x}, MTU {mtu}"),
+            row("role", "member", ["sent", "received", "lost"]),
+        ]);
+        for tally in &self.tallies {
+            lines.push(row(tally.role(), tally.state(), self.figures(tally)));
+        }
+        lines.push(row("total", "", self.totals()));
+        lines.join("\n")
     }
+}
+
+fn row(role: &str, state: &str, [sent, received, lost]: [impl Display; 3]) -> String {
+    format!("{role:<8}  {state:<14}  {sent:>10}  {received:>10}  {lost:>10}")
 }

@@ -17,19 +17,26 @@ pub const BURST: u32 = 64;
 /// Room for any datagram, whatever `-S` says.
 const RECEIVE_BYTES: usize = Grh::BYTES + Mtu::B4096.bytes() as usize;
 
-/// What a member does, and how it has joined.
-#[derive(Clone, Copy)]
-pub struct Part {
-    pub sends: bool,
-    pub send_only: bool,
+#[derive(Clone, Copy, PartialEq)]
+pub enum Role {
+    Sender,
+    Receiver,
 }
 
+/// One QP's part in the run, and its messages so far.
 #[derive(Clone, Copy)]
 pub struct Tally {
-    pub part: Part,
+    pub role: Role,
+    pub state: JoinState,
     pub qpn: u32,
     pub sent: u32,
     pub received: u32,
+}
+
+impl Tally {
+    pub fn expects_messages(&self) -> bool {
+        (self.role, self.state) == (Role::Receiver, JoinState::Full)
+    }
 }
 
 struct Member {
@@ -66,29 +73,21 @@ impl Station {
         arguments: &Arguments,
         device: &Device,
         mut terms: JoinOptions,
-        parts: &[Part],
+        parts: &[(Role, JoinState)],
     ) -> Result<Self> {
         let (limits, port) = (device.info().limits, terms.port);
-        let depth = arguments
-            .count
-            .max(BURST)
-            .min(limits.receive_depth)
-            .min(limits.cq_depth / parts.len() as u32);
-        let (pd, cq) = (
-            device.create_pd()?,
-            device.create_cq(depth * parts.len() as u32)?,
-        );
+        let qps = parts.len() as u32;
+        let most = limits.receive_depth.min(limits.cq_depth / qps);
+        let depth = arguments.count.max(BURST).min(most);
+        let (pd, cq) = (device.create_pd()?, device.create_cq(depth * qps)?);
         let memory = pd.region(2 * RECEIVE_BYTES, uhca::Access::empty())?;
-        let pkey_index = terms
-            .pkey
-            .map_or(Ok(0), |pkey| device.pkey_index(port, pkey))?;
+        let pkey_index = (terms.pkey).map_or(Ok(0), |pkey| device.pkey_index(port, pkey))?;
 
         let (mut members, mut group) = (Vec::new(), None);
-        for (id, &part) in (0u64..).zip(parts) {
-            let receives = if part.sends {
-                0
-            } else {
-                depth.min(arguments.count)
+        for (id, &(role, state)) in (0u64..).zip(parts) {
+            let receives = match role {
+                Role::Sender => 0,
+                Role::Receiver => depth.min(arguments.count),
             };
             let options = QpOptions::default()
                 .port(port)
@@ -102,11 +101,6 @@ impl Station {
             for _ in 0..receives {
                 qp.post_receive(memory.span(RECEIVE_BYTES..)?, id)?;
             }
-            let state = if part.send_only {
-                JoinState::SendOnlyFull
-            } else {
-                JoinState::Full
-            };
             let membership = qp.join(&terms.state(state))?;
             let joined = group.insert(membership.wait()?);
             joined.check_length(arguments.size as usize)?;
@@ -114,7 +108,8 @@ impl Station {
             members.push(Member {
                 membership,
                 tally: Tally {
-                    part,
+                    role,
+                    state,
                     qpn: qp.qpn().get(),
                     sent: 0,
                     received: 0,
@@ -136,25 +131,25 @@ impl Station {
     /// Has each member send `count` messages, at most a [`BURST`], and waits until they have left.
     pub fn send(&mut self, arguments: &Arguments, count: u32) -> Result<()> {
         let message = self.memory.span(..arguments.size as usize)?;
-        for Member {
-            membership,
-            qp,
-            tally,
-            ..
-        } in &mut self.members
-        {
+        for member in &mut self.members {
             // A manager that has restarted may have given the group another LID.
-            let group = membership.wait()?;
-            let address = self.pd.create_ah(self.port, &group.path)?;
-            let mut batch = qp.batch();
+            let group = member.membership.wait()?;
+            let request = Request::new(0).immediate(member.tally.qpn);
+            let ah = self.pd.create_ah(self.port, &group.path)?;
+            let mut batch = member.qp.batch();
             for left in (0..count).rev() {
-                let request = Request::new(0).immediate(tally.qpn).signalled(left == 0);
-                batch.send_to(message, &address, Group::QPN, group.qkey, request)?;
+                batch.send_to(
+                    message,
+                    &ah,
+                    Group::QPN,
+                    group.qkey,
+                    request.signalled(left == 0),
+                )?;
             }
             batch.submit();
             let patience = arguments.wait.max(Duration::from_secs(1));
             self.cq.wait(patience)?.ok().context("a send failed")?;
-            tally.sent += count;
+            member.tally.sent += count;
         }
         Ok(())
     }
@@ -162,37 +157,34 @@ impl Station {
     /// Receives until each full member has `count` messages, or none has come for `patience`. With
     /// no full member, that is all of `patience`.
     pub fn receive(&mut self, count: u32, patience: Duration, signals: &Signals) -> Result<()> {
-        let full = |member: &&Member| !member.tally.part.send_only;
-        let listens_only = !self.members.iter().any(|member| full(&member));
-        while !signals.is_interrupted()
-            && (listens_only
-                || self
-                    .members
-                    .iter()
-                    .filter(full)
-                    .any(|member| member.tally.received < count))
-        {
+        while !signals.is_interrupted() && self.fewest_received().is_none_or(|got| got < count) {
             let mut waits = signals.slices(patience).map(|slice| self.cq.wait(slice));
             match waits.find(|outcome| !matches!(outcome, Err(Error::TimedOut { .. }))) {
-                Some(completion) => self.count(completion?)?,
+                Some(completion) => self.record(completion?)?,
                 None => break,
             }
         }
         while let Some(completion) = self.cq.poll()? {
-            self.count(completion)?;
+            self.record(completion)?;
         }
         Ok(())
     }
 
-    fn count(&mut self, completion: Completion) -> Result<()> {
+    /// The count of the full member that is furthest behind.
+    fn fewest_received(&self) -> Option<u32> {
+        let tallies = self.members.iter().map(|member| member.tally);
+        let full = tallies.filter(Tally::expects_messages);
+        full.map(|tally| tally.received).min()
+    }
+
+    fn record(&mut self, completion: Completion) -> Result<()> {
         let id = completion.ok().context("a receive failed")?.id;
         let member = &mut self.members[id as usize];
         member.tally.received += 1;
-        if let Some(unposted) = member.unposted.checked_sub(1) {
-            member.unposted = unposted;
-            member
-                .qp
-                .post_receive(self.memory.span(RECEIVE_BYTES..)?, id)?;
+        if member.unposted > 0 {
+            member.unposted -= 1;
+            let sge = self.memory.span(RECEIVE_BYTES..)?;
+            member.qp.post_receive(sge, id)?;
         }
         Ok(())
     }

@@ -10,13 +10,9 @@ use crate::ports::{self, wait_until_active};
 
 pub fn list(name: DeviceName, hosts: &Hosts, patience: Duration) -> Result<String> {
     let card = Device::open_with(name, &ports::options(Duration::ZERO))?;
-    let own: Vec<_> = (1..=card.info().ports)
-        .filter_map(|number| card.port(number).ok())
-        .collect();
+    let own = ports::infiniband(&card);
     // As the library chooses.
-    let first = own
-        .iter()
-        .min_by_key(|port| port.state != PortState::Active);
+    let first = (own.iter()).min_by_key(|port| port.state != PortState::Active);
     let number = first.map_or(1, |port| port.number);
     wait_until_active(&card, number, patience, "run `uhca sm` or opensm")?;
 
@@ -24,12 +20,9 @@ pub fn list(name: DeviceName, hosts: &Hosts, patience: Duration) -> Result<Strin
     for (lid, gid) in card.subnet_ports(number)? {
         let is_own = own.iter().any(|port| port.guid == gid.guid());
         let whose = if is_own { "this" } else { "other" };
-        let addresses: Vec<String> = hosts.addresses(lid, gid).map(|ip| ip.to_string()).collect();
-        lines.push(format!(
-            "{:>5}  {whose:<6}  {}",
-            lid.0,
-            addresses.join("  ")
-        ));
+        let addresses = Vec::from_iter(hosts.addresses(lid, gid).map(|ip| ip.to_string()));
+        let (lid, addresses) = (lid.0, addresses.join("  "));
+        lines.push(format!("{lid:>5}  {whose:<6}  {addresses}"));
     }
     card.close()?;
     Ok(lines.join("\n"))

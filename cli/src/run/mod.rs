@@ -19,8 +19,8 @@ use anyhow::{Context, Result};
 use uhca::cm::Hosts;
 use uhca::{DeviceName, ModelCard};
 
-use crate::ports::seconds;
-use crate::{WrongCall, remark};
+use crate::output::{WrongCall, print, remark};
+use crate::parse::{model_card, seconds};
 use traffic::Meter;
 
 const DEVICE: &str = "UHCA_DEVICE";
@@ -64,7 +64,7 @@ pub struct Arguments {
 }
 
 fn card(name: &str) -> Result<ModelCard, String> {
-    crate::fabric::card(name).map(|spec| ModelCard::named(spec.name).unwrap_or_default())
+    model_card(name).map(|spec| ModelCard::named(spec.name).unwrap_or_default())
 }
 
 /// Where the program's card is.
@@ -123,7 +123,7 @@ pub fn run(mut arguments: Arguments) -> Result<ExitCode> {
     let hosts = Hosts::from_env().map_err(|error| WrongCall(error.to_string()))?;
     if arguments.addresses {
         let (name, _lease) = arguments.reach(place)?;
-        return crate::print(addresses::list(name, &hosts, arguments.wait)?);
+        return print(addresses::list(name, &hosts, arguments.wait)?);
     }
     let mut program = Command::new(&arguments.program[0]);
     program.args(&arguments.program[1..]);

@@ -22,7 +22,7 @@ use rustix::io::{FdFlags, fcntl_dupfd_cloexec, fcntl_setfd};
 use rustix::process::geteuid;
 use uhca_hw_model::{Fabric, FabricServer};
 
-use crate::remark;
+use crate::output::remark;
 
 const USERS: &str = "users.lock";
 const STARTER: &str = "start.lock";

@@ -13,7 +13,7 @@ use anyhow::{Context, Result, ensure};
 use uhca::Flow;
 
 use super::child;
-use crate::remark;
+use crate::output::remark;
 
 const VARIABLE: &str = "UHCA_TRAFFIC_FILE";
 /// What a shell adds to the number of the signal that ended a program.
@@ -108,7 +108,7 @@ impl fmt::Display for Totals {
 
 /// The value of `--require-traffic`.
 pub fn least(text: &str) -> Result<u64, &'static str> {
-    match crate::bytes::parse(text)? {
+    match crate::parse::bytes(text)? {
         0 => Err("every run would pass; --traffic reports and requires nothing"),
         bytes => Ok(bytes),
     }

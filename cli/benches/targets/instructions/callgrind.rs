@@ -6,7 +6,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::stdout_of;
+use crate::programs::stdout_of;
 
 const MODEL_ENTRY: &str = "uhca::pci::bar::Callee::write";
 

@@ -7,9 +7,9 @@ use serde_json::Value;
 
 use super::rig::{REQUESTS, Rig};
 use super::{cells, median, rounds};
-use crate::figure::{markdown, verdict};
-use crate::programs::UHCA;
-use crate::{CARDS, Figure, stdout_of};
+use crate::CARDS;
+use crate::figure::{Figure, markdown, verdict};
+use crate::programs::{UHCA, stdout_of};
 
 const TIMED_ROUNDS: usize = 31;
 const COLUMNS: [&str; 9] = [

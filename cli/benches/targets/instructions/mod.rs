@@ -14,7 +14,7 @@ use anyhow::{Result, ensure};
 pub use comparison::compare;
 use rig::{LONG_BATCH, Meter, REQUESTS, Rig, STEPS};
 
-use crate::Figure;
+use crate::figure::Figure;
 
 /// The name of each step that [`rounds`] takes.
 fn cells() -> impl Iterator<Item = String> {
@@ -52,12 +52,8 @@ pub fn through_libibverbs(card: &'static str) -> Result<Vec<Figure>> {
 fn held(card: &'static str, way: &str, counts: Vec<f64>) -> Result<Vec<Figure>> {
     ensure!(counts.len() == cells().count(), "callgrind missed a step");
     let figure = |(cell, count)| {
-        limits::hold(Figure::new(
-            card,
-            format!("{cell}: {way}"),
-            count,
-            limits::UNIT,
-        ))
+        let name = format!("{cell}: {way}");
+        limits::hold(Figure::new(card, name, count, limits::UNIT))
     };
     cells().zip(counts).map(figure).collect()
 }

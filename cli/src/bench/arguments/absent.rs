@@ -10,10 +10,9 @@ const MISSPELT: f64 = 0.8;
 /// Says what to do instead, if `error` is that `uhca bench` was given such a flag. Left alone, clap
 /// offers any flag that shares a few letters, or to take the word for a host.
 pub fn with_advice(mut error: clap::Error) -> clap::Error {
-    if error.kind() == ErrorKind::UnknownArgument
-        && std::env::args_os()
-            .nth(1)
-            .is_some_and(|word| word == "bench")
+    let is_bench = std::env::args_os().nth(1) == Some("bench".into());
+    if is_bench
+        && error.kind() == ErrorKind::UnknownArgument
         && let Some(ContextValue::String(flag)) = error.get(ContextKind::InvalidArg)
         && let Some(advice) =
             instead_of(flag).or((!is_misspelt(flag, &error)).then_some(NO_SUCH_FLAG))
@@ -26,11 +25,9 @@ pub fn with_advice(mut error: clap::Error) -> clap::Error {
 }
 
 fn is_misspelt(flag: &str, error: &clap::Error) -> bool {
-    let nearest = error
-        .get(ContextKind::SuggestedArg)
-        .map(ToString::to_string);
-    nearest
-        .is_some_and(|nearest| strsim::normalized_damerau_levenshtein(flag, &nearest) >= MISSPELT)
+    let nearest = error.get(ContextKind::SuggestedArg);
+    let likeness = |nearest: String| strsim::normalized_damerau_levenshtein(flag, &nearest);
+    nearest.is_some_and(|nearest| likeness(nearest.to_string()) >= MISSPELT)
 }
 
 fn instead_of(flag: &str) -> Option<&'static str> {

@@ -7,15 +7,13 @@ use uhca::DeviceName;
 
 use super::Arguments;
 use crate::bench::test::{ATOMIC_BYTES, Connection, Metric, Operation, Test};
-use crate::{WrongCall, save};
+use crate::output::WrongCall;
+use crate::save;
 
 impl Arguments {
     pub fn check(&self) -> Result<()> {
         let (test, operation) = (self.test, self.test.operation());
-        let resized = self.all
-            || self
-                .size
-                .is_some_and(|size| size != u64::from(ATOMIC_BYTES));
+        let resized = self.all || self.size.is_some_and(|size| size != ATOMIC_BYTES as u64);
         ensure!(
             !resized || operation != Operation::Atomic,
             WrongCall(format!(
@@ -23,11 +21,9 @@ impl Arguments {
             ))
         );
 
-        let (streams, sends) = (
-            test.metric() == Metric::Bandwidth,
-            operation == Operation::Send,
-        );
-        let fetches = test.fetches();
+        let streams = test.metric() == Metric::Bandwidth;
+        let (sends, fetches) = (operation == Operation::Send, test.fetches());
+        let (inline, polls) = (self.inline_size > Some(0), test != Test::WriteLat);
         for (given, fits, flag, place) in [
             (self.qp > 1, streams, "-q", "bandwidth tests"),
             (self.post_list > 1, streams, "-l", "bandwidth tests"),
@@ -35,19 +31,9 @@ impl Arguments {
             (self.bidirectional, streams, "-b", "bandwidth tests"),
             (self.use_srq, sends, "--use-srq", "sends"),
             (self.mcg, sends, "-g", "sends"),
-            (
-                self.inline_size > Some(0),
-                !fetches,
-                "-I",
-                "sends and writes",
-            ),
+            (inline, !fetches, "-I", "sends and writes"),
             (self.outs.is_some(), fetches, "-o", "reads and atomics"),
-            (
-                self.events,
-                test != Test::WriteLat,
-                "-e",
-                "tests that wait for completions",
-            ),
+            (self.events, polls, "-e", "tests that wait for completions"),
         ] {
             ensure!(
                 !given || fits,
@@ -70,9 +56,7 @@ impl Arguments {
                     .into()
             )
         );
-        self.plot
-            .as_deref()
-            .map_or(Ok(()), |file| self.check_plot(file))
+        (self.plot.as_deref()).map_or(Ok(()), |file| self.check_plot(file))
     }
 
     fn check_plot(&self, file: &Path) -> Result<()> {
@@ -80,16 +64,10 @@ impl Arguments {
             self.all || self.test.metric() == Metric::Latency,
             WrongCall("one bandwidth makes no plot; give -a, or leave --plot out".into())
         );
-        let is_svg = file
-            .extension()
-            .is_some_and(|end| end.eq_ignore_ascii_case("svg"));
+        let is_svg = (file.extension()).is_some_and(|end| end.eq_ignore_ascii_case("svg"));
         let refusal = |why| WrongCall(format!("cannot plot to {}: {why}", file.display()));
         ensure!(is_svg, refusal("give a name that ends in .svg".into()));
-        save::check(file).map_err(|error| {
-            refusal(format!(
-                "{error}; give a file in a folder that you may write to"
-            ))
-            .into()
-        })
+        let advice = "give a file in a folder that you may write to";
+        Ok(save::check(file).map_err(|error| refusal(format!("{error}; {advice}")))?)
     }
 }

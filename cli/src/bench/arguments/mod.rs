@@ -12,7 +12,6 @@ use clap::value_parser;
 use uhca::{DeviceName, Gid, Mtu, Options};
 
 pub use absent::with_advice;
-pub use words::size;
 use words::{inline_size, mgid, mtu, seconds};
 
 use super::row::Unit;
@@ -76,7 +75,7 @@ pub struct Arguments {
     /// Bytes in a message, such as 512, 64K or 1MiB, where K, M and G are powers of two. The most
     /// is the card's limit, or on UD the MTU [default: 64K for bandwidth, or on UD the MTU; 2 for
     /// latency]
-    #[arg(short, long, value_parser = size, help_heading = WHAT)]
+    #[arg(short, long, value_parser = crate::parse::message_size, help_heading = WHAT)]
     pub size: Option<u64>,
     /// Every power of two from 2 bytes to 8 MiB, or on UD to the MTU
     #[arg(short, long, conflicts_with = "size", help_heading = WHAT)]
@@ -191,12 +190,8 @@ impl Arguments {
     }
 
     pub fn connection(&self) -> Connection {
-        let usual = if self.mcg {
-            Connection::Ud
-        } else {
-            Connection::Rc
-        };
-        self.connection.unwrap_or(usual)
+        let multicast = self.mcg.then_some(Connection::Ud);
+        self.connection.or(multicast).unwrap_or(Connection::Rc)
     }
 
     pub fn unit(&self) -> Unit {

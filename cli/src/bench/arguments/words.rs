@@ -4,19 +4,13 @@ use std::time::Duration;
 
 use uhca::{Gid, Mtu};
 
-use crate::bytes;
-
-const PAST_EVERY_LIMIT: &str = "that is past every card's limit; a message is under 2 GiB";
-
-pub fn size(text: &str) -> Result<u64, &'static str> {
-    match bytes::parse(text)? {
-        0 => Err("a message has at least 1 byte"),
-        bytes => Ok(bytes),
-    }
-}
+use crate::parse;
 
 pub fn inline_size(text: &str) -> Result<u32, &'static str> {
-    bytes::parse(text)?.try_into().or(Err(PAST_EVERY_LIMIT))
+    let bytes = parse::bytes(text)?.try_into();
+    bytes.or(Err(
+        "that is past every card's limit; a message is under 2 GiB",
+    ))
 }
 
 pub fn seconds(text: &str) -> Result<Duration, &'static str> {
@@ -27,31 +21,16 @@ pub fn seconds(text: &str) -> Result<Duration, &'static str> {
 }
 
 pub fn mtu(text: &str) -> Result<Mtu, &'static str> {
-    let found = Mtu::ALL
-        .into_iter()
-        .find(|mtu| size(text) == Ok(mtu.bytes().into()));
+    let is_given = |mtu: &Mtu| parse::bytes(text) == Ok(mtu.bytes().into());
+    let found = Mtu::ALL.into_iter().find(is_given);
     found.ok_or("give 256, 512, 1024, 2048 or 4096")
 }
 
 /// perftest takes 16 numbers, each decimal or with `0x`.
 pub fn mgid(text: &str) -> Result<Gid, &'static str> {
     let text = text.trim().to_ascii_lowercase();
-    let byte = |field: &str| match field.strip_prefix("0x") {
-        Some(digits) => u8::from_str_radix(digits, 16).ok(),
-        None => field.parse().ok(),
-    };
-    let bytes = || {
-        text.split(':')
-            .map(byte)
-            .collect::<Option<Vec<u8>>>()?
-            .try_into()
-            .ok()
-    };
-    let address = text
-        .parse()
-        .ok()
-        .map(|address: std::net::Ipv6Addr| address.octets());
-    (address.or_else(bytes).map(Gid))
+    let bytes: Option<Vec<u8>> = text.split(':').map(parse::number).collect();
+    (parse::gid(&text).or_else(|| bytes?.try_into().ok().map(Gid)))
         .filter(|gid| gid.is_multicast())
         .ok_or("give a GID that starts with ff, such as ff12:4001:ffff::1")
 }

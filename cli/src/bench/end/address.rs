@@ -1,7 +1,6 @@
 //! What one QP tells its peer, in perftest's words.
 
 use std::fmt;
-use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 use uhca::{Gid, Lid, Psn, Qpn, Remote};
@@ -40,26 +39,13 @@ impl fmt::Display for Address {
     }
 }
 
-impl FromStr for Address {
-    type Err = NoAddress;
-
-    fn from_str(text: &str) -> Result<Self, NoAddress> {
-        parse(text).ok_or_else(|| NoAddress(text.into()))
-    }
-}
-
 fn parse(text: &str) -> Option<Address> {
-    let fields = text.split_terminator(':');
-    let fields: Option<Vec<_>> = fields
-        .map(|field| u64::from_str_radix(field, 16).ok())
-        .collect();
+    let hex = |field| u64::from_str_radix(field, 16).ok();
+    let fields: Option<Vec<_>> = text.split_terminator(':').map(hex).collect();
     let [lid, reads, qpn, psn, rkey, address, ref gid @ .., _srq] = fields?[..] else {
         return None;
     };
-    let gid: Vec<u8> = gid
-        .iter()
-        .map(|&byte| byte.try_into().ok())
-        .collect::<Option<_>>()?;
+    let gid: Option<Vec<u8>> = gid.iter().map(|&byte| byte.try_into().ok()).collect();
     let three_bytes = |value: u64| (value < 1 << 24).then_some(value as u32);
     Some(Address {
         lid: Lid(lid.try_into().ok()?),
@@ -70,9 +56,9 @@ fn parse(text: &str) -> Option<Address> {
             address,
             rkey: rkey.try_into().ok()?,
         },
-        gid: match gid.is_empty() {
-            true => None,
-            false => Some(Gid(gid.try_into().ok()?)),
+        gid: match gid?[..] {
+            [] => None,
+            ref bytes => Some(Gid(bytes.try_into().ok()?)),
         },
     })
 }
@@ -87,7 +73,7 @@ impl TryFrom<String> for Address {
     type Error = NoAddress;
 
     fn try_from(text: String) -> Result<Self, NoAddress> {
-        text.parse()
+        parse(&text).ok_or(NoAddress(text))
     }
 }
 
@@ -103,7 +89,7 @@ mod tests {
             (format!("{plain}00000000"), 59),
             (format!("{plain}{group}00000000:"), 108),
         ] {
-            let address: Address = text.parse().unwrap();
+            let address = parse(&text).unwrap();
             assert_eq!(
                 (address.qpn.get(), address.memory.rkey),
                 (0x401, 0xa001_0100)
@@ -111,10 +97,6 @@ mod tests {
             assert_eq!((address.to_string(), text.len() + 1), (text, bytes));
         }
         // What a reader of the short form gets of the long one.
-        assert!(
-            format!("{plain}{}", &group[..9])
-                .parse::<Address>()
-                .is_err()
-        );
+        assert!(Address::try_from(format!("{plain}{}", &group[..9])).is_err());
     }
 }

@@ -5,7 +5,7 @@ mod memory;
 mod pattern;
 mod queues;
 pub mod verb;
-mod wire;
+pub mod wire;
 
 use std::marker::PhantomData;
 
@@ -17,8 +17,8 @@ pub use memory::{Memory, Message};
 pub use pattern::Pattern;
 pub use queues::Queues;
 use verb::{Send, Verb};
-use wire::Site;
-pub use wire::{Route, Wire};
+pub use wire::Wire;
+use wire::{Route, Site};
 
 use super::plan::Plan;
 use super::test::{Metric, Side};
@@ -45,10 +45,8 @@ pub fn open<T: Wire, V: Verb<T>>(
     side: Side,
     card: &Device,
 ) -> Result<Box<dyn Station>> {
-    Ok(Box::new(Paired::<T, V>(
-        End::new(plan, side, card)?,
-        PhantomData,
-    )))
+    let end = End::new(plan, side, card)?;
+    Ok(Box::new(Paired::<T, V>(end, PhantomData)))
 }
 
 pub struct End<T: Wire> {
@@ -67,14 +65,12 @@ impl<T: Wire> End<T> {
     fn new(plan: &Plan, side: Side, card: &Device) -> Result<Self> {
         let pd = card.create_pd()?;
         let memory = Memory::new(plan, side, &pd)?;
+        let create_srq = || pd.create_srq(plan.receive_depth, 1);
         let mut end = Self {
             qps: Vec::new(),
             routes: Vec::new(),
             queues: Queues::new(plan, card)?,
-            srq: plan
-                .srq
-                .then(|| pd.create_srq(plan.receive_depth, 1))
-                .transpose()?,
+            srq: plan.srq.then(create_srq).transpose()?,
             sink: memory.sink(plan, T::HEADER_BYTES)?,
             memory,
             site: Site {
@@ -170,13 +166,12 @@ impl<T: Wire, V: Verb<T>> Station for Paired<T, V> {
     }
 
     fn connect(&mut self, plan: &Plan, peers: &[Address]) -> Result<()> {
-        let End {
-            qps, routes, site, ..
-        } = &mut self.0;
-        ensure!(peers.len() == qps.len(), "the peer has {} QPs", peers.len());
-        for (qp, peer) in qps.iter_mut().zip(peers) {
-            routes.push(Route {
-                qp: T::connect(qp, plan, site, peer)?,
+        let end = &mut self.0;
+        let count = peers.len();
+        ensure!(count == end.qps.len(), "the peer has {count} QPs");
+        for (qp, peer) in end.qps.iter_mut().zip(peers) {
+            end.routes.push(Route {
+                qp: T::connect(qp, plan, &mut end.site, peer)?,
                 memory: peer.memory,
             });
         }

@@ -40,11 +40,8 @@ impl Queues {
         let Some(done) = self.sends.poll()? else {
             return Ok(None);
         };
-        Ok(Some(
-            done.ok()
-                .map_err(|status| self.failure(status, REQUEST))?
-                .id,
-        ))
+        let done = done.ok().map_err(|status| self.failure(status, REQUEST))?;
+        Ok(Some(done.id))
     }
 
     #[inline(always)]
@@ -52,9 +49,8 @@ impl Queues {
         let Some(done) = self.receives.poll()? else {
             return Ok(None);
         };
-        Ok(Some(
-            done.ok().map_err(|status| self.failure(status, RECEIVE))?,
-        ))
+        let done = done.ok().map_err(|status| self.failure(status, RECEIVE))?;
+        Ok(Some(done))
     }
 
     /// Passes on the ids of up to `most` requests that have completed, and returns how many.
@@ -94,10 +90,8 @@ impl Queues {
             self.armed[usize::from(id == self.receives.id())] = false;
             may_sleep = false;
         }
-        for (cq, armed) in [&mut self.sends, &mut self.receives]
-            .into_iter()
-            .zip(&mut self.armed)
-        {
+        let cqs = [&mut self.sends, &mut self.receives];
+        for (cq, armed) in cqs.into_iter().zip(&mut self.armed) {
             if !std::mem::replace(armed, true) {
                 cq.arm(Trigger::Any);
             }

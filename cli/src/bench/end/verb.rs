@@ -1,30 +1,20 @@
 //! The request that each operation makes.
 
-use uhca::{Batch, Connected, Inline, Rc, Refused, Request};
+use uhca::{Batch, Connected, Inline, Rc, Request};
 
 use super::memory::Message;
-use super::wire::{Route, Wire};
+use super::wire::{Posted, Route, Wire};
 
 /// An operation that the transport `T` has.
 pub trait Verb<T: Wire>: 'static {
-    fn stage(
-        batch: &mut Batch<'_, T>,
-        to: &Route<T>,
-        message: &Message,
-        request: Request,
-    ) -> Result<(), Refused>;
+    fn stage(batch: &mut Batch<T>, to: &Route<T>, message: &Message, request: Request) -> Posted;
 }
 
 pub struct Send;
 
 impl<T: Wire> Verb<T> for Send {
     #[inline(always)]
-    fn stage(
-        batch: &mut Batch<'_, T>,
-        to: &Route<T>,
-        message: &Message,
-        request: Request,
-    ) -> Result<(), Refused> {
+    fn stage(batch: &mut Batch<T>, to: &Route<T>, message: &Message, request: Request) -> Posted {
         match &message.inline {
             Some(bytes) => T::send(batch, Inline(bytes), &to.qp, request),
             None => T::send(batch, message.local, &to.qp, request),
@@ -36,12 +26,7 @@ pub struct Write;
 
 impl<T: Wire + Connected> Verb<T> for Write {
     #[inline(always)]
-    fn stage(
-        batch: &mut Batch<'_, T>,
-        to: &Route<T>,
-        message: &Message,
-        request: Request,
-    ) -> Result<(), Refused> {
+    fn stage(batch: &mut Batch<T>, to: &Route<T>, message: &Message, request: Request) -> Posted {
         match &message.inline {
             Some(bytes) => batch.write(Inline(bytes), to.memory, request),
             None => batch.write(message.local, to.memory, request),
@@ -53,12 +38,7 @@ pub struct Read;
 
 impl Verb<Rc> for Read {
     #[inline(always)]
-    fn stage(
-        batch: &mut Batch<'_>,
-        to: &Route<Rc>,
-        message: &Message,
-        request: Request,
-    ) -> Result<(), Refused> {
+    fn stage(batch: &mut Batch, to: &Route<Rc>, message: &Message, request: Request) -> Posted {
         batch.read(message.local, to.memory.offset(message.offset), request)
     }
 }
@@ -67,12 +47,7 @@ pub struct FetchAdd;
 
 impl Verb<Rc> for FetchAdd {
     #[inline(always)]
-    fn stage(
-        batch: &mut Batch<'_>,
-        to: &Route<Rc>,
-        message: &Message,
-        request: Request,
-    ) -> Result<(), Refused> {
+    fn stage(batch: &mut Batch, to: &Route<Rc>, message: &Message, request: Request) -> Posted {
         batch.fetch_add(message.local, to.memory, 1, request)
     }
 }

@@ -14,7 +14,10 @@ use crate::bench::test::Side;
 /// A manager may answer a join before it has told the switches.
 const ROUTING_TIME: Duration = Duration::from_millis(50);
 
-/// Where one QP's requests go.
+/// Whether a batch took a request.
+pub type Posted = Result<(), Refused>;
+
+/// The remote QP and memory that one QP's requests go to.
 pub struct Route<T: Wire> {
     pub qp: T::Destination,
     pub memory: Remote,
@@ -47,11 +50,11 @@ pub trait Wire: Transport + Sized {
     ) -> Result<Self::Destination>;
 
     fn send(
-        batch: &mut Batch<'_, Self>,
+        batch: &mut Batch<Self>,
         source: impl Source,
         to: &Self::Destination,
         request: Request,
-    ) -> Result<(), Refused>;
+    ) -> Posted;
 }
 
 macro_rules! connected {
@@ -66,11 +69,11 @@ macro_rules! connected {
 
             #[inline(always)]
             fn send(
-                batch: &mut Batch<'_, Self>,
+                batch: &mut Batch<Self>,
                 source: impl Source,
                 (): &(),
                 request: Request,
-            ) -> Result<(), Refused> {
+            ) -> Posted {
                 batch.send(source, request)
             }
         }
@@ -105,9 +108,8 @@ impl Wire for Ud {
     /// Each end that receives has a group of its own, so that it does not hear itself.
     fn open(qp: &mut Qp<Self>, plan: &Plan, site: &mut Site, address: &mut Address) -> Result<()> {
         qp.activate()?;
-        if let Some(mut mgid) = plan
-            .group
-            .filter(|_| plan.makes_requests(site.side.other()))
+        if let Some(mut mgid) = plan.group
+            && plan.makes_requests(site.side.other())
         {
             mgid.0[15] = mgid.0[15].wrapping_add((site.side == Side::Client).into());
             let options = JoinOptions::of(mgid).sl(plan.sl).mtu(Some(plan.mtu));
@@ -126,11 +128,8 @@ impl Wire for Ud {
         let mut path = Path::to(peer.lid).sl(plan.sl);
         if let Some(mgid) = peer.gid.filter(|_| peer.qpn == Group::QPN) {
             let options = JoinOptions::of(mgid).port(plan.port.number).create(false);
-            path = site
-                .memberships
-                .push_mut(site.card.join(&options)?)
-                .wait()?
-                .path;
+            let membership = site.memberships.push_mut(site.card.join(&options)?);
+            path = membership.wait()?.path;
             sleep(ROUTING_TIME);
         }
         Ok(Datagrams {
@@ -142,11 +141,11 @@ impl Wire for Ud {
 
     #[inline(always)]
     fn send(
-        batch: &mut Batch<'_, Self>,
+        batch: &mut Batch<Self>,
         source: impl Source,
         to: &Datagrams,
         request: Request,
-    ) -> Result<(), Refused> {
+    ) -> Posted {
         batch.send_to(source, &to.port, to.qpn, to.qkey, request)
     }
 }

@@ -4,7 +4,7 @@ mod notes;
 mod perftest;
 mod socket;
 
-use std::net::{SocketAddr, TcpListener};
+use std::net::TcpListener;
 
 use anyhow::{Result, anyhow};
 
@@ -24,10 +24,7 @@ pub enum Peer {
     /// This thread runs it too.
     Here,
     Uhca(Notes),
-    Perftest {
-        rounds: Rounds,
-        version: String,
-    },
+    Perftest(Rounds),
 }
 
 impl Peer {
@@ -38,39 +35,24 @@ impl Peer {
         plan: &mut Plan,
         signals: &Signals,
     ) -> Result<Self> {
-        let mut rounds = match (listener, &arguments.host) {
-            (Some(listener), _) => Rounds::new(
-                Socket::accept(listener, plan.patience, signals)?,
-                Side::Server,
-            ),
-            (None, Some(host)) => Rounds::new(
-                Socket::connect(host, arguments.tcp_port(), plan.patience, signals)?,
-                Side::Client,
-            ),
+        let (port, patience) = (arguments.tcp_port(), plan.patience);
+        let (side, socket) = match (listener, &arguments.host) {
+            (Some(listener), _) => (Side::Server, Socket::accept(listener, patience, signals)),
+            (None, Some(host)) => (Side::Client, Socket::connect(host, port, patience, signals)),
             (None, None) => return Ok(Self::Here),
         };
-        let greeting = rounds.greet(plan.mtu)?;
-        let peer = if greeting.is_from_uhca() {
+        let mut rounds = Rounds::new(socket?, side);
+        let (cycle_bytes, mtu) = rounds.greet(plan.mtu)?;
+        let peer = if rounds.is_uhca() {
             let mut notes = Notes::new(rounds.socket);
             notes.agree(&plan::terms(arguments))?;
             Self::Uhca(notes)
         } else {
-            plan.expect_perftest(greeting.cycle_bytes);
-            Self::Perftest {
-                rounds,
-                version: greeting.version,
-            }
+            plan.expect_perftest(cycle_bytes);
+            Self::Perftest(rounds)
         };
-        plan.lower_mtu(arguments, greeting.mtu)?;
+        plan.lower_mtu(arguments, mtu)?;
         Ok(peer)
-    }
-
-    pub fn address(&self) -> Option<SocketAddr> {
-        match self {
-            Self::Here => None,
-            Self::Uhca(notes) => Some(notes.socket.address),
-            Self::Perftest { rounds, .. } => Some(rounds.socket.address),
-        }
     }
 
     /// Takes in what it has said, without waiting.
@@ -78,7 +60,7 @@ impl Peer {
         match self {
             Self::Here => Ok(()),
             Self::Uhca(notes) => notes.glance(),
-            Self::Perftest { rounds, .. } => rounds.glance(test),
+            Self::Perftest(rounds) => rounds.glance(test),
         }
     }
 
@@ -87,9 +69,7 @@ impl Peer {
         match self {
             Self::Here => false,
             Self::Uhca(notes) => notes.has_spoken(),
-            Self::Perftest { rounds, .. } => {
-                rounds.socket.is_closed || !rounds.socket.unread.is_empty()
-            }
+            Self::Perftest(rounds) => rounds.socket.is_closed || !rounds.socket.unread.is_empty(),
         }
     }
 
@@ -97,7 +77,7 @@ impl Peer {
     pub fn part(&mut self, plan: &Plan, error: anyhow::Error) -> anyhow::Error {
         match self {
             Self::Uhca(notes) => notes.part(error),
-            Self::Perftest { .. } if !error.is::<Interrupted>() => anyhow!(
+            Self::Perftest(_) if !error.is::<Interrupted>() => anyhow!(
                 "{error:#}. perftest does not say what it runs: check that the peer is {}, with \
                  the same -s, -a, -n, -D, -c, -q, -b and -g, and without -x or -R",
                 plan.test.program()

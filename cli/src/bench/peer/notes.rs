@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -123,10 +123,9 @@ impl Notes {
         }
         self.socket.gather()?;
         self.heard.read(&mut self.socket)?;
-        if self.has_spoken() {
-            Ok(())
-        } else {
-            self.socket.check()
+        match self.has_spoken() {
+            true => Ok(()),
+            false => self.socket.check(),
         }
     }
 
@@ -151,13 +150,10 @@ impl Notes {
         if error.is::<PeerFailed>() || self.socket.is_closed {
             return error;
         }
-        let news = self
-            .socket
-            .gather()
-            .and_then(|()| self.heard.read(&mut self.socket));
-        match news {
-            Err(cause) if cause.is::<PeerFailed>() => anyhow::anyhow!("{error:#}; {cause}"),
-            _ if self.socket.is_closed => anyhow::anyhow!("{error:#}; {}", self.socket.gone()),
+        let gathered = self.socket.gather();
+        match gathered.and_then(|()| self.heard.read(&mut self.socket)) {
+            Err(cause) if cause.is::<PeerFailed>() => anyhow!("{error:#}; {cause}"),
+            _ if self.socket.is_closed => anyhow!("{error:#}; {}", self.socket.gone()),
             _ => {
                 self.note(&Note::Failed(format!("{error:#}")));
                 error

@@ -22,22 +22,11 @@ const MOST_CYCLE_BYTES: u32 = 1 << 20;
 
 pub struct Rounds {
     pub socket: Socket,
+    /// The version that the peer gave in the handshake.
+    pub version: String,
     side: Side,
     /// What a barrier repeats: our first QP's address.
     first: Option<Address>,
-}
-
-/// What the first four rounds say, which are the same for every test.
-pub struct Greeting {
-    pub version: String,
-    pub cycle_bytes: u32,
-    pub mtu: Mtu,
-}
-
-impl Greeting {
-    pub fn is_from_uhca(&self) -> bool {
-        self.version == OUR_VERSION
-    }
 }
 
 /// A result, as the ends of a bandwidth test tell it to each other.
@@ -57,6 +46,7 @@ impl Rounds {
     pub fn new(socket: Socket, side: Side) -> Self {
         Self {
             socket,
+            version: String::new(),
             side,
             first: None,
         }
@@ -80,7 +70,12 @@ impl Rounds {
         Ok(self.round(&own)?[..].try_into()?)
     }
 
-    pub fn greet(&mut self, mtu: Mtu) -> Result<Greeting> {
+    pub fn is_uhca(&self) -> bool {
+        self.version == OUR_VERSION
+    }
+
+    /// The first four rounds, which every test has. Returns the peer's cycle buffer size and MTU.
+    pub fn greet(&mut self, mtu: Mtu) -> Result<(u32, Mtu)> {
         let peer = self.socket.address;
         let stranger = |what: String| {
             format!("the peer at {peer} is neither perftest nor `uhca bench`: {what}; check -p")
@@ -109,16 +104,14 @@ impl Rounds {
         );
         self.swap(CACHE_LINE_BYTES.to_be_bytes())?;
         let [digit, _] = self.swap([b'0' + mtu.code(), 0])?;
-        Ok(Greeting {
-            version,
-            cycle_bytes: cycle_bytes.max(CYCLE_BYTES),
-            mtu: Mtu::from_code(digit.wrapping_sub(b'0'))
-                .with_context(|| stranger("it has no MTU".into()))?,
-        })
+        let mtu = Mtu::from_code(digit.wrapping_sub(b'0'));
+        let mtu = mtu.with_context(|| stranger("it has no MTU".into()))?;
+        self.version = version;
+        Ok((cycle_bytes.max(CYCLE_BYTES), mtu))
     }
 
     fn address(&mut self, own: &Address) -> Result<Address> {
-        Ok(text_of(&self.round(format!("{own}\0").as_bytes())?).parse()?)
+        Ok(text_of(&self.round(format!("{own}\0").as_bytes())?).try_into()?)
     }
 
     fn barrier(&mut self) -> Result<()> {
@@ -164,10 +157,8 @@ impl Rounds {
 
     /// Returns the peer's result for its own requests, if it gives one now.
     pub fn end_size(&mut self, plan: &Plan, own: &Summary, unit: Unit) -> Result<Option<Summary>> {
-        let (sweeps, sends) = (
-            plan.sizes.len() > 1,
-            plan.test.operation() == Operation::Send,
-        );
+        let sweeps = plan.sizes.len() > 1;
+        let sends = plan.test.operation() == Operation::Send;
         let is_last = own.bytes == u64::from(plan.largest_size());
         let (before, reports, after) = match (plan.test.metric(), sends, plan.bidirectional) {
             (Metric::Latency, ..) => (false, false, false),
@@ -191,10 +182,8 @@ impl Rounds {
 
     /// Each end gives its bandwidths in the unit that it prints, which it does not name.
     fn report(&mut self, own: &Summary, unit: Unit) -> Result<Summary> {
-        let (peak, average) = (
-            own.bandwidth.peak.unwrap_or(0.0),
-            own.bandwidth.average.unwrap_or(0.0),
-        );
+        let Bandwidth { peak, average } = own.bandwidth;
+        let (peak, average) = (peak.unwrap_or(0.0), average.unwrap_or(0.0));
         let mut count = |own: u64| self.swap(own.to_be_bytes()).map(u64::from_be_bytes);
         let (bytes, messages) = (count(own.bytes)?, count(own.messages)?);
         let mut figure = |own: f64| count(own.to_bits()).map(f64::from_bits);

@@ -12,7 +12,7 @@ use rustix::net::{RecvFlags, recv};
 
 use crate::bench::Interrupted;
 use crate::bench::arguments::Arguments;
-use crate::remark;
+use crate::output::remark;
 use crate::signals::{SLICE, Signals};
 
 /// More than the addresses of every QP that a card can have.
@@ -23,10 +23,7 @@ const CONNECTING_TIME: Duration = Duration::from_secs(5);
 
 /// Sleeps until one of `files` is readable, a signal comes or `time` has passed.
 pub fn await_readable(files: &[BorrowedFd<'_>], time: Duration) -> Result<()> {
-    let mut files: Vec<_> = files
-        .iter()
-        .map(|file| PollFd::new(file, PollFlags::IN))
-        .collect();
+    let mut files = Vec::from_iter(files.iter().map(|file| PollFd::new(file, PollFlags::IN)));
     match poll(&mut files, Some(&Timespec::try_from(time)?)) {
         Ok(_) | Err(Errno::INTR) => Ok(()),
         Err(error) => Err(error).context("cannot sleep"),
@@ -70,12 +67,10 @@ impl Socket {
 
     pub fn connect(host: &str, port: u16, patience: Duration, signals: &Signals) -> Result<Self> {
         let found = (host.trim(), port).to_socket_addrs();
-        let found: Vec<_> = found
-            .with_context(|| format!("cannot find the host {host:?}"))?
-            .collect();
+        let found = found.with_context(|| format!("cannot find the host {host:?}"))?;
         let (start, mut failure) = (Instant::now(), io::Error::from(ErrorKind::NotFound));
         while start.elapsed() < STARTING_TIME.min(patience) {
-            for &address in &found {
+            for &address in found.as_slice() {
                 ensure!(!signals.is_interrupted(), Interrupted);
                 match TcpStream::connect_timeout(&address, CONNECTING_TIME.min(patience)) {
                     Ok(stream) => return Self::new(stream, address, patience, signals),

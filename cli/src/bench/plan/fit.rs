@@ -9,8 +9,9 @@ use super::{CYCLE_BYTES, Length, Plan, time_for};
 use crate::bench::test::{ATOMIC_BYTES, Connection, Metric, Operation, Test};
 use crate::bench::{Arguments, Interrupted};
 use crate::cards::{Cards, label};
+use crate::output::WrongCall;
+use crate::ports;
 use crate::signals::Signals;
-use crate::{WrongCall, ports};
 
 /// As in perftest, a longer run has no peak, since finding it takes memory.
 const MOST_ITERATIONS_WITH_PEAK: u64 = 20_000;
@@ -104,15 +105,12 @@ fn within(flag: &str, given: Option<u32>, usual: u32, most: u32) -> Result<u32, 
 }
 
 pub fn length(arguments: &Arguments) -> Length {
-    let usual = if arguments.test == Test::WriteBw {
-        5000
-    } else {
-        1000
-    };
-    (arguments.duration).map_or(
-        Length::Messages(arguments.iters.unwrap_or(usual)),
-        Length::Time,
-    )
+    match (arguments.duration, arguments.iters, arguments.test) {
+        (Some(time), ..) => Length::Time(time),
+        (_, Some(count), _) => Length::Messages(count),
+        (.., Test::WriteBw) => Length::Messages(5000),
+        _ => Length::Messages(1000),
+    }
 }
 
 fn warm_up(arguments: &Arguments) -> u64 {
@@ -217,12 +215,8 @@ fn inline_bytes(arguments: &Arguments, cards: &Cards) -> Result<u32> {
         (card.blueflame_inline_bytes.filter(|_| arguments.blueflame)).unwrap_or(usual)
     });
     let most = least(cards, |card| card.inline_bytes);
-    Ok(within(
-        "-I",
-        arguments.inline_size,
-        usual.min(pushed),
-        most,
-    )?)
+    let usual = usual.min(pushed);
+    Ok(within("-I", arguments.inline_size, usual, most)?)
 }
 
 fn active_port(arguments: &Arguments, card: &Device, signals: &Signals) -> Result<Port> {

@@ -9,12 +9,10 @@ use crate::bench::Arguments;
 /// Each term by its name, as its user would give it.
 pub fn terms(arguments: &Arguments) -> BTreeMap<String, String> {
     let switch = |flag: &str, on| format!("{}{flag}", if on { "" } else { "no " });
-    let size = match arguments.all {
-        true => "-a".into(),
-        false => format!(
-            "-s {}",
-            arguments.size.unwrap_or(usual_size(arguments.test).into())
-        ),
+    let size = match arguments.size {
+        _ if arguments.all => "-a".into(),
+        Some(size) => format!("-s {size}"),
+        None => format!("-s {}", usual_size(arguments.test)),
     };
     let length = match length(arguments) {
         Length::Messages(count) => format!("-n {count}"),

@@ -39,12 +39,8 @@ impl Cell {
             None => "-".into(),
             Some(_) if self.value.is_u64() => self.value.to_string(),
             Some(value) => {
-                let first_digit = if value > 0.0 {
-                    -value.log10().floor()
-                } else {
-                    0.0
-                };
-                format!("{value:.*}", self.decimals.max(first_digit as usize))
+                let first_digit = (value > 0.0).then(|| -value.log10().floor() as usize);
+                format!("{value:.*}", self.decimals.max(first_digit.unwrap_or(0)))
             }
         }
     }

@@ -7,7 +7,7 @@ use crate::bench::peer::Peer;
 use crate::bench::test::Operation;
 use crate::bench::{host, printable};
 use crate::cards::{identity, label};
-use crate::info::{pcie_details, pcie_json};
+use crate::pcie;
 
 pub struct Fact {
     pub name: &'static str,
@@ -60,23 +60,19 @@ impl Report<'_> {
         facts
     }
 
-    pub fn has_pushed(&self) -> bool {
-        self.rows.iter().any(|row| row.pushed > 0)
-    }
-
     /// What text calls the far end, and what JSON does.
     pub(super) fn far_end(&self) -> (String, Value) {
-        match (self.peer, self.peer.address(), &self.cards.peer) {
-            (Peer::Perftest { version, .. }, Some(address), _) => (
-                format!("perftest {version} at {address}"),
-                json!({ "kind": "perftest", "version": version, "address": address }),
+        match (self.peer, &self.cards.peer) {
+            (Peer::Perftest(peer), _) => (
+                format!("perftest {} at {}", peer.version, peer.socket.address),
+                json!({ "kind": "perftest", "version": peer.version, "address": peer.socket.address }),
             ),
-            (_, Some(address), _) => (
-                format!("uhca at {address}"),
-                json!({ "kind": "uhca", "address": address }),
+            (Peer::Uhca(peer), _) => (
+                format!("uhca at {}", peer.socket.address),
+                json!({ "kind": "uhca", "address": peer.socket.address }),
             ),
-            (_, None, Some(card)) => (label(card.info()), identity(card.info())),
-            (_, None, None) => ("the same card".into(), Value::Null),
+            (Peer::Here, Some(card)) => (label(card.info()), identity(card.info())),
+            (Peer::Here, None) => ("the same card".into(), Value::Null),
         }
     }
 
@@ -93,7 +89,7 @@ impl Report<'_> {
             fact("Port", "port", port.number),
             fact("Link", "link", link).shown_as(format!("{gbits} Gb/s ({}X)", port.lanes)),
             fact("Link speed", "link_speed", port.speed.to_string()),
-            fact("PCIe", "pcie", pcie_json(card.pcie)).shown_as(pcie_details(card.pcie)),
+            fact("PCIe", "pcie", pcie::json(card.pcie)).shown_as(pcie::details(card.pcie)),
             fact("NUMA node", "numa_node", card.numa_node),
             fact("CPU", "cpu", host::processor()),
             fact("Pinned to CPU", "pinned_cpu", self.arguments.cpu),
@@ -107,6 +103,7 @@ impl Report<'_> {
         let mgid = plan.group.map(|mgid| mgid.to_string());
         let receives = (plan.test.operation() == Operation::Send || plan.counts_writes())
             .then_some(plan.receive_depth);
+        let has_pushed = self.rows.iter().any(|row| row.pushed > 0);
         let reads = plan.test.fetches().then_some(plan.reads_in_flight);
         vec![
             fact("Connection type", "connection", plan.connection.to_string()),
@@ -122,7 +119,7 @@ impl Report<'_> {
             fact("CQ Moderation", "cq_mod", plan.signal_every),
             fact("Outstand reads", "outstanding_reads", reads),
             fact("Max inline data", "inline_bytes", plan.inline_bytes).in_unit("B"),
-            fact("BlueFlame", "blueflame", self.has_pushed()),
+            fact("BlueFlame", "blueflame", has_pushed),
             fact("Events", "events", plan.events),
             fact("Warm-up", "warm_up", plan.warm_up),
         ]

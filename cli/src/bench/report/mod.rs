@@ -80,12 +80,10 @@ impl Report<'_> {
     /// The headings, and a line for each row.
     fn columns(&self) -> Vec<String> {
         let Some(first) = self.rows.first() else {
-            let why = if self.interrupted {
-                "No size was measured"
-            } else {
-                "The client has the figures"
+            return match self.interrupted {
+                true => vec![" No size was measured.".into()],
+                false => vec![" The client has the figures.".into()],
             };
-            return vec![format!(" {why}.")];
         };
         let line = |row, text: fn(&Cell, &str) -> String| {
             let cells = self.cells(row);
@@ -95,9 +93,7 @@ impl Report<'_> {
             format!(" {}", texts.collect::<Vec<_>>().join("   ").trim_end())
         };
         let rows = self.rows.iter().map(|row| line(row, |cell, _| cell.text()));
-        [line(first, |_, heading| heading.into())]
-            .into_iter()
-            .chain(rows)
-            .collect()
+        let headings = line(first, |_, heading| heading.into());
+        [headings].into_iter().chain(rows).collect()
     }
 }

@@ -40,7 +40,7 @@ impl Session<'_> {
             rows.extend(row.with_context(|| format!("{} failed at {bytes} bytes", plan.test))?);
             ensure!(!self.watch.is_halted, Interrupted);
         }
-        if let Peer::Perftest { rounds, .. } = &mut self.watch.peer {
+        if let Peer::Perftest(rounds) = &mut self.watch.peer {
             rounds.finish(plan.test)?;
         }
         self.ends.iter_mut().try_for_each(|end| end.leave_groups())
@@ -57,7 +57,7 @@ impl Session<'_> {
 
     fn connect(&mut self) -> Result<()> {
         let plan = self.plan;
-        if let (Peer::Perftest { rounds, .. }, [end]) = (&mut self.watch.peer, &mut self.ends[..]) {
+        if let (Peer::Perftest(rounds), [end]) = (&mut self.watch.peer, &mut self.ends[..]) {
             return rounds.set_up(plan.test, &end.addresses(), |peers| {
                 end.connect(plan, peers)
             });
@@ -79,9 +79,9 @@ impl Session<'_> {
             length: Length::Messages(plan.warm_up),
             ..pass
         };
-        self.ends
-            .iter()
-            .try_for_each(|end| end.memory().fill(bytes))?;
+        for end in &self.ends {
+            end.memory().fill(bytes)?;
+        }
         if plan.against_perftest {
             return self.measure_with_perftest(&warm_up, &pass, place);
         }
@@ -102,9 +102,9 @@ impl Session<'_> {
     /// Runs a pass between two ends of ours, and says whether its last message is known to be there.
     fn deliver(&mut self, pass: &Pass, place: Option<usize>) -> Result<([Tally; 2], bool)> {
         ensure!(!self.watch.heed_signals(), Interrupted);
-        self.ends
-            .iter()
-            .try_for_each(|end| end.memory().clear(pass.bytes))?;
+        for end in &self.ends {
+            end.memory().clear(pass.bytes)?;
+        }
         let tallies = self.play(pass, place)?;
         let mut tallies = self.pool(tallies)?;
         let fence = match self.plan.test {

@@ -21,14 +21,12 @@ impl Session<'_> {
             self.play(warm_up, None)?;
         }
         ensure!(!self.watch.heed_signals(), Interrupted);
-        if let Peer::Perftest { rounds, .. } = &mut self.watch.peer {
+        if let Peer::Perftest(rounds) = &mut self.watch.peer {
             rounds.begin_size(plan)?;
         }
         let own = self.play(pass, Some(place))?.remove(0);
-        let (sends, receives) = (
-            plan.makes_requests(side),
-            plan.counts_arrivals() && plan.makes_requests(side.other()),
-        );
+        let sends = plan.makes_requests(side);
+        let receives = plan.counts_arrivals() && plan.makes_requests(side.other());
         ensure!(
             !receives || own.received > 0 || self.watch.is_halted,
             "no message arrived"
@@ -43,12 +41,11 @@ impl Session<'_> {
             bandwidth,
         };
         let out = sends.then(|| summary(own.sent, Bandwidth::sent(&own)));
+        let ours = out.unwrap_or(summary(0, Bandwidth::default()));
         let told = match &mut self.watch.peer {
-            Peer::Perftest { rounds, .. } if !self.watch.is_halted => rounds.end_size(
-                plan,
-                &out.unwrap_or(summary(0, Bandwidth::default())),
-                self.unit,
-            )?,
+            Peer::Perftest(rounds) if !self.watch.is_halted => {
+                rounds.end_size(plan, &ours, self.unit)?
+            }
             _ => None,
         };
         let back =
@@ -73,14 +70,13 @@ impl Session<'_> {
                 received: None,
             },
         };
-        Ok(figures
-            .zip(directions().next())
-            .map(|(figures, first)| Row {
-                bytes,
-                iterations: first.messages,
-                pushed: own.pushed,
-                figures,
-                delivery: Delivery::is_reported(plan).then_some(delivery),
-            }))
+        let row = figures.zip(directions().next());
+        Ok(row.map(|(figures, first)| Row {
+            bytes,
+            iterations: first.messages,
+            pushed: own.pushed,
+            figures,
+            delivery: Delivery::is_reported(plan).then_some(delivery),
+        }))
     }
 }

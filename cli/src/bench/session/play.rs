@@ -9,7 +9,7 @@ use crate::bench::test::Side;
 use crate::bench::traffic::{Pass, Tally};
 
 impl Session<'_> {
-    /// Runs a pass, and returns what each end here saw.
+    /// Runs a pass, and returns what each end in this process saw. A timed one has a `size_index`.
     pub(super) fn play(&mut self, pass: &Pass, place: Option<usize>) -> Result<Vec<Tally>> {
         let before = Vec::from_iter(self.ends.iter().map(|end| end.pushed()));
         let mut tallies = self.run_traffic(pass, place)?;
@@ -20,26 +20,21 @@ impl Session<'_> {
     }
 
     fn run_traffic(&mut self, pass: &Pass, place: Option<usize>) -> Result<Vec<Tally>> {
-        let players = self
-            .ends
-            .iter_mut()
-            .map(|end| Ok((end.side(), end.traffic(pass)?)));
-        let (players, watch) = (&mut players.collect::<Result<Vec<_>>>()?, &mut *self.watch);
+        let (mut players, watch) = (Vec::new(), &mut *self.watch);
+        for end in &mut self.ends {
+            players.push((end.side(), end.traffic(pass)?));
+        }
         if let Peer::Uhca(notes) = &mut watch.peer {
             notes.swap(&())?;
         }
         watch.begin(pass, place);
-        let leader = self.plan.leader();
-        let played = [leader, leader.other()]
-            .into_iter()
-            .try_for_each(|sender| see_through(watch, pass, players, sender));
-        played.with_context(|| {
-            let (_, first) = &players[0];
-            format!(
-                "after {} of its messages",
-                first.sent().max(first.received())
-            )
-        })?;
+        for sender in [self.plan.leader(), self.plan.leader().other()] {
+            see_through(watch, pass, &mut players, sender).with_context(|| {
+                let (_, first) = &players[0];
+                let count = first.sent().max(first.received());
+                format!("after {count} of its messages")
+            })?;
+        }
         Ok(players.iter().map(|(_, traffic)| traffic.tally()).collect())
     }
 }
@@ -47,47 +42,50 @@ impl Session<'_> {
 /// Runs until `sender` has made all its requests, and then until the other side has its messages.
 fn see_through(watch: &mut Watch, pass: &Pass, players: &mut Players, sender: Side) -> Result<()> {
     let plan = pass.plan;
-    let place_of = |side| players.iter().position(|player| player.0 == side);
-    let (from, to) = (place_of(sender), place_of(sender.other()));
+    let index_of = |side| players.iter().position(|&(own, _)| own == side);
     let is_counted = pass.counts_arrivals() && plan.makes_requests(sender);
-    let has_left = |watch: &Watch| plan.against_perftest && watch.is_halted;
+    let receiver = index_of(sender.other()).filter(|_| is_counted);
 
-    let sent = if let Some(from) = from {
-        watch.run(pass, players, Silence::Fails, |players, _| {
-            !players[from].1.is_sending()
-        })?;
-        if let Peer::Uhca(notes) = &mut watch.peer {
-            notes.tell(&players[from].1.sent());
+    let sent = match index_of(sender) {
+        Some(from) => {
+            watch.run(pass, players, Silence::Fails, |players, _| {
+                !players[from].1.is_sending()
+            })?;
+            let sent = players[from].1.sent();
+            if let Peer::Uhca(notes) = &mut watch.peer {
+                notes.tell(&sent);
+            }
+            Some(sent)
         }
-        players[from].1.sent()
-    } else if !plan.against_perftest {
-        watch.run(pass, players, Silence::Passes, |_, watch| {
-            watch.peer.has_moved_on()
-        })?;
-        let Peer::Uhca(notes) = &mut watch.peer else {
-            return Ok(());
-        };
-        notes.hear()?
-    } else if let Some(total) = plan.total(pass.length) {
-        total
-    } else if is_counted && sender == plan.leader() {
-        return watch.run(pass, players, Silence::Fails, |_, watch| {
-            watch.peer.has_moved_on() || has_left(watch)
-        });
-    } else {
-        0
+        // perftest tells no count, so only `-n` gives one.
+        None if plan.against_perftest => plan.total(pass.length),
+        None => {
+            watch.run(pass, players, Silence::Passes, |_, watch| {
+                watch.peer.has_moved_on()
+            })?;
+            let Peer::Uhca(notes) = &mut watch.peer else {
+                return Ok(());
+            };
+            Some(notes.hear()?)
+        }
     };
 
-    let Some(to) = to.filter(|_| is_counted) else {
-        return Ok(());
+    // perftest is not told of Ctrl-C, and would go on sending.
+    let is_cut_off = |watch: &Watch| plan.against_perftest && watch.is_halted;
+    // Against perftest a silence is no loss: it may not even have begun.
+    let silence = match plan.may_lose() && !plan.against_perftest {
+        true => Silence::Ends,
+        false => Silence::Fails,
     };
-    // perftest may not even have begun.
-    let silence = if plan.may_lose() && !plan.against_perftest {
-        Silence::Ends
-    } else {
-        Silence::Fails
-    };
-    watch.run(pass, players, silence, |players, watch| {
-        players[to].1.received() >= sent || has_left(watch)
-    })
+    match (receiver, sent) {
+        (Some(to), Some(sent)) => watch.run(pass, players, silence, |players, watch| {
+            players[to].1.received() >= sent || is_cut_off(watch)
+        }),
+        (Some(_), None) if sender == plan.leader() => {
+            watch.run(pass, players, silence, |_, watch| {
+                watch.peer.has_moved_on() || is_cut_off(watch)
+            })
+        }
+        _ => Ok(()),
+    }
 }

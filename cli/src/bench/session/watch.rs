@@ -181,9 +181,9 @@ impl Watch {
             false => plan.may_lose(),
         };
         if is_overdue && skips {
-            players
-                .iter_mut()
-                .try_for_each(|(_, traffic)| traffic.give_up())?;
+            for (_, traffic) in players.iter_mut() {
+                traffic.give_up()?;
+            }
         }
         let has_left = plan.against_perftest && self.peer.has_moved_on();
         let is_sending = players.iter().any(|(_, traffic)| traffic.is_sending());

@@ -27,12 +27,8 @@ fn bandwidth_is_the_rate_of_the_link() -> Result<()> {
         let acknowledgement = (ways - 1.0) * (PACKET_OVERHEAD + 4.0);
         let payload = ways * gbits * mtu / (mtu + PACKET_OVERHEAD + acknowledgement);
         assert_near(&result, "gbit_per_s", payload, 0.01);
-        assert_near(
-            &result,
-            "mib_per_s",
-            payload * 1e9 / 8.0 / 1_048_576.0,
-            0.01,
-        );
+        let mib = payload * 1e9 / 8.0 / 1_048_576.0;
+        assert_near(&result, "mib_per_s", mib, 0.01);
         let peak = result["peak_gbit_per_s"].as_f64();
         assert_eq!(peak.is_none(), words.contains("UC"), "{words}");
         assert!(peak < Some(payload * 1.01), "{words}: {result}");
@@ -64,12 +60,8 @@ fn a_window_of_requests_takes_a_round_trip() -> Result<()> {
         let run = Run::of(&format!("{words} -n 20 --warm-up 1"))?;
         let result = run.on_link("delay=200us")?.go()?;
         assert_near(&result, "mpps", 4.0 / 400.0, 0.01);
-        assert_near(
-            &result,
-            "peak_mib_per_s",
-            8.0 * 4.0 / 400e-6 / 1_048_576.0,
-            0.01,
-        );
+        let mib = 8.0 * 4.0 / 400e-6 / 1_048_576.0;
+        assert_near(&result, "peak_mib_per_s", mib, 0.01);
     }
     Ok(())
 }
@@ -104,28 +96,16 @@ fn totals_hold_for_a_week() -> Result<()> {
     let result = run.on_link("rate=8Gb/s")?.hurried(20_000_000).go()?;
     let payload = 8.0 * 4096.0 / (4096.0 + PACKET_OVERHEAD);
     assert_near(&result, "gbit_per_s", payload / 20e6, 0.01);
-    assert_near(
-        &result,
-        "iterations",
-        payload * 1e9 / 8.0 / 65536.0 * 0.03024,
-        0.02,
-    );
+    let iterations = payload * 1e9 / 8.0 / 65536.0 * 0.03024;
+    assert_near(&result, "iterations", iterations, 0.02);
     assert_eq!(result["peak_mib_per_s"], Value::Null);
 
     // The counts of a week at 56 Gb/s, whose bits are past what a float holds exactly.
     let run = Run::of(&format!("write-bw -s 64 -D {WEEK}"))?;
-    let (sent, sending) = (
-        u64::from(WEEK) * 109_375_000,
-        Duration::ZERO..Duration::from_secs(WEEK.into()),
-    );
-    let tallies = [
-        Tally {
-            sent,
-            sending,
-            ..Tally::default()
-        },
-        Tally::default(),
-    ];
+    let sent = u64::from(WEEK) * 109_375_000;
+    let mut tallies = <[Tally; 2]>::default();
+    tallies[0].sent = sent;
+    tallies[0].sending.end = Duration::from_secs(WEEK.into());
     let result = run.result(Vec::from_iter(Row::of(&run.plan, 64, tallies)));
     assert_eq!(result["iterations"], sent);
     assert_near(&result, "gbit_per_s", 56.0, 1e-12);

@@ -4,11 +4,12 @@ use std::cell::RefCell;
 use std::collections::HashMap;
 use std::marker::PhantomData;
 
-use uhca::{Batch, Refused, Request, Span};
+use uhca::{Batch, Request, Span};
 
 use super::*;
+use crate::bench::end::Message;
 use crate::bench::end::verb::Verb;
-use crate::bench::end::{Message, Route};
+use crate::bench::end::wire::{Posted, Route};
 
 /// The verb `V`, on a card that moves a QP's first message's bytes for every message.
 struct Stuck<V>(PhantomData<V>);
@@ -18,24 +19,15 @@ thread_local! {
 }
 
 impl<V: Verb<Rc>> Verb<Rc> for Stuck<V> {
-    fn stage(
-        batch: &mut Batch<'_>,
-        to: &Route<Rc>,
-        message: &Message,
-        request: Request,
-    ) -> Result<(), Refused> {
+    fn stage(batch: &mut Batch, to: &Route<Rc>, message: &Message, request: Request) -> Posted {
         let (local, offset) = FIRST
             .with_borrow_mut(|first| *first.entry(to).or_insert((message.local, message.offset)));
-        V::stage(
-            batch,
-            to,
-            &Message {
-                local,
-                offset,
-                inline: None,
-            },
-            request,
-        )
+        let first = Message {
+            local,
+            offset,
+            inline: None,
+        };
+        V::stage(batch, to, &first, request)
     }
 }
 
@@ -43,12 +35,7 @@ impl<V: Verb<Rc>> Verb<Rc> for Stuck<V> {
 struct Twice;
 
 impl Verb<Rc> for Twice {
-    fn stage(
-        batch: &mut Batch<'_>,
-        to: &Route<Rc>,
-        message: &Message,
-        request: Request,
-    ) -> Result<(), Refused> {
+    fn stage(batch: &mut Batch, to: &Route<Rc>, message: &Message, request: Request) -> Posted {
         batch.fetch_add(message.local, to.memory, 2, request)
     }
 }

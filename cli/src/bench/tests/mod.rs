@@ -50,10 +50,8 @@ impl Run {
 
     /// The benchmark's clock runs this many times as fast as the fabric's.
     fn hurried(self, speed: u32) -> Self {
-        Self {
-            clock: Clock::Model(self.fabric.clone(), speed),
-            ..self
-        }
+        let clock = Clock::Model(self.fabric.clone(), speed);
+        Self { clock, ..self }
     }
 
     fn go(&self) -> Result<Value> {
@@ -66,15 +64,8 @@ impl Run {
 
     fn rows(&self, opener: Opener) -> Result<Vec<Row>> {
         let watch = &mut Watch::new(Peer::Here, Signals::default(), true, 1)?;
-        let (rows, _) = measure(
-            &self.arguments,
-            &self.cards,
-            &self.plan,
-            opener,
-            &self.clock,
-            watch,
-        )?;
-        Ok(rows)
+        let (arguments, cards, plan) = (&self.arguments, &self.cards, &self.plan);
+        Ok(measure(arguments, cards, plan, opener, &self.clock, watch)?.0)
     }
 
     /// The first row, as `--json` gives it.

@@ -2,11 +2,12 @@
 
 use std::cell::Cell;
 
-use uhca::{Batch, Refused, Request};
+use uhca::{Batch, Request};
 
 use super::*;
+use crate::bench::end::Message;
 use crate::bench::end::verb::Verb;
-use crate::bench::end::{Message, Route};
+use crate::bench::end::wire::{Posted, Route};
 
 #[test]
 fn with_blueflame_every_request_is_pushed() -> Result<()> {
@@ -55,12 +56,7 @@ thread_local! {
 struct Counted;
 
 impl Verb<Rc> for Counted {
-    fn stage(
-        batch: &mut Batch<'_>,
-        to: &Route<Rc>,
-        message: &Message,
-        request: Request,
-    ) -> Result<(), Refused> {
+    fn stage(batch: &mut Batch, to: &Route<Rc>, message: &Message, request: Request) -> Posted {
         SIGNALLED.set(SIGNALLED.get() + u64::from(request == request.signalled(true)));
         Read::stage(batch, to, message, request)
     }

@@ -85,10 +85,8 @@ impl<'a, T: Wire, V: Verb<T>> Rally<'a, T, V> {
     #[inline(always)]
     fn arrival(&mut self) -> Result<Option<Label>> {
         let Some(watched) = &mut self.watched else {
-            return Ok(self
-                .end
-                .receive(self.pass.bytes)?
-                .map(|done| done.immediate));
+            let done = self.end.receive(self.pass.bytes)?;
+            return Ok(done.map(|done| done.immediate));
         };
         let (memory, mut last) = (&self.end.memory, [0]);
         (memory.region).read(memory.landing + self.pass.bytes as usize - 1, &mut last)?;

@@ -9,7 +9,10 @@ use uhca::host::PciFunction;
 use super::finding::{Finding, Verdict};
 use super::{Host, LOCKED_MIB, VFIO, memlock_remedy, quoted, text_of};
 
-/// Who is asking.
+/// What a check found: all is well, or a problem with its remedy.
+type Checked = Result<String, String>;
+
+/// The user who is to open the card.
 pub struct Caller {
     pub name: String,
     /// The bytes that the kernel lets them lock, if it counts.
@@ -28,7 +31,7 @@ impl Caller {
         }
     }
 
-    fn locked_memory(&self) -> Result<String, String> {
+    fn locked_memory(&self) -> Checked {
         match self.memlock {
             None => Ok("there is no limit on locked memory".into()),
             Some(bytes) if bytes >> 20 >= LOCKED_MIB => Ok(format!(
@@ -55,13 +58,10 @@ impl Host {
         match card.check_platform().and_then(|()| card.iommu_group()) {
             Err(error) => findings.push(Finding::failed("iommu", error)),
             Ok(group) => {
-                let viable = card
-                    .viable_group()
-                    .map(|_| "no kernel driver holds another of its devices");
-                findings.push(Finding::ok(
-                    "iommu",
-                    format!("the card is in group {group}"),
-                ));
+                let viable = card.viable_group();
+                let viable = viable.map(|_| "no kernel driver holds another of its devices");
+                let found = format!("the card is in group {group}");
+                findings.push(Finding::ok("iommu", found));
                 findings.extend(self.interrupt_remapping());
                 findings.extend([
                     Finding::judge("group", viable),
@@ -69,28 +69,22 @@ impl Host {
                     Finding::judge("driver", self.driver(card, group, caller)),
                 ]);
                 if card.is_bound() {
-                    findings.push(Finding::judge(
-                        "permissions",
-                        self.permissions(card, group, caller),
-                    ));
+                    let permissions = self.permissions(card, group, caller);
+                    findings.push(Finding::judge("permissions", permissions));
                     findings.extend(self.mappings(card));
                 }
             }
         }
-        findings.extend([
-            Finding::judge("memlock", caller.locked_memory()),
-            self.huge_pages(),
-        ]);
+        findings.push(Finding::judge("memlock", caller.locked_memory()));
+        findings.push(self.huge_pages());
         findings
     }
 
     /// Only x86 shows it, in the names of its interrupt controllers. Elsewhere, opening tells.
     fn interrupt_remapping(&self) -> Option<Finding> {
         const CHECK: &str = "interrupts";
-        let waiver = format!(
-            "sys/module/{}/parameters/allow_unsafe_interrupts",
-            self.iommu_module()
-        );
+        let module = self.iommu_module();
+        let waiver = format!("sys/module/{module}/parameters/allow_unsafe_interrupts");
         let interrupts = text_of(&self.path("proc/interrupts"));
         let names = || interrupts.split_whitespace();
         if names().any(|name| name.starts_with("IR-")) {
@@ -127,17 +121,15 @@ impl Host {
         MODULES.into_iter().find(is_loaded).unwrap_or(MODULES[0])
     }
 
-    fn modules(&self) -> Result<String, String> {
+    fn modules(&self) -> Checked {
         let iommu = self.iommu_module();
         let folders = [
             (VFIO, self.driver_folder(VFIO)),
             (iommu, self.path("sys/module").join(iommu)),
         ];
         let missing = folders.iter().filter(|(_, folder)| !folder.exists());
-        match Vec::from_iter(missing.map(|(module, _)| *module))
-            .join(" ")
-            .as_str()
-        {
+        let missing = Vec::from_iter(missing.map(|(module, _)| *module)).join(" ");
+        match missing.as_str() {
             "" => Ok(format!("{VFIO} and {iommu} are loaded")),
             missing => Err(format!(
                 "not loaded: {missing}; run `sudo modprobe -a {missing}`"
@@ -145,21 +137,14 @@ impl Host {
         }
     }
 
-    fn driver(
-        &self,
-        card: &PciFunction,
-        group: u32,
-        caller: &Caller,
-    ) -> Result<&'static str, String> {
+    fn driver(&self, card: &PciFunction, group: u32, caller: &Caller) -> Checked {
         if !card.is_bound() {
             let driver = card.driver.as_deref().unwrap_or("no driver");
-            return Err(format!(
-                "the card is on {driver}, not on {VFIO}; {}",
-                bind_remedy(card, caller)
-            ));
+            let remedy = bind_remedy(card, caller);
+            return Err(format!("the card is on {driver}, not on {VFIO}; {remedy}"));
         }
         match self.owner_of(group) {
-            None => Ok("vfio-pci has the card, and nobody has it open"),
+            None => Ok("vfio-pci has the card, and nobody has it open".into()),
             Some(owner) => Err(format!(
                 "the card is already open, and has one owner at a time: {owner}; stop that program, \
                  which `sudo fuser -v /dev/vfio/{group}` shows"
@@ -167,12 +152,7 @@ impl Host {
         }
     }
 
-    fn permissions(
-        &self,
-        card: &PciFunction,
-        group: u32,
-        caller: &Caller,
-    ) -> Result<String, String> {
+    fn permissions(&self, card: &PciFunction, group: u32, caller: &Caller) -> Checked {
         let container = "run `sudo chmod 666 /dev/vfio/vfio`, as the kernel makes it".to_owned();
         for (file, remedy) in [
             (self.path("dev/vfio/vfio"), container),
@@ -206,11 +186,8 @@ impl Host {
 }
 
 fn bind_remedy(card: &PciFunction, caller: &Caller) -> String {
-    format!(
-        "run `sudo uhca bind {} --user {}`",
-        card.address,
-        quoted(&caller.name)
-    )
+    let user = quoted(&caller.name);
+    format!("run `sudo uhca bind {} --user {user}`", card.address)
 }
 
 #[cfg(test)]

@@ -14,7 +14,7 @@ use uhca::host::PciFunction;
 
 use super::action::{Action, User};
 use super::{Host, MAPPINGS, VFIO, text_of};
-use crate::remark;
+use crate::output::remark;
 
 /// It cannot take a card from a verbs program, so unbinding it waits, beyond the reach of any signal.
 const PATIENT_DRIVER: &str = "ib_mthca";
@@ -40,7 +40,7 @@ impl Handover<'_> {
         card.card()?;
         card.check_platform()?;
         let file = self.host.group_file(card.viable_group()?);
-        let gift = user.cloned().map(|user| Action::Give { file, user });
+        let gift = user.cloned().map(|user| Action::Give(file, user));
         if card.is_bound() {
             return self.equip(gift);
         }
@@ -54,40 +54,37 @@ impl Handover<'_> {
                 driver_override: self.driver_override().filter(|driver| driver != VFIO),
             },
         };
-        self.move_to_vfio(&card, &former, gift).map_err(|error| match self.put_back(&former) {
-            Ok(()) => anyhow!("{error:#}; {} is as it was, and `dmesg` may say more", self.address),
-            Err(again) => anyhow!(
-                "{error:#}; putting the card back failed too: {again:#}; `uhca unbind {}` tries again",
-                self.address
+        let address = self.address;
+        let Err(error) = self.move_to_vfio(&card, &former, gift) else {
+            return Ok(());
+        };
+        match self.put_back(&former) {
+            Ok(()) => bail!("{error:#}; {address} is as it was, and `dmesg` may say more"),
+            Err(again) => bail!(
+                "{error:#}; putting the card back failed too: {again:#}; `uhca unbind {address}` \
+                 tries again"
             ),
-        })
+        }
     }
 
     pub fn unbind(&mut self) -> Result<()> {
-        let card = self.card()?;
+        let (card, address) = (self.card()?, self.address);
         if card.is_bound() {
             // A guest's disk or network may be what another maker's device is bound for.
-            let is_ours = self.host.sysfs().mellanox().contains(&card);
             ensure!(
-                is_ours,
-                "{} is no Mellanox card; `uhca list` shows those",
-                self.address
+                self.host.sysfs().mellanox().contains(&card),
+                "{address} is no Mellanox card; `uhca list` shows those"
             );
             // The kernel would make us wait, beyond the reach of any signal, until it is closed.
-            if let Some(owner) = card
-                .iommu_group()
-                .ok()
-                .and_then(|group| self.host.owner_of(group))
+            if let Ok(group) = card.iommu_group()
+                && let Some(owner) = self.host.owner_of(group)
             {
-                bail!("{} is in use: {owner}; stop that first", self.address);
+                bail!("{address} is in use: {owner}; stop that first");
             }
         }
         match self.recall()? {
             Some(former) => self.put_back(&former).map_err(|error| {
-                anyhow!(
-                    "{error:#}; `dmesg` may say why, and `uhca unbind {}` tries again",
-                    self.address
-                )
+                anyhow!("{error:#}; `dmesg` may say why, and `uhca unbind {address}` tries again")
             }),
             // Somebody else bound it, so the kernel chooses as it does at boot.
             None if card.is_bound() => {
@@ -123,13 +120,12 @@ impl Handover<'_> {
         former: &Former,
         gift: Option<Action>,
     ) -> Result<()> {
-        let (file, line) = (self.note(), serde_json::to_string(former)?);
-        self.take(Action::Save { file, line })?;
+        self.take(Action::Save(self.note(), serde_json::to_string(former)?))?;
         self.load(VFIO)?;
         self.set_override(VFIO)?;
-        card.driver
-            .iter()
-            .try_for_each(|driver| self.detach(driver))?;
+        if let Some(driver) = &card.driver {
+            self.detach(driver)?;
+        }
         self.attach(VFIO)?;
         self.equip(gift)
     }
@@ -154,7 +150,7 @@ impl Handover<'_> {
         if now != former.driver_override {
             self.set_override(former.driver_override.as_deref().unwrap_or_default())?;
         }
-        self.take(Action::Remove { file: self.note() })
+        self.take(Action::Remove(self.note()))
     }
 
     fn card(&self) -> Result<PciFunction> {
@@ -187,9 +183,7 @@ impl Handover<'_> {
         if self.host.driver_folder(driver).exists() {
             return Ok(());
         }
-        self.take(Action::Load {
-            module: driver.into(),
-        })
+        self.take(Action::Load(driver.into()))
     }
 
     /// Gives a bound card to its user, and raises VFIO's limit of 65,535 mappings, of which each region
@@ -199,8 +193,7 @@ impl Handover<'_> {
         let Some((file, limit)) = self.host.low_mapping_limit() else {
             return Ok(());
         };
-        let line = MAPPINGS.to_string();
-        if let Err(error) = self.take(Action::Tell { file, line }) {
+        if let Err(error) = self.take(Action::Tell(file, MAPPINGS.to_string())) {
             remark(&format!(
                 "{error:#}; the card is bound, but a program can register only {limit} regions"
             ));
@@ -218,14 +211,12 @@ impl Handover<'_> {
 
     /// An empty line clears it.
     fn set_override(&mut self, driver: &str) -> Result<()> {
-        let (file, line) = (self.override_file(), driver.into());
-        self.take(Action::Tell { file, line })
+        self.take(Action::Tell(self.override_file(), driver.into()))
     }
 
     /// Writes the card's address to `file`.
     fn tell(&mut self, file: PathBuf) -> Result<()> {
-        let line = self.address.to_string();
-        self.take(Action::Tell { file, line })
+        self.take(Action::Tell(file, self.address.to_string()))
     }
 
     fn detach(&mut self, driver: &str) -> Result<()> {

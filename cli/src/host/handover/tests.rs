@@ -32,6 +32,10 @@ fn bind(fake: &Fake, force: bool) -> Result<()> {
     failing(fake, |_| false, |card| card.bind(Some(&alice()), force))
 }
 
+fn bind_failing(fake: &Fake, fails: impl Fn(usize) -> bool) -> Result<()> {
+    failing(fake, fails, |card| card.bind(Some(&alice()), false))
+}
+
 fn unbind(fake: &Fake) -> Result<()> {
     failing(fake, |_| false, |card| card.unbind())
 }
@@ -45,9 +49,9 @@ fn hosts() -> [Fake; 3] {
     let hosts = [LINUX, None, None].map(Fake::with_card);
     hosts[2].put_in(CARD, "driver_override", "none");
     // Loaded, so that it would take a card that was offered.
-    hosts
-        .iter()
-        .for_each(|fake| fs::create_dir_all(fake.host.driver_folder("mlx4_core")).unwrap());
+    for fake in &hosts {
+        fs::create_dir_all(fake.host.driver_folder("mlx4_core")).unwrap();
+    }
     hosts
 }
 
@@ -129,13 +133,7 @@ chown 'o'\''neil; x' /dev/vfio/7
 fn a_bind_that_fails_at_any_action_puts_the_card_back() {
     for (host, actions) in [6, 5, 5].into_iter().enumerate() {
         for nth in 0..actions {
-            let job = |fake: &Fake| {
-                failing(
-                    fake,
-                    |at| at == nth,
-                    |card| card.bind(Some(&alice()), false),
-                )
-            };
+            let job = |fake: &Fake| bind_failing(fake, |at| at == nth);
             assert_refused(&hosts()[host], job, &["` failed: injected", "is as it was"]);
         }
     }
@@ -146,13 +144,9 @@ fn after_a_bind_that_was_cut_short_either_command_finishes_the_job() -> Result<(
     for (nth, bind_again) in (0..6).flat_map(|nth| [(nth, false), (nth, true)]) {
         let fake = Fake::with_card(LINUX);
         let before = fake.snapshot();
-        let outcome = failing(
-            &fake,
-            |at| at >= nth,
-            |card| card.bind(Some(&alice()), false),
-        );
+        let error = bind_failing(&fake, |at| at >= nth).unwrap_err();
         assert_says(
-            outcome.unwrap_err(),
+            error,
             &["failed too", "`uhca unbind 0000:03:00.0` tries again"],
         );
         if bind_again {
