@@ -6,14 +6,14 @@
 
 mod arguments;
 mod clock;
+mod cpu;
 mod end;
-mod host;
+mod kind;
 mod peer;
 mod plan;
 mod report;
 mod row;
 mod session;
-mod test;
 mod traffic;
 
 use std::net::TcpListener;
@@ -28,12 +28,12 @@ pub use arguments::{Arguments, with_advice};
 use clock::Clock;
 use end::verb::{FetchAdd, Read, Send, Write};
 use end::{Opener, open};
+use kind::{Connection, Operation, Side};
 use peer::Peer;
 use plan::Plan;
 use report::Report;
 use row::Row;
 use session::{Session, Watch};
-use test::{Connection, Operation, Side};
 
 use crate::cards::Cards;
 use crate::output::{WrongCall, print, remark};
@@ -64,7 +64,7 @@ struct Output {
 pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     arguments.check()?;
     let opener = opener_for(arguments)?;
-    arguments.cpu.map(host::check_cpu).transpose()?;
+    arguments.cpu.map(cpu::check_cpu).transpose()?;
     let listener = arguments.listen.then(|| peer::listen(arguments));
     let listener = listener.transpose()?;
     let signals = Signals::catch()?;
@@ -105,7 +105,7 @@ fn test_on(
         remark(&warning);
     }
     let peer = Peer::meet(arguments, listener, &mut plan, &signals)?;
-    arguments.cpu.map(host::pin).transpose()?;
+    arguments.cpu.map(cpu::pin).transpose()?;
 
     let clock = Clock::start();
     let mut watch = Watch::new(peer, signals, card.address.is_none(), plan.sizes.len())?;

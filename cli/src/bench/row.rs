@@ -3,8 +3,8 @@
 use std::ops::Range;
 use std::time::Duration;
 
+use super::kind::{Metric, Operation};
 use super::plan::Plan;
-use super::test::{Metric, Operation};
 use super::traffic::{Latency, Tally, rate};
 
 pub struct Row {

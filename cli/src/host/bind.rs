@@ -6,7 +6,7 @@ use serde_json::json;
 use uhca::PciAddress;
 
 use super::action::{Action, User};
-use super::handover::Handover;
+use super::binder::Handover;
 use super::{Host, LOCKED_MIB, memlock_remedy};
 use crate::output::WrongCall;
 

@@ -2,12 +2,12 @@
 
 mod action;
 pub mod bind;
+mod binder;
 mod checks;
 pub mod doctor;
 #[cfg(test)]
 mod fake;
 mod finding;
-mod handover;
 pub mod list;
 mod users;
 

@@ -1,8 +1,8 @@
 //! `uhca mcast`: mckey's job, with its flags and its messages.
 
 mod arguments;
+mod qps;
 mod report;
-mod station;
 
 use std::process::ExitCode;
 use std::time::Duration;
@@ -11,8 +11,8 @@ use anyhow::{Result, bail};
 use uhca::{Device, DeviceName, JoinState};
 
 pub use arguments::Arguments;
+use qps::{BURST, Role, Station, terms};
 use report::Report;
-use station::{BURST, Role, Station, terms};
 
 use crate::cards::Cards;
 use crate::output::{print, remark};

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use uhca::{DeviceInfo, Group, JoinState};
 
 use super::Arguments;
-use super::station::{Role, Tally};
+use super::qps::{Role, Tally};
 use crate::cards::{identity, label};
 
 pub struct Report<'a> {

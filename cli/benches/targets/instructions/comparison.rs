@@ -5,7 +5,7 @@ use std::process::Command;
 use anyhow::{Context, Result};
 use serde_json::Value;
 
-use super::rig::{REQUESTS, Rig};
+use super::loopback::{REQUESTS, Rig};
 use super::{cells, median, rounds};
 use crate::CARDS;
 use crate::figure::{Figure, markdown, verdict};

@@ -4,7 +4,7 @@ mod callgrind;
 mod comparison;
 mod library;
 pub mod limits;
-mod rig;
+mod loopback;
 
 use std::env;
 use std::hint::black_box;
@@ -12,7 +12,7 @@ use std::process::Command;
 
 use anyhow::{Result, ensure};
 pub use comparison::compare;
-use rig::{LONG_BATCH, Meter, REQUESTS, Rig, STEPS};
+use loopback::{LONG_BATCH, Meter, REQUESTS, Rig, STEPS};
 
 use crate::figure::Figure;
 

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use uhca::DeviceName;
 
 use super::Arguments;
-use crate::bench::test::{ATOMIC_BYTES, Connection, Metric, Operation, Test};
+use crate::bench::kind::{ATOMIC_BYTES, Connection, Metric, Operation, Test};
 use crate::output::WrongCall;
 use crate::save;
 

@@ -1,8 +1,8 @@
 //! What the user asked for.
 
-mod absent;
 mod check;
-mod words;
+mod unsupported;
+mod values;
 
 use std::net::{IpAddr, Ipv4Addr};
 use std::path::PathBuf;
@@ -11,11 +11,11 @@ use std::time::Duration;
 use clap::value_parser;
 use uhca::{DeviceName, Gid, Mtu, Options};
 
-pub use absent::with_advice;
-use words::{inline_size, mgid, mtu, seconds};
+pub use unsupported::with_advice;
+use values::{inline_size, mgid, mtu, seconds};
 
+use super::kind::{Connection, Test};
 use super::row::Unit;
-use super::test::{Connection, Test};
 use crate::cards::Choice;
 use crate::model_flags::ModelFlags;
 

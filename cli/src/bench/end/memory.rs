@@ -4,8 +4,8 @@ use anyhow::{Result, bail, ensure};
 use uhca::{Access, Mr, Pd, Remote, Span};
 
 use super::pattern::{Pattern, SHIFT};
+use crate::bench::kind::{Operation, Side, Test};
 use crate::bench::plan::Plan;
-use crate::bench::test::{Operation, Side, Test};
 
 /// No two of its bytes are alike, so that a wrong byte order shows.
 const FIRST_COUNT: u64 = 0x0123_4567_89ab_cdef;

@@ -1,11 +1,11 @@
 //! One end of a test: its QPs, CQs and memory. It never knows where the other end runs.
 
 mod address;
+mod cqs;
 mod memory;
 mod pattern;
-mod queues;
+pub mod qp_type;
 pub mod verb;
-pub mod wire;
 
 use std::marker::PhantomData;
 
@@ -13,15 +13,15 @@ use anyhow::{Result, ensure};
 use uhca::{Completion, Device, Membership, Qp, QpOptions, Request, Span, Srq};
 
 pub use address::Address;
+pub use cqs::Queues;
 pub use memory::{Memory, Message};
 pub use pattern::Pattern;
-pub use queues::Queues;
+pub use qp_type::Wire;
+use qp_type::{Route, Site};
 use verb::{Send, Verb};
-pub use wire::Wire;
-use wire::{Route, Site};
 
+use super::kind::{Metric, Side};
 use super::plan::Plan;
-use super::test::{Metric, Side};
 use super::traffic::{Pass, Rally, RoundTrips, Stream, Traffic};
 
 /// An end, whatever its transport and verb. Only its loops are compiled for each pairing of those.

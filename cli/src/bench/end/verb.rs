@@ -3,7 +3,7 @@
 use uhca::{Batch, Connected, Inline, Rc, Request};
 
 use super::memory::Message;
-use super::wire::{Posted, Route, Wire};
+use super::qp_type::{Posted, Route, Wire};
 
 /// An operation that the transport `T` has.
 pub trait Verb<T: Wire>: 'static {

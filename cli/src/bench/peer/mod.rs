@@ -1,23 +1,23 @@
 //! The other end of a test, and how the two keep in step.
 
-mod notes;
 mod perftest;
+mod protocol;
 mod socket;
 
 use std::net::TcpListener;
 
 use anyhow::{Result, anyhow};
 
-use notes::Notes;
 use perftest::Rounds;
 pub use perftest::Summary;
+use protocol::Notes;
 use socket::Socket;
 pub use socket::{await_readable, listen};
 
 use super::Interrupted;
 use super::arguments::Arguments;
+use super::kind::{Side, Test};
 use super::plan::{self, Plan};
-use super::test::{Side, Test};
 use crate::signals::Signals;
 
 pub enum Peer {

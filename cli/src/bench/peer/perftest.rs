@@ -8,9 +8,9 @@ use uhca::Mtu;
 
 use super::socket::Socket;
 use crate::bench::end::Address;
+use crate::bench::kind::{Metric, Operation, Side, Test};
 use crate::bench::plan::{CYCLE_BYTES, Plan};
 use crate::bench::row::{Bandwidth, Unit};
-use crate::bench::test::{Metric, Operation, Side, Test};
 
 /// perftest reads the number alone. From 6.28 on it would expect another round.
 const OUR_VERSION: &str = "6.24 uhca 2";

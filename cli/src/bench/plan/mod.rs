@@ -1,15 +1,15 @@
 //! What will run.
 
-mod fit;
-mod terms;
+mod limits;
+mod shared_flags;
 
 use std::time::Duration;
 
 use uhca::{Gid, Mtu, Port};
 
-pub use terms::terms;
+pub use shared_flags::terms;
 
-use super::test::{Connection, Operation, Side, Test};
+use super::kind::{Connection, Operation, Side, Test};
 
 /// Waits allow for a link, or an emulator, that is this slow.
 const SLOWEST_BYTES_PER_SECOND: f64 = (16 << 20) as f64;

@@ -1,7 +1,7 @@
 //! The results, as perftest's table, as JSON, as CSV or as a plot.
 
 mod cells;
-mod facts;
+mod header;
 mod plot;
 
 use std::time::Duration;

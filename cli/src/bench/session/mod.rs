@@ -1,24 +1,24 @@
 //! A whole test, for the one or two ends that this process has: connect, then for each size warm
 //! up, measure and check.
 
-mod pace;
+mod pacer;
+mod pass;
 mod perftest;
-mod play;
-mod watch;
+mod runner;
 
 use anyhow::{Context, Result, ensure};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-pub use watch::Watch;
+pub use runner::Watch;
 
 use super::Interrupted;
 use super::clock::Clock;
 use super::end::Station;
+use super::kind::Test;
 use super::peer::Peer;
 use super::plan::{Length, Plan};
 use super::row::{Row, Unit};
-use super::test::Test;
 use super::traffic::{Pass, Tally};
 
 pub struct Session<'a> {

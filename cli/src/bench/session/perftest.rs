@@ -4,9 +4,9 @@ use anyhow::{Result, ensure};
 
 use super::Session;
 use crate::bench::Interrupted;
+use crate::bench::kind::Metric;
 use crate::bench::peer::{Peer, Summary};
 use crate::bench::row::{Bandwidth, Delivery, Figures, Row};
-use crate::bench::test::Metric;
 use crate::bench::traffic::Pass;
 
 impl Session<'_> {

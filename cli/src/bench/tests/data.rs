@@ -8,8 +8,8 @@ use uhca::{Batch, Request, Span};
 
 use super::*;
 use crate::bench::end::Message;
+use crate::bench::end::qp_type::{Posted, Route};
 use crate::bench::end::verb::Verb;
-use crate::bench::end::wire::{Posted, Route};
 
 /// The verb `V`, on a card that moves a QP's first message's bytes for every message.
 struct Stuck<V>(PhantomData<V>);

@@ -6,8 +6,8 @@ use uhca::{Batch, Request};
 
 use super::*;
 use crate::bench::end::Message;
+use crate::bench::end::qp_type::{Posted, Route};
 use crate::bench::end::verb::Verb;
-use crate::bench::end::wire::{Posted, Route};
 
 #[test]
 fn with_blueflame_every_request_is_pushed() -> Result<()> {

@@ -1,6 +1,6 @@
 //! What the loops have in common. None of them waits, so that one thread can run two ends.
 
-mod rally;
+mod ping_pong;
 mod round_trips;
 mod samples;
 mod stream;
@@ -12,7 +12,7 @@ use std::time::Duration;
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-pub use rally::Rally;
+pub use ping_pong::Rally;
 pub use round_trips::RoundTrips;
 pub use samples::Latency;
 pub use stream::Stream;
@@ -20,8 +20,8 @@ pub use timeline::rate;
 
 use super::clock::Clock;
 use super::end::Queues;
+use super::kind::Side;
 use super::plan::{Length, Plan};
-use super::test::Side;
 
 /// One run of messages of one size.
 #[derive(Clone, Copy)]

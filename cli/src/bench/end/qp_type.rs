@@ -8,8 +8,8 @@ use uhca::{Ah, Attributes, Batch, Device, Endpoint, Group, JoinOptions, Membersh
 use uhca::{QpOptions, Qpn, Rc, Refused, Remote, Request, Source, Transport, Uc, Ud};
 
 use super::address::Address;
+use crate::bench::kind::Side;
 use crate::bench::plan::Plan;
-use crate::bench::test::Side;
 
 /// A manager may answer a join before it has told the switches.
 const ROUTING_TIME: Duration = Duration::from_millis(50);

@@ -3,9 +3,9 @@
 use anyhow::{Context, Result};
 
 use super::Session;
-use super::watch::{Players, Silence, Watch};
+use super::runner::{Players, Silence, Watch};
+use crate::bench::kind::Side;
 use crate::bench::peer::Peer;
-use crate::bench::test::Side;
 use crate::bench::traffic::{Pass, Tally};
 
 impl Session<'_> {

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use uhca::{Device, Limits, Mtu, Port, Span};
 
 use super::{CYCLE_BYTES, Length, Plan, time_for};
-use crate::bench::test::{ATOMIC_BYTES, Connection, Metric, Operation, Test};
+use crate::bench::kind::{ATOMIC_BYTES, Connection, Metric, Operation, Test};
 use crate::bench::{Arguments, Interrupted};
 use crate::cards::{Cards, label};
 use crate::output::WrongCall;

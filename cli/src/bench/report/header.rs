@@ -3,9 +3,9 @@
 use serde_json::{Value, json};
 
 use super::Report;
+use crate::bench::kind::Operation;
 use crate::bench::peer::Peer;
-use crate::bench::test::Operation;
-use crate::bench::{host, printable};
+use crate::bench::{cpu, printable};
 use crate::cards::{identity, label};
 use crate::pcie;
 
@@ -91,7 +91,7 @@ impl Report<'_> {
             fact("Link speed", "link_speed", port.speed.to_string()),
             fact("PCIe", "pcie", pcie::json(card.pcie)).shown_as(pcie::details(card.pcie)),
             fact("NUMA node", "numa_node", card.numa_node),
-            fact("CPU", "cpu", host::processor()),
+            fact("CPU", "cpu", cpu::processor()),
             fact("Pinned to CPU", "pinned_cpu", self.arguments.cpu),
             fact("Clock reading", "clock_ns", clock_ns).in_unit("ns"),
             fact("Huge pages", "huge_pages", self.arguments.use_hugepages),

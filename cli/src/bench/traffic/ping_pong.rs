@@ -9,7 +9,7 @@ use super::samples::Samples;
 use super::{Pass, Tally, Traffic};
 use crate::bench::end::verb::Verb;
 use crate::bench::end::{End, Message, Pattern, Queues, Wire};
-use crate::bench::test::Test;
+use crate::bench::kind::Test;
 
 /// A link that loses this many in a row is taken to be dead.
 const MOST_UNANSWERED: u32 = 20;

@@ -5,10 +5,10 @@ use std::time::Duration;
 use anyhow::{Result, bail, ensure};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
-use super::pace::Pace;
+use super::pacer::Pace;
+use crate::bench::kind::Side;
 use crate::bench::peer::{Peer, await_readable};
 use crate::bench::plan::time_for;
-use crate::bench::test::Side;
 use crate::bench::traffic::{Pass, Traffic};
 use crate::bench::{Interrupted, WINDING_DOWN};
 use crate::signals::Signals;

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::Length;
-use super::fit::{length, usual_size};
+use super::limits::{length, usual_size};
 use crate::bench::Arguments;
 
 /// Each term by its name, as its user would give it.
