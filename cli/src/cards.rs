@@ -1,4 +1,4 @@
-//! From device words to open cards, and back to closed ones.
+//! Opens the cards that `-d` names, runs a job on them, and closes them.
 
 use std::mem::discriminant;
 use std::sync::OnceLock;
@@ -10,10 +10,10 @@ use uhca::selftest::Subject;
 use uhca::{Device, DeviceInfo, DeviceName, Options, PciAddress};
 
 use crate::model_flags::ModelFlags;
-use crate::output::WrongCall;
+use crate::output::UsageError;
 
 #[derive(clap::Args)]
-pub struct Choice {
+pub struct DeviceFlag {
     /// A PCI address such as 03:00.0; `model`, or `fabric:DIR` to join `uhca fabric --dir DIR`,
     /// either perhaps with :sinai, :arbel, :connectx2, :connectx3 or :connectx3pro; or
     /// `model:FILE` for the card of
@@ -25,7 +25,7 @@ pub struct Choice {
     name: OnceLock<DeviceName>,
 }
 
-impl Choice {
+impl DeviceFlag {
     pub fn of(name: &DeviceName) -> Self {
         Self {
             device: Some(name.to_string()),
@@ -33,17 +33,17 @@ impl Choice {
         }
     }
 
-    /// The word that was given. An empty one, as `UHCA_DEVICE=` leaves, is none.
-    pub fn word(&self) -> Option<&str> {
-        (self.device.as_deref()).filter(|word| !word.trim().is_empty())
+    /// The value of `-d` or `UHCA_DEVICE`. An empty one, as `UHCA_DEVICE=` leaves, is none.
+    pub fn given(&self) -> Option<&str> {
+        (self.device.as_deref()).filter(|name| !name.trim().is_empty())
     }
 
-    pub fn name(&self) -> Result<DeviceName, WrongCall> {
+    pub fn name(&self) -> Result<DeviceName, UsageError> {
         if let Some(name) = self.name.get() {
             return Ok(name.clone());
         }
-        let name = self.word().map_or_else(DeviceName::choose, str::parse);
-        let name = name.map_err(|error| WrongCall(error.to_string()))?;
+        let name = self.given().map_or_else(DeviceName::choose, str::parse);
+        let name = name.map_err(|error| UsageError(error.to_string()))?;
         Ok(self.name.get_or_init(|| name).clone())
     }
 
@@ -54,7 +54,7 @@ impl Choice {
 
     /// The first line of a report on a model.
     pub fn notice(&self) -> &'static str {
-        match self.word() {
+        match self.given() {
             Some(_) => "This is the software model, not a card: every figure is the model's.",
             None => {
                 "This host has no supported card, so this is the software model: every figure is the model's."
@@ -73,13 +73,13 @@ impl Cards {
     /// Opens the cards, does `job` and closes them. A failure to close, or a rule of the model that
     /// was broken on the way, fails the job.
     pub fn with<T>(
-        choice: &Choice,
+        device: &DeviceFlag,
         peer: Option<&DeviceName>,
         options: &Options,
         flags: &ModelFlags,
         job: impl FnOnce(&Self) -> Result<T>,
     ) -> Result<T> {
-        let own = &choice.name()?;
+        let own = &device.name()?;
         peer.map_or(Ok(()), |peer| check_pair(own, peer))?;
         let fabric = private_fabric(own, peer, flags, Fabric::live)?;
         let options = &options.print_warnings(true);
@@ -105,7 +105,7 @@ impl Cards {
             }
         })();
 
-        judge(outcome, fabric.as_ref(), &joined, flags)
+        check_model(outcome, fabric.as_ref(), &joined, flags)
     }
 
     /// The cards of the two ends, which may be the same one.
@@ -138,19 +138,19 @@ pub fn with_unopened<T>(
         (DeviceName::Fabric { dir, card }, _) => job(Subject::Model(
             joined.push_mut(model::join(dir, card.spec())?),
         )),
-        _ => bail!(WrongCall(format!("this command cannot open {name}"))),
+        _ => bail!(UsageError(format!("this command cannot open {name}"))),
     };
-    judge(outcome, fabric.as_ref(), &joined, flags)
+    check_model(outcome, fabric.as_ref(), &joined, flags)
 }
 
-/// Adds to a job's outcome what the model has to say of it.
-fn judge<T>(
+/// Adds the model's failures to a job's outcome: a lost fabric, broken rules, an unsaved capture.
+fn check_model<T>(
     outcome: Result<T>,
     fabric: Option<&Fabric>,
     joined: &[Slot],
     flags: &ModelFlags,
 ) -> Result<T> {
-    // Whatever else failed followed from that.
+    // If the fabric was lost, any other failure followed from that.
     let lost = joined.iter().try_for_each(|slot| slot.fabric().check());
     let outcome = lost.map_err(Into::into).and(outcome);
     let saved = flags.check_capture(fabric.into_iter().try_for_each(Fabric::finish_capture));
@@ -179,10 +179,10 @@ fn private_fabric(
     if cards.is_empty() {
         return match (flags.given(), own) {
             (None, _) => Ok(None),
-            (Some(flag), DeviceName::Fabric { .. }) => bail!(WrongCall(format!(
+            (Some(flag), DeviceName::Fabric { .. }) => bail!(UsageError(format!(
                 "{own} is on another process's fabric; give {flag} to `uhca fabric`"
             ))),
-            (Some(flag), _) => bail!(WrongCall(format!(
+            (Some(flag), _) => bail!(UsageError(format!(
                 "{flag} is for the model, and {own} is a real card; leave it out"
             ))),
         };
@@ -205,21 +205,21 @@ fn check_pair(own: &DeviceName, peer: &DeviceName) -> Result<()> {
     };
     ensure!(
         cabled,
-        WrongCall(format!(
+        UsageError(format!(
             "no cable can join {own} and {peer}; give -d and --peer two cards on one \
              fabric:DIR, two models, or two real cards"
         ))
     );
     ensure!(
         !matches!(own, DeviceName::Pci(_)) || own != peer,
-        WrongCall(format!(
+        UsageError(format!(
             "-d and --peer are both {own}; to run both ends on one card, leave --peer out"
         ))
     );
     Ok(())
 }
 
-/// What text calls a card.
+/// A card's name in text.
 pub fn label(card: &DeviceInfo) -> String {
     match card.address {
         Some(address) => format!("{address} ({})", card.card),
@@ -227,12 +227,12 @@ pub fn label(card: &DeviceInfo) -> String {
     }
 }
 
-/// What JSON calls a card.
+/// A card's `device` object in JSON.
 pub fn identity(card: &DeviceInfo) -> Value {
     identity_of(card.address, Some(card.card))
 }
 
-/// The same, for one that may not have said what it is.
+/// As [`identity`], for a card that may not have said what it is.
 pub fn identity_of(address: Option<PciAddress>, card: Option<&str>) -> Value {
     match address {
         Some(address) => json!({ "kind": "vfio", "card": card, "address": address.to_string() }),

@@ -13,7 +13,7 @@ use uhca_hw_model::{CardSpec, Fabric, FabricServer, Manager, PortCounters};
 use uhca_hw_model::{Slot, Topology, VfioUserServer};
 
 use crate::model_flags::ModelFlags;
-use crate::output::{WrongCall, remark};
+use crate::output::{UsageError, remark};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -96,7 +96,7 @@ fn build(arguments: &Arguments, cards: usize) -> Result<Fabric> {
         .transpose()?;
     let topology = topology.unwrap_or_default();
     if cards > topology.cards() {
-        bail!(WrongCall(format!(
+        bail!(UsageError(format!(
             "the topology has places for {} cards, not for the {cards} of --vfio-user",
             topology.cards()
         )));
@@ -104,7 +104,7 @@ fn build(arguments: &Arguments, cards: usize) -> Result<Fabric> {
     let manager = match (arguments.sm, topology.switches().next()) {
         (Some(Sm::None), _) => Manager::None,
         (_, Some(_)) => Manager::BuiltIn,
-        (Some(Sm::Builtin), None) => bail!(WrongCall(
+        (Some(Sm::Builtin), None) => bail!(UsageError(
             "the built-in manager runs in a switch, and the topology has none; give --sm none, \
                  and run `uhca sm` or opensm on a card"
                 .into()
@@ -117,8 +117,8 @@ fn build(arguments: &Arguments, cards: usize) -> Result<Fabric> {
     Ok(Fabric::live_with(&topology, manager))
 }
 
-fn read_topology(path: &Path) -> Result<Topology, WrongCall> {
-    let wrong = |cause: String| WrongCall(format!("topology {}: {cause}", path.display()));
+fn read_topology(path: &Path) -> Result<Topology, UsageError> {
+    let wrong = |cause: String| UsageError(format!("topology {}: {cause}", path.display()));
     // One byte more than the limit is enough to be refused for it.
     let limit = Topology::MAX_LISTING_BYTES as u64 + 1;
     let listing = File::open(path).and_then(|file| io::read_to_string(file.take(limit)));

@@ -22,7 +22,7 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
 
-use output::{WrongCall, print, remark};
+use output::{UsageError, print, remark};
 
 /// A userspace driver for Mellanox InfiniHost and ConnectX cards, and a model of them.
 #[derive(Parser)]
@@ -69,7 +69,7 @@ fn main() -> ExitCode {
     let command = parsed.unwrap_or_else(|error| error.exit()).command;
     if let Err(error) = uhca::log_from_env() {
         remark(&error.to_string());
-        return WrongCall::STATUS.into();
+        return UsageError::STATUS.into();
     }
     let outcome = match command {
         Command::Info(arguments) => info::run(&arguments).and_then(print),
@@ -91,8 +91,8 @@ fn main() -> ExitCode {
     };
     outcome.unwrap_or_else(|error| {
         remark(&format!("{error:#}"));
-        if error.is::<WrongCall>() {
-            WrongCall::STATUS.into()
+        if error.is::<UsageError>() {
+            UsageError::STATUS.into()
         } else {
             ExitCode::FAILURE
         }

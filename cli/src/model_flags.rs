@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, bail};
 use uhca_hw_model::{CardSpec, FaultSpec};
 
-use crate::output::WrongCall;
+use crate::output::UsageError;
 
 #[derive(clap::Args, Default)]
 pub struct ModelFlags {
@@ -27,7 +27,7 @@ pub struct ModelFlags {
 }
 
 impl ModelFlags {
-    /// The first of them that was given.
+    /// The first of these flags that was given.
     pub fn given(&self) -> Option<&'static str> {
         let flags = [
             ("--pcap", self.pcap.is_some()),
@@ -37,18 +37,18 @@ impl ModelFlags {
         Some(flags.into_iter().find(|&(_, given)| given)?.0)
     }
 
-    /// The faults, once each is known to be for something that `cards` have.
+    /// The faults, once each is known to name a card and port among `cards`.
     pub fn faults(&self, cards: &[CardSpec]) -> Result<Vec<FaultSpec>> {
         for fault in &self.faults {
             let Some(number) = fault.card() else { continue };
             let Some(card) = cards.get(number) else {
                 let count = cards.len();
-                bail!(WrongCall(format!(
+                bail!(UsageError(format!(
                     "--fault is for card {number}, but this process has {count}, numbered from 0"
                 )));
             };
             if let Some(port) = fault.port().filter(|&port| port > card.limits.ports) {
-                bail!(WrongCall(format!(
+                bail!(UsageError(format!(
                     "--fault is for port {port}, which {} lacks",
                     card.name
                 )));

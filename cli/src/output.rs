@@ -8,9 +8,9 @@ use anyhow::{Context, Result};
 /// A command line that asks for what cannot be done. It exits as clap's own errors do.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
-pub struct WrongCall(pub String);
+pub struct UsageError(pub String);
 
-impl WrongCall {
+impl UsageError {
     pub const STATUS: u8 = 2;
 }
 

@@ -6,7 +6,7 @@ use anyhow::{Result, anyhow};
 use uhca::{Device, Error, Options, Port};
 
 use crate::cards::label;
-use crate::output::{WrongCall, remark};
+use crate::output::{UsageError, remark};
 use crate::signals::SLICE;
 
 /// A wait that is shorter than this is not worth a word.
@@ -16,25 +16,25 @@ const QUIET: Duration = Duration::from_secs(3);
 const MANAGER_TIME: Duration = Duration::from_secs(1);
 
 /// How to open a card for a command that will then wait up to `patience` for its port.
-pub fn options(patience: Duration) -> Options {
-    Options::default().manager_wait(Some(MANAGER_TIME.saturating_sub(patience)))
+pub fn options(timeout: Duration) -> Options {
+    Options::default().manager_wait(Some(MANAGER_TIME.saturating_sub(timeout)))
 }
 
 /// Waits until a port is active. `without_manager` is what to do if it stays in INIT.
 pub fn wait_until_active(
     card: &Device,
     number: u8,
-    patience: Duration,
+    timeout: Duration,
     without_manager: &str,
 ) -> Result<Port> {
-    wait_unless(card, number, patience, without_manager, || Ok(()))
+    wait_unless(card, number, timeout, without_manager, || Ok(()))
 }
 
 /// The same, unless `go_on`, which is asked often, fails first.
 pub fn wait_unless(
     card: &Device,
     number: u8,
-    patience: Duration,
+    timeout: Duration,
     without_manager: &str,
     go_on: impl Fn() -> Result<()>,
 ) -> Result<Port> {
@@ -56,15 +56,15 @@ pub fn wait_unless(
                 "it has a link, but stays in {state}, as no subnet manager has set it up; {without_manager}"
             ),
             Err(Error::NoLink { .. }) => why_down(&card.port(number)?).into(),
-            Err(error) => return Err(blame(card, error)),
+            Err(error) => return Err(name_card(card, error)),
         }))
     };
-    let mut outcome = wait(patience.min(QUIET))?;
-    if let (Err(why), true) = (&outcome, patience > QUIET) {
-        remark(&format!("waiting up to {patience:?} for {name}: {why}"));
-        outcome = wait(patience - QUIET)?;
+    let mut outcome = wait(timeout.min(QUIET))?;
+    if let (Err(why), true) = (&outcome, timeout > QUIET) {
+        remark(&format!("waiting up to {timeout:?} for {name}: {why}"));
+        outcome = wait(timeout - QUIET)?;
     }
-    outcome.map_err(|why| anyhow!("{name} is not active after {patience:?}: {why}"))
+    outcome.map_err(|why| anyhow!("{name} is not active after {timeout:?}: {why}"))
 }
 
 /// The card's ports, but for those that are set to Ethernet.
@@ -97,10 +97,10 @@ pub fn why_down(port: &Port) -> &'static str {
 }
 
 /// Names the card in an error about one of its ports. A port that it lacks is a wrong call.
-pub fn blame(card: &Device, error: Error) -> anyhow::Error {
+pub fn name_card(card: &Device, error: Error) -> anyhow::Error {
     let card = label(card.info());
     match error {
-        Error::NoSuchPort { .. } => WrongCall(format!("{card}: {error}")).into(),
+        Error::NoSuchPort { .. } => UsageError(format!("{card}: {error}")).into(),
         _ => anyhow::Error::new(error).context(card),
     }
 }
@@ -113,16 +113,16 @@ mod tests {
 
     #[test]
     fn opening_cards_on_a_dead_link_adds_nothing_to_the_wait() {
-        let (fabric, patience) = (Fabric::stepped(), Duration::from_secs(2));
+        let (fabric, timeout) = (Fabric::stepped(), Duration::from_secs(2));
         fabric.inject("link:drop=100%".parse().unwrap());
         let cards = ["sinai", "connectx3"].map(|card| {
             let slot = fabric.add_card(CardSpec::named(card).unwrap());
-            (model::open(&slot, &options(patience)).unwrap(), slot)
+            (model::open(&slot, &options(timeout)).unwrap(), slot)
         });
         // A reset takes time of its own.
         let resets = fabric.now();
         assert!(resets < MANAGER_TIME, "{resets:?}");
-        assert!(wait_until_active(&cards[0].0, 1, patience, "").is_err());
+        assert!(wait_until_active(&cards[0].0, 1, timeout, "").is_err());
         assert_eq!((fabric.now() - resets).as_secs(), 2);
     }
 
@@ -141,10 +141,9 @@ mod tests {
         spec.ports[0].ethernet = true;
         let slot = fabric.add_card(spec);
         let card = model::open(&slot, &Default::default()).unwrap();
-        let failure = |port, patience: u64, waited: u64, phrase: &str| {
+        let failure = |port, timeout: u64, waited: u64, phrase: &str| {
             let start = fabric.now();
-            let outcome =
-                wait_until_active(&card, port, Duration::from_secs(patience), "start one");
+            let outcome = wait_until_active(&card, port, Duration::from_secs(timeout), "start one");
             let error = format!("{:#}", outcome.unwrap_err());
             assert!(error.contains(phrase), "{error}");
             assert_eq!((fabric.now() - start).as_secs(), waited);

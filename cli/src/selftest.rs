@@ -9,15 +9,15 @@ use serde_json::{Value, json};
 use uhca::selftest::{self, Outcome, Report, Settings, Step, Subject};
 use uhca::{DeviceName, Error};
 
-use crate::cards::{self, Choice};
+use crate::cards::{self, DeviceFlag};
 use crate::model_flags::ModelFlags;
-use crate::output::{WrongCall, print, remark};
+use crate::output::{UsageError, print, remark};
 use crate::save;
 
 #[derive(clap::Args)]
 pub struct Arguments {
     #[command(flatten)]
-    device: Choice,
+    device: DeviceFlag,
     /// Save versions, configuration space, the firmware's answers and the trace here, whether or
     /// not a step fails. `-d model:FILE` makes a model card from it
     #[arg(long, value_name = "FILE")]
@@ -41,7 +41,7 @@ pub struct Arguments {
 pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     let (name, file) = (arguments.device.name()?, arguments.report.as_deref());
     if let Some(file) = file {
-        save::check(file).map_err(|cause| WrongCall(format!("{}: {cause}", cannot_save(file))))?;
+        save::check(file).map_err(|cause| UsageError(format!("{}: {cause}", cannot_save(file))))?;
     }
     cards::with_unopened(&name, &arguments.model, |subject| {
         match subject {
@@ -52,20 +52,20 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
             _ if arguments.json => {}
             _ => drop(print(arguments.device.notice().into())?),
         }
-        let (report, printed) = climb(arguments, subject);
+        let (report, printed) = run_steps(arguments, subject);
         let saved = file.map_or(Ok(()), |file| save_report(&report, file));
         if arguments.json {
             print(summary(&name, &report).to_string())?;
         }
-        match (verdict(arguments, &report), saved) {
+        match (check_passed(arguments, &report), saved) {
             (Err(failure), Err(unsaved)) => bail!("{failure:#}; {unsaved:#}"),
-            (verdict, saved) => verdict.and(saved).and(printed),
+            (passed, saved) => passed.and(saved).and(printed),
         }
     })
 }
 
-/// Prints each step as it ends. A reader who has gone does not stop the test.
-fn climb(arguments: &Arguments, subject: Subject<'_>) -> (Report, Result<ExitCode>) {
+/// Runs the steps, and prints each as it ends. A closed stdout does not stop the test.
+fn run_steps(arguments: &Arguments, subject: Subject<'_>) -> (Report, Result<ExitCode>) {
     let settings = Settings::default()
         .port(arguments.ib_port)
         .manage_subnet(arguments.sm)
@@ -111,12 +111,12 @@ fn save_report(report: &Report, file: &Path) -> Result<()> {
     Ok(())
 }
 
-fn verdict(arguments: &Arguments, report: &Report) -> Result<()> {
+fn check_passed(arguments: &Arguments, report: &Report) -> Result<()> {
     let Some(Step { name, detail, .. }) = report.failure() else {
         return Ok(());
     };
     let advice = match report.error() {
-        Some(Error::NoSuchPort { .. }) => bail!(WrongCall(detail.clone())),
+        Some(Error::NoSuchPort { .. }) => bail!(UsageError(detail.clone())),
         Some(Error::Host(_)) => "\n`uhca doctor` checks all that the host must provide",
         Some(Error::NoManager { .. }) if !arguments.sm => {
             "\nwith --sm, the self-test runs one itself"

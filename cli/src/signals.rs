@@ -26,7 +26,7 @@ impl Signals {
         self.0.load(Ordering::Relaxed)
     }
 
-    /// The short waits that make up one of `time`. There is always a first.
+    /// Splits `time` into waits of at most a [`SLICE`], until a signal. There is always a first.
     pub fn slices(&self, time: Duration) -> impl Iterator<Item = Duration> {
         let start = Instant::now();
         let later = std::iter::from_fn(move || time.checked_sub(start.elapsed()));

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use uhca::subnet::{Event, Options, Role};
 use uhca::{Device, Error, Guid, Lid, SmRole};
 
-use crate::cards::{Cards, Choice, identity, label};
+use crate::cards::{Cards, DeviceFlag, identity, label};
 use crate::model_flags::ModelFlags;
 use crate::output::{print, remark};
 use crate::ports;
@@ -18,15 +18,15 @@ use crate::signals::{SLICE, Signals};
 
 /// As in opensm.
 pub const SWEEP_SECONDS: u32 = 10;
-/// The events that wait for a slow reader. The subnet does not wait: later ones go untold.
-const UNTOLD: usize = 4096;
+/// The events that are kept for a slow stdout. The SM does not wait: later ones are dropped.
+const EVENT_BACKLOG: usize = 4096;
 /// How often the port is queried, to notice a card's failure or a link's loss.
-const LOOK: Duration = Duration::from_secs(1);
+const PORT_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(clap::Args)]
 pub struct Arguments {
     #[command(flatten)]
-    device: Choice,
+    device: DeviceFlag,
     /// The port whose subnet it manages
     #[arg(short, long, visible_alias = "port", value_name = "PORT")]
     #[arg(default_value_t = 1)]
@@ -42,16 +42,16 @@ pub struct Arguments {
     json: bool,
 }
 
-/// Runs a manager in this process, until the role is dropped.
+/// Runs an SM in this process, until the role is dropped.
 pub fn start(
     card: &Device,
     port: u8,
     sweep_seconds: u32,
-    tell: impl FnMut(Event) + Send + 'static,
+    on_event: impl FnMut(Event) + Send + 'static,
 ) -> Result<SmRole> {
     let mut options = Options::default();
     options.sweep_every = (sweep_seconds > 0).then(|| Duration::from_secs(sweep_seconds.into()));
-    (card.manage_subnet(port, options, tell)).map_err(|error| ports::blame(card, error))
+    (card.manage_subnet(port, options, on_event)).map_err(|error| ports::name_card(card, error))
 }
 
 pub fn run(arguments: &Arguments) -> Result<ExitCode> {
@@ -66,12 +66,12 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
 
 fn manage(arguments: &Arguments, card: &Device, signals: &Signals) -> Result<()> {
     let number = arguments.ib_port;
-    let (sender, events) = sync_channel(UNTOLD);
+    let (sender, events) = sync_channel(EVENT_BACKLOG);
     let _role = start(card, number, arguments.sweep, move |event| {
         _ = sender.try_send(event)
     })?;
-    let say = |text: String, object: Value| match arguments.json {
-        true => print(object.to_string()),
+    let report = |text: String, json: Value| match arguments.json {
+        true => print(json.to_string()),
         false => print(text),
     };
 
@@ -79,35 +79,35 @@ fn manage(arguments: &Arguments, card: &Device, signals: &Signals) -> Result<()>
     let guid = card.port(number)?.guid;
     let notice = arguments.device.model_notice(card.info());
     let notice = notice.map(|line| format!("{line}\n")).unwrap_or_default();
-    say(
+    report(
         format!("{notice}subnet manager on {name}, GUID {guid}"),
         json!({
             "event": "started", "device": identity(card.info()), "port": number,
             "guid": guid.to_string(),
         }),
     )?;
-    let (mut looked, mut had_link) = (Instant::now(), true);
+    let (mut checked, mut had_link) = (Instant::now(), true);
     while !signals.is_interrupted() {
         if let Ok(event) = events.recv_timeout(SLICE) {
-            say(event.to_string(), object(event))?;
+            report(event.to_string(), event_json(event))?;
         }
-        if looked.elapsed() >= LOOK {
+        if checked.elapsed() >= PORT_CHECK_INTERVAL {
             let has_link = match card.wait_until_active(number, Duration::ZERO) {
                 Ok(_) | Err(Error::NoManager { .. }) => true,
                 Err(Error::NoLink { .. }) => false,
-                Err(error) => return Err(ports::blame(card, error)),
+                Err(error) => return Err(ports::name_card(card, error)),
             };
             if had_link && !has_link {
                 let why = ports::why_down(&card.port(number)?);
                 remark(&format!("waiting for {name}: {why}"));
             }
-            (looked, had_link) = (Instant::now(), has_link);
+            (checked, had_link) = (Instant::now(), has_link);
         }
     }
     Ok(())
 }
 
-fn object(event: Event) -> Value {
+fn event_json(event: Event) -> Value {
     let at = |event: &str, guid: Guid, Lid(lid)| json!({ "event": event, "guid": guid.to_string(), "lid": lid });
     match event {
         Event::Became(Role::Discovering) => json!({ "event": "discovering" }),

@@ -45,9 +45,9 @@ enum Part {
     /// Only take the timings: the four parts below
     Timings,
     /// Only time the in-process model
-    Model(Choice),
+    Model(CardFlag),
     /// Only time two processes on a fabric, and an idle fabric
-    Processes(Choice),
+    Processes(CardFlag),
     /// Only compare the cost of an object among many with that among a tenth as many
     Objects,
     /// Only bring up 256 nodes on a fat tree
@@ -64,7 +64,7 @@ enum Part {
 }
 
 #[derive(Args)]
-struct Choice {
+struct CardFlag {
     /// Only on this card
     #[arg(value_parser = CARDS)]
     card: Option<String>,
@@ -122,7 +122,7 @@ fn main() -> Result<()> {
 }
 
 impl Report {
-    fn only(&mut self, Choice { card }: Choice) -> &mut Self {
+    fn only(&mut self, CardFlag { card }: CardFlag) -> &mut Self {
         self.card = card;
         self
     }

@@ -10,7 +10,7 @@ use nix::sys::resource::{UsageWho, getrusage};
 use serde_json::json;
 
 use crate::figure::Figure;
-use crate::programs::{MIB, in_turn, result_of, stdout_of, udp_latency, uhca};
+use crate::programs::{MIB, best_of, result_of, stdout_of, udp_latency, uhca};
 
 const COPIES: usize = 2000;
 /// What a real ConnectX-3 sends of 8-byte writes, in millions a second.
@@ -20,8 +20,8 @@ pub fn time(card: &'static str) -> Result<Vec<Figure>> {
     let bench =
         |words: &str, field| result_of(&mut uhca(&format!("bench {words} -d model:{card}")), field);
     let write_bw = || bench(&format!("write-bw -s {MIB} -n {COPIES}"), "mib_per_s");
-    let [copied, written] = in_turn(f64::max, [&|| Ok(memcpy()), &write_bw])?;
-    let [listed, one_qp, many_qps] = in_turn(
+    let [copied, written] = best_of(f64::max, [&|| Ok(memcpy()), &write_bw])?;
+    let [listed, one_qp, many_qps] = best_of(
         f64::max,
         [
             &|| bench("write-bw -s 8 -l 16 -n 1600000", "mpps"),
@@ -30,7 +30,7 @@ pub fn time(card: &'static str) -> Result<Vec<Figure>> {
         ],
     )?;
     let send_lat = || bench("send-lat -s 64 -n 100000", "mean_us");
-    let [udp, sent] = in_turn(f64::min, [&udp_latency, &send_lat])?;
+    let [udp, sent] = best_of(f64::min, [&udp_latency, &send_lat])?;
     let startup = stdout_of(Command::new(env::current_exe()?).args(["startup", card]))?;
     let (millis, mib): (f64, f64) = serde_json::from_slice(&startup)?;
 
@@ -68,7 +68,7 @@ pub fn startup(card: &str) -> Result<()> {
         stdout_of(&mut uhca(&format!("info -d model:{card}")))?;
         Ok(start.elapsed().as_secs_f64() * 1e3)
     };
-    let [millis] = in_turn(f64::min, [&info])?;
+    let [millis] = best_of(f64::min, [&info])?;
     let kib = getrusage(UsageWho::RUSAGE_CHILDREN)?.max_rss();
     println!("{}", json!([millis, kib as f64 / 1024.0]));
     Ok(())

@@ -7,7 +7,7 @@ use uhca::model::Fabric;
 use uhca::{Access, Cq, Mr, Pd, Qp, QpOptions};
 
 use crate::figure::Figure;
-use crate::programs::in_turn;
+use crate::programs::best_of;
 
 pub fn time(card: &'static str) -> Result<Vec<Figure>> {
     let options = QpOptions::default().send_depth(16).receive_depth(16);
@@ -29,7 +29,7 @@ fn compare<T>(
     let tenth = count / 10;
     let of_few = || micros_each(card, tenth, &make);
     let of_many = || micros_each(card, count, &make);
-    let [few, many] = in_turn(f64::min, [&of_few, &of_many])?;
+    let [few, many] = best_of(f64::min, [&of_few, &of_many])?;
     let figure = |name, value, unit| Figure::new(card, name, value, unit);
     Ok([
         figure(format!("{object}, one of {tenth}"), few, "us"),

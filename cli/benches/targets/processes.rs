@@ -9,7 +9,7 @@ use uhca::Device;
 
 use crate::figure::Figure;
 use crate::programs::{
-    Background, End, UHCA, await_line, in_turn, result_of, tcp_bandwidth, udp_latency, uhca,
+    Background, End, UHCA, await_line, best_of, result_of, tcp_bandwidth, udp_latency, uhca,
 };
 
 /// Time for the manager's last MADs and their timers to pass.
@@ -29,9 +29,9 @@ pub fn time(card: &'static str) -> Result<Vec<Figure>> {
     drop(cards);
 
     let send_lat = || between(&device, "send-lat -s 64 -n 50000", "mean_us");
-    let [udp, sent] = in_turn(f64::min, [&udp_latency, &send_lat])?;
+    let [udp, sent] = best_of(f64::min, [&udp_latency, &send_lat])?;
     let write_bw = || between(&device, "write-bw -s 65536 -n 20000", "mib_per_s");
-    let [tcp, written] = in_turn(f64::max, [&tcp_bandwidth, &write_bw])?;
+    let [tcp, written] = best_of(f64::max, [&tcp_bandwidth, &write_bw])?;
 
     let figure = |name, value, unit| Figure::new(card, name, value, unit);
     Ok(vec![

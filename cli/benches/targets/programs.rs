@@ -15,7 +15,7 @@ pub const MIB: usize = 1 << 20;
 /// Each figure is the best of this many, since other work on the machine only ever slows a run.
 const RUNS: usize = 5;
 /// How long a server may take to listen.
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Runs a command that must succeed.
 pub fn stdout_of(command: &mut Command) -> Result<Vec<u8>> {
@@ -95,9 +95,9 @@ pub fn result_of(bench: &mut Command, field: &str) -> Result<f64> {
     (report["results"][0][field].as_f64()).with_context(|| format!("{bench:?} gave no {field}"))
 }
 
-/// Takes the sides of a comparison in turn, so that a busy spell meets both, and keeps the `better`
+/// Runs the sides of a comparison in turn, so that a busy spell meets both, and keeps the `better`
 /// of each one's runs.
-pub fn in_turn<const N: usize>(
+pub fn best_of<const N: usize>(
     better: fn(f64, f64) -> f64,
     sides: [&dyn Fn() -> Result<f64>; N],
 ) -> Result<[f64; N]> {
@@ -143,13 +143,14 @@ fn pingpong(words: &str, column: &str) -> Result<f64> {
     Ok(value.parse()?)
 }
 
-/// The server says nothing, and would take a trial connection for its client.
+/// Waits for a listening socket. The server prints nothing, and would take a trial connection for
+/// its client.
 fn await_listener(port: u16) -> Result<()> {
     const LISTENING: &str = "00000000:0000 0A";
     let (start, entry) = (Instant::now(), format!(":{port:04X} {LISTENING}"));
     while !fs::read_to_string("/proc/net/tcp")?.contains(&entry) {
         ensure!(
-            start.elapsed() < PATIENCE,
+            start.elapsed() < TIMEOUT,
             "fi_pingpong does not listen on port {port}; Debian has it in libfabric-bin"
         );
         thread::sleep(Duration::from_millis(5));

@@ -63,7 +63,7 @@ impl Test {
         format!("ib_{self}").replace('-', "_")
     }
 
-    /// Whether its data comes back in the response.
+    /// Whether the test's data comes back in the response.
     pub fn fetches(self) -> bool {
         matches!(self.operation(), Operation::Read | Operation::Atomic)
     }

@@ -33,16 +33,16 @@ use peer::Peer;
 use plan::Plan;
 use report::Report;
 use row::Row;
-use session::{Session, Watch};
+use session::{Runner, Session};
 
 use crate::cards::Cards;
-use crate::output::{WrongCall, print, remark};
+use crate::output::{UsageError, print, remark};
 use crate::pcie;
 use crate::signals::Signals;
 use crate::{save, sm};
 
-/// How long a test that is ending waits for what is still on its way.
-const WINDING_DOWN: Duration = Duration::from_secs(3);
+/// How long a test that is ending waits for outstanding messages.
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// Ctrl-C, at either end. What was measured until then is reported.
 #[derive(Debug, thiserror::Error)]
@@ -64,7 +64,7 @@ struct Output {
 pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     arguments.check()?;
     let opener = opener_for(arguments)?;
-    arguments.cpu.map(cpu::check_cpu).transpose()?;
+    arguments.cpu.map(cpu::check).transpose()?;
     let listener = arguments.listen.then(|| peer::listen(arguments));
     let listener = listener.transpose()?;
     let signals = Signals::catch()?;
@@ -104,18 +104,18 @@ fn test_on(
     for warning in pcie::warnings(card.pcie, &[plan.port]) {
         remark(&warning);
     }
-    let peer = Peer::meet(arguments, listener, &mut plan, &signals)?;
+    let peer = Peer::connect(arguments, listener, &mut plan, &signals)?;
     arguments.cpu.map(cpu::pin).transpose()?;
 
     let clock = Clock::start();
-    let mut watch = Watch::new(peer, signals, card.address.is_none(), plan.sizes.len())?;
-    let (rows, interrupted) = measure(arguments, cards, &plan, opener, &clock, &mut watch)?;
+    let mut runner = Runner::new(peer, signals, card.address.is_none(), plan.sizes.len())?;
+    let (rows, interrupted) = measure(arguments, cards, &plan, opener, &clock, &mut runner)?;
     let has_plot = arguments.plot.is_some() && !(interrupted && rows.is_empty());
     let report = Report {
         arguments,
         cards,
         plan: &plan,
-        peer: &watch.peer,
+        peer: &runner.peer,
         clock_cost: clock.cost(),
         rows,
         interrupted,
@@ -138,10 +138,10 @@ fn measure(
     plan: &Plan,
     open: Opener,
     clock: &Clock,
-    watch: &mut Watch,
+    runner: &mut Runner,
 ) -> Result<(Vec<Row>, bool)> {
-    let sides: &[Side] = match watch.peer {
-        Peer::Here => &[Side::Client, Side::Server],
+    let sides: &[Side] = match runner.peer {
+        Peer::Local => &[Side::Client, Side::Server],
         _ if arguments.listen => &[Side::Server],
         _ => &[Side::Client],
     };
@@ -153,17 +153,17 @@ fn measure(
             clock,
             unit: arguments.unit(),
             ends,
-            watch,
+            runner,
         }
         .run(&mut rows)
     });
-    match outcome.map_err(|error| watch.peer.part(plan, error)) {
+    match outcome.map_err(|error| runner.peer.explain_failure(plan, error)) {
         Err(error) if !error.is::<Interrupted>() => Err(error),
         outcome => Ok((rows, outcome.is_err())),
     }
 }
 
-/// Runs a manager that speaks only of what may spoil the run, or makes it needless.
+/// Runs an SM for `--sm`, which reports only what may spoil the run or make the flag needless.
 fn manage(arguments: &Arguments, cards: &Cards) -> Result<SmRole> {
     sm::start(&cards.own, arguments.ib_port, sm::SWEEP_SECONDS, |event| {
         if let Event::Became(Role::StandingBack(_)) | Event::LeftOut(..) = event {
@@ -172,11 +172,12 @@ fn manage(arguments: &Arguments, cards: &Cards) -> Result<SmRole> {
     })
 }
 
-/// Each pairing has loops of its own, so that they decide nothing that is known here.
-fn opener_for(arguments: &Arguments) -> Result<Opener, WrongCall> {
+/// Chooses the loops for the transport and verb. Each pair is compiled apart, so that no loop
+/// branches on either.
+fn opener_for(arguments: &Arguments) -> Result<Opener, UsageError> {
     let (test, connection) = (arguments.test, arguments.connection());
     let only = |choices| {
-        Err(WrongCall(format!(
+        Err(UsageError(format!(
             "there is no {test} on {connection}; give -c {choices}"
         )))
     };
@@ -193,7 +194,7 @@ fn opener_for(arguments: &Arguments) -> Result<Opener, WrongCall> {
     }
 }
 
-/// Somebody else's words, with nothing that a terminal would obey.
+/// A peer's text, without the control characters that a terminal would obey.
 fn printable(text: &str) -> String {
     text.replace(char::is_control, " ")
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::kind::{Metric, Operation};
 use super::plan::Plan;
-use super::traffic::{Latency, Tally, rate};
+use super::traffic::{Latency, Stats, rate};
 
 pub struct Row {
     pub bytes: u32,
@@ -30,7 +30,7 @@ pub struct Bandwidth {
     pub peak: Option<f64>,
 }
 
-/// perftest does not tell its count.
+/// The messages sent and received. perftest does not tell its count, which is then `None`.
 #[derive(Clone, Copy, Default)]
 pub struct Delivery {
     pub sent: Option<u64>,
@@ -69,7 +69,7 @@ fn rate_over(messages: u64, time: &Range<Duration>) -> f64 {
 }
 
 impl Bandwidth {
-    pub fn sent(by: &Tally) -> Self {
+    pub fn sent(by: &Stats) -> Self {
         Self {
             average: Some(rate_over(by.sent, &by.sending)),
             peak: by.peak,
@@ -77,7 +77,7 @@ impl Bandwidth {
     }
 
     /// The first arrival only starts the clock, so one alone has no rate.
-    pub fn received(by: &Tally) -> Self {
+    pub fn received(by: &Stats) -> Self {
         Self {
             average: (by.received > 1).then(|| rate_over(by.received - 1, &by.receiving)),
             peak: None,
@@ -85,7 +85,7 @@ impl Bandwidth {
     }
 
     /// Only what arrived counts, at the pace of the slower end.
-    fn between(plan: &Plan, from: &Tally, to: &Tally) -> Self {
+    fn between(plan: &Plan, from: &Stats, to: &Stats) -> Self {
         if !plan.counts_arrivals() {
             return Self::sent(from);
         }
@@ -107,13 +107,13 @@ impl Bandwidth {
 }
 
 impl Row {
-    /// `None` if no round trip was timed.
-    pub fn of(plan: &Plan, bytes: u32, [client, server]: [Tally; 2]) -> Option<Self> {
+    /// The row for two `uhca` ends. `None` if no round trip was timed.
+    pub fn of(plan: &Plan, bytes: u32, [client, server]: [Stats; 2]) -> Option<Self> {
         let delivery = Delivery {
             sent: Some(client.sent.saturating_add(server.sent)),
             received: Some(client.received.saturating_add(server.received)),
         };
-        let iterations = [client.sent, server.sent][plan.leader() as usize];
+        let iterations = [client.sent, server.sent][plan.initiator() as usize];
         let out = Bandwidth::between(plan, &client, &server);
         let figures = match plan.test.metric() {
             Metric::Latency => Figures::Latency(client.latency.or(server.latency)?),

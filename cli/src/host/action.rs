@@ -9,7 +9,7 @@ use std::process::Command;
 
 use anyhow::{Result, ensure};
 
-use super::quoted;
+use super::shell_quote;
 use crate::save;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -20,29 +20,29 @@ pub struct User {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Action {
-    Load(String),
+    Modprobe(String),
     /// Writes a line to a file of sysfs, where the kernel acts on it before the write returns.
-    Tell(PathBuf, String),
-    Give(PathBuf, User),
+    WriteSysfs(PathBuf, String),
+    Chown(PathBuf, User),
     /// Replaces a file by one line.
     Save(PathBuf, String),
     Remove(PathBuf),
 }
 
 impl Action {
-    pub fn take(&self) -> Result<()> {
+    pub fn run(&self) -> Result<()> {
         match self {
-            Self::Load(module) => {
+            Self::Modprobe(module) => {
                 let modprobe = Command::new("modprobe").args(["--", module]).output()?;
-                let complaint = String::from_utf8_lossy(&modprobe.stderr);
-                ensure!(modprobe.status.success(), "{}", complaint.trim());
+                let stderr = String::from_utf8_lossy(&modprobe.stderr);
+                ensure!(modprobe.status.success(), "{}", stderr.trim());
             }
-            Self::Tell(file, line) => {
+            Self::WriteSysfs(file, line) => {
                 let mut file = OpenOptions::new().write(true).open(file)?;
                 // In one write, as the kernel takes each for a whole request.
                 file.write_all(format!("{line}\n").as_bytes())?;
             }
-            Self::Give(file, user) => chown(file, Some(user.id), None)?,
+            Self::Chown(file, user) => chown(file, Some(user.id), None)?,
             Self::Save(file, line) => {
                 file.parent().map_or(Ok(()), fs::create_dir_all)?;
                 save::replace(file, format!("{line}\n").as_bytes())?;
@@ -58,17 +58,21 @@ impl Action {
 
 impl fmt::Display for Action {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let word = |file: &Path| quoted(&file.to_string_lossy());
+        let word = |file: &Path| shell_quote(&file.to_string_lossy());
         match self {
-            Self::Load(module) => write!(f, "modprobe {}", quoted(module)),
-            Self::Tell(file, line) if line.is_empty() => write!(f, "echo > {}", word(file)),
-            Self::Tell(file, line) => write!(f, "echo {} > {}", quoted(line), word(file)),
-            Self::Save(file, line) => {
-                let folder = word(file.parent().unwrap_or(file));
-                let (line, file) = (quoted(line), word(file));
-                write!(f, "mkdir -p {folder} && echo {line} > {file}")
+            Self::Modprobe(module) => write!(f, "modprobe {}", shell_quote(module)),
+            Self::WriteSysfs(file, line) if line.is_empty() => write!(f, "echo > {}", word(file)),
+            Self::WriteSysfs(file, line) => {
+                write!(f, "echo {} > {}", shell_quote(line), word(file))
             }
-            Self::Give(file, user) => write!(f, "chown {} {}", quoted(&user.name), word(file)),
+            Self::Save(file, line) => {
+                let dir = word(file.parent().unwrap_or(file));
+                let (line, file) = (shell_quote(line), word(file));
+                write!(f, "mkdir -p {dir} && echo {line} > {file}")
+            }
+            Self::Chown(file, user) => {
+                write!(f, "chown {} {}", shell_quote(&user.name), word(file))
+            }
             Self::Remove(file) => write!(f, "rm -f {}", word(file)),
         }
     }

@@ -6,9 +6,9 @@ use serde_json::json;
 use uhca::PciAddress;
 
 use super::action::{Action, User};
-use super::binder::Handover;
+use super::binder::Binder;
 use super::{Host, LOCKED_MIB, memlock_remedy};
-use crate::output::WrongCall;
+use crate::output::UsageError;
 
 /// Taking a card from its driver is never a default, so `UHCA_DEVICE` is not read.
 #[derive(clap::Args)]
@@ -49,26 +49,26 @@ pub struct Bind {
 
 pub fn bind(arguments: &Bind) -> Result<String> {
     let user = arguments.user.as_deref().map(find_user).transpose()?;
-    let job = |handover: &mut Handover| handover.bind(user.as_ref(), arguments.force);
-    hand_over(&arguments.common, user.as_ref(), job)
+    let job = |binder: &mut Binder| binder.bind(user.as_ref(), arguments.force);
+    rebind(&arguments.common, user.as_ref(), job)
 }
 
 pub fn unbind(arguments: &Unbind) -> Result<String> {
-    hand_over(arguments, None, |handover| handover.unbind())
+    rebind(arguments, None, |binder| binder.unbind())
 }
 
 fn find_user(name: &str) -> Result<User> {
     let found = unistd::User::from_name(name.trim()).context("cannot read the list of users")?;
     let unknown = format!("there is no user {name:?}; `id -un` gives your own name");
-    let user = found.ok_or(WrongCall(unknown))?;
+    let user = found.ok_or(UsageError(unknown))?;
     let (name, id) = (user.name, user.uid.as_raw());
     Ok(User { name, id })
 }
 
-fn hand_over(
+fn rebind(
     arguments: &Unbind,
     user: Option<&User>,
-    job: impl FnOnce(&mut Handover) -> Result<()>,
+    job: impl FnOnce(&mut Binder) -> Result<()>,
 ) -> Result<String> {
     let (card, dry_run) = (&arguments.card, arguments.dry_run);
     let address = card.address.or(card.device).expect("clap requires one");
@@ -82,9 +82,9 @@ fn hand_over(
     let mut actions: Vec<String> = Vec::new();
     let mut act = |action: &Action| {
         actions.push(action.to_string());
-        if dry_run { Ok(()) } else { action.take() }
+        if dry_run { Ok(()) } else { action.run() }
     };
-    job(&mut Handover {
+    job(&mut Binder {
         host: &host,
         address,
         act: &mut act,

@@ -11,15 +11,15 @@ use uhca::{Device, DeviceName, Error, PcieLink, Port, PortState};
 use super::Host;
 use super::checks::Caller;
 use super::finding::{Finding, Verdict};
-use crate::cards::{Cards, Choice};
+use crate::cards::{Cards, DeviceFlag};
 use crate::model_flags::ModelFlags;
-use crate::output::{WrongCall, print, remark};
+use crate::output::{UsageError, print, remark};
 use crate::{pcie, ports};
 
-/// How long each port is waited for in its turn.
-const TURN: Duration = Duration::from_millis(500);
+/// How long to wait on one port before trying the next.
+const PORT_WAIT: Duration = Duration::from_millis(500);
 /// How much later than the first a card's other port may come up.
-const STRAGGLE: Duration = Duration::from_secs(3);
+const SECOND_PORT_WAIT: Duration = Duration::from_secs(3);
 
 #[derive(clap::Args)]
 #[command(mut_arg("device", |device| device.help(
@@ -27,7 +27,7 @@ const STRAGGLE: Duration = Duration::from_secs(3);
 )))]
 pub struct Arguments {
     #[command(flatten)]
-    device: Choice,
+    device: DeviceFlag,
     /// Check only the host. Without this a bound card is opened, which resets it
     #[arg(long)]
     no_open: bool,
@@ -41,7 +41,7 @@ pub struct Arguments {
     json: bool,
 }
 
-struct Patient {
+struct DeviceReport {
     name: DeviceName,
     opened: bool,
     findings: Vec<Finding>,
@@ -49,30 +49,31 @@ struct Patient {
 
 pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     let host = Host::this();
-    let names = match arguments.device.word() {
+    let names = match arguments.device.given() {
         Some(_) => vec![arguments.device.name()?],
-        None => likeliest(host.sysfs().mellanox()),
+        None => default_cards(host.sysfs().mellanox()),
     };
     ensure!(
         !names.is_empty(),
         "this host has no Mellanox card; if one is fitted, seat it again or try another slot, until \
          `lspci -d 15b3:` shows it; `uhca doctor -d model` examines the software model"
     );
-    let examine = |name| examine(&host, name, arguments);
-    let patients: Vec<Patient> = names.into_iter().map(examine).collect::<Result<_>>()?;
-    let healthy = !(patients.iter().flat_map(|patient| &patient.findings)).any(Finding::is_failure);
+    let check = |name| check(&host, name, arguments);
+    let reports: Vec<DeviceReport> = names.into_iter().map(check).collect::<Result<_>>()?;
+    let healthy = !(reports.iter().flat_map(|report| &report.findings)).any(Finding::is_failure);
 
     print(if arguments.json {
-        let devices = Value::from_iter(patients.iter().map(Patient::json));
+        let devices = Value::from_iter(reports.iter().map(DeviceReport::json));
         json!({ "healthy": healthy, "devices": devices }).to_string()
     } else {
-        Vec::from_iter(patients.iter().map(Patient::text)).join("\n\n")
+        Vec::from_iter(reports.iter().map(DeviceReport::text)).join("\n\n")
     })?;
     Ok(u8::from(!healthy).into())
 }
 
-/// Those that the user most likely means: the bound ones, or else the supported ones, or else all.
-fn likeliest(mut functions: Vec<PciFunction>) -> Vec<DeviceName> {
+/// The cards that the user most likely means: the bound ones, or else the supported ones, or else
+/// all.
+fn default_cards(mut functions: Vec<PciFunction>) -> Vec<DeviceName> {
     let rank = |function: &PciFunction| (function.card().is_ok(), function.is_bound());
     let best = functions.iter().map(rank).max();
     functions.retain(|function| Some(rank(function)) == best);
@@ -80,11 +81,11 @@ fn likeliest(mut functions: Vec<PciFunction>) -> Vec<DeviceName> {
     functions.iter().map(name).collect()
 }
 
-fn examine(host: &Host, name: DeviceName, arguments: &Arguments) -> Result<Patient> {
+fn check(host: &Host, name: DeviceName, arguments: &Arguments) -> Result<DeviceReport> {
     let (mut findings, mut link, mut ports) = (Vec::new(), None, Vec::new());
     if let DeviceName::Pci(address) = name {
         let card = host.sysfs().function(address)?;
-        (findings, link) = (host.examine(&card, &Caller::this()), card.pcie);
+        (findings, link) = (host.check(&card, &Caller::this()), card.pcie);
     }
     let opened = !arguments.no_open && !findings.iter().any(Finding::is_failure);
     if opened {
@@ -94,34 +95,34 @@ fn examine(host: &Host, name: DeviceName, arguments: &Arguments) -> Result<Patie
                 arguments.wait
             ));
         }
-        let patience = Duration::from_secs(arguments.wait.into());
-        let (device, options) = (Choice::of(&name), ports::options(patience));
+        let timeout = Duration::from_secs(arguments.wait.into());
+        let (device, options) = (DeviceFlag::of(&name), ports::options(timeout));
         let outcome = Cards::with(&device, None, &options, &arguments.model, |cards| {
             let info = cards.own.info();
             link = info.pcie;
             let firmware = format!("{}, on the board {}", info.firmware, info.board_id);
             findings.push(Finding::ok("firmware", firmware));
-            examine_ports(&cards.own, patience, &mut findings)?;
+            check_ports(&cards.own, timeout, &mut findings)?;
             ports = ports::infiniband(&cards.own);
             Ok(())
         });
         match outcome {
-            Err(error) if error.is::<WrongCall>() => return Err(error),
+            Err(error) if error.is::<UsageError>() => return Err(error),
             Err(error) => findings.push(Finding::failed("open", error)),
             Ok(()) => {}
         }
     }
     if let Some(link) = link {
-        examine_slot(link, &ports, &mut findings);
+        check_slot(link, &ports, &mut findings);
     }
-    Ok(Patient {
+    Ok(DeviceReport {
         name,
         opened,
         findings,
     })
 }
 
-fn examine_slot(link: PcieLink, ports: &[Port], findings: &mut Vec<Finding>) {
+fn check_slot(link: PcieLink, ports: &[Port], findings: &mut Vec<Finding>) {
     findings.push(match pcie::slot_warning(link, ports) {
         Some(warning) => Finding::of(Verdict::Warning, "pcie", warning),
         None => Finding::ok("pcie", pcie::details(Some(link))),
@@ -131,17 +132,19 @@ fn examine_slot(link: PcieLink, ports: &[Port], findings: &mut Vec<Finding>) {
 }
 
 /// A port that is not active is a failure only if none is.
-fn examine_ports(card: &Device, patience: Duration, findings: &mut Vec<Finding>) -> Result<()> {
-    let deadline = Instant::now() + patience;
+fn check_ports(card: &Device, timeout: Duration, findings: &mut Vec<Finding>) -> Result<()> {
+    let deadline = Instant::now() + timeout;
     let mut is_any_active = false;
     for Port { number, .. } in ports::infiniband(card).into_iter().cycle() {
-        is_any_active = card.wait_until_active(number, TURN.min(patience)).is_ok();
+        is_any_active = card
+            .wait_until_active(number, PORT_WAIT.min(timeout))
+            .is_ok();
         if is_any_active || Instant::now() >= deadline {
             break;
         }
     }
     let grace = match is_any_active {
-        true => STRAGGLE.min(patience),
+        true => SECOND_PORT_WAIT.min(timeout),
         false => Duration::ZERO,
     };
     let wait = |number| card.wait_until_active(number, grace);
@@ -156,11 +159,11 @@ fn examine_ports(card: &Device, patience: Duration, findings: &mut Vec<Finding>)
             Ok(port) => Finding::ok(&check, describe(&port)),
             // `uhca sm` would hold this card, so it is no remedy here.
             Err(Error::NoManager { state, .. }) => {
-                let trouble = format!(
+                let problem = format!(
                     "it has a link, but stays in {state}, as no subnet manager has made it active; \
                      run opensm or `uhca sm` on another card, or give --sm to `selftest` and `bench`"
                 );
-                Finding::of(verdict, &check, trouble)
+                Finding::of(verdict, &check, problem)
             }
             Err(error @ (Error::NoLink { .. } | Error::EthernetPort { .. })) => Finding::of(verdict, &check, error),
             Err(error) => return Err(error.into()),
@@ -180,7 +183,7 @@ fn describe(port: &Port) -> String {
     )
 }
 
-impl Patient {
+impl DeviceReport {
     fn json(&self) -> Value {
         let kind = match self.name {
             DeviceName::Pci(_) => "vfio",
@@ -208,7 +211,7 @@ mod tests {
     use uhca::model::{self, CardSpec, Fabric, Manager, Topology};
 
     use super::*;
-    use crate::host::fake::{CARD, Fake, assert_says};
+    use crate::host::fake::{CARD, FakeHost, assert_says};
 
     #[test]
     fn ethernet_and_a_missing_manager_each_get_their_remedy() -> Result<()> {
@@ -217,7 +220,7 @@ mod tests {
         (spec.ports[1].ethernet, spec.ports[1].infiniband) = (true, false);
         let card = model::open(&fabric.add_card(spec), &Default::default())?;
         let mut findings = Vec::new();
-        examine_ports(&card, Duration::ZERO, &mut findings)?;
+        check_ports(&card, Duration::ZERO, &mut findings)?;
         assert_says(
             &findings[0],
             &["FAILED", "INIT", "to mend: run opensm", "--sm"],
@@ -233,7 +236,7 @@ mod tests {
         slot.write_config(0x68, &0x2020u16.to_le_bytes());
         let card = model::open(&slot, &Default::default())?;
         let mut findings = Vec::new();
-        examine_slot(card.info().pcie.unwrap(), &[], &mut findings);
+        check_slot(card.info().pcie.unwrap(), &[], &mut findings);
         assert_says(&findings[0], &["payloads of 128 bytes and reads of 128"]);
         let host = "had set payloads of 256 bytes and reads of 512";
         assert_says(
@@ -245,9 +248,9 @@ mod tests {
 
     #[test]
     fn without_a_device_the_cards_that_are_furthest_along_are_examined() {
-        let fake = Fake::new();
+        let fake = FakeHost::new();
         let chosen = || {
-            let names = likeliest(fake.host.sysfs().mellanox());
+            let names = default_cards(fake.host.sysfs().mellanox());
             Vec::from_iter(names.iter().map(ToString::to_string))
         };
         fake.add("0000:01:00.0", 0x1017, None, None);

@@ -1,4 +1,4 @@
-//! A host in a temporary folder, with a kernel that answers as Linux's driver core does.
+//! A host in a temporary directory, with a kernel that answers as Linux's driver core does.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -10,19 +10,19 @@ use tempfile::TempDir;
 use uhca::host::PciFunction;
 
 use super::action::Action;
-use super::{Host, VFIO, names_in, text_of};
+use super::{Host, VFIO, list_dir, read_trimmed};
 
 pub const CARD: &str = "0000:03:00.0";
 pub const MAPPING_LIMIT: &str = "sys/module/vfio_iommu_type1/parameters/dma_entry_limit";
 /// What `driver_override` shows when it is clear.
 const CLEAR: &str = "(null)";
 
-pub struct Fake {
+pub struct FakeHost {
     pub host: Host,
     _root: TempDir,
 }
 
-impl Fake {
+impl FakeHost {
     pub fn new() -> Self {
         let root = TempDir::new().unwrap();
         Self {
@@ -55,8 +55,8 @@ impl Fake {
         self.host.sysfs().function(address).unwrap()
     }
 
-    pub fn folder(&self, address: &str) -> PathBuf {
-        self.host.card_folder(address.parse().unwrap())
+    pub fn dir(&self, address: &str) -> PathBuf {
+        self.host.card_dir(address.parse().unwrap())
     }
 
     pub fn add(&self, address: &str, device: u16, driver: Option<&str>, group: Option<u32>) {
@@ -74,14 +74,14 @@ impl Fake {
             self.put_in(address, name, text);
         }
         if let Some(group) = group {
-            let folder = self.folder(address);
+            let dir = self.dir(address);
             let group = self.host.path(&format!("sys/kernel/iommu_groups/{group}"));
             fs::create_dir_all(group.join("devices")).unwrap();
-            symlink(&group, folder.join("iommu_group")).unwrap();
-            symlink(&folder, group.join("devices").join(address)).unwrap();
+            symlink(&group, dir.join("iommu_group")).unwrap();
+            symlink(&dir, group.join("devices").join(address)).unwrap();
         }
         if let Some(driver) = driver {
-            fs::create_dir_all(self.host.driver_folder(driver)).unwrap();
+            fs::create_dir_all(self.host.driver_dir(driver)).unwrap();
             self.attach(&self.function(address), driver);
         }
     }
@@ -102,8 +102,8 @@ impl Fake {
     }
 
     fn attach(&self, card: &PciFunction, driver: &str) {
-        let link = self.host.card_folder(card.address).join("driver");
-        symlink(self.host.driver_folder(driver), link).unwrap();
+        let link = self.host.card_dir(card.address).join("driver");
+        symlink(self.host.driver_dir(driver), link).unwrap();
         if let (VFIO, Ok(group)) = (driver, card.iommu_group()) {
             self.put(&format!("dev/vfio/{group}"), "");
         }
@@ -111,13 +111,13 @@ impl Fake {
 
     /// Gives [`CARD`] to a loaded driver, if it is free and matches. An override is the only match,
     /// and `vfio-pci` knows no ids of its own.
-    fn offer(&self, driver: &str) -> bool {
+    fn probe(&self, driver: &str) -> bool {
         let card = self.function(CARD);
-        let matches = match text_of(&self.folder(CARD).join("driver_override")).as_str() {
+        let matches = match read_trimmed(&self.dir(CARD).join("driver_override")).as_str() {
             CLEAR => driver == "mlx4_core",
             only => driver == only,
         };
-        let takes = matches && card.driver.is_none() && self.host.driver_folder(driver).exists();
+        let takes = matches && card.driver.is_none() && self.host.driver_dir(driver).exists();
         if takes {
             self.attach(&card, driver);
         }
@@ -128,39 +128,41 @@ impl Fake {
     pub fn act(&self, action: &Action) -> Result<()> {
         let card = self.function(CARD);
         match action {
-            Action::Load(module) => {
-                fs::create_dir_all(self.host.driver_folder(module))?;
-                self.offer(module);
+            Action::Modprobe(module) => {
+                fs::create_dir_all(self.host.driver_dir(module))?;
+                self.probe(module);
             }
-            Action::Tell(file, line) if *file == self.folder(CARD).join("driver_override") => {
+            Action::WriteSysfs(file, line) if *file == self.dir(CARD).join("driver_override") => {
                 let text = if line.is_empty() { CLEAR } else { line };
                 self.put_in(CARD, "driver_override", text);
             }
-            Action::Tell(file, line) if file.ends_with(MAPPING_LIMIT) => fs::write(file, line)?,
-            Action::Tell(file, line) => {
+            Action::WriteSysfs(file, line) if file.ends_with(MAPPING_LIMIT) => {
+                fs::write(file, line)?
+            }
+            Action::WriteSysfs(file, line) => {
                 assert_eq!(line, CARD);
                 let name = |path: &Path| path.file_name().unwrap().to_str().unwrap().to_owned();
                 let driver = name(file.parent().unwrap());
                 match name(file).as_str() {
-                    "bind" => ensure!(self.offer(&driver), "No such device"),
+                    "bind" => ensure!(self.probe(&driver), "No such device"),
                     "unbind" => {
                         ensure!(card.driver == Some(driver), "No such device");
-                        fs::remove_file(self.folder(CARD).join("driver"))?;
+                        fs::remove_file(self.dir(CARD).join("driver"))?;
                         let _ = fs::remove_file(self.host.group_file(card.iommu_group()?));
                     }
                     other => {
                         assert_eq!(other, "drivers_probe");
-                        let drivers = names_in(&self.host.path("sys/bus/pci/drivers"));
-                        drivers.iter().find(|driver| self.offer(driver));
+                        let drivers = list_dir(&self.host.path("sys/bus/pci/drivers"));
+                        drivers.iter().find(|driver| self.probe(driver));
                     }
                 }
             }
             // Only root could give it away.
-            Action::Give(file, user) => {
+            Action::Chown(file, user) => {
                 ensure!(file.exists(), "No such file");
                 fs::write(file, &user.name)?;
             }
-            Action::Save(..) | Action::Remove(..) => action.take()?,
+            Action::Save(..) | Action::Remove(..) => action.run()?,
         }
         Ok(())
     }
@@ -172,9 +174,9 @@ impl Fake {
             match fs::read_link(&path) {
                 Ok(target) => drop(files.insert(path, target.display().to_string())),
                 Err(_) if path.is_dir() => {
-                    left.extend(names_in(&path).iter().map(|name| path.join(name)))
+                    left.extend(list_dir(&path).iter().map(|name| path.join(name)))
                 }
-                Err(_) => drop(files.insert(path.clone(), text_of(&path))),
+                Err(_) => drop(files.insert(path.clone(), read_trimmed(&path))),
             }
         }
         files

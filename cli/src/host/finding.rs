@@ -1,4 +1,4 @@
-//! What `uhca doctor` says of one thing.
+//! The result of one of `uhca doctor`'s checks.
 
 use std::fmt::{self, Display};
 
@@ -31,25 +31,26 @@ impl Finding {
         }
     }
 
-    /// `trouble` reads as all our errors do: what is wrong, a semicolon, and what to do.
-    pub fn of(verdict: Verdict, check: &str, trouble: impl Display) -> Self {
-        let trouble = format!("{trouble:#}");
-        let parts = trouble.split_once("; ");
+    /// Splits `problem`, which reads as all our errors do: what is wrong, a semicolon, and what to
+    /// do.
+    pub fn of(verdict: Verdict, check: &str, problem: impl Display) -> Self {
+        let problem = format!("{problem:#}");
+        let parts = problem.split_once("; ");
         Self {
             verdict,
             remedy: parts.map(|(_, remedy)| remedy.into()),
-            ..Self::ok(check, parts.map_or(&*trouble, |(found, _)| found))
+            ..Self::ok(check, parts.map_or(&*problem, |(found, _)| found))
         }
     }
 
-    pub fn failed(check: &str, trouble: impl Display) -> Self {
-        Self::of(Verdict::Failed, check, trouble)
+    pub fn failed(check: &str, problem: impl Display) -> Self {
+        Self::of(Verdict::Failed, check, problem)
     }
 
-    pub fn judge(check: &str, outcome: Result<impl Display, impl Display>) -> Self {
+    pub fn from_result(check: &str, outcome: Result<impl Display, impl Display>) -> Self {
         match outcome {
             Ok(found) => Self::ok(check, found),
-            Err(trouble) => Self::failed(check, trouble),
+            Err(problem) => Self::failed(check, problem),
         }
     }
 

@@ -75,11 +75,11 @@ fn table(functions: &[PciFunction]) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::host::fake::{CARD, Fake};
+    use crate::host::fake::{CARD, FakeHost};
 
     #[test]
     fn each_function_has_a_row_and_an_unsupported_one_its_reason() {
-        let fake = Fake::with_card(Some("mlx4_core"));
+        let fake = FakeHost::with_card(Some("mlx4_core"));
         fake.put_in(CARD, "current_link_speed", "2.5 GT/s PCIe");
         fake.add("0000:81:00.0", 0x1017, None, None);
         let functions = fake.host.sysfs().mellanox();

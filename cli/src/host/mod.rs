@@ -42,19 +42,19 @@ impl Host {
         Sysfs::at(&self.path("sys"))
     }
 
-    fn card_folder(&self, address: PciAddress) -> PathBuf {
+    fn card_dir(&self, address: PciAddress) -> PathBuf {
         self.path(&format!("sys/bus/pci/devices/{address}"))
     }
 
-    /// It is there while the driver is loaded.
-    fn driver_folder(&self, driver: &str) -> PathBuf {
+    /// A driver's directory, which exists while the driver is loaded.
+    fn driver_dir(&self, driver: &str) -> PathBuf {
         self.path("sys/bus/pci/drivers").join(driver)
     }
 
     /// The file of VFIO's limit on mappings, and that limit, if it is below [`MAPPINGS`].
     fn low_mapping_limit(&self) -> Option<(PathBuf, u32)> {
         let file = self.path("sys/module/vfio_iommu_type1/parameters/dma_entry_limit");
-        let limit = text_of(&file).parse().ok()?;
+        let limit = read_trimmed(&file).parse().ok()?;
         (limit < MAPPINGS).then_some((file, limit))
     }
 
@@ -64,13 +64,13 @@ impl Host {
 }
 
 /// A small file's text, trimmed; nothing if it cannot be read.
-fn text_of(file: &Path) -> String {
+fn read_trimmed(file: &Path) -> String {
     fs::read_to_string(file).unwrap_or_default().trim().into()
 }
 
-/// What a folder holds, in order; nothing if it cannot be read.
-fn names_in(folder: &Path) -> Vec<String> {
-    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+/// The names in a directory, sorted; nothing if it cannot be read.
+fn list_dir(dir: &Path) -> Vec<String> {
+    let entries = fs::read_dir(dir).into_iter().flatten().flatten();
     let names = entries.filter_map(|entry| entry.file_name().into_string().ok());
     let mut names = Vec::from_iter(names);
     names.sort();
@@ -78,7 +78,7 @@ fn names_in(folder: &Path) -> Vec<String> {
 }
 
 /// `text` as one word of a shell command.
-fn quoted(text: &str) -> String {
+fn shell_quote(text: &str) -> String {
     let is_plain = |letter: char| letter.is_ascii_alphanumeric() || "_-./:".contains(letter);
     if text.chars().all(is_plain) {
         text.into()
@@ -89,6 +89,6 @@ fn quoted(text: &str) -> String {
 
 /// The command that lifts a user's limit on locked memory, from the next login on.
 fn memlock_remedy(user: &str) -> String {
-    let line = quoted(&format!("{user} - memlock unlimited"));
+    let line = shell_quote(&format!("{user} - memlock unlimited"));
     format!("run `echo {line} | sudo tee -a /etc/security/limits.d/uhca.conf`, and log in again")
 }

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use uhca::PciAddress;
 
-use super::{Host, names_in, text_of};
+use super::{Host, list_dir, read_trimmed};
 
 /// `IFF_UP`, in a network interface's flags.
 const UP: u32 = 1;
@@ -14,22 +14,22 @@ const UP: u32 = 1;
 impl Host {
     /// What would be cut off if the card left its kernel driver, in words.
     pub(super) fn users_of(&self, card: PciAddress) -> Vec<String> {
-        let folder = self.card_folder(card);
+        let dir = self.card_dir(card);
         let mut users = self.verbs_programs(card);
         users.extend(self.programs(card, "infiniband_mad"));
 
         let is_up = |name: &String| {
-            let flags = text_of(&folder.join("net").join(name).join("flags"));
+            let flags = read_trimmed(&dir.join("net").join(name).join("flags"));
             u32::from_str_radix(flags.trim_start_matches("0x"), 16)
                 .is_ok_and(|flags| flags & UP != 0)
         };
-        let interfaces = names_in(&folder.join("net")).into_iter().filter(is_up);
+        let interfaces = list_dir(&dir.join("net")).into_iter().filter(is_up);
         users.extend(interfaces.map(|name| format!("the interface {name} is up")));
         // SRP makes each of its targets a SCSI host under the card.
-        let is_scsi = |name: &String| folder.join(name).join("scsi_host").is_dir();
-        let storage = names_in(&folder).into_iter().filter(is_scsi);
+        let is_scsi = |name: &String| dir.join(name).join("scsi_host").is_dir();
+        let storage = list_dir(&dir).into_iter().filter(is_scsi);
         users.extend(storage.map(|name| format!("the disks of SCSI {name} are behind it")));
-        if folder.join("virtfn0").is_symlink() {
+        if dir.join("virtfn0").is_symlink() {
             users.push("it has SR-IOV virtual functions".into());
         }
         users
@@ -39,9 +39,9 @@ impl Host {
         self.programs(card, "infiniband_verbs")
     }
 
-    /// Those that have one of the card's device files of this class open.
+    /// The programs that have one of the card's device files of this class open.
     fn programs(&self, card: PciAddress, class: &str) -> Vec<String> {
-        let names = names_in(&self.card_folder(card).join(class));
+        let names = list_dir(&self.card_dir(card).join(class));
         let files = names.iter().map(|name| format!("/dev/infiniband/{name}"));
         self.holders(&Vec::from_iter(files))
     }
@@ -61,12 +61,12 @@ impl Host {
     fn holders(&self, files: &[String]) -> Vec<String> {
         let mut holders = Vec::new();
         let is_process = |name: &String| name.parse::<u32>().is_ok();
-        for id in names_in(&self.path("proc")).into_iter().filter(is_process) {
+        for id in list_dir(&self.path("proc")).into_iter().filter(is_process) {
             let process = self.path("proc").join(&id);
             let fds = fs::read_dir(process.join("fd")).into_iter().flatten();
             let mut open = fds.filter_map(|fd| fs::read_link(fd.ok()?.path()).ok());
             if let Some(file) = open.find(|open| files.iter().any(|file| open == Path::new(file))) {
-                let name = text_of(&process.join("comm"));
+                let name = read_trimmed(&process.join("comm"));
                 let (name, file) = (name.escape_debug(), file.display());
                 holders.push(format!("{name} (process {id}) has {file} open"));
             }

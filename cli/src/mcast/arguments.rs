@@ -8,16 +8,16 @@ use clap::value_parser;
 use uhca::{Device, Gid, JoinState, Pkey};
 use uhca_ib_wire::mad::{PortSpace, mgid_of};
 
-use crate::cards::Choice;
+use crate::cards::DeviceFlag;
 use crate::model_flags::ModelFlags;
-use crate::output::WrongCall;
+use crate::output::UsageError;
 use crate::parse::{self, gid, seconds};
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("group").required(true))]
 pub struct Arguments {
     #[command(flatten)]
-    pub device: Choice,
+    pub device: DeviceFlag,
     /// The group, as an IPv4 or IPv6 address that is mapped to an MGID. With 0.0.0.0 the SA chooses
     /// one
     #[arg(short = 'm', long, value_name = "IP", group = "group", value_parser = address)]
@@ -81,13 +81,13 @@ impl Arguments {
             Some(PortName::Number(number)) => return Ok(number),
             Some(PortName::Gid(gid)) => gid,
         };
-        // The prefix is the manager's to set, and it may not have yet.
+        // Only the GUID is compared, as the SM may not have set the subnet prefix yet.
         let ports = crate::ports::infiniband(device);
         if let Some(port) = ports.iter().find(|port| port.guid == gid.guid()) {
             return Ok(port.number);
         }
         let gids = Vec::from_iter(ports.iter().map(|port| port.gid.to_string())).join(", ");
-        bail!(WrongCall(format!(
+        bail!(UsageError(format!(
             "no port of this card has the GID {gid}; give -b a port's number, or one of {gids}"
         )))
     }

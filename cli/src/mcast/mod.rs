@@ -11,7 +11,7 @@ use anyhow::{Result, bail};
 use uhca::{Device, DeviceName, JoinState};
 
 pub use arguments::Arguments;
-use qps::{BURST, Role, Station, terms};
+use qps::{BURST, QpSet, Role, join_options};
 use report::Report;
 
 use crate::cards::Cards;
@@ -19,7 +19,7 @@ use crate::output::{print, remark};
 use crate::ports::{self, wait_until_active};
 use crate::signals::Signals;
 
-/// As long as mckey gives the manager to route a group, which it may do after answering the join.
+/// As long as mckey gives the SM to route a group, which it may do after answering the join.
 const ROUTING_TIME: Duration = Duration::from_secs(3);
 
 pub fn run(arguments: &Arguments) -> Result<ExitCode> {
@@ -66,18 +66,23 @@ fn one_end<'a>(
         true => Role::Sender,
         false => Role::Receiver,
     };
-    let parts = vec![(role, arguments.join_state()); arguments.connections as usize];
-    let mut station = Station::join(arguments, device, terms(arguments, device, port)?, &parts)?;
-    let (mgid, mlid) = (station.group.mgid, station.group.path.dlid.0);
+    let roles = vec![(role, arguments.join_state()); arguments.connections as usize];
+    let mut qps = QpSet::join(
+        arguments,
+        device,
+        join_options(arguments, device, port)?,
+        &roles,
+    )?;
+    let (mgid, mlid) = (qps.group.mgid, qps.group.path.dlid.0);
     remark(&format!("joined {mgid}, with the LID {mlid:#x}"));
     let count = arguments.count;
     if arguments.sender {
         signals.sleep(arguments.delay.unwrap_or(ROUTING_TIME));
-        bursts(count, signals).try_for_each(|burst| station.send(arguments, burst))?;
+        bursts(count, signals).try_for_each(|burst| qps.send(arguments, burst))?;
     } else if count > 0 {
-        station.receive(count, arguments.wait, signals)?;
+        qps.receive(count, arguments.wait, signals)?;
     }
-    Ok(report(arguments, device, [station], count, signals))
+    Ok(report(arguments, device, [qps], count, signals))
 }
 
 /// One sender, and on a second card the receivers. Among those is a send-only member, which the
@@ -88,12 +93,12 @@ fn both_ends<'a>(
     port: u8,
     signals: &Signals,
 ) -> Result<Report<'a>> {
-    let options = terms(arguments, own, port)?;
-    let part = (Role::Sender, arguments.join_state());
-    let mut sender = Station::join(arguments, own, options, &[part])?;
-    let mut parts = vec![(Role::Receiver, JoinState::Full); arguments.connections as usize];
-    parts.push((Role::Receiver, JoinState::SendOnlyFull));
-    let mut receivers = Station::join(arguments, peer, options.mgid(sender.group.mgid), &parts)?;
+    let options = join_options(arguments, own, port)?;
+    let role = (Role::Sender, arguments.join_state());
+    let mut sender = QpSet::join(arguments, own, options, &[role])?;
+    let mut roles = vec![(Role::Receiver, JoinState::Full); arguments.connections as usize];
+    roles.push((Role::Receiver, JoinState::SendOnlyFull));
+    let mut receivers = QpSet::join(arguments, peer, options.mgid(sender.group.mgid), &roles)?;
     signals.sleep(arguments.delay.unwrap_or_default());
     let mut sent: u32 = 0;
     for burst in bursts(arguments.count, signals) {
@@ -107,17 +112,17 @@ fn both_ends<'a>(
 fn report<'a, const N: usize>(
     arguments: &'a Arguments,
     device: &Device,
-    stations: [Station; N],
+    sets: [QpSet; N],
     expected: u32,
     signals: &Signals,
 ) -> Report<'a> {
     Report {
         arguments,
         card: device.info().clone(),
-        port: stations[0].port,
-        group: stations[0].group,
+        port: sets[0].port,
+        group: sets[0].group,
         expected,
-        tallies: stations.into_iter().flat_map(Station::leave).collect(),
+        members: sets.into_iter().flat_map(QpSet::leave).collect(),
         interrupted: signals.is_interrupted(),
     }
 }

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use uhca::{DeviceInfo, Group, JoinState};
 
 use super::Arguments;
-use super::qps::{Role, Tally};
+use super::qps::{Counters, Role};
 use crate::cards::{identity, label};
 
 pub struct Report<'a> {
@@ -14,13 +14,13 @@ pub struct Report<'a> {
     pub card: DeviceInfo,
     pub port: u8,
     pub group: Group,
-    /// What each full member that receives should have.
+    /// The messages that each receiving full member should have.
     pub expected: u32,
-    pub tallies: Vec<Tally>,
+    pub members: Vec<Counters>,
     pub interrupted: bool,
 }
 
-impl Tally {
+impl Counters {
     fn role(&self) -> &'static str {
         match self.role {
             Role::Sender => "sender",
@@ -38,22 +38,24 @@ impl Tally {
 
 impl Report<'_> {
     /// Sent, received and lost.
-    fn figures(&self, tally: &Tally) -> [u64; 3] {
-        let expected = self.expected * u32::from(tally.expects_messages());
-        let lost = expected.saturating_sub(tally.received);
-        [tally.sent, tally.received, lost].map(u64::from)
+    fn figures(&self, counters: &Counters) -> [u64; 3] {
+        let expected = self.expected * u32::from(counters.expects_messages());
+        let lost = expected.saturating_sub(counters.received);
+        [counters.sent, counters.received, lost].map(u64::from)
     }
 
     fn totals(&self) -> [u64; 3] {
-        let rows = self.tallies.iter().map(|tally| self.figures(tally));
+        let rows = self.members.iter().map(|counters| self.figures(counters));
         [0, 1, 2].map(|column| rows.clone().map(|row| row[column]).sum())
     }
 
     /// Why the run failed, if it did.
     pub fn failure(&self) -> Option<String> {
         let [.., lost] = self.totals();
-        let is_stray = |tally: &Tally| tally.state == JoinState::SendOnlyFull && tally.received > 0;
-        if self.tallies.iter().any(is_stray) {
+        let is_stray = |counters: &Counters| {
+            counters.state == JoinState::SendOnlyFull && counters.received > 0
+        };
+        if self.members.iter().any(is_stray) {
             Some("a send-only member received messages, which is a bug in uhca".into())
         } else if lost > 0 && self.interrupted {
             Some(format!("interrupted with {lost} messages still to come"))
@@ -67,10 +69,10 @@ impl Report<'_> {
     }
 
     pub fn json(&self) -> Value {
-        let member = |tally: &Tally| {
-            let [sent, received, lost] = self.figures(tally);
+        let member = |counters: &Counters| {
+            let [sent, received, lost] = self.figures(counters);
             json!({
-                "role": tally.role(), "state": tally.state(), "qpn": tally.qpn,
+                "role": counters.role(), "state": counters.state(), "qpn": counters.qpn,
                 "sent": sent, "received": received, "lost": lost,
             })
         };
@@ -87,7 +89,7 @@ impl Report<'_> {
             "received": received,
             "lost": lost,
             "interrupted": self.interrupted,
-            "members": self.tallies.iter().map(member).collect::<Value>(),
+            "members": self.members.iter().map(member).collect::<Value>(),
         })
     }
 
@@ -102,8 +104,12 @@ impl Report<'_> {
             format!("group {mgid}: LID {mlid:#x}, Q_Key {qkey:#010x}, MTU {mtu}"),
             row("role", "member", ["sent", "received", "lost"]),
         ]);
-        for tally in &self.tallies {
-            lines.push(row(tally.role(), tally.state(), self.figures(tally)));
+        for counters in &self.members {
+            lines.push(row(
+                counters.role(),
+                counters.state(),
+                self.figures(counters),
+            ));
         }
         lines.push(row("total", "", self.totals()));
         lines.join("\n")

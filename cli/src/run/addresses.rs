@@ -8,13 +8,13 @@ use uhca::{Device, DeviceName, PortState};
 
 use crate::ports::{self, wait_until_active};
 
-pub fn list(name: DeviceName, hosts: &Hosts, patience: Duration) -> Result<String> {
+pub fn list(name: DeviceName, hosts: &Hosts, timeout: Duration) -> Result<String> {
     let card = Device::open_with(name, &ports::options(Duration::ZERO))?;
     let own = ports::infiniband(&card);
-    // As the library chooses.
+    // The first active port, or else the first, as the C library chooses.
     let first = (own.iter()).min_by_key(|port| port.state != PortState::Active);
     let number = first.map_or(1, |port| port.number);
-    wait_until_active(&card, number, patience, "run `uhca sm` or opensm")?;
+    wait_until_active(&card, number, timeout, "run `uhca sm` or opensm")?;
 
     let mut lines = vec![format!("{:>5}  {:<6}  ADDRESSES", "LID", "CARD")];
     for (lid, gid) in card.subnet_ports(number)? {

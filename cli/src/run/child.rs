@@ -1,4 +1,4 @@
-//! A program that runs as our child, and is ended by whatever would have ended it in our place.
+//! Runs the program as a child, which is ended by whatever would have ended it after an `exec`.
 
 #![allow(unsafe_code)]
 
@@ -12,7 +12,7 @@ use nix::sys::signal::{SigHandler, SigSet, Signal, kill, signal};
 use nix::sys::signalfd::SignalFd;
 use nix::unistd::Pid;
 
-const PASSED_ON: [Signal; 6] = [
+const FORWARDED: [Signal; 6] = [
     Signal::SIGHUP,
     Signal::SIGINT,
     Signal::SIGQUIT,
@@ -34,9 +34,10 @@ pub fn spawn(program: &mut Command) -> io::Result<Child> {
     unsafe { program.pre_exec(prepare) }.spawn()
 }
 
-/// Passes on the signals that a process sends us. A terminal sends its own to the program too.
+/// Waits for the program, and forwards the signals that a process sends us. A terminal sends its
+/// own to the program too.
 pub fn wait(mut program: Child) -> Result<ExitStatus> {
-    let awaited = SigSet::from_iter(PASSED_ON) | Signal::SIGCHLD;
+    let awaited = SigSet::from_iter(FORWARDED) | Signal::SIGCHLD;
     awaited.thread_block()?;
     let signals = SignalFd::new(&awaited)?;
     loop {

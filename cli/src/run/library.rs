@@ -12,13 +12,15 @@ use anyhow::{Context, Result, bail, ensure};
 const FILE: &str = "libuhca_fi.so";
 const OVERRIDE: &str = "UHCA_LIBRARY";
 const ELF_MAGIC: [u8; 4] = *b"\x7fELF";
-/// From the command's directory: where cargo builds it, and where a package installs it.
-const PLACES: [&str; 2] = ["", "../lib/uhca"];
+/// The library's places, from the command's directory: where Cargo builds it, and where a package
+/// installs it.
+const SEARCH_DIRS: [&str; 2] = ["", "../lib/uhca"];
 
-/// The variables with which the dynamic linker and libfabric load it.
+/// The variables with which the dynamic linker and libfabric load the library.
 pub fn environment() -> Result<[(&'static str, OsString); 2]> {
     let library = find()?;
-    // The dynamic linker would skip these with a warning, and leave the program to the real libraries.
+    // The dynamic linker would skip a bad file or path with a warning, and leave the program to the
+    // system's libraries.
     let mut start = [0; ELF_MAGIC.len()];
     (File::open(&library).and_then(|mut file| file.read(&mut start)))
         .with_context(|| format!("cannot read {}", library.display()))?;
@@ -47,7 +49,7 @@ fn find() -> Result<PathBuf> {
         });
     }
     let command = env::current_exe().context("cannot find this command's own file")?;
-    let places = PLACES.map(|place| command.with_file_name(place).join(FILE));
+    let places = SEARCH_DIRS.map(|place| command.with_file_name(place).join(FILE));
     match places.iter().find_map(|place| existing(place)) {
         Some(library) => Ok(library),
         None => bail!(

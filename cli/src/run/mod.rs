@@ -19,14 +19,14 @@ use anyhow::{Context, Result};
 use uhca::cm::Hosts;
 use uhca::{DeviceName, ModelCard};
 
-use crate::output::{WrongCall, print, remark};
+use crate::output::{UsageError, print, remark};
 use crate::parse::{model_card, seconds};
-use traffic::Meter;
+use traffic::TrafficMeter;
 
 const DEVICE: &str = "UHCA_DEVICE";
 const HOSTS: &str = "UHCA_HOSTS";
 const WAIT: &str = "UHCA_WAIT";
-/// The statuses that a shell gives.
+/// The exit statuses that a shell gives for these failures.
 const NOT_FOUND: u8 = 127;
 const CANNOT_RUN: u8 = 126;
 
@@ -53,7 +53,7 @@ pub struct Arguments {
     traffic: bool,
     /// As --traffic, and turn a success into status 1 unless at least BYTES, such as 64K, were sent
     /// or received [default: 1]
-    #[arg(long, value_name = "BYTES", num_args = 0..=1, require_equals = true, default_missing_value = "1", value_parser = traffic::least, conflicts_with = "addresses")]
+    #[arg(long, value_name = "BYTES", num_args = 0..=1, require_equals = true, default_missing_value = "1", value_parser = traffic::min_bytes, conflicts_with = "addresses")]
     require_traffic: Option<u64>,
     /// Run nothing, and list the IP addresses of the subnet's ports
     #[arg(long, conflicts_with = "program")]
@@ -68,28 +68,28 @@ fn card(name: &str) -> Result<ModelCard, String> {
 }
 
 /// Where the program's card is.
-enum Place {
+enum CardChoice {
     Named(DeviceName),
     Shared(ModelCard, &'static str),
 }
 
 impl Arguments {
-    fn place(&mut self) -> Result<Place, WrongCall> {
+    fn choice(&mut self) -> Result<CardChoice, UsageError> {
         if let Some(card) = self.model.take() {
-            return Ok(Place::Shared(card, "this is the software model"));
+            return Ok(CardChoice::Shared(card, "this is the software model"));
         }
         let inherited = || Some(env::var_os(DEVICE)?.to_string_lossy().into_owned());
-        let word = self.device.clone().or_else(inherited);
-        match word.filter(|word| !word.trim().is_empty()) {
-            Some(word) => (word.parse().map(Place::Named))
-                .map_err(|error: uhca::Error| WrongCall(error.to_string())),
+        let given = self.device.clone().or_else(inherited);
+        match given.filter(|name| !name.trim().is_empty()) {
+            Some(given) => (given.parse().map(CardChoice::Named))
+                .map_err(|error: uhca::Error| UsageError(error.to_string())),
             None => match DeviceName::choose() {
-                Ok(DeviceName::Model(card)) => Ok(Place::Shared(
+                Ok(DeviceName::Model(card)) => Ok(CardChoice::Shared(
                     card,
                     "this host has no supported card, so this is the software model",
                 )),
-                Ok(name) => Ok(Place::Named(name)),
-                Err(error) => Err(WrongCall(format!(
+                Ok(name) => Ok(CardChoice::Named(name)),
+                Err(error) => Err(UsageError(format!(
                     "{error}. For a model that programs share, give --model connectx3"
                 ))),
             },
@@ -97,16 +97,16 @@ impl Arguments {
     }
 
     /// The device's name, and for the shared fabric the lease that keeps it running.
-    fn reach(&self, place: Place) -> Result<(DeviceName, Option<OwnedFd>)> {
-        match place {
-            Place::Named(DeviceName::Fabric { dir, card }) => {
-                let dir = nameable(dir)?;
+    fn resolve(&self, choice: CardChoice) -> Result<(DeviceName, Option<OwnedFd>)> {
+        match choice {
+            CardChoice::Named(DeviceName::Fabric { dir, card }) => {
+                let dir = absolute_dir(dir)?;
                 Ok((DeviceName::Fabric { dir, card }, None))
             }
-            Place::Named(name) => Ok((name, None)),
-            Place::Shared(card, notice) => {
+            CardChoice::Named(name) => Ok((name, None)),
+            CardChoice::Shared(card, notice) => {
                 let given = self.fabric_dir.as_ref().filter(|dir| !dir.is_empty());
-                let dir = nameable(given.map_or_else(shared::default_dir, PathBuf::from))?;
+                let dir = absolute_dir(given.map_or_else(shared::default_dir, PathBuf::from))?;
                 let lease = shared::lease(&dir)
                     .with_context(|| format!("cannot share a fabric in {}", dir.display()))?;
                 let name = DeviceName::Fabric { dir, card };
@@ -117,12 +117,12 @@ impl Arguments {
     }
 }
 
-/// It becomes the program, unless it is to report on traffic afterwards.
+/// Becomes the program by `exec`, unless its traffic is to be reported afterwards.
 pub fn run(mut arguments: Arguments) -> Result<ExitCode> {
-    let place = arguments.place()?;
-    let hosts = Hosts::from_env().map_err(|error| WrongCall(error.to_string()))?;
+    let choice = arguments.choice()?;
+    let hosts = Hosts::from_env().map_err(|error| UsageError(error.to_string()))?;
     if arguments.addresses {
-        let (name, _lease) = arguments.reach(place)?;
+        let (name, _lease) = arguments.resolve(choice)?;
         return print(addresses::list(name, &hosts, arguments.wait)?);
     }
     let mut program = Command::new(&arguments.program[0]);
@@ -132,20 +132,22 @@ pub fn run(mut arguments: Arguments) -> Result<ExitCode> {
     if let Some(path) = env::var_os(HOSTS).filter(|path| !path.is_empty()) {
         program.env(HOSTS, path::absolute(path)?);
     }
-    let (name, _lease) = arguments.reach(place)?;
+    let (name, _lease) = arguments.resolve(choice)?;
     program.env(DEVICE, name.to_string());
     let error = match arguments.require_traffic.or(arguments.traffic.then_some(0)) {
         None => program.exec(),
-        Some(least) => {
-            let meter = Meter::attach(&mut program, least)?;
+        Some(min_bytes) => {
+            let meter = TrafficMeter::attach(&mut program, min_bytes)?;
             match child::spawn(&mut program) {
-                Ok(child) => return meter.watch(child),
+                Ok(child) => return meter.wait(child),
                 Err(error) => error,
             }
         }
     };
     let name = &arguments.program[0];
-    let is_amount = name.to_str().is_some_and(|it| traffic::least(it).is_ok());
+    let is_amount = name
+        .to_str()
+        .is_some_and(|it| traffic::min_bytes(it).is_ok());
     let advice = match arguments.require_traffic {
         Some(_) if is_amount => "; to give an amount, write --require-traffic=BYTES",
         _ => "",
@@ -158,11 +160,11 @@ pub fn run(mut arguments: Arguments) -> Result<ExitCode> {
 }
 
 /// `dir` in a form that a device's name can hold, and that is still right after a `chdir`.
-fn nameable(dir: PathBuf) -> Result<PathBuf> {
+fn absolute_dir(dir: PathBuf) -> Result<PathBuf> {
     let dir = path::absolute(dir).context("cannot find the current directory")?;
     match dir.to_str() {
         Some(text) if text.trim() == text => Ok(dir),
-        _ => Err(WrongCall(format!(
+        _ => Err(UsageError(format!(
             "{dir:?} is not UTF-8, or ends in a blank; choose another directory for the fabric"
         )))?,
     }

@@ -35,8 +35,8 @@ const OWNER_ONLY: u32 = 0o700;
 /// A shell script takes the numbers below this for its own, and so would close a lease there.
 const LOWEST_LEASE: RawFd = 10;
 /// How long another process may take to start a fabric, or to end one.
-const PATIENCE: Duration = Duration::from_secs(30);
-/// How often the fabric looks whether its files are still there.
+const TIMEOUT: Duration = Duration::from_secs(30);
+/// How often the fabric checks that its files are still there.
 const WATCH_INTERVAL: Duration = Duration::from_millis(250);
 
 #[derive(clap::Args)]
@@ -44,12 +44,13 @@ pub struct Arguments {
     dir: PathBuf,
 }
 
-/// It depends on no variable, as those differ between terminals that ought to meet.
+/// The default directory depends on no variable, as those differ between terminals that must share
+/// a fabric.
 pub fn default_dir() -> PathBuf {
     format!("/tmp/uhca-{}", geteuid().as_raw()).into()
 }
 
-/// Sees that a fabric runs in `dir`, for as long as any process has the returned file open. That
+/// Keeps a fabric running in `dir` for as long as any process has the returned file open. The file
 /// stays open across `exec`.
 pub fn lease(dir: &Path) -> Result<OwnedFd> {
     make_private(dir)?;
@@ -99,8 +100,8 @@ fn lock(path: &Path, attempt: fn(&File) -> Result<(), TryLockError>) -> Result<F
             Ok(()) => return Ok(file),
             Err(TryLockError::Error(error)) => return Err(error.into()),
             Err(TryLockError::WouldBlock) => ensure!(
-                start.elapsed() < PATIENCE,
-                "another uhca has held {} for {PATIENCE:?}; if it is stopped, continue or end it",
+                start.elapsed() < TIMEOUT,
+                "another uhca has held {} for {TIMEOUT:?}; if it is stopped, continue or end it",
                 path.display()
             ),
         }
@@ -121,14 +122,14 @@ fn start(dir: &Path) -> Result<()> {
         .context("cannot start it")?;
     // This fails if SIGCHLD is ignored, and the pipe tells all that the status would.
     let _ = starter.wait();
-    let mut complaint = String::new();
+    let mut errors = String::new();
     for line in BufReader::new(reader).lines() {
         match line?.as_str() {
             READY => return Ok(()),
-            line => complaint += line.trim_start_matches("uhca: "),
+            line => errors += line.trim_start_matches("uhca: "),
         }
     }
-    bail!("it did not start: {complaint}")
+    bail!("it did not start: {errors}")
 }
 
 /// The fabric's own process.
@@ -170,8 +171,8 @@ fn identity(path: &Path) -> Option<(u64, u64)> {
     path.metadata().ok().map(|file| (file.dev(), file.ino()))
 }
 
-/// The fabric outlives the program that started it. So it must not be a child for that to wait on,
-/// get its terminal's Ctrl-C, or hold its pipes open.
+/// Makes this process a daemon. The fabric outlives the program that started it, so it must not be
+/// that program's child, get its terminal's Ctrl-C, or hold its pipes open.
 fn detach() -> Result<()> {
     let number = |entry: io::Result<fs::DirEntry>| entry.ok()?.file_name().to_str()?.parse().ok();
     let inherited: Vec<RawFd> = fs::read_dir("/proc/self/fd")?.filter_map(number).collect();

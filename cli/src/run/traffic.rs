@@ -1,6 +1,6 @@
 //! `--traffic`: runs the program as a child, and adds up what its processes' cards have carried.
 //!
-//! A card is its process's own, so each appends its counts to one file as it ends.
+//! Each process has its own card, so each appends its counts to one file as it ends.
 
 use std::fmt;
 use std::fs::File;
@@ -19,11 +19,11 @@ const VARIABLE: &str = "UHCA_TRAFFIC_FILE";
 /// What a shell adds to the number of the signal that ended a program.
 const SIGNALLED: i32 = 128;
 
-pub struct Meter {
-    /// It has no name, so nothing is left if we are killed.
+pub struct TrafficMeter {
+    /// The file of counts. It has no name, so nothing is left if we are killed.
     file: File,
     /// The bytes that must have been sent, or received.
-    least: u64,
+    min_bytes: u64,
 }
 
 #[derive(Default)]
@@ -34,28 +34,28 @@ struct Totals {
     received: Flow,
 }
 
-impl Meter {
+impl TrafficMeter {
     /// Has `program` and its descendants report here.
-    pub fn attach(program: &mut Command, least: u64) -> Result<Self> {
+    pub fn attach(program: &mut Command, min_bytes: u64) -> Result<Self> {
         let file = tempfile::tempfile()
             .context("cannot make a file for the counts of traffic; set TMPDIR")?;
         let path = format!("/proc/{}/fd/{}", process::id(), file.as_raw_fd());
         program.env(VARIABLE, path);
-        Ok(Self { file, least })
+        Ok(Self { file, min_bytes })
     }
 
     /// Waits for the program, reports, and gives its status.
-    pub fn watch(self, program: Child) -> Result<ExitCode> {
+    pub fn wait(self, program: Child) -> Result<ExitCode> {
         let status = child::wait(program).context("cannot wait for the program")?;
         let lines = read_to_string(self.file).context("cannot read the counts of traffic")?;
         let totals = Totals::of(&lines);
         remark(&totals.to_string());
         let bytes = totals.sent.bytes.max(totals.received.bytes);
         ensure!(
-            !status.success() || bytes >= self.least,
+            !status.success() || bytes >= self.min_bytes,
             "the program succeeded, but {bytes} bytes crossed the card and --require-traffic asks \
              for {}. It may have used shared memory or TCP; for MPI, see docs/c/mpi.md",
-            self.least
+            self.min_bytes
         );
         let code = (status.code()).or(status.signal().map(|signal| SIGNALLED + signal));
         Ok(code.map_or(ExitCode::FAILURE, |code| (code as u8).into()))
@@ -107,7 +107,7 @@ impl fmt::Display for Totals {
 }
 
 /// The value of `--require-traffic`.
-pub fn least(text: &str) -> Result<u64, &'static str> {
+pub fn min_bytes(text: &str) -> Result<u64, &'static str> {
     match crate::parse::bytes(text)? {
         0 => Err("every run would pass; --traffic reports and requires nothing"),
         bytes => Ok(bytes),

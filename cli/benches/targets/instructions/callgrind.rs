@@ -15,10 +15,10 @@ pub struct Dump(String);
 
 /// Has `valgrind` run `program`, and returns a dump for each call of the function `counted`.
 pub fn dumps(mut valgrind: Command, counted: &str, program: &[&OsStr]) -> Result<Vec<Dump>> {
-    let folder = tempfile::tempdir()?;
+    let dir = tempfile::tempdir()?;
     stdout_of(
         valgrind
-            .current_dir(&folder)
+            .current_dir(&dir)
             .args(["--quiet", "--tool=callgrind", "--callgrind-out-file=counts"])
             .arg("--compress-strings=no")
             // Counting is on inside the first function, and off again inside the second.
@@ -28,7 +28,7 @@ pub fn dumps(mut valgrind: Command, counted: &str, program: &[&OsStr]) -> Result
             .arg(format!("--dump-after={counted}"))
             .args(program),
     )?;
-    let files = (1..).map(|number| folder.path().join(format!("counts.{number}")));
+    let files = (1..).map(|number| dir.path().join(format!("counts.{number}")));
     let files = files.take_while(|file| file.exists());
     files
         .map(|file| Ok(Dump(fs::read_to_string(file)?)))

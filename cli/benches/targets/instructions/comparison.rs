@@ -5,7 +5,7 @@ use std::process::Command;
 use anyhow::{Context, Result};
 use serde_json::Value;
 
-use super::loopback::{REQUESTS, Rig};
+use super::loopback::{Loopback, REQUESTS};
 use super::{cells, median, rounds};
 use crate::CARDS;
 use crate::figure::{Figure, markdown, verdict};
@@ -74,9 +74,9 @@ fn counts_in_the_guest() -> Result<Value> {
 
 /// The median ticks of the time-stamp counter for a request of each cell.
 fn cycles(card: &str) -> Result<Vec<f64>> {
-    let (mut rig, mut ticks) = (Rig::new(card)?, Vec::new());
+    let (mut loopback, mut ticks) = (Loopback::new(card)?, Vec::new());
     for _ in 0..TIMED_ROUNDS {
-        rounds(&mut rig, &mut |step| {
+        rounds(&mut loopback, &mut |step| {
             let start = time_stamp()?;
             step()?;
             ticks.push(time_stamp()? - start);

@@ -8,13 +8,13 @@ use anyhow::{Context, Result, ensure};
 use super::{callgrind, cells, median};
 use crate::programs::{stdout_of, uhca};
 
-/// As in that program.
+/// As in `tests/guest/costs/main.c`.
 const REQUESTS: usize = 128;
 
 /// The counts of `tests/guest/costs`, in the order of [`cells`].
 pub fn count(card: &str) -> Result<Vec<f64>> {
-    let folder = tempfile::tempdir()?;
-    let program = folder.path().join("verbs-cost");
+    let dir = tempfile::tempdir()?;
+    let program = dir.path().join("verbs-cost");
     let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/guest/costs/main.c");
     let mut compiler = Command::new("cc");
     compiler.args(["-O2", "-o"]).args([&program, &source]);

@@ -12,7 +12,7 @@ const FILE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/benches/counts.json");
 const ALLOWED_GROWTH: f64 = 1.05;
 
 /// Gives a count its limit. One that was never accepted has a limit of 0.
-pub fn hold(count: Figure) -> Result<Figure> {
+pub fn apply(count: Figure) -> Result<Figure> {
     let read = || -> Result<Value> { Ok(serde_json::from_slice(&fs::read(FILE)?)?) };
     let all = read().with_context(|| format!("cannot read {FILE}"))?;
     let accepted = all[count.card][&count.name].as_f64().unwrap_or(0.0);

@@ -25,31 +25,31 @@ const ID: u64 = 7;
 pub type Meter<'a> = &'a mut dyn FnMut(&mut dyn FnMut() -> Result<()>) -> Result<()>;
 
 /// Two connected QPs on one card.
-pub struct Rig {
+pub struct Loopback {
     pub slot: Slot,
     /// Whether doorbells only queue while sends are posted, which keeps the model's work apart.
     pub holds_card: bool,
     cq: Cq,
-    near: Qp,
-    far: Qp,
+    requester: Qp,
+    responder: Qp,
     target: Mr,
     /// Empty places are those of posted buffers.
     buffers: Vec<Option<Buffer>>,
 }
 
-/// What the C libraries work out and store for such a completion.
-type Report = (u64, Status, Operation, Qpn, u32);
+/// The fields of `ibv_wc` that the C libraries work out and store for such a completion.
+type Wc = (u64, Status, Operation, Qpn, u32);
 
-/// Uses a completion: all of its report is stored, its status tested, and its buffer taken back.
+/// Uses a completion: all of its `Wc` is stored, its status tested, and its buffer taken back.
 #[inline(always)]
-fn take_back(done: Completion, (report, place): (&mut Report, &mut Option<Buffer>)) {
+fn consume(done: Completion, (wc, place): (&mut Wc, &mut Option<Buffer>)) {
     // The place is empty, so there is nothing to drop.
     std::mem::forget(std::mem::replace(place, done.buffer));
-    *report = (done.id, done.status, done.operation, done.qpn, done.bytes);
+    *wc = (done.id, done.status, done.operation, done.qpn, done.bytes);
     assert!(done.status == Status::Success);
 }
 
-impl Rig {
+impl Loopback {
     pub fn new(card: &str) -> Result<Self> {
         // Stepped, the model has no thread that could run while we count.
         let slot = Fabric::stepped().add_card(CardSpec::named(card).context("no such card")?);
@@ -57,23 +57,23 @@ impl Rig {
         let (pd, depth) = (device.create_pd()?, 2 * REQUESTS as u32);
         let cq = device.create_cq(2 * depth)?;
         let options = QpOptions::default().send_depth(depth).receive_depth(depth);
-        let mut near: Qp = pd.create_qp(&cq, &cq, &options)?;
-        let mut far: Qp = pd.create_qp(&cq, &cq, &options)?;
-        near.connect(&far.endpoint()?)?;
-        far.connect(&near.endpoint()?)?;
+        let mut requester: Qp = pd.create_qp(&cq, &cq, &options)?;
+        let mut responder: Qp = pd.create_qp(&cq, &cq, &options)?;
+        requester.connect(&responder.endpoint()?)?;
+        responder.connect(&requester.endpoint()?)?;
         let buffers = pd.buffers(REQUESTS, MESSAGE_BYTES)?;
-        let mut rig = Self {
+        let mut loopback = Self {
             slot,
             holds_card: true,
             cq,
-            near,
-            far,
+            requester,
+            responder,
             target: pd.region(MESSAGE_BYTES, Access::REMOTE_WRITE)?,
             buffers: buffers.into_iter().map(Some).collect(),
         };
         // The first poll of a CQ also learns of its QPs.
-        rig.round::<1>(&mut |step| step())?;
-        Ok(rig)
+        loopback.round::<1>(&mut |step| step())?;
+        Ok(loopback)
     }
 
     /// Takes every buffer through each of [`STEPS`], in batches of `N`.
@@ -109,9 +109,9 @@ impl Rig {
 
     #[inline(never)]
     fn post_writes<const N: usize>(&mut self) -> Result<()> {
-        let mut rig = (&mut self.near, self.target.remote());
+        let mut both = (&mut self.requester, self.target.remote());
         for places in self.buffers.as_chunks_mut::<N>().0 {
-            let (qp, target) = black_box(&mut rig);
+            let (qp, target) = black_box(&mut both);
             let mut batch = qp.batch();
             for place in places {
                 batch.write(place.take().expect("a buffer"), *target, ID)?;
@@ -124,7 +124,7 @@ impl Rig {
     #[inline(never)]
     fn post_receives<const N: usize>(&mut self) -> Result<()> {
         for places in self.buffers.as_chunks_mut::<N>().0 {
-            let mut batch = black_box(&mut self.far).receive_batch();
+            let mut batch = black_box(&mut self.responder).receive_batch();
             for place in places {
                 batch.receive(place.take().expect("a buffer"), ID)?;
             }
@@ -135,22 +135,22 @@ impl Rig {
 
     #[inline(never)]
     fn poll<const N: usize>(&mut self) -> Result<()> {
-        let mut reports = [(0, Status::Success, Operation::Send, Qpn::new(0), 0); N];
+        let mut wcs = [(0, Status::Success, Operation::Send, Qpn::new(0), 0); N];
         // From here on each `black_box` might read them.
-        black_box(&mut reports);
+        black_box(&mut wcs);
         for places in self.buffers.as_chunks_mut::<N>().0 {
             let cq = black_box(&mut self.cq);
             if N == 1 {
                 let done = cq.poll()?.expect("a completion");
-                take_back(done, (&mut reports[0], &mut places[0]));
+                consume(done, (&mut wcs[0], &mut places[0]));
             } else {
-                let mut rest = reports.iter_mut().zip(places);
+                let mut rest = wcs.iter_mut().zip(places);
                 let polled = cq.poll_each(
                     N,
                     #[inline(always)]
                     |done| {
                         if let Some(next) = rest.next() {
-                            take_back(done, next);
+                            consume(done, next);
                         }
                     },
                 )?;
@@ -162,7 +162,7 @@ impl Rig {
 
     /// Only the last send is signalled, so its completion follows those of all the receives.
     fn send_to_each_receive(&mut self) -> Result<()> {
-        let (message, mut batch) = (self.target.span(..)?, self.near.batch());
+        let (message, mut batch) = (self.target.span(..)?, self.requester.batch());
         for left in (0..REQUESTS).rev() {
             batch.send(message, Request::new(ID).signalled(left == 0))?;
         }

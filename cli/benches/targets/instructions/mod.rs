@@ -12,7 +12,7 @@ use std::process::Command;
 
 use anyhow::{Result, ensure};
 pub use comparison::compare;
-use loopback::{LONG_BATCH, Meter, REQUESTS, Rig, STEPS};
+use loopback::{LONG_BATCH, Loopback, Meter, REQUESTS, STEPS};
 
 use crate::figure::Figure;
 
@@ -22,9 +22,9 @@ fn cells() -> impl Iterator<Item = String> {
     [1, LONG_BATCH].into_iter().flat_map(steps)
 }
 
-fn rounds(rig: &mut Rig, measure: Meter<'_>) -> Result<()> {
-    rig.round::<1>(measure)?;
-    rig.round::<LONG_BATCH>(measure)
+fn rounds(loopback: &mut Loopback, measure: Meter<'_>) -> Result<()> {
+    loopback.round::<1>(measure)?;
+    loopback.round::<LONG_BATCH>(measure)
 }
 
 fn median(mut samples: Vec<f64>) -> f64 {
@@ -41,19 +41,19 @@ pub fn through_safe_api(card: &'static str) -> Result<Vec<Figure>> {
         &[this.as_os_str(), "exercise".as_ref(), card.as_ref()],
     )?;
     let counts = dumps.iter().map(|dump| dump.each_of(REQUESTS));
-    held(card, "safe API", counts.collect::<Result<_>>()?)
+    with_limits(card, "safe API", counts.collect::<Result<_>>()?)
 }
 
 /// The counts through our libibverbs, beside their limits.
 pub fn through_libibverbs(card: &'static str) -> Result<Vec<Figure>> {
-    held(card, "our libibverbs", library::count(card)?)
+    with_limits(card, "our libibverbs", library::count(card)?)
 }
 
-fn held(card: &'static str, way: &str, counts: Vec<f64>) -> Result<Vec<Figure>> {
+fn with_limits(card: &'static str, way: &str, counts: Vec<f64>) -> Result<Vec<Figure>> {
     ensure!(counts.len() == cells().count(), "callgrind missed a step");
     let figure = |(cell, count)| {
         let name = format!("{cell}: {way}");
-        limits::hold(Figure::new(card, name, count, limits::UNIT))
+        limits::apply(Figure::new(card, name, count, limits::UNIT))
     };
     cells().zip(counts).map(figure).collect()
 }
@@ -65,16 +65,16 @@ fn counted(step: &mut dyn FnMut() -> Result<()>) -> Result<()> {
 }
 
 pub fn exercise(card: &str) -> Result<()> {
-    rounds(&mut Rig::new(card)?, &mut counted)
+    rounds(&mut Loopback::new(card)?, &mut counted)
 }
 
 /// The accesses to the card's BARs, by the model's counters.
 pub fn registers(card: &'static str) -> Result<Vec<Figure>> {
-    let mut rig = Rig::new(card)?;
+    let mut loopback = Loopback::new(card)?;
     // A held card counts a doorbell only when it is released.
-    rig.holds_card = false;
-    let (slot, mut writes, mut reads) = (rig.slot.clone(), Vec::new(), 0);
-    rig.round::<LONG_BATCH>(&mut |step| {
+    loopback.holds_card = false;
+    let (slot, mut writes, mut reads) = (loopback.slot.clone(), Vec::new(), 0);
+    loopback.round::<LONG_BATCH>(&mut |step| {
         let before = slot.counters();
         step()?;
         writes.push(slot.counters().register_writes - before.register_writes);

@@ -1,4 +1,4 @@
-//! What is wrong with a call, whatever the card.
+//! The combinations of flags that are wrong on any card.
 
 use std::path::Path;
 
@@ -7,7 +7,7 @@ use uhca::DeviceName;
 
 use super::Arguments;
 use crate::bench::kind::{ATOMIC_BYTES, Connection, Metric, Operation, Test};
-use crate::output::WrongCall;
+use crate::output::UsageError;
 use crate::save;
 
 impl Arguments {
@@ -16,7 +16,7 @@ impl Arguments {
         let resized = self.all || self.size.is_some_and(|size| size != ATOMIC_BYTES as u64);
         ensure!(
             !resized || operation != Operation::Atomic,
-            WrongCall(format!(
+            UsageError(format!(
                 "an atomic is always {ATOMIC_BYTES} bytes; leave -s and -a out"
             ))
         );
@@ -24,7 +24,7 @@ impl Arguments {
         let streams = test.metric() == Metric::Bandwidth;
         let (sends, fetches) = (operation == Operation::Send, test.fetches());
         let (inline, polls) = (self.inline_size > Some(0), test != Test::WriteLat);
-        for (given, fits, flag, place) in [
+        for (given, fits, flag, tests) in [
             (self.qp > 1, streams, "-q", "bandwidth tests"),
             (self.post_list > 1, streams, "-l", "bandwidth tests"),
             (self.cq_mod > Some(1), streams, "-Q", "bandwidth tests"),
@@ -37,20 +37,20 @@ impl Arguments {
         ] {
             ensure!(
                 !given || fits,
-                WrongCall(format!("{flag} is for {place}; leave it out of {test}"))
+                UsageError(format!("{flag} is for {tests}; leave it out of {test}"))
             );
         }
         ensure!(
             !self.mcg || (self.connection() == Connection::Ud && self.qp == 1),
-            WrongCall("multicast is from one UD QP to another; leave -c and -q out".into())
+            UsageError("multicast is from one UD QP to another; leave -c and -q out".into())
         );
         ensure!(
             !self.has_both_ends() || self.port.is_none(),
-            WrongCall("-p is for one end; give --listen to be the server, or its HOST".into())
+            UsageError("-p is for one end; give --listen to be the server, or its HOST".into())
         );
         ensure!(
             self.has_both_ends() || !matches!(self.device.name()?, DeviceName::Model(_)),
-            WrongCall(
+            UsageError(
                 "no other process can reach a private model; start `uhca fabric --dir DIR`, and \
                  give both ends -d fabric:DIR"
                     .into()
@@ -62,10 +62,10 @@ impl Arguments {
     fn check_plot(&self, file: &Path) -> Result<()> {
         ensure!(
             self.all || self.test.metric() == Metric::Latency,
-            WrongCall("one bandwidth makes no plot; give -a, or leave --plot out".into())
+            UsageError("one bandwidth makes no plot; give -a, or leave --plot out".into())
         );
         let is_svg = (file.extension()).is_some_and(|end| end.eq_ignore_ascii_case("svg"));
-        let refusal = |why| WrongCall(format!("cannot plot to {}: {why}", file.display()));
+        let refusal = |why| UsageError(format!("cannot plot to {}: {why}", file.display()));
         ensure!(is_svg, refusal("give a name that ends in .svg".into()));
         let advice = "give a file in a folder that you may write to";
         Ok(save::check(file).map_err(|error| refusal(format!("{error}; {advice}")))?)

@@ -1,4 +1,4 @@
-//! What the user asked for.
+//! The flags of `uhca bench`.
 
 mod check;
 mod unsupported;
@@ -16,7 +16,7 @@ use values::{inline_size, mgid, mtu, seconds};
 
 use super::kind::{Connection, Test};
 use super::row::Unit;
-use crate::cards::Choice;
+use crate::cards::DeviceFlag;
 use crate::model_flags::ModelFlags;
 
 const TCP_PORT: u16 = 18515;
@@ -42,7 +42,7 @@ pub struct Arguments {
     #[arg(conflicts_with_all = ["listen", "peer"])]
     pub host: Option<String>,
     #[command(flatten)]
-    pub device: Choice,
+    pub device: DeviceFlag,
     #[command(flatten)]
     pub model: ModelFlags,
 

@@ -1,4 +1,4 @@
-//! Flags of perftest's that there are none of here.
+//! Advice for the flags of perftest's that `uhca bench` lacks.
 
 use clap::error::{ContextKind, ContextValue, ErrorKind};
 

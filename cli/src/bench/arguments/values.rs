@@ -1,4 +1,4 @@
-//! Values, as people type them.
+//! Parsers for the values of `uhca bench`'s flags.
 
 use std::time::Duration;
 
@@ -26,7 +26,7 @@ pub fn mtu(text: &str) -> Result<Mtu, &'static str> {
     found.ok_or("give 256, 512, 1024, 2048 or 4096")
 }
 
-/// perftest takes 16 numbers, each decimal or with `0x`.
+/// An MGID, as an IPv6 address or as perftest's 16 numbers, each decimal or with `0x`.
 pub fn mgid(text: &str) -> Result<Gid, &'static str> {
     let text = text.trim().to_ascii_lowercase();
     let bytes: Option<Vec<u8>> = text.split(':').map(parse::number).collect();

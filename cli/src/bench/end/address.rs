@@ -1,4 +1,4 @@
-//! What one QP tells its peer, in perftest's words.
+//! What one QP tells its peer, in the text form of perftest's handshake.
 
 use std::fmt;
 
@@ -9,7 +9,7 @@ use uhca::{Gid, Lid, Psn, Qpn, Remote};
 #[serde(into = "String", try_from = "String")]
 pub struct Address {
     pub lid: Lid,
-    /// The reads and atomics that it serves at once.
+    /// The reads and atomics that the QP serves at once: its `max_dest_rd_atomic`.
     pub reads: u16,
     pub qpn: Qpn,
     pub psn: Psn,
@@ -20,7 +20,7 @@ pub struct Address {
 
 #[derive(Debug, thiserror::Error)]
 #[error("the peer sent {0:?} in place of an address")]
-pub struct NoAddress(String);
+pub struct BadAddress(String);
 
 /// The last field is the number of an SRQ, which only XRC needs.
 impl fmt::Display for Address {
@@ -70,10 +70,10 @@ impl From<Address> for String {
 }
 
 impl TryFrom<String> for Address {
-    type Error = NoAddress;
+    type Error = BadAddress;
 
-    fn try_from(text: String) -> Result<Self, NoAddress> {
-        parse(&text).ok_or(NoAddress(text))
+    fn try_from(text: String) -> Result<Self, BadAddress> {
+        parse(&text).ok_or(BadAddress(text))
     }
 }
 

@@ -1,4 +1,4 @@
-//! An end's two CQs, and its sleep until they have something.
+//! An end's send CQ and receive CQ, and their completion channel.
 
 use std::os::fd::{AsFd, BorrowedFd};
 
@@ -9,35 +9,36 @@ use crate::bench::plan::Plan;
 
 const REQUEST: &str = "a request failed";
 const RECEIVE: &str = "a receive failed";
-/// A card that thinks a CQ full must first read from the host how far that has polled.
-const ROOMY_DEPTH: u32 = 63;
+/// The least depth of a CQ. A card that thinks a CQ full must first read its consumer index from
+/// the host.
+const MIN_DEPTH: u32 = 63;
 
-pub struct Queues {
-    pub sends: Cq,
-    pub receives: Cq,
+pub struct Cqs {
+    pub send_cq: Cq,
+    pub recv_cq: Cq,
     channel: Channel,
     /// Whether each CQ, in the order above, is yet to notify.
     armed: [bool; 2],
 }
 
-impl Queues {
-    /// Each has room for every request, as a failure completes even the unsignalled.
+impl Cqs {
+    /// Each CQ has room for every request, as a failure completes even the unsignalled.
     pub fn new(plan: &Plan, card: &Device) -> Result<Self> {
         let channel = card.create_channel()?;
-        let least = ROOMY_DEPTH.min(card.info().limits.cq_depth);
+        let least = MIN_DEPTH.min(card.info().limits.cq_depth);
         let cq = |requests: u32| channel.create_cq(requests.max(least));
         Ok(Self {
-            sends: cq(plan.send_depth * plan.qps)?,
-            receives: cq(plan.receive_depth * plan.receive_queues())?,
+            send_cq: cq(plan.tx_depth * plan.qps)?,
+            recv_cq: cq(plan.rx_depth * plan.receive_queues())?,
             channel,
             armed: [false; 2],
         })
     }
 
-    /// The id of the next request to have completed, if one has.
+    /// The `wr_id` of the next request to have completed, if one has.
     #[inline(always)]
     pub fn poll_send(&mut self) -> Result<Option<u64>> {
-        let Some(done) = self.sends.poll()? else {
+        let Some(done) = self.send_cq.poll()? else {
             return Ok(None);
         };
         let done = done.ok().map_err(|status| self.failure(status, REQUEST))?;
@@ -46,18 +47,18 @@ impl Queues {
 
     #[inline(always)]
     pub fn poll_receive(&mut self) -> Result<Option<Completion>> {
-        let Some(done) = self.receives.poll()? else {
+        let Some(done) = self.recv_cq.poll()? else {
             return Ok(None);
         };
         let done = done.ok().map_err(|status| self.failure(status, RECEIVE))?;
         Ok(Some(done))
     }
 
-    /// Passes on the ids of up to `most` requests that have completed, and returns how many.
+    /// Passes on the `wr_id`s of up to `most` requests that have completed, and returns how many.
     #[inline(always)]
     pub fn poll_sends(&mut self, most: usize, mut each: impl FnMut(u64)) -> Result<usize> {
         let mut failure = None;
-        let count = self.sends.poll_each(
+        let count = self.send_cq.poll_each(
             most,
             #[inline(always)]
             |done| match done.status {
@@ -76,21 +77,21 @@ impl Queues {
             statuses.find(|status| ![Status::Success, Status::Flushed].contains(status))
         };
         let (status, what) = (Some((status, what)).filter(|_| status != Status::Flushed))
-            .or_else(|| Some((cause_in(&mut self.sends)?, REQUEST)))
-            .or_else(|| Some((cause_in(&mut self.receives)?, RECEIVE)))
+            .or_else(|| Some((cause_in(&mut self.send_cq)?, REQUEST)))
+            .or_else(|| Some((cause_in(&mut self.recv_cq)?, RECEIVE)))
             .unwrap_or((status, what));
         anyhow::Error::new(status).context(what)
     }
 
-    /// Gives what will be readable once either CQ has a new completion. `None` if one has notified,
-    /// and must be polled before a sleep: it will not notify of the same completion again.
+    /// Arms both CQs, and returns the descriptor to sleep on. `None` if a CQ has notified, and must
+    /// be polled first: it will not notify of the same completion again.
     pub fn arm(&mut self) -> Option<BorrowedFd<'_>> {
         let mut may_sleep = true;
         while let Some(id) = self.channel.take() {
-            self.armed[usize::from(id == self.receives.id())] = false;
+            self.armed[usize::from(id == self.recv_cq.id())] = false;
             may_sleep = false;
         }
-        let cqs = [&mut self.sends, &mut self.receives];
+        let cqs = [&mut self.send_cq, &mut self.recv_cq];
         for (cq, armed) in cqs.into_iter().zip(&mut self.armed) {
             if !std::mem::replace(armed, true) {
                 cq.arm(Trigger::Any);

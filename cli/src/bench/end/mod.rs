@@ -13,19 +13,19 @@ use anyhow::{Result, ensure};
 use uhca::{Completion, Device, Membership, Qp, QpOptions, Request, Span, Srq};
 
 pub use address::Address;
-pub use cqs::Queues;
+pub use cqs::Cqs;
 pub use memory::{Memory, Message};
 pub use pattern::Pattern;
-pub use qp_type::Wire;
-use qp_type::{Route, Site};
+pub use qp_type::QpType;
+use qp_type::{Resources, Target};
 use verb::{Send, Verb};
 
 use super::kind::{Metric, Side};
 use super::plan::Plan;
-use super::traffic::{Pass, Rally, RoundTrips, Stream, Traffic};
+use super::traffic::{Pass, PingPong, RoundTrips, Stream, Traffic};
 
-/// An end, whatever its transport and verb. Only its loops are compiled for each pairing of those.
-pub trait Station {
+/// An [`End`] of any transport and verb. Only its loops are compiled for each pair of those.
+pub trait AnyEnd {
     fn side(&self) -> Side;
     fn memory(&self) -> &Memory;
     /// One for each QP.
@@ -38,42 +38,42 @@ pub trait Station {
 }
 
 /// Makes an end.
-pub type Opener = fn(&Plan, Side, &Device) -> Result<Box<dyn Station>>;
+pub type Opener = fn(&Plan, Side, &Device) -> Result<Box<dyn AnyEnd>>;
 
-pub fn open<T: Wire, V: Verb<T>>(
+pub fn open<T: QpType, V: Verb<T>>(
     plan: &Plan,
     side: Side,
     card: &Device,
-) -> Result<Box<dyn Station>> {
+) -> Result<Box<dyn AnyEnd>> {
     let end = End::new(plan, side, card)?;
-    Ok(Box::new(Paired::<T, V>(end, PhantomData)))
+    Ok(Box::new(TypedEnd::<T, V>(end, PhantomData)))
 }
 
-pub struct End<T: Wire> {
+pub struct End<T: QpType> {
     pub qps: Vec<Qp<T>>,
     /// One for each QP, once connected.
-    pub routes: Vec<Route<T>>,
-    pub queues: Queues,
+    pub targets: Vec<Target<T>>,
+    pub cqs: Cqs,
     pub memory: Memory,
-    pub site: Site,
+    pub shared: Resources,
     srq: Option<Srq>,
-    sink: Span,
+    recv_sge: Span,
     addresses: Vec<Address>,
 }
 
-impl<T: Wire> End<T> {
+impl<T: QpType> End<T> {
     fn new(plan: &Plan, side: Side, card: &Device) -> Result<Self> {
         let pd = card.create_pd()?;
         let memory = Memory::new(plan, side, &pd)?;
-        let create_srq = || pd.create_srq(plan.receive_depth, 1);
+        let create_srq = || pd.create_srq(plan.rx_depth, 1);
         let mut end = Self {
             qps: Vec::new(),
-            routes: Vec::new(),
-            queues: Queues::new(plan, card)?,
+            targets: Vec::new(),
+            cqs: Cqs::new(plan, card)?,
             srq: plan.srq.then(create_srq).transpose()?,
-            sink: memory.sink(plan, T::HEADER_BYTES)?,
+            recv_sge: memory.recv_sge(plan, T::HEADER_BYTES)?,
             memory,
-            site: Site {
+            shared: Resources {
                 side,
                 card: card.clone(),
                 pd,
@@ -84,7 +84,7 @@ impl<T: Wire> End<T> {
         (0..plan.qps).try_for_each(|_| end.add_qp(plan))?;
         if plan.makes_requests(side.other()) {
             for queue in 0..plan.receive_queues() {
-                (0..plan.receive_depth).try_for_each(|_| end.post_receive(queue.into()))?;
+                (0..plan.rx_depth).try_for_each(|_| end.post_receive(queue.into()))?;
             }
         }
         Ok(end)
@@ -93,44 +93,44 @@ impl<T: Wire> End<T> {
     fn add_qp(&mut self, plan: &Plan) -> Result<()> {
         let options = QpOptions::default()
             .port(plan.port.number)
-            .send_depth(plan.send_depth)
-            .receive_depth(plan.receive_depth)
+            .send_depth(plan.tx_depth)
+            .receive_depth(plan.rx_depth)
             .max_send_sge(1)
             .max_recv_sge(1)
-            .inline_bytes(plan.inline_bytes);
-        let pd = &self.site.pd;
-        let (sends, receives) = (&self.queues.sends, &self.queues.receives);
+            .inline_bytes(plan.inline_size);
+        let pd = &self.shared.pd;
+        let (send_cq, recv_cq) = (&self.cqs.send_cq, &self.cqs.recv_cq);
         let qp = self.qps.push_mut(match &self.srq {
-            Some(srq) => pd.create_qp_with_srq(sends, receives, srq, &options)?,
-            None => pd.create_qp(sends, receives, &options)?,
+            Some(srq) => pd.create_qp_with_srq(send_cq, recv_cq, srq, &options)?,
+            None => pd.create_qp(send_cq, recv_cq, &options)?,
         });
         let endpoint = qp.endpoint()?;
         let address = self.addresses.push_mut(Address {
             lid: endpoint.lid,
-            reads: plan.reads_in_flight as u16,
+            reads: plan.out_reads as u16,
             qpn: endpoint.qpn,
             psn: endpoint.psn,
-            memory: self.memory.offered(),
-            gid: plan.group.map(|_| plan.port.gid),
+            memory: self.memory.remote(),
+            gid: plan.mgid.map(|_| plan.port.gid),
         });
-        T::open(qp, plan, &mut self.site, address)
+        T::open(qp, plan, &mut self.shared, address)
     }
 
-    /// Makes one request on the first QP.
+    /// Posts one request on the first QP.
     #[inline(always)]
     pub fn post_one<V: Verb<T>>(&mut self, message: &Message, request: Request) -> Result<()> {
         let mut batch = self.qps[0].batch();
-        V::stage(&mut batch, &self.routes[0], message, request)?;
+        V::post(&mut batch, &self.targets[0], message, request)?;
         batch.submit();
         Ok(())
     }
 
-    /// A receive's id is the number of its queue.
+    /// Posts a receive, whose `wr_id` is the number of its queue.
     #[inline(always)]
     pub fn post_receive(&mut self, queue: u64) -> Result<()> {
         match &mut self.srq {
-            Some(srq) => srq.post(self.sink, queue)?,
-            None => self.qps[queue as usize].post_receive(self.sink, queue)?,
+            Some(srq) => srq.post(self.recv_sge, queue)?,
+            None => self.qps[queue as usize].post_receive(self.recv_sge, queue)?,
         }
         Ok(())
     }
@@ -138,7 +138,7 @@ impl<T: Wire> End<T> {
     /// The next message, if one has come. It must have these `bytes`.
     #[inline(always)]
     pub fn receive(&mut self, bytes: u32) -> Result<Option<Completion>> {
-        let Some(done) = self.queues.poll_receive()? else {
+        let Some(done) = self.cqs.poll_receive()? else {
             return Ok(None);
         };
         let found = done.bytes.saturating_sub(T::HEADER_BYTES as u32);
@@ -150,11 +150,11 @@ impl<T: Wire> End<T> {
     }
 }
 
-struct Paired<T: Wire, V>(End<T>, PhantomData<V>);
+struct TypedEnd<T: QpType, V>(End<T>, PhantomData<V>);
 
-impl<T: Wire, V: Verb<T>> Station for Paired<T, V> {
+impl<T: QpType, V: Verb<T>> AnyEnd for TypedEnd<T, V> {
     fn side(&self) -> Side {
-        self.0.site.side
+        self.0.shared.side
     }
 
     fn memory(&self) -> &Memory {
@@ -170,8 +170,8 @@ impl<T: Wire, V: Verb<T>> Station for Paired<T, V> {
         let count = peers.len();
         ensure!(count == end.qps.len(), "the peer has {count} QPs");
         for (qp, peer) in end.qps.iter_mut().zip(peers) {
-            end.routes.push(Route {
-                qp: T::connect(qp, plan, &mut end.site, peer)?,
+            end.targets.push(Target {
+                qp: T::connect(qp, plan, &mut end.shared, peer)?,
                 memory: peer.memory,
             });
         }
@@ -185,7 +185,7 @@ impl<T: Wire, V: Verb<T>> Station for Paired<T, V> {
         } else if test.metric() == Metric::Bandwidth {
             Box::new(Stream::<T, V>::new(end, pass)?)
         } else if test.is_ping_pong() {
-            Box::new(Rally::<T, V>::new(end, pass)?)
+            Box::new(PingPong::<T, V>::new(end, pass)?)
         } else {
             Box::new(RoundTrips::<T, V>::new(end, pass)?)
         })
@@ -196,7 +196,7 @@ impl<T: Wire, V: Verb<T>> Station for Paired<T, V> {
     }
 
     fn leave_groups(&mut self) -> Result<()> {
-        let mut memberships = self.0.site.memberships.drain(..);
+        let mut memberships = self.0.shared.memberships.drain(..);
         Ok(memberships.try_for_each(Membership::leave)?)
     }
 }

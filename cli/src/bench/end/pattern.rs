@@ -52,7 +52,7 @@ impl Pattern {
         self.bytes(Self::start_of(message) + self.message_bytes - 1, 1)[0]
     }
 
-    /// Puts enough of itself for every message at the start of `memory`.
+    /// Writes enough of the pattern for every message at the start of `memory`.
     pub fn fill(self, memory: &Mr) -> Result<()> {
         for (at, len) in chunks(self.message_bytes + SHIFT) {
             memory.write(at, &self.bytes(at, len))?;
@@ -61,20 +61,21 @@ impl Pattern {
     }
 
     /// Clears the place where messages will land, and the bytes just past it.
-    pub fn clear(self, memory: &Mr, landing: usize) -> Result<()> {
+    pub fn clear(self, memory: &Mr, offset: usize) -> Result<()> {
         for (at, len) in chunks(self.message_bytes + SHIFT) {
-            memory.write(landing + at, &vec![0; len])?;
+            memory.write(offset + at, &vec![0; len])?;
         }
         Ok(())
     }
 
-    /// What is wrong, unless the message of this number lies at `landing` with nothing just past it.
-    pub fn flaw_in(self, message: u64, memory: &Mr, landing: usize) -> Result<Option<String>> {
+    /// Describes the first wrong byte, unless the message of this number lies at `offset` with
+    /// zeros after it.
+    pub fn find_mismatch(self, message: u64, memory: &Mr, offset: usize) -> Result<Option<String>> {
         for (at, len) in chunks(self.message_bytes + SHIFT) {
             let mut expected = self.bytes(Self::start_of(message) + at, len);
             expected[self.message_bytes.saturating_sub(at).min(len)..].fill(0);
             let mut found = vec![0; len];
-            memory.read(landing + at, &mut found)?;
+            memory.read(offset + at, &mut found)?;
             if found != expected
                 && let Some(wrong) = (0..len).find(|&byte| found[byte] != expected[byte])
             {
@@ -119,7 +120,7 @@ mod tests {
         let passes = |arrived: &[u8]| {
             pattern.clear(&memory, 40).unwrap();
             memory.write(40, arrived).unwrap();
-            pattern.flaw_in(7, &memory, 40).unwrap().is_none()
+            pattern.find_mismatch(7, &memory, 40).unwrap().is_none()
         };
         let right = pattern.message(7);
         let changed = |change: fn(&mut Vec<u8>)| {

@@ -1,4 +1,4 @@
-//! What differs between the transports: how a QP finds its peer, and how it sends to it.
+//! What differs between RC, UC and UD: how a QP connects to its peer, and how it posts a send.
 
 use std::thread::sleep;
 use std::time::Duration;
@@ -11,41 +11,41 @@ use super::address::Address;
 use crate::bench::kind::Side;
 use crate::bench::plan::Plan;
 
-/// A manager may answer a join before it has told the switches.
+/// The SM may answer a join before it has programmed the switches.
 const ROUTING_TIME: Duration = Duration::from_millis(50);
 
 /// Whether a batch took a request.
 pub type Posted = Result<(), Refused>;
 
 /// The remote QP and memory that one QP's requests go to.
-pub struct Route<T: Wire> {
+pub struct Target<T: QpType> {
     pub qp: T::Destination,
     pub memory: Remote,
 }
 
-/// What an end's QPs stand on.
-pub struct Site {
+/// The objects that an end's QPs share.
+pub struct Resources {
     pub side: Side,
     pub card: Device,
     pub pd: Pd,
     pub memberships: Vec<Membership>,
 }
 
-pub trait Wire: Transport + Sized {
+pub trait QpType: Transport + Sized {
     /// The bytes of a receive that come before the message.
     const HEADER_BYTES: usize = 0;
     /// What each send must say of the peer.
     type Destination;
 
     /// Readies a new QP, and changes `address` if that is not where its messages are to be sent.
-    fn open(_: &mut Qp<Self>, _: &Plan, _: &mut Site, _address: &mut Address) -> Result<()> {
+    fn open(_: &mut Qp<Self>, _: &Plan, _: &mut Resources, _address: &mut Address) -> Result<()> {
         Ok(())
     }
 
     fn connect(
         qp: &mut Qp<Self>,
         plan: &Plan,
-        site: &mut Site,
+        shared: &mut Resources,
         peer: &Address,
     ) -> Result<Self::Destination>;
 
@@ -59,10 +59,10 @@ pub trait Wire: Transport + Sized {
 
 macro_rules! connected {
     ($($transport:ty),*) => {$(
-        impl Wire for $transport {
+        impl QpType for $transport {
             type Destination = ();
 
-            fn connect(qp: &mut Qp<Self>, plan: &Plan, _: &mut Site, peer: &Address) -> Result<()> {
+            fn connect(qp: &mut Qp<Self>, plan: &Plan, _: &mut Resources, peer: &Address) -> Result<()> {
                 let (endpoint, attributes) = connection(plan, peer);
                 Ok(qp.connect_with(&endpoint, &attributes)?)
             }
@@ -88,32 +88,37 @@ fn connection(plan: &Plan, peer: &Address) -> (Endpoint, Attributes) {
         .qpn(peer.qpn)
         .psn(peer.psn)
         .mtu(plan.mtu)
-        .max_dest_rd_atomic(plan.reads_in_flight.min(peer.reads.into()));
+        .max_dest_rd_atomic(plan.out_reads.min(peer.reads.into()));
     let mut attributes = Attributes::default().path(Path::to(peer.lid).sl(plan.sl));
-    attributes.timeout = (!plan.may_lose()).then_some(plan.ack_timeout);
+    attributes.timeout = (!plan.may_lose()).then_some(plan.qp_timeout);
     (endpoint, attributes)
 }
 
-pub struct Datagrams {
-    port: Ah,
+pub struct UdDestination {
+    ah: Ah,
     qpn: Qpn,
     qkey: u32,
 }
 
-impl Wire for Ud {
+impl QpType for Ud {
     /// Room for a GRH.
     const HEADER_BYTES: usize = 40;
-    type Destination = Datagrams;
+    type Destination = UdDestination;
 
     /// Each end that receives has a group of its own, so that it does not hear itself.
-    fn open(qp: &mut Qp<Self>, plan: &Plan, site: &mut Site, address: &mut Address) -> Result<()> {
+    fn open(
+        qp: &mut Qp<Self>,
+        plan: &Plan,
+        shared: &mut Resources,
+        address: &mut Address,
+    ) -> Result<()> {
         qp.activate()?;
-        if let Some(mut mgid) = plan.group
-            && plan.makes_requests(site.side.other())
+        if let Some(mut mgid) = plan.mgid
+            && plan.makes_requests(shared.side.other())
         {
-            mgid.0[15] = mgid.0[15].wrapping_add((site.side == Side::Client).into());
+            mgid.0[15] = mgid.0[15].wrapping_add((shared.side == Side::Client).into());
             let options = JoinOptions::of(mgid).sl(plan.sl).mtu(Some(plan.mtu));
-            let group = site.memberships.push_mut(qp.join(&options)?).wait()?;
+            let group = shared.memberships.push_mut(qp.join(&options)?).wait()?;
             (address.lid, address.qpn, address.gid) = (group.path.dlid, Group::QPN, Some(mgid));
         }
         Ok(())
@@ -122,18 +127,18 @@ impl Wire for Ud {
     fn connect(
         _: &mut Qp<Self>,
         plan: &Plan,
-        site: &mut Site,
+        shared: &mut Resources,
         peer: &Address,
-    ) -> Result<Datagrams> {
+    ) -> Result<UdDestination> {
         let mut path = Path::to(peer.lid).sl(plan.sl);
         if let Some(mgid) = peer.gid.filter(|_| peer.qpn == Group::QPN) {
             let options = JoinOptions::of(mgid).port(plan.port.number).create(false);
-            let membership = site.memberships.push_mut(site.card.join(&options)?);
+            let membership = shared.memberships.push_mut(shared.card.join(&options)?);
             path = membership.wait()?.path;
             sleep(ROUTING_TIME);
         }
-        Ok(Datagrams {
-            port: site.pd.create_ah(plan.port.number, &path)?,
+        Ok(UdDestination {
+            ah: shared.pd.create_ah(plan.port.number, &path)?,
             qpn: peer.qpn,
             qkey: QpOptions::default().qkey,
         })
@@ -143,9 +148,9 @@ impl Wire for Ud {
     fn send(
         batch: &mut Batch<Self>,
         source: impl Source,
-        to: &Datagrams,
+        to: &UdDestination,
         request: Request,
     ) -> Posted {
-        batch.send_to(source, &to.port, to.qpn, to.qkey, request)
+        batch.send_to(source, &to.ah, to.qpn, to.qkey, request)
     }
 }

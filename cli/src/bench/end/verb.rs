@@ -1,20 +1,20 @@
-//! The request that each operation makes.
+//! The work request that each test posts.
 
 use uhca::{Batch, Connected, Inline, Rc, Request};
 
 use super::memory::Message;
-use super::qp_type::{Posted, Route, Wire};
+use super::qp_type::{Posted, QpType, Target};
 
 /// An operation that the transport `T` has.
-pub trait Verb<T: Wire>: 'static {
-    fn stage(batch: &mut Batch<T>, to: &Route<T>, message: &Message, request: Request) -> Posted;
+pub trait Verb<T: QpType>: 'static {
+    fn post(batch: &mut Batch<T>, to: &Target<T>, message: &Message, request: Request) -> Posted;
 }
 
 pub struct Send;
 
-impl<T: Wire> Verb<T> for Send {
+impl<T: QpType> Verb<T> for Send {
     #[inline(always)]
-    fn stage(batch: &mut Batch<T>, to: &Route<T>, message: &Message, request: Request) -> Posted {
+    fn post(batch: &mut Batch<T>, to: &Target<T>, message: &Message, request: Request) -> Posted {
         match &message.inline {
             Some(bytes) => T::send(batch, Inline(bytes), &to.qp, request),
             None => T::send(batch, message.local, &to.qp, request),
@@ -24,9 +24,9 @@ impl<T: Wire> Verb<T> for Send {
 
 pub struct Write;
 
-impl<T: Wire + Connected> Verb<T> for Write {
+impl<T: QpType + Connected> Verb<T> for Write {
     #[inline(always)]
-    fn stage(batch: &mut Batch<T>, to: &Route<T>, message: &Message, request: Request) -> Posted {
+    fn post(batch: &mut Batch<T>, to: &Target<T>, message: &Message, request: Request) -> Posted {
         match &message.inline {
             Some(bytes) => batch.write(Inline(bytes), to.memory, request),
             None => batch.write(message.local, to.memory, request),
@@ -38,7 +38,7 @@ pub struct Read;
 
 impl Verb<Rc> for Read {
     #[inline(always)]
-    fn stage(batch: &mut Batch, to: &Route<Rc>, message: &Message, request: Request) -> Posted {
+    fn post(batch: &mut Batch, to: &Target<Rc>, message: &Message, request: Request) -> Posted {
         batch.read(message.local, to.memory.offset(message.offset), request)
     }
 }
@@ -47,7 +47,7 @@ pub struct FetchAdd;
 
 impl Verb<Rc> for FetchAdd {
     #[inline(always)]
-    fn stage(batch: &mut Batch, to: &Route<Rc>, message: &Message, request: Request) -> Posted {
+    fn post(batch: &mut Batch, to: &Target<Rc>, message: &Message, request: Request) -> Posted {
         batch.fetch_add(message.local, to.memory, 1, request)
     }
 }

@@ -8,9 +8,9 @@ use std::net::TcpListener;
 
 use anyhow::{Result, anyhow};
 
-use perftest::Rounds;
-pub use perftest::Summary;
-use protocol::Notes;
+pub use perftest::BwReport;
+use perftest::PerftestPeer;
+use protocol::UhcaPeer;
 use socket::Socket;
 pub use socket::{await_readable, listen};
 
@@ -21,62 +21,64 @@ use super::plan::{self, Plan};
 use crate::signals::Signals;
 
 pub enum Peer {
-    /// This thread runs it too.
-    Here,
-    Uhca(Notes),
-    Perftest(Rounds),
+    /// This thread runs both ends.
+    Local,
+    Uhca(UhcaPeer),
+    Perftest(PerftestPeer),
 }
 
 impl Peer {
-    /// Finds the peer, and fits `plan` to it.
-    pub fn meet(
+    /// Connects to the peer, or accepts it, and fits `plan` to it.
+    pub fn connect(
         arguments: &Arguments,
         listener: Option<TcpListener>,
         plan: &mut Plan,
         signals: &Signals,
     ) -> Result<Self> {
-        let (port, patience) = (arguments.tcp_port(), plan.patience);
+        let (port, timeout) = (arguments.tcp_port(), plan.timeout);
         let (side, socket) = match (listener, &arguments.host) {
-            (Some(listener), _) => (Side::Server, Socket::accept(listener, patience, signals)),
-            (None, Some(host)) => (Side::Client, Socket::connect(host, port, patience, signals)),
-            (None, None) => return Ok(Self::Here),
+            (Some(listener), _) => (Side::Server, Socket::accept(listener, timeout, signals)),
+            (None, Some(host)) => (Side::Client, Socket::connect(host, port, timeout, signals)),
+            (None, None) => return Ok(Self::Local),
         };
-        let mut rounds = Rounds::new(socket?, side);
-        let (cycle_bytes, mtu) = rounds.greet(plan.mtu)?;
-        let peer = if rounds.is_uhca() {
-            let mut notes = Notes::new(rounds.socket);
-            notes.agree(&plan::terms(arguments))?;
-            Self::Uhca(notes)
+        let mut perftest = PerftestPeer::new(socket?, side);
+        let (cycle_bytes, mtu) = perftest.handshake(plan.mtu)?;
+        let peer = if perftest.is_uhca() {
+            let mut uhca = UhcaPeer::new(perftest.socket);
+            uhca.agree(&plan::shared_flags(arguments))?;
+            Self::Uhca(uhca)
         } else {
             plan.expect_perftest(cycle_bytes);
-            Self::Perftest(rounds)
+            Self::Perftest(perftest)
         };
         plan.lower_mtu(arguments, mtu)?;
         Ok(peer)
     }
 
-    /// Takes in what it has said, without waiting.
-    pub fn glance(&mut self, test: Test) -> Result<()> {
+    /// Reads what the peer has sent, without waiting.
+    pub fn poll(&mut self, test: Test) -> Result<()> {
         match self {
-            Self::Here => Ok(()),
-            Self::Uhca(notes) => notes.glance(),
-            Self::Perftest(rounds) => rounds.glance(test),
+            Self::Local => Ok(()),
+            Self::Uhca(uhca) => uhca.poll(),
+            Self::Perftest(perftest) => perftest.poll(test),
         }
     }
 
-    /// Whether it was seen to have gone on to its next step.
+    /// Whether the peer was seen to have gone on to its next step.
     pub fn has_moved_on(&self) -> bool {
         match self {
-            Self::Here => false,
-            Self::Uhca(notes) => notes.has_spoken(),
-            Self::Perftest(rounds) => rounds.socket.is_closed || !rounds.socket.unread.is_empty(),
+            Self::Local => false,
+            Self::Uhca(uhca) => uhca.has_step(),
+            Self::Perftest(perftest) => {
+                perftest.socket.is_closed || !perftest.socket.unread.is_empty()
+            }
         }
     }
 
     /// Adds what is known of the peer to the `error` that ends a test.
-    pub fn part(&mut self, plan: &Plan, error: anyhow::Error) -> anyhow::Error {
+    pub fn explain_failure(&mut self, plan: &Plan, error: anyhow::Error) -> anyhow::Error {
         match self {
-            Self::Uhca(notes) => notes.part(error),
+            Self::Uhca(uhca) => uhca.explain_failure(error),
             Self::Perftest(_) if !error.is::<Interrupted>() => anyhow!(
                 "{error:#}. perftest does not say what it runs: check that the peer is {}, with \
                  the same -s, -a, -n, -D, -c, -q, -b and -g, and without -x or -R",

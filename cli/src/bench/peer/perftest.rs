@@ -1,5 +1,5 @@
-//! perftest's side of the connection: rounds, in which the client writes a fixed number of bytes
-//! and the server answers with as many.
+//! perftest's TCP protocol: rounds, in which the client writes a fixed number of bytes and the
+//! server answers with as many.
 
 use std::time::Duration;
 
@@ -12,15 +12,16 @@ use crate::bench::kind::{Metric, Operation, Side, Test};
 use crate::bench::plan::{CYCLE_BYTES, Plan};
 use crate::bench::row::{Bandwidth, Unit};
 
-/// perftest reads the number alone. From 6.28 on it would expect another round.
+/// The version that we give. perftest reads the number alone; from 6.28 on it would expect another
+/// round.
 const OUR_VERSION: &str = "6.24 uhca 2";
 const VERSION_BYTES: usize = 16;
 const OLDEST_VERSION: f64 = 5.70;
 const CACHE_LINE_BYTES: u32 = 64;
-/// No host has larger pages.
-const MOST_CYCLE_BYTES: u32 = 1 << 20;
+/// The largest cycle buffer that a peer may ask for. No host has larger pages.
+const MAX_CYCLE_BYTES: u32 = 1 << 20;
 
-pub struct Rounds {
+pub struct PerftestPeer {
     pub socket: Socket,
     /// The version that the peer gave in the handshake.
     pub version: String,
@@ -29,9 +30,9 @@ pub struct Rounds {
     first: Option<Address>,
 }
 
-/// A result, as the ends of a bandwidth test tell it to each other.
+/// The bandwidth report that the two ends exchange.
 #[derive(Clone, Copy, Default)]
-pub struct Summary {
+pub struct BwReport {
     pub bytes: u64,
     pub messages: u64,
     pub bandwidth: Bandwidth,
@@ -42,7 +43,7 @@ fn text_of(bytes: &[u8]) -> String {
     text.escape_ascii().to_string()
 }
 
-impl Rounds {
+impl PerftestPeer {
     pub fn new(socket: Socket, side: Side) -> Self {
         Self {
             socket,
@@ -66,7 +67,7 @@ impl Rounds {
         Ok(theirs)
     }
 
-    fn swap<const N: usize>(&mut self, own: [u8; N]) -> Result<[u8; N]> {
+    fn exchange<const N: usize>(&mut self, own: [u8; N]) -> Result<[u8; N]> {
         Ok(self.round(&own)?[..].try_into()?)
     }
 
@@ -75,9 +76,9 @@ impl Rounds {
     }
 
     /// The first four rounds, which every test has. Returns the peer's cycle buffer size and MTU.
-    pub fn greet(&mut self, mtu: Mtu) -> Result<(u32, Mtu)> {
+    pub fn handshake(&mut self, mtu: Mtu) -> Result<(u32, Mtu)> {
         let peer = self.socket.address;
-        let stranger = |what: String| {
+        let unknown_peer = |what: String| {
             format!("the peer at {peer} is neither perftest nor `uhca bench`: {what}; check -p")
         };
         let version = self.round(format!("{OUR_VERSION:\0<VERSION_BYTES$}").as_bytes());
@@ -87,7 +88,7 @@ impl Rounds {
         });
         let number = version.split(' ').next().filter(|word| word.contains('.'));
         let number: f64 = (number.and_then(|word| word.parse().ok()))
-            .with_context(|| stranger(format!("it began with \"{version}\"")))?;
+            .with_context(|| unknown_peer(format!("it began with \"{version}\"")))?;
         ensure!(
             number >= OLDEST_VERSION,
             "the peer runs perftest {version}, whose handshake is another; it needs {OLDEST_VERSION:.2} or later"
@@ -97,15 +98,15 @@ impl Rounds {
             "the peer runs another release of uhca; run the same one at both ends"
         );
 
-        let cycle_bytes = u32::from_be_bytes(self.swap(CYCLE_BYTES.to_be_bytes())?);
+        let cycle_bytes = u32::from_be_bytes(self.exchange(CYCLE_BYTES.to_be_bytes())?);
         ensure!(
-            cycle_bytes <= MOST_CYCLE_BYTES,
-            stranger(format!("it has pages of {cycle_bytes} bytes"))
+            cycle_bytes <= MAX_CYCLE_BYTES,
+            unknown_peer(format!("it has pages of {cycle_bytes} bytes"))
         );
-        self.swap(CACHE_LINE_BYTES.to_be_bytes())?;
-        let [digit, _] = self.swap([b'0' + mtu.code(), 0])?;
+        self.exchange(CACHE_LINE_BYTES.to_be_bytes())?;
+        let [digit, _] = self.exchange([b'0' + mtu.code(), 0])?;
         let mtu = Mtu::from_code(digit.wrapping_sub(b'0'));
-        let mtu = mtu.with_context(|| stranger("it has no MTU".into()))?;
+        let mtu = mtu.with_context(|| unknown_peer("it has no MTU".into()))?;
         self.version = version;
         Ok((cycle_bytes.max(CYCLE_BYTES), mtu))
     }
@@ -119,7 +120,7 @@ impl Rounds {
             .map_or(Ok(()), |own| self.address(&own).map(drop))
     }
 
-    /// Swaps the addresses, has `connect` use them, and waits until the peer has done the same.
+    /// Exchanges the addresses, has `connect` use them, and waits until the peer has done the same.
     pub fn set_up(
         &mut self,
         test: Test,
@@ -128,8 +129,8 @@ impl Rounds {
     ) -> Result<()> {
         self.first = own.first().copied();
         let sends = test.operation() == Operation::Send;
-        let all = |rounds: &mut Self| -> Result<Vec<Address>> {
-            own.iter().map(|own| rounds.address(own)).collect()
+        let all = |perftest: &mut Self| -> Result<Vec<Address>> {
+            own.iter().map(|own| perftest.address(own)).collect()
         };
         if test.metric() == Metric::Latency && !sends {
             self.barrier()?;
@@ -146,8 +147,8 @@ impl Rounds {
 
     pub fn begin_size(&mut self, plan: &Plan) -> Result<()> {
         if plan.is_passive(self.side) {
-            // The client's next word comes when it has run every size.
-            self.socket.patience = plan.longest_run();
+            // The client sends nothing more until it has run every size.
+            self.socket.timeout = plan.longest_run();
         }
         if plan.test.operation() == Operation::Send || plan.bidirectional {
             self.barrier()?;
@@ -156,7 +157,12 @@ impl Rounds {
     }
 
     /// Returns the peer's result for its own requests, if it gives one now.
-    pub fn end_size(&mut self, plan: &Plan, own: &Summary, unit: Unit) -> Result<Option<Summary>> {
+    pub fn end_size(
+        &mut self,
+        plan: &Plan,
+        own: &BwReport,
+        unit: Unit,
+    ) -> Result<Option<BwReport>> {
         let sweeps = plan.sizes.len() > 1;
         let sends = plan.test.operation() == Operation::Send;
         let is_last = own.bytes == u64::from(plan.largest_size());
@@ -174,25 +180,25 @@ impl Rounds {
             self.barrier()?;
         }
         let theirs = theirs.filter(|_| plan.makes_requests(self.side.other()));
-        if let Some(Summary { bytes, .. }) = theirs {
+        if let Some(BwReport { bytes, .. }) = theirs {
             ensure!(bytes == own.bytes, "the peer's messages had {bytes} bytes");
         }
         Ok(theirs)
     }
 
     /// Each end gives its bandwidths in the unit that it prints, which it does not name.
-    fn report(&mut self, own: &Summary, unit: Unit) -> Result<Summary> {
+    fn report(&mut self, own: &BwReport, unit: Unit) -> Result<BwReport> {
         let Bandwidth { peak, average } = own.bandwidth;
         let (peak, average) = (peak.unwrap_or(0.0), average.unwrap_or(0.0));
-        let mut count = |own: u64| self.swap(own.to_be_bytes()).map(u64::from_be_bytes);
+        let mut count = |own: u64| self.exchange(own.to_be_bytes()).map(u64::from_be_bytes);
         let (bytes, messages) = (count(own.bytes)?, count(own.messages)?);
         let mut figure = |own: f64| count(own.to_bits()).map(f64::from_bits);
         let their_peak = figure(unit.of(peak, own.bytes))?;
         let their_average = figure(unit.of(average, own.bytes))?;
         let rate = figure(average / 1e6)? * 1e6;
-        // It gives 0 for what it did not measure, as when its clock would not calibrate.
+        // perftest gives 0 for what it did not measure, as when its clock would not calibrate.
         let measured = |rate: f64| (rate.is_finite() && rate > 0.0).then_some(rate);
-        Ok(Summary {
+        Ok(BwReport {
             bytes,
             messages,
             bandwidth: Bandwidth {
@@ -202,12 +208,13 @@ impl Rounds {
         })
     }
 
-    /// Fails if it has gone, which it does before the last round only in a test that has none.
-    pub fn glance(&mut self, test: Test) -> Result<()> {
-        self.socket.gather()?;
+    /// Fails if perftest has closed the connection, as only `ib_write_lat` may: it has no last
+    /// round.
+    pub fn poll(&mut self, test: Test) -> Result<()> {
+        self.socket.receive()?;
         ensure!(
             !self.socket.is_closed || test == Test::WriteLat,
-            self.socket.gone()
+            self.socket.closed_error()
         );
         Ok(())
     }

@@ -1,4 +1,4 @@
-//! What two `uhca` ends say once the greeting has shown them to each other: lines of JSON.
+//! The protocol between two `uhca` ends, after perftest's handshake: lines of JSON.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
@@ -9,46 +9,46 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::socket::Socket;
-use crate::bench::{Interrupted, WINDING_DOWN, printable};
+use crate::bench::{DRAIN_TIMEOUT, Interrupted, printable};
 
 const HEARTBEAT: Duration = Duration::from_millis(250);
 /// Neither end is ever this many steps ahead.
-const MOST_STEPS_AHEAD: usize = 8;
+const MAX_STEPS_AHEAD: usize = 8;
 
 #[derive(Serialize, Deserialize)]
-enum Note {
+enum Line {
     /// What the next step of the test needs.
     Step(Value),
-    /// The test goes on, however long the next step takes to come.
+    /// A heartbeat: the test goes on, however long the next step takes to come.
     Alive,
-    /// Its user has pressed Ctrl-C.
+    /// The sender's user has pressed Ctrl-C.
     Stop,
     Failed(String),
 }
 
-pub struct Notes {
+pub struct UhcaPeer {
     pub socket: Socket,
-    heard: Heard,
-    last_spoken: Instant,
+    received: Received,
+    last_sent: Instant,
 }
 
 #[derive(Default)]
-struct Heard {
+struct Received {
     steps: VecDeque<Value>,
     stop: bool,
 }
 
-impl Heard {
+impl Received {
     fn read(&mut self, socket: &mut Socket) -> Result<()> {
         while let Some(end) = socket.unread.iter().position(|&byte| byte == b'\n') {
             let line: Vec<u8> = socket.unread.drain(..=end).collect();
-            match serde_json::from_slice(&line).ok().context(OUT_OF_STEP)? {
-                Note::Step(step) => self.steps.push_back(step),
-                Note::Alive => {}
-                Note::Stop => self.stop = true,
-                Note::Failed(why) => bail!(PeerFailed(printable(&why))),
+            match serde_json::from_slice(&line).ok().context(PROTOCOL_ERROR)? {
+                Line::Step(step) => self.steps.push_back(step),
+                Line::Alive => {}
+                Line::Stop => self.stop = true,
+                Line::Failed(why) => bail!(PeerFailed(printable(&why))),
             }
-            ensure!(self.steps.len() <= MOST_STEPS_AHEAD, OUT_OF_STEP);
+            ensure!(self.steps.len() <= MAX_STEPS_AHEAD, PROTOCOL_ERROR);
         }
         ensure!(
             !(self.stop && socket.is_closed && self.steps.is_empty()),
@@ -58,50 +58,51 @@ impl Heard {
     }
 }
 
-const OUT_OF_STEP: &str = "the peer said something that `uhca bench` never does";
+const PROTOCOL_ERROR: &str = "the peer said something that `uhca bench` never does";
 
 #[derive(Debug, thiserror::Error)]
 #[error("the peer failed: {0}")]
 struct PeerFailed(String);
 
-impl Notes {
+impl UhcaPeer {
     pub fn new(socket: Socket) -> Self {
         Self {
             socket,
-            heard: Heard::default(),
-            last_spoken: Instant::now(),
+            received: Received::default(),
+            last_sent: Instant::now(),
         }
     }
 
-    fn note(&mut self, note: &Note) {
-        self.socket.send(format!("{}\n", json!(note)).as_bytes());
-        self.last_spoken = Instant::now();
+    fn send_line(&mut self, send_line: &Line) {
+        self.socket
+            .send(format!("{}\n", json!(send_line)).as_bytes());
+        self.last_sent = Instant::now();
     }
 
-    pub fn tell(&mut self, step: &impl Serialize) {
-        self.note(&Note::Step(json!(step)));
+    pub fn send(&mut self, step: &impl Serialize) {
+        self.send_line(&Line::Step(json!(step)));
     }
 
-    pub fn hear<T: DeserializeOwned>(&mut self) -> Result<T> {
-        let heard = &mut self.heard;
-        let step = self.socket.wait(WINDING_DOWN, |socket| {
-            if heard.steps.is_empty() {
-                heard.read(socket)?;
+    pub fn receive<T: DeserializeOwned>(&mut self) -> Result<T> {
+        let received = &mut self.received;
+        let step = self.socket.wait(DRAIN_TIMEOUT, |socket| {
+            if received.steps.is_empty() {
+                received.read(socket)?;
             }
-            Ok(heard.steps.pop_front())
+            Ok(received.steps.pop_front())
         })?;
-        serde_json::from_value(step).ok().context(OUT_OF_STEP)
+        serde_json::from_value(step).ok().context(PROTOCOL_ERROR)
     }
 
-    pub fn swap<T: Serialize + DeserializeOwned>(&mut self, own: &T) -> Result<T> {
-        self.tell(own);
-        self.hear()
+    pub fn exchange<T: Serialize + DeserializeOwned>(&mut self, own: &T) -> Result<T> {
+        self.send(own);
+        self.receive()
     }
 
-    /// Names each of the `terms` that the peer has otherwise.
-    pub fn agree(&mut self, terms: &BTreeMap<String, String>) -> Result<()> {
-        let theirs = self.swap(terms)?;
-        let differences: Vec<String> = (terms.iter())
+    /// Fails unless the peer has the same `flags`, and names each that differs.
+    pub fn agree(&mut self, flags: &BTreeMap<String, String>) -> Result<()> {
+        let theirs = self.exchange(flags)?;
+        let differences: Vec<String> = (flags.iter())
             .filter(|&(name, own)| theirs.get(name) != Some(own))
             .map(|(name, own)| {
                 let other = printable(theirs.get(name).map_or("unknown", String::as_str));
@@ -116,33 +117,33 @@ impl Notes {
         Ok(())
     }
 
-    /// Keeps in touch during a test, and fails if the peer has.
-    pub fn glance(&mut self) -> Result<()> {
-        if self.last_spoken.elapsed() >= HEARTBEAT {
-            self.note(&Note::Alive);
+    /// Sends a heartbeat when one is due, and fails if the peer has.
+    pub fn poll(&mut self) -> Result<()> {
+        if self.last_sent.elapsed() >= HEARTBEAT {
+            self.send_line(&Line::Alive);
         }
-        self.socket.gather()?;
-        self.heard.read(&mut self.socket)?;
-        match self.has_spoken() {
+        self.socket.receive()?;
+        self.received.read(&mut self.socket)?;
+        match self.has_step() {
             true => Ok(()),
             false => self.socket.check(),
         }
     }
 
-    pub fn has_spoken(&self) -> bool {
-        !self.heard.steps.is_empty()
+    pub fn has_step(&self) -> bool {
+        !self.received.steps.is_empty()
     }
 
     pub fn has_stopped(&self) -> bool {
-        self.heard.stop
+        self.received.stop
     }
 
     pub fn stop(&mut self) {
-        self.note(&Note::Stop);
+        self.send_line(&Line::Stop);
     }
 
     /// Tells the peer why the test ends here. If it has failed or gone itself, that is the cause.
-    pub fn part(&mut self, error: anyhow::Error) -> anyhow::Error {
+    pub fn explain_failure(&mut self, error: anyhow::Error) -> anyhow::Error {
         if error.is::<Interrupted>() {
             self.stop();
             return error;
@@ -150,12 +151,12 @@ impl Notes {
         if error.is::<PeerFailed>() || self.socket.is_closed {
             return error;
         }
-        let gathered = self.socket.gather();
-        match gathered.and_then(|()| self.heard.read(&mut self.socket)) {
+        let outcome = self.socket.receive();
+        match outcome.and_then(|()| self.received.read(&mut self.socket)) {
             Err(cause) if cause.is::<PeerFailed>() => anyhow!("{error:#}; {cause}"),
-            _ if self.socket.is_closed => anyhow!("{error:#}; {}", self.socket.gone()),
+            _ if self.socket.is_closed => anyhow!("{error:#}; {}", self.socket.closed_error()),
             _ => {
-                self.note(&Note::Failed(format!("{error:#}")));
+                self.send_line(&Line::Failed(format!("{error:#}")));
                 error
             }
         }

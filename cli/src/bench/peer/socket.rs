@@ -15,11 +15,12 @@ use crate::bench::arguments::Arguments;
 use crate::output::remark;
 use crate::signals::{SLICE, Signals};
 
-/// More than the addresses of every QP that a card can have.
-const MOST_UNREAD: usize = 4 << 20;
-/// A client that is started together with its server may be the first to get here.
-const STARTING_TIME: Duration = Duration::from_secs(2);
-const CONNECTING_TIME: Duration = Duration::from_secs(5);
+/// A limit on unread bytes, above the addresses of every QP that a card can have.
+const MAX_UNREAD: usize = 4 << 20;
+/// How long a client retries, as one that is started together with its server may be the first to
+/// get here.
+const RETRY_TIME: Duration = Duration::from_secs(2);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Sleeps until one of `files` is readable, a signal comes or `time` has passed.
 pub fn await_readable(files: &[BorrowedFd<'_>], time: Duration) -> Result<()> {
@@ -30,7 +31,7 @@ pub fn await_readable(files: &[BorrowedFd<'_>], time: Duration) -> Result<()> {
     }
 }
 
-/// It listens before the card is opened, so that a client need not know how long that takes.
+/// Listens before the card is opened, so that a client need not know how long that takes.
 pub fn listen(arguments: &Arguments) -> Result<TcpListener> {
     let address = SocketAddr::new(arguments.bind, arguments.tcp_port());
     let listener = TcpListener::bind(address)
@@ -44,19 +45,19 @@ pub struct Socket {
     pub address: SocketAddr,
     pub unread: Vec<u8>,
     pub is_closed: bool,
-    pub patience: Duration,
-    last_heard: Instant,
+    pub timeout: Duration,
+    last_received: Instant,
     signals: Signals,
 }
 
 impl Socket {
     /// Waits for one client, or for Ctrl-C.
-    pub fn accept(listener: TcpListener, patience: Duration, signals: &Signals) -> Result<Self> {
+    pub fn accept(listener: TcpListener, timeout: Duration, signals: &Signals) -> Result<Self> {
         remark(&format!("listening on {}", listener.local_addr()?));
         loop {
             ensure!(!signals.is_interrupted(), Interrupted);
             match listener.accept() {
-                Ok((stream, address)) => return Self::new(stream, address, patience, signals),
+                Ok((stream, address)) => return Self::new(stream, address, timeout, signals),
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {
                     await_readable(&[listener.as_fd()], SLICE)?
                 }
@@ -65,15 +66,15 @@ impl Socket {
         }
     }
 
-    pub fn connect(host: &str, port: u16, patience: Duration, signals: &Signals) -> Result<Self> {
+    pub fn connect(host: &str, port: u16, timeout: Duration, signals: &Signals) -> Result<Self> {
         let found = (host.trim(), port).to_socket_addrs();
         let found = found.with_context(|| format!("cannot find the host {host:?}"))?;
         let (start, mut failure) = (Instant::now(), io::Error::from(ErrorKind::NotFound));
-        while start.elapsed() < STARTING_TIME.min(patience) {
+        while start.elapsed() < RETRY_TIME.min(timeout) {
             for &address in found.as_slice() {
                 ensure!(!signals.is_interrupted(), Interrupted);
-                match TcpStream::connect_timeout(&address, CONNECTING_TIME.min(patience)) {
-                    Ok(stream) => return Self::new(stream, address, patience, signals),
+                match TcpStream::connect_timeout(&address, CONNECT_TIMEOUT.min(timeout)) {
+                    Ok(stream) => return Self::new(stream, address, timeout, signals),
                     Err(error) => failure = error,
                 }
             }
@@ -88,29 +89,30 @@ impl Socket {
     fn new(
         stream: TcpStream,
         address: SocketAddr,
-        patience: Duration,
+        timeout: Duration,
         signals: &Signals,
     ) -> Result<Self> {
         stream.set_nodelay(true)?;
-        stream.set_write_timeout(Some(patience))?;
+        stream.set_write_timeout(Some(timeout))?;
         Ok(Self {
             stream,
             address,
             unread: Vec::new(),
             is_closed: false,
-            patience,
-            last_heard: Instant::now(),
+            timeout,
+            last_received: Instant::now(),
             signals: signals.clone(),
         })
     }
 
-    /// If this fails the peer has gone. The next read says so, after any last words of its own.
+    /// Sends `bytes`. If that fails the peer has gone, which the next read reports after any data
+    /// that it had sent.
     pub fn send(&mut self, bytes: &[u8]) {
         self.is_closed |= self.stream.write_all(bytes).is_err();
     }
 
-    /// Takes what has come, without waiting.
-    pub fn gather(&mut self) -> Result<()> {
+    /// Reads what has arrived into `unread`, without waiting.
+    pub fn receive(&mut self) -> Result<()> {
         let mut buffer = [0; 4096];
         loop {
             match recv(&self.stream, &mut buffer, RecvFlags::DONTWAIT) {
@@ -121,16 +123,16 @@ impl Socket {
                 }
                 Ok((count, _)) => self.unread.extend(&buffer[..count]),
             }
-            self.last_heard = Instant::now();
+            self.last_received = Instant::now();
             ensure!(
-                self.unread.len() <= MOST_UNREAD,
+                self.unread.len() <= MAX_UNREAD,
                 "the peer at {} does not stop talking",
                 self.address
             );
         }
     }
 
-    pub fn gone(&self) -> anyhow::Error {
+    pub fn closed_error(&self) -> anyhow::Error {
         anyhow!(
             "the peer at {} has closed the connection; see what it printed",
             self.address
@@ -139,33 +141,33 @@ impl Socket {
 
     /// Fails if no more will come.
     pub fn check(&self) -> Result<()> {
-        ensure!(!self.is_closed, self.gone());
+        ensure!(!self.is_closed, self.closed_error());
         ensure!(
-            self.last_heard.elapsed() < self.patience,
+            self.last_received.elapsed() < self.timeout,
             "the peer at {} has not answered for {:.0?}; check that it still runs, or raise --wait",
             self.address,
-            self.patience
+            self.timeout
         );
         Ok(())
     }
 
-    /// Gathers until `take` finds what it wants. After Ctrl-C it goes on only for `lingering`.
+    /// Reads until `take` finds what it wants. After Ctrl-C it goes on only for `grace`.
     pub fn wait<T>(
         &mut self,
-        lingering: Duration,
+        grace: Duration,
         mut take: impl FnMut(&mut Self) -> Result<Option<T>>,
     ) -> Result<T> {
         let mut interrupted = None;
-        // Its time to answer starts now.
-        self.last_heard = Instant::now();
+        // The peer's time to answer starts now.
+        self.last_received = Instant::now();
         loop {
-            self.gather()?;
+            self.receive()?;
             if let Some(found) = take(self)? {
                 return Ok(found);
             }
             if self.signals.is_interrupted() {
                 let since = interrupted.get_or_insert_with(Instant::now);
-                ensure!(since.elapsed() < lingering && !self.is_closed, Interrupted);
+                ensure!(since.elapsed() < grace && !self.is_closed, Interrupted);
             }
             self.check()?;
             await_readable(&[self.stream.as_fd()], SLICE)?;

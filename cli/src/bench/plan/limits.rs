@@ -9,13 +9,13 @@ use super::{CYCLE_BYTES, Length, Plan, time_for};
 use crate::bench::kind::{ATOMIC_BYTES, Connection, Metric, Operation, Test};
 use crate::bench::{Arguments, Interrupted};
 use crate::cards::{Cards, label};
-use crate::output::WrongCall;
+use crate::output::UsageError;
 use crate::ports;
 use crate::signals::Signals;
 
 /// As in perftest, a longer run has no peak, since finding it takes memory.
-const MOST_ITERATIONS_WITH_PEAK: u64 = 20_000;
-const MOST_MESSAGES_WITH_PEAK: u64 = 1 << 20;
+const MAX_ITERATIONS_WITH_PEAK: u64 = 20_000;
+const MAX_MESSAGES_WITH_PEAK: u64 = 1 << 20;
 
 impl Plan {
     /// Refuses what the cards cannot do before it waits for their ports, so that it does so quickly.
@@ -31,16 +31,16 @@ impl Plan {
         let cq_share = least(cards, |card| card.cq_depth) / qps;
         let most_sends = least(cards, |card| card.send_depth).min(cq_share);
         let post_list = within("-l", Some(arguments.post_list), 1, most_sends)?;
-        let usual_sends = match test.metric() {
+        let default_sends = match test.metric() {
             Metric::Bandwidth => post_list.max(128),
             Metric::Latency => 1,
         };
-        let send_depth = within("-t", arguments.tx_depth, usual_sends, most_sends)?;
-        let signal_every = signal_every(arguments, &sizes, send_depth)?;
-        let receive_depth = receive_depth(arguments, cards, cq_share)?;
-        let inline_bytes = inline_bytes(arguments, cards)?;
+        let tx_depth = within("-t", arguments.tx_depth, default_sends, most_sends)?;
+        let cq_mod = cq_mod(arguments, &sizes, tx_depth)?;
+        let rx_depth = rx_depth(arguments, cards, cq_share)?;
+        let inline_size = inline_size(arguments, cards)?;
         let most_reads = least(cards, |card| card.max_dest_rd_atomic);
-        let reads_in_flight = within("-o", arguments.outs, most_reads, most_reads)?;
+        let out_reads = within("-o", arguments.outs, most_reads, most_reads)?;
 
         let [near, far] = cards.ends();
         let port = active_port(arguments, near, signals)?;
@@ -53,21 +53,21 @@ impl Plan {
             port,
             mtu,
             sl: arguments.sl,
-            patience: Duration::from_secs(arguments.wait.max(1).into())
+            timeout: Duration::from_secs(arguments.wait.max(1).into())
                 + time_for(sizes.last().copied().unwrap_or(0)),
             sizes,
             length: length(arguments),
             warm_up: warm_up(arguments),
             bidirectional: arguments.bidirectional,
-            group: arguments.mcg.then_some(arguments.mgid),
+            mgid: arguments.mcg.then_some(arguments.mgid),
             qps,
-            send_depth,
-            receive_depth,
+            tx_depth,
+            rx_depth,
             post_list,
-            signal_every,
-            inline_bytes,
-            reads_in_flight,
-            ack_timeout: arguments.qp_timeout,
+            cq_mod,
+            inline_size,
+            out_reads,
+            qp_timeout: arguments.qp_timeout,
             srq: arguments.use_srq,
             events: arguments.events,
             has_peak: has_peak(arguments),
@@ -94,13 +94,13 @@ fn least(cards: &Cards, limit: impl Fn(&Limits) -> u32) -> u32 {
     near.min(far)
 }
 
-/// What `flag` was given if that is within `most`, or else as much of `usual` as is.
-fn within(flag: &str, given: Option<u32>, usual: u32, most: u32) -> Result<u32, WrongCall> {
+/// The value `given` to `flag`, which must be within `most`, or else the `default` cut to `most`.
+fn within(flag: &str, given: Option<u32>, default: u32, most: u32) -> Result<u32, UsageError> {
     match given {
-        Some(value) if value > most => Err(WrongCall(format!(
+        Some(value) if value > most => Err(UsageError(format!(
             "{flag} {value} is past what the card has room for; give {flag} {most} or less"
         ))),
-        _ => Ok(given.unwrap_or(usual.min(most))),
+        _ => Ok(given.unwrap_or(default.min(most))),
     }
 }
 
@@ -114,20 +114,20 @@ pub fn length(arguments: &Arguments) -> Length {
 }
 
 fn warm_up(arguments: &Arguments) -> u64 {
-    let usual = arguments.iters.unwrap_or(u64::MAX).min(128);
-    arguments.warm_up.unwrap_or(usual)
+    let default = arguments.iters.unwrap_or(u64::MAX).min(128);
+    arguments.warm_up.unwrap_or(default)
 }
 
 /// On UC and UD a completion does not say that a message has arrived, so it shows no peak.
 fn has_peak(arguments: &Arguments) -> bool {
     let is_short = length(arguments).messages().is_some_and(|count| {
-        count <= MOST_ITERATIONS_WITH_PEAK
-            && count * u64::from(arguments.qp) <= MOST_MESSAGES_WITH_PEAK
+        count <= MAX_ITERATIONS_WITH_PEAK
+            && count * u64::from(arguments.qp) <= MAX_MESSAGES_WITH_PEAK
     });
     is_short && !arguments.no_peak && arguments.connection() == Connection::Rc
 }
 
-pub fn usual_size(test: Test) -> u32 {
+pub fn default_size(test: Test) -> u32 {
     match test.metric() {
         _ if test.operation() == Operation::Atomic => ATOMIC_BYTES,
         Metric::Bandwidth => 64 << 10,
@@ -135,39 +135,39 @@ pub fn usual_size(test: Test) -> u32 {
     }
 }
 
-fn sizes_within(arguments: &Arguments, most: u32, limit: &str) -> Result<Vec<u32>, WrongCall> {
+fn sizes_within(arguments: &Arguments, most: u32, limit: &str) -> Result<Vec<u32>, UsageError> {
     if arguments.all {
         let powers = (1..=23).map(|log| 1 << log);
         return Ok(powers.filter(|&bytes| bytes <= most).collect());
     }
     match arguments.size {
-        Some(bytes) if bytes > most.into() => Err(WrongCall(format!(
+        Some(bytes) if bytes > most.into() => Err(UsageError(format!(
             "a message of {bytes} bytes is past {limit}; give -s {most} or less"
         ))),
         Some(bytes) => Ok(vec![bytes as u32]),
-        None => Ok(vec![usual_size(arguments.test).min(most)]),
+        None => Ok(vec![default_size(arguments.test).min(most)]),
     }
 }
 
-fn signal_every(arguments: &Arguments, sizes: &[u32], send_depth: u32) -> Result<u32> {
+fn cq_mod(arguments: &Arguments, sizes: &[u32], tx_depth: u32) -> Result<u32> {
     let list = arguments.post_list;
     ensure!(
-        list <= send_depth,
-        WrongCall(format!(
-            "a list of {list} does not fit in -t {send_depth}; raise -t, or lower -l"
+        list <= tx_depth,
+        UsageError(format!(
+            "a list of {list} does not fit in -t {tx_depth}; raise -t, or lower -l"
         ))
     );
-    let usual = match sizes {
+    let default = match sizes {
         _ if arguments.test.metric() == Metric::Latency => 1,
         _ if list > 1 => list,
         [only] if *only > 8 << 10 && arguments.connection() != Connection::Ud => 1,
         _ => 100,
     };
-    let every = arguments.cq_mod.unwrap_or(usual).min(send_depth);
+    let every = arguments.cq_mod.unwrap_or(default).min(tx_depth);
     // Otherwise a queue could lack room for a list, with no completion to come.
     ensure!(
         every.is_multiple_of(list) || list.is_multiple_of(every),
-        WrongCall(format!(
+        UsageError(format!(
             "lists of {list} do not line up with a completion for each {every}; make one of -l \
              and -Q a multiple of the other, and no more than -t"
         ))
@@ -175,7 +175,7 @@ fn signal_every(arguments: &Arguments, sizes: &[u32], send_depth: u32) -> Result
     Ok(every)
 }
 
-fn receive_depth(arguments: &Arguments, cards: &Cards, cq_share: u32) -> Result<u32> {
+fn rx_depth(arguments: &Arguments, cards: &Cards, cq_share: u32) -> Result<u32> {
     let is_unreliable_stream =
         arguments.test.metric() == Metric::Bandwidth && arguments.connection() != Connection::Rc;
     if arguments.test.operation() != Operation::Send && !is_unreliable_stream {
@@ -189,34 +189,34 @@ fn receive_depth(arguments: &Arguments, cards: &Cards, cq_share: u32) -> Result<
         ),
     };
     // Nothing holds the sender back on UC and UD, so a receiver that falls behind loses messages.
-    let usual = match is_unreliable_stream {
+    let default = match is_unreliable_stream {
         true => (16_000 / queues).max(512),
         false => 512,
     };
-    Ok(within("-r", arguments.rx_depth, usual, most)?)
+    Ok(within("-r", arguments.rx_depth, default, most)?)
 }
 
-fn inline_bytes(arguments: &Arguments, cards: &Cards) -> Result<u32> {
+fn inline_size(arguments: &Arguments, cards: &Cards) -> Result<u32> {
     let own = cards.own.info();
     ensure!(
         !arguments.blueflame || own.limits.blueflame_inline_bytes.is_some(),
-        WrongCall(format!(
+        UsageError(format!(
             "{} has no BlueFlame, which came with ConnectX; leave --blueflame out",
             label(own)
         ))
     );
-    let usual = match (arguments.test, arguments.connection()) {
+    let default = match (arguments.test, arguments.connection()) {
         (test, _) if !test.is_ping_pong() => 0,
         (_, Connection::Ud) => 188,
         (Test::WriteLat, _) => 220,
         _ => 236,
     };
     let pushed = least(cards, |card| {
-        (card.blueflame_inline_bytes.filter(|_| arguments.blueflame)).unwrap_or(usual)
+        (card.blueflame_inline_bytes.filter(|_| arguments.blueflame)).unwrap_or(default)
     });
     let most = least(cards, |card| card.inline_bytes);
-    let usual = usual.min(pushed);
-    Ok(within("-I", arguments.inline_size, usual, most)?)
+    let default = default.min(pushed);
+    Ok(within("-I", arguments.inline_size, default, most)?)
 }
 
 fn active_port(arguments: &Arguments, card: &Device, signals: &Signals) -> Result<Port> {
@@ -224,8 +224,8 @@ fn active_port(arguments: &Arguments, card: &Device, signals: &Signals) -> Resul
         true => "`uhca sm` on the first card tells what the manager finds",
         false => "give --sm to run one in this process, or start opensm on the fabric",
     };
-    let patience = Duration::from_secs(arguments.wait.into());
-    ports::wait_unless(card, arguments.ib_port, patience, without_manager, || {
+    let timeout = Duration::from_secs(arguments.wait.into());
+    ports::wait_unless(card, arguments.ib_port, timeout, without_manager, || {
         ensure!(!signals.is_interrupted(), Interrupted);
         Ok(())
     })

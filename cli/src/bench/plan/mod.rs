@@ -1,4 +1,4 @@
-//! What will run.
+//! The parameters of a test, with defaults filled in. The names are perftest's.
 
 mod limits;
 mod shared_flags;
@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use uhca::{Gid, Mtu, Port};
 
-pub use shared_flags::terms;
+pub use shared_flags::shared_flags;
 
 use super::kind::{Connection, Operation, Side, Test};
 
@@ -31,26 +31,26 @@ pub struct Plan {
     pub warm_up: u64,
     pub bidirectional: bool,
     /// The server's multicast group.
-    pub group: Option<Gid>,
+    pub mgid: Option<Gid>,
     pub qps: u32,
-    pub send_depth: u32,
-    pub receive_depth: u32,
-    /// Requests for each doorbell. It is at most `send_depth`.
+    pub tx_depth: u32,
+    pub rx_depth: u32,
+    /// Requests for each doorbell. It is at most `tx_depth`.
     pub post_list: u32,
-    /// Requests for each completion. It divides `post_list`, or is a multiple within `send_depth`.
-    pub signal_every: u32,
-    /// Messages up to this size travel inside their request.
-    pub inline_bytes: u32,
-    pub reads_in_flight: u32,
-    pub ack_timeout: u8,
+    /// Requests for each completion. It divides `post_list`, or is a multiple within `tx_depth`.
+    pub cq_mod: u32,
+    /// Messages up to this size are sent inline.
+    pub inline_size: u32,
+    pub out_reads: u32,
+    pub qp_timeout: u8,
     pub srq: bool,
     pub events: bool,
     pub has_peak: bool,
-    /// How long nothing may happen for.
-    pub patience: Duration,
+    /// The longest wait without progress.
+    pub timeout: Duration,
     /// Whether the far end is perftest, which takes part in no warm-up and no check of the data.
     pub against_perftest: bool,
-    /// The least memory that the far end expects of us.
+    /// The size of perftest's cycle buffer: the least memory that the far end expects of us.
     pub cycle_bytes: u32,
 }
 
@@ -80,7 +80,7 @@ impl Length {
 impl Plan {
     pub fn expect_perftest(&mut self, cycle_bytes: u32) {
         (self.against_perftest, self.cycle_bytes) = (true, cycle_bytes);
-        // It counts these, and would take a warm-up for part of the test.
+        // perftest counts these messages, and would take a warm-up for part of the test.
         if self.counts_arrivals() {
             self.warm_up = 0;
         }
@@ -118,8 +118,8 @@ impl Plan {
         !self.makes_requests(side) && !self.counts_arrivals()
     }
 
-    /// Who sends first. In perftest's test of write latency that is the server.
-    pub fn leader(&self) -> Side {
+    /// The side that sends first. In perftest's `ib_write_lat` that is the server.
+    pub fn initiator(&self) -> Side {
         match self.test {
             Test::WriteLat => Side::Server,
             _ => Side::Client,
@@ -135,7 +135,7 @@ impl Plan {
         Some(length.messages()?.saturating_mul(self.qps.into()))
     }
 
-    /// Longer than all the sizes take together.
+    /// An upper bound on the time that all the sizes take together.
     pub fn longest_run(&self) -> Duration {
         let seconds = |&bytes: &u32| {
             let each = time_for(bytes).as_secs_f64() + 1.0 / SLOWEST_MESSAGES_PER_SECOND;
@@ -143,11 +143,11 @@ impl Plan {
             time + each * self.total(self.length).unwrap_or(0) as f64
         };
         let run = Duration::try_from_secs_f64(self.sizes.iter().map(seconds).sum());
-        self.patience.saturating_add(run.unwrap_or(Duration::MAX))
+        self.timeout.saturating_add(run.unwrap_or(Duration::MAX))
     }
 }
 
-/// What one message takes at the slowest.
+/// The time that one message takes on the slowest link.
 pub fn time_for(bytes: u32) -> Duration {
     Duration::from_secs_f64(f64::from(bytes) / SLOWEST_BYTES_PER_SECOND)
 }

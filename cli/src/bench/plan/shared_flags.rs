@@ -1,25 +1,25 @@
-//! What two ends must agree on.
+//! The flags on which two `uhca` ends must agree.
 
 use std::collections::BTreeMap;
 
 use super::Length;
-use super::limits::{length, usual_size};
+use super::limits::{default_size, length};
 use crate::bench::Arguments;
 
-/// Each term by its name, as its user would give it.
-pub fn terms(arguments: &Arguments) -> BTreeMap<String, String> {
+/// Each of those flags, as its user would give it, under the name that an error calls it.
+pub fn shared_flags(arguments: &Arguments) -> BTreeMap<String, String> {
     let switch = |flag: &str, on| format!("{}{flag}", if on { "" } else { "no " });
     let size = match arguments.size {
         _ if arguments.all => "-a".into(),
         Some(size) => format!("-s {size}"),
-        None => format!("-s {}", usual_size(arguments.test)),
+        None => format!("-s {}", default_size(arguments.test)),
     };
     let length = match length(arguments) {
         Length::Messages(count) => format!("-n {count}"),
         Length::Time(time) => format!("-D {}", time.as_secs_f64()),
     };
     let warm_up = arguments.warm_up.map(|count| format!("--warm-up {count}"));
-    let terms = [
+    let flags = [
         ("test", arguments.test.to_string()),
         ("transport", format!("-c {}", arguments.connection())),
         ("size", size),
@@ -29,5 +29,5 @@ pub fn terms(arguments: &Arguments) -> BTreeMap<String, String> {
         ("direction", switch("-b", arguments.bidirectional)),
         ("use of multicast", switch("-g", arguments.mcg)),
     ];
-    terms.map(|(name, term)| (name.into(), term)).into()
+    flags.map(|(name, flag)| (name.into(), flag)).into()
 }

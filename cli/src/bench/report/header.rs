@@ -1,4 +1,4 @@
-//! What the figures depend on.
+//! The header of a report: the equipment and settings that the figures depend on.
 
 use serde_json::{Value, json};
 
@@ -9,7 +9,7 @@ use crate::bench::{cpu, printable};
 use crate::cards::{identity, label};
 use crate::pcie;
 
-pub struct Fact {
+pub struct Field {
     pub name: &'static str,
     pub key: &'static str,
     /// `None` if it is off, or does not apply.
@@ -17,7 +17,7 @@ pub struct Fact {
     pub value: Value,
 }
 
-fn fact(name: &'static str, key: &'static str, value: impl Into<Value>) -> Fact {
+fn field(name: &'static str, key: &'static str, value: impl Into<Value>) -> Field {
     let value = value.into();
     let text = match &value {
         Value::Null | Value::Bool(false) => None,
@@ -25,7 +25,7 @@ fn fact(name: &'static str, key: &'static str, value: impl Into<Value>) -> Fact 
         Value::String(text) => Some(printable(text)),
         other => Some(other.to_string()),
     };
-    Fact {
+    Field {
         name,
         key,
         text,
@@ -33,7 +33,7 @@ fn fact(name: &'static str, key: &'static str, value: impl Into<Value>) -> Fact 
     }
 }
 
-impl Fact {
+impl Field {
     fn shown_as(self, text: String) -> Self {
         let text = Some(text);
         Self { text, ..self }
@@ -46,21 +46,21 @@ impl Fact {
 }
 
 impl Report<'_> {
-    pub(super) fn facts(&self) -> Vec<Fact> {
+    pub(super) fn header(&self) -> Vec<Field> {
         let words = std::env::args_os().skip(1);
         let words = Vec::from_iter(words.map(|word| word.to_string_lossy().into_owned()));
-        let mut facts = vec![fact("Test", "test", self.plan.test.to_string())];
-        facts.extend(self.equipment());
-        facts.extend(self.settings());
-        facts.extend([
-            fact("uhca", "version", env!("CARGO_PKG_VERSION")),
-            fact("Flags", "flags", words.join(" ")),
-            fact("Interrupted", "interrupted", self.interrupted),
+        let mut header = vec![field("Test", "test", self.plan.test.to_string())];
+        header.extend(self.equipment());
+        header.extend(self.settings());
+        header.extend([
+            field("uhca", "version", env!("CARGO_PKG_VERSION")),
+            field("Flags", "flags", words.join(" ")),
+            field("Interrupted", "interrupted", self.interrupted),
         ]);
-        facts
+        header
     }
 
-    /// What text calls the far end, and what JSON does.
+    /// The far end, as text and as JSON.
     pub(super) fn far_end(&self) -> (String, Value) {
         match (self.peer, &self.cards.peer) {
             (Peer::Perftest(peer), _) => (
@@ -71,57 +71,57 @@ impl Report<'_> {
                 format!("uhca at {}", peer.socket.address),
                 json!({ "kind": "uhca", "address": peer.socket.address }),
             ),
-            (Peer::Here, Some(card)) => (label(card.info()), identity(card.info())),
-            (Peer::Here, None) => ("the same card".into(), Value::Null),
+            (Peer::Local, Some(card)) => (label(card.info()), identity(card.info())),
+            (Peer::Local, None) => ("the same card".into(), Value::Null),
         }
     }
 
-    fn equipment(&self) -> Vec<Fact> {
+    fn equipment(&self) -> Vec<Field> {
         let (card, port) = (self.cards.own.info(), &self.plan.port);
         let (peer_text, peer) = self.far_end();
         let gbits = f64::from(port.lanes) * f64::from(port.lane_mbps) / 1e3;
         let link = json!({ "gbit_per_s": gbits, "lanes": port.lanes });
         let clock_ns = self.clock_cost.as_nanos() as u64;
         vec![
-            fact("Device", "device", identity(card)).shown_as(label(card)),
-            fact("Peer", "peer", peer).shown_as(peer_text),
-            fact("Firmware", "firmware", &*card.firmware),
-            fact("Port", "port", port.number),
-            fact("Link", "link", link).shown_as(format!("{gbits} Gb/s ({}X)", port.lanes)),
-            fact("Link speed", "link_speed", port.speed.to_string()),
-            fact("PCIe", "pcie", pcie::json(card.pcie)).shown_as(pcie::details(card.pcie)),
-            fact("NUMA node", "numa_node", card.numa_node),
-            fact("CPU", "cpu", cpu::processor()),
-            fact("Pinned to CPU", "pinned_cpu", self.arguments.cpu),
-            fact("Clock reading", "clock_ns", clock_ns).in_unit("ns"),
-            fact("Huge pages", "huge_pages", self.arguments.use_hugepages),
+            field("Device", "device", identity(card)).shown_as(label(card)),
+            field("Peer", "peer", peer).shown_as(peer_text),
+            field("Firmware", "firmware", &*card.firmware),
+            field("Port", "port", port.number),
+            field("Link", "link", link).shown_as(format!("{gbits} Gb/s ({}X)", port.lanes)),
+            field("Link speed", "link_speed", port.speed.to_string()),
+            field("PCIe", "pcie", pcie::json(card.pcie)).shown_as(pcie::details(card.pcie)),
+            field("NUMA node", "numa_node", card.numa_node),
+            field("CPU", "cpu", cpu::processor()),
+            field("Pinned to CPU", "pinned_cpu", self.arguments.cpu),
+            field("Clock reading", "clock_ns", clock_ns).in_unit("ns"),
+            field("Huge pages", "huge_pages", self.arguments.use_hugepages),
         ]
     }
 
-    fn settings(&self) -> Vec<Fact> {
+    fn settings(&self) -> Vec<Field> {
         let plan = self.plan;
-        let mgid = plan.group.map(|mgid| mgid.to_string());
+        let mgid = plan.mgid.map(|mgid| mgid.to_string());
         let receives = (plan.test.operation() == Operation::Send || plan.counts_writes())
-            .then_some(plan.receive_depth);
+            .then_some(plan.rx_depth);
         let has_pushed = self.rows.iter().any(|row| row.pushed > 0);
-        let reads = plan.test.fetches().then_some(plan.reads_in_flight);
+        let reads = plan.test.fetches().then_some(plan.out_reads);
         vec![
-            fact("Connection type", "connection", plan.connection.to_string()),
-            fact("Multicast group", "mgid", mgid),
-            fact("Bidirectional", "bidirectional", plan.bidirectional),
-            fact("Mtu", "mtu", plan.mtu.bytes()).in_unit("B"),
-            fact("Service level", "sl", plan.sl),
-            fact("Number of qps", "qps", plan.qps),
-            fact("TX depth", "tx_depth", plan.send_depth),
-            fact("RX depth", "rx_depth", receives),
-            fact("Using SRQ", "srq", plan.srq),
-            fact("Post List", "post_list", plan.post_list),
-            fact("CQ Moderation", "cq_mod", plan.signal_every),
-            fact("Outstand reads", "outstanding_reads", reads),
-            fact("Max inline data", "inline_bytes", plan.inline_bytes).in_unit("B"),
-            fact("BlueFlame", "blueflame", has_pushed),
-            fact("Events", "events", plan.events),
-            fact("Warm-up", "warm_up", plan.warm_up),
+            field("Connection type", "connection", plan.connection.to_string()),
+            field("Multicast group", "mgid", mgid),
+            field("Bidirectional", "bidirectional", plan.bidirectional),
+            field("Mtu", "mtu", plan.mtu.bytes()).in_unit("B"),
+            field("Service level", "sl", plan.sl),
+            field("Number of qps", "qps", plan.qps),
+            field("TX depth", "tx_depth", plan.tx_depth),
+            field("RX depth", "rx_depth", receives),
+            field("Using SRQ", "srq", plan.srq),
+            field("Post List", "post_list", plan.post_list),
+            field("CQ Moderation", "cq_mod", plan.cq_mod),
+            field("Outstand reads", "outstanding_reads", reads),
+            field("Max inline data", "inline_bytes", plan.inline_size).in_unit("B"),
+            field("BlueFlame", "blueflame", has_pushed),
+            field("Events", "events", plan.events),
+            field("Warm-up", "warm_up", plan.warm_up),
         ]
     }
 }

@@ -34,26 +34,29 @@ impl Report<'_> {
             Map::from_iter(cells.map(|cell| (cell.key.into(), cell.value)))
         };
         let results = ("results", self.rows.iter().map(result).collect());
-        let facts = self.facts().into_iter().map(|fact| (fact.key, fact.value));
-        facts.chain([results]).collect()
+        let header = self
+            .header()
+            .into_iter()
+            .map(|field| (field.key, field.value));
+        header.chain([results]).collect()
     }
 
-    /// Each line has all the facts, so that the lines of many runs can be put together.
+    /// Each line repeats the header, so that the lines of many runs can be put together.
     pub fn csv(&self) -> Result<String> {
         let plain = |value: Value| match value {
             Value::Null => String::new(),
             Value::String(text) => text,
             other => other.to_string(),
         };
-        let facts = self.facts().into_iter().map(|fact| match fact.value {
-            Value::Object(_) => (fact.key, fact.text.unwrap_or_default()),
-            value => (fact.key, plain(value)),
+        let header = self.header().into_iter().map(|field| match field.value {
+            Value::Object(_) => (field.key, field.text.unwrap_or_default()),
+            value => (field.key, plain(value)),
         });
-        let (facts, mut lines) = (Vec::from_iter(facts), csv::Writer::from_writer(Vec::new()));
+        let (header, mut lines) = (Vec::from_iter(header), csv::Writer::from_writer(Vec::new()));
         for (index, row) in self.rows.iter().enumerate() {
             let cells = self.cells(row).into_iter();
             let cells = cells.map(|cell| (cell.key, plain(cell.value)));
-            let (keys, values): (Vec<_>, Vec<_>) = cells.chain(facts.clone()).unzip();
+            let (keys, values): (Vec<_>, Vec<_>) = cells.chain(header.clone()).unzip();
             if index == 0 {
                 lines.write_record(keys)?;
             }
@@ -67,8 +70,9 @@ impl Report<'_> {
         let rule = "-".repeat(columns[0].len().max(79) + 1);
         let notice = self.arguments.device.model_notice(self.cards.own.info());
         let mut lines = Vec::from_iter(notice.map(String::from));
-        let facts = self.facts().into_iter();
-        let settings = facts.filter_map(|fact| Some(format!(" {:<16}: {}", fact.name, fact.text?)));
+        let header = self.header().into_iter();
+        let settings =
+            header.filter_map(|field| Some(format!(" {:<16}: {}", field.name, field.text?)));
         for block in [settings.collect(), columns] {
             lines.push(rule.clone());
             lines.extend(block);

@@ -1,50 +1,57 @@
-//! How often a loop looks up from its messages, and how long it has had none.
+//! How often the runner reads the clock and polls the peer, and how long it has been idle.
 
 use std::time::Duration;
 
-/// The clock is read about this often, however long a turn takes.
-const LOOK: Duration = Duration::from_micros(200);
-const MOST_TURNS_PER_LOOK: u32 = 1 << 10;
-/// The peer and the progress bar cost system calls, so they get less while messages flow.
-const BUSY_GLANCE: Duration = Duration::from_millis(100);
-const IDLE_GLANCE: Duration = Duration::from_millis(1);
-/// A longer gap between looks means that this thread was not running, and says nothing of the link.
+/// The clock is read about this often, however long an iteration takes.
+const CLOCK_INTERVAL: Duration = Duration::from_micros(200);
+const MAX_ITERATIONS: u32 = 1 << 10;
+/// Polling the peer and drawing the progress bar cost system calls, so they are rarer while
+/// messages flow.
+const BUSY_POLL_INTERVAL: Duration = Duration::from_millis(100);
+const IDLE_POLL_INTERVAL: Duration = Duration::from_millis(1);
+/// A longer gap between readings means that this thread was not running, and says nothing of the
+/// link.
 const LONGEST_GAP: Duration = Duration::from_millis(20);
 
-pub struct Pace {
-    /// How many to take before the next look at the clock.
-    pub turns: u32,
-    /// How long nothing has moved for.
-    pub quiet: Duration,
-    looked: Duration,
-    glanced: Duration,
+pub struct Pacer {
+    /// The iterations to run before the clock is next read.
+    pub iterations: u32,
+    /// How long there has been no progress for.
+    pub idle: Duration,
+    clock_read: Duration,
+    peer_polled: Duration,
 }
 
-impl Pace {
+impl Pacer {
     pub fn starting(now: Duration) -> Self {
         Self {
-            turns: 1,
-            quiet: Duration::ZERO,
-            looked: now,
-            glanced: now,
+            iterations: 1,
+            idle: Duration::ZERO,
+            clock_read: now,
+            peer_polled: now,
         }
     }
 
-    /// Notes what the last turns took, and says whether a glance is due.
-    pub fn look(&mut self, now: Duration, has_moved: bool) -> bool {
-        let gap = now - std::mem::replace(&mut self.looked, now);
-        self.turns = match gap < LOOK {
-            true => MOST_TURNS_PER_LOOK.min(2 * self.turns),
-            false => 1.max(self.turns / 8),
+    /// Records what the last iterations took, and says whether to poll the peer.
+    pub fn update(&mut self, now: Duration, has_progress: bool) -> bool {
+        let gap = now - std::mem::replace(&mut self.clock_read, now);
+        self.iterations = match gap < CLOCK_INTERVAL {
+            true => MAX_ITERATIONS.min(2 * self.iterations),
+            false => 1.max(self.iterations / 8),
         };
-        self.quiet = match has_moved {
+        self.idle = match has_progress {
             true => Duration::ZERO,
-            false => self.quiet + gap.min(LONGEST_GAP),
+            false => self.idle + gap.min(LONGEST_GAP),
         };
-        let is_busy = self.quiet < IDLE_GLANCE;
-        let is_due = now - self.glanced >= if is_busy { BUSY_GLANCE } else { IDLE_GLANCE };
+        let is_busy = self.idle < IDLE_POLL_INTERVAL;
+        let is_due = now - self.peer_polled
+            >= if is_busy {
+                BUSY_POLL_INTERVAL
+            } else {
+                IDLE_POLL_INTERVAL
+            };
         if is_due {
-            self.glanced = now;
+            self.peer_polled = now;
         }
         is_due
     }

@@ -5,7 +5,7 @@ use anyhow::{Result, ensure};
 use super::Session;
 use crate::bench::Interrupted;
 use crate::bench::kind::Metric;
-use crate::bench::peer::{Peer, Summary};
+use crate::bench::peer::{BwReport, Peer};
 use crate::bench::row::{Bandwidth, Delivery, Figures, Row};
 use crate::bench::traffic::Pass;
 
@@ -14,42 +14,41 @@ impl Session<'_> {
         &mut self,
         warm_up: &Pass,
         pass: &Pass,
-        place: usize,
     ) -> Result<Option<Row>> {
         let (plan, side, bytes) = (self.plan, self.ends[0].side(), pass.bytes);
         if plan.warm_up > 0 {
-            self.play(warm_up, None)?;
+            self.run_pass(warm_up)?;
         }
-        ensure!(!self.watch.heed_signals(), Interrupted);
-        if let Peer::Perftest(rounds) = &mut self.watch.peer {
-            rounds.begin_size(plan)?;
+        ensure!(!self.runner.poll_interrupt(), Interrupted);
+        if let Peer::Perftest(perftest) = &mut self.runner.peer {
+            perftest.begin_size(plan)?;
         }
-        let own = self.play(pass, Some(place))?.remove(0);
+        let own = self.run_pass(pass)?.remove(0);
         let sends = plan.makes_requests(side);
         let receives = plan.counts_arrivals() && plan.makes_requests(side.other());
         ensure!(
-            !receives || own.received > 0 || self.watch.is_halted,
+            !receives || own.received > 0 || self.runner.is_interrupted,
             "no message arrived"
         );
         ensure!(
             own.received <= plan.total(plan.length).unwrap_or(u64::MAX),
             "more messages arrived than -n allows for"
         );
-        let summary = |messages, bandwidth| Summary {
+        let bw_report = |messages, bandwidth| BwReport {
             bytes: bytes.into(),
             messages,
             bandwidth,
         };
-        let out = sends.then(|| summary(own.sent, Bandwidth::sent(&own)));
-        let ours = out.unwrap_or(summary(0, Bandwidth::default()));
-        let told = match &mut self.watch.peer {
-            Peer::Perftest(rounds) if !self.watch.is_halted => {
-                rounds.end_size(plan, &ours, self.unit)?
+        let out = sends.then(|| bw_report(own.sent, Bandwidth::sent(&own)));
+        let ours = out.unwrap_or(bw_report(0, Bandwidth::default()));
+        let reported = match &mut self.runner.peer {
+            Peer::Perftest(perftest) if !self.runner.is_interrupted => {
+                perftest.end_size(plan, &ours, self.unit)?
             }
             _ => None,
         };
-        let back =
-            told.or((own.received > 0).then(|| summary(own.received, Bandwidth::received(&own))));
+        let back = reported
+            .or((own.received > 0).then(|| bw_report(own.received, Bandwidth::received(&own))));
 
         // The server of a one-sided test has only what the client tells it.
         let directions = || out.into_iter().chain(back);
@@ -62,7 +61,9 @@ impl Session<'_> {
         };
         let delivery = match receives {
             true => Delivery {
-                sent: plan.total(plan.length).filter(|_| !self.watch.is_halted),
+                sent: plan
+                    .total(plan.length)
+                    .filter(|_| !self.runner.is_interrupted),
                 received: Some(own.received),
             },
             false => Delivery {

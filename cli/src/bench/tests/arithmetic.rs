@@ -2,7 +2,7 @@
 
 use super::*;
 use crate::bench::row::Bandwidth;
-use crate::bench::traffic::Tally;
+use crate::bench::traffic::Stats;
 
 /// What the specification adds to each packet: LRH, BTH, ICRC and VCRC.
 const PACKET_OVERHEAD: f64 = 8.0 + 12.0 + 4.0 + 2.0;
@@ -40,12 +40,12 @@ fn bandwidth_is_the_rate_of_the_link() -> Result<()> {
 #[test]
 fn a_receiver_times_the_gaps_between_arrivals() {
     let rate = |received| {
-        let tally = Tally {
+        let stats = Stats {
             received,
             receiving: Duration::from_secs(7)..Duration::from_secs(7 + 2 * (received - 1)),
-            ..Tally::default()
+            ..Stats::default()
         };
-        Bandwidth::received(&tally).average
+        Bandwidth::received(&stats).average
     };
     assert_eq!([1, 2, 5].map(rate), [None, Some(0.5), Some(0.5)]);
 }
@@ -93,7 +93,7 @@ fn totals_hold_for_a_week() -> Result<()> {
     const WEEK: u32 = 7 * 24 * 3600;
     // The loop itself, with a week passing in 30 ms of the link's.
     let run = Run::of(&format!("write-bw -D {WEEK} -t 2 --warm-up 0"))?;
-    let result = run.on_link("rate=8Gb/s")?.hurried(20_000_000).go()?;
+    let result = run.on_link("rate=8Gb/s")?.sped_up(20_000_000).go()?;
     let payload = 8.0 * 4096.0 / (4096.0 + PACKET_OVERHEAD);
     assert_near(&result, "gbit_per_s", payload / 20e6, 0.01);
     let iterations = payload * 1e9 / 8.0 / 65536.0 * 0.03024;
@@ -103,10 +103,10 @@ fn totals_hold_for_a_week() -> Result<()> {
     // The counts of a week at 56 Gb/s, whose bits are past what a float holds exactly.
     let run = Run::of(&format!("write-bw -s 64 -D {WEEK}"))?;
     let sent = u64::from(WEEK) * 109_375_000;
-    let mut tallies = <[Tally; 2]>::default();
-    tallies[0].sent = sent;
-    tallies[0].sending.end = Duration::from_secs(WEEK.into());
-    let result = run.result(Vec::from_iter(Row::of(&run.plan, 64, tallies)));
+    let mut stats = <[Stats; 2]>::default();
+    stats[0].sent = sent;
+    stats[0].sending.end = Duration::from_secs(WEEK.into());
+    let result = run.result(Vec::from_iter(Row::of(&run.plan, 64, stats)));
     assert_eq!(result["iterations"], sent);
     assert_near(&result, "gbit_per_s", 56.0, 1e-12);
     assert_near(&result, "mpps", 109.375, 1e-12);

@@ -8,18 +8,18 @@ use uhca::{Batch, Request, Span};
 
 use super::*;
 use crate::bench::end::Message;
-use crate::bench::end::qp_type::{Posted, Route};
+use crate::bench::end::qp_type::{Posted, Target};
 use crate::bench::end::verb::Verb;
 
 /// The verb `V`, on a card that moves a QP's first message's bytes for every message.
 struct Stuck<V>(PhantomData<V>);
 
 thread_local! {
-    static FIRST: RefCell<HashMap<*const Route<Rc>, (Span, u64)>> = RefCell::default();
+    static FIRST: RefCell<HashMap<*const Target<Rc>, (Span, u64)>> = RefCell::default();
 }
 
 impl<V: Verb<Rc>> Verb<Rc> for Stuck<V> {
-    fn stage(batch: &mut Batch, to: &Route<Rc>, message: &Message, request: Request) -> Posted {
+    fn post(batch: &mut Batch, to: &Target<Rc>, message: &Message, request: Request) -> Posted {
         let (local, offset) = FIRST
             .with_borrow_mut(|first| *first.entry(to).or_insert((message.local, message.offset)));
         let first = Message {
@@ -27,7 +27,7 @@ impl<V: Verb<Rc>> Verb<Rc> for Stuck<V> {
             offset,
             inline: None,
         };
-        V::stage(batch, to, &first, request)
+        V::post(batch, to, &first, request)
     }
 }
 
@@ -35,7 +35,7 @@ impl<V: Verb<Rc>> Verb<Rc> for Stuck<V> {
 struct Twice;
 
 impl Verb<Rc> for Twice {
-    fn stage(batch: &mut Batch, to: &Route<Rc>, message: &Message, request: Request) -> Posted {
+    fn post(batch: &mut Batch, to: &Target<Rc>, message: &Message, request: Request) -> Posted {
         batch.fetch_add(message.local, to.memory, 2, request)
     }
 }

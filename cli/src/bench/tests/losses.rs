@@ -11,7 +11,7 @@ fn losses_are_those_of_the_link() -> Result<()> {
         "send-lat -c UD",
     ] {
         let run = Run::of(&format!("{test} -s 8 -n 200 --warm-up 0"))?;
-        let run = run.on_link("drop=10%")?.hurried(1000);
+        let run = run.on_link("drop=10%")?.sped_up(1000);
         let result = run.go()?;
         let [sent, received, lost] =
             ["sent", "received", "lost"].map(|key| result[key].as_u64().unwrap());
@@ -31,7 +31,7 @@ fn losses_are_those_of_the_link() -> Result<()> {
 fn a_lost_write_is_not_blamed_on_the_card() -> Result<()> {
     // Of 256 packets one is all but sure to be lost.
     let run = Run::of("write-bw -c UC -m 256 -n 2 --warm-up 0")?.on_link("drop=5%")?;
-    assert_fails(run.hurried(1000).go(), "which never resend");
+    assert_fails(run.sped_up(1000).go(), "which never resend");
     Ok(())
 }
 
@@ -41,7 +41,7 @@ fn a_late_answer_is_not_taken_for_the_next() -> Result<()> {
         // By the benchmark's clock an answer takes 600 ms, and the next message goes before that.
         let run = Run::of(&format!("{test} -n 8 --warm-up 0"))?;
         assert_fails(
-            run.on_link("delay=300us")?.hurried(1000).go(),
+            run.on_link("delay=300us")?.sped_up(1000).go(),
             "no message was answered",
         );
     }
@@ -62,7 +62,7 @@ fn a_dead_link_gives_its_cause_and_no_figure() -> Result<()> {
         ("write-bw -u 0 --wait 2", "nothing happened for 2s"),
     ] {
         let run = Run::of(&format!("{test} -s 8 -n 30"))?;
-        assert_fails(run.on_link("drop=100%")?.hurried(1000).go(), phrase);
+        assert_fails(run.on_link("drop=100%")?.sped_up(1000).go(), phrase);
     }
     Ok(())
 }

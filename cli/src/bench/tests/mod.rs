@@ -49,7 +49,7 @@ impl Run {
     }
 
     /// The benchmark's clock runs this many times as fast as the fabric's.
-    fn hurried(self, speed: u32) -> Self {
+    fn sped_up(self, speed: u32) -> Self {
         let clock = Clock::Model(self.fabric.clone(), speed);
         Self { clock, ..self }
     }
@@ -63,9 +63,9 @@ impl Run {
     }
 
     fn rows(&self, opener: Opener) -> Result<Vec<Row>> {
-        let watch = &mut Watch::new(Peer::Here, Signals::default(), true, 1)?;
+        let runner = &mut Runner::new(Peer::Local, Signals::default(), true, 1)?;
         let (arguments, cards, plan) = (&self.arguments, &self.cards, &self.plan);
-        Ok(measure(arguments, cards, plan, opener, &self.clock, watch)?.0)
+        Ok(measure(arguments, cards, plan, opener, &self.clock, runner)?.0)
     }
 
     /// The first row, as `--json` gives it.
@@ -78,7 +78,7 @@ impl Run {
             arguments: &self.arguments,
             cards: &self.cards,
             plan: &self.plan,
-            peer: &Peer::Here,
+            peer: &Peer::Local,
             clock_cost: Duration::ZERO,
             rows,
             interrupted: false,

@@ -6,7 +6,7 @@ use uhca::{Batch, Request};
 
 use super::*;
 use crate::bench::end::Message;
-use crate::bench::end::qp_type::{Posted, Route};
+use crate::bench::end::qp_type::{Posted, Target};
 use crate::bench::end::verb::Verb;
 
 #[test]
@@ -35,7 +35,8 @@ fn the_report_says_whether_requests_were_pushed() -> Result<()> {
     for (words, pushed) in [
         ("write-bw", 50),
         ("send-lat", 100),
-        // A list is rung for, as is a request that is too long, and only eight QPs have a register.
+        // A list takes a doorbell, as does a request that is too long, and only eight QPs have a
+        // BlueFlame register.
         ("write-bw -l 2", 0),
         ("send-lat -s 512 -I 512", 0),
         ("write-bw -q 10", 400),
@@ -56,9 +57,9 @@ thread_local! {
 struct Counted;
 
 impl Verb<Rc> for Counted {
-    fn stage(batch: &mut Batch, to: &Route<Rc>, message: &Message, request: Request) -> Posted {
+    fn post(batch: &mut Batch, to: &Target<Rc>, message: &Message, request: Request) -> Posted {
         SIGNALLED.set(SIGNALLED.get() + u64::from(request == request.signalled(true)));
-        Read::stage(batch, to, message, request)
+        Read::post(batch, to, message, request)
     }
 }
 

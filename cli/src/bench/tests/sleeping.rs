@@ -7,7 +7,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use uhca::{Qp, QpOptions};
 
 use super::*;
-use crate::bench::end::Queues;
+use crate::bench::end::Cqs;
 
 fn is_readable(file: BorrowedFd) -> bool {
     let mut files = [PollFd::new(&file, PollFlags::IN)];
@@ -21,13 +21,13 @@ fn no_end_sleeps_on_a_completion() -> Result<()> {
     for card in ["sinai", "connectx3"] {
         for fabric in [Fabric::stepped(), Fabric::stepped().with_seed(1)] {
             let (card, mut random) = (fabric.open(card)?, Rng::with_seed(1));
-            let mut queues = Queues::new(&plan, &card)?;
+            let mut cqs = Cqs::new(&plan, &card)?;
             let (pd, options) = (card.create_pd()?, QpOptions::default());
-            let mut qp: Qp = pd.create_qp(&queues.sends, &queues.receives, &options)?;
+            let mut qp: Qp = pd.create_qp(&cqs.send_cq, &cqs.recv_cq, &options)?;
             qp.connect(&qp.endpoint()?)?;
             for round in 0..rounds {
                 if random.bool() {
-                    queues.arm();
+                    cqs.arm();
                 }
                 qp.post_receive((), round)?;
                 let mut batch = qp.batch();
@@ -36,11 +36,11 @@ fn no_end_sleeps_on_a_completion() -> Result<()> {
                 let mut awaited = 2;
                 while awaited > 0 {
                     fabric.run_for(Duration::from_micros(random.u64(..100)));
-                    if let Some(file) = queues.arm() {
+                    if let Some(file) = cqs.arm() {
                         fabric.run_for(Duration::from_millis(1));
                         assert!(is_readable(file), "round {round}");
                     }
-                    while queues.poll_send()?.is_some() || queues.poll_receive()?.is_some() {
+                    while cqs.poll_send()?.is_some() || cqs.poll_receive()?.is_some() {
                         awaited -= 1;
                     }
                 }

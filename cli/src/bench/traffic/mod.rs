@@ -1,4 +1,4 @@
-//! What the loops have in common. None of them waits, so that one thread can run two ends.
+//! The loops that post and poll. None of them blocks, so that one thread can run two ends.
 
 mod ping_pong;
 mod round_trips;
@@ -12,14 +12,14 @@ use std::time::Duration;
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-pub use ping_pong::Rally;
+pub use ping_pong::PingPong;
 pub use round_trips::RoundTrips;
 pub use samples::Latency;
 pub use stream::Stream;
 pub use timeline::rate;
 
 use super::clock::Clock;
-use super::end::Queues;
+use super::end::Cqs;
 use super::kind::Side;
 use super::plan::{Length, Plan};
 
@@ -30,6 +30,8 @@ pub struct Pass<'a> {
     pub clock: &'a Clock,
     pub bytes: u32,
     pub length: Length,
+    /// For the timed pass of a size, that size's index in the plan.
+    pub timed: Option<usize>,
 }
 
 impl Pass<'_> {
@@ -39,6 +41,7 @@ impl Pass<'_> {
         Self {
             bytes: 0,
             length: Length::Messages(1),
+            timed: None,
             ..self
         }
     }
@@ -68,26 +71,27 @@ fn cut_short(left: u64) -> u64 {
 
 /// One end's part in a pass.
 pub trait Traffic {
-    /// Does a bounded amount of what can be done now, and says whether there was any.
-    fn turn(&mut self) -> Result<bool>;
-    /// Whether it has requests to make or to see through, even if no more messages come.
+    /// Posts and polls a bounded amount, and says whether there was any progress.
+    fn progress(&mut self) -> Result<bool>;
+    /// Whether there are requests to post or to complete, even if no more messages come.
     fn is_sending(&self) -> bool;
     /// The requests that have completed.
     fn sent(&self) -> u64;
     fn received(&self) -> u64;
-    /// Has it end as soon as it can.
+    /// Ends the pass as soon as it can be.
     fn stop(&mut self);
-    /// Has it take what it waits for as lost.
+    /// Takes whatever is awaited as lost.
     fn give_up(&mut self) -> Result<()> {
         Ok(())
     }
-    fn queues(&mut self) -> &mut Queues;
-    fn tally(&self) -> Tally;
+    fn cqs(&mut self) -> &mut Cqs;
+    fn stats(&self) -> Stats;
 }
 
-/// What one end saw of a pass, by its own clock.
+/// What one end saw of a pass, by its own clock. Two `uhca` ends exchange it under these field
+/// names.
 #[derive(Default, Serialize, Deserialize)]
-pub struct Tally {
+pub struct Stats {
     pub sent: u64,
     /// From the first post to the last completion.
     pub sending: Range<Duration>,

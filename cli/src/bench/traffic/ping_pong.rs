@@ -6,103 +6,103 @@ use anyhow::{Result, ensure};
 use uhca::Request;
 
 use super::samples::Samples;
-use super::{Pass, Tally, Traffic};
+use super::{Pass, Stats, Traffic};
 use crate::bench::end::verb::Verb;
-use crate::bench::end::{End, Message, Pattern, Queues, Wire};
+use crate::bench::end::{Cqs, End, Message, Pattern, QpType};
 use crate::bench::kind::Test;
 
 /// A link that loses this many in a row is taken to be dead.
-const MOST_UNANSWERED: u32 = 20;
+const MAX_UNANSWERED: u32 = 20;
 
 /// What an answer repeats of its message, so that a late one is not taken for the next.
 ///
 /// A write gives its target no completion, so as in perftest its last byte is watched, and holds
 /// its number. A send has none until one was lost, and then has its number as an immediate.
-type Label = Option<u32>;
+type Tag = Option<u32>;
 
-/// The leader sends, the other end answers, and the time is halved.
-pub struct Rally<'a, T: Wire, V> {
+/// The initiator sends, the other end answers, and the time is halved.
+pub struct PingPong<'a, T: QpType, V> {
     end: &'a mut End<T>,
     pass: &'a Pass<'a>,
     messages: [Message; 2],
-    leads: bool,
-    /// The messages that the leader has yet to begin.
+    is_initiator: bool,
+    /// The messages that the initiator has yet to begin.
     left: u64,
     /// What is to be sent now.
-    due: Option<Label>,
-    /// The answer that the leader waits for.
-    awaited: Option<Label>,
+    due: Option<Tag>,
+    /// The answer that the initiator waits for.
+    awaited: Option<Tag>,
     posted: u64,
     completed: u64,
     received: u64,
     /// For writes: the last byte, as it was last seen.
-    watched: Option<u8>,
-    /// The byte of the pattern that an even write's label replaces. Odd ones carry it.
-    covered: u8,
+    last_byte: Option<u8>,
+    /// The byte of the pattern that an even write's tag replaces. Odd ones carry it.
+    replaced_byte: u8,
     has_lost: bool,
     unanswered: u32,
     samples: Samples,
     verb: PhantomData<V>,
 }
 
-impl<'a, T: Wire, V: Verb<T>> Rally<'a, T, V> {
+impl<'a, T: QpType, V: Verb<T>> PingPong<'a, T, V> {
     pub fn new(end: &'a mut End<T>, pass: &'a Pass<'a>) -> Result<Self> {
-        let (plan, side) = (pass.plan, end.site.side);
-        let leads = side == plan.leader();
-        let mut rally = Self {
+        let (plan, side) = (pass.plan, end.shared.side);
+        let is_initiator = side == plan.initiator();
+        let mut ping_pong = Self {
             messages: end.memory.messages(plan, pass.bytes)?,
             end,
             pass,
-            leads,
-            left: if leads { pass.quota(side) } else { 0 },
+            is_initiator,
+            left: if is_initiator { pass.quota(side) } else { 0 },
             due: None,
             awaited: None,
             posted: 0,
             completed: 0,
             received: 0,
-            watched: (plan.test == Test::WriteLat).then_some(0),
-            covered: Pattern::of(pass.bytes).last_byte_of(0),
+            last_byte: (plan.test == Test::WriteLat).then_some(0),
+            replaced_byte: Pattern::of(pass.bytes).last_byte_of(0),
             has_lost: false,
             unanswered: 0,
             samples: Samples::new()?,
             verb: PhantomData,
         };
-        rally.begin_next();
-        Ok(rally)
+        ping_pong.begin_next();
+        Ok(ping_pong)
     }
 
     #[inline(always)]
     fn begin_next(&mut self) {
         let number = self.posted + 1;
-        let label = match self.watched {
+        let tag = match self.last_byte {
             Some(_) => Some((number as u8).into()),
             None => self.has_lost.then_some(number as u32),
         };
-        self.due = (self.left > 0).then_some(label);
+        self.due = (self.left > 0).then_some(tag);
         (self.awaited, self.left) = (self.due, self.left.saturating_sub(1));
     }
 
     #[inline(always)]
-    fn arrival(&mut self) -> Result<Option<Label>> {
-        let Some(watched) = &mut self.watched else {
+    fn arrival(&mut self) -> Result<Option<Tag>> {
+        let Some(last_byte) = &mut self.last_byte else {
             let done = self.end.receive(self.pass.bytes)?;
             return Ok(done.map(|done| done.immediate));
         };
         let (memory, mut last) = (&self.end.memory, [0]);
-        (memory.region).read(memory.landing + self.pass.bytes as usize - 1, &mut last)?;
-        Ok((std::mem::replace(watched, last[0]) != last[0]).then_some(Some(last[0].into())))
+        (memory.region).read(memory.recv_offset + self.pass.bytes as usize - 1, &mut last)?;
+        Ok((std::mem::replace(last_byte, last[0]) != last[0]).then_some(Some(last[0].into())))
     }
 
     #[inline(always)]
-    fn take(&mut self, label: Label) {
+    fn on_arrival(&mut self, tag: Tag) {
         self.received += 1;
-        if !self.leads {
-            self.due = Some(label);
+        if !self.is_initiator {
+            self.due = Some(tag);
             // Another `uhca` shares its figures.
             if self.pass.plan.against_perftest {
                 self.samples.lap(self.pass.clock);
             }
-        } else if self.awaited == Some(label) {
+        } else if self.awaited == Some(tag) {
             self.samples.lap(self.pass.clock);
             self.unanswered = 0;
             self.begin_next();
@@ -112,8 +112,8 @@ impl<'a, T: Wire, V: Verb<T>> Rally<'a, T, V> {
     /// Sends what is due, if the queue has room.
     #[inline(always)]
     fn send(&mut self) -> Result<bool> {
-        let depth = u64::from(self.pass.plan.send_depth);
-        let Some(label) = self.due else {
+        let depth = u64::from(self.pass.plan.tx_depth);
+        let Some(tag) = self.due else {
             return Ok(false);
         };
         if self.posted - self.completed == depth && !self.complete()? {
@@ -121,14 +121,14 @@ impl<'a, T: Wire, V: Verb<T>> Rally<'a, T, V> {
         }
         // perftest calibrates its clock before it first answers, so that round trip is left out.
         let is_first = self.posted == 0 && !self.pass.plan.against_perftest;
-        if self.leads && (is_first || self.unanswered > 0) {
+        if self.is_initiator && (is_first || self.unanswered > 0) {
             self.samples.begin(self.pass.clock);
         }
         (self.posted, self.due) = (self.posted + 1, None);
         let mut request = Request::new(0);
-        match (label, self.watched) {
-            (Some(label), Some(_)) => self.mark(label as u8)?,
-            (Some(label), None) => request = request.immediate(label),
+        match (tag, self.last_byte) {
+            (Some(tag), Some(_)) => self.write_tag(tag as u8)?,
+            (Some(tag), None) => request = request.immediate(tag),
             (None, _) => {}
         }
         self.end
@@ -136,16 +136,16 @@ impl<'a, T: Wire, V: Verb<T>> Rally<'a, T, V> {
         Ok(true)
     }
 
-    /// Puts the label in the last byte of the write that is about to be posted.
+    /// Puts the tag in the last byte of the write that is about to be posted.
     #[inline(always)]
-    fn mark(&mut self, label: u8) -> Result<()> {
+    fn write_tag(&mut self, tag: u8) -> Result<()> {
         let last = self.pass.bytes as usize - 1;
         match &mut self.messages[self.posted as usize % 2].inline {
-            Some(bytes) => bytes[last] = label,
+            Some(bytes) => bytes[last] = tag,
             None => {
                 let region = &self.end.memory.region;
-                region.write(last, &[self.covered])?;
-                region.write(Pattern::start_of(self.posted) + last, &[label])?;
+                region.write(last, &[self.replaced_byte])?;
+                region.write(Pattern::start_of(self.posted) + last, &[tag])?;
             }
         }
         Ok(())
@@ -153,29 +153,29 @@ impl<'a, T: Wire, V: Verb<T>> Rally<'a, T, V> {
 
     #[inline(always)]
     fn complete(&mut self) -> Result<bool> {
-        let completed = self.end.queues.poll_send()?.is_some();
+        let completed = self.end.cqs.poll_send()?.is_some();
         self.completed += u64::from(completed);
         Ok(completed)
     }
 }
 
-impl<T: Wire, V: Verb<T>> Traffic for Rally<'_, T, V> {
-    fn turn(&mut self) -> Result<bool> {
+impl<T: QpType, V: Verb<T>> Traffic for PingPong<'_, T, V> {
+    fn progress(&mut self) -> Result<bool> {
         let arrival = if self.due.is_none() {
             self.arrival()?
         } else {
             None
         };
-        if let Some(label) = arrival {
-            self.take(label);
+        if let Some(tag) = arrival {
+            self.on_arrival(tag);
         }
         let sent = self.send()?;
         // The rest is done while the message is on its way.
-        if arrival.is_some() && self.watched.is_none() {
+        if arrival.is_some() && self.last_byte.is_none() {
             self.end.post_receive(0)?;
         }
-        // A watcher of memory polls even so: only that tells of a card's failure, and moves a model.
-        let polls = self.posted > self.completed || self.watched.is_some();
+        // `write-lat` polls even so: only that tells of a card's failure, and moves a model.
+        let polls = self.posted > self.completed || self.last_byte.is_some();
         Ok(arrival.is_some() || sent || (polls && self.complete()?))
     }
 
@@ -199,8 +199,8 @@ impl<T: Wire, V: Verb<T>> Traffic for Rally<'_, T, V> {
         if self.awaited.is_some() && self.due.is_none() {
             (self.has_lost, self.unanswered) = (true, self.unanswered + 1);
             ensure!(
-                self.unanswered < MOST_UNANSWERED,
-                "{MOST_UNANSWERED} messages in a row got no answer; check that the ports are on \
+                self.unanswered < MAX_UNANSWERED,
+                "{MAX_UNANSWERED} messages in a row got no answer; check that the ports are on \
                  one subnet, and that it carries packets"
             );
             self.begin_next();
@@ -208,16 +208,16 @@ impl<T: Wire, V: Verb<T>> Traffic for Rally<'_, T, V> {
         Ok(())
     }
 
-    fn queues(&mut self) -> &mut Queues {
-        &mut self.end.queues
+    fn cqs(&mut self) -> &mut Cqs {
+        &mut self.end.cqs
     }
 
-    fn tally(&self) -> Tally {
-        Tally {
+    fn stats(&self) -> Stats {
+        Stats {
             sent: self.completed,
             received: self.received,
             latency: self.samples.per_leg(2),
-            ..Tally::default()
+            ..Stats::default()
         }
     }
 }

@@ -5,16 +5,16 @@ use std::marker::PhantomData;
 use anyhow::Result;
 
 use super::samples::Samples;
-use super::{Pass, Tally, Traffic, cut_short};
+use super::{Pass, Stats, Traffic, cut_short};
 use crate::bench::end::verb::Verb;
-use crate::bench::end::{End, Message, Queues, Wire};
+use crate::bench::end::{Cqs, End, Message, QpType};
 
 /// A sample runs from one completion to the next.
-pub struct RoundTrips<'a, T: Wire, V> {
+pub struct RoundTrips<'a, T: QpType, V> {
     end: &'a mut End<T>,
     pass: &'a Pass<'a>,
     messages: [Message; 2],
-    /// Also the next message's number.
+    /// The requests yet to post. It is also the next message's number.
     left: u64,
     is_waiting: bool,
     completed: u64,
@@ -22,11 +22,11 @@ pub struct RoundTrips<'a, T: Wire, V> {
     verb: PhantomData<V>,
 }
 
-impl<'a, T: Wire, V: Verb<T>> RoundTrips<'a, T, V> {
+impl<'a, T: QpType, V: Verb<T>> RoundTrips<'a, T, V> {
     pub fn new(end: &'a mut End<T>, pass: &'a Pass<'a>) -> Result<Self> {
         Ok(Self {
             messages: end.memory.messages(pass.plan, pass.bytes)?,
-            left: pass.quota(end.site.side),
+            left: pass.quota(end.shared.side),
             end,
             pass,
             is_waiting: false,
@@ -37,8 +37,8 @@ impl<'a, T: Wire, V: Verb<T>> RoundTrips<'a, T, V> {
     }
 }
 
-impl<T: Wire, V: Verb<T>> Traffic for RoundTrips<'_, T, V> {
-    fn turn(&mut self) -> Result<bool> {
+impl<T: QpType, V: Verb<T>> Traffic for RoundTrips<'_, T, V> {
+    fn progress(&mut self) -> Result<bool> {
         if !self.is_waiting && self.left > 0 {
             if self.completed == 0 {
                 self.samples.begin(self.pass.clock);
@@ -47,7 +47,7 @@ impl<T: Wire, V: Verb<T>> Traffic for RoundTrips<'_, T, V> {
                 .post_one::<V>(&self.messages[self.left as usize % 2], 0.into())?;
             (self.left, self.is_waiting) = (self.left - 1, true);
         }
-        let completed = self.is_waiting && self.end.queues.poll_send()?.is_some();
+        let completed = self.is_waiting && self.end.cqs.poll_send()?.is_some();
         if completed {
             self.samples.lap(self.pass.clock);
             (self.completed, self.is_waiting) = (self.completed + 1, false);
@@ -71,15 +71,15 @@ impl<T: Wire, V: Verb<T>> Traffic for RoundTrips<'_, T, V> {
         self.left = cut_short(self.left);
     }
 
-    fn queues(&mut self) -> &mut Queues {
-        &mut self.end.queues
+    fn cqs(&mut self) -> &mut Cqs {
+        &mut self.end.cqs
     }
 
-    fn tally(&self) -> Tally {
-        Tally {
+    fn stats(&self) -> Stats {
+        Stats {
             sent: self.completed,
             latency: self.samples.per_leg(1),
-            ..Tally::default()
+            ..Stats::default()
         }
     }
 }

@@ -29,8 +29,8 @@ pub struct Latency {
     pub curve: Vec<(f64, f64)>,
 }
 
-/// In nanoseconds, in memory that does not grow with their number. Each begins where the last
-/// ended, as in perftest, so nothing that the host does goes untimed.
+/// A histogram of round trips in nanoseconds, whose memory does not grow with their number. Each
+/// begins where the last ended, as in perftest, so nothing that the host does goes untimed.
 pub struct Samples {
     histogram: Histogram<u64>,
     total: Duration,

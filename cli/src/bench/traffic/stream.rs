@@ -9,14 +9,15 @@ use anyhow::Result;
 use uhca::Request;
 
 use super::timeline::Timeline;
-use super::{Pass, Tally, Traffic, cut_short};
+use super::{Pass, Stats, Traffic, cut_short};
 use crate::bench::end::verb::Verb;
-use crate::bench::end::{End, Message, Queues, Wire};
+use crate::bench::end::{Cqs, End, Message, QpType};
 
-/// How far one QP has come.
+/// The state of one QP's send queue.
 #[derive(Clone, Copy)]
-struct Lane {
-    /// Also the next message's number, so that every QP ends on the same message, even if stopped.
+struct SendQueue {
+    /// The requests yet to post. It is also the next message's number, so that every QP ends on the
+    /// same message, even if stopped.
     left: u64,
     room: u32,
     /// The requests since the last signalled one.
@@ -24,51 +25,51 @@ struct Lane {
     is_ready: bool,
 }
 
-pub struct Stream<'a, T: Wire, V> {
+pub struct Stream<'a, T: QpType, V> {
     end: &'a mut End<T>,
     pass: &'a Pass<'a>,
     messages: [Message; 2],
     has_immediates: bool,
-    lanes: Vec<Lane>,
-    /// The lanes that may have room, so that no turn looks at the others.
+    sqs: Vec<SendQueue>,
+    /// The send queues that may have room, so that the others are not looked at.
     ready: VecDeque<usize>,
     posted: u64,
     completed: u64,
     /// The completions that are to come.
     awaited: usize,
     timeline: Timeline,
-    /// The most messages that a turn takes.
-    intake: u32,
+    /// The most receives that one call of `progress` polls for.
+    recv_budget: u32,
     received: u64,
     /// From the first message to the last.
     arrivals: Range<Duration>,
     verb: PhantomData<V>,
 }
 
-impl<'a, T: Wire, V: Verb<T>> Stream<'a, T, V> {
+impl<'a, T: QpType, V: Verb<T>> Stream<'a, T, V> {
     pub fn new(end: &'a mut End<T>, pass: &'a Pass<'a>) -> Result<Self> {
-        let (plan, side) = (pass.plan, end.site.side);
-        let lane = Lane {
+        let (plan, side) = (pass.plan, end.shared.side);
+        let sq = SendQueue {
             left: pass.quota(side),
-            room: plan.send_depth,
+            room: plan.tx_depth,
             unsignalled: 0,
             is_ready: true,
         };
-        let lanes = vec![lane; if lane.left > 0 { end.qps.len() } else { 0 }];
+        let sqs = vec![sq; if sq.left > 0 { end.qps.len() } else { 0 }];
         let receives = pass.counts_arrivals() && plan.makes_requests(side.other());
         Ok(Self {
             messages: end.memory.messages(plan, pass.bytes)?,
             has_immediates: plan.counts_writes(),
             end,
             pass,
-            ready: (0..lanes.len()).collect(),
-            lanes,
+            ready: (0..sqs.len()).collect(),
+            sqs,
             posted: 0,
             completed: 0,
             awaited: 0,
             timeline: Timeline::new(plan.has_peak),
-            intake: if receives {
-                plan.send_depth.max(plan.receive_depth)
+            recv_budget: if receives {
+                plan.tx_depth.max(plan.rx_depth)
             } else {
                 0
             },
@@ -78,58 +79,59 @@ impl<'a, T: Wire, V: Verb<T>> Stream<'a, T, V> {
         })
     }
 
-    /// Fills the next QP that has room. A request's id says which, and how many it stands for.
+    /// Fills the next QP that has room. A `wr_id` holds the QP's index, and the requests that its
+    /// completion stands for.
     #[inline(always)]
     fn post(&mut self) -> Result<()> {
         let Some(index) = self.ready.pop_front() else {
             return Ok(());
         };
-        let (plan, mut lane) = (self.pass.plan, self.lanes[index]);
-        let (qp, route) = (&mut self.end.qps[index], &self.end.routes[index]);
+        let (plan, mut sq) = (self.pass.plan, self.sqs[index]);
+        let (qp, target) = (&mut self.end.qps[index], &self.end.targets[index]);
         self.timeline.posting(self.posted, self.pass.clock);
         loop {
-            let list = lane.left.min(plan.post_list.into()) as u32;
-            if list == 0 || list > lane.room {
+            let list = sq.left.min(plan.post_list.into()) as u32;
+            if list == 0 || list > sq.room {
                 break;
             }
             let mut batch = qp.batch();
             for _ in 0..list {
-                lane.unsignalled += 1;
-                let signalled = lane.unsignalled == plan.signal_every || lane.left == 1;
-                let id = (index as u64) << u32::BITS | u64::from(lane.unsignalled);
-                let message = &self.messages[lane.left as usize % 2];
+                sq.unsignalled += 1;
+                let signalled = sq.unsignalled == plan.cq_mod || sq.left == 1;
+                let id = (index as u64) << u32::BITS | u64::from(sq.unsignalled);
+                let message = &self.messages[sq.left as usize % 2];
                 let mut request = Request::new(id).signalled(signalled);
                 if self.has_immediates {
                     request = request.immediate(0);
                 }
-                V::stage(&mut batch, route, message, request)?;
-                lane.left -= 1;
+                V::post(&mut batch, target, message, request)?;
+                sq.left -= 1;
                 if signalled {
-                    lane.unsignalled = 0;
+                    sq.unsignalled = 0;
                     self.awaited += 1;
                 }
             }
             batch.submit();
-            lane.room -= list;
+            sq.room -= list;
             self.posted += u64::from(list);
         }
-        self.lanes[index] = Lane {
+        self.sqs[index] = SendQueue {
             is_ready: false,
-            ..lane
+            ..sq
         };
         Ok(())
     }
 
     #[inline(always)]
     fn complete(&mut self) -> Result<()> {
-        let count = self.end.queues.poll_sends(
+        let count = self.end.cqs.poll_sends(
             self.awaited,
             #[inline(always)]
             |id| {
                 let (index, requests) = ((id >> u32::BITS) as usize, id as u32);
-                let lane = &mut self.lanes[index];
-                lane.room += requests;
-                if lane.left > 0 && !std::mem::replace(&mut lane.is_ready, true) {
+                let sq = &mut self.sqs[index];
+                sq.room += requests;
+                if sq.left > 0 && !std::mem::replace(&mut sq.is_ready, true) {
                     self.ready.push_back(index);
                 }
                 self.completed += u64::from(requests);
@@ -145,7 +147,7 @@ impl<'a, T: Wire, V: Verb<T>> Stream<'a, T, V> {
     #[inline(always)]
     fn receive(&mut self) -> Result<()> {
         let before = self.received;
-        for _ in 0..self.intake {
+        for _ in 0..self.recv_budget {
             let Some(done) = self.end.receive(self.pass.bytes)? else {
                 break;
             };
@@ -162,8 +164,8 @@ impl<'a, T: Wire, V: Verb<T>> Stream<'a, T, V> {
     }
 }
 
-impl<T: Wire, V: Verb<T>> Traffic for Stream<'_, T, V> {
-    fn turn(&mut self) -> Result<bool> {
+impl<T: QpType, V: Verb<T>> Traffic for Stream<'_, T, V> {
+    fn progress(&mut self) -> Result<bool> {
         let before = (self.posted, self.completed, self.received);
         self.post()?;
         self.complete()?;
@@ -184,8 +186,8 @@ impl<T: Wire, V: Verb<T>> Traffic for Stream<'_, T, V> {
     }
 
     fn stop(&mut self) {
-        for lane in &mut self.lanes {
-            lane.left = cut_short(lane.left);
+        for sq in &mut self.sqs {
+            sq.left = cut_short(sq.left);
         }
         // This is the end if no more complete.
         if self.is_sending() {
@@ -193,7 +195,7 @@ impl<T: Wire, V: Verb<T>> Traffic for Stream<'_, T, V> {
         }
     }
 
-    /// When its time is up, perftest posts no more receives for the sends that are under way.
+    /// At the end of `-D`, perftest posts no more receives for the sends that are outstanding.
     fn give_up(&mut self) -> Result<()> {
         let plan = self.pass.plan;
         if plan.against_perftest && plan.counts_arrivals() && self.completed > 0 {
@@ -203,18 +205,18 @@ impl<T: Wire, V: Verb<T>> Traffic for Stream<'_, T, V> {
         Ok(())
     }
 
-    fn queues(&mut self) -> &mut Queues {
-        &mut self.end.queues
+    fn cqs(&mut self) -> &mut Cqs {
+        &mut self.end.cqs
     }
 
-    fn tally(&self) -> Tally {
-        Tally {
+    fn stats(&self) -> Stats {
+        Stats {
             sent: self.completed,
             sending: self.timeline.span(),
             peak: self.timeline.peak(),
             received: self.received,
             receiving: self.arrivals.clone(),
-            ..Tally::default()
+            ..Stats::default()
         }
     }
 }

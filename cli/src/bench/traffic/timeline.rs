@@ -17,7 +17,7 @@ enum Mark {
     Completed(u64),
 }
 
-/// Without the peak it reads the clock only at the ends.
+/// The times of posts and completions. Without the peak, only the first and last are taken.
 pub struct Timeline {
     has_peak: bool,
     marks: Vec<(Mark, Duration)>,

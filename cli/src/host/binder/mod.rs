@@ -1,7 +1,8 @@
 //! Moving a card to `vfio-pci`, and back to where it was.
 //!
-//! Where it was is noted under `/run`, which a reboot clears along with the binding itself. The note
-//! is written first and removed last, so `unbind` also mends a run that was killed half-way.
+//! The former binding is saved under `/run`, which a reboot clears along with the binding itself.
+//! That file is written first and removed last, so `unbind` also repairs a run that was killed
+//! half-way.
 
 use std::fs;
 use std::io::ErrorKind;
@@ -13,52 +14,53 @@ use uhca::PciAddress;
 use uhca::host::PciFunction;
 
 use super::action::{Action, User};
-use super::{Host, MAPPINGS, VFIO, text_of};
+use super::{Host, MAPPINGS, VFIO, read_trimmed};
 use crate::output::remark;
 
-/// It cannot take a card from a verbs program, so unbinding it waits, beyond the reach of any signal.
-const PATIENT_DRIVER: &str = "ib_mthca";
+/// This driver cannot take a card from a verbs program: unbinding it waits for the program, and no
+/// signal ends that wait.
+const MTHCA_DRIVER: &str = "ib_mthca";
 
-/// How a card was before it was bound.
+/// A card's binding before `uhca bind`, as the state file holds it.
 #[derive(Serialize, Deserialize)]
-struct Former {
+struct FormerBinding {
     driver: Option<String>,
     /// The one driver that the kernel was told to give it, if any.
     driver_override: Option<String>,
 }
 
-pub struct Handover<'a> {
+pub struct Binder<'a> {
     pub host: &'a Host,
     pub address: PciAddress,
-    /// Takes an action, or in a dry run only notes it.
+    /// Carries out an action, or in a dry run only records it.
     pub act: &'a mut dyn FnMut(&Action) -> Result<()>,
 }
 
-impl Handover<'_> {
+impl Binder<'_> {
     pub fn bind(&mut self, user: Option<&User>, force: bool) -> Result<()> {
         let card = self.card()?;
         card.card()?;
         card.check_platform()?;
         let file = self.host.group_file(card.viable_group()?);
-        let gift = user.cloned().map(|user| Action::Give(file, user));
+        let chown = user.cloned().map(|user| Action::Chown(file, user));
         if card.is_bound() {
-            return self.equip(gift);
+            return self.finish_bind(chown);
         }
         self.check_unused(&card, force)?;
 
-        let former = match self.recall()? {
+        let former = match self.former_binding()? {
             // A run that was cut short has left it without the driver that it had.
             Some(former) if card.driver.is_none() => former,
-            _ => Former {
+            _ => FormerBinding {
                 driver: card.driver.clone(),
                 driver_override: self.driver_override().filter(|driver| driver != VFIO),
             },
         };
         let address = self.address;
-        let Err(error) = self.move_to_vfio(&card, &former, gift) else {
+        let Err(error) = self.move_to_vfio(&card, &former, chown) else {
             return Ok(());
         };
-        match self.put_back(&former) {
+        match self.restore(&former) {
             Ok(()) => bail!("{error:#}; {address} is as it was, and `dmesg` may say more"),
             Err(again) => bail!(
                 "{error:#}; putting the card back failed too: {again:#}; `uhca unbind {address}` \
@@ -82,15 +84,15 @@ impl Handover<'_> {
                 bail!("{address} is in use: {owner}; stop that first");
             }
         }
-        match self.recall()? {
-            Some(former) => self.put_back(&former).map_err(|error| {
+        match self.former_binding()? {
+            Some(former) => self.restore(&former).map_err(|error| {
                 anyhow!("{error:#}; `dmesg` may say why, and `uhca unbind {address}` tries again")
             }),
             // Somebody else bound it, so the kernel chooses as it does at boot.
             None if card.is_bound() => {
                 self.set_override("")?;
                 self.detach(VFIO)?;
-                self.tell(self.host.path("sys/bus/pci/drivers_probe"))
+                self.write_address(self.host.path("sys/bus/pci/drivers_probe"))
             }
             None => Ok(()),
         }
@@ -98,11 +100,11 @@ impl Handover<'_> {
 
     fn check_unused(&self, card: &PciFunction, force: bool) -> Result<()> {
         let address = self.address;
-        if card.driver.as_deref() == Some(PATIENT_DRIVER) {
+        if card.driver.as_deref() == Some(MTHCA_DRIVER) {
             let programs = self.host.verbs_programs(address).join(", ");
             ensure!(
                 programs.is_empty(),
-                "{address} is in use: {programs}; stop that, as {PATIENT_DRIVER} would wait for it \
+                "{address} is in use: {programs}; stop that, as {MTHCA_DRIVER} would wait for it \
                  to end, even with --force"
             );
         }
@@ -117,24 +119,28 @@ impl Handover<'_> {
     fn move_to_vfio(
         &mut self,
         card: &PciFunction,
-        former: &Former,
-        gift: Option<Action>,
+        former: &FormerBinding,
+        chown: Option<Action>,
     ) -> Result<()> {
-        self.take(Action::Save(self.note(), serde_json::to_string(former)?))?;
+        self.run(Action::Save(
+            self.state_file(),
+            serde_json::to_string(former)?,
+        ))?;
         self.load(VFIO)?;
         self.set_override(VFIO)?;
         if let Some(driver) = &card.driver {
             self.detach(driver)?;
         }
         self.attach(VFIO)?;
-        self.equip(gift)
+        self.finish_bind(chown)
     }
 
-    /// Goes by how the card is now, so it can start from any point of a bind or an unbind.
-    fn put_back(&mut self, former: &Former) -> Result<()> {
+    /// Restores the former binding. It goes by the card's present state, so it can start from any
+    /// point of a bind or an unbind.
+    fn restore(&mut self, former: &FormerBinding) -> Result<()> {
         let card = self.card()?;
         let mut now = self.driver_override();
-        // If it is on another driver, it has not left or somebody has put it there.
+        // A card on a third driver either has not left it, or was put there by somebody else.
         if card.is_bound() || card.driver.is_none() {
             if now.take().is_some() {
                 self.set_override("")?;
@@ -150,19 +156,19 @@ impl Handover<'_> {
         if now != former.driver_override {
             self.set_override(former.driver_override.as_deref().unwrap_or_default())?;
         }
-        self.take(Action::Remove(self.note()))
+        self.run(Action::Remove(self.state_file()))
     }
 
     fn card(&self) -> Result<PciFunction> {
         Ok(self.host.sysfs().function(self.address)?)
     }
 
-    fn note(&self) -> PathBuf {
+    fn state_file(&self) -> PathBuf {
         self.host.path(&format!("run/uhca/{}.json", self.address))
     }
 
-    fn recall(&self) -> Result<Option<Former>> {
-        let former = match fs::read(self.note()) {
+    fn former_binding(&self) -> Result<Option<FormerBinding>> {
+        let former = match fs::read(self.state_file()) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
             bytes => bytes.and_then(|bytes| Ok(serde_json::from_slice(&bytes)?)),
         };
@@ -170,30 +176,30 @@ impl Handover<'_> {
             anyhow!(
                 "cannot read {}, which says what driver the card had: {cause}; remove it, and the \
                  kernel will choose one",
-                self.note().display()
+                self.state_file().display()
             )
         })
     }
 
-    fn take(&mut self, action: Action) -> Result<()> {
+    fn run(&mut self, action: Action) -> Result<()> {
         (self.act)(&action).with_context(|| format!("`{action}` failed"))
     }
 
     fn load(&mut self, driver: &str) -> Result<()> {
-        if self.host.driver_folder(driver).exists() {
+        if self.host.driver_dir(driver).exists() {
             return Ok(());
         }
-        self.take(Action::Load(driver.into()))
+        self.run(Action::Modprobe(driver.into()))
     }
 
-    /// Gives a bound card to its user, and raises VFIO's limit of 65,535 mappings, of which each region
-    /// of a program's own memory takes one. That comes last, as nothing takes it back.
-    fn equip(&mut self, gift: Option<Action>) -> Result<()> {
-        gift.map_or(Ok(()), |gift| self.take(gift))?;
+    /// Gives a bound card to its user, and raises VFIO's limit of 65,535 mappings, of which each
+    /// region of a program's own memory takes one. The limit comes last, as nothing takes it back.
+    fn finish_bind(&mut self, chown: Option<Action>) -> Result<()> {
+        chown.map_or(Ok(()), |chown| self.run(chown))?;
         let Some((file, limit)) = self.host.low_mapping_limit() else {
             return Ok(());
         };
-        if let Err(error) = self.take(Action::Tell(file, MAPPINGS.to_string())) {
+        if let Err(error) = self.run(Action::WriteSysfs(file, MAPPINGS.to_string())) {
             remark(&format!(
                 "{error:#}; the card is bound, but a program can register only {limit} regions"
             ));
@@ -202,25 +208,26 @@ impl Handover<'_> {
     }
 
     fn override_file(&self) -> PathBuf {
-        self.host.card_folder(self.address).join("driver_override")
+        self.host.card_dir(self.address).join("driver_override")
     }
 
     fn driver_override(&self) -> Option<String> {
-        Some(text_of(&self.override_file())).filter(|text| !["", "(null)"].contains(&text.as_str()))
+        Some(read_trimmed(&self.override_file()))
+            .filter(|text| !["", "(null)"].contains(&text.as_str()))
     }
 
-    /// An empty line clears it.
+    /// Writes `driver_override`. An empty line clears it.
     fn set_override(&mut self, driver: &str) -> Result<()> {
-        self.take(Action::Tell(self.override_file(), driver.into()))
+        self.run(Action::WriteSysfs(self.override_file(), driver.into()))
     }
 
     /// Writes the card's address to `file`.
-    fn tell(&mut self, file: PathBuf) -> Result<()> {
-        self.take(Action::Tell(file, self.address.to_string()))
+    fn write_address(&mut self, file: PathBuf) -> Result<()> {
+        self.run(Action::WriteSysfs(file, self.address.to_string()))
     }
 
     fn detach(&mut self, driver: &str) -> Result<()> {
-        self.tell(self.host.driver_folder(driver).join("unbind"))
+        self.write_address(self.host.driver_dir(driver).join("unbind"))
     }
 
     fn attach(&mut self, driver: &str) -> Result<()> {
@@ -228,7 +235,7 @@ impl Handover<'_> {
         if self.card()?.driver.as_deref() == Some(driver) {
             return Ok(());
         }
-        self.tell(self.host.driver_folder(driver).join("bind"))
+        self.write_address(self.host.driver_dir(driver).join("bind"))
     }
 }
 

@@ -1,5 +1,5 @@
 use super::*;
-use crate::host::fake::{CARD, Fake, MAPPING_LIMIT, assert_says};
+use crate::host::fake::{CARD, FakeHost, MAPPING_LIMIT, assert_says};
 
 const LINUX: Option<&str> = Some("mlx4_core");
 
@@ -12,51 +12,51 @@ fn alice() -> User {
 
 /// Runs `job` on a kernel that refuses the actions, counted from 0, for which `fails` holds.
 fn failing(
-    fake: &Fake,
+    fake: &FakeHost,
     fails: impl Fn(usize) -> bool,
-    job: impl FnOnce(&mut Handover) -> Result<()>,
+    job: impl FnOnce(&mut Binder) -> Result<()>,
 ) -> Result<()> {
     let mut count = 0..;
     let act = &mut |action: &Action| {
         ensure!(!fails(count.next().unwrap()), "injected");
         fake.act(action)
     };
-    job(&mut Handover {
+    job(&mut Binder {
         host: &fake.host,
         address: CARD.parse()?,
         act,
     })
 }
 
-fn bind(fake: &Fake, force: bool) -> Result<()> {
+fn bind(fake: &FakeHost, force: bool) -> Result<()> {
     failing(fake, |_| false, |card| card.bind(Some(&alice()), force))
 }
 
-fn bind_failing(fake: &Fake, fails: impl Fn(usize) -> bool) -> Result<()> {
+fn bind_failing(fake: &FakeHost, fails: impl Fn(usize) -> bool) -> Result<()> {
     failing(fake, fails, |card| card.bind(Some(&alice()), false))
 }
 
-fn unbind(fake: &Fake) -> Result<()> {
+fn unbind(fake: &FakeHost) -> Result<()> {
     failing(fake, |_| false, |card| card.unbind())
 }
 
-fn driver(fake: &Fake) -> Option<String> {
+fn driver(fake: &FakeHost) -> Option<String> {
     fake.function(CARD).driver
 }
 
 /// On Linux's driver, on none, and kept from every driver.
-fn hosts() -> [Fake; 3] {
-    let hosts = [LINUX, None, None].map(Fake::with_card);
+fn hosts() -> [FakeHost; 3] {
+    let hosts = [LINUX, None, None].map(FakeHost::with_card);
     hosts[2].put_in(CARD, "driver_override", "none");
     // Loaded, so that it would take a card that was offered.
     for fake in &hosts {
-        fs::create_dir_all(fake.host.driver_folder("mlx4_core")).unwrap();
+        fs::create_dir_all(fake.host.driver_dir("mlx4_core")).unwrap();
     }
     hosts
 }
 
 #[track_caller]
-fn assert_refused(fake: &Fake, job: impl FnOnce(&Fake) -> Result<()>, phrases: &[&str]) {
+fn assert_refused(fake: &FakeHost, job: impl FnOnce(&FakeHost) -> Result<()>, phrases: &[&str]) {
     let before = fake.snapshot();
     assert_says(job(fake).unwrap_err(), phrases);
     assert_eq!(fake.snapshot(), before);
@@ -69,7 +69,7 @@ fn a_card_goes_back_to_how_it_was_even_after_a_second_bind() -> Result<()> {
         failing(&fake, |_| false, |card| card.bind(None, false))?;
         assert_eq!(driver(&fake).as_deref(), Some(VFIO));
         bind(&fake, false)?;
-        assert_eq!(text_of(&fake.host.group_file(7)), "alice");
+        assert_eq!(read_trimmed(&fake.host.group_file(7)), "alice");
         for _ in 0..2 {
             unbind(&fake)?;
             assert_eq!(fake.snapshot(), before);
@@ -82,10 +82,10 @@ fn a_card_goes_back_to_how_it_was_even_after_a_second_bind() -> Result<()> {
 fn a_bind_raises_the_limit_on_mappings_and_never_lowers_it() -> Result<()> {
     for driver in [LINUX, Some(VFIO)] {
         for (before, after) in [("65535", "1048576"), ("2000000", "2000000")] {
-            let fake = Fake::with_card(driver);
+            let fake = FakeHost::with_card(driver);
             fake.put(MAPPING_LIMIT, before);
             bind(&fake, false)?;
-            assert_eq!(text_of(&fake.host.path(MAPPING_LIMIT)), after);
+            assert_eq!(read_trimmed(&fake.host.path(MAPPING_LIMIT)), after);
         }
     }
     Ok(())
@@ -93,7 +93,7 @@ fn a_bind_raises_the_limit_on_mappings_and_never_lowers_it() -> Result<()> {
 
 #[test]
 fn a_limit_that_cannot_be_raised_leaves_the_card_bound() -> Result<()> {
-    let fake = Fake::with_card(Some(VFIO));
+    let fake = FakeHost::with_card(Some(VFIO));
     fake.put(MAPPING_LIMIT, "65535");
     failing(&fake, |_| true, |card| card.bind(None, false))?;
     assert_eq!(driver(&fake).as_deref(), Some(VFIO));
@@ -102,7 +102,7 @@ fn a_limit_that_cannot_be_raised_leaves_the_card_bound() -> Result<()> {
 
 #[test]
 fn a_dry_run_shows_each_action_as_a_command() -> Result<()> {
-    let fake = Fake::with_card(LINUX);
+    let fake = FakeHost::with_card(LINUX);
     let (before, mut shown) = (fake.snapshot(), String::new());
     let act = &mut |action: &Action| {
         shown += &format!("{action}\n").replace(fake.host.root.to_str().unwrap(), "");
@@ -112,7 +112,7 @@ fn a_dry_run_shows_each_action_as_a_command() -> Result<()> {
         name: "o'neil; x".into(),
         id: 1,
     };
-    Handover {
+    Binder {
         host: &fake.host,
         address: CARD.parse()?,
         act,
@@ -133,7 +133,7 @@ chown 'o'\''neil; x' /dev/vfio/7
 fn a_bind_that_fails_at_any_action_puts_the_card_back() {
     for (host, actions) in [6, 5, 5].into_iter().enumerate() {
         for nth in 0..actions {
-            let job = |fake: &Fake| bind_failing(fake, |at| at == nth);
+            let job = |fake: &FakeHost| bind_failing(fake, |at| at == nth);
             assert_refused(&hosts()[host], job, &["` failed: injected", "is as it was"]);
         }
     }
@@ -142,7 +142,7 @@ fn a_bind_that_fails_at_any_action_puts_the_card_back() {
 #[test]
 fn after_a_bind_that_was_cut_short_either_command_finishes_the_job() -> Result<()> {
     for (nth, bind_again) in (0..6).flat_map(|nth| [(nth, false), (nth, true)]) {
-        let fake = Fake::with_card(LINUX);
+        let fake = FakeHost::with_card(LINUX);
         let before = fake.snapshot();
         let error = bind_failing(&fake, |at| at >= nth).unwrap_err();
         assert_says(
@@ -161,7 +161,7 @@ fn after_a_bind_that_was_cut_short_either_command_finishes_the_job() -> Result<(
 #[test]
 fn an_unbind_that_fails_at_any_action_can_be_run_again() -> Result<()> {
     for nth in 0..4 {
-        let fake = Fake::with_card(LINUX);
+        let fake = FakeHost::with_card(LINUX);
         let before = fake.snapshot();
         bind(&fake, false)?;
         let outcome = failing(&fake, |at| at == nth, |card| card.unbind());
@@ -174,23 +174,23 @@ fn an_unbind_that_fails_at_any_action_can_be_run_again() -> Result<()> {
 
 #[test]
 fn a_driver_that_was_unloaded_meanwhile_is_loaded_again() -> Result<()> {
-    let fake = Fake::with_card(LINUX);
+    let fake = FakeHost::with_card(LINUX);
     bind(&fake, false)?;
-    fs::remove_dir(fake.host.driver_folder("mlx4_core"))?;
+    fs::remove_dir(fake.host.driver_dir("mlx4_core"))?;
     unbind(&fake)?;
     assert_eq!(driver(&fake).as_deref(), LINUX);
     Ok(())
 }
 
 #[test]
-fn without_a_note_the_kernel_chooses_and_a_damaged_one_is_named() -> Result<()> {
-    let fake = Fake::with_card(LINUX);
+fn without_a_state_file_the_kernel_chooses_and_a_damaged_one_is_named() -> Result<()> {
+    let fake = FakeHost::with_card(LINUX);
     let before = fake.snapshot();
     bind(&fake, false)?;
-    let note = format!("run/uhca/{CARD}.json");
-    fake.put(&note, "{\"driv");
-    assert_refused(&fake, unbind, &[&note, "remove it"]);
-    fs::remove_file(fake.host.path(&note))?;
+    let state_file = format!("run/uhca/{CARD}.json");
+    fake.put(&state_file, "{\"driv");
+    assert_refused(&fake, unbind, &[&state_file, "remove it"]);
+    fs::remove_file(fake.host.path(&state_file))?;
     unbind(&fake)?;
     assert_eq!(fake.snapshot(), before);
     Ok(())
@@ -198,7 +198,7 @@ fn without_a_note_the_kernel_chooses_and_a_damaged_one_is_named() -> Result<()> 
 
 #[test]
 fn a_card_in_use_is_refused_with_its_users_unless_forced() -> Result<()> {
-    let fake = Fake::with_card(LINUX);
+    let fake = FakeHost::with_card(LINUX);
     for file in ["infiniband_verbs/uverbs1/dev", "infiniband_mad/umad2/dev"] {
         fake.put_in(CARD, file, "231:0");
     }
@@ -210,7 +210,7 @@ fn a_card_in_use_is_refused_with_its_users_unless_forced() -> Result<()> {
     fake.put_in(CARD, "host6/scsi_host/host6/proc_name", "ib_srp");
     fake.open_in(41, "ib_write_bw", "/dev/infiniband/uverbs1");
     fake.open_in(42, "opensm", "/dev/infiniband/umad2");
-    std::os::unix::fs::symlink("../0000:03:00.1", fake.folder(CARD).join("virtfn0"))?;
+    std::os::unix::fs::symlink("../0000:03:00.1", fake.dir(CARD).join("virtfn0"))?;
     let users = "is in use: ib_write_bw (process 41) has /dev/infiniband/uverbs1 open, opensm (process \
                  42) has /dev/infiniband/umad2 open, the interface ib1 is up, the disks of SCSI host6 are \
                  behind it, it has SR-IOV virtual functions; stop that, or give --force";
@@ -223,8 +223,8 @@ fn a_card_in_use_is_refused_with_its_users_unless_forced() -> Result<()> {
 }
 
 #[test]
-fn an_infinihost_can_be_forced_from_its_manager_but_not_from_a_verbs_program() -> Result<()> {
-    let fake = Fake::new();
+fn an_infinihost_can_be_forced_from_opensm_but_not_from_a_verbs_program() -> Result<()> {
+    let fake = FakeHost::new();
     fake.add(CARD, 0x6274, Some("ib_mthca"), Some(7));
     for file in ["infiniband_verbs/uverbs0/dev", "infiniband_mad/umad0/dev"] {
         fake.put_in(CARD, file, "231:0");
@@ -239,18 +239,18 @@ fn an_infinihost_can_be_forced_from_its_manager_but_not_from_a_verbs_program() -
 
 #[test]
 fn force_overrides_nothing_else() {
-    let shared = Fake::with_card(LINUX);
+    let shared = FakeHost::with_card(LINUX);
     shared.add("0000:00:01.0", 0x0001, Some("pcieport"), Some(7));
     shared.put_in("0000:00:01.0", "class", "0x060400");
     shared.add("0000:03:01.0", 0x0002, Some("ahci"), Some(7));
-    let (bare, newer) = (Fake::new(), Fake::new());
+    let (bare, newer) = (FakeHost::new(), FakeHost::new());
     bare.add(CARD, 0x1003, LINUX, None);
     newer.add(CARD, 0x1017, Some("mlx5_core"), Some(7));
     for (fake, cause) in [
         (shared, "shares it with 0000:03:01.0 (ahci);"),
         (bare, "behind no IOMMU"),
         (newer, "not a supported card"),
-        (Fake::new(), "no PCI device"),
+        (FakeHost::new(), "no PCI device"),
     ] {
         assert_refused(&fake, |fake| bind(fake, true), &[cause]);
     }
@@ -258,14 +258,14 @@ fn force_overrides_nothing_else() {
 
 #[test]
 fn another_makers_device_is_left_on_vfio() {
-    let fake = Fake::with_card(Some(VFIO));
+    let fake = FakeHost::with_card(Some(VFIO));
     fake.put_in(CARD, "vendor", "0x8086");
     assert_refused(&fake, unbind, &["no Mellanox card"]);
 }
 
 #[test]
 fn a_card_that_vfio_would_refuse_for_a_reserved_region_keeps_its_driver() -> Result<()> {
-    let fake = Fake::with_card(LINUX);
+    let fake = FakeHost::with_card(LINUX);
     fake.reserve(&["direct"]);
     assert_refused(&fake, |fake| bind(fake, true), &["RMRR", "another slot"]);
     fake.reserve(&["direct-relaxable"]);

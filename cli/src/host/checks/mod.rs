@@ -7,7 +7,7 @@ use rustix::thread::{CapabilitySet, capabilities};
 use uhca::host::PciFunction;
 
 use super::finding::{Finding, Verdict};
-use super::{Host, LOCKED_MIB, VFIO, memlock_remedy, quoted, text_of};
+use super::{Host, LOCKED_MIB, VFIO, memlock_remedy, read_trimmed, shell_quote};
 
 /// What a check found: all is well, or a problem with its remedy.
 type Checked = Result<String, String>;
@@ -15,7 +15,7 @@ type Checked = Result<String, String>;
 /// The user who is to open the card.
 pub struct Caller {
     pub name: String,
-    /// The bytes that the kernel lets them lock, if it counts.
+    /// Their `RLIMIT_MEMLOCK` in bytes, if one applies.
     pub memlock: Option<u64>,
 }
 
@@ -50,8 +50,8 @@ impl Caller {
 
 impl Host {
     /// The findings in the order in which to mend them. One that hides the rest ends the list.
-    pub(super) fn examine(&self, card: &PciFunction, caller: &Caller) -> Vec<Finding> {
-        let mut findings = vec![Finding::judge("card", card.card())];
+    pub(super) fn check(&self, card: &PciFunction, caller: &Caller) -> Vec<Finding> {
+        let mut findings = vec![Finding::from_result("card", card.card())];
         if findings[0].is_failure() {
             return findings;
         }
@@ -64,28 +64,29 @@ impl Host {
                 findings.push(Finding::ok("iommu", found));
                 findings.extend(self.interrupt_remapping());
                 findings.extend([
-                    Finding::judge("group", viable),
-                    Finding::judge("modules", self.modules()),
-                    Finding::judge("driver", self.driver(card, group, caller)),
+                    Finding::from_result("group", viable),
+                    Finding::from_result("modules", self.modules()),
+                    Finding::from_result("driver", self.driver(card, group, caller)),
                 ]);
                 if card.is_bound() {
                     let permissions = self.permissions(card, group, caller);
-                    findings.push(Finding::judge("permissions", permissions));
+                    findings.push(Finding::from_result("permissions", permissions));
                     findings.extend(self.mappings(card));
                 }
             }
         }
-        findings.push(Finding::judge("memlock", caller.locked_memory()));
+        findings.push(Finding::from_result("memlock", caller.locked_memory()));
         findings.push(self.huge_pages());
         findings
     }
 
-    /// Only x86 shows it, in the names of its interrupt controllers. Elsewhere, opening tells.
+    /// Checks interrupt remapping. Only x86 shows it, in the names of its interrupt controllers;
+    /// elsewhere, opening the card tells.
     fn interrupt_remapping(&self) -> Option<Finding> {
         const CHECK: &str = "interrupts";
         let module = self.iommu_module();
-        let waiver = format!("sys/module/{module}/parameters/allow_unsafe_interrupts");
-        let interrupts = text_of(&self.path("proc/interrupts"));
+        let allow_unsafe = format!("sys/module/{module}/parameters/allow_unsafe_interrupts");
+        let interrupts = read_trimmed(&self.path("proc/interrupts"));
         let names = || interrupts.split_whitespace();
         if names().any(|name| name.starts_with("IR-")) {
             return Some(Finding::ok(CHECK, "the IOMMU remaps them"));
@@ -93,25 +94,25 @@ impl Host {
         names().find(|name| name.starts_with("IO-APIC"))?;
         let advice =
             "turn on interrupt remapping in the firmware setup, and boot without intremap=off";
-        Some(if text_of(&self.path(&waiver)) == "Y" {
-            let trouble = format!("they are not remapped, so the card could forge any; {advice}");
-            Finding::of(Verdict::Warning, CHECK, trouble)
+        Some(if read_trimmed(&self.path(&allow_unsafe)) == "Y" {
+            let problem = format!("they are not remapped, so the card could forge any; {advice}");
+            Finding::of(Verdict::Warning, CHECK, problem)
         } else {
-            let trouble = format!(
+            let problem = format!(
                 "they are not remapped, which VFIO insists on; {advice} or, if you trust the card, \
-                 run `echo 1 | sudo tee /{waiver}`"
+                 run `echo 1 | sudo tee /{allow_unsafe}`"
             );
-            Finding::failed(CHECK, trouble)
+            Finding::failed(CHECK, problem)
         })
     }
 
     fn mappings(&self, card: &PciFunction) -> Option<Finding> {
         let (_, limit) = self.low_mapping_limit()?;
-        let trouble = format!(
+        let problem = format!(
             "dma_entry_limit is {limit}, so a program can register fewer regions than that; run `sudo uhca bind {}`",
             card.address
         );
-        Some(Finding::of(Verdict::Warning, "mappings", trouble))
+        Some(Finding::of(Verdict::Warning, "mappings", problem))
     }
 
     /// The module that maps DMA behind `/dev/vfio/vfio`. A kernel that lacks the first has the second.
@@ -123,11 +124,11 @@ impl Host {
 
     fn modules(&self) -> Checked {
         let iommu = self.iommu_module();
-        let folders = [
-            (VFIO, self.driver_folder(VFIO)),
+        let dirs = [
+            (VFIO, self.driver_dir(VFIO)),
             (iommu, self.path("sys/module").join(iommu)),
         ];
-        let missing = folders.iter().filter(|(_, folder)| !folder.exists());
+        let missing = dirs.iter().filter(|(_, dir)| !dir.exists());
         let missing = Vec::from_iter(missing.map(|(module, _)| *module)).join(" ");
         match missing.as_str() {
             "" => Ok(format!("{VFIO} and {iommu} are loaded")),
@@ -170,10 +171,10 @@ impl Host {
         Ok(format!("you may open /dev/vfio/{group}"))
     }
 
-    /// A card works without, so the lack is no trouble.
+    /// Counts the free huge pages. A card works without any, so this always passes.
     fn huge_pages(&self) -> Finding {
         const POOL: &str = "sys/kernel/mm/hugepages/hugepages-2048kB";
-        let found = match text_of(&self.path(POOL).join("free_hugepages")).as_str() {
+        let found = match read_trimmed(&self.path(POOL).join("free_hugepages")).as_str() {
             "" => "this kernel has none of 2 MiB, which only `bench --use_hugepages` needs".into(),
             "0" => format!(
                 "none is free, and only `bench --use_hugepages` needs any; for that, run \
@@ -186,7 +187,7 @@ impl Host {
 }
 
 fn bind_remedy(card: &PciFunction, caller: &Caller) -> String {
-    let user = quoted(&caller.name);
+    let user = shell_quote(&caller.name);
     format!("run `sudo uhca bind {} --user {user}`", card.address)
 }
 

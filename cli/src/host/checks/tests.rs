@@ -1,36 +1,36 @@
 use std::fs;
 
 use super::*;
-use crate::host::fake::{CARD, Fake, MAPPING_LIMIT, assert_says};
+use crate::host::fake::{CARD, FakeHost, MAPPING_LIMIT, assert_says};
 
-const WAIVER: &str = "sys/module/vfio_iommu_type1/parameters/allow_unsafe_interrupts";
+const ALLOW_UNSAFE: &str = "sys/module/vfio_iommu_type1/parameters/allow_unsafe_interrupts";
 const UNMAPPED: &str = "  0:  44  0  IO-APIC  2-edge  timer";
 
-fn healthy() -> Fake {
-    let fake = Fake::with_card(Some(VFIO));
+fn healthy() -> FakeHost {
+    let fake = FakeHost::with_card(Some(VFIO));
     fake.put("proc/interrupts", "  0:  44  0  IR-IO-APIC  2-edge  timer");
     fake.put("dev/vfio/vfio", "");
-    fake.put(WAIVER, "N");
+    fake.put(ALLOW_UNSAFE, "N");
     fake
 }
 
-/// What is not in order, for a user who may lock `kib`.
-fn troubles(fake: &Fake, kib: u64) -> Vec<Finding> {
+/// The warnings and failures, for a user who may lock `kib`.
+fn problems(fake: &FakeHost, kib: u64) -> Vec<Finding> {
     let caller = Caller {
         name: "alice".into(),
         memlock: Some(kib << 10),
     };
     let before = fake.snapshot();
-    let mut findings = fake.host.examine(&fake.function(CARD), &caller);
+    let mut findings = fake.host.check(&fake.function(CARD), &caller);
     assert_eq!(fake.snapshot(), before);
     findings.retain(|finding| finding.verdict != Verdict::Ok);
     findings
 }
 
 #[test]
-fn a_healthy_host_has_no_trouble_until_its_limit_is_too_low() {
-    assert!(troubles(&healthy(), 65536).is_empty());
-    let [finding] = &troubles(&healthy(), 65535)[..] else {
+fn a_healthy_host_passes_until_its_memlock_limit_is_too_low() {
+    assert!(problems(&healthy(), 65536).is_empty());
+    let [finding] = &problems(&healthy(), 65535)[..] else {
         panic!()
     };
     assert_says(&finding.found, &["RLIMIT_MEMLOCK is 65535 KiB", "64 MiB"]);
@@ -41,12 +41,12 @@ fn a_healthy_host_has_no_trouble_until_its_limit_is_too_low() {
 }
 
 #[test]
-fn each_trouble_is_found_alone_and_has_its_remedy() {
+fn each_problem_is_found_alone_and_has_its_remedy() {
     use Verdict::{Failed, Warning};
-    fn remove(fake: &Fake, name: &str) {
-        fs::remove_file(fake.folder(CARD).join(name)).unwrap();
+    fn remove(fake: &FakeHost, name: &str) {
+        fs::remove_file(fake.dir(CARD).join(name)).unwrap();
     }
-    type Damage = fn(&Fake);
+    type Damage = fn(&FakeHost);
     let cases: [(Damage, &str, Verdict, &str); 10] = [
         (
             |fake| fake.put(MAPPING_LIMIT, "65535"),
@@ -75,7 +75,7 @@ fn each_trouble_is_found_alone_and_has_its_remedy() {
         (
             |fake| {
                 fake.put("proc/interrupts", UNMAPPED);
-                fake.put(WAIVER, "Y");
+                fake.put(ALLOW_UNSAFE, "Y");
             },
             "interrupts",
             Warning,
@@ -115,7 +115,7 @@ fn each_trouble_is_found_alone_and_has_its_remedy() {
     for (damage, check, verdict, remedy) in cases {
         let fake = healthy();
         damage(&fake);
-        let found = troubles(&fake, 1 << 20);
+        let found = problems(&fake, 1 << 20);
         let [finding] = &found[..] else {
             panic!("{check}: {found:?}")
         };
@@ -129,12 +129,12 @@ fn each_trouble_is_found_alone_and_has_its_remedy() {
 fn a_reserved_region_hides_the_rest_unless_the_kernel_may_ignore_it() {
     let fake = healthy();
     fake.reserve(&["direct-relaxable", "msi", "reserved"]);
-    assert!(troubles(&fake, 65536).is_empty());
+    assert!(problems(&fake, 65536).is_empty());
 
     fake.reserve(&["msi", "direct"]);
     fake.put("proc/interrupts", UNMAPPED);
-    fs::remove_file(fake.folder(CARD).join("driver")).unwrap();
-    let found = troubles(&fake, 65536);
+    fs::remove_file(fake.dir(CARD).join("driver")).unwrap();
+    let found = problems(&fake, 65536);
     let [finding] = &found[..] else {
         panic!("{found:?}")
     };
@@ -146,17 +146,17 @@ fn a_reserved_region_hides_the_rest_unless_the_kernel_may_ignore_it() {
 
 #[test]
 fn iommufd_stands_in_for_the_type_1_module() {
-    const WAIVER: &str = "sys/module/iommufd/parameters/allow_unsafe_interrupts";
+    const ALLOW_UNSAFE: &str = "sys/module/iommufd/parameters/allow_unsafe_interrupts";
     let fake = healthy();
     fs::remove_dir_all(fake.host.path("sys/module")).unwrap();
-    fake.put(WAIVER, "Y");
-    assert!(troubles(&fake, 65536).is_empty());
+    fake.put(ALLOW_UNSAFE, "Y");
+    assert!(problems(&fake, 65536).is_empty());
     fake.put("proc/interrupts", UNMAPPED);
-    assert_eq!(troubles(&fake, 65536)[0].verdict, Verdict::Warning);
+    assert_eq!(problems(&fake, 65536)[0].verdict, Verdict::Warning);
 }
 
 #[test]
-fn huge_pages_are_counted_and_their_lack_is_no_trouble() {
+fn huge_pages_are_counted_and_their_lack_passes() {
     let (fake, free) = (
         healthy(),
         "sys/kernel/mm/hugepages/hugepages-2048kB/free_hugepages",
@@ -168,5 +168,5 @@ fn huge_pages_are_counted_and_their_lack_is_no_trouble() {
         fake.host.huge_pages().remedy.unwrap(),
         &["2048kB/nr_hugepages"],
     );
-    assert!(troubles(&fake, 65536).is_empty());
+    assert!(problems(&fake, 65536).is_empty());
 }

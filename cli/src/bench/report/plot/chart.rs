@@ -8,7 +8,7 @@ use super::axis::Axis;
 const PIXELS: (u32, u32) = (760, 440);
 const TITLE: (&str, u32) = ("sans-serif", 22);
 const TEXT: (&str, u32) = ("sans-serif", 15);
-/// They differ to every kind of colour vision.
+/// Colours that differ to every kind of colour vision.
 const COLOURS: [RGBColor; 3] = [
     RGBColor(0, 114, 178),
     RGBColor(230, 159, 0),
