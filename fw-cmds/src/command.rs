@@ -44,7 +44,7 @@ pub trait Parameter: Sized {
 pub enum Contents {
     /// There is none.
     Nothing,
-    /// A number in the command register.
+    /// A number in the HCR.
     Immediate,
     /// A mailbox with this layout.
     Layout(&'static Shape),

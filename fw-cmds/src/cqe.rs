@@ -12,65 +12,64 @@ layouts! {
     /// The last word of a CQE or EQE, as far as ownership goes.
     pub struct Owner(0x04) {
         /// See [`Owner::when_written`].
-        bit: bool = at 0x00[7];
+        bit: bool = at 0x00[7] as "CQE_OWNER_MASK";
     }
 
-    /// A completion, field by field.
-    pub struct Cqe(0x20) {
-        /// The QP.
-        qpn: u32 = at 0x00[23:0];
+    /// A completion queue entry (CQE).
+    pub struct Cqe(0x20) as "mthca_cqe" "mlx4_cqe" {
+        qpn: u32 = at 0x00[23:0] as "my_qpn";
         /// A receive's immediate; if it has none, see [`Cqe::pkey_in_immediate`].
-        immediate: u32 = mthca 0x10, mlx4 0x04;
+        immediate: u32 = mthca 0x10, mlx4 0x04 as "imm_etype_pkey_eec" "immed_rss_invalid";
         /// The QP that sent a datagram.
-        source_qpn: u32 = at 0x08[23:0];
+        source_qpn: u32 = at 0x08[23:0] as "rqpn";
         /// Whether the datagram had a GRH.
-        global: bool = mthca 0x0c[23], mlx4 0x08[31];
+        global: bool = mthca 0x0c[23], mlx4 0x08[31] as "g_mlpath";
         /// The low bits of the LID that it was sent to.
-        path_bits: u8 = mthca 0x0c[22:16], mlx4 0x08[30:24];
+        path_bits: u8 = mthca 0x0c[22:16], mlx4 0x08[30:24] as "dlid_path_bits";
         /// Its service level.
-        level: u8 = at 0x0c[31:28];
+        level: u8 = at 0x0c[31:28] as "sl_ipok" "sl_vid";
         /// The port that sent it.
-        slid: u16 = at 0x0c[15:0];
+        slid: u16 = at 0x0c[15:0] as "rlid";
         /// The bytes received or read.
-        bytes: u32 = at 0x14;
+        bytes: u32 = at 0x14 as "byte_cnt" "byte_len";
         /// The request: its offset in the buffer on mthca; its count, or SRQ index, on mlx4.
-        wqe: u32 = mthca 0x18, mlx4 0x18[31:16];
+        wqe: u32 = mthca 0x18, mlx4 0x18[31:16] as "wqe_index";
         /// See [`Cqe::outcome`].
-        opcode: u8 = mthca 0x1c[31:24], mlx4 0x1c[4:0];
+        opcode: u8 = mthca 0x1c[31:24], mlx4 0x1c[4:0] as "owner_sr_opcode";
         /// Whether it comes from the send queue. An mthca error says so in its opcode instead.
-        send: bool = mthca 0x1c[23], mlx4 0x1c[6];
+        send: bool = mthca 0x1c[23], mlx4 0x1c[6] as "is_send";
     }
 
     /// What a failed completion has in place of some fields of [`Cqe`].
-    pub struct Failure(0x20) {
+    pub struct Failure(0x20) as "mthca_err_cqe" "mlx4_err_cqe" {
         /// Why it failed.
         syndrome: Syndrome = mthca 0x10[31:24], mlx4 0x18[7:0];
         /// The maker's own detail.
-        vendor_syndrome: u8 = mthca 0x10[23:16], mlx4 0x18[15:8];
+        vendor_syndrome: u8 = mthca 0x10[23:16], mlx4 0x18[15:8] as "vendor_err";
     }
 
-    /// The record through which the host gives CQEs back.
-    pub struct ConsumerRecord(0x04) {
+    /// The doorbell record through which the host gives CQEs back.
+    pub struct ConsumerRecord(0x04) as "set_ci_db" {
         /// How many it has read.
-        index: u32 = mthca 0x00, mlx4 0x00[23:0];
+        index: u32 = mthca 0x00, mlx4 0x00[23:0] as "cons_index";
     }
 }
 
 codes! {
     /// Why a request failed.
     pub struct Syndrome(u8) {
-        LOCAL_LENGTH = 0x01, "local length error";
-        LOCAL_QP_OPERATION = 0x02, "local QP operation error";
-        LOCAL_PROTECTION = 0x04, "local protection error";
-        FLUSHED = 0x05, "flushed";
-        WINDOW_BIND = 0x06, "memory window bind error";
-        BAD_RESPONSE = 0x10, "bad response";
-        LOCAL_ACCESS = 0x11, "local access error";
-        REMOTE_INVALID_REQUEST = 0x12, "remote invalid request";
-        REMOTE_ACCESS = 0x13, "remote access error";
-        REMOTE_OPERATION = 0x14, "remote operation error";
-        RETRIES_EXCEEDED = 0x15, "transport retries exceeded";
-        RNR_RETRIES_EXCEEDED = 0x16, "receiver-not-ready retries exceeded";
+        LOCAL_LENGTH = 0x01, "local length error" as "LOCAL_LENGTH_ERR";
+        LOCAL_QP_OPERATION = 0x02, "local QP operation error" as "LOCAL_QP_OP_ERR";
+        LOCAL_PROTECTION = 0x04, "local protection error" as "LOCAL_PROT_ERR";
+        FLUSHED = 0x05, "flushed" as "WR_FLUSH_ERR";
+        WINDOW_BIND = 0x06, "memory window bind error" as "MW_BIND_ERR";
+        BAD_RESPONSE = 0x10, "bad response" as "BAD_RESP_ERR";
+        LOCAL_ACCESS = 0x11, "local access error" as "LOCAL_ACCESS_ERR";
+        REMOTE_INVALID_REQUEST = 0x12, "remote invalid request" as "REMOTE_INVAL_REQ_ERR";
+        REMOTE_ACCESS = 0x13, "remote access error" as "REMOTE_ACCESS_ERR";
+        REMOTE_OPERATION = 0x14, "remote operation error" as "REMOTE_OP_ERR";
+        RETRIES_EXCEEDED = 0x15, "transport retries exceeded" as "RETRY_EXC_ERR";
+        RNR_RETRIES_EXCEEDED = 0x16, "receiver-not-ready retries exceeded" as "RNR_RETRY_EXC_ERR";
         REMOTE_ABORTED = 0x22, "remote aborted";
     }
 }
@@ -88,7 +87,10 @@ impl Owner {
     #[inline(always)]
     pub const fn when_written(family: Family, index: u32, entries: u32) -> Self {
         Self {
-            bit: matches!(family, Family::Mlx4) && index & entries != 0,
+            bit: match family {
+                Family::Mthca => false,
+                Family::Mlx4 => index & entries != 0,
+            },
             _more: (),
         }
     }
@@ -180,7 +182,10 @@ impl Cqe {
 
     /// Sets `opcode` and `send`.
     pub fn with_outcome(self, family: Family, outcome: Outcome) -> Self {
-        let of = |mthca: u8, mlx4: u8| if family == Family::Mthca { mthca } else { mlx4 };
+        let of = |mthca: u8, mlx4: u8| match family {
+            Family::Mthca => mthca,
+            Family::Mlx4 => mlx4,
+        };
         let (opcode, send) = match outcome {
             Outcome::Sent(opcode) => (opcode.0, true),
             Outcome::Received(Arrival::Send) => (of(WIRE_SEND_ONLY, MLX4_SEND), false),
@@ -194,9 +199,10 @@ impl Cqe {
                 (of(WIRE_SEND_ONLY, MLX4_SEND_INVALIDATE), false)
             }
             Outcome::Failed { send: false } => (of(MTHCA_RECEIVE_FAILED, MLX4_FAILED), false),
-            Outcome::Failed { send: true } => {
-                (of(MTHCA_SEND_FAILED, MLX4_FAILED), family == Family::Mlx4)
-            }
+            Outcome::Failed { send: true } => match family {
+                Family::Mthca => (MTHCA_SEND_FAILED, false),
+                Family::Mlx4 => (MLX4_FAILED, true),
+            },
         };
         Self {
             opcode,

@@ -1,4 +1,4 @@
-//! The host command register, through which every firmware command goes.
+//! The host command register (HCR), through which every firmware command goes.
 
 /// Where the register starts in the register BAR.
 pub const OFFSET: usize = 0x8_0680;
@@ -11,11 +11,11 @@ layouts! {
     /// The whole register. It takes only whole words, and [`Control`] last.
     pub struct Hcr(0x1c) {
         /// An immediate, or the address of the input mailbox.
-        input: u64 = at 0x00;
+        input: u64 = at 0x00 as "in_param";
         /// Usually the number of the object or port.
-        modifier: u32 = at 0x08;
+        modifier: u32 = at 0x08 as "in_modifier";
         /// The address of the output mailbox; after a polled command, its immediate result.
-        output: u64 = at 0x0c;
+        output: u64 = at 0x0c as "out_param";
         /// Comes back in the completion event.
         token: u16 = at 0x14[31:16];
         /// The last word.
@@ -27,14 +27,13 @@ layouts! {
         /// How a polled command ended.
         status: Status = at 0x00[31:24];
         /// Set by the host; the card clears it when the register is free again.
-        go: bool = at 0x00[23];
+        go: bool = at 0x00[23] as "HCR_GO_BIT";
         /// Report the end in an event, not here.
-        event: bool = at 0x00[22];
+        event: bool = at 0x00[22] as "HCR_E_BIT";
         /// On mlx4, set in the first command after a reset and flipped in each later one.
-        toggle: bool = at 0x00[21];
+        toggle: bool = at 0x00[21] as "HCR_T_BIT";
         /// Chooses among a command's variants.
-        variant: u8 = at 0x00[15:12];
-        /// The command.
+        variant: u8 = at 0x00[15:12] as "op_modifier";
         opcode: Opcode = at 0x00[11:0];
     }
 }
@@ -43,15 +42,15 @@ codes! {
     /// A firmware command's number.
     pub struct Opcode(u16) {
         SYS_DIS = 0x002, "stop using attached memory";
-        QUERY_DEV_LIM = 0x003, "read the card's limits (QUERY_DEV_CAP on mlx4)";
+        QUERY_DEV_LIM = 0x003, "read the card's limits (QUERY_DEV_CAP on mlx4)" as "QUERY_DEV_CAP";
         QUERY_FW = 0x004, "read the firmware's version and needs";
         QUERY_ADAPTER = 0x006, "read the board's identity";
         INIT_HCA = 0x007, "start the card with its tables";
         CLOSE_HCA = 0x008, "stop the card";
-        INIT_PORT = 0x009, "bring a link up (INIT_IB on mthca)";
-        CLOSE_PORT = 0x00a, "take a link down";
+        INIT_PORT = 0x009, "bring a link up (INIT_IB on mthca)" as "INIT_IB";
+        CLOSE_PORT = 0x00a, "take a link down" as "CLOSE_IB";
         QUERY_HCA = 0x00b, "read back what INIT_HCA set";
-        SET_PORT = 0x00c, "change a port's capabilities";
+        SET_PORT = 0x00c, "change a port's capabilities" as "SET_IB";
         SW2HW_MPT = 0x00d, "hand a memory region to the card";
         HW2SW_MPT = 0x00f, "take a memory region back";
         WRITE_MTT = 0x011, "store translation entries";
@@ -65,17 +64,17 @@ codes! {
         RTR2RTS_QP = 0x01b, "move a QP from ready-to-receive to ready-to-send";
         RTS2RTS_QP = 0x01c, "change a QP that is ready to send";
         SQERR2RTS_QP = 0x01d, "restart a QP's send queue after an error";
-        TO_ERR_QP = 0x01e, "move a QP to the error state";
+        TO_ERR_QP = 0x01e, "move a QP to the error state" as "2ERR_QP";
         RTS2SQD_QP = 0x01f, "drain a QP's send queue";
         SQD2RTS_QP = 0x020, "restart a drained send queue";
-        TO_RST_QP = 0x021, "move a QP to reset";
+        TO_RST_QP = 0x021, "move a QP to reset" as "2RST_QP" "ERR2RST_QP";
         QUERY_QP = 0x022, "read a QP's context";
         CONF_SPECIAL_QP = 0x023, "say which QPs are QP0 and QP1";
         MAD_IFC = 0x024, "pass a management datagram to the firmware";
-        READ_MGM = 0x025, "read an entry of the multicast table";
-        WRITE_MGM = 0x026, "write an entry of the multicast table";
+        READ_MGM = 0x025, "read an entry of the multicast table" as "READ_MCG";
+        WRITE_MGM = 0x026, "write an entry of the multicast table" as "WRITE_MCG";
         MGID_HASH = 0x027, "find a multicast group's first entry";
-        MODIFY_CQ = 0x02c, "resize or moderate a completion queue";
+        MODIFY_CQ = 0x02c, "resize or moderate a completion queue" as "RESIZE_CQ";
         INIT2INIT_QP = 0x02d, "change a QP in init";
         SYNC_TPT = 0x02f, "drop cached translations";
         DIAG_RPRT = 0x030, "read the counts of transport errors";

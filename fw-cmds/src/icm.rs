@@ -7,39 +7,38 @@ layouts! {
     /// One block of host memory in a MAP command.
     pub struct MapEntry(0x10) {
         /// Where it goes in ICM. Only MAP_ICM reads this.
-        icm_address: u64 = at 0x00;
+        icm_address: u64 = at 0x00 as "virt";
         /// Its bus address, in pages. A block is aligned to its size.
         page: u64 = at 0x08[63:12];
         /// log2 of its pages.
         log_pages: u8 = at 0x0c[5:0];
     }
 
-    /// An entry of the memory translation table. The host writes these straight into ICM.
+    /// An entry of the memory translation table (MTT). The host writes these straight into ICM.
     pub struct MttEntry(0x08) {
         /// The page's bus address, in units of [`MttEntry::ADDRESS_UNIT`].
         address: u64 = at 0x00[63:3];
         /// Whether there is a page.
-        present: bool = at 0x04[0];
+        present: bool = at 0x04[0] as "MTT_FLAG_PRESENT";
     }
 
     /// The start of WRITE_MTT's mailbox. The entries follow it.
     pub struct TranslationList(0x10) {
-        /// The first entry: an ICM address on mthca, an offset in the table on mlx4.
+        /// The first entry: an ICM address on mthca, an offset in the MTT on mlx4.
         first: u64 = at 0x00;
-        /// Zero.
         reserved: u64 = at 0x08;
     }
 
     /// The input of INIT_HCA: where each table lies in ICM, and log2 of its entries.
-    pub struct InitHca(0x200) {
+    pub struct InitHca(0x200) as "mlx4_init_hca_param" {
         /// The version of this layout: [`mlx4::INIT_HCA_VERSION`].
         version: u8 = mlx4 0x000[31:24];
         /// log2 of the host's cache line, less 4.
-        cache_line: u8 = mlx4 0x00c[15:13];
+        cache_line: u8 = mlx4 0x00c[15:13] as "INIT_HCA_CACHELINE_SZ";
         /// Whether `cache_line` counts.
         cache_line_given: bool = mlx4 0x00c[12];
         /// Keys follow Sinai's rule, [`mthca::sinai_key`], which makes it faster.
-        sinai_keys: bool = mthca 0x00c[0];
+        sinai_keys: bool = mthca 0x00c[0] as "FLAG_SINAI_OPT";
         /// QPs' traffic is to be counted.
         counters: bool = mlx4 0x014[4];
         /// Atomics are to treat memory as big-endian.
@@ -47,73 +46,59 @@ layouts! {
         /// Refuse a UD request whose address vector names another port than its QP.
         check_address_port: bool = at 0x014[0];
         /// A bad cable is to raise an event.
-        cable_events: bool = mlx4 0x018[31];
-        /// QP contexts.
-        qp_base: u64 = at 0x030[63:5];
-        /// QPs.
-        log_qps: u8 = at 0x034[4:0];
+        cable_events: bool = mlx4 0x018[31] as "INIT_HCA_RECOVERABLE_ERROR_EVENT";
+        qp_base: u64 = at 0x030[63:5] as "qpc_base";
+        log_qps: u8 = at 0x034[4:0] as "log_num_qps";
         /// Contexts of reliable datagrams, which no card offers.
         eec_base: u64 = mthca 0x040[63:5];
-        /// SRQ contexts.
-        srq_base: u64 = at 0x048[63:5];
-        /// SRQs.
-        log_srqs: u8 = at 0x04c[4:0];
-        /// CQ contexts.
-        cq_base: u64 = at 0x050[63:5];
-        /// CQs.
-        log_cqs: u8 = at 0x054[4:0];
+        srq_base: u64 = at 0x048[63:5] as "srqc_base";
+        log_srqs: u8 = at 0x04c[4:0] as "log_num_srqs";
+        cq_base: u64 = at 0x050[63:5] as "cqc_base";
+        log_cqs: u8 = at 0x054[4:0] as "log_num_cqs";
         /// CQEs are 64 bytes, with the entry in the second half.
-        wide_cqes: bool = mlx4 0x058[30];
+        wide_cqes: bool = mlx4 0x058[30] as "64B_CQE";
         /// EQEs are 64 bytes, with the entry in the second half.
-        wide_eqes: bool = mlx4 0x058[29];
+        wide_eqes: bool = mlx4 0x058[29] as "64B_EQE";
         /// QPs' extended (mthca) or alternate-path (mlx4) contexts.
-        qp_extension_base: u64 = at 0x060[63:5];
+        qp_extension_base: u64 = at 0x060[63:5] as "eqpc_base" "altc_base";
         /// QPs' auxiliary contexts on mlx4. mthca has the extension of `eec_base` here.
-        qp_auxiliary_base: u64 = at 0x070[63:5];
-        /// EQ contexts.
-        eq_base: u64 = at 0x080[63:5];
+        qp_auxiliary_base: u64 = at 0x070[63:5] as "auxc_base" "eeec_base";
+        eq_base: u64 = at 0x080[63:5] as "eqc_base";
         /// EQs, or [`mlx4::LOG_EQS_FROM_SYSTEM`].
-        log_eqs: u8 = at 0x084[4:0];
+        log_eqs: u8 = at 0x084[4:0] as "log_num_eqs";
         /// The EQs of all functions, on a card that has system EQs.
-        system_eqs: u16 = mlx4 0x088[11:0];
+        system_eqs: u16 = mlx4 0x088[11:0] as "num_sys_eqs";
         /// The state of the reads and atomics that QPs are serving.
-        responder_base: u64 = at 0x090[63:5];
+        responder_base: u64 = at 0x090[63:5] as "rdb_base" "rdmarc_base";
         /// Entries in that table for each QP. On mthca each QP's context says where its own are.
-        log_responder_depth: u8 = mlx4 0x094[2:0];
-        /// The multicast table.
-        multicast_base: u64 = at 0x0c0[63:5];
-        /// Bytes in each of its entries.
-        log_multicast_entry_bytes: u8 = at 0x0d0[4:0];
-        /// Its hashed entries, as a plain count.
-        multicast_hashed: u16 = mthca 0x0d4[15:0];
-        /// Its hashed entries.
-        log_multicast_hashed: u8 = mlx4 0x0d4[4:0];
-        /// It is to be used for B0 steering.
-        b0_steering: bool = mlx4 0x0d8[27];
-        /// All its entries.
-        log_multicast_entries: u8 = at 0x0d8[4:0];
-        /// Memory regions.
-        mpt_base: u64 = at 0x0f0[63:5];
+        log_responder_depth: u8 = mlx4 0x094[2:0] as "log_rd_per_qp";
+        multicast_base: u64 = at 0x0c0[63:5] as "mc_base";
+        log_multicast_entry_bytes: u8 = at 0x0d0[4:0] as "log_mc_entry_sz";
+        /// The multicast table's hashed entries, as a plain count.
+        multicast_hashed: u16 = mthca 0x0d4[15:0] as "mc_hash_sz";
+        /// The same, as a logarithm.
+        log_multicast_hashed: u8 = mlx4 0x0d4[4:0] as "log_mc_hash_sz";
+        /// The table is to be used for B0 steering.
+        b0_steering: bool = mlx4 0x0d8[27] as "INIT_HCA_UC_STEERING";
+        /// All entries of the multicast table.
+        log_multicast_entries: u8 = at 0x0d8[4:0] as "log_mc_table_sz";
+        mpt_base: u64 = at 0x0f0[63:5] as "dmpt_base";
         /// Memory windows will be used.
-        windows: bool = mlx4 0x0f8[31];
-        /// Memory regions.
-        log_mpts: u8 = at 0x0f8[5:0];
-        /// Translation entries.
+        windows: bool = mlx4 0x0f8[31] as "mw_enabled";
+        log_mpts: u8 = at 0x0f8[5:0] as "log_mpt_sz";
         mtt_base: u64 = at 0x100[63:5];
         /// The control MPT entries of all queues.
-        control_mpt_base: u64 = mlx4 0x108[63:5];
+        control_mpt_base: u64 = mlx4 0x108[63:5] as "cmpt_base";
         /// Pages of doorbell records for each UAR.
-        log_record_pages: u8 = mthca 0x128[23:16];
-        /// UARs.
-        log_uars: u8 = at 0x128[15:8];
-        /// Pages in a UAR.
-        log_uar_pages: u8 = at 0x128[7:0];
+        log_record_pages: u8 = mthca 0x128[23:16] as "log_uarc_sz";
+        log_uars: u8 = at 0x128[15:8] as "log_uar_sz";
+        log_uar_pages: u8 = at 0x128[7:0] as "uar_page_sz";
         /// UARs' scratch entries.
-        uar_base: u64 = mthca 0x130[63:5];
+        uar_base: u64 = mthca 0x130[63:5] as "uar_scratch_base";
         /// UARs' doorbell records.
-        record_base: u64 = mthca 0x138[63:5];
+        record_base: u64 = mthca 0x138[63:5] as "uarc_base";
         /// The first half of the driver's name and version, as text.
-        driver_name: [u8; 32] = mlx4 0x140;
+        driver_name: [u8; 32] = mlx4 0x140 as "INIT_HCA_DRIVER_VERSION";
     }
 }
 
@@ -209,7 +194,7 @@ impl InitHca {
             Object::Eq => table(self.eq_base, limits.eq_entry_bytes),
             Object::Mpt => table(self.mpt_base, limits.mpt_entry_bytes),
         };
-        let (is_qp, is_mlx4) = (object == Object::Qp, family == Family::Mlx4);
+        let is_qp = object == Object::Qp;
         let control = table(self.control_mpt_base, limits.control_mpt_entry_bytes);
         let control = mlx4::control_mpt_start(object).map(|first| Table {
             base: control.entry(first),
@@ -217,16 +202,16 @@ impl InitHca {
         });
         let mut responder = table(self.responder_base, limits.responder_entry_bytes);
         responder.entry_bytes <<= self.log_responder_depth;
-        [
-            Some(own),
-            is_qp.then(|| table(self.qp_extension_base, limits.qp_extension_entry_bytes)),
-            (is_qp && is_mlx4)
-                .then(|| table(self.qp_auxiliary_base, limits.qp_auxiliary_entry_bytes)),
-            (is_qp && is_mlx4 && self.has_responder_table()).then_some(responder),
-            control.filter(|_| is_mlx4),
-        ]
-        .into_iter()
-        .flatten()
+        let extension =
+            is_qp.then(|| table(self.qp_extension_base, limits.qp_extension_entry_bytes));
+        let auxiliary =
+            is_qp.then(|| table(self.qp_auxiliary_base, limits.qp_auxiliary_entry_bytes));
+        let responder = (is_qp && self.has_responder_table()).then_some(responder);
+        let tables = match family {
+            Family::Mthca => [Some(own), extension, None, None, None],
+            Family::Mlx4 => [Some(own), extension, auxiliary, responder, control],
+        };
+        tables.into_iter().flatten()
     }
 
     /// Whether an mlx4 card is given room for the reads and atomics that it serves. iPXE gives none.

@@ -3,7 +3,7 @@
 use bitfield::{BitRange, BitRangeMut};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::shape::Form;
+use crate::shape::FieldType;
 use crate::{Family, Shape};
 
 /// The cards' unit of layout: 32 bits, big-endian.
@@ -53,13 +53,13 @@ pub trait Layout: Sized {
 
 /// Bits `high` to `low` of the word at `offset`, or of the two words there if `high` is past 31.
 #[derive(Clone, Copy)]
-pub(crate) struct Place {
+pub(crate) struct Position {
     pub offset: usize,
     pub high: usize,
     pub low: usize,
 }
 
-impl Place {
+impl Position {
     #[inline(always)]
     pub fn read(self, words: &[Word]) -> u64 {
         let first = words[self.offset / 4].get();
@@ -91,13 +91,13 @@ impl Place {
 }
 
 /// Refuses, at compile time, a layout whose scalar fields overlap or stick out.
-pub(crate) const fn check(bytes: usize, places: &[Option<Place>]) {
+pub(crate) const fn check(bytes: usize, places: &[Option<Position>]) {
     let mut rest = places;
     while let [first, later @ ..] = rest {
         rest = later;
-        let Some(place) = first else { continue };
-        let (start, end) = place.span();
-        assert!(place.offset % 4 == 0 && start <= end && end < bytes * 8);
+        let Some(position) = first else { continue };
+        let (start, end) = position.span();
+        assert!(position.offset % 4 == 0 && start <= end && end < bytes * 8);
         let mut others = later;
         while let [other, tail @ ..] = others {
             others = tail;
@@ -115,19 +115,23 @@ pub(crate) const fn check(bytes: usize, places: &[Option<Place>]) {
 pub(crate) trait Field {
     /// The width of a scalar; 0 for bytes and nested layouts, which use only the offset.
     const BITS: usize;
-    const FORM: Form;
-    fn read(words: &[Word], place: Place, family: Family) -> Self;
-    fn write(&self, words: &mut [Word], place: Place, family: Family);
+    const FORM: FieldType;
+    fn read(words: &[Word], position: Position, family: Family) -> Self;
+    fn write(&self, words: &mut [Word], position: Position, family: Family);
 }
 
 macro_rules! scalar_field {
-    ($ty:ty, $bits:expr, $form:expr, $from_bits:expr, $to_bits:expr) => {
+    ($ty:ty, $bits:expr, $field_type:expr, $from_bits:expr, $to_bits:expr) => {
         impl $crate::layout::Field for $ty {
             const BITS: usize = $bits as usize;
-            const FORM: $crate::shape::Form = $form;
+            const FORM: $crate::shape::FieldType = $field_type;
 
             #[inline(always)]
-            fn read(words: &[$crate::Word], at: $crate::layout::Place, _: $crate::Family) -> Self {
+            fn read(
+                words: &[$crate::Word],
+                at: $crate::layout::Position,
+                _: $crate::Family,
+            ) -> Self {
                 $from_bits(at.read(words))
             }
 
@@ -135,7 +139,7 @@ macro_rules! scalar_field {
             fn write(
                 &self,
                 words: &mut [$crate::Word],
-                at: $crate::layout::Place,
+                at: $crate::layout::Position,
                 _: $crate::Family,
             ) {
                 at.write(words, $to_bits(*self));
@@ -144,77 +148,87 @@ macro_rules! scalar_field {
     };
 }
 
-scalar_field!(bool, 1, Form::Flag, |bits| bits != 0, u64::from);
-scalar_field!(u8, 8, Form::Number, |bits| bits as u8, u64::from);
-scalar_field!(u16, 16, Form::Number, |bits| bits as u16, u64::from);
-scalar_field!(u32, 32, Form::Number, |bits| bits as u32, u64::from);
-scalar_field!(u64, 64, Form::Number, u64::from, u64::from);
+scalar_field!(bool, 1, FieldType::Flag, |bits| bits != 0, u64::from);
+scalar_field!(u8, 8, FieldType::Number, |bits| bits as u8, u64::from);
+scalar_field!(u16, 16, FieldType::Number, |bits| bits as u16, u64::from);
+scalar_field!(u32, 32, FieldType::Number, |bits| bits as u32, u64::from);
+scalar_field!(u64, 64, FieldType::Number, u64::from, u64::from);
 
 impl<const N: usize> Field for [u8; N] {
     const BITS: usize = 0;
-    const FORM: Form = Form::Bytes(N);
+    const FORM: FieldType = FieldType::Bytes(N);
 
     #[inline(always)]
-    fn read(words: &[Word], place: Place, _: Family) -> Self {
-        core::array::from_fn(|index| words.as_bytes()[place.offset + index])
+    fn read(words: &[Word], position: Position, _: Family) -> Self {
+        core::array::from_fn(|index| words.as_bytes()[position.offset + index])
     }
 
     #[inline(always)]
-    fn write(&self, words: &mut [Word], place: Place, _: Family) {
-        words.as_mut_bytes()[place.offset..][..N].copy_from_slice(self);
+    fn write(&self, words: &mut [Word], position: Position, _: Family) {
+        words.as_mut_bytes()[position.offset..][..N].copy_from_slice(self);
     }
 }
 
-/// A field's [`Place`] in a family, if it has one there.
-macro_rules! place {
+/// A field's [`Position`] in a family, if it has one there.
+macro_rules! position {
     ($family:expr, $ty:ty, $($who:ident $offset:literal $([$($bits:tt)*])?),+) => {
-        $(if place!(@in $who $family) { Some(place!(@at $ty, $offset $(, $($bits)*)?)) } else)+ { None }
+        $(if position!(@in $who $family) {
+            Some(position!(@at $ty, $offset $(, $($bits)*)?))
+        } else)+ { None }
     };
     (@in at $family:expr) => { true };
     (@in mthca $family:expr) => { matches!($family, $crate::Family::Mthca) };
     (@in mlx4 $family:expr) => { matches!($family, $crate::Family::Mlx4) };
     (@at $ty:ty, $offset:literal) => {
-        $crate::layout::Place {
+        $crate::layout::Position {
             offset: $offset,
             high: <$ty as $crate::layout::Field>::BITS.saturating_sub(1),
             low: 0,
         }
     };
-    (@at $ty:ty, $offset:literal, $bit:literal) => { place!(@at $ty, $offset, $bit:$bit) };
+    (@at $ty:ty, $offset:literal, $bit:literal) => { position!(@at $ty, $offset, $bit:$bit) };
     (@at $ty:ty, $offset:literal, $high:literal:$low:literal) => {
-        $crate::layout::Place { offset: $offset, high: $high, low: $low }
+        $crate::layout::Position { offset: $offset, high: $high, low: $low }
     };
 }
 
 /// Defines layouts. Each field is `name: type = WHO offset[high:low], ...;` where WHO is `mthca`,
 /// `mlx4`, or `at` for both. Bits count from the least significant of the word at that offset.
+/// Linux's names for a layout, field or code follow `as`, and become its aliases in the docs.
 macro_rules! layouts {
     ($(
         $(#[$doc:meta])*
-        $vis:vis struct $name:ident($bytes:literal) {$(
+        $vis:vis struct $name:ident($bytes:literal) $(as $($alias:literal)+)? {$(
             $(#[$field_doc:meta])*
-            $field:ident: $ty:ty = $($who:ident $offset:literal $([$($bits:tt)*])?),+;
+            $field:ident: $ty:ty = $($who:ident $offset:literal $([$($bits:tt)*])?),+
+                $(as $($linux:literal)+)?;
         )*}
     )*) => {$(
         $(#[$doc])*
+        $($(#[doc(alias = $alias)])+)?
         #[derive(Clone, Copy, Default, PartialEq, Eq)]
         $vis struct $name {
-            $($(#[$field_doc])* pub $field: $ty,)*
+            $(
+                $(#[$field_doc])*
+                #[doc = concat!("\n\n`", stringify!($($who $offset $([$($bits)*])?),+), "`.")]
+                $(#[doc = concat!("In Linux:", $(" `", $linux, "`"),+)] $(#[doc(alias = $linux)])+)?
+                pub $field: $ty,
+            )*
             /// Makes `..Default::default()` the way to build one, so that fields can be added.
             #[doc(hidden)]
             pub _more: (),
         }
 
         const _: () = {
-            use $crate::layout::{Field, Place, check};
-            use $crate::shape::{Form, ShapeField};
+            use $crate::layout::{Field, Position, check};
+            use $crate::shape::{FieldType, ShapeField};
             use $crate::{Family, Layout, Shape, Word};
 
-            const fn scalars(family: Family) -> [Option<Place>; [$(stringify!($field)),*].len()] {
+            const fn scalars(family: Family) -> [Option<Position>; [$(stringify!($field)),*].len()] {
                 let _ = family;
                 [$(match <$ty as Field>::BITS {
                     0 => None,
-                    _ => place!(family, $ty, $($who $offset $([$($bits)*])?),+),
+                    _ => position!(family, $ty, $($who $offset $([$($bits)*])?),+),
                 }),*]
             }
             check($bytes, &scalars(Family::Mthca));
@@ -223,24 +237,24 @@ macro_rules! layouts {
             impl Layout for $name {
                 type Raw = [Word; $bytes / 4];
                 const SAME_IN_BOTH: bool = true $($(
-                    && place!(@in $who Family::Mthca) && place!(@in $who Family::Mlx4)
+                    && position!(@in $who Family::Mthca) && position!(@in $who Family::Mlx4)
                 )+)*;
                 const SHAPE: &'static Shape = &Shape {
                     name: stringify!($name),
                     bytes: $bytes,
-                    members: &[$(ShapeField {
+                    fields: &[$(ShapeField {
                         name: stringify!($field),
-                        mthca: place!(Family::Mthca, $ty, $($who $offset $([$($bits)*])?),+),
-                        mlx4: place!(Family::Mlx4, $ty, $($who $offset $([$($bits)*])?),+),
-                        form: <$ty as Field>::FORM,
+                        mthca: position!(Family::Mthca, $ty, $($who $offset $([$($bits)*])?),+),
+                        mlx4: position!(Family::Mlx4, $ty, $($who $offset $([$($bits)*])?),+),
+                        field_type: <$ty as Field>::FORM,
                     }),*],
                 };
 
                 #[inline(always)]
                 fn encode_for(&self, family: Family) -> Self::Raw {
                     let mut raw = [Word::ZERO; $bytes / 4];
-                    $(if let Some(place) = place!(family, $ty, $($who $offset $([$($bits)*])?),+) {
-                        self.$field.write(&mut raw, place, family);
+                    $(if let Some(position) = position!(family, $ty, $($who $offset $([$($bits)*])?),+) {
+                        self.$field.write(&mut raw, position, family);
                     })*
                     raw
                 }
@@ -248,8 +262,8 @@ macro_rules! layouts {
                 #[inline(always)]
                 fn decode_for(family: Family, raw: &Self::Raw) -> Self {
                     Self {
-                        $($field: match place!(family, $ty, $($who $offset $([$($bits)*])?),+) {
-                            Some(place) => Field::read(raw, place, family),
+                        $($field: match position!(family, $ty, $($who $offset $([$($bits)*])?),+) {
+                            Some(position) => Field::read(raw, position, family),
                             None => Default::default(),
                         },)*
                         _more: (),
@@ -259,17 +273,17 @@ macro_rules! layouts {
 
             impl Field for $name {
                 const BITS: usize = 0;
-                const FORM: Form = Form::Nested(Self::SHAPE);
+                const FORM: FieldType = FieldType::Nested(Self::SHAPE);
 
                 #[inline(always)]
-                fn read(words: &[Word], place: Place, family: Family) -> Self {
-                    let raw = core::array::from_fn(|index| words[place.offset / 4 + index]);
+                fn read(words: &[Word], position: Position, family: Family) -> Self {
+                    let raw = core::array::from_fn(|index| words[position.offset / 4 + index]);
                     Self::decode_for(family, &raw)
                 }
 
                 #[inline(always)]
-                fn write(&self, words: &mut [Word], place: Place, family: Family) {
-                    let outer = words[place.offset / 4..].iter_mut();
+                fn write(&self, words: &mut [Word], position: Position, family: Family) {
+                    let outer = words[position.offset / 4..].iter_mut();
                     outer.zip(self.encode_for(family)).for_each(|(word, bits)| *word |= bits);
                 }
             }
@@ -292,14 +306,16 @@ macro_rules! layouts {
 macro_rules! codes {
     ($(
         $(#[$doc:meta])*
-        pub struct $name:ident($ty:ty) { $($code:ident = $value:literal, $meaning:literal;)* }
+        pub struct $name:ident($ty:ty) {
+            $($code:ident = $value:literal, $meaning:literal $(as $($linux:literal)+)?;)*
+        }
     )*) => {$(
         $(#[$doc])*
         #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
         pub struct $name(pub $ty);
 
         impl $name {
-            $(#[doc = $meaning] pub const $code: Self = Self($value);)*
+            $(#[doc = $meaning] $($(#[doc(alias = $linux)])+)? pub const $code: Self = Self($value);)*
 
             /// What the code stands for, in words.
             pub const fn meaning(self) -> &'static str {
@@ -322,7 +338,7 @@ macro_rules! codes {
         scalar_field!(
             $name,
             <$ty>::BITS,
-            $crate::shape::Form::Code(|bits, f| write!(f, "{:?}", $name(bits as $ty))),
+            $crate::shape::FieldType::Code(|bits, f| write!(f, "{:?}", $name(bits as $ty))),
             |bits| $name(bits as $ty),
             |code: $name| code.0.into()
         );

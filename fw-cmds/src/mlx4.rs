@@ -44,148 +44,117 @@ const EQ_DOORBELL_STRIDE: usize = 8;
 
 layouts! {
     /// A send WQE's first word. Writing it hands the WQE over, doorbell or not.
-    pub struct Ownership(0x04) {
+    pub struct Ownership(0x04) as "owner_opcode" {
         /// Clear on even laps of the queue and set on odd ones. A new queue has it set throughout.
         odd_lap: bool = at 0x00[31];
         /// In a BlueFlame copy: how many requests came before this one.
         count: u16 = at 0x00[23:8];
-        /// What to do.
         opcode: SendOpcode = at 0x00[4:0];
     }
 
     /// A send WQE's second word.
-    pub struct Extent(0x04) {
+    pub struct Extent(0x04) as "qpn_vlan" {
         /// In a BlueFlame copy: the QP.
-        qpn: u32 = at 0x00[31:8];
+        qpn: u32 = at 0x00[31:8] as "bf_qpn";
         /// Wait for earlier reads and atomics.
-        fence: bool = at 0x00[6];
+        fence: bool = at 0x00[6] as "WQE_CTRL_FENCE";
         /// The WQE's size in 16-byte units.
-        units: u8 = at 0x00[5:0];
+        units: u8 = at 0x00[5:0] as "fence_size";
     }
 
     /// Opens a memory window. It follows the control segment.
-    pub struct BindSegment(0x20) {
-        /// The peer may use atomics.
-        atomic: bool = at 0x00[31];
-        /// The peer may write.
-        remote_write: bool = at 0x00[30];
-        /// The peer may read.
-        remote_read: bool = at 0x00[29];
+    pub struct BindSegment(0x20) as "mlx4_wqe_bind_seg" {
+        atomic: bool = at 0x00[31] as "BIND_PERM_ATOMIC";
+        remote_write: bool = at 0x00[30] as "PERM_REMOTE_WRITE";
+        remote_read: bool = at 0x00[29] as "PERM_REMOTE_READ";
         /// The window is of type 2: tied to this QP.
-        type_2: bool = at 0x04[31];
+        type_2: bool = at 0x04[31] as "WQE_BIND_TYPE_2";
         /// The peer names the window's first byte as 0.
-        zero_based: bool = at 0x04[30];
+        zero_based: bool = at 0x04[30] as "WQE_BIND_ZERO_BASED";
         /// The window's key, with its new tag.
-        rkey: u32 = at 0x08;
+        rkey: u32 = at 0x08 as "new_rkey";
         /// The region's key.
         lkey: u32 = at 0x0c;
         /// Where the window starts in the region.
-        address: u64 = at 0x10;
-        /// Its length.
-        bytes: u64 = at 0x18;
+        address: u64 = at 0x10 as "addr";
+        bytes: u64 = at 0x18 as "length";
     }
 
     /// Closes a memory window. It follows the control segment.
-    pub struct InvalidateSegment(0x20) {
+    pub struct InvalidateSegment(0x20) as "mlx4_wqe_local_inval_seg" {
         /// The window's key.
-        key: u32 = at 0x08;
+        key: u32 = at 0x08 as "mem_key";
     }
 
     /// Tells the card to look at a send queue.
     pub struct SendDoorbell(0x04) {
-        /// The QP.
-        qpn: u32 = at 0x00[31:8];
+        qpn: u32 = at 0x00[31:8] as "doorbell_qpn";
     }
 
     /// Gives EQEs back.
     pub struct EqDoorbell(0x04) {
         /// Interrupt at the next event.
-        arm: bool = at 0x00[31];
+        arm: bool = at 0x00[31] as "req_not";
         /// How many events the host has read.
-        consumer: u32 = at 0x00[23:0];
+        consumer: u32 = at 0x00[23:0] as "cons_index";
     }
 
-    /// The copy in memory of a CQ's last arm doorbell.
-    pub struct ArmRecord(0x04) {
-        /// As in the doorbell.
-        sequence: u8 = at 0x00[29:28];
-        /// As in the doorbell.
+    /// A CQ's arm doorbell record: a copy of its last [`ArmDoorbell`](crate::uar::ArmDoorbell).
+    pub struct ArmRecord(0x04) as "arm_db" {
+        sequence: u8 = at 0x00[29:28] as "arm_sn";
         trigger: Trigger = at 0x00[25:24];
-        /// As in the doorbell.
-        consumer: u32 = at 0x00[23:0];
+        consumer: u32 = at 0x00[23:0] as "cons_index";
     }
 
     /// The input of MOD_STAT_CFG.
-    pub struct StaticConfig(0x100) {
+    pub struct StaticConfig(0x100) as "mlx4_mod_stat_cfg" {
         /// Whether `log_pages` counts.
-        change_page_size: bool = at 0x00[8];
+        change_page_size: bool = at 0x00[8] as "log_pg_sz_m";
         /// log2 of the system's page, in 4 KiB pages.
-        log_pages: u8 = at 0x00[7:0];
+        log_pages: u8 = at 0x00[7:0] as "log_pg_sz";
     }
 
     /// The answer to DIAG_RPRT: failed completions, by queue and cause.
     pub struct ErrorCounts(0x200) {
-        /// Receives: local length.
-        receive_length: u32 = at 0x00;
-        /// Sends: local length.
-        send_length: u32 = at 0x04;
-        /// Receives: local QP operation.
-        receive_qp_operation: u32 = at 0x08;
-        /// Sends: local QP operation.
-        send_qp_operation: u32 = at 0x0c;
-        /// Receives: local protection.
-        receive_protection: u32 = at 0x18;
-        /// Sends: local protection.
-        send_protection: u32 = at 0x1c;
-        /// Receives: flushed.
-        receive_flushed: u32 = at 0x20;
-        /// Sends: flushed.
-        send_flushed: u32 = at 0x24;
-        /// Sends: bad response.
-        send_bad_response: u32 = at 0x34;
-        /// Sends: remote invalid request.
-        send_invalid_request: u32 = at 0x44;
-        /// Sends: remote access.
-        send_remote_access: u32 = at 0x4c;
-        /// Sends: remote operation.
-        send_remote_operation: u32 = at 0x54;
+        receive_length: u32 = at 0x00 as "rq_num_lle";
+        send_length: u32 = at 0x04 as "sq_num_lle";
+        receive_qp_operation: u32 = at 0x08 as "rq_num_lqpoe";
+        send_qp_operation: u32 = at 0x0c as "sq_num_lqpoe";
+        receive_protection: u32 = at 0x18 as "rq_num_lpe";
+        send_protection: u32 = at 0x1c as "sq_num_lpe";
+        receive_flushed: u32 = at 0x20 as "rq_num_wrfe";
+        send_flushed: u32 = at 0x24 as "sq_num_wrfe";
+        send_bad_response: u32 = at 0x34 as "sq_num_bre";
+        send_invalid_request: u32 = at 0x44 as "sq_num_rire";
+        send_remote_access: u32 = at 0x4c as "sq_num_rae";
+        send_remote_operation: u32 = at 0x54 as "sq_num_roe";
         /// Sends: transport retries exceeded.
-        send_retries: u32 = at 0x5c;
-        /// Sends: receiver-not-ready retries exceeded.
-        send_rnr_retries: u32 = at 0x64;
+        send_retries: u32 = at 0x5c as "sq_num_tree";
+        /// Sends: an RNR NAK retries exceeded.
+        send_rnr_retries: u32 = at 0x64 as "sq_num_rree";
     }
 
     /// The mailbox of MAD_DEMUX: for each method, a mask of the attributes that the firmware keeps
     /// to itself. It travels as bytes, so that the bits with no name here go back as they came.
     pub struct MadDemux(0x100) {
-        /// In Set.
-        sets: u32 = at 0x10;
-        /// In GetResp.
-        responses: u32 = at 0x20;
-        /// In Trap.
-        traps: u32 = at 0x40;
-        /// In TrapRepress.
-        trap_represses: u32 = at 0x70;
+        sets: u32 = at 0x10 as "MAD_DEMUX_SET_ATTR";
+        responses: u32 = at 0x20 as "MAD_DEMUX_GETRESP_ATTR";
+        traps: u32 = at 0x40 as "MAD_DEMUX_TRAP_ATTR";
+        trap_represses: u32 = at 0x70 as "MAD_DEMUX_TRAP_REPRESS_ATTR";
     }
 
     /// The answer to QUERY_IF_STAT.
-    pub struct TrafficCounts(0x30) {
-        /// Packets received.
-        received_packets: u64 = at 0x10;
-        /// Bytes received.
-        received_bytes: u64 = at 0x18;
-        /// Packets sent.
-        sent_packets: u64 = at 0x20;
-        /// Bytes sent.
-        sent_bytes: u64 = at 0x28;
+    pub struct TrafficCounts(0x30) as "mlx4_counter" {
+        received_packets: u64 = at 0x10 as "rx_frames";
+        received_bytes: u64 = at 0x18 as "rx_bytes";
+        sent_packets: u64 = at 0x20 as "tx_frames";
+        sent_bytes: u64 = at 0x28 as "tx_bytes";
     }
 
     /// A port's static configuration.
     pub struct PortConfig(0x100) {
-        /// The upper half of its GUID.
-        guid_high: u32 = at 0x14;
-        /// The lower half.
-        guid_low: u32 = at 0x1c;
+        guid_high: u32 = at 0x14 as "MOD_STAT_CFG_GUID_H";
+        guid_low: u32 = at 0x1c as "MOD_STAT_CFG_GUID_L";
     }
 }
 

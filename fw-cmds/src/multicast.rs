@@ -1,4 +1,4 @@
-//! The multicast table: which QPs receive each group.
+//! The multicast group table (MGM, or MCG): which QPs receive each group.
 //!
 //! MGID_HASH names a group's entry in the hashed part of the table. Groups that share it follow in
 //! a chain, through entries of the rest.
@@ -10,15 +10,15 @@ use crate::{Family, Layout, PAGE_BYTES, Word};
 
 layouts! {
     /// What comes before an entry's members.
-    pub struct GroupHead(0x20) {
+    pub struct GroupHead(0x20) as "mthca_mgm" "mlx4_mgm" {
         /// The next entry of the chain, or 0.
-        next: u32 = at 0x00[31:6];
+        next: u32 = at 0x00[31:6] as "next_gid_index";
         /// What kind of group it is: 0 for InfiniBand.
         protocol: u8 = mlx4 0x04[31:30];
         /// How many members follow. An entry with none is empty.
-        members: u32 = mlx4 0x04[23:0];
+        members: u32 = mlx4 0x04[23:0] as "members_count";
         /// The group. On mthca an entry with zeros here is empty.
-        mgid: [u8; 16] = at 0x10;
+        mgid: [u8; 16] = at 0x10 as "gid";
     }
 
     /// A QP that receives a group.
@@ -26,8 +26,7 @@ layouts! {
         /// The list ends at the first that lacks this.
         valid: bool = mthca 0x00[31];
         /// It does not receive what it sends itself.
-        blocks_loopback: bool = mlx4 0x00[30];
-        /// The QP.
+        blocks_loopback: bool = mlx4 0x00[30] as "MGM_BLCK_LB_BIT";
         qpn: u32 = at 0x00[23:0];
     }
 }

@@ -7,7 +7,7 @@ pub const MELLANOX: u16 = 0x15b3;
 /// Topspin's, under which some InfiniHost cards were sold.
 pub const TOPSPIN: u16 = 0x1867;
 
-/// The BAR with the command register.
+/// The BAR with the HCR.
 pub const REGISTER_BAR: u8 = 0;
 /// Its size.
 pub const REGISTER_BAR_BYTES: usize = 1 << 20;
@@ -76,7 +76,7 @@ pub mod config {
     pub const VENDOR: u16 = 0x00;
     /// The device id, 16 bits.
     pub const DEVICE: u16 = 0x02;
-    /// The command register, 16 bits.
+    /// The HCR, 16 bits.
     pub const COMMAND: u16 = 0x04;
     /// In [`COMMAND`]: the BARs answer.
     pub const MEMORY_SPACE: u16 = 1 << 1;

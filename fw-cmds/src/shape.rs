@@ -5,24 +5,24 @@ use core::ops::Range;
 
 use zerocopy::IntoBytes;
 
-use crate::layout::Place;
+use crate::layout::Position;
 use crate::{Family, Word};
 
 /// The names and places of a [`Layout`](crate::Layout)'s fields.
 pub struct Shape {
     pub(crate) name: &'static str,
     pub(crate) bytes: usize,
-    pub(crate) members: &'static [ShapeField],
+    pub(crate) fields: &'static [ShapeField],
 }
 
 pub(crate) struct ShapeField {
     pub name: &'static str,
-    pub mthca: Option<Place>,
-    pub mlx4: Option<Place>,
-    pub form: Form,
+    pub mthca: Option<Position>,
+    pub mlx4: Option<Position>,
+    pub field_type: FieldType,
 }
 
-pub(crate) enum Form {
+pub(crate) enum FieldType {
     Flag,
     Number,
     Code(fn(u64, &mut fmt::Formatter<'_>) -> fmt::Result),
@@ -34,10 +34,10 @@ pub(crate) enum Form {
 pub type FieldVisitor<'a> = dyn FnMut(&dyn fmt::Display, Range<usize>) + 'a;
 
 impl Shape {
-    fn members(&self, family: Family) -> impl Iterator<Item = (&ShapeField, Place)> {
-        self.members.iter().filter_map(move |member| match family {
-            Family::Mthca => Some((member, member.mthca?)),
-            Family::Mlx4 => Some((member, member.mlx4?)),
+    fn fields(&self, family: Family) -> impl Iterator<Item = (&ShapeField, Position)> {
+        self.fields.iter().filter_map(move |field| match family {
+            Family::Mthca => Some((field, field.mthca?)),
+            Family::Mlx4 => Some((field, field.mlx4?)),
         })
     }
 
@@ -49,41 +49,41 @@ impl Shape {
         offset: usize,
         visit: &mut FieldVisitor<'_>,
     ) {
-        for (member, place) in self.members(family) {
+        for (field, position) in self.fields(family) {
             let (path, start) = (
-                format_args!("{path}.{}", member.name),
-                offset + place.offset,
+                format_args!("{path}.{}", field.name),
+                offset + position.offset,
             );
-            match member.form {
-                Form::Nested(shape) => shape.visit(family, &path, start, visit),
-                Form::Bytes(len) => visit(&path, start * 8..(start + len) * 8),
-                Form::Flag | Form::Number | Form::Code(_) => {
-                    let (first, last) = place.span();
+            match field.field_type {
+                FieldType::Nested(shape) => shape.visit(family, &path, start, visit),
+                FieldType::Bytes(len) => visit(&path, start * 8..(start + len) * 8),
+                FieldType::Flag | FieldType::Number | FieldType::Code(_) => {
+                    let (first, last) = position.span();
                     visit(&path, offset * 8 + first..offset * 8 + last + 1);
                 }
             }
         }
     }
 
-    /// The fields that say something: all but numbers that are zero and flags that are clear.
-    fn telling(
+    /// The fields worth showing: all but numbers that are zero and flags that are clear.
+    fn nonzero_fields(
         &self,
         family: Family,
         words: &[Word],
-    ) -> impl Iterator<Item = (&ShapeField, Place)> {
-        self.members(family).filter(move |(member, place)| {
-            let rest = &words[place.offset / 4..];
-            match member.form {
-                Form::Flag | Form::Number => place.read(words) != 0,
-                Form::Code(_) => true,
-                Form::Bytes(len) => rest.as_bytes()[..len].iter().any(|&byte| byte != 0),
-                Form::Nested(shape) => !shape.is_silent(family, rest),
+    ) -> impl Iterator<Item = (&ShapeField, Position)> {
+        self.fields(family).filter(move |(field, position)| {
+            let rest = &words[position.offset / 4..];
+            match field.field_type {
+                FieldType::Flag | FieldType::Number => position.read(words) != 0,
+                FieldType::Code(_) => true,
+                FieldType::Bytes(len) => rest.as_bytes()[..len].iter().any(|&byte| byte != 0),
+                FieldType::Nested(shape) => !shape.is_zero(family, rest),
             }
         })
     }
 
-    pub(crate) fn is_silent(&self, family: Family, words: &[Word]) -> bool {
-        self.telling(family, words).next().is_none()
+    pub(crate) fn is_zero(&self, family: Family, words: &[Word]) -> bool {
+        self.nonzero_fields(family, words).next().is_none()
     }
 
     /// Shows `words`, which hold the whole layout, as in `{state=INIT pd=7 serves{read write}}`.
@@ -94,15 +94,17 @@ impl Shape {
         f: &mut fmt::Formatter<'_>,
     ) -> fmt::Result {
         f.write_str("{")?;
-        for (index, (member, place)) in self.telling(family, words).enumerate() {
-            write!(f, "{}{}", if index == 0 { "" } else { " " }, member.name)?;
-            let rest = &words[place.offset / 4..];
-            match member.form {
-                Form::Flag => {}
-                Form::Number => write!(f, "={}", Number(place.read(words)))?,
-                Form::Code(name) => f.write_str("=").and_then(|()| name(place.read(words), f))?,
-                Form::Bytes(len) => write!(f, "={}", Hex(&rest.as_bytes()[..len]))?,
-                Form::Nested(shape) => shape.show(family, rest, f)?,
+        for (index, (field, position)) in self.nonzero_fields(family, words).enumerate() {
+            write!(f, "{}{}", if index == 0 { "" } else { " " }, field.name)?;
+            let rest = &words[position.offset / 4..];
+            match field.field_type {
+                FieldType::Flag => {}
+                FieldType::Number => write!(f, "={}", Number(position.read(words)))?,
+                FieldType::Code(name) => f
+                    .write_str("=")
+                    .and_then(|()| name(position.read(words), f))?,
+                FieldType::Bytes(len) => write!(f, "={}", Hex(&rest.as_bytes()[..len]))?,
+                FieldType::Nested(shape) => shape.show(family, rest, f)?,
             }
         }
         f.write_str("}")

@@ -13,23 +13,21 @@ pub use offloads::{EthernetFeatures, Offloads};
 layouts! {
     /// The answer to QUERY_FW. mthca gives bus addresses, of which only the offset in the
     /// register BAR counts; mlx4 gives offsets.
-    pub struct Firmware(0x100) {
+    pub struct Firmware(0x100) as "mlx4_fw" {
         /// The pages of host memory that the firmware runs in.
-        area_pages: u16 = at 0x00[31:16];
-        /// Its version.
-        version: Version = at 0x00;
+        area_pages: u16 = at 0x00[31:16] as "fw_pages";
+        version: Version = at 0x00 as "fw_ver";
         /// Queues can lie in zero-based regions.
         zero_based_queues: bool = mthca 0x08[31];
         /// WQEs and address vectors have ConnectX's format.
         mlx4_wqes: bool = mthca 0x08[30];
         /// The physical function that asked.
-        function: u8 = mlx4 0x08[23:16];
-        /// The revision of the command interface.
-        interface_revision: u16 = at 0x08[15:0];
+        function: u8 = mlx4 0x08[23:16] as "QUERY_FW_PPF_ID";
+        interface_revision: u16 = at 0x08[15:0] as "cmd_if_rev";
         /// It keeps a trace for its maker's tools.
         debug_trace: bool = at 0x0c[31];
         /// log2 of the commands that may be in flight.
-        log_commands: u8 = at 0x0c[7:0];
+        log_commands: u8 = at 0x0c[7:0] as "max_cmds";
         /// The other way to post commands.
         command_doorbells: CommandDoorbells = mthca 0x10;
         /// When it was built, in decimal digits: 0xHHMMSS.
@@ -39,73 +37,66 @@ layouts! {
         /// The day, likewise: 0xYYYYMMDD.
         build_date: u32 = mlx4 0x14;
         /// The register that lowers INTx.
-        clear_interrupt: u64 = at 0x20;
+        clear_interrupt: u64 = at 0x20 as "clr_int_base";
         /// Half the number of that register's BAR.
-        clear_interrupt_bar_pair: u8 = mlx4 0x28[31:30];
+        clear_interrupt_bar_pair: u8 = mlx4 0x28[31:30] as "clr_int_bar";
         /// The buffer that the firmware fills when it dies.
-        error_buffer: u64 = at 0x30;
-        /// That buffer's words.
-        error_buffer_words: u32 = at 0x38;
+        error_buffer: u64 = at 0x30 as "catas_offset";
+        error_buffer_words: u32 = at 0x38 as "catas_size";
         /// Half the number of that buffer's BAR.
-        error_buffer_bar_pair: u8 = mlx4 0x3c[31:30];
+        error_buffer_bar_pair: u8 = mlx4 0x3c[31:30] as "catas_bar";
         /// The register that arms event queues.
-        eq_arm: u64 = mthca 0x40;
+        eq_arm: u64 = mthca 0x40 as "eq_arm_base";
         /// The registers that take event queues' consumer indexes.
-        eq_consumers: u64 = mthca 0x48;
+        eq_consumers: u64 = mthca 0x48 as "eq_set_ci_base";
         /// The registers through which virtual functions pass their commands.
-        channel: u64 = mlx4 0x40;
+        channel: u64 = mlx4 0x40 as "comm_base";
         /// Half the number of their BAR.
-        channel_bar_pair: u8 = mlx4 0x48[31:30];
+        channel_bar_pair: u8 = mlx4 0x48[31:30] as "comm_bar";
         /// The clock that stamps CQEs.
-        clock: u64 = mlx4 0x50;
+        clock: u64 = mlx4 0x50 as "clock_offset";
         /// Half the number of its BAR.
-        clock_bar_pair: u8 = mlx4 0x58[31:30];
+        clock_bar_pair: u8 = mlx4 0x58[31:30] as "clock_bar";
     }
 
     /// How an mthca card takes commands through the doorbell BAR, in [`Firmware`].
     pub struct CommandDoorbells(0x58) {
         /// Whether it does.
-        offered: bool = at 0x00[0];
+        offered: bool = at 0x00[0] as "QUERY_FW_CMD_DB_EN";
         /// Where each of a command's eight words goes: 16-bit offsets from `base`.
-        offsets: [u8; 16] = at 0x40;
+        offsets: [u8; 16] = at 0x40 as "dbell_offsets";
         /// A bus address.
-        base: u64 = at 0x50;
+        base: u64 = at 0x50 as "QUERY_FW_CMD_DB_BASE";
     }
 
     /// A firmware version.
     pub struct Version(0x08) {
-        /// The first part.
         major: u16 = at 0x00[15:0];
-        /// The second part.
         minor: u16 = at 0x04[15:0];
-        /// The third part.
-        patch: u16 = at 0x04[31:16];
+        patch: u16 = at 0x04[31:16] as "subminor";
     }
 
     /// The answer to QUERY_FUNC.
-    pub struct FunctionLimits(0x100) {
-        /// Its PCI bus.
+    pub struct FunctionLimits(0x100) as "mlx4_func" {
         bus: u8 = at 0x00[31:24];
-        /// Its PCI device.
         device: u8 = at 0x00[23:19];
-        /// Its PCI function.
         function: u8 = at 0x00[18:16];
         /// The physical function that it is, or belongs to.
         physical_function: u8 = at 0x00[3:0];
         /// EQs that this function must leave alone.
-        reserved_eqs: u16 = at 0x04[31:16];
+        reserved_eqs: u16 = at 0x04[31:16] as "rsvd_eqs";
         /// Its EQs, those included.
-        eqs: u16 = at 0x04[15:0];
+        eqs: u16 = at 0x04[15:0] as "max_eq";
         /// UAR pages that it must leave alone.
-        reserved_uars: u8 = at 0x08[3:0];
+        reserved_uars: u8 = at 0x08[3:0] as "rsvd_uars";
     }
 
     /// The answer to QUERY_ADAPTER.
-    pub struct Adapter(0x100) {
+    pub struct Adapter(0x100) as "mthca_adapter" "mlx4_adapter" {
         /// The card's bit in the register that lowers INTx.
-        interrupt_bit: u8 = at 0x10[31:24];
+        interrupt_bit: u8 = at 0x10[31:24] as "inta_pin";
         /// The start of what the board's seller put in its flash, which runs up to `board_id`.
-        vendor_data: [u8; 32] = at 0x20;
+        vendor_data: [u8; 32] = at 0x20 as "vsd";
         /// The board's name, with each word reversed: see [`Adapter::reverse_words`].
         board_id: [u8; 16] = at 0xf0;
     }

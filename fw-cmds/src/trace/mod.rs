@@ -12,13 +12,13 @@
 //! );
 //! ```
 
-mod pieces;
+mod parts;
 
 use core::fmt;
 
 use zerocopy::FromBytes;
 
-use self::pieces::Piece;
+use self::parts::Part;
 use crate::command::{Contents, Signature};
 use crate::context::Service;
 use crate::cqe::Cqe;
@@ -48,9 +48,9 @@ pub struct Item<'a> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Kind {
-    /// The command register, then the input mailbox if there is one.
+    /// The HCR, then the input mailbox if there is one.
     Command,
-    /// The command register with the status and the immediate result, then the output mailbox.
+    /// The HCR with the status and the immediate result, then the output mailbox.
     Answer,
     /// A send WQE. On mthca its first two words describe the next one.
     Send(Service, SendOpcode),
@@ -86,8 +86,8 @@ impl Kind {
 impl Item<'_> {
     /// Visits each field that has a name.
     pub fn fields(&self, visit: &mut FieldVisitor<'_>) {
-        self.pieces(&mut |offset, piece| {
-            if let Piece::Layout(shape) = piece {
+        self.parts(&mut |offset, part| {
+            if let Part::Layout(shape) = part {
                 shape.visit(self.family, &shape.name, offset, visit);
             }
         });
@@ -127,29 +127,28 @@ impl Item<'_> {
     fn is_payload(&self, at: usize) -> bool {
         let mut found = false;
         if let Kind::Send(..) = self.kind {
-            self.pieces(&mut |offset, piece| {
-                found |=
-                    matches!(piece, Piece::Payload(len) if (offset..offset + len).contains(&at));
+            self.parts(&mut |offset, part| {
+                found |= matches!(part, Part::Payload(len) if (offset..offset + len).contains(&at));
             });
         }
         found
     }
 
-    fn show_call(&self, call: Hcr, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Signature { input, output } = Signature::of(self.family, call.control);
+    fn show_hcr(&self, hcr: Hcr, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Signature { input, output } = Signature::of(self.family, hcr.control);
         let is_answer = self.kind == Kind::Answer;
         let title = if is_answer { "answer" } else { "command" };
-        write!(f, "{title} {:?}", call.control.opcode)?;
-        if call.control.variant != 0 {
-            write!(f, "/{}", call.control.variant)?;
+        write!(f, "{title} {:?}", hcr.control.opcode)?;
+        if hcr.control.variant != 0 {
+            write!(f, "/{}", hcr.control.variant)?;
         }
-        write!(f, " {}", Number(call.modifier.into()))?;
+        write!(f, " {}", Number(hcr.modifier.into()))?;
         if is_answer {
-            write!(f, " {:?}", call.control.status)?;
+            write!(f, " {:?}", hcr.control.status)?;
         }
         match (is_answer, input, output) {
-            (false, Contents::Immediate, _) => write!(f, " input={}", Number(call.input)),
-            (true, _, Contents::Immediate) => write!(f, " output={}", Number(call.output)),
+            (false, Contents::Immediate, _) => write!(f, " input={}", Number(hcr.input)),
+            (true, _, Contents::Immediate) => write!(f, " output={}", Number(hcr.output)),
             _ => Ok(()),
         }
     }
@@ -157,9 +156,9 @@ impl Item<'_> {
     fn show_title(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let object = Number(self.object.into());
         match self.kind {
-            Kind::Command | Kind::Answer => self
-                .decode(0)
-                .map_or(Ok(()), |call| self.show_call(call, f)),
+            Kind::Command | Kind::Answer => {
+                self.decode(0).map_or(Ok(()), |hcr| self.show_hcr(hcr, f))
+            }
             Kind::Send(_, opcode) => write!(f, "wqe qp={object} {opcode:?}"),
             Kind::Receive => write!(f, "wqe qp={object} RECEIVE"),
             Kind::SharedReceive => write!(f, "wqe srq={object} RECEIVE"),
@@ -177,22 +176,22 @@ impl Item<'_> {
         }
     }
 
-    fn show_piece(&self, offset: usize, piece: Piece, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+    fn show_part(&self, offset: usize, part: Part, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let rest = &self.bytes[offset..];
-        match piece {
-            Piece::Layout(shape) => {
+        match part {
+            Part::Layout(shape) => {
                 let words = <[Word]>::ref_from_bytes(&rest[..shape.bytes]).unwrap_or_default();
-                if shape.is_silent(self.family, words) {
+                if shape.is_zero(self.family, words) {
                     return Ok(());
                 }
                 write!(f, " {}", shape.name)?;
                 shape.show(self.family, words, f)
             }
-            Piece::Bytes(len) => {
+            Part::Bytes(len) => {
                 let used = rest[..len].iter().rposition(|&byte| byte != 0);
                 used.map_or(Ok(()), |last| write!(f, " {}", Hex(&rest[..=last])))
             }
-            Piece::Payload(_) => Ok(()),
+            Part::Payload(_) => Ok(()),
         }
     }
 }
@@ -200,19 +199,19 @@ impl Item<'_> {
 /// One line, with every field that is not zero. Of inline data it has only the length.
 impl fmt::Display for Item<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let is_call = matches!(self.kind, Kind::Command | Kind::Answer);
+        let is_hcr = matches!(self.kind, Kind::Command | Kind::Answer);
         let (mut shown, mut count) = (self.show_title(f), 0);
-        self.pieces(&mut |offset, piece| {
-            // The title has said what matters of the command register.
-            if is_call && offset == 0 {
+        self.parts(&mut |offset, part| {
+            // The title has said what matters of the HCR.
+            if is_hcr && offset == 0 {
                 return;
             }
             count += 1;
-            if !is_call || count <= SHOWN_ENTRIES {
-                shown = shown.and_then(|()| self.show_piece(offset, piece, f));
+            if !is_hcr || count <= SHOWN_ENTRIES {
+                shown = shown.and_then(|()| self.show_part(offset, part, f));
             }
         });
-        if is_call && count > SHOWN_ENTRIES {
+        if is_hcr && count > SHOWN_ENTRIES {
             write!(f, " and {} more", count - SHOWN_ENTRIES)?;
         }
         shown
