@@ -11,7 +11,7 @@ use crate::{Gid, Lid, Pkey, Psn, Qpn};
 pub const ICRC_BYTES: usize = 4;
 const DETH_BYTES: usize = 8;
 
-/// The global route header. A UD receive buffer starts with room for one.
+/// The global route header (GRH). A UD receive buffer starts with room for one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Grh {
@@ -45,17 +45,17 @@ impl Grh {
     /// The same header before a UD packet with `payload` bytes, and an immediate or none.
     pub fn before_datagram(self, payload: u16, immediate: bool) -> Self {
         let headers = size_of::<Bth>() + DETH_BYTES + if immediate { 4 } else { 0 };
-        self.before(headers + usize::from(payload).next_multiple_of(4) + ICRC_BYTES)
+        self.with_payload_length(headers + usize::from(payload).next_multiple_of(4) + ICRC_BYTES)
     }
 
-    pub(crate) fn before(self, bytes: usize) -> Self {
+    pub(crate) fn with_payload_length(self, bytes: usize) -> Self {
         Self {
             payload_bytes: (bytes as u16).into(),
             ..self
         }
     }
 
-    /// Whether it is the header that goes before these many `bytes`, the BTH first.
+    /// Checks the version, the next header, and that the payload length is `bytes`.
     pub(crate) fn check(self, bytes: usize) -> Result<(), PacketError> {
         if self.version_class_flow.get() >> 28 != Self::IP_VERSION {
             return Err(PacketError::Version);
@@ -63,10 +63,10 @@ impl Grh {
         if self.next_header != Self::NEXT_IS_BTH {
             return Err(PacketError::NotTransport);
         }
-        PacketError::unless_length(self.payload_bytes.get().into(), bytes)
+        PacketError::check_length(self.payload_bytes.get().into(), bytes)
     }
 
-    /// With ones for the traffic class, flow label and hop limit.
+    /// For the ICRC: with ones for the traffic class, flow label and hop limit.
     pub(crate) fn invariant(self) -> Self {
         Self {
             version_class_flow: self.version_class_flow | 0x0fff_ffff,
@@ -96,6 +96,7 @@ impl Grh {
     }
 }
 
+/// The local route header.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub(crate) struct Lrh {
@@ -109,7 +110,7 @@ impl Lrh {
     const NEXT_IS_BTH: u16 = 2;
     const NEXT_IS_GRH: u16 = 3;
 
-    /// Of a packet with this many `bytes` before its VCRC.
+    /// The LRH of a packet with this many `bytes` before its VCRC.
     pub fn new(packet: &Envelope, bytes: usize) -> Self {
         let next = if packet.grh.is_some() {
             Self::NEXT_IS_GRH
@@ -137,7 +138,7 @@ impl Lrh {
         (packet.vl, packet.sl) = (first.bit_range(15, 12), first.bit_range(7, 4));
         (packet.dlid, packet.slid) = (Lid(self.destination.get()), Lid(self.source.get()));
         let words: u16 = self.packet_words.get().bit_range(10, 0);
-        PacketError::unless_length(usize::from(words) * 4, bytes)
+        PacketError::check_length(usize::from(words) * 4, bytes)
     }
 
     fn next(self) -> u16 {
@@ -148,7 +149,7 @@ impl Lrh {
         self.next() == Self::NEXT_IS_GRH
     }
 
-    /// With ones for the lane; or for all of it, if a router may replace it.
+    /// For the ICRC: with ones for the VL; or for all of it, if a router may replace it.
     pub fn invariant(self) -> Self {
         if self.is_global() {
             return zerocopy::transmute!([u8::MAX; size_of::<Lrh>()]);
@@ -160,6 +161,7 @@ impl Lrh {
     }
 }
 
+/// The base transport header.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub(crate) struct Bth {
@@ -192,7 +194,7 @@ impl Bth {
         Ok(first.bit_range(21, 20))
     }
 
-    /// With ones for the reserved byte, which congestion control marks.
+    /// For the ICRC: with ones for the reserved byte, which congestion control marks.
     pub fn invariant(self) -> Self {
         Self {
             destination: self.destination | 0xff00_0000,

@@ -1,4 +1,4 @@
-//! InfiniBand names, headers and management datagrams.
+//! InfiniBand's addresses, packets, management datagrams (MADs) and CM messages.
 //!
 //! Everything here is a plain value: no state, no I/O, and no panic on any input.
 
@@ -6,6 +6,9 @@
 #![forbid(unsafe_code)]
 
 extern crate alloc;
+
+#[macro_use]
+mod field;
 
 mod address;
 pub mod cm;

@@ -47,7 +47,7 @@ impl fmt::Display for Guid {
 pub struct Gid(pub [u8; 16]);
 
 impl Gid {
-    /// The prefix of a subnet whose manager has set no other.
+    /// The prefix of a subnet whose SM has set no other.
     pub const LINK_LOCAL_PREFIX: u64 = 0xfe80 << 48;
 
     /// The address of the port `guid` on the subnet `prefix`.
@@ -113,8 +113,10 @@ pub struct Qpn(u32);
 
 impl Qpn {
     /// QP0, which carries subnet management.
+    #[doc(alias("QP0", "SMI"))]
     pub const SUBNET_MANAGEMENT: Self = Self(0);
     /// QP1, which carries all other management.
+    #[doc(alias("QP1", "GSI"))]
     pub const GENERAL_SERVICES: Self = Self(1);
     /// What a datagram to a group is addressed to.
     pub const MULTICAST: Self = Self(LOW_24_BITS);
@@ -179,6 +181,7 @@ impl Psn {
 
 /// The largest payload of one packet. The discriminants are the specification's codes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[doc(alias = "ibv_mtu")]
 pub enum Mtu {
     /// 256 bytes.
     B256 = 1,

@@ -2,7 +2,7 @@
 
 use core::time::Duration;
 
-/// A retry count for receiver-not-ready that means "for ever".
+/// A retry count for RNR NAKs that means "for ever".
 pub const RNR_RETRY_FOREVER: u8 = 7;
 /// The largest retry count.
 pub const MAX_RETRIES: u8 = 7;
@@ -13,14 +13,16 @@ pub const ATOMIC_BYTES: u32 = 8;
 /// A Q_Key with this bit in a request stands for the sending QP's own.
 pub const QKEY_FROM_QP: u32 = 1 << 31;
 
-/// What a responder says of a request.
+/// An ACK or a NAK: the syndrome of an AETH.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[doc(alias("syndrome", "NAK"))]
 pub enum Verdict {
     /// Everything up to and including this PSN arrived.
     Ack,
-    /// No receive was posted: try again after the [`rnr_timer`] with this code.
+    /// RNR NAK. No receive was posted: try again after the [`rnr_timer`] with this code.
+    #[doc(alias = "RNR_NAK")]
     NotReady(u8),
-    /// A packet is missing: go on from this PSN.
+    /// PSN sequence error. A packet is missing: go on from this PSN.
     OutOfSequence,
     /// The request makes no sense to this QP.
     InvalidRequest,
@@ -62,12 +64,12 @@ impl Verdict {
     }
 }
 
-/// How long a requester waits for an acknowledgement: 4.096 µs × 2^`code`, or for ever at 0.
+/// The local ACK timeout: 4.096 µs × 2^`code`, or for ever at 0.
 pub fn ack_timeout(code: u8) -> Option<Duration> {
     (code != 0).then(|| Duration::from_nanos(4096 << code.min(MAX_TIMER_CODE)))
 }
 
-/// How long a requester holds back after receiver-not-ready: 10 µs at 1, to 655.36 ms at 0.
+/// How long a requester holds back after an RNR NAK: 10 µs at 1, to 655.36 ms at 0.
 pub fn rnr_timer(code: u8) -> Duration {
     // From code 2 on, the scale alternates 2 and 3 times a power of two; 0 stands after 31.
     let tens_of_micros: u64 = match code.min(MAX_TIMER_CODE) {

@@ -1,4 +1,5 @@
-//! The connection manager's messages against the offsets of Linux's `ibta_vol1_c12.h` and `cma_hdr`.
+//! The connection manager's messages against the offsets of Linux's `ibta_vol1_c12.h` and
+//! `cma_hdr`.
 
 use uhca_ib_wire::cm::*;
 use uhca_ib_wire::mad::Mad;
@@ -18,7 +19,8 @@ fn parse(bytes: &[u8]) -> Option<Message> {
     Message::from_mad(&Mad::parse(bytes)?)
 }
 
-/// Checks that a message with one field set is zeros but for `bytes` at `offset`, in both directions.
+/// Checks that a message with one field set is zeros but for `bytes` at `offset`, in both
+/// directions.
 macro_rules! layout {
     ($name:ident = $attribute:literal: $($offset:literal $bytes:expr => $field:ident: $value:expr,)*) => {
         // Names every field, so that none can be left out.
@@ -41,7 +43,7 @@ const ID: u32 = 0x0102_0304;
 const LONG: u64 = 0x0102_0304_0506_0708;
 
 #[test]
-fn a_request_has_linuxs_layout() {
+fn req_has_linuxs_layout() {
     layout! { Req = 0x10:
         0 counting::<4>() => local_id: ID,
         8 counting::<8>() => service: ServiceId(LONG),
@@ -77,7 +79,7 @@ fn a_request_has_linuxs_layout() {
 }
 
 #[test]
-fn its_answers_have_linuxs_layouts() {
+fn mra_rej_rep_and_rtu_have_linuxs_layouts() {
     layout! { Mra = 0x11:
         0 counting::<4>() => local_id: ID,
         4 counting::<4>() => remote_id: ID,
@@ -116,7 +118,7 @@ fn its_answers_have_linuxs_layouts() {
 }
 
 #[test]
-fn disconnection_has_linuxs_layouts() {
+fn dreq_and_drep_have_linuxs_layouts() {
     layout! { Dreq = 0x15:
         0 counting::<4>() => local_id: ID,
         4 counting::<4>() => remote_id: ID,
@@ -131,7 +133,7 @@ fn disconnection_has_linuxs_layouts() {
 }
 
 #[test]
-fn lookups_have_linuxs_layouts() {
+fn sidr_req_and_rep_have_linuxs_layouts() {
     layout! { SidrReq = 0x17:
         0 counting::<4>() => id: ID,
         4 [0x80, 1] => pkey: Pkey(0x8001),

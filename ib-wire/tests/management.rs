@@ -1,4 +1,5 @@
-//! Attributes against the offsets of opensm's `ib_types.h`, and MGIDs against Linux's `cma_set_mgid`.
+//! Attributes against the offsets of opensm's `ib_types.h`, and MGIDs against Linux's
+//! `cma_set_mgid`.
 
 use std::mem::offset_of;
 
@@ -73,7 +74,7 @@ fn traps() {
 }
 
 #[test]
-fn the_administrator_s_header() {
+fn the_sa_header() {
     let mut record = McMemberRecord::new_zeroed();
     record.mgid[0] = 0xff;
     let mut mad = Mad::query(method::DELETE, McMemberRecord::TO_CREATE, &record);

@@ -1,4 +1,4 @@
-//! The numbers that stand for services, transports and refusals.
+//! The numbers that stand for services, transports and reject reasons.
 
 use core::fmt;
 
@@ -39,20 +39,20 @@ impl fmt::Display for ServiceId {
     }
 }
 
-/// The message that a receipt or a rejection is about.
+/// The message that an MRA or a REJ is about.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Subject(pub u8);
 
 impl Subject {
-    /// The request.
+    /// The REQ.
     pub const REQUEST: Self = Self(0);
-    /// The reply.
+    /// The REP.
     pub const REPLY: Self = Self(1);
     /// Neither.
     pub const OTHER: Self = Self(2);
 }
 
-/// The kind of QP that a request is for.
+/// The transport service type of a REQ.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct TransportCode(pub u8);
 
@@ -64,13 +64,16 @@ impl TransportCode {
 }
 
 macro_rules! explained {
-    ($($(#[$doc:meta])* $name:ident($ty:ty) { $($constant:ident = $code:literal, $meaning:literal;)* })*) => {$(
+    ($($(#[$doc:meta])* $name:ident($ty:ty) {
+        $($constant:ident = $code:literal $(as $alias:literal)?, $meaning:literal;)*
+    })*) => {$(
         $(#[$doc])*
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         pub struct $name(pub $ty);
 
         impl $name {
-            $(#[doc = $meaning] pub const $constant: Self = Self($code);)*
+            $(#[doc = $meaning] $(#[doc(alias = $alias)])?
+            pub const $constant: Self = Self($code);)*
         }
 
         impl fmt::Display for $name {
@@ -85,18 +88,20 @@ macro_rules! explained {
 }
 
 explained! {
-    /// Why a peer refused a connection. It displays in words.
+    /// The reason in a REJ. It displays in words.
+    #[doc(alias = "ib_cm_rej_reason")]
     RejectReason(u16) {
         NO_QP = 1, "it has no QP to spare";
         NO_EEC = 2, "it has no end-to-end context to spare";
         NO_RESOURCES = 3, "it lacks the resources";
         TIMEOUT = 4, "it gave up waiting";
         UNSUPPORTED = 5, "it does not support the request";
-        INVALID_ID = 6, "it knows no such connection";
+        INVALID_ID = 6 as "IB_CM_REJ_INVALID_COMM_ID", "it knows no such connection";
         INVALID_INSTANCE = 7, "the request does not fit the connection that it names";
-        INVALID_SERVICE = 8, "nothing there listens for that service; start the server, or check the port";
+        INVALID_SERVICE = 8 as "IB_CM_REJ_INVALID_SERVICE_ID",
+            "nothing there listens for that service; start the server, or check the port";
         INVALID_TRANSPORT = 9, "its QP is of another transport";
-        STALE = 10, "it still had an earlier connection to that QP; try again";
+        STALE = 10 as "IB_CM_REJ_STALE_CONN", "it still had an earlier connection to that QP; try again";
         NO_RDC = 11, "it has no such reliable datagram channel";
         INVALID_GID = 12, "the path's GID is not its own";
         INVALID_LID = 13, "it cannot use the path's LID";
@@ -110,11 +115,12 @@ explained! {
         INVALID_ALTERNATE_TRAFFIC_CLASS = 21, "it cannot use the alternate path's traffic class";
         INVALID_ALTERNATE_HOP_LIMIT = 22, "it cannot use the alternate path's hop limit";
         INVALID_ALTERNATE_RATE = 23, "it cannot use the alternate path's rate";
-        MANAGER_REDIRECT = 24, "its connection manager is at another port";
+        MANAGER_REDIRECT = 24 as "IB_CM_REJ_PORT_CM_REDIRECT", "its connection manager is at another port";
         PORT_REDIRECT = 25, "the service is at another port";
         INVALID_MTU = 26, "it cannot use the path's MTU";
-        TOO_FEW_READS = 27, "it needs more reads and atomics served at once";
-        BY_PROGRAM = 28, "its program said no";
+        TOO_FEW_READS = 27 as "IB_CM_REJ_INSUFFICIENT_RESP_RESOURCES",
+            "it needs more reads and atomics served at once";
+        BY_PROGRAM = 28 as "IB_CM_REJ_CONSUMER_DEFINED", "its program said no";
         INVALID_RNR_RETRIES = 29, "it cannot use that count of receiver-not-ready retries";
         DUPLICATE_ID = 30, "it already has a connection by that name";
         INVALID_VERSION = 31, "it speaks another version of the protocol";
@@ -123,11 +129,12 @@ explained! {
         UNSUPPORTED_OPTION = 35, "it lacks a vendor's option";
     }
 
-    /// What a peer said when asked for a datagram service. It displays in words.
+    /// The status in a SIDR REP. It displays in words.
+    #[doc(alias = "ib_cm_sidr_status")]
     SidrStatus(u8) {
-        FOUND = 0, "it has the service";
+        FOUND = 0 as "IB_SIDR_SUCCESS", "it has the service";
         INVALID_SERVICE = 1, "nothing there listens for that service; start the server, or check the port";
-        BY_PROGRAM = 2, "its program said no";
+        BY_PROGRAM = 2 as "IB_SIDR_REJECT", "its program said no";
         NO_QP = 3, "it has no QP to spare";
         REDIRECT = 4, "the service is at another port";
         INVALID_VERSION = 5, "it speaks another version of the protocol";

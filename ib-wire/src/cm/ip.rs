@@ -11,6 +11,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 /// rdma_cm puts one before the private data of a request, and expects one there, unless its
 /// program uses `AF_IB` addresses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[doc(alias = "cma_hdr")]
 pub struct IpHeader {
     /// The requester's address and port.
     pub source: SocketAddr,

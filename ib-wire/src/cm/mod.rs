@@ -1,25 +1,28 @@
-//! What connection managers say to each other.
+//! The messages of the connection manager (CM).
 //!
-//! In every message, "local" is its sender and "remote" its receiver.
+//! In every message, "local" is its sender and "remote" its receiver. `local_id` and `remote_id`
+//! are their communication IDs.
 
 mod codes;
-mod field;
 mod ip;
+
+use core::ops::Range;
 
 pub use codes::{RejectReason, ServiceId, SidrStatus, Subject, TransportCode};
 pub use ip::IpHeader;
 
+use crate::field::{Bits, Field};
 use crate::mad::{Mad, class, method};
 use crate::{Gid, Guid, Lid, Pkey, Psn, Qpn};
-use field::{Field, Place};
 
 /// The bytes of a message, which follows the common header of a MAD.
 const BYTES: usize = 232;
 
-/// Each field is at `byte + bit, width`. As in the specification, bit 0 is the highest.
+/// Defines the messages. Each field is at a byte's offset, in the notation of [`crate::field`].
 macro_rules! messages {
     ($($(#[$doc:meta])* $name:ident = $attribute:literal {
-        $($(#[$field_doc:meta])* $field:ident: $ty:ty = $byte:literal $(+ $bit:literal)? $(, $width:literal)?;)*
+        $($(#[$field_doc:meta])*
+        $field:ident: $ty:ty = $offset:literal $([$($bits:tt)*])? $(as $alias:literal)?;)*
     })*) => {
         /// Any of the messages. Those that change a connection's path are left out.
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -44,7 +47,10 @@ macro_rules! messages {
                 mad.transaction.set(transaction);
                 match self {$(
                     Self::$name(message) => {
-                        $(message.$field.write(&mut mad.body, place!($ty, $byte $(+ $bit)? $(, $width)?));)*
+                        $({
+                            const BITS: Bits = bits!($ty $(, $($bits)*)?);
+                            message.$field.write(&mut mad.body[const { span($offset, BITS) }], BITS);
+                        })*
                         mad.attribute.set($attribute);
                     }
                 )*}
@@ -56,12 +62,19 @@ macro_rules! messages {
             $(#[$doc])*
             #[derive(Clone, Copy, Debug, PartialEq, Eq)]
             pub struct $name {
-                $($(#[$field_doc])* pub $field: $ty,)*
+                $(
+                    $(#[$field_doc])*
+                    $(#[doc = concat!("`", $alias, "`.")] #[doc(alias = $alias)])?
+                    pub $field: $ty,
+                )*
             }
 
             impl $name {
                 fn decode(data: &[u8; BYTES]) -> Self {
-                    Self { $($field: Field::read(data, place!($ty, $byte $(+ $bit)? $(, $width)?)),)* }
+                    Self {$($field: {
+                        const BITS: Bits = bits!($ty $(, $($bits)*)?);
+                        Field::read(&data[span($offset, BITS)], BITS)
+                    },)*}
                 }
             }
 
@@ -80,196 +93,160 @@ macro_rules! messages {
     };
 }
 
-macro_rules! place {
-    ($ty:ty, $byte:literal $(+ $bit:literal)?) => {
-        const { Place::new($byte * 8 $(+ $bit)?, <$ty as Field>::WIDTH) }
-    };
-    ($ty:ty, $byte:literal $(+ $bit:literal)?, $width:literal) => {
-        const { Place::new($byte * 8 $(+ $bit)?, $width) }
-    };
+/// The bytes of a message that hold `bits` at `offset`.
+const fn span(offset: usize, bits: Bits) -> Range<usize> {
+    let end = offset + bits.high / 8 + 1;
+    assert!(end <= BYTES);
+    offset..end
 }
 
 messages! {
     /// REQ: asks for a connection. Its alternate path is left out.
     Req = 0x10 {
-        /// The sender's name for the connection.
-        local_id: u32 = 0;
-        /// What is asked for.
-        service: ServiceId = 8;
-        /// The sender's node.
-        guid: Guid = 16;
-        /// The sender's QP.
-        qpn: Qpn = 32;
+        local_id: u32 = 0 as "LOCAL_COMM_ID";
+        service: ServiceId = 8 as "SERVICE_ID";
+        guid: Guid = 16 as "LOCAL_CA_GUID";
+        qpn: Qpn = 32 as "LOCAL_QPN";
         /// The reads and atomics that the sender serves at once.
         responder_resources: u8 = 35;
         /// Those that it would have in flight.
         initiator_depth: u8 = 39;
         /// The timer code within which the receiver is to answer.
-        remote_response_time: u8 = 43, 5;
-        /// The kind of QP.
-        transport: TransportCode = 43 + 5;
+        remote_response_time: u8 = 43[7:3] as "REMOTE_CM_RESPONSE_TIMEOUT";
+        transport: TransportCode = 43[2:1] as "TRANSPORT_SERVICE_TYPE";
         /// Whether the sender's acknowledgements count its receives.
-        flow_control: bool = 43 + 7;
+        flow_control: bool = 43[0] as "END_TO_END_FLOW_CONTROL";
         /// The PSN at which the *receiver* is to start.
-        psn: Psn = 44;
+        psn: Psn = 44 as "STARTING_PSN";
         /// The timer code within which the sender answers.
-        local_response_time: u8 = 47, 5;
+        local_response_time: u8 = 47[7:3] as "LOCAL_CM_RESPONSE_TIMEOUT";
         /// The transport retries of both QPs.
-        retries: u8 = 47 + 5, 3;
-        /// The partition.
-        pkey: Pkey = 48;
+        retries: u8 = 47[2:0] as "RETRY_COUNT";
+        pkey: Pkey = 48 as "PARTITION_KEY";
         /// The code of the MTU.
-        mtu: u8 = 50, 4;
-        /// The receiver's retries when the sender is not ready.
-        rnr_retries: u8 = 50 + 5, 3;
-        /// How often either manager repeats a message.
-        message_retries: u8 = 51, 4;
+        mtu: u8 = 50[7:4] as "PATH_PACKET_PAYLOAD_MTU";
+        /// The receiver's retries after an RNR NAK.
+        rnr_retries: u8 = 50[2:0] as "RNR_RETRY_COUNT";
+        /// How often either CM retries a message.
+        message_retries: u8 = 51[7:4] as "MAX_CM_RETRIES";
         /// Whether the sender's QP uses an SRQ.
-        srq: bool = 51 + 4;
+        srq: bool = 51[3];
         /// Not zero for XRC.
-        extended_transport: u8 = 51 + 5, 3;
+        extended_transport: u8 = 51[2:0];
         /// The sender's port; permissive if it is behind a router.
-        local_lid: Lid = 52;
-        /// The receiver's port.
-        remote_lid: Lid = 54;
-        /// The sender's port.
-        local_gid: Gid = 56;
-        /// The receiver's port.
-        remote_gid: Gid = 72;
-        /// The flow label of a GRH.
-        flow_label: u32 = 88, 20;
+        local_lid: Lid = 52 as "PRIMARY_LOCAL_PORT_LID";
+        remote_lid: Lid = 54 as "PRIMARY_REMOTE_PORT_LID";
+        local_gid: Gid = 56 as "PRIMARY_LOCAL_PORT_GID";
+        remote_gid: Gid = 72 as "PRIMARY_REMOTE_PORT_GID";
+        flow_label: u32 = 88[23:4] as "PRIMARY_FLOW_LABEL";
         /// The code of the path's rate.
-        rate: u8 = 91 + 2, 6;
-        /// The traffic class of a GRH.
-        traffic_class: u8 = 92;
-        /// The hop limit of a GRH.
-        hop_limit: u8 = 93;
-        /// The service level.
-        sl: u8 = 94, 4;
+        rate: u8 = 91[5:0] as "PRIMARY_PACKET_RATE";
+        traffic_class: u8 = 92 as "PRIMARY_TRAFFIC_CLASS";
+        hop_limit: u8 = 93 as "PRIMARY_HOP_LIMIT";
+        sl: u8 = 94[7:4] as "PRIMARY_SL";
         /// Whether both ports are on one subnet, and so need no GRH.
-        subnet_local: bool = 94 + 4;
+        subnet_local: bool = 94[3];
         /// The timer code for which the receiver's QP is to wait for an acknowledgement.
-        ack_timeout: u8 = 95, 5;
+        ack_timeout: u8 = 95[7:3] as "PRIMARY_LOCAL_ACK_TIMEOUT";
         /// For the receiver's program.
         private_data: [u8; 92] = 140;
     }
 
-    /// MRA: says that a message has arrived, and that its answer will take a while.
+    /// MRA, message receipt acknowledgement: a message has arrived, and its answer will take time.
     Mra = 0x11 {
-        /// The sender's name for the connection.
-        local_id: u32 = 0;
-        /// The receiver's.
-        remote_id: u32 = 4;
-        /// What has arrived.
-        subject: Subject = 8;
+        local_id: u32 = 0 as "LOCAL_COMM_ID";
+        remote_id: u32 = 4 as "REMOTE_COMM_ID";
+        /// The message that has arrived.
+        subject: Subject = 8[7:6] as "MESSAGE_MRAED";
         /// The timer code within which it will be answered.
-        service_time: u8 = 9, 5;
+        service_time: u8 = 9[7:3] as "SERVICE_TIMEOUT";
     }
 
-    /// REJ: refuses a connection, or gives up on making one.
+    /// REJ: rejects a connection, or gives up on making one.
     Rej = 0x12 {
-        /// The sender's name for the connection, or 0.
-        local_id: u32 = 0;
-        /// The receiver's, or 0 if the sender has not heard it.
-        remote_id: u32 = 4;
-        /// What is refused.
-        subject: Subject = 8;
-        /// How much of `detail` counts.
-        detail_bytes: u8 = 9, 7;
-        /// Why.
-        reason: RejectReason = 10;
-        /// More about why. After a time-out it is the sender's node GUID.
-        detail: [u8; 72] = 12;
+        /// 0 if the sender keeps no state for the connection.
+        local_id: u32 = 0 as "LOCAL_COMM_ID";
+        /// 0 if the sender has not heard it.
+        remote_id: u32 = 4 as "REMOTE_COMM_ID";
+        /// The message that is rejected.
+        subject: Subject = 8[7:6] as "MESSAGE_REJECTED";
+        /// The bytes of `detail` that count.
+        detail_bytes: u8 = 9[7:1] as "REJECTED_INFO_LENGTH";
+        reason: RejectReason = 10 as "REASON";
+        /// Additional reject information. After a time-out it is the sender's node GUID.
+        detail: [u8; 72] = 12 as "ARI";
         /// For the receiver's program.
         private_data: [u8; 148] = 84;
     }
 
     /// REP: accepts a request.
     Rep = 0x13 {
-        /// The sender's name for the connection.
-        local_id: u32 = 0;
-        /// The receiver's.
-        remote_id: u32 = 4;
-        /// The sender's QP.
-        qpn: Qpn = 12;
+        local_id: u32 = 0 as "LOCAL_COMM_ID";
+        remote_id: u32 = 4 as "REMOTE_COMM_ID";
+        qpn: Qpn = 12 as "LOCAL_QPN";
         /// The PSN at which the *receiver* is to start.
-        psn: Psn = 20;
+        psn: Psn = 20 as "STARTING_PSN";
         /// The reads and atomics that the sender serves at once.
         responder_resources: u8 = 24;
         /// Those that it will have in flight.
         initiator_depth: u8 = 25;
         /// The timer code within which the sender's card acknowledges a packet.
-        ack_delay: u8 = 26, 5;
+        ack_delay: u8 = 26[7:3] as "TARGET_ACK_DELAY";
         /// 0 to take the alternate path, or [`Rep::NO_FAILOVER`].
-        failover: u8 = 26 + 5, 2;
+        failover: u8 = 26[2:1] as "FAILOVER_ACCEPTED";
         /// Whether the sender's acknowledgements count its receives.
-        flow_control: bool = 26 + 7;
-        /// The receiver's retries when the sender is not ready.
-        rnr_retries: u8 = 27, 3;
+        flow_control: bool = 26[0] as "END_TO_END_FLOW_CONTROL";
+        /// The receiver's retries after an RNR NAK.
+        rnr_retries: u8 = 27[7:5] as "RNR_RETRY_COUNT";
         /// Whether the sender's QP uses an SRQ.
-        srq: bool = 27 + 3;
-        /// The sender's node.
-        guid: Guid = 28;
+        srq: bool = 27[4];
+        guid: Guid = 28 as "LOCAL_CA_GUID";
         /// For the receiver's program.
         private_data: [u8; 196] = 36;
     }
 
-    /// RTU: says that the requester's QP is ready too.
+    /// RTU, ready to use: says that the active side's QP is ready too.
     Rtu = 0x14 {
-        /// The sender's name for the connection.
-        local_id: u32 = 0;
-        /// The receiver's.
-        remote_id: u32 = 4;
+        local_id: u32 = 0 as "LOCAL_COMM_ID";
+        remote_id: u32 = 4 as "REMOTE_COMM_ID";
         /// For the receiver's program.
         private_data: [u8; 224] = 8;
     }
 
     /// DREQ: ends a connection.
     Dreq = 0x15 {
-        /// The sender's name for the connection.
-        local_id: u32 = 0;
-        /// The receiver's.
-        remote_id: u32 = 4;
-        /// The receiver's QP.
-        remote_qpn: Qpn = 8;
+        local_id: u32 = 0 as "LOCAL_COMM_ID";
+        remote_id: u32 = 4 as "REMOTE_COMM_ID";
+        remote_qpn: Qpn = 8 as "REMOTE_QPN_EECN";
         /// For the receiver's program.
         private_data: [u8; 220] = 12;
     }
 
-    /// DREP: agrees that it has ended.
+    /// DREP: acknowledges a DREQ.
     Drep = 0x16 {
-        /// The sender's name for the connection.
-        local_id: u32 = 0;
-        /// The receiver's.
-        remote_id: u32 = 4;
+        local_id: u32 = 0 as "LOCAL_COMM_ID";
+        remote_id: u32 = 4 as "REMOTE_COMM_ID";
         /// For the receiver's program.
         private_data: [u8; 224] = 8;
     }
 
     /// SIDR REQ: asks which UD QP offers a service.
     SidrReq = 0x17 {
-        /// The sender's name for the question.
-        id: u32 = 0;
-        /// The partition.
-        pkey: Pkey = 4;
-        /// What is asked for.
-        service: ServiceId = 8;
+        id: u32 = 0 as "REQUESTID";
+        pkey: Pkey = 4 as "PARTITION_KEY";
+        service: ServiceId = 8 as "SERVICEID";
         /// For the receiver's program.
         private_data: [u8; 216] = 16;
     }
 
-    /// SIDR REP: says which, or why none.
+    /// SIDR REP: names the UD QP that offers a service, or says why there is none.
     SidrRep = 0x18 {
-        /// The receiver's name for the question.
-        id: u32 = 0;
+        id: u32 = 0 as "REQUESTID";
         /// Whether there is such a QP.
         status: SidrStatus = 4;
-        /// The QP.
-        qpn: Qpn = 8;
-        /// What was asked for.
-        service: ServiceId = 12;
-        /// The key that datagrams to it must carry.
-        qkey: u32 = 20;
+        qpn: Qpn = 8 as "QPN";
+        service: ServiceId = 12 as "SERVICEID";
+        qkey: u32 = 20 as "Q_KEY";
         /// For the receiver's program.
         private_data: [u8; 136] = 96;
     }

@@ -8,7 +8,7 @@ use crate::{Gid, Pkey};
 const TRANSIENT_LINK_LOCAL: u16 = 0xff12;
 const IPV4: u16 = 0x4000;
 const IPV6: u16 = 0x6000;
-/// The signature of an MGID that an administrator chose.
+/// The signature of an MGID that an SA chose.
 const ASSIGNED: u16 = 0xa01b;
 const MULTICAST: u16 = 0xff00;
 const TRANSIENT: u16 = 0x0010;
@@ -30,7 +30,7 @@ pub fn broadcast_mgid(pkey: Pkey) -> Gid {
 }
 
 /// The group that `rdma_join_multicast` joins for `address`. An unspecified or loopback address
-/// gives the zero MGID, which asks the administrator to choose; one that it chose stands for itself.
+/// gives the zero MGID, which asks the SA to choose; one that it chose stands for itself.
 pub fn mgid_of(address: IpAddr, pkey: Pkey, space: PortSpace) -> Gid {
     let low_bits = |value: u128, bits: u32| value & ((1 << bits) - 1);
     match address {
@@ -56,13 +56,13 @@ fn mgid(signature: u16, pkey: Pkey, group: u128) -> Gid {
 }
 
 impl Gid {
-    /// The MGID that an administrator makes up: the `serial`-th on the subnet `prefix`.
+    /// The MGID that an SA makes up: the `serial`-th on the subnet `prefix`.
     pub fn assigned(prefix: u64, serial: u32) -> Self {
         let start = Ipv6Addr::new(TRANSIENT_LINK_LOCAL, ASSIGNED, 0, 0, 0, 0, 0, 0).to_bits();
         Self((start | u128::from(prefix) << 32 | u128::from(serial)).to_be_bytes())
     }
 
-    /// Whether it has the form of an MGID that an administrator made up.
+    /// Whether it has the form of an MGID that an SA made up.
     pub fn is_assigned(self) -> bool {
         let [start, signature, ..] = Ipv6Addr::from(self.0).segments();
         start | SCOPE == TRANSIENT_LINK_LOCAL | SCOPE && signature == ASSIGNED

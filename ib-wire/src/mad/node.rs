@@ -21,22 +21,20 @@ attributes! {
         pub class_version: u8,
         /// [`NodeInfo::CHANNEL_ADAPTER`], [`NodeInfo::SWITCH`], or 3 for a router.
         pub node_type: u8,
-        /// How many ports it has.
-        pub ports: u8,
-        /// The GUID of the system that it is part of.
-        pub system_image_guid: U64,
+        pub ports: u8 as "num_ports",
+        pub system_image_guid: U64 as "sys_guid",
         /// Its own GUID.
         pub node_guid: U64,
         /// The GUID of the port asked.
         pub port_guid: U64,
         /// The entries in each port's P_Key table.
-        pub partitions: U16,
+        pub partitions: U16 as "partition_cap",
         /// The maker's number for the part.
         pub device_id: U16,
         /// The part's revision.
         pub revision: U32,
         /// The port asked.
-        pub local_port: u8,
+        pub local_port: u8 as "local_port_num",
         /// The maker's IEEE number.
         pub vendor_id: [u8; 3],
     }
@@ -53,19 +51,20 @@ attributes! {
         pub pkeys: [U16; 32],
     }
 
-    /// Which lane each service level takes.
+    /// Which VL each service level takes.
     SlToVlTable = 0x17 {
-        /// A nibble per level.
+        /// A nibble per SL.
         pub lanes: [u8; 8],
     }
 
-    /// A block of the table by which a port's lanes take turns.
+    /// A block of the table by which a port's VLs take turns.
     VlArbitrationTable = 0x18 {
-        /// A lane and its weight in each.
+        /// A VL and its weight in each.
         pub entries: [[u8; 2]; 32],
     }
 
     /// Mellanox's own addition to [`PortInfo`](super::PortInfo), for the speed FDR10.
+    #[doc(alias = "MlnxExtPortInfo")]
     MellanoxPortInfo = 0xff90 {
         change: U32,
         supported: U32,
@@ -76,15 +75,15 @@ attributes! {
 }
 
 impl MellanoxPortInfo {
-    narrow_fields! {
+    bit_fields! {
         /// In a Set: whether [`Self::fdr10_enabled`] counts.
-        changes_speeds, set_changes_speeds: change[0];
+        changes_speeds, set_changes_speeds: bool = change[0];
         /// Whether FDR10 is possible.
-        fdr10_supported, set_fdr10_supported: supported[0];
+        fdr10_supported, set_fdr10_supported: bool = supported[0];
         /// Whether it is allowed.
-        fdr10_enabled, set_fdr10_enabled: enabled[0];
+        fdr10_enabled, set_fdr10_enabled: bool = enabled[0];
         /// Whether it is in use.
-        fdr10_active, set_fdr10_active: active[0];
+        fdr10_active, set_fdr10_active: bool = active[0];
     }
 }
 
@@ -96,7 +95,7 @@ impl NodeInfo {
 }
 
 impl SlToVlTable {
-    /// The lane of a service level.
+    /// The VL of a service level.
     pub fn vl(&self, sl: u8) -> u8 {
         let pair = self.lanes[usize::from(sl / 2) % self.lanes.len()];
         if sl.is_multiple_of(2) {

@@ -11,6 +11,7 @@ const MBPS: [u32; 21] = [
 
 /// The rate of a link, a path or a group. Rates compare by speed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[doc(alias = "ibv_rate")]
 pub struct Rate(u8);
 
 impl Rate {

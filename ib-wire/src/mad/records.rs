@@ -1,4 +1,4 @@
-//! The records that the subnet administrator keeps.
+//! The records that the SA keeps.
 
 use zerocopy::big_endian::{U16, U32, U64};
 
@@ -47,7 +47,7 @@ attributes! {
         pub description: NodeDescription,
     }
 
-    /// A port, as the manager last saw it.
+    /// A port, as the SM last saw it.
     PortInfoRecord = 0x12 {
         /// Its address, or its switch's.
         pub lid: U16,
@@ -58,7 +58,7 @@ attributes! {
         pub info: PortInfo,
     }
 
-    /// SMInfoRecord: a subnet manager.
+    /// SMInfoRecord: an SM.
     SmInfoRecord = 0x18 {
         /// Its port's address.
         pub lid: U16,
@@ -67,18 +67,13 @@ attributes! {
         pub info: SmInfo,
     }
 
-    /// A way from one port to another.
+    /// A path from one port to another.
     PathRecord = 0x35 {
-        /// The service that it is wanted for.
-        pub service: U64,
-        /// The destination's GID.
-        pub dgid: [u8; 16],
-        /// The source's GID.
-        pub sgid: [u8; 16],
-        /// The destination's LID.
-        pub dlid: U16,
-        /// The source's LID.
-        pub slid: U16,
+        pub service: U64 as "service_id",
+        pub dgid: [u8; 16] as "PathRecDGid",
+        pub sgid: [u8; 16] as "PathRecSGid",
+        pub dlid: U16 as "PathRecDLid",
+        pub slid: U16 as "PathRecSLid",
         flow: U32,
         /// For the global route header.
         pub traffic_class: u8,
@@ -96,19 +91,14 @@ attributes! {
 
     /// MCMemberRecord: a multicast group, and one port's part in it.
     McMemberRecord = 0x38 {
-        /// The group's GID. Zero asks the administrator to choose one.
+        /// The group's GID. Zero asks the SA to choose one.
         pub mgid: [u8; 16],
-        /// The member's GID.
-        pub port_gid: [u8; 16],
-        /// The Q_Key of the group's datagrams.
-        pub qkey: U32,
-        /// The group's LID.
-        pub mlid: U16,
+        pub port_gid: [u8; 16] as "McastMemPortGid",
+        pub qkey: U32 as "McastMemQkey",
+        pub mlid: U16 as "McastMemMLid",
         mtu: u8,
-        /// For the global route header.
-        pub traffic_class: u8,
-        /// The partition.
-        pub pkey: U16,
+        pub traffic_class: u8 as "McastMemTClass",
+        pub pkey: U16 as "McastMemPkey",
         rate: u8,
         life: u8,
         flow: U32,
@@ -119,143 +109,102 @@ attributes! {
 }
 
 impl NodeRecord {
-    /// Mask: `lid`.
-    pub const BY_LID: u64 = 1 << 0;
-    /// Mask: `node_type`.
-    pub const BY_NODE_TYPE: u64 = 1 << 4;
-    /// Mask: `system_image_guid`.
-    pub const BY_SYSTEM_IMAGE_GUID: u64 = 1 << 6;
-    /// Mask: `node_guid`.
-    pub const BY_NODE_GUID: u64 = 1 << 7;
-    /// Mask: `port_guid`.
-    pub const BY_PORT_GUID: u64 = 1 << 8;
-    /// Mask: `description`.
-    pub const BY_DESCRIPTION: u64 = 1 << 14;
+    component_mask! {
+        BY_LID = 1 << 0;
+        BY_NODE_TYPE = 1 << 4;
+        BY_SYSTEM_IMAGE_GUID = 1 << 6;
+        BY_NODE_GUID = 1 << 7;
+        BY_PORT_GUID = 1 << 8;
+        BY_DESCRIPTION = 1 << 14;
+    }
 }
 
 impl PortInfoRecord {
-    /// Mask: `lid`.
-    pub const BY_LID: u64 = 1 << 0;
-    /// Mask: `port`.
-    pub const BY_PORT: u64 = 1 << 1;
-    /// Mask: the options.
-    pub const BY_OPTIONS: u64 = 1 << 2;
-    /// Mask: `info.lid`.
-    pub const BY_BASE_LID: u64 = 1 << 5;
-    /// Mask: `info.capabilities`.
-    pub const BY_CAPABILITIES: u64 = 1 << 7;
+    component_mask! {
+        BY_LID = 1 << 0;
+        BY_PORT = 1 << 1;
+        BY_OPTIONS = 1 << 2;
+        BY_BASE_LID = 1 << 5;
+        BY_CAPABILITIES = 1 << 7;
+    }
 }
 
 impl SmInfoRecord {
-    /// Mask: `lid`.
-    pub const BY_LID: u64 = 1 << 0;
-    /// Mask: `guid`.
-    pub const BY_GUID: u64 = 1 << 2;
+    component_mask! {
+        BY_LID = 1 << 0;
+        BY_GUID = 1 << 2;
+    }
 }
 
 impl PathRecord {
-    /// Mask: `service`.
-    pub const BY_SERVICE: u64 = 0b11;
-    /// Mask: `dgid`.
-    pub const BY_DGID: u64 = 1 << 2;
-    /// Mask: `sgid`.
-    pub const BY_SGID: u64 = 1 << 3;
-    /// Mask: `dlid`.
-    pub const BY_DLID: u64 = 1 << 4;
-    /// Mask: `slid`.
-    pub const BY_SLID: u64 = 1 << 5;
-    /// Mask: `flow_label`.
-    pub const BY_FLOW_LABEL: u64 = 1 << 8;
-    /// Mask: `hop_limit`.
-    pub const BY_HOP_LIMIT: u64 = 1 << 9;
-    /// Mask: `traffic_class`.
-    pub const BY_TRAFFIC_CLASS: u64 = 1 << 10;
-    /// Mask: `reversible`.
-    pub const BY_REVERSIBLE: u64 = 1 << 11;
-    /// Mask: `paths`.
-    pub const BY_PATHS: u64 = 1 << 12;
-    /// Mask: `pkey`.
-    pub const BY_PKEY: u64 = 1 << 13;
-    /// Mask: `qos_class`.
-    pub const BY_QOS_CLASS: u64 = 1 << 14;
-    /// Mask: `sl`.
-    pub const BY_SL: u64 = 1 << 15;
-    /// Mask: `mtu_selector`.
-    pub const BY_MTU_SELECTOR: u64 = 1 << 16;
-    /// Mask: `mtu`.
-    pub const BY_MTU: u64 = 1 << 17;
-    /// Mask: `rate_selector`.
-    pub const BY_RATE_SELECTOR: u64 = 1 << 18;
-    /// Mask: `rate`.
-    pub const BY_RATE: u64 = 1 << 19;
-    /// Mask: `life_selector`.
-    pub const BY_LIFE_SELECTOR: u64 = 1 << 20;
-    /// Mask: `life`.
-    pub const BY_LIFE: u64 = 1 << 21;
+    component_mask! {
+        BY_SERVICE = 0b11;
+        BY_DGID = 1 << 2;
+        BY_SGID = 1 << 3;
+        BY_DLID = 1 << 4;
+        BY_SLID = 1 << 5;
+        BY_FLOW_LABEL = 1 << 8;
+        BY_HOP_LIMIT = 1 << 9;
+        BY_TRAFFIC_CLASS = 1 << 10;
+        BY_REVERSIBLE = 1 << 11;
+        BY_PATHS = 1 << 12;
+        BY_PKEY = 1 << 13;
+        BY_QOS_CLASS = 1 << 14;
+        BY_SL = 1 << 15;
+        BY_MTU_SELECTOR = 1 << 16;
+        BY_MTU = 1 << 17;
+        BY_RATE_SELECTOR = 1 << 18;
+        BY_RATE = 1 << 19;
+        BY_LIFE_SELECTOR = 1 << 20;
+        BY_LIFE = 1 << 21;
+    }
 
-    narrow_fields! {
+    bit_fields! {
         /// For the global route header.
-        flow_label, set_flow_label: flow[27:8] as u32;
+        flow_label, set_flow_label: u32 = flow[27:8];
         /// How many routers it may cross: 0 or 1 stays in the subnet.
-        hop_limit, set_hop_limit: flow[7:0];
+        hop_limit, set_hop_limit: u8 = flow[7:0];
         /// Whether it also works from the destination to the source.
-        reversible, set_reversible: paths[7];
+        reversible, set_reversible: bool = paths[7];
         /// In a request: the most records wanted for each pair of ports.
-        paths, set_paths: paths[6:0];
+        paths, set_paths: u8 = paths[6:0] as "numb_path";
         /// The class of service asked for.
-        qos_class, set_qos_class: quality[15:4] as u16;
-        /// The service level.
-        sl, set_sl: quality[3:0];
+        qos_class, set_qos_class: u16 = quality[15:4];
+        sl, set_sl: u8 = quality[3:0] as "PathRecSL";
         /// How `mtu` is meant: a [`selector`].
-        mtu_selector, set_mtu_selector: mtu[7:6];
+        mtu_selector, set_mtu_selector: u8 = mtu[7:6];
         /// The code of an [`Mtu`](crate::Mtu).
-        mtu, set_mtu: mtu[5:0];
+        mtu, set_mtu: u8 = mtu[5:0];
         /// How `rate` is meant.
-        rate_selector, set_rate_selector: rate[7:6];
+        rate_selector, set_rate_selector: u8 = rate[7:6];
         /// The code of a [`Rate`](super::Rate).
-        rate, set_rate: rate[5:0];
-        /// How `life` is meant.
-        life_selector, set_life_selector: life[7:6];
+        rate, set_rate: u8 = rate[5:0];
+        life_selector, set_life_selector: u8 = life[7:6] as "packet_life_time_selector";
         /// A packet arrives within 4.096 µs times two to this power.
-        life, set_life: life[5:0];
+        life, set_life: u8 = life[5:0] as "packet_life_time";
     }
 }
 
 impl McMemberRecord {
-    /// Mask: `mgid`.
-    pub const BY_MGID: u64 = 1 << 0;
-    /// Mask: `port_gid`.
-    pub const BY_PORT_GID: u64 = 1 << 1;
-    /// Mask: `qkey`.
-    pub const BY_QKEY: u64 = 1 << 2;
-    /// Mask: `mlid`.
-    pub const BY_MLID: u64 = 1 << 3;
-    /// Mask: `mtu_selector`.
-    pub const BY_MTU_SELECTOR: u64 = 1 << 4;
-    /// Mask: `mtu`.
-    pub const BY_MTU: u64 = 1 << 5;
-    /// Mask: `traffic_class`.
-    pub const BY_TRAFFIC_CLASS: u64 = 1 << 6;
-    /// Mask: `pkey`.
-    pub const BY_PKEY: u64 = 1 << 7;
-    /// Mask: `rate_selector`.
-    pub const BY_RATE_SELECTOR: u64 = 1 << 8;
-    /// Mask: `rate`.
-    pub const BY_RATE: u64 = 1 << 9;
-    /// Mask: `life_selector`.
-    pub const BY_LIFE_SELECTOR: u64 = 1 << 10;
-    /// Mask: `life`.
-    pub const BY_LIFE: u64 = 1 << 11;
-    /// Mask: `sl`.
-    pub const BY_SL: u64 = 1 << 12;
-    /// Mask: `flow_label`.
-    pub const BY_FLOW_LABEL: u64 = 1 << 13;
-    /// Mask: `hop_limit`.
-    pub const BY_HOP_LIMIT: u64 = 1 << 14;
-    /// Mask: `scope`.
-    pub const BY_SCOPE: u64 = 1 << 15;
-    /// Mask: `join_state`.
-    pub const BY_JOIN_STATE: u64 = 1 << 16;
+    component_mask! {
+        BY_MGID = 1 << 0;
+        BY_PORT_GID = 1 << 1;
+        BY_QKEY = 1 << 2;
+        BY_MLID = 1 << 3;
+        BY_MTU_SELECTOR = 1 << 4;
+        BY_MTU = 1 << 5;
+        BY_TRAFFIC_CLASS = 1 << 6;
+        BY_PKEY = 1 << 7;
+        BY_RATE_SELECTOR = 1 << 8;
+        BY_RATE = 1 << 9;
+        BY_LIFE_SELECTOR = 1 << 10;
+        BY_LIFE = 1 << 11;
+        BY_SL = 1 << 12;
+        BY_FLOW_LABEL = 1 << 13;
+        BY_HOP_LIMIT = 1 << 14;
+        BY_SCOPE = 1 << 15;
+        BY_JOIN_STATE = 1 << 16;
+    }
 
     /// The mask that joins or leaves a group that exists.
     pub const TO_JOIN: u64 = Self::BY_MGID | Self::BY_PORT_GID | Self::BY_JOIN_STATE;
@@ -273,30 +222,27 @@ impl McMemberRecord {
     /// The `scope` of a group that stays in its subnet.
     pub const LINK_LOCAL: u8 = 2;
 
-    narrow_fields! {
+    bit_fields! {
         /// How `mtu` is meant: a [`selector`].
-        mtu_selector, set_mtu_selector: mtu[7:6];
+        mtu_selector, set_mtu_selector: u8 = mtu[7:6];
         /// The code of an [`Mtu`](crate::Mtu).
-        mtu, set_mtu: mtu[5:0];
+        mtu, set_mtu: u8 = mtu[5:0];
         /// How `rate` is meant.
-        rate_selector, set_rate_selector: rate[7:6];
+        rate_selector, set_rate_selector: u8 = rate[7:6];
         /// The code of a [`Rate`](super::Rate).
-        rate, set_rate: rate[5:0];
-        /// How `life` is meant.
-        life_selector, set_life_selector: life[7:6];
+        rate, set_rate: u8 = rate[5:0];
+        life_selector, set_life_selector: u8 = life[7:6] as "packet_life_time_selector";
         /// A packet arrives within 4.096 µs times two to this power.
-        life, set_life: life[5:0];
-        /// The service level.
-        sl, set_sl: flow[31:28];
-        /// For the global route header.
-        flow_label, set_flow_label: flow[27:8] as u32;
+        life, set_life: u8 = life[5:0] as "packet_life_time";
+        sl, set_sl: u8 = flow[31:28] as "McastMemSL";
+        flow_label, set_flow_label: u32 = flow[27:8] as "McastMemFlowLbl";
         /// How many routers its packets may cross.
-        hop_limit, set_hop_limit: flow[7:0];
+        hop_limit, set_hop_limit: u8 = flow[7:0];
         /// How far the group reaches, as its MGID says.
-        scope, set_scope: membership[7:4];
+        scope, set_scope: u8 = membership[7:4];
         /// The port's [`join_state`] bits.
-        join_state, set_join_state: membership[3:0];
+        join_state, set_join_state: u8 = membership[3:0];
         /// Whether another port joined on this one's behalf.
-        proxy, set_proxy: proxy[7];
+        proxy, set_proxy: bool = proxy[7] as "proxy_join";
     }
 }

@@ -11,55 +11,56 @@ attributes! {
     /// A switch's limits and settings.
     SwitchInfo = 0x12 {
         /// How many LIDs its [`LinearTable`] holds.
-        pub linear_capacity: U16,
+        pub linear_capacity: U16 as "LinearFdbCap",
         /// How many LIDs its random table holds: 0 where it has a linear one.
-        pub random_capacity: U16,
+        pub random_capacity: U16 as "RandomFdbCap",
         /// How many MLIDs its [`MulticastTable`] holds.
-        pub multicast_capacity: U16,
+        pub multicast_capacity: U16 as "McastFdbCap",
         /// The highest LID that it forwards.
-        pub linear_top: U16,
+        pub linear_top: U16 as "LinearFdbTop",
         /// Where a random table sends the LIDs that it lacks.
         pub default_port: u8,
         /// Where MLIDs past the table go.
-        pub default_multicast_port: u8,
+        pub default_multicast_port: u8 as "DefMcastPrimPort",
         /// Where they go if they came in by that port.
-        pub other_multicast_port: u8,
+        pub other_multicast_port: u8 as "DefMcastNotPrimPort",
         life_and_change: u8,
         /// How many LIDs a random table holds for each port.
         pub lids_per_port: U16,
         /// The entries in the P_Key table of each port but port 0.
-        pub partitions: U16,
+        pub partitions: U16 as "PartEnforceCap",
         flags: u8,
         reserved: u8,
         /// The highest MLID that it forwards; 0 sets no bound.
-        pub multicast_top: U16,
+        pub multicast_top: U16 as "MulticastFDBTop",
     }
 
-    /// A block of a switch's unicast table. The modifier is the block's number.
+    /// A block of a switch's linear forwarding table (LFT). The modifier is the block's number.
+    #[doc(alias("LFT", "LinearForwardingTable"))]
     LinearTable = 0x19 {
-        /// The way out for each LID, or [`LinearTable::NO_PORT`].
+        /// The egress port for each LID, or [`LinearTable::NO_PORT`].
         pub ports: [u8; LinearTable::LIDS],
     }
 
-    /// A block of a switch's multicast table, for 16 of its ports.
+    /// A block of a switch's multicast forwarding table (MFT), for 16 of its ports.
+    #[doc(alias("MFT", "MulticastForwardingTable"))]
     MulticastTable = 0x1b {
-        /// The ways out for each MLID, a bit to a port.
+        /// The egress ports for each MLID, a bit to a port.
         pub masks: [U16; MulticastTable::LIDS],
     }
 }
 
 impl SwitchInfo {
-    narrow_fields! {
+    bit_fields! {
         /// A packet lives in the switch for 4.096 µs times two to this power.
-        packet_life, set_packet_life: life_and_change[7:3];
+        packet_life, set_packet_life: u8 = life_and_change[7:3] as "LifeTime";
         /// Whether a link has come or gone. A Set with this bit clears it.
-        ports_changed, set_ports_changed: life_and_change[2];
+        ports_changed, set_ports_changed: bool = life_and_change[2] as "StateChange";
         /// Whether its ports can check the P_Keys of what comes in.
-        can_enforce_inbound, set_can_enforce_inbound: flags[7];
-        /// Whether they can check those of what goes out.
-        can_enforce_outbound, set_can_enforce_outbound: flags[6];
+        can_enforce_inbound, set_can_enforce_inbound: bool = flags[7] as "InboundPartEnf";
+        can_enforce_outbound, set_can_enforce_outbound: bool = flags[6] as "OutboundPartEnf";
         /// Whether port 0 has states, as a card's port has.
-        enhanced_port_0, set_enhanced_port_0: flags[3];
+        enhanced_port_0, set_enhanced_port_0: bool = flags[3];
     }
 }
 

@@ -12,10 +12,13 @@ use crate::transport::Verdict;
 #[allow(missing_docs, reason = "each variant says what its fields are")]
 pub enum Extension {
     /// The DETH: the Q_Key, and the sending QP.
+    #[doc(alias = "DETH")]
     Datagram { qkey: u32, source: Qpn },
     /// The RETH: a range of the responder's memory.
+    #[doc(alias = "RETH")]
     Rdma { address: u64, rkey: u32, bytes: u32 },
     /// The AtomicETH: the target, what to swap in or add, and what to compare with.
+    #[doc(alias = "AtomicETH")]
     Atomic {
         address: u64,
         rkey: u32,
@@ -24,14 +27,17 @@ pub enum Extension {
     },
     /// The AETH: a verdict, an ACK's code for its credits if it has one, and how many messages
     /// the responder has completed.
+    #[doc(alias = "AETH")]
     Acknowledge {
         verdict: Verdict,
         credits: Option<u8>,
         messages: u32,
     },
     /// The AtomicAckETH: what the target held.
+    #[doc(alias = "AtomicAckETH")]
     Original(u64),
     /// An immediate, or the key to invalidate.
+    #[doc(alias("ImmDt", "IETH"))]
     Word(u32),
 }
 

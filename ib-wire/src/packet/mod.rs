@@ -36,6 +36,7 @@ const VCRC: Crc<u16> = Crc::<u16>::new(&Algorithm {
 /// What a packet's LRH, GRH and BTH say, other than lengths.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
+#[doc(alias("LRH", "BTH"))]
 pub struct Envelope {
     /// The virtual lane.
     pub vl: u8,
@@ -75,7 +76,7 @@ impl Envelope {
         transport.resize(transport.len() + padding, 0);
 
         let after_grh = transport.len() + ICRC_BYTES;
-        let grh = self.grh.map(|grh| grh.before(after_grh));
+        let grh = self.grh.map(|grh| grh.with_payload_length(after_grh));
         let grh = grh.as_slice().as_bytes();
         let lrh = Lrh::new(self, size_of::<Lrh>() + grh.len() + after_grh);
         let mut packet = [lrh.as_bytes(), grh, &transport].concat();
@@ -195,7 +196,7 @@ pub enum PacketError {
 }
 
 impl PacketError {
-    pub(crate) fn unless_length(stated: usize, actual: usize) -> Result<(), Self> {
+    pub(crate) fn check_length(stated: usize, actual: usize) -> Result<(), Self> {
         if stated != actual {
             return Err(Self::Length { stated, actual });
         }

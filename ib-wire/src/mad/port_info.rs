@@ -8,7 +8,7 @@ use super::{Rate, Speed, class};
 
 /// The bits of [`PortInfo::capabilities`].
 pub mod capability {
-    /// A subnet manager runs on the port.
+    /// An SM runs on the port.
     pub const IS_SM: u32 = 1 << 1;
     /// It sends traps.
     pub const TRAPS: u32 = 1 << 3;
@@ -31,38 +31,35 @@ attributes! {
 
     /// A port's addresses and link. The fields narrower than a byte have accessors.
     PortInfo = 0x15 {
-        /// The M_Key that a manager must show; 0 asks for none.
+        /// The M_Key that an SM must show; 0 asks for none.
         pub m_key: U64,
         /// The subnet's prefix.
         pub gid_prefix: U64,
-        /// The port's address; 0 until a manager gives it one.
+        /// The port's address; 0 until an SM gives it one.
         pub lid: U16,
-        /// The manager's address.
+        /// The SM's address.
         pub sm_lid: U16,
         /// What the port offers: see [`capability`].
-        pub capabilities: U32,
+        pub capabilities: U32 as "cap_mask",
         diagnostic: U16,
         /// The seconds for which the M_Key outlives a violation; 0 is for ever.
-        pub m_key_lease: U16,
+        pub m_key_lease: U16 as "mkey_lease_period",
         /// The port asked.
-        pub local_port: u8,
+        pub local_port: u8 as "local_port_num",
         /// The widths allowed: 1 is 1X, 2 is 4X, 4 is 8X, 8 is 12X.
-        pub widths_enabled: u8,
-        /// The widths possible.
-        pub widths_supported: u8,
-        /// The width in use.
-        pub width: u8,
+        pub widths_enabled: u8 as "link_width_enabled",
+        pub widths_supported: u8 as "link_width_supported",
+        pub width: u8 as "link_width_active",
         link: U32,
         lanes: U32,
         limits: U32,
-        /// Packets dropped for their M_Key.
-        pub m_key_violations: U16,
+        pub m_key_violations: U16 as "mkey_violations",
         /// Packets dropped for their P_Key.
         pub pkey_violations: U16,
         /// Packets dropped for their Q_Key.
         pub qkey_violations: U16,
         /// The entries in its GUID table.
-        pub guids: u8,
+        pub guids: u8 as "guid_cap",
         subnet: u8,
         response: u8,
         /// The thresholds of physical errors and of overruns, a nibble each.
@@ -82,7 +79,7 @@ impl PortInfo {
     pub const LINK_UP: u8 = 5;
     /// The `width` of four lanes.
     pub const WIDTH_4X: u8 = 2;
-    /// In the modifier: the manager knows of extended speeds. Without it, a Set leaves them alone.
+    /// In the modifier: the SM knows of extended speeds. Without it, a Set leaves them alone.
     pub const KNOWS_EXTENDED_SPEEDS: u32 = 1 << 31;
 
     /// How many lanes the link has.
@@ -144,68 +141,63 @@ impl PortInfo {
         self
     }
 
-    narrow_fields! {
+    bit_fields! {
         /// The speeds possible: 1 is 2.5 Gb/s a lane, 2 is 5, 4 is 10.
-        speeds_supported, set_speeds_supported: link[31:28];
+        speeds_supported, set_speeds_supported: u8 = link[31:28] as "LinkSpeedSupported";
         /// The code of a [`PortState`].
-        state, set_state: link[27:24];
+        state, set_state: u8 = link[27:24] as "LinkState";
         /// How far link training has come.
-        physical_state, set_physical_state: link[23:20];
+        physical_state, set_physical_state: u8 = link[23:20] as "PhysLinkState";
         /// The physical state that follows the loss of the link.
-        link_down_state, set_link_down_state: link[19:16];
+        link_down_state, set_link_down_state: u8 = link[19:16] as "LinkDownDefState";
         /// What a wrong M_Key may do: 0 reads all, 1 reads all but the key, 2 and 3 nothing.
-        protection, set_protection: link[15:14];
+        protection, set_protection: u8 = link[15:14] as "ProtectBits";
         /// How many low bits of a LID choose a path to this port.
-        lmc, set_lmc: link[10:8];
-        /// The speed in use.
-        speed, set_speed: link[7:4];
-        /// The speeds allowed.
-        speeds_enabled, set_speeds_enabled: link[3:0];
+        lmc, set_lmc: u8 = link[10:8];
+        speed, set_speed: u8 = link[7:4] as "LinkSpeedActive";
+        speeds_enabled, set_speeds_enabled: u8 = link[3:0] as "LinkSpeedEnabled";
         /// The code of the MTU in use.
-        mtu, set_mtu: lanes[31:28];
-        /// The service level on which to reach the manager.
-        sm_sl, set_sm_sl: lanes[27:24];
-        /// The data lanes possible: 1 for one, 2 for two, 3 for four, 4 for eight.
-        vl_cap, set_vl_cap: lanes[23:20];
-        /// How much the high-priority lanes may send before a low one has its turn.
-        high_limit, set_high_limit: lanes[15:8];
+        mtu, set_mtu: u8 = lanes[31:28] as "NeighborMTU";
+        /// The service level on which to reach the SM.
+        sm_sl, set_sm_sl: u8 = lanes[27:24];
+        /// The data VLs possible: 1 for one, 2 for two, 3 for four, 4 for eight.
+        vl_cap, set_vl_cap: u8 = lanes[23:20];
+        /// How much the high-priority VLs may send before a low one has its turn.
+        high_limit, set_high_limit: u8 = lanes[15:8] as "VLHighLimit";
         /// The entries in the high-priority [`VlArbitrationTable`](super::Arbitration) table.
-        high_entries, set_high_entries: lanes[7:0];
-        /// The entries in the low-priority one.
-        low_entries, set_low_entries: limits[31:24];
+        high_entries, set_high_entries: u8 = lanes[7:0] as "VLArbHighCap";
+        low_entries, set_low_entries: u8 = limits[31:24] as "VLArbLowCap";
         /// The code of the largest MTU.
-        max_mtu, set_max_mtu: limits[19:16];
-        /// After how many packets that outlive `head_of_queue_life` a lane counts as stalled.
-        stall_count, set_stall_count: limits[15:13];
+        max_mtu, set_max_mtu: u8 = limits[19:16] as "MtuCap";
+        /// After how many packets that outlive `head_of_queue_life` a VL counts as stalled.
+        stall_count, set_stall_count: u8 = limits[15:13] as "VLStallCount";
         /// A packet waits at the head of a switch's queue for 4.096 µs times two to this power.
-        head_of_queue_life, set_head_of_queue_life: limits[12:8];
-        /// The data lanes in use, coded as [`Self::vl_cap`] is.
-        operational_vls, set_operational_vls: limits[7:4];
+        head_of_queue_life, set_head_of_queue_life: u8 = limits[12:8] as "HoqLife";
+        /// The data VLs in use, coded as [`Self::vl_cap`] is.
+        operational_vls, set_operational_vls: u8 = limits[7:4] as "OperVLs";
         /// Whether a switch checks the P_Key of what comes in by this port.
-        enforces_inbound, set_enforces_inbound: limits[3];
-        /// Whether it checks what goes out.
-        enforces_outbound, set_enforces_outbound: limits[2];
-        /// In a Set: the port's users must tell the administrator again what they have joined.
-        reregister, set_reregister: subnet[7];
+        enforces_inbound, set_enforces_inbound: bool = limits[3] as "PartEnforceInb";
+        enforces_outbound, set_enforces_outbound: bool = limits[2] as "PartEnforceOutb";
+        /// In a Set: the port's users must tell the SA again what they have joined.
+        reregister, set_reregister: bool = subnet[7] as "ClientReregister";
         /// A packet crosses the subnet within 4.096 µs times two to this power.
-        subnet_timeout, set_subnet_timeout: subnet[4:0];
+        subnet_timeout, set_subnet_timeout: u8 = subnet[4:0];
         /// The agent answers within 4.096 µs times two to this power.
-        response_time, set_response_time: response[4:0];
+        response_time, set_response_time: u8 = response[4:0] as "RespTimeVal";
         /// The speed in use, past 10 Gb/s a lane: 1 is 14, 2 is 25, 4 is 50.
-        extended_speed, set_extended_speed: extended_speeds[15:12];
-        /// The extended speeds possible.
-        extended_speeds_supported, set_extended_speeds_supported: extended_speeds[11:8];
-        /// The extended speeds allowed.
-        extended_speeds_enabled, set_extended_speeds_enabled: extended_speeds[4:0];
+        extended_speed, set_extended_speed: u8 = extended_speeds[15:12] as "LinkSpeedExtActive";
+        extended_speeds_supported, set_extended_speeds_supported: u8 = extended_speeds[11:8] as "LinkSpeedExtSupported";
+        extended_speeds_enabled, set_extended_speeds_enabled: u8 = extended_speeds[4:0] as "LinkSpeedExtEnabled";
     }
 }
 
 /// How far a port has come towards carrying data. The discriminants are the specification's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[doc(alias = "ibv_port_state")]
 pub enum PortState {
     /// No link.
     Down = 1,
-    /// A link, but no manager has configured it.
+    /// A link, but no SM has configured it.
     Init,
     /// Configured, and about to carry data.
     Armed,

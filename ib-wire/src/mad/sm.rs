@@ -1,4 +1,4 @@
-//! What managers tell each other, and what agents tell them.
+//! SMInfo, which subnet managers (SMs) exchange, and the Notice that a trap brings them.
 
 use zerocopy::FromZeros;
 use zerocopy::big_endian::{U16, U32, U64};
@@ -9,24 +9,21 @@ use crate::Lid;
 attributes! {
     class::LID_ROUTED;
 
-    /// SMInfo: who a subnet manager is, and what it is doing.
+    /// SMInfo: who an SM is, and what it is doing.
     SmInfo = 0x20 {
-        /// The GUID of its port.
-        pub guid: U64,
+        pub guid: U64 as "SmInfoGuid",
         /// The SM_Key, or 0 to those who do not know it.
         pub key: U64,
         /// A count that rises while it works.
-        pub activity: U32,
+        pub activity: U32 as "SmActivity",
         priority_and_state: u8,
     }
 
     /// What a trap carries.
     Notice = 0x02 {
         kind_and_producer: U32,
-        /// Which trap it is.
-        pub number: U16,
-        /// The LID of the port that sends it.
-        pub issuer: U16,
+        pub number: U16 as "NoticeTrapNumber",
+        pub issuer: U16 as "NoticeIssuerLID",
         toggle_and_count: U16,
         /// In [`Notice::LINK_CHANGED`]: the switch's LID.
         pub switch_lid: U16,
@@ -54,11 +51,10 @@ impl SmInfo {
     /// The modifier of a Set by which the other accepts it.
     pub const ACKNOWLEDGE: u32 = 2;
 
-    narrow_fields! {
+    bit_fields! {
         /// The higher one is to be master; among equals, the lower GUID.
-        priority, set_priority: priority_and_state[7:4];
-        /// What it is doing.
-        state, set_state: priority_and_state[3:0];
+        priority, set_priority: u8 = priority_and_state[7:4];
+        state, set_state: u8 = priority_and_state[3:0] as "SmState";
     }
 }
 
@@ -99,17 +95,17 @@ impl Notice {
         notice
     }
 
-    /// The SMP that takes it to the manager.
+    /// The SMP that takes it to the SM.
     pub fn trap(&self) -> Mad {
         Mad::new(Self::CLASS, method::TRAP, Self::ID, 0).carrying(self)
     }
 
-    narrow_fields! {
+    bit_fields! {
         /// Whether the specification defines it, rather than a vendor.
-        is_generic, set_generic: kind_and_producer[31];
+        is_generic, set_generic: bool = kind_and_producer[31];
         /// How much it matters: 0 is fatal, 1 urgent, 2 security, 3 management, 4 information.
-        kind, set_kind: kind_and_producer[30:24];
+        kind, set_kind: u8 = kind_and_producer[30:24] as "NoticeType";
         /// The type of the node that sends it.
-        producer, set_producer: kind_and_producer[23:0] as u32;
+        producer, set_producer: u32 = kind_and_producer[23:0] as "NoticeProducerType";
     }
 }

@@ -1,4 +1,4 @@
-//! What all classes of management datagram share.
+//! What all classes of MAD share: the header, classes, methods and statuses.
 
 use zerocopy::big_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout, Unaligned};
@@ -11,10 +11,12 @@ const BODY_BYTES: usize = MAD_BYTES - HEADER_BYTES;
 /// Management classes.
 pub mod class {
     /// Subnet management, routed by LID.
+    #[doc(alias = "SUBN_LID_ROUTED")]
     pub const LID_ROUTED: u8 = 0x01;
     /// Subnet administration: paths, multicast groups and other records.
     pub const SA: u8 = 0x03;
     /// Port counters.
+    #[doc(alias("PERF_MGMT", "PMA"))]
     pub const PERFORMANCE: u8 = 0x04;
     /// Connection management.
     pub const CM: u8 = 0x07;
@@ -55,7 +57,7 @@ pub mod method {
     pub const SET: u8 = 0x02;
     /// A message that wants no answer.
     pub const SEND: u8 = 0x03;
-    /// An agent's news for its manager.
+    /// An agent's notice to its SM.
     pub const TRAP: u8 = 0x05;
     /// The answer to a trap, which stops its repetition.
     pub const TRAP_REPRESS: u8 = 0x07;
@@ -80,31 +82,15 @@ pub mod method {
 
 /// The status of a response, in any class.
 pub mod status {
-    /// Not now: ask again.
-    pub const BUSY: u16 = 0x01;
-    /// Ask elsewhere.
-    pub const REDIRECT: u16 = 0x02;
-    /// No such base or class version here.
-    pub const BAD_VERSION: u16 = 0x04;
-    /// No such method here.
-    pub const UNSUPPORTED_METHOD: u16 = 0x08;
-    /// No such method and attribute here.
-    pub const UNSUPPORTED: u16 = 0x0c;
-    /// A field or the modifier is out of range.
-    pub const INVALID_FIELD: u16 = 0x1c;
-
-    /// What `status` says, in words.
-    pub const fn meaning(status: u16) -> &'static str {
-        match status {
-            0 => "success",
-            BUSY => "it is busy",
-            REDIRECT => "it redirects the request elsewhere",
-            BAD_VERSION => "it does not speak this version of the class",
-            UNSUPPORTED_METHOD => "it does not have this method",
-            UNSUPPORTED => "it does not have this method for this attribute",
-            INVALID_FIELD => "a field or the modifier is out of range",
-            _ => "the status is not one that the specification defines",
-        }
+    statuses! {
+        SUCCESS = 0, "success";
+        BUSY = 0x01, "it is busy";
+        REDIRECT = 0x02, "it redirects the request elsewhere";
+        BAD_VERSION = 0x04, "it does not speak this version of the class";
+        UNSUPPORTED_METHOD = 0x08, "it does not have this method";
+        UNSUPPORTED = 0x0c, "it does not have this method for this attribute";
+        INVALID_FIELD = 0x1c, "a field or the modifier is out of range";
+        _ => |_| "the status is not one that the specification defines"
     }
 }
 
@@ -122,7 +108,7 @@ layouts! {
         /// [`Mad::BASE_VERSION`].
         pub base_version: u8,
         /// One of [`class`].
-        pub class: u8,
+        pub class: u8 as "mgmt_class",
         /// See [`class::version`].
         pub class_version: u8,
         /// One of [`method`].
@@ -130,16 +116,16 @@ layouts! {
         /// Read it with [`Mad::outcome`]: a directed route keeps its direction here too.
         pub status: U16,
         /// How far along its directed route it is.
-        pub hop_pointer: u8,
+        pub hop_pointer: u8 as "hop_ptr",
         /// How many cables its directed route has.
-        pub hop_count: u8,
-        /// Chosen by who asks, and repeated by who answers.
-        pub transaction: U64,
+        pub hop_count: u8 as "hop_cnt",
+        /// The transaction ID, which the response repeats.
+        pub transaction: U64 as "tid",
         /// The [`Attribute::ID`] of what it carries.
-        pub attribute: U16,
+        pub attribute: U16 as "attr_id",
         reserved: U16,
-        /// Which port or block.
-        pub modifier: U32,
+        /// The attribute modifier: usually a port or a block.
+        pub modifier: U32 as "attr_mod",
         /// The class's own header, and the attribute.
         pub body: [u8; BODY_BYTES],
     }
@@ -258,9 +244,9 @@ impl Mad {
         T::mut_from_bytes(&mut self.body).unwrap_or_else(|_| unreachable!("the sizes are equal"))
     }
 
-    narrow_fields! {
+    bit_fields! {
         /// Whether a directed SMP is on its way back.
-        is_returning, set_returning: status[15];
+        is_returning, set_returning: bool = status[15] as "DrSmpDirection";
     }
 }
 
@@ -272,14 +258,15 @@ fn copy_what_fits(to: &mut [u8], from: &[u8]) {
 attributes! {
     class::SA;
 
-    /// What an agent offers. Every class but subnet management has it: ask others with [`Mad::new`].
+    /// What an agent offers. Every class but subnet management has it: ask others with
+    /// [`Mad::new`].
     ClassPortInfo = 0x01 {
         /// [`Mad::BASE_VERSION`].
         pub base_version: u8,
         /// See [`class::version`].
         pub class_version: u8,
         /// Bits whose meaning the class gives.
-        pub capabilities: U16,
+        pub capabilities: U16 as "CapabilityMask",
         more: U32,
         redirection: [u8; 32],
         trap_destination: [u8; 32],
@@ -287,11 +274,11 @@ attributes! {
 }
 
 impl ClassPortInfo {
-    /// In an administrator's `capabilities`: it has multicast groups.
+    /// In an SA's `capabilities`: it has multicast groups.
     pub const MULTICAST: u16 = 1 << 9;
-    /// In an administrator's `capabilities`: a query's port capabilities match bit by bit.
+    /// In an SA's `capabilities`: a query's port capabilities match bit by bit.
     pub const MATCHES_CAPABILITIES: u16 = 1 << 13;
-    /// In an administrator's `more_capabilities`: it has send-only full members.
+    /// In an SA's `more_capabilities`: it has send-only full members.
     pub const SEND_ONLY_FULL_MEMBERS: u32 = 1 << 12;
     /// In a counter agent's `capabilities`: it can sum all ports.
     pub const ALL_PORTS: u16 = 1 << 8;
@@ -307,11 +294,10 @@ impl ClassPortInfo {
         }
     }
 
-    narrow_fields! {
-        /// The second capability mask.
-        more_capabilities, set_more_capabilities: more[31:5] as u32;
+    bit_fields! {
+        more_capabilities, set_more_capabilities: u32 = more[31:5] as "CapabilityMask2";
         /// It answers within 4.096 µs times two to this power.
-        response_time, set_response_time: more[4:0];
+        response_time, set_response_time: u8 = more[4:0] as "RespTimeVal";
     }
 }
 

@@ -1,4 +1,4 @@
-//! Directed routes: how an SMP finds its way, port by port, before anyone has a LID.
+//! Subnet management packets (SMPs), and the directed routes that they take before LIDs are set.
 
 use core::fmt;
 
@@ -9,13 +9,14 @@ use crate::Lid;
 
 layouts! {
     /// The body of a subnet management packet.
+    #[doc(alias = "ib_smp")]
     SmpFields {
         /// The M_Key that the sender shows.
-        pub m_key: U64,
+        pub m_key: U64 as "mkey",
         /// Who sent it by LID to where the directed route starts; permissive if that is the sender.
-        pub source: U16,
+        pub source: U16 as "dr_slid",
         /// Where it goes by LID from the directed route's end; permissive if it stops there.
-        pub destination: U16,
+        pub destination: U16 as "dr_dlid",
         reserved: [u8; 28],
         data: [u8; 64],
         /// The port by which it leaves each node, from index 1.
@@ -27,6 +28,7 @@ layouts! {
 
 /// The ports by which to leave each node on the way to another. The empty route stays at home.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[doc(alias("DRPath", "initial_path"))]
 pub struct Route {
     hops: u8,
     ports: [u8; Self::MAX_HOPS],
@@ -144,6 +146,7 @@ impl Mad {
     }
 
     /// Starts a request or a response on its way from the node that made it.
+    #[doc(alias = "smi_handle_dr_smp_send")]
     pub fn depart(&mut self, at: At) -> Hop {
         if !self.is_directed() || self.ends().0 != Lid::PERMISSIVE {
             Hop::AsAddressed
@@ -155,6 +158,7 @@ impl Mad {
     }
 
     /// Takes in a MAD that came over a cable, addressed to this node or to the permissive LID.
+    #[doc(alias = "smi_handle_dr_smp_recv")]
     pub fn arrive(&mut self, at: At) -> Hop {
         if !self.is_directed() {
             return Hop::Local;
