@@ -181,7 +181,8 @@ impl MapList {
     }
 }
 
-/// Defines commands. `for FAMILY` marks one whose opcode and variant the other family uses otherwise.
+/// Defines commands. `for FAMILY` marks one whose opcode and variant the other family uses
+/// otherwise.
 macro_rules! commands {
     (@only) => { None };
     (@only $family:ident) => { Some(Family::$family) };
@@ -232,7 +233,8 @@ commands! {
     QueryFunc = QUERY_FUNC / 0: () => FunctionLimits;
     /// Reads an mlx4 port's limits. Modifier: the port.
     QueryPort = QUERY_PORT / 0: () => PortLimits;
-    /// Returns what an mlx4 port is plugged into, such as [`SensePort::INFINIBAND`]. Modifier: the port.
+    /// Returns what an mlx4 port is plugged into, such as [`SensePort::INFINIBAND`]. Modifier: the
+    /// port.
     SensePort = SENSE_PORT / 0: () => u64;
     /// Reads an mlx4 card's counts of failed completions.
     QueryErrorCounts = DIAG_RPRT / 2: () => crate::mlx4::ErrorCounts;

@@ -214,7 +214,8 @@ impl InitHca {
         tables.into_iter().flatten()
     }
 
-    /// Whether an mlx4 card is given room for the reads and atomics that it serves. iPXE gives none.
+    /// Whether an mlx4 card is given room for the reads and atomics that it serves. iPXE gives
+    /// none.
     fn has_responder_table(&self) -> bool {
         (self.responder_base, self.log_responder_depth) != (0, 0)
     }

@@ -14,8 +14,8 @@
 //! Layouts gain fields as more of a card is described: build them with `..Default::default()`.
 //! What only one family has is in [`mthca`] and [`mlx4`].
 //!
-//! A field's name is the one that traces print. Its aliases are Linux's names for it or for the word
-//! that holds it, without `MTHCA_` or `MLX4_`.
+//! A field's name is the one that traces print. Its aliases are Linux's names for it or for the
+//! word that holds it, without `MTHCA_` or `MLX4_`.
 
 #![no_std]
 #![forbid(unsafe_code)]

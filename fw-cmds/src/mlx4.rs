@@ -169,7 +169,8 @@ impl MadDemux {
         Bytes(zerocopy::transmute!(self.encode()))
     }
 
-    /// Whether the card is in secure-host mode, in which its host can neither send nor receive SMPs.
+    /// Whether the card is in secure-host mode, in which its host can neither send nor receive
+    /// SMPs.
     pub fn is_smp_firewall(&self) -> bool {
         ![self.sets, self.responses, self.traps, self.trap_represses].contains(&0)
     }

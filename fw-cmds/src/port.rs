@@ -110,7 +110,8 @@ impl MadOrigin {
 }
 
 impl PortLimits {
-    /// Whether a driver can run the port as InfiniBand. One that is set to Ethernet offers only that.
+    /// Whether a driver can run the port as InfiniBand. One that is set to Ethernet offers only
+    /// that.
     pub fn runs_infiniband(&self) -> bool {
         self.infiniband
     }

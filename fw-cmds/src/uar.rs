@@ -1,4 +1,5 @@
-//! What both families' user access regions (UARs) share: a page of doorbells each, in the doorbell BAR.
+//! What both families' user access regions (UARs) share: a page of doorbells each, in the doorbell
+//! BAR.
 
 /// Where a CQ is armed, in a UAR. It takes both words in one store, or in order.
 pub const ARM_OFFSET: usize = 0x20;

@@ -1,4 +1,4 @@
-//! Reading the subnet: what to ask next, and what the answers add to the map.
+//! Discovery and sweeps: which Gets to send next, and what the responses add to the topology.
 
 use alloc::vec::Vec;
 use core::mem;
@@ -11,57 +11,57 @@ use uhca_ib_wire::mad::{
 use uhca_ib_wire::{Guid, Lid};
 
 use crate::manager::Timer;
-use crate::map::End;
-use crate::requests::{Request, Urgency};
-use crate::{Cause, MAX_NODES, MAX_SWITCHES, Manager, Role, setup};
+use crate::smp_queue::{Priority, Smp};
+use crate::topology::PortId;
+use crate::{Cause, MAX_NODES, MAX_SWITCHES, Manager, Role, configure};
 
 impl Manager {
-    pub(crate) fn identify(&mut self) {
-        self.requests.push(Request {
-            about: End::default(),
+    pub(crate) fn discover_local_node(&mut self) {
+        self.smps.push(Smp {
+            about: PortId::default(),
             route: Route::LOCAL,
             mad: Mad::get::<NodeInfo>(0),
-            urgency: Urgency::Blocking,
+            priority: Priority::Blocking,
         });
     }
 
     pub(crate) fn sweep(&mut self) {
-        if self.overwhelmed && self.role == Role::Discovering {
+        if self.over_limits && self.role == Role::Discovering {
             return self.rediscover(Duration::ZERO);
         }
-        for switch in self.map.switches.values_mut() {
+        for switch in self.topo.switches.values_mut() {
             switch.unread = true;
         }
-        for (&end, port) in &mut self.map.ports {
-            if port.record.not_before > self.now {
-                port.record.not_before = self.now;
-                self.map.to_read.insert(end);
+        for (&id, port) in &mut self.topo.ports {
+            if port.backoff.not_before > self.now {
+                port.backoff.not_before = self.now;
+                self.topo.to_read.insert(id);
             }
         }
-        self.map.read_again(self.map.home);
+        self.topo.read_again(self.topo.sm_port);
     }
 
-    pub(crate) fn sweep_thoroughly(&mut self) {
+    pub(crate) fn heavy_sweep(&mut self) {
         self.sweep();
-        for (&end, port) in &mut self.map.ports {
+        for (&id, port) in &mut self.topo.ports {
             (port.unread.info, port.unread.description) = (true, port.guid.is_some());
-            self.map.to_read.insert(end);
+            self.topo.to_read.insert(id);
         }
     }
 
-    /// Looks at the one node that a trap is about, if that is known.
-    pub(crate) fn heed(&mut self, notice: &Notice, from: Lid) {
-        let Some(end) = self.lids.port(from) else {
+    /// Rereads the node that a trap is about, or sweeps if that node is unknown.
+    pub(crate) fn on_trap(&mut self, notice: &Notice, from: Lid) {
+        let Some(id) = self.lids.port(from) else {
             return self.sweep();
         };
         match (notice.is_generic(), notice.number.get()) {
             (true, Notice::LINK_CHANGED) => {
-                if let Some(switch) = self.map.switches.get_mut(&end.node) {
+                if let Some(switch) = self.topo.switches.get_mut(&id.node) {
                     switch.ports_changed = true;
                 }
             }
             (true, Notice::PORT_CHANGED) => {
-                if let Some(port) = self.map.touch(end) {
+                if let Some(port) = self.topo.mark(id) {
                     (port.unread.info, port.unread.description) = (true, true);
                 }
             }
@@ -71,33 +71,38 @@ impl Manager {
 
     /// Asks for what is not known, or may have changed.
     pub(crate) fn read(&mut self) {
-        let switches = self.map.switches.iter_mut();
-        let inquiries = switches.filter_map(|(&node, switch)| Some((node, switch.inquiry()?)));
-        for (node, mad) in inquiries.collect::<Vec<(Guid, Mad)>>() {
-            self.ask(End::of_switch(node), mad, Urgency::Blocking);
+        let switches = self.topo.switches.iter_mut();
+        let mads = switches.filter_map(|(&node, switch)| Some((node, switch.next_switch_info()?)));
+        for (node, mad) in mads.collect::<Vec<(Guid, Mad)>>() {
+            self.send_smp(PortId::of_switch(node), mad, Priority::Blocking);
         }
-        for end in mem::take(&mut self.map.to_read) {
-            self.read_port(end);
+        for id in mem::take(&mut self.topo.to_read) {
+            self.read_port(id);
         }
     }
 
-    fn read_port(&mut self, end: End) {
-        if end.port != 0 && self.map.is_switch(end) && self.map.capabilities(end).is_none() {
+    fn read_port(&mut self, id: PortId) {
+        if id.port != 0 && self.topo.is_switch(id) && self.topo.capabilities(id).is_none() {
             // The modifier depends on what port 0 is about to say.
-            self.map.to_read.insert(end);
+            self.topo.to_read.insert(id);
             return;
         }
-        let (mut urgency, modifier) = (self.urgency_of_read(end), self.map.modifier(end));
-        let Some(port) = self.map.ports.get_mut(&end).filter(|port| !port.asking) else {
+        let (mut priority, modifier) = (self.priority_of_read(id), self.topo.modifier(id));
+        let Some(port) = self
+            .topo
+            .ports
+            .get_mut(&id)
+            .filter(|port| !port.smp_pending)
+        else {
             return;
         };
         let mad = if mem::take(&mut port.unread.info) {
             Mad::get::<PortInfo>(modifier)
-        } else if mem::take(&mut port.unread.manager) {
-            // A manager that has only just been found may be running the subnet.
-            urgency = match port.configured {
-                true => Urgency::Background,
-                false => Urgency::Blocking,
+        } else if mem::take(&mut port.unread.sm_info) {
+            // An SM that has only just been found may be running the subnet.
+            priority = match port.configured {
+                true => Priority::Background,
+                false => Priority::Blocking,
             };
             Mad::get::<SmInfo>(0)
         } else if mem::take(&mut port.unread.description) {
@@ -105,64 +110,64 @@ impl Manager {
         } else if mem::take(&mut port.unread.pkeys) {
             Mad::get::<PkeyTable>(0)
         } else {
-            if port.peer.is_none() && end.port != 0 && self.map.forwards(end) {
-                self.probe(end);
+            if port.peer.is_none() && id.port != 0 && self.topo.forwards(id) {
+                self.probe(id);
             }
             return;
         };
-        self.ask(end, mad, urgency);
+        self.send_smp(id, mad, priority);
     }
 
-    /// All waits for switches, and for cards that another manager brought up: one may be that manager.
-    fn urgency_of_read(&self, end: End) -> Urgency {
-        let inherited = self.map.peer(end).is_some_and(|near| {
-            !near.configured && near.record.failures == 0 && setup::is_past_init(near.state())
+    /// Reads of switches block. So do those of cards that another SM brought up: one may host it.
+    fn priority_of_read(&self, id: PortId) -> Priority {
+        let inherited = self.topo.peer(id).is_some_and(|near| {
+            !near.configured && near.backoff.failures == 0 && configure::is_past_init(near.state())
         });
-        match inherited || self.map.forwards(end) {
-            true => Urgency::Blocking,
-            false => Urgency::Background,
+        match inherited || self.topo.forwards(id) {
+            true => Priority::Blocking,
+            false => Priority::Background,
         }
     }
 
-    /// Asks who is at the far end of the cable in `end`.
-    fn probe(&mut self, end: End) {
-        let Some(port) = self.map.ports.get_mut(&end) else {
+    /// Asks who is at the far end of the cable in `id`.
+    fn probe(&mut self, id: PortId) {
+        let Some(port) = self.topo.ports.get_mut(&id) else {
             return;
         };
-        let resting = port.record.not_before > self.now;
-        let urgency = match port.state() {
+        let backing_off = port.backoff.not_before > self.now;
+        let priority = match port.state() {
             PortState::Down => return,
-            _ if port.probing || resting => return,
-            _ if port.record.failures > 0 => Urgency::Background,
-            PortState::Init => Urgency::Eager,
-            PortState::Armed | PortState::Active => Urgency::Blocking,
+            _ if port.probing || backing_off => return,
+            _ if port.backoff.failures > 0 => Priority::Background,
+            PortState::Init => Priority::Eager,
+            PortState::Armed | PortState::Active => Priority::Blocking,
         };
-        let Some(route) = port.route.then(end.port) else {
-            return self.leave_out(end, Cause::TooLarge);
+        let Some(route) = port.route.then(id.port) else {
+            return self.leave_out(id, Cause::TooLarge);
         };
         port.probing = true;
-        self.requests.push(Request {
-            about: end,
+        self.smps.push(Smp {
+            about: id,
             route,
             mad: Mad::get::<NodeInfo>(0),
-            urgency,
+            priority,
         });
     }
 
-    /// Takes in the answer to a request, or its lack.
-    pub(crate) fn ended(&mut self, request: &Request, response: Option<&Mad>) {
-        if let Some(port) = self.map.touch(request.about) {
-            match request.is_probe() {
+    /// Handles the response to an SMP, or its timeout.
+    pub(crate) fn on_smp_done(&mut self, smp: &Smp, response: Option<&Mad>) {
+        if let Some(port) = self.topo.mark(smp.about) {
+            match smp.is_probe() {
                 true => port.probing = false,
-                false => port.asking = false,
+                false => port.smp_pending = false,
             }
-            if request.about == self.map.home && !request.is_probe() {
+            if smp.about == self.topo.sm_port && !smp.is_probe() {
                 self.set_link_timer();
             }
         }
-        let attribute = request.mad.attribute.get();
-        if let Some(switch) = self.map.switches.get_mut(&request.about.node) {
-            switch.inquiring &= attribute != SwitchInfo::ID;
+        let attribute = smp.mad.attribute.get();
+        if let Some(switch) = self.topo.switches.get_mut(&smp.about.node) {
+            switch.info_pending &= attribute != SwitchInfo::ID;
         }
         let answer = match response.map(|response| (response, response.outcome())) {
             Some((response, 0)) => Ok(response),
@@ -170,35 +175,35 @@ impl Manager {
             None => Err(Cause::Silent),
         };
         if attribute == SmInfo::ID {
-            self.met(request, answer.ok().map(Mad::value));
-        } else if let Err(cause) = answer.and_then(|answer| self.learn(request, answer)) {
-            self.failed(request, cause);
+            self.on_sm_info(smp, answer.ok().map(Mad::value));
+        } else if let Err(cause) = answer.and_then(|answer| self.on_response(smp, answer)) {
+            self.on_smp_failed(smp, cause);
         }
     }
 
-    fn learn(&mut self, request: &Request, answer: &Mad) -> Result<(), Cause> {
-        let end = request.about;
+    fn on_response(&mut self, smp: &Smp, answer: &Mad) -> Result<(), Cause> {
+        let id = smp.about;
         match answer.attribute.get() {
-            NodeInfo::ID => return self.found(request, answer.value()),
-            PortInfo::ID if request.is_write() => {
-                return self.port_written(end, &request.mad.value(), answer.value());
+            NodeInfo::ID => return self.on_node_info(smp, answer.value()),
+            PortInfo::ID if smp.is_write() => {
+                return self.on_port_info_set(id, &smp.mad.value(), answer.value());
             }
             PortInfo::ID => {
-                self.port_read(end, answer.value());
+                self.on_port_info(id, answer.value());
                 // A port may hide its extended speed from a modifier without the bit for that.
-                if self.map.modifier(end) > request.mad.modifier.get() {
-                    self.map.read_again(end);
+                if self.topo.modifier(id) > smp.mad.modifier.get() {
+                    self.topo.read_again(id);
                 }
             }
-            SwitchInfo::ID => return self.switch_answered(request, answer.value()),
+            SwitchInfo::ID => return self.on_switch_info(smp, answer.value()),
             NodeDescription::ID => {
-                if let Some(node) = self.map.nodes.get_mut(&end.node) {
+                if let Some(node) = self.topo.nodes.get_mut(&id.node) {
                     node.description = answer.value();
                 }
             }
-            PkeyTable::ID if !request.is_write() => self.pkeys_read(end, answer.value()),
+            PkeyTable::ID if !smp.is_write() => self.on_pkey_table(id, answer.value()),
             PkeyTable::ID => {
-                if let Some(port) = self.map.ports.get_mut(&end) {
+                if let Some(port) = self.topo.ports.get_mut(&id) {
                     port.pkeys_to_write = None;
                 }
             }
@@ -207,110 +212,110 @@ impl Manager {
         Ok(())
     }
 
-    fn found(&mut self, request: &Request, info: NodeInfo) -> Result<(), Cause> {
-        let at_home = request.route == Route::LOCAL;
+    fn on_node_info(&mut self, smp: &Smp, info: NodeInfo) -> Result<(), Cause> {
+        let is_local = smp.route == Route::LOCAL;
         let is_switch = info.node_type == NodeInfo::SWITCH;
-        let first_port = u8::from(!(at_home && is_switch));
+        let first_port = u8::from(!(is_local && is_switch));
         let has_port = (first_port..=info.ports).contains(&info.local_port);
         if !has_port || info.ports == u8::MAX || info.node_guid == 0 || info.port_guid == 0 {
             return Err(Cause::Inconsistent);
         }
-        if at_home {
-            let reached = self.map.add(info, Route::LOCAL);
-            self.map.home = match is_switch {
-                true => End::of_switch(reached.node),
+        if is_local {
+            let reached = self.topo.add(info, Route::LOCAL);
+            self.topo.sm_port = match is_switch {
+                true => PortId::of_switch(reached.node),
                 false => reached,
             };
             self.guid = Guid(info.port_guid.get());
             self.set_sweep_timer();
             return Ok(());
         }
-        self.admit(request.about, &info)?;
-        let far = self.map.add(info, request.route);
-        self.map.connect(request.about, far);
+        self.check_new_node(smp.about, &info)?;
+        let far = self.topo.add(info, smp.route);
+        self.topo.connect(smp.about, far);
         if is_switch {
             // What is known of a switch dates from before this cable, perhaps from before a reset.
-            self.map.read_again(far);
-            self.map.read_again(End::of_switch(far.node));
-            self.redirect();
+            self.topo.read_again(far);
+            self.topo.read_again(PortId::of_switch(far.node));
+            self.reroute();
         }
         Ok(())
     }
 
-    /// Whether the map has a place for the node that answered through `near`.
-    fn admit(&mut self, near: End, info: &NodeInfo) -> Result<(), Cause> {
-        let far = End {
+    /// Fails if the node that answered through `near` is past the limits, or has another's GUID.
+    fn check_new_node(&mut self, near: PortId, info: &NodeInfo) -> Result<(), Cause> {
+        let far = PortId {
             node: Guid(info.node_guid.get()),
             port: info.local_port,
         };
-        let Some(known) = self.map.nodes.get(&far.node) else {
-            let full = self.map.nodes.len() == MAX_NODES
-                || (info.node_type == NodeInfo::SWITCH && self.map.switches.len() == MAX_SWITCHES);
+        let Some(known) = self.topo.nodes.get(&far.node) else {
+            let full = self.topo.nodes.len() == MAX_NODES
+                || (info.node_type == NodeInfo::SWITCH && self.topo.switches.len() == MAX_SWITCHES);
             return if full { Err(Cause::TooLarge) } else { Ok(()) };
         };
         let same_kind = (known.info.node_type, known.info.ports) == (info.node_type, info.ports);
-        let other_peer = self.map.ports.get(&far).and_then(|port| port.peer);
-        if same_kind && far != near && far != self.map.home && other_peer.is_none() {
+        let other_peer = self.topo.ports.get(&far).and_then(|port| port.peer);
+        if same_kind && far != near && far != self.topo.sm_port && other_peer.is_none() {
             return Ok(());
         }
         // Or else a cable has been moved, and the news from its old place is still to come.
         if let Some(other) = other_peer {
-            self.map.read_again(other);
+            self.topo.read_again(other);
         }
         Err(Cause::DuplicateGuid(far.node))
     }
 
-    fn switch_answered(&mut self, request: &Request, info: SwitchInfo) -> Result<(), Cause> {
+    fn on_switch_info(&mut self, smp: &Smp, info: SwitchInfo) -> Result<(), Cause> {
         if info.linear_capacity == 0 {
             let (attribute, status) = (LinearTable::ID, status::UNSUPPORTED);
             return Err(Cause::Refused { attribute, status });
         }
-        let node = request.about.node;
-        let cleared = request.is_write() && request.mad.value::<SwitchInfo>().ports_changed();
-        if let Some(switch) = self.map.switches.get_mut(&node) {
+        let node = smp.about.node;
+        let cleared = smp.is_write() && smp.mad.value::<SwitchInfo>().ports_changed();
+        if let Some(switch) = self.topo.switches.get_mut(&node) {
             switch.info.get_or_insert(info);
-            switch.ports_changed |= info.ports_changed() && !request.is_write();
+            switch.ports_changed |= info.ports_changed() && !smp.is_write();
         }
         // The ports are read after the bit is cleared, so that no change can fall between the two.
         if cleared {
-            self.map.read_all_again(node);
+            self.topo.read_all_again(node);
         }
         Ok(())
     }
 
-    fn port_read(&mut self, end: End, info: PortInfo) {
-        let is_home = end == self.map.home;
-        let our_lid = self.lids.of(self.guid);
-        let Some(port) = self.map.ports.get_mut(&end) else {
+    fn on_port_info(&mut self, id: PortId, info: PortInfo) {
+        let is_sm_port = id == self.topo.sm_port;
+        let sm_lid = self.lids.of(self.guid);
+        let Some(port) = self.topo.ports.get_mut(&id) else {
             return;
         };
         let (before, state) = (port.state(), info.port_state());
         port.info = Some(info);
-        port.record.excused &= state as u8 <= before as u8;
-        port.unread.manager |= port.guid.is_some() && !is_home && info.offers(capability::IS_SM);
-        let restarted = state == PortState::Init && setup::is_past_init(before);
-        if end.port != 0 && (state == PortState::Down || restarted) {
-            return self.link_lost(end, before);
+        port.backoff.write_retried &= state as u8 <= before as u8;
+        port.unread.sm_info |= port.guid.is_some() && !is_sm_port && info.offers(capability::IS_SM);
+        let restarted = state == PortState::Init && configure::is_past_init(before);
+        if id.port != 0 && (state == PortState::Down || restarted) {
+            return self.on_link_lost(id, before);
         }
-        let manager = Lid(info.sm_lid.get());
-        let addresses = (Some(Lid(info.lid.get())), Some(manager));
-        if port.configured && port.guid.is_some() && addresses != (port.lid, our_lid) {
-            if manager.is_unicast() && Some(manager) != our_lid {
-                // Another manager has been here.
+        let master = Lid(info.sm_lid.get());
+        let addresses = (Some(Lid(info.lid.get())), Some(master));
+        if port.configured && port.guid.is_some() && addresses != (port.lid, sm_lid) {
+            if master.is_unicast() && Some(master) != sm_lid {
+                // Another SM has been here.
                 return self.rediscover(Duration::ZERO);
             }
             port.configured = false;
-            if let Some(switch) = self.map.switches.get_mut(&end.node) {
-                switch.distrust();
+            if let Some(switch) = self.topo.switches.get_mut(&id.node) {
+                switch.invalidate();
             }
         } else if port.configured && before == PortState::Armed {
             // An armed port goes active by itself when data reaches it.
-            self.tell_if_active(end);
+            self.report_if_active(id);
         }
     }
 
     pub(crate) fn rediscover(&mut self, after: Duration) {
-        self.start_over(Role::Discovering);
+        self.restart(Role::Discovering);
         self.set_timer(after, Timer::Start);
     }
 }

@@ -1,4 +1,4 @@
-//! Other managers. This one leaves the subnet to any that wants it.
+//! The choice of a master SM, by SMInfo. This SM leaves the subnet to any other that wants it.
 
 use core::cmp::Reverse;
 use core::time::Duration;
@@ -8,21 +8,21 @@ use uhca_ib_wire::mad::{Mad, Route, SmInfo, status};
 use zerocopy::FromZeros;
 
 use crate::manager::Timer;
-use crate::map::End;
-use crate::requests::{Request, Urgency, backed_off};
+use crate::smp_queue::{Priority, Smp, backed_off};
+use crate::topology::PortId;
 use crate::{Manager, Role};
 
-const WATCH_EVERY: Duration = Duration::from_secs(1);
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
 
-/// How often a manager that is still discovering is asked again: for about a minute.
-const UNDECIDED: u8 = 60;
+/// How often an SM that is still discovering is asked again: for about a minute.
+const MAX_SM_QUERIES: u8 = 60;
 
 impl Manager {
     /// Its SMInfo, with the lowest priority.
-    pub(crate) fn info(&self) -> SmInfo {
+    pub(crate) fn sm_info(&self) -> SmInfo {
         let mut info = SmInfo::new_zeroed();
         info.guid.set(self.guid.0);
-        info.activity.set(self.requests.activity());
+        info.activity.set(self.smps.activity());
         info.set_state(match self.role {
             Role::Discovering => SmInfo::DISCOVERING,
             Role::Master => SmInfo::MASTER,
@@ -32,101 +32,102 @@ impl Manager {
         info
     }
 
-    /// Becomes master if it may. Call it only when no manager can be hiding behind an open read.
-    pub(crate) fn claim(&mut self) -> bool {
-        let home = self.map.home;
-        let has_company = self.map.is_switch(home) || self.map.peer(home).is_some();
-        let is_alone = self.map.contenders.is_empty() && !self.overwhelmed;
-        if self.role == Role::Discovering && has_company && is_alone && self.has_heard_all() {
-            self.take_role(Role::Master);
+    /// Becomes master if it may. Call it only when no pending Get could reveal another SM.
+    pub(crate) fn try_become_master(&mut self) -> bool {
+        let sm_port = self.topo.sm_port;
+        let has_link = self.topo.is_switch(sm_port) || self.topo.peer(sm_port).is_some();
+        let is_only_sm = self.topo.discovering_sms.is_empty() && !self.over_limits;
+        if self.role == Role::Discovering && has_link && is_only_sm && self.has_all_responses() {
+            self.set_role(Role::Master);
         }
         self.role == Role::Master
     }
 
     /// Whether every card has answered, or has had one time-out to. A card whose port is in INIT
-    /// has no subnet yet, but may have a manager that is starting too.
-    fn has_heard_all(&mut self) -> bool {
-        if self.map.listening_until.is_none() {
-            self.map.listening_until = Some(self.now.saturating_add(self.options.timeout));
-            self.set_timer(self.options.timeout, Timer::Claim);
+    /// has no subnet yet, but may have an SM that is starting too.
+    fn has_all_responses(&mut self) -> bool {
+        if self.topo.discovery_deadline.is_none() {
+            self.topo.discovery_deadline = Some(self.now.saturating_add(self.options.timeout));
+            self.set_timer(self.options.timeout, Timer::BecomeMaster);
         }
-        let done = self.requests.is_idle() || self.map.listening_until <= Some(self.now);
+        let done = self.smps.is_idle() || self.topo.discovery_deadline <= Some(self.now);
         if done {
-            self.cancel_timer(Timer::Claim);
+            self.cancel_timer(Timer::BecomeMaster);
         }
         done
     }
 
-    /// Takes in what another manager said of itself, if anything.
-    pub(crate) fn met(&mut self, request: &Request, other: Option<SmInfo>) {
-        self.map.contenders.remove(&request.about);
+    /// Handles another SM's SMInfo, or its failure to give one.
+    pub(crate) fn on_sm_info(&mut self, smp: &Smp, other: Option<SmInfo>) {
+        self.topo.discovering_sms.remove(&smp.about);
         let other = other.filter(|other| other.state() != SmInfo::NOT_ACTIVE);
         let rank = |info: &SmInfo| (info.priority(), Reverse(info.guid.get()));
         match (self.role, other) {
-            (Role::StandingBack(_), None) if !request.is_write() => self.rediscover(Duration::ZERO),
-            (Role::StandingBack(_), _) => self.set_timer(WATCH_EVERY, Timer::Watch),
+            (Role::StandingBack(_), None) if !smp.is_write() => self.rediscover(Duration::ZERO),
+            (Role::StandingBack(_), _) => self.set_timer(POLL_INTERVAL, Timer::PollSm),
             (_, None) => {}
             (role, Some(other)) if other.state() == SmInfo::DISCOVERING => {
-                if role == Role::Discovering && rank(&other) > rank(&self.info()) {
-                    self.stand_back(request.route, &other);
+                if role == Role::Discovering && rank(&other) > rank(&self.sm_info()) {
+                    self.stand_back(smp.route, &other);
                 } else {
-                    self.ask_again_later(request.about);
+                    self.ask_again_later(smp.about);
                 }
             }
-            (_, Some(other)) => self.stand_back(request.route, &other),
+            (_, Some(other)) => self.stand_back(smp.route, &other),
         }
     }
 
-    fn ask_again_later(&mut self, end: End) {
-        if let Some(port) = self.map.ports.get_mut(&end)
-            && port.undecided < UNDECIDED
+    fn ask_again_later(&mut self, id: PortId) {
+        if let Some(port) = self.topo.ports.get_mut(&id)
+            && port.sm_queries < MAX_SM_QUERIES
         {
-            let pause = backed_off(self.options.timeout, port.undecided);
-            port.undecided += 1;
-            self.map.contenders.insert(end);
-            self.set_timer(pause, Timer::AskManager(end));
+            let pause = backed_off(self.options.timeout, port.sm_queries);
+            port.sm_queries += 1;
+            self.topo.discovering_sms.insert(id);
+            self.set_timer(pause, Timer::QuerySm(id));
         }
     }
 
     fn stand_back(&mut self, route: Route, other: &SmInfo) {
         // A standby would otherwise wait until it had missed this master for long enough.
-        let hand_over = self.role == Role::Master && other.state() == SmInfo::STANDBY;
-        let farewell = Mad::set(SmInfo::HANDOVER, &self.info());
-        self.start_over(Role::StandingBack(Guid(other.guid.get())));
-        self.other_manager = route;
-        if hand_over {
-            self.ask_other_manager(farewell);
+        let is_standby = self.role == Role::Master && other.state() == SmInfo::STANDBY;
+        let handover = Mad::set(SmInfo::HANDOVER, &self.sm_info());
+        self.restart(Role::StandingBack(Guid(other.guid.get())));
+        self.other_sm = route;
+        if is_standby {
+            self.send_to_other_sm(handover);
         } else {
             // Two masters may stand back for each other. They must not return in step.
             let stagger = if self.guid.0 > other.guid.get() {
-                WATCH_EVERY
+                POLL_INTERVAL
             } else {
                 Duration::ZERO
             };
-            self.set_timer(WATCH_EVERY + stagger, Timer::Watch);
+            self.set_timer(POLL_INTERVAL + stagger, Timer::PollSm);
         }
     }
 
-    pub(crate) fn watch(&mut self) {
-        self.ask_other_manager(Mad::get::<SmInfo>(0));
+    pub(crate) fn poll_sm(&mut self) {
+        self.send_to_other_sm(Mad::get::<SmInfo>(0));
     }
 
-    fn ask_other_manager(&mut self, mad: Mad) {
-        self.requests.push(Request {
-            about: End::default(),
-            route: self.other_manager,
+    fn send_to_other_sm(&mut self, mad: Mad) {
+        self.smps.push(Smp {
+            about: PortId::default(),
+            route: self.other_sm,
             mad,
-            urgency: Urgency::Background,
+            priority: Priority::Background,
         });
     }
 
-    /// Answers a Set of SMInfo. It takes no orders, but whoever gives them is a manager to look for.
-    pub(crate) fn decline(&mut self, request: &Mad) -> Mad {
-        let answer = request.answered(&self.info());
-        if request.modifier == SmInfo::ACKNOWLEDGE {
+    /// Answers a Set of SMInfo. All but ACKNOWLEDGE are refused, and start a sweep to find the
+    /// sender.
+    pub(crate) fn on_set_sm_info(&mut self, smp: &Mad) -> Mad {
+        let answer = smp.answered(&self.sm_info());
+        if smp.modifier == SmInfo::ACKNOWLEDGE {
             return answer;
         }
-        self.sweep_thoroughly();
+        self.heavy_sweep();
         answer.refused(status::INVALID_FIELD)
     }
 }

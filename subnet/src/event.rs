@@ -1,4 +1,4 @@
-//! What a manager has to tell.
+//! The events that an SM reports.
 
 use core::fmt;
 
@@ -7,19 +7,21 @@ use uhca_ib_wire::{Guid, Lid};
 
 use crate::{MAX_NODES, MAX_SWITCHES};
 
-/// A manager's part in its subnet.
+/// An SM's state.
+#[doc(alias = "SMState")]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Role {
-    /// It reads the subnet and changes nothing, until it knows that no other manager is there.
+    /// It reads the subnet and changes nothing, until it knows that no other SM is there.
     Discovering,
     /// It runs the subnet.
     Master,
-    /// It leaves the subnet to the manager on this port, for as long as that one answers.
+    /// It leaves the subnet to the SM on this port, for as long as that one answers. Unlike a
+    /// standby, it shows NOT-ACTIVE in its SMInfo.
     StandingBack(Guid),
 }
 
-/// Something that a manager did or found.
+/// Something that an SM did or found.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Event {
@@ -43,7 +45,7 @@ pub enum Cause {
     Silent,
     /// It refuses a request.
     Refused {
-        /// What the request was about.
+        /// The request's attribute ID.
         attribute: u16,
         /// The answer's status.
         status: u16,
@@ -52,7 +54,7 @@ pub enum Cause {
     Inconsistent,
     /// Another node or port has this GUID too.
     DuplicateGuid(Guid),
-    /// The subnet has more nodes or switches than a manager takes on, or than it has LIDs for.
+    /// The subnet has more nodes or switches than an SM takes on, or than it has LIDs for.
     TooLarge,
 }
 

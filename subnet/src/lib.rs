@@ -1,19 +1,19 @@
-//! A small InfiniBand subnet manager and administrator: MADs and time in, MADs out.
+//! A small InfiniBand subnet manager (SM) and administrator (SA): MADs and time in, MADs out.
 //!
-//! A [`Manager`] keeps a map of the subnet, and sends whatever brings the subnet nearer to what the
-//! map says it should be. Its host gives it a port, on a card or a switch, and a clock:
+//! A [`Manager`] discovers the subnet's topology, and sends whichever SMPs bring the subnet
+//! nearer to what it should be. Its host gives it a port, on a card or a switch, and a clock:
 //!
 //! ```
 //! use std::time::Duration;
 //! use uhca_subnet::{Manager, Options};
 //!
-//! let mut manager = Manager::new(Options::default());
+//! let mut SM = Manager::new(Options::default());
 //! let now = Duration::ZERO;
-//! while let Some((mad, _to)) = manager.poll(now) {
-//!     // The first question is for the host's own agent. Its answer goes to `manager.receive`.
+//! while let Some((mad, _to)) = SM.poll(now) {
+//!     // The first SMP is for the host's own agent. Its answer goes to `SM.receive`.
 //!     assert!(mad.is_directed() && mad.hop_count == 0);
 //! }
-//! assert!(manager.next_deadline() > Some(now));
+//! assert!(SM.next_deadline() > Some(now));
 //! ```
 
 #![no_std]
@@ -21,25 +21,25 @@
 
 extern crate alloc;
 
-mod admin;
+mod configure;
 mod discovery;
 mod election;
 mod event;
+mod failures;
 mod lids;
 mod manager;
-mod map;
 mod options;
-mod requests;
 mod routing;
-mod setup;
+mod sa;
+mod smp_queue;
 mod switch;
-mod trouble;
+mod topology;
 
 pub use event::{Cause, Event, Role};
 pub use manager::{Manager, Peer};
 pub use options::Options;
 
-/// The most cards and switches that a manager takes on.
+/// The most cards and switches that an SM takes on.
 pub const MAX_NODES: usize = 2048;
 /// The most switches among them.
 pub const MAX_SWITCHES: usize = 256;

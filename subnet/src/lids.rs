@@ -1,21 +1,21 @@
-//! Who has which LID, and who had.
+//! LID assignment, which remembers each LID's last holder.
 
 use alloc::collections::BTreeMap;
 
 use uhca_ib_wire::{Guid, Lid};
 
-use crate::map::End;
+use crate::topology::PortId;
 
 #[derive(Default)]
 pub struct Lids {
     /// Each LID's last holder, which gets it back if it returns.
     holders: BTreeMap<Lid, Guid>,
     by_guid: BTreeMap<Guid, Lid>,
-    present: BTreeMap<Lid, End>,
+    present: BTreeMap<Lid, PortId>,
 }
 
 impl Lids {
-    pub fn port(&self, lid: Lid) -> Option<End> {
+    pub fn port(&self, lid: Lid) -> Option<PortId> {
         self.present.get(&lid).copied()
     }
 
@@ -25,8 +25,8 @@ impl Lids {
         self.present.contains_key(&lid).then_some(lid)
     }
 
-    pub fn all(&self) -> impl Iterator<Item = (Lid, End)> {
-        self.present.iter().map(|(&lid, &end)| (lid, end))
+    pub fn all(&self) -> impl Iterator<Item = (Lid, PortId)> {
+        self.present.iter().map(|(&lid, &id)| (lid, id))
     }
 
     /// Whether a port can have `lid`, on a subnet whose switches hold `capacity` LIDs.
@@ -42,7 +42,7 @@ impl Lids {
         (former.into_iter().chain(unused).chain(all())).find(|&lid| self.is_free(lid, capacity))
     }
 
-    pub fn give(&mut self, lid: Lid, guid: Guid, end: End) {
+    pub fn assign(&mut self, lid: Lid, guid: Guid, id: PortId) {
         if let Some(former) = self.by_guid.remove(&guid) {
             self.holders.remove(&former);
         }
@@ -50,7 +50,7 @@ impl Lids {
             self.by_guid.remove(&former);
         }
         self.by_guid.insert(guid, lid);
-        self.present.insert(lid, end);
+        self.present.insert(lid, id);
     }
 
     pub fn release(&mut self, lid: Lid) {

@@ -1,4 +1,4 @@
-//! The manager as its host sees it, and the order of its steps.
+//! The SM as its host sees it, and the order of its steps.
 
 use alloc::collections::{BTreeMap, BTreeSet, VecDeque};
 use core::mem;
@@ -7,19 +7,19 @@ use core::time::Duration;
 use uhca_ib_wire::mad::{Attribute, Mad, Notice, Route, SmInfo, class, method, status};
 use uhca_ib_wire::{Guid, Lid, Qpn};
 
-use crate::admin::{Administrator, Subnet};
 use crate::lids::Lids;
-use crate::map::{End, Map};
-use crate::requests::{Request, Requests, Urgency};
 use crate::routing::Graph;
+use crate::sa::{Sa, Subnet};
+use crate::smp_queue::{Priority, Smp, SmpQueue};
+use crate::topology::{PortId, Topology};
 use crate::{Event, Options, Role};
 
-/// Past this many unsent answers new ones are dropped, and past this many untold events old ones.
-pub const BACKLOG: usize = 4096;
-/// A card raises no event when its link comes up, so a manager on one has to look.
+/// The most queued responses, past which new ones are dropped; and events, past which old ones are.
+pub const MAX_QUEUED: usize = 4096;
+/// A card raises no event when its link comes up, so an SM on one has to look.
 const LINK_CHECK: Duration = Duration::from_millis(100);
 
-/// Where a MAD comes from, or goes. A directed SMP has its way in itself.
+/// Where a MAD comes from, or goes. A directed SMP carries its own route.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Peer {
@@ -49,92 +49,93 @@ impl Peer {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Timer {
-    /// Find out where the manager is, and discover the subnet from there.
+    /// Find out where the SM is, and discover the subnet from there.
     Start,
     /// Stop waiting for cards that do not answer.
-    Claim,
+    BecomeMaster,
     Sweep,
     CheckLink,
-    /// Ask whether the manager that this one stands back for is still there.
-    Watch,
-    /// Look through a port again, after a failure.
-    Probe(End),
-    /// Ask the manager on a port what it has decided.
-    AskManager(End),
+    /// Ask whether the SM that runs the subnet is still there.
+    PollSm,
+    /// Probe a port's link again, after a failure.
+    Probe(PortId),
+    /// Ask again for the SMInfo of an SM that was discovering.
+    QuerySm(PortId),
 }
 
-/// A subnet manager and administrator on one port.
+/// A subnet manager (SM) and subnet administrator (SA) on one port.
 ///
 /// Time is whatever has passed since a moment of the host's choice. After any other call, and at
 /// [`Self::next_deadline`], the host calls [`Self::poll`] until that has nothing.
+#[doc(alias("SM", "SA"))]
 pub struct Manager {
     pub(crate) options: Options,
     pub(crate) role: Role,
     /// Its own port's GUID.
     pub(crate) guid: Guid,
-    /// The way to the manager that it stands back for.
-    pub(crate) other_manager: Route,
-    /// Whether part of the subnet is past the limits, and so may hide a manager.
-    pub(crate) overwhelmed: bool,
-    pub(crate) map: Map,
+    /// The directed route to the SM that runs the subnet, if that is another.
+    pub(crate) other_sm: Route,
+    /// Whether part of the subnet is past the limits, and so may hide an SM.
+    pub(crate) over_limits: bool,
+    pub(crate) topo: Topology,
     pub(crate) lids: Lids,
-    /// How often each card's link has been reset since its port was last active. It is by LID, which
-    /// a port gets back, because a reset may take the port out of the map.
+    /// How often each card's link has been reset since its port was last active. It is by LID,
+    /// which a port gets back, because a reset may take the port out of the topology.
     pub(crate) resets: BTreeMap<Lid, u8>,
     pub(crate) graph: Graph,
-    pub(crate) admin: Administrator,
-    pub(crate) requests: Requests,
+    pub(crate) sa: Sa,
+    pub(crate) smps: SmpQueue,
     pub(crate) now: Duration,
     timers: BTreeSet<(Duration, Timer)>,
     /// Whether anything has happened since the last step.
-    stirred: bool,
-    answers: VecDeque<(Mad, Peer)>,
+    dirty: bool,
+    responses: VecDeque<(Mad, Peer)>,
     events: VecDeque<Event>,
 }
 
 impl Manager {
-    /// A manager that starts at its first poll.
+    /// An SM that starts at its first poll.
     pub fn new(options: Options) -> Self {
         Self {
             options,
             role: Role::Discovering,
             guid: Guid::default(),
-            other_manager: Route::LOCAL,
-            overwhelmed: false,
-            map: Map::default(),
+            other_sm: Route::LOCAL,
+            over_limits: false,
+            topo: Topology::default(),
             lids: Lids::default(),
             resets: BTreeMap::new(),
             graph: Graph::default(),
-            admin: Administrator::new(options),
-            requests: Requests::new(options),
+            sa: Sa::new(options),
+            smps: SmpQueue::new(options),
             now: Duration::ZERO,
             timers: BTreeSet::from([(Duration::ZERO, Timer::Start)]),
-            stirred: false,
-            answers: VecDeque::new(),
+            dirty: false,
+            responses: VecDeque::new(),
             events: VecDeque::new(),
         }
     }
 
-    /// Takes a response, a trap, a request for SMInfo or a request to the administrator.
+    /// Takes a response, a trap, a request for SMInfo or a request to the SA.
     pub fn receive(&mut self, now: Duration, mad: &Mad, from: Peer) {
         self.now = now;
-        self.stirred = true;
+        self.dirty = true;
         if mad.is_smp() && mad.is_response() {
-            if let Some(request) = self.requests.answered_by(mad) {
-                self.ended(&request, Some(mad));
+            if let Some(smp) = self.smps.take_answered(mad) {
+                self.on_smp_done(&smp, Some(mad));
             }
         } else if mad.is_smp() {
-            let answer = self.answer_smp(mad, from);
-            if self.answers.len() < BACKLOG {
-                self.answers.extend(answer.map(|answer| (answer, from)));
+            let answer = self.respond_to_smp(mad, from);
+            if self.responses.len() < MAX_QUEUED {
+                self.responses.extend(answer.map(|answer| (answer, from)));
             }
         } else if mad.class == class::SA && self.role == Role::Master {
             let subnet = Subnet {
-                map: &self.map,
+                topo: &self.topo,
                 lids: &self.lids,
-                manager: self.info(),
+                sm_info: self.sm_info(),
             };
-            self.admin.receive(now, &subnet, mad, from);
+            self.sa.receive(now, &subnet, mad, from);
         }
     }
 
@@ -144,21 +145,21 @@ impl Manager {
     /// host's own agent, and the answer goes to [`Self::receive`] like any other.
     pub fn poll(&mut self, now: Duration) -> Option<(Mad, Peer)> {
         self.now = now;
-        while let Some(request) = self.requests.expired(now) {
-            self.stirred = true;
-            self.ended(&request, None);
+        while let Some(smp) = self.smps.take_expired(now) {
+            self.dirty = true;
+            self.on_smp_done(&smp, None);
         }
         while let Some(&(_, timer)) = self.timers.first().filter(|(at, _)| *at <= now) {
             self.timers.pop_first();
-            self.stirred = true;
-            self.ring(timer);
+            self.dirty = true;
+            self.on_timer(timer);
         }
-        while mem::take(&mut self.stirred) {
+        while mem::take(&mut self.dirty) {
             self.step();
         }
-        (self.answers.pop_front())
-            .or_else(|| self.admin.poll(now))
-            .or_else(|| Some((self.requests.next(now)?, Peer::DIRECTED)))
+        (self.responses.pop_front())
+            .or_else(|| self.sa.poll(now))
+            .or_else(|| Some((self.smps.next(now)?, Peer::DIRECTED)))
     }
 
     /// When to poll, unless a MAD comes first.
@@ -166,11 +167,7 @@ impl Manager {
     /// A master on a switch has none when all is well, unless it is to sweep periodically.
     pub fn next_deadline(&self) -> Option<Duration> {
         let timer = self.timers.first().map(|&(at, _)| at);
-        let deadlines = [
-            timer,
-            self.requests.next_deadline(),
-            self.admin.next_deadline(),
-        ];
+        let deadlines = [timer, self.smps.next_deadline(), self.sa.next_deadline()];
         deadlines.into_iter().flatten().min()
     }
 
@@ -178,75 +175,77 @@ impl Manager {
     /// asks each of them again within a second, or within [`Options::timeout`] if that is longer.
     pub fn only_tries_again(&self) -> bool {
         self.timers.is_empty()
-            && self.admin.next_deadline().is_none()
-            && self.requests.all().all(|request| self.is_overdue(request))
+            && self.sa.next_deadline().is_none()
+            && self.smps.all().all(|smp| self.is_long_silent(smp))
     }
 
-    /// Asks every switch whether a link has come or gone, and tries at once what was left out.
+    /// A light sweep: asks every switch whether a link has come or gone, and tries at once what was
+    /// left out.
     pub fn sweep_now(&mut self) {
-        self.stirred = true;
+        self.dirty = true;
         self.sweep();
     }
 
-    /// Its part in the subnet.
+    /// Its state.
     pub fn role(&self) -> Role {
         self.role
     }
 
-    /// The oldest event that has not been told. The latest 4096 are kept.
+    /// Takes the oldest event. The latest 4096 are kept.
     pub fn next_event(&mut self) -> Option<Event> {
         self.events.pop_front()
     }
 
-    /// Sends what can be sent now. Reads never wait; each later stage waits for the switches' answers.
+    /// Sends what can be sent now. Reads never wait; each later stage waits for the switches'
+    /// answers.
     fn step(&mut self) {
         self.read();
-        if self.requests.is_blocked() || !self.claim() {
+        if self.smps.is_blocked() || !self.try_become_master() {
             return;
         }
         self.plan();
         self.write(false);
-        if !self.requests.is_blocked() {
+        if !self.smps.is_blocked() {
             self.write(true);
-            self.admin.confirm_joins();
+            self.sa.confirm_joins();
         }
     }
 
-    fn ring(&mut self, timer: Timer) {
+    fn on_timer(&mut self, timer: Timer) {
         match timer {
-            Timer::Start => self.identify(),
-            Timer::Claim => {}
+            Timer::Start => self.discover_local_node(),
+            Timer::BecomeMaster => {}
             Timer::Sweep => {
-                self.sweep_thoroughly();
+                self.heavy_sweep();
                 self.set_sweep_timer();
             }
             Timer::CheckLink => {
-                if let Some(home) = self.map.touch(self.map.home) {
-                    home.unread.info |= !home.asking;
+                if let Some(sm_port) = self.topo.mark(self.topo.sm_port) {
+                    sm_port.unread.info |= !sm_port.smp_pending;
                 }
             }
-            Timer::Watch => self.watch(),
-            Timer::Probe(end) => _ = self.map.touch(end),
-            Timer::AskManager(end) => {
-                if let Some(port) = self.map.touch(end) {
-                    port.unread.manager = true;
+            Timer::PollSm => self.poll_sm(),
+            Timer::Probe(id) => _ = self.topo.mark(id),
+            Timer::QuerySm(id) => {
+                if let Some(port) = self.topo.mark(id) {
+                    port.unread.sm_info = true;
                 }
             }
         }
     }
 
-    fn answer_smp(&mut self, request: &Mad, from: Peer) -> Option<Mad> {
-        Some(match (request.method, request.attribute.get()) {
-            (method::TRAP, Notice::ID) if request.has_known_version() => {
-                self.heed(&request.value(), from.lid);
-                request.refused(0)
+    fn respond_to_smp(&mut self, smp: &Mad, from: Peer) -> Option<Mad> {
+        Some(match (smp.method, smp.attribute.get()) {
+            (method::TRAP, Notice::ID) if smp.has_known_version() => {
+                self.on_trap(&smp.value(), from.lid);
+                smp.refused(0)
             }
             (method::TRAP | method::SEND, _) => return None,
-            _ if !request.has_known_version() => request.refused(status::BAD_VERSION),
-            (method::GET, SmInfo::ID) => request.answered(&self.info()),
-            (method::SET, SmInfo::ID) => self.decline(request),
-            (method::GET | method::SET, _) => request.refused(status::UNSUPPORTED),
-            _ => request.refused(status::UNSUPPORTED_METHOD),
+            _ if !smp.has_known_version() => smp.refused(status::BAD_VERSION),
+            (method::GET, SmInfo::ID) => smp.answered(&self.sm_info()),
+            (method::SET, SmInfo::ID) => self.on_set_sm_info(smp),
+            (method::GET | method::SET, _) => smp.refused(status::UNSUPPORTED),
+            _ => smp.refused(status::UNSUPPORTED_METHOD),
         })
     }
 
@@ -264,52 +263,53 @@ impl Manager {
         }
     }
 
-    /// Counts from the card's last answer, so that a slow card is not kept busy with checks.
+    /// Restarts the timer of the link check. It runs from the card's last response, so that a slow
+    /// card is not kept busy with checks.
     pub(crate) fn set_link_timer(&mut self) {
-        if !self.map.is_switch(self.map.home) {
+        if !self.topo.is_switch(self.topo.sm_port) {
             self.cancel_timer(Timer::CheckLink);
             self.set_timer(LINK_CHECK, Timer::CheckLink);
         }
     }
 
     /// Has another step follow this one.
-    pub(crate) fn stir(&mut self) {
-        self.stirred = true;
+    pub(crate) fn mark_dirty(&mut self) {
+        self.dirty = true;
     }
 
-    /// Forgets all but who had which LID, and takes up `role`.
-    pub(crate) fn start_over(&mut self, role: Role) {
-        (self.map, self.graph) = Default::default();
-        self.overwhelmed = false;
+    /// Forgets all but the LIDs' last holders, and enters `role`.
+    pub(crate) fn restart(&mut self, role: Role) {
+        (self.topo, self.graph) = Default::default();
+        self.over_limits = false;
         self.lids.release_all();
-        self.admin = Administrator::new(self.options);
-        self.requests.redirect(|_| None);
+        self.sa = Sa::new(self.options);
+        self.smps.reroute(|_| None);
         self.timers.clear();
-        self.take_role(role);
+        self.set_role(role);
     }
 
-    pub(crate) fn take_role(&mut self, role: Role) {
+    pub(crate) fn set_role(&mut self, role: Role) {
         if mem::replace(&mut self.role, role) != role {
-            self.tell(Event::Became(role));
+            self.report(Event::Became(role));
         }
     }
 
-    pub(crate) fn tell(&mut self, event: Event) {
-        if self.events.len() == BACKLOG {
+    pub(crate) fn report(&mut self, event: Event) {
+        if self.events.len() == MAX_QUEUED {
             self.events.pop_front();
         }
         self.events.push_back(event);
     }
 
     /// Sends `mad` to the node that has the port `about`.
-    pub(crate) fn ask(&mut self, about: End, mad: Mad, urgency: Urgency) {
-        if let Some(port) = self.map.ports.get_mut(&about) {
-            port.asking = true;
-            self.requests.push(Request {
+    pub(crate) fn send_smp(&mut self, about: PortId, mad: Mad, priority: Priority) {
+        if let Some(port) = self.topo.ports.get_mut(&about) {
+            port.smp_pending = true;
+            self.smps.push(Smp {
                 about,
                 route: port.route,
                 mad,
-                urgency,
+                priority,
             });
         }
     }

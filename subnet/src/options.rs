@@ -1,4 +1,4 @@
-//! What a manager's host can choose.
+//! What an SM's host can choose.
 
 use core::time::Duration;
 

@@ -1,4 +1,4 @@
-//! Shortest paths to LIDs, and trees for groups.
+//! Routing: min-hop paths for the LFTs, and spanning trees for the MFTs.
 
 use alloc::collections::VecDeque;
 use alloc::vec;
@@ -6,7 +6,7 @@ use alloc::vec::Vec;
 
 use uhca_ib_wire::{Guid, Lid};
 
-use crate::map::{End, Map};
+use crate::topology::{PortId, Topology};
 
 /// A cable from one switch to another.
 #[derive(Clone, Copy)]
@@ -16,7 +16,7 @@ struct Link {
     far_port: u8,
 }
 
-/// The switches, numbered in the map's order, and the cables between them.
+/// The switches, numbered in the topology's order, and the cables between them.
 #[derive(Default)]
 pub struct Graph {
     switches: Vec<Guid>,
@@ -27,13 +27,13 @@ pub struct Graph {
 }
 
 impl Graph {
-    pub fn of(map: &Map) -> Self {
-        let switches: Vec<Guid> = map.switches.keys().copied().collect();
+    pub fn of(topo: &Topology) -> Self {
+        let switches: Vec<Guid> = topo.switches.keys().copied().collect();
         let links_of = |&node: &Guid| {
-            let links = map.ports_of(node).filter_map(|(end, port)| {
+            let links = topo.ports_of(node).filter_map(|(id, port)| {
                 let peer = port.peer?;
                 Some(Link {
-                    port: end.port,
+                    port: id.port,
                     to: switches.binary_search(&peer.node).ok()?,
                     far_port: peer.port,
                 })
@@ -43,21 +43,23 @@ impl Graph {
         let links: Vec<Vec<Link>> = switches.iter().map(links_of).collect();
         let all = 0..switches.len();
         let distances: Vec<Vec<u16>> = all.clone().map(|to| distances(&links, to)).collect();
-        let remoteness = |at: usize| distances[at].iter().map(|&d| u32::from(d)).sum::<u32>();
-        let least = all.clone().map(remoteness).min();
+        let total_distance = |at: usize| distances[at].iter().map(|&d| u32::from(d)).sum::<u32>();
+        let least = all.clone().map(total_distance).min();
         Self {
-            centres: all.filter(|&at| Some(remoteness(at)) == least).collect(),
+            centres: all
+                .filter(|&at| Some(total_distance(at)) == least)
+                .collect(),
             switches,
             links,
             distances,
         }
     }
 
-    /// The switch that delivers to `end`, and by which port.
-    fn last_hop(&self, map: &Map, end: End) -> Option<(usize, u8)> {
-        let exit = match map.is_switch(end) {
-            true => end,
-            false => map.ports.get(&end)?.peer?,
+    /// The switch that delivers to `id`, and by which port.
+    fn last_hop(&self, topo: &Topology, id: PortId) -> Option<(usize, u8)> {
+        let exit = match topo.is_switch(id) {
+            true => id,
+            false => topo.ports.get(&id)?.peer?,
         };
         Some((self.switches.binary_search(&exit.node).ok()?, exit.port))
     }
@@ -68,16 +70,16 @@ impl Graph {
         (self.links[at].iter().copied()).filter(move |link| distances[link.to] < distances[at])
     }
 
-    /// Gives every switch a shortest way to `lid`: of several, the one that the fewest LIDs take.
-    pub fn route(&self, map: &mut Map, lid: Lid, end: End) {
-        let Some((goal, last_port)) = self.last_hop(map, end) else {
+    /// Gives `lid` a min-hop port in every LFT: of several, the one that the fewest LIDs take.
+    pub fn route(&self, topo: &mut Topology, lid: Lid, id: PortId) {
+        let Some((goal, last_port)) = self.last_hop(topo, id) else {
             return;
         };
-        for (at, switch) in map.switches.values_mut().enumerate() {
+        for (at, switch) in topo.switches.values_mut().enumerate() {
             let ways = self.towards(goal, at).map(|link| link.port);
             let way = ways.min_by_key(|&port| switch.load[usize::from(port)]);
             let way = way.or((at == goal).then_some(last_port));
-            switch.set_way_to(lid, way);
+            switch.set_lft_port(lid, way);
             // Little is sent to a switch itself.
             if let Some(port) = way.filter(|_| last_port != 0) {
                 switch.load[usize::from(port)] += 1;
@@ -86,7 +88,7 @@ impl Graph {
     }
 
     /// Joins `members` by a tree. Each is a port, and whether it receives.
-    pub fn span(&self, map: &mut Map, mlid: Lid, members: &[(End, bool)]) {
+    pub fn route_multicast(&self, topo: &mut Topology, mlid: Lid, members: &[(PortId, bool)]) {
         // Groups take turns at the roots and the cables.
         let turn = usize::from(mlid.0);
         let Some(&root) = self.centres.get(turn % self.centres.len().max(1)) else {
@@ -94,8 +96,8 @@ impl Graph {
         };
         let mut branches: Vec<Vec<u8>> = vec![Vec::new(); self.switches.len()];
         let mut members_below: Vec<usize> = vec![0; self.switches.len()];
-        for &(end, receives) in members {
-            if let Some((at, port)) = self.last_hop(map, end) {
+        for &(id, receives) in members {
+            if let Some((at, port)) = self.last_hop(topo, id) {
                 members_below[at] += 1;
                 branches[at].extend(receives.then_some(port));
             }
@@ -115,19 +117,19 @@ impl Graph {
                 branches[up.to].push(up.far_port);
             }
         }
-        for (switch, ports) in map.switches.values_mut().zip(branches) {
-            switch.set_branches(mlid, &ports);
+        for (switch, ports) in topo.switches.values_mut().zip(branches) {
+            switch.set_mft_ports(mlid, &ports);
         }
     }
 }
 
-/// Takes `lid` out of every switch's table.
-pub fn unroute(map: &mut Map, lid: Lid) {
-    for switch in map.switches.values_mut() {
-        if let Some(port) = switch.way_to(lid) {
+/// Takes `lid` out of every LFT.
+pub fn unroute(topo: &mut Topology, lid: Lid) {
+    for switch in topo.switches.values_mut() {
+        if let Some(port) = switch.lft_port(lid) {
             let load = &mut switch.load[usize::from(port)];
             *load = load.saturating_sub(1);
-            switch.set_way_to(lid, None);
+            switch.set_lft_port(lid, None);
         }
     }
 }

@@ -1,4 +1,4 @@
-//! A switch's settings and tables, as they should be, and which parts it has yet to be told.
+//! A switch's SwitchInfo, LFT and MFT as they should be, and which blocks are yet to be written.
 
 use alloc::collections::{BTreeMap, BTreeSet};
 use alloc::vec;
@@ -29,7 +29,7 @@ impl<A: Attribute + Copy + PartialEq> Blocks<A> {
         }
     }
 
-    /// A new block is written whole, over whatever an earlier manager left there.
+    /// A new block is written whole, over whatever an earlier SM left there.
     fn edit(&mut self, modifier: u32, empty: A, change: impl FnOnce(&mut A)) {
         let before = self.blocks.get(&modifier).copied();
         let block = self.blocks.entry(modifier).or_insert(empty);
@@ -51,18 +51,18 @@ impl<A: Attribute + Copy + PartialEq> Blocks<A> {
 
 pub struct Switch {
     pub info: Option<SwitchInfo>,
-    /// Whether to ask if any of its links has come or gone.
+    /// Whether to read its SwitchInfo, to see if a link has come or gone.
     pub unread: bool,
-    /// Whether one has.
+    /// Whether a link has come or gone.
     pub ports_changed: bool,
-    /// Whether it has yet to answer about that. Traps may come faster than answers.
-    pub inquiring: bool,
+    /// Whether an SMP for its SwitchInfo is pending. Traps may come faster than responses.
+    pub info_pending: bool,
     /// Whether its traps may have gone astray, so that it must be asked once its tables are right.
-    pub unheard: bool,
-    /// The top of its unicast table that it was last told.
+    pub may_miss_traps: bool,
+    /// The LinearFDBTop that was last written.
     top: Option<u16>,
-    unicast: Blocks<LinearTable>,
-    multicast: Blocks<MulticastTable>,
+    lft: Blocks<LinearTable>,
+    mft: Blocks<MulticastTable>,
     /// How many cards' LIDs leave by each port.
     pub load: Vec<u32>,
 }
@@ -73,89 +73,89 @@ impl Switch {
             info: None,
             unread: true,
             ports_changed: false,
-            inquiring: false,
-            unheard: true,
+            info_pending: false,
+            may_miss_traps: true,
             top: None,
-            unicast: Blocks::new(),
-            multicast: Blocks::new(),
+            lft: Blocks::new(),
+            mft: Blocks::new(),
             load: vec![0; usize::from(ports) + 1],
         }
     }
 
-    /// Assumes nothing of what the switch has been told.
-    pub fn distrust(&mut self) {
-        (self.unread, self.ports_changed, self.unheard) = (true, true, true);
+    /// Has everything read and written again.
+    pub fn invalidate(&mut self) {
+        (self.unread, self.ports_changed, self.may_miss_traps) = (true, true, true);
         self.top = None;
-        self.unicast.rewrite();
-        self.multicast.rewrite();
+        self.lft.rewrite();
+        self.mft.rewrite();
     }
 
-    pub fn lid_capacity(&self) -> u16 {
+    pub fn lft_capacity(&self) -> u16 {
         self.info.map_or(0, |info| info.linear_capacity.get())
     }
 
-    pub fn group_capacity(&self) -> u16 {
+    pub fn mft_capacity(&self) -> u16 {
         self.info.map_or(0, |info| info.multicast_capacity.get())
     }
 
     /// The port by which `lid` leaves.
-    pub fn way_to(&self, lid: Lid) -> Option<u8> {
-        let (block, entry) = place(lid.0, LinearTable::LIDS);
-        let port = self.unicast.blocks.get(&block.into())?.ports[entry];
+    pub fn lft_port(&self, lid: Lid) -> Option<u8> {
+        let (block, entry) = block_and_entry(lid.0, LinearTable::LIDS);
+        let port = self.lft.blocks.get(&block.into())?.ports[entry];
         (port != LinearTable::NO_PORT).then_some(port)
     }
 
-    pub fn set_way_to(&mut self, lid: Lid, port: Option<u8>) {
-        if lid.0 >= self.lid_capacity() {
+    pub fn set_lft_port(&mut self, lid: Lid, port: Option<u8>) {
+        if lid.0 >= self.lft_capacity() {
             return;
         }
-        let (block, entry) = place(lid.0, LinearTable::LIDS);
-        for below in self.unicast.blocks.len() as u32..block.into() {
-            self.unicast.edit(below, EMPTY, |_| ());
+        let (block, entry) = block_and_entry(lid.0, LinearTable::LIDS);
+        for below in self.lft.blocks.len() as u32..block.into() {
+            self.lft.edit(below, EMPTY, |_| ());
         }
-        self.unicast.edit(block.into(), EMPTY, |table| {
+        self.lft.edit(block.into(), EMPTY, |table| {
             table.ports[entry] = port.unwrap_or(LinearTable::NO_PORT);
         });
     }
 
     /// Has the group `mlid` leave by `ports`, and no others.
-    pub fn set_branches(&mut self, mlid: Lid, ports: &[u8]) {
+    pub fn set_mft_ports(&mut self, mlid: Lid, ports: &[u8]) {
         let index = mlid.0 - Lid::FIRST_MULTICAST.0;
-        if index >= self.group_capacity() {
+        if index >= self.mft_capacity() {
             return;
         }
-        let (block, entry) = place(index, MulticastTable::LIDS);
+        let (block, entry) = block_and_entry(index, MulticastTable::LIDS);
         let mut masks: Vec<u16> = vec![0; self.load.len().div_ceil(MulticastTable::PORTS)];
         for &port in ports {
-            let (position, bit) = place(port.into(), MulticastTable::PORTS);
+            let (position, bit) = block_and_entry(port.into(), MulticastTable::PORTS);
             masks[usize::from(position)] |= 1 << bit;
         }
         for (position, mask) in masks.into_iter().enumerate() {
             let modifier = MulticastTable::modifier(block, position as u8);
             let empty = MulticastTable::new_zeroed();
-            (self.multicast).edit(modifier, empty, |table| table.masks[entry].set(mask));
+            (self.mft).edit(modifier, empty, |table| table.masks[entry].set(mask));
         }
     }
 
     /// The Sets that bring the switch up to date. They count as done.
     pub fn writes(&mut self) -> Vec<Mad> {
-        let lids = (self.unicast.blocks.len() * LinearTable::LIDS) as u16;
-        let top = lids.min(self.lid_capacity()).saturating_sub(1);
+        let lids = (self.lft.blocks.len() * LinearTable::LIDS) as u16;
+        let top = lids.min(self.lft_capacity()).saturating_sub(1);
         let outdated = self.top.replace(top) != Some(top);
         let mut writes = Vec::from_iter(outdated.then(|| self.settings()).flatten());
-        writes.extend(self.unicast.writes().chain(self.multicast.writes()));
+        writes.extend(self.lft.writes().chain(self.mft.writes()));
         writes
     }
 
     /// The SMP that looks for changes of its links, if one is due. A change that is known of is
-    /// cleared, but only on a switch that the manager has taken on.
-    pub fn inquiry(&mut self) -> Option<Mad> {
-        if self.inquiring {
+    /// cleared, but only on a switch that the SM has taken on.
+    pub fn next_switch_info(&mut self) -> Option<Mad> {
+        if self.info_pending {
             return None;
         }
         let clear = self.ports_changed.then(|| self.settings()).flatten();
         let get = mem::take(&mut self.unread).then(|| Mad::get::<SwitchInfo>(0));
-        clear.or(get).inspect(|_| self.inquiring = true)
+        clear.or(get).inspect(|_| self.info_pending = true)
     }
 
     fn settings(&mut self) -> Option<Mad> {
@@ -169,6 +169,6 @@ impl Switch {
 }
 
 /// The block that holds entry `index` of a table, and the entry's place in it.
-fn place(index: u16, per_block: usize) -> (u16, usize) {
+fn block_and_entry(index: u16, per_block: usize) -> (u16, usize) {
     (index / per_block as u16, usize::from(index) % per_block)
 }

@@ -87,7 +87,8 @@ impl Link {
 }
 
 impl RecordKind {
-    /// Whether records of this kind fill a UAR's context from the bottom. The rest fill from the top.
+    /// Whether records of this kind fill a UAR's context from the bottom. The rest fill from the
+    /// top.
     pub const fn grows_upwards(self) -> bool {
         matches!(self, Self::CQ_ARM | Self::SEND)
     }

@@ -4,7 +4,8 @@ use super::{EthernetFeatures, Features, MemoryFeatures, Offloads, WindowFeatures
 
 layouts! {
     /// The answer to QUERY_DEV_LIM. A `log_` field is the base-2 logarithm of a count. What is
-    /// `reserved` belongs to the firmware, and an `_entry_bytes` field is the size of an entry in ICM.
+    /// `reserved` belongs to the firmware, and an `_entry_bytes` field is the size of an entry in
+    /// ICM.
     pub struct DeviceLimits(0x100) as "mthca_dev_lim" "mlx4_dev_cap" {
         /// Requests in one shared receive queue.
         log_srq_depth: u8 = at 0x10[31:24] as "max_srq_sz";
@@ -68,7 +69,8 @@ layouts! {
         log_drain_pages: u8 = mlx4 0x38[23:16];
         /// Entries in a port's GID table. On mlx4, QUERY_PORT has replaced this.
         log_gids: u8 = at 0x38[3:0] as "max_gids";
-        /// A bit for each value of [`Route::rate`](crate::context::Route::rate) that the card takes.
+        /// A bit for each value of [`Route::rate`](crate::context::Route::rate) that the card
+        /// takes.
         rates: u16 = at 0x3c[31:16] as "stat_rate_support";
         /// CQEs can carry the time.
         timestamps: bool = mlx4 0x3c[15] as "FLAG2_TS";

@@ -179,7 +179,8 @@ fn transition() {
     pin! { MTHCA Changes[4] { 2 "8000" => rnr_retries: true; }}
 }
 
-/// Where iPXE's queues start, from `MT25218_PRM.h` and `MT25408_PRM.h`. Linux leaves all of these 0.
+/// Where iPXE's queues start, from `MT25218_PRM.h` and `MT25408_PRM.h`. Linux leaves all of these
+/// 0.
 #[test]
 fn buffers_that_start_anywhere() {
     pin! { MTHCA EqContext[0x40] { 0x04 "00000001 00234560" => start: 0x1_0023_4560; }}

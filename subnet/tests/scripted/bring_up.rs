@@ -6,7 +6,7 @@ use uhca_ib_wire::mad::*;
 use uhca_ib_wire::{Lid, Mtu};
 use uhca_subnet::{Cause, Event, MAX_SWITCHES, Options, Role};
 
-use crate::fabric::{Fabric, MS, SECOND};
+use crate::fabric::{Fabric, MS, SECOND, sweeping};
 
 const AT_ONCE: Duration = Duration::ZERO;
 
@@ -87,7 +87,7 @@ fn both_ends_of_a_cable_get_what_the_lesser_can_do() {
 }
 
 #[test]
-fn a_card_s_link_is_reset_once_for_each_change_of_its_mtu_or_lanes() {
+fn a_card_s_link_is_reset_once_for_each_change_of_its_mtu_or_vls() {
     let mut fabric = Fabric::star(3);
     let resets = |fabric: &Fabric, card: usize| fabric.nodes[card].ports[1].resets.clone();
     assert_eq!(resets(&fabric, 1), [(5, 4)]);
@@ -181,7 +181,7 @@ fn a_port_that_returns_gets_its_lid_back_wherever_it_is_plugged_in() {
     fabric.info((1, 1)).lid.set(0);
     fabric.run(AT_ONCE);
     assert_eq!(fabric.events(0).last(), Some(&Event::Lost(guid, lid)));
-    assert_eq!(fabric.nodes[0].way_to(lid), None);
+    assert_eq!(fabric.nodes[0].lft_port(lid), None);
     fabric.card_on((0, 1));
     fabric.run(AT_ONCE);
     fabric.plug((1, 1), (0, 9));
@@ -253,9 +253,7 @@ fn a_ring_survives_the_loss_of_any_one_cable() {
 
 #[test]
 fn without_traps_a_sweep_finds_what_changed() {
-    let mut options = Options::default();
-    options.sweep_every = Some(10 * SECOND);
-    let mut fabric = Fabric::star_with(1, options);
+    let mut fabric = Fabric::star_with(1, sweeping());
     fabric.without_traps = true;
     let card = fabric.card_on((0, 2));
     fabric.run(SECOND);
@@ -268,12 +266,9 @@ fn without_traps_a_sweep_finds_what_changed() {
     fabric.info((1, 1)).lid.set(0);
     fabric.run(10 * SECOND);
     fabric.assert_up();
-    let sets: usize = fabric.nodes.iter().map(|node| node.sets()).sum();
+    let sets = fabric.sets();
     fabric.run(60 * SECOND);
-    assert_eq!(
-        fabric.nodes.iter().map(|node| node.sets()).sum::<usize>(),
-        sets
-    );
+    assert_eq!(fabric.sets(), sets);
 }
 
 #[test]
@@ -312,7 +307,7 @@ fn cards_that_are_known_to_be_silent_do_not_fill_the_window() {
     let mut fabric = Fabric::star(1);
     for port in 2..=33 {
         let card = fabric.card_on((0, port));
-        fabric.nodes[card].tamper = Box::new(|_, _| None);
+        fabric.nodes[card].go_silent();
     }
     fabric.run(20 * SECOND);
     for port in 34..=36 {
@@ -328,7 +323,7 @@ fn silent_and_slow_cards_hold_up_nobody() {
     for port in 1..=20 {
         let card = fabric.card_on((0, port));
         match port {
-            ..=16 => fabric.nodes[card].tamper = Box::new(|_, _| None),
+            ..=16 => fabric.nodes[card].go_silent(),
             17..=18 => fabric.nodes[card].delay = 900 * MS,
             _ => {}
         }
@@ -338,7 +333,7 @@ fn silent_and_slow_cards_hold_up_nobody() {
     fabric.run(10 * SECOND);
     fabric.assert_connected(&[(17, 1), (18, 1), (19, 1)]);
 
-    fabric.nodes[1].tamper = Box::new(|_, answer| Some(answer));
+    fabric.nodes[1].recover();
     fabric.run(2 * SECOND);
     fabric.assert_connected(&[(1, 1), (19, 1)]);
 
@@ -346,7 +341,7 @@ fn silent_and_slow_cards_hold_up_nobody() {
     assert!(fabric.manager(0).only_tries_again());
     let told = left_out(&mut fabric, 0);
     assert_eq!((told.len(), &told[0]), (16, &("0,1".into(), Cause::Silent)));
-    fabric.nodes[2].tamper = Box::new(|_, answer| Some(answer));
+    fabric.nodes[2].recover();
     fabric.run(SECOND);
     fabric.assert_connected(&[(2, 1), (19, 1)]);
 }
@@ -355,9 +350,9 @@ fn silent_and_slow_cards_hold_up_nobody() {
 fn a_card_whose_driver_listens_late_is_asked_again_soon() {
     let mut fabric = Fabric::star_with(1, brief_holds());
     let card = fabric.card_on((0, 2));
-    fabric.nodes[card].tamper = Box::new(|_, _| None);
+    fabric.nodes[card].go_silent();
     fabric.run(MS);
-    fabric.nodes[card].tamper = Box::new(|_, answer| Some(answer));
+    fabric.nodes[card].recover();
     fabric.run(MS);
     fabric.assert_up();
 }
@@ -389,7 +384,7 @@ fn a_card_that_refuses_or_ignores_its_settings_is_left_out_until_it_takes_them()
         assert_eq!(left_out(&mut fabric, 0), [("0,3".into(), cause)]);
         fabric.assert_connected(&[(1, 1), (2, 1)]);
 
-        fabric.nodes[card].tamper = Box::new(|_, answer| Some(answer));
+        fabric.nodes[card].recover();
         fabric.run(10 * SECOND);
         fabric.assert_up();
         assert_eq!(fabric.manager(0).next_deadline(), None);
@@ -414,7 +409,7 @@ fn a_switch_that_stops_answering_is_routed_around() {
     let card = fabric.card_on((2, 1));
     fabric.start(card);
     fabric.run(AT_ONCE);
-    fabric.nodes[1].tamper = Box::new(|_, _| None);
+    fabric.nodes[1].go_silent();
     fabric.card_on((3, 1));
     fabric.card_on((3, 2));
     fabric.run(20 * SECOND);
@@ -429,7 +424,7 @@ fn a_switch_with_a_second_cable_is_asked_again_what_it_failed_to_answer() {
     fabric.nodes[switch].tamper =
         Box::new(|request, answer| (request.attribute != PkeyTable::ID).then_some(answer));
     fabric.run(3 * SECOND);
-    fabric.nodes[switch].tamper = Box::new(|_, answer| Some(answer));
+    fabric.nodes[switch].recover();
     fabric.run(10 * SECOND);
     assert_eq!(fabric.nodes[switch].ports[0].pkeys.pkeys[0], 0xffff);
 }

@@ -14,6 +14,12 @@ pub type End = (usize, u8);
 pub const MS: Duration = Duration::from_millis(1);
 pub const SECOND: Duration = Duration::from_secs(1);
 
+pub fn sweeping() -> Options {
+    let mut options = Options::default();
+    options.sweep_every = Some(10 * SECOND);
+    options
+}
+
 #[derive(Default)]
 pub struct Fabric {
     pub nodes: Vec<Node>,
@@ -138,7 +144,7 @@ impl Fabric {
         (node, self.nodes[node].addressed(1))
     }
 
-    pub fn announce_manager(&mut self, node: usize, present: bool) {
+    pub fn set_is_sm(&mut self, node: usize, present: bool) {
         let home = self.home(node);
         let bits = capability::REREGISTER | if present { capability::IS_SM } else { 0 };
         self.info(home).capabilities.set(bits);
@@ -150,17 +156,22 @@ impl Fabric {
     }
 
     pub fn start_with(&mut self, node: usize, options: Options) {
-        self.announce_manager(node, true);
+        self.set_is_sm(node, true);
         self.nodes[node].manager = Some(Manager::new(options));
     }
 
     pub fn stop(&mut self, node: usize) {
         self.nodes[node].manager = None;
-        self.announce_manager(node, false);
+        self.set_is_sm(node, false);
     }
 
     pub fn manager(&mut self, node: usize) -> &mut Manager {
         self.nodes[node].manager.as_mut().unwrap()
+    }
+
+    /// How many Sets the nodes have been sent.
+    pub fn sets(&self) -> usize {
+        self.nodes.iter().map(Node::sets).sum()
     }
 
     pub fn role(&mut self, node: usize) -> Role {
@@ -286,7 +297,7 @@ impl Fabric {
             let (node, port) = *way.last()?;
             let exit = match self.nodes[node].switch {
                 _ if self.lid((node, port)) == lid => return Some(way),
-                Some(_) => self.nodes[node].way_to(lid)?,
+                Some(_) => self.nodes[node].lft_port(lid)?,
                 None if way.len() == 1 => port,
                 None => return None,
             };
@@ -306,7 +317,7 @@ impl Fabric {
             if self.nodes[node].switch.is_none() {
                 reached.push((node, port));
             }
-            let exits = self.nodes[node].branches(mlid).into_iter();
+            let exits = self.nodes[node].mft_ports(mlid).into_iter();
             arriving.extend(
                 exits
                     .filter(|&exit| exit != port)

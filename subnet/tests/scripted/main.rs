@@ -1,9 +1,9 @@
 //! The manager on small scripted fabrics, whose nodes are no more than their attributes.
 
-mod administrator;
 mod bring_up;
+mod election;
 mod fabric;
-mod managers;
 mod multicast;
 mod node;
-mod noise;
+mod random;
+mod sa;

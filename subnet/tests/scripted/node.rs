@@ -15,7 +15,7 @@ pub struct Port {
     pub pkeys: PkeyTable,
     pub peer: Option<(usize, u8)>,
     pub reregistered: u32,
-    /// The codes of the MTU and of the data lanes at each reset of its link.
+    /// The codes of the MTU and of the data VLs at each reset of its link.
     pub resets: Vec<(u8, u8)>,
 }
 
@@ -27,8 +27,8 @@ pub struct Node {
     pub multicast: HashMap<u32, MulticastTable>,
     /// On port 1, or a switch's port 0.
     pub manager: Option<Manager>,
-    /// What a manager of another make says of itself.
-    pub stranger: Option<SmInfo>,
+    /// What another vendor's SM on it says of itself.
+    pub foreign_sm: Option<SmInfo>,
     /// Sees each request and its answer, and may change or withhold the answer.
     pub tamper: Box<Tamper>,
     pub delay: Duration,
@@ -74,7 +74,7 @@ impl Node {
             unicast: HashMap::new(),
             multicast: HashMap::new(),
             manager: None,
-            stranger: None,
+            foreign_sm: None,
             tamper: Box::new(|_, answer| Some(answer)),
             delay: Duration::ZERO,
             asked: Vec::new(),
@@ -100,13 +100,13 @@ impl Node {
         }
     }
 
-    pub fn way_to(&self, lid: Lid) -> Option<u8> {
+    pub fn lft_port(&self, lid: Lid) -> Option<u8> {
         let block = self.unicast.get(&(u32::from(lid.0) / 64))?;
         let port = block.ports[usize::from(lid.0) % 64];
         (port != 0xff && lid.0 <= self.switch?.linear_top.get()).then_some(port)
     }
 
-    pub fn branches(&self, mlid: Lid) -> Vec<u8> {
+    pub fn mft_ports(&self, mlid: Lid) -> Vec<u8> {
         let index = u32::from(mlid.0 - 0xc000);
         let has = |&port: &u8| {
             let block = self
@@ -115,6 +115,14 @@ impl Node {
             block.is_some_and(|b| b.masks[index as usize % 32].get() & (1 << (port % 16)) != 0)
         };
         (0..=self.info.ports).filter(has).collect()
+    }
+
+    pub fn go_silent(&mut self) {
+        self.tamper = Box::new(|_, _| None);
+    }
+
+    pub fn recover(&mut self) {
+        self.tamper = Box::new(|_, answer| Some(answer));
     }
 
     pub fn sets(&self) -> usize {
@@ -180,7 +188,7 @@ impl Node {
                 self.multicast.insert(modifier, request.value());
                 request.refused(0)
             }
-            SmInfo::ID => request.answered(&self.stranger?),
+            SmInfo::ID => request.answered(&self.foreign_sm?),
             _ => request.refused(status::UNSUPPORTED),
         })
     }

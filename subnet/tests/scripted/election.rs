@@ -1,12 +1,12 @@
-//! More than one manager, and one that is started again.
+//! More than one SM, and one that is started again.
 
 use std::time::Duration;
 
 use uhca_ib_wire::mad::*;
-use uhca_subnet::{Options, Role};
+use uhca_subnet::Role;
 use zerocopy::FromZeros;
 
-use crate::fabric::{Fabric, MS, SECOND};
+use crate::fabric::{Fabric, MS, SECOND, sweeping};
 
 /// A switch and the cards 1 to 3, with no manager.
 fn unmanaged() -> Fabric {
@@ -16,25 +16,21 @@ fn unmanaged() -> Fabric {
     fabric
 }
 
-fn sets(fabric: &Fabric) -> usize {
-    fabric.nodes.iter().map(|node| node.sets()).sum()
-}
-
-fn start_stranger(fabric: &mut Fabric, card: usize, state: u8) {
+fn start_foreign_sm(fabric: &mut Fabric, card: usize, state: u8) {
     let mut info = SmInfo::new_zeroed();
     info.guid.set(fabric.guid((card, 1)).0);
     info.set_state(state);
-    fabric.nodes[card].stranger = Some(info);
-    fabric.announce_manager(card, true);
+    fabric.nodes[card].foreign_sm = Some(info);
+    fabric.set_is_sm(card, true);
 }
 
 #[test]
-fn a_second_manager_changes_nothing_until_the_first_goes() {
+fn a_second_sm_changes_nothing_until_the_first_goes() {
     for (first, second, hangs) in [(1, 2, false), (2, 1, false), (2, 1, true)] {
         let mut fabric = unmanaged();
         fabric.start(first);
         fabric.run(SECOND);
-        let (before, lids) = (sets(&fabric), [1, 2, 3].map(|card| fabric.lid((card, 1))));
+        let (before, lids) = (fabric.sets(), [1, 2, 3].map(|card| fabric.lid((card, 1))));
         fabric.start(second);
         fabric.run(60 * SECOND);
         assert_eq!(fabric.role(first), Role::Master);
@@ -42,10 +38,10 @@ fn a_second_manager_changes_nothing_until_the_first_goes() {
             fabric.role(second),
             Role::StandingBack(fabric.guid((first, 1)))
         );
-        assert_eq!(sets(&fabric), before);
+        assert_eq!(fabric.sets(), before);
 
         fabric.stop(first);
-        fabric.announce_manager(first, hangs);
+        fabric.set_is_sm(first, hangs);
         fabric.run(12 * SECOND);
         assert_eq!(fabric.role(second), Role::Master);
         fabric.assert_up();
@@ -56,7 +52,7 @@ fn a_second_manager_changes_nothing_until_the_first_goes() {
 }
 
 #[test]
-fn of_managers_that_start_together_one_is_master() {
+fn of_sms_that_start_together_one_is_master() {
     for seed in 0..30 {
         let mut random = fastrand::Rng::with_seed(seed);
         let mut fabric = unmanaged();
@@ -79,7 +75,7 @@ fn of_managers_that_start_together_one_is_master() {
 }
 
 #[test]
-fn two_managers_in_step_do_not_defer_to_each_other_for_ever() {
+fn two_sms_in_step_do_not_defer_to_each_other_for_ever() {
     for delay in [0, 10, 150] {
         let mut fabric = Fabric::default();
         let cards = [fabric.card(1), fabric.card(1)];
@@ -105,30 +101,30 @@ fn a_master_that_is_slow_to_answer_is_waited_for() {
     fabric.start(1);
     fabric.run(SECOND);
     fabric.stop(1);
-    start_stranger(&mut fabric, 1, SmInfo::MASTER);
+    start_foreign_sm(&mut fabric, 1, SmInfo::MASTER);
     fabric.nodes[1].delay = 2 * SECOND;
-    let before = sets(&fabric);
+    let before = fabric.sets();
     fabric.start(2);
     fabric.run(60 * SECOND);
     assert_eq!(fabric.role(2), Role::StandingBack(fabric.guid((1, 1))));
-    assert_eq!(sets(&fabric), before);
+    assert_eq!(fabric.sets(), before);
 
     // It is no standby, to which the master might hand the subnet, and takes no such gift.
     let answer = fabric.ask((1, 1), Mad::get::<SmInfo>(0))[0];
     assert_eq!(answer.value::<SmInfo>().state(), SmInfo::NOT_ACTIVE);
     let handover = Mad::set(SmInfo::HANDOVER, &SmInfo::new_zeroed());
     assert_eq!(fabric.ask((1, 1), handover)[0].outcome(), 0x1c);
-    assert_eq!(sets(&fabric), before);
+    assert_eq!(fabric.sets(), before);
 }
 
 #[test]
-fn a_manager_of_another_make_that_comes_later_is_handed_the_subnet() {
+fn an_sm_of_another_make_that_comes_later_is_handed_the_subnet() {
     let mut fabric = Fabric::star(2);
-    start_stranger(&mut fabric, 2, SmInfo::DISCOVERING);
+    start_foreign_sm(&mut fabric, 2, SmInfo::DISCOVERING);
     fabric.run(SECOND);
     assert_eq!(fabric.role(0), Role::Master);
     fabric.nodes[2]
-        .stranger
+        .foreign_sm
         .as_mut()
         .unwrap()
         .set_state(SmInfo::STANDBY);
@@ -140,18 +136,16 @@ fn a_manager_of_another_make_that_comes_later_is_handed_the_subnet() {
 }
 
 #[test]
-fn a_manager_whose_arrival_raised_no_trap_is_found_by_the_sweep() {
-    let mut options = Options::default();
-    options.sweep_every = Some(10 * SECOND);
-    let mut fabric = Fabric::star_with(3, options);
+fn an_sm_whose_arrival_raised_no_trap_is_found_by_the_sweep() {
+    let mut fabric = Fabric::star_with(3, sweeping());
     fabric.without_traps = true;
-    start_stranger(&mut fabric, 3, SmInfo::MASTER);
+    start_foreign_sm(&mut fabric, 3, SmInfo::MASTER);
     let lid = fabric.lid((3, 1));
     (1..=3).for_each(|card| fabric.info((card, 1)).sm_lid.set(lid.0));
-    let before = sets(&fabric);
+    let before = fabric.sets();
     fabric.run(10 * SECOND);
     assert_eq!(fabric.role(0), Role::StandingBack(fabric.guid((3, 1))));
-    assert_eq!(sets(&fabric), before);
+    assert_eq!(fabric.sets(), before);
 }
 
 #[test]
@@ -168,7 +162,7 @@ fn two_subnets_that_are_joined_end_with_one_master_and_no_lid_twice() {
 }
 
 #[test]
-fn a_manager_that_starts_again_keeps_the_lids_and_has_members_join_again() {
+fn an_sm_that_starts_again_keeps_the_lids_and_has_members_join_again() {
     let mut fabric = unmanaged();
     fabric.start(3);
     fabric.run(Duration::ZERO);

@@ -1,4 +1,4 @@
-//! Path records: the way that the switches' tables give, and what its narrowest cable carries.
+//! PathRecord: the path that the LFTs give, with the least MTU and rate of its links.
 
 use alloc::vec::Vec;
 
@@ -6,24 +6,24 @@ use uhca_ib_wire::mad::{PathRecord, Route, sa};
 use uhca_ib_wire::{Gid, Lid, Pkey};
 use zerocopy::FromZeros;
 
-use super::groups::Groups;
-use super::query::{Bound, Capacity, Carrier, Query};
-use super::{Answer, MAX_RECORDS, Subnet};
+use super::multicast::Groups;
+use super::query::{HasMtuRate, MtuRate, Query, Selector};
+use super::{MAX_RECORDS, SaResult, Subnet};
 use crate::PACKET_LIFE;
-use crate::map::End;
+use crate::topology::PortId;
 
 use PathRecord as R;
 
-pub fn find(subnet: &Subnet, groups: &Groups, query: Query<R>) -> Answer<Vec<R>> {
-    let demand = query.demand()?;
-    let life = Bound::new(
-        query.wants(R::BY_LIFE_SELECTOR, R::life_selector),
-        query.wants(R::BY_LIFE, |record| Some(record.life())),
+pub fn find(subnet: &Subnet, groups: &Groups, query: Query<R>) -> SaResult<Vec<R>> {
+    let selector = query.selector()?;
+    let life = Selector::new(
+        query.get(R::BY_LIFE_SELECTOR, R::life_selector),
+        query.get(R::BY_LIFE, |record| Some(record.life())),
     )?;
-    let sgid = query.wants(R::BY_SGID, |record| Gid(record.sgid));
-    let dgid = query.wants(R::BY_DGID, |record| Gid(record.dgid));
-    let sources = ports(subnet, sgid, query.wants(R::BY_SLID, |r| Lid(r.slid.get())))?;
-    let pkey = query.wants(R::BY_PKEY, |record| Pkey(record.pkey.get()));
+    let sgid = query.get(R::BY_SGID, |record| Gid(record.sgid));
+    let dgid = query.get(R::BY_DGID, |record| Gid(record.dgid));
+    let sources = ports(subnet, sgid, query.get(R::BY_SLID, |r| Lid(r.slid.get())))?;
+    let pkey = query.get(R::BY_PKEY, |record| Pkey(record.pkey.get()));
     if pkey.is_some_and(|pkey| pkey.full() != Pkey::DEFAULT) {
         return Ok(Vec::new());
     }
@@ -33,25 +33,23 @@ pub fn find(subnet: &Subnet, groups: &Groups, query: Query<R>) -> Answer<Vec<R>>
             .map(|&source| to_group(subnet, groups, source, mgid));
         return Ok(paths.flatten().collect());
     }
-    let destinations = ports(subnet, dgid, query.wants(R::BY_DLID, |r| Lid(r.dlid.get())))?;
+    let destinations = ports(subnet, dgid, query.get(R::BY_DLID, |r| Lid(r.dlid.get())))?;
     if sources.len() * destinations.len() > MAX_RECORDS {
         return Err(sa::status::NO_RESOURCES);
     }
     let path = |from: Lid, to: Lid| {
-        let most = capacity(subnet, from, to)?.shared_with(capacity(subnet, to, from)?);
+        let most = mtu_rate(subnet, from, to)?.min(mtu_rate(subnet, to, from)?);
         let mut record = starting_at(subnet, from)?;
         (record.dlid, record.dgid) = (to.0.into(), subnet.gid_of(to)?.0);
         record.pkey.set(pkey.unwrap_or(Pkey::DEFAULT).0);
-        record.service = query
-            .wants(R::BY_SERVICE, |r| r.service)
-            .unwrap_or_default();
+        record.service = query.get(R::BY_SERVICE, |r| r.service).unwrap_or_default();
         record.traffic_class = query
-            .wants(R::BY_TRAFFIC_CLASS, |r| r.traffic_class)
+            .get(R::BY_TRAFFIC_CLASS, |r| r.traffic_class)
             .unwrap_or(0);
-        record.set_flow_label(query.wants(R::BY_FLOW_LABEL, R::flow_label).unwrap_or(0));
-        record.set_sl(query.wants(R::BY_SL, R::sl).unwrap_or(0));
+        record.set_flow_label(query.get(R::BY_FLOW_LABEL, R::flow_label).unwrap_or(0));
+        record.set_sl(query.get(R::BY_SL, R::sl).unwrap_or(0));
         let life = life.largest(0..=PACKET_LIFE, PACKET_LIFE)?;
-        record.state_exactly(demand.best(most, most)?, life);
+        record.set_exactly(selector.best(most, most)?, life);
         Some(record)
     };
     let pairs = (sources.iter()).flat_map(|&from| destinations.iter().map(move |&to| (from, to)));
@@ -59,7 +57,7 @@ pub fn find(subnet: &Subnet, groups: &Groups, query: Query<R>) -> Answer<Vec<R>>
 }
 
 /// The ports that have this GID and this LID, where either is given.
-fn ports(subnet: &Subnet, gid: Option<Gid>, lid: Option<Lid>) -> Answer<Vec<Lid>> {
+fn ports(subnet: &Subnet, gid: Option<Gid>, lid: Option<Lid>) -> SaResult<Vec<Lid>> {
     let by_gid = gid.map(|gid| subnet.lid_of(gid)).transpose()?;
     Ok(match (by_gid, lid) {
         (Some(Some(found)), Some(lid)) if found != lid => return Err(sa::status::INVALID_REQUEST),
@@ -77,7 +75,7 @@ fn starting_at(subnet: &Subnet, source: Lid) -> Option<R> {
 }
 
 fn to_group(subnet: &Subnet, groups: &Groups, source: Lid, mgid: Gid) -> Option<R> {
-    let (group, capacity) = groups.get(mgid)?;
+    let (group, mtu_rate) = groups.get(mgid)?;
     let mut record = starting_at(subnet, source)?;
     (record.dlid, record.dgid, record.pkey) = (group.mlid, group.mgid, group.pkey);
     record.traffic_class = group.traffic_class;
@@ -85,29 +83,29 @@ fn to_group(subnet: &Subnet, groups: &Groups, source: Lid, mgid: Gid) -> Option<
     record.set_hop_limit(group.hop_limit());
     record.set_sl(group.sl());
     record.set_reversible(false);
-    record.state_exactly(capacity, group.life());
+    record.set_exactly(mtu_rate, group.life());
     Some(record)
 }
 
-/// What the way from one LID to another carries, if there is one.
-fn capacity(subnet: &Subnet, from: Lid, to: Lid) -> Option<Capacity> {
-    let Subnet { map, lids, .. } = subnet;
+/// The MTU and rate of the path from one LID to another, if there is one.
+fn mtu_rate(subnet: &Subnet, from: Lid, to: Lid) -> Option<MtuRate> {
+    let Subnet { topo, lids, .. } = subnet;
     let (mut at, goal) = (lids.port(from)?, lids.port(to)?);
-    let mut most = Capacity::of(subnet.port_info(from)?);
+    let mut most = MtuRate::of(subnet.port_info(from)?);
     for _ in 0..=Route::MAX_HOPS {
-        if let Some(switch) = map.switches.get(&at.node) {
-            let port = switch.way_to(to)?;
-            at = End { port, ..at };
+        if let Some(switch) = topo.switches.get(&at.node) {
+            let port = switch.lft_port(to)?;
+            at = PortId { port, ..at };
         }
         if at == goal {
             return Some(most);
         }
-        let exit = map.ports.get(&at)?;
+        let exit = topo.ports.get(&at)?;
         let info = exit.info?;
-        let speed = info.link_speed(map.capabilities(at)?);
-        most = most.shared_with(Capacity {
+        let speed = info.link_speed(topo.capabilities(at)?);
+        most = most.min(MtuRate {
             rate: speed.rate(info.link_lanes()),
-            ..Capacity::of(info)
+            ..MtuRate::of(info)
         });
         at = exit.peer?;
     }

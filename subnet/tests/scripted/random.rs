@@ -1,18 +1,15 @@
 //! Seeded loss, lies and rubbish. The fabric's `run` fails if the manager never rests.
 
-use std::time::Duration;
-
 use fastrand::Rng;
 use uhca_ib_wire::mad::*;
 use uhca_ib_wire::{Lid, Qpn};
 use uhca_subnet::{Options, Peer};
 use zerocopy::{FromZeros, IntoBytes};
 
-use crate::fabric::{Fabric, MS, SECOND};
+use crate::fabric::{Fabric, MS, SECOND, sweeping};
+use crate::node::Node;
 
-const SWEEPS: Option<Duration> = Some(Duration::from_secs(10));
-
-fn tree(manager: usize, sweep_every: Option<Duration>) -> Fabric {
+fn tree(manager: usize, options: Options) -> Fabric {
     let mut fabric = Fabric::default();
     (0..3).for_each(|_| _ = fabric.switch(6));
     for switch in 0..3 {
@@ -20,23 +17,15 @@ fn tree(manager: usize, sweep_every: Option<Duration>) -> Fabric {
         fabric.card_on((switch, 3));
         fabric.card_on((switch, 4));
     }
-    let mut options = Options::default();
-    options.sweep_every = sweep_every;
     fabric.start_with(manager, options);
     fabric
-}
-
-fn reform(fabric: &mut Fabric) {
-    for node in &mut fabric.nodes {
-        node.tamper = Box::new(|_, answer| Some(answer));
-    }
 }
 
 #[test]
 fn the_subnet_comes_up_though_answers_are_lost_and_cables_pulled() {
     for seed in 0..20 {
         let mut random = Rng::with_seed(seed);
-        let mut fabric = tree(random.usize(..9), SWEEPS);
+        let mut fabric = tree(random.usize(..9), sweeping());
         for node in &mut fabric.nodes {
             let mut random = random.fork();
             node.delay = random.u32(..3) * MS;
@@ -50,7 +39,7 @@ fn the_subnet_comes_up_though_answers_are_lost_and_cables_pulled() {
             fabric.plug(end, peer);
             fabric.run(random.u32(..2000) * MS);
         }
-        reform(&mut fabric);
+        fabric.nodes.iter_mut().for_each(Node::recover);
         fabric.run(25 * SECOND);
         println!("seed {seed}");
         fabric.assert_up();
@@ -61,13 +50,13 @@ fn the_subnet_comes_up_though_answers_are_lost_and_cables_pulled() {
 fn it_needs_no_sweep_to_come_up_after_most_answers_were_lost() {
     for seed in 0..40 {
         let mut random = Rng::with_seed(seed);
-        let mut fabric = tree(random.usize(..9), None);
+        let mut fabric = tree(random.usize(..9), Options::default());
         for node in &mut fabric.nodes {
             let mut random = random.fork();
             node.tamper = Box::new(move |_, answer| (random.u8(..4) == 0).then_some(answer));
         }
         fabric.run(60 * SECOND);
-        reform(&mut fabric);
+        fabric.nodes.iter_mut().for_each(Node::recover);
         fabric.run(25 * SECOND);
         println!("seed {seed}");
         fabric.assert_up();
@@ -85,7 +74,7 @@ fn lies_do_no_harm_that_a_new_start_does_not_mend() {
     for seed in 0..60 {
         let mut random = Rng::with_seed(seed);
         let manager = random.usize(..9);
-        let mut fabric = tree(manager, SWEEPS);
+        let mut fabric = tree(manager, sweeping());
         let one_in = random.u32(1..40);
         for node in &mut fabric.nodes {
             let mut random = random.fork();
@@ -99,7 +88,7 @@ fn lies_do_no_harm_that_a_new_start_does_not_mend() {
             });
         }
         fabric.run(25 * SECOND);
-        reform(&mut fabric);
+        fabric.nodes.iter_mut().for_each(Node::recover);
         fabric.start(manager);
         fabric.run(SECOND);
         println!("seed {seed}");
@@ -110,7 +99,7 @@ fn lies_do_no_harm_that_a_new_start_does_not_mend() {
 #[test]
 fn rubbish_gets_at_most_one_answer_and_breaks_nothing() {
     let mut random = Rng::with_seed(1);
-    let mut fabric = tree(0, SWEEPS);
+    let mut fabric = tree(0, sweeping());
     fabric.run(SECOND);
     let ports = fabric.card_ports();
     let mut accepted = 0;
@@ -178,8 +167,8 @@ fn a_flood_that_nobody_drains_is_not_kept() {
 }
 
 #[test]
-fn a_flood_of_traps_leaves_no_backlog_of_questions() {
-    let mut fabric = tree(0, SWEEPS);
+fn a_flood_of_traps_leaves_no_backlog_of_smps() {
+    let mut fabric = tree(0, sweeping());
     fabric.run(SECOND);
     let stranger = Lid(999);
     for from in [fabric.lid((1, 0)), stranger] {

@@ -6,7 +6,7 @@ use core::time::Duration;
 use uhca_ib_wire::mad::sa::{self, Rmpp};
 use uhca_ib_wire::mad::{Attribute, Mad};
 
-use super::Answer;
+use super::SaResult;
 use crate::Peer;
 
 const MAX_TRANSFERS: usize = 16;
@@ -53,8 +53,8 @@ impl Transfer {
         mad
     }
 
-    /// Takes in what the receiver says. Returns whether the transfer goes on.
-    fn heed(&mut self, now: Duration, rmpp: &Rmpp) -> bool {
+    /// Handles an ACK, STOP or ABORT. Returns whether the transfer goes on.
+    fn on_ack(&mut self, now: Duration, rmpp: &Rmpp) -> bool {
         let (segment, window) = (rmpp.segment.get(), rmpp.length_or_window.get());
         if rmpp.kind != Rmpp::ACK || segment > window || segment > self.window {
             return false;
@@ -69,15 +69,15 @@ impl Transfer {
 }
 
 #[derive(Default)]
-pub struct Transfers(Vec<Transfer>);
+pub struct RmppSender(Vec<Transfer>);
 
-impl Transfers {
+impl RmppSender {
     pub fn start<A: Attribute>(
         &mut self,
         mut response: Mad,
         to: Peer,
         records: &[A],
-    ) -> Answer<()> {
+    ) -> SaResult<()> {
         if self.0.len() == MAX_TRANSFERS {
             return Err(sa::status::NO_RESOURCES);
         }
@@ -101,14 +101,14 @@ impl Transfers {
     }
 
     /// Takes a MAD that is about a transfer, rather than a new request. Returns whether it was.
-    pub fn steer(&mut self, now: Duration, mad: &Mad, from: Peer) -> bool {
+    pub fn on_control(&mut self, now: Duration, mad: &Mad, from: Peer) -> bool {
         let rmpp = &mad.sa().rmpp;
         let is_control = rmpp.is_active() && rmpp.kind != Rmpp::DATA;
         let about = self.0.iter().position(|transfer| {
             (transfer.to.lid, transfer.response.transaction) == (from.lid, mad.transaction)
         });
         if let Some(index) = about.filter(|_| is_control)
-            && !self.0[index].heed(now, rmpp)
+            && !self.0[index].on_ack(now, rmpp)
         {
             self.0.remove(index);
         }

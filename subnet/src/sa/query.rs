@@ -1,9 +1,9 @@
-//! A record of which only some fields count.
+//! An SA query: a record, a component mask that says which fields count, and selectors.
 
 use uhca_ib_wire::Mtu;
 use uhca_ib_wire::mad::{Attribute, Mad, PortInfo, Rate, sa, selector};
 
-use super::Answer;
+use super::SaResult;
 
 #[derive(Clone, Copy)]
 pub struct Query<A> {
@@ -20,12 +20,12 @@ impl<A: Attribute> Query<A> {
     }
 
     /// Whether all of `fields` count.
-    pub fn names(&self, fields: u64) -> bool {
+    pub fn has(&self, fields: u64) -> bool {
         self.mask & fields == fields
     }
 
     /// Refuses a query by any field but these, rather than answer it wrongly.
-    pub fn only_by(self, fields: u64) -> Answer<Self> {
+    pub fn allow_only(self, fields: u64) -> SaResult<Self> {
         match self.mask & !fields {
             0 => Ok(self),
             _ => Err(sa::status::INVALID_REQUEST),
@@ -33,23 +33,23 @@ impl<A: Attribute> Query<A> {
     }
 
     /// The value of `field`, if it counts.
-    pub fn wants<T>(&self, field: u64, get: impl Fn(&A) -> T) -> Option<T> {
-        self.names(field).then(|| get(&self.record))
+    pub fn get<T>(&self, field: u64, get: impl Fn(&A) -> T) -> Option<T> {
+        self.has(field).then(|| get(&self.record))
     }
 
     /// Whether `other` has the same value in `field`, or that does not count.
-    pub fn agrees<T: PartialEq>(&self, other: &A, field: u64, get: impl Fn(&A) -> T) -> bool {
-        !self.names(field) || get(&self.record) == get(other)
+    pub fn matches<T: PartialEq>(&self, other: &A, field: u64, get: impl Fn(&A) -> T) -> bool {
+        !self.has(field) || get(&self.record) == get(other)
     }
 }
 
-/// What a query asks of an MTU, a rate or a packet's life.
+/// A query's selector and value for an MTU, a rate or a packet lifetime.
 #[derive(Clone, Copy)]
-pub struct Bound<T>(Option<(u8, T)>);
+pub struct Selector<T>(Option<(u8, T)>);
 
-impl<T: Ord + Copy> Bound<T> {
+impl<T: Ord + Copy> Selector<T> {
     /// From the selector and the value, each if it counts. A value alone is meant exactly.
-    pub fn new(selector: Option<u8>, value: Option<Option<T>>) -> Answer<Self> {
+    pub fn new(selector: Option<u8>, value: Option<Option<T>>) -> SaResult<Self> {
         match (selector.unwrap_or(selector::EXACTLY), value) {
             (selector::BEST, _) | (_, None) => Ok(Self(None)),
             (selector, Some(Some(value))) => Ok(Self(Some((selector, value)))),
@@ -73,14 +73,14 @@ impl<T: Ord + Copy> Bound<T> {
     }
 }
 
-/// What a port, a path or a group can carry.
+/// The MTU and rate of a port, a path or a group.
 #[derive(Clone, Copy)]
-pub struct Capacity {
+pub struct MtuRate {
     pub mtu: Mtu,
     pub rate: Rate,
 }
 
-impl Capacity {
+impl MtuRate {
     pub fn of(port: PortInfo) -> Self {
         Self {
             mtu: Mtu::from_code(port.mtu()).unwrap_or(Mtu::B256),
@@ -88,8 +88,7 @@ impl Capacity {
         }
     }
 
-    /// What both can carry.
-    pub fn shared_with(self, other: Self) -> Self {
+    pub fn min(self, other: Self) -> Self {
         Self {
             mtu: self.mtu.min(other.mtu),
             rate: self.rate.min(other.rate),
@@ -101,53 +100,54 @@ impl Capacity {
     }
 }
 
-/// What a query asks of a [`Capacity`].
+/// What a query asks of a [`MtuRate`].
 #[derive(Clone, Copy)]
-pub struct Demand {
-    pub mtu: Bound<Mtu>,
-    pub rate: Bound<Rate>,
+pub struct MtuRateSelector {
+    pub mtu: Selector<Mtu>,
+    pub rate: Selector<Rate>,
 }
 
-impl Demand {
-    pub fn admits(self, capacity: Capacity) -> bool {
-        self.mtu.admits(capacity.mtu) && self.rate.admits(capacity.rate)
+impl MtuRateSelector {
+    pub fn admits(self, mtu_rate: MtuRate) -> bool {
+        self.mtu.admits(mtu_rate.mtu) && self.rate.admits(mtu_rate.rate)
     }
 
-    /// The most that meets it: within `usual` where that can be, and always within `limit`.
-    pub fn best(self, usual: Capacity, limit: Capacity) -> Option<Capacity> {
+    /// The largest MTU and rate that it admits: within `usual` where that can be, and always within
+    /// `limit`.
+    pub fn best(self, usual: MtuRate, limit: MtuRate) -> Option<MtuRate> {
         let within = [usual, limit];
-        Some(Capacity {
+        Some(MtuRate {
             mtu: (within.iter()).find_map(|most| self.mtu.largest(Mtu::ALL, most.mtu))?,
             rate: (within.iter()).find_map(|most| self.rate.largest(Rate::all(), most.rate))?,
         })
     }
 }
 
-/// Paths and groups have the same fields for their capacity and life, in different places.
-macro_rules! carriers {
+/// Paths and groups have the same fields for MTU, rate and lifetime, in different places.
+macro_rules! has_mtu_rate {
     ($($record:ident)*) => {$(
         impl Query<uhca_ib_wire::mad::$record> {
-            pub fn demand(&self) -> Answer<Demand> {
+            pub fn selector(&self) -> SaResult<MtuRateSelector> {
                 use uhca_ib_wire::mad::$record as Record;
-                Ok(Demand {
-                    mtu: Bound::new(
-                        self.wants(Record::BY_MTU_SELECTOR, Record::mtu_selector),
-                        self.wants(Record::BY_MTU, |record| Mtu::from_code(record.mtu())),
+                Ok(MtuRateSelector {
+                    mtu: Selector::new(
+                        self.get(Record::BY_MTU_SELECTOR, Record::mtu_selector),
+                        self.get(Record::BY_MTU, |record| Mtu::from_code(record.mtu())),
                     )?,
-                    rate: Bound::new(
-                        self.wants(Record::BY_RATE_SELECTOR, Record::rate_selector),
-                        self.wants(Record::BY_RATE, |record| Rate::from_code(record.rate())),
+                    rate: Selector::new(
+                        self.get(Record::BY_RATE_SELECTOR, Record::rate_selector),
+                        self.get(Record::BY_RATE, |record| Rate::from_code(record.rate())),
                     )?,
                 })
             }
         }
 
-        impl Carrier for uhca_ib_wire::mad::$record {
-            fn state_exactly(&mut self, capacity: Capacity, life: u8) {
+        impl HasMtuRate for uhca_ib_wire::mad::$record {
+            fn set_exactly(&mut self, mtu_rate: MtuRate, life: u8) {
                 self.set_mtu_selector(selector::EXACTLY);
-                self.set_mtu(capacity.mtu.code());
+                self.set_mtu(mtu_rate.mtu.code());
                 self.set_rate_selector(selector::EXACTLY);
-                self.set_rate(capacity.rate.code());
+                self.set_rate(mtu_rate.rate.code());
                 self.set_life_selector(selector::EXACTLY);
                 self.set_life(life);
             }
@@ -155,9 +155,9 @@ macro_rules! carriers {
     )*};
 }
 
-/// A record that says what can be carried, and for how long.
-pub trait Carrier {
-    fn state_exactly(&mut self, capacity: Capacity, life: u8);
+/// A record with an MTU, a rate and a packet lifetime.
+pub trait HasMtuRate {
+    fn set_exactly(&mut self, mtu_rate: MtuRate, life: u8);
 }
 
-carriers!(PathRecord McMemberRecord);
+has_mtu_rate!(PathRecord McMemberRecord);

@@ -163,7 +163,7 @@ fn paths_that_are_not_there() {
 }
 
 #[test]
-fn tables_list_what_the_manager_knows() {
+fn tables_list_what_the_sm_knows() {
     let mut fabric = Fabric::star(20);
     let nodes: Vec<NodeRecord> = table(&mut fabric, all::<NodeRecord>());
     assert!(nodes.iter().map(|node| node.lid.get()).eq(1..=21));

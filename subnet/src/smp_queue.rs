@@ -1,4 +1,4 @@
-//! The SMPs that await an answer: their pace, their retries and their end.
+//! The SMPs that await a response: their window, retries and timeouts.
 
 use alloc::collections::{BTreeMap, VecDeque};
 use core::time::Duration;
@@ -6,13 +6,13 @@ use core::time::Duration;
 use uhca_ib_wire::mad::{Attribute, Mad, NodeInfo, Route, method};
 
 use crate::Options;
-use crate::map::End;
+use crate::topology::PortId;
 
 /// SMPs have no flow control, so only this many are on their way at once, as in opensm.
 const WINDOW: usize = 4;
 /// The shortest wait for anything.
-pub const PROMPT: Duration = Duration::from_millis(2);
-const LONGEST_WAIT: Duration = Duration::from_secs(1);
+pub const MIN_WAIT: Duration = Duration::from_millis(2);
+const MAX_WAIT: Duration = Duration::from_secs(1);
 
 pub fn doubled(first: Duration, times: u8) -> Duration {
     first.saturating_mul(2u32.saturating_pow(times.into()))
@@ -20,31 +20,31 @@ pub fn doubled(first: Duration, times: u8) -> Duration {
 
 /// `first`, doubled `times` times, up to a second.
 pub fn backed_off(first: Duration, times: u8) -> Duration {
-    doubled(first, times).min(LONGEST_WAIT.max(first))
+    doubled(first, times).min(MAX_WAIT.max(first))
 }
 
-/// What waits for a request.
+/// What has to wait for an SMP.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Urgency {
-    /// Everything: the manager takes no further step until it has ended.
+pub enum Priority {
+    /// Everything: the SM takes no further step until it has ended.
     Blocking,
     /// Only the port that it is about.
     Background,
-    /// The same, and it is asked again as soon as it leaves the window: a link comes up before its
+    /// As `Background`, but retried as soon as it leaves the window: a link comes up before its
     /// driver listens.
     Eager,
 }
 
-pub struct Request {
-    /// The port that it reads, writes or looks out of. Port 0 stands for a whole switch.
-    pub about: End,
+pub struct Smp {
+    /// The port that it reads, writes or probes through. Port 0 stands for a whole switch.
+    pub about: PortId,
     pub route: Route,
     pub mad: Mad,
-    pub urgency: Urgency,
+    pub priority: Priority,
 }
 
-impl Request {
-    /// Whether it asks who is at the far end of a cable.
+impl Smp {
+    /// Whether it is a probe: a Get of the NodeInfo at the far end of a cable.
     pub fn is_probe(&self) -> bool {
         self.mad.attribute == NodeInfo::ID
     }
@@ -54,37 +54,37 @@ impl Request {
     }
 
     fn first_wait(&self, options: &Options) -> Duration {
-        match self.urgency {
-            Urgency::Eager => options.hold.max(PROMPT).min(options.timeout),
+        match self.priority {
+            Priority::Eager => options.hold.max(MIN_WAIT).min(options.timeout),
             _ => options.timeout,
         }
     }
 
     /// How long it may keep its place in the window. Nodes that have failed must not fill that.
     fn hold(&self, options: &Options) -> Duration {
-        match self.urgency {
-            Urgency::Background if self.is_probe() => options.hold.min(PROMPT),
+        match self.priority {
+            Priority::Background if self.is_probe() => options.hold.min(MIN_WAIT),
             _ => options.hold,
         }
     }
 }
 
-struct Sent {
-    request: Request,
+struct InFlight {
+    smp: Smp,
     tries: u8,
     in_window_until: Duration,
     deadline: Duration,
 }
 
-pub struct Requests {
+pub struct SmpQueue {
     options: Options,
-    waiting: VecDeque<Request>,
-    sent: BTreeMap<u64, Sent>,
+    waiting: VecDeque<Smp>,
+    sent: BTreeMap<u64, InFlight>,
     blocking: usize,
     transactions: u32,
 }
 
-impl Requests {
+impl SmpQueue {
     pub fn new(options: Options) -> Self {
         Self {
             options,
@@ -95,11 +95,11 @@ impl Requests {
         }
     }
 
-    pub fn push(&mut self, mut request: Request) {
+    pub fn push(&mut self, mut smp: Smp) {
         self.transactions = self.transactions.wrapping_add(1);
-        request.mad.transaction.set(self.transactions.into());
-        self.blocking += usize::from(request.urgency == Urgency::Blocking);
-        self.waiting.push_back(request);
+        smp.mad.transaction.set(self.transactions.into());
+        self.blocking += usize::from(smp.priority == Priority::Blocking);
+        self.waiting.push_back(smp);
     }
 
     pub fn is_blocked(&self) -> bool {
@@ -110,70 +110,70 @@ impl Requests {
         self.waiting.is_empty() && self.sent.is_empty()
     }
 
-    pub fn all(&self) -> impl Iterator<Item = &Request> {
-        (self.waiting.iter()).chain(self.sent.values().map(|sent| &sent.request))
+    pub fn all(&self) -> impl Iterator<Item = &Smp> {
+        (self.waiting.iter()).chain(self.sent.values().map(|sent| &sent.smp))
     }
 
-    /// A count that rises while the manager works.
+    /// SMInfo's activity count, which rises while the SM works.
     pub fn activity(&self) -> u32 {
         self.transactions
     }
 
-    /// Gives each request the route that it now needs, and forgets those that have none.
-    pub fn redirect(&mut self, route_of: impl Fn(&Request) -> Option<Route>) {
+    /// Gives each SMP the route that it now needs, and forgets those that have none.
+    pub fn reroute(&mut self, route_of: impl Fn(&Smp) -> Option<Route>) {
         self.blocking = 0;
-        let mut keep = |request: &mut Request| {
-            let Some(route) = route_of(request) else {
+        let mut keep = |smp: &mut Smp| {
+            let Some(route) = route_of(smp) else {
                 return false;
             };
-            request.route = route;
-            self.blocking += usize::from(request.urgency == Urgency::Blocking);
+            smp.route = route;
+            self.blocking += usize::from(smp.priority == Priority::Blocking);
             true
         };
         self.waiting.retain_mut(&mut keep);
         self.sent.retain(|_, sent| {
-            let before = sent.request.route;
-            let kept = keep(&mut sent.request);
-            if sent.request.route != before {
+            let before = sent.smp.route;
+            let kept = keep(&mut sent.smp);
+            if sent.smp.route != before {
                 (sent.tries, sent.deadline) = (0, Duration::ZERO);
             }
             kept
         });
     }
 
-    /// The request that `response` answers, which has thereby ended.
-    pub fn answered_by(&mut self, response: &Mad) -> Option<Request> {
+    /// Removes the SMP that `response` answers.
+    pub fn take_answered(&mut self, response: &Mad) -> Option<Smp> {
         let transaction = response.transaction.get();
-        let Request { mad, route, .. } = &self.sent.get(&transaction)?.request;
+        let Smp { mad, route, .. } = &self.sent.get(&transaction)?.smp;
         let hops = usize::from(response.hop_count);
         let fits = response.is_directed()
             && response.method == method::GET_RESPONSE
             && response.attribute == mad.attribute
             && response.smp().initial_path.get(1..=hops) == Some(route.ports());
-        fits.then(|| self.end(transaction))?
+        fits.then(|| self.remove(transaction))?
     }
 
-    /// A request whose last try has run out, and which has thereby ended.
-    pub fn expired(&mut self, now: Duration) -> Option<Request> {
+    /// Removes an SMP whose last try has timed out.
+    pub fn take_expired(&mut self, now: Duration) -> Option<Smp> {
         let (&transaction, _) = (self.sent.iter())
-            .find(|(_, sent)| sent.deadline <= now && sent.tries > self.retries(&sent.request))?;
-        self.end(transaction)
+            .find(|(_, sent)| sent.deadline <= now && sent.tries > self.retries(&sent.smp))?;
+        self.remove(transaction)
     }
 
-    fn end(&mut self, transaction: u64) -> Option<Request> {
-        let request = self.sent.remove(&transaction)?.request;
-        self.blocking -= usize::from(request.urgency == Urgency::Blocking);
-        Some(request)
+    fn remove(&mut self, transaction: u64) -> Option<Smp> {
+        let smp = self.sent.remove(&transaction)?.smp;
+        self.blocking -= usize::from(smp.priority == Priority::Blocking);
+        Some(smp)
     }
 
-    /// Eager requests get the tries that they need to back off to the usual time-out.
-    fn retries(&self, request: &Request) -> u8 {
-        let (options, first) = (&self.options, request.first_wait(&self.options));
+    /// Eager SMPs get the tries that they need to back off to the usual time-out.
+    fn retries(&self, smp: &Smp) -> u8 {
+        let (options, first) = (&self.options, smp.first_wait(&self.options));
         let early = (0..32).take_while(|&times| doubled(first, times) < options.timeout);
         (options.retries.saturating_add(early.count() as u8)).min(u8::MAX - 1)
     }
 
-    /// When the window has room, or had.
+    /// The time from which the window has room.
     fn window_opens(&self) -> Duration {
         let mut latest = [Duration::ZERO; WINDOW];
         for sent in self.sent.values() {
@@ -183,28 +183,28 @@ impl Requests {
         latest[0]
     }
 
-    /// The next SMP to send, for the first time or again. Call [`Self::expired`] first.
+    /// The next SMP to send, for the first time or again. Call [`Self::take_expired`] first.
     pub fn next(&mut self, now: Duration) -> Option<Mad> {
         if self.sent.len() >= WINDOW && self.window_opens() > now {
             return None;
         }
         let sent = match self.waiting.pop_front() {
-            Some(request) => self
+            Some(smp) => self
                 .sent
-                .entry(request.mad.transaction.get())
-                .or_insert(Sent {
-                    request,
+                .entry(smp.mad.transaction.get())
+                .or_insert(InFlight {
+                    smp,
                     tries: 0,
                     in_window_until: now,
                     deadline: now,
                 }),
             None => self.sent.values_mut().find(|sent| sent.deadline <= now)?,
         };
-        let wait = backed_off(sent.request.first_wait(&self.options), sent.tries);
+        let wait = backed_off(sent.smp.first_wait(&self.options), sent.tries);
         sent.deadline = now.saturating_add(wait);
-        sent.in_window_until = now.saturating_add(wait.min(sent.request.hold(&self.options)));
+        sent.in_window_until = now.saturating_add(wait.min(sent.smp.hold(&self.options)));
         sent.tries += 1;
-        Some(sent.request.mad.along(&sent.request.route))
+        Some(sent.smp.mad.along(&sent.smp.route))
     }
 
     pub fn next_deadline(&self) -> Option<Duration> {

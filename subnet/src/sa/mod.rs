@@ -1,10 +1,11 @@
-//! The subnet administrator, which answers questions from the map and keeps the multicast groups.
+//! The subnet administrator (SA), which answers queries from the topology and keeps the multicast
+//! groups.
 
-mod groups;
-mod inventory;
-mod paths;
+mod multicast;
+mod node_records;
+mod path_records;
 mod query;
-mod transfer;
+mod rmpp;
 
 use alloc::collections::VecDeque;
 use alloc::vec::Vec;
@@ -17,29 +18,29 @@ use uhca_ib_wire::mad::{
 use uhca_ib_wire::{Gid, Lid};
 use zerocopy::FromZeros;
 
-use self::groups::Groups;
+use self::multicast::Groups;
 use self::query::Query;
-use self::transfer::Transfers;
+use self::rmpp::RmppSender;
 use crate::lids::Lids;
-use crate::manager::BACKLOG;
-use crate::map::Map;
+use crate::manager::MAX_QUEUED;
+use crate::topology::Topology;
 use crate::{Options, PACKET_LIFE, Peer};
 
 /// The most records in one answer.
 const MAX_RECORDS: usize = 16_384;
 
 /// A result whose error is the status of the refusal.
-type Answer<T> = Result<T, u16>;
+type SaResult<T> = Result<T, u16>;
 
-/// What the administrator knows of the subnet.
+/// What the SA knows of the subnet.
 pub struct Subnet<'a> {
-    pub map: &'a Map,
+    pub topo: &'a Topology,
     pub lids: &'a Lids,
-    pub manager: SmInfo,
+    pub sm_info: SmInfo,
 }
 
 impl Subnet<'_> {
-    fn lid_of(&self, gid: Gid) -> Answer<Option<Lid>> {
+    fn lid_of(&self, gid: Gid) -> SaResult<Option<Lid>> {
         match gid.prefix() {
             Gid::LINK_LOCAL_PREFIX => Ok(self.lids.of(gid.guid())),
             _ => Err(sa::status::INVALID_GID),
@@ -47,87 +48,92 @@ impl Subnet<'_> {
     }
 
     fn gid_of(&self, lid: Lid) -> Option<Gid> {
-        let guid = self.map.ports.get(&self.lids.port(lid)?)?.guid?;
+        let guid = self.topo.ports.get(&self.lids.port(lid)?)?.guid?;
         Some(Gid::new(Gid::LINK_LOCAL_PREFIX, guid))
     }
 
     fn port_info(&self, lid: Lid) -> Option<PortInfo> {
-        self.map.ports.get(&self.lids.port(lid)?)?.info
+        self.topo.ports.get(&self.lids.port(lid)?)?.info
     }
 }
 
-pub struct Administrator {
+pub struct Sa {
     pub groups: Groups,
-    transfers: Transfers,
-    answers: VecDeque<(Mad, Peer)>,
-    /// Answers to joins and leaves, held until the switches have the new trees.
+    rmpp: RmppSender,
+    responses: VecDeque<(Mad, Peer)>,
+    /// Responses to joins and leaves, held until the switches have the new trees.
     unconfirmed: Vec<(Mad, Peer)>,
 }
 
-impl Administrator {
+impl Sa {
     pub fn new(options: Options) -> Self {
         Self {
             groups: Groups::new(options.send_only_full_members),
-            transfers: Transfers::default(),
-            answers: VecDeque::new(),
+            rmpp: RmppSender::default(),
+            responses: VecDeque::new(),
             unconfirmed: Vec::new(),
         }
     }
 
     pub fn receive(&mut self, now: Duration, subnet: &Subnet, mad: &Mad, from: Peer) {
         let is_one_way = matches!(mad.method, method::SEND | method::TRAP) || mad.is_response();
-        let has_room = self.answers.len() + self.unconfirmed.len() < BACKLOG;
-        if self.transfers.steer(now, mad, from) || is_one_way || !has_room {
+        let has_room = self.responses.len() + self.unconfirmed.len() < MAX_QUEUED;
+        if self.rmpp.on_control(now, mad, from) || is_one_way || !has_room {
             return;
         }
-        // There would be no way back to a port that the manager does not know.
+        // There would be no way back to a port that the SM does not know.
         if subnet.lids.port(from.lid).is_none() {
             return;
         }
-        let mut blank = *mad;
-        blank.sa_mut().rmpp.zero();
-        blank.sa_mut().sm_key.zero();
-        blank.sa_mut().stride.zero();
-        if let Err(status) = self.serve(subnet, mad, blank, from) {
-            self.answers.push_back((blank.refused(status), from));
+        let mut response = *mad;
+        response.sa_mut().rmpp.zero();
+        response.sa_mut().sm_key.zero();
+        response.sa_mut().stride.zero();
+        if let Err(status) = self.serve(subnet, mad, response, from) {
+            self.responses.push_back((response.refused(status), from));
         }
     }
 
-    /// Answers `request`, with `blank` as the start of the response.
-    fn serve(&mut self, subnet: &Subnet, request: &Mad, blank: Mad, from: Peer) -> Answer<()> {
+    /// Answers `request`, by filling in `response`.
+    fn serve(&mut self, subnet: &Subnet, request: &Mad, response: Mad, from: Peer) -> SaResult<()> {
         use method::{DELETE, GET, GET_TABLE, SET};
         if !request.has_known_version() {
             return Err(status::BAD_VERSION);
         }
         match (request.method, request.attribute.get()) {
-            (GET, ClassPortInfo::ID) => self.list(blank, from, [self.class_port_info()]),
-            (GET | GET_TABLE, NodeRecord::ID) => {
-                self.list(blank, from, inventory::nodes(subnet, Query::of(request))?)
-            }
-            (GET | GET_TABLE, PortInfoRecord::ID) => {
-                self.list(blank, from, inventory::ports(subnet, Query::of(request))?)
-            }
-            (GET | GET_TABLE, SmInfoRecord::ID) => self.list(
-                blank,
+            (GET, ClassPortInfo::ID) => self.list(response, from, [self.class_port_info()]),
+            (GET | GET_TABLE, NodeRecord::ID) => self.list(
+                response,
                 from,
-                inventory::managers(subnet, Query::of(request))?,
+                node_records::nodes(subnet, Query::of(request))?,
+            ),
+            (GET | GET_TABLE, PortInfoRecord::ID) => self.list(
+                response,
+                from,
+                node_records::ports(subnet, Query::of(request))?,
+            ),
+            (GET | GET_TABLE, SmInfoRecord::ID) => self.list(
+                response,
+                from,
+                node_records::sm_info(subnet, Query::of(request))?,
             ),
             (GET | GET_TABLE, PathRecord::ID) => {
-                let paths = paths::find(subnet, &self.groups, Query::of(request))?;
-                self.list(blank, from, paths)
+                let paths = path_records::find(subnet, &self.groups, Query::of(request))?;
+                self.list(response, from, paths)
             }
             (GET | GET_TABLE, McMemberRecord::ID) => {
                 let with_members = request.sa().sm_key != 0;
                 let found = self.groups.find(Query::of(request), with_members);
                 let found: Vec<McMemberRecord> = found.take(MAX_RECORDS + 1).collect();
-                self.list(blank, from, found)
+                self.list(response, from, found)
             }
             (SET | DELETE, McMemberRecord::ID) => {
                 let record = match request.method {
                     SET => self.groups.join(subnet, Query::of(request), from.lid)?,
                     _ => self.groups.leave(subnet, Query::of(request), from.lid)?,
                 };
-                self.unconfirmed.push((single(blank, &record), from));
+                self.unconfirmed
+                    .push((single_record(response, &record), from));
                 Ok(())
             }
             (GET | GET_TABLE | SET | DELETE, _) => Err(status::UNSUPPORTED),
@@ -138,15 +144,15 @@ impl Administrator {
     /// Answers a Get with its one record, or a GetTable with all.
     fn list<A: Attribute>(
         &mut self,
-        blank: Mad,
+        response: Mad,
         to: Peer,
         records: impl IntoIterator<Item = A>,
-    ) -> Answer<()> {
+    ) -> SaResult<()> {
         let mut records = records.into_iter();
-        if blank.method == method::GET_TABLE {
+        if response.method == method::GET_TABLE {
             let records: Vec<A> = records.take(MAX_RECORDS + 1).collect();
             return match records.len() {
-                ..=MAX_RECORDS => self.transfers.start(blank.refused(0), to, &records),
+                ..=MAX_RECORDS => self.rmpp.start(response.refused(0), to, &records),
                 _ => Err(sa::status::NO_RESOURCES),
             };
         }
@@ -154,7 +160,8 @@ impl Administrator {
         if records.next().is_some() {
             return Err(sa::status::TOO_MANY_RECORDS);
         }
-        self.answers.push_back((single(blank, &record), to));
+        self.responses
+            .push_back((single_record(response, &record), to));
         Ok(())
     }
 
@@ -168,21 +175,21 @@ impl Administrator {
         info
     }
 
-    /// The switches have every tree: whoever hears that it has joined can rely on that.
+    /// Releases the responses to joins and leaves. Call it when the switches' MFTs are up to date.
     pub fn confirm_joins(&mut self) {
-        self.answers.extend(self.unconfirmed.drain(..));
+        self.responses.extend(self.unconfirmed.drain(..));
     }
 
     pub fn poll(&mut self, now: Duration) -> Option<(Mad, Peer)> {
-        (self.answers.pop_front()).or_else(|| self.transfers.poll(now))
+        (self.responses.pop_front()).or_else(|| self.rmpp.poll(now))
     }
 
     pub fn next_deadline(&self) -> Option<Duration> {
-        self.transfers.next_deadline()
+        self.rmpp.next_deadline()
     }
 }
 
-fn single<A: Attribute>(mut blank: Mad, record: &A) -> Mad {
-    blank.sa_mut().set_record_bytes(size_of::<A>());
-    blank.answered(record)
+fn single_record<A: Attribute>(mut response: Mad, record: &A) -> Mad {
+    response.sa_mut().set_record_bytes(size_of::<A>());
+    response.answered(record)
 }
