@@ -196,8 +196,7 @@ layouts! {
         log_send_entries: u8 = at 0x08[14:11] as "sq_size_stride";
         /// log2 of a send WQE's 16-byte units.
         log_send_stride: u8 = at 0x08[10:8] as "sq_size_stride";
-        /// Its requests may use the L_Key that stands for all memory. Linux sets it for its own
-        /// QPs.
+        /// Its requests may use the L_Key that stands for all memory. Linux sets it on its own QPs.
         reserved_lkey: bool = mlx4 0x08[4] as "rlkey_roce_mode";
         /// Which of the card's schedule queues serves it.
         schedule_queue: u8 = mthca 0x08[3:0] as "rlkey_arbel_sched_queue";

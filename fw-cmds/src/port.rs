@@ -42,10 +42,10 @@ layouts! {
         lanes: u8 = at 0x08[3:0] as "max_vl";
         mac: u64 = at 0x10[47:0] as "def_mac";
         transceiver_type: u8 = at 0x18[31:24] as "trans_type";
-        /// The OUI of that transceiver's maker.
+        /// The OUI of the transceiver's maker.
         transceiver_vendor: u32 = at 0x18[23:0] as "vendor_oui";
         wavelength: u16 = at 0x1c[31:16];
-        /// The standards that it keeps.
+        /// The standards that the transceiver keeps.
         transceiver_code: u64 = at 0x20 as "trans_code";
     }
 

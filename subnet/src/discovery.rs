@@ -88,12 +88,8 @@ impl Manager {
             return;
         }
         let (mut priority, modifier) = (self.priority_of_read(id), self.topo.modifier(id));
-        let Some(port) = self
-            .topo
-            .ports
-            .get_mut(&id)
-            .filter(|port| !port.smp_pending)
-        else {
+        let port = self.topo.ports.get_mut(&id);
+        let Some(port) = port.filter(|port| !port.smp_pending) else {
             return;
         };
         let mad = if mem::take(&mut port.unread.info) {
@@ -118,7 +114,7 @@ impl Manager {
         self.send_smp(id, mad, priority);
     }
 
-    /// Reads of switches block. So do those of cards that another SM brought up: one may host it.
+    /// A read is blocking on a switch, and on a card that another SM brought up, which may host it.
     fn priority_of_read(&self, id: PortId) -> Priority {
         let inherited = self.topo.peer(id).is_some_and(|near| {
             !near.configured && near.backoff.failures == 0 && configure::is_past_init(near.state())

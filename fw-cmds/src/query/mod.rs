@@ -43,7 +43,7 @@ layouts! {
         /// The buffer that the firmware fills when it dies.
         error_buffer: u64 = at 0x30 as "catas_offset";
         error_buffer_words: u32 = at 0x38 as "catas_size";
-        /// Half the number of that buffer's BAR.
+        /// Half the number of the error buffer's BAR.
         error_buffer_bar_pair: u8 = mlx4 0x3c[31:30] as "catas_bar";
         /// The register that arms event queues.
         eq_arm: u64 = mthca 0x40 as "eq_arm_base";

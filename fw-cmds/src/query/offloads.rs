@@ -55,7 +55,7 @@ layouts! {
     pub struct EthernetFeatures(0x100) {
         jumbo_frames: bool = at 0x34[30];
         ten_gigabit: bool = at 0x34[29];
-        /// A bit for each port that is one.
+        /// A bit for each Ethernet port.
         ports: u8 = at 0x34[24:21];
         /// log2 of the entries in the table of EtherTypes.
         log_ethertypes: u8 = at 0x38[11:8];

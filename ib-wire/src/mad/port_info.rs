@@ -164,7 +164,7 @@ impl PortInfo {
         vl_cap, set_vl_cap: u8 = lanes[23:20];
         /// How much the high-priority VLs may send before a low one has its turn.
         high_limit, set_high_limit: u8 = lanes[15:8] as "VLHighLimit";
-        /// The entries in the high-priority [`VlArbitrationTable`](super::Arbitration) table.
+        /// The entries in the high-priority [`VlArbitrationTable`](super::VlArbitrationTable).
         high_entries, set_high_entries: u8 = lanes[7:0] as "VLArbHighCap";
         low_entries, set_low_entries: u8 = limits[31:24] as "VLArbLowCap";
         /// The code of the largest MTU.

@@ -24,7 +24,7 @@ const BROADCAST: MtuRate = MtuRate {
 };
 
 #[derive(Clone, Copy)]
-struct Member {
+struct McMember {
     states: u8,
     /// Whether another port made the join, in which case any port may change it.
     by_proxy: bool,
@@ -34,7 +34,7 @@ struct Group {
     /// The group's record, with no member's fields.
     record: R,
     mtu_rate: MtuRate,
-    members: BTreeMap<Guid, Member>,
+    members: BTreeMap<Guid, McMember>,
 }
 
 impl Group {
@@ -42,7 +42,7 @@ impl Group {
         Lid(self.record.mlid.get())
     }
 
-    fn record_of(&self, guid: Guid, member: Member) -> R {
+    fn record_of(&self, guid: Guid, member: McMember) -> R {
         let mut record = self.record;
         record.port_gid = Gid::new(Gid::LINK_LOCAL_PREFIX, guid).0;
         record.set_join_state(member.states);
@@ -149,7 +149,7 @@ impl Groups {
         };
         let group = self.groups.get_mut(&mgid).ok_or(INVALID_REQUEST)?;
         let by_proxy = requester != lid;
-        let member = (group.members.entry(guid)).or_insert(Member { states, by_proxy });
+        let member = (group.members.entry(guid)).or_insert(McMember { states, by_proxy });
         if by_proxy && !member.by_proxy {
             return Err(INVALID_REQUEST);
         }
@@ -196,7 +196,7 @@ impl Groups {
     /// Deletes a group that has no full member left, unless it is the broadcast group.
     fn on_member_left(&mut self, mgid: Gid) {
         let group = &self.groups[&mgid];
-        let is_full_member = |member: &Member| member.states & join_state::SUSTAINING != 0;
+        let is_full_member = |member: &McMember| member.states & join_state::SUSTAINING != 0;
         self.to_route.insert(group.mlid());
         if mgid != broadcast_mgid(Pkey::DEFAULT) && !group.members.values().any(is_full_member) {
             self.mgids.remove(&group.mlid());
