@@ -15,12 +15,12 @@ use crate::output::UsageError;
 #[derive(clap::Args)]
 pub struct DeviceFlag {
     /// A PCI address such as 03:00.0; `model`, or `fabric:DIR` to join `uhca fabric --dir DIR`,
-    /// either perhaps with :sinai, :arbel, :connectx2, :connectx3 or :connectx3pro; or
-    /// `model:FILE` for the card of
-    /// a self-test's report [default: the one card on vfio-pci, or the model if the host has no card]
+    /// either perhaps with :sinai, :arbel, :connectx2, :connectx3 or :connectx3pro; or `model:FILE`
+    /// for the card of a self-test's report [default: the one card on vfio-pci, or the model if the
+    /// host has no card]
     #[arg(short, long, alias = "ib-dev", env = "UHCA_DEVICE")]
     device: Option<String>,
-    /// Parsing may read a report, which a pipe gives only once.
+    /// The parsed name, kept because parsing may read a report, which a pipe gives only once.
     #[arg(skip)]
     name: OnceLock<DeviceName>,
 }

@@ -9,25 +9,25 @@ use crate::cards::label;
 use crate::output::{UsageError, remark};
 use crate::signals::SLICE;
 
-/// A wait that is shorter than this is not worth a word.
+/// A wait that is shorter than this prints nothing.
 const QUIET: Duration = Duration::from_secs(3);
 
-/// The least time that a model's manager gets, so that `--wait 0` finds a healthy port active.
-const MANAGER_TIME: Duration = Duration::from_secs(1);
+/// The least time that a model's SM gets, so that `--wait 0` finds a healthy port active.
+const SM_TIME: Duration = Duration::from_secs(1);
 
-/// How to open a card for a command that will then wait up to `patience` for its port.
+/// The options with which to open a card, for a command that then waits `timeout` for its port.
 pub fn options(timeout: Duration) -> Options {
-    Options::default().manager_wait(Some(MANAGER_TIME.saturating_sub(timeout)))
+    Options::default().manager_wait(Some(SM_TIME.saturating_sub(timeout)))
 }
 
-/// Waits until a port is active. `without_manager` is what to do if it stays in INIT.
+/// Waits until a port is active. `without_sm` is what to do if it stays in INIT.
 pub fn wait_until_active(
     card: &Device,
     number: u8,
     timeout: Duration,
-    without_manager: &str,
+    without_sm: &str,
 ) -> Result<Port> {
-    wait_unless(card, number, timeout, without_manager, || Ok(()))
+    wait_unless(card, number, timeout, without_sm, || Ok(()))
 }
 
 /// The same, unless `go_on`, which is asked often, fails first.
@@ -35,7 +35,7 @@ pub fn wait_unless(
     card: &Device,
     number: u8,
     timeout: Duration,
-    without_manager: &str,
+    without_sm: &str,
     go_on: impl Fn() -> Result<()>,
 ) -> Result<Port> {
     let name = format!("port {number} of {}", label(card.info()));
@@ -53,7 +53,7 @@ pub fn wait_unless(
         Ok(Err(match outcome {
             Ok(port) => return Ok(Ok(port)),
             Err(Error::NoManager { state, .. }) => format!(
-                "it has a link, but stays in {state}, as no subnet manager has set it up; {without_manager}"
+                "it has a link, but stays in {state}, as no subnet manager has set it up; {without_sm}"
             ),
             Err(Error::NoLink { .. }) => why_down(&card.port(number)?).into(),
             Err(error) => return Err(name_card(card, error)),
@@ -96,7 +96,7 @@ pub fn why_down(port: &Port) -> &'static str {
     }
 }
 
-/// Names the card in an error about one of its ports. A port that it lacks is a wrong call.
+/// Names the card in an error about one of its ports. A port that it lacks is a usage error.
 pub fn name_card(card: &Device, error: Error) -> anyhow::Error {
     let card = label(card.info());
     match error {
@@ -121,7 +121,7 @@ mod tests {
         });
         // A reset takes time of its own.
         let resets = fabric.now();
-        assert!(resets < MANAGER_TIME, "{resets:?}");
+        assert!(resets < SM_TIME, "{resets:?}");
         assert!(wait_until_active(&cards[0].0, 1, timeout, "").is_err());
         assert_eq!((fabric.now() - resets).as_secs(), 2);
     }

@@ -12,7 +12,7 @@ use crate::programs::{
     Background, End, UHCA, await_line, best_of, result_of, tcp_bandwidth, udp_latency, uhca,
 };
 
-/// Time for the manager's last MADs and their timers to pass.
+/// Time for the SM's last MADs and their timers to pass.
 const SETTLING: Duration = Duration::from_secs(1);
 const IDLE: Duration = Duration::from_secs(2);
 

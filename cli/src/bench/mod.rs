@@ -99,7 +99,10 @@ fn test_on(
     listener: Option<TcpListener>,
     signals: Signals,
 ) -> Result<Output> {
-    let _role = arguments.sm.then(|| manage(arguments, cards)).transpose()?;
+    let _role = arguments
+        .sm
+        .then(|| start_sm(arguments, cards))
+        .transpose()?;
     let (card, mut plan) = (cards.own.info(), Plan::new(arguments, cards, &signals)?);
     for warning in pcie::warnings(card.pcie, &[plan.port]) {
         remark(&warning);
@@ -131,7 +134,7 @@ fn test_on(
     })
 }
 
-/// Returns the rows, and whether Ctrl-C cut them short.
+/// Opens this process's ends and runs the test. Returns the rows, and whether Ctrl-C cut it short.
 fn measure(
     arguments: &Arguments,
     cards: &Cards,
@@ -164,7 +167,7 @@ fn measure(
 }
 
 /// Runs an SM for `--sm`, which reports only what may spoil the run or make the flag needless.
-fn manage(arguments: &Arguments, cards: &Cards) -> Result<SmRole> {
+fn start_sm(arguments: &Arguments, cards: &Cards) -> Result<SmRole> {
     sm::start(&cards.own, arguments.ib_port, sm::SWEEP_SECONDS, |event| {
         if let Event::Became(Role::StandingBack(_)) | Event::LeftOut(..) = event {
             remark(&format!("--sm: {event}"));

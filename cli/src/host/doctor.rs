@@ -136,9 +136,8 @@ fn check_ports(card: &Device, timeout: Duration, findings: &mut Vec<Finding>) ->
     let deadline = Instant::now() + timeout;
     let mut is_any_active = false;
     for Port { number, .. } in ports::infiniband(card).into_iter().cycle() {
-        is_any_active = card
-            .wait_until_active(number, PORT_WAIT.min(timeout))
-            .is_ok();
+        let outcome = card.wait_until_active(number, PORT_WAIT.min(timeout));
+        is_any_active = outcome.is_ok();
         if is_any_active || Instant::now() >= deadline {
             break;
         }
@@ -165,7 +164,9 @@ fn check_ports(card: &Device, timeout: Duration, findings: &mut Vec<Finding>) ->
                 );
                 Finding::of(verdict, &check, problem)
             }
-            Err(error @ (Error::NoLink { .. } | Error::EthernetPort { .. })) => Finding::of(verdict, &check, error),
+            Err(error @ (Error::NoLink { .. } | Error::EthernetPort { .. })) => {
+                Finding::of(verdict, &check, error)
+            }
             Err(error) => return Err(error.into()),
         });
     }

@@ -67,12 +67,8 @@ fn one_end<'a>(
         false => Role::Receiver,
     };
     let roles = vec![(role, arguments.join_state()); arguments.connections as usize];
-    let mut qps = QpSet::join(
-        arguments,
-        device,
-        join_options(arguments, device, port)?,
-        &roles,
-    )?;
+    let options = join_options(arguments, device, port)?;
+    let mut qps = QpSet::join(arguments, device, options, &roles)?;
     let (mgid, mlid) = (qps.group.mgid, qps.group.path.dlid.0);
     remark(&format!("joined {mgid}, with the LID {mlid:#x}"));
     let count = arguments.count;

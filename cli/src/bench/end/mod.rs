@@ -17,7 +17,7 @@ pub use cqs::Cqs;
 pub use memory::{Memory, Message};
 pub use pattern::Pattern;
 pub use qp_type::QpType;
-use qp_type::{Resources, Target};
+use qp_type::{Shared, Target};
 use verb::{Send, Verb};
 
 use super::kind::{Metric, Side};
@@ -55,7 +55,7 @@ pub struct End<T: QpType> {
     pub targets: Vec<Target<T>>,
     pub cqs: Cqs,
     pub memory: Memory,
-    pub shared: Resources,
+    pub shared: Shared,
     srq: Option<Srq>,
     recv_sge: Span,
     addresses: Vec<Address>,
@@ -73,7 +73,7 @@ impl<T: QpType> End<T> {
             srq: plan.srq.then(create_srq).transpose()?,
             recv_sge: memory.recv_sge(plan, T::HEADER_BYTES)?,
             memory,
-            shared: Resources {
+            shared: Shared {
                 side,
                 card: card.clone(),
                 pd,

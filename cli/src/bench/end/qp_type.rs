@@ -24,7 +24,7 @@ pub struct Target<T: QpType> {
 }
 
 /// The objects that an end's QPs share.
-pub struct Resources {
+pub struct Shared {
     pub side: Side,
     pub card: Device,
     pub pd: Pd,
@@ -38,14 +38,14 @@ pub trait QpType: Transport + Sized {
     type Destination;
 
     /// Readies a new QP, and changes `address` if that is not where its messages are to be sent.
-    fn open(_: &mut Qp<Self>, _: &Plan, _: &mut Resources, _address: &mut Address) -> Result<()> {
+    fn open(_: &mut Qp<Self>, _: &Plan, _: &mut Shared, _address: &mut Address) -> Result<()> {
         Ok(())
     }
 
     fn connect(
         qp: &mut Qp<Self>,
         plan: &Plan,
-        shared: &mut Resources,
+        shared: &mut Shared,
         peer: &Address,
     ) -> Result<Self::Destination>;
 
@@ -62,8 +62,8 @@ macro_rules! connected {
         impl QpType for $transport {
             type Destination = ();
 
-            fn connect(qp: &mut Qp<Self>, plan: &Plan, _: &mut Resources, peer: &Address) -> Result<()> {
-                let (endpoint, attributes) = connection(plan, peer);
+            fn connect(qp: &mut Qp<Self>, plan: &Plan, _: &mut Shared, to: &Address) -> Result<()> {
+                let (endpoint, attributes) = connection(plan, to);
                 Ok(qp.connect_with(&endpoint, &attributes)?)
             }
 
@@ -109,7 +109,7 @@ impl QpType for Ud {
     fn open(
         qp: &mut Qp<Self>,
         plan: &Plan,
-        shared: &mut Resources,
+        shared: &mut Shared,
         address: &mut Address,
     ) -> Result<()> {
         qp.activate()?;
@@ -127,7 +127,7 @@ impl QpType for Ud {
     fn connect(
         _: &mut Qp<Self>,
         plan: &Plan,
-        shared: &mut Resources,
+        shared: &mut Shared,
         peer: &Address,
     ) -> Result<UdDestination> {
         let mut path = Path::to(peer.lid).sl(plan.sl);

@@ -73,9 +73,8 @@ impl UhcaPeer {
         }
     }
 
-    fn send_line(&mut self, send_line: &Line) {
-        self.socket
-            .send(format!("{}\n", json!(send_line)).as_bytes());
+    fn send_line(&mut self, line: &Line) {
+        self.socket.send(format!("{}\n", json!(line)).as_bytes());
         self.last_sent = Instant::now();
     }
 

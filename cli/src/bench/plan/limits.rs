@@ -220,12 +220,12 @@ fn inline_size(arguments: &Arguments, cards: &Cards) -> Result<u32> {
 }
 
 fn active_port(arguments: &Arguments, card: &Device, signals: &Signals) -> Result<Port> {
-    let without_manager = match arguments.sm {
+    let without_sm = match arguments.sm {
         true => "`uhca sm` on the first card tells what the manager finds",
         false => "give --sm to run one in this process, or start opensm on the fabric",
     };
     let timeout = Duration::from_secs(arguments.wait.into());
-    ports::wait_unless(card, arguments.ib_port, timeout, without_manager, || {
+    ports::wait_unless(card, arguments.ib_port, timeout, without_sm, || {
         ensure!(!signals.is_interrupted(), Interrupted);
         Ok(())
     })

@@ -24,6 +24,7 @@ impl Session<'_> {
             perftest.begin_size(plan)?;
         }
         let own = self.run_pass(pass)?.remove(0);
+        let total = plan.total(plan.length);
         let sends = plan.makes_requests(side);
         let receives = plan.counts_arrivals() && plan.makes_requests(side.other());
         ensure!(
@@ -31,7 +32,7 @@ impl Session<'_> {
             "no message arrived"
         );
         ensure!(
-            own.received <= plan.total(plan.length).unwrap_or(u64::MAX),
+            own.received <= total.unwrap_or(u64::MAX),
             "more messages arrived than -n allows for"
         );
         let bw_report = |messages, bandwidth| BwReport {
@@ -47,8 +48,8 @@ impl Session<'_> {
             }
             _ => None,
         };
-        let back = reported
-            .or((own.received > 0).then(|| bw_report(own.received, Bandwidth::received(&own))));
+        let arrived = bw_report(own.received, Bandwidth::received(&own));
+        let back = reported.or((own.received > 0).then_some(arrived));
 
         // The server of a one-sided test has only what the client tells it.
         let directions = || out.into_iter().chain(back);
@@ -61,9 +62,7 @@ impl Session<'_> {
         };
         let delivery = match receives {
             true => Delivery {
-                sent: plan
-                    .total(plan.length)
-                    .filter(|_| !self.runner.is_interrupted),
+                sent: total.filter(|_| !self.runner.is_interrupted),
                 received: Some(own.received),
             },
             false => Delivery {

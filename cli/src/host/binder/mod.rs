@@ -122,10 +122,8 @@ impl Binder<'_> {
         former: &FormerBinding,
         chown: Option<Action>,
     ) -> Result<()> {
-        self.run(Action::Save(
-            self.state_file(),
-            serde_json::to_string(former)?,
-        ))?;
+        let saved = serde_json::to_string(former)?;
+        self.run(Action::Save(self.state_file(), saved))?;
         self.load(VFIO)?;
         self.set_override(VFIO)?;
         if let Some(driver) = &card.driver {
