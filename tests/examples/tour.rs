@@ -13,7 +13,7 @@ use uhca::{
     Request, Span, Status, Transport, Trigger, Uc, Ud,
 };
 use uhca_ib_wire::mad::{NodeInfo, Route, class, method};
-use uhca_tests::PATIENCE;
+use uhca_tests::{MAX_WAIT, post};
 
 /// A region of this size opens the tour and closes it.
 const BOOKEND: usize = 0x5eed;
@@ -24,15 +24,6 @@ const OPERANDS: [u64; 2] = [0x1122_3344_5566_7788, 0x99aa_bbcc_ddee_ff00];
 const SIGNALLED: Request = Request::new(0);
 const QUIET: Request = SIGNALLED.signalled(false);
 const DATA: [u8; 150] = [1; 150];
-
-/// Posts one batch.
-macro_rules! post {
-    ($qp:expr, $($verb:ident($($argument:expr),*)),+) => {{
-        let mut batch = $qp.batch();
-        $(batch.$verb($($argument),*)?;)+
-        batch.submit();
-    }};
-}
 
 fn main() -> Result<()> {
     uhca::log_from_env()?;
@@ -213,7 +204,7 @@ impl<'a> Tour<'a> {
         let reading = none.access(Access::REMOTE_READ);
         a.modify(QpState::ReadyToSend, &reading.min_rnr_timer(13))?;
         a.modify(QpState::Drained, &none.notify_drained(true))?;
-        while events.wait(PATIENCE)? != Event::Drained(a.qpn()) {}
+        while events.wait(MAX_WAIT)? != Event::Drained(a.qpn()) {}
         a.query()?;
         let shallow = requester(responder(0), 0);
         a.modify(
@@ -254,7 +245,7 @@ impl<'a> Tour<'a> {
             fetch_add(word, target, OPERANDS[0], SIGNALLED.fenced())
         );
         self.sent(5)?;
-        self.channel.wait(PATIENCE)?;
+        self.channel.wait(MAX_WAIT)?;
         self.received(4)?;
 
         self.receive_cq.arm(Trigger::Any);
@@ -265,7 +256,7 @@ impl<'a> Tour<'a> {
             write(&*self.spans(1, 40)?, target, loud)
         );
         self.sent(1)?;
-        self.channel.wait(PATIENCE)?;
+        self.channel.wait(MAX_WAIT)?;
         post!(a, send(Inline(&DATA[..44]), SIGNALLED));
         self.sent(1)?;
         post!(a, send(Inline(&DATA[..45]), SIGNALLED.fenced()));

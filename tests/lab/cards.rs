@@ -1,5 +1,7 @@
 //! The cards that the lab tests.
 
+use uhca_fw_cmds::Family;
+
 pub struct Card {
     /// As `uhca fabric --vfio-user` takes it.
     pub name: &'static str,
@@ -15,18 +17,12 @@ pub struct Card {
     pub stands_for_family: bool,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Family {
-    InfiniHost,
-    ConnectX,
-}
-
-impl Family {
+impl Card {
     /// Linux's drivers, in the order that they load.
-    pub fn modules(self) -> &'static [&'static str] {
-        match self {
-            Self::InfiniHost => &["ib_mthca"],
-            Self::ConnectX => &["mlx4_core", "mlx4_ib"],
+    pub fn modules(&self) -> &'static [&'static str] {
+        match self.family {
+            Family::Mthca => &["ib_mthca"],
+            Family::Mlx4 => &["mlx4_core", "mlx4_ib"],
         }
     }
 }
@@ -34,7 +30,7 @@ impl Family {
 pub const SINAI: &Card = &Card {
     name: "sinai",
     pci_id: "15b3:6274",
-    family: Family::InfiniHost,
+    family: Family::Mthca,
     ports: 1,
     rate: "10 Gb/sec (4X SDR)",
     windows: false,
@@ -44,7 +40,7 @@ pub const SINAI: &Card = &Card {
 pub const ARBEL: &Card = &Card {
     name: "arbel",
     pci_id: "15b3:6282",
-    family: Family::InfiniHost,
+    family: Family::Mthca,
     ports: 2,
     rate: "10 Gb/sec (4X SDR)",
     windows: false,
@@ -54,7 +50,7 @@ pub const ARBEL: &Card = &Card {
 pub const CONNECTX2: &Card = &Card {
     name: "connectx2",
     pci_id: "15b3:673c",
-    family: Family::ConnectX,
+    family: Family::Mlx4,
     ports: 2,
     rate: "40 Gb/sec (4X QDR)",
     windows: false,
@@ -64,7 +60,7 @@ pub const CONNECTX2: &Card = &Card {
 pub const CONNECTX3: &Card = &Card {
     name: "connectx3",
     pci_id: "15b3:1003",
-    family: Family::ConnectX,
+    family: Family::Mlx4,
     ports: 2,
     rate: "40 Gb/sec (4X QDR)",
     windows: true,

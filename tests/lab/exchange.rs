@@ -1,6 +1,6 @@
 //! Our driver on one card and Linux's on another, at the two ends of a connection.
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 
 use crate::harness::Guest;
 
@@ -11,12 +11,9 @@ pub const PROGRAM: &str = "exchange";
 pub fn with_linux(guest: &mut Guest, bdf: &str, device: &str) -> Result<()> {
     guest.succeed("mkfifo to-uhca to-linux")?;
     // Opening a FIFO waits for its other end, so both open them in the same order.
-    let linux = guest.start(&format!("verbs-check exchange {device} >to-uhca <to-linux"))?;
-    let ours = guest.run(&format!("{PROGRAM} {bdf} <to-uhca >to-linux"))?;
-    let linux = guest.wait(linux)?;
-    ensure!(
-        ours.status == 0 && linux.status == 0,
-        "an end failed{ours}{linux}"
-    );
-    Ok(())
+    let linux = guest.start(&format!(
+        "exec verbs-check exchange {device} >to-uhca <to-linux"
+    ))?;
+    let ours = guest.start(&format!("{PROGRAM} {bdf} <to-uhca >to-linux"))?;
+    guest.wait_both(ours, linux).map(drop)
 }

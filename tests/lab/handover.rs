@@ -2,8 +2,9 @@
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
+use uhca_fw_cmds::Family;
 
-use crate::cards::{Card, Family};
+use crate::cards::Card;
 use crate::harness::{Guest, bdf, parse_json};
 use crate::pair::{self, Pair};
 use crate::stock::pingpong;
@@ -14,7 +15,7 @@ const USER: &str = "tester:x:1000:1000::/:/bin/sh";
 
 /// Linux's driver must have the machine's `index`-th card, and has it again on return.
 pub fn there_and_back(guest: &mut Guest, card: &Card, index: usize) -> Result<()> {
-    let (bdf, module) = (bdf(index), card.family.modules()[0]);
+    let (bdf, module) = (bdf(index), card.modules()[0]);
     guest.check("list", |guest| {
         let listed = &json_of(guest, "uhca list")?["cards"][index];
         let facts = ["address", "id", "card", "driver"].map(|key| &listed[key]);
@@ -34,7 +35,7 @@ pub fn there_and_back(guest: &mut Guest, card: &Card, index: usize) -> Result<()
             &["is in use", "/dev/infiniband/uverbs"],
         )?;
         let force = format!("uhca bind --force {bdf}");
-        if card.family == Family::InfiniHost {
+        if card.family == Family::Mthca {
             refused(guest, &force, &["even with --force"])?;
         } else {
             let moved = json_of(guest, &force)?;

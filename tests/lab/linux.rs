@@ -1,8 +1,9 @@
 //! Debian's unmodified drivers and programs on the model. Where they fail, the model is wrong.
 
 use anyhow::{Result, ensure};
+use uhca_fw_cmds::Family;
 
-use crate::cards::{ARBEL, CONNECTX2, CONNECTX3, Card, Family, SINAI};
+use crate::cards::{ARBEL, CONNECTX2, CONNECTX3, Card, SINAI};
 use crate::errors;
 use crate::harness::{Guest, Machine, bdf, boot};
 use crate::pair::{Pair, check_unloading, load};
@@ -72,7 +73,7 @@ pub fn joins_the_families() -> Result<()> {
     })?;
 
     for (index, (card, seen)) in cards.iter().zip(&report.cards).enumerate() {
-        let pushes = card.family == Family::ConnectX && index < 4;
+        let pushes = card.family == Family::Mlx4 && index < 4;
         let expected = if pushes { ITERATIONS.into() } else { 0 };
         let pushed = seen.counter("blueflame")?;
         ensure!(
@@ -90,8 +91,8 @@ fn run_suites(guest: &mut Guest, pair: &Pair, card: &Card) -> Result<()> {
         suite(guest, pair, name, &[])?;
     }
     let left_out: &[&str] = match card.family {
-        Family::InfiniHost => &["CQ moderation"],
-        Family::ConnectX => &[],
+        Family::Mthca => &["CQ moderation"],
+        Family::Mlx4 => &[],
     };
     guest.allowing_warnings(&["CQ overrun on CQN"], |guest| {
         suite(guest, pair, "queues", left_out)

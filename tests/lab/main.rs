@@ -26,6 +26,7 @@ use anyhow::Result;
 use libtest_mimic::{Arguments, Trial};
 
 use cards::{CARDS, CONNECTX3, Card, SINAI};
+use comparison::random;
 
 type CardTest = fn(&Card) -> Result<()>;
 
@@ -39,46 +40,40 @@ const CARD_TESTS: &[(&str, &[&Card], CardTest)] = &[
     ("no_iommu", &[CONNECTX3], vfio::names_a_missing_iommu),
 ];
 
-fn trial(name: String, test: impl FnOnce() -> Result<()> + Send + 'static) -> Trial {
+fn trial(name: &str, test: impl FnOnce() -> Result<()> + Send + 'static) -> Trial {
     Trial::test(name, || test().map_err(|error| format!("{error:#}").into()))
 }
 
 fn main() -> std::process::ExitCode {
     let mut trials = vec![
-        trial("soft_roce".into(), soft_roce::passes_the_checks),
-        trial("both_families".into(), linux::joins_the_families),
-        trial("subnet::opensm".into(), subnet::under_opensm),
-        trial("subnet::our_manager".into(), subnet::under_our_manager),
-        trial(
-            "subnet::back_to_back".into(),
-            subnet::back_to_back::goes_active,
-        ),
+        trial("soft_roce", soft_roce::passes_the_checks),
+        trial("both_families", linux::joins_the_families),
+        trial("subnet::opensm", subnet::under_opensm),
+        trial("subnet::our_manager", subnet::under_our_manager),
+        trial("subnet::back_to_back", subnet::back_to_back::goes_active),
         // The long form of a check of `subnet::our_manager`.
-        trial("subnet::loads".into(), subnet::loads::all_work_in_a_hundred).with_ignored_flag(true),
-        trial("perftest".into(), perftest::is_the_other_end),
+        trial("subnet::loads", subnet::loads::all_work_in_a_hundred).with_ignored_flag(true),
+        trial("perftest", perftest::is_the_other_end),
         // A measurement, which `scripts/bench` asks for.
-        trial("costs".into(), costs::counts_instructions).with_ignored_flag(true),
-        trial("restart".into(), restart::spares_the_other_cards),
+        trial("costs", costs::counts_instructions).with_ignored_flag(true),
+        trial("restart", restart::spares_the_other_cards),
         trial(
-            "comparison::with_linux".into(),
+            "comparison::with_linux",
             comparison::finds_no_unexplained_bit,
         ),
         trial(
-            "comparison::can_fail".into(),
+            "comparison::can_fail",
             comparison::self_test::notices_each_kind_of_difference,
         ),
+        trial("tours::with_linux", random::finds_no_unexplained_difference),
         trial(
-            "tours::with_linux".into(),
-            comparison::random::finds_no_unexplained_difference,
-        ),
-        trial(
-            "tours::can_fail".into(),
-            comparison::random::self_test::names_the_call_that_differs,
+            "tours::can_fail",
+            random::self_test::names_the_call_that_differs,
         ),
     ];
     for &(name, cards, test) in CARD_TESTS {
         for card in cards {
-            trials.push(trial(format!("{}::{name}", card.name), move || test(card)));
+            trials.push(trial(&format!("{}::{name}", card.name), move || test(card)));
         }
     }
 

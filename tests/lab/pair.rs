@@ -45,7 +45,7 @@ pub fn load_driver(guest: &mut Guest, card: &Card, index: usize) -> Result<Strin
     let pci = guest.succeed(&format!("lspci -n -s {bdf}"))?;
     ensure!(pci.stdout.contains(card.pci_id), "not {}{pci}", card.pci_id);
 
-    let modules = card.family.modules().join(" ");
+    let modules = card.modules().join(" ");
     guest.succeed(&format!("modprobe -a ib_uverbs {modules}"))?;
     // `modprobe` succeeds even when the driver gives up on a card, so look for what it registered.
     let listing = guest.succeed(&format!("ls /sys/bus/pci/devices/{bdf}/infiniband"))?;
@@ -60,7 +60,7 @@ pub fn check_unloading(guest: &mut Guest, name: &str, card: &Card) -> Result<()>
 }
 
 fn unload(guest: &mut Guest, card: &Card) -> Result<()> {
-    for module in card.family.modules().iter().rev() {
+    for module in card.modules().iter().rev() {
         guest.succeed(&format!("rmmod {module}"))?;
     }
     let left = guest.succeed("ls /sys/class/infiniband")?;

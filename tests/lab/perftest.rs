@@ -110,16 +110,7 @@ impl Run {
     }
 
     fn judge(self, guest: &mut Guest) -> Result<()> {
-        let ours = guest.wait(self.ours)?;
-        // perftest may wait for ever for a peer that has failed.
-        let theirs = match ours.status {
-            0 => guest.wait(self.theirs)?,
-            _ => guest.kill(self.theirs)?,
-        };
-        ensure!(
-            ours.status == 0 && theirs.status == 0,
-            "an end failed{ours}{theirs}"
-        );
+        let [ours, theirs] = guest.wait_both(self.ours, self.theirs)?;
         let report: Value = parse_json(&ours.stdout)?;
         ensure!(
             report["device"]["kind"] == "vfio" && report["peer"]["kind"] == "perftest",

@@ -58,7 +58,7 @@ fn keep_busy(guest: &mut Guest, pair: &Pair) -> Result<()> {
         let _client = guest.start(&format!(
             "await-listener {TCP_PORT} && {command} -d {client} 127.0.0.1"
         ))?;
-        ensure!(guest.await_doorbells(1000)?, "no data moved");
+        ensure!(guest.await_doorbells(1000), "no data moved");
         Ok(())
     })
 }

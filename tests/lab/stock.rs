@@ -99,17 +99,9 @@ fn run_both_ends(guest: &mut Guest, pair: &Pair, command: &str) -> Result<[Outpu
 /// Runs a server and its client, and returns what the two did, in that order. Both must exit with 0.
 pub fn meet(guest: &mut Guest, server: &str, client: &str) -> Result<[Output; 2]> {
     let server = guest.start(&format!("exec {server} -p {TCP_PORT}"))?;
-    let client = guest.run(&format!(
+    let client = guest.start(&format!(
         "await-listener {TCP_PORT} && {client} -p {TCP_PORT} 127.0.0.1"
     ))?;
-    // A server whose client has failed may wait for ever.
-    let server = match client.status {
-        0 => guest.wait(server)?,
-        _ => guest.kill(server)?,
-    };
-    ensure!(
-        server.status == 0 && client.status == 0,
-        "an end failed{server}{client}"
-    );
+    let [client, server] = guest.wait_both(client, server)?;
     Ok([server, client])
 }

@@ -2,8 +2,9 @@
 
 use anyhow::{Result, ensure};
 use serde_json::Value;
+use uhca_fw_cmds::Family;
 
-use crate::cards::{Card, Family};
+use crate::cards::Card;
 use crate::harness::{Guest, HOST_BRIDGE, Machine, bdf, boot, parse_json, sibling_bdf};
 use crate::{exchange, existing, handover, pair};
 
@@ -23,7 +24,7 @@ pub fn moves_data(card: &Card) -> Result<()> {
         count_doorbells: true,
         ..Machine::default()
     };
-    let has_blueflame = card.family == Family::ConnectX;
+    let has_blueflame = card.family == Family::Mlx4;
     let report = boot(&machine, |guest| {
         let device = guest.check("an exchange with Linux's driver", |guest| {
             bind(guest, &bdf(0))?;
@@ -299,7 +300,7 @@ fn measures(
 
 fn kill_a_busy_run(guest: &mut Guest) -> Result<()> {
     let run = guest.start(&format!("exec {}", bench("write-bw", 4096, 100_000_000)))?;
-    let busy = guest.await_doorbells(BUSY_DOORBELLS)?;
+    let busy = guest.await_doorbells(BUSY_DOORBELLS);
     let output = guest.kill(run)?;
     ensure!(busy, "the run never got busy{output}");
     ensure!(output.status == KILLED, "the run ended by itself{output}");

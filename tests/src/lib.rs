@@ -1,240 +1,61 @@
-//! What the tests of the driver on the model share: two nodes on a fabric that must break no rule.
+//! What the integration tests share: nodes on a model fabric, child processes, and assertions.
 
+pub mod child;
 pub mod heap;
+pub mod mad;
+mod node;
+mod pair;
 pub mod process;
 
+use std::fmt::Display;
 use std::time::Duration;
 
-use uhca::model::{CardSpec, Counters, Fabric, Slot};
-use uhca::{
-    Attributes, Buffer, Completion, Connected, Cq, Device, Event, Inbox, Mr, Options, Pd, Qp,
-    QpOptions, Status, Ud,
-};
+use uhca::model::CardSpec;
+use uhca::{Attributes, Connected, Error, Gid, Mr, Qp, QpState, Transport};
 
+pub use node::Node;
+pub use pair::{CheckedFabric, Pair, between_processes, on_every_pair};
+
+/// One second.
+pub const SECOND: Duration = Duration::from_secs(1);
 /// Longer than anything that a test waits for. On a stepped fabric it costs nothing.
-pub const PATIENCE: Duration = Duration::from_secs(600);
-
-/// An open card with a domain, a deep CQ, and its asynchronous events.
-pub struct Node {
-    /// The card's slot.
-    pub slot: Slot,
-    /// The card.
-    pub device: Device,
-    /// The port that its QPs use.
-    pub port: u8,
-    /// A domain.
-    pub pd: Pd,
-    /// Where its QPs complete.
-    pub cq: Cq,
-    /// Its events.
-    pub events: Inbox<Event>,
-    /// What its card had done once it was open, which includes its answers to the manager.
-    pub opened: Counters,
-}
-
-impl Node {
-    /// Adds `card` to `fabric`, and opens it.
-    pub fn new(fabric: &Fabric, card: &str, options: &Options) -> Self {
-        Self::open(fabric.add_card(CardSpec::named(card).unwrap()), options)
-    }
-
-    fn open(slot: Slot, options: &Options) -> Self {
-        let device = uhca::model::open(&slot, options).unwrap();
-        let (pd, cq) = (device.create_pd().unwrap(), device.create_cq(4095).unwrap());
-        Self {
-            opened: slot.counters(),
-            slot,
-            port: 1,
-            pd,
-            cq,
-            events: device.events().unwrap(),
-            device,
-        }
-    }
-
-    /// A new QP on its port and CQ.
-    pub fn qp<T: uhca::Transport>(&self, options: QpOptions) -> Qp<T> {
-        self.pd
-            .create_qp(&self.cq, &self.cq, &options.port(self.port))
-            .unwrap()
-    }
-
-    /// A UD QP that is ready to send.
-    pub fn datagram_qp(&self, options: QpOptions) -> Qp<Ud> {
-        let mut qp: Qp<Ud> = self.qp(options);
-        qp.activate().unwrap();
-        qp
-    }
-
-    /// A buffer that holds `bytes`.
-    pub fn buffer_of(&self, bytes: &[u8]) -> Buffer {
-        let mut buffer = self.pd.buffer(bytes.len()).unwrap();
-        buffer.copy_from_slice(bytes);
-        buffer
-    }
-
-    /// A region that holds `bytes`, and in which a peer may do anything.
-    pub fn region_of(&self, bytes: &[u8]) -> Mr {
-        let region = self.pd.region(bytes.len(), uhca::Access::all()).unwrap();
-        region.write(0, bytes).unwrap();
-        region
-    }
-
-    /// The next completion, which must come, and be of the request `id`, with `status`.
-    #[track_caller]
-    pub fn expect(&mut self, id: u64, status: Status) -> Completion {
-        let completion = self.cq.wait(PATIENCE).unwrap();
-        assert_eq!(
-            (completion.id, completion.status),
-            (id, status),
-            "{completion:?}"
-        );
-        completion
-    }
-
-    /// The next completion, which must be the success of the request `id`.
-    #[track_caller]
-    pub fn succeed(&mut self, id: u64) -> Completion {
-        self.expect(id, Status::Success)
-    }
-
-    /// Checks that no completion comes in a second of the fabric's time.
-    #[track_caller]
-    pub fn expect_silence(&mut self) {
-        let outcome = self.cq.wait(Duration::from_secs(1));
-        assert!(
-            matches!(outcome, Err(uhca::Error::TimedOut { .. })),
-            "{outcome:?}"
-        );
-    }
-
-    /// How many packets its card has sent since it was open.
-    pub fn packets_sent(&self) -> u64 {
-        self.slot.counters().packets_sent - self.opened.packets_sent
-    }
-
-    /// Gives seeded cards the time to do what eager ones do at the doorbell.
-    pub fn settle(&self) {
-        if self.slot.fabric().seed().is_some() {
-            self.slot.sleep(Duration::from_millis(1));
-        }
-    }
-
-    /// The events so far.
-    pub fn events(&self) -> Vec<Event> {
-        self.settle();
-        std::iter::from_fn(|| self.events.take()).collect()
-    }
-}
-
-/// Two nodes. Dropping it fails the test if a rule was broken.
-pub struct Pair {
-    /// The node that mostly makes requests.
-    pub a: Node,
-    /// The node that mostly serves them.
-    pub b: Node,
-    /// Their fabric.
-    pub fabric: Referee,
-}
-
-/// A fabric that fails the test, when dropped, if a rule was broken on it.
-pub struct Referee(pub Fabric);
-
-impl std::ops::Deref for Referee {
-    type Target = Fabric;
-
-    fn deref(&self) -> &Fabric {
-        &self.0
-    }
-}
-
-impl Drop for Referee {
-    fn drop(&mut self) {
-        let broken = self.0.broken_rules();
-        broken.iter().for_each(|rule| eprintln!("{rule}"));
-        assert!(
-            std::thread::panicking() || broken.is_empty(),
-            "a rule was broken"
-        );
-    }
-}
-
-impl Pair {
-    /// Two cards on `fabric`.
-    pub fn new(fabric: Fabric, cards: [&str; 2], options: &Options) -> Self {
-        let [a, b] = cards.map(|card| Node::new(&fabric, card, options));
-        Self {
-            a,
-            b,
-            fabric: Referee(fabric),
-        }
-    }
-
-    /// A QP on each node, connected to the other.
-    pub fn connect<T: Connected>(&self, options: QpOptions) -> (Qp<T>, Qp<T>) {
-        self.connect_with(options, Attributes::default())
-    }
-
-    /// The same, with these attributes at both ends.
-    pub fn connect_with<T: Connected>(
-        &self,
-        options: QpOptions,
-        attributes: Attributes,
-    ) -> (Qp<T>, Qp<T>) {
-        let (mut a, mut b) = (self.a.qp(options), self.b.qp(options));
-        join(&mut a, &mut b, attributes);
-        (a, b)
-    }
-}
-
-/// Connects two QPs to each other.
-pub fn join<T: Connected>(a: &mut Qp<T>, b: &mut Qp<T>, attributes: Attributes) {
-    a.connect_with(&b.endpoint().unwrap(), &attributes).unwrap();
-    b.connect_with(&a.endpoint().unwrap(), &attributes).unwrap();
-}
+pub const MAX_WAIT: Duration = Duration::from_secs(600);
 
 /// A card of each family.
 pub const FAMILIES: [&str; 2] = ["sinai", "connectx3"];
+/// The families in both orders.
+pub const BOTH_WAYS: [[&str; 2]; 2] = [FAMILIES, [FAMILIES[1], FAMILIES[0]]];
 
 /// The name of every card.
 pub fn cards() -> impl Iterator<Item = &'static str> {
     CardSpec::all().map(|card| card.name)
 }
 
-/// Runs `test` on a stepped fabric between two of each card on each port, and across the families
-/// in both directions. Some run again with seeded cards, by `UHCA_SEED` if that is set.
-pub fn on_every_pair(test: impl Fn(&mut Pair)) {
-    let alike = CardSpec::all()
-        .flat_map(|card| (1..=card.limits.ports).map(move |port| ([card.name; 2], [port; 2])));
-    let unlike = [
-        (["sinai", "connectx3"], [1, 2]),
-        (["connectx2", "arbel"], [2, 1]),
-    ];
-    let eager = alike.chain(unlike).map(|pair| (pair, Fabric::stepped()));
-    let seeded = unlike
-        .into_iter()
-        .chain([(["connectx3"; 2], [1; 2])])
-        .map(|pair| (pair, uhca::kit::fabric(0).unwrap()));
-    for ((cards, ports), fabric) in eager.chain(seeded) {
-        println!("on {cards:?}, ports {ports:?}");
-        let mut pair = Pair::new(fabric, cards, &Options::default());
-        [pair.a.port, pair.b.port] = ports;
-        test(&mut pair);
-    }
+/// The specification of the card with this name.
+pub fn card_spec(name: &str) -> CardSpec {
+    CardSpec::named(name).unwrap()
 }
 
-/// Runs `test` on a card of each family that has joined a fabric, as those of two processes do.
-pub fn between_processes(test: impl FnOnce(&mut Pair, &uhca_hw_model::Fabric)) {
-    let (parent, hub) = (tempfile::tempdir().unwrap(), uhca_hw_model::Fabric::live());
-    let dir = parent.path().join("fabric");
-    let _server = uhca_hw_model::FabricServer::listen(&hub, &dir).unwrap();
-    let [a, b] = FAMILIES.map(|card| {
-        let slot = uhca::model::join(&dir, CardSpec::named(card).unwrap()).unwrap();
-        Node::open(slot, &Options::default())
-    });
-    let fabric = Referee(Fabric::stepped());
-    test(&mut Pair { a, b, fabric }, &hub);
-    assert_eq!(hub.broken_rules(), []);
+/// A multicast GID in the default partition.
+pub fn mgid(number: u64) -> Gid {
+    Gid((0xff12_4001_ffff << 80 | u128::from(number)).to_be_bytes())
+}
+
+/// Connects two QPs to each other.
+pub fn connect<T: Connected>(a: &mut Qp<T>, b: &mut Qp<T>, attributes: Attributes) {
+    a.connect_with(&b.endpoint().unwrap(), &attributes).unwrap();
+    b.connect_with(&a.endpoint().unwrap(), &attributes).unwrap();
+}
+
+/// Moves a QP to `state`, and changes no attribute.
+#[track_caller]
+pub fn move_to<T: Transport>(qp: &mut Qp<T>, state: QpState) {
+    qp.modify(state, &Attributes::default()).unwrap();
+}
+
+/// The state that the card says a QP is in.
+pub fn state_of<T: Transport>(qp: &Qp<T>) -> QpState {
+    qp.query().unwrap().0
 }
 
 /// Bytes that differ by position and by `seed`.
@@ -255,7 +76,8 @@ pub fn contents(region: &Mr) -> Vec<u8> {
     bytes
 }
 
-/// Posts one request on a QP or send queue, as in `post!(qp.write(buffer, remote, 1))`.
+/// Posts one request, as in `post!(qp.send(buffer, 1))`, or one batch, as in
+/// `post!(qp, write(buffer, remote, 1), send((), 2))`.
 #[macro_export]
 macro_rules! post {
     ($queue:ident.$verb:ident($($argument:expr),*)) => {{
@@ -264,6 +86,35 @@ macro_rules! post {
         batch.submit();
         posted
     }};
+    ($queue:ident, $($verb:ident($($argument:expr),*)),+) => {{
+        let mut batch = $queue.batch();
+        $(batch.$verb($($argument),*).unwrap();)+
+        batch.submit();
+    }};
+}
+
+/// Checks that a result is an error that matches the pattern.
+#[macro_export]
+macro_rules! assert_err {
+    ($result:expr, $pattern:pat) => {{
+        let error = $result.err();
+        assert!(matches!(error, Some($pattern)), "{error:?}");
+    }};
+}
+
+/// Checks that `text` has `phrase` in it.
+#[track_caller]
+pub fn assert_contains(text: &(impl Display + ?Sized), phrase: &str) {
+    let text = text.to_string();
+    assert!(text.contains(phrase), "no `{phrase}` in:\n{text}");
+}
+
+/// Checks that an error's message has each of `phrases` in it.
+#[track_caller]
+pub fn assert_says(error: &Error, phrases: &[&str]) {
+    for phrase in phrases {
+        assert_contains(error, phrase);
+    }
 }
 
 /// Runs `test` with each of `seeds`, or of `UHCA_SEEDS=FIRST..END`. A failure names its seed.

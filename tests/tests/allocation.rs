@@ -17,10 +17,8 @@ fn the_data_path_does_not_touch_the_allocator() {
         }
         let (mut a, mut b) = pair.connect::<Rc>(QpOptions::default().inline_bytes(100));
         let region = pair.b.region_of(&[0; 128]);
-        let (mut ours, mut theirs) = (
-            pair.a.pd.buffers(48, 8).unwrap(),
-            pair.b.pd.buffers(32, 100).unwrap(),
-        );
+        let mut ours = pair.a.pd.buffers(48, 8).unwrap();
+        let mut theirs = pair.b.pd.buffers(32, 100).unwrap();
         // The first poll after a QP is made reads its note.
         assert!(pair.a.cq.poll().unwrap().is_none() && pair.b.cq.poll().unwrap().is_none());
 
@@ -31,16 +29,9 @@ fn the_data_path_does_not_touch_the_allocator() {
                 let (mut sends, mut receives) = (a.batch(), b.receive_batch());
                 for id in 0..count {
                     (0..2).for_each(|_| receives.receive(theirs.pop().unwrap(), id).unwrap());
-                    sends
-                        .write(
-                            ours.pop().unwrap(),
-                            region.remote(),
-                            Request::new(id).signalled(false),
-                        )
-                        .unwrap();
-                    sends
-                        .fetch_add(ours.pop().unwrap(), region.remote(), 1, id)
-                        .unwrap();
+                    let (target, quiet) = (region.remote(), Request::new(id).signalled(false));
+                    sends.write(ours.pop().unwrap(), target, quiet).unwrap();
+                    sends.fetch_add(ours.pop().unwrap(), target, 1, id).unwrap();
                     sends.send(Inline(&[1; 100]), id).unwrap();
                     sends.send(ours.pop().unwrap(), id).unwrap();
                 }

@@ -7,10 +7,9 @@ use std::process::Command;
 
 use pcap_file::pcap::PcapReader;
 use tempfile::NamedTempFile;
-use uhca::model::Fabric;
 use uhca::{
-    Access, Attributes, Connected, GlobalRoute, Inline, Mtu, Options, Path, Qp, QpOptions, Rc,
-    Request, Status, Uc,
+    Access, Attributes, Connected, GlobalRoute, Inline, Mtu, Path, Qp, QpOptions, Rc, Request,
+    Status, Uc,
 };
 use uhca_ib_wire::packet::{icrc, vcrc};
 use uhca_tests::{Pair, cards, on_every_pair, post};
@@ -43,9 +42,9 @@ fn sends_and_writes<T: Connected>(pair: &mut Pair) {
     let ((mut a, mut b), region) = (connect::<T>(pair), pair.b.region_of(&[0; 600]));
     for bytes in SIZES {
         for request in [Request::new(0), Request::new(0).immediate(7)] {
-            (0..2).for_each(|_| b.post_receive(pair.b.pd.buffer(600).unwrap(), 0).unwrap());
-            post!(a.send(pair.a.pd.buffer(bytes).unwrap(), request));
-            post!(a.write(pair.a.pd.buffer(bytes).unwrap(), region.remote(), request));
+            (0..2).for_each(|_| b.post_receive(pair.b.buffer(600), 0).unwrap());
+            post!(a.send(pair.a.buffer(bytes), request));
+            post!(a.write(pair.a.buffer(bytes), region.remote(), request));
             (0..2).for_each(|_| drop(pair.a.succeed(0)));
         }
     }
@@ -64,15 +63,15 @@ fn every_opcode(pair: &mut Pair) -> BTreeSet<u8> {
     post!(a.fetch_add(sink.span(..8).unwrap(), region.remote(), 1, 0));
     (0..4).for_each(|_| drop(pair.a.succeed(0)));
 
-    let mut datagrams = pair.a.datagram_qp(QpOptions::default());
-    let to = pair.b.device.port(pair.b.port).unwrap();
+    let mut datagrams = pair.a.ud_qp(QpOptions::default());
+    let to = pair.b.query_port();
     let local = Path::to(to.lid);
     let global = local.global(Some(GlobalRoute::default().dgid(to.gid)));
     for (path, request) in [
         (local, Request::new(0)),
         (global, Request::new(0).immediate(7)),
     ] {
-        let address = pair.a.pd.create_ah(pair.a.port, &path).unwrap();
+        let address = pair.a.ah(path);
         post!(datagrams.send_to(Inline(b"hello"), &address, b.qpn(), 1, request));
         pair.a.succeed(0);
     }
@@ -86,7 +85,7 @@ fn every_opcode(pair: &mut Pair) -> BTreeSet<u8> {
     {
         for bytes in SIZES {
             let open = post!(b.bind(&mut window, 0..8, Access::all(), 0));
-            b.post_receive(pair.b.pd.buffer(600).unwrap(), 0).unwrap();
+            b.post_receive(pair.b.buffer(600), 0).unwrap();
             post!(a.send_invalidating(sink.span(..bytes).unwrap(), open.rkey, 0));
             pair.a.succeed(0);
         }
@@ -118,7 +117,7 @@ fn a_read_longer_than_a_burst_has_one_first_response_and_one_last() {
     on_every_pair(|pair| {
         let ((mut a, _b), region) = (connect::<Rc>(pair), pair.b.region_of(&[0; 1 << 20]));
         let file = capture(pair, |pair| {
-            post!(a.read(pair.a.pd.buffer(1 << 20).unwrap(), region.remote(), 0));
+            post!(a.read(pair.a.buffer(1 << 20), region.remote(), 0));
             pair.a.succeed(0);
         });
         let opcodes: Vec<u8> = packets(&file).iter().map(|packet| packet[8]).collect();
@@ -131,7 +130,7 @@ fn a_read_longer_than_a_burst_has_one_first_response_and_one_last() {
 
 #[test]
 fn a_full_disk_is_reported_at_the_end_and_stops_no_traffic() {
-    let mut pair = Pair::new(Fabric::stepped(), ["sinai"; 2], &Options::default());
+    let mut pair = Pair::stepped("sinai");
     pair.fabric
         .start_capture(BufWriter::new(File::create("/dev/full").unwrap()))
         .unwrap();
@@ -155,14 +154,10 @@ fn tshark(file: &NamedTempFile, filter: &str, fields: &str) -> Vec<String> {
         "--disable-protocol=rpcordma",
         "--disable-protocol=infiniband.eoib",
     ]);
-    let output = command
-        .args(
-            fields
-                .split(' ')
-                .map(|field| format!("-einfiniband.{field}")),
-        )
-        .output()
-        .unwrap();
+    for field in fields.split(' ') {
+        command.arg(format!("-einfiniband.{field}"));
+    }
+    let output = command.output().unwrap();
     assert!(output.status.success(), "{output:?}");
     let line = |line: &str| line.split_whitespace().collect::<Vec<_>>().join(" ");
     String::from_utf8(output.stdout)
@@ -176,7 +171,7 @@ fn tshark(file: &NamedTempFile, filter: &str, fields: &str) -> Vec<String> {
 #[ignore = "needs tshark; scripts/test runs it"]
 fn wireshark_decodes_what_was_posted() {
     for card in cards() {
-        let mut pair = Pair::new(Fabric::stepped(), [card; 2], &Options::default());
+        let mut pair = Pair::stepped(card);
         let mut sent = BTreeSet::new();
         let file = capture(&mut pair, |pair| sent = every_opcode(pair));
         assert_eq!(tshark(&file, "_ws.malformed", "bth.opcode"), [""; 0]);
@@ -191,7 +186,7 @@ fn wireshark_decodes_what_was_posted() {
         let ((mut a, _b), region) = (connect::<Rc>(&pair), pair.b.region_of(&7u64.to_ne_bytes()));
         let target = region.remote();
         let file = capture(&mut pair, |pair| {
-            post!(a.compare_swap(pair.a.pd.buffer(8).unwrap(), target, 7, 9, 0));
+            post!(a.compare_swap(pair.a.buffer(8), target, 7, 9, 0));
             pair.a.succeed(0);
             post!(a.write(Inline(b"hello"), target, 1));
             pair.a.succeed(1);

@@ -4,21 +4,19 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use uhca::model::{Fabric, LinkFaults, Manager, Topology};
-use uhca::{
-    Gid, Group, Inline, JoinOptions, Membership, Options, PathQuery, Qp, QpOptions, Rc, Ud,
+use uhca::{Group, Inline, JoinOptions, Membership, PathQuery, Qp, QpOptions, Rc, Ud};
+use uhca_tests::{
+    CheckedFabric, Node, SECOND, cards, connect, contents, for_each_seed, mgid, post,
 };
-use uhca_tests::{Node, Referee, cards, contents, for_each_seed, join, post};
 
-const SECOND: Duration = Duration::from_secs(1);
 const MINUTE: Duration = Duration::from_secs(60);
-const GROUP: Gid = Gid((0xff12_4001_ffff << 80 | 1u128).to_be_bytes());
 
 /// Nodes that are all in one group. Without a built-in manager, the first hosts one.
 struct Subnet {
     members: Vec<(Qp<Ud>, Membership)>,
     _role: Option<uhca::SmRole>,
     nodes: Vec<Node>,
-    fabric: Referee,
+    fabric: CheckedFabric,
 }
 
 impl Subnet {
@@ -28,14 +26,14 @@ impl Subnet {
             fabric = fabric.with_seed(random.u64(..));
         }
         let names = Vec::from_iter(cards());
-        let open = |_| Node::new(&fabric, random.choice(&names).unwrap(), &Options::default());
+        let open = |_| Node::new(&fabric, random.choice(&names).unwrap());
         let nodes = Vec::from_iter((0..size).map(open));
         let host = || nodes[0].device.manage_subnet(1, Default::default(), drop);
         let role = (manager == Manager::None).then(|| host().unwrap());
         fabric.run_for(SECOND);
         let members = nodes.iter().map(|node| {
-            let qp = node.datagram_qp(QpOptions::default());
-            let membership = qp.join(&JoinOptions::of(GROUP)).unwrap();
+            let qp = node.ud_qp(QpOptions::default());
+            let membership = qp.join(&JoinOptions::of(mgid(1))).unwrap();
             membership.wait().unwrap();
             (qp, membership)
         });
@@ -43,7 +41,7 @@ impl Subnet {
             members: members.collect(),
             _role: role,
             nodes,
-            fabric: Referee(fabric),
+            fabric: CheckedFabric(fabric),
         }
     }
 
@@ -70,19 +68,19 @@ impl Subnet {
             let found = nodes[from].device.find_path(1, &PathQuery::to(port.gid));
             assert_eq!(found.unwrap().path.dlid, port.lid);
             let [mut a, mut b] = [&nodes[from], to].map(|node| node.qp::<Rc>(Default::default()));
-            join(&mut a, &mut b, Default::default());
+            connect(&mut a, &mut b, Default::default());
             let region = to.region_of(&[0; 5000]);
             post!(a.write(nodes[from].buffer_of(&[7; 5000]), region.remote(), 1));
             nodes[from].succeed(1);
             assert_eq!(contents(&region), [7; 5000]);
 
             for other in (0..nodes.len()).filter(|&other| other != from) {
-                let buffer = nodes[other].pd.buffer(64).unwrap();
+                let buffer = nodes[other].buffer(64);
                 members[other].0.post_receive(buffer, 2).unwrap();
             }
             let (qp, membership) = &mut members[from];
             let group = membership.wait().unwrap();
-            let address = nodes[from].pd.create_ah(1, &group.path).unwrap();
+            let address = nodes[from].ah(group.path);
             post!(qp.send_to(Inline(b"to all"), &address, Group::QPN, group.qkey, 2));
             nodes.iter_mut().for_each(|node| _ = node.succeed(2));
         }
@@ -143,7 +141,7 @@ fn a_node_that_never_answers_does_not_keep_a_stepped_fabric_busy() {
         &mut Rng::with_seed(0),
     );
     // Stepped through second by second, a year would outlast any test run.
-    subnet.fabric.inject("link:drop=100%".parse().unwrap());
+    subnet.fabric.inject("link:drop=100%");
     let node = &subnet.nodes[0];
     node.slot.flap(1, Duration::ZERO);
     assert!(node.device.wait_until_active(1, Duration::MAX).is_err());

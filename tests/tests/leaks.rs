@@ -7,6 +7,7 @@ use std::time::Duration;
 use uhca::model::{self, CardSpec, Fabric, Fault, Manager, Opcode, Slot, Status, Topology};
 use uhca::{Access, Attributes, Endpoint, Gid, Mtu, Options, Path, Qp, QpOptions, QpState, Ud};
 use uhca_fw_cmds::Family;
+use uhca_tests::card_spec;
 use uhca_tests::process::Handles;
 
 const TIMEOUT: Duration = Duration::from_millis(20);
@@ -98,22 +99,14 @@ fn any_command_can_fail_or_hang_and_nothing_leaks() {
     let topology = Topology::default();
     for spec in CardSpec::all() {
         for fault in [fails, hangs] {
-            sweep(
-                &Fabric::stepped_with(&topology, Manager::None),
-                &spec,
-                fault,
-                true,
-            );
+            let fabric = Fabric::stepped_with(&topology, Manager::None);
+            sweep(&fabric, &spec, fault, true);
         }
     }
     // Only a live card has a thread, which both families start and end alike.
     for fault in [fails, hangs] {
-        let spec = CardSpec::named("sinai").unwrap();
-        sweep(
-            &Fabric::live_with(&topology, Manager::None),
-            &spec,
-            fault,
-            false,
-        );
+        let spec = card_spec("sinai");
+        let fabric = Fabric::live_with(&topology, Manager::None);
+        sweep(&fabric, &spec, fault, false);
     }
 }

@@ -7,10 +7,8 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use uhca::model::{Fabric, LinkFaults};
-use uhca::{
-    Attributes, Completion, Mr, Mtu, Options, Psn, Qp, QpOptions, Rc, Remote, Request, Status,
-};
-use uhca_tests::{PATIENCE, Pair, cards, contents, for_each_seed, pattern};
+use uhca::{Attributes, Completion, Mr, Mtu, Options, Psn, Qp, Remote, Request, Status};
+use uhca_tests::{MAX_WAIT, Pair, cards, contents, for_each_seed, pattern};
 
 const MEMORY_BYTES: usize = 4096;
 const MAX_MESSAGE_BYTES: usize = 1500;
@@ -55,7 +53,7 @@ impl Link {
             .max_rd_atomic(depth)
             .max_dest_rd_atomic(depth)
             .min_rnr_timer(random.u8(1..8));
-        let (a, b) = pair.connect_with::<Rc>(QpOptions::default(), attributes);
+        let (a, b) = pair.rc_with(attributes);
         let reference = pattern(random.u64(..), MEMORY_BYTES);
         Self {
             a,
@@ -117,10 +115,8 @@ impl Link {
             }
             _ => {
                 data = target.to_vec();
-                let (old, operand) = (
-                    u64::from_ne_bytes(target.try_into().unwrap()),
-                    random.u64(..),
-                );
+                let old = u64::from_ne_bytes(target.try_into().unwrap());
+                let operand = random.u64(..);
                 let expected = old ^ u64::from(random.bool());
                 let new = if kind == 4 {
                     old.wrapping_add(operand)
@@ -198,7 +194,7 @@ fn run(seed: u64) -> [u64; 3] {
     } else {
         Fabric::stepped().with_seed(seed)
     };
-    let mut pair = Pair::new(fabric, cards, &Options::default().cqs(8));
+    let mut pair = Pair::with(fabric, cards, &Options::default().cqs(8));
     let mut links: Vec<Link> = (0..random.usize(1..=4))
         .map(|_| Link::new(&pair, &mut random))
         .collect();
@@ -217,17 +213,13 @@ fn run(seed: u64) -> [u64; 3] {
     }
     // The receives come late, so that sends also meet a peer that is not ready.
     for link in &mut links {
-        for (id, buffer) in (0..).zip(
-            pair.b
-                .pd
-                .buffers(MAX_REQUESTS as usize + 1, MAX_MESSAGE_BYTES)
-                .unwrap(),
-        ) {
+        let buffers = (pair.b.pd).buffers(MAX_REQUESTS as usize + 1, MAX_MESSAGE_BYTES);
+        for (id, buffer) in (0..).zip(buffers.unwrap()) {
             link.b.post_receive(buffer, id).unwrap();
         }
     }
     while links.iter().any(|link| !link.requests.is_empty()) {
-        let done = pair.a.cq.wait(PATIENCE).unwrap();
+        let done = pair.a.cq.wait(MAX_WAIT).unwrap();
         links
             .iter_mut()
             .find(|link| link.a.qpn() == done.qpn)

@@ -10,9 +10,8 @@ use std::sync::Once;
 use tracing::{Event, Subscriber};
 use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 use tracing_subscriber::util::SubscriberInitExt;
-use uhca::model::Fabric;
-use uhca::{Access, Error, Options, Qp, QpOptions, Rc, Status};
-use uhca_tests::{Pair, cards, post};
+use uhca::{Access, Error, Qp, QpOptions, Status};
+use uhca_tests::{FAMILIES, Pair, cards, post};
 
 // How many more commands and answers this thread may log, if there is a limit.
 thread_local!(static LEFT: Cell<Option<usize>> = const { Cell::new(None) });
@@ -34,7 +33,7 @@ impl<S: Subscriber> Layer<S> for BrokenLogger {
 fn logged_pair(card: &str) -> Pair {
     static LOGGER: Once = Once::new();
     LOGGER.call_once(|| tracing_subscriber::registry().with(BrokenLogger).init());
-    Pair::new(Fabric::stepped(), [card; 2], &Options::default())
+    Pair::stepped(card)
 }
 
 fn panics(after: usize, work: impl FnOnce()) -> bool {
@@ -48,7 +47,7 @@ fn panics(after: usize, work: impl FnOnce()) -> bool {
 fn a_panic_in_a_drop_leaves_a_peer_no_way_into_freed_memory() {
     for card in cards() {
         let mut pair = logged_pair(card);
-        let (mut qp, _peer) = pair.connect::<Rc>(QpOptions::default());
+        let (mut qp, _peer) = pair.rc();
         let region = pair.b.region_of(&[0; 64]);
         let remote = region.remote();
         assert!(panics(0, || drop(region)));
@@ -59,7 +58,7 @@ fn a_panic_in_a_drop_leaves_a_peer_no_way_into_freed_memory() {
 
 #[test]
 fn a_panic_in_any_command_stops_the_card() {
-    for card in ["sinai", "connectx3"] {
+    for card in FAMILIES {
         for after in 0.. {
             let pair = logged_pair(card);
             let node = &pair.a;

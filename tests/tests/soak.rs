@@ -8,11 +8,12 @@ use std::time::{Duration, Instant};
 use uhca::cm::{Event, ServiceId, Terms};
 use uhca::model::{Fabric, LinkFaults};
 use uhca::{
-    Access, Attributes, Device, Gid, Group, Inline, JoinOptions, Options, PathQuery, Qp, QpOptions,
-    QpState, Status,
+    Access, Attributes, Device, Group, Inline, JoinOptions, Qp, QpOptions, QpState, Status,
 };
 use uhca_tests::process::{Handles, status_kib};
-use uhca_tests::{PATIENCE, Pair, cards, contents, heap, join, pattern, post};
+use uhca_tests::{
+    FAMILIES, MAX_WAIT, Pair, cards, connect, contents, heap, mgid, move_to, pattern, post,
+};
 
 #[global_allocator]
 static ALLOCATOR: heap::Counting = heap::Counting;
@@ -45,7 +46,7 @@ fn assert_flat(what: &str, progress: impl Fn(u64) -> f64, mut step: impl FnMut()
 
 fn open_and_close(card: &str) {
     let device = Device::open(&format!("model:{card}")).unwrap();
-    device.wait_until_active(1, PATIENCE).unwrap();
+    device.wait_until_active(1, MAX_WAIT).unwrap();
     let (pd, cq) = (device.create_pd().unwrap(), device.create_cq(16).unwrap());
     let qp: Qp = pd.create_qp(&cq, &cq, &QpOptions::default()).unwrap();
     drop((qp, cq, pd));
@@ -56,17 +57,15 @@ fn open_and_close(card: &str) {
 fn exchange(pair: &mut Pair, (a, b): &mut (Qp, Qp), round: u64) {
     let data = pattern(round, 8 + round as usize * 997 % 20_000);
     let region = pair.b.region_of(&vec![0; data.len()]);
-    let [read, fetched] = [data.len(), 8].map(|bytes| pair.a.pd.buffer(bytes).unwrap());
-    b.post_receive(pair.b.pd.buffer(data.len()).unwrap(), 5)
-        .unwrap();
-    let mut batch = a.batch();
-    batch
-        .write(pair.a.buffer_of(&data), region.remote(), 1)
-        .unwrap();
-    batch.read(read, region.remote(), 2).unwrap();
-    batch.fetch_add(fetched, region.remote(), 0, 3).unwrap();
-    batch.send(pair.a.buffer_of(&data), 4).unwrap();
-    batch.submit();
+    let [read, fetched] = [data.len(), 8].map(|bytes| pair.a.buffer(bytes));
+    b.post_receive(pair.b.buffer(data.len()), 5).unwrap();
+    post!(
+        a,
+        write(pair.a.buffer_of(&data), region.remote(), 1),
+        read(read, region.remote(), 2),
+        fetch_add(fetched, region.remote(), 0, 3),
+        send(pair.a.buffer_of(&data), 4)
+    );
     for (id, expected) in (1..).zip([&data[..], &data, &data[..8], &data]) {
         assert_eq!(*pair.a.succeed(id).buffer.unwrap(), *expected);
     }
@@ -79,19 +78,18 @@ fn connect_and_disconnect(pair: &mut Pair, round: u64) {
     let (service, terms) = (ServiceId::tcp(round as u16), Terms::default());
     let mut qps = [&pair.a, &pair.b].map(|node| node.qp(QpOptions::default()));
     let listener = pair.b.device.listen(1, service, 1).unwrap();
-    let query = PathQuery::to(pair.b.device.port(1).unwrap().gid);
-    let path = pair.a.device.find_path(1, &query).unwrap();
+    let path = pair.a.path_to(&pair.b);
     let outgoing = pair.a.device.connect(&path, service, &qps[0], &[], &terms);
-    let request = listener.wait(PATIENCE).unwrap();
+    let request = listener.wait(MAX_WAIT).unwrap();
     let incoming = request.accept(&mut qps[1], &[], &terms).unwrap();
     let outgoing = outgoing.unwrap();
-    outgoing.establish(&mut qps[0], PATIENCE).unwrap();
-    incoming.establish(&mut qps[1], PATIENCE).unwrap();
+    outgoing.establish(&mut qps[0], MAX_WAIT).unwrap();
+    incoming.establish(&mut qps[1], MAX_WAIT).unwrap();
     let mut qps = qps.into();
     exchange(pair, &mut qps, round);
     outgoing.disconnect(&mut qps.0, &[]).unwrap();
     assert!(matches!(
-        incoming.wait(PATIENCE),
+        incoming.wait(MAX_WAIT),
         Ok(Event::Disconnected(_))
     ));
     incoming.disconnect(&mut qps.1, &[]).unwrap();
@@ -99,25 +97,21 @@ fn connect_and_disconnect(pair: &mut Pair, round: u64) {
 
 /// A new group, with one datagram that may be lost.
 fn multicast(pair: &mut Pair, round: u64) {
-    let mgid = Gid((0xff12_4001_ffff << 80 | u128::from(round + 1)).to_be_bytes());
-    let mut sender = pair.b.datagram_qp(QpOptions::default());
-    let mut receiver = pair.a.datagram_qp(QpOptions::default());
+    let mgid = mgid(round + 1);
+    let mut sender = pair.b.ud_qp(QpOptions::default());
+    let mut receiver = pair.a.ud_qp(QpOptions::default());
     // InfiniHost's MTU is the smaller, so it makes the group.
     let memberships = [&mut receiver, &mut sender].map(|qp| {
         let membership = qp.join(&JoinOptions::of(mgid)).unwrap();
         (membership.wait().unwrap(), membership)
     });
     let group = &memberships[1].0;
-    let address = pair.b.pd.create_ah(1, &group.path).unwrap();
-    receiver
-        .post_receive(pair.a.pd.buffer(64).unwrap(), 1)
-        .unwrap();
+    let address = pair.b.ah(group.path);
+    receiver.post_receive(pair.a.buffer(64), 1).unwrap();
     post!(sender.send_to(Inline(b"hello"), &address, Group::QPN, group.qkey, 2));
     pair.b.succeed(2);
-    receiver
-        .modify(QpState::Error, &Attributes::default())
-        .unwrap();
-    let done = pair.a.cq.wait(PATIENCE).unwrap();
+    move_to(&mut receiver, QpState::Error);
+    let done = pair.a.cq.wait(MAX_WAIT).unwrap();
     assert!(matches!(done.status, Status::Success | Status::Flushed));
 }
 
@@ -125,17 +119,14 @@ fn multicast(pair: &mut Pair, round: u64) {
 fn fail(pair: &mut Pair) {
     let (options, node) = (QpOptions::default(), &pair.b);
     let mut srq = node.pd.create_srq(4, 1).unwrap();
-    srq.post(node.pd.buffer(64).unwrap(), 1).unwrap();
+    srq.post(node.buffer(64), 1).unwrap();
     let mut a: Qp = pair.a.qp(options);
-    let b = node
-        .pd
-        .create_qp_with_srq(&node.cq, &node.cq, &srq, &options);
-    let mut b = b.unwrap();
-    join(&mut a, &mut b, Attributes::default().timeout(8));
+    let mut b = node.qp_with_srq(&srq, options);
+    connect(&mut a, &mut b, Attributes::default().timeout(8));
     let closed = node.pd.region(64, Access::empty()).unwrap();
-    post!(a.write(pair.a.pd.buffer(64).unwrap(), closed.remote(), 2));
+    post!(a.write(pair.a.buffer(64), closed.remote(), 2));
     // The only NAK may be lost.
-    let status = pair.a.cq.wait(PATIENCE).unwrap().status;
+    let status = pair.a.cq.wait(MAX_WAIT).unwrap().status;
     assert!(matches!(
         status,
         Status::RemoteAccess | Status::RetriesExceeded
@@ -151,9 +142,9 @@ struct Mix {
 
 impl Mix {
     fn new(fabric: Fabric) -> Self {
-        let mut pair = Pair::new(fabric, ["sinai", "connectx3"], &Options::default());
+        let mut pair = Pair::new(fabric, FAMILIES);
         for node in [&pair.a, &pair.b] {
-            node.device.wait_until_active(1, PATIENCE).unwrap();
+            node.device.wait_until_active(1, MAX_WAIT).unwrap();
         }
         // Tables grow as they are first used, and it takes this many groups to reach each hash bucket.
         (0..1000).for_each(|group| multicast(&mut pair, u64::from(u32::MAX) + group));
@@ -161,7 +152,7 @@ impl Mix {
         (faults.drop, faults.duplicate, faults.reorder) = (0.005, 0.01, 0.01);
         pair.fabric.set_link_faults(faults);
         Self {
-            lasting: pair.connect_with(QpOptions::default(), Attributes::default().timeout(8)),
+            lasting: pair.rc_with(Attributes::default().timeout(8)),
             pair,
             rounds: 0,
         }

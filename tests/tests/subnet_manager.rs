@@ -5,10 +5,8 @@ use std::time::Duration;
 
 use uhca::model::{Fabric, Manager, Topology};
 use uhca::subnet::{self, Role};
-use uhca::{Error, Event, Lid, Mtu, Options, PathQuery, PortState, Qp, QpOptions, Rc, SmRole};
-use uhca_tests::{Node, Referee, cards, join, post};
-
-const SECOND: Duration = Duration::from_secs(1);
+use uhca::{Error, Event, Lid, Mtu, Options, PortState, QpOptions, Rc, SmRole};
+use uhca_tests::{CheckedFabric, Node, SECOND, cards, connect, post};
 
 struct Running {
     _role: SmRole,
@@ -38,10 +36,10 @@ impl Running {
     }
 }
 
-fn unmanaged<const N: usize>(topology: &Topology, cards: [&str; N]) -> (Referee, [Node; N]) {
+fn unmanaged<const N: usize>(topology: &Topology, cards: [&str; N]) -> (CheckedFabric, [Node; N]) {
     let fabric = Fabric::stepped_with(topology, Manager::None);
-    let nodes = cards.map(|card| Node::new(&fabric, card, &Options::default()));
-    (Referee(fabric), nodes)
+    let nodes = cards.map(|card| Node::new(&fabric, card));
+    (CheckedFabric(fabric), nodes)
 }
 
 fn lid(node: &Node) -> Lid {
@@ -52,19 +50,17 @@ fn lid(node: &Node) -> Lid {
 }
 
 fn standing_back_for(node: &Node) -> Role {
-    Role::StandingBack(node.device.port(node.port).unwrap().guid)
+    Role::StandingBack(node.query_port().guid)
 }
 
 /// Asks the administrator for the path, and sends several packets' worth along it.
 #[track_caller]
 fn exchange(from: &mut Node, to: &mut Node) -> Mtu {
     let (_, dlid) = (lid(from), lid(to));
-    let query = PathQuery::to(to.device.port(to.port).unwrap().gid);
-    let path = from.device.find_path(from.port, &query).unwrap();
+    let path = from.path_to(to);
     assert_eq!(path.path.dlid, dlid);
-    let (mut a, mut b): (Qp<Rc>, Qp<Rc>) =
-        (from.qp(QpOptions::default()), to.qp(QpOptions::default()));
-    join(&mut a, &mut b, Default::default());
+    let [mut a, mut b] = [&from, &to].map(|node| node.qp::<Rc>(QpOptions::default()));
+    connect(&mut a, &mut b, Default::default());
     b.post_receive(to.buffer_of(&[0; 10_000]), 1).unwrap();
     post!(a.send(from.buffer_of(&[7; 10_000]), 2));
     assert_eq!(to.succeed(1).bytes, 10_000);
@@ -110,15 +106,12 @@ fn a_manager_on_a_second_port_brings_up_both_ports_of_every_card() {
 fn a_switched_path_between_fdr_cards_is_rated_at_56_gbps() {
     let topology = Topology::fat_tree(3, 1, 1).unwrap();
     for manager in [Manager::BuiltIn, Manager::None] {
-        let fabric = Referee(Fabric::stepped_with(&topology, manager));
-        let [a, b, c] = ["connectx3pro", "connectx3pro", "connectx3"]
-            .map(|card| Node::new(&fabric, card, &Options::default()));
+        let fabric = CheckedFabric(Fabric::stepped_with(&topology, manager));
+        let [a, b, c] =
+            ["connectx3pro", "connectx3pro", "connectx3"].map(|card| Node::new(&fabric, card));
         let _running = (manager == Manager::None).then(|| Running::on(&c));
         fabric.run_for(SECOND);
-        let rates = [&b, &c].map(|to| {
-            let query = PathQuery::to(to.device.port(1).unwrap().gid);
-            a.device.find_path(1, &query).unwrap().rate.unwrap().mbps()
-        });
+        let rates = [&b, &c].map(|to| a.path_to(to).rate.unwrap().mbps());
         assert_eq!(rates, [56_000, 40_000]);
     }
 }
@@ -129,7 +122,7 @@ fn cards_come_and_go_on_a_fat_tree_that_loses_a_cable() {
     let (fabric, [mut a]) = unmanaged(&topology, ["sinai"]);
     let _running = Running::on(&a);
     lid(&a);
-    let mut b = Node::new(&fabric, "connectx3", &Options::default());
+    let mut b = Node::new(&fabric, "connectx3");
     exchange(&mut a, &mut b);
     for spine in topology.switches().take(2) {
         assert!(fabric.unplug(spine, 2));
@@ -185,9 +178,8 @@ fn a_manager_that_starts_again_disturbs_no_connection() {
     let (fabric, [mut a, mut b]) = unmanaged(&Topology::default(), ["connectx3", "sinai"]);
     let running = Running::on(&a);
     let lids = [&a, &b].map(lid);
-    let (mut sender, mut receiver): (Qp<Rc>, Qp<Rc>) =
-        (a.qp(QpOptions::default()), b.qp(QpOptions::default()));
-    join(&mut sender, &mut receiver, Default::default());
+    let [mut sender, mut receiver] = [&a, &b].map(|node| node.qp::<Rc>(QpOptions::default()));
+    connect(&mut sender, &mut receiver, Default::default());
     drop(running);
     b.events();
     let _running = Running::on(&a);

@@ -5,7 +5,7 @@ use std::io;
 
 use uhca::model::Fabric;
 use uhca::{Inline, Options, Path, Qp, QpOptions, Rc, Request, Status, Trigger};
-use uhca_tests::{Pair, cards, join, post};
+use uhca_tests::{Pair, cards, connect, post};
 
 const SECRET: &[u8] = b"a secret that is long enough to span blocks of a ConnectX WQE";
 
@@ -36,7 +36,7 @@ fn trace_on(fabric: Fabric, card: &str, options: &Options) -> String {
         let subscriber = subscriber.with_max_level(tracing::Level::TRACE);
         subscriber.with_writer(|| ThisThread).init();
     });
-    work(&mut Pair::new(fabric, [card; 2], options));
+    work(&mut Pair::with(fabric, [card; 2], options));
     String::from_utf8(WRITTEN.take()).unwrap()
 }
 
@@ -45,7 +45,7 @@ fn work(pair: &mut Pair) {
     let (mut a, mut b) = pair.connect::<Rc>(options);
     let region = pair.b.region_of(&[0; 64]);
     pair.a.cq.arm(Trigger::Any);
-    b.post_receive(pair.b.pd.buffer(100).unwrap(), 1).unwrap();
+    b.post_receive(pair.b.buffer(100), 1).unwrap();
     post!(a.send(Inline(SECRET), Request::new(2).immediate(0xfeed)));
     pair.a.succeed(2);
     pair.b.succeed(1);
@@ -58,24 +58,21 @@ fn work(pair: &mut Pair) {
         batch.submit();
         pair.a.succeed(4);
     }
-    post!(a.read(pair.a.pd.buffer(65).unwrap(), region.remote(), 5));
+    post!(a.read(pair.a.buffer(65), region.remote(), 5));
     pair.a.expect(5, Status::RemoteAccess);
 
-    let node = &mut pair.b;
+    let node = &pair.b;
     let mut srq = node.pd.create_srq(4, 1).unwrap();
-    srq.post(node.pd.buffer(77).unwrap(), 6).unwrap();
-    let shared = node
-        .pd
-        .create_qp_with_srq(&node.cq, &node.cq, &srq, &options);
-    let (mut a, mut b): (Qp, Qp) = (pair.a.qp(options), shared.unwrap());
-    join(&mut a, &mut b, Default::default());
+    srq.post(node.buffer(77), 6).unwrap();
+    let (mut a, mut b): (Qp, Qp) = (pair.a.qp(options), pair.b.qp_with_srq(&srq, options));
+    connect(&mut a, &mut b, Default::default());
     post!(a.send(pair.a.buffer_of(SECRET), 7));
     pair.a.succeed(7);
     pair.b.succeed(6);
 
-    let (mut a, b) = (pair.a.datagram_qp(options), pair.b.datagram_qp(options));
+    let (mut a, b) = pair.ud_qps(options);
     let path = Path::to(b.endpoint().unwrap().lid);
-    let address = pair.a.pd.create_ah(1, &path).unwrap();
+    let address = pair.a.ah(path);
     post!(a.send_to(Inline(SECRET), &address, b.qpn(), 0x1234, 8));
     pair.a.succeed(8);
 }
@@ -171,10 +168,8 @@ fn a_stepped_run_repeats_to_the_byte() {
 fn the_same_seed_gives_the_same_trace_and_capture_and_another_does_not() {
     for card in cards() {
         let [first, again, other] = [7, 7, 8].map(|seed| {
-            let (fabric, file) = (
-                Fabric::stepped().with_seed(seed),
-                tempfile::NamedTempFile::new().unwrap(),
-            );
+            let fabric = Fabric::stepped().with_seed(seed);
+            let file = tempfile::NamedTempFile::new().unwrap();
             fabric.start_capture(file.reopen().unwrap()).unwrap();
             fabric.inject("link:duplicate=20%,delay=1us".parse().unwrap());
             let trace = trace_on(fabric.clone(), card, &Options::default());

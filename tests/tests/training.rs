@@ -2,19 +2,18 @@
 
 use std::time::Duration;
 
-use uhca::model::{CardSpec, Fabric, Manager, Topology};
+use uhca::model::{Fabric, Manager, Topology};
 use uhca::{Device, Options, PortState};
 use uhca_hw_model::VfioUserServer;
-use uhca_tests::cards;
+use uhca_tests::{SECOND, card_spec, cards};
 
-const SECOND: Duration = Duration::from_secs(1);
 const MS: Duration = Duration::from_millis(1);
 
 /// Our driver plays the guest's, from just after it has started the ports of each card.
 fn on_served_cards(test: impl Fn(&Fabric, &Device)) {
     for card in cards() {
         let fabric = Fabric::stepped_with(&Topology::default(), Manager::None);
-        let slot = fabric.add_card(CardSpec::named(card).unwrap());
+        let slot = fabric.add_card(card_spec(card));
         let dir = tempfile::tempdir().unwrap();
         let _server = VfioUserServer::listen(slot.clone(), &dir.path().join("card")).unwrap();
         let device = uhca::model::open(&slot, &Options::default()).unwrap();

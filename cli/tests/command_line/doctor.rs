@@ -2,9 +2,10 @@
 
 use serde_json::Value;
 use tempfile::TempDir;
+use uhca_tests::assert_contains;
 
 use crate::selftest::{save_report, within};
-use crate::{command, fails, json, run, stdout};
+use crate::{command, fails, json, refused, run, stdout};
 
 /// The exit status, and each finding as its check and verdict.
 fn findings(flags: &str) -> (i32, String) {
@@ -79,10 +80,7 @@ fn info_and_doctor_warn_when_the_slot_and_not_the_cable_is_the_ceiling() {
 fn doctor_and_bench_show_the_pcie_sizes() {
     for words in ["doctor", "bench write-bw -n 50"] {
         let text = stdout(command(words));
-        assert!(
-            text.contains("payloads of 128 bytes and reads of 512"),
-            "{text}"
-        );
+        assert_contains(&text, "payloads of 128 bytes and reads of 512");
     }
     let pcie = &json("bench write-bw -n 50")["pcie"];
     assert_eq!([&pcie["payload_bytes"], &pcie["read_bytes"]], [128, 512]);
@@ -96,21 +94,16 @@ fn list_reads_any_host() {
 #[test]
 fn bind_and_unbind_must_be_told_which_card() {
     for name in ["bind", "unbind"] {
-        fails(command(&format!("{name} --dry-run")), 2, "ADDRESS");
-        fails(
-            command(&format!("{name} --dry-run model")),
-            2,
-            "is not a PCI address",
-        );
+        refused(&format!("{name} --dry-run"), "ADDRESS");
+        refused(&format!("{name} --dry-run model"), "is not a PCI address");
         fails(
             command(&format!("{name} --dry-run ffff:ff:1f.7")),
             1,
             "no PCI device",
         );
     }
-    fails(
-        command("bind --dry-run ffff:ff:1f.7 --user no:body"),
-        2,
+    refused(
+        "bind --dry-run ffff:ff:1f.7 --user no:body",
         "there is no user",
     );
 }

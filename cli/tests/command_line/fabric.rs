@@ -1,17 +1,15 @@
 //! `uhca fabric`. The lab covers what it serves.
 
-use std::io::{BufRead, BufReader, Read};
 use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 use std::os::unix::net::UnixStream;
-use std::path::Path;
-use std::process::{Child, ChildStdout, Command, ExitStatus, Stdio};
+use std::path::{Path, PathBuf};
+use std::process::Command;
 
-use nix::sys::signal::{Signal, kill};
-use nix::sys::wait::{WaitPidFlag, waitpid};
-use nix::unistd::Pid;
 use serde_json::{Value, json};
-use tempfile::tempdir;
+use tempfile::{TempDir, tempdir};
+use uhca_tests::child::Signal;
 
+use crate::running::Running;
 use crate::{command, fails};
 
 pub fn fabric(dir: &Path, flags: &str) -> Command {
@@ -20,64 +18,48 @@ pub fn fabric(dir: &Path, flags: &str) -> Command {
     command
 }
 
-/// A fabric that has said that it is ready.
-pub struct Running(Child, BufReader<ChildStdout>);
-
-impl Running {
-    pub fn start(mut command: Command) -> Self {
-        // With --json, stdout is for the report alone.
-        if command.get_args().any(|word| word == "--json") {
-            command.stderr(Stdio::piped());
-        }
-        let mut child = command.stdout(Stdio::piped()).spawn().unwrap();
-        let stdout = BufReader::new(child.stdout.take().unwrap());
-        let (mut running, mut line) = (Self(child, stdout), String::new());
-        match &mut running.0.stderr {
-            Some(stderr) => BufReader::new(stderr).read_line(&mut line),
-            None => running.1.read_line(&mut line),
-        }
-        .unwrap();
-        assert_eq!(line, "ready\n");
-        running
-    }
-
-    pub fn id(&self) -> u32 {
-        self.0.id()
-    }
-
-    pub fn signal(&self, which: Signal) {
-        signal(&self.0, which);
-    }
-
-    /// How `signal` ends it, and the rest of what it prints.
-    pub fn stop(mut self, signal: Signal) -> (ExitStatus, String) {
-        self.signal(signal);
-        let mut report = String::new();
-        self.1.read_to_string(&mut report).unwrap();
-        (self.0.wait().unwrap(), report)
-    }
-
-    /// The same, for an end that must be a success.
-    pub fn end(self, signal: Signal) -> String {
-        let (status, report) = self.stop(signal);
-        assert!(status.success(), "{status}: {report}");
-        report
-    }
+/// Starts a fabric, and returns once it has said that it is ready.
+pub fn serve(command: Command) -> Running {
+    // With --json, stdout is for the report alone.
+    let is_json = command.get_args().any(|word| word == "--json");
+    let fabric = Running::start(command);
+    let progress = if is_json {
+        &fabric.stderr
+    } else {
+        &fabric.stdout
+    };
+    assert_eq!(progress.line(), "ready\n");
+    fabric
 }
 
-/// After SIGSTOP, returns only once the child has stopped.
-pub fn signal(child: &Child, which: Signal) {
-    let id = Pid::from_raw(child.id() as i32);
-    kill(id, which).unwrap();
-    if which == Signal::SIGSTOP {
-        waitpid(id, Some(WaitPidFlag::WUNTRACED)).unwrap();
-    }
+/// A running fabric, in a directory whose name has capitals, a blank and a colon.
+pub struct Subnet {
+    pub fabric: Running,
+    pub dir: PathBuf,
+    _parent: TempDir,
 }
 
-impl Drop for Running {
-    /// A test that fails leaves nothing running.
-    fn drop(&mut self) {
-        let _ = self.0.kill().and_then(|()| self.0.wait());
+impl Subnet {
+    pub fn start(flags: &str) -> Self {
+        let parent = tempdir().unwrap();
+        let dir = parent.path().join("Rack 1:A");
+        Self {
+            fabric: serve(fabric(&dir, flags)),
+            dir,
+            _parent: parent,
+        }
+    }
+
+    /// What `-d` calls a new `card` on the fabric.
+    pub fn device(&self, card: &str) -> String {
+        format!("fabric:{}:{card}", self.dir.display())
+    }
+
+    /// The command in `words`, on a new `card`.
+    pub fn command(&self, words: &str, card: &str) -> Command {
+        let mut command = command(words);
+        command.args(["-d", &self.device(card)]);
+        command
     }
 }
 
@@ -85,7 +67,7 @@ impl Drop for Running {
 fn it_serves_each_card_and_reports_at_sigterm() {
     let parent = tempdir().unwrap();
     let dir = parent.path().join("fabric");
-    let running = Running::start(fabric(
+    let running = serve(fabric(
         &dir,
         "--vfio-user sinai --vfio-user ConnectX3 --json",
     ));
@@ -96,7 +78,7 @@ fn it_serves_each_card_and_reports_at_sigterm() {
     }
     assert!(!dir.join("card2.sock").exists());
 
-    let report: Value = serde_json::from_str(&running.end(Signal::SIGTERM)).unwrap();
+    let report: Value = serde_json::from_str(&running.stop(Signal::SIGTERM)).unwrap();
     assert_eq!(report["broken_rules"], json!([]));
     let cards = report["cards"].as_array().unwrap();
     let names: Vec<&Value> = cards.iter().map(|card| &card["card"]).collect();
@@ -108,8 +90,8 @@ fn it_serves_each_card_and_reports_at_sigterm() {
 #[test]
 fn with_no_broken_rule_it_ends_in_silence() {
     let dir = tempdir().unwrap();
-    let running = Running::start(fabric(&dir.path().join("new"), "--vfio-user arbel"));
-    assert_eq!(running.end(Signal::SIGINT), "");
+    let running = serve(fabric(&dir.path().join("new"), "--vfio-user arbel"));
+    assert_eq!(running.stop(Signal::SIGINT), "");
 }
 
 #[test]
@@ -135,12 +117,10 @@ fn a_directory_that_cannot_be_made_is_named() {
 #[test]
 fn pcap_is_complete_at_the_end() {
     let dir = tempdir().unwrap();
-    let (mut command, path) = (
-        fabric(&dir.path().join("new"), ""),
-        dir.path().join("out.pcap"),
-    );
+    let mut command = fabric(&dir.path().join("new"), "");
+    let path = dir.path().join("out.pcap");
     command.arg("--pcap").arg(&path);
-    Running::start(command).end(Signal::SIGTERM);
+    serve(command).stop(Signal::SIGTERM);
     // Only the file's header, which ends in the link type of ERF.
     assert_eq!(std::fs::read(path).unwrap()[20..], 197u32.to_le_bytes());
 }
@@ -159,8 +139,8 @@ fn fabric_of(parent: &Path, listing: &[u8], flags: &str) -> Command {
 fn the_report_has_the_counters_of_each_port() {
     let dir = tempdir().unwrap();
     let flags = "--vfio-user sinai --vfio-user arbel --sm None --json";
-    let running = Running::start(fabric_of(dir.path(), PAIR.as_bytes(), flags));
-    let report: Value = serde_json::from_str(&running.end(Signal::SIGTERM)).unwrap();
+    let running = serve(fabric_of(dir.path(), PAIR.as_bytes(), flags));
+    let report: Value = serde_json::from_str(&running.stop(Signal::SIGTERM)).unwrap();
     let ports = |card: usize| report["cards"][card]["ports"].as_array().unwrap();
     assert_eq!([0, 1].map(|card| ports(card).len()), [1, 2]);
     assert_eq!(ports(1)[1]["sent_words"], 0);

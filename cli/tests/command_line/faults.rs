@@ -1,6 +1,8 @@
 //! `--fault` and `--seed`.
 
-use crate::{CARDS, command, fails, json, run};
+use uhca_tests::assert_contains;
+
+use crate::{CARDS, command, fails, json, refused, run};
 
 #[test]
 fn a_benchmark_outlives_a_bad_link_and_a_seeded_card() {
@@ -45,25 +47,18 @@ fn a_fault_that_ends_a_run_is_named_and_gives_no_figure() {
 #[test]
 fn a_wrong_fault_lists_the_right_forms() {
     for start in ["bench send-lat", "fabric --dir unused"] {
-        fails(
-            command(&format!("{start} --fault gremlins")),
-            2,
-            "  link-flaps:port=1",
-        );
-        fails(
-            command(&format!("{start} --fault firmware-dies:card=1")),
-            2,
+        refused(&format!("{start} --fault gremlins"), "  link-flaps:port=1");
+        refused(
+            &format!("{start} --fault firmware-dies:card=1"),
             "for card 1",
         );
     }
-    fails(
-        command("bench send-lat -d model:sinai --fault link-flaps:port=2"),
-        2,
+    refused(
+        "bench send-lat -d model:sinai --fault link-flaps:port=2",
         "sinai lacks",
     );
-    fails(
-        command("bench send-lat -d fabric:unused --fault link:drop=1"),
-        2,
+    refused(
+        "bench send-lat -d fabric:unused --fault link:drop=1",
         "give --fault to `uhca fabric`",
     );
 }
@@ -77,5 +72,5 @@ fn a_dead_link_is_waited_for_as_long_as_wait_says() {
     }
     let doctor = command(&format!("doctor {DEAD}")).output().unwrap();
     let findings = String::from_utf8(doctor.stdout).unwrap();
-    assert!(findings.contains("port-1"), "{findings}");
+    assert_contains(&findings, "port-1");
 }

@@ -52,10 +52,8 @@ fn every_report_of_an_fdr_link_says_so() {
 
 #[test]
 fn text_reads_as_ibv_devinfos() {
-    let (brief, verbose) = (
-        lines("info -d model:sinai"),
-        lines("info -v -d model:sinai"),
-    );
+    let brief = lines("info -d model:sinai");
+    let verbose = lines("info -v -d model:sinai");
     assert!(brief[0].contains("software model"));
     for line in [
         "hca_id: model:sinai",

@@ -8,16 +8,18 @@ mod info;
 mod manuals;
 mod mcast;
 mod processes;
+mod running;
 mod selftest;
 mod sm;
 mod trace;
 mod wrong_calls;
 
-use std::process::{Command, Output};
-use std::time::Duration;
+use std::process::Command;
 
 use assert_cmd::assert::Assert;
 use serde_json::Value;
+use uhca_tests::assert_contains;
+use uhca_tests::child::HUNG;
 
 /// Each model card, and how many ports it has.
 const CARDS: [(&str, u8); 5] = [
@@ -27,8 +29,6 @@ const CARDS: [(&str, u8); 5] = [
     ("connectx3", 2),
     ("connectx3pro", 2),
 ];
-/// Only a hang takes this long.
-const HUNG: Duration = Duration::from_secs(120);
 
 /// The default device is the model, so that no test can reset a card of the host's.
 fn command(words: &str) -> Command {
@@ -60,9 +60,13 @@ fn json(words: &str) -> Value {
 #[track_caller]
 fn fails(command: Command, status: i32, phrase: &str) {
     let run = run(command).code(status).stdout("");
-    let Output { stderr, .. } = run.get_output();
-    let stderr = String::from_utf8_lossy(stderr);
-    assert!(stderr.contains(phrase), "no `{phrase}` in: {stderr}");
+    assert_contains(&String::from_utf8_lossy(&run.get_output().stderr), phrase);
+}
+
+/// Checks that `words` are a wrong call, whose message has `phrase`.
+#[track_caller]
+fn refused(words: &str, phrase: &str) {
+    fails(command(words), 2, phrase);
 }
 
 #[test]

@@ -1,15 +1,14 @@
 //! `uhca mcast`: both ends on a private model, and one end in each of several processes.
 
-use std::io::{BufRead, BufReader};
-use std::path::Path;
-use std::process::{Child, Command, Stdio};
-
-use nix::sys::signal::Signal;
 use serde_json::{Value, json};
-use tempfile::tempdir;
+use uhca_tests::assert_contains;
+use uhca_tests::child::Signal;
 
-use crate::fabric::{Running, fabric, signal};
-use crate::{CARDS, command, fails, json, stdout};
+use crate::fabric::Subnet;
+use crate::running::Running;
+use crate::{CARDS, command, fails, json, refused, stdout};
+
+const MCAST: &str = "mcast -m 239.1.2.3 --json";
 
 #[test]
 fn every_receiver_gets_every_message_and_a_send_only_member_none() {
@@ -88,7 +87,7 @@ fn the_table_says_that_it_is_the_models_and_sums_its_rows() {
 
 #[test]
 fn what_cannot_work_names_its_cause() {
-    fails(command("mcast"), 2, "--address");
+    refused("mcast", "--address");
     for (flags, status, phrase) in [
         ("-M ff12::1", 2, "cannot be used with"),
         ("-b 192.168.0.1", 2, "no IPoIB interface"),
@@ -113,37 +112,23 @@ fn what_cannot_work_names_its_cause() {
             phrase,
         );
     }
-    fails(command("mcast -m example"), 2, "IPv4 or IPv6");
-    fails(command("mcast -M fe80::1"), 2, "starts with ff");
+    refused("mcast -m example", "IPv4 or IPv6");
+    refused("mcast -M fe80::1", "starts with ff");
 }
 
-fn on_fabric(dir: &Path, card: &str, flags: &str) -> Command {
-    let mut command = command(&format!("mcast -m 239.1.2.3 --json {flags}"));
-    command.env("UHCA_DEVICE", format!("fabric:{}:{card}", dir.display()));
-    command
-}
-
-/// An end that has said that it has joined.
-fn joined(mut command: Command) -> Child {
-    let piped = command.stdout(Stdio::piped()).stderr(Stdio::piped());
-    let (mut child, mut line) = (piped.spawn().unwrap(), String::new());
-    let stderr = child.stderr.as_mut().unwrap();
-    // Byte by byte, which leaves the later lines in the pipe.
-    BufReader::with_capacity(1, stderr)
-        .read_line(&mut line)
-        .unwrap();
-    assert!(line.contains("joined ff12:4001:ffff::f01:203"), "{line}");
-    child
+/// Starts an end, and returns once it has said that it has joined.
+fn joined(subnet: &Subnet, card: &str, flags: &str) -> Running {
+    let end = Running::start(subnet.command(&format!("{MCAST} {flags}"), card));
+    assert_contains(&end.stderr.line(), "joined ff12:4001:ffff::f01:203");
+    end
 }
 
 /// Checks its exit status, what it sent, received and lost, and a phrase on its stderr.
 #[track_caller]
-fn ends(child: Child, status: i32, figures: [u32; 3], phrase: &str) {
-    let output = child.wait_with_output().unwrap();
-    let stderr = String::from_utf8(output.stderr).unwrap();
-    assert_eq!(output.status.code(), Some(status), "{stderr}");
-    assert!(stderr.contains(phrase), "{stderr}");
-    let report: Value = serde_json::from_slice(&output.stdout).unwrap();
+fn ends(end: Running, status: i32, figures: [u32; 3], phrase: &str) {
+    let [stdout, stderr] = end.ends(status);
+    assert_contains(&stderr, phrase);
+    let report: Value = serde_json::from_str(&stdout).unwrap();
     assert_eq!(
         json!(["sent", "received", "lost"].map(|key| &report[key])),
         json!(figures)
@@ -152,29 +137,26 @@ fn ends(child: Child, status: i32, figures: [u32; 3], phrase: &str) {
 
 #[test]
 fn processes_report_what_they_got_when_it_is_all_there_or_at_a_signal_or_a_silence() {
-    let parent = tempdir().unwrap();
-    let dir = &parent.path().join("fabric");
-    let running = Running::start(fabric(dir, ""));
-    let receiver = joined(on_fabric(dir, "sinai", "-c 2 -C 100 --wait 100"));
-    let send_only = joined(on_fabric(dir, "arbel", "-o --wait 100"));
-    let sender = joined(on_fabric(dir, "connectx3", "-s -o -C 100 --delay 0"));
+    let subnet = Subnet::start("");
+    let receiver = joined(&subnet, "sinai", "-c 2 -C 100 --wait 100");
+    let send_only = joined(&subnet, "arbel", "-o --wait 100");
+    let sender = joined(&subnet, "connectx3", "-s -o -C 100 --delay 0");
     ends(sender, 0, [100, 0, 0], "");
     ends(receiver, 0, [0, 200, 0], "");
-    signal(&send_only, Signal::SIGTERM);
+    send_only.signal(Signal::SIGTERM);
     ends(send_only, 0, [0, 0, 0], "");
 
-    let late = joined(on_fabric(dir, "connectx2", "--wait 100"));
-    signal(&late, Signal::SIGINT);
+    let late = joined(&subnet, "connectx2", "--wait 100");
+    late.signal(Signal::SIGINT);
     ends(late, 1, [0, 0, 10], "interrupted");
-    let brief = joined(on_fabric(dir, "connectx2", "--wait 0.1"));
+    let brief = joined(&subnet, "connectx2", "--wait 0.1");
     ends(brief, 1, [0, 0, 10], "10 messages did not come");
-    running.end(Signal::SIGTERM);
+    subnet.fabric.stop(Signal::SIGTERM);
 }
 
 #[test]
 fn a_fabric_with_no_manager_is_named_after_a_bounded_wait() {
-    let parent = tempdir().unwrap();
-    let dir = &parent.path().join("fabric");
-    let _running = Running::start(fabric(dir, "--sm none"));
-    fails(on_fabric(dir, "sinai", "--wait 1"), 1, "no subnet manager");
+    let subnet = Subnet::start("--sm none");
+    let command = subnet.command(&format!("{MCAST} --wait 1"), "sinai");
+    fails(command, 1, "no subnet manager");
 }

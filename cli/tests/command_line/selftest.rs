@@ -8,7 +8,7 @@ use std::process::Command;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::{CARDS, command, fails, run, stdout};
+use crate::{CARDS, command, fails, refused, run, stdout};
 
 pub fn within(dir: &TempDir, words: &str) -> Command {
     let mut command = command(words);
@@ -33,10 +33,8 @@ pub fn save_report(dir: &TempDir, card: &str, change: impl FnOnce(String) -> Str
 
 #[test]
 fn text_has_a_line_for_each_step_and_json_the_same_steps() {
-    let (text, report) = (
-        stdout(command("selftest -d model:sinai")),
-        crate::json("selftest -d model:sinai"),
-    );
+    let text = stdout(command("selftest -d model:sinai"));
+    let report = crate::json("selftest -d model:sinai");
     assert!(text.starts_with("This is the software model"));
     assert_eq!(
         report["device"],
@@ -91,7 +89,7 @@ fn a_step_that_fails_is_named_and_the_report_is_still_saved() {
         );
     }
     run(command("selftest -d model:sinai -i 2")).code(2);
-    fails(command("selftest --wait 3601"), 2, "3600");
+    refused("selftest --wait 3601", "3600");
 }
 
 #[test]

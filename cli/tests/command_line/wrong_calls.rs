@@ -1,11 +1,6 @@
 //! A wrong call exits 2, and says what is wrong and what would be right.
 
-use crate::{command, fails};
-
-#[track_caller]
-fn refused(words: &str, phrase: &str) {
-    fails(command(words), 2, phrase);
-}
+use crate::{command, fails, refused};
 
 #[test]
 fn unknown_words() {

@@ -7,33 +7,31 @@ use std::net::TcpListener;
 use std::os::unix::fs::{PermissionsExt, chown};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, ExitStatus, Stdio};
+use std::process::{Command, ExitStatus, Stdio};
 use std::sync::atomic::{AtomicU16, Ordering};
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use nix::sys::signal::{Signal, kill, killpg};
+use nix::sys::signal::killpg;
 use nix::unistd::{Pid, geteuid};
 use tempfile::TempDir;
+use uhca_tests::assert_contains;
+use uhca_tests::child::{Child, HUNG, Signal};
 
-/// A card of each family.
-pub const FAMILIES: [&str; 2] = ["sinai", "connectx3"];
 /// The flags of `uhca fabric` for eager cards, and for seeded ones.
 pub const SCHEDULES: [&str; 2] = ["", "--seed 1"];
-/// Only a hang takes this long.
-const HUNG: Duration = Duration::from_secs(120);
 const NOBODY: u32 = 65534;
 const LIBRARY: &str = "libuhca_fi.so";
 
 /// A directory with `uhca` and its library in it, and a fabric. Dropping it checks that no driver
 /// broke a rule of the model's.
-pub struct Rig {
+pub struct Host {
     fabric: Option<Running>,
     dir: TempDir,
 }
 
-impl Rig {
+impl Host {
     pub fn new() -> Self {
         Self::with_fabric("")
     }
@@ -51,13 +49,13 @@ impl Rig {
         if geteuid().is_root() {
             chown(dir.path(), Some(NOBODY), Some(NOBODY)).unwrap();
         }
-        let mut rig = Self { fabric: None, dir };
-        let mut fabric = rig.uhca(&format!("fabric {flags} --dir"));
-        fabric.arg(rig.dir().join("fabric"));
+        let mut host = Self { fabric: None, dir };
+        let mut fabric = host.uhca(&format!("fabric {flags} --dir"));
+        fabric.arg(host.dir().join("fabric"));
         let mut fabric = Running::start(fabric);
         fabric.await_text("ready");
-        rig.fabric = Some(fabric);
-        rig
+        host.fabric = Some(fabric);
+        host
     }
 
     /// Where programs run, and may write.
@@ -109,6 +107,13 @@ impl Rig {
         Running::start(self.under(card, words))
     }
 
+    /// As [`Self::run`], with one more variable in its environment.
+    pub fn run_with(&self, card: &str, words: &str, [name, value]: [&str; 2]) -> Running {
+        let mut command = self.under(card, words);
+        command.env(name, value);
+        Running::start(command)
+    }
+
     /// Builds the files in `c/NAME`, and gives the program's path.
     pub fn compile(&self, name: &str, flags: &[&str]) -> String {
         self.compile_with("cc", name, flags)
@@ -129,7 +134,7 @@ impl Rig {
     }
 }
 
-impl Drop for Rig {
+impl Drop for Host {
     fn drop(&mut self) {
         if let Some(fabric) = self.fabric.take().filter(|_| !thread::panicking()) {
             fabric.signal(Signal::SIGTERM);
@@ -149,17 +154,12 @@ fn install(from: &Path, to: &Path) {
     }
 }
 
-#[track_caller]
-pub fn assert_says(output: &str, phrase: &str) {
-    assert!(output.contains(phrase), "no `{phrase}` in:\n{output}");
-}
-
 /// Checks that a run ends with `status`, and says `phrase`.
 #[track_caller]
 pub fn assert_fails(command: Command, status: i32, phrase: &str) {
     let (ended, output) = Running::start(command).ends();
     assert_eq!(ended.code(), Some(status), "{output}");
-    assert_says(&output, phrase);
+    assert_contains(&output, phrase);
 }
 
 /// A TCP port that no other test is given. It is below those that the kernel gives to clients.
@@ -188,7 +188,7 @@ impl Running {
         let what = what.display().to_string();
         let (mut from, to) = std::io::pipe().unwrap();
         command.stdin(Stdio::null()).process_group(0);
-        let child = command.stdout(to.try_clone().unwrap()).stderr(to).spawn();
+        let child = Child::spawn(command.stdout(to.try_clone().unwrap()).stderr(to));
         let child = child.unwrap_or_else(|error| panic!("cannot run {what}: {error}"));
         let output = Arc::<Mutex<Vec<u8>>>::default();
         let collected = output.clone();
@@ -206,12 +206,12 @@ impl Running {
         }
     }
 
-    pub fn id(&self) -> u32 {
-        self.child.id()
+    pub fn pid(&self) -> Pid {
+        self.child.pid()
     }
 
     pub fn signal(&self, signal: Signal) {
-        kill(Pid::from_raw(self.id() as i32), signal).unwrap();
+        self.child.signal(signal);
     }
 
     /// What it has printed so far. C's stdout is buffered here, unless under `stdbuf -oL`.
@@ -219,12 +219,17 @@ impl Running {
         String::from_utf8_lossy(&self.output.lock().unwrap()).into()
     }
 
+    /// Whether it has ended, and its children have closed its output.
+    fn is_over(&mut self) -> bool {
+        self.reader.is_finished() && self.child.has_ended()
+    }
+
     /// Waits until `done`, which must come before the end of its output.
     #[track_caller]
     pub fn await_that(&mut self, what: &str, mut done: impl FnMut(&mut Self) -> bool) {
         let start = Instant::now();
         loop {
-            let is_over = self.reader.is_finished() && self.child.try_wait().unwrap().is_some();
+            let is_over = self.is_over();
             if done(self) {
                 return;
             }
@@ -262,9 +267,7 @@ impl Running {
     /// How it ends, and all that it and its children print.
     #[track_caller]
     pub fn ends(mut self) -> (ExitStatus, String) {
-        self.await_that("the end", |running| {
-            running.reader.is_finished() && running.child.try_wait().unwrap().is_some()
-        });
+        self.await_that("the end", Self::is_over);
         (self.child.wait().unwrap(), self.output())
     }
 
@@ -281,9 +284,8 @@ impl Running {
 impl Drop for Running {
     fn drop(&mut self) {
         // The group's number is ours while its leader is not waited for, or a member holds the pipe.
-        if matches!(self.child.try_wait(), Ok(None)) || !self.reader.is_finished() {
-            let _ = killpg(Pid::from_raw(self.id() as i32), Signal::SIGKILL);
-            let _ = self.child.wait();
+        if !self.is_over() {
+            let _ = killpg(self.pid(), Signal::SIGKILL);
         }
     }
 }

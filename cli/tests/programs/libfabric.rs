@@ -1,19 +1,21 @@
 //! The libfabric provider, under libfabric's own tools and our tests in `c/libfabric`.
 
-use crate::harness::{FAMILIES, Rig, Running, free_port};
+use uhca_tests::{BOTH_WAYS, FAMILIES, assert_contains};
 
-pub fn compile(rig: &Rig) -> String {
-    rig.compile("libfabric", &["-lfabric", "-pthread"])
+use crate::harness::{Host, free_port};
+
+pub fn compile(host: &Host) -> String {
+    host.compile("libfabric", &["-lfabric", "-pthread"])
 }
 
 #[test]
 fn fi_info_lists_each_kind_of_endpoint() {
-    let rig = Rig::new();
+    let host = Host::new();
     for card in FAMILIES {
         // libfabric's own verbs and efa providers look at the card too, and must come to no harm.
-        let everyones = rig.run(card, "fi_info").succeeds();
-        assert!(everyones.contains("provider: uhca\n"), "{everyones}");
-        let listing = rig.run(card, "fi_info -p uhca").succeeds();
+        let everyones = host.run(card, "fi_info").succeeds();
+        assert_contains(&everyones, "provider: uhca\n");
+        let listing = host.run(card, "fi_info -p uhca").succeeds();
         let words = listing.split_whitespace().collect::<Vec<_>>().join(" ");
         for (provider, kind) in [
             ("uhca", "MSG"),
@@ -33,17 +35,20 @@ fn fi_info_lists_each_kind_of_endpoint() {
 
 #[test]
 fn the_log_names_a_hint_that_cannot_be_met() {
-    let rig = Rig::new();
-    let mut command = rig.under("sinai", "fi_info -p uhca -t FI_EP_MSG -c FI_MULTICAST");
-    command.env("UHCA_LOG", "info");
-    let (status, log) = Running::start(command).ends();
+    let host = Host::new();
+    let running = host.run_with(
+        "sinai",
+        "fi_info -p uhca -t FI_EP_MSG -c FI_MULTICAST",
+        ["UHCA_LOG", "info"],
+    );
+    let (status, log) = running.ends();
     assert!(!status.success(), "{log}");
-    assert!(log.contains("no FI_EP_MSG meets the hints' caps"), "{log}");
+    assert_contains(&log, "no FI_EP_MSG meets the hints' caps");
 }
 
 #[test]
 fn fi_pingpong_checks_its_data() {
-    let rig = Rig::new();
+    let host = Host::new();
     // Between them these are injected and not, and ofi_rxm's eager and rendezvous protocols.
     for (flags, sizes) in [
         ("-p uhca -e dgram", "64 256 1k"),
@@ -52,11 +57,11 @@ fn fi_pingpong_checks_its_data() {
         // A program that names no provider gets libfabric's own, over our libibverbs.
         ("-p verbs -e msg -S 4096", "4k"),
     ] {
-        for [server, client] in [FAMILIES, [FAMILIES[1], FAMILIES[0]]] {
+        for [server, client] in BOTH_WAYS {
             let (port, command) = (free_port(), format!("fi_pingpong -c -I 2 {flags}"));
-            let mut server = rig.run(server, &format!("{command} -B {port}"));
+            let mut server = host.run(server, &format!("{command} -B {port}"));
             server.await_listener(port);
-            let client = rig.run(client, &format!("{command} -P {port} 127.0.0.1"));
+            let client = host.run(client, &format!("{command} -P {port} 127.0.0.1"));
             for table in [client.succeeds(), server.succeeds()] {
                 let rows = table.lines().filter(|row| row.contains(" =2 "));
                 let done: Vec<_> = rows.filter_map(|row| row.split(' ').next()).collect();
@@ -68,21 +73,25 @@ fn fi_pingpong_checks_its_data() {
 
 #[test]
 fn our_own_programs_pass() {
-    let rig = Rig::new();
-    let program = compile(&rig);
+    let host = Host::new();
+    let program = compile(&host);
     for card in FAMILIES {
-        let output = rig.run(card, &program).succeeds();
+        let output = host.run(card, &program).succeeds();
         assert!(output.ends_with("passed layers\n"), "{output}");
     }
-    rig.run("connectx3", &format!("{program} ports")).succeeds();
+    host.run("connectx3", &format!("{program} ports"))
+        .succeeds();
 }
 
 #[test]
 fn a_write_that_must_be_delivered_is_followed_by_a_read() {
-    let rig = Rig::new();
-    let mut command = rig.under("connectx3", &format!("{} delivery", compile(&rig)));
-    command.env("UHCA_LOG", "uhca::model=trace");
-    let trace = Running::start(command).succeeds();
+    let host = Host::new();
+    let running = host.run_with(
+        "connectx3",
+        &format!("{} delivery", compile(&host)),
+        ["UHCA_LOG", "uhca::model=trace"],
+    );
+    let trace = running.succeeds();
     let requests = trace.lines().filter_map(|line| line.split_once(" wqe qp="));
     let opcodes = requests.filter_map(|(_, request)| request.split(' ').nth(1));
     let rdma: Vec<_> = (opcodes.filter(|it| it.starts_with("WRITE") || *it == "READ")).collect();
@@ -92,9 +101,9 @@ fn a_write_that_must_be_delivered_is_followed_by_a_read() {
 
 #[test]
 fn both_listeners_get_a_groups_message() {
-    let rig = Rig::new();
-    let program = compile(&rig);
-    let run = |card, role, group| rig.run(card, &format!("{program} {role} {group}"));
+    let host = Host::new();
+    let program = compile(&host);
+    let run = |card, role, group| host.run(card, &format!("{program} {role} {group}"));
     let listen = |card, group| {
         let mut listener = run(card, "listen", group);
         listener.await_text("joined");
@@ -111,22 +120,22 @@ fn both_listeners_get_a_groups_message() {
 
     let faster = listen("connectx3", "239.1.2.5");
     let why = run("sinai", "fail", "239.1.2.5").succeeds();
-    assert!(why.contains("rate"), "{why}");
+    assert_contains(&why, "rate");
     run("connectx3", "send", "239.1.2.5").succeeds();
     faster.succeeds();
 }
 
 #[test]
 fn a_peer_that_ends_without_closing_is_noticed() {
-    let rig = Rig::new();
-    let program = compile(&rig);
+    let host = Host::new();
+    let program = compile(&host);
     for (card, end, status) in [
         (FAMILIES[0], "exits", Some(0)),
         (FAMILIES[1], "killed", None),
     ] {
-        let mut server = rig.run(card, &format!("{program} vanish {end}"));
+        let mut server = host.run(card, &format!("{program} vanish {end}"));
         server.await_text("listening");
-        (rig.run(card, &format!("{program} outlive"))).succeeds();
+        (host.run(card, &format!("{program} outlive"))).succeeds();
         let (ended, output) = server.ends();
         assert_eq!(ended.code(), status, "{output}");
     }

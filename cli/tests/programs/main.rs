@@ -1,11 +1,11 @@
 //! Debian's own programs, and small ones of ours in C, under `uhca run`.
 
 mod addresses;
+mod client_server;
 mod discovery;
 mod endings;
 mod harness;
 mod libfabric;
-mod meeting;
 mod mpi;
 mod pages;
 mod perftest;

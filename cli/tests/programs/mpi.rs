@@ -2,7 +2,9 @@
 
 use std::fs;
 
-use crate::harness::{FAMILIES, Rig, Running, assert_fails, assert_says, free_port};
+use uhca_tests::{FAMILIES, assert_contains};
+
+use crate::harness::{Host, Running, assert_fails, free_port};
 use crate::traffic::Report;
 
 const MANUAL: &str = include_str!("../../../docs/c/mpi.md");
@@ -16,27 +18,27 @@ fn recipe(heading: &str) -> &'static str {
     commands.split_once("```").unwrap().0
 }
 
-fn rig_with(compiler: &str) -> Rig {
-    let rig = Rig::new();
-    let program = rig.compile_with(compiler, "mpi", &[]);
-    fs::rename(program, rig.dir().join("app")).unwrap();
-    rig
+fn host_with(compiler: &str) -> Host {
+    let host = Host::new();
+    let program = host.compile_with(compiler, "mpi", &[]);
+    fs::rename(program, host.dir().join("app")).unwrap();
+    host
 }
 
-fn shell(rig: &Rig, card: &str, script: &str) -> std::process::Command {
-    let mut shell = rig.command("sh");
+fn shell(host: &Host, card: &str, script: &str) -> std::process::Command {
+    let mut shell = host.command("sh");
     shell.args(["-ec", &format!("PATH=$PWD:$PATH\n{script}")]);
-    shell.env("UHCA_DEVICE", rig.device(card));
+    shell.env("UHCA_DEVICE", host.device(card));
     shell
 }
 
 fn passes(compiler: &str, headings: &[&str]) {
-    let rig = rig_with(compiler);
+    let host = host_with(compiler);
     let script: String = headings.iter().copied().map(recipe).collect();
     for card in FAMILIES {
-        let output = Running::start(shell(&rig, card, &script)).succeeds();
+        let output = Running::start(shell(&host, card, &script)).succeeds();
         for part in ["point-to-point", "collective", "one-sided"] {
-            assert_says(&output, &format!("4 ranks passed {part}\n"));
+            assert_contains(&output, &format!("4 ranks passed {part}\n"));
         }
         let report = Report::in_output(&output);
         assert_eq!(report.cards, 4, "{output}");
@@ -74,23 +76,21 @@ fn mpich_passes() {
 fn a_run_over_shared_memory_fails() {
     let run = "uhca run --require-traffic -- mpirun.openmpi -n 4 \
                --mca pml ob1 --mca btl self,vader --mca osc sm,pt2pt ./app";
-    let (rig, script) = (
-        rig_with("mpicc.openmpi"),
-        recipe("Open MPI").to_owned() + run,
-    );
+    let host = host_with("mpicc.openmpi");
+    let script = recipe("Open MPI").to_owned() + run;
     let complaint = "the program succeeded, but 0 bytes";
-    assert_fails(shell(&rig, "connectx3", &script), 1, complaint);
+    assert_fails(shell(&host, "connectx3", &script), 1, complaint);
 }
 
 #[test]
 #[ignore = "needs UCX's tools"]
 fn ucx_perftest_passes_between_the_families() {
-    let (rig, port) = (Rig::new(), free_port());
+    let (host, port) = (Host::new(), free_port());
     let [settings, server, client] = Vec::from_iter(recipe("UCX").lines())[..] else {
         panic!("the recipe is not three lines");
     };
     let start =
-        |card, line| Running::start(shell(&rig, card, &format!("{settings}\n{line} -p {port}")));
+        |card, line| Running::start(shell(&host, card, &format!("{settings}\n{line} -p {port}")));
     let mut server = start(FAMILIES[0], server);
     server.await_listener(port);
     let output = start(FAMILIES[1], client).succeeds();

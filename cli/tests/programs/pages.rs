@@ -1,12 +1,14 @@
 //! Regions keep their pages beside other allocators and memory hooks. `verbs` runs the plain case.
 
-use crate::harness::{FAMILIES, Rig, Running};
+use uhca_tests::FAMILIES;
+
+use crate::harness::{Host, Running};
 use crate::verbs::{compile, compile_with};
 
 /// The output must have no report of anyone's.
-fn passes(rig: &Rig, program: &str, suites: &[&str]) {
+fn passes(host: &Host, program: &str, suites: &[&str]) {
     for suite in suites {
-        let mut command = rig.under(FAMILIES[1], &format!("{program} {suite}"));
+        let mut command = host.under(FAMILIES[1], &format!("{program} {suite}"));
         // A block in quarantine stays mapped, whether or not we hear that it is freed.
         command.env("ASAN_OPTIONS", "quarantine_size_mb=0");
         let output = Running::start(command);
@@ -16,31 +18,31 @@ fn passes(rig: &Rig, program: &str, suites: &[&str]) {
 
 #[test]
 fn a_heap_can_be_trimmed_under_a_region() {
-    let rig = Rig::new();
-    passes(&rig, &compile(&rig), &["heap"]);
+    let host = Host::new();
+    passes(&host, &compile(&host), &["heap"]);
 }
 
 #[test]
 fn a_large_region_can_be_changed_page_by_page() {
-    let rig = Rig::new();
-    passes(&rig, &compile(&rig), &["many-pages"]);
+    let host = Host::new();
+    passes(&host, &compile(&host), &["many-pages"]);
 }
 
 #[test]
 fn a_limit_on_the_size_of_files_changes_nothing() {
-    let rig = Rig::new();
-    let program = format!("prlimit --fsize=1000000000 {}", compile(&rig));
-    passes(&rig, &program, &["protection"]);
+    let host = Host::new();
+    let program = format!("prlimit --fsize=1000000000 {}", compile(&host));
+    passes(&host, &program, &["protection"]);
 }
 
 #[test]
 fn sanitizers_change_nothing() {
-    let rig = Rig::new();
+    let host = Host::new();
     for flag in ["-fsanitize=address", "-fsanitize=thread"] {
-        let program = compile_with(&rig, flag);
-        passes(&rig, &program, &["pages", "shared-pages", "pages-in-use"]);
+        let program = compile_with(&host, flag);
+        passes(&host, &program, &["pages", "shared-pages", "pages-in-use"]);
         passes(
-            &rig,
+            &host,
             &program,
             &["protection", "freed-block", "sanitized-blocks"],
         );
@@ -49,19 +51,19 @@ fn sanitizers_change_nothing() {
 
 #[test]
 fn valgrind_changes_nothing() {
-    let rig = Rig::new();
-    let program = format!("valgrind -q --fair-sched=yes {}", compile(&rig));
-    passes(&rig, &program, &["pages"]);
+    let host = Host::new();
+    let program = format!("valgrind -q --fair-sched=yes {}", compile(&host));
+    passes(&host, &program, &["pages"]);
 }
 
 #[test]
 #[ignore = "needs UCX"]
 fn ucx_keeps_its_hooks() {
-    let rig = Rig::new();
-    let program = format!("{} pages-with-ucx", compile(&rig));
+    let host = Host::new();
+    let program = format!("{} pages-with-ucx", compile(&host));
     // Preloaded, it patches the C library before we do.
     for (mode, preloaded) in [("bistro", ""), ("bistro", "libucs.so.0"), ("reloc", "")] {
-        let mut command = rig.under(FAMILIES[1], &program);
+        let mut command = host.under(FAMILIES[1], &program);
         command.envs([("UCX_TLS", "self"), ("UCX_NET_DEVICES", "uhca0:1")]);
         command.envs([("UCX_MEM_MMAP_HOOK_MODE", mode), ("LD_PRELOAD", preloaded)]);
         Running::start(command).succeeds();

@@ -2,8 +2,10 @@
 
 use std::thread;
 
-use crate::harness::{Rig, SCHEDULES};
-use crate::meeting::{PAIRS, by_rdma_cm, by_tcp};
+use uhca_tests::BOTH_WAYS;
+
+use crate::client_server::{by_rdma_cm, by_tcp};
+use crate::harness::{Host, SCHEDULES};
 
 const ITERATIONS: u32 = 20;
 /// With `-R` a server replies with its own card's most, which may be more than the client serves.
@@ -15,11 +17,11 @@ fn passes(program: &str, bytes: u32) {
     // Without -F, a clock that calibrates badly on a busy host fails the run.
     let program = &format!("{program} -F -n {ITERATIONS}");
     thread::scope(|scope| {
-        for cards in PAIRS {
-            scope.spawn(move || reports(&by_tcp(&Rig::new(), cards, program)[1], bytes));
+        for cards in BOTH_WAYS {
+            scope.spawn(move || reports(&by_tcp(&Host::new(), cards, program)[1], bytes));
             scope.spawn(move || {
                 let (server, client) = (format!("{program} -R"), format!("{program} -R 127.0.0.1"));
-                reports(&by_rdma_cm(&Rig::new(), cards, &server, &client)[1], bytes);
+                reports(&by_rdma_cm(&Host::new(), cards, &server, &client)[1], bytes);
             });
         }
     });
@@ -64,8 +66,8 @@ fn latencies_with_events() {
         let program = &format!("{program} -e -F -n {ITERATIONS}");
         thread::scope(|scope| {
             for flags in SCHEDULES {
-                for cards in PAIRS {
-                    let run = move || by_tcp(&Rig::with_fabric(flags), cards, program);
+                for cards in BOTH_WAYS {
+                    let run = move || by_tcp(&Host::with_fabric(flags), cards, program);
                     scope.spawn(move || reports(&run()[1], bytes));
                 }
             }

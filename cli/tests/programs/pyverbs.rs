@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use crate::harness::{Rig, Running};
+use crate::harness::{Host, Running};
 
 /// Where Debian has it, gzipped.
 const SUITE: &str = "/usr/share/doc/rdma-core/tests";
@@ -14,16 +14,16 @@ runpy.run_path('tests/run_tests.py', run_name='__main__')";
 #[test]
 #[ignore = "needs pyverbs"]
 fn the_suite_has_no_failure() {
-    let rig = Rig::new();
+    let host = Host::new();
     let mut unpack = Command::new("sh");
     unpack.args(["-c", &format!("cp -r {SUITE} . && gunzip tests/*.gz")]);
-    unpack.current_dir(rig.dir());
+    unpack.current_dir(host.dir());
     Running::start(unpack).succeeds();
 
     // The rest skip themselves: most are for other vendors' cards, or for Ethernet.
     // Ten more run on a host that has an interface besides loopback.
     for (card, least) in [("sinai", 76), ("connectx3", 88)] {
-        let mut suite = rig.under(card, "/usr/bin/python3 -c");
+        let mut suite = host.under(card, "/usr/bin/python3 -c");
         suite.args([SEEDED, "-v"]).env("PYTHONPATH", ".:tests");
         let output = Running::start(suite).succeeds();
         let number_after = |text| -> u32 {

@@ -2,9 +2,11 @@
 
 use std::path::Path;
 
+use uhca_tests::{BOTH_WAYS, FAMILIES, assert_contains};
+
+use crate::client_server::by_tcp;
 use crate::discovery::assert_all_calls_are_known;
-use crate::harness::{FAMILIES, Rig, assert_fails, assert_says};
-use crate::meeting::{PAIRS, by_tcp};
+use crate::harness::{Host, assert_fails};
 
 const ITERATIONS: u32 = 40;
 
@@ -17,9 +19,9 @@ fn value<'a>(listing: &'a str, name: &str) -> &'a str {
 
 #[test]
 fn ibv_devices_lists_one_device() {
-    let rig = Rig::new();
+    let host = Host::new();
     for card in FAMILIES {
-        let listing = rig.run(card, "ibv_devices").succeeds();
+        let listing = host.run(card, "ibv_devices").succeeds();
         let rows: Vec<_> = listing.lines().skip(2).collect();
         assert_eq!(rows.len(), 1, "{listing}");
         let guid = value(rows[0], "uhca0");
@@ -29,17 +31,19 @@ fn ibv_devices_lists_one_device() {
 
 #[test]
 fn ibv_devinfo_describes_the_card_and_its_ports() {
-    check_devinfo(&Rig::new(), "");
+    check_devinfo(&Host::new(), "");
 }
 
 /// `folder` is where the program is, with a slash, or else empty.
-fn check_devinfo(rig: &Rig, folder: &str) {
+fn check_devinfo(host: &Host, folder: &str) {
     for (card, part, ports, speed) in [
         ("sinai", 0x6274, 1, "2.5 Gbps (1)"),
         ("connectx3", 0x1003, 2, "10.0 Gbps (4)"),
         ("connectx3pro", 0x1007, 2, "14.0 Gbps (16)"),
     ] {
-        let listing = rig.run(card, &format!("{folder}ibv_devinfo -v")).succeeds();
+        let listing = host
+            .run(card, &format!("{folder}ibv_devinfo -v"))
+            .succeeds();
         let value = |name| value(&listing, name);
         assert_eq!(value("hca_id:"), "uhca0");
         assert_eq!(value("transport:"), "InfiniBand (0)");
@@ -57,10 +61,10 @@ fn check_devinfo(rig: &Rig, folder: &str) {
 
 /// With `-c`, the server checks a byte of each page that it has received.
 #[track_caller]
-fn pingpong(rig: &Rig, cards: [&str; 2], program: &str) -> [String; 2] {
-    let outputs = by_tcp(rig, cards, &format!("{program} -c -n {ITERATIONS}"));
+fn pingpong(host: &Host, cards: [&str; 2], program: &str) -> [String; 2] {
+    let outputs = by_tcp(host, cards, &format!("{program} -c -n {ITERATIONS}"));
     for output in &outputs {
-        assert_says(output, &format!("\n{ITERATIONS} iters in "));
+        assert_contains(output, &format!("\n{ITERATIONS} iters in "));
         // It exits with 0 after saying this.
         assert!(!output.contains("invalid data"), "{program}:\n{output}");
     }
@@ -69,14 +73,14 @@ fn pingpong(rig: &Rig, cards: [&str; 2], program: &str) -> [String; 2] {
 
 #[test]
 fn the_pingpongs_pass_polled_and_with_events() {
-    check_pingpongs(&Rig::new(), "");
+    check_pingpongs(&Host::new(), "");
 }
 
-fn check_pingpongs(rig: &Rig, folder: &str) {
+fn check_pingpongs(host: &Host, folder: &str) {
     for kind in ["rc", "uc", "ud", "srq"] {
-        for cards in PAIRS {
+        for cards in BOTH_WAYS {
             for flags in ["", "-e"] {
-                pingpong(rig, cards, &format!("{folder}ibv_{kind}_pingpong {flags}"));
+                pingpong(host, cards, &format!("{folder}ibv_{kind}_pingpong {flags}"));
             }
         }
     }
@@ -86,47 +90,47 @@ fn check_pingpongs(rig: &Rig, folder: &str) {
 #[ignore = "needs a release of rdma-core, and its prefix in UHCA_RDMA_CORE"]
 fn the_newest_release_passes_and_all_of_its_calls_are_known() {
     let prefix = std::env::var("UHCA_RDMA_CORE").expect("UHCA_RDMA_CORE is not set");
-    let (rig, programs) = (Rig::new(), format!("{prefix}/bin/"));
+    let (host, programs) = (Host::new(), format!("{prefix}/bin/"));
     let libraries = Path::new(&prefix).join("lib");
-    assert_all_calls_are_known(&rig, &libraries, &format!("{programs}ibv_devinfo"));
-    check_devinfo(&rig, &programs);
-    check_pingpongs(&rig, &programs);
+    assert_all_calls_are_known(&host, &libraries, &format!("{programs}ibv_devinfo"));
+    check_devinfo(&host, &programs);
+    check_pingpongs(&host, &programs);
 }
 
 #[test]
 fn a_pingpong_passes_inline_and_by_gid() {
-    let rig = Rig::new();
-    for cards in PAIRS {
-        pingpong(&rig, cards, "ibv_rc_pingpong -s 8 -g 0");
+    let host = Host::new();
+    for cards in BOTH_WAYS {
+        pingpong(&host, cards, "ibv_rc_pingpong -s 8 -g 0");
     }
 }
 
 #[test]
 fn a_pingpong_passes_with_the_extended_posts() {
-    let rig = Rig::new();
-    for cards in PAIRS {
-        pingpong(&rig, cards, "ibv_rc_pingpong --new_send");
+    let host = Host::new();
+    for cards in BOTH_WAYS {
+        pingpong(&host, cards, "ibv_rc_pingpong --new_send");
     }
 }
 
 #[test]
 fn what_the_cards_lack_is_refused_without_a_crash() {
-    let rig = Rig::new();
+    let host = Host::new();
     for (program, complaint) in [
         ("ibv_rc_pingpong --ts", "isn't completion timestamp capable"),
         ("ibv_rc_pingpong --odp", "isn't ODP capable"),
         ("ibv_rc_pingpong --dm", "doesn't support dm allocation"),
         ("ibv_xsrq_pingpong", "Couldn't Open the XRC Domain 95"),
     ] {
-        assert_fails(rig.under("connectx3", program), 1, complaint);
+        assert_fails(host.under("connectx3", program), 1, complaint);
     }
 }
 
 #[test]
 fn valgrind_finds_no_invalid_access_in_a_pingpong() {
-    let rig = Rig::new();
+    let host = Host::new();
     let program = "valgrind --fair-sched=yes ibv_rc_pingpong -e";
-    for output in pingpong(&rig, FAMILIES, program) {
-        assert_says(&output, "ERROR SUMMARY: 0 errors");
+    for output in pingpong(&host, FAMILIES, program) {
+        assert_contains(&output, "ERROR SUMMARY: 0 errors");
     }
 }

@@ -1,16 +1,18 @@
 //! As many objects as Linux allows, and as many as `ibv_query_device` says.
 
-use crate::harness::{FAMILIES, Rig, assert_says};
+use uhca_tests::{FAMILIES, assert_contains};
+
+use crate::harness::Host;
 use crate::verbs::compile;
 
 fn passes(suites: &[&str]) {
-    let rig = Rig::new();
-    let program = compile(&rig);
+    let host = Host::new();
+    let program = compile(&host);
     for card in FAMILIES {
         for suite in suites {
-            let output = rig.run(card, &format!("{program} {suite}")).succeeds();
+            let output = host.run(card, &format!("{program} {suite}")).succeeds();
             println!("on {card}:\n{output}");
-            assert_says(&output, &format!("passed {suite}"));
+            assert_contains(&output, &format!("passed {suite}"));
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use crate::harness::Rig;
+use crate::harness::Host;
 use crate::{rdma_cm, verbs};
 
 /// As in each `teardown.c`.
@@ -18,14 +18,14 @@ fn its_work_grows_no_faster_than_the_ids() {
     is_linear(rdma_cm::compile);
 }
 
-fn is_linear(compile: fn(&Rig) -> String) {
-    let rig = Rig::new();
+fn is_linear(compile: fn(&Host) -> String) {
+    let host = Host::new();
     let valgrind = "valgrind --quiet --tool=callgrind --callgrind-out-file=counts \
                     --toggle-collect=counted --dump-after=counted";
-    let command = format!("{valgrind} {} teardown", compile(&rig));
-    let output = rig.run("connectx3", &command).succeeds();
+    let command = format!("{valgrind} {} teardown", compile(&host));
+    let output = host.run("connectx3", &command).succeeds();
     let instructions = |dump: usize| -> f64 {
-        let text = fs::read_to_string(rig.dir().join(format!("counts.{dump}"))).unwrap();
+        let text = fs::read_to_string(host.dir().join(format!("counts.{dump}"))).unwrap();
         let total = text.lines().find_map(|line| line.strip_prefix("totals:"));
         total.unwrap().trim().parse().unwrap()
     };

@@ -2,14 +2,13 @@
 
 use std::fs;
 use std::process::Command;
-use std::thread::sleep;
-use std::time::Duration;
 
-use nix::sys::signal::Signal;
 use uhca::Flow;
+use uhca_tests::child::{Signal, eventually};
+use uhca_tests::{FAMILIES, assert_contains};
 
-use crate::harness::{FAMILIES, Rig, Running, assert_fails, assert_says, free_port};
-use crate::meeting::await_listening;
+use crate::client_server::await_listening;
+use crate::harness::{Host, Running, assert_fails, free_port};
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Report {
@@ -21,7 +20,7 @@ pub struct Report {
 impl Report {
     #[track_caller]
     pub fn in_output(output: &str) -> Self {
-        assert_says(output, "uhca: traffic: ");
+        assert_contains(output, "uhca: traffic: ");
         let (_, report) = output.split_once("uhca: traffic: ").unwrap();
         let mut numbers = (report.split([' ', '('])).filter_map(|word| word.parse().ok());
         let mut next = || numbers.next().unwrap();
@@ -38,8 +37,8 @@ impl Report {
     }
 }
 
-fn shell(rig: &Rig, card: &str, flag: &str, script: &str) -> Command {
-    let mut command = rig.uhca(&format!("run {flag} -d {} sh -c", rig.device(card)));
+fn shell(host: &Host, card: &str, flag: &str, script: &str) -> Command {
+    let mut command = host.uhca(&format!("run {flag} -d {} sh -c", host.device(card)));
     command.arg(script);
     command
 }
@@ -48,13 +47,13 @@ fn shell(rig: &Rig, card: &str, flag: &str, script: &str) -> Command {
 fn each_datagram_is_counted_and_no_mad() {
     // The LRH, BTH, DETH and ICRC.
     const HEADER_BYTES: u64 = 32;
-    let rig = Rig::new();
+    let host = Host::new();
     for card in FAMILIES {
         let program = "udaddy -C 7 -S 100";
-        let mut server = Running::start(shell(&rig, card, "--traffic", program));
+        let mut server = Running::start(shell(&host, card, "--traffic", program));
         await_listening(&mut server);
         let script = format!("ibv_devinfo && {program} -s 127.0.0.1");
-        let client = Running::start(shell(&rig, card, "--require-traffic=952", &script));
+        let client = Running::start(shell(&host, card, "--require-traffic=952", &script));
         // Each also has an immediate.
         let flow = Flow {
             packets: 7,
@@ -73,9 +72,9 @@ fn each_datagram_is_counted_and_no_mad() {
 
 #[test]
 fn too_little_traffic_fails_a_run_that_succeeded() {
-    let rig = Rig::new();
+    let host = Host::new();
     for card in ["sinai", "connectx3", "connectx3pro"] {
-        let idle = shell(&rig, card, "--require-traffic", "ibv_devinfo");
+        let idle = shell(&host, card, "--require-traffic", "ibv_devinfo");
         assert_fails(
             idle,
             1,
@@ -84,39 +83,39 @@ fn too_little_traffic_fails_a_run_that_succeeded() {
     }
     let port = free_port();
     let pingpong = format!("ibv_rc_pingpong -e -n 2 -p {port}");
-    let mut server = Running::start(shell(&rig, "sinai", "--require-traffic=8K", &pingpong));
+    let mut server = Running::start(shell(&host, "sinai", "--require-traffic=8K", &pingpong));
     server.await_listener(port);
     let client = format!("{pingpong} 127.0.0.1");
-    let client = shell(&rig, "sinai", "--require-traffic=9000", &client);
+    let client = shell(&host, "sinai", "--require-traffic=9000", &client);
     assert_fails(client, 1, "asks for 9000");
     server.succeeds();
 
-    let only_told = Running::start(shell(&rig, "sinai", "--traffic", "true")).succeeds();
+    let only_told = Running::start(shell(&host, "sinai", "--traffic", "true")).succeeds();
     assert_eq!(Report::in_output(&only_told), Report::default());
 }
 
 #[test]
 fn the_programs_own_failure_and_signals_still_count() {
-    let rig = Rig::new();
-    let run = |script| shell(&rig, "sinai", "--require-traffic", script);
+    let host = Host::new();
+    let run = |script| shell(&host, "sinai", "--require-traffic", script);
     assert_fails(run("exit 42"), 42, "0 cards opened");
-    assert_fails(rig.uhca("run --traffic -d model no-such"), 127, "no-such");
+    assert_fails(host.uhca("run --traffic -d model no-such"), 127, "no-such");
 
     let mut killed = Running::start(run("exec stdbuf -oL ibv_asyncwatch"));
     killed.await_text("async event FD");
     killed.signal(Signal::SIGTERM);
     let (status, output) = killed.ends();
     assert_eq!(status.code(), Some(128 + Signal::SIGTERM as i32));
-    assert_says(&output, "; 1 not counted");
+    assert_contains(&output, "; 1 not counted");
 }
 
 #[test]
 fn the_program_does_not_outlive_the_command_and_no_file_does() {
-    let rig = Rig::new();
-    let files = || rig.dir().read_dir().unwrap().count();
+    let host = Host::new();
+    let files = || host.dir().read_dir().unwrap().count();
     let before = files();
     let mut killed = Running::start(shell(
-        &rig,
+        &host,
         "sinai",
         "--traffic",
         "echo $$ on; exec sleep 999",
@@ -125,20 +124,16 @@ fn the_program_does_not_outlive_the_command_and_no_file_does() {
     let program = killed.output().split(' ').next().unwrap().to_owned();
     killed.signal(Signal::SIGKILL);
     let status = || fs::read_to_string(format!("/proc/{program}/status")).unwrap_or_default();
-    let has_ended = |_| {
-        sleep(Duration::from_millis(10));
-        status().is_empty() || status().contains("(zombie)")
-    };
-    assert!((0..6000).any(has_ended));
+    eventually(|| status().is_empty() || status().contains("(zombie)"));
     assert_eq!(files(), before);
 }
 
 #[test]
 fn an_ignored_sigchld_is_the_programs_alone() {
-    let rig = Rig::new();
+    let host = Host::new();
     for flag in ["", "--traffic"] {
         // SIGCHLD is signal 17. The shared fabric has to be started too.
-        let mut shell = rig.command("bash");
+        let mut shell = host.command("bash");
         shell.arg("-c").arg(format!(
             "trap '' CHLD; exec ./uhca run --model sinai --fabric-dir shared{flag} {flag} \
              grep -E 'SigIgn:.*[13579bdf].{{4}}$' /proc/self/status"
@@ -149,13 +144,13 @@ fn an_ignored_sigchld_is_the_programs_alone() {
 
 #[test]
 fn a_wrong_amount_is_named() {
-    let rig = Rig::new();
+    let host = Host::new();
     for (flag, status, phrase) in [
         ("=0", 2, "every run would pass"),
         ("=-1", 2, "such as 512, 64K"),
         (" 64K", 127, "--require-traffic=BYTES"),
     ] {
-        let command = rig.uhca(&format!("run -d model --require-traffic{flag} true"));
+        let command = host.uhca(&format!("run -d model --require-traffic{flag} true"));
         assert_fails(command, status, phrase);
     }
 }

@@ -1,16 +1,18 @@
 //! The C libraries' waits under stress, on eager and seeded cards. `UHCA_STRESS` multiplies the rounds.
 
-use crate::harness::{FAMILIES, Rig, Running, SCHEDULES, assert_says};
+use uhca_tests::{FAMILIES, assert_contains};
+
+use crate::harness::{Host, Running, SCHEDULES};
 use crate::{libfabric, rdma_cm, verbs};
 
-fn survives(compile: fn(&Rig) -> String) {
-    let rigs = SCHEDULES.map(Rig::with_fabric);
-    let program = compile(&rigs[0]);
-    for rig in &rigs {
+fn survives(compile: fn(&Host) -> String) {
+    let hosts = SCHEDULES.map(Host::with_fabric);
+    let program = compile(&hosts[0]);
+    for host in &hosts {
         for card in FAMILIES {
-            let mut command = rig.under(card, &format!("{program} wake-ups"));
+            let mut command = host.under(card, &format!("{program} wake-ups"));
             command.envs(std::env::vars_os().filter(|(name, _)| name == "UHCA_STRESS"));
-            assert_says(&Running::start(command).succeeds(), "passed wake-ups");
+            assert_contains(&Running::start(command).succeeds(), "passed wake-ups");
         }
     }
 }

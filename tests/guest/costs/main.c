@@ -5,7 +5,6 @@
  * The steps and their loops mirror cli/benches/targets/instructions/rig.rs. On the host, library.rs
  * in that folder has callgrind count them, and knows `measure` and each step by name.
  */
-#include <err.h>
 #include <infiniband/verbs.h>
 #include <stdbool.h>
 #include <stdio.h>
@@ -14,11 +13,7 @@
 #include <unistd.h>
 #include <x86intrin.h>
 
-#define must(succeeded)                                                      \
-	do {                                                                 \
-		if (!(succeeded))                                            \
-			err(1, "%s:%d: %s", __func__, __LINE__, #succeeded); \
-	} while (0)
+#include "../must.h"
 
 #define INLINE static inline __attribute__((always_inline))
 

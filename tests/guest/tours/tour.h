@@ -5,21 +5,15 @@
  */
 #pragma once
 
-#include <err.h>
 #include <errno.h>
 #include <infiniband/verbs.h>
 #include <stdbool.h>
 #include <stdint.h>
 #include <stdio.h>
 
-#define COUNT(array) (sizeof(array) / sizeof((array)[0]))
+#include "../must.h"
 
-/* Stops at a failure of the tour's own calls. */
-#define must(succeeded)                                                      \
-	do {                                                                 \
-		if (!(succeeded))                                            \
-			err(1, "%s:%d: %s", __func__, __LINE__, #succeeded); \
-	} while (0)
+#define COUNT(array) (sizeof(array) / sizeof((array)[0]))
 
 /* The memory has the same address on each stack. Its first half is only read, so never changes. */
 #define MEMORY 0x5eed00000000

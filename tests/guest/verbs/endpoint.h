@@ -1,22 +1,16 @@
 /* One end of a connection: a device, its registered memory, and its queues. */
 #pragma once
 
-#include <err.h>
 #include <infiniband/verbs.h>
 #include <stdbool.h>
 #include <stdint.h>
+
+#include "../must.h"
 
 #define require(condition, ...)               \
 	do {                                  \
 		if (!(condition))             \
 			errx(1, __VA_ARGS__); \
-	} while (0)
-
-/* Stops at a verb that fails, naming the call. */
-#define must(succeeded)                                                      \
-	do {                                                                 \
-		if (!(succeeded))                                            \
-			err(1, "%s:%d: %s", __func__, __LINE__, #succeeded); \
 	} while (0)
 
 #define expect_equal(actual, expected)                                                        \

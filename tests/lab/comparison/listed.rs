@@ -6,7 +6,6 @@ use anyhow::{Result, bail};
 use uhca_fw_cmds::Family;
 
 use super::differ::Difference;
-use super::raw::family_of;
 use crate::cards::CARDS;
 
 /// One family, title and field of a row.
@@ -45,7 +44,7 @@ fn parse(table: &str) -> Result<Vec<Allowance<'_>>> {
             ("mthca", _) => &[Family::Mthca],
             ("mlx4", _) => &[Family::Mlx4],
             ("both", _) => &[Family::Mthca, Family::Mlx4],
-            (_, Some(card)) => &[family_of(card)],
+            (_, Some(card)) => &[card.family],
             _ => bail!("`{row}` does not start with mthca, mlx4, both or a card"),
         };
         if lines.peek().is_none() {
@@ -79,7 +78,7 @@ impl<'a> Table<'a> {
 
     pub fn allows(&mut self, difference: &Difference) -> bool {
         let fitting = self.0.iter_mut().filter(|allowance| {
-            allowance.family == family_of(difference.card)
+            allowance.family == difference.card.family
                 && (allowance.card).is_none_or(|card| card == difference.card.name)
                 && fits(allowance.title, &difference.title)
                 && fits(allowance.field, &difference.field)
@@ -119,7 +118,7 @@ pub fn complaints(table: &str, differences: &[Difference]) -> Result<Vec<String>
         // One example of each is enough.
         let line = || format!("{}: {title} | {field} | {detail}", card.name);
         unlisted
-            .entry((family_of(card) as u8, title, field))
+            .entry((card.family as u8, title, field))
             .or_insert_with(line);
     }
     Ok(unlisted.into_values().chain(table.unused()).collect())

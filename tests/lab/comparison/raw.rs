@@ -14,7 +14,7 @@ use uhca_fw_cmds::{Family, Layout};
 use uhca_ib_wire::header::Grh;
 use uhca_ib_wire::mad::MAD_BYTES;
 
-use crate::cards::{self, Card};
+use crate::cards::Card;
 
 /// One thing that a card was given.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -133,7 +133,7 @@ fn parse_line(
         return None;
     };
     let (card, kind): (usize, String) = (card.parse().ok()?, kind.join(" "));
-    let family = family_of(cards.get(card)?);
+    let family = cards.get(card)?.family;
     if ["Answer", "Cqe", "Eqe"].contains(&&*kind) {
         return Some((card, None));
     }
@@ -149,13 +149,6 @@ fn parse_line(
         bytes,
     };
     Some((card, Some(given)))
-}
-
-pub fn family_of(card: &Card) -> Family {
-    match card.family {
-        cards::Family::InfiniHost => Family::Mthca,
-        cards::Family::ConnectX => Family::Mlx4,
-    }
 }
 
 fn given_kinds() -> impl Iterator<Item = Kind> {

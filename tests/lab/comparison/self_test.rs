@@ -124,7 +124,7 @@ impl Sound {
     }
 
     fn list_rightly_and_wrongly(&self) -> Result<()> {
-        let family = format!("{:?}", raw::family_of(self.card)).to_lowercase();
+        let family = format!("{:?}", self.card.family).to_lowercase();
         let row = |values: &str| format!("{family} | RTR2RTS_* | *.retries={values}\n  Why.");
         let spoilt = self.flipping(&[("RTR2RTS_QP", "QpTransition.context.retries")])?;
         let (unlisted, stale) = (

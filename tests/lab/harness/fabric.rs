@@ -6,8 +6,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
+use uhca_tests::child::{Child, Signal};
 
-use super::process::{Line, Process, holds_within, read_log};
+use super::process::{self, Line, holds_within, read_log};
 use super::{Machine, parse_json};
 
 pub const STDERR: &str = "fabric.log";
@@ -46,14 +47,14 @@ pub fn socket(dir: &Path, card: usize) -> PathBuf {
 }
 
 pub struct Fabric {
-    process: Process,
+    child: Child,
     stdout: Line,
     cards: usize,
 }
 
 impl Fabric {
     pub fn start(uhca: &Path, dir: &Path, machine: &Machine) -> Result<Self> {
-        let mut command = Process::command(uhca);
+        let mut command = process::command(uhca);
         command.args(["fabric", "--json", "--dir"]).arg(folder(dir));
         command.envs(machine.log.map(|filter| ("UHCA_LOG", filter)));
         command.args(machine.seed.map(|seed| format!("--seed={seed}")));
@@ -69,25 +70,25 @@ impl Fabric {
             command.args(["--vfio-user", card.name]);
         }
 
-        let (mut process, stdout) = Process::spawn(command, &dir.join(STDERR))?;
+        let (mut child, stdout) = process::spawn(command, &dir.join(STDERR))?;
         let is_ready = || read_log(dir, STDERR).lines().any(|line| line == "ready");
-        holds_within(LIMIT, || Ok(is_ready() || process.has_ended()?))?;
+        holds_within(LIMIT, || is_ready() || child.has_ended());
         ensure!(
             is_ready(),
             "the fabric did not start:\n{}",
             read_log(dir, STDERR)
         );
         Ok(Self {
-            process,
+            child,
             stdout,
             cards: machine.cards.len(),
         })
     }
 
     pub fn stop(mut self) -> Result<Report> {
-        self.process.terminate()?;
+        self.child.signal(Signal::SIGTERM);
         let text = self.stdout.receive_rest(LIMIT).context("after SIGTERM")?;
-        let status = self.process.wait(LIMIT)?;
+        let status = process::wait(&mut self.child, LIMIT)?;
 
         let report: Report = parse_json(&text).with_context(|| status.to_string())?;
         let expected = i32::from(!report.broken_rules.is_empty());

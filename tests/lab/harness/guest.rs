@@ -5,8 +5,9 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
+use uhca_tests::child::Child;
 
-use super::process::{Line, Process, holds_within};
+use super::process::{Line, holds_within};
 use super::qemu;
 
 const BOOT_LIMIT: Duration = Duration::from_secs(120);
@@ -27,7 +28,7 @@ const EMULATION_NOISE: &[&str] = &[
 ];
 
 pub struct Guest {
-    _qemu: Process,
+    _qemu: Child,
     line: Line,
     dir: PathBuf,
     deadline: Instant,
@@ -43,7 +44,7 @@ pub struct Job {
 }
 
 impl Guest {
-    pub(super) fn connect(qemu: Process, mut line: Line, dir: &Path) -> Result<Self> {
+    pub(super) fn connect(qemu: Child, mut line: Line, dir: &Path) -> Result<Self> {
         await_boot(&mut line)?;
         Ok(Self {
             _qemu: qemu,
@@ -141,6 +142,19 @@ impl Guest {
             .with_context(|| format!("lost the guest during `{}`", job.command))
     }
 
+    /// Waits for two jobs that talk to each other, both of which must exit with 0. If the first
+    /// fails the second is killed, as it may wait for ever.
+    pub fn wait_both(&mut self, first: Job, second: Job) -> Result<[Output; 2]> {
+        let first = self.wait(first)?;
+        let second = match first.status {
+            0 => self.wait(second)?,
+            _ => self.kill(second)?,
+        };
+        let succeeded = first.status == 0 && second.status == 0;
+        ensure!(succeeded, "an end failed{first}{second}");
+        Ok([first, second])
+    }
+
     fn collect(&mut self, job: &Job) -> Result<Output> {
         self.line.send(&format!("wait {}", job.id))?;
         let header = self.line.receive_line(self.time_left() + GRACE)?;
@@ -157,12 +171,9 @@ impl Guest {
 
     /// Says whether the cards see `count` more doorbells before the check's time is up. The
     /// machine needs [`count_doorbells`](super::Machine::count_doorbells).
-    pub fn await_doorbells(&self, count: usize) -> Result<bool> {
+    pub fn await_doorbells(&self, count: usize) -> bool {
         let target = qemu::doorbells(&self.dir) + count;
-        holds_within(
-            self.time_left(),
-            || Ok(qemu::doorbells(&self.dir) >= target),
-        )
+        holds_within(self.time_left(), || qemu::doorbells(&self.dir) >= target)
     }
 
     fn time_left(&self) -> Duration {

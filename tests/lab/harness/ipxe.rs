@@ -3,15 +3,16 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use uhca_tests::child::Child;
 
-use super::process::{Line, Process};
+use super::process::{self, Line};
 
 /// For all that a script does between two pauses.
 const LIMIT: Duration = Duration::from_secs(120);
 const PAUSED: &str = "lab-paused";
 
 pub struct Ipxe {
-    pub(super) qemu: Process,
+    pub(super) qemu: Child,
     pub(super) console: Line,
 }
 
@@ -43,7 +44,7 @@ impl Ipxe {
     /// Waits for the script to end, and iPXE to shut its cards down and exit.
     pub fn await_exit(mut self) -> Result<()> {
         self.console.receive_rest(LIMIT)?;
-        let status = self.qemu.wait(LIMIT)?;
+        let status = process::wait(&mut self.qemu, LIMIT)?;
         ensure!(status.success(), "QEMU ended with {status}");
         Ok(())
     }

@@ -6,12 +6,12 @@ use std::io::{BufRead, BufReader, ErrorKind, Read, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
-use std::process::{Child, Command, ExitStatus, Stdio};
+use std::process::{Command, ExitStatus, Stdio};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use rustix::process::{Pid, Signal, kill_process};
+use uhca_tests::child::Child;
 
 /// Runs a program to its end, and returns its stdout.
 pub fn output_of(command: &mut Command) -> Result<String> {
@@ -27,60 +27,39 @@ pub fn read_log(dir: &Path, name: &str) -> String {
 }
 
 /// Waits until `condition` holds, and says whether it did in time.
-pub fn holds_within(limit: Duration, mut condition: impl FnMut() -> Result<bool>) -> Result<bool> {
+pub fn holds_within(limit: Duration, mut condition: impl FnMut() -> bool) -> bool {
     let deadline = Instant::now() + limit;
-    while !condition()? {
+    while !condition() {
         if Instant::now() >= deadline {
-            return Ok(false);
+            return false;
         }
         sleep(Duration::from_millis(50));
     }
-    Ok(true)
+    true
 }
 
-/// A child that is killed and reaped when dropped.
-pub struct Process(Child);
-
-impl Process {
-    /// A command whose process the kernel kills if the harness dies without unwinding.
-    pub fn command(program: impl AsRef<OsStr>) -> Command {
-        let mut command = Command::new("setpriv");
-        command.args(["--pdeathsig", "KILL"]).arg(program);
-        command
-    }
-
-    /// Takes the command by value: it holds the child's end of the line until it is dropped.
-    pub fn spawn(mut command: Command, stderr: &Path) -> Result<(Self, Line)> {
-        let (ours, theirs) = UnixStream::pair()?;
-        command
-            .stdin(OwnedFd::from(theirs.try_clone()?))
-            .stdout(OwnedFd::from(theirs))
-            .stderr(fs::File::create(stderr)?);
-        let child = (command.spawn()).with_context(|| format!("cannot run {command:?}"))?;
-        Ok((Self(child), Line(BufReader::new(ours))))
-    }
-
-    pub fn terminate(&mut self) -> Result<()> {
-        Ok(kill_process(Pid::from_child(&self.0), Signal::TERM)?)
-    }
-
-    pub fn has_ended(&mut self) -> Result<bool> {
-        Ok(self.0.try_wait()?.is_some())
-    }
-
-    pub fn wait(&mut self, limit: Duration) -> Result<ExitStatus> {
-        let ended = holds_within(limit, || self.has_ended())?;
-        ensure!(ended, "still running after {limit:?}");
-        Ok(self.0.wait()?)
-    }
+/// A command whose process the kernel kills if the harness dies without unwinding.
+pub fn command(program: impl AsRef<OsStr>) -> Command {
+    let mut command = Command::new("setpriv");
+    command.args(["--pdeathsig", "KILL"]).arg(program);
+    command
 }
 
-impl Drop for Process {
-    fn drop(&mut self) {
-        // These fail only for a child that is already gone.
-        let _ = self.0.kill();
-        let _ = self.0.wait();
-    }
+/// Takes the command by value: it holds the child's end of the line until it is dropped.
+pub fn spawn(mut command: Command, stderr: &Path) -> Result<(Child, Line)> {
+    let (ours, theirs) = UnixStream::pair()?;
+    command
+        .stdin(OwnedFd::from(theirs.try_clone()?))
+        .stdout(OwnedFd::from(theirs))
+        .stderr(fs::File::create(stderr)?);
+    let child = Child::spawn(&mut command).with_context(|| format!("cannot run {command:?}"))?;
+    Ok((child, Line(BufReader::new(ours))))
+}
+
+pub fn wait(child: &mut Child, limit: Duration) -> Result<ExitStatus> {
+    let ended = holds_within(limit, || child.has_ended());
+    ensure!(ended, "still running after {limit:?}");
+    Ok(child.wait()?)
 }
 
 /// A child's stdin and stdout. It is a socket because a pipe's reads cannot time out.

@@ -4,15 +4,16 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use uhca_tests::child::{Child, Signal};
 
-use super::process::{Line, Process, holds_within};
+use super::process::{self, Line, holds_within};
 
 /// As long as a check may take.
 const LIMIT: Duration = Duration::from_secs(120);
 
 /// A running program, which is killed when this is dropped. Its errors quote its stderr.
 pub struct Program {
-    process: Process,
+    child: Child,
     line: Line,
     stderr: PathBuf,
 }
@@ -20,11 +21,11 @@ pub struct Program {
 impl Program {
     pub(super) fn start(program: &Path, arguments: &[&str], dir: &Path) -> Result<Self> {
         let stderr = tempfile::NamedTempFile::new_in(dir)?.keep()?.1;
-        let mut command = Process::command(program);
+        let mut command = process::command(program);
         command.args(arguments);
-        let (process, line) = Process::spawn(command, &stderr)?;
+        let (child, line) = process::spawn(command, &stderr)?;
         Ok(Self {
-            process,
+            child,
             line,
             stderr,
         })
@@ -42,19 +43,19 @@ impl Program {
     /// Returns once its stderr has `text`.
     pub fn await_progress(&mut self, text: &str) -> Result<()> {
         let has_said = |program: &Self| program.stderr().contains(text);
-        holds_within(LIMIT, || Ok(has_said(self) || self.process.has_ended()?))?;
+        holds_within(LIMIT, || has_said(self) || self.child.has_ended());
         ensure!(has_said(self), "no `{text}`; {}", self.stderr());
         Ok(())
     }
 
-    pub fn terminate(&mut self) -> Result<()> {
-        self.process.terminate()
+    pub fn terminate(&self) {
+        self.child.signal(Signal::SIGTERM);
     }
 
     /// Waits for it to exit with 0, and returns the rest of its stdout.
     pub fn finish(mut self) -> Result<String> {
         let stdout = (self.line.receive_rest(LIMIT)).with_context(|| self.stderr())?;
-        let status = self.process.wait(LIMIT)?;
+        let status = process::wait(&mut self.child, LIMIT)?;
         ensure!(
             status.success(),
             "{status} after `{stdout}`; {}",

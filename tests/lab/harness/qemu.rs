@@ -5,10 +5,11 @@ use std::process::Command;
 
 use anyhow::Result;
 use serde_json::json;
+use uhca_tests::child::Child;
 
 use super::fabric;
 use super::image::Image;
-use super::process::{Line, Process, read_log};
+use super::process::{self, Line, read_log};
 use crate::cards::Card;
 
 pub const CONSOLE: &str = "console.log";
@@ -68,7 +69,7 @@ impl Machine<'_> {
         initrd: &Path,
         dir: &Path,
         logs: &Path,
-    ) -> Result<(Process, Line)> {
+    ) -> Result<(Child, Line)> {
         let mut qemu = emulator(&image.qemu);
         qemu.current_dir(logs)
             .args(["-nodefaults", "-no-user-config"])
@@ -108,7 +109,7 @@ impl Machine<'_> {
         if self.count_doorbells {
             qemu.args(["-trace", "vfio_region_write", "-D", TRACE]);
         }
-        Process::spawn(qemu, &logs.join(STDERR))
+        process::spawn(qemu, &logs.join(STDERR))
     }
 
     fn kernel_arguments(&self) -> String {
@@ -147,7 +148,7 @@ impl Machine<'_> {
 /// QEMU needs a newer C library than the host may have, so it runs on the loader unpacked with it.
 fn emulator(root: &Path) -> Command {
     let libraries = root.join("usr/lib/x86_64-linux-gnu");
-    let mut qemu = Process::command(libraries.join("ld-linux-x86-64.so.2"));
+    let mut qemu = process::command(libraries.join("ld-linux-x86-64.so.2"));
     qemu.env("QEMU_MODULE_DIR", libraries.join("qemu"));
     qemu.arg("--library-path").arg(libraries);
     qemu.arg(root.join("usr/bin/qemu-system-x86_64"));

@@ -96,7 +96,7 @@ pub fn from_mckey(host: &Host, guest: &mut Guest, stations: &[Station; 2]) -> Re
         let join = |card: &Card, flags: &str| mcast(host, card, &format!("{GROUP} -C 20 {flags}"));
         let [slow, fast] = FAMILIES;
         // It creates the group, so it is a member all the while.
-        let mut send_only = join(slow, "-o")?;
+        let send_only = join(slow, "-o")?;
         let receivers = [join(slow, "")?, join(fast, "")?];
 
         let send =
@@ -110,7 +110,7 @@ pub fn from_mckey(host: &Host, guest: &mut Guest, stations: &[Station; 2]) -> Re
         for receiver in receivers {
             is_same_group(&report(receiver, 0, 20)?, &senders[0])?;
         }
-        send_only.terminate()?;
+        send_only.terminate();
         is_same_group(&report(send_only, 0, 0)?, &senders[1])
     })
 }

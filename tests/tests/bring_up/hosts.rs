@@ -7,8 +7,9 @@ use std::time::Duration;
 use uhca::model::{CardSpec, Fabric, HostSpec};
 use uhca::{Access, Device, Options, Qp, QpOptions};
 use uhca_fw_cmds::Family;
+use uhca_tests::post;
 
-use crate::rig::{Rig, cards, cards_of, move_data};
+use crate::card::{Card, cards, cards_of, move_data};
 
 // In configuration space, where `lspci` shows them on these cards.
 const DEVICE_CONTROL: u16 = 0x68;
@@ -16,14 +17,14 @@ const LINK_CONTROL: u16 = 0x70;
 /// The two sides of the link share a clock.
 const COMMON_CLOCK: u16 = 0x40;
 
-fn in_host(fabric: Fabric, spec: &CardSpec, change: impl FnOnce(&mut HostSpec)) -> Rig {
-    let (rig, mut host) = (Rig::on(fabric, spec), HostSpec::default());
+fn in_host(fabric: Fabric, spec: &CardSpec, change: impl FnOnce(&mut HostSpec)) -> Card {
+    let (card, mut host) = (Card::on(fabric, spec), HostSpec::default());
     change(&mut host);
-    rig.slot.set_host(host);
-    rig
+    card.slot.set_host(host);
+    card
 }
 
-fn with_large_pages() -> impl Iterator<Item = Rig> {
+fn with_large_pages() -> impl Iterator<Item = Card> {
     cards().flat_map(|spec| {
         [16 << 10, 64 << 10]
             .map(|bytes| in_host(Fabric::stepped(), &spec, |host| host.page_bytes = bytes))
@@ -32,8 +33,8 @@ fn with_large_pages() -> impl Iterator<Item = Rig> {
 
 #[test]
 fn a_host_with_large_pages_opens_a_card_and_maps_blocks_of_any_size() {
-    for rig in with_large_pages() {
-        let device = rig.open_with(Options::default().blueflame(true)).unwrap();
+    for card in with_large_pages() {
+        let device = card.open_with(Options::default().blueflame(true)).unwrap();
         move_data(&device, 1);
         let pd = device.create_pd().unwrap();
         for bytes in [1, (128 << 10) + 1, (1 << 20) + 4096] {
@@ -42,7 +43,7 @@ fn a_host_with_large_pages_opens_a_card_and_maps_blocks_of_any_size() {
         }
         device.create_cq(5000).unwrap();
         drop(pd);
-        rig.close(device);
+        card.close(device);
     }
 }
 
@@ -61,9 +62,7 @@ fn read_back(device: &Device, memory: &mut [u8], name: fn(u64) -> Option<u64>) -
         }
     };
     let (region, buffer) = (region.unwrap(), pd.buffer(place.len()).unwrap());
-    let mut batch = qp.batch();
-    batch.read(buffer, region.remote(), 0).unwrap();
-    batch.submit();
+    post!(qp.read(buffer, region.remote(), 0));
     let done = cq.wait(Duration::from_secs(1)).unwrap().ok().unwrap();
     done.buffer.unwrap().to_vec()
 }
@@ -85,29 +84,29 @@ fn memory_is_registered_wherever_it_lies_in_a_large_page() {
         |address| Some(address % 4096),
         |address| Some(address + 8192),
     ];
-    for rig in with_large_pages() {
-        let (device, mut store) = (rig.open().unwrap(), Vec::new());
+    for card in with_large_pages() {
+        let (device, mut store) = (card.open().unwrap(), Vec::new());
         for (offset, bytes) in [(0, 1), (4096, 4096), (0x5123, 70_000), (0xffff, 2)] {
             for name in names {
                 let memory = at_offset(&mut store, offset, bytes);
                 assert!(read_back(&device, memory, name) == memory, "{offset:#x}");
             }
         }
-        rig.close(device);
+        card.close(device);
     }
 }
 
 /// In pages of 4 KiB, the region would take more entries than there are.
 #[test]
 fn a_region_takes_no_more_translation_entries_than_it_has_pages() {
-    for rig in with_large_pages() {
-        let device = rig.open_with(Options::default().translations(512));
+    for card in with_large_pages() {
+        let device = card.open_with(Options::default().translations(512));
         let (device, mut store) = (device.unwrap(), Vec::new());
         for name in [|_| None, Some] as [fn(u64) -> Option<u64>; 2] {
             let memory = at_offset(&mut store, 4096, 3 << 20);
             assert!(read_back(&device, memory, name) == memory);
         }
-        rig.close(device);
+        card.close(device);
     }
 }
 
@@ -118,17 +117,17 @@ fn control(payload_bytes: u16, read_bytes: u16, reports: u16) -> u16 {
 }
 
 /// The device and link control that the card runs with, where the host had set `device_control`.
-fn controls_while_open(rig: &Rig, device_control: u16) -> [u16; 2] {
+fn controls_while_open(card: &Card, device_control: u16) -> [u16; 2] {
     let controls = || {
         [DEVICE_CONTROL, LINK_CONTROL].map(|offset| {
             let mut bytes = [0; 2];
-            rig.slot.read_config(offset, &mut bytes);
+            card.slot.read_config(offset, &mut bytes);
             u16::from_le_bytes(bytes)
         })
     };
-    (rig.slot).write_config(DEVICE_CONTROL, &device_control.to_le_bytes());
-    (rig.slot).write_config(LINK_CONTROL, &COMMON_CLOCK.to_le_bytes());
-    let device = rig.open().unwrap();
+    (card.slot).write_config(DEVICE_CONTROL, &device_control.to_le_bytes());
+    (card.slot).write_config(LINK_CONTROL, &COMMON_CLOCK.to_le_bytes());
+    let device = card.open().unwrap();
     let real = controls();
     let link = device.info().pcie.unwrap();
     for (shown, word) in [(link.sizes, real[0]), (link.host_sizes, device_control)] {
@@ -138,7 +137,7 @@ fn controls_while_open(rig: &Rig, device_control: u16) -> [u16; 2] {
             word
         );
     }
-    rig.close(device);
+    card.close(device);
     real
 }
 
@@ -148,9 +147,9 @@ fn reads_are_cut_only_if_the_reset_lost_a_larger_payload_size() {
         // Whichever errors the host has reported, their bits must not pass for the driver's mark.
         for reports in [0, 1, 2, 0xf] {
             let (host, cut) = (control(256, 1024, reports), control(128, 128, reports));
-            assert_eq!(controls_while_open(&Rig::new(&spec), host)[0], cut);
-            let rig = Rig::on(Fabric::stepped().with_seed(reports.into()), &spec);
-            let seen = BTreeSet::from_iter((0..12).map(|_| controls_while_open(&rig, host)[0]));
+            assert_eq!(controls_while_open(&Card::new(&spec), host)[0], cut);
+            let card = Card::on(Fabric::stepped().with_seed(reports.into()), &spec);
+            let seen = BTreeSet::from_iter((0..12).map(|_| controls_while_open(&card, host)[0]));
             assert_eq!(seen, BTreeSet::from([cut, host]));
         }
     }
@@ -161,7 +160,7 @@ fn with_the_least_payload_size_the_hosts_read_size_is_put_back() {
     for spec in cards() {
         for read_bytes in [128, 256, 512, 4096] {
             let host = control(128, read_bytes, 0xf);
-            assert_eq!(controls_while_open(&Rig::new(&spec), host)[0], host);
+            assert_eq!(controls_while_open(&Card::new(&spec), host)[0], host);
         }
     }
 }
@@ -169,20 +168,20 @@ fn with_the_least_payload_size_the_hosts_read_size_is_put_back() {
 #[test]
 fn root_puts_back_all_that_linux_does() {
     for spec in cards_of(Family::Mlx4) {
-        let rig = in_host(Fabric::stepped(), &spec, |host| host.root = true);
+        let card = in_host(Fabric::stepped(), &spec, |host| host.root = true);
         let host = control(256, 4096, 0xf);
-        assert_eq!(controls_while_open(&rig, host), [host, COMMON_CLOCK]);
+        assert_eq!(controls_while_open(&card, host), [host, COMMON_CLOCK]);
     }
 }
 
 #[test]
 fn root_in_a_virtual_machine_does_not_trust_a_write_that_is_dropped() {
     for spec in cards_of(Family::Mlx4) {
-        let rig = in_host(Fabric::stepped(), &spec, |host| {
+        let card = in_host(Fabric::stepped(), &spec, |host| {
             (host.root, host.virtual_machine) = (true, true);
         });
         for (payload_bytes, read_bytes) in [(256, 128), (128, 4096)] {
-            let [real, _] = controls_while_open(&rig, control(payload_bytes, 4096, 0xf));
+            let [real, _] = controls_while_open(&card, control(payload_bytes, 4096, 0xf));
             assert_eq!(real, control(128, read_bytes, 0xf));
         }
     }

@@ -5,8 +5,9 @@ use std::collections::HashSet;
 use uhca::model::Fabric;
 use uhca::{Gid, Mtu, Options, QpOptions};
 use uhca_fw_cmds::Family;
+use uhca_tests::card_spec;
 
-use crate::rig::{Rig, card, cards, move_data_with};
+use crate::card::{Card, cards, move_data_with};
 
 /// A bit that the host sets while it runs a connection manager.
 const IS_CM: u32 = 1 << 16;
@@ -55,7 +56,7 @@ fn each_card_is_the_one_that_its_owners_report() {
 #[test]
 fn limits_are_those_that_linux_shows() {
     for spec in cards() {
-        let limits = Rig::new(&spec).open().unwrap().info().limits;
+        let limits = Card::new(&spec).open().unwrap().info().limits;
         let depths = (
             limits.send_depth,
             limits.cq_depth,
@@ -88,19 +89,18 @@ fn counts_follow_the_options_as_far_as_the_firmware_allows() {
         .regions(14)
         .translations(160);
     for spec in cards() {
-        let limits = Rig::new(&spec).open_with(options).unwrap().info().limits;
+        let limits = Card::new(&spec).open_with(options).unwrap().info().limits;
         assert_eq!((limits.qps, limits.cqs, limits.srqs), (11, 12, 13));
         assert_eq!((limits.regions, limits.translations), (14, 160));
     }
-    let device = Rig::new(&card("sinai")).open_with(Options::default().srqs(u32::MAX));
+    let device = Card::new(&card_spec("sinai")).open_with(Options::default().srqs(u32::MAX));
     assert_eq!(device.unwrap().info().limits.srqs, 960);
 }
 
 #[test]
 fn a_qp_can_have_each_limit_that_is_shown() {
-    for spec in cards() {
-        let rig = Rig::new(&spec);
-        let device = rig.open().unwrap();
+    for card in Card::each() {
+        let device = card.open().unwrap();
         let (limits, plain) = (device.info().limits, QpOptions::default());
         let deep = plain
             .send_depth(limits.send_depth)
@@ -114,7 +114,7 @@ fn a_qp_can_have_each_limit_that_is_shown() {
         for options in [deep, wide(plain), wide(deep)] {
             move_data_with(&device, &options);
         }
-        rig.close(device);
+        card.close(device);
     }
 }
 

@@ -3,8 +3,9 @@
 use uhca::model::{CommandRecord, Fabric, Opcode};
 use uhca::{Error, PortState};
 use uhca_fw_cmds::Family;
+use uhca_tests::assert_says;
 
-use crate::rig::{Rig, assert_says, cards, move_data};
+use crate::card::{Card, cards, move_data};
 
 /// Each command that gives the card something, and the one that takes it back.
 const PAIRS: [(Opcode, Opcode); 11] = [
@@ -22,13 +23,13 @@ const PAIRS: [(Opcode, Opcode); 11] = [
 ];
 
 /// The commands of an open, and those of the close.
-fn open_and_close(rig: &Rig) -> (Vec<CommandRecord>, Vec<CommandRecord>) {
-    let device = rig.open().unwrap();
-    let up = rig.slot.last_commands();
-    assert_eq!(up.len() as u64, rig.slot.counters().commands);
-    rig.close(device);
-    let count = rig.slot.counters().commands as usize - up.len();
-    let last = rig.slot.last_commands();
+fn open_and_close(card: &Card) -> (Vec<CommandRecord>, Vec<CommandRecord>) {
+    let device = card.open().unwrap();
+    let up = card.slot.last_commands();
+    assert_eq!(up.len() as u64, card.slot.counters().commands);
+    card.close(device);
+    let count = card.slot.counters().commands as usize - up.len();
+    let last = card.slot.last_commands();
     (up, last[last.len() - count..].to_vec())
 }
 
@@ -36,15 +37,15 @@ fn open_and_close(rig: &Rig) -> (Vec<CommandRecord>, Vec<CommandRecord>) {
 fn a_card_opens_moves_data_on_each_port_and_opens_again() {
     for spec in cards() {
         for fabric in [Fabric::stepped(), Fabric::live()] {
-            let rig = Rig::on(fabric, &spec);
+            let card = Card::on(fabric, &spec);
             for opens in 1..=3 {
-                let device = rig.open().unwrap();
-                assert_eq!(rig.slot.counters().resets, opens);
+                let device = card.open().unwrap();
+                assert_eq!(card.slot.counters().resets, opens);
                 for port in 1..=device.info().ports {
                     assert_eq!(device.port(port).unwrap().state, PortState::Active);
                     move_data(&device, port);
                 }
-                rig.close(device);
+                card.close(device);
             }
         }
     }
@@ -54,8 +55,8 @@ fn a_card_opens_moves_data_on_each_port_and_opens_again() {
 fn bring_up_goes_in_linuxs_order() {
     use Opcode as O;
     for spec in cards() {
-        let rig = Rig::new(&spec);
-        let _device = rig.open().unwrap();
+        let card = Card::new(&spec);
+        let _device = card.open().unwrap();
         let firmware: &[Opcode] = match spec.family {
             Family::Mthca => &[
                 O::QUERY_FW,
@@ -74,7 +75,7 @@ fn bring_up_goes_in_linuxs_order() {
             ],
         };
         let tables = [O::SET_ICM_SIZE, O::MAP_ICM_AUX, O::MAP_ICM, O::INIT_HCA];
-        let mut steps = rig.opcodes();
+        let mut steps = card.opcodes();
         steps.dedup();
         assert!(
             steps.starts_with(&[firmware, &tables].concat()),
@@ -85,9 +86,8 @@ fn bring_up_goes_in_linuxs_order() {
 
 #[test]
 fn commands_end_by_event_exactly_while_there_is_a_queue_for_it() {
-    for spec in cards() {
-        let rig = Rig::new(&spec);
-        let (up, down) = open_and_close(&rig);
+    for card in Card::each() {
+        let (up, down) = open_and_close(&card);
         let (polled, by_event) = up.split_at(up.partition_point(|command| !command.by_event));
         assert_eq!(polled.last().unwrap().opcode, Opcode::MAP_EQ);
         assert_eq!(by_event[0].opcode, Opcode::NOP);
@@ -96,14 +96,14 @@ fn commands_end_by_event_exactly_while_there_is_a_queue_for_it() {
         assert_eq!(by_event.last().unwrap().opcode, Opcode::CONF_SPECIAL_QP);
         assert_eq!(polled[0].opcode, Opcode::MAP_EQ);
         assert!(down.is_sorted_by_key(|command| !command.by_event));
-        assert!(rig.slot.counters().interrupts > 0);
+        assert!(card.slot.counters().interrupts > 0);
     }
 }
 
 #[test]
 fn shutdown_is_bring_up_in_reverse() {
     for spec in cards() {
-        let (up, down) = open_and_close(&Rig::new(&spec));
+        let (up, down) = open_and_close(&Card::new(&spec));
         let count = |commands: &[CommandRecord], opcode: Opcode| {
             let matching = commands.iter().filter(|command| command.opcode == opcode);
             matching.count()
@@ -132,20 +132,19 @@ fn shutdown_is_bring_up_in_reverse() {
 
 #[test]
 fn the_last_handle_closes_the_card() {
-    for spec in cards() {
-        let rig = Rig::new(&spec);
-        let device = rig.open().unwrap();
+    for card in Card::each() {
+        let device = card.open().unwrap();
         let pd = device.create_pd().unwrap();
         let error = device.close().unwrap_err();
         assert!(matches!(error, Error::StillInUse { handles: 1, .. }));
-        assert_says(&rig.open().unwrap_err(), &["open already", "close"]);
+        assert_says(&card.open().unwrap_err(), &["open already", "close"]);
 
         let buffer = pd.buffer(64).unwrap();
         drop(pd);
-        assert!(!rig.opcodes().contains(&Opcode::CLOSE_HCA));
+        assert!(!card.opcodes().contains(&Opcode::CLOSE_HCA));
         drop(buffer);
-        assert_eq!(rig.opcodes().last(), Some(&Opcode::UNMAP_FA));
-        rig.assert_clean();
+        assert_eq!(card.opcodes().last(), Some(&Opcode::UNMAP_FA));
+        card.assert_clean();
     }
 }
 
@@ -161,17 +160,17 @@ fn what_the_host_set_in_configuration_space_outlives_the_reset() {
         (0x70, &[0x40, 0x00]),
     ];
     for (spec, is_late) in cards().flat_map(|spec| [(spec.clone(), false), (spec, true)]) {
-        let rig = Rig::new(&spec);
+        let card = Card::new(&spec);
         if is_late {
-            rig.slot.inject(uhca::model::Fault::LateReset);
+            card.slot.inject(uhca::model::Fault::LateReset);
         }
         for (offset, bytes) in settings {
-            rig.slot.write_config(offset, bytes);
+            card.slot.write_config(offset, bytes);
         }
-        rig.assert_works();
+        card.assert_works();
         for (offset, bytes) in settings {
             let mut now = vec![0; bytes.len()];
-            rig.slot.read_config(offset, &mut now);
+            card.slot.read_config(offset, &mut now);
             assert_eq!(now, bytes, "at {offset:#x}");
         }
     }

@@ -2,34 +2,28 @@
 
 use std::collections::HashSet;
 use std::ptr::NonNull;
+use uhca::model::Fabric;
 
 use memmap2::MmapOptions;
 use uhca::{Access, Attributes, Cq, Gid, Inline, Options, Qp, QpOptions, QpState, Rc, Request};
 use uhca::{Status, Trigger, Ud};
 use uhca_fw_cmds::Family;
-use uhca_tests::{FAMILIES, PATIENCE, Pair, contents, join, post};
+use uhca_tests::{FAMILIES, MAX_WAIT, Pair, card_spec, contents, move_to, post};
 
-use crate::rig::{Rig, card, cards, move_data};
+use crate::card::{Card, cards, move_data};
 
 fn small() -> QpOptions {
     QpOptions::default().send_depth(1).receive_depth(1)
 }
 
 fn pairs() -> impl Iterator<Item = Pair> {
-    let pair = |card| {
-        Pair::new(
-            uhca::model::Fabric::stepped(),
-            [card; 2],
-            &Options::default(),
-        )
-    };
-    FAMILIES.into_iter().map(pair)
+    FAMILIES.into_iter().map(Pair::stepped)
 }
 
 #[test]
 fn tables_are_as_large_as_under_linux() {
     for spec in cards() {
-        let limits = Rig::new(&spec).open().unwrap().info().limits;
+        let limits = Card::new(&spec).open().unwrap().info().limits;
         let counts = [
             limits.qps,
             limits.cqs,
@@ -57,9 +51,9 @@ fn an_open_card_locks_little_more_than_with_tiny_tables() {
     let tiny = Options::default().qps(1).cqs(1).srqs(1).regions(1);
     for spec in cards() {
         let [usual, tiny] = [Options::default(), tiny.groups(1).translations(256)].map(|options| {
-            let rig = Rig::new(&spec);
-            let _device = rig.open_with(options).unwrap();
-            rig.slot.mapped_bytes() >> 10
+            let card = Card::new(&spec);
+            let _device = card.open_with(options).unwrap();
+            card.slot.mapped_bytes() >> 10
         });
         println!("{usual} KiB, against {tiny}");
         assert!(usual <= tiny + 1536 && usual <= 18 << 10);
@@ -69,13 +63,11 @@ fn an_open_card_locks_little_more_than_with_tiny_tables() {
 /// More than the first EQ serves, and on InfiniHost than one UAR has records for.
 #[test]
 fn thousands_of_cqs_can_notify_at_once_and_the_last_queues_work() {
-    for spec in FAMILIES.map(card) {
-        let rig = Rig::new(&spec);
-        let device = rig.open().unwrap();
-        let (pd, channel) = (
-            device.create_pd().unwrap(),
-            device.create_channel().unwrap(),
-        );
+    for spec in FAMILIES.map(card_spec) {
+        let card = Card::new(&spec);
+        let device = card.open().unwrap();
+        let pd = device.create_pd().unwrap();
+        let channel = device.create_channel().unwrap();
         let make = |_| {
             let mut cq = channel.create_cq(1).unwrap();
             let qp: Qp = pd.create_qp(&cq, &cq, &small()).unwrap();
@@ -85,51 +77,51 @@ fn thousands_of_cqs_can_notify_at_once_and_the_last_queues_work() {
         let mut queues: Vec<(Qp, Cq)> = (0..9000).map(make).collect();
         for (qp, _) in &mut queues {
             qp.post_receive((), 0).unwrap();
-            qp.modify(QpState::Error, &Attributes::default()).unwrap();
+            move_to(qp, QpState::Error);
         }
-        let heard: HashSet<_> = (queues.iter().map(|_| channel.wait(PATIENCE).unwrap())).collect();
+        let heard: HashSet<_> = (queues.iter().map(|_| channel.wait(MAX_WAIT).unwrap())).collect();
         assert!(queues.iter().all(|(_, cq)| heard.contains(&cq.id())));
         move_data(&device, 1);
 
         // An SRQ and a QP of the last, with a CQ of the first.
         let (first, mut srq) = (&mut queues[0].1, pd.create_srq(1, 1).unwrap());
         first.resize(3).unwrap();
-        assert_eq!(first.wait(PATIENCE).unwrap().status, Status::Flushed);
+        assert_eq!(first.wait(MAX_WAIT).unwrap().status, Status::Flushed);
         let mut qp: Qp = pd.create_qp_with_srq(first, first, &srq, &small()).unwrap();
         qp.connect(&qp.endpoint().unwrap()).unwrap();
         srq.post((), 7).unwrap();
         post!(qp.send((), Request::new(8).signalled(false)));
-        assert_eq!(first.wait(PATIENCE).unwrap().ok().unwrap().id, 7);
+        assert_eq!(first.wait(MAX_WAIT).unwrap().ok().unwrap().id, 7);
         drop((qp, srq, queues, channel, pd));
-        rig.close(device);
+        card.close(device);
     }
 }
 
 #[test]
 fn a_card_with_no_eq_to_spare_has_as_many_cqs() {
-    let mut spec = card("connectx3");
+    let mut spec = card_spec("connectx3");
     spec.limits.reserved_eqs = 30;
-    let rig = Rig::new(&spec);
-    let device = rig.open().unwrap();
+    let card = Card::new(&spec);
+    let device = card.open().unwrap();
     let cqs = Vec::from_iter((0..5000).map(|_| device.create_cq(1).unwrap()));
     move_data(&device, 1);
     drop(cqs);
-    rig.close(device);
+    card.close(device);
 }
 
 #[test]
 fn every_group_fits_though_all_collide() {
-    for mut spec in FAMILIES.map(card) {
+    for mut spec in FAMILIES.map(card_spec) {
         spec.multicast_hash_mask = 0;
-        let rig = Rig::new(&spec);
-        let device = rig.open().unwrap();
+        let card = Card::new(&spec);
+        let device = card.open().unwrap();
         let (pd, cq) = (device.create_pd().unwrap(), device.create_cq(1).unwrap());
         let qp: Qp<Ud> = pd.create_qp(&cq, &cq, &small()).unwrap();
         let attach = |group: u128| qp.attach(Gid((0xff12 << 112 | group).to_be_bytes())).ok();
         let attached = Vec::from_iter((0..).map_while(attach));
         assert_eq!(attached.len(), device.info().limits.groups as usize);
         drop((attached, qp, cq, pd));
-        rig.close(device);
+        card.close(device);
     }
 }
 
@@ -166,7 +158,7 @@ fn the_deepest_cq_fills() {
             for id in (first..depth).take(1 << 14) {
                 qp.post_receive((), id.into()).unwrap();
             }
-            qp.modify(QpState::Error, &Attributes::default()).unwrap();
+            move_to(&mut qp, QpState::Error);
             qp
         };
         let _qps = Vec::from_iter((0..depth).step_by(1 << 14).map(flush));
@@ -201,10 +193,9 @@ fn a_qp_can_have_as_many_reads_under_way_as_are_shown() {
     for mut pair in pairs() {
         let limits = pair.a.device.info().limits;
         let options = small().send_depth(limits.max_dest_rd_atomic);
-        let [mut a, mut b] = [&pair.a, &pair.b].map(|node| node.qp::<Rc>(options));
         let depths = (Attributes::default().max_rd_atomic(limits.max_rd_atomic))
             .max_dest_rd_atomic(limits.max_dest_rd_atomic);
-        join(&mut a, &mut b, depths);
+        let (mut a, _b) = pair.connect_with::<Rc>(options, depths);
         let (source, sink) = (pair.b.region_of(&[7]), pair.a.region_of(&[0]));
         let (mut batch, reads) = (a.batch(), 0..u64::from(limits.max_dest_rd_atomic));
         for id in reads.clone() {
@@ -225,9 +216,8 @@ fn a_region_of_any_size_and_address_takes_few_translations() {
     let mut pages = (MmapOptions::new().len(MOST).no_reserve_swap().map_anon()).unwrap();
     for card in FAMILIES {
         let options = Options::default().translations(1300);
-        let mut pair = Pair::new(uhca::model::Fabric::stepped(), [card; 2], &options);
-        let [mut a, mut b] = [&pair.a, &pair.b].map(|node| node.qp::<Rc>(small()));
-        join(&mut a, &mut b, Attributes::default());
+        let mut pair = Pair::with(Fabric::stepped(), [card; 2], &options);
+        let (mut a, _b) = pair.connect::<Rc>(small());
         let mut random = fastrand::Rng::with_seed(1);
         for log_bytes in 0..=MOST.ilog2() {
             let bytes = random.usize(1 << log_bytes..2 << log_bytes).min(MOST);

@@ -1,5 +1,6 @@
 //! Opening and closing every model card through the public API: as built, broken, and unusual.
 
+mod card;
 mod failures;
 mod hosts;
 mod identity;
@@ -9,7 +10,6 @@ mod names;
 mod placement;
 mod refusals;
 mod reports;
-mod rig;
 mod selftest;
 mod tables;
 mod unusual_cards;

@@ -2,8 +2,9 @@
 
 use uhca::model::Fabric;
 use uhca::{Device, DeviceName, Error};
+use uhca_tests::assert_says;
 
-use crate::rig::{assert_says, cards};
+use crate::card::cards;
 
 #[test]
 fn case_and_blanks_do_not_matter() {

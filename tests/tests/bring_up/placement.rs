@@ -1,11 +1,12 @@
 //! Where the card's memory and the service thread go, as Linux itself reports it.
 
 use std::fs;
-use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use uhca::model::Fabric;
 use uhca::{Access, Options};
+use uhca_tests::assert_contains;
+use uhca_tests::child::eventually;
 
 #[test]
 fn memory_prefers_the_node_that_is_named() -> Result<()> {
@@ -13,7 +14,7 @@ fn memory_prefers_the_node_that_is_named() -> Result<()> {
         |node| Fabric::stepped().open_with("sinai", &Options::default().numa_node(Some(node)));
     for absent in [1023, u32::MAX] {
         let error = open(absent).unwrap_err().to_string();
-        assert!(error.contains(&format!("NUMA node {absent}")), "{error}");
+        assert_contains(&error, &format!("NUMA node {absent}"));
     }
     let device = match open(0) {
         // A container may forbid it, and a kernel may be built without it.
@@ -34,7 +35,7 @@ fn memory_prefers_the_node_that_is_named() -> Result<()> {
         .lines()
         .rfind(|line| start(line) <= buffer.as_ptr().addr())
         .unwrap();
-    assert!(mapping.contains(" prefer:0"), "{mapping}");
+    assert_contains(&mapping, " prefer:0");
     Ok(())
 }
 
@@ -46,7 +47,7 @@ fn huge_pages_that_the_host_lacks_are_named() -> Result<()> {
         .create_pd()?
         .region(1 << 40, Access::empty())
         .unwrap_err();
-    assert!(error.to_string().contains("nr_hugepages"), "{error}");
+    assert_contains(&error, "nr_hugepages");
     Ok(())
 }
 
@@ -72,15 +73,8 @@ fn the_service_thread_keeps_off_the_reserved_cpu() -> Result<()> {
     let has_moved = |status: String| {
         status.contains("uhca-service") && cpus(&status).is_some_and(|(first, _)| first > reserved)
     };
-    let start = Instant::now();
-    while has_others
-        && !fs::read_dir("/proc/self/task")?
-            .flatten()
-            .flat_map(|task| fs::read_to_string(task.path().join("status")))
-            .any(has_moved)
-    {
-        assert!(start.elapsed() < Duration::from_secs(60), "it never moved");
-        std::thread::sleep(Duration::from_millis(2));
-    }
+    let status = |task: fs::DirEntry| fs::read_to_string(task.path().join("status"));
+    let tasks = || fs::read_dir("/proc/self/task").unwrap().flatten();
+    eventually(|| !has_others || tasks().flat_map(status).any(has_moved));
     Ok(())
 }

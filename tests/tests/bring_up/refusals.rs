@@ -6,11 +6,12 @@ use uhca::model::{CardSpec, Counters, Fabric, Fault};
 use uhca::{Error, Lid, Path, QpOptions, Rc};
 use uhca_fw_cmds::query::Version;
 use uhca_fw_cmds::{Family, mlx4};
+use uhca_tests::{assert_says, card_spec};
 
-use crate::rig::{Rig, assert_says, card, cards, cards_of, move_data};
+use crate::card::{Card, cards, cards_of, move_data};
 
 fn with_id(name: &str, device_id: u16) -> CardSpec {
-    let mut spec = card(name);
+    let mut spec = card_spec(name);
     spec.device_id = device_id;
     spec
 }
@@ -34,11 +35,11 @@ fn every_id_that_linux_treats_as_the_same_card_is_driven() {
     ];
     for (name, ids) in ids {
         for id in ids {
-            let rig = Rig::new(&with_id(name, id));
-            let device = rig.open().unwrap();
+            let card = Card::new(&with_id(name, id));
+            let device = card.open().unwrap();
             assert_eq!((device.info().card, device.info().device_id), (name, id));
             move_data(&device, 1);
-            rig.close(device);
+            card.close(device);
         }
     }
 }
@@ -48,13 +49,13 @@ fn only_infinihosts_were_sold_under_topspins_id() {
     for mut spec in cards() {
         for vendor_id in [0x1867, 0x8086] {
             spec.vendor_id = vendor_id;
-            let rig = Rig::new(&spec);
+            let card = Card::new(&spec);
             if (vendor_id, spec.family) == (0x1867, Family::Mthca) {
-                rig.assert_works();
+                card.assert_works();
             } else {
                 let ids = format!("{vendor_id:04x}:{:04x}", spec.device_id);
-                assert_says(&rig.refusal(), &[&ids, "not a supported card", "lspci"]);
-                assert_eq!(rig.slot.counters(), Counters::default());
+                assert_says(&card.refusal(), &[&ids, "not a supported card", "lspci"]);
+                assert_eq!(card.slot.counters(), Counters::default());
             }
         }
     }
@@ -81,20 +82,20 @@ fn any_other_id_is_explained_before_the_card_is_touched() {
     ];
     for (ids, phrases) in strangers {
         for &id in ids {
-            let rig = Rig::new(&with_id("connectx3", id));
+            let card = Card::new(&with_id("connectx3", id));
             // Whoever has it may have let it do DMA, and that must stay so.
-            rig.slot.write_config(0x04, &[0x06, 0x00]);
-            let error = rig.open().unwrap_err();
+            card.slot.write_config(0x04, &[0x06, 0x00]);
+            let error = card.open().unwrap_err();
             assert!(matches!(error, Error::UnsupportedCard { device_id, .. } if device_id == id));
             assert_says(&error, &[&format!("15b3:{id:04x}")]);
             assert_says(&error, phrases);
 
             let mut command = [0; 2];
-            rig.slot.read_config(0x04, &mut command);
+            card.slot.read_config(0x04, &mut command);
             assert_eq!(command, [0x06, 0x00]);
-            assert_eq!(rig.slot.counters(), Counters::default());
-            assert_eq!(rig.slot.mappings(), 0);
-            assert!(take(&rig, mlx4::OWNERSHIP_OFFSET));
+            assert_eq!(card.slot.counters(), Counters::default());
+            assert_eq!(card.slot.mappings(), 0);
+            assert!(take(&card, mlx4::OWNERSHIP_OFFSET));
         }
     }
 }
@@ -108,16 +109,16 @@ fn old_firmware_is_named_and_not_started() {
         ("connectx3", Version::new(1, 9, 9), Version::new(2, 0, 0)),
     ];
     for (name, old, oldest) in versions {
-        let mut spec = card(name);
+        let mut spec = card_spec(name);
         spec.firmware.version = old;
-        let rig = Rig::new(&spec);
-        let error = rig.refusal();
+        let card = Card::new(&spec);
+        let error = card.refusal();
         assert!(matches!(error, Error::OldFirmware { .. }), "{error:?}");
         assert_says(&error, &[&old.to_string(), &oldest.to_string(), "mstflint"]);
-        assert_eq!(rig.slot.counters().commands, 1);
+        assert_eq!(card.slot.counters().commands, 1);
 
         spec.firmware.version = oldest;
-        Rig::new(&spec).assert_works();
+        Card::new(&spec).assert_works();
     }
 }
 
@@ -126,38 +127,38 @@ fn another_command_interface_is_named_and_not_used() {
     for mut spec in cards_of(Family::Mlx4) {
         for revision in [1, 2, 4, u16::MAX] {
             spec.firmware.interface_revision = revision;
-            let rig = Rig::new(&spec);
-            let error = rig.refusal();
+            let card = Card::new(&spec);
+            let error = card.refusal();
             match error {
                 Error::OldFirmware { .. } => assert!(revision < 3),
                 Error::UnknownInterface { .. } => assert!(revision > 3),
                 _ => panic!("{error:?}"),
             }
             assert_says(&error, &[&format!("revision {revision} "), "mstflint"]);
-            assert_eq!(rig.slot.counters().commands, 1);
-            assert!(take(&rig, mlx4::OWNERSHIP_OFFSET));
+            assert_eq!(card.slot.counters().commands, 1);
+            assert!(take(&card, mlx4::OWNERSHIP_OFFSET));
         }
     }
 }
 
 /// Takes a semaphore as another program would. Returns whether it was free.
-fn take(rig: &Rig, semaphore: usize) -> bool {
+fn take(card: &Card, semaphore: usize) -> bool {
     let mut word = [0xff; 4];
-    rig.slot.read_bar(0, semaphore as u64, &mut word);
+    card.slot.read_bar(0, semaphore as u64, &mut word);
     word == [0; 4]
 }
 
 #[test]
 fn ownership_is_held_while_the_card_is_open() {
     for spec in cards_of(Family::Mlx4) {
-        let rig = Rig::new(&spec);
-        let device = rig.open().unwrap();
-        rig.close(device);
-        assert!(take(&rig, mlx4::OWNERSHIP_OFFSET));
+        let card = Card::new(&spec);
+        let device = card.open().unwrap();
+        card.close(device);
+        assert!(take(&card, mlx4::OWNERSHIP_OFFSET));
 
-        let rig = Rig::new(&spec);
-        let _device = rig.open().unwrap();
-        assert!(!take(&rig, mlx4::OWNERSHIP_OFFSET));
+        let card = Card::new(&spec);
+        let _device = card.open().unwrap();
+        assert!(!take(&card, mlx4::OWNERSHIP_OFFSET));
     }
 }
 
@@ -166,11 +167,11 @@ fn ownership_left_by_a_killed_process_costs_one_reset() {
     for spec in cards_of(Family::Mlx4) {
         let seeded = (0..8).map(|seed| Fabric::stepped().with_seed(seed));
         for fabric in seeded.chain([Fabric::stepped()]) {
-            let rig = Rig::on(fabric, &spec);
-            assert!(take(&rig, mlx4::OWNERSHIP_OFFSET));
-            rig.assert_works();
-            assert_eq!(rig.slot.counters().resets, 1);
-            assert!(take(&rig, mlx4::OWNERSHIP_OFFSET));
+            let card = Card::on(fabric, &spec);
+            assert!(take(&card, mlx4::OWNERSHIP_OFFSET));
+            card.assert_works();
+            assert_eq!(card.slot.counters().resets, 1);
+            assert!(take(&card, mlx4::OWNERSHIP_OFFSET));
         }
     }
 }
@@ -178,26 +179,26 @@ fn ownership_left_by_a_killed_process_costs_one_reset() {
 #[test]
 fn ownership_that_outlives_every_reset_is_taken_over_and_then_freed_for_linux() {
     for spec in cards_of(Family::Mlx4) {
-        let rig = Rig::new(&spec);
-        rig.slot.inject(Fault::OwnershipStuck);
-        assert!(!take(&rig, mlx4::OWNERSHIP_OFFSET));
-        rig.assert_works();
-        assert!(take(&rig, mlx4::OWNERSHIP_OFFSET));
+        let card = Card::new(&spec);
+        card.slot.inject(Fault::OwnershipStuck);
+        assert!(!take(&card, mlx4::OWNERSHIP_OFFSET));
+        card.assert_works();
+        assert!(take(&card, mlx4::OWNERSHIP_OFFSET));
     }
 }
 
 #[test]
 fn a_card_whose_flash_is_being_written_is_not_reset() {
     for spec in cards_of(Family::Mlx4) {
-        let rig = Rig::new(&spec);
-        assert!(take(&rig, mlx4::FLASH_SEMAPHORE_OFFSET));
-        assert_says(&rig.refusal(), &["flash semaphore", "mstflint"]);
-        assert_eq!(rig.slot.counters().resets, 0);
-        assert!(rig.fabric.now() < Duration::from_secs(15));
+        let card = Card::new(&spec);
+        assert!(take(&card, mlx4::FLASH_SEMAPHORE_OFFSET));
+        assert_says(&card.refusal(), &["flash semaphore", "mstflint"]);
+        assert_eq!(card.slot.counters().resets, 0);
+        assert!(card.fabric.now() < Duration::from_secs(15));
 
-        rig.slot
+        card.slot
             .write_bar(0, mlx4::FLASH_SEMAPHORE_OFFSET as u64, &[0; 4]);
-        rig.assert_works();
+        card.assert_works();
     }
 }
 
@@ -220,14 +221,14 @@ fn a_port_set_to_ethernet_is_refused_and_its_neighbour_works() {
             let port = &mut spec.ports[usize::from(ethernet) - 1];
             (port.ethernet, port.infiniband) = (true, false);
 
-            let rig = Rig::new(&spec);
-            let device = rig.open().unwrap();
+            let card = Card::new(&spec);
+            let device = card.open().unwrap();
             for error in uses_of_port(&device, ethernet) {
                 assert!(matches!(error, Error::EthernetPort { port, .. } if port == ethernet));
                 assert_says(&error, &["Ethernet", &format!("LINK_TYPE_P{ethernet}=IB")]);
             }
             move_data(&device, neighbour);
-            rig.close(device);
+            card.close(device);
         }
     }
 }
@@ -238,11 +239,11 @@ fn a_port_that_can_do_both_runs_infiniband_whatever_its_hint() {
         for port in &mut spec.ports {
             (port.ethernet, port.prefers_ethernet) = (true, true);
         }
-        let rig = Rig::new(&spec);
-        let device = rig.open().unwrap();
+        let card = Card::new(&spec);
+        let device = card.open().unwrap();
         move_data(&device, 1);
         move_data(&device, 2);
-        rig.close(device);
+        card.close(device);
     }
 }
 
@@ -250,7 +251,7 @@ fn a_port_that_can_do_both_runs_infiniband_whatever_its_hint() {
 fn only_a_port_that_can_do_both_suspects_an_ethernet_peer() {
     for mut spec in cards_of(Family::Mlx4) {
         (spec.ports[0].ethernet, spec.ports[1].ethernet) = (true, false);
-        let device = Rig::unplugged(&spec).open().unwrap();
+        let device = Card::unplugged(&spec).open().unwrap();
         for (port, suspects) in [(1, true), (2, false)] {
             let error = device.wait_until_active(port, Duration::ZERO).unwrap_err();
             assert!(matches!(error, Error::NoLink { .. }), "{error:?}");
@@ -267,15 +268,14 @@ fn a_card_with_only_ethernet_ports_is_refused() {
         }
         // mstconfig serves only a ConnectX-3 with that firmware, so the others need a way too.
         let remedies = ["Ethernet", "mstconfig", "2.31.5000", "mstflint"];
-        assert_says(&Rig::new(&spec).refusal(), &remedies);
+        assert_says(&Card::new(&spec).refusal(), &remedies);
     }
 }
 
 #[test]
 fn a_port_that_the_card_lacks_is_refused() {
-    for spec in cards() {
-        let rig = Rig::new(&spec);
-        let device = rig.open().unwrap();
+    for card in Card::each() {
+        let device = card.open().unwrap();
         let ports = device.info().ports;
         for port in [0, ports + 1, u8::MAX] {
             for error in uses_of_port(&device, port) {
@@ -284,6 +284,6 @@ fn a_port_that_the_card_lacks_is_refused() {
                 assert_says(&error, &[&asked, &has]);
             }
         }
-        rig.close(device);
+        card.close(device);
     }
 }

@@ -9,8 +9,9 @@ use uhca::model::CardSpec;
 use uhca::selftest::Report;
 use uhca::{Device, DeviceName, Error};
 use uhca_fw_cmds::Family;
+use uhca_tests::{assert_says, card_spec};
 
-use crate::rig::{Rig, assert_says, card, cards};
+use crate::card::{Card, cards};
 use crate::selftest::test;
 use crate::unusual_cards::{connectx3_pro, drawn};
 
@@ -40,14 +41,14 @@ fn replica(bytes: impl AsRef<[u8]>) -> uhca::Result<CardSpec> {
 }
 
 fn assert_round_trip(spec: &CardSpec) {
-    let report = as_json(&test(&Rig::new(spec)));
+    let report = as_json(&test(&Card::new(spec)));
     let copy = replica(report.to_string()).unwrap();
-    let again = as_json(&test(&Rig::new(&copy)));
+    let again = as_json(&test(&Card::new(&copy)));
     for key in ["card", "firmware", "config_space", "answers", "steps"] {
         assert_eq!(again[key], report[key], "{key}");
     }
     let info = |spec| {
-        Rig::new(spec)
+        Card::new(spec)
             .open()
             .map(|device| device.info().clone())
             .ok()
@@ -74,7 +75,7 @@ fn a_replica_answers_as_the_reported_card_did() {
 fn a_card_that_was_refused_for_its_limits_is_refused_again() {
     for mut spec in cards() {
         spec.limits.cq_entry_bytes = 96;
-        assert_eq!(test(&Rig::new(&spec)).failure().unwrap().name, "firmware");
+        assert_eq!(test(&Card::new(&spec)).failure().unwrap().name, "firmware");
         assert_round_trip(&spec);
     }
 }
@@ -82,7 +83,7 @@ fn a_card_that_was_refused_for_its_limits_is_refused_again() {
 #[test]
 fn a_report_has_the_trace_but_neither_payloads_nor_the_bodies_of_mads() {
     for spec in cards() {
-        let report = as_json(&test(&Rig::new(&spec)));
+        let report = as_json(&test(&Card::new(&spec)));
         for kind in [
             "command INIT_HCA",
             "answer MAD_IFC",
@@ -127,7 +128,7 @@ fn version_1_opens_however_an_editor_has_saved_it() {
 #[test]
 fn a_new_report_has_every_key_of_version_1() {
     let sample: Value = serde_json::from_slice(&fs::read(VERSION_1).unwrap()).unwrap();
-    let report = as_json(&test(&Rig::new(&card("connectx3"))));
+    let report = as_json(&test(&Card::new(&card_spec("connectx3"))));
     for place in ["", "/steps/0", "/answers/0"] {
         let [old, new] = [&sample, &report].map(|file| file.pointer(place).unwrap());
         for (key, value) in old.as_object().unwrap() {
@@ -192,8 +193,8 @@ fn a_report_that_cannot_be_used_is_refused_with_the_reason() {
 /// Here the card itself goes by the junk, so neither it nor the driver may panic or hang.
 #[test]
 fn junk_in_a_report_is_refused_or_survived() {
-    for spec in ["arbel", "connectx3"].map(card) {
-        let mut sound = as_json(&test(&Rig::new(&spec)));
+    for spec in ["arbel", "connectx3"].map(card_spec) {
+        let mut sound = as_json(&test(&Card::new(&spec)));
         sound["trace"] = json!([]);
         let mut passed = 0;
         for seed in 0..60 {
@@ -212,10 +213,10 @@ fn junk_in_a_report_is_refused_or_survived() {
                 *line = words.join(" ").into();
             }
             if let Ok(copy) = replica(report.to_string()) {
-                let rig = Rig::new(&copy);
-                passed += u32::from(test(&rig).failure().is_none());
-                rig.fabric.broken_rules();
-                assert_eq!(rig.slot.mappings(), 0);
+                let card = Card::new(&copy);
+                passed += u32::from(test(&card).failure().is_none());
+                card.fabric.broken_rules();
+                assert_eq!(card.slot.mappings(), 0);
             }
         }
         assert!(passed > 5, "{passed}");

@@ -6,9 +6,10 @@ use uhca::Error;
 use uhca::model::{CardSpec, Fabric, Fault, Manager, Status, Topology};
 use uhca::selftest::{self, Outcome, Report, Settings, Subject};
 use uhca_fw_cmds::Family;
+use uhca_tests::{FAMILIES, card_spec};
 
+use crate::card::{Card, cards};
 use crate::reports::{as_json, trace};
-use crate::rig::{Rig, card, cards};
 
 const STEPS: [&str; 21] = [
     "access",
@@ -34,9 +35,9 @@ const STEPS: [&str; 21] = [
     "close",
 ];
 
-fn test_with(rig: &Rig, settings: Settings) -> Report {
+fn test_with(card: &Card, settings: Settings) -> Report {
     let mut told = Vec::new();
-    let report = selftest::run(Subject::Model(&rig.slot), &settings, |step| {
+    let report = selftest::run(Subject::Model(&card.slot), &settings, |step| {
         told.push(step.clone())
     });
     assert_eq!(told, report.steps());
@@ -51,8 +52,8 @@ fn test_with(rig: &Rig, settings: Settings) -> Report {
     report
 }
 
-pub fn test(rig: &Rig) -> Report {
-    test_with(rig, Settings::default())
+pub fn test(card: &Card) -> Report {
+    test_with(card, Settings::default())
 }
 
 #[track_caller]
@@ -80,14 +81,14 @@ fn every_card_passes_and_is_left_clean() {
             Fabric::stepped().with_seed(1),
             Fabric::live(),
         ] {
-            let rig = Rig::on(fabric, &spec);
-            let report = test(&rig);
+            let card = Card::on(fabric, &spec);
+            let report = test(&card);
             assert_eq!((report.failure(), report.card()), (None, Some(spec.name)));
             assert_eq!(
                 skipped(&report),
                 Vec::from_iter((!spec.name.starts_with("connectx3")).then_some("windows"))
             );
-            rig.assert_clean();
+            card.assert_clean();
         }
     }
 }
@@ -103,7 +104,7 @@ fn what_the_firmware_lacks_is_skipped() {
             features.multicast,
         ) = Default::default();
         spec.limits.windows = Default::default();
-        let report = test(&Rig::new(&spec));
+        let report = test(&Card::new(&spec));
         assert_eq!(report.failure(), None);
         assert_eq!(
             skipped(&report),
@@ -115,7 +116,7 @@ fn what_the_firmware_lacks_is_skipped() {
 #[test]
 fn a_fault_in_bring_up_is_named_by_its_step() {
     for spec in cards() {
-        let sound = as_json(&test(&Rig::new(&spec)));
+        let sound = as_json(&test(&Card::new(&spec)));
         let commands = Vec::from_iter(trace(&sound).filter(|line| line.contains(" command ")));
         let failing = |name: &str| {
             let after = commands.iter().position(|line| line.contains(name));
@@ -140,30 +141,30 @@ fn a_fault_in_bring_up_is_named_by_its_step() {
             (&failing("CLOSE_HCA"), "close", "CLOSE_HCA"),
         ] {
             println!("{fault}");
-            let rig = Rig::new(&spec);
-            rig.fabric.inject(fault.parse().unwrap());
-            assert_stops(&test(&rig), step, phrase);
+            let card = Card::new(&spec);
+            card.fabric.inject(fault.parse().unwrap());
+            assert_stops(&test(&card), step, phrase);
             assert_eq!(
-                (rig.slot.mappings(), rig.fabric.broken_rules()),
+                (card.slot.mappings(), card.fabric.broken_rules()),
                 (0, vec![])
             );
         }
 
-        let rig = Rig::new(&spec);
-        let _owner = rig.open().unwrap();
-        assert_stops(&test(&rig), "access", "open already");
+        let card = Card::new(&spec);
+        let _owner = card.open().unwrap();
+        assert_stops(&test(&card), "access", "open already");
     }
 }
 
 /// The steps that fail, as a fault strikes later and later, from the first verb on.
 fn struck(spec: &CardSpec, faults: impl Iterator<Item = Fault>) -> BTreeSet<String> {
     let failures = faults.filter_map(|fault| {
-        let rig = Rig::new(spec);
-        rig.slot.inject(fault);
-        let report = test(&rig);
+        let card = Card::new(spec);
+        card.slot.inject(fault);
+        let report = test(&card);
         // A card that hears no doorbell blames the driver for not emptying its event queues.
-        rig.fabric.broken_rules();
-        assert_eq!(rig.slot.mappings(), 0);
+        card.fabric.broken_rules();
+        assert_eq!(card.slot.mappings(), 0);
         report.failure().map(|step| step.name.clone())
     });
     failures.collect()
@@ -171,10 +172,10 @@ fn struck(spec: &CardSpec, faults: impl Iterator<Item = Fault>) -> BTreeSet<Stri
 
 #[test]
 fn a_fault_in_each_verb_is_named_by_its_step() {
-    for spec in ["sinai", "connectx3"].map(card) {
-        let rig = Rig::new(&spec);
-        let sound = test(&rig);
-        let counters = rig.slot.counters();
+    for spec in FAMILIES.map(card_spec) {
+        let card = Card::new(&spec);
+        let sound = test(&card);
+        let counters = card.slot.counters();
         let (doorbells, commands) = (counters.doorbells as u32, counters.commands as u32);
         let lost =
             (doorbells.saturating_sub(20)..doorbells).map(|after| Fault::DoorbellsLost { after });
@@ -200,31 +201,31 @@ fn a_fault_in_each_verb_is_named_by_its_step() {
 #[test]
 fn without_a_cable_all_that_needs_none_is_tested() {
     for spec in cards() {
-        let rig = Rig::unplugged(&spec);
-        let report = test(&rig);
+        let card = Card::unplugged(&spec);
+        let report = test(&card);
         assert_stops(&report, "link", "port 1 has no link");
         assert!(matches!(report.error(), Some(Error::NoLink { .. })));
-        assert_eq!(rig.fabric.now().as_secs(), 60);
-        rig.assert_clean();
+        assert_eq!(card.fabric.now().as_secs(), 60);
+        card.assert_clean();
     }
 }
 
 #[test]
 fn the_port_that_works_is_used_unless_another_is_named() {
-    let mut half_ethernet = card("connectx3");
+    let mut half_ethernet = card_spec("connectx3");
     (
         half_ethernet.ports[0].ethernet,
         half_ethernet.ports[0].infiniband,
     ) = (true, false);
-    for (spec, cause) in [(card("arbel"), "no link"), (half_ethernet, "Ethernet")] {
-        let rig = Rig::new(&spec);
+    for (spec, cause) in [(card_spec("arbel"), "no link"), (half_ethernet, "Ethernet")] {
+        let card = Card::new(&spec);
         if spec.family == Family::Mthca {
-            rig.slot.unplug(1);
+            card.slot.unplug(1);
         }
-        let report = test(&rig);
+        let report = test(&card);
         assert!(report.failure().is_none() && report.steps()[9].detail.starts_with("port 2 "));
         assert_stops(
-            &test_with(&rig, Settings::default().port(Some(1))),
+            &test_with(&card, Settings::default().port(Some(1))),
             "link",
             cause,
         );
@@ -234,16 +235,16 @@ fn the_port_that_works_is_used_unless_another_is_named() {
 #[test]
 fn without_a_manager_it_runs_one_only_if_asked() {
     for spec in cards() {
-        let rig = Rig::on(
+        let card = Card::on(
             Fabric::stepped_with(&Topology::default(), Manager::None),
             &spec,
         );
-        assert_stops(&test(&rig), "manager", "stays in INIT");
+        assert_stops(&test(&card), "manager", "stays in INIT");
         assert_eq!(
-            test_with(&rig, Settings::default().manage_subnet(true)).failure(),
+            test_with(&card, Settings::default().manage_subnet(true)).failure(),
             None
         );
-        rig.assert_clean();
+        card.assert_clean();
     }
 }
 
@@ -251,10 +252,10 @@ fn without_a_manager_it_runs_one_only_if_asked() {
 fn a_cable_between_its_own_two_ports_is_enough() {
     let listing = "Ca 2 \"H-0002c90300a00010\"\n[1] \"H-0002c90300a00010\"[2]";
     let topology = Topology::parse(listing).unwrap();
-    for spec in ["arbel", "connectx3"].map(card) {
-        let rig = Rig::on(Fabric::stepped_with(&topology, Manager::None), &spec);
-        let report = test_with(&rig, Settings::default().manage_subnet(true));
+    for spec in ["arbel", "connectx3"].map(card_spec) {
+        let card = Card::on(Fabric::stepped_with(&topology, Manager::None), &spec);
+        let report = test_with(&card, Settings::default().manage_subnet(true));
         assert_eq!(report.failure(), None);
-        rig.assert_clean();
+        card.assert_clean();
     }
 }

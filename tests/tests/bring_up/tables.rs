@@ -3,8 +3,9 @@
 use std::ptr::NonNull;
 
 use uhca::{Access, Device, Error, Mr, Options, Pd, QpOptions, Rc};
+use uhca_tests::assert_says;
 
-use crate::rig::{Rig, assert_says, cards, move_data};
+use crate::card::{Card, cards, move_data};
 
 /// Makes objects until the table is full, checks the error and that a drop makes room for one
 /// more, and returns how many fitted.
@@ -22,13 +23,12 @@ fn exhaust<T>(phrases: &[&str], mut make: impl FnMut() -> uhca::Result<T>) -> u3
 }
 
 /// Runs `test` on every card, which must then work and close as if nothing had happened.
-fn on_each(options: Options, test: impl Fn(&Rig, &Device, &Pd)) {
-    for spec in cards() {
-        let rig = Rig::new(&spec);
-        let device = rig.open_with(options).unwrap();
-        test(&rig, &device, &device.create_pd().unwrap());
+fn on_each(options: Options, test: impl Fn(&Card, &Device, &Pd)) {
+    for card in Card::each() {
+        let device = card.open_with(options).unwrap();
+        test(&card, &device, &device.create_pd().unwrap());
         move_data(&device, 1);
-        rig.close(device);
+        card.close(device);
     }
 }
 
@@ -93,24 +93,23 @@ fn translations_are_named_when_they_and_not_memory_run_out() {
 /// With Linux's default tables, a real ConnectX-2 refused the 33rd.
 #[test]
 fn forty_regions_of_a_gibibyte_fit_and_cost_a_mapping_each() {
-    on_each(Options::default(), |rig, _, pd| {
+    on_each(Options::default(), |card, _, pd| {
         drop(pd.region(1, Access::empty()));
-        let before = rig.slot.mappings();
+        let before = card.slot.mappings();
         let make = |_| pd.region(1 << 30, Access::REMOTE_WRITE).unwrap();
         let _regions: Vec<Mr> = (0..40).map(make).collect();
-        assert_eq!(rig.slot.mappings(), before + 40);
+        assert_eq!(card.slot.mappings(), before + 40);
     });
 }
 
 #[test]
 fn options_too_small_to_start_with_are_refused_by_name() {
-    for spec in cards() {
-        let rig = Rig::new(&spec);
-        let error = rig
+    for card in Card::each() {
+        let error = card
             .open_with(Options::default().translations(0))
             .unwrap_err();
         assert_says(&error, &["Options::translations"]);
-        rig.assert_clean();
+        card.assert_clean();
     }
 }
 
@@ -130,12 +129,12 @@ fn options_at_their_extremes_open_or_are_refused() {
             .flat_map(|set| [0, 1, u32::MAX].map(|count| set(all, count)))
         {
             println!("{options:?}");
-            let rig = Rig::new(&spec);
-            match rig.open_with(options) {
+            let card = Card::new(&spec);
+            match card.open_with(options) {
                 Ok(device) => device.close().unwrap(),
                 Err(error) => assert_says(&error, &["Options"]),
             }
-            rig.assert_clean();
+            card.assert_clean();
         }
     }
 }
@@ -158,37 +157,34 @@ impl Byte {
 #[test]
 fn a_hundred_thousand_registrations_leave_no_mapping_behind() {
     let byte = Byte::leaked();
-    on_each(Options::default().regions(16), |rig, _, pd| {
+    on_each(Options::default().regions(16), |card, _, pd| {
         drop(byte.register(pd).unwrap());
-        let before = rig.slot.mappings();
+        let before = card.slot.mappings();
         for _ in 0..100_000 {
             drop(byte.register(pd).unwrap());
         }
-        assert_eq!(rig.slot.mappings(), before);
+        assert_eq!(card.slot.mappings(), before);
     });
 }
 
 #[test]
 fn the_limit_on_mappings_is_shown_and_named() {
     let byte = Byte::leaked();
-    for spec in cards() {
-        let rig = Rig::new(&spec);
-        let mut host = rig.slot.host();
+    for card in Card::each() {
+        let mut host = card.slot.host();
         host.max_mappings = 65_535;
-        rig.slot.set_host(host);
-        let device = rig.open().unwrap();
-        let (pd, shown) = (
-            device.create_pd().unwrap(),
-            device.info().limits.registrations,
-        );
+        card.slot.set_host(host);
+        let device = card.open().unwrap();
+        let pd = device.create_pd().unwrap();
+        let shown = device.info().limits.registrations;
         let held: Vec<Mr> = std::iter::from_fn(|| byte.register(&pd).ok()).collect();
         assert!((65_000..=held.len() as u32).contains(&shown), "{shown}");
-        assert!(rig.slot.mappings() >= 65_534);
+        assert!(card.slot.mappings() >= 65_534);
         assert_says(&byte.register(&pd).unwrap_err(), &["dma_entry_limit"]);
         drop(held);
         byte.register(&pd).unwrap();
         move_data(&device, 1);
         drop(pd);
-        rig.close(device);
+        card.close(device);
     }
 }

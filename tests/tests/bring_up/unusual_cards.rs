@@ -5,8 +5,9 @@ use uhca::model::{CardSpec, Opcode};
 use uhca::{Access, Error, Options, QpOptions};
 use uhca_fw_cmds::Family;
 use uhca_fw_cmds::icm::Object;
+use uhca_tests::{assert_err, assert_says, card_spec};
 
-use crate::rig::{Rig, assert_says, card, cards, cards_of, move_data, move_data_with};
+use crate::card::{Card, cards, cards_of, move_data, move_data_with};
 
 /// `spec`, with sound limits, reserved counts and entry sizes drawn from `rng`.
 pub fn drawn(mut spec: CardSpec, rng: &mut Rng) -> CardSpec {
@@ -48,10 +49,10 @@ pub fn drawn(mut spec: CardSpec, rng: &mut Rng) -> CardSpec {
     };
     (limits.log_qp_depth, limits.log_cq_depth) = (rng.u8(6..=16), rng.u8(4..=22));
     (limits.log_requester_depth, limits.log_responder_depth) = (rng.u8(0..=7), rng.u8(0..=7));
-    (limits.send_wqe_bytes, limits.max_send_sge) = (16 * rng.u16(16..=64), rng.u8(2..=62));
+    (limits.send_wqe_bytes, limits.send_segments) = (16 * rng.u16(16..=64), rng.u8(2..=62));
     // On InfiniHost this bounds send WQEs too.
     let units = rng.u16(if is_mlx4 { 4 } else { 16 }..=64);
-    (limits.receive_wqe_bytes, limits.max_recv_sge) = (16 * units, rng.u8(2..=62));
+    (limits.receive_wqe_bytes, limits.receive_segments) = (16 * units, rng.u8(2..=62));
     limits.log_min_page_bytes = rng.u8(9..=12);
     limits.log_message_bytes = rng.u8(16..=31);
     limits.ports = rng.u8(1..=2);
@@ -79,8 +80,8 @@ fn cards_drawn_from_a_seed_move_data() {
             let mut rng = Rng::with_seed(seed);
             let spec = drawn(spec.clone(), &mut rng);
             println!("seed {seed}");
-            let rig = Rig::new(&spec);
-            let device = rig
+            let card = Card::new(&spec);
+            let device = card
                 .open_with(Options::default().blueflame(rng.bool()))
                 .unwrap();
             let limits = device.info().limits;
@@ -108,7 +109,7 @@ fn cards_drawn_from_a_seed_move_data() {
                 .unwrap()
                 .create_srq(1, limits.max_srq_sge);
             assert_eq!(srq.map(drop).is_ok(), spec.limits.features.srq);
-            rig.close(device);
+            card.close(device);
         }
     }
 }
@@ -123,14 +124,14 @@ fn junk_in_the_limits_is_refused_or_survived() {
             let claim = |_| (4 * rng.usize(0x04..0x2a), rng.u32(..) & rng.u32(..));
             spec.empty_claims = (0..3).map(claim).collect();
             println!("seed {seed}: {:x?}", spec.empty_claims);
-            let rig = Rig::new(&spec);
-            match rig.open() {
+            let card = Card::new(&spec);
+            match card.open() {
                 Ok(_) => opened += 1,
                 Err(_) => refused += 1,
             }
             // The card claims what it cannot do, and then blames the driver for believing it.
-            rig.fabric.broken_rules();
-            assert_eq!(rig.slot.mappings(), 0);
+            card.fabric.broken_rules();
+            assert_eq!(card.slot.mappings(), 0);
         }
         assert!(opened > 40 && refused > 40, "{opened} and {refused}");
     }
@@ -139,16 +140,16 @@ fn junk_in_the_limits_is_refused_or_survived() {
 /// It never hears how far its event queues have been read, so it interrupts as soon as one is armed.
 #[test]
 fn a_card_that_interrupts_without_end_cannot_hold_a_wait() {
-    let mut spec = card("arbel");
+    let mut spec = card_spec("arbel");
     spec.firmware.eq_consumers += 1;
-    let rig = Rig::new(&spec);
-    let device = rig.open().unwrap();
-    let (events, before) = (device.events().unwrap(), rig.slot.counters().interrupts);
+    let card = Card::new(&spec);
+    let device = card.open().unwrap();
+    let (events, before) = (device.events().unwrap(), card.slot.counters().interrupts);
     let waited = events.wait(std::time::Duration::from_secs(1));
-    assert!(matches!(waited, Err(Error::TimedOut { .. })), "{waited:?}");
-    assert!(rig.slot.counters().interrupts - before < 100);
+    assert_err!(waited, Error::TimedOut { .. });
+    assert!(card.slot.counters().interrupts - before < 100);
     drop((events, device));
-    assert_ne!(rig.fabric.broken_rules(), []);
+    assert_ne!(card.fabric.broken_rules(), []);
 }
 
 #[test]
@@ -168,7 +169,7 @@ fn limits_that_cannot_be_right_are_named() {
         for (damage, phrase) in damages {
             let mut spec = spec.clone();
             damage(&mut spec);
-            let error = Rig::new(&spec).refusal();
+            let error = Card::new(&spec).refusal();
             assert!(matches!(error, Error::BadAnswer { .. }), "{error:?}");
             assert_says(&error, &[phrase]);
         }
@@ -177,7 +178,7 @@ fn limits_that_cannot_be_right_are_named() {
 
 /// A ConnectX-3 Pro that also claims what the model lacks.
 pub fn connectx3_pro() -> CardSpec {
-    let mut spec = card("connectx3pro");
+    let mut spec = card_spec("connectx3pro");
     spec.empty_claims = vec![
         (0x40, 0xeeff_1f9d),
         (0x44, 0xf677_fbef),
@@ -192,12 +193,12 @@ pub fn connectx3_pro() -> CardSpec {
 
 /// The numbers of the EQs that an open hands to the card.
 fn eqs_of(spec: &CardSpec) -> Vec<u32> {
-    let rig = Rig::new(spec);
-    let device = rig.open().unwrap();
-    let mut commands = rig.slot.last_commands();
+    let card = Card::new(spec);
+    let device = card.open().unwrap();
+    let mut commands = card.slot.last_commands();
     commands.retain(|command| command.opcode == Opcode::SW2HW_EQ);
     move_data(&device, 1);
-    rig.close(device);
+    card.close(device);
     commands.iter().map(|command| command.modifier).collect()
 }
 
@@ -209,9 +210,9 @@ fn a_connectx3_with_every_real_capability_bit_works() {
 /// Linux asks only then, so no other moment is known to work.
 #[test]
 fn the_share_of_system_eqs_is_asked_for_after_init_hca() {
-    let rig = Rig::new(&connectx3_pro());
-    let _device = rig.open().unwrap();
-    let mut steps = rig.opcodes();
+    let card = Card::new(&connectx3_pro());
+    let _device = card.open().unwrap();
+    let mut steps = card.opcodes();
     steps.retain(|step| [Opcode::INIT_HCA, Opcode::QUERY_FUNC].contains(step));
     assert_eq!(steps, [Opcode::INIT_HCA, Opcode::QUERY_FUNC]);
 }
@@ -220,7 +221,7 @@ fn the_share_of_system_eqs_is_asked_for_after_init_hca() {
 fn an_infinihost_with_its_real_flags_works() {
     for mut spec in cards_of(Family::Mthca) {
         spec.empty_claims = vec![(0x44, 0x0037_0347)];
-        Rig::new(&spec).assert_works();
+        Card::new(&spec).assert_works();
     }
 }
 
@@ -229,9 +230,9 @@ fn an_infinihost_with_its_real_flags_works() {
 fn an_infinihosts_smaller_limit_holds_for_both_queues() {
     for mut spec in cards_of(Family::Mthca) {
         let mut limits_with = |send, receive| {
-            (spec.limits.max_send_sge, spec.limits.send_wqe_bytes) = send;
-            (spec.limits.max_recv_sge, spec.limits.receive_wqe_bytes) = receive;
-            let limits = Rig::new(&spec).open().unwrap().info().limits;
+            (spec.limits.send_segments, spec.limits.send_wqe_bytes) = send;
+            (spec.limits.receive_segments, spec.limits.receive_wqe_bytes) = receive;
+            let limits = Card::new(&spec).open().unwrap().info().limits;
             (
                 limits.max_send_sge,
                 limits.max_recv_sge,
@@ -248,7 +249,7 @@ fn an_infinihosts_smaller_limit_holds_for_both_queues() {
 
 #[test]
 fn the_last_eqs_and_those_past_a_page_of_contexts_work() {
-    let mut spec = card("connectx3");
+    let mut spec = card_spec("connectx3");
     assert_eq!(eqs_of(&spec), [28, 29]);
 
     // Each reserved UAR takes four EQs, and a page holds 32 contexts.
@@ -259,22 +260,22 @@ fn the_last_eqs_and_those_past_a_page_of_contexts_work() {
     spec.function.reserved_eqs = 154;
     assert_eq!(eqs_of(&spec), [154, 155]);
     spec.function.reserved_eqs = 155;
-    assert_says(&Rig::new(&spec).refusal(), &["event queues"]);
+    assert_says(&Card::new(&spec).refusal(), &["event queues"]);
 }
 
 /// How many of three requests went through BlueFlame, and how many by doorbell, after `earlier`
 /// other QPs were made.
 fn pushed_and_rung(spec: &CardSpec, options: Options, earlier: usize) -> (u64, u64) {
-    let rig = Rig::new(spec);
-    let device = rig.open_with(options).unwrap();
-    let for_the_manager = rig.slot.counters().doorbells;
+    let card = Card::new(spec);
+    let device = card.open_with(options).unwrap();
+    let for_the_manager = card.slot.counters().doorbells;
     let (pd, cq) = (device.create_pd().unwrap(), device.create_cq(1).unwrap());
     let make = |_| pd.create_qp(&cq, &cq, &QpOptions::default()).unwrap();
     let others: Vec<uhca::Qp> = (0..earlier).map(make).collect();
     move_data(&device, 1);
     drop((others, cq, pd));
-    rig.close(device);
-    let counters = rig.slot.counters();
+    card.close(device);
+    let counters = card.slot.counters();
     (counters.blueflame, counters.doorbells - for_the_manager)
 }
 
@@ -298,7 +299,10 @@ fn blueflame_is_used_only_if_asked_for_and_there() {
 #[test]
 fn a_page_has_eight_blueflame_registers_whatever_firmware_claims() {
     let asked = Options::default().blueflame(true);
-    assert_eq!(1 << card("connectx2").limits.log_blueflame_registers, 256);
+    assert_eq!(
+        1 << card_spec("connectx2").limits.log_blueflame_registers,
+        256
+    );
     for spec in cards_of(Family::Mlx4) {
         assert_eq!(pushed_and_rung(&spec, asked, 7), (3, 0));
         assert_eq!(pushed_and_rung(&spec, asked, 8), (0, 3));
@@ -310,8 +314,8 @@ fn a_feature_that_firmware_lacks_is_refused_by_name_and_version() {
     for mut spec in cards() {
         let features = &mut spec.limits.features;
         (features.srq, features.atomics, features.ud) = (false, false, false);
-        let rig = Rig::new(&spec);
-        let device = rig.open().unwrap();
+        let card = Card::new(&spec);
+        let device = card.open().unwrap();
         let limits = device.info().limits;
         assert_eq!((limits.srqs, limits.atomics), (0, false));
 
@@ -327,6 +331,6 @@ fn a_feature_that_firmware_lacks_is_refused_by_name_and_version() {
         }
         move_data(&device, 1);
         drop((cq, pd));
-        rig.close(device);
+        card.close(device);
     }
 }

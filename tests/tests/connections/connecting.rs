@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use uhca::cm::{Kind, RejectReason};
 use uhca::model::Fabric;
-use uhca::{Attributes, Options, QpState, Rc, Status, Uc};
-use uhca_tests::on_every_pair;
+use uhca::{QpState, Rc, Status, Uc};
+use uhca_tests::{assert_contains, assert_err, move_to, on_every_pair, state_of};
 
 use super::*;
 
@@ -21,34 +21,30 @@ fn private_data_of_full_length_goes_with_every_step() {
                 .unwrap()
         });
 
-        let path = path(&pair.a, &pair.b);
-        let client = pair
-            .a
-            .device
-            .connect(&path, SERVICE, &a, &request, &terms)
-            .unwrap();
-        let incoming = listener.wait(PATIENCE).unwrap();
+        let path = pair.a.path_to(&pair.b);
+        let client = send_req(&pair.a, &path, &a, &request).unwrap();
+        let incoming = listener.wait(MAX_WAIT).unwrap();
         let offer = incoming.offer();
         assert_eq!((offer.qp.qpn, offer.qp.kind), (a.qpn(), Kind::Rc));
         assert_eq!((offer.gid, offer.path.dlid), (path.sgid, path.slid));
         assert_eq!(offer.guid, pair.a.device.info().node_guid);
         assert_eq!(offer.private_data, request);
         let server = incoming.accept(&mut b, &reply, &terms).unwrap();
-        assert_eq!(client.establish(&mut a, PATIENCE).unwrap(), reply);
-        server.establish(&mut b, PATIENCE).unwrap();
+        assert_eq!(client.establish(&mut a, MAX_WAIT).unwrap(), reply);
+        server.establish(&mut b, MAX_WAIT).unwrap();
         both_send(pair, &mut a, &mut b);
 
-        b.post_receive(pair.b.pd.buffer(1).unwrap(), 3).unwrap();
+        b.post_receive(pair.b.buffer(1), 3).unwrap();
         client.disconnect(&mut a, &goodbye).unwrap();
-        assert_eq!(server.wait(PATIENCE).unwrap(), Event::Disconnected(goodbye));
+        assert_eq!(server.wait(MAX_WAIT).unwrap(), Event::Disconnected(goodbye));
         server.disconnect(&mut b, &agreement).unwrap();
         pair.b.expect(3, Status::Flushed);
         assert_eq!(
-            client.wait(PATIENCE).unwrap(),
+            client.wait(MAX_WAIT).unwrap(),
             Event::Disconnected(agreement)
         );
         for end in [client, server] {
-            assert_eq!(end.wait(PATIENCE).unwrap(), Event::TimeWaitOver);
+            assert_eq!(end.wait(MAX_WAIT).unwrap(), Event::TimeWaitOver);
         }
     });
 }
@@ -66,13 +62,13 @@ fn neither_end_reads_deeper_than_the_other_serves() {
     on_every_pair(|pair| {
         let (a, b) = established::<Rc>(pair);
         let [a, b] = [a, b].map(|end| end.qp.query().unwrap().1);
-        let serves = |node: &Node| Some(node.device.info().limits.responder_resources);
+        let serves = |node: &Node| Some(node.device.info().limits.max_dest_rd_atomic);
         assert_eq!(
-            [a.initiator_depth, b.responder_resources],
+            [a.max_rd_atomic, b.max_dest_rd_atomic],
             [serves(&pair.b); 2]
         );
         assert_eq!(
-            [b.initiator_depth, a.responder_resources],
+            [b.max_rd_atomic, a.max_dest_rd_atomic],
             [serves(&pair.a); 2]
         );
     });
@@ -81,22 +77,16 @@ fn neither_end_reads_deeper_than_the_other_serves() {
 #[test]
 fn a_refusal_comes_in_words_and_spares_the_qp() {
     on_every_pair(|pair| {
-        let path = path(&pair.a, &pair.b);
+        let path = pair.a.path_to(&pair.b);
         let mut client = End::<Rc>::connect(&pair.a, &path, &Terms::default());
         let error = client.establish().unwrap_err().to_string();
-        assert!(
-            error.contains("TCP port 7471: nothing there listens"),
-            "{error}"
-        );
+        assert_contains(&error, "TCP port 7471: nothing there listens");
 
         let (listener, mut qp) = (listen(&pair.b), client.qp);
         let mut refused = |refuse: &dyn Fn(uhca::cm::Incoming)| {
-            let client = pair
-                .a
-                .device
-                .connect(&path, SERVICE, &qp, &[], &Terms::default());
-            refuse(listener.wait(PATIENCE).unwrap());
-            match failure(client.unwrap().establish(&mut qp, PATIENCE)) {
+            let client = send_req(&pair.a, &path, &qp, &[]);
+            refuse(listener.wait(MAX_WAIT).unwrap());
+            match failure(client.unwrap().establish(&mut qp, MAX_WAIT)) {
                 Failure::Rejected {
                     reason,
                     private_data,
@@ -115,10 +105,10 @@ fn a_refusal_comes_in_words_and_spares_the_qp() {
             let mut qp: Qp<Uc> = pair.b.qp(QpOptions::default());
             let wrong = failure(request.accept(&mut qp, &[], &Terms::default()));
             assert!(matches!(wrong, Failure::WrongKind { .. }));
-            assert_eq!(qp.query().unwrap().0, QpState::Init);
+            assert_eq!(state_of(&qp), QpState::Init);
         });
         assert_eq!(with_uc.0, RejectReason::INVALID_TRANSPORT);
-        assert_eq!(qp.query().unwrap().0, QpState::Init);
+        assert_eq!(state_of(&qp), QpState::Init);
     });
 }
 
@@ -126,12 +116,12 @@ fn a_refusal_comes_in_words_and_spares_the_qp() {
 fn a_port_connects_to_itself() {
     on_every_pair(|pair| {
         let (node, listener) = (&pair.a, listen(&pair.a));
-        let mut client = End::<Rc>::connect(node, &path(node, node), &Terms::default());
+        let mut client = End::<Rc>::connect(node, &node.path_to(node), &Terms::default());
         let mut server = End::<Rc>::accept(node, &listener);
         client.establish().unwrap();
         server.establish().unwrap();
         let (region, qp) = (node.region_of(b"mirror"), &mut client.qp);
-        post!(qp.read(node.pd.buffer(6).unwrap(), region.remote(), 1));
+        post!(qp.read(node.buffer(6), region.remote(), 1));
         assert_eq!(pair.a.succeed(1).buffer.as_deref(), Some(&b"mirror"[..]));
     });
 }
@@ -140,59 +130,39 @@ fn a_port_connects_to_itself() {
 fn reset_qps_connect_again() {
     on_every_pair(|pair| {
         let (End { qp: mut a, .. }, End { qp: mut b, .. }) = established::<Rc>(pair);
-        for qp in [&mut a, &mut b] {
-            qp.modify(QpState::Reset, &Attributes::default()).unwrap();
-        }
+        move_to(&mut a, QpState::Reset);
+        move_to(&mut b, QpState::Reset);
         let (listener, terms) = (listen(&pair.a), Terms::default());
-        let path = path(&pair.b, &pair.a);
-        let client = pair
-            .b
-            .device
-            .connect(&path, SERVICE, &b, &[], &terms)
-            .unwrap();
-        let server = listener
-            .wait(PATIENCE)
-            .unwrap()
-            .accept(&mut a, &[], &terms)
-            .unwrap();
-        client.establish(&mut b, PATIENCE).unwrap();
-        server.establish(&mut a, PATIENCE).unwrap();
+        let path = pair.b.path_to(&pair.a);
+        let client = send_req(&pair.b, &path, &b, &[]).unwrap();
+        let request = listener.wait(MAX_WAIT).unwrap();
+        let server = request.accept(&mut a, &[], &terms).unwrap();
+        client.establish(&mut b, MAX_WAIT).unwrap();
+        server.establish(&mut a, MAX_WAIT).unwrap();
         both_send(pair, &mut a, &mut b);
     });
 }
 
 #[test]
 fn a_wrong_qp_or_path_is_named() {
-    let pair = Pair::new(Fabric::stepped(), ["sinai"; 2], &Options::default());
+    let pair = Pair::stepped("sinai");
     let (a, mut b) = established::<Rc>(&pair);
     let mut other: Qp = pair.a.qp(QpOptions::default());
     let wrong = failure(a.connection.disconnect(&mut other, &[]));
     assert!(matches!(wrong, Failure::WrongQp { .. }));
-    let foreign = a.connection.establish(&mut b.qp, PATIENCE);
-    assert!(matches!(
-        foreign,
-        Err(Error::OtherDevice { what: "QP", .. })
-    ));
-    let backwards = path(&pair.b, &pair.a);
-    let foreign = pair
-        .a
-        .device
-        .connect(&backwards, SERVICE, &other, &[], &Terms::default());
-    assert!(matches!(
-        foreign,
-        Err(Error::OtherDevice { what: "path", .. })
-    ));
+    let foreign = a.connection.establish(&mut b.qp, MAX_WAIT);
+    assert_err!(foreign, Error::OtherDevice { what: "QP", .. });
+    let backwards = pair.b.path_to(&pair.a);
+    let foreign = send_req(&pair.a, &backwards, &other, &[]);
+    assert_err!(foreign, Error::OtherDevice { what: "path", .. });
 }
 
 #[test]
 fn a_server_on_its_own_thread_takes_many_clients_of_a_live_fabric() {
     const CLIENTS: usize = 40;
-    let Pair {
-        a,
-        b,
-        fabric: _fabric,
-    } = Pair::new(Fabric::live(), ["arbel", "connectx3"], &Options::default());
-    let (listener, path) = (listen(&b), path(&a, &b));
+    let pair = Pair::new(Fabric::live(), ["arbel", "connectx3"]);
+    let (a, b) = (pair.a, pair.b);
+    let (listener, path) = (listen(&b), a.path_to(&b));
     let server = std::thread::spawn(move || {
         let ends: Vec<End<Rc>> = (0..CLIENTS).map(|_| End::accept(&b, &listener)).collect();
         for mut end in ends {

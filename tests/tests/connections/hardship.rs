@@ -6,7 +6,7 @@ use fastrand::Rng;
 use uhca::model::{Fabric, LinkFaults};
 use uhca::{Mad, MadAddress, Options, Rc};
 use uhca_ib_wire::mad::{class, method};
-use uhca_tests::{cards, on_every_pair};
+use uhca_tests::{assert_contains, assert_err, cards, on_every_pair};
 
 use super::*;
 
@@ -20,7 +20,7 @@ fn losing(loss: f64, seed: u64) -> LinkFaults {
 fn the_first_packet_establishes_a_connection_whose_confirmation_was_lost() {
     on_every_pair(|pair| {
         let listener = listen(&pair.b);
-        let mut a = End::<Rc>::connect(&pair.a, &path(&pair.a, &pair.b), &Terms::default());
+        let mut a = End::<Rc>::connect(&pair.a, &pair.a.path_to(&pair.b), &Terms::default());
         let mut b = End::accept(&pair.b, &listener);
         assert!(matches!(a.event(), Event::Replied(_)));
         pair.fabric.set_link_faults(losing(1.0, 0));
@@ -28,7 +28,7 @@ fn the_first_packet_establishes_a_connection_whose_confirmation_was_lost() {
         let early = b
             .connection
             .establish(&mut b.qp, Duration::from_millis(100));
-        assert!(matches!(early, Err(Error::TimedOut { .. })));
+        assert_err!(early, Error::TimedOut { .. });
 
         pair.fabric.set_link_faults(LinkFaults::default());
         sends(&mut pair.a, &mut a.qp, &mut pair.b, &mut b.qp);
@@ -44,8 +44,8 @@ fn connections_come_and_go_over_lossy_links() {
     for seed in 0..40 {
         println!("seed {seed}");
         let cards = [seed % 4, seed / 4 % 4].map(|index| cards[index]);
-        let mut pair = Pair::new(Fabric::stepped(), cards, &Options::default());
-        let (listener, path) = (listen(&pair.b), path(&pair.a, &pair.b));
+        let mut pair = Pair::new(Fabric::stepped(), cards);
+        let (listener, path) = (listen(&pair.b), pair.a.path_to(&pair.b));
         let mut faults = losing(0.2, seed as u64);
         (faults.duplicate, faults.reorder) = (0.2, 0.2);
 
@@ -77,7 +77,7 @@ fn a_slow_server_keeps_its_client_waiting() {
     on_every_pair(|pair| {
         let listener = listen(&pair.b);
         let impatient = Terms::default().response_time(10).message_retries(1);
-        let mut a = End::<Rc>::connect(&pair.a, &path(&pair.a, &pair.b), &impatient);
+        let mut a = End::<Rc>::connect(&pair.a, &pair.a.path_to(&pair.b), &impatient);
         pair.fabric.run_for(Duration::from_secs(60));
         let mut b = End::<Rc>::accept(&pair.b, &listener);
         pair.fabric.run_for(Duration::from_secs(60));
@@ -89,14 +89,14 @@ fn a_slow_server_keeps_its_client_waiting() {
 #[test]
 fn a_silent_peer_is_given_up_on_in_the_stated_time() {
     on_every_pair(|pair| {
-        let (path, start) = (path(&pair.a, &pair.b), pair.fabric.now());
+        let (path, start) = (pair.a.path_to(&pair.b), pair.fabric.now());
         pair.fabric.set_link_faults(losing(1.0, 0));
         let terms = Terms::default().response_time(18).message_retries(2);
         let error = End::<Rc>::connect(&pair.a, &path, &terms)
             .establish()
             .unwrap_err();
         let expected = format!("LID {} did not answer in 3 tries", path.path.dlid);
-        assert!(error.to_string().contains(&expected), "{error}");
+        assert_contains(&error, &expected);
         assert_eq!(
             (pair.fabric.now() - start).as_millis() / 100,
             3 * 1074 / 100
@@ -107,7 +107,7 @@ fn a_silent_peer_is_given_up_on_in_the_stated_time() {
 #[test]
 fn closing_a_device_disconnects_it() {
     for card in cards() {
-        let pair = Pair::new(Fabric::stepped(), [card; 2], &Options::default());
+        let pair = Pair::stepped(card);
         let (a, b) = established::<Rc>(&pair);
         let device = pair.a.device.clone();
         drop((a, pair.a));
@@ -119,7 +119,7 @@ fn closing_a_device_disconnects_it() {
 #[test]
 fn a_peer_that_comes_back_with_the_same_qp_ends_the_stale_connection() {
     for card in cards() {
-        let pair = Pair::new(Fabric::stepped(), [card; 2], &Options::default());
+        let pair = Pair::stepped(card);
         let (a, b) = established::<Rc>(&pair);
         let (listener, slot, qpn) = (listen(&pair.b), pair.a.slot.clone(), a.qp.qpn());
         pair.fabric.set_link_faults(losing(1.0, 0));
@@ -135,16 +135,13 @@ fn a_peer_that_comes_back_with_the_same_qp_ends_the_stale_connection() {
                 .connect(&path, SERVICE, same, &[], &Terms::default())
                 .unwrap()
         };
-        let Event::Failed(refusal) = connect().wait(PATIENCE).unwrap() else {
+        let Event::Failed(refusal) = connect().wait(MAX_WAIT).unwrap() else {
             panic!("not refused");
         };
-        assert!(
-            refusal.to_string().contains("earlier connection"),
-            "{refusal}"
-        );
+        assert_contains(&refusal, "earlier connection");
         assert!(matches!(b.event(), Event::Disconnected(_)));
         let _again = connect();
-        assert_eq!(listener.wait(PATIENCE).unwrap().offer().qp.qpn, qpn);
+        assert_eq!(listener.wait(MAX_WAIT).unwrap().offer().qp.qpn, qpn);
     }
 }
 
@@ -153,7 +150,7 @@ fn nonsense_leaves_a_connection_and_a_listener_alone() {
     on_every_pair(|pair| {
         let (mut a, mut b) = established::<Rc>(pair);
         let (listener, mut random) = (listen(&pair.b), Rng::with_seed(1));
-        let to = MadAddress::to(path(&pair.a, &pair.b).path.dlid);
+        let to = MadAddress::to(pair.a.path_to(&pair.b).path.dlid);
         for _ in 0..200 {
             let mut mad = Mad::new(class::CM, method::SEND, random.u16(0x0f..0x1c), 0);
             random.fill(&mut mad.body);
@@ -171,7 +168,7 @@ fn a_disconnect_with_too_much_to_say_leaves_the_connection_working() {
     on_every_pair(|pair| {
         let (mut a, mut b) = established::<Rc>(pair);
         let refused = a.connection.disconnect(&mut a.qp, &[1; 221]);
-        assert!(matches!(refused, Err(Error::OutOfRange { .. })));
+        assert_err!(refused, Error::OutOfRange { .. });
         both_send(pair, &mut a.qp, &mut b.qp);
         a.connection.disconnect(&mut a.qp, &[1; 220]).unwrap();
     });

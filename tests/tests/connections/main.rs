@@ -7,17 +7,17 @@ mod own_qps;
 
 use uhca::cm::{Connection, Event, Failure, Listener, ServiceId, Terms};
 use uhca::{Connected, Error, PathQuery, PathRecord, Qp, QpOptions};
-use uhca_tests::{Node, PATIENCE, Pair, pattern, post};
+use uhca_tests::{MAX_WAIT, Node, Pair, pattern, post};
 
 const SERVICE: ServiceId = ServiceId::tcp(7471);
 
-fn path(from: &Node, to: &Node) -> PathRecord {
-    let query = PathQuery::to(to.device.port(to.port).unwrap().gid);
-    from.device.find_path(from.port, &query).unwrap()
-}
-
 fn listen(node: &Node) -> Listener {
     node.device.listen(node.port, SERVICE, 8).unwrap()
+}
+
+/// Sends a REQ for [`SERVICE`], with the default parameters.
+fn send_req(node: &Node, path: &PathRecord, qp: &Qp, data: &[u8]) -> uhca::Result<Connection> {
+    (node.device).connect(path, SERVICE, qp, data, &Terms::default())
 }
 
 /// One end of a connection.
@@ -34,28 +34,26 @@ impl<T: Connected> End<T> {
     }
 
     fn accept(node: &Node, listener: &Listener) -> Self {
-        let (mut qp, request) = (
-            node.qp(QpOptions::default()),
-            listener.wait(PATIENCE).unwrap(),
-        );
+        let mut qp = node.qp(QpOptions::default());
+        let request = listener.wait(MAX_WAIT).unwrap();
         let connection = request.accept(&mut qp, &[], &Terms::default()).unwrap();
         Self { qp, connection }
     }
 
     fn establish(&mut self) -> uhca::Result<Vec<u8>> {
-        self.connection.establish(&mut self.qp, PATIENCE)
+        self.connection.establish(&mut self.qp, MAX_WAIT)
     }
 
     #[track_caller]
     fn event(&self) -> Event {
-        self.connection.wait(PATIENCE).unwrap()
+        self.connection.wait(MAX_WAIT).unwrap()
     }
 }
 
 /// A connection that `a` asked `b` for.
 fn established<T: Connected>(pair: &Pair) -> (End<T>, End<T>) {
     let listener = listen(&pair.b);
-    let mut a = End::connect(&pair.a, &path(&pair.a, &pair.b), &Terms::default());
+    let mut a = End::connect(&pair.a, &pair.a.path_to(&pair.b), &Terms::default());
     let mut b = End::accept(&pair.b, &listener);
     a.establish().unwrap();
     b.establish().unwrap();
@@ -65,9 +63,7 @@ fn established<T: Connected>(pair: &Pair) -> (End<T>, End<T>) {
 #[track_caller]
 fn sends<T: Connected>(from: &mut Node, sender: &mut Qp<T>, to: &mut Node, receiver: &mut Qp<T>) {
     let message = pattern(sender.qpn().get().into(), 9000);
-    receiver
-        .post_receive(to.pd.buffer(message.len()).unwrap(), 1)
-        .unwrap();
+    receiver.post_receive(to.buffer(message.len()), 1).unwrap();
     post!(sender.send(from.buffer_of(&message), 2));
     assert_eq!(to.succeed(1).buffer.as_deref(), Some(&message[..]));
     from.succeed(2);

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use uhca::QpState::{Init, ReadyToReceive, ReadyToSend};
 use uhca::Rc;
-use uhca_tests::on_every_pair;
+use uhca_tests::{on_every_pair, state_of};
 
 use super::*;
 
@@ -33,7 +33,7 @@ fn events_and_attributes_are_enough_to_connect() {
         let End {
             qp: mut a,
             connection: client,
-        } = End::<Rc>::connect(&pair.a, &path(&pair.a, &pair.b), &terms.retries(3));
+        } = End::<Rc>::connect(&pair.a, &pair.a.path_to(&pair.b), &terms.retries(3));
         client.set_waker(bell.clone().into());
         a.modify(Init, &client.attributes(Init).unwrap()).unwrap();
         assert_eq!(
@@ -42,10 +42,8 @@ fn events_and_attributes_are_enough_to_connect() {
         );
 
         assert_eq!(rings(pair), 1);
-        let (request, mut b) = (
-            listener.take().unwrap(),
-            pair.b.qp::<Rc>(QpOptions::default()),
-        );
+        let request = listener.take().unwrap();
+        let mut b = pair.b.qp::<Rc>(QpOptions::default());
         assert!(listener.take().is_none() && client.take().is_none());
         let terms = terms.rnr_retries(2);
         for state in [Init, ReadyToReceive, ReadyToSend] {
@@ -81,7 +79,7 @@ fn events_and_attributes_are_enough_to_connect() {
             client.take(),
             Some(Event::Disconnected(padded(b"bye", 220)))
         );
-        assert_eq!(b.query().unwrap().0, ReadyToSend);
+        assert_eq!(state_of(&b), ReadyToSend);
     });
 }
 
@@ -89,7 +87,7 @@ fn events_and_attributes_are_enough_to_connect() {
 fn a_waker_hears_of_what_came_before_it() {
     on_every_pair(|pair| {
         let (bell, listener) = (Arc::new(Bell::default()), listen(&pair.b));
-        let way = path(&pair.a, &pair.b);
+        let way = pair.a.path_to(&pair.b);
         let clients = [(); 2].map(|()| End::<Rc>::connect(&pair.a, &way, &Terms::default()));
         pair.fabric.run_for(Duration::from_millis(1));
         listener.set_waker(bell.clone().into());

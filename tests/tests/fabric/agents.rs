@@ -3,14 +3,15 @@
 use uhca::model::{Manager, Topology};
 use uhca::{Error, Gid, GlobalRoute, Guid, Lid, Mad, Path, QpOptions, Status};
 use uhca_ib_wire::mad::{GuidInfo, NodeInfo, PkeyTable, PortInfo, SlToVlTable, VlArbitrationTable};
-use uhca_tests::{Node, Pair, on_every_pair};
+use uhca_tests::mad::{ask, ask_along, change, get};
+use uhca_tests::{Node, Pair, SECOND, assert_err, on_every_pair};
 
-use crate::{QKEY, SECOND, ask, ask_along, change, get, lid, pair_on, send};
+use crate::{QKEY, pair_on, send};
 
 /// Whether a datagram gets from `a` to `b` on the path that `prepare` returns. The QPs are older.
 fn arrives(Pair { a, b, .. }: &mut Pair, prepare: impl FnOnce(&Node, &Node) -> Path) -> bool {
-    let [mut from, mut to] = [&a, &b].map(|node| node.datagram_qp(QpOptions::default().qkey(QKEY)));
-    to.post_receive(b.pd.buffer(44).unwrap(), 2).unwrap();
+    let [mut from, mut to] = [&a, &b].map(|node| node.ud_qp(QpOptions::default().qkey(QKEY)));
+    to.post_receive(b.buffer(44), 2).unwrap();
     let path = prepare(a, b);
     send(a, &mut from, path, to.qpn());
     // An earlier QP's receive may come back first, flushed.
@@ -30,7 +31,7 @@ fn pkey_tables_decide_who_may_talk() {
                     let edit = |table: &mut PkeyTable| table.pkeys[0].set(pkey);
                     assert_eq!(change(node, &[], 0, edit), 0);
                 }
-                Path::to(lid(b))
+                Path::to(b.lid())
             });
             assert_eq!(arrived, admitted, "{ours:#x} to {theirs:#x}");
         }
@@ -44,7 +45,7 @@ fn pkey_tables_decide_who_may_talk() {
 fn a_port_answers_to_the_guids_that_it_is_given_and_keeps_its_own() {
     on_every_pair(|pair| {
         let alias = GlobalRoute::default().dgid(Gid::new(Gid::LINK_LOCAL_PREFIX, Guid(0xa11a5)));
-        let path = Path::to(lid(&pair.b)).global(Some(alias));
+        let path = Path::to(pair.b.lid()).global(Some(alias));
         assert!(!arrives(pair, |_, _| path));
         change(&pair.b, &[], 0, |block: &mut GuidInfo| {
             block.guids[..2].fill(0xa11a5.into())
@@ -59,7 +60,7 @@ fn a_port_answers_to_the_guids_that_it_is_given_and_keeps_its_own() {
 fn a_level_that_maps_to_vl15_is_closed() {
     on_every_pair(|pair| {
         change(&pair.a, &[], 0, |map: &mut SlToVlTable| map.lanes[1] = 0x0f);
-        let to = Path::to(lid(&pair.b));
+        let to = Path::to(pair.b.lid());
         assert_eq!(
             [2, 3].map(|sl| arrives(pair, |_, _| to.sl(sl))),
             [true, false]
@@ -85,21 +86,19 @@ fn arbitration_tables_are_kept() {
 #[test]
 fn a_port_with_an_m_key_ignores_those_without_it() {
     on_every_pair(|Pair { a, b, .. }| {
-        let (to, read) = (lid(b), Mad::get::<PortInfo>(0));
+        let (to, read) = (b.lid(), Mad::get::<PortInfo>(0));
         let mut info = ask(a, to, read).unwrap().value::<PortInfo>().unchanged();
         info.m_key.set(0x5ec2e7);
         info.set_protection(1);
         ask(a, to, Mad::set(0, &info)).unwrap();
 
         let mut write = Mad::set(0, &info);
-        assert!(matches!(ask(a, to, write), Err(Error::Unanswered { .. })));
+        assert_err!(ask(a, to, write), Error::Unanswered { .. });
         let shown: PortInfo = ask(a, to, read).unwrap().value();
         assert_eq!((shown.m_key.get(), shown.m_key_violations.get()), (0, 1));
         write.smp_mut().m_key.set(0x5ec2e7);
-        assert_eq!(
-            ask(a, to, write).unwrap().value::<PortInfo>().m_key,
-            0x5ec2e7
-        );
+        let shown: PortInfo = ask(a, to, write).unwrap().value();
+        assert_eq!(shown.m_key, 0x5ec2e7);
     });
 }
 

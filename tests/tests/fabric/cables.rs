@@ -3,14 +3,15 @@
 use std::time::Duration;
 
 use uhca::model::{Fabric, Fault, Manager, Topology};
-use uhca::{Attributes, Error, Event, Inline, Mtu, Options, PortState, QpOptions, Rc, Status};
+use uhca::{Attributes, Error, Event, Inline, Mtu, PortState, QpOptions, Rc, Status};
 use uhca_ib_wire::mad::{NodeInfo, PortInfo};
-use uhca_tests::{Node, PATIENCE, Pair, contents, on_every_pair, post};
+use uhca_tests::mad::{change, get};
+use uhca_tests::{MAX_WAIT, Node, Pair, SECOND, assert_err, contents, on_every_pair, post};
 
-use crate::{MIXED, SECOND, change, get, lid, pair_on};
+use crate::{MIXED, pair_on};
 
 fn state(node: &Node) -> PortState {
-    node.device.port(node.port).unwrap().state
+    node.query_port().state
 }
 
 fn link_events(node: &Node) -> Vec<Event> {
@@ -26,8 +27,8 @@ fn patient() -> Attributes {
 #[test]
 fn a_write_outlasts_a_short_flap() {
     on_every_pair(|pair| {
-        let (mut a, _b) = pair.connect_with::<Rc>(QpOptions::default(), patient());
-        let (region, before) = (pair.b.region_of(b"----"), lid(&pair.b));
+        let (mut a, _b) = pair.rc_with(patient());
+        let (region, before) = (pair.b.region_of(b"----"), pair.b.lid());
         let (start, port) = (pair.fabric.now(), pair.b.port);
         assert!(pair.b.slot.flap(port, Duration::from_millis(150)));
         assert_eq!(state(&pair.b), PortState::Down);
@@ -36,7 +37,7 @@ fn a_write_outlasts_a_short_flap() {
 
         assert!(pair.fabric.now() - start > Duration::from_millis(150));
         assert_eq!(
-            (&contents(&region)[..], lid(&pair.b)),
+            (&contents(&region)[..], pair.b.lid()),
             (&b"late"[..], before)
         );
         assert_eq!(
@@ -51,15 +52,15 @@ fn a_write_outlasts_a_short_flap() {
 #[test]
 fn a_long_flap_exhausts_the_retries_and_a_new_connection_works() {
     on_every_pair(|pair| {
-        let (mut a, _b) = pair.connect_with::<Rc>(QpOptions::default(), patient());
+        let (mut a, _b) = pair.rc_with(patient());
         let (region, port) = (pair.b.region_of(b"----"), pair.a.port);
         pair.a.slot.flap(port, 5 * SECOND);
         post!(a.write(Inline(b"lost"), region.remote(), 1));
         pair.a.expect(1, Status::RetriesExceeded);
         assert_eq!(pair.a.slot.port_counters(port).unwrap().send_discards, 8);
 
-        pair.a.device.wait_until_active(port, PATIENCE).unwrap();
-        let (mut a, _b) = pair.connect::<Rc>(QpOptions::default());
+        pair.a.device.wait_until_active(port, MAX_WAIT).unwrap();
+        let (mut a, _b) = pair.rc();
         post!(a.write(Inline(b"anew"), region.remote(), 2));
         pair.a.succeed(2);
         assert_eq!(contents(&region), b"anew");
@@ -73,7 +74,7 @@ fn a_pulled_cable_stays_out_until_it_is_put_back() {
     assert!(a.slot.unplug(1));
     fabric.run_for(10 * SECOND);
     let waited = a.device.wait_until_active(1, SECOND);
-    assert!(matches!(waited, Err(Error::NoLink { .. })), "{waited:?}");
+    assert_err!(waited, Error::NoLink { .. });
     assert_eq!(a.device.port(2).unwrap().state, PortState::Active);
     assert!(a.slot.plug(1));
     a.device.wait_until_active(1, SECOND).unwrap();
@@ -82,10 +83,10 @@ fn a_pulled_cable_stays_out_until_it_is_put_back() {
 
 #[test]
 fn on_a_live_fabric_a_flap_ends_by_itself() {
-    let pair = Pair::new(Fabric::live(), MIXED, &Options::default());
+    let pair = Pair::new(Fabric::live(), MIXED);
     pair.a.slot.flap(1, Duration::from_millis(20));
-    assert_eq!(pair.a.events.wait(PATIENCE).unwrap(), Event::PortDown(1));
-    pair.a.device.wait_until_active(1, PATIENCE).unwrap();
+    assert_eq!(pair.a.events.wait(MAX_WAIT).unwrap(), Event::PortDown(1));
+    pair.a.device.wait_until_active(1, MAX_WAIT).unwrap();
 }
 
 #[test]
@@ -116,16 +117,16 @@ fn connecting_before_there_is_a_manager_says_so() {
 #[test]
 fn back_to_back_a_link_needs_both_ends_and_runs_at_the_slower() {
     let fabric = Fabric::stepped_with(&Topology::back_to_back(), Manager::BuiltIn);
-    let fast = Node::new(&fabric, "connectx3", &Options::default());
+    let fast = Node::new(&fabric, "connectx3");
     assert_eq!(state(&fast), PortState::Down);
-    let slow = Node::new(&fabric, "sinai", &Options::default());
+    let slow = Node::new(&fabric, "sinai");
     assert_eq!([&fast, &slow].map(state), [PortState::Init; 2]);
     assert_eq!(fast.device.port(2).unwrap().state, PortState::Down);
     assert_eq!(get::<PortInfo>(&fast, &[], 0).lane_mbps(), 2500);
     let peer: NodeInfo = get(&fast, &[1], 0);
     assert_eq!(peer.node_guid.get(), slow.device.info().node_guid.0);
 
-    let third = Node::new(&fabric, "sinai", &Options::default());
+    let third = Node::new(&fabric, "sinai");
     assert_eq!(
         (state(&third), third.slot.unplug(1)),
         (PortState::Down, false)
@@ -141,7 +142,7 @@ fn a_seeded_card_takes_up_an_mtu_and_lanes_only_with_a_link_reset() {
     for (mtu, lanes, bytes) in [(Mtu::B2048, 4, 1024), (Mtu::B512, 1, 4)] {
         for resets in [false, true] {
             let fabric = Fabric::stepped_with(&Topology::back_to_back(), Manager::None);
-            let mut pair = Pair::new(fabric.with_seed(1), MIXED, &Options::default());
+            let mut pair = Pair::new(fabric.with_seed(1), MIXED);
             let reset = resets.then_some(PortState::Down);
             for state in reset
                 .into_iter()
@@ -158,9 +159,9 @@ fn a_seeded_card_takes_up_an_mtu_and_lanes_only_with_a_link_reset() {
                     assert_eq!(status, 0);
                 }
             }
-            let (mut a, _b) = pair.connect::<Rc>(QpOptions::default());
+            let (mut a, _b) = pair.rc();
             let region = pair.b.region_of(&vec![0; bytes]);
-            post!(a.write(pair.a.pd.buffer(bytes).unwrap(), region.remote(), 1));
+            post!(a.write(pair.a.buffer(bytes), region.remote(), 1));
             match resets {
                 true => pair.a.succeed(1),
                 false => pair.a.expect(1, Status::RetriesExceeded),
@@ -181,7 +182,7 @@ fn back_to_back_data_flows_once_both_ports_are_walked_to_active() {
         })
     };
     assert_eq!(step(&pair, &[], PortState::Active), 0x1c);
-    assert_eq!((state(&pair.a), lid(&pair.a).0), (PortState::Init, 0));
+    assert_eq!((state(&pair.a), pair.a.lid().0), (PortState::Init, 0));
     assert_eq!(
         [&[][..], &[1]].map(|route| step(&pair, route, PortState::Armed)),
         [0, 0]
@@ -193,7 +194,7 @@ fn back_to_back_data_flows_once_both_ports_are_walked_to_active() {
     );
     assert_eq!(step(&pair, &[1], PortState::Active), 0);
 
-    let (mut a, _b) = pair.connect::<Rc>(QpOptions::default());
+    let (mut a, _b) = pair.rc();
     let region = pair.b.region_of(b"----");
     post!(a.write(Inline(b"near"), region.remote(), 1));
     pair.a.succeed(1);

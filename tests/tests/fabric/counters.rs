@@ -1,11 +1,12 @@
 //! Port counters match the traffic at both ends, and show every drop.
 
 use uhca::model::{LinkFaults, Manager, PortCounters, Topology};
-use uhca::{Attributes, Inline, Mad, Mtu, Path, QpOptions, Rc, Request, Uc};
+use uhca::{Attributes, Inline, Mad, Mtu, Path, QpOptions, Request, Uc};
 use uhca_ib_wire::mad::{self, ClassPortInfo, PortCountersExtended, class, method};
+use uhca_tests::mad::ask;
 use uhca_tests::{Node, Pair, on_every_pair, post};
 
-use crate::{QKEY, ask, lid, pair_on, send};
+use crate::{QKEY, pair_on, send};
 
 /// An LRH, a BTH and an ICRC.
 const HEADER_WORDS: u64 = 2 + 3 + 1;
@@ -33,10 +34,10 @@ fn traffic(pair: &mut Pair, work: impl FnOnce(&mut Pair)) -> [(u64, u64); 2] {
 #[test]
 fn a_thousand_writes_of_64_kib_are_counted_in_words_at_both_ends() {
     let mut pair = pair_on(&Topology::default(), Manager::BuiltIn);
-    let (mut a, _b) = pair.connect::<Rc>(QpOptions::default());
+    let (mut a, _b) = pair.rc();
     let region = pair.b.region_of(&[0; 65536]);
     let [there, back] = traffic(&mut pair, |pair| {
-        let mut buffer = pair.a.pd.buffer(65536).unwrap();
+        let mut buffer = pair.a.buffer(65536);
         for id in 0..1000 {
             post!(a.write(buffer, region.remote(), id));
             buffer = pair.a.succeed(id).buffer.unwrap();
@@ -51,10 +52,10 @@ fn a_thousand_writes_of_64_kib_are_counted_in_words_at_both_ends() {
 fn headers_and_padding_are_counted() {
     on_every_pair(|pair| {
         let small = Attributes::default().mtu(Mtu::B256);
-        let (mut a, mut b) = pair.connect_with::<Rc>(QpOptions::default(), small);
+        let (mut a, mut b) = pair.rc_with(small);
         let region = pair.b.region_of(&[0; 1001]);
         let read = traffic(pair, |pair| {
-            post!(a.read(pair.a.pd.buffer(1001).unwrap(), region.remote(), 1));
+            post!(a.read(pair.a.buffer(1001), region.remote(), 1));
             pair.a.succeed(1);
         });
         // The first and the last of four responses have an AETH.
@@ -63,7 +64,7 @@ fn headers_and_padding_are_counted() {
             [(1, HEADER_WORDS + 4), (4, 4 * HEADER_WORDS + 2 + 251)]
         );
 
-        b.post_receive(pair.b.pd.buffer(5).unwrap(), 2).unwrap();
+        b.post_receive(pair.b.buffer(5), 2).unwrap();
         let [sent, _] = traffic(pair, |pair| {
             post!(a.send(Inline(b"hello"), Request::new(2).immediate(7)));
             pair.a.succeed(2);
@@ -99,7 +100,7 @@ fn what_links_lose_and_damage_adds_up() {
         );
 
         let [near, far] = [&pair.a, &pair.b].map(|node| {
-            let response = ask(&pair.a, lid(node), Mad::get::<mad::PortCounters>(0));
+            let response = ask(&pair.a, node.lid(), Mad::get::<mad::PortCounters>(0));
             response.unwrap().value::<mad::PortCounters>()
         });
         assert_eq!(u64::from(near.send_discards.get()), lost);
@@ -110,8 +111,8 @@ fn what_links_lose_and_damage_adds_up() {
 #[test]
 fn a_datagram_without_a_receive_is_counted() {
     on_every_pair(|Pair { a, b, .. }| {
-        let [mut from, to] = [&a, &b].map(|node| node.datagram_qp(QpOptions::default().qkey(QKEY)));
-        send(a, &mut from, Path::to(lid(b)), to.qpn());
+        let [mut from, to] = [&a, &b].map(|node| node.ud_qp(QpOptions::default().qkey(QKEY)));
+        send(a, &mut from, Path::to(b.lid()), to.qpn());
         assert_eq!(counters(b).datagrams_dropped, 1);
     });
 }
@@ -120,7 +121,7 @@ fn a_datagram_without_a_receive_is_counted() {
 fn the_agent_shows_the_counters_and_clears_those_selected() {
     const SENT_WORDS_AND_RECEIVED_PACKETS: u16 = 1 << 12 | 1 << 15;
     on_every_pair(|Pair { a, b, .. }| {
-        let (get, to) = (Mad::get::<mad::PortCounters>(0), lid(b));
+        let (get, to) = (Mad::get::<mad::PortCounters>(0), b.lid());
         let before = counters(b);
         let mut shown: mad::PortCounters = ask(a, to, get).unwrap().value();
         // The question has arrived, and the answer has not left.
@@ -150,14 +151,14 @@ fn only_connectx_has_extended_counters() {
     let Pair { a, b, .. } = &pair_on(&Topology::default(), Manager::BuiltIn);
     let offers = Mad::new(class::PERFORMANCE, method::GET, 0x01, 0);
     let extended = Mad::get::<PortCountersExtended>(0);
-    let offered = |node| ask(a, lid(node), offers).unwrap().value::<ClassPortInfo>();
+    let offered = |node: &Node| ask(a, node.lid(), offers).unwrap().value::<ClassPortInfo>();
     assert_eq!(
         [a, b].map(|node| offered(node).capabilities.get()),
         [0, 0x0200]
     );
-    assert_eq!(ask(b, lid(a), extended).unwrap().outcome(), 0x0c);
+    assert_eq!(ask(b, a.lid(), extended).unwrap().outcome(), 0x0c);
     let sent = counters(b);
-    let shown: PortCountersExtended = ask(a, lid(b), extended).unwrap().value();
+    let shown: PortCountersExtended = ask(a, b.lid(), extended).unwrap().value();
     assert_eq!(shown.sent_words.get(), sent.sent_words);
     assert_eq!(shown.sent_unicast.get(), sent.sent_packets);
 }

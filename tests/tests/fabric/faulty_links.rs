@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use uhca::model::{Manager, Topology};
-use uhca::{Attributes, Mtu, QpOptions, Rc};
+use uhca::{Attributes, Mtu};
 use uhca_tests::{Pair, between_processes, contents, pattern, post};
 
 use crate::pair_on;
@@ -17,13 +17,10 @@ fn reads_that_overlap_lose_no_more_to_a_fault_than_those_that_take_turns() {
     for fault in ["link:drop=1%", "link:reorder=5%,delay=1us"] {
         let [in_turn, together] = [1, READS].map(|depth| {
             let mut pair = pair_on(&Topology::default(), Manager::BuiltIn);
-            let (mut a, _b) = pair.connect_with::<Rc>(QpOptions::default(), attributes);
-            let (near, far) = (
-                pair.a.region_of(&vec![0; data.len()]),
-                pair.b.region_of(&data),
-            );
-            pair.fabric
-                .inject(format!("{fault},rate=10Gb/s").parse().unwrap());
+            let (mut a, _b) = pair.rc_with(attributes);
+            let near = pair.a.region_of(&vec![0; data.len()]);
+            let far = pair.b.region_of(&data);
+            pair.fabric.inject(&format!("{fault},rate=10Gb/s"));
             for _ in 0..READS / depth {
                 (0..depth).for_each(|id| post!(a.read(near.span(..).unwrap(), far.remote(), id)));
                 (0..depth).for_each(|id| _ = pair.a.succeed(id));
@@ -40,7 +37,7 @@ fn a_process_with_faults_of_its_own_is_sent_single_packets() {
     const BURST: usize = 256 << 10;
     between_processes(|pair, _| {
         let attributes = Attributes::default().mtu(Mtu::B256);
-        let (mut qp, _peer) = pair.connect_with::<Rc>(QpOptions::default(), attributes);
+        let (mut qp, _peer) = pair.rc_with(attributes);
         let Pair { a, b, .. } = pair;
         let [near, far] = [&a, &b].map(|node| node.region_of(&vec![0; BURST]));
         b.slot.fabric().inject("link:drop=5%".parse().unwrap());

@@ -4,8 +4,9 @@ use uhca::PortState;
 use uhca::model::{Manager, Topology};
 use uhca_ib_wire::mad::{NodeDescription, NodeInfo};
 use uhca_tests::Pair;
+use uhca_tests::mad::get;
 
-use crate::{get, pair_on};
+use crate::pair_on;
 
 const RACK: &str = include_str!("rack.topology");
 const PAIR: &str = "\

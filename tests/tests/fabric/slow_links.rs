@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use uhca::model::{Manager, Topology};
-use uhca::{Attributes, Connected, Mtu, Qp, QpOptions, Rc, Uc};
-use uhca_tests::{PATIENCE, Pair, contents, pattern, post};
+use uhca::{Attributes, Connected, Mr, Mtu, Qp, QpOptions, Rc, Uc};
+use uhca_tests::{MAX_WAIT, Pair, contents, pattern, post};
 
 use crate::pair_on;
 
@@ -12,9 +12,13 @@ const MIB: usize = 1 << 20;
 
 fn pair_with(faults: &str) -> Pair {
     let pair = pair_on(&Topology::default(), Manager::BuiltIn);
-    pair.fabric
-        .inject(format!("link:{faults}").parse().unwrap());
+    pair.fabric.inject(&format!("link:{faults}"));
     pair
+}
+
+/// A mebibyte on each node, with different contents.
+fn regions(pair: &Pair) -> (Mr, Mr) {
+    (pair.a.region_of(&[1; MIB]), pair.b.region_of(&[2; MIB]))
 }
 
 fn connections<T: Connected>(pair: &Pair, count: usize, mtu: Mtu) -> Vec<(Qp<T>, Qp<T>)> {
@@ -44,7 +48,7 @@ fn many_qps_share_the_rate_and_none_times_out() {
     for reads in [false, true] {
         let mut pair = pair_with("rate=1Gb/s");
         let mut qps = connections::<Rc>(&pair, QPS, Mtu::B2048);
-        let (near, far) = (pair.a.region_of(&[1; MIB]), pair.b.region_of(&[2; MIB]));
+        let (near, far) = regions(&pair);
         let start = pair.fabric.now();
         for (qp, _) in &mut qps {
             match reads {
@@ -62,8 +66,8 @@ fn many_qps_share_the_rate_and_none_times_out() {
 #[test]
 fn long_messages_both_ways_leave_room_for_acknowledgements() {
     let mut pair = pair_with("rate=10Mb/s");
-    let (mut a, mut b) = pair.connect::<Rc>(QpOptions::default());
-    let (near, far) = (pair.a.region_of(&[1; MIB]), pair.b.region_of(&[2; MIB]));
+    let (mut a, mut b) = pair.rc();
+    let (near, far) = regions(&pair);
     post!(a.write(near.span(..).unwrap(), far.remote(), 1));
     post!(b.write(far.span(..).unwrap(), near.remote(), 2));
     pair.a.succeed(1);
@@ -74,8 +78,8 @@ fn long_messages_both_ways_leave_room_for_acknowledgements() {
 #[test]
 fn a_long_read_response_lets_the_responders_own_requests_by() {
     let mut pair = pair_with("rate=1Gb/s");
-    let (mut a, mut b) = pair.connect::<Rc>(QpOptions::default());
-    let (near, far) = (pair.a.region_of(&[1; MIB]), pair.b.region_of(&[2; MIB]));
+    let (mut a, mut b) = pair.rc();
+    let (near, far) = regions(&pair);
     post!(a.read(near.span(..).unwrap(), far.remote(), 1));
     pair.b.slot.sleep(Duration::from_millis(1));
     post!(b.write(far.span(..8).unwrap(), near.remote(), 2));
@@ -88,7 +92,7 @@ fn a_long_read_response_lets_the_responders_own_requests_by() {
 fn an_unreliable_write_completes_once_it_has_left() {
     let mut pair = pair_with("rate=1Gb/s");
     let (mut a, _b) = pair.connect::<Uc>(QpOptions::default());
-    let (near, far) = (pair.a.region_of(&[1; MIB]), pair.b.region_of(&[2; MIB]));
+    let (near, far) = regions(&pair);
     let start = pair.fabric.now();
     post!(a.write(near.span(..).unwrap(), far.remote(), 1));
     pair.a.succeed(1);
@@ -112,12 +116,12 @@ fn more_packets_than_a_long_link_holds_all_arrive() {
 #[test]
 fn senders_that_wait_go_on_when_the_link_is_mended() {
     let mut pair = pair_with("rate=1Mb/s");
-    let (mut a, _b) = pair.connect::<Rc>(QpOptions::default());
-    let (near, far) = (pair.a.region_of(&[1; MIB]), pair.b.region_of(&[2; MIB]));
+    let (mut a, _b) = pair.rc();
+    let (near, far) = regions(&pair);
     let start = pair.fabric.now();
     post!(a.write(near.span(..).unwrap(), far.remote(), 1));
     pair.fabric.set_link_faults(Default::default());
-    pair.a.cq.wait(PATIENCE).unwrap().ok().unwrap();
+    pair.a.cq.wait(MAX_WAIT).unwrap().ok().unwrap();
     assert!(pair.fabric.now() - start < Duration::from_millis(20));
     assert_nothing_was_lost(&pair);
 }

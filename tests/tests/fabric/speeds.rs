@@ -1,11 +1,10 @@
 //! Link speeds up to FDR, as cards, switches and the driver show them.
 
-use uhca::model::{self, CardSpec, Fabric, Manager, Topology};
+use uhca::model::{self, Fabric, Manager, Topology};
 use uhca::{Mad, Options, PathQuery, PortState, Speed};
 use uhca_ib_wire::mad::{MellanoxPortInfo, PortInfo, capability};
-use uhca_tests::{Node, PATIENCE, Pair};
-
-use crate::{ask_along, change, get};
+use uhca_tests::mad::{ask_along, change, get};
+use uhca_tests::{MAX_WAIT, Node, Pair, card_spec};
 
 #[test]
 fn each_card_links_to_a_switch_at_its_best_speed() {
@@ -14,8 +13,8 @@ fn each_card_links_to_a_switch_at_its_best_speed() {
         ("connectx3", Speed::Qdr, 10_000, "40 Gb/s"),
         ("connectx3pro", Speed::Fdr, 14_000, "56 Gb/s"),
     ] {
-        let Pair { a, b, .. } = &Pair::new(Fabric::stepped(), [card; 2], &Options::default());
-        let [near, far] = [a, b].map(|node| node.device.wait_until_active(1, PATIENCE).unwrap());
+        let Pair { a, b, .. } = &Pair::stepped(card);
+        let [near, far] = [a, b].map(|node| node.device.wait_until_active(1, MAX_WAIT).unwrap());
         assert_eq!((near.speed, near.lane_mbps), (speed, lane_mbps));
         assert_eq!(near.rate().to_string(), rate);
         let record = a.device.find_path(1, &PathQuery::to(far.gid)).unwrap();
@@ -29,7 +28,7 @@ fn each_card_links_to_a_switch_at_its_best_speed() {
 #[test]
 fn a_switch_shows_the_capability_on_port_0_and_the_speed_on_the_others() {
     let fabric = Fabric::stepped_with(&Topology::default(), Manager::None);
-    let node = Node::new(&fabric, "connectx3pro", &Options::default());
+    let node = Node::new(&fabric, "connectx3pro");
     let own: PortInfo = get(&node, &[1], 0);
     let cabled: PortInfo = get(&node, &[1], own.local_port.into());
     assert!(own.offers(capability::EXTENDED_SPEEDS));
@@ -40,7 +39,7 @@ fn a_switch_shows_the_capability_on_port_0_and_the_speed_on_the_others() {
 #[test]
 fn a_manager_can_hold_a_link_to_fdr10_and_then_to_qdr() {
     let fabric = Fabric::stepped_with(&Topology::back_to_back(), Manager::None);
-    let Pair { a, b, .. } = &Pair::new(fabric, ["connectx3pro"; 2], &Options::default());
+    let Pair { a, b, .. } = &Pair::new(fabric, ["connectx3pro"; 2]);
     let retrained = || {
         assert!(a.slot.unplug(1) && a.slot.plug(1));
         let [near, far] = [a, b].map(|node| node.device.port(1).unwrap());
@@ -77,11 +76,11 @@ fn whether_the_slot_is_the_ceiling_goes_by_the_links_line_code() {
         (0x1f, 6, true),
         (0x1f, 7, false),
     ] {
-        let mut spec = CardSpec::named("connectx3pro").unwrap();
+        let mut spec = card_spec("connectx3pro");
         spec.speeds = speeds;
         spec.negotiated_link.lanes = lanes;
         let device = model::open(&Fabric::stepped().add_card(spec), &Options::default()).unwrap();
-        let port = device.wait_until_active(1, PATIENCE).unwrap();
+        let port = device.wait_until_active(1, MAX_WAIT).unwrap();
         let found = device.info().pcie.unwrap().slot_is_ceiling(&[port]);
         assert_eq!(found, is_ceiling, "{} in x{lanes}", port.speed);
     }

@@ -1,16 +1,16 @@
 //! Switches: their agents, their tables and their traps.
 
-use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use uhca::model::{Fabric, Manager, Topology};
-use uhca::{Inline, Lid, Mad, MadAddress, Options, Path, PortState, QpOptions, Qpn, Rc};
+use uhca::{Inline, Lid, Mad, MadAddress, Path, PortState, QpOptions, QpState, Qpn, Rc};
 use uhca_ib_wire::mad::{
     LinearTable, MulticastTable, NodeInfo, Notice, PkeyTable, PortCounters, PortInfo, SwitchInfo,
 };
-use uhca_tests::{Node, Pair, contents, join, post};
+use uhca_tests::mad::{Recorder, ask, ask_along, change, get};
+use uhca_tests::{Node, Pair, SECOND, connect, contents, move_to, post};
 
-use crate::{QKEY, SECOND, ask, ask_along, change, get, lid, pair_on, send};
+use crate::{QKEY, pair_on, send};
 
 /// Each card on port 1 of a leaf of its own, whose ports 2 and 3 lead to two spines.
 fn diamond() -> Topology {
@@ -89,7 +89,7 @@ fn a_forwarding_loop_ends_and_is_counted() {
             .map(|route| counters(&pair.a, route).relay_errors.get())
             .sum()
     };
-    let (mut qp, before) = (pair.a.datagram_qp(QpOptions::default()), dropped(&pair));
+    let (mut qp, before) = (pair.a.ud_qp(QpOptions::default()), dropped(&pair));
     send(&mut pair.a, &mut qp, Path::to(stray), Qpn::new(9));
     assert_eq!(dropped(&pair) - before, 1);
     // It circles both ways, and passes the other card on each lap.
@@ -101,8 +101,8 @@ fn a_forwarding_loop_ends_and_is_counted() {
 #[test]
 fn a_switch_port_can_enforce_partitions() {
     let Pair { a, b, .. } = &mut pair_on(&Topology::default(), Manager::BuiltIn);
-    let [mut from, mut to] = [&a, &b].map(|node| node.datagram_qp(QpOptions::default().qkey(QKEY)));
-    to.post_receive(b.pd.buffer(44).unwrap(), 2).unwrap();
+    let [mut from, mut to] = [&a, &b].map(|node| node.ud_qp(QpOptions::default().qkey(QKEY)));
+    to.post_receive(b.buffer(44), 2).unwrap();
     change(a, &[1], 3 << 16, |table: &mut PkeyTable| {
         table.pkeys[0].set(0x8001)
     });
@@ -110,7 +110,7 @@ fn a_switch_port_can_enforce_partitions() {
         *info = info.unchanged();
         info.set_enforces_outbound(true);
     });
-    send(a, &mut from, Path::to(lid(b)), to.qpn());
+    send(a, &mut from, Path::to(b.lid()), to.qpn());
     b.expect_silence();
     assert_eq!(counters(a, &[1]).send_constraint_errors, 1);
 }
@@ -127,24 +127,11 @@ fn a_disabled_switch_port_has_no_link_until_it_polls_again() {
     }
 }
 
-/// A manager that only collects traps.
-struct Listener(Arc<Mutex<Vec<Mad>>>);
-
-impl uhca::Manager for Listener {
-    fn receive(&mut self, _: Duration, mad: &Mad, _: &MadAddress) {
-        self.0.lock().unwrap().push(*mad);
-    }
-
-    fn step(&mut self, _: Duration, _: &mut dyn FnMut(&Mad, &MadAddress)) -> Option<Duration> {
-        None
-    }
-}
-
 #[test]
 fn a_switch_repeats_its_trap_until_it_is_repressed_and_a_card_sends_one_too() {
     let Pair { a, b, fabric } = &pair_on(&Topology::default(), Manager::None);
-    let traps = Arc::default();
-    let _role = a.device.host_manager(1, Listener(Arc::clone(&traps)));
+    let (sender, traps) = std::sync::mpsc::channel();
+    let _role = a.device.host_manager(1, Recorder(sender));
     for (route, lid) in [(&[][..], 1), (&[1], 2), (&[1, 3], 3)] {
         change(a, route, 0, |info: &mut PortInfo| {
             *info = info.unchanged();
@@ -158,18 +145,16 @@ fn a_switch_repeats_its_trap_until_it_is_repressed_and_a_card_sends_one_too() {
     assert!(!get::<SwitchInfo>(a, &[1], 0).ports_changed());
     let heard = |time: Duration| -> Vec<Mad> {
         fabric.run_for(time);
-        std::mem::take(&mut traps.lock().unwrap())
+        traps.try_iter().map(|(trap, _)| trap).collect()
     };
     let told = |trap: &Mad| {
-        (
-            trap.value::<Notice>().number.get(),
-            trap.value::<Notice>().issuer.get(),
-        )
+        let notice: Notice = trap.value();
+        (notice.number.get(), notice.issuer.get())
     };
 
     // A QP in error looks for receives all the while, which must not make time skip a trap.
-    let mut failed = b.datagram_qp(QpOptions::default());
-    (failed.modify(uhca::QpState::Error, &Default::default())).unwrap();
+    let mut failed = b.ud_qp(QpOptions::default());
+    move_to(&mut failed, QpState::Error);
     b.slot.unplug(2);
     let repeated = heard(SECOND * 5 / 2);
     assert_eq!(Vec::from_iter(repeated.iter().map(told)), [(128, 2); 3]);
@@ -179,7 +164,8 @@ fn a_switch_repeats_its_trap_until_it_is_repressed_and_a_card_sends_one_too() {
     .unwrap();
     assert_eq!(heard(10 * SECOND), []);
 
-    let _rival = b.device.host_manager(1, Listener(Arc::default()));
+    let (sender, _unread) = std::sync::mpsc::channel();
+    let _rival = b.device.host_manager(1, Recorder(sender));
     let [trap] = heard(10 * SECOND)[..] else {
         panic!("not one trap");
     };
@@ -192,22 +178,19 @@ fn a_switch_repeats_its_trap_until_it_is_repressed_and_a_card_sends_one_too() {
 #[test]
 fn the_default_fabric_gains_a_switch_when_one_is_full() {
     let fabric = Fabric::stepped();
-    let mut first = Node::new(&fabric, "sinai", &Options::default());
+    let mut first = Node::new(&fabric, "sinai");
     for _ in 1..5 * 16 - 1 {
         fabric.add_card(first.slot.spec());
     }
-    let last = Node::new(&fabric, "connectx2", &Options::default());
+    let last = Node::new(&fabric, "connectx2");
     let found: NodeInfo = get(&first, &[1, 33, 33, 32], 0);
     assert_eq!(
         (found.node_guid.get(), found.local_port),
         (last.device.info().node_guid.0, 2)
     );
 
-    let (mut a, mut b) = (
-        first.qp::<Rc>(QpOptions::default()),
-        last.qp(QpOptions::default()),
-    );
-    join(&mut a, &mut b, Default::default());
+    let [mut a, mut b] = [&first, &last].map(|node| node.qp::<Rc>(QpOptions::default()));
+    connect(&mut a, &mut b, Default::default());
     let region = last.region_of(b"---");
     post!(a.write(Inline(b"far"), region.remote(), 1));
     first.succeed(1);

@@ -4,11 +4,9 @@ use std::time::Duration;
 
 use uhca::kit::{Pair, Setup};
 use uhca::{Error, Event, Options, Status};
-use uhca_tests::post;
+use uhca_tests::{SECOND, assert_err, assert_says, post};
 
 use crate::{pairs, pairs_with, send};
-
-const SECOND: Duration = Duration::from_secs(1);
 
 #[test]
 fn a_lost_interrupt_only_delays_a_waiter() {
@@ -93,11 +91,7 @@ fn the_command_that_is_named_fails_with_the_status_that_is_named() {
         pair.fabric.run_for(SECOND);
         pair.inject("command-fails:after=1,status=0x08").unwrap();
         pair.a.qp.query().unwrap();
-        let error = pair.a.qp.query().unwrap_err().to_string();
-        assert!(
-            error.contains("QUERY_QP") && error.contains("0x08"),
-            "{error}"
-        );
+        assert_says(&pair.a.qp.query().unwrap_err(), &["QUERY_QP", "0x08"]);
         pair.a.qp.query().unwrap();
     }
 }
@@ -128,11 +122,8 @@ fn after_a_death_or_removal_a_waiter_wakes_with_its_buffers_and_the_card_opens_a
         // Only the IOMMU can stop a card that does not answer.
         assert_eq!(pair.a.slot.mappings() == 0, is_gone);
         assert!((struck..struck + SECOND).contains(&pair.fabric.now()));
-        assert!(matches!(pair.a.wait(), Err(Error::DeviceFailed { .. })));
-        assert!(matches!(
-            pair.a.pd.buffer(1),
-            Err(Error::DeviceFailed { .. })
-        ));
+        assert_err!(pair.a.wait(), Error::DeviceFailed { .. });
+        assert_err!(pair.a.pd.buffer(1), Error::DeviceFailed { .. });
 
         let slot = pair.a.slot.clone();
         drop(pair.a);

@@ -8,7 +8,7 @@ use uhca::{
     Access, Attributes, Inline, Options, Path, Qp, QpOptions, QpState, Rc, Request, Span, Status,
     Trigger,
 };
-use uhca_tests::{PATIENCE, Pair, cards, contents, for_each_seed, join, pattern, post};
+use uhca_tests::{MAX_WAIT, Pair, cards, connect, contents, for_each_seed, move_to, pattern, post};
 
 const PIECE: usize = 32;
 
@@ -22,10 +22,8 @@ fn stream(
 ) {
     let segments = options.max_send_sge as usize;
     let data = pattern(random.u64(..), segments * PIECE + 256);
-    let (source, sink) = (
-        pair.a.region_of(&data),
-        pair.b.region_of(&vec![0; data.len()]),
-    );
+    let source = pair.a.region_of(&data);
+    let sink = pair.b.region_of(&vec![0; data.len()]);
     for _ in 0..8 {
         let mut sent = Vec::new();
         let mut batch = a.batch();
@@ -53,13 +51,8 @@ fn stream(
         batch.submit();
         for (id, bytes) in (0..).zip(sent) {
             let cut = random.usize(1..64);
-            receive(
-                &[
-                    sink.span(0..cut).unwrap(),
-                    sink.span(cut..data.len()).unwrap(),
-                ],
-                id,
-            );
+            let halves = [0..cut, cut..data.len()].map(|range| sink.span(range).unwrap());
+            receive(&halves, id);
             let len = pair.b.succeed(id).bytes as usize;
             assert_eq!(&contents(&sink)[..len], bytes);
         }
@@ -70,16 +63,13 @@ fn stream(
 fn one_sided(pair: &mut Pair, a: &mut Qp, random: &mut Rng) {
     let data = pattern(random.u64(..), random.usize(8..9000));
     let target = pair.b.pd.region(data.len(), Access::all()).unwrap();
-    let buffer = |len: usize| pair.a.pd.buffer(len).unwrap();
-    let mut batch = a.batch();
-    batch
-        .write(pair.a.buffer_of(&data), target.remote(), 1)
-        .unwrap();
-    batch.read(buffer(data.len()), target.remote(), 2).unwrap();
-    batch
-        .fetch_add(buffer(8), target.remote(), 1, Request::new(3).fenced())
-        .unwrap();
-    batch.submit();
+    let buffer = |len: usize| pair.a.buffer(len);
+    post!(
+        a,
+        write(pair.a.buffer_of(&data), target.remote(), 1),
+        read(buffer(data.len()), target.remote(), 2),
+        fetch_add(buffer(8), target.remote(), 1, Request::new(3).fenced())
+    );
     pair.a.cq.resize(random.u32(64..512)).unwrap();
     pair.a.succeed(1);
     assert!(*pair.a.succeed(2).buffer.unwrap() == data);
@@ -90,19 +80,12 @@ fn one_sided(pair: &mut Pair, a: &mut Qp, random: &mut Rng) {
 fn datagrams(pair: &mut Pair) {
     let channel = pair.b.device.create_channel().unwrap();
     let mut cq = channel.create_cq(3).unwrap();
-    let mut b: Qp<uhca::Ud> = pair
-        .b
-        .pd
-        .create_qp(&cq, &cq, &QpOptions::default())
-        .unwrap();
+    let mut b: Qp<uhca::Ud> = pair.b.qp_with_cqs(&cq, &cq, QpOptions::default());
     b.activate().unwrap();
-    let (mut a, peer) = (
-        pair.a.datagram_qp(QpOptions::default()),
-        b.endpoint().unwrap(),
-    );
-    let address = pair.a.pd.create_ah(1, &Path::to(peer.lid)).unwrap();
+    let (mut a, peer) = (pair.a.ud_qp(QpOptions::default()), b.endpoint().unwrap());
+    let address = pair.a.ah(Path::to(peer.lid));
     for id in 0..6 {
-        b.post_receive(pair.b.pd.buffer(64).unwrap(), id).unwrap();
+        b.post_receive(pair.b.buffer(64), id).unwrap();
         cq.arm(Trigger::Any);
         post!(a.send_to(
             pair.a.buffer_of(&[id as u8]),
@@ -111,7 +94,7 @@ fn datagrams(pair: &mut Pair) {
             QpOptions::default().qkey,
             id
         ));
-        assert_eq!(channel.wait(PATIENCE).unwrap(), cq.id());
+        assert_eq!(channel.wait(MAX_WAIT).unwrap(), cq.id());
         assert_eq!(cq.poll().unwrap().unwrap().buffer.unwrap()[40], id as u8);
         pair.a.succeed(id);
     }
@@ -121,7 +104,7 @@ fn tour(seed: u64) {
     let mut random = Rng::with_seed(seed);
     let cards = [(); 2].map(|()| random.choice(cards().collect::<Vec<_>>()).unwrap());
     let options = Options::default().cqs(8).blueflame(random.bool());
-    let mut pair = Pair::new(Fabric::stepped().with_seed(seed), cards, &options);
+    let mut pair = Pair::with(Fabric::stepped().with_seed(seed), cards, &options);
     let options = QpOptions::default()
         .send_depth(random.u32(3..24))
         .max_send_sge(random.u32(1..14))
@@ -137,15 +120,12 @@ fn tour(seed: u64) {
 
     // The same QP again after a reset with a request under way, now to a shared receive queue.
     post!(a.send((), 9));
-    a.modify(QpState::Reset, &Attributes::default()).unwrap();
+    move_to(&mut a, QpState::Reset);
     pair.a.expect(9, Status::Flushed);
     let node = &pair.b;
     let mut srq = node.pd.create_srq(3, 2).unwrap();
-    let mut b: Qp = node
-        .pd
-        .create_qp_with_srq(&node.cq, &node.cq, &srq, &options)
-        .unwrap();
-    join(&mut a, &mut b, Attributes::default());
+    let mut b: Qp = node.qp_with_srq(&srq, options);
+    connect(&mut a, &mut b, Attributes::default());
     stream(&mut pair, &mut a, options, &mut random, |spans, id| {
         srq.post(spans, id).unwrap()
     });

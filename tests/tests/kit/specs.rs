@@ -3,6 +3,7 @@
 use uhca::Error;
 use uhca::kit::Pair;
 use uhca::model::FaultSpec;
+use uhca_tests::assert_err;
 
 fn parse(words: &str) -> FaultSpec {
     words.parse().unwrap()
@@ -77,13 +78,10 @@ fn a_wrong_one_is_named_and_the_right_forms_are_listed() {
 #[test]
 fn the_kit_refuses_a_card_or_port_that_it_lacks() {
     let pair = Pair::with(&uhca::kit::Setup::default().cards(["sinai"; 2])).unwrap();
-    assert!(matches!(
+    assert_err!(
         pair.inject("firmware-dies:card=2"),
-        Err(Error::OutOfRange { .. })
-    ));
-    assert!(matches!(
-        pair.inject("link-flaps:port=2"),
-        Err(Error::NoSuchPort { .. })
-    ));
-    assert!(matches!(pair.inject("gremlins"), Err(Error::Fault(_))));
+        Error::OutOfRange { .. }
+    );
+    assert_err!(pair.inject("link-flaps:port=2"), Error::NoSuchPort { .. });
+    assert_err!(pair.inject("gremlins"), Error::Fault(_));
 }

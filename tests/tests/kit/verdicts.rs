@@ -6,7 +6,7 @@ use std::time::Duration;
 use uhca::kit::Setup;
 use uhca::model::Rule;
 use uhca::{Attributes, Error, Status};
-use uhca_tests::post;
+use uhca_tests::{assert_contains, assert_err, post};
 
 use crate::{pairs, pairs_with};
 
@@ -74,7 +74,7 @@ fn a_wait_that_something_will_end_is_never_cut_short() {
         let qp = &mut pair.a.qp;
         post!(qp.send((), 3));
         let early = pair.a.cq.wait(Duration::from_secs(60));
-        assert!(matches!(early, Err(Error::TimedOut { stall: None, .. })));
+        assert_err!(early, Error::TimedOut { stall: None, .. });
         assert_eq!(pair.a.wait().unwrap().status, Status::RetriesExceeded);
     }
 }
@@ -90,7 +90,7 @@ fn a_broken_rule_fails_a_test_unless_the_test_asks_for_it() {
             "card 1 broke register-access on BAR 0",
             Rule::RegisterAccess.fix(),
         ] {
-            assert!(message.contains(part), "{message}");
+            assert_contains(&message, part);
         }
     }
     for pair in pairs() {

@@ -3,19 +3,13 @@
 use std::time::Duration;
 
 use uhca::model::Fabric;
-use uhca::{Error, Mad, MadAddress, Options, Path, Patience, QpOptions, Qpn};
+use uhca::{Error, Mad, MadAddress, Path, Patience, QpOptions, Qpn};
 use uhca_ib_wire::mad::{GENERAL_SERVICES_QKEY, NodeInfo, Route, class, method};
-use uhca_tests::{Node, PATIENCE, Pair, on_every_pair, post};
-
-use crate::assert_says;
+use uhca_tests::mad::ask;
+use uhca_tests::{FAMILIES, MAX_WAIT, Node, Pair, assert_says, on_every_pair, post};
 
 fn address(node: &Node) -> MadAddress {
-    MadAddress::to(node.device.port(node.port).unwrap().lid)
-}
-
-fn ask(from: &Node, to: &Node, mad: Mad) -> uhca::Result<Mad> {
-    let once = Patience::default().retries(0);
-    from.device.request_mad(from.port, &mad, &address(to), once)
+    MadAddress::to(node.lid())
 }
 
 #[track_caller]
@@ -37,17 +31,17 @@ fn a_node_says_what_it_is_to_others_and_to_itself() {
         let get = Mad::get::<NodeInfo>(0);
         // More than either queue holds.
         for _ in 0..40 {
-            assert_names(ask(a, b, get).unwrap(), b);
+            assert_names(ask(a, b.lid(), get).unwrap(), b);
         }
-        assert_names(ask(a, a, get).unwrap(), a);
-        assert_names(ask(a, b, get.along(&Route::LOCAL)).unwrap(), a);
+        assert_names(ask(a, a.lid(), get).unwrap(), a);
+        assert_names(ask(a, b.lid(), get.along(&Route::LOCAL)).unwrap(), a);
     });
 }
 
 #[test]
 fn a_live_node_answers_from_its_thread() {
-    let Pair { a, b, .. } = &Pair::new(Fabric::live(), ["sinai", "connectx3"], &Options::default());
-    let patient = Patience::default().timeout(PATIENCE);
+    let Pair { a, b, .. } = &Pair::new(Fabric::live(), FAMILIES);
+    let patient = Patience::default().timeout(MAX_WAIT);
     for (from, to) in [(a, b), (b, a)] {
         let response =
             (from.device).request_mad(1, &Mad::get::<NodeInfo>(0), &address(to), patient);
@@ -62,7 +56,7 @@ fn a_get_or_set_that_nobody_serves_is_refused_and_all_else_is_dropped() {
         let path_record = Mad::new(class::SA, method::GET, 0x35, 0);
         let flash = Mad::new(0x0a, method::SET, 0x50, 0);
         for request in [unknown(method::GET), manager_info, path_record, flash] {
-            let response = ask(a, b, request).unwrap();
+            let response = ask(a, b.lid(), request).unwrap();
             assert_eq!((response.method, response.outcome()), (0x81, 0x000c));
             assert_eq!(response.attribute, request.attribute);
         }
@@ -75,7 +69,7 @@ fn a_get_or_set_that_nobody_serves_is_refused_and_all_else_is_dropped() {
             unknown(method::GET_RESPONSE),
         ] {
             assert!(
-                matches!(ask(a, b, mad), Err(Error::Unanswered { .. })),
+                matches!(ask(a, b.lid(), mad), Err(Error::Unanswered { .. })),
                 "{mad:?}"
             );
         }
@@ -85,10 +79,10 @@ fn a_get_or_set_that_nobody_serves_is_refused_and_all_else_is_dropped() {
 #[test]
 fn only_a_whole_mad_of_the_right_class_is_answered_on_qp1() {
     on_every_pair(|Pair { a, b, .. }| {
-        let mut qp = a.datagram_qp(QpOptions::default().qkey(GENERAL_SERVICES_QKEY));
-        let lid = b.device.port(b.port).unwrap().lid;
-        let ah = a.pd.create_ah(a.port, &Path::to(lid)).unwrap();
-        qp.post_receive(a.pd.buffer(296).unwrap(), 9).unwrap();
+        let mut qp = a.ud_qp(QpOptions::default().qkey(GENERAL_SERVICES_QKEY));
+        let lid = b.lid();
+        let ah = a.ah(Path::to(lid));
+        qp.post_receive(a.buffer(296), 9).unwrap();
         let mut send = |a: &mut Node, class: u8, len: usize| {
             let mut bytes = vec![1, class, 1, method::GET];
             bytes.resize(len, 0);

@@ -2,28 +2,28 @@
 
 use std::collections::BTreeMap;
 
-use uhca::model::{CardSpec, Fabric, Fault, Status};
+use uhca::model::{Fabric, Fault, Status};
 use uhca::{Attachment, Error, Group, JoinOptions, JoinState, Membership, Options, QpOptions};
-use uhca_tests::{Node, PATIENCE, cards};
+use uhca_tests::{MAX_WAIT, Node, assert_says, card_spec, cards, mgid};
 
-use crate::assert_says;
-use crate::rig::{Subnet, heard, listener, mgid, multicast, send};
+use crate::subnet::{Subnet, heard, listener, multicast, send};
 
 /// A subnet whose node `b` is a card with this hash mask and room for `groups`.
 fn subnet(card: &str, hash_mask: u16, groups: u32) -> Subnet {
     let mut subnet = Subnet::unmanaged(Fabric::stepped_with, card);
-    let mut spec = CardSpec::named(card).unwrap();
+    let mut spec = card_spec(card);
     spec.multicast_hash_mask = hash_mask;
     let slot = subnet.fabric.add_card(spec);
-    let device = uhca::model::open(&slot, &Options::default().groups(groups)).unwrap();
-    let b = &mut subnet.b;
-    (b.pd, b.cq) = (device.create_pd().unwrap(), device.create_cq(4095).unwrap());
-    (b.slot, b.device) = (slot, device);
+    let node = Node::open(slot, &Options::default().groups(groups));
+    subnet.b = Node {
+        port: subnet.b.port,
+        ..node
+    };
     subnet.start_manager(Default::default());
     subnet
 }
 
-fn join(node: &Node, number: u16, state: JoinState) -> (Group, Membership) {
+fn join(node: &Node, number: u64, state: JoinState) -> (Group, Membership) {
     let options = JoinOptions::of(mgid(number)).port(node.port).state(state);
     let membership = node.device.join(&options).unwrap();
     (membership.wait().unwrap(), membership)
@@ -31,9 +31,9 @@ fn join(node: &Node, number: u16, state: JoinState) -> (Group, Membership) {
 
 #[test]
 fn each_group_reaches_exactly_its_qps_however_the_groups_collide_come_and_go() {
-    const GROUPS: u16 = 5;
+    const GROUPS: u64 = 5;
     for (card, hash_mask) in cards().flat_map(|card| [(card, 0), (card, 1)]) {
-        let Subnet { a, b, .. } = &mut subnet(card, hash_mask, GROUPS.into());
+        let Subnet { a, b, .. } = &mut subnet(card, hash_mask, GROUPS as u32);
         let groups: Vec<_> = (0..GROUPS)
             .map(|number| {
                 (
@@ -43,13 +43,13 @@ fn each_group_reaches_exactly_its_qps_however_the_groups_collide_come_and_go() {
             })
             .collect();
         let mut qps = [0, 1].map(|id| listener(b, id));
-        let mut attached: BTreeMap<(u16, u64), Attachment> = BTreeMap::new();
-        let mut sender = a.datagram_qp(QpOptions::default());
+        let mut attached: BTreeMap<(u64, u64), Attachment> = BTreeMap::new();
+        let mut sender = a.ud_qp(QpOptions::default());
         let mut spare = b.pd.buffers(256, 64).unwrap();
         let mut rng = fastrand::Rng::with_seed(hash_mask.into());
         for _ in 0..25 {
             // The second QP is seldom attached, so that groups often empty.
-            let (number, id) = (rng.u16(..GROUPS), u64::from(rng.u8(..4) == 0));
+            let (number, id) = (rng.u16(..GROUPS as u16).into(), u64::from(rng.u8(..4) == 0));
             if attached.remove(&(number, id)).is_none() {
                 attached.insert((number, id), qps[id as usize].attach(mgid(number)).unwrap());
             }
@@ -92,8 +92,8 @@ fn a_full_table_is_named_and_a_detach_makes_room() {
     for card in cards() {
         let subnet = subnet(card, 0, 8);
         let b = &subnet.b;
-        b.device.wait_until_active(b.port, PATIENCE).unwrap();
-        let new_qp = || b.datagram_qp(QpOptions::default().send_depth(1).receive_depth(1));
+        b.device.wait_until_active(b.port, MAX_WAIT).unwrap();
+        let new_qp = || b.ud_qp(QpOptions::default().send_depth(1).receive_depth(1));
         let (qp, limits) = (new_qp(), b.device.info().limits);
         let mut held: Vec<Attachment> = (0..8)
             .map(|number| qp.attach(mgid(number)).unwrap())
@@ -106,14 +106,8 @@ fn a_full_table_is_named_and_a_detach_makes_room() {
         // The administrator had let it in, and is told otherwise.
         let membership = qp.join(&JoinOptions::of(mgid(8))).unwrap();
         assert_says(&membership.wait().unwrap_err(), &phrases);
-        assert_eq!(
-            subnet
-                .requests()
-                .iter()
-                .map(|request| request.0)
-                .collect::<Vec<_>>(),
-            [0x02, 0x15]
-        );
+        let methods = subnet.requests().into_iter().map(|request| request.0);
+        assert_eq!(Vec::from_iter(methods), [0x02, 0x15]);
         drop(held.remove(0));
         qp.join(&JoinOptions::of(mgid(8))).unwrap().wait().unwrap();
 

@@ -6,13 +6,11 @@ use uhca::{
 };
 use uhca_fw_cmds::Family;
 use uhca_ib_wire::mad::{Attribute, NodeInfo, PkeyTable, PortInfo, SlToVlTable};
-use uhca_tests::{Node, PATIENCE, Referee};
-
-use crate::assert_says;
-use crate::rig::{SECOND, mgid};
+use uhca_tests::mad::Recorder;
+use uhca_tests::{CheckedFabric, MAX_WAIT, Node, SECOND, assert_says, card_spec, mgid};
 
 fn secure_host() -> CardSpec {
-    let mut spec = CardSpec::named("connectx3pro").unwrap();
+    let mut spec = card_spec("connectx3pro");
     spec.secure_host = true;
     spec
 }
@@ -39,12 +37,12 @@ fn change<A: Attribute>(fabric: &Fabric, from: &Node, lid: Lid, edit: impl FnOnc
 fn a_secure_host_finds_paths_and_joins_groups() {
     let fabrics = (0..4).map(|seed| Fabric::stepped().with_seed(seed));
     for fabric in fabrics.chain([Fabric::stepped(), Fabric::live()]) {
-        let fabric = Referee(fabric);
+        let fabric = CheckedFabric(fabric);
         let mut without_events = secure_host();
         without_events.limits.features.port_management_events = false;
         for spec in [secure_host(), without_events] {
             let device = open(&fabric, spec);
-            let port = device.wait_until_active(2, PATIENCE).unwrap();
+            let port = device.wait_until_active(2, MAX_WAIT).unwrap();
             let path = device.find_path(2, &PathQuery::to(port.gid)).unwrap();
             assert_eq!((path.slid, path.path.dlid), (port.lid, port.lid));
             let membership = device.join(&JoinOptions::of(mgid(1)).port(2)).unwrap();
@@ -58,13 +56,10 @@ fn each_set_by_another_node_is_one_event_whoever_answers_it() {
     for spec in CardSpec::all().chain([secure_host()]) {
         println!("on {}, secure: {}", spec.name, spec.secure_host);
         let host_picks_lanes = spec.family == Family::Mlx4;
-        let fabric = Referee(Fabric::stepped());
-        let (device, other) = (
-            open(&fabric, spec),
-            Node::new(&fabric, "sinai", &Options::default()),
-        );
-        let lid = device.wait_until_active(1, PATIENCE).unwrap().lid;
-        other.device.wait_until_active(1, PATIENCE).unwrap();
+        let fabric = CheckedFabric(Fabric::stepped());
+        let (device, other) = (open(&fabric, spec), Node::new(&fabric, "sinai"));
+        let lid = device.wait_until_active(1, MAX_WAIT).unwrap().lid;
+        other.device.wait_until_active(1, MAX_WAIT).unwrap();
         fabric.run_for(SECOND);
         let inbox = device.events().unwrap();
         let events = || Vec::from_iter(std::iter::from_fn(|| inbox.take()));
@@ -100,10 +95,10 @@ fn each_set_by_another_node_is_one_event_whoever_answers_it() {
 
 #[test]
 fn a_secure_host_neither_sees_nor_sends_an_smp() {
-    let fabric = Referee(Fabric::stepped());
+    let fabric = CheckedFabric(Fabric::stepped());
     let slot = fabric.add_card(secure_host());
     let device = model::open(&slot, &Options::default()).unwrap();
-    let port = device.wait_until_active(1, PATIENCE).unwrap();
+    let port = device.wait_until_active(1, MAX_WAIT).unwrap();
     let passed_on = |command: &model::CommandRecord| {
         command.opcode == Opcode::MAD_IFC && command.modifier >> 16 != 0
     };
@@ -117,7 +112,7 @@ fn a_secure_host_neither_sees_nor_sends_an_smp() {
 
     let unmanaged = Fabric::stepped_with(&Topology::default(), model::Manager::None);
     let device = open(&unmanaged, secure_host());
-    let manager = crate::ports::Recorder(std::sync::mpsc::channel().0);
+    let manager = Recorder(std::sync::mpsc::channel().0);
     let refusal = device.host_manager(1, manager).unwrap_err();
     assert!(matches!(refusal, Error::SecureHost { .. }));
     assert_says(&refusal, &["secure-host", "another node"]);
@@ -126,9 +121,9 @@ fn a_secure_host_neither_sees_nor_sends_an_smp() {
 #[test]
 fn a_connectx_that_overheats_says_so_and_goes_on() {
     for card in ["connectx2", "connectx3", "connectx3pro"] {
-        let fabric = Referee(Fabric::stepped());
-        let node = Node::new(&fabric, card, &Options::default());
-        node.device.wait_until_active(1, PATIENCE).unwrap();
+        let fabric = CheckedFabric(Fabric::stepped());
+        let node = Node::new(&fabric, card);
+        node.device.wait_until_active(1, MAX_WAIT).unwrap();
         fabric.run_for(SECOND);
         node.events();
         node.slot.inject(Fault::Overheats { celsius: 300 });

@@ -5,10 +5,9 @@ use std::sync::{Mutex, mpsc};
 use uhca::model::Fabric;
 use uhca::{Error, Event, Gid, Group, JoinOptions, JoinState, Membership, Mtu, Pkey, QpOptions};
 use uhca_ib_wire::mad::{McMemberRecord, broadcast_mgid};
-use uhca_tests::{Node, PATIENCE, cards, post};
+use uhca_tests::{MAX_WAIT, Node, SECOND, assert_says, cards, mgid, post};
 
-use crate::assert_says;
-use crate::rig::{SECOND, Subnet, heard, listener, mgid, multicast, on_every_card, set_pkeys};
+use crate::subnet::{Subnet, heard, listener, multicast, on_every_card, set_pkeys};
 
 // The methods, and the masks that Linux sends: rdma_cm's, IPoIB's for its broadcast group, a leave's.
 const SET: u8 = 0x02;
@@ -23,6 +22,11 @@ fn options(node: &Node, state: JoinState) -> JoinOptions {
 
 fn join(node: &Node, state: JoinState) -> Membership {
     node.device.join(&options(node, state)).unwrap()
+}
+
+/// Joins with a new QP, whose receives complete with `id`.
+fn join_with_qp(node: &Node, id: u64, state: JoinState) -> Membership {
+    listener(node, id).join(&options(node, state)).unwrap()
 }
 
 #[track_caller]
@@ -126,14 +130,10 @@ fn a_send_only_full_member_needs_no_listener_and_a_later_one_gets_what_follows()
             &["no full member has joined", "send-only full member"],
         );
 
-        let sender = listener(a, 1)
-            .join(&options(a, JoinState::SendOnlyFull))
-            .unwrap();
+        let sender = join_with_qp(a, 1, JoinState::SendOnlyFull);
         let group = sender.wait().unwrap();
         multicast(a, &group);
-        let receiver = listener(b, 2)
-            .join(&options(b, JoinState::NonMember))
-            .unwrap();
+        let receiver = join_with_qp(b, 2, JoinState::NonMember);
         assert_eq!(receiver.wait().unwrap(), group);
         multicast(a, &group);
         assert_eq!((heard(a), heard(b)), (vec![], vec![2]));
@@ -274,9 +274,7 @@ fn groups_are_joined_again_when_the_manager_restarts_or_the_link_returns() {
         let creator = join(&subnet.b, JoinState::SendOnlyFull);
         creator.wait().unwrap();
         // It cannot get back in before the creator has.
-        let receiver = listener(&subnet.a, 1)
-            .join(&options(&subnet.a, JoinState::NonMember))
-            .unwrap();
+        let receiver = join_with_qp(&subnet.a, 1, JoinState::NonMember);
         receiver.on_outcome(move |outcome| tell.send(outcome.is_ok()).unwrap());
         subnet.requests();
 
@@ -291,12 +289,8 @@ fn groups_are_joined_again_when_the_manager_restarts_or_the_link_returns() {
             multicast(&mut subnet.b, &creator.wait().unwrap());
             assert_eq!(heard(&mut subnet.a), [1]);
         }
-        assert!(
-            subnet
-                .b
-                .events()
-                .contains(&Event::Reregister(subnet.b.port))
-        );
+        let events = subnet.b.events();
+        assert!(events.contains(&Event::Reregister(subnet.b.port)));
     });
 }
 
@@ -322,7 +316,7 @@ fn what_would_silently_deliver_nothing_is_an_error() {
         let broadcast = JoinOptions::of(broadcast_mgid(Pkey::DEFAULT)).create(false);
         let error = listener(a, 1).join(&broadcast).unwrap().wait().unwrap_err();
         assert_says(&error, &["0x00000b1b", "0x11111111"]);
-        let qp = a.datagram_qp(QpOptions::default().qkey(0x0b1b));
+        let qp = a.ud_qp(QpOptions::default().qkey(0x0b1b));
         qp.join(&broadcast).unwrap().wait().unwrap();
 
         let small = qp.join(&JoinOptions::of(mgid(1)).mtu(Some(Mtu::B512)));
@@ -349,10 +343,10 @@ fn what_would_silently_deliver_nothing_is_an_error() {
 fn a_send_over_the_ports_mtu_names_it() {
     on_every_card(|Subnet { a, .. }| {
         let group = join(a, JoinState::Full).wait().unwrap();
-        let address = a.pd.create_ah(a.port, &group.path).unwrap();
-        let (mut qp, message) = (listener(a, 1), a.pd.buffer(4097).unwrap());
+        let address = a.ah(group.path);
+        let (mut qp, message) = (listener(a, 1), a.buffer(4097));
         post!(qp.send_to(message, &address, Group::QPN, group.qkey, 2));
-        let completion = a.cq.wait(PATIENCE).unwrap();
+        let completion = a.cq.wait(MAX_WAIT).unwrap();
         assert!(completion.status.to_string().contains("MTU"));
     });
 }
@@ -367,7 +361,7 @@ fn a_callback_may_wait_and_may_drop_the_last_handle() {
         let mut subnet = Subnet::unmanaged(fabric, card);
         subnet.start_manager(Default::default());
         let device = subnet.fabric.open(card).unwrap();
-        device.wait_until_active(1, PATIENCE).unwrap();
+        device.wait_until_active(1, MAX_WAIT).unwrap();
         let membership = device.join(&JoinOptions::of(mgid(1))).unwrap();
 
         let (tell, told) = mpsc::channel();
@@ -403,7 +397,7 @@ fn a_callback_that_panics_stops_its_card_and_strands_no_wait() {
     let mut subnet = Subnet::unmanaged(Fabric::live_with, "connectx3");
     subnet.start_manager(Default::default());
     subnet.script().censor = Some(|mad| mad.value::<McMemberRecord>().mgid == mgid(1).0);
-    let forever = uhca::Patience::default().timeout(PATIENCE);
+    let forever = uhca::Patience::default().timeout(MAX_WAIT);
     let unanswered = options(&subnet.a, JoinState::Full)
         .mgid(mgid(2))
         .patience(forever);

@@ -4,26 +4,24 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
-use uhca::model::{CardSpec, Fabric};
+use uhca::model::Fabric;
 use uhca::{
     Error, Event, Gid, Guid, JoinOptions, Lid, Mad, MadAddress, Options, PathQuery, Patience, Pkey,
     PortState, Qp, QpOptions,
 };
-use uhca_ib_wire::mad::{Attribute, Notice, PortCounters, PortInfo, Route, capability, method};
-use uhca_tests::{Node, PATIENCE, cards, post};
+use uhca_ib_wire::mad::{Attribute, Notice, PortCounters, PortInfo, capability, method};
+use uhca_tests::mad::Recorder;
+use uhca_tests::{MAX_WAIT, Node, SECOND, assert_says, card_spec, cards, mgid, post};
 
-use crate::assert_says;
-use crate::rig::{SECOND, Subnet, mgid, on_every_card, set_locally, set_pkeys};
+use crate::subnet::{Subnet, ask_locally, on_every_card, set_pkeys};
+
+fn join(node: &Node, options: JoinOptions) -> uhca::Result<uhca::Membership> {
+    node.device.join(&options.port(node.port))
+}
 
 fn port_info(node: &Node) -> PortInfo {
-    let (get, to) = (
-        Mad::get::<PortInfo>(0).along(&Route::LOCAL),
-        MadAddress::default(),
-    );
-    let response = node
-        .device
-        .request_mad(node.port, &get, &to, Patience::default());
-    response.unwrap().value::<PortInfo>().unchanged()
+    let response = ask_locally(node, Mad::get::<PortInfo>(0));
+    response.value::<PortInfo>().unchanged()
 }
 
 #[test]
@@ -35,17 +33,9 @@ fn a_bounded_wait_tells_no_cable_from_no_manager_and_a_later_manager_raises_even
             let then = subnet.fabric.now();
             let waited = a.device.wait_until_active(port, 2 * SECOND).unwrap_err();
             assert_eq!((subnet.fabric.now() - then).as_secs(), 2);
-            let joined = a
-                .device
-                .join(&JoinOptions::of(mgid(1)).port(port))
-                .unwrap_err();
-            [
-                waited,
-                joined,
-                a.device
-                    .find_path(port, &PathQuery::to_lid(Lid(1)))
-                    .unwrap_err(),
-            ]
+            let joined = join(a, JoinOptions::of(mgid(1))).unwrap_err();
+            let found = a.device.find_path(port, &PathQuery::to_lid(Lid(1)));
+            [waited, joined, found.unwrap_err()]
         };
         for error in failures() {
             assert!(matches!(
@@ -74,14 +64,14 @@ fn a_bounded_wait_tells_no_cable_from_no_manager_and_a_later_manager_raises_even
 
 #[test]
 fn an_ethernet_port_is_not_waited_for() {
-    let (fabric, mut spec) = (Fabric::stepped(), CardSpec::named("connectx3").unwrap());
+    let (fabric, mut spec) = (Fabric::stepped(), card_spec("connectx3"));
     (spec.ports[0].ethernet, spec.ports[0].infiniband) = (true, false);
     let device = uhca::model::open(&fabric.add_card(spec), &Options::default()).unwrap();
     let then = fabric.now();
-    let error = device.wait_until_active(1, PATIENCE).unwrap_err();
+    let error = device.wait_until_active(1, MAX_WAIT).unwrap_err();
     assert!(matches!(error, Error::EthernetPort { port: 1, .. }));
     assert_eq!(fabric.now(), then);
-    device.wait_until_active(2, PATIENCE).unwrap();
+    device.wait_until_active(2, MAX_WAIT).unwrap();
 }
 
 #[test]
@@ -108,7 +98,7 @@ fn each_change_by_a_manager_is_one_event() {
         for (change, events) in changes {
             let mut info = port_info(a);
             change(&mut info);
-            set_locally(a, &info);
+            ask_locally(a, Mad::set(0, &info));
             assert_eq!(a.events(), events);
         }
         let qp: Qp = a.qp(QpOptions::default());
@@ -144,10 +134,7 @@ fn a_path_query_names_a_class_of_service_only_if_it_has_one() {
 fn a_path_record_connects_two_qps_wherever_the_partition_is_in_their_tables() {
     on_every_card(|Subnet { a, b, .. }| {
         set_pkeys(a, &[0x8009, 0, 0xffff]);
-        let (near, far) = (
-            a.device.port(a.port).unwrap(),
-            b.device.port(b.port).unwrap(),
-        );
+        let (near, far) = (a.query_port(), b.query_port());
         let query = PathQuery::to(far.gid).pkey(Some(Pkey::DEFAULT));
         let out = a.device.find_path(a.port, &query).unwrap();
         let back = b
@@ -169,7 +156,7 @@ fn a_path_record_connects_two_qps_wherever_the_partition_is_in_their_tables() {
             .unwrap();
         peer.connect_with(&qp.endpoint().unwrap(), &back.attributes())
             .unwrap();
-        peer.post_receive(b.pd.buffer(8).unwrap(), 1).unwrap();
+        peer.post_receive(b.buffer(8), 1).unwrap();
         post!(qp.send(a.buffer_of(b"by a map"), 2));
         assert_eq!(&b.succeed(1).buffer.unwrap()[..], b"by a map");
 
@@ -184,8 +171,7 @@ fn a_path_record_connects_two_qps_wherever_the_partition_is_in_their_tables() {
 #[test]
 fn a_peer_reads_the_port_counters_with_or_without_a_global_route() {
     on_every_card(|Subnet { a, b, .. }| {
-        let far = b.device.port(b.port).unwrap();
-        let record = a.device.find_path(a.port, &PathQuery::to(far.gid)).unwrap();
+        let record = a.path_to(b);
         let mut counters: PortCounters = zerocopy::FromZeros::new_zeroed();
         counters.port = b.port;
         let get = Mad::get::<PortCounters>(0).carrying(&counters);
@@ -204,48 +190,28 @@ fn a_peer_reads_the_port_counters_with_or_without_a_global_route() {
     });
 }
 
-/// Keeps what it is given.
-pub struct Recorder(pub std::sync::mpsc::Sender<(Mad, Lid)>);
-
-impl uhca::Manager for Recorder {
-    fn receive(&mut self, _: Duration, mad: &Mad, from: &MadAddress) {
-        self.0.send((*mad, from.path.dlid)).unwrap();
-    }
-
-    fn step(&mut self, _: Duration, _: &mut dyn FnMut(&Mad, &MadAddress)) -> Option<Duration> {
-        None
-    }
-}
-
 #[test]
 fn a_port_shows_its_manager_and_the_firmwares_trap_about_that_is_forwarded() {
-    on_every_card(
-        |Subnet {
-             a,
-             role,
-             host,
-             fabric,
-             ..
-         }| {
-            let (tell, told) = std::sync::mpsc::channel();
-            let error = host.host_manager(1, Recorder(tell.clone())).unwrap_err();
-            assert_says(&error, &["hosts a subnet manager already"]);
-            *role = None;
-            let _recorder = host.host_manager(1, Recorder(tell.clone())).unwrap();
+    on_every_card(|subnet| {
+        let (a, host) = (&subnet.a, &subnet.host);
+        let (tell, told) = std::sync::mpsc::channel();
+        let error = host.host_manager(1, Recorder(tell.clone())).unwrap_err();
+        assert_says(&error, &["hosts a subnet manager already"]);
+        subnet.role = None;
+        let _recorder = host.host_manager(1, Recorder(tell.clone())).unwrap();
 
-            let second = a.device.host_manager(a.port, Recorder(tell)).unwrap();
-            assert!(port_info(a).offers(capability::IS_SM));
-            fabric.run_for(SECOND / 100);
-            let lid = a.device.port(a.port).unwrap().lid;
-            let (trap, _) = told.try_iter().find(|(_, from)| *from == lid).unwrap();
-            assert_eq!(
-                (trap.method, trap.attribute.get()),
-                (method::TRAP, Notice::ID)
-            );
-            drop(second);
-            assert!(!port_info(a).offers(capability::IS_SM));
-        },
-    );
+        let second = a.device.host_manager(a.port, Recorder(tell)).unwrap();
+        assert!(port_info(a).offers(capability::IS_SM));
+        subnet.fabric.run_for(SECOND / 100);
+        let lid = a.lid();
+        let (trap, _) = told.try_iter().find(|(_, from)| *from == lid).unwrap();
+        assert_eq!(
+            (trap.method, trap.attribute.get()),
+            (method::TRAP, Notice::ID)
+        );
+        drop(second);
+        assert!(!port_info(a).offers(capability::IS_SM));
+    });
 }
 
 #[test]
@@ -253,11 +219,7 @@ fn a_stepped_run_repeats_exactly() {
     let run = |card| {
         let mut subnet = Subnet::unmanaged(Fabric::stepped_with, card);
         subnet.start_manager(Default::default());
-        let joins = [&subnet.a, &subnet.b].map(|node| {
-            node.device
-                .join(&JoinOptions::default().port(node.port))
-                .unwrap()
-        });
+        let joins = [&subnet.a, &subnet.b].map(|node| join(node, JoinOptions::default()).unwrap());
         // Empty polls of one card serve them all.
         let polls = (0..100_000)
             .position(|_| joins.iter().all(|join| join.outcome().is_some()))
@@ -290,23 +252,17 @@ impl uhca::Manager for Steps {
 
 #[test]
 fn an_idle_device_takes_no_steps() {
-    on_every_card(
-        |Subnet {
-             a, role, fabric, ..
-         }| {
-            let membership = a
-                .device
-                .join(&JoinOptions::of(mgid(1)).port(a.port))
-                .unwrap();
-            membership.wait().unwrap();
-            *role = None;
-            let steps = Arc::<AtomicU32>::default();
-            let _counting = a.device.host_manager(a.port, Steps(steps.clone())).unwrap();
-            fabric.run_for(PATIENCE);
-            assert_ne!(steps.swap(0, Ordering::Relaxed), 0);
-            fabric.run_for(PATIENCE);
-            (0..1000).for_each(|_| assert!(a.cq.poll().unwrap().is_none()));
-            assert_eq!(steps.load(Ordering::Relaxed), 0);
-        },
-    );
+    on_every_card(|subnet| {
+        let (a, fabric) = (&mut subnet.a, &subnet.fabric);
+        let membership = join(a, JoinOptions::of(mgid(1))).unwrap();
+        membership.wait().unwrap();
+        subnet.role = None;
+        let steps = Arc::<AtomicU32>::default();
+        let _counting = a.device.host_manager(a.port, Steps(steps.clone())).unwrap();
+        fabric.run_for(MAX_WAIT);
+        assert_ne!(steps.swap(0, Ordering::Relaxed), 0);
+        fabric.run_for(MAX_WAIT);
+        (0..1000).for_each(|_| assert!(a.cq.poll().unwrap().is_none()));
+        assert_eq!(steps.load(Ordering::Relaxed), 0);
+    });
 }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use uhca::model::{self, CardSpec, Fabric, Status};
-use uhca::{Access, Error, Gid, Inline, Options, Qp, QpOptions, Request, Ud};
+use uhca::{Access, Cq, Device, Error, Gid, Inline, Options, Pd, Qp, QpOptions, Request, Ud};
 use uhca_tests::heap::bytes_kept_in;
 use uhca_tests::{FAMILIES, Pair, contents, post};
 
@@ -16,7 +16,7 @@ const SPENT_BYTES: Range<isize> = 1 << 20..33 << 20;
 fn full_send_queues_cost_little_and_lose_nothing() {
     const BYTES: usize = 400;
     for card in FAMILIES {
-        let mut pair = Pair::new(Fabric::stepped(), [card; 2], &Options::default());
+        let mut pair = Pair::stepped(card);
         let options = QpOptions::default().inline_bytes(BYTES as u32);
         let mut ends: Vec<_> = (0..10)
             .map(|_| {
@@ -55,7 +55,7 @@ fn full_send_queues_cost_little_and_lose_nothing() {
 fn full_receive_queues_cost_a_seeded_card_little() {
     for card in FAMILIES {
         let fabric = Fabric::stepped().with_seed(1);
-        let pair = Pair::new(fabric, [card; 2], &Options::default());
+        let pair = Pair::new(fabric, [card; 2]);
         let options = (QpOptions::default().receive_depth(DEPTH)).max_recv_sge(24);
         let mut qps: Vec<Qp> = (0..10).map(|_| pair.a.qp(options)).collect();
         let room = pair.a.region_of(&[0; 8]);
@@ -84,13 +84,19 @@ fn count_until_refused<T>(mut make: impl FnMut() -> uhca::Result<T>) -> usize {
     }
 }
 
-#[test]
-fn a_card_refuses_objects_past_its_budget_and_gets_back_what_is_dropped() {
-    for mut spec in CardSpec::all() {
+fn cards_with_a_small_budget() -> impl Iterator<Item = (Device, Pd, Cq)> {
+    CardSpec::all().map(|mut spec| {
         spec.memory_budget = 240 << 10;
         let slot = Fabric::stepped().add_card(spec);
         let device = model::open(&slot, &Options::default()).unwrap();
         let (pd, cq) = (device.create_pd().unwrap(), device.create_cq(1).unwrap());
+        (device, pd, cq)
+    })
+}
+
+#[test]
+fn a_card_refuses_objects_past_its_budget_and_gets_back_what_is_dropped() {
+    for (device, pd, cq) in cards_with_a_small_budget() {
         let options = QpOptions::default();
         let counts = || {
             [
@@ -113,11 +119,7 @@ fn a_card_refuses_objects_past_its_budget_and_gets_back_what_is_dropped() {
 
 #[test]
 fn a_card_refuses_a_group_member_past_its_budget() {
-    for mut spec in CardSpec::all() {
-        spec.memory_budget = 240 << 10;
-        let slot = Fabric::stepped().add_card(spec);
-        let device = model::open(&slot, &Options::default()).unwrap();
-        let (pd, cq) = (device.create_pd().unwrap(), device.create_cq(1).unwrap());
+    for (_device, pd, cq) in cards_with_a_small_budget() {
         let qp: Qp<Ud> = pd.create_qp(&cq, &cq, &QpOptions::default()).unwrap();
         let group = Gid([0xff; 16]);
         let regions = Vec::from_iter(std::iter::from_fn(|| pd.region(1, Access::empty()).ok()));

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
 use uhca::model::{Fabric, FaultSpec};
-use uhca::{Access, Attributes, Mr, Mtu, Options, Qp, QpOptions, Span};
+use uhca::{Access, Attributes, Mr, Mtu, Qp, QpOptions, Span};
 use uhca_tests::{FAMILIES, Node, Pair, between_processes, contents, on_every_pair, pattern, post};
 
 const WORD: usize = 8;
@@ -79,10 +79,8 @@ impl<'a> Ends<'a> {
 
     fn post(&mut self, verb: Verb, shape: Shape, source: &Mr, target: &Mr) {
         let (a, b) = &mut self.qps;
-        let (gather, scatter) = (
-            shape.spans(source, shape.from),
-            shape.spans(target, shape.to),
-        );
+        let gather = shape.spans(source, shape.from);
+        let scatter = shape.spans(target, shape.to);
         match verb {
             Verb::Write => post!(a.write(&gather[..], target.remote().offset(shape.to as u64), 1)),
             Verb::Read => post!(b.read(&scatter[..], source.remote().offset(shape.from as u64), 1)),
@@ -186,8 +184,7 @@ fn assert_nothing_tears(pair: &mut Pair) {
 
 #[test]
 fn a_card_tears_no_word() {
-    let options = Options::default();
-    assert_nothing_tears(&mut Pair::new(Fabric::stepped(), FAMILIES, &options));
+    assert_nothing_tears(&mut Pair::new(Fabric::stepped(), FAMILIES));
 }
 
 #[test]
@@ -225,7 +222,7 @@ fn assert_no_retransmission_tears(pair: &mut Pair, spoil: impl FnOnce(FaultSpec)
 #[test]
 fn a_retransmission_tears_no_word() {
     let fabric = Fabric::stepped();
-    let mut pair = Pair::new(fabric.clone(), FAMILIES, &Options::default());
+    let mut pair = Pair::new(fabric.clone(), FAMILIES);
     assert_no_retransmission_tears(&mut pair, |fault| fabric.inject(fault));
 }
 
@@ -239,7 +236,7 @@ fn a_word_that_two_packets_share_lands_whole() {
     on_every_pair(|pair| {
         let shape = shape(0, 3, 1000, 0);
         let source = pair.a.region_of(&[0xff; 1000]);
-        pair.fabric.inject("link:rate=1Gb/s".parse().unwrap());
+        pair.fabric.inject("link:rate=1Gb/s");
         let mut ends = Ends::new(pair);
         for verb in VERBS {
             let target = ends.pair.b.region_of(&[0; 1003]);
@@ -259,7 +256,7 @@ fn a_word_that_two_packets_share_lands_whole() {
 
 #[test]
 fn the_last_byte_of_a_write_arrives_last() {
-    let mut pair = Pair::new(Fabric::stepped(), FAMILIES, &Options::default());
+    let mut pair = Pair::new(Fabric::stepped(), FAMILIES);
     let source = filled(&pair.a, 0);
     let mut ends = Ends::new(&mut pair);
     for shape in SHAPES {
@@ -287,10 +284,10 @@ fn a_message_of_any_shape_arrives_whole_and_touches_nothing_else() {
     let mut random = fastrand::Rng::with_seed(1);
     let data = pattern(1, 2 * BURST);
     for link in ["link:delay=0us", "link:drop=2%,reorder=5%,duplicate=5%"] {
-        let mut pair = Pair::new(Fabric::stepped(), FAMILIES, &Options::default());
+        let mut pair = Pair::new(Fabric::stepped(), FAMILIES);
         let (source, target) = (pair.a.region_of(&data), filled(&pair.b, 0));
         let mut ends = Ends::new(&mut pair);
-        ends.pair.fabric.inject(link.parse().unwrap());
+        ends.pair.fabric.inject(link);
         for round in 0..900 {
             let lens: Range<usize> = match round % 100 {
                 0 => BURST - 4..BURST + 12,
@@ -313,7 +310,7 @@ fn a_message_of_any_shape_arrives_whole_and_touches_nothing_else() {
 
 #[test]
 fn a_write_onto_its_own_source_moves_what_was_there() {
-    let mut node = Node::new(&Fabric::stepped(), "connectx3", &Options::default());
+    let mut node = Node::new(&Fabric::stepped(), "connectx3");
     let mut qp: Qp = node.qp(QpOptions::default());
     qp.connect(&qp.endpoint().unwrap()).unwrap();
     for (from, to) in [(0, 8), (8, 0), (0, 3), (3, 0), (5, 5), (0, 500)] {
@@ -331,7 +328,7 @@ fn a_write_onto_its_own_source_moves_what_was_there() {
 #[test]
 fn threads_share_a_word_of_a_region_whatever_part_each_copies() {
     const ROUNDS: usize = 300_000;
-    let node = Node::new(&Fabric::stepped(), "connectx3", &Options::default());
+    let node = Node::new(&Fabric::stepped(), "connectx3");
     let region = node.pd.region(WORD, Access::empty()).unwrap();
     let write = |offset: usize, bytes: &[u8]| region.write(offset, bytes).is_err();
     let whole = |turn: usize| write(0, &[turn as u8; WORD]);

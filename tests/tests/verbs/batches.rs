@@ -4,6 +4,8 @@ use uhca::model::Fabric;
 use uhca::{Inline, Operation, Options, Qp, QpOptions, Rc, Reason, Request};
 use uhca_tests::{Pair, contents, on_every_pair, pattern, post};
 
+use crate::assert_refused;
+
 #[test]
 fn a_batch_that_is_dropped_or_forgotten_never_runs() {
     // With 200 inline bytes a request spans several of mlx4's blocks.
@@ -14,13 +16,8 @@ fn a_batch_that_is_dropped_or_forgotten_never_runs() {
             let region = pair.b.region_of(&vec![0; 4 * len]);
             let mut batch = a.batch();
             for index in 0..3 {
-                batch
-                    .write(
-                        Inline(&vec![0xba; len]),
-                        region.remote().offset((index * len) as u64),
-                        10,
-                    )
-                    .unwrap();
+                let target = region.remote().offset((index * len) as u64);
+                batch.write(Inline(&vec![0xba; len]), target, 10).unwrap();
             }
             if forget {
                 std::mem::forget(batch)
@@ -46,10 +43,10 @@ fn a_batch_that_is_dropped_or_forgotten_never_runs() {
 #[test]
 fn receives_that_are_dropped_or_forgotten_are_never_used() {
     on_every_pair(|pair| {
-        let (mut a, mut b) = pair.connect::<Rc>(QpOptions::default());
+        let (mut a, mut b) = pair.rc();
         for forget in [false, true] {
             let mut batch = b.receive_batch();
-            batch.receive(pair.b.pd.buffer(4).unwrap(), 10).unwrap();
+            batch.receive(pair.b.buffer(4), 10).unwrap();
             if forget {
                 std::mem::forget(batch)
             } else {
@@ -57,7 +54,7 @@ fn receives_that_are_dropped_or_forgotten_are_never_used() {
             }
             post!(a.send(Inline(b"wait"), 1));
             pair.b.expect_silence();
-            b.post_receive(pair.b.pd.buffer(4).unwrap(), 2).unwrap();
+            b.post_receive(pair.b.buffer(4), 2).unwrap();
             assert_eq!(*pair.b.succeed(2).buffer.unwrap(), *b"wait");
         }
     });
@@ -106,10 +103,7 @@ fn unsignalled_requests_hold_their_places_until_a_later_one_is_polled() {
 
         post!(a.write(Inline(&[3]), region.remote().offset(2), 3));
         post!(a.write(Inline(&[4]), region.remote().offset(3), 4));
-        assert_eq!(
-            a.batch().write((), region.remote(), 5).unwrap_err().reason,
-            Reason::QueueFull
-        );
+        assert_refused(a.batch().write((), region.remote(), 5), Reason::QueueFull);
         // The first has a buffer to return; the second has nothing to say.
         let returned = pair.a.succeed(1);
         assert_eq!(
@@ -158,18 +152,11 @@ fn each_refusal_has_its_own_reason_and_the_requests_before_it_still_go() {
         batch.write(Inline(b"first"), target, 1).unwrap();
         let too_many = batch.write(chain, target, 9).unwrap_err();
         assert_eq!(too_many.reason, Reason::TooManySegments { most: 2 });
-        assert_eq!(
-            too_many
-                .buffer
-                .unwrap()
-                .links()
-                .map(|part| part[0])
-                .collect::<Vec<_>>(),
-            [1, 2, 3]
-        );
+        let chain = too_many.buffer.unwrap();
+        assert_eq!(Vec::from_iter(chain.links().map(|part| part[0])), [1, 2, 3]);
         let reasons = [
             batch.write(Inline(&[0; 17]), target, 9),
-            batch.write(pair.b.pd.buffer(1).unwrap(), target, 9),
+            batch.write(pair.b.buffer(1), target, 9),
             batch.read(span, target, Request::new(9).immediate(1)),
             batch.fetch_add([span, span], target, 1, 9),
         ];
@@ -207,29 +194,21 @@ fn receives_are_refused_likewise() {
             .qp(QpOptions::default().receive_depth(3).max_recv_sge(1));
         let region = pair.a.region_of(&[0; 8]);
         let span = region.span(..).unwrap();
-        assert_eq!(
-            qp.post_receive([span, span], 0).unwrap_err().reason,
-            Reason::TooManySegments { most: 1 }
+        assert_refused(
+            qp.post_receive([span, span], 0),
+            Reason::TooManySegments { most: 1 },
         );
-        assert_eq!(
-            qp.post_receive(pair.b.pd.buffer(1).unwrap(), 0)
-                .unwrap_err()
-                .reason,
-            Reason::OtherDevice
-        );
+        assert_refused(qp.post_receive(pair.b.buffer(1), 0), Reason::OtherDevice);
         (0..3).for_each(|id| qp.post_receive(span, id).unwrap());
-        assert_eq!(
-            qp.post_receive(span, 3).unwrap_err().reason,
-            Reason::QueueFull
-        );
-        assert_eq!(qp.batch().send((), 0).unwrap_err().reason, Reason::NotReady);
+        assert_refused(qp.post_receive(span, 3), Reason::QueueFull);
+        assert_refused(qp.batch().send((), 0), Reason::NotReady);
     });
 }
 
 #[test]
 fn a_cancelled_batch_returns_its_buffers_in_order() {
     on_every_pair(|pair| {
-        let (mut a, _b) = pair.connect::<Rc>(QpOptions::default());
+        let (mut a, _b) = pair.rc();
         let firsts =
             |buffers: Vec<uhca::Buffer>| buffers.iter().map(|buffer| buffer[0]).collect::<Vec<_>>();
         let mut sends = a.batch();
@@ -246,11 +225,8 @@ fn a_cancelled_batch_returns_its_buffers_in_order() {
 #[test]
 fn blueflame_carries_lone_requests_of_any_length_that_fits() {
     for card in ["connectx2", "connectx3"] {
-        let mut pair = Pair::new(
-            Fabric::stepped(),
-            [card; 2],
-            &Options::default().blueflame(true),
-        );
+        let options = Options::default().blueflame(true);
+        let mut pair = Pair::with(Fabric::stepped(), [card; 2], &options);
         let (mut a, _b) = pair.connect::<Rc>(QpOptions::default().inline_bytes(400));
         let region = pair.b.region_of(&[0; 400]);
         for len in 1..=400 {

@@ -3,16 +3,14 @@
 use std::time::Duration;
 
 use uhca::model::Fabric;
-use uhca::{
-    Attributes, Error, Event, Inline, Options, Qp, QpOptions, QpState, Rc, Request, Status,
-};
-use uhca_tests::{PATIENCE, Pair, cards, join, on_every_pair, post};
+use uhca::{Attributes, Error, Event, Inline, Qp, QpOptions, QpState, Rc, Request, Status};
+use uhca_tests::{MAX_WAIT, Pair, assert_err, cards, connect, on_every_pair, post, state_of};
 
 #[test]
 fn a_dropped_qp_leaves_its_completions_and_returns_the_rest_in_a_shared_cq() {
     on_every_pair(|pair| {
-        let (mut doomed, _peer) = pair.connect::<Rc>(QpOptions::default());
-        let (mut other, _other_peer) = pair.connect::<Rc>(QpOptions::default());
+        let (mut doomed, _peer) = pair.rc();
+        let (mut other, _other_peer) = pair.rc();
         let region = pair.b.region_of(&[0; 8]);
         let buffer = |byte| pair.a.buffer_of(&[byte]);
         post!(doomed.write(buffer(1), region.remote(), 1));
@@ -25,19 +23,16 @@ fn a_dropped_qp_leaves_its_completions_and_returns_the_rest_in_a_shared_cq() {
         drop(doomed);
 
         // The next QP takes the dropped one's place in the card's table.
-        let (mut next, _next_peer) = pair.connect::<Rc>(QpOptions::default());
+        let (mut next, _next_peer) = pair.rc();
         assert_ne!(next.qpn(), qpn);
         post!(next.write(buffer(6), region.remote(), 6));
         let owners = [qpn, other.qpn(), qpn, qpn, qpn, next.qpn()];
         for (id, owner) in (1..).zip(owners) {
-            let done = pair.a.expect(
-                id,
-                if matches!(id, 4 | 5) {
-                    Status::Flushed
-                } else {
-                    Status::Success
-                },
-            );
+            let status = match id {
+                4 | 5 => Status::Flushed,
+                _ => Status::Success,
+            };
+            let done = pair.a.expect(id, status);
             assert_eq!((done.qpn, done.buffer.unwrap()[0]), (owner, id as u8));
         }
         pair.a.expect_silence();
@@ -50,15 +45,9 @@ fn sends_and_receives_can_complete_in_different_cqs() {
         let mut receives = pair.a.device.create_cq(4).unwrap();
         let mut a: Qp = pair
             .a
-            .pd
-            .create_qp(
-                &pair.a.cq,
-                &receives,
-                &QpOptions::default().port(pair.a.port),
-            )
-            .unwrap();
+            .qp_with_cqs(&pair.a.cq, &receives, QpOptions::default());
         let mut b: Qp = pair.b.qp(QpOptions::default());
-        join(&mut a, &mut b, Attributes::default());
+        connect(&mut a, &mut b, Attributes::default());
         (1..=2).for_each(|id| a.post_receive((), id).unwrap());
         b.post_receive((), 0).unwrap();
         post!(b.send((), 0));
@@ -78,7 +67,7 @@ fn sends_and_receives_can_complete_in_different_cqs() {
             .a
             .pd
             .create_qp::<Rc>(&pair.a.cq, &pair.b.cq, &QpOptions::default());
-        assert!(matches!(foreign, Err(Error::OtherDevice { .. })));
+        assert_err!(foreign, Error::OtherDevice { .. });
     });
 }
 
@@ -86,13 +75,9 @@ fn sends_and_receives_can_complete_in_different_cqs() {
 fn an_overrun_is_named_fails_its_qp_and_spares_the_others() {
     on_every_pair(|pair| {
         let mut small = pair.a.device.create_cq(3).unwrap();
-        let mut a: Qp = pair
-            .a
-            .pd
-            .create_qp(&small, &small, &QpOptions::default().port(pair.a.port))
-            .unwrap();
+        let mut a: Qp = pair.a.qp_with_cqs(&small, &small, QpOptions::default());
         let mut b: Qp = pair.b.qp(QpOptions::default());
-        join(&mut a, &mut b, Attributes::default());
+        connect(&mut a, &mut b, Attributes::default());
         let region = pair.b.region_of(&[0]);
         (0..=3).for_each(|id| post!(a.write(pair.a.buffer_of(&[1]), region.remote(), id)));
 
@@ -100,9 +85,9 @@ fn an_overrun_is_named_fails_its_qp_and_spares_the_others() {
             pair.a.events(),
             [Event::CqError(small.id()), Event::QpFatal(a.qpn())]
         );
-        assert_eq!(a.query().unwrap().0, QpState::Error);
+        assert_eq!(state_of(&a), QpState::Error);
         (0..3).for_each(|id| assert_eq!(small.poll().unwrap().unwrap().id, id));
-        assert!(matches!(small.wait(PATIENCE), Err(Error::CqOverrun { .. })));
+        assert_err!(small.wait(MAX_WAIT), Error::CqOverrun { .. });
         drop(a);
         let lost = small.poll().unwrap().unwrap();
         assert_eq!(
@@ -110,7 +95,7 @@ fn an_overrun_is_named_fails_its_qp_and_spares_the_others() {
             (3, Status::Flushed, true)
         );
 
-        let (mut a, _b) = pair.connect::<Rc>(QpOptions::default());
+        let (mut a, _b) = pair.rc();
         post!(a.write((), region.remote(), 5));
         pair.a.succeed(5);
     });
@@ -119,7 +104,7 @@ fn an_overrun_is_named_fails_its_qp_and_spares_the_others() {
 #[test]
 fn resizing_keeps_what_is_unread_at_every_place_in_the_ring() {
     on_every_pair(|pair| {
-        let (mut a, _b) = pair.connect::<Rc>(QpOptions::default());
+        let (mut a, _b) = pair.rc();
         let region = pair.b.region_of(&[0]);
         let (mut random, mut posted, mut polled) = (fastrand::Rng::with_seed(2), 0, 0);
         for _ in 0..200 {
@@ -142,16 +127,13 @@ fn resizing_keeps_what_is_unread_at_every_place_in_the_ring() {
 #[test]
 fn a_resize_keeps_the_order_of_a_qp_that_has_left() {
     on_every_pair(|pair| {
-        let (mut a, _b) = pair.connect::<Rc>(QpOptions::default());
+        let (mut a, _b) = pair.rc();
         let region = pair.b.region_of(&[0]);
         (1..=3).for_each(|id| post!(a.write((), region.remote(), id)));
         a.post_receive((), 4).unwrap();
         pair.a.settle();
         drop(a);
-        assert!(matches!(
-            pair.a.cq.resize(2),
-            Err(Error::OutOfRange { least: 3, .. })
-        ));
+        assert_err!(pair.a.cq.resize(2), Error::OutOfRange { least: 3, .. });
         pair.a.cq.resize(3).unwrap();
         (1..=3).for_each(|id| drop(pair.a.succeed(id)));
         pair.a.expect(4, Status::Flushed);
@@ -161,7 +143,7 @@ fn a_resize_keeps_the_order_of_a_qp_that_has_left() {
 #[test]
 fn resizing_while_another_thread_posts_loses_nothing() {
     for card in cards() {
-        let mut pair = Pair::new(Fabric::live(), [card; 2], &Options::default());
+        let mut pair = Pair::new(Fabric::live(), [card; 2]);
         let (mut a, _b) = pair.connect::<Rc>(QpOptions::default().send_depth(30));
         let region = pair.b.region_of(&[0]);
         std::thread::scope(|scope| {

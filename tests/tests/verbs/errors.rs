@@ -4,18 +4,13 @@ use std::time::Duration;
 
 use uhca::model::LinkFaults;
 use uhca::{
-    Access, Attributes, Error, Event, Inline, Mtu, Qp, QpOptions, QpState, Rc, Remote, Request,
-    Status,
+    Access, Attributes, Error, Event, Inline, Mtu, QpOptions, QpState, Rc, Remote, Request, Status,
 };
-use uhca_tests::{Pair, contents, join, on_every_pair, post};
-
-fn state(qp: &Qp) -> QpState {
-    qp.query().unwrap().0
-}
+use uhca_tests::{Pair, assert_err, connect, contents, move_to, on_every_pair, post, state_of};
 
 /// Checks that a connection made now works, whatever has happened to others.
 fn others_still_work(pair: &mut Pair) {
-    let (mut a, _b) = pair.connect::<Rc>(QpOptions::default());
+    let (mut a, _b) = pair.rc();
     let region = pair.b.region_of(&[0]);
     post!(a.write(Inline(&[1]), region.remote(), 99));
     pair.a.succeed(99);
@@ -27,13 +22,8 @@ fn a_wrong_key_range_right_or_domain_fails_both_ends_and_writes_nothing() {
     on_every_pair(|pair| {
         let region = pair.b.region_of(&[0; 64]);
         let read_only = pair.b.pd.region(64, Access::REMOTE_READ).unwrap();
-        let other_domain = pair
-            .b
-            .device
-            .create_pd()
-            .unwrap()
-            .region(64, Access::all())
-            .unwrap();
+        let other_pd = pair.b.device.create_pd().unwrap();
+        let other_domain = other_pd.region(64, Access::all()).unwrap();
         let gone = pair.b.region_of(&[0; 64]).remote();
         // It takes the index, and the address, of the region that is gone.
         let successor = pair.b.region_of(&[0; 64]);
@@ -49,23 +39,23 @@ fn a_wrong_key_range_right_or_domain_fails_both_ends_and_writes_nothing() {
             other_domain.remote(),
             gone,
         ] {
-            let (mut a, mut b) = pair.connect::<Rc>(QpOptions::default());
+            let (mut a, mut b) = pair.rc();
             b.post_receive((), 7).unwrap();
-            let mut batch = a.batch();
-            batch
-                .write((), good, Request::new(1).signalled(false))
-                .unwrap();
-            batch
-                .write(Inline(&[1; 8]), target, Request::new(2).signalled(false))
-                .unwrap();
-            batch.write(pair.a.buffer_of(&[1; 8]), good, 3).unwrap();
-            batch.submit();
+            post!(
+                a,
+                write((), good, Request::new(1).signalled(false)),
+                write(Inline(&[1; 8]), target, Request::new(2).signalled(false)),
+                write(pair.a.buffer_of(&[1; 8]), good, 3)
+            );
 
             let failed = pair.a.expect(2, Status::RemoteAccess);
             assert_eq!((failed.qpn, failed.vendor_error), (a.qpn(), 0x88));
             assert!(pair.a.expect(3, Status::Flushed).buffer.is_some());
             pair.b.expect(7, Status::Flushed);
-            assert_eq!((state(&a), state(&b)), (QpState::Error, QpState::Error));
+            assert_eq!(
+                (state_of(&a), state_of(&b)),
+                (QpState::Error, QpState::Error)
+            );
             assert_eq!(pair.b.events(), [Event::AccessViolation(b.qpn())]);
         }
         assert!(
@@ -81,16 +71,12 @@ fn a_wrong_key_range_right_or_domain_fails_both_ends_and_writes_nothing() {
 fn a_refused_write_with_an_immediate_fails_its_receive() {
     on_every_pair(|pair| {
         let gone = pair.b.region_of(&[0; 8]).remote();
-        let (mut a, mut b) = pair.connect::<Rc>(QpOptions::default());
+        let (mut a, mut b) = pair.rc();
         b.post_receive((), 7).unwrap();
-        let mut batch = a.batch();
-        batch
-            .write(Inline(&[1; 8]), gone, Request::new(1).immediate(5))
-            .unwrap();
-        batch.submit();
+        post!(a.write(Inline(&[1; 8]), gone, Request::new(1).immediate(5)));
         pair.a.expect(1, Status::RemoteAccess);
         pair.b.expect(7, Status::LocalAccess);
-        assert_eq!((state(&b), pair.b.events()), (QpState::Error, vec![]));
+        assert_eq!((state_of(&b), pair.b.events()), (QpState::Error, vec![]));
     });
 }
 
@@ -132,13 +118,8 @@ fn an_atomic_must_be_aligned_and_of_eight_bytes() {
             (4, 8, Status::RemoteInvalidRequest),
             (0, 4, Status::LocalLength),
         ] {
-            let (mut a, _b) = pair.connect::<Rc>(QpOptions::default());
-            post!(a.fetch_add(
-                pair.a.pd.buffer(bytes).unwrap(),
-                region.remote().offset(offset),
-                1,
-                1
-            ));
+            let (mut a, _b) = pair.rc();
+            post!(a.fetch_add(pair.a.buffer(bytes), region.remote().offset(offset), 1, 1));
             pair.a.expect(1, status);
         }
         assert_eq!(contents(&region), [0; 16]);
@@ -152,14 +133,17 @@ fn local_memory_must_be_registered_in_the_domain_of_the_qp() {
         let stale = pair.a.region_of(&[0; 8]).span(..).unwrap();
         // This has the address and the index that the span names, and safe code holds a slice of it.
         let innocent = pair.a.buffer_of(&[0; 8]);
-        let (mut a, b) = pair.connect::<Rc>(QpOptions::default());
+        let (mut a, b) = pair.rc();
         post!(a.write(Inline(&[5]), region.remote(), 1));
         post!(a.read(stale, region.remote(), 2));
         pair.a.succeed(1);
         pair.a.expect(2, Status::LocalProtection);
-        assert_eq!((&*innocent, state(&b)), (&[0; 8][..], QpState::ReadyToSend));
+        assert_eq!(
+            (&*innocent, state_of(&b)),
+            (&[0; 8][..], QpState::ReadyToSend)
+        );
 
-        let (mut a, _b) = pair.connect::<Rc>(QpOptions::default());
+        let (mut a, _b) = pair.rc();
         post!(a.send(pair.a.device.create_pd().unwrap().buffer(8).unwrap(), 3));
         assert!(pair.a.expect(3, Status::LocalProtection).buffer.is_some());
     });
@@ -181,7 +165,7 @@ fn a_receive_that_is_too_small_or_unregistered_fails_both_ends() {
                 Status::RemoteOperation,
             ),
         ] {
-            let (mut a, mut b) = pair.connect::<Rc>(QpOptions::default());
+            let (mut a, mut b) = pair.rc();
             b.post_receive(buffer.unwrap(), 1).unwrap();
             b.post_receive((), 2).unwrap();
             post!(a.send(Inline(&[1; 8]), 3));
@@ -198,10 +182,8 @@ fn a_send_that_beats_its_receive_fails_without_retries_and_waits_with_them() {
     on_every_pair(|pair| {
         // Code 26 is 81.92 ms.
         for retries in [0, 3] {
-            let (mut a, b) = pair.connect_with::<Rc>(
-                QpOptions::default(),
-                Attributes::default().rnr_retries(retries).min_rnr_timer(26),
-            );
+            let (mut a, b) =
+                pair.rc_with(Attributes::default().rnr_retries(retries).min_rnr_timer(26));
             let start = pair.fabric.now();
             let mut batch = a.batch();
             (1..=2).for_each(|id| batch.send((), id).unwrap());
@@ -213,18 +195,15 @@ fn a_send_that_beats_its_receive_fails_without_retries_and_waits_with_them() {
             );
             pair.a.expect(2, Status::Flushed);
             assert_eq!(
-                (state(&a), state(&b)),
+                (state_of(&a), state_of(&b)),
                 (QpState::Error, QpState::ReadyToSend)
             );
         }
 
-        let (mut a, mut b) = pair.connect_with::<Rc>(
-            QpOptions::default(),
-            Attributes::default().min_rnr_timer(26),
-        );
+        let (mut a, mut b) = pair.rc_with(Attributes::default().min_rnr_timer(26));
         post!(a.send(Inline(b"late"), 1));
         pair.fabric.run_for(Duration::from_secs(100));
-        (2..=3).for_each(|id| b.post_receive(pair.b.pd.buffer(4).unwrap(), id).unwrap());
+        (2..=3).for_each(|id| b.post_receive(pair.b.buffer(4), id).unwrap());
         assert_eq!(*pair.b.succeed(2).buffer.unwrap(), *b"late");
         pair.a.succeed(1);
         pair.b.expect_silence();
@@ -235,10 +214,7 @@ fn a_send_that_beats_its_receive_fails_without_retries_and_waits_with_them() {
 fn a_dead_peer_costs_the_time_outs_in_virtual_time_only() {
     on_every_pair(|pair| {
         // 4.096 µs × 2^20 is 4.29 s, and there are seven tries.
-        let (mut a, b) = pair.connect_with::<Rc>(
-            QpOptions::default(),
-            Attributes::default().timeout(20).retries(6),
-        );
+        let (mut a, b) = pair.rc_with(Attributes::default().timeout(20).retries(6));
         drop(b);
         let start = pair.fabric.now();
         post!(a.send((), 1));
@@ -251,7 +227,7 @@ fn a_dead_peer_costs_the_time_outs_in_virtual_time_only() {
 #[test]
 fn a_link_that_comes_back_in_time_loses_nothing_and_runs_an_atomic_once() {
     on_every_pair(|pair| {
-        let (mut a, _b) = pair.connect::<Rc>(QpOptions::default());
+        let (mut a, _b) = pair.rc();
         let region = pair.b.region_of(&[0; 8]);
         let (mut slow, mut dead) = (LinkFaults::default(), LinkFaults::default());
         (slow.delay, dead.corrupt) = (Duration::from_micros(10), 1.0);
@@ -278,45 +254,26 @@ fn a_link_that_comes_back_in_time_loses_nothing_and_runs_an_atomic_once() {
 fn more_reads_than_the_peer_serves_are_an_invalid_request() {
     on_every_pair(|pair| {
         let most = pair.b.device.info().limits.max_dest_rd_atomic;
-        assert_eq!(
-            most,
-            if pair.b.device.info().card.starts_with("connectx") {
-                16
-            } else {
-                4
-            }
-        );
-        let (mut a, mut b): (Qp, Qp) = (
-            pair.a.qp(QpOptions::default()),
-            pair.b.qp(QpOptions::default()),
-        );
+        let is_connectx = pair.b.device.info().card.starts_with("connectx");
+        assert_eq!(most, if is_connectx { 16 } else { 4 });
+        let (mut a, mut b) = pair.qps::<Rc>(QpOptions::default());
         let refused = b.connect_with(
             &a.endpoint().unwrap(),
             &Attributes::default().max_dest_rd_atomic(most + 1),
         );
-        assert!(
-            matches!(
-                refused,
-                Err(Error::OutOfRange {
-                    what: "max_dest_rd_atomic",
-                    ..
-                })
-            ),
-            "{refused:?}"
+        assert_err!(
+            refused,
+            Error::OutOfRange {
+                what: "max_dest_rd_atomic",
+                ..
+            }
         );
 
-        join(
-            &mut a,
-            &mut b,
-            Attributes::default().max_dest_rd_atomic(2).max_rd_atomic(4),
-        );
+        let too_many = Attributes::default().max_dest_rd_atomic(2).max_rd_atomic(4);
+        connect(&mut a, &mut b, too_many);
         let region = pair.b.region_of(&[1; 8]);
         let mut batch = a.batch();
-        (1..=4).for_each(|id| {
-            batch
-                .read(pair.a.pd.buffer(8).unwrap(), region.remote(), id)
-                .unwrap()
-        });
+        (1..=4).for_each(|id| batch.read(pair.a.buffer(8), region.remote(), id).unwrap());
         batch.submit();
         pair.a.succeed(1);
         pair.a.succeed(2);
@@ -334,21 +291,11 @@ fn ends_that_disagree_on_the_mtu_fail() {
             (false, Status::RemoteInvalidRequest),
             (true, Status::BadResponse),
         ] {
-            let (mut a, mut b): (Qp, Qp) = (
-                pair.a.qp(QpOptions::default()),
-                pair.b.qp(QpOptions::default()),
-            );
-            a.connect_with(
-                &b.endpoint().unwrap(),
-                &Attributes::default().mtu(Mtu::B1024),
-            )
-            .unwrap();
-            b.connect_with(
-                &a.endpoint().unwrap(),
-                &Attributes::default().mtu(Mtu::B512),
-            )
-            .unwrap();
-            let buffer = pair.a.pd.buffer(2048).unwrap();
+            let (mut a, mut b) = pair.qps::<Rc>(QpOptions::default());
+            let [large, small] = [Mtu::B1024, Mtu::B512].map(|mtu| Attributes::default().mtu(mtu));
+            a.connect_with(&b.endpoint().unwrap(), &large).unwrap();
+            b.connect_with(&a.endpoint().unwrap(), &small).unwrap();
+            let buffer = pair.a.buffer(2048);
             if read {
                 post!(a.read(buffer, region.remote(), 1))
             } else {
@@ -362,27 +309,21 @@ fn ends_that_disagree_on_the_mtu_fail() {
 #[test]
 fn a_wrong_partition_is_dropped_and_counted() {
     on_every_pair(|pair| {
-        let (mut a, mut b): (Qp, Qp) = (
-            pair.a.qp(QpOptions::default()),
-            pair.b.qp(QpOptions::default()),
-        );
-        a.connect_with(
-            &b.endpoint().unwrap(),
-            &Attributes::default().pkey_index(1).retries(2),
-        )
-        .unwrap();
+        let (mut a, mut b) = pair.qps::<Rc>(QpOptions::default());
+        let wrong = Attributes::default().pkey_index(1).retries(2);
+        a.connect_with(&b.endpoint().unwrap(), &wrong).unwrap();
         b.connect(&a.endpoint().unwrap()).unwrap();
         post!(a.send((), 1));
         pair.a.expect(1, Status::RetriesExceeded);
-        assert_eq!(pair.b.device.port(pair.b.port).unwrap().pkey_violations, 3);
+        assert_eq!(pair.b.query_port().pkey_violations, 3);
     });
 }
 
 #[test]
 fn requests_posted_after_a_failure_are_flushed_in_order() {
     on_every_pair(|pair| {
-        let (mut a, _b) = pair.connect::<Rc>(QpOptions::default());
-        a.modify(QpState::Error, &Attributes::default()).unwrap();
+        let (mut a, _b) = pair.rc();
+        move_to(&mut a, QpState::Error);
         (1..=3).for_each(|id| post!(a.send((), Request::new(id).signalled(false))));
         (1..=3).for_each(|id| drop(pair.a.expect(id, Status::Flushed)));
         (4..=6).for_each(|id| a.post_receive((), id).unwrap());

@@ -2,25 +2,18 @@
 
 use std::time::Duration;
 
-use uhca::model::Fabric;
-use uhca::{Attributes, Options, Qp, QpOptions, QpState, Status};
-use uhca_tests::{Node, PATIENCE, Pair, on_every_pair, post};
-
-const SECOND: Duration = Duration::from_secs(1);
+use uhca::{Qp, QpOptions, QpState, Status};
+use uhca_tests::{FAMILIES, MAX_WAIT, Node, Pair, SECOND, move_to, on_every_pair, post};
 
 fn failed_qp(node: &Node) -> Qp {
     let mut qp: Qp = node.qp(QpOptions::default().send_depth(1).receive_depth(2));
-    qp.modify(QpState::Error, &Attributes::default()).unwrap();
+    move_to(&mut qp, QpState::Error);
     qp
 }
 
 fn on_each_family(test: impl Fn(&mut Pair)) {
-    for card in ["sinai", "connectx3"] {
-        test(&mut Pair::new(
-            Fabric::stepped(),
-            [card; 2],
-            &Options::default(),
-        ));
+    for card in FAMILIES {
+        test(&mut Pair::stepped(card));
     }
 }
 
@@ -94,7 +87,7 @@ fn a_request_is_flushed_however_long_after_the_failure() {
 fn draining_long_failed_qps_in_order_takes_work_and_time_in_proportion() {
     const QPS: u32 = 4000;
     for (card, backwards) in [("sinai", false), ("connectx3", true)] {
-        let pair = &mut Pair::new(Fabric::stepped(), [card; 2], &Options::default());
+        let pair = &mut Pair::stepped(card);
         let mut qps = Vec::from_iter((0..QPS).map(|_| failed_qp(&pair.a)));
         if backwards {
             qps.reverse();
@@ -105,7 +98,7 @@ fn draining_long_failed_qps_in_order_takes_work_and_time_in_proportion() {
         let looks = looks(pair, |pair| {
             for (count, qp) in (0..).zip(&mut qps) {
                 qp.post_receive((), 1).unwrap();
-                while pair.a.cq.wait(PATIENCE).unwrap().id != 1 {
+                while pair.a.cq.wait(MAX_WAIT).unwrap().id != 1 {
                     flushed_after = Some(count);
                 }
                 if count == 0 {
@@ -125,7 +118,7 @@ fn a_qp_that_is_used_again_keeps_its_receives() {
     on_every_pair(|pair| {
         let mut qp = failed_qp(&pair.a);
         pair.fabric.run_for(SECOND);
-        qp.modify(QpState::Reset, &Attributes::default()).unwrap();
+        move_to(&mut qp, QpState::Reset);
         qp.connect(&qp.endpoint().unwrap()).unwrap();
         qp.post_receive((), 1).unwrap();
         pair.a.expect_silence();

@@ -11,14 +11,16 @@ use uhca::{
     Access, Attributes, Error, Inline, Path, Qp, QpOptions, QpState, Rate, Rc, Reason, Request,
     Status, Trigger, Ud,
 };
-use uhca_tests::{PATIENCE, contents, join, on_every_pair, pattern, post};
+use uhca_tests::{MAX_WAIT, assert_err, connect, contents, on_every_pair, pattern, post, state_of};
+
+use crate::assert_refused;
 
 const PAGE: usize = 4096;
 
 #[test]
 fn a_region_can_have_any_address_that_lies_alike_in_its_page() {
     on_every_pair(|pair| {
-        let (mut a, _b) = pair.connect::<Rc>(QpOptions::default());
+        let (mut a, _b) = pair.rc();
         let mut map = MmapMut::map_anon(8 * PAGE).unwrap();
         let (offset, len) = (PAGE + 5, 5 * PAGE);
         for page in [0, 1, 7, 0x7_fff1_2345, 1 << 51] {
@@ -27,7 +29,7 @@ fn a_region_can_have_any_address_that_lies_alike_in_its_page() {
             // SAFETY: the map outlives the regions, and is not touched meanwhile.
             let register = |at| unsafe { pair.b.pd.register_at(memory, at, Access::all(), true) };
             for wrong in [address + 1, u64::MAX - PAGE as u64 + 6] {
-                assert!(matches!(register(wrong), Err(Error::OutOfRange { .. })));
+                assert_err!(register(wrong), Error::OutOfRange { .. });
             }
             let region = register(address).unwrap();
             assert_eq!(region.remote().address, address);
@@ -43,17 +45,15 @@ fn a_region_can_have_any_address_that_lies_alike_in_its_page() {
 fn the_card_never_writes_a_read_only_region() {
     static TEXT: [u8; 8] = *b"constant";
     on_every_pair(|pair| {
-        let (mut a, _b) = pair.connect::<Rc>(QpOptions::default());
+        let (mut a, _b) = pair.rc();
         let (memory, address) = (NonNull::from(&TEXT[..]), TEXT.as_ptr().addr() as u64);
         // SAFETY: it is there for good, and is not claimed to be writable.
         let register = |access| unsafe { pair.a.pd.register_at(memory, address, access, false) };
         for access in [Access::REMOTE_WRITE, Access::REMOTE_ATOMIC] {
-            assert!(matches!(register(access), Err(Error::OutOfRange { .. })));
+            assert_err!(register(access), Error::OutOfRange { .. });
         }
-        let (own, theirs) = (
-            register(Access::REMOTE_READ).unwrap(),
-            pair.b.region_of(&[0; 8]),
-        );
+        let own = register(Access::REMOTE_READ).unwrap();
+        let theirs = pair.b.region_of(&[0; 8]);
         post!(a.write(own.span(..).unwrap(), theirs.remote(), 1));
         post!(a.read(own.span(..).unwrap(), theirs.remote(), 2));
         pair.a.succeed(1);
@@ -67,10 +67,10 @@ fn a_qp_can_start_in_reset() {
     on_every_pair(|pair| {
         let (cq, options) = (&pair.a.cq, QpOptions::default().port(pair.a.port));
         let mut a: Qp = (pair.a.pd.create_qp_in_reset(cq, cq, None, &options)).unwrap();
-        assert_eq!(a.query().unwrap().0, QpState::Reset);
-        assert_eq!(a.post_receive((), 1).unwrap_err().reason, Reason::NotReady);
+        assert_eq!(state_of(&a), QpState::Reset);
+        assert_refused(a.post_receive((), 1), Reason::NotReady);
         let mut b = pair.b.qp(QpOptions::default());
-        join(&mut a, &mut b, Attributes::default());
+        connect(&mut a, &mut b, Attributes::default());
         b.post_receive((), 2).unwrap();
         post!(a.send((), 3));
         pair.b.succeed(2);
@@ -87,10 +87,7 @@ fn a_static_rate_is_taken_and_read_back() {
 /// The model refuses a code that the firmware has not offered.
 fn takes_and_reads_back(rate: Rate) {
     on_every_pair(|pair| {
-        let (mut a, mut b): (Qp, Qp) = (
-            pair.a.qp(QpOptions::default()),
-            pair.b.qp(QpOptions::default()),
-        );
+        let (mut a, mut b) = pair.qps::<Rc>(QpOptions::default());
         let peer = b.endpoint().unwrap();
         let path = Path::to(peer.lid).rate(Some(rate));
         (a.connect_with(&peer, &Attributes::default().path(path))).unwrap();
@@ -126,10 +123,10 @@ fn a_diverted_channel_keeps_nothing_and_a_reset_need_not_notify() {
 fn lingering_lets_unsignalled_sends_leave() {
     const SENDS: u64 = 100;
     on_every_pair(|pair| {
-        let mut a: Qp<Ud> = pair.a.datagram_qp(QpOptions::default());
-        let to = pair.b.datagram_qp(QpOptions::default());
+        let mut a: Qp<Ud> = pair.a.ud_qp(QpOptions::default());
+        let to = pair.b.ud_qp(QpOptions::default());
         let to = to.endpoint().unwrap();
-        let address = pair.a.pd.create_ah(pair.a.port, &Path::to(to.lid)).unwrap();
+        let address = pair.a.ah(Path::to(to.lid));
         let (before, mut batch) = (pair.a.packets_sent(), a.batch());
         for id in 0..SENDS {
             let request = Request::new(id).signalled(false);
@@ -137,7 +134,7 @@ fn lingering_lets_unsignalled_sends_leave() {
         }
         batch.submit();
         let quiet = Duration::from_millis(2);
-        pair.a.device.linger(quiet, PATIENCE).unwrap();
+        pair.a.device.linger(quiet, MAX_WAIT).unwrap();
         assert_eq!(pair.a.packets_sent() - before, SENDS);
     });
 }

@@ -17,3 +17,17 @@ mod unreliable;
 mod waiting;
 mod wake_ups;
 mod windows;
+
+use uhca::{Reason, Refused, Remote};
+
+/// No region has this key.
+const NOWHERE: Remote = Remote {
+    address: 0,
+    rkey: 0,
+};
+
+/// Checks that a request was refused at posting, for `reason`.
+#[track_caller]
+fn assert_refused<T>(posted: Result<T, Refused>, reason: Reason) {
+    assert_eq!(posted.err().map(|refused| refused.reason), Some(reason));
+}

@@ -5,7 +5,10 @@ use std::ptr::NonNull;
 use memmap2::{Advice, MmapMut};
 use uhca::model::Fabric;
 use uhca::{Access, Error, Inline, Options, QpOptions, Rc, Span, Status};
-use uhca_tests::{Node, Pair, Referee, cards, contents, on_every_pair, pattern, post};
+use uhca_tests::{
+    CheckedFabric, FAMILIES, Node, Pair, assert_contains, assert_err, card_spec, cards, connect,
+    contents, on_every_pair, pattern, post,
+};
 
 #[test]
 #[allow(unsafe_code)]
@@ -18,7 +21,7 @@ fn memory_of_our_own_registers_at_any_alignment() {
             (4093, 3 * 4096 + 7),
             (12_345, 3 << 20),
         ] {
-            let (mut a, _b) = pair.connect::<Rc>(QpOptions::default());
+            let (mut a, _b) = pair.rc();
             let mut memory = vec![0xee; offset + len + 4096];
             // SAFETY: the vector outlives the region, and is not touched meanwhile.
             let region = unsafe {
@@ -42,12 +45,12 @@ fn memory_of_our_own_registers_at_any_alignment() {
 #[test]
 #[allow(unsafe_code)]
 fn memory_in_the_page_at_address_0_is_refused() {
-    let node = Node::new(&Fabric::stepped(), "connectx3", &Options::default());
+    let node = Node::new(&Fabric::stepped(), "connectx3");
     // The start of its page is a null pointer, and lies before the memory.
     let memory = NonNull::slice_from_raw_parts(NonNull::<u64>::dangling().cast(), 8);
     // SAFETY: nothing uses the region, should there be one.
     let refused = unsafe { node.pd.register(memory, Access::empty()) }.unwrap_err();
-    assert!(refused.to_string().contains("address 0"), "{refused}");
+    assert_contains(&refused, "address 0");
 }
 
 #[test]
@@ -62,7 +65,7 @@ fn huge_pages_register_as_one_mapping() {
         let pages = &mut map[start..][..2 * HUGE];
         pages.fill(0xee);
 
-        let (mut a, _b) = pair.connect::<Rc>(QpOptions::default());
+        let (mut a, _b) = pair.rc();
         let before = pair.b.slot.mappings();
         // SAFETY: the map outlives the region, and is not touched meanwhile.
         let region = unsafe {
@@ -85,8 +88,11 @@ fn huge_pages_register_as_one_mapping() {
 #[test]
 fn a_large_region_costs_one_mapping_and_few_translation_entries() {
     for card in cards() {
-        let fabric = Referee(Fabric::stepped());
-        let node = Node::new(&fabric, card, &Options::default().translations(256));
+        let fabric = CheckedFabric(Fabric::stepped());
+        let node = Node::open(
+            fabric.add_card(card_spec(card)),
+            &Options::default().translations(256),
+        );
         let before = node.slot.mappings();
         let regions: Vec<_> = (0..4)
             .map(|_| node.pd.region(3 << 30, Access::all()).unwrap())
@@ -98,16 +104,14 @@ fn a_large_region_costs_one_mapping_and_few_translation_entries() {
 #[test]
 fn a_message_can_be_as_long_as_the_card_allows_and_no_longer() {
     // One card of each family: this moves gibibytes, all of them over the same few pages.
-    for card in ["sinai", "connectx3"] {
-        let mut pair = Pair::new(Fabric::stepped(), [card; 2], &Options::default());
+    for card in FAMILIES {
+        let mut pair = Pair::stepped(card);
         let most = pair.a.device.info().limits.message_bytes as usize;
         assert_eq!(most, if card == "sinai" { 1 << 31 } else { 1 << 30 });
         let (mut a, mut b) =
             pair.connect::<Rc>(QpOptions::default().max_send_sge(17).max_recv_sge(16));
-        let (source, sink) = (
-            pair.a.pd.region(most / 16, Access::empty()).unwrap(),
-            pair.b.pd.region(most / 16, Access::empty()).unwrap(),
-        );
+        let source = pair.a.pd.region(most / 16, Access::empty()).unwrap();
+        let sink = pair.b.pd.region(most / 16, Access::empty()).unwrap();
         source.write(source.size() - 4, b"tail").unwrap();
         let mut spans = vec![source.span(..).unwrap(); 16];
         b.post_receive([sink.span(..).unwrap(); 16], 1).unwrap();
@@ -144,10 +148,7 @@ fn sizes_and_ranges_are_checked() {
             buffer.set_len(11),
         ];
         for outcome in outcomes {
-            assert!(
-                matches!(outcome, Err(Error::OutOfRange { .. })),
-                "{outcome:?}"
-            );
+            assert_err!(outcome, Error::OutOfRange { .. });
         }
     });
 }
@@ -172,20 +173,15 @@ fn a_region_copies_exactly_at_every_alignment() {
 fn a_buffer_is_zeroed_and_a_request_uses_its_length() {
     on_every_pair(|pair| {
         drop(pair.a.buffer_of(&[0xff; 100]));
-        let mut buffer = pair.a.pd.buffer(100).unwrap();
+        let mut buffer = pair.a.buffer(100);
         assert_eq!(*buffer, [0; 100]);
         buffer.set_len(3).unwrap();
-        let (mut a, mut b) = pair.connect::<Rc>(QpOptions::default());
-        b.post_receive(pair.b.pd.buffer(100).unwrap(), 1).unwrap();
+        let (mut a, mut b) = pair.rc();
+        b.post_receive(pair.b.buffer(100), 1).unwrap();
         post!(a.send(buffer, 2));
         assert_eq!(pair.b.succeed(1).bytes, 3);
-        assert_eq!(
-            pair.a
-                .succeed(2)
-                .buffer
-                .map(|buffer| (buffer.len(), buffer.capacity())),
-            Some((3, 100))
-        );
+        let sent = pair.a.succeed(2).buffer.unwrap();
+        assert_eq!((sent.len(), sent.capacity()), (3, 100));
     });
 }
 
@@ -193,7 +189,7 @@ fn a_buffer_is_zeroed_and_a_request_uses_its_length() {
 #[allow(unsafe_code)]
 fn a_raw_span_is_checked_by_the_card() {
     on_every_pair(|pair| {
-        let (mut a, _b) = pair.connect::<Rc>(QpOptions::default());
+        let (mut a, _b) = pair.rc();
         let (source, target) = (pair.a.region_of(b"raw"), pair.b.region_of(&[0; 4]));
         let place = source.remote();
         for (bytes, status) in [(3, Status::Success), (4, Status::LocalProtection)] {
@@ -209,7 +205,7 @@ fn a_raw_span_is_checked_by_the_card() {
 #[test]
 fn handles_can_be_dropped_in_any_order() {
     for (card, seed) in cards().flat_map(|card| (0..25).map(move |seed| (card, seed))) {
-        let fabric = Referee(Fabric::stepped());
+        let fabric = CheckedFabric(Fabric::stepped());
         let Node {
             slot,
             device,
@@ -217,13 +213,13 @@ fn handles_can_be_dropped_in_any_order() {
             cq,
             events,
             ..
-        } = Node::new(&fabric, card, &Options::default());
+        } = Node::new(&fabric, card);
         let mut srq = pd.create_srq(4, 1).unwrap();
         let mut a: uhca::Qp = pd.create_qp(&cq, &cq, &QpOptions::default()).unwrap();
         let mut b = pd
             .create_qp_with_srq(&cq, &cq, &srq, &QpOptions::default())
             .unwrap();
-        uhca_tests::join(&mut a, &mut b, Default::default());
+        connect(&mut a, &mut b, Default::default());
         srq.post(pd.buffer(1).unwrap(), 0).unwrap();
         a.post_receive(pd.buffer(1).unwrap(), 0).unwrap();
         // The second send finds no receive, and is tried again for as long as its QP lives.

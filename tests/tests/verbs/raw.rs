@@ -5,6 +5,8 @@
 use uhca::{Mr, QpOptions, RawInline, RawSpan, RawSpans, Rc, Reason};
 use uhca_tests::{contents, on_every_pair, pattern, post};
 
+use crate::assert_refused;
+
 fn part(region: &Mr, offset: u64, bytes: u32) -> RawSpan {
     RawSpan {
         address: region.remote().address + offset,
@@ -16,7 +18,7 @@ fn part(region: &Mr, offset: u64, bytes: u32) -> RawSpan {
 #[test]
 fn raw_spans_gather_and_scatter() {
     on_every_pair(|pair| {
-        let (mut a, mut b) = pair.connect::<Rc>(QpOptions::default());
+        let (mut a, mut b) = pair.rc();
         let (from, to) = (pair.a.region_of(b"abcdef"), pair.b.region_of(b"........"));
         let gather = [part(&from, 4, 2), part(&from, 0, 0), part(&from, 0, 3)];
         let scatter = [part(&to, 7, 1), part(&to, 0, 4)];
@@ -60,9 +62,6 @@ fn raw_inline_data_can_be_cut_anywhere() {
         let twice = [span(&[0; 51]); 2];
         // SAFETY: the array is a constant.
         let refused = a.batch().send(unsafe { RawInline::new(&twice) }, 2);
-        assert_eq!(
-            refused.unwrap_err().reason,
-            Reason::InlineTooLong { most: 101 }
-        );
+        assert_refused(refused, Reason::InlineTooLong { most: 101 });
     });
 }

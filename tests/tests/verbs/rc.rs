@@ -2,17 +2,17 @@
 
 use std::time::Duration;
 
-use uhca::model::LinkFaults;
 use uhca::{Attributes, Inline, Mtu, Operation, Psn, Qp, QpOptions, Rc, Request};
-use uhca_tests::{contents, on_every_pair, pattern, post};
+use uhca_tests::{connect, contents, on_every_pair, pattern, post};
+
+use crate::NOWHERE;
 
 const SIZES: [usize; 9] = [1, 63, 255, 256, 257, 4096, 4097, 262_145, 1_048_579];
 
 #[test]
 fn sends_arrive_whole_and_touch_nothing_else() {
     on_every_pair(|pair| {
-        let (mut a, mut b) =
-            pair.connect_with::<Rc>(QpOptions::default(), Attributes::default().mtu(Mtu::B256));
+        let (mut a, mut b) = pair.rc_with(Attributes::default().mtu(Mtu::B256));
         for (id, size) in (0..).zip(SIZES) {
             let message = pattern(id, size);
             b.post_receive(pair.b.buffer_of(&vec![0xee; size + 9]), id)
@@ -40,18 +40,14 @@ fn sends_arrive_whole_and_touch_nothing_else() {
 #[test]
 fn writes_and_reads_move_exactly_their_range() {
     on_every_pair(|pair| {
-        let (mut a, _b) = pair.connect::<Rc>(QpOptions::default());
+        let (mut a, _b) = pair.rc();
         for (id, size) in (0..).zip(SIZES) {
             let (message, region) = (pattern(id, size), pair.b.region_of(&vec![0xee; size + 12]));
             post!(a.write(pair.a.buffer_of(&message), region.remote().offset(5), id));
             assert_eq!(pair.a.succeed(id).operation, Operation::Write);
             assert!(contents(&region) == [&[0xee; 5][..], &message, &[0xee; 7]].concat());
 
-            post!(a.read(
-                pair.a.pd.buffer(size + 1).unwrap(),
-                region.remote().offset(5),
-                id
-            ));
+            post!(a.read(pair.a.buffer(size + 1), region.remote().offset(5), id));
             let read = pair.a.succeed(id);
             assert_eq!(
                 (read.operation, read.bytes),
@@ -73,7 +69,7 @@ fn every_number_of_segments_gathers_and_scatters() {
         let mut b: Qp = pair
             .b
             .qp(QpOptions::default().max_recv_sge(theirs.max_recv_sge));
-        uhca_tests::join(&mut a, &mut b, Attributes::default().mtu(Mtu::B256));
+        connect(&mut a, &mut b, Attributes::default().mtu(Mtu::B256));
         let source = pair.a.region_of(&pattern(1, 64 * 100));
 
         for gathers in 1..=ours.max_send_sge as usize {
@@ -114,7 +110,7 @@ fn every_number_of_segments_gathers_and_scatters() {
 #[test]
 fn a_read_scatters() {
     on_every_pair(|pair| {
-        let (mut a, _b) = pair.connect::<Rc>(QpOptions::default());
+        let (mut a, _b) = pair.rc();
         let (data, sink) = (pattern(3, 9000), pair.a.region_of(&[0; 9001]));
         let source = pair.b.region_of(&data);
         post!(a.read(
@@ -135,7 +131,7 @@ fn inline_data_of_every_length_is_copied_when_posted() {
             .a
             .qp(QpOptions::default().inline_bytes(most).send_depth(4));
         let mut b: Qp = pair.b.qp(QpOptions::default());
-        uhca_tests::join(&mut a, &mut b, Attributes::default());
+        connect(&mut a, &mut b, Attributes::default());
         let (target, landing) = (pair.b.region_of(&[0; 1024]), pair.b.region_of(&[0; 1024]));
         for len in 0..=most as usize {
             let mut message = pattern(len as u64, len);
@@ -158,7 +154,7 @@ fn inline_data_of_every_length_is_copied_when_posted() {
 #[test]
 fn immediates_reach_the_receiver_even_with_no_data() {
     on_every_pair(|pair| {
-        let (mut a, mut b) = pair.connect::<Rc>(QpOptions::default());
+        let (mut a, mut b) = pair.rc();
         let region = pair.b.region_of(&[0; 5000]);
         b.post_receive((), 1).unwrap();
         b.post_receive(pair.b.buffer_of(&[7; 4]), 2).unwrap();
@@ -170,22 +166,8 @@ fn immediates_reach_the_receiver_even_with_no_data() {
             Request::new(2).immediate(0x0102_0304)
         ));
         // An empty write touches no memory, so its key is not checked.
-        post!(a.write(
-            (),
-            uhca::Remote {
-                address: 0,
-                rkey: 0
-            },
-            Request::new(3).immediate(0)
-        ));
-        post!(a.read(
-            (),
-            uhca::Remote {
-                address: 0,
-                rkey: 0
-            },
-            4
-        ));
+        post!(a.write((), NOWHERE, Request::new(3).immediate(0)));
+        post!(a.read((), NOWHERE, 4));
 
         let seen = [1, 2, 3].map(|id| pair.b.succeed(id));
         let summary = seen
@@ -208,11 +190,11 @@ fn immediates_reach_the_receiver_even_with_no_data() {
 #[test]
 fn atomics_return_the_original_and_change_only_on_a_match() {
     on_every_pair(|pair| {
-        let (mut a, _b) = pair.connect::<Rc>(QpOptions::default());
+        let (mut a, _b) = pair.rc();
         let region = pair
             .b
             .region_of(&[[0; 8], (u64::MAX - 1).to_ne_bytes(), [0; 8]].concat());
-        let (counter, result) = (region.remote().offset(8), || pair.a.pd.buffer(8).unwrap());
+        let (counter, result) = (region.remote().offset(8), || pair.a.buffer(8));
         post!(a.fetch_add(result(), counter, 7, 0));
         post!(a.compare_swap(result(), counter, 4, 100, 1));
         post!(a.compare_swap(result(), counter, 5, 0x0102_0304_0506_0708, 2));
@@ -238,21 +220,17 @@ fn atomics_return_the_original_and_change_only_on_a_match() {
 #[test]
 fn a_fence_holds_a_request_back_until_the_read_before_it_has_landed() {
     on_every_pair(|pair| {
-        let (mut a, _b) = pair.connect::<Rc>(QpOptions::default());
-        let mut slow = LinkFaults::default();
-        slow.delay = Duration::from_micros(50);
-        pair.fabric.set_link_faults(slow);
+        let (mut a, _b) = pair.rc();
+        pair.fabric
+            .set_faults(|link| link.delay = Duration::from_micros(50));
         let source = pair.b.region_of(&[1; 64]);
         for (relay_request, expected) in [(Request::new(2), 0), (Request::new(2).fenced(), 1)] {
             let (relay, target) = (pair.a.region_of(&[0; 64]), pair.b.region_of(&[9; 64]));
-            let mut batch = a.batch();
-            batch
-                .read(relay.span(..).unwrap(), source.remote(), 1)
-                .unwrap();
-            batch
-                .write(relay.span(..).unwrap(), target.remote(), relay_request)
-                .unwrap();
-            batch.submit();
+            post!(
+                a,
+                read(relay.span(..).unwrap(), source.remote(), 1),
+                write(relay.span(..).unwrap(), target.remote(), relay_request)
+            );
             pair.a.succeed(1);
             pair.a.succeed(2);
             assert_eq!(contents(&target), [expected; 64]);
@@ -268,10 +246,10 @@ fn sequence_numbers_wrap_inside_a_message() {
             .mtu(Mtu::B256)
             .sq_psn(near_end)
             .rq_psn(near_end);
-        let (mut a, b) = pair.connect_with::<Rc>(QpOptions::default(), attributes);
+        let (mut a, b) = pair.rc_with(attributes);
         let region = pair.b.region_of(&[0; 2560]);
         post!(a.write(pair.a.buffer_of(&pattern(1, 2560)), region.remote(), 1));
-        post!(a.read(pair.a.pd.buffer(2560).unwrap(), region.remote(), 2));
+        post!(a.read(pair.a.buffer(2560), region.remote(), 2));
         pair.a.succeed(1);
         assert_eq!(*pair.a.succeed(2).buffer.unwrap(), pattern(1, 2560));
         // Ten packets each way.
@@ -283,7 +261,7 @@ fn sequence_numbers_wrap_inside_a_message() {
 #[test]
 fn a_burst_of_writes_is_acknowledged_by_fewer_packets() {
     on_every_pair(|pair| {
-        let (mut a, _b) = pair.connect::<Rc>(QpOptions::default());
+        let (mut a, _b) = pair.rc();
         let region = pair.b.region_of(&[0; 8]);
         let mut batch = a.batch();
         (0..20).for_each(|id| {
@@ -322,8 +300,8 @@ fn two_qps_of_one_card_talk_through_one_cq() {
         let node = &mut pair.a;
         let (mut first, mut second): (Qp, Qp) =
             (node.qp(QpOptions::default()), node.qp(QpOptions::default()));
-        uhca_tests::join(&mut first, &mut second, Attributes::default());
-        second.post_receive(node.pd.buffer(4).unwrap(), 1).unwrap();
+        connect(&mut first, &mut second, Attributes::default());
+        second.post_receive(node.buffer(4), 1).unwrap();
         post!(first.send(Inline(b"loop"), 2));
         let (received, sent) = (node.succeed(1), node.succeed(2));
         assert_eq!((received.qpn, sent.qpn), (second.qpn(), first.qpn()));

@@ -3,8 +3,8 @@
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use uhca::{Completion, Cq, Error, Inline, Qp, QpOptions, Rc, Request, Status};
-use uhca_tests::{Node, Pair, join, on_every_pair, post};
+use uhca::{Completion, Cq, Error, Inline, Qp, QpOptions, QpState, Rc, Request, Status};
+use uhca_tests::{Node, Pair, assert_err, connect, move_to, on_every_pair, post};
 
 fn poll_up_to(cq: &mut Cq, most: usize) -> Vec<Completion> {
     let mut all = Vec::new();
@@ -118,8 +118,8 @@ fn a_full_queue_on_a_full_cq_takes_a_request_for_each_completion() {
 #[test]
 fn a_panic_in_the_closure_leaves_later_messages_with_their_own_receives() {
     on_every_pair(|pair| {
-        let (mut a, mut b) = pair.connect::<Rc>(QpOptions::default());
-        (0..6).for_each(|id| b.post_receive(pair.b.pd.buffer(1).unwrap(), id).unwrap());
+        let (mut a, mut b) = pair.rc();
+        (0..6).for_each(|id| b.post_receive(pair.b.buffer(1), id).unwrap());
         send_each(&pair.a, &mut a, 0..1);
         pair.b.succeed(0);
         send_each(&pair.a, &mut a, 1..5);
@@ -138,7 +138,7 @@ fn a_panic_in_the_closure_leaves_later_messages_with_their_own_receives() {
 #[test]
 fn a_run_ends_where_its_qp_was_reset() {
     on_every_pair(|pair| {
-        let (mut a, mut b) = pair.connect::<Rc>(QpOptions::default());
+        let (mut a, mut b) = pair.rc();
         let region = pair.b.region_of(&[0]);
         let write = |a: &mut Qp, id| post!(a.write(Inline(&[1]), region.remote(), id));
         write(&mut a, 0);
@@ -146,11 +146,9 @@ fn a_run_ends_where_its_qp_was_reset() {
         (1..4).for_each(|id| write(&mut a, id));
         // The peer has no receive for it.
         send_each(&pair.a, &mut a, 4..5);
-        for qp in [&mut a, &mut b] {
-            qp.modify(uhca::QpState::Reset, &Default::default())
-                .unwrap();
-        }
-        join(&mut a, &mut b, Default::default());
+        move_to(&mut a, QpState::Reset);
+        move_to(&mut b, QpState::Reset);
+        connect(&mut a, &mut b, Default::default());
         (5..8).for_each(|id| write(&mut a, id));
         pair.a.settle();
         let all = poll_up_to(&mut pair.a.cq, 9);
@@ -163,20 +161,20 @@ fn a_run_ends_where_its_qp_was_reset() {
 fn an_error_waits_for_the_call_after_the_completions() {
     on_every_pair(|pair| {
         shrink_cqs(pair, 3);
-        let (mut a, _b) = pair.connect::<Rc>(QpOptions::default());
+        let (mut a, _b) = pair.rc();
         let region = pair.b.region_of(&[0]);
         (0..6).for_each(|id| post!(a.write(Inline(&[1]), region.remote(), id)));
         pair.a.settle();
         assert_eq!(ids(&mut pair.a.cq, 9), [0, 1, 2]);
         let next = pair.a.cq.poll_each(9, |done| panic!("{done:?}"));
-        assert!(matches!(next, Err(Error::CqOverrun { .. })), "{next:?}");
+        assert_err!(next, Error::CqOverrun { .. });
     });
 }
 
 #[test]
 fn the_data_path_writes_one_register_for_a_batch_of_sends_and_reads_none() {
     on_every_pair(|pair| {
-        let (mut a, mut b) = pair.connect::<Rc>(QpOptions::default());
+        let (mut a, mut b) = pair.rc();
         let slots = [pair.a.slot.clone(), pair.b.slot.clone()];
         let accesses = || {
             let counters = slots.each_ref().map(|slot| slot.counters());

@@ -3,12 +3,12 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use uhca::model::Fabric;
-use uhca::{Access, Attributes, Inline, Options, Qp, QpOptions, Rc, Request, Status};
-use uhca_tests::{Node, PATIENCE, Pair, Referee, cards, contents, join, post};
+use uhca::{Access, Attributes, Inline, Qp, QpOptions, QpState, Rc, Request, Status};
+use uhca_tests::{CheckedFabric, MAX_WAIT, Node, Pair, cards, connect, contents, move_to, post};
 
 /// Sends `messages` numbered messages in batches of `batch`, through queues and CQs of `depth`.
 fn stream(card: &str, depth: u32, batch: u64, messages: u64) {
-    let mut pair = Pair::new(Fabric::stepped(), [card; 2], &Options::default());
+    let mut pair = Pair::stepped(card);
     pair.a.cq.resize(depth).unwrap();
     pair.b.cq.resize(depth).unwrap();
     let options = QpOptions::default()
@@ -38,12 +38,8 @@ fn wrap(laps_of_large_rings: u64) {
     for card in cards() {
         let is_mlx4 = card.starts_with("connectx");
         // With its headroom, mlx4's smallest send ring has 64 entries.
-        stream(
-            card,
-            1,
-            1,
-            if is_mlx4 { 64 * laps_of_large_rings } else { 0 }.max(100_000),
-        );
+        let messages = if is_mlx4 { 64 * laps_of_large_rings } else { 0 };
+        stream(card, 1, 1, messages.max(100_000));
         // A depth of 479 fills mlx4's ring of 512, and 512 fills mthca's.
         let depth = if is_mlx4 { 479 } else { 512 };
         for batch in [255, 256, depth] {
@@ -66,13 +62,13 @@ fn rings_wrap_100_000_times() {
 #[test]
 fn eight_threads_post_and_poll_while_another_makes_and_drops_objects() {
     for card in cards() {
-        let fabric = Referee(Fabric::live());
-        let node = Node::new(&fabric, card, &Options::default());
+        let fabric = CheckedFabric(Fabric::live());
+        let node = Node::new(&fabric, card);
         let (device, pd, done) = (&node.device, &node.pd, AtomicBool::new(false));
         let connected = |cq: &uhca::Cq| {
             let [mut a, mut b] =
                 [(); 2].map(|()| pd.create_qp::<Rc>(cq, cq, &QpOptions::default()).unwrap());
-            join(&mut a, &mut b, Attributes::default());
+            connect(&mut a, &mut b, Attributes::default());
             (a, b)
         };
         let work = |thread: u64| {
@@ -81,7 +77,7 @@ fn eight_threads_post_and_poll_while_another_makes_and_drops_objects() {
             let mut buffer = pd.buffer(8).unwrap();
             for round in 0..2000 {
                 post!(a.fetch_add(buffer, counter.remote(), thread, round));
-                buffer = cq.wait(PATIENCE).unwrap().ok().unwrap().buffer.unwrap();
+                buffer = cq.wait(MAX_WAIT).unwrap().ok().unwrap().buffer.unwrap();
                 assert_eq!(*buffer, (round * thread).to_ne_bytes());
             }
         };
@@ -110,7 +106,7 @@ fn eight_threads_post_and_poll_while_another_makes_and_drops_objects() {
 fn qps_come_and_go_on_one_thread_while_another_polls_their_cq() {
     const QPS: u64 = 500;
     for card in cards() {
-        let mut pair = Pair::new(Fabric::live(), [card; 2], &Options::default());
+        let mut pair = Pair::new(Fabric::live(), [card; 2]);
         let region = pair.b.region_of(&[0]);
         let links: Vec<_> = (0..QPS)
             .map(|_| pair.connect::<Rc>(QpOptions::default().send_depth(4).receive_depth(4)))
@@ -120,24 +116,16 @@ fn qps_come_and_go_on_one_thread_while_another_polls_their_cq() {
                 for (id, (mut a, mut b)) in (0..).step_by(4).zip(links) {
                     post!(a.write((), region.remote(), id));
                     a.post_receive((), id + 1).unwrap();
-                    for qp in [&mut a, &mut b] {
-                        qp.modify(uhca::QpState::Reset, &Attributes::default())
-                            .unwrap();
-                    }
-                    join(&mut a, &mut b, Attributes::default());
+                    move_to(&mut a, QpState::Reset);
+                    move_to(&mut b, QpState::Reset);
+                    connect(&mut a, &mut b, Attributes::default());
                     post!(a.write((), region.remote(), id + 2));
                     a.post_receive((), id + 3).unwrap();
                 }
             });
-            for id in 0..4 * QPS {
-                pair.a.expect(
-                    id,
-                    if id % 2 == 0 {
-                        Status::Success
-                    } else {
-                        Status::Flushed
-                    },
-                );
+            for id in (0..4 * QPS).step_by(2) {
+                pair.a.succeed(id);
+                pair.a.expect(id + 1, Status::Flushed);
             }
         });
     }
@@ -146,7 +134,7 @@ fn qps_come_and_go_on_one_thread_while_another_polls_their_cq() {
 #[test]
 fn the_halves_of_a_qp_work_on_two_threads() {
     for card in cards() {
-        let mut pair = Pair::new(Fabric::live(), [card; 2], &Options::default());
+        let mut pair = Pair::new(Fabric::live(), [card; 2]);
         let mut qp: Qp = pair
             .a
             .qp(QpOptions::default().send_depth(1000).receive_depth(1000));
@@ -171,7 +159,7 @@ fn the_halves_of_a_qp_work_on_two_threads() {
 #[test]
 fn ten_thousand_qps_and_a_hundred_thousand_regions_fit_one_device() {
     for card in cards() {
-        let mut pair = Pair::new(Fabric::stepped(), [card; 2], &Options::default());
+        let mut pair = Pair::stepped(card);
         let small = QpOptions::default().send_depth(1).receive_depth(1);
         let mut qps: Vec<Qp> = (0..10_000).map(|_| pair.b.qp(small)).collect();
         let regions: Vec<_> = (0..100_000)
@@ -181,16 +169,11 @@ fn ten_thousand_qps_and_a_hundred_thousand_regions_fit_one_device() {
 
         for (qp, region) in [(0, 99_999), (9_999, 0), (5_000, 54_321)] {
             let mut a: Qp = pair.a.qp(small);
-            join(&mut a, &mut qps[qp], Attributes::default());
+            connect(&mut a, &mut qps[qp], Attributes::default());
             post!(a.write(Inline(&[7; 8]), regions[region].remote().offset(56), 1));
             pair.a.succeed(1);
         }
-        assert_eq!(
-            regions
-                .iter()
-                .filter(|region| contents(region) != [0; 64])
-                .count(),
-            3
-        );
+        let written = regions.iter().filter(|region| contents(region) != [0; 64]);
+        assert_eq!(written.count(), 3);
     }
 }

@@ -9,7 +9,11 @@ use uhca::{
     Reason, Status, Uc, Ud,
 };
 use uhca_fw_cmds::hcr::{self, Opcode};
-use uhca_tests::{contents, join, on_every_pair, post};
+use uhca_tests::{
+    assert_contains, assert_err, connect, contents, move_to, on_every_pair, post, state_of,
+};
+
+use crate::assert_refused;
 
 fn none() -> Attributes {
     Attributes::default()
@@ -18,10 +22,7 @@ fn none() -> Attributes {
 #[test]
 fn a_qp_goes_step_by_step_and_reports_what_was_set() {
     on_every_pair(|pair| {
-        let (mut a, mut b): (Qp, Qp) = (
-            pair.a.qp(QpOptions::default()),
-            pair.b.qp(QpOptions::default()),
-        );
+        let (mut a, mut b) = pair.qps::<Rc>(QpOptions::default());
         let (ours, theirs) = (a.endpoint().unwrap(), b.endpoint().unwrap());
         let expected = none().port(pair.a.port).pkey_index(0).access(Access::all());
         assert_eq!(a.query().unwrap(), (Init, expected));
@@ -32,7 +33,7 @@ fn a_qp_goes_step_by_step_and_reports_what_was_set() {
         let receiving = |base: Attributes| {
             base.path(path)
                 .mtu(Mtu::B512)
-                .peer(theirs.qpn)
+                .dest_qpn(theirs.qpn)
                 .rq_psn(theirs.psn)
                 .max_dest_rd_atomic(2)
                 .min_rnr_timer(9)
@@ -40,7 +41,7 @@ fn a_qp_goes_step_by_step_and_reports_what_was_set() {
         a.modify(ReadyToReceive, &receiving(none())).unwrap();
         let expected = receiving(expected.access(Access::REMOTE_WRITE));
         assert_eq!(a.query().unwrap(), (ReadyToReceive, expected));
-        assert_eq!(a.batch().send((), 0).unwrap_err().reason, Reason::NotReady);
+        assert_refused(a.batch().send((), 0), Reason::NotReady);
 
         // It already responds, and says when its peer first speaks.
         b.connect_with(&ours, &none().mtu(Mtu::B512)).unwrap();
@@ -103,24 +104,17 @@ fn a_wrong_change_or_attribute_is_named_and_changes_nothing() {
         ];
         for (outcome, cause) in messages.into_iter().zip(causes) {
             let message = outcome.unwrap_err().to_string();
-            assert!(message.contains(cause), "{message}");
+            assert_contains(&message, cause);
         }
-        assert_eq!(
-            [
-                qp.query().unwrap().0,
-                uc.query().unwrap().0,
-                ud.query().unwrap().0
-            ],
-            [Init; 3]
-        );
+        assert_eq!([state_of(&qp), state_of(&uc), state_of(&ud)], [Init; 3]);
         qp.connect(&peer).unwrap();
-        assert!(matches!(
+        assert_err!(
             qp.connect(&peer),
-            Err(Error::BadTransition {
+            Error::BadTransition {
                 from: ReadyToSend,
                 ..
-            })
-        ));
+            }
+        );
     });
 }
 
@@ -131,7 +125,7 @@ fn an_mtu_past_the_ports_is_refused() {
         let outcome = qp.connect_with(&qp.endpoint().unwrap(), &none().mtu(Mtu::B4096));
         match pair.a.device.info().card {
             "sinai" | "arbel" => {
-                assert!(matches!(outcome, Err(Error::OutOfRange { most: 2048, .. })))
+                assert_err!(outcome, Error::OutOfRange { most: 2048, .. })
             }
             _ => outcome.unwrap(),
         }
@@ -141,20 +135,19 @@ fn an_mtu_past_the_ports_is_refused() {
 #[test]
 fn draining_finishes_what_was_begun_and_holds_the_rest() {
     on_every_pair(|pair| {
-        let (mut a, _b) = pair.connect::<Rc>(QpOptions::default());
+        let (mut a, _b) = pair.rc();
         let region = pair.b.region_of(&[0; 2]);
-        let mut slow = LinkFaults::default();
-        slow.delay = Duration::from_millis(1);
-        pair.fabric.set_link_faults(slow);
+        pair.fabric
+            .set_faults(|link| link.delay = Duration::from_millis(1));
         post!(a.write(Inline(&[1]), region.remote(), 1));
         a.modify(Drained, &none().notify_drained(true)).unwrap();
         post!(a.write(Inline(&[2]), region.remote().offset(1), 2));
-        assert_eq!((a.query().unwrap().0, pair.a.events()), (Draining, vec![]));
+        assert_eq!((state_of(&a), pair.a.events()), (Draining, vec![]));
 
         pair.a.succeed(1);
         pair.a.expect_silence();
         assert_eq!(
-            (a.query().unwrap().0, pair.a.events()),
+            (state_of(&a), pair.a.events()),
             (Drained, vec![Event::Drained(a.qpn())])
         );
         assert_eq!(contents(&region), [1, 0]);
@@ -173,7 +166,7 @@ fn draining_finishes_what_was_begun_and_holds_the_rest() {
 #[test]
 fn a_drained_connection_can_move_to_another_port() {
     on_every_pair(|pair| {
-        let (mut a, _b) = pair.connect::<Rc>(QpOptions::default());
+        let (mut a, _b) = pair.rc();
         let (mut uc, _d) = pair.connect::<Uc>(QpOptions::default());
         let (port, path) = (pair.a.device.info().ports, a.query().unwrap().1.path);
         a.modify(Drained, &none()).unwrap();
@@ -197,21 +190,15 @@ fn a_reset_qp_returns_its_buffers_and_works_again_under_the_same_number() {
             post!(a.write(Inline(&[round; 100]), region.remote(), 1));
             post!(a.send(pair.a.buffer_of(&[round]), 2));
             a.post_receive(pair.a.buffer_of(&[round]), 3).unwrap();
-            for qp in [&mut a, &mut b] {
-                qp.modify(Reset, &none()).unwrap();
-            }
+            move_to(&mut a, Reset);
+            move_to(&mut b, Reset);
             assert_eq!(a.query().unwrap(), (Reset, none()));
-            assert_eq!(a.post_receive((), 0).unwrap_err().reason, Reason::NotReady);
+            assert_refused(a.post_receive((), 0), Reason::NotReady);
 
             // Nothing has been polled, so the old queue's entry and the new one's lie side by side.
-            join(
-                &mut a,
-                &mut b,
-                none()
-                    .sq_psn(Psn::new(round.into()))
-                    .rq_psn(Psn::new(round.into())),
-            );
-            post!(a.read(pair.a.pd.buffer(100).unwrap(), region.remote(), 4));
+            let psn = Psn::new(round.into());
+            connect(&mut a, &mut b, none().sq_psn(psn).rq_psn(psn));
+            post!(a.read(pair.a.buffer(100), region.remote(), 4));
             pair.a.succeed(1);
             (2..=3).for_each(|id| {
                 assert_eq!(pair.a.expect(id, Status::Flushed).buffer.unwrap()[0], round)
@@ -254,7 +241,7 @@ fn a_refused_first_change_of_state_spares_the_device() {
         qp.modify(Init, &first).unwrap_err();
         drop(qp);
         assert!((pair.a.slot.last_commands().iter()).all(|sent| sent.opcode != Opcode::TO_RST_QP));
-        pair.a.datagram_qp(options);
+        pair.a.ud_qp(options);
     });
 }
 
@@ -262,16 +249,16 @@ fn a_refused_first_change_of_state_spares_the_device() {
 fn the_largest_qp_works_and_anything_past_a_limit_is_named() {
     on_every_pair(|pair| {
         let limits = pair.a.device.info().limits;
-        let usual = QpOptions::default();
+        let (pd, cq, usual) = (&pair.a.pd, &pair.a.cq, QpOptions::default());
         // The limit is a datagram's, whose address takes room that a connection has for data.
         let too_much = usual.inline_bytes(limits.inline_bytes + 1);
-        assert!(matches!(
-            (pair.a.pd).create_qp::<uhca::Ud>(&pair.a.cq, &pair.a.cq, &too_much),
-            Err(Error::OutOfRange {
+        assert_err!(
+            pd.create_qp::<Ud>(cq, cq, &too_much),
+            Error::OutOfRange {
                 what: "inline_bytes",
                 ..
-            })
-        ));
+            }
+        );
         let connected_inline = match pair.a.device.info().family {
             "mthca" => 460,
             _ => 912,
@@ -287,21 +274,14 @@ fn the_largest_qp_works_and_anything_past_a_limit_is_named() {
             (usual.max_recv_sge(u32::MAX), "max_recv_sge"),
             (usual.inline_bytes(connected_inline + 1), "inline_bytes"),
         ] {
-            let refused = pair
-                .a
-                .pd
-                .create_qp::<Rc>(&pair.a.cq, &pair.a.cq, &options)
-                .unwrap_err();
+            let refused = pd.create_qp::<Rc>(cq, cq, &options).unwrap_err();
             assert!(
                 matches!(refused, Error::OutOfRange { what: named, .. } if named == what),
                 "{refused}"
             );
         }
         for depth in [0, limits.cq_depth + 1] {
-            assert!(matches!(
-                pair.a.device.create_cq(depth),
-                Err(Error::OutOfRange { .. })
-            ));
+            assert_err!(pair.a.device.create_cq(depth), Error::OutOfRange { .. });
         }
 
         let largest = usual
@@ -310,18 +290,12 @@ fn the_largest_qp_works_and_anything_past_a_limit_is_named() {
             .max_send_sge(limits.max_send_sge)
             .max_recv_sge(limits.max_recv_sge)
             .inline_bytes(limits.inline_bytes);
-        let mut qp = pair.a.datagram_qp(largest);
-        let (own, message) = (
-            qp.endpoint().unwrap(),
-            uhca_tests::pattern(1, limits.inline_bytes as usize),
-        );
-        qp.post_receive(pair.a.pd.buffer(40 + message.len()).unwrap(), 1)
+        let mut qp = pair.a.ud_qp(largest);
+        let own = qp.endpoint().unwrap();
+        let message = uhca_tests::pattern(1, limits.inline_bytes as usize);
+        qp.post_receive(pair.a.buffer(40 + message.len()), 1)
             .unwrap();
-        let address = pair
-            .a
-            .pd
-            .create_ah(pair.a.port, &Path::to(own.lid))
-            .unwrap();
+        let address = pair.a.ah(Path::to(own.lid));
         post!(qp.send_to(Inline(&message), &address, own.qpn, usual.qkey, 2));
         assert_eq!(pair.a.succeed(1).buffer.unwrap()[40..], message);
     });
@@ -330,16 +304,15 @@ fn the_largest_qp_works_and_anything_past_a_limit_is_named() {
 #[test]
 fn a_packet_from_before_a_reset_is_not_taken_for_a_new_one() {
     on_every_pair(|pair| {
-        let (mut a, mut b) = pair.connect::<Rc>(QpOptions::default());
+        let (mut a, mut b) = pair.rc();
         let mut faults = LinkFaults::default();
         faults.delay = Duration::from_millis(5);
         pair.fabric.set_link_faults(faults);
         post!(a.send(Inline(b"old!"), 0));
-        for qp in [&mut a, &mut b] {
-            qp.modify(Reset, &none()).unwrap();
-        }
-        join(&mut a, &mut b, Attributes::default());
-        b.post_receive(pair.b.pd.buffer(4).unwrap(), 1).unwrap();
+        move_to(&mut a, Reset);
+        move_to(&mut b, Reset);
+        connect(&mut a, &mut b, Attributes::default());
+        b.post_receive(pair.b.buffer(4), 1).unwrap();
         pair.fabric.run_for(2 * faults.delay);
         post!(a.send(Inline(b"new!"), 2));
         assert_eq!(*pair.b.succeed(1).buffer.unwrap(), *b"new!");

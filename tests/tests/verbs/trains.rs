@@ -1,7 +1,7 @@
 //! Short messages that are posted together. The model takes them as one train, and translates
 //! their page once, which must let nothing through that it would refuse alone.
 
-use uhca::{Access, Inline, Mr, QpOptions, Rc, Remote, Status};
+use uhca::{Access, Inline, Mr, Remote, Status};
 use uhca_tests::{contents, on_every_pair, pattern, post};
 
 #[test]
@@ -16,15 +16,16 @@ fn a_write_is_checked_though_it_follows_a_good_one_to_its_page() {
     ];
     on_every_pair(|pair| {
         for spoil in spoilers {
-            let (mut a, _b) = pair.connect::<Rc>(QpOptions::default());
+            let (mut a, _b) = pair.rc();
             let region = pair.b.region_of(&[0; 64]);
             let good = region.remote();
-            let mut batch = a.batch();
-            batch.write(Inline(&[1; 8]), good, 1).unwrap();
-            batch.write(Inline(&[2; 8]), good.offset(56), 2).unwrap();
-            batch.write(Inline(&[3; 8]), spoil(good), 3).unwrap();
-            batch.write(Inline(&[4; 8]), good.offset(8), 4).unwrap();
-            batch.submit();
+            post!(
+                a,
+                write(Inline(&[1; 8]), good, 1),
+                write(Inline(&[2; 8]), good.offset(56), 2),
+                write(Inline(&[3; 8]), spoil(good), 3),
+                write(Inline(&[4; 8]), good.offset(8), 4)
+            );
 
             pair.a.succeed(1);
             pair.a.succeed(2);
@@ -38,12 +39,13 @@ fn a_write_is_checked_though_it_follows_a_good_one_to_its_page() {
 #[test]
 fn the_right_to_write_a_page_is_none_to_add_to_it() {
     on_every_pair(|pair| {
-        let (mut a, _b) = pair.connect::<Rc>(QpOptions::default());
+        let (mut a, _b) = pair.rc();
         let region = pair.b.pd.region(8, Access::REMOTE_WRITE).unwrap();
-        let mut batch = a.batch();
-        batch.write(Inline(&[1; 8]), region.remote(), 1).unwrap();
-        (batch.fetch_add(pair.a.buffer_of(&[0; 8]), region.remote(), 1, 2)).unwrap();
-        batch.submit();
+        post!(
+            a,
+            write(Inline(&[1; 8]), region.remote(), 1),
+            fetch_add(pair.a.buffer_of(&[0; 8]), region.remote(), 1, 2)
+        );
 
         pair.a.succeed(1);
         pair.a.expect(2, Status::RemoteAccess);
@@ -54,7 +56,7 @@ fn the_right_to_write_a_page_is_none_to_add_to_it() {
 #[test]
 fn short_writes_that_are_ready_together_get_one_acknowledgement() {
     on_every_pair(|pair| {
-        let (mut a, _b) = pair.connect::<Rc>(QpOptions::default());
+        let (mut a, _b) = pair.rc();
         let bytes: Vec<u8> = (0..128).collect();
         let (from, to) = (pair.a.region_of(&bytes), pair.b.region_of(&[0; 128]));
         let mut batch = a.batch();
@@ -76,7 +78,7 @@ fn a_long_write_arrives_whole_at_any_distance_within_a_page() {
     const BYTES: usize = 5000;
     let page_start = |region: &Mr| region.remote().address.wrapping_neg() as usize % 4096;
     on_every_pair(|pair| {
-        let (mut a, _b) = pair.connect::<Rc>(QpOptions::default());
+        let (mut a, _b) = pair.rc();
         let bytes = pattern(1, 3 * 4096);
         let from = pair.a.region_of(&bytes);
         let sent = page_start(&from)..page_start(&from) + BYTES;

@@ -1,18 +1,17 @@
 //! UC and UD.
 
-use uhca::model::LinkFaults;
 use uhca::{
     Attributes, Error, GlobalRoute, Inline, Lid, Mtu, Path, QpOptions, QpState, Reason, Request,
     Status, Uc,
 };
-use uhca_tests::{Node, contents, on_every_pair, pattern, post};
+use uhca_tests::{Node, assert_err, contents, move_to, on_every_pair, pattern, post, state_of};
+
+use crate::assert_refused;
 
 const QKEY: u32 = 0x1111_1111;
 
 fn address_of(from: &Node, to: &Node) -> uhca::Ah {
-    from.pd
-        .create_ah(from.port, &Path::to(to.device.port(to.port).unwrap().lid))
-        .unwrap()
+    from.ah(Path::to(to.lid()))
 }
 
 #[test]
@@ -20,8 +19,7 @@ fn uc_sends_and_writes_without_acknowledgements() {
     on_every_pair(|pair| {
         let (mut a, mut b) = pair.connect::<Uc>(QpOptions::default());
         let (message, region) = (pattern(1, 600_000), pair.b.region_of(&vec![0; 600_000]));
-        b.post_receive(pair.b.pd.buffer(600_000).unwrap(), 1)
-            .unwrap();
+        b.post_receive(pair.b.buffer(600_000), 1).unwrap();
         b.post_receive((), 2).unwrap();
         post!(a.send(pair.a.buffer_of(&message), 1));
         post!(a.write(
@@ -52,7 +50,7 @@ fn uc_drops_what_it_cannot_take_and_goes_on() {
             2
         ));
         pair.a.settle();
-        b.post_receive(pair.b.pd.buffer(4).unwrap(), 3).unwrap();
+        b.post_receive(pair.b.buffer(4), 3).unwrap();
         post!(a.send(Inline(b"kept"), 3));
         (1..=3).for_each(|id| drop(pair.a.succeed(id)));
         assert_eq!(*pair.b.succeed(3).buffer.unwrap(), *b"kept");
@@ -64,9 +62,7 @@ fn uc_delivers_a_message_whole_or_not_at_all() {
     on_every_pair(|pair| {
         let (mut a, mut b) =
             pair.connect_with::<Uc>(QpOptions::default(), Attributes::default().mtu(Mtu::B256));
-        let mut lossy = LinkFaults::default();
-        lossy.drop = 0.1;
-        pair.fabric.set_link_faults(lossy);
+        pair.fabric.set_faults(|link| link.drop = 0.1);
         (0..)
             .zip(pair.b.pd.buffers(100, 1500).unwrap())
             .for_each(|(id, buffer)| b.post_receive(buffer, id).unwrap());
@@ -93,19 +89,12 @@ fn uc_delivers_a_message_whole_or_not_at_all() {
 #[test]
 fn a_datagram_says_who_sent_it_and_can_be_answered() {
     on_every_pair(|pair| {
-        let (mut a, mut b) = (
-            pair.a.datagram_qp(QpOptions::default()),
-            pair.b.datagram_qp(QpOptions::default()),
-        );
+        let (mut a, mut b) = pair.ud_qps(QpOptions::default());
         let (ours, theirs) = (a.endpoint().unwrap(), b.endpoint().unwrap());
         let message = pattern(1, ours.mtu.min(theirs.mtu).bytes() as usize);
         b.post_receive(pair.b.buffer_of(&vec![0xee; 40 + message.len()]), 1)
             .unwrap();
-        let address = pair
-            .a
-            .pd
-            .create_ah(pair.a.port, &Path::to(theirs.lid).sl(5))
-            .unwrap();
+        let address = pair.a.ah(Path::to(theirs.lid).sl(5));
         post!(a.send_to(
             pair.a.buffer_of(&message),
             &address,
@@ -127,12 +116,8 @@ fn a_datagram_says_who_sent_it_and_can_be_answered() {
         );
         assert_eq!(done.buffer.unwrap()[40..], message);
 
-        a.post_receive(pair.a.pd.buffer(44).unwrap(), 3).unwrap();
-        let back = pair
-            .b
-            .pd
-            .create_ah(pair.b.port, &Path::to(sender.lid))
-            .unwrap();
+        a.post_receive(pair.a.buffer(44), 3).unwrap();
+        let back = pair.b.ah(Path::to(sender.lid));
         // A Q_Key with the top bit set stands for the sender's own.
         post!(b.send_to(Inline(b"pong"), &back, sender.qpn, 0x8000_0000, 4));
         assert_eq!(pair.a.succeed(3).buffer.unwrap()[40..], *b"pong");
@@ -142,28 +127,15 @@ fn a_datagram_says_who_sent_it_and_can_be_answered() {
 #[test]
 fn a_global_route_header_lands_before_the_datagram() {
     on_every_pair(|pair| {
-        let (mut a, mut b) = (
-            pair.a.datagram_qp(QpOptions::default()),
-            pair.b.datagram_qp(QpOptions::default()),
-        );
-        let (from, to) = (
-            pair.a.device.port(pair.a.port).unwrap(),
-            pair.b.device.port(pair.b.port).unwrap(),
-        );
+        let (mut a, mut b) = pair.ud_qps(QpOptions::default());
+        let (from, to) = (pair.a.query_port(), pair.b.query_port());
         let route = GlobalRoute::default()
             .hop_limit(9)
             .traffic_class(0xab)
             .flow_label(0x1_2345);
-        b.post_receive(pair.b.pd.buffer(45).unwrap(), 1).unwrap();
+        b.post_receive(pair.b.buffer(45), 1).unwrap();
         for (dgid, message) in [(from.gid, b"wrong"), (to.gid, b"right")] {
-            let address = pair
-                .a
-                .pd
-                .create_ah(
-                    pair.a.port,
-                    &Path::to(to.lid).global(Some(route.dgid(dgid))),
-                )
-                .unwrap();
+            let address = pair.a.ah(Path::to(to.lid).global(Some(route.dgid(dgid))));
             post!(a.send_to(Inline(message), &address, b.qpn(), QKEY, 2));
         }
         let done = pair.b.succeed(1);
@@ -180,56 +152,41 @@ fn a_global_route_header_lands_before_the_datagram() {
 #[test]
 fn a_datagram_with_the_wrong_key_or_nowhere_to_go_is_dropped() {
     on_every_pair(|pair| {
-        let (mut a, mut b) = (
-            pair.a.datagram_qp(QpOptions::default()),
-            pair.b.datagram_qp(QpOptions::default()),
-        );
-        let (address, nowhere) = (
-            address_of(&pair.a, &pair.b),
-            pair.a
-                .pd
-                .create_ah(pair.a.port, &Path::to(Lid(999)))
-                .unwrap(),
-        );
+        let (mut a, mut b) = pair.ud_qps(QpOptions::default());
+        let (address, nowhere) = (address_of(&pair.a, &pair.b), pair.a.ah(Path::to(Lid(999))));
         post!(a.send_to((), &address, b.qpn(), QKEY, 1));
         pair.a.settle();
-        b.post_receive(pair.b.pd.buffer(40).unwrap(), 9).unwrap();
+        b.post_receive(pair.b.buffer(40), 9).unwrap();
         post!(a.send_to((), &address, b.qpn(), QKEY + 1, 2));
         post!(a.send_to((), &nowhere, b.qpn(), QKEY, 3));
         (1..=3).for_each(|id| drop(pair.a.succeed(id)));
         pair.b.expect_silence();
-        assert_eq!(pair.b.device.port(pair.b.port).unwrap().qkey_violations, 1);
+        assert_eq!(pair.b.query_port().qkey_violations, 1);
     });
 }
 
 #[test]
 fn a_datagram_past_the_mtu_stops_only_the_send_queue_until_it_is_restarted() {
     on_every_pair(|pair| {
-        let (mut a, mut b) = (
-            pair.a.datagram_qp(QpOptions::default()),
-            pair.b.datagram_qp(QpOptions::default()),
-        );
+        let (mut a, mut b) = pair.ud_qps(QpOptions::default());
         let (there, back) = (address_of(&pair.a, &pair.b), address_of(&pair.b, &pair.a));
         let too_long = pair
             .a
-            .pd
-            .buffer(a.endpoint().unwrap().mtu.bytes() as usize + 1)
-            .unwrap();
+            .buffer(a.endpoint().unwrap().mtu.bytes() as usize + 1);
         post!(a.send_to(too_long, &there, b.qpn(), QKEY, 1));
         post!(a.send_to((), &there, b.qpn(), QKEY, 2));
         pair.a.expect(1, Status::LocalLength);
         pair.a.expect(2, Status::Flushed);
-        assert_eq!(a.query().unwrap().0, QpState::SendError);
+        assert_eq!(state_of(&a), QpState::SendError);
 
-        a.post_receive(pair.a.pd.buffer(40).unwrap(), 3).unwrap();
+        a.post_receive(pair.a.buffer(40), 3).unwrap();
         post!(b.send_to((), &back, a.qpn(), QKEY, 4));
         pair.a.succeed(3);
         pair.b.succeed(4);
 
-        a.modify(QpState::ReadyToSend, &Attributes::default())
-            .unwrap();
+        move_to(&mut a, QpState::ReadyToSend);
         // This receive has no room for the 40 bytes before the message.
-        b.post_receive(pair.b.pd.buffer(39).unwrap(), 5).unwrap();
+        b.post_receive(pair.b.buffer(39), 5).unwrap();
         post!(a.send_to((), &there, b.qpn(), QKEY, 6));
         pair.a.succeed(6);
         pair.b.expect(5, Status::LocalLength);
@@ -239,37 +196,23 @@ fn a_datagram_past_the_mtu_stops_only_the_send_queue_until_it_is_restarted() {
 #[test]
 fn an_address_must_be_sound_and_of_the_same_device_and_domain() {
     on_every_pair(|pair| {
-        let mut a = pair.a.datagram_qp(QpOptions::default());
+        let mut a = pair.a.ud_qp(QpOptions::default());
         let path = Path::to(Lid(2));
         for wrong in [
             Path::to(Lid(0)),
             path.sl(16),
             path.global(Some(GlobalRoute::default().gid_index(200))),
         ] {
-            assert!(matches!(
-                pair.a.pd.create_ah(1, &wrong),
-                Err(Error::OutOfRange { .. })
-            ));
+            assert_err!(pair.a.pd.create_ah(1, &wrong), Error::OutOfRange { .. });
         }
-        assert!(matches!(
-            pair.a.pd.create_ah(3, &path),
-            Err(Error::NoSuchPort { .. })
-        ));
+        assert_err!(pair.a.pd.create_ah(3, &path), Error::NoSuchPort { .. });
         let (qpn, foreign) = (a.qpn(), address_of(&pair.b, &pair.a));
-        assert_eq!(
-            a.batch()
-                .send_to((), &foreign, qpn, QKEY, 1)
-                .unwrap_err()
-                .reason,
-            Reason::OtherDevice
+        assert_refused(
+            a.batch().send_to((), &foreign, qpn, QKEY, 1),
+            Reason::OtherDevice,
         );
-        let other_domain = pair
-            .a
-            .device
-            .create_pd()
-            .unwrap()
-            .create_ah(pair.a.port, &path)
-            .unwrap();
+        let other_pd = pair.a.device.create_pd().unwrap();
+        let other_domain = other_pd.create_ah(pair.a.port, &path).unwrap();
         post!(a.send_to((), &other_domain, qpn, QKEY, 2));
         pair.a.expect(2, Status::LocalQpOperation);
     });

@@ -7,22 +7,19 @@ use std::time::Duration;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use uhca::model::{Fabric, Fault};
 use uhca::{
-    Attributes, Channel, Cq, CqId, Error, Event, Options, Qp, QpOptions, QpState, Rc, Request,
-    Status, Trigger,
+    Attributes, Channel, Cq, CqId, Error, Event, Qp, QpOptions, QpState, Request, Status, Trigger,
 };
-use uhca_tests::{PATIENCE, Pair, cards, join, on_every_pair, post};
+use uhca_tests::{MAX_WAIT, Pair, assert_err, cards, connect, move_to, on_every_pair, post};
+
+use crate::NOWHERE;
 
 /// A connection whose receiver completes in a CQ on a channel, with `receives` posted.
 pub fn listen(pair: &Pair, receives: u64) -> (Qp, Qp, Cq, Channel) {
     let channel = pair.b.device.create_channel().unwrap();
     let cq = channel.create_cq(255).unwrap();
     let mut a: Qp = pair.a.qp(QpOptions::default());
-    let mut b = pair
-        .b
-        .pd
-        .create_qp(&pair.b.cq, &cq, &QpOptions::default().port(pair.b.port))
-        .unwrap();
-    join(&mut a, &mut b, Attributes::default());
+    let mut b = pair.b.qp_with_cqs(&pair.b.cq, &cq, QpOptions::default());
+    connect(&mut a, &mut b, Attributes::default());
     (0..receives).for_each(|id| b.post_receive((), id).unwrap());
     (a, b, cq, channel)
 }
@@ -61,16 +58,16 @@ fn each_arming_notifies_once_even_of_a_completion_that_is_already_there() {
             post!(a.send((), 0));
             assert_eq!(take(pair, &channel), None);
             cq.arm(Trigger::Any);
-            assert_eq!(channel.wait(PATIENCE).unwrap(), cq.id());
+            assert_eq!(channel.wait(MAX_WAIT).unwrap(), cq.id());
             assert_eq!(drain(&mut cq), 1);
         }
-        assert!(matches!(
-            channel.wait(PATIENCE),
-            Err(Error::TimedOut {
-                waited: PATIENCE,
+        assert_err!(
+            channel.wait(MAX_WAIT),
+            Error::TimedOut {
+                waited: MAX_WAIT,
                 ..
-            })
-        ));
+            }
+        );
     });
 }
 
@@ -148,7 +145,7 @@ fn a_wait_that_ended_well_leaves_no_notification_owed() {
         cq.wait(Duration::from_millis(1)).unwrap_err();
         pair.a.slot.release();
         assert_eq!(take(pair, &channel), None);
-        cq.wait(PATIENCE).unwrap();
+        cq.wait(MAX_WAIT).unwrap();
         post!(a.send((), 0));
         pair.b.settle();
         assert_eq!(
@@ -172,7 +169,7 @@ fn a_solicited_arming_waits_for_a_solicited_send_or_a_failure() {
         cq.arm(Trigger::Solicited);
         post!(a.send((), 0));
         assert_eq!(take(pair, &channel), None);
-        b.modify(QpState::Error, &Attributes::default()).unwrap();
+        move_to(&mut b, QpState::Error);
         assert_eq!(take(pair, &channel), Some(cq.id()));
     });
 }
@@ -183,13 +180,13 @@ fn moderation_holds_a_notification_for_a_count_or_a_time() {
         let (mut a, _b, mut cq, channel) = listen(pair, 4);
         let moderated = cq.moderate(3, Duration::from_millis(5));
         if !pair.b.device.info().card.starts_with("connectx") {
-            return assert!(matches!(
+            return assert_err!(
                 moderated,
-                Err(Error::NotOffered {
+                Error::NotOffered {
                     feature: "CQ moderation",
                     ..
-                })
-            ));
+                }
+            );
         }
         moderated.unwrap();
         cq.arm(Trigger::Any);
@@ -202,40 +199,36 @@ fn moderation_holds_a_notification_for_a_count_or_a_time() {
         cq.arm(Trigger::Any);
         let start = pair.fabric.now();
         post!(a.send((), 0));
-        channel.wait(PATIENCE).unwrap();
+        channel.wait(MAX_WAIT).unwrap();
         // A seeded card may put off the doorbell, the CQE, the event and the interrupt.
         let late = pair.fabric.now() - start - Duration::from_millis(5);
         let most = pair.b.slot.fabric().seed().map_or(0, |_| 4 * 66);
         assert!(late <= Duration::from_micros(most), "{late:?}");
-        assert!(matches!(
+        assert_err!(
             cq.moderate(1, Duration::from_secs(1)),
-            Err(Error::OutOfRange { .. })
-        ));
+            Error::OutOfRange { .. }
+        );
     });
 }
 
 #[test]
 fn a_descriptor_is_readable_exactly_while_there_is_something_to_take() {
     for card in cards() {
-        let pair = Pair::new(Fabric::live(), [card; 2], &Options::default());
-        let (mut a, _b) = pair.connect::<Rc>(QpOptions::default());
-        let (mut second, other_peer) = pair.connect::<Rc>(QpOptions::default());
+        let pair = Pair::new(Fabric::live(), [card; 2]);
+        let (mut a, _b) = pair.rc();
+        let (mut second, other_peer) = pair.rc();
         let (inbox, other_inbox) = (&pair.b.events, pair.b.device.events().unwrap());
         assert!(!is_readable(inbox, Duration::ZERO));
 
-        let wrong = uhca::Remote {
-            address: 0,
-            rkey: 0,
-        };
-        post!(a.write(uhca::Inline(&[1]), wrong, 0));
-        post!(second.write(uhca::Inline(&[1]), wrong, 0));
-        assert!(is_readable(inbox, PATIENCE) && inbox.take().is_some());
-        assert!(is_readable(inbox, PATIENCE));
+        post!(a.write(uhca::Inline(&[1]), NOWHERE, 0));
+        post!(second.write(uhca::Inline(&[1]), NOWHERE, 0));
+        assert!(is_readable(inbox, MAX_WAIT) && inbox.take().is_some());
+        assert!(is_readable(inbox, MAX_WAIT));
         assert_eq!(inbox.take(), Some(Event::AccessViolation(other_peer.qpn())));
         assert!(!is_readable(inbox, Duration::ZERO));
         (0..2).for_each(|_| {
             assert!(matches!(
-                other_inbox.wait(PATIENCE),
+                other_inbox.wait(MAX_WAIT),
                 Ok(Event::AccessViolation(_))
             ))
         });
@@ -246,7 +239,7 @@ fn a_descriptor_is_readable_exactly_while_there_is_something_to_take() {
 fn no_wake_up_is_lost_between_two_sleeping_threads() {
     const ROUNDS: u64 = 2000;
     for card in cards() {
-        let mut pair = Pair::new(Fabric::live(), [card; 2], &Options::default());
+        let mut pair = Pair::new(Fabric::live(), [card; 2]);
         let (mut a, mut b, mut cq, channel) = listen(&pair, 1);
         let quiet = |id| Request::new(id).signalled(false);
         std::thread::scope(|scope| {
@@ -278,8 +271,8 @@ fn no_wake_up_is_lost_between_two_sleeping_threads() {
 #[test]
 fn a_sleeper_wakes_when_another_thread_drops_its_qp() {
     for card in cards() {
-        let mut pair = Pair::new(Fabric::live(), [card; 2], &Options::default());
-        let (mut a, _b) = pair.connect::<Rc>(QpOptions::default());
+        let mut pair = Pair::new(Fabric::live(), [card; 2]);
+        let (mut a, _b) = pair.rc();
         a.post_receive((), 1).unwrap();
         std::thread::scope(|scope| {
             scope.spawn(|| pair.a.expect(1, Status::Flushed));
@@ -319,7 +312,7 @@ fn an_overrun_and_a_dead_card_notify_the_channel() {
             b.post_receive((), id).unwrap();
             post!(a.send((), id));
         }
-        assert_eq!(channel.wait(PATIENCE).unwrap(), cq.id());
+        assert_eq!(channel.wait(MAX_WAIT).unwrap(), cq.id());
         assert!(pair.b.events().contains(&Event::CqError(cq.id())));
 
         let mut cq = channel.create_cq(1).unwrap();
@@ -329,6 +322,6 @@ fn an_overrun_and_a_dead_card_notify_the_channel() {
         assert_eq!(channel.take(), Some(cq.id()));
         cq.arm(Trigger::Any);
         assert_eq!(channel.take(), Some(cq.id()));
-        assert!(matches!(cq.poll(), Err(Error::DeviceFailed { .. })));
+        assert_err!(cq.poll(), Error::DeviceFailed { .. });
     });
 }

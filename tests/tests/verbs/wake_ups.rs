@@ -11,11 +11,9 @@ use fastrand::Rng;
 use tokio::io::unix::AsyncFd;
 use uhca::cm::{Event, ServiceId, Terms};
 use uhca::model::Fabric;
-use uhca::{
-    Channel, Cq, Error, Mad, MadAddress, Options, PathQuery, Patience, Pd, Qp, QpOptions, Trigger,
-};
+use uhca::{Channel, Cq, Error, Mad, MadAddress, Patience, Pd, Qp, QpOptions, Trigger};
 use uhca_ib_wire::mad::NodeInfo;
-use uhca_tests::{PATIENCE, Pair, on_every_pair, post, stress};
+use uhca_tests::{FAMILIES, MAX_WAIT, Pair, on_every_pair, post, stress};
 
 use crate::waiting::{drain, is_readable, listen};
 
@@ -101,7 +99,7 @@ fn a_channel_wakes_whatever_comes_between_poll_arm_and_wait() {
             if waiter.unread == 0 {
                 waiter.send();
             }
-            let woken = channel.wait(PATIENCE);
+            let woken = channel.wait(MAX_WAIT);
             assert!(woken.is_ok(), "round {round}: {woken:?}");
             waiter.be_disturbed();
             assert_eq!(channel.take(), None, "round {round}");
@@ -154,9 +152,9 @@ fn spin(random: &mut Rng) {
 /// Sends one message at a time to a thread that takes each in the way that `prepare` gives.
 fn wakes_for_each_message<F: FnMut(&mut Sleeper) + 'static>(prepare: fn(Channel) -> F) {
     let rounds = stress(300);
-    for card in ["sinai", "connectx3"] {
+    for card in FAMILIES {
         for fabric in [Fabric::live(), Fabric::live().with_seed(1)] {
-            let mut pair = Pair::new(fabric, [card; 2], &Options::default());
+            let mut pair = Pair::new(fabric, [card; 2]);
             let (mut a, mut b, cq, channel) = listen(&pair, 0);
             let mut sleeper = Sleeper {
                 pd: pair.b.device.create_pd().unwrap(),
@@ -189,13 +187,13 @@ fn wakes_for_each_message<F: FnMut(&mut Sleeper) + 'static>(prepare: fn(Channel)
 
 #[test]
 fn a_thread_wakes_in_cq_wait() {
-    wakes_for_each_message(|_| |sleeper| while sleeper.cq.wait(PATIENCE).unwrap().id == STRAY {});
+    wakes_for_each_message(|_| |sleeper| while sleeper.cq.wait(MAX_WAIT).unwrap().id == STRAY {});
 }
 
 #[test]
 fn a_thread_wakes_in_channel_wait() {
     wakes_for_each_message(|channel| {
-        move |sleeper| sleeper.await_with(|| _ = channel.wait(PATIENCE).unwrap())
+        move |sleeper| sleeper.await_with(|| _ = channel.wait(MAX_WAIT).unwrap())
     });
 }
 
@@ -203,8 +201,8 @@ fn a_thread_wakes_in_channel_wait() {
 /// slept on until each half-second look at the card's health would seem hung.
 #[test]
 fn an_arming_wakes_a_thread_that_is_already_in_channel_wait() {
-    for card in ["sinai", "connectx3"] {
-        let mut pair = Pair::new(Fabric::live(), [card; 2], &Options::default());
+    for card in FAMILIES {
+        let mut pair = Pair::new(Fabric::live(), [card; 2]);
         let (mut a, mut b, mut cq, channel) = listen(&pair, 0);
         let start = Instant::now();
         for round in 0..150 {
@@ -228,7 +226,7 @@ fn an_arming_wakes_a_thread_that_is_already_in_channel_wait() {
 #[test]
 fn a_thread_wakes_on_the_descriptor() {
     wakes_for_each_message(|channel| {
-        let sleep = move || assert!(is_readable(&channel, PATIENCE) && channel.take().is_some());
+        let sleep = move || assert!(is_readable(&channel, MAX_WAIT) && channel.take().is_some());
         move |sleeper| sleeper.await_with(&sleep)
     });
 }
@@ -264,7 +262,7 @@ fn stir(pair: &Pair, random: &mut Rng) {
 fn no_mad_waits_for_a_later_one() {
     on_every_pair(|pair| {
         let (Pair { a, b, fabric }, mut random) = (&*pair, Rng::with_seed(4));
-        let to = MadAddress::to(b.device.port(b.port).unwrap().lid);
+        let to = MadAddress::to(b.lid());
         let (get, once) = (Mad::get::<NodeInfo>(0), Patience::default().retries(0));
         for round in 0..stress(100) {
             stir(pair, &mut random);
@@ -281,8 +279,7 @@ fn no_connection_waits_for_a_retry() {
         let (Pair { a, b, fabric }, mut random) = (&*pair, Rng::with_seed(5));
         let (service, terms) = (ServiceId::tcp(1), Terms::default());
         let listener = b.device.listen(b.port, service, 8).unwrap();
-        let query = PathQuery::to(b.device.port(b.port).unwrap().gid);
-        let path = a.device.find_path(a.port, &query).unwrap();
+        let path = a.path_to(b);
         for round in 0..stress(10) {
             let (start, mut ends) = (fabric.now(), Vec::new());
             // Each one's last MAD is still on its way as the next begins.
@@ -290,16 +287,16 @@ fn no_connection_waits_for_a_retry() {
                 let [mut near, mut far]: [Qp; 2] = [a, b].map(|node| node.qp(QpOptions::default()));
                 let asked = (a.device.connect(&path, service, &near, &[], &terms)).unwrap();
                 stir(pair, &mut random);
-                let request = listener.wait(PATIENCE).unwrap();
+                let request = listener.wait(MAX_WAIT).unwrap();
                 let accepted = request.accept(&mut far, &[], &terms).unwrap();
                 stir(pair, &mut random);
-                asked.establish(&mut near, PATIENCE).unwrap();
+                asked.establish(&mut near, MAX_WAIT).unwrap();
                 asked.hang_up(&[]).unwrap();
                 ends.push((near, far, asked, accepted));
             }
             for (.., accepted) in &ends {
                 stir(pair, &mut random);
-                while !matches!(accepted.wait(PATIENCE).unwrap(), Event::Disconnected(_)) {}
+                while !matches!(accepted.wait(MAX_WAIT).unwrap(), Event::Disconnected(_)) {}
             }
             assert!(fabric.now() - start < PROMPT, "round {round}");
         }

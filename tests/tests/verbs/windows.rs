@@ -1,7 +1,9 @@
 //! Type 2 memory windows, which of the model's cards only ConnectX-3 offers.
 
-use uhca::{Access, Error, Inline, Operation, QpOptions, Rc, Reason, Status};
+use uhca::{Access, Error, Inline, Operation, Reason, Status};
 use uhca_tests::{Pair, contents, on_every_pair, post};
+
+use crate::assert_refused;
 
 /// Runs `test` where both cards have windows, and checks that they are refused by name elsewhere.
 fn with_windows(test: impl Fn(&mut Pair)) {
@@ -19,11 +21,8 @@ fn with_windows(test: impl Fn(&mut Pair)) {
                 ..
             }
         ));
-        let (mut a, _b) = pair.connect::<Rc>(QpOptions::default());
-        assert_eq!(
-            a.batch().send_invalidating((), 0, 0).unwrap_err().reason,
-            Reason::NoWindows
-        );
+        let (mut a, _b) = pair.rc();
+        assert_refused(a.batch().send_invalidating((), 0, 0), Reason::NoWindows);
     });
 }
 
@@ -32,14 +31,14 @@ fn a_window_grants_its_range_and_rights_to_one_qp() {
     with_windows(|pair| {
         let region = pair.b.pd.region(10_000, Access::empty()).unwrap();
         for wrong in ["before", "after", "right", "qp", "closed", "old key"] {
-            let (mut a, mut b) = pair.connect::<Rc>(QpOptions::default());
+            let (mut a, mut b) = pair.rc();
             let mut window = region.create_window().unwrap();
             let remote = post!(b.bind(&mut window, 5000..5004, Access::REMOTE_WRITE, 1));
             assert_eq!(pair.b.succeed(1).operation, Operation::Bind);
             post!(a.write(Inline(b"open"), remote, 2));
             pair.a.succeed(2);
 
-            let (mut stranger, _its_peer) = pair.connect::<Rc>(QpOptions::default());
+            let (mut stranger, _its_peer) = pair.rc();
             if matches!(wrong, "closed" | "old key") {
                 post!(b.invalidate(&window, remote.rkey, 3));
                 assert_eq!(pair.b.succeed(3).operation, Operation::Invalidate);
@@ -54,7 +53,7 @@ fn a_window_grants_its_range_and_rights_to_one_qp() {
             match wrong {
                 "before" => post!(a.write(Inline(b"x"), remote.offset(u64::MAX), 5)),
                 "after" => post!(a.write(Inline(b"x"), remote.offset(4), 5)),
-                "right" => post!(a.read(pair.a.pd.buffer(1).unwrap(), remote, 5)),
+                "right" => post!(a.read(pair.a.buffer(1), remote, 5)),
                 "qp" => post!(stranger.write(Inline(b"x"), remote, 5)),
                 _ => post!(a.write(Inline(b"x"), remote, 5)),
             }
@@ -67,7 +66,7 @@ fn a_window_grants_its_range_and_rights_to_one_qp() {
 #[test]
 fn one_batch_opens_a_window_and_tells_the_peer_whose_answer_closes_it() {
     with_windows(|pair| {
-        let (mut a, mut b) = pair.connect::<Rc>(QpOptions::default());
+        let (mut a, mut b) = pair.rc();
         let region = pair.b.region_of(b"secret");
         let mut window = region.create_window().unwrap();
         // The window keeps its region registered.
@@ -86,7 +85,7 @@ fn one_batch_opens_a_window_and_tells_the_peer_whose_answer_closes_it() {
             batch.submit();
 
             assert_eq!(pair.a.succeed(1).immediate, Some(remote.rkey));
-            post!(a.read(pair.a.pd.buffer(3).unwrap(), remote, 5));
+            post!(a.read(pair.a.buffer(3), remote, 5));
             assert_eq!(*pair.a.succeed(5).buffer.unwrap(), *b"ecr");
             post!(a.send_invalidating((), remote.rkey, 6));
             pair.a.succeed(6);
@@ -104,7 +103,7 @@ fn binding_past_the_region_or_twice_is_an_error() {
     with_windows(|pair| {
         let region = pair.a.region_of(&[0; 8]);
         for (first, second) in [(None, 0..9), (Some(0..8), 0..8)] {
-            let (mut a, _b) = pair.connect::<Rc>(QpOptions::default());
+            let (mut a, _b) = pair.rc();
             let mut window = region.create_window().unwrap();
             if let Some(range) = first {
                 post!(a.bind(&mut window, range, Access::all(), 1));
@@ -119,7 +118,7 @@ fn binding_past_the_region_or_twice_is_an_error() {
 #[test]
 fn a_binding_that_never_ran_does_not_stop_a_window_from_closing() {
     with_windows(|pair| {
-        let (mut a, mut b) = pair.connect::<Rc>(QpOptions::default());
+        let (mut a, mut b) = pair.rc();
         let mut window = pair.b.region_of(&[0; 8]).create_window().unwrap();
         let remote = post!(b.bind(&mut window, 0..8, Access::all(), 1));
         b.batch().bind(&mut window, 0..4, Access::all(), 0).unwrap();

@@ -3,12 +3,13 @@
 use std::io::{Read, Write};
 use std::net::TcpStream;
 
+use uhca_tests::child::HUNG;
+
 use super::ends::Hosts;
-use crate::HUNG;
 
 #[test]
 fn a_handshake_that_is_not_perftests_is_refused() {
-    let hosts = Hosts::start();
+    let hosts = Hosts::start("");
     for (words, phrase) in [
         (
             &b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n"[..],
@@ -53,7 +54,7 @@ fn greet(port: u16, mtu: &[u8; 2]) -> TcpStream {
 #[test]
 fn a_perftest_that_runs_something_else_gets_a_hint() {
     const ADDRESS: &[u8] = b"0009:0001:000401:9e3779:a0010100:00007f3a5c001000:00000000\0";
-    let hosts = Hosts::start();
+    let hosts = Hosts::start("");
     // It gives up after its set-up, as it does when its requests fail; or it reports another size.
     for (size, cause) in [
         (None, "has closed the connection"),
@@ -80,7 +81,7 @@ fn a_perftest_that_runs_something_else_gets_a_hint() {
 
 #[test]
 fn a_datagram_must_fit_the_smaller_mtu() {
-    let hosts = Hosts::start();
+    let hosts = Hosts::start("");
     for end in hosts.pair("send-bw -c UD -s 1K", "send-bw -c UD -s 1K -m 1K") {
         end.reports(0);
     }

@@ -1,19 +1,19 @@
 //! `--listen` and HOST, over loopback. The lab has perftest itself at the other end.
 
-use std::io::BufRead;
 use std::net::{TcpListener, TcpStream};
 
-use nix::sys::signal::Signal;
+use uhca_tests::assert_contains;
+use uhca_tests::child::Signal;
 
-use super::ends::{End, Hosts};
-use crate::fabric::signal;
+use super::ends::{Hosts, await_traffic};
+use crate::running::Running;
 use crate::{command, fails};
 
 const ENDLESS: &str = "-s 8 -n 1000000000000 --warm-up 0";
 
 #[test]
 fn two_processes_report_the_same_figures() {
-    let hosts = Hosts::start();
+    let hosts = Hosts::start("");
     for (words, rows) in [
         ("write-bw -q 3 -l 4 -n 20", 1),
         ("write-lat -s 300 -n 20", 1),
@@ -49,7 +49,7 @@ fn two_processes_report_the_same_figures() {
 fn unreliable_writes_count_once_they_have_arrived() {
     const WORDS: &str = "write-bw -c UC -n 100 --warm-up 0";
     let result = |faults: &str, size: &str| {
-        let hosts = Hosts::on_fabric(&format!("--fault link:{faults}"));
+        let hosts = Hosts::start(&format!("--fault link:{faults}"));
         let words = format!("{WORDS} -s {size}");
         let [_, mut client] = hosts.pair(&words, &words).map(|end| end.reports(0));
         client["results"][0].take()
@@ -67,7 +67,7 @@ fn unreliable_writes_count_once_they_have_arrived() {
 
 #[test]
 fn ends_that_disagree_both_name_what_on() {
-    let hosts = Hosts::start();
+    let hosts = Hosts::start("");
     for (server, client, what, theirs, ours) in [
         ("write-bw", "write-bw -a", "size", "-s 65536", "-a"),
         ("write-lat", "read-lat", "test", "write-lat", "read-lat"),
@@ -94,53 +94,52 @@ fn ends_that_disagree_both_name_what_on() {
 
 #[test]
 fn ctrl_c_gives_the_figures_so_far_at_both_ends() {
-    let hosts = Hosts::start();
+    let hosts = Hosts::start("");
     for (test, pressed) in [("write-bw", 0), ("send-lat", 1)] {
         let words = format!("{test} {ENDLESS}");
         let ends = hosts.pair(&words, &words);
-        ends[1].await_traffic();
-        signal(&ends[pressed].0, Signal::SIGINT);
+        await_traffic(&ends[1]);
+        ends[pressed].signal(Signal::SIGINT);
         let [server, client] = ends.map(|end| end.reports(130));
         assert_eq!([&server["interrupted"], &client["interrupted"]], [true; 2]);
         let iterations = &client["results"][0]["iterations"];
         assert!(iterations.as_u64() > Some(0) && server["results"][0]["iterations"] == *iterations);
     }
 
-    let alone = End::start(command(&format!("bench read-bw {ENDLESS} --json")));
-    alone.await_traffic();
-    signal(&alone.0, Signal::SIGINT);
+    let alone = Running::start(command(&format!("bench read-bw {ENDLESS} --json")));
+    await_traffic(&alone);
+    alone.signal(Signal::SIGINT);
     assert!(alone.reports(130)["results"][0]["mpps"].as_f64() > Some(0.0));
 
     let (lonely, _) = hosts.listen("send-bw");
-    signal(&lonely.0, Signal::SIGTERM);
+    lonely.signal(Signal::SIGTERM);
     assert_eq!(lonely.ends(130), ["", ""]);
 }
 
 #[test]
 fn a_plot_that_cannot_be_saved_does_not_cost_the_figures() {
-    let (hosts, dir) = (Hosts::start(), tempfile::tempdir().unwrap());
+    let (hosts, dir) = (Hosts::start(""), tempfile::tempdir().unwrap());
     let plot = dir.path().join("plot.svg");
     let (server, port) = hosts.listen(&format!("send-lat -n 7 --plot {}", plot.display()));
     drop(dir);
-    End::start(hosts.client("send-lat -n 7", port)).reports(0);
+    Running::start(hosts.client("send-lat -n 7", port)).reports(0);
     let [stdout, stderr] = server.ends(1);
     assert!(stdout.contains(r#""iterations":7"#), "{stdout}");
-    assert!(stderr.contains("cannot write"), "{stderr}");
+    assert_contains(&stderr, "cannot write");
 }
 
 #[test]
 fn ctrl_c_ends_the_wait_for_a_port() {
     let words = "bench write-bw --wait 1000 --fault no-cable";
-    let (mut waiting, mut line) = (End::start(command(words)), String::new());
-    waiting.1.read_line(&mut line).unwrap();
-    assert!(line.contains("it has no link"), "{line}");
-    signal(&waiting.0, Signal::SIGINT);
+    let waiting = Running::start(command(words));
+    assert_contains(&waiting.stderr.line(), "it has no link");
+    waiting.signal(Signal::SIGINT);
     assert_eq!(waiting.ends(130), ["", ""]);
 }
 
 #[test]
 fn a_peer_that_dies_or_hangs_is_named() {
-    let hosts = Hosts::start();
+    let hosts = Hosts::start("");
     for (test, victim, fate, phrase) in [
         ("write-bw", 0, Signal::SIGKILL, "has closed the connection"),
         ("send-lat", 1, Signal::SIGKILL, "has closed the connection"),
@@ -153,15 +152,15 @@ fn a_peer_that_dies_or_hangs_is_named() {
     ] {
         let words = format!("{test} {ENDLESS}");
         let mut ends = Vec::from(hosts.pair(&words, &words));
-        ends[1].await_traffic();
-        signal(&ends[victim].0, fate);
+        await_traffic(&ends[1]);
+        ends[victim].signal(fate);
         ends.remove(1 - victim).fails(phrase);
     }
 }
 
 #[test]
 fn a_server_that_is_absent_or_mute_is_named() {
-    let hosts = Hosts::start();
+    let hosts = Hosts::start("");
     let mute = TcpListener::bind("127.0.0.1:0").unwrap();
     let port = mute.local_addr().unwrap().port();
     fails(

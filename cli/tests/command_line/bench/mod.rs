@@ -8,7 +8,7 @@ mod queues;
 
 use serde_json::{Value, json};
 
-use crate::{CARDS, command, fails, json, stdout};
+use crate::{CARDS, command, fails, json, refused, stdout};
 
 /// Each operation, with the transports that have it.
 const OPERATIONS: [(&str, &[&str]); 4] = [
@@ -275,9 +275,8 @@ fn a_pcap_that_cannot_be_written_fails_the_run() {
         let bench = command(&format!("bench write-bw -n 1 --pcap {path}"));
         fails(bench, 1, &format!("cannot write {path}"));
     }
-    fails(
-        command("bench write-bw -d ff:1f.7 --pcap /dev/null"),
-        2,
+    refused(
+        "bench write-bw -d ff:1f.7 --pcap /dev/null",
         "--pcap is for the model",
     );
 }

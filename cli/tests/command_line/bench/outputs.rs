@@ -4,6 +4,7 @@ use std::fs;
 use std::process::Command;
 
 use rustix::thread::{CpuSet, sched_getaffinity};
+use uhca_tests::assert_contains;
 
 use super::last_row;
 use crate::{command, json, stdout};
@@ -60,10 +61,7 @@ fn json_and_csv_have_the_keys_that_the_manual_names() {
 #[test]
 fn gigabits_and_timed_latency_have_perftests_columns() {
     let table = stdout(command("bench write-bw -s 1000 -n 10 --report_gbits"));
-    assert!(
-        table.contains("BW peak[Gb/sec]   BW average[Gb/sec]"),
-        "{table}"
-    );
+    assert_contains(&table, "BW peak[Gb/sec]   BW average[Gb/sec]");
     let row: Vec<f64> = last_row(&table)
         .iter()
         .map(|cell| cell.parse().unwrap())
@@ -71,10 +69,7 @@ fn gigabits_and_timed_latency_have_perftests_columns() {
     assert!((row[3] - 8.0 * row[4]).abs() < 0.01, "{table}");
 
     let table = stdout(command("bench send-lat -D 0.01"));
-    assert!(
-        table.contains("#iterations   t_avg[usec]   tps average\n"),
-        "{table}"
-    );
+    assert_contains(&table, "#iterations   t_avg[usec]   tps average\n");
 }
 
 #[test]

@@ -1,43 +1,41 @@
-//! Members and fabrics that stop or die.
+//! Peers and fabrics that stop or die.
 
-use std::process::Stdio;
-
-use assert_cmd::assert::OutputAssertExt;
-use nix::sys::signal::Signal;
 use uhca::{Error, Event, Inline, JoinOptions, PortState, Status};
+use uhca_tests::child::{HUNG, Signal, eventually};
+use uhca_tests::{FAMILIES, assert_contains, post};
 
-use super::member::{HASTY, Member, PATIENT, REGION};
-use super::{FAMILIES, Subnet, eventually, links};
-use crate::HUNG;
+use super::peer::{LONG_TIMEOUT, Peer, REGION, SHORT_TIMEOUT};
+use super::{Subnet, links};
+use crate::running::Running;
 
 #[test]
-fn a_killed_member_is_a_pulled_cable_and_the_others_go_on() {
+fn a_killed_peer_is_a_pulled_cable_and_the_others_go_on() {
     let subnet = Subnet::start("");
     for card in FAMILIES {
         let mut end = subnet.open(card);
-        let [mut doomed, mut other] = FAMILIES.map(|card| Member::start(&subnet, card));
-        let (mut broken, gone) = doomed.reliable(&end, HASTY);
-        let (mut whole, theirs) = other.reliable(&end, PATIENT);
-        drop(doomed);
+        let [mut failing, mut other] = FAMILIES.map(|card| Peer::start(&subnet, card));
+        let (mut broken, gone) = failing.connect_rc(&end, SHORT_TIMEOUT);
+        let (mut whole, theirs) = other.connect_rc(&end, LONG_TIMEOUT);
+        drop(failing);
 
         let lost = end.write(&mut broken, gone, REGION);
         assert_eq!(lost, Status::RetriesExceeded);
         assert_eq!(end.write(&mut whole, theirs, REGION), Status::Success);
-        let mut heir = Member::start(&subnet, card);
-        let (mut new, theirs) = heir.reliable(&end, PATIENT);
+        let mut replacement = Peer::start(&subnet, card);
+        let (mut new, theirs) = replacement.connect_rc(&end, LONG_TIMEOUT);
         assert_eq!(end.write(&mut new, theirs, 8), Status::Success);
     }
-    assert_eq!(subnet.fabric.end(Signal::SIGTERM), "");
+    assert_eq!(subnet.fabric.stop(Signal::SIGTERM), "");
 }
 
 #[test]
-fn a_stopped_member_holds_up_only_what_goes_to_it() {
+fn a_stopped_peer_holds_up_only_what_goes_to_it() {
     let subnet = Subnet::start("");
     let mut end = subnet.open("connectx3");
-    let [mut stopped, mut other] = FAMILIES.map(|card| Member::start(&subnet, card));
-    let (mut unreliable, nowhere) = stopped.unreliable(&end);
-    let (mut later, _) = stopped.reliable(&end, PATIENT);
-    let (mut whole, theirs) = other.reliable(&end, PATIENT);
+    let [mut stopped, mut other] = FAMILIES.map(|card| Peer::start(&subnet, card));
+    let (mut unreliable, nowhere) = stopped.connect_uc(&end);
+    let (mut later, _) = stopped.connect_rc(&end, LONG_TIMEOUT);
+    let (mut whole, theirs) = other.connect_rc(&end, LONG_TIMEOUT);
     subnet.link(&mut end, &mut stopped);
     stopped.signal(Signal::SIGSTOP);
 
@@ -57,15 +55,13 @@ fn an_acknowledgement_outlives_its_process() {
         let subnet = Subnet::start(flags);
         let mut end = subnet.open("sinai");
         for (index, card) in FAMILIES.into_iter().cycle().take(4).enumerate() {
-            let mut member = Member::start(&subnet, card);
+            let mut peer = Peer::start(&subnet, card);
             if flags.is_empty() && index < 2 {
-                subnet.link(&mut end, &mut member);
+                subnet.link(&mut end, &mut peer);
             }
-            let (mut qp, _) = member.reliable(&end, PATIENT);
-            assert_eq!(member.ask("die-at-receive"), "ready");
-            let mut batch = qp.batch();
-            batch.send(Inline(b"last words"), 0).unwrap();
-            batch.submit();
+            let (mut qp, _) = peer.connect_rc(&end, LONG_TIMEOUT);
+            assert_eq!(peer.ask("die-at-receive"), "ready");
+            post!(qp.send(Inline(b"last words"), 0));
             assert_eq!(end.next().status, Status::Success);
         }
     }
@@ -75,20 +71,21 @@ fn an_acknowledgement_outlives_its_process() {
 fn a_dead_fabric_takes_the_ports_down_and_is_named() {
     for (card, signal) in FAMILIES.into_iter().zip([Signal::SIGKILL, Signal::SIGTERM]) {
         let subnet = Subnet::start("");
-        let (mut member, mut end) = (Member::start(&subnet, card), subnet.open(card));
-        let (mut qp, theirs) = member.reliable(&end, HASTY);
-        let events = end.device.events().unwrap();
-        subnet.fabric.stop(signal);
+        let (mut peer, mut end) = (Peer::start(&subnet, card), subnet.open(card));
+        let (mut qp, theirs) = peer.connect_rc(&end, SHORT_TIMEOUT);
+        let events = end.node.device.events().unwrap();
+        subnet.fabric.signal(signal);
+        subnet.fabric.wait();
 
         while events.wait(HUNG).unwrap() != Event::PortDown(1) {}
-        assert_eq!(end.device.port(1).unwrap().state, PortState::Down);
+        assert_eq!(end.node.device.port(1).unwrap().state, PortState::Down);
         assert_eq!(end.write(&mut qp, theirs, 8), Status::RetriesExceeded);
-        let device = end.device.clone();
+        let device = end.node.device.clone();
         let refusal = device.join(&JoinOptions::default()).unwrap_err();
         assert!(matches!(refusal, Error::FabricLost { .. }), "{refusal}");
         drop((qp, end, events));
         let message = device.close().unwrap_err().to_string();
-        assert!(message.contains("Rack 1:A has ended"), "{message}");
+        assert_contains(&message, "Rack 1:A has ended");
     }
 }
 
@@ -97,13 +94,10 @@ fn a_benchmark_whose_fabric_dies_says_so() {
     let subnet = Subnet::start("");
     let mut bench = subnet.command("bench write-bw -n 1000000000", "sinai");
     bench.args(["--peer", &subnet.device("arbel")]);
-    let bench = (bench.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()).unwrap();
+    let bench = Running::start(bench);
     // Each card has a link to the fabric and one to the other.
-    eventually(|| links(bench.id()) == 4);
-    subnet.fabric.stop(Signal::SIGKILL);
+    eventually(|| links(bench.child.id()) == 4);
+    subnet.fabric.kill();
 
-    let ended = bench.wait_with_output().unwrap().assert();
-    let ended = ended.code(1).stdout("");
-    let message = String::from_utf8_lossy(&ended.get_output().stderr);
-    assert!(message.contains("Rack 1:A has ended"), "{message}");
+    bench.fails("Rack 1:A has ended");
 }

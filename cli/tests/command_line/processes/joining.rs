@@ -6,15 +6,15 @@ use std::path::Path;
 use std::process::Command;
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use nix::sys::signal::Signal;
 use serde_json::Value;
 use tempfile::tempdir;
 use uhca::model::{self, CardSpec};
 use uhca::{Device, PortState};
+use uhca_tests::FAMILIES;
+use uhca_tests::child::{Signal, eventually};
 
-use super::{FAMILIES, Subnet, eventually};
-use crate::fabric::{Running, fabric};
-use crate::{CARDS, command, fails, run, stdout};
+use crate::fabric::{Subnet, fabric, serve};
+use crate::{CARDS, command, fails, refused, run, stdout};
 
 fn info_in(dir: &Path) -> Command {
     let mut command = command("info");
@@ -26,7 +26,7 @@ fn info_in(dir: &Path) -> Command {
 fn every_card_joins_with_its_ports_active() {
     let subnet = Subnet::start("--vfio-user sinai");
     let staying = subnet.open("arbel");
-    let taken = [1, 2].map(|port| staying.device.port(port).unwrap().lid.0);
+    let taken = [1, 2].map(|port| staying.node.device.port(port).unwrap().lid.0);
     for (card, ports) in CARDS {
         let report = stdout(subnet.command("info --json", card));
         let report: Value = serde_json::from_str(&report).unwrap();
@@ -41,7 +41,7 @@ fn every_card_joins_with_its_ports_active() {
         }
     }
     assert!(stdout(info_in(&subnet.dir)).contains("connectx3"));
-    assert_eq!(subnet.fabric.end(Signal::SIGTERM), "");
+    assert_eq!(subnet.fabric.stop(Signal::SIGTERM), "");
 }
 
 #[test]
@@ -67,7 +67,7 @@ fn a_card_past_the_limit_is_refused_until_one_leaves() {
 }
 
 #[test]
-fn a_rule_that_a_member_breaks_is_in_the_fabrics_report() {
+fn a_rule_that_a_peer_breaks_is_in_the_fabrics_report() {
     let subnet = Subnet::start("--vfio-user sinai");
     let slot = model::join(&subnet.dir, CardSpec::named("arbel").unwrap()).unwrap();
     slot.write_bar(0, 1, &[0]);
@@ -75,8 +75,8 @@ fn a_rule_that_a_member_breaks_is_in_the_fabrics_report() {
         panic!("a misaligned write breaks one rule");
     };
     let there = broken.to_string().replace("card 0", "card 1");
-    let (status, report) = subnet.fabric.stop(Signal::SIGTERM);
-    assert_eq!((status.code(), report.trim()), (Some(1), &*there));
+    subnet.fabric.signal(Signal::SIGTERM);
+    assert_eq!(subnet.fabric.ends(1)[0].trim(), there);
 }
 
 #[test]
@@ -109,13 +109,13 @@ fn a_missing_fabric_is_told_from_a_dead_one() {
     fails(info_in(Path::new("~/fabric")), 1, "write $HOME");
     fails(info_in(&parent.path().join("x:tavor")), 1, "sinai, arbel");
 
-    Running::start(fabric(&dir, "")).end(Signal::SIGTERM);
+    serve(fabric(&dir, "")).stop(Signal::SIGTERM);
     fails(info_in(&dir), 1, "no fabric is running");
-    Running::start(fabric(&dir, "")).stop(Signal::SIGKILL);
+    serve(fabric(&dir, "")).kill();
     fails(info_in(&dir), 1, "the fabric has died");
     fails(info_in(&dir.join("fabric.sock")), 1, "not a directory");
 
-    let again = Running::start(fabric(&dir, ""));
+    let again = serve(fabric(&dir, ""));
     run(info_in(&dir)).success();
     again.signal(Signal::SIGSTOP);
     fails(info_in(&dir), 1, "does not answer");
@@ -132,7 +132,7 @@ fn a_path_too_long_for_a_socket_is_refused() {
     assert!(!dir.exists());
 
     let dir = parent.path().join(longest);
-    let _running = Running::start(fabric(&dir, ""));
+    let _running = serve(fabric(&dir, ""));
     run(info_in(&dir)).success();
 }
 
@@ -143,5 +143,5 @@ fn cards_that_no_cable_joins_are_a_wrong_call() {
     fails(bench("--peer model"), 2, "no cable can join");
     fails(bench("--peer fabric:elsewhere"), 2, "no cable can join");
     fails(bench("--pcap /dev/null"), 2, "give --pcap to `uhca fabric`");
-    fails(command("info -d fabric:"), 2, "fabric:DIR");
+    refused("info -d fabric:", "fabric:DIR");
 }

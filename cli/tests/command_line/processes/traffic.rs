@@ -1,17 +1,17 @@
 //! What goes between processes, and by which way.
 
 use std::fs;
-use std::io::{BufRead, BufReader};
-use std::process::Stdio;
 use std::time::{Duration, Instant};
 
-use nix::sys::signal::Signal;
 use serde_json::Value;
 use uhca::{Qp, Remote, Status};
 use uhca_hw_model::{Fabric, FabricServer, LinkFaults};
+use uhca_tests::child::{Signal, eventually};
+use uhca_tests::{BOTH_WAYS, FAMILIES, assert_contains, pattern, post};
 
-use super::member::{End, HASTY, Member, PATIENT, REGION};
-use super::{FAMILIES, LIFETIME, Subnet, eventually, links, pattern, read_back};
+use super::peer::{End, LONG_TIMEOUT, Peer, REGION, SHORT_TIMEOUT};
+use super::{LIFETIME, Subnet, links, read_back, two_processes};
+use crate::running::Running;
 use crate::{run, stdout};
 
 /// Writes `bytes` to the other process, adds 1 to their first word there, and reads them back.
@@ -23,10 +23,11 @@ fn round_trip(end: &mut End, qp: &mut Qp, theirs: Remote, bytes: usize) {
     end.region.write(0, &vec![0; bytes]).unwrap();
 
     let (word, all) = (end.region.span(..8), end.region.span(..bytes));
-    let mut batch = qp.batch();
-    batch.fetch_add(word.unwrap(), theirs, 1, 0).unwrap();
-    batch.read(all.unwrap(), theirs, 1).unwrap();
-    batch.submit();
+    post!(
+        qp,
+        fetch_add(word.unwrap(), theirs, 1, 0),
+        read(all.unwrap(), theirs, 1)
+    );
     assert_eq!([end.next().status, end.next().status], [Status::Success; 2]);
     expected[..8].copy_from_slice(&42u64.to_ne_bytes());
     assert!(end.contents(bytes) == expected);
@@ -44,25 +45,22 @@ fn the_benchmarks_run_between_the_families() {
         "write-lat",
         "send-lat",
     ];
-    for (words, [own, peer]) in runs
-        .into_iter()
-        .zip([FAMILIES, [FAMILIES[1], FAMILIES[0]]].into_iter().cycle())
-    {
-        let mut command = subnet.command(&format!("bench {words} -n 100"), own);
-        command.args(["--peer", &subnet.device(peer)]);
+    for (words, [near, far]) in runs.into_iter().zip(BOTH_WAYS.into_iter().cycle()) {
+        let mut command = subnet.command(&format!("bench {words} -n 100"), near);
+        command.args(["--peer", &subnet.device(far)]);
         assert!(stdout(command).contains("software model"));
     }
     stdout(subnet.command("bench write-bw -n 10", "arbel"));
-    assert_eq!(subnet.fabric.end(Signal::SIGTERM), "");
+    assert_eq!(subnet.fabric.stop(Signal::SIGTERM), "");
 }
 
 #[test]
 fn unicast_needs_neither_the_fabric_nor_the_peers_program() {
     let subnet = Subnet::start("");
-    for [own, peer] in [FAMILIES, [FAMILIES[1], FAMILIES[0]]] {
-        let (mut member, mut end) = (Member::start(&subnet, peer), subnet.open(own));
-        let (mut qp, theirs) = member.reliable(&end, PATIENT);
-        subnet.link(&mut end, &mut member);
+    for [near, far] in BOTH_WAYS {
+        let (mut peer, mut end) = (Peer::start(&subnet, far), subnet.open(near));
+        let (mut qp, theirs) = peer.connect_rc(&end, LONG_TIMEOUT);
+        subnet.link(&mut end, &mut peer);
         subnet.fabric.signal(Signal::SIGSTOP);
         for bytes in [8, 4097, REGION] {
             round_trip(&mut end, &mut qp, theirs, bytes);
@@ -73,27 +71,25 @@ fn unicast_needs_neither_the_fabric_nor_the_peers_program() {
 
 #[test]
 fn a_program_that_stops_polling_still_gets_its_writes() {
-    let subnet = Subnet::start("");
-    let (mut member, mut end) = (Member::start(&subnet, "sinai"), subnet.open("connectx3"));
-    let (mut qp, theirs) = member.reliable(&end, PATIENT);
-    subnet.link(&mut end, &mut member);
-    member.ask("watch");
+    let (subnet, mut peer, mut end) = two_processes("");
+    let (mut qp, theirs) = peer.connect_rc(&end, LONG_TIMEOUT);
+    subnet.link(&mut end, &mut peer);
+    peer.ask("watch");
     for byte in [0; 200].into_iter().chain([1, 1, 2]) {
         end.region.write(0, &[byte]).unwrap();
         assert_eq!(end.write(&mut qp, theirs, 1), Status::Success);
     }
-    assert_ne!(member.ask("lid"), "");
+    assert_ne!(peer.ask("lid"), "");
 }
 
 #[test]
 fn a_full_link_stalls_its_sender_and_loses_nothing() {
     for flags in ["", "--pcap /dev/null"] {
-        let subnet = Subnet::start(flags);
-        let (mut member, mut end) = (Member::start(&subnet, "sinai"), subnet.open("connectx3"));
-        let (mut unreliable, theirs) = member.unreliable(&end);
-        let (mut reliable, _) = member.reliable(&end, PATIENT);
+        let (subnet, mut peer, mut end) = two_processes(flags);
+        let (mut unreliable, theirs) = peer.connect_uc(&end);
+        let (mut reliable, _) = peer.connect_rc(&end, LONG_TIMEOUT);
         if flags.is_empty() {
-            subnet.link(&mut end, &mut member);
+            subnet.link(&mut end, &mut peer);
         }
         let mut tries = 0..;
         // A host so busy that the stop outlasts the link's lifetime may rightly lose packets.
@@ -101,22 +97,17 @@ fn a_full_link_stalls_its_sender_and_loses_nothing() {
             let message = pattern(tries.next().unwrap(), REGION);
             end.region.write(0, &message).unwrap();
 
-            member.signal(Signal::SIGSTOP);
+            peer.signal(Signal::SIGSTOP);
             let start = Instant::now();
             end.post_write(&mut unreliable, theirs, REGION);
-            let stalled = end.cq.wait(Duration::from_millis(50)).is_err();
-            member.signal(Signal::SIGCONT);
+            let stalled = end.node.cq.wait(Duration::from_millis(50)).is_err();
+            peer.signal(Signal::SIGCONT);
             if stalled {
                 assert_eq!(end.next().status, Status::Success);
             }
             let excused = start.elapsed() >= LIFETIME;
 
-            end.region.write(0, &vec![0; REGION]).unwrap();
-            let mut batch = reliable.batch();
-            batch.read(end.region.span(..).unwrap(), theirs, 0).unwrap();
-            batch.submit();
-            assert_eq!(end.next().status, Status::Success);
-            let whole = end.contents(REGION) == message;
+            let whole = read_back(&mut end, &mut reliable, theirs) == message;
             assert!(
                 stalled && whole || excused,
                 "with `{flags}`: stalled: {stalled}, whole: {whole}"
@@ -127,14 +118,14 @@ fn a_full_link_stalls_its_sender_and_loses_nothing() {
 }
 
 #[test]
-fn a_capture_has_what_members_send_each_other() {
+fn a_capture_has_what_peers_send_each_other() {
     let outside = tempfile::tempdir().unwrap();
     let path = outside.path().join("all.pcap");
     let subnet = Subnet::start(&format!("--pcap {}", path.display()));
-    let (mut member, mut end) = (Member::start(&subnet, "connectx3"), subnet.open("sinai"));
-    let (mut qp, theirs) = member.reliable(&end, PATIENT);
+    let (mut peer, mut end) = (Peer::start(&subnet, "connectx3"), subnet.open("sinai"));
+    let (mut qp, theirs) = peer.connect_rc(&end, LONG_TIMEOUT);
     round_trip(&mut end, &mut qp, theirs, 1000);
-    subnet.fabric.end(Signal::SIGTERM);
+    subnet.fabric.stop(Signal::SIGTERM);
 
     let (saved, sent) = (fs::read(path).unwrap(), &pattern(1000, 1000)[8..]);
     let copies = saved.windows(sent.len()).filter(|window| *window == sent);
@@ -142,21 +133,20 @@ fn a_capture_has_what_members_send_each_other() {
 }
 
 #[test]
-fn link_faults_reach_members_that_had_a_direct_path() {
+fn link_faults_reach_peers_that_had_a_direct_path() {
     let (parent, fabric) = (tempfile::tempdir().unwrap(), Fabric::live());
     let dir = parent.path().join("fabric");
     let _server = FabricServer::listen(&fabric, &dir).unwrap();
-    let [own, peer] = FAMILIES.map(|card| format!("fabric:{}:{card}", dir.display()));
-    let (mut member, mut end) = (Member::with(&peer), End::open(&own));
-    let (mut doomed, theirs) = member.reliable(&end, HASTY);
+    let (mut peer, mut end) = (Peer::join(&dir, "connectx3"), End::join(&dir, "sinai"));
+    let (mut failing, theirs) = peer.connect_rc(&end, SHORT_TIMEOUT);
     // Every loss at a message's end costs a time-out, here of a quarter of a second.
-    let (mut qp, _) = member.reliable(&end, 16);
+    let (mut qp, _) = peer.connect_rc(&end, 16);
     round_trip(&mut end, &mut qp, theirs, 8);
 
     let mut faults = LinkFaults::default();
     faults.drop = 1.0;
     fabric.set_link_faults(faults);
-    assert_eq!(end.write(&mut doomed, theirs, 8), Status::RetriesExceeded);
+    assert_eq!(end.write(&mut failing, theirs, 8), Status::RetriesExceeded);
     (faults.drop, faults.corrupt) = (0.01, 0.01);
     (faults.duplicate, faults.reorder) = (0.02, 0.02);
     fabric.set_link_faults(faults);
@@ -167,28 +157,27 @@ fn link_faults_reach_members_that_had_a_direct_path() {
 #[test]
 fn a_link_is_made_on_first_use_and_the_change_loses_nothing() {
     let subnet = Subnet::start("");
-    let (mut end, mut idle) = (subnet.open("connectx3"), Member::start(&subnet, "sinai"));
-    let _unused = idle.reliable(&end, PATIENT);
+    let (mut end, mut idle) = (subnet.open("connectx3"), Peer::start(&subnet, "sinai"));
+    let _unused = idle.connect_rc(&end, LONG_TIMEOUT);
     for seed in 0..8 {
-        let mut member = Member::start(&subnet, FAMILIES[seed % 2]);
-        let (mut unreliable, theirs) = member.unreliable(&end);
-        let (mut reliable, _) = member.reliable(&end, PATIENT);
+        let mut peer = Peer::start(&subnet, FAMILIES[seed % 2]);
+        let (mut unreliable, theirs) = peer.connect_uc(&end);
+        let (mut reliable, _) = peer.connect_rc(&end, LONG_TIMEOUT);
         // UC drops a message whose packets come out of order.
         let data = pattern(seed as u64, REGION);
         end.region.write(0, &data).unwrap();
         assert_eq!(end.write(&mut unreliable, theirs, REGION), Status::Success);
         assert!(read_back(&mut end, &mut reliable, theirs) == data);
-        eventually(|| links(member.id()) == 2);
+        eventually(|| links(peer.id()) == 2);
     }
     assert_eq!(links(idle.id()), 1);
 }
 
 #[test]
 fn a_slow_link_holds_back_a_sender_in_another_process() {
-    let subnet = Subnet::start("--fault link:rate=100Mb/s");
-    let (mut member, mut end) = (Member::start(&subnet, "sinai"), subnet.open("connectx3"));
-    let (mut unreliable, theirs) = member.unreliable(&end);
-    let (mut reliable, _) = member.reliable(&end, PATIENT);
+    let (_subnet, mut peer, mut end) = two_processes("--fault link:rate=100Mb/s");
+    let (mut unreliable, theirs) = peer.connect_uc(&end);
+    let (mut reliable, _) = peer.connect_rc(&end, LONG_TIMEOUT);
     let (data, start) = (pattern(1, REGION), Instant::now());
     end.region.write(0, &data).unwrap();
     assert_eq!(end.write(&mut unreliable, theirs, REGION), Status::Success);
@@ -200,32 +189,27 @@ fn a_slow_link_holds_back_a_sender_in_another_process() {
 
 #[test]
 fn a_long_link_waits_for_a_receiver_that_is_slow() {
-    let subnet = Subnet::start("--fault link:delay=20ms");
-    let (mut member, mut end) = (Member::start(&subnet, "sinai"), subnet.open("connectx3"));
-    let (mut unreliable, theirs) = member.unreliable(&end);
-    let (mut reliable, _) = member.reliable(&end, PATIENT);
+    let (_subnet, mut peer, mut end) = two_processes("--fault link:delay=20ms");
+    let (mut unreliable, theirs) = peer.connect_uc(&end);
+    let (mut reliable, _) = peer.connect_rc(&end, LONG_TIMEOUT);
     let data = pattern(1, REGION);
     end.region.write(0, &data).unwrap();
-    member.signal(Signal::SIGSTOP);
+    peer.signal(Signal::SIGSTOP);
     end.post_write(&mut unreliable, theirs, REGION);
     std::thread::sleep(LIFETIME / 5);
-    member.signal(Signal::SIGCONT);
+    peer.signal(Signal::SIGCONT);
     assert_eq!(end.next().status, Status::Success);
     assert!(read_back(&mut end, &mut reliable, theirs) == data);
 }
 
 #[test]
-fn multicast_reaches_a_member_in_another_process() {
+fn multicast_reaches_a_peer_in_another_process() {
     let subnet = Subnet::start("");
-    let mut receiver = subnet.command("mcast -m 239.1.2.3 --json", "sinai");
-    receiver.stdout(Stdio::piped()).stderr(Stdio::piped());
-    let mut receiver = receiver.spawn().unwrap();
-    let mut remarks = BufReader::new(receiver.stderr.take().unwrap()).lines();
-    assert!(remarks.any(|line| line.unwrap().contains("joined")));
+    let receiver = Running::start(subnet.command("mcast -m 239.1.2.3 --json", "sinai"));
+    assert_contains(&receiver.stderr.line(), "joined");
     run(subnet.command("mcast -m 239.1.2.3 -s -o --delay 0", "connectx3")).success();
 
-    let report = receiver.wait_with_output().unwrap().stdout;
-    let report: Value = serde_json::from_slice(&report).unwrap();
+    let report: Value = serde_json::from_str(&receiver.ends(0)[0]).unwrap();
     assert_eq!([&report["received"], &report["lost"]], [10, 0]);
 }
 
@@ -241,17 +225,16 @@ fn switches(process: u32) -> u64 {
 }
 
 #[test]
-fn an_idle_fabric_and_its_members_sleep() {
-    let subnet = Subnet::start("");
-    let (mut member, mut end) = (Member::start(&subnet, "sinai"), subnet.open("connectx3"));
-    let (mut qp, theirs) = member.reliable(&end, PATIENT);
+fn an_idle_fabric_and_its_peers_sleep() {
+    let (subnet, mut peer, mut end) = two_processes("");
+    let (mut qp, theirs) = peer.connect_rc(&end, LONG_TIMEOUT);
     round_trip(&mut end, &mut qp, theirs, REGION);
-    let both = || [switches(subnet.fabric.id()), switches(member.id())];
+    let both = || [switches(subnet.fabric.child.id()), switches(peer.id())];
     eventually(|| {
         let before = both();
         std::thread::sleep(Duration::from_millis(500));
         let after = both();
-        // The member's driver looks at its card's error buffer now and then.
+        // The peer's driver looks at its card's error buffer now and then.
         after[0] == before[0] && after[1] - before[1] < 10
     });
 }

@@ -4,31 +4,28 @@ use std::fs;
 
 use nix::unistd::{Pid, getpgid};
 
-use crate::harness::{FAMILIES, Rig, Running, free_port};
+use crate::harness::{Host, Running, free_port};
 
 /// Where the locks of listeners begin, in the fabric's file of port numbers.
 const LISTENERS_LOCKS: u64 = 1 << 33;
 
-/// The server's card and the client's.
-pub const PAIRS: [[&str; 2]; 2] = [FAMILIES, [FAMILIES[1], FAMILIES[0]]];
-
 /// What a server and then its client print, when they find each other on the TCP port of `-p`.
 /// Both must succeed.
 #[track_caller]
-pub fn by_tcp(rig: &Rig, cards: [&str; 2], program: &str) -> [String; 2] {
+pub fn by_tcp(host: &Host, cards: [&str; 2], program: &str) -> [String; 2] {
     let port = free_port();
-    let mut server = rig.run(cards[0], &format!("{program} -p {port}"));
+    let mut server = host.run(cards[0], &format!("{program} -p {port}"));
     server.await_listener(port);
-    let client = rig.run(cards[1], &format!("{program} -p {port} 127.0.0.1"));
+    let client = host.run(cards[1], &format!("{program} -p {port} 127.0.0.1"));
     both_succeed(server, client)
 }
 
 /// The same, when they find each other through librdmacm.
 #[track_caller]
-pub fn by_rdma_cm(rig: &Rig, cards: [&str; 2], server: &str, client: &str) -> [String; 2] {
-    let mut server = rig.run(cards[0], server);
+pub fn by_rdma_cm(host: &Host, cards: [&str; 2], server: &str, client: &str) -> [String; 2] {
+    let mut server = host.run(cards[0], server);
     await_listening(&mut server);
-    both_succeed(server, rig.run(cards[1], client))
+    both_succeed(server, host.run(cards[1], client))
 }
 
 /// A server whose client has failed may wait for ever.
@@ -43,7 +40,7 @@ fn both_succeed(server: Running, client: Running) -> [String; 2] {
 /// Waits until it or a child listens on the host's addresses.
 #[track_caller]
 pub fn await_listening(server: &mut Running) {
-    let group = Pid::from_raw(server.id() as i32);
+    let group = server.pid();
     let is_its = |id: &str| {
         id.parse()
             .is_ok_and(|id| getpgid(Some(Pid::from_raw(id))) == Ok(group))

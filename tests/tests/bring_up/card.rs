@@ -1,16 +1,13 @@
-//! One card in a slot, and what the tests do to it.
+//! One unopened card on a fabric of its own, and what the tests do to it.
 
 use std::time::Duration;
 
 use uhca::model::{self, CardSpec, Fabric, Opcode, Slot};
 use uhca::{Access, Device, Error, Options, Qp, QpOptions};
 use uhca_fw_cmds::Family;
+use uhca_tests::{connect, post};
 
-const PATIENCE: Duration = Duration::from_secs(10);
-
-pub fn card(name: &str) -> CardSpec {
-    CardSpec::named(name).unwrap()
-}
+const SHORT_WAIT: Duration = Duration::from_secs(10);
 
 /// Every card, naming each so that a failure shows which it was.
 pub fn cards() -> impl Iterator<Item = CardSpec> {
@@ -21,21 +18,26 @@ pub fn cards_of(family: Family) -> impl Iterator<Item = CardSpec> {
     cards().filter(move |spec| spec.family == family)
 }
 
-pub struct Rig {
+pub struct Card {
     pub fabric: Fabric,
     pub slot: Slot,
 }
 
-impl Rig {
+impl Card {
     pub fn new(spec: &CardSpec) -> Self {
         Self::on(Fabric::stepped(), spec)
     }
 
+    /// Each card, on a stepped fabric of its own.
+    pub fn each() -> impl Iterator<Item = Self> {
+        cards().map(|spec| Self::new(&spec))
+    }
+
     /// With its cables out, so that every command is the driver's own, and none a manager's.
     pub fn unplugged(spec: &CardSpec) -> Self {
-        let rig = Self::new(spec);
-        assert!(rig.slot.unplug(1) && rig.slot.unplug(2));
-        rig
+        let card = Self::new(spec);
+        assert!(card.slot.unplug(1) && card.slot.unplug(2));
+        card
     }
 
     pub fn on(fabric: Fabric, spec: &CardSpec) -> Self {
@@ -93,14 +95,6 @@ impl Rig {
     }
 }
 
-#[track_caller]
-pub fn assert_says(error: &Error, phrases: &[&str]) {
-    let message = error.to_string();
-    for phrase in phrases {
-        assert!(message.contains(phrase), "no {phrase:?} in {message:?}");
-    }
-}
-
 pub fn move_data(device: &Device, port: u8) {
     move_data_with(device, &QpOptions::default().port(port));
 }
@@ -113,9 +107,8 @@ pub fn move_data_with(device: &Device, options: &QpOptions) {
     let [mut cq, mut peer_cq] = [4, 4].map(|depth| device.create_cq(depth).unwrap());
     let mut qp: Qp = pd.create_qp(&cq, &cq, options).unwrap();
     let mut peer: Qp = pd.create_qp(&peer_cq, &peer_cq, options).unwrap();
-    qp.connect(&peer.endpoint().unwrap()).unwrap();
-    peer.connect(&qp.endpoint().unwrap()).unwrap();
-    let mut finish = || cq.wait(PATIENCE).unwrap().ok().unwrap().buffer.unwrap();
+    connect(&mut qp, &mut peer, Default::default());
+    let mut finish = || cq.wait(SHORT_WAIT).unwrap().ok().unwrap().buffer.unwrap();
     let mut noise = || {
         let mut buffer = pd.buffer(BYTES).unwrap();
         rng.fill(&mut buffer);
@@ -123,23 +116,17 @@ pub fn move_data_with(device: &Device, options: &QpOptions) {
     };
 
     peer.post_receive(noise(), 0).unwrap();
-    let mut batch = qp.batch();
-    batch.send(noise(), 1).unwrap();
-    batch.submit();
-    let received = peer_cq.wait(PATIENCE).unwrap().ok().unwrap();
+    post!(qp.send(noise(), 1));
+    let received = peer_cq.wait(SHORT_WAIT).unwrap().ok().unwrap();
     assert!(received.buffer.unwrap()[..] == finish()[..], "send");
 
     let access = Access::REMOTE_WRITE | Access::REMOTE_READ;
     let region = pd.region(BYTES, access).unwrap();
-    let mut batch = qp.batch();
-    batch.write(noise(), region.remote(), 2).unwrap();
-    batch.submit();
+    post!(qp.write(noise(), region.remote(), 2));
     let (written, mut arrived) = (finish(), vec![0; BYTES]);
     region.read(0, &mut arrived).unwrap();
     assert!(arrived == written[..], "write");
 
-    let mut batch = qp.batch();
-    batch.read(noise(), region.remote(), 3).unwrap();
-    batch.submit();
+    post!(qp.read(noise(), region.remote(), 3));
     assert!(finish()[..] == arrived, "read");
 }

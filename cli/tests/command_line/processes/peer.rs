@@ -1,53 +1,50 @@
 //! One end of a connection, and a second process that holds the other.
 
-use std::io::{BufRead, BufReader, Write, stdin};
-use std::process::{Child, ChildStderr, Command, Stdio};
+use std::io::{Write, stdin};
+use std::path::Path;
+use std::process::{Command, Stdio};
 
-use nix::sys::signal::{Signal, raise};
+use nix::sys::signal::raise;
 use uhca::cm::{ServiceId, Terms};
 use uhca::{
-    Access, Attributes, Completion, Connected, Cq, Device, Endpoint, Lid, Mr, Mtu, Pd, Psn, Qp,
-    QpOptions, Qpn, Rc, Remote, Status, Uc,
+    Access, Attributes, Completion, Connected, Endpoint, Lid, Mr, Mtu, Options, Psn, Qp, QpOptions,
+    Qpn, Rc, Remote, Status, Uc,
 };
+use uhca_tests::child::{HUNG, Signal};
+use uhca_tests::{Node, card_spec, post};
 
 use super::Subnet;
-use crate::HUNG;
-use crate::fabric::signal;
+use crate::running::Running;
 
 /// Several times what a link holds.
 pub const REGION: usize = 5 << 20;
 /// An acknowledgement time-out of a second, which no busy host reaches.
-pub const PATIENT: u8 = 18;
+pub const LONG_TIMEOUT: u8 = 18;
 /// One of 4 ms, for a peer that will never answer.
-pub const HASTY: u8 = 10;
+pub const SHORT_TIMEOUT: u8 = 10;
 pub const SERVICE: ServiceId = ServiceId::tcp(7471);
 
+/// A node on a fabric of several processes, with one large region.
 pub struct End {
-    pub device: Device,
-    pub pd: Pd,
-    pub cq: Cq,
+    pub node: Node,
     pub region: Mr,
 }
 
 impl End {
-    pub fn open(name: &str) -> Self {
-        let device = Device::open(name).unwrap();
-        let pd = device.create_pd().unwrap();
-        Self {
-            cq: device.create_cq(256).unwrap(),
-            region: pd.region(REGION, Access::all()).unwrap(),
-            pd,
-            device,
-        }
+    /// Puts a new `card` on the fabric in `dir`.
+    pub fn join(dir: &Path, card: &str) -> Self {
+        let slot = uhca::model::join(dir, card_spec(card)).unwrap();
+        let node = Node::open(slot, &Options::default());
+        let region = node.pd.region(REGION, Access::all()).unwrap();
+        Self { node, region }
     }
 
     pub fn qp<T: uhca::Transport>(&self) -> Qp<T> {
-        let options = QpOptions::default();
-        self.pd.create_qp(&self.cq, &self.cq, &options).unwrap()
+        self.node.qp(QpOptions::default())
     }
 
     pub fn next(&mut self) -> Completion {
-        self.cq.wait(HUNG).unwrap()
+        self.node.cq.wait(HUNG).unwrap()
     }
 
     /// Writes the first `bytes` of the region, and returns how that went.
@@ -57,9 +54,7 @@ impl End {
     }
 
     pub fn post_write<T: Connected>(&self, qp: &mut Qp<T>, to: Remote, bytes: usize) {
-        let mut batch = qp.batch();
-        (batch.write(self.region.span(..bytes).unwrap(), to, 0)).unwrap();
-        batch.submit();
+        post!(qp.write(self.region.span(..bytes).unwrap(), to, 0));
     }
 
     pub fn contents(&self, bytes: usize) -> Vec<u8> {
@@ -76,60 +71,52 @@ impl End {
 }
 
 /// Connects to the QP that `described` names, and returns its region.
-fn connect<T: Connected>(qp: &mut Qp<T>, described: &str, attributes: Attributes) -> Remote {
+fn connect_to<T: Connected>(qp: &mut Qp<T>, described: &str, attributes: Attributes) -> Remote {
     let numbers = described.split_whitespace().map(|word| word.parse().ok());
     let numbers: Option<Vec<u64>> = numbers.collect();
     let Some(&[lid, qpn, psn, rkey, address]) = numbers.as_deref() else {
         panic!("the other process said: {described}");
     };
-    let peer = Endpoint::default()
+    let remote = Endpoint::default()
         .lid(Lid(lid as u16))
         .qpn(Qpn::new(qpn as u32))
         .psn(Psn::new(psn as u32))
         .mtu(Mtu::B2048)
         .max_dest_rd_atomic(1);
-    qp.connect_with(&peer, &attributes).unwrap();
+    qp.connect_with(&remote, &attributes).unwrap();
     let rkey = rkey as u32;
     Remote { address, rkey }
 }
 
-/// A process with a card. It waits for orders on a pipe, and so never polls unless told to.
-pub struct Member {
-    child: Child,
-    replies: BufReader<ChildStderr>,
-}
+/// A process with a card. It waits for requests on a pipe, and so never polls unless told to.
+pub struct Peer(Running);
 
-impl Member {
+impl Peer {
     pub fn start(subnet: &Subnet, card: &str) -> Self {
-        Self::with(&subnet.device(card))
+        Self::join(&subnet.dir, card)
     }
 
-    pub fn with(device: &str) -> Self {
-        let mut child = Command::new(std::env::current_exe().unwrap())
-            .args(["--ignored", "--nocapture", "processes::member::obey"])
-            .env("UHCA_TEST_MEMBER", device)
-            .stdin(Stdio::piped())
-            .stdout(Stdio::null())
-            .stderr(Stdio::piped())
-            .spawn()
-            .unwrap();
-        let replies = BufReader::new(child.stderr.take().unwrap());
-        Self { child, replies }
+    pub fn join(dir: &Path, card: &str) -> Self {
+        let mut command = Command::new(std::env::current_exe().unwrap());
+        command.args(["--ignored", "--nocapture", "peer::serve_requests"]);
+        command
+            .env("UHCA_TEST_FABRIC", dir)
+            .env("UHCA_TEST_CARD", card);
+        command.stdin(Stdio::piped());
+        Self(Running::start(command))
     }
 
-    /// Gives an order, and returns the answer.
-    pub fn ask(&mut self, order: &str) -> String {
-        writeln!(self.child.stdin.as_ref().unwrap(), "{order}").unwrap();
-        let mut reply = String::new();
-        self.replies.read_line(&mut reply).unwrap();
-        reply.trim().into()
+    /// Sends a request, and returns the answer.
+    pub fn ask(&mut self, request: &str) -> String {
+        writeln!(self.0.child.stdin.as_ref().unwrap(), "{request}").unwrap();
+        self.0.stderr.line().trim().into()
     }
 
-    pub fn reliable(&mut self, end: &End, timeout: u8) -> (Qp<Rc>, Remote) {
+    pub fn connect_rc(&mut self, end: &End, timeout: u8) -> (Qp<Rc>, Remote) {
         self.connect(end, "rc", Attributes::default().timeout(timeout))
     }
 
-    pub fn unreliable(&mut self, end: &End) -> (Qp<Uc>, Remote) {
+    pub fn connect_uc(&mut self, end: &End) -> (Qp<Uc>, Remote) {
         self.connect(end, "uc", Attributes::default())
     }
 
@@ -141,45 +128,39 @@ impl Member {
     ) -> (Qp<T>, Remote) {
         let mut qp = end.qp();
         let theirs = self.ask(&format!("{kind} {}", end.describe(&qp)));
-        let region = connect(&mut qp, &theirs, set);
+        let region = connect_to(&mut qp, &theirs, set);
         (qp, region)
     }
 
     pub fn id(&self) -> u32 {
-        self.child.id()
+        self.0.child.id()
     }
 
     pub fn signal(&self, which: Signal) {
-        signal(&self.child, which);
-    }
-}
-
-impl Drop for Member {
-    fn drop(&mut self) {
-        let _ = self.child.kill().and_then(|()| self.child.wait());
+        self.0.signal(which);
     }
 }
 
 #[test]
 #[ignore = "the other process of the tests here, which start it"]
-fn obey() {
-    let Ok(name) = std::env::var("UHCA_TEST_MEMBER") else {
+fn serve_requests() {
+    let [Ok(dir), Ok(card)] = ["UHCA_TEST_FABRIC", "UHCA_TEST_CARD"].map(std::env::var) else {
         return;
     };
-    let mut end = End::open(&name);
+    let mut end = End::join(dir.as_ref(), &card);
     let (mut reliable, mut unreliable): (Vec<Qp<Rc>>, Vec<Qp<Uc>>) = Default::default();
     let (mut listener, mut connections) = (None, Vec::new());
-    for order in stdin().lines().map(Result::unwrap) {
-        match order.split_once(' ').unwrap_or((&order, "")) {
-            ("rc", peer) => {
+    for request in stdin().lines().map(Result::unwrap) {
+        match request.split_once(' ').unwrap_or((&request, "")) {
+            ("rc", remote) => {
                 let mut qp = end.qp();
-                connect(&mut qp, peer, Attributes::default().timeout(PATIENT));
+                connect_to(&mut qp, remote, Attributes::default().timeout(LONG_TIMEOUT));
                 eprintln!("{}", end.describe(&qp));
                 reliable.push(qp);
             }
-            ("uc", peer) => {
+            ("uc", remote) => {
                 let mut qp = end.qp();
-                connect(&mut qp, peer, Attributes::default());
+                connect_to(&mut qp, remote, Attributes::default());
                 eprintln!("{}", end.describe(&qp));
                 unreliable.push(qp);
             }
@@ -188,8 +169,8 @@ fn obey() {
                 eprintln!("destroyed");
             }
             ("listen", _) => {
-                listener = Some(end.device.listen(1, SERVICE, 1).unwrap());
-                eprintln!("{}", end.device.port(1).unwrap().gid);
+                listener = Some(end.node.device.listen(1, SERVICE, 1).unwrap());
+                eprintln!("{}", end.node.query_port().gid);
             }
             ("accept", _) => {
                 let request = listener.as_ref().unwrap().wait(HUNG).unwrap();
@@ -197,13 +178,13 @@ fn obey() {
                 connections.push(request.accept(qp, &[], &Terms::default()).unwrap());
                 eprintln!("accepted");
             }
-            ("lid", _) => eprintln!("{}", end.device.port(1).unwrap().lid),
-            ("state", _) => eprintln!("{:?}", end.device.port(1).unwrap().state),
+            ("lid", _) => eprintln!("{}", end.node.query_port().lid),
+            ("state", _) => eprintln!("{:?}", end.node.query_port().state),
             // Polls while the first byte is 0, and then only watches it until it is 2.
             ("watch", _) => {
                 eprintln!("watching");
                 while end.contents(1) == [0] {
-                    end.cq.poll().unwrap();
+                    end.node.cq.poll().unwrap();
                 }
                 while end.contents(1) != [2] {
                     std::hint::spin_loop();
@@ -213,10 +194,10 @@ fn obey() {
                 let sink = end.region.span(..).unwrap();
                 reliable.last_mut().unwrap().post_receive(sink, 0).unwrap();
                 eprintln!("ready");
-                while end.cq.poll().unwrap().is_none() {}
+                while end.node.cq.poll().unwrap().is_none() {}
                 raise(Signal::SIGKILL).unwrap();
             }
-            _ => panic!("no such order: {order}"),
+            _ => panic!("no such request: {request}"),
         }
     }
 }

@@ -4,15 +4,10 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use uhca::model::{self, Fabric, Topology};
-use uhca::{
-    Device, Gid, Group, Mad, MadAddress, Manager, Options, Path, Patience, Qp, QpOptions, SmRole,
-    Ud,
-};
+use uhca::{Device, Group, Mad, MadAddress, Manager, Path, Patience, Qp, QpOptions, SmRole, Ud};
 use uhca_ib_wire::mad::{Attribute, McMemberRecord, PkeyTable, Route, class};
 use uhca_subnet::Peer;
-use uhca_tests::{Node, PATIENCE, Referee, cards, post};
-
-pub const SECOND: Duration = Duration::from_secs(1);
+use uhca_tests::{CheckedFabric, MAX_WAIT, Node, SECOND, cards, post};
 
 #[derive(Default)]
 pub struct Script {
@@ -53,7 +48,7 @@ pub struct Subnet {
     pub role: Option<SmRole>,
     pub host: Device,
     script: Arc<Mutex<Script>>,
-    pub fabric: Referee,
+    pub fabric: CheckedFabric,
 }
 
 impl Subnet {
@@ -62,7 +57,7 @@ impl Subnet {
         println!("on {card}");
         let fabric = fabric(&Topology::default(), model::Manager::None);
         let [a, b] = [(); 2].map(|()| {
-            let mut node = Node::new(&fabric, card, &Options::default());
+            let mut node = Node::new(&fabric, card);
             node.port = node.device.info().ports;
             node
         });
@@ -72,7 +67,7 @@ impl Subnet {
             role: None,
             host: fabric.open("sinai").unwrap(),
             script: Arc::default(),
-            fabric: Referee(fabric),
+            fabric: CheckedFabric(fabric),
         }
     }
 
@@ -82,9 +77,9 @@ impl Subnet {
         let manager = Scripted(uhca_subnet::Manager::new(options), self.script.clone());
         self.role = Some(self.host.host_manager(1, manager).unwrap());
         for node in [&self.a, &self.b] {
-            node.device.wait_until_active(node.port, PATIENCE).unwrap();
+            node.device.wait_until_active(node.port, MAX_WAIT).unwrap();
         }
-        self.host.wait_until_active(1, PATIENCE).unwrap();
+        self.host.wait_until_active(1, MAX_WAIT).unwrap();
     }
 
     pub fn script(&self) -> MutexGuard<'_, Script> {
@@ -118,30 +113,23 @@ pub fn on_every_card(test: impl Fn(&mut Subnet)) {
     }
 }
 
-pub fn mgid(number: u16) -> Gid {
-    Gid(std::net::Ipv6Addr::new(0xff12, 0x4001, 0xffff, 0, 0, 0, 0, number).octets())
-}
-
-/// Sets an attribute of a node's own port, as a manager there would.
-pub fn set_locally<A: Attribute>(node: &Node, value: &A) {
-    let (set, to) = (
-        Mad::set(0, value).along(&Route::LOCAL),
-        MadAddress::default(),
-    );
-    let response = node
-        .device
-        .request_mad(node.port, &set, &to, Patience::default());
-    assert_eq!(response.unwrap().outcome(), 0);
+/// Sends an SMP to a node's own port, as an SM there would.
+pub fn ask_locally(node: &Node, smp: Mad) -> Mad {
+    let (smp, to) = (smp.along(&Route::LOCAL), MadAddress::default());
+    let response = (node.device).request_mad(node.port, &smp, &to, Patience::default());
+    let response = response.unwrap();
+    assert_eq!(response.outcome(), 0);
+    response
 }
 
 pub fn set_pkeys(node: &Node, pkeys: &[u16]) {
     let pkeys = std::array::from_fn(|index| pkeys.get(index).copied().unwrap_or(0).into());
-    set_locally(node, &PkeyTable { pkeys });
+    ask_locally(node, Mad::set(0, &PkeyTable { pkeys }));
 }
 
 /// A UD QP with receives posted, whose completions carry `id`.
 pub fn listener(node: &Node, id: u64) -> Qp<Ud> {
-    let mut qp = node.datagram_qp(QpOptions::default().send_depth(4).receive_depth(32));
+    let mut qp = node.ud_qp(QpOptions::default().send_depth(4).receive_depth(32));
     for buffer in node.pd.buffers(32, 64).unwrap() {
         qp.post_receive(buffer, id).unwrap();
     }
@@ -150,12 +138,12 @@ pub fn listener(node: &Node, id: u64) -> Qp<Ud> {
 
 /// Sends one datagram to a group, from a QP that is not attached to it.
 pub fn multicast(node: &mut Node, group: &Group) {
-    let mut qp = node.datagram_qp(QpOptions::default().send_depth(1).receive_depth(1));
+    let mut qp = node.ud_qp(QpOptions::default().send_depth(1).receive_depth(1));
     send(node, &mut qp, group);
 }
 
 pub fn send(node: &mut Node, qp: &mut Qp<Ud>, group: &Group) {
-    let ah = node.pd.create_ah(node.port, &group.path).unwrap();
+    let ah = node.ah(group.path);
     post!(qp.send_to(uhca::Inline(b"to all"), &ah, Group::QPN, group.qkey, 99));
     node.succeed(99);
 }
