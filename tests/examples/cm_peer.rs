@@ -31,16 +31,16 @@ const MESSAGES: u64 = 10;
 const MESSAGE_BYTES: usize = 10_000;
 const DATAGRAM_BYTES: usize = 100;
 const GRH_BYTES: usize = 40;
-const PATIENCE: Duration = Duration::from_secs(60);
+const MAX_WAIT: Duration = Duration::from_secs(60);
 
-struct Node {
+struct CmPeer {
     device: Device,
     pd: Pd,
     sends: Cq,
     receives: Cq,
 }
 
-impl Node {
+impl CmPeer {
     fn new(device: &Device) -> Result<Self> {
         Ok(Self {
             device: device.clone(),
@@ -99,7 +99,7 @@ impl Node {
     fn listen(&self, service: ServiceId) -> Result<(Incoming, String)> {
         let listener = self.device.listen(1, service, 1)?;
         println!("listening");
-        let incoming = listener.wait(PATIENCE)?;
+        let incoming = listener.wait(MAX_WAIT)?;
         let addresses = match IpHeader::split(&incoming.offer().private_data) {
             Some((header, _)) => format!("{} {}", header.source.ip(), header.destination),
             None => incoming.offer().gid.to_string(),
@@ -125,7 +125,7 @@ impl Node {
         let (incoming, addresses) = self.listen(UCMATOSE)?;
         let mut qp = self.qp(MESSAGE_BYTES)?;
         let connection = incoming.accept(&mut qp, &[], &Terms::default())?;
-        connection.establish(&mut qp, PATIENCE)?;
+        connection.establish(&mut qp, MAX_WAIT)?;
         self.send(&mut qp)?;
         let last = pattern(MESSAGES - 1, MESSAGE_BYTES);
         for echo in self.receive(MESSAGE_BYTES)? {
@@ -140,7 +140,7 @@ impl Node {
         let (path, header) = self.address(words)?;
         let mut qp = self.qp(MESSAGE_BYTES)?;
         let connection = (self.device).connect(&path, UCMATOSE, &qp, &header, &Terms::default())?;
-        connection.establish(&mut qp, PATIENCE)?;
+        connection.establish(&mut qp, MAX_WAIT)?;
         self.receive(MESSAGE_BYTES)?;
         self.send(&mut qp)?;
         disconnected(&connection)?;
@@ -164,7 +164,7 @@ impl Node {
         let mut qp = self.qp(GRH_BYTES + DATAGRAM_BYTES)?;
         qp.activate()?;
         let lookup = (self.device).look_up(&path, UDADDY, &header, &Terms::default())?;
-        let found = lookup.wait(PATIENCE)?;
+        let found = lookup.wait(MAX_WAIT)?;
         let ah = self.pd.create_ah(1, &found.path)?;
         self.send_to(&mut qp, &ah, found.qpn, found.qkey)?;
         // Its buffer begins with room for a GRH, and so does ours.
@@ -180,7 +180,7 @@ impl Node {
 fn complete(cq: &mut Cq) -> Result<Vec<Completion>> {
     let next = |count| {
         Ok(cq
-            .wait(PATIENCE)
+            .wait(MAX_WAIT)
             .with_context(|| format!("after {count} completions"))?
             .ok()?)
     };
@@ -188,7 +188,7 @@ fn complete(cq: &mut Cq) -> Result<Vec<Completion>> {
 }
 
 fn disconnected(connection: &Connection) -> Result<()> {
-    match connection.wait(PATIENCE)? {
+    match connection.wait(MAX_WAIT)? {
         Event::Disconnected(_) => Ok(()),
         other => bail!("{other:?} in place of a disconnection"),
     }
@@ -196,7 +196,7 @@ fn disconnected(connection: &Connection) -> Result<()> {
 
 fn main() -> Result<()> {
     let device = Device::open(&std::env::args().nth(1).context("give a device")?)?;
-    let port = device.wait_until_active(1, PATIENCE)?;
+    let port = device.wait_until_active(1, MAX_WAIT)?;
     let node_guid = device.info().node_guid;
     println!(
         "{:#018x} {:#018x} {} {}",
@@ -204,7 +204,7 @@ fn main() -> Result<()> {
     );
 
     for line in stdin().lines() {
-        let (line, mut node) = (line?, Node::new(&device)?);
+        let (line, mut node) = (line?, CmPeer::new(&device)?);
         let outcome = match line.split(' ').collect::<Vec<_>>()[..] {
             ["accept"] => node.accept(),
             ["answer"] => node.answer(),

@@ -126,7 +126,7 @@ impl Place {
     }
 }
 
-/// A sound exchange, until `spoil` has been at it.
+/// An exchange that works, until `apply_fault` has changed it.
 struct Plan<T: Transport> {
     near: Side<T>,
     far: Side<T>,
@@ -141,7 +141,7 @@ struct Plan<T: Transport> {
     fenced: bool,
 }
 
-impl<T: Wire> Plan<T> {
+impl<T: Requests> Plan<T> {
     fn new([near, far]: &[Device; 2], bytes: usize) -> Result<Self> {
         let (mut near, mut far) = (Side::new(near)?, Side::new(far)?);
         Ok(Self {
@@ -158,7 +158,7 @@ impl<T: Wire> Plan<T> {
         })
     }
 
-    fn spoil(&mut self, fault: &str, right: Access) -> Result<()> {
+    fn apply_fault(&mut self, fault: &str, right: Access) -> Result<()> {
         let (near, far, all) = (&mut self.near, &mut self.far, Access::all());
         let bytes = self.local.span.bytes() as usize;
         match fault {
@@ -244,12 +244,12 @@ struct Target<'a> {
 }
 
 /// What differs between the transports.
-trait Wire: Transport + Sized {
+trait Requests: Transport + Sized {
     fn connect(side: &mut Side<Self>, peer: &Endpoint) -> Result<()>;
     fn add(batch: &mut Batch<Self>, local: Span, to: &mut Target, request: Request) -> Result<()>;
 }
 
-impl Wire for Rc {
+impl Requests for Rc {
     fn connect(side: &mut Side<Self>, peer: &Endpoint) -> Result<()> {
         Ok(side.qp.connect_with(peer, &side.attributes)?)
     }
@@ -263,7 +263,7 @@ impl Wire for Rc {
     }
 }
 
-impl Wire for Uc {
+impl Requests for Uc {
     fn connect(side: &mut Side<Self>, peer: &Endpoint) -> Result<()> {
         Ok(side.qp.connect_with(peer, &side.attributes)?)
     }
@@ -273,7 +273,7 @@ impl Wire for Uc {
     }
 }
 
-impl Wire for Ud {
+impl Requests for Ud {
     fn connect(side: &mut Side<Self>, _: &Endpoint) -> Result<()> {
         Ok(side.qp.activate()?)
     }
@@ -304,7 +304,7 @@ fn add_connected(
     Ok(())
 }
 
-fn provoke<T: Wire>(
+fn provoke<T: Requests>(
     fabric: &Fabric,
     devices: &[Device; 2],
     operation: &str,
@@ -316,7 +316,7 @@ fn provoke<T: Wire>(
         _ => (LENGTH, Access::REMOTE_WRITE),
     };
     let mut plan = Plan::<T>::new(devices, bytes)?;
-    plan.spoil(fault, right)?;
+    plan.apply_fault(fault, right)?;
     plan.carry_out(operation)?;
     fabric.run_for(SETTLING);
     Ok(format!("{} | {}", plan.near.report()?, plan.far.report()?))

@@ -14,7 +14,7 @@ use uhca::{Access, Device, Endpoint, Lid, Mtu, Psn, Qp, QpOptions, Qpn, Remote};
 const SLOT: usize = 128 << 10;
 const OFFSET: usize = 5;
 const LENGTH: usize = 100_003;
-const PATIENCE: Duration = Duration::from_secs(20);
+const MAX_WAIT: Duration = Duration::from_secs(20);
 
 /// A message goes from the slot with its operation's number to the slot three further on.
 #[derive(Clone, Copy)]
@@ -53,13 +53,13 @@ fn say_and_listen(line: &str) -> Result<String> {
     Ok(stdin().lines().next().context("the peer has gone")??)
 }
 
-fn meet(word: &str) -> Result<()> {
+fn barrier(word: &str) -> Result<()> {
     let heard = say_and_listen(word)?;
     ensure!(heard == word, "the peer said `{heard}`, not `{word}`");
     Ok(())
 }
 
-fn introduce(own: &Endpoint, Remote { address, rkey }: Remote) -> Result<(Endpoint, Remote)> {
+fn swap_endpoints(own: &Endpoint, Remote { address, rkey }: Remote) -> Result<(Endpoint, Remote)> {
     let (lid, qpn, psn, mtu) = (own.lid, own.qpn.get(), own.psn.get(), own.mtu.code());
     let depth = own.max_dest_rd_atomic;
     let heard = say_and_listen(&format!("{lid} {qpn} {psn} {mtu} {depth} {rkey} {address}"))?;
@@ -80,20 +80,20 @@ fn introduce(own: &Endpoint, Remote { address, rkey }: Remote) -> Result<(Endpoi
 fn main() -> Result<()> {
     let name = std::env::args().nth(1).context("usage: exchange DEVICE")?;
     let device = Device::open(&name)?;
-    // Until a manager has found the port, it has no LID to give the peer.
-    device.wait_until_active(1, PATIENCE)?;
+    // Until an SM has found the port, it has no LID to give the peer.
+    device.wait_until_active(1, MAX_WAIT)?;
     let pd = device.create_pd()?;
     let (mut sends, mut receives) = (device.create_cq(4)?, device.create_cq(4)?);
     let mut qp: Qp = pd.create_qp(&sends, &receives, &QpOptions::default())?;
     let region = pd.region(REGION, Access::REMOTE_READ | Access::REMOTE_WRITE)?;
 
     let own = qp.endpoint()?;
-    let (peer, theirs) = introduce(&own, region.remote())?;
+    let (peer, theirs) = swap_endpoints(&own, region.remote())?;
     let mut expected = pattern(own.lid);
     region.write(0, &expected)?;
     qp.connect(&peer)?;
     qp.post_receive(region.span(Operation::Send.target())?, 0)?;
-    meet("ready")?;
+    barrier("ready")?;
 
     let peers = pattern(peer.lid);
     for operation in OPERATIONS {
@@ -107,9 +107,9 @@ fn main() -> Result<()> {
             Operation::Send => batch.send(region.span(source)?, 0),
         }?;
         batch.submit();
-        sends.wait(PATIENCE)?.ok()?;
+        sends.wait(MAX_WAIT)?.ok()?;
     }
-    let received = receives.wait(PATIENCE)?.ok()?.bytes;
+    let received = receives.wait(MAX_WAIT)?.ok()?.bytes;
     ensure!(received as usize == LENGTH, "{received} bytes came");
 
     let mut actual = vec![0; REGION];
@@ -121,5 +121,5 @@ fn main() -> Result<()> {
             expected[at]
         );
     }
-    meet("verified")
+    barrier("verified")
 }

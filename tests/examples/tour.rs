@@ -16,7 +16,7 @@ use uhca_ib_wire::mad::{NodeInfo, Route, class, method};
 use uhca_tests::{MAX_WAIT, post};
 
 /// A region of this size opens the tour and closes it.
-const BOOKEND: usize = 0x5eed;
+const MARKER_BYTES: usize = 0x5eed;
 const QKEY: u32 = 0x1bad_cafe;
 const PSN: Psn = Psn::new(0xab_cdef);
 const IMMEDIATE: u32 = 0x0102_0304;
@@ -47,9 +47,9 @@ fn main() -> Result<()> {
 /// One that is answered, and then one of each kind that is not: directed, routed by LID, on QP1,
 /// and with a GRH.
 fn send_mads(device: &Device) -> Result<()> {
-    let manager = MadAddress::to(device.port(1)?.sm_lid);
+    let sm = MadAddress::to(device.port(1)?.sm_lid);
     let question = Mad::new(class::SA, method::GET, 1, 0);
-    device.request_mad(1, &question, &manager, Patience::default())?;
+    device.request_mad(1, &question, &sm, Patience::default())?;
     let (smp, general) = (Mad::get::<NodeInfo>(0), Mad::new(0x09, method::GET, 1, 0));
     let directed = smp.along(&Route::new(&[1, 99, 1]).context("a route")?);
     let route = GlobalRoute::default()
@@ -105,7 +105,7 @@ struct Tour<'a> {
 impl<'a> Tour<'a> {
     fn take(device: &'a Device) -> Result<()> {
         let (pd, channel) = (device.create_pd()?, device.create_channel()?);
-        let _bookend = pd.region(BOOKEND, Access::empty())?;
+        let _marker = pd.region(MARKER_BYTES, Access::empty())?;
         let other = device.create_pd()?;
         for (index, access) in [Access::empty()]
             .into_iter()

@@ -25,7 +25,7 @@ pub fn are_the_same_in_both_drivers(guest: &mut Guest, pair: &Pair, card: &Card)
     })
 }
 
-pub fn are_seconded_by_soft_roce(guest: &mut Guest, pair: &Pair) -> Result<()> {
+pub fn are_the_same_in_soft_roce(guest: &mut Guest, pair: &Pair) -> Result<()> {
     let is_event = |word: &str| word.starts_with("QP_");
     let expected: Vec<_> = rows()
         .filter(|row| row.starts_with(STAR))

@@ -3,20 +3,22 @@
 use anyhow::{Result, ensure};
 
 use crate::harness::Guest;
-use crate::stock::{ITERATIONS, ended_well, meet};
+use crate::stock::{ITERATIONS, ended_well, run_server_and_client};
 
 /// Linux has the RDMA device `device`, and `vfio-pci` has one card, which `uhca run` must choose.
 /// The machine needs [`library`](crate::harness::Machine::library).
-pub fn meets_linux(guest: &mut Guest, device: &str) -> Result<()> {
+pub fn talks_to_linux(guest: &mut Guest, device: &str) -> Result<()> {
     let program = format!("ibv_rc_pingpong -c -n {ITERATIONS}");
     let ours = format!("uhca run -- {program} -e -d uhca0");
     let linux = format!("{program} -d {device}");
     for (role, server, client) in [("server", &ours, &linux), ("client", &linux, &ours)] {
         guest.check(&format!("ibv_rc_pingpong as Linux's {role}"), |guest| {
-            meet(guest, server, client)?.iter().try_for_each(|end| {
-                ensure!(!end.stderr.contains("model"), "not on the card{end}");
-                ended_well(end)
-            })
+            run_server_and_client(guest, server, client)?
+                .iter()
+                .try_for_each(|end| {
+                    ensure!(!end.stderr.contains("model"), "not on the card{end}");
+                    ended_well(end)
+                })
         })?;
     }
     Ok(())

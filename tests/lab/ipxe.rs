@@ -1,4 +1,4 @@
-//! iPXE's drivers referee the model: two guests join IPoIB's broadcast group, and ping each other.
+//! iPXE's drivers on the model: two guests join IPoIB's broadcast group, and ping each other.
 
 use std::fmt::Write;
 use std::thread;
@@ -49,7 +49,7 @@ fn step([first, second]: &mut [Ipxe; 2]) -> Result<[String; 2]> {
     Ok(printed)
 }
 
-pub fn referees_the_model(card: &Card) -> Result<()> {
+pub fn runs_on_the_model(card: &Card) -> Result<()> {
     let fabric = Machine {
         cards: &[card, card],
         seed: card.stands_for_family.then_some(1),

@@ -10,10 +10,10 @@ use crate::pair::{Pair, check_unloading, load};
 use crate::stock::{ITERATIONS, basic_programs, further_programs, perftest, pingpong};
 use crate::verbs::suite;
 
-pub fn referees_the_model(card: &Card) -> Result<()> {
+pub fn runs_on_the_model(card: &Card) -> Result<()> {
     let machine = Machine {
         cards: &[card, card],
-        // One card of each family, so that Linux referees both schedules and every rule.
+        // One card of each family, so that Linux checks both schedules and every rule.
         seed: card.stands_for_family.then_some(1),
         ..Machine::default()
     };

@@ -1,4 +1,4 @@
-//! The QEMU lab: Linux's and iPXE's drivers referee the model, and ours meets the real `vfio-pci`.
+//! The QEMU lab: Linux's and iPXE's drivers run on the model, and ours on the real `vfio-pci`.
 //!
 //! Each test is one boot. `docs/internals/qemu-lab.md` says how to run one.
 
@@ -31,8 +31,8 @@ use comparison::random;
 type CardTest = fn(&Card) -> Result<()>;
 
 const CARD_TESTS: &[(&str, &[&Card], CardTest)] = &[
-    ("linux", CARDS, linux::referees_the_model),
-    ("ipxe", CARDS, ipxe::referees_the_model),
+    ("linux", CARDS, linux::runs_on_the_model),
+    ("ipxe", CARDS, ipxe::runs_on_the_model),
     ("vfio", CARDS, vfio::moves_data),
     ("libraries", &[SINAI, CONNECTX3], libraries::pass_on_linux),
     // These refusals come before the driver writes to the card, or from what the families share.
@@ -49,7 +49,7 @@ fn main() -> std::process::ExitCode {
         trial("soft_roce", soft_roce::passes_the_checks),
         trial("both_families", linux::joins_the_families),
         trial("subnet::opensm", subnet::under_opensm),
-        trial("subnet::our_manager", subnet::under_our_manager),
+        trial("subnet::our_manager", subnet::under_our_sm),
         trial("subnet::back_to_back", subnet::back_to_back::goes_active),
         // The long form of a check of `subnet::our_manager`.
         trial("subnet::loads", subnet::loads::all_work_in_a_hundred).with_ignored_flag(true),

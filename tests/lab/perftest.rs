@@ -76,7 +76,7 @@ pub fn is_the_other_end() -> Result<()> {
                     let start =
                         |&card: &usize| Run::start(guest, case, roles[card], card, &devices[card]);
                     let runs: Vec<Run> = cards.iter().map(start).collect::<Result<_>>()?;
-                    runs.into_iter().try_for_each(|run| run.judge(guest))
+                    runs.into_iter().try_for_each(|run| run.check(guest))
                 })
             })?;
         }
@@ -109,7 +109,7 @@ impl Run {
         })
     }
 
-    fn judge(self, guest: &mut Guest) -> Result<()> {
+    fn check(self, guest: &mut Guest) -> Result<()> {
         let [ours, theirs] = guest.wait_both(self.ours, self.theirs)?;
         let report: Value = parse_json(&ours.stdout)?;
         ensure!(

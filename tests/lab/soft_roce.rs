@@ -9,14 +9,14 @@ use crate::pair::{Pair, expect_active_ports};
 use crate::stock::basic_programs;
 use crate::verbs::suite;
 
-/// Each suite of `verbs-check`, and the cases for which Soft-RoCE is no witness.
+/// Each suite of `verbs-check`, and the cases that Soft-RoCE cannot confirm.
 const SUITES: &[(&str, &[&str])] = &[
     // It copies with `memcpy`, which promises nothing of the kind.
     ("data", &["a word that another thread uses"]),
     (
         "transports",
         &[
-            // The case reads InfiniBand's service level and GRH.
+            // The case reads InfiniBand's SL and GRH.
             "a GRH",
             // No datagram arrives.
             "the Q_Key of the QP",
@@ -78,7 +78,7 @@ pub fn passes_the_checks() -> Result<()> {
             for (name, left_out) in SUITES {
                 suite(guest, &pair, name, left_out)?;
             }
-            errors::are_seconded_by_soft_roce(guest, &pair)
+            errors::are_the_same_in_soft_roce(guest, &pair)
         })
     })?;
     Ok(())

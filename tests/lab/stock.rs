@@ -50,7 +50,7 @@ pub fn pingpong(guest: &mut Guest, pair: &Pair, program: &str) -> Result<()> {
     })
 }
 
-/// Judges what one end of a pingpong has printed.
+/// Checks what one end of a pingpong has printed.
 pub fn ended_well(end: &Output) -> Result<()> {
     let finished = end.stdout.contains(&format!("\n{ITERATIONS} iters in "));
     ensure!(finished, "no result{end}");
@@ -93,11 +93,11 @@ fn gid_flag(pair: &Pair, flag: &str) -> String {
 fn run_both_ends(guest: &mut Guest, pair: &Pair, command: &str) -> Result<[Output; 2]> {
     let command = format!("{command} -i {} -n {ITERATIONS}", pair.port);
     let [server, client] = (pair.devices.each_ref()).map(|device| format!("{command} -d {device}"));
-    meet(guest, &server, &client)
+    run_server_and_client(guest, &server, &client)
 }
 
 /// Runs a server and its client, and returns what the two did, in that order. Both must exit with 0.
-pub fn meet(guest: &mut Guest, server: &str, client: &str) -> Result<[Output; 2]> {
+pub fn run_server_and_client(guest: &mut Guest, server: &str, client: &str) -> Result<[Output; 2]> {
     let server = guest.start(&format!("exec {server} -p {TCP_PORT}"))?;
     let client = guest.start(&format!(
         "await-listener {TCP_PORT} && {client} -p {TCP_PORT} 127.0.0.1"

@@ -32,7 +32,7 @@ pub fn moves_data(card: &Card) -> Result<()> {
             exchange::with_linux(guest, &bdf(0), &device).map(|()| device)
         })?;
         if card.stands_for_family {
-            existing::meets_linux(guest, &device)?;
+            existing::talks_to_linux(guest, &device)?;
             existing::keeps_its_memory_and_frees_the_card(guest)?;
             handover::there_and_back(guest, card, 1)?;
         }
@@ -267,7 +267,7 @@ fn holds_string(value: &Value, wanted: &str) -> bool {
     }
 }
 
-/// Runs a benchmark, which checks its own data, and judges the report.
+/// Runs a benchmark, which checks its own data, and checks the report.
 fn measures(
     guest: &mut Guest,
     card: &Card,

@@ -29,7 +29,7 @@ impl Handles {
     /// Checks that there are again just as many.
     #[track_caller]
     pub fn assert_unchanged(self) {
-        // A service thread that drops its device's last handle ends by itself.
+        // An event thread that drops its device's last handle ends by itself.
         let deadline = Instant::now() + Duration::from_secs(10);
         while Self::now().threads > self.threads && Instant::now() < deadline {
             std::thread::yield_now();

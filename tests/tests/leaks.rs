@@ -95,7 +95,7 @@ fn any_command_can_fail_or_hang_and_nothing_leaks() {
         status: Status::INTERNAL_ERROR,
     };
     let hangs = |after| Fault::CommandHangs { after };
-    // With no manager, no command comes unasked.
+    // With no SM, no command comes unasked.
     let topology = Topology::default();
     for spec in CardSpec::all() {
         for fault in [fails, hangs] {

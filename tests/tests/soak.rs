@@ -73,7 +73,7 @@ fn exchange(pair: &mut Pair, (a, b): &mut (Qp, Qp), round: u64) {
     assert_eq!(contents(&region), data);
 }
 
-/// A connection through the connection manager, used and ended.
+/// A connection through the CM, used and ended.
 fn connect_and_disconnect(pair: &mut Pair, round: u64) {
     let (service, terms) = (ServiceId::tcp(round as u16), Terms::default());
     let mut qps = [&pair.a, &pair.b].map(|node| node.qp(QpOptions::default()));

@@ -8,12 +8,12 @@ use uhca::subnet::{self, Role};
 use uhca::{Error, Event, Lid, Mtu, Options, PortState, QpOptions, Rc, SmRole};
 use uhca_tests::{CheckedFabric, Node, SECOND, cards, connect, post};
 
-struct Running {
+struct RunningSm {
     _role: SmRole,
     events: Receiver<subnet::Event>,
 }
 
-impl Running {
+impl RunningSm {
     fn on(node: &Node) -> Self {
         let (sender, events) = channel();
         let tell = move |event| _ = sender.send(event);
@@ -53,7 +53,7 @@ fn standing_back_for(node: &Node) -> Role {
     Role::StandingBack(node.query_port().guid)
 }
 
-/// Asks the administrator for the path, and sends several packets' worth along it.
+/// Asks the SA for the path, and sends several packets' worth along it.
 #[track_caller]
 fn exchange(from: &mut Node, to: &mut Node) -> Mtu {
     let (_, dlid) = (lid(from), lid(to));
@@ -69,13 +69,13 @@ fn exchange(from: &mut Node, to: &mut Node) -> Mtu {
 }
 
 #[test]
-fn one_cable_and_one_manager_make_a_subnet() {
+fn one_cable_and_one_sm_make_a_subnet() {
     for card in cards() {
         let (fabric, [mut a, mut b]) = unmanaged(&Topology::back_to_back(), [card, "arbel"]);
         let error = a.device.wait_until_active(1, SECOND).unwrap_err();
         assert!(matches!(error, Error::NoManager { .. }), "{error}");
 
-        let running = Running::on(&a);
+        let sm = RunningSm::on(&a);
         assert_eq!((lid(&a), lid(&b)), (Lid(1), Lid(2)));
         assert_eq!(exchange(&mut a, &mut b), Mtu::B2048);
         exchange(&mut b, &mut a);
@@ -87,15 +87,15 @@ fn one_cable_and_one_manager_make_a_subnet() {
             fabric.run_for(down_for);
             exchange(&mut b, &mut a);
         }
-        assert_eq!(running.roles(), [Role::Master]);
+        assert_eq!(sm.roles(), [Role::Master]);
     }
 }
 
 #[test]
-fn a_manager_on_a_second_port_brings_up_both_ports_of_every_card() {
+fn an_sm_on_a_second_port_brings_up_both_ports_of_every_card() {
     let (_fabric, [mut a, mut b]) = unmanaged(&Topology::default(), ["connectx3", "connectx2"]);
     a.port = 2;
-    let _running = Running::on(&a);
+    let _sm = RunningSm::on(&a);
     for ports in [[2, 1], [1, 2]] {
         [a.port, b.port] = ports;
         assert_eq!(exchange(&mut a, &mut b), Mtu::B4096);
@@ -109,7 +109,7 @@ fn a_switched_path_between_fdr_cards_is_rated_at_56_gbps() {
         let fabric = CheckedFabric(Fabric::stepped_with(&topology, manager));
         let [a, b, c] =
             ["connectx3pro", "connectx3pro", "connectx3"].map(|card| Node::new(&fabric, card));
-        let _running = (manager == Manager::None).then(|| Running::on(&c));
+        let _sm = (manager == Manager::None).then(|| RunningSm::on(&c));
         fabric.run_for(SECOND);
         let rates = [&b, &c].map(|to| a.path_to(to).rate.unwrap().mbps());
         assert_eq!(rates, [56_000, 40_000]);
@@ -120,7 +120,7 @@ fn a_switched_path_between_fdr_cards_is_rated_at_56_gbps() {
 fn cards_come_and_go_on_a_fat_tree_that_loses_a_cable() {
     let topology = Topology::fat_tree(2, 2, 1).unwrap();
     let (fabric, [mut a]) = unmanaged(&topology, ["sinai"]);
-    let _running = Running::on(&a);
+    let _sm = RunningSm::on(&a);
     lid(&a);
     let mut b = Node::new(&fabric, "connectx3");
     exchange(&mut a, &mut b);
@@ -138,12 +138,12 @@ fn cards_come_and_go_on_a_fat_tree_that_loses_a_cable() {
 }
 
 #[test]
-fn a_second_manager_stands_back_until_the_first_ends() {
+fn a_second_sm_stands_back_until_the_first_ends() {
     let cards = ["sinai", "connectx3", "arbel"];
     let (fabric, [mut a, b, mut c]) = unmanaged(&Topology::default(), cards);
-    let first = Running::on(&b);
+    let first = RunningSm::on(&b);
     let lids = [&a, &b, &c].map(lid);
-    let second = Running::on(&a);
+    let second = RunningSm::on(&a);
     c.events();
     fabric.run_for(10 * SECOND);
     assert_eq!(first.roles(), [Role::Master]);
@@ -160,29 +160,29 @@ fn a_second_manager_stands_back_until_the_first_ends() {
 }
 
 #[test]
-fn of_two_managers_on_one_cable_the_lower_guid_is_master() {
+fn of_two_sms_on_one_cable_the_lower_guid_is_master() {
     let (fabric, [mut a, mut b]) = unmanaged(&Topology::back_to_back(), ["connectx2", "sinai"]);
     a.slot.unplug(1);
-    let running = [&a, &b].map(Running::on);
+    let sm = [&a, &b].map(RunningSm::on);
     a.slot.plug(1);
     fabric.run_for(5 * SECOND);
     assert_eq!(
-        running.each_ref().map(Running::roles),
+        sm.each_ref().map(RunningSm::roles),
         [[Role::Master], [standing_back_for(&a)]]
     );
     exchange(&mut a, &mut b);
 }
 
 #[test]
-fn a_manager_that_starts_again_disturbs_no_connection() {
+fn an_sm_that_starts_again_disturbs_no_connection() {
     let (fabric, [mut a, mut b]) = unmanaged(&Topology::default(), ["connectx3", "sinai"]);
-    let running = Running::on(&a);
+    let sm = RunningSm::on(&a);
     let lids = [&a, &b].map(lid);
     let [mut sender, mut receiver] = [&a, &b].map(|node| node.qp::<Rc>(QpOptions::default()));
     connect(&mut sender, &mut receiver, Default::default());
-    drop(running);
+    drop(sm);
     b.events();
-    let _running = Running::on(&a);
+    let _sm = RunningSm::on(&a);
     fabric.run_for(SECOND);
     assert_eq!(b.events(), [Event::Reregister(1)]);
     assert_eq!([&a, &b].map(lid), lids);

@@ -155,7 +155,7 @@ fn processes_report_what_they_got_when_it_is_all_there_or_at_a_signal_or_a_silen
 }
 
 #[test]
-fn a_fabric_with_no_manager_is_named_after_a_bounded_wait() {
+fn a_fabric_with_no_sm_is_named_after_a_bounded_wait() {
     let subnet = Subnet::start("--sm none");
     let command = subnet.command(&format!("{MCAST} --wait 1"), "sinai");
     fails(command, 1, "no subnet manager");

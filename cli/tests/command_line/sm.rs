@@ -1,4 +1,4 @@
-//! `uhca sm` and `uhca bench --sm`, on fabrics with and without a manager of their own.
+//! `uhca sm` and `uhca bench --sm`, on fabrics with and without an SM of their own.
 
 use serde_json::{Value, json};
 use uhca_tests::assert_contains;
@@ -57,7 +57,7 @@ fn it_ends_with_its_fabric_and_says_so() {
 }
 
 #[test]
-fn it_stands_back_for_a_model_s_own_manager_and_says_so() {
+fn it_stands_back_for_a_models_own_sm_and_says_so() {
     let sm = Running::start(command("sm -d model:sinai"));
     let line = || sm.stdout.line();
     assert!(line().contains("software model"));
@@ -73,7 +73,7 @@ fn wrong_calls_are_refused() {
 }
 
 #[test]
-fn a_benchmark_on_a_port_in_init_offers_a_manager_and_runs_with_it() {
+fn a_benchmark_on_a_port_in_init_offers_an_sm_and_runs_with_it() {
     let subnet = Subnet::start("--sm none");
     let bench = "bench write-bw -n 10 -s 64";
     let offer = "stays in INIT, as no subnet manager has set it up; give --sm";
@@ -82,7 +82,7 @@ fn a_benchmark_on_a_port_in_init_offers_a_manager_and_runs_with_it() {
 }
 
 #[test]
-fn a_manager_starts_and_info_answers_on_a_dead_link() {
+fn an_sm_starts_and_info_answers_on_a_dead_link() {
     let subnet = Subnet::start("--fault link:drop=100%");
     assert!(stdout(subnet.command("info", CARD)).contains("PORT_INIT"));
     let sm = Running::start(subnet.command("sm --json", CARD));

@@ -74,7 +74,7 @@ fn a_port_number_has_one_holder_on_the_fabric_until_that_is_killed() {
 }
 
 #[test]
-fn with_no_manager_an_address_is_an_error_and_not_a_hang() {
+fn with_no_sm_an_address_is_an_error_and_not_a_hang() {
     let host = Host::with_fabric("--sm none");
     let (status, output) = host
         .run_with("sinai", "rping -c -a 198.18.0.2", ["UHCA_WAIT", "0"])

@@ -98,11 +98,11 @@ fn rsockets_fail_and_do_not_crash() {
 }
 
 #[test]
-fn no_call_waits_for_the_administrator() {
+fn no_call_waits_for_the_sa() {
     let host = Host::new();
     let program = compile(&host);
     for card in FAMILIES {
-        let mut command = host.under(card, &format!("{program} stopped-administrator"));
+        let mut command = host.under(card, &format!("{program} stopped-sa"));
         command.env("FABRIC", host.fabric().pid().to_string());
         Running::start(command).succeeds();
     }

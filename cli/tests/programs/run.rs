@@ -105,7 +105,7 @@ fn a_card_that_is_missing_is_not_replaced_by_the_model() {
 }
 
 #[test]
-fn a_program_starts_once_a_manager_has_come_or_the_wait_is_over() {
+fn a_program_starts_once_an_sm_has_come_or_the_wait_is_over() {
     let host = Host::with_fabric("--sm none");
     let run = |wait: &str| {
         let mut command = host.uhca(&format!("run --wait {wait} -d"));
@@ -118,8 +118,8 @@ fn a_program_starts_once_a_manager_has_come_or_the_wait_is_over() {
 
     let mut waiting = run("100");
     waiting.await_text("waiting up to 100s");
-    let mut manager = host.uhca("sm -d");
-    manager.arg(host.device("sinai"));
-    let _manager = Running::start(manager);
+    let mut sm = host.uhca("sm -d");
+    sm.arg(host.device("sinai"));
+    let _sm = Running::start(sm);
     assert_contains(&waiting.succeeds(), "PORT_ACTIVE");
 }

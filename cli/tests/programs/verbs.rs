@@ -48,7 +48,7 @@ fn every_context_hears_of_its_port(host: &Host, program: &str, card: &str) {
     watcher.env("UHCA_WAIT", "0");
     let mut watcher = Running::start(watcher);
     watcher.await_text("waiting for a manager");
-    let _manager = Running::start(host.uhca(&format!("sm -d {device}")));
+    let _sm = Running::start(host.uhca(&format!("sm -d {device}")));
     watcher.await_text("waiting for the link to go");
     fabric.signal(Signal::SIGTERM);
     fabric.succeeds();

@@ -48,7 +48,7 @@ static void take_tour(struct ibv_device *device, uint64_t seed)
 {
 	struct ibv_port_attr about;
 
-	seed_dice(seed);
+	seed_random(seed);
 	tour = (struct tour){};
 	must(tour.context = ibv_open_device(device));
 	must(!ibv_query_device(tour.context, &tour.card));

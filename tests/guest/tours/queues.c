@@ -171,11 +171,11 @@ void create_qp(void)
 		.cap = qp.asked,
 	};
 	struct ibv_qp_cap *cap = &wanted.cap;
-	uint32_t *const spoilable[] = { &cap->max_send_wr, &cap->max_send_sge, &cap->max_inline_data };
+	uint32_t *const limits[] = { &cap->max_send_wr, &cap->max_send_sge, &cap->max_inline_data };
 
 	wanted.sq_sig_all = one_in(5);
 	if (one_in(10))
-		*spoilable[below(COUNT(spoilable))] = TOO_MANY;
+		*limits[below(COUNT(limits))] = TOO_MANY;
 	qp.pd = pd->name;
 	qp.name = call("create_qp %s pd%d cq%d cq%d srq%d sends=%dx%d receives=%dx%d inline=%d all=%d",
 		       types[wanted.qp_type], qp.pd, qp.send_cq->name, qp.recv_cq->name,

@@ -98,7 +98,7 @@ static struct ibv_qp_attr values(const struct qp *qp, const struct qp *peer, uin
 }
 
 /* Changes one attribute or one bit of the mask, which mostly makes the call wrong. */
-static const char *spoil(struct ibv_qp_attr *attr, int *mask)
+static const char *apply_fault(struct ibv_qp_attr *attr, int *mask)
 {
 	switch (below(12)) {
 	case 0:
@@ -128,7 +128,7 @@ static const char *spoil(struct ibv_qp_attr *attr, int *mask)
 }
 
 static void move(struct qp *qp, enum ibv_qp_state to, const struct qp *peer, uint32_t psn,
-		 bool is_spoilt)
+		 bool has_fault)
 {
 	const enum ibv_qp_state from = qp->now.state;
 	const struct attributes takes = transitions[from][to];
@@ -137,15 +137,15 @@ static void move(struct qp *qp, enum ibv_qp_state to, const struct qp *peer, uin
 
 	mask &= ~meaningless[qp->it->qp_type];
 	attr.qp_state = to;
-	const char *spoilt = is_spoilt ? spoil(&attr, &mask) : "nothing";
+	const char *fault = has_fault ? apply_fault(&attr, &mask) : "nothing";
 
-	/* Given a new port and no path, Linux's mlx4_ib forgets the service level. */
+	/* Given a new port and no path, Linux's mlx4_ib forgets the SL. */
 	if (from == IBV_QPS_SQD && mask & IBV_QP_PORT)
 		mask |= IBV_QP_AV;
 	call("%s qp%d %s to %s mask=%#x port=%d path-port=%d peer=qp%d spoilt=%s",
 	     to == IBV_QPS_RESET && may_hold_a_shared_receive(qp) ? "reset_qp_on_srq" : "modify_qp",
 	     qp->name, state_name(from), state_name(to), mask, attr.port_num, attr.ah_attr.port_num,
-	     peer->name, spoilt);
+	     peer->name, fault);
 	if (!returned(ibv_modify_qp(qp->it, &attr, mask)))
 		return;
 

@@ -97,8 +97,8 @@ extern struct tour {
 	struct qp qps[5];
 } tour;
 
-/* dice.c */
-void seed_dice(uint64_t seed);
+/* random.c */
+void seed_random(uint64_t seed);
 uint32_t below(uint32_t end);
 bool one_in(uint32_t count);
 void *any_place(void *places, size_t count, size_t size, bool is_taken);

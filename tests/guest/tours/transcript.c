@@ -15,11 +15,11 @@
 #include <unistd.h>
 
 /* The sizes of the regions that mark a tour's ends, and a new domain. */
-enum { BOOKEND = 0x5eed, NEW_PD = 0x5eee };
+enum { MARKER_BYTES = 0x5eed, NEW_PD = 0x5eee };
 
 static struct transcript {
 	struct ibv_pd *pd;
-	struct ibv_mr *bookend;
+	struct ibv_mr *marker_region;
 	struct ibv_srq *marker;
 	int calls;
 	uint32_t new_qpn;
@@ -57,7 +57,7 @@ void open_transcript(uint64_t seed)
 	for (int port = 1; port <= tour.card.phys_port_cnt; port++)
 		say("\nguid %" PRIx64, be64toh(tour.ports[port].gid.global.interface_id));
 	must(transcript.pd = ibv_alloc_pd(tour.context));
-	must(transcript.bookend = ibv_reg_mr(transcript.pd, (void *)MEMORY, BOOKEND, 0));
+	must(transcript.marker_region = ibv_reg_mr(transcript.pd, (void *)MEMORY, MARKER_BYTES, 0));
 	must(transcript.marker = ibv_create_srq(transcript.pd, &smallest));
 }
 
@@ -72,7 +72,7 @@ static void end_line(void)
 void close_transcript(void)
 {
 	end_line();
-	must(!ibv_dereg_mr(transcript.bookend));
+	must(!ibv_dereg_mr(transcript.marker_region));
 	must(!ibv_destroy_srq(transcript.marker) && !ibv_dealloc_pd(transcript.pd));
 }
 

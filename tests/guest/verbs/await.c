@@ -4,7 +4,7 @@
 #include <poll.h>
 #include <time.h>
 
-enum { PATIENCE_SECONDS = 20, SILENCE_MS = 100 };
+enum { MAX_WAIT_SECONDS = 20, SILENCE_MS = 100 };
 
 static const char *kind_of(struct endpoint *end, struct ibv_cq *cq)
 {
@@ -13,7 +13,7 @@ static const char *kind_of(struct endpoint *end, struct ibv_cq *cq)
 
 struct ibv_wc await_completion(struct endpoint *end, struct ibv_cq *cq)
 {
-	time_t deadline = time(NULL) + PATIENCE_SECONDS;
+	time_t deadline = time(NULL) + MAX_WAIT_SECONDS;
 	struct ibv_wc wc;
 	int polled;
 
@@ -49,7 +49,7 @@ struct ibv_async_event await_event(struct endpoint *end)
 {
 	struct ibv_async_event event;
 
-	require(is_readable_within(end->context->async_fd, PATIENCE_SECONDS * 1000),
+	require(is_readable_within(end->context->async_fd, MAX_WAIT_SECONDS * 1000),
 		"%s: no asynchronous event came", end->name);
 	must(!ibv_get_async_event(end->context, &event));
 	ibv_ack_async_event(&event);
@@ -72,7 +72,7 @@ void expect_notification(struct endpoint *end, struct ibv_cq *cq)
 	struct ibv_cq *source;
 	void *context;
 
-	require(is_readable_within(end->channel->fd, PATIENCE_SECONDS * 1000),
+	require(is_readable_within(end->channel->fd, MAX_WAIT_SECONDS * 1000),
 		"%s: no completion event came", end->name);
 	must(!ibv_get_cq_event(end->channel, &source, &context));
 	ibv_ack_cq_events(source, 1);

@@ -74,7 +74,7 @@ struct side {
 	struct ibv_mr *other_mr;
 };
 
-/* A sound exchange, until `spoil` has been at it. */
+/* An exchange that works, until `apply_fault` has changed it. */
 struct plan {
 	struct side requester, responder;
 	enum ibv_qp_state requester_state, responder_state;
@@ -116,7 +116,7 @@ static int right_for(enum ibv_wr_opcode opcode)
 	}
 }
 
-static void spoil(struct plan *plan, const char *fault)
+static void apply_fault(struct plan *plan, const char *fault)
 {
 	struct side *near = &plan->requester, *far = &plan->responder;
 	struct request *request = &plan->request;
@@ -305,7 +305,7 @@ static void provoke(struct endpoint ends[2], struct endpoint markers[2], const c
 
 	plan.request.flags |= IBV_SEND_FENCE;
 	plan.request.compare_add = 1;
-	spoil(&plan, fault);
+	apply_fault(&plan, fault);
 
 	fprintf(report, "%s |", description);
 

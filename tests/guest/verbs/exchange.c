@@ -47,7 +47,7 @@ static struct peer introduce(struct endpoint *end)
 	return peer;
 }
 
-static void meet(const char *word)
+static void barrier(const char *word)
 {
 	char heard[16];
 
@@ -101,12 +101,12 @@ void exchange(struct endpoint *end)
 				pattern(peer.lid, source_of(operation) + i);
 	connect_to(end, &peer);
 	must(!ibv_post_recv(end->qp, &receive, &refused));
-	meet("ready");
+	barrier("ready");
 
 	for (enum operation operation = 0; operation < OPERATIONS; operation++)
 		request(end, &peer, operation);
 	expect_equal(expect_completion(end, end->recv_cq, SEND, IBV_WC_SUCCESS).byte_len, LENGTH);
 	verify_memory(end);
-	meet("verified");
+	barrier("verified");
 	destroy_queues(end);
 }

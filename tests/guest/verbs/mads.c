@@ -10,7 +10,7 @@
 #include <sys/ioctl.h>
 #include <unistd.h>
 
-enum { ROUTED = 0x01, ADMINISTRATION = 0x03, MAKERS = 0x09, DIRECTED = 0x81 };
+enum { ROUTED = 0x01, SA = 0x03, MAKERS = 0x09, DIRECTED = 0x81 };
 enum { GET = 1, CLASS_PORT_INFO = 1, PERMISSIVE = 0xffff, NOBODY = 0x1234 };
 
 /* Names sort by number while there are fewer than ten, so a device's first is its port 1. */
@@ -36,7 +36,7 @@ static void send_mad(int fd, uint8_t class, uint16_t lid, uint8_t level,
 	struct {
 		struct ib_user_mad_hdr to;
 		uint8_t mad[256];
-	} message = { .mad = { 1, class, class == ADMINISTRATION ? 2 : 1, GET, [17] = CLASS_PORT_INFO } };
+	} message = { .mad = { 1, class, class == SA ? 2 : 1, GET, [17] = CLASS_PORT_INFO } };
 
 	must(!ioctl(fd, IB_USER_MAD_REGISTER_AGENT, &agent));
 	message.to = (struct ib_user_mad_hdr){
@@ -61,12 +61,12 @@ static void send_mad(int fd, uint8_t class, uint16_t lid, uint8_t level,
 	must(write(fd, &message, sizeof(message)) == sizeof(message));
 }
 
-void send_mads(const char *device, uint16_t manager, struct ibv_global_route grh)
+void send_mads(const char *device, uint16_t sm_lid, struct ibv_global_route grh)
 {
 	int fd = open_port(device);
 
 	/* Only this is answered, which uses a receive of QP1. */
-	send_mad(fd, ADMINISTRATION, manager, 0, NULL);
+	send_mad(fd, SA, sm_lid, 0, NULL);
 	send_mad(fd, DIRECTED, PERMISSIVE, 0, NULL);
 	send_mad(fd, ROUTED, NOBODY, 0, NULL);
 	send_mad(fd, MAKERS, NOBODY, 0, NULL);

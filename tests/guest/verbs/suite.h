@@ -19,7 +19,7 @@ void provoke_errors(struct endpoint ends[2], char **cases);
 /* Uses every object, change of state and opcode, for the comparison with our driver. */
 void tour(const char *device);
 /* Sends a MAD of each kind from port 1. One has this GRH. */
-void send_mads(const char *device, uint16_t manager, struct ibv_global_route grh);
+void send_mads(const char *device, uint16_t sm_lid, struct ibv_global_route grh);
 
 /* Moves data to and from a peer in another process, which talks on stdin and stdout. */
 void exchange(struct endpoint *end);

@@ -9,7 +9,7 @@
 
 enum {
 	/* A region of this size opens the tour and closes it. */
-	BOOKEND = 0x5eed,
+	MARKER_BYTES = 0x5eed,
 	BYTES = 1 << 16,
 	IMMEDIATE = 0x01020304,
 	SIGNALLED = IBV_SEND_SIGNALED,
@@ -365,7 +365,7 @@ void tour(const char *device)
 {
 	struct ibv_modify_cq_attr moderation = { IBV_CQ_ATTR_MODERATE, { 3, 500 } };
 	struct ibv_device_attr_ex offers;
-	struct ibv_mr *bookend;
+	struct ibv_mr *marker;
 
 	end = (struct endpoint){ .name = device, .context = open_device(device) };
 	must(!ibv_query_device_ex(end.context, NULL, &offers));
@@ -373,7 +373,7 @@ void tour(const char *device)
 	must(end.memory = aligned_alloc(BYTES, BYTES));
 	must(end.channel = ibv_create_comp_channel(end.context));
 	must(end.pd = ibv_alloc_pd(end.context));
-	bookend = region(end.pd, BOOKEND, 0);
+	marker = region(end.pd, MARKER_BYTES, 0);
 
 	regions();
 	must(end.send_cq = ibv_create_cq(end.context, 127, NULL, NULL, 0));
@@ -387,6 +387,6 @@ void tour(const char *device)
 	send_mads(device, end.port.sm_lid, attributes(1, true).ah_attr.grh);
 
 	must(!ibv_destroy_cq(end.recv_cq) && !ibv_destroy_cq(end.send_cq));
-	must(!ibv_dereg_mr(end.mr) && !ibv_dereg_mr(bookend));
+	must(!ibv_dereg_mr(end.mr) && !ibv_dereg_mr(marker));
 	must(!ibv_close_device(end.context));
 }

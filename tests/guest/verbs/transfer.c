@@ -63,7 +63,7 @@ struct request make_request(struct connection *link, enum ibv_wr_opcode opcode, 
 			    uint32_t local_offset, uint32_t remote_offset)
 {
 	static uint64_t next_id;
-	/* These cards may read a segment's length of 0 as 2 GiB, so an empty message has none. */
+	/* These cards may read an SGE's length of 0 as 2 GiB, so an empty message has none. */
 	int segments = length > 0;
 
 	return (struct request){

@@ -7,8 +7,8 @@ use uhca_fw_cmds::Layout;
 use uhca_fw_cmds::hcr::Hcr;
 use uhca_fw_cmds::trace::Kind;
 
-use super::normalise::{Entry, Occasion};
-use super::raw::Given;
+use super::normalise::{Entry, Phase};
+use super::raw::TraceItem;
 use crate::cards::Card;
 
 const WORD_BITS: usize = 32;
@@ -54,12 +54,12 @@ pub fn differences(card: &'static Card, linux: &[Entry], ours: &[Entry]) -> Vec<
         }
         for (index, mine) in mine.iter().enumerate() {
             // Of a driver's own business, it is enough that Linux does the like at some time.
-            let twin = match stream {
+            let counterpart = match stream {
                 Some(_) => theirs.get(index),
                 None => theirs.iter().min_by_key(|theirs| distance(theirs, mine)),
             };
             for (field, [theirs, mine], place) in
-                twin.map_or(Vec::new(), |twin| unlike_fields(twin, mine))
+                counterpart.map_or(Vec::new(), |counterpart| unlike_fields(counterpart, mine))
             {
                 let detail = format!(
                     "number {}, {place}: Linux has {theirs:#x}, uhca {mine:#x}",
@@ -69,8 +69,8 @@ pub fn differences(card: &'static Card, linux: &[Entry], ours: &[Entry]) -> Vec<
             }
         }
     }
-    for occasion in [Occasion::BringUp, Occasion::Tour, Occasion::Shutdown] {
-        for (title, detail) in out_of_order(linux, ours, occasion) {
+    for phase in [Phase::BringUp, Phase::Tour, Phase::Shutdown] {
+        for (title, detail) in out_of_order(linux, ours, phase) {
             report(title, "order", "", detail);
         }
     }
@@ -78,35 +78,30 @@ pub fn differences(card: &'static Card, linux: &[Entry], ours: &[Entry]) -> Vec<
 }
 
 /// By title, and for the tour's entries by their stream: 0 for commands, or else their queue.
-fn groups(entries: &[Entry]) -> BTreeMap<(&str, Option<u32>), Vec<&Given>> {
-    let (mut groups, mut seen) = (BTreeMap::<_, Vec<&Given>>::new(), HashSet::new());
-    for Entry {
-        title,
-        occasion,
-        given,
-    } in entries
-    {
-        let queue = if given.kind == Kind::Command {
+fn groups(entries: &[Entry]) -> BTreeMap<(&str, Option<u32>), Vec<&TraceItem>> {
+    let (mut groups, mut seen) = (BTreeMap::<_, Vec<&TraceItem>>::new(), HashSet::new());
+    for Entry { title, phase, item } in entries {
+        let queue = if item.kind == Kind::Command {
             0
         } else {
-            given.object
+            item.object
         };
-        let stream = (*occasion == Occasion::Tour).then_some(queue);
+        let stream = (*phase == Phase::Tour).then_some(queue);
         let group = groups.entry((title.as_str(), stream)).or_default();
-        let is_repeat = match (stream, given.kind) {
-            (None, _) => !seen.insert((title, given)),
+        let is_repeat = match (stream, item.kind) {
+            (None, _) => !seen.insert((title, item)),
             // The card reads a record as often as it likes.
-            (_, Kind::Record(_)) => group.last() == Some(&given),
+            (_, Kind::Record(_)) => group.last() == Some(&item),
             _ => false,
         };
         if !is_repeat {
-            group.push(given);
+            group.push(item);
         }
     }
     groups
 }
 
-fn unlike_bits<'a>(a: &'a Given, b: &'a Given) -> impl Iterator<Item = usize> + 'a {
+fn unlike_bits<'a>(a: &'a TraceItem, b: &'a TraceItem) -> impl Iterator<Item = usize> + 'a {
     let len = if a.bytes == b.bytes {
         0
     } else {
@@ -118,12 +113,12 @@ fn unlike_bits<'a>(a: &'a Given, b: &'a Given) -> impl Iterator<Item = usize> + 
         .filter(|&bit| a.bit(bit) != b.bit(bit))
 }
 
-fn distance(a: &Given, b: &Given) -> usize {
+fn distance(a: &TraceItem, b: &TraceItem) -> usize {
     unlike_bits(a, b).count()
 }
 
 /// The name of each field that differs, with both values and its place.
-fn unlike_fields(linux: &Given, ours: &Given) -> Vec<(String, [u64; 2], String)> {
+fn unlike_fields(linux: &TraceItem, ours: &TraceItem) -> Vec<(String, [u64; 2], String)> {
     let mut found = Vec::new();
     for (field, theirs, mine) in [
         ("object", linux.object.into(), ours.object.into()),
@@ -149,16 +144,16 @@ fn unlike_fields(linux: &Given, ours: &Given) -> Vec<(String, [u64; 2], String)>
             (format!("reserved@{:#x}", offset(ours, bit).1), span)
         });
         while bits.next_if(|bit| span.contains(bit)).is_some() {}
-        let values = [linux, ours].map(|given| given.read(span.clone()));
+        let values = [linux, ours].map(|item| item.read(span.clone()));
         found.push((field, values, place(ours, span)));
     }
     found
 }
 
 /// What holds a bit, and the offset of its word there.
-fn offset(given: &Given, bit: usize) -> (&'static str, usize) {
+fn offset(item: &TraceItem, bit: usize) -> (&'static str, usize) {
     let offset = bit / WORD_BITS * size_of::<u32>();
-    match (given.kind, offset.checked_sub(Hcr::BYTES)) {
+    match (item.kind, offset.checked_sub(Hcr::BYTES)) {
         (Kind::Command, Some(offset)) => ("mailbox", offset),
         (Kind::Command, None) => ("register", offset),
         _ => ("offset", offset),
@@ -166,30 +161,26 @@ fn offset(given: &Given, bit: usize) -> (&'static str, usize) {
 }
 
 /// As the layouts have it.
-fn place(given: &Given, bits: Range<usize>) -> String {
-    let (holder, offset) = offset(given, bits.start);
+fn place(item: &TraceItem, bits: Range<usize>) -> String {
+    let (holder, offset) = offset(item, bits.start);
     let low = bits.end.next_multiple_of(WORD_BITS) - bits.end;
     format!("{holder} {offset:#04x}[{}:{low}]", low + bits.len() - 1)
 }
 
 /// The tour's commands must come in the same order. So must the first of each command of bring-up,
 /// and the last of each of shutdown, as far as they do something to the card.
-fn out_of_order<'a>(
-    linux: &'a [Entry],
-    ours: &'a [Entry],
-    occasion: Occasion,
-) -> Vec<(&'a str, String)> {
+fn out_of_order<'a>(linux: &'a [Entry], ours: &'a [Entry], phase: Phase) -> Vec<(&'a str, String)> {
     let [theirs, mine] = [linux, ours].map(|entries| {
         let commands = entries
             .iter()
-            .filter(|entry| entry.occasion == occasion && entry.given.kind == Kind::Command);
+            .filter(|entry| entry.phase == phase && entry.item.kind == Kind::Command);
         let mut titles: Vec<&str> = commands.map(|entry| entry.title.as_str()).collect();
-        if occasion != Occasion::Tour {
+        if phase != Phase::Tour {
             let all = titles.clone();
             let mut places = 0..;
             titles.retain(|title| {
                 let mut same = (0..all.len()).filter(|&place| all[place] == *title);
-                let chosen = if occasion == Occasion::BringUp {
+                let chosen = if phase == Phase::BringUp {
                     same.next()
                 } else {
                     same.next_back()

@@ -20,7 +20,7 @@ use crate::harness::{Machine, boot, example};
 use crate::pair::load;
 use differ::{Difference, differences};
 use normalise::normalise;
-use raw::Given;
+use raw::TraceItem;
 
 const FILTER: &str = "uhca::raw::model";
 const LISTED: &str = include_str!("../differences.txt");
@@ -44,7 +44,7 @@ pub fn finds_no_unexplained_bit() -> Result<()> {
 }
 
 /// Takes what each card was given by each driver.
-fn compare(linux: &[Vec<Given>], ours: &[Vec<Given>]) -> Result<Vec<Difference>> {
+fn compare(linux: &[Vec<TraceItem>], ours: &[Vec<TraceItem>]) -> Result<Vec<Difference>> {
     let mut found = Vec::new();
     for (card, (linux, ours)) in CARDS.iter().zip(linux.iter().zip(ours)) {
         let linux = normalise(linux).with_context(|| format!("Linux on {}", card.name))?;

@@ -14,10 +14,10 @@ use uhca_fw_cmds::mthca::RecordKind;
 use uhca_fw_cmds::trace::Kind;
 use uhca_ib_wire::Lid;
 
-use super::raw::Given;
+use super::raw::TraceItem;
 
 /// A region of this size opens the tour and closes it.
-const BOOKEND: u64 = 0x5eed;
+const MARKER_BYTES: u64 = 0x5eed;
 /// A region of this size is the first in a new domain, whose number may have been another's.
 const NEW_PD: u64 = 0x5eee;
 /// The most objects of a class that one call makes.
@@ -25,7 +25,7 @@ const NAMES_A_CALL: u64 = 8;
 /// Stands for any object that a driver made for itself. The tour's are numbered from the next.
 const OWN: u64 = 1;
 /// What a driver sends whenever it sees fit, even about the tour's objects.
-const AT_WILL: [Opcode; 7] = [
+const UNPROMPTED: [Opcode; 7] = [
     Opcode::MGID_HASH,
     Opcode::READ_MGM,
     Opcode::WRITE_MGM,
@@ -39,17 +39,17 @@ const AT_WILL: [Opcode; 7] = [
 pub struct Entry {
     /// What it is, as `differences.txt` has it.
     pub title: String,
-    pub occasion: Occasion,
-    pub given: Given,
+    pub phase: Phase,
+    pub item: TraceItem,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Occasion {
+pub enum Phase {
     BringUp,
-    /// A call of the tour caused it, so the other driver must have its twin at the same place.
+    /// A call of the tour caused it, so the other driver must have its counterpart at the same place.
     Tour,
     /// The driver's own business during the tour.
-    Meanwhile,
+    DuringTour,
     Shutdown,
 }
 
@@ -91,39 +91,34 @@ pub struct Normaliser {
     special: HashMap<u64, u8>,
 }
 
-pub fn normalise(trace: &[Given]) -> Result<Vec<Entry>> {
+pub fn normalise(trace: &[TraceItem]) -> Result<Vec<Entry>> {
     let (mut normaliser, mut entries) = (Normaliser::default(), Vec::new());
-    let (mut occasion, mut bookend) = (Occasion::BringUp, None);
-    for given in trace {
-        let call = given
-            .call()
-            .map(|call| (call.control.opcode, call.modifier));
-        if let Some(index) = opens_tour(given) {
-            (occasion, bookend) = (Occasion::Meanwhile, Some((Opcode::HW2SW_MPT, index)));
+    let (mut phase, mut marker_region) = (Phase::BringUp, None);
+    for item in trace {
+        let call = item.call().map(|call| (call.control.opcode, call.modifier));
+        if let Some(index) = opens_tour(item) {
+            (phase, marker_region) = (Phase::DuringTour, Some((Opcode::HW2SW_MPT, index)));
         }
-        normaliser.is_touring = occasion == Occasion::Meanwhile;
-        entries.push(normaliser.take(given, occasion));
-        if call.is_some() && call == bookend {
-            occasion = Occasion::Shutdown;
+        normaliser.is_touring = phase == Phase::DuringTour;
+        entries.push(normaliser.take(item, phase));
+        if call.is_some() && call == marker_region {
+            phase = Phase::Shutdown;
         }
     }
-    ensure!(
-        occasion == Occasion::Shutdown,
-        "the trace has no whole tour"
-    );
+    ensure!(phase == Phase::Shutdown, "the trace has no whole tour");
     Ok(entries)
 }
 
 /// The index of the region that opens a tour, if this makes one.
-pub fn opens_tour(given: &Given) -> Option<u32> {
-    let call = (given.call()).filter(|call| call.control.opcode == Opcode::SW2HW_MPT)?;
-    (given.field("Mpt.length") == Some(BOOKEND)).then_some(call.modifier)
+pub fn opens_tour(item: &TraceItem) -> Option<u32> {
+    let call = (item.call()).filter(|call| call.control.opcode == Opcode::SW2HW_MPT)?;
+    (item.field("Mpt.length") == Some(MARKER_BYTES)).then_some(call.modifier)
 }
 
 /// The class of the object that a command's modifier, or another item, is about.
-fn class_of(given: &Given) -> Option<Class> {
-    let Some(call) = given.call() else {
-        return Some(match given.kind {
+fn class_of(item: &TraceItem) -> Option<Class> {
+    let Some(call) = item.call() else {
+        return Some(match item.kind {
             Kind::Record(RecordKind::CQ_ARM | RecordKind::CQ_CONSUMER) => Class::Cq,
             Kind::Record(RecordKind::SRQ) | Kind::SharedReceive => Class::Srq,
             Kind::EqDoorbell | Kind::EqArm => Class::Eq,
@@ -143,21 +138,21 @@ fn class_of(given: &Given) -> Option<Class> {
 }
 
 /// That object's number.
-fn number_of(given: &Given) -> u64 {
-    let named = match given.kind {
-        Kind::Command => given
+fn number_of(item: &TraceItem) -> u64 {
+    let named = match item.kind {
+        Kind::Command => item
             .call()
             .map(|call| QpContext::number(call.modifier).into()),
-        Kind::SendDoorbell => given.field("SendDoorbell.qpn"),
-        Kind::BlueFlame => given.field("Extent.qpn"),
-        Kind::ArmDoorbell => given.field("ArmDoorbell.cq"),
+        Kind::SendDoorbell => item.field("SendDoorbell.qpn"),
+        Kind::BlueFlame => item.field("Extent.qpn"),
+        Kind::ArmDoorbell => item.field("ArmDoorbell.cq"),
         _ => None,
     };
-    named.unwrap_or(given.object.into())
+    named.unwrap_or(item.object.into())
 }
 
-fn title_of(given: &Given) -> String {
-    match (given.call(), given.kind) {
+fn title_of(item: &TraceItem) -> String {
+    match (item.call(), item.kind) {
         (Some(call), _) => format!("{:?}", call.control.opcode),
         (_, Kind::Send(service, opcode)) => format!("{service:?}-{opcode:?}"),
         (_, Kind::Record(kind)) => format!("{kind:?}-record"),
@@ -167,10 +162,10 @@ fn title_of(given: &Given) -> String {
 
 impl Normaliser {
     /// One that knows the objects which a driver made for itself in `bring_up`.
-    pub fn after(bring_up: &[Given]) -> Self {
+    pub fn after(bring_up: &[TraceItem]) -> Self {
         let mut normaliser = Self::default();
-        for given in bring_up {
-            normaliser.learn(given, class_of(given), number_of(given));
+        for item in bring_up {
+            normaliser.learn(item, class_of(item), number_of(item));
         }
         normaliser
     }
@@ -199,20 +194,20 @@ impl Normaliser {
         self.made.insert(Class::Pd, last);
     }
 
-    pub fn take(&mut self, given: &Given, occasion: Occasion) -> Entry {
-        let (class, number) = (class_of(given), number_of(given));
-        let opcode = given.call().map(|call| call.control.opcode);
-        self.learn(given, class, number);
+    pub fn take(&mut self, item: &TraceItem, phase: Phase) -> Entry {
+        let (class, number) = (class_of(item), number_of(item));
+        let opcode = item.call().map(|call| call.control.opcode);
+        self.learn(item, class, number);
         let name = class.and_then(|class| self.names.get(&(class, number)).copied());
         let is_tours = self.is_touring
             && name != Some(OWN)
             && class != Some(Class::Eq)
-            && opcode.is_none_or(|opcode| !AT_WILL.contains(&opcode));
+            && opcode.is_none_or(|opcode| !UNPROMPTED.contains(&opcode));
 
-        let (mut result, fields) = (given.clone(), given.fields());
+        let (mut result, fields) = (item.clone(), item.fields());
         for (field, bits) in &fields {
-            let value = given.read(bits.clone());
-            let value = match treatment(given, field, is_tours) {
+            let value = item.read(bits.clone());
+            let value = match treatment(item, field, is_tours) {
                 Treatment::Keep => continue,
                 Treatment::Mask(mask) => value & mask,
                 Treatment::Address(low) => (u64::from(value != 0) << low) | (value % (1 << low)),
@@ -223,7 +218,7 @@ impl Normaliser {
                     let is_key = |name: &str| name.ends_with("key") && name != "BindSegment.rkey";
                     let keys = fields.iter().filter(|(name, _)| is_key(name));
                     let nearest = keys.min_by_key(|(_, key)| key.start.abs_diff(bits.start));
-                    let key = nearest.map_or(0, |(_, key)| given.read(key.clone()) as u32);
+                    let key = nearest.map_or(0, |(_, key)| item.read(key.clone()) as u32);
                     let region = self.regions.get(&self.index(Mpt::key_field(key)));
                     value.wrapping_sub(region.map_or(0, |region| region.1))
                 }
@@ -237,27 +232,27 @@ impl Normaliser {
             (_, Some(Class::Cq | Class::Region)) if !is_tours => "own ".into(),
             _ => String::new(),
         };
-        let variant = match given.call().map(|call| call.control.variant) {
+        let variant = match item.call().map(|call| call.control.variant) {
             Some(variant @ 1..) if !is_tours => format!("/{variant}"),
             _ => String::new(),
         };
         Entry {
-            title: owner + &title_of(given) + &variant,
-            occasion: if is_tours { Occasion::Tour } else { occasion },
-            given: result,
+            title: owner + &title_of(item) + &variant,
+            phase: if is_tours { Phase::Tour } else { phase },
+            item: result,
         }
     }
 
     /// Notes the object that a command makes.
-    fn learn(&mut self, given: &Given, class: Option<Class>, number: u64) {
-        let Some(Hcr { control, .. }) = given.call() else {
+    fn learn(&mut self, item: &TraceItem, class: Option<Class>, number: u64) {
+        let Some(Hcr { control, .. }) = item.call() else {
             return;
         };
-        let field = |name: &str| given.field(name).unwrap_or(0);
+        let field = |name: &str| item.field(name).unwrap_or(0);
         let is_new = match control.opcode {
             Opcode::INIT_HCA => return self.log_regions = field("InitHca.log_mpts"),
             Opcode::CONF_SPECIAL_QP if number != 0 => {
-                let kinds: &[u8] = match given.family {
+                let kinds: &[u8] = match item.family {
                     Family::Mthca => &[control.variant; 2],
                     Family::Mlx4 => &[0, 0, 1, 1],
                 };
@@ -330,16 +325,16 @@ impl Normaliser {
     }
 }
 
-fn treatment(given: &Given, field: &str, is_tours: bool) -> Treatment {
+fn treatment(item: &TraceItem, field: &str, is_tours: bool) -> Treatment {
     use Treatment::{Address, Keep, Key, Mask, Number, Offset};
     let (shape, _) = field.split_once('.').unwrap_or_default();
     let (_, last) = field.rsplit_once('.').unwrap_or_default();
-    let is_mthca = given.family == Family::Mthca;
+    let is_mthca = item.family == Family::Mthca;
     match (shape, last) {
-        ("Hcr", _) => given
+        ("Hcr", _) => item
             .call()
-            .map_or(Keep, |call| of_register(given, call, last)),
-        (_, "number" | "queue") => class_of(given).map_or(Keep, Number),
+            .map_or(Keep, |call| of_register(item, call, last)),
+        (_, "number" | "queue") => class_of(item).map_or(Keep, Number),
         (_, "qpn" | "peer" | "destination") => Number(Class::Qp),
         (_, "cq" | "send_cq" | "receive_cq") => Number(Class::Cq),
         (_, "srq") => Number(Class::Srq),
@@ -348,7 +343,7 @@ fn treatment(given: &Given, field: &str, is_tours: bool) -> Treatment {
         (_, "uar") => Number(Class::Uar),
         (_, "dlid" | "slid") => Number(Class::Lid),
         (_, "key" | "lkey" | "rkey") => Key,
-        ("SendFlags", "immediate") if title_of(given).ends_with("SEND_INVALIDATE") => Key,
+        ("SendFlags", "immediate") if title_of(item).ends_with("SEND_INVALIDATE") => Key,
         (_, "address") if is_tours => Offset,
 
         // Where memory lies, and so the size of the pages that it can be cut into.
@@ -358,12 +353,12 @@ fn treatment(given: &Given, field: &str, is_tours: bool) -> Treatment {
         // Bit 14 tells the two ends of a UAR's records apart.
         _ if last.ends_with("record") && is_mthca => Mask(1 << 14),
         _ if last.ends_with("record") => Address(if shape == "CqContext" { 3 } else { 2 }),
-        ("MapEntry", "icm_address") if title_of(given) == "MAP_ICM" => Mask(0xfff),
+        ("MapEntry", "icm_address") if title_of(item) == "MAP_ICM" => Mask(0xfff),
         (_, "page" | "log_page" | "log_pages") if shape != "StaticConfig" => Mask(0),
         ("InitHca", _) if last.ends_with("_base") => Mask(0),
 
         // How far a driver's own queues have come depends on when things happened.
-        ("Link", _) if !is_tours && given.kind != Kind::Receive => Mask(0),
+        ("Link", _) if !is_tours && item.kind != Kind::Receive => Mask(0),
         ("Bth", "psn") | ("Mad", "received") => Mask(0),
         (_, "consumer" | "index" | "sequence" | "count" | "first" | "odd_lap" | "next")
             if !is_tours =>
@@ -374,11 +369,11 @@ fn treatment(given: &Given, field: &str, is_tours: bool) -> Treatment {
     }
 }
 
-fn of_register(given: &Given, call: Hcr, field: &str) -> Treatment {
-    let input = Signature::of(given.family, call.control).input;
+fn of_register(item: &TraceItem, call: Hcr, field: &str) -> Treatment {
+    let input = Signature::of(item.family, call.control).input;
     match (field, call.control.opcode, input) {
         ("token", ..) if call.control.event => Treatment::Mask(0),
-        ("toggle", ..) if given.family == Family::Mlx4 => Treatment::Mask(0),
+        ("toggle", ..) if item.family == Family::Mlx4 => Treatment::Mask(0),
         ("input", Opcode::SET_ICM_SIZE | Opcode::UNMAP_ICM, _) => Treatment::Mask(0xfff),
         ("input", _, Contents::Immediate | Contents::Nothing) => Treatment::Keep,
         ("input" | "output", ..) => Treatment::Address(12),
@@ -387,7 +382,7 @@ fn of_register(given: &Given, call: Hcr, field: &str) -> Treatment {
         }
         ("modifier", Opcode::CONF_SPECIAL_QP, _) => Treatment::Address(1),
         // The number goes to the entry's `object`. The flags above it stay.
-        ("modifier", ..) if class_of(given).is_some() => {
+        ("modifier", ..) if class_of(item).is_some() => {
             Treatment::Mask((!QpContext::number(u32::MAX)).into())
         }
         _ => Treatment::Keep,

@@ -18,14 +18,14 @@ use crate::cards::Card;
 
 /// One thing that a card was given.
 #[derive(Clone, PartialEq, Eq, Hash)]
-pub struct Given {
+pub struct TraceItem {
     pub family: Family,
     pub kind: Kind,
     pub object: u32,
     pub bytes: Vec<u8>,
 }
 
-impl Given {
+impl TraceItem {
     /// Its command register, if it is a command.
     pub fn call(&self) -> Option<Hcr> {
         let (call, _) = Hcr::split_from(&self.bytes)?;
@@ -106,7 +106,7 @@ impl Given {
 }
 
 /// What each card was given, in order. What a card gave back is left out.
-pub fn parse(trace: &str, cards: &[&Card]) -> Result<Vec<Vec<Given>>> {
+pub fn parse(trace: &str, cards: &[&Card]) -> Result<Vec<Vec<TraceItem>>> {
     let kinds: HashMap<String, Kind> = given_kinds()
         .map(|kind| (format!("{kind:?}"), kind))
         .collect();
@@ -116,8 +116,8 @@ pub fn parse(trace: &str, cards: &[&Card]) -> Result<Vec<Vec<Given>>> {
             continue;
         };
         let parsed = parse_line(rest, cards, &kinds);
-        let (card, given) = parsed.with_context(|| format!("unexpected line `{line}`"))?;
-        traces[card].extend(given);
+        let (card, item) = parsed.with_context(|| format!("unexpected line `{line}`"))?;
+        traces[card].extend(item);
     }
     Ok(traces)
 }
@@ -127,7 +127,7 @@ fn parse_line(
     line: &str,
     cards: &[&Card],
     kinds: &HashMap<String, Kind>,
-) -> Option<(usize, Option<Given>)> {
+) -> Option<(usize, Option<TraceItem>)> {
     let (head, words) = line.split_once(':')?;
     let [card, _time, kind @ .., object, len] = &Vec::from_iter(head.split(' '))[..] else {
         return None;
@@ -142,13 +142,13 @@ fn parse_line(
         bytes.extend(u32::from_str_radix(word, 16).ok()?.to_be_bytes());
     }
     bytes.resize(len.parse().ok()?, 0);
-    let given = Given {
+    let item = TraceItem {
         family,
         kind: *kinds.get(&kind)?,
         object: u32::from_str_radix(object.strip_prefix("0x")?, 16).ok()?,
         bytes,
     };
-    Some((card, Some(given)))
+    Some((card, Some(item)))
 }
 
 fn given_kinds() -> impl Iterator<Item = Kind> {

@@ -1,4 +1,4 @@
-//! The comparison can fail. These need no guest: our own trace, spoilt, is set beside itself.
+//! The comparison can fail. These need no guest: our own trace, altered, is set beside itself.
 
 use std::collections::BTreeSet;
 
@@ -8,7 +8,7 @@ use uhca_fw_cmds::hcr::Hcr;
 
 use super::listed::complaints;
 use super::normalise::normalise;
-use super::raw::{self, Given};
+use super::raw::{self, TraceItem};
 use super::{differences, through_ours};
 use crate::cards::{CARDS, Card};
 
@@ -17,40 +17,40 @@ pub fn notices_each_kind_of_difference() -> Result<()> {
     for (card, trace) in CARDS.iter().zip(traces) {
         if card.stands_for_family {
             let titles = normalise(&trace)?.into_iter().map(|entry| entry.title);
-            let sound = Sound {
+            let baseline = Baseline {
                 card,
                 titles: titles.collect(),
                 trace,
             };
-            sound.spoil_fields()?;
-            sound.spoil_the_sequence()?;
-            sound.spoil_reserved_bits()?;
-            sound.list_rightly_and_wrongly()?;
+            baseline.alter_fields()?;
+            baseline.alter_the_sequence()?;
+            baseline.alter_reserved_bits()?;
+            baseline.list_rightly_and_wrongly()?;
         }
     }
     Ok(())
 }
 
-struct Sound {
+struct Baseline {
     card: &'static Card,
-    trace: Vec<Given>,
+    trace: Vec<TraceItem>,
     titles: Vec<String>,
 }
 
-impl Sound {
+impl Baseline {
     fn first(&self, title: &str) -> Result<usize> {
         let place = self.titles.iter().position(|known| known == title);
         place.with_context(|| format!("there is no {title}"))
     }
 
-    fn complaints(&self, table: &str, spoilt: &[Given]) -> Result<Vec<String>> {
-        let found = differences(self.card, &normalise(&self.trace)?, &normalise(spoilt)?);
+    fn complaints(&self, table: &str, altered: &[TraceItem]) -> Result<Vec<String>> {
+        let found = differences(self.card, &normalise(&self.trace)?, &normalise(altered)?);
         complaints(table, &found)
     }
 
     /// Each phrase must be in a complaint, and there must be no other.
-    fn expect(&self, table: &str, spoilt: &[Given], phrases: &[&str]) -> Result<()> {
-        let said = self.complaints(table, spoilt)?;
+    fn expect(&self, table: &str, altered: &[TraceItem], phrases: &[&str]) -> Result<()> {
+        let said = self.complaints(table, altered)?;
         let is_said = |phrase: &&str| said.iter().any(|line| line.contains(phrase));
         let is_right = said.len() == phrases.len() && phrases.iter().all(is_said);
         ensure!(is_right, "expected {phrases:#?}, not {said:#?}");
@@ -58,17 +58,17 @@ impl Sound {
     }
 
     /// The trace with the lowest bit of each field flipped, in the first entry with its title.
-    fn flipping(&self, flips: &[(&str, &str)]) -> Result<Vec<Given>> {
-        let mut spoilt = self.trace.clone();
+    fn flipping(&self, flips: &[(&str, &str)]) -> Result<Vec<TraceItem>> {
+        let mut altered = self.trace.clone();
         for (title, name) in flips {
-            let given = &mut spoilt[self.first(title)?];
-            let field = given.fields().into_iter().find(|field| field.0 == *name);
-            given.flip(field.with_context(|| format!("no {name}"))?.1.end - 1);
+            let item = &mut altered[self.first(title)?];
+            let field = item.fields().into_iter().find(|field| field.0 == *name);
+            item.flip(field.with_context(|| format!("no {name}"))?.1.end - 1);
         }
-        Ok(spoilt)
+        Ok(altered)
     }
 
-    fn spoil_fields(&self) -> Result<()> {
+    fn alter_fields(&self) -> Result<()> {
         let flips = [
             ("INIT_HCA", "InitHca.check_address_port"),
             ("NOP", "Hcr.modifier"),
@@ -89,25 +89,29 @@ impl Sound {
         )
     }
 
-    fn spoil_the_sequence(&self) -> Result<()> {
-        let mut spoilt = self.trace.clone();
-        spoilt.swap(self.first("ARM_SRQ")?, self.first("QUERY_SRQ")?);
-        spoilt.remove(self.first("SQD2RTS_QP")?);
-        self.expect("", &spoilt, &["ARM_SRQ | order", "SQD2RTS_QP | only-linux"])
+    fn alter_the_sequence(&self) -> Result<()> {
+        let mut altered = self.trace.clone();
+        altered.swap(self.first("ARM_SRQ")?, self.first("QUERY_SRQ")?);
+        altered.remove(self.first("SQD2RTS_QP")?);
+        self.expect(
+            "",
+            &altered,
+            &["ARM_SRQ | order", "SQD2RTS_QP | only-linux"],
+        )
     }
 
     /// Flips the last bit that has no name, in everything that has one.
-    fn spoil_reserved_bits(&self) -> Result<()> {
-        let (mut spoilt, mut titles) = (self.trace.clone(), BTreeSet::new());
-        for (given, title) in spoilt.iter_mut().zip(&self.titles) {
-            let fields = given.fields();
+    fn alter_reserved_bits(&self) -> Result<()> {
+        let (mut altered, mut titles) = (self.trace.clone(), BTreeSet::new());
+        for (item, title) in altered.iter_mut().zip(&self.titles) {
+            let fields = item.fields();
             let is_reserved = |bit: &usize| !fields.iter().any(|field| field.1.contains(bit));
-            if let Some(bit) = (0..given.bytes.len() * 8).rfind(is_reserved) {
-                given.flip(bit);
+            if let Some(bit) = (0..item.bytes.len() * 8).rfind(is_reserved) {
+                item.flip(bit);
                 titles.insert(title);
             }
         }
-        let said = self.complaints("", &spoilt)?.join("\n");
+        let said = self.complaints("", &altered)?.join("\n");
         ensure!(titles.len() > 50, "only {titles:?} have reserved bits");
         for title in titles {
             ensure!(
@@ -116,23 +120,23 @@ impl Sound {
             );
         }
 
-        let mut spoilt = self.trace.clone();
-        spoilt[self.first("SW2HW_SRQ")?].flip((Hcr::BYTES + 0x44) * 8 + 2);
+        let mut altered = self.trace.clone();
+        altered[self.first("SW2HW_SRQ")?].flip((Hcr::BYTES + 0x44) * 8 + 2);
         let line =
             "SW2HW_SRQ | reserved@0x44 | number 1, mailbox 0x44[29:29]: Linux has 0x0, uhca 0x1";
-        self.expect("", &spoilt, &[line])
+        self.expect("", &altered, &[line])
     }
 
     fn list_rightly_and_wrongly(&self) -> Result<()> {
         let family = format!("{:?}", self.card.family).to_lowercase();
         let row = |values: &str| format!("{family} | RTR2RTS_* | *.retries={values}\n  Why.");
-        let spoilt = self.flipping(&[("RTR2RTS_QP", "QpTransition.context.retries")])?;
+        let altered = self.flipping(&[("RTR2RTS_QP", "QpTransition.context.retries")])?;
         let (unlisted, stale) = (
             "[18:16]: Linux has 0x5, uhca 0x4",
             "is listed, but does not differ",
         );
-        self.expect(&row("0x5/0x4"), &spoilt, &[])?;
-        self.expect(&row("0x5/0x3"), &spoilt, &[unlisted, stale])?;
+        self.expect(&row("0x5/0x4"), &altered, &[])?;
+        self.expect(&row("0x5/0x3"), &altered, &[unlisted, stale])?;
         self.expect(&row("0x5/0x4"), &self.trace, &[stale])
     }
 }

@@ -68,8 +68,8 @@ impl Guest {
         let start = Instant::now();
         self.deadline = start + CHECK_LIMIT;
         let result = body(self).and_then(|value| self.expect_quiet_kernel().map(|()| value));
-        let verdict = if result.is_ok() { "ok" } else { "FAILED" };
-        eprint!("\n    {name}: {verdict}, {:.1?} ", start.elapsed());
+        let outcome = if result.is_ok() { "ok" } else { "FAILED" };
+        eprint!("\n    {name}: {outcome}, {:.1?} ", start.elapsed());
         result.with_context(|| name.to_owned())
     }
 

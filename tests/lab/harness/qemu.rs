@@ -48,7 +48,7 @@ pub struct Machine<'a> {
     pub log: Option<&'a str>,
     /// With this, the cards fetch as early and complete as late as silicon may.
     pub seed: Option<u64>,
-    /// Whether the fabric has no subnet manager of its own.
+    /// Whether the fabric has no SM of its own.
     pub unmanaged: bool,
     /// The fabric as `ibnetdiscover` would list it, in place of one switch.
     pub topology: Option<&'a str>,

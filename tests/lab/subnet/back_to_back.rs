@@ -1,4 +1,4 @@
-//! One cable, no switch, and no manager but `uhca sm` on `vfio-pci`.
+//! One cable, no switch, and no SM but `uhca sm` on `vfio-pci`.
 
 use anyhow::{Result, bail, ensure};
 
@@ -25,7 +25,7 @@ pub fn goes_active() -> Result<()> {
     };
     boot(&machine, |guest| {
         guest.check("uhca sm on ConnectX, Linux on InfiniHost", |guest| {
-            manage(guest, 1, |guest| {
+            run_sm(guest, 1, |guest| {
                 let device = load(guest, FAMILIES[0], 0)?;
                 let lid = format!("echo $(($(cat /sys/class/infiniband/{device}/ports/1/lid)))");
                 Ok(guest.succeed(&lid)?.stdout.trim().into())
@@ -33,7 +33,7 @@ pub fn goes_active() -> Result<()> {
         })?;
         guest.succeed("rmmod ib_mthca")?;
         guest.check("uhca sm on InfiniHost, our driver on ConnectX", |guest| {
-            manage(guest, 0, |guest| {
+            run_sm(guest, 0, |guest| {
                 // It stays for as long as its input does.
                 let stay = format!("until {BOTH_ARE_ACTIVE}; do sleep 0.1; done");
                 let node = guest.succeed(&format!("{stay} | {} {}", peer::PROGRAM, bdf(1)))?;
@@ -47,22 +47,22 @@ pub fn goes_active() -> Result<()> {
     Ok(())
 }
 
-/// Runs the manager on `card` while `other_end` waits for its own port, and returns its LID.
-fn manage(
+/// Runs the SM on `card` while `other_end` waits for its own port, and returns its LID.
+fn run_sm(
     guest: &mut Guest,
     card: usize,
     other_end: impl FnOnce(&mut Guest) -> Result<String>,
 ) -> Result<()> {
     guest.succeed(&format!("uhca bind {} && : >sm.log", bdf(card)))?;
-    let manager = guest.start(&format!(
+    let sm = guest.start(&format!(
         "echo $$ >sm.pid; exec uhca sm -d {} >sm.log",
         bdf(card)
     ))?;
     let lid = other_end(guest)?;
     guest.wait_until(BOTH_ARE_ACTIVE)?;
     let log = guest.succeed("kill $(cat sm.pid) && cat sm.log")?;
-    let manager = guest.wait(manager)?;
-    ensure!(manager.status == 0, "the manager failed{manager}");
+    let sm = guest.wait(sm)?;
+    ensure!(sm.status == 0, "the SM failed{sm}");
 
     let own = format!("port {} is active", PORT_GUIDS[card]);
     let other = format!("port {} is active, LID {lid}\n", PORT_GUIDS[1 - card]);

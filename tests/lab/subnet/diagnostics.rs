@@ -3,32 +3,32 @@
 use anyhow::{Context, Result, ensure};
 
 use super::connections;
+use super::linux_node::LinuxNode;
 use super::peer::Peer;
-use super::station::Station;
 use crate::harness::{Guest, Output};
 
-pub fn show(guest: &mut Guest, station: &Station, peer: &mut Peer) -> Result<()> {
-    let title = |tool: &str| format!("{tool} on {} of our {}", station.device, peer.card.name);
+pub fn show(guest: &mut Guest, linux: &LinuxNode, peer: &mut Peer) -> Result<()> {
+    let title = |tool: &str| format!("{tool} on {} of our {}", linux.device, peer.card.name);
     let titles = ["ibnetdiscover", "smpquery", "saquery", "perfquery"].map(title);
-    guest.check(&titles[0], |guest| listing(guest, station, peer))?;
-    guest.check(&titles[1], |guest| attributes(guest, station, peer))?;
-    guest.check(&titles[2], |guest| records(guest, station, peer))?;
-    guest.check(&titles[3], |guest| counters(guest, station, peer))
+    guest.check(&titles[0], |guest| listing(guest, linux, peer))?;
+    guest.check(&titles[1], |guest| attributes(guest, linux, peer))?;
+    guest.check(&titles[2], |guest| records(guest, linux, peer))?;
+    guest.check(&titles[3], |guest| counters(guest, linux, peer))
 }
 
-/// Checks that the manager of every peer is the one on `station`.
-pub fn follow_the_manager(guest: &mut Guest, station: &Station, peers: &[Peer]) -> Result<()> {
+/// Checks that the SM of every peer is the one on `linux`.
+pub fn follow_the_sm(guest: &mut Guest, linux: &LinuxNode, peers: &[Peer]) -> Result<()> {
     peers.iter().try_for_each(|peer| {
-        let port = query(guest, station, &format!("smpquery portinfo {} 1", peer.lid))?;
-        shows(&port, &[("SMLid", &station.lid), ("LinkState", &"Active")])
+        let port = query(guest, linux, &format!("smpquery portinfo {} 1", peer.lid))?;
+        shows(&port, &[("SMLid", &linux.lid), ("LinkState", &"Active")])
     })
 }
 
-/// Checks a table of the administrator's that takes several datagrams.
-pub fn list_records(guest: &mut Guest, stations: &[Station], peers: &[Peer]) -> Result<()> {
-    let table = query(guest, &stations[0], "saquery NodeRecord")?;
+/// Checks a table of the SA's that takes several datagrams.
+pub fn list_records(guest: &mut Guest, linux: &[LinuxNode], peers: &[Peer]) -> Result<()> {
+    let table = query(guest, &linux[0], "saquery NodeRecord")?;
     let ours = peers.iter().map(|peer| (peer.lid, peer.gid));
-    for (lid, gid) in stations.iter().map(|at| (at.lid, at.gid)).chain(ours) {
+    for (lid, gid) in linux.iter().map(|at| (at.lid, at.gid)).chain(ours) {
         let (guid, lid) = (
             format!("{:#018x}", gid.to_bits() as u64),
             format!(".{lid}\n"),
@@ -46,8 +46,8 @@ pub fn list_records(guest: &mut Guest, stations: &[Station], peers: &[Peer]) -> 
     Ok(())
 }
 
-fn listing(guest: &mut Guest, station: &Station, peer: &Peer) -> Result<()> {
-    let output = query(guest, station, "ibnetdiscover")?;
+fn listing(guest: &mut Guest, linux: &LinuxNode, peer: &Peer) -> Result<()> {
+    let output = query(guest, linux, "ibnetdiscover")?;
     let head = format!("Ca\t{} \"H-{}\"", peer.card.ports, &peer.node_guid[2..]);
     let node = output
         .stdout
@@ -69,10 +69,10 @@ fn listing(guest: &mut Guest, station: &Station, peer: &Peer) -> Result<()> {
     Ok(())
 }
 
-fn attributes(guest: &mut Guest, station: &Station, peer: &Peer) -> Result<()> {
+fn attributes(guest: &mut Guest, linux: &LinuxNode, peer: &Peer) -> Result<()> {
     let lid = peer.lid;
     let device_id = peer.card.pci_id.replace("15b3:", "0x");
-    let node = query(guest, station, &format!("smpquery nodeinfo {lid}"))?;
+    let node = query(guest, linux, &format!("smpquery nodeinfo {lid}"))?;
     shows(
         &node,
         &[
@@ -83,7 +83,7 @@ fn attributes(guest: &mut Guest, station: &Station, peer: &Peer) -> Result<()> {
             ("DevId", &device_id),
         ],
     )?;
-    let port = query(guest, station, &format!("smpquery portinfo {lid} 1"))?;
+    let port = query(guest, linux, &format!("smpquery portinfo {lid} 1"))?;
     shows(
         &port,
         &[
@@ -95,9 +95,9 @@ fn attributes(guest: &mut Guest, station: &Station, peer: &Peer) -> Result<()> {
     )
 }
 
-fn records(guest: &mut Guest, station: &Station, peer: &Peer) -> Result<()> {
+fn records(guest: &mut Guest, linux: &LinuxNode, peer: &Peer) -> Result<()> {
     let lid = peer.lid;
-    let node = query(guest, station, &format!("saquery NodeRecord {lid}"))?;
+    let node = query(guest, linux, &format!("saquery NodeRecord {lid}"))?;
     shows(
         &node,
         &[
@@ -106,20 +106,20 @@ fn records(guest: &mut Guest, station: &Station, peer: &Peer) -> Result<()> {
             ("port_guid", &peer.port_guid),
         ],
     )?;
-    let ends = format!("saquery --sgid-to-dgid {}-{}", station.gid, peer.gid);
-    let path = query(guest, station, &ends)?;
+    let ends = format!("saquery --sgid-to-dgid {}-{}", linux.gid, peer.gid);
+    let path = query(guest, linux, &ends)?;
     shows(
         &path,
-        &[("dgid", &peer.gid), ("dlid", &lid), ("slid", &station.lid)],
+        &[("dgid", &peer.gid), ("dlid", &lid), ("slid", &linux.lid)],
     )
 }
 
 /// The port must count a connection's data, and not much more.
-fn counters(guest: &mut Guest, station: &Station, peer: &mut Peer) -> Result<()> {
+fn counters(guest: &mut Guest, linux: &LinuxNode, peer: &mut Peer) -> Result<()> {
     let lid = peer.lid;
-    query(guest, station, &format!("perfquery --Reset_only {lid} 1"))?;
-    connections::ucmatose_client(guest, station, peer)?;
-    let counters = query(guest, station, &format!("perfquery {lid} 1"))?;
+    query(guest, linux, &format!("perfquery --Reset_only {lid} 1"))?;
+    connections::ucmatose_client(guest, linux, peer)?;
+    let counters = query(guest, linux, &format!("perfquery {lid} 1"))?;
     let words = 10 * Peer::MESSAGE_BYTES / 4;
     for name in ["PortXmitData", "PortRcvData"] {
         let count: u64 = field(&counters, name)?.parse()?;
@@ -132,9 +132,9 @@ fn counters(guest: &mut Guest, station: &Station, peer: &mut Peer) -> Result<()>
     )
 }
 
-fn query(guest: &mut Guest, station: &Station, command: &str) -> Result<Output> {
+fn query(guest: &mut Guest, linux: &LinuxNode, command: &str) -> Result<Output> {
     // Their own time-out, of a second, is too short for an emulator on a busy host.
-    guest.succeed(&format!("{command} -C {} -P 1 -t 10000", station.device))
+    guest.succeed(&format!("{command} -C {} -P 1 -t 10000", linux.device))
 }
 
 /// The value in a line such as `Name:....value`.

@@ -1,6 +1,6 @@
-//! Linux's `mlx4_ib`, loaded again and again while the built-in manager waits for its ports.
+//! Linux's `mlx4_ib`, loaded again and again while the built-in SM waits for its ports.
 //!
-//! A port that goes active before the driver listens for events may never reach the administrator.
+//! A port that goes active before the driver listens for events may never reach the SA.
 
 use anyhow::{Result, ensure};
 
@@ -25,7 +25,7 @@ pub fn all_work(guest: &mut Guest, cards: &[&Card], rounds: usize) -> Result<()>
         guest.check(&format!("load {round} of {rounds}"), |guest| {
             for (index, card) in (cards.iter().enumerate()).filter(|(_, c)| c.family == family) {
                 let device = load(guest, card, index)?;
-                reaches_the_administrator(guest, &device)?;
+                reaches_the_sa(guest, &device)?;
             }
             Ok(())
         })?;
@@ -33,7 +33,7 @@ pub fn all_work(guest: &mut Guest, cards: &[&Card], rounds: usize) -> Result<()>
     })
 }
 
-fn reaches_the_administrator(guest: &mut Guest, device: &str) -> Result<()> {
+fn reaches_the_sa(guest: &mut Guest, device: &str) -> Result<()> {
     let folder = format!("/sys/class/infiniband/{device}");
     // Nothing listens, so a request that has its route is rejected.
     let call = guest.run(&format!(

@@ -1,21 +1,21 @@
-//! Linux and our driver on one subnet, under opensm and under our own manager.
+//! Linux and our driver on one subnet, under opensm and under our own SM.
 
 pub mod back_to_back;
 mod connections;
 mod diagnostics;
+mod linux_node;
 pub mod loads;
 mod multicast;
 mod opensm;
 mod peer;
-mod station;
 
 use anyhow::{Result, ensure};
 
 use crate::cards::{CONNECTX3, Card, SINAI};
 use crate::harness::{Guest, Host, Machine, serve};
 use crate::pair::{expect_active_ports, load_driver};
+use linux_node::LinuxNode;
 use peer::Peer;
-use station::Station;
 
 /// One of each family, the slower first. A group admits no port slower than its creator's.
 const FAMILIES: [&Card; 2] = [SINAI, CONNECTX3];
@@ -37,30 +37,30 @@ pub fn under_opensm() -> Result<()> {
         // One node is there for its first sweep, and the other is plugged in after that.
         let early = Peer::start(host, SINAI)?;
         guest.check("opensm", |guest| opensm::start(guest, &devices[1]))?;
-        let stations = bring_up(guest, &devices)?;
+        let linux = bring_up(guest, &devices)?;
         let mut peers = guest.check("our nodes go active", |_| {
             Ok([early.active()?, Peer::start(host, CONNECTX3)?.active()?])
         })?;
 
         // Each tool first reads its card's P_Keys, a command for each, and InfiniHost has fewer.
         for peer in &mut peers {
-            diagnostics::show(guest, &stations[0], peer)?;
+            diagnostics::show(guest, &linux[0], peer)?;
         }
         // Nodes are about to leave, which it may notice in the middle of a sweep.
         guest.check("opensm's log", opensm::has_no_complaint)?;
-        with_our_nodes(host, guest, &stations, &mut peers)?;
+        with_our_nodes(host, guest, &linux, &mut peers)?;
 
         guest.check("opensm on InfiniHost takes over", |guest| {
             opensm::stop(guest)?;
             opensm::start(guest, &devices[0])?;
-            diagnostics::follow_the_manager(guest, &stations[0], &peers)?;
+            diagnostics::follow_the_sm(guest, &linux[0], &peers)?;
             opensm::has_no_complaint(guest)
         })
     })?;
     Ok(())
 }
 
-pub fn under_our_manager() -> Result<()> {
+pub fn under_our_sm() -> Result<()> {
     let machine = Machine {
         cards: &FAMILIES,
         ..Machine::default()
@@ -69,20 +69,20 @@ pub fn under_our_manager() -> Result<()> {
         let guest = &mut host.start(&machine)?;
         loads::all_work(guest, &FAMILIES, 2)?;
         let devices = guest.check("load", load)?;
-        let stations = bring_up(guest, &devices)?;
-        connections::between_stations(guest, &stations)?;
-        multicast::between_stations(guest, &stations)?;
+        let linux = bring_up(guest, &devices)?;
+        connections::between_linux_nodes(guest, &linux)?;
+        multicast::between_linux_nodes(guest, &linux)?;
 
         let [first, second] = FAMILIES.map(|card| Peer::start(host, card)?.active());
         let mut peers = [first?, second?];
-        with_our_nodes(host, guest, &stations, &mut peers)?;
+        with_our_nodes(host, guest, &linux, &mut peers)?;
 
         guest.check("saquery lists every port", |guest| {
-            diagnostics::list_records(guest, &stations, &peers)
+            diagnostics::list_records(guest, &linux, &peers)
         })?;
         guest.check("opensm takes over", |guest| {
             opensm::start(guest, &devices[0])?;
-            diagnostics::follow_the_manager(guest, &stations[0], &peers)
+            diagnostics::follow_the_sm(guest, &linux[0], &peers)
         })
     })?;
     Ok(())
@@ -96,14 +96,14 @@ fn load(guest: &mut Guest) -> Result<[String; 2]> {
     ])
 }
 
-fn bring_up(guest: &mut Guest, devices: &[String; 2]) -> Result<[Station; 2]> {
+fn bring_up(guest: &mut Guest, devices: &[String; 2]) -> Result<[LinuxNode; 2]> {
     guest.check("Linux's ports go active", |guest| {
         let mut cards = devices.iter().zip(FAMILIES);
         cards.try_for_each(|(device, card)| expect_active_ports(guest, device, card.ports))
     })?;
     guest.check("IPoIB pings", |guest| {
-        let stations = [0, 1].map(|index| Station::new(guest, &devices[index], index));
-        let [first, second] = stations;
+        let linux = [0, 1].map(|index| LinuxNode::new(guest, &devices[index], index));
+        let [first, second] = linux;
         let (first, second) = (first?, second?);
         // The larger takes several packets.
         for (from, to, bytes) in [(&first, &second, 56), (&second, &first, 8000)] {
@@ -115,16 +115,16 @@ fn bring_up(guest: &mut Guest, devices: &[String; 2]) -> Result<[Station; 2]> {
     })
 }
 
-/// What must work under either manager.
+/// What must work under either SM.
 fn with_our_nodes(
     host: &Host,
     guest: &mut Guest,
-    stations: &[Station; 2],
+    linux: &[LinuxNode; 2],
     peers: &mut [Peer; 2],
 ) -> Result<()> {
-    for (station, peer) in stations.iter().zip(peers.iter_mut().rev()) {
-        connections::with_peer(guest, station, peer)?;
+    for (linux, peer) in linux.iter().zip(peers.iter_mut().rev()) {
+        connections::with_peer(guest, linux, peer)?;
     }
-    multicast::to_mckey(host, guest, stations)?;
-    multicast::from_mckey(host, guest, stations)
+    multicast::to_mckey(host, guest, linux)?;
+    multicast::from_mckey(host, guest, linux)
 }

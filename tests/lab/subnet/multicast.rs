@@ -5,7 +5,7 @@ use serde_json::Value;
 
 use super::FAMILIES;
 use super::connections::completed;
-use super::station::Station;
+use super::linux_node::LinuxNode;
 use crate::cards::Card;
 use crate::harness::{Guest, Host, Job, Output, Program, parse_json};
 
@@ -17,10 +17,10 @@ struct Receiver {
 
 impl Receiver {
     /// Returns once it has joined.
-    fn start(guest: &mut Guest, station: &Station, flags: &str) -> Result<Self> {
+    fn start(guest: &mut Guest, linux: &LinuxNode, flags: &str) -> Result<Self> {
         let log = guest.succeed("mktemp")?.stdout.trim().to_owned();
-        let command = format!("stdbuf -oL {} >{log}", mckey(station, flags));
-        let job = guest.start(&station.command(&command))?;
+        let command = format!("stdbuf -oL {} >{log}", mckey(linux, flags));
+        let job = guest.start(&linux.command(&command))?;
         let receiver = Self { job, log };
         receiver.await_words(guest, "joined")?;
         Ok(receiver)
@@ -42,11 +42,11 @@ impl Receiver {
     }
 }
 
-fn mckey(station: &Station, flags: &str) -> String {
-    format!("mckey -b {} {flags}", station.ip)
+fn mckey(linux: &LinuxNode, flags: &str) -> String {
+    format!("mckey -b {} {flags}", linux.ip)
 }
 
-pub fn between_stations(guest: &mut Guest, [slow, fast]: &[Station; 2]) -> Result<()> {
+pub fn between_linux_nodes(guest: &mut Guest, [slow, fast]: &[LinuxNode; 2]) -> Result<()> {
     guest.check("mckey, both ways", |guest| {
         // With `-p 2` a group has the broadcast group's rate, so the faster port can create it.
         let ways = [
@@ -68,11 +68,11 @@ pub fn between_stations(guest: &mut Guest, [slow, fast]: &[Station; 2]) -> Resul
 
 /// The receivers want one message more than the first sender has. One that came twice, or failed
 /// and so flushed the other receives, would end them before the second.
-pub fn to_mckey(host: &Host, guest: &mut Guest, stations: &[Station; 2]) -> Result<()> {
+pub fn to_mckey(host: &Host, guest: &mut Guest, linux: &[LinuxNode; 2]) -> Result<()> {
     const GROUP: &str = "-m 239.1.2.3 -S 1000";
     guest.check("uhca mcast -s -o to mckey", |guest| {
-        let start = |station| Receiver::start(guest, station, &format!("{GROUP} -C 20"));
-        let receivers: Vec<Receiver> = stations.iter().map(start).collect::<Result<_>>()?;
+        let start = |linux| Receiver::start(guest, linux, &format!("{GROUP} -C 20"));
+        let receivers: Vec<Receiver> = linux.iter().map(start).collect::<Result<_>>()?;
         let mut reports = Vec::new();
         for (card, count) in FAMILIES.into_iter().zip([19, 1]) {
             for receiver in &receivers {
@@ -90,7 +90,7 @@ pub fn to_mckey(host: &Host, guest: &mut Guest, stations: &[Station; 2]) -> Resu
     })
 }
 
-pub fn from_mckey(host: &Host, guest: &mut Guest, stations: &[Station; 2]) -> Result<()> {
+pub fn from_mckey(host: &Host, guest: &mut Guest, linux: &[LinuxNode; 2]) -> Result<()> {
     const GROUP: &str = "-m 239.4.5.6 -S 1000";
     guest.check("mckey -s -o to uhca mcast", |guest| {
         let join = |card: &Card, flags: &str| mcast(host, card, &format!("{GROUP} -C 20 {flags}"));
@@ -100,8 +100,8 @@ pub fn from_mckey(host: &Host, guest: &mut Guest, stations: &[Station; 2]) -> Re
         let receivers = [join(slow, "")?, join(fast, "")?];
 
         let send =
-            |from: &Station| guest.start(&from.command(&mckey(from, &format!("{GROUP} -s -o"))));
-        let senders: Vec<Job> = stations.iter().map(send).collect::<Result<_>>()?;
+            |from: &LinuxNode| guest.start(&from.command(&mckey(from, &format!("{GROUP} -s -o"))));
+        let senders: Vec<Job> = linux.iter().map(send).collect::<Result<_>>()?;
         let senders: Vec<Output> = senders
             .into_iter()
             .map(|job| guest.wait(job))

@@ -41,7 +41,7 @@ impl Starting {
 }
 
 impl Peer {
-    /// What a station knows its peer by.
+    /// What a Linux node knows its peer by.
     pub const IP: Ipv4Addr = Ipv4Addr::new(10, 0, 0, 9);
     /// The size of the ten messages that go each way on a connection.
     pub const MESSAGE_BYTES: u64 = 10_000;

@@ -33,7 +33,7 @@ impl Card {
         cards().map(|spec| Self::new(&spec))
     }
 
-    /// With its cables out, so that every command is the driver's own, and none a manager's.
+    /// With its cables out, so that every command is the driver's own, and none an SM's.
     pub fn unplugged(spec: &CardSpec) -> Self {
         let card = Self::new(spec);
         assert!(card.slot.unplug(1) && card.slot.unplug(2));

@@ -21,8 +21,8 @@ fn phases(spec: &CardSpec) -> (Range<u32>, Range<u32>) {
     (0..opened, opened..card.slot.counters().commands as u32)
 }
 
-/// The newest command that ended so.
-fn struck(card: &Card, status: Option<Status>) -> CommandRecord {
+/// The newest command that ended with `status`.
+fn last_with_status(card: &Card, status: Option<Status>) -> CommandRecord {
     let commands = card.slot.last_commands();
     *commands
         .iter()
@@ -75,18 +75,18 @@ fn a_mapping_that_fails_later_costs_only_that_call() {
 #[test]
 fn any_command_of_an_open_can_fail() {
     for spec in cards() {
-        let mut lane_maps_missed = 0;
+        let mut vl_tables_missed = 0;
         for after in phases(&spec).0 {
             let card = failing(&spec, after);
             let outcome = card.open();
-            let opcode = struck(&card, Some(Status::INTERNAL_ERROR)).opcode;
+            let opcode = last_with_status(&card, Some(Status::INTERNAL_ERROR)).opcode;
             // Linux too carries on without the page size, or a port's SL-to-VL table.
             if opcode == Opcode::MOD_STAT_CFG || opcode == Opcode::MAD_IFC && outcome.is_ok() {
                 let device = outcome.unwrap();
                 if opcode == Opcode::MAD_IFC {
-                    lane_maps_missed += 1;
+                    vl_tables_missed += 1;
                     assert!(card.slot.plug(1) && card.slot.plug(2));
-                    let port = device.wait_until_active(lane_maps_missed, TIMEOUT).unwrap();
+                    let port = device.wait_until_active(vl_tables_missed, TIMEOUT).unwrap();
                     device
                         .find_path(port.number, &PathQuery::to(port.gid))
                         .unwrap();
@@ -101,13 +101,13 @@ fn any_command_of_an_open_can_fail() {
             card.assert_clean();
             card.assert_works();
         }
-        let lane_maps = if spec.family == Family::Mlx4 { 2 } else { 0 };
-        assert_eq!(lane_maps_missed, lane_maps);
+        let vl_tables = if spec.family == Family::Mlx4 { 2 } else { 0 };
+        assert_eq!(vl_tables_missed, vl_tables);
     }
 }
 
 #[test]
-fn when_an_answer_to_the_manager_fails_it_asks_again() {
+fn when_an_answer_to_the_sm_fails_it_asks_again() {
     for spec in cards() {
         let (own, card) = (phases(&spec).0.end, Card::new(&spec));
         let _device = card.open().unwrap();
@@ -136,7 +136,7 @@ fn any_command_of_a_close_can_fail() {
         for after in phases(&spec).1 {
             let card = failing(&spec, after);
             let error = card.open().unwrap().close().unwrap_err();
-            let opcode = struck(&card, Some(Status::INTERNAL_ERROR)).opcode;
+            let opcode = last_with_status(&card, Some(Status::INTERNAL_ERROR)).opcode;
             assert!(matches!(error, Error::DeviceFailed { .. }), "{error:?}");
             assert_says(&error, &[&format!("{opcode:?}"), "internal error"]);
             card.assert_clean();
@@ -155,7 +155,7 @@ fn any_command_can_hang_and_costs_one_time_out() {
             card.slot.inject(Fault::CommandHangs { after });
             let outcome = card.open_with(Options::default().command_timeout(TIMEOUT));
             let error = outcome.and_then(uhca::Device::close).unwrap_err();
-            let opcode = struck(&card, None).opcode;
+            let opcode = last_with_status(&card, None).opcode;
             match error {
                 Error::CommandTimeout {
                     command, waited, ..
@@ -245,12 +245,12 @@ fn an_interrupt_that_never_comes_is_not_taken_for_a_hung_command() {
 }
 
 /// Strikes an open card with `fault`: one event, then `phrases` from waits, calls and the close.
-fn dies(card: &Card, fault: Fault, patience: Duration, phrases: &[&str]) {
+fn dies(card: &Card, fault: Fault, limit: Duration, phrases: &[&str]) {
     let device = card.open().unwrap();
     let (events, mut cq) = (device.events().unwrap(), device.create_cq(1).unwrap());
     card.slot.inject(fault);
-    assert_says(&cq.wait(patience).unwrap_err(), phrases);
-    assert_eq!(events.wait(patience).unwrap(), Event::DeviceFatal);
+    assert_says(&cq.wait(limit).unwrap_err(), phrases);
+    assert_eq!(events.wait(limit).unwrap(), Event::DeviceFatal);
     assert_says(&device.port(1).unwrap_err(), phrases);
     assert_eq!(events.take(), None);
     drop((events, cq));
@@ -267,12 +267,12 @@ fn fabrics() -> [(Fabric, Duration); 2] {
 }
 
 #[test]
-fn firmware_that_dies_is_reported_with_its_last_words_and_restarted_by_the_next_open() {
+fn firmware_that_dies_is_reported_with_its_error_buffer_and_restarted_by_the_next_open() {
     for spec in cards() {
-        for (fabric, patience) in fabrics() {
+        for (fabric, limit) in fabrics() {
             let card = Card::on(fabric, &spec);
             let phrases = ["firmware died", "[001805a5, 00000000, "];
-            dies(&card, Fault::FirmwareDies, patience, &phrases);
+            dies(&card, Fault::FirmwareDies, limit, &phrases);
             card.assert_clean();
             card.assert_works();
         }
@@ -295,10 +295,10 @@ fn firmware_that_dies_under_a_command_is_noticed_within_a_second() {
 #[test]
 fn a_card_that_leaves_the_bus_is_reported_as_lost() {
     for spec in cards() {
-        for (fabric, patience) in fabrics() {
+        for (fabric, limit) in fabrics() {
             let card = Card::on(fabric, &spec);
             let phrases = ["left the bus", "power-cycle"];
-            dies(&card, Fault::LeavesTheBus, patience, &phrases);
+            dies(&card, Fault::LeavesTheBus, limit, &phrases);
             assert_says(&card.open().unwrap_err(), &["left the bus"]);
             card.slot.reset();
             card.assert_works();

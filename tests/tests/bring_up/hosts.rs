@@ -98,7 +98,7 @@ fn memory_is_registered_wherever_it_lies_in_a_large_page() {
 
 /// In pages of 4 KiB, the region would take more entries than there are.
 #[test]
-fn a_region_takes_no_more_translation_entries_than_it_has_pages() {
+fn a_region_takes_no_more_mtt_entries_than_it_has_pages() {
     for card in with_large_pages() {
         let device = card.open_with(Options::default().translations(512));
         let (device, mut store) = (device.unwrap(), Vec::new());

@@ -9,7 +9,7 @@ use uhca_tests::card_spec;
 
 use crate::card::{Card, cards, move_data_with};
 
-/// A bit that the host sets while it runs a connection manager.
+/// A bit that the host sets while it runs a CM.
 const IS_CM: u32 = 1 << 16;
 /// That, and what the model lacks: path migration, an LED and vendor classes.
 const LEFT_OUT: u32 = IS_CM | 1 << 5 | 1 << 9 | 1 << 20;

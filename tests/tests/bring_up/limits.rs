@@ -170,7 +170,7 @@ fn the_deepest_cq_fills() {
 }
 
 #[test]
-fn a_read_can_have_the_segments_that_are_shown_and_no_more() {
+fn a_read_can_have_the_sges_that_are_shown_and_no_more() {
     for mut pair in pairs() {
         let limits = pair.a.device.info().limits;
         let (mut a, _b) = pair.connect::<Rc>(small().max_send_sge(limits.max_send_sge));
@@ -211,7 +211,7 @@ fn a_qp_can_have_as_many_reads_under_way_as_are_shown() {
 
 #[test]
 #[allow(unsafe_code)]
-fn a_region_of_any_size_and_address_takes_few_translations() {
+fn a_region_of_any_size_and_address_takes_few_mtt_entries() {
     const MOST: usize = 1 << 40;
     let mut pages = (MmapOptions::new().len(MOST).no_reserve_swap().map_anon()).unwrap();
     for card in FAMILIES {

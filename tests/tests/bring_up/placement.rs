@@ -1,4 +1,4 @@
-//! Where the card's memory and the service thread go, as Linux itself reports it.
+//! Where the card's memory and the event thread go, as Linux itself reports it.
 
 use std::fs;
 
@@ -52,7 +52,7 @@ fn huge_pages_that_the_host_lacks_are_named() -> Result<()> {
 }
 
 #[test]
-fn the_service_thread_keeps_off_the_reserved_cpu() -> Result<()> {
+fn the_event_thread_keeps_off_the_reserved_cpu() -> Result<()> {
     /// The first of the CPUs that a thread may run on, and whether there are more.
     fn cpus(status: &str) -> Option<(usize, bool)> {
         let list = status

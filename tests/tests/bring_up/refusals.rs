@@ -63,7 +63,7 @@ fn only_infinihosts_were_sold_under_topspins_id() {
 
 #[test]
 fn any_other_id_is_explained_before_the_card_is_touched() {
-    let strangers: [(&[u16], &[&str]); 6] = [
+    let others: [(&[u16], &[&str]); 6] = [
         (&[0x5a44], &["Tavor", "ib_mthca"]),
         (&[0x6278], &["Tavor mode", "mem-free firmware", "mstflint"]),
         (
@@ -80,7 +80,7 @@ fn any_other_id_is_explained_before_the_card_is_touched() {
         ),
         (&[0x5a46, 0xcb84, 0x0000], &["InfiniHost III", "lspci"]),
     ];
-    for (ids, phrases) in strangers {
+    for (ids, phrases) in others {
         for &id in ids {
             let card = Card::new(&with_id("connectx3", id));
             // Whoever has it may have let it do DMA, and that must stay so.

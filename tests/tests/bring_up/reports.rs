@@ -13,7 +13,7 @@ use uhca_tests::{assert_says, card_spec};
 
 use crate::card::{Card, cards};
 use crate::selftest::test;
-use crate::unusual_cards::{connectx3_pro, drawn};
+use crate::unusual_cards::{connectx3_pro, randomised};
 
 /// Every later release must open it.
 const VERSION_1: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/bring_up/report-1.json");
@@ -62,7 +62,7 @@ fn a_replica_answers_as_the_reported_card_did() {
     for spec in cards() {
         assert_round_trip(&spec);
         for seed in 0..3 {
-            let mut spec = drawn(spec.clone(), &mut Rng::with_seed(seed));
+            let mut spec = randomised(spec.clone(), &mut Rng::with_seed(seed));
             // The model's BAR has no room for more, with BlueFlame's pages.
             spec.limits.log_uar_mib = spec.limits.log_uar_mib.min(2);
             (spec.negotiated_link.lanes, spec.firmware.version.patch) = (4, 999);
@@ -194,12 +194,12 @@ fn a_report_that_cannot_be_used_is_refused_with_the_reason() {
 #[test]
 fn junk_in_a_report_is_refused_or_survived() {
     for spec in ["arbel", "connectx3"].map(card_spec) {
-        let mut sound = as_json(&test(&Card::new(&spec)));
-        sound["trace"] = json!([]);
+        let mut healthy = as_json(&test(&Card::new(&spec)));
+        healthy["trace"] = json!([]);
         let mut passed = 0;
         for seed in 0..60 {
             println!("{}, seed {seed}", spec.name);
-            let (mut rng, mut report) = (Rng::with_seed(seed), sound.clone());
+            let (mut rng, mut report) = (Rng::with_seed(seed), healthy.clone());
             for _ in 0..3 {
                 let answers = if spec.family == Family::Mlx4 { 4 } else { 2 };
                 let (answer, lines) = rng

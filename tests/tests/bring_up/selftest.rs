@@ -1,4 +1,4 @@
-//! The self-test: on sound cards, without a cable or a manager, and with a fault at each step.
+//! The self-test: on healthy cards, without a cable or an SM, and with a fault at each step.
 
 use std::collections::BTreeSet;
 
@@ -116,8 +116,8 @@ fn what_the_firmware_lacks_is_skipped() {
 #[test]
 fn a_fault_in_bring_up_is_named_by_its_step() {
     for spec in cards() {
-        let sound = as_json(&test(&Card::new(&spec)));
-        let commands = Vec::from_iter(trace(&sound).filter(|line| line.contains(" command ")));
+        let healthy = as_json(&test(&Card::new(&spec)));
+        let commands = Vec::from_iter(trace(&healthy).filter(|line| line.contains(" command ")));
         let failing = |name: &str| {
             let after = commands.iter().position(|line| line.contains(name));
             format!("command-fails:after={}", after.unwrap())
@@ -157,7 +157,7 @@ fn a_fault_in_bring_up_is_named_by_its_step() {
 }
 
 /// The steps that fail, as a fault strikes later and later, from the first verb on.
-fn struck(spec: &CardSpec, faults: impl Iterator<Item = Fault>) -> BTreeSet<String> {
+fn failing_steps(spec: &CardSpec, faults: impl Iterator<Item = Fault>) -> BTreeSet<String> {
     let failures = faults.filter_map(|fault| {
         let card = Card::new(spec);
         card.slot.inject(fault);
@@ -174,7 +174,7 @@ fn struck(spec: &CardSpec, faults: impl Iterator<Item = Fault>) -> BTreeSet<Stri
 fn a_fault_in_each_verb_is_named_by_its_step() {
     for spec in FAMILIES.map(card_spec) {
         let card = Card::new(&spec);
-        let sound = test(&card);
+        let healthy = test(&card);
         let counters = card.slot.counters();
         let (doorbells, commands) = (counters.doorbells as u32, counters.commands as u32);
         let lost =
@@ -183,14 +183,14 @@ fn a_fault_in_each_verb_is_named_by_its_step() {
         let refused = (0..commands)
             .step_by(11)
             .map(|after| Fault::CommandFails { after, status });
-        for struck in [struck(&spec, lost), struck(&spec, refused)] {
+        for failing_steps in [failing_steps(&spec, lost), failing_steps(&spec, refused)] {
             for verb in STEPS[10..20]
                 .iter()
-                .filter(|verb| !skipped(&sound).contains(verb))
+                .filter(|verb| !skipped(&healthy).contains(verb))
             {
                 assert!(
-                    struck.contains(*verb),
-                    "{}: no {verb} in {struck:?}",
+                    failing_steps.contains(*verb),
+                    "{}: no {verb} in {failing_steps:?}",
                     spec.name
                 );
             }
@@ -233,7 +233,7 @@ fn the_port_that_works_is_used_unless_another_is_named() {
 }
 
 #[test]
-fn without_a_manager_it_runs_one_only_if_asked() {
+fn without_an_sm_it_runs_one_only_if_asked() {
     for spec in cards() {
         let card = Card::on(
             Fabric::stepped_with(&Topology::default(), Manager::None),

@@ -79,7 +79,7 @@ fn domains() {
 }
 
 #[test]
-fn translations_are_named_when_they_and_not_memory_run_out() {
+fn mtt_entries_are_named_when_they_and_not_memory_run_out() {
     on_each(Options::default().translations(256), |_, device, pd| {
         assert_eq!(device.info().limits.translations, 256);
         let phrases = ["translation entries is full", "Options::translations"];

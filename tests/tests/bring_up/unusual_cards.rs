@@ -9,8 +9,8 @@ use uhca_tests::{assert_err, assert_says, card_spec};
 
 use crate::card::{Card, cards, cards_of, move_data, move_data_with};
 
-/// `spec`, with sound limits, reserved counts and entry sizes drawn from `rng`.
-pub fn drawn(mut spec: CardSpec, rng: &mut Rng) -> CardSpec {
+/// `spec`, with valid limits, reserved counts and entry sizes drawn from `rng`.
+pub fn randomised(mut spec: CardSpec, rng: &mut Rng) -> CardSpec {
     let is_mlx4 = spec.family == Family::Mlx4;
     spec.firmware.area_pages = rng.u16(1..=4000);
     let limits = &mut spec.limits;
@@ -78,7 +78,7 @@ fn cards_drawn_from_a_seed_move_data() {
     for spec in cards() {
         for seed in 0..250 {
             let mut rng = Rng::with_seed(seed);
-            let spec = drawn(spec.clone(), &mut rng);
+            let spec = randomised(spec.clone(), &mut rng);
             println!("seed {seed}");
             let card = Card::new(&spec);
             let device = card
@@ -268,7 +268,7 @@ fn the_last_eqs_and_those_past_a_page_of_contexts_work() {
 fn pushed_and_rung(spec: &CardSpec, options: Options, earlier: usize) -> (u64, u64) {
     let card = Card::new(spec);
     let device = card.open_with(options).unwrap();
-    let for_the_manager = card.slot.counters().doorbells;
+    let for_the_sm = card.slot.counters().doorbells;
     let (pd, cq) = (device.create_pd().unwrap(), device.create_cq(1).unwrap());
     let make = |_| pd.create_qp(&cq, &cq, &QpOptions::default()).unwrap();
     let others: Vec<uhca::Qp> = (0..earlier).map(make).collect();
@@ -276,7 +276,7 @@ fn pushed_and_rung(spec: &CardSpec, options: Options, earlier: usize) -> (u64, u
     drop((others, cq, pd));
     card.close(device);
     let counters = card.slot.counters();
-    (counters.blueflame, counters.doorbells - for_the_manager)
+    (counters.blueflame, counters.doorbells - for_the_sm)
 }
 
 #[test]

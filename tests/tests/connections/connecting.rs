@@ -1,4 +1,4 @@
-//! Connections whose QPs the manager moves.
+//! Connections whose QPs the CM moves.
 
 use std::time::Duration;
 
@@ -13,7 +13,7 @@ use super::*;
 fn private_data_of_full_length_goes_with_every_step() {
     on_every_pair(|pair| {
         let (listener, terms) = (listen(&pair.b), Terms::default());
-        let [request, reply, goodbye, agreement] = [92, 196, 220, 224].map(|len| pattern(1, len));
+        let [request, reply, dreq_data, drep_data] = [92, 196, 220, 224].map(|len| pattern(1, len));
         // They start on port 1, whichever port the connection is on.
         let [mut a, mut b]: [Qp; 2] = [&pair.a, &pair.b].map(|node| {
             node.pd
@@ -35,13 +35,16 @@ fn private_data_of_full_length_goes_with_every_step() {
         both_send(pair, &mut a, &mut b);
 
         b.post_receive(pair.b.buffer(1), 3).unwrap();
-        client.disconnect(&mut a, &goodbye).unwrap();
-        assert_eq!(server.wait(MAX_WAIT).unwrap(), Event::Disconnected(goodbye));
-        server.disconnect(&mut b, &agreement).unwrap();
+        client.disconnect(&mut a, &dreq_data).unwrap();
+        assert_eq!(
+            server.wait(MAX_WAIT).unwrap(),
+            Event::Disconnected(dreq_data)
+        );
+        server.disconnect(&mut b, &drep_data).unwrap();
         pair.b.expect(3, Status::Flushed);
         assert_eq!(
             client.wait(MAX_WAIT).unwrap(),
-            Event::Disconnected(agreement)
+            Event::Disconnected(drep_data)
         );
         for end in [client, server] {
             assert_eq!(end.wait(MAX_WAIT).unwrap(), Event::TimeWaitOver);

@@ -12,7 +12,7 @@ fn look_up(pair: &Pair, path: &PathRecord, data: &[u8]) -> Lookup {
 }
 
 #[test]
-fn a_lookup_gives_all_that_a_datagram_needs() {
+fn a_sidr_req_gives_all_that_a_datagram_needs() {
     on_every_pair(|pair| {
         let (listener, qkey) = (listen(&pair.b), 0x0123_4567);
         let [question, answer] = [216, 136].map(|len| pattern(3, len));
@@ -38,7 +38,7 @@ fn a_lookup_gives_all_that_a_datagram_needs() {
 }
 
 #[test]
-fn a_lookup_that_finds_nothing_says_why() {
+fn a_sidr_req_that_finds_nothing_says_why() {
     on_every_pair(|pair| {
         let path = pair.a.path_to(&pair.b);
         let ask = || look_up(pair, &path, &[]);

@@ -2,7 +2,7 @@
 
 mod connecting;
 mod datagrams;
-mod hardship;
+mod faults;
 mod own_qps;
 
 use uhca::cm::{Connection, Event, Failure, Listener, ServiceId, Terms};

@@ -12,9 +12,9 @@ use uhca_tests::{on_every_pair, state_of};
 use super::*;
 
 #[derive(Default)]
-struct Bell(AtomicU32);
+struct WakeCount(AtomicU32);
 
-impl Wake for Bell {
+impl Wake for WakeCount {
     fn wake(self: Arc<Self>) {
         self.0.fetch_add(1, Ordering::Relaxed);
     }
@@ -23,25 +23,25 @@ impl Wake for Bell {
 #[test]
 fn events_and_attributes_are_enough_to_connect() {
     on_every_pair(|pair| {
-        let (bell, terms) = (Arc::new(Bell::default()), Terms::default());
-        let rings = |pair: &Pair| {
+        let (waker, terms) = (Arc::new(WakeCount::default()), Terms::default());
+        let wakes = |pair: &Pair| {
             pair.fabric.run_for(Duration::from_millis(1));
-            bell.0.swap(0, Ordering::Relaxed)
+            waker.0.swap(0, Ordering::Relaxed)
         };
         let listener = listen(&pair.b);
-        listener.set_waker(bell.clone().into());
+        listener.set_waker(waker.clone().into());
         let End {
             qp: mut a,
             connection: client,
         } = End::<Rc>::connect(&pair.a, &pair.a.path_to(&pair.b), &terms.retries(3));
-        client.set_waker(bell.clone().into());
+        client.set_waker(waker.clone().into());
         a.modify(Init, &client.attributes(Init).unwrap()).unwrap();
         assert_eq!(
             failure(client.attributes(ReadyToReceive)),
             Failure::NoReplyYet
         );
 
-        assert_eq!(rings(pair), 1);
+        assert_eq!(wakes(pair), 1);
         let request = listener.take().unwrap();
         let mut b = pair.b.qp::<Rc>(QpOptions::default());
         assert!(listener.take().is_none() && client.take().is_none());
@@ -50,9 +50,9 @@ fn events_and_attributes_are_enough_to_connect() {
             b.modify(state, &request.attributes(state, &terms)).unwrap();
         }
         let server = request.reply(&b, b"reply", &terms).unwrap();
-        server.set_waker(bell.clone().into());
+        server.set_waker(waker.clone().into());
 
-        assert_eq!(rings(pair), 1);
+        assert_eq!(wakes(pair), 1);
         let Some(Event::Replied(offer)) = client.take() else {
             panic!("no reply");
         };
@@ -64,7 +64,7 @@ fn events_and_attributes_are_enough_to_connect() {
             a.modify(state, &client.attributes(state).unwrap()).unwrap();
         }
         client.confirm(b"ready").unwrap();
-        assert_eq!(rings(pair), 1);
+        assert_eq!(wakes(pair), 1);
         assert_eq!(
             server.take(),
             Some(Event::Established(padded(b"ready", 224)))
@@ -74,7 +74,7 @@ fn events_and_attributes_are_enough_to_connect() {
         assert_eq!(b.query().unwrap().1.retries, Some(3));
 
         server.hang_up(b"bye").unwrap();
-        assert_eq!(rings(pair), 1);
+        assert_eq!(wakes(pair), 1);
         assert_eq!(
             client.take(),
             Some(Event::Disconnected(padded(b"bye", 220)))
@@ -86,18 +86,18 @@ fn events_and_attributes_are_enough_to_connect() {
 #[test]
 fn a_waker_hears_of_what_came_before_it() {
     on_every_pair(|pair| {
-        let (bell, listener) = (Arc::new(Bell::default()), listen(&pair.b));
+        let (waker, listener) = (Arc::new(WakeCount::default()), listen(&pair.b));
         let way = pair.a.path_to(&pair.b);
         let clients = [(); 2].map(|()| End::<Rc>::connect(&pair.a, &way, &Terms::default()));
         pair.fabric.run_for(Duration::from_millis(1));
-        listener.set_waker(bell.clone().into());
-        assert_eq!(bell.0.swap(0, Ordering::Relaxed), 2);
+        listener.set_waker(waker.clone().into());
+        assert_eq!(waker.0.swap(0, Ordering::Relaxed), 2);
 
         let _server = End::<Rc>::accept(&pair.b, &listener);
         pair.fabric.run_for(Duration::from_millis(1));
         for client in &clients {
-            client.connection.set_waker(bell.clone().into());
+            client.connection.set_waker(waker.clone().into());
         }
-        assert_eq!(bell.0.load(Ordering::Relaxed), 1);
+        assert_eq!(waker.0.load(Ordering::Relaxed), 1);
     });
 }

@@ -1,4 +1,4 @@
-//! What a manager sets in a port really applies.
+//! What an SM sets in a port really applies.
 
 use uhca::model::{Manager, Topology};
 use uhca::{Error, Gid, GlobalRoute, Guid, Lid, Mad, Path, QpOptions, Status};
@@ -57,7 +57,7 @@ fn a_port_answers_to_the_guids_that_it_is_given_and_keeps_its_own() {
 }
 
 #[test]
-fn a_level_that_maps_to_vl15_is_closed() {
+fn an_sl_that_maps_to_vl15_is_closed() {
     on_every_pair(|pair| {
         change(&pair.a, &[], 0, |map: &mut SlToVlTable| map.lanes[1] = 0x0f);
         let to = Path::to(pair.b.lid());

@@ -20,14 +20,14 @@ fn link_events(node: &Node) -> Vec<Event> {
 }
 
 /// Eight tries, 67 ms apart.
-fn patient() -> Attributes {
+fn retrying() -> Attributes {
     Attributes::default().timeout(14).retries(7)
 }
 
 #[test]
 fn a_write_outlasts_a_short_flap() {
     on_every_pair(|pair| {
-        let (mut a, _b) = pair.rc_with(patient());
+        let (mut a, _b) = pair.rc_with(retrying());
         let (region, before) = (pair.b.region_of(b"----"), pair.b.lid());
         let (start, port) = (pair.fabric.now(), pair.b.port);
         assert!(pair.b.slot.flap(port, Duration::from_millis(150)));
@@ -52,7 +52,7 @@ fn a_write_outlasts_a_short_flap() {
 #[test]
 fn a_long_flap_exhausts_the_retries_and_a_new_connection_works() {
     on_every_pair(|pair| {
-        let (mut a, _b) = pair.rc_with(patient());
+        let (mut a, _b) = pair.rc_with(retrying());
         let (region, port) = (pair.b.region_of(b"----"), pair.a.port);
         pair.a.slot.flap(port, 5 * SECOND);
         post!(a.write(Inline(b"lost"), region.remote(), 1));
@@ -90,7 +90,7 @@ fn on_a_live_fabric_a_flap_ends_by_itself() {
 }
 
 #[test]
-fn without_a_manager_a_port_stays_in_init_as_a_real_one_does() {
+fn without_an_sm_a_port_stays_in_init_as_a_real_one_does() {
     let Pair { a, b, fabric } = &pair_on(&Topology::default(), Manager::None);
     fabric.run_for(10 * SECOND);
     for node in [a, b] {
@@ -105,7 +105,7 @@ fn without_a_manager_a_port_stays_in_init_as_a_real_one_does() {
 }
 
 #[test]
-fn connecting_before_there_is_a_manager_says_so() {
+fn connecting_before_there_is_an_sm_says_so() {
     let Pair { a, b, .. } = &pair_on(&Topology::default(), Manager::None);
     for (near, far) in [(a, b), (b, a)] {
         let [mut near, far] = [near, far].map(|node| node.qp::<Rc>(QpOptions::default()));
@@ -137,9 +137,9 @@ fn back_to_back_a_link_needs_both_ends_and_runs_at_the_slower() {
 }
 
 #[test]
-fn a_seeded_card_takes_up_an_mtu_and_lanes_only_with_a_link_reset() {
-    // The MTU starts at 512 bytes, and both cards with eight lanes, whose code is 4.
-    for (mtu, lanes, bytes) in [(Mtu::B2048, 4, 1024), (Mtu::B512, 1, 4)] {
+fn a_seeded_card_takes_up_an_mtu_and_vls_only_with_a_link_reset() {
+    // The MTU starts at 512 bytes, and both cards with eight VLs, whose code is 4.
+    for (mtu, vls, bytes) in [(Mtu::B2048, 4, 1024), (Mtu::B512, 1, 4)] {
         for resets in [false, true] {
             let fabric = Fabric::stepped_with(&Topology::back_to_back(), Manager::None);
             let mut pair = Pair::new(fabric.with_seed(1), MIXED);
@@ -153,7 +153,7 @@ fn a_seeded_card_takes_up_an_mtu_and_lanes_only_with_a_link_reset() {
                         *info = info.unchanged();
                         info.lid.set(7 + route.len() as u16);
                         info.set_mtu(mtu.code());
-                        info.set_operational_vls(lanes);
+                        info.set_operational_vls(vls);
                         info.set_state(state as u8);
                     });
                     assert_eq!(status, 0);

@@ -1,4 +1,4 @@
-//! The model's ports, cables and switches, as the driver and a manager meet them.
+//! The model's ports, cables and switches, as the driver and an SM meet them.
 
 mod agents;
 mod cables;

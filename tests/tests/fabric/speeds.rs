@@ -37,7 +37,7 @@ fn a_switch_shows_the_capability_on_port_0_and_the_speed_on_the_others() {
 }
 
 #[test]
-fn a_manager_can_hold_a_link_to_fdr10_and_then_to_qdr() {
+fn an_sm_can_hold_a_link_to_fdr10_and_then_to_qdr() {
     let fabric = Fabric::stepped_with(&Topology::back_to_back(), Manager::None);
     let Pair { a, b, .. } = &Pair::new(fabric, ["connectx3pro"; 2]);
     let retrained = || {

@@ -97,7 +97,7 @@ fn the_command_that_is_named_fails_with_the_status_that_is_named() {
 }
 
 /// Strikes card 0 two seconds into a wait, with a send and a receive that would never end.
-fn strike(pair: &mut Pair, fault: &str) -> Duration {
+fn inject_during_wait(pair: &mut Pair, fault: &str) -> Duration {
     let (qp, pd) = (&mut pair.a.qp, &pair.a.pd);
     qp.post_receive(pd.buffer(7).unwrap(), 1).unwrap();
     post!(qp.send(pd.buffer(9).unwrap(), 2));
@@ -112,7 +112,7 @@ fn after_a_death_or_removal_a_waiter_wakes_with_its_buffers_and_the_card_opens_a
         .into_iter()
         .flat_map(|fault| pairs().map(move |pair| (pair, fault)))
     {
-        let struck = strike(&mut pair, fault);
+        let injected_at = inject_during_wait(&mut pair, fault);
         let mut back = [(); 2].map(|()| {
             let done = pair.a.wait().unwrap();
             (done.id, done.status, done.buffer.unwrap().len())
@@ -121,7 +121,7 @@ fn after_a_death_or_removal_a_waiter_wakes_with_its_buffers_and_the_card_opens_a
         assert_eq!(back, [(1, Status::Flushed, 7), (2, Status::Flushed, 9)]);
         // Only the IOMMU can stop a card that does not answer.
         assert_eq!(pair.a.slot.mappings() == 0, is_gone);
-        assert!((struck..struck + SECOND).contains(&pair.fabric.now()));
+        assert!((injected_at..injected_at + SECOND).contains(&pair.fabric.now()));
         assert_err!(pair.a.wait(), Error::DeviceFailed { .. });
         assert_err!(pair.a.pd.buffer(1), Error::DeviceFailed { .. });
 

@@ -1,9 +1,9 @@
 //! The test kit, its faults and its seeds, as a user meets them.
 
+mod failures;
 mod faults;
 mod seeds;
 mod specs;
-mod verdicts;
 
 use uhca::kit::{Pair, Setup};
 

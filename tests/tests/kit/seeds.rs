@@ -20,8 +20,8 @@ fn stream(
     random: &mut Rng,
     mut receive: impl FnMut(&[Span], u64),
 ) {
-    let segments = options.max_send_sge as usize;
-    let data = pattern(random.u64(..), segments * PIECE + 256);
+    let max_sge = options.max_send_sge as usize;
+    let data = pattern(random.u64(..), max_sge * PIECE + 256);
     let source = pair.a.region_of(&data);
     let sink = pair.b.region_of(&vec![0; data.len()]);
     for _ in 0..8 {
@@ -30,7 +30,7 @@ fn stream(
         let count = random.u64(1..=options.send_depth.into());
         for id in 0..count {
             let start = random.usize(..64);
-            let pieces = (0..random.usize(1..=segments)).map(|piece| start + piece * PIECE);
+            let pieces = (0..random.usize(1..=max_sge)).map(|piece| start + piece * PIECE);
             let spans: Vec<Span> = pieces
                 .map(|at| source.span(at..at + PIECE).unwrap())
                 .collect();
@@ -100,7 +100,7 @@ fn datagrams(pair: &mut Pair) {
     }
 }
 
-fn tour(seed: u64) {
+fn run(seed: u64) {
     let mut random = Rng::with_seed(seed);
     let cards = [(); 2].map(|()| random.choice(cards().collect::<Vec<_>>()).unwrap());
     let options = Options::default().cqs(8).blueflame(random.bool());
@@ -134,5 +134,5 @@ fn tour(seed: u64) {
 
 #[test]
 fn the_driver_breaks_no_rule_under_any_seed() {
-    for_each_seed(0..200, tour);
+    for_each_seed(0..200, run);
 }

@@ -41,10 +41,9 @@ fn a_node_says_what_it_is_to_others_and_to_itself() {
 #[test]
 fn a_live_node_answers_from_its_thread() {
     let Pair { a, b, .. } = &Pair::new(Fabric::live(), FAMILIES);
-    let patient = Patience::default().timeout(MAX_WAIT);
+    let long = Patience::default().timeout(MAX_WAIT);
     for (from, to) in [(a, b), (b, a)] {
-        let response =
-            (from.device).request_mad(1, &Mad::get::<NodeInfo>(0), &address(to), patient);
+        let response = (from.device).request_mad(1, &Mad::get::<NodeInfo>(0), &address(to), long);
         assert_names(response.unwrap(), to);
     }
 }
@@ -52,10 +51,10 @@ fn a_live_node_answers_from_its_thread() {
 #[test]
 fn a_get_or_set_that_nobody_serves_is_refused_and_all_else_is_dropped() {
     on_every_pair(|Pair { a, b, .. }| {
-        let manager_info = Mad::new(class::LID_ROUTED, method::GET, 0x20, 0);
+        let sm_info = Mad::new(class::LID_ROUTED, method::GET, 0x20, 0);
         let path_record = Mad::new(class::SA, method::GET, 0x35, 0);
         let flash = Mad::new(0x0a, method::SET, 0x50, 0);
-        for request in [unknown(method::GET), manager_info, path_record, flash] {
+        for request in [unknown(method::GET), sm_info, path_record, flash] {
             let response = ask(a, b.lid(), request).unwrap();
             assert_eq!((response.method, response.outcome()), (0x81, 0x000c));
             assert_eq!(response.attribute, request.attribute);

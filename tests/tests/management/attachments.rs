@@ -6,7 +6,7 @@ use uhca::model::{Fabric, Fault, Status};
 use uhca::{Attachment, Error, Group, JoinOptions, JoinState, Membership, Options, QpOptions};
 use uhca_tests::{MAX_WAIT, Node, assert_says, card_spec, cards, mgid};
 
-use crate::subnet::{Subnet, heard, listener, multicast, send};
+use crate::subnet::{Subnet, listener, multicast, received_ids, send};
 
 /// A subnet whose node `b` is a card with this hash mask and room for `groups`.
 fn subnet(card: &str, hash_mask: u16, groups: u32) -> Subnet {
@@ -19,7 +19,7 @@ fn subnet(card: &str, hash_mask: u16, groups: u32) -> Subnet {
         port: subnet.b.port,
         ..node
     };
-    subnet.start_manager(Default::default());
+    subnet.start_sm(Default::default());
     subnet
 }
 
@@ -59,7 +59,7 @@ fn each_group_reaches_exactly_its_qps_however_the_groups_collide_come_and_go() {
                     .keys()
                     .filter(|key| key.0 == number)
                     .map(|key| key.1);
-                let ids = heard(b);
+                let ids = received_ids(b);
                 assert_eq!(ids, expected.collect::<Vec<_>>(), "group {number}");
                 for id in ids {
                     qps[id as usize]
@@ -81,7 +81,7 @@ fn a_qp_that_is_attached_twice_gets_one_copy_until_both_are_dropped() {
         let mut attachments = vec![qp.attach(mgid(1)).unwrap(), qp.attach(mgid(1)).unwrap()];
         for expected in [&[1][..], &[1], &[]] {
             multicast(a, &group);
-            assert_eq!(heard(b), expected);
+            assert_eq!(received_ids(b), expected);
             attachments.pop();
         }
     }
@@ -103,7 +103,7 @@ fn a_full_table_is_named_and_a_detach_makes_room() {
         let phrases = ["multicast groups is full, at 8", "Options::groups"];
         assert_says(&error, &phrases);
 
-        // The administrator had let it in, and is told otherwise.
+        // The SA had let it in, and is told otherwise.
         let membership = qp.join(&JoinOptions::of(mgid(8))).unwrap();
         assert_says(&membership.wait().unwrap_err(), &phrases);
         let methods = subnet.requests().into_iter().map(|request| request.0);

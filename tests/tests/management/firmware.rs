@@ -1,4 +1,4 @@
-//! Firmware that reports a manager's Sets in events, or answers them all by itself.
+//! Firmware that reports an SM's Sets in events, or answers them all by itself.
 
 use uhca::model::{self, CardSpec, Fabric, Fault, Opcode, Topology};
 use uhca::{
@@ -19,7 +19,7 @@ fn open(fabric: &Fabric, spec: CardSpec) -> Device {
     model::open(&fabric.add_card(spec), &Options::default()).unwrap()
 }
 
-/// Changes an attribute of the port with this LID, as a manager on `from` would.
+/// Changes an attribute of the port with this LID, as an SM on `from` would.
 fn change<A: Attribute>(fabric: &Fabric, from: &Node, lid: Lid, edit: impl FnOnce(&mut A)) {
     let ask = |mad: Mad| {
         let (to, patience) = (MadAddress::to(lid), Patience::default());
@@ -55,7 +55,7 @@ fn a_secure_host_finds_paths_and_joins_groups() {
 fn each_set_by_another_node_is_one_event_whoever_answers_it() {
     for spec in CardSpec::all().chain([secure_host()]) {
         println!("on {}, secure: {}", spec.name, spec.secure_host);
-        let host_picks_lanes = spec.family == Family::Mlx4;
+        let host_picks_vls = spec.family == Family::Mlx4;
         let fabric = CheckedFabric(Fabric::stepped());
         let (device, other) = (open(&fabric, spec), Node::new(&fabric, "sinai"));
         let lid = device.wait_until_active(1, MAX_WAIT).unwrap().lid;
@@ -75,12 +75,12 @@ fn each_set_by_another_node_is_one_event_whoever_answers_it() {
         });
         assert_eq!(events(), []);
 
-        // A service level that is mapped to VL15 is closed.
+        // An SL that is mapped to VL15 is closed.
         change(&fabric, &other, lid, |map: &mut SlToVlTable| {
             map.lanes[0] = 0xf0
         });
         let closed = device.find_path(1, &PathQuery::to_lid(lid)).unwrap_err();
-        if host_picks_lanes {
+        if host_picks_vls {
             assert_says(&closed, &["lane"]);
         }
 
@@ -107,7 +107,7 @@ fn a_secure_host_neither_sees_nor_sends_an_smp() {
     let (get, switch) = (Mad::get::<NodeInfo>(0), MadAddress::to(port.sm_lid));
     let unanswered = device.request_mad(1, &get, &switch, Patience::default());
     assert!(unanswered.is_err());
-    // The port has counted the manager's SMPs, which would pass for a program's packets.
+    // The port has counted the SM's SMPs, which would pass for a program's packets.
     assert_says(&device.traffic().unwrap_err(), &["secure-host"]);
 
     let unmanaged = Fabric::stepped_with(&Topology::default(), model::Manager::None);

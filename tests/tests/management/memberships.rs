@@ -1,4 +1,4 @@
-//! Joining and leaving, as the administrator sees it.
+//! Joining and leaving, as the SA sees it.
 
 use std::sync::{Mutex, mpsc};
 
@@ -7,7 +7,7 @@ use uhca::{Error, Event, Gid, Group, JoinOptions, JoinState, Membership, Mtu, Pk
 use uhca_ib_wire::mad::{McMemberRecord, broadcast_mgid};
 use uhca_tests::{MAX_WAIT, Node, SECOND, assert_says, cards, mgid, post};
 
-use crate::subnet::{Subnet, heard, listener, multicast, on_every_card, set_pkeys};
+use crate::subnet::{Subnet, listener, multicast, on_every_card, received_ids, set_pkeys};
 
 // The methods, and the masks that Linux sends: rdma_cm's, IPoIB's for its broadcast group, a leave's.
 const SET: u8 = 0x02;
@@ -91,7 +91,7 @@ fn only_the_two_states_that_receive_do() {
             [8, 1, 2, 4, 8].map(|bit| (SET, CREATE, bit))
         );
         multicast(&mut subnet.a, &group);
-        assert_eq!(heard(&mut subnet.b), [1, 2]);
+        assert_eq!(received_ids(&mut subnet.b), [1, 2]);
         drop(members);
         assert_eq!(
             subnet.requests(),
@@ -136,18 +136,18 @@ fn a_send_only_full_member_needs_no_listener_and_a_later_one_gets_what_follows()
         let receiver = join_with_qp(b, 2, JoinState::NonMember);
         assert_eq!(receiver.wait().unwrap(), group);
         multicast(a, &group);
-        assert_eq!((heard(a), heard(b)), (vec![], vec![2]));
+        assert_eq!((received_ids(a), received_ids(b)), (vec![], vec![2]));
     });
 }
 
 #[test]
-fn send_only_full_membership_is_not_asked_of_an_administrator_that_lacks_it() {
+fn send_only_full_membership_is_not_asked_of_an_sa_that_lacks_it() {
     on_every_card(|subnet| {
         join(&subnet.a, JoinState::SendOnlyFull).wait().unwrap();
         let mut older = uhca_subnet::Options::default();
         older.send_only_full_members = false;
         subnet.requests();
-        subnet.start_manager(older);
+        subnet.start_sm(older);
         subnet.requests();
         let error = join(&subnet.a, JoinState::SendOnlyFull).wait().unwrap_err();
         assert_says(&error, &["does not offer send-only full members"]);
@@ -176,7 +176,7 @@ fn no_join_is_sent_with_an_invalid_pkey_and_one_works_once_the_table_has_changed
 }
 
 #[test]
-fn the_administrator_hears_of_a_ports_first_member_and_of_its_last() {
+fn the_sa_hears_of_a_ports_first_member_and_of_its_last() {
     on_every_card(|subnet| {
         let sender = join(&subnet.a, JoinState::Full);
         let group = sender.wait().unwrap();
@@ -195,7 +195,7 @@ fn the_administrator_hears_of_a_ports_first_member_and_of_its_last() {
         drop(third);
         assert_eq!(subnet.requests(), []);
         multicast(&mut subnet.a, &group);
-        assert_eq!(heard(&mut subnet.b), [2]);
+        assert_eq!(received_ids(&mut subnet.b), [2]);
 
         // A QP that is attached, but to whose port the group is no longer routed.
         let attachment = listener(&subnet.b, 4).attach(mgid(1)).unwrap();
@@ -203,7 +203,7 @@ fn the_administrator_hears_of_a_ports_first_member_and_of_its_last() {
         assert_eq!(subnet.script().requests.len(), 1);
         assert_eq!(subnet.requests(), [(DELETE, LEAVE, 1)]);
         multicast(&mut subnet.a, &group);
-        assert!(heard(&mut subnet.b).is_empty());
+        assert!(received_ids(&mut subnet.b).is_empty());
         drop(attachment);
     });
 }
@@ -214,12 +214,12 @@ fn a_join_that_is_dropped_is_not_sent_again_and_is_taken_back() {
         drop(join(&subnet.a, JoinState::Full));
         assert_eq!(subnet.requests(), []);
 
-        subnet.script().censor = Some(|_| false);
+        subnet.script().filter = Some(|_| false);
         let membership = join(&subnet.a, JoinState::Full);
         membership.on_outcome(|outcome| panic!("a cancelled join gave {outcome:?}"));
         subnet.fabric.run_for(SECOND / 10);
         assert!(membership.outcome().is_none());
-        subnet.script().censor = None;
+        subnet.script().filter = None;
         drop(membership);
         assert_eq!(subnet.requests(), [(SET, CREATE, 1), (DELETE, LEAVE, 1)]);
         assert_eq!(refusal(join(&subnet.b, JoinState::NonMember)).0, 0x0200);
@@ -229,23 +229,23 @@ fn a_join_that_is_dropped_is_not_sent_again_and_is_taken_back() {
 #[test]
 fn a_join_that_follows_a_cancelled_one_has_all_its_tries() {
     on_every_card(|subnet| {
-        subnet.script().censor = Some(|_| false);
+        subnet.script().filter = Some(|_| false);
         let cancelled = join(&subnet.a, JoinState::Full);
         subnet.fabric.run_for(SECOND / 10);
         drop(cancelled);
         let membership = join(&subnet.a, JoinState::Full);
         subnet.fabric.run_for(SECOND);
-        subnet.script().censor = None;
+        subnet.script().filter = None;
         membership.wait().unwrap();
     });
 }
 
 #[test]
-fn an_administrator_that_is_silent_or_wrong_is_named() {
+fn an_sa_that_is_silent_or_wrong_is_named() {
     on_every_card(|subnet| {
         let membership = join(&subnet.b, JoinState::Full);
         membership.wait().unwrap();
-        subnet.script().censor = Some(|_| false);
+        subnet.script().filter = Some(|_| false);
         let lid = format!("at LID {}", subnet.host.port(1).unwrap().lid);
         let phrases = ["subnet manager", &lid, "did not answer within 4s"];
         assert_says(
@@ -254,7 +254,7 @@ fn an_administrator_that_is_silent_or_wrong_is_named() {
         );
         assert_says(&membership.leave().unwrap_err(), &phrases);
 
-        subnet.script().censor = Some(|mad| {
+        subnet.script().filter = Some(|mad| {
             let mut record: McMemberRecord = mad.value();
             record.mlid.set(5);
             *mad = mad.carrying(&record);
@@ -268,7 +268,7 @@ fn an_administrator_that_is_silent_or_wrong_is_named() {
 }
 
 #[test]
-fn groups_are_joined_again_when_the_manager_restarts_or_the_link_returns() {
+fn groups_are_joined_again_when_the_sm_restarts_or_the_link_returns() {
     on_every_card(|subnet| {
         let (tell, told) = mpsc::channel();
         let creator = join(&subnet.b, JoinState::SendOnlyFull);
@@ -279,7 +279,7 @@ fn groups_are_joined_again_when_the_manager_restarts_or_the_link_returns() {
         subnet.requests();
 
         let disturbances: [fn(&mut Subnet); 2] = [
-            |subnet| subnet.start_manager(Default::default()),
+            |subnet| subnet.start_sm(Default::default()),
             |subnet| assert!(subnet.a.slot.flap(subnet.a.port, SECOND)),
         ];
         for disturb in disturbances {
@@ -287,7 +287,7 @@ fn groups_are_joined_again_when_the_manager_restarts_or_the_link_returns() {
             disturb(subnet);
             assert!(subnet.requests().contains(&(SET, CREATE, 2)));
             multicast(&mut subnet.b, &creator.wait().unwrap());
-            assert_eq!(heard(&mut subnet.a), [1]);
+            assert_eq!(received_ids(&mut subnet.a), [1]);
         }
         let events = subnet.b.events();
         assert!(events.contains(&Event::Reregister(subnet.b.port)));
@@ -295,7 +295,7 @@ fn groups_are_joined_again_when_the_manager_restarts_or_the_link_returns() {
 }
 
 #[test]
-fn the_administrator_chooses_a_new_mgid_for_each_join_that_has_none() {
+fn the_sa_chooses_a_new_mgid_for_each_join_that_has_none() {
     on_every_card(|subnet| {
         let unnamed = JoinOptions::default().port(subnet.a.port);
         let [first, second] = [1, 2].map(|id| listener(&subnet.a, id).join(&unnamed).unwrap());
@@ -303,7 +303,7 @@ fn the_administrator_chooses_a_new_mgid_for_each_join_that_has_none() {
         assert_ne!(group.mgid, second.wait().unwrap().mgid);
         let sender = subnet.b.device.join(&unnamed.mgid(group.mgid)).unwrap();
         multicast(&mut subnet.b, &sender.wait().unwrap());
-        assert_eq!(heard(&mut subnet.a), [1]);
+        assert_eq!(received_ids(&mut subnet.a), [1]);
         subnet.requests();
         drop((first, second));
         assert_eq!(subnet.requests(), [(DELETE, LEAVE, 1); 2]);
@@ -359,7 +359,7 @@ fn a_callback_may_wait_and_may_drop_the_last_handle() {
             .cycle(),
     ) {
         let mut subnet = Subnet::unmanaged(fabric, card);
-        subnet.start_manager(Default::default());
+        subnet.start_sm(Default::default());
         let device = subnet.fabric.open(card).unwrap();
         device.wait_until_active(1, MAX_WAIT).unwrap();
         let membership = device.join(&JoinOptions::of(mgid(1))).unwrap();
@@ -395,8 +395,8 @@ fn a_callback_may_wait_and_may_drop_the_last_handle() {
 #[test]
 fn a_callback_that_panics_stops_its_card_and_strands_no_wait() {
     let mut subnet = Subnet::unmanaged(Fabric::live_with, "connectx3");
-    subnet.start_manager(Default::default());
-    subnet.script().censor = Some(|mad| mad.value::<McMemberRecord>().mgid == mgid(1).0);
+    subnet.start_sm(Default::default());
+    subnet.script().filter = Some(|mad| mad.value::<McMemberRecord>().mgid == mgid(1).0);
     let forever = uhca::Patience::default().timeout(MAX_WAIT);
     let unanswered = options(&subnet.a, JoinState::Full)
         .mgid(mgid(2))

@@ -1,4 +1,4 @@
-//! Ports on their way to active, what a manager changes later, and paths between them.
+//! Ports on their way to active, what an SM changes later, and paths between them.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -25,7 +25,7 @@ fn port_info(node: &Node) -> PortInfo {
 }
 
 #[test]
-fn a_bounded_wait_tells_no_cable_from_no_manager_and_a_later_manager_raises_events() {
+fn a_bounded_wait_tells_no_cable_from_no_sm_and_a_later_sm_raises_events() {
     for card in cards() {
         let mut subnet = Subnet::unmanaged(Fabric::stepped_with, card);
         let (a, port) = (&subnet.a, subnet.a.port);
@@ -54,7 +54,7 @@ fn a_bounded_wait_tells_no_cable_from_no_manager_and_a_later_manager_raises_even
         }
         assert!(a.slot.plug(port));
 
-        subnet.start_manager(Default::default());
+        subnet.start_sm(Default::default());
         let events = subnet.a.events();
         for event in [Event::LidChanged, Event::ManagerChanged, Event::PortActive] {
             assert!(events.contains(&event(port)), "{events:?}");
@@ -75,7 +75,7 @@ fn an_ethernet_port_is_not_waited_for() {
 }
 
 #[test]
-fn each_change_by_a_manager_is_one_event() {
+fn each_change_by_an_sm_is_one_event() {
     on_every_card(|Subnet { a, role, .. }| {
         *role = None;
         type Change = fn(&mut PortInfo);
@@ -191,7 +191,7 @@ fn a_peer_reads_the_port_counters_with_or_without_a_global_route() {
 }
 
 #[test]
-fn a_port_shows_its_manager_and_the_firmwares_trap_about_that_is_forwarded() {
+fn a_port_shows_its_sm_and_the_firmwares_trap_about_that_is_forwarded() {
     on_every_card(|subnet| {
         let (a, host) = (&subnet.a, &subnet.host);
         let (tell, told) = std::sync::mpsc::channel();
@@ -218,7 +218,7 @@ fn a_port_shows_its_manager_and_the_firmwares_trap_about_that_is_forwarded() {
 fn a_stepped_run_repeats_exactly() {
     let run = |card| {
         let mut subnet = Subnet::unmanaged(Fabric::stepped_with, card);
-        subnet.start_manager(Default::default());
+        subnet.start_sm(Default::default());
         let joins = [&subnet.a, &subnet.b].map(|node| join(node, JoinOptions::default()).unwrap());
         // Empty polls of one card serve them all.
         let polls = (0..100_000)
@@ -238,7 +238,7 @@ fn a_stepped_run_repeats_exactly() {
     cards().for_each(|card| assert_eq!(run(card), run(card)));
 }
 
-/// Counts the service's steps.
+/// Counts the event loop's steps.
 struct Steps(Arc<AtomicU32>);
 
 impl uhca::Manager for Steps {

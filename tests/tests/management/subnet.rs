@@ -1,4 +1,4 @@
-//! Two nodes, and a third whose manager the test can watch, silence, falsify and restart.
+//! Two nodes, and a third whose SM the test can watch, silence, falsify and restart.
 
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
@@ -11,10 +11,10 @@ use uhca_tests::{CheckedFabric, MAX_WAIT, Node, SECOND, cards, post};
 
 #[derive(Default)]
 pub struct Script {
-    /// The requests that have reached the administrator.
+    /// The requests that have reached the SA.
     pub requests: Vec<Mad>,
     /// Sees each of its answers, and says whether to send it.
-    pub censor: Option<fn(&mut Mad) -> bool>,
+    pub filter: Option<fn(&mut Mad) -> bool>,
 }
 
 struct Scripted(uhca_subnet::Manager, Arc<Mutex<Script>>);
@@ -30,8 +30,8 @@ impl Manager for Scripted {
 
     fn step(&mut self, now: Duration, send: &mut dyn FnMut(&Mad, &MadAddress)) -> Option<Duration> {
         while let Some((mut mad, to)) = self.0.poll(now) {
-            let censor = self.1.lock().unwrap().censor;
-            if mad.is_smp() || censor.is_none_or(|censor| censor(&mut mad)) {
+            let filter = self.1.lock().unwrap().filter;
+            if mad.is_smp() || filter.is_none_or(|filter| filter(&mut mad)) {
                 send(
                     &mad,
                     &MadAddress::default().path(Path::to(to.lid)).qpn(to.qpn),
@@ -52,7 +52,7 @@ pub struct Subnet {
 }
 
 impl Subnet {
-    /// Two of `card`, on their last ports, with no manager yet.
+    /// Two of `card`, on their last ports, with no SM yet.
     pub fn unmanaged(fabric: fn(&Topology, model::Manager) -> Fabric, card: &str) -> Self {
         println!("on {card}");
         let fabric = fabric(&Topology::default(), model::Manager::None);
@@ -71,8 +71,8 @@ impl Subnet {
         }
     }
 
-    /// Starts a manager that knows nothing, in place of any other.
-    pub fn start_manager(&mut self, options: uhca_subnet::Options) {
+    /// Starts an SM that knows nothing, in place of any other.
+    pub fn start_sm(&mut self, options: uhca_subnet::Options) {
         self.role = None;
         let manager = Scripted(uhca_subnet::Manager::new(options), self.script.clone());
         self.role = Some(self.host.host_manager(1, manager).unwrap());
@@ -91,22 +91,22 @@ impl Subnet {
         self.fabric.run_for(10 * SECOND);
         let requests = std::mem::take(&mut self.script().requests).into_iter();
         let requests = requests.filter(|mad| mad.attribute.get() == McMemberRecord::ID);
-        let gist = |mad: Mad| {
+        let summary = |mad: Mad| {
             (
                 mad.method,
                 mad.sa().mask.get(),
                 mad.value::<McMemberRecord>().join_state(),
             )
         };
-        requests.map(gist).collect()
+        requests.map(summary).collect()
     }
 }
 
-/// Runs `test` on each card, once a manager has brought the subnet up.
+/// Runs `test` on each card, once an SM has brought the subnet up.
 pub fn on_every_card(test: impl Fn(&mut Subnet)) {
     for card in cards() {
         let mut subnet = Subnet::unmanaged(Fabric::stepped_with, card);
-        subnet.start_manager(Default::default());
+        subnet.start_sm(Default::default());
         subnet.fabric.run_for(SECOND);
         let _ = (subnet.a.events(), subnet.b.events());
         test(&mut subnet);
@@ -149,7 +149,7 @@ pub fn send(node: &mut Node, qp: &mut Qp<Ud>, group: &Group) {
 }
 
 /// The ids of the datagrams that come in the next second, in order of id.
-pub fn heard(node: &mut Node) -> Vec<u64> {
+pub fn received_ids(node: &mut Node) -> Vec<u64> {
     let completions = std::iter::from_fn(|| node.cq.wait(SECOND).ok());
     let mut ids: Vec<u64> = completions
         .filter_map(|completion| completion.ok().ok())

@@ -2,7 +2,7 @@
 
 mod budget;
 mod faults;
-mod words;
+mod tearing;
 
 #[global_allocator]
 static ALLOCATOR: uhca_tests::heap::Counting = uhca_tests::heap::Counting;

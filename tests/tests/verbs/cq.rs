@@ -9,18 +9,18 @@ use uhca_tests::{MAX_WAIT, Pair, assert_err, cards, connect, on_every_pair, post
 #[test]
 fn a_dropped_qp_leaves_its_completions_and_returns_the_rest_in_a_shared_cq() {
     on_every_pair(|pair| {
-        let (mut doomed, _peer) = pair.rc();
+        let (mut dropped, _peer) = pair.rc();
         let (mut other, _other_peer) = pair.rc();
         let region = pair.b.region_of(&[0; 8]);
         let buffer = |byte| pair.a.buffer_of(&[byte]);
-        post!(doomed.write(buffer(1), region.remote(), 1));
+        post!(dropped.write(buffer(1), region.remote(), 1));
         post!(other.write(buffer(2), region.remote(), 2));
-        post!(doomed.write(buffer(3), region.remote(), 3));
+        post!(dropped.write(buffer(3), region.remote(), 3));
         // The peer has no receive for this one.
-        post!(doomed.send(buffer(4), 4));
-        doomed.post_receive(buffer(5), 5).unwrap();
-        let qpn = doomed.qpn();
-        drop(doomed);
+        post!(dropped.send(buffer(4), 4));
+        dropped.post_receive(buffer(5), 5).unwrap();
+        let qpn = dropped.qpn();
+        drop(dropped);
 
         // The next QP takes the dropped one's place in the card's table.
         let (mut next, _next_peer) = pair.rc();

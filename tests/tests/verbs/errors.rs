@@ -132,14 +132,14 @@ fn local_memory_must_be_registered_in_the_domain_of_the_qp() {
         let region = pair.b.region_of(&[5; 8]);
         let stale = pair.a.region_of(&[0; 8]).span(..).unwrap();
         // This has the address and the index that the span names, and safe code holds a slice of it.
-        let innocent = pair.a.buffer_of(&[0; 8]);
+        let unrelated = pair.a.buffer_of(&[0; 8]);
         let (mut a, b) = pair.rc();
         post!(a.write(Inline(&[5]), region.remote(), 1));
         post!(a.read(stale, region.remote(), 2));
         pair.a.succeed(1);
         pair.a.expect(2, Status::LocalProtection);
         assert_eq!(
-            (&*innocent, state_of(&b)),
+            (&*unrelated, state_of(&b)),
             (&[0; 8][..], QpState::ReadyToSend)
         );
 
@@ -235,7 +235,7 @@ fn a_link_that_comes_back_in_time_loses_nothing_and_runs_an_atomic_once() {
         let sent = pair.a.slot.counters().packets_sent;
         post!(a.fetch_add(pair.a.buffer_of(&[9; 8]), region.remote(), 1, 1));
         while pair.a.slot.counters().packets_sent == sent {
-            // Not `run_for`, in which a driver that answers its manager can take far longer.
+            // Not `run_for`, in which a driver that answers its SM can take far longer.
             pair.a.slot.sleep(Duration::from_micros(1));
         }
         // The request is on its way; its response, and the first retries, are damaged.

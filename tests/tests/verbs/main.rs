@@ -2,17 +2,17 @@
 
 mod batches;
 mod cq;
+mod error_state;
 mod errors;
-mod failed;
 mod for_c;
 mod memory;
+mod polling;
 mod raw;
 mod rc;
-mod runs;
 mod scale;
+mod short_messages;
 mod srq;
 mod states;
-mod trains;
 mod unreliable;
 mod waiting;
 mod wake_ups;

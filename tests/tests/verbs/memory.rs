@@ -86,7 +86,7 @@ fn huge_pages_register_as_one_mapping() {
 }
 
 #[test]
-fn a_large_region_costs_one_mapping_and_few_translation_entries() {
+fn a_large_region_costs_one_mapping_and_few_mtt_entries() {
     for card in cards() {
         let fabric = CheckedFabric(Fabric::stepped());
         let node = Node::open(

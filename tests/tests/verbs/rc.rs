@@ -60,7 +60,7 @@ fn writes_and_reads_move_exactly_their_range() {
 }
 
 #[test]
-fn every_number_of_segments_gathers_and_scatters() {
+fn every_number_of_sges_gathers_and_scatters() {
     on_every_pair(|pair| {
         let (ours, theirs) = (pair.a.device.info().limits, pair.b.device.info().limits);
         let mut a: Qp = pair

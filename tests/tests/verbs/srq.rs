@@ -76,17 +76,17 @@ fn the_limit_fires_once_when_a_message_leaves_fewer() {
 fn a_qp_that_fails_or_goes_leaves_the_receives_to_the_others() {
     on_every_pair(|pair| {
         let mut srq = pair.b.pd.create_srq(4, 1).unwrap();
-        let (mut first, mut doomed) = connection(pair, &pair.b.cq, &srq);
+        let (mut first, mut failing) = connection(pair, &pair.b.cq, &srq);
         let (mut second, survivor) = connection(pair, &pair.b.cq, &srq);
         (1..=2).for_each(|id| srq.post(pair.b.buffer(4), id).unwrap());
-        assert_refused(doomed.post_receive((), 9), Reason::UsesSrq);
+        assert_refused(failing.post_receive((), 9), Reason::UsesSrq);
         post!(first.send(Inline(b"last"), 0));
         pair.a.settle();
-        move_to(&mut doomed, QpState::Error);
-        assert_eq!(pair.b.events(), [Event::LastWqeReached(doomed.qpn())]);
+        move_to(&mut failing, QpState::Error);
+        assert_eq!(pair.b.events(), [Event::LastWqeReached(failing.qpn())]);
 
         // The QPs keep the queue alive, and a completion outlives its QP.
-        drop((srq, doomed));
+        drop((srq, failing));
         post!(second.send(Inline(b"next"), 0));
         assert_eq!(*pair.b.expect(1, Status::Success).buffer.unwrap(), *b"last");
         assert_eq!(pair.b.succeed(2).qpn, survivor.qpn());
@@ -98,14 +98,14 @@ fn a_qp_that_fails_or_goes_leaves_the_receives_to_the_others() {
 fn the_largest_queue_works_and_a_larger_is_refused() {
     on_every_pair(|pair| {
         let limits = pair.b.device.info().limits;
-        for (depth, segments) in [
+        for (depth, max_sge) in [
             (0, 1),
             (limits.srq_depth + 1, 1),
             (1, 0),
             (1, limits.max_srq_sge + 1),
         ] {
             assert_err!(
-                pair.b.pd.create_srq(depth, segments),
+                pair.b.pd.create_srq(depth, max_sge),
                 Error::OutOfRange { .. }
             );
         }

@@ -194,7 +194,7 @@ fn a_datagram_past_the_mtu_stops_only_the_send_queue_until_it_is_restarted() {
 }
 
 #[test]
-fn an_address_must_be_sound_and_of_the_same_device_and_domain() {
+fn an_address_must_be_valid_and_of_the_same_device_and_domain() {
     on_every_pair(|pair| {
         let mut a = pair.a.ud_qp(QpOptions::default());
         let path = Path::to(Lid(2));

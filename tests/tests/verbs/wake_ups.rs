@@ -20,7 +20,7 @@ use crate::waiting::{drain, is_readable, listen};
 /// Only a hang takes this long on the wall's clock.
 const HUNG: Duration = Duration::from_secs(60);
 /// The id of a receive that no message is for.
-const STRAY: u64 = 1;
+const UNUSED_ID: u64 = 1;
 
 /// From no time to more than a seeded card puts anything off, each magnitude as likely.
 fn a_while(random: &mut Rng) -> Duration {
@@ -31,7 +31,7 @@ fn a_while(random: &mut Rng) -> Duration {
 /// Notifies the CQ's channel, if that is armed, and leaves the card armed.
 fn drop_a_qp(pd: &Pd, cq: &Cq) {
     let mut qp: Qp = pd.create_qp(cq, cq, &QpOptions::default()).unwrap();
-    qp.post_receive((), STRAY).unwrap();
+    qp.post_receive((), UNUSED_ID).unwrap();
 }
 
 /// A waiter in virtual time, where any two of its steps can be told apart.
@@ -67,14 +67,14 @@ impl Stepper<'_> {
     /// A wait that times out leaves the card armed.
     fn wait_a_while(&mut self) {
         match self.cq.wait(a_while(&mut self.random)) {
-            Ok(done) => self.unread -= usize::from(done.id != STRAY),
+            Ok(done) => self.unread -= usize::from(done.id != UNUSED_ID),
             Err(error) => assert!(matches!(error, Error::TimedOut { .. }), "{error}"),
         }
     }
 
     fn poll_until_empty(&mut self) {
         while let Some(done) = self.cq.poll().unwrap() {
-            self.unread -= usize::from(done.id != STRAY);
+            self.unread -= usize::from(done.id != UNUSED_ID);
         }
     }
 }
@@ -117,14 +117,14 @@ struct Sleeper {
 
 impl Sleeper {
     /// Does what may leave the card armed and the channel not. Says whether the message came.
-    fn dawdle(&mut self) -> bool {
+    fn maybe_arm(&mut self) -> bool {
         match self.random.u8(..16) {
             0 => {
                 self.cq.arm(Trigger::Any);
                 drop_a_qp(&self.pd, &self.cq);
                 false
             }
-            1..8 => (self.cq.wait(Duration::from_micros(1))).is_ok_and(|done| done.id != STRAY),
+            1..8 => (self.cq.wait(Duration::from_micros(1))).is_ok_and(|done| done.id != UNUSED_ID),
             _ => false,
         }
     }
@@ -132,7 +132,7 @@ impl Sleeper {
     fn await_with(&mut self, sleep: impl Fn()) {
         loop {
             match self.cq.poll().unwrap() {
-                Some(done) if done.id == STRAY => continue,
+                Some(done) if done.id == UNUSED_ID => continue,
                 Some(_) => return,
                 // Long enough for the message to come, and its event to be taken.
                 None if self.random.u8(..4) == 0 => thread::sleep(Duration::from_millis(1)),
@@ -161,12 +161,12 @@ fn wakes_for_each_message<F: FnMut(&mut Sleeper) + 'static>(prepare: fn(Channel)
                 cq,
                 random: Rng::with_seed(2),
             };
-            let (woke, wakings) = mpsc::channel();
+            let (woke, wake_ups) = mpsc::channel();
             // Not scoped, so that a test whose thread sleeps on can still fail.
             let thread = thread::spawn(move || {
                 let mut next = prepare(channel);
                 for _ in 0..rounds {
-                    if !sleeper.dawdle() {
+                    if !sleeper.maybe_arm() {
                         next(&mut sleeper);
                     }
                     woke.send(()).unwrap();
@@ -177,7 +177,7 @@ fn wakes_for_each_message<F: FnMut(&mut Sleeper) + 'static>(prepare: fn(Channel)
                 b.post_receive((), 0).unwrap();
                 spin(&mut random);
                 post!(a.send((), round));
-                assert_eq!(wakings.recv_timeout(HUNG), Ok(()), "{card}, round {round}");
+                assert_eq!(wake_ups.recv_timeout(HUNG), Ok(()), "{card}, round {round}");
                 pair.a.succeed(round);
             }
             thread.join().unwrap();
@@ -187,7 +187,9 @@ fn wakes_for_each_message<F: FnMut(&mut Sleeper) + 'static>(prepare: fn(Channel)
 
 #[test]
 fn a_thread_wakes_in_cq_wait() {
-    wakes_for_each_message(|_| |sleeper| while sleeper.cq.wait(MAX_WAIT).unwrap().id == STRAY {});
+    wakes_for_each_message(|_| {
+        |sleeper| while sleeper.cq.wait(MAX_WAIT).unwrap().id == UNUSED_ID {}
+    });
 }
 
 #[test]
@@ -239,7 +241,7 @@ fn a_task_wakes_in_the_tokio_example() {
         // SAFETY: a channel owns its descriptor, and never changes it.
         #[allow(unsafe_code)]
         let channel = runtime.block_on(async { unsafe { AsyncFd::register(channel) }.unwrap() });
-        // The example takes a stray receive's flush for a failure.
+        // The example takes an unused receive's flush for a failure.
         move |Sleeper { cq, .. }| while runtime.block_on(tokio_wait::next(cq, &channel)).is_err() {}
     });
 }
@@ -249,7 +251,7 @@ fn a_task_wakes_in_the_tokio_example() {
 const PROMPT: Duration = Duration::from_millis(50);
 
 /// Lets time pass, and takes the cards' events outside a step, as a subscription does.
-fn stir(pair: &Pair, random: &mut Rng) {
+fn idle(pair: &Pair, random: &mut Rng) {
     for node in [&pair.a, &pair.b] {
         node.slot.sleep(a_while(random));
         if random.bool() {
@@ -265,7 +267,7 @@ fn no_mad_waits_for_a_later_one() {
         let to = MadAddress::to(b.lid());
         let (get, once) = (Mad::get::<NodeInfo>(0), Patience::default().retries(0));
         for round in 0..stress(100) {
-            stir(pair, &mut random);
+            idle(pair, &mut random);
             let start = fabric.now();
             a.device.request_mad(a.port, &get, &to, once).unwrap();
             assert!(fabric.now() - start < PROMPT, "round {round}");
@@ -286,16 +288,16 @@ fn no_connection_waits_for_a_retry() {
             for _ in 0..4 {
                 let [mut near, mut far]: [Qp; 2] = [a, b].map(|node| node.qp(QpOptions::default()));
                 let asked = (a.device.connect(&path, service, &near, &[], &terms)).unwrap();
-                stir(pair, &mut random);
+                idle(pair, &mut random);
                 let request = listener.wait(MAX_WAIT).unwrap();
                 let accepted = request.accept(&mut far, &[], &terms).unwrap();
-                stir(pair, &mut random);
+                idle(pair, &mut random);
                 asked.establish(&mut near, MAX_WAIT).unwrap();
                 asked.hang_up(&[]).unwrap();
                 ends.push((near, far, asked, accepted));
             }
             for (.., accepted) in &ends {
-                stir(pair, &mut random);
+                idle(pair, &mut random);
                 while !matches!(accepted.wait(MAX_WAIT).unwrap(), Event::Disconnected(_)) {}
             }
             assert!(fabric.now() - start < PROMPT, "round {round}");

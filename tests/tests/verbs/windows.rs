@@ -38,7 +38,7 @@ fn a_window_grants_its_range_and_rights_to_one_qp() {
             post!(a.write(Inline(b"open"), remote, 2));
             pair.a.succeed(2);
 
-            let (mut stranger, _its_peer) = pair.rc();
+            let (mut other_qp, _its_peer) = pair.rc();
             if matches!(wrong, "closed" | "old key") {
                 post!(b.invalidate(&window, remote.rkey, 3));
                 assert_eq!(pair.b.succeed(3).operation, Operation::Invalidate);
@@ -54,7 +54,7 @@ fn a_window_grants_its_range_and_rights_to_one_qp() {
                 "before" => post!(a.write(Inline(b"x"), remote.offset(u64::MAX), 5)),
                 "after" => post!(a.write(Inline(b"x"), remote.offset(4), 5)),
                 "right" => post!(a.read(pair.a.buffer(1), remote, 5)),
-                "qp" => post!(stranger.write(Inline(b"x"), remote, 5)),
+                "qp" => post!(other_qp.write(Inline(b"x"), remote, 5)),
                 _ => post!(a.write(Inline(b"x"), remote, 5)),
             }
             pair.a.expect(5, Status::RemoteAccess);

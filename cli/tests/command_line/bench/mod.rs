@@ -261,7 +261,7 @@ fn pcap_saves_every_byte_that_was_written() {
         lengths.push(length);
         rest = &packet[length..];
     }
-    // The manager's SMPs come at any time. A write has 42 bytes beside its payload, and an ACK 30.
+    // The SM's SMPs come at any time. A write has 42 bytes beside its payload, and an ACK 30.
     // The run ends with an empty send, of 26.
     let smps = lengths.extract_if(.., |length| *length == 290).count();
     let run = [[42 + 1024, 30].repeat(10), vec![26, 30]].concat();

@@ -45,7 +45,7 @@ fn every_card_joins_with_its_ports_active() {
 }
 
 #[test]
-fn with_no_manager_a_card_opens_at_once_and_stays_in_init() {
+fn with_no_sm_a_card_opens_at_once_and_stays_in_init() {
     let subnet = Subnet::start("--sm none");
     for card in FAMILIES {
         let device = Device::open(&subnet.device(card)).unwrap();

@@ -8,24 +8,24 @@ use uhca_fw_cmds::mthca::RecordKind;
 use uhca_fw_cmds::trace::Kind;
 
 use super::transcript::{Transcript, is_refused};
-use crate::comparison::normalise::{Entry, Normaliser, Occasion, opens_tour};
-use crate::comparison::raw::Given;
+use crate::comparison::normalise::{Entry, Normaliser, Phase, opens_tour};
+use crate::comparison::raw::TraceItem;
 
 /// A tour as one stack took it.
 #[derive(Clone)]
 pub struct Tour<'a> {
     pub transcript: Transcript,
-    pub trace: &'a [Given],
+    pub trace: &'a [TraceItem],
     /// It knows the driver's own objects.
     normaliser: Normaliser,
 }
 
-fn is_command(given: &Given, opcode: Opcode, modifier: u32) -> bool {
-    (given.call()).is_some_and(|call| (call.control.opcode, call.modifier) == (opcode, modifier))
+fn is_command(item: &TraceItem, opcode: Opcode, modifier: u32) -> bool {
+    (item.call()).is_some_and(|call| (call.control.opcode, call.modifier) == (opcode, modifier))
 }
 
 /// Gives each transcript its part of the trace.
-pub fn tours(trace: &[Given], transcripts: Vec<Transcript>) -> Result<Vec<Tour<'_>>> {
+pub fn tours(trace: &[TraceItem], transcripts: Vec<Transcript>) -> Result<Vec<Tour<'_>>> {
     let starts = (0..trace.len()).filter_map(|at| Some((at, opens_tour(&trace[at])?)));
     let starts = Vec::from_iter(starts);
     ensure!(
@@ -35,8 +35,8 @@ pub fn tours(trace: &[Given], transcripts: Vec<Transcript>) -> Result<Vec<Tour<'
         transcripts.len()
     );
     let normaliser = Normaliser::after(&trace[..starts[0].0]);
-    let tour = |((start, bookend), transcript): ((usize, u32), _)| {
-        let is_end = |given: &Given| is_command(given, Opcode::HW2SW_MPT, bookend);
+    let tour = |((start, marker_region), transcript): ((usize, u32), _)| {
+        let is_end = |item: &TraceItem| is_command(item, Opcode::HW2SW_MPT, marker_region);
         Tour {
             transcript,
             trace: trace[start..].split(is_end).next().unwrap_or_default(),
@@ -49,7 +49,7 @@ pub fn tours(trace: &[Given], transcripts: Vec<Transcript>) -> Result<Vec<Tour<'
 impl Tour<'_> {
     /// The places in the trace where calls begin. Each arms the first SRQ that the tour made.
     pub fn marks(&self) -> impl Iterator<Item = usize> {
-        let mut calls = self.trace.iter().filter_map(Given::call);
+        let mut calls = self.trace.iter().filter_map(TraceItem::call);
         let marker = calls.find(|call| call.control.opcode == Opcode::SW2HW_SRQ);
         (0..self.trace.len()).filter(move |&at| {
             marker.is_some_and(|made| is_command(&self.trace[at], Opcode::ARM_SRQ, made.modifier))
@@ -61,7 +61,7 @@ impl Tour<'_> {
         let (mut normaliser, mut marks) = (self.normaliser.clone(), self.marks().peekable());
         let (mut calls, mut records) = (Vec::<Vec<Entry>>::new(), HashMap::new());
         normaliser.begin_tour(&self.transcript.qpns);
-        for (at, given) in self.trace.iter().enumerate() {
+        for (at, item) in self.trace.iter().enumerate() {
             if marks.next_if_eq(&at).is_some() {
                 // A refused call may show the card a domain on one stack only.
                 let ended = self.transcript.lines.iter().take(calls.len()).next_back();
@@ -72,20 +72,20 @@ impl Tour<'_> {
                 normaliser.begin_call(calls.len());
                 continue;
             }
-            let is_news = match given.kind {
+            let is_new = match item.kind {
                 // A reset takes a QP's CQEs out of a CQ, and ours takes the other QPs' with them.
                 Kind::Record(RecordKind::CQ_CONSUMER) => false,
                 // The card reads a record as often as it likes.
-                Kind::Record(_) => records.insert((given.kind, given.object), given) != Some(given),
-                _ => !is_query(given),
+                Kind::Record(_) => records.insert((item.kind, item.object), item) != Some(item),
+                _ => !is_query(item),
             };
-            if is_news {
+            if is_new {
                 let entry = normaliser.take(
-                    &without_stale_sges(self.without_guids(given)),
-                    Occasion::Meanwhile,
+                    &without_stale_sges(self.without_guids(item)),
+                    Phase::DuringTour,
                 );
                 if let Some(call) = calls.last_mut()
-                    && (entry.occasion == Occasion::Tour || entry.title == "WRITE_MGM")
+                    && (entry.phase == Phase::Tour || entry.title == "WRITE_MGM")
                 {
                     call.push(entry);
                 }
@@ -95,28 +95,28 @@ impl Tour<'_> {
     }
 
     /// Puts a port's number in place of its GUID, which depends on the card's place in its fabric.
-    fn without_guids(&self, given: &Given) -> Given {
-        let mut given = given.clone();
+    fn without_guids(&self, item: &TraceItem) -> TraceItem {
+        let mut item = item.clone();
         for (port, guid) in (1u64..).zip(&self.transcript.guids) {
-            let mut words = given.bytes.windows(size_of::<u64>()).step_by(4);
+            let mut words = item.bytes.windows(size_of::<u64>()).step_by(4);
             if let Some(word) = words.position(|bytes| bytes == guid.to_be_bytes()) {
-                given.write(word * 32..word * 32 + 64, port);
+                item.write(word * 32..word * 32 + 64, port);
             }
         }
-        given
+        item
     }
 }
 
 /// Clears what follows the end of a scatter list, which is left from earlier and refused receives.
-fn without_stale_sges(mut given: Given) -> Given {
-    if matches!(given.kind, Kind::Receive | Kind::SharedReceive) {
-        let end = given.fields().into_iter().map(|(_, bits)| bits.end).max();
-        given.bytes[end.unwrap_or(0).div_ceil(8)..].fill(0);
+fn without_stale_sges(mut item: TraceItem) -> TraceItem {
+    if matches!(item.kind, Kind::Receive | Kind::SharedReceive) {
+        let end = item.fields().into_iter().map(|(_, bits)| bits.end).max();
+        item.bytes[end.unwrap_or(0).div_ceil(8)..].fill(0);
     }
-    given
+    item
 }
 
-fn is_query(given: &Given) -> bool {
+fn is_query(item: &TraceItem) -> bool {
     let queries = [Opcode::QUERY_QP, Opcode::MAD_IFC];
-    (given.call()).is_some_and(|call| queries.contains(&call.control.opcode))
+    (item.call()).is_some_and(|call| queries.contains(&call.control.opcode))
 }

@@ -19,7 +19,7 @@ use uhca_fw_cmds::trace::Kind;
 use super::differ::{Difference, differences};
 use super::listed::Table;
 use super::normalise::Entry;
-use super::raw::{self, Given};
+use super::raw::{self, TraceItem};
 use super::{FILTER, LISTED};
 use crate::cards::{CARDS, Card};
 use crate::harness::{Guest, Machine, boot, compile, uhca};
@@ -47,26 +47,26 @@ pub fn finds_no_unexplained_difference() -> Result<()> {
         let path = saved.join(name);
         fs::read_to_string(&path).with_context(|| format!("cannot read {}", path.display()))
     };
-    let (ours, mut judge) = (Ours::build()?, Judge::new()?);
+    let (ours, mut comparer) = (Ours::build()?, Comparer::new()?);
     for (card, trace) in cards.iter().zip(raw::parse(&read(TRACE)?, &cards)?) {
         let linux = tours(&trace, transcript::parse(&read(card.name)?)?)?;
         for seed in seeds.clone() {
             let linux = linux.iter().find(|tour| tour.transcript.seed == seed);
             let linux = linux.with_context(|| format!("{} lacks seed {seed}", saved.display()))?;
             let run = ours.take(card, seed)?;
-            judge.compare(card, linux, &run.tour()?);
-            (run.failures.iter()).for_each(|said| judge.complain(card, seed, said, said));
+            comparer.compare(card, linux, &run.tour()?);
+            (run.failures.iter()).for_each(|said| comparer.complain(card, seed, said, said));
         }
         eprint!(
             "\n    {}: {:?} ",
             card.name,
-            std::mem::take(&mut judge.counts)
+            std::mem::take(&mut comparer.counts)
         );
     }
 
-    let mut complaints = judge.complaints();
+    let mut complaints = comparer.complaints();
     if seeds.start == 0 && seeds.end >= SEEDS_FOR_ALL {
-        complaints.extend(judge.by_call.unused());
+        complaints.extend(comparer.by_call.unused());
     }
     ensure!(
         complaints.is_empty(),
@@ -80,13 +80,13 @@ pub fn finds_no_unexplained_difference() -> Result<()> {
 }
 
 fn seeds() -> Result<Range<u64>> {
-    let Ok(given) = env::var("UHCA_SEEDS") else {
+    let Ok(item) = env::var("UHCA_SEEDS") else {
         return Ok(SEEDS);
     };
-    let ends = given.split_once("..");
+    let ends = item.split_once("..");
     ends.and_then(|(first, end)| Some(first.parse().ok()?..end.parse().ok()?))
         .filter(|seeds| !seeds.is_empty())
-        .with_context(|| format!("UHCA_SEEDS is `{given}`, and must be FIRST..END, as in 0..200"))
+        .with_context(|| format!("UHCA_SEEDS is `{item}`, and must be FIRST..END, as in 0..200"))
 }
 
 fn cards() -> Vec<&'static Card> {
@@ -136,7 +136,7 @@ struct Ours {
 
 /// What one such tour left.
 struct Run {
-    trace: Vec<Given>,
+    trace: Vec<TraceItem>,
     transcripts: Vec<Transcript>,
     /// The rules that it broke, and what it said if it failed.
     failures: Vec<String>,
@@ -192,7 +192,7 @@ struct Counts {
     wqes_and_doorbells: usize,
 }
 
-struct Judge {
+struct Comparer {
     everywhere: Table<'static>,
     by_call: Table<'static>,
     counts: Counts,
@@ -200,7 +200,7 @@ struct Judge {
     found: BTreeMap<(&'static str, String), String>,
 }
 
-impl Judge {
+impl Comparer {
     fn new() -> Result<Self> {
         Ok(Self {
             everywhere: Table::parse(LISTED)?,
@@ -212,7 +212,7 @@ impl Judge {
 
     /// Compares up to the first result that differs, where the two tours part.
     fn compare(&mut self, card: &'static Card, linux: &Tour, ours: &Tour) {
-        let (seed, given) = (linux.transcript.seed, [linux.calls(), ours.calls()]);
+        let (seed, item) = (linux.transcript.seed, [linux.calls(), ours.calls()]);
         self.counts.tours += 1;
         for (index, line) in linux.transcript.lines.iter().enumerate() {
             let mine = ours.transcript.lines.get(index).map_or("", String::as_str);
@@ -224,7 +224,7 @@ impl Judge {
                 let text = format!("the results differ\n  Linux: {line}\n   uhca: {mine}");
                 return self.complain(card, seed, verb(line), &text);
             }
-            if let [Some(theirs), Some(mine)] = given.each_ref().map(|calls| calls.get(index)) {
+            if let [Some(theirs), Some(mine)] = item.each_ref().map(|calls| calls.get(index)) {
                 self.compare_call(card, seed, line, theirs, mine);
             }
         }
@@ -238,7 +238,7 @@ impl Judge {
         linux: &[Entry],
         ours: &[Entry],
     ) {
-        let commands = ours.iter().filter(|ours| ours.given.kind == Kind::Command);
+        let commands = ours.iter().filter(|ours| ours.item.kind == Kind::Command);
         let commands = commands.count();
         self.counts.calls += 1;
         self.counts.refused += usize::from(is_refused(line));

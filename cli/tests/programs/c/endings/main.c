@@ -11,7 +11,7 @@ static void connect_to_ourselves(void)
 {
 	struct rdma_cm_id *server = listener(RDMA_PS_TCP, 0);
 
-	accepted = meet(server, client = routed(RDMA_PS_TCP, ntohs(rdma_get_src_port(server))));
+	accepted = establish(server, client = routed(RDMA_PS_TCP, ntohs(rdma_get_src_port(server))));
 }
 
 static void take_leave(void)
@@ -40,8 +40,8 @@ static void *take_a_waiting_event(void *came_through)
 	struct rdma_cm_id *id = new_id(RDMA_PS_TCP);
 	struct rdma_cm_event *event;
 
-	*(int *)came_through = !rdma_resolve_addr(id, NULL, here(AF_INET, 1), PATIENCE_MS);
-	CHECK(is_readable(id->channel, PATIENCE_MS));
+	*(int *)came_through = !rdma_resolve_addr(id, NULL, here(AF_INET, 1), MAX_WAIT_MS);
+	CHECK(is_readable(id->channel, MAX_WAIT_MS));
 	OK(pthread_cancel(pthread_self()));
 	rdma_get_cm_event(id->channel, &event);
 	return NULL;

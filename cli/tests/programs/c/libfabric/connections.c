@@ -40,7 +40,7 @@ static void data_goes_both_ways(const char *node)
 	expect(fi_inject(client.ep, data, 1, 0), -FI_ENOTCONN);
 	must(fi_connect(client.ep, &listener.name, data, sizeof(data)));
 
-	expect(fi_eq_sread(listener.eq, &event.kind, &peeked, sizeof(peeked), PATIENCE_MS, FI_PEEK),
+	expect(fi_eq_sread(listener.eq, &event.kind, &peeked, sizeof(peeked), MAX_WAIT_MS, FI_PEEK),
 	       sizeof(peeked));
 	expect(fi_eq_read(listener.eq, &event.kind, &peeked, 1, 0), -FI_ETOOSMALL);
 	event = await_event(listener.eq, FI_CONNREQ);
@@ -101,7 +101,7 @@ static void a_closed_listener_refuses(void)
 	must(fi_control(&listener.eq->fid, FI_GETWAIT, &fd));
 	must(fi_trywait(listener.fabric, &(fid_t){ &listener.eq->fid }, 1));
 	must(fi_connect(first.ep, &listener.name, NULL, 0));
-	expect(poll(&(struct pollfd){ fd, POLLIN, 0 }, 1, PATIENCE_MS), 1);
+	expect(poll(&(struct pollfd){ fd, POLLIN, 0 }, 1, MAX_WAIT_MS), 1);
 	expect(fi_trywait(listener.fabric, &(fid_t){ &listener.eq->fid }, 1), -FI_EAGAIN);
 
 	must(fi_close(&listener.pep->fid));
@@ -125,7 +125,7 @@ static void a_full_backlog_refuses(void)
 
 	must(fi_control(&listener.pep->fid, FI_BACKLOG, &(int){ 1 }));
 	must(fi_connect(first.ep, &listener.name, NULL, 0));
-	expect(fi_eq_sread(listener.eq, &kind, &entry, sizeof(entry), PATIENCE_MS, FI_PEEK),
+	expect(fi_eq_sread(listener.eq, &kind, &entry, sizeof(entry), MAX_WAIT_MS, FI_PEEK),
 	       sizeof(entry));
 	must(fi_connect(second.ep, &listener.name, NULL, 0));
 	await_event_error(second.eq, FI_ECONNREFUSED);

@@ -139,7 +139,7 @@ static struct fid_mc *join(struct node *node, uint64_t flags)
 	uint32_t kind;
 
 	must(fi_join(node->ep, node->info->dest_addr, flags, &group, CONTEXT(7)));
-	expect(fi_eq_sread(node->eq, &kind, &entry, sizeof(entry), PATIENCE_MS, 0), sizeof(entry));
+	expect(fi_eq_sread(node->eq, &kind, &entry, sizeof(entry), MAX_WAIT_MS, 0), sizeof(entry));
 	require(kind == FI_JOIN_COMPLETE && entry.fid == &group->fid && entry.context == CONTEXT(7));
 	return group;
 }

@@ -157,7 +157,7 @@ struct event await_event(struct fid_eq *eq, uint32_t kind)
 {
 	struct event event = { 0 };
 	size_t room = sizeof(event) - offsetof(struct event, fid);
-	ssize_t bytes = fi_eq_sread(eq, &event.kind, &event.fid, room, PATIENCE_MS, 0);
+	ssize_t bytes = fi_eq_sread(eq, &event.kind, &event.fid, room, MAX_WAIT_MS, 0);
 
 	must(bytes < 0 ? bytes : 0);
 	expect(event.kind, kind);
@@ -171,7 +171,7 @@ struct fi_eq_err_entry await_event_error(struct fid_eq *eq, int error)
 	struct fi_eq_entry none;
 	uint32_t kind;
 
-	expect(fi_eq_sread(eq, &kind, &none, sizeof(none), PATIENCE_MS, 0), -FI_EAVAIL);
+	expect(fi_eq_sread(eq, &kind, &none, sizeof(none), MAX_WAIT_MS, 0), -FI_EAVAIL);
 	expect(fi_eq_readerr(eq, &entry, 0), sizeof(entry));
 	expect(entry.err, error);
 	return entry;
@@ -181,7 +181,7 @@ struct fi_cq_data_entry await_entry(struct fid_cq *cq, uintptr_t context, uint64
 {
 	struct fi_cq_data_entry entry;
 
-	expect(fi_cq_sread(cq, &entry, 1, NULL, PATIENCE_MS), 1);
+	expect(fi_cq_sread(cq, &entry, 1, NULL, MAX_WAIT_MS), 1);
 	expect(entry.op_context, context);
 	expect(entry.flags, flags);
 	return entry;
@@ -192,7 +192,7 @@ struct fi_cq_err_entry await_error(struct fid_cq *cq, uintptr_t context, int err
 	struct fi_cq_err_entry entry = { 0 };
 	struct fi_cq_tagged_entry none;
 
-	expect(fi_cq_sread(cq, &none, 1, NULL, PATIENCE_MS), -FI_EAVAIL);
+	expect(fi_cq_sread(cq, &none, 1, NULL, MAX_WAIT_MS), -FI_EAVAIL);
 	expect(fi_cq_readerr(cq, &entry, 0), 1);
 	expect(entry.op_context, context);
 	expect(entry.err, error);

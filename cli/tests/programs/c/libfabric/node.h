@@ -15,8 +15,8 @@
 #define MR_MODE (FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY)
 #define CONTEXT(number) ((void *)(uintptr_t)(number))
 
-/* Only a hang takes PATIENCE_MS. */
-enum { PATIENCE_MS = 60000, MEMORY_BYTES = 300000 };
+/* Only a hang takes MAX_WAIT_MS. */
+enum { MAX_WAIT_MS = 60000, MEMORY_BYTES = 300000 };
 
 #define expect(value, wanted) expect_at(__FILE__, __LINE__, #value, (long)(value), (long)(wanted))
 #define must(call) expect(call, 0)

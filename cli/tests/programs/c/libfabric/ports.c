@@ -18,16 +18,16 @@ static void deliver(struct node *us, fi_addr_t to, struct node *peer)
 static void datagrams_cross(struct node *first, const char *address)
 {
 	struct node second = open_node(NULL, info_on(FI_EP_DGRAM, address), usual);
-	struct fid_ep *stranger;
+	struct fid_ep *foreign;
 
 	deliver(first, insert(first, &second), &second);
 	deliver(&second, insert(&second, first), first);
 
-	must(fi_endpoint(first->domain, second.info, &stranger, NULL));
-	must(fi_ep_bind(stranger, &first->av->fid, 0));
-	must(fi_ep_bind(stranger, &first->tx->fid, FI_TRANSMIT | FI_RECV));
-	expect(fi_enable(stranger), -FI_EINVAL);
-	must(fi_close(&stranger->fid));
+	must(fi_endpoint(first->domain, second.info, &foreign, NULL));
+	must(fi_ep_bind(foreign, &first->av->fid, 0));
+	must(fi_ep_bind(foreign, &first->tx->fid, FI_TRANSMIT | FI_RECV));
+	expect(fi_enable(foreign), -FI_EINVAL);
+	must(fi_close(&foreign->fid));
 	close_node(&second);
 }
 

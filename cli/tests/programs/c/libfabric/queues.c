@@ -20,7 +20,7 @@ static void each_format(enum fi_cq_format format, size_t bytes)
 	for (int i = 0; i < 3; i++) {
 		must(fi_recv(peer->ep, peer->memory, 64, peer->desc, 0, CONTEXT(i + 1)));
 		must(fi_senddata(us->ep, us->memory, 10 + i, us->desc, 20 + i, 0, NULL));
-		expect(fi_cq_sread(us->tx, entries, 1, NULL, PATIENCE_MS), 1);
+		expect(fi_cq_sread(us->tx, entries, 1, NULL, MAX_WAIT_MS), 1);
 	}
 	memset(entries, 0x55, sizeof(entries));
 	expect(fi_cq_read(peer->rx, NULL, 0), 0);
@@ -52,7 +52,7 @@ static void a_descriptor_wakes(struct pair *pair)
 		if (round == 0)
 			expect(poll(&watched, 1, 0), 0);
 		must(fi_inject(us->ep, "", 1, 0));
-		expect(poll(&watched, 1, PATIENCE_MS), 1);
+		expect(poll(&watched, 1, MAX_WAIT_MS), 1);
 		await_entry(peer->rx, round, FI_MSG | FI_RECV);
 	}
 	must(fi_recv(peer->ep, peer->memory, 64, peer->desc, 0, CONTEXT(1)));

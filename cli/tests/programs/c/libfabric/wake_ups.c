@@ -51,7 +51,7 @@ static void sleep_in_poll(void)
 {
 	do
 		if (may_sleep())
-			expect(poll(&(struct pollfd){ descriptor, POLLIN, 0 }, 1, PATIENCE_MS), 1);
+			expect(poll(&(struct pollfd){ descriptor, POLLIN, 0 }, 1, MAX_WAIT_MS), 1);
 	while (!has_read(0));
 }
 
@@ -59,14 +59,14 @@ static void sleep_until_an_edge(void)
 {
 	do
 		if (may_sleep())
-			expect(epoll_wait(edges, &(struct epoll_event){ 0 }, 1, PATIENCE_MS), 1);
+			expect(epoll_wait(edges, &(struct epoll_event){ 0 }, 1, MAX_WAIT_MS), 1);
 	while (!has_read(0));
 }
 
 static void sleep_in_sread(void)
 {
 	may_sleep();
-	require(has_read(PATIENCE_MS));
+	require(has_read(MAX_WAIT_MS));
 }
 
 static void wakes_for_each_message(void (*take_one)(void), long rounds)

@@ -8,16 +8,16 @@ static void fields_come_with_their_events(void)
 {
 	struct rdma_cm_id *id = new_id(RDMA_PS_TCP);
 
-	OK(rdma_resolve_addr(id, NULL, here(AF_INET, 2000), PATIENCE_MS));
-	CHECK(is_readable(id->channel, PATIENCE_MS) && !id->verbs);
+	OK(rdma_resolve_addr(id, NULL, here(AF_INET, 2000), MAX_WAIT_MS));
+	CHECK(is_readable(id->channel, MAX_WAIT_MS) && !id->verbs);
 	expect(id, RDMA_CM_EVENT_ADDR_RESOLVED);
 	CHECK(id->verbs && id->pd && id->port_num == 1 && rdma_get_src_port(id));
 	FAILS(set_flag(id, RDMA_OPTION_ID_AFONLY, 1), EINVAL);
 
 	uint8_t tos = 32;
 	OK(rdma_set_option(id, RDMA_OPTION_ID, RDMA_OPTION_ID_TOS, &tos, 1));
-	OK(rdma_resolve_route(id, PATIENCE_MS));
-	CHECK(is_readable(id->channel, PATIENCE_MS) && !id->route.num_paths);
+	OK(rdma_resolve_route(id, MAX_WAIT_MS));
+	CHECK(is_readable(id->channel, MAX_WAIT_MS) && !id->route.num_paths);
 	expect(id, RDMA_CM_EVENT_ROUTE_RESOLVED);
 	CHECK(id->route.num_paths == 1 && id->route.path_rec->dlid == id->route.path_rec->slid);
 }
@@ -89,7 +89,7 @@ static void is_refused(struct sockaddr *address, int reason)
 
 static void reaches(int family, int port, struct rdma_cm_id *server)
 {
-	struct rdma_cm_id *asked = meet(server, routed_to(RDMA_PS_TCP, here(family, port)));
+	struct rdma_cm_id *asked = establish(server, routed_to(RDMA_PS_TCP, here(family, port)));
 
 	CHECK(rdma_get_local_addr(asked)->sa_family == family);
 }
@@ -118,7 +118,7 @@ static void a_listener_takes_only_its_own_address(void)
 	struct rdma_cm_id *server = listener_at(port_address(2004), false);
 
 	is_refused(here(AF_INET6, 2004), BY_PROGRAM);
-	meet(server, routed_to(RDMA_PS_TCP, port_address(2004)));
+	establish(server, routed_to(RDMA_PS_TCP, port_address(2004)));
 }
 
 void test_addresses(void)

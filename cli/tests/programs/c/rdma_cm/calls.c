@@ -49,13 +49,13 @@ static void cancellation(void)
 static void synchronous_failures(void)
 {
 	struct rdma_cm_id *client = routed(RDMA_PS_TCP, 2401), *asker = routed(RDMA_PS_UDP, 2401);
-	struct rdma_conn_param terms = { .qp_num = unused_qpn() };
+	struct rdma_conn_param param = { .qp_num = unused_qpn() };
 
 	OK(rdma_migrate_id(client, NULL));
-	FAILS(rdma_connect(client, &terms), ECONNREFUSED);
+	FAILS(rdma_connect(client, &param), ECONNREFUSED);
 	CHECK(client->event->event == RDMA_CM_EVENT_REJECTED);
 	OK(rdma_migrate_id(asker, NULL));
-	FAILS(rdma_connect(asker, &terms), 1);
+	FAILS(rdma_connect(asker, &param), 1);
 	CHECK(asker->event->event == RDMA_CM_EVENT_UNREACHABLE);
 }
 
@@ -69,16 +69,16 @@ static void channels(void)
 	OK(fcntl(channel->fd, F_SETFL, O_NONBLOCK));
 	FAILS(rdma_get_cm_event(channel, &event), EAGAIN);
 	OK(rdma_resolve_addr(id, NULL, at("192.0.2.1", 1), 200));
-	CHECK(is_readable(first, PATIENCE_MS));
+	CHECK(is_readable(first, MAX_WAIT_MS));
 	OK(rdma_migrate_id(id, channel));
 	CHECK(id->channel == channel && !is_readable(first, 0));
 	event = next(channel, RDMA_CM_EVENT_ADDR_ERROR);
 	CHECK(event->status == (is_uhca() ? -EHOSTUNREACH : -ETIMEDOUT) && !is_readable(channel, 0));
 	OK(rdma_ack_cm_event(event));
 
-	FAILS(rdma_resolve_addr(id, &no_source, here(AF_INET, 1), PATIENCE_MS), EINVAL);
-	OK(rdma_resolve_addr(id, NULL, here(AF_INET, 1), PATIENCE_MS));
-	CHECK(is_readable(channel, PATIENCE_MS));
+	FAILS(rdma_resolve_addr(id, &no_source, here(AF_INET, 1), MAX_WAIT_MS), EINVAL);
+	OK(rdma_resolve_addr(id, NULL, here(AF_INET, 1), MAX_WAIT_MS));
+	CHECK(is_readable(channel, MAX_WAIT_MS));
 	OK(rdma_destroy_id(id));
 	CHECK(!is_readable(channel, 0));
 }
@@ -99,7 +99,7 @@ static void wrong_calls(void)
 	FAILS(rdma_connect(id, NULL), EINVAL);
 	/* The real library crashes at these. */
 	if (is_uhca()) {
-		FAILS(rdma_resolve_route(id, PATIENCE_MS), EINVAL);
+		FAILS(rdma_resolve_route(id, MAX_WAIT_MS), EINVAL);
 		FAILS(rdma_create_qp(id, NULL, &wanted), EINVAL);
 		FAILS(rdma_accept(id, NULL), EINVAL);
 	}

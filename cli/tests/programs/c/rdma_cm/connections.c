@@ -6,13 +6,13 @@ static void refusals(enum rdma_port_space space, enum rdma_cm_event_type type, i
 {
 	struct rdma_cm_id *server = listener(space, 3100), *client = routed(space, 3100), *asked;
 	char said[256] = "may I?";
-	struct rdma_conn_param terms = { .private_data = said, .private_data_len = room + 1 };
+	struct rdma_conn_param param = { .private_data = said, .private_data_len = room + 1 };
 	struct rdma_cm_event *event;
 
 	give_qp(client);
-	FAILS(rdma_connect(client, &terms), EINVAL);
-	terms.private_data_len = room;
-	OK(rdma_connect(client, &terms));
+	FAILS(rdma_connect(client, &param), EINVAL);
+	param.private_data_len = room;
+	OK(rdma_connect(client, &param));
 	event = next(server->channel, RDMA_CM_EVENT_CONNECT_REQUEST);
 	CHECK(event->listen_id == server && event->param.conn.private_data_len == room);
 	OK(memcmp(event->param.conn.private_data, said, room));
@@ -30,21 +30,21 @@ static void refusals(enum rdma_port_space space, enum rdma_cm_event_type type, i
 static void client_that_gives_up(void)
 {
 	struct rdma_cm_id *server = listener(RDMA_PS_TCP, 3500), *client = routed(RDMA_PS_TCP, 3500);
-	struct rdma_cm_id *witness = routed(RDMA_PS_TCP, 3501);
-	struct rdma_conn_param terms = { .qp_num = unused_qpn() };
+	struct rdma_cm_id *observer = routed(RDMA_PS_TCP, 3501);
+	struct rdma_conn_param param = { .qp_num = unused_qpn() };
 	struct rdma_cm_event *event;
 
-	OK(rdma_connect(client, &terms));
-	CHECK(is_readable(server->channel, PATIENCE_MS));
+	OK(rdma_connect(client, &param));
+	CHECK(is_readable(server->channel, MAX_WAIT_MS));
 	OK(rdma_destroy_id(client));
 	/* This is answered after the client's last word has arrived. */
-	terms.qp_num = unused_qpn();
-	OK(rdma_connect(witness, &terms));
-	expect(witness, RDMA_CM_EVENT_REJECTED);
+	param.qp_num = unused_qpn();
+	OK(rdma_connect(observer, &param));
+	expect(observer, RDMA_CM_EVENT_REJECTED);
 
 	OK(fcntl(server->channel->fd, F_SETFL, O_NONBLOCK));
 	event = next(server->channel, RDMA_CM_EVENT_CONNECT_REQUEST);
-	FAILS(rdma_accept(event->id, &terms), EINVAL);
+	FAILS(rdma_accept(event->id, &param), EINVAL);
 	OK(rdma_destroy_id(event->id));
 	OK(rdma_ack_cm_event(event));
 }
@@ -55,7 +55,7 @@ static void listener_that_goes_with_a_request_unread(void)
 
 	give_qp(client);
 	OK(rdma_connect(client, NULL));
-	CHECK(is_readable(server->channel, PATIENCE_MS));
+	CHECK(is_readable(server->channel, MAX_WAIT_MS));
 	OK(rdma_destroy_id(server));
 	CHECK(take(client->channel, RDMA_CM_EVENT_REJECTED).status == 28);
 }
@@ -63,7 +63,7 @@ static void listener_that_goes_with_a_request_unread(void)
 static void connection_on_an_srq(void)
 {
 	struct rdma_cm_id *server = listener(RDMA_PS_TCP, 3200), *client = routed(RDMA_PS_TCP, 3200);
-	struct rdma_conn_param terms = { .initiator_depth = 2, .responder_resources = 254,
+	struct rdma_conn_param param = { .initiator_depth = 2, .responder_resources = 254,
 					 .retry_count = 6, .rnr_retry_count = 5 };
 	struct ibv_srq_init_attr shared = { .attr = { 4, 1, 0 } };
 	struct rdma_cm_event *event;
@@ -74,15 +74,15 @@ static void connection_on_an_srq(void)
 	give_qp(client);
 	CHECK(query(client).qp_access_flags == 0);
 	OK(rdma_set_option(client, RDMA_OPTION_ID, RDMA_OPTION_ID_ACK_TIMEOUT, &timeout, 1));
-	FAILS(rdma_connect(client, &terms), EINVAL);
-	terms.responder_resources = 1;
-	OK(rdma_connect(client, &terms));
+	FAILS(rdma_connect(client, &param), EINVAL);
+	param.responder_resources = 1;
+	OK(rdma_connect(client, &param));
 
 	event = next(server->channel, RDMA_CM_EVENT_CONNECT_REQUEST);
 	struct rdma_cm_id *asked = event->id;
-	terms = event->param.conn;
-	CHECK(terms.responder_resources == 2 && terms.initiator_depth == 1);
-	CHECK(terms.qp_num == client->qp->qp_num && asked->context == &channel);
+	param = event->param.conn;
+	CHECK(param.responder_resources == 2 && param.initiator_depth == 1);
+	CHECK(param.qp_num == client->qp->qp_num && asked->context == &channel);
 	CHECK(rdma_get_dst_port(asked) == rdma_get_src_port(client));
 	CHECK(rdma_get_src_port(asked) == htons(3200));
 	CHECK(asked->route.path_rec->mtu == client->route.path_rec->mtu);

@@ -98,7 +98,7 @@ static void dies_owing_a_drep(int port)
 
 	if (!peer.process) {
 		tell(peer);
-		CHECK(is_readable(id->channel, PATIENCE_MS));
+		CHECK(is_readable(id->channel, MAX_WAIT_MS));
 		tell(peer);
 		die_when_told(peer, SIGKILL);
 	}
@@ -175,9 +175,9 @@ static void connect_many(int count, int port)
 
 	for (int i = 0; i < count; i++) {
 		OK(rdma_create_id(shared, &id, NULL, RDMA_PS_TCP));
-		OK(rdma_resolve_addr(id, NULL, here(AF_INET, port), PATIENCE_MS));
+		OK(rdma_resolve_addr(id, NULL, here(AF_INET, port), MAX_WAIT_MS));
 		expect(id, RDMA_CM_EVENT_ADDR_RESOLVED);
-		OK(rdma_resolve_route(id, PATIENCE_MS));
+		OK(rdma_resolve_route(id, MAX_WAIT_MS));
 		expect(id, RDMA_CM_EVENT_ROUTE_RESOLVED);
 		OK(rdma_connect(id, &(struct rdma_conn_param){ .qp_num = 10000 + i }));
 		expect(id, RDMA_CM_EVENT_CONNECT_RESPONSE);

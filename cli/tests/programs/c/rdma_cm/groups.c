@@ -84,8 +84,8 @@ static void member_that_blocks_loopback(void)
 	}
 }
 
-/* The calls that ask the administrator return though its process, in FABRIC, is stopped. */
-void outwait_administrator(void)
+/* The calls that ask the SA return though its process, in FABRIC, is stopped. */
+void outwait_sa(void)
 {
 	struct rdma_cm_id *joining = member(), *leaving = member(), *resolving = new_id(RDMA_PS_TCP);
 	struct sockaddr *address = port_address(1);
@@ -93,7 +93,7 @@ void outwait_administrator(void)
 
 	OK(kill(fabric, SIGSTOP));
 	usleep(100000);
-	OK(rdma_resolve_addr(resolving, NULL, address, PATIENCE_MS));
+	OK(rdma_resolve_addr(resolving, NULL, address, MAX_WAIT_MS));
 	OK(rdma_join_multicast(joining, at("239.0.0.12", 0), NULL));
 	OK(rdma_join_multicast(leaving, at("239.0.0.13", 0), NULL));
 	OK(rdma_leave_multicast(leaving, at("239.0.0.13", 0)));

@@ -58,7 +58,7 @@ int is_readable(struct rdma_event_channel *on, int wait_ms)
 struct rdma_cm_event *next(struct rdma_event_channel *on, enum rdma_cm_event_type type)
 {
 	struct rdma_cm_event *event;
-	CHECK(is_readable(on, PATIENCE_MS));
+	CHECK(is_readable(on, MAX_WAIT_MS));
 	OK(rdma_get_cm_event(on, &event));
 	if (event->event != type) {
 		fprintf(stderr, "%s (%d) came, not %s\n", rdma_event_str(event->event),
@@ -104,7 +104,7 @@ struct rdma_cm_id *listener(enum rdma_port_space space, int port)
 struct rdma_cm_id *resolved(enum rdma_port_space space, struct sockaddr *address)
 {
 	struct rdma_cm_id *id = new_id(space);
-	OK(rdma_resolve_addr(id, NULL, address, PATIENCE_MS));
+	OK(rdma_resolve_addr(id, NULL, address, MAX_WAIT_MS));
 	expect(id, RDMA_CM_EVENT_ADDR_RESOLVED);
 	return id;
 }
@@ -112,7 +112,7 @@ struct rdma_cm_id *resolved(enum rdma_port_space space, struct sockaddr *address
 struct rdma_cm_id *routed_to(enum rdma_port_space space, struct sockaddr *address)
 {
 	struct rdma_cm_id *id = resolved(space, address);
-	OK(rdma_resolve_route(id, PATIENCE_MS));
+	OK(rdma_resolve_route(id, MAX_WAIT_MS));
 	expect(id, RDMA_CM_EVENT_ROUTE_RESOLVED);
 	return id;
 }
@@ -147,7 +147,7 @@ struct rdma_cm_id *accept_next(struct rdma_cm_id *server, struct rdma_cm_id *cli
 	return asked;
 }
 
-struct rdma_cm_id *meet(struct rdma_cm_id *server, struct rdma_cm_id *client)
+struct rdma_cm_id *establish(struct rdma_cm_id *server, struct rdma_cm_id *client)
 {
 	give_qp(client);
 	OK(rdma_connect(client, NULL));

@@ -25,7 +25,7 @@
 	} while (0)
 #define OK(call) CHECK((call) == 0)
 #define FAILS(call, code) CHECK((errno = 0, (call)) == -1 && errno == (code))
-#define PATIENCE_MS 60000
+#define MAX_WAIT_MS 60000
 
 extern struct rdma_event_channel *channel;
 
@@ -54,9 +54,9 @@ struct ibv_qp_attr query(struct rdma_cm_id *id);
 struct rdma_cm_id *accept_next(struct rdma_cm_id *server, struct rdma_cm_id *client,
 			       struct rdma_conn_param *reply);
 /* Gives both ends QPs and connects them. Returns the server's end. */
-struct rdma_cm_id *meet(struct rdma_cm_id *server, struct rdma_cm_id *client);
+struct rdma_cm_id *establish(struct rdma_cm_id *server, struct rdma_cm_id *client);
 
-void test_calls(void), test_addresses(void), test_terms(void), test_queues(void);
+void test_calls(void), test_addresses(void), test_conn_param(void), test_queues(void);
 void test_connections(void), test_groups(void), test_processes(void);
 void deaths(void), many_deaths(void), wake_ups(void), serve_twice(void), share_numbers(void);
-void tear_down(void), outwait_administrator(void);
+void tear_down(void), outwait_sa(void);

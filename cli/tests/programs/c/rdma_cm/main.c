@@ -5,7 +5,7 @@
 static const struct suite suites[] = {
 	{ "calls", test_calls, false },
 	{ "addresses", test_addresses, false },
-	{ "terms", test_terms, false },
+	{ "conn-param", test_conn_param, false },
 	{ "queues", test_queues, false },
 	{ "connections", test_connections, false },
 	{ "groups", test_groups, false },
@@ -14,7 +14,7 @@ static const struct suite suites[] = {
 	{ "many-deaths", many_deaths, true },
 	{ "wake-ups", wake_ups, true },
 	{ "teardown", tear_down, true },
-	{ "stopped-administrator", outwait_administrator, true },
+	{ "stopped-sa", outwait_sa, true },
 	{ "serve-twice", serve_twice, true },
 	{ "share-numbers", share_numbers, true },
 };

@@ -17,12 +17,12 @@ static void ids_with_unread_events(int count)
 
 	for (int i = 0; i < count; i++) {
 		OK(rdma_create_id(channel, &ids[i], NULL, RDMA_PS_TCP));
-		OK(rdma_resolve_addr(ids[i], NULL, here(AF_INET, 1), PATIENCE_MS));
+		OK(rdma_resolve_addr(ids[i], NULL, here(AF_INET, 1), MAX_WAIT_MS));
 		expect(ids[i], RDMA_CM_EVENT_ADDR_RESOLVED);
 	}
 	for (int i = 0; i < count; i++)
-		OK(rdma_resolve_route(ids[i], PATIENCE_MS));
-	CHECK(is_readable(channel, PATIENCE_MS));
+		OK(rdma_resolve_route(ids[i], MAX_WAIT_MS));
+	CHECK(is_readable(channel, MAX_WAIT_MS));
 	counted(ids, count);
 	CHECK(!is_readable(channel, 0));
 }

@@ -16,7 +16,7 @@ static void exchange(struct node *node, struct pair pair)
 
 static void be_a_child(struct node *parent, struct pair inherited)
 {
-	/* On Linux these would spoil the parent's objects. */
+	/* On Linux these would damage the parent's objects. */
 	if (is_uhca()) {
 		struct ibv_send_wr *bad, send = { .opcode = IBV_WR_SEND };
 		expect(ibv_post_send(inherited.from, &send, &bad), ENODEV);

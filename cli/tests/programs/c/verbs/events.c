@@ -69,7 +69,7 @@ static void an_srq_runs_low(struct node *node)
 
 	/* An event that is not taken goes with its QP. */
 	must(move_to(pair.from, IBV_QPS_ERR));
-	require(is_readable(node->context->async_fd, PATIENCE_MS));
+	require(is_readable(node->context->async_fd, MAX_WAIT_MS));
 	destroy_pair(pair);
 	require(!is_readable(node->context->async_fd, 0));
 	must(ibv_destroy_srq(srq));

@@ -293,7 +293,7 @@ void test_extended_qps(void)
 	threads_take_turns(qp);
 	destroy_pair((struct pair){ made, peer });
 	a_datagram_has_an_address();
-	/* Soft-RoCE is no witness to windows. */
+	/* Soft-RoCE cannot confirm what windows do. */
 	if (is_uhca())
 		a_window_opens_and_closes();
 	close_node(&node);

@@ -218,7 +218,7 @@ bool is_readable(int descriptor, int milliseconds)
 struct ibv_async_event await_event(struct node *node, enum ibv_event_type type)
 {
 	struct ibv_async_event event;
-	require(is_readable(node->context->async_fd, PATIENCE_MS));
+	require(is_readable(node->context->async_fd, MAX_WAIT_MS));
 	must(ibv_get_async_event(node->context, &event));
 	expect(event.event_type, type);
 	return event;

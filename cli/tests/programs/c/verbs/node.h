@@ -13,8 +13,8 @@
 
 #include "../stack.h"
 
-/* Only a hang takes PATIENCE_MS. */
-enum { PATIENCE_MS = 60000, MEMORY_BYTES = 1 << 16, HALF = MEMORY_BYTES / 2, DEPTH = 16 };
+/* Only a hang takes MAX_WAIT_MS. */
+enum { MAX_WAIT_MS = 60000, MEMORY_BYTES = 1 << 16, HALF = MEMORY_BYTES / 2, DEPTH = 16 };
 enum { QKEY = 0x600dcafe, GRH_BYTES = 40, INLINE_BYTES = 64 };
 enum {
 	REMOTE_ALL = IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC,

@@ -27,7 +27,7 @@ static void one_event_for_each_arming(struct node *node, struct pair pair)
 	succeeds(node->received, 1);
 	require(!is_readable(descriptor, WHILE_MS));
 	send_message(node, pair, 2, IBV_SEND_SOLICITED);
-	require(is_readable(descriptor, PATIENCE_MS));
+	require(is_readable(descriptor, MAX_WAIT_MS));
 	must(take(node, node->received));
 	send_message(node, pair, 3, IBV_SEND_SOLICITED);
 	succeeds(node->received, 2);
@@ -49,11 +49,11 @@ static void each_event_is_an_edge(struct node *node, struct pair pair)
 	must(ibv_req_notify_cq(node->received, 0));
 	post_receive(pair.to, 1, span(node, HALF, 8));
 	post(pair.from, (struct ibv_send_wr){ .opcode = IBV_WR_SEND });
-	expect(epoll_wait(set, &edge, 1, PATIENCE_MS), 1);
+	expect(epoll_wait(set, &edge, 1, MAX_WAIT_MS), 1);
 	succeeds(node->received, 1);
 	must(ibv_req_notify_cq(node->sent, 0));
 	post(pair.from, request(node, IBV_WR_RDMA_WRITE, 2, &data));
-	expect(epoll_wait(set, &edge, 1, PATIENCE_MS), 1);
+	expect(epoll_wait(set, &edge, 1, MAX_WAIT_MS), 1);
 
 	/* To arm a CQ does nothing until its last event has been taken. */
 	must(ibv_req_notify_cq(node->received, 0));
@@ -85,7 +85,7 @@ static void an_unread_completion_is_reported_once(void)
 		send_message(&node, pair, 1, IBV_SEND_SOLICITED);
 		succeeds(node.sent, 1);
 		arm(&node, ends_first, solicited_only);
-		require(is_readable(node.channel->fd, PATIENCE_MS));
+		require(is_readable(node.channel->fd, MAX_WAIT_MS));
 		must(take(&node, node.received));
 		ibv_ack_cq_events(node.received, 1);
 
@@ -144,7 +144,7 @@ static void a_cq_stays_until_its_events_are_acknowledged(struct node *node)
 		if (id == 0)
 			must(take(node, cq));
 	}
-	require(is_readable(node->channel->fd, PATIENCE_MS));
+	require(is_readable(node->channel->fd, MAX_WAIT_MS));
 	destroy_pair(pair);
 
 	pthread_t thread;

@@ -55,7 +55,7 @@ static void a_list_goes_up_to_its_first_fault(struct node *node)
 	destroy_pair(pair);
 }
 
-/* Plain requests on RC take a short way, which must leave no trace if the rest of the list cannot. */
+/* Plain requests on RC take a fast path, which must leave no trace if the rest of the list cannot. */
 static void a_list_may_start_plainly(struct node *node)
 {
 	struct pair pair = connect_pair(node, usual_qp(node, IBV_QPT_RC));

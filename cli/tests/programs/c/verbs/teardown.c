@@ -84,7 +84,7 @@ static void cqs_with_unread_events(int count)
 		must(ibv_req_notify_cq(cqs[i], 0));
 		must(ibv_destroy_qp(failed_qp(cqs[i], NULL, 1)));
 	}
-	require(is_readable(node.channel->fd, PATIENCE_MS));
+	require(is_readable(node.channel->fd, MAX_WAIT_MS));
 	counted(end_cq, count);
 	require(!is_readable(node.channel->fd, 0));
 }

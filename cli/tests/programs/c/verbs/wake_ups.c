@@ -38,7 +38,7 @@ static void sleep_until_notified(void)
 	struct ibv_cq *cq;
 	void *context;
 	be_disturbed();
-	require(is_readable(node.channel->fd, PATIENCE_MS));
+	require(is_readable(node.channel->fd, MAX_WAIT_MS));
 	must(ibv_get_cq_event(node.channel, &cq, &context));
 	ibv_ack_cq_events(cq, 1);
 }

@@ -3,7 +3,7 @@
 
 static uint64_t state;
 
-void seed_dice(uint64_t seed)
+void seed_random(uint64_t seed)
 {
 	state = seed * 0x9e3779b97f4a7c15u;
 }

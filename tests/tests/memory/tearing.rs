@@ -100,7 +100,7 @@ impl<'a> Ends<'a> {
         }
     }
 
-    fn carry(&mut self, verb: Verb, shape: Shape, source: &Mr, target: &Mr) {
+    fn transfer(&mut self, verb: Verb, shape: Shape, source: &Mr, target: &Mr) {
         self.post(verb, shape, source, target);
         self.finish(verb);
     }
@@ -161,16 +161,16 @@ fn assert_nothing_tears(pair: &mut Pair) {
             false
         };
         let read = race(shape.rounds(), change, |_| {
-            ends.carry(verb, shape, &changing, &target);
+            ends.transfer(verb, shape, &changing, &target);
             let mut copies = words.iter().map(|word| word - shape.from + shape.to);
             copies.any(|copy| is_torn::<WORD>(&target, copy))
         });
 
         let words = shape.words(shape.to);
-        ends.carry(verb, shape, &sources[0], &target);
+        ends.transfer(verb, shape, &sources[0], &target);
         let watch = |_| words.iter().any(|&word| is_torn::<WORD>(&target, word));
         let written = race(shape.rounds(), watch, |round| {
-            ends.carry(verb, shape, &sources[round % 2], &target);
+            ends.transfer(verb, shape, &sources[round % 2], &target);
             false
         });
         if read + written > 0 {
@@ -192,11 +192,11 @@ fn a_link_between_processes_tears_no_word() {
     between_processes(|pair, _| assert_nothing_tears(pair));
 }
 
-/// Rewrites the source for as long as a message is on its way, over a link that `spoil` makes lossy.
-fn assert_no_retransmission_tears(pair: &mut Pair, spoil: impl FnOnce(FaultSpec)) {
+/// Rewrites the source for as long as a message is on its way, over a link that `inject` makes lossy.
+fn assert_no_retransmission_tears(pair: &mut Pair, inject: impl FnOnce(FaultSpec)) {
     let source = filled(&pair.a, 0);
     let mut ends = Ends::new(pair);
-    spoil("link:drop=5%,delay=150us".parse().unwrap());
+    inject("link:drop=5%,delay=150us".parse().unwrap());
     for round in 0..24 {
         let (verb, shape) = (VERBS[round % 3], shape(1 + round % 7, round % 5, 5000, 509));
         let target = ends.pair.b.region_of(&[0; 2 * 5000]);
@@ -243,7 +243,7 @@ fn a_word_that_two_packets_share_lands_whole() {
             ends.post(verb, shape, &source, &target);
             let mut stages = Vec::new();
             while stages.last() != Some(&shape.len) {
-                // Not `run_for`, in which a driver that answers its manager can take far longer.
+                // Not `run_for`, in which a driver that answers its SM can take far longer.
                 ends.pair.a.slot.sleep(Duration::from_micros(1));
                 stages.push(contents(&target).iter().filter(|&&byte| byte > 0).count());
             }
@@ -272,7 +272,7 @@ fn the_last_byte_of_a_write_arrives_last() {
         };
         let early = race(shape.rounds().min(256), watch, |round| {
             (source.write(shape.from, &vec![round as u8; shape.len])).unwrap();
-            ends.carry(Verb::Write, shape, &source, &target);
+            ends.transfer(Verb::Write, shape, &source, &target);
             false
         });
         assert_eq!(early, 0, "{shape:?}");
@@ -300,7 +300,7 @@ fn a_message_of_any_shape_arrives_whole_and_touches_nothing_else() {
             let (verb, shape) = (VERBS[round % 3], shape(from, to, len, random.usize(..len)));
             let mut around = vec![0; len + 2 * WORD];
             target.write(to - WORD, &around).unwrap();
-            ends.carry(verb, shape, &source, &target);
+            ends.transfer(verb, shape, &source, &target);
             target.read(to - WORD, &mut around).unwrap();
             let expected = [&[0; WORD], &data[from..][..len], &[0; WORD]].concat();
             assert!(around == expected, "{verb:?} {shape:?} on {link}");

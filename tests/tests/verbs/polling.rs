@@ -40,21 +40,21 @@ fn any_mix_of_requests_comes_back_whole_and_in_each_queues_order() {
         let mut ends = [(); 2].map(|()| pair.connect::<Rc>(options));
         let [mut ours, mut theirs] =
             [&pair.a, &pair.b].map(|node| node.pd.buffers(90, 16).unwrap());
-        let (mut dice, mut id) = (fastrand::Rng::with_seed(7), 0);
+        let (mut random, mut id) = (fastrand::Rng::with_seed(7), 0);
         for _ in 0..30 {
             // The id, whether it is signalled and whether it has a buffer; the id, length and immediate.
             let mut sent = [(); 2].map(|()| VecDeque::new());
             let mut received = [(); 2].map(|()| VecDeque::new());
             for (end, (a, b)) in ends.iter_mut().enumerate() {
-                let (mut batch, is_plain) = (a.batch(), dice.bool());
-                for left in (0..dice.u32(1..=45)).rev() {
+                let (mut batch, is_plain) = (a.batch(), random.bool());
+                for left in (0..random.u32(1..=45)).rev() {
                     id += 1;
-                    let mut unusual = || !is_plain && dice.u8(..4) == 0;
+                    let mut unusual = || !is_plain && random.u8(..4) == 0;
                     let (signalled, has_buffer) = (!unusual() || left == 0, !unusual());
                     let immediate = unusual().then_some(id as u32);
                     let request = Request::new(id).signalled(signalled);
                     let request = immediate.map_or(request, |value| request.immediate(value));
-                    let message = vec![id as u8; dice.usize(1..=16)];
+                    let message = vec![id as u8; random.usize(1..=16)];
                     b.post_receive(theirs.pop().unwrap(), id).unwrap();
                     if has_buffer {
                         let mut buffer = ours.pop().unwrap();
@@ -72,13 +72,13 @@ fn any_mix_of_requests_comes_back_whole_and_in_each_queues_order() {
                 batch.submit();
             }
             for _ in 0..1000 {
-                for done in poll_up_to(&mut pair.a.cq, dice.usize(..50)) {
+                for done in poll_up_to(&mut pair.a.cq, random.usize(..50)) {
                     let end = usize::from(done.qpn == ends[1].0.qpn());
                     let found = (done.id, done.signalled, done.buffer.is_some());
                     assert_eq!(Some(found), sent[end].pop_front());
                     ours.extend(done.ok().unwrap().buffer);
                 }
-                for done in poll_up_to(&mut pair.b.cq, dice.usize(..50)) {
+                for done in poll_up_to(&mut pair.b.cq, random.usize(..50)) {
                     let end = usize::from(done.qpn == ends[1].1.qpn());
                     let (done, expected) = (done.ok().unwrap(), received[end].pop_front());
                     let message = done.buffer.as_ref().unwrap()[..done.bytes as usize].to_vec();
@@ -180,7 +180,7 @@ fn the_data_path_writes_one_register_for_a_batch_of_sends_and_reads_none() {
             let counters = slots.each_ref().map(|slot| slot.counters());
             counters.map(|counters| (counters.register_writes, counters.register_reads))
         };
-        // A seeded card may yet have to complete its last answer to the manager, which raises an event.
+        // A seeded card may yet have to complete its last answer to the SM, which raises an event.
         for node in [&mut pair.a, &mut pair.b] {
             node.settle();
             assert!(node.cq.poll().unwrap().is_none());

@@ -17,8 +17,8 @@ fn on_each_family(test: impl Fn(&mut Pair)) {
     }
 }
 
-/// How often the first card looks into a failed QP during `work`.
-fn looks(pair: &mut Pair, work: impl FnOnce(&mut Pair)) -> u64 {
+/// How often the first card polls a failed QP for receives during `work`.
+fn flush_polls(pair: &mut Pair, work: impl FnOnce(&mut Pair)) -> u64 {
     let before = pair.a.slot.counters().flush_polls;
     work(pair);
     pair.a.slot.counters().flush_polls - before
@@ -36,12 +36,12 @@ fn more_idle_failed_qps_take_no_more_work() {
         for count in [300, 600] {
             qps.resize_with(count, || failed_qp(&pair.a));
             idle(pair, 1);
-            let each_second = looks(pair, |pair| idle(pair, 4)) / 4;
-            assert!(each_second < 8500, "{count} QPs: {each_second} looks");
+            let each_second = flush_polls(pair, |pair| idle(pair, 4)) / 4;
+            assert!(each_second < 8500, "{count} QPs: {each_second} polls");
         }
         drop(qps);
         idle(pair, 1);
-        assert_eq!(looks(pair, |pair| idle(pair, 4)), 0);
+        assert_eq!(flush_polls(pair, |pair| idle(pair, 4)), 0);
     });
 }
 
@@ -51,14 +51,14 @@ fn disconnecting_takes_work_and_time_in_proportion() {
     const QPS: u32 = 500;
     on_each_family(|pair| {
         let (start, mut qps) = (pair.fabric.now(), Vec::new());
-        let looks = looks(pair, |pair| {
+        let flush_polls = flush_polls(pair, |pair| {
             for _ in 0..QPS {
                 let qp = qps.push_mut(failed_qp(&pair.a));
                 qp.post_receive((), 1).unwrap();
                 pair.a.expect(1, Status::Flushed);
             }
         });
-        assert!(looks < 20 * u64::from(QPS), "{looks} looks");
+        assert!(flush_polls < 20 * u64::from(QPS), "{flush_polls} polls");
         assert!(pair.fabric.now() - start < Duration::from_millis(2) * QPS);
     });
 }
@@ -95,7 +95,7 @@ fn draining_long_failed_qps_in_order_takes_work_and_time_in_proportion() {
         let mut farthest = qps.pop().unwrap();
         idle(pair, 2);
         let (start, mut flushed_after) = (pair.fabric.now(), None);
-        let looks = looks(pair, |pair| {
+        let flush_polls = flush_polls(pair, |pair| {
             for (count, qp) in (0..).zip(&mut qps) {
                 qp.post_receive((), 1).unwrap();
                 while pair.a.cq.wait(MAX_WAIT).unwrap().id != 1 {
@@ -106,7 +106,7 @@ fn draining_long_failed_qps_in_order_takes_work_and_time_in_proportion() {
                 }
             }
         });
-        assert!(looks < 300 * u64::from(QPS), "{looks} looks");
+        assert!(flush_polls < 300 * u64::from(QPS), "{flush_polls} polls");
         assert!(pair.fabric.now() - start < Duration::from_micros(500) * QPS);
         // It must not wait for the others to be done.
         assert!(flushed_after.is_some_and(|count| count < QPS * 3 / 4));

@@ -17,7 +17,7 @@ fn losing(loss: f64, seed: u64) -> LinkFaults {
 }
 
 #[test]
-fn the_first_packet_establishes_a_connection_whose_confirmation_was_lost() {
+fn the_first_packet_establishes_a_connection_whose_rtu_was_lost() {
     on_every_pair(|pair| {
         let listener = listen(&pair.b);
         let mut a = End::<Rc>::connect(&pair.a, &pair.a.path_to(&pair.b), &Terms::default());
@@ -32,7 +32,7 @@ fn the_first_packet_establishes_a_connection_whose_confirmation_was_lost() {
 
         pair.fabric.set_link_faults(LinkFaults::default());
         sends(&mut pair.a, &mut a.qp, &mut pair.b, &mut b.qp);
-        // A confirmation would have brought private data.
+        // An RTU would have brought private data.
         assert_eq!(b.establish().unwrap(), [0u8; 0]);
         sends(&mut pair.b, &mut b.qp, &mut pair.a, &mut a.qp);
     });
@@ -76,8 +76,8 @@ fn connections_come_and_go_over_lossy_links() {
 fn a_slow_server_keeps_its_client_waiting() {
     on_every_pair(|pair| {
         let listener = listen(&pair.b);
-        let impatient = Terms::default().response_time(10).message_retries(1);
-        let mut a = End::<Rc>::connect(&pair.a, &pair.a.path_to(&pair.b), &impatient);
+        let quick = Terms::default().response_time(10).message_retries(1);
+        let mut a = End::<Rc>::connect(&pair.a, &pair.a.path_to(&pair.b), &quick);
         pair.fabric.run_for(Duration::from_secs(60));
         let mut b = End::<Rc>::accept(&pair.b, &listener);
         pair.fabric.run_for(Duration::from_secs(60));

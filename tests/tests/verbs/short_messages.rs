@@ -1,4 +1,4 @@
-//! Short messages that are posted together. The model takes them as one train, and translates
+//! Short messages that are posted together. The model takes them as one batch, and translates
 //! their page once, which must let nothing through that it would refuse alone.
 
 use uhca::{Access, Inline, Mr, Remote, Status};
@@ -6,7 +6,7 @@ use uhca_tests::{contents, on_every_pair, pattern, post};
 
 #[test]
 fn a_write_is_checked_though_it_follows_a_good_one_to_its_page() {
-    let spoilers: [fn(Remote) -> Remote; 3] = [
+    let mistakes: [fn(Remote) -> Remote; 3] = [
         |good| good.offset(57),
         |good| good.offset(u64::MAX),
         |good| Remote {
@@ -15,7 +15,7 @@ fn a_write_is_checked_though_it_follows_a_good_one_to_its_page() {
         },
     ];
     on_every_pair(|pair| {
-        for spoil in spoilers {
+        for mistake in mistakes {
             let (mut a, _b) = pair.rc();
             let region = pair.b.region_of(&[0; 64]);
             let good = region.remote();
@@ -23,7 +23,7 @@ fn a_write_is_checked_though_it_follows_a_good_one_to_its_page() {
                 a,
                 write(Inline(&[1; 8]), good, 1),
                 write(Inline(&[2; 8]), good.offset(56), 2),
-                write(Inline(&[3; 8]), spoil(good), 3),
+                write(Inline(&[3; 8]), mistake(good), 3),
                 write(Inline(&[4; 8]), good.offset(8), 4)
             );
 

@@ -9,7 +9,7 @@ use anyhow::Result;
 use super::peer::Peer;
 use crate::harness::Guest;
 
-pub struct Station {
+pub struct LinuxNode {
     /// The RDMA device, after which its namespace is named too.
     pub device: String,
     pub ip: Ipv4Addr,
@@ -18,7 +18,7 @@ pub struct Station {
     interface: String,
 }
 
-impl Station {
+impl LinuxNode {
     /// Returns once the interface has joined the broadcast group.
     pub fn new(guest: &mut Guest, device: &str, index: usize) -> Result<Self> {
         let folder = format!("/sys/class/infiniband/{device}");
@@ -54,7 +54,7 @@ impl Station {
     }
 
     /// Our nodes answer no ARP. Of an IPoIB address, rdma_cm needs only the GID at its end.
-    pub fn introduce(&self, guest: &mut Guest, peer: &Peer) -> Result<()> {
+    pub fn add_neighbour(&self, guest: &mut Guest, peer: &Peer) -> Result<()> {
         let gid = peer
             .gid
             .octets()

@@ -17,21 +17,21 @@ static void holds(struct rdma_cm_event event, int given, int whole)
 		CHECK(data[i] == (i < given ? MARK : 0));
 }
 
-static struct rdma_cm_id *asking(struct rdma_conn_param *terms)
+static struct rdma_cm_id *asking(struct rdma_conn_param *param)
 {
 	struct rdma_cm_id *client = routed(RDMA_PS_TCP, PORT);
 
 	give_qp(client);
-	OK(rdma_connect(client, terms));
+	OK(rdma_connect(client, param));
 	return client;
 }
 
 static void private_data_is_checked_before_it_is_sent(void)
 {
 	unsigned char data[255];
-	struct rdma_conn_param terms = { .private_data = memset(data, MARK, sizeof data),
+	struct rdma_conn_param param = { .private_data = memset(data, MARK, sizeof data),
 					 .private_data_len = 40 };
-	struct rdma_cm_id *client = asking(&terms);
+	struct rdma_cm_id *client = asking(&param);
 	struct rdma_cm_event event = take(server->channel, RDMA_CM_EVENT_CONNECT_REQUEST);
 	struct rdma_cm_id *asked = event.id;
 
@@ -44,8 +44,8 @@ static void private_data_is_checked_before_it_is_sent(void)
 	/* Linux does refuse the client for a reply that is too long. */
 	client = asking(NULL);
 	give_qp(asked = take(server->channel, RDMA_CM_EVENT_CONNECT_REQUEST).id);
-	terms.private_data_len = 197;
-	FAILS(rdma_accept(asked, &terms), EINVAL);
+	param.private_data_len = 197;
+	FAILS(rdma_accept(asked, &param), EINVAL);
 	CHECK(query(asked).qp_state == IBV_QPS_ERR);
 	CHECK(take(client->channel, RDMA_CM_EVENT_REJECTED).status == BY_PROGRAM);
 }
@@ -124,7 +124,7 @@ static void only_a_disconnection_has_a_time_wait(void)
 	CHECK(!is_readable(client->channel, 0) && !is_readable(refused->channel, 0));
 }
 
-void test_terms(void)
+void test_conn_param(void)
 {
 	server = listener(RDMA_PS_TCP, PORT);
 	private_data_is_checked_before_it_is_sent();

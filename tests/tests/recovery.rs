@@ -11,7 +11,7 @@ use uhca_tests::{
 
 const MINUTE: Duration = Duration::from_secs(60);
 
-/// Nodes that are all in one group. Without a built-in manager, the first hosts one.
+/// Nodes that are all in one group. Without a built-in SM, the first hosts one.
 struct Subnet {
     members: Vec<(Qp<Ud>, Membership)>,
     _role: Option<uhca::SmRole>,
@@ -46,7 +46,7 @@ impl Subnet {
     }
 
     /// Loses this share of the packets for `time`, in which some cables flap.
-    fn suffer(&self, drop: f64, time: Duration, random: &mut Rng) {
+    fn disrupt(&self, drop: f64, time: Duration, random: &mut Rng) {
         let mut faults = LinkFaults::default();
         (faults.drop, faults.seed) = (drop, random.u64(..));
         self.fabric.set_link_faults(faults);
@@ -87,16 +87,16 @@ impl Subnet {
     }
 }
 
-fn heals(topology: &Topology, manager: Manager, size: usize) {
+fn recovers(topology: &Topology, manager: Manager, size: usize) {
     for_each_seed(0..10, |seed| {
         let random = &mut Rng::with_seed(seed);
         let mut subnet = Subnet::new(topology, manager, size, random);
-        subnet.suffer(0.5, MINUTE, random);
+        subnet.disrupt(0.5, MINUTE, random);
         subnet.fabric.run_for(MINUTE / 2);
         subnet.exchange();
         if seed % 10 == 0 {
             // Longer than any node takes to boot, and no trap gets through.
-            subnet.suffer(1.0, 3 * MINUTE, random);
+            subnet.disrupt(1.0, 3 * MINUTE, random);
             subnet.fabric.run_for(MINUTE / 2);
             subnet.exchange();
         }
@@ -108,28 +108,28 @@ fn fat_tree() -> Topology {
 }
 
 #[test]
-fn one_switch_under_the_built_in_manager() {
-    heals(&Topology::default(), Manager::BuiltIn, 2);
+fn one_switch_under_the_built_in_sm() {
+    recovers(&Topology::default(), Manager::BuiltIn, 2);
 }
 
 #[test]
-fn a_fat_tree_under_the_built_in_manager() {
-    heals(&fat_tree(), Manager::BuiltIn, 6);
+fn a_fat_tree_under_the_built_in_sm() {
+    recovers(&fat_tree(), Manager::BuiltIn, 6);
 }
 
 #[test]
-fn one_cable_under_a_hosted_manager() {
-    heals(&Topology::back_to_back(), Manager::None, 2);
+fn one_cable_under_a_hosted_sm() {
+    recovers(&Topology::back_to_back(), Manager::None, 2);
 }
 
 #[test]
-fn one_switch_under_a_hosted_manager() {
-    heals(&Topology::default(), Manager::None, 3);
+fn one_switch_under_a_hosted_sm() {
+    recovers(&Topology::default(), Manager::None, 3);
 }
 
 #[test]
-fn a_fat_tree_under_a_hosted_manager() {
-    heals(&fat_tree(), Manager::None, 6);
+fn a_fat_tree_under_a_hosted_sm() {
+    recovers(&fat_tree(), Manager::None, 6);
 }
 
 #[test]
