@@ -6,12 +6,12 @@
 //! such a feature are 0 where a driver would take them for an offer. Any other value that has no
 //! source is marked as a guess.
 
-use uhca_fw_cmds::pci::Link;
+use uhca_fw_cmds::Family;
+use uhca_fw_cmds::pci::{self, Link};
 use uhca_fw_cmds::port::PortLimits;
 use uhca_fw_cmds::query::{
     DeviceLimits, Features, Firmware, FunctionLimits, Version, WindowFeatures,
 };
-use uhca_fw_cmds::{Family, pci};
 use uhca_ib_wire::Mtu;
 use uhca_ib_wire::mad::capability;
 

@@ -18,18 +18,19 @@ mod catalog;
 mod fabric;
 mod fault;
 mod host;
+mod ipc;
+mod link;
 mod port;
 mod rules;
-mod serve;
-mod transport;
+mod socket;
+mod vfio_user;
 
 pub use card::{CommandRecord, Counters};
 pub use catalog::CardSpec;
-pub use fabric::{
-    Claim, Fabric, HostSpec, LinkFaults, Manager, Paused, Slot, Topology, TopologyError,
-};
-pub use fault::{Fault, FaultSpec, FaultSpecError};
+pub use fabric::{Claim, Fabric, HostSpec, Manager, Paused, Slot, Topology, TopologyError};
+pub use fault::{Fault, FaultSpec, FaultSpecError, LinkFaults};
 pub use host::{HostMemory, MapError, PageMap};
+pub use ipc::FabricServer;
 pub use port::PortCounters;
 pub use rules::{BrokenRule, Rule};
-pub use serve::{FabricServer, VfioUserServer};
+pub use vfio_user::VfioUserServer;

@@ -7,15 +7,14 @@ use uhca_fw_cmds::command::{Bytes, MapList};
 use uhca_fw_cmds::hcr::Status;
 use uhca_fw_cmds::icm::{InitHca, MapEntry, MttEntry, Object, Table};
 use uhca_fw_cmds::query::{Adapter, Firmware};
-use uhca_fw_cmds::{Family, Layout, PAGE_BYTES, Word, mlx4};
+use uhca_fw_cmds::{Family, Layout, Word, mlx4};
 use zerocopy::IntoBytes;
 
 use super::Card;
-use super::command::{Answer, Refusal};
-use super::memory::Denied;
-use crate::Rule;
+use super::memory::{Denied, PAGE};
+use super::refusal::{Answer, Refusal};
+use crate::rules::Rule;
 
-const PAGE: u64 = PAGE_BYTES as u64;
 /// 4 GiB of ICM, which bounds the memory that a guest can make the model use.
 const MAX_ICM_PAGES: u64 = 1 << 20;
 

@@ -3,7 +3,7 @@
 use uhca_fw_cmds::Family;
 use uhca_fw_cmds::pci::{self, capability, config};
 
-use crate::CardSpec;
+use crate::catalog::CardSpec;
 
 pub const DOORBELL_BAR_BYTES: usize = 8 << 20;
 

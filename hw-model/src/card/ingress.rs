@@ -4,7 +4,7 @@ use uhca_fw_cmds::context::Service;
 use uhca_ib_wire::{Lid, Qpn};
 
 use super::Card;
-use crate::transport::{Burst, Operation, Train};
+use crate::link::{Burst, Operation, Train};
 
 impl Card {
     /// Takes a train that the port with this index has let in.

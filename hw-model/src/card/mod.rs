@@ -3,42 +3,30 @@
 //! Nothing here does I/O or reads a clock.
 
 mod bring_up;
-mod budget;
-mod cache;
-mod chip;
-mod command;
+mod command_rate;
+mod commands;
 mod config_space;
-mod cq;
-mod custody;
-mod entries;
-mod eq;
-mod far;
-mod flushing;
+mod egress;
+mod flush_poll;
+mod hcr;
 mod ingress;
-mod lateness;
-pub(crate) mod memory;
+mod ipc;
+mod memory;
 mod mlx4;
 mod mthca;
 mod multicast;
-mod nonsense;
-mod objects;
-mod pace;
-mod port;
-mod port_events;
-mod prefetch;
+mod port_commands;
 mod qp_commands;
 mod receive_queue;
-mod recent;
+mod refusal;
 mod registers;
+mod resources;
 mod schedule;
+mod seeded;
 mod send_queue;
 mod smp_firewall;
-mod survey;
-mod trace;
-mod traffic_counters;
-mod turns;
-mod watch;
-mod window;
+mod stall_report;
+mod transport;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -48,19 +36,22 @@ use uhca_fw_cmds::eqe::{EventKind, WarningEqe};
 use uhca_fw_cmds::pci::{RESET_TIME, config};
 use uhca_fw_cmds::{Family, Layout};
 
-pub(crate) use budget::Queue;
-pub(crate) use chip::Chip;
-pub use chip::Counters;
-pub use command::CommandRecord;
-pub(crate) use config_space::{ConfigSpace, DOORBELL_BAR_BYTES};
-pub(crate) use far::{Jam, Lids, Receipt};
-pub(crate) use receive_queue::{Receive, ReceiveQueue};
-pub(crate) use schedule::{Timer, earlier};
-pub(crate) use send_queue::{Local, Request, SendQueue};
-
+use crate::catalog::CardSpec;
+use crate::fault::Fault;
 use crate::port::Identity;
-use crate::transport::Qp;
-use crate::{CardSpec, Fault};
+use bring_up::Progress;
+use command_rate::Pace;
+pub(crate) use config_space::ConfigSpace;
+use egress::Turns;
+pub use hcr::CommandRecord;
+use hcr::{CommandRegister, History};
+use mlx4::Registers;
+use multicast::Groups;
+use resources::Chip;
+pub use resources::Counters;
+pub(crate) use schedule::earlier;
+use smp_firewall::SmpFirewall;
+use transport::Qp;
 
 pub(crate) struct Card {
     pub config: ConfigSpace,
@@ -72,16 +63,16 @@ pub(crate) struct Card {
     skippable: Duration,
     /// Whether a reset takes the time that it takes on silicon. A guest's clock is not ours.
     pub timed: bool,
-    pub history: command::History,
+    pub history: History,
     volatile: Volatile,
 }
 
 /// What a reset loses, apart from configuration space and the chip.
 #[derive(Default)]
 struct Volatile {
-    hcr: command::CommandRegister,
-    firmware: bring_up::Progress,
-    mlx4: mlx4::Registers,
+    hcr: CommandRegister,
+    firmware: Progress,
+    mlx4: Registers,
     /// The first word of a two-word doorbell, and where it was written.
     half_doorbell: Option<(usize, uhca_fw_cmds::Word)>,
     /// The QPs that are not in reset, by index.
@@ -90,10 +81,10 @@ struct Volatile {
     special_qps: [Option<u32>; 2],
     /// Whether the host has last heard that each port is active.
     announced_active: [bool; 2],
-    groups: multicast::Groups,
-    smp_firewall: smp_firewall::SmpFirewall,
-    turns: turns::Turns,
-    pace: pace::Pace,
+    groups: Groups,
+    smp_firewall: SmpFirewall,
+    turns: Turns,
+    pace: Pace,
 }
 
 impl Card {
@@ -108,7 +99,7 @@ impl Card {
             ready_at: Duration::ZERO,
             skippable: Duration::ZERO,
             timed: true,
-            history: command::History::default(),
+            history: History::default(),
             volatile: Volatile::default(),
         }
     }

@@ -11,10 +11,9 @@ use uhca_fw_cmds::multicast::{GroupEntry, GroupHead, Member};
 use uhca_ib_wire::Gid;
 
 use super::Card;
-use super::budget::Charge;
-use super::command::{Answer, Refusal};
-use crate::Rule;
-use crate::rules::Named;
+use super::refusal::{Answer, Refusal};
+use super::resources::Charge;
+use crate::rules::{Named, Rule};
 
 /// A hash has 16 bits, and Linux gives the table as many entries again.
 const LOG_MAX_ENTRIES: u8 = 17;

@@ -7,22 +7,16 @@ use std::fmt;
 
 use smallvec::SmallVec;
 use uhca_fw_cmds::context::{QpContext, SrqContext};
-use uhca_fw_cmds::eqe::EventKind;
-use uhca_fw_cmds::icm::Object;
 use uhca_fw_cmds::mthca::{Link, RecordKind};
 use uhca_fw_cmds::trace::Kind;
 use uhca_fw_cmds::wqe::{self, DataSegment, PostedRecord, SrqLink, UNIT_BYTES};
 use uhca_fw_cmds::{Family, Layout, Word};
 use zerocopy::IntoBytes;
 
-use super::Chip;
-use super::budget::{Charge, Queue};
-use super::chip::Record;
-use super::command::{Answer, Refusal};
 use super::memory::{Denied, Ring, Space};
-use super::watch::Counted;
-use crate::Rule;
-use crate::rules::Named;
+use super::resources::{Charge, Chip, Queue, Record};
+use super::seeded::Counted;
+use crate::rules::{Named, Rule};
 
 /// A receive request that the card has taken.
 pub struct Receive {
@@ -34,12 +28,12 @@ pub struct Receive {
 }
 
 pub struct ReceiveRing {
-    name: Named,
-    buffer: Ring,
-    record: Record,
+    pub name: Named,
+    pub buffer: Ring,
+    pub record: Record,
     pd: u32,
     start: u32,
-    entries: u32,
+    pub entries: u32,
     stride: u32,
     /// An SRQ's WQEs are a linked list. A QP's own are taken in turn.
     is_list: bool,
@@ -53,9 +47,29 @@ pub struct ReceiveRing {
 }
 
 impl ReceiveRing {
+    pub fn of_srq(chip: &mut Chip, number: u32, context: &SrqContext) -> Self {
+        let SrqContext { lkey, pd, .. } = *context;
+        let mut ring = Self {
+            name: Named("SRQ", number),
+            buffer: chip.ring((Space::Region { lkey, pd }, 0), (context.pages, 0)),
+            record: chip.record(context.record, context.uar, number, RecordKind::SRQ),
+            pd: context.pd,
+            start: 0,
+            entries: 1 << context.log_entries,
+            stride: (UNIT_BYTES as u32) << context.log_stride,
+            is_list: true,
+            next: 0,
+            taken: 0,
+            early: Queue::default(),
+            wqe: blank_wqe(context.log_stride),
+        };
+        ring.check_links(chip);
+        ring
+    }
+
     /// How many receives are posted and not taken.
     #[inline(always)]
-    fn available(&self, chip: &mut Chip) -> u16 {
+    pub(super) fn available(&self, chip: &mut Chip) -> u16 {
         let Some(PostedRecord { count, .. }) = chip.read_record(self.record) else {
             return 0;
         };
@@ -90,7 +104,7 @@ impl ReceiveRing {
         }
     }
 
-    fn prefetch(&mut self, chip: &mut Chip) {
+    pub(super) fn prefetch(&mut self, chip: &mut Chip) {
         let available = self.available(chip);
         self.read_early(chip, available);
     }
@@ -129,7 +143,11 @@ impl ReceiveRing {
     }
 
     /// Takes the next receive, if one is posted, and says how many it leaves.
-    fn take(&mut self, chip: &mut Chip, into: &mut Option<Receive>) -> Result<Option<u16>, Denied> {
+    pub(super) fn take(
+        &mut self,
+        chip: &mut Chip,
+        into: &mut Option<Receive>,
+    ) -> Result<Option<u16>, Denied> {
         let available = self.available(chip);
         if available == 0 {
             return Ok(None);
@@ -294,113 +312,5 @@ impl ReceiveQueue {
         if let Self::Own(ring) = self {
             ring.prefetch(chip);
         }
-    }
-}
-
-pub struct Srq {
-    context: SrqContext,
-    ring: ReceiveRing,
-    pub users: u32,
-}
-
-impl Chip {
-    pub(super) fn create_srq(&mut self, number: u32, context: SrqContext) -> Answer<()> {
-        let index = self.index(Object::Srq, number);
-        self.claim(Object::Srq, index, self.srqs.contains_key(&index))?;
-        self.check_pd(context.pd)?;
-        let limits = &self.spec.limits;
-        Refusal::unless_context(
-            limits.features.srq && context.log_entries <= limits.log_srq_depth,
-            "log_entries",
-            &context,
-        )?;
-        self.check_records(None, context.record)?;
-        let SrqContext { lkey, pd, .. } = context;
-        let mut ring = ReceiveRing {
-            name: Named("SRQ", number),
-            buffer: self.ring((Space::Region { lkey, pd }, 0), (context.pages, 0)),
-            record: self.record(context.record, context.uar, number, RecordKind::SRQ),
-            pd: context.pd,
-            start: 0,
-            entries: 1 << context.log_entries,
-            stride: (UNIT_BYTES as u32) << context.log_stride,
-            is_list: true,
-            next: 0,
-            taken: 0,
-            early: Queue::default(),
-            wqe: blank_wqe(context.log_stride),
-        };
-        ring.check_links(self);
-        self.hold_queue(Object::Srq, ring.name);
-        self.memory.count_queue(ring.buffer, 1);
-        self.watch_record(ring.record, Counted::SharedReceives(number));
-        self.srqs.insert(
-            index,
-            Box::new(Srq {
-                context,
-                ring,
-                users: 0,
-            }),
-        );
-        Ok(())
-    }
-
-    pub(super) fn srq(&mut self, number: u32) -> Option<&mut Srq> {
-        self.srqs
-            .get_mut(&self.index(Object::Srq, number))
-            .map(Box::as_mut)
-    }
-
-    pub(super) fn query_srq(&mut self, number: u32) -> Answer<SrqContext> {
-        Ok(self
-            .srq(number)
-            .ok_or_else(Refusal::not_handed_over)?
-            .context)
-    }
-
-    pub(super) fn arm_srq(&mut self, number: u32, limit: u64) -> Answer<()> {
-        let srq = self.srq(number).ok_or_else(Refusal::not_handed_over)?;
-        Refusal::unless_context(limit < srq.ring.entries.into(), "limit", &limit)?;
-        srq.context.limit = limit as u16;
-        Ok(())
-    }
-
-    pub(super) fn destroy_srq(&mut self, number: u32) -> Answer<SrqContext> {
-        Refusal::if_in_use(self.srq(number).is_some_and(|srq| srq.users > 0))?;
-        let srq = self.srqs.remove(&self.index(Object::Srq, number));
-        let srq = srq.ok_or_else(Refusal::not_handed_over)?;
-        self.let_go_of_queue(Object::Srq, number);
-        self.memory.count_queue(srq.ring.buffer, -1);
-        Ok(srq.context)
-    }
-
-    /// Lends an SRQ to `work`, beside the rest of the chip.
-    fn with_srq<T>(
-        &mut self,
-        number: u32,
-        work: impl FnOnce(&mut Srq, &mut Self) -> T,
-    ) -> Option<T> {
-        let (index, mut srqs) = (
-            self.index(Object::Srq, number),
-            std::mem::take(&mut self.srqs),
-        );
-        let result = srqs.get_mut(&index).map(|srq| work(srq, self));
-        self.srqs = srqs;
-        result
-    }
-
-    pub(super) fn prefetch_shared(&mut self, number: u32) {
-        self.with_srq(number, |srq, chip| srq.ring.prefetch(chip));
-    }
-
-    fn take_shared(&mut self, number: u32, into: &mut Option<Receive>) -> Result<(), Denied> {
-        let taken = self.with_srq(number, |srq, chip| {
-            if (srq.ring.take(chip, into)?).is_some_and(|left| left < srq.context.limit) {
-                srq.context.limit = 0;
-                chip.announce(EventKind::SRQ_LIMIT, number);
-            }
-            Ok(())
-        });
-        taken.unwrap_or(Ok(()))
     }
 }

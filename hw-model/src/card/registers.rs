@@ -8,9 +8,11 @@ use uhca_fw_cmds::uar::{self, ArmDoorbell};
 use uhca_fw_cmds::{Family, Layout, PAGE_BYTES, Word, hcr, mthca};
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::command::CommandRegister;
-use super::{Card, ConfigSpace, DOORBELL_BAR_BYTES};
-use crate::{Fault, Rule};
+use super::Card;
+use super::config_space::{ConfigSpace, DOORBELL_BAR_BYTES};
+use super::hcr::CommandRegister;
+use crate::fault::Fault;
+use crate::rules::Rule;
 
 const WORD: usize = size_of::<Word>();
 

@@ -4,35 +4,18 @@ use std::time::Duration;
 
 use uhca_fw_cmds::icm::Object;
 
-use super::lateness::{Deed, Lateness};
+use super::Card;
+use super::resources::{Chip, Timer};
+use super::seeded::{Deed, Lateness};
 use super::send_queue::{Cursor, SendRing};
-use super::{Card, Chip};
-use crate::Rule;
-use crate::rules::Named;
-use crate::transport::Qp;
-
-/// What a deadline is for, by its number.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Timer {
-    Qp(u32),
-    Cq(u32),
-    /// The failed QPs are to be looked into.
-    Sweep,
-}
+use super::transport::Qp;
+use crate::rules::{Named, Rule};
 
 #[inline(always)]
 pub fn earlier(one: Option<Duration>, other: Option<Duration>) -> Option<Duration> {
     match (one, other) {
         (Some(one), Some(other)) => Some(one.min(other)),
         _ => one.or(other),
-    }
-}
-
-impl Chip {
-    pub fn cancel(&mut self, deadline: Option<Duration>, timer: Timer) {
-        if let Some(deadline) = deadline {
-            self.timers.remove(&(deadline, timer));
-        }
     }
 }
 

@@ -9,8 +9,8 @@ use uhca_ib_wire::Lid;
 use uhca_ib_wire::mad::{At, Hop, Mad, class};
 
 use super::Card;
-use super::command::{Answer, Refusal};
-use crate::transport::Burst;
+use super::refusal::{Answer, Refusal};
+use crate::link::Burst;
 
 /// The SMPs that may wait to leave. VL15 has no credits, so any more are dropped.
 const OUTBOX_DEPTH: usize = 64;

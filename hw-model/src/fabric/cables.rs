@@ -5,7 +5,7 @@ use std::time::Duration;
 use uhca_ib_wire::Guid;
 use uhca_ib_wire::mad::PortState;
 
-use super::far::StandIn;
+use super::ipc::StandIn;
 use super::network::Network;
 use super::switch::Switch;
 use super::timers::Alarm;

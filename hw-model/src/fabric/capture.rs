@@ -7,7 +7,7 @@ use pcap_file::pcap::{PcapHeader, PcapPacket, PcapTsResolution, PcapWriteError, 
 use pcap_file::{DataLink, Endianness};
 use zerocopy::{Immutable, IntoBytes, big_endian, little_endian};
 
-use crate::transport::Burst;
+use crate::link::Burst;
 
 #[derive(IntoBytes, Immutable)]
 #[repr(C)]

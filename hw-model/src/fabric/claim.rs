@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicU16, Ordering};
 
 use uhca_fw_cmds::pci::capability::{PAYLOAD_SIZE, READ_SIZE};
 
-use super::Slot;
+use super::slot::Slot;
 use crate::card::ConfigSpace;
 
 const CONTROL: u16 = ConfigSpace::DEVICE_CONTROL;

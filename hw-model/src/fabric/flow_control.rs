@@ -2,10 +2,10 @@
 
 use super::cables::{End, index_of};
 use super::forward::Origin;
-use super::link::{Credit, Crossing};
+use super::lossy_links::{Credit, Crossing};
 use super::network::Network;
 use super::timers::Alarm;
-use crate::transport::{Load, Train};
+use crate::link::Train;
 
 impl Network {
     /// Stops or resumes the data of whoever sends from a port, as its cable has room. Returns
@@ -29,18 +29,6 @@ impl Network {
                 Some(card) => self.with_card(card, |_| ()),
                 None => self.far.has_credit = true,
             }
-        }
-    }
-
-    /// Has the card that sent `load` to the stand-in `at` keep to the joined fabric's rate. Else
-    /// it would fill the link to that fabric, where its acknowledgements and timers would wait.
-    #[inline]
-    pub fn keep_to_joined_rate(&mut self, at: End, load: Load) {
-        if self.links.pacing().rate != 0
-            && let Some(from) = self.peer(at)
-        {
-            self.links.pace(from, load, self.now);
-            self.review_credit(from);
         }
     }
 

@@ -5,7 +5,7 @@ use uhca_ib_wire::mad::PortState;
 
 use super::cables::{End, NodeId, Occupant, index_of};
 use super::network::Network;
-use crate::transport::{Burst, Train};
+use crate::link::{Burst, Train};
 
 /// The most switches that a unicast packet crosses. Only a forwarding loop has more, and on a real
 /// fabric the packet's lifetime would end it.

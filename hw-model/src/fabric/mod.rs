@@ -1,25 +1,23 @@
 //! A fabric: its one lock, its time, and the thread that drives a live one.
 
+mod built_in_sm;
 mod cables;
 mod capture;
 mod claim;
-mod far;
+mod diagnostics;
 mod flow_control;
 mod forward;
-mod link;
-mod linked;
-mod management;
-mod manager;
+mod ipc;
+mod lossy_links;
 mod network;
 mod pause;
-mod plan;
-mod probes;
+mod scheduled_faults;
 mod slot;
 mod switch;
+mod switch_mads;
 mod timers;
 mod topology;
 mod training;
-mod verdict;
 
 use std::any::Any;
 use std::fmt;
@@ -29,20 +27,21 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-pub(crate) use cables::{End, NodeId};
+use crossbeam_utils::sync::{Parker, Unparker};
+use uhca_ib_wire::Guid;
+
+use crate::catalog::CardSpec;
+use crate::fault::LinkFaults;
+pub(crate) use cables::{End, NodeId, Occupant};
 use capture::Capture;
 pub use claim::Claim;
-use crossbeam_utils::sync::{Parker, Unparker};
-pub(crate) use far::{Face, Outside};
-pub use link::LinkFaults;
-pub(crate) use link::Pacing;
+use diagnostics::LONGEST_RETRY;
+pub(crate) use ipc::{Face, Outside, StandIn};
+pub(crate) use lossy_links::Pacing;
 pub(crate) use network::Network;
 pub use pause::Paused;
 pub use slot::{HostSpec, Slot};
 pub use topology::{Topology, TopologyError};
-use uhca_ib_wire::Guid;
-
-use crate::CardSpec;
 
 /// How much virtual time an empty poll takes.
 const IDLE_STEP: Duration = Duration::from_micros(1);
@@ -327,7 +326,7 @@ impl Fabric {
         while !done() && self.now() < deadline {
             if self.is_stepped() {
                 self.step(deadline, Duration::MAX);
-                if self.now() - looked >= verdict::LONGEST_RETRY && !done() {
+                if self.now() - looked >= LONGEST_RETRY && !done() {
                     looked = self.now();
                     self.skip_if_stalled(deadline);
                 }

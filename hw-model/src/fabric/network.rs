@@ -5,20 +5,22 @@ use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::Manager;
+use super::built_in_sm::Resident;
 use super::cables::{End, NodeId, Occupant, Place};
 use super::capture::Capture;
-use super::far::Far;
-use super::link::LossyLinks;
-use super::management::Letter;
-use super::manager::Resident;
-use super::plan::Plan;
+use super::ipc::Far;
+use super::lossy_links::LossyLinks;
+use super::scheduled_faults::Plan;
+use super::slot::HostSpec;
 use super::switch::Switch;
+use super::switch_mads::Letter;
 use super::timers::{Alarm, Timers};
-use super::{HostSpec, Manager, Topology};
-use crate::CardSpec;
+use super::topology::Topology;
 use crate::card::{Card, earlier};
+use crate::catalog::CardSpec;
 use crate::host::AddressSpace;
-use crate::transport::Siding;
+use crate::link::Siding;
 
 /// Work is measured in payload bytes; a burst costs this much beside its payload.
 const BURST_COST: u64 = 16 << 10;
@@ -63,7 +65,7 @@ pub struct Network {
     pub far: Far,
     pub(super) timers: Timers,
     /// The places that have cables and no occupant.
-    pub(super) vacant: BTreeSet<usize>,
+    pub vacant: BTreeSet<usize>,
     /// Whether places and switches are added as they are needed.
     pub(super) grows: bool,
     pub(super) manager: Option<Resident>,

@@ -2,8 +2,9 @@
 
 use std::sync::{Arc, MutexGuard, TryLockError};
 
-use super::{Slot, State};
-use crate::PageMap;
+use super::State;
+use super::slot::Slot;
+use crate::host::PageMap;
 
 /// A card that touches no memory until this is dropped. Its whole fabric waits.
 pub struct Paused<'a> {

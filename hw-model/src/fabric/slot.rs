@@ -7,8 +7,11 @@ use uhca_fw_cmds::{PAGE_BYTES, pci};
 use super::Fabric;
 use super::cables::index_of;
 use super::network::Node;
-use crate::card::{Card, ConfigSpace};
-use crate::{CardSpec, CommandRecord, Counters, Fault, HostMemory, MapError, PortCounters};
+use crate::card::{Card, CommandRecord, ConfigSpace, Counters};
+use crate::catalog::CardSpec;
+use crate::fault::Fault;
+use crate::host::{HostMemory, MapError};
+use crate::port::PortCounters;
 
 /// A guest's IOMMU maps page by page. This bounds the memory that its mappings cost.
 const MAX_GUEST_MAPPINGS: usize = 1 << 22;

@@ -5,11 +5,12 @@ mod spec;
 use std::time::Duration;
 
 use fastrand::Rng;
-pub(crate) use spec::Action;
-pub use spec::{FaultSpec, FaultSpecError};
 use uhca_fw_cmds::cqe::{Owner, RawEntry};
 use uhca_fw_cmds::hcr::Status;
 use uhca_fw_cmds::{Layout, Word};
+
+pub(crate) use spec::Action;
+pub use spec::{FaultSpec, FaultSpecError};
 
 /// Something that goes wrong. One with a count strikes once, after that many went well.
 ///
@@ -77,6 +78,27 @@ pub enum Fault {
         /// The EQEs before that one.
         after: u32,
     },
+}
+
+/// What goes wrong on a fabric's links. Each chance is per packet, from 0 to 1.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct LinkFaults {
+    /// On a stepped fabric, the same seed gives the same faults.
+    pub seed: u64,
+    /// The chance that a packet is lost.
+    pub drop: f64,
+    /// The chance that it arrives twice.
+    pub duplicate: f64,
+    /// The chance that the packets just after it overtake it.
+    pub reorder: f64,
+    /// The chance that it is damaged, so that its CRC fails and the receiving port drops it.
+    pub corrupt: f64,
+    /// How long every packet takes.
+    pub delay: Duration,
+    /// The bits a second that each card can send on a port, headers and CRCs included. Its QPs take
+    /// turns, a packet at a time. With 0 packets take no time.
+    pub rate: u64,
 }
 
 /// Random words, but for the ownership bit. Some are those of `real`, to get past a first check.

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use uhca_fw_cmds::hcr::Status;
 
-use crate::{Fault, LinkFaults};
+use super::{Fault, LinkFaults};
 
 /// Longer times are refused, which keeps sums of them from overflowing.
 const LONGEST: Duration = Duration::from_secs(365 * 24 * 3600);

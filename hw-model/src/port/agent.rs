@@ -5,7 +5,7 @@ use uhca_ib_wire::mad::{
     SlToVlTable, VlArbitrationTable, class, method, status,
 };
 
-use super::settings::Role;
+use super::port_info::Role;
 use super::{Identity, Port, tally};
 
 const MELLANOX_OUI: [u8; 3] = [0x00, 0x02, 0xc9];

@@ -1,11 +1,12 @@
 //! A port's counters, and the agent that shows them.
 
-use uhca_ib_wire::mad::{self, Attribute, ClassPortInfo, Mad, PortCountersExtended};
-use uhca_ib_wire::mad::{class, method, status};
+use uhca_ib_wire::mad::{
+    self, Attribute, ClassPortInfo, Mad, PortCountersExtended, class, method, status,
+};
 use zerocopy::FromZeros;
 
-use super::{Agent, Reply};
-use crate::transport::{Header, Load};
+use super::agent::{Agent, Reply};
+use crate::link::{Header, Load};
 
 /// What a port has carried and dropped since its card was made.
 ///

@@ -2,9 +2,9 @@
 
 mod agent;
 mod counters;
-mod settings;
+mod ipc;
+mod port_info;
 mod speeds;
-mod stand_in;
 mod tables;
 
 use uhca_fw_cmds::port::PortLimits;
@@ -13,13 +13,13 @@ use uhca_ib_wire::{Gid, Guid, Lid, Mtu};
 use zerocopy::FromZeros;
 use zerocopy::big_endian::U16;
 
+use crate::link::{Header, Load};
 pub(crate) use agent::{Agent, Reply};
 use counters::Cleared;
 pub use counters::PortCounters;
-pub(crate) use stand_in::Passage;
+pub(crate) use ipc::Passage;
+use port_info::first_info;
 use tables::Tables;
-
-use crate::transport::{Header, Load};
 
 /// Who a node is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -96,7 +96,7 @@ impl Port {
         let mut port = Self {
             guid,
             limits,
-            info: settings::first_info(&limits, capabilities),
+            info: first_info(&limits, capabilities),
             mellanox: MellanoxPortInfo::new_zeroed(),
             state: PortState::Down,
             mtu: Self::FIRST_MTU,

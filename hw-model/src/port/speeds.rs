@@ -2,7 +2,8 @@
 
 use uhca_ib_wire::mad::{Mad, MellanoxPortInfo, PortInfo, Speed, method};
 
-use super::{Port, Reply};
+use super::Port;
+use super::agent::Reply;
 
 /// The extended speeds allowed, in a Set: none, and all that are supported.
 const NO_OR_ALL_EXTENDED: [u8; 2] = [30, 31];

@@ -9,7 +9,7 @@ use uhca_ib_wire::packet::VL15;
 use uhca_ib_wire::{Guid, Pkey};
 use zerocopy::FromZeros;
 
-use super::Reply;
+use super::agent::Reply;
 
 /// The entries of each of the two arbitration tables.
 pub const ARBITRATION_ENTRIES: u8 = 8;

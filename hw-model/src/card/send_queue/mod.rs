@@ -2,7 +2,6 @@
 
 mod request;
 
-pub use request::{Local, Request, Spares};
 use uhca_fw_cmds::context::QpContext;
 use uhca_fw_cmds::cqe::Syndrome;
 use uhca_fw_cmds::mthca::RecordKind;
@@ -10,14 +9,13 @@ use uhca_fw_cmds::trace::Kind;
 use uhca_fw_cmds::wqe::{self, SendOpcode, UNIT_BYTES};
 use uhca_fw_cmds::{Family, mlx4};
 
-use super::Chip;
 use super::memory::{Denied, Memory, Ring};
 use super::mlx4::OwnedCursor;
 use super::mthca::LinkedCursor;
-use super::prefetch::Prefetched;
-use super::watch::Counted;
-use crate::Rule;
-use crate::rules::Named;
+use super::resources::Chip;
+use super::seeded::{Counted, Prefetched};
+use crate::rules::{Named, Rule};
+pub use request::{Local, Request, Spares};
 
 /// Room for the largest WQE.
 pub type WqeBytes = [u8; wqe::MAX_UNITS * UNIT_BYTES];
@@ -99,7 +97,9 @@ impl SendQueue {
             }
             Family::Mlx4 => Cursor::Owned(OwnedCursor::new(chip, &ring)),
         };
-        chip.watch_send_ring(qpn, &ring);
+        if chip.is_seeded() {
+            chip.watch.add_send_ring(&chip.memory, qpn, &ring);
+        }
         Self {
             ring,
             cursor,

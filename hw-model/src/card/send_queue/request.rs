@@ -10,13 +10,10 @@ use uhca_fw_cmds::{Family, Layout, mlx4, mthca};
 use uhca_ib_wire::transport::ATOMIC_BYTES;
 use zerocopy::FromBytes;
 
-use crate::Rule;
-use crate::card::Chip;
-use crate::card::budget::{Account, Charge};
-use crate::card::memory::Access;
-use crate::rules::Named;
-
 use super::Head;
+use crate::card::memory::Access;
+use crate::card::resources::{Account, Charge, Chip};
+use crate::rules::{Named, Rule};
 
 /// The longest that a request can be if any of it is inline: a packet with its headers.
 const MAX_MIXED_BYTES: usize = 8192;

@@ -1,0 +1,228 @@
+//! The command register, and the way from an opcode to its handler.
+
+use std::collections::VecDeque;
+use std::fmt;
+use std::time::Duration;
+
+use uhca_fw_cmds::command::{self, Command, Mailbox, Parameter};
+use uhca_fw_cmds::eqe::{CommandEqe, EventKind};
+use uhca_fw_cmds::hcr::{Control, Hcr, Opcode, Status};
+use uhca_fw_cmds::{Family, Layout, PAGE_BYTES, Word};
+
+use super::Card;
+use super::memory::Denied;
+use super::refusal::{Answer, Refusal};
+use crate::fault::Fault;
+use crate::rules::Rule;
+
+/// A command that a card was given.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct CommandRecord {
+    /// The command.
+    pub opcode: Opcode,
+    /// Its modifier: usually an object's number.
+    pub modifier: u32,
+    /// Whether its end was reported by an event, and not polled for.
+    pub by_event: bool,
+    /// How it ended, unless it hung.
+    pub status: Option<Status>,
+}
+
+impl fmt::Display for CommandRecord {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let end = self.status.map_or("never ended", Status::meaning);
+        write!(f, "{:?} {:#x}: {end}", self.opcode, self.modifier)
+    }
+}
+
+/// The last commands, oldest first.
+#[derive(Default)]
+pub struct History(pub VecDeque<CommandRecord>);
+
+impl History {
+    const KEPT: usize = 256;
+
+    fn add(&mut self, record: CommandRecord) {
+        if self.0.len() == Self::KEPT {
+            self.0.pop_front();
+        }
+        self.0.push_back(record);
+    }
+}
+
+#[derive(Default)]
+pub struct CommandRegister {
+    words: <Hcr as Layout>::Raw,
+    /// The toggle bit of the last command taken.
+    toggle: bool,
+    /// When a seeded card gets round to the command.
+    pub due: Option<Duration>,
+}
+
+impl CommandRegister {
+    pub const WORDS: usize = Hcr::BYTES / size_of::<Word>();
+
+    pub fn read(&self, index: usize) -> Word {
+        self.words[index]
+    }
+}
+
+impl Card {
+    const HCR: &str = "the command register";
+
+    pub(super) fn write_hcr(&mut self, index: usize, word: Word) {
+        let register = &mut self.volatile.hcr;
+        if Hcr::decode(&register.words).control.go {
+            return self.chip.rules.broke(
+                Rule::CommandRegisterBusy,
+                Self::HCR,
+                format_args!(
+                    "word {index} was written during {:?}",
+                    Hcr::decode(&register.words).control
+                ),
+            );
+        }
+        register.words[index] = word;
+        let call = Hcr::decode(&register.words);
+        if !call.control.go {
+            return;
+        }
+        // Silicon takes a command with a stale toggle for the last one, so go stays set.
+        if self.chip.family == Family::Mlx4 && call.control.toggle == register.toggle {
+            return self.chip.rules.broke(
+                Rule::CommandToggle,
+                Self::HCR,
+                format_args!("{:?}", call.control),
+            );
+        }
+        register.toggle = call.control.toggle;
+        self.chip.trace_command(&call, &register.words);
+        match &mut self.chip.lateness {
+            Some(late) => register.due = Some(self.chip.now + late.delay()),
+            None => self.run_command(call),
+        }
+    }
+
+    pub(super) fn run_late_command(&mut self) {
+        let register = &mut self.volatile.hcr;
+        if register.due.take_if(|due| *due <= self.chip.now).is_some() {
+            let call = Hcr::decode(&register.words);
+            if self.is_bus_master() {
+                self.catch_up(Duration::MAX);
+            }
+            self.run_command(call);
+        }
+    }
+
+    fn run_command(&mut self, call: Hcr) {
+        let Control { opcode, event, .. } = call.control;
+        let mut record = CommandRecord {
+            opcode,
+            modifier: call.modifier,
+            by_event: event,
+            status: None,
+        };
+        self.chip.counters.commands += 1;
+        self.volatile.pace.note(opcode, self.chip.now);
+        let answer = match self.chip.faults.on_command() {
+            None if self.hangs_on_flash(opcode) => return self.history.add(record),
+            None if !self.chip.faults.has(Fault::FirmwareDies) => self.dispatch(&call),
+            Some(Fault::CommandFails { status, .. }) => Err(Refusal::plain(status)),
+            _ => return self.history.add(record),
+        };
+        let (status, output) =
+            answer
+                .map(|output| (Status::OK, output))
+                .unwrap_or_else(|refusal| {
+                    if let Some((rule, detail)) = refusal.broken {
+                        self.chip.rules.broke(
+                            rule,
+                            format_args!("{opcode:?} {:#x}", call.modifier),
+                            detail,
+                        );
+                    }
+                    (refusal.status, 0)
+                });
+        record.status = Some(status);
+        self.history.add(record);
+
+        let control = Control {
+            go: false,
+            status,
+            ..call.control
+        };
+        let ended = Hcr {
+            output,
+            control,
+            ..call
+        };
+        self.volatile.hcr.words = ended.encode();
+        self.chip.trace_answer(&call, &ended);
+        if event && self.is_bus_master() {
+            let end = CommandEqe {
+                kind: EventKind::COMMAND,
+                token: call.token,
+                status,
+                output,
+                ..Default::default()
+            };
+            self.chip.raise(end.kind, end.encode());
+        }
+    }
+
+    /// Runs `handler` with the modifier and the input of `C`, and delivers its output.
+    pub(super) fn serve<C: Command>(
+        &mut self,
+        call: &Hcr,
+        handler: impl FnOnce(&mut Self, u32, C::Input) -> Answer<C::Output>,
+    ) -> Answer<u64> {
+        let (input_bytes, output_bytes) = (C::Input::MAILBOX_BYTES, C::Output::MAILBOX_BYTES);
+        // Only the commands that give a context back have a variant that does not.
+        let gives_context = matches!(
+            C::OPCODE,
+            Opcode::TO_RST_QP | Opcode::HW2SW_EQ | Opcode::HW2SW_CQ | Opcode::HW2SW_SRQ
+        );
+        let unwanted = gives_context && call.control.variant & command::NO_OUTPUT != 0;
+        let output_bytes = match C::OPCODE {
+            _ if unwanted => 0,
+            // A mailbox need not be a whole page: iPXE's have 512 bytes.
+            Opcode::READ_MGM => output_bytes.min(1 << self.chip.tables.log_multicast_entry_bytes),
+            _ => output_bytes,
+        };
+        for (address, bytes) in [(call.input, input_bytes), (call.output, output_bytes)] {
+            if bytes > 0 && !self.is_bus_master() {
+                return Err(Refusal::broken(
+                    Status::INTERNAL_ERROR,
+                    Rule::DmaFault,
+                    "bus mastering is off",
+                ));
+            }
+            self.chip
+                .memory
+                .host
+                .check(address, bytes)
+                .map_err(Denied::from)?;
+        }
+
+        let family = self.chip.family;
+        let mut mailbox: Mailbox = [0; PAGE_BYTES];
+        self.chip
+            .memory
+            .host
+            .read(call.input, &mut mailbox[..input_bytes])
+            .map_err(Denied::from)?;
+        let output = handler(
+            self,
+            call.modifier,
+            Parameter::unpack(family, call.input, &mailbox),
+        )?;
+        let immediate = output.pack(family, &mut mailbox);
+        self.chip
+            .memory
+            .host
+            .write(call.output, &mailbox[..output_bytes])
+            .map_err(Denied::from)?;
+        Ok(immediate)
+    }
+}

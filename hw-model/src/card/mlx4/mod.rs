@@ -1,0 +1,271 @@
+//! ConnectX's own registers, commands and send ring, put into common terms.
+
+mod send_ring;
+
+use rustc_hash::FxHashMap;
+use uhca_fw_cmds::command::{
+    Command, ModerateCq, QueryErrorCounts, QueryFunc, QueryPort, QueryPortConfig, QueryTraffic,
+    ResetMlx4Qp, ResizeMlx4Cq, SensePort, SetNode, SetStaticConfig, Sw2HwClearedCq,
+};
+use uhca_fw_cmds::cqe::Syndrome;
+use uhca_fw_cmds::hcr::{Hcr, Opcode};
+use uhca_fw_cmds::mlx4::{self, EqDoorbell, ErrorCounts, Extent, PortConfig, SendDoorbell};
+use uhca_fw_cmds::port::PortLimits;
+use uhca_fw_cmds::trace::Kind;
+use uhca_fw_cmds::wqe::UNIT_BYTES;
+use uhca_fw_cmds::{Layout, PAGE_BYTES, Word};
+use zerocopy::IntoBytes;
+
+use super::Card;
+use super::bring_up::Phase;
+use super::refusal::Answer;
+use super::send_queue::Cursor;
+use crate::fault::Fault;
+use crate::rules::Rule;
+pub use send_ring::OwnedCursor;
+
+const WORD: usize = size_of::<Word>();
+
+#[derive(Default)]
+pub struct Registers {
+    owned: bool,
+    flash_locked: bool,
+    /// Whether the flash semaphore has been read since the last reset.
+    flash_read: bool,
+    /// Whether the host has taken ownership and not given it up, whatever resets it made since.
+    has_owner: bool,
+    /// The BlueFlame buffers that are partly written, by their offset in the BAR.
+    blueflame: FxHashMap<usize, Vec<Option<Word>>>,
+}
+
+impl Registers {
+    /// What the reset register leaves. Whether it frees the ownership word on silicon is unknown.
+    pub(super) fn after_reset(&self, keeps_ownership: bool) -> Self {
+        Self {
+            owned: self.owned && keeps_ownership,
+            has_owner: self.has_owner,
+            ..Self::default()
+        }
+    }
+}
+
+impl Card {
+    pub(super) fn read_mlx4_register(&mut self, offset: usize) -> Word {
+        let Registers {
+            owned,
+            flash_locked,
+            flash_read,
+            has_owner,
+            ..
+        } = &mut self.volatile.mlx4;
+        let taken = match offset {
+            mlx4::OWNERSHIP_OFFSET => {
+                *has_owner = true;
+                std::mem::replace(owned, true) || self.chip.faults.has(Fault::OwnershipStuck)
+            }
+            mlx4::FLASH_SEMAPHORE_OFFSET => {
+                *flash_read = true;
+                std::mem::replace(flash_locked, true)
+            }
+            _ => false,
+        };
+        Word::new(taken.into())
+    }
+
+    pub(super) fn check_mlx4_semaphores(&mut self) {
+        let Registers {
+            has_owner,
+            flash_locked,
+            ..
+        } = self.volatile.mlx4;
+        // iPXE takes neither.
+        if has_owner != flash_locked {
+            let missing = if has_owner {
+                "flash semaphore"
+            } else {
+                "ownership word"
+            };
+            let detail = format_args!("it was written with the {missing} free");
+            self.chip
+                .rules
+                .broke(Rule::ResetSemaphores, "the reset register", detail);
+        }
+    }
+
+    /// Whether this command never ends, as was measured on a ConnectX-3 Pro. That is a broken rule.
+    pub(super) fn hangs_on_flash(&mut self, opcode: Opcode) -> bool {
+        let hangs = opcode == Opcode::RUN_FW && self.volatile.mlx4.flash_read;
+        if hangs {
+            let detail = "the flash semaphore has been read since the last reset";
+            (self.chip.rules).broke(Rule::FlashSemaphore, "RUN_FW", detail);
+        }
+        hangs
+    }
+
+    pub(super) fn write_mlx4_register(&mut self, offset: usize) -> bool {
+        let registers = &mut self.volatile.mlx4;
+        match offset {
+            mlx4::OWNERSHIP_OFFSET => {
+                (registers.owned, registers.has_owner) = (false, false);
+                self.chip.faults.clear(Fault::OwnershipStuck);
+            }
+            mlx4::FLASH_SEMAPHORE_OFFSET => registers.flash_locked = false,
+            _ => return false,
+        }
+        true
+    }
+
+    pub(super) fn write_mlx4_doorbell(&mut self, offset: usize, word: Word) -> bool {
+        let (page, limits) = ((offset / PAGE_BYTES) as u32, &self.chip.spec.limits);
+        if let Some(uar) = page.checked_sub(limits.uar_pages()) {
+            let offered = limits.blueflame;
+            if offered {
+                self.write_blueflame(uar, offset, word);
+            }
+            return offered;
+        }
+        if offset % PAGE_BYTES == mlx4::SEND_DOORBELL_OFFSET {
+            self.chip.counters.doorbells += 1;
+            self.chip.trace(Kind::SendDoorbell, page, word.as_bytes());
+            self.ring_send_queue(SendDoorbell::decode(&[word]).qpn, page, |_, _, _| {});
+        } else if let Some(eq) = EqDoorbell::at(offset).filter(|_| page < mlx4::EQ_UARS) {
+            self.chip.trace(Kind::EqDoorbell, eq, word.as_bytes());
+            let doorbell = EqDoorbell::decode(&[word]);
+            self.chip.ring_eq(eq, Some(doorbell.consumer), doorbell.arm);
+        } else {
+            return false;
+        }
+        true
+    }
+
+    /// Collects a copy of a WQE, whose words write-combining may deliver in any order.
+    fn write_blueflame(&mut self, uar: u32, offset: usize, word: Word) {
+        let buffer_bytes = (1usize << self.chip.spec.limits.log_blueflame_bytes)
+            .clamp(2 * mlx4::BLOCK_BYTES, PAGE_BYTES)
+            / 2;
+        let start = offset - offset % buffer_bytes;
+        let buffers = &mut self.volatile.mlx4.blueflame;
+        let buffer = buffers
+            .entry(start)
+            .or_insert_with(|| vec![None; buffer_bytes / WORD]);
+        buffer[(offset - start) / WORD] = Some(word);
+
+        let Some(extent) = buffer[1].map(|word| Extent::decode(&[word])) else {
+            return;
+        };
+        let bytes = (usize::from(extent.units) * UNIT_BYTES).next_multiple_of(mlx4::BLOCK_BYTES);
+        let words = &buffer[..bytes.clamp(mlx4::BLOCK_BYTES, buffer_bytes) / WORD];
+        if words.contains(&None) {
+            return;
+        }
+        let copy: Vec<Word> = words.iter().flatten().copied().collect();
+        buffers.remove(&start);
+        self.chip.counters.blueflame += 1;
+        self.chip.trace(Kind::BlueFlame, uar, copy[..2].as_bytes());
+        self.ring_send_queue(extent.qpn, uar, |_, _, cursor| {
+            if let Cursor::Owned(cursor) = cursor {
+                cursor.offer(copy);
+            }
+        });
+    }
+
+    fn error_counts(&self) -> ErrorCounts {
+        let count = |send: bool, cause: Syndrome| {
+            self.chip.failures.get(&(send, cause)).copied().unwrap_or(0)
+        };
+        ErrorCounts {
+            receive_length: count(false, Syndrome::LOCAL_LENGTH),
+            send_length: count(true, Syndrome::LOCAL_LENGTH),
+            send_qp_operation: count(true, Syndrome::LOCAL_QP_OPERATION),
+            receive_protection: count(false, Syndrome::LOCAL_PROTECTION),
+            send_protection: count(true, Syndrome::LOCAL_PROTECTION),
+            receive_flushed: count(false, Syndrome::FLUSHED),
+            send_flushed: count(true, Syndrome::FLUSHED),
+            send_bad_response: count(true, Syndrome::BAD_RESPONSE),
+            send_invalid_request: count(true, Syndrome::REMOTE_INVALID_REQUEST),
+            send_remote_access: count(true, Syndrome::REMOTE_ACCESS),
+            send_remote_operation: count(true, Syndrome::REMOTE_OPERATION),
+            send_retries: count(true, Syndrome::RETRIES_EXCEEDED),
+            send_rnr_retries: count(true, Syndrome::RNR_RETRIES_EXCEEDED),
+            ..Default::default()
+        }
+    }
+
+    pub(super) fn dispatch_mlx4(&mut self, call: &Hcr) -> Answer<u64> {
+        let running = self.volatile.firmware.phase == Phase::Running;
+        let limits = &self.chip.spec.limits;
+        match (call.control.opcode, call.control.variant) {
+            (Opcode::MOD_STAT_CFG, SetStaticConfig::VARIANT) => {
+                self.serve::<SetStaticConfig>(call, |_, _, _| Ok(()))
+            }
+            (Opcode::MOD_STAT_CFG, QueryPortConfig::VARIANT) => {
+                self.serve::<QueryPortConfig>(call, |card, modifier, ()| {
+                    let guid = card
+                        .chip
+                        .named_port(QueryPortConfig::port(modifier).into())?
+                        .guid
+                        .0;
+                    Ok(PortConfig {
+                        guid_high: (guid >> 32) as u32,
+                        guid_low: guid as u32,
+                        ..Default::default()
+                    })
+                })
+            }
+            (Opcode::QUERY_PORT, _) => self.serve::<QueryPort>(call, |card, port, ()| {
+                let port = card.chip.named_port(port)?;
+                // Cards make a MAC address of a GUID's outer bytes.
+                let mac = port.guid.0 >> 40 << 24 | port.guid.0 & 0xff_ffff;
+                Ok(PortLimits {
+                    link_up: port.is_linked(),
+                    mac,
+                    ..port.limits
+                })
+            }),
+            (Opcode::SENSE_PORT, _) => self.serve::<SensePort>(call, |card, port, ()| {
+                Ok(match card.chip.named_port(port)?.is_linked() {
+                    true => SensePort::INFINIBAND,
+                    false => SensePort::NOTHING,
+                })
+            }),
+            (Opcode::QUERY_FUNC, _) => {
+                self.serve::<QueryFunc>(call, |card, _, ()| Ok(card.chip.spec.function))
+            }
+            (Opcode::DIAG_RPRT, QueryErrorCounts::VARIANT) => {
+                self.serve::<QueryErrorCounts>(call, |card, _, ()| Ok(card.error_counts()))
+            }
+            (Opcode::SET_NODE, _) => self.serve::<SetNode>(call, |card, _, text| {
+                card.chip.description.text = text.0;
+                Ok(())
+            }),
+            (Opcode::QUERY_IF_STAT, QueryTraffic::VARIANT)
+                if running && limits.features.counters =>
+            {
+                self.serve::<QueryTraffic>(call, |card, index, ()| card.chip.query_traffic(index))
+            }
+            (Opcode::MAD_DEMUX, _) if running && limits.mad_demux => self.mad_demux(call),
+            (Opcode::SW2HW_CQ, Sw2HwClearedCq::VARIANT) if running && limits.host_clears_cqs => {
+                self.serve::<Sw2HwClearedCq>(call, |card, number, context| {
+                    card.chip.create_cq(number, context, true)
+                })
+            }
+            (Opcode::CONF_SPECIAL_QP, 0) if running => {
+                self.place_special_qps(0, call.modifier, mlx4::SPECIAL_QPS)?;
+                self.volatile.special_qps[1] = self.volatile.special_qps[0].map(|first| first + 2);
+                Ok(0)
+            }
+            (Opcode::MODIFY_CQ, ResizeMlx4Cq::VARIANT) if running => self
+                .serve::<ResizeMlx4Cq>(call, |card, number, context| {
+                    card.chip.resize_cq(number, context)
+                }),
+            (Opcode::MODIFY_CQ, ModerateCq::VARIANT) if running => self
+                .serve::<ModerateCq>(call, |card, number, context| {
+                    card.chip.moderate_cq(number, context)
+                }),
+            (Opcode::TO_RST_QP, _) if running => {
+                self.serve::<ResetMlx4Qp>(call, |card, number, ()| card.reset_qp(number).map(drop))
+            }
+            _ => self.dispatch_running(call),
+        }
+    }
+}

@@ -1,0 +1,118 @@
+//! ConnectX's send ring, in which an ownership bit hands each WQE to the card.
+
+use uhca_fw_cmds::mlx4::{Extent, Ownership};
+use uhca_fw_cmds::{Layout, Word};
+use zerocopy::IntoBytes;
+
+use crate::card::memory::{Denied, Memory};
+use crate::card::resources::Chip;
+use crate::card::seeded::Prefetched;
+use crate::card::send_queue::{Head, SendRing, WqeBytes};
+use crate::rules::Rule;
+
+/// The next request of a ring in which a WQE is the card's once its ownership bit says so.
+pub struct OwnedCursor {
+    pub fetched: u32,
+    /// A BlueFlame copy of the next WQE, which saves reading it.
+    pushed: Option<Vec<Word>>,
+}
+
+impl OwnedCursor {
+    /// The start of a new ring, which must hold nothing for the card yet.
+    pub fn new(chip: &mut Chip, ring: &SendRing) -> Self {
+        let live = |count: u32| Self::handed_over(&chip.memory, ring, count).transpose();
+        match (0..ring.entries).find_map(live) {
+            Some(Ok((head, _))) => {
+                let detail = format_args!("its new ring holds {head:?}");
+                chip.rules.broke(Rule::SendOwnership, ring.name, detail);
+            }
+            Some(Err(denied)) => denied.blame(&mut chip.rules, ring.name),
+            None => {}
+        }
+        Self {
+            fetched: 0,
+            pushed: None,
+        }
+    }
+
+    /// Keeps a BlueFlame copy if it is the next WQE. If not, it only serves as a doorbell.
+    pub(super) fn offer(&mut self, copy: Vec<Word>) {
+        if Ownership::decode(&[copy[0]]).count == self.fetched as u16 {
+            self.pushed = Some(copy);
+        }
+    }
+
+    fn head(count: u32, ownership: Ownership, extent: Word) -> Head {
+        let Extent { fence, units, .. } = Extent::decode(&[extent]);
+        Head {
+            id: count,
+            opcode: ownership.opcode,
+            fence,
+            units,
+        }
+    }
+
+    /// Request number `count` and its bus address, if it is the card's.
+    #[inline(always)]
+    fn handed_over(
+        memory: &Memory,
+        ring: &SendRing,
+        count: u32,
+    ) -> Result<Option<(Head, u64)>, Denied> {
+        let iova = ring.address(memory, count)?;
+        let [first, extent] = memory.host.acquire_pair(iova)?;
+        let ownership = Ownership::decode(&[first]);
+        if ownership.odd_lap != (count & ring.entries != 0) {
+            return Ok(None);
+        }
+        Ok(Some((Self::head(count, ownership, extent), iova)))
+    }
+
+    /// Reads the requests that are handed over, and the headroom `while_posting`. What a card reads
+    /// there does not last from one doorbell to the next, or iPXE would need stamps after its first lap.
+    pub fn prefetch(
+        &self,
+        memory: &Memory,
+        ring: &SendRing,
+        early: &mut Prefetched,
+        while_posting: bool,
+    ) -> Result<(), Denied> {
+        while let Some(count) = early
+            .ahead(ring)
+            .map(|ahead| self.fetched.wrapping_add(ahead))
+        {
+            match Self::handed_over(memory, ring, count)? {
+                Some((head, _)) => early.read_request(memory, ring, count, head)?,
+                None if ring.headroom > 0 && while_posting => {
+                    return early.read_headroom(memory, ring, count);
+                }
+                None => break,
+            }
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    pub fn fetch(
+        &mut self,
+        memory: &Memory,
+        ring: &SendRing,
+        wqe: &mut WqeBytes,
+    ) -> Result<Option<Head>, Denied> {
+        let head = if let Some(copy) = self.pushed.take() {
+            wqe.iter_mut()
+                .zip(copy.as_bytes())
+                .for_each(|(byte, pushed)| *byte = *pushed);
+            Self::head(self.fetched, Ownership::decode(&[copy[0]]), copy[1])
+        } else if let Some((head, iova)) = Self::handed_over(memory, ring, self.fetched)? {
+            memory
+                .host
+                .read(iova, &mut wqe[..ring.room_for(head.units)])?;
+            head
+        } else {
+            return Ok(None);
+        };
+        self.fetched = self.fetched.wrapping_add(1);
+        Ok(Some(head))
+    }
+}

@@ -1,0 +1,318 @@
+//! Completion queues: writing, overrun and resizing.
+
+mod arming;
+
+use std::time::Duration;
+
+use uhca_fw_cmds::context::CqContext;
+use uhca_fw_cmds::cqe::{ConsumerRecord, Cqe, Failure, Outcome, RawEntry, Syndrome};
+use uhca_fw_cmds::eqe::{Eqe, EventKind};
+use uhca_fw_cmds::hcr::Status;
+use uhca_fw_cmds::icm::Object;
+use uhca_fw_cmds::mthca::RecordKind;
+use uhca_fw_cmds::trace::Kind;
+use uhca_fw_cmds::uar::ArmDoorbell;
+use uhca_fw_cmds::{Family, Layout, mlx4};
+use zerocopy::IntoBytes;
+
+use super::doorbell_record::Record;
+use super::entry_ring::{Buffer, Entries};
+use super::{Chip, Timer};
+use crate::card::refusal::{Answer, Refusal};
+use crate::card::seeded::{Counted, Deed};
+use crate::rules::Named;
+
+/// The card tells a full CQ from an empty one by leaving a slot unused.
+const SPARE_SLOTS: u32 = 1;
+
+pub struct Cq {
+    number: u32,
+    context: CqContext,
+    entries: Entries,
+    record: Record,
+    arm_record: Record,
+    /// Whether its region counts it. After a resize it does not: when a process dies, Linux drops
+    /// the newer region before the CQ.
+    keeps_region: bool,
+    /// The work queues that complete here.
+    pub users: u32,
+    failed: bool,
+    armed: Option<ArmDoorbell>,
+    /// The sequence number of the arming that last fired. The same again is stale.
+    spent: Option<u8>,
+    /// How many of the newest entries no event has reported.
+    unreported: u32,
+    /// The index after the last of those that a solicited arming counts.
+    after_solicited: Option<u32>,
+    /// When moderation lets the event that it holds go.
+    held_until: Option<Duration>,
+}
+
+impl Cq {
+    pub fn eq(&self) -> u32 {
+        self.context.eq.into()
+    }
+}
+
+impl Chip {
+    fn new_entries(&self, number: u32, context: &CqContext) -> Answer<Entries> {
+        Refusal::unless_context(
+            context.log_entries <= self.spec.limits.log_cq_depth.min(23),
+            "log_entries",
+            context,
+        )?;
+        let buffer = Buffer {
+            translated: context.translated,
+            lkey: context.lkey,
+            pd: context.pd,
+            start: context.start,
+            pages: context.pages,
+            page_offset: context.page_offset,
+        };
+        let ring = buffer.ring(self, context)?;
+        Ok(Entries::new(
+            Named("CQ", number),
+            ring,
+            context.log_entries,
+            self.tables.wide_cqes,
+        ))
+    }
+
+    /// Takes a CQ. If it is `cleared`, the host has marked its entries empty itself.
+    pub fn create_cq(&mut self, number: u32, context: CqContext, cleared: bool) -> Answer<()> {
+        let index = self.index(Object::Cq, number);
+        self.claim(Object::Cq, index, self.cqs.contains_key(&index))?;
+        self.check_uar(context.uar)?;
+        Refusal::unless_context(self.eqs.contains_key(&context.eq.into()), "eq", &context)?;
+        self.check_records(Some(context.arm_record), context.consumer_record)?;
+        let entries = self.new_entries(number, &context)?;
+        if !cleared {
+            entries.prepare(self.family, &self.memory)?;
+        }
+        let record = self.record(
+            context.consumer_record,
+            context.uar,
+            number,
+            RecordKind::CQ_CONSUMER,
+        );
+        let arm_field = match self.family {
+            Family::Mthca => context.arm_record,
+            Family::Mlx4 => context
+                .consumer_record
+                .wrapping_add(mlx4::ARM_RECORD_OFFSET as u64),
+        };
+        self.hold_queue(Object::Cq, Named("CQ", number));
+        self.memory.count_queue(entries.ring, 1);
+        self.watch_record(record, Counted::Completions(number));
+        let cq = Cq {
+            number,
+            context,
+            entries,
+            record,
+            arm_record: self.record(arm_field, context.uar, number, RecordKind::CQ_ARM),
+            keeps_region: true,
+            users: 0,
+            failed: false,
+            armed: None,
+            spent: None,
+            unreported: 0,
+            after_solicited: None,
+            held_until: None,
+        };
+        self.cqs.insert(index, cq);
+        Ok(())
+    }
+
+    pub fn cq(&mut self, number: u32) -> Option<&mut Cq> {
+        self.cqs.get_mut(&self.index(Object::Cq, number))
+    }
+
+    pub fn destroy_cq(&mut self, number: u32) -> Answer<CqContext> {
+        let cq = self.cq(number).ok_or_else(Refusal::not_handed_over)?;
+        Refusal::if_in_use(cq.users > 0)?;
+        let (context, held_until) = (cq.context, cq.held_until);
+        self.cancel(held_until, Timer::Cq(number));
+
+        self.let_go_of_queue(Object::Cq, number);
+        if let Some(cq) = self.cqs.remove(&self.index(Object::Cq, number))
+            && cq.keeps_region
+        {
+            self.memory.count_queue(cq.entries.ring, -1);
+        }
+        Ok(context)
+    }
+
+    pub fn moderate_cq(&mut self, number: u32, new: CqContext) -> Answer<()> {
+        let context = &mut self
+            .cq(number)
+            .ok_or_else(Refusal::not_handed_over)?
+            .context;
+        (context.moderation_count, context.moderation_micros) =
+            (new.moderation_count, new.moderation_micros);
+        Ok(())
+    }
+
+    /// Goes on in a new buffer, at the same index. The host moves the entries that it has not read.
+    pub fn resize_cq(&mut self, number: u32, new: CqContext) -> Answer<()> {
+        let old = self
+            .cq(number)
+            .ok_or_else(Refusal::not_handed_over)?
+            .context;
+        Refusal::unless_context(new.log_entries != old.log_entries, "log_entries", &new)?;
+        let context = CqContext {
+            log_entries: new.log_entries,
+            lkey: new.lkey,
+            start: new.start,
+            pages: new.pages,
+            page_offset: new.page_offset,
+            ..old
+        };
+        let mut entries = self.new_entries(number, &context)?;
+        self.refresh_consumer(number);
+        let index = self.index(Object::Cq, number);
+        let cq = self
+            .cqs
+            .get_mut(&index)
+            .ok_or_else(Refusal::not_handed_over)?;
+        (entries.producer, entries.consumer) = (cq.entries.producer, cq.entries.consumer);
+        if entries.is_full(0) {
+            return Err(Refusal::plain(Status::BAD_SIZE));
+        }
+        // mlx4 ends the old buffer with a marker, which uses up an index.
+        let marks = self.family == Family::Mlx4;
+        entries.producer = entries.producer.wrapping_add(marks.into());
+        entries.prepare(self.family, &self.memory)?;
+        if marks {
+            let marker = Cqe {
+                opcode: Cqe::MLX4_RESIZED,
+                ..Default::default()
+            }
+            .encode_for(self.family);
+            cq.entries
+                .push(self.family, &self.memory, &mut self.rules, marker)?;
+        }
+        let old = std::mem::replace(&mut cq.entries, entries);
+        if std::mem::take(&mut cq.keeps_region) {
+            self.memory.count_queue(old.ring, -1);
+        }
+        cq.context = context;
+        Ok(())
+    }
+
+    pub fn refresh_consumer(&mut self, number: u32) {
+        let Some(record) = self.cq(number).map(|cq| cq.record) else {
+            return;
+        };
+        if let Some(ConsumerRecord { index, .. }) = self.read_record(record)
+            && let Some(cq) = self.cqs.get_mut(&self.index(Object::Cq, number))
+        {
+            if self.family == Family::Mthca && self.lateness.is_some() {
+                cq.entries
+                    .check_given_back(&self.memory, &mut self.rules, index);
+            }
+            cq.entries.learn_consumer(&mut self.rules, index);
+        }
+    }
+
+    /// Reports a request that succeeded.
+    #[inline]
+    pub fn complete(&mut self, number: u32, cqe: Cqe, outcome: Outcome, solicited: bool) {
+        self.push_cqe(
+            number,
+            cqe.qpn,
+            cqe.with_outcome(self.family, outcome)
+                .encode_for(self.family),
+            solicited,
+        );
+    }
+
+    /// Reports a request that failed. The vendor syndromes are those seen on ConnectX cards.
+    pub fn complete_in_error(
+        &mut self,
+        number: u32,
+        qpn: u32,
+        wqe: u32,
+        send: bool,
+        syndrome: Syndrome,
+    ) {
+        let count = self.failures.entry((send, syndrome)).or_default();
+        *count = count.wrapping_add(1);
+        let vendor_syndrome = match syndrome {
+            Syndrome::RETRIES_EXCEEDED => 0x81,
+            Syndrome::REMOTE_ACCESS => 0x88,
+            _ => 0,
+        };
+        let cqe = Cqe {
+            qpn,
+            wqe,
+            ..Default::default()
+        }
+        .with_outcome(self.family, Outcome::Failed { send });
+        let failure = Failure {
+            syndrome,
+            vendor_syndrome,
+            ..Default::default()
+        };
+        self.push_cqe(number, qpn, cqe.encode_failed(self.family, failure), true);
+    }
+
+    #[inline]
+    pub fn push_cqe(&mut self, cq: u32, qpn: u32, entry: RawEntry, solicited: bool) {
+        match &mut self.lateness {
+            Some(late) => late.put_off(
+                self.now,
+                Deed::Complete {
+                    cq,
+                    qpn,
+                    entry,
+                    solicited,
+                },
+            ),
+            None => self.write_cqe(cq, entry, solicited),
+        }
+        if self.faults.on_cqe() {
+            let damaged = self.nonsense(entry);
+            self.nonsense_cqes.push((cq, damaged));
+        }
+    }
+
+    pub fn write_cqe(&mut self, number: u32, entry: RawEntry, solicited: bool) {
+        self.trace(Kind::Cqe, number, entry.as_bytes());
+        let index = self.index(Object::Cq, number);
+        let mut cq = self.cqs.get_mut(&index);
+        if (cq.as_ref()).is_some_and(|cq| cq.entries.is_full(SPARE_SLOTS)) {
+            self.refresh_consumer(number);
+            cq = self.cqs.get_mut(&index);
+        }
+        let Some(cq) = cq.filter(|cq| !cq.failed) else {
+            self.lost_completion = true;
+            return;
+        };
+        let syndrome = if cq.entries.is_full(SPARE_SLOTS) {
+            Eqe::CQ_OVERRUN
+        } else if let Err(denied) =
+            cq.entries
+                .push(self.family, &self.memory, &mut self.rules, entry)
+        {
+            denied.blame(&mut self.rules, Named("CQ", number));
+            Eqe::CQ_UNREACHABLE
+        } else {
+            cq.unreported = cq.unreported.saturating_add(1);
+            if solicited {
+                cq.after_solicited = Some(cq.entries.producer);
+            }
+            if cq.armed.is_some() {
+                self.notify_if_due(number);
+            }
+            return;
+        };
+        (cq.failed, self.lost_completion) = (true, true);
+        let event = Eqe {
+            kind: EventKind::CQ_ERROR,
+            object: cq.number,
+            syndrome,
+            ..Default::default()
+        };
+        self.raise(event.kind, event.encode());
+    }
+}

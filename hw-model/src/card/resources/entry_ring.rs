@@ -1,0 +1,161 @@
+//! A ring that the card writes entries into: what CQs and EQs have in common.
+
+use std::fmt::Debug;
+
+use uhca_fw_cmds::context::PageTable;
+use uhca_fw_cmds::cqe::{ENTRY_BYTES, Owner, RawEntry};
+use uhca_fw_cmds::{Family, Layout, Word};
+use zerocopy::IntoBytes;
+
+use super::Chip;
+use crate::card::memory::{Denied, Memory, Ring, Space};
+use crate::card::refusal::{Answer, Refusal};
+use crate::rules::{Named, Rule, RuleLog};
+
+/// Consumer indexes have at least this many bits in both families.
+const INDEX_MASK: u32 = 0xff_ffff;
+const BODY_BYTES: u64 = (ENTRY_BYTES - size_of::<Word>()) as u64;
+
+/// The fields with which an EQ's or CQ's context says where its buffer is.
+pub struct Buffer {
+    pub translated: bool,
+    pub lkey: u32,
+    pub pd: u32,
+    pub start: u64,
+    pub pages: PageTable,
+    pub page_offset: u8,
+}
+
+impl Buffer {
+    /// `context` is what a refusal shows.
+    pub fn ring(self, chip: &Chip, context: &impl Debug) -> Answer<Ring> {
+        let Self { lkey, pd, .. } = self;
+        let is_aligned = self.start.is_multiple_of(ENTRY_BYTES as u64);
+        Refusal::unless_context(is_aligned, "start", context)?;
+        let space = if self.translated {
+            Space::Region { lkey, pd }
+        } else {
+            Space::Bus
+        };
+        let offset = u64::from(self.page_offset) * PageTable::ENTRY_UNIT;
+        Ok(chip.ring((space, self.start), (self.pages, offset)))
+    }
+}
+
+pub struct Entries {
+    name: Named,
+    pub ring: Ring,
+    count: u32,
+    stride: u32,
+    pub producer: u32,
+    /// The last consumer index that the card has learnt.
+    pub consumer: u32,
+}
+
+impl Entries {
+    pub fn new(name: Named, ring: Ring, log_entries: u8, wide: bool) -> Self {
+        let stride = (ENTRY_BYTES as u32) << u32::from(wide);
+        Self {
+            name,
+            ring,
+            count: 1 << log_entries,
+            stride,
+            producer: 0,
+            consumer: 0,
+        }
+    }
+
+    /// How many entries were written from `index` on. One that is ahead of the producer has none.
+    #[inline]
+    pub fn since(&self, index: u32) -> u32 {
+        Some(self.producer.wrapping_sub(index) & INDEX_MASK)
+            .filter(|&count| count <= INDEX_MASK / 2)
+            .unwrap_or(0)
+    }
+
+    /// Whether the unread entries leave `spare` slots or fewer.
+    #[inline]
+    pub fn is_full(&self, spare: u32) -> bool {
+        self.since(self.consumer) + spare >= self.count
+    }
+
+    #[inline(always)]
+    fn address(&self, memory: &Memory, index: u32) -> Result<u64, Denied> {
+        let offset = ((index & (self.count - 1)) + 1) * self.stride - ENTRY_BYTES as u32;
+        memory.ring_entry(self.ring, offset, ENTRY_BYTES as u32, |rights| {
+            rights.local_write
+        })
+    }
+
+    /// Readies a new ring. Linux hands mlx4 rings over zeroed, so the card must mark them empty.
+    pub fn prepare(&self, family: Family, memory: &Memory) -> Result<(), Denied> {
+        if family == Family::Mthca {
+            return [0, self.count - 1]
+                .into_iter()
+                .try_for_each(|index| self.address(memory, index).map(drop));
+        }
+        // After a resize the first lap starts part-way, at the producer.
+        (0..self.count)
+            .map(|ahead| self.producer.wrapping_add(ahead))
+            .try_for_each(|index| {
+                let [stale] = Owner::when_written(family, index ^ self.count, self.count).encode();
+                Ok(memory
+                    .host
+                    .release(self.address(memory, index)? + BODY_BYTES, stale)?)
+            })
+    }
+
+    /// Takes the host's word that it has read the entries before `index`.
+    pub fn learn_consumer(&mut self, rules: &mut RuleLog, index: u32) {
+        if self.since(index) == 0 && (index ^ self.producer) & INDEX_MASK != 0 {
+            let detail = format_args!(
+                "it is {index}, and the card has written {} entries",
+                self.producer
+            );
+            rules.broke(Rule::ConsumerIndex, self.name, detail);
+        }
+        self.consumer = index;
+    }
+
+    /// Checks that the mthca entries which `index` adds to those read have been given back.
+    pub fn check_given_back(&self, memory: &Memory, rules: &mut RuleLog, index: u32) {
+        let is_kept = |entry: &u32| {
+            let last = self
+                .address(memory, *entry)
+                .map(|iova| memory.host.acquire(iova + BODY_BYTES));
+            matches!(last, Ok(Ok(word)) if Owner::decode(&[word]) != Owner::EMPTY)
+        };
+        let read = self.since(self.consumer).saturating_sub(self.since(index));
+        let mut entries = (0..read.min(self.count)).map(|ahead| self.consumer.wrapping_add(ahead));
+        if let Some(entry) = entries.find(is_kept) {
+            let detail = format_args!("it is {index}, and entry {entry} is still the host's");
+            rules.broke(Rule::ConsumerIndex, self.name, detail);
+        }
+    }
+
+    /// Writes the next entry, the word with its owner bit last.
+    #[inline]
+    pub fn push(
+        &mut self,
+        family: Family,
+        memory: &Memory,
+        rules: &mut RuleLog,
+        entry: RawEntry,
+    ) -> Result<(), Denied> {
+        let iova = self.address(memory, self.producer)?;
+        let found = Owner::decode(&[memory.host.acquire(iova + BODY_BYTES)?]);
+        if found == Owner::when_written(family, self.producer, self.count) {
+            let detail = format_args!(
+                "entry {}, at {iova:#x}, reads as the host's before it is written",
+                self.producer
+            );
+            rules.broke(Rule::EntryOwnership, self.name, detail);
+        }
+        let [body @ .., last] = entry;
+        let [owner] = Owner::when_written(family, self.producer, self.count).encode();
+        memory.host.write(iova, body.as_bytes())?;
+        memory.host.release(iova + BODY_BYTES, last | owner)?;
+        self.producer = self.producer.wrapping_add(1);
+        Ok(())
+    }
+}

@@ -1,0 +1,87 @@
+//! The MLX transport of QP0 and QP1, on which the host builds each packet's headers itself.
+
+use uhca_fw_cmds::context::Service;
+use uhca_fw_cmds::cqe::Syndrome;
+use uhca_fw_cmds::wqe::MlxFlags;
+use uhca_ib_wire::packet::{Envelope, Extension, Packet, VL15};
+use uhca_ib_wire::{Lid, Qpn};
+
+use super::Qp;
+use crate::card::resources::Chip;
+use crate::link::{Burst, Header, Operation};
+use crate::rules::{Named, Rule};
+
+impl Qp {
+    /// Turns a payload that is a whole packet into a header and a payload. Where the control
+    /// segment's `flags` and the packet disagree, the card goes by the flags.
+    pub(super) fn take_apart(
+        &self,
+        chip: &mut Chip,
+        flags: MlxFlags,
+        burst: &mut Burst,
+    ) -> Result<u32, Syndrome> {
+        let (bytes, object) = (burst.payload.to_vec(), Named("QP", self.context.number));
+        let mut refuse = |detail: &dyn std::fmt::Display| {
+            chip.rules.broke(Rule::MlxHeader, object, detail);
+            Syndrome::LOCAL_QP_OPERATION
+        };
+        let packet = Packet::parse_unsealed(&bytes).map_err(|error| refuse(&error))?;
+        let [Some(Extension::Datagram { qkey, source }), last] = packet.extensions else {
+            return Err(refuse(&"its packet is not a datagram"));
+        };
+        let envelope = packet.envelope;
+        if let Some(flaw) = self.flaw(&flags, &envelope, source) {
+            let detail = format_args!("{flaw}: {flags:x?} before {envelope:x?}");
+            chip.rules.broke(Rule::MlxHeader, object, detail);
+        }
+        if packet.payload.len() > self.path.mtu.bytes() as usize {
+            return Err(Syndrome::LOCAL_LENGTH);
+        }
+        burst.header = Header {
+            vl: if flags.management_lane { VL15 } else { 0 },
+            // The host gives only the path bits of the source LID.
+            slid: if flags.permissive {
+                Lid::PERMISSIVE
+            } else {
+                chip.ports[self.port].source_lid(envelope.slid.0)
+            },
+            dlid: Lid(flags.dlid),
+            sl: flags.level,
+            grh: envelope.grh,
+            pkey: envelope.pkey,
+            destination: envelope.destination,
+            psn: envelope.psn,
+            operation: Operation::Datagram { qkey, source },
+            solicited: envelope.solicited,
+            immediate: match last {
+                Some(Extension::Word(immediate)) => Some(immediate),
+                _ => None,
+            },
+            service: Service::UD,
+            ..self.path
+        };
+        burst.payload.set_owned(packet.payload);
+        Ok(1)
+    }
+
+    fn flaw(&self, flags: &MlxFlags, envelope: &Envelope, source: Qpn) -> Option<&'static str> {
+        let is_qp0 = self.wire_number == Qpn::SUBNET_MANAGEMENT;
+        let lanes = [flags.management_lane, envelope.vl == VL15];
+        let flaws = [
+            (lanes != [is_qp0; 2], "VL15 is for QP0, and for it alone"),
+            (
+                source != self.wire_number,
+                "on the wire its number is 0 or 1",
+            ),
+            (
+                (Lid(flags.dlid), flags.level) != (envelope.dlid, envelope.sl),
+                "the control segment has another DLID or SL than the LRH",
+            ),
+            (
+                flags.permissive != (envelope.slid == Lid::PERMISSIVE),
+                "the SLR bit goes with a permissive SLID",
+            ),
+        ];
+        (flaws.into_iter()).find_map(|(found, flaw)| found.then_some(flaw))
+    }
+}

@@ -1,0 +1,110 @@
+//! What a fabric tells a test that goes wrong: the rules that were broken, and why nothing moves.
+
+use std::fmt::Write;
+use std::sync::PoisonError;
+use std::sync::atomic::Ordering;
+use std::thread;
+use std::time::Duration;
+
+use super::built_in_sm::Resident;
+use super::network::Network;
+use super::switch_mads::TRAP_INTERVAL;
+use super::timers::Alarm;
+use super::{Fabric, Shared};
+use crate::rules::BrokenRule;
+
+/// Within this time, whatever tries again for ever has tried once more. A switch's trap and the
+/// manager's probe are slower than any QP.
+pub const LONGEST_RETRY: Duration = TRAP_INTERVAL;
+/// The QPs that a report lists.
+const LISTED_QPS: usize = 32;
+
+impl Network {
+    fn broken_rules(&self) -> Vec<BrokenRule> {
+        let cards = self.nodes.iter().enumerate();
+        cards
+            .flat_map(|(index, node)| node.card.chip.rules.records(index))
+            .chain(self.far.broken_rules.iter().cloned())
+            .collect()
+    }
+
+    /// Whether all that is left to happen is to try again what only a host can make succeed.
+    fn is_stalled(&mut self) -> bool {
+        let only_tries_again = |alarm: Alarm| match alarm {
+            Alarm::Card(index) => self.nodes[index].card.only_tries_again(),
+            Alarm::Trap(_) => true,
+            Alarm::Manager => self
+                .manager
+                .as_ref()
+                .is_some_and(Resident::only_tries_again),
+            _ => false,
+        };
+        self.links.next_arrival().is_none() && self.timers.alarms().all(only_tries_again)
+    }
+}
+
+impl Fabric {
+    /// The rules that drivers have broken: the first 64 on each card.
+    ///
+    /// A stepped fabric that is dropped with one that nobody has asked for here panics, so that a
+    /// test which breaks a rule fails by default.
+    pub fn broken_rules(&self) -> Vec<BrokenRule> {
+        let mut state = self.shared.lock();
+        let broken = state.network.broken_rules();
+        state.rules_read = broken.len();
+        broken
+    }
+
+    /// Whether it is stepped, and nothing new can happen on it until a driver acts.
+    pub fn is_stalled(&self) -> bool {
+        self.is_stepped()
+            && !self.shared.busy.load(Ordering::Relaxed)
+            && self.shared.lock().network.is_stalled()
+    }
+
+    pub(super) fn skip_if_stalled(&self, deadline: Duration) {
+        if self.is_stalled() {
+            self.change(|network| network.now = network.now.max(deadline));
+        }
+    }
+
+    /// A line for each of the first QPs, other than QP0 and QP1, and for each broken rule.
+    pub fn survey(&self) -> String {
+        let network = &mut self.shared.lock().network;
+        let cards = network.nodes.iter_mut().map(|node| node.card.survey());
+        let qps: Vec<String> = cards.flatten().collect();
+        let mut lines = qps[..qps.len().min(LISTED_QPS)].to_vec();
+        match qps.len() {
+            0 => lines.push("every QP is in reset".into()),
+            1..=LISTED_QPS => {}
+            all => lines.push(format!("and {} more QPs", all - LISTED_QPS)),
+        }
+        lines.extend(network.broken_rules().iter().map(ToString::to_string));
+        lines.join("\n")
+    }
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        let state = self.state.get_mut().unwrap_or_else(PoisonError::into_inner);
+        let broken = state.network.broken_rules();
+        if self.live.is_some() || broken.len() == state.rules_read {
+            return;
+        }
+        let mut report = String::from("rules were broken on a model fabric");
+        // Writing to a string cannot fail.
+        let _ = state
+            .network
+            .seed
+            .map(|seed| write!(report, " with seed {seed}"));
+        let _ = broken
+            .iter()
+            .try_for_each(|rule| write!(report, "\n{rule}"));
+        // The rule is mostly why the test is failing already.
+        if thread::panicking() {
+            eprintln!("{report}");
+        } else {
+            panic!("{report}");
+        }
+    }
+}

@@ -1,0 +1,274 @@
+//! Links that lose, repeat, reorder, delay and corrupt packets, from a seed, or that are slow.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::time::Duration;
+
+use fastrand::Rng;
+use rustc_hash::FxHashMap;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use super::cables::End;
+use crate::fault::LinkFaults;
+use crate::link::{Burst, Jam, Load, Probe};
+
+/// With this many packets on a cable, data waits at its sender.
+const CAPACITY: usize = 1 << 14;
+/// With this many, more are dropped. Only a flood of MADs, which wait for nothing, gets so far.
+const OVERFLOW: usize = 8 * CAPACITY;
+/// A live fabric's thread wakes late, and a cable is not to run dry meanwhile.
+const LIVE_LEAD: Duration = Duration::from_micros(500);
+/// How long a reordered packet is overtaken for.
+const OVERTAKING: Duration = Duration::from_micros(5);
+
+/// What a packet has past the words that counters count.
+const VCRC_BYTES: u64 = 2;
+
+/// How a fabric's links want to be sent to.
+#[derive(Clone, Copy, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Pacing {
+    /// The bits a second that a card can send, or 0 for any number.
+    pub rate: u64,
+    /// Not 0 if they have faults, which strike packets and not bursts.
+    by_packet: u64,
+}
+
+impl Pacing {
+    pub fn at_any_rate(by_packet: bool) -> Self {
+        let by_packet = by_packet.into();
+        Self { rate: 0, by_packet }
+    }
+
+    #[inline]
+    pub fn is_by_packet(self) -> bool {
+        self.by_packet != 0
+    }
+}
+
+/// One way of a cable, by the port that sends on it.
+#[derive(Default)]
+struct Wire {
+    /// When the last bit that it was given has left.
+    busy_until: Duration,
+    /// The packets that it has been given, and has not handed on.
+    packets: usize,
+    /// Those that have crossed, and wait for room in a link to another process.
+    blocked: VecDeque<Crossing>,
+    /// How many packets it has handed on.
+    delivered: usize,
+    /// Each waits until `delivered` has reached its number.
+    probes: VecDeque<(usize, Probe)>,
+}
+
+/// A packet on a cable. It owns its bytes.
+pub struct Crossing {
+    pub from: End,
+    pub to: End,
+    pub packet: Burst,
+}
+
+/// The links of a fabric that has faults.
+pub struct LossyLinks {
+    faults: LinkFaults,
+    random: Rng,
+    /// Whether `faults` has none.
+    faultless: bool,
+    /// What the links of other processes want: those of a joined fabric, or of its members.
+    far: Pacing,
+    /// How far a sender may be ahead of its cable.
+    lead: Duration,
+    /// By time of arrival, then by order of sending.
+    in_flight: BTreeMap<(Duration, u64), Crossing>,
+    sent: u64,
+    wires: FxHashMap<End, Wire>,
+    /// The wires that have blocked packets.
+    blocked: BTreeSet<End>,
+}
+
+impl Default for LossyLinks {
+    fn default() -> Self {
+        Self {
+            faults: LinkFaults::default(),
+            random: Rng::with_seed(0),
+            faultless: true,
+            far: Pacing::default(),
+            lead: Duration::ZERO,
+            in_flight: BTreeMap::new(),
+            sent: 0,
+            wires: FxHashMap::default(),
+            blocked: BTreeSet::new(),
+        }
+    }
+}
+
+impl LossyLinks {
+    pub fn set(&mut self, faults: LinkFaults) {
+        (self.faults, self.random) = (faults, Rng::with_seed(faults.seed));
+        self.faultless = LinkFaults { seed: 0, ..faults } == LinkFaults::default();
+    }
+
+    pub fn follow_wall_clock(&mut self) {
+        self.lead = LIVE_LEAD;
+    }
+
+    pub fn set_far_pacing(&mut self, pacing: Pacing) {
+        self.far = pacing;
+    }
+
+    pub fn have_faults(&self) -> bool {
+        !self.faultless
+    }
+
+    #[inline]
+    pub fn pacing(&self) -> Pacing {
+        Pacing {
+            rate: match self.faults.rate {
+                0 => self.far.rate,
+                own => own,
+            },
+            by_packet: self.far.by_packet | u64::from(!self.faultless),
+        }
+    }
+
+    /// Whether a burst can go straight to its card: nothing can happen to it, or be ahead of it.
+    #[inline]
+    pub fn are_clear(&self) -> bool {
+        self.faultless && self.in_flight.is_empty() && self.blocked.is_empty()
+    }
+
+    /// Starts a packet on its way. Returns whether it will get there.
+    ///
+    /// A burst from a process that had not yet heard of the faults fares as one packet does.
+    pub fn carry(&mut self, from: End, to: End, mut packet: Burst, now: Duration) -> bool {
+        let faults = self.faults;
+        if self.wires.entry(from).or_default().packets >= OVERFLOW {
+            return false;
+        }
+        let sent = self.occupy(from, packet.load(), faults.rate, now);
+        if self.happens(faults.drop) {
+            return false;
+        }
+        packet.header.damaged |= self.happens(faults.corrupt);
+        let copy = self.happens(faults.duplicate).then(|| packet.clone());
+        for packet in [Some(packet), copy].into_iter().flatten() {
+            let overtaken = if self.happens(faults.reorder) {
+                OVERTAKING.mul_f64(self.random.f64())
+            } else {
+                Duration::ZERO
+            };
+            let arrival = sent.saturating_add(faults.delay).saturating_add(overtaken);
+            self.sent += 1;
+            self.wires.entry(from).or_default().packets += packet.packets() as usize;
+            (self.in_flight).insert((arrival, self.sent), Crossing { from, to, packet });
+        }
+        true
+    }
+
+    /// Takes the time that the joined fabric will need for what goes to it now.
+    pub fn pace(&mut self, from: End, load: Load, now: Duration) {
+        if self.faults.rate == 0 {
+            self.occupy(from, load, self.far.rate, now);
+        }
+    }
+
+    /// Returns when the last bit of `load` has left.
+    fn occupy(&mut self, from: End, load: Load, rate: u64, now: Duration) -> Duration {
+        let until = &mut self.wires.entry(from).or_default().busy_until;
+        *until = now.max(*until);
+        if rate != 0 {
+            let bits = 8 * (4 * load.words + VCRC_BYTES * load.packets);
+            *until += Duration::from_secs_f64(bits as f64 / rate as f64);
+        }
+        *until
+    }
+
+    /// What a port must wait for before it sends more data.
+    pub fn credit(&self, from: End, now: Duration) -> Credit {
+        match self.wires.get(&from) {
+            Some(wire) if wire.packets >= CAPACITY => Credit::AtArrival,
+            Some(wire) if wire.busy_until > now + self.lead => {
+                Credit::At(wire.busy_until - self.lead)
+            }
+            _ => Credit::Now,
+        }
+    }
+
+    fn happens(&mut self, chance: f64) -> bool {
+        self.random.f64() < chance
+    }
+
+    pub fn next_arrival(&self) -> Option<Duration> {
+        self.in_flight.first_key_value().map(|((time, _), _)| *time)
+    }
+
+    /// Whether [`Self::arrived`] may have anything.
+    #[inline]
+    pub fn are_due(&self, now: Duration) -> bool {
+        !self.blocked.is_empty() || self.next_arrival().is_some_and(|time| time <= now)
+    }
+
+    /// The next packet that has crossed its cable, and that `jam` lets go on. One that it stops
+    /// holds up those behind it on that cable.
+    pub fn arrived(&mut self, now: Duration, jam: Option<&Jam>) -> Option<Crossing> {
+        let can_go = |Crossing { packet, .. }: &Crossing| {
+            !jam.is_some_and(|jam| packet.needs_credit() && jam.stops(Some(packet.header.dlid)))
+        };
+        let crossing = loop {
+            let eased = |from: &&End| self.wires[from].blocked.front().is_some_and(can_go);
+            if let Some(&from) = self.blocked.iter().find(eased) {
+                let blocked = &mut self.wires.get_mut(&from)?.blocked;
+                if blocked.len() == 1 {
+                    self.blocked.remove(&from);
+                }
+                break blocked.pop_front()?;
+            }
+            let first = self.in_flight.first_entry()?;
+            let crossing = (first.key().0 <= now).then(|| first.remove())?;
+            let blocked = &mut self.wires.get_mut(&crossing.from)?.blocked;
+            if blocked.is_empty() && can_go(&crossing) {
+                break crossing;
+            }
+            self.blocked.insert(crossing.from);
+            blocked.push_back(crossing);
+        };
+        let wire = self.wires.get_mut(&crossing.from)?;
+        wire.packets -= crossing.packet.packets() as usize;
+        wire.delivered += crossing.packet.packets() as usize;
+        Some(crossing)
+    }
+
+    /// The least time from a request to its response.
+    pub fn round_trip(&self) -> Duration {
+        self.faults.delay.saturating_mul(2)
+    }
+
+    /// Puts a probe behind the packets on a cable. Returns whether there are any.
+    pub fn queue_probe(&mut self, from: End, probe: Probe) -> bool {
+        let Some(wire) = self.wires.get_mut(&from).filter(|wire| wire.packets > 0) else {
+            return false;
+        };
+        if wire.probes.len() < OVERFLOW {
+            wire.probes
+                .push_back((wire.delivered + wire.packets, probe));
+        }
+        true
+    }
+
+    /// The next probe that has no packet ahead of it any more.
+    pub fn arrived_probe(&mut self, from: End) -> Option<Probe> {
+        let wire = self.wires.get_mut(&from)?;
+        let arrived = wire
+            .probes
+            .pop_front_if(|(ahead, _)| *ahead <= wire.delivered);
+        arrived.map(|(_, probe)| probe)
+    }
+}
+
+/// When a port may send more data.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Credit {
+    Now,
+    At(Duration),
+    /// Once a packet has left its cable.
+    AtArrival,
+}

@@ -1,0 +1,64 @@
+//! Faults that were given in words, from then until they strike.
+
+use std::time::Duration;
+
+use uhca_ib_wire::mad::PortState;
+
+use super::Fabric;
+use super::network::{Network, Node};
+use super::timers::Alarm;
+use crate::fault::{Action, FaultSpec};
+use crate::port::Port;
+
+pub struct Plan {
+    spec: FaultSpec,
+    /// Unknown until its card is there and, if need be, has an active port.
+    due: Option<Duration>,
+}
+
+impl Fabric {
+    /// Makes something go wrong: at once, or when its card has been added and its time has come.
+    pub fn inject(&self, spec: FaultSpec) {
+        self.change(|network| network.plans.push(Plan { spec, due: None }));
+    }
+}
+
+impl Network {
+    /// Carries out the plans that are due, and sets an alarm for the next.
+    #[cold]
+    pub(super) fn review_plans(&mut self) {
+        let mut plans = std::mem::take(&mut self.plans);
+        plans.retain_mut(|Plan { spec, due }| {
+            let is_active = |port: &Port| port.state() == PortState::Active;
+            let is_ready =
+                |node: &Node| !spec.awaits_a_link() || node.card.chip.ports.iter().any(is_active);
+            if due.is_none()
+                && spec
+                    .card()
+                    .is_none_or(|card| self.nodes.get(card).is_some_and(is_ready))
+            {
+                *due = Some(self.now.saturating_add(spec.at.unwrap_or_default()));
+            }
+            if due.is_none_or(|due| self.now < due) {
+                return true;
+            }
+            match &mut spec.action {
+                Action::Card(fault) => self.with_card(spec.card, |card| card.inject(*fault)),
+                Action::Links(faults) => self.links.set(*faults),
+                Action::Unplug { port } => {
+                    self.unplug(self.end(spec.card, *port), None);
+                }
+                Action::Flap { port, down, times } => {
+                    self.unplug(self.end(spec.card, *port), Some(*down));
+                    *due = Some(self.now.saturating_add(*down * 2));
+                    *times -= 1;
+                    return *times > 0;
+                }
+            }
+            false
+        });
+        self.timers
+            .set(Alarm::Fault, plans.iter().filter_map(|plan| plan.due).min());
+        self.plans = plans;
+    }
+}

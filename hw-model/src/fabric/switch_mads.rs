@@ -1,0 +1,150 @@
+//! What happens at a switch's port 0: directed routes, its agent's answers, and its traps.
+
+use std::time::Duration;
+
+use uhca_ib_wire::mad::{At, GENERAL_SERVICES_QKEY, Hop, Mad, class, method, status};
+use uhca_ib_wire::{Lid, Qpn};
+use uhca_subnet::Peer;
+
+use super::cables::NodeId;
+use super::forward::Origin;
+use super::network::Network;
+use super::timers::Alarm;
+use crate::link::{Burst, Load, Operation, Train};
+
+/// How long a switch waits for its trap to be repressed.
+pub(super) const TRAP_INTERVAL: Duration = Duration::from_secs(1);
+
+/// A MAD that waits for a switch's processor.
+pub struct Letter {
+    switch: usize,
+    entry: u8,
+    from: Peer,
+    mad: Mad,
+}
+
+impl Network {
+    /// Takes a burst that has reached port 0 by way of `entry`. Anything but a MAD is dropped.
+    #[cold]
+    pub(super) fn take_in(&mut self, switch: usize, entry: u8, burst: &Burst, load: Load) {
+        let (header, port) = (&burst.header, &mut self.switches[switch].ports[0]);
+        if header.damaged {
+            port.counters.receive_errors += load.packets;
+            return;
+        }
+        let Operation::Datagram { qkey, source } = header.operation else {
+            return;
+        };
+        let Some(mad) = Mad::parse(&burst.payload.to_vec()) else {
+            return;
+        };
+        let pkey_index = match (header.destination, header.is_management(), mad.is_smp()) {
+            (Qpn::SUBNET_MANAGEMENT, true, true) => Some(0),
+            (Qpn::GENERAL_SERVICES, false, false) if qkey == GENERAL_SERVICES_QKEY => {
+                port.tables.pkey_index(header.pkey)
+            }
+            _ => None,
+        };
+        if let Some(pkey_index) = pkey_index.filter(|_| port.lets_in(header, load)) {
+            let mut from = Peer::new(header.slid, source);
+            (from.sl, from.pkey_index) = (header.sl, pkey_index);
+            self.mail.push_back(Letter {
+                switch,
+                entry,
+                from,
+                mad,
+            });
+        }
+    }
+
+    fn at(&self, switch: usize, port: u8) -> At {
+        let ports = self.switches[switch].size();
+        At::Switch { port, ports }
+    }
+
+    pub(super) fn open(&mut self, mut letter: Letter) {
+        match letter.mad.arrive(self.at(letter.switch, letter.entry)) {
+            Hop::Local => self.serve(letter),
+            hop => self.pass_on(letter.switch, hop, letter.mad, letter.from),
+        }
+    }
+
+    /// Deals with a MAD that is for the switch itself.
+    fn serve(&mut self, letter: Letter) {
+        let Letter {
+            switch,
+            entry,
+            from,
+            mad,
+        } = letter;
+        if mad.is_smp() && mad.method == method::TRAP_REPRESS {
+            if self.switches[switch].is_repressed_by(&mad) {
+                self.timers.set(Alarm::Trap(switch), None);
+            }
+            return;
+        }
+        if self.offer_to_manager(switch, &mad, from) {
+            return;
+        }
+        if mad.class == class::PERFORMANCE {
+            self.with_outside(|outside, network| outside.count_direct_traffic(network));
+        }
+        let response = if !matches!(mad.method, method::GET | method::SET) {
+            None
+        } else if mad.is_smp() || mad.class == class::PERFORMANCE {
+            self.switches[switch].answer(entry, mad)
+        } else {
+            Some(mad.refused(status::UNSUPPORTED))
+        };
+        if mad.method == method::SET {
+            self.far.changes += 1;
+            for number in 1..=self.switches[switch].size() {
+                let port = &mut self.switches[switch].ports[usize::from(number)];
+                if std::mem::take(&mut port.changed) {
+                    self.retrain(NodeId::Switch(switch).port(number));
+                }
+            }
+        }
+        if let Some(response) = response {
+            self.post(switch, response, from);
+        }
+    }
+
+    /// Sends a MAD that a switch has made.
+    pub(super) fn post(&mut self, switch: usize, mut mad: Mad, to: Peer) {
+        let hop = mad.depart(self.at(switch, 0));
+        self.pass_on(switch, hop, mad, to);
+    }
+
+    fn pass_on(&mut self, switch: usize, hop: Hop, mad: Mad, peer: Peer) {
+        let own = self.switches[switch].ports[0].lid();
+        let (slid, dlid) = match hop {
+            Hop::Drop => return,
+            Hop::Local | Hop::Out(_) => (Lid::PERMISSIVE, Lid::PERMISSIVE),
+            Hop::ToLid(lid) => (own, lid),
+            Hop::AsAddressed => (own, peer.lid),
+        };
+        let mut burst = Burst::of_mad(&mad, slid, dlid);
+        if !mad.is_smp() {
+            let pkey = self.switches[switch].ports[0].tables.pkey(peer.pkey_index);
+            let header = &mut burst.header;
+            (header.destination, header.sl, header.pkey) = (peer.qpn, peer.sl, pkey);
+        }
+        let (train, home) = (Train::of(&burst), NodeId::Switch(switch).port(0));
+        (self.switches[switch].ports[0].counters).count_sent(train.header, train.load);
+        let first = match hop {
+            Hop::Out(exit) => self.leave(switch, 0, exit, &train, Origin::Switch),
+            _ => Some(home),
+        };
+        if let Some(first) = first {
+            self.arrive(first, &train, Origin::Switch);
+        }
+    }
+
+    pub(super) fn send_trap(&mut self, switch: usize) {
+        if let Some((trap, manager)) = self.switches[switch].next_trap() {
+            (self.timers).set(Alarm::Trap(switch), Some(self.now + TRAP_INTERVAL));
+            self.post(switch, trap, Peer::new(manager, Qpn::SUBNET_MANAGEMENT));
+        }
+    }
+}

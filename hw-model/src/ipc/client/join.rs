@@ -1,0 +1,102 @@
+//! Getting onto a fabric in another process.
+
+use std::fs;
+use std::io::{self, ErrorKind};
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::time::Duration;
+
+use nix::sys::socket::getsockopt;
+use nix::sys::socket::sockopt::PeerCredentials;
+use rustix::io::Errno;
+use rustix::net::{RecvFlags, recv};
+use zerocopy::IntoBytes;
+
+use super::Member;
+use super::peers::Peers;
+use crate::catalog::CardSpec;
+use crate::fabric::{Fabric, Slot};
+use crate::ipc::cable::Cable;
+use crate::ipc::directory;
+use crate::ipc::epoll::Sockets;
+use crate::ipc::handshake::{self, SILENT, Version, Welcome};
+use crate::ipc::link::{Link, Plug};
+use crate::ipc::thread::Attendant;
+
+/// How long the fabric may take over each part of its answer.
+const PATIENCE: Duration = Duration::from_secs(5);
+/// How often that starts again while its process is only short of processor time.
+const EXTENSIONS: usize = 24;
+
+impl Slot {
+    /// A new card in this process, cabled to the fabric that a
+    /// [`FabricServer`](crate::FabricServer) serves in `dir`. It is unplugged when its last handle
+    /// is dropped.
+    ///
+    /// Its [`Slot::fabric`] is a live one with only this card, seeded if the other is. If that ends,
+    /// the card's ports go down, and [`Fabric::check`] says why.
+    ///
+    /// # Errors
+    ///
+    /// If `dir` is not this user's alone, or its fabric is missing, stopped, full or of another
+    /// release.
+    pub fn join(dir: &Path, spec: CardSpec) -> io::Result<Self> {
+        let socket = directory::enter(dir)?;
+        let (welcome, plug) = greet(&socket).map_err(explain)?;
+        let sockets = Sockets::new()?;
+        let link = Link::open(plug, &sockets)?;
+
+        let (fabric, place) = Fabric::joined(
+            welcome.identity(),
+            welcome.cabled(),
+            welcome.managed(),
+            welcome.seed(),
+            spec,
+        );
+        let name = format!("the fabric in {}", dir.display());
+        let peers = Peers::new(socket, sockets.clone())?;
+        let member = Member::new(name, Cable::new(link, place), peers);
+        fabric.keep(Attendant::start(&fabric, member, sockets)?);
+        Ok(Self::new(fabric, 0))
+    }
+}
+
+fn greet(socket: &UnixStream) -> io::Result<(Welcome, Plug)> {
+    socket.set_nonblocking(false)?;
+    socket.set_read_timeout(Some(PATIENCE))?;
+    // If this fails, so does the next line, which says more.
+    handshake::send(socket, &[Version::ours().as_bytes()], None);
+    for _ in 0..EXTENSIONS {
+        match recv(socket, &mut [0], RecvFlags::PEEK) {
+            Err(Errno::AGAIN) if !is_runnable(socket) => {
+                // It may have answered just now.
+                socket.set_nonblocking(true)?;
+                break;
+            }
+            Err(Errno::AGAIN | Errno::INTR) => {}
+            _ => break,
+        }
+    }
+    handshake::be_welcomed(socket)
+}
+
+/// Whether a thread of the process that listens on `socket` has work, and is not stopped.
+fn is_runnable(socket: &UnixStream) -> bool {
+    let threads = getsockopt(socket, PeerCredentials)
+        .ok()
+        .and_then(|peer| fs::read_dir(format!("/proc/{}/task", peer.pid())).ok());
+    let status = |thread: fs::DirEntry| fs::read_to_string(thread.path().join("status"));
+    let mut statuses = threads.into_iter().flatten().flatten().flat_map(status);
+    statuses.any(|status| status.contains("\nState:\tR"))
+}
+
+fn explain(error: io::Error) -> io::Error {
+    let (kind, why) = match error.kind() {
+        ErrorKind::WouldBlock => (ErrorKind::TimedOut, SILENT),
+        kind @ (ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset) => {
+            (kind, "the fabric hung up; if it has ended, start it again")
+        }
+        _ => return error,
+    };
+    io::Error::new(kind, why)
+}

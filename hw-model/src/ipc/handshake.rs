@@ -1,0 +1,218 @@
+//! What is said on the fabric's socket.
+//!
+//! A process sends its [`Version`], and gets the fabric's and a [`Welcome`], with its link to the
+//! fabric. From then on it only listens, for an [`Introduction`] to each peer. Each message is one
+//! write, and has a fixed size.
+
+use std::io::{self, ErrorKind, IoSlice};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+
+use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
+use uhca_ib_wire::Guid;
+use uhca_ib_wire::mad::NodeDescription;
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
+
+use super::link::Plug;
+use super::ring::Side;
+use super::server::FabricServer;
+use crate::port::Identity;
+use crate::socket::fill;
+
+/// Both ends must be of one release, and the last number changes with any message or record.
+const VERSION: &str = concat!("uhca ", env!("CARGO_PKG_VERSION"), " (links 4)");
+pub const SILENT: &str = "the fabric does not answer; if it is stopped, continue or restart it";
+const NONSENSE: &str = "its answer makes no sense; check that `uhca fabric` is what listens there";
+
+/// Starts the first message each way. It is the one thing that no release may change.
+#[derive(Clone, Copy, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Version([u8; 64]);
+
+impl Version {
+    pub fn ours() -> Self {
+        let mut text = [0; 64];
+        text[..VERSION.len()].copy_from_slice(VERSION.as_bytes());
+        Self(text)
+    }
+
+    /// Reads the other end's, and says so if it is not ours. Returns the descriptors of its message.
+    pub fn expect(stream: &UnixStream) -> io::Result<Vec<OwnedFd>> {
+        let (theirs, descriptors): (Self, _) = receive(stream)?;
+        if theirs == Self::ours() {
+            return Ok(descriptors);
+        }
+        let text = theirs.0.split(|&byte| byte == 0).next().unwrap_or_default();
+        let why = format!(
+            "the fabric is \"{}\", and this program has \"{VERSION}\"; run both from one release",
+            text.escape_ascii()
+        );
+        Err(io::Error::new(ErrorKind::Unsupported, why))
+    }
+}
+
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Welcome {
+    /// The GUIDs of the node, its system and its ports.
+    guids: [u64; 4],
+    seed: u64,
+    description: NodeDescription,
+    /// One of [`answer`]. The rest counts only for a card that is cabled.
+    answer: u8,
+    described: u8,
+    /// Whether each port has a cable.
+    cabled: [u8; 2],
+    /// Whether that leads to the built-in manager.
+    managed: [u8; 2],
+    seeded: u8,
+    spare: u8,
+}
+
+pub mod answer {
+    pub const CABLED: u8 = 1;
+    pub const NOT_UNDERSTOOD: u8 = 2;
+    pub const TOO_MANY: u8 = 3;
+    pub const NO_PLACE: u8 = 4;
+    pub const NO_RESOURCES: u8 = 5;
+}
+
+impl Welcome {
+    pub fn new(
+        identity: Identity,
+        cabled: [bool; 2],
+        managed: [bool; 2],
+        seed: Option<u64>,
+    ) -> Self {
+        let [first, second] = identity.ports;
+        Self {
+            guids: [identity.node, identity.system, first, second].map(|guid| guid.0),
+            description: identity.description.unwrap_or(FromZeros::new_zeroed()),
+            answer: answer::CABLED,
+            described: identity.description.is_some().into(),
+            managed: managed.map(u8::from),
+            cabled: cabled.map(u8::from),
+            seed: seed.unwrap_or(0),
+            seeded: seed.is_some().into(),
+            spare: 0,
+        }
+    }
+
+    pub fn refusal(answer: u8) -> Self {
+        Self {
+            answer,
+            ..Self::new_zeroed()
+        }
+    }
+
+    /// Puts a refusal into words.
+    pub fn check(&self) -> io::Result<()> {
+        let why = match self.answer {
+            answer::CABLED => return Ok(()),
+            answer::TOO_MANY => &format!(
+                "{} cards have joined it, which is the most; close one",
+                FabricServer::MAX_CARDS
+            ),
+            answer::NO_PLACE => "every place in its topology has a card; close one, or add a place",
+            answer::NO_RESOURCES => {
+                "it is out of descriptors or memory; close a card, or raise its `ulimit -n`"
+            }
+            _ => NONSENSE,
+        };
+        Err(io::Error::new(ErrorKind::ConnectionRefused, why))
+    }
+
+    pub fn identity(&self) -> Identity {
+        let [node, system, first, second] = self.guids.map(Guid);
+        Identity {
+            node,
+            system,
+            ports: [first, second],
+            description: (self.described != 0).then_some(self.description),
+        }
+    }
+
+    pub fn cabled(&self) -> [bool; 2] {
+        self.cabled.map(|cabled| cabled != 0)
+    }
+
+    pub fn managed(&self) -> [bool; 2] {
+        self.managed.map(|managed| managed != 0)
+    }
+
+    pub fn seed(&self) -> Option<u64> {
+        (self.seeded != 0).then_some(self.seed)
+    }
+}
+
+/// Comes with the two descriptors of a [`Plug`].
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Introduction {
+    peer: u32,
+    side: u32,
+}
+
+/// Never waits. Returns whether the message went.
+pub fn send(stream: &UnixStream, parts: &[&[u8]], plug: Option<&Plug>) -> bool {
+    let descriptors = plug.map(|plug| [plug.memory.as_fd(), plug.bell.as_fd()]);
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    if let Some(descriptors) = &descriptors {
+        control.push(SendAncillaryMessage::ScmRights(descriptors));
+    }
+    let (bytes, flags) = (parts.concat(), SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
+    sendmsg(stream, &[IoSlice::new(&bytes)], &mut control, flags) == Ok(bytes.len())
+}
+
+pub fn receive<T: FromBytes + IntoBytes>(stream: &UnixStream) -> io::Result<(T, Vec<OwnedFd>)> {
+    let (mut message, mut descriptors) = (T::new_zeroed(), Vec::new());
+    fill(stream, message.as_mut_bytes(), &mut descriptors)?;
+    Ok((message, descriptors))
+}
+
+/// Answers a caller, and hands it the second end of a link. Returns whether that went.
+///
+/// A caller of another release reads only as far as the version.
+pub fn welcome(stream: &UnixStream, welcome: &Welcome, plug: Option<&Plug>) -> bool {
+    send(
+        stream,
+        &[Version::ours().as_bytes(), welcome.as_bytes()],
+        plug,
+    )
+}
+
+/// The other half of [`welcome`].
+pub fn be_welcomed(stream: &UnixStream) -> io::Result<(Welcome, Plug)> {
+    let descriptors = Version::expect(stream)?;
+    let (welcome, _): (Welcome, _) = receive(stream)?;
+    welcome.check()?;
+    Ok((welcome, plug(Side::Second as u32, descriptors)?))
+}
+
+/// Hands over one end of a link, whose other end `peer` has. Returns whether it went.
+pub fn introduce(stream: &UnixStream, peer: u32, plug: &Plug) -> bool {
+    let side = plug.side as u32;
+    send(
+        stream,
+        &[Introduction { peer, side }.as_bytes()],
+        Some(plug),
+    )
+}
+
+/// The other half of [`introduce`].
+pub fn meet(stream: &UnixStream) -> io::Result<(u32, Plug)> {
+    let (Introduction { peer, side }, descriptors) = receive(stream)?;
+    Ok((peer, plug(side, descriptors)?))
+}
+
+fn plug(side: u32, descriptors: Vec<OwnedFd>) -> io::Result<Plug> {
+    let side = [Side::First, Side::Second]
+        .into_iter()
+        .find(|&known| known as u32 == side);
+    match (side, <[OwnedFd; 2]>::try_from(descriptors)) {
+        (Some(side), Ok([memory, bell])) => Ok(Plug { memory, bell, side }),
+        _ => Err(io::Error::new(ErrorKind::InvalidData, NONSENSE)),
+    }
+}

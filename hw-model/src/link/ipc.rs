@@ -1,0 +1,105 @@
+//! What the links between processes ([`crate::ipc`]) carry or say besides bursts.
+
+use std::time::Duration;
+
+use uhca_ib_wire::Lid;
+use uhca_ib_wire::transport::ack_timeout;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+/// An LMC has three bits.
+const WIDEST_PATH_MASK: u16 = (1 << 7) - 1;
+
+/// The LIDs of a port.
+#[derive(Clone, Copy, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Lids {
+    base: u16,
+    path_mask: u16,
+}
+
+impl Lids {
+    pub fn new(base: Lid, path_mask: u16) -> Self {
+        let base = base.0;
+        Self { base, path_mask }
+    }
+
+    #[inline]
+    pub fn contains(self, lid: Lid) -> bool {
+        (lid.0 ^ self.base) & !(self.path_mask & WIDEST_PATH_MASK) == 0
+    }
+
+    pub fn iter(self) -> impl Iterator<Item = Lid> {
+        let mask = self.path_mask & WIDEST_PATH_MASK;
+        (self.base & !mask..=self.base | mask).map(Lid)
+    }
+}
+
+/// Where the links that are full lead.
+pub enum Jam {
+    Everywhere,
+    Towards(Vec<Lids>),
+}
+
+impl Jam {
+    /// Whether data for `dlid` must wait. What may go anywhere does.
+    pub fn stops(&self, dlid: Option<Lid>) -> bool {
+        match (self, dlid) {
+            (Self::Towards(ports), Some(dlid)) if dlid.is_unicast() => {
+                ports.iter().any(|lids| lids.contains(dlid))
+            }
+            _ => true,
+        }
+    }
+}
+
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Probe {
+    /// When the time-out came, on the requester's clock. It tells one time-out from the next.
+    pub overdue_nanos: u64,
+    pub source: u32,
+    pub destination: u32,
+    pub slid: u16,
+    pub dlid: u16,
+    pub timeout: u8,
+    pub is_echo: u8,
+    /// Not 0 if a link on its way has dropped data because a process was not running.
+    pub is_excused: u8,
+    pub spare: u8,
+}
+
+impl Probe {
+    pub fn slid(&self) -> Lid {
+        Lid(self.slid)
+    }
+
+    pub fn dlid(&self) -> Lid {
+        Lid(self.dlid)
+    }
+
+    /// The requester's ACK time-out.
+    pub fn timeout(&self) -> Duration {
+        ack_timeout(self.timeout).unwrap_or(Duration::MAX)
+    }
+
+    pub fn is_echo(&self) -> bool {
+        self.is_echo != 0
+    }
+
+    /// Has the retry that it leads to not count.
+    pub fn excuse(&mut self) {
+        self.is_excused = 1;
+    }
+
+    /// The answer that nothing is on its way to the requester.
+    pub fn echo(self) -> Self {
+        Self {
+            source: self.destination,
+            destination: self.source,
+            slid: self.dlid,
+            dlid: self.slid,
+            is_echo: 1,
+            ..self
+        }
+    }
+}
