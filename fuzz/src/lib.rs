@@ -2,7 +2,7 @@
 //!
 //! Each takes any bytes, panics if it finds a fault, and returns how deep it got.
 
-mod dice;
+mod input;
 mod packet;
 mod registers;
 mod vfio_user;
@@ -22,7 +22,7 @@ pub use registers::registers;
 pub use vfio_user::vfio_user;
 
 /// A broken rule is a right answer to noise, so it must not fail the run. It must be printable.
-fn excuse(fabric: &uhca_hw_model::Fabric) {
+fn check_broken_rules(fabric: &uhca_hw_model::Fabric) {
     for rule in fabric.broken_rules() {
         assert!(rule.to_string().contains(rule.rule.fix()));
     }

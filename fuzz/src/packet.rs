@@ -4,7 +4,7 @@ use uhca_ib_wire::header::{Grh, ICRC_BYTES};
 use uhca_ib_wire::packet::{Envelope, Packet, VCRC_BYTES, icrc, vcrc};
 use uhca_ib_wire::{Gid, Lid, Psn};
 
-use crate::dice::Dice;
+use crate::input::FuzzInput;
 
 /// Parses `input` as it is, and as the recipe of a packet whose CRCs are right. Whatever is
 /// accepted must be the same after sealing and parsing again.
@@ -18,22 +18,22 @@ pub fn packet(input: &[u8]) -> Option<u8> {
         assert_round_trip(packet);
     }
 
-    let dice = Dice::new(input);
+    let fuzz = FuzzInput::new(input);
     let mut envelope = Envelope::default();
-    (envelope.opcode, envelope.vl) = (dice.byte() & 0x7f, dice.byte());
-    (envelope.dlid, envelope.psn) = (Lid(dice.byte().into()), Psn::new(dice.byte().into()));
-    envelope.grh = dice
+    (envelope.opcode, envelope.vl) = (fuzz.byte() & 0x7f, fuzz.byte());
+    (envelope.dlid, envelope.psn) = (Lid(fuzz.byte().into()), Psn::new(fuzz.byte().into()));
+    envelope.grh = fuzz
         .one_in(2)
         .then(|| Grh::new(Gid([1; 16]), Gid([2; 16]), 3, 4, 5));
     // The parser takes the extension headers off the front of this.
-    let mut body = dice.bytes(dice.pick(&[0, 4, 12, 16, 28, 33, 34, 35]));
-    if dice.one_in(8) {
-        body.resize(dice.below(4200), 0);
+    let mut body = fuzz.bytes(fuzz.pick(&[0, 4, 12, 16, 28, 33, 34, 35]));
+    if fuzz.one_in(8) {
+        body.resize(fuzz.below(4200), 0);
     }
     let mut bytes = envelope.seal([], &body);
     bytes.truncate(bytes.len() - ICRC_BYTES - VCRC_BYTES);
-    if dice.one_in(2) {
-        dice.damage(&mut bytes);
+    if fuzz.one_in(2) {
+        fuzz.damage(&mut bytes);
     }
     bytes.extend(icrc(&bytes).unwrap_or_default());
     bytes.extend(vcrc(&bytes));

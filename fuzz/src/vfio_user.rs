@@ -10,7 +10,7 @@ use uhca_fw_cmds::pci::{self, config};
 use uhca_hw_model::{CardSpec, Fabric};
 
 use crate::client::*;
-use crate::dice::Dice;
+use crate::input::FuzzInput;
 
 const PAGES: u64 = 4;
 
@@ -19,26 +19,26 @@ const PAGES: u64 = 4;
 ///
 /// Returns how many firmware commands the card started.
 pub fn vfio_user(input: &[u8]) -> u64 {
-    let dice = Dice::new(input);
+    let fuzz = FuzzInput::new(input);
     let cards: Vec<CardSpec> = CardSpec::all().collect();
     let fabric = Fabric::stepped();
-    let host = Host::on(&fabric, cards[dice.below(cards.len())].clone());
-    let mut guest = if dice.one_in(16) {
+    let host = Host::on(&fabric, cards[fuzz.below(cards.len())].clone());
+    let mut guest = if fuzz.one_in(16) {
         host.connect()
     } else {
         let guest = host.attach();
-        converse(&guest, &dice);
+        send_messages(&guest, &fuzz);
         guest
     };
 
     let mut raw = header(
-        dice.below(16) as u16,
-        dice.number(&[16, 20, 32, 48]) as u32,
+        fuzz.below(16) as u16,
+        fuzz.number(&[16, 20, 32, 48]) as u32,
         0,
     );
-    raw.extend(dice.bytes(dice.below(64)));
-    if dice.one_in(2) {
-        dice.damage(&mut raw);
+    raw.extend(fuzz.bytes(fuzz.below(64)));
+    if fuzz.one_in(2) {
+        fuzz.damage(&mut raw);
     }
     // The server may hang up as soon as it has a header.
     let _ = guest.0.write_all(&raw);
@@ -51,18 +51,18 @@ pub fn vfio_user(input: &[u8]) -> u64 {
     assert_eq!(host.slot.mappings(), 0);
     let commands = host.slot.counters().commands;
     drop((next, host));
-    crate::excuse(&fabric);
+    crate::check_broken_rules(&fabric);
     commands
 }
 
-fn converse(guest: &Guest, dice: &Dice) {
+fn send_messages(guest: &Guest, fuzz: &FuzzInput) {
     let (ram, eventfd) = (memory("fuzzed", PAGES * PAGE), new_eventfd());
     let plain = tempfile::tempfile().unwrap();
     let descriptors = [ram.as_fd(), eventfd.as_fd(), plain.as_fd()];
-    let pages = || dice.number(&[0, PAGE, 2 * PAGE, PAGES * PAGE]);
-    let small = || dice.number(&[0, 1, 2, 3, 4, 7, 8, 32]) as u32;
-    while !dice.is_spent() && !dice.one_in(64) {
-        let (command, mut body, mut sent) = match dice.below(10) {
+    let pages = || fuzz.number(&[0, PAGE, 2 * PAGE, PAGES * PAGE]);
+    let small = || fuzz.number(&[0, 1, 2, 3, 4, 7, 8, 32]) as u32;
+    while !fuzz.is_empty() && !fuzz.one_in(64) {
+        let (command, mut body, mut sent) = match fuzz.below(10) {
             0 => {
                 let places = longs(&[pages(), pages(), pages()]);
                 (
@@ -76,7 +76,7 @@ fn converse(guest: &Guest, dice: &Dice) {
                 (DMA_UNMAP, [words(&[24, small()]), range].concat(), vec![])
             }
             2 => {
-                let (flags, count) = (dice.pick(&[ASSIGN, TRIGGER]), dice.below(3));
+                let (flags, count) = (fuzz.pick(&[ASSIGN, TRIGGER]), fuzz.below(3));
                 let body = words(&[20, flags, small(), small(), count as u32]);
                 (SET_IRQS, body, vec![eventfd.as_fd(); count])
             }
@@ -87,8 +87,8 @@ fn converse(guest: &Guest, dice: &Dice) {
             ),
             kind @ (4 | 5) => {
                 let places = [0, 4, 0x10, 0x44, hcr::OFFSET, pci::RESET_OFFSET].map(|at| at as u64);
-                let (region, offset, count) = (small(), dice.number(&places), small());
-                let data = dice.bytes(if kind == 5 { count.min(32) as usize } else { 0 });
+                let (region, offset, count) = (small(), fuzz.number(&places), small());
+                let data = fuzz.bytes(if kind == 5 { count.min(32) as usize } else { 0 });
                 (
                     [READ, WRITE][kind - 4],
                     access(region, offset, count, &data),
@@ -96,31 +96,31 @@ fn converse(guest: &Guest, dice: &Dice) {
                 )
             }
             6 => {
-                let opcode = Opcode((0xff6 + dice.below(24) as u16) & 0xfff);
-                guest.command(opcode, dice.one_in(2), small(), pages());
+                let opcode = Opcode((0xff6 + fuzz.below(24) as u16) & 0xfff);
+                guest.command(opcode, fuzz.one_in(2), small(), pages());
                 continue;
             }
             7 => {
-                ram.write_all_at(&dice.bytes(16), dice.below(5) as u64 * PAGE)
+                ram.write_all_at(&fuzz.bytes(16), fuzz.below(5) as u64 * PAGE)
                     .unwrap();
                 continue;
             }
             _ => {
-                let body: Vec<u32> = (0..dice.below(10)).map(|_| small()).collect();
-                (dice.below(17) as u16, words(&body), vec![])
+                let body: Vec<u32> = (0..fuzz.below(10)).map(|_| small()).collect();
+                (fuzz.below(17) as u16, words(&body), vec![])
             }
         };
-        match dice.below(16) {
+        match fuzz.below(16) {
             ..12 => {}
-            12 => dice.damage(&mut body),
-            13 => body.truncate(dice.below(32)),
+            12 => fuzz.damage(&mut body),
+            13 => body.truncate(fuzz.below(32)),
             _ => {
-                sent = (0..dice.below(4))
-                    .map(|_| dice.pick(&descriptors))
+                sent = (0..fuzz.below(4))
+                    .map(|_| fuzz.pick(&descriptors))
                     .collect()
             }
         }
-        if dice.one_in(8) {
+        if fuzz.one_in(8) {
             guest.send(command, NO_REPLY, &body, &sent);
         } else {
             let _ = guest.call(command, &body, &sent);

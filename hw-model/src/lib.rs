@@ -13,6 +13,7 @@
 //! assert_eq!(u32::from_le_bytes(ids), 0x6274_15b3);
 //! ```
 
+// The layers, from the top: `ipc` and `vfio_user`; `fabric`; `card`; `port`; `link`; the rest.
 mod card;
 mod catalog;
 mod fabric;

@@ -48,7 +48,7 @@ rules! {
     RegisterAccess = "register-access", KNOWN,
         "Use aligned 32-bit words on registers that exist; doorbells also take 64 bits.";
     CommandRegisterBusy = "command-register-busy", INFERRED,
-        "Wait until the go bit is clear before writing the command register.";
+        "Wait until the go bit is clear before writing the HCR.";
     CommandToggle = "command-toggle", INFERRED,
         "Set the toggle bit in the first command after a reset, and flip it in each later one.";
     UnknownCommand = "unknown-command", KNOWN,
@@ -76,9 +76,9 @@ rules! {
     BadContext = "bad-context", INFERRED,
         "Keep a context's fields within the card's limits, and name only objects that exist.";
     MissingTranslation = "missing-translation", INFERRED,
-        "Store each translation entry, with its present bit, before the command that names it.";
+        "Store each MTT entry, with its present bit, before the command that names it.";
     StaleTranslation = "stale-translation", INFERRED,
-        "Change a translation entry only once its region or queue is taken back, or send SYNC_TPT.";
+        "Change an MTT entry only once its region or queue is taken back, or send SYNC_TPT.";
     TranslationList = "translation-list", INFERRED,
         "Give WRITE_MTT an address, a zero word, and up to 510 entries: on mthca an even number.";
     DmaFault = "dma-fault", KNOWN,
@@ -122,7 +122,7 @@ rules! {
     ReceiveLink = "receive-link", INFERRED,
         "Link each mthca receive WQE to the next, with its size, when the queue is made.";
     MlxHeader = "mlx-header", INFERRED,
-        "Build a whole UD packet with room for its ICRC; repeat its lane, DLID and SL in the control segment.";
+        "Build a whole UD packet with room for its ICRC; repeat its VL, DLID and SL in the control segment.";
     MulticastChain = "multicast-chain", INFERRED,
         "Start at the entry that MGID_HASH names; write an entry before linking it; refill an emptied head.";
     MulticastMembers = "multicast-members", INFERRED,

@@ -40,7 +40,7 @@ fn bind(path: &Path) -> io::Result<UnixListener> {
 }
 
 fn is_live(path: &Path) -> io::Result<bool> {
-    match knock(path) {
+    match connect_nonblocking(path) {
         Ok(_) | Err(Errno::AGAIN) => Ok(true),
         Err(Errno::CONNREFUSED) => Ok(false),
         Err(errno) => Err(errno.into()),
@@ -48,7 +48,7 @@ fn is_live(path: &Path) -> io::Result<bool> {
 }
 
 /// Connects without blocking, as a busy server's backlog may be full. The stream stays that way.
-pub fn knock(path: &Path) -> Result<UnixStream, Errno> {
+pub fn connect_nonblocking(path: &Path) -> Result<UnixStream, Errno> {
     let flags = SocketFlags::NONBLOCK | SocketFlags::CLOEXEC;
     let socket = net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;
     net::connect(&socket, &SocketAddrUnix::new(path)?)?;

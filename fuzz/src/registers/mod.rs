@@ -1,4 +1,4 @@
-//! A card's whole interface: registers, mailboxes, rings, records and translation entries.
+//! A card's whole interface: registers, mailboxes, rings, records and MTT entries.
 //!
 //! Plain noise is refused at the first check. So the input drives a host that keeps the rules, and
 //! chooses where it departs from them.
@@ -17,16 +17,16 @@ use uhca_fw_cmds::{hcr, pci};
 use uhca_hw_model::{CardSpec, Counters, Fabric, LinkFaults};
 use zerocopy::IntoBytes;
 
-use crate::dice::Dice;
 use crate::host::Host;
+use crate::input::FuzzInput;
 
 /// A guest can keep its card busy for ever, and virtual time stands still while it is.
 const MAX_STEPS_IN_A_WAIT: usize = 16;
 
 /// A card with one QP that is connected to itself.
-struct Rig {
+struct Harness {
     host: Host,
-    dice: Dice,
+    fuzz: FuzzInput,
     service: Service,
     sends: u32,
     receives: u32,
@@ -37,25 +37,25 @@ struct Rig {
 ///
 /// Returns what it did.
 pub fn registers(input: &[u8]) -> Counters {
-    let dice = Dice::new(input);
+    let fuzz = FuzzInput::new(input);
     // The trace decodes all that the host writes, so it must survive it too.
-    let _trace = dice.one_in(32).then(|| {
+    let _trace = fuzz.one_in(32).then(|| {
         let log = tracing_subscriber::fmt().with_max_level(Level::TRACE);
         tracing::subscriber::set_default(log.with_writer(io::sink).finish())
     });
     let cards: Vec<CardSpec> = CardSpec::all().collect();
     let mut fabric = Fabric::stepped();
-    if dice.one_in(3) {
-        fabric = fabric.with_seed(dice.byte().into());
+    if fuzz.one_in(3) {
+        fabric = fabric.with_seed(fuzz.byte().into());
     }
-    let mut host = Host::on(&fabric, cards[dice.below(cards.len())].clone());
+    let mut host = Host::on(&fabric, cards[fuzz.below(cards.len())].clone());
     (host.tables.windows, host.tables.log_responder_depth) = (true, 2);
     // Damage in bring-up leaves little to try, so most runs have none there.
-    let from_reset = dice.one_in(8);
+    let from_reset = fuzz.one_in(8);
     if !from_reset {
         host.prepare();
     }
-    let noise = dice.clone();
+    let noise = fuzz.clone();
     host.noise = Some(Box::new(move |modifier, input| match noise.below(64) {
         ..60 => {}
         60 => noise.damage(modifier.as_mut_bytes()),
@@ -65,31 +65,31 @@ pub fn registers(input: &[u8]) -> Counters {
         host.prepare();
     }
 
-    let mut rig = Rig {
+    let mut harness = Harness {
         host,
-        dice,
+        fuzz,
         service: Service::RC,
         sends: 0,
         receives: 0,
     };
-    rig.make_keys();
-    rig.make_qp();
-    while !rig.dice.is_spent() {
-        rig.step();
+    harness.make_keys();
+    harness.make_qp();
+    while !harness.fuzz.is_empty() {
+        harness.step();
     }
-    rig.wait();
+    harness.wait();
 
-    let host = rig.host;
+    let host = harness.host;
     host.slot.reset();
     host.allow(pci::config::MEMORY_SPACE);
     assert_eq!(host.register(hcr::CONTROL_OFFSET), 0);
-    crate::excuse(&fabric);
+    crate::check_broken_rules(&fabric);
     host.slot.counters()
 }
 
-impl Rig {
+impl Harness {
     fn step(&mut self) {
-        match self.dice.byte() {
+        match self.fuzz.byte() {
             0..64 => {
                 self.post_receive();
                 self.post_request();
@@ -97,15 +97,15 @@ impl Rig {
             64..80 => self.post_request(),
             80..88 => self.post_receive(),
             88..112 => self.make_qp(),
-            112..128 => self.move_qp(),
-            128..144 => self.tend_queues(),
-            144..160 => self.ask_the_agent(),
+            112..128 => self.modify_qp(),
+            128..144 => self.change_queues(),
+            144..160 => self.mad_ifc(),
             160..176 => self.any_command(),
             176..192 => self.access_a_register(),
-            192..208 => self.scribble(),
-            208..228 => self.consume(),
+            192..208 => self.corrupt_memory(),
+            208..228 => self.arm_cq(),
             228..248 => self.wait(),
-            248..254 => self.spoil_the_links(),
+            248..254 => self.set_link_faults(),
             254 => self.host.slot.fabric().start_capture(io::sink()).unwrap(),
             255 => self.restart(),
         }
@@ -113,18 +113,18 @@ impl Rig {
 
     fn wait(&self) {
         let fabric = self.host.slot.fabric();
-        let deadline = fabric.now() + Duration::from_micros(10 << self.dice.below(10));
+        let deadline = fabric.now() + Duration::from_micros(10 << self.fuzz.below(10));
         let mut steps = 0..MAX_STEPS_IN_A_WAIT;
         fabric.run_until(deadline, || steps.next().is_none());
     }
 
     /// So that requests are repeated, and come out of order.
-    fn spoil_the_links(&self) {
-        let chance = || self.dice.pick(&[0.0, 0.1, 0.3]);
+    fn set_link_faults(&self) {
+        let chance = || self.fuzz.pick(&[0.0, 0.1, 0.3]);
         let mut faults = LinkFaults::default();
         (faults.drop, faults.duplicate, faults.reorder) = (chance(), chance(), chance());
-        faults.seed = self.dice.byte().into();
-        faults.delay = Duration::from_micros(self.dice.pick(&[0, 20]));
+        faults.seed = self.fuzz.byte().into();
+        faults.delay = Duration::from_micros(self.fuzz.pick(&[0, 20]));
         self.host.slot.fabric().set_link_faults(faults);
     }
 }

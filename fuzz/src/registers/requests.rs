@@ -1,7 +1,7 @@
 //! Work requests: sound ones, of which some are then damaged.
 
 use uhca_fw_cmds::context::{Route, Service};
-use uhca_fw_cmds::mlx4::{BLOCK_BYTES, BindSegment, Extent, InvalidateSegment, Ownership};
+use uhca_fw_cmds::mlx4::{BLOCK_BYTES, BindSegment, InvalidateSegment};
 use uhca_fw_cmds::wqe::{
     self, DataSegment, DatagramSegment, InlineHeader, MlxFlags, RemoteSegment, SendFlags,
     SendOpcode,
@@ -12,11 +12,11 @@ use uhca_ib_wire::packet::{Action, Envelope, Extension, Transport, VCRC_BYTES};
 use uhca_ib_wire::{Gid, Lid, Pkey, Qpn};
 use zerocopy::IntoBytes;
 
-use super::Rig;
+use super::Harness;
 use super::commands::{GROUP, mad};
 use super::keys::{PAGED_BYTES, PAGED_KEY, WINDOW_KEY};
 use crate::host::DATA;
-use crate::queues::{KEY, LID, PD, QP, Ring, STRIDE, UAR, data};
+use crate::queues::{KEY, LID, PD, QP, Ring, STRIDE, UAR, data, extent, ownership};
 
 /// UD has the first two, and UC the first six.
 const OPCODES: [SendOpcode; 10] = [
@@ -32,35 +32,36 @@ const OPCODES: [SendOpcode; 10] = [
     SendOpcode::SEND_INVALIDATE,
 ];
 
-impl Rig {
+impl Harness {
     pub(super) fn post_receive(&mut self) {
-        let bytes = self.dice.pick(&[1 << 20, 1 << 20, 4096, 64]);
+        let bytes = self.fuzz.pick(&[1 << 20, 1 << 20, 4096, 64]);
         self.host.post_receive(self.receives, self.local(bytes));
         self.receives += 1;
     }
 
     pub(super) fn post_request(&mut self) {
-        let dice = &self.dice;
+        let fuzz = &self.fuzz;
         let offered = match self.service {
             Service::RC => OPCODES.len(),
             Service::UC => 6,
             _ => 2,
         };
         // Sends, writes and reads come up most, as the others often end the QP.
-        let mut opcode = OPCODES[dice.pick(&[0, 0, 1, 2, 2, 3, 6, 6, 7, 8, 4, 5, 9]) % offered];
+        let mut opcode = OPCODES[fuzz.pick(&[0, 0, 1, 2, 2, 3, 6, 6, 7, 8, 4, 5, 9]) % offered];
         let (mut flags, mut segments) = match self.service {
             Service::MLX => self.packet(),
             _ => (self.flags(), self.segments(opcode)),
         };
-        match dice.below(32) {
+        match fuzz.below(32) {
             ..26 => {}
-            26 => dice.damage(&mut flags),
-            27..30 => dice.damage(&mut segments),
-            30 => opcode = SendOpcode(dice.below(32) as u8),
-            _ => segments.resize(dice.below(STRIDE - wqe::CONTROL_BYTES), dice.byte()),
+            26 => fuzz.damage(&mut flags),
+            27..30 => fuzz.damage(&mut segments),
+            30 => opcode = SendOpcode(fuzz.below(32) as u8),
+            _ => segments.resize(fuzz.below(STRIDE - wqe::CONTROL_BYTES), fuzz.byte()),
         }
-        if self.host.family == Family::Mlx4 && dice.one_in(8) {
-            self.push(opcode, &flags, &segments);
+        match self.host.family {
+            Family::Mlx4 if fuzz.one_in(8) => self.write_blueflame(opcode, &flags, &segments),
+            Family::Mthca | Family::Mlx4 => {}
         }
         // The doorbell waits until our flags have replaced the host's.
         let host = &self.host;
@@ -75,22 +76,13 @@ impl Rig {
     }
 
     /// Writes a copy of the next request to the BlueFlame register.
-    fn push(&self, opcode: SendOpcode, flags: &[u8], segments: &[u8]) {
-        let (count, units) = (
-            self.sends as u16,
-            1 + segments.len().div_ceil(wqe::UNIT_BYTES) as u8,
-        );
+    fn write_blueflame(&self, opcode: SendOpcode, flags: &[u8], segments: &[u8]) {
+        let mut first = ownership(false, opcode);
+        let mut second = extent(1 + segments.len().div_ceil(wqe::UNIT_BYTES) as u8);
+        (first.count, second.qpn) = (self.sends as u16, QP);
         let mut copy = [
-            self.encode(Ownership {
-                count,
-                opcode,
-                ..Default::default()
-            }),
-            self.encode(Extent {
-                qpn: QP,
-                units,
-                ..Default::default()
-            }),
+            self.encode(first),
+            self.encode(second),
             flags.into(),
             segments.into(),
         ]
@@ -108,9 +100,9 @@ impl Rig {
     fn flags(&self) -> Vec<u8> {
         self.encode(SendFlags {
             completion: self
-                .dice
+                .fuzz
                 .pick(&[SendFlags::SIGNALLED, SendFlags::SIGNALLED, 0]),
-            solicited: self.dice.one_in(4),
+            solicited: self.fuzz.one_in(4),
             ordinary: true,
             // Also the key that a send closes.
             immediate: WINDOW_KEY,
@@ -120,11 +112,11 @@ impl Rig {
 
     /// What follows the control segment.
     fn segments(&self, opcode: SendOpcode) -> Vec<u8> {
-        let dice = &self.dice;
+        let fuzz = &self.fuzz;
         let remote = || {
             // A write into its own ring lets the card change the requests that it has yet to read.
-            let address = dice.pick(&[DATA, DATA, DATA + 8, Ring::Work.address()]);
-            let rkey = dice.pick(&[KEY, KEY, KEY, KEY, KEY, PAGED_KEY, PAGED_KEY, WINDOW_KEY]);
+            let address = fuzz.pick(&[DATA, DATA, DATA + 8, Ring::Work.address()]);
+            let rkey = fuzz.pick(&[KEY, KEY, KEY, KEY, KEY, PAGED_KEY, PAGED_KEY, WINDOW_KEY]);
             self.encode(RemoteSegment {
                 address,
                 rkey,
@@ -133,11 +125,11 @@ impl Rig {
         };
         match (self.service, opcode) {
             (Service::UD, _) => {
-                let dlid = dice.number(&[LID, LID, LID, 0xc000].map(u64::from)) as u16;
+                let dlid = fuzz.number(&[LID, LID, LID, 0xc000].map(u64::from)) as u16;
                 let to_group = Lid(dlid) > Lid::LAST_UNICAST;
                 let route = Route {
                     dlid,
-                    global: to_group || dice.one_in(4),
+                    global: to_group || fuzz.one_in(4),
                     dgid: GROUP,
                     ..Default::default()
                 };
@@ -165,7 +157,7 @@ impl Rig {
                 ..Default::default()
             }),
             (_, SendOpcode::COMPARE_SWAP | SendOpcode::FETCH_ADD) => {
-                [remote(), vec![dice.byte(); 16], self.encode(data(DATA, 8))].concat()
+                [remote(), vec![fuzz.byte(); 16], self.encode(data(DATA, 8))].concat()
             }
             (_, SendOpcode::READ) => {
                 [remote(), self.encode(self.local(self.length(5000)))].concat()
@@ -178,7 +170,7 @@ impl Rig {
     }
 
     fn local(&self, bytes: u32) -> DataSegment {
-        let lkey = self.dice.pick(&[KEY, PAGED_KEY]);
+        let lkey = self.fuzz.pick(&[KEY, PAGED_KEY]);
         DataSegment {
             lkey,
             ..data(DATA, bytes)
@@ -186,15 +178,15 @@ impl Rig {
     }
 
     fn length(&self, usual: usize) -> u32 {
-        let several_bursts = self.dice.one_in(32);
-        (self.dice.below(usual) << if several_bursts { 6 } else { 0 }) as u32
+        let several_bursts = self.fuzz.one_in(32);
+        (self.fuzz.below(usual) << if several_bursts { 6 } else { 0 }) as u32
     }
 
     /// Up to two segments, each inline or not.
     fn payload(&self, usual: usize) -> Vec<u8> {
         let segment = |_| {
-            if self.dice.one_in(4) {
-                let bytes = self.dice.below(13) as u32;
+            if self.fuzz.one_in(4) {
+                let bytes = self.fuzz.below(13) as u32;
                 let header = InlineHeader {
                     inline: true,
                     bytes,
@@ -205,18 +197,18 @@ impl Rig {
                 self.encode(self.local(self.length(usual)))
             }
         };
-        (0..self.dice.pick(&[1, 2, 0])).flat_map(segment).collect()
+        (0..self.fuzz.pick(&[1, 2, 0])).flat_map(segment).collect()
     }
 
     /// The flags and the segment of a MAD with its headers, for the MLX transport.
     fn packet(&self) -> (Vec<u8>, Vec<u8>) {
-        let dice = &self.dice;
+        let fuzz = &self.fuzz;
         let mut envelope = Envelope::default();
-        let lid = || Lid(dice.number(&[LID, Lid::PERMISSIVE.0, 1].map(u64::from)) as u16);
+        let lid = || Lid(fuzz.number(&[LID, Lid::PERMISSIVE.0, 1].map(u64::from)) as u16);
         (envelope.dlid, envelope.slid, envelope.pkey) = (lid(), lid(), Pkey::DEFAULT);
         (envelope.vl, envelope.destination) =
-            dice.pick(&[(15, Qpn::SUBNET_MANAGEMENT), (0, Qpn::GENERAL_SERVICES)]);
-        envelope.grh = dice
+            fuzz.pick(&[(15, Qpn::SUBNET_MANAGEMENT), (0, Qpn::GENERAL_SERVICES)]);
+        envelope.grh = fuzz
             .one_in(8)
             .then(|| Grh::new(Gid::default(), Gid::default(), 0, 0, 0));
         envelope.opcode = Transport::Ud.opcode(Action::SendOnly);
@@ -224,10 +216,10 @@ impl Rig {
             qkey: 0,
             source: envelope.destination,
         };
-        let mut bytes = envelope.seal([sender], &mad(dice));
+        let mut bytes = envelope.seal([sender], &mad(fuzz));
         bytes.truncate(bytes.len() - VCRC_BYTES);
-        if dice.one_in(4) {
-            dice.damage(&mut bytes[..64]);
+        if fuzz.one_in(4) {
+            fuzz.damage(&mut bytes[..64]);
         }
         self.host.write(DATA, &bytes);
         let flags = MlxFlags {

@@ -1,4 +1,4 @@
-//! How fast a host gives commands, and so when its driver can be taken to have finished starting.
+//! The rate of a host's commands, which tells when its driver has finished starting.
 
 use std::time::Duration;
 
@@ -25,7 +25,7 @@ const SETTING_UP: [Opcode; 7] = [
 ];
 
 #[derive(Default)]
-pub struct Pace {
+pub struct CommandRate {
     last_command: Duration,
     /// A moving mean of the time between commands.
     gap: Duration,
@@ -33,7 +33,7 @@ pub struct Pace {
     last_setup: (Duration, Duration),
 }
 
-impl Pace {
+impl CommandRate {
     pub fn note(&mut self, opcode: Opcode, now: Duration) {
         let gap = now.saturating_sub(std::mem::replace(&mut self.last_command, now));
         self.gap = (self.gap * (SAMPLE - 1) + gap.min(LONGEST_GAP)) / SAMPLE;
@@ -44,10 +44,10 @@ impl Pace {
 }
 
 impl Card {
-    /// When its host will have finished starting, if it sets nothing more up: after at least
+    /// When the host will have finished starting, if it sets nothing more up: after at least
     /// `quiet`, and longer on a slow host.
     pub fn host_is_ready_at(&self, quiet: Duration) -> Duration {
-        let (time, gap) = self.volatile.pace.last_setup;
+        let (time, gap) = self.volatile.command_rate.last_setup;
         time + quiet.max(gap * QUIET_COMMANDS)
     }
 }

@@ -21,7 +21,7 @@ pub struct ConfigSpace {
 
 impl ConfigSpace {
     pub const BYTES: usize = 4096;
-    /// The rest reads as zero: no extended capabilities.
+    /// The bytes that are modelled. The rest read as zero: no extended capabilities.
     const MODELLED: usize = 256;
     pub const DEVICE_CONTROL: u16 = EXPRESS_AT + capability::DEVICE_CONTROL;
     pub const LINK_CONTROL: u16 = EXPRESS_AT + capability::LINK_CONTROL;
@@ -67,11 +67,11 @@ impl ConfigSpace {
     }
 
     fn capabilities(&mut self, spec: &CardSpec) {
-        let (msix_at, table, pending) = match spec.family {
-            Family::Mthca => (0x84, 0x8_2000, 0x8_2200),
-            Family::Mlx4 => (0x9c, 0x7_c000, 0x7_d000),
+        let (has_msi, msix_at, table, pending) = match spec.family {
+            Family::Mthca => (true, 0x84, 0x8_2000, 0x8_2200),
+            Family::Mlx4 => (false, 0x9c, 0x7_c000, 0x7_d000),
         };
-        let has_msi = spec.family == Family::Mthca;
+
         let chain = [
             Some((POWER_AT, capability::POWER)),
             Some((VPD_AT, capability::VPD)),
@@ -179,7 +179,7 @@ impl ConfigSpace {
         u16::from_le_bytes([self.bytes[at], self.bytes[at + 1]])
     }
 
-    /// Whether the command register has `bit`.
+    /// Whether the PCI command register has `bit`.
     #[inline]
     pub fn allows(&self, bit: u16) -> bool {
         self.word(config::COMMAND) & bit != 0

@@ -1,13 +1,13 @@
-//! Which QP sends next.
+//! The send arbiter: which QP sends next.
 
 use std::collections::VecDeque;
 
 use uhca_fw_cmds::icm::Object;
 
 use super::{Card, Volatile};
-use crate::link::{Jam, Siding, Train};
+use crate::link::{Batch, BatchBuffer, FullLinks};
 
-/// One side of a QP, which may have something to send.
+/// A QP's responder or requester, which may have something to send.
 #[derive(Clone, Copy)]
 struct Turn {
     number: u32,
@@ -17,7 +17,7 @@ struct Turn {
 /// The QPs that may have something to send.
 #[derive(Default)]
 pub struct Turns {
-    /// By number. These go first, so that a busy card's peers do not time out.
+    /// The QPNs of responders. They go first, so that a busy card's peers do not time out.
     pub(super) responding: VecDeque<u32>,
     pub(super) requesting: VecDeque<u32>,
     /// Whether any port is paused, or has QPs that wait.
@@ -50,64 +50,64 @@ impl Card {
         (!is_idle || turns.is_paced && turns.ports.iter().any(is_resumed)) && self.is_bus_master()
     }
 
-    /// The next that any QP has to send, and the index of its port.
+    /// The next batch that any QP has to send, and the index of its port.
     #[inline]
     pub fn transmit<'a>(
         &mut self,
-        siding: &'a mut Siding,
+        buffer: &'a mut BatchBuffer,
         replies_only: bool,
-        jam: Option<&Jam>,
-    ) -> Option<(usize, Train<'a>)> {
+        full: Option<&FullLinks>,
+    ) -> Option<(usize, Batch<'a>)> {
         while self.is_bus_master() {
             if let Some((port, smp)) = self.volatile.smp_firewall.outbox.pop_front() {
-                self.chip.counters.packets_sent += 1;
-                siding[0] = smp;
-                return Some((port, Train::of(&siding[0])));
+                self.res.counters.packets_sent += 1;
+                buffer[0] = smp;
+                return Some((port, Batch::of(&buffer[0])));
             }
-            self.catch_up_if_overfull();
+            self.run_delayed_if_overfull();
             let Turn { number, replying } = match self.volatile.turns.is_paced {
-                false => self.next_turn(replies_only, jam)?,
-                true => self.next_paced_turn(replies_only, jam)?,
+                false => self.next_turn(replies_only, full)?,
+                true => self.next_paced_turn(replies_only, full)?,
             };
-            let sent = self.with_qp(number, |qp, chip| {
+            let sent = self.with_qp(number, |qp, res| {
                 let bursts = if replying {
-                    qp.responder.in_line = false;
-                    qp.respond(chip, &mut siding[0]).into()
+                    qp.responder.is_queued = false;
+                    qp.respond(res, &mut buffer[0]).into()
                 } else {
-                    qp.requester.in_line = false;
-                    qp.request(chip, siding)
+                    qp.requester.is_queued = false;
+                    qp.request(res, buffer)
                 };
                 (bursts, qp.port, qp.context.counter)
             });
             if let Some((bursts @ 1.., port, counter)) = sent
-                && !(self.chip.spec.secure_host && siding[0].header.is_management())
+                && !(self.res.spec.secure_host && buffer[0].header.is_management())
             {
-                let train = Train::new(&siding[..bursts]);
-                self.chip.counters.packets_sent += train.load.packets;
-                if self.chip.tables.counters {
-                    self.chip.count_traffic(counter, true, train.load);
+                let batch = Batch::new(&buffer[..bursts]);
+                self.res.counters.packets_sent += batch.size.packets;
+                if self.res.tables.counters {
+                    self.res.count_traffic(counter, true, batch.size);
                 }
-                return Some((port, train));
+                return Some((port, batch));
             }
         }
         None
     }
 
     #[inline(always)]
-    fn next_turn(&mut self, replies_only: bool, jam: Option<&Jam>) -> Option<Turn> {
-        match self.next_in_line(true, jam) {
-            None if !replies_only => self.next_in_line(false, jam),
+    fn next_turn(&mut self, replies_only: bool, full: Option<&FullLinks>) -> Option<Turn> {
+        match self.pop_ready(true, full) {
+            None if !replies_only => self.pop_ready(false, full),
             turn => turn,
         }
     }
 
-    /// Puts the QPs that have data behind those who wait for their port, so that each is looked at
-    /// once for a packet, however many wait.
+    /// The next turn while a port is paced. QPs with data queue at their port, so that each is
+    /// looked at once for a packet, however many wait.
     #[cold]
-    fn next_paced_turn(&mut self, replies_only: bool, jam: Option<&Jam>) -> Option<Turn> {
-        while let Some(turn) = self.next_turn(replies_only, jam) {
+    fn next_paced_turn(&mut self, replies_only: bool, full: Option<&FullLinks>) -> Option<Turn> {
+        while let Some(turn) = self.next_turn(replies_only, full) {
             let Volatile { turns, qps, .. } = &mut self.volatile;
-            match qps.get(&self.chip.index(Object::Qp, turn.number)) {
+            match qps.get(&self.res.index(Object::Qp, turn.number)) {
                 Some(qp) if qp.needs_credit(turn.replying) => {
                     turns.ports[qp.port].waiting.push_back(turn);
                 }
@@ -117,31 +117,31 @@ impl Card {
         let Volatile { turns, qps, .. } = &mut self.volatile;
         turns.is_paced = (turns.ports.iter()).any(|port| port.paused || !port.waiting.is_empty());
         let can_go = |turn: &Turn| {
-            let qp = qps.get(&self.chip.index(Object::Qp, turn.number));
-            (qp.zip(jam)).is_none_or(|(qp, jam)| !qp.is_stopped_by(jam, turn.replying))
+            let qp = qps.get(&self.res.index(Object::Qp, turn.number));
+            (qp.zip(full)).is_none_or(|(qp, full)| !qp.is_blocked_by(full, turn.replying))
         };
         let mut resumed = (turns.ports.iter_mut()).filter(|port| !port.paused && !replies_only);
         resumed.find_map(|port| port.waiting.remove(port.waiting.iter().position(can_go)?))
     }
 
-    /// Takes the first QP that can go out of the line of those who reply, or of those who request.
+    /// Takes the first QP that `full` does not block from the responders' queue, or the requesters'.
     #[inline(always)]
-    fn next_in_line(&mut self, replying: bool, jam: Option<&Jam>) -> Option<Turn> {
+    fn pop_ready(&mut self, replying: bool, full: Option<&FullLinks>) -> Option<Turn> {
         let Volatile { turns, qps, .. } = &mut self.volatile;
-        let line = if replying {
+        let queue = if replying {
             &mut turns.responding
         } else {
             &mut turns.requesting
         };
         let turn = |number: u32| Turn { number, replying };
-        let Some(jam) = jam else {
-            return line.pop_front().map(turn);
+        let Some(full) = full else {
+            return queue.pop_front().map(turn);
         };
         std::hint::cold_path();
         let can_go = |&number: &u32| {
-            let qp = qps.get(&self.chip.index(Object::Qp, number));
-            qp.is_none_or(|qp| !qp.is_stopped_by(jam, replying))
+            let qp = qps.get(&self.res.index(Object::Qp, number));
+            qp.is_none_or(|qp| !qp.is_blocked_by(full, replying))
         };
-        line.remove(line.iter().position(can_go)?).map(turn)
+        queue.remove(queue.iter().position(can_go)?).map(turn)
     }
 }

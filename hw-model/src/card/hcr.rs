@@ -1,4 +1,4 @@
-//! The command register, and the way from an opcode to its handler.
+//! The HCR, or command register: its go bit, its mailboxes, and the end of a command.
 
 use std::collections::VecDeque;
 use std::fmt;
@@ -7,11 +7,10 @@ use std::time::Duration;
 use uhca_fw_cmds::command::{self, Command, Mailbox, Parameter};
 use uhca_fw_cmds::eqe::{CommandEqe, EventKind};
 use uhca_fw_cmds::hcr::{Control, Hcr, Opcode, Status};
-use uhca_fw_cmds::{Family, Layout, PAGE_BYTES, Word};
+use uhca_fw_cmds::{Layout, PAGE_BYTES, Word};
 
 use super::Card;
-use super::memory::Denied;
-use super::refusal::{Answer, Refusal};
+use super::refusal::{Answer, Refusal, refuse};
 use crate::fault::Fault;
 use crate::rules::Rule;
 
@@ -38,9 +37,9 @@ impl fmt::Display for CommandRecord {
 
 /// The last commands, oldest first.
 #[derive(Default)]
-pub struct History(pub VecDeque<CommandRecord>);
+pub struct CommandHistory(pub VecDeque<CommandRecord>);
 
-impl History {
+impl CommandHistory {
     const KEPT: usize = 256;
 
     fn add(&mut self, record: CommandRecord) {
@@ -52,15 +51,15 @@ impl History {
 }
 
 #[derive(Default)]
-pub struct CommandRegister {
+pub struct HcrState {
     words: <Hcr as Layout>::Raw,
     /// The toggle bit of the last command taken.
     toggle: bool,
-    /// When a seeded card gets round to the command.
+    /// When a seeded card will run the command.
     pub due: Option<Duration>,
 }
 
-impl CommandRegister {
+impl HcrState {
     pub const WORDS: usize = Hcr::BYTES / size_of::<Word>();
 
     pub fn read(&self, index: usize) -> Word {
@@ -69,19 +68,14 @@ impl CommandRegister {
 }
 
 impl Card {
-    const HCR: &str = "the command register";
+    const HCR: &str = "the HCR";
 
     pub(super) fn write_hcr(&mut self, index: usize, word: Word) {
         let register = &mut self.volatile.hcr;
-        if Hcr::decode(&register.words).control.go {
-            return self.chip.rules.broke(
-                Rule::CommandRegisterBusy,
-                Self::HCR,
-                format_args!(
-                    "word {index} was written during {:?}",
-                    Hcr::decode(&register.words).control
-                ),
-            );
+        let current = Hcr::decode(&register.words).control;
+        if current.go {
+            let detail = format_args!("word {index} was written during {current:?}");
+            return (self.res.rules).broke(Rule::CommandRegisterBusy, Self::HCR, detail);
         }
         register.words[index] = word;
         let call = Hcr::decode(&register.words);
@@ -89,27 +83,24 @@ impl Card {
             return;
         }
         // Silicon takes a command with a stale toggle for the last one, so go stays set.
-        if self.chip.family == Family::Mlx4 && call.control.toggle == register.toggle {
-            return self.chip.rules.broke(
-                Rule::CommandToggle,
-                Self::HCR,
-                format_args!("{:?}", call.control),
-            );
+        if self.res.quirks.hcr_toggles && call.control.toggle == register.toggle {
+            let detail = format_args!("{:?}", call.control);
+            return self.res.rules.broke(Rule::CommandToggle, Self::HCR, detail);
         }
         register.toggle = call.control.toggle;
-        self.chip.trace_command(&call, &register.words);
-        match &mut self.chip.lateness {
-            Some(late) => register.due = Some(self.chip.now + late.delay()),
+        self.res.trace_command(&call, &register.words);
+        match &mut self.res.delays {
+            Some(delays) => register.due = Some(self.res.now + delays.delay()),
             None => self.run_command(call),
         }
     }
 
-    pub(super) fn run_late_command(&mut self) {
+    pub(super) fn run_delayed_command(&mut self) {
         let register = &mut self.volatile.hcr;
-        if register.due.take_if(|due| *due <= self.chip.now).is_some() {
+        if register.due.take_if(|due| *due <= self.res.now).is_some() {
             let call = Hcr::decode(&register.words);
             if self.is_bus_master() {
-                self.catch_up(Duration::MAX);
+                self.run_delayed(Duration::MAX);
             }
             self.run_command(call);
         }
@@ -123,42 +114,31 @@ impl Card {
             by_event: event,
             status: None,
         };
-        self.chip.counters.commands += 1;
-        self.volatile.pace.note(opcode, self.chip.now);
-        let answer = match self.chip.faults.on_command() {
+        self.res.counters.commands += 1;
+        self.volatile.command_rate.note(opcode, self.res.now);
+        let answer = match self.res.faults.on_command() {
             None if self.hangs_on_flash(opcode) => return self.history.add(record),
-            None if !self.chip.faults.has(Fault::FirmwareDies) => self.dispatch(&call),
+            None if !self.res.faults.has(Fault::FirmwareDies) => self.dispatch(&call),
             Some(Fault::CommandFails { status, .. }) => Err(Refusal::plain(status)),
             _ => return self.history.add(record),
         };
-        let (status, output) =
-            answer
-                .map(|output| (Status::OK, output))
-                .unwrap_or_else(|refusal| {
-                    if let Some((rule, detail)) = refusal.broken {
-                        self.chip.rules.broke(
-                            rule,
-                            format_args!("{opcode:?} {:#x}", call.modifier),
-                            detail,
-                        );
-                    }
-                    (refusal.status, 0)
-                });
+        let (status, output) = match answer {
+            Ok(output) => (Status::OK, output),
+            Err(Refusal { status, broken }) => {
+                if let Some((rule, detail)) = broken {
+                    let command = format_args!("{opcode:?} {:#x}", call.modifier);
+                    self.res.rules.broke(rule, command, detail);
+                }
+                (status, 0)
+            }
+        };
         record.status = Some(status);
         self.history.add(record);
 
-        let control = Control {
-            go: false,
-            status,
-            ..call.control
-        };
-        let ended = Hcr {
-            output,
-            control,
-            ..call
-        };
+        let mut ended = Hcr { output, ..call };
+        (ended.control.go, ended.control.status) = (false, status);
         self.volatile.hcr.words = ended.encode();
-        self.chip.trace_answer(&call, &ended);
+        self.res.trace_answer(&call, &ended);
         if event && self.is_bus_master() {
             let end = CommandEqe {
                 kind: EventKind::COMMAND,
@@ -167,7 +147,7 @@ impl Card {
                 output,
                 ..Default::default()
             };
-            self.chip.raise(end.kind, end.encode());
+            self.res.raise(end.kind, end.encode());
         }
     }
 
@@ -187,42 +167,24 @@ impl Card {
         let output_bytes = match C::OPCODE {
             _ if unwanted => 0,
             // A mailbox need not be a whole page: iPXE's have 512 bytes.
-            Opcode::READ_MGM => output_bytes.min(1 << self.chip.tables.log_multicast_entry_bytes),
+            Opcode::READ_MGM => output_bytes.min(1 << self.res.tables.log_multicast_entry_bytes),
             _ => output_bytes,
         };
         for (address, bytes) in [(call.input, input_bytes), (call.output, output_bytes)] {
             if bytes > 0 && !self.is_bus_master() {
-                return Err(Refusal::broken(
-                    Status::INTERNAL_ERROR,
-                    Rule::DmaFault,
-                    "bus mastering is off",
-                ));
+                let detail = "bus mastering is off";
+                return refuse(Status::INTERNAL_ERROR, Rule::DmaFault, detail);
             }
-            self.chip
-                .memory
-                .host
-                .check(address, bytes)
-                .map_err(Denied::from)?;
+            self.res.memory.host.check(address, bytes)?;
         }
 
-        let family = self.chip.family;
+        let family = self.res.family;
         let mut mailbox: Mailbox = [0; PAGE_BYTES];
-        self.chip
-            .memory
-            .host
-            .read(call.input, &mut mailbox[..input_bytes])
-            .map_err(Denied::from)?;
-        let output = handler(
-            self,
-            call.modifier,
-            Parameter::unpack(family, call.input, &mailbox),
-        )?;
+        (self.res.memory.host).read(call.input, &mut mailbox[..input_bytes])?;
+        let input = Parameter::unpack(family, call.input, &mailbox);
+        let output = handler(self, call.modifier, input)?;
         let immediate = output.pack(family, &mut mailbox);
-        self.chip
-            .memory
-            .host
-            .write(call.output, &mailbox[..output_bytes])
-            .map_err(Denied::from)?;
+        (self.res.memory.host).write(call.output, &mailbox[..output_bytes])?;
         Ok(immediate)
     }
 }

@@ -1,17 +1,17 @@
-//! From a port to the QPs that a burst is for.
+//! Delivery of packets from a port to the QPs that they are for.
 
 use uhca_fw_cmds::context::Service;
 use uhca_ib_wire::{Lid, Qpn};
 
 use super::Card;
-use crate::link::{Burst, Operation, Train};
+use crate::link::{Batch, Burst, Operation};
 
 impl Card {
-    /// Takes a train that the port with this index has let in.
+    /// Takes a batch that the port with this index has accepted.
     #[inline]
-    pub fn receive(&mut self, port: usize, train: &Train) {
-        let (header, own) = (train.header, &self.chip.ports[port]);
-        let for_qp0 = header.destination == Qpn::SUBNET_MANAGEMENT;
+    pub fn receive(&mut self, port: usize, batch: &Batch) {
+        let (header, own) = (batch.header, &self.res.ports[port]);
+        let for_qp0 = header.dest_qpn == Qpn::SUBNET_MANAGEMENT;
         if !self.is_bus_master() || for_qp0 != header.is_management() {
             return;
         }
@@ -19,22 +19,22 @@ impl Card {
             let foreign = header.grh.is_some_and(|grh| {
                 header.service == Service::UD && !own.has_gid(grh.destination())
             });
-            self.chip.counters.packets_received += train.load.packets;
-            if for_qp0 && self.chip.spec.secure_host {
-                self.answer_smp_itself(port, &train.bursts[0]);
+            self.res.counters.packets_received += batch.size.packets;
+            if for_qp0 && self.res.spec.secure_host {
+                self.answer_smp_in_firmware(port, &batch.bursts[0]);
             } else if !foreign {
-                self.hand_to_qp(port, train.bursts);
+                self.deliver_unicast(port, batch.bursts);
             }
         } else if header.dlid.is_multicast() {
-            self.chip.counters.packets_received += train.load.packets;
-            self.receive_multicast(port, &train.bursts[0], false);
+            self.res.counters.packets_received += batch.size.packets;
+            self.receive_multicast(port, &batch.bursts[0], false);
         }
     }
 
     #[inline]
-    pub(super) fn hand_to_qp(&mut self, port: usize, bursts: &[Burst]) {
+    pub(super) fn deliver_unicast(&mut self, port: usize, bursts: &[Burst]) {
         let header = &bursts[0].header;
-        let number = match header.destination {
+        let number = match header.dest_qpn {
             special @ (Qpn::SUBNET_MANAGEMENT | Qpn::GENERAL_SERVICES) => {
                 self.volatile.special_qps[special.get() as usize].map(|first| first + port as u32)
             }
@@ -42,7 +42,7 @@ impl Card {
         };
         let found = number.and_then(|number| self.deliver(number, port, bursts, None));
         if found.is_none() && header.is_management() {
-            self.chip.ports[port].counters.vl15_dropped += 1;
+            self.res.ports[port].counters.vl15_dropped += 1;
         }
     }
 
@@ -55,22 +55,22 @@ impl Card {
         bursts: &[Burst],
         only: Option<Service>,
     ) -> Option<()> {
-        self.with_qp(number, |qp, chip| {
+        self.with_qp(number, |qp, res| {
             if only.is_none_or(|service| service == qp.context.service) {
-                if chip.tables.counters {
-                    chip.count_traffic(qp.context.counter, false, Train::new(bursts).load);
+                if res.tables.counters {
+                    res.count_traffic(qp.context.counter, false, Batch::new(bursts).size);
                 }
-                qp.receive(chip, port, bursts);
+                qp.receive(res, port, bursts);
             }
         })
     }
 
-    /// Gives a datagram to each QP that the multicast table has for its group. A card that sends
-    /// one takes a copy itself, `looped` back: a switch sends none out of the port it came by.
+    /// Gives a datagram to each QP that is attached to its MGID. A card that sends one takes a
+    /// `looped` copy itself, as a switch sends none out of the port that it came by.
     pub fn receive_multicast(&mut self, port: usize, burst: &Burst, looped: bool) {
         let header = &burst.header;
         let (Operation::Datagram { source, .. }, Some(grh), Qpn::MULTICAST) =
-            (header.operation, header.grh, header.destination)
+            (header.operation, header.grh, header.dest_qpn)
         else {
             return;
         };

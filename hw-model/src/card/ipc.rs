@@ -1,30 +1,29 @@
-//! What a card does differently for a peer in another process: it waits for credits, it
-//! acknowledges a message before it completes the receive, and it takes probes.
+//! What a card does for a peer in another process ([`crate::ipc`]): it acknowledges a message
+//! before it completes the receive, and it takes probes.
 
 use uhca_fw_cmds::context::QpState;
 use uhca_ib_wire::Qpn;
-use zerocopy::{FromBytes, IntoBytes};
 
 use super::Card;
-use super::resources::Withholding;
+use super::resources::DeferredCqe;
 use crate::link::{Burst, Probe};
 
 impl Card {
-    /// Has the completion that the next burst causes wait for [`Self::release_receipt`].
-    pub fn withhold_receipt(&mut self) {
-        self.chip.withholding = Withholding::Ready;
+    /// Makes the receive CQE of the next burst wait for [`Self::write_deferred_cqe`].
+    pub fn defer_receive_cqe(&mut self) {
+        self.res.deferred_cqe = DeferredCqe::Armed;
     }
 
-    /// Fills `burst` with the ACK for that completion, if it has one, and returns its port's index.
-    pub fn acknowledge_receipt(&mut self, burst: &mut Burst) -> Option<usize> {
-        let Withholding::Holding(receipt) = &self.chip.withholding else {
+    /// Fills `burst` with the ACK for the deferred CQE, if it has one, and returns its port's index.
+    pub fn ack_deferred_cqe(&mut self, burst: &mut Burst) -> Option<usize> {
+        let DeferredCqe::Deferred(receive) = &self.res.deferred_cqe else {
             return None;
         };
-        let port = self.with_qp(receipt.cqe.qpn, |qp, chip| {
-            let ready = qp.responder.owes_no_data() && qp.respond(chip, burst);
+        let port = self.with_qp(receive.cqe.qpn, |qp, res| {
+            let ready = qp.responder.owes_no_data() && qp.respond(res, burst);
             ready.then_some(qp.port)
         })??;
-        self.chip.counters.packets_sent += 1;
+        self.res.counters.packets_sent += 1;
         Some(port)
     }
 
@@ -35,7 +34,7 @@ impl Card {
 
     pub fn take_echo(&mut self, echo: &Probe) {
         if self.is_bus_master() {
-            self.with_qp(echo.destination, |qp, chip| qp.take_echo(chip, echo));
+            self.with_qp(echo.dest_qpn, |qp, res| qp.take_echo(res, echo));
         }
     }
 
@@ -46,16 +45,16 @@ impl Card {
             .zip(port.checked_sub(1))
             .filter(|_| self.is_bus_master());
         let lacks = qpn.and_then(|(first, index)| {
-            self.with_qp(first + u32::from(index), |qp, chip| {
-                qp.context.state == QpState::RTS && qp.receive.available(chip) == 0
+            self.with_qp(first + u32::from(index), |qp, res| {
+                qp.context.state == QpState::RTS && qp.receive.available(res) == 0
             })
         });
         lacks == Some(true)
     }
 
-    pub fn release_receipt(&mut self) {
-        if let Withholding::Holding(receipt) = std::mem::take(&mut self.chip.withholding) {
-            self.with_qp(receipt.cqe.qpn, |_, chip| chip.issue(receipt));
+    pub fn write_deferred_cqe(&mut self) {
+        if let DeferredCqe::Deferred(receive) = std::mem::take(&mut self.res.deferred_cqe) {
+            self.with_qp(receive.cqe.qpn, |_, res| res.complete_receive(receive));
         }
     }
 }

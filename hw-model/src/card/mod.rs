@@ -1,6 +1,14 @@
 //! One card: register accesses, bursts and time go in; DMA, interrupts and bursts come out.
 //!
-//! Nothing here does I/O or reads a clock.
+//! A [`Card`] owns the QPs, and lends its [`Resources`] to the one at work. So a method is:
+//!
+//! - `Card`'s, if it needs the registers, the firmware's state or the table of QPs;
+//! - [`Qp`]'s, in [`transport`], if it is one QP's requester or responder;
+//! - `Resources`', in [`resources`], if it needs only what QPs share: CQs, EQs, SRQs, the MPT, the
+//!   MTT and ports.
+//!
+//! `Card` has no method in those two folders, and the other two have none outside them. Nothing
+//! here does I/O or reads a clock.
 
 mod bring_up;
 mod command_rate;
@@ -17,6 +25,7 @@ mod mthca;
 mod multicast;
 mod port_commands;
 mod qp_commands;
+mod quirks;
 mod receive_queue;
 mod refusal;
 mod registers;
@@ -32,59 +41,58 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rustc_hash::FxHashMap;
+use uhca_fw_cmds::Layout;
 use uhca_fw_cmds::eqe::{EventKind, WarningEqe};
 use uhca_fw_cmds::pci::{RESET_TIME, config};
-use uhca_fw_cmds::{Family, Layout};
 
 use crate::catalog::CardSpec;
 use crate::fault::Fault;
 use crate::port::Identity;
-use bring_up::Progress;
-use command_rate::Pace;
+use bring_up::BringUp;
+use command_rate::CommandRate;
 pub(crate) use config_space::ConfigSpace;
 use egress::Turns;
 pub use hcr::CommandRecord;
-use hcr::{CommandRegister, History};
-use mlx4::Registers;
-use multicast::Groups;
-use resources::Chip;
+use hcr::{CommandHistory, HcrState};
+use mlx4::Mlx4Registers;
+use multicast::MulticastTable;
 pub use resources::Counters;
+use resources::Resources;
 pub(crate) use schedule::earlier;
 use smp_firewall::SmpFirewall;
 use transport::Qp;
 
 pub(crate) struct Card {
     pub config: ConfigSpace,
-
-    pub chip: Chip,
+    pub res: Resources,
     /// When the reset in progress ends.
     pub ready_at: Duration,
     /// What is left of the usual wait after a reset.
     skippable: Duration,
-    /// Whether a reset takes the time that it takes on silicon. A guest's clock is not ours.
-    pub timed: bool,
-    pub history: History,
+    /// Whether a virtual machine drives it. A guest's clock is not ours, so a reset takes no time.
+    pub has_guest: bool,
+    pub history: CommandHistory,
     volatile: Volatile,
 }
 
-/// What a reset loses, apart from configuration space and the chip.
+/// What a reset clears, besides configuration space and the resources.
 #[derive(Default)]
 struct Volatile {
-    hcr: CommandRegister,
-    firmware: Progress,
-    mlx4: Registers,
+    hcr: HcrState,
+    firmware: BringUp,
+    mlx4: Mlx4Registers,
     /// The first word of a two-word doorbell, and where it was written.
     half_doorbell: Option<(usize, uhca_fw_cmds::Word)>,
     /// The QPs that are not in reset, by index.
     qps: FxHashMap<u32, Box<Qp>>,
     /// The numbers of port 1's QP0 and QP1.
     special_qps: [Option<u32>; 2],
-    /// Whether the host has last heard that each port is active.
-    announced_active: [bool; 2],
-    groups: Groups,
+    /// For each port, whether its last event said that it is active.
+    reported_active: [bool; 2],
+    groups: MulticastTable,
     smp_firewall: SmpFirewall,
     turns: Turns,
-    pace: Pace,
+    command_rate: CommandRate,
 }
 
 impl Card {
@@ -95,26 +103,26 @@ impl Card {
         Self {
             config,
 
-            chip: Chip::new(Arc::new(spec), identity),
+            res: Resources::new(Arc::new(spec), identity),
             ready_at: Duration::ZERO,
             skippable: Duration::ZERO,
-            timed: true,
-            history: History::default(),
+            has_guest: false,
+            history: CommandHistory::default(),
             volatile: Volatile::default(),
         }
     }
 
     pub fn reset(&mut self) {
-        self.config = ConfigSpace::after_reset(&self.chip.spec);
+        self.config = ConfigSpace::after_reset(&self.res.spec);
         self.volatile = Volatile::default();
-        self.chip.reset();
-        self.chip.faults.clear(Fault::FirmwareDies);
+        self.res.reset();
+        self.res.faults.clear(Fault::FirmwareDies);
     }
 
-    /// Has a fault strike now, or wait for its moment.
+    /// Applies a fault now, or keeps it until it is due.
     pub fn inject(&mut self, fault: Fault) {
         let Fault::Overheats { celsius } = fault else {
-            return self.chip.faults.add(fault);
+            return self.res.faults.add(fault);
         };
         let warning = WarningEqe {
             kind: EventKind::FATAL_WARNING,
@@ -123,29 +131,29 @@ impl Card {
             threshold: celsius,
             ..Default::default()
         };
-        if self.is_bus_master() && self.chip.family == Family::Mlx4 {
-            self.chip.raise(warning.kind, warning.encode());
+        if self.is_bus_master() && self.res.quirks.warns_of_overheating {
+            self.res.raise(warning.kind, warning.encode());
         }
     }
 
     /// Whether configuration space answers.
     pub fn is_present(&self) -> bool {
-        self.chip.now >= self.ready_at
-            && !self.chip.faults.has(Fault::LeavesTheBus)
-            && !self.chip.faults.has(Fault::ConfigUnreadable)
+        self.res.now >= self.ready_at
+            && !self.res.faults.has(Fault::LeavesTheBus)
+            && !self.res.faults.has(Fault::ConfigUnreadable)
     }
 
-    /// Whether a read overtakes a reset that has been asked for.
+    /// Whether configuration space still answers after a reset, under [`Fault::LateReset`].
     pub fn is_yet_to_reset(&self) -> bool {
-        self.chip.faults.has(Fault::LateReset)
-            && self.ready_at.saturating_sub(self.chip.now) > RESET_TIME / 2
+        self.res.faults.has(Fault::LateReset)
+            && self.ready_at.saturating_sub(self.res.now) > RESET_TIME / 2
     }
 
     /// Whether the card can do DMA, and so any work at all.
     #[inline]
     fn is_bus_master(&self) -> bool {
         self.config.allows(config::BUS_MASTER)
-            && !self.chip.faults.has(Fault::FirmwareDies)
-            && !self.chip.faults.has(Fault::LeavesTheBus)
+            && !self.res.faults.has(Fault::FirmwareDies)
+            && !self.res.faults.has(Fault::LeavesTheBus)
     }
 }

@@ -1,4 +1,4 @@
-//! The multicast table: its commands, and the search of a hash chain.
+//! The multicast table (MGM): MGID_HASH, READ_MGM, WRITE_MGM, and the search of a hash chain.
 
 use std::sync::Arc;
 
@@ -11,7 +11,7 @@ use uhca_fw_cmds::multicast::{GroupEntry, GroupHead, Member};
 use uhca_ib_wire::Gid;
 
 use super::Card;
-use super::refusal::{Answer, Refusal};
+use super::refusal::{Answer, Refusal, refuse};
 use super::resources::Charge;
 use crate::rules::{Named, Rule};
 
@@ -20,10 +20,10 @@ const LOG_MAX_ENTRIES: u8 = 17;
 
 /// The entries that have been written, by index. The others read as empty, whatever their ICM holds.
 #[derive(Default)]
-pub struct Groups(FxHashMap<u32, (GroupHead, Arc<[Member]>)>, Charge);
+pub struct MulticastTable(FxHashMap<u32, (GroupHead, Arc<[Member]>)>, Charge);
 
 /// What an entry with these members costs the model.
-fn price(members: &[Member]) -> usize {
+fn cost(members: &[Member]) -> usize {
     128 + size_of_val(members)
 }
 
@@ -34,70 +34,61 @@ fn group_entries(tables: &InitHca) -> u32 {
 impl Card {
     /// How many entries, from the first, a hash can name.
     pub(super) fn hashed_entries(&self, tables: &InitHca) -> u32 {
-        let declared: u32 = match self.chip.family {
+        let declared: u32 = match self.res.family {
             Family::Mthca => tables.multicast_hashed.into(),
             Family::Mlx4 => 1 << tables.log_multicast_hashed.min(16),
         };
         declared.clamp(1, group_entries(tables))
     }
 
-    /// Silicon's hash is not public. This one is the sum of the MGID's 16-bit words.
+    /// The hash of an MGID. Silicon's is not public; this one is the sum of the 16-bit words.
     fn hash(&self, mgid: [u8; 16]) -> u32 {
         let words = mgid.as_chunks().0.iter().copied().map(u16::from_be_bytes);
-        let sum = words.fold(0, u16::wrapping_add) & self.chip.spec.multicast_hash_mask;
-        u32::from(sum) % self.hashed_entries(&self.chip.tables)
+        let sum = words.fold(0, u16::wrapping_add) & self.res.spec.multicast_hash_mask;
+        u32::from(sum) % self.hashed_entries(&self.res.tables)
     }
 
-    pub(super) fn hash_group(&self, Bytes(mgid): Bytes<16>) -> u64 {
+    pub(super) fn mgid_hash(&self, Bytes(mgid): Bytes<16>) -> u64 {
         self.hash(mgid).into()
     }
 
     fn check_group_index(&self, index: u32) -> Answer<()> {
-        let entries = group_entries(&self.chip.tables);
+        let entries = group_entries(&self.res.tables);
         if index >= entries {
             let detail = format!("the table has {entries} entries");
-            return Err(Refusal::broken(
-                Status::BAD_INDEX,
-                Rule::MulticastChain,
-                detail,
-            ));
+            return refuse(Status::BAD_INDEX, Rule::MulticastChain, detail);
         }
-        let table = self.chip.tables.multicast();
-        self.chip.check_icm(table.entry(index), table.entry_bytes)
+        let table = self.res.tables.multicast();
+        self.res.check_icm(table.entry(index), table.entry_bytes)
     }
 
-    pub(super) fn read_group(&self, index: u32) -> Answer<GroupEntry> {
+    pub(super) fn read_mgm(&self, index: u32) -> Answer<GroupEntry> {
         self.check_group_index(index)?;
-        let (head, members) = self
-            .volatile
-            .groups
-            .0
-            .get(&index)
-            .cloned()
-            .unwrap_or_default();
-        Ok(GroupEntry::new(self.chip.family, head, &members))
+        let written = self.volatile.groups.0.get(&index);
+        let (head, members) = written.cloned().unwrap_or_default();
+        Ok(GroupEntry::new(self.res.family, head, &members))
     }
 
-    /// Silicon cannot know that an entry is wrong, so it is taken all the same.
-    pub(super) fn write_group(&mut self, index: u32, entry: GroupEntry) -> Answer<()> {
+    /// WRITE_MGM. Silicon cannot know that an entry is wrong, so it is taken all the same.
+    pub(super) fn write_mgm(&mut self, index: u32, entry: GroupEntry) -> Answer<()> {
         self.check_group_index(index)?;
-        let (family, log_bytes) = (self.chip.family, self.chip.tables.log_multicast_entry_bytes);
+        let (family, log_bytes) = (self.res.family, self.res.tables.log_multicast_entry_bytes);
         let head = entry.head(family);
         let members: Arc<[Member]> = entry.members(family, log_bytes).collect();
-        let (Groups(groups, charge), account) =
-            (&mut self.volatile.groups, &self.chip.budget.objects);
-        let old = groups.get(&index).map_or(0, |(_, old)| price(old));
-        if price(&members) > old && account.is_spent() {
+        let (MulticastTable(groups, charge), account) =
+            (&mut self.volatile.groups, &self.res.budget.objects);
+        let old = groups.get(&index).map_or(0, |(_, old)| cost(old));
+        if cost(&members) > old && account.is_spent() {
             return Err(Refusal::plain(Status::EXCEEDS_LIMIT));
         }
-        charge.change(account, old, price(&members));
+        charge.change(account, old, cost(&members));
         let object = Named("multicast entry", index);
-        if let Some(flaw) = self.chain_flaw(index, &head) {
-            let detail = format_args!("{flaw}: {head:x?}");
-            self.chip.rules.broke(Rule::MulticastChain, object, detail);
+        if let Some(error) = self.chain_error(index, &head) {
+            let detail = format_args!("{error}: {head:x?}");
+            self.res.rules.broke(Rule::MulticastChain, object, detail);
         }
         let mut rest = entry.slots(family, log_bytes).skip(members.len());
-        let flaw = if let Some(lost) = rest.find(|member| member.valid) {
+        let error = if let Some(lost) = rest.find(|member| member.valid) {
             Some(format!("{lost:x?} follows a gap"))
         } else if head.members as usize > members.len() {
             Some(format!(
@@ -108,15 +99,15 @@ impl Card {
         } else {
             None
         };
-        if let Some(flaw) = flaw {
-            self.chip.rules.broke(Rule::MulticastMembers, object, flaw);
+        if let Some(error) = error {
+            self.res.rules.broke(Rule::MulticastMembers, object, error);
         }
         self.volatile.groups.0.insert(index, (head, members));
         Ok(())
     }
 
-    fn chain_flaw(&self, index: u32, head: &GroupHead) -> Option<&'static str> {
-        let (family, hashed) = (self.chip.family, self.hashed_entries(&self.chip.tables));
+    fn chain_error(&self, index: u32, head: &GroupHead) -> Option<&'static str> {
+        let (family, hashed) = (self.res.family, self.hashed_entries(&self.res.tables));
         let (first, empty) = (index < hashed, head.is_empty(family));
         let next = self.volatile.groups.0.get(&head.next).map(|(next, _)| next);
         Some(if first && !empty && self.hash(head.mgid) != index {
@@ -126,7 +117,7 @@ impl Card {
         } else if first && empty {
             "it is empty, and hides the rest of its chain"
         } else if head.next == index
-            || !(hashed..group_entries(&self.chip.tables)).contains(&head.next)
+            || !(hashed..group_entries(&self.res.tables)).contains(&head.next)
         {
             "it links to itself, or outside the entries that no hash names"
         } else if next.is_none_or(|next| next.is_empty(family)) {
@@ -138,7 +129,7 @@ impl Card {
 
     /// The QPs attached to a group, if its chain leads to it.
     pub(super) fn members_of(&self, mgid: Gid) -> Option<Arc<[Member]>> {
-        let (groups, family) = (&self.volatile.groups.0, self.chip.family);
+        let (groups, family) = (&self.volatile.groups.0, self.res.family);
         let chain = std::iter::successors(groups.get(&self.hash(mgid.0)), |(head, _)| {
             groups.get(&head.next).filter(|_| head.next != 0)
         });

@@ -1,4 +1,4 @@
-//! The commands that move a QP through its states.
+//! The commands that move a QP through its states, QUERY_QP and CONF_SPECIAL_QP.
 
 use uhca_fw_cmds::command::{QueryQp, Rst2Init, Rts2Sqd};
 use uhca_fw_cmds::context::{Changes, QpContext, QpState, QpTransition, Service};
@@ -10,8 +10,8 @@ use uhca_ib_wire::Qpn;
 
 use super::Card;
 use super::receive_queue::ReceiveQueue;
-use super::refusal::{Answer, Refusal};
-use super::resources::Timer;
+use super::refusal::{Answer, Refusal, check_field, refuse};
+use super::resources::{Timer, receive_entries};
 use super::send_queue::SendQueue;
 use super::transport::Qp;
 use crate::rules::{Named, Rule};
@@ -38,45 +38,33 @@ impl Card {
             return self.serve::<QueryQp>(call, |card, _, ()| card.query_qp(number));
         }
         if !matches!(opcode, Opcode::RST2INIT_QP | Opcode::TO_ERR_QP) && states(opcode).is_none() {
-            return Err(Refusal::broken(
-                Status::BAD_OPCODE,
-                Rule::UnknownCommand,
-                format!("{:?}", call.control),
-            ));
+            let detail = format!("{:?}", call.control);
+            return refuse(Status::BAD_OPCODE, Rule::UnknownCommand, detail);
         }
         // Every transition has the same mailbox.
         self.serve::<Rst2Init>(call, |card, modifier, transition| {
+            let notify = modifier & Rts2Sqd::NOTIFY != 0;
             match (opcode, states(opcode)) {
-                (Opcode::RST2INIT_QP, _) => card.create_qp(number, transition.context),
+                (Opcode::RST2INIT_QP, _) => card.rst2init_qp(number, transition.context),
                 // TO_ERR_QP, which starts from any state.
                 (_, None) => card
-                    .with_qp(number, |qp, chip| qp.fail(chip))
+                    .with_qp(number, |qp, res| qp.fail(res))
                     .ok_or_else(in_reset),
-                (_, Some((from, to))) => card.move_qp(
-                    number,
-                    from,
-                    to,
-                    transition,
-                    modifier & Rts2Sqd::NOTIFY != 0,
-                ),
+                (_, Some((from, to))) => card.modify_qp(number, from, to, transition, notify),
             }
         })
     }
 
-    pub(super) fn place_special_qps(
+    pub(super) fn conf_special_qp(
         &mut self,
         kind: usize,
         first: u32,
         alignment: u32,
     ) -> Answer<()> {
-        let usable = self.chip.reserved(Object::Qp)..self.chip.tables.capacity(Object::Qp);
+        let usable = self.res.reserved(Object::Qp)..self.res.tables.capacity(Object::Qp);
         if first != 0 && !(first.is_multiple_of(alignment) && usable.contains(&first)) {
             let detail = format!("special QPs start on a multiple of {alignment} in {usable:?}");
-            return Err(Refusal::broken(
-                Status::BAD_PARAMETER,
-                Rule::ReservedObject,
-                detail,
-            ));
+            return refuse(Status::BAD_PARAMETER, Rule::ReservedObject, detail);
         }
         self.volatile.special_qps[kind] = Some(first).filter(|&first| first != 0);
         Ok(())
@@ -90,74 +78,53 @@ impl Card {
         })
     }
 
-    fn create_qp(&mut self, number: u32, context: QpContext) -> Answer<()> {
-        let chip = &mut self.chip;
-        let index = chip.index(Object::Qp, number);
+    fn rst2init_qp(&mut self, number: u32, context: QpContext) -> Answer<()> {
+        let res = &mut self.res;
+        let index = res.index(Object::Qp, number);
         if self.volatile.qps.contains_key(&index) {
-            return Err(Refusal::broken(
-                Status::BAD_QP_STATE,
-                Rule::ObjectState,
-                "the QP is not in reset",
-            ));
+            let detail = "the QP is not in reset";
+            return refuse(Status::BAD_QP_STATE, Rule::ObjectState, detail);
         }
-        chip.claim(Object::Qp, index, false)?;
+        res.check_available(Object::Qp, index, false)?;
         let special = (self.volatile.special_qps.iter())
             .position(|first| first.is_some_and(|first| number.wrapping_sub(first) < 2));
-        let features = chip.spec.limits.features;
+        let features = res.spec.limits.features;
         let offered = match context.service {
             Service::RC => features.rc,
             Service::UC => features.uc,
             Service::UD => features.ud,
             other => other == Service::MLX,
         };
-        Refusal::unless_context(
-            offered && special.is_some() == (context.service == Service::MLX),
-            "service",
-            &context,
-        )?;
-        Refusal::unless_context([0, number].contains(&context.number), "number", &context)?;
+        let service_ok = offered && special.is_some() == (context.service == Service::MLX);
+        check_field(service_ok, "service", &context)?;
+        check_field([0, number].contains(&context.number), "number", &context)?;
         let context = QpContext { number, ..context };
-        chip.check_queues(&context)?;
-        chip.count_users(&context, 1);
-        chip.hold_queue(Object::Qp, Named("QP", number));
+        res.check_queues(&context)?;
+        res.count_users(&context, 1);
+        res.guard_queue(Object::Qp, Named("QP", number));
 
-        let (send_start, receive_start) = match chip.family {
+        let (send_start, receive_start) = match res.family {
             Family::Mthca => (context.send_offset, context.receive_offset),
             Family::Mlx4 => {
                 let stride = |log: u8| (UNIT_BYTES as u32) << log;
-                let receives = if context.uses_srq {
-                    0
-                } else {
-                    1 << context.log_receive_entries
-                };
-                mlx4::queue_offsets(
-                    (
-                        1 << context.log_send_entries,
-                        stride(context.log_send_stride),
-                    ),
-                    (receives, stride(context.log_receive_stride)),
-                )
+                let sends = (
+                    1 << context.log_send_entries,
+                    stride(context.log_send_stride),
+                );
+                let receive_stride = stride(context.log_receive_stride);
+                mlx4::queue_offsets(sends, (receive_entries(&context), receive_stride))
             }
         };
-        let (send, receive) = (
-            SendQueue::new(chip, &context, send_start),
-            ReceiveQueue::new(chip, &context, receive_start),
-        );
-        chip.memory.count_queue(send.ring.buffer, 1);
-        let qp = Qp::new(
-            Qpn::new(special.map_or(number, |kind| kind as u32)),
-            QpContext {
-                state: QpState::INIT,
-                ..context
-            },
-            send,
-            receive,
-        );
+        let send = SendQueue::new(res, &context, send_start);
+        let receive = ReceiveQueue::new(res, &context, receive_start);
+        res.memory.count_queue(send.ring.buffer, 1);
+        let wire_qpn = Qpn::new(special.map_or(number, |kind| kind as u32));
+        let qp = Qp::new(wire_qpn, context, send, receive);
         self.volatile.qps.insert(index, Box::new(qp));
         Ok(())
     }
 
-    fn move_qp(
+    fn modify_qp(
         &mut self,
         number: u32,
         from: QpState,
@@ -165,66 +132,56 @@ impl Card {
         transition: QpTransition,
         notify: bool,
     ) -> Answer<()> {
-        let moved = self.with_qp(number, |qp, chip| {
+        let moved = self.with_qp(number, |qp, res| {
             let state = qp.context.state;
             if state != from && (state, from) != (QpState::DRAINING, QpState::SQD) {
                 // The card changes these states by itself, so a correct driver can be surprised.
                 let status = Status::BAD_QP_STATE;
-                return Err(match state {
-                    QpState::ERROR | QpState::SQE => Refusal::plain(status),
-                    _ => Refusal::broken(
-                        status,
-                        Rule::ObjectState,
-                        format!("the QP is in {state:?}"),
-                    ),
-                });
+                return match state {
+                    QpState::ERROR | QpState::SQE => Err(Refusal::plain(status)),
+                    _ => refuse(status, Rule::ObjectState, format!("the QP is in {state:?}")),
+                };
             }
             let changes = &transition.changes;
-            Refusal::unless_context(allows(from, to, changes), "changes", changes)?;
+            check_field(allows(from, to, changes), "changes", changes)?;
             let mut context = merge(qp.context, transition, from, to);
             context.state = if from == to { state } else { to };
             if to != QpState::INIT {
-                chip.check_connection(&context)?;
+                res.check_connection(&context)?;
             }
             if to == QpState::RTR
-                && let Some((start, bytes)) = chip.responder_entries(&context)
+                && let Some((start, bytes)) = res.responder_entries(&context)
             {
-                chip.hold(Named("QP", number), start, bytes);
+                res.guard(Named("QP", number), start, bytes);
             }
-            qp.enter(chip, context, from, notify);
+            qp.enter(res, context, from, notify);
             Ok(())
         });
         moved.ok_or_else(in_reset)?
     }
 
-    /// Forgets a QP, from any state but reset. Returns its last context.
+    /// TO_RST_QP, from any state but reset. Returns the QP's last context.
     pub(super) fn reset_qp(&mut self, modifier: u32) -> Answer<QpTransition> {
         let number = QpContext::number(modifier);
         let last = self.query_qp(number)?;
-        if let Some(qp) = self
-            .volatile
-            .qps
-            .remove(&self.chip.index(Object::Qp, number))
-        {
-            self.chip.cancel(qp.timer, Timer::Qp(qp.context.number));
-            self.chip.count_users(&qp.context, -1);
-            self.chip.memory.count_queue(qp.send.ring.buffer, -1);
-            self.chip.let_go_of_queue(Object::Qp, number);
-            if let Some((start, _)) = self.chip.responder_entries(&qp.context) {
-                self.chip.let_go(Named("QP", qp.context.number), start);
+        let index = self.res.index(Object::Qp, number);
+        if let Some(qp) = self.volatile.qps.remove(&index) {
+            self.res.cancel(qp.timer, Timer::Qp(qp.context.number));
+            self.res.count_users(&qp.context, -1);
+            self.res.memory.count_queue(qp.send.ring.buffer, -1);
+            self.res.unguard_queue(Object::Qp, number);
+            if let Some((start, _)) = self.res.responder_entries(&qp.context) {
+                self.res.unguard(Named("QP", qp.context.number), start);
             }
         }
         Ok(last)
     }
 }
 
-/// Firmware knows nothing of a QP in reset, and takes only RST2INIT for it.
+/// The refusal for a QP in reset, which firmware knows nothing of, and takes only RST2INIT for.
 fn in_reset() -> Refusal {
-    Refusal::broken(
-        Status::BAD_QP_STATE,
-        Rule::ObjectState,
-        "the QP is in reset",
-    )
+    let detail = "the QP is in reset";
+    Refusal::broken(Status::BAD_QP_STATE, Rule::ObjectState, detail)
 }
 
 /// Whether the InfiniBand specification lets a transition make these changes, on some transport.
@@ -239,7 +196,7 @@ fn allows(from: QpState, to: QpState, changes: &Changes) -> bool {
     }
 }
 
-/// The old context, with what the transition requires and the options that it has a bit for.
+/// The old context, with what the transition requires and what its opt-param mask names.
 fn merge(
     mut old: QpContext,
     QpTransition {

@@ -1,6 +1,6 @@
-//! Receive queues, a QP's own and shared ones.
+//! Receive queues, a QP's own and SRQs: from a receive WQE to its SGEs.
 //!
-//! No doorbell announces a receive: the card reads the queue's record when it needs one.
+//! No doorbell announces a receive: the card reads the doorbell record when it needs one.
 
 use std::cmp::Ordering;
 use std::fmt;
@@ -13,46 +13,46 @@ use uhca_fw_cmds::wqe::{self, DataSegment, PostedRecord, SrqLink, UNIT_BYTES};
 use uhca_fw_cmds::{Family, Layout, Word};
 use zerocopy::IntoBytes;
 
-use super::memory::{Denied, Ring, Space};
-use super::resources::{Charge, Chip, Queue, Record};
-use super::seeded::Counted;
+use super::memory::{Denied, Ring, RingSpace};
+use super::resources::{Charge, ChargedQueue, DoorbellRecord, Resources};
+use super::seeded::RecordOwner;
 use crate::rules::{Named, Rule};
 
 /// A receive request that the card has taken.
 pub struct Receive {
-    /// What its CQE calls it.
+    /// The WQE's index or offset, as its CQE gives it.
     pub id: u32,
-    /// The domain of its segments.
+    /// The PD of its SGEs.
     pub pd: u32,
-    pub segments: SmallVec<[DataSegment; 2]>,
+    pub sges: SmallVec<[DataSegment; 2]>,
 }
 
 pub struct ReceiveRing {
     pub name: Named,
     pub buffer: Ring,
-    pub record: Record,
+    pub record: DoorbellRecord,
     pd: u32,
     start: u32,
     pub entries: u32,
     stride: u32,
-    /// An SRQ's WQEs are a linked list. A QP's own are taken in turn.
+    /// Whether the WQEs are a linked list, as an SRQ's are. A QP's own are taken in order.
     is_list: bool,
     /// The slot of the next WQE.
     next: u32,
     taken: u16,
     /// The next WQEs, with their slots, if a seeded card has read them early.
-    early: Queue<(u32, Box<[Word]>, Charge)>,
+    early: ChargedQueue<(u32, Box<[Word]>, Charge)>,
     /// The WQE that was read last.
     wqe: Box<[Word]>,
 }
 
 impl ReceiveRing {
-    pub fn of_srq(chip: &mut Chip, number: u32, context: &SrqContext) -> Self {
+    pub fn of_srq(res: &mut Resources, number: u32, context: &SrqContext) -> Self {
         let SrqContext { lkey, pd, .. } = *context;
         let mut ring = Self {
             name: Named("SRQ", number),
-            buffer: chip.ring((Space::Region { lkey, pd }, 0), (context.pages, 0)),
-            record: chip.record(context.record, context.uar, number, RecordKind::SRQ),
+            buffer: res.ring((RingSpace::Region { lkey, pd }, 0), (context.pages, 0)),
+            record: res.record(context.record, context.uar, number, RecordKind::SRQ),
             pd: context.pd,
             start: 0,
             entries: 1 << context.log_entries,
@@ -60,17 +60,17 @@ impl ReceiveRing {
             is_list: true,
             next: 0,
             taken: 0,
-            early: Queue::default(),
+            early: ChargedQueue::default(),
             wqe: blank_wqe(context.log_stride),
         };
-        ring.check_links(chip);
+        ring.check_links(res);
         ring
     }
 
     /// How many receives are posted and not taken.
     #[inline(always)]
-    pub(super) fn available(&self, chip: &mut Chip) -> u16 {
-        let Some(PostedRecord { count, .. }) = chip.read_record(self.record) else {
+    pub(super) fn available(&self, res: &mut Resources) -> u16 {
+        let Some(PostedRecord { count, .. }) = res.read_record(self.record) else {
             return 0;
         };
         let available = count.wrapping_sub(self.taken);
@@ -83,7 +83,7 @@ impl ReceiveRing {
             "a receive queue of {} claims {available} receives",
             self.entries
         );
-        chip.rules.broke(rule, self.name, detail);
+        res.rules.broke(rule, self.name, detail);
         0
     }
 
@@ -92,8 +92,8 @@ impl ReceiveRing {
     }
 
     #[inline(always)]
-    fn read(&mut self, chip: &Chip, slot: u32) -> Result<(), Denied> {
-        (chip.memory).read_ring(self.buffer, self.offset(slot), self.wqe.as_mut_bytes())
+    fn read(&mut self, res: &Resources, slot: u32) -> Result<(), Denied> {
+        (res.memory).read_ring(self.buffer, self.offset(slot), self.wqe.as_mut_bytes())
     }
 
     fn slot_after(&self, family: Family, slot: u32, wqe: &[Word]) -> u32 {
@@ -104,23 +104,23 @@ impl ReceiveRing {
         }
     }
 
-    pub(super) fn prefetch(&mut self, chip: &mut Chip) {
-        let available = self.available(chip);
-        self.read_early(chip, available);
+    pub(super) fn prefetch(&mut self, res: &mut Resources) {
+        let available = self.available(res);
+        self.prefetch_posted(res, available);
     }
 
-    fn read_early(&mut self, chip: &Chip, available: u16) {
-        let account = &chip.budget.work;
+    fn prefetch_posted(&mut self, res: &Resources, available: u16) {
+        let account = &res.budget.work;
         while self.early.len() < available.into()
-            && !account.is_tight()
+            && !account.is_low()
             && self.early.make_room(account)
         {
             let last = self.early.back();
             let slot = last.map_or(self.next, |(slot, wqe, _)| {
-                self.slot_after(chip.family, *slot, wqe)
+                self.slot_after(res.family, *slot, wqe)
             });
             // A ring that cannot be read is reported when a receive is taken.
-            if self.read(chip, slot).is_err() {
+            if self.read(res, slot).is_err() {
                 return;
             }
             let charge = account.charge(size_of_val(&*self.wqe));
@@ -128,16 +128,16 @@ impl ReceiveRing {
         }
     }
 
-    /// Goes by what was read early of the next WQE, if that has changed since.
-    fn prefer_early(&mut self, chip: &mut Chip) {
+    /// Uses the prefetched copy of the next WQE, and breaks a rule if memory has changed since.
+    fn apply_prefetched(&mut self, res: &mut Resources) {
         let early = self.early.pop_front();
         self.early.trim();
         if let Some((slot, early, _)) = early.filter(|(_, early, _)| *early != self.wqe) {
             let [was, is] =
-                [&early, &self.wqe].map(|wqe| Vec::from_iter(self.list(chip.family, wqe)));
+                [&early, &self.wqe].map(|wqe| Vec::from_iter(self.sges_of(res.family, wqe)));
             let detail =
                 format_args!("receive {slot} had {was:x?} when prefetched, and then {is:x?}");
-            chip.rules.broke(Rule::WqeChanged, self.name, detail);
+            res.rules.broke(Rule::WqeChanged, self.name, detail);
             self.wqe = early;
         }
     }
@@ -145,27 +145,27 @@ impl ReceiveRing {
     /// Takes the next receive, if one is posted, and says how many it leaves.
     pub(super) fn take(
         &mut self,
-        chip: &mut Chip,
+        res: &mut Resources,
         into: &mut Option<Receive>,
     ) -> Result<Option<u16>, Denied> {
-        let available = self.available(chip);
+        let available = self.available(res);
         if available == 0 {
             return Ok(None);
         }
-        let (family, slot) = (chip.family, self.next);
-        if chip.is_seeded() {
-            self.read_early(chip, available);
+        let (family, slot) = (res.family, self.next);
+        if res.is_seeded() {
+            self.prefetch_posted(res, available);
         }
-        self.read(chip, slot)?;
-        if chip.is_seeded() {
-            self.prefer_early(chip);
+        self.read(res, slot)?;
+        if res.is_seeded() {
+            self.apply_prefetched(res);
         }
         let kind = if self.is_list {
             Kind::SharedReceive
         } else {
             Kind::Receive
         };
-        chip.trace(kind, self.record.queue, self.wqe.as_bytes());
+        res.trace(kind, self.record.queue, self.wqe.as_bytes());
         let id = match family {
             Family::Mthca => self.offset(slot),
             Family::Mlx4 if self.is_list => slot,
@@ -175,18 +175,18 @@ impl ReceiveRing {
             self.slot_after(family, slot, &self.wqe),
             self.taken.wrapping_add(1),
         );
-        let Receive { segments, .. } = into.insert(Receive {
+        let Receive { sges, .. } = into.insert(Receive {
             id,
             pd: self.pd,
-            segments: SmallVec::new(),
+            sges: SmallVec::new(),
         });
-        (self.list(family, &self.wqe)).for_each(|segment| segments.push(segment));
-        self.check(chip, slot, segments);
+        (self.sges_of(family, &self.wqe)).for_each(|sge| sges.push(sge));
+        self.check(res, slot, sges);
         Ok(Some(available - 1))
     }
 
     #[inline]
-    fn list(&self, family: Family, wqe: &[Word]) -> impl Iterator<Item = DataSegment> {
+    fn sges_of(&self, family: Family, wqe: &[Word]) -> impl Iterator<Item = DataSegment> {
         let header_bytes = if self.is_list {
             wqe::CONTROL_BYTES
         } else {
@@ -194,44 +194,42 @@ impl ReceiveRing {
         };
         let list = wqe.as_bytes()[header_bytes..].chunks_exact(DataSegment::BYTES);
         list.filter_map(DataSegment::split_from)
-            .map(|(segment, _)| segment)
-            .take_while(|segment| segment.lkey != DataSegment::END.lkey)
+            .map(|(sge, _)| sge)
+            .take_while(|sge| sge.lkey != DataSegment::END.lkey)
     }
 
     /// Checks that a new SRQ's list goes through all its WQEs, as the card may follow it early.
-    fn check_links(&mut self, chip: &mut Chip) {
+    fn check_links(&mut self, res: &mut Resources) {
         let (mut linked, mut slot) = (vec![false; self.entries as usize], 0);
         while let Some(seen @ false) = linked.get_mut(slot as usize) {
             *seen = true;
             // A ring that cannot be read is reported when a receive is taken.
-            if self.read(chip, slot).is_err() {
+            if self.read(res, slot).is_err() {
                 return;
             }
-            slot = self.slot_after(chip.family, slot, &self.wqe);
+            slot = self.slot_after(res.family, slot, &self.wqe);
         }
         let count = linked.iter().filter(|&&seen| seen).count();
         if count < linked.len() {
             let detail = format_args!("its list goes through {count} of its {} WQEs", self.entries);
-            chip.rules.broke(Rule::SrqList, self.name, detail);
+            res.rules.broke(Rule::SrqList, self.name, detail);
         }
     }
 
     /// Checks the WQE that was just taken from `slot`.
     #[inline]
-    fn check(&self, chip: &mut Chip, slot: u32, segments: &[DataSegment]) {
-        let family = chip.family;
+    fn check(&self, res: &mut Resources, slot: u32, sges: &[DataSegment]) {
+        let is_linked = res.quirks.links_receives && !self.is_list;
         let mut broke = |rule: Rule, what: fmt::Arguments<'_>| {
-            chip.rules
+            res.rules
                 .broke(rule, self.name, format_args!("receive {slot} {what}"));
         };
-        // iPXE leaves the last entry of an mthca WQE unwritten.
-        let spare = family == Family::Mthca
-            && !self.is_list
-            && segments.len() + 1 == self.stride as usize / UNIT_BYTES;
-        if segments[..segments.len() - usize::from(spare)].contains(&DataSegment::default()) {
+        // iPXE leaves the last SGE of an mthca WQE unwritten.
+        let spare = is_linked && sges.len() + 1 == self.stride as usize / UNIT_BYTES;
+        if sges[..sges.len() - usize::from(spare)].contains(&DataSegment::default()) {
             broke(
                 Rule::ScatterList,
-                format_args!("runs on into unwritten entries: {segments:x?}"),
+                format_args!("runs on into unwritten entries: {sges:x?}"),
             );
         }
         if self.is_list {
@@ -241,7 +239,7 @@ impl ReceiveRing {
                     format_args!("of {} links to {}", self.entries, self.next),
                 );
             }
-        } else if family == Family::Mthca {
+        } else if is_linked {
             let link = Link::decode(&[self.wqe[0], self.wqe[1]]);
             if link.next * Link::OFFSET_UNIT != self.offset(self.next) || link.units == 0 {
                 broke(Rule::ReceiveLink, format_args!("has {link:?}"));
@@ -260,15 +258,15 @@ pub enum ReceiveQueue {
 }
 
 impl ReceiveQueue {
-    pub fn new(chip: &mut Chip, context: &QpContext, start: u32) -> Self {
+    pub fn new(res: &mut Resources, context: &QpContext, start: u32) -> Self {
         if context.uses_srq {
             return Self::Shared(context.srq);
         }
         let qpn = context.number;
         let ring = ReceiveRing {
             name: Named("QP", qpn),
-            buffer: chip.qp_ring(context),
-            record: chip.record(
+            buffer: res.qp_ring(context),
+            record: res.record(
                 context.receive_record,
                 context.uar,
                 qpn,
@@ -281,36 +279,36 @@ impl ReceiveQueue {
             is_list: false,
             next: 0,
             taken: 0,
-            early: Queue::default(),
+            early: ChargedQueue::default(),
             wqe: blank_wqe(context.log_receive_stride),
         };
         // Linux's libraries let a program post receives in RESET.
-        chip.check_first_count(ring.name, ring.record, ring.entries);
-        chip.watch_record(ring.record, Counted::Receives(qpn));
+        res.check_first_count(ring.name, ring.record, ring.entries);
+        res.watch_record(ring.record, RecordOwner::Receives(qpn));
         Self::Own(ring)
     }
 
     /// Moves the next receive `into` its place, if one is posted.
-    pub fn take(&mut self, chip: &mut Chip, into: &mut Option<Receive>) -> Result<(), Denied> {
+    pub fn take(&mut self, res: &mut Resources, into: &mut Option<Receive>) -> Result<(), Denied> {
         match self {
-            Self::Shared(number) => chip.take_shared(*number, into),
-            Self::Own(ring) => ring.take(chip, into).map(drop),
+            Self::Shared(number) => res.take_shared(*number, into),
+            Self::Own(ring) => ring.take(res, into).map(drop),
         }
     }
 
     /// How many receives are posted and not taken.
-    pub(super) fn available(&self, chip: &mut Chip) -> u16 {
+    pub(super) fn available(&self, res: &mut Resources) -> u16 {
         match self {
-            Self::Shared(number) => chip
-                .with_srq(*number, |srq, chip| srq.ring.available(chip))
+            Self::Shared(number) => res
+                .with_srq(*number, |srq, res| srq.ring.available(res))
                 .unwrap_or(0),
-            Self::Own(ring) => ring.available(chip),
+            Self::Own(ring) => ring.available(res),
         }
     }
 
-    pub(super) fn prefetch(&mut self, chip: &mut Chip) {
+    pub(super) fn prefetch(&mut self, res: &mut Resources) {
         if let Self::Own(ring) = self {
-            ring.prefetch(chip);
+            ring.prefetch(res);
         }
     }
 }

@@ -5,6 +5,7 @@ use std::fmt;
 use uhca_fw_cmds::hcr::Status;
 
 use super::memory::Denied;
+use crate::host::Unmapped;
 use crate::rules::Rule;
 
 /// A status other than success, and the rule whose breaking caused it.
@@ -18,52 +19,50 @@ pub type Answer<T> = Result<T, Refusal>;
 impl Refusal {
     /// A status that a correct driver can get.
     pub fn plain(status: Status) -> Self {
-        Self {
-            status,
-            broken: None,
-        }
+        let broken = None;
+        Self { status, broken }
     }
 
     pub fn broken(status: Status, rule: Rule, detail: impl Into<String>) -> Self {
-        Self {
-            status,
-            broken: Some((rule, detail.into())),
-        }
+        let broken = Some((rule, detail.into()));
+        Self { status, broken }
     }
+}
 
-    pub fn out_of_order(detail: String) -> Self {
-        Self::broken(Status::BAD_SYSTEM_STATE, Rule::BringUpOrder, detail)
+/// Fails a command that has broken `rule`.
+pub fn refuse<T>(status: Status, rule: Rule, detail: impl Into<String>) -> Answer<T> {
+    Err(Refusal::broken(status, rule, detail))
+}
+
+pub fn out_of_order<T>(detail: String) -> Answer<T> {
+    refuse(Status::BAD_SYSTEM_STATE, Rule::BringUpOrder, detail)
+}
+
+pub fn not_handed_over() -> Refusal {
+    let detail = "the card does not have it";
+    Refusal::broken(Status::BAD_RESOURCE_STATE, Rule::ObjectState, detail)
+}
+
+pub fn check_unused(users: u32) -> Answer<()> {
+    if users > 0 {
+        let detail = "another queue uses it";
+        return refuse(Status::RESOURCE_BUSY, Rule::ObjectInUse, detail);
     }
+    Ok(())
+}
 
-    pub fn not_handed_over() -> Self {
-        Self::broken(
-            Status::BAD_RESOURCE_STATE,
-            Rule::ObjectState,
-            "the card does not have it",
-        )
+/// Refuses `context`, naming `field`, unless that `is_valid`.
+pub fn check_field(is_valid: bool, field: &str, context: &impl fmt::Debug) -> Answer<()> {
+    if !is_valid {
+        let detail = format!("wrong {field} in {context:?}");
+        return refuse(Status::BAD_PARAMETER, Rule::BadContext, detail);
     }
+    Ok(())
+}
 
-    pub fn if_in_use(in_use: bool) -> Answer<()> {
-        if in_use {
-            return Err(Self::broken(
-                Status::RESOURCE_BUSY,
-                Rule::ObjectInUse,
-                "another queue uses it",
-            ));
-        }
-        Ok(())
-    }
-
-    /// Refuses `context`, naming `field`, unless it is `sound`.
-    pub fn unless_context(sound: bool, field: &str, context: &impl fmt::Debug) -> Answer<()> {
-        if sound {
-            return Ok(());
-        }
-        Err(Self::broken(
-            Status::BAD_PARAMETER,
-            Rule::BadContext,
-            format!("wrong {field} in {context:?}"),
-        ))
+impl From<Unmapped> for Refusal {
+    fn from(unmapped: Unmapped) -> Self {
+        Denied::from(unmapped).into()
     }
 }
 

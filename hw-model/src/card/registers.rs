@@ -1,4 +1,4 @@
-//! The BARs: from an access of bytes to the register or doorbell that it means.
+//! The BARs: from an access of bytes to the HCR, the reset register or a doorbell.
 
 use std::time::Duration;
 
@@ -10,14 +10,14 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::Card;
 use super::config_space::{ConfigSpace, DOORBELL_BAR_BYTES};
-use super::hcr::CommandRegister;
+use super::hcr::HcrState;
 use crate::fault::Fault;
 use crate::rules::Rule;
 
-const WORD: usize = size_of::<Word>();
+pub const WORD_BYTES: usize = size_of::<Word>();
 
-/// What a ConnectX once left in its error buffer.
-const LAST_WORDS: [u32; 10] = [
+/// The error buffer of a real ConnectX, after a catastrophic error.
+const ERROR_BUFFER_DUMP: [u32; 10] = [
     0x0018_05a5,
     0,
     0x2007_15b6,
@@ -30,9 +30,9 @@ const LAST_WORDS: [u32; 10] = [
     0x4000,
 ];
 
-/// The index of the command register's word at `offset`.
+/// The index of the HCR's word at `offset`.
 fn hcr_word(offset: usize) -> Option<usize> {
-    Some(offset.checked_sub(hcr::OFFSET)? / WORD).filter(|&index| index < CommandRegister::WORDS)
+    Some(offset.checked_sub(hcr::OFFSET)? / WORD_BYTES).filter(|&index| index < HcrState::WORDS)
 }
 
 impl Card {
@@ -40,7 +40,7 @@ impl Card {
     pub fn skip_reset(&mut self, time: Duration) -> Duration {
         let skipped = time
             .min(self.skippable)
-            .min(self.ready_at.saturating_sub(self.chip.now));
+            .min(self.ready_at.saturating_sub(self.res.now));
         self.skippable -= skipped;
         self.ready_at -= skipped;
         skipped
@@ -56,22 +56,22 @@ impl Card {
 
     /// The offset of an access that the card answers. Any other is a broken rule.
     #[inline]
-    fn admit(&mut self, bar: u8, offset: u64, len: usize) -> Option<usize> {
-        if self.chip.faults.has(Fault::LeavesTheBus) {
+    fn check_bar_access(&mut self, bar: u8, offset: u64, len: usize) -> Option<usize> {
+        if self.res.faults.has(Fault::LeavesTheBus) {
             return None;
         }
         let end = offset.saturating_add(len as u64);
         let (rule, why) =
-            if self.chip.now < self.ready_at || !self.config.allows(config::MEMORY_SPACE) {
+            if self.res.now < self.ready_at || !self.config.allows(config::MEMORY_SPACE) {
                 (Rule::QuietAfterReset, "while the BARs do not answer")
             } else if end > Self::bar_bytes(bar) as u64
-                || !(offset | len as u64).is_multiple_of(WORD as u64)
+                || !(offset | len as u64).is_multiple_of(WORD_BYTES as u64)
             {
                 (Rule::RegisterAccess, "that are not whole words of it")
             } else {
                 return Some(offset as usize);
             };
-        self.chip.rules.broke(
+        self.res.rules.broke(
             rule,
             format_args!("BAR {bar}"),
             format_args!("{len} bytes at {offset:#x} {why}"),
@@ -80,11 +80,14 @@ impl Card {
     }
 
     pub fn read_bar(&mut self, bar: u8, offset: u64, into: &mut [u8]) {
-        self.chip.counters.register_reads += 1;
-        let Some(offset) = self.admit(bar, offset, into.len()) else {
+        self.res.counters.register_reads += 1;
+        let Some(offset) = self.check_bar_access(bar, offset, into.len()) else {
             return into.fill(0xff);
         };
-        for (offset, bytes) in (offset..).step_by(WORD).zip(into.chunks_exact_mut(WORD)) {
+        for (offset, bytes) in (offset..)
+            .step_by(WORD_BYTES)
+            .zip(into.chunks_exact_mut(WORD_BYTES))
+        {
             let word = if bar == pci::REGISTER_BAR {
                 self.read_register(offset)
             } else {
@@ -94,15 +97,15 @@ impl Card {
         }
     }
 
-    /// Whatever has no meaning here reads as zero, the error buffer of a healthy card included.
+    /// Reads a register. Any other offset reads as zero, as does a healthy card's error buffer.
     fn read_register(&mut self, offset: usize) -> Word {
-        if self.chip.faults.has(Fault::FirmwareDies)
-            && let Some(&word) = LAST_WORDS
-                .get(offset.wrapping_sub(self.chip.spec.firmware.error_buffer as usize) / WORD)
+        if self.res.faults.has(Fault::FirmwareDies)
+            && let Some(&word) = ERROR_BUFFER_DUMP
+                .get(offset.wrapping_sub(self.res.spec.firmware.error_buffer as usize) / WORD_BYTES)
         {
             return Word::new(word);
         }
-        match (hcr_word(offset), self.chip.family) {
+        match (hcr_word(offset), self.res.family) {
             (Some(index), _) => self.volatile.hcr.read(index),
             (None, Family::Mlx4) => self.read_mlx4_register(offset),
             (None, Family::Mthca) => Word::ZERO,
@@ -110,17 +113,17 @@ impl Card {
     }
 
     pub fn write_bar(&mut self, bar: u8, offset: u64, bytes: &[u8]) {
-        self.chip.counters.register_writes += 1;
-        let Some(offset) = self.admit(bar, offset, bytes.len()) else {
+        self.res.counters.register_writes += 1;
+        let Some(offset) = self.check_bar_access(bar, offset, bytes.len()) else {
             return;
         };
         if bar == pci::DOORBELL_BAR
-            && (self.chip.faults).loses_doorbells(self.chip.counters.doorbells)
+            && (self.res.faults).loses_doorbells(self.res.counters.doorbells)
         {
             return;
         }
         let words = <[Word]>::ref_from_bytes(bytes).unwrap_or_default();
-        for (offset, &word) in (offset..).step_by(WORD).zip(words) {
+        for (offset, &word) in (offset..).step_by(WORD_BYTES).zip(words) {
             let known = if bar == pci::REGISTER_BAR {
                 self.write_register(offset, word)
             } else {
@@ -128,38 +131,39 @@ impl Card {
             };
             if !known {
                 let detail = format_args!("{:#x} was written at {offset:#x}", word.get());
-                self.chip
+                self.res
                     .rules
                     .broke(Rule::RegisterAccess, format_args!("BAR {bar}"), detail);
             }
         }
     }
 
-    /// Returns whether there is such a register.
+    /// Writes a register, and returns whether there is one at `offset`.
     fn write_register(&mut self, offset: usize, word: Word) -> bool {
-        let clear_interrupt = self.chip.spec.firmware.clear_interrupt as usize;
+        let clear_interrupt = self.res.spec.firmware.clear_interrupt as usize;
         if let Some(index) = hcr_word(offset) {
             self.write_hcr(index, word);
         } else if offset == pci::RESET_OFFSET && self.is_reset_by(word.get()) {
-            if self.chip.family == Family::Mlx4 {
-                self.check_mlx4_semaphores();
+            match self.res.family {
+                Family::Mthca => {}
+                Family::Mlx4 => self.check_mlx4_semaphores(),
             }
-            let mlx4 = self.volatile.mlx4.after_reset(self.chip.by_chance());
+            let mlx4 = self.volatile.mlx4.after_reset(self.res.random_choice());
             let control = self.config.word(ConfigSpace::DEVICE_CONTROL);
             self.reset();
-            // Linux puts it back, but nobody has reported that it is lost.
-            if self.chip.by_chance() {
+            // Linux restores device control, but nobody has reported that a reset loses it.
+            if self.res.random_choice() {
                 (self.config).write(ConfigSpace::DEVICE_CONTROL, &control.to_le_bytes());
             }
             self.volatile.mlx4 = mlx4;
-            self.chip.counters.resets += 1;
-            if self.timed {
+            self.res.counters.resets += 1;
+            if !self.has_guest {
                 self.skippable = pci::RESET_TIME;
-                self.ready_at = (self.chip.now + pci::RESET_TIME)
-                    .saturating_add(self.chip.faults.extra_reset_time());
+                self.ready_at = (self.res.now + pci::RESET_TIME)
+                    .saturating_add(self.res.faults.extra_reset_time());
             }
         } else if offset.wrapping_sub(clear_interrupt) >= size_of::<u64>() {
-            return match self.chip.family {
+            return match self.res.family {
                 Family::Mthca => self.write_mthca_register(offset, word),
                 Family::Mlx4 => self.write_mlx4_register(offset),
             };
@@ -168,42 +172,35 @@ impl Card {
     }
 
     fn is_reset_by(&self, value: u32) -> bool {
-        value == pci::RESET_VALUE
-            || (self.chip.family, value) == (Family::Mlx4, pci::EITHER_ENDIAN_RESET_VALUE)
+        match self.res.family {
+            Family::Mthca => value == pci::RESET_VALUE,
+            Family::Mlx4 => [pci::RESET_VALUE, pci::EITHER_ENDIAN_RESET_VALUE].contains(&value),
+        }
     }
 
-    /// Returns whether there is such a doorbell.
+    /// Writes a word of a doorbell, and returns whether there is one at `offset`.
     fn write_doorbell(&mut self, offset: usize, word: Word) -> bool {
         let (page, within) = ((offset / PAGE_BYTES) as u32, offset % PAGE_BYTES);
-        let family = self.chip.family;
-        if family == Family::Mlx4 && self.write_mlx4_doorbell(offset, word) {
-            return true;
-        }
-        let has_two_words = |at: usize| {
-            at == uar::ARM_OFFSET || family == Family::Mthca && at == mthca::SEND_DOORBELL_OFFSET
+        let family = self.res.family;
+        let has_two_words = match family {
+            Family::Mthca => [uar::ARM_OFFSET, mthca::SEND_DOORBELL_OFFSET].contains(&within),
+            Family::Mlx4 if self.write_mlx4_doorbell(offset, word) => return true,
+            Family::Mlx4 => within == uar::ARM_OFFSET,
         };
-        if has_two_words(within) {
-            return self
-                .volatile
-                .half_doorbell
-                .replace((offset, word))
-                .is_none();
+        let half = &mut self.volatile.half_doorbell;
+        if has_two_words {
+            return half.replace((offset, word)).is_none();
         }
-        let Some((_, first)) = self
-            .volatile
-            .half_doorbell
-            .take()
-            .filter(|(at, _)| at + WORD == offset)
-        else {
+        let Some((_, first)) = half.take().filter(|(at, _)| at + WORD_BYTES == offset) else {
             return false;
         };
         let words = [first, word];
-        if within - WORD == uar::ARM_OFFSET {
-            self.chip.trace(Kind::ArmDoorbell, page, words.as_bytes());
-            self.chip
+        if within - WORD_BYTES == uar::ARM_OFFSET {
+            self.res.trace(Kind::ArmDoorbell, page, words.as_bytes());
+            self.res
                 .arm_cq(page, ArmDoorbell::decode_for(family, &words));
         } else {
-            self.chip.trace(Kind::SendDoorbell, page, words.as_bytes());
+            self.res.trace(Kind::SendDoorbell, page, words.as_bytes());
             self.ring_mthca(page, mthca::SendDoorbell::decode(&words));
         }
         true

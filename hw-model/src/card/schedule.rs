@@ -5,8 +5,8 @@ use std::time::Duration;
 use uhca_fw_cmds::icm::Object;
 
 use super::Card;
-use super::resources::{Chip, Timer};
-use super::seeded::{Deed, Lateness};
+use super::resources::{Resources, Timer};
+use super::seeded::{DelayQueue, Delayed};
 use super::send_queue::{Cursor, SendRing};
 use super::transport::Qp;
 use crate::rules::{Named, Rule};
@@ -20,35 +20,35 @@ pub fn earlier(one: Option<Duration>, other: Option<Duration>) -> Option<Duratio
 }
 
 impl Card {
-    /// Lets a QP work, then gives it the turns and the timer that it now needs.
+    /// Lets a QP work, then queues it to send and sets its timer as it now needs.
     #[inline]
     pub(super) fn with_qp<T>(
         &mut self,
         number: u32,
-        work: impl FnOnce(&mut Qp, &mut Chip) -> T,
+        work: impl FnOnce(&mut Qp, &mut Resources) -> T,
     ) -> Option<T> {
-        let (chip, turns) = (&mut self.chip, &mut self.volatile.turns);
-        let qp = self.volatile.qps.get_mut(&chip.index(Object::Qp, number));
+        let (res, turns) = (&mut self.res, &mut self.volatile.turns);
+        let qp = self.volatile.qps.get_mut(&res.index(Object::Qp, number));
         let qp = qp.filter(|qp| qp.context.number == number)?;
-        chip.memory.set_in_turn(true);
-        chip.memory.privileged = qp.context.reserved_lkey;
-        let result = work(qp, chip);
-        chip.memory.set_in_turn(false);
-        if chip.lost_completion {
-            qp.fail_fatally(chip);
-            chip.lost_completion = false;
+        res.memory.enable_tlbs(true);
+        res.memory.privileged = qp.context.reserved_lkey;
+        let result = work(qp, res);
+        res.memory.enable_tlbs(false);
+        if res.lost_completion {
+            qp.fail_fatally(res);
+            res.lost_completion = false;
         }
-        if !chip.nonsense_cqes.is_empty() {
-            chip.push_nonsense_cqes(qp);
+        if !res.nonsense_cqes.is_empty() {
+            res.push_nonsense_cqes(qp);
         }
-        if chip.is_seeded() {
-            chip.memory.cache.report(&mut chip.rules);
+        if res.is_seeded() {
+            res.memory.mtt_cache.report(&mut res.rules);
         }
 
-        if qp.responder.has_replies() && !std::mem::replace(&mut qp.responder.in_line, true) {
+        if qp.responder.has_replies() && !std::mem::replace(&mut qp.responder.is_queued, true) {
             turns.responding.push_back(number);
         }
-        if qp.requester.may_proceed && !std::mem::replace(&mut qp.requester.in_line, true) {
+        if qp.requester.may_send && !std::mem::replace(&mut qp.requester.is_queued, true) {
             turns.requesting.push_back(number);
         }
         // A timer that is early is left to fire, so that most messages do not touch the set.
@@ -56,86 +56,85 @@ impl Card {
             .deadline()
             .filter(|&deadline| qp.timer.is_none_or(|set| deadline < set))
         {
-            chip.cancel(qp.timer.replace(deadline), Timer::Qp(number));
-            chip.timers.insert((deadline, Timer::Qp(number)));
+            res.cancel(qp.timer.replace(deadline), Timer::Qp(number));
+            res.timers.insert((deadline, Timer::Qp(number)));
         }
         Some(result)
     }
 
-    /// A doorbell for a send queue, with what its family does to the ring's cursor.
+    /// A send doorbell. `update_cursor` does the family's own part.
     pub(super) fn ring_send_queue(
         &mut self,
         number: u32,
         uar: u32,
-        announce: impl FnOnce(&mut Chip, &SendRing, &mut Cursor),
+        update_cursor: impl FnOnce(&mut Resources, &SendRing, &mut Cursor),
     ) {
-        let rung = self.with_qp(number, |qp, chip| {
-            if chip.is_own_uar(Named("QP", number), qp.context.uar, uar) {
-                announce(chip, &qp.send.ring, &mut qp.send.cursor);
-                if chip.is_seeded() {
-                    qp.send.notice(chip, None);
+        let rung = self.with_qp(number, |qp, res| {
+            if res.is_own_uar(Named("QP", number), qp.context.uar, uar) {
+                update_cursor(res, &qp.send.ring, &mut qp.send.cursor);
+                if res.is_seeded() {
+                    qp.send.prefetch(res, None);
                 }
-                match &mut chip.lateness {
-                    Some(late) => late.put_off(chip.now, Deed::Start(number)),
-                    None => qp.requester.may_proceed = true,
+                match &mut res.delays {
+                    Some(delays) => delays.defer(res.now, Delayed::Doorbell(number)),
+                    None => qp.requester.may_send = true,
                 }
             }
         });
         if rung.is_none() {
-            self.chip.rules.broke(
-                Rule::Doorbell,
-                Named("QP", number),
-                format_args!("it was rung on UAR {uar} while in reset"),
-            );
+            let detail = format_args!("it was rung on UAR {uar} while in reset");
+            self.res
+                .rules
+                .broke(Rule::Doorbell, Named("QP", number), detail);
         }
     }
 
     #[inline]
     pub fn next_deadline(&self) -> Option<Duration> {
         let works = self.is_bus_master();
-        let timer = self.chip.timers.first().filter(|_| works);
-        let late = (self.chip.lateness.as_ref())
-            .filter(|late| works || late.is_overfull())
-            .and_then(Lateness::next_deadline);
-        let own = earlier(late, self.volatile.hcr.due);
+        let timer = self.res.timers.first().filter(|_| works);
+        let delays = (self.res.delays.as_ref())
+            .filter(|delays| works || delays.is_overfull())
+            .and_then(DelayQueue::next_deadline);
+        let own = earlier(delays, self.volatile.hcr.due);
         earlier(timer.map(|(deadline, _)| *deadline), own)
     }
 
-    /// One QP can put off a ringful of flushes, and many may take their turns in one call.
+    /// Bounds the delay queue: one QP can defer a ringful of flushes, and many may work in one call.
     #[inline(always)]
-    pub(super) fn catch_up_if_overfull(&mut self) {
+    pub(super) fn run_delayed_if_overfull(&mut self) {
         if self
-            .chip
-            .lateness
+            .res
+            .delays
             .as_ref()
-            .is_some_and(Lateness::is_overfull)
+            .is_some_and(DelayQueue::is_overfull)
         {
-            self.catch_up(Duration::ZERO);
+            self.run_delayed(Duration::ZERO);
         }
     }
 
     pub fn fire_timers(&mut self) {
-        self.run_late_command();
+        self.run_delayed_command();
         if !self.is_bus_master() {
-            if let Some(late) = &mut self.chip.lateness {
-                late.drop_excess();
+            if let Some(delays) = &mut self.res.delays {
+                delays.drop_excess();
             }
             return;
         }
-        self.catch_up(self.chip.now);
+        self.run_delayed(self.res.now);
         while self
-            .chip
+            .res
             .timers
             .first()
-            .is_some_and(|(deadline, _)| *deadline <= self.chip.now)
+            .is_some_and(|(deadline, _)| *deadline <= self.res.now)
         {
-            self.catch_up_if_overfull();
-            match self.chip.timers.pop_first() {
-                Some((_, Timer::Cq(number))) => self.chip.notify_if_due(number),
+            self.run_delayed_if_overfull();
+            match self.res.timers.pop_first() {
+                Some((_, Timer::Cq(number))) => self.res.notify_if_due(number),
                 Some((_, Timer::Qp(number))) => {
-                    self.with_qp(number, |qp, chip| qp.wake(chip));
+                    self.with_qp(number, |qp, res| qp.wake(res));
                 }
-                Some((_, Timer::Sweep)) => self.sweep(),
+                Some((_, Timer::FlushPoll)) => self.flush_poll(),
                 None => {}
             }
         }

@@ -9,7 +9,7 @@ use uhca_ib_wire::Lid;
 use uhca_ib_wire::mad::{At, Hop, Mad, class};
 
 use super::Card;
-use super::refusal::{Answer, Refusal};
+use super::refusal::{Answer, check_field};
 use crate::link::Burst;
 
 /// The SMPs that may wait to leave. VL15 has no credits, so any more are dropped.
@@ -27,7 +27,7 @@ impl Card {
     /// What the firmware insists on handling. No card's masks are on record: Linux only tells zero
     /// from other values.
     fn restrictions(&self) -> MadDemux {
-        let attributes = if self.chip.spec.secure_host { !0 } else { 0 };
+        let attributes = if self.res.spec.secure_host { !0 } else { 0 };
         MadDemux {
             sets: attributes,
             responses: attributes,
@@ -39,7 +39,7 @@ impl Card {
 
     pub(super) fn mad_demux(&mut self, call: &Hcr) -> Answer<u64> {
         let is_for_smps = call.modifier == u32::from(class::LID_ROUTED);
-        Refusal::unless_context(is_for_smps, "class", call)?;
+        check_field(is_for_smps, "class", call)?;
         match call.control.variant {
             QueryMadDemux::VARIANT => {
                 self.serve::<QueryMadDemux>(call, |card, _, ()| Ok(card.restrictions().bytes()))
@@ -47,18 +47,18 @@ impl Card {
             ConfigureMadDemux::VARIANT => {
                 self.serve::<ConfigureMadDemux>(call, |card, _, given| {
                     let given = MadDemux::of(&given);
-                    Refusal::unless_context(given == card.restrictions(), "masks", &given)?;
+                    check_field(given == card.restrictions(), "masks", &given)?;
                     card.volatile.smp_firewall.configured = true;
                     Ok(())
                 })
             }
-            _ => Refusal::unless_context(false, "variant", call).map(|()| 0),
+            _ => check_field(false, "variant", call).map(|()| 0),
         }
     }
 
     /// Takes an SMP that has come to the port with this index, in secure-host mode.
     #[cold]
-    pub(super) fn answer_smp_itself(&mut self, port: usize, burst: &Burst) {
+    pub(super) fn answer_smp_in_firmware(&mut self, port: usize, burst: &Burst) {
         let number = port as u8 + 1;
         if self.volatile.smp_firewall.configured
             && let Some(mut request) = Mad::parse(&burst.payload.to_vec())
@@ -69,14 +69,14 @@ impl Card {
             if response.is_directed() {
                 response.set_returning(true);
             }
-            self.send_smp_itself(port, response, burst.header.slid);
+            self.send_smp_from_firmware(port, response, burst.header.slid);
         }
     }
 
-    pub(super) fn send_smp_itself(&mut self, port: usize, mut smp: Mad, to: Lid) {
+    pub(super) fn send_smp_from_firmware(&mut self, port: usize, mut smp: Mad, to: Lid) {
         let number = port as u8 + 1;
         let (slid, dlid) = match smp.depart(At::Adapter { port: number }) {
-            Hop::AsAddressed => (self.chip.ports[port].lid(), to),
+            Hop::AsAddressed => (self.res.ports[port].lid(), to),
             Hop::Out(_) => (Lid::PERMISSIVE, Lid::PERMISSIVE),
             _ => return,
         };

@@ -1,92 +1,90 @@
-//! The built-in subnet manager, which lives at port 0 of the first switch.
+//! The built-in SM and SA, at port 0 of the first switch.
 
 use std::time::Duration;
 
 use uhca_ib_wire::mad::{Attribute, Mad, SmInfo, capability, class, method};
 use uhca_subnet::{Manager, Options, Peer};
 
-use super::cables::{End, NodeId, Socket};
+use super::cables::{Connector, NodeId, PortId};
 use super::network::Network;
 use super::timers::Alarm;
 
-const HOME: usize = 0;
+const SM_SWITCH: usize = 0;
 /// The model's switches answer at once and drop no SMP, so a silent card need not hold up others.
 const HOLD: Duration = Duration::from_millis(2);
 
-pub struct Resident {
+pub struct BuiltInSm {
     manager: Box<Manager>,
     /// Whether it may have something to send.
-    pub stirred: bool,
+    pub has_work: bool,
 }
 
-impl Resident {
+impl BuiltInSm {
     pub fn only_tries_again(&self) -> bool {
         self.manager.only_tries_again()
     }
 }
 
 impl Network {
-    pub(super) fn start_manager(&mut self) {
-        self.switches[HOME].ports[0].info.capabilities |= capability::IS_SM;
+    pub(super) fn start_sm(&mut self) {
+        self.switches[SM_SWITCH].ports[0].info.capabilities |= capability::IS_SM;
         let mut options = Options::default();
         options.hold = HOLD;
-        self.manager = Some(Resident {
+        self.sm = Some(BuiltInSm {
             manager: Box::new(Manager::new(options)),
-            stirred: true,
+            has_work: true,
         });
     }
 
-    /// Gives the manager a MAD that has reached a switch, if it is there and the MAD is its business.
-    pub(super) fn offer_to_manager(&mut self, switch: usize, mad: &Mad, from: Peer) -> bool {
+    /// Gives the SM a MAD that has reached a switch, if the SM is there and the MAD is for it.
+    pub(super) fn offer_to_sm(&mut self, switch: usize, mad: &Mad, from: Peer) -> bool {
         let wanted = if mad.is_smp() {
             mad.is_response() || mad.method == method::TRAP || mad.attribute == SmInfo::ID
         } else {
             mad.class == class::SA
         };
-        let Some(resident) = self.manager.as_mut().filter(|_| wanted && switch == HOME) else {
+        let Some(sm) = self.sm.as_mut().filter(|_| wanted && switch == SM_SWITCH) else {
             return false;
         };
-        resident.manager.receive(self.now, mad, from);
-        resident.stirred = true;
+        sm.manager.receive(self.now, mad, from);
+        sm.has_work = true;
         true
     }
 
-    pub(super) fn stir_manager(&mut self) {
-        self.manager
-            .iter_mut()
-            .for_each(|resident| resident.stirred = true);
+    pub(super) fn wake_sm(&mut self) {
+        self.sm.iter_mut().for_each(|sm| sm.has_work = true);
     }
 
-    /// Sends the manager's next MAD. With none left, it sleeps until its deadline.
-    pub(super) fn poll_manager(&mut self) {
-        let Some(Resident { manager, stirred }) = &mut self.manager else {
+    /// Sends the SM's next MAD. With none left, it sleeps until its deadline.
+    pub(super) fn poll_sm(&mut self) {
+        let Some(BuiltInSm { manager, has_work }) = &mut self.sm else {
             return;
         };
         if let Some((mad, to)) = manager.poll(self.now) {
-            return self.post(HOME, mad, to);
+            return self.send_switch_mad(SM_SWITCH, mad, to);
         }
         while let Some(event) = manager.next_event() {
             tracing::debug!(target: "uhca::model", "manager: {event}");
         }
-        *stirred = false;
-        self.timers.set(Alarm::Manager, manager.next_deadline());
+        *has_work = false;
+        self.timers.set(Alarm::Sm, manager.next_deadline());
     }
 
-    /// Whether cables that are in lead from a port, through switches, to the built-in manager.
-    pub fn is_managed(&mut self, port: End) -> bool {
+    /// Whether plugged cables lead from a port, through switches, to the built-in SM.
+    pub fn is_managed(&mut self, port: PortId) -> bool {
         let (mut seen, mut ports) = (vec![false; self.switches.len()], vec![port]);
         while let Some(port) = ports.pop() {
-            if let Some(Socket {
-                peer: Some(End { node, .. }),
+            if let Some(Connector {
+                peer: Some(PortId { node, .. }),
                 pulled: false,
                 ..
-            }) = self.socket(port).copied()
+            }) = self.connector(port).copied()
                 && let NodeId::Switch(switch) = node
                 && !std::mem::replace(&mut seen[switch], true)
             {
                 ports.extend((1..=self.switches[switch].size()).map(|port| node.port(port)));
             }
         }
-        self.manager.is_some() && seen[HOME] || self.far.managed.contains(&port)
+        self.sm.is_some() && seen[SM_SWITCH] || self.ipc.managed.contains(&port)
     }
 }

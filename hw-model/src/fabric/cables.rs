@@ -1,11 +1,11 @@
-//! Who is cabled to whom, and the links that come and go on those cables.
+//! The cables between ports, and the links that come and go on them.
 
 use std::time::Duration;
 
 use uhca_ib_wire::Guid;
 use uhca_ib_wire::mad::PortState;
 
-use super::ipc::StandIn;
+use super::ipc::ProxyPort;
 use super::network::Network;
 use super::switch::Switch;
 use super::timers::Alarm;
@@ -18,43 +18,43 @@ pub enum NodeId {
     Switch(usize),
 }
 
-/// A port, by its number.
+/// A node's port, by its number: one end of a cable.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct End {
+pub struct PortId {
     pub node: NodeId,
     pub port: u8,
 }
 
 impl NodeId {
-    pub fn port(self, port: u8) -> End {
-        End { node: self, port }
+    pub fn port(self, port: u8) -> PortId {
+        PortId { node: self, port }
     }
 }
 
 #[derive(Clone, Copy, Default)]
-pub struct Socket {
+pub struct Connector {
     /// The other end of its cable.
-    pub peer: Option<End>,
+    pub peer: Option<PortId>,
     /// Whether that cable is out for now.
     pub pulled: bool,
     /// On the lesser end of a cable: since when its link has been coming up.
     pub training_since: Option<Duration>,
 }
 
-/// Where a card can be: the cables are there whether it is or not.
+/// A position for a card in the topology. Its cables are there whether a card is or not.
 pub struct Place {
     pub identity: Identity,
     pub occupant: Option<Occupant>,
-    sockets: [Socket; 2],
-    /// The ports of a far occupant.
-    pub stand_ins: Vec<StandIn>,
+    connectors: [Connector; 2],
+    /// The ports of an [`Occupant::Proxy`].
+    pub proxies: Vec<ProxyPort>,
 }
 
 #[derive(Clone, Copy)]
 pub enum Occupant {
     Card(usize),
     /// A card or a switch in another process.
-    Far,
+    Proxy,
 }
 
 impl Network {
@@ -76,8 +76,8 @@ impl Network {
         self.places.push(Place {
             identity,
             occupant: None,
-            sockets: Default::default(),
-            stand_ins: Vec::new(),
+            connectors: Default::default(),
+            proxies: Vec::new(),
         });
         self.places.len() - 1
     }
@@ -114,63 +114,73 @@ impl Network {
         Some(place)
     }
 
-    fn lay_cable(&mut self, one: End, other: End) {
+    fn lay_cable(&mut self, one: PortId, other: PortId) {
         for (end, peer) in [(one, other), (other, one)] {
-            if let Some(socket) = self.socket(end) {
-                socket.peer = Some(peer);
+            if let Some(connector) = self.connector(end) {
+                connector.peer = Some(peer);
             }
         }
         self.retrain(one);
     }
 
     /// The port of the switch with this GUID.
-    pub fn switch_port(&self, switch: Guid, port: u8) -> Option<End> {
+    pub fn switch_port(&self, switch: Guid, port: u8) -> Option<PortId> {
         let index = (self.switches.iter()).position(|each| each.identity.node == switch)?;
         Some(NodeId::Switch(index).port(port))
     }
 
     #[inline]
-    pub fn socket(&mut self, End { node, port }: End) -> Option<&mut Socket> {
+    pub fn connector(&mut self, PortId { node, port }: PortId) -> Option<&mut Connector> {
         match node {
-            NodeId::Place(place) => self.places[place].sockets.get_mut(index_of(port)),
-            NodeId::Switch(switch) => self.switches[switch].sockets.get_mut(usize::from(port)),
+            NodeId::Place(place) => self.places[place].connectors.get_mut(index_of(port)),
+            NodeId::Switch(switch) => self.switches[switch].connectors.get_mut(usize::from(port)),
         }
     }
 
     /// The other end of the port's cable, whether that is in or out.
     #[inline]
-    pub fn peer(&mut self, end: End) -> Option<End> {
-        self.socket(end)?.peer
+    pub fn peer(&mut self, end: PortId) -> Option<PortId> {
+        self.connector(end)?.peer
     }
 
-    /// `None` for an empty place, or a port that its occupant lacks.
+    pub fn card_at(&self, end: PortId) -> Option<usize> {
+        match end.node {
+            NodeId::Place(place) => match self.places[place].occupant? {
+                Occupant::Card(card) => Some(card),
+                Occupant::Proxy => None,
+            },
+            NodeId::Switch(_) => None,
+        }
+    }
+
+    /// The port, or `None` for an empty place or a port that its occupant lacks.
     #[inline]
-    pub fn port_mut(&mut self, End { node, port }: End) -> Option<&mut Port> {
+    pub fn port_mut(&mut self, PortId { node, port }: PortId) -> Option<&mut Port> {
         match node {
             NodeId::Place(place) => match self.places[place].occupant? {
-                Occupant::Card(card) => self.nodes[card].card.chip.ports.get_mut(index_of(port)),
-                Occupant::Far => Some(&mut self.stand_in(node.port(port))?.port),
+                Occupant::Card(card) => self.nodes[card].card.res.ports.get_mut(index_of(port)),
+                Occupant::Proxy => Some(&mut self.proxy(node.port(port))?.port),
             },
             NodeId::Switch(switch) => self.switches[switch].ports.get_mut(usize::from(port)),
         }
     }
 
     /// Pulls a cable, for good or for a time. Returns whether there is one.
-    pub fn unplug(&mut self, end: End, time: Option<Duration>) -> bool {
+    pub fn unplug(&mut self, end: PortId, time: Option<Duration>) -> bool {
         self.move_plug(end, true, time.map(|time| self.now.saturating_add(time)))
     }
 
-    pub fn plug(&mut self, end: End) -> bool {
+    pub fn plug(&mut self, end: PortId) -> bool {
         self.move_plug(end, false, None)
     }
 
-    fn move_plug(&mut self, end: End, pulled: bool, until: Option<Duration>) -> bool {
+    fn move_plug(&mut self, end: PortId, pulled: bool, until: Option<Duration>) -> bool {
         let Some(peer) = self.peer(end) else {
             return false;
         };
         for end in [end, peer] {
-            if let Some(socket) = self.socket(end) {
-                socket.pulled = pulled;
+            if let Some(connector) = self.connector(end) {
+                connector.pulled = pulled;
             }
         }
         self.timers.set(Alarm::Plug(end.min(peer)), until);
@@ -180,12 +190,13 @@ impl Network {
 
     /// Brings the link on a port's cable into line with what its ends now offer. If either has lost
     /// it, so does the other.
-    pub fn retrain(&mut self, end: End) {
-        self.far.changes += 1;
-        let Socket { peer, pulled, .. } = self.socket(end).copied().unwrap_or_default();
+    pub fn retrain(&mut self, end: PortId) {
+        self.ipc.changes += 1;
+        let Connector { peer, pulled, .. } = self.connector(end).copied().unwrap_or_default();
         let ends = [Some(end), peer];
         let [near, far] = ends.map(|end| self.port_mut(end?)?.offer());
-        let mut link = (near.zip(far).filter(|_| !pulled)).and_then(|(near, far)| near.agree(far));
+        let mut link =
+            (near.zip(far).filter(|_| !pulled)).and_then(|(near, far)| near.negotiate(far));
         if let Some(peer) = peer {
             let is_down = |port: &mut Port| port.state() == PortState::Down;
             let is_down = [end, peer].map(|end| self.port_mut(end).is_some_and(is_down));
@@ -198,8 +209,8 @@ impl Network {
             .flatten()
             .all(|end| (self.port_mut(end)).is_none_or(|port| port.is_linked() == link.is_some()));
         for end in ends.into_iter().flatten().filter(|_| !steady) {
-            if let Some(stand_in) = self.stand_in(end) {
-                stand_in.set_link(link);
+            if let Some(proxy) = self.proxy(end) {
+                proxy.set_link(link);
             } else if let Some(port) = self.port_mut(end) {
                 port.set_link(link);
             }
@@ -212,13 +223,13 @@ impl Network {
             if let NodeId::Place(place) = end.node
                 && let Some(Occupant::Card(card)) = self.places[place].occupant
             {
-                self.announce_ports(card);
+                self.raise_port_events(card);
             }
         }
     }
 }
 
-/// A card counts its ports from 1.
+/// The index of a card's port, whose numbers start at 1.
 #[inline]
 pub fn index_of(port: u8) -> usize {
     usize::from(port).wrapping_sub(1)

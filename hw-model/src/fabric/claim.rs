@@ -10,12 +10,13 @@ use crate::card::ConfigSpace;
 const CONTROL: u16 = ConfigSpace::DEVICE_CONTROL;
 const SIZES: u16 = PAYLOAD_SIZE | READ_SIZE;
 /// The registers, and the bits of each, that a driver's write does not reach.
-const WITHHELD: [(u16, u16); 2] = [(CONTROL, SIZES), (ConfigSpace::LINK_CONTROL, u16::MAX)];
+const VIRTUALIZED: [(u16, u16); 2] = [(CONTROL, SIZES), (ConfigSpace::LINK_CONTROL, u16::MAX)];
 
-/// One driver's hold on a card, as an open VFIO device is. It ends when dropped.
+/// One driver's exclusive use of a card, like an open VFIO device. It ends when dropped.
+#[doc(hidden)]
 pub struct Claim {
     slot: Slot,
-    /// The [`WITHHELD`] registers as the host had them, to be put back at the end.
+    /// The [`VIRTUALIZED`] registers as the host had them, to be put back at the end.
     saved: [u16; 2],
     /// The device control word whose sizes the driver sees, whatever the card's are.
     shown: AtomicU16,
@@ -23,10 +24,11 @@ pub struct Claim {
 
 impl Slot {
     /// Reserves the card for one driver, unless another has it. Only other claims are kept out.
+    #[doc(hidden)]
     pub fn claim(&self) -> Option<Claim> {
-        let saved = self.visit(|node| {
+        let saved = self.with_node(|node| {
             let taken = std::mem::replace(&mut node.claimed, true);
-            (!taken).then(|| WITHHELD.map(|(at, _)| node.card.config.word(at)))
+            (!taken).then(|| VIRTUALIZED.map(|(at, _)| node.card.config.word(at)))
         })?;
         Some(Claim {
             slot: self.clone(),
@@ -48,7 +50,7 @@ impl Claim {
     /// A read size does only if it differs from the last, and is raised to the card's payload size.
     pub fn write_config(&self, offset: u16, data: &[u8]) {
         let mut passed = data.to_vec();
-        for (at, bits) in WITHHELD {
+        for (at, bits) in VIRTUALIZED {
             overlay(&mut passed, offset, (at, bits), self.real(at));
         }
         self.slot.write_config(offset, &passed);
@@ -70,15 +72,15 @@ impl Claim {
     }
 
     fn real(&self, offset: u16) -> u16 {
-        self.slot.visit(|node| node.card.config.word(offset))
+        self.slot.with_node(|node| node.card.config.word(offset))
     }
 }
 
 impl Drop for Claim {
     fn drop(&mut self) {
-        self.slot.visit(|node| {
+        self.slot.with_node(|node| {
             node.claimed = false;
-            for ((at, _), word) in WITHHELD.into_iter().zip(self.saved) {
+            for ((at, _), word) in VIRTUALIZED.into_iter().zip(self.saved) {
                 node.card.config.write(at, &word.to_le_bytes());
             }
         });

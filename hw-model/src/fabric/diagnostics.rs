@@ -1,20 +1,19 @@
 //! What a fabric tells a test that goes wrong: the rules that were broken, and why nothing moves.
 
-use std::fmt::Write;
 use std::sync::PoisonError;
 use std::sync::atomic::Ordering;
 use std::thread;
 use std::time::Duration;
 
-use super::built_in_sm::Resident;
+use super::built_in_sm::BuiltInSm;
 use super::network::Network;
 use super::switch_mads::TRAP_INTERVAL;
 use super::timers::Alarm;
 use super::{Fabric, Shared};
 use crate::rules::BrokenRule;
 
-/// Within this time, whatever tries again for ever has tried once more. A switch's trap and the
-/// manager's probe are slower than any QP.
+/// The longest interval of any endless retry. A switch's trap and the SM's probe are slower than
+/// any QP.
 pub const LONGEST_RETRY: Duration = TRAP_INTERVAL;
 /// The QPs that a report lists.
 const LISTED_QPS: usize = 32;
@@ -23,8 +22,8 @@ impl Network {
     fn broken_rules(&self) -> Vec<BrokenRule> {
         let cards = self.nodes.iter().enumerate();
         cards
-            .flat_map(|(index, node)| node.card.chip.rules.records(index))
-            .chain(self.far.broken_rules.iter().cloned())
+            .flat_map(|(index, node)| node.card.res.rules.records(index))
+            .chain(self.ipc.broken_rules.iter().cloned())
             .collect()
     }
 
@@ -33,10 +32,7 @@ impl Network {
         let only_tries_again = |alarm: Alarm| match alarm {
             Alarm::Card(index) => self.nodes[index].card.only_tries_again(),
             Alarm::Trap(_) => true,
-            Alarm::Manager => self
-                .manager
-                .as_ref()
-                .is_some_and(Resident::only_tries_again),
+            Alarm::Sm => self.sm.as_ref().is_some_and(BuiltInSm::only_tries_again),
             _ => false,
         };
         self.links.next_arrival().is_none() && self.timers.alarms().all(only_tries_again)
@@ -56,6 +52,7 @@ impl Fabric {
     }
 
     /// Whether it is stepped, and nothing new can happen on it until a driver acts.
+    #[doc(hidden)]
     pub fn is_stalled(&self) -> bool {
         self.is_stepped()
             && !self.shared.busy.load(Ordering::Relaxed)
@@ -69,9 +66,13 @@ impl Fabric {
     }
 
     /// A line for each of the first QPs, other than QP0 and QP1, and for each broken rule.
+    #[doc(hidden)]
     pub fn survey(&self) -> String {
         let network = &mut self.shared.lock().network;
-        let cards = network.nodes.iter_mut().map(|node| node.card.survey());
+        let cards = network
+            .nodes
+            .iter_mut()
+            .map(|node| node.card.stall_report());
         let qps: Vec<String> = cards.flatten().collect();
         let mut lines = qps[..qps.len().min(LISTED_QPS)].to_vec();
         match qps.len() {
@@ -91,15 +92,12 @@ impl Drop for Shared {
         if self.live.is_some() || broken.len() == state.rules_read {
             return;
         }
-        let mut report = String::from("rules were broken on a model fabric");
-        // Writing to a string cannot fail.
-        let _ = state
-            .network
-            .seed
-            .map(|seed| write!(report, " with seed {seed}"));
-        let _ = broken
-            .iter()
-            .try_for_each(|rule| write!(report, "\n{rule}"));
+        let seed = state.network.seed.map(|seed| format!(" with seed {seed}"));
+        let mut report = format!(
+            "rules were broken on a model fabric{}",
+            seed.unwrap_or_default()
+        );
+        report.extend(broken.iter().map(|rule| format!("\n{rule}")));
         // The rule is mostly why the test is failing already.
         if thread::panicking() {
             eprintln!("{report}");

@@ -1,16 +1,16 @@
 //! Flow control on links that have a rate or a delay: a sender waits for its cable.
 
-use super::cables::{End, index_of};
+use super::cables::{PortId, index_of};
 use super::forward::Origin;
-use super::lossy_links::{Credit, Crossing};
+use super::lossy_links::{Credit, InFlight};
 use super::network::Network;
 use super::timers::Alarm;
-use crate::link::Train;
+use crate::link::Batch;
 
 impl Network {
     /// Stops or resumes the data of whoever sends from a port, as its cable has room. Returns
     /// whether it may send.
-    pub fn review_credit(&mut self, from: End) -> bool {
+    pub fn update_credit(&mut self, from: PortId) -> bool {
         let credit = self.links.credit(from, self.now);
         if let Credit::At(time) = credit {
             self.timers.set(Alarm::Credit(from), Some(time));
@@ -23,23 +23,24 @@ impl Network {
     }
 
     /// The cable of a port that was waiting may have room again.
-    pub(super) fn return_credit(&mut self, from: End) {
-        if self.review_credit(from) {
+    pub(super) fn return_credit(&mut self, from: PortId) {
+        if self.update_credit(from) {
             match self.card_at(from) {
                 Some(card) => self.with_card(card, |_| ()),
-                None => self.far.has_credit = true,
+                None => self.ipc.has_credit = true,
             }
         }
     }
 
-    /// Hands on one packet that has crossed its cable. Returns whether there was one.
+    /// Delivers one packet that has crossed its cable. Returns whether there was one.
     #[cold]
     pub(super) fn deliver_arrival(&mut self) -> bool {
-        let jam = self.far.outside.as_ref().and_then(|outside| outside.jam());
-        let Some(Crossing { from, to, packet }) = self.links.arrived(self.now, jam.as_ref()) else {
+        let full = self.ipc.full_links();
+        let Some(InFlight { from, to, packet }) = self.links.arrived(self.now, full.as_ref())
+        else {
             return false;
         };
-        self.arrive(to, &Train::of(&packet), Origin::Card);
+        self.arrive(to, &Batch::of(&packet), Origin::Card);
         while let Some(probe) = self.links.arrived_probe(from) {
             self.route_probe(from, probe);
         }

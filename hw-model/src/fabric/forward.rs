@@ -1,118 +1,119 @@
-//! The way of a train: out of a port, through switches, and into cards.
+//! Forwarding a batch: out of a port, through switches, and into cards.
 
 use uhca_ib_wire::Lid;
 use uhca_ib_wire::mad::PortState;
 
-use super::cables::{End, NodeId, Occupant, index_of};
+use super::cables::{NodeId, Occupant, PortId, index_of};
 use super::network::Network;
-use crate::link::{Burst, Train};
+use crate::link::{Batch, Burst};
 
 /// The most switches that a unicast packet crosses. Only a forwarding loop has more, and on a real
 /// fabric the packet's lifetime would end it.
 pub(super) const HOP_LIMIT: usize = 64;
 
-/// Capture and link faults meet a packet once, on a card's cable.
+/// Who made a packet. Capture and link faults apply to it once, on a card's cable.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Origin {
-    /// They met it on the sender's.
+    /// They applied on the sender's cable.
     Card,
-    /// They will meet it on the receiver's.
+    /// They will apply on the receiver's.
     Switch,
 }
 
 impl Network {
-    /// Sends a train that a card has made. What it addresses to the port itself comes straight back.
+    /// Sends a batch that a card has made. What it addresses to its own LID is looped back.
     #[inline]
-    pub(super) fn transmit(&mut self, card: usize, index: usize, train: &Train) {
+    pub(super) fn transmit(&mut self, card: usize, index: usize, batch: &Batch) {
         let node = &mut self.nodes[card];
-        let (port, dlid) = (&node.card.chip.ports[index], train.header.dlid);
+        let (port, dlid) = (&node.card.res.ports[index], batch.header.dlid);
         let from = NodeId::Place(node.place).port(index as u8 + 1);
         if port.has_lid(dlid) {
-            return self.send_to(from, Some(from), train);
+            return self.send_to(from, Some(from), batch);
         }
         if dlid.is_multicast() && port.state() == PortState::Active {
-            node.card.receive_multicast(index, &train.bursts[0], true);
+            node.card.receive_multicast(index, &batch.bursts[0], true);
         }
         let to = self.peer(from);
-        self.send_to(from, to, train);
+        self.send_to(from, to, batch);
     }
 
     /// Sends a burst over the cable of a place's port.
     #[inline]
-    pub fn send(&mut self, from: End, burst: &Burst) {
+    pub fn send(&mut self, from: PortId, burst: &Burst) {
         let to = self.peer(from);
-        self.send_to(from, to, &Train::of(burst));
+        self.send_to(from, to, &Batch::of(burst));
     }
 
     #[inline]
-    fn send_to(&mut self, from: End, to: Option<End>, train: &Train) {
-        if (self.port_mut(from)).is_some_and(|port| port.lets_out(0, train.header, train.load))
+    fn send_to(&mut self, from: PortId, to: Option<PortId>, batch: &Batch) {
+        if (self.port_mut(from)).is_some_and(|port| port.may_transmit(0, batch.header, batch.size))
             && let Some(to) = to
         {
-            self.cross(from, to, train);
+            self.cross(from, to, batch);
         }
     }
 
-    /// Takes a train that `from` has let out over a card's cable.
+    /// Takes a batch that `from` has sent over a card's cable.
     #[inline]
-    fn cross(&mut self, from: End, to: End, train: &Train) {
+    fn cross(&mut self, from: PortId, to: PortId, batch: &Batch) {
         if let Some(capture) = &mut self.capture {
-            (train.bursts.iter()).for_each(|burst| capture.record(burst, self.now));
+            (batch.bursts.iter()).for_each(|burst| capture.record(burst, self.now));
         }
         if !self.links.are_clear() {
-            return self.cross_lossy(from, to, train);
+            return self.cross_lossy(from, to, batch);
         }
         if let Some(port) = self.port_mut(from) {
-            port.counters.count_sent(train.header, train.load);
+            port.counters.count_sent(batch.header, batch.size);
         }
-        self.arrive(to, train, Origin::Card);
+        self.arrive(to, batch, Origin::Card);
     }
 
     #[cold]
-    fn cross_lossy(&mut self, from: End, to: End, train: &Train) {
-        for packet in train.bursts.iter().map(Burst::detached) {
-            let load = packet.load();
-            let sent = self.links.carry(from, to, packet, self.now);
+    fn cross_lossy(&mut self, from: PortId, to: PortId, batch: &Batch) {
+        for packet in batch.bursts.iter().map(Burst::detached) {
+            let size = packet.size();
+            let sent = self.links.send(from, to, packet, self.now);
             match self.port_mut(from) {
-                Some(port) if sent => port.counters.count_sent(train.header, load),
-                Some(port) => port.counters.send_discards += load.packets,
+                Some(port) if sent => port.counters.count_sent(batch.header, size),
+                Some(port) => port.counters.send_discards += size.packets,
                 None => {}
             }
         }
         if let NodeId::Place(_) = from.node {
-            self.review_credit(from);
+            self.update_credit(from);
         }
     }
 
-    /// Takes a train from the port that it has reached to wherever the tables lead.
-    pub(super) fn arrive(&mut self, at: End, train: &Train, origin: Origin) {
+    /// Takes a batch from the port that it has reached to wherever the forwarding tables lead.
+    pub(super) fn arrive(&mut self, at: PortId, batch: &Batch, origin: Origin) {
         let mut hops = HOP_LIMIT;
-        if train.header.dlid.is_multicast() {
+        if batch.header.dlid.is_multicast() {
             // A tree reaches each switch once, so this leaves a loop room to show.
             hops += 2 * self.switches.len();
         }
         let mut next = Some(at);
-        while let Some(at) = next.take().or_else(|| self.branches.pop_front()) {
+        while let Some(at) = next.take().or_else(|| self.multicast_pending.pop_front()) {
             match at.node {
-                NodeId::Place(place) => self.hand_over(place, at, train),
+                NodeId::Place(place) => self.deliver(place, at, batch),
                 NodeId::Switch(switch) if hops > 0 => {
                     hops -= 1;
-                    next = self.relay(switch, at.port, train, origin);
+                    next = self.relay(switch, at.port, batch, origin);
                 }
                 NodeId::Switch(switch) => {
                     self.switches[switch].ports[usize::from(at.port)]
                         .counters
-                        .relay_errors += train.load.packets
+                        .relay_errors += batch.size.packets
                 }
             }
         }
     }
 
-    /// Returns the port that a unicast train reaches next. Those of a multicast go in `branches`.
+    /// Forwards through one switch. Returns the port that a unicast batch reaches next; those of a
+    /// multicast go in `multicast_pending`.
     #[inline]
-    fn relay(&mut self, index: usize, entry: u8, train: &Train, origin: Origin) -> Option<End> {
-        let (switch, header) = (&mut self.switches[index], train.header);
-        if entry != 0 && !switch.ports[usize::from(entry)].lets_in(header, train.load) {
+    fn relay(&mut self, index: usize, entry: u8, batch: &Batch, origin: Origin) -> Option<PortId> {
+        let (switch, header) = (&mut self.switches[index], batch.header);
+        if entry != 0 && !switch.ports[usize::from(entry)].may_receive(header, batch.size) {
             return None;
         }
         if header.dlid.is_multicast() && !header.is_management() {
@@ -121,8 +122,8 @@ impl Network {
                 .exits(header.dlid)
                 .filter(|&exit| exit != entry)
             {
-                let next = self.leave(index, entry, exit, train, origin);
-                self.branches.extend(next);
+                let next = self.leave(index, entry, exit, batch, origin);
+                self.multicast_pending.extend(next);
             }
             return None;
         }
@@ -132,54 +133,55 @@ impl Network {
             (switch.tables.exit(header.dlid)).filter(|&exit| exit != entry && exit != 0)
         };
         match exit {
-            Some(0) => self.take_in(index, entry, &train.bursts[0], train.load),
-            Some(exit) => return self.leave(index, entry, exit, train, origin),
-            None => switch.ports[usize::from(entry)].counters.relay_errors += train.load.packets,
+            Some(0) => self.receive_at_port_0(index, entry, &batch.bursts[0], batch.size),
+            Some(exit) => return self.leave(index, entry, exit, batch, origin),
+            None => switch.ports[usize::from(entry)].counters.relay_errors += batch.size.packets,
         }
         None
     }
 
-    /// Sends a train out of a switch's port, and returns where it arrives now, if it does.
+    /// Sends a batch out of a switch's port, and returns where it arrives now, if it does.
     #[inline]
     pub(super) fn leave(
         &mut self,
         index: usize,
         entry: u8,
         exit: u8,
-        train: &Train,
+        batch: &Batch,
         origin: Origin,
-    ) -> Option<End> {
+    ) -> Option<PortId> {
         let switch = &mut self.switches[index];
         let port = &mut switch.ports[usize::from(exit)];
-        if !port.lets_out(entry, train.header, train.load) {
+        if !port.may_transmit(entry, batch.header, batch.size) {
             return None;
         }
-        let to = switch.sockets[usize::from(exit)].peer?;
+        let to = switch.connectors[usize::from(exit)].peer?;
         if origin == Origin::Switch && matches!(to.node, NodeId::Place(_)) {
-            self.cross(NodeId::Switch(index).port(exit), to, train);
+            self.cross(NodeId::Switch(index).port(exit), to, batch);
             return None;
         }
-        port.counters.count_sent(train.header, train.load);
+        port.counters.count_sent(batch.header, batch.size);
         Some(to)
     }
 
-    /// Gives a train to whoever is in a place. Switches cut through, so only here does a CRC fail.
+    /// Gives a batch to a place's occupant. Switches cut through, so only here does a CRC fail.
     #[inline]
-    fn hand_over(&mut self, place: usize, at: End, train: &Train) {
-        let is_far = matches!(self.places[place].occupant, Some(Occupant::Far));
+    fn deliver(&mut self, place: usize, at: PortId, batch: &Batch) {
+        let is_proxy = matches!(self.places[place].occupant, Some(Occupant::Proxy));
         let Some(port) = self.port_mut(at) else {
             return;
         };
-        if train.header.damaged && !is_far {
-            port.counters.receive_errors += train.load.packets;
-        } else if port.lets_in(train.header, train.load) {
+        if batch.header.damaged && !is_proxy {
+            port.counters.receive_errors += batch.size.packets;
+        } else if port.may_receive(batch.header, batch.size) {
             match self.places[place].occupant {
                 Some(Occupant::Card(card)) => {
-                    self.with_card(card, |card| card.receive(index_of(at.port), train))
+                    self.with_card(card, |card| card.receive(index_of(at.port), batch))
                 }
-                Some(Occupant::Far) => {
-                    self.with_outside(|outside, network| {
-                        (train.bursts.iter()).for_each(|burst| outside.carry(network, at, burst))
+                Some(Occupant::Proxy) => {
+                    self.with_ipc(|endpoint, network| {
+                        (batch.bursts.iter())
+                            .for_each(|burst| endpoint.send_burst(network, at, burst))
                     });
                 }
                 None => {}

@@ -7,9 +7,9 @@ use fastrand::Rng;
 use rustc_hash::FxHashMap;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::cables::End;
+use super::cables::PortId;
 use crate::fault::LinkFaults;
-use crate::link::{Burst, Jam, Load, Probe};
+use crate::link::{Burst, FullLinks, Probe, WireSize};
 
 /// With this many packets on a cable, data waits at its sender.
 const CAPACITY: usize = 1 << 14;
@@ -23,7 +23,7 @@ const OVERTAKING: Duration = Duration::from_micros(5);
 /// What a packet has past the words that counters count.
 const VCRC_BYTES: u64 = 2;
 
-/// How a fabric's links want to be sent to.
+/// The pace at which cards must send on a fabric's links.
 #[derive(Clone, Copy, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Pacing {
@@ -45,7 +45,7 @@ impl Pacing {
     }
 }
 
-/// One way of a cable, by the port that sends on it.
+/// One direction of a cable.
 #[derive(Default)]
 struct Wire {
     /// When the last bit that it was given has left.
@@ -53,7 +53,7 @@ struct Wire {
     /// The packets that it has been given, and has not handed on.
     packets: usize,
     /// Those that have crossed, and wait for room in a link to another process.
-    blocked: VecDeque<Crossing>,
+    blocked: VecDeque<InFlight>,
     /// How many packets it has handed on.
     delivered: usize,
     /// Each waits until `delivered` has reached its number.
@@ -61,9 +61,9 @@ struct Wire {
 }
 
 /// A packet on a cable. It owns its bytes.
-pub struct Crossing {
-    pub from: End,
-    pub to: End,
+pub struct InFlight {
+    pub from: PortId,
+    pub to: PortId,
     pub packet: Burst,
 }
 
@@ -73,16 +73,16 @@ pub struct LossyLinks {
     random: Rng,
     /// Whether `faults` has none.
     faultless: bool,
-    /// What the links of other processes want: those of a joined fabric, or of its members.
-    far: Pacing,
+    /// The pacing of other processes' links: the server's, or its clients'.
+    ipc: Pacing,
     /// How far a sender may be ahead of its cable.
     lead: Duration,
     /// By time of arrival, then by order of sending.
-    in_flight: BTreeMap<(Duration, u64), Crossing>,
+    in_flight: BTreeMap<(Duration, u64), InFlight>,
     sent: u64,
-    wires: FxHashMap<End, Wire>,
+    wires: FxHashMap<PortId, Wire>,
     /// The wires that have blocked packets.
-    blocked: BTreeSet<End>,
+    blocked: BTreeSet<PortId>,
 }
 
 impl Default for LossyLinks {
@@ -91,7 +91,7 @@ impl Default for LossyLinks {
             faults: LinkFaults::default(),
             random: Rng::with_seed(0),
             faultless: true,
-            far: Pacing::default(),
+            ipc: Pacing::default(),
             lead: Duration::ZERO,
             in_flight: BTreeMap::new(),
             sent: 0,
@@ -111,8 +111,8 @@ impl LossyLinks {
         self.lead = LIVE_LEAD;
     }
 
-    pub fn set_far_pacing(&mut self, pacing: Pacing) {
-        self.far = pacing;
+    pub fn set_ipc_pacing(&mut self, pacing: Pacing) {
+        self.ipc = pacing;
     }
 
     pub fn have_faults(&self) -> bool {
@@ -123,10 +123,10 @@ impl LossyLinks {
     pub fn pacing(&self) -> Pacing {
         Pacing {
             rate: match self.faults.rate {
-                0 => self.far.rate,
+                0 => self.ipc.rate,
                 own => own,
             },
-            by_packet: self.far.by_packet | u64::from(!self.faultless),
+            by_packet: self.ipc.by_packet | u64::from(!self.faultless),
         }
     }
 
@@ -139,12 +139,12 @@ impl LossyLinks {
     /// Starts a packet on its way. Returns whether it will get there.
     ///
     /// A burst from a process that had not yet heard of the faults fares as one packet does.
-    pub fn carry(&mut self, from: End, to: End, mut packet: Burst, now: Duration) -> bool {
+    pub fn send(&mut self, from: PortId, to: PortId, mut packet: Burst, now: Duration) -> bool {
         let faults = self.faults;
         if self.wires.entry(from).or_default().packets >= OVERFLOW {
             return false;
         }
-        let sent = self.occupy(from, packet.load(), faults.rate, now);
+        let sent = self.occupy(from, packet.size(), faults.rate, now);
         if self.happens(faults.drop) {
             return false;
         }
@@ -159,31 +159,31 @@ impl LossyLinks {
             let arrival = sent.saturating_add(faults.delay).saturating_add(overtaken);
             self.sent += 1;
             self.wires.entry(from).or_default().packets += packet.packets() as usize;
-            (self.in_flight).insert((arrival, self.sent), Crossing { from, to, packet });
+            (self.in_flight).insert((arrival, self.sent), InFlight { from, to, packet });
         }
         true
     }
 
-    /// Takes the time that the joined fabric will need for what goes to it now.
-    pub fn pace(&mut self, from: End, load: Load, now: Duration) {
+    /// Occupies a cable for the time that the server's link will need for `size`.
+    pub fn pace(&mut self, from: PortId, size: WireSize, now: Duration) {
         if self.faults.rate == 0 {
-            self.occupy(from, load, self.far.rate, now);
+            self.occupy(from, size, self.ipc.rate, now);
         }
     }
 
-    /// Returns when the last bit of `load` has left.
-    fn occupy(&mut self, from: End, load: Load, rate: u64, now: Duration) -> Duration {
+    /// Occupies a cable for `size`, and returns when its last bit has left.
+    fn occupy(&mut self, from: PortId, size: WireSize, rate: u64, now: Duration) -> Duration {
         let until = &mut self.wires.entry(from).or_default().busy_until;
         *until = now.max(*until);
         if rate != 0 {
-            let bits = 8 * (4 * load.words + VCRC_BYTES * load.packets);
+            let bits = 8 * (4 * size.words + VCRC_BYTES * size.packets);
             *until += Duration::from_secs_f64(bits as f64 / rate as f64);
         }
         *until
     }
 
     /// What a port must wait for before it sends more data.
-    pub fn credit(&self, from: End, now: Duration) -> Credit {
+    pub fn credit(&self, from: PortId, now: Duration) -> Credit {
         match self.wires.get(&from) {
             Some(wire) if wire.packets >= CAPACITY => Credit::AtArrival,
             Some(wire) if wire.busy_until > now + self.lead => {
@@ -207,15 +207,16 @@ impl LossyLinks {
         !self.blocked.is_empty() || self.next_arrival().is_some_and(|time| time <= now)
     }
 
-    /// The next packet that has crossed its cable, and that `jam` lets go on. One that it stops
+    /// The next packet that has crossed its cable, and that `full` lets go on. One that it stops
     /// holds up those behind it on that cable.
-    pub fn arrived(&mut self, now: Duration, jam: Option<&Jam>) -> Option<Crossing> {
-        let can_go = |Crossing { packet, .. }: &Crossing| {
-            !jam.is_some_and(|jam| packet.needs_credit() && jam.stops(Some(packet.header.dlid)))
+    pub fn arrived(&mut self, now: Duration, full: Option<&FullLinks>) -> Option<InFlight> {
+        let can_go = |InFlight { packet, .. }: &InFlight| {
+            !full.is_some_and(|full| packet.needs_credit() && full.blocks(Some(packet.header.dlid)))
         };
-        let crossing = loop {
-            let eased = |from: &&End| self.wires[from].blocked.front().is_some_and(can_go);
-            if let Some(&from) = self.blocked.iter().find(eased) {
+        let arrival = loop {
+            let is_unblocked =
+                |from: &&PortId| self.wires[from].blocked.front().is_some_and(can_go);
+            if let Some(&from) = self.blocked.iter().find(is_unblocked) {
                 let blocked = &mut self.wires.get_mut(&from)?.blocked;
                 if blocked.len() == 1 {
                     self.blocked.remove(&from);
@@ -223,18 +224,18 @@ impl LossyLinks {
                 break blocked.pop_front()?;
             }
             let first = self.in_flight.first_entry()?;
-            let crossing = (first.key().0 <= now).then(|| first.remove())?;
-            let blocked = &mut self.wires.get_mut(&crossing.from)?.blocked;
-            if blocked.is_empty() && can_go(&crossing) {
-                break crossing;
+            let arrival = (first.key().0 <= now).then(|| first.remove())?;
+            let blocked = &mut self.wires.get_mut(&arrival.from)?.blocked;
+            if blocked.is_empty() && can_go(&arrival) {
+                break arrival;
             }
-            self.blocked.insert(crossing.from);
-            blocked.push_back(crossing);
+            self.blocked.insert(arrival.from);
+            blocked.push_back(arrival);
         };
-        let wire = self.wires.get_mut(&crossing.from)?;
-        wire.packets -= crossing.packet.packets() as usize;
-        wire.delivered += crossing.packet.packets() as usize;
-        Some(crossing)
+        let wire = self.wires.get_mut(&arrival.from)?;
+        wire.packets -= arrival.packet.packets() as usize;
+        wire.delivered += arrival.packet.packets() as usize;
+        Some(arrival)
     }
 
     /// The least time from a request to its response.
@@ -243,7 +244,7 @@ impl LossyLinks {
     }
 
     /// Puts a probe behind the packets on a cable. Returns whether there are any.
-    pub fn queue_probe(&mut self, from: End, probe: Probe) -> bool {
+    pub fn queue_probe(&mut self, from: PortId, probe: Probe) -> bool {
         let Some(wire) = self.wires.get_mut(&from).filter(|wire| wire.packets > 0) else {
             return false;
         };
@@ -255,7 +256,7 @@ impl LossyLinks {
     }
 
     /// The next probe that has no packet ahead of it any more.
-    pub fn arrived_probe(&mut self, from: End) -> Option<Probe> {
+    pub fn arrived_probe(&mut self, from: PortId) -> Option<Probe> {
         let wire = self.wires.get_mut(&from)?;
         let arrived = wire
             .probes

@@ -32,11 +32,11 @@ use uhca_ib_wire::Guid;
 
 use crate::catalog::CardSpec;
 use crate::fault::LinkFaults;
-pub(crate) use cables::{End, NodeId, Occupant};
+pub(crate) use cables::{NodeId, Occupant, PortId};
 use capture::Capture;
 pub use claim::Claim;
 use diagnostics::LONGEST_RETRY;
-pub(crate) use ipc::{Face, Outside, StandIn};
+pub(crate) use ipc::{IpcEndpoint, PortStatus, ProxyPort};
 pub(crate) use lossy_links::Pacing;
 pub(crate) use network::Network;
 pub use pause::Paused;
@@ -53,7 +53,8 @@ const END_OF_TIME: Duration = Duration::from_secs(1 << 40);
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Manager {
-    /// A subnet manager and administrator in the first switch. A fabric without a switch has none.
+    /// A subnet manager (SM) and administrator (SA) in the first switch. A fabric without a switch
+    /// has none.
     #[default]
     BuiltIn,
     /// Nobody: ports stay in INIT until a manager runs on one of the cards.
@@ -77,7 +78,7 @@ struct Shared {
     busy: AtomicBool,
     attachment: OnceLock<Arc<dyn Any + Send + Sync>>,
     /// Whether it has links to other processes.
-    linked: AtomicBool,
+    has_ipc: AtomicBool,
 }
 
 struct State {
@@ -102,7 +103,7 @@ impl Shared {
             live: live.map(|unparker| (Instant::now(), unparker)),
             busy: AtomicBool::new(false),
             attachment: OnceLock::new(),
-            linked: AtomicBool::new(false),
+            has_ipc: AtomicBool::new(false),
         })
     }
 
@@ -117,8 +118,8 @@ impl Shared {
             network.now = epoch.elapsed();
         }
         let result = change(network);
-        if !network.plans.is_empty() {
-            network.review_plans();
+        if !network.faults.is_empty() {
+            network.run_scheduled_faults();
         }
         let busy = network.run();
         self.busy.store(busy, Ordering::Relaxed);
@@ -166,8 +167,8 @@ impl Shared {
 struct Worker {
     shared: Arc<Shared>,
     thread: Option<JoinHandle<()>>,
-    /// What is to end with it.
-    companion: OnceLock<Box<dyn Any + Send + Sync>>,
+    /// What is to be dropped with the thread.
+    guard: OnceLock<Box<dyn Any + Send + Sync>>,
 }
 
 impl Drop for Worker {
@@ -221,7 +222,7 @@ impl Fabric {
             worker: Some(Arc::new(Worker {
                 shared: shared.clone(),
                 thread: Some(thread),
-                companion: OnceLock::new(),
+                guard: OnceLock::new(),
             })),
             shared,
         }
@@ -247,6 +248,7 @@ impl Fabric {
 
     /// One value that the drivers of all its cards share, made at the first call. `None` if that
     /// call asked for another type.
+    #[doc(hidden)]
     pub fn attachment<T: Any + Default + Send + Sync>(&self) -> Option<Arc<T>> {
         let attachment = self.shared.attachment.get_or_init(|| Arc::<T>::default());
         attachment.clone().downcast().ok()
@@ -271,7 +273,7 @@ impl Fabric {
         })
     }
 
-    /// Makes a change that may set work going.
+    /// Makes a change, and does the work that it causes.
     fn change<T>(&self, change: impl FnOnce(&mut Network) -> T) -> T {
         self.shared.run(&mut self.shared.lock(), change)
     }
@@ -309,7 +311,7 @@ impl Fabric {
     pub fn idle(&self) {
         if self.is_stepped() {
             self.step(Duration::MAX, IDLE_STEP);
-        } else if self.shared.linked.load(Ordering::Relaxed) {
+        } else if self.shared.has_ipc.load(Ordering::Relaxed) {
             self.poll_links();
         } else if self.shared.busy.load(Ordering::Relaxed)
             && let Ok(mut state) = self.shared.state.try_lock()

@@ -6,21 +6,21 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::Manager;
-use super::built_in_sm::Resident;
-use super::cables::{End, NodeId, Occupant, Place};
+use super::built_in_sm::BuiltInSm;
+use super::cables::{NodeId, Occupant, Place, PortId};
 use super::capture::Capture;
-use super::ipc::Far;
+use super::ipc::IpcState;
 use super::lossy_links::LossyLinks;
-use super::scheduled_faults::Plan;
+use super::scheduled_faults::ScheduledFault;
 use super::slot::HostSpec;
 use super::switch::Switch;
-use super::switch_mads::Letter;
+use super::switch_mads::SwitchMad;
 use super::timers::{Alarm, Timers};
 use super::topology::Topology;
 use crate::card::{Card, earlier};
 use crate::catalog::CardSpec;
 use crate::host::AddressSpace;
-use crate::link::Siding;
+use crate::link::BatchBuffer;
 
 /// Work is measured in payload bytes; a burst costs this much beside its payload.
 const BURST_COST: u64 = 16 << 10;
@@ -38,18 +38,19 @@ pub struct Node {
     pub interrupt: Option<Box<dyn Fn(u16) + Send>>,
     /// While the card is held: the writes to its doorbell BAR, as offsets, bytes and lengths.
     pub held: Option<Vec<(u64, [u8; 8], usize)>>,
-    in_line: bool,
+    is_queued: bool,
     /// Its entry among the timers.
     deadline: Option<Duration>,
-    /// Reused, so that sending allocates nothing.
-    siding: Option<Box<Siding>>,
+    /// Where the card builds its batches. It is reused, so that sending allocates nothing.
+    buffer: Option<Box<BatchBuffer>>,
 }
 
 impl Node {
-    /// The card's mappings, to be changed. Its last bursts still share them, and so go first.
+    /// The card's mappings, to be changed. Its last bursts still share them, and so are dropped
+    /// first.
     pub fn mappings_mut(&mut self) -> &mut AddressSpace {
-        self.siding = None;
-        Arc::make_mut(&mut self.card.chip.memory.host)
+        self.buffer = None;
+        Arc::make_mut(&mut self.card.res.memory.host)
     }
 }
 
@@ -62,21 +63,21 @@ pub struct Network {
     pub switches: Vec<Switch>,
     pub links: LossyLinks,
     pub capture: Option<Capture>,
-    pub far: Far,
+    pub ipc: IpcState,
     pub(super) timers: Timers,
     /// The places that have cables and no occupant.
     pub vacant: BTreeSet<usize>,
     /// Whether places and switches are added as they are needed.
     pub(super) grows: bool,
-    pub(super) manager: Option<Resident>,
-    pub(super) mail: VecDeque<Letter>,
+    pub(super) sm: Option<BuiltInSm>,
+    pub(super) switch_mads: VecDeque<SwitchMad>,
     /// The cards that have something to send.
     ready: VecDeque<usize>,
     /// The ports that a multicast in progress has yet to reach.
-    pub(super) branches: VecDeque<End>,
+    pub(super) multicast_pending: VecDeque<PortId>,
     pub seed: Option<u64>,
     /// The faults that wait for their card or their time.
-    pub(super) plans: Vec<Plan>,
+    pub(super) faults: Vec<ScheduledFault>,
 }
 
 impl Network {
@@ -84,7 +85,7 @@ impl Network {
         let mut network = Self::default();
         network.build(topology);
         if manager == Manager::BuiltIn && !network.switches.is_empty() {
-            network.start_manager();
+            network.start_sm();
         }
         network
     }
@@ -93,7 +94,7 @@ impl Network {
     pub fn add(&mut self, spec: CardSpec) -> usize {
         let place = self.take_place().unwrap_or_else(|| self.spare_place());
         let mut card = Card::new(spec, self.places[place].identity);
-        card.chip.number = self.nodes.len();
+        card.res.number = self.nodes.len();
         if let Some(seed) = self.seed {
             card.seed(seed);
         }
@@ -105,50 +106,50 @@ impl Network {
             claimed: false,
             interrupt: None,
             held: None,
-            in_line: false,
+            is_queued: false,
             deadline: None,
-            siding: None,
+            buffer: None,
         });
         self.nodes.len() - 1
     }
 
     /// A card's port.
-    pub fn end(&self, card: usize, port: u8) -> End {
+    pub fn end(&self, card: usize, port: u8) -> PortId {
         NodeId::Place(self.nodes[card].place).port(port)
     }
 
-    /// Does something to a card, and sees to what follows from that.
+    /// Runs `work` on a card, then retrains its links and reschedules it.
     #[inline]
     pub fn with_card<T>(&mut self, index: usize, work: impl FnOnce(&mut Card) -> T) -> T {
         let card = &mut self.nodes[index].card;
-        card.chip.now = self.now;
+        card.res.now = self.now;
         let result = work(card);
-        self.settle(index);
+        self.after_change(index);
         result
     }
 
-    fn settle(&mut self, index: usize) {
+    fn after_change(&mut self, index: usize) {
         if self.nodes[index].card.ports_changed() {
-            for port in 1..=self.nodes[index].card.chip.ports.len() {
+            for port in 1..=self.nodes[index].card.res.ports.len() {
                 self.retrain(self.end(index, port as u8));
             }
         }
-        self.attend(index);
+        self.reschedule(index);
     }
 
-    pub(super) fn announce_ports(&mut self, index: usize) {
+    pub(super) fn raise_port_events(&mut self, index: usize) {
         let card = &mut self.nodes[index].card;
-        card.chip.now = self.now;
-        card.announce_ports();
-        self.attend(index);
+        card.res.now = self.now;
+        card.raise_port_events();
+        self.reschedule(index);
     }
 
-    /// Gives a card the turn and the timer that it now needs, and its host the interrupts.
+    /// Queues a card that has work, sets its timer, and delivers its interrupts.
     #[inline]
-    fn attend(&mut self, index: usize) {
+    fn reschedule(&mut self, index: usize) {
         let node = &mut self.nodes[index];
-        if !node.in_line && node.card.has_work() {
-            node.in_line = true;
+        if !node.is_queued && node.card.has_work() {
+            node.is_queued = true;
             self.ready.push_back(index);
         }
         let deadline = node.card.next_deadline();
@@ -158,13 +159,13 @@ impl Network {
         let Node {
             card, interrupt, ..
         } = node;
-        if card.chip.interrupts.is_empty() {
+        if card.res.interrupts.is_empty() {
             return;
         }
-        for vector in card.chip.interrupts.drain(..) {
-            card.chip.counters.interrupts += 1;
+        for vector in card.res.interrupts.drain(..) {
+            card.res.counters.interrupts += 1;
             if let Some(handler) = interrupt
-                && !card.chip.faults.on_interrupt()
+                && !card.res.faults.on_interrupt()
             {
                 handler(vector);
             }
@@ -173,23 +174,23 @@ impl Network {
 
     /// Does a bounded amount of what is due. Returns whether more is.
     pub fn run(&mut self) -> bool {
-        if self.far.outside.is_none() {
+        if self.ipc.endpoint.is_none() {
             return self.work();
         }
         self.exchange();
         let busy = self.work();
-        self.with_outside(|outside, network| outside.publish(network));
-        busy | std::mem::take(&mut self.far.has_credit)
+        self.with_ipc(|endpoint, network| endpoint.publish(network));
+        busy | std::mem::take(&mut self.ipc.has_credit)
     }
 
     fn work(&mut self) -> bool {
         let mut spent: u64 = 0;
         while spent < BUDGET {
-            if let Some(letter) = self.mail.pop_front() {
-                self.open(letter);
+            if let Some(queued) = self.switch_mads.pop_front() {
+                self.handle_switch_mad(queued);
                 spent += BURST_COST;
-            } else if self.manager.as_ref().is_some_and(|manager| manager.stirred) {
-                self.poll_manager();
+            } else if self.sm.as_ref().is_some_and(|sm| sm.has_work) {
+                self.poll_sm();
                 spent += BURST_COST;
             } else if self.links.are_due(self.now) && self.deliver_arrival() {
                 spent += BURST_COST;
@@ -209,7 +210,7 @@ impl Network {
         true
     }
 
-    /// Timers fire after waiting replies have gone out, so that a slow host causes no time-out.
+    /// Fires the due timers. They come after waiting replies, so that a slow host causes no time-out.
     fn fire_timers(&mut self) -> bool {
         let mut fired = false;
         while let Some(alarm) = self.timers.pop_due(self.now) {
@@ -219,10 +220,10 @@ impl Network {
                     self.nodes[index].deadline = None;
                     self.fire_card_timers(index);
                 }
-                Alarm::Manager => self.stir_manager(),
+                Alarm::Sm => self.wake_sm(),
                 Alarm::Trap(switch) => self.send_trap(switch),
                 Alarm::Credit(end) => self.return_credit(end),
-                Alarm::Fault => self.review_plans(),
+                Alarm::Fault => self.run_scheduled_faults(),
                 Alarm::Plug(end) => _ = self.plug(end),
                 Alarm::Trained(end) => self.retrain(end),
             }
@@ -231,35 +232,36 @@ impl Network {
     }
 
     pub(super) fn take_turn(&mut self, index: usize, replies_only: bool) -> u64 {
-        let mut siding = self.nodes[index].siding.take().unwrap_or_default();
+        let mut buffer = self.nodes[index].buffer.take().unwrap_or_default();
         let (mut spent, limit): (u64, u64) = (0, if replies_only { BUDGET } else { TURN });
         let mut stalled = false;
-        self.nodes[index].card.chip.sends_by_packet = self.links.pacing().is_by_packet();
+        self.nodes[index].card.res.sends_by_packet = self.links.pacing().is_by_packet();
         while spent < limit {
-            let jam = self.far.outside.as_ref().and_then(|outside| outside.jam());
+            let full = self.ipc.full_links();
             let card = &mut self.nodes[index].card;
-            card.chip.now = self.now;
-            let Some((port, train)) = card.transmit(&mut siding, replies_only, jam.as_ref()) else {
-                stalled = jam.is_some() && !replies_only && card.has_work();
+            card.res.now = self.now;
+            let Some((port, batch)) = card.transmit(&mut buffer, replies_only, full.as_ref())
+            else {
+                stalled = full.is_some() && !replies_only && card.has_work();
                 break;
             };
             spent +=
-                BURST_COST * train.bursts.len() as u64 + u64::from(train.bursts[0].payload.len());
-            self.transmit(index, port, &train);
+                BURST_COST * batch.bursts.len() as u64 + u64::from(batch.bursts[0].payload.len());
+            self.transmit(index, port, &batch);
         }
-        self.nodes[index].siding = Some(siding);
-        // A card that waits for credits stays out of the line until something happens to it.
-        self.nodes[index].in_line = stalled;
-        self.settle(index);
+        self.nodes[index].buffer = Some(buffer);
+        // A card that waits for credits stays out of the queue until something happens to it.
+        self.nodes[index].is_queued = stalled;
+        self.after_change(index);
         if stalled {
-            self.nodes[index].in_line = false;
-            self.far.stalled.insert(index);
+            self.nodes[index].is_queued = false;
+            self.ipc.stalled.insert(index);
         }
         spent
     }
 
     pub fn next_deadline(&self) -> Option<Duration> {
-        let lifetime = (self.far.outside.as_ref()).and_then(|outside| outside.deadline());
+        let lifetime = (self.ipc.endpoint.as_ref()).and_then(|endpoint| endpoint.deadline());
         earlier(
             earlier(self.timers.next(), self.links.next_arrival()),
             lifetime,

@@ -1,4 +1,4 @@
-//! Faults that were given in words, from then until they strike.
+//! Each [`FaultSpec`], from its injection until it is due.
 
 use std::time::Duration;
 
@@ -10,28 +10,28 @@ use super::timers::Alarm;
 use crate::fault::{Action, FaultSpec};
 use crate::port::Port;
 
-pub struct Plan {
+pub struct ScheduledFault {
     spec: FaultSpec,
-    /// Unknown until its card is there and, if need be, has an active port.
+    /// When it is due. That is unknown until its card is there and, if need be, has an active port.
     due: Option<Duration>,
 }
 
 impl Fabric {
     /// Makes something go wrong: at once, or when its card has been added and its time has come.
     pub fn inject(&self, spec: FaultSpec) {
-        self.change(|network| network.plans.push(Plan { spec, due: None }));
+        self.change(|network| network.faults.push(ScheduledFault { spec, due: None }));
     }
 }
 
 impl Network {
-    /// Carries out the plans that are due, and sets an alarm for the next.
+    /// Applies the faults that are due, and sets an alarm for the next.
     #[cold]
-    pub(super) fn review_plans(&mut self) {
-        let mut plans = std::mem::take(&mut self.plans);
-        plans.retain_mut(|Plan { spec, due }| {
+    pub(super) fn run_scheduled_faults(&mut self) {
+        let mut faults = std::mem::take(&mut self.faults);
+        faults.retain_mut(|ScheduledFault { spec, due }| {
             let is_active = |port: &Port| port.state() == PortState::Active;
             let is_ready =
-                |node: &Node| !spec.awaits_a_link() || node.card.chip.ports.iter().any(is_active);
+                |node: &Node| !spec.awaits_a_link() || node.card.res.ports.iter().any(is_active);
             if due.is_none()
                 && spec
                     .card()
@@ -57,8 +57,10 @@ impl Network {
             }
             false
         });
-        self.timers
-            .set(Alarm::Fault, plans.iter().filter_map(|plan| plan.due).min());
-        self.plans = plans;
+        self.timers.set(
+            Alarm::Fault,
+            faults.iter().filter_map(|fault| fault.due).min(),
+        );
+        self.faults = faults;
     }
 }

@@ -1,4 +1,4 @@
-//! A card as a driver meets it, and as a test watches it.
+//! A card's interface to a driver, and to a test.
 
 use std::time::Duration;
 
@@ -31,9 +31,7 @@ pub struct Slot {
 pub struct HostSpec {
     /// The size of its pages: a power of two, from 4 KiB to 256 KiB. It maps only whole ones.
     pub page_bytes: usize,
-    /// Whether the driver runs as root, and so can write configuration space past its [`Claim`].
-    ///
-    /// [`Claim`]: crate::Claim
+    /// Whether the driver runs as root, and so can write configuration space past `vfio-pci`.
     pub root: bool,
     /// Whether the card is passed through to it, so that even root meets a `vfio-pci`: the outer one.
     pub virtual_machine: bool,
@@ -60,14 +58,14 @@ impl Slot {
         Self { fabric, index }
     }
 
-    /// Something that sets no work going.
-    pub(super) fn visit<T>(&self, visit: impl FnOnce(&mut Node) -> T) -> T {
-        visit(&mut self.fabric.shared.lock().network.nodes[self.index])
+    /// Runs `work`, which must give the card nothing to do.
+    pub(super) fn with_node<T>(&self, work: impl FnOnce(&mut Node) -> T) -> T {
+        work(&mut self.fabric.shared.lock().network.nodes[self.index])
     }
 
-    /// Something that may.
-    fn access<T>(&self, access: impl FnOnce(&mut Card) -> T) -> T {
-        (self.fabric).change(|network| network.with_card(self.index, access))
+    /// Runs `work`, and then whatever it has given the card to do.
+    fn with_card<T>(&self, work: impl FnOnce(&mut Card) -> T) -> T {
+        (self.fabric).change(|network| network.with_card(self.index, work))
     }
 
     /// The fabric that the card is cabled to.
@@ -77,10 +75,10 @@ impl Slot {
 
     /// What kind of host the card is in.
     pub fn host(&self) -> HostSpec {
-        self.visit(|node| node.host)
+        self.with_node(|node| node.host)
     }
 
-    /// Changes that, before a driver opens the card.
+    /// Changes the kind of host, before a driver opens the card.
     ///
     /// # Panics
     ///
@@ -91,7 +89,7 @@ impl Slot {
             bytes.is_power_of_two() && (PAGE_BYTES..=256 << 10).contains(&bytes),
             "a host's page cannot have {bytes} bytes; give a power of two from 4 KiB to 256 KiB"
         );
-        self.visit(|node| node.host = host);
+        self.with_node(|node| node.host = host);
     }
 
     /// Its place among its fabric's cards, from 0, by which broken rules and the trace name it.
@@ -101,7 +99,7 @@ impl Slot {
 
     /// What kind of card it is.
     pub fn spec(&self) -> CardSpec {
-        self.visit(|node| CardSpec::clone(&node.card.chip.spec))
+        self.with_node(|node| CardSpec::clone(&node.card.res.spec))
     }
 
     /// The size of a BAR; 0 where there is none.
@@ -111,12 +109,12 @@ impl Slot {
 
     /// How many MSI-X vectors the card has.
     pub fn msix_vectors(&self) -> u16 {
-        self.visit(|node| node.card.chip.spec.pci.msix_vectors)
+        self.with_node(|node| node.card.res.spec.pci.msix_vectors)
     }
 
     /// Reads configuration space. During a reset, and out of range, it reads as all ones.
     pub fn read_config(&self, offset: u16, data: &mut [u8]) {
-        self.access(|card| {
+        self.with_card(|card| {
             if card.is_present() || card.is_yet_to_reset() {
                 card.config.read(offset, data)
             } else {
@@ -127,7 +125,7 @@ impl Slot {
 
     /// Writes configuration space. During a reset, the write is lost.
     pub fn write_config(&self, offset: u16, data: &[u8]) {
-        self.access(|card| {
+        self.with_card(|card| {
             if card.is_present() {
                 card.config.write(offset, data);
             }
@@ -136,7 +134,7 @@ impl Slot {
 
     /// Reads a BAR.
     pub fn read_bar(&self, bar: u8, offset: u64, data: &mut [u8]) {
-        self.access(|card| card.read_bar(bar, offset, data));
+        self.with_card(|card| card.read_bar(bar, offset, data));
     }
 
     /// Writes a BAR, and does a bounded amount of the work that this starts.
@@ -163,22 +161,21 @@ impl Slot {
     /// The card reads at once whatever that hands over. A driver that calls this after each store
     /// to a ring or record has the order of its stores checked.
     pub fn notice_store(&self, iova: u64) {
-        self.visit(|node| node.card.notice(iova));
+        self.with_node(|node| node.card.notice_store(iova));
     }
 
     /// Lets the card reach `memory` at the bus address `iova`.
     pub fn map_dma(&self, iova: u64, memory: HostMemory) -> Result<(), MapError> {
-        self.visit(|node| {
+        self.with_node(|node| {
             let card = &mut node.card;
-            let limit = if card.timed {
-                node.host.max_mappings as usize
-            } else {
-                MAX_GUEST_MAPPINGS
+            let limit = match card.has_guest {
+                true => MAX_GUEST_MAPPINGS,
+                false => node.host.max_mappings as usize,
             };
-            if card.chip.faults.on_mapping().is_some() {
+            if card.res.faults.on_mapping().is_some() {
                 return Err(MapError::Injected);
             }
-            if card.chip.memory.host.mappings() >= limit {
+            if card.res.memory.host.mappings() >= limit {
                 return Err(MapError::TooManyMappings);
             }
             if !memory.is_whole_pages(iova, node.host.page_bytes) {
@@ -190,9 +187,9 @@ impl Slot {
 
     /// Drops every mapping that lies inside the range. On return the card is done with them.
     pub fn unmap_dma(&self, iova: u64, len: u64) {
-        self.visit(|node| {
+        self.with_node(|node| {
             // QEMU unmaps and maps again whenever its guest's memory map changes.
-            if node.card.timed {
+            if !node.card.has_guest {
                 node.card.check_unmapping(iova..iova.saturating_add(len));
             }
             node.mappings_mut().unmap(iova, len)
@@ -206,33 +203,33 @@ impl Slot {
 
     /// How many mappings the card has.
     pub fn mappings(&self) -> usize {
-        self.visit(|node| node.card.chip.memory.host.mappings())
+        self.with_node(|node| node.card.res.memory.host.mappings())
     }
 
-    /// Their size in all, which VFIO would count as locked memory.
+    /// The size of all its mappings, which VFIO would count as locked memory.
     pub fn mapped_bytes(&self) -> usize {
-        self.visit(|node| node.card.chip.memory.host.mapped_bytes())
+        self.with_node(|node| node.card.res.memory.host.mapped_bytes())
     }
 
     /// Has `handler` called with each MSI-X vector that the card raises, in place of the last one.
     ///
     /// It runs under the fabric's lock, so it must not block, nor call the fabric.
     pub fn on_interrupt(&self, handler: impl Fn(u16) + Send + 'static) {
-        self.visit(|node| node.interrupt = Some(Box::new(handler)));
+        self.with_node(|node| node.interrupt = Some(Box::new(handler)));
     }
 
     /// Resets the card as a bus reset does, which is over on return.
     pub fn reset(&self) {
-        self.access(|card| {
+        self.with_card(|card| {
             card.reset();
             card.ready_at = Duration::ZERO;
-            card.chip.faults.clear(Fault::LeavesTheBus);
+            card.res.faults.clear(Fault::LeavesTheBus);
         });
     }
 
     /// Lets `time` pass for the card's driver. The usual wait after a reset passes at once.
     pub fn sleep(&self, time: Duration) {
-        let left = time - self.access(|card| card.skip_reset(time));
+        let left = time - self.with_card(|card| card.skip_reset(time));
         if time.is_zero() || !left.is_zero() {
             self.fabric
                 .run_until(self.fabric.now().saturating_add(left), || false);
@@ -241,7 +238,7 @@ impl Slot {
 
     /// Makes doorbells only queue, until [`Slot::release`]. Commands still run.
     pub fn hold(&self) {
-        self.visit(|node| {
+        self.with_node(|node| {
             node.held
                 .get_or_insert_with(|| Vec::with_capacity(HELD_WRITES));
         });
@@ -249,8 +246,8 @@ impl Slot {
 
     /// Rings the doorbells that queued while the card was held.
     pub fn release(&self) {
-        let queue = self.visit(|node| node.held.take()).unwrap_or_default();
-        self.access(|card| {
+        let queue = self.with_node(|node| node.held.take()).unwrap_or_default();
+        self.with_card(|card| {
             for (offset, bytes, len) in queue {
                 card.write_bar(pci::DOORBELL_BAR, offset, &bytes[..len]);
             }
@@ -259,17 +256,17 @@ impl Slot {
 
     /// Makes something go wrong.
     pub fn inject(&self, fault: Fault) {
-        self.access(|card| card.inject(fault));
+        self.with_card(|card| card.inject(fault));
     }
 
     /// What the card has done.
     pub fn counters(&self) -> Counters {
-        self.visit(|node| node.card.chip.counters)
+        self.with_node(|node| node.card.res.counters)
     }
 
     /// What a port, counted from 1, has carried and dropped. `None` if there is no such port.
     pub fn port_counters(&self, port: u8) -> Option<PortCounters> {
-        self.visit(|node| Some(node.card.chip.ports.get(index_of(port))?.counters))
+        self.with_node(|node| Some(node.card.res.ports.get(index_of(port))?.counters))
     }
 
     /// Whether the built-in manager can reach a port, and so makes it active once its driver answers.
@@ -295,11 +292,11 @@ impl Slot {
 
     /// The last 256 commands that the card was given, oldest first.
     pub fn last_commands(&self) -> Vec<CommandRecord> {
-        self.visit(|node| node.card.history.0.iter().copied().collect())
+        self.with_node(|node| node.card.history.0.iter().copied().collect())
     }
 
     /// Turns off what does not hold for a guest: rules on elapsed time, and VFIO's mapping limit.
     pub(crate) fn serve_to_guest(&self) {
-        self.visit(|node| node.card.timed = false);
+        self.with_node(|node| node.card.has_guest = true);
     }
 }

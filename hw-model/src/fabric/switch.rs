@@ -1,4 +1,4 @@
-//! A managed switch: its ports, its forwarding tables, and its agent.
+//! A managed switch: its ports, its linear and multicast forwarding tables, and its SMA.
 
 use rustc_hash::FxHashMap;
 use uhca_fw_cmds::port::PortLimits;
@@ -9,7 +9,7 @@ use uhca_ib_wire::mad::{
 use uhca_ib_wire::{Lid, Mtu};
 use zerocopy::FromZeros;
 
-use super::cables::Socket;
+use super::cables::Connector;
 use crate::port::{Agent, Identity, Port, Reply};
 
 /// SwitchX, the 36-port FDR switch of these cards' day. The limits are those of InfiniScale IV.
@@ -20,21 +20,21 @@ const MLIDS: u16 = 4096;
 const WIDTHS_1X_AND_4X: u8 = 3;
 const SPEEDS_UP_TO_FDR: u8 = 0x1f;
 const LOG_PKEYS: u8 = 5;
-/// Only port 0 shows them, and for the other ports too.
+/// The capability mask, which port 0 shows for all ports.
 const CAPABILITIES: u32 = capability::TRAPS
     | capability::EXTENDED_SPEEDS
     | capability::SL_TO_VL
     | capability::SYSTEM_IMAGE_GUID;
 
 /// A bit for each port, in the masks of [`MulticastTable`].
-type Exits = [u16; 256 / MulticastTable::PORTS];
+type PortMask = [u16; 256 / MulticastTable::PORTS];
 
 pub struct Switch {
     pub identity: Identity,
     /// From port 0.
     pub ports: Vec<Port>,
     /// From port 0, which has no cable.
-    pub sockets: Vec<Socket>,
+    pub connectors: Vec<Connector>,
     pub tables: Forwarding,
     /// The last trap's transaction.
     trap: u64,
@@ -43,10 +43,10 @@ pub struct Switch {
 pub struct Forwarding {
     info: SwitchInfo,
     ports: u8,
-    /// As far as it has been set.
+    /// The linear forwarding table, as far as it has been set.
     linear: Vec<u8>,
-    /// By MLID, counted from the first.
-    multicast: FxHashMap<u16, Exits>,
+    /// The multicast forwarding table, by MLID counted from the first.
+    multicast: FxHashMap<u16, PortMask>,
 }
 
 impl Switch {
@@ -76,7 +76,7 @@ impl Switch {
         Self {
             identity,
             ports: (0..=ports).map(port).collect(),
-            sockets: vec![Socket::default(); usize::from(ports) + 1],
+            connectors: vec![Connector::default(); usize::from(ports) + 1],
             tables: Forwarding {
                 info,
                 ports,
@@ -108,18 +108,18 @@ impl Switch {
         agent.answer(request, true, |request| self.tables.answer(request))
     }
 
-    /// Notes that a link has come or gone, which its manager is to hear.
+    /// Notes that a link has come or gone, which its SM is to hear.
     pub fn note_link_change(&mut self) {
         self.tables.info.set_ports_changed(true);
         self.trap += 1;
     }
 
-    /// The last trap, which is sent until it is repressed, and the manager that it goes to.
+    /// The last trap, which is sent until it is repressed, and the SM that it goes to.
     pub fn next_trap(&self) -> Option<(Mad, Lid)> {
-        let manager = self.ports[0].sm_lid()?;
+        let sm_lid = self.ports[0].sm_lid()?;
         let mut trap = Notice::link_changed(self.ports[0].lid()).trap();
         trap.transaction.set(self.trap);
-        Some((trap, manager))
+        Some((trap, sm_lid))
     }
 
     /// Whether `repress` ends the repetition of the last trap.

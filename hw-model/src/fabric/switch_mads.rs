@@ -1,4 +1,4 @@
-//! What happens at a switch's port 0: directed routes, its agent's answers, and its traps.
+//! MADs at a switch's port 0: directed routes, its SMA and PMA, and its traps.
 
 use std::time::Duration;
 
@@ -10,13 +10,13 @@ use super::cables::NodeId;
 use super::forward::Origin;
 use super::network::Network;
 use super::timers::Alarm;
-use crate::link::{Burst, Load, Operation, Train};
+use crate::link::{Batch, Burst, Operation, WireSize};
 
 /// How long a switch waits for its trap to be repressed.
 pub(super) const TRAP_INTERVAL: Duration = Duration::from_secs(1);
 
 /// A MAD that waits for a switch's processor.
-pub struct Letter {
+pub struct SwitchMad {
     switch: usize,
     entry: u8,
     from: Peer,
@@ -26,10 +26,16 @@ pub struct Letter {
 impl Network {
     /// Takes a burst that has reached port 0 by way of `entry`. Anything but a MAD is dropped.
     #[cold]
-    pub(super) fn take_in(&mut self, switch: usize, entry: u8, burst: &Burst, load: Load) {
+    pub(super) fn receive_at_port_0(
+        &mut self,
+        switch: usize,
+        entry: u8,
+        burst: &Burst,
+        size: WireSize,
+    ) {
         let (header, port) = (&burst.header, &mut self.switches[switch].ports[0]);
         if header.damaged {
-            port.counters.receive_errors += load.packets;
+            port.counters.receive_errors += size.packets;
             return;
         }
         let Operation::Datagram { qkey, source } = header.operation else {
@@ -38,17 +44,17 @@ impl Network {
         let Some(mad) = Mad::parse(&burst.payload.to_vec()) else {
             return;
         };
-        let pkey_index = match (header.destination, header.is_management(), mad.is_smp()) {
+        let pkey_index = match (header.dest_qpn, header.is_management(), mad.is_smp()) {
             (Qpn::SUBNET_MANAGEMENT, true, true) => Some(0),
             (Qpn::GENERAL_SERVICES, false, false) if qkey == GENERAL_SERVICES_QKEY => {
                 port.tables.pkey_index(header.pkey)
             }
             _ => None,
         };
-        if let Some(pkey_index) = pkey_index.filter(|_| port.lets_in(header, load)) {
+        if let Some(pkey_index) = pkey_index.filter(|_| port.may_receive(header, size)) {
             let mut from = Peer::new(header.slid, source);
             (from.sl, from.pkey_index) = (header.sl, pkey_index);
-            self.mail.push_back(Letter {
+            self.switch_mads.push_back(SwitchMad {
                 switch,
                 entry,
                 from,
@@ -62,32 +68,32 @@ impl Network {
         At::Switch { port, ports }
     }
 
-    pub(super) fn open(&mut self, mut letter: Letter) {
-        match letter.mad.arrive(self.at(letter.switch, letter.entry)) {
-            Hop::Local => self.serve(letter),
-            hop => self.pass_on(letter.switch, hop, letter.mad, letter.from),
+    pub(super) fn handle_switch_mad(&mut self, mut queued: SwitchMad) {
+        match queued.mad.arrive(self.at(queued.switch, queued.entry)) {
+            Hop::Local => self.serve(queued),
+            hop => self.forward_mad(queued.switch, hop, queued.mad, queued.from),
         }
     }
 
     /// Deals with a MAD that is for the switch itself.
-    fn serve(&mut self, letter: Letter) {
-        let Letter {
+    fn serve(&mut self, queued: SwitchMad) {
+        let SwitchMad {
             switch,
             entry,
             from,
             mad,
-        } = letter;
+        } = queued;
         if mad.is_smp() && mad.method == method::TRAP_REPRESS {
             if self.switches[switch].is_repressed_by(&mad) {
                 self.timers.set(Alarm::Trap(switch), None);
             }
             return;
         }
-        if self.offer_to_manager(switch, &mad, from) {
+        if self.offer_to_sm(switch, &mad, from) {
             return;
         }
         if mad.class == class::PERFORMANCE {
-            self.with_outside(|outside, network| outside.count_direct_traffic(network));
+            self.with_ipc(|endpoint, network| endpoint.count_direct_traffic(network));
         }
         let response = if !matches!(mad.method, method::GET | method::SET) {
             None
@@ -97,7 +103,7 @@ impl Network {
             Some(mad.refused(status::UNSUPPORTED))
         };
         if mad.method == method::SET {
-            self.far.changes += 1;
+            self.ipc.changes += 1;
             for number in 1..=self.switches[switch].size() {
                 let port = &mut self.switches[switch].ports[usize::from(number)];
                 if std::mem::take(&mut port.changed) {
@@ -106,17 +112,17 @@ impl Network {
             }
         }
         if let Some(response) = response {
-            self.post(switch, response, from);
+            self.send_switch_mad(switch, response, from);
         }
     }
 
     /// Sends a MAD that a switch has made.
-    pub(super) fn post(&mut self, switch: usize, mut mad: Mad, to: Peer) {
+    pub(super) fn send_switch_mad(&mut self, switch: usize, mut mad: Mad, to: Peer) {
         let hop = mad.depart(self.at(switch, 0));
-        self.pass_on(switch, hop, mad, to);
+        self.forward_mad(switch, hop, mad, to);
     }
 
-    fn pass_on(&mut self, switch: usize, hop: Hop, mad: Mad, peer: Peer) {
+    fn forward_mad(&mut self, switch: usize, hop: Hop, mad: Mad, peer: Peer) {
         let own = self.switches[switch].ports[0].lid();
         let (slid, dlid) = match hop {
             Hop::Drop => return,
@@ -128,23 +134,23 @@ impl Network {
         if !mad.is_smp() {
             let pkey = self.switches[switch].ports[0].tables.pkey(peer.pkey_index);
             let header = &mut burst.header;
-            (header.destination, header.sl, header.pkey) = (peer.qpn, peer.sl, pkey);
+            (header.dest_qpn, header.sl, header.pkey) = (peer.qpn, peer.sl, pkey);
         }
-        let (train, home) = (Train::of(&burst), NodeId::Switch(switch).port(0));
-        (self.switches[switch].ports[0].counters).count_sent(train.header, train.load);
+        let (batch, port_0) = (Batch::of(&burst), NodeId::Switch(switch).port(0));
+        (self.switches[switch].ports[0].counters).count_sent(batch.header, batch.size);
         let first = match hop {
-            Hop::Out(exit) => self.leave(switch, 0, exit, &train, Origin::Switch),
-            _ => Some(home),
+            Hop::Out(exit) => self.leave(switch, 0, exit, &batch, Origin::Switch),
+            _ => Some(port_0),
         };
         if let Some(first) = first {
-            self.arrive(first, &train, Origin::Switch);
+            self.arrive(first, &batch, Origin::Switch);
         }
     }
 
     pub(super) fn send_trap(&mut self, switch: usize) {
-        if let Some((trap, manager)) = self.switches[switch].next_trap() {
+        if let Some((trap, sm_lid)) = self.switches[switch].next_trap() {
             (self.timers).set(Alarm::Trap(switch), Some(self.now + TRAP_INTERVAL));
-            self.post(switch, trap, Peer::new(manager, Qpn::SUBNET_MANAGEMENT));
+            self.send_switch_mad(switch, trap, Peer::new(sm_lid, Qpn::SUBNET_MANAGEMENT));
         }
     }
 }

@@ -5,24 +5,24 @@ use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
-use super::cables::End;
+use super::cables::PortId;
 
-/// Who has a deadline. Each has at most one.
+/// What a deadline is for. Each has at most one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Alarm {
     /// The earliest of a card's own timers.
     Card(usize),
     /// A switch is to send its trap.
     Trap(usize),
-    /// The built-in manager is to ask again.
-    Manager,
+    /// The built-in SM is to ask again.
+    Sm,
     /// A cable that flaps is to come back.
-    Plug(End),
+    Plug(PortId),
     /// A served card's link may have finished training.
-    Trained(End),
+    Trained(PortId),
     /// A port's cable has room for more data.
-    Credit(End),
-    /// The next planned fault is to strike.
+    Credit(PortId),
+    /// The next scheduled fault is due.
     Fault,
 }
 

@@ -6,7 +6,7 @@
 
 use std::time::Duration;
 
-use super::cables::End;
+use super::cables::PortId;
 use super::network::Network;
 use super::timers::Alarm;
 
@@ -17,26 +17,26 @@ const LONGEST: Duration = Duration::from_secs(20);
 impl Network {
     /// Whether the link on a cable can be up now, given whether it `is_training`: both ends offer
     /// one, and do not have it yet. If it cannot, an alarm has the cable looked at again.
-    pub(super) fn has_trained(&mut self, ends: [End; 2], is_training: bool) -> bool {
+    pub(super) fn has_trained(&mut self, ends: [PortId; 2], is_training: bool) -> bool {
         let (cable, now) = (ends[0].min(ends[1]), self.now);
         let hosts = ends
             .into_iter()
             .filter_map(|end| self.guest_is_ready_at(end));
         let ready = hosts.max().filter(|_| is_training);
-        let Some(socket) = self.socket(cable) else {
+        let Some(connector) = self.connector(cable) else {
             return true;
         };
-        let since = socket.training_since.unwrap_or(now);
+        let since = connector.training_since.unwrap_or(now);
         let due = ready.map(|ready| ready.clamp(since + SHORTEST, since + LONGEST));
         let due = due.filter(|&due| now < due);
-        socket.training_since = due.map(|_| since);
+        connector.training_since = due.map(|_| since);
         self.timers.set(Alarm::Trained(cable), due);
         due.is_none()
     }
 
     /// `None` unless the port is a served card's.
-    fn guest_is_ready_at(&self, end: End) -> Option<Duration> {
+    fn guest_is_ready_at(&self, end: PortId) -> Option<Duration> {
         let card = &self.nodes[self.card_at(end)?].card;
-        (!card.timed).then(|| card.host_is_ready_at(SHORTEST))
+        card.has_guest.then(|| card.host_is_ready_at(SHORTEST))
     }
 }

@@ -18,7 +18,7 @@ pub use spec::{FaultSpec, FaultSpecError};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Fault {
-    /// A command never ends, and the command register stays busy until a reset.
+    /// A command never ends, and the command register (HCR) stays busy until a reset.
     CommandHangs {
         /// The commands that go well first.
         after: u32,
@@ -144,7 +144,7 @@ impl Faults {
         self.0.retain(|other| *other != fault);
     }
 
-    /// Whether a card that has heard `rung` send doorbells hears no more of any kind.
+    /// Whether a card that has had `rung` send doorbells loses all further doorbells.
     #[inline]
     pub fn loses_doorbells(&self, rung: u64) -> bool {
         let is_due = |fault: &Fault| matches!(*fault, Fault::DoorbellsLost { after } if rung >= after.into());
@@ -199,7 +199,7 @@ impl Faults {
                 .is_some()
     }
 
-    /// The same for an EQE.
+    /// Counts an EQE, and says whether nonsense is to follow it.
     pub fn on_eqe(&mut self) -> bool {
         self.count(|fault| match fault {
             Fault::NonsenseEqe { after } => Some(after),

@@ -34,7 +34,7 @@ pub(crate) enum Action {
     },
 }
 
-/// Why some words are no fault. It lists the right forms.
+/// Why a string is no [`FaultSpec`]. Its message lists the right forms.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0}. A fault is one of these, shown with the defaults:\n{forms}", forms = FaultSpec::FORMS)]
 pub struct FaultSpecError(String);
@@ -76,7 +76,8 @@ link-flaps always wait for.";
         }
     }
 
-    /// Before that, a driver's first reset would undo it, or there would be nothing to flap.
+    /// Whether it waits for an active port. Before that, a driver's first reset would undo it, or
+    /// there would be nothing to flap.
     pub(crate) fn awaits_a_link(&self) -> bool {
         let strikes_bring_up = match self.action {
             Action::Card(fault) => !matches!(

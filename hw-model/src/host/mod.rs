@@ -17,7 +17,7 @@ use std::sync::Arc;
 use memmap2::MmapRaw;
 pub(crate) use space::{AddressSpace, Unmapped};
 pub use stream::Payload;
-pub(crate) use stream::{Held, Writer};
+pub(crate) use stream::{Carry, Writer};
 
 /// Pages of this process that a card can be given.
 #[derive(Clone, Debug)]
@@ -92,6 +92,7 @@ impl HostMemory {
 ///
 /// Each answer must be as good as the [`HostMemory`] that was mapped, and stay so until the card is
 /// next [paused](crate::Slot::try_pause). A byte keeps its offset in its page.
+#[doc(hidden)]
 pub unsafe trait PageMap: Send + Sync {
     /// The byte at `offset` in the mapping, and how many are left in its page.
     fn locate(&self, offset: usize) -> (*mut u8, usize);

@@ -19,10 +19,10 @@ pub(super) enum Dma {
     Write,
 }
 
-/// How many guesses an [`AddressSpace`] keeps, and how much of the bus shares one.
-const GUESSES: usize = 1 << 10;
-const LOG_GUESS_BYTES: u32 = 15;
-const NO_GUESS: u32 = u32::MAX;
+/// How many hints an [`AddressSpace`] keeps, and how much of the bus shares one.
+const HINTS: usize = 1 << 10;
+const LOG_HINT_BYTES: u32 = 15;
+const NO_HINT: u32 = u32::MAX;
 
 #[derive(Clone)]
 struct Mapping {
@@ -50,9 +50,9 @@ pub(crate) struct AddressSpace {
     /// Where each is in `mappings`, by bus address.
     places: BTreeMap<u64, u32>,
     vacant: Vec<u32>,
-    /// Where in `mappings` an address was last found. A guess is checked, so it cannot go stale.
-    guesses: [AtomicU32; GUESSES],
-    /// While this is set, a mapping that has a [`PageMap`] is reached through that, and never guessed.
+    /// Where in `mappings` an address was last found. A hint is checked, so it cannot go stale.
+    hints: [AtomicU32; HINTS],
+    /// While this is set, a mapping that has a [`PageMap`] is reached through that, with no hint.
     pages_have_moved: AtomicBool,
 }
 
@@ -62,7 +62,7 @@ impl Default for AddressSpace {
             mappings: Vec::new(),
             places: BTreeMap::new(),
             vacant: Vec::new(),
-            guesses: [const { AtomicU32::new(NO_GUESS) }; GUESSES],
+            hints: [const { AtomicU32::new(NO_HINT) }; HINTS],
             pages_have_moved: AtomicBool::new(false),
         }
     }
@@ -137,8 +137,8 @@ impl AddressSpace {
     pub fn set_pages_have_moved(&self, have_moved: bool) {
         self.pages_have_moved.store(have_moved, Ordering::Relaxed);
         if have_moved {
-            for guess in &self.guesses {
-                guess.store(NO_GUESS, Ordering::Relaxed);
+            for hint in &self.hints {
+                hint.store(NO_HINT, Ordering::Relaxed);
             }
         }
     }
@@ -146,10 +146,10 @@ impl AddressSpace {
     /// The host address of `iova`, and how many bytes lie in a row from there on.
     #[inline(always)]
     fn find(&self, dma: Dma, iova: u64) -> Result<(*mut u8, usize), Unmapped> {
-        let guess = &self.guesses[(iova >> LOG_GUESS_BYTES) as usize % GUESSES];
-        match self.holding(iova, guess.load(Ordering::Relaxed)) {
+        let hint = &self.hints[(iova >> LOG_HINT_BYTES) as usize % HINTS];
+        match self.holding(iova, hint.load(Ordering::Relaxed)) {
             Some(mapping) => mapping.locate(dma, iova),
-            None => self.search(dma, iova, guess),
+            None => self.search(dma, iova, hint),
         }
     }
 
@@ -167,7 +167,7 @@ impl AddressSpace {
     }
 
     #[cold]
-    fn search(&self, dma: Dma, iova: u64, guess: &AtomicU32) -> Result<(*mut u8, usize), Unmapped> {
+    fn search(&self, dma: Dma, iova: u64, hint: &AtomicU32) -> Result<(*mut u8, usize), Unmapped> {
         let (place, mapping) = self.look_up(iova).ok_or(Unmapped(iova))?;
         let unmoved = mapping.locate(dma, iova)?;
         if let Some(pages) = &mapping.pages
@@ -175,7 +175,7 @@ impl AddressSpace {
         {
             return Ok(pages.locate((iova - mapping.iova) as usize));
         }
-        guess.store(place, Ordering::Relaxed);
+        hint.store(place, Ordering::Relaxed);
         Ok(unmoved)
     }
 

@@ -1,7 +1,8 @@
-//! A payload's way from one host's memory to another's.
+//! Copying a payload from one host's memory to another's.
 //!
-//! Each side may be cut anywhere, by SGEs, pages and packets, and the two need not be aligned alike.
-//! Even so each aligned word of the source arrives from one load, and each of the target is stored once.
+//! Each side may be cut anywhere, by SGEs, pages and packets, and the two need not be aligned
+//! alike. Even so each aligned word of the source arrives from one load, and each of the target is
+//! stored once.
 
 use std::ops::Deref;
 use std::sync::Arc;
@@ -44,14 +45,14 @@ impl Deref for Fragment {
 
 /// What one burst of a message leaves for the next to store.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Held {
+pub(crate) struct Carry {
     /// Its last bytes, which start a word of the target.
     end: Fragment,
     /// Its [overhang](Payload::overhang), which is stored in place of the next burst's first bytes.
     overhang: Fragment,
 }
 
-impl Held {
+impl Carry {
     const NOTHING: Self = Self {
         end: Fragment::EMPTY,
         overhang: Fragment::EMPTY,
@@ -144,9 +145,9 @@ impl Run {
 #[derive(Clone, Default)]
 pub struct Payload {
     owned: Vec<u8>,
-    /// Kept from one burst to the next, which saves two locked instructions.
-    lender: Option<Arc<AddressSpace>>,
-    /// They lie within the lender's mappings.
+    /// The sender's mappings. They are kept between bursts, which saves two locked instructions.
+    source: Option<Arc<AddressSpace>>,
+    /// The borrowed bytes, which lie within `source`.
     borrowed: Vec<Run>,
     /// After those, the start of a word that ends in the next burst.
     tail: Fragment,
@@ -154,7 +155,7 @@ pub struct Payload {
     len: usize,
 }
 
-// SAFETY: the pointers are those of `HostMemory`, which the lender keeps.
+// SAFETY: the pointers are those of `HostMemory`, which the source keeps.
 unsafe impl Send for Payload {}
 
 impl Payload {
@@ -198,20 +199,20 @@ impl Payload {
         self.overhang = Fragment::of(&bytes[..bytes.len().min(WORD - 1)]);
     }
 
-    /// Adds a range of the sender's memory, which must be mapped: a fault is the sender's to report.
-    /// It drops what it had of another lender's.
+    /// Adds a range of the sender's memory, which must be mapped: a fault is the sender's to
+    /// report. It drops what it had from another `source`.
     #[inline(always)]
     pub fn borrow(
         &mut self,
-        lender: &Arc<AddressSpace>,
+        source: &Arc<AddressSpace>,
         iova: u64,
         len: usize,
     ) -> Result<(), Unmapped> {
-        if !(self.lender.as_ref()).is_some_and(|own| Arc::ptr_eq(own, lender)) {
+        if !(self.source.as_ref()).is_some_and(|own| Arc::ptr_eq(own, source)) {
             self.len -= self.borrowed.drain(..).map(|run| run.len).sum::<usize>();
-            self.lender = Some(lender.clone());
+            self.source = Some(source.clone());
         }
-        lender.pieces(Dma::Read, iova, len, |start, _, len| {
+        source.pieces(Dma::Read, iova, len, |start, _, len| {
             let run = Run { start, len };
             if !self.borrowed.last_mut().is_some_and(|last| last.join(run)) {
                 self.borrowed.push(run);
@@ -235,7 +236,7 @@ impl Payload {
         let (own, mut word) = (last.loose_end(), *last);
         let before = word.take_front(last.len - own);
         if word.join(after) {
-            // SAFETY: the two payloads' lenders keep it mapped.
+            // SAFETY: the two payloads' sources keep it mapped.
             let word = unsafe { word.load() };
             (*last, self.tail) = (before, Fragment::of(&word[..own]));
             self.overhang = Fragment::of(&word[own..]);
@@ -249,10 +250,10 @@ impl Payload {
         Some(first.unwrap_or(Run::of(&self.owned))).filter(|run| run.len == self.len)
     }
 
-    fn reader(&self, held: &Held) -> Reader<'_> {
-        let replaced = held.overhang.len().min(self.len);
+    fn reader(&self, carry: &Carry) -> Reader<'_> {
+        let replaced = carry.overhang.len().min(self.len);
         let mut reader = Reader {
-            ahead: held.end.and(&held.overhang[..replaced]),
+            ahead: carry.end.and(&carry.overhang[..replaced]),
             run: Run::of(&self.owned),
             later: &self.borrowed,
             tail: &self.tail,
@@ -264,7 +265,7 @@ impl Payload {
     /// Copies all of it to `iova`.
     #[inline(always)]
     pub fn copy_to(&self, host: &AddressSpace, iova: u64) -> Result<(), Unmapped> {
-        let mut writer = Writer::new(host, &Held::NOTHING, self);
+        let mut writer = Writer::new(host, &Carry::NOTHING, self);
         writer.add(iova, self.len)?;
         writer.finish();
         Ok(())
@@ -272,7 +273,7 @@ impl Payload {
 
     pub fn to_vec(&self) -> Vec<u8> {
         let mut bytes = vec![0; self.len];
-        self.reader(&Held::NOTHING).read(&mut bytes);
+        self.reader(&Carry::NOTHING).read(&mut bytes);
         bytes
     }
 }
@@ -414,7 +415,7 @@ impl Reader<'_> {
 /// Stores a payload in the ranges that it is given, one after another.
 pub(crate) struct Writer<'a> {
     host: &'a AddressSpace,
-    held: &'a Held,
+    carry: &'a Carry,
     payload: &'a Payload,
     /// Most payloads go from one run to one other, and need none.
     reader: Option<Reader<'a>>,
@@ -423,12 +424,12 @@ pub(crate) struct Writer<'a> {
 }
 
 impl<'a> Writer<'a> {
-    /// It starts with the bytes that the writer of the burst before has `held` back.
+    /// A writer that starts with the `carry` of the burst before.
     #[inline(always)]
-    pub fn new(host: &'a AddressSpace, held: &'a Held, payload: &'a Payload) -> Self {
+    pub fn new(host: &'a AddressSpace, carry: &'a Carry, payload: &'a Payload) -> Self {
         Self {
             host,
-            held,
+            carry,
             payload,
             reader: None,
             target: Run::of(&[]),
@@ -457,7 +458,7 @@ impl<'a> Writer<'a> {
     /// Fills the first `len` bytes of the target, and returns what is left of the payload.
     #[inline(never)]
     fn fill(&mut self, len: usize) -> &mut Reader<'a> {
-        let reader = (self.reader).get_or_insert_with(|| self.payload.reader(self.held));
+        let reader = (self.reader).get_or_insert_with(|| self.payload.reader(self.carry));
         // SAFETY: the target is writable.
         unsafe { reader.copy_to(self.target.take_front(len)) };
         reader
@@ -465,7 +466,7 @@ impl<'a> Writer<'a> {
 
     #[inline(always)]
     pub fn finish(&mut self) {
-        let (target, is_fresh) = (self.target, self.reader.is_none() && self.held.is_empty());
+        let (target, is_fresh) = (self.target, self.reader.is_none() && self.carry.is_empty());
         match self.payload.only_run() {
             Some(run) if is_fresh && run.len == target.len && run.is_in_step_with(target) => {
                 // SAFETY: the target is as long and is writable, and does not start within the run.
@@ -476,10 +477,10 @@ impl<'a> Writer<'a> {
     }
 
     /// Finishes but for a word that the next burst will complete.
-    pub fn pause(&mut self) -> Held {
+    pub fn pause(&mut self) -> Carry {
         let end = &mut [0; WORD][..self.target.loose_end()];
         self.fill(self.target.len - end.len()).read(end);
-        Held {
+        Carry {
             end: Fragment::of(end),
             overhang: self.payload.overhang,
         }

@@ -10,7 +10,7 @@ pub fn encode(broken: &BrokenRule) -> Vec<u8> {
     format!("{name}\n{object}\n{}", broken.detail).into()
 }
 
-/// The text is printed, so it gets no control characters.
+/// Decodes a broken rule. The text is printed, so it gets no control characters.
 pub fn decode(bytes: &[u8], card: usize) -> Option<BrokenRule> {
     let text = String::from_utf8_lossy(&bytes[..bytes.len().min(MAX_BYTES)]);
     let mut parts = (text.splitn(3, '\n')).map(|part| part.replace(char::is_control, " "));

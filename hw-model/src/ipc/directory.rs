@@ -52,7 +52,7 @@ impl Directory {
 }
 
 impl Drop for Directory {
-    /// Not by its path: if the directory has been removed, another fabric's socket may be there.
+    /// Removes the socket, but not by its path: that may be another fabric's, in a new directory.
     fn drop(&mut self) {
         let _ = unlinkat(&self.directory, SOCKET, AtFlags::empty());
     }
@@ -67,7 +67,7 @@ pub fn enter(dir: &Path) -> io::Result<UnixStream> {
         _ => error,
     })?;
     check_private(dir, &metadata, geteuid().as_raw())?;
-    socket::knock(&socket).map_err(|errno| {
+    socket::connect_nonblocking(&socket).map_err(|errno| {
         let why = match errno {
             Errno::NOENT => format!("no fabric is running there; start one with {start}"),
             Errno::CONNREFUSED => {

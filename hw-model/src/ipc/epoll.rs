@@ -10,17 +10,17 @@ use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTime
 
 // Not rustix's, whose wait leaves an unused argument unset, which valgrind reports to our users.
 
-/// Clones are handles to the same set, which may change during a wait.
+/// An epoll set. Clones are handles to the same set, which may change during a wait.
 #[derive(Clone)]
-pub struct Sockets(Arc<Epoll>);
+pub struct EpollSet(Arc<Epoll>);
 
 /// A socket that is in the set until this is dropped.
 pub struct Watched<S: AsFd> {
     socket: S,
-    set: Sockets,
+    set: EpollSet,
 }
 
-impl Sockets {
+impl EpollSet {
     pub fn new() -> io::Result<Self> {
         Ok(Self(Arc::new(Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?)))
     }
@@ -30,8 +30,8 @@ impl Sockets {
         self.add(socket, EpollFlags::EPOLLIN)
     }
 
-    /// Has each caller end one wait. One that cannot be accepted, for lack of descriptors, would
-    /// otherwise keep the thread spinning.
+    /// Has each new connection end one wait. One that cannot be accepted, for lack of descriptors,
+    /// would otherwise keep the thread spinning.
     pub fn watch_listener<S: AsFd>(&self, socket: S) -> io::Result<Watched<S>> {
         self.add(socket, EpollFlags::EPOLLIN | EpollFlags::EPOLLET)
     }
@@ -72,7 +72,7 @@ impl<S: AsFd> Deref for Watched<S> {
 }
 
 impl<S: AsFd> Drop for Watched<S> {
-    /// Closing is not enough while another process still has a copy of the descriptor.
+    /// Leaves the set. Closing is not enough while another process has a copy of the descriptor.
     fn drop(&mut self) {
         let _ = self.set.0.delete(&self.socket);
     }

@@ -1,7 +1,7 @@
-//! What is said on the fabric's socket.
+//! The messages on the server's socket.
 //!
-//! A process sends its [`Version`], and gets the fabric's and a [`Welcome`], with its link to the
-//! fabric. From then on it only listens, for an [`Introduction`] to each peer. Each message is one
+//! A client sends its [`Version`], and gets the server's and a [`JoinReply`], with its link to the
+//! server. From then on it only listens, for a [`PeerLink`] to each peer. Each message is one
 //! write, and has a fixed size.
 
 use std::io::{self, ErrorKind, IoSlice};
@@ -14,7 +14,7 @@ use uhca_ib_wire::Guid;
 use uhca_ib_wire::mad::NodeDescription;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
-use super::link::Plug;
+use super::link::LinkFds;
 use super::ring::Side;
 use super::server::FabricServer;
 use crate::port::Identity;
@@ -54,7 +54,7 @@ impl Version {
 
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub struct Welcome {
+pub struct JoinReply {
     /// The GUIDs of the node, its system and its ports.
     guids: [u64; 4],
     seed: u64,
@@ -64,7 +64,7 @@ pub struct Welcome {
     described: u8,
     /// Whether each port has a cable.
     cabled: [u8; 2],
-    /// Whether that leads to the built-in manager.
+    /// Whether that leads to the built-in SM.
     managed: [u8; 2],
     seeded: u8,
     spare: u8,
@@ -78,7 +78,7 @@ pub mod answer {
     pub const NO_RESOURCES: u8 = 5;
 }
 
-impl Welcome {
+impl JoinReply {
     pub fn new(
         identity: Identity,
         cabled: [bool; 2],
@@ -146,17 +146,17 @@ impl Welcome {
     }
 }
 
-/// Comes with the two descriptors of a [`Plug`].
+/// Announces a link to a peer. It comes with the two descriptors of a [`LinkFds`].
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-struct Introduction {
+struct PeerLink {
     peer: u32,
     side: u32,
 }
 
-/// Never waits. Returns whether the message went.
-pub fn send(stream: &UnixStream, parts: &[&[u8]], plug: Option<&Plug>) -> bool {
-    let descriptors = plug.map(|plug| [plug.memory.as_fd(), plug.bell.as_fd()]);
+/// Sends a message without waiting, and returns whether it went.
+pub fn send(stream: &UnixStream, parts: &[&[u8]], fds: Option<&LinkFds>) -> bool {
+    let descriptors = fds.map(|fds| [fds.memory.as_fd(), fds.waker.as_fd()]);
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
     let mut control = SendAncillaryBuffer::new(&mut space);
     if let Some(descriptors) = &descriptors {
@@ -172,47 +172,41 @@ pub fn receive<T: FromBytes + IntoBytes>(stream: &UnixStream) -> io::Result<(T, 
     Ok((message, descriptors))
 }
 
-/// Answers a caller, and hands it the second end of a link. Returns whether that went.
+/// Answers a client, and hands it the second end of a link. Returns whether that went.
 ///
-/// A caller of another release reads only as far as the version.
-pub fn welcome(stream: &UnixStream, welcome: &Welcome, plug: Option<&Plug>) -> bool {
-    send(
-        stream,
-        &[Version::ours().as_bytes(), welcome.as_bytes()],
-        plug,
-    )
+/// A client of another release reads only as far as the version.
+pub fn send_join_reply(stream: &UnixStream, reply: &JoinReply, fds: Option<&LinkFds>) -> bool {
+    send(stream, &[Version::ours().as_bytes(), reply.as_bytes()], fds)
 }
 
-/// The other half of [`welcome`].
-pub fn be_welcomed(stream: &UnixStream) -> io::Result<(Welcome, Plug)> {
+pub fn receive_join_reply(stream: &UnixStream) -> io::Result<(JoinReply, LinkFds)> {
     let descriptors = Version::expect(stream)?;
-    let (welcome, _): (Welcome, _) = receive(stream)?;
-    welcome.check()?;
-    Ok((welcome, plug(Side::Second as u32, descriptors)?))
+    let (reply, _): (JoinReply, _) = receive(stream)?;
+    reply.check()?;
+    Ok((reply, link_fds(Side::Second as u32, descriptors)?))
 }
 
 /// Hands over one end of a link, whose other end `peer` has. Returns whether it went.
-pub fn introduce(stream: &UnixStream, peer: u32, plug: &Plug) -> bool {
-    let side = plug.side as u32;
-    send(
-        stream,
-        &[Introduction { peer, side }.as_bytes()],
-        Some(plug),
-    )
+pub fn send_peer_link(stream: &UnixStream, peer: u32, fds: &LinkFds) -> bool {
+    let side = fds.side as u32;
+    send(stream, &[PeerLink { peer, side }.as_bytes()], Some(fds))
 }
 
-/// The other half of [`introduce`].
-pub fn meet(stream: &UnixStream) -> io::Result<(u32, Plug)> {
-    let (Introduction { peer, side }, descriptors) = receive(stream)?;
-    Ok((peer, plug(side, descriptors)?))
+pub fn receive_peer_link(stream: &UnixStream) -> io::Result<(u32, LinkFds)> {
+    let (PeerLink { peer, side }, descriptors) = receive(stream)?;
+    Ok((peer, link_fds(side, descriptors)?))
 }
 
-fn plug(side: u32, descriptors: Vec<OwnedFd>) -> io::Result<Plug> {
+fn link_fds(side: u32, descriptors: Vec<OwnedFd>) -> io::Result<LinkFds> {
     let side = [Side::First, Side::Second]
         .into_iter()
         .find(|&known| known as u32 == side);
     match (side, <[OwnedFd; 2]>::try_from(descriptors)) {
-        (Some(side), Ok([memory, bell])) => Ok(Plug { memory, bell, side }),
+        (Some(side), Ok([memory, waker])) => Ok(LinkFds {
+            memory,
+            waker,
+            side,
+        }),
         _ => Err(io::Error::new(ErrorKind::InvalidData, NONSENSE)),
     }
 }

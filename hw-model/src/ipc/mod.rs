@@ -1,9 +1,11 @@
-//! A fabric across processes: each holds its own card, cabled to the process that has the switches.
+//! Links between processes: each holds its own card, cabled to the process that has the switches.
 //!
-//! Each [`member`] has a [`link`] in shared memory to the fabric's process, the [`hub`], and through
-//! it to the switches. Two members that exchange data become [`peers`], with a link of their own.
-//! The hub tells each which LIDs its switches would carry to a peer, and unicast data for those goes
-//! straight there.
+//! Each [`client`] has a [`link`] in shared memory to the fabric's process, the [`server`], and
+//! through it to the switches. Two clients that exchange data become peers, with a link of their
+//! own. The server tells each which LIDs its switches would carry to a peer, and unicast data for
+//! those goes straight there.
+//!
+//! What this needs of a lower layer is in a module of that layer which is also called `ipc`.
 
 mod broken_rules;
 mod cable;

@@ -1,21 +1,21 @@
 //! Whether a process's links are left to its program, which polls, or to a thread that is woken.
 //!
-//! Waking costs the sender a system call, so after a number of wakings the thread tries a nap. It
-//! naps on while the program polls, and takes over when a nap passes without a poll. It has to try:
-//! a thread that is woken may always get there before a program that would have polled.
+//! A wakeup costs the sender a system call, so after a number of them the thread turns passive on
+//! trial. It stays so while the program polls, and takes over when an interval passes without a
+//! poll. It has to try: a thread that is woken may always beat a program that would have polled.
 
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-/// A program that stops polling waits for one or two of these, once.
-pub const NAP: Duration = Duration::from_millis(1);
-/// The wakings before a nap. They grow whenever one has kept a program waiting, so one that blocks
-/// or spins on memory seldom pays.
-const WAKINGS: RangeInclusive<u32> = 64..=1 << 15;
-/// What a waking counts for if the program got there first.
+/// How often a passive thread checks. A program that stops polling waits for one or two, once.
+pub const CHECK_INTERVAL: Duration = Duration::from_millis(1);
+/// The wakeups before a trial. They grow whenever one has kept a program waiting, so a program that
+/// blocks or spins on memory seldom pays.
+const WAKEUPS: RangeInclusive<u32> = 64..=1 << 15;
+/// How many wakeups one counts for, if the program had done the work already.
 const NEEDLESS: u32 = 8;
-/// The wakings that a row of naps must save to be worth the wait at its end. A program that got so
-/// far does poll, and has most likely only lost its processor.
+/// The wakeups that a trial must save to be worth the wait at its end. A program that got so far
+/// does poll, and has most likely only lost its processor.
 const WORTHWHILE: u32 = 128;
 
 /// What happened on the links while the thread slept.
@@ -25,8 +25,8 @@ pub struct Activity {
     pub polled: bool,
     /// How often another thread took a record or credits.
     pub worked: u32,
-    /// Some still wait.
-    pub news: bool,
+    /// Whether records or credits still wait.
+    pub has_work: bool,
 }
 
 impl Activity {
@@ -38,45 +38,45 @@ impl Activity {
         Self {
             polled: self.polled || other.polled,
             worked: self.worked.saturating_add(other.worked),
-            news: self.news || other.news,
+            has_work: self.has_work || other.has_work,
         }
     }
 }
 
-pub struct Vigil {
-    wakings: u32,
+pub struct PollPolicy {
+    wakeups: u32,
     needed: u32,
-    napping: bool,
-    /// The wakings that this row of naps has saved.
+    is_passive: bool,
+    /// The wakeups that this trial has saved.
     saved: u32,
 }
 
-impl Vigil {
+impl PollPolicy {
     pub fn new() -> Self {
         Self {
-            wakings: 0,
-            needed: *WAKINGS.start(),
-            napping: false,
+            wakeups: 0,
+            needed: *WAKEUPS.start(),
+            is_passive: false,
             saved: 0,
         }
     }
 
-    /// The thread has woken. Returns whether the links are left to the program.
-    pub fn trusts_program(&mut self, activity: Activity) -> bool {
-        if !self.napping {
-            self.wakings += if activity.worked > 0 { NEEDLESS } else { 1 };
-            self.napping = self.wakings >= self.needed;
+    /// Returns whether the links are left to the program, each time that the thread wakes.
+    pub fn leaves_to_program(&mut self, activity: Activity) -> bool {
+        if !self.is_passive {
+            self.wakeups += if activity.worked > 0 { NEEDLESS } else { 1 };
+            self.is_passive = self.wakeups >= self.needed;
         } else if activity.polled || activity.worked > 0 {
             self.saved = self.saved.saturating_add(activity.worked);
         } else {
             if self.saved >= WORTHWHILE {
-                self.needed = *WAKINGS.start();
-            } else if activity.news {
-                self.needed = (self.needed * 8).min(*WAKINGS.end());
+                self.needed = *WAKEUPS.start();
+            } else if activity.has_work {
+                self.needed = (self.needed * 8).min(*WAKEUPS.end());
             }
-            (self.napping, self.wakings, self.saved) = (false, 0, 0);
+            (self.is_passive, self.wakeups, self.saved) = (false, 0, 0);
         }
-        self.napping
+        self.is_passive
     }
 }
 
@@ -87,58 +87,58 @@ mod tests {
     const POLLING: Activity = Activity {
         polled: true,
         worked: 1,
-        news: false,
+        has_work: false,
     };
     const WAITING: Activity = Activity {
         polled: false,
         worked: 0,
-        news: true,
+        has_work: true,
     };
 
     #[test]
     fn a_program_that_polls_soon_needs_no_waking() {
-        let mut vigil = Vigil::new();
-        let woken = (0..1000).filter(|_| !vigil.trusts_program(POLLING));
+        let mut policy = PollPolicy::new();
+        let woken = (0..1000).filter(|_| !policy.leaves_to_program(POLLING));
         assert!(woken.count() < 10);
-        assert!(!vigil.trusts_program(Activity::default()));
+        assert!(!policy.leaves_to_program(Activity::default()));
     }
 
     #[test]
     fn a_program_that_the_thread_always_beats_gets_its_chance() {
-        let mut vigil = Vigil::new();
-        assert!((0..100).any(|_| vigil.trusts_program(WAITING)));
-        assert!((0..1000).all(|_| vigil.trusts_program(POLLING)));
+        let mut policy = PollPolicy::new();
+        assert!((0..100).any(|_| policy.leaves_to_program(WAITING)));
+        assert!((0..1000).all(|_| policy.leaves_to_program(POLLING)));
     }
 
     #[test]
     fn a_program_that_polls_between_losing_its_processor_is_soon_trusted_again() {
-        let mut vigil = Vigil::new();
+        let mut policy = PollPolicy::new();
         let busy = Activity {
             worked: 300,
             ..POLLING
         };
         for _slice in 0..100 {
-            assert!((0..64).any(|_| vigil.trusts_program(WAITING)));
-            assert!(vigil.trusts_program(busy) && !vigil.trusts_program(WAITING));
+            assert!((0..64).any(|_| policy.leaves_to_program(WAITING)));
+            assert!(policy.leaves_to_program(busy) && !policy.leaves_to_program(WAITING));
         }
     }
 
     #[test]
-    fn a_program_that_never_polls_seldom_waits_for_a_nap() {
-        let mut vigil = Vigil::new();
-        let naps = (0..100_000).filter(|_| vigil.trusts_program(WAITING));
-        assert!(naps.count() < 10);
+    fn a_program_that_never_polls_seldom_waits_for_a_trial() {
+        let mut policy = PollPolicy::new();
+        let trials = (0..100_000).filter(|_| policy.leaves_to_program(WAITING));
+        assert!(trials.count() < 10);
     }
 
     #[test]
-    fn a_program_that_polls_and_then_spins_on_memory_seldom_waits_for_a_nap() {
-        let (mut vigil, mut naps) = (Vigil::new(), 0);
+    fn a_program_that_polls_and_then_spins_on_memory_seldom_waits_for_a_trial() {
+        let (mut policy, mut trials) = (PollPolicy::new(), 0);
         for _message in 0..100_000 {
-            if vigil.trusts_program(POLLING) {
-                assert!(vigil.trusts_program(POLLING) && !vigil.trusts_program(WAITING));
-                naps += 1;
+            if policy.leaves_to_program(POLLING) {
+                assert!(policy.leaves_to_program(POLLING) && !policy.leaves_to_program(WAITING));
+                trials += 1;
             }
         }
-        assert!(naps < 100, "{naps}");
+        assert!(trials < 100, "{trials}");
     }
 }

@@ -8,15 +8,14 @@ use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, transmute};
 
 use super::ring::Corrupt;
 use crate::host::Payload;
-use crate::link::{Header, Operation, Target};
+use crate::link::{Header, Operation, RemoteRange};
 
-/// The last service level, and the last lane.
-const MAX_LEVEL: u8 = 15;
+const MAX_SL_OR_VL: u8 = 15;
 
 /// The start of every record. Only a burst uses more than the first three fields.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub struct Head {
+pub struct RecordHead {
     pub payload_bytes: u32,
     pub kind: u8,
     /// The card's port at which the record starts or, if it goes to a card, ends.
@@ -28,14 +27,14 @@ pub struct Head {
     pkey: u16,
     service: u8,
     mtu: u8,
-    destination: u32,
+    dest_qpn: u32,
     psn: u32,
-    messages: u32,
+    msn: u32,
     immediate: u32,
     invalidate: u32,
     /// An R_Key or a Q_Key.
     key: u32,
-    /// A target's length, a datagram's source, or the code of a delay.
+    /// A DMA length, a datagram's source QPN, or an RNR NAK's timer code.
     number: u32,
     operation: u32,
     address: u64,
@@ -51,13 +50,13 @@ pub struct Head {
 /// The kinds of record.
 pub mod kind {
     pub const BURST: u8 = 1;
-    /// What the sender's end of a cable shows the other.
-    pub const FACE: u8 = 2;
+    /// The status of the port at the sender's end of a cable.
+    pub const PORT_STATUS: u8 = 2;
     /// From the fabric: all of a card's direct paths.
     pub const PATHS: u8 = 3;
     /// To the fabric: a rule that the card's driver broke.
     pub const RULE: u8 = 4;
-    /// How the sender's links want to be sent to.
+    /// The pacing that the sender's links need.
     pub const PACING: u8 = 5;
     /// A probe, or its echo.
     pub const PROBE: u8 = 6;
@@ -94,14 +93,14 @@ mod code {
     pub const READ_RESPONSE: u32 = 6;
     pub const ATOMIC_RESPONSE: u32 = 7;
     pub const ACK: u32 = 8;
-    pub const NOT_READY: u32 = 9;
+    pub const RNR_NAK: u32 = 9;
     pub const OUT_OF_SEQUENCE: u32 = 10;
     pub const INVALID_REQUEST: u32 = 11;
     pub const ACCESS_ERROR: u32 = 12;
     pub const OPERATION_ERROR: u32 = 13;
 }
 
-impl Head {
+impl RecordHead {
     pub fn new(kind: u8, port: u8) -> Self {
         Self {
             kind,
@@ -110,7 +109,7 @@ impl Head {
         }
     }
 
-    /// Notes what of a payload does not follow the head.
+    /// Stores a payload's length and overhang.
     #[inline]
     pub fn describe(&mut self, payload: &Payload) {
         self.payload_bytes = payload.len();
@@ -134,11 +133,11 @@ impl Head {
             grh,
             pkey,
             service,
-            destination,
+            dest_qpn,
             psn,
             mtu,
             operation,
-            messages,
+            msn,
             first,
             last,
             solicited,
@@ -163,9 +162,9 @@ impl Head {
             pkey: pkey.0,
             service: service.0,
             mtu: mtu.code(),
-            destination: destination.get(),
+            dest_qpn: dest_qpn.get(),
             psn: psn.get(),
-            messages,
+            msn,
             immediate: immediate.unwrap_or(0),
             invalidate: invalidate.unwrap_or(0),
             grh: grh.map_or([0; Grh::BYTES], |grh| transmute!(grh)),
@@ -202,9 +201,9 @@ impl Head {
                 self.operand = original;
                 code::ATOMIC_RESPONSE
             }
-            Operation::Acknowledge(Verdict::NotReady(delay)) => {
-                self.number = delay.into();
-                code::NOT_READY
+            Operation::Acknowledge(Verdict::NotReady(timer_code)) => {
+                self.number = timer_code.into();
+                code::RNR_NAK
             }
             Operation::Acknowledge(Verdict::Ack) => code::ACK,
             Operation::Acknowledge(Verdict::OutOfSequence) => code::OUT_OF_SEQUENCE,
@@ -215,7 +214,7 @@ impl Head {
     }
 
     fn operation(&self) -> Result<Operation, Corrupt> {
-        let target = Target {
+        let target = RemoteRange {
             address: self.address,
             rkey: self.key,
             bytes: self.number,
@@ -237,7 +236,7 @@ impl Head {
                 }
             }
             code::ATOMIC_RESPONSE => Operation::AtomicResponse(self.operand),
-            code::NOT_READY if self.number <= MAX_TIMER_CODE.into() => {
+            code::RNR_NAK if self.number <= MAX_TIMER_CODE.into() => {
                 Operation::Acknowledge(Verdict::NotReady(self.number as u8))
             }
             code::ACK => Operation::Acknowledge(Verdict::Ack),
@@ -259,11 +258,11 @@ impl Head {
             grh: has(flag::GLOBAL).then(|| transmute!(self.grh)),
             pkey: Pkey(self.pkey),
             service: Service(self.service),
-            destination: Qpn::new(self.destination),
+            dest_qpn: Qpn::new(self.dest_qpn),
             psn: Psn::new(self.psn),
             mtu: Mtu::from_code(self.mtu).ok_or(Corrupt)?,
             operation: self.operation()?,
-            messages: self.messages,
+            msn: self.msn,
             first: has(flag::FIRST),
             last: has(flag::LAST),
             solicited: has(flag::SOLICITED),
@@ -283,7 +282,7 @@ impl Head {
             | (Operation::ReadResponse, Service::RC) => whole_packets,
             (_, service) => service == Service::RC && alone && bytes == 0,
         };
-        (possible && self.sl.max(self.vl) <= MAX_LEVEL)
+        (possible && self.sl.max(self.vl) <= MAX_SL_OR_VL)
             .then_some(header)
             .ok_or(Corrupt)
     }

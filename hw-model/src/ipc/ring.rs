@@ -16,7 +16,7 @@ use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, fcntl_get_seals, memfd_
 use uhca_fw_cmds::{PAGE_BYTES, Word};
 use zerocopy::{FromZeros, IntoBytes};
 
-use super::record::Head;
+use super::record::RecordHead;
 use crate::host::{AddressSpace, HostMemory, Payload, Unmapped};
 use crate::link::MAX_BURST_BYTES;
 
@@ -28,7 +28,7 @@ pub const FILE_BYTES: usize = 2 * PAGE_BYTES + 2 * RING_BYTES as usize;
 /// Records and words are kept this far apart: x86 fetches cache lines in pairs.
 const LINE: u32 = 128;
 
-/// The other side wrote what no working one writes.
+/// The error for a ring with contents that no working peer writes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Corrupt;
 
@@ -72,23 +72,23 @@ enum Count {
     /// Bytes that it has taken from the other's.
     Taken,
     /// Times that it has asked to be woken for a record.
-    RecordWishes,
+    RecordWakeups,
     /// Times that it has asked to be woken for room.
-    RoomWishes,
+    RoomWakeups,
 }
 
 /// What a side that is about to sleep wants to be woken for.
 #[derive(Clone, Copy)]
-pub enum Wish {
+pub enum Wakeup {
     Record,
     Room,
 }
 
-impl Wish {
+impl Wakeup {
     fn count(self) -> Count {
         match self {
-            Self::Record => Count::RecordWishes,
-            Self::Room => Count::RoomWishes,
+            Self::Record => Count::RecordWakeups,
+            Self::Room => Count::RoomWakeups,
         }
     }
 }
@@ -101,8 +101,8 @@ pub struct Rings {
     taken: u32,
     /// What the other side had taken at the last look.
     delivered: u32,
-    wishes_made: [u32; 2],
-    wishes_granted: [u32; 2],
+    wakeups_requested: [u32; 2],
+    wakeups_sent: [u32; 2],
 }
 
 /// A new file, sealed so that neither side can shrink it and leave the other a SIGBUS.
@@ -120,7 +120,7 @@ fn total_addresses(index: u8) -> [u64; 2] {
 
 /// What a record takes of a ring.
 pub const fn record_bytes(payload: u32) -> u32 {
-    (size_of::<Head>() as u32 + payload).next_multiple_of(LINE)
+    (size_of::<RecordHead>() as u32 + payload).next_multiple_of(LINE)
 }
 
 impl Rings {
@@ -155,9 +155,9 @@ impl Rings {
             written: 0,
             taken: 0,
             delivered: 0,
-            wishes_made: [0; 2],
+            wakeups_requested: [0; 2],
             // A side that has not opened the file yet wants to hear of the first record.
-            wishes_granted: [u32::MAX, 0],
+            wakeups_sent: [u32::MAX, 0],
         })
     }
 
@@ -208,10 +208,10 @@ impl Rings {
     }
 
     /// Adds a record, if there is [`Self::room`] for it.
-    pub fn push(&mut self, mut head: Head, payload: &Payload) -> bool {
+    pub fn push(&mut self, mut head: RecordHead, payload: &Payload) -> bool {
         head.describe(payload);
         let (start, bytes) = (self.side.ring(self.written), record_bytes(payload.len()));
-        let after_head = start + size_of::<Head>() as u64;
+        let after_head = start + size_of::<RecordHead>() as u64;
         let stored = bytes <= self.room()
             && self.memory.write(start, head.as_bytes()).is_ok()
             && payload.copy_to(&self.memory, after_head).is_ok();
@@ -227,15 +227,15 @@ impl Rings {
         self.theirs(Count::Written).wrapping_sub(self.taken)
     }
 
-    /// The oldest record. Its payload is lent from the ring, and holds until [`Self::pop`].
-    pub fn peek(&self, payload: &mut Payload) -> Result<Option<Head>, Corrupt> {
+    /// The oldest record. Its payload is borrowed from the ring, and holds until [`Self::pop`].
+    pub fn peek(&self, payload: &mut Payload) -> Result<Option<RecordHead>, Corrupt> {
         let waiting = self.waiting();
         if waiting == 0 {
             return Ok(None);
         }
-        let (start, mut head) = (self.side.other().ring(self.taken), Head::new_zeroed());
-        let after_head = start + size_of::<Head>() as u64;
-        // Asked for now, the payload's first line travels beside the head's.
+        let (start, mut head) = (self.side.other().ring(self.taken), RecordHead::new_zeroed());
+        let after_head = start + size_of::<RecordHead>() as u64;
+        // A prefetch: the payload's first cache line then arrives together with the head's.
         self.memory.acquire(after_head)?;
         self.memory.read(start, head.as_mut_bytes())?;
         let bytes = head.payload_bytes;
@@ -253,7 +253,7 @@ impl Rings {
     }
 
     /// Gives back the room of the record that [`Self::peek`] returned.
-    pub fn pop(&mut self, head: &Head) {
+    pub fn pop(&mut self, head: &RecordHead) {
         self.taken = self.taken.wrapping_add(record_bytes(head.payload_bytes));
         self.publish(Count::Taken, self.taken);
     }
@@ -271,12 +271,12 @@ impl Rings {
         total_addresses(index).map(|address| self.memory.update(address, |_| None).unwrap_or(0))
     }
 
-    /// Asks to be woken once. What is wished for may have come just before, so look again.
-    pub fn wish(&mut self, wish: Wish) {
-        let made = &mut self.wishes_made[wish as usize];
-        *made = made.wrapping_add(1);
-        self.publish(wish.count(), self.wishes_made[wish as usize]);
-        // With the fence in `flush`: either this side sees the change, or that one the wish.
+    /// Asks to be woken once. What it waits for may have come just before, so look again.
+    pub fn request_wakeup(&mut self, wakeup: Wakeup) {
+        let requests = &mut self.wakeups_requested[wakeup as usize];
+        *requests = requests.wrapping_add(1);
+        self.publish(wakeup.count(), self.wakeups_requested[wakeup as usize]);
+        // With the fence in `flush`: either this side sees the change, or that one the request.
         fence(Ordering::SeqCst);
     }
 
@@ -285,11 +285,11 @@ impl Rings {
         fence(Ordering::SeqCst);
     }
 
-    /// After a push or a pop: whether the other side has a new wish for that, and must be woken.
+    /// After a push or a pop: whether the other side has newly asked to be woken for that.
     ///
-    /// One that it is just making may be missed, unless [`Self::flush`] has come between.
-    pub fn grant(&mut self, wish: Wish) -> bool {
-        let made = self.theirs(wish.count());
-        std::mem::replace(&mut self.wishes_granted[wish as usize], made) != made
+    /// A request that it is just making may be missed, unless [`Self::flush`] has come between.
+    pub fn take_wakeup_request(&mut self, wakeup: Wakeup) -> bool {
+        let requests = self.theirs(wakeup.count());
+        std::mem::replace(&mut self.wakeups_sent[wakeup as usize], requests) != requests
     }
 }

@@ -1,4 +1,4 @@
-//! The thread that sees to a process's links when its program does not.
+//! The thread that serves a process's links when its program does not poll.
 
 use std::io;
 use std::net::Shutdown;
@@ -7,49 +7,49 @@ use std::os::unix::net::UnixStream;
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use super::epoll::{Sockets, Watched};
-use super::link::Link;
-use super::poll_policy::{Activity, NAP, Vigil};
-use crate::fabric::{Fabric, Network, Outside};
+use super::epoll::{EpollSet, Watched};
+use super::link::IpcLink;
+use super::poll_policy::{Activity, CHECK_INTERVAL, PollPolicy};
+use crate::fabric::{Fabric, IpcEndpoint, Network};
 
-/// The sockets that are seen to in one waking. Any more wake it again.
+/// The sockets that are served in one wakeup. Any more wake the thread again.
 const BATCH: usize = 32;
 
-/// A hub or a member.
-pub trait Process: Outside {
-    fn links(&mut self) -> impl Iterator<Item = &mut Link>;
-    /// Sees to a socket other than a link's, if that is the one which is `ready`.
-    fn hear(&mut self, ready: RawFd, network: &mut Network);
+/// An endpoint that the thread can serve: the server's or a client's.
+pub trait Pollable: IpcEndpoint {
+    fn links(&mut self) -> impl Iterator<Item = &mut IpcLink>;
+    /// Reads a socket other than a link's, if that is the one which is `ready`.
+    fn on_readable(&mut self, ready: RawFd, network: &mut Network);
 }
 
 /// Ends the thread when dropped.
-pub struct Attendant {
-    dismissal: UnixStream,
+pub struct IpcThread {
+    stop: UnixStream,
     thread: Option<JoinHandle<()>>,
 }
 
-impl Attendant {
+impl IpcThread {
     /// Gives `fabric` its links, which it keeps for as long as this lives.
-    pub fn start<P: Process>(fabric: &Fabric, process: P, sockets: Sockets) -> io::Result<Self> {
-        let (dismissal, dismissed) = UnixStream::pair()?;
-        let dismissed = sockets.watch(dismissed)?;
-        if !fabric.connect(Box::new(process)) {
+    pub fn start<P: Pollable>(fabric: &Fabric, endpoint: P, epoll: EpollSet) -> io::Result<Self> {
+        let (stop, stopped) = UnixStream::pair()?;
+        let stopped = epoll.watch(stopped)?;
+        if !fabric.connect(Box::new(endpoint)) {
             let why = "the fabric is stepped, or has links already; serve a new, live one";
             return Err(io::Error::new(io::ErrorKind::InvalidInput, why));
         }
         let own = fabric.without_threads();
         let thread = thread::Builder::new().name("uhca-links".into());
-        let thread = thread.spawn(move || attend::<P>(&own, &sockets, &dismissed));
+        let thread = thread.spawn(move || run::<P>(&own, &epoll, &stopped));
         Ok(Self {
-            dismissal,
+            stop,
             thread: Some(thread.inspect_err(|_| fabric.disconnect())?),
         })
     }
 }
 
-impl Drop for Attendant {
+impl Drop for IpcThread {
     fn drop(&mut self) {
-        let _ = self.dismissal.shutdown(Shutdown::Both);
+        let _ = self.stop.shutdown(Shutdown::Both);
         if let Some(thread) = self.thread.take() {
             // Its panic has been printed already, and a second one here would abort.
             let _ = thread.join();
@@ -57,34 +57,37 @@ impl Drop for Attendant {
     }
 }
 
-fn attend<P: Process>(fabric: &Fabric, sockets: &Sockets, dismissed: &Watched<UnixStream>) {
-    let (mut vigil, mut events) = (Vigil::new(), Vec::with_capacity(BATCH));
+fn run<P: Pollable>(fabric: &Fabric, epoll: &EpollSet, stopped: &Watched<UnixStream>) {
+    let (mut policy, mut events) = (PollPolicy::new(), Vec::with_capacity(BATCH));
     let (mut polled_for, mut behind) = (false, true);
     loop {
         let timeout = behind
             .then_some(Duration::ZERO)
-            .or(polled_for.then_some(NAP));
-        let ready = sockets.wait(&mut events, timeout);
-        if ready.clone().any(|socket| dismissed.is(socket)) {
+            .or(polled_for.then_some(CHECK_INTERVAL));
+        let ready = epoll.wait(&mut events, timeout);
+        if ready.clone().any(|socket| stopped.is(socket)) {
             return fabric.disconnect();
         }
         let woken = ready.len() > 0;
-        fabric.visit_outside(|process: &mut P, network| {
+        fabric.visit_ipc(|endpoint: &mut P, network| {
             if !behind {
-                let activity = process.links().map(Link::activity);
-                polled_for = vigil.trusts_program(activity.fold(Activity::default(), Activity::or));
+                let activity = endpoint.links().map(IpcLink::activity);
+                polled_for =
+                    policy.leaves_to_program(activity.fold(Activity::default(), Activity::or));
             }
             for socket in ready {
-                process.links().for_each(|link| link.hear(socket));
-                process.hear(socket, network);
+                endpoint.links().for_each(|link| link.on_readable(socket));
+                endpoint.on_readable(socket, network);
             }
         });
         if woken || !polled_for {
-            fabric.catch_up();
+            fabric.run_due();
         }
-        fabric.visit_outside(|process: &mut P, _| {
-            process.links().for_each(|link| link.rest(polled_for));
-            behind = !polled_for && process.links().any(|link| link.has_news());
+        fabric.visit_ipc(|endpoint: &mut P, _| {
+            endpoint
+                .links()
+                .for_each(|link| link.prepare_to_sleep(polled_for));
+            behind = !polled_for && endpoint.links().any(|link| link.has_work());
         });
     }
 }

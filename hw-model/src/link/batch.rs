@@ -6,40 +6,39 @@
 use uhca_ib_wire::Mtu;
 
 use super::burst::{Burst, Header};
-use super::packets::Load;
+use super::packets::WireSize;
 
-/// One burst, or short ones from one reliable QP.
-pub struct Train<'a> {
+/// One burst, or short ones from one RC QP.
+pub struct Batch<'a> {
     pub bursts: &'a [Burst],
-    /// The first burst's.
+    /// The first burst's header.
     pub header: &'a Header,
-    /// That of all together.
-    pub load: Load,
+    /// The size of all the bursts together.
+    pub size: WireSize,
 }
 
-/// Where a card builds its trains.
-pub type Siding = [Burst; Train::LONGEST];
+/// Where a card builds its batches.
+pub type BatchBuffer = [Burst; Batch::MAX_BURSTS];
 
-impl<'a> Train<'a> {
-    /// The most bursts in one.
-    pub const LONGEST: usize = 16;
+impl<'a> Batch<'a> {
+    pub const MAX_BURSTS: usize = 16;
     /// The most bytes in a short message: any link takes it as one packet.
-    pub const SHORT: u32 = Mtu::B256.bytes();
+    pub const MAX_MESSAGE_BYTES: u32 = Mtu::B256.bytes();
 
-    /// There must be at least one.
+    /// A batch of at least one burst.
     #[inline]
     pub fn new(bursts: &'a [Burst]) -> Self {
-        let mut load = Load::default();
+        let mut size = WireSize::default();
         for burst in bursts {
-            let more = burst.load();
-            load.packets += more.packets;
-            load.words += more.words;
-            load.largest = load.largest.max(more.largest);
+            let more = burst.size();
+            size.packets += more.packets;
+            size.words += more.words;
+            size.largest = size.largest.max(more.largest);
         }
         Self {
             bursts,
             header: &bursts[0].header,
-            load,
+            size,
         }
     }
 

@@ -14,15 +14,15 @@ use crate::host::Payload;
 /// The most payload in one burst: a multiple of every MTU.
 pub const MAX_BURST_BYTES: u32 = 256 << 10;
 
-/// A range of the responder's memory.
+/// A range of the responder's memory, as a RETH or an AtomicETH names it.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Target {
+pub struct RemoteRange {
     pub address: u64,
     pub rkey: u32,
     pub bytes: u32,
 }
 
-impl Target {
+impl RemoteRange {
     /// The `bytes` that come after the first `skipped`.
     pub fn part(self, skipped: u32, bytes: u32) -> Self {
         Self {
@@ -37,15 +37,15 @@ impl Target {
 pub enum Operation {
     Send,
     /// The target counts only in a message's first packet.
-    Write(Target),
+    Write(RemoteRange),
     Datagram {
         qkey: u32,
         source: Qpn,
     },
-    Read(Target),
+    Read(RemoteRange),
     /// Without `expected` it is a fetch-and-add.
     Atomic {
-        target: Target,
+        target: RemoteRange,
         operand: u64,
         expected: Option<u64>,
     },
@@ -66,21 +66,21 @@ pub struct Header {
     pub grh: Option<Grh>,
     pub pkey: Pkey,
     pub service: Service,
-    pub destination: Qpn,
+    pub dest_qpn: Qpn,
     /// The first packet's.
     pub psn: Psn,
     /// The size of every packet but a message's last.
     pub mtu: Mtu,
     pub operation: Operation,
-    /// In a reply: how many messages the responder has completed.
-    pub messages: u32,
+    /// In a reply, the message sequence number: how many messages the responder has completed.
+    pub msn: u32,
     /// Whether the burst starts its message.
     pub first: bool,
     /// Whether it ends it. Only then do the fields below count.
     pub last: bool,
     pub solicited: bool,
     pub immediate: Option<u32>,
-    /// The key of the window that a send closes.
+    /// The R_Key of a send with invalidate.
     pub invalidate: Option<u32>,
 }
 
@@ -90,7 +90,7 @@ impl Header {
         self.vl == VL15
     }
 
-    /// What the send that it ends is to a receive queue.
+    /// The kind of receive completion that a send with this header causes.
     pub fn arrival(&self) -> Arrival {
         match (self.immediate, self.invalidate) {
             (Some(_), _) => Arrival::SendImmediate,
@@ -111,11 +111,11 @@ impl Default for Header {
             grh: None,
             pkey: Pkey::DEFAULT,
             service: Service::RC,
-            destination: Qpn::default(),
+            dest_qpn: Qpn::default(),
             psn: Psn::default(),
             mtu: Mtu::B4096,
             operation: Operation::Send,
-            messages: 0,
+            msn: 0,
             first: true,
             last: true,
             solicited: false,
@@ -144,7 +144,7 @@ impl Burst {
             slid,
             dlid,
             service: Service::UD,
-            destination: qpn,
+            dest_qpn: qpn,
             operation: Operation::Datagram { qkey, source: qpn },
             ..Header::default()
         };
@@ -158,7 +158,7 @@ impl Burst {
     }
 
     pub fn is_mad(&self) -> bool {
-        self.header.is_management() || self.header.destination <= Qpn::GENERAL_SERVICES
+        self.header.is_management() || self.header.dest_qpn <= Qpn::GENERAL_SERVICES
     }
 
     /// Whether it must wait for room on a link, which keeps some for acknowledgements and MADs.

@@ -12,12 +12,12 @@ const WIDEST_PATH_MASK: u16 = (1 << 7) - 1;
 /// The LIDs of a port.
 #[derive(Clone, Copy, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub struct Lids {
+pub struct LidRange {
     base: u16,
     path_mask: u16,
 }
 
-impl Lids {
+impl LidRange {
     pub fn new(base: Lid, path_mask: u16) -> Self {
         let base = base.0;
         Self { base, path_mask }
@@ -34,15 +34,15 @@ impl Lids {
     }
 }
 
-/// Where the links that are full lead.
-pub enum Jam {
+/// The destinations behind the links that are full.
+pub enum FullLinks {
     Everywhere,
-    Towards(Vec<Lids>),
+    Towards(Vec<LidRange>),
 }
 
-impl Jam {
-    /// Whether data for `dlid` must wait. What may go anywhere does.
-    pub fn stops(&self, dlid: Option<Lid>) -> bool {
+impl FullLinks {
+    /// Whether data for `dlid` must wait. Data that may go anywhere must.
+    pub fn blocks(&self, dlid: Option<Lid>) -> bool {
         match (self, dlid) {
             (Self::Towards(ports), Some(dlid)) if dlid.is_unicast() => {
                 ports.iter().any(|lids| lids.contains(dlid))
@@ -57,14 +57,14 @@ impl Jam {
 pub struct Probe {
     /// When the time-out came, on the requester's clock. It tells one time-out from the next.
     pub overdue_nanos: u64,
-    pub source: u32,
-    pub destination: u32,
+    pub src_qpn: u32,
+    pub dest_qpn: u32,
     pub slid: u16,
     pub dlid: u16,
     pub timeout: u8,
     pub is_echo: u8,
     /// Not 0 if a link on its way has dropped data because a process was not running.
-    pub is_excused: u8,
+    pub is_waived: u8,
     pub spare: u8,
 }
 
@@ -86,16 +86,16 @@ impl Probe {
         self.is_echo != 0
     }
 
-    /// Has the retry that it leads to not count.
-    pub fn excuse(&mut self) {
-        self.is_excused = 1;
+    /// Exempts the retry that it leads to from `retry_cnt`.
+    pub fn waive_retry(&mut self) {
+        self.is_waived = 1;
     }
 
-    /// The answer that nothing is on its way to the requester.
+    /// The answer to a probe, which says that nothing is on its way to the requester.
     pub fn echo(self) -> Self {
         Self {
-            source: self.destination,
-            destination: self.source,
+            src_qpn: self.dest_qpn,
+            dest_qpn: self.src_qpn,
             slid: self.dlid,
             dlid: self.slid,
             is_echo: 1,

@@ -6,7 +6,7 @@ mod burst;
 mod ipc;
 mod packets;
 
-pub(crate) use batch::{Siding, Train};
-pub(crate) use burst::{Burst, Header, MAX_BURST_BYTES, Operation, Target};
-pub(crate) use ipc::{Jam, Lids, Probe};
-pub(crate) use packets::Load;
+pub(crate) use batch::{Batch, BatchBuffer};
+pub(crate) use burst::{Burst, Header, MAX_BURST_BYTES, Operation, RemoteRange};
+pub(crate) use ipc::{FullLinks, LidRange, Probe};
+pub(crate) use packets::WireSize;

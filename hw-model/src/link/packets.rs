@@ -5,14 +5,14 @@ use uhca_ib_wire::header::Grh;
 use uhca_ib_wire::packet::{Action, Envelope, Extension, LEAST_BYTES, Transport};
 use uhca_ib_wire::transport::Verdict;
 
-use super::burst::{Burst, Header, Operation, Target};
+use super::burst::{Burst, Header, Operation, RemoteRange};
 
 /// QP 0 and QP 1 have no path to migrate from. A real card sets MigReq for all others.
 const LAST_MANAGEMENT_QP: u32 = 1;
 
-/// How much a burst is to a link.
+/// The size of a burst on the wire.
 #[derive(Clone, Copy, Default)]
-pub struct Load {
+pub struct WireSize {
     pub packets: u64,
     /// From each LRH through its ICRC.
     pub words: u64,
@@ -22,7 +22,7 @@ pub struct Load {
 
 impl Burst {
     #[inline(always)]
-    pub fn load(&self) -> Load {
+    pub fn size(&self) -> WireSize {
         let (header, packets, payload) = (&self.header, self.packets(), self.payload.len());
         let each = LEAST_BYTES + header.grh.map_or(0, |_| Grh::BYTES);
         let [leading, trailing] = header.extensions();
@@ -33,7 +33,7 @@ impl Burst {
             extensions *= packets.min(2) as usize;
         }
         let bytes = packets as usize * each + extensions + payload as usize;
-        Load {
+        WireSize {
             packets: packets.into(),
             words: bytes.div_ceil(4) as u64,
             largest: payload.min(header.mtu.bytes()),
@@ -71,12 +71,12 @@ impl Header {
         let mut packet = Envelope::default();
         (packet.sl, packet.slid, packet.dlid) = (self.sl, self.slid, self.dlid);
         (packet.grh, packet.pkey) = (self.grh, self.pkey);
-        (packet.destination, packet.psn) = (self.destination, self.psn);
+        (packet.destination, packet.psn) = (self.dest_qpn, self.psn);
         packet.vl = self.vl;
         packet.opcode = transport.opcode(self.action());
         packet.solicited = self.solicited && self.last;
         packet.ack_request = transport == Transport::Rc && is_request && self.last;
-        packet.migrated = self.destination.get() > LAST_MANAGEMENT_QP;
+        packet.migrated = self.dest_qpn.get() > LAST_MANAGEMENT_QP;
         packet
     }
 
@@ -125,7 +125,7 @@ impl Header {
 
     #[inline(always)]
     fn extensions(&self) -> [Option<Extension>; 2] {
-        let rdma = |Target {
+        let rdma = |RemoteRange {
                         address,
                         rkey,
                         bytes,
@@ -137,7 +137,7 @@ impl Header {
         let answer = |verdict| Extension::Acknowledge {
             verdict,
             credits: None,
-            messages: self.messages,
+            messages: self.msn,
         };
         let leading = match self.operation {
             Operation::Send => None,
@@ -156,7 +156,7 @@ impl Header {
             }),
             Operation::ReadResponse => (self.first || self.last).then(|| answer(Verdict::Ack)),
             Operation::AtomicResponse(_) => Some(answer(Verdict::Ack)),
-            Operation::Acknowledge(verdict) => Some(answer(verdict)),
+            Operation::Acknowledge(aeth) => Some(answer(aeth)),
         };
         let trailing = match self.operation {
             Operation::AtomicResponse(original) => Some(Extension::Original(original)),

@@ -1,4 +1,4 @@
-//! The agents in a node's firmware, as far as cards and switches have them in common.
+//! The SMA in a node's firmware, as far as cards and switches have it in common.
 
 use uhca_ib_wire::mad::{
     Attribute, GuidInfo, Mad, MellanoxPortInfo, NodeDescription, NodeInfo, PkeyTable, PortInfo,
@@ -6,14 +6,14 @@ use uhca_ib_wire::mad::{
 };
 
 use super::port_info::Role;
-use super::{Identity, Port, tally};
+use super::{Identity, Port, increment};
 
 const MELLANOX_OUI: [u8; 3] = [0x00, 0x02, 0xc9];
 
 /// A response, or the status of a refusal.
 pub type Reply = Result<Mad, u16>;
 
-/// A node, for the time of one request.
+/// A node's SMA and PMA, for the time of one request.
 pub struct Agent<'a> {
     pub identity: &'a Identity,
     pub description: NodeDescription,
@@ -21,7 +21,7 @@ pub struct Agent<'a> {
     pub device_id: u16,
     pub revision: u8,
     pub extended_counters: bool,
-    /// A switch's start with its port 0.
+    /// The node's ports. A switch's start with its port 0.
     pub ports: &'a mut [Port],
     /// The port by which the request came, which exists.
     pub asked_on: u8,
@@ -29,7 +29,7 @@ pub struct Agent<'a> {
 
 impl Agent<'_> {
     /// The port with the address and keys that count for this request.
-    fn home(&mut self) -> &mut Port {
+    fn base_port(&mut self) -> &mut Port {
         let index = if self.is_switch { 0 } else { self.asked_on - 1 };
         &mut self.ports[usize::from(index)]
     }
@@ -37,7 +37,7 @@ impl Agent<'_> {
     /// The port that a request names. On a card, 0 is the one that it came by.
     pub(super) fn port(&mut self, number: u16) -> Result<&mut Port, u16> {
         if number == 0 {
-            return Ok(self.home());
+            return Ok(self.base_port());
         }
         let index = usize::from(number) - usize::from(!self.is_switch);
         self.ports.get_mut(index).ok_or(status::INVALID_FIELD)
@@ -48,7 +48,7 @@ impl Agent<'_> {
     pub fn answer(
         &mut self,
         request: Mad,
-        checks_key: bool,
+        checks_m_key: bool,
         own: impl FnOnce(Mad) -> Reply,
     ) -> Option<Mad> {
         let reply = if !request.has_known_version() {
@@ -57,27 +57,27 @@ impl Agent<'_> {
             Err(status::UNSUPPORTED_METHOD)
         } else if request.class == class::PERFORMANCE {
             self.answer_counters(request)
-        } else if checks_key && !self.admits(&request) {
+        } else if checks_m_key && !self.admits(&request) {
             return None;
         } else {
-            let hides_key = checks_key && !self.has_key(&request);
-            self.answer_smp(request, hides_key, own)
+            let hides_m_key = checks_m_key && !self.has_m_key(&request);
+            self.answer_smp(request, hides_m_key, own)
         };
         Some(reply.unwrap_or_else(|status| request.refused(status)))
     }
 
-    fn has_key(&mut self, request: &Mad) -> bool {
-        let key = self.home().info.m_key;
+    fn has_m_key(&mut self, request: &Mad) -> bool {
+        let key = self.base_port().info.m_key;
         key == 0 || key == request.smp().m_key
     }
 
     /// Whether the SMP may be carried out. If not, that is counted.
     fn admits(&mut self, request: &Mad) -> bool {
-        let has_key = self.has_key(request);
-        let info = &mut self.home().info;
-        let admitted = has_key || request.method == method::GET && info.protection() < 2;
+        let has_m_key = self.has_m_key(request);
+        let info = &mut self.base_port().info;
+        let admitted = has_m_key || request.method == method::GET && info.protection() < 2;
         if !admitted {
-            tally(&mut info.m_key_violations);
+            increment(&mut info.m_key_violations);
         }
         admitted
     }
@@ -85,7 +85,7 @@ impl Agent<'_> {
     fn answer_smp(
         &mut self,
         request: Mad,
-        hides_key: bool,
+        hides_m_key: bool,
         own: impl FnOnce(Mad) -> Reply,
     ) -> Reply {
         let modifier = request.modifier.get();
@@ -97,14 +97,14 @@ impl Agent<'_> {
         match (request.attribute.get(), request.method) {
             (NodeInfo::ID, method::GET) => Ok(request.answered(&self.node_info())),
             (NodeDescription::ID, method::GET) => Ok(request.answered(&self.description)),
-            (PortInfo::ID, _) => self.answer_port_info(request, exit.into(), hides_key),
-            (GuidInfo::ID, _) => self.home().tables.answer_guids(request),
+            (PortInfo::ID, _) => self.answer_port_info(request, exit.into(), hides_m_key),
+            (GuidInfo::ID, _) => self.base_port().tables.answer_guids(request),
             (PkeyTable::ID, _) => self.port(named(high))?.tables.answer_pkeys(request, low),
             (SlToVlTable::ID, _) => {
                 let entry = named(entry.into());
                 self.port(entry)?;
                 let tables = &mut self.port(named(exit.into()))?.tables;
-                tables.answer_lane_map(request, entry as u8)
+                tables.answer_sl_to_vl(request, entry as u8)
             }
             (VlArbitrationTable::ID, _) => {
                 let tables = &mut self.port(named(low))?.tables;
@@ -115,8 +115,8 @@ impl Agent<'_> {
         }
     }
 
-    /// A Set that is refused is answered with the port as it stands, which opensm stores.
-    fn answer_port_info(&mut self, request: Mad, number: u16, hides_key: bool) -> Reply {
+    /// Answers for PortInfo. A refused Set gets the port as it stands, which opensm stores.
+    fn answer_port_info(&mut self, request: Mad, number: u16, hides_m_key: bool) -> Reply {
         let role = match (self.is_switch, number) {
             (false, _) => Role::Card,
             (true, 0) => Role::Internal,
@@ -129,8 +129,8 @@ impl Agent<'_> {
             new.set_extended_speeds_enabled(0);
         }
         let taken = request.method == method::GET || port.set(&new, role);
-        let mut shown = port.shown(asked_on);
-        if hides_key && shown.protection() > 0 {
+        let mut shown = port.port_info(asked_on);
+        if hides_m_key && shown.protection() > 0 {
             shown.m_key.set(0);
         }
         let status = if taken { 0 } else { status::INVALID_FIELD };
@@ -138,7 +138,7 @@ impl Agent<'_> {
     }
 
     fn node_info(&mut self) -> NodeInfo {
-        let Port { guid, limits, .. } = *self.home();
+        let Port { guid, limits, .. } = *self.base_port();
         NodeInfo {
             base_version: Mad::BASE_VERSION,
             class_version: class::version(class::LID_ROUTED),

@@ -1,4 +1,4 @@
-//! A port's counters, and the agent that shows them.
+//! A port's counters, and the PMA that shows them.
 
 use uhca_ib_wire::mad::{
     self, Attribute, ClassPortInfo, Mad, PortCountersExtended, class, method, status,
@@ -6,7 +6,7 @@ use uhca_ib_wire::mad::{
 use zerocopy::FromZeros;
 
 use super::agent::{Agent, Reply};
-use crate::link::{Header, Load};
+use crate::link::{Header, WireSize};
 
 /// What a port has carried and dropped since its card was made.
 ///
@@ -44,17 +44,17 @@ pub struct PortCounters {
 
 impl PortCounters {
     #[inline]
-    pub(crate) fn count_sent(&mut self, header: &Header, load: Load) {
-        self.sent_packets += load.packets;
-        self.sent_words += load.words;
-        self.sent_multicast += u64::from(header.dlid.is_multicast()) * load.packets;
+    pub(crate) fn count_sent(&mut self, header: &Header, size: WireSize) {
+        self.sent_packets += size.packets;
+        self.sent_words += size.words;
+        self.sent_multicast += u64::from(header.dlid.is_multicast()) * size.packets;
     }
 
     #[inline]
-    pub(super) fn count_received(&mut self, header: &Header, load: Load) {
-        self.received_packets += load.packets;
-        self.received_words += load.words;
-        self.received_multicast += u64::from(header.dlid.is_multicast()) * load.packets;
+    pub(super) fn count_received(&mut self, header: &Header, size: WireSize) {
+        self.received_packets += size.packets;
+        self.received_words += size.words;
+        self.received_multicast += u64::from(header.dlid.is_multicast()) * size.packets;
     }
 
     /// Counts unicast packets of which another process has told.
@@ -69,7 +69,7 @@ impl PortCounters {
     }
 }
 
-/// Stops far past any true count, and where the sum over a switch's ports cannot overflow.
+/// Adds to a count, which stops far past any true one, so that a switch's sum cannot overflow.
 fn add_reported(count: &mut u64, more: u64) {
     *count += more.min((1u64 << 55).saturating_sub(*count));
 }
@@ -191,7 +191,7 @@ impl Agent<'_> {
     }
 }
 
-/// These counters stop at their highest value.
+/// PortCounters, whose fields stop at their highest value.
 fn short(asked: mad::PortCounters, counts: Counts) -> mad::PortCounters {
     let byte = |bit: usize| u8::try_from(counts[bit]).unwrap_or(u8::MAX);
     let half = |bit: usize| u16::try_from(counts[bit]).unwrap_or(u16::MAX).into();

@@ -13,15 +13,15 @@ use uhca_ib_wire::{Gid, Guid, Lid, Mtu};
 use zerocopy::FromZeros;
 use zerocopy::big_endian::U16;
 
-use crate::link::{Header, Load};
+use crate::link::{Header, WireSize};
 pub(crate) use agent::{Agent, Reply};
 use counters::Cleared;
 pub use counters::PortCounters;
-pub(crate) use ipc::Passage;
+pub(crate) use ipc::PacketFilter;
 use port_info::first_info;
 use tables::Tables;
 
-/// Who a node is.
+/// A node's GUIDs and description.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Identity {
     pub node: Guid,
@@ -32,18 +32,18 @@ pub(crate) struct Identity {
     pub description: Option<NodeDescription>,
 }
 
-/// What a port offers, or what a link runs at.
+/// Widths and speeds: those that a port offers, or that a link runs at.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Signal {
+pub(crate) struct LinkMode {
     /// As PortInfo's mask.
     pub widths: u8,
     /// A mask of [`Speed`](uhca_ib_wire::mad::Speed)s.
     pub speeds: u8,
 }
 
-impl Signal {
+impl LinkMode {
     /// The best that both ends offer, if they have anything in common.
-    pub fn agree(self, other: Self) -> Option<Self> {
+    pub fn negotiate(self, other: Self) -> Option<Self> {
         let best = |common: u8| common.checked_ilog2().map(|bit| 1 << bit);
         Some(Self {
             widths: best(self.widths & other.widths)?,
@@ -53,7 +53,7 @@ impl Signal {
 }
 
 /// Adds one to a count that stops at its highest value.
-pub(crate) fn tally(count: &mut U16) {
+pub(crate) fn increment(count: &mut U16) {
     count.set(count.get().saturating_add(1));
 }
 
@@ -66,10 +66,10 @@ pub(crate) struct Port {
     state: PortState,
     /// The MTU in use, which may be older than the one in `info`.
     mtu: Mtu,
-    /// Whether the data lanes in `info` are those for which the link has credits.
+    /// Whether the data VLs in `info` are those for which the link has credits.
     has_credits: bool,
-    /// Whether it takes up a new MTU and new data lanes only when its link is reset, as opensm
-    /// assumes of a card.
+    /// Whether a new MTU and new data VLs apply only when its link is reset, as opensm assumes of a
+    /// card.
     pub needs_link_reset: bool,
     /// The low bits of a LID that choose a path to this port.
     path_mask: u16,
@@ -89,7 +89,7 @@ pub(crate) struct Port {
 }
 
 impl Port {
-    /// What real cards show until a manager has set the port up.
+    /// What real cards show until an SM has set the port up.
     const FIRST_MTU: Mtu = Mtu::B512;
 
     pub fn new(guid: Guid, limits: PortLimits, speeds: u8, capabilities: u32) -> Self {
@@ -118,7 +118,7 @@ impl Port {
     }
 
     /// Goes on from the counts of the port that it replaces, which its agent shows as cleared.
-    pub fn succeed(&mut self, mut old: Self) {
+    pub fn inherit_counters(&mut self, mut old: Self) {
         old.lose_link();
         (self.counters, self.cleared) = (old.counters, Cleared::at(&old.counters));
     }
@@ -170,9 +170,9 @@ impl Port {
         self.started = started;
     }
 
-    /// What it shows the other end of its cable. A port that is off shows nothing.
-    pub fn offer(&self) -> Option<Signal> {
-        (self.started && !self.disabled).then(|| Signal {
+    /// What it offers the other end of its cable. A port that is off offers nothing.
+    pub fn offer(&self) -> Option<LinkMode> {
+        (self.started && !self.disabled).then(|| LinkMode {
             widths: self.info.widths_enabled,
             speeds: self.enabled_speeds(),
         })
@@ -183,27 +183,27 @@ impl Port {
     }
 
     /// Loses the link that it had, and takes the new one, if there is one.
-    pub fn set_link(&mut self, link: Option<Signal>) {
+    pub fn set_link(&mut self, link: Option<LinkMode>) {
         self.lose_link();
-        if let Some(Signal { widths, speeds }) = link {
+        if let Some(LinkMode { widths, speeds }) = link {
             (self.state, self.linked) = (PortState::Init, true);
-            self.take_up_limits();
+            self.apply_limits();
             self.info.width = widths;
-            self.show_speed(speeds);
+            self.set_active_speed(speeds);
         }
     }
 
     /// Makes it a switch's port 0, which has no cable and is always active.
     pub fn make_internal(&mut self) {
         self.start(true);
-        self.set_link(self.offer().and_then(|offer| offer.agree(offer)));
+        self.set_link(self.offer().and_then(|offer| offer.negotiate(offer)));
         self.state = PortState::Active;
         self.info.set_mtu(Mtu::B4096.code());
-        self.take_up_limits();
+        self.apply_limits();
     }
 
-    /// Starts to use the MTU and the data lanes that it was last given.
-    fn take_up_limits(&mut self) {
+    /// Starts to use the MTU and the data VLs that it was last given.
+    fn apply_limits(&mut self) {
         self.mtu = Mtu::from_code(self.info.mtu()).unwrap_or(self.mtu);
         self.has_credits = true;
     }
@@ -215,31 +215,31 @@ impl Port {
 
     /// Whether a burst may leave, having entered the node by port `entry`. If not, it is counted.
     #[inline]
-    pub fn lets_out(&mut self, entry: u8, header: &Header, load: Load) -> bool {
+    pub fn may_transmit(&mut self, entry: u8, header: &Header, size: WireSize) -> bool {
         let passes = if header.is_management() {
             self.state != PortState::Down
         } else if self.enforces_outbound && self.tables.pkey_index(header.pkey).is_none() {
-            self.counters.send_constraint_errors += load.packets;
+            self.counters.send_constraint_errors += size.packets;
             return false;
         } else {
             self.state == PortState::Active
                 && self.has_credits
-                && load.largest <= self.mtu.bytes()
-                && self.tables.has_lane(entry, header.sl)
+                && size.largest <= self.mtu.bytes()
+                && self.tables.has_data_vl(entry, header.sl)
         };
         if !passes {
-            self.counters.send_discards += load.packets;
+            self.counters.send_discards += size.packets;
         }
         passes
     }
 
     /// Counts a burst that has come over its cable, and says whether it may go on into the node.
     #[inline]
-    pub fn lets_in(&mut self, header: &Header, load: Load) -> bool {
+    pub fn may_receive(&mut self, header: &Header, size: WireSize) -> bool {
         if self.state == PortState::Down {
             return false;
         }
-        self.counters.count_received(header, load);
+        self.counters.count_received(header, size);
         match self.state {
             _ if header.is_management() => return true,
             PortState::Init => return false,
@@ -248,7 +248,7 @@ impl Port {
             _ => {}
         }
         if self.enforces_inbound && self.tables.pkey_index(header.pkey).is_none() {
-            self.counters.receive_constraint_errors += load.packets;
+            self.counters.receive_constraint_errors += size.packets;
             return false;
         }
         true

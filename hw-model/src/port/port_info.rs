@@ -1,4 +1,4 @@
-//! PortInfo: what a port shows a manager, and what a manager may set.
+//! PortInfo: what a port shows an SM, and what an SM may set.
 
 use uhca_fw_cmds::port::PortLimits;
 use uhca_ib_wire::mad::{PortInfo, PortState};
@@ -25,9 +25,9 @@ pub enum Role {
     External,
 }
 
-/// PortInfo's code for so many data lanes.
-fn vl_cap(lanes: u8) -> u8 {
-    lanes.max(1).ilog2() as u8 + 1
+/// PortInfo's VLCap for so many data VLs.
+fn vl_cap(vls: u8) -> u8 {
+    vls.max(1).ilog2() as u8 + 1
 }
 
 pub fn first_info(limits: &PortLimits, capabilities: u32) -> PortInfo {
@@ -49,14 +49,23 @@ pub fn first_info(limits: &PortLimits, capabilities: u32) -> PortInfo {
 }
 
 impl Port {
-    /// Offers no more data lanes than its host asks for.
-    pub fn limit_lanes(&mut self, lanes: u8) {
-        let (code, info) = (vl_cap(lanes.min(self.limits.lanes)), &mut self.info);
+    /// Takes its host's MTUCap, and returns whether the port can have that.
+    pub fn set_max_mtu(&mut self, code: u8) -> bool {
+        let is_possible = (1..=self.limits.max_mtu).contains(&code);
+        if is_possible {
+            self.info.set_max_mtu(code);
+        }
+        is_possible
+    }
+
+    /// Offers no more data VLs than its host asks for.
+    pub fn limit_vls(&mut self, vls: u8) {
+        let (code, info) = (vl_cap(vls.min(self.limits.lanes)), &mut self.info);
         info.set_vl_cap(code);
         info.set_operational_vls(info.operational_vls().min(code));
     }
 
-    pub(super) fn shown(&self, asked_on: u8) -> PortInfo {
+    pub(super) fn port_info(&self, asked_on: u8) -> PortInfo {
         let mut info = self.info;
         info.local_port = asked_on;
         info.set_state(self.state as u8);
@@ -71,7 +80,7 @@ impl Port {
         info
     }
 
-    /// Takes all of a manager's Set or, if any field is wrong, none of it. Returns which.
+    /// Takes all of an SM's Set or, if any field is wrong, none of it. Returns which.
     pub(super) fn set(&mut self, new: &PortInfo, role: Role) -> bool {
         let (has_address, has_link) = (role != Role::External, role != Role::Internal);
         let unusable = |lid: u16| lid > Lid::LAST_UNICAST.0;
@@ -130,7 +139,7 @@ impl Port {
         (info.pkey_violations, info.qkey_violations) = (new.pkey_violations, new.qkey_violations);
     }
 
-    /// Widths and speeds count from the next training.
+    /// Sets the link's limits. Widths and speeds count from the next training.
     fn set_link_limits(&mut self, new: &PortInfo) {
         let info = &mut self.info;
         if new.widths_enabled != UNCHANGED {
@@ -153,7 +162,7 @@ impl Port {
         info.error_thresholds = new.error_thresholds;
         info.set_mtu(new.mtu());
         if !self.needs_link_reset || new.state() == PortState::Down as u8 {
-            self.take_up_limits();
+            self.apply_limits();
         }
     }
 

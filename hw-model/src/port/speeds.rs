@@ -1,4 +1,4 @@
-//! A port's link speeds: one mask of [`Speed`]s to the cable, and three sets of fields to a manager.
+//! A port's link speeds: one mask of [`Speed`]s to the cable, and three sets of fields to an SM.
 
 use uhca_ib_wire::mad::{Mad, MellanoxPortInfo, PortInfo, Speed, method};
 
@@ -21,7 +21,7 @@ impl Port {
         self.mellanox.set_fdr10_supported(fdr10 != 0);
         self.info.set_extended_speeds_supported(extended);
         self.enable_speeds(speeds);
-        self.show_speed(Speed::Sdr as u8);
+        self.set_active_speed(Speed::Sdr as u8);
     }
 
     pub(super) fn enable_speeds(&mut self, speeds: u8) {
@@ -37,8 +37,8 @@ impl Port {
         self.info.speeds_enabled() | fdr10 | extended
     }
 
-    /// Past QDR, PortInfo's first field says QDR, for managers that know no better.
-    pub(super) fn show_speed(&mut self, speed: u8) {
+    /// Past QDR, PortInfo's first field says QDR, for SMs that know no better.
+    pub(super) fn set_active_speed(&mut self, speed: u8) {
         let [_, fdr10, extended] = split(speed);
         self.info.set_speed(speed.min(Speed::Qdr as u8));
         self.mellanox.set_fdr10_active(fdr10 != 0);

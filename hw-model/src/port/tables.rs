@@ -1,4 +1,4 @@
-//! The tables of a port that a manager fills in.
+//! The tables of a port that an SM fills in: P_Keys, GUIDs, SL-to-VL and VL arbitration.
 
 use rustc_hash::FxHashMap;
 use uhca_fw_cmds::port::PortLimits;
@@ -17,9 +17,9 @@ pub const ARBITRATION_ENTRIES: u8 = 8;
 pub struct Tables {
     pkeys: Box<[Pkey]>,
     guids: Box<[Guid]>,
-    /// By the port that a packet entered by: 0 on a card. Without one, every level takes lane 0.
-    lane_maps: FxHashMap<u8, SlToVlTable>,
-    /// By block. Links have no lanes to arbitrate between, so these are only kept.
+    /// By the port that a packet entered by: 0 on a card. Without a table, every SL takes VL0.
+    sl_to_vl: FxHashMap<u8, SlToVlTable>,
+    /// By block. Links have no VLs to arbitrate between, so these are only kept.
     arbitration: FxHashMap<u16, VlArbitrationTable>,
 }
 
@@ -33,7 +33,7 @@ impl Tables {
         Self {
             pkeys: starting_with(Pkey::DEFAULT, limits.log_pkeys),
             guids: starting_with(guid, limits.log_gids),
-            lane_maps: FxHashMap::default(),
+            sl_to_vl: FxHashMap::default(),
             arbitration: FxHashMap::default(),
         }
     }
@@ -49,7 +49,7 @@ impl Tables {
         Some(index as u8)
     }
 
-    /// An mthca address vector counts on through its second port's table.
+    /// The GUID at `index`, which wraps: an mthca address vector counts on through port 2's table.
     pub fn guid(&self, index: u8) -> Guid {
         self.guids[usize::from(index) % self.guids.len()]
     }
@@ -58,11 +58,10 @@ impl Tables {
         guid != Guid(0) && self.guids.contains(&guid)
     }
 
-    /// A manager closes a service level by mapping it to the lane that no data may take.
+    /// Whether an SL has a data VL. An SM closes an SL by mapping it to VL15.
     #[inline]
-    pub fn has_lane(&self, entry: u8, sl: u8) -> bool {
-        self.lane_maps.is_empty()
-            || (self.lane_maps.get(&entry)).is_none_or(|map| map.vl(sl) != VL15)
+    pub fn has_data_vl(&self, entry: u8, sl: u8) -> bool {
+        self.sl_to_vl.is_empty() || (self.sl_to_vl.get(&entry)).is_none_or(|map| map.vl(sl) != VL15)
     }
 
     pub fn answer_pkeys(&mut self, request: Mad, block: u16) -> Reply {
@@ -95,11 +94,11 @@ impl Tables {
         Ok(request.answered(&shown))
     }
 
-    pub fn answer_lane_map(&mut self, request: Mad, entry: u8) -> Reply {
+    pub fn answer_sl_to_vl(&mut self, request: Mad, entry: u8) -> Reply {
         if request.method == method::SET {
-            self.lane_maps.insert(entry, request.value());
+            self.sl_to_vl.insert(entry, request.value());
         }
-        let map = self.lane_maps.get(&entry).copied();
+        let map = self.sl_to_vl.get(&entry).copied();
         Ok(request.answered(&map.unwrap_or_else(SlToVlTable::new_zeroed)))
     }
 

@@ -51,8 +51,8 @@ impl Interrupts {
     }
 }
 
-/// The card signals with the fabric's lock held, so this must not wait, even if the client has
-/// made its eventfd a blocking one again. The reader of a full one has been told already.
+/// Signals an eventfd. The fabric's lock is held, so this must not wait, even if the client has
+/// made the eventfd a blocking one again. The reader of a full one has been told already.
 fn signal(eventfd: &OwnedFd) {
     let room = &mut [PollFd::new(eventfd, PollFlags::OUT)];
     if io::retry_on_intr(|| poll(room, Some(&Timespec::default()))) == Ok(1) {

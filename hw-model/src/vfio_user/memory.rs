@@ -17,7 +17,7 @@ use crate::host::HostMemory;
 const MAX_FILES: usize = 32;
 const MAX_FILE_SIZE: u64 = 1 << 40;
 /// Enough for 8 GiB in single pages.
-const MAX_WINDOWS: usize = 1 << 21;
+const MAX_SLICES: usize = 1 << 21;
 
 const TMPFS_MAGIC: FsWord = 0x0102_1994;
 
@@ -33,15 +33,15 @@ struct MappedFile {
 }
 
 impl MappedFile {
-    /// How many windows into this file the card still holds.
-    fn windows(&self) -> usize {
+    /// How many slices of this file the card still holds.
+    fn slices(&self) -> usize {
         Arc::strong_count(&self.map) - 1
     }
 }
 
 impl GuestMemory {
     /// The `len` bytes at `offset` in `file`.
-    pub fn window(&mut self, file: &File, offset: u64, len: u64) -> Result<HostMemory, Errno> {
+    pub fn slice(&mut self, file: &File, offset: u64, len: u64) -> Result<HostMemory, Errno> {
         // Before its size is read, which can then only grow.
         if !keeps_its_pages(file)? {
             return Err(Errno::PERM);
@@ -52,7 +52,7 @@ impl GuestMemory {
         if len == 0 || offset.checked_add(len).is_none_or(|end| end > size) {
             return Err(Errno::INVAL);
         }
-        if self.files.iter().map(MappedFile::windows).sum::<usize>() >= MAX_WINDOWS {
+        if self.files.iter().map(MappedFile::slices).sum::<usize>() >= MAX_SLICES {
             return Err(Errno::NOSPC);
         }
         let map = self.map(file, (metadata.dev(), metadata.ino()), size)?;
@@ -68,7 +68,7 @@ impl GuestMemory {
         if let Some(known) = known.find(|it| it.identity == identity && it.map.len() >= size) {
             return Ok(Arc::clone(&known.map));
         }
-        self.files.retain(|file| file.windows() > 0);
+        self.files.retain(|file| file.slices() > 0);
         if self.files.len() == MAX_FILES {
             return Err(Errno::NOSPC);
         }

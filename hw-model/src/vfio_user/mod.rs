@@ -40,7 +40,7 @@ const ACCEPT_RETRY: Duration = Duration::from_millis(10);
 #[derive(Debug)]
 pub struct VfioUserServer {
     path: PathBuf,
-    door: Arc<Door>,
+    acceptor: Arc<Acceptor>,
     thread: Option<JoinHandle<()>>,
 }
 
@@ -53,19 +53,19 @@ impl VfioUserServer {
     /// one, or any other file, is left alone and gives [`io::ErrorKind::AddrInUse`].
     pub fn listen(slot: Slot, path: &Path) -> io::Result<Self> {
         let listener = socket::listen(path)?;
-        let door = Arc::new(Door {
+        let acceptor = Arc::new(Acceptor {
             listener,
             state: Mutex::default(),
         });
         let mut server = Self {
             path: path.to_owned(),
-            door: Arc::clone(&door),
+            acceptor: Arc::clone(&acceptor),
             thread: None,
         };
         slot.serve_to_guest();
         let thread = thread::Builder::new().name("vfio-user".into());
         server.thread = Some(thread.spawn(move || {
-            while let Some(guest) = door.admit() {
+            while let Some(guest) = acceptor.accept() {
                 // However a connection ends, the answer is to wait for the next one.
                 let _ = session::serve(&slot, &guest);
             }
@@ -78,7 +78,7 @@ impl Drop for VfioUserServer {
     fn drop(&mut self) {
         // First, while the socket is live and so no other server can have taken the path.
         let _ = fs::remove_file(&self.path);
-        self.door.close();
+        self.acceptor.close();
         if let Some(thread) = self.thread.take() {
             let _ = thread.join();
         }
@@ -87,20 +87,20 @@ impl Drop for VfioUserServer {
 
 /// The sockets on which the serving thread may be blocked, shared so that it can be stopped.
 #[derive(Debug)]
-struct Door {
+struct Acceptor {
     listener: UnixListener,
-    state: Mutex<DoorState>,
+    state: Mutex<AcceptorState>,
 }
 
 #[derive(Debug, Default)]
-struct DoorState {
+struct AcceptorState {
     closed: bool,
     guest: Weak<UnixStream>,
 }
 
-impl Door {
+impl Acceptor {
     /// Waits for the next guest, or for [`Self::close`].
-    fn admit(&self) -> Option<Arc<UnixStream>> {
+    fn accept(&self) -> Option<Arc<UnixStream>> {
         loop {
             let accepted = self.listener.accept();
             let mut state = self.state();
@@ -127,7 +127,7 @@ impl Door {
         }
     }
 
-    fn state(&self) -> MutexGuard<'_, DoorState> {
+    fn state(&self) -> MutexGuard<'_, AcceptorState> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

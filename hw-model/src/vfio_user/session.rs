@@ -20,7 +20,7 @@ use crate::host::MapError;
 
 /// Serves `slot` until the connection ends or its messages can no longer be told apart.
 pub fn serve(slot: &Slot, stream: &UnixStream) -> io::Result<()> {
-    // Until the handshake is done the card is untouched, so a knock at the socket is harmless.
+    // Until the handshake is done the card is untouched, so a mere connection is harmless.
     let request = Request::receive(stream)?;
     let reply = handshake(&request);
     let refusal = reply.as_ref().err().copied();
@@ -37,7 +37,7 @@ pub fn serve(slot: &Slot, stream: &UnixStream) -> io::Result<()> {
     }
 }
 
-/// The client's capabilities limit only the requests that a server sends, and we send none.
+/// Answers VERSION. The client's capabilities limit only a server's requests, and we send none.
 fn handshake(request: &Request) -> Reply {
     if request.header.command != command::VERSION {
         return Err(Errno::PROTO);
@@ -64,8 +64,8 @@ struct Session<'a> {
 impl<'a> Session<'a> {
     fn attach(slot: &'a Slot) -> Self {
         let interrupts = Interrupts::new(slot.msix_vectors());
-        let wire = interrupts.clone();
-        slot.on_interrupt(move |vector| wire.raise(vector));
+        let shared = interrupts.clone();
+        slot.on_interrupt(move |vector| shared.raise(vector));
         Self {
             slot,
             memory: GuestMemory::default(),
@@ -154,7 +154,7 @@ impl<'a> Session<'a> {
         if !request.descriptors.is_empty() || map.iova.checked_add(map.size).is_none() {
             return Err(Errno::INVAL);
         }
-        let mut memory = self.memory.window(&file, map.offset, map.size)?;
+        let mut memory = self.memory.slice(&file, map.offset, map.size)?;
         if map.flags & DmaMap::WRITE == 0 {
             memory = memory.read_only();
         }

@@ -7,21 +7,17 @@ use uhca_fw_cmds::eqe::EventKind;
 use uhca_fw_cmds::hcr::Status;
 use uhca_fw_cmds::wqe::{DataSegment, SendOpcode};
 use uhca_fw_cmds::{Layout, PAGE_BYTES};
-use uhca_hw_model::{CardSpec, Rule};
+use uhca_hw_model::Rule;
 use uhca_ib_wire::mad::{Mad, PkeyTable, PortInfo, SlToVlTable};
 use zerocopy::{FromZeros, IntoBytes, transmute};
 
 use crate::host::{DATA, Host, OUTPUT};
 use crate::queues::{CQ, EQ, LID, QP, Ring, data};
 
-fn host(name: &str) -> Host {
-    Host::new(CardSpec::named(name).unwrap())
-}
-
 /// The words are those of an MCX354A-FCCT, from the notes of Hi-Jiajun/ConnectX3-macOS.
 #[test]
 fn its_limits_are_the_real_cards_and_it_claims_no_more() {
-    let mut host = host("connectx3pro");
+    let mut host = Host::named("connectx3pro");
     host.start_firmware();
     host.run::<QueryDevLim>(0, &());
     let word = |offset: u64| u32::from_be_bytes(host.read(OUTPUT + offset));
@@ -52,7 +48,7 @@ fn only_a_privileged_qp_reaches_memory_by_the_reserved_lkey() {
         ("connectx3pro", false, false),
         ("connectx3", true, false),
     ] {
-        let mut host = host(card);
+        let mut host = Host::named(card);
         host.prepare();
         let mut transition = host.transition(Service::RC);
         transition.context.reserved_lkey = privileged;
@@ -71,7 +67,7 @@ fn only_a_privileged_qp_reaches_memory_by_the_reserved_lkey() {
 
 #[test]
 fn a_counter_has_the_traffic_of_the_qps_that_name_it() {
-    let mut host = host("connectx3pro");
+    let mut host = Host::named("connectx3pro");
     host.tables.counters = true;
     host.prepare();
     let mut transition = host.transition(Service::RC);
@@ -96,7 +92,7 @@ fn a_counter_has_the_traffic_of_the_qps_that_name_it() {
 
 #[test]
 fn a_cq_that_the_host_has_cleared_is_not_written() {
-    let mut host = host("connectx3pro");
+    let mut host = Host::named("connectx3pro");
     host.start();
     host.make_regions();
     host.run::<Sw2HwEq>(EQ, &host.eq_context());
@@ -108,7 +104,7 @@ fn a_cq_that_the_host_has_cleared_is_not_written() {
 
 #[test]
 fn each_set_that_changes_a_port_is_an_event() {
-    let mut host = host("connectx3pro");
+    let mut host = Host::named("connectx3pro");
     host.prepare();
     host.run::<MapEq>(EQ, &EventKind::PORT_MANAGEMENT.mask());
     let mut info = PortInfo::new_zeroed();
@@ -132,13 +128,13 @@ fn each_set_that_changes_a_port_is_an_event() {
 
 #[test]
 fn older_firmware_refuses_what_it_does_not_offer() {
-    let mut old = host("connectx3");
+    let mut old = Host::named("connectx3");
     old.start();
     let refusal = old.try_run::<QueryMadDemux>(1, &()).err();
     assert_eq!(refusal, Some(Status::BAD_OPCODE));
     old.assert_broke(Rule::UnknownCommand, "MAD_DEMUX");
 
-    let mut old = host("connectx3");
+    let mut old = Host::named("connectx3");
     old.tables.counters = true;
     old.map_tables();
     assert!(old.try_run::<StartHca>(0, &{ old.tables }).is_err());
@@ -149,7 +145,7 @@ fn older_firmware_refuses_what_it_does_not_offer() {
 #[test]
 fn a_qp_takes_only_the_static_rates_that_linux_would_give_it() {
     for (rate, is_taken) in [(0, true), (7, true), (8, false), (255, false)] {
-        let mut host = host("connectx3pro");
+        let mut host = Host::named("connectx3pro");
         host.prepare();
         let mut transition = host.transition(Service::RC);
         host.run::<Rst2Init>(QP, &transition);

@@ -6,8 +6,7 @@ use uhca_fw_cmds::command::{Hw2SwCq, QueryQp, Rst2Init, Sw2HwCq, Sw2HwEq, Sw2HwM
 use uhca_fw_cmds::context::{Mpt, QpState, Service};
 use uhca_fw_cmds::cqe::{ENTRY_BYTES, Outcome};
 use uhca_fw_cmds::eqe::{CommandEqe, EventKind};
-use uhca_fw_cmds::hcr::{Control, Hcr, Opcode};
-use uhca_fw_cmds::icm::MttEntry;
+use uhca_fw_cmds::hcr::Opcode;
 use uhca_fw_cmds::mlx4::EqDoorbell;
 use uhca_fw_cmds::pci::config;
 use uhca_fw_cmds::wqe::{InlineHeader, RemoteSegment, SendOpcode};
@@ -15,7 +14,7 @@ use uhca_fw_cmds::{Family, Layout};
 use uhca_hw_model::{CardSpec, Fault, Rule};
 use zerocopy::{IntoBytes, transmute};
 
-use crate::host::{DATA, Host, hosts, hosts_of, seeded_hosts, unmanaged};
+use crate::host::{DATA, Host, bare, hosts, hosts_of, present, seeded_hosts_of, unmanaged};
 use crate::queues::{CQ, ENTRIES, EQ, KEY, QP, REGION, Ring, UAR, data, whole_memory};
 
 #[test]
@@ -23,12 +22,7 @@ fn a_ring_at_the_end_of_the_bus_is_a_dma_fault() {
     for ring in [Ring::Completions, Ring::Work] {
         for mut host in hosts() {
             host.connect();
-            let entry = MttEntry {
-                address: u64::MAX / MttEntry::ADDRESS_UNIT,
-                present: true,
-                ..Default::default()
-            };
-            host.store(host.translation(ring), entry);
+            host.store(host.mtt_entry(ring), present(u64::MAX));
             host.run::<SyncTpt>(0, &());
             host.send_to_self();
             host.assert_broke(Rule::DmaFault, "0xfffffffffffffff8");
@@ -39,18 +33,19 @@ fn a_ring_at_the_end_of_the_bus_is_a_dma_fault() {
 /// An entry at the end of such a region would wrap round.
 #[test]
 fn a_region_that_runs_past_the_end_of_the_bus_is_refused() {
-    for (whole, length) in [(false, u64::MAX), (true, 0)] {
-        for mut host in hosts().filter(|host| !whole || host.family == Family::Mlx4) {
-            host.start();
-            let mpt = Mpt {
-                start: 0x20,
-                whole,
-                length,
-                ..whole_memory()
-            };
-            assert!(host.try_run::<Sw2HwMpt>(REGION, &mpt).is_err());
-            host.assert_broke(Rule::BadContext, "wrong length");
-        }
+    let ranges = hosts().map(|host| (host, false, u64::MAX));
+    for (mut host, whole, length) in
+        ranges.chain(hosts_of(Family::Mlx4).map(|host| (host, true, 0)))
+    {
+        host.start();
+        let mpt = Mpt {
+            start: 0x20,
+            whole,
+            length,
+            ..whole_memory()
+        };
+        assert!(host.try_run::<Sw2HwMpt>(REGION, &mpt).is_err());
+        host.assert_broke(Rule::BadContext, "wrong length");
     }
 }
 
@@ -106,12 +101,12 @@ fn a_request_that_the_budget_cannot_pay_for_fails() {
         host.post(1, SendOpcode::WRITE, &partly_inline_write(5000));
         assert_eq!(host.outcome(0), Outcome::Sent(SendOpcode::WRITE));
         assert_eq!(host.outcome(1), Outcome::Failed { send: true });
-        assert_eq!(host.slot.fabric().broken_rules(), []);
+        host.assert_broke_no_rule();
     }
 }
 
 #[derive(Debug, PartialEq, Eq)]
-enum Fate {
+enum WriteResult {
     Stored,
     /// Its responder dropped it each time.
     Unanswered,
@@ -121,8 +116,8 @@ enum Fate {
 
 /// What becomes of ever larger writes, which each leave less of the budget for the `doorbells` that
 /// follow. Those name no request, as only a doorbell that its WQE's link does not repeat needs room.
-fn fates(doorbells: u32) -> Vec<Fate> {
-    let fate = |bytes: u32| {
+fn write_results(doorbells: u32) -> Vec<WriteResult> {
+    let result = |bytes: u32| {
         let mut spec = CardSpec::named("sinai").unwrap();
         spec.memory_budget = 12 << 10;
         let mut host = Host::new(spec);
@@ -133,35 +128,45 @@ fn fates(doorbells: u32) -> Vec<Fate> {
         };
         host.post(0, SendOpcode::WRITE, &partly_inline_write(bytes));
         if has_failed(&mut host) {
-            return Fate::Refused;
+            return WriteResult::Refused;
         }
         (1..=doorbells).for_each(|count| host.ring(UAR, count, SendOpcode::SEND, 1));
         assert!(!host.slot.fabric().broken_rules().is_empty());
         if has_failed(&mut host) {
-            return Fate::FailedAtADoorbell;
+            return WriteResult::FailedAtADoorbell;
         }
         host.slot.sleep(Duration::from_millis(1));
         host.slot.fabric().broken_rules();
         if host.read(DATA) == *b"twelve bytes" {
-            return Fate::Stored;
+            return WriteResult::Stored;
         }
         assert_eq!(host.outcome(0), Outcome::Failed { send: true });
         assert_eq!(host.slot.counters().retransmissions, 2);
-        Fate::Unanswered
+        WriteResult::Unanswered
     };
-    let mut fates = Vec::from_iter((2048..4096).step_by(32).map(fate));
-    fates.dedup();
-    fates
+    let mut write_results = Vec::from_iter((2048..4096).step_by(32).map(result));
+    write_results.dedup();
+    write_results
 }
 
 #[test]
 fn a_request_whose_reply_the_budget_cannot_pay_for_is_dropped() {
-    assert_eq!(fates(5), [Fate::Stored, Fate::Unanswered, Fate::Refused]);
+    assert_eq!(
+        write_results(5),
+        [
+            WriteResult::Stored,
+            WriteResult::Unanswered,
+            WriteResult::Refused
+        ]
+    );
 }
 
 #[test]
 fn a_doorbell_that_the_budget_cannot_pay_for_fails_its_qp() {
-    assert!(fates(ENTRIES - 1).ends_with(&[Fate::FailedAtADoorbell, Fate::Refused]));
+    assert!(
+        write_results(ENTRIES - 1)
+            .ends_with(&[WriteResult::FailedAtADoorbell, WriteResult::Refused])
+    );
 }
 
 #[test]
@@ -181,19 +186,11 @@ fn requests_whose_data_is_copied_go_one_at_a_time() {
 }
 
 #[test]
-fn a_seeded_card_without_bus_mastering_puts_off_only_so_much() {
+fn a_seeded_card_without_bus_mastering_delays_only_so_much() {
     const ARMINGS: u64 = 10_000;
-    for mut host in seeded_hosts().filter(|host| host.family == Family::Mlx4) {
+    for mut host in seeded_hosts_of(Family::Mlx4) {
         host.prepare();
-        let control = Control {
-            opcode: Opcode::NOP,
-            event: true,
-            ..Default::default()
-        };
-        host.call(Hcr {
-            control,
-            ..Default::default()
-        });
+        host.call(bare(Opcode::NOP, true));
         // With that event unread, each arming is owed an interrupt.
         host.allow(config::MEMORY_SPACE);
         let arming = EqDoorbell {
@@ -216,21 +213,13 @@ fn a_nonsense_eqe_ends_no_later_command() {
         let mut host = Host::on(&unmanaged().with_seed(seed), spec.clone());
         host.prepare();
         host.slot.inject(Fault::NonsenseEqe { after: 0 });
-        let control = Control {
-            opcode: Opcode::NOP,
-            event: true,
-            ..Default::default()
-        };
-        let token = 7;
-        host.call(Hcr {
-            control,
-            token,
-            ..Default::default()
-        });
+        let mut nop = bare(Opcode::NOP, true);
+        nop.token = 7;
+        host.call(nop);
         let second: [u8; ENTRY_BYTES] = host.read(Ring::Events.address() + ENTRY_BYTES as u64);
         let event = CommandEqe::decode(&transmute!(second));
         if event.kind == EventKind::COMMAND {
-            assert_eq!(event.token, token);
+            assert_eq!(event.token, nop.token);
             endings += 1;
         }
     }

@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use rustix::fs::{MemfdFlags, memfd_create};
 use uhca_fw_cmds::command::*;
-use uhca_fw_cmds::hcr::{self, Control, Hcr, Status};
-use uhca_fw_cmds::icm::{InitHca, MapEntry};
+use uhca_fw_cmds::hcr::{self, Control, Hcr, Opcode, Status};
+use uhca_fw_cmds::icm::{InitHca, MapEntry, MttEntry};
 use uhca_fw_cmds::pci::{self, config};
 use uhca_fw_cmds::{Family, Layout, PAGE_BYTES, Word, mlx4};
 use uhca_hw_model::{CardSpec, Fabric, HostMemory, Manager, Rule, Slot, Topology};
@@ -44,16 +44,14 @@ pub struct Host {
     toggle: bool,
 }
 
-/// A fabric for hosts that answer no manager, and set their own ports up.
+/// A fabric for hosts that answer no SM, and set their own ports up.
 pub fn unmanaged() -> Fabric {
     Fabric::stepped_with(&Topology::default(), Manager::None)
 }
 
-/// A new host for each card, naming each so that a failure shows which it was.
+/// A new host for each card. Each prints its name, so that a failure shows which it was.
 pub fn hosts() -> impl Iterator<Item = Host> {
-    CardSpec::all()
-        .inspect(|spec| println!("on {}", spec.name))
-        .map(Host::new)
+    CardSpec::all().map(|spec| Host::named(spec.name))
 }
 
 /// The same, with cards that fetch early and complete late.
@@ -63,6 +61,40 @@ pub fn seeded_hosts() -> impl Iterator<Item = Host> {
 
 pub fn hosts_of(family: Family) -> impl Iterator<Item = Host> {
     hosts().filter(move |host| host.family == family)
+}
+
+pub fn seeded_hosts_of(family: Family) -> impl Iterator<Item = Host> {
+    seeded_hosts().filter(move |host| host.family == family)
+}
+
+/// On each card, `attempt` ends with `status`, and breaks `rule` alone.
+#[track_caller]
+pub fn refused<T>(
+    rule: Rule,
+    status: Status,
+    detail: &str,
+    attempt: impl Fn(&mut Host) -> Result<T, Status>,
+) {
+    for mut host in hosts() {
+        assert_eq!(attempt(&mut host).err(), Some(status));
+        host.assert_broke(rule, detail);
+    }
+}
+
+/// A command with no modifier, which ends with an `event` or is polled for.
+pub fn bare(opcode: Opcode, event: bool) -> Hcr {
+    let mut call = Hcr::default();
+    (call.input, call.control.opcode, call.control.event) = (DATA, opcode, event);
+    call
+}
+
+/// The MTT entry for the page at a bus address.
+pub fn present(address: u64) -> MttEntry {
+    MttEntry {
+        address: address / MttEntry::ADDRESS_UNIT,
+        present: true,
+        ..Default::default()
+    }
 }
 
 /// A list of one block.
@@ -113,6 +145,11 @@ impl Host {
         Self::on(&unmanaged(), spec)
     }
 
+    pub fn named(card: &str) -> Self {
+        println!("on {card}");
+        Self::new(CardSpec::named(card).unwrap())
+    }
+
     pub fn on(fabric: &Fabric, spec: CardSpec) -> Self {
         let memory = File::from(memfd_create("host", MemfdFlags::CLOEXEC).unwrap());
         memory.set_len(MEMORY_BYTES).unwrap();
@@ -130,7 +167,7 @@ impl Host {
         host
     }
 
-    /// Gives a seeded card the time to do all that it has put off.
+    /// Gives a seeded card the time to do all that it has delayed.
     pub fn settle(&self) {
         if self.slot.fabric().seed().is_some() {
             self.slot.sleep(Duration::from_millis(1));
@@ -174,9 +211,12 @@ impl Host {
             .write_bar(pci::REGISTER_BAR, offset as u64, word.as_bytes());
     }
 
-    /// Writes the command register with go and the next toggle, and reads it back.
+    /// Writes the HCR with go and the next toggle, and reads it back.
     pub fn call(&mut self, mut call: Hcr) -> Hcr {
-        self.toggle ^= self.family == Family::Mlx4;
+        self.toggle = match self.family {
+            Family::Mthca => false,
+            Family::Mlx4 => !self.toggle,
+        };
         (call.control.go, call.control.toggle) = (true, self.toggle);
         let offset = |index: usize| hcr::OFFSET + index * size_of::<Word>();
         for (index, word) in call.encode().into_iter().enumerate() {
@@ -259,6 +299,11 @@ impl Host {
     pub fn start(&mut self) {
         self.map_tables();
         self.run::<StartHca>(0, &{ self.tables });
+    }
+
+    #[track_caller]
+    pub fn assert_broke_no_rule(&self) {
+        assert_eq!(self.slot.fabric().broken_rules(), []);
     }
 
     /// `rule`, and no other, has been broken, and the first report of it has `detail`.

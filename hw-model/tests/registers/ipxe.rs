@@ -5,47 +5,46 @@ use uhca_fw_cmds::command::*;
 use uhca_fw_cmds::context::{Mpt, PageTable, Route, Service};
 use uhca_fw_cmds::cqe::{Arrival, Outcome};
 use uhca_fw_cmds::eqe::EventKind;
-use uhca_fw_cmds::hcr::{Control, Hcr, Opcode};
-use uhca_fw_cmds::mlx4::{self, Extent, Ownership};
-use uhca_fw_cmds::mthca::{Link, RecordKind};
+use uhca_fw_cmds::hcr::Opcode;
+use uhca_fw_cmds::mthca::RecordKind;
 use uhca_fw_cmds::port::{PortSettings, PortStart};
-use uhca_fw_cmds::wqe::{DataSegment, DatagramSegment, SendOpcode};
-use uhca_fw_cmds::{Layout, PAGE_BYTES, Word, pci};
+use uhca_fw_cmds::wqe::{DataSegment, DatagramSegment, SendOpcode, receive_header_bytes};
+use uhca_fw_cmds::{Layout, PAGE_BYTES, Word, mlx4, pci};
 use uhca_hw_model::{CardSpec, Rule};
 use uhca_ib_wire::Mtu;
-use uhca_ib_wire::mad::{Mad, NodeInfo, PortInfo, PortState};
-use zerocopy::{FromZeros, IntoBytes, transmute};
+use uhca_ib_wire::mad::{Mad, NodeInfo};
+use zerocopy::{IntoBytes, transmute};
 
-use crate::host::{DATA, Host, OUTPUT, TABLES, hosts, hosts_of, seeded_hosts};
-use crate::queues::{
-    CQ, ENTRIES, EQ, KEY, LID, PD, QP, REGION, Ring, STRIDE, UAR, data, whole_memory,
+use crate::host::{
+    DATA, Host, OUTPUT, TABLES, bare, hosts, hosts_of, seeded_hosts, seeded_hosts_of,
 };
-
-fn host(name: &str) -> Host {
-    Host::new(CardSpec::named(name).unwrap())
-}
-
-#[track_caller]
-fn assert_kept_the_rules(host: &Host) {
-    assert_eq!(host.slot.fabric().broken_rules(), []);
-}
+use crate::queues::{
+    CQ, ENTRIES, EQ, KEY, LID, PD, QP, REGION, Ring, STRIDE, UAR, data, extent, link, ownership,
+    whole_memory,
+};
 
 #[track_caller]
 fn assert_moves_data(host: &Host) {
     host.write(DATA, b"hello");
     host.send_to_self();
     assert_eq!(&host.read(DATA), b"hellohello");
-    assert_kept_the_rules(host);
+    host.assert_broke_no_rule();
 }
 
 #[test]
 fn mlx4_resets_on_a_1_in_either_byte_order_and_with_no_semaphore() {
     for host in hosts() {
         host.set_register(pci::RESET_OFFSET, Word::new(0x0100_0001));
-        assert_eq!(host.slot.counters().resets, u64::from(host.family == Mlx4));
+        let resets = host.slot.counters().resets;
         match host.family {
-            Mlx4 => assert_kept_the_rules(&host),
-            Mthca => host.assert_broke(Rule::RegisterAccess, "0x1000001"),
+            Mlx4 => {
+                assert_eq!(resets, 1);
+                host.assert_broke_no_rule();
+            }
+            Mthca => {
+                assert_eq!(resets, 0);
+                host.assert_broke(Rule::RegisterAccess, "0x1000001");
+            }
         }
     }
     for host in hosts() {
@@ -79,7 +78,7 @@ fn mlx4_needs_no_table_for_the_reads_that_it_serves() {
 }
 
 /// Starts the card, and returns the rule that it breaks to hand over this EQ.
-fn make_eq(mut host: Host, number: u32) -> Option<Rule> {
+fn sw2hw_eq(mut host: Host, number: u32) -> Option<Rule> {
     host.start();
     host.make_regions();
     let made = host.try_run::<Sw2HwEq>(number, &host.eq_context());
@@ -91,19 +90,19 @@ fn make_eq(mut host: Host, number: u32) -> Option<Rule> {
 #[test]
 fn infinihost_reserves_no_eq() {
     for host in hosts_of(Mthca) {
-        assert_eq!(make_eq(host, 0), None);
+        assert_eq!(sw2hw_eq(host, 0), None);
     }
     let mut spec = CardSpec::named("sinai").unwrap();
     spec.limits.reserved_eqs = 1;
-    assert_eq!(make_eq(Host::new(spec), 0), Some(Rule::ReservedObject));
+    assert_eq!(sw2hw_eq(Host::new(spec), 0), Some(Rule::ReservedObject));
 }
 
 #[test]
 fn a_table_of_64_eqs_fits_a_connectx3_which_still_has_32() {
     let make = |number: u32| {
-        let mut host = host("connectx3");
+        let mut host = Host::named("connectx3");
         host.tables.log_eqs = 6;
-        make_eq(host, number)
+        sw2hw_eq(host, number)
     };
     assert_eq!([31, 32].map(make), [None, Some(Rule::BadContext)]);
 }
@@ -111,11 +110,11 @@ fn a_table_of_64_eqs_fits_a_connectx3_which_still_has_32() {
 #[test]
 fn a_functions_share_of_eqs_counts_only_with_system_eqs() {
     let make = |system: bool, number: u32| {
-        let mut host = host("connectx3pro");
+        let mut host = Host::named("connectx3pro");
         if system {
             (host.tables.log_eqs, host.tables.system_eqs) = (mlx4::LOG_EQS_FROM_SYSTEM, 1024);
         }
-        make_eq(host, number)
+        sw2hw_eq(host, number)
     };
     let from_the_second = [Some(Rule::ReservedObject), None];
     assert_eq!([7, 8].map(|number| make(false, number)), from_the_second);
@@ -131,15 +130,7 @@ fn an_eq_may_ignore_its_overrun() {
         context.ignores_overrun = true;
         host.run::<Sw2HwEq>(EQ, &context);
         host.run::<MapEq>(EQ, &EventKind::COMMAND.mask());
-        let control = Control {
-            opcode: Opcode::NOP,
-            event: true,
-            ..Default::default()
-        };
-        let mut nop = Hcr {
-            control,
-            ..Default::default()
-        };
+        let mut nop = bare(Opcode::NOP, true);
         host.call(nop);
         let first: [u8; 32] = host.read(Ring::Events.address());
         for token in 1..=ENTRIES as u16 {
@@ -147,7 +138,7 @@ fn an_eq_may_ignore_its_overrun() {
             host.call(nop);
         }
         assert_ne!(host.read(Ring::Events.address()), first);
-        assert_kept_the_rules(&host);
+        host.assert_broke_no_rule();
     }
 }
 
@@ -188,7 +179,7 @@ fn an_mlx4_qp_may_start_within_a_page() {
         host.post_receive(0, data(DATA + 5, 5));
         host.post(8, SendOpcode::SEND, data(DATA, 5).encode().as_bytes());
         assert_eq!(&host.read(DATA), b"hellohello");
-        assert_kept_the_rules(&host);
+        host.assert_broke_no_rule();
     }
 }
 
@@ -202,28 +193,24 @@ fn an_mthca_qps_queues_may_lie_anywhere_but_in_each_other() {
         context.receive_offset = receives as u32;
         transition
     };
-    let link_to = |address: u64, units: u8| Link {
-        next: address as u32 / Link::OFFSET_UNIT,
-        units,
-        ..Default::default()
-    };
+
     for mut host in hosts_of(Mthca) {
         let receives = DATA + PAGE_BYTES as u64;
         let transition = place(&mut host, receives);
         host.connect_with(&transition);
         host.write(DATA, b"hello");
-        host.store(receives, link_to(receives + STRIDE as u64, 2));
+        host.store(receives, link(receives + STRIDE as u64, 2));
         host.store(receives + 16, data(DATA + 5, 5));
         host.store(receives + 32, DataSegment::END);
         host.set_count(RecordKind::RECEIVE, 1);
-        let mut link = link_to(host.send_wqe(0), 2);
-        (link.opcode, link.rung) = (SendOpcode::SEND, true);
+        let mut send = link(host.send_wqe(0), 2);
+        (send.opcode, send.rung) = (SendOpcode::SEND, true);
         host.store(host.send_wqe(0) + 16, data(DATA, 5));
-        host.store(host.send_wqe(ENTRIES - 1), link);
+        host.store(host.send_wqe(ENTRIES - 1), send);
         host.set_count(RecordKind::SEND, 1);
         host.ring(UAR, 0, SendOpcode::SEND, 2);
         assert_eq!(&host.read(DATA), b"hellohello");
-        assert_kept_the_rules(&host);
+        host.assert_broke_no_rule();
     }
     for (ahead, field) in [
         (STRIDE, "wrong send_offset"),
@@ -288,16 +275,14 @@ fn only_the_last_entry_of_an_mthca_receive_may_be_unwritten() {
     for mut host in hosts() {
         host.connect();
         let wqe = host.receive_wqe(0);
-        for entry in (wqe..wqe + STRIDE as u64 - 16)
-            .step_by(16)
-            .skip(usize::from(host.family == Mthca))
-        {
+        let first = wqe + receive_header_bytes(host.family) as u64;
+        for entry in (first..wqe + STRIDE as u64 - 16).step_by(16) {
             host.store(entry, data(DATA, 1));
         }
         host.set_count(RecordKind::RECEIVE, 1);
         host.post(0, SendOpcode::SEND, &[]);
         match host.family {
-            Mthca => assert_kept_the_rules(&host),
+            Mthca => host.assert_broke_no_rule(),
             Mlx4 => host.assert_broke(Rule::ScatterList, "runs on"),
         }
     }
@@ -306,15 +291,12 @@ fn only_the_last_entry_of_an_mthca_receive_may_be_unwritten() {
 /// No store is noticed here, as none of a guest's is.
 #[test]
 fn an_unstamped_block_is_not_kept_from_one_doorbell_to_the_next() {
-    for mut host in seeded_hosts().filter(|host| host.family == Mlx4) {
+    for mut host in seeded_hosts_of(Mlx4) {
         host.prepare();
         let mut transition = host.transition(Service::UC);
         let context = &mut transition.context;
-        (
-            context.no_prefetch,
-            context.log_send_entries,
-            context.uses_srq,
-        ) = (false, 5, true);
+        (context.no_prefetch, context.uses_srq) = (false, true);
+        context.log_send_entries = 5;
         let mut unowned = [0xa5u8; STRIDE];
         unowned[..4].fill(0xff);
         host.write(
@@ -324,30 +306,14 @@ fn an_unstamped_block_is_not_kept_from_one_doorbell_to_the_next() {
         host.connect_with(&transition);
         for count in 0..2 {
             let (wqe, opcode, units) = (host.send_wqe(count), SendOpcode::SEND, 5);
-            let ownership = Ownership {
-                opcode,
-                ..Default::default()
-            };
-            let extent = Extent {
-                units,
-                ..Default::default()
-            };
+            let ([first], [second]) = (ownership(false, opcode).encode(), extent(units).encode());
             host.write(wqe + 16, [data(DATA, 1).encode(); 4].as_bytes());
-            host.write(
-                wqe,
-                [
-                    ownership.encode(),
-                    extent.encode(),
-                    [Word::ZERO],
-                    [Word::ZERO],
-                ]
-                .as_bytes(),
-            );
+            host.write(wqe, [first, second, Word::ZERO, Word::ZERO].as_bytes());
             host.ring(UAR, count, opcode, units);
             host.settle();
         }
         assert_eq!(host.slot.counters().packets_sent, 2);
-        assert_kept_the_rules(&host);
+        host.assert_broke_no_rule();
     }
 }
 
@@ -383,10 +349,10 @@ fn an_mthca_address_vector_may_have_its_2_in_either_byte_order_and_gid_0_on_eith
         (global(0), true),
         (global(1), false),
     ] {
-        let mut host = host("arbel");
+        let mut host = Host::named("arbel");
         send_datagram(&mut host, 2, route);
         match allowed {
-            true => assert_kept_the_rules(&host),
+            true => host.assert_broke_no_rule(),
             false => host.assert_broke(Rule::AddressVector, "port: 2"),
         }
     }
@@ -394,7 +360,7 @@ fn an_mthca_address_vector_may_have_its_2_in_either_byte_order_and_gid_0_on_eith
 
 /// A port starts with an MTU of 512 bytes, which a packet of 1,024 does not pass.
 #[test]
-fn a_port_with_one_lane_takes_up_an_mtu_without_a_link_reset() {
+fn a_port_with_one_vl_changes_its_mtu_without_a_link_reset() {
     for lanes in [1, 2] {
         for mut host in seeded_hosts() {
             host.start();
@@ -414,13 +380,7 @@ fn a_port_with_one_lane_takes_up_an_mtu_without_a_link_reset() {
             };
             host.run::<SetPort>(1, &settings);
             host.run::<InitIb>(1, &start);
-            for state in [PortState::Armed, PortState::Active] {
-                let mut info = PortInfo::new_zeroed();
-                info.lid.set(LID);
-                info.set_mtu(max_mtu);
-                info.set_state(state as u8);
-                host.run::<MadIfc>(1, &Bytes(transmute!(Mad::set(0, &info))));
-            }
+            host.activate();
             host.connect_with(&host.transition(Service::UC));
             host.write(DATA, &[7; 1024]);
             host.post_receive(0, data(DATA + 1024, 1024));
@@ -434,10 +394,10 @@ fn a_port_with_one_lane_takes_up_an_mtu_without_a_link_reset() {
 #[test]
 fn an_infinihost_with_one_port_may_be_asked_about_the_second() {
     let request = Bytes(transmute!(Mad::get::<NodeInfo>(0)));
-    let mut host = host("sinai");
+    let mut host = Host::named("sinai");
     host.start();
     assert!(host.try_run::<MadIfc>(2, &request).is_err());
-    assert_kept_the_rules(&host);
+    host.assert_broke_no_rule();
     assert!(host.try_run::<MadIfc>(3, &request).is_err());
     host.assert_broke(Rule::BadContext, "there is no port 3");
 }

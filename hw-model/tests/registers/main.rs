@@ -1,15 +1,17 @@
 //! The model through a slot's bare registers, with no driver.
 
-mod answers;
+mod command_rules;
 mod connectx3pro;
+mod doorbell_rules;
 mod extremes;
 mod host;
 mod ipxe;
 mod memory_rules;
 mod mlx;
 mod multicast;
+mod queries;
 mod queues;
 mod real_cards;
-mod ring_rules;
-mod rules;
-mod withheld;
+mod register_rules;
+mod unsent_commands;
+mod wqe_rules;

@@ -1,32 +1,26 @@
-//! The rules on ICM and translation, each broken on purpose.
+//! The rules on ICM, the MTT and DMA, each broken on purpose.
 
 use uhca_fw_cmds::Family::{Mlx4, Mthca};
 use uhca_fw_cmds::command::*;
 use uhca_fw_cmds::context::{Mpt, Service};
 use uhca_fw_cmds::hcr::Status;
 use uhca_fw_cmds::icm::{InitHca, MttEntry, Object, TranslationList};
+use uhca_fw_cmds::pci::config;
 use uhca_fw_cmds::wqe::SendOpcode;
 use uhca_fw_cmds::{Layout, PAGE_BYTES};
 use uhca_hw_model::Rule;
 use zerocopy::{IntoBytes, transmute};
 
-use crate::host::{DATA, Host, MIB, behind, block, hosts, hosts_of, seeded_hosts};
-use crate::queues::{CQ, REGION, Ring, SRQ, data};
-use crate::rules::refused;
+use crate::host::{
+    DATA, Host, MIB, behind, block, hosts, hosts_of, present, refused, seeded_hosts,
+};
+use crate::queues::{CQ, EQ, QP, REGION, Ring, SRQ, data};
 
 /// The bus address of an object's own entry.
 fn entry(host: &Host, object: Object, index: u32) -> u64 {
     let limits = host.slot.spec().limits;
     let mut tables = host.tables.tables(host.family, &limits, object);
     behind(tables.next().unwrap().entry(index))
-}
-
-fn present(address: u64) -> MttEntry {
-    MttEntry {
-        address: address / MttEntry::ADDRESS_UNIT,
-        present: true,
-        ..Default::default()
-    }
 }
 
 #[test]
@@ -40,7 +34,7 @@ fn dirty_icm() {
                 Rule::DirtyIcm,
                 "page at 0x200005000: it has 0x07 at offset 0x123",
             ),
-            Mlx4 => assert_eq!(host.slot.fabric().broken_rules(), []),
+            Mlx4 => host.assert_broke_no_rule(),
         }
     }
 }
@@ -105,7 +99,7 @@ fn freed_while_mapped() {
         host.start_firmware();
         host.run::<UnmapFa>(0, &());
         host.slot.unmap_all_dma();
-        assert_eq!(host.slot.fabric().broken_rules(), []);
+        host.assert_broke_no_rule();
     }
 }
 
@@ -117,7 +111,7 @@ fn missing_translation() {
         "SW2HW_MPT",
         |host| {
             host.start();
-            host.store(host.translation(Ring::Work), present(DATA));
+            host.store(host.mtt_entry(Ring::Work), present(DATA));
             let mut mpt = host.region_over(Ring::Work);
             mpt.length += 1;
             host.try_run::<Sw2HwMpt>(Ring::Work.region(), &mpt)
@@ -125,7 +119,7 @@ fn missing_translation() {
     );
     for mut host in hosts() {
         host.connect();
-        host.store(host.translation(Ring::Completions), MttEntry::default());
+        host.store(host.mtt_entry(Ring::Completions), MttEntry::default());
         host.send_to_self();
         host.assert_broke(Rule::MissingTranslation, "CQ 0x80");
     }
@@ -136,7 +130,7 @@ fn send_after_moving_a_page(host: &mut Host, sync: bool) -> [u8; 3] {
     let (index, moved) = (REGION + 9, DATA + PAGE_BYTES as u64);
     let (mut mpt, place) = (
         host.region_over(Ring::Work),
-        host.translation(Ring::Work) + 1024,
+        host.mtt_entry(Ring::Work) + 1024,
     );
     (mpt.key, mpt.translation) = (index, mpt.translation + 1024);
     host.connect();
@@ -164,7 +158,7 @@ fn stale_translation() {
     }
     for mut host in seeded_hosts() {
         assert_eq!(&send_after_moving_a_page(&mut host, true), b"new");
-        assert_eq!(host.slot.fabric().broken_rules(), []);
+        host.assert_broke_no_rule();
     }
 }
 
@@ -182,7 +176,7 @@ fn an_mlx4_region_is_edited_in_place_and_counts_from_sync_tpt() {
         host.write(DATA, b"hello");
         host.send_to_self();
         assert_eq!(&host.read(DATA), b"hellohello");
-        assert_eq!(host.slot.fabric().broken_rules(), []);
+        host.assert_broke_no_rule();
     }
 }
 
@@ -201,21 +195,83 @@ fn translation_list() {
         mailbox.0[16..24].copy_from_slice(present(DATA).encode().as_bytes());
         host.try_run::<WriteMtt>(count, &mailbox)
     };
-    for (count, reserved) in [(1, 0), (512, 0), (2, 1)] {
-        for mut host in hosts().filter(|host| count > 1 || host.family == Mthca) {
-            assert_eq!(
-                write(&mut host, count, reserved),
-                Err(Status::BAD_PARAMETER)
-            );
-            host.assert_broke(Rule::TranslationList, &format!("{count} entries after"));
-        }
+    let odd = hosts_of(Mthca).map(|host| (host, 1, 0));
+    let others = hosts()
+        .map(|host| (host, 512, 0))
+        .chain(hosts().map(|host| (host, 2, 1)));
+    for (mut host, count, reserved) in odd.chain(others) {
+        assert_eq!(
+            write(&mut host, count, reserved),
+            Err(Status::BAD_PARAMETER)
+        );
+        host.assert_broke(Rule::TranslationList, &format!("{count} entries after"));
     }
     let most = hosts().map(|host| (host, 510));
     for (mut host, count) in most.chain(hosts_of(Mlx4).map(|host| (host, 1))) {
         assert_eq!(write(&mut host, count, 0), Ok(()));
         assert_eq!(
-            host.read(host.translation(Ring::Work)),
+            host.read(host.mtt_entry(Ring::Work)),
             (DATA | 1).to_be_bytes()
         );
+    }
+}
+
+#[test]
+fn icm_not_mapped() {
+    fn unmap(host: &mut Host, base: u64) {
+        host.run::<UnmapIcm>(256, &(base * InitHca::BASE_UNIT));
+    }
+    let (rule, status) = (Rule::IcmNotMapped, Status::ICM_ERROR);
+    refused(rule, status, "INIT_HCA", |host| {
+        host.map_tables();
+        unmap(host, host.tables.mtt_base);
+        host.try_run::<StartHca>(0, &{ host.tables })
+    });
+    refused(rule, status, "SW2HW_EQ 0x1c", |host| {
+        host.start();
+        host.make_regions();
+        unmap(host, host.tables.eq_base);
+        host.try_run::<Sw2HwEq>(EQ, &host.eq_context())
+    });
+    refused(rule, status, "RST2INIT_QP 0x400", |host| {
+        host.prepare();
+        unmap(host, host.tables.qp_extension_base);
+        host.try_run::<Rst2Init>(QP, &host.transition(Service::RC))
+    });
+    for mut host in hosts() {
+        host.connect();
+        let mtt_base = host.tables.mtt_base;
+        unmap(&mut host, mtt_base);
+        host.send_to_self();
+        host.assert_broke(rule, "needs ICM");
+    }
+    for mut host in hosts() {
+        host.connect();
+        let contexts = host.tables.qp_base;
+        unmap(&mut host, contexts);
+        host.assert_broke(rule, "QP 0x400: it needs ICM");
+    }
+}
+
+#[test]
+fn dma_fault() {
+    let (rule, status) = (Rule::DmaFault, Status::INTERNAL_ERROR);
+    refused(rule, status, "bus mastering is off", |host| {
+        host.allow(config::MEMORY_SPACE);
+        host.try_run::<QueryFw>(0, &())
+    });
+    refused(rule, status, "no memory at bus address", |host| {
+        host.slot.unmap_all_dma();
+        host.try_run::<QueryFw>(0, &())
+    });
+    for mut host in hosts() {
+        host.connect();
+        host.slot.hold();
+        host.send_to_self();
+        host.allow(config::MEMORY_SPACE);
+        host.slot.unmap_all_dma();
+        host.allow(config::MEMORY_SPACE | config::BUS_MASTER);
+        host.slot.release();
+        host.assert_broke(rule, "needs bus address");
     }
 }

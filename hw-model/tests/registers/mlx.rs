@@ -63,7 +63,7 @@ impl Smp {
 fn qp0_receives_what_it_sends_to_its_own_lid() {
     for mut host in hosts() {
         assert!(Smp::new().send(&mut host, false));
-        assert_eq!(host.slot.fabric().broken_rules(), []);
+        host.assert_broke_no_rule();
     }
 }
 

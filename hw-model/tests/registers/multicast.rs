@@ -48,7 +48,7 @@ impl Host {
     }
 
     /// Whether the QP hears its own request number `count` to a group.
-    fn hears(&self, count: u32, dgid: [u8; 16]) -> bool {
+    fn receives(&self, count: u32, dgid: [u8; 16]) -> bool {
         let address = DatagramSegment {
             port: 1,
             pd: PD,
@@ -83,16 +83,16 @@ fn a_group_is_found_only_through_its_chain() {
 
         host.put(head, first, 0, &[Member::new(QP + 1)]);
         host.put(SPARE, second, 0, &us);
-        assert!(!host.hears(0, first) && !host.hears(1, second));
+        assert!(!host.receives(0, first) && !host.receives(1, second));
         host.put(head, first, SPARE, &[Member::new(QP + 1)]);
-        assert!(!host.hears(2, first) && host.hears(3, second));
+        assert!(!host.receives(2, first) && host.receives(3, second));
 
         host.post_receive(0, data(DATA, 40));
-        host.hears(4, second);
+        host.receives(4, second);
         assert_eq!(host.read(DATA + 24), second, "the GRH's destination");
         let read = host.try_run::<ReadMgm>(head, &()).unwrap();
         assert_eq!(read.head(host.family).next, SPARE);
-        assert_eq!(host.slot.fabric().broken_rules(), []);
+        host.assert_broke_no_rule();
     }
 }
 
@@ -110,7 +110,7 @@ fn a_connectx_member_can_decline_its_own_sends() {
                     ..Member::new(QP)
                 }],
             );
-            assert_eq!(host.hears(count, group), !blocks_loopback);
+            assert_eq!(host.receives(count, group), !blocks_loopback);
         }
     }
 }
@@ -123,7 +123,7 @@ fn a_chain_that_loops_ends_the_search() {
         host.put(SPARE + 1, mgid(2, 7), SPARE, &us);
         host.put(SPARE, mgid(1, 7), SPARE + 1, &us);
         host.put(head, mgid(0, 7), SPARE, &us);
-        assert!(host.hears(0, mgid(2, 7)) && !host.hears(1, mgid(3, 7)));
+        assert!(host.receives(0, mgid(2, 7)) && !host.receives(1, mgid(3, 7)));
     }
 }
 
@@ -141,7 +141,7 @@ fn multicast_chain() {
             host.put(SPARE, group, 0, &us);
             host.put(head + offset, mgid, next, members);
             host.assert_broke(Rule::MulticastChain, detail);
-            assert!(offset == 0 || !host.hears(0, group));
+            assert!(offset == 0 || !host.receives(0, group));
         }
     }
     for mut host in tables() {
@@ -166,7 +166,7 @@ fn multicast_members() {
         };
         host.put(index, group, 0, &members);
         host.assert_broke(Rule::MulticastMembers, detail);
-        assert!(!host.hears(0, group));
+        assert!(!host.receives(0, group));
     }
 }
 

@@ -4,16 +4,16 @@ use uhca_fw_cmds::command::*;
 use uhca_fw_cmds::context::*;
 use uhca_fw_cmds::cqe::{Arrival, Cqe, ENTRY_BYTES, Outcome, Owner};
 use uhca_fw_cmds::eqe::EventKind;
-use uhca_fw_cmds::icm::{InitHca, MttEntry};
-use uhca_fw_cmds::mthca::{Link, RecordKind, RecordTag};
+use uhca_fw_cmds::icm::InitHca;
+use uhca_fw_cmds::mthca::{self, Link, RecordKind, RecordTag};
 use uhca_fw_cmds::port::PortStart;
 use uhca_fw_cmds::wqe::{self, DataSegment, PostedRecord, SendFlags, SendOpcode, SrqLink};
-use uhca_fw_cmds::{Family, Layout, PAGE_BYTES, mlx4, mthca, pci};
+use uhca_fw_cmds::{Family, Layout, PAGE_BYTES, mlx4, pci};
 use uhca_ib_wire::mad::{Mad, PortInfo, PortState};
 use uhca_ib_wire::{Gid, Mtu};
 use zerocopy::{FromZeros, IntoBytes, transmute};
 
-use crate::host::{DATA, Host, RINGS, behind, hosts, seeded_hosts};
+use crate::host::{DATA, Host, RINGS, behind, hosts, present, seeded_hosts};
 
 // Numbers that no card reserves.
 pub const PD: u32 = 8;
@@ -90,6 +90,32 @@ pub fn data(address: u64, bytes: u32) -> DataSegment {
     }
 }
 
+/// mthca's link to the WQE at `offset` in its region.
+pub fn link(offset: u64, units: u8) -> Link {
+    Link {
+        next: offset as u32 / Link::OFFSET_UNIT,
+        units,
+        ..Default::default()
+    }
+}
+
+/// The first word of an mlx4 send WQE.
+pub fn ownership(odd_lap: bool, opcode: SendOpcode) -> mlx4::Ownership {
+    mlx4::Ownership {
+        odd_lap,
+        opcode,
+        ..Default::default()
+    }
+}
+
+/// The second word of an mlx4 send WQE.
+pub fn extent(units: u8) -> mlx4::Extent {
+    mlx4::Extent {
+        units,
+        ..Default::default()
+    }
+}
+
 fn record_index(kind: RecordKind) -> u32 {
     u32::from(kind.0) + if kind.grows_upwards() { 0 } else { 500 }
 }
@@ -129,23 +155,15 @@ impl Host {
         );
     }
 
-    /// The bus address of a ring's translation entry.
-    pub fn translation(&self, ring: Ring) -> u64 {
+    /// The bus address of a ring's MTT entry.
+    pub fn mtt_entry(&self, ring: Ring) -> u64 {
         behind(self.tables.mtt_base * InitHca::BASE_UNIT + ring.pages().translation)
     }
 
     pub fn make_regions(&mut self) {
         self.run::<Sw2HwMpt>(REGION, &whole_memory());
         for ring in Ring::ALL {
-            let address = ring.address() / MttEntry::ADDRESS_UNIT;
-            self.store(
-                self.translation(ring),
-                MttEntry {
-                    address,
-                    present: true,
-                    ..Default::default()
-                },
-            );
+            self.store(self.mtt_entry(ring), present(ring.address()));
             self.run::<Sw2HwMpt>(ring.region(), &self.region_over(ring));
         }
     }
@@ -229,10 +247,9 @@ impl Host {
 
     /// The bus address of send request number `count`.
     pub fn send_wqe(&self, count: u32) -> u64 {
-        let start = if self.family == Family::Mthca {
-            QUEUE_BYTES
-        } else {
-            0
+        let start = match self.family {
+            Family::Mthca => QUEUE_BYTES,
+            Family::Mlx4 => 0,
         };
         Ring::Work.address() + start + u64::from(count % ENTRIES) * STRIDE as u64
     }
@@ -244,22 +261,9 @@ impl Host {
     /// Empties the QP's rings, and returns what each of its transitions takes.
     pub fn transition(&self, service: Service) -> QpTransition {
         for count in 0..ENTRIES {
-            let next = (count + 1) % ENTRIES * STRIDE as u32 / Link::OFFSET_UNIT;
-            self.store(
-                self.receive_wqe(count),
-                Link {
-                    next,
-                    units: 3,
-                    ..Default::default()
-                },
-            );
-            self.store(
-                self.send_wqe(count),
-                mlx4::Ownership {
-                    odd_lap: true,
-                    ..Default::default()
-                },
-            );
+            let next = u64::from((count + 1) % ENTRIES) * STRIDE as u64;
+            self.store(self.receive_wqe(count), link(next, 3));
+            self.store(self.send_wqe(count), ownership(true, SendOpcode::default()));
         }
         let all = Operations {
             read: true,
@@ -328,8 +332,8 @@ impl Host {
         self.run::<MapEq>(EQ, &EventKind::COMMAND.mask());
     }
 
-    /// Is its own manager, which is enough for a port that talks to itself.
-    fn activate(&mut self) {
+    /// Is its own SM, which is enough for a port that talks to itself.
+    pub fn activate(&mut self) {
         for state in [PortState::Armed, PortState::Active] {
             let mut info = PortInfo::new_zeroed();
             info.lid.set(LID);
@@ -371,7 +375,7 @@ impl Host {
         let (qpn, first) = (QP, count as u16);
         match self.family {
             Family::Mthca => {
-                let bell = mthca::SendDoorbell {
+                let doorbell = mthca::SendDoorbell {
                     count: 1,
                     first,
                     opcode,
@@ -379,16 +383,23 @@ impl Host {
                     units,
                     ..Default::default()
                 };
-                self.doorbell(uar, mthca::SEND_DOORBELL_OFFSET, bell);
+                self.doorbell(uar, mthca::SEND_DOORBELL_OFFSET, doorbell);
             }
             Family::Mlx4 => {
-                let bell = mlx4::SendDoorbell {
+                let doorbell = mlx4::SendDoorbell {
                     qpn,
                     ..Default::default()
                 };
-                self.doorbell(uar, mlx4::SEND_DOORBELL_OFFSET, bell);
+                self.doorbell(uar, mlx4::SEND_DOORBELL_OFFSET, doorbell);
             }
         }
+    }
+
+    /// Describes mthca's send request number `count` in the WQE before it.
+    pub fn link_send(&self, count: u32, opcode: SendOpcode, units: u8, rung: bool) {
+        let mut link = link(self.send_wqe(count) - Ring::Work.address(), units);
+        (link.opcode, link.rung) = (opcode, rung);
+        self.store(self.send_wqe(count + ENTRIES - 1), link);
     }
 
     /// Posts signalled request number `count`, with `segments` after its control segment.
@@ -410,36 +421,13 @@ impl Host {
         self.store(wqe + 8, flags);
         match self.family {
             Family::Mthca => {
-                let next = (wqe - Ring::Work.address()) as u32 / Link::OFFSET_UNIT;
-                self.store(
-                    self.send_wqe(count + ENTRIES - 1),
-                    Link {
-                        next,
-                        opcode,
-                        units,
-                        rung: true,
-                        ..Default::default()
-                    },
-                );
+                self.link_send(count, opcode, units, true);
                 self.set_count(RecordKind::SEND, count + 1);
             }
             Family::Mlx4 => {
                 let odd_lap = count & ENTRIES != 0;
-                self.store(
-                    wqe + 4,
-                    mlx4::Extent {
-                        units,
-                        ..Default::default()
-                    },
-                );
-                self.store(
-                    wqe,
-                    mlx4::Ownership {
-                        odd_lap,
-                        opcode,
-                        ..Default::default()
-                    },
-                );
+                self.store(wqe + 4, extent(units));
+                self.store(wqe, ownership(odd_lap, opcode));
             }
         }
         self.ring(UAR, count, opcode, units);
@@ -469,6 +457,6 @@ fn a_host_that_keeps_the_rules_moves_data() {
         assert_eq!(&host.read(DATA), b"hellohello\0");
         assert_eq!(host.outcome(0), Outcome::Received(Arrival::Send));
         assert_eq!(host.outcome(1), Outcome::Sent(SendOpcode::SEND));
-        assert_eq!(host.slot.fabric().broken_rules(), []);
+        host.assert_broke_no_rule();
     }
 }

@@ -2,7 +2,6 @@
 
 use uhca_fw_cmds::command::{QueryDevLim, QueryFw, SetIcmSize};
 use uhca_fw_cmds::icm::Object;
-use uhca_hw_model::CardSpec;
 
 use crate::host::{Host, MIB, hosts};
 
@@ -11,11 +10,6 @@ const VPD: u8 = 0x03;
 const MSI: u8 = 0x05;
 const EXPRESS: u8 = 0x10;
 const MSIX: u8 = 0x11;
-
-fn host(name: &str) -> Host {
-    println!("on {name}");
-    Host::new(CardSpec::named(name).unwrap())
-}
 
 fn config(host: &Host, offset: u16) -> u32 {
     let mut bytes = [0; 4];
@@ -33,13 +27,13 @@ fn capabilities(host: &Host) -> Vec<(u8, u8)> {
 
 #[test]
 fn identity() {
-    assert_eq!(config(&host("arbel"), 0x00), 0x6282_15b3);
+    assert_eq!(config(&Host::named("arbel"), 0x00), 0x6282_15b3);
     for (name, ids, class_and_revision) in [
         ("sinai", 0x6274_15b3, 0x0c06_0020),
         ("connectx2", 0x673c_15b3, 0x0c06_00b0),
         ("connectx3", 0x1003_15b3, 0x0207_0000),
     ] {
-        let host = host(name);
+        let host = Host::named(name);
         host.slot.write_config(0x00, &[0xff; 4]);
         host.slot.write_config(0x08, &[0xff; 4]);
         assert_eq!(
@@ -47,8 +41,8 @@ fn identity() {
             [ids, class_and_revision]
         );
     }
-    assert_eq!(config(&host("connectx2"), 0x2c), 0x0022_15b3);
-    assert_eq!(config(&host("connectx3"), 0x2c), 0x0050_15b3);
+    assert_eq!(config(&Host::named("connectx2"), 0x2c), 0x0022_15b3);
+    assert_eq!(config(&Host::named("connectx3"), 0x2c), 0x0050_15b3);
 }
 
 /// 1 MiB and a prefetchable 8 MiB, both of 64 bits, and no on-card memory.
@@ -75,12 +69,12 @@ fn capability_chains() {
             (0x84, MSIX),
             (0x60, EXPRESS),
         ];
-        assert_eq!(capabilities(&host(name)), chain);
+        assert_eq!(capabilities(&Host::named(name)), chain);
     }
     // A real ConnectX-3 goes on to a vendor's capability, which the model lacks.
     for name in ["connectx2", "connectx3"] {
         let chain = [(0x40, POWER), (0x48, VPD), (0x9c, MSIX), (0x60, EXPRESS)];
-        assert_eq!(capabilities(&host(name)), chain);
+        assert_eq!(capabilities(&Host::named(name)), chain);
     }
 }
 
@@ -91,7 +85,7 @@ fn msix_and_the_link() {
         ("connectx2", 0x9c, 256, 0x7_c000, 0x7_d000, 2, 256),
         ("connectx3", 0x9c, 128, 0x7_c000, 0x7_d000, 3, 512),
     ] {
-        let host = host(name);
+        let host = Host::named(name);
         assert_eq!((config(&host, at) >> 16) + 1, vectors);
         assert_eq!(
             [4, 8].map(|ahead| config(&host, at + ahead)),
@@ -100,7 +94,7 @@ fn msix_and_the_link() {
         assert_eq!(128 << (config(&host, 0x64) & 7), payload);
         assert_eq!(config(&host, 0x6c) & 0x3ff, 8 << 4 | generation);
     }
-    let host = host("connectx2");
+    let host = Host::named("connectx2");
     assert_eq!(
         [0x64, 0x6c].map(|at| config(&host, at)),
         [0x8e01, 0x0803_f482]
@@ -117,7 +111,7 @@ fn firmware() {
         ("connectx2", "2.6.818", 6168, 0x1_f020, 0xf_0058),
         ("connectx3", "2.11.500", 6168, 0x1_f020, 0xf_0058),
     ] {
-        let mut host = host(name);
+        let mut host = Host::named(name);
         host.slot.write_config(0x10, &BAR.to_le_bytes());
         let firmware = host.try_run::<QueryFw>(0, &()).unwrap();
         assert_eq!(firmware.version.to_string(), version);
@@ -162,7 +156,7 @@ fn limits() {
             (256, 7),
         ),
     ] {
-        let mut host = host(name);
+        let mut host = Host::named(name);
         host.start_firmware();
         let limits = host.try_run::<QueryDevLim>(0, &()).unwrap();
         let row =
@@ -189,7 +183,7 @@ fn auxiliary_memory_is_what_real_cards_asked_for() {
         ("connectx2", 4_393_092, 8620),
         ("connectx3", 4_596_096, 9068),
     ] {
-        let mut host = host(name);
+        let mut host = Host::named(name);
         host.start_firmware();
         let pages = host.try_run::<SetIcmSize>(0, &(icm_kib << 10));
         assert_eq!(pages, Ok(auxiliary_kib / 4));

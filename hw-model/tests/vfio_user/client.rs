@@ -71,8 +71,8 @@ impl Host {
     pub fn connect(&self) -> Guest {
         let stream = UnixStream::connect(&self.path).unwrap();
         // Only so that a hung server fails the test instead of hanging it.
-        let patience = Duration::from_secs(60);
-        stream.set_read_timeout(Some(patience)).unwrap();
+        let timeout = Duration::from_secs(60);
+        stream.set_read_timeout(Some(timeout)).unwrap();
         Guest(stream)
     }
 

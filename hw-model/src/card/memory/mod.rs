@@ -1,4 +1,5 @@
-//! The way from a key, a ring or an ICM address to a bus address.
+//! Address translation: from an L_Key, R_Key, ring or ICM address, through the MPT and the MTT, to
+//! a bus address.
 
 mod tlb;
 mod window;
@@ -12,10 +13,10 @@ use uhca_fw_cmds::icm::MttEntry;
 use uhca_fw_cmds::{Layout, PAGE_BYTES, Word};
 use zerocopy::IntoBytes;
 
-use super::seeded::Cache;
+use super::seeded::MttCache;
 use crate::host::{AddressSpace, Unmapped};
 use crate::rules::{Rule, RuleLog};
-use tlb::{Owner, Recent, Stretch};
+use tlb::{Tlb, TlbEntry, TlbTag};
 
 pub const PAGE: u64 = PAGE_BYTES as u64;
 
@@ -28,7 +29,7 @@ pub enum Denied {
     Icm(u64),
     /// The driver left this bus address without memory.
     Dma(u64),
-    /// The translation entry at this ICM address is not present.
+    /// The MTT entry at this ICM address is not present.
     Absent(u64),
 }
 
@@ -39,43 +40,35 @@ impl From<Unmapped> for Denied {
 }
 
 impl Denied {
-    /// Records the denial if it is the driver's doing.
+    /// Records a broken rule, if the denial is the driver's doing.
     #[cold]
-    pub fn blame(self, rules: &mut RuleLog, what: impl fmt::Display) {
-        match self {
-            Self::Protection => {}
-            Self::Absent(at) => rules.broke(
+    pub fn report(self, rules: &mut RuleLog, what: impl fmt::Display) {
+        let (rule, detail) = match self {
+            Self::Protection => return,
+            Self::Absent(at) => (
                 Rule::MissingTranslation,
-                what,
-                format_args!("its entry at {at:#x} is not present"),
+                format!("its entry at {at:#x} is not present"),
             ),
-            Self::Icm(at) => rules.broke(
-                Rule::IcmNotMapped,
-                what,
-                format_args!("it needs ICM at {at:#x}"),
-            ),
-            Self::Dma(at) => rules.broke(
-                Rule::DmaFault,
-                what,
-                format_args!("it needs bus address {at:#x}"),
-            ),
-        }
+            Self::Icm(at) => (Rule::IcmNotMapped, format!("it needs ICM at {at:#x}")),
+            Self::Dma(at) => (Rule::DmaFault, format!("it needs bus address {at:#x}")),
+        };
+        rules.broke(rule, what, detail);
     }
 }
 
-/// A list of pages in the translation table, which is read from host memory at each access.
+/// Consecutive MTT entries: the pages of one region or queue. They are read at each access.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Pages {
+pub struct MttList {
     /// The ICM address of the first entry.
     pub table: u64,
     pub log_page_bytes: u8,
 }
 
-/// A region or a window.
+/// A memory region or window, as its MPT entry describes it.
 pub struct Region {
     pub mpt: Mpt,
     /// `None` if its addresses are bus addresses.
-    pub pages: Option<Pages>,
+    pub pages: Option<MttList>,
     /// Where its first byte is in those pages, or on the bus.
     pub first_byte: u64,
     /// What a window is bound to.
@@ -94,6 +87,17 @@ pub struct Binding {
 }
 
 impl Region {
+    pub fn new(mpt: Mpt, pages: Option<MttList>, first_byte: u64) -> Self {
+        Self {
+            mpt,
+            pages,
+            first_byte,
+            binding: None,
+            windows: 0,
+            queues: 0,
+        }
+    }
+
     /// Where a range is in its pages, if the range lies within it.
     #[inline(always)]
     pub fn offset_of(&self, address: u64, bytes: u64) -> Option<u64> {
@@ -106,16 +110,16 @@ impl Region {
 /// Where a queue's buffer is.
 #[derive(Clone, Copy, Debug)]
 pub struct Ring {
-    pub space: Space,
+    pub space: RingSpace,
     pub start: u64,
 }
 
-/// What a ring's addresses are addresses in.
+/// The address space that a ring's start is in.
 #[derive(Clone, Copy, Debug)]
-pub enum Space {
+pub enum RingSpace {
     Bus,
     Region { lkey: u32, pd: u32 },
-    Pages(Pages),
+    MttList(MttList),
 }
 
 /// A range that a request names, and what it wants to do there.
@@ -132,8 +136,8 @@ pub struct Access {
 
 impl Access {
     #[inline(always)]
-    fn owner(&self) -> Owner {
-        Owner::Key {
+    fn tag(&self) -> TlbTag {
+        TlbTag::Key {
             key: self.key,
             pd: self.pd,
             by_peer: self.qpn.is_some(),
@@ -147,26 +151,34 @@ pub struct Memory {
     pub host: Arc<AddressSpace>,
     /// The bus address of each mapped page of ICM, by page number.
     pub icm: FxHashMap<u64, u64>,
-    /// By index: the low bits of the key field.
+    /// The MPT, by index: the low bits of the key field.
     pub regions: FxHashMap<u32, Region>,
     pub region_mask: u32,
     /// The firmware's region over all memory, whose key is the reserved L_Key.
     reserved: Option<Region>,
-    /// Whether the QP at work may use that key.
+    /// Whether the QP at work may use the reserved L_Key.
     pub privileged: bool,
-    pub cache: Cache,
-    /// Whether `cache` is in use.
-    pub caches: bool,
-    pub(super) recent_data: Recent,
-    recent_ring: Recent,
+    pub mtt_cache: MttCache,
+    pub uses_mtt_cache: bool,
+    pub(super) data_tlb: Tlb,
+    ring_tlb: Tlb,
+}
+
+#[inline(always)]
+fn local_rights() -> Rights {
+    Rights {
+        local_read: true,
+        local_write: true,
+        ..Default::default()
+    }
 }
 
 impl Memory {
-    /// Begins or ends a QP's turn.
+    /// Empties the TLBs, and turns them on for a QP's turn or off after it.
     #[inline(always)]
-    pub fn set_in_turn(&mut self, in_turn: bool) {
-        self.recent_data.restart(in_turn);
-        self.recent_ring.restart(in_turn);
+    pub fn enable_tlbs(&mut self, is_enabled: bool) {
+        self.data_tlb.restart(is_enabled);
+        self.ring_tlb.restart(is_enabled);
     }
 
     #[inline(always)]
@@ -188,7 +200,7 @@ impl Memory {
 
     /// Notes that a queue has begun or ceased to use its buffer's region.
     pub fn count_queue(&mut self, ring: Ring, change: i32) {
-        if let Space::Region { lkey, .. } = ring.space
+        if let RingSpace::Region { lkey, .. } = ring.space
             && let Some(region) = self
                 .regions
                 .get_mut(&(Mpt::key_field(lkey) & self.region_mask))
@@ -206,12 +218,12 @@ impl Memory {
             .map(|page| page * PAGE)
     }
 
-    /// Checks an access against its region. Returns that, and the offset in its pages.
+    /// Checks an access against its MPT entry. Returns the region, and the offset in its pages.
     #[inline(always)]
-    pub fn permit(&self, access: Access) -> Result<(&Region, u64), Denied> {
+    pub fn check_mpt(&self, access: Access) -> Result<(&Region, u64), Denied> {
         let field = Mpt::key_field(access.key);
         let Some(region) = self.regions.get(&(field & self.region_mask)) else {
-            return self.permit_reserved(access);
+            return self.check_reserved_lkey(access);
         };
         let Region { mpt, binding, .. } = region;
         let allowed = mpt.key == field
@@ -226,28 +238,13 @@ impl Memory {
 
     /// Makes `lkey` stand for every bus address, in any domain.
     pub fn reserve_lkey(&mut self, lkey: u32) {
-        let rights = Rights {
-            local_read: true,
-            local_write: true,
-            ..Default::default()
-        };
-        self.reserved = Some(Region {
-            mpt: Mpt {
-                key: Mpt::key_field(lkey),
-                length: u64::MAX,
-                rights,
-                ..Default::default()
-            },
-            pages: None,
-            first_byte: 0,
-            binding: None,
-            windows: 0,
-            queues: 0,
-        });
+        let mut mpt = Mpt::default();
+        (mpt.key, mpt.length, mpt.rights) = (Mpt::key_field(lkey), u64::MAX, local_rights());
+        self.reserved = Some(Region::new(mpt, None, 0));
     }
 
     #[inline(never)]
-    fn permit_reserved(&self, access: Access) -> Result<(&Region, u64), Denied> {
+    fn check_reserved_lkey(&self, access: Access) -> Result<(&Region, u64), Denied> {
         let region = self.reserved.as_ref().filter(|Region { mpt, .. }| {
             self.privileged && mpt.key == Mpt::key_field(access.key) && (access.right)(&mpt.rights)
         });
@@ -255,16 +252,16 @@ impl Memory {
         region.zip(offset).ok_or(Denied::Protection)
     }
 
-    /// Checks an access, and returns the stretch that it starts, which may be shorter.
+    /// Checks an access, and translates its start. The entry may cover less than the access.
     #[inline(always)]
-    fn stretch(&self, access: Access) -> Result<Stretch, Denied> {
-        let (Region { mpt, pages, .. }, offset) = self.permit(access)?;
+    fn translate(&self, access: Access) -> Result<TlbEntry, Denied> {
+        let (Region { mpt, pages, .. }, offset) = self.check_mpt(access)?;
         let (iova, room) = match *pages {
-            Some(pages) => self.page(pages, offset)?,
+            Some(pages) => self.read_mtt(pages, offset)?,
             None => (offset, u64::MAX),
         };
-        Ok(Stretch {
-            owner: access.owner(),
+        Ok(TlbEntry {
+            tag: access.tag(),
             rights: mpt.rights,
             start: access.address,
             bytes: room.min(mpt.length - (access.address - mpt.start)),
@@ -285,14 +282,14 @@ impl Memory {
             right,
             ..
         } = access;
-        let iova = match self.recent_data.find(access.owner(), address, bytes, right) {
+        let iova = match self.data_tlb.find(access.tag(), address, bytes, right) {
             Some(iova) => iova,
             None => {
-                let first = self.stretch(access)?;
+                let first = self.translate(access)?;
                 if first.bytes < bytes.into() {
                     return self.runs_over_pages(access, run);
                 }
-                self.recent_data.keep(first);
+                self.data_tlb.insert(first);
                 first.iova
             }
         };
@@ -305,12 +302,12 @@ impl Memory {
         access: Access,
         mut run: impl FnMut(u64, usize) -> Result<(), Unmapped>,
     ) -> Result<(), Denied> {
-        let (region, mut offset) = self.permit(access)?;
+        let (region, mut offset) = self.check_mpt(access)?;
         let pages = region.pages.ok_or(Denied::Protection)?;
         let mut left = u64::from(access.bytes);
         let (mut start, mut len): (u64, u64) = (0, 0);
         while left > 0 {
-            let (iova, room) = self.page(pages, offset)?;
+            let (iova, room) = self.read_mtt(pages, offset)?;
             if len > 0 && iova != start.wrapping_add(len) {
                 run(start, std::mem::take(&mut len) as usize)?;
             }
@@ -323,14 +320,14 @@ impl Memory {
         Ok(run(start, len as usize)?)
     }
 
-    /// The bus address at `offset` in `pages`, and the bytes left in that page.
+    /// Reads the MTT for the bus address at `offset` in `pages`, and the bytes left in that page.
     #[inline(always)]
-    pub fn page(&self, pages: Pages, offset: u64) -> Result<(u64, u64), Denied> {
+    pub fn read_mtt(&self, pages: MttList, offset: u64) -> Result<(u64, u64), Denied> {
         let place = (offset >> pages.log_page_bytes).wrapping_mul(MttEntry::BYTES as u64);
         let (address, mut raw) = (pages.table.wrapping_add(place), [Word::ZERO; 2]);
         self.read_icm(address, raw.as_mut_bytes())?;
-        if self.caches {
-            raw = self.cache.recall(pages.table, address, raw);
+        if self.uses_mtt_cache {
+            raw = self.mtt_cache.lookup(pages.table, address, raw);
         }
         let entry = MttEntry::decode(&raw);
         if !entry.present {
@@ -354,22 +351,22 @@ impl Memory {
         right: fn(&Rights) -> bool,
     ) -> Result<u64, Denied> {
         let address = ring.start.wrapping_add(offset.into());
-        let owner = match ring.space {
+        let tag = match ring.space {
             // No mapping reaches the end of the bus, and callers add to addresses within the entry.
-            Space::Bus if address > u64::MAX - PAGE => return Err(Denied::Dma(address)),
-            Space::Bus => return Ok(address),
-            Space::Region { lkey, pd } => Owner::Key {
+            RingSpace::Bus if address > u64::MAX - PAGE => return Err(Denied::Dma(address)),
+            RingSpace::Bus => return Ok(address),
+            RingSpace::Region { lkey, pd } => TlbTag::Key {
                 key: lkey,
                 pd,
                 by_peer: false,
             },
-            Space::Pages(pages) => Owner::Pages(pages),
+            RingSpace::MttList(pages) => TlbTag::MttList(pages),
         };
-        if let Some(iova) = self.recent_ring.find(owner, address, bytes, right) {
+        if let Some(iova) = self.ring_tlb.find(tag, address, bytes, right) {
             return Ok(iova);
         }
-        let stretch = match owner {
-            Owner::Key { key, pd, .. } => self.stretch(Access {
+        let entry = match tag {
+            TlbTag::Key { key, pd, .. } => self.translate(Access {
                 key,
                 pd,
                 address,
@@ -377,27 +374,22 @@ impl Memory {
                 qpn: None,
                 right,
             })?,
-            Owner::Pages(pages) => {
-                let (iova, bytes) = self.page(pages, address)?;
-                let rights = Rights {
-                    local_read: true,
-                    local_write: true,
-                    ..Default::default()
-                };
-                Stretch {
-                    owner,
-                    rights,
+            TlbTag::MttList(pages) => {
+                let (iova, bytes) = self.read_mtt(pages, address)?;
+                TlbEntry {
+                    tag,
+                    rights: local_rights(),
                     start: address,
                     bytes,
                     iova,
                 }
             }
         };
-        if stretch.bytes < bytes.into() {
+        if entry.bytes < bytes.into() {
             return Err(Denied::Protection);
         }
-        self.recent_ring.keep(stretch);
-        Ok(stretch.iova)
+        self.ring_tlb.insert(entry);
+        Ok(entry.iova)
     }
 
     /// Copies one entry out of a ring.

@@ -7,9 +7,9 @@ use uhca_fw_cmds::mlx4::BindSegment;
 use super::{Binding, Memory, Region};
 
 impl Memory {
-    /// Binds a window to a region of the same domain, for the QP that asks.
+    /// Binds a window to a region of the same PD, for the QP that asks.
     ///
-    /// One of type 2 must be free. One of type 1 is bound anew, or freed by a length of 0.
+    /// A type 2 window must be free. A type 1 window is bound anew, or freed by a length of 0.
     pub fn bind(&mut self, qp: &QpContext, bind: &BindSegment) -> Result<(), Syndrome> {
         let (parent_field, field) = (Mpt::key_field(bind.lkey), Mpt::key_field(bind.rkey));
         let (parent_index, index) = (parent_field & self.region_mask, field & self.region_mask);
@@ -38,36 +38,24 @@ impl Memory {
         let offset = parent
             .offset_of(bind.address, bind.bytes)
             .ok_or(Syndrome::WINDOW_BIND)?;
-        let BindSegment {
-            remote_read,
-            remote_write,
-            atomic,
-            ..
-        } = *bind;
+
         let mpt = Mpt {
             key: field,
             start: if bind.zero_based { 0 } else { bind.address },
             length: bind.bytes,
             rights: Rights {
-                remote_read,
-                remote_write,
-                atomic,
+                remote_read: bind.remote_read,
+                remote_write: bind.remote_write,
+                atomic: bind.atomic,
                 ..Default::default()
             },
             ..window
         };
-        let binding = Some(Binding {
+        let mut bound = Region::new(mpt, parent.pages, offset);
+        bound.binding = Some(Binding {
             qpn: qp.number,
             parent: parent_index,
         });
-        let bound = Region {
-            mpt,
-            pages: parent.pages,
-            first_byte: offset,
-            binding,
-            windows: 0,
-            queues: 0,
-        };
         self.unbind(index);
         self.regions.insert(index, bound);
         self.regions
@@ -96,7 +84,7 @@ impl Memory {
     }
 
     pub fn unbind(&mut self, index: u32) {
-        self.recent_data.forget();
+        self.data_tlb.flush();
         let Some(window) = self.regions.get_mut(&index) else {
             return;
         };

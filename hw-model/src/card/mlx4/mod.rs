@@ -1,4 +1,4 @@
-//! ConnectX's own registers, commands and send ring, put into common terms.
+//! What only ConnectX has: its quirks, registers, doorbells and commands.
 
 mod send_ring;
 
@@ -9,6 +9,7 @@ use uhca_fw_cmds::command::{
 };
 use uhca_fw_cmds::cqe::Syndrome;
 use uhca_fw_cmds::hcr::{Hcr, Opcode};
+use uhca_fw_cmds::icm::MttEntry;
 use uhca_fw_cmds::mlx4::{self, EqDoorbell, ErrorCounts, Extent, PortConfig, SendDoorbell};
 use uhca_fw_cmds::port::PortLimits;
 use uhca_fw_cmds::trace::Kind;
@@ -18,16 +19,38 @@ use zerocopy::IntoBytes;
 
 use super::Card;
 use super::bring_up::Phase;
+use super::quirks::Quirks;
 use super::refusal::Answer;
+use super::registers::WORD_BYTES;
 use super::send_queue::Cursor;
 use crate::fault::Fault;
 use crate::rules::Rule;
-pub use send_ring::OwnedCursor;
+pub use send_ring::Mlx4Cursor;
 
-const WORD: usize = size_of::<Word>();
+impl Quirks {
+    pub const MLX4: Self = Self {
+        hcr_toggles: true,
+        init_hca_version: Some(mlx4::INIT_HCA_VERSION),
+        // iPXE leaves room for eight after the firmware's, and rounds up.
+        eq_table_entries: 64,
+        needs_clean_icm: false,
+        records_in_icm: false,
+        edits_mpt_in_place: true,
+        mtt_alignment: MttEntry::BYTES as u64,
+        host_returns_entries: false,
+        marks_cq_resize: true,
+        links_receives: false,
+        checks_request_rights: false,
+        max_sge_rd: mlx4::MAX_READ_SEGMENTS as usize,
+        splits_inline: true,
+        gids_span_ports: false,
+        extended_counters: true,
+        warns_of_overheating: true,
+    };
+}
 
 #[derive(Default)]
-pub struct Registers {
+pub struct Mlx4Registers {
     owned: bool,
     flash_locked: bool,
     /// Whether the flash semaphore has been read since the last reset.
@@ -38,8 +61,8 @@ pub struct Registers {
     blueflame: FxHashMap<usize, Vec<Option<Word>>>,
 }
 
-impl Registers {
-    /// What the reset register leaves. Whether it frees the ownership word on silicon is unknown.
+impl Mlx4Registers {
+    /// The registers after a reset. Whether that frees the ownership word on silicon is unknown.
     pub(super) fn after_reset(&self, keeps_ownership: bool) -> Self {
         Self {
             owned: self.owned && keeps_ownership,
@@ -51,7 +74,7 @@ impl Registers {
 
 impl Card {
     pub(super) fn read_mlx4_register(&mut self, offset: usize) -> Word {
-        let Registers {
+        let Mlx4Registers {
             owned,
             flash_locked,
             flash_read,
@@ -61,7 +84,7 @@ impl Card {
         let taken = match offset {
             mlx4::OWNERSHIP_OFFSET => {
                 *has_owner = true;
-                std::mem::replace(owned, true) || self.chip.faults.has(Fault::OwnershipStuck)
+                std::mem::replace(owned, true) || self.res.faults.has(Fault::OwnershipStuck)
             }
             mlx4::FLASH_SEMAPHORE_OFFSET => {
                 *flash_read = true;
@@ -73,7 +96,7 @@ impl Card {
     }
 
     pub(super) fn check_mlx4_semaphores(&mut self) {
-        let Registers {
+        let Mlx4Registers {
             has_owner,
             flash_locked,
             ..
@@ -86,7 +109,7 @@ impl Card {
                 "ownership word"
             };
             let detail = format_args!("it was written with the {missing} free");
-            self.chip
+            self.res
                 .rules
                 .broke(Rule::ResetSemaphores, "the reset register", detail);
         }
@@ -97,7 +120,7 @@ impl Card {
         let hangs = opcode == Opcode::RUN_FW && self.volatile.mlx4.flash_read;
         if hangs {
             let detail = "the flash semaphore has been read since the last reset";
-            (self.chip.rules).broke(Rule::FlashSemaphore, "RUN_FW", detail);
+            (self.res.rules).broke(Rule::FlashSemaphore, "RUN_FW", detail);
         }
         hangs
     }
@@ -107,7 +130,7 @@ impl Card {
         match offset {
             mlx4::OWNERSHIP_OFFSET => {
                 (registers.owned, registers.has_owner) = (false, false);
-                self.chip.faults.clear(Fault::OwnershipStuck);
+                self.res.faults.clear(Fault::OwnershipStuck);
             }
             mlx4::FLASH_SEMAPHORE_OFFSET => registers.flash_locked = false,
             _ => return false,
@@ -116,7 +139,7 @@ impl Card {
     }
 
     pub(super) fn write_mlx4_doorbell(&mut self, offset: usize, word: Word) -> bool {
-        let (page, limits) = ((offset / PAGE_BYTES) as u32, &self.chip.spec.limits);
+        let (page, limits) = ((offset / PAGE_BYTES) as u32, &self.res.spec.limits);
         if let Some(uar) = page.checked_sub(limits.uar_pages()) {
             let offered = limits.blueflame;
             if offered {
@@ -125,13 +148,13 @@ impl Card {
             return offered;
         }
         if offset % PAGE_BYTES == mlx4::SEND_DOORBELL_OFFSET {
-            self.chip.counters.doorbells += 1;
-            self.chip.trace(Kind::SendDoorbell, page, word.as_bytes());
+            self.res.counters.doorbells += 1;
+            self.res.trace(Kind::SendDoorbell, page, word.as_bytes());
             self.ring_send_queue(SendDoorbell::decode(&[word]).qpn, page, |_, _, _| {});
         } else if let Some(eq) = EqDoorbell::at(offset).filter(|_| page < mlx4::EQ_UARS) {
-            self.chip.trace(Kind::EqDoorbell, eq, word.as_bytes());
+            self.res.trace(Kind::EqDoorbell, eq, word.as_bytes());
             let doorbell = EqDoorbell::decode(&[word]);
-            self.chip.ring_eq(eq, Some(doorbell.consumer), doorbell.arm);
+            self.res.ring_eq(eq, Some(doorbell.consumer), doorbell.arm);
         } else {
             return false;
         }
@@ -140,30 +163,30 @@ impl Card {
 
     /// Collects a copy of a WQE, whose words write-combining may deliver in any order.
     fn write_blueflame(&mut self, uar: u32, offset: usize, word: Word) {
-        let buffer_bytes = (1usize << self.chip.spec.limits.log_blueflame_bytes)
+        let buffer_bytes = (1usize << self.res.spec.limits.log_blueflame_bytes)
             .clamp(2 * mlx4::BLOCK_BYTES, PAGE_BYTES)
             / 2;
         let start = offset - offset % buffer_bytes;
         let buffers = &mut self.volatile.mlx4.blueflame;
         let buffer = buffers
             .entry(start)
-            .or_insert_with(|| vec![None; buffer_bytes / WORD]);
-        buffer[(offset - start) / WORD] = Some(word);
+            .or_insert_with(|| vec![None; buffer_bytes / WORD_BYTES]);
+        buffer[(offset - start) / WORD_BYTES] = Some(word);
 
         let Some(extent) = buffer[1].map(|word| Extent::decode(&[word])) else {
             return;
         };
         let bytes = (usize::from(extent.units) * UNIT_BYTES).next_multiple_of(mlx4::BLOCK_BYTES);
-        let words = &buffer[..bytes.clamp(mlx4::BLOCK_BYTES, buffer_bytes) / WORD];
+        let words = &buffer[..bytes.clamp(mlx4::BLOCK_BYTES, buffer_bytes) / WORD_BYTES];
         if words.contains(&None) {
             return;
         }
         let copy: Vec<Word> = words.iter().flatten().copied().collect();
         buffers.remove(&start);
-        self.chip.counters.blueflame += 1;
-        self.chip.trace(Kind::BlueFlame, uar, copy[..2].as_bytes());
+        self.res.counters.blueflame += 1;
+        self.res.trace(Kind::BlueFlame, uar, copy[..2].as_bytes());
         self.ring_send_queue(extent.qpn, uar, |_, _, cursor| {
-            if let Cursor::Owned(cursor) = cursor {
+            if let Cursor::Mlx4(cursor) = cursor {
                 cursor.offer(copy);
             }
         });
@@ -171,7 +194,7 @@ impl Card {
 
     fn error_counts(&self) -> ErrorCounts {
         let count = |send: bool, cause: Syndrome| {
-            self.chip.failures.get(&(send, cause)).copied().unwrap_or(0)
+            self.res.failures.get(&(send, cause)).copied().unwrap_or(0)
         };
         ErrorCounts {
             receive_length: count(false, Syndrome::LOCAL_LENGTH),
@@ -193,18 +216,15 @@ impl Card {
 
     pub(super) fn dispatch_mlx4(&mut self, call: &Hcr) -> Answer<u64> {
         let running = self.volatile.firmware.phase == Phase::Running;
-        let limits = &self.chip.spec.limits;
+        let limits = &self.res.spec.limits;
         match (call.control.opcode, call.control.variant) {
             (Opcode::MOD_STAT_CFG, SetStaticConfig::VARIANT) => {
                 self.serve::<SetStaticConfig>(call, |_, _, _| Ok(()))
             }
             (Opcode::MOD_STAT_CFG, QueryPortConfig::VARIANT) => {
                 self.serve::<QueryPortConfig>(call, |card, modifier, ()| {
-                    let guid = card
-                        .chip
-                        .named_port(QueryPortConfig::port(modifier).into())?
-                        .guid
-                        .0;
+                    let port = QueryPortConfig::port(modifier).into();
+                    let guid = card.res.named_port(port)?.guid.0;
                     Ok(PortConfig {
                         guid_high: (guid >> 32) as u32,
                         guid_low: guid as u32,
@@ -213,7 +233,7 @@ impl Card {
                 })
             }
             (Opcode::QUERY_PORT, _) => self.serve::<QueryPort>(call, |card, port, ()| {
-                let port = card.chip.named_port(port)?;
+                let port = card.res.named_port(port)?;
                 // Cards make a MAC address of a GUID's outer bytes.
                 let mac = port.guid.0 >> 40 << 24 | port.guid.0 & 0xff_ffff;
                 Ok(PortLimits {
@@ -223,44 +243,44 @@ impl Card {
                 })
             }),
             (Opcode::SENSE_PORT, _) => self.serve::<SensePort>(call, |card, port, ()| {
-                Ok(match card.chip.named_port(port)?.is_linked() {
+                Ok(match card.res.named_port(port)?.is_linked() {
                     true => SensePort::INFINIBAND,
                     false => SensePort::NOTHING,
                 })
             }),
             (Opcode::QUERY_FUNC, _) => {
-                self.serve::<QueryFunc>(call, |card, _, ()| Ok(card.chip.spec.function))
+                self.serve::<QueryFunc>(call, |card, _, ()| Ok(card.res.spec.function))
             }
             (Opcode::DIAG_RPRT, QueryErrorCounts::VARIANT) => {
                 self.serve::<QueryErrorCounts>(call, |card, _, ()| Ok(card.error_counts()))
             }
             (Opcode::SET_NODE, _) => self.serve::<SetNode>(call, |card, _, text| {
-                card.chip.description.text = text.0;
+                card.res.description.text = text.0;
                 Ok(())
             }),
             (Opcode::QUERY_IF_STAT, QueryTraffic::VARIANT)
                 if running && limits.features.counters =>
             {
-                self.serve::<QueryTraffic>(call, |card, index, ()| card.chip.query_traffic(index))
+                self.serve::<QueryTraffic>(call, |card, index, ()| card.res.query_traffic(index))
             }
             (Opcode::MAD_DEMUX, _) if running && limits.mad_demux => self.mad_demux(call),
             (Opcode::SW2HW_CQ, Sw2HwClearedCq::VARIANT) if running && limits.host_clears_cqs => {
                 self.serve::<Sw2HwClearedCq>(call, |card, number, context| {
-                    card.chip.create_cq(number, context, true)
+                    card.res.sw2hw_cq(number, context, true)
                 })
             }
             (Opcode::CONF_SPECIAL_QP, 0) if running => {
-                self.place_special_qps(0, call.modifier, mlx4::SPECIAL_QPS)?;
+                self.conf_special_qp(0, call.modifier, mlx4::SPECIAL_QPS)?;
                 self.volatile.special_qps[1] = self.volatile.special_qps[0].map(|first| first + 2);
                 Ok(0)
             }
             (Opcode::MODIFY_CQ, ResizeMlx4Cq::VARIANT) if running => self
                 .serve::<ResizeMlx4Cq>(call, |card, number, context| {
-                    card.chip.resize_cq(number, context)
+                    card.res.resize_cq(number, context)
                 }),
             (Opcode::MODIFY_CQ, ModerateCq::VARIANT) if running => self
                 .serve::<ModerateCq>(call, |card, number, context| {
-                    card.chip.moderate_cq(number, context)
+                    card.res.moderate_cq(number, context)
                 }),
             (Opcode::TO_RST_QP, _) if running => {
                 self.serve::<ResetMlx4Qp>(call, |card, number, ()| card.reset_qp(number).map(drop))

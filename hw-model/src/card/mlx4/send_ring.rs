@@ -5,28 +5,28 @@ use uhca_fw_cmds::{Layout, Word};
 use zerocopy::IntoBytes;
 
 use crate::card::memory::{Denied, Memory};
-use crate::card::resources::Chip;
+use crate::card::resources::Resources;
 use crate::card::seeded::Prefetched;
 use crate::card::send_queue::{Head, SendRing, WqeBytes};
 use crate::rules::Rule;
 
-/// The next request of a ring in which a WQE is the card's once its ownership bit says so.
-pub struct OwnedCursor {
+/// The position of the next WQE to fetch.
+pub struct Mlx4Cursor {
     pub fetched: u32,
     /// A BlueFlame copy of the next WQE, which saves reading it.
     pushed: Option<Vec<Word>>,
 }
 
-impl OwnedCursor {
+impl Mlx4Cursor {
     /// The start of a new ring, which must hold nothing for the card yet.
-    pub fn new(chip: &mut Chip, ring: &SendRing) -> Self {
-        let live = |count: u32| Self::handed_over(&chip.memory, ring, count).transpose();
+    pub fn new(res: &mut Resources, ring: &SendRing) -> Self {
+        let live = |count: u32| Self::handed_over(&res.memory, ring, count).transpose();
         match (0..ring.entries).find_map(live) {
             Some(Ok((head, _))) => {
                 let detail = format_args!("its new ring holds {head:?}");
-                chip.rules.broke(Rule::SendOwnership, ring.name, detail);
+                res.rules.broke(Rule::SendOwnership, ring.name, detail);
             }
-            Some(Err(denied)) => denied.blame(&mut chip.rules, ring.name),
+            Some(Err(denied)) => denied.report(&mut res.rules, ring.name),
             None => {}
         }
         Self {
@@ -52,7 +52,7 @@ impl OwnedCursor {
         }
     }
 
-    /// Request number `count` and its bus address, if it is the card's.
+    /// WQE number `count` and its bus address, if its ownership bit gives it to the card.
     #[inline(always)]
     fn handed_over(
         memory: &Memory,

@@ -5,32 +5,37 @@ use uhca_fw_cmds::wqe::PostedRecord;
 use uhca_fw_cmds::{Layout, Word};
 
 use crate::card::memory::{Denied, Memory};
-use crate::card::resources::{Chip, Queue, Record};
+use crate::card::resources::{ChargedQueue, DoorbellRecord, Resources};
 use crate::card::seeded::Prefetched;
 use crate::card::send_queue::{Head, SendRing, WqeBytes};
 use crate::rules::{Named, Rule};
 
-/// The requests that doorbells have announced. Each doorbell starts a chain of linked WQEs.
-pub struct LinkedCursor {
-    record: Record,
+/// The WQEs that doorbells have announced, and that are yet to be fetched.
+pub struct MthcaCursor {
+    record: DoorbellRecord,
     /// How many requests doorbells have counted.
-    announced: u16,
+    rung: u16,
     /// The link to each chain's next WQE, and how many WQEs it has left.
-    chains: Queue<(Link, u32)>,
+    chains: ChargedQueue<(Link, u32)>,
     unfetched: u32,
 }
 
-impl LinkedCursor {
-    pub fn new(record: Record) -> Self {
+impl MthcaCursor {
+    pub fn new(record: DoorbellRecord) -> Self {
         Self {
             record,
-            announced: 0,
-            chains: Queue::default(),
+            rung: 0,
+            chains: ChargedQueue::default(),
             unfetched: 0,
         }
     }
 
-    pub(super) fn announce(&mut self, chip: &mut Chip, ring: &SendRing, doorbell: SendDoorbell) {
+    pub(super) fn take_doorbell(
+        &mut self,
+        res: &mut Resources,
+        ring: &SendRing,
+        doorbell: SendDoorbell,
+    ) {
         let SendDoorbell {
             count,
             first,
@@ -39,25 +44,22 @@ impl LinkedCursor {
             units,
             ..
         } = doorbell;
-        if count == 0 || first != self.announced || self.unfetched + u32::from(count) > ring.entries
-        {
-            let detail = format_args!("{doorbell:?} came after {} requests", self.announced);
-            return chip
+        if count == 0 || first != self.rung || self.unfetched + u32::from(count) > ring.entries {
+            let detail = format_args!("{doorbell:?} came after {} requests", self.rung);
+            return res
                 .rules
                 .broke(Rule::Doorbell, Named("QP", doorbell.qpn), detail);
         }
-        self.announced = first.wrapping_add(count.into());
+        self.rung = first.wrapping_add(count.into());
         // The record may be ahead, when later doorbells are on their way, but never behind.
         if let Some(PostedRecord {
             count: recorded, ..
-        }) = chip.read_record(self.record)
-            && u32::from(recorded.wrapping_sub(self.announced)) > ring.entries
+        }) = res.read_record(self.record)
+            && u32::from(recorded.wrapping_sub(self.rung)) > ring.entries
         {
-            chip.rules.broke(
-                Rule::DoorbellRecord,
-                Named("QP", doorbell.qpn),
-                format_args!("{doorbell:?} is ahead of its record, {recorded}"),
-            );
+            let detail = format_args!("{doorbell:?} is ahead of its record, {recorded}");
+            res.rules
+                .broke(Rule::DoorbellRecord, Named("QP", doorbell.qpn), detail);
         }
         let next = ring.offset(first.into()) / Link::OFFSET_UNIT;
         let link = Link {
@@ -68,15 +70,15 @@ impl LinkedCursor {
             rung: true,
             ..Default::default()
         };
-        let linked = Self::link_to(&chip.memory, ring, first.into()).ok();
+        let linked = Self::link_to(&res.memory, ring, first.into()).ok();
         if let Some(linked) = linked
             && linked != link
         {
             let detail = format_args!("{doorbell:?} follows a WQE with {linked:?}");
-            chip.rules.broke(Rule::SendLink, ring.name, detail);
+            res.rules.broke(Rule::SendLink, ring.name, detail);
         }
-        let work = &chip.budget.work;
-        if work.is_tight()
+        let work = &res.budget.work;
+        if work.is_low()
             && linked == Some(link)
             && let Some((_, left)) = self.chains.back_mut()
         {
@@ -86,7 +88,7 @@ impl LinkedCursor {
             self.chains.push_back((link, count.into()));
         } else {
             // These requests will never end.
-            chip.lost_completion = true;
+            res.lost_completion = true;
             return;
         }
         self.unfetched += u32::from(count);
@@ -94,10 +96,10 @@ impl LinkedCursor {
 
     /// How many requests have been fetched.
     pub fn fetched(&self) -> u32 {
-        self.announced.wrapping_sub(self.unfetched as u16).into()
+        self.rung.wrapping_sub(self.unfetched as u16).into()
     }
 
-    /// What the WQE before it says of request number `count`.
+    /// The link to WQE number `count`, which is in the WQE before it.
     fn link_to(memory: &Memory, ring: &SendRing, count: u32) -> Result<Link, Denied> {
         let iova = ring.address(memory, count.wrapping_sub(1))?;
         let second = memory.host.acquire(iova + size_of::<Word>() as u64)?;
@@ -113,19 +115,19 @@ impl LinkedCursor {
         }
     }
 
-    /// A request is handed over by the record's count, or by a store to its link's second word.
+    /// Prefetches the WQEs that the doorbell record counts, or whose link has just been `stored`.
     pub fn prefetch(
         &self,
-        chip: &mut Chip,
+        res: &mut Resources,
         ring: &SendRing,
         early: &mut Prefetched,
         stored: Option<(u32, u64)>,
     ) -> Result<(), Denied> {
-        let recorded = chip
+        let recorded = res
             .read_record::<PostedRecord>(self.record)
-            .map_or(self.announced, |record| record.count);
+            .map_or(self.rung, |record| record.count);
         let posted = u32::from(recorded.wrapping_sub(self.fetched() as u16));
-        let memory = &chip.memory;
+        let memory = &res.memory;
         while let Some(ahead) = early.ahead(ring) {
             let count = self.fetched() + ahead;
             let (previous, word) = (count.wrapping_sub(1), size_of::<Word>() as u32);
@@ -149,7 +151,7 @@ impl LinkedCursor {
     #[inline(always)]
     pub fn fetch(
         &mut self,
-        chip: &mut Chip,
+        res: &mut Resources,
         ring: &SendRing,
         wqe: &mut WqeBytes,
     ) -> Result<Option<Head>, Denied> {
@@ -158,7 +160,7 @@ impl LinkedCursor {
             return Ok(None);
         };
         let head = Self::head(link);
-        chip.memory
+        res.memory
             .read_ring(ring.buffer, head.id, &mut wqe[..ring.room_for(head.units)])?;
         (*link, _) = Link::split_from(wqe).ok_or(Denied::Protection)?;
         *left -= 1;
@@ -168,7 +170,7 @@ impl LinkedCursor {
             self.chains.trim();
         } else if !link.rung || link.next != following {
             let detail = format_args!("the WQE at {:#x} has {link:?}, and more follow", head.id);
-            chip.rules.broke(Rule::SendLink, ring.name, detail);
+            res.rules.broke(Rule::SendLink, ring.name, detail);
         }
         Ok(Some(head))
     }

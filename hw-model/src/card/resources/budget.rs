@@ -38,10 +38,10 @@ pub struct Account {
 }
 
 impl Account {
-    /// Whether the rest is kept for what cannot wait. A card then reads nothing ahead, and so each
+    /// Whether the rest must be kept for what cannot wait. A card then prefetches nothing, and each
     /// QP has one request under way at a time.
     #[inline(always)]
-    pub fn is_tight(&self) -> bool {
+    pub fn is_low(&self) -> bool {
         self.used.load(Relaxed) >= self.limit / 32
     }
 
@@ -73,7 +73,7 @@ impl Charge {
         }
     }
 
-    /// Follows something that it pays for from `old` bytes to `new`.
+    /// Replaces `old` bytes of the charge with `new`.
     pub fn change(&mut self, account: &Account, old: usize, new: usize) {
         self.set(account, self.bytes.saturating_sub(old) + new);
     }
@@ -88,12 +88,12 @@ impl Drop for Charge {
 }
 
 /// A queue whose capacity is charged. Call [`Self::make_room`] before each push.
-pub struct Queue<T> {
+pub struct ChargedQueue<T> {
     items: VecDeque<T>,
     charge: Charge,
 }
 
-impl<T> Queue<T> {
+impl<T> ChargedQueue<T> {
     /// The capacity that an empty one may keep.
     const KEPT: usize = 128;
 
@@ -122,7 +122,7 @@ impl<T> Queue<T> {
     }
 }
 
-impl<T> Default for Queue<T> {
+impl<T> Default for ChargedQueue<T> {
     fn default() -> Self {
         Self {
             items: VecDeque::new(),
@@ -131,7 +131,7 @@ impl<T> Default for Queue<T> {
     }
 }
 
-impl<T> Deref for Queue<T> {
+impl<T> Deref for ChargedQueue<T> {
     type Target = VecDeque<T>;
 
     #[inline(always)]
@@ -140,7 +140,7 @@ impl<T> Deref for Queue<T> {
     }
 }
 
-impl<T> DerefMut for Queue<T> {
+impl<T> DerefMut for ChargedQueue<T> {
     #[inline(always)]
     fn deref_mut(&mut self) -> &mut Self::Target {
         &mut self.items

@@ -7,29 +7,29 @@ use uhca_fw_cmds::wqe::PostedRecord;
 use uhca_fw_cmds::{Family, Layout, Word};
 use zerocopy::IntoBytes;
 
-use super::Chip;
+use super::Resources;
 use crate::card::memory::Denied;
-use crate::card::refusal::{Answer, Refusal};
-use crate::card::seeded::Counted;
+use crate::card::refusal::{Answer, refuse};
+use crate::card::seeded::RecordOwner;
 use crate::rules::{Named, Rule};
 
 /// Where a doorbell record is.
 #[derive(Clone, Copy, Debug)]
-pub struct Record {
+pub struct DoorbellRecord {
     /// On mthca an ICM address, where a tag follows the count. On mlx4 a bus address.
     pub address: u64,
     pub queue: u32,
     pub kind: RecordKind,
 }
 
-impl Chip {
+impl Resources {
     /// The doorbell record that a context's `field` names.
-    pub fn record(&self, field: u64, uar: u32, queue: u32, kind: RecordKind) -> Record {
+    pub fn record(&self, field: u64, uar: u32, queue: u32, kind: RecordKind) -> DoorbellRecord {
         let address = match self.family {
             Family::Mthca => self.tables.records(uar).entry(field as u32),
             Family::Mlx4 => field,
         };
-        Record {
+        DoorbellRecord {
             address,
             queue,
             kind,
@@ -38,9 +38,9 @@ impl Chip {
 
     /// A record's count and, on mthca, its tag.
     #[inline(always)]
-    pub(super) fn load_record(&self, record: Record) -> Result<[Word; 2], Denied> {
+    pub(super) fn load_record(&self, record: DoorbellRecord) -> Result<[Word; 2], Denied> {
         let (host, kind) = (&self.memory.host, Kind::Record(record.kind));
-        if self.family == Family::Mlx4 {
+        if !self.quirks.records_in_icm {
             let count = host.acquire(record.address)?;
             self.trace(kind, record.queue, count.as_bytes());
             return Ok([count, Word::ZERO]);
@@ -51,7 +51,7 @@ impl Chip {
         Ok(words)
     }
 
-    pub(super) fn record_address(&self, record: Record) -> Result<u64, Denied> {
+    pub(super) fn record_address(&self, record: DoorbellRecord) -> Result<u64, Denied> {
         match self.family {
             Family::Mthca => self.memory.icm_address(record.address),
             Family::Mlx4 => Ok(record.address),
@@ -60,13 +60,13 @@ impl Chip {
 
     /// A record's first word and, on mthca, its tag. If they are wrong, that is a broken rule.
     #[inline(always)]
-    pub(super) fn read_tagged(&mut self, record: Record) -> Option<(Word, RecordTag)> {
-        let Record { queue, kind, .. } = record;
+    pub(super) fn read_tagged(&mut self, record: DoorbellRecord) -> Option<(Word, RecordTag)> {
+        let DoorbellRecord { queue, kind, .. } = record;
         let [first, tag] = (self.load_record(record))
-            .map_err(|denied| denied.blame(&mut self.rules, Named("queue", queue)))
+            .map_err(|denied| denied.report(&mut self.rules, Named("queue", queue)))
             .ok()?;
         let tag = RecordTag::decode(&[tag]);
-        if self.family == Family::Mthca && (tag.queue, tag.kind) != (queue, kind) {
+        if self.quirks.records_in_icm && (tag.queue, tag.kind) != (queue, kind) {
             let detail = format_args!("its {kind:?} record has {tag:?}");
             self.rules
                 .broke(Rule::DoorbellRecord, Named("queue", queue), detail);
@@ -75,13 +75,13 @@ impl Chip {
         Some((first, tag))
     }
 
-    pub fn read_record<L: Layout<Raw = [Word; 1]>>(&mut self, record: Record) -> Option<L> {
+    pub fn read_record<L: Layout<Raw = [Word; 1]>>(&mut self, record: DoorbellRecord) -> Option<L> {
         let (first, _) = self.read_tagged(record)?;
         Some(L::decode_for(self.family, &[first]))
     }
 
     /// Checks that a new work queue's record counts no more than `most`. Its tag may come later.
-    pub fn check_first_count(&mut self, queue: Named, record: Record, most: u32) {
+    pub fn check_first_count(&mut self, queue: Named, record: DoorbellRecord, most: u32) {
         let first = self
             .record_address(record)
             .and_then(|iova| Ok(self.memory.host.acquire(iova)?));
@@ -92,7 +92,7 @@ impl Chip {
                 queue,
                 format_args!("it starts with {stale:?}"),
             ),
-            Err(denied) => denied.blame(&mut self.rules, queue),
+            Err(denied) => denied.report(&mut self.rules, queue),
         }
     }
 
@@ -100,7 +100,7 @@ impl Chip {
     pub(super) fn check_records(&self, from_bottom: Option<u64>, from_top: u64) -> Answer<()> {
         let records = self.tables.records(0);
         let count = self.tables.records(1).base.wrapping_sub(records.base) / records.entry_bytes;
-        if self.family == Family::Mlx4
+        if !self.quirks.records_in_icm
             || from_top < count && from_bottom.is_none_or(|low| low < from_top)
         {
             return Ok(());
@@ -109,19 +109,15 @@ impl Chip {
             .map(|low| format!("{low} and "))
             .unwrap_or_default();
         let detail = format!("it has records {low}{from_top} of {count}");
-        Err(Refusal::broken(
-            Status::BAD_PARAMETER,
-            Rule::RecordPlace,
-            detail,
-        ))
+        refuse(Status::BAD_PARAMETER, Rule::RecordPlace, detail)
     }
 
-    pub fn watch_record(&mut self, record: Record, owner: Counted) {
+    pub fn watch_record(&mut self, record: DoorbellRecord, owner: RecordOwner) {
         if self.is_seeded()
-            && self.watch.has_room()
+            && self.store_watch.has_room()
             && let Ok(iova) = self.record_address(record)
         {
-            self.watch.records.insert(iova, owner);
+            self.store_watch.records.insert(iova, owner);
         }
     }
 }

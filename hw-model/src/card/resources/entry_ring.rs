@@ -1,59 +1,61 @@
 //! A ring that the card writes entries into: what CQs and EQs have in common.
 
-use std::fmt::Debug;
-
-use uhca_fw_cmds::context::PageTable;
+use uhca_fw_cmds::context::{CqContext, EqContext, PageTable};
 use uhca_fw_cmds::cqe::{ENTRY_BYTES, Owner, RawEntry};
 use uhca_fw_cmds::{Family, Layout, Word};
 use zerocopy::IntoBytes;
 
-use super::Chip;
-use crate::card::memory::{Denied, Memory, Ring, Space};
-use crate::card::refusal::{Answer, Refusal};
+use super::Resources;
+use crate::card::memory::{Denied, Memory, Ring, RingSpace};
+use crate::card::quirks::Quirks;
+use crate::card::refusal::{Answer, check_field};
 use crate::rules::{Named, Rule, RuleLog};
 
 /// Consumer indexes have at least this many bits in both families.
 const INDEX_MASK: u32 = 0xff_ffff;
 const BODY_BYTES: u64 = (ENTRY_BYTES - size_of::<Word>()) as u64;
 
-/// The fields with which an EQ's or CQ's context says where its buffer is.
-pub struct Buffer {
-    pub translated: bool,
-    pub lkey: u32,
-    pub pd: u32,
-    pub start: u64,
-    pub pages: PageTable,
-    pub page_offset: u8,
-}
-
-impl Buffer {
-    /// `context` is what a refusal shows.
-    pub fn ring(self, chip: &Chip, context: &impl Debug) -> Answer<Ring> {
-        let Self { lkey, pd, .. } = self;
-        let is_aligned = self.start.is_multiple_of(ENTRY_BYTES as u64);
-        Refusal::unless_context(is_aligned, "start", context)?;
-        let space = if self.translated {
-            Space::Region { lkey, pd }
-        } else {
-            Space::Bus
+/// The buffer that an EQ's or a CQ's context describes. The two types have these fields alike.
+macro_rules! buffer_of {
+    ($res:expr, $context:expr) => {{
+        let (context, lkey, pd) = ($context, $context.lkey, $context.pd);
+        let is_aligned = context.start.is_multiple_of(ENTRY_BYTES as u64);
+        let space = match context.translated {
+            true => RingSpace::Region { lkey, pd },
+            false => RingSpace::Bus,
         };
-        let offset = u64::from(self.page_offset) * PageTable::ENTRY_UNIT;
-        Ok(chip.ring((space, self.start), (self.pages, offset)))
-    }
+        let offset = u64::from(context.page_offset) * PageTable::ENTRY_UNIT;
+        check_field(is_aligned, "start", context)?;
+        $res.ring((space, context.start), (context.pages, offset))
+    }};
 }
 
-pub struct Entries {
+pub struct EntryRing {
     name: Named,
     pub ring: Ring,
     count: u32,
     stride: u32,
     pub producer: u32,
-    /// The last consumer index that the card has learnt.
+    /// The last consumer index that the card has read.
     pub consumer: u32,
 }
 
-impl Entries {
-    pub fn new(name: Named, ring: Ring, log_entries: u8, wide: bool) -> Self {
+impl EntryRing {
+    pub fn of_cq(res: &Resources, number: u32, context: &CqContext) -> Answer<Self> {
+        let (name, log_entries) = (Named("CQ", number), context.log_entries);
+        let fits = log_entries <= res.spec.limits.log_cq_depth.min(23);
+        check_field(fits, "log_entries", context)?;
+        let ring = buffer_of!(res, context);
+        Ok(Self::new(name, ring, log_entries, res.tables.wide_cqes))
+    }
+
+    pub fn of_eq(res: &Resources, number: u32, context: &EqContext) -> Answer<Self> {
+        let (name, log_entries) = (Named("EQ", number), context.log_entries);
+        let ring = buffer_of!(res, context);
+        Ok(Self::new(name, ring, log_entries, res.tables.wide_eqes))
+    }
+
+    fn new(name: Named, ring: Ring, log_entries: u8, wide: bool) -> Self {
         let stride = (ENTRY_BYTES as u32) << u32::from(wide);
         Self {
             name,
@@ -89,7 +91,7 @@ impl Entries {
 
     /// Readies a new ring. Linux hands mlx4 rings over zeroed, so the card must mark them empty.
     pub fn prepare(&self, family: Family, memory: &Memory) -> Result<(), Denied> {
-        if family == Family::Mthca {
+        if Quirks::of(family).host_returns_entries {
             return [0, self.count - 1]
                 .into_iter()
                 .try_for_each(|index| self.address(memory, index).map(drop));
@@ -105,8 +107,8 @@ impl Entries {
             })
     }
 
-    /// Takes the host's word that it has read the entries before `index`.
-    pub fn learn_consumer(&mut self, rules: &mut RuleLog, index: u32) {
+    /// Takes the host's consumer index, which must not be ahead of the producer.
+    pub fn set_consumer(&mut self, rules: &mut RuleLog, index: u32) {
         if self.since(index) == 0 && (index ^ self.producer) & INDEX_MASK != 0 {
             let detail = format_args!(
                 "it is {index}, and the card has written {} entries",
@@ -117,8 +119,8 @@ impl Entries {
         self.consumer = index;
     }
 
-    /// Checks that the mthca entries which `index` adds to those read have been given back.
-    pub fn check_given_back(&self, memory: &Memory, rules: &mut RuleLog, index: u32) {
+    /// Checks that the host has set the owner bit of each entry that `index` newly counts as read.
+    pub fn check_returned(&self, memory: &Memory, rules: &mut RuleLog, index: u32) {
         let is_kept = |entry: &u32| {
             let last = self
                 .address(memory, *entry)

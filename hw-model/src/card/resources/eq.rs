@@ -1,18 +1,18 @@
-//! Event queues, and the interrupts that they raise.
+//! Event queues: SW2HW_EQ, HW2SW_EQ and MAP_EQ, writing EQEs, and MSI-X interrupts.
 
-use uhca_fw_cmds::Family;
+use uhca_fw_cmds::Layout;
 use uhca_fw_cmds::command::MapEq;
 use uhca_fw_cmds::context::EqContext;
 use uhca_fw_cmds::cqe::RawEntry;
-use uhca_fw_cmds::eqe::EventKind;
+use uhca_fw_cmds::eqe::{Eqe, EventKind};
 use uhca_fw_cmds::icm::Object;
 use uhca_fw_cmds::trace::Kind;
 use zerocopy::IntoBytes;
 
-use super::Chip;
-use super::entry_ring::{Buffer, Entries};
-use crate::card::refusal::{Answer, Refusal};
-use crate::card::seeded::Deed;
+use super::Resources;
+use super::entry_ring::EntryRing;
+use crate::card::refusal::{Answer, check_field, check_unused, not_handed_over};
+use crate::card::seeded::Delayed;
 use crate::rules::{Named, Rule};
 
 /// Linux's largest EQ has an entry for each of 2^16 CQs, and some to spare.
@@ -20,66 +20,50 @@ const LOG_MAX_ENTRIES: u8 = 22;
 
 pub struct Eq {
     context: EqContext,
-    entries: Entries,
+    entries: EntryRing,
     armed: bool,
 }
 
-impl Chip {
-    pub fn create_eq(&mut self, number: u32, context: EqContext) -> Answer<()> {
-        self.claim(Object::Eq, number, self.eqs.contains_key(&number))?;
-        Refusal::unless_context(
-            context.log_entries <= LOG_MAX_ENTRIES,
-            "log_entries",
-            &context,
-        )?;
-        let vector = context
-            .interrupt
-            .saturating_sub(EqContext::vector_bias(self.family));
-        Refusal::unless_context(vector < self.spec.pci.msix_vectors, "interrupt", &context)?;
-        let buffer = Buffer {
-            translated: context.translated,
-            lkey: context.lkey,
-            pd: context.pd,
-            start: context.start,
-            pages: context.pages,
-            page_offset: context.page_offset,
-        };
-        let ring = buffer.ring(self, &context)?;
-        let entries = Entries::new(
-            Named("EQ", number),
-            ring,
-            context.log_entries,
-            self.tables.wide_eqes,
-        );
+pub fn event_about(kind: EventKind, object: u32) -> RawEntry {
+    let mut event = Eqe::default();
+    (event.kind, event.object) = (kind, object);
+    event.encode()
+}
+
+impl Resources {
+    pub fn sw2hw_eq(&mut self, number: u32, context: EqContext) -> Answer<()> {
+        self.check_available(Object::Eq, number, self.eqs.contains_key(&number))?;
+        let fits = context.log_entries <= LOG_MAX_ENTRIES;
+        check_field(fits, "log_entries", &context)?;
+        let bias = EqContext::vector_bias(self.family);
+        let vector = context.interrupt.saturating_sub(bias);
+        check_field(vector < self.spec.pci.msix_vectors, "interrupt", &context)?;
+        let entries = EntryRing::of_eq(self, number, &context)?;
         entries.prepare(self.family, &self.memory)?;
-        self.hold_queue(Object::Eq, Named("EQ", number));
-        self.memory.count_queue(ring, 1);
-        self.eqs.insert(
-            number,
-            Eq {
-                context,
-                entries,
-                armed: context.state == EqContext::ARMED,
-            },
-        );
+        self.guard_queue(Object::Eq, Named("EQ", number));
+        self.memory.count_queue(entries.ring, 1);
+        let armed = context.state == EqContext::ARMED;
+        let eq = Eq {
+            context,
+            entries,
+            armed,
+        };
+        self.eqs.insert(number, eq);
         Ok(())
     }
 
-    pub fn destroy_eq(&mut self, number: u32) -> Answer<EqContext> {
-        Refusal::if_in_use(self.cqs.values().any(|cq| cq.eq() == number))?;
-        let eq = self
-            .eqs
-            .remove(&number)
-            .ok_or_else(Refusal::not_handed_over)?;
-        self.let_go_of_queue(Object::Eq, number);
+    pub fn hw2sw_eq(&mut self, number: u32) -> Answer<EqContext> {
+        check_unused(self.cqs.values().filter(|cq| cq.eq() == number).count() as u32)?;
+        let eq = self.eqs.remove(&number).ok_or_else(not_handed_over)?;
+        self.unguard_queue(Object::Eq, number);
         self.memory.count_queue(eq.entries.ring, -1);
         Ok(eq.context)
     }
 
     pub fn map_eq(&mut self, modifier: u32, mask: u64) -> Answer<()> {
         let number = modifier & !MapEq::UNMAP;
-        self.eqs.get(&number).ok_or_else(Refusal::not_handed_over)?;
-        for (kind, route) in (0..).map(EventKind).zip(&mut self.routes) {
+        self.eqs.get(&number).ok_or_else(not_handed_over)?;
+        for (kind, route) in (0..).map(EventKind).zip(&mut self.eq_of_event) {
             if mask & kind.mask() != 0 {
                 *route = (modifier & MapEq::UNMAP == 0).then_some(number);
             }
@@ -87,17 +71,17 @@ impl Chip {
         Ok(())
     }
 
-    /// Takes a consumer index, an arming, or both. Linux sends these to EQs that are gone, too.
+    /// An EQ doorbell: a consumer index, an arming, or both. Linux rings EQs that are gone, too.
     pub fn ring_eq(&mut self, number: u32, consumer: Option<u32>, arm: bool) {
         let Some(eq) = self.eqs.get_mut(&number) else {
             return;
         };
         if let Some(index) = consumer {
-            if self.family == Family::Mthca && self.lateness.is_some() {
+            if self.quirks.host_returns_entries && self.delays.is_some() {
                 eq.entries
-                    .check_given_back(&self.memory, &mut self.rules, index);
+                    .check_returned(&self.memory, &mut self.rules, index);
             }
-            eq.entries.learn_consumer(&mut self.rules, index);
+            eq.entries.set_consumer(&mut self.rules, index);
         }
         eq.armed |= arm;
         self.interrupt_if_due(number);
@@ -105,19 +89,19 @@ impl Chip {
 
     /// Writes an event to the EQ that MAP_EQ gave its kind, if any.
     pub fn raise(&mut self, kind: EventKind, event: RawEntry) {
-        if let Some(number) = self.routes[usize::from(kind.0)] {
-            self.raise_on(number, event);
+        if let Some(number) = self.eq_of_event[usize::from(kind.0)] {
+            self.push_eqe(number, event);
         }
     }
 
-    pub(super) fn raise_on(&mut self, eq: u32, entry: RawEntry) {
-        match &mut self.lateness {
-            Some(late) => late.put_off(self.now, Deed::Raise { eq, entry }),
+    pub(super) fn push_eqe(&mut self, eq: u32, entry: RawEntry) {
+        match &mut self.delays {
+            Some(delays) => delays.defer(self.now, Delayed::Eqe { eq, entry }),
             None => self.write_eqe(eq, entry),
         }
         if self.faults.on_eqe() {
             let entry = self.nonsense_eqe(entry);
-            self.raise_on(eq, entry);
+            self.push_eqe(eq, entry);
         }
     }
 
@@ -127,16 +111,14 @@ impl Chip {
             return;
         };
         if eq.entries.is_full(0) && !eq.context.ignores_overrun {
-            self.rules.broke(
-                Rule::EqOverflow,
-                Named("EQ", number),
-                format_args!("it is full, with the consumer at {}", eq.entries.consumer),
-            );
+            let detail = format_args!("it is full, with the consumer at {}", eq.entries.consumer);
+            self.rules
+                .broke(Rule::EqOverflow, Named("EQ", number), detail);
         } else if let Err(denied) =
             eq.entries
                 .push(self.family, &self.memory, &mut self.rules, event)
         {
-            denied.blame(&mut self.rules, Named("EQ", number));
+            denied.report(&mut self.rules, Named("EQ", number));
         }
         self.interrupt_if_due(number);
     }
@@ -148,14 +130,17 @@ impl Chip {
         if eq.armed && eq.entries.since(eq.entries.consumer) > 0 {
             eq.armed = false;
             // The model has no INTx line.
-            let vector = eq
-                .context
-                .interrupt
-                .checked_sub(EqContext::vector_bias(self.family));
-            match (vector, &mut self.lateness) {
-                (Some(vector), Some(late)) => late.put_off(self.now, Deed::Interrupt(vector)),
+            let bias = EqContext::vector_bias(self.family);
+            let vector = eq.context.interrupt.checked_sub(bias);
+            match (vector, &mut self.delays) {
+                (Some(vector), Some(delays)) => delays.defer(self.now, Delayed::Interrupt(vector)),
                 (vector, _) => self.interrupts.extend(vector),
             }
         }
+    }
+
+    /// Raises an affiliated asynchronous event: one about a QP, CQ or SRQ.
+    pub fn raise_async_event(&mut self, kind: EventKind, object: u32) {
+        self.raise(kind, event_about(kind, object));
     }
 }

@@ -1,12 +1,11 @@
 //! Deferring a receive's CQE until its ACK is on a link to another process ([`crate::ipc`]).
 
 use uhca_fw_cmds::cqe::{Cqe, Outcome};
-use zerocopy::{FromBytes, IntoBytes};
 
-use super::Chip;
+use super::Resources;
 
 /// The completion of a receive.
-pub struct Receipt {
+pub struct ReceiveCqe {
     pub cq: u32,
     pub cqe: Cqe,
     pub outcome: Outcome,
@@ -14,21 +13,21 @@ pub struct Receipt {
 }
 
 #[derive(Default)]
-pub enum Withholding {
+pub enum DeferredCqe {
     #[default]
     Off,
-    Ready,
-    Holding(Receipt),
+    Armed,
+    Deferred(ReceiveCqe),
 }
 
-impl Chip {
-    /// Reports a receive that succeeded, now or at [`Card::release_receipt`].
+impl Resources {
+    /// Writes the CQE of a receive that succeeded, unless that is to be deferred.
     #[inline]
-    pub fn issue(&mut self, receipt: Receipt) {
-        if let Withholding::Ready = self.withholding {
-            self.withholding = Withholding::Holding(receipt);
+    pub fn complete_receive(&mut self, receive: ReceiveCqe) {
+        if let DeferredCqe::Armed = self.deferred_cqe {
+            self.deferred_cqe = DeferredCqe::Deferred(receive);
         } else {
-            self.complete(receipt.cq, receipt.cqe, receipt.outcome, receipt.solicited);
+            self.complete(receive.cq, receive.cqe, receive.outcome, receive.solicited);
         }
     }
 }

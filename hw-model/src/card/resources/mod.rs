@@ -1,4 +1,4 @@
-//! Everything on a card that a QP works with.
+//! What a card's QPs share: CQs, EQs, SRQs, memory and ports. [`super`] says what belongs here.
 
 mod budget;
 mod cq;
@@ -26,29 +26,30 @@ use std::time::Duration;
 use rustc_hash::FxHashMap;
 use uhca_fw_cmds::context::{PageTable, QpContext};
 use uhca_fw_cmds::cqe::{RawEntry, Syndrome};
-use uhca_fw_cmds::eqe::EventKind;
 use uhca_fw_cmds::icm::{InitHca, Object};
-use uhca_fw_cmds::{Family, LOG_PAGE_BYTES, Layout};
+use uhca_fw_cmds::{Family, LOG_PAGE_BYTES};
 use uhca_ib_wire::mad::{NodeDescription, Speed, capability};
 
-use super::flush_poll::Sweep;
-use super::memory::{Memory, Ring, Space};
-use super::seeded::{Lateness, Watch};
-use super::send_queue::Spares;
+use super::flush_poll::FlushPoll;
+use super::memory::{Memory, Ring, RingSpace};
+use super::quirks::Quirks;
+use super::seeded::{DelayQueue, StoreWatch};
+use super::send_queue::RequestPool;
 use crate::catalog::{CardSpec, PORT_CAPABILITIES};
 use crate::fault::Faults;
 use crate::link::Probe;
 use crate::port::{Identity, Port};
 use crate::rules::{Named, Rule, RuleLog};
 use budget::Budget;
-pub use budget::{Account, Charge, Queue};
+pub use budget::{Account, Charge, ChargedQueue};
 use cq::Cq;
-pub use doorbell_record::Record;
+pub use doorbell_record::DoorbellRecord;
 use eq::Eq;
-use icm_guard::Custody;
-pub use ipc::{Receipt, Withholding};
+use icm_guard::IcmGuard;
+pub use ipc::{DeferredCqe, ReceiveCqe};
 pub use port_events::Change;
-pub use scatter_gather::Part;
+pub use qp_context::receive_entries;
+pub use scatter_gather::MessagePart;
 use srq::Srq;
 use traffic_counters::TrafficCounters;
 
@@ -86,22 +87,23 @@ pub enum Timer {
     Qp(u32),
     Cq(u32),
     /// The failed QPs are to be looked into.
-    Sweep,
+    FlushPoll,
 }
 
-pub type Timers = BTreeSet<(Duration, Timer)>;
+pub type TimerSet = BTreeSet<(Duration, Timer)>;
 
-pub struct Chip {
+pub struct Resources {
     pub spec: Arc<CardSpec>,
     pub family: Family,
-    /// Its place among its fabric's cards, by which the trace names it.
+    pub quirks: Quirks,
+    /// The card's index on its fabric, by which the trace names it.
     pub number: usize,
     pub identity: Identity,
     pub now: Duration,
     /// Whether its links take time or have faults, so that its QPs take turns packet by packet.
     pub sends_by_packet: bool,
     /// Whether a QP's peer may be in another process, so that a probe must confirm a time-out.
-    pub has_far_peers: bool,
+    pub has_ipc_peers: bool,
     /// The probes that its QPs have to send, with the index of each one's port.
     pub probes: Vec<(usize, Probe)>,
     pub rules: RuleLog,
@@ -112,10 +114,10 @@ pub struct Chip {
     pub(super) traffic: TrafficCounters,
     pub budget: Budget,
     pub memory: Memory,
-    pub(super) custody: Custody,
-    /// `None` on an eager card.
-    pub(super) lateness: Option<Lateness>,
-    pub(super) watch: Watch,
+    pub(super) icm_guard: IcmGuard,
+    /// What a seeded card has yet to do. `None` on an eager card.
+    pub(super) delays: Option<DelayQueue>,
+    pub(super) store_watch: StoreWatch,
     /// What INIT_HCA set.
     pub tables: InitHca,
     /// For each kind of object, the bits of a number that are its index.
@@ -124,22 +126,22 @@ pub struct Chip {
     pub description: NodeDescription,
     pub(super) eqs: FxHashMap<u32, Eq>,
     /// The EQ that takes each kind of event.
-    pub(super) routes: [Option<u32>; 64],
+    pub(super) eq_of_event: [Option<u32>; 64],
     pub(super) cqs: FxHashMap<u32, Cq>,
     pub(super) srqs: FxHashMap<u32, Box<Srq>>,
-    pub(super) sweep: Sweep,
-    pub timers: Timers,
+    pub(super) flush_poll: FlushPoll,
+    pub timers: TimerSet,
     /// MSI-X vectors raised and not yet delivered.
     pub interrupts: Vec<u16>,
     /// Set when a completion was lost, which is fatal to the QP at work.
     pub lost_completion: bool,
-    /// What a fault is to add to these CQs, once the QP at work is done.
+    /// The CQEs that a fault is to add, with their CQNs, once the QP at work is done.
     pub(super) nonsense_cqes: Vec<(u32, RawEntry)>,
-    pub(super) withholding: Withholding,
-    pub spares: Spares,
+    pub(super) deferred_cqe: DeferredCqe,
+    pub request_pool: RequestPool,
 }
 
-impl Chip {
+impl Resources {
     pub fn new(spec: Arc<CardSpec>, identity: Identity) -> Self {
         let mut capabilities = PORT_CAPABILITIES;
         if spec.speeds >= Speed::Fdr as u8 {
@@ -152,11 +154,12 @@ impl Chip {
             .unwrap_or_else(|| NodeDescription::new(&format!("uhca model of {}", spec.name)));
         Self {
             family: spec.family,
+            quirks: Quirks::of(spec.family),
             number: 0,
             identity,
             now: Duration::ZERO,
             sends_by_packet: false,
-            has_far_peers: false,
+            has_ipc_peers: false,
             probes: Vec::new(),
             rules: RuleLog::default(),
             faults: Faults::default(),
@@ -165,36 +168,36 @@ impl Chip {
             traffic: TrafficCounters::default(),
             budget: Budget::new(spec.memory_budget),
             memory: Memory::default(),
-            custody: Custody::default(),
-            lateness: None,
-            watch: Watch::default(),
+            icm_guard: IcmGuard::default(),
+            delays: None,
+            store_watch: StoreWatch::default(),
             tables: InitHca::default(),
             index_masks: Default::default(),
             ports: ports.collect(),
             description,
             eqs: FxHashMap::default(),
-            routes: [None; 64],
+            eq_of_event: [None; 64],
             cqs: FxHashMap::default(),
             srqs: FxHashMap::default(),
-            sweep: Sweep::default(),
+            flush_poll: FlushPoll::default(),
             timers: BTreeSet::new(),
             interrupts: Vec::new(),
             lost_completion: false,
             nonsense_cqes: Vec::new(),
-            withholding: Withholding::Off,
-            spares: Spares::default(),
+            deferred_cqe: DeferredCqe::Off,
+            request_pool: RequestPool::default(),
             spec,
         }
     }
 
-    /// Forgets everything but what belongs to the host and the observer.
+    /// Resets everything but the host's mappings, the counters, the broken rules, faults and seed.
     pub fn reset(&mut self) {
         let old = std::mem::replace(self, Self::new(self.spec.clone(), self.identity));
-        (self.ports.iter_mut().zip(old.ports)).for_each(|(port, old)| port.succeed(old));
+        (self.ports.iter_mut().zip(old.ports)).for_each(|(port, old)| port.inherit_counters(old));
         (self.now, self.rules, self.counters) = (old.now, old.rules, old.counters);
         (self.number, self.memory.host) = (old.number, old.memory.host);
-        (self.faults, self.memory.caches) = (old.faults, old.memory.caches);
-        self.lateness = old.lateness.map(Lateness::emptied);
+        (self.faults, self.memory.uses_mtt_cache) = (old.faults, old.memory.uses_mtt_cache);
+        self.delays = old.delays.map(DelayQueue::emptied);
     }
 
     /// The table index of an object's number. Drivers vary the bits above it.
@@ -205,12 +208,12 @@ impl Chip {
 
     /// The buffer that a context describes: at an address in a space on mthca, and at an offset in
     /// its pages on mlx4.
-    pub(super) fn ring(&self, mthca: (Space, u64), mlx4: (PageTable, u64)) -> Ring {
+    pub(super) fn ring(&self, mthca: (RingSpace, u64), mlx4: (PageTable, u64)) -> Ring {
         let (space, start) = match (self.family, mlx4) {
             (Family::Mthca, _) => mthca,
             (Family::Mlx4, (table, offset)) => {
-                let pages = self.pages(table.translation, LOG_PAGE_BYTES + table.log_pages);
-                (Space::Pages(pages), offset)
+                let pages = self.mtt_list(table.translation, LOG_PAGE_BYTES + table.log_pages);
+                (RingSpace::MttList(pages), offset)
             }
         };
         Ring { space, start }
@@ -220,13 +223,8 @@ impl Chip {
     pub(super) fn qp_ring(&self, context: &QpContext) -> Ring {
         let QpContext { lkey, pd, .. } = *context;
         let offset = u64::from(context.page_offset) * PageTable::WQE_UNIT;
-        self.ring(
-            (
-                Space::Region { lkey, pd },
-                u64::from(context.start_high) << 32,
-            ),
-            (context.pages, offset),
-        )
+        let (space, start) = (RingSpace::Region { lkey, pd }, context.start_high);
+        self.ring((space, u64::from(start) << 32), (context.pages, offset))
     }
 
     /// Whether a doorbell came through the UAR that its queue has. If not, that is a broken rule.
@@ -238,19 +236,6 @@ impl Chip {
         own == rung
     }
 
-    /// Raises an event about a QP, CQ or SRQ.
-    pub fn announce(&mut self, kind: EventKind, object: u32) {
-        self.raise(
-            kind,
-            uhca_fw_cmds::eqe::Eqe {
-                kind,
-                object,
-                ..Default::default()
-            }
-            .encode(),
-        );
-    }
-
     pub fn cancel(&mut self, deadline: Option<Duration>, timer: Timer) {
         if let Some(deadline) = deadline {
             self.timers.remove(&(deadline, timer));
@@ -260,13 +245,13 @@ impl Chip {
     /// Whether it fetches as early, and completes as late, as silicon may.
     #[inline]
     pub fn is_seeded(&self) -> bool {
-        self.lateness.is_some()
+        self.delays.is_some()
     }
 
-    /// Settles something that silicon may or may not do: never on an eager card, else by turns.
-    pub(super) fn by_chance(&mut self) -> bool {
-        self.lateness
+    /// Decides something that silicon may or may not do: never on an eager card, else at random.
+    pub(super) fn random_choice(&mut self) -> bool {
+        self.delays
             .as_mut()
-            .is_some_and(|late| late.random.bool())
+            .is_some_and(|delays| delays.random.bool())
     }
 }

@@ -9,7 +9,7 @@ use uhca_fw_cmds::eqe::{CommandEqe, EventKind};
 use uhca_fw_cmds::icm::Object;
 use uhca_fw_cmds::{Layout, Word};
 
-use super::Chip;
+use super::Resources;
 use crate::card::transport::Qp;
 use crate::fault;
 
@@ -18,7 +18,7 @@ fn with_change(entry: RawEntry, old: RawEntry, new: RawEntry) -> RawEntry {
     std::array::from_fn(|at| Word::new(entry[at].get() ^ old[at].get() ^ new[at].get()))
 }
 
-impl Chip {
+impl Resources {
     /// A damaged copy of an EQE. If it ends a command, that is the one which `real` has ended.
     pub(super) fn nonsense_eqe(&mut self, real: RawEntry) -> RawEntry {
         let entry = self.nonsense(real);
@@ -48,14 +48,15 @@ impl Chip {
         }
     }
 
-    /// If `entry` reads as the end of the QP's next receive, the card gives that receive up. Any
-    /// other is made to name a reserved QP: the host may post more before it reads the entry.
+    /// Makes a damaged CQE safe. If it reads as the end of the QP's next receive, the card discards
+    /// that receive. Any other is made to name a reserved QP: the host may post more before reading
+    /// it.
     fn confine(&mut self, qp: &mut Qp, cq: u32, entry: RawEntry) -> RawEntry {
         let (family, damaged) = (self.family, Cqe::decode_for(self.family, &entry));
         let ends_a_receive = (damaged.qpn, cq) == (qp.context.number, qp.context.receive_cq)
             && !damaged.outcome(family).is_send();
         let mut confined = damaged;
-        if ends_a_receive && let Some(wqe) = qp.give_up_receive(self) {
+        if ends_a_receive && let Some(wqe) = qp.discard_receive(self) {
             confined.wqe = wqe;
         } else {
             confined.qpn -= self.index(Object::Qp, damaged.qpn);
@@ -70,11 +71,7 @@ impl Chip {
     /// A damaged copy of `real`.
     pub fn nonsense(&mut self, real: RawEntry) -> RawEntry {
         let unseeded = &mut Rng::with_seed(self.counters.packets_sent);
-        fault::nonsense(
-            self.lateness
-                .as_mut()
-                .map_or(unseeded, |late| &mut late.random),
-            real,
-        )
+        let seeded = self.delays.as_mut().map(|delays| &mut delays.random);
+        fault::nonsense(seeded.unwrap_or(unseeded), real)
     }
 }

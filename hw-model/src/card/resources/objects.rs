@@ -1,21 +1,21 @@
-//! What every numbered object must satisfy, and the commands on memory regions.
+//! The checks that every numbered object must pass: its index, its ICM, its UAR and its PD.
 
 use uhca_fw_cmds::hcr::Status;
 use uhca_fw_cmds::icm::{InitHca, Object};
 use uhca_fw_cmds::{Family, mlx4};
 
-use super::Chip;
+use super::Resources;
 use crate::card::memory::Denied;
-use crate::card::refusal::{Answer, Refusal};
+use crate::card::refusal::{Answer, Refusal, refuse};
 use crate::rules::Rule;
 
-impl Chip {
+impl Resources {
     /// How many of the first objects of a kind belong to the firmware.
     pub fn reserved(&self, object: Object) -> u32 {
         self.reserved_with(&self.tables, object)
     }
 
-    /// The same, once INIT_HCA has set these `tables`.
+    /// As [`Self::reserved`], once INIT_HCA has set these `tables`.
     pub fn reserved_with(&self, tables: &InitHca, object: Object) -> u32 {
         let limits = &self.spec.limits;
         match (object, self.family) {
@@ -27,7 +27,7 @@ impl Chip {
             (Object::Eq, Family::Mlx4) => limits
                 .reserved(object)
                 .max(u32::from(limits.reserved_uars) * mlx4::EQS_PER_UAR),
-            _ => limits.reserved(object),
+            (_, Family::Mthca | Family::Mlx4) => limits.reserved(object),
         }
     }
 
@@ -36,30 +36,23 @@ impl Chip {
         self.spec.limits.system_eqs != 0 && tables.log_eqs == mlx4::LOG_EQS_FROM_SYSTEM
     }
 
-    /// Checks that the host may hand over the object at `index`.
-    pub fn claim(&self, object: Object, index: u32, taken: bool) -> Answer<()> {
+    /// Checks that the host may hand over the object at `index`, unless it is `taken`.
+    pub fn check_available(&self, object: Object, index: u32, taken: bool) -> Answer<()> {
         let (reserved, mut capacity) = (self.reserved(object), self.tables.capacity(object));
         if object == Object::Eq && !self.has_system_eqs(&self.tables) {
             capacity = capacity.min(self.spec.limits.most(object));
         }
         if index >= capacity {
             let detail = format!("the table has {capacity} entries");
-            return Err(Refusal::broken(Status::BAD_INDEX, Rule::BadContext, detail));
+            return refuse(Status::BAD_INDEX, Rule::BadContext, detail);
         }
         if index < reserved {
             let detail = format!("the first {reserved} are reserved");
-            return Err(Refusal::broken(
-                Status::BAD_RESOURCE,
-                Rule::ReservedObject,
-                detail,
-            ));
+            return refuse(Status::BAD_RESOURCE, Rule::ReservedObject, detail);
         }
         if taken {
-            return Err(Refusal::broken(
-                Status::BAD_RESOURCE_STATE,
-                Rule::ObjectState,
-                "the card has it already",
-            ));
+            let detail = "the card has it already";
+            return refuse(Status::BAD_RESOURCE_STATE, Rule::ObjectState, detail);
         }
         if self.budget.objects.is_spent() {
             return Err(Refusal::plain(Status::EXCEEDS_LIMIT));
@@ -91,22 +84,15 @@ impl Chip {
             .min(1 << self.tables.log_uars.min(31));
         if !(first..end).contains(&uar) {
             let detail = format!("UAR {uar} is outside {first}..{end}");
-            return Err(Refusal::broken(
-                Status::BAD_RESOURCE,
-                Rule::ReservedObject,
-                detail,
-            ));
+            return refuse(Status::BAD_RESOURCE, Rule::ReservedObject, detail);
         }
         Ok(())
     }
 
     pub(super) fn check_pd(&self, pd: u32) -> Answer<()> {
         if pd < self.spec.limits.reserved_pds.into() {
-            return Err(Refusal::broken(
-                Status::BAD_RESOURCE,
-                Rule::ReservedObject,
-                format!("PD {pd} is reserved"),
-            ));
+            let detail = format!("PD {pd} is reserved");
+            return refuse(Status::BAD_RESOURCE, Rule::ReservedObject, detail);
         }
         Ok(())
     }

@@ -1,11 +1,11 @@
-//! Port management events, by which firmware tells its host what a subnet manager has set.
+//! Port management events, by which firmware tells its host what an SM has set.
 
 use uhca_fw_cmds::Layout;
 use uhca_fw_cmds::cqe::RawEntry;
 use uhca_fw_cmds::eqe::{EventKind, LaneMapEqe, PortInfoEqe, PortTableEqe};
 use uhca_ib_wire::mad::{Attribute, GuidInfo, Mad, PkeyTable, PortInfo, SlToVlTable};
 
-use super::Chip;
+use super::Resources;
 
 const KIND: EventKind = EventKind::PORT_MANAGEMENT;
 
@@ -17,17 +17,17 @@ pub struct Change<'a> {
     pub after: &'a Mad,
 }
 
-impl Chip {
+impl Resources {
     /// Raises the event for a change, if the firmware has one. That a Set which changes nothing
     /// raises none is a guess.
-    pub fn announce_change(&mut self, change: &Change) {
+    pub fn raise_change_event(&mut self, change: &Change) {
         let limits = &self.spec.limits;
         let event = match change.request.attribute.get() {
             _ if !limits.features.port_management_events => None,
             PortInfo::ID => change.of_port_info(),
             PkeyTable::ID => change.of_table(|table: PkeyTable| table.pkeys),
             GuidInfo::ID => change.of_table(|table: GuidInfo| table.guids),
-            SlToVlTable::ID if limits.lane_map_events => change.of_lane_map(),
+            SlToVlTable::ID if limits.lane_map_events => change.of_sl_to_vl(),
             _ => None,
         };
         if let Some(event) = event {
@@ -84,7 +84,7 @@ impl Change<'_> {
         (event.changed != 0).then(|| event.encode())
     }
 
-    fn of_lane_map(&self) -> Option<RawEntry> {
+    fn of_sl_to_vl(&self) -> Option<RawEntry> {
         let (old, new): (SlToVlTable, SlToVlTable) = (self.before.value(), self.after.value());
         let event = LaneMapEqe {
             kind: KIND,

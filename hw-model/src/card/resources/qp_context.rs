@@ -6,142 +6,104 @@ use uhca_fw_cmds::wqe::{MIN_STRIDE_BYTES, UNIT_BYTES};
 use uhca_fw_cmds::{Family, mthca};
 use uhca_ib_wire::Mtu;
 
-use super::Chip;
-use crate::card::refusal::{Answer, Refusal};
+use super::Resources;
+use crate::card::refusal::{Answer, check_field};
 
-impl Chip {
+/// The size of a QP's own receive queue.
+pub fn receive_entries(context: &QpContext) -> u32 {
+    u32::from(!context.uses_srq) << context.log_receive_entries
+}
+
+impl Resources {
     /// Checks the parts of a context that never change.
     pub fn check_queues(&mut self, context: &QpContext) -> Answer<()> {
         self.check_pd(context.pd)?;
         self.check_uar(context.uar)?;
         self.check_records(Some(context.send_record), context.receive_record)?;
         let limits = self.spec.limits;
-        let receive_bytes = if context.uses_srq {
-            0
-        } else {
-            UNIT_BYTES << context.log_receive_stride << context.log_receive_entries
-        };
         let send_stride = UNIT_BYTES << context.log_send_stride;
-        let (send_offset, receive_offset) = (
-            context.send_offset as usize,
-            context.receive_offset as usize,
-        );
+        let receive_stride = UNIT_BYTES << context.log_receive_stride;
+        let receive_bytes = receive_stride * receive_entries(context) as usize;
+        let send_offset = context.send_offset as usize;
+        let receive_offset = context.receive_offset as usize;
         // A size cannot be 0, so Linux gives a QP with no receives a ring of one on top of its sends.
         let apart = context.log_receive_entries == 0 && send_offset == receive_offset
             || send_offset >= receive_offset + receive_bytes
             || receive_offset >= send_offset + (send_stride << context.log_send_entries);
         let start = usize::from(context.page_offset) * PageTable::WQE_UNIT as usize;
         let is_aligned = start.is_multiple_of(send_stride)
-            && (context.uses_srq || start.is_multiple_of(UNIT_BYTES << context.log_receive_stride));
-        let fits = |log_stride: u8, least: usize, most: u16| {
-            (least..=usize::from(most).next_power_of_two()).contains(&(UNIT_BYTES << log_stride))
+            && (context.uses_srq || start.is_multiple_of(receive_stride));
+        let fits = |stride: usize, least: usize, most: u16| {
+            (least..=usize::from(most).next_power_of_two()).contains(&stride)
         };
-        let least_receive = if self.family == Family::Mthca {
-            MIN_STRIDE_BYTES
-        } else {
-            UNIT_BYTES
+        let (least_receive, send_offset_ok) = match self.family {
+            Family::Mthca => (
+                MIN_STRIDE_BYTES,
+                apart && send_offset.is_multiple_of(send_stride),
+            ),
+            Family::Mlx4 => (UNIT_BYTES, true),
         };
-        let checks = [
-            (self.cq(context.send_cq).is_some(), "send_cq"),
-            (self.cq(context.receive_cq).is_some(), "receive_cq"),
-            (!context.uses_srq || self.srq(context.srq).is_some(), "srq"),
-            (
-                context.log_send_entries <= limits.log_qp_depth,
-                "log_send_entries",
-            ),
-            // With an SRQ, Linux leaves nonsense in both receive fields.
-            (
-                context.uses_srq || context.log_receive_entries <= limits.log_qp_depth,
-                "log_receive_entries",
-            ),
-            (
-                fits(
-                    context.log_send_stride,
-                    MIN_STRIDE_BYTES,
-                    limits.send_wqe_bytes,
-                ),
-                "log_send_stride",
-            ),
-            (
-                context.uses_srq
-                    || fits(
-                        context.log_receive_stride,
-                        least_receive,
-                        limits.receive_wqe_bytes,
-                    ),
-                "log_receive_stride",
-            ),
-            (
-                self.family == Family::Mlx4 || apart && send_offset.is_multiple_of(send_stride),
-                "send_offset",
-            ),
-            (
-                receive_offset.is_multiple_of(UNIT_BYTES << context.log_receive_stride),
-                "receive_offset",
-            ),
-            (is_aligned, "page_offset"),
-        ];
-        checks
-            .into_iter()
-            .try_for_each(|(sound, field)| Refusal::unless_context(sound, field, context))
+        let check = |is_valid, field| check_field(is_valid, field, context);
+        check(self.cq(context.send_cq).is_some(), "send_cq")?;
+        check(self.cq(context.receive_cq).is_some(), "receive_cq")?;
+        check(!context.uses_srq || self.srq(context.srq).is_some(), "srq")?;
+        let send_depth_ok = context.log_send_entries <= limits.log_qp_depth;
+        check(send_depth_ok, "log_send_entries")?;
+        // With an SRQ, Linux leaves nonsense in both receive fields.
+        let receive_depth_ok = context.log_receive_entries <= limits.log_qp_depth;
+        check(context.uses_srq || receive_depth_ok, "log_receive_entries")?;
+        let send_stride_ok = fits(send_stride, MIN_STRIDE_BYTES, limits.send_wqe_bytes);
+        check(send_stride_ok, "log_send_stride")?;
+        let receive_stride_ok = fits(receive_stride, least_receive, limits.receive_wqe_bytes);
+        check(context.uses_srq || receive_stride_ok, "log_receive_stride")?;
+        check(send_offset_ok, "send_offset")?;
+        check(
+            receive_offset.is_multiple_of(receive_stride),
+            "receive_offset",
+        )?;
+        check(is_aligned, "page_offset")
     }
 
-    /// Checks the parts of a context that a QP needs from ready-to-receive on.
+    /// Checks the parts of a context that a QP needs from RTR on.
     pub fn check_connection(&self, context: &QpContext) -> Answer<()> {
         let limits = &self.spec.limits;
-        let port = self.ports.get(self.port_index(context));
-        let port = port.map(|port| port.limits);
-        let responder_room = if self.family == Family::Mthca {
-            limits.log_responder_depth
-        } else {
-            self.tables.log_responder_depth
+        let Some(port) = self.ports.get(self.port_index(context)) else {
+            return check_field(false, "port", context);
         };
-        let checks = [
-            (port.is_some(), "port"),
-            (
-                self.family == Family::Mthca
-                    || Route::mlx4_qp_takes(context.route.rate, limits.rates),
-                "rate",
+        let (port, route) = (port.limits, &context.route);
+        let (rate_ok, log_max_dest_rd_atomic) = match self.family {
+            Family::Mthca => (true, limits.log_responder_depth),
+            Family::Mlx4 => (
+                Route::mlx4_qp_takes(route.rate, limits.rates),
+                self.tables.log_responder_depth,
             ),
-            (
-                port.is_some_and(|port| {
-                    Mtu::from_code(context.mtu).is_some() && context.mtu <= port.max_mtu
-                }),
-                "mtu",
-            ),
-            (
-                port.is_some_and(|port| u32::from(context.pkey_index) < 1 << port.log_pkeys),
-                "pkey_index",
-            ),
-            (
-                !context.route.global
-                    || port.is_some_and(|port| {
-                        u32::from(context.route.gid_index) < 1 << port.log_gids
-                    }),
-                "gid_index",
-            ),
-            (
-                context.log_requester_depth <= limits.log_requester_depth,
-                "log_requester_depth",
-            ),
-            (
-                context.log_responder_depth <= responder_room,
-                "log_responder_depth",
-            ),
-        ];
-        checks
-            .into_iter()
-            .try_for_each(|(sound, field)| Refusal::unless_context(sound, field, context))?;
+        };
+        let check = |is_valid, field| check_field(is_valid, field, context);
+        check(rate_ok, "rate")?;
+        let mtu_ok = Mtu::from_code(context.mtu).is_some() && context.mtu <= port.max_mtu;
+        check(mtu_ok, "mtu")?;
+        let pkey_index_ok = u32::from(context.pkey_index) < 1 << port.log_pkeys;
+        check(pkey_index_ok, "pkey_index")?;
+        let gid_index_ok = !route.global || u32::from(route.gid_index) < 1 << port.log_gids;
+        check(gid_index_ok, "gid_index")?;
+        let rd_atomic_ok = context.log_requester_depth <= limits.log_requester_depth;
+        check(rd_atomic_ok, "log_requester_depth")?;
+        let dest_rd_atomic_ok = context.log_responder_depth <= log_max_dest_rd_atomic;
+        check(dest_rd_atomic_ok, "log_responder_depth")?;
         self.responder_entries(context)
             .map_or(Ok(()), |(start, bytes)| self.check_icm(start, bytes))
     }
 
-    /// Where in ICM an mthca QP keeps the reads and atomics that it serves, and how many bytes.
+    /// The ICM address and size of an mthca QP's RDB entries, for the reads and atomics that it
+    /// serves.
     pub fn responder_entries(&self, context: &QpContext) -> Option<(u64, u64)> {
         let high = (self.tables.responder_base * InitHca::BASE_UNIT) & !u64::from(u32::MAX);
         let bytes = u64::from(mthca::RESPONDER_ENTRY_BYTES) << context.log_responder_depth;
-        (self.family == Family::Mthca && context.service == Service::RC)
-            .then_some((high | u64::from(context.responder_entries), bytes))
+        let start = high | u64::from(context.responder_entries);
+        match self.family {
+            Family::Mthca => (context.service == Service::RC).then_some((start, bytes)),
+            Family::Mlx4 => None,
+        }
     }
 
     /// The port of a QP, counted from 0.

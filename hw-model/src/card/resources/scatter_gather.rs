@@ -1,40 +1,40 @@
-//! Moving payload between a burst and registered memory.
+//! Moving payload between a burst and the registered memory that SGEs or an R_Key name.
 
 use std::ops::Range;
 
 use uhca_fw_cmds::context::{QpContext, Rights};
 use uhca_fw_cmds::wqe::DataSegment;
 
-use super::Chip;
+use super::Resources;
 use crate::card::memory::{Access, Denied};
-use crate::host::{Held, Payload, Writer};
-use crate::link::Target;
+use crate::host::{Carry, Payload, Writer};
+use crate::link::RemoteRange;
 
-/// An access that failed. If the driver is to blame, that is on record.
-pub struct Refused;
+/// An access that failed. Any rule that the driver broke is already recorded.
+pub struct AccessFailed;
 
 /// A burst's share of the message that is arriving.
-pub struct Part<'a> {
+pub struct MessagePart<'a> {
     pub payload: &'a Payload,
     /// Where it starts in the message.
     pub offset: u32,
     pub last: bool,
-    pub held: &'a mut Held,
+    pub carry: &'a mut Carry,
 }
 
-impl Part<'_> {
+impl MessagePart<'_> {
     /// The range of the message that it has the bytes for.
     #[inline(always)]
     fn range(&mut self) -> Range<u64> {
         if self.offset == 0 {
-            self.held.clear();
+            self.carry.clear();
         }
         let offset = u64::from(self.offset);
-        offset - self.held.backlog() as u64..offset + u64::from(self.payload.len())
+        offset - self.carry.backlog() as u64..offset + u64::from(self.payload.len())
     }
 }
 
-impl Target {
+impl RemoteRange {
     pub fn access(self, qp: &QpContext, right: fn(&Rights) -> bool) -> Access {
         Access {
             key: self.rkey,
@@ -47,21 +47,21 @@ impl Target {
     }
 }
 
-/// The accesses that cover `range` of a gather or scatter list.
+/// The accesses that cover `range` of a list of SGEs.
 fn accesses(
-    list: &[DataSegment],
+    sges: &[DataSegment],
     pd: u32,
     range: Range<u64>,
     right: fn(&Rights) -> bool,
 ) -> impl Iterator<Item = Access> {
     let mut start: u64 = 0;
-    list.iter().filter_map(move |segment| {
+    sges.iter().filter_map(move |sge| {
         let here = start;
-        start += u64::from(segment.bytes);
+        start += u64::from(sge.bytes);
         let (from, to) = (range.start.max(here), range.end.min(start));
-        let address = segment.address.wrapping_add(from - here);
+        let address = sge.address.wrapping_add(from - here);
         (from < to).then(|| Access {
-            key: segment.lkey,
+            key: sge.lkey,
             pd,
             address,
             bytes: (to - from) as u32,
@@ -71,27 +71,30 @@ fn accesses(
     })
 }
 
-impl Chip {
+impl Resources {
     #[cold]
-    fn refuse(&mut self, key: u32, denied: Denied) -> Refused {
-        denied.blame(
+    fn report_denied(&mut self, key: u32, denied: Denied) -> AccessFailed {
+        denied.report(
             &mut self.rules,
             format_args!("the region with key {key:#x}"),
         );
-        Refused
+        AccessFailed
     }
 
     /// Checks an access without making it. An empty one needs no key.
     #[inline(always)]
-    pub fn permit(&self, access: Access) -> Result<(), Refused> {
+    pub fn check_mpt(&self, access: Access) -> Result<(), AccessFailed> {
         if access.bytes == 0 {
             return Ok(());
         }
-        self.memory.permit(access).map(drop).map_err(|_| Refused)
+        self.memory
+            .check_mpt(access)
+            .map(drop)
+            .map_err(|_| AccessFailed)
     }
 
     #[inline(always)]
-    pub fn lend(&mut self, access: Access, payload: &mut Payload) -> Result<(), Refused> {
+    pub fn borrow(&mut self, access: Access, payload: &mut Payload) -> Result<(), AccessFailed> {
         if access.bytes == 0 {
             return Ok(());
         }
@@ -101,21 +104,21 @@ impl Chip {
             #[inline(always)]
             move |iova, len| payload.borrow(host, iova, len),
         );
-        result.map_err(|denied| self.refuse(access.key, denied))
+        result.map_err(|denied| self.report_denied(access.key, denied))
     }
 
-    /// Borrows `range` of a message of `total` bytes, with its overhang, by calls of `lend`.
-    pub fn lend_part(
+    /// Borrows `range` of a message of `total` bytes, with its overhang, by calls of `borrow`.
+    pub fn borrow_part(
         &mut self,
         range: Range<u32>,
         total: u32,
         payload: &mut Payload,
-        lend: impl Fn(&mut Self, Range<u32>, &mut Payload) -> Result<(), Refused>,
-    ) -> Result<(), Refused> {
-        lend(self, range.clone(), payload)?;
+        borrow: impl Fn(&mut Self, Range<u32>, &mut Payload) -> Result<(), AccessFailed>,
+    ) -> Result<(), AccessFailed> {
+        borrow(self, range.clone(), payload)?;
         if let rest @ 1.. = payload.rest_of_word().min(total - range.end) {
             let mut next = Payload::default();
-            lend(self, range.end..range.end + rest, &mut next)?;
+            borrow(self, range.end..range.end + rest, &mut next)?;
             payload.load_last_word(&next);
         }
         Ok(())
@@ -126,9 +129,9 @@ impl Chip {
     fn fill(
         &mut self,
         mut accesses: impl Iterator<Item = Access>,
-        part: Part<'_>,
-    ) -> Result<(), Refused> {
-        let mut writer = Writer::new(&self.memory.host, part.held, part.payload);
+        part: MessagePart<'_>,
+    ) -> Result<(), AccessFailed> {
+        let mut writer = Writer::new(&self.memory.host, part.carry, part.payload);
         let result = accesses.try_for_each(
             #[inline(always)]
             |access| {
@@ -143,14 +146,14 @@ impl Chip {
         if part.last {
             writer.finish();
         } else {
-            *part.held = writer.pause();
+            *part.carry = writer.pause();
         }
-        result.map_err(|(key, denied)| self.refuse(key, denied))
+        result.map_err(|(key, denied)| self.report_denied(key, denied))
     }
 
-    /// Stores a part of the message that `whole` has room for.
+    /// Stores a part of an RDMA write, whose target is `whole`.
     #[inline(always)]
-    pub fn store(&mut self, whole: Access, mut part: Part<'_>) -> Result<(), Refused> {
+    pub fn store(&mut self, whole: Access, mut part: MessagePart<'_>) -> Result<(), AccessFailed> {
         let Range { start, end } = part.range();
         let access = Access {
             address: whole.address.wrapping_add(start),
@@ -160,46 +163,46 @@ impl Chip {
         self.fill((start < end).then_some(access).into_iter(), part)
     }
 
-    /// Replaces the 8 bytes of `access` as `change` says, and returns what they were.
+    /// An atomic: replaces the 8 bytes of `access` as `change` says, and returns what they were.
     pub fn update(
         &mut self,
         access: Access,
         change: impl Fn(u64) -> Option<u64>,
-    ) -> Result<u64, Refused> {
+    ) -> Result<u64, AccessFailed> {
         let mut original = 0;
         let result = self.memory.runs(access, |iova, _| {
             original = self.memory.host.update(iova, &change)?;
             Ok(())
         });
-        result.map_err(|denied| self.refuse(access.key, denied))?;
+        result.map_err(|denied| self.report_denied(access.key, denied))?;
         Ok(original)
     }
 
-    /// Borrows `range` of a gather list.
+    /// Borrows `range` of a send's SGEs as the payload.
     #[inline(always)]
     pub fn gather(
         &mut self,
-        list: &[DataSegment],
+        sges: &[DataSegment],
         pd: u32,
         range: Range<u32>,
         payload: &mut Payload,
-    ) -> Result<(), Refused> {
+    ) -> Result<(), AccessFailed> {
         let range = range.start.into()..range.end.into();
-        for access in accesses(list, pd, range, |rights| rights.local_read) {
-            self.lend(access, payload)?;
+        for access in accesses(sges, pd, range, |rights| rights.local_read) {
+            self.borrow(access, payload)?;
         }
         Ok(())
     }
 
-    /// Stores a part of the message that a scatter list has room for.
+    /// Stores a part of a message in SGEs that have room for it.
     #[inline(always)]
     pub fn scatter(
         &mut self,
-        list: &[DataSegment],
+        sges: &[DataSegment],
         pd: u32,
-        mut part: Part<'_>,
-    ) -> Result<(), Refused> {
-        let accesses = accesses(list, pd, part.range(), |rights| rights.local_write);
+        mut part: MessagePart<'_>,
+    ) -> Result<(), AccessFailed> {
+        let accesses = accesses(sges, pd, part.range(), |rights| rights.local_write);
         self.fill(accesses, part)
     }
 }

@@ -8,7 +8,7 @@ use uhca_fw_cmds::trace::{Item, Kind};
 use uhca_fw_cmds::{Layout, PAGE_BYTES};
 use zerocopy::IntoBytes;
 
-use super::Chip;
+use super::Resources;
 
 #[inline(always)]
 pub(super) fn is_on(kind: Kind) -> bool {
@@ -20,7 +20,7 @@ pub(super) fn is_on(kind: Kind) -> bool {
     level <= LevelFilter::current()
 }
 
-impl Chip {
+impl Resources {
     #[inline(always)]
     pub fn trace(&self, kind: Kind, object: u32, bytes: &[u8]) {
         if is_on(kind) {
@@ -68,7 +68,7 @@ impl Chip {
         }
     }
 
-    /// Nothing, if there is no mailbox or it cannot be read.
+    /// A mailbox's bytes, or none if there is no mailbox or it cannot be read.
     fn mailbox(&self, iova: u64, contents: Contents, widen: impl Fn(usize) -> usize) -> Vec<u8> {
         let mut bytes = match contents.mailbox_bytes() {
             0 => return Vec::new(),

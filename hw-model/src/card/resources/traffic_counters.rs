@@ -4,18 +4,18 @@ use rustc_hash::FxHashMap;
 use uhca_fw_cmds::command::QueryTraffic;
 use uhca_fw_cmds::mlx4::TrafficCounts;
 
-use super::Chip;
-use crate::card::refusal::{Answer, Refusal};
-use crate::link::Load;
+use super::Resources;
+use crate::card::refusal::{Answer, check_field};
+use crate::link::WireSize;
 
-/// By index. Bytes are counted as a port counts them, which is a guess.
+/// The counters, by index. Bytes are counted as a port counts them, which is a guess.
 #[derive(Default)]
 pub struct TrafficCounters(FxHashMap<u8, TrafficCounts>);
 
-impl Chip {
+impl Resources {
     /// Adds to a counter, for a card whose INIT_HCA has asked for them. The last one stays at zero.
     #[inline(never)]
-    pub fn count_traffic(&mut self, counter: u8, sent: bool, load: Load) {
+    pub fn count_traffic(&mut self, counter: u8, sent: bool, size: WireSize) {
         if u32::from(counter) + 1 >= self.spec.limits.counters {
             return;
         }
@@ -24,14 +24,14 @@ impl Chip {
             true => (&mut counts.sent_packets, &mut counts.sent_bytes),
             false => (&mut counts.received_packets, &mut counts.received_bytes),
         };
-        *packets += load.packets;
-        *bytes += load.words * size_of::<u32>() as u64;
+        *packets += size.packets;
+        *bytes += size.words * size_of::<u32>() as u64;
     }
 
     pub fn query_traffic(&mut self, modifier: u32) -> Answer<TrafficCounts> {
         let index = modifier & !QueryTraffic::CLEAR;
         let exists = self.tables.counters && index < self.spec.limits.counters;
-        Refusal::unless_context(exists, "counter", &index)?;
+        check_field(exists, "counter", &index)?;
         let counts = match modifier & QueryTraffic::CLEAR {
             0 => self.traffic.0.get(&(index as u8)).copied(),
             _ => self.traffic.0.remove(&(index as u8)),

@@ -1,7 +1,7 @@
-//! What a seeded card does as late as silicon may.
+//! The delays of a seeded card, which does things as late as silicon may.
 //!
-//! One line keeps the orders that silicon keeps: entries in turn, an event after its completion,
-//! an interrupt after its event, and all of them before the next command ends.
+//! One queue keeps the orders that silicon keeps: entries in sequence, an event after its CQE, an
+//! interrupt after its EQE, and all of them before the next command ends.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -14,54 +14,55 @@ const LOG_LONGEST_NANOS: u32 = 16;
 /// When more than this wait, the oldest waits no longer.
 const CAPACITY: usize = 1 << 12;
 
-pub enum Deed {
+pub enum Delayed {
     /// Lets this QP see its doorbell.
-    Start(u32),
-    Complete {
+    Doorbell(u32),
+    Cqe {
         cq: u32,
         qpn: u32,
         entry: RawEntry,
         solicited: bool,
     },
-    Raise {
+    Eqe {
         eq: u32,
         entry: RawEntry,
     },
     Interrupt(u16),
 }
 
-pub struct Lateness {
+pub struct DelayQueue {
     pub random: Rng,
-    pub line: VecDeque<(Duration, Deed)>,
+    pub queue: VecDeque<(Duration, Delayed)>,
 }
 
-impl Lateness {
+impl DelayQueue {
     pub fn emptied(self) -> Self {
         Self {
-            line: VecDeque::new(),
+            queue: VecDeque::new(),
             ..self
         }
     }
 
-    /// Each order of magnitude is as likely as the next, so that races of every scale come up.
+    /// A random delay. Each order of magnitude is as likely as the next, to find races of every
+    /// scale.
     pub fn delay(&mut self) -> Duration {
         let most: u64 = 1 << self.random.u32(..=LOG_LONGEST_NANOS);
         Duration::from_nanos(self.random.u64(..most))
     }
 
     #[inline(never)]
-    pub fn put_off(&mut self, now: Duration, deed: Deed) {
-        let last = self.line.back().map_or(now, |(due, _)| *due);
-        let due = if self.line.len() < CAPACITY {
+    pub fn defer(&mut self, now: Duration, action: Delayed) {
+        let last = self.queue.back().map_or(now, |(due, _)| *due);
+        let due = if self.queue.len() < CAPACITY {
             now + self.delay()
         } else {
             now
         };
-        self.line.push_back((due.max(last), deed));
+        self.queue.push_back((due.max(last), action));
     }
 
     pub fn next_deadline(&self) -> Option<Duration> {
-        let (due, _) = self.line.front()?;
+        let (due, _) = self.queue.front()?;
         Some(if self.is_overfull() {
             Duration::ZERO
         } else {
@@ -70,11 +71,11 @@ impl Lateness {
     }
 
     pub fn is_overfull(&self) -> bool {
-        self.line.len() > CAPACITY
+        self.queue.len() > CAPACITY
     }
 
-    /// For a card that can do none of them, while its host goes on ringing.
+    /// Bounds the queue of a card that cannot work, while its host goes on ringing.
     pub fn drop_excess(&mut self) {
-        self.line.truncate(CAPACITY);
+        self.queue.truncate(CAPACITY);
     }
 }

@@ -17,75 +17,71 @@ use uhca_fw_cmds::Word;
 
 use super::Card;
 use super::memory::PAGE;
-pub use delay::{Deed, Lateness};
-pub use mtt_cache::Cache;
+pub use delay::{DelayQueue, Delayed};
+pub use mtt_cache::MttCache;
 pub use prefetch::Prefetched;
-pub use store_watch::{Counted, Watch};
+pub use store_watch::{RecordOwner, StoreWatch};
 
 impl Card {
     pub fn seed(&mut self, seed: u64) {
         // Each card has a stream of its own.
-        let random = Rng::with_seed(Rng::with_seed(seed).u64(..) ^ self.chip.number as u64);
-        let line = VecDeque::new();
-        self.chip.lateness = Some(Lateness { random, line });
-        self.chip.memory.caches = true;
+        let random = Rng::with_seed(Rng::with_seed(seed).u64(..) ^ self.res.number as u64);
+        let queue = VecDeque::new();
+        self.res.delays = Some(DelayQueue { random, queue });
+        self.res.memory.uses_mtt_cache = true;
     }
 
-    /// Does what was put off until `time` or earlier.
-    pub(super) fn catch_up(&mut self, time: Duration) {
-        while let Some(late) = &mut self.chip.lateness
-            && late.next_deadline().is_some_and(|due| due <= time)
-            && let Some((_, deed)) = late.line.pop_front()
+    /// Does what was deferred until `time` or earlier.
+    pub(super) fn run_delayed(&mut self, time: Duration) {
+        while let Some(delays) = &mut self.res.delays
+            && delays.next_deadline().is_some_and(|due| due <= time)
+            && let Some((_, action)) = delays.queue.pop_front()
         {
-            match deed {
-                Deed::Start(qpn) => {
-                    self.with_qp(qpn, |qp, _| qp.requester.may_proceed = true);
+            match action {
+                Delayed::Doorbell(qpn) => {
+                    self.with_qp(qpn, |qp, _| qp.requester.may_send = true);
                 }
-                Deed::Complete {
+                Delayed::Cqe {
                     cq,
                     qpn,
                     entry,
                     solicited,
                 } => {
-                    self.chip.write_cqe(cq, entry, solicited);
-                    if std::mem::take(&mut self.chip.lost_completion) {
-                        self.with_qp(qpn, |qp, chip| qp.fail_fatally(chip));
+                    self.res.write_cqe(cq, entry, solicited);
+                    if std::mem::take(&mut self.res.lost_completion) {
+                        self.with_qp(qpn, |qp, res| qp.fail_fatally(res));
                     }
                 }
-                Deed::Raise { eq, entry } => self.chip.write_eqe(eq, entry),
-                Deed::Interrupt(vector) => self.chip.interrupts.push(vector),
+                Delayed::Eqe { eq, entry } => self.res.write_eqe(eq, entry),
+                Delayed::Interrupt(vector) => self.res.interrupts.push(vector),
             }
         }
     }
 
-    /// Looks at the queue, if there is one, that the word at this bus address is part of.
-    pub fn notice(&mut self, iova: u64) {
+    /// Reads the queue, if there is one, that the word at this bus address is part of.
+    pub fn notice_store(&mut self, iova: u64) {
         if !self.is_bus_master() {
             return;
         }
-        let watch = &self.chip.watch;
-        let counted = watch.records.get(&(iova - iova % size_of::<Word>() as u64));
-        match (
-            counted.copied(),
-            watch.send_rings.get(&(iova / PAGE)).copied(),
-        ) {
-            (Some(Counted::Sends(qpn)), _) => self.look_at_sends(qpn, None),
-            (Some(Counted::Receives(qpn)), _) => {
-                self.with_qp(qpn, |qp, chip| qp.receive.prefetch(chip));
+        let watch = &self.res.store_watch;
+        let owner = watch.records.get(&(iova - iova % size_of::<Word>() as u64));
+        let send_ring = watch.send_rings.get(&(iova / PAGE));
+        match (owner.copied(), send_ring.copied()) {
+            (Some(RecordOwner::Sends(qpn)), _) => self.prefetch_sends(qpn, None),
+            (Some(RecordOwner::Receives(qpn)), _) => {
+                self.with_qp(qpn, |qp, res| qp.receive.prefetch(res));
             }
-            (Some(Counted::SharedReceives(srq)), _) => self.chip.prefetch_shared(srq),
-            (Some(Counted::Completions(cq)), _) => self.chip.refresh_consumer(cq),
+            (Some(RecordOwner::SharedReceives(srq)), _) => self.res.prefetch_shared(srq),
+            (Some(RecordOwner::Completions(cq)), _) => self.res.refresh_consumer(cq),
             (None, Some((qpn, page_offset))) => {
-                self.look_at_sends(
-                    qpn,
-                    Some((page_offset.wrapping_add((iova % PAGE) as u32), iova)),
-                );
+                let offset = page_offset.wrapping_add((iova % PAGE) as u32);
+                self.prefetch_sends(qpn, Some((offset, iova)));
             }
             (None, None) => {}
         }
     }
 
-    fn look_at_sends(&mut self, qpn: u32, stored: Option<(u32, u64)>) {
-        self.with_qp(qpn, |qp, chip| qp.send.notice(chip, stored));
+    fn prefetch_sends(&mut self, qpn: u32, stored: Option<(u32, u64)>) {
+        self.with_qp(qpn, |qp, res| qp.send.prefetch(res, stored));
     }
 }

@@ -1,4 +1,4 @@
-//! The translation entries that a seeded card remembers, in place of reading them again.
+//! A seeded card's cache of MTT entries, which finds a driver that changes one in use.
 
 use std::cell::{Cell, RefCell};
 
@@ -13,9 +13,9 @@ const CAPACITY: usize = 1 << 16;
 
 type Raw = <MttEntry as Layout>::Raw;
 
-/// Translating only borrows the card's memory, hence the cells.
+/// The cached entries. Translating only borrows the card's memory, hence the cells.
 #[derive(Default)]
-pub struct Cache {
+pub struct MttCache {
     /// By the ICM address of a list's first entry, then by that of the entry.
     lists: RefCell<FxHashMap<u64, FxHashMap<u64, Raw>>>,
     entries: Cell<usize>,
@@ -23,10 +23,10 @@ pub struct Cache {
     stale: Cell<Option<(u64, MttEntry, MttEntry)>>,
 }
 
-impl Cache {
+impl MttCache {
     /// The entry at `address` in `list` as the card first saw it. It is now `current`.
     #[inline(never)]
-    pub fn recall(&self, list: u64, address: u64, current: Raw) -> Raw {
+    pub fn lookup(&self, list: u64, address: u64, current: Raw) -> Raw {
         if self.entries.get() >= CAPACITY {
             self.clear();
         }
@@ -60,10 +60,11 @@ impl Cache {
     /// Records the last use of a stale entry, if there was one.
     pub fn report(&self, rules: &mut RuleLog) {
         if let Some((address, cached, current)) = self.stale.take() {
+            let detail = format_args!("the card used {cached:x?}, which has become {current:x?}");
             rules.broke(
                 Rule::StaleTranslation,
-                format_args!("the translation entry at {address:#x}"),
-                format_args!("the card used {cached:x?}, which has become {current:x?}"),
+                format_args!("the MTT entry at {address:#x}"),
+                detail,
             );
         }
     }

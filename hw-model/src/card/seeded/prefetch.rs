@@ -1,7 +1,7 @@
-//! What a seeded card reads of a send queue before it needs to.
+//! A seeded card's prefetching of send WQEs.
 //!
 //! It reads a WQE as soon as that is handed over, and on mlx4 any block in the headroom that has no
-//! stamp. It later carries out what it read, and breaks a rule if memory has changed since.
+//! stamp. It later executes what it read, and breaks a rule if memory has changed since.
 
 use std::collections::BTreeMap;
 
@@ -10,7 +10,7 @@ use uhca_fw_cmds::wqe::{CONTROL_BYTES, MAX_UNITS, SendFlags, UNIT_BYTES};
 use uhca_fw_cmds::{Layout, Word};
 
 use crate::card::memory::{Denied, Memory};
-use crate::card::resources::{Account, Charge, Queue};
+use crate::card::resources::{Account, Charge, ChargedQueue};
 use crate::card::send_queue::{Head, SendRing};
 use crate::rules::{Rule, RuleLog};
 
@@ -20,8 +20,8 @@ const BODY: usize = CONTROL_BYTES - SendFlags::BYTES;
 pub struct Prefetched {
     account: Account,
     /// The next requests, in order.
-    requests: Queue<(Head, Vec<u8>, Charge)>,
-    /// By offset in the buffer.
+    requests: ChargedQueue<(Head, Vec<u8>, Charge)>,
+    /// The headroom's blocks that had no stamp, by offset in the buffer.
     blocks: BTreeMap<u32, ([u8; BLOCK_BYTES], Charge)>,
 }
 
@@ -29,15 +29,15 @@ impl Prefetched {
     pub fn new(account: Account) -> Self {
         Self {
             account,
-            requests: Queue::default(),
+            requests: ChargedQueue::default(),
             blocks: BTreeMap::new(),
         }
     }
 
-    /// How many requests it has, unless that is a ringful or all that the card can afford.
+    /// How many WQEs are prefetched, if there is room in the ring and the budget for another.
     pub fn ahead(&mut self, ring: &SendRing) -> Option<u32> {
         let count = self.requests.len() as u32;
-        let has_room = count < ring.entries && !self.account.is_tight();
+        let has_room = count < ring.entries && !self.account.is_low();
         (has_room && self.requests.make_room(&self.account)).then_some(count)
     }
 
@@ -92,7 +92,7 @@ impl Prefetched {
     }
 
     /// Replaces request number `count`, as it was just read, with what was read of it earlier.
-    pub fn prefer(
+    pub fn apply(
         &mut self,
         rules: &mut RuleLog,
         ring: &SendRing,

@@ -1,4 +1,4 @@
-//! Which queue a store of the host's belongs to, so that a seeded card can look at that moment.
+//! The queue that each of the host's stores belongs to, so that a seeded card can read it at once.
 //!
 //! The order of a driver's stores cannot be seen in memory afterwards. But what the card reads
 //! after one store, it can compare with what is there when it comes to use it.
@@ -10,23 +10,23 @@ use crate::card::send_queue::SendRing;
 
 /// The owner of a doorbell record, by its number.
 #[derive(Clone, Copy)]
-pub enum Counted {
+pub enum RecordOwner {
     Sends(u32),
     Receives(u32),
     SharedReceives(u32),
     Completions(u32),
 }
 
-/// An entry may outlive its queue. Looking at another queue, or at none, does no harm.
+/// The watched addresses. An entry may outlive its queue: reading another, or none, does no harm.
 #[derive(Default)]
-pub struct Watch {
-    /// By bus address.
-    pub records: FxHashMap<u64, Counted>,
+pub struct StoreWatch {
+    /// Doorbell records, by bus address.
+    pub records: FxHashMap<u64, RecordOwner>,
     /// By page number: a QP, and an offset that the page has in its buffer.
     pub send_rings: FxHashMap<u64, (u32, u32)>,
 }
 
-impl Watch {
+impl StoreWatch {
     /// Past this many places, a guest's new queues go unwatched.
     const CAPACITY: usize = 1 << 20;
 

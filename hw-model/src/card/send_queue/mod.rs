@@ -1,4 +1,4 @@
-//! From a send ring to requests in common terms.
+//! Send queues: from either family's ring of WQEs to requests.
 
 mod request;
 
@@ -10,20 +10,20 @@ use uhca_fw_cmds::wqe::{self, SendOpcode, UNIT_BYTES};
 use uhca_fw_cmds::{Family, mlx4};
 
 use super::memory::{Denied, Memory, Ring};
-use super::mlx4::OwnedCursor;
-use super::mthca::LinkedCursor;
-use super::resources::Chip;
-use super::seeded::{Counted, Prefetched};
+use super::mlx4::Mlx4Cursor;
+use super::mthca::MthcaCursor;
+use super::resources::Resources;
+use super::seeded::{Prefetched, RecordOwner};
 use crate::rules::{Named, Rule};
-pub use request::{Local, Request, Spares};
+pub use request::{LocalOperation, Request, RequestPool};
 
 /// Room for the largest WQE.
 pub type WqeBytes = [u8; wqe::MAX_UNITS * UNIT_BYTES];
 
-/// What a family's ring says of a WQE.
+/// The fields of a send WQE that each family keeps in a place of its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Head {
-    /// What its CQE calls it.
+    /// The WQE's index or offset, as its CQE gives it.
     pub id: u32,
     pub opcode: SendOpcode,
     pub fence: bool,
@@ -61,8 +61,8 @@ impl SendRing {
 }
 
 pub enum Cursor {
-    Linked(LinkedCursor),
-    Owned(OwnedCursor),
+    Mthca(MthcaCursor),
+    Mlx4(Mlx4Cursor),
 }
 
 pub struct SendQueue {
@@ -73,37 +73,36 @@ pub struct SendQueue {
 }
 
 impl SendQueue {
-    pub fn new(chip: &mut Chip, context: &QpContext, start: u32) -> Self {
+    pub fn new(res: &mut Resources, context: &QpContext, start: u32) -> Self {
         let (qpn, stride) = (context.number, UNIT_BYTES << context.log_send_stride);
-        let prefetches = chip.family == Family::Mlx4 && !context.no_prefetch;
+        let headroom = match res.family {
+            Family::Mlx4 if !context.no_prefetch => mlx4::headroom(stride),
+            Family::Mthca | Family::Mlx4 => 0,
+        };
         let ring = SendRing {
             name: Named("QP", qpn),
-            buffer: chip.qp_ring(context),
+            buffer: res.qp_ring(context),
             start,
             entries: 1 << context.log_send_entries,
             stride: stride as u32,
-            headroom: if prefetches {
-                mlx4::headroom(stride)
-            } else {
-                0
-            },
+            headroom,
         };
-        let cursor = match chip.family {
+        let cursor = match res.family {
             Family::Mthca => {
-                let record = chip.record(context.send_record, context.uar, qpn, RecordKind::SEND);
-                chip.check_first_count(ring.name, record, 0);
-                chip.watch_record(record, Counted::Sends(qpn));
-                Cursor::Linked(LinkedCursor::new(record))
+                let record = res.record(context.send_record, context.uar, qpn, RecordKind::SEND);
+                res.check_first_count(ring.name, record, 0);
+                res.watch_record(record, RecordOwner::Sends(qpn));
+                Cursor::Mthca(MthcaCursor::new(record))
             }
-            Family::Mlx4 => Cursor::Owned(OwnedCursor::new(chip, &ring)),
+            Family::Mlx4 => Cursor::Mlx4(Mlx4Cursor::new(res, &ring)),
         };
-        if chip.is_seeded() {
-            chip.watch.add_send_ring(&chip.memory, qpn, &ring);
+        if res.is_seeded() {
+            res.store_watch.add_send_ring(&res.memory, qpn, &ring);
         }
         Self {
             ring,
             cursor,
-            early: Prefetched::new(chip.budget.work.clone()),
+            early: Prefetched::new(res.budget.work.clone()),
             wqe: Box::new([0; size_of::<WqeBytes>()]),
         }
     }
@@ -112,59 +111,59 @@ impl SendQueue {
         self.ring.entries as usize
     }
 
-    /// Reads early all that is handed over, after the host has `stored` at an offset and address.
-    pub(super) fn notice(&mut self, chip: &mut Chip, stored: Option<(u32, u64)>) {
+    /// Prefetches all that is handed over, after the host has `stored` at an offset and address.
+    pub(super) fn prefetch(&mut self, res: &mut Resources, stored: Option<(u32, u64)>) {
         let (ring, early) = (&self.ring, &mut self.early);
         // A ring that cannot be read is reported when its requests are fetched.
         let _ = match &self.cursor {
-            Cursor::Linked(cursor) => cursor.prefetch(chip, ring, early, stored),
-            Cursor::Owned(cursor) => cursor.prefetch(&chip.memory, ring, early, stored.is_some()),
+            Cursor::Mthca(cursor) => cursor.prefetch(res, ring, early, stored),
+            Cursor::Mlx4(cursor) => cursor.prefetch(&res.memory, ring, early, stored.is_some()),
         };
     }
 
-    /// Takes the next request, if the host has handed one over. Those before it are `unended`.
+    /// Takes the next request, if the host has handed one over. `outstanding` are yet to complete.
     #[inline(always)]
     pub fn fetch(
         &mut self,
-        chip: &mut Chip,
+        res: &mut Resources,
         context: &QpContext,
-        unended: usize,
+        outstanding: usize,
     ) -> Result<Option<Box<Request>>, Denied> {
         let (ring, wqe) = (&self.ring, &mut *self.wqe);
         let (count, head) = match &mut self.cursor {
-            Cursor::Linked(cursor) => (cursor.fetched(), cursor.fetch(chip, ring, wqe)?),
-            Cursor::Owned(cursor) => (cursor.fetched, cursor.fetch(&chip.memory, ring, wqe)?),
+            Cursor::Mthca(cursor) => (cursor.fetched(), cursor.fetch(res, ring, wqe)?),
+            Cursor::Mlx4(cursor) => (cursor.fetched, cursor.fetch(&res.memory, ring, wqe)?),
         };
         let Some(mut head) = head else {
             return Ok(None);
         };
-        if chip.is_seeded() {
+        if res.is_seeded() {
             self.early
-                .prefer(&mut chip.rules, ring, count, &mut head, wqe);
+                .apply(&mut res.rules, ring, count, &mut head, wqe);
         }
-        if ring.headroom > 0 && unended as u32 + ring.headroom >= ring.entries {
+        if ring.headroom > 0 && outstanding as u32 + ring.headroom >= ring.entries {
             let SendRing {
                 entries, stride, ..
             } = ring;
             let detail = format_args!(
                 "{} of its {entries} WQEs of {stride} bytes are in use",
-                unended + 1
+                outstanding + 1
             );
-            chip.rules.broke(Rule::Headroom, ring.name, detail);
+            res.rules.broke(Rule::Headroom, ring.name, detail);
         }
-        let mut request = chip.spares.take(&head);
+        let mut request = res.request_pool.take(&head);
         let wqe = &wqe[..ring.room_for(head.units)];
-        chip.trace(
+        res.trace(
             Kind::Send(context.service, head.opcode),
             context.number,
             wqe,
         );
-        request.flaw = if wqe.len() == usize::from(head.units) * UNIT_BYTES {
-            request.parse(chip, context, wqe).err()
+        request.error = if wqe.len() == usize::from(head.units) * UNIT_BYTES {
+            request.parse(res, context, wqe).err()
         } else {
             Some(Syndrome::LOCAL_QP_OPERATION)
         };
-        request.pay(&chip.budget.work);
+        request.charge_to(&res.budget.work);
         Ok(Some(request))
     }
 }

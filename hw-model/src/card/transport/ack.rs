@@ -1,4 +1,4 @@
-//! What a reliable requester does with responses, and with their absence.
+//! An RC requester's handling of ACKs, NAKs, RNR NAKs, read responses and time-outs.
 
 use uhca_fw_cmds::cqe::Syndrome;
 use uhca_fw_cmds::wqe::SendOpcode;
@@ -7,35 +7,37 @@ use uhca_ib_wire::transport::{RNR_RETRY_FOREVER, Verdict, rnr_timer};
 
 use super::Qp;
 use super::requester::{Pending, Wait};
-use crate::card::resources::{Chip, Part};
+use crate::card::resources::{MessagePart, Resources};
 use crate::host::Payload;
 use crate::link::{Burst, Operation};
 
 impl Qp {
     #[inline(never)]
-    pub(super) fn receive_response(&mut self, chip: &mut Chip, burst: &Burst) {
+    pub(super) fn receive_response(&mut self, res: &mut Resources, burst: &Burst) {
         let requester = &self.requester;
         let ahead = burst.header.psn.ahead_of(Psn::new(requester.oldest as u32));
         let packet = requester.oldest.wrapping_add_signed(ahead.into());
-        if ahead < 0 || packet >= requester.newest {
+        if ahead < 0 || packet >= requester.unsent {
             return;
         }
         // Any response acknowledges the packets before its own.
         let is_ack = matches!(burst.header.operation, Operation::Acknowledge(Verdict::Ack));
-        if !self.acknowledge(chip, packet + u64::from(is_ack)) {
-            return self.recover(chip);
+        if !self.acknowledge(res, packet + u64::from(is_ack)) {
+            return self.retry_once(res);
         }
         let failure = match burst.header.operation {
             Operation::ReadResponse => self
-                .take_data(chip, true, &burst.payload, burst.packets())
+                .take_data(res, true, &burst.payload, burst.packets())
                 .err(),
             Operation::AtomicResponse(original) => {
                 let mut payload = Payload::default();
                 payload.set_owned(&original.to_ne_bytes());
-                self.take_data(chip, false, &payload, 1).err()
+                self.take_data(res, false, &payload, 1).err()
             }
-            Operation::Acknowledge(Verdict::OutOfSequence) => return self.recover(chip),
-            Operation::Acknowledge(Verdict::NotReady(delay)) => return self.hold_back(chip, delay),
+            Operation::Acknowledge(Verdict::OutOfSequence) => return self.retry_once(res),
+            Operation::Acknowledge(Verdict::NotReady(timer_code)) => {
+                return self.start_rnr_timer(res, timer_code);
+            }
             Operation::Acknowledge(Verdict::InvalidRequest) => {
                 Some(Syndrome::REMOTE_INVALID_REQUEST)
             }
@@ -44,21 +46,21 @@ impl Qp {
             _ => None,
         };
         if let Some(syndrome) = failure {
-            self.fail_oldest(chip, syndrome);
+            self.fail_oldest(res, syndrome);
         }
     }
 
-    /// Ends the requests before `packet`. Returns false if one of them still lacks its response.
-    pub(super) fn acknowledge(&mut self, chip: &mut Chip, packet: u64) -> bool {
+    /// Completes the requests before `packet`. Returns false if one still lacks its response.
+    pub(super) fn acknowledge(&mut self, res: &mut Resources, packet: u64) -> bool {
         let before = self.requester.oldest;
         while self.requester.oldest < packet
             && let Some(oldest) = self.requester.pending.front()
             && !oldest.request.awaits_response()
         {
-            self.advance(chip, packet.min(oldest.end));
+            self.advance(res, packet.min(oldest.end));
         }
         if self.requester.oldest != before {
-            self.restart_timer(chip);
+            self.restart_ack_timer(res);
         }
         self.requester.oldest >= packet || self.requester.pending.is_empty()
     }
@@ -66,7 +68,7 @@ impl Qp {
     /// Stores the next `packets` of the response to the oldest request: a read, or else an atomic.
     fn take_data(
         &mut self,
-        chip: &mut Chip,
+        res: &mut Resources,
         is_read: bool,
         payload: &Payload,
         packets: u32,
@@ -91,65 +93,68 @@ impl Qp {
         if !(fits && expected) {
             return Err(Syndrome::BAD_RESPONSE);
         }
-        let part = Part {
+        let part = MessagePart {
             payload,
             offset: done,
             last: after == *end,
-            held: &mut self.requester.held,
+            carry: &mut self.requester.carry,
         };
-        chip.scatter(&request.segments, self.context.pd, part)
+        res.scatter(&request.sges, self.context.pd, part)
             .map_err(|_| Syndrome::LOCAL_PROTECTION)?;
-        self.advance(chip, after);
-        self.restart_timer(chip);
+        self.advance(res, after);
+        self.restart_ack_timer(res);
         Ok(())
     }
 
-    /// Goes back for a packet known to be lost, unless it just has: one loss gives many signs.
-    fn recover(&mut self, chip: &mut Chip) {
+    /// Retries a packet known to be lost, unless it just has: one loss gives many signs.
+    fn retry_once(&mut self, res: &mut Resources) {
         if !self.requester.rewound {
-            self.retry(chip);
+            self.retry(res);
         }
     }
 
-    pub(super) fn time_out(&mut self, chip: &mut Chip) {
-        if let Wait::NotReady(_) = self.requester.wait {
-            (self.requester.wait, self.requester.may_proceed) = (Wait::Nothing, true);
-        } else if chip.has_far_peers {
-            self.probe(chip);
+    pub(super) fn time_out(&mut self, res: &mut Resources) {
+        if let Wait::Rnr(_) = self.requester.wait {
+            (self.requester.wait, self.requester.may_send) = (Wait::Nothing, true);
+        } else if res.has_ipc_peers {
+            self.probe(res);
         } else {
-            self.retry(chip);
+            self.retry(res);
         }
     }
 
-    pub(super) fn retry(&mut self, chip: &mut Chip) {
+    /// Sends again from the oldest unacknowledged packet, or fails if `retry_cnt` is used up.
+    pub(super) fn retry(&mut self, res: &mut Resources) {
         if self.requester.retries_used >= self.context.retries {
-            return self.fail_oldest(chip, Syndrome::RETRIES_EXCEEDED);
+            return self.fail_oldest(res, Syndrome::RETRIES_EXCEEDED);
         }
         self.requester.retries_used += 1;
-        self.rewind(chip);
-        self.restart_timer(chip);
+        self.rewind(res);
+        self.restart_ack_timer(res);
     }
 
-    fn hold_back(&mut self, chip: &mut Chip, delay: u8) {
+    /// Takes an RNR NAK: waits for the `min_rnr_timer` that it carries, and then sends again. It
+    /// fails if `rnr_retry` is used up.
+    fn start_rnr_timer(&mut self, res: &mut Resources, timer_code: u8) {
         let requester = &mut self.requester;
-        if let Wait::NotReady(_) = requester.wait {
+        if let Wait::Rnr(_) = requester.wait {
             return;
         }
         if self.context.rnr_retries != RNR_RETRY_FOREVER {
             if requester.rnr_retries_used >= self.context.rnr_retries {
-                return self.fail_oldest(chip, Syndrome::RNR_RETRIES_EXCEEDED);
+                return self.fail_oldest(res, Syndrome::RNR_RETRIES_EXCEEDED);
             }
             requester.rnr_retries_used += 1;
         }
         // The peer is alive, so losses start to count afresh.
-        (requester.wait, requester.retries_used) = (Wait::NotReady(chip.now + rnr_timer(delay)), 0);
-        self.rewind(chip);
+        (requester.wait, requester.retries_used) = (Wait::Rnr(res.now + rnr_timer(timer_code)), 0);
+        self.rewind(res);
     }
 
-    pub(super) fn rewind(&mut self, chip: &mut Chip) {
+    pub(super) fn rewind(&mut self, res: &mut Resources) {
         let requester = &mut self.requester;
-        (requester.next, requester.sent, requester.awaited) = (requester.oldest, 0, 0);
-        (requester.rewound, requester.may_proceed) = (true, true);
-        chip.counters.retransmissions += 1;
+        (requester.next, requester.sent, requester.rd_atomics) = (requester.oldest, 0, 0);
+        (requester.rewound, requester.may_send) = (true, true);
+        res.counters.retransmissions += 1;
     }
 }

@@ -1,4 +1,4 @@
-//! Probes, which tell a lost packet from a peer whose process is not running.
+//! Probes, which tell a lost packet from a peer whose process is not running ([`crate::ipc`]).
 //!
 //! Silicon answers whatever its host is doing, but a model card runs only when its process does. So
 //! where a peer may be in another process, an ACK time-out does not count at once. The requester
@@ -10,10 +10,9 @@
 
 use std::time::Duration;
 
-
 use super::Qp;
 use super::requester::Wait;
-use crate::card::resources::Chip;
+use crate::card::resources::Resources;
 use crate::link::Probe;
 
 /// The pause between probes doubles up to this.
@@ -21,45 +20,45 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 
 impl Qp {
     /// Sends a probe, as an acknowledgement is overdue.
-    pub(super) fn probe(&mut self, chip: &mut Chip) {
+    pub(super) fn probe(&mut self, res: &mut Resources) {
         let requester = &mut self.requester;
         if let Wait::Ack(_) = requester.wait {
             // Its last retry is still waiting for room on a link.
             if requester.next == requester.oldest {
-                return self.restart_timer(chip);
+                return self.restart_ack_timer(res);
             }
-            requester.overdue_since = chip.now;
+            requester.overdue_since = res.now;
         }
         let probe = Probe {
             overdue_nanos: requester.overdue_since.as_nanos() as u64,
-            source: self.context.number,
-            destination: self.context.peer,
+            src_qpn: self.context.number,
+            dest_qpn: self.context.peer,
             slid: self.path.slid.0,
             dlid: self.path.dlid.0,
             timeout: self.context.timeout,
             is_echo: 0,
-            is_excused: 0,
+            is_waived: 0,
             spare: 0,
         };
-        let waited = chip.now.saturating_sub(requester.overdue_since);
+        let waited = res.now.saturating_sub(requester.overdue_since);
         let pause = waited.saturating_add(probe.timeout()).min(LONGEST_PAUSE);
-        requester.wait = Wait::Echo(chip.now + pause);
-        chip.probes.push((self.port, probe));
+        requester.wait = Wait::Echo(res.now + pause);
+        res.probes.push((self.port, probe));
     }
 
-    /// Lets the time-out count, unless the QP has moved on since.
-    pub fn take_echo(&mut self, chip: &mut Chip, echo: &Probe) {
+    /// Takes a probe's echo. The time-out now counts, unless the QP has moved on since.
+    pub fn take_echo(&mut self, res: &mut Resources, echo: &Probe) {
         let requester = &self.requester;
         if !matches!(requester.wait, Wait::Echo(_))
             || requester.overdue_since != Duration::from_nanos(echo.overdue_nanos)
         {
             return;
         }
-        if echo.is_excused == 0 {
-            self.retry(chip);
+        if echo.is_waived == 0 {
+            self.retry(res);
         } else {
-            self.rewind(chip);
-            self.restart_timer(chip);
+            self.rewind(res);
+            self.restart_ack_timer(res);
         }
     }
 }

@@ -7,22 +7,22 @@ use uhca_ib_wire::packet::{Envelope, Extension, Packet, VL15};
 use uhca_ib_wire::{Lid, Qpn};
 
 use super::Qp;
-use crate::card::resources::Chip;
+use crate::card::resources::Resources;
 use crate::link::{Burst, Header, Operation};
 use crate::rules::{Named, Rule};
 
 impl Qp {
     /// Turns a payload that is a whole packet into a header and a payload. Where the control
     /// segment's `flags` and the packet disagree, the card goes by the flags.
-    pub(super) fn take_apart(
+    pub(super) fn parse_mlx_packet(
         &self,
-        chip: &mut Chip,
+        res: &mut Resources,
         flags: MlxFlags,
         burst: &mut Burst,
     ) -> Result<u32, Syndrome> {
         let (bytes, object) = (burst.payload.to_vec(), Named("QP", self.context.number));
         let mut refuse = |detail: &dyn std::fmt::Display| {
-            chip.rules.broke(Rule::MlxHeader, object, detail);
+            res.rules.broke(Rule::MlxHeader, object, detail);
             Syndrome::LOCAL_QP_OPERATION
         };
         let packet = Packet::parse_unsealed(&bytes).map_err(|error| refuse(&error))?;
@@ -30,9 +30,9 @@ impl Qp {
             return Err(refuse(&"its packet is not a datagram"));
         };
         let envelope = packet.envelope;
-        if let Some(flaw) = self.flaw(&flags, &envelope, source) {
-            let detail = format_args!("{flaw}: {flags:x?} before {envelope:x?}");
-            chip.rules.broke(Rule::MlxHeader, object, detail);
+        if let Some(error) = self.header_error(&flags, &envelope, source) {
+            let detail = format_args!("{error}: {flags:x?} before {envelope:x?}");
+            res.rules.broke(Rule::MlxHeader, object, detail);
         }
         if packet.payload.len() > self.path.mtu.bytes() as usize {
             return Err(Syndrome::LOCAL_LENGTH);
@@ -43,13 +43,13 @@ impl Qp {
             slid: if flags.permissive {
                 Lid::PERMISSIVE
             } else {
-                chip.ports[self.port].source_lid(envelope.slid.0)
+                res.ports[self.port].source_lid(envelope.slid.0)
             },
             dlid: Lid(flags.dlid),
             sl: flags.level,
             grh: envelope.grh,
             pkey: envelope.pkey,
-            destination: envelope.destination,
+            dest_qpn: envelope.destination,
             psn: envelope.psn,
             operation: Operation::Datagram { qkey, source },
             solicited: envelope.solicited,
@@ -64,15 +64,17 @@ impl Qp {
         Ok(1)
     }
 
-    fn flaw(&self, flags: &MlxFlags, envelope: &Envelope, source: Qpn) -> Option<&'static str> {
-        let is_qp0 = self.wire_number == Qpn::SUBNET_MANAGEMENT;
-        let lanes = [flags.management_lane, envelope.vl == VL15];
-        let flaws = [
-            (lanes != [is_qp0; 2], "VL15 is for QP0, and for it alone"),
-            (
-                source != self.wire_number,
-                "on the wire its number is 0 or 1",
-            ),
+    fn header_error(
+        &self,
+        flags: &MlxFlags,
+        envelope: &Envelope,
+        source: Qpn,
+    ) -> Option<&'static str> {
+        let is_qp0 = self.wire_qpn == Qpn::SUBNET_MANAGEMENT;
+        let on_vl15 = [flags.management_lane, envelope.vl == VL15];
+        let errors = [
+            (on_vl15 != [is_qp0; 2], "VL15 is for QP0, and for it alone"),
+            (source != self.wire_qpn, "on the wire its number is 0 or 1"),
             (
                 (Lid(flags.dlid), flags.level) != (envelope.dlid, envelope.sl),
                 "the control segment has another DLID or SL than the LRH",
@@ -82,6 +84,6 @@ impl Qp {
                 "the SLR bit goes with a permissive SLID",
             ),
         ];
-        (flaws.into_iter()).find_map(|(found, flaw)| found.then_some(flaw))
+        (errors.into_iter()).find_map(|(found, error)| found.then_some(error))
     }
 }

@@ -17,17 +17,17 @@ use uhca_ib_wire::{Gid, Lid, Mtu, Psn, Qpn};
 
 use super::memory::Denied;
 use super::receive_queue::ReceiveQueue;
-use super::resources::Chip;
+use super::resources::Resources;
 use super::send_queue::SendQueue;
-use crate::link::{Burst, Header, Jam, MAX_BURST_BYTES, Operation};
-use crate::port::tally;
+use crate::link::{Burst, FullLinks, Header, MAX_BURST_BYTES, Operation};
+use crate::port::increment;
 use requester::Requester;
 pub use requester::Wait;
 use responder::Responder;
 
-/// A failed QP looks for receives to flush after this long, then after twice as long, and so on.
+/// A failed QP polls for receives to flush after this long, then after twice as long, and so on.
 const FIRST_FLUSH_PAUSE: Duration = Duration::from_millis(1);
-/// After this pause it leaves that to the card's sweep.
+/// After this pause it leaves that to the card's [`FlushPoll`](super::flush_poll::FlushPoll).
 const LAST_FLUSH_PAUSE: Duration = Duration::from_millis(32);
 
 /// A QP that is not in reset.
@@ -37,50 +37,49 @@ pub struct Qp {
     pub receive: ReceiveQueue,
     pub requester: Requester,
     pub responder: Responder,
-    /// What every burst to its peer starts from.
+    /// The header that every burst to its peer starts from.
     path: Header,
     /// Its port's index.
     pub port: usize,
-    /// Its number, but 0 for a QP0 and 1 for a QP1.
-    wire_number: Qpn,
+    /// The QPN in its packets: its own, but 0 for a QP0 and 1 for a QP1.
+    wire_qpn: Qpn,
     /// Its entry among the card's timers, which may be earlier than it needs.
     pub timer: Option<Duration>,
-    /// When it next looks for receives to flush, and the pause before that.
+    /// When it next polls for receives to flush, and the pause before that.
     next_flush: Option<(Duration, Duration)>,
-    announce_drained: bool,
+    notify_drained: bool,
+}
+
+fn grh(sgid: Gid, route: &Route) -> Grh {
+    let (dgid, class) = (Gid(route.dgid), route.traffic_class);
+    Grh::new(sgid, dgid, class, route.flow_label, route.hop_limit)
 }
 
 impl Qp {
-    pub fn new(
-        wire_number: Qpn,
-        context: QpContext,
-        send: SendQueue,
-        receive: ReceiveQueue,
-    ) -> Self {
+    pub fn new(wire_qpn: Qpn, context: QpContext, send: SendQueue, receive: ReceiveQueue) -> Self {
         Self {
-            context,
+            context: QpContext {
+                state: QpState::INIT,
+                ..context
+            },
             send,
             receive,
             requester: Requester::default(),
             responder: Responder::default(),
             path: Header::default(),
             port: 0,
-            wire_number,
+            wire_qpn,
             timer: None,
             next_flush: None,
-            announce_drained: false,
+            notify_drained: false,
         }
     }
 
-    /// Its context as it stands.
+    /// The context for QUERY_QP, with the current `sq_psn` and `rq_psn`.
     pub fn snapshot(&self) -> QpContext {
-        let (sq_psn, rq_psn) = (
-            self.requester.next_psn().get(),
-            self.responder.expected.get(),
-        );
         QpContext {
-            send_psn: sq_psn,
-            receive_psn: rq_psn,
+            send_psn: self.requester.next_psn().get(),
+            receive_psn: self.responder.expected_psn.get(),
             ..self.context
         }
     }
@@ -88,60 +87,46 @@ impl Qp {
     /// Takes the checked context of a transition from the state `from`.
     pub fn enter(
         &mut self,
-        chip: &mut Chip,
+        res: &mut Resources,
         context: QpContext,
         from: QpState,
-        announce_drained: bool,
+        notify_drained: bool,
     ) {
         self.context = context;
         match (from, context.state) {
             (_, QpState::INIT) => return,
-            (_, QpState::RTR) => self.responder.expected = Psn::new(context.receive_psn),
+            (_, QpState::RTR) => self.responder.expected_psn = Psn::new(context.receive_psn),
             (QpState::RTR, _) => self.requester.start_at(context.send_psn),
-            (QpState::RTS, QpState::DRAINING) => self.announce_drained = announce_drained,
+            (QpState::RTS, QpState::DRAINING) => self.notify_drained = notify_drained,
             _ => {}
         }
-        self.port = chip.port_index(&context);
-        self.readdress(chip);
-        self.requester.may_proceed = true;
+        self.port = res.port_index(&context);
+        self.refresh_path(res);
+        self.requester.may_send = true;
     }
 
-    /// Takes up the LID, GID and P_Key that its port has now.
-    pub fn readdress(&mut self, chip: &Chip) {
+    /// Copies the LID, GID and P_Key that its port has now into its header.
+    pub fn refresh_path(&mut self, res: &Resources) {
         let context = &self.context;
-        let sl = if chip.family == Family::Mlx4 {
-            context.schedule.level
-        } else {
-            context.route.level
+        let sl = match res.family {
+            Family::Mthca => context.route.level,
+            Family::Mlx4 => context.schedule.level,
         };
         self.path = Header {
-            destination: Qpn::new(context.peer),
+            dest_qpn: Qpn::new(context.peer),
             sl,
-            ..self.header_for(chip, &context.route)
+            ..self.header_for(res, &context.route)
         };
     }
 
-    fn header_for(&self, chip: &Chip, route: &Route) -> Header {
-        let port = &chip.ports[self.port];
-        let Route {
-            traffic_class,
-            flow_label,
-            hop_limit,
-            ..
-        } = *route;
+    fn header_for(&self, res: &Resources, route: &Route) -> Header {
+        let port = &res.ports[self.port];
+
         Header {
             slid: port.source_lid(route.path_bits.into()),
             dlid: Lid(route.dlid),
             sl: route.level,
-            grh: route.global.then(|| {
-                Grh::new(
-                    port.gid(route.gid_index),
-                    Gid(route.dgid),
-                    traffic_class,
-                    flow_label,
-                    hop_limit,
-                )
-            }),
+            grh: route.global.then(|| grh(port.gid(route.gid_index), route)),
             pkey: port.tables.pkey(self.context.pkey_index),
             service: self.context.service,
             mtu: Mtu::from_code(self.context.mtu).unwrap_or(Mtu::B256),
@@ -149,49 +134,45 @@ impl Qp {
         }
     }
 
-    /// Takes the bursts of a train that came in through the port with this index.
+    /// Takes the bursts of a batch that came in through the port with this index.
     #[inline]
-    pub fn receive(&mut self, chip: &mut Chip, port: usize, bursts: &[Burst]) {
+    pub fn receive(&mut self, res: &mut Resources, port: usize, bursts: &[Burst]) {
         let (burst, header) = (&bursts[0], &bursts[0].header);
-        let (state, service) = (self.context.state, self.context.service);
-        let service = if service == Service::MLX {
-            Service::UD
-        } else {
-            service
+        let service = match self.context.service {
+            Service::MLX => Service::UD,
+            service => service,
         };
-        if matches!(state, QpState::INIT | QpState::ERROR)
+        if matches!(self.context.state, QpState::INIT | QpState::ERROR)
             || port != self.port
             || header.service != service
         {
             return;
         }
-        let admitted = match self.wire_number {
+        let admitted = match self.wire_qpn {
             Qpn::SUBNET_MANAGEMENT => true,
-            Qpn::GENERAL_SERVICES => chip.ports[port].tables.pkey_index(header.pkey).is_some(),
+            Qpn::GENERAL_SERVICES => res.ports[port].tables.pkey_index(header.pkey).is_some(),
             _ => header.pkey.admits(self.path.pkey),
         };
         if !admitted {
-            let violations = &mut chip.ports[port].info.pkey_violations;
-            return bursts.iter().for_each(|_| tally(violations));
+            let violations = &mut res.ports[port].info.pkey_violations;
+            return bursts.iter().for_each(|_| increment(violations));
         }
         match header.operation {
-            Operation::Datagram { qkey, source } => {
-                self.receive_datagram(chip, burst, qkey, source)
-            }
-            // A connection hears only its peer's port.
+            Operation::Datagram { qkey, source } => self.receive_ud(res, burst, qkey, source),
+            // A connected QP takes packets only from its peer's LID.
             _ if header.slid != self.path.dlid => {}
             Operation::ReadResponse | Operation::AtomicResponse(_) | Operation::Acknowledge(_) => {
-                self.receive_response(chip, burst)
+                self.receive_response(res, burst)
             }
             _ if service == Service::RC => {
                 for burst in bursts {
-                    self.receive_reliably(chip, burst);
-                    if self.context.state == QpState::ERROR || chip.lost_completion {
+                    self.receive_rc(res, burst);
+                    if self.context.state == QpState::ERROR || res.lost_completion {
                         break;
                     }
                 }
             }
-            _ => self.receive_unreliably(chip, burst),
+            _ => self.receive_uc(res, burst),
         }
     }
 
@@ -205,16 +186,16 @@ impl Qp {
         }
     }
 
-    /// Whether that link is a full one to another process.
-    pub fn is_stopped_by(&self, jam: &Jam, replying: bool) -> bool {
+    /// Whether it must wait for a full link to another process.
+    pub fn is_blocked_by(&self, full: &FullLinks, replying: bool) -> bool {
         let dlid = (self.context.service != Service::UD).then_some(self.path.dlid);
-        self.needs_credit(replying) && jam.stops(dlid)
+        self.needs_credit(replying) && full.blocks(dlid)
     }
 
     /// The most payload in its next burst.
     #[inline(always)]
-    fn burst_bytes(&self, chip: &Chip) -> u32 {
-        match chip.sends_by_packet {
+    fn burst_bytes(&self, res: &Resources) -> u32 {
+        match res.sends_by_packet {
             true => self.path.mtu.bytes(),
             false => MAX_BURST_BYTES,
         }
@@ -224,60 +205,60 @@ impl Qp {
         (self.next_flush.map(|(due, _)| due)).or(self.requester.deadline())
     }
 
-    /// Its timer has fired, perhaps early.
-    pub fn wake(&mut self, chip: &mut Chip) {
+    /// Handles its timer, which may have fired early.
+    pub fn wake(&mut self, res: &mut Resources) {
         self.timer = None;
-        if self.deadline().is_none_or(|deadline| chip.now < deadline) {
+        if self.deadline().is_none_or(|deadline| res.now < deadline) {
             return;
         }
         match self.next_flush {
-            None => self.time_out(chip),
+            None => self.time_out(res),
             Some((_, pause)) => {
-                chip.counters.flush_polls += 1;
-                self.flush(chip, 2 * pause);
+                res.counters.flush_polls += 1;
+                self.flush(res, 2 * pause);
             }
         }
     }
 
     /// Goes to the error state, and flushes both queues.
-    pub fn fail(&mut self, chip: &mut Chip) {
+    pub fn fail(&mut self, res: &mut Resources) {
         let was = std::mem::replace(&mut self.context.state, QpState::ERROR);
-        self.flush(chip, FIRST_FLUSH_PAUSE);
+        self.flush(res, FIRST_FLUSH_PAUSE);
         if was != QpState::ERROR && self.context.uses_srq {
-            chip.announce(EventKind::LAST_RECEIVE, self.context.number);
+            res.raise_async_event(EventKind::LAST_RECEIVE, self.context.number);
         }
     }
 
     /// Fails in a way that no completion can report.
-    pub fn fail_fatally(&mut self, chip: &mut Chip) {
+    pub fn fail_fatally(&mut self, res: &mut Resources) {
         if self.context.state != QpState::ERROR {
-            chip.announce(EventKind::QP_FATAL, self.context.number);
-            self.fail(chip);
+            res.raise_async_event(EventKind::QP_FATAL, self.context.number);
+            self.fail(res);
         }
     }
 
     /// Fails because its own ring cannot be read.
-    fn lose_ring(&mut self, chip: &mut Chip, denied: Denied) {
-        denied.blame(
-            &mut chip.rules,
+    fn fail_on_ring_error(&mut self, res: &mut Resources, denied: Denied) {
+        denied.report(
+            &mut res.rules,
             format_args!("a ring of QP {:#x}", self.context.number),
         );
-        self.fail_fatally(chip);
+        self.fail_fatally(res);
     }
 
-    /// Flushes both queues, and looks again: soon if it found a receive, else after `pause`.
-    fn flush(&mut self, chip: &mut Chip, pause: Duration) {
-        self.flush_sends(chip);
-        let pause = if self.flush_receives(chip) {
+    /// Flushes both queues, and polls again: soon if it found a receive, else after `pause`.
+    fn flush(&mut self, res: &mut Resources, pause: Duration) {
+        self.flush_sends(res);
+        let pause = if self.flush_receives(res) {
             FIRST_FLUSH_PAUSE
         } else {
             pause
         };
-        self.next_flush = (!self.context.uses_srq).then(|| (chip.now + pause, pause));
+        self.next_flush = (!self.context.uses_srq).then(|| (res.now + pause, pause));
         if pause > LAST_FLUSH_PAUSE {
             self.next_flush = None;
-            chip.sweep
-                .add(self.context.number, chip.now, &mut chip.timers);
+            res.flush_poll
+                .add(self.context.number, res.now, &mut res.timers);
         }
     }
 }

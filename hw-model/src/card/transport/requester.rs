@@ -1,4 +1,4 @@
-//! The sending side of a QP: from requests to bursts.
+//! The requester: from send requests to bursts, and their completions.
 
 use std::ops::Range;
 use std::time::Duration;
@@ -11,10 +11,10 @@ use uhca_ib_wire::Psn;
 use uhca_ib_wire::transport::ack_timeout;
 
 use super::Qp;
-use crate::card::resources::{Chip, Queue};
-use crate::card::send_queue::{Local, Request};
-use crate::host::{Held, Payload};
-use crate::link::{Burst, Operation, Siding, Target, Train};
+use crate::card::resources::{ChargedQueue, Resources};
+use crate::card::send_queue::{LocalOperation, Request};
+use crate::host::{Carry, Payload};
+use crate::link::{Batch, BatchBuffer, Burst, Operation, RemoteRange};
 
 /// Packets that may be unacknowledged: well inside what a PSN can tell apart.
 const MAX_IN_FLIGHT: u64 = Psn::WINDOW as u64 / 2;
@@ -30,28 +30,28 @@ pub struct Pending {
 pub enum Wait {
     #[default]
     Nothing,
-    /// For an acknowledgement, until then.
+    /// The local ACK time-out, which ends then.
     Ack(Duration),
-    /// For the echo of a probe, as that is overdue. Another probe goes then.
+    /// The echo of a probe, as an ACK is overdue. Another probe goes then.
     Echo(Duration),
-    /// For the peer to post a receive: nothing is sent until then.
-    NotReady(Duration),
+    /// The timer that an RNR NAK started. Nothing is sent until it ends.
+    Rnr(Duration),
 }
 
 #[derive(Default)]
 pub struct Requester {
-    /// Fetched and not ended, oldest first.
-    pub pending: Queue<Pending>,
+    /// The requests that are fetched and not completed, oldest first.
+    pub pending: ChargedQueue<Pending>,
     /// How many of those are wholly sent.
     pub sent: usize,
-    /// How many of the sent ones are reads and atomics.
-    pub awaited: u32,
+    /// How many of the sent ones are reads and atomics, which `most_ahead` limits.
+    pub rd_atomics: u32,
     /// The oldest packet that is not acknowledged.
     pub oldest: u64,
     /// The packet to send next.
     pub next: u64,
     /// The first packet never sent.
-    pub newest: u64,
+    pub unsent: u64,
     pub wait: Wait,
     /// When it began to wait for an echo.
     pub overdue_since: Duration,
@@ -60,141 +60,143 @@ pub struct Requester {
     /// Whether it has gone back since it last made progress.
     pub rewound: bool,
     /// Whether anything has happened that may let it send.
-    pub may_proceed: bool,
+    pub may_send: bool,
     /// Whether it last stopped at the end of its ring, so that only a doorbell can give it more.
-    ran_dry: bool,
-    pub in_line: bool,
-    /// The last bytes of the response so far, which are yet to be stored.
-    pub held: Held,
+    ring_was_empty: bool,
+    pub is_queued: bool,
+    /// The last bytes of a read response so far, which are yet to be stored.
+    pub carry: Carry,
 }
 
 impl Requester {
     pub fn start_at(&mut self, psn: u32) {
-        (self.oldest, self.next, self.newest) = (psn.into(), psn.into(), psn.into());
+        (self.oldest, self.next, self.unsent) = (psn.into(), psn.into(), psn.into());
     }
 
     /// The first request that is not wholly sent, which must have been fetched.
-    pub fn in_turn(&self) -> &Pending {
+    pub fn current(&self) -> &Pending {
         &self.pending[self.sent]
     }
 
     pub fn next_psn(&self) -> Psn {
-        Psn::new(self.newest as u32)
+        Psn::new(self.unsent as u32)
     }
 
     pub fn deadline(&self) -> Option<Duration> {
         match self.wait {
             Wait::Nothing => None,
-            Wait::Ack(deadline) | Wait::Echo(deadline) | Wait::NotReady(deadline) => Some(deadline),
+            Wait::Ack(deadline) | Wait::Echo(deadline) | Wait::Rnr(deadline) => Some(deadline),
         }
     }
 }
 
 impl Qp {
-    /// Builds its next train, and returns how many bursts that has.
-    pub fn request(&mut self, chip: &mut Chip, siding: &mut Siding) -> usize {
+    /// Builds the QP's next batch, and returns how many bursts that has.
+    pub fn request(&mut self, res: &mut Resources, buffer: &mut BatchBuffer) -> usize {
         let reliable = self.context.service == Service::RC;
         if !reliable {
             // What was sent last has been delivered, so its memory is no longer borrowed.
-            self.acknowledge(chip, self.requester.next);
+            self.acknowledge(res, self.requester.next);
         }
-        self.requester.ran_dry = false;
-        let (mut bursts, mut turns) = (0, 0..=self.send.entries());
-        while self.has_request_to_send(chip) && turns.next().is_some() {
-            let Pending { request, .. } = self.requester.in_turn();
-            let (is_local, is_short) = (request.local.is_some(), request.bytes <= Train::SHORT);
-            if is_local {
-                self.carry_out_locally(chip);
+        self.requester.ring_was_empty = false;
+        let (mut bursts, mut attempts) = (0, 0..=self.send.entries());
+        while self.has_request_to_send(res) && attempts.next().is_some() {
+            let Pending { request, .. } = self.requester.current();
+            let is_short = request.bytes <= Batch::MAX_MESSAGE_BYTES;
+            if request.local.is_some() {
+                self.execute_local(res);
             } else if bursts > 0 && !is_short {
                 break;
-            } else if self.send_next(chip, &mut siding[bursts]) {
+            } else if self.send_next(res, &mut buffer[bursts]) {
                 bursts += 1;
-                if !(reliable && is_short && bursts < Train::LONGEST) {
+                if !(reliable && is_short && bursts < Batch::MAX_BURSTS) {
                     break;
                 }
             }
         }
-        self.requester.may_proceed = bursts > 0 && !self.requester.ran_dry;
+        self.requester.may_send = bursts > 0 && !self.requester.ring_was_empty;
         bursts
     }
 
-    /// Carries out the oldest request, which sends nothing.
-    fn carry_out_locally(&mut self, chip: &mut Chip) {
+    /// Executes the oldest request, a bind or a local invalidate.
+    fn execute_local(&mut self, res: &mut Resources) {
         let outcome = match self.requester.pending[0].request.local.as_ref() {
-            Some(Local::Bind(bind)) => chip.memory.bind(&self.context, bind),
-            Some(&Local::Invalidate(key)) => chip.memory.invalidate(&self.context, key, false),
+            Some(LocalOperation::Bind(bind)) => res.memory.bind(&self.context, bind),
+            Some(&LocalOperation::Invalidate(key)) => {
+                res.memory.invalidate(&self.context, key, false)
+            }
             None => Ok(()),
         };
         match outcome {
             Ok(()) => {
-                self.advance(chip, self.requester.oldest);
-                self.restart_timer(chip);
+                self.advance(res, self.requester.oldest);
+                self.restart_ack_timer(res);
             }
-            Err(syndrome) => self.fail_oldest(chip, syndrome),
+            Err(syndrome) => self.fail_oldest(res, syndrome),
         }
     }
 
-    /// Fills `burst` with the next packets of the request in turn, or else gives that a flaw.
+    /// Fills `burst` with the next packets of the current request, or else sets its error.
     #[inline(always)]
-    fn send_next(&mut self, chip: &mut Chip, burst: &mut Burst) -> bool {
+    fn send_next(&mut self, res: &mut Resources, burst: &mut Burst) -> bool {
         burst.payload.clear();
         let built = match self.context.service {
-            Service::RC | Service::UC => self.build(chip, burst),
-            _ => self.build_datagram(chip, burst),
+            Service::RC | Service::UC => self.build(res, burst),
+            _ => self.build_ud(res, burst),
         };
         let requester = &mut self.requester;
         let pending = &mut requester.pending[requester.sent];
         match built {
             Ok(packets) => requester.next += u64::from(packets),
-            Err(flaw) => {
-                pending.request.flaw = Some(flaw);
+            Err(error) => {
+                pending.request.error = Some(error);
                 return false;
             }
         }
         if requester.next == pending.end {
             requester.sent += 1;
-            requester.awaited += u32::from(pending.request.awaits_response());
+            requester.rd_atomics += u32::from(pending.request.awaits_response());
         }
-        requester.newest = requester.newest.max(requester.next);
+        requester.unsent = requester.unsent.max(requester.next);
         if requester.wait == Wait::Nothing {
-            self.restart_timer(chip);
+            self.restart_ack_timer(res);
         }
         true
     }
 
-    /// Fetches a request if need be, and says whether the one in turn may go out.
+    /// Fetches a request if need be, and says whether the current one may go out.
     #[inline(always)]
-    fn has_request_to_send(&mut self, chip: &mut Chip) -> bool {
+    fn has_request_to_send(&mut self, res: &mut Resources) -> bool {
         let all_sent = self.requester.sent == self.requester.pending.len();
         let state = self.context.state;
         match state {
-            QpState::RTS if !all_sent || self.fetch(chip) => {}
+            QpState::RTS if !all_sent || self.fetch(res) => {}
             QpState::DRAINING if !all_sent => {}
             QpState::DRAINING if self.requester.pending.is_empty() => {
                 self.context.state = QpState::SQD;
-                if self.announce_drained {
-                    chip.announce(EventKind::DRAINED, self.context.number);
+                if self.notify_drained {
+                    res.raise_async_event(EventKind::DRAINED, self.context.number);
                 }
                 return false;
             }
             QpState::SQE | QpState::ERROR => {
-                self.flush_sends(chip);
+                self.flush_sends(res);
                 return false;
             }
             _ => return false,
         }
         let requester = &self.requester;
-        let request = &requester.in_turn().request;
-        if let Some(flaw) = request.flaw {
+        let request = &requester.current().request;
+        if let Some(error) = request.error {
             if requester.sent == 0 {
-                self.fail_oldest(chip, flaw);
+                self.fail_oldest(res, error);
             }
             return false;
         }
         if request.local.is_some() {
             return requester.sent == 0;
         }
-        let most_awaited = match (request.fence, request.awaits_response()) {
+        let most_ahead = match (request.fence, request.awaits_response()) {
             (true, _) => 0,
             (false, true) => (1 << self.context.log_requester_depth) - 1,
             (false, false) => u32::MAX,
@@ -205,15 +207,15 @@ impl Qp {
             requester.pending[last].request.inline.len() > MAX_UNITS * UNIT_BYTES
         });
         !follows_a_copy
-            && requester.awaited <= most_awaited
+            && requester.rd_atomics <= most_ahead
             && requester.next - requester.oldest < MAX_IN_FLIGHT
-            && !matches!(requester.wait, Wait::NotReady(_))
+            && !matches!(requester.wait, Wait::Rnr(_))
     }
 
     #[inline(always)]
-    fn fetch(&mut self, chip: &mut Chip) -> bool {
+    fn fetch(&mut self, res: &mut Resources) -> bool {
         let requester = &mut self.requester;
-        let most = if chip.budget.work.is_tight() {
+        let most = if res.budget.work.is_low() {
             1
         } else {
             self.send.entries()
@@ -221,14 +223,11 @@ impl Qp {
         if requester.pending.len() >= most {
             return false;
         }
-        match self
-            .send
-            .fetch(chip, &self.context, requester.pending.len())
-        {
+        match self.send.fetch(res, &self.context, requester.pending.len()) {
             Ok(Some(mut request)) => {
-                let work = &chip.budget.work;
+                let work = &res.budget.work;
                 if !requester.pending.make_room(work) || work.is_spent() {
-                    request.flaw = Some(Syndrome::LOCAL_QP_OPERATION);
+                    request.error = Some(Syndrome::LOCAL_QP_OPERATION);
                 }
                 let packets = match (&request.local, self.context.service) {
                     (Some(_), _) => 0,
@@ -243,19 +242,19 @@ impl Qp {
                 return true;
             }
             // Silicon may look again whenever it likes, and so a seeded card does.
-            Ok(None) => requester.ran_dry = !chip.is_seeded(),
-            Err(denied) => self.lose_ring(chip, denied),
+            Ok(None) => requester.ring_was_empty = !res.is_seeded(),
+            Err(denied) => self.fail_on_ring_error(res, denied),
         }
         false
     }
 
     /// Builds the next burst of a connection's request, and returns the PSNs that it uses.
     #[inline(always)]
-    fn build(&self, chip: &mut Chip, burst: &mut Burst) -> Result<u32, Syndrome> {
+    fn build(&self, res: &mut Resources, burst: &mut Burst) -> Result<u32, Syndrome> {
         let (next, mtu) = (self.requester.next, self.path.mtu);
-        let Pending { request, first, .. } = self.requester.in_turn();
+        let Pending { request, first, .. } = self.requester.current();
         let done = (next - first) as u32 * mtu.bytes();
-        let whole = Target {
+        let whole = RemoteRange {
             address: request.remote.address,
             rkey: request.remote.rkey,
             bytes: request.bytes,
@@ -279,7 +278,7 @@ impl Qp {
             header.operation = Operation::Read(rest);
             return Ok(mtu.packets(rest.bytes));
         }
-        let bytes = rest.bytes.min(self.burst_bytes(chip));
+        let bytes = rest.bytes.min(self.burst_bytes(res));
         header.operation = if request.is_write() {
             Operation::Write(whole)
         } else {
@@ -289,9 +288,9 @@ impl Qp {
         (header.solicited, header.immediate, header.invalidate) =
             (request.solicited, request.immediate, request.invalidate);
         if bytes == request.bytes || !request.inline.is_empty() {
-            self.load(chip, request, done..done + bytes, &mut burst.payload)?;
+            self.load(res, request, done..done + bytes, &mut burst.payload)?;
         } else {
-            self.load_part(chip, done..done + bytes, &mut burst.payload)?;
+            self.load_part(res, done..done + bytes, &mut burst.payload)?;
         }
         Ok(mtu.packets(bytes))
     }
@@ -300,54 +299,50 @@ impl Qp {
     #[inline(never)]
     fn load_part(
         &self,
-        chip: &mut Chip,
+        res: &mut Resources,
         range: Range<u32>,
         payload: &mut Payload,
     ) -> Result<(), Syndrome> {
-        let (request, pd) = (&self.requester.in_turn().request, self.context.pd);
-        let lent = chip.lend_part(range, request.bytes, payload, |chip, range, payload| {
-            chip.gather(&request.segments, pd, range, payload)
+        let (request, pd) = (&self.requester.current().request, self.context.pd);
+        let borrowed = res.borrow_part(range, request.bytes, payload, |res, range, payload| {
+            res.gather(&request.sges, pd, range, payload)
         });
-        lent.map_err(|_| Syndrome::LOCAL_PROTECTION)
+        borrowed.map_err(|_| Syndrome::LOCAL_PROTECTION)
     }
 
     /// Makes `range` of a request's data the payload. A retransmission reads the memory again.
     #[inline(always)]
     pub(super) fn load(
         &self,
-        chip: &mut Chip,
+        res: &mut Resources,
         request: &Request,
         range: Range<u32>,
         payload: &mut Payload,
     ) -> Result<(), Syndrome> {
         if request.inline.is_empty() {
-            let gathered = chip.gather(&request.segments, self.context.pd, range, payload);
+            let gathered = res.gather(&request.sges, self.context.pd, range, payload);
             return gathered.map_err(|_| Syndrome::LOCAL_PROTECTION);
         }
         payload.set_owned(&request.inline[range.start as usize..range.end as usize]);
         Ok(())
     }
 
-    /// Waits afresh for an acknowledgement, if one is due.
-    pub(super) fn restart_timer(&mut self, chip: &Chip) {
+    /// Starts the local ACK time-out again, if an ACK is due.
+    pub(super) fn restart_ack_timer(&mut self, res: &Resources) {
         let due =
-            self.context.service == Service::RC && self.requester.oldest < self.requester.newest;
+            self.context.service == Service::RC && self.requester.oldest < self.requester.unsent;
         let timeout = ack_timeout(self.context.timeout).filter(|_| due);
-        self.requester.wait =
-            timeout.map_or(Wait::Nothing, |timeout| Wait::Ack(chip.now + timeout));
+        self.requester.wait = timeout.map_or(Wait::Nothing, |timeout| Wait::Ack(res.now + timeout));
     }
 
-    /// Takes every packet before `packet`, all of the oldest request, as having arrived.
+    /// Acknowledges the oldest request's packets before `packet`, and completes it at its last.
     #[inline(always)]
-    pub(super) fn advance(&mut self, chip: &mut Chip, packet: u64) {
+    pub(super) fn advance(&mut self, res: &mut Resources, packet: u64) {
         let requester = &mut self.requester;
         (requester.oldest, requester.next) = (packet, requester.next.max(packet));
-        (
-            requester.retries_used,
-            requester.rnr_retries_used,
-            requester.rewound,
-        ) = (0, 0, false);
-        requester.may_proceed |= !requester.ran_dry;
+        (requester.retries_used, requester.rnr_retries_used) = (0, 0);
+        requester.rewound = false;
+        requester.may_send |= !requester.ring_was_empty;
         let ended = (requester.pending).pop_front_if(|oldest| oldest.end == packet);
         let Some(Pending { request, .. }) = ended else {
             return;
@@ -355,7 +350,7 @@ impl Qp {
         requester.pending.trim();
         if requester.sent > 0 {
             requester.sent -= 1;
-            requester.awaited -= u32::from(request.awaits_response());
+            requester.rd_atomics -= u32::from(request.awaits_response());
         }
         if request.signalled {
             let cqe = Cqe {
@@ -364,49 +359,43 @@ impl Qp {
                 bytes: request.bytes,
                 ..Default::default()
             };
-            chip.complete(
+            res.complete(
                 self.context.send_cq,
                 cqe,
                 Outcome::Sent(request.opcode),
                 false,
             );
         }
-        chip.spares.give(request);
+        res.request_pool.put(request);
     }
 
-    /// Ends the oldest request in error. A reliable QP fails; another only stops sending.
-    pub(super) fn fail_oldest(&mut self, chip: &mut Chip, syndrome: Syndrome) {
+    /// Completes the oldest request in error. An RC QP goes to ERROR, and any other to SQE.
+    pub(super) fn fail_oldest(&mut self, res: &mut Resources, syndrome: Syndrome) {
         if let Some(Pending { request, .. }) = self.requester.pending.pop_front() {
-            chip.complete_in_error(
-                self.context.send_cq,
-                self.context.number,
-                request.id,
-                true,
-                syndrome,
-            );
+            res.complete_in_error(&self.context, request.id, true, syndrome);
         }
         if self.context.service == Service::RC {
-            self.fail(chip);
+            self.fail(res);
         } else {
             self.context.state = QpState::SQE;
-            self.flush_sends(chip);
+            self.flush_sends(res);
         }
     }
 
-    pub(super) fn flush_sends(&mut self, chip: &mut Chip) {
+    pub(super) fn flush_sends(&mut self, res: &mut Resources) {
         let requester = &mut self.requester;
-        (requester.sent, requester.awaited, requester.wait) = (0, 0, Wait::Nothing);
-        (requester.oldest, requester.next) = (requester.newest, requester.newest);
-        let (cq, qpn) = (self.context.send_cq, self.context.number);
+        (requester.sent, requester.rd_atomics, requester.wait) = (0, 0, Wait::Nothing);
+        (requester.oldest, requester.next) = (requester.unsent, requester.unsent);
+
         for Pending { request, .. } in self.requester.pending.drain(..) {
-            chip.complete_in_error(cq, qpn, request.id, true, Syndrome::FLUSHED);
+            res.complete_in_error(&self.context, request.id, true, Syndrome::FLUSHED);
         }
         self.requester.pending.trim();
         for _ in 0..self.send.entries() {
-            let Ok(Some(request)) = self.send.fetch(chip, &self.context, 0) else {
+            let Ok(Some(request)) = self.send.fetch(res, &self.context, 0) else {
                 break;
             };
-            chip.complete_in_error(cq, qpn, request.id, true, Syndrome::FLUSHED);
+            res.complete_in_error(&self.context, request.id, true, Syndrome::FLUSHED);
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The receiving side of a connection: carrying out a peer's requests, and replying.
+//! The RC and UC responder: executing a peer's requests, and replying with ACKs, NAKs and data.
 
 use std::collections::VecDeque;
 
@@ -10,17 +10,18 @@ use uhca_ib_wire::{Mtu, Psn, Qpn};
 
 use super::Qp;
 use crate::card::receive_queue::Receive;
-use crate::card::resources::{Chip, Part, Queue, Receipt};
-use crate::host::{Held, Payload};
-use crate::link::{Burst, Header, Operation, Target};
+use crate::card::resources::{ChargedQueue, MessagePart, ReceiveCqe, Resources, receive_entries};
+use crate::host::{Carry, Payload};
+use crate::link::{Burst, Header, Operation, RemoteRange};
 
 /// Replies that may wait for the link. Only duplicates can fill it, and they are then dropped.
 const MAX_REPLIES: usize = 1024;
 
 enum Reply {
-    Verdict(Verdict),
+    /// An ACK or a NAK.
+    Aeth(Verdict),
     /// What is left to send of a read. Its memory is read as it goes out.
-    Read(Target),
+    Read(RemoteRange),
     Atomic(u64),
 }
 
@@ -35,12 +36,12 @@ impl Reply {
 }
 
 /// A reply that waits for the link.
-struct Waiting {
+struct QueuedReply {
     psn: Psn,
     reply: Reply,
-    messages: u32,
-    /// Whether it holds one of the entries for reads and atomics.
-    holds_entry: bool,
+    msn: u32,
+    /// Whether it holds one of the `max_dest_rd_atomic` responder resources.
+    holds_resource: bool,
     begun: bool,
 }
 
@@ -48,12 +49,13 @@ struct Waiting {
 #[derive(Clone, Copy)]
 enum Message {
     Send { stored: u32 },
-    Write { target: Target, stored: u32 },
+    Write { target: RemoteRange, stored: u32 },
 }
 
-/// Why a request was not carried out.
+/// Why a request was not executed.
 pub enum Rejection {
-    NotReady,
+    /// No receive is posted, which on RC draws an RNR NAK.
+    Rnr,
     Invalid,
     Access,
     /// The receive that it took has failed with this.
@@ -64,21 +66,21 @@ pub enum Rejection {
 
 #[derive(Default)]
 pub struct Responder {
-    pub expected: Psn,
+    pub expected_psn: Psn,
     message: Option<Message>,
-    /// Its last bytes so far, which are yet to be stored.
-    held: Held,
+    /// The message's last bytes so far, which are yet to be stored.
+    carry: Carry,
     /// The receive that the arriving message uses. If UC loses that message, the next one has it.
     receive: Option<Receive>,
-    /// Whether the peer has been told to go back, and has not yet.
-    turned_back: bool,
+    /// Whether a NAK has gone out, and the expected PSN has not come since.
+    nak_sent: bool,
     established: bool,
-    /// How many requests it has carried out whole.
-    messages: u32,
-    replies: Queue<Waiting>,
+    /// The message sequence number: how many requests it has executed whole.
+    msn: u32,
+    replies: ChargedQueue<QueuedReply>,
     /// The results of the last atomics: a duplicate gets the same one, and does not run again.
     atomics: VecDeque<(Psn, u64)>,
-    pub in_line: bool,
+    pub is_queued: bool,
 }
 
 impl Responder {
@@ -93,37 +95,37 @@ impl Responder {
 
     /// The burst as the part at `offset` of the arriving message.
     #[inline(always)]
-    fn part<'a>(&'a mut self, burst: &'a Burst, offset: u32) -> Part<'a> {
-        Part {
+    fn part<'a>(&'a mut self, burst: &'a Burst, offset: u32) -> MessagePart<'a> {
+        MessagePart {
             payload: &burst.payload,
             offset,
             last: burst.header.last,
-            held: &mut self.held,
+            carry: &mut self.carry,
         }
     }
 
     #[inline(always)]
-    fn waiting(&self, psn: Psn, reply: Reply, holds_entry: bool) -> Waiting {
-        Waiting {
+    fn queued(&self, psn: Psn, reply: Reply, holds_resource: bool) -> QueuedReply {
+        QueuedReply {
             psn,
             reply,
-            messages: self.messages,
-            holds_entry,
+            msn: self.msn,
+            holds_resource,
             begun: false,
         }
     }
 
     #[inline(always)]
-    fn reply(&mut self, psn: Psn, reply: Reply, holds_entry: bool) {
-        let waiting = self.waiting(psn, reply, holds_entry);
+    fn reply(&mut self, psn: Psn, reply: Reply, holds_resource: bool) {
+        let queued = self.queued(psn, reply, holds_resource);
         // Any reply acknowledges all that an ACK before it would, unless it repeats an old one.
         if let Some(last) = self.replies.back_mut()
-            && matches!(last.reply, Reply::Verdict(Verdict::Ack))
+            && matches!(last.reply, Reply::Aeth(Verdict::Ack))
             && psn.ahead_of(last.psn) >= 0
         {
-            *last = waiting;
+            *last = queued;
         } else if self.replies.len() < MAX_REPLIES {
-            self.replies.push_back(waiting);
+            self.replies.push_back(queued);
         }
     }
 
@@ -131,94 +133,93 @@ impl Responder {
     /// back asks again for all that it awaits, so what is left of an earlier reply gives way to it.
     fn reply_again(&mut self, psn: Psn, reply: Reply, mtu: Mtu) {
         let end = reply.end(psn, mtu);
-        let is_earlier = |other: &Waiting| end.ahead_of(other.reply.end(other.psn, mtu)) > 0;
+        let is_earlier = |other: &QueuedReply| end.ahead_of(other.reply.end(other.psn, mtu)) > 0;
         let place = self
             .replies
             .iter()
             .take_while(|other| is_earlier(other))
             .count();
         if let Some(same) = self.replies.get_mut(place)
-            && !matches!(same.reply, Reply::Verdict(_))
+            && !matches!(same.reply, Reply::Aeth(_))
             && same.reply.end(same.psn, mtu) == end
         {
             (same.psn, same.reply, same.begun) = (psn, reply, false);
         } else if self.replies.len() < MAX_REPLIES {
-            let waiting = self.waiting(psn, reply, false);
-            self.replies.insert(place, waiting);
+            let queued = self.queued(psn, reply, false);
+            self.replies.insert(place, queued);
         }
     }
 
     #[inline(always)]
-    fn judge(&mut self, psn: Psn, verdict: Verdict) {
-        self.reply(psn, Reply::Verdict(verdict), false);
+    fn queue_ack(&mut self, psn: Psn, aeth: Verdict) {
+        self.reply(psn, Reply::Aeth(aeth), false);
     }
 }
 
 impl Qp {
     #[inline(always)]
-    pub(super) fn receive_reliably(&mut self, chip: &mut Chip, burst: &Burst) {
+    pub(super) fn receive_rc(&mut self, res: &mut Resources, burst: &Burst) {
         let (psn, responder) = (burst.header.psn, &mut self.responder);
         // A request that the card cannot afford to answer is as good as lost.
-        if responder.replies.len() < MAX_REPLIES && !responder.replies.make_room(&chip.budget.work)
-        {
+        if responder.replies.len() < MAX_REPLIES && !responder.replies.make_room(&res.budget.work) {
             return;
         }
-        let ahead = psn.ahead_of(responder.expected);
+        let ahead = psn.ahead_of(responder.expected_psn);
         let straddles = ahead < 0 && ahead + burst.packets() as i32 > 0;
         if ahead > 0 || straddles {
-            if !std::mem::replace(&mut responder.turned_back, true) {
-                responder.judge(responder.expected, Verdict::OutOfSequence);
+            if !std::mem::replace(&mut responder.nak_sent, true) {
+                responder.queue_ack(responder.expected_psn, Verdict::OutOfSequence);
             }
             return;
         }
         if ahead < 0 {
-            return self.repeat(chip, burst);
+            return self.answer_duplicate(res, burst);
         }
-        self.note_established(chip);
-        // Counted first, for the reply to say.
-        let before = self.responder.messages;
-        self.responder.messages = before.wrapping_add(burst.header.last.into());
+        self.note_established(res);
+        // The MSN advances first, as the reply carries it.
+        let before = self.responder.msn;
+        self.responder.msn = before.wrapping_add(burst.header.last.into());
         let outcome = self
-            .carry_out(chip, burst)
-            .inspect_err(|_| self.responder.messages = before);
-        self.responder.turned_back = outcome.is_err();
-        let (verdict, event) = match outcome {
-            Ok(packets) => return self.responder.expected = psn.after(packets),
-            Err(Rejection::NotReady) => {
+            .execute(res, burst)
+            .inspect_err(|_| self.responder.msn = before);
+        self.responder.nak_sent = outcome.is_err();
+        let (aeth, event) = match outcome {
+            Ok(packets) => return self.responder.expected_psn = psn.after(packets),
+            Err(Rejection::Rnr) => {
                 return self
                     .responder
-                    .judge(psn, Verdict::NotReady(self.context.rnr_delay));
+                    .queue_ack(psn, Verdict::NotReady(self.context.rnr_delay));
             }
             Err(Rejection::Invalid) => {
                 (Verdict::InvalidRequest, Some(EventKind::QP_INVALID_REQUEST))
             }
             Err(Rejection::Access) => (Verdict::AccessError, Some(EventKind::QP_ACCESS_ERROR)),
             Err(Rejection::Receive(syndrome)) => {
-                self.fail_receive(chip, syndrome);
-                let verdict = match syndrome {
+                self.fail_receive(res, syndrome);
+                let aeth = match syndrome {
                     Syndrome::LOCAL_LENGTH => Verdict::InvalidRequest,
                     Syndrome::LOCAL_ACCESS => Verdict::AccessError,
                     _ => Verdict::OperationError,
                 };
-                (verdict, None)
+                (aeth, None)
             }
             Err(Rejection::Fatal) => (Verdict::OperationError, None),
         };
-        self.responder.judge(psn, verdict);
+        self.responder.queue_ack(psn, aeth);
         if let Some(event) = event {
-            chip.announce(event, self.context.number);
+            res.raise_async_event(event, self.context.number);
         }
-        self.fail(chip);
+        self.fail(res);
     }
 
-    /// Answers a request that was carried out before.
-    fn repeat(&mut self, chip: &Chip, burst: &Burst) {
+    /// Answers a duplicate of a request that was executed before.
+    fn answer_duplicate(&mut self, res: &Resources, burst: &Burst) {
         let (psn, responder) = (burst.header.psn, &mut self.responder);
         match burst.header.operation {
             Operation::Read(target) => {
                 if self.context.serves.read
-                    && chip
-                        .permit(target.access(&self.context, |rights| rights.remote_read))
+                    && res
+                        .check_mpt(target.access(&self.context, |rights| rights.remote_read))
                         .is_ok()
                 {
                     responder.reply_again(psn, Reply::Read(target), self.path.mtu);
@@ -231,52 +232,52 @@ impl Qp {
                     responder.reply_again(psn, Reply::Atomic(original), self.path.mtu);
                 }
             }
-            _ => responder.judge(responder.expected.previous(), Verdict::Ack),
+            _ => responder.queue_ack(responder.expected_psn.previous(), Verdict::Ack),
         }
     }
 
-    /// UC drops what it cannot take, and starts again with the next message.
-    pub(super) fn receive_unreliably(&mut self, chip: &mut Chip, burst: &Burst) {
+    /// Takes a UC burst. What cannot be taken is dropped, up to the next message.
+    pub(super) fn receive_uc(&mut self, res: &mut Resources, burst: &Burst) {
         let header = &burst.header;
-        if header.first || header.psn != self.responder.expected {
+        if header.first || header.psn != self.responder.expected_psn {
             self.responder.message = None;
         }
-        self.responder.expected = header.psn.after(burst.packets());
-        self.note_established(chip);
-        if let Err(rejection) = self.take_message(chip, burst) {
+        self.responder.expected_psn = header.psn.after(burst.packets());
+        self.note_established(res);
+        if let Err(rejection) = self.take_message(res, burst) {
             self.responder.message = None;
             if let Rejection::Receive(syndrome) = rejection {
-                self.fail_receive(chip, syndrome);
+                self.fail_receive(res, syndrome);
             }
         }
     }
 
-    fn note_established(&mut self, chip: &mut Chip) {
+    fn note_established(&mut self, res: &mut Resources) {
         if self.context.state == QpState::RTR
             && !std::mem::replace(&mut self.responder.established, true)
         {
-            chip.announce(EventKind::ESTABLISHED, self.context.number);
+            res.raise_async_event(EventKind::ESTABLISHED, self.context.number);
         }
     }
 
-    /// Carries out the request that was expected, queues its reply, and returns the PSNs it uses.
+    /// Executes the request with the expected PSN, queues its reply, and returns the PSNs it uses.
     #[inline(always)]
-    fn carry_out(&mut self, chip: &mut Chip, burst: &Burst) -> Result<u32, Rejection> {
+    fn execute(&mut self, res: &mut Resources, burst: &Burst) -> Result<u32, Rejection> {
         let (psn, serves) = (burst.header.psn, self.context.serves);
         let depth: usize = 1 << self.context.log_responder_depth;
         let responder = &self.responder;
-        let has_entry = || {
+        let has_resource = || {
             responder.message.is_none()
                 && responder
                     .replies
                     .iter()
-                    .filter(|waiting| waiting.holds_entry)
+                    .filter(|queued| queued.holds_resource)
                     .count()
                     < depth
         };
         match burst.header.operation {
-            Operation::Read(target) if serves.read && has_entry() => {
-                chip.permit(target.access(&self.context, |rights| rights.remote_read))
+            Operation::Read(target) if serves.read && has_resource() => {
+                res.check_mpt(target.access(&self.context, |rights| rights.remote_read))
                     .map_err(|_| Rejection::Access)?;
                 self.responder.reply(psn, Reply::Read(target), true);
                 Ok(self.path.mtu.packets(target.bytes))
@@ -286,14 +287,14 @@ impl Qp {
                 operand,
                 expected,
             } if serves.atomic
-                && has_entry()
+                && has_resource()
                 && target.address.is_multiple_of(ATOMIC_BYTES.into()) =>
             {
                 let change = |old: u64| match expected {
                     Some(expected) => (old == expected).then_some(operand),
                     None => Some(old.wrapping_add(operand)),
                 };
-                let original = chip
+                let original = res
                     .update(target.access(&self.context, |rights| rights.atomic), change)
                     .map_err(|_| Rejection::Access)?;
                 let atomics = &mut self.responder.atomics;
@@ -303,9 +304,9 @@ impl Qp {
                 Ok(1)
             }
             _ => {
-                self.take_message(chip, burst)?;
+                self.take_message(res, burst)?;
                 self.responder
-                    .judge(psn.after(burst.packets()).previous(), Verdict::Ack);
+                    .queue_ack(psn.after(burst.packets()).previous(), Verdict::Ack);
                 Ok(burst.packets())
             }
         }
@@ -313,7 +314,7 @@ impl Qp {
 
     /// Stores the next part of a send or a write.
     #[inline(always)]
-    fn take_message(&mut self, chip: &mut Chip, burst: &Burst) -> Result<(), Rejection> {
+    fn take_message(&mut self, res: &mut Resources, burst: &Burst) -> Result<(), Rejection> {
         let (header, bytes) = (&burst.header, burst.payload.len());
         let message = match (header.operation, header.first, self.responder.message) {
             _ if !burst.suits(self.path.mtu) => return Err(Rejection::Invalid),
@@ -322,11 +323,11 @@ impl Qp {
                 let access = target.access(&self.context, |rights| rights.remote_write);
                 if header.last && bytes == target.bytes && header.immediate.is_none() {
                     // This is all of it, and it takes no receive. Storing checks the access.
-                    let stored = chip.store(access, self.responder.part(burst, 0));
+                    let stored = res.store(access, self.responder.part(burst, 0));
                     return stored.map_err(|_| Rejection::Access);
                 }
-                if chip.permit(access).is_err() {
-                    return Err(self.refuse_write(chip, burst));
+                if res.check_mpt(access).is_err() {
+                    return Err(self.refuse_write(res, burst));
                 }
                 Message::Write { target, stored: 0 }
             }
@@ -336,20 +337,14 @@ impl Qp {
         };
         let (message, arrival, total) = match message {
             Message::Send { stored } => {
-                self.store_in_receive(chip, stored, &burst.payload, header.last)?;
+                self.store_in_receive(res, stored, &burst.payload, header.last)?;
                 if let Some(key) = header.invalidate.filter(|_| header.last) {
-                    chip.memory
+                    res.memory
                         .invalidate(&self.context, key, true)
                         .map_err(|_| Rejection::Access)?;
                 }
-                let arrival = header.arrival();
-                (
-                    Message::Send {
-                        stored: stored + bytes,
-                    },
-                    Some(arrival),
-                    stored + bytes,
-                )
+                let (stored, arrival) = (stored + bytes, header.arrival());
+                (Message::Send { stored }, Some(arrival), stored)
             }
             Message::Write { target, stored } => {
                 let left = target.bytes - stored;
@@ -358,30 +353,24 @@ impl Qp {
                 }
                 let arrival = header.immediate.map(|_| Arrival::WriteImmediate);
                 if header.last && arrival.is_some() {
-                    self.hold_receive(chip)?;
+                    self.current_receive(res)?;
                 }
                 let access = target.access(&self.context, |rights| rights.remote_write);
-                chip.store(access, self.responder.part(burst, stored))
+                res.store(access, self.responder.part(burst, stored))
                     .map_err(|_| Rejection::Access)?;
-                (
-                    Message::Write {
-                        target,
-                        stored: stored + bytes,
-                    },
-                    arrival,
-                    target.bytes,
-                )
+                let stored = stored + bytes;
+                (Message::Write { target, stored }, arrival, target.bytes)
             }
         };
         self.responder.message = (!header.last).then_some(message);
         if let Some(arrival) = arrival.filter(|_| header.last) {
-            self.complete_receive(chip, header, arrival, total, self.context.peer);
+            self.complete_receive(res, header, arrival, total, self.context.peer);
         }
         Ok(())
     }
 
-    /// A reliable write whose only packet has an immediate takes a receive, to report its failure.
-    fn refuse_write(&mut self, chip: &mut Chip, burst: &Burst) -> Rejection {
+    /// Refuses an RDMA write. On RC, one packet with an immediate takes a receive, to report that.
+    fn refuse_write(&mut self, res: &mut Resources, burst: &Burst) -> Rejection {
         let Header {
             last,
             immediate,
@@ -389,7 +378,7 @@ impl Qp {
             ..
         } = burst.header;
         let reports = service == Service::RC && last && burst.packets() == 1 && immediate.is_some();
-        if reports && self.hold_receive(chip).is_ok() {
+        if reports && self.current_receive(res).is_ok() {
             Rejection::Receive(Syndrome::LOCAL_ACCESS)
         } else {
             Rejection::Access
@@ -397,56 +386,52 @@ impl Qp {
     }
 
     /// The receive for the arriving message, taken from the queue if it has none yet.
-    fn hold_receive(&mut self, chip: &mut Chip) -> Result<&Receive, Rejection> {
+    fn current_receive(&mut self, res: &mut Resources) -> Result<&Receive, Rejection> {
         if self.responder.receive.is_none()
-            && let Err(denied) = self.receive.take(chip, &mut self.responder.receive)
+            && let Err(denied) = self.receive.take(res, &mut self.responder.receive)
         {
-            self.lose_ring(chip, denied);
+            self.fail_on_ring_error(res, denied);
             return Err(Rejection::Fatal);
         }
-        self.responder.receive.as_ref().ok_or(Rejection::NotReady)
+        self.responder.receive.as_ref().ok_or(Rejection::Rnr)
     }
 
-    /// Takes the next receive for no message, unless one is in use. Returns what a CQE calls it.
-    pub fn give_up_receive(&mut self, chip: &mut Chip) -> Option<u32> {
+    /// Takes the next receive for no message, unless one is in use. Returns its id for a CQE.
+    pub fn discard_receive(&mut self, res: &mut Resources) -> Option<u32> {
         let mut next = None;
         if self.responder.receive.is_none() {
-            self.receive.take(chip, &mut next).ok()?;
+            self.receive.take(res, &mut next).ok()?;
         }
         next.map(|receive| receive.id)
     }
 
     pub(super) fn store_in_receive(
         &mut self,
-        chip: &mut Chip,
+        res: &mut Resources,
         offset: u32,
         payload: &Payload,
         last: bool,
     ) -> Result<(), Rejection> {
-        let mut held = self.responder.held;
-        let receive = self.hold_receive(chip)?;
-        let room: u64 = receive
-            .segments
-            .iter()
-            .map(|segment| u64::from(segment.bytes))
-            .sum();
+        let mut carry = self.responder.carry;
+        let receive = self.current_receive(res)?;
+        let room: u64 = receive.sges.iter().map(|sge| u64::from(sge.bytes)).sum();
         if u64::from(offset) + u64::from(payload.len()) > room.min(u32::MAX.into()) {
             return Err(Rejection::Receive(Syndrome::LOCAL_LENGTH));
         }
-        let part = Part {
+        let part = MessagePart {
             payload,
             offset,
             last,
-            held: &mut held,
+            carry: &mut carry,
         };
-        let stored = chip.scatter(&receive.segments, receive.pd, part);
-        self.responder.held = held;
+        let stored = res.scatter(&receive.sges, receive.pd, part);
+        self.responder.carry = carry;
         stored.map_err(|_| Rejection::Receive(Syndrome::LOCAL_PROTECTION))
     }
 
     pub(super) fn complete_receive(
         &mut self,
-        chip: &mut Chip,
+        res: &mut Resources,
         header: &Header,
         arrival: Arrival,
         bytes: u32,
@@ -455,9 +440,9 @@ impl Qp {
         let Some(receive) = self.responder.receive.take() else {
             return;
         };
-        let port = &chip.ports[self.port];
+        let port = &res.ports[self.port];
         // QP1 belongs to every partition of its port.
-        let pkey_index = match self.wire_number {
+        let pkey_index = match self.wire_qpn {
             Qpn::GENERAL_SERVICES => port.tables.pkey_index(header.pkey).unwrap_or_default(),
             _ => self.context.pkey_index,
         };
@@ -469,14 +454,14 @@ impl Qp {
             immediate: header
                 .immediate
                 .or(header.invalidate)
-                .unwrap_or(Cqe::pkey_in_immediate(chip.family, pkey_index)),
+                .unwrap_or(Cqe::pkey_in_immediate(res.family, pkey_index)),
             source_qpn,
             slid: header.slid.0,
             level: header.sl,
             global: header.grh.is_some(),
             ..Default::default()
         };
-        chip.issue(Receipt {
+        res.complete_receive(ReceiveCqe {
             cq: self.context.receive_cq,
             cqe,
             outcome: Outcome::Received(arrival),
@@ -485,71 +470,56 @@ impl Qp {
     }
 
     /// Ends the receive in use with an error, which fails the QP.
-    pub(super) fn fail_receive(&mut self, chip: &mut Chip, syndrome: Syndrome) {
+    pub(super) fn fail_receive(&mut self, res: &mut Resources, syndrome: Syndrome) {
         if let Some(receive) = self.responder.receive.take() {
-            chip.complete_in_error(
-                self.context.receive_cq,
-                self.context.number,
-                receive.id,
-                false,
-                syndrome,
-            );
+            res.complete_in_error(&self.context, receive.id, false, syndrome);
         }
-        self.fail(chip);
+        self.fail(res);
     }
 
-    /// An SRQ's receives stay, for the other QPs. Returns whether it flushed any.
-    pub(super) fn flush_receives(&mut self, chip: &mut Chip) -> bool {
-        let mut takes = 0..if self.context.uses_srq {
-            0
-        } else {
-            1u32 << self.context.log_receive_entries
-        };
-        let (held, mut flushed) = (&mut self.responder.receive, false);
-        while (held.is_some() || takes.next().is_some() && self.receive.take(chip, held).is_ok())
-            && let Some(receive) = held.take()
+    /// Flushes the QP's receives, and returns whether it had any. An SRQ's stay, for the other QPs.
+    pub(super) fn flush_receives(&mut self, res: &mut Resources) -> bool {
+        let mut takes = 0..receive_entries(&self.context);
+        let (current, mut flushed) = (&mut self.responder.receive, false);
+        while (current.is_some()
+            || takes.next().is_some() && self.receive.take(res, current).is_ok())
+            && let Some(receive) = current.take()
         {
-            chip.complete_in_error(
-                self.context.receive_cq,
-                self.context.number,
-                receive.id,
-                false,
-                Syndrome::FLUSHED,
-            );
+            res.complete_in_error(&self.context, receive.id, false, Syndrome::FLUSHED);
             flushed = true;
         }
         flushed
     }
 
     /// Fills `burst` with the next reply. Returns whether there was one.
-    pub fn respond(&mut self, chip: &mut Chip, burst: &mut Burst) -> bool {
-        let Some(waiting) = self.responder.replies.pop_front() else {
+    pub fn respond(&mut self, res: &mut Resources, burst: &mut Burst) -> bool {
+        let Some(queued) = self.responder.replies.pop_front() else {
             return false;
         };
         burst.payload.clear();
-        let Waiting { psn, messages, .. } = waiting;
+        let QueuedReply { psn, msn, .. } = queued;
         burst.header = self.path;
-        (burst.header.psn, burst.header.messages) = (psn, messages);
-        burst.header.operation = match waiting.reply {
-            Reply::Verdict(verdict) => Operation::Acknowledge(verdict),
+        (burst.header.psn, burst.header.msn) = (psn, msn);
+        burst.header.operation = match queued.reply {
+            Reply::Aeth(aeth) => Operation::Acknowledge(aeth),
             Reply::Atomic(original) => Operation::AtomicResponse(original),
             Reply::Read(target) => {
-                let bytes = target.bytes.min(self.burst_bytes(chip));
+                let bytes = target.bytes.min(self.burst_bytes(res));
                 let (context, payload) = (&self.context, &mut burst.payload);
-                let lent =
-                    chip.lend_part(0..bytes, target.bytes, payload, |chip, range, payload| {
+                let borrowed =
+                    res.borrow_part(0..bytes, target.bytes, payload, |res, range, payload| {
                         let part = target.part(range.start, range.end - range.start);
-                        chip.lend(part.access(context, |rights| rights.remote_read), payload)
+                        res.borrow(part.access(context, |rights| rights.remote_read), payload)
                     });
-                if lent.is_ok() {
+                if borrowed.is_ok() {
                     (burst.header.first, burst.header.last) =
-                        (!waiting.begun, bytes == target.bytes);
+                        (!queued.begun, bytes == target.bytes);
                     if bytes < target.bytes {
-                        self.responder.replies.push_front(Waiting {
+                        self.responder.replies.push_front(QueuedReply {
                             psn: psn.after(burst.packets()),
                             reply: Reply::Read(target.part(bytes, target.bytes - bytes)),
                             begun: true,
-                            ..waiting
+                            ..queued
                         });
                     }
                     Operation::ReadResponse
@@ -557,8 +527,8 @@ impl Qp {
                     // The region went away while the read waited.
                     burst.payload.clear();
                     self.responder.replies.clear();
-                    chip.announce(EventKind::QP_ACCESS_ERROR, self.context.number);
-                    self.fail(chip);
+                    res.raise_async_event(EventKind::QP_ACCESS_ERROR, self.context.number);
+                    self.fail(res);
                     Operation::Acknowledge(Verdict::AccessError)
                 }
             }

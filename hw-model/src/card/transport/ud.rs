@@ -1,34 +1,29 @@
 //! Unreliable datagrams.
 
-use uhca_fw_cmds::Family;
 use uhca_fw_cmds::cqe::Syndrome;
 use uhca_ib_wire::header::Grh;
 use uhca_ib_wire::transport::QKEY_FROM_QP;
-use uhca_ib_wire::{Gid, Psn, Qpn};
+use uhca_ib_wire::{Psn, Qpn};
 use zerocopy::IntoBytes;
 
-use super::Qp;
 use super::responder::Rejection;
-use crate::card::resources::Chip;
+use super::{Qp, grh};
+use crate::card::resources::Resources;
 use crate::host::Payload;
 use crate::link::{Burst, Header, Operation};
-use crate::port::tally;
+use crate::port::increment;
 
 impl Qp {
-    /// Builds the one packet of the request in turn.
+    /// Builds the one packet of the current request.
     #[inline(never)]
-    pub(super) fn build_datagram(
-        &self,
-        chip: &mut Chip,
-        burst: &mut Burst,
-    ) -> Result<u32, Syndrome> {
-        let request = &self.requester.in_turn().request;
+    pub(super) fn build_ud(&self, res: &mut Resources, burst: &mut Burst) -> Result<u32, Syndrome> {
+        let request = &self.requester.current().request;
         let Some(address) = &request.destination else {
-            self.load(chip, request, 0..request.bytes, &mut burst.payload)?;
-            return self.take_apart(chip, request.mlx, burst);
+            self.load(res, request, 0..request.bytes, &mut burst.payload)?;
+            return self.parse_mlx_packet(res, request.mlx, burst);
         };
         let wrong_port =
-            chip.tables.check_address_port && usize::from(address.port) != self.port + 1;
+            res.tables.check_address_port && usize::from(address.port) != self.port + 1;
         if wrong_port || address.pd != self.context.pd {
             return Err(Syndrome::LOCAL_QP_OPERATION);
         }
@@ -40,21 +35,12 @@ impl Qp {
         } else {
             self.context.qkey
         };
-        let mut header = self.header_for(chip, &address.route);
-        let route = &address.route;
-        // An mthca address vector counts GIDs across both ports, so 0 is always port 1's.
-        if chip.family == Family::Mthca && route.global && route.gid_index == 0 {
-            let (source, destination) = (chip.ports[0].gid(0), Gid(route.dgid));
-            header.grh = Some(Grh::new(
-                source,
-                destination,
-                route.traffic_class,
-                route.flow_label,
-                route.hop_limit,
-            ));
+        let (mut header, route) = (self.header_for(res, &address.route), &address.route);
+        if res.quirks.gids_span_ports && route.global && route.gid_index == 0 {
+            header.grh = Some(grh(res.ports[0].gid(0), route));
         }
         burst.header = Header {
-            destination: Qpn::new(address.destination),
+            dest_qpn: Qpn::new(address.destination),
             psn: Psn::new(self.requester.next as u32),
             operation: Operation::Datagram {
                 qkey,
@@ -67,44 +53,44 @@ impl Qp {
             immediate: request.immediate,
             ..header
         };
-        self.load(chip, request, 0..request.bytes, &mut burst.payload)
+        self.load(res, request, 0..request.bytes, &mut burst.payload)
             .map(|()| 1)
     }
 
     #[inline(never)]
-    pub(super) fn receive_datagram(
+    pub(super) fn receive_ud(
         &mut self,
-        chip: &mut Chip,
+        res: &mut Resources,
         burst: &Burst,
         qkey: u32,
         source: Qpn,
     ) {
         let header = &burst.header;
-        if header.destination != Qpn::SUBNET_MANAGEMENT && qkey != self.context.qkey {
-            return tally(&mut chip.ports[self.port].info.qkey_violations);
+        if header.dest_qpn != Qpn::SUBNET_MANAGEMENT && qkey != self.context.qkey {
+            return increment(&mut res.ports[self.port].info.qkey_violations);
         }
         if burst.payload.len() > self.path.mtu.bytes() {
             return;
         }
-        let mut stored = self.store_in_receive(chip, Grh::BYTES as u32, &burst.payload, true);
+        let mut stored = self.store_in_receive(res, Grh::BYTES as u32, &burst.payload, true);
         if let (Ok(()), Some(grh)) = (&stored, header.grh) {
             let mut route = Payload::default();
             route.set_owned(grh.as_bytes());
-            stored = self.store_in_receive(chip, 0, &route, true);
+            stored = self.store_in_receive(res, 0, &route, true);
         }
         match stored {
             Ok(()) => {
                 self.complete_receive(
-                    chip,
+                    res,
                     header,
                     header.arrival(),
                     Grh::BYTES as u32 + burst.payload.len(),
                     source.get(),
                 );
             }
-            Err(Rejection::Receive(syndrome)) => self.fail_receive(chip, syndrome),
-            Err(_) if header.is_management() => chip.ports[self.port].counters.vl15_dropped += 1,
-            Err(_) => chip.ports[self.port].counters.datagrams_dropped += 1,
+            Err(Rejection::Receive(syndrome)) => self.fail_receive(res, syndrome),
+            Err(_) if header.is_management() => res.ports[self.port].counters.vl15_dropped += 1,
+            Err(_) => res.ports[self.port].counters.datagrams_dropped += 1,
         }
     }
 }

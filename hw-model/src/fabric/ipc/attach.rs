@@ -1,10 +1,10 @@
-//! A live fabric that has links to other processes.
+//! Attaching an [`IpcEndpoint`] to a live fabric, and running it.
 
 use std::any::Any;
 use std::io;
 use std::sync::atomic::Ordering;
 
-use super::Outside;
+use super::IpcEndpoint;
 use crate::catalog::CardSpec;
 use crate::fabric::network::Network;
 use crate::fabric::topology::Topology;
@@ -15,20 +15,21 @@ impl Fabric {
     /// Fails, with the cause, once a card that has [joined](crate::Slot::join) the fabric of another
     /// process has lost it.
     pub fn check(&self) -> io::Result<()> {
-        let loss = self.shared.lock().network.far.loss.clone();
-        loss.map_or(Ok(()), |why| {
+        let disconnect_reason = self.shared.lock().network.ipc.disconnect_reason.clone();
+        disconnect_reason.map_or(Ok(()), |why| {
             Err(io::Error::new(io::ErrorKind::ConnectionAborted, why))
         })
     }
 
     /// Whether the fabric that its card has [joined](crate::Slot::join) has yet to read a MAD that the
     /// card has sent it. An answer that is late then says nothing about the subnet.
+    #[doc(hidden)]
     pub fn is_behind(&self) -> bool {
-        let far = &self.shared.lock().network.far;
-        (far.outside.as_ref()).is_some_and(|outside| outside.is_behind())
+        let ipc = &self.shared.lock().network.ipc;
+        (ipc.endpoint.as_ref()).is_some_and(|endpoint| endpoint.is_behind())
     }
 
-    /// One card, and the place of the stand-ins that its `cabled` ports lead to.
+    /// A fabric of one card, and the place of the proxy ports that its `cabled` ports lead to.
     pub(crate) fn joined(
         identity: Identity,
         cabled: [bool; 2],
@@ -44,30 +45,30 @@ impl Fabric {
             network.seed = seed;
             let card = network.add(spec);
             let ports = (1..).zip(managed).filter(|&(_, managed)| managed);
-            network.far.managed = ports.map(|(port, _)| network.end(card, port)).collect();
-            network.seat_far().expect("the topology has two places")
+            network.ipc.managed = ports.map(|(port, _)| network.end(card, port)).collect();
+            network.add_proxies().expect("the topology has two places")
         });
         (fabric, place)
     }
 
-    /// Returns whether it took the links: only a live fabric that has none does.
-    pub(crate) fn connect(&self, outside: Box<dyn Outside>) -> bool {
-        let far = &mut self.shared.lock().network.far;
-        let free = far.outside.is_none() && !self.is_stepped();
+    /// Attaches `endpoint`, and returns whether it could: only to a live fabric that has none.
+    pub(crate) fn connect(&self, endpoint: Box<dyn IpcEndpoint>) -> bool {
+        let ipc = &mut self.shared.lock().network.ipc;
+        let free = ipc.endpoint.is_none() && !self.is_stepped();
         if free {
-            far.outside = Some(outside);
-            self.shared.linked.store(true, Ordering::Relaxed);
+            ipc.endpoint = Some(endpoint);
+            self.shared.has_ipc.store(true, Ordering::Relaxed);
         }
         free
     }
 
-    /// Lets the links have their last word, and drops them.
+    /// Takes in what is left on the links, and closes them.
     pub(crate) fn disconnect(&self) {
-        self.catch_up();
+        self.run_due();
         self.change(|network| {
-            if let Some(mut outside) = network.far.outside.take() {
-                self.shared.linked.store(false, Ordering::Relaxed);
-                outside.close(network);
+            if let Some(mut endpoint) = network.ipc.endpoint.take() {
+                self.shared.has_ipc.store(false, Ordering::Relaxed);
+                endpoint.close(network);
             }
         });
     }
@@ -75,11 +76,11 @@ impl Fabric {
     /// Drops `guard` when the last handle goes.
     pub(crate) fn keep(&self, guard: impl Any + Send + Sync) {
         if let Some(worker) = &self.worker {
-            let _ = worker.companion.set(Box::new(guard));
+            let _ = worker.guard.set(Box::new(guard));
         }
     }
 
-    /// A handle for a thread that must end with the others.
+    /// A handle that does not keep the fabric's threads alive, for one of those threads.
     pub(crate) fn without_threads(&self) -> Self {
         Self {
             shared: self.shared.clone(),
@@ -87,25 +88,25 @@ impl Fabric {
         }
     }
 
-    pub(crate) fn catch_up(&self) {
+    pub(crate) fn run_due(&self) {
         self.change(|_| ());
     }
 
-    /// Looks at the links, if they are an `O`. Any work that this causes waits for the next run.
-    pub(crate) fn visit_outside<O: Outside>(&self, visit: impl FnOnce(&mut O, &mut Network)) {
+    /// Runs `visit` on the endpoint, if it is an `O`. Work that this causes waits for the next run.
+    pub(crate) fn visit_ipc<O: IpcEndpoint>(&self, visit: impl FnOnce(&mut O, &mut Network)) {
         let network = &mut self.shared.lock().network;
         network.now = self.now();
-        network.with_outside(|outside, network| {
-            (outside as &mut dyn Any)
+        network.with_ipc(|endpoint, network| {
+            (endpoint as &mut dyn Any)
                 .downcast_mut()
-                .map(|outside| visit(outside, network))
+                .map(|endpoint| visit(endpoint, network))
         });
     }
 
-    /// An empty poll takes in what has come, so that no thread has to be woken for it.
+    /// Takes in what has come, at an empty poll, so that no thread has to be woken for it.
     pub(in crate::fabric) fn poll_links(&self) {
         if let Ok(mut state) = self.shared.state.try_lock()
-            && ((state.network.far.outside.as_mut()).is_some_and(|outside| outside.poll())
+            && ((state.network.ipc.endpoint.as_mut()).is_some_and(|endpoint| endpoint.poll())
                 || self.shared.busy.load(Ordering::Relaxed))
         {
             self.shared.run(&mut state, |_| ());

@@ -15,9 +15,9 @@ pub struct Name<'a>(pub &'a str);
 impl Name<'_> {
     /// Its letter, in lower case, and its GUID, if it has the form that `ibnetdiscover` gives.
     fn parts(self) -> Option<(char, Guid)> {
-        let (letter, digits) = self.0.split_once('-')?;
-        let letter: char = letter.trim().parse().ok()?;
-        Some((letter.to_ascii_lowercase(), hexadecimal(digits.trim())?))
+        let (queued, digits) = self.0.split_once('-')?;
+        let queued: char = queued.trim().parse().ok()?;
+        Some((queued.to_ascii_lowercase(), hexadecimal(digits.trim())?))
     }
 
     pub fn guid(self) -> Option<(Kind, Guid)> {
@@ -44,7 +44,7 @@ fn hexadecimal(word: &str) -> Option<Guid> {
 
 /// A port as lines name it: `[1]`, perhaps with its GUID.
 #[derive(Clone, Copy)]
-pub struct Plug {
+pub struct PortRef {
     pub number: u8,
     pub guid: Option<Guid>,
 }
@@ -63,7 +63,7 @@ pub enum Line<'a> {
         description: Option<&'a str>,
     },
     /// From a port of the last node.
-    Cable(Plug, Name<'a>, Plug),
+    Cable(PortRef, Name<'a>, PortRef),
 }
 
 /// The headings that `ibnetdiscover --grouping` adds, its warnings, and the settings that the model
@@ -228,7 +228,7 @@ impl<'a> Rest<'a> {
         let (own, peer) = (self.plug()?, self.name()?);
         let other = match self.0.trim_start().starts_with('[') {
             true => self.plug()?,
-            false => Plug {
+            false => PortRef {
                 number: 1,
                 guid: None,
             },
@@ -243,7 +243,7 @@ impl<'a> Rest<'a> {
         Ok(Line::Cable(own, peer, other))
     }
 
-    fn plug(&mut self) -> Result<Plug, String> {
+    fn plug(&mut self) -> Result<PortRef, String> {
         let number = self.expect('[')?.number("a port")?;
         self.expect(']')?;
         // With --grouping, the number on the chassis follows.
@@ -253,7 +253,7 @@ impl<'a> Rest<'a> {
             self.expect(']')?;
         }
         let guid = self.port_guid()?;
-        Ok(Plug { number, guid })
+        Ok(PortRef { number, guid })
     }
 
     fn node(&mut self, kind: Kind, comment: &'a str) -> Result<Line<'a>, String> {

@@ -5,9 +5,9 @@ use std::collections::{HashMap, VecDeque};
 use uhca_ib_wire::Guid;
 use uhca_ib_wire::mad::{NodeDescription, Route};
 
-use super::line::{Kind, Line, Name, Plug};
+use super::line::{Kind, Line, Name, PortRef};
 use super::{Topology, card_identity, switch_identity};
-use crate::fabric::cables::{End, NodeId};
+use crate::fabric::cables::{NodeId, PortId};
 use crate::port::Identity;
 
 /// Why a listing describes no fabric.
@@ -57,9 +57,9 @@ struct Reader {
     upcoming: Upcoming,
     last: Option<Listed>,
     /// For each port with a cable: the other end, and the line that says so.
-    peers: HashMap<End, (End, usize)>,
+    peers: HashMap<PortId, (PortId, usize)>,
     /// The port GUIDs that lines give, and the first line to give each.
-    guids: HashMap<End, (Guid, usize)>,
+    guids: HashMap<PortId, (Guid, usize)>,
 }
 
 impl Topology {
@@ -111,7 +111,7 @@ impl Topology {
         let text = listing.trim_start_matches('\u{feff}');
         let lines = (1..).zip(text.lines().flat_map(|line| line.split('\r')));
         // A cable may lead to a node further down, so the nodes come first.
-        let mut cables: Vec<(usize, Listed, Plug, Name, Plug)> = Vec::new();
+        let mut cables: Vec<(usize, Listed, PortRef, Name, PortRef)> = Vec::new();
         for (number, text) in lines {
             match Line::parse(text).map_err(at(number))? {
                 Line::Remark => {}
@@ -228,9 +228,9 @@ impl Reader {
         &mut self,
         line: usize,
         node: Listed,
-        own: Plug,
+        own: PortRef,
         name: Name,
-        other: Plug,
+        other: PortRef,
     ) -> Result<(), String> {
         let named = self.guid_in(name);
         let peer = self.nodes.get(&self.key(name)).copied();
@@ -262,7 +262,7 @@ impl Reader {
         Ok(())
     }
 
-    fn end(&mut self, line: usize, node: Listed, plug: Plug) -> Result<End, String> {
+    fn end(&mut self, line: usize, node: Listed, plug: PortRef) -> Result<PortId, String> {
         let (number, end) = (plug.number, node.id.port(plug.number));
         if number > node.ports {
             return Err(format!(
@@ -286,7 +286,7 @@ impl Reader {
         Ok(end)
     }
 
-    /// A line with a cable that no directed route from the built-in manager's switch can cross.
+    /// A line with a cable that no directed route from the built-in SM's switch can cross.
     fn cable_out_of_reach(&self) -> Option<usize> {
         let switches = &self.topology.switches;
         let mut seen = vec![false; switches.len()];
@@ -309,7 +309,7 @@ impl Reader {
         None
     }
 
-    /// Checks that a manager could reach the ports, and tell them apart.
+    /// Checks that an SM could reach the ports, and tell them apart.
     fn finish(self) -> Result<Topology, TopologyError> {
         if let Some(line) = self.cable_out_of_reach() {
             return Err(at(line)(format!(

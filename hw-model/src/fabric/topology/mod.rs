@@ -1,4 +1,4 @@
-//! The plan of a fabric: its switches, the places for its cards, and the cables between them.
+//! A fabric's topology: its switches, the places for its cards, and the cables between them.
 
 mod line;
 mod listing;
@@ -6,7 +6,7 @@ mod listing;
 pub use listing::TopologyError;
 use uhca_ib_wire::Guid;
 
-use super::cables::{End, NodeId};
+use super::cables::{NodeId, PortId};
 use crate::port::Identity;
 
 /// Mellanox's prefix, then ranges that stand out in a listing.
@@ -27,7 +27,7 @@ pub struct Topology {
     /// Each with its number of ports.
     pub(super) switches: Vec<(Identity, u8)>,
     pub(super) places: Vec<Identity>,
-    pub(super) cables: Vec<[End; 2]>,
+    pub(super) cables: Vec<[PortId; 2]>,
     pub(super) grows: bool,
 }
 
@@ -135,7 +135,7 @@ pub(super) fn default_ports(place: usize) -> (usize, [u8; 2]) {
 }
 
 /// The cable from a default switch other than the first to its parent.
-pub(super) fn default_uplink(switch: usize) -> [End; 2] {
+pub(super) fn default_uplink(switch: usize) -> [PortId; 2] {
     let (parent, child) = ((switch - 1) / CHILDREN, (switch - 1) % CHILDREN);
     [
         NodeId::Switch(switch).port(DEFAULT_SWITCH_PORTS),

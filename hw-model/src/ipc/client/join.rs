@@ -1,4 +1,4 @@
-//! Getting onto a fabric in another process.
+//! Joining a fabric in another process.
 
 use std::fs;
 use std::io::{self, ErrorKind};
@@ -12,20 +12,20 @@ use rustix::io::Errno;
 use rustix::net::{RecvFlags, recv};
 use zerocopy::IntoBytes;
 
-use super::Member;
+use super::Client;
 use super::peers::Peers;
 use crate::catalog::CardSpec;
 use crate::fabric::{Fabric, Slot};
 use crate::ipc::cable::Cable;
 use crate::ipc::directory;
-use crate::ipc::epoll::Sockets;
-use crate::ipc::handshake::{self, SILENT, Version, Welcome};
-use crate::ipc::link::{Link, Plug};
-use crate::ipc::thread::Attendant;
+use crate::ipc::epoll::EpollSet;
+use crate::ipc::handshake::{self, JoinReply, SILENT, Version};
+use crate::ipc::link::{IpcLink, LinkFds};
+use crate::ipc::thread::IpcThread;
 
 /// How long the fabric may take over each part of its answer.
-const PATIENCE: Duration = Duration::from_secs(5);
-/// How often that starts again while its process is only short of processor time.
+const TIMEOUT: Duration = Duration::from_secs(5);
+/// How often [`TIMEOUT`] starts again while the server is only short of processor time.
 const EXTENSIONS: usize = 24;
 
 impl Slot {
@@ -42,28 +42,28 @@ impl Slot {
     /// release.
     pub fn join(dir: &Path, spec: CardSpec) -> io::Result<Self> {
         let socket = directory::enter(dir)?;
-        let (welcome, plug) = greet(&socket).map_err(explain)?;
-        let sockets = Sockets::new()?;
-        let link = Link::open(plug, &sockets)?;
+        let (reply, fds) = request_join(&socket).map_err(explain)?;
+        let epoll = EpollSet::new()?;
+        let link = IpcLink::open(fds, &epoll)?;
 
         let (fabric, place) = Fabric::joined(
-            welcome.identity(),
-            welcome.cabled(),
-            welcome.managed(),
-            welcome.seed(),
+            reply.identity(),
+            reply.cabled(),
+            reply.managed(),
+            reply.seed(),
             spec,
         );
         let name = format!("the fabric in {}", dir.display());
-        let peers = Peers::new(socket, sockets.clone())?;
-        let member = Member::new(name, Cable::new(link, place), peers);
-        fabric.keep(Attendant::start(&fabric, member, sockets)?);
+        let peers = Peers::new(socket, epoll.clone())?;
+        let client = Client::new(name, Cable::new(link, place), peers);
+        fabric.keep(IpcThread::start(&fabric, client, epoll)?);
         Ok(Self::new(fabric, 0))
     }
 }
 
-fn greet(socket: &UnixStream) -> io::Result<(Welcome, Plug)> {
+fn request_join(socket: &UnixStream) -> io::Result<(JoinReply, LinkFds)> {
     socket.set_nonblocking(false)?;
-    socket.set_read_timeout(Some(PATIENCE))?;
+    socket.set_read_timeout(Some(TIMEOUT))?;
     // If this fails, so does the next line, which says more.
     handshake::send(socket, &[Version::ours().as_bytes()], None);
     for _ in 0..EXTENSIONS {
@@ -77,7 +77,7 @@ fn greet(socket: &UnixStream) -> io::Result<(Welcome, Plug)> {
             _ => break,
         }
     }
-    handshake::be_welcomed(socket)
+    handshake::receive_join_reply(socket)
 }
 
 /// Whether a thread of the process that listens on `socket` has work, and is not stopped.

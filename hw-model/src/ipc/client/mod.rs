@@ -1,4 +1,4 @@
-//! A joined card's side of its links: one to the hub, and one to each peer.
+//! A client, which is a process with a joined card: its links to the server and to each peer.
 
 mod join;
 mod peers;
@@ -10,68 +10,68 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::broken_rules;
 use super::cable::Cable;
-use super::link::{LIFETIME, Link};
+use super::link::{IpcLink, LIFETIME};
 use super::paths::{MAX_PATHS, Path};
-use super::record::{self, Head, kind};
-use super::thread::Process;
+use super::record::{self, RecordHead, kind};
+use super::thread::Pollable;
 use crate::card::earlier;
-use crate::fabric::{End, Network, Outside, Pacing};
-use crate::link::{Burst, Jam, Probe};
+use crate::fabric::{IpcEndpoint, Network, Pacing, PortId};
+use crate::link::{Burst, FullLinks, Probe};
 use peers::Peers;
 
 /// How often QP1 is looked at while a MAD waits for it. No doorbell announces a receive.
 const RECEIVE_POLL: Duration = Duration::from_millis(1);
 
-pub struct Member {
+pub struct Client {
     /// What messages call the fabric.
     name: String,
     /// `None` once the fabric is lost.
-    hub: Option<Cable>,
+    server: Option<Cable>,
     peers: Peers,
     paths: Vec<Path>,
     /// The peer whose turn it is in this round.
     turn: usize,
     /// Since when the MADs that have come have found no receive.
     no_receive_since: Option<Duration>,
-    /// When the one that waits is to be tried again.
+    /// When the MAD that waits is to be tried again.
     next_try: Option<Duration>,
-    /// Where the last MAD ends on the link to the hub.
+    /// Where the last MAD ends on the link to the server.
     last_mad: u32,
-    rules_told: usize,
-    /// The count of changes up to which the hub knows our ports.
-    changes_told: Option<u64>,
-    /// What the hub knows of this process's own link faults.
-    pacing_told: Pacing,
+    rules_sent: usize,
+    /// The count of changes up to which the server knows our ports.
+    changes_sent: Option<u64>,
+    /// What the server knows of this process's own link faults.
+    pacing_sent: Pacing,
 }
 
-impl Member {
-    pub fn new(name: String, hub: Cable, peers: Peers) -> Self {
+impl Client {
+    pub fn new(name: String, server: Cable, peers: Peers) -> Self {
         Self {
             name,
-            hub: Some(hub),
+            server: Some(server),
             peers,
             paths: Vec::new(),
             turn: 0,
             no_receive_since: None,
             next_try: None,
             last_mad: 0,
-            rules_told: 0,
-            changes_told: None,
-            pacing_told: Pacing::default(),
+            rules_sent: 0,
+            changes_sent: None,
+            pacing_sent: Pacing::default(),
         }
     }
 
     /// The next burst from the peer in turn, or from a later one.
-    fn next_from_peers(&mut self, network: &mut Network, burst: &mut Burst) -> Option<End> {
-        let hub = self.hub.as_ref()?;
+    fn next_from_peers(&mut self, network: &mut Network, burst: &mut Burst) -> Option<PortId> {
+        let server = self.server.as_ref()?;
         loop {
             let link = &mut self.peers.all.get_mut(self.turn)?.link;
             match link.next(burst) {
-                Some(head) if head.kind == kind::BURST => return Some(hub.end(head.port)),
+                Some(head) if head.kind == kind::BURST => return Some(server.end(head.port)),
                 Some(head)
                     if head.kind == kind::PROBE
-                        && hub.take_probe(network, &head, &burst.payload).is_some() => {}
-                Some(_) => link.condemn(),
+                        && server.take_probe(network, &head, &burst.payload).is_some() => {}
+                Some(_) => link.mark_corrupt(),
                 None => self.turn += 1,
             }
         }
@@ -90,12 +90,17 @@ impl Member {
         waits
     }
 
-    /// Takes a record from the hub that is not a burst. `None` if it makes no sense.
-    fn take_note(&mut self, network: &mut Network, head: &Head, burst: &Burst) -> Option<()> {
-        let hub = self.hub.as_mut()?;
+    /// Handles a record from the server that is not a burst. `None` if it is invalid.
+    fn handle_control(
+        &mut self,
+        network: &mut Network,
+        head: &RecordHead,
+        burst: &Burst,
+    ) -> Option<()> {
+        let server = self.server.as_mut()?;
         match head.kind {
-            kind::FACE => hub.see(network, head, &burst.payload)?,
-            kind::PROBE => hub.take_probe(network, head, &burst.payload)?,
+            kind::PORT_STATUS => server.receive_status(network, head, &burst.payload)?,
+            kind::PROBE => server.take_probe(network, head, &burst.payload)?,
             kind::PATHS => {
                 let bytes = burst.payload.to_vec();
                 let paths = bytes.chunks(size_of::<Path>()).take(MAX_PATHS);
@@ -104,12 +109,13 @@ impl Member {
             }
             kind::PACING => {
                 let pacing = Pacing::read_from_bytes(&burst.payload.to_vec()).ok()?;
-                network.links.set_far_pacing(pacing);
+                network.links.set_ipc_pacing(pacing);
             }
             kind::OPENED | kind::DIRECT | kind::LEFT => {
                 let peer = record::serial(&burst.payload)?;
-                self.peers.take_note(head.kind, peer, hub, network.now);
-                // What the peer has sent directly comes before the hub's next record.
+                self.peers
+                    .handle_control(head.kind, peer, server, network.now);
+                // What the peer has sent directly comes before the server's next record.
                 self.turn = 0;
             }
             _ => return None,
@@ -117,15 +123,19 @@ impl Member {
         Some(())
     }
 
-    fn see_off(&mut self, network: &mut Network) {
-        self.peers.all.retain(|peer| !peer.link.is_over());
-        if let Some(hub) = self.hub.as_ref().filter(|hub| hub.link.is_over()) {
-            let what = if hub.link.is_corrupt() {
+    fn reap_closed(&mut self, network: &mut Network) {
+        self.peers.all.retain(|peer| !peer.link.is_closed());
+        if let Some(server) = self
+            .server
+            .as_ref()
+            .filter(|server| server.link.is_closed())
+        {
+            let what = if server.link.is_corrupt() {
                 "sent what no fabric sends"
             } else {
                 "has ended"
             };
-            network.far.loss = Some(format!(
+            network.ipc.disconnect_reason = Some(format!(
                 "{} {what}, so the card's ports are down; start it again, and open the card again",
                 self.name
             ));
@@ -133,139 +143,142 @@ impl Member {
         }
     }
 
-    fn all_links(&self) -> impl Iterator<Item = &Link> {
-        let hub = self.hub.iter().map(|hub| &hub.link);
-        hub.chain(self.peers.all.iter().map(|peer| &peer.link))
+    fn all_links(&self) -> impl Iterator<Item = &IpcLink> {
+        let server = self.server.iter().map(|server| &server.link);
+        server.chain(self.peers.all.iter().map(|peer| &peer.link))
     }
 }
 
-impl Outside for Member {
-    /// The hub's link is looked at first and emptied last. So what a peer sent through the hub,
-    /// such as a disconnection, never overtakes the data that it sent before.
+impl IpcEndpoint for Client {
+    /// Reads the server's link first, and empties it last. So what a peer sent through the server,
+    /// such as a DREQ, never overtakes the data that it sent before.
     fn begin_round(&mut self, now: Duration) {
         (self.turn, self.next_try) = (0, None);
         self.links().for_each(|link| link.begin_round(now));
     }
 
-    fn next(&mut self, network: &mut Network, burst: &mut Burst) -> Option<End> {
+    fn next(&mut self, network: &mut Network, burst: &mut Burst) -> Option<PortId> {
         loop {
             if let Some(from) = self.next_from_peers(network, burst) {
                 return Some(from);
             }
-            let Some(head) = self.hub.as_mut()?.link.next(burst) else {
+            let Some(head) = self.server.as_mut()?.link.next(burst) else {
                 break;
             };
             if head.kind != kind::BURST {
-                if self.take_note(network, &head, burst).is_none() {
-                    self.hub.as_mut()?.link.condemn();
+                if self.handle_control(network, &head, burst).is_none() {
+                    self.server.as_mut()?.link.mark_corrupt();
                 }
             } else if burst.is_mad() && self.must_wait(network, head.port, burst) {
-                self.hub.as_mut()?.link.put_back();
+                self.server.as_mut()?.link.put_back();
             } else {
-                return Some(self.hub.as_ref()?.end(head.port));
+                return Some(self.server.as_ref()?.end(head.port));
             }
         }
-        self.see_off(network);
+        self.reap_closed(network);
         None
     }
 
-    fn carry(&mut self, network: &mut Network, at: End, burst: &Burst) {
-        let (Some(hub), load) = (&mut self.hub, burst.load()) else {
+    fn send_burst(&mut self, network: &mut Network, at: PortId, burst: &Burst) {
+        let (Some(server), size) = (&mut self.server, burst.size()) else {
             return;
         };
-        let path = (self.paths.iter()).find(|path| path.carries(at.port, burst, load));
+        let path = (self.paths.iter()).find(|path| path.carries(at.port, burst, size));
         if let Some(path) = path
             && let Some(link) = self.peers.link_to(path.peer)
         {
-            path.count(load, &hub.link);
-            link.carry(path.peer_port, burst, network.now);
+            path.count(size, &server.link);
+            link.send_burst(path.peer_port, burst, network.now);
         } else {
-            // The hub learns of a new LID before the manager does.
-            hub.show(network);
-            hub.link.carry(at.port, burst, network.now);
+            // The server learns of a new LID before the SM does.
+            server.send_status(network);
+            server.link.send_burst(at.port, burst, network.now);
             if burst.is_mad() {
-                self.last_mad = hub.link.rings().write_position();
+                self.last_mad = server.link.rings().write_position();
             }
-            network.keep_to_joined_rate(at, load);
+            network.pace_to_server(at, size);
         }
     }
 
-    fn probe(&mut self, network: &mut Network, at: End, probe: Probe) {
+    fn send_probe(&mut self, network: &mut Network, at: PortId, probe: Probe) {
         let path = (self.paths.iter()).find(|path| path.leads(at.port, probe.dlid()));
         if let Some(path) = path
             && let Some(link) = self.peers.link_to(path.peer)
         {
-            link.probe(path.peer_port, probe, network.now);
-        } else if let Some(hub) = &mut self.hub {
-            hub.link.probe(at.port, probe, network.now);
+            link.send_probe(path.peer_port, probe, network.now);
+        } else if let Some(server) = &mut self.server {
+            server.link.send_probe(at.port, probe, network.now);
         }
     }
 
     fn publish(&mut self, network: &mut Network) {
-        self.links().for_each(Link::end_round);
-        let (Some(hub), now) = (&mut self.hub, network.now) else {
+        self.links().for_each(IpcLink::end_round);
+        let (Some(server), now) = (&mut self.server, network.now) else {
             return;
         };
-        hub.send_posted(now);
-        self.peers.change_over(&mut hub.link, now);
-        let changes = network.far.changes;
-        if self.changes_told != Some(changes) {
-            self.changes_told = hub.show(network).then_some(changes);
+        server.send_peer_records(now);
+        self.peers.switch_to_direct(&mut server.link, now);
+        let changes = network.ipc.changes;
+        if self.changes_sent != Some(changes) {
+            self.changes_sent = server.send_status(network).then_some(changes);
         }
         let pacing = Pacing::at_any_rate(network.links.have_faults());
-        if self.pacing_told != pacing && hub.link.tell(kind::PACING, 0, pacing.as_bytes(), now) {
-            self.pacing_told = pacing;
+        if self.pacing_sent != pacing
+            && server
+                .link
+                .send_control(kind::PACING, 0, pacing.as_bytes(), now)
+        {
+            self.pacing_sent = pacing;
         }
-        let untold = network.nodes[0].card.chip.rules.since(self.rules_told);
-        let tell = |broken: &&_| {
-            hub.link
-                .tell(kind::RULE, 0, &broken_rules::encode(broken), now)
-        };
-        self.rules_told += untold.iter().take_while(tell).count();
+        let unsent = network.nodes[0].card.res.rules.since(self.rules_sent);
+        let link = &mut server.link;
+        let send =
+            |broken: &&_| link.send_control(kind::RULE, 0, &broken_rules::encode(broken), now);
+        self.rules_sent += unsent.iter().take_while(send).count();
     }
 
     fn is_behind(&self) -> bool {
-        (self.hub.as_ref()).is_some_and(|hub| hub.link.rings().is_unread(self.last_mad))
+        (self.server.as_ref()).is_some_and(|server| server.link.rings().is_unread(self.last_mad))
     }
 
-    fn jam(&self) -> Option<Jam> {
-        if self.hub.as_ref()?.link.is_full() {
-            return Some(Jam::Everywhere);
+    fn full_links(&self) -> Option<FullLinks> {
+        if self.server.as_ref()?.link.is_full() {
+            return Some(FullLinks::Everywhere);
         }
         let mut lids = Vec::new();
         for peer in self.peers.all.iter().filter(|peer| peer.link.is_full()) {
             let paths = self.paths.iter().filter(|path| path.peer == peer.serial);
             lids.extend(paths.map(|path| path.lids));
         }
-        (!lids.is_empty()).then_some(Jam::Towards(lids))
+        (!lids.is_empty()).then_some(FullLinks::Towards(lids))
     }
 
     fn deadline(&self) -> Option<Duration> {
-        let lifetime = self.all_links().filter_map(Link::deadline).min();
+        let lifetime = self.all_links().filter_map(IpcLink::deadline).min();
         earlier(lifetime, self.next_try)
     }
 
     fn poll(&mut self) -> bool {
-        self.links().any(Link::poll)
+        self.links().any(IpcLink::poll)
     }
 
     fn close(&mut self, network: &mut Network) {
-        if let Some(hub) = self.hub.take() {
-            network.unseat_far(hub.place);
+        if let Some(server) = self.server.take() {
+            network.remove_proxies(server.place);
         }
         self.peers.close();
     }
 }
 
-impl Process for Member {
-    fn links(&mut self) -> impl Iterator<Item = &mut Link> {
-        let hub = self.hub.iter_mut().map(|hub| &mut hub.link);
-        hub.chain(self.peers.all.iter_mut().map(|peer| &mut peer.link))
+impl Pollable for Client {
+    fn links(&mut self) -> impl Iterator<Item = &mut IpcLink> {
+        let server = self.server.iter_mut().map(|server| &mut server.link);
+        server.chain(self.peers.all.iter_mut().map(|peer| &mut peer.link))
     }
 
-    fn hear(&mut self, ready: RawFd, network: &mut Network) {
-        if let Some(hub) = &mut self.hub {
-            self.peers.hear(ready, hub, network.now);
+    fn on_readable(&mut self, ready: RawFd, network: &mut Network) {
+        if let Some(server) = &mut self.server {
+            self.peers.on_readable(ready, server, network.now);
         }
     }
 }

@@ -1,9 +1,9 @@
-//! A member's links to other members, which the hub makes when two first exchange data.
+//! A client's links to other clients, which the server makes when two first exchange data.
 //!
-//! Their data has gone through the hub until then, and the change must neither lose nor reorder it.
-//! So each tells the other, through the hub, that it has [opened](kind::OPENED) the link. Whoever
-//! hears that answers that it now sends [directly](kind::DIRECT), behind its last packet by the old
-//! way. Only then does the other read the link.
+//! Their data has gone through the server until then, and the change must neither lose nor reorder
+//! it. So each tells the other, through the server, that it has [opened](kind::OPENED) the link.
+//! The other answers that it now sends [directly](kind::DIRECT), behind its last packet by the old
+//! way. Only then does the first read the link.
 
 use std::io;
 use std::os::fd::RawFd;
@@ -13,25 +13,25 @@ use std::time::Duration;
 use zerocopy::IntoBytes;
 
 use crate::ipc::cable::Cable;
-use crate::ipc::epoll::{Sockets, Watched};
+use crate::ipc::epoll::{EpollSet, Watched};
 use crate::ipc::handshake;
-use crate::ipc::link::Link;
+use crate::ipc::link::IpcLink;
 use crate::ipc::paths::MAX_LINKS;
 use crate::ipc::record::kind;
 
-/// Those who have left count until their links are empty.
+/// The most peers. One that has left counts until its link is empty.
 const MAX_PEERS: usize = 4 * MAX_LINKS;
 
 pub struct Peer {
     pub serial: u32,
-    pub link: Link,
+    pub link: IpcLink,
     sending: Sending,
 }
 
-/// How far the change has got for what we send.
+/// Which way our data to a peer goes.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Sending {
-    ThroughHub,
+    ThroughServer,
     /// The peer has opened the link, and is yet to be told that we use it.
     Changing,
     Directly,
@@ -39,18 +39,19 @@ enum Sending {
 
 pub struct Peers {
     pub all: Vec<Peer>,
-    /// `None` after a failure. Later peers are then reached through the hub.
-    introductions: Option<Watched<UnixStream>>,
-    sockets: Sockets,
+    /// The socket that new links come by. After a failure, later peers are reached through the
+    /// server.
+    socket: Option<Watched<UnixStream>>,
+    epoll: EpollSet,
 }
 
 impl Peers {
-    pub fn new(socket: UnixStream, sockets: Sockets) -> io::Result<Self> {
+    pub fn new(socket: UnixStream, epoll: EpollSet) -> io::Result<Self> {
         socket.set_nonblocking(true)?;
         Ok(Self {
             all: Vec::new(),
-            introductions: Some(sockets.watch(socket)?),
-            sockets,
+            socket: Some(epoll.watch(socket)?),
+            epoll,
         })
     }
 
@@ -60,47 +61,47 @@ impl Peers {
 
     /// The link to a peer, if our data goes by it.
     #[inline]
-    pub fn link_to(&mut self, serial: u32) -> Option<&mut Link> {
+    pub fn link_to(&mut self, serial: u32) -> Option<&mut IpcLink> {
         let peer = self.find(serial)?;
         (peer.sending == Sending::Directly).then_some(&mut peer.link)
     }
 
-    /// Opens a link that the hub has sent, if its socket is the one which is `ready`.
-    pub fn hear(&mut self, ready: RawFd, hub: &mut Cable, now: Duration) {
-        if (self.introductions.as_ref()).is_some_and(|socket| socket.is(ready)) {
-            self.meet(hub, now);
+    /// Opens a link that the server has sent, if its socket is the one which is `ready`.
+    pub fn on_readable(&mut self, ready: RawFd, server: &mut Cable, now: Duration) {
+        if (self.socket.as_ref()).is_some_and(|socket| socket.is(ready)) {
+            self.open_new_link(server, now);
         }
     }
 
-    /// The hub sends one link at a time.
-    fn meet(&mut self, hub: &mut Cable, now: Duration) {
-        let Some(socket) = &self.introductions else {
+    /// Opens the link that the server has sent, if any. It sends one at a time.
+    fn open_new_link(&mut self, server: &mut Cable, now: Duration) {
+        let Some(socket) = &self.socket else {
             return;
         };
-        let met = handshake::meet(socket)
-            .and_then(|(serial, plug)| Ok((serial, Link::open(plug, &self.sockets)?)));
-        match met {
+        let opened = handshake::receive_peer_link(socket)
+            .and_then(|(serial, fds)| Ok((serial, IpcLink::open(fds, &self.epoll)?)));
+        match opened {
             Ok((serial, mut link)) if self.all.len() < MAX_PEERS => {
                 link.hold();
-                // The other end of an earlier one never reached the peer.
+                // The peer never got its end of any earlier link.
                 self.all.retain(|peer| peer.serial != serial);
-                let sending = Sending::ThroughHub;
+                let sending = Sending::ThroughServer;
                 self.all.push(Peer {
                     serial,
                     link,
                     sending,
                 });
-                hub.post(kind::OPENED, serial, now);
+                server.queue_peer_record(kind::OPENED, serial, now);
             }
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
-            _ => self.introductions = None,
+            _ => self.socket = None,
         }
     }
 
-    /// Takes the hub's word, of this `kind`, about a peer.
-    pub fn take_note(&mut self, kind: u8, serial: u32, hub: &mut Cable, now: Duration) {
+    /// Handles the server's record of this `kind` about a peer.
+    pub fn handle_control(&mut self, kind: u8, serial: u32, server: &mut Cable, now: Duration) {
         // The link was sent first.
-        self.meet(hub, now);
+        self.open_new_link(server, now);
         let Some(peer) = self.find(serial) else {
             return;
         };
@@ -112,10 +113,10 @@ impl Peers {
     }
 
     /// Starts to use the links that their peers have opened.
-    pub fn change_over(&mut self, hub: &mut Link, now: Duration) {
+    pub fn switch_to_direct(&mut self, server: &mut IpcLink, now: Duration) {
         for peer in &mut self.all {
             if peer.sending == Sending::Changing
-                && hub.tell(kind::DIRECT, 0, peer.serial.as_bytes(), now)
+                && server.send_control(kind::DIRECT, 0, peer.serial.as_bytes(), now)
             {
                 peer.sending = Sending::Directly;
             }
@@ -123,7 +124,7 @@ impl Peers {
     }
 
     pub fn close(&mut self) {
-        self.introductions = None;
+        self.socket = None;
         self.all.clear();
     }
 }

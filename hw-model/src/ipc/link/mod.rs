@@ -9,10 +9,10 @@ use std::time::Duration;
 
 use zerocopy::IntoBytes;
 
-use super::epoll::{Sockets, Watched};
+use super::epoll::{EpollSet, Watched};
 use super::poll_policy::Activity;
-use super::record::{Head, kind};
-use super::ring::{self, Corrupt, Rings, Side, Wish, record_bytes};
+use super::record::{RecordHead, kind};
+use super::ring::{self, Corrupt, Rings, Side, Wakeup, record_bytes};
 use crate::host::Payload;
 use crate::link::{Burst, MAX_BURST_BYTES, Probe};
 
@@ -23,28 +23,28 @@ pub const LIFETIME: Duration = Duration::from_nanos(4096 << 18);
 const RESERVE: u32 = 128 << 10;
 /// With less room a link is full. Asking before a burst is built means that none is ever queued.
 const ENOUGH: u32 = record_bytes(MAX_BURST_BYTES) + RESERVE;
-/// A process that takes nothing for this long is not running. A manager waits twice as long before
+/// A process that takes nothing for this long is not running. An SM waits twice as long before
 /// it asks again.
-const NEGLECT: Duration = Duration::from_millis(50);
+const UNRESPONSIVE_AFTER: Duration = Duration::from_millis(50);
 
 /// One end of a link, as it is handed to another process.
-pub struct Plug {
+pub struct LinkFds {
     pub memory: OwnedFd,
-    pub bell: OwnedFd,
+    pub waker: OwnedFd,
     pub side: Side,
 }
 
-impl Plug {
+impl LinkFds {
     pub fn pair() -> io::Result<[Self; 2]> {
         let (memory, (first, second)) = (ring::create()?, UnixStream::pair()?);
-        let plug = |memory, bell: UnixStream, side| Self {
+        let fds = |memory, waker: UnixStream, side| Self {
             memory,
-            bell: bell.into(),
+            waker: waker.into(),
             side,
         };
         Ok([
-            plug(memory.try_clone()?, first, Side::First),
-            plug(memory, second, Side::Second),
+            fds(memory.try_clone()?, first, Side::First),
+            fds(memory, second, Side::Second),
         ])
     }
 }
@@ -58,47 +58,48 @@ enum Flow {
     Stuck,
 }
 
-pub struct Link {
+pub struct IpcLink {
     rings: Rings,
-    /// Gone once the other process is. What that left in the ring still arrives.
-    bell: Option<Watched<OwnedFd>>,
+    /// The socket that wakes the other process. It goes when that does, but the ring is still read.
+    waker: Option<Watched<OwnedFd>>,
     corrupt: bool,
     flow: Flow,
     /// When it was last seen to be stuck.
     stuck_at: Option<Duration>,
     /// What is left of the bytes that waited when the round began.
     quota: u32,
-    /// The record whose payload is on loan.
-    lent: Option<Head>,
-    /// The next record cannot be passed on yet, so it is no news.
+    /// The record whose payload is borrowed.
+    current: Option<RecordHead>,
+    /// Whether the next record cannot be passed on yet, and so is no work.
     blocked: bool,
     /// No record may be read yet.
     held: bool,
     /// A record that the other process had not taken, and when.
     unread: Option<(u32, Duration)>,
-    /// While the program polls, nobody need be woken.
+    /// Whether the program polls, so that this side need not be woken.
     polled_for: bool,
     activity: Activity,
-    /// The wishes that this round has met, and that may have been made too late to be seen.
-    met: [Option<Wish>; 2],
+    /// The wakeups that this round's work calls for, whose requests may have come too late to be
+    /// seen.
+    progress: [Option<Wakeup>; 2],
 }
 
-impl Link {
-    pub fn open(plug: Plug, sockets: &Sockets) -> io::Result<Self> {
+impl IpcLink {
+    pub fn open(fds: LinkFds, epoll: &EpollSet) -> io::Result<Self> {
         Ok(Self {
-            rings: Rings::open(plug.memory, plug.side)?,
-            bell: Some(sockets.watch(plug.bell)?),
+            rings: Rings::open(fds.memory, fds.side)?,
+            waker: Some(epoll.watch(fds.waker)?),
             corrupt: false,
             flow: Flow::Free,
             stuck_at: None,
             quota: 0,
-            lent: None,
+            current: None,
             blocked: false,
             held: false,
             unread: None,
             polled_for: false,
             activity: Activity::default(),
-            met: [None; 2],
+            progress: [None; 2],
         })
     }
 
@@ -118,11 +119,11 @@ impl Link {
 
     /// Whether the other process has long taken nothing. Ask just before sending: this also starts
     /// the clock for that record.
-    pub fn is_neglected(&mut self, now: Duration) -> bool {
+    pub fn is_unresponsive(&mut self, now: Duration) -> bool {
         let oldest = self.rings.read_position();
         let unread = self.unread.filter(|&(record, _)| record == oldest);
         let (_, since) = *self.unread.insert(unread.unwrap_or((oldest, now)));
-        now >= since + NEGLECT
+        now >= since + UNRESPONSIVE_AFTER
     }
 
     /// When it stops stalling its sender, unless room comes first.
@@ -134,17 +135,17 @@ impl Link {
     }
 
     /// Whether nothing more will arrive.
-    pub fn is_over(&self) -> bool {
-        self.corrupt || self.bell.is_none() && self.rings.waiting() == 0
+    pub fn is_closed(&self) -> bool {
+        self.corrupt || self.waker.is_none() && self.rings.waiting() == 0
     }
 
     pub fn is_corrupt(&self) -> bool {
         self.corrupt
     }
 
-    /// Ends the link, as the other process has sent nonsense.
-    pub fn condemn(&mut self) {
-        (self.corrupt, self.bell, self.flow) = (true, None, Flow::Stuck);
+    /// Ends the link, as the other process has sent an invalid record.
+    pub fn mark_corrupt(&mut self) {
+        (self.corrupt, self.waker, self.flow) = (true, None, Flow::Stuck);
     }
 
     /// Leaves what arrives unread, until [`Self::release`].
@@ -160,73 +161,78 @@ impl Link {
 
     /// Ends the link once it is empty, as the other process has gone.
     pub fn hang_up(&mut self, now: Duration) {
-        self.bell = None;
+        self.waker = None;
         self.release(now);
     }
 
     /// Sends a burst, which from then on outlives this process. If there is no room, it is lost.
-    pub fn carry(&mut self, port: u8, burst: &Burst, now: Duration) {
+    pub fn send_burst(&mut self, port: u8, burst: &Burst, now: Duration) {
         if self.flow == Flow::Stuck {
-            self.review(now);
+            self.update_flow(now);
         }
         if self.flow != Flow::Stuck || burst.payload.len() == 0 || burst.is_mad() {
-            self.send(Head::of_burst(port, &burst.header), &burst.payload, now);
+            self.send(
+                RecordHead::of_burst(port, &burst.header),
+                &burst.payload,
+                now,
+            );
         }
     }
 
     /// Sends a probe, unless it would take the room of acknowledgements and MADs.
-    pub fn probe(&mut self, port: u8, mut probe: Probe, now: Duration) {
-        // What a stuck link has dropped is missed a time-out after it has eased, or a probe later.
+    pub fn send_probe(&mut self, port: u8, mut probe: Probe, now: Duration) {
+        // Data that a stuck link dropped is missed a time-out after the link recovers, or a probe
+        // later.
         let recently = probe.timeout().saturating_add(LIFETIME);
         if (self.stuck_at).is_some_and(|time| now.saturating_sub(time) <= recently) {
-            probe.excuse();
+            probe.waive_retry();
         }
         if self.rings.room() >= RESERVE / 2 {
-            self.tell(kind::PROBE, port, probe.as_bytes(), now);
+            self.send_control(kind::PROBE, port, probe.as_bytes(), now);
         }
     }
 
-    /// A full link eases only as a round begins, which is when its senders try again.
-    fn send(&mut self, head: Head, payload: &Payload, now: Duration) -> bool {
+    /// Pushes a record. A full link is freed only as a round begins, when its senders try again.
+    fn send(&mut self, head: RecordHead, payload: &Payload, now: Duration) -> bool {
         if !self.rings.push(head, payload) {
             return false;
         }
-        self.meet(Wish::Record);
+        self.note_progress(Wakeup::Record);
         if self.flow == Flow::Free && self.rings.room() < ENOUGH {
             self.flow = Flow::Full(now);
-            self.review(now);
+            self.update_flow(now);
             if self.is_full() && !self.polled_for {
-                self.rings.wish(Wish::Room);
-                self.review(now);
+                self.rings.request_wakeup(Wakeup::Room);
+                self.update_flow(now);
             }
         }
         true
     }
 
     /// Sends something other than a burst. Returns whether there was room.
-    pub fn tell(&mut self, kind: u8, port: u8, bytes: &[u8], now: Duration) -> bool {
+    pub fn send_control(&mut self, kind: u8, port: u8, bytes: &[u8], now: Duration) -> bool {
         let mut payload = Payload::default();
         payload.set_owned(bytes);
-        let sent = self.send(Head::new(kind, port), &payload, now);
+        let sent = self.send(RecordHead::new(kind, port), &payload, now);
         self.end_round();
         sent
     }
 
     /// Lets a full link go on, or gives up on it. Credits are looked at only then, as the word
     /// that holds them is in the other processor's cache.
-    fn review(&mut self, now: Duration) {
+    fn update_flow(&mut self, now: Duration) {
         if self.flow == Flow::Free {
             return;
         }
         let Ok(moved) = self.rings.collect_credits() else {
-            return self.condemn();
+            return self.mark_corrupt();
         };
         self.activity.work(moved.into());
         if self.flow == Flow::Stuck {
             self.stuck_at = Some(now);
         }
         self.flow = match self.flow {
-            _ if self.bell.is_none() => Flow::Stuck,
+            _ if self.waker.is_none() => Flow::Stuck,
             _ if self.rings.room() >= ENOUGH => Flow::Free,
             _ if moved => Flow::Full(now),
             Flow::Full(since) if now < since + LIFETIME => Flow::Full(since),
@@ -236,29 +242,29 @@ impl Link {
 
     /// Lets [`Self::next`] see what waits now, and no more: a busy link cannot starve another.
     pub fn begin_round(&mut self, now: Duration) {
-        self.review(now);
+        self.update_flow(now);
         self.quota = if self.held { 0 } else { self.rings.waiting() };
         self.blocked = self.held;
     }
 
     /// The next record of this round. `burst` gets its payload, which holds until the next call,
     /// and its header if it has one.
-    pub fn next(&mut self, burst: &mut Burst) -> Option<Head> {
-        if let Some(head) = self.lent.take() {
+    pub fn next(&mut self, burst: &mut Burst) -> Option<RecordHead> {
+        if let Some(head) = self.current.take() {
             self.rings.pop(&head);
-            self.meet(Wish::Room);
+            self.note_progress(Wakeup::Room);
             self.activity.work(1);
         }
         if self.quota > 0 && !self.corrupt {
             match self.read(burst) {
-                Ok(head) => self.lent = Some(head),
-                Err(Corrupt) => self.condemn(),
+                Ok(head) => self.current = Some(head),
+                Err(Corrupt) => self.mark_corrupt(),
             }
         }
-        self.lent
+        self.current
     }
 
-    fn read(&mut self, burst: &mut Burst) -> Result<Head, Corrupt> {
+    fn read(&mut self, burst: &mut Burst) -> Result<RecordHead, Corrupt> {
         let head = self.rings.peek(&mut burst.payload)?.ok_or(Corrupt)?;
         if head.kind == kind::BURST {
             burst.header = head.header()?;
@@ -269,7 +275,7 @@ impl Link {
 
     /// Leaves the last record, and those after it, for a later round.
     pub fn put_back(&mut self) {
-        (self.lent, self.quota, self.blocked) = (None, 0, true);
+        (self.current, self.quota, self.blocked) = (None, 0, true);
     }
 
     pub fn unblock(&mut self) {

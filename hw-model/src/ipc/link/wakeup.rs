@@ -1,77 +1,77 @@
-//! Who looks at a link, and when its bell is rung.
+//! Waking the process at the other end of a link.
 
 use std::os::fd::RawFd;
 
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags, recv, send};
 
-use super::Link;
+use super::IpcLink;
 use crate::ipc::poll_policy::Activity;
-use crate::ipc::ring::Wish;
+use crate::ipc::ring::Wakeup;
 
-impl Link {
+impl IpcLink {
     /// Whether a round would find a record, room that is waited for, or an end. This makes no system call.
-    pub fn has_news(&self) -> bool {
+    pub fn has_work(&self) -> bool {
         self.rings.waiting() > 0 && !self.blocked
             || self.corrupt
             || self.is_congested() && self.rings.has_credits()
     }
 
-    /// As [`Self::has_news`], for the program's own poll.
+    /// As [`Self::has_work`], for the program's own poll.
     pub fn poll(&mut self) -> bool {
         self.activity.polled = true;
-        self.has_news()
+        self.has_work()
     }
 
     /// What has happened since the last call.
     pub fn activity(&mut self) -> Activity {
         Activity {
-            news: self.has_news(),
+            has_work: self.has_work(),
             ..std::mem::take(&mut self.activity)
         }
     }
 
-    /// Has the other process ring for any news or, while the program polls, stop ringing.
-    pub fn rest(&mut self, polled_for: bool) {
+    /// Asks to be woken for any work or, while the program polls, stops asking.
+    pub fn prepare_to_sleep(&mut self, polled_for: bool) {
         (self.polled_for, self.activity) = (polled_for, Activity::default());
         if !polled_for {
-            self.rings.wish(Wish::Record);
+            self.rings.request_wakeup(Wakeup::Record);
             if self.is_congested() {
-                self.rings.wish(Wish::Room);
+                self.rings.request_wakeup(Wakeup::Room);
             }
         }
     }
 
-    pub(super) fn meet(&mut self, wish: Wish) {
-        self.met[wish as usize] = Some(wish);
-        self.grant(wish);
+    pub(super) fn note_progress(&mut self, wakeup: Wakeup) {
+        self.progress[wakeup as usize] = Some(wakeup);
+        self.wake_if_asked(wakeup);
     }
 
     /// Makes sure that the other process does not sleep through what this round has done.
     pub fn end_round(&mut self) {
-        if self.met.iter().any(Option::is_some) {
+        if self.progress.iter().any(Option::is_some) {
             self.rings.flush();
-            for wish in std::mem::take(&mut self.met).into_iter().flatten() {
-                self.grant(wish);
+            for wakeup in std::mem::take(&mut self.progress).into_iter().flatten() {
+                self.wake_if_asked(wakeup);
             }
         }
     }
 
-    fn grant(&mut self, wish: Wish) {
-        if self.rings.grant(wish)
-            && let Some(bell) = &self.bell
+    fn wake_if_asked(&mut self, wakeup: Wakeup) {
+        if self.rings.take_wakeup_request(wakeup)
+            && let Some(waker) = &self.waker
         {
-            // A socket that is full has rung already, and one that is closed is heard of anyway.
-            let _ = send(&**bell, &[0], SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
+            // A full socket holds a wakeup already, and a closed one is noticed anyway.
+            let _ = send(&**waker, &[0], SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
         }
     }
 
-    /// Silences the bell, if that is the socket which is `ready`.
-    pub fn hear(&mut self, ready: RawFd) {
-        if let Some(bell) = self.bell.as_ref().filter(|bell| bell.is(ready)) {
-            match recv(&**bell, &mut [0; 64], RecvFlags::DONTWAIT) {
+    /// Drains the wakeup socket, if that is the one which is `ready`.
+    pub fn on_readable(&mut self, ready: RawFd) {
+        if let Some(waker) = self.waker.as_ref().filter(|waker| waker.is(ready)) {
+            match recv(&**waker, &mut [0; 64], RecvFlags::DONTWAIT) {
                 Ok((1.., _)) | Err(Errno::AGAIN | Errno::INTR) => {}
-                _ => self.bell = None,
+                _ => self.waker = None,
             }
         }
     }

@@ -1,4 +1,4 @@
-//! Letting processes onto a fabric.
+//! Accepting clients onto a fabric.
 
 use std::collections::VecDeque;
 use std::os::fd::RawFd;
@@ -6,19 +6,19 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
 use std::{fmt, io};
 
-use super::Hub;
-use super::session::Seat;
+use super::Server;
+use super::session::Session;
 use crate::fabric::{Fabric, Network};
 use crate::ipc::cable::{Cable, PORTS};
 use crate::ipc::directory::Directory;
-use crate::ipc::epoll::{Sockets, Watched};
-use crate::ipc::handshake::{self, Version, Welcome, answer};
-use crate::ipc::link::{Link, Plug};
-use crate::ipc::thread::Attendant;
+use crate::ipc::epoll::{EpollSet, Watched};
+use crate::ipc::handshake::{self, JoinReply, Version, answer};
+use crate::ipc::link::{IpcLink, LinkFds};
+use crate::ipc::thread::IpcThread;
 
-/// The most callers that have yet to speak. One more, and the longest silent is hung up on. With
-/// two descriptors for each member, that keeps the fabric within the usual 1,024.
-const MAX_CALLERS: usize = FabricServer::MAX_CARDS + 128;
+/// The most connections that have yet to send a version. One more, and the oldest is closed. With
+/// two descriptors for each client, that keeps the server within the usual 1,024.
+const MAX_PENDING: usize = FabricServer::MAX_CARDS + 128;
 /// More than a listening socket queues.
 const MAX_BACKLOG: usize = 1 << 13;
 
@@ -26,11 +26,11 @@ const MAX_BACKLOG: usize = 1 << 13;
 /// until it is dropped.
 ///
 /// To the fabric, a process that ends or sends nonsense is a pulled cable, and the peers of its
-/// connection manager are told as Linux would tell them. The rules that its driver breaks are among
+/// connection SM are told as Linux would tell them. The rules that its driver breaks are among
 /// [`Fabric::broken_rules`], where such cards are counted after the fabric's own in the order of
 /// joining.
 pub struct FabricServer {
-    _attendant: Attendant,
+    _thread: IpcThread,
     directory: Directory,
     _fabric: Fabric,
 }
@@ -46,16 +46,16 @@ impl FabricServer {
     /// If `dir` is not this user's alone, has a fabric already, or is too long a path for a socket;
     /// or if `fabric` is stepped, or served already.
     pub fn listen(fabric: &Fabric, dir: &Path) -> io::Result<Self> {
-        let ((directory, listener), sockets) = (Directory::take(dir)?, Sockets::new()?);
+        let ((directory, listener), epoll) = (Directory::take(dir)?, EpollSet::new()?);
         listener.set_nonblocking(true)?;
-        let porter = Porter {
-            listener: sockets.watch_listener(listener)?,
-            callers: VecDeque::new(),
-            sockets: sockets.clone(),
-            admitted: 0,
+        let acceptor = Acceptor {
+            listener: epoll.watch_listener(listener)?,
+            pending: VecDeque::new(),
+            epoll: epoll.clone(),
+            last_serial: 0,
         };
         Ok(Self {
-            _attendant: Attendant::start(fabric, Hub::new(porter), sockets)?,
+            _thread: IpcThread::start(fabric, Server::new(acceptor), epoll)?,
             directory,
             _fabric: fabric.clone(),
         })
@@ -74,32 +74,36 @@ impl fmt::Debug for FabricServer {
 }
 
 /// Answers the fabric's socket. It works under the fabric's lock, so it never waits.
-pub struct Porter {
+pub struct Acceptor {
     listener: Watched<UnixListener>,
-    callers: VecDeque<Watched<UnixStream>>,
-    sockets: Sockets,
+    pending: VecDeque<Watched<UnixStream>>,
+    epoll: EpollSet,
     /// The last serial number given.
-    admitted: u32,
+    last_serial: u32,
 }
 
-impl Porter {
-    pub fn hear(&mut self, ready: RawFd, network: &mut Network, seats: &mut Vec<Seat>) {
+impl Acceptor {
+    pub fn on_readable(
+        &mut self,
+        ready: RawFd,
+        network: &mut Network,
+        sessions: &mut Vec<Session>,
+    ) {
         if self.listener.is(ready) {
-            let callers = self.listener.incoming().take(MAX_BACKLOG);
-            for caller in callers.map_while(Result::ok) {
-                if self.callers.len() == MAX_CALLERS {
-                    self.callers.pop_front();
+            let pending = self.listener.incoming().take(MAX_BACKLOG);
+            for stream in pending.map_while(Result::ok) {
+                if self.pending.len() == MAX_PENDING {
+                    self.pending.pop_front();
                 }
-                let caller =
-                    (caller.set_nonblocking(true)).and_then(|()| self.sockets.watch(caller));
-                self.callers.extend(caller);
+                let stream = (stream.set_nonblocking(true)).and_then(|()| self.epoll.watch(stream));
+                self.pending.extend(stream);
             }
-        } else if let Some(index) = self.callers.iter().position(|caller| caller.is(ready)) {
-            match Version::expect(&self.callers[index]) {
+        } else if let Some(index) = self.pending.iter().position(|stream| stream.is(ready)) {
+            match Version::expect(&self.pending[index]) {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
-                greeted => {
-                    if let Some(caller) = self.callers.remove(index) {
-                        self.answer(&caller, greeted.is_ok(), network, seats);
+                version => {
+                    if let Some(stream) = self.pending.remove(index) {
+                        self.answer(&stream, version.is_ok(), network, sessions);
                     }
                 }
             }
@@ -108,56 +112,63 @@ impl Porter {
 
     fn answer(
         &mut self,
-        caller: &UnixStream,
-        greeted: bool,
+        stream: &UnixStream,
+        version_ok: bool,
         network: &mut Network,
-        seats: &mut Vec<Seat>,
+        sessions: &mut Vec<Session>,
     ) {
-        let refuse = |why| handshake::welcome(caller, &Welcome::refusal(why), None);
-        let admitted = if !greeted {
+        let refuse = |why| handshake::send_join_reply(stream, &JoinReply::refusal(why), None);
+        let opened = if !version_ok {
             Err(answer::NOT_UNDERSTOOD)
-        } else if seats.len() == FabricServer::MAX_CARDS {
+        } else if sessions.len() == FabricServer::MAX_CARDS {
             Err(answer::TOO_MANY)
         } else {
-            self.admit(caller, network)
+            self.open_session(stream, network)
         };
-        let (mut seat, plug) = match admitted {
-            Ok(admitted) => admitted,
+        let (mut session, fds) = match opened {
+            Ok(opened) => opened,
             Err(refusal) => {
                 refuse(refusal);
                 return;
             }
         };
         // The card finds its links there when it starts its ports.
-        seat.cable.show(network);
-        let cabled = PORTS.map(|port| network.peer(seat.cable.end(port)).is_some());
-        let managed = PORTS.map(|port| network.is_managed(seat.cable.end(port)));
-        let identity = network.places[seat.cable.place].identity;
+        session.cable.send_status(network);
+        let cabled = PORTS.map(|port| network.peer(session.cable.end(port)).is_some());
+        let managed = PORTS.map(|port| network.is_managed(session.cable.end(port)));
+        let identity = network.places[session.cable.place].identity;
         // Each card is the first of its own process, so one seed would give all the same delays.
-        let seed = (network.seed).map(|seed| seed.wrapping_add(seat.cable.place as u64));
-        let welcome = Welcome::new(identity, cabled, managed, seed);
-        if handshake::welcome(caller, &welcome, Some(&plug)) {
-            seats.push(seat);
+        let seed = (network.seed).map(|seed| seed.wrapping_add(session.cable.place as u64));
+        let reply = JoinReply::new(identity, cabled, managed, seed);
+        if handshake::send_join_reply(stream, &reply, Some(&fds)) {
+            sessions.push(session);
         } else {
-            // If it is still there, the user has too many descriptors on their way.
+            // If the client is still there, the user has too many descriptors in flight.
             refuse(answer::NO_RESOURCES);
-            network.unseat_far(seat.cable.place);
+            network.remove_proxies(session.cable.place);
         }
     }
 
-    fn admit(&mut self, caller: &UnixStream, network: &mut Network) -> Result<(Seat, Plug), u8> {
+    fn open_session(
+        &mut self,
+        stream: &UnixStream,
+        network: &mut Network,
+    ) -> Result<(Session, LinkFds), u8> {
         let open = || {
-            let [ours, theirs] = Plug::pair()?;
+            let [ours, theirs] = LinkFds::pair()?;
             io::Result::Ok((
-                Link::open(ours, &self.sockets)?,
+                IpcLink::open(ours, &self.epoll)?,
                 theirs,
-                caller.try_clone()?,
+                stream.try_clone()?,
             ))
         };
-        let (link, plug, socket) = open().map_err(|_| answer::NO_RESOURCES)?;
-        let serial = self.admitted.checked_add(1).ok_or(answer::NO_RESOURCES)?;
-        let place = network.seat_far().ok_or(answer::NO_PLACE)?;
-        self.admitted = serial;
-        Ok((Seat::new(serial, Cable::new(link, place), socket), plug))
+        let (link, fds, socket) = open().map_err(|_| answer::NO_RESOURCES)?;
+        let serial = self
+            .last_serial
+            .checked_add(1)
+            .ok_or(answer::NO_RESOURCES)?;
+        let place = network.add_proxies().ok_or(answer::NO_PLACE)?;
+        self.last_serial = serial;
+        Ok((Session::new(serial, Cable::new(link, place), socket), fds))
     }
 }

@@ -1,4 +1,4 @@
-//! What the hub knows of one member, and keeps it told of.
+//! The server's state for one client, and the updates that it sends that client.
 
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
@@ -6,58 +6,58 @@ use std::time::Duration;
 use uhca_ib_wire::Lid;
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::fallback::Proxy;
+use super::fallback::FallbackAgents;
 use crate::fabric::{Network, NodeId, Pacing};
 use crate::ipc::cable::{Cable, PORTS};
-use crate::ipc::link::Plug;
+use crate::ipc::link::LinkFds;
 use crate::ipc::paths::{DirectTraffic, Hops, MAX_LINKS, Path};
-use crate::ipc::record::{Head, kind};
+use crate::ipc::record::{RecordHead, kind};
 use crate::ipc::{broken_rules, handshake};
-use crate::link::{Burst, Lids};
+use crate::link::{Burst, LidRange};
 
-/// Members come and go for as long as the fabric runs, so their broken rules share one limit.
+/// Clients come and go for as long as the fabric runs, so their broken rules share one limit.
 const RULES_KEPT: usize = 1024;
-/// How long a member goes without new links after one could not be made.
+/// How long a client goes without new links after one could not be made.
 const PAUSE: Duration = Duration::from_secs(1);
 
-pub struct Seat {
-    /// No other member has had it.
+pub struct Session {
+    /// A number that no other client has had.
     pub serial: u32,
     pub cable: Cable,
-    pub lids: [Lids; 2],
-    pub proxy: Proxy,
+    pub lids: [LidRange; 2],
+    pub fallback: FallbackAgents,
     /// Whether its process has link faults of its own, for which the others must send by packet.
     pub has_faults: bool,
     socket: UnixStream,
     peers: Vec<Peer>,
     /// When it may be sent another link. That waits until it has opened the last: descriptors in a
-    /// socket count against one limit for the user, which stopped members would otherwise use up.
+    /// socket count against one limit for the user, which stopped clients would otherwise use up.
     next_link: Duration,
     /// The direct paths that it has been told of.
     paths: Vec<Path>,
     traffic: DirectTraffic,
-    /// That of the links, as it has been told.
+    /// The pacing that it has been told of.
     pacing: Pacing,
-    /// The state of the network that it knows.
-    knows: Option<(u64, bool)>,
+    /// The network's count of changes, and whether it needed every packet, at the last full update.
+    synced: Option<(u64, bool)>,
 }
 
-/// A member that a seat has a link to.
+/// Another client that this one has a link to.
 #[derive(Clone, Copy)]
 struct Peer {
     serial: u32,
     place: usize,
-    /// The lowest number that no other peer of the seat's had when it came.
+    /// The lowest number that no other of the client's peers had when this one came.
     slot: u8,
 }
 
-impl Seat {
+impl Session {
     pub fn new(serial: u32, cable: Cable, socket: UnixStream) -> Self {
         Self {
             serial,
             cable,
             lids: Default::default(),
-            proxy: Proxy::default(),
+            fallback: FallbackAgents::default(),
             has_faults: false,
             socket,
             peers: Vec::new(),
@@ -65,7 +65,7 @@ impl Seat {
             paths: Vec::new(),
             traffic: DirectTraffic::default(),
             pacing: Pacing::default(),
-            knows: None,
+            synced: None,
         }
     }
 
@@ -77,25 +77,29 @@ impl Seat {
         self.peers.iter().any(|peer| peer.serial == serial)
     }
 
-    /// Gives two members a link, if both can take one now. Until then they talk through the hub.
+    /// Gives two clients a link, if both can take one now. Until then they talk through the server.
     pub fn link(mut pair: [&mut Self; 2], now: Duration) {
-        let is_ready = |seat: &&mut Self| seat.next_link <= now && seat.peers.len() < MAX_LINKS;
+        let is_ready =
+            |session: &&mut Self| session.next_link <= now && session.peers.len() < MAX_LINKS;
         if !pair.iter().all(is_ready) || pair[0].is_linked_to(pair[1].serial) {
             return;
         }
         pair.iter_mut()
-            .for_each(|seat| seat.next_link = now + PAUSE);
+            .for_each(|session| session.next_link = now + PAUSE);
         let others = [1, 0].map(|other| (pair[other].serial, pair[other].cable.place));
-        for ((seat, (serial, _)), plug) in
-            (pair.iter_mut().zip(others)).zip(Plug::pair().into_iter().flatten())
+        for ((session, (serial, _)), fds) in
+            (pair.iter_mut().zip(others)).zip(LinkFds::pair().into_iter().flatten())
         {
-            if handshake::introduce(&seat.socket, serial, &plug) {
-                seat.next_link = Duration::MAX;
+            if handshake::send_peer_link(&session.socket, serial, &fds) {
+                session.next_link = Duration::MAX;
             }
         }
-        if pair.iter().all(|seat| seat.next_link == Duration::MAX) {
-            for (seat, (serial, place)) in pair.into_iter().zip(others) {
-                seat.add_peer(serial, place);
+        if pair
+            .iter()
+            .all(|session| session.next_link == Duration::MAX)
+        {
+            for (session, (serial, place)) in pair.into_iter().zip(others) {
+                session.add_peer(serial, place);
             }
         }
     }
@@ -108,14 +112,15 @@ impl Seat {
             place,
             slot,
         });
-        self.knows = None;
+        self.synced = None;
     }
 
-    /// Tells it that a member has left. Their link may not show that: a forked child has its bell.
-    pub fn part_from(&mut self, serial: u32, now: Duration) {
+    /// Tells the client that a peer has left. Their link may not show that: a forked child has its
+    /// socket.
+    pub fn peer_left(&mut self, serial: u32, now: Duration) {
         if self.is_linked_to(serial) {
             self.peers.retain(|peer| peer.serial != serial);
-            self.cable.post(kind::LEFT, serial, now);
+            self.cable.queue_peer_record(kind::LEFT, serial, now);
         }
         self.cable.link.unblock();
     }
@@ -124,13 +129,18 @@ impl Seat {
         self.traffic.collect(&self.cable.link, network);
     }
 
-    /// Takes a record that is for the hub itself. `None` if it makes no sense.
-    pub fn take_note(&mut self, network: &mut Network, head: &Head, burst: &Burst) -> Option<()> {
+    /// Handles a record that is for the server itself. `None` if it is invalid.
+    pub fn handle_control(
+        &mut self,
+        network: &mut Network,
+        head: &RecordHead,
+        burst: &Burst,
+    ) -> Option<()> {
         match head.kind {
-            kind::FACE => {
-                self.cable.see(network, head, &burst.payload)?;
+            kind::PORT_STATUS => {
+                self.cable.receive_status(network, head, &burst.payload)?;
                 for (port, lids) in PORTS.into_iter().zip(&mut self.lids) {
-                    *lids = network.stand_in(self.cable.end(port))?.face.lids;
+                    *lids = network.proxy(self.cable.end(port))?.status.lids;
                 }
             }
             kind::PACING => {
@@ -140,8 +150,8 @@ impl Seat {
             kind::RULE => {
                 let card = network.nodes.len() + self.serial as usize - 1;
                 let broken = broken_rules::decode(&burst.payload.to_vec(), card)?;
-                if network.far.broken_rules.len() < RULES_KEPT {
-                    network.far.broken_rules.push(broken);
+                if network.ipc.broken_rules.len() < RULES_KEPT {
+                    network.ipc.broken_rules.push(broken);
                 }
             }
             kind::PROBE => self.cable.take_probe(network, head, &burst.payload)?,
@@ -152,17 +162,18 @@ impl Seat {
         Some(())
     }
 
-    /// Brings it up to date. This goes before any packet that follows from the change, so a port
-    /// that has become active has its direct paths.
-    pub fn inform(&mut self, network: &mut Network) {
+    /// Brings the client up to date. This goes before any packet that follows from the change, so a
+    /// port that has become active has its direct paths.
+    pub fn sync(&mut self, network: &mut Network) {
         let (now, pacing) = (network.now, network.links.pacing());
-        self.cable.send_posted(now);
-        if self.pacing != pacing && (self.cable.link).tell(kind::PACING, 0, pacing.as_bytes(), now)
+        self.cable.send_peer_records(now);
+        if self.pacing != pacing
+            && (self.cable.link).send_control(kind::PACING, 0, pacing.as_bytes(), now)
         {
             self.pacing = pacing;
         }
-        let state = (network.far.changes, network.meddles());
-        if self.knows == Some(state) {
+        let state = (network.ipc.changes, network.needs_every_packet());
+        if self.synced == Some(state) {
             return;
         }
         self.count_direct_traffic(network);
@@ -170,15 +181,17 @@ impl Seat {
         for (path, hops) in self.find_paths(network) {
             self.traffic.follow(paths.push_mut(path), hops);
         }
-        if paths != self.paths && (self.cable.link).tell(kind::PATHS, 0, paths.as_bytes(), now) {
+        if paths != self.paths
+            && (self.cable.link).send_control(kind::PATHS, 0, paths.as_bytes(), now)
+        {
             self.paths.clone_from(&paths);
         }
-        self.knows = (self.cable.show(network) && paths == self.paths).then_some(state);
+        self.synced = (self.cable.send_status(network) && paths == self.paths).then_some(state);
     }
 
     fn find_paths(&self, network: &mut Network) -> Vec<(Path, Hops)> {
         let mut paths = Vec::new();
-        if !network.meddles() {
+        if !network.needs_every_packet() {
             for peer in &self.peers {
                 for from in PORTS.map(|port| self.cable.end(port)) {
                     let ends = PORTS.map(|port| NodeId::Place(peer.place).port(port));

@@ -1,4 +1,4 @@
-//! A fabric with callers that are no members, and a member whose fabric is none.
+//! A server with faulty clients, and a client with a faulty server.
 
 use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
@@ -15,9 +15,9 @@ use super::{burst, bytes};
 use crate::catalog::CardSpec;
 use crate::fabric::{Fabric, Slot};
 use crate::ipc::directory::{self, Directory};
-use crate::ipc::epoll::Sockets;
-use crate::ipc::handshake::{self, Version, Welcome};
-use crate::ipc::link::{Link, Plug};
+use crate::ipc::epoll::EpollSet;
+use crate::ipc::handshake::{self, JoinReply, Version};
+use crate::ipc::link::{IpcLink, LinkFds};
 use crate::ipc::record::kind;
 use crate::ipc::server::FabricServer;
 use crate::link::Probe;
@@ -45,23 +45,25 @@ fn call(dir: &Path, first_words: &[u8]) -> UnixStream {
 }
 
 /// Records that are sound in form and senseless in content, then one of no known kind.
-fn babble(link: &mut Link, note: u8, random: &mut Rng) {
+fn send_noise(link: &mut IpcLink, note: u8, random: &mut Rng) {
     for _ in 0..60 {
         let (port, now) = (random.u8(..4), Duration::ZERO);
         match random.u8(..6) {
-            0 => _ = link.tell(kind::FACE, port, &bytes(random, 8), now),
-            1 if note == kind::PATHS => _ = link.tell(note, port, &bytes(random, 16 * 3), now),
-            1 => _ = link.tell(note, port, b"doorbell\nQP 1\n\x1b[2J\xff\nrang", now),
-            2 => _ = link.tell(kind::PROBE, port, &bytes(random, size_of::<Probe>()), now),
+            0 => _ = link.send_control(kind::PORT_STATUS, port, &bytes(random, 8), now),
+            1 if note == kind::PATHS => {
+                _ = link.send_control(note, port, &bytes(random, 16 * 3), now)
+            }
+            1 => _ = link.send_control(note, port, b"doorbell\nQP 1\n\x1b[2J\xff\nrang", now),
+            2 => _ = link.send_control(kind::PROBE, port, &bytes(random, size_of::<Probe>()), now),
             3 => {
                 let about_a_peer = random.u8(kind::OPENED..=kind::DIRECT);
-                link.tell(about_a_peer, port, random.u32(..4).as_bytes(), now);
+                link.send_control(about_a_peer, port, random.u32(..4).as_bytes(), now);
             }
             _ if link.is_full() => {}
-            _ => link.carry(port, &burst(random), now),
+            _ => link.send_burst(port, &burst(random), now),
         }
     }
-    assert!(link.tell(0xff, 0, &[], Duration::ZERO));
+    assert!(link.send_control(0xff, 0, &[], Duration::ZERO));
 }
 
 #[test]
@@ -74,8 +76,8 @@ fn a_fabric_hangs_up_on_noise_and_outlasts_silence() {
         let mut stream = call(&dir, &bytes(&mut random, len));
         if len >= size_of::<Version>() {
             Version::expect(&stream).unwrap();
-            let (welcome, _): (Welcome, _) = handshake::receive(&stream).unwrap();
-            assert!(welcome.check().is_err());
+            let (reply, _): (JoinReply, _) = handshake::receive(&stream).unwrap();
+            assert!(reply.check().is_err());
             assert!(!matches!(stream.read(&mut [0]), Ok(1)));
         }
     }
@@ -83,7 +85,7 @@ fn a_fabric_hangs_up_on_noise_and_outlasts_silence() {
 }
 
 #[test]
-fn a_fabric_unplugs_a_member_that_talks_nonsense() {
+fn a_fabric_unplugs_a_client_that_talks_nonsense() {
     let ((_parent, dir), fabric) = (new_dir(), Fabric::live());
     let _server = FabricServer::listen(&fabric, &dir).unwrap();
     let bystander = join(&dir).unwrap();
@@ -92,9 +94,9 @@ fn a_fabric_unplugs_a_member_that_talks_nonsense() {
             fabric.start_capture(std::io::sink()).unwrap();
         }
         let mut stream = call(&dir, Version::ours().as_bytes());
-        let (_, plug) = handshake::be_welcomed(&stream).unwrap();
-        let mut link = Link::open(plug, &Sockets::new().unwrap()).unwrap();
-        babble(&mut link, kind::RULE, &mut Rng::with_seed(seed));
+        let (_, fds) = handshake::receive_join_reply(&stream).unwrap();
+        let mut link = IpcLink::open(fds, &EpollSet::new().unwrap()).unwrap();
+        send_noise(&mut link, kind::RULE, &mut Rng::with_seed(seed));
         stream.read_to_end(&mut Vec::new()).unwrap();
     }
     join(&dir).unwrap();
@@ -132,7 +134,7 @@ fn a_fabric_of_another_release_is_named() {
 }
 
 #[test]
-fn noise_for_a_welcome_is_refused() {
+fn noise_for_a_join_reply_is_refused() {
     let mut random = Rng::with_seed(4);
     assert!(refusal(&[]).contains("hung up"));
     for len in 0..130 {
@@ -141,7 +143,7 @@ fn noise_for_a_welcome_is_refused() {
 }
 
 #[test]
-fn a_member_leaves_a_fabric_that_talks_nonsense() {
+fn a_client_leaves_a_fabric_that_talks_nonsense() {
     let identity = Identity {
         node: Guid(4),
         system: Guid(7),
@@ -150,14 +152,14 @@ fn a_member_leaves_a_fabric_that_talks_nonsense() {
     };
     for seed in 0..40 {
         let (slot, _kept) = join_mock(|mut stream| {
-            let ([ours, theirs], mut random) = (Plug::pair().unwrap(), Rng::with_seed(seed));
-            let welcome = Welcome::new(identity, [true, random.bool()], [false; 2], None);
-            assert!(handshake::welcome(&stream, &welcome, Some(&theirs)));
+            let ([ours, theirs], mut random) = (LinkFds::pair().unwrap(), Rng::with_seed(seed));
+            let reply = JoinReply::new(identity, [true, random.bool()], [false; 2], None);
+            assert!(handshake::send_join_reply(&stream, &reply, Some(&theirs)));
             stream
                 .write_all(&bytes(&mut random, seed as usize))
                 .unwrap();
-            let mut link = Link::open(ours, &Sockets::new().unwrap()).unwrap();
-            babble(&mut link, kind::PATHS, &mut random);
+            let mut link = IpcLink::open(ours, &EpollSet::new().unwrap()).unwrap();
+            send_noise(&mut link, kind::PATHS, &mut random);
             (stream, link)
         });
         let (slot, start) = (slot.unwrap(), Instant::now());

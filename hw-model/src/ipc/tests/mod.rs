@@ -10,7 +10,7 @@ use uhca_ib_wire::header::Grh;
 use uhca_ib_wire::transport::Verdict;
 use uhca_ib_wire::{Gid, Lid, Mtu, Pkey, Psn, Qpn};
 
-use crate::link::{Burst, Header, MAX_BURST_BYTES, Operation, Target};
+use crate::link::{Burst, Header, MAX_BURST_BYTES, Operation, RemoteRange};
 
 fn bytes(random: &mut Rng, len: usize) -> Vec<u8> {
     let mut bytes = vec![0; len];
@@ -21,12 +21,12 @@ fn bytes(random: &mut Rng, len: usize) -> Vec<u8> {
 /// Any burst that a card could send.
 fn burst(random: &mut Rng) -> Burst {
     let mtu = random.choice(Mtu::ALL).unwrap();
-    let target = Target {
+    let target = RemoteRange {
         address: random.u64(..),
         rkey: random.u32(..),
         bytes: 8,
     };
-    let verdicts = [
+    let aeths = [
         Verdict::Ack,
         Verdict::NotReady(random.u8(..32)),
         Verdict::OutOfSequence,
@@ -43,7 +43,7 @@ fn burst(random: &mut Rng) -> Burst {
         qkey: random.u32(..),
         source: Qpn::new(random.u32(..)),
     };
-    let verdict = Operation::Acknowledge(random.choice(verdicts).unwrap());
+    let aeth = Operation::Acknowledge(random.choice(aeths).unwrap());
     let choices = [
         (Operation::Send, Service::UC, MAX_BURST_BYTES),
         (Operation::Write(target), Service::RC, MAX_BURST_BYTES),
@@ -52,7 +52,7 @@ fn burst(random: &mut Rng) -> Burst {
         (Operation::Read(target), Service::RC, 0),
         (atomic, Service::RC, 0),
         (Operation::AtomicResponse(random.u64(..)), Service::RC, 0),
-        (verdict, Service::RC, 0),
+        (aeth, Service::RC, 0),
     ];
     let (operation, service, most) = random.choice(choices).unwrap();
     let len = random.u32(..=most) >> random.u32(..12);
@@ -67,11 +67,11 @@ fn burst(random: &mut Rng) -> Burst {
             grh: random.bool().then(|| Grh::new(gid, gid, 1, 2, 3)),
             pkey: Pkey(random.u16(..)),
             service,
-            destination: Qpn::new(random.u32(..) >> random.u32(..32)),
+            dest_qpn: Qpn::new(random.u32(..) >> random.u32(..32)),
             psn: Psn::new(random.u32(..)),
             mtu,
             operation,
-            messages: random.u32(..),
+            msn: random.u32(..),
             first: !is_part || random.bool(),
             last: !is_part,
             solicited: random.bool(),

@@ -6,13 +6,14 @@
 
 use std::time::Duration;
 
-use uhca_fw_cmds::eqe::{Eqe, EventKind};
+use uhca_fw_cmds::eqe::EventKind;
 use uhca_fw_cmds::uar::{ArmDoorbell, Trigger};
 use uhca_fw_cmds::{Family, Layout, mlx4};
 
 use super::Cq;
-use crate::card::resources::doorbell_record::Record;
-use crate::card::resources::{Chip, Timer};
+use crate::card::resources::doorbell_record::DoorbellRecord;
+use crate::card::resources::eq::event_about;
+use crate::card::resources::{Resources, Timer};
 use crate::rules::{Named, Rule};
 
 impl Cq {
@@ -31,32 +32,26 @@ impl Cq {
     }
 }
 
-impl Chip {
+impl Resources {
     pub fn arm_cq(&mut self, uar: u32, doorbell: ArmDoorbell) {
         let (number, name) = (doorbell.cq, Named("CQ", doorbell.cq));
-        let Some((own, record, spent)) = self
+        let Some((own, record, fired_sequence)) = self
             .cq(number)
-            .map(|cq| (cq.context.uar, cq.arm_record, cq.spent))
+            .map(|cq| (cq.context.uar, cq.arm_record, cq.fired_sequence))
         else {
-            return self.rules.broke(
-                Rule::Doorbell,
-                name,
-                format_args!("there is none for {doorbell:?}"),
-            );
+            let detail = format_args!("there is none for {doorbell:?}");
+            return self.rules.broke(Rule::Doorbell, name, detail);
         };
         if !self.is_own_uar(name, own, uar) {
             return;
         }
         self.refresh_consumer(number);
         self.check_arm_record(record, &doorbell);
-        let expected = spent.map_or(ArmDoorbell::FIRST_SEQUENCE, ArmDoorbell::after);
+        let expected = fired_sequence.map_or(ArmDoorbell::FIRST_SEQUENCE, ArmDoorbell::after);
         // A host that has not yet seen the last event arms with its number, and is ignored.
-        if doorbell.sequence != expected && Some(doorbell.sequence) != spent {
-            self.rules.broke(
-                Rule::ArmSequence,
-                name,
-                format_args!("{doorbell:?} should have {expected}"),
-            );
+        if doorbell.sequence != expected && Some(doorbell.sequence) != fired_sequence {
+            let detail = format_args!("{doorbell:?} should have {expected}");
+            self.rules.broke(Rule::ArmSequence, name, detail);
         }
         if let Some(cq) = self.cq(number).filter(|_| doorbell.sequence == expected) {
             // Asking for solicited completions does not narrow an arming for all.
@@ -68,8 +63,8 @@ impl Chip {
         }
     }
 
-    /// The record may be one arming ahead of the doorbell, but never behind it.
-    fn check_arm_record(&mut self, record: Record, doorbell: &ArmDoorbell) {
+    /// Checks the arm doorbell record, which may be one arming ahead of the doorbell, never behind.
+    fn check_arm_record(&mut self, record: DoorbellRecord, doorbell: &ArmDoorbell) {
         let Some((first, tag)) = self.read_tagged(record) else {
             return;
         };
@@ -96,35 +91,25 @@ impl Chip {
         let Some(cq) = self.cq(number).filter(|cq| cq.awaited() > 0) else {
             return;
         };
-        let (number, period) = (
-            cq.number,
-            Duration::from_micros(cq.context.moderation_micros.into()),
-        );
-        let due = *cq.held_until.get_or_insert(now + period);
+        let number = cq.number;
+        let period = Duration::from_micros(cq.context.moderation_micros.into());
+        let due = *cq.moderation_due.get_or_insert(now + period);
         if now < due && cq.awaited() < cq.context.moderation_count.into() {
             self.timers.insert((due, Timer::Cq(number)));
             return;
         }
         let is_for_several = cq.awaited() > 1;
         (cq.unreported, cq.after_solicited) = (0, None);
-        cq.spent = cq.armed.take().map(|arm| arm.sequence);
-        let (eq, held_until) = (cq.eq(), cq.held_until.take());
-        self.cancel(held_until, Timer::Cq(number));
+        cq.fired_sequence = cq.armed.take().map(|arm| arm.sequence);
+        let (eq, moderation_due) = (cq.eq(), cq.moderation_due.take());
+        self.cancel(moderation_due, Timer::Cq(number));
         // No program shows whether one event accounts for several entries, so one more may be owed.
         if is_for_several
-            && self.by_chance()
+            && self.random_choice()
             && let Some(cq) = self.cq(number)
         {
             cq.unreported = 1;
         }
-        self.raise_on(
-            eq,
-            Eqe {
-                kind: EventKind::COMPLETION,
-                object: number,
-                ..Default::default()
-            }
-            .encode(),
-        );
+        self.push_eqe(eq, event_about(EventKind::COMPLETION, number));
     }
 }

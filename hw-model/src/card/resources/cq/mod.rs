@@ -1,10 +1,10 @@
-//! Completion queues: writing, overrun and resizing.
+//! Completion queues: SW2HW_CQ, HW2SW_CQ and MODIFY_CQ, writing CQEs, and overrun.
 
 mod arming;
 
 use std::time::Duration;
 
-use uhca_fw_cmds::context::CqContext;
+use uhca_fw_cmds::context::{CqContext, QpContext};
 use uhca_fw_cmds::cqe::{ConsumerRecord, Cqe, Failure, Outcome, RawEntry, Syndrome};
 use uhca_fw_cmds::eqe::{Eqe, EventKind};
 use uhca_fw_cmds::hcr::Status;
@@ -15,11 +15,11 @@ use uhca_fw_cmds::uar::ArmDoorbell;
 use uhca_fw_cmds::{Family, Layout, mlx4};
 use zerocopy::IntoBytes;
 
-use super::doorbell_record::Record;
-use super::entry_ring::{Buffer, Entries};
-use super::{Chip, Timer};
-use crate::card::refusal::{Answer, Refusal};
-use crate::card::seeded::{Counted, Deed};
+use super::doorbell_record::DoorbellRecord;
+use super::entry_ring::EntryRing;
+use super::{Resources, Timer};
+use crate::card::refusal::{Answer, Refusal, check_field, check_unused, not_handed_over};
+use crate::card::seeded::{Delayed, RecordOwner};
 use crate::rules::Named;
 
 /// The card tells a full CQ from an empty one by leaving a slot unused.
@@ -28,24 +28,24 @@ const SPARE_SLOTS: u32 = 1;
 pub struct Cq {
     number: u32,
     context: CqContext,
-    entries: Entries,
-    record: Record,
-    arm_record: Record,
-    /// Whether its region counts it. After a resize it does not: when a process dies, Linux drops
-    /// the newer region before the CQ.
+    entries: EntryRing,
+    record: DoorbellRecord,
+    arm_record: DoorbellRecord,
+    /// Whether its buffer's region counts it as a user. After a resize it does not: when a process
+    /// dies, Linux drops the newer region before the CQ.
     keeps_region: bool,
     /// The work queues that complete here.
     pub users: u32,
     failed: bool,
     armed: Option<ArmDoorbell>,
     /// The sequence number of the arming that last fired. The same again is stale.
-    spent: Option<u8>,
+    fired_sequence: Option<u8>,
     /// How many of the newest entries no event has reported.
     unreported: u32,
-    /// The index after the last of those that a solicited arming counts.
+    /// The index after the last solicited or failed CQE.
     after_solicited: Option<u32>,
-    /// When moderation lets the event that it holds go.
-    held_until: Option<Duration>,
+    /// When moderation stops holding the event back.
+    moderation_due: Option<Duration>,
 }
 
 impl Cq {
@@ -54,70 +54,41 @@ impl Cq {
     }
 }
 
-impl Chip {
-    fn new_entries(&self, number: u32, context: &CqContext) -> Answer<Entries> {
-        Refusal::unless_context(
-            context.log_entries <= self.spec.limits.log_cq_depth.min(23),
-            "log_entries",
-            context,
-        )?;
-        let buffer = Buffer {
-            translated: context.translated,
-            lkey: context.lkey,
-            pd: context.pd,
-            start: context.start,
-            pages: context.pages,
-            page_offset: context.page_offset,
-        };
-        let ring = buffer.ring(self, context)?;
-        Ok(Entries::new(
-            Named("CQ", number),
-            ring,
-            context.log_entries,
-            self.tables.wide_cqes,
-        ))
-    }
-
-    /// Takes a CQ. If it is `cleared`, the host has marked its entries empty itself.
-    pub fn create_cq(&mut self, number: u32, context: CqContext, cleared: bool) -> Answer<()> {
+impl Resources {
+    /// SW2HW_CQ. If the CQ is `cleared`, the host has marked its CQEs empty itself.
+    pub fn sw2hw_cq(&mut self, number: u32, context: CqContext, cleared: bool) -> Answer<()> {
         let index = self.index(Object::Cq, number);
-        self.claim(Object::Cq, index, self.cqs.contains_key(&index))?;
+        self.check_available(Object::Cq, index, self.cqs.contains_key(&index))?;
         self.check_uar(context.uar)?;
-        Refusal::unless_context(self.eqs.contains_key(&context.eq.into()), "eq", &context)?;
+        check_field(self.eqs.contains_key(&context.eq.into()), "eq", &context)?;
         self.check_records(Some(context.arm_record), context.consumer_record)?;
-        let entries = self.new_entries(number, &context)?;
+        let entries = EntryRing::of_cq(self, number, &context)?;
         if !cleared {
             entries.prepare(self.family, &self.memory)?;
         }
-        let record = self.record(
-            context.consumer_record,
-            context.uar,
-            number,
-            RecordKind::CQ_CONSUMER,
-        );
+        let (field, uar) = (context.consumer_record, context.uar);
+        let record = self.record(field, uar, number, RecordKind::CQ_CONSUMER);
         let arm_field = match self.family {
             Family::Mthca => context.arm_record,
-            Family::Mlx4 => context
-                .consumer_record
-                .wrapping_add(mlx4::ARM_RECORD_OFFSET as u64),
+            Family::Mlx4 => field.wrapping_add(mlx4::ARM_RECORD_OFFSET as u64),
         };
-        self.hold_queue(Object::Cq, Named("CQ", number));
+        self.guard_queue(Object::Cq, Named("CQ", number));
         self.memory.count_queue(entries.ring, 1);
-        self.watch_record(record, Counted::Completions(number));
+        self.watch_record(record, RecordOwner::Completions(number));
         let cq = Cq {
             number,
             context,
             entries,
             record,
-            arm_record: self.record(arm_field, context.uar, number, RecordKind::CQ_ARM),
+            arm_record: self.record(arm_field, uar, number, RecordKind::CQ_ARM),
             keeps_region: true,
             users: 0,
             failed: false,
             armed: None,
-            spent: None,
+            fired_sequence: None,
             unreported: 0,
             after_solicited: None,
-            held_until: None,
+            moderation_due: None,
         };
         self.cqs.insert(index, cq);
         Ok(())
@@ -127,13 +98,13 @@ impl Chip {
         self.cqs.get_mut(&self.index(Object::Cq, number))
     }
 
-    pub fn destroy_cq(&mut self, number: u32) -> Answer<CqContext> {
-        let cq = self.cq(number).ok_or_else(Refusal::not_handed_over)?;
-        Refusal::if_in_use(cq.users > 0)?;
-        let (context, held_until) = (cq.context, cq.held_until);
-        self.cancel(held_until, Timer::Cq(number));
+    pub fn hw2sw_cq(&mut self, number: u32) -> Answer<CqContext> {
+        let cq = self.cq(number).ok_or_else(not_handed_over)?;
+        check_unused(cq.users)?;
+        let (context, moderation_due) = (cq.context, cq.moderation_due);
+        self.cancel(moderation_due, Timer::Cq(number));
 
-        self.let_go_of_queue(Object::Cq, number);
+        self.unguard_queue(Object::Cq, number);
         if let Some(cq) = self.cqs.remove(&self.index(Object::Cq, number))
             && cq.keeps_region
         {
@@ -143,22 +114,16 @@ impl Chip {
     }
 
     pub fn moderate_cq(&mut self, number: u32, new: CqContext) -> Answer<()> {
-        let context = &mut self
-            .cq(number)
-            .ok_or_else(Refusal::not_handed_over)?
-            .context;
+        let context = &mut self.cq(number).ok_or_else(not_handed_over)?.context;
         (context.moderation_count, context.moderation_micros) =
             (new.moderation_count, new.moderation_micros);
         Ok(())
     }
 
-    /// Goes on in a new buffer, at the same index. The host moves the entries that it has not read.
+    /// Resizes a CQ: it goes on in a new buffer, at the same index. The host moves the unread CQEs.
     pub fn resize_cq(&mut self, number: u32, new: CqContext) -> Answer<()> {
-        let old = self
-            .cq(number)
-            .ok_or_else(Refusal::not_handed_over)?
-            .context;
-        Refusal::unless_context(new.log_entries != old.log_entries, "log_entries", &new)?;
+        let old = self.cq(number).ok_or_else(not_handed_over)?.context;
+        check_field(new.log_entries != old.log_entries, "log_entries", &new)?;
         let context = CqContext {
             log_entries: new.log_entries,
             lkey: new.lkey,
@@ -167,19 +132,15 @@ impl Chip {
             page_offset: new.page_offset,
             ..old
         };
-        let mut entries = self.new_entries(number, &context)?;
+        let mut entries = EntryRing::of_cq(self, number, &context)?;
         self.refresh_consumer(number);
         let index = self.index(Object::Cq, number);
-        let cq = self
-            .cqs
-            .get_mut(&index)
-            .ok_or_else(Refusal::not_handed_over)?;
+        let cq = self.cqs.get_mut(&index).ok_or_else(not_handed_over)?;
         (entries.producer, entries.consumer) = (cq.entries.producer, cq.entries.consumer);
         if entries.is_full(0) {
             return Err(Refusal::plain(Status::BAD_SIZE));
         }
-        // mlx4 ends the old buffer with a marker, which uses up an index.
-        let marks = self.family == Family::Mlx4;
+        let marks = self.quirks.marks_cq_resize;
         entries.producer = entries.producer.wrapping_add(marks.into());
         entries.prepare(self.family, &self.memory)?;
         if marks {
@@ -206,35 +167,25 @@ impl Chip {
         if let Some(ConsumerRecord { index, .. }) = self.read_record(record)
             && let Some(cq) = self.cqs.get_mut(&self.index(Object::Cq, number))
         {
-            if self.family == Family::Mthca && self.lateness.is_some() {
+            if self.quirks.host_returns_entries && self.delays.is_some() {
                 cq.entries
-                    .check_given_back(&self.memory, &mut self.rules, index);
+                    .check_returned(&self.memory, &mut self.rules, index);
             }
-            cq.entries.learn_consumer(&mut self.rules, index);
+            cq.entries.set_consumer(&mut self.rules, index);
         }
     }
 
-    /// Reports a request that succeeded.
+    /// Writes the CQE of a request that succeeded.
     #[inline]
     pub fn complete(&mut self, number: u32, cqe: Cqe, outcome: Outcome, solicited: bool) {
-        self.push_cqe(
-            number,
-            cqe.qpn,
-            cqe.with_outcome(self.family, outcome)
-                .encode_for(self.family),
-            solicited,
-        );
+        let cqe = cqe.with_outcome(self.family, outcome);
+        self.push_cqe(number, cqe.qpn, cqe.encode_for(self.family), solicited);
     }
 
-    /// Reports a request that failed. The vendor syndromes are those seen on ConnectX cards.
-    pub fn complete_in_error(
-        &mut self,
-        number: u32,
-        qpn: u32,
-        wqe: u32,
-        send: bool,
-        syndrome: Syndrome,
-    ) {
+    /// Writes the CQE of a request that failed. The vendor syndromes are those seen on ConnectX
+    /// cards.
+    pub fn complete_in_error(&mut self, qp: &QpContext, wqe: u32, send: bool, syndrome: Syndrome) {
+        let (number, qpn) = (if send { qp.send_cq } else { qp.receive_cq }, qp.number);
         let count = self.failures.entry((send, syndrome)).or_default();
         *count = count.wrapping_add(1);
         let vendor_syndrome = match syndrome {
@@ -258,10 +209,10 @@ impl Chip {
 
     #[inline]
     pub fn push_cqe(&mut self, cq: u32, qpn: u32, entry: RawEntry, solicited: bool) {
-        match &mut self.lateness {
-            Some(late) => late.put_off(
+        match &mut self.delays {
+            Some(delays) => delays.defer(
                 self.now,
-                Deed::Complete {
+                Delayed::Cqe {
                     cq,
                     qpn,
                     entry,
@@ -294,7 +245,7 @@ impl Chip {
             cq.entries
                 .push(self.family, &self.memory, &mut self.rules, entry)
         {
-            denied.blame(&mut self.rules, Named("CQ", number));
+            denied.report(&mut self.rules, Named("CQ", number));
             Eqe::CQ_UNREACHABLE
         } else {
             cq.unreported = cq.unreported.saturating_add(1);

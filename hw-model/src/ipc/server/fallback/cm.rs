@@ -1,4 +1,4 @@
-//! How far each of a member's connections has got, and so which message would end it.
+//! How far each of a client's connections has got, and so which message would end it.
 //!
 //! The messages are those that Linux's `cm_destroy_id` sends in each state.
 
@@ -12,38 +12,38 @@ use uhca_ib_wire::{Guid, Lid, Qpn};
 
 use crate::link::Header;
 
-/// More than a card has QPs. Peers can open connections that the member never hears of.
+/// More than a card has QPs. Peers can open connections that the client never hears of.
 const MAX_CONNECTIONS: usize = 1 << 20;
 /// The timer code that an MRA asks for: 69 s, as rdma_cm's does.
 const SERVICE_TIME: u8 = 24;
 
-/// The requester's name for a connection, which is the only one that it has from the start.
+/// The requester's communication id, which is the only one that a connection has from the start.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Name {
     Ours(u32),
     Theirs(u32),
-    Lookup(u32),
+    Sidr(u32),
 }
 
-/// The member's port, the peer's, and the name.
+/// The client's port, the peer's, and the name.
 type Key = (u8, Lid, Name);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum State {
-    /// With the member's node.
-    RequestSent(Guid),
-    RequestReceived,
-    ReplySent,
-    ReplyReceived,
-    /// It stays so after the member's own DREQ, which may be lost, until the DREP.
+    /// With the client's node GUID.
+    ReqSent(Guid),
+    ReqReceived,
+    RepSent,
+    RepReceived,
+    /// It stays so after the client's own DREQ, which may be lost, until the DREP.
     Established,
-    DisconnectReceived,
-    LookupReceived(ServiceId),
+    DreqReceived,
+    SidrReqReceived(ServiceId),
 }
 
 struct Connection {
     state: State,
-    /// That of a MAD to the peer.
+    /// The header of a MAD to the peer.
     header: Header,
     transaction: u64,
     local_id: u32,
@@ -58,102 +58,86 @@ impl Connections {
     pub fn note_sent(&mut self, port: u8, header: &Header, mad: &Mad, message: &Message) {
         let key = |name| (port, header.dlid, name);
         match *message {
-            Message::Req(request) => {
+            Message::Req(req) => {
                 let new = Connection {
-                    local_id: request.local_id,
-                    ..Connection::new(State::RequestSent(request.guid), header, mad)
+                    local_id: req.local_id,
+                    ..Connection::new(State::ReqSent(req.guid), header, mad)
                 };
-                self.open(key(Name::Ours(request.local_id)), new);
+                self.open(key(Name::Ours(req.local_id)), new);
             }
-            Message::Rep(reply) => {
-                let key = key(Name::Theirs(reply.remote_id));
-                if let Some(found) = self.step(key, State::RequestReceived, State::ReplySent) {
-                    found.local_id = reply.local_id;
+            Message::Rep(rep) => {
+                let key = key(Name::Theirs(rep.remote_id));
+                if let Some(found) = self.step(key, State::ReqReceived, State::RepSent) {
+                    found.local_id = rep.local_id;
                 }
             }
-            Message::Rtu(ready) => {
-                let key = key(Name::Ours(ready.local_id));
-                self.step(key, State::ReplyReceived, State::Established);
+            Message::Rtu(rtu) => {
+                let key = key(Name::Ours(rtu.local_id));
+                self.step(key, State::RepReceived, State::Established);
             }
             // A packet can establish a connection ahead of its RTU.
-            Message::Dreq(disconnect) => {
-                let key = key(Name::Theirs(disconnect.remote_id));
-                self.step(key, State::ReplySent, State::Established);
+            Message::Dreq(dreq) => {
+                let key = key(Name::Theirs(dreq.remote_id));
+                self.step(key, State::RepSent, State::Established);
             }
-            Message::Rej(Rej {
-                local_id,
-                remote_id,
-                ..
-            })
-            | Message::Drep(Drep {
-                local_id,
-                remote_id,
-                ..
-            }) => self.close(key, local_id, remote_id),
-            Message::SidrRep(reply) => _ = self.0.remove(&key(Name::Lookup(reply.id))),
+            Message::Rej(rej) => self.close(key, rej.local_id, rej.remote_id),
+            Message::Drep(drep) => self.close(key, drep.local_id, drep.remote_id),
+            Message::SidrRep(rep) => _ = self.0.remove(&key(Name::Sidr(rep.id))),
             _ => {}
         }
     }
 
-    /// `header` is that of an answer.
+    /// Follows a message that the client has received. `header` is that of an answer to it.
     pub fn note_received(&mut self, port: u8, header: &Header, mad: &Mad, message: &Message) {
         let key = |name| (port, header.dlid, name);
         match *message {
-            Message::Req(request) => {
+            Message::Req(req) => {
                 let new = Connection {
-                    remote_id: request.local_id,
-                    remote_qpn: request.qpn,
-                    ..Connection::new(State::RequestReceived, header, mad)
+                    remote_id: req.local_id,
+                    remote_qpn: req.qpn,
+                    ..Connection::new(State::ReqReceived, header, mad)
                 };
-                self.open(key(Name::Theirs(request.local_id)), new);
+                self.open(key(Name::Theirs(req.local_id)), new);
             }
-            Message::Rep(reply) => {
-                if let Some(found) = self.0.get_mut(&key(Name::Ours(reply.remote_id)))
-                    && let State::RequestSent(_) = found.state
+            Message::Rep(rep) => {
+                if let Some(found) = self.0.get_mut(&key(Name::Ours(rep.remote_id)))
+                    && let State::ReqSent(_) = found.state
                 {
-                    found.state = State::ReplyReceived;
-                    (found.remote_id, found.remote_qpn) = (reply.local_id, reply.qpn);
+                    found.state = State::RepReceived;
+                    (found.remote_id, found.remote_qpn) = (rep.local_id, rep.qpn);
                 }
             }
-            Message::Rtu(ready) => {
-                let key = key(Name::Theirs(ready.local_id));
-                self.step(key, State::ReplySent, State::Established);
+            Message::Rtu(rtu) => {
+                let key = key(Name::Theirs(rtu.local_id));
+                self.step(key, State::RepSent, State::Established);
             }
-            Message::Dreq(disconnect) => {
-                let key = self.find(key, disconnect.remote_id, disconnect.local_id);
+            Message::Dreq(dreq) => {
+                let key = self.find(key, dreq.remote_id, dreq.local_id);
                 if let Some(found) = self.0.get_mut(&key) {
-                    found.state = State::DisconnectReceived;
+                    found.state = State::DreqReceived;
                     found.transaction = mad.transaction.get();
                 }
             }
-            Message::Rej(Rej {
-                local_id,
-                remote_id,
-                ..
-            })
-            | Message::Drep(Drep {
-                local_id,
-                remote_id,
-                ..
-            }) => self.close(key, remote_id, local_id),
-            Message::SidrReq(lookup) => {
+            Message::Rej(rej) => self.close(key, rej.remote_id, rej.local_id),
+            Message::Drep(drep) => self.close(key, drep.remote_id, drep.local_id),
+            Message::SidrReq(req) => {
                 let new = Connection {
-                    remote_id: lookup.id,
-                    ..Connection::new(State::LookupReceived(lookup.service), header, mad)
+                    remote_id: req.id,
+                    ..Connection::new(State::SidrReqReceived(req.service), header, mad)
                 };
-                self.open(key(Name::Lookup(lookup.id)), new);
+                self.open(key(Name::Sidr(req.id)), new);
             }
             _ => {}
         }
     }
 
-    /// The MADs that end those of `port`, with their headers.
-    pub fn farewells(&self, port: u8) -> impl Iterator<Item = (Header, Mad)> {
+    /// The MADs that end the connections of `port`, with their headers.
+    pub fn teardowns(&self, port: u8) -> impl Iterator<Item = (Header, Mad)> {
         let of_port = self.0.iter().filter(move |(key, _)| key.0 == port);
-        of_port.map(|(_, each)| (each.header, each.farewell().to_mad(each.transaction)))
+        of_port.map(|(_, each)| (each.header, each.teardown().to_mad(each.transaction)))
     }
 
-    /// A repeated message changes nothing.
+    /// Adds a connection, unless the message is a repeat.
     fn open(&mut self, key: Key, new: Connection) {
         if self.0.len() < MAX_CONNECTIONS {
             self.0.entry(key).or_insert(new);
@@ -189,9 +173,9 @@ impl Connection {
         }
     }
 
-    fn farewell(&self) -> Message {
+    fn teardown(&self) -> Message {
         let (local_id, remote_id) = (self.local_id, self.remote_id);
-        let reject = |subject, reason| Rej {
+        let rej = |subject, reason| Rej {
             local_id,
             remote_id,
             subject,
@@ -199,27 +183,27 @@ impl Connection {
             ..Default::default()
         };
         match self.state {
-            State::RequestSent(guid) => {
-                let mut reject = reject(Subject::OTHER, RejectReason::TIMEOUT);
-                reject.detail[..size_of::<Guid>()].copy_from_slice(&guid.0.to_be_bytes());
-                reject.detail_bytes = size_of::<Guid>() as u8;
-                reject.into()
+            State::ReqSent(guid) => {
+                let mut rej = rej(Subject::OTHER, RejectReason::TIMEOUT);
+                rej.detail[..size_of::<Guid>()].copy_from_slice(&guid.0.to_be_bytes());
+                rej.detail_bytes = size_of::<Guid>() as u8;
+                rej.into()
             }
-            State::RequestReceived => reject(Subject::REQUEST, RejectReason::BY_PROGRAM).into(),
-            State::ReplySent => reject(Subject::OTHER, RejectReason::BY_PROGRAM).into(),
-            State::ReplyReceived => reject(Subject::REPLY, RejectReason::BY_PROGRAM).into(),
+            State::ReqReceived => rej(Subject::REQUEST, RejectReason::BY_PROGRAM).into(),
+            State::RepSent => rej(Subject::OTHER, RejectReason::BY_PROGRAM).into(),
+            State::RepReceived => rej(Subject::REPLY, RejectReason::BY_PROGRAM).into(),
             State::Established => Message::Dreq(Dreq {
                 local_id,
                 remote_id,
                 remote_qpn: self.remote_qpn,
                 ..Default::default()
             }),
-            State::DisconnectReceived => Message::Drep(Drep {
+            State::DreqReceived => Message::Drep(Drep {
                 local_id,
                 remote_id,
                 ..Default::default()
             }),
-            State::LookupReceived(service) => Message::SidrRep(SidrRep {
+            State::SidrReqReceived(service) => Message::SidrRep(SidrRep {
                 id: remote_id,
                 status: SidrStatus::BY_PROGRAM,
                 service,
@@ -230,10 +214,10 @@ impl Connection {
 }
 
 /// The MRA with which Linux answers the repeat of a REQ or a REP that its program has yet to read.
-pub fn receipt(message: &Message) -> Option<Message> {
+pub fn mra(message: &Message) -> Option<Message> {
     let (subject, local_id, remote_id) = match message {
-        Message::Req(request) => (Subject::REQUEST, 0, request.local_id),
-        Message::Rep(reply) => (Subject::REPLY, reply.remote_id, reply.local_id),
+        Message::Req(req) => (Subject::REQUEST, 0, req.local_id),
+        Message::Rep(rep) => (Subject::REPLY, rep.remote_id, rep.local_id),
         _ => return None,
     };
     Some(Message::Mra(Mra {

@@ -1,8 +1,8 @@
-//! What the hub says in the name of a member that is stopped or gone.
+//! The SMA and CM that the server runs for a client that is stopped or gone.
 //!
-//! On Linux a port's SMA and connection manager are in the kernel, which answers while a program is
-//! stopped, and ends its connections when it dies. A member has both in its own process. All of its
-//! MADs cross the hub, which so learns enough to take the kernel's part.
+//! On Linux a port's SMA and CM are in the kernel, which answers while a program is stopped, and
+//! ends its connections when it dies. A client has both in its own process. All of its MADs cross
+//! the server, which so learns enough to take the kernel's part.
 
 mod cm;
 mod sma;
@@ -15,20 +15,20 @@ use uhca_ib_wire::Lid;
 use uhca_ib_wire::cm::Message;
 use uhca_ib_wire::mad::Mad;
 
-use crate::ipc::link::Link;
+use crate::ipc::link::IpcLink;
 use crate::link::{Burst, Header};
-use cm::{Connections, receipt};
+use cm::{Connections, mra};
 use sma::Sma;
-pub use teardown::Farewells;
+pub use teardown::TeardownQueue;
 
 #[derive(Default)]
-pub struct Proxy {
+pub struct FallbackAgents {
     connections: Connections,
     sma: Sma,
     unread: Unread,
 }
 
-/// The REQs and REPs that have come since the member last read its link, by port, sender and
+/// The REQs and REPs that have come since the client last read its link, by port, sender and
 /// transaction.
 #[derive(Default)]
 struct Unread {
@@ -51,8 +51,8 @@ impl Unread {
     }
 }
 
-impl Proxy {
-    /// Learns from a burst that the member has sent from `port`.
+impl FallbackAgents {
+    /// Learns from a burst that the client has sent from `port`.
     #[inline]
     pub fn note_sent(&mut self, port: u8, burst: &Burst) {
         if let Some(mad) = mad_in(burst) {
@@ -63,7 +63,7 @@ impl Proxy {
         }
     }
 
-    /// Learns from a burst that has reached the member's `port`.
+    /// Learns from a burst that has reached the client's `port`.
     pub fn note_received(&mut self, port: u8, burst: &Burst) {
         if let Some(mad) = mad_in(burst)
             && let Some(message) = Message::from_mad(&mad)
@@ -72,32 +72,33 @@ impl Proxy {
         }
     }
 
-    /// The answer to a burst that is about to go on the member's `link`, if the member is not there
+    /// The answer to a burst that is about to go on the client's `link`, if the client is not there
     /// to read it and a kernel would give one.
     pub fn answer(
         &mut self,
         port: u8,
         burst: &Burst,
-        link: &mut Link,
+        link: &mut IpcLink,
         now: Duration,
     ) -> Option<Burst> {
-        let (mad, is_neglected) = (mad_in(burst)?, link.is_neglected(now));
+        let (mad, is_unresponsive) = (mad_in(burst)?, link.is_unresponsive(now));
         let answer = match Message::from_mad(&mad) {
             Some(message) => {
-                let (receipt, transaction) = (receipt(&message)?, mad.transaction.get());
+                let (mra, transaction) = (mra(&message)?, mad.transaction.get());
                 let name = (port, burst.header.slid, transaction);
-                // An MRA for the first would hold up for a minute one that a full backlog then drops.
+                // An MRA for the first copy would hold up for a minute a REQ that a full backlog
+                // then drops.
                 let is_repeat = self.unread.has_or_adds(name, link.rings().read_position());
-                is_repeat.then(|| receipt.to_mad(transaction))?
+                is_repeat.then(|| mra.to_mad(transaction))?
             }
-            None => is_neglected.then(|| self.sma.answer(port, mad))??,
+            None => is_unresponsive.then(|| self.sma.answer(port, mad))??,
         };
         Some(packet(reversed(&burst.header), &answer))
     }
 
     /// The MADs that end the connections of `port`.
-    pub fn farewells(&self, port: u8) -> impl Iterator<Item = Burst> {
-        (self.connections.farewells(port)).map(|(header, mad)| packet(header, &mad))
+    pub fn teardowns(&self, port: u8) -> impl Iterator<Item = Burst> {
+        (self.connections.teardowns(port)).map(|(header, mad)| packet(header, &mad))
     }
 }
 

@@ -1,4 +1,4 @@
-//! What a member's ports last told a manager, so that a sweep does not drop a stopped one.
+//! A cache of a client's SMA responses, so that an SM's sweep does not drop a stopped client.
 
 use std::collections::BTreeMap;
 
@@ -6,7 +6,7 @@ use uhca_ib_wire::mad::{
     At, Attribute, GuidInfo, Hop, Mad, NodeDescription, NodeInfo, PkeyTable, PortInfo, method,
 };
 
-/// What a sweep reads. SMInfo is not among them, as a stopped manager is to be found out.
+/// The attributes that a sweep reads, but for SMInfo: a stopped SM is to be found out.
 const ATTRIBUTES: [u16; 5] = [
     NodeInfo::ID,
     NodeDescription::ID,
@@ -18,14 +18,14 @@ const ATTRIBUTES: [u16; 5] = [
 const MAX_ANSWERS: usize = 256;
 
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-struct Question {
+struct SmpKey {
     port: u8,
     attribute: u16,
     modifier: u32,
     m_key: u64,
 }
 
-impl Question {
+impl SmpKey {
     fn of(port: u8, smp: &Mad) -> Option<Self> {
         let attribute = smp.attribute.get();
         let modifier = match (attribute, smp.modifier.get() as u8) {
@@ -44,26 +44,26 @@ impl Question {
 }
 
 #[derive(Default)]
-pub struct Sma(BTreeMap<Question, Vec<u8>>);
+pub struct Sma(BTreeMap<SmpKey, Vec<u8>>);
 
 impl Sma {
-    /// Learns from a MAD that the member has sent from `port`.
+    /// Learns from a MAD that the client has sent from `port`.
     pub fn note(&mut self, port: u8, mad: &Mad) {
         if mad.method == method::GET_RESPONSE
             && mad.outcome() == 0
-            && let Some(question) = Question::of(port, mad)
+            && let Some(key) = SmpKey::of(port, mad)
         {
             if self.0.len() == MAX_ANSWERS {
                 self.0.clear();
             }
-            self.0.insert(question, mad.data().into());
+            self.0.insert(key, mad.data().into());
         }
     }
 
-    /// The response to a Get that the member has answered before, ready to leave `port`.
+    /// The response to a Get that the client has answered before, ready to leave `port`.
     pub fn answer(&self, port: u8, mut request: Mad) -> Option<Mad> {
         let (data, at) = (
-            self.0.get(&Question::of(port, &request)?)?,
+            self.0.get(&SmpKey::of(port, &request)?)?,
             At::Adapter { port },
         );
         if request.method != method::GET || request.arrive(at) != Hop::Local {

@@ -1,11 +1,11 @@
-//! The last MADs of members that have gone, on their way out at a pace that a QP1 can take.
+//! The MADs that end the connections of clients that have gone, paced so that a QP1 can take them.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use uhca_ib_wire::Lid;
 
-use crate::fabric::End;
+use crate::fabric::PortId;
 use crate::link::Burst;
 
 /// A port is sent this many in each `INTERVAL`. Linux's QP1 has 512 receives.
@@ -13,14 +13,14 @@ const BATCH: usize = 64;
 const INTERVAL: Duration = Duration::from_millis(10);
 
 #[derive(Default)]
-pub struct Farewells {
+pub struct TeardownQueue {
     /// By destination, each with the switch's port that sends it.
-    waiting: BTreeMap<Lid, VecDeque<(End, Burst)>>,
+    waiting: BTreeMap<Lid, VecDeque<(PortId, Burst)>>,
     next_batch: Duration,
 }
 
-impl Farewells {
-    pub fn add(&mut self, from: End, mads: impl Iterator<Item = Burst>) {
+impl TeardownQueue {
+    pub fn add(&mut self, from: PortId, mads: impl Iterator<Item = Burst>) {
         for mad in mads {
             let queue = self.waiting.entry(mad.header.dlid).or_default();
             queue.push_back((from, mad));
@@ -37,7 +37,7 @@ impl Farewells {
         &mut self,
         now: Duration,
         can_go: impl Fn(Lid) -> bool,
-        outbox: &mut VecDeque<(End, Burst)>,
+        outbox: &mut VecDeque<(PortId, Burst)>,
     ) {
         if self.deadline(&can_go).is_some_and(|due| due <= now) {
             self.next_batch = now + INTERVAL;

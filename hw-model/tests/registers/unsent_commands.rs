@@ -7,9 +7,8 @@ use uhca_fw_cmds::hcr::Status;
 use uhca_fw_cmds::wqe::SrqLink;
 use uhca_hw_model::Rule;
 
-use crate::host::{Host, hosts, hosts_of};
+use crate::host::{Host, hosts, hosts_of, refused};
 use crate::queues::{CQ, QP, REGION, Ring, SRQ, STRIDE, whole_memory};
-use crate::rules::refused;
 
 #[track_caller]
 fn is_a_bad_context<T>(field: &str, attempt: impl Fn(&mut Host) -> Result<T, Status>) {

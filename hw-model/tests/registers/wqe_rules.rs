@@ -1,137 +1,17 @@
-//! The rules on WQEs, records and arming, each broken on purpose.
+//! The rules on WQEs, each broken on purpose.
 
-use uhca_fw_cmds::Family::{self, Mlx4, Mthca};
+use uhca_fw_cmds::Family::{Mlx4, Mthca};
 use uhca_fw_cmds::command::*;
 use uhca_fw_cmds::context::{Route, Service};
-use uhca_fw_cmds::cqe::{ConsumerRecord, Outcome};
-use uhca_fw_cmds::hcr::Status;
-use uhca_fw_cmds::mlx4::{self, ArmRecord, Extent, Ownership};
-use uhca_fw_cmds::mthca::{self, Link, RecordKind, RecordTag};
-use uhca_fw_cmds::uar::{self, ArmDoorbell, Trigger};
+use uhca_fw_cmds::cqe::Outcome;
+use uhca_fw_cmds::mthca::{self, Link, RecordKind};
 use uhca_fw_cmds::wqe::{DataSegment, DatagramSegment, InlineHeader, SendOpcode, SrqLink};
-use uhca_fw_cmds::{Layout, PAGE_BYTES};
+use uhca_fw_cmds::{Layout, PAGE_BYTES, mlx4};
 use uhca_hw_model::Rule;
 use zerocopy::IntoBytes;
 
-use crate::host::{DATA, Host, hosts, hosts_of, seeded_hosts};
-use crate::queues::{CQ, ENTRIES, PD, QP, Ring, STRIDE, UAR, data};
-
-fn seeded_hosts_of(family: Family) -> impl Iterator<Item = Host> {
-    seeded_hosts().filter(move |host| host.family == family)
-}
-
-fn report_read(host: &Host, index: u32) {
-    host.store(
-        host.record(RecordKind::CQ_CONSUMER),
-        ConsumerRecord {
-            index,
-            ..Default::default()
-        },
-    );
-}
-
-#[test]
-fn consumer_index() {
-    for mut host in seeded_hosts() {
-        host.connect();
-        report_read(&host, 1);
-        host.assert_broke(Rule::ConsumerIndex, "it is 1, and the card has written 0");
-    }
-    for mut host in seeded_hosts_of(Mthca) {
-        host.connect();
-        host.send_to_self();
-        host.settle();
-        report_read(&host, 1);
-        host.assert_broke(Rule::ConsumerIndex, "entry 0 is still the host's");
-    }
-}
-
-fn record_arming(host: &Host, sequence: u8) {
-    let (place, trigger) = (host.record(RecordKind::CQ_ARM), Trigger::ANY);
-    match host.family {
-        Mthca => host.store(
-            place + 4,
-            RecordTag {
-                queue: CQ,
-                kind: RecordKind::CQ_ARM,
-                sequence,
-                trigger,
-                ..Default::default()
-            },
-        ),
-        Mlx4 => host.store(
-            place,
-            ArmRecord {
-                sequence,
-                trigger,
-                ..Default::default()
-            },
-        ),
-    }
-}
-
-fn ring_arming(host: &Host, sequence: u8) {
-    let bell = ArmDoorbell {
-        cq: CQ,
-        trigger: Trigger::ANY,
-        sequence,
-        ..Default::default()
-    };
-    host.doorbell(UAR, uar::ARM_OFFSET, bell);
-}
-
-#[test]
-fn arm_sequence() {
-    for mut host in hosts() {
-        let arm = |host: &Host, sequence: u8| {
-            record_arming(host, sequence);
-            ring_arming(host, sequence);
-        };
-        host.connect();
-        // The same number again is allowed, both before its event and after.
-        arm(&host, 1);
-        arm(&host, 1);
-        host.send_to_self();
-        arm(&host, 1);
-        assert_eq!(host.slot.fabric().broken_rules(), []);
-        arm(&host, 3);
-        host.assert_broke(Rule::ArmSequence, "should have 2");
-    }
-}
-
-#[test]
-fn arm_record() {
-    for mut host in hosts() {
-        host.prepare();
-        ring_arming(&host, 1);
-        host.assert_broke(Rule::ArmRecord, "it has sequence 0");
-    }
-    for mut host in hosts() {
-        host.prepare();
-        record_arming(&host, 2);
-        ring_arming(&host, 1);
-        assert_eq!(host.slot.fabric().broken_rules(), []);
-    }
-}
-
-#[test]
-fn record_place() {
-    for (arm, consumer) in [(7, 3), (2, 512)] {
-        for mut host in hosts_of(Mthca) {
-            host.prepare();
-            let mut context = host.cq_context();
-            (context.arm_record, context.consumer_record) = (arm, consumer);
-            assert_eq!(
-                host.try_run::<Sw2HwCq>(CQ + 1, &context),
-                Err(Status::BAD_PARAMETER)
-            );
-            host.assert_broke(
-                Rule::RecordPlace,
-                &format!("records {arm} and {consumer} of 512"),
-            );
-        }
-    }
-}
+use crate::host::{DATA, Host, hosts, hosts_of, seeded_hosts, seeded_hosts_of};
+use crate::queues::{ENTRIES, PD, QP, Ring, STRIDE, UAR, data, extent, link, ownership};
 
 #[test]
 fn wqe_changed() {
@@ -157,19 +37,12 @@ fn wqe_changed() {
     for mut host in seeded_hosts() {
         host.connect();
         match host.family {
-            Mlx4 => host.store(
-                host.send_wqe(0),
-                Ownership {
-                    opcode: SendOpcode::SEND,
-                    ..Default::default()
-                },
-            ),
+            Mlx4 => host.store(host.send_wqe(0), ownership(false, SendOpcode::SEND)),
             Mthca => host.store(
                 host.send_wqe(ENTRIES - 1),
                 Link {
                     rung: true,
-                    units: 2,
-                    ..Default::default()
+                    ..link(0, 2)
                 },
             ),
         }
@@ -182,7 +55,7 @@ fn wqe_changed() {
 #[test]
 fn send_link() {
     let ring = |host: &Host, count: u8, units: u8| {
-        let bell = mthca::SendDoorbell {
+        let doorbell = mthca::SendDoorbell {
             count,
             opcode: SendOpcode::WRITE,
             qpn: QP,
@@ -190,29 +63,19 @@ fn send_link() {
             ..Default::default()
         };
         host.set_count(RecordKind::SEND, count.into());
-        host.doorbell(UAR, mthca::SEND_DOORBELL_OFFSET, bell);
+        host.doorbell(UAR, mthca::SEND_DOORBELL_OFFSET, doorbell);
     };
-    let link = |host: &Host, count: u32, rung: bool| {
-        let next = (host.send_wqe(count) - Ring::Work.address()) as u32 / Link::OFFSET_UNIT;
-        let link = Link {
-            next,
-            opcode: SendOpcode::WRITE,
-            units: 2,
-            rung,
-            ..Default::default()
-        };
-        host.store(host.send_wqe(count + ENTRIES - 1), link);
-    };
+
     for mut host in hosts_of(Mthca) {
         host.connect();
-        link(&host, 0, true);
+        host.link_send(0, SendOpcode::WRITE, 2, true);
         ring(&host, 1, 3);
         host.assert_broke(Rule::SendLink, "follows a WQE with Link");
     }
     for mut host in hosts_of(Mthca) {
         host.connect();
-        link(&host, 0, true);
-        link(&host, 1, false);
+        host.link_send(0, SendOpcode::WRITE, 2, true);
+        host.link_send(1, SendOpcode::WRITE, 2, false);
         ring(&host, 2, 2);
         host.assert_broke(Rule::SendLink, "and more follow");
     }
@@ -247,42 +110,21 @@ fn send_two_blocks(host: &mut Host, prepare: impl Fn(&Host, u64)) {
     let mut transition = host.transition(Service::UC);
     let context = &mut transition.context;
     // The send queue takes the whole page.
-    (
-        context.no_prefetch,
-        context.log_send_entries,
-        context.uses_srq,
-    ) = (false, 5, true);
+    (context.no_prefetch, context.uses_srq) = (false, true);
+    context.log_send_entries = 5;
     for wqe in (Ring::Work.address()..)
         .step_by(STRIDE)
         .take(PAGE_BYTES / STRIDE)
     {
-        host.store(
-            wqe,
-            Ownership {
-                odd_lap: true,
-                ..Default::default()
-            },
-        );
+        host.store(wqe, ownership(true, SendOpcode::default()));
         host.write(wqe + 64, &mlx4::STAMP.to_be_bytes());
     }
     host.connect_with(&transition);
     let wqe = host.send_wqe(0);
     prepare(host, wqe + 64);
     host.write(wqe + 16, [data(DATA, 1).encode(); 4].as_bytes());
-    host.store(
-        wqe + 4,
-        Extent {
-            units: 5,
-            ..Default::default()
-        },
-    );
-    host.store(
-        wqe,
-        Ownership {
-            opcode: SendOpcode::SEND,
-            ..Default::default()
-        },
-    );
+    host.store(wqe + 4, extent(5));
+    host.store(wqe, ownership(false, SendOpcode::SEND));
     host.ring(UAR, 0, SendOpcode::SEND, 5);
     host.settle();
 }
@@ -291,7 +133,7 @@ fn send_two_blocks(host: &mut Host, prepare: impl Fn(&Host, u64)) {
 fn stamp() {
     for mut host in seeded_hosts_of(Mlx4) {
         send_two_blocks(&mut host, |_, _| {});
-        assert_eq!(host.slot.fabric().broken_rules(), []);
+        host.assert_broke_no_rule();
     }
     // Front to back, so the stamp goes first.
     for mut host in seeded_hosts_of(Mlx4) {
@@ -396,15 +238,27 @@ fn srq_list() {
 fn a_receive_may_be_only_its_header() {
     for mut host in hosts_of(Mthca) {
         host.connect();
-        let link = Link {
-            next: (host.receive_wqe(1) - Ring::Work.address()) as u32 / Link::OFFSET_UNIT,
-            units: 1,
-            ..Default::default()
-        };
-        host.store(host.receive_wqe(0), link);
+        let next = host.receive_wqe(1) - Ring::Work.address();
+        host.store(host.receive_wqe(0), link(next, 1));
         host.post_receive(0, DataSegment::END);
         host.post(0, SendOpcode::SEND, &[]);
         assert!(matches!(host.outcome(0), Outcome::Received(_)));
-        assert_eq!(host.slot.fabric().broken_rules(), []);
+        host.assert_broke_no_rule();
+    }
+}
+
+#[test]
+fn receive_link() {
+    for mut host in hosts_of(Mthca) {
+        host.connect();
+        host.write(host.receive_wqe(0), &[0; 4]);
+        host.send_to_self();
+        host.assert_broke(Rule::ReceiveLink, "has Link { units: 3 }");
+    }
+    for mut host in hosts_of(Mthca) {
+        host.connect();
+        host.write(host.receive_wqe(0) + 4, &[0; 4]);
+        host.send_to_self();
+        host.assert_broke(Rule::ReceiveLink, "has Link { next: 2 }");
     }
 }

@@ -6,14 +6,14 @@ use std::vec;
 
 /// Clones draw on the same bytes. Once those are used up, each choice is the first and mildest.
 #[derive(Clone)]
-pub struct Dice(Rc<RefCell<vec::IntoIter<u8>>>);
+pub struct FuzzInput(Rc<RefCell<vec::IntoIter<u8>>>);
 
-impl Dice {
+impl FuzzInput {
     pub fn new(input: &[u8]) -> Self {
         Self(Rc::new(RefCell::new(Vec::from(input).into_iter())))
     }
 
-    pub fn is_spent(&self) -> bool {
+    pub fn is_empty(&self) -> bool {
         self.0.borrow().len() == 0
     }
 

@@ -1,4 +1,4 @@
-//! The fields of the firmware's answers, whether or not a known driver reads them.
+//! The fields of the QUERY commands' answers, whether or not a known driver reads them.
 
 use std::collections::BTreeSet;
 use std::fmt::Debug;
@@ -95,6 +95,6 @@ fn a_mad_breaks_a_rule_before_init_hca_but_only_fails_after_close_hca() {
         host.run::<CloseHca>(0, &());
         let status = host.try_run::<MadIfc>(1, &request).err();
         assert_eq!(status, Some(Status::BAD_SYSTEM_STATE));
-        assert_eq!(host.slot.fabric().broken_rules(), []);
+        host.assert_broke_no_rule();
     }
 }
