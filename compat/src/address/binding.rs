@@ -11,16 +11,16 @@ use std::task::Waker;
 use uhca::cm::{Incoming, Listener, ServiceId};
 use uhca::{Device, Lid};
 
-use super::neighbours::{self, Claim};
+use super::port_locks::{self, Claim};
 use super::{
-    Error, Result, Space, is_any, is_the_hosts, local_port, port_or_default, ports, wildcard,
+    Error, Result, Space, is_any, is_host_address, local_port, port_or_default, ports, wildcard,
 };
 use crate::sync::{PerProcess, lock};
 
 /// Linux's default range.
 const EPHEMERAL: RangeInclusive<u16> = 32768..=60999;
 
-static TAKEN: PerProcess<Mutex<Taken>> = PerProcess::new();
+static TABLE: PerProcess<Mutex<BindTable>> = PerProcess::new();
 
 /// With whom a binding can share its port number, besides one of another address.
 #[derive(Clone, Copy, Default)]
@@ -32,16 +32,16 @@ pub struct Sharing {
 }
 
 #[derive(Clone, Copy)]
-struct Holder {
+struct Entry {
     serial: usize,
     address: IpAddr,
     sharing: Sharing,
     /// Whether the other processes on a model fabric have the address too.
-    is_the_hosts: bool,
+    is_host_address: bool,
     listens_at: Option<Lid>,
 }
 
-impl Holder {
+impl Entry {
     fn covers(&self, v6: bool) -> bool {
         !self.sharing.afonly || self.address.is_ipv6() == v6
     }
@@ -54,52 +54,55 @@ impl Holder {
     }
 
     fn claim(&self, v6: bool) -> Claim {
-        match (self.is_the_hosts && self.covers(v6), self.sharing.reuseaddr) {
+        match (
+            self.is_host_address && self.covers(v6),
+            self.sharing.reuseaddr,
+        ) {
             (false, _) => Claim::None,
             (true, true) => Claim::Shared,
-            (true, false) => Claim::Sole(self.listens_at.map_or(0, |lid| lid.0)),
+            (true, false) => Claim::Exclusive(self.listens_at.map_or(0, |lid| lid.0)),
         }
     }
 }
 
 #[derive(Default)]
-struct Taken {
-    holders: BTreeMap<ServiceId, Vec<Holder>>,
+struct BindTable {
+    entries: BTreeMap<ServiceId, Vec<Entry>>,
     /// How many bindings have been asked for.
-    asked: usize,
+    last_serial: usize,
     /// The last number that we chose.
     chosen: Option<u16>,
 }
 
-impl Taken {
+impl BindTable {
     /// Replaces the holder with `serial`, unless `new` conflicts with another: then it says whether
     /// either has no address of its own.
-    fn set(&mut self, service: ServiceId, serial: usize, new: Option<Holder>) -> Result<(), bool> {
-        let before = self.holders.get(&service).cloned().unwrap_or_default();
+    fn set(&mut self, service: ServiceId, serial: usize, new: Option<Entry>) -> Result<(), bool> {
+        let before = self.entries.get(&service).cloned().unwrap_or_default();
         let mut after = before.clone();
-        after.retain(|holder| holder.serial != serial);
+        after.retain(|entry| entry.serial != serial);
         if let Some(new) = new {
             if let Some(other) = after.iter().find(|other| new.conflicts_with(other)) {
                 return Err(is_any(new.address) || is_any(other.address));
             }
             after.push(new);
         }
-        let claims = |holders: &[Holder]| {
+        let claims = |entries: &[Entry]| {
             [false, true]
-                .map(|v6| holders.iter().map(|it| it.claim(v6)).max())
+                .map(|v6| entries.iter().map(|it| it.claim(v6)).max())
                 .map(Option::unwrap_or_default)
         };
-        neighbours::change(service, claims(&before), claims(&after))
+        port_locks::change(service, claims(&before), claims(&after))
             .map_err(|_| new.is_some_and(|new| is_any(new.address)))?;
         match after.is_empty() {
-            true => self.holders.remove(&service),
-            false => self.holders.insert(service, after),
+            true => self.entries.remove(&service),
+            false => self.entries.insert(service, after),
         };
         Ok(())
     }
 }
 
-/// Each ephemeral number once. The one after the `last` comes first, since [`neighbours`] holds a run
+/// Each ephemeral number once. The one after the `last` comes first, since [`port_locks`] holds a run
 /// of them cheaply. The rest are far apart, so as not to step through another process's run.
 fn candidates(last: Option<u16>) -> impl Iterator<Item = u16> {
     let (start, count) = (usize::from(*EPHEMERAL.start()), EPHEMERAL.len());
@@ -112,7 +115,7 @@ fn candidates(last: Option<u16>) -> impl Iterator<Item = u16> {
 
 /// A port number, which is ours until this is dropped.
 pub struct Binding {
-    holder: Holder,
+    entry: Entry,
     number: u16,
     service: ServiceId,
     port: Option<u8>,
@@ -130,32 +133,32 @@ impl Binding {
         address: SocketAddr,
         sharing: Sharing,
     ) -> Result<Self> {
-        let (port, is_the_hosts) = (
+        let (port, is_host_address) = (
             local_port(device, address.ip())?,
-            is_the_hosts(address.ip()),
+            is_host_address(address.ip()),
         );
-        let mut taken = lock(TAKEN.get());
-        taken.asked += 1;
-        let holder = Holder {
-            serial: taken.asked,
+        let mut table = lock(TABLE.get());
+        table.last_serial += 1;
+        let entry = Entry {
+            serial: table.last_serial,
             address: address.ip(),
             sharing,
-            is_the_hosts,
+            is_host_address,
             listens_at: None,
         };
         let number = if address.port() == 0 {
-            let free = candidates(taken.chosen).find(|&number| {
-                !taken.holders.contains_key(&space(number))
-                    && (taken.set(space(number), holder.serial, Some(holder))).is_ok()
+            let free = candidates(table.chosen).find(|&number| {
+                !table.entries.contains_key(&space(number))
+                    && (table.set(space(number), entry.serial, Some(entry))).is_ok()
             });
-            taken.chosen = free;
+            table.chosen = free;
             free.ok_or(true)
         } else {
-            (taken.set(space(address.port()), holder.serial, Some(holder))).map(|()| address.port())
+            (table.set(space(address.port()), entry.serial, Some(entry))).map(|()| address.port())
         };
         let number = number.map_err(|by_any| Error::InUse { address, by_any })?;
         Ok(Self {
-            holder,
+            entry,
             number,
             service: space(number),
             port,
@@ -163,7 +166,7 @@ impl Binding {
     }
 
     pub fn address(&self) -> SocketAddr {
-        SocketAddr::new(self.holder.address, self.number)
+        SocketAddr::new(self.entry.address, self.number)
     }
 
     /// The card's port. The wildcard and loopback have none.
@@ -172,18 +175,18 @@ impl Binding {
     }
 
     pub fn share(&mut self, sharing: Sharing) -> Result<()> {
-        self.holder = self.replace_holder(Holder {
+        self.entry = self.replace_entry(Entry {
             sharing,
-            ..self.holder
+            ..self.entry
         })?;
         Ok(())
     }
 
-    fn replace_holder(&self, holder: Holder) -> Result<Holder> {
-        let changed = lock(TAKEN.get()).set(self.service, holder.serial, Some(holder));
+    fn replace_entry(&self, entry: Entry) -> Result<Entry> {
+        let changed = lock(TABLE.get()).set(self.service, entry.serial, Some(entry));
         let address = self.address();
         changed.map_err(|by_any| Error::InUse { address, by_any })?;
-        Ok(holder)
+        Ok(entry)
     }
 
     /// Listens on its port, or on each if it has none.
@@ -193,13 +196,13 @@ impl Binding {
 
     /// As [`Binding::listen`], for requests that may have no IP header to name their destination.
     pub fn listen_for(&self, device: &Device, backlog: u32, by_ip: bool) -> Result<Listeners> {
-        let mut holder = self.holder;
-        holder.sharing.reuseaddr = false;
-        self.replace_holder(holder)?;
+        let mut entry = self.entry;
+        entry.sharing.reuseaddr = false;
+        self.replace_entry(entry)?;
 
-        let destination = match is_any(holder.address) {
-            true => (holder.sharing.afonly).then(|| wildcard(holder.address.is_ipv6())),
-            false => Some(holder.address),
+        let destination = match is_any(entry.address) {
+            true => (entry.sharing.afonly).then(|| wildcard(entry.address.is_ipv6())),
+            false => Some(entry.address),
         };
         let destination = destination.filter(|_| by_ip);
         let listen = |port| {
@@ -214,11 +217,11 @@ impl Binding {
 
         // Only now, as clients in other processes wait for this.
         let port = port_or_default(device, self.port)?;
-        holder.listens_at = Some(device.port(port)?.lid);
-        self.replace_holder(holder)?;
+        entry.listens_at = Some(device.port(port)?.lid);
+        self.replace_entry(entry)?;
         Ok(Listeners {
             each,
-            turn: AtomicUsize::new(0),
+            next: AtomicUsize::new(0),
         })
     }
 }
@@ -226,14 +229,14 @@ impl Binding {
 impl Drop for Binding {
     fn drop(&mut self) {
         // To claim less cannot fail.
-        let _ = lock(TAKEN.get()).set(self.service, self.holder.serial, None);
+        let _ = lock(TABLE.get()).set(self.service, self.entry.serial, None);
     }
 }
 
 /// One service's listeners, with their ports.
 pub struct Listeners {
     each: Vec<(u8, Listener)>,
-    turn: AtomicUsize,
+    next: AtomicUsize,
 }
 
 impl Listeners {
@@ -246,8 +249,8 @@ impl Listeners {
 
     /// A request, and the port that it came to. The ports take turns.
     pub fn take(&self) -> Option<(u8, Incoming)> {
-        let turn = self.turn.fetch_add(1, Ordering::Relaxed);
-        let (later, first) = self.each.split_at(turn.checked_rem(self.each.len())?);
+        let next = self.next.fetch_add(1, Ordering::Relaxed);
+        let (later, first) = self.each.split_at(next.checked_rem(self.each.len())?);
         (first.iter().chain(later)).find_map(|(port, listener)| Some((*port, listener.take()?)))
     }
 }

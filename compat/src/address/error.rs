@@ -10,7 +10,7 @@ use crate::sync::{PerProcess, lock};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-static LAST_SHOWN: PerProcess<Mutex<String>> = PerProcess::new();
+static LAST_PRINTED: PerProcess<Mutex<String>> = PerProcess::new();
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -55,8 +55,8 @@ impl Error {
 
     /// Itself, once it is on stderr: the program can show only a number, and its user cannot guess
     /// these rules. A program that tries again is told once.
-    pub(super) fn shown(self) -> Self {
-        let (line, mut last) = (format!("uhca: {self}\n"), lock(LAST_SHOWN.get()));
+    pub(super) fn printed(self) -> Self {
+        let (line, mut last) = (format!("uhca: {self}\n"), lock(LAST_PRINTED.get()));
         if *last != line {
             let _ = stderr().write_all(line.as_bytes());
             *last = line;

@@ -1,11 +1,11 @@
 //! How a socket address maps to a port, for librdmacm and the libfabric provider alike.
 //!
 //! [`Hosts`] gives each port its addresses. Those of the host itself, such as `127.0.0.1`, stand
-//! for our own card, or on a model fabric for whichever card [listens](neighbours) there.
+//! for our own card, or on a model fabric for whichever card [listens](port_locks) there.
 
 mod binding;
 mod error;
-mod neighbours;
+mod port_locks;
 mod sockaddr;
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -42,7 +42,7 @@ pub struct Route {
 fn hosts() -> Result<&'static Hosts> {
     let read = || Hosts::from_env().map_err(|error| error.to_string());
     let hosts = HOSTS.get().get_or_init(read).as_ref();
-    hosts.map_err(|why| Error::BadHosts(why).shown())
+    hosts.map_err(|why| Error::BadHosts(why).printed())
 }
 
 /// The card's InfiniBand ports.
@@ -84,8 +84,8 @@ pub fn local_port(device: &Device, address: IpAddr) -> Result<Option<u8>> {
     }
     match owner(device, address)? {
         Some(port) => Ok(Some(port)),
-        None if is_the_hosts(address) => port_or_default(device, None).map(Some),
-        None => Err(Error::NotOurs(address, listing(device)?).shown()),
+        None if is_host_address(address) => port_or_default(device, None).map(Some),
+        None => Err(Error::NotOurs(address, describe_ports(device)?).printed()),
     }
 }
 
@@ -98,7 +98,7 @@ fn owner(device: &Device, address: IpAddr) -> Result<Option<u8>> {
 }
 
 /// Whether a socket that connected to `address` would stay on this host.
-fn is_the_hosts(address: IpAddr) -> bool {
+fn is_host_address(address: IpAddr) -> bool {
     let address = address.to_canonical();
     let interfaces = || getifaddrs().into_iter().flatten();
     is_any(address)
@@ -109,7 +109,7 @@ fn is_the_hosts(address: IpAddr) -> bool {
 }
 
 /// Each port's addresses, for a message.
-fn listing(device: &Device) -> Result<String> {
+fn describe_ports(device: &Device) -> Result<String> {
     let hosts = hosts()?;
     let describe = |port: Port| {
         let addresses = hosts.addresses(port.lid, port.gid);
@@ -136,25 +136,28 @@ pub fn resolve(
     };
     let number = port_or_default(device, chosen)?;
     let port =
-        (device.wait_until_active(number, timeout)).map_err(|why| Error::from(why).shown())?;
+        (device.wait_until_active(number, timeout)).map_err(|why| Error::from(why).printed())?;
 
     let service = space(destination.port());
     let (query, source) = match hosts()?.query(&port, address) {
         Some(query) => (query, source),
         None if address.to_canonical().is_multicast() => (PathQuery::to(port.gid), source),
-        None if is_the_hosts(address) => {
-            let lid = neighbours::listener((service, address.is_ipv6())).unwrap_or(port.lid);
-            (PathQuery::to_lid(lid), source.or(Some(spelt_out(address))))
+        None if is_host_address(address) => {
+            let lid = port_locks::listener((service, address.is_ipv6())).unwrap_or(port.lid);
+            (
+                PathQuery::to_lid(lid),
+                source.or(Some(wildcard_to_loopback(address))),
+            )
         }
-        None => return Err(Error::Unmapped(address, listing(device)?).shown()),
+        None => return Err(Error::Unmapped(address, describe_ports(device)?).printed()),
     };
     let left = timeout.saturating_sub(start.elapsed());
-    let query = query.service(Some(service.0)).patience(patience(left));
+    let query = query.service(Some(service.0)).patience(retry_policy(left));
     let path = match device.find_path(number, &query) {
         Err(uhca::Error::AdministratorRefused { .. }) => {
-            return Err(Error::Unmapped(address, listing(device)?).shown());
+            return Err(Error::Unmapped(address, describe_ports(device)?).printed());
         }
-        outcome => outcome.map_err(|why| Error::from(why).shown())?,
+        outcome => outcome.map_err(|why| Error::from(why).printed())?,
     };
     Ok(Route {
         port: number,
@@ -163,7 +166,7 @@ pub fn resolve(
     })
 }
 
-fn patience(timeout: Duration) -> Patience {
+fn retry_policy(timeout: Duration) -> Patience {
     let each = Patience::default().timeout(timeout / TRIES.into());
     each.retries(TRIES - 1)
 }
@@ -177,7 +180,7 @@ pub fn with_qos_class(
     timeout: Duration,
 ) -> Result<Route> {
     let query = PathQuery::to(route.path.route.dgid).service(Some(service.0));
-    let query = query.qos_class(Some(class)).patience(patience(timeout));
+    let query = query.qos_class(Some(class)).patience(retry_policy(timeout));
     let path = device.find_path(route.port, &query)?;
     Ok(Route { path, ..route })
 }
@@ -191,10 +194,10 @@ pub fn refresh(
     timeout: Duration,
 ) -> Result<Route> {
     let of_a_port = hosts()?.query(&device.port(route.port)?, destination.ip());
-    if of_a_port.is_some() || !is_the_hosts(destination.ip()) {
+    if of_a_port.is_some() || !is_host_address(destination.ip()) {
         return Ok(route);
     }
-    match neighbours::server((space(destination.port()), destination.is_ipv6())) {
+    match port_locks::server((space(destination.port()), destination.is_ipv6())) {
         Some(lid) if lid != route.path.path.dlid => {
             resolve(device, Some(route.source), destination, space, timeout)
         }
@@ -203,7 +206,7 @@ pub fn refresh(
 }
 
 /// As a destination, the wildcard stands for the loopback address.
-fn spelt_out(address: IpAddr) -> IpAddr {
+fn wildcard_to_loopback(address: IpAddr) -> IpAddr {
     match address {
         IpAddr::V4(Ipv4Addr::UNSPECIFIED) => Ipv4Addr::LOCALHOST.into(),
         IpAddr::V6(Ipv6Addr::UNSPECIFIED) => Ipv6Addr::LOCALHOST.into(),

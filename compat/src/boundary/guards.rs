@@ -23,7 +23,7 @@ fn guard<T>(body: impl FnOnce() -> Result<T>, failure: impl FnOnce(c_int) -> T) 
 
 /// A thread that was cancelled where we close a file or sleep would unwind into the guard, which
 /// aborts the process. It is cancelled at its next chance instead.
-fn uncancelled<T>(guarded: impl FnOnce() -> T) -> T {
+fn without_cancellation<T>(guarded: impl FnOnce() -> T) -> T {
     let mut former = 0;
     pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &mut former);
     let returned = guarded();
@@ -39,7 +39,7 @@ pub fn set_errno(code: c_int) {
 
 /// For a function that fails with `fallback`.
 pub fn or<T>(fallback: T, body: impl FnOnce() -> Result<T>) -> T {
-    uncancelled(|| guard(body, |_| fallback))
+    without_cancellation(|| guard(body, |_| fallback))
 }
 
 /// For a function that fails with a null pointer.
@@ -54,16 +54,16 @@ pub fn minus_one<T: From<i8>>(body: impl FnOnce() -> Result<T>) -> T {
 
 /// For a function that returns 0, or the error's number.
 pub fn errno(body: impl FnOnce() -> Result) -> c_int {
-    uncancelled(|| quick::errno(body))
+    without_cancellation(|| fast::errno(body))
 }
 
 /// For a function that fails with the error's number, negated.
 pub fn negative<T: From<i16>>(body: impl FnOnce() -> Result<T>) -> T {
-    uncancelled(|| quick::negative(body))
+    without_cancellation(|| fast::negative(body))
 }
 
 /// For posting and polling, which pass no cancellation point and so need not pay to disable them.
-pub mod quick {
+pub mod fast {
     use super::*;
 
     /// As [`super::errno`].

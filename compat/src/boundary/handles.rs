@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
 use super::{Errno, Object, Result};
-use crate::sync::{lock, lock_soon};
+use crate::sync::{lock, lock_at_exit};
 
 /// Objects by address. Any other pointer (null, freed, or another table's) gives `EINVAL`.
 ///
@@ -48,9 +48,9 @@ impl HandleTable {
         lock(&self.0).retain(|_, object| !object.is::<O>());
     }
 
-    /// Every object of type `O`, for an exit hook. See [`lock_soon`].
+    /// Every object of type `O`, for an exit hook. See [`lock_at_exit`].
     pub fn all_at_exit<O: Any + Send + Sync>(&self) -> Vec<Arc<O>> {
-        let objects = lock_soon(&self.0);
+        let objects = lock_at_exit(&self.0);
         let all = objects.iter().flat_map(|objects| objects.values().cloned());
         all.filter_map(|object| object.downcast().ok()).collect()
     }

@@ -4,25 +4,25 @@
 #![allow(unsafe_code)]
 
 mod errors;
+mod event_queue;
 mod guards;
 mod handles;
-mod mailbox;
 mod unacked;
 #[macro_use]
 mod next;
 mod object;
+mod pthread_mutex;
 mod sanitizers;
-mod section;
 
 use std::ffi::c_char;
 
 pub use errors::{Errno, Result};
-pub use guards::{errno, minus_one, negative, or, pointer, quick, set_errno};
+pub use event_queue::{EventQueue, Polled, becomes_readable, wait_for_event};
+pub use guards::{errno, fast, minus_one, negative, or, pointer, set_errno};
 pub use handles::HandleTable;
-pub use mailbox::{Look, Mailbox, becomes_readable, waiting};
 pub use next::Next;
 pub use object::Object;
-pub use section::Section;
+pub use pthread_mutex::PthreadMutex;
 pub use unacked::Unacked;
 
 /// What an argument points to, or `EINVAL` for null.

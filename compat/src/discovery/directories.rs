@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use libc::{DIR, dirent64};
 
-use super::files::{alike, node_at};
+use super::files::{node_at, similar_path};
 use super::sysfs::Node;
 use crate::boundary::c_text;
 use crate::sync::{PerProcess, lock};
@@ -29,9 +29,9 @@ struct Listing {
 impl Listing {
     fn of(names: &[String]) -> Self {
         let names = names.iter().map(String::as_str);
-        let entry = |(name, place)| dirent64 {
-            d_ino: place as _,
-            d_off: place,
+        let entry = |(name, position)| dirent64 {
+            d_ino: position as _,
+            d_off: position,
             d_reclen: size_of::<dirent64>() as _,
             d_type: libc::DT_UNKNOWN,
             d_name: c_text(name),
@@ -64,7 +64,12 @@ unsafe extern "C-unwind" fn opendir(path: *const c_char) -> *mut DIR {
     // SAFETY: the program keeps the C library's contract.
     let node = unsafe { node_at(path) };
     // SAFETY: likewise.
-    let stream = unsafe { next(node.as_ref().map_or(path, |node| alike(node).as_ptr())) };
+    let stream = unsafe {
+        next(
+            node.as_ref()
+                .map_or(path, |node| similar_path(node).as_ptr()),
+        )
+    };
     if let Some(Node::Directory(names)) = node.filter(|_| !stream.is_null()) {
         lock(LISTINGS.get()).insert(stream.addr(), Listing::of(&names));
         OPEN.fetch_add(1, Ordering::Relaxed);

@@ -25,10 +25,10 @@ pub unsafe fn node_at(path: *const c_char) -> Option<Node> {
 }
 
 /// A path, and the file that must stay open for as long as that is used.
-struct StandIn(CString, #[expect(dead_code)] Option<OwnedFd>);
+struct Substitute(CString, #[expect(dead_code)] Option<OwnedFd>);
 
 /// A file of the same type as `node`, with the same permissions.
-pub fn alike(node: &Node) -> &'static CStr {
+pub fn similar_path(node: &Node) -> &'static CStr {
     match node {
         Node::Directory(_) => c"/proc",
         Node::Attribute(_) => c"/proc/version",
@@ -36,47 +36,47 @@ pub fn alike(node: &Node) -> &'static CStr {
     }
 }
 
-fn to_look_at(node: Node) -> Option<StandIn> {
-    Some(StandIn(alike(&node).into(), None))
+fn for_stat(node: Node) -> Option<Substitute> {
+    Some(Substitute(similar_path(&node).into(), None))
 }
 
-fn to_open(node: Node) -> Option<StandIn> {
+fn for_open(node: Node) -> Option<Substitute> {
     match node {
         // Its descriptor would lead to the stand-in's entries.
         Node::Directory(_) => None,
         Node::Attribute(line) => boundary::or(None, || file_of(&line).map(Some)),
-        Node::CharacterDevice => to_look_at(node),
+        Node::CharacterDevice => for_stat(node),
     }
 }
 
-fn file_of(line: &str) -> Result<StandIn> {
+fn file_of(line: &str) -> Result<Substitute> {
     let file = memfd_create("sysfs", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
     rustix::io::write(&file, format!("{line}\n").as_bytes())?;
     fcntl_add_seals(&file, SealFlags::WRITE | SealFlags::SHRINK)?;
     fchmod(&file, Mode::RUSR | Mode::RGRP | Mode::ROTH)?;
     let path = format!("/proc/thread-self/fd/{}", file.as_raw_fd());
     let path = CString::new(path).map_err(std::io::Error::from)?;
-    Ok(StandIn(path, Some(file)))
+    Ok(Substitute(path, Some(file)))
 }
 
-/// Functions whose argument `path` goes through `$stand_in`. The mode of `open` and `openat` is
+/// Functions whose argument `path` goes through `$substitute`. The mode of `open` and `openat` is
 /// variadic, which Linux's ABIs pass as they do a named argument.
 macro_rules! redirected {
-    ($stand_in:ident: $(
+    ($substitute:ident: $(
         $($name:ident)+ => $arguments:tt -> $returned:ty, $path:ident;
     )*) => {$($(
-        redirected!(@one $stand_in $name $arguments $returned, $path);
+        redirected!(@one $substitute $name $arguments $returned, $path);
     )+)*};
-    (@one $stand_in:ident $name:ident ($($argument:ident: $ty:ty),*) $returned:ty, $path:ident) => {
+    (@one $substitute:ident $name:ident ($($argument:ident: $ty:ty),*) $returned:ty, $path:ident) => {
         #[unsafe(no_mangle)]
         unsafe extern "C-unwind" fn $name($($argument: $ty),*) -> $returned {
             let next = next!($name: fn($($ty),*) -> $returned);
             // SAFETY: the program keeps the C library's contract, and the stand-in outlives the call.
             unsafe {
-                match node_at($path).and_then($stand_in) {
+                match node_at($path).and_then($substitute) {
                     None => next($($argument),*),
-                    Some(stand_in) => {
-                        let $path = stand_in.0.as_ptr();
+                    Some(substitute) => {
+                        let $path = substitute.0.as_ptr();
                         next($($argument),*)
                     }
                 }
@@ -86,24 +86,24 @@ macro_rules! redirected {
 }
 
 type Text = *const c_char;
-type Room = *mut c_void;
+type Out = *mut c_void;
 
 redirected! {
-    to_look_at:
-    stat stat64 lstat lstat64 => (path: Text, room: Room) -> c_int, path;
-    fstatat fstatat64 => (at: c_int, path: Text, room: Room, flags: c_int) -> c_int, path;
-    statx => (at: c_int, path: Text, flags: c_int, mask: c_uint, room: Room) -> c_int, path;
+    for_stat:
+    stat stat64 lstat lstat64 => (path: Text, out: Out) -> c_int, path;
+    fstatat fstatat64 => (at: c_int, path: Text, out: Out, flags: c_int) -> c_int, path;
+    statx => (at: c_int, path: Text, flags: c_int, mask: c_uint, out: Out) -> c_int, path;
     // Programs built with glibc before 2.33 call these.
-    __xstat __xstat64 __lxstat __lxstat64 => (layout: c_int, path: Text, room: Room) -> c_int, path;
+    __xstat __xstat64 __lxstat __lxstat64 => (layout: c_int, path: Text, out: Out) -> c_int, path;
     access eaccess euidaccess => (path: Text, mode: c_int) -> c_int, path;
     faccessat => (at: c_int, path: Text, mode: c_int, flags: c_int) -> c_int, path;
-    getxattr lgetxattr => (path: Text, name: Text, room: Room, bytes: usize) -> isize, path;
+    getxattr lgetxattr => (path: Text, name: Text, out: Out, bytes: usize) -> isize, path;
 }
 
 redirected! {
-    to_open:
+    for_open:
     open open64 => (path: Text, flags: c_int, mode: c_uint) -> c_int, path;
     openat openat64 => (at: c_int, path: Text, flags: c_int, mode: c_uint) -> c_int, path;
     __open_2 __open64_2 => (path: Text, flags: c_int) -> c_int, path;
-    fopen fopen64 => (path: Text, mode: Text) -> Room, path;
+    fopen fopen64 => (path: Text, mode: Text) -> Out, path;
 }

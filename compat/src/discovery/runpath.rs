@@ -41,10 +41,10 @@ fn folders(code: *const c_void) -> Option<Vec<Vec<u8>>> {
             .then_some(())?;
         (libc::dlinfo(object, libc::RTLD_DI_SERINFOSIZE, (&raw mut head).cast()) == 0)
             .then_some(())?;
-        let mut room = vec![head.clone(); head.bytes.div_ceil(size_of::<Search>())];
-        let room = room.as_mut_ptr();
-        (libc::dlinfo(object, libc::RTLD_DI_SERINFO, room.cast()) == 0).then_some(())?;
-        let paths = std::slice::from_raw_parts(room.add(1).cast(), head.paths as usize);
+        let mut out = vec![head.clone(); head.bytes.div_ceil(size_of::<Search>())];
+        let out = out.as_mut_ptr();
+        (libc::dlinfo(object, libc::RTLD_DI_SERINFO, out.cast()) == 0).then_some(())?;
+        let paths = std::slice::from_raw_parts(out.add(1).cast(), head.paths as usize);
         let name = |path: &SearchPath| CStr::from_ptr(path.name).to_bytes().to_vec();
         Some(paths.iter().map(name).collect())
     }

@@ -75,7 +75,7 @@ fn of_device(device: Option<&Device>, path: &[&str]) -> Option<Node> {
         ["node_type"] => Some(Node::Attribute("1: CA".into())),
         ["device", "net"] => Some(directory([interface()?])),
         ["device", "net", name] => (interface()? == name).then(|| Node::Directory(Vec::new())),
-        ["device", ref rest @ ..] => among(
+        ["device", ref rest @ ..] => attribute_node(
             OF_FUNCTION,
             card,
             interface().and(Some("net")).as_slice(),
@@ -83,7 +83,7 @@ fn of_device(device: Option<&Device>, path: &[&str]) -> Option<Node> {
         ),
         ["ports"] => Some(directory(1..=card.map_or(0, |card| card.ports))),
         ["ports", number, ref rest @ ..] => of_port(device?, number.parse().ok()?, rest),
-        _ => among(OF_CARD, card, &["device", "node_type", "ports"], path),
+        _ => attribute_node(OF_CARD, card, &["device", "node_type", "ports"], path),
     }
 }
 
@@ -119,24 +119,24 @@ fn of_port(device: &Device, number: u8, path: &[&str]) -> Option<Node> {
         }
         _ => {
             let port = device.port(number).ok();
-            among(OF_PORT, port.as_ref(), &["gids", "pkeys"], path)?
+            attribute_node(OF_PORT, port.as_ref(), &["gids", "pkeys"], path)?
         }
     })
 }
 
-/// The directory that has `others` and any `subject`'s attributes, or one of those attributes.
-fn among<T>(
+/// The directory that has `others` and any `object`'s attributes, or one of those attributes.
+fn attribute_node<T>(
     attributes: Attributes<T>,
-    subject: Option<&T>,
+    object: Option<&T>,
     others: &[&str],
     path: &[&str],
 ) -> Option<Node> {
-    let mut known = attributes.iter().filter(|_| subject.is_some());
+    let mut known = attributes.iter().filter(|_| object.is_some());
     match path {
         [] => Some(directory(known.map(|(name, _)| name).chain(others))),
         [wanted] => {
             let (_, show) = known.find(|(name, _)| name == wanted)?;
-            subject.map(show).map(Node::Attribute)
+            object.map(show).map(Node::Attribute)
         }
         _ => None,
     }

@@ -8,7 +8,7 @@ use crate::boundary::{Errno, Result};
 const FLOW_LABEL_BITS: u32 = 20;
 
 /// `path`, from our `port`.
-pub fn address_of(path: &Path, port: u8) -> ibv_ah_attr {
+pub fn ah_attr_of(path: &Path, port: u8) -> ibv_ah_attr {
     let grh = path.global.map(|route| ibv_global_route {
         dgid: route.dgid.into(),
         flow_label: route.flow_label,
@@ -45,7 +45,7 @@ pub fn path_of(address: &ibv_ah_attr) -> Path {
 }
 
 /// The way back to the sender of a datagram that came to `port`, with `grh` if it had one.
-pub fn of_sender(
+pub fn ah_attr_from_wc(
     device: &Device,
     port: u8,
     completion: &ibv_wc,
@@ -69,5 +69,5 @@ pub fn of_sender(
             .flow_label(flow % (1 << FLOW_LABEL_BITS));
         path.global = Some(route);
     }
-    Ok(address_of(&path, port))
+    Ok(ah_attr_of(&path, port))
 }

@@ -7,7 +7,7 @@ use rustix::thread::CapabilitySet;
 use uhca::{Access, Attributes, Mtu, Psn, QpState, Qpn};
 
 use super::abi::*;
-use super::address::{address_of, path_of};
+use super::address::{ah_attr_of, path_of};
 use super::domain::remote_rights;
 use crate::boundary::{Errno, Result};
 use crate::process::is_capable;
@@ -107,7 +107,7 @@ fn read(given: &ibv_qp_attr, mask: c_int) -> Result<(Option<QpState>, Attributes
 
 /// What has been `set`, as Linux reads it from the card. That holds a depth as a power of two, and
 /// no right to read where there is no room for a read.
-pub fn as_held(state: QpState, mut set: Attributes) -> Attributes {
+pub fn as_queried(state: QpState, mut set: Attributes) -> Attributes {
     if state != QpState::Reset {
         if set.max_dest_rd_atomic.unwrap_or(0) == 0 {
             set.access = set.access.map(|access| access & Access::REMOTE_WRITE);
@@ -119,7 +119,7 @@ pub fn as_held(state: QpState, mut set: Attributes) -> Attributes {
 }
 
 /// Those that have not been set are 0.
-pub fn describe(state: QpState, set: &Attributes, cap: ibv_qp_cap) -> ibv_qp_attr {
+pub fn qp_attr_of(state: QpState, set: &Attributes, cap: ibv_qp_cap) -> ibv_qp_attr {
     let number = STATES.iter().find(|known| known.1 == state);
     let number = number.map_or(IBV_QPS_ERR, |known| known.0);
     let port = set.port.unwrap_or(0);
@@ -134,7 +134,7 @@ pub fn describe(state: QpState, set: &Attributes, cap: ibv_qp_cap) -> ibv_qp_att
         dest_qp_num: set.dest_qpn.map_or(0, Qpn::get),
         qp_access_flags: set.access.unwrap_or_default().bits(),
         cap,
-        ah_attr: (set.path.map(|path| address_of(&path, port))).unwrap_or_default(),
+        ah_attr: (set.path.map(|path| ah_attr_of(&path, port))).unwrap_or_default(),
         pkey_index: set.pkey_index.unwrap_or(0).into(),
         sq_draining: (state == QpState::Draining).into(),
         max_rd_atomic: set.max_rd_atomic.unwrap_or(0) as u8,

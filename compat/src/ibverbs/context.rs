@@ -7,11 +7,11 @@ use uhca::{Device, Event, Inbox};
 
 use super::abi::*;
 use super::domain::Mw;
-use super::notices::{Name, Notices};
+use super::events::{Events, Source};
 use crate::boundary::{HandleTable, Object, Result};
 use crate::process;
 
-pub type Context = Object<verbs_context, Session>;
+pub type Context = Object<verbs_context, ContextInner>;
 
 impl Context {
     /// How far into it the struct lies that programs know.
@@ -23,60 +23,60 @@ impl Context {
     }
 }
 
-pub struct Session {
+pub struct ContextInner {
     /// By address. Each holds its parents, so one that is held more than once is in use. Closing
     /// the context destroys those that are left, as Linux does.
     pub objects: HandleTable,
-    pub notices: Arc<Notices>,
+    pub events: Arc<Events>,
     /// Its `cmd_fd`, which takes no commands. A program may still copy it or ask about it.
     pub file: File,
-    _events: Inbox<Event>,
+    _inbox: Inbox<Event>,
     pub device: Device,
 }
 
-impl Session {
+impl ContextInner {
     pub fn open() -> Result<Self> {
         let device = process::device()?;
-        let (events, notices) = (device.events()?, Notices::new()?);
-        let reported = notices.clone();
-        events.divert(move |event| report(&reported, event));
+        let (inbox, events) = (device.events()?, Events::new()?);
+        let reported = events.clone();
+        inbox.divert(move |event| report(&reported, event));
         Ok(Self {
             objects: HandleTable::default(),
-            notices,
+            events,
             file: File::open("/dev/null")?,
-            _events: events,
+            _inbox: inbox,
             device,
         })
     }
 }
 
-impl Drop for Session {
+impl Drop for ContextInner {
     /// The card does not give up a region while a window is bound to it.
     fn drop(&mut self) {
         self.objects.remove_all::<Mw>();
     }
 }
 
-fn report(notices: &Notices, event: Event) {
-    let (kind, name) = match event {
-        Event::PortActive(port) => (IBV_EVENT_PORT_ACTIVE, Name::Port(port)),
-        Event::PortDown(port) => (IBV_EVENT_PORT_ERR, Name::Port(port)),
-        Event::LidChanged(port) => (IBV_EVENT_LID_CHANGE, Name::Port(port)),
-        Event::GidChanged(port) => (IBV_EVENT_GID_CHANGE, Name::Port(port)),
-        Event::PkeysChanged(port) => (IBV_EVENT_PKEY_CHANGE, Name::Port(port)),
-        Event::ManagerChanged(port) => (IBV_EVENT_SM_CHANGE, Name::Port(port)),
-        Event::Reregister(port) => (IBV_EVENT_CLIENT_REREGISTER, Name::Port(port)),
-        Event::DeviceFatal => (IBV_EVENT_DEVICE_FATAL, Name::Port(0)),
-        Event::Established(qpn) => (IBV_EVENT_COMM_EST, Name::Qp(qpn)),
-        Event::Drained(qpn) => (IBV_EVENT_SQ_DRAINED, Name::Qp(qpn)),
-        Event::QpFatal(qpn) => (IBV_EVENT_QP_FATAL, Name::Qp(qpn)),
-        Event::InvalidRequest(qpn) => (IBV_EVENT_QP_REQ_ERR, Name::Qp(qpn)),
-        Event::AccessViolation(qpn) => (IBV_EVENT_QP_ACCESS_ERR, Name::Qp(qpn)),
-        Event::LastWqeReached(qpn) => (IBV_EVENT_QP_LAST_WQE_REACHED, Name::Qp(qpn)),
-        Event::SrqLimit(srq) => (IBV_EVENT_SRQ_LIMIT_REACHED, Name::Srq(srq)),
-        Event::SrqFatal(srq) => (IBV_EVENT_SRQ_ERR, Name::Srq(srq)),
-        Event::CqError(cq) => (IBV_EVENT_CQ_ERR, Name::Cq(cq)),
+fn report(events: &Events, event: Event) {
+    let (kind, source) = match event {
+        Event::PortActive(port) => (IBV_EVENT_PORT_ACTIVE, Source::Port(port)),
+        Event::PortDown(port) => (IBV_EVENT_PORT_ERR, Source::Port(port)),
+        Event::LidChanged(port) => (IBV_EVENT_LID_CHANGE, Source::Port(port)),
+        Event::GidChanged(port) => (IBV_EVENT_GID_CHANGE, Source::Port(port)),
+        Event::PkeysChanged(port) => (IBV_EVENT_PKEY_CHANGE, Source::Port(port)),
+        Event::ManagerChanged(port) => (IBV_EVENT_SM_CHANGE, Source::Port(port)),
+        Event::Reregister(port) => (IBV_EVENT_CLIENT_REREGISTER, Source::Port(port)),
+        Event::DeviceFatal => (IBV_EVENT_DEVICE_FATAL, Source::Port(0)),
+        Event::Established(qpn) => (IBV_EVENT_COMM_EST, Source::Qp(qpn)),
+        Event::Drained(qpn) => (IBV_EVENT_SQ_DRAINED, Source::Qp(qpn)),
+        Event::QpFatal(qpn) => (IBV_EVENT_QP_FATAL, Source::Qp(qpn)),
+        Event::InvalidRequest(qpn) => (IBV_EVENT_QP_REQ_ERR, Source::Qp(qpn)),
+        Event::AccessViolation(qpn) => (IBV_EVENT_QP_ACCESS_ERR, Source::Qp(qpn)),
+        Event::LastWqeReached(qpn) => (IBV_EVENT_QP_LAST_WQE_REACHED, Source::Qp(qpn)),
+        Event::SrqLimit(srq) => (IBV_EVENT_SRQ_LIMIT_REACHED, Source::Srq(srq)),
+        Event::SrqFatal(srq) => (IBV_EVENT_SRQ_ERR, Source::Srq(srq)),
+        Event::CqError(cq) => (IBV_EVENT_CQ_ERR, Source::Cq(cq)),
         _ => return,
     };
-    notices.report(name, kind);
+    events.report(source, kind);
 }

@@ -9,58 +9,58 @@ use uhca::{Completion, Operation, Qpn, Status, Trigger};
 
 use super::abi::*;
 use super::context::Context;
-use super::notices::{Name, Notices};
-use super::set_aside::SetAside;
-use crate::boundary::{Errno, Object, Result, Section, Unacked, optional};
+use super::events::{Events, Source};
+use super::saved_completions::SavedCompletions;
+use crate::boundary::{Errno, Object, PthreadMutex, Result, Unacked, optional};
 use crate::sync::lock;
 
 /// A channel has only one kind of event.
 const COMPLETED: c_uint = 0;
 
-pub type Channel = Object<ibv_comp_channel, ChannelState>;
-pub type Cq = Object<ibv_cq, CqState>;
+pub type Channel = Object<ibv_comp_channel, ChannelInner>;
+pub type Cq = Object<ibv_cq, CqInner>;
 
-pub struct ChannelState {
-    pub notices: Arc<Notices>,
+pub struct ChannelInner {
+    pub events: Arc<Events>,
 }
 
-pub struct CqState {
-    pub queue: Mutex<Queue>,
-    pub events: Unacked,
+pub struct CqInner {
+    pub queue: Mutex<Poller>,
+    pub unacked: Unacked,
     /// The completion that an extended poll has come to.
-    pub current: Section<ibv_wc>,
-    name: Name,
+    pub current: PthreadMutex<ibv_wc>,
+    source: Source,
     channel: Option<Arc<Channel>>,
 }
 
-pub struct Queue {
+pub struct Poller {
     cq: uhca::Cq,
-    /// What [`Queue::purge`] has taken out for other QPs. They come before all that is still in.
-    set_aside: SetAside,
+    /// What [`Poller::purge`] has taken out for other QPs. They come before all that is still in.
+    saved: SavedCompletions,
     /// How many entries the card had written when the program last took an event.
     reported: u32,
 }
 
 impl Channel {
-    pub fn open(context: &Context) -> Result<*mut ibv_comp_channel> {
-        let notices = Notices::new()?;
+    pub fn create(context: &Context) -> Result<*mut ibv_comp_channel> {
+        let events = Events::new()?;
         let c = ibv_comp_channel {
             context: context.handle(),
-            fd: notices.descriptor(),
+            fd: events.descriptor(),
             refcnt: 0,
         };
-        Ok(context.objects.insert(c, ChannelState { notices }).c())
+        Ok(context.objects.insert(c, ChannelInner { events }).c())
     }
 }
 
 impl Cq {
     /// Makes the CQ that `c` describes, with at least its depth.
-    pub fn open(context: &Context, c: ibv_cq) -> Result<*mut ibv_cq> {
+    pub fn create(context: &Context, c: ibv_cq) -> Result<*mut ibv_cq> {
         let (channel, depth) = (c.channel, c.cqe);
         let held: Option<Arc<Channel>> = optional(channel, |c| context.objects.find(c))?;
-        let cq = match held.as_ref().map(|channel| channel.notices.clone()) {
-            Some(notices) => {
-                let notify = move |cq| notices.report(Name::Cq(cq), COMPLETED);
+        let cq = match held.as_ref().map(|channel| channel.events.clone()) {
+            Some(events) => {
+                let notify = move |cq| events.report(Source::Cq(cq), COMPLETED);
                 (context.device).create_cq_notifying(depth.try_into()?, notify)?
             }
             None => context.device.create_cq(depth.try_into()?)?,
@@ -70,39 +70,39 @@ impl Cq {
             cqe: cq.depth().try_into()?,
             ..c
         };
-        let (name, set_aside) = (Name::Cq(cq.id()), SetAside::default());
-        let state = CqState {
-            queue: Mutex::new(Queue {
+        let (source, saved) = (Source::Cq(cq.id()), SavedCompletions::default());
+        let state = CqInner {
+            queue: Mutex::new(Poller {
                 cq,
-                set_aside,
+                saved,
                 reported: 0,
             }),
-            events: Unacked::default(),
-            current: Section::default(),
-            name,
+            unacked: Unacked::default(),
+            current: PthreadMutex::default(),
+            source,
             channel: held,
         };
         let cq = context.objects.insert(c, state);
-        for notices in cq.notices(context) {
-            notices.watch(name, cq.c(), &cq.events);
+        for events in cq.events(context) {
+            events.register(source, cq.c(), &cq.unacked);
         }
         Ok(cq.c())
     }
 
-    pub fn close(context: &Context, c: *mut ibv_cq) -> Result {
+    pub fn destroy(context: &Context, c: *mut ibv_cq) -> Result {
         let cq: Arc<Self> = context.objects.remove_unused(c)?;
-        for notices in cq.notices(context) {
-            notices.forget(cq.name);
+        for events in cq.events(context) {
+            events.unregister(cq.source);
         }
-        cq.events.wait();
+        cq.unacked.wait();
         Ok(())
     }
 }
 
-impl CqState {
-    fn notices<'a>(&'a self, context: &'a Context) -> impl Iterator<Item = &'a Arc<Notices>> {
-        let of_channel = self.channel.iter().map(|channel| &channel.notices);
-        of_channel.chain([&context.notices])
+impl CqInner {
+    fn events<'a>(&'a self, context: &'a Context) -> impl Iterator<Item = &'a Arc<Events>> {
+        let of_channel = self.channel.iter().map(|channel| &channel.events);
+        of_channel.chain([&context.events])
     }
 
     pub fn arm(&self, trigger: Trigger) {
@@ -110,17 +110,17 @@ impl CqState {
         match &self.channel {
             // Linux's libraries count an event only when it is taken. Until then they arm with the
             // last arming's sequence number, which the card ignores.
-            Some(channel) if channel.notices.has(self.name) => {}
-            Some(channel) if queue.hides_news(trigger) => {
+            Some(channel) if channel.events.has(self.source) => {}
+            Some(channel) if queue.has_unreported(trigger) => {
                 queue.mark_reported();
-                channel.notices.report(self.name, COMPLETED);
+                channel.events.report(self.source, COMPLETED);
             }
             _ => queue.cq.arm(trigger),
         }
     }
 }
 
-impl Queue {
+impl Poller {
     pub fn inner(&self) -> &uhca::Cq {
         &self.cq
     }
@@ -131,7 +131,7 @@ impl Queue {
     }
 
     /// Whether the card might answer an arming at once, had we left it what is set aside.
-    fn hides_news(&self, trigger: Trigger) -> bool {
+    fn has_unreported(&self, trigger: Trigger) -> bool {
         // No CQE says whether its message was solicited, so any receive may have been.
         let counts = |completion: &Completion| {
             let operation = completion.operation;
@@ -142,38 +142,38 @@ impl Queue {
                     Operation::Receive | Operation::ReceiveRdmaWithImm
                 )
         };
-        self.set_aside.iter().any(counts) && self.cq.written() != self.reported
+        self.saved.iter().any(counts) && self.cq.written() != self.reported
     }
 
-    /// Fills the start of `room`, and returns how much of it.
+    /// Fills the start of `out`, and returns how much of it.
     #[inline(always)]
-    pub fn poll(&mut self, room: &mut [MaybeUninit<ibv_wc>]) -> Result<usize> {
-        if room.len() == 1 && self.set_aside.is_empty() {
-            self.poll_ring(room)
+    pub fn poll(&mut self, out: &mut [MaybeUninit<ibv_wc>]) -> Result<usize> {
+        if out.len() == 1 && self.saved.is_empty() {
+            self.poll_ring(out)
         } else {
-            self.poll_several(room)
+            self.poll_several(out)
         }
     }
 
     /// Out of line, so that a poll for one has the registers to itself.
     #[inline(never)]
-    fn poll_several(&mut self, room: &mut [MaybeUninit<ibv_wc>]) -> Result<usize> {
-        if self.set_aside.is_empty() {
-            self.poll_ring(room)
+    fn poll_several(&mut self, out: &mut [MaybeUninit<ibv_wc>]) -> Result<usize> {
+        if self.saved.is_empty() {
+            self.poll_ring(out)
         } else {
-            self.poll_set_aside(room)
+            self.poll_saved(out)
         }
     }
 
     #[inline(always)]
-    fn poll_ring(&mut self, room: &mut [MaybeUninit<ibv_wc>]) -> Result<usize> {
-        let (most, mut places) = (room.len(), room.iter_mut());
+    fn poll_ring(&mut self, out: &mut [MaybeUninit<ibv_wc>]) -> Result<usize> {
+        let (max, mut slots) = (out.len(), out.iter_mut());
         let polled = self.cq.poll_each(
-            most,
+            max,
             #[inline(always)]
             |completion| {
-                if let Some(place) = places.next() {
-                    fill(place, completion);
+                if let Some(slot) = slots.next() {
+                    fill(slot, completion);
                 }
             },
         );
@@ -181,11 +181,11 @@ impl Queue {
     }
 
     #[cold]
-    fn poll_set_aside(&mut self, room: &mut [MaybeUninit<ibv_wc>]) -> Result<usize> {
-        let count = room.len().min(self.set_aside.len());
-        let (first, rest) = room.split_at_mut(count);
-        for (place, completion) in first.iter_mut().zip(self.set_aside.drain()) {
-            fill(place, completion);
+    fn poll_saved(&mut self, out: &mut [MaybeUninit<ibv_wc>]) -> Result<usize> {
+        let count = out.len().min(self.saved.len());
+        let (first, rest) = out.split_at_mut(count);
+        for (slot, completion) in first.iter_mut().zip(self.saved.drain()) {
+            fill(slot, completion);
         }
         // Fewer than were asked for must mean that there are no more. An error comes again.
         let more = (!rest.is_empty()).then(|| self.poll_several(rest).unwrap_or(0));
@@ -195,14 +195,14 @@ impl Queue {
     /// Drops all that is left of a QP that has just been reset or destroyed, as libmlx4 does.
     /// Programs free what the ids stand for at that point.
     pub fn purge(&mut self, qpn: Qpn) {
-        self.set_aside.discard(qpn);
+        self.saved.discard(qpn);
         // Others may go on completing, but no more than a ring of theirs comes before its last.
-        let most = self.set_aside.len() + self.cq.depth() as usize;
-        while self.set_aside.len() <= most
+        let max = self.saved.len() + self.cq.depth() as usize;
+        while self.saved.len() <= max
             && let Ok(Some(completion)) = self.cq.poll()
         {
             if completion.qpn != qpn {
-                self.set_aside.push(completion);
+                self.saved.push(completion);
             }
         }
     }
@@ -215,7 +215,7 @@ impl Queue {
 
     /// Returns the depth that it then has.
     pub fn resize(&mut self, depth: c_int) -> Result<c_int> {
-        Errno::INVAL.unless(usize::try_from(depth)? >= self.set_aside.len())?;
+        Errno::INVAL.unless(usize::try_from(depth)? >= self.saved.len())?;
         self.cq.resize(depth.try_into()?)?;
         Ok(self.cq.depth().try_into()?)
     }
@@ -231,9 +231,9 @@ fn empty_if_overrun(error: uhca::Error) -> Result<usize> {
 }
 
 #[inline(always)]
-fn fill(place: &mut MaybeUninit<ibv_wc>, completion: Completion) {
+fn fill(slot: &mut MaybeUninit<ibv_wc>, completion: Completion) {
     // It has no buffer, so nothing to drop.
-    place.write(entry(&ManuallyDrop::new(completion)));
+    slot.write(entry(&ManuallyDrop::new(completion)));
 }
 
 #[inline(always)]

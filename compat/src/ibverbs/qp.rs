@@ -12,23 +12,23 @@ use super::attributes;
 use super::context::Context;
 use super::cq::Cq;
 use super::domain::Pd;
-use super::drafts::Drafts;
-use super::notices::Name;
+use super::events::Source;
 use super::srq::Srq;
-use crate::boundary::{Errno, Object, Result, Section, Unacked, optional};
+use super::wr_list::WrList;
+use crate::boundary::{Errno, Object, PthreadMutex, Result, Unacked, optional};
 use crate::sync::lock;
 
-pub type Qp = Object<ibv_qp, QpRecord>;
+pub type Qp = Object<ibv_qp, QpInner>;
 
-pub struct QpRecord {
+pub struct QpInner {
     pub queues: Mutex<Queues>,
     /// What is added to the flags of every send.
     pub send_flags: c_uint,
     pub is_mthca: bool,
-    pub events: Unacked,
+    pub unacked: Unacked,
     qpn: Qpn,
     pub cap: ibv_qp_cap,
-    pub drafts: Section<Drafts>,
+    pub wr_list: PthreadMutex<WrList>,
     groups: Mutex<HashMap<(Gid, Lid), Attachment>>,
     /// In the order in which they are locked, and only once if they are the same.
     cqs: Vec<Arc<Cq>>,
@@ -59,7 +59,7 @@ macro_rules! on_any {
 pub(super) use on_any;
 
 /// What a QP is made of.
-struct Parts {
+struct Resources {
     device: Device,
     pd: Arc<Pd>,
     send_cq: Arc<Cq>,
@@ -67,7 +67,7 @@ struct Parts {
     srq: Option<Arc<Srq>>,
 }
 
-impl Parts {
+impl Resources {
     fn is_mthca(&self) -> bool {
         self.device.info().family == "mthca"
     }
@@ -80,7 +80,7 @@ impl Parts {
     }
 
     /// Makes the queues with at least `cap`, which then says what they hold.
-    fn assemble<T: Transport>(
+    fn create<T: Transport>(
         &self,
         options: QpOptions,
         cap: &mut ibv_qp_cap,
@@ -115,7 +115,7 @@ impl Parts {
 
 impl Qp {
     /// Makes one that has the `calls`, and leaves in `wanted` what it can hold.
-    pub fn open(
+    pub fn create(
         context: &Context,
         wanted: &mut ibv_qp_init_attr_ex,
         calls: ibv_qp,
@@ -125,7 +125,7 @@ impl Qp {
             _ => wanted.create_flags,
         };
         Errno::OPNOTSUPP.unless(flags & !IBV_QP_CREATE_BLOCK_SELF_MCAST_LB == 0)?;
-        let parts = Parts {
+        let resources = Resources {
             device: context.device.clone(),
             pd: context.objects.find(wanted.pd)?,
             send_cq: context.objects.find(wanted.send_cq)?,
@@ -140,9 +140,9 @@ impl Qp {
             .block_loopback(flags != 0)
             .notify_on_reset(false);
         let queues = match wanted.qp_type {
-            IBV_QPT_RC => Queues::Rc(parts.assemble(options, &mut wanted.cap)?),
-            IBV_QPT_UC => Queues::Uc(parts.assemble(options, &mut wanted.cap)?),
-            IBV_QPT_UD => Queues::Ud(parts.assemble(options, &mut wanted.cap)?),
+            IBV_QPT_RC => Queues::Rc(resources.create(options, &mut wanted.cap)?),
+            IBV_QPT_UC => Queues::Uc(resources.create(options, &mut wanted.cap)?),
+            IBV_QPT_UD => Queues::Ud(resources.create(options, &mut wanted.cap)?),
             _ => return Err(Errno::OPNOTSUPP),
         };
         let qpn = on_any!(&queues, qp => qp.qpn());
@@ -159,43 +159,45 @@ impl Qp {
             qp_type: wanted.qp_type,
             ..calls
         };
-        let record = QpRecord {
+        let object = QpInner {
             queues: Mutex::new(queues),
             send_flags: match wanted.sq_sig_all {
                 0 => 0,
                 _ => IBV_SEND_SIGNALED,
             },
-            is_mthca: parts.is_mthca(),
-            events: Unacked::default(),
+            is_mthca: resources.is_mthca(),
+            unacked: Unacked::default(),
             qpn,
             cap: wanted.cap,
-            drafts: Section::default(),
+            wr_list: PthreadMutex::default(),
             groups: Mutex::default(),
-            cqs: parts.cqs(),
-            _srq: parts.srq,
-            _pd: parts.pd,
+            cqs: resources.cqs(),
+            _srq: resources.srq,
+            _pd: resources.pd,
         };
-        let qp = context.objects.insert(c, record);
-        context.notices.watch(Name::Qp(qpn), qp.c(), &qp.events);
+        let qp = context.objects.insert(c, object);
+        context
+            .events
+            .register(Source::Qp(qpn), qp.c(), &qp.unacked);
         Ok(qp.c())
     }
 
-    pub fn close(context: &Context, c: *mut ibv_qp) -> Result {
+    pub fn destroy(context: &Context, c: *mut ibv_qp) -> Result {
         let is_attached = |qp: Arc<Self>| !lock(&qp.groups).is_empty();
         Errno::BUSY.unless(!is_attached(context.objects.find(c)?))?;
         let qp: Arc<Self> = context.objects.remove_unused(c)?;
-        context.notices.forget(Name::Qp(qp.qpn));
+        context.events.unregister(Source::Qp(qp.qpn));
         let mut queues = lock(&qp.queues);
-        qp.without_trace(|| *queues = Queues::Destroyed);
+        qp.purging_cqs(|| *queues = Queues::Destroyed);
         drop(queues);
-        qp.events.wait();
+        qp.unacked.wait();
         Ok(())
     }
 }
 
-impl QpRecord {
+impl QpInner {
     /// Runs `stop`, which resets or destroys the QP. No poll sees what the driver then hands back.
-    fn without_trace<R>(&self, stop: impl FnOnce() -> R) -> R {
+    fn purging_cqs<R>(&self, stop: impl FnOnce() -> R) -> R {
         let cqs: Vec<_> = self.cqs.iter().map(|cq| lock(&cq.queue)).collect();
         let stopped = stop();
         cqs.into_iter().for_each(|mut cq| cq.purge(self.qpn));
@@ -210,7 +212,7 @@ impl QpRecord {
         let mut modify = || on_any!(&mut *queues, qp => qp.modify(to, &new).map_err(Errno::from));
         // A reset that has attributes is refused, and must leave the completions alone.
         if to == QpState::Reset && new == Default::default() {
-            self.without_trace(modify)
+            self.purging_cqs(modify)
         } else {
             modify()
         }
@@ -218,9 +220,9 @@ impl QpRecord {
 
     pub fn query(&self) -> Result<ibv_qp_attr> {
         let (state, set) = on_any!(&*lock(&self.queues), qp => qp.query()?);
-        Ok(attributes::describe(
+        Ok(attributes::qp_attr_of(
             state,
-            &attributes::as_held(state, set),
+            &attributes::as_queried(state, set),
             self.cap,
         ))
     }
@@ -231,8 +233,8 @@ impl QpRecord {
             return Err(Errno::INVAL);
         };
         Errno::INVAL.unless(mlid.is_multicast())?;
-        if let Entry::Vacant(place) = lock(&self.groups).entry((mgid, mlid)) {
-            let _ = place.insert(qp.attach(mgid)?);
+        if let Entry::Vacant(slot) = lock(&self.groups).entry((mgid, mlid)) {
+            let _ = slot.insert(qp.attach(mgid)?);
         }
         Ok(())
     }

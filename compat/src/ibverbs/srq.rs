@@ -6,58 +6,58 @@ use std::sync::{Arc, Mutex};
 use super::abi::*;
 use super::context::Context;
 use super::domain::Pd;
-use super::notices::Name;
+use super::events::Source;
 use crate::boundary::{Errno, Object, Result, Unacked};
 use crate::sync::lock;
 
-pub type Srq = Object<ibv_srq, SharedQueue>;
+pub type Srq = Object<ibv_srq, SrqInner>;
 
-pub struct SharedQueue {
+pub struct SrqInner {
     pub queue: Mutex<uhca::Srq>,
-    pub events: Unacked,
-    name: Name,
-    pub segments: u32,
+    pub unacked: Unacked,
+    source: Source,
+    pub max_sge: u32,
     _pd: Arc<Pd>,
 }
 
 impl Srq {
     /// Makes one, and leaves in `wanted` what it can hold.
-    pub fn open(
+    pub fn create(
         context: &Context,
         pd: *mut ibv_pd,
         wanted: &mut ibv_srq_init_attr,
     ) -> Result<*mut ibv_srq> {
         let domain: Arc<Pd> = context.objects.find(pd)?;
-        let segments = wanted.attr.max_sge.max(1);
-        let queue = domain.create_srq(wanted.attr.max_wr, segments)?;
-        (wanted.attr.max_wr, wanted.attr.max_sge) = (queue.depth(), segments);
+        let max_sge = wanted.attr.max_sge.max(1);
+        let queue = domain.create_srq(wanted.attr.max_wr, max_sge)?;
+        (wanted.attr.max_wr, wanted.attr.max_sge) = (queue.depth(), max_sge);
         let c = ibv_srq {
             context: context.handle(),
             srq_context: wanted.srq_context,
             pd,
             ..Default::default()
         };
-        let state = SharedQueue {
-            name: Name::Srq(queue.id()),
+        let state = SrqInner {
+            source: Source::Srq(queue.id()),
             queue: Mutex::new(queue),
-            events: Unacked::default(),
-            segments,
+            unacked: Unacked::default(),
+            max_sge,
             _pd: domain,
         };
         let srq = context.objects.insert(c, state);
-        context.notices.watch(srq.name, srq.c(), &srq.events);
+        context.events.register(srq.source, srq.c(), &srq.unacked);
         Ok(srq.c())
     }
 
-    pub fn close(context: &Context, c: *mut ibv_srq) -> Result {
+    pub fn destroy(context: &Context, c: *mut ibv_srq) -> Result {
         let srq: Arc<Self> = context.objects.remove_unused(c)?;
-        context.notices.forget(srq.name);
-        srq.events.wait();
+        context.events.unregister(srq.source);
+        srq.unacked.wait();
         Ok(())
     }
 }
 
-impl SharedQueue {
+impl SrqInner {
     pub fn modify(&self, attributes: &ibv_srq_attr, mask: c_int) -> Result {
         // No card can resize one.
         Errno::INVAL.unless(mask & !IBV_SRQ_LIMIT == 0)?;
@@ -71,7 +71,7 @@ impl SharedQueue {
         let queue = lock(&self.queue);
         Ok(ibv_srq_attr {
             max_wr: queue.depth(),
-            max_sge: self.segments,
+            max_sge: self.max_sge,
             srq_limit: queue.limit()?,
         })
     }

@@ -14,7 +14,7 @@ use uhca::{Ah, Device, Mtu, Qpn};
 
 use super::abi::*;
 use super::domain::Domain;
-use super::errors::{self, BAD_FLAGS, LOG_TARGET, UNSERVED};
+use super::errors::{self, BAD_FLAGS, LOG_TARGET, UNSUPPORTED};
 use super::name::{RESOLVE_TIMEOUT, of_port};
 use crate::address::{self, Route};
 use crate::boundary::{Errno, Result};
@@ -24,13 +24,13 @@ use crate::sync::lock;
 /// A second between tries, so that a silent peer holds a send up for 17 s and not for 69.
 const RESPONSE_TIME: u8 = 18;
 /// How long an insertion waits for answers, so that a send to a live peer need not be tried twice.
-const PATIENCE: Duration = Duration::from_secs(3);
+const INSERT_TIMEOUT: Duration = Duration::from_secs(3);
 /// The lookups in flight at once, which one port's backlog can hold.
-const LOOKUPS: usize = 64;
+const MAX_LOOKUPS: usize = 64;
 
 /// Where a datagram goes.
 #[derive(Clone)]
-pub struct Target {
+pub struct UdDest {
     pub ah: Ah,
     pub qpn: Qpn,
     pub qkey: u32,
@@ -60,16 +60,16 @@ enum State {
     Unknown,
     /// Another thread is finding its path, and will then ask it.
     Resolving(Arc<Mutex<Option<Result<State>>>>),
-    Asked(Box<(Route, Lookup)>),
-    Found(Target),
+    SidrSent(Box<(Route, Lookup)>),
+    Found(UdDest),
 }
 
 impl Av {
     /// Both types of vector are a table.
     pub fn open(domain: &Arc<Domain>, attributes: &mut fi_av_attr) -> Result<Arc<Self>> {
-        UNSERVED.unless(attributes.name.is_null() && attributes.rx_ctx_bits == 0)?;
+        UNSUPPORTED.unless(attributes.name.is_null() && attributes.rx_ctx_bits == 0)?;
         // Insertion with events is a flag, `FI_EVENT`.
-        UNSERVED.unless(attributes.flags & FI_COMPLETION == 0)?;
+        UNSUPPORTED.unless(attributes.flags & FI_COMPLETION == 0)?;
         BAD_FLAGS.unless(attributes.flags & !FI_SYMMETRIC == 0)?;
         if attributes.r#type == FI_AV_UNSPEC {
             attributes.r#type = FI_AV_TABLE;
@@ -82,7 +82,7 @@ impl Av {
     }
 
     /// Fails if its paths start from another port.
-    pub fn serve(&self, port: u8) -> Result {
+    pub fn bind_port(&self, port: u8) -> Result {
         let own = *self.port.get_or_init(|| port);
         if own != port {
             tracing::warn!(target: LOG_TARGET, "this address vector is port {own}'s; open another for port {port}");
@@ -104,45 +104,46 @@ impl Av {
     pub fn insert(&self, names: &[Result<SocketAddr>]) -> Vec<Result<u64>> {
         let each_at_once = |names: &[Result<SocketAddr>]| {
             let peers: Vec<_> = names.iter().map(|&name| self.begin(name?)).collect();
-            let deadline = Instant::now() + PATIENCE;
+            let deadline = Instant::now() + INSERT_TIMEOUT;
             let add = |mut peer: Peer| {
                 let left = deadline.saturating_duration_since(Instant::now());
-                if self.settle(&mut peer, left).is_err() {
+                if self.await_sidr(&mut peer, left).is_err() {
                     peer.state = State::Unknown;
                 }
                 lock(&self.table).add(peer)
             };
             Vec::from_iter(peers.into_iter().map(|peer| peer.map(add)))
         };
-        names.chunks(LOOKUPS).flat_map(each_at_once).collect()
+        names.chunks(MAX_LOOKUPS).flat_map(each_at_once).collect()
     }
 
     fn begin(&self, name: SocketAddr) -> Result<Peer> {
         Errno::INVAL.unless(name.is_ipv6() == self.domain.source.is_ipv6())?;
         // A group is joined, and has no manager to ask.
         Errno::INVAL.unless(!name.ip().is_multicast())?;
-        let state = ask(self.domain.device(), self.port()?, name).unwrap_or(State::Unknown);
+        let state =
+            send_sidr_req(self.domain.device(), self.port()?, name).unwrap_or(State::Unknown);
         Ok(Peer { name, state })
     }
 
-    /// Where `peer` is, or `EAGAIN` unless its answer has come within `patience`.
-    fn settle(&self, peer: &mut Peer, patience: Duration) -> Result<Target> {
+    /// Where `peer` is, or `EAGAIN` unless its answer has come within `timeout`.
+    fn await_sidr(&self, peer: &mut Peer, timeout: Duration) -> Result<UdDest> {
         let (route, lookup) = match &peer.state {
             State::Found(target) => return Ok(target.clone()),
-            State::Asked(asked) => &**asked,
+            State::SidrSent(asked) => &**asked,
             State::Unknown | State::Resolving(_) => return Err(Errno::AGAIN),
         };
-        let outcome = match patience {
+        let outcome = match timeout {
             Duration::ZERO => lookup.outcome().ok_or(Errno::AGAIN)?,
-            _ => lookup.wait(patience),
+            _ => lookup.wait(timeout),
         };
         let Route { port, path, .. } = *route;
         peer.state = State::Unknown;
         let found = outcome.map_err(|error| {
             tracing::warn!(target: LOG_TARGET, "cannot reach {}: {error}", peer.name);
-            errors::of_exchange(&error)
+            errors::of_cm_error(&error)
         })?;
-        let target = Target {
+        let target = UdDest {
             ah: self.domain.pd.create_ah(port, &found.path)?,
             qpn: found.qpn,
             qkey: found.qkey,
@@ -153,32 +154,32 @@ impl Av {
     }
 
     /// Removes all of them, or if one is not there, none.
-    pub fn remove(&self, places: &[u64]) -> Result {
+    pub fn remove(&self, fi_addrs: &[u64]) -> Result {
         let mut table = lock(&self.table);
-        (places.iter()).try_for_each(|&place| table.peer(place).map(drop))?;
-        for &place in places {
-            table.peers[place as usize] = None;
-            table.free.insert(place as usize);
+        (fi_addrs.iter()).try_for_each(|&fi_addr| table.peer(fi_addr).map(drop))?;
+        for &fi_addr in fi_addrs {
+            table.peers[fi_addr as usize] = None;
+            table.free.insert(fi_addr as usize);
         }
         Ok(())
     }
 
-    pub fn name(&self, place: u64) -> Result<SocketAddr> {
-        lock(&self.table).peer(place).map(|peer| peer.name)
+    pub fn name(&self, fi_addr: u64) -> Result<SocketAddr> {
+        lock(&self.table).peer(fi_addr).map(|peer| peer.name)
     }
 
     /// Where to send. This waits neither for the administrator nor for the peer, which may be sending
     /// to us under its own lock.
-    pub fn target(&self, place: u64) -> Result<Target> {
+    pub fn target(&self, fi_addr: u64) -> Result<UdDest> {
         let mut table = lock(&self.table);
-        let peer = table.peer(place)?;
+        let peer = table.peer(fi_addr)?;
         match &peer.state {
             State::Unknown => {
                 let (device, port, name) = (self.domain.device().clone(), self.port()?, peer.name);
                 let outcome = Arc::<Mutex<_>>::default();
                 let found = outcome.clone();
                 in_background(move || {
-                    let asked = ask(&device, port, name);
+                    let asked = send_sidr_req(&device, port, name);
                     *lock(&found) = Some(asked);
                 })?;
                 peer.state = State::Resolving(outcome);
@@ -188,14 +189,14 @@ impl Av {
                 peer.state = State::Unknown;
                 peer.state = asked?;
             }
-            State::Asked(_) | State::Found(_) => {}
+            State::SidrSent(_) | State::Found(_) => {}
         }
-        self.settle(peer, Duration::ZERO)
+        self.await_sidr(peer, Duration::ZERO)
     }
 }
 
 /// Finds the path to `peer`, and asks it for its QP.
-fn ask(device: &Device, port: u8, peer: SocketAddr) -> Result<State> {
+fn send_sidr_req(device: &Device, port: u8, peer: SocketAddr) -> Result<State> {
     let source = Some(of_port(device, port, peer.is_ipv6())?);
     let route = address::resolve(device, source, peer, ServiceId::udp, RESOLVE_TIMEOUT)?;
     let header = IpHeader {
@@ -205,21 +206,21 @@ fn ask(device: &Device, port: u8, peer: SocketAddr) -> Result<State> {
     let terms = Terms::default().response_time(RESPONSE_TIME);
     let service = ServiceId::udp(peer.port());
     let lookup = device.look_up(&route.path, service, &header.before(&[]), &terms)?;
-    Ok(State::Asked(Box::new((route, lookup))))
+    Ok(State::SidrSent(Box::new((route, lookup))))
 }
 
 impl Table {
     fn add(&mut self, peer: Peer) -> u64 {
-        let place = self.free.pop_first().unwrap_or_else(|| {
+        let fi_addr = self.free.pop_first().unwrap_or_else(|| {
             self.peers.push(None);
             self.peers.len() - 1
         });
-        self.peers[place] = Some(peer);
-        place as u64
+        self.peers[fi_addr] = Some(peer);
+        fi_addr as u64
     }
 
-    fn peer(&mut self, place: u64) -> Result<&mut Peer> {
-        let peer = self.peers.get_mut(usize::try_from(place)?);
+    fn peer(&mut self, fi_addr: u64) -> Result<&mut Peer> {
+        let peer = self.peers.get_mut(usize::try_from(fi_addr)?);
         peer.and_then(Option::as_mut).ok_or(Errno::INVAL)
     }
 }

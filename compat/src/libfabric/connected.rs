@@ -9,12 +9,12 @@ use uhca::{Access, Attributes, Error, QpOptions, QpState, Rc, Source};
 
 use super::abi::*;
 use super::cm_data::{pack, unpack};
-use super::connreq::Request;
+use super::connreq::ConnReq;
 use super::errors::{self, BAD_STATE, NOT_CONNECTED, TOO_LONG};
-use super::info::MAX_PIECES;
-use super::lane::Report;
+use super::info::IOV_LIMIT;
 use super::name::RESOLVE_TIMEOUT;
 use super::queues::{Queues, Setup, Transfer, Verb};
+use super::requests::Report;
 use crate::address;
 use crate::boundary::{Errno, Result};
 
@@ -33,13 +33,13 @@ pub struct Connected {
     queues: Option<Queues<Rc>>,
     phase: Phase,
     /// What it was made to accept.
-    request: Option<Arc<Request>>,
+    request: Option<Arc<ConnReq>>,
     /// Our address and the peer's, as the request has them.
     ends: Option<[SocketAddr; 2]>,
 }
 
 impl Connected {
-    pub fn new(request: Option<Arc<Request>>) -> Self {
+    pub fn new(request: Option<Arc<ConnReq>>) -> Self {
         let mut new = Self::default();
         new.request = request;
         new
@@ -81,7 +81,7 @@ impl Connected {
         let options = QpOptions::default()
             .port(port)
             .access(access)
-            .max_recv_sge(MAX_PIECES as u32);
+            .max_recv_sge(IOV_LIMIT as u32);
         Ok(self.queues.insert(Queues::new(setup, options)?))
     }
 
@@ -151,7 +151,7 @@ impl Connected {
     }
 
     /// Follows the peer's messages, and the failure of the QP.
-    pub fn attend(&mut self, setup: &Setup) {
+    pub fn progress(&mut self, setup: &Setup) {
         let (Some(connection), Some(Queues { qp, .. }), Some(events)) =
             (&self.connection, &mut self.queues, &setup.events)
         else {
@@ -195,36 +195,40 @@ impl Connected {
             Error::Connection(Failure::Rejected { private_data, .. }) => unpack(private_data),
             _ => &[],
         };
-        events.failed(errors::of_exchange(&failure), &failure, data);
+        events.failed(errors::of_cm_error(&failure), &failure, data);
     }
 
     pub fn post(&mut self, setup: &Setup, transfer: Transfer) -> Result {
-        let (queues, pieces) = (self.queues.as_mut().ok_or(BAD_STATE)?, &transfer.pieces);
+        let (queues, sg_list) = (self.queues.as_mut().ok_or(BAD_STATE)?, &transfer.sg_list);
         match (transfer.verb, self.phase) {
-            (Verb::Receive, _) => return queues.receive(pieces.registered()?, transfer.note),
+            (Verb::Receive, _) => return queues.receive(sg_list.registered()?, transfer.request),
             // The peer's first message can come before `FI_CONNECTED`, and ofi_rxm answers it.
             (_, Phase::Connecting) => return Err(Errno::AGAIN),
             (_, phase) => NOT_CONNECTED.unless(phase == Phase::Connected)?,
         }
-        TOO_LONG.unless(pieces.bytes <= setup.info.ep.max_msg_size)?;
+        TOO_LONG.unless(sg_list.bytes <= setup.info.ep.max_msg_size)?;
         if let Verb::Read(from) = transfer.verb {
-            let sink = pieces.registered()?;
+            let sink = sg_list.registered()?;
             queues.transmit(&transfer, |batch, _, request| {
                 batch.read(sink, from, request)
             })
         } else if transfer.is_inline()? {
-            carry(queues, &transfer, pieces.inline())
+            send_or_write(queues, &transfer, sg_list.inline())
         } else {
-            carry(queues, &transfer, pieces.registered()?)
+            send_or_write(queues, &transfer, sg_list.registered()?)
         }
     }
 }
 
-fn carry(queues: &mut Queues<Rc>, transfer: &Transfer, bytes: impl Source + Copy) -> Result {
+fn send_or_write(
+    queues: &mut Queues<Rc>,
+    transfer: &Transfer,
+    bytes: impl Source + Copy,
+) -> Result {
     // A send's acknowledgement says that a receive has taken it, but a write's may come while its
     // bytes are on their way to memory. A read is answered only after the writes before it.
     let is_confirmed =
-        transfer.flags & FI_DELIVERY_COMPLETE != 0 && transfer.note.report == Report::Always;
+        transfer.flags & FI_DELIVERY_COMPLETE != 0 && transfer.request.report == Report::Always;
     queues.transmit(transfer, |batch, id, request| match transfer.verb {
         Verb::Write(to) if is_confirmed => {
             batch.write(bytes, to, request.signalled(false))?;

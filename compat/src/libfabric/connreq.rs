@@ -12,7 +12,7 @@ use super::info::Info;
 use crate::boundary::Result;
 use crate::sync::lock;
 
-pub struct Request {
+pub struct ConnReq {
     pub stage: Mutex<Stage>,
     /// The card's port that it came to.
     pub port: u8,
@@ -41,12 +41,12 @@ impl Stage {
     }
 }
 
-impl Request {
+impl ConnReq {
     pub fn accept(&self, qp: &mut Qp, data: &[u8]) -> Result<Connection> {
         let mut stage = lock(&self.stage);
         let incoming = stage.take().ok_or(BAD_STATE)?;
         let accepted = incoming.accept(qp, &pack(data), &Terms::default());
-        let connection = accepted.map_err(|error| errors::of_exchange(&error))?;
+        let connection = accepted.map_err(|error| errors::of_cm_error(&error))?;
         *stage = Stage::Accepted;
         Ok(connection)
     }

@@ -13,9 +13,9 @@ use uhca::{Channel, Reason, Refused, Trigger};
 
 use super::abi::*;
 use super::domain::Domain;
-use super::errors::{AVAILABLE, BAD_FLAGS, BAD_STATE, UNSERVED};
-use super::lane::{Entry, Failure, Lane, Note};
-use super::wait::{self, Deadline, Sleepers};
+use super::errors::{AVAILABLE, BAD_FLAGS, BAD_STATE, UNSUPPORTED};
+use super::requests::{Entry, Failure, RequestInfo, RequestTable};
+use super::wait::{self, Deadline, Waiters};
 use crate::boundary::{Errno, Result};
 use crate::sync::lock;
 
@@ -35,7 +35,7 @@ pub struct Cq {
 
 struct State {
     ring: uhca::Cq,
-    lanes: Vec<Option<Lane>>,
+    tables: Vec<Option<RequestTable>>,
     entries: VecDeque<Entry>,
     /// See [`Cq::keep_until_read`].
     kept: Vec<Arc<dyn Send + Sync>>,
@@ -45,7 +45,7 @@ struct State {
 
 struct Waiting {
     channel: Channel,
-    sleepers: Sleepers,
+    waiters: Waiters,
 }
 
 impl State {
@@ -57,8 +57,8 @@ impl State {
                 Err(error) if self.entries.is_empty() => return Err(error.into()),
                 _ => break,
             };
-            if let Some(Some(lane)) = self.lanes.get_mut(Lane::number_in(done.id)) {
-                self.entries.extend(lane.entry(&done));
+            if let Some(Some(table)) = self.tables.get_mut(RequestTable::number_in(done.id)) {
+                self.entries.extend(table.entry(&done));
             }
         }
         Ok(())
@@ -76,12 +76,12 @@ impl Cq {
             FI_CQ_FORMAT_MSG => offset_of!(fi_cq_tagged_entry, buf),
             FI_CQ_FORMAT_DATA => offset_of!(fi_cq_tagged_entry, tag),
             FI_CQ_FORMAT_TAGGED => size_of::<fi_cq_tagged_entry>(),
-            _ => return Err(UNSERVED),
+            _ => return Err(UNSUPPORTED),
         };
         let (ring, waiting) = if wait::is_wanted(attributes.wait_obj)? {
             let waiting = Waiting {
                 channel: domain.device().create_channel()?,
-                sleepers: Sleepers::new()?,
+                waiters: Waiters::new()?,
             };
             (waiting.channel.create_cq(1)?, Some(waiting))
         } else {
@@ -90,7 +90,7 @@ impl Cq {
         Ok(Arc::new(Self {
             state: Mutex::new(State {
                 ring,
-                lanes: Vec::new(),
+                tables: Vec::new(),
                 entries: VecDeque::new(),
                 kept: Vec::new(),
                 is_armed: false,
@@ -102,21 +102,21 @@ impl Cq {
         }))
     }
 
-    /// Gives `each` up to `most` successes, with their places, and counts them.
+    /// Gives `each` up to `max` successes, with their places, and counts them.
     pub fn read(
         &self,
-        most: usize,
+        max: usize,
         mut each: impl FnMut(usize, &fi_cq_tagged_entry),
     ) -> Result<usize> {
         let mut state = lock(&self.state);
-        state.gather(most.max(1))?;
+        state.gather(max.max(1))?;
         let Some(first) = state.entries.front() else {
             state.kept.clear();
             return Err(Errno::AGAIN);
         };
         AVAILABLE.unless(first.failure.is_none())?;
         let mut count = 0;
-        while count < most
+        while count < max
             && let Some(entry) = state.entries.pop_front_if(|next| next.failure.is_none())
         {
             each(count, &entry.fields);
@@ -134,7 +134,7 @@ impl Cq {
     }
 
     fn waiting(&self) -> Result<&Waiting> {
-        self.waiting.as_ref().ok_or(UNSERVED)
+        self.waiting.as_ref().ok_or(UNSUPPORTED)
     }
 
     pub fn descriptor(&self) -> Option<RawFd> {
@@ -163,14 +163,14 @@ impl Cq {
     /// Calls `read` until it finds something, and sleeps in between.
     pub fn wait<T>(&self, deadline: Deadline, mut read: impl FnMut() -> Result<T>) -> Result<T> {
         let waiting = self.waiting()?;
-        let sleeper = waiting.sleepers.enter();
+        let waiter = waiting.waiters.enter();
         loop {
             match read() {
-                Err(Errno::AGAIN) if !sleeper.is_called() => {}
+                Err(Errno::AGAIN) if !waiter.is_signalled() => {}
                 outcome => return outcome,
             }
             match self.try_wait() {
-                Ok(()) => deadline.sleep([waiting.channel.as_fd(), waiting.sleepers.as_fd()])?,
+                Ok(()) => deadline.sleep([waiting.channel.as_fd(), waiting.waiters.as_fd()])?,
                 Err(Errno::AGAIN) => {}
                 Err(error) => return Err(error),
             }
@@ -179,15 +179,15 @@ impl Cq {
 
     /// Ends every wait, or if there is none, the next.
     pub fn signal(&self) -> Result {
-        self.waiting().map(|waiting| waiting.sleepers.call())
+        self.waiting().map(|waiting| waiting.waiters.signal())
     }
 
     /// Keeps a closed endpoint's memory until the entries that it left have been read. ofi_rxm
     /// reads them after the close, and posts each buffer to that endpoint again.
-    pub fn keep_until_read(&self, remains: Arc<dyn Send + Sync>) {
+    pub fn keep_until_read(&self, active: Arc<dyn Send + Sync>) {
         let mut state = lock(&self.state);
         if !state.entries.is_empty() {
-            state.kept.push(remains);
+            state.kept.push(active);
         }
     }
 
@@ -209,32 +209,37 @@ impl Cq {
 }
 
 /// A work queue's place in a CQ, which must outlast the QP.
-pub struct Seat {
+pub struct CqBinding {
     cq: Arc<Cq>,
-    lane: usize,
+    table: usize,
 }
 
-impl Seat {
+impl CqBinding {
     pub fn new(cq: &Arc<Cq>, depth: u32, waker: &Waker) -> Result<Self> {
-        let State { ring, lanes, .. } = &mut *lock(&cq.state);
-        let needed = depth + lanes.iter().flatten().map(Lane::depth).sum::<u32>();
+        let State { ring, tables, .. } = &mut *lock(&cq.state);
+        let needed = depth
+            + tables
+                .iter()
+                .flatten()
+                .map(RequestTable::depth)
+                .sum::<u32>();
         if needed > ring.depth() {
             ring.resize(needed)?;
         }
-        let lane = lanes.iter().position(Option::is_none).unwrap_or_else(|| {
-            lanes.push(None);
-            lanes.len() - 1
+        let table = tables.iter().position(Option::is_none).unwrap_or_else(|| {
+            tables.push(None);
+            tables.len() - 1
         });
-        lanes[lane] = Some(Lane::new(depth, waker.clone()));
+        tables[table] = Some(RequestTable::new(depth, waker.clone()));
         let cq = cq.clone();
-        Ok(Self { cq, lane })
+        Ok(Self { cq, table })
     }
 
     /// Has `post` post one request, with the id that it is given.
-    pub fn post(&self, note: Note, mut post: impl FnMut(u64) -> Posted) -> Result {
+    pub fn post(&self, info: RequestInfo, mut post: impl FnMut(u64) -> Posted) -> Result {
         let mut state = lock(&self.cq.state);
-        let lane = state.lanes[self.lane].as_ref().ok_or(BAD_STATE)?;
-        let id = lane.next_id(self.lane);
+        let table = state.tables[self.table].as_ref().ok_or(BAD_STATE)?;
+        let id = table.next_id(self.table);
         let mut posted = post(id).map_err(|refused| refused.reason);
         if posted == Err(Reason::QueueFull) {
             // A program that only injects has no cause to read this CQ.
@@ -246,23 +251,26 @@ impl Seat {
             Reason::NotReady => BAD_STATE,
             _ => Errno::INVAL,
         })?;
-        state.lanes[self.lane].as_mut().ok_or(BAD_STATE)?.push(note);
+        state.tables[self.table]
+            .as_mut()
+            .ok_or(BAD_STATE)?
+            .push(info);
         Ok(())
     }
 
     /// Takes in all that has ended. A QP that has been reset can then be posted to again.
     pub fn catch_up(&self) {
-        drop(self.take_in());
+        drop(self.drain());
     }
 
     /// Discards the requests that have not ended yet.
-    pub fn mute(&self) {
-        if let Some(lane) = &mut self.take_in().lanes[self.lane] {
-            lane.is_muted = true;
+    pub fn discard(&self) {
+        if let Some(table) = &mut self.drain().tables[self.table] {
+            table.is_discarding = true;
         }
     }
 
-    fn take_in(&self) -> MutexGuard<'_, State> {
+    fn drain(&self) -> MutexGuard<'_, State> {
         let mut state = lock(&self.cq.state);
         // A card that has failed says so at the next read.
         let _ = state.gather(usize::MAX);
@@ -270,10 +278,10 @@ impl Seat {
     }
 }
 
-impl Drop for Seat {
+impl Drop for CqBinding {
     fn drop(&mut self) {
         // The lane's next holder must not get this one's last completions.
-        let mut state = self.take_in();
-        state.lanes[self.lane] = None;
+        let mut state = self.drain();
+        state.tables[self.table] = None;
     }
 }

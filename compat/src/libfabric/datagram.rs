@@ -8,14 +8,14 @@ use uhca::cm::Kind;
 use uhca::{Access, Attributes, JoinState, Mr, Mtu, QpOptions, QpState, Ud};
 
 use super::abi::*;
-use super::av::{Av, Target};
-use super::eq::{Outlet, Subject};
-use super::errors::{BAD_FLAGS, BAD_STATE, NO_AV, TOO_LONG, UNSERVED};
-use super::group::Group;
-use super::info::MAX_PIECES;
+use super::av::{Av, UdDest};
+use super::eq::{EqBinding, Fid};
+use super::errors::{BAD_FLAGS, BAD_STATE, NO_AV, TOO_LONG, UNSUPPORTED};
+use super::info::IOV_LIMIT;
+use super::multicast::Group;
 use super::name::RESOLVE_TIMEOUT;
-use super::pieces::MARGINS;
 use super::queues::{Queues, Setup, Transfer, Verb};
+use super::sg_list::EXTRA_SGES;
 use crate::address::{self, Listeners, PortSpace, UDP_QKEY};
 use crate::boundary::{Errno, Result};
 
@@ -36,7 +36,7 @@ struct Enabled {
     queues: Queues<Ud>,
     /// Takes each GRH, and the end of a datagram that is too long for its receive. The card would
     /// fail the QP for that, so any peer could.
-    waste: Mr,
+    scratch: Mr,
     port: u8,
 }
 
@@ -52,28 +52,28 @@ impl Datagram {
         NO_AV.unless(self.av.is_some() || setup.info.caps & FI_MULTICAST != 0)?;
         let (device, pd) = (setup.domain.device(), &setup.domain.pd);
         let port = setup.name.port(device)?;
-        self.av.iter().try_for_each(|av| av.serve(port))?;
+        self.av.iter().try_for_each(|av| av.bind_port(port))?;
         device.wait_until_active(port, RESOLVE_TIMEOUT)?;
         let options = QpOptions::default()
             .port(port)
             .qkey(UDP_QKEY)
-            .max_recv_sge((MAX_PIECES + MARGINS) as u32);
+            .max_recv_sge((IOV_LIMIT + EXTRA_SGES) as u32);
         let mut queues = Queues::<Ud>::new(setup, options)?;
         queues.qp.activate()?;
-        let waste = pd.region(Mtu::B4096.bytes() as usize, Access::empty())?;
+        let scratch = pd.region(Mtu::B4096.bytes() as usize, Access::empty())?;
         let lookups = setup.name.binding(device)?.listen(device, BACKLOG)?;
         lookups.set_waker(&setup.waker);
         self.enabled = Some(Enabled {
             lookups,
             queues,
-            waste,
+            scratch,
             port,
         });
         Ok(())
     }
 
     /// Tells those who ask which QP is ours.
-    pub fn attend(&self) {
+    pub fn progress(&self) {
         let Some(enabled) = &self.enabled else { return };
         while let Some((port, lookup)) = enabled.lookups.take() {
             if port == enabled.port && lookup.offer().qp.kind == Kind::Ud {
@@ -86,34 +86,36 @@ impl Datagram {
     pub fn post(&mut self, mut transfer: Transfer) -> Result {
         match transfer.verb {
             Verb::Receive => {
-                let Enabled { queues, waste, .. } = self.enabled.as_mut().ok_or(BAD_STATE)?;
-                transfer.note.room = Some(transfer.pieces.bytes);
-                queues.receive(transfer.pieces.with_margins(waste)?, transfer.note)
+                let Enabled {
+                    queues, scratch, ..
+                } = self.enabled.as_mut().ok_or(BAD_STATE)?;
+                transfer.request.capacity = Some(transfer.sg_list.bytes);
+                queues.receive(transfer.sg_list.with_scratch(scratch)?, transfer.request)
             }
             Verb::Send(to) => self.send(transfer, to),
-            Verb::Write(_) | Verb::Read(_) => Err(UNSERVED),
+            Verb::Write(_) | Verb::Read(_) => Err(UNSUPPORTED),
         }
     }
 
     fn send(&mut self, mut transfer: Transfer, to: u64) -> Result {
         let queues = &mut self.enabled.as_mut().ok_or(BAD_STATE)?.queues;
-        let Target { ah, qpn, qkey, mtu } = match self.groups.get(&to) {
+        let UdDest { ah, qpn, qkey, mtu } = match self.groups.get(&to) {
             Some(group) => {
-                transfer.note.flags |= FI_MULTICAST;
+                transfer.request.flags |= FI_MULTICAST;
                 group.target()?
             }
             None => self.av.as_ref().ok_or(Errno::INVAL)?.target(to)?,
         };
-        TOO_LONG.unless(transfer.pieces.bytes <= mtu.bytes() as usize)?;
+        TOO_LONG.unless(transfer.sg_list.bytes <= mtu.bytes() as usize)?;
         if transfer.is_inline()? {
-            let bytes = transfer.pieces.inline();
+            let bytes = transfer.sg_list.inline();
             queues.transmit(&transfer, |batch, _, request| {
                 batch.send_to(bytes, &ah, qpn, qkey, request)
             })
         } else {
-            let spans = transfer.pieces.registered()?;
+            let sges = transfer.sg_list.registered()?;
             queues.transmit(&transfer, |batch, _, request| {
-                batch.send_to(spans, &ah, qpn, qkey, request)
+                batch.send_to(sges, &ah, qpn, qkey, request)
             })
         }
     }
@@ -124,7 +126,7 @@ impl Datagram {
         setup: &Setup,
         group: SocketAddr,
         flags: u64,
-        publish: impl FnOnce(u64) -> Result<Subject>,
+        publish: impl FnOnce(u64) -> Result<Fid>,
     ) -> Result {
         let Enabled { queues, port, .. } = self.enabled.as_ref().ok_or(BAD_STATE)?;
         let (eq, domain, caps) = (&setup.events()?.eq, &setup.domain, setup.info.caps);
@@ -138,7 +140,7 @@ impl Datagram {
         }))?;
         let last = self.groups.last_key_value();
         let address = last.map_or(FIRST_GROUP, |(last, _)| last + 1);
-        let events = Outlet::new(eq, publish(address)?);
+        let events = EqBinding::new(eq, publish(address)?);
         (self.groups).insert(address, Group::new(membership, events, &domain.pd, *port));
         Ok(())
     }

@@ -5,13 +5,13 @@ use std::sync::Arc;
 
 use uhca::{Device, Pd};
 
-use super::attendant::Attendant;
+use super::progress::ProgressThread;
 use crate::boundary::Result;
 use crate::pages::Registered;
 use crate::process;
 
 pub struct Fabric {
-    pub attendant: Attendant,
+    pub progress: ProgressThread,
     pub device: Device,
     /// The version of the API that the program was written for.
     pub version: u32,
@@ -33,7 +33,7 @@ impl Fabric {
     pub fn open(version: u32) -> Result<Arc<Self>> {
         Ok(Arc::new(Self {
             device: process::device()?,
-            attendant: Attendant::start()?,
+            progress: ProgressThread::start()?,
             version,
         }))
     }

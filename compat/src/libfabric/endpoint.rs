@@ -6,33 +6,33 @@ use std::sync::{Arc, Mutex, Weak};
 use uhca::cm::ServiceId;
 
 use super::abi::*;
-use super::attendant::Attended;
 use super::av::Av;
 use super::connected::Connected;
-use super::connreq::Request;
+use super::connreq::ConnReq;
 use super::cq::Cq;
 use super::datagram::Datagram;
 use super::domain::Domain;
-use super::eq::Outlet;
-use super::errors::{BAD_FLAGS, BAD_STATE, NO_CQ, OTHER_DOMAIN, UNSERVED};
+use super::eq::EqBinding;
+use super::errors::{BAD_FLAGS, BAD_STATE, NO_CQ, OTHER_DOMAIN, UNSUPPORTED};
 use super::info::{Info, RECEIVE_FLAGS, TRANSMIT_FLAGS};
-use super::lane::{Note, Report};
 use super::name::Name;
 use super::passive::Passive;
-use super::pieces::Pieces;
+use super::progress::Progress;
 use super::queues::{BoundCq, Flags, Setup, Transfer, Verb};
+use super::requests::{Report, RequestInfo};
+use super::sg_list::SgList;
 use crate::boundary::{Errno, Result};
-use crate::sync::{lock, lock_soon};
+use crate::sync::{lock, lock_at_exit};
 
 /// `None` once closed: the attendant or a CQ may hold it for longer.
 pub struct Endpoint(Mutex<Option<Box<Open>>>);
 
 pub struct Open {
-    link: Link,
+    kind: EpKind,
     setup: Setup,
 }
 
-enum Link {
+enum EpKind {
     Connected(Connected),
     Datagram(Datagram),
 }
@@ -41,7 +41,7 @@ enum Link {
 pub enum Origin<'a> {
     New,
     /// The request that it is to accept.
-    Request(Arc<Request>),
+    ConnReq(Arc<ConnReq>),
     /// The passive endpoint whose address it takes over.
     Passive(&'a Passive),
 }
@@ -49,12 +49,12 @@ pub enum Origin<'a> {
 impl Endpoint {
     pub fn open(domain: &Arc<Domain>, info: Info, origin: Origin) -> Result<Arc<Self>> {
         let own = |space| Name::new(info.own_address(), space);
-        let connected = |request| Link::Connected(Connected::new(request));
-        let (link, name) = match (info.ep.r#type, origin) {
+        let connected = |request| EpKind::Connected(Connected::new(request));
+        let (kind, name) = match (info.ep.r#type, origin) {
             (FI_EP_MSG, Origin::New) => (connected(None), own(ServiceId::tcp)),
-            (FI_EP_MSG, Origin::Request(it)) => (connected(Some(it)), own(ServiceId::tcp)),
-            (FI_EP_MSG, Origin::Passive(it)) => (connected(None), it.give_up_name()?),
-            (_, Origin::New) => (Link::Datagram(Datagram::default()), own(ServiceId::udp)),
+            (FI_EP_MSG, Origin::ConnReq(it)) => (connected(Some(it)), own(ServiceId::tcp)),
+            (FI_EP_MSG, Origin::Passive(it)) => (connected(None), it.take_name()?),
+            (_, Origin::New) => (EpKind::Datagram(Datagram::default()), own(ServiceId::udp)),
             _ => return Err(Errno::INVAL),
         };
         Ok(Arc::new_cyclic(|this: &Weak<Self>| {
@@ -64,10 +64,10 @@ impl Endpoint {
                 transmit: None,
                 receive: None,
                 events: None,
-                waker: domain.fabric.attendant.waker(this.clone()),
+                waker: domain.fabric.progress.waker(this.clone()),
                 domain: domain.clone(),
             };
-            Self(Mutex::new(Some(Box::new(Open { link, setup }))))
+            Self(Mutex::new(Some(Box::new(Open { kind, setup }))))
         }))
     }
 
@@ -77,20 +77,20 @@ impl Endpoint {
 
     pub fn close(&self) -> Result<Closed> {
         let mut open = lock(&self.0);
-        let Open { link, setup } = &**open.as_ref().ok_or(BAD_STATE)?;
+        let Open { kind, setup } = &**open.as_ref().ok_or(BAD_STATE)?;
         let closed = Closed {
-            has_accepted: matches!(link, Link::Connected(it) if it.has_accepted()),
+            has_accepted: matches!(kind, EpKind::Connected(it) if it.has_accepted()),
             receive_cq: setup.receive.as_ref().map(|bound| bound.cq.clone()),
         };
-        Errno::BUSY.unless(!matches!(link, Link::Datagram(it) if !it.groups.is_empty()))?;
+        Errno::BUSY.unless(!matches!(kind, EpKind::Datagram(it) if !it.groups.is_empty()))?;
         *open = None;
         Ok(closed)
     }
 
     /// For a process that is exiting.
     pub fn hang_up(&self) {
-        if let Some(mut open) = lock_soon(&self.0)
-            && let Some(Link::Connected(connected)) = open.as_mut().map(|open| &mut open.link)
+        if let Some(mut open) = lock_at_exit(&self.0)
+            && let Some(EpKind::Connected(connected)) = open.as_mut().map(|open| &mut open.kind)
         {
             connected.hang_up();
         }
@@ -111,17 +111,17 @@ pub struct Closed {
     pub receive_cq: Option<Arc<Cq>>,
 }
 
-impl Attended for Endpoint {
-    fn attend(&self) {
+impl Progress for Endpoint {
+    fn progress(&self) {
         match lock(&self.0).as_deref_mut() {
             Some(Open {
-                link: Link::Connected(connected),
+                kind: EpKind::Connected(connected),
                 setup,
-            }) => connected.attend(setup),
+            }) => connected.progress(setup),
             Some(Open {
-                link: Link::Datagram(datagram),
+                kind: EpKind::Datagram(datagram),
                 ..
-            }) => datagram.attend(),
+            }) => datagram.progress(),
             None => {}
         }
     }
@@ -129,48 +129,48 @@ impl Attended for Endpoint {
 
 impl Open {
     pub fn connected(&mut self) -> Result<(&mut Connected, &mut Setup)> {
-        match &mut self.link {
-            Link::Connected(connected) => Ok((connected, &mut self.setup)),
-            Link::Datagram(_) => Err(UNSERVED),
+        match &mut self.kind {
+            EpKind::Connected(connected) => Ok((connected, &mut self.setup)),
+            EpKind::Datagram(_) => Err(UNSUPPORTED),
         }
     }
 
     pub fn datagram(&mut self) -> Result<(&mut Datagram, &mut Setup)> {
-        match &mut self.link {
-            Link::Datagram(datagram) => Ok((datagram, &mut self.setup)),
-            Link::Connected(_) => Err(UNSERVED),
+        match &mut self.kind {
+            EpKind::Datagram(datagram) => Ok((datagram, &mut self.setup)),
+            EpKind::Connected(_) => Err(UNSUPPORTED),
         }
     }
 
     fn require_disabled(&self) -> Result {
-        BAD_STATE.unless(!match &self.link {
-            Link::Connected(connected) => connected.is_enabled(),
-            Link::Datagram(datagram) => datagram.is_enabled(),
+        BAD_STATE.unless(!match &self.kind {
+            EpKind::Connected(connected) => connected.is_enabled(),
+            EpKind::Datagram(datagram) => datagram.is_enabled(),
         })
     }
 
     pub fn bind_cq(&mut self, cq: &Arc<Cq>, flags: u64) -> Result {
         self.require_disabled()?;
         OTHER_DOMAIN.unless(Arc::ptr_eq(&cq.domain, &self.setup.domain))?;
-        let ways = flags & !FI_SELECTIVE_COMPLETION;
-        BAD_FLAGS.unless(ways != 0 && ways & !(FI_SEND | FI_RECV) == 0)?;
+        let directions = flags & !FI_SELECTIVE_COMPLETION;
+        BAD_FLAGS.unless(directions != 0 && directions & !(FI_SEND | FI_RECV) == 0)?;
         let mut sides = [
             (FI_SEND, &mut self.setup.transmit),
             (FI_RECV, &mut self.setup.receive),
         ]
-        .map(|(way, side)| (ways & way != 0).then_some(side));
+        .map(|(direction, side)| (directions & direction != 0).then_some(side));
         Errno::INVAL.unless(sides.iter().flatten().all(|side| side.is_none()))?;
         for side in sides.iter_mut().flatten() {
             **side = Some(BoundCq {
                 cq: cq.clone(),
-                is_selective: flags != ways,
+                is_selective: flags != directions,
             });
         }
         Ok(())
     }
 
     /// A datagram endpoint may be given its EQ at any time before it joins a group.
-    pub fn bind_eq(&mut self, events: impl FnOnce() -> Outlet) -> Result {
+    pub fn bind_eq(&mut self, events: impl FnOnce() -> EqBinding) -> Result {
         Errno::INVAL.unless(self.setup.events.is_none())?;
         self.setup.events = Some(events());
         Ok(())
@@ -186,15 +186,15 @@ impl Open {
     }
 
     pub fn enable(&mut self) -> Result {
-        match &mut self.link {
-            Link::Connected(connected) => connected.enable(&mut self.setup).map(drop),
-            Link::Datagram(datagram) => datagram.enable(&mut self.setup),
+        match &mut self.kind {
+            EpKind::Connected(connected) => connected.enable(&mut self.setup).map(drop),
+            EpKind::Datagram(datagram) => datagram.enable(&mut self.setup),
         }
     }
 
     pub fn name(&mut self) -> Result<SocketAddr> {
-        match &self.link {
-            Link::Connected(connected) if let Some(name) = connected.name() => Ok(name),
+        match &self.kind {
+            EpKind::Connected(connected) if let Some(name) = connected.name() => Ok(name),
             _ => self.setup.name.public(self.setup.domain.device()),
         }
     }
@@ -216,7 +216,7 @@ impl Open {
     pub fn post(
         &mut self,
         verb: Verb,
-        pieces: Pieces,
+        sg_list: SgList,
         call: Flags,
         data: u64,
         context: usize,
@@ -238,7 +238,7 @@ impl Open {
         };
         BAD_FLAGS.unless(flags & !(allowed | FI_MORE) == 0)?;
         let is_selective = bound.as_ref().ok_or(NO_CQ)?.is_selective;
-        let note = Note {
+        let request = RequestInfo {
             context,
             flags: match verb {
                 Verb::Receive => FI_MSG | FI_RECV,
@@ -251,18 +251,18 @@ impl Open {
                 _ if is_selective && flags & FI_COMPLETION == 0 => Report::Failure,
                 _ => Report::Always,
             },
-            room: None,
+            capacity: None,
         };
         let transfer = Transfer {
             verb,
-            pieces,
+            sg_list,
             flags,
             data,
-            note,
+            request,
         };
-        match &mut self.link {
-            Link::Connected(connected) => connected.post(setup, transfer),
-            Link::Datagram(datagram) => datagram.post(transfer),
+        match &mut self.kind {
+            EpKind::Connected(connected) => connected.post(setup, transfer),
+            EpKind::Datagram(datagram) => datagram.post(transfer),
         }
     }
 }

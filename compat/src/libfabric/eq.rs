@@ -6,11 +6,11 @@ use std::os::fd::RawFd;
 use std::sync::{Arc, Mutex};
 
 use super::abi::*;
-use super::connreq::Request;
+use super::connreq::ConnReq;
 use super::domain::Fabric;
-use super::errors::{self, AVAILABLE, BAD_FLAGS, TOO_SMALL, UNSERVED};
+use super::errors::{self, AVAILABLE, BAD_FLAGS, TOO_SMALL, UNSUPPORTED};
 use super::wait;
-use crate::boundary::{Errno, Mailbox, Result};
+use crate::boundary::{Errno, EventQueue, Result};
 use crate::sync::lock;
 
 /// The `fid` and `info` of an `fi_eq_cm_entry`, which the peer's data follows.
@@ -18,7 +18,7 @@ const CM_ENTRY_BYTES: usize = 2 * size_of::<usize>();
 
 pub struct Eq {
     /// Keyed by the object that each event is about. The program's own have none.
-    events: Mailbox<Option<Subject>, Event>,
+    events: EventQueue<Option<Fid>, Event>,
     /// The data of the last error, for a program that gave no buffer for it.
     err_data: Mutex<Vec<u8>>,
     can_wait: bool,
@@ -27,7 +27,7 @@ pub struct Eq {
 
 /// An object, as the program knows it.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Subject {
+pub struct Fid {
     pub fid: usize,
     pub context: usize,
 }
@@ -40,8 +40,8 @@ enum Event {
         data: Vec<u8>,
     },
     /// `info` is made when the program first sees it.
-    Request {
-        request: Arc<Request>,
+    ConnReq {
+        request: Arc<ConnReq>,
         info: Option<usize>,
         data: Vec<u8>,
     },
@@ -52,7 +52,7 @@ enum Event {
 impl Eq {
     pub fn open(fabric: &Arc<Fabric>, attributes: &fi_eq_attr) -> Result<Arc<Self>> {
         BAD_FLAGS.unless(attributes.flags & !(FI_WRITE | FI_AFFINITY) == 0)?;
-        let mut events = Mailbox::new()?;
+        let mut events = EventQueue::new()?;
         // A thread that woke in `fi_eq_sread` would use the freed EQ.
         events.wakes_on_drop = false;
         Ok(Arc::new(Self {
@@ -69,52 +69,52 @@ impl Eq {
         self.events.push(None, Event::Plain { kind, entry, data });
     }
 
-    /// The next event's kind, and at most `room` bytes of its entry. `describe` makes the
+    /// The next event's kind, and at most `capacity` bytes of its entry. `describe` makes the
     /// `fi_info` of a request.
     pub fn read(
         &self,
-        room: usize,
+        capacity: usize,
         flags: u64,
-        describe: impl FnOnce(&Arc<Request>) -> usize,
+        describe: impl FnOnce(&Arc<ConnReq>) -> usize,
     ) -> Result<(u32, Vec<u8>)> {
         BAD_FLAGS.unless(flags & !FI_PEEK == 0)?;
-        let encode = |subject: Option<Subject>, event: &mut Event| match event {
+        let encode = |owner: Option<Fid>, event: &mut Event| match event {
             Event::Plain { kind, entry, data } => {
-                TOO_SMALL.unless(entry.len() <= room)?;
+                TOO_SMALL.unless(entry.len() <= capacity)?;
                 Ok((*kind, [&entry[..], data].concat()))
             }
-            Event::Request {
+            Event::ConnReq {
                 request,
                 info,
                 data,
             } => {
-                TOO_SMALL.unless(CM_ENTRY_BYTES <= room)?;
-                let fid = subject.map_or(0, |subject| subject.fid);
+                TOO_SMALL.unless(CM_ENTRY_BYTES <= capacity)?;
+                let fid = owner.map_or(0, |owner| owner.fid);
                 let info = *info.get_or_insert_with(|| describe(request));
                 Ok((FI_CONNREQ, [&words([fid, info])[..], data].concat()))
             }
             Event::Error(..) => Err(AVAILABLE),
         };
         let (kind, mut bytes) = self.events.read(flags & FI_PEEK == 0, encode)?;
-        bytes.truncate(room);
+        bytes.truncate(capacity);
         Ok((kind, bytes))
     }
 
-    /// Takes the next event if it is an error. `place` says where the program finds its data, and
+    /// Takes the next event if it is an error. `copy_out` says where the program finds its data, and
     /// how much. What it is given lasts until the next error is read.
     pub fn read_error(
         &self,
-        place: impl FnOnce(&[u8]) -> (*mut u8, usize),
+        copy_out: impl FnOnce(&[u8]) -> (*mut u8, usize),
     ) -> Result<fi_eq_err_entry> {
-        self.events.read(true, |subject, event| {
-            let (Some(Subject { fid, context }), Event::Error(Errno(err), prov_errno, data)) =
-                (subject, event)
+        self.events.read(true, |owner, event| {
+            let (Some(Fid { fid, context }), Event::Error(Errno(err), prov_errno, data)) =
+                (owner, event)
             else {
                 return Err(Errno::AGAIN);
             };
             let mut kept = lock(&self.err_data);
             *kept = std::mem::take(data);
-            let (err_data, err_data_size) = place(&kept);
+            let (err_data, err_data_size) = copy_out(&kept);
             Ok(fi_eq_err_entry {
                 fid,
                 context,
@@ -132,7 +132,7 @@ impl Eq {
     }
 
     pub fn try_wait(&self) -> Result {
-        UNSERVED.unless(self.can_wait)?;
+        UNSUPPORTED.unless(self.can_wait)?;
         Errno::AGAIN.unless(self.events.is_empty())
     }
 }
@@ -143,29 +143,29 @@ fn words<const N: usize>(words: [usize; N]) -> Vec<u8> {
 
 /// An object's way into an EQ. Dropping it takes back the events that have not been read, which
 /// would name an object that is gone.
-pub struct Outlet {
+pub struct EqBinding {
     pub eq: Arc<Eq>,
-    subject: Subject,
+    owner: Fid,
 }
 
-impl Outlet {
-    pub fn new(eq: &Arc<Eq>, subject: Subject) -> Self {
+impl EqBinding {
+    pub fn new(eq: &Arc<Eq>, owner: Fid) -> Self {
         let eq = eq.clone();
-        Self { eq, subject }
+        Self { eq, owner }
     }
 
     fn push(&self, event: Event) {
-        self.eq.events.push(Some(self.subject), event);
+        self.eq.events.push(Some(self.owner), event);
     }
 
     /// How many of its events the program has yet to read.
     pub fn unread(&self) -> usize {
-        self.eq.events.count(Some(self.subject))
+        self.eq.events.count(Some(self.owner))
     }
 
-    pub fn requested(&self, request: Arc<Request>, data: &[u8]) {
+    pub fn requested(&self, request: Arc<ConnReq>, data: &[u8]) {
         let (info, data) = (None, data.to_vec());
-        self.push(Event::Request {
+        self.push(Event::ConnReq {
             request,
             info,
             data,
@@ -174,12 +174,12 @@ impl Outlet {
 
     /// `FI_CONNECTED` or `FI_SHUTDOWN`.
     pub fn connection(&self, kind: u32, data: &[u8]) {
-        let (entry, data) = (words([self.subject.fid, 0]), data.to_vec());
+        let (entry, data) = (words([self.owner.fid, 0]), data.to_vec());
         self.push(Event::Plain { kind, entry, data });
     }
 
     pub fn joined(&self) {
-        let mut entry = words([self.subject.fid, self.subject.context]);
+        let mut entry = words([self.owner.fid, self.owner.context]);
         entry.extend(0u64.to_ne_bytes());
         let (kind, data) = (FI_JOIN_COMPLETE, Vec::new());
         self.push(Event::Plain { kind, entry, data });
@@ -190,10 +190,10 @@ impl Outlet {
     }
 }
 
-impl Drop for Outlet {
+impl Drop for EqBinding {
     fn drop(&mut self) {
-        for event in self.eq.events.withdraw(Some(self.subject), |_| true) {
-            if let Event::Request { request, .. } = event {
+        for event in self.eq.events.remove_if(Some(self.owner), |_| true) {
+            if let Event::ConnReq { request, .. } = event {
                 request.abandon();
             }
         }

@@ -26,16 +26,16 @@ pub const NOT_CONNECTED: Errno = Errno(libc::ENOTCONN);
 pub const OTHER_DOMAIN: Errno = Errno(FI_EDOMAIN);
 pub const TOO_LONG: Errno = Errno(libc::EMSGSIZE);
 pub const TOO_SMALL: Errno = Errno(FI_ETOOSMALL);
-pub const UNSERVED: Errno = Errno(libc::ENOSYS);
+pub const UNSUPPORTED: Errno = Errno(libc::ENOSYS);
 
 /// A peer chooses the reason for a refusal, so there is no end to the messages that it can cause.
-const MOST_MESSAGES: usize = 4096;
+const MAX_MESSAGES: usize = 4096;
 
 /// Each distinct message so far. A program may keep a pointer to one, so they are never freed.
 static MESSAGES: PerProcess<Mutex<Vec<&'static CStr>>> = PerProcess::new();
 
 /// The number for a connection or a lookup that came to nothing.
-pub fn of_exchange(error: &Error) -> Errno {
+pub fn of_cm_error(error: &Error) -> Errno {
     Errno(match error {
         Error::Connection(Failure::Rejected { .. } | Failure::NotFound { .. }) => {
             libc::ECONNREFUSED
@@ -53,7 +53,7 @@ pub fn number_of(message: impl Display) -> c_int {
     if let Some(index) = messages.iter().position(|known| **known == *message) {
         return index as c_int + 1;
     }
-    if messages.len() == MOST_MESSAGES {
+    if messages.len() == MAX_MESSAGES {
         return 0;
     }
     messages.push(Box::leak(message.into_boxed_c_str()));

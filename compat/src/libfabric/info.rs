@@ -13,7 +13,7 @@ use super::errors::LOG_TARGET;
 use crate::address::wildcard;
 
 pub const INJECT_BYTES: usize = 128;
-pub const MAX_PIECES: usize = 4;
+pub const IOV_LIMIT: usize = 4;
 const DEFAULT_DEPTH: usize = 256;
 const MAX_DEPTH: usize = 8192;
 const MAX_CQS: usize = 65_000;
@@ -29,11 +29,11 @@ pub const TRANSMIT_FLAGS: u64 = DATAGRAM_FLAGS | FI_DELIVERY_COMPLETE;
 pub const RECEIVE_FLAGS: u64 = FI_COMPLETION;
 
 const PRIMARY: u64 = FI_MSG | FI_RMA | FI_MULTICAST;
-const MESSAGE_WAYS: u64 = FI_SEND | FI_RECV;
-const RMA_WAYS: u64 = FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE;
-const REACH: u64 = FI_LOCAL_COMM | FI_REMOTE_COMM;
-pub const OUTWARD: u64 = FI_SEND | FI_READ | FI_WRITE;
-const INWARD: u64 = FI_RECV | FI_REMOTE_READ | FI_REMOTE_WRITE;
+const MSG_DIRECTIONS: u64 = FI_SEND | FI_RECV;
+const RMA_DIRECTIONS: u64 = FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE;
+const COMM_CAPS: u64 = FI_LOCAL_COMM | FI_REMOTE_COMM;
+pub const TX_CAPS: u64 = FI_SEND | FI_READ | FI_WRITE;
+const RX_CAPS: u64 = FI_RECV | FI_REMOTE_READ | FI_REMOTE_WRITE;
 
 /// A connection keeps every order but one: what follows a read may overtake it.
 const CONNECTION_ORDER: u64 = FI_ORDER_RAR
@@ -66,9 +66,9 @@ pub struct Info {
 }
 
 /// An offer, or the hint that rules it out.
-type Verdict<T = Info> = Result<T, &'static str>;
+type OrHint<T = Info> = Result<T, &'static str>;
 
-fn need(is_met: bool, hint: &'static str) -> Verdict<()> {
+fn need(is_met: bool, hint: &'static str) -> OrHint<()> {
     is_met.then_some(()).ok_or(hint)
 }
 
@@ -103,9 +103,9 @@ impl Info {
         let datagram = self.offer(FI_EP_DGRAM, FI_MSG | FI_MULTICAST);
         [("FI_EP_MSG", connected), ("FI_EP_DGRAM", datagram)]
             .into_iter()
-            .filter_map(|(kind, verdict)| {
+            .filter_map(|(kind, offer)| {
                 let say = |hint: &&str| tracing::info!(target: LOG_TARGET, "no {kind} meets the hints' {hint}");
-                verdict.inspect_err(say).ok()
+                offer.inspect_err(say).ok()
             })
     }
 
@@ -120,9 +120,9 @@ impl Info {
         self.source.unwrap_or((wildcard(self.is_v6()), 0).into())
     }
 
-    fn offer(&self, kind: u32, primary: u64) -> Verdict {
+    fn offer(&self, kind: u32, primary: u64) -> OrHint {
         need(or(self.ep.r#type, kind) == kind, "ep_attr->type")?;
-        let mut offer = Self::most(kind, self.capabilities(primary)?);
+        let mut offer = Self::maximum(kind, self.capabilities(primary)?);
         within! {
             self, offer;
             tx: [inject_size, size, iov_limit, rma_iov_limit], [op_flags, msg_order, comp_order];
@@ -135,8 +135,8 @@ impl Info {
         }
         let protocol = offer.ep.protocol;
         need(or(self.ep.protocol, protocol) == protocol, "protocol")?;
-        self.settle_addresses(&mut offer)?;
-        self.settle_modes(&mut offer)?;
+        self.choose_addresses(&mut offer)?;
+        self.choose_modes(&mut offer)?;
 
         offer.tx.size = or(self.tx.size, DEFAULT_DEPTH);
         offer.rx.size = or(self.rx.size, DEFAULT_DEPTH);
@@ -154,24 +154,26 @@ impl Info {
     }
 
     /// Those of the `primary` capabilities that are asked for, each in the directions asked for.
-    fn capabilities(&self, primary: u64) -> Verdict<u64> {
-        let ways_of = |caps: u64, asked: u64| {
-            [(FI_MSG, MESSAGE_WAYS), (FI_RMA, RMA_WAYS)]
+    fn capabilities(&self, primary: u64) -> OrHint<u64> {
+        let with_directions = |caps: u64, asked: u64| {
+            [(FI_MSG, MSG_DIRECTIONS), (FI_RMA, RMA_DIRECTIONS)]
                 .into_iter()
                 .filter(|(kind, _)| caps & kind != 0)
-                .fold(caps | REACH, |all, (_, ways)| all | or(asked & ways, ways))
+                .fold(caps | COMM_CAPS, |all, (_, directions)| {
+                    all | or(asked & directions, directions)
+                })
         };
         let asked = self.caps | self.tx.caps | self.rx.caps;
-        need(asked & !ways_of(primary, 0) == 0, "caps")?;
+        need(asked & !with_directions(primary, 0) == 0, "caps")?;
         let mut chosen = or(asked & PRIMARY, primary);
         if chosen & FI_MULTICAST != 0 {
             chosen |= FI_MSG;
         }
-        Ok(ways_of(chosen, self.caps))
+        Ok(with_directions(chosen, self.caps))
     }
 
     /// The most that an endpoint with `caps` can be asked for.
-    fn most(kind: u32, caps: u64) -> Self {
+    fn maximum(kind: u32, caps: u64) -> Self {
         let (protocol, op_flags, max_msg_size, msg_order, comp_order) = match kind {
             FI_EP_MSG => (
                 FI_PROTO_RDMA_CM_IB_RC,
@@ -186,23 +188,23 @@ impl Info {
         Self {
             caps,
             tx: fi_tx_attr {
-                caps: caps & (PRIMARY | OUTWARD),
+                caps: caps & (PRIMARY | TX_CAPS),
                 op_flags,
                 msg_order,
                 comp_order,
                 inject_size: INJECT_BYTES,
                 size: MAX_DEPTH,
-                iov_limit: MAX_PIECES,
+                iov_limit: IOV_LIMIT,
                 rma_iov_limit: usize::from(kind == FI_EP_MSG),
                 ..Default::default()
             },
             rx: fi_rx_attr {
-                caps: caps & (FI_MSG | FI_RMA | INWARD),
+                caps: caps & (FI_MSG | FI_RMA | RX_CAPS),
                 op_flags: RECEIVE_FLAGS,
                 msg_order,
                 comp_order,
                 size: MAX_DEPTH,
-                iov_limit: MAX_PIECES,
+                iov_limit: IOV_LIMIT,
                 ..Default::default()
             },
             ep: fi_ep_attr {
@@ -226,7 +228,7 @@ impl Info {
                 max_ep_tx_ctx: 1,
                 max_ep_rx_ctx: 1,
                 mr_iov_limit: 1,
-                caps: REACH,
+                caps: COMM_CAPS,
                 max_err_data: CM_DATA_BYTES,
                 mr_cnt: MAX_REGIONS,
                 ..Default::default()
@@ -235,7 +237,7 @@ impl Info {
         }
     }
 
-    fn settle_addresses(&self, offer: &mut Self) -> Verdict<()> {
+    fn choose_addresses(&self, offer: &mut Self) -> OrHint<()> {
         let is_v6 = self.is_v6();
         offer.format = if is_v6 {
             FI_SOCKADDR_IN6
@@ -253,7 +255,7 @@ impl Info {
     }
 
     /// Modes are what the program must do for us, and hints list those that it can.
-    fn settle_modes(&self, offer: &mut Self) -> Verdict<()> {
+    fn choose_modes(&self, offer: &mut Self) -> OrHint<()> {
         let (has_rma, able) = (offer.caps & FI_RMA != 0, self.domain.mr_mode);
         let (mut needed, mut can) = (if has_rma { MR_MODE } else { FI_MR_LOCAL }, able);
         if able & (FI_MR_BASIC | FI_MR_SCALABLE) == FI_MR_BASIC {

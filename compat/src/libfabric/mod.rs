@@ -1,6 +1,6 @@
 //! The libfabric provider `uhca`.
 //!
-//! [`exports`] holds what libfabric calls, and with [`pieces`] all of the `unsafe`. Most other modules
+//! [`exports`] holds what libfabric calls, and with [`sg_list`] all of the `unsafe`. Most other modules
 //! are one of libfabric's objects, over the driver's API. A child holds an `Arc` of each object
 //! that it uses, which is how closing that one knows to fail.
 //!
@@ -8,7 +8,6 @@
 //! event queue or its CQs.
 
 mod abi;
-mod attendant;
 mod av;
 mod cm_data;
 mod connected;
@@ -20,13 +19,14 @@ mod endpoint;
 mod eq;
 mod errors;
 mod exports;
-mod group;
 mod info;
-mod lane;
+mod multicast;
 mod name;
 mod passive;
-mod pieces;
+mod progress;
 mod queues;
+mod requests;
+mod sg_list;
 mod wait;
 
 pub use exports::disconnect_all;

@@ -75,20 +75,20 @@ pub fn loopback(is_v6: bool) -> IpAddr {
 }
 
 /// As `FI_ADDR_STR` has it.
-pub fn spell(address: SocketAddr) -> String {
+pub fn to_addr_str(address: SocketAddr) -> String {
     let six = if address.is_ipv6() { "6" } else { "" };
     format!("fi_sockaddr_in{six}://{address}")
 }
 
 /// A host and a port number, as `fi_getinfo` and `fi_av_insertsvc` take them.
-pub struct Lookup<'a> {
-    /// An address, a name, or what [`spell`] gives.
+pub struct NodeService<'a> {
+    /// An address, a name, or what [`to_addr_str`] gives.
     pub node: Option<&'a str>,
     pub service: Option<&'a str>,
     pub is_numeric: bool,
 }
 
-impl Lookup<'_> {
+impl NodeService<'_> {
     /// The address, of the preferred family if there is one. Without a node it is on `otherwise`.
     pub fn find(&self, otherwise: IpAddr) -> Result<SocketAddr> {
         let port = self.service.map_or(Ok(0), str::parse).or(Err(NO_DATA))?;

@@ -6,26 +6,26 @@ use std::task::Waker;
 
 use uhca::cm::{IpHeader, Kind, ServiceId};
 
-use super::attendant::Attended;
 use super::cm_data::unpack;
-use super::connreq::{Request, Stage};
+use super::connreq::{ConnReq, Stage};
 use super::domain::Fabric;
-use super::eq::Outlet;
+use super::eq::EqBinding;
 use super::errors::{BAD_STATE, NO_EQ};
 use super::info::Info;
 use super::name::Name;
+use super::progress::Progress;
 use crate::address::Listeners;
 use crate::boundary::{Errno, Result};
 use crate::sync::lock;
 
-const MOST_BACKLOG: u32 = 4096;
+const MAX_BACKLOG: u32 = 4096;
 
 /// `None` once closed: the attendant may hold it for a moment longer.
 pub struct Passive(Mutex<Option<Open>>);
 
 pub struct Open {
     listeners: Option<Listeners>,
-    events: Option<Outlet>,
+    events: Option<EqBinding>,
     name: Name,
     info: Info,
     /// With this many requests unread in the EQ, more are refused.
@@ -42,8 +42,8 @@ impl Passive {
                 events: None,
                 name: Name::new(info.own_address(), ServiceId::tcp),
                 info,
-                backlog: MOST_BACKLOG,
-                waker: fabric.attendant.waker(this.clone()),
+                backlog: MAX_BACKLOG,
+                waker: fabric.progress.waker(this.clone()),
                 fabric: fabric.clone(),
             })))
         })
@@ -54,7 +54,7 @@ impl Passive {
     }
 
     /// Its address, for an active endpoint. It can then only be closed.
-    pub fn give_up_name(&self) -> Result<Name> {
+    pub fn take_name(&self) -> Result<Name> {
         lock(&self.0).take().map(|open| open.name).ok_or(BAD_STATE)
     }
 
@@ -64,7 +64,7 @@ impl Passive {
 }
 
 impl Open {
-    pub fn bind(&mut self, events: impl FnOnce() -> Outlet) -> Result {
+    pub fn bind(&mut self, events: impl FnOnce() -> EqBinding) -> Result {
         Errno::INVAL.unless(self.events.is_none())?;
         self.events = Some(events());
         Ok(())
@@ -72,7 +72,7 @@ impl Open {
 
     pub fn set_backlog(&mut self, backlog: u32) -> Result {
         Errno::INVAL.unless(backlog > 0)?;
-        self.backlog = backlog.min(MOST_BACKLOG);
+        self.backlog = backlog.min(MAX_BACKLOG);
         Ok(())
     }
 
@@ -91,7 +91,7 @@ impl Open {
         // A neighbour finds us by our LID, which this waits for.
         self.name()?;
         let device = &self.fabric.device;
-        let listeners = self.name.binding(device)?.listen(device, MOST_BACKLOG)?;
+        let listeners = self.name.binding(device)?.listen(device, MAX_BACKLOG)?;
         self.listeners.insert(listeners).set_waker(&self.waker);
         Ok(())
     }
@@ -110,7 +110,7 @@ impl Open {
         // A program's buffers for addresses are of the family that it listens in.
         Errno::INVAL.unless(header.source.is_ipv6() == self.info.is_v6())?;
         Errno::BUSY.unless(events.unread() < self.backlog as usize)?;
-        let request = Request {
+        let request = ConnReq {
             stage: Mutex::new(Stage::Waiting(Box::new(incoming))),
             port,
             peer: header.source,
@@ -126,8 +126,8 @@ impl Open {
     }
 }
 
-impl Attended for Passive {
-    fn attend(&self) {
+impl Progress for Passive {
+    fn progress(&self) {
         // The program hears nothing of a request that we refuse.
         let _ = self.with(Open::take_request);
     }

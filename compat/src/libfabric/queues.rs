@@ -6,14 +6,14 @@ use std::task::Waker;
 use uhca::{Batch, Qp, QpOptions, RawSpans, Remote, Request, Transport};
 
 use super::abi::*;
-use super::cq::{Cq, Posted, Seat};
+use super::cq::{Cq, CqBinding, Posted};
 use super::domain::Domain;
-use super::eq::Outlet;
+use super::eq::EqBinding;
 use super::errors::{NO_CQ, NO_EQ, TOO_LONG};
-use super::info::{INJECT_BYTES, Info, MAX_PIECES, OUTWARD};
-use super::lane::{Note, Report};
+use super::info::{INJECT_BYTES, IOV_LIMIT, Info, TX_CAPS};
 use super::name::Name;
-use super::pieces::Pieces;
+use super::requests::{Report, RequestInfo};
+use super::sg_list::SgList;
 use crate::boundary::Result;
 
 /// What either kind of endpoint has been given.
@@ -22,7 +22,7 @@ pub struct Setup {
     pub name: Name,
     pub transmit: Option<BoundCq>,
     pub receive: Option<BoundCq>,
-    pub events: Option<Outlet>,
+    pub events: Option<EqBinding>,
     /// Has the endpoint attended to.
     pub waker: Waker,
     pub domain: Arc<Domain>,
@@ -36,7 +36,7 @@ pub struct BoundCq {
 }
 
 impl Setup {
-    pub fn events(&self) -> Result<&Outlet> {
+    pub fn events(&self) -> Result<&EqBinding> {
         self.events.as_ref().ok_or(NO_EQ)
     }
 }
@@ -62,17 +62,17 @@ pub enum Flags {
 
 pub struct Transfer {
     pub verb: Verb,
-    pub pieces: Pieces,
+    pub sg_list: SgList,
     pub flags: u64,
     /// The peer's CQ data, with `FI_REMOTE_CQ_DATA`.
     pub data: u64,
-    pub note: Note,
+    pub request: RequestInfo,
 }
 
 impl Transfer {
     /// Whether its bytes go in the request itself.
     pub fn is_inline(&self) -> Result<bool> {
-        let fits = self.pieces.bytes <= INJECT_BYTES;
+        let fits = self.sg_list.bytes <= INJECT_BYTES;
         TOO_LONG.unless(fits || self.flags & FI_INJECT == 0)?;
         Ok(fits)
     }
@@ -81,8 +81,8 @@ impl Transfer {
 pub struct Queues<T: Transport> {
     /// First, so that its requests have come back by the time that the seats are dropped.
     pub qp: Qp<T>,
-    transmit: Seat,
-    receive: Seat,
+    transmit: CqBinding,
+    receive: CqBinding,
 }
 
 impl<T: Transport> Queues<T> {
@@ -93,33 +93,33 @@ impl<T: Transport> Queues<T> {
         );
         let any = &any.ok_or(NO_CQ)?.cq;
         // A QP has both queues, even if the endpoint goes one way.
-        let side = |bound: &Option<BoundCq>, ways: u64, depth: usize| match bound {
+        let side = |bound: &Option<BoundCq>, directions: u64, depth: usize| match bound {
             Some(bound) => Ok((bound.cq.clone(), depth as u32)),
             None => NO_CQ
-                .unless(info.caps & ways == 0)
+                .unless(info.caps & directions == 0)
                 .map(|()| (any.clone(), 1)),
         };
-        let (send_cq, send_depth) = side(&setup.transmit, OUTWARD, info.tx.size)?;
+        let (send_cq, send_depth) = side(&setup.transmit, TX_CAPS, info.tx.size)?;
         let (receive_cq, receive_depth) = side(&setup.receive, FI_RECV, info.rx.size)?;
         // A write with `FI_DELIVERY_COMPLETE` takes two places.
         let send_depth = send_depth.max(if info.caps & FI_WRITE != 0 { 2 } else { 1 });
         let options = options
             .send_depth(send_depth)
             .receive_depth(receive_depth)
-            .max_send_sge(MAX_PIECES as u32)
+            .max_send_sge(IOV_LIMIT as u32)
             .inline_bytes(INJECT_BYTES as u32);
         let qp: Qp<T> = Cq::with_rings([&send_cq, &receive_cq], |send, receive| {
             setup.domain.pd.create_qp(send, receive, &options)
         })?;
         Ok(Self {
-            transmit: Seat::new(&send_cq, send_depth, &setup.waker)?,
-            receive: Seat::new(&receive_cq, receive_depth, &setup.waker)?,
+            transmit: CqBinding::new(&send_cq, send_depth, &setup.waker)?,
+            receive: CqBinding::new(&receive_cq, receive_depth, &setup.waker)?,
             qp,
         })
     }
 
-    pub fn receive(&mut self, spans: RawSpans, note: Note) -> Result {
-        (self.receive).post(note, |id| self.qp.post_receive(spans, id))
+    pub fn receive(&mut self, sges: RawSpans, info: RequestInfo) -> Result {
+        (self.receive).post(info, |id| self.qp.post_receive(sges, id))
     }
 
     /// Posts what `add` adds for a transfer, which is given its id and its request.
@@ -128,9 +128,9 @@ impl<T: Transport> Queues<T> {
         transfer: &Transfer,
         add: impl Fn(&mut Batch<T>, u64, Request) -> Posted,
     ) -> Result {
-        self.transmit.post(transfer.note, |id| {
+        self.transmit.post(transfer.request, |id| {
             // Unsignalled, one that had succeeded would still be cancelled with its connection.
-            let mut request = Request::new(id).signalled(transfer.note.report != Report::Never);
+            let mut request = Request::new(id).signalled(transfer.request.report != Report::Never);
             if transfer.flags & FI_REMOTE_CQ_DATA != 0 {
                 request = request.immediate(transfer.data as u32);
             }
@@ -150,7 +150,7 @@ impl<T: Transport> Queues<T> {
 
 impl<T: Transport> Drop for Queues<T> {
     fn drop(&mut self) {
-        self.transmit.mute();
-        self.receive.mute();
+        self.transmit.discard();
+        self.receive.discard();
     }
 }

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 
 use super::abi::*;
-use super::errors::UNSERVED;
+use super::errors::UNSUPPORTED;
 use crate::boundary::{Errno, Result};
 use crate::sync::lock;
 
@@ -17,80 +17,80 @@ pub fn is_wanted(wait_object: u32) -> Result<bool> {
     match wait_object {
         FI_WAIT_NONE => Ok(false),
         FI_WAIT_UNSPEC | FI_WAIT_FD => Ok(true),
-        _ => Err(UNSERVED),
+        _ => Err(UNSUPPORTED),
     }
 }
 
 /// The threads that wait for a queue. Its descriptor is readable until each that has been called
 /// has left, and one that comes later cannot take another's call.
-pub struct Sleepers {
-    roll: Mutex<Roll>,
+pub struct Waiters {
+    counts: Mutex<Counts>,
     /// An eventfd that counts the waiters who have been signalled and have not yet left.
-    called: OwnedFd,
+    signalled: OwnedFd,
 }
 
 #[derive(Default)]
-struct Roll {
-    calls: u64,
+struct Counts {
+    signals: u64,
     /// Those who have entered since the last call.
-    uncalled: u64,
+    unsignalled: u64,
     /// The last call found nobody, so it is for the next to enter.
-    is_owed: bool,
+    is_pending: bool,
 }
 
-pub struct Sleeper<'a> {
-    among: &'a Sleepers,
-    calls_before: u64,
+pub struct Waiter<'a> {
+    waiters: &'a Waiters,
+    signals_before: u64,
 }
 
-impl Sleepers {
+impl Waiters {
     pub fn new() -> Result<Self> {
         let flags = EventfdFlags::SEMAPHORE | EventfdFlags::NONBLOCK | EventfdFlags::CLOEXEC;
         Ok(Self {
-            roll: Mutex::default(),
-            called: eventfd(0, flags)?,
+            counts: Mutex::default(),
+            signalled: eventfd(0, flags)?,
         })
     }
 
-    pub fn enter(&self) -> Sleeper<'_> {
-        let mut roll = lock(&self.roll);
-        roll.uncalled += 1;
-        Sleeper {
-            among: self,
-            calls_before: roll.calls,
+    pub fn enter(&self) -> Waiter<'_> {
+        let mut counts = lock(&self.counts);
+        counts.unsignalled += 1;
+        Waiter {
+            waiters: self,
+            signals_before: counts.signals,
         }
     }
 
-    pub fn call(&self) {
-        let mut roll = lock(&self.roll);
-        roll.calls += 1;
-        roll.is_owed = roll.uncalled == 0;
-        let woken = std::mem::take(&mut roll.uncalled);
+    pub fn signal(&self) {
+        let mut counts = lock(&self.counts);
+        counts.signals += 1;
+        counts.is_pending = counts.unsignalled == 0;
+        let woken = std::mem::take(&mut counts.unsignalled);
         // The write fails only at 2^64.
-        let _ = rustix::io::write(&self.called, &woken.to_ne_bytes());
+        let _ = rustix::io::write(&self.signalled, &woken.to_ne_bytes());
     }
 }
 
-impl AsFd for Sleepers {
+impl AsFd for Waiters {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.called.as_fd()
+        self.signalled.as_fd()
     }
 }
 
-impl Sleeper<'_> {
-    pub fn is_called(&self) -> bool {
-        let mut roll = lock(&self.among.roll);
-        roll.calls != self.calls_before || std::mem::take(&mut roll.is_owed)
+impl Waiter<'_> {
+    pub fn is_signalled(&self) -> bool {
+        let mut counts = lock(&self.waiters.counts);
+        counts.signals != self.signals_before || std::mem::take(&mut counts.is_pending)
     }
 }
 
-impl Drop for Sleeper<'_> {
+impl Drop for Waiter<'_> {
     fn drop(&mut self) {
-        let mut roll = lock(&self.among.roll);
-        if roll.calls == self.calls_before {
-            roll.uncalled -= 1;
+        let mut counts = lock(&self.waiters.counts);
+        if counts.signals == self.signals_before {
+            counts.unsignalled -= 1;
         } else {
-            let _ = rustix::io::read(&self.among.called, &mut [0; size_of::<u64>()]);
+            let _ = rustix::io::read(&self.waiters.signalled, &mut [0; size_of::<u64>()]);
         }
     }
 }

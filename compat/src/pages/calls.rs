@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_long};
 
 use super::kernel::{self, PAGE, Pages};
 use super::moves::{self, Keep};
-use super::pins::{Held, Need, Pins};
+use super::pins::{Need, Pins, PinsGuard};
 use super::{maps, protection};
 use crate::boundary::{Errno, Result};
 
@@ -43,14 +43,14 @@ pub unsafe fn make(number: c_long, arguments: [usize; 6]) -> Result<usize> {
 /// # Safety
 ///
 /// The program must have freed the block, and no other may share a page with it.
-pub unsafe fn give_up(start: usize, len: usize) {
+pub unsafe fn on_free(start: usize, len: usize) {
     let pages = pages(start - start % PAGE, start % PAGE + len);
     if let Some(pins) = Pins::in_use().filter(|pins| pins.table.has_any(&pages)) {
         // SAFETY: the caller vouches for it.
-        let discard = |held: &mut Held| unsafe {
-            moves::discard(held, &pages, &pages, Keep::Copy, |_| Ok(()))
+        let discard = |guard: &mut PinsGuard| unsafe {
+            moves::discard(guard, &pages, &pages, Keep::Copy, |_| Ok(()))
         };
-        _ = pins.hold(Need::Required, discard);
+        _ = pins.with_card_paused(Need::Required, discard);
     }
 }
 
@@ -105,8 +105,8 @@ impl Call {
             return call();
         }
         // SAFETY: the program's call gives these pages up.
-        self.pins.hold(need, |held| unsafe {
-            moves::discard(held, &pages, &pages, keep, |_| call())
+        self.pins.with_card_paused(need, |guard| unsafe {
+            moves::discard(guard, &pages, &pages, keep, |_| call())
         })
     }
 
@@ -143,10 +143,10 @@ impl Call {
             return self.pass_on();
         }
         // SAFETY: the pages get the protection that the program asks for, and keep their contents.
-        let protect = |held: &mut Held| unsafe {
-            protection::protect(held, &pages, protection, || self.pass_on())
+        let protect = |guard: &mut PinsGuard| unsafe {
+            protection::protect(guard, &pages, protection, || self.pass_on())
         };
-        self.pins.hold(Need::Required, protect)
+        self.pins.with_card_paused(Need::Required, protect)
     }
 
     /// `mremap` may replace the pages at its target, drop those that it cuts off, and move the rest.
@@ -167,12 +167,12 @@ impl Call {
         } else {
             &replaced
         };
-        self.pins.hold(Need::Required, |held| {
+        self.pins.with_card_paused(Need::Required, |guard| {
             // SAFETY: the program's call gives up two of the ranges, and may move the third.
             unsafe {
-                moves::follow(held, &kept, |held| {
-                    moves::discard(held, &replaced, target, Keep::Pages, |held| {
-                        moves::discard(held, &cut_off, target, Keep::Pages, |_| self.pass_on())
+                moves::follow(guard, &kept, |guard| {
+                    moves::discard(guard, &replaced, target, Keep::Pages, |guard| {
+                        moves::discard(guard, &cut_off, target, Keep::Pages, |_| self.pass_on())
                     })
                 })
             }

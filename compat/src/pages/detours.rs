@@ -15,7 +15,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use uhca::DeviceName;
 
 use super::kernel::{self, PAGE, READ_WRITE};
-use super::{calls, sanitizers, seals};
+use super::{calls, memfd, sanitizers};
 use crate::boundary::{self, Errno, Result, set_errno};
 use crate::process;
 
@@ -35,10 +35,10 @@ static INSTALL_EARLY: extern "C" fn() = {
 /// Diverts the calls, the first time. Returns whether that could be done.
 pub fn install() -> bool {
     static IS_INSTALLED: OnceLock<bool> = OnceLock::new();
-    *IS_INSTALLED.get_or_init(|| cfg!(target_arch = "x86_64") && divert_all().is_some())
+    *IS_INSTALLED.get_or_init(|| cfg!(target_arch = "x86_64") && patch_all().is_some())
 }
 
-fn divert_all() -> Option<()> {
+fn patch_all() -> Option<()> {
     let detours: [(&CStr, *const ()); _] = [
         (c"syscall", syscall as _),
         (c"brk", brk as _),
@@ -53,10 +53,10 @@ fn divert_all() -> Option<()> {
     let library = Library::find()?;
     for (name, ours) in detours {
         // SAFETY: each of ours has the type and the effect of the function that it replaces.
-        unsafe { library.divert(name, ours.addr()) }?;
+        unsafe { library.patch(name, ours.addr()) }?;
     }
-    sanitizers::watch();
-    seals::watch_forks();
+    sanitizers::install_hooks();
+    memfd::count_forks();
     Some(())
 }
 
@@ -95,7 +95,7 @@ impl Library {
     /// # Safety
     ///
     /// `ours` must be able to stand in for it.
-    unsafe fn divert(&self, name: &CStr, ours: usize) -> Option<()> {
+    unsafe fn patch(&self, name: &CStr, ours: usize) -> Option<()> {
         const JUMP: u8 = 0xe9;
         const JUMP_BYTES: usize = 5;
         // SAFETY: the handle is open.
@@ -140,7 +140,7 @@ macro_rules! detours {
     ($($name:ident($($argument:ident: $ty:ty),*) = $number:ident;)*) => {$(
         unsafe extern "C" fn $name($($argument: $ty),*) -> usize {
             let mut arguments = [0; 6];
-            arguments.iter_mut().zip([$($argument as usize),*]).for_each(|(room, given)| *room = given);
+            arguments.iter_mut().zip([$($argument as usize),*]).for_each(|(out, given)| *out = given);
             // SAFETY: the program vouches for its call.
             returned(unsafe { calls::make(libc::$number, arguments) })
         }

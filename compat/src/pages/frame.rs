@@ -6,10 +6,10 @@ use std::sync::Mutex;
 use super::kernel::{PAGE, Pages, READ_WRITE};
 
 /// All the regions over a page share one.
-pub type Frame = Mutex<Place>;
+pub type Frame = Mutex<FrameInfo>;
 
 #[derive(Clone, Copy)]
-pub struct Place {
+pub struct FrameInfo {
     /// Where the program has the page, or last had it.
     pub program: usize,
     /// Where the card reaches it. Unless the view is [`View::Direct`], that mapping is ours.
@@ -33,7 +33,7 @@ pub enum View {
     /// The page, which is shared memory, and which the card has mapped a second time.
     Shared,
     /// A private mapping of the card's page. It allows no write, so it follows the card's.
-    Sealed(Seal),
+    Memfd(MemfdMapping),
     /// For the length of a call that may yet fail: nothing, as the page was moved.
     Moved,
     /// Likewise: the page, of which the card has a copy.
@@ -42,9 +42,9 @@ pub enum View {
     Gone,
 }
 
-/// What pages have in common that were [sealed](super::seals) together.
+/// What pages have in common that were [sealed](super::memfd) together.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub struct Seal {
+pub struct MemfdMapping {
     /// It keeps pages of two seals, and so of two mappings, out of one [`Run`].
     pub number: u32,
     /// From the program's address to where its original mapping waits.
@@ -53,7 +53,7 @@ pub struct Seal {
     pub forks: u32,
 }
 
-impl Place {
+impl FrameInfo {
     pub fn new(page: usize) -> Self {
         Self {
             program: page,
@@ -76,19 +76,19 @@ impl Place {
     }
 
     /// On x86-64, what can be written can be read.
-    pub fn can_do_with(&self, protection: c_int) -> bool {
+    pub fn is_allowed_by(&self, protection: c_int) -> bool {
         protection & self.needs() == self.needs() || protection & libc::PROT_WRITE != 0
     }
 
     /// Whether the card needs a mapping of its own, and has none.
-    pub fn is_hindered(&self) -> bool {
-        self.view == View::Direct && !self.can_do_with(self.protection.into())
+    pub fn needs_own_mapping(&self) -> bool {
+        self.view == View::Direct && !self.is_allowed_by(self.protection.into())
     }
 }
 
 /// Pages that are alike, and lie in a row for both the program and the card.
 pub struct Run {
-    pub first: Place,
+    pub first: FrameInfo,
     len: usize,
 }
 
@@ -101,22 +101,22 @@ impl Run {
         self.first.card..self.first.card + self.len
     }
 
-    fn goes_on_with(&self, next: &Place) -> bool {
-        let kind = |place: &Place| (place.view, place.protection, place.is_writable);
+    fn is_continued_by(&self, next: &FrameInfo) -> bool {
+        let kind = |info: &FrameInfo| (info.view, info.protection, info.is_writable);
         (next.program, next.card) == (self.program().end, self.card().end)
             && kind(next) == kind(&self.first)
     }
 }
 
 /// Groups pages, so that one system call can serve many.
-pub fn runs(places: impl Iterator<Item = Place>) -> impl Iterator<Item = Run> {
-    let mut places = places.peekable();
+pub fn runs(infos: impl Iterator<Item = FrameInfo>) -> impl Iterator<Item = Run> {
+    let mut infos = infos.peekable();
     std::iter::from_fn(move || {
         let mut run = Run {
-            first: places.next()?,
+            first: infos.next()?,
             len: PAGE,
         };
-        while places.next_if(|next| run.goes_on_with(next)).is_some() {
+        while infos.next_if(|next| run.is_continued_by(next)).is_some() {
             run.len += PAGE;
         }
         Some(run)

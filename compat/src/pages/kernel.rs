@@ -66,9 +66,9 @@ pub fn populate(pages: &Pages, for_writing: bool) -> bool {
 
 pub fn is_mapped(page: usize) -> bool {
     let mut resident = 0u8;
-    let room = (&raw mut resident).expose_provenance();
+    let out = (&raw mut resident).expose_provenance();
     // SAFETY: the call writes one byte for one page.
-    unsafe { call(libc::SYS_mincore, &[page, PAGE, room]) }.is_ok()
+    unsafe { call(libc::SYS_mincore, &[page, PAGE, out]) }.is_ok()
 }
 
 /// # Safety

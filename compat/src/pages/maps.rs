@@ -58,8 +58,8 @@ impl Mapping {
             let mut line = [0; 96];
             let whole = bytes.by_ref().take_while(|&byte| byte != b'\n');
             for (index, byte) in whole.enumerate() {
-                if let Some(room) = line.get_mut(index) {
-                    *room = byte;
+                if let Some(out) = line.get_mut(index) {
+                    *out = byte;
                 }
             }
             Self::parse(&line)

@@ -18,16 +18,16 @@ mod calls;
 mod descriptor;
 mod detours;
 mod frame;
-mod gate;
 mod kernel;
 mod maps;
+mod memfd;
 mod moves;
 mod pins;
 mod protection;
-mod room;
+mod reservation;
 mod sanitizers;
-mod seals;
 mod table;
+mod userfaultfd;
 
 use std::ffi::c_void;
 use std::ptr::NonNull;
@@ -74,8 +74,8 @@ impl Extent {
             (start.checked_add(self.length)).and_then(|end| end.checked_next_multiple_of(page));
         let pages = first..end.filter(|&end| end > first).ok_or(Errno::INVAL)?;
         let is_writable = kernel::populate(&pages, true);
-        let will_do = is_writable || !needs_writing(rights) && kernel::populate(&pages, false);
-        let start = NonNull::new(self.start.cast()).filter(|_| will_do);
+        let is_usable = is_writable || !needs_writing(rights) && kernel::populate(&pages, false);
+        let start = NonNull::new(self.start.cast()).filter(|_| is_usable);
         let start = start.ok_or(Errno(libc::EFAULT))?;
         Ok((
             NonNull::slice_from_raw_parts(start, self.length),
@@ -99,7 +99,7 @@ impl Registered {
         // through the region.
         let mr = unsafe { pd.register_with(memory, extent.address, rights) }?;
         let pin = Pin::new(&mr, memory, is_writable)?;
-        pin.iter().for_each(|pin| pin.show_to(&mr));
+        pin.iter().for_each(|pin| pin.attach_to(&mr));
         Ok(Self {
             mr,
             _pin: pin,
@@ -124,7 +124,7 @@ impl Registered {
         let pin = Pin::new(&self.mr, memory, is_writable)?;
         // SAFETY: as in `new`.
         unsafe { (self.mr).reregister(pd, Some((memory, extent.address)), rights) }?;
-        pin.iter().for_each(|pin| pin.show_to(&self.mr));
+        pin.iter().for_each(|pin| pin.attach_to(&self.mr));
         (self._pin, self.is_writable) = (pin, is_writable);
         Ok(())
     }

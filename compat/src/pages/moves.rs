@@ -1,14 +1,14 @@
 //! How registered pages get out of the way of a call that would take them from the card.
 //!
-//! The functions that take a [`Held`] are unsafe for one reason: they change the program's mappings,
+//! The functions that take a [`PinsGuard`] are unsafe for one reason: they change the program's mappings,
 //! which only the call that they stand in for gives the right to do.
 
 use super::frame::{Run, View};
 use super::kernel::{self, PAGE, Pages};
-use super::pins::Held;
-use super::protection::{part, rejoin};
-use super::room::{Area, Room};
-use super::seals::unseal;
+use super::memfd::restore_mapping;
+use super::pins::PinsGuard;
+use super::protection::{merge_mappings, split_mappings};
+use super::reservation::{Area, Reservation};
 use crate::boundary::{Errno, Result};
 
 /// How the card keeps the pages that a call takes from the program.
@@ -27,25 +27,26 @@ pub enum Keep {
 ///
 /// The module's.
 pub unsafe fn discard<T>(
-    held: &mut Held,
+    guard: &mut PinsGuard,
     pages: &Pages,
     target: &Pages,
     keep: Keep,
-    call: impl FnOnce(&mut Held) -> Result<T>,
+    call: impl FnOnce(&mut PinsGuard) -> Result<T>,
 ) -> Result<T> {
     // SAFETY: the caller vouches for the pages, and the card is told of each change.
     unsafe {
-        let saved = rejoin(held, pages, |_| true).and_then(|()| {
-            held.runs(pages)
-                .try_for_each(|run| set_aside(held, &run.program(), &run, target, keep))
+        let saved = merge_mappings(guard, pages, |_| true).and_then(|()| {
+            guard
+                .runs(pages)
+                .try_for_each(|run| move_out(guard, &run.program(), &run, target, keep))
         });
-        let outcome = saved.and_then(|()| call(held));
+        let outcome = saved.and_then(|()| call(guard));
         if outcome.is_ok() {
-            held.edit(pages, |place| place.view = View::Gone);
-            held.forget(pages);
+            guard.edit(pages, |info| info.view = View::Gone);
+            guard.forget(pages);
         } else {
-            held.runs(pages).for_each(|run| put_back(held, &run));
-            _ = part(held, pages);
+            guard.runs(pages).for_each(|run| move_back(guard, &run));
+            _ = split_mappings(guard, pages);
         }
         outcome
     }
@@ -53,54 +54,54 @@ pub unsafe fn discard<T>(
 
 /// Moves `pages` of `run` out of the way, or copies them. Their mapping stays, so that no other thread
 /// is given its addresses before the program's call is made.
-unsafe fn set_aside(
-    held: &mut Held,
+unsafe fn move_out(
+    guard: &mut PinsGuard,
     pages: &Pages,
     run: &Run,
     target: &Pages,
     keep: Keep,
 ) -> Result {
-    let aside = Room::in_area(Area::Discarded, pages)?.outside(target)?;
+    let spare = Reservation::in_area(Area::Discarded, pages)?.outside(target)?;
     // SAFETY: the caller vouches for the pages, and their new place is ours.
     unsafe {
         match (keep == Keep::Pages).then(|| kernel::take(pages)) {
             Some(Ok(taken)) => {
-                let card = aside.receive(taken);
-                held.redirect(pages, card.start, View::Moved);
-                if run.first.is_hindered() {
+                let card = spare.receive(taken);
+                guard.redirect(pages, card.start, View::Moved);
+                if run.first.needs_own_mapping() {
                     kernel::protect(&card, run.first.needs())?;
                 }
             }
             // They are of several mappings.
             Some(Err(Errno(libc::EFAULT))) if pages.len() > PAGE => {
-                drop(aside);
+                drop(spare);
                 let middle = pages.start + pages.len() / PAGE / 2 * PAGE;
-                set_aside(held, &(pages.start..middle), run, target, keep)?;
-                set_aside(held, &(middle..pages.end), run, target, keep)?;
+                move_out(guard, &(pages.start..middle), run, target, keep)?;
+                move_out(guard, &(middle..pages.end), run, target, keep)?;
             }
             // `take` refuses huge pages, and all under valgrind or before Linux 5.13.
             _ => {
                 let mapped = (pages.clone().step_by(PAGE)).filter(|&page| kernel::is_mapped(page));
                 for page in mapped {
-                    let to = aside.start + (page - pages.start);
+                    let to = spare.start + (page - pages.start);
                     kernel::copy_protected(&(page..page + PAGE), run.first.protection.into(), to)?;
                 }
-                held.redirect(pages, aside.keep().start, View::Copied);
+                guard.redirect(pages, spare.keep().start, View::Copied);
             }
         }
     }
     Ok(())
 }
 
-/// Undoes [`set_aside`].
-unsafe fn put_back(held: &mut Held, run: &Run) {
+/// Undoes [`move_out`].
+unsafe fn move_back(guard: &mut PinsGuard, run: &Run) {
     let (program, card) = (run.program(), run.card());
     // SAFETY: the caller vouches for the pages, and the card is told of the change.
     unsafe {
         match run.first.view {
             View::Moved => {
                 let protection = run.first.protection.into();
-                if !run.first.can_do_with(protection) {
+                if !run.first.is_allowed_by(protection) {
                     _ = kernel::protect(&card, protection);
                 }
                 // It may be several mappings, and the kernel moves only one at a time.
@@ -114,7 +115,7 @@ unsafe fn put_back(held: &mut Held, run: &Run) {
             _ => return,
         }
     }
-    held.redirect(&program, program.start, View::Direct);
+    guard.redirect(&program, program.start, View::Direct);
 }
 
 /// Makes a `call` that may move `pages`, and returns where to. They stay the card's.
@@ -123,22 +124,22 @@ unsafe fn put_back(held: &mut Held, run: &Run) {
 ///
 /// The module's.
 pub unsafe fn follow(
-    held: &mut Held,
+    guard: &mut PinsGuard,
     pages: &Pages,
-    call: impl FnOnce(&mut Held) -> Result<usize>,
+    call: impl FnOnce(&mut PinsGuard) -> Result<usize>,
 ) -> Result<usize> {
     // SAFETY: the caller vouches for the pages, and they are parted again before the card goes on.
-    let outcome = unsafe { rejoin(held, pages, |_| true) }.and_then(|()| call(held));
+    let outcome = unsafe { merge_mappings(guard, pages, |_| true) }.and_then(|()| call(guard));
     let now = outcome.unwrap_or(pages.start);
     if now != pages.start {
-        held.edit(pages, |place| {
-            place.program = now + (place.program - pages.start);
-            place.card = place.program;
+        guard.edit(pages, |info| {
+            info.program = now + (info.program - pages.start);
+            info.card = info.program;
         });
-        held.refile(pages, now);
+        guard.rekey(pages, now);
     }
     // SAFETY: as above.
-    _ = unsafe { part(held, &(now..now + pages.len())) };
+    _ = unsafe { split_mappings(guard, &(now..now + pages.len())) };
     outcome
 }
 
@@ -152,7 +153,7 @@ pub unsafe fn release(run: &Run) {
     unsafe {
         match run.first.view {
             View::Direct => {}
-            View::Sealed(seal) if unseal(run, seal).is_ok() => {}
+            View::Memfd(mapping) if restore_mapping(run, mapping).is_ok() => {}
             _ => kernel::unmap(&run.card()),
         }
     }

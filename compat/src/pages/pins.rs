@@ -8,9 +8,9 @@ use std::sync::{Arc, Mutex};
 use uhca::Mr;
 use uhca::model::{PageMap, Paused, Slot};
 
-use super::frame::{Frame, Place, Run, View, runs};
+use super::frame::{Frame, FrameInfo, Run, View, runs};
 use super::kernel::{self, PAGE, Pages, READ_WRITE};
-use super::seals::Sealer;
+use super::memfd::MemfdState;
 use super::table::Table;
 use super::{detours, moves};
 use crate::boundary::{Errno, Result};
@@ -44,14 +44,14 @@ struct State {
     pins: usize,
     /// How many frames have moved.
     moved: usize,
-    sealer: Sealer,
+    memfd: MemfdState,
 }
 
 /// The registered pages, while the card is paused and no region can come or go.
-pub struct Held<'a> {
+pub struct PinsGuard<'a> {
     table: &'a Table,
     moved: &'a mut usize,
-    pub sealer: &'a mut Sealer,
+    pub memfd: &'a mut MemfdState,
 }
 
 impl Pins {
@@ -65,15 +65,19 @@ impl Pins {
     }
 
     /// Runs `work` with the card paused, or fails with `ENOMEM`, as any memory call may.
-    pub fn hold<T>(&self, need: Need, work: impl FnOnce(&mut Held) -> Result<T>) -> Result<T> {
+    pub fn with_card_paused<T>(
+        &self,
+        need: Need,
+        work: impl FnOnce(&mut PinsGuard) -> Result<T>,
+    ) -> Result<T> {
         self.locked(|state| {
             let paused = (state.slot.as_ref())
                 .map(|slot| self.pause(slot, need))
                 .transpose()?;
-            let outcome = work(&mut Held {
+            let outcome = work(&mut PinsGuard {
                 table: &self.table,
                 moved: &mut state.moved,
-                sealer: &mut state.sealer,
+                memfd: &mut state.memfd,
             });
             paused.inspect(|paused| paused.set_pages_have_moved(state.moved > 0));
             outcome
@@ -83,14 +87,14 @@ impl Pins {
     /// The wait is bounded, as the caller may be an allocator that the card is waiting for. Naps are
     /// counted and not timed, so that time in which the process is stopped does not count.
     fn pause<'a>(&self, slot: &'a Slot, need: Need) -> Result<Paused<'a>> {
-        const NAP: libc::timespec = libc::timespec {
+        const SLEEP: libc::timespec = libc::timespec {
             tv_sec: 0,
             tv_nsec: 50_000,
         };
-        const MOST_NAPS: u32 = 100_000;
-        const MOST_NAPS_ON_ALLOCATOR: u32 = 200;
+        const MAX_SLEEPS: u32 = 100_000;
+        const MAX_SLEEPS_ON_ALLOCATOR: u32 = 200;
         let mut on_allocator = 0;
-        for _ in 0..MOST_NAPS {
+        for _ in 0..MAX_SLEEPS {
             if let Some(paused) = slot.try_pause() {
                 return Ok(paused);
             }
@@ -98,17 +102,19 @@ impl Pins {
                 0 => 0,
                 _ => on_allocator + 1,
             };
-            if need == Need::Optional && on_allocator > MOST_NAPS_ON_ALLOCATOR {
+            if need == Need::Optional && on_allocator > MAX_SLEEPS_ON_ALLOCATOR {
                 break;
             }
             // SAFETY: the call only reads the time. Unlike the C library's, it cannot be cancelled.
-            _ = unsafe { kernel::call(libc::SYS_nanosleep, &[std::ptr::from_ref(&NAP) as usize]) };
+            _ = unsafe {
+                kernel::call(libc::SYS_nanosleep, &[std::ptr::from_ref(&SLEEP) as usize])
+            };
         }
         Err(Errno::NOMEM)
     }
 }
 
-impl<'a> Held<'a> {
+impl<'a> PinsGuard<'a> {
     fn frames(&self, pages: &Pages) -> impl Iterator<Item = &'a Frame> + use<'a> {
         // SAFETY: a frame leaves the table before it is freed, under the lock that we hold.
         (self.table.entries(pages)).filter_map(|(_, entry)| unsafe { entry.get().as_ref() })
@@ -120,23 +126,23 @@ impl<'a> Held<'a> {
     }
 
     /// Edits the place of each registered one among `pages`.
-    pub fn edit(&mut self, pages: &Pages, edit: impl Fn(&mut Place)) {
+    pub fn edit(&mut self, pages: &Pages, edit: impl Fn(&mut FrameInfo)) {
         for frame in self.frames(pages) {
-            let place = &mut *lock(frame);
-            edit(place);
-            *self.moved += usize::from(!std::mem::replace(&mut place.has_moved, true));
+            let info = &mut *lock(frame);
+            edit(info);
+            *self.moved += usize::from(!std::mem::replace(&mut info.has_moved, true));
         }
     }
 
     /// Has the card reach `pages` at `card` from now on.
     pub fn redirect(&mut self, pages: &Pages, card: usize, view: View) {
-        self.edit(pages, |place| {
-            (place.card, place.view) = (card + (place.program - pages.start), view)
+        self.edit(pages, |info| {
+            (info.card, info.view) = (card + (info.program - pages.start), view)
         });
     }
 
     /// Notes that the program has given `pages` this `protection`.
-    pub fn note_protection(&mut self, pages: &Pages, protection: c_int) {
+    pub fn record_protection(&mut self, pages: &Pages, protection: c_int) {
         let rights = (protection & (READ_WRITE | libc::PROT_EXEC)) as u8;
         self.frames(pages)
             .for_each(|frame| lock(frame).protection = rights);
@@ -150,7 +156,7 @@ impl<'a> Held<'a> {
     }
 
     /// Notes that the program now has at `to` what it had at `pages`.
-    pub fn refile(&mut self, pages: &Pages, to: usize) {
+    pub fn rekey(&mut self, pages: &Pages, to: usize) {
         // Without room in the table, later calls on these pages go unseen.
         _ = self.table.extend(&(to..to + pages.len()));
         for (page, old) in self.table.entries(pages) {
@@ -188,7 +194,7 @@ impl Pin {
         let fresh = pages
             .clone()
             .step_by(PAGE)
-            .map(|page| Arc::new(Mutex::new(Place::new(page))));
+            .map(|page| Arc::new(Mutex::new(FrameInfo::new(page))));
         let (fresh, pins) = (Vec::from_iter(fresh), PINS.get());
         let mut frames = Vec::with_capacity(fresh.len());
         pins.locked(|state| -> Result {
@@ -202,10 +208,10 @@ impl Pin {
                     Arc::increment_strong_count(entry.get());
                     Arc::from_raw(entry.get())
                 };
-                let mut place = lock(&frame);
-                place.pins += 1;
-                place.is_writable |= is_writable;
-                drop(place);
+                let mut info = lock(&frame);
+                info.pins += 1;
+                info.is_writable |= is_writable;
+                drop(info);
                 frames.push(frame);
             }
             state.pins += 1;
@@ -216,7 +222,7 @@ impl Pin {
     }
 
     /// Has the card follow these pages, as those of `mr`.
-    pub fn show_to(&self, mr: &Mr) {
+    pub fn attach_to(&self, mr: &Mr) {
         if let Some((slot, iova)) = mr.model_mapping() {
             slot.set_page_map(iova, self.0.clone());
         }
@@ -229,17 +235,17 @@ impl Drop for Pin {
         let _last_slot = pins.locked(|state| {
             let had_moved = state.moved > 0;
             let unpinned = self.0.0.iter().filter_map(|frame| {
-                let mut place = lock(frame);
-                place.pins -= 1;
-                if place.pins > 0 {
+                let mut info = lock(frame);
+                info.pins -= 1;
+                if info.pins > 0 {
                     return None;
                 }
-                let entry = pins.table.entry(place.program);
+                let entry = pins.table.entry(info.program);
                 entry
                     .filter(|entry| entry.get() == Arc::as_ptr(frame))
                     .inspect(|entry| entry.set(null()));
-                state.moved -= usize::from(place.has_moved);
-                Some(*place)
+                state.moved -= usize::from(info.has_moved);
+                Some(*info)
             });
             // SAFETY: no region has them, so the card has none.
             runs(unpinned).for_each(|run| unsafe { moves::release(&run) });
@@ -255,7 +261,7 @@ impl Drop for Pin {
             }
             state.pins -= 1;
             if state.pins == 0 {
-                state.sealer = Sealer::default();
+                state.memfd = MemfdState::default();
             }
             state.slot.take_if(|_| state.pins == 0)
         });

@@ -1,18 +1,18 @@
 //! How the card goes on using pages that the program has protected against itself.
 //!
-//! The card has a mapping of its own for those. It [gives that up](rejoin) before a call that changes
-//! the program's, which so finds what it would on Linux, and [gets one](part) afterwards if need be.
+//! The card has a mapping of its own for those. It [gives that up](merge_mappings) before a call that changes
+//! the program's, which so finds what it would on Linux, and [gets one](split_mappings) afterwards if need be.
 //!
 //! The functions here are unsafe as those of [`moves`](super::moves) are.
 
 use std::ffi::c_int;
 
-use super::frame::{Place, Run, View};
+use super::frame::{FrameInfo, Run, View};
 use super::kernel::{self, Pages};
 use super::maps::{self, Mapping};
-use super::pins::Held;
-use super::room::{Area, Room};
-use super::seals::unseal;
+use super::memfd::restore_mapping;
+use super::pins::PinsGuard;
+use super::reservation::{Area, Reservation};
 use crate::boundary::{Errno, Result};
 
 /// Makes a `call` that gives `pages` this `protection`, which must not hinder the card.
@@ -21,42 +21,46 @@ use crate::boundary::{Errno, Result};
 ///
 /// The module's.
 pub unsafe fn protect(
-    held: &mut Held,
+    guard: &mut PinsGuard,
     pages: &Pages,
     protection: c_int,
     call: impl FnOnce() -> Result<usize>,
 ) -> Result<usize> {
     // SAFETY: the caller vouches for the pages, and they are parted again before the card goes on.
-    let rejoined = unsafe { rejoin(held, pages, |place| place.can_do_with(protection)) };
-    let outcome = rejoined.and_then(|()| call());
+    let merged = unsafe { merge_mappings(guard, pages, |info| info.is_allowed_by(protection)) };
+    let outcome = merged.and_then(|()| call());
     match outcome {
-        Ok(_) => held.note_protection(pages, protection),
+        Ok(_) => guard.record_protection(pages, protection),
         // The kernel goes from one mapping to the next, and undoes nothing if it fails at one.
         Err(_) => Mapping::all_in(pages).for_each(|mapping| {
-            held.note_protection(&mapping.part_of(pages), mapping.protection);
+            guard.record_protection(&mapping.part_of(pages), mapping.protection);
         }),
     }
     // SAFETY: as above.
-    let parted = unsafe { part(held, pages) };
-    outcome.and_then(|returned| parted.and(Ok(returned)))
+    let split = unsafe { split_mappings(guard, pages) };
+    outcome.and_then(|returned| split.and(Ok(returned)))
 }
 
 /// Takes from the card its own mappings of the `chosen` among `pages`.
 ///
 /// # Safety
 ///
-/// The module's. Those that the program still has must be [parted](part) before the card goes on.
-pub unsafe fn rejoin(held: &mut Held, pages: &Pages, chosen: impl Fn(&Place) -> bool) -> Result {
-    for run in held.runs(pages).filter(|run| chosen(&run.first)) {
+/// The module's. Those that the program still has must be [parted](split_mappings) before the card goes on.
+pub unsafe fn merge_mappings(
+    guard: &mut PinsGuard,
+    pages: &Pages,
+    chosen: impl Fn(&FrameInfo) -> bool,
+) -> Result {
+    for run in guard.runs(pages).filter(|run| chosen(&run.first)) {
         // SAFETY: the card is paused, and is told of the change.
         unsafe {
             match run.first.view {
-                View::Sealed(seal) => unseal(&run, seal)?,
+                View::Memfd(mapping) => restore_mapping(&run, mapping)?,
                 View::Shared => kernel::unmap(&run.card()),
                 _ => continue,
             }
         }
-        held.redirect(&run.program(), run.first.program, View::Direct);
+        guard.redirect(&run.program(), run.first.program, View::Direct);
     }
     Ok(())
 }
@@ -68,9 +72,12 @@ pub unsafe fn rejoin(held: &mut Held, pages: &Pages, chosen: impl Fn(&Place) -> 
 /// # Safety
 ///
 /// The module's.
-pub unsafe fn part(held: &mut Held, pages: &Pages) -> Result {
+pub unsafe fn split_mappings(guard: &mut PinsGuard, pages: &Pages) -> Result {
     let mut outcome = Ok(());
-    for run in held.runs(pages).filter(|run| run.first.is_hindered()) {
+    for run in guard
+        .runs(pages)
+        .filter(|run| run.first.needs_own_mapping())
+    {
         let mut left = run.program();
         while !left.is_empty() {
             let first = maps::first_mapping(&left);
@@ -79,8 +86,8 @@ pub unsafe fn part(held: &mut Held, pages: &Pages) -> Result {
             let pages = first.or_else(listed).unwrap_or(left.clone());
             // SAFETY: the caller vouches for the pages.
             unsafe {
-                if !can_map || map_for_card(held, &pages, &run).is_err() {
-                    let has_rights = leave_rights(held, &pages, &run);
+                if !can_map || map_for_card(guard, &pages, &run).is_err() {
+                    let has_rights = keep_card_rights(guard, &pages, &run);
                     outcome = outcome.and(has_rights).and(Errno::NOMEM.unless(!can_map));
                 }
             }
@@ -91,29 +98,29 @@ pub unsafe fn part(held: &mut Held, pages: &Pages) -> Result {
 }
 
 /// For `pages` of one mapping in `run`.
-unsafe fn map_for_card(held: &mut Held, pages: &Pages, run: &Run) -> Result {
+unsafe fn map_for_card(guard: &mut PinsGuard, pages: &Pages, run: &Run) -> Result {
     // SAFETY: the caller vouches for the pages, and a second mapping of them is ours.
     let (card, view) = unsafe {
         match kernel::map_again(pages) {
             Ok(again) => {
-                let room = kernel::protect(&again, run.first.needs())
-                    .and_then(|()| Room::in_area(Area::Protected, pages))
+                let reserved = kernel::protect(&again, run.first.needs())
+                    .and_then(|()| Reservation::in_area(Area::Protected, pages))
                     .inspect_err(|_| kernel::unmap(&again))?;
-                (room.receive(again).start, View::Shared)
+                (reserved.receive(again).start, View::Shared)
             }
             // They are private.
             Err(Errno::INVAL) => {
-                let (card, seal) = held.sealer.seal(pages, run.first.protection.into())?;
-                (card, View::Sealed(seal))
+                let (card, mapping) = guard.memfd.remap(pages, run.first.protection.into())?;
+                (card, View::Memfd(mapping))
             }
             Err(error) => return Err(error),
         }
     };
-    held.redirect(pages, card, view);
+    guard.redirect(pages, card, view);
     Ok(())
 }
 
-unsafe fn leave_rights(held: &mut Held, pages: &Pages, run: &Run) -> Result {
+unsafe fn keep_card_rights(guard: &mut PinsGuard, pages: &Pages, run: &Run) -> Result {
     let protection = c_int::from(run.first.protection) | run.first.needs();
     // SAFETY: rights are only added.
     unsafe {
@@ -123,6 +130,6 @@ unsafe fn leave_rights(held: &mut Held, pages: &Pages, run: &Run) -> Result {
             kernel::protect(&whole.pages, whole.protection | protection)
         })?;
     }
-    held.note_protection(pages, protection);
+    guard.record_protection(pages, protection);
     Ok(())
 }

@@ -23,7 +23,7 @@ struct Allocator {
 static ALLOCATOR: OnceLock<Allocator> = OnceLock::new();
 
 /// Asks to be told, if the program has a sanitizer.
-pub fn watch() {
+pub fn install_hooks() {
     // SAFETY: the types are those in `<sanitizer/allocator_interface.h>`.
     unsafe {
         if let Some(install) = find::<Install>(c"__sanitizer_install_malloc_and_free_hooks")
@@ -63,7 +63,7 @@ unsafe extern "C" fn freed(block: Block) {
         // SAFETY: only a live block is asked its size, and the program has just given it up.
         unsafe {
             if (allocator.is_live)(block) != 0 {
-                calls::give_up(block.addr(), (allocator.size)(block));
+                calls::on_free(block.addr(), (allocator.size)(block));
             }
         }
     }

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicPtr, Ordering};
 
 use super::frame::Frame;
 use super::kernel::{END, PAGE, Pages};
-use super::room::Room;
+use super::reservation::Reservation;
 use crate::boundary::Result;
 
 const FAN_OUT: usize = PAGE / size_of::<usize>();
@@ -60,7 +60,7 @@ impl Table {
         let leaf_span = PAGE * FAN_OUT;
         for address in (pages.start - pages.start % leaf_span..pages.end).step_by(leaf_span) {
             while let Err((entry, _)) = self.descend(address) {
-                let node = Room::anywhere(size_of::<Node>())?.keep();
+                let node = Reservation::anywhere(size_of::<Node>())?.keep();
                 entry.store(node.start as *mut c_void, Ordering::Release);
             }
         }

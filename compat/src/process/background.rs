@@ -9,7 +9,7 @@ use crate::boundary::Result;
 use crate::sync::{PerProcess, lock};
 
 /// Further jobs wait their turn.
-const MOST_THREADS: usize = 16;
+const MAX_THREADS: usize = 16;
 
 static JOBS: PerProcess<Mutex<Jobs>> = PerProcess::new();
 
@@ -22,7 +22,7 @@ struct Jobs {
 /// Has another thread run `job`. None is left once all are done.
 pub fn in_background(job: impl FnOnce() + Send + 'static) -> Result {
     let mut jobs = lock(JOBS.get());
-    if jobs.threads < MOST_THREADS {
+    if jobs.threads < MAX_THREADS {
         let thread = thread::Builder::new().name("uhca-resolver".into());
         without_signals(|| thread.spawn(work))?;
         jobs.threads += 1;

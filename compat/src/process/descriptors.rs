@@ -60,19 +60,19 @@ fn all() -> Vec<(RawFd, PathBuf)> {
     described.collect()
 }
 
-fn ask<T>(number: RawFd, question: impl FnOnce(BorrowedFd) -> Option<T>) -> Option<T> {
+fn query<T>(number: RawFd, call: impl FnOnce(BorrowedFd) -> Option<T>) -> Option<T> {
     // SAFETY: the questions change nothing, and only fail if it has been closed.
-    question(unsafe { BorrowedFd::borrow_raw(number) })
+    call(unsafe { BorrowedFd::borrow_raw(number) })
 }
 
 fn identity(number: RawFd) -> Option<(u64, u64)> {
-    ask(number, |file| rustix::fs::fstat(file).ok()).map(|file| (file.st_dev, file.st_ino))
+    query(number, |file| rustix::fs::fstat(file).ok()).map(|file| (file.st_dev, file.st_ino))
 }
 
 /// The process at the other end of a Unix socket.
 fn peer(number: RawFd) -> Option<i32> {
     getpeername::<UnixAddr>(number).ok()?;
-    let peer = ask(number, |socket| {
+    let peer = query(number, |socket| {
         getsockopt(&socket, sockopt::PeerCredentials).ok()
     });
     peer.map(|peer| peer.pid())

@@ -13,7 +13,7 @@ use std::{fs, io, thread};
 use super::without_signals;
 use crate::sync::PerProcess;
 
-const TURN: Duration = Duration::from_millis(20);
+const POLL_INTERVAL: Duration = Duration::from_millis(20);
 const CARD_IS_OPEN: u8 = 1;
 const MAIN_HAS_ENDED: u8 = 2;
 
@@ -22,7 +22,7 @@ static SEEN: PerProcess<AtomicU8> = PerProcess::new();
 /// To be called on the main thread of each process. It neither locks nor allocates in a child.
 pub fn watch_main_thread() {
     extern "C" fn has_ended(_: *mut c_void) {
-        note(MAIN_HAS_ENDED);
+        record(MAIN_HAS_ENDED);
     }
     static KEY: OnceLock<Option<libc::pthread_key_t>> = OnceLock::new();
     let create = || {
@@ -38,16 +38,16 @@ pub fn watch_main_thread() {
     }
 }
 
-pub fn note_open_card() {
-    note(CARD_IS_OPEN);
+pub fn record_open_card() {
+    record(CARD_IS_OPEN);
 }
 
-fn note(fact: u8) {
-    let before = SEEN.get().fetch_or(fact, Ordering::AcqRel);
-    if before == (CARD_IS_OPEN | MAIN_HAS_ENDED) ^ fact {
+fn record(flag: u8) {
+    let before = SEEN.get().fetch_or(flag, Ordering::AcqRel);
+    if before == (CARD_IS_OPEN | MAIN_HAS_ENDED) ^ flag {
         let watch = || {
             while !only_ours_are_left().unwrap_or(false) {
-                thread::sleep(TURN);
+                thread::sleep(POLL_INTERVAL);
             }
             std::process::exit(0)
         };

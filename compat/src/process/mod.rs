@@ -16,7 +16,7 @@ use rustix::thread::{CapabilitySet, capabilities};
 use uhca::{Device, DeviceName, Options};
 
 use crate::boundary::{Errno, Result};
-use crate::sync::{PerProcess, lock, lock_soon, set_child_hook};
+use crate::sync::{PerProcess, lock, lock_at_exit, set_child_hook};
 pub use background::in_background;
 use descriptors::Descriptors;
 pub use last_thread::watch_main_thread;
@@ -24,9 +24,9 @@ pub use last_thread::watch_main_thread;
 /// What programs call the device.
 pub const NAME: &str = "uhca0";
 
-const QUIET: Duration = Duration::from_millis(2);
-const LONGEST_LINGER: Duration = Duration::from_secs(1);
-const LONGEST_EXIT: Duration = Duration::from_secs(5);
+const LINGER_IDLE: Duration = Duration::from_millis(2);
+const LINGER_TIMEOUT: Duration = Duration::from_secs(1);
+const EXIT_TIMEOUT: Duration = Duration::from_secs(5);
 
 static CARD: PerProcess<Card> = PerProcess::new();
 
@@ -64,24 +64,24 @@ pub fn name() -> Option<DeviceName> {
 pub fn device() -> Result<Device> {
     let card = CARD.get();
     let mut state = lock(&card.state);
-    let said = match &mut *state {
+    let last_error = match &mut *state {
         State::Open(device) => return Ok(device.clone()),
         State::Exiting => return Err(Errno::NODEV),
-        State::Closed(said) => said,
+        State::Closed(last_error) => last_error,
     };
     let name = name().ok_or(Errno::NODEV)?;
     let (opened, descriptors) = Descriptors::made_by(&name, || without_signals(|| open(&name)));
     let device = opened.map_err(|error| {
         let message = format!("uhca: cannot open {name}: {error}\n");
-        if said.replace(message.clone()).as_ref() != Some(&message) {
+        if last_error.replace(message.clone()).as_ref() != Some(&message) {
             let _ = stderr().write_all(message.as_bytes());
         }
         Errno::from(&error)
     })?;
-    set_child_hook(disown);
+    set_child_hook(close_in_child);
     card.descriptors.get_or_init(|| descriptors);
-    traffic::note_opening();
-    last_thread::note_open_card();
+    traffic::record_open();
+    last_thread::record_open_card();
     ports::await_active(&device);
     *state = State::Open(device.clone());
     Ok(device)
@@ -96,13 +96,13 @@ pub fn opened() -> Option<Device> {
 }
 
 /// Programs expect an active port, but must also be able to look at one that stays down.
-const MANAGER_WAIT: Duration = Duration::from_secs(1);
+const SM_WAIT: Duration = Duration::from_secs(1);
 
 fn open(name: &DeviceName) -> uhca::Result<Device> {
     uhca::log_from_env()?;
     // libibverbs has no event for a card that overheats.
     let options = Options::default().print_warnings(true).strict(false);
-    Device::open_with(name.clone(), &options.manager_wait(Some(MANAGER_WAIT)))
+    Device::open_with(name.clone(), &options.manager_wait(Some(SM_WAIT)))
 }
 
 /// Runs `start`, so that the threads which it starts take none of the program's signals.
@@ -114,37 +114,37 @@ pub fn without_signals<T>(start: impl FnOnce() -> T) -> T {
     started
 }
 
-/// Has another thread [`leave`], and waits only so long for it: a signal's handler may be exiting
+/// Has another thread [`close_card`], and waits only so long for it: a signal's handler may be exiting
 /// from a call that holds any of the driver's locks.
 pub fn exit(hooks: &'static [fn()]) -> Result {
     let Some(card) = CARD.made() else {
         return Ok(());
     };
-    let (leaving, left) = mpsc::channel::<()>();
+    let (running, finished) = mpsc::channel::<()>();
     let work = move || {
         hooks.iter().for_each(|hook| hook());
-        leave(card);
-        drop(leaving);
+        close_card(card);
+        drop(running);
     };
     without_signals(|| thread::Builder::new().name("uhca-exit".into()).spawn(work))?;
-    let _ = left.recv_timeout(LONGEST_EXIT);
+    let _ = finished.recv_timeout(EXIT_TIMEOUT);
     Ok(())
 }
 
 /// Lets go of the card, which shuts down in good order unless the program has left objects on it.
-fn leave(card: &Card) {
+fn close_card(card: &Card) {
     let state =
-        lock_soon(&card.state).map(|mut state| std::mem::replace(&mut *state, State::Exiting));
+        lock_at_exit(&card.state).map(|mut state| std::mem::replace(&mut *state, State::Exiting));
     if let Some(State::Open(device)) = state {
         // Silicon would long since have sent what a program posts just before it ends.
-        let _ = device.linger(QUIET, LONGEST_LINGER);
-        traffic::note_totals(&device);
+        let _ = device.linger(LINGER_IDLE, LINGER_TIMEOUT);
+        traffic::record_totals(&device);
     }
 }
 
 /// In a new child, closes what would keep the parent's card open, and its cable in, after the
 /// parent has gone. The card's memory and registers are not inherited.
-fn disown() {
+fn close_in_child() {
     if let Some(descriptors) = CARD.made().and_then(|card| card.descriptors.get()) {
         descriptors.close();
     }

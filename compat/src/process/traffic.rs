@@ -8,14 +8,14 @@ use uhca::{Device, Traffic};
 /// The file that all of the program's processes append to.
 const VARIABLE: &str = "UHCA_TRAFFIC_FILE";
 
-pub fn note_opening() {
+pub fn record_open() {
     append(|| Some("opened\n".into()));
 }
 
-pub fn note_totals(device: &Device) {
+pub fn record_totals(device: &Device) {
     append(|| {
-        let complain = |error: &_| drop(writeln!(stderr(), "uhca: cannot count traffic: {error}"));
-        let Traffic { sent, received, .. } = device.traffic().inspect_err(complain).ok()?;
+        let warn = |error: &_| drop(writeln!(stderr(), "uhca: cannot count traffic: {error}"));
+        let Traffic { sent, received, .. } = device.traffic().inspect_err(warn).ok()?;
         Some(format!(
             "ended {} {} {} {}\n",
             sent.packets, sent.bytes, received.packets, received.bytes

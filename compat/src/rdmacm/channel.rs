@@ -8,24 +8,24 @@ use uhca::Group;
 use super::abi::rdma_event_channel;
 use super::id::Id;
 use crate::address::Route;
-use crate::boundary::{Errno, HandleTable, Mailbox, Object, Result};
+use crate::boundary::{Errno, EventQueue, HandleTable, Object, Result};
 use crate::sync::{PerProcess, lock};
 
 static CHANNELS: PerProcess<HandleTable> = PerProcess::new();
 static LAST_DESTROYED: PerProcess<Mutex<Option<Arc<Channel>>>> = PerProcess::new();
 
 /// By the address of each one's id.
-type Notes = Mailbox<usize, Note>;
-pub type Channel = Object<rdma_event_channel, Notes>;
+type PendingEvents = EventQueue<usize, Pending>;
+pub type Channel = Object<rdma_event_channel, PendingEvents>;
 
 /// That an id has something to report.
-pub struct Note {
+pub struct Pending {
     pub id: Weak<Id>,
-    pub news: News,
+    pub cause: Cause,
 }
 
 #[derive(Clone, Copy)]
-pub enum News {
+pub enum Cause {
     Resolved(Route),
     Routed(Route),
     /// The type of the event that comes in place of one of those, and why.
@@ -38,9 +38,9 @@ pub enum News {
 
 impl Channel {
     pub fn open() -> Result<Arc<Self>> {
-        let notes = Mailbox::new()?;
-        let fd = notes.descriptor();
-        Ok(CHANNELS.get().insert(rdma_event_channel { fd }, notes))
+        let queue = EventQueue::new()?;
+        let fd = queue.descriptor();
+        Ok(CHANNELS.get().insert(rdma_event_channel { fd }, queue))
     }
 
     pub fn find(c: *mut rdma_event_channel) -> Result<Arc<Self>> {

@@ -10,29 +10,29 @@ use std::time::Duration;
 use uhca::cm::{Connection, Incoming, Lookup, ServiceId, Terms};
 
 use super::abi::*;
-use super::binding::Options;
-use super::channel::{Channel, News, Note};
-use super::connecting::usual_terms;
+use super::bind::Options;
+use super::channel::{Cause, Channel, Pending};
+use super::connect::default_terms;
 use super::event::Event;
 use super::field::{CHANNEL, EVENT, QP_TYPE};
 use super::multicast::Groups;
-use super::name::Name;
+use super::sockaddr::SockAddr;
 use crate::address::{Binding, Listeners, Route, Space};
-use crate::boundary::{Errno, HandleTable, Look, Object, Result, Unacked};
+use crate::boundary::{Errno, HandleTable, Object, Polled, Result, Unacked};
 use crate::ibverbs::abi::{IBV_QPT_UD, ibv_qp_init_attr};
 use crate::process;
-use crate::sync::{PerProcess, lock, lock_soon};
+use crate::sync::{PerProcess, lock, lock_at_exit};
 
 /// The DREQs that an exit sends between two pauses. None is sent again, and a peer's card drops
 /// those that find no receive on QP1.
-const FAREWELLS: usize = 64;
-const FAREWELL_PAUSE: Duration = Duration::from_millis(5);
+const DREQ_BURST: usize = 64;
+const DREQ_PAUSE: Duration = Duration::from_millis(5);
 
 static IDS: PerProcess<HandleTable> = PerProcess::new();
 
-pub type Id = Object<rdma_cm_id, Parts>;
+pub type Id = Object<rdma_cm_id, IdInner>;
 
-pub struct Parts {
+pub struct IdInner {
     pub space: Space,
     /// Held to touch a [field](super::field).
     pub fields: Mutex<()>,
@@ -49,7 +49,7 @@ pub struct Parts {
 pub struct State {
     pub stage: Stage,
     pub binding: Option<Binding>,
-    pub own: Option<Name>,
+    pub own: Option<SockAddr>,
     pub options: Options,
     pub terms: Terms,
     pub groups: Groups,
@@ -64,19 +64,19 @@ pub enum Stage {
     #[default]
     Idle,
     /// It waits for the administrator.
-    Asking,
-    Resolved(Name, Route),
-    Routed(Name, Route),
+    Querying,
+    Resolved(SockAddr, Route),
+    Routed(SockAddr, Route),
     Listening(Listeners),
     Requested(Incoming),
     LookingUp(Lookup),
-    Connected(Link),
+    Connected(Conn),
     /// It has answered a request, had its lookup answered, or failed to connect.
     Done,
     Destroyed,
 }
 
-pub struct Link {
+pub struct Conn {
     pub connection: Connection,
     pub is_passive: bool,
     pub phase: Phase,
@@ -113,7 +113,7 @@ impl Id {
         process::device()?;
         let state = State {
             is_synchronous: channel.is_none(),
-            terms: usual_terms(),
+            terms: default_terms(),
             ..Default::default()
         };
         let channel = channel.map_or_else(Channel::open, Ok)?;
@@ -124,7 +124,7 @@ impl Id {
             qp_type,
             ..Default::default()
         };
-        let parts = Parts {
+        let inner = IdInner {
             space,
             fields: Mutex::default(),
             channel: Mutex::new(channel),
@@ -132,7 +132,7 @@ impl Id {
             unacked: Unacked::default(),
             path: Object::new(Default::default(), ()),
         };
-        Ok(IDS.get().insert(c, parts))
+        Ok(IDS.get().insert(c, inner))
     }
 
     pub fn find(c: *mut rdma_cm_id) -> Result<Arc<Self>> {
@@ -151,38 +151,38 @@ impl Id {
         self.get(QP_TYPE) == IBV_QPT_UD
     }
 
-    pub fn report(self: &Arc<Self>, news: News) {
+    pub fn report(self: &Arc<Self>, cause: Cause) {
         let id = Arc::downgrade(self);
-        lock(&self.channel).push(self.c().addr(), Note { id, news });
+        lock(&self.channel).push(self.c().addr(), Pending { id, cause });
     }
 
     pub fn waker(self: &Arc<Self>) -> Waker {
-        Arc::new(Bell(Arc::downgrade(self))).into()
+        Arc::new(IdWaker(Arc::downgrade(self))).into()
     }
 
     /// Drops the notes of ours that are `stale`, so that the channel is not readable in vain.
-    pub fn forget(&self, stale: impl Fn(&News) -> bool) {
-        lock(&self.channel).withdraw(self.c().addr(), |note| stale(&note.news));
+    pub fn drop_pending(&self, stale: impl Fn(&Cause) -> bool) {
+        lock(&self.channel).remove_if(self.c().addr(), |pending| stale(&pending.cause));
     }
 
     /// Makes `event` the one that a synchronous id shows, and frees the last.
-    pub fn show(&self, event: *mut rdma_cm_event) {
+    pub fn set_event(&self, event: *mut rdma_cm_event) {
         let last = self.set(EVENT, event);
         if last != event {
             // There may be none, or the program may have acknowledged it.
-            let _ = Event::acknowledge(last);
+            let _ = Event::ack(last);
         }
     }
 
     /// Takes the event that ends a call on a synchronous id, and fails as that says.
-    pub fn finish_call(&self, channel: &Channel) -> Result<Look> {
+    pub fn complete_sync_call(&self, channel: &Channel) -> Result<Polled> {
         let Some(event) = Event::take(channel) else {
-            return Ok(Look::Empty(channel.descriptor()));
+            return Ok(Polled::Empty(channel.descriptor()));
         };
-        self.show(event.c());
+        self.set_event(event.c());
         let rdma_cm_event { event, status, .. } = event.view();
         match status {
-            0 => Ok(Look::Found),
+            0 => Ok(Polled::Found),
             _ if event == RDMA_CM_EVENT_REJECTED => Err(Errno(libc::ECONNREFUSED)),
             _ => Err(Errno(status.abs())),
         }
@@ -197,12 +197,12 @@ impl Id {
 
         let mut channel = lock(&self.channel);
         let from = std::mem::replace(&mut *channel, to);
-        for note in from.withdraw(self.c().addr(), |_| true) {
-            channel.push(self.c().addr(), note);
+        for pending in from.remove_if(self.c().addr(), |_| true) {
+            channel.push(self.c().addr(), pending);
         }
         drop(channel);
         if was_synchronous {
-            self.show(null_mut());
+            self.set_event(null_mut());
             from.close();
         }
         // A thread that is taking an event from the old channel has counted it once it unlocks.
@@ -211,13 +211,13 @@ impl Id {
         Ok(())
     }
 
-    pub fn dispose(&self) {
+    pub fn destroy(&self) {
         let mut state = self.state();
         self.stop(&mut state);
         let is_synchronous = state.is_synchronous;
         drop(state);
-        self.forget(|_| true);
-        self.show(null_mut());
+        self.drop_pending(|_| true);
+        self.set_event(null_mut());
         self.unacked.wait();
         if is_synchronous {
             self.channel().close();
@@ -234,27 +234,27 @@ impl Id {
 
 /// Tells each peer that its connection is over, as the kernel does for a process that exits.
 pub fn disconnect_all() {
-    let mut told = 0;
+    let mut sent = 0;
     for id in IDS.get().all_at_exit::<Id>() {
-        let Some(mut state) = lock_soon(&id.state) else {
+        let Some(mut state) = lock_at_exit(&id.state) else {
             continue;
         };
         if matches!(state.stage, Stage::Connected(_)) {
-            told += 1;
-            if told % FAREWELLS == 0 {
-                thread::sleep(FAREWELL_PAUSE);
+            sent += 1;
+            if sent % DREQ_BURST == 0 {
+                thread::sleep(DREQ_PAUSE);
             }
         }
         id.stop(&mut state);
     }
 }
 
-struct Bell(Weak<Id>);
+struct IdWaker(Weak<Id>);
 
-impl Wake for Bell {
+impl Wake for IdWaker {
     fn wake(self: Arc<Self>) {
         if let Some(id) = self.0.upgrade() {
-            id.report(News::Woken);
+            id.report(Cause::Woken);
         }
     }
 }

@@ -4,17 +4,17 @@
 //! that takes the note does the rest, such as moving the QP, as it would in the real library.
 
 mod abi;
-mod binding;
+mod bind;
 mod channel;
-mod connecting;
+mod connect;
 mod event;
 mod exports;
 mod field;
 mod id;
 mod multicast;
-mod name;
+mod qp_attr;
 mod queues;
-mod resolving;
-mod transitions;
+mod resolve;
+mod sockaddr;
 
 pub use id::disconnect_all;

@@ -7,11 +7,11 @@ use std::sync::{Arc, Mutex};
 use uhca::{Group, JoinState, Membership};
 
 use super::abi::*;
-use super::channel::News;
-use super::event::Draft;
+use super::channel::Cause;
+use super::event::EventBuilder;
 use super::field::{PORT_NUM, PS};
 use super::id::{Id, Stage, State};
-use super::name::Name;
+use super::sockaddr::SockAddr;
 use crate::address::{self, PortSpace};
 use crate::boundary::{Errno, Result};
 use crate::ibverbs;
@@ -22,11 +22,11 @@ use crate::sync::lock;
 #[derive(Default)]
 pub struct Groups {
     joins: BTreeMap<u64, Join>,
-    begun: u64,
+    last_serial: u64,
 }
 
 struct Join {
-    name: Name,
+    name: SockAddr,
     /// The program's pointer, which comes back in the event.
     context: usize,
     receives: bool,
@@ -37,7 +37,12 @@ struct Join {
 }
 
 impl Id {
-    pub fn join(self: &Arc<Self>, name: Name, part: JoinState, context: *mut c_void) -> Result {
+    pub fn join(
+        self: &Arc<Self>,
+        name: SockAddr,
+        join_state: JoinState,
+        context: *mut c_void,
+    ) -> Result {
         let (mut state, port, device) = (self.state(), self.get(PORT_NUM), process::device()?);
         let is_unused = matches!(state.stage, Stage::Idle | Stage::Resolved(..));
         Errno::INVAL.unless(self.is_datagram() && port != 0 && is_unused)?;
@@ -45,18 +50,19 @@ impl Id {
             RDMA_PS_IPOIB => PortSpace::Ipoib,
             _ => PortSpace::Udp,
         };
-        let ask = move || -> Result<Membership> {
-            let mut options = address::group(&device, port, name.socket.ip(), space)?.state(part);
-            if name.is_native {
+        let query_sa = move || -> Result<Membership> {
+            let mut options =
+                address::group(&device, port, name.socket.ip(), space)?.state(join_state);
+            if name.is_af_ib {
                 options.mgid = name.gid();
             }
             Ok(device.join(&options)?)
         };
 
-        state.groups.begun += 1;
-        let (id, serial) = (Arc::downgrade(self), state.groups.begun);
+        state.groups.last_serial += 1;
+        let (id, serial) = (Arc::downgrade(self), state.groups.last_serial);
         in_background(move || {
-            let membership = ask();
+            let membership = query_sa();
             if let Some(id) = id.upgrade() {
                 id.keep_membership(serial, membership);
             }
@@ -64,7 +70,7 @@ impl Id {
         let join = Join {
             name,
             context: context.expose_provenance(),
-            receives: part == JoinState::Full,
+            receives: join_state == JoinState::Full,
             attached: None,
             membership: None,
         };
@@ -80,21 +86,26 @@ impl Id {
         };
         let membership = match membership {
             Ok(membership) => join.membership.insert(membership),
-            Err(error) => return self.report(News::Joined(serial, Err(error))),
+            Err(error) => return self.report(Cause::Joined(serial, Err(error))),
         };
         let (id, last) = (Arc::downgrade(self), Mutex::new(None));
         membership.on_outcome(move |outcome| {
             let outcome = outcome.map_err(Errno::from);
             // The driver joins again for a new manager, and that is news only if it changes the group.
-            let is_news = lock(&last).replace(outcome) != Some(outcome);
-            if let Some(id) = id.upgrade().filter(|_| is_news) {
-                id.report(News::Joined(serial, outcome));
+            let has_changed = lock(&last).replace(outcome) != Some(outcome);
+            if let Some(id) = id.upgrade().filter(|_| has_changed) {
+                id.report(Cause::Joined(serial, outcome));
             }
         });
     }
 
     /// Attaches the QP, and tells the program how to send.
-    pub fn joined(&self, state: &mut State, serial: u64, outcome: Result<Group>) -> Option<Draft> {
+    pub fn join_event(
+        &self,
+        state: &mut State,
+        serial: u64,
+        outcome: Result<Group>,
+    ) -> Option<EventBuilder> {
         let join = state.groups.joins.get_mut(&serial)?;
         self.detach(join);
         let outcome = outcome.and_then(|group| {
@@ -104,32 +115,32 @@ impl Id {
             join.attached = join.receives.then_some(group);
             Ok(group)
         });
-        let mut draft = match outcome {
+        let mut builder = match outcome {
             Ok(group) => {
-                let mut draft = Draft::new(RDMA_CM_EVENT_MULTICAST_JOIN, 0);
-                draft.c.param.ud = rdma_ud_param {
-                    ah_attr: ibverbs::address_of(&group.path, self.get(PORT_NUM)),
+                let mut builder = EventBuilder::new(RDMA_CM_EVENT_MULTICAST_JOIN, 0);
+                builder.c.param.ud = rdma_ud_param {
+                    ah_attr: ibverbs::ah_attr_of(&group.path, self.get(PORT_NUM)),
                     qp_num: Group::QPN.get(),
                     qkey: group.qkey,
                     ..Default::default()
                 };
-                draft
+                builder
             }
-            Err(Errno(code)) => Draft::new(RDMA_CM_EVENT_MULTICAST_ERROR, -code),
+            Err(Errno(code)) => EventBuilder::new(RDMA_CM_EVENT_MULTICAST_ERROR, -code),
         };
-        draft.c.param.ud.private_data = std::ptr::with_exposed_provenance(join.context);
-        Some(draft)
+        builder.c.param.ud.private_data = std::ptr::with_exposed_provenance(join.context);
+        Some(builder)
     }
 
     /// Ends the latest join of an address.
-    pub fn leave(&self, name: Name) -> Result {
+    pub fn leave(&self, name: SockAddr) -> Result {
         let mut state = self.state();
         let joins = &mut state.groups.joins;
         let found = (joins.iter_mut()).rfind(|(_, join)| join.name == name);
         let (&serial, join) = found.ok_or(Errno(libc::EADDRNOTAVAIL))?;
         self.detach(join);
         joins.remove(&serial);
-        self.forget(|news| matches!(*news, News::Joined(other, _) if other == serial));
+        self.drop_pending(|cause| matches!(*cause, Cause::Joined(other, _) if other == serial));
         Ok(())
     }
 

@@ -53,8 +53,8 @@ fn done(code: c_int) -> Result {
 }
 
 /// `chosen`, unless that is null.
-fn or<T>(chosen: *mut T, usual: *mut T) -> *mut T {
-    if chosen.is_null() { usual } else { chosen }
+fn or<T>(chosen: *mut T, default: *mut T) -> *mut T {
+    if chosen.is_null() { default } else { chosen }
 }
 
 impl Id {
@@ -76,13 +76,13 @@ impl Id {
     }
 
     pub fn attach_qp(&self, group: &Group) -> Result {
-        let gid = ibverbs::address_of(&group.path, 0).grh.dgid;
+        let gid = ibverbs::ah_attr_of(&group.path, 0).grh.dgid;
         // SAFETY: the module's rule.
         done(unsafe { ibverbs::ibv_attach_mcast(self.get(QP), &gid, group.path.dlid.0) })
     }
 
     pub fn detach_qp(&self, group: &Group) {
-        let gid = ibverbs::address_of(&group.path, 0).grh.dgid;
+        let gid = ibverbs::ah_attr_of(&group.path, 0).grh.dgid;
         // SAFETY: the module's rule.
         unsafe { ibverbs::ibv_detach_mcast(self.get(QP), &gid, group.path.dlid.0) };
     }

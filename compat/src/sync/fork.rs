@@ -47,17 +47,17 @@ impl<T: Default> PerProcess<T> {
 
     pub fn get(&self) -> &T {
         let fresh = || Box::new((Generation::current(), T::default(), Self::new()));
-        let (generation, value, heirs) = &**self.0.get_or_init(fresh);
+        let (generation, value, in_child) = &**self.0.get_or_init(fresh);
         if generation.is_current() {
             value
         } else {
-            heirs.get()
+            in_child.get()
         }
     }
 
     /// This process's value, if it has made one. It allocates nothing.
     pub fn made(&self) -> Option<&T> {
-        let (generation, value, heirs) = &**self.0.get()?;
-        (generation.is_current().then_some(value)).or_else(|| heirs.made())
+        let (generation, value, in_child) = &**self.0.get()?;
+        (generation.is_current().then_some(value)).or_else(|| in_child.made())
     }
 }

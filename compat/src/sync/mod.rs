@@ -16,7 +16,7 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 /// Locks a mutex at exit. Another thread soon lets go of it, but a call that a signal's handler
 /// exits from never does.
-pub fn lock_soon<T>(mutex: &Mutex<T>) -> Option<MutexGuard<'_, T>> {
+pub fn lock_at_exit<T>(mutex: &Mutex<T>) -> Option<MutexGuard<'_, T>> {
     const TIMEOUT: Duration = Duration::from_secs(2);
     let start = Instant::now();
     while start.elapsed() < TIMEOUT {

@@ -3,7 +3,7 @@
 use std::ffi::{c_int, c_uint, c_void};
 use std::ptr::null_mut;
 
-use super::regions::register;
+use super::mr::register;
 use crate::boundary::{Errno, Result, given, minus_one, or, page_bytes, pointer, put};
 use crate::ibverbs::abi::*;
 use crate::pages::Extent;
@@ -46,8 +46,8 @@ extern "C" fn ibv_export_buf_dmabuf_fd(_: *mut ibv_buf) -> c_int {
 /// `EINVAL` unless the range lies in `buf`, and that was allocated for `pd`.
 fn check_within(buf: &ibv_buf, pd: *mut ibv_pd, start: *mut c_void, length: usize) -> Result {
     let offset = start.addr().checked_sub(buf.addr.addr());
-    let room = offset.and_then(|offset| buf.size.checked_sub(offset));
-    Errno::INVAL.unless(pd == buf.pd && room.is_some_and(|room| length <= room))
+    let left = offset.and_then(|offset| buf.size.checked_sub(offset));
+    Errno::INVAL.unless(pd == buf.pd && left.is_some_and(|left| length <= left))
 }
 
 #[unsafe(no_mangle)]

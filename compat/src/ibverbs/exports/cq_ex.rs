@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::mem::MaybeUninit;
 
 use super::context_at;
-use crate::boundary::{Errno, Result, given, pointer, quick};
+use crate::boundary::{Errno, Result, fast, given, pointer};
 use crate::ibverbs::abi::*;
 use crate::ibverbs::cq::Cq;
 use crate::sync::lock;
@@ -57,39 +57,39 @@ pub(super) unsafe extern "C" fn create_cq_ex(
                 .filter(|_| has(IBV_WC_EX_WITH_DLID_PATH_BITS)),
             ..Default::default()
         };
-        Cq::open(context, c)
+        Cq::create(context, c)
     })
 }
 
 unsafe extern "C" fn start_poll(cq: *mut ibv_cq, options: *const ibv_poll_cq_attr) -> c_int {
     // SAFETY: the module's contract.
-    quick::errno(|| unsafe {
+    fast::errno(|| unsafe {
         let cq = Cq::of(cq)?;
         Errno::INVAL.unless(given(options)?.comp_mask == 0)?;
-        cq.current.enter();
-        advance(cq).inspect_err(|_| cq.current.leave())
+        cq.current.lock();
+        advance(cq).inspect_err(|_| cq.current.unlock())
     })
 }
 
 unsafe extern "C" fn next_poll(cq: *mut ibv_cq) -> c_int {
     // SAFETY: the module's contract, by which a poll has been started.
-    quick::errno(|| unsafe { advance(Cq::of(cq)?) })
+    fast::errno(|| unsafe { advance(Cq::of(cq)?) })
 }
 
 unsafe extern "C" fn end_poll(cq: *mut ibv_cq) {
     // SAFETY: the module's contract, by which a poll has been started.
-    let _ = unsafe { Cq::of(cq).map(|cq| cq.current.leave()) };
+    let _ = unsafe { Cq::of(cq).map(|cq| cq.current.unlock()) };
 }
 
 /// # Safety
 ///
 /// This thread must have entered the CQ's section.
 unsafe fn advance(cq: &Cq) -> Result {
-    let mut room = [MaybeUninit::uninit()];
-    EMPTY.unless(lock(&cq.queue).poll(&mut room)? == 1)?;
+    let mut out = [MaybeUninit::uninit()];
+    EMPTY.unless(lock(&cq.queue).poll(&mut out)? == 1)?;
     // SAFETY: the poll has filled it, and the section keeps other threads from these fields.
     unsafe {
-        let next = room[0].assume_init();
+        let next = out[0].assume_init();
         ((*cq.c()).wr_id, (*cq.c()).status) = (next.wr_id, next.status);
         cq.current.with(|current| *current = next);
     }

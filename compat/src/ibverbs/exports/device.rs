@@ -5,12 +5,12 @@ use std::os::fd::AsRawFd;
 use std::ptr::{null, null_mut};
 use std::sync::LazyLock;
 
+use super::data_path::OPERATIONS;
 use super::queries::query_device_ex;
-use super::work::OPERATIONS;
 use crate::boundary::{self, Errno, HandleTable, Object, Result, c_text, minus_one, pointer, put};
 use crate::discovery::{self, DEVICE_PATH, VERBS_PATH};
 use crate::ibverbs::abi::*;
-use crate::ibverbs::context::{Context, Session};
+use crate::ibverbs::context::{Context, ContextInner};
 use crate::process::{self, NAME};
 use crate::sync::PerProcess;
 
@@ -54,12 +54,12 @@ pub(super) unsafe fn context_at<'a>(context: *mut ibv_context) -> Result<&'a Con
 
 pub fn open_context() -> Result<*mut ibv_context> {
     discovery::warn_of_unknown_exports();
-    let session = Session::open()?;
+    let inner = ContextInner::open()?;
     let context = ibv_context {
         device: the_device(),
         ops: OPERATIONS,
-        cmd_fd: session.file.as_raw_fd(),
-        async_fd: session.notices.descriptor(),
+        cmd_fd: inner.file.as_raw_fd(),
+        async_fd: inner.events.descriptor(),
         num_comp_vectors: 1,
         abi_compat: __VERBS_ABI_IS_EXTENDED,
         ..Default::default()
@@ -73,7 +73,7 @@ pub fn open_context() -> Result<*mut ibv_context> {
         context,
         ..Default::default()
     };
-    let made = CONTEXTS.get().insert(c, session);
+    let made = CONTEXTS.get().insert(c, inner);
     Ok(made.handle())
 }
 
@@ -126,7 +126,7 @@ unsafe extern "C" fn ibv_close_device(context: *mut ibv_context) -> c_int {
     minus_one(|| {
         // SAFETY: the module's contract.
         let c = unsafe { context_at(context) }?.c();
-        CONTEXTS.get().remove::<_, Session>(c).map(|_| 0)
+        CONTEXTS.get().remove::<_, ContextInner>(c).map(|_| 0)
     })
 }
 

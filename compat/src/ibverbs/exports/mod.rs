@@ -7,21 +7,21 @@
 
 mod buffers;
 mod cq_ex;
+mod data_path;
 mod device;
-mod domain;
 mod events;
+mod mr;
+mod mw;
 mod opcodes;
+mod pd;
+mod post_send;
 mod qp_ex;
 mod queries;
 mod queues;
-mod regions;
-mod sends;
-mod unserved;
-mod windows;
-mod work;
+mod unsupported;
 
 pub use device::*;
-pub use domain::*;
+pub use pd::*;
 pub use qp_ex::create_qp_ex;
 pub use queues::*;
 

@@ -4,8 +4,8 @@ use std::ffi::{c_int, c_uint};
 
 use uhca::{Batch, Connected, Qpn, RawInline, RawSpans, Rc, Remote, Request, Transport, Uc, Ud};
 
-use super::windows::add_local;
-use super::work::spans;
+use super::data_path::sges;
+use super::mw::add_local;
 use crate::boundary::{Errno, Result};
 use crate::ibverbs::abi::*;
 use crate::ibverbs::domain::Ah;
@@ -61,21 +61,21 @@ fn request_of(send: &ibv_send_wr, flags: c_uint) -> Request {
 /// Evaluates `$add` with the data of the request `$send`, inline or not.
 macro_rules! with_source {
     ($send:ident, $source:ident => $add:expr) => {{
-        let spans = spans($send.sg_list, $send.num_sge)?;
+        let sges = sges($send.sg_list, $send.num_sge)?;
         Ok(if $send.send_flags & IBV_SEND_INLINE == 0 {
-            let $source = RawSpans::new(spans);
+            let $source = RawSpans::new(sges);
             $add?
         } else {
-            let $source = RawInline::new(spans);
+            let $source = RawInline::new(sges);
             $add?
         })
     }};
 }
 
-/// `request`, with the immediate of `send` if its opcode is `carrier`.
+/// `request`, with the immediate of `send` if its opcode is `imm_opcode`.
 #[inline(always)]
-fn with_immediate(request: Request, send: &ibv_send_wr, carrier: c_uint) -> Request {
-    match send.opcode == carrier {
+fn with_immediate(request: Request, send: &ibv_send_wr, imm_opcode: c_uint) -> Request {
+    match send.opcode == imm_opcode {
         true => request.immediate(u32::from_be(send.imm_data)),
         false => request,
     }
@@ -135,7 +135,7 @@ impl Opcodes for Rc {
     unsafe fn add(batch: &mut Batch<Self>, send: &ibv_send_wr, request: Request) -> Result {
         // SAFETY: the caller vouches for it.
         unsafe {
-            let sink = || spans(send.sg_list, send.num_sge).map(|spans| RawSpans::new(spans));
+            let sink = || sges(send.sg_list, send.num_sge).map(|sges| RawSpans::new(sges));
             let operand = |atomic: &ibv_wr_atomic| remote(atomic.remote_addr, atomic.rkey);
             match send.opcode {
                 IBV_WR_RDMA_READ => {

@@ -6,11 +6,11 @@
 use std::ffi::{c_int, c_uint};
 
 use super::context_at;
-use super::sends::send_whole;
-use crate::boundary::{Errno, Result, given, given_mut, list, pointer, quick};
+use super::post_send::send_all_or_none;
+use crate::boundary::{Errno, Result, fast, given, given_mut, list, pointer};
 use crate::ibverbs::abi::*;
-use crate::ibverbs::drafts::Drafts;
 use crate::ibverbs::qp::Qp;
+use crate::ibverbs::wr_list::WrList;
 use crate::sync::lock;
 
 pub unsafe extern "C" fn create_qp_ex(
@@ -30,14 +30,14 @@ pub unsafe extern "C" fn create_qp_ex(
         Errno::OPNOTSUPP
             .unless(!has(IBV_QP_INIT_ATTR_MAX_TSO_HEADER) || wanted.max_tso_header == 0)?;
         if !has(IBV_QP_INIT_ATTR_SEND_OPS_FLAGS) {
-            return Qp::open(context, wanted, ibv_qp::default());
+            return Qp::create(context, wanted, ibv_qp::default());
         }
-        let served = operations(wanted.qp_type, &context.device.info().limits);
-        Errno::OPNOTSUPP.unless(wanted.send_ops_flags & !served == 0)?;
-        let qp = Qp::open(context, wanted, with_calls())?;
+        let supported = operations(wanted.qp_type, &context.device.info().limits);
+        Errno::OPNOTSUPP.unless(wanted.send_ops_flags & !supported == 0)?;
+        let qp = Qp::create(context, wanted, with_calls())?;
         // SAFETY: the context is open. A thread that is posting reads the old call or the new, and
         // either serves the QPs that it can have.
-        unsafe { (*context.handle()).ops.post_recv = Some(super::work::post_recv_strictly) };
+        unsafe { (*context.handle()).ops.post_recv = Some(super::data_path::post_recv_strictly) };
         Ok(qp)
     })
 }
@@ -92,16 +92,17 @@ unsafe extern "C" fn ibv_qp_to_qp_ex(qp: *mut ibv_qp) -> *mut ibv_qp {
 
 unsafe extern "C" fn start(qp: *mut ibv_qp) {
     // SAFETY: the module's contract.
-    let _ = unsafe { Qp::of(qp) }.map(|qp| qp.drafts.enter());
+    let _ = unsafe { Qp::of(qp) }.map(|qp| qp.wr_list.lock());
 }
 
 unsafe extern "C" fn complete(qp: *mut ibv_qp) -> c_int {
     // SAFETY: the module's contract.
     unsafe {
-        let status = quick::errno(|| {
+        let status = fast::errno(|| {
             let qp = Qp::of(qp)?;
-            (qp.drafts)
-                .with(|drafts| send_whole(&mut lock(&qp.queues), drafts.finish()?, qp.send_flags))
+            (qp.wr_list).with(|wr_list| {
+                send_all_or_none(&mut lock(&qp.queues), wr_list.finish()?, qp.send_flags)
+            })
         });
         abort(qp);
         status
@@ -112,8 +113,8 @@ unsafe extern "C" fn abort(qp: *mut ibv_qp) {
     // SAFETY: the module's contract.
     unsafe {
         if let Ok(qp) = Qp::of(qp) {
-            qp.drafts.with(Drafts::clear);
-            qp.drafts.leave();
+            qp.wr_list.with(WrList::clear);
+            qp.wr_list.unlock();
         }
     }
 }
@@ -121,11 +122,11 @@ unsafe extern "C" fn abort(qp: *mut ibv_qp) {
 /// # Safety
 ///
 /// The module's contract.
-unsafe fn change(qp: *mut ibv_qp, change: impl FnOnce(&mut Drafts, &ibv_qp_cap) -> Result) {
+unsafe fn change(qp: *mut ibv_qp, change: impl FnOnce(&mut WrList, &ibv_qp_cap) -> Result) {
     // SAFETY: the caller vouches for it.
-    quick::errno(|| unsafe {
+    fast::errno(|| unsafe {
         let qp = Qp::of(qp)?;
-        (qp.drafts).with(|drafts| drafts.attempt(|drafts| change(drafts, &qp.cap)));
+        (qp.wr_list).with(|wr_list| wr_list.attempt(|wr_list| change(wr_list, &qp.cap)));
         Ok(())
     });
 }
@@ -136,7 +137,7 @@ macro_rules! builders {
         unsafe extern "C" fn $name(qp: *mut ibv_qp $(, $argument: $ty)*) {
             // SAFETY: the module's contract.
             unsafe {
-                change(qp, |drafts, cap| {
+                change(qp, |wr_list, cap| {
                     let request = ibv_send_wr {
                         wr_id: (*qp).wr_id,
                         send_flags: (*qp).wr_flags & !IBV_SEND_INLINE,
@@ -144,7 +145,7 @@ macro_rules! builders {
                         $($fields)*
                         ..Default::default()
                     };
-                    drafts.add(request, cap)
+                    wr_list.add(request, cap)
                 });
             }
         }
@@ -201,9 +202,9 @@ unsafe extern "C" fn set_ud_addr(
     };
     // SAFETY: the module's contract.
     unsafe {
-        change(qp, |drafts, _| {
+        change(qp, |wr_list, _| {
             Errno::INVAL.unless((*qp).qp_type == IBV_QPT_UD)?;
-            drafts.last().map(|last| last.wr.ud = ud)
+            wr_list.last().map(|last| last.wr.ud = ud)
         });
     }
 }
@@ -215,7 +216,11 @@ unsafe extern "C" fn set_sge(qp: *mut ibv_qp, lkey: u32, addr: u64, length: u32)
 
 unsafe extern "C" fn set_sge_list(qp: *mut ibv_qp, count: usize, first: *const ibv_sge) {
     // SAFETY: the module's contract.
-    unsafe { change(qp, |drafts, cap| drafts.set_sges(list(first, count)?, cap)) }
+    unsafe {
+        change(qp, |wr_list, cap| {
+            wr_list.set_sges(list(first, count)?, cap)
+        })
+    }
 }
 
 unsafe extern "C" fn set_inline_data(qp: *mut ibv_qp, addr: *const u8, length: usize) {
@@ -230,9 +235,9 @@ unsafe extern "C" fn set_inline_data_list(
 ) {
     // SAFETY: the module's contract.
     unsafe {
-        change(qp, |drafts, cap| {
-            let pieces = list(first, count)?.iter();
-            drafts.set_inline(pieces.map(|piece| list(piece.addr, piece.length)), cap)
+        change(qp, |wr_list, cap| {
+            let buffers = list(first, count)?.iter();
+            wr_list.set_inline(buffers.map(|buffer| list(buffer.addr, buffer.length)), cap)
         });
     }
 }

@@ -5,7 +5,7 @@ use std::ffi::{c_int, c_uint, c_void};
 use super::context_at;
 use crate::boundary::{Errno, errno, minus_one, negative, put};
 use crate::ibverbs::abi::*;
-use crate::ibverbs::description;
+use crate::ibverbs::query;
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ibv_query_device(
@@ -13,27 +13,22 @@ unsafe extern "C" fn ibv_query_device(
     attributes: *mut ibv_device_attr,
 ) -> c_int {
     // SAFETY: the module's contract.
-    errno(|| unsafe {
-        put(
-            attributes,
-            description::of_device(&context_at(context)?.device),
-        )
-    })
+    errno(|| unsafe { put(attributes, query::device_attr(&context_at(context)?.device)) })
 }
 
 /// The struct is as long as the program's header made it: shorter than ours, or longer.
 pub unsafe extern "C" fn query_device_ex(
     context: *mut ibv_context,
     _asked: *const c_void,
-    room: *mut u8,
+    out: *mut u8,
     bytes: usize,
 ) -> c_int {
     // SAFETY: the module's contract.
     errno(|| unsafe {
-        Errno::INVAL.unless(!room.is_null() && bytes >= size_of::<ibv_device_attr>())?;
-        let found = description::of_device_at_length(&context_at(context)?.device);
-        room.write_bytes(0, bytes);
-        room.copy_from((&raw const found).cast(), bytes.min(size_of_val(&found)));
+        Errno::INVAL.unless(!out.is_null() && bytes >= size_of::<ibv_device_attr>())?;
+        let found = query::device_attr_ex(&context_at(context)?.device);
+        out.write_bytes(0, bytes);
+        out.copy_from((&raw const found).cast(), bytes.min(size_of_val(&found)));
         Ok(())
     })
 }
@@ -47,7 +42,7 @@ unsafe extern "C" fn ibv_query_port(
     // SAFETY: the module's contract.
     errno(|| unsafe {
         let device = &context_at(context)?.device;
-        put(attributes, description::of_port(device, port)?)
+        put(attributes, query::port_attr(device, port)?)
     })
 }
 
@@ -60,7 +55,7 @@ unsafe extern "C" fn ibv_query_gid(
 ) -> c_int {
     // SAFETY: the module's contract.
     minus_one(|| unsafe {
-        let found = description::gid(&context_at(context)?.device, port, index.try_into()?)?;
+        let found = query::gid(&context_at(context)?.device, port, index.try_into()?)?;
         put(gid, found.into()).map(|()| 0)
     })
 }
@@ -75,7 +70,7 @@ unsafe extern "C" fn ibv_query_gid_type(
 ) -> c_int {
     // SAFETY: the module's contract.
     minus_one(|| unsafe {
-        description::gid(&context_at(context)?.device, port, index)?;
+        query::gid(&context_at(context)?.device, port, index)?;
         put(kind, IBV_GID_TYPE_IB).map(|()| 0)
     })
 }
@@ -93,7 +88,7 @@ unsafe extern "C" fn _ibv_query_gid_ex(
     errno(|| unsafe {
         Errno::INVAL.unless(flags == 0 && entry_bytes == size_of::<ibv_gid_entry>())?;
         let device = &context_at(context)?.device;
-        put(entry, description::gid_entry(device, port, index)?)
+        put(entry, query::gid_entry(device, port, index)?)
     })
 }
 
@@ -101,15 +96,15 @@ unsafe extern "C" fn _ibv_query_gid_ex(
 unsafe extern "C" fn _ibv_query_gid_table(
     context: *mut ibv_context,
     entries: *mut ibv_gid_entry,
-    most: usize,
+    max: usize,
     flags: u32,
     entry_bytes: usize,
 ) -> isize {
     // SAFETY: the module's contract.
     negative(|| unsafe {
         Errno::INVAL.unless(flags == 0 && entry_bytes == size_of::<ibv_gid_entry>())?;
-        let table = description::gid_table(&context_at(context)?.device)?;
-        Errno::INVAL.unless(table.len() <= most && !entries.is_null())?;
+        let table = query::gid_table(&context_at(context)?.device)?;
+        Errno::INVAL.unless(table.len() <= max && !entries.is_null())?;
         entries.copy_from_nonoverlapping(table.as_ptr(), table.len());
         Ok(table.len().try_into()?)
     })

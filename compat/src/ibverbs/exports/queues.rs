@@ -18,7 +18,7 @@ pub unsafe extern "C" fn ibv_create_comp_channel(
     context: *mut ibv_context,
 ) -> *mut ibv_comp_channel {
     // SAFETY: the module's contract.
-    pointer(|| Channel::open(unsafe { context_at(context) }?))
+    pointer(|| Channel::create(unsafe { context_at(context) }?))
 }
 
 #[unsafe(no_mangle)]
@@ -50,7 +50,7 @@ pub unsafe extern "C" fn ibv_create_cq(
             ..Default::default()
         };
         // SAFETY: the module's contract.
-        Cq::open(unsafe { context_at(context) }?, c)
+        Cq::create(unsafe { context_at(context) }?, c)
     })
 }
 
@@ -75,7 +75,7 @@ pub(super) unsafe extern "C" fn modify_cq(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibv_destroy_cq(cq: *mut ibv_cq) -> c_int {
     // SAFETY: the module's contract.
-    errno(|| Cq::close(unsafe { owner(cq) }?, cq))
+    errno(|| Cq::destroy(unsafe { owner(cq) }?, cq))
 }
 
 #[unsafe(no_mangle)]
@@ -84,7 +84,7 @@ pub unsafe extern "C" fn ibv_create_srq(
     wanted: *mut ibv_srq_init_attr,
 ) -> *mut ibv_srq {
     // SAFETY: the module's contract.
-    pointer(|| unsafe { Srq::open(owner(pd)?, pd, given_mut(wanted)?) })
+    pointer(|| unsafe { Srq::create(owner(pd)?, pd, given_mut(wanted)?) })
 }
 
 #[unsafe(no_mangle)]
@@ -106,7 +106,7 @@ unsafe extern "C" fn ibv_query_srq(srq: *mut ibv_srq, attributes: *mut ibv_srq_a
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibv_destroy_srq(srq: *mut ibv_srq) -> c_int {
     // SAFETY: the module's contract.
-    errno(|| Srq::close(unsafe { owner(srq) }?, srq))
+    errno(|| Srq::destroy(unsafe { owner(srq) }?, srq))
 }
 
 #[unsafe(no_mangle)]
@@ -118,7 +118,7 @@ pub unsafe extern "C" fn ibv_create_qp(
     pointer(|| unsafe {
         let wanted = given_mut(wanted)?;
         let mut extended = wanted.extended(pd);
-        let made = Qp::open(owner(pd)?, &mut extended, ibv_qp::default());
+        let made = Qp::create(owner(pd)?, &mut extended, ibv_qp::default());
         made.inspect(|_| wanted.cap = extended.cap)
     })
 }
@@ -150,9 +150,9 @@ unsafe extern "C" fn ibv_query_qp(
 ) -> c_int {
     // SAFETY: the module's contract.
     errno(|| unsafe {
-        let record = Qp::of(qp)?;
+        let object = Qp::of(qp)?;
         Errno::OPNOTSUPP.unless((0..IBV_QP_RATE_LIMIT).contains(&mask))?;
-        let found = record.query()?;
+        let found = object.query()?;
         if mask & IBV_QP_STATE != 0 {
             (*qp).state = found.qp_state;
         }
@@ -163,7 +163,7 @@ unsafe extern "C" fn ibv_query_qp(
             srq: (*qp).srq,
             cap: found.cap,
             qp_type: (*qp).qp_type,
-            sq_sig_all: (record.send_flags != 0).into(),
+            sq_sig_all: (object.send_flags != 0).into(),
         };
         put(attributes, found).and(put(made_with, first))
     })
@@ -172,7 +172,7 @@ unsafe extern "C" fn ibv_query_qp(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibv_destroy_qp(qp: *mut ibv_qp) -> c_int {
     // SAFETY: the module's contract.
-    errno(|| Qp::close(unsafe { owner(qp) }?, qp))
+    errno(|| Qp::destroy(unsafe { owner(qp) }?, qp))
 }
 
 #[unsafe(no_mangle)]

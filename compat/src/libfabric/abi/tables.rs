@@ -18,7 +18,7 @@ macro_rules! call {
 
 /// A call that we do not serve. In C's conventions on Linux the caller removes the arguments and
 /// reads an `int` from the low half of a result, so one function can stand for all.
-pub type Unserved = call!(=> isize);
+pub type Unsupported = call!(=> isize);
 
 type Table<T> = Option<&'static T>;
 
@@ -62,9 +62,9 @@ c_abi! {
         close: call!(Handle => c_int),
         bind: call!(Handle, Handle, u64 => c_int),
         control: call!(Handle, c_int, *mut c_void => c_int),
-        ops_open: Unserved,
-        tostr: Unserved,
-        ops_set: Unserved,
+        ops_open: Unsupported,
+        tostr: Unsupported,
+        ops_set: Unsupported,
     }
 
     struct fi_ops_fabric {
@@ -72,9 +72,9 @@ c_abi! {
         domain: call!(Handle, Option<&fi_info>, Out<Handle>, usize => c_int),
         passive_ep: call!(Handle, Option<&fi_info>, Out<Handle>, usize => c_int),
         eq_open: call!(Handle, Option<&fi_eq_attr>, Out<Handle>, usize => c_int),
-        wait_open: Unserved,
+        wait_open: Unsupported,
         trywait: call!(Handle, *const Handle, c_int => c_int),
-        domain2: Unserved,
+        domain2: Unsupported,
     }
 
     struct fi_ops_domain {
@@ -82,7 +82,7 @@ c_abi! {
         av_open: call!(Handle, Option<&mut fi_av_attr>, Out<Handle>, usize => c_int),
         cq_open: call!(Handle, Option<&mut fi_cq_attr>, Out<Handle>, usize => c_int),
         endpoint: call!(Handle, Option<&fi_info>, Out<Handle>, usize => c_int),
-        _unserved: [Unserved; 8],
+        _unsupported: [Unsupported; 8],
     }
 
     struct fi_ops_mr {
@@ -96,11 +96,11 @@ c_abi! {
         size: usize,
         insert: call!(Handle, *const c_void, usize, *mut u64, u64, *mut c_int => c_int),
         insertsvc: call!(Handle, *const c_char, *const c_char, *mut u64, u64, *mut c_int => c_int),
-        insertsym: Unserved,
+        insertsym: Unsupported,
         remove: call!(Handle, *const u64, usize, u64 => c_int),
         lookup: call!(Handle, u64, *mut u8, Option<&mut usize> => c_int),
         straddr: call!(Handle, *const c_void, *mut c_char, Option<&mut usize> => *const c_char),
-        av_set: Unserved,
+        av_set: Unsupported,
     }
 
     struct fi_ops_eq {
@@ -125,10 +125,10 @@ c_abi! {
 
     struct fi_ops_ep {
         size: usize,
-        cancel: Unserved,
+        cancel: Unsupported,
         getopt: call!(Handle, c_int, c_int, *mut u8, Option<&mut usize> => c_int),
         setopt: call!(Handle, c_int, c_int, usize, usize => c_int),
-        _unserved: [Unserved; 4],
+        _unsupported: [Unsupported; 4],
     }
 
     struct fi_ops_cm {
@@ -170,7 +170,7 @@ c_abi! {
         injectdata: call!(Handle, *mut c_void, usize, u64, u64, u64, u64 => isize),
     }
 
-    struct fi_ops_tagged { size: usize, _unserved: [Unserved; 9] }
-    struct fi_ops_atomic { size: usize, _unserved: [Unserved; 13] }
-    struct fi_ops_collective { size: usize, _unserved: [Unserved; 11] }
+    struct fi_ops_tagged { size: usize, _unsupported: [Unsupported; 9] }
+    struct fi_ops_atomic { size: usize, _unsupported: [Unsupported; 13] }
+    struct fi_ops_collective { size: usize, _unsupported: [Unsupported; 11] }
 }

@@ -55,25 +55,25 @@ pub fn bytes_of(address: SocketAddr) -> Vec<u8> {
 ///
 /// # Safety
 ///
-/// `to` must be null, or have `room` bytes.
-pub unsafe fn fill(to: *mut u8, room: usize, bytes: &[u8]) -> Result<bool> {
-    if room > 0 {
+/// `to` must be null, or have `capacity` bytes.
+pub unsafe fn fill(to: *mut u8, capacity: usize, bytes: &[u8]) -> Result<bool> {
+    if capacity > 0 {
         Errno::INVAL.unless(!to.is_null())?;
         // SAFETY: the caller vouches for it.
-        unsafe { to.copy_from(bytes.as_ptr(), bytes.len().min(room)) };
+        unsafe { to.copy_from(bytes.as_ptr(), bytes.len().min(capacity)) };
     }
-    Ok(bytes.len() <= room)
+    Ok(bytes.len() <= capacity)
 }
 
-/// As [`fill`], and `room` becomes the size that is needed.
+/// As [`fill`], and `capacity` becomes the size that is needed.
 ///
 /// # Safety
 ///
 /// As for [`fill`].
-pub unsafe fn fill_sized(to: *mut u8, room: Option<&mut usize>, bytes: &[u8]) -> Result<bool> {
-    let room = std::mem::replace(room.ok_or(Errno::INVAL)?, bytes.len());
+pub unsafe fn fill_sized(to: *mut u8, capacity: Option<&mut usize>, bytes: &[u8]) -> Result<bool> {
+    let capacity = std::mem::replace(capacity.ok_or(Errno::INVAL)?, bytes.len());
     // SAFETY: the caller vouches for it.
-    unsafe { fill(to, room, bytes) }
+    unsafe { fill(to, capacity, bytes) }
 }
 
 /// As [`fill`], for a C string, which ends in a null even if cut.
@@ -81,10 +81,10 @@ pub unsafe fn fill_sized(to: *mut u8, room: Option<&mut usize>, bytes: &[u8]) ->
 /// # Safety
 ///
 /// As for [`fill`].
-pub unsafe fn fill_text(to: *mut c_char, room: usize, text: &[u8]) -> Result {
-    let kept = &text[..text.len().min(room.saturating_sub(1))];
+pub unsafe fn fill_text(to: *mut c_char, capacity: usize, text: &[u8]) -> Result {
+    let kept = &text[..text.len().min(capacity.saturating_sub(1))];
     // SAFETY: the caller vouches for it.
-    unsafe { fill(to.cast(), room, &[kept, b"\0"].concat()) }.map(drop)
+    unsafe { fill(to.cast(), capacity, &[kept, b"\0"].concat()) }.map(drop)
 }
 
 pub unsafe extern "C" fn strerror(
@@ -92,13 +92,13 @@ pub unsafe extern "C" fn strerror(
     number: c_int,
     _data: usize,
     buffer: *mut c_char,
-    room: usize,
+    capacity: usize,
 ) -> *const c_char {
     or(c"".as_ptr(), || {
         let message = message_of(number);
         if !buffer.is_null() {
             // SAFETY: the buffer has that room.
-            unsafe { fill_text(buffer, room, message.to_bytes()) }?;
+            unsafe { fill_text(buffer, capacity, message.to_bytes()) }?;
         }
         Ok(message.as_ptr())
     })

@@ -4,24 +4,24 @@ use std::ffi::{c_char, c_int, c_void};
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use super::UNSERVED;
+use super::UNSUPPORTED;
 use super::arguments::*;
 use super::handle::{Class, make};
 use crate::boundary::{Errno, Result, list, negative, or};
 use crate::libfabric::abi::*;
 use crate::libfabric::av::Av;
 use crate::libfabric::errors::BAD_FLAGS;
-use crate::libfabric::name::{Lookup, loopback, spell};
+use crate::libfabric::name::{NodeService, loopback, to_addr_str};
 
 static OPS: fi_ops_av = fi_ops_av {
     size: size_of::<fi_ops_av>(),
     insert: Some(insert),
-    insertsvc: Some(insert_service),
-    insertsym: UNSERVED,
+    insertsvc: Some(insertsvc),
+    insertsym: UNSUPPORTED,
     remove: Some(remove),
-    lookup: Some(look_up),
-    straddr: Some(spell_out),
-    av_set: UNSERVED,
+    lookup: Some(lookup),
+    straddr: Some(straddr),
+    av_set: UNSUPPORTED,
 };
 
 pub extern "C" fn open(
@@ -44,7 +44,7 @@ unsafe extern "C" fn insert(
     av: Handle,
     addresses: *const c_void,
     count: usize,
-    places: *mut u64,
+    fi_addrs: *mut u64,
     flags: u64,
     errors: *mut c_int,
 ) -> c_int {
@@ -56,28 +56,28 @@ unsafe extern "C" fn insert(
         let peer = |index| unsafe { socket_address(addresses.byte_add(index * bytes), bytes) };
         let peers: Vec<_> = (0..count).map(peer).collect();
         // SAFETY: the arrays are as long.
-        unsafe { insert_each(av, &peers, places, flags, errors) }
+        unsafe { insert_each(av, &peers, fi_addrs, flags, errors) }
     })
 }
 
-unsafe extern "C" fn insert_service(
+unsafe extern "C" fn insertsvc(
     av: Handle,
     node: *const c_char,
     service: *const c_char,
-    place: *mut u64,
+    fi_addr: *mut u64,
     flags: u64,
     error: *mut c_int,
 ) -> c_int {
     // SAFETY: they are strings, and room for one result.
     negative(|| unsafe {
-        let lookup = Lookup {
+        let wanted = NodeService {
             node: text(node)?,
             service: text(service)?,
             is_numeric: false,
         };
         let av = av.get::<Arc<Av>>()?;
-        let peer = lookup.find(loopback(av.domain.source.is_ipv6()));
-        insert_each(av, &[peer], place, flags, error)
+        let peer = wanted.find(loopback(av.domain.source.is_ipv6()));
+        insert_each(av, &[peer], fi_addr, flags, error)
     })
 }
 
@@ -85,20 +85,24 @@ unsafe extern "C" fn insert_service(
 ///
 /// # Safety
 ///
-/// `places`, and with `FI_SYNC_ERR` `errors`, must be null or have room for each peer's.
+/// `fi_addrs`, and with `FI_SYNC_ERR` `errors`, must be null or have room for each peer's.
 unsafe fn insert_each(
     av: &Av,
     peers: &[Result<SocketAddr>],
-    places: *mut u64,
+    fi_addrs: *mut u64,
     flags: u64,
     errors: *mut c_int,
 ) -> Result<c_int> {
     BAD_FLAGS.unless(flags & !(FI_MORE | FI_SYNC_ERR) == 0)?;
     let outcomes = av.insert(peers);
     for (index, outcome) in outcomes.iter().enumerate() {
-        if !places.is_null() {
+        if !fi_addrs.is_null() {
             // SAFETY: the caller vouches for it.
-            unsafe { places.add(index).write(outcome.unwrap_or(FI_ADDR_NOTAVAIL)) };
+            unsafe {
+                fi_addrs
+                    .add(index)
+                    .write(outcome.unwrap_or(FI_ADDR_NOTAVAIL))
+            };
         }
         if flags & FI_SYNC_ERR != 0 && !errors.is_null() {
             // SAFETY: as above.
@@ -108,38 +112,39 @@ unsafe fn insert_each(
     Ok(outcomes.iter().flatten().count().try_into()?)
 }
 
-unsafe extern "C" fn remove(av: Handle, places: *const u64, count: usize, flags: u64) -> c_int {
+unsafe extern "C" fn remove(av: Handle, fi_addrs: *const u64, count: usize, flags: u64) -> c_int {
     status(|| {
         BAD_FLAGS.unless(flags == 0)?;
         // SAFETY: there are that many.
-        av.get::<Arc<Av>>()?.remove(unsafe { list(places, count) }?)
+        av.get::<Arc<Av>>()?
+            .remove(unsafe { list(fi_addrs, count) }?)
     })
 }
 
-unsafe extern "C" fn look_up(
+unsafe extern "C" fn lookup(
     av: Handle,
-    place: u64,
+    fi_addr: u64,
     to: *mut u8,
-    room: Option<&mut usize>,
+    capacity: Option<&mut usize>,
 ) -> c_int {
     status(|| {
-        let name = bytes_of(av.get::<Arc<Av>>()?.name(place)?);
+        let name = bytes_of(av.get::<Arc<Av>>()?.name(fi_addr)?);
         // SAFETY: the buffer has that room.
-        unsafe { fill_sized(to, room, &name) }.map(drop)
+        unsafe { fill_sized(to, capacity, &name) }.map(drop)
     })
 }
 
-unsafe extern "C" fn spell_out(
+unsafe extern "C" fn straddr(
     _av: Handle,
     address: *const c_void,
     to: *mut c_char,
-    room: Option<&mut usize>,
+    capacity: Option<&mut usize>,
 ) -> *const c_char {
     // SAFETY: it is an address, and the buffer has that room.
     or(std::ptr::null(), || unsafe {
-        let text = spell(socket_address(address, usize::MAX)?);
-        let room = std::mem::replace(room.ok_or(Errno::INVAL)?, text.len() + 1);
-        fill_text(to, room, text.as_bytes())?;
+        let text = to_addr_str(socket_address(address, usize::MAX)?);
+        let capacity = std::mem::replace(capacity.ok_or(Errno::INVAL)?, text.len() + 1);
+        fill_text(to, capacity, text.as_bytes())?;
         Ok(to.cast_const())
     })
 }

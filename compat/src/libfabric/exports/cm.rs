@@ -6,23 +6,23 @@ use std::sync::Arc;
 
 use super::arguments::{bytes_of, fill_sized, socket_address, status};
 use super::control::{self, with_endpoint};
-use super::handle::{Active, Class, Member, make};
-use super::{UNSERVED, info, transfer};
+use super::handle::{Active, Class, Multicast, make};
+use super::{UNSUPPORTED, info, transfer};
 use crate::boundary::{Errno, Result, list};
 use crate::libfabric::abi::*;
 use crate::libfabric::cm_data::CM_DATA_BYTES;
-use crate::libfabric::connreq::Request;
+use crate::libfabric::connreq::ConnReq;
 use crate::libfabric::endpoint::{Endpoint, Origin};
-use crate::libfabric::eq::Subject;
+use crate::libfabric::eq::Fid;
 use crate::libfabric::errors::{self, BAD_FLAGS, NO_OPTION, TOO_SMALL};
 use crate::libfabric::passive::{self, Passive};
 
 static OPS: fi_ops_ep = fi_ops_ep {
     size: size_of::<fi_ops_ep>(),
-    cancel: UNSERVED,
-    getopt: Some(get_option),
-    setopt: Some(set_option),
-    _unserved: [UNSERVED; _],
+    cancel: UNSUPPORTED,
+    getopt: Some(getopt),
+    setopt: Some(setopt),
+    _unsupported: [UNSUPPORTED; _],
 };
 
 static CM_OPS: fi_ops_cm = fi_ops_cm {
@@ -50,9 +50,9 @@ pub unsafe extern "C" fn open_active(
         let request = info.map_or(Handle::NULL, |info| info.handle);
         let origin = match (!request.is_null()).then(|| request.class()).transpose()? {
             None => Origin::New,
-            Some(FI_CLASS_CONNREQ) => Origin::Request(request.get::<Arc<Request>>()?.clone()),
+            Some(FI_CLASS_CONNREQ) => Origin::ConnReq(request.get::<Arc<ConnReq>>()?.clone()),
             Some(FI_CLASS_PEP) => Origin::Passive(request.get::<Arc<Passive>>()?),
-            Some(_) => return Err(errors::UNSERVED),
+            Some(_) => return Err(errors::UNSUPPORTED),
         };
         let endpoint = Endpoint::open(domain.get()?, chosen, origin)?;
         let head = fid_ep {
@@ -97,27 +97,27 @@ fn with_passive<T>(
 
 /// # Safety
 ///
-/// `to` must be null, or have `room` bytes.
-unsafe fn give(to: *mut u8, room: Option<&mut usize>, bytes: &[u8]) -> Result {
+/// `to` must be null, or have `capacity` bytes.
+unsafe fn give(to: *mut u8, capacity: Option<&mut usize>, bytes: &[u8]) -> Result {
     // SAFETY: the caller vouches for it.
-    TOO_SMALL.unless(unsafe { fill_sized(to, room, bytes) }?)
+    TOO_SMALL.unless(unsafe { fill_sized(to, capacity, bytes) }?)
 }
 
-unsafe extern "C" fn get_option(
+unsafe extern "C" fn getopt(
     _endpoint: Handle,
     level: c_int,
     name: c_int,
     to: *mut u8,
-    room: Option<&mut usize>,
+    capacity: Option<&mut usize>,
 ) -> c_int {
     status(|| {
         NO_OPTION.unless((level, name) == (FI_OPT_ENDPOINT, FI_OPT_CM_DATA_SIZE))?;
         // SAFETY: the buffer has that room.
-        unsafe { give(to, room, &CM_DATA_BYTES.to_ne_bytes()) }
+        unsafe { give(to, capacity, &CM_DATA_BYTES.to_ne_bytes()) }
     })
 }
 
-extern "C" fn set_option(_: Handle, _level: c_int, _name: c_int, _: usize, _: usize) -> c_int {
+extern "C" fn setopt(_: Handle, _level: c_int, _name: c_int, _: usize, _: usize) -> c_int {
     -NO_OPTION.0
 }
 
@@ -132,22 +132,30 @@ unsafe extern "C" fn set_name(endpoint: Handle, address: *const c_void, bytes: u
     })
 }
 
-unsafe extern "C" fn get_name(endpoint: Handle, to: *mut u8, room: Option<&mut usize>) -> c_int {
+unsafe extern "C" fn get_name(
+    endpoint: Handle,
+    to: *mut u8,
+    capacity: Option<&mut usize>,
+) -> c_int {
     status(|| {
         let name = match endpoint.class()? {
             FI_CLASS_PEP => with_passive(endpoint, |open| open.name()),
             _ => with_endpoint(endpoint, |open| open.name()),
         };
         // SAFETY: the buffer has that room.
-        unsafe { give(to, room, &bytes_of(name?)) }
+        unsafe { give(to, capacity, &bytes_of(name?)) }
     })
 }
 
-unsafe extern "C" fn get_peer(endpoint: Handle, to: *mut u8, room: Option<&mut usize>) -> c_int {
+unsafe extern "C" fn get_peer(
+    endpoint: Handle,
+    to: *mut u8,
+    capacity: Option<&mut usize>,
+) -> c_int {
     status(|| {
         let peer = with_endpoint(endpoint, |open| open.connected()?.0.peer())?;
         // SAFETY: the buffer has that room.
-        unsafe { give(to, room, &bytes_of(peer)) }
+        unsafe { give(to, capacity, &bytes_of(peer)) }
     })
 }
 
@@ -210,14 +218,17 @@ unsafe extern "C" fn join(
 ) -> c_int {
     make(out, || {
         // Here it asks for a collective, and `group` is no address.
-        errors::UNSERVED.unless(flags & FI_COLLECTIVE == 0)?;
+        errors::UNSUPPORTED.unless(flags & FI_COLLECTIVE == 0)?;
         // SAFETY: it is an address.
         let group = unsafe { socket_address(group, usize::MAX) }?;
         let (endpoint, mut made) = (&endpoint.get::<Active>()?.endpoint, Handle::NULL);
-        let publish = |fi_addr| -> Result<Subject> {
-            let fid = Member::fid(context);
-            made = Handle::new(fid_mc { fid, fi_addr }, Member(endpoint.clone(), fi_addr));
-            made.subject()
+        let publish = |fi_addr| -> Result<Fid> {
+            let fid = Multicast::fid(context);
+            made = Handle::new(
+                fid_mc { fid, fi_addr },
+                Multicast(endpoint.clone(), fi_addr),
+            );
+            made.event_fid()
         };
         endpoint.with(|open| {
             let (datagram, setup) = open.datagram()?;

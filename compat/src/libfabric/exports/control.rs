@@ -3,17 +3,17 @@
 use std::ffi::{c_int, c_void};
 use std::sync::Arc;
 
-use super::UNSERVED;
+use super::UNSUPPORTED;
 use super::arguments::status;
-use super::handle::{Active, Class, Member};
+use super::handle::{Active, Class, Multicast};
 use crate::boundary::{Errno, Result, given, given_mut, put};
 use crate::libfabric::abi::*;
 use crate::libfabric::av::Av;
-use crate::libfabric::connreq::Request;
+use crate::libfabric::connreq::ConnReq;
 use crate::libfabric::cq::Cq;
 use crate::libfabric::domain::{Domain, Fabric, Region};
 use crate::libfabric::endpoint::Open;
-use crate::libfabric::eq::{Eq, Outlet};
+use crate::libfabric::eq::{Eq, EqBinding};
 use crate::libfabric::errors::{self, BAD_FLAGS};
 use crate::libfabric::passive::Passive;
 
@@ -23,9 +23,9 @@ pub static OPS: fi_ops = fi_ops {
     close: Some(close),
     bind: Some(bind),
     control: Some(control),
-    ops_open: UNSERVED,
-    tostr: UNSERVED,
-    ops_set: UNSERVED,
+    ops_open: UNSUPPORTED,
+    tostr: UNSUPPORTED,
+    ops_set: UNSUPPORTED,
 };
 
 unsafe extern "C" fn close(object: Handle) -> c_int {
@@ -41,7 +41,9 @@ unsafe extern "C" fn close(object: Handle) -> c_int {
             FI_CLASS_EP => close_active(object),
             FI_CLASS_PEP => object.reclaim::<Arc<Passive>>().map(|it| it.close()),
             FI_CLASS_CONNREQ => reject(object, &[]),
-            _ => object.reclaim::<Member>().and_then(|it| it.0.leave(it.1)),
+            _ => object
+                .reclaim::<Multicast>()
+                .and_then(|it| it.0.leave(it.1)),
         }
     })
 }
@@ -64,13 +66,13 @@ where
 unsafe fn close_active(object: Handle) -> Result {
     let closed = object.get::<Active>()?.endpoint.close()?;
     // SAFETY: the caller vouches for it.
-    let remains = unsafe { object.reclaim::<Active>() }?;
+    let active = unsafe { object.reclaim::<Active>() }?;
     if closed.has_accepted {
         // SAFETY: only one endpoint accepts a request, and `reject` then leaves it alone.
-        unsafe { remains.request.reclaim::<Arc<Request>>() }?;
+        unsafe { active.request.reclaim::<Arc<ConnReq>>() }?;
     }
     if let Some(cq) = closed.receive_cq {
-        cq.keep_until_read(remains);
+        cq.keep_until_read(active);
     }
     Ok(())
 }
@@ -79,9 +81,9 @@ unsafe fn close_active(object: Handle) -> Result {
 ///
 /// Nothing may use the handle after a success.
 pub unsafe fn reject(request: Handle, data: &[u8]) -> Result {
-    request.get::<Arc<Request>>()?.reject(data)?;
+    request.get::<Arc<ConnReq>>()?.reject(data)?;
     // SAFETY: the caller vouches for it, and no endpoint has accepted it.
-    unsafe { request.reclaim::<Arc<Request>>() }.map(drop)
+    unsafe { request.reclaim::<Arc<ConnReq>>() }.map(drop)
 }
 
 pub fn with_endpoint<T>(object: Handle, work: impl FnOnce(&mut Open) -> Result<T>) -> Result<T> {
@@ -91,16 +93,16 @@ pub fn with_endpoint<T>(object: Handle, work: impl FnOnce(&mut Open) -> Result<T
 extern "C" fn bind(object: Handle, to: Handle, flags: u64) -> c_int {
     status(|| {
         let class = object.class()?;
-        errors::UNSERVED.unless(class == FI_CLASS_EP || class == FI_CLASS_PEP)?;
+        errors::UNSUPPORTED.unless(class == FI_CLASS_EP || class == FI_CLASS_PEP)?;
         match (class, to.class()?) {
             (FI_CLASS_EP, FI_CLASS_CQ) => with_endpoint(object, |it| it.bind_cq(to.get()?, flags)),
             (FI_CLASS_EP, FI_CLASS_AV) => with_endpoint(object, |it| it.bind_av(to.get()?)),
             _ => {
-                let (eq, subject) = (to.get::<Arc<Eq>>()?, object.subject()?);
-                let outlet = || Outlet::new(eq, subject);
+                let (eq, owner) = (to.get::<Arc<Eq>>()?, object.event_fid()?);
+                let binding = || EqBinding::new(eq, owner);
                 match object.get::<Arc<Passive>>() {
-                    Ok(passive) => passive.with(|open| open.bind(outlet)),
-                    Err(_) => with_endpoint(object, |open| open.bind_eq(outlet)),
+                    Ok(passive) => passive.with(|open| open.bind(binding)),
+                    Err(_) => with_endpoint(object, |open| open.bind_eq(binding)),
                 }
             }
         }
@@ -139,6 +141,6 @@ unsafe extern "C" fn control(object: Handle, command: c_int, argument: *mut c_vo
             // SAFETY: these commands take room for an `int`.
             unsafe { put(argument.cast(), answer) }
         }
-        _ => Err(errors::UNSERVED),
+        _ => Err(errors::UNSUPPORTED),
     })
 }

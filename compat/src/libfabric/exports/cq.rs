@@ -18,10 +18,10 @@ const ERRORS_HAVE_SOURCES: u32 = version(1, 20);
 static OPS: fi_ops_cq = fi_ops_cq {
     size: size_of::<fi_ops_cq>(),
     read: Some(read),
-    readfrom: Some(read_from),
-    readerr: Some(read_error),
-    sread: Some(wait),
-    sreadfrom: Some(wait_from),
+    readfrom: Some(readfrom),
+    readerr: Some(readerr),
+    sread: Some(sread),
+    sreadfrom: Some(sreadfrom),
     signal: Some(signal),
     strerror: Some(strerror),
 };
@@ -44,51 +44,51 @@ pub extern "C" fn open(
 
 /// # Safety
 ///
-/// `entries` and `sources` must each be null, or have room for `most`.
-unsafe fn take(cq: &Cq, entries: *mut u8, most: usize, sources: *mut u64) -> Result<isize> {
-    Errno::INVAL.unless(most == 0 || !entries.is_null())?;
+/// `entries` and `sources` must each be null, or have room for `count`.
+unsafe fn take(cq: &Cq, entries: *mut u8, count: usize, sources: *mut u64) -> Result<isize> {
+    Errno::INVAL.unless(count == 0 || !entries.is_null())?;
     // SAFETY: the caller vouches for them, and the program's format is a prefix of ours.
-    let count = cq.read(most, |index, entry| unsafe {
+    let taken = cq.read(count, |index, entry| unsafe {
         let to = entries.add(index * cq.entry_bytes);
         to.copy_from_nonoverlapping(std::ptr::from_ref(entry).cast(), cq.entry_bytes);
         if !sources.is_null() {
             sources.add(index).write(FI_ADDR_NOTAVAIL);
         }
     })?;
-    Ok(count as isize)
+    Ok(taken as isize)
 }
 
-unsafe extern "C" fn read(cq: Handle, entries: *mut u8, most: usize) -> isize {
+unsafe extern "C" fn read(cq: Handle, entries: *mut u8, count: usize) -> isize {
     // SAFETY: it wants no sources.
-    unsafe { read_from(cq, entries, most, null_mut()) }
+    unsafe { readfrom(cq, entries, count, null_mut()) }
 }
 
-unsafe extern "C" fn read_from(
+unsafe extern "C" fn readfrom(
     cq: Handle,
     entries: *mut u8,
-    most: usize,
+    count: usize,
     sources: *mut u64,
 ) -> isize {
     // SAFETY: there is room for that many.
-    negative(|| unsafe { take(cq.get::<Arc<Cq>>()?, entries, most, sources) })
+    negative(|| unsafe { take(cq.get::<Arc<Cq>>()?, entries, count, sources) })
 }
 
-unsafe extern "C" fn wait(
+unsafe extern "C" fn sread(
     cq: Handle,
     entries: *mut u8,
-    most: usize,
+    count: usize,
     condition: usize,
     timeout: c_int,
 ) -> isize {
     // SAFETY: it wants no sources.
-    unsafe { wait_from(cq, entries, most, null_mut(), condition, timeout) }
+    unsafe { sreadfrom(cq, entries, count, null_mut(), condition, timeout) }
 }
 
 /// A condition is only a hint.
-unsafe extern "C" fn wait_from(
+unsafe extern "C" fn sreadfrom(
     cq: Handle,
     entries: *mut u8,
-    most: usize,
+    count: usize,
     sources: *mut u64,
     _condition: usize,
     timeout: c_int,
@@ -96,19 +96,19 @@ unsafe extern "C" fn wait_from(
     negative(|| {
         let cq = cq.get::<Arc<Cq>>()?;
         // SAFETY: there is room for that many.
-        let read = || unsafe { take(cq, entries, most, sources) };
+        let read = || unsafe { take(cq, entries, count, sources) };
         cq.wait(Deadline::after(timeout), read)
     })
 }
 
-unsafe extern "C" fn read_error(cq: Handle, to: *mut fi_cq_err_entry, _flags: u64) -> isize {
+unsafe extern "C" fn readerr(cq: Handle, to: *mut fi_cq_err_entry, _flags: u64) -> isize {
     negative(|| {
         let cq = cq.get::<Arc<Cq>>()?;
         Errno::INVAL.unless(!to.is_null())?;
         let (fields, failure) = cq.read_failure()?;
         // SAFETY: it is an entry of the program's version, and says what room it has for data.
         unsafe {
-            let lent = (*to).err_data_size > 0;
+            let has_buffer = (*to).err_data_size > 0;
             to.write(fi_cq_err_entry {
                 op_context: fields.op_context,
                 flags: fields.flags,
@@ -117,7 +117,7 @@ unsafe extern "C" fn read_error(cq: Handle, to: *mut fi_cq_err_entry, _flags: u6
                 olen: failure.excess,
                 err: failure.number(),
                 prov_errno: number_of(failure.status),
-                err_data: if lent { (*to).err_data } else { 0 },
+                err_data: if has_buffer { (*to).err_data } else { 0 },
                 ..Default::default()
             });
             if cq.domain.fabric.version >= ERRORS_HAVE_SOURCES {

@@ -7,7 +7,7 @@ use libc::iovec;
 use uhca::MrRights;
 
 use super::handle::{Class, make};
-use super::{UNSERVED, av, cm, cq, info};
+use super::{UNSUPPORTED, av, cm, cq, info};
 use crate::boundary::{Errno, Result, list};
 use crate::libfabric::abi::*;
 use crate::libfabric::connected::access_of;
@@ -23,7 +23,7 @@ static OPS: fi_ops_domain = fi_ops_domain {
     av_open: Some(av::open),
     cq_open: Some(cq::open),
     endpoint: Some(cm::open_active),
-    _unserved: [UNSERVED; _],
+    _unsupported: [UNSUPPORTED; _],
 };
 
 static MR_OPS: fi_ops_mr = fi_ops_mr {
@@ -62,9 +62,9 @@ unsafe extern "C" fn reg(
     out: Out<Handle>,
     context: usize,
 ) -> c_int {
-    let piece = iovec { iov_base, iov_len };
+    let iov = iovec { iov_base, iov_len };
     // SAFETY: it is a vector of one.
-    unsafe { regv(domain, &piece, 1, access, offset, key, flags, out, context) }
+    unsafe { regv(domain, &iov, 1, access, offset, key, flags, out, context) }
 }
 
 unsafe extern "C" fn regv(
@@ -105,10 +105,10 @@ unsafe extern "C" fn regattr(
         );
         BAD_FLAGS.unless(flags & !UNCACHED == 0)?;
         Errno::INVAL.unless(attributes.offset == 0)?;
-        errors::UNSERVED.unless(attributes.auth_key_size == 0)?;
+        errors::UNSUPPORTED.unless(attributes.auth_key_size == 0)?;
         // SAFETY: there are that many.
         let (memory, access) = (
-            only_piece(unsafe { list(attributes.mr_iov, attributes.iov_count) }?)?,
+            only_iov(unsafe { list(attributes.mr_iov, attributes.iov_count) }?)?,
             attributes.access,
         );
         // Memory that is only sent may be read-only. No access at all is an old way to ask for
@@ -134,10 +134,10 @@ unsafe extern "C" fn regattr(
     })
 }
 
-fn only_piece(vector: &[iovec]) -> Result<Extent> {
-    let [piece] = vector else {
+fn only_iov(vector: &[iovec]) -> Result<Extent> {
+    let [iov] = vector else {
         return Err(Errno::INVAL);
     };
-    Errno::INVAL.unless(!piece.iov_base.is_null())?;
-    Ok(Extent::at(piece.iov_base, piece.iov_len))
+    Errno::INVAL.unless(!iov.iov_base.is_null())?;
+    Ok(Extent::at(iov.iov_base, iov.iov_len))
 }

@@ -9,17 +9,17 @@ use super::handle::{Class, make};
 use super::info;
 use crate::boundary::{Errno, Result, becomes_readable, list, negative};
 use crate::libfabric::abi::*;
-use crate::libfabric::connreq::Request;
+use crate::libfabric::connreq::ConnReq;
 use crate::libfabric::eq::Eq;
-use crate::libfabric::errors::{BAD_FLAGS, UNSERVED};
+use crate::libfabric::errors::{BAD_FLAGS, UNSUPPORTED};
 use crate::libfabric::wait::Deadline;
 
 static OPS: fi_ops_eq = fi_ops_eq {
     size: size_of::<fi_ops_eq>(),
     read: Some(read),
-    readerr: Some(read_error),
+    readerr: Some(readerr),
     write: Some(write),
-    sread: Some(wait),
+    sread: Some(sread),
     strerror: Some(strerror),
 };
 
@@ -41,27 +41,27 @@ pub extern "C" fn open(
 
 /// The `fi_info` of an `FI_CONNREQ`. Its handle lasts until the request is rejected, or the
 /// endpoint that has accepted it is closed.
-fn describe(request: &Arc<Request>) -> usize {
-    let handle = Handle::new(Arc::<Request>::fid(0), request.clone());
+fn describe(request: &Arc<ConnReq>) -> usize {
+    let handle = Handle::new(Arc::<ConnReq>::fid(0), request.clone());
     info::write(&request.info, null_mut(), handle, Some(request.version)).expose_provenance()
 }
 
 /// # Safety
 ///
-/// `to` must be null, or have `room` bytes.
+/// `to` must be null, or have `capacity` bytes.
 unsafe fn take(
     eq: &Eq,
     kind: &mut Out<u32>,
     to: *mut u8,
-    room: usize,
+    capacity: usize,
     flags: u64,
 ) -> Result<isize> {
-    let kind = kind.as_mut().filter(|_| room == 0 || !to.is_null());
+    let kind = kind.as_mut().filter(|_| capacity == 0 || !to.is_null());
     let kind = kind.ok_or(Errno::INVAL)?;
-    let (event, entry) = eq.read(room, flags, describe)?;
+    let (event, entry) = eq.read(capacity, flags, describe)?;
     kind.write(event);
     // SAFETY: the caller vouches for it.
-    unsafe { fill(to, room, &entry) }?;
+    unsafe { fill(to, capacity, &entry) }?;
     Ok(entry.len() as isize)
 }
 
@@ -69,20 +69,20 @@ unsafe extern "C" fn read(
     eq: Handle,
     mut kind: Out<u32>,
     to: *mut u8,
-    room: usize,
+    capacity: usize,
     flags: u64,
 ) -> isize {
     // SAFETY: the buffer has that room.
-    negative(|| unsafe { take(eq.get::<Arc<Eq>>()?, &mut kind, to, room, flags) })
+    negative(|| unsafe { take(eq.get::<Arc<Eq>>()?, &mut kind, to, capacity, flags) })
 }
 
 /// An EQ has no call that ends a wait, so programs cancel the thread. It sleeps as in
-/// [`waiting`](crate::boundary::waiting).
-unsafe extern "C-unwind" fn wait(
+/// [`wait_for_event`](crate::boundary::wait_for_event).
+unsafe extern "C-unwind" fn sread(
     eq: Handle,
     mut kind: Out<u32>,
     to: *mut u8,
-    room: usize,
+    capacity: usize,
     timeout: c_int,
     flags: u64,
 ) -> isize {
@@ -91,9 +91,9 @@ unsafe extern "C-unwind" fn wait(
         let mut empty = None;
         let outcome = negative(|| {
             let eq = eq.get::<Arc<Eq>>()?;
-            let descriptor = eq.descriptor().ok_or(UNSERVED)?;
+            let descriptor = eq.descriptor().ok_or(UNSUPPORTED)?;
             // SAFETY: the buffer has that room.
-            let taken = unsafe { take(eq, &mut kind, to, room, flags) };
+            let taken = unsafe { take(eq, &mut kind, to, capacity, flags) };
             empty = (taken == Err(Errno::AGAIN)).then_some(descriptor);
             taken
         });
@@ -103,22 +103,22 @@ unsafe extern "C-unwind" fn wait(
     }
 }
 
-extern "C" fn read_error(eq: Handle, to: Option<&mut fi_eq_err_entry>, flags: u64) -> isize {
+extern "C" fn readerr(eq: Handle, to: Option<&mut fi_eq_err_entry>, flags: u64) -> isize {
     negative(|| {
         let to = to.ok_or(Errno::INVAL)?;
         BAD_FLAGS.unless(flags == 0)?;
-        let (given, room) = (to.err_data, to.err_data_size);
-        Errno::INVAL.unless(room == 0 || !given.is_null())?;
+        let (given, capacity) = (to.err_data, to.err_data_size);
+        Errno::INVAL.unless(capacity == 0 || !given.is_null())?;
         *to = eq.get::<Arc<Eq>>()?.read_error(|data| {
-            if room == 0 {
+            if capacity == 0 {
                 return (data.as_ptr().cast_mut(), data.len());
             }
-            let data = &data[..data.len().min(room)];
+            let data = &data[..data.len().min(capacity)];
             // SAFETY: the program's buffer has that room.
             unsafe { given.copy_from(data.as_ptr(), data.len()) };
             (given, data.len())
         })?;
-        if to.err_data_size == 0 && room == 0 {
+        if to.err_data_size == 0 && capacity == 0 {
             to.err_data = null_mut();
         }
         Ok(size_of::<fi_eq_err_entry>() as isize)

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::arguments::status;
 use super::handle::{Class, make};
-use super::{PROVIDER, UNSERVED, cm, domain, eq, info};
+use super::{PROVIDER, UNSUPPORTED, cm, domain, eq, info};
 use crate::boundary::{Errno, list};
 use crate::libfabric::abi::*;
 use crate::libfabric::cq::Cq;
@@ -18,9 +18,9 @@ static OPS: fi_ops_fabric = fi_ops_fabric {
     domain: Some(domain::open),
     passive_ep: Some(cm::open_passive),
     eq_open: Some(eq::open),
-    wait_open: UNSERVED,
+    wait_open: UNSUPPORTED,
     trywait: Some(try_wait),
-    domain2: UNSERVED,
+    domain2: UNSUPPORTED,
 };
 
 pub unsafe extern "C" fn open(

@@ -6,11 +6,11 @@ use super::control;
 use crate::boundary::{Errno, HandleTable, Object, Result, given};
 use crate::libfabric::abi::*;
 use crate::libfabric::av::Av;
-use crate::libfabric::connreq::Request;
+use crate::libfabric::connreq::ConnReq;
 use crate::libfabric::cq::Cq;
 use crate::libfabric::domain::{Domain, Fabric, Region};
 use crate::libfabric::endpoint::Endpoint;
-use crate::libfabric::eq::{Eq, Subject};
+use crate::libfabric::eq::{Eq, Fid};
 use crate::libfabric::passive::Passive;
 use crate::sync::PerProcess;
 
@@ -39,7 +39,7 @@ pub struct Active {
 }
 
 /// An endpoint's group, by its address.
-pub struct Member(pub Arc<Endpoint>, pub u64);
+pub struct Multicast(pub Arc<Endpoint>, pub u64);
 
 macro_rules! classes {
     ($($class:ident: $head:ident => $state:ty,)*) => {$(
@@ -59,8 +59,8 @@ classes! {
     FI_CLASS_CQ: fid_cq => Arc<Cq>,
     FI_CLASS_EP: fid_ep => Active,
     FI_CLASS_PEP: fid_pep => Arc<Passive>,
-    FI_CLASS_CONNREQ: fid => Arc<Request>,
-    FI_CLASS_MC: fid_mc => Member,
+    FI_CLASS_CONNREQ: fid => Arc<ConnReq>,
+    FI_CLASS_MC: fid_mc => Multicast,
 }
 
 impl Handle {
@@ -87,8 +87,8 @@ impl Handle {
         Ok(self.fid()?.fclass)
     }
 
-    pub fn subject(self) -> Result<Subject> {
-        Ok(Subject {
+    pub fn event_fid(self) -> Result<Fid> {
+        Ok(Fid {
             fid: self.0.expose_provenance(),
             context: self.fid()?.context,
         })

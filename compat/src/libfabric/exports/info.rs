@@ -10,13 +10,13 @@ use crate::boundary::{Errno, Result, optional};
 use crate::libfabric::abi::*;
 use crate::libfabric::errors::NO_DATA;
 use crate::libfabric::info::{Info, MR_MODE};
-use crate::libfabric::name::{Lookup, loopback};
+use crate::libfabric::name::{NodeService, loopback};
 use crate::process::{self, NAME};
 
 /// Before it, modes of registration and the data of errors meant other things.
 const OLDEST_API: u32 = version(1, 5);
 /// A later libfabric copies and prints each struct at its own, larger size.
-const ROOM_TO_GROW: usize = 512;
+const SPARE_BYTES: usize = 512;
 
 pub unsafe extern "C" fn get(
     api: u32,
@@ -43,7 +43,7 @@ pub unsafe extern "C" fn get(
             )
         };
         let mut hints = hints.or(Err(NO_DATA))?;
-        let lookup = Lookup {
+        let lookup = NodeService {
             node,
             service,
             is_numeric: flags & FI_NUMERICHOST != 0,
@@ -58,8 +58,8 @@ pub unsafe extern "C" fn get(
         let offers: Vec<Info> = hints.offers().collect();
         NO_DATA.unless(!offers.is_empty())?;
         // libfabric adds the provider's name itself.
-        let link = |next, offer| write(offer, next, handle, None);
-        out.write(offers.iter().rev().fold(null_mut(), link));
+        let prepend = |next, offer| write(offer, next, handle, None);
+        out.write(offers.iter().rev().fold(null_mut(), prepend));
         Ok(())
     })
 }
@@ -161,7 +161,7 @@ pub fn write(info: &Info, next: *mut fi_info, handle: Handle, api: Option<u32>) 
 fn copy<T: Copy>(values: &[T]) -> *mut T {
     // SAFETY: the new memory has room for the values, and suits any type.
     unsafe {
-        let copy = libc::calloc(1, size_of_val(values) + ROOM_TO_GROW).cast::<T>();
+        let copy = libc::calloc(1, size_of_val(values) + SPARE_BYTES).cast::<T>();
         assert!(!copy.is_null(), "out of memory");
         copy.copy_from_nonoverlapping(values.as_ptr(), values.len());
         copy

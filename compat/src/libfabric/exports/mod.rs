@@ -19,7 +19,7 @@ mod transfer;
 
 pub use handle::disconnect_all;
 
-use super::abi::{Unserved, fi_provider, version};
+use super::abi::{Unsupported, fi_provider, version};
 use super::errors;
 use crate::boundary;
 
@@ -32,11 +32,11 @@ const PROVIDER_VERSION: u32 = version(
 /// our tables lack fails by their `size`, so any will do.
 const NEWEST_API: u32 = version(2, u16::MAX as u32);
 
-const UNSERVED: Unserved = {
-    extern "C" fn unserved() -> isize {
-        -errors::UNSERVED.0 as isize
+const UNSUPPORTED: Unsupported = {
+    extern "C" fn unsupported() -> isize {
+        -errors::UNSUPPORTED.0 as isize
     }
-    Some(unserved)
+    Some(unsupported)
 };
 
 const fn number(digits: &str) -> u32 {

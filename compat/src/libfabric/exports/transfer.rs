@@ -5,13 +5,13 @@ use std::ffi::c_void;
 use libc::iovec;
 use uhca::Remote;
 
-use super::UNSERVED;
+use super::UNSUPPORTED;
 use super::arguments::status;
 use super::control::with_endpoint;
 use crate::boundary::{Errno, Result, list};
 use crate::libfabric::abi::*;
-use crate::libfabric::pieces::Pieces;
 use crate::libfabric::queues::{Flags, Verb};
+use crate::libfabric::sg_list::SgList;
 
 pub static MSG_OPS: fi_ops_msg = fi_ops_msg {
     size: size_of::<fi_ops_msg>(),
@@ -41,32 +41,32 @@ pub static RMA_OPS: fi_ops_rma = fi_ops_rma {
 
 pub static TAGGED_OPS: fi_ops_tagged = fi_ops_tagged {
     size: size_of::<fi_ops_tagged>(),
-    _unserved: [UNSERVED; _],
+    _unsupported: [UNSUPPORTED; _],
 };
 
 pub static ATOMIC_OPS: fi_ops_atomic = fi_ops_atomic {
     size: size_of::<fi_ops_atomic>(),
-    _unserved: [UNSERVED; _],
+    _unsupported: [UNSUPPORTED; _],
 };
 
 pub static COLLECTIVE_OPS: fi_ops_collective = fi_ops_collective {
     size: size_of::<fi_ops_collective>(),
-    _unserved: [UNSERVED; _],
+    _unsupported: [UNSUPPORTED; _],
 };
 
 /// Declares calls by their arguments after the endpoint, and what those stand for.
 macro_rules! transfers {
     ($(
         $name:ident($($argument:ident: $ty:ty),*) $(let $message:ident)?
-            => $verb:expr, $pieces:expr, $flags:expr, $data:expr, $context:expr;
+            => $verb:expr, $sg_list:expr, $flags:expr, $data:expr, $context:expr;
     )*) => {$(
         unsafe extern "C" fn $name(endpoint: Handle, $($argument: $ty),*) -> isize {
             status(|| {
                 $(let $message = $message.ok_or(Errno::INVAL)?;)?
                 // SAFETY: the program's vectors are as long as it says, and it leaves their
                 // memory to the transfer.
-                let (verb, pieces) = unsafe { ($verb, $pieces?) };
-                with_endpoint(endpoint, |open| open.post(verb, pieces, $flags, $data, $context))
+                let (verb, sg_list) = unsafe { ($verb, $sg_list?) };
+                with_endpoint(endpoint, |open| open.post(verb, sg_list, $flags, $data, $context))
             })
         }
     )*};
@@ -132,19 +132,19 @@ transfers! {
 
 /// # Safety
 ///
-/// As for [`Pieces::new`].
-unsafe fn one(iov_base: Buffer, iov_len: usize, descriptor: usize) -> Result<Pieces> {
+/// As for [`SgList::new`].
+unsafe fn one(iov_base: Buffer, iov_len: usize, descriptor: usize) -> Result<SgList> {
     // SAFETY: the caller vouches for it.
-    unsafe { Pieces::new(&[iovec { iov_base, iov_len }], &[descriptor]) }
+    unsafe { SgList::new(&[iovec { iov_base, iov_len }], &[descriptor]) }
 }
 
 /// # Safety
 ///
-/// As for [`Pieces::new`], and each array must be null or have `count` elements.
-unsafe fn many(vector: *const iovec, descriptors: *const usize, count: usize) -> Result<Pieces> {
+/// As for [`SgList::new`], and each array must be null or have `count` elements.
+unsafe fn many(vector: *const iovec, descriptors: *const usize, count: usize) -> Result<SgList> {
     // SAFETY: the caller vouches for them.
     unsafe {
-        Pieces::new(
+        SgList::new(
             list(vector, count)?,
             list(descriptors, count).unwrap_or(&[]),
         )
@@ -163,13 +163,13 @@ fn remote(address: u64, key: u64) -> Result<Remote> {
 /// Its vectors must be null, or as long as it says.
 unsafe fn remote_of(message: &fi_msg_rma) -> Result<Remote> {
     // SAFETY: the caller vouches for them.
-    let (local, places) = unsafe {
+    let (local, targets) = unsafe {
         let local = list(message.msg_iov, message.iov_count)?;
         (local, list(message.rma_iov, message.rma_iov_count)?)
     };
-    let bytes = (local.iter()).fold(0usize, |sum, piece| sum.saturating_add(piece.iov_len));
-    match places {
-        [place] if place.len >= bytes => remote(place.addr, place.key),
+    let bytes = (local.iter()).fold(0usize, |sum, iov| sum.saturating_add(iov.iov_len));
+    match targets {
+        [target] if target.len >= bytes => remote(target.addr, target.key),
         _ => Err(Errno::INVAL),
     }
 }

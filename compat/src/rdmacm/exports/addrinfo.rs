@@ -11,13 +11,13 @@ use crate::boundary::{Errno, HandleTable, Object, given, minus_one, put};
 use crate::ibverbs::abi::{IBV_QPT_RC, IBV_QPT_UD};
 use crate::rdmacm::abi::*;
 use crate::rdmacm::id::space;
-use crate::rdmacm::name::Name;
+use crate::rdmacm::sockaddr::SockAddr;
 use crate::sync::PerProcess;
 
 /// What an answer's source and destination point to.
 type Addresses = Vec<Arc<Object<sockaddr_storage, ()>>>;
 
-static ANSWERS: PerProcess<HandleTable> = PerProcess::new();
+static RESULTS: PerProcess<HandleTable> = PerProcess::new();
 
 /// A failed lookup returns `getaddrinfo`'s code, as the manual has it.
 #[unsafe(no_mangle)]
@@ -31,9 +31,10 @@ unsafe extern "C" fn rdma_getaddrinfo(
     minus_one(|| unsafe {
         let is_named = !(node.is_null() && service.is_null());
         Errno::INVAL.unless(!result.is_null() && (is_named || !hints.is_null()))?;
-        let hints = completed(given(hints).copied().unwrap_or_default());
-        let hinted =
-            |address, length| Name::read_optional(if length > 0 { address } else { null_mut() });
+        let hints = with_defaults(given(hints).copied().unwrap_or_default());
+        let hinted = |address, length| {
+            SockAddr::read_optional(if length > 0 { address } else { null_mut() })
+        };
         let mut source = hinted(hints.ai_src_addr, hints.ai_src_len)?;
         let mut destination = hinted(hints.ai_dst_addr, hints.ai_dst_len)?;
         if is_named {
@@ -43,29 +44,27 @@ unsafe extern "C" fn rdma_getaddrinfo(
                 Err(code) => return Ok(code),
             }
         }
-        put(result, answer(&hints, source, destination)).map(|()| 0)
+        put(result, new_addrinfo(&hints, source, destination)).map(|()| 0)
     })
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn rdma_freeaddrinfo(answer: *mut rdma_addrinfo) {
-    crate::boundary::or((), || {
-        ANSWERS.get().remove::<_, Addresses>(answer).map(drop)
-    });
+extern "C" fn rdma_freeaddrinfo(info: *mut rdma_addrinfo) {
+    crate::boundary::or((), || RESULTS.get().remove::<_, Addresses>(info).map(drop));
 }
 
 /// `hints`, where the type of QP and the port space follow from each other.
-fn completed(mut hints: rdma_addrinfo) -> rdma_addrinfo {
+fn with_defaults(mut hints: rdma_addrinfo) -> rdma_addrinfo {
     let (qp_type, port_space) = match (hints.ai_qp_type, hints.ai_port_space) {
         (IBV_QPT_UD, _) | (_, RDMA_PS_UDP | RDMA_PS_IPOIB) => (IBV_QPT_UD, RDMA_PS_UDP),
         _ => (IBV_QPT_RC, RDMA_PS_TCP),
     };
-    for (field, usual) in [
+    for (field, default) in [
         (&mut hints.ai_qp_type, qp_type),
         (&mut hints.ai_port_space, port_space),
     ] {
         if *field == 0 {
-            *field = usual;
+            *field = default;
         }
     }
     hints
@@ -78,13 +77,13 @@ unsafe fn look_up(
     node: *const c_char,
     service: *const c_char,
     hints: &rdma_addrinfo,
-) -> std::result::Result<Name, c_int> {
+) -> std::result::Result<SockAddr, c_int> {
     let flag = |ours: c_int, libcs: c_int| if hints.ai_flags & ours == 0 { 0 } else { libcs };
-    let is_native = hints.ai_family == AF_IB && hints.ai_flags & RAI_FAMILY != 0;
+    let is_af_ib = hints.ai_family == AF_IB && hints.ai_flags & RAI_FAMILY != 0;
     let asked = libc::addrinfo {
         ai_flags: flag(RAI_PASSIVE, libc::AI_PASSIVE) | flag(RAI_NUMERICHOST, libc::AI_NUMERICHOST),
         ai_family: match hints.ai_family {
-            AF_IB if is_native => libc::AF_INET6,
+            AF_IB if is_af_ib => libc::AF_INET6,
             AF_IB => libc::AF_UNSPEC,
             family => family,
         },
@@ -105,17 +104,17 @@ unsafe fn look_up(
             0 => {}
             code => return Err(code),
         }
-        let name = Name::read((*found).ai_addr);
+        let name = SockAddr::read((*found).ai_addr);
         libc::freeaddrinfo(found);
         name.map_err(|_| libc::EAI_FAMILY)?
     };
-    Ok(Name { is_native, ..name })
+    Ok(SockAddr { is_af_ib, ..name })
 }
 
-fn answer(
+fn new_addrinfo(
     hints: &rdma_addrinfo,
-    source: Option<Name>,
-    destination: Option<Name>,
+    source: Option<SockAddr>,
+    destination: Option<SockAddr>,
 ) -> *mut rdma_addrinfo {
     let mut c = rdma_addrinfo {
         ai_flags: hints.ai_flags & RAI_PASSIVE,
@@ -136,5 +135,5 @@ fn answer(
             c.ai_family = storage.ss_family.into();
         }
     }
-    ANSWERS.get().insert(c, addresses).c()
+    RESULTS.get().insert(c, addresses).c()
 }

@@ -4,18 +4,20 @@ use std::ffi::c_int;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
-use super::events::waiting_on;
+use super::events::wait_on_channel;
 use super::on;
-use crate::boundary::{Errno, Look, Object, Result, given, given_mut, minus_one, or, pointer, put};
+use crate::boundary::{
+    Errno, Object, Polled, Result, given, given_mut, minus_one, or, pointer, put,
+};
 use crate::ibverbs::abi::*;
 use crate::rdmacm::abi::*;
 use crate::rdmacm::channel::Channel;
 use crate::rdmacm::event::Event;
 use crate::rdmacm::field::{PD, QP, SRQ};
 use crate::rdmacm::id::{Id, Stage};
-use crate::rdmacm::name::Name;
 use crate::rdmacm::queues::Shared;
-use crate::rdmacm::resolving::USUAL_TIMEOUT;
+use crate::rdmacm::resolve::DEFAULT_TIMEOUT;
+use crate::rdmacm::sockaddr::SockAddr;
 
 type DeviceList = [*mut ibv_context; 2];
 
@@ -114,37 +116,38 @@ unsafe extern "C" fn rdma_create_ep(
     minus_one(|| unsafe {
         let (info, mut qp) = (given(info)?, given_mut(qp).ok());
         Errno::OPNOTSUPP.unless(info.ai_route_len == 0 && info.ai_connect_len == 0)?;
-        let source = Name::read_optional(info.ai_src_addr)?;
+        let source = SockAddr::read_optional(info.ai_src_addr)?;
         if let Some(qp) = &mut qp {
             qp.qp_type = info.ai_qp_type;
         }
         let made = Id::open(None, null_mut(), info.ai_port_space, info.ai_qp_type)?;
         let outcome = match info.ai_flags & RAI_PASSIVE {
-            0 => Name::read(info.ai_dst_addr).and_then(|peer| active(&made, source, peer, pd, qp)),
+            0 => SockAddr::read(info.ai_dst_addr)
+                .and_then(|peer| active(&made, source, peer, pd, qp)),
             _ => passive(&made, source, pd, qp),
         };
         let outcome = outcome.and_then(|()| put(id, made.c()));
-        outcome.inspect_err(|_| destroy(&made)).map(|()| 0)
+        outcome.inspect_err(|_| destroy_ep(&made)).map(|()| 0)
     })
 }
 
 fn active(
     id: &Arc<Id>,
-    source: Option<Name>,
-    peer: Name,
+    source: Option<SockAddr>,
+    peer: SockAddr,
     pd: *mut ibv_pd,
     qp: Option<&mut ibv_qp_init_attr>,
 ) -> Result {
-    id.resolve_address(source, peer, USUAL_TIMEOUT)?;
+    id.resolve_address(source, peer, DEFAULT_TIMEOUT)?;
     await_event(id)?;
-    id.resolve_route(USUAL_TIMEOUT)?;
+    id.resolve_route(DEFAULT_TIMEOUT)?;
     await_event(id)?;
     qp.map_or(Ok(()), |qp| id.create_plain_qp(pd, qp))
 }
 
 fn await_event(id: &Id) -> Result {
     let channel = id.channel();
-    while let Look::Empty(_) = id.finish_call(&channel)? {
+    while let Polled::Empty(_) = id.complete_sync_call(&channel)? {
         channel.wait()?;
     }
     Ok(())
@@ -152,7 +155,7 @@ fn await_event(id: &Id) -> Result {
 
 fn passive(
     id: &Id,
-    address: Option<Name>,
+    address: Option<SockAddr>,
     pd: *mut ibv_pd,
     qp: Option<&mut ibv_qp_init_attr>,
 ) -> Result {
@@ -164,19 +167,19 @@ fn passive(
     Ok(())
 }
 
-fn destroy(id: &Id) {
+fn destroy_ep(id: &Id) {
     if !id.get(QP).is_null() {
         id.destroy_qp();
     }
     if !id.get(SRQ).is_null() {
         id.destroy_srq();
     }
-    id.dispose();
+    id.destroy();
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn rdma_destroy_ep(id: *mut rdma_cm_id) {
-    or((), || Id::find(id).map(|id| destroy(&id)));
+    or((), || Id::find(id).map(|id| destroy_ep(&id)));
 }
 
 #[unsafe(no_mangle)]
@@ -184,7 +187,7 @@ unsafe extern "C-unwind" fn rdma_get_request(
     listener: *mut rdma_cm_id,
     id: *mut *mut rdma_cm_id,
 ) -> c_int {
-    let look = |channel: &Channel| {
+    let poll = |channel: &Channel| {
         let listener = Id::find(listener)?;
         let state = listener.state();
         let is_listening = matches!(state.stage, Stage::Listening(_));
@@ -193,16 +196,16 @@ unsafe extern "C-unwind" fn rdma_get_request(
         drop(state);
 
         let Some(event) = Event::take(channel) else {
-            return Ok(Look::Empty(channel.descriptor()));
+            return Ok(Polled::Empty(channel.descriptor()));
         };
         let request = Id::find(event.view().id)?;
-        request.show(event.c());
+        request.set_event(event.c());
         if let Some(mut qp) = template {
             (request.create_plain_qp(listener.get(PD), &mut qp))
-                .inspect_err(|_| request.dispose())?;
+                .inspect_err(|_| request.destroy())?;
         }
         // SAFETY: the manual's contract.
-        unsafe { put(id, request.c()) }.map(|()| Look::Found)
+        unsafe { put(id, request.c()) }.map(|()| Polled::Found)
     };
-    waiting_on(|| Ok(Id::find(listener)?.channel()), look)
+    wait_on_channel(|| Ok(Id::find(listener)?.channel()), poll)
 }

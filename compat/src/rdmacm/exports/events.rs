@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 use std::sync::Arc;
 
-use crate::boundary::{Errno, Look, Result, errno, minus_one, or, pointer, put, waiting};
+use crate::boundary::{Errno, Polled, Result, errno, minus_one, or, pointer, put, wait_for_event};
 use crate::process;
 use crate::rdmacm::abi::{rdma_cm_event, rdma_event_channel};
 use crate::rdmacm::channel::Channel;
@@ -27,28 +27,28 @@ unsafe extern "C-unwind" fn rdma_get_cm_event(
     channel: *mut rdma_event_channel,
     event: *mut *mut rdma_cm_event,
 ) -> c_int {
-    let look = |channel: &Channel| {
+    let poll = |channel: &Channel| {
         Errno::INVAL.unless(!event.is_null())?;
         let Some(taken) = Event::take(channel) else {
-            return Ok(Look::Empty(channel.descriptor()));
+            return Ok(Polled::Empty(channel.descriptor()));
         };
         // SAFETY: the manual's contract.
-        unsafe { put(event, taken.c()) }.map(|()| Look::Found)
+        unsafe { put(event, taken.c()) }.map(|()| Polled::Found)
     };
-    waiting_on(|| Channel::find(channel), look)
+    wait_on_channel(|| Channel::find(channel), poll)
 }
 
-/// [`waiting`], on a channel that stays open meanwhile even if the program destroys it, as the
+/// [`wait_for_event`], on a channel that stays open meanwhile even if the program destroys it, as the
 /// kernel's does. If the thread is cancelled, it stays open for good.
-pub fn waiting_on(
+pub fn wait_on_channel(
     find: impl Copy + Fn() -> Result<Arc<Channel>>,
-    look: impl Copy + Fn(&Channel) -> Result<Look>,
+    poll: impl Copy + Fn(&Channel) -> Result<Polled>,
 ) -> c_int {
     let Some(held) = or(None, || Ok(Some(Arc::into_raw(find()?)))) else {
         return -1;
     };
     // SAFETY: we have a count of it until the next statement.
-    let status = waiting(|| look(unsafe { &*held }));
+    let status = wait_for_event(|| poll(unsafe { &*held }));
     // SAFETY: this takes that count back.
     let held = unsafe { Arc::from_raw(held) };
     // The last count closes descriptors, where the thread must not be cancelled.
@@ -61,5 +61,5 @@ pub fn waiting_on(
 
 #[unsafe(no_mangle)]
 extern "C" fn rdma_ack_cm_event(event: *mut rdma_cm_event) -> c_int {
-    minus_one(|| Event::acknowledge(event).map(|()| 0))
+    minus_one(|| Event::ack(event).map(|()| 0))
 }

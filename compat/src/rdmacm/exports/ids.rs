@@ -11,15 +11,15 @@ use crate::boundary::{Errno, given, given_mut, list, minus_one, optional, or, pu
 use crate::ibverbs::abi::{IBV_EVENT_COMM_EST, IBV_QPT_RC, IBV_QPT_UD, ibv_qp_attr};
 use crate::rdmacm::abi::*;
 use crate::rdmacm::channel::Channel;
-use crate::rdmacm::connecting::Parameters;
+use crate::rdmacm::connect::ConnParam;
 use crate::rdmacm::field::{DST_ADDR, Field, SRC_ADDR};
 use crate::rdmacm::id::Id;
-use crate::rdmacm::name::Name;
-use crate::rdmacm::resolving::USUAL_TIMEOUT;
+use crate::rdmacm::resolve::DEFAULT_TIMEOUT;
+use crate::rdmacm::sockaddr::SockAddr;
 
 fn timeout(milliseconds: c_int) -> Duration {
     match milliseconds {
-        ..=0 => USUAL_TIMEOUT,
+        ..=0 => DEFAULT_TIMEOUT,
         given => Duration::from_millis(given as u64),
     }
 }
@@ -30,12 +30,12 @@ unsafe fn private_data<'a>(data: *const c_void, length: u8) -> &'a [u8] {
     unsafe { list(data.cast(), length) }.unwrap_or_default()
 }
 
-unsafe fn parameters<'a>(c: *const rdma_conn_param) -> Parameters<'a> {
+unsafe fn conn_param<'a>(c: *const rdma_conn_param) -> ConnParam<'a> {
     // SAFETY: the caller vouches for it, and for what it points to.
     unsafe {
         given(c).map_or_else(
-            |_| Parameters::default(),
-            |c| Parameters {
+            |_| ConnParam::default(),
+            |c| ConnParam {
                 c: Some(c),
                 private_data: private_data(c.private_data, c.private_data_len),
             },
@@ -65,7 +65,7 @@ unsafe extern "C" fn rdma_create_id(
 #[unsafe(no_mangle)]
 extern "C" fn rdma_destroy_id(id: *mut rdma_cm_id) -> c_int {
     on(id, |id| {
-        id.dispose();
+        id.destroy();
         Ok(())
     })
 }
@@ -92,7 +92,7 @@ unsafe extern "C" fn rdma_set_option(
 #[unsafe(no_mangle)]
 unsafe extern "C" fn rdma_bind_addr(id: *mut rdma_cm_id, address: *const sockaddr) -> c_int {
     // SAFETY: the manual's contract.
-    on(id, |id| id.bind(unsafe { Name::read(address) }?))
+    on(id, |id| id.bind(unsafe { SockAddr::read(address) }?))
 }
 
 #[unsafe(no_mangle)]
@@ -104,8 +104,8 @@ unsafe extern "C-unwind" fn rdma_resolve_addr(
 ) -> c_int {
     // SAFETY: the manual's contract.
     with_event(id, |id| unsafe {
-        let source = optional(source.cast_mut(), |source| Name::read(source))?;
-        id.resolve_address(source, Name::read(destination)?, timeout(timeout_ms))?;
+        let source = optional(source.cast_mut(), |source| SockAddr::read(source))?;
+        id.resolve_address(source, SockAddr::read(destination)?, timeout(timeout_ms))?;
         Ok(true)
     })
 }
@@ -122,7 +122,7 @@ fn port_of(id: *mut rdma_cm_id, end: Field<sockaddr_storage>) -> u16 {
     or(0, || {
         let address = Id::find(id)?.get(end);
         // SAFETY: the storage has room for any family.
-        let name = unsafe { Name::read((&raw const address).cast()) }?;
+        let name = unsafe { SockAddr::read((&raw const address).cast()) }?;
         Ok(name.socket.port().to_be())
     })
 }
@@ -149,7 +149,7 @@ unsafe extern "C-unwind" fn rdma_connect(
 ) -> c_int {
     // SAFETY: the manual's contract.
     with_event(id, |id| unsafe {
-        id.connect(parameters(given)).map(|()| true)
+        id.connect(conn_param(given)).map(|()| true)
     })
 }
 
@@ -159,7 +159,7 @@ unsafe extern "C-unwind" fn rdma_accept(
     given: *const rdma_conn_param,
 ) -> c_int {
     // SAFETY: the manual's contract.
-    with_event(id, |id| id.accept(unsafe { parameters(given) }))
+    with_event(id, |id| id.accept(unsafe { conn_param(given) }))
 }
 
 #[unsafe(no_mangle)]
@@ -198,7 +198,7 @@ unsafe extern "C" fn rdma_init_qp_attr(
     // SAFETY: the manual's contract.
     on(id, |id| unsafe {
         let attributes = given_mut(attributes)?;
-        let (needed, given) = id.transition(&id.state(), attributes.qp_state)?;
+        let (needed, given) = id.init_qp_attr(&id.state(), attributes.qp_state)?;
         *attributes = needed;
         put(mask, given)
     })
@@ -212,7 +212,11 @@ unsafe extern "C-unwind" fn rdma_join_multicast(
 ) -> c_int {
     with_event(id, |id| {
         // SAFETY: the manual's contract.
-        id.join(unsafe { Name::read(address) }?, JoinState::Full, context)?;
+        id.join(
+            unsafe { SockAddr::read(address) }?,
+            JoinState::Full,
+            context,
+        )?;
         Ok(true)
     })
 }
@@ -228,12 +232,12 @@ unsafe extern "C-unwind" fn rdma_join_multicast_ex(
     with_event(id, |id| unsafe {
         let wanted = given(wanted)?;
         Errno::OPNOTSUPP.unless(wanted.comp_mask & !BOTH == 0)?;
-        let part = match (wanted.comp_mask, wanted.join_flags) {
+        let join_state = match (wanted.comp_mask, wanted.join_flags) {
             (BOTH, RDMA_MC_JOIN_FLAG_FULLMEMBER) => JoinState::Full,
             (BOTH, RDMA_MC_JOIN_FLAG_SENDONLY_FULLMEMBER) => JoinState::SendOnlyFull,
             _ => return Err(Errno::INVAL),
         };
-        id.join(Name::read(wanted.addr)?, part, context)?;
+        id.join(SockAddr::read(wanted.addr)?, join_state, context)?;
         Ok(true)
     })
 }
@@ -241,5 +245,5 @@ unsafe extern "C-unwind" fn rdma_join_multicast_ex(
 #[unsafe(no_mangle)]
 unsafe extern "C" fn rdma_leave_multicast(id: *mut rdma_cm_id, address: *const sockaddr) -> c_int {
     // SAFETY: the manual's contract.
-    on(id, |id| id.leave(unsafe { Name::read(address) }?))
+    on(id, |id| id.leave(unsafe { SockAddr::read(address) }?))
 }

@@ -6,7 +6,7 @@ mod addrinfo;
 mod endpoints;
 mod events;
 mod ids;
-mod unserved;
+mod unsupported;
 
 use std::ffi::c_int;
 use std::sync::Arc;
@@ -32,8 +32,8 @@ fn with_event(id: *mut rdma_cm_id, body: impl Copy + Fn(&Arc<Id>) -> Result<bool
     if must_wait != 1 {
         return must_wait;
     }
-    events::waiting_on(
+    events::wait_on_channel(
         || Ok(Id::find(id)?.channel()),
-        |channel| Id::find(id)?.finish_call(channel),
+        |channel| Id::find(id)?.complete_sync_call(channel),
     )
 }

@@ -8,59 +8,59 @@ use uhca::{Device, Qpn};
 
 use super::abi::*;
 use super::field::QP_TYPE;
-use super::id::{Id, Link, Phase, Stage, State};
-use super::resolving::USUAL_TIMEOUT;
+use super::id::{Conn, Id, Phase, Stage, State};
+use super::resolve::DEFAULT_TIMEOUT;
 use crate::boundary::{Errno, Result};
 use crate::ibverbs::abi::{IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS, IBV_QPT_UC, IBV_QPT_UD};
 use crate::{address, process};
 
-const MOST_RETRIES: u8 = 7;
+const MAX_RETRIES: u8 = 7;
 const REJ_PRIVATE_BYTES: usize = 148;
 const SIDR_REP_PRIVATE_BYTES: usize = 136;
 
 /// What a program gives to `rdma_connect` or `rdma_accept`.
 #[derive(Clone, Copy, Default)]
-pub struct Parameters<'a> {
+pub struct ConnParam<'a> {
     pub c: Option<&'a rdma_conn_param>,
     pub private_data: &'a [u8],
 }
 
 /// What Linux's connection manager does unasked, where the driver's does otherwise.
-pub fn usual_terms() -> Terms {
+pub fn default_terms() -> Terms {
     Terms::default().cap_depths(false).min_rnr_timer(0)
 }
 
-impl Parameters<'_> {
+impl ConnParam<'_> {
     /// `offered`, with what is given. Its depths, within the card's, are for one who gives none.
     fn terms(&self, offered: Terms, device: &Device) -> Result<Terms> {
         let given = self.c.copied().unwrap_or(rdma_conn_param {
             responder_resources: RDMA_MAX_RESP_RES,
             initiator_depth: RDMA_MAX_RESP_RES,
-            retry_count: MOST_RETRIES,
-            rnr_retry_count: MOST_RETRIES,
+            retry_count: MAX_RETRIES,
+            rnr_retry_count: MAX_RETRIES,
             ..Default::default()
         });
-        let depth = |given: u8, offered: u8, most: u32| match given {
-            RDMA_MAX_RESP_RES => Ok(most.min(offered.into()) as u8),
-            _ => (Errno::INVAL.unless(u32::from(given) <= most)).map(|()| given),
+        let depth = |given: u8, offered: u8, max: u32| match given {
+            RDMA_MAX_RESP_RES => Ok(max.min(offered.into()) as u8),
+            _ => (Errno::INVAL.unless(u32::from(given) <= max)).map(|()| given),
         };
         let limits = &device.info().limits;
-        let serves = depth(
+        let responder_resources = depth(
             given.responder_resources,
             offered.responder_resources,
             limits.max_dest_rd_atomic,
         );
-        let asks = depth(
+        let initiator_depth = depth(
             given.initiator_depth,
             offered.initiator_depth,
             limits.max_rd_atomic,
         );
         Ok(offered
-            .responder_resources(serves?)
-            .initiator_depth(asks?)
+            .responder_resources(responder_resources?)
+            .initiator_depth(initiator_depth?)
             .flow_control(Some(given.flow_control & 1 != 0))
-            .retries(given.retry_count.min(MOST_RETRIES))
-            .rnr_retries(given.rnr_retry_count.min(MOST_RETRIES)))
+            .retries(given.retry_count.min(MAX_RETRIES))
+            .rnr_retries(given.rnr_retry_count.min(MAX_RETRIES)))
     }
 }
 
@@ -74,7 +74,7 @@ pub fn kind(qp_type: c_uint) -> Kind {
 
 impl Id {
     /// The id's QP, or else the one that the program keeps to itself.
-    fn offered_qp(&self, given: &Parameters) -> Result<QpInfo> {
+    fn offered_qp(&self, given: &ConnParam) -> Result<QpInfo> {
         let named = |c: &rdma_conn_param| {
             let qp = QpInfo::default().qpn(Qpn::new(c.qp_num));
             qp.uses_srq(c.srq != 0)
@@ -83,18 +83,18 @@ impl Id {
         Ok(qp.kind(kind(self.get(QP_TYPE))))
     }
 
-    pub fn connect(self: &Arc<Self>, given: Parameters) -> Result {
+    pub fn connect(self: &Arc<Self>, given: ConnParam) -> Result {
         let (mut state, device) = (self.state(), process::device()?);
         let (&Stage::Routed(peer, route), Some(own)) = (&state.stage, state.own) else {
             return Err(Errno::INVAL);
         };
-        let route = address::refresh(&device, route, peer.socket, self.space, USUAL_TIMEOUT)?;
-        self.show_route(&route);
+        let route = address::refresh(&device, route, peer.socket, self.space, DEFAULT_TIMEOUT)?;
+        self.set_route(&route);
         let header = IpHeader {
             source: own.socket,
             destination: peer.socket.ip(),
         };
-        let data = match peer.is_native {
+        let data = match peer.is_af_ib {
             true => given.private_data.to_vec(),
             false => header.before(given.private_data),
         };
@@ -108,7 +108,7 @@ impl Id {
             let connection = device.connect(path, service, qp, &data, &terms)?;
             connection.set_waker(self.waker());
             state.terms = terms;
-            state.stage = Stage::Connected(Link {
+            state.stage = Stage::Connected(Conn {
                 connection,
                 is_passive: false,
                 phase: Phase::Starting,
@@ -118,7 +118,7 @@ impl Id {
     }
 
     /// Returns whether an event follows.
-    pub fn accept(self: &Arc<Self>, given: Parameters) -> Result<bool> {
+    pub fn accept(self: &Arc<Self>, given: ConnParam) -> Result<bool> {
         let mut state = self.state();
         Errno::INVAL.unless(matches!(state.stage, Stage::Requested(_)))?;
         let qp = self.offered_qp(&given)?;
@@ -127,7 +127,7 @@ impl Id {
             take_request(&mut state)?.answer(qp.qpn, qkey, given.private_data)?;
             if state.is_synchronous {
                 drop(state);
-                self.show(std::ptr::null_mut());
+                self.set_event(std::ptr::null_mut());
             }
             return Ok(false);
         }
@@ -139,7 +139,7 @@ impl Id {
         let reply = take_request(&mut state)?.reply(qp, given.private_data, &state.terms);
         let connection = reply.inspect_err(|_| self.fail_qp())?;
         connection.set_waker(self.waker());
-        state.stage = Stage::Connected(Link {
+        state.stage = Stage::Connected(Conn {
             connection,
             is_passive: true,
             phase: Phase::Starting,
@@ -151,9 +151,9 @@ impl Id {
     pub fn establish(&self, state: &mut State) -> Result {
         self.make_qp_ready(state)?;
         match &mut state.stage {
-            Stage::Connected(link) if !link.is_passive && link.phase == Phase::Starting => {
-                link.connection.confirm(&[])?;
-                link.phase = Phase::Established;
+            Stage::Connected(conn) if !conn.is_passive && conn.phase == Phase::Starting => {
+                conn.connection.confirm(&[])?;
+                conn.phase = Phase::Established;
                 Ok(())
             }
             _ => Err(Errno::INVAL),
@@ -162,27 +162,27 @@ impl Id {
 
     /// The program has seen a packet before the client's confirmation.
     pub fn notify(&self) -> Result {
-        let Stage::Connected(link) = &self.state().stage else {
+        let Stage::Connected(conn) = &self.state().stage else {
             return Err(Errno::INVAL);
         };
-        Errno::INVAL.unless(link.phase != Phase::Ended)?;
-        Errno(libc::EISCONN).unless(!link.connection.is_established())?;
-        Errno::INVAL.unless(link.is_passive)?;
-        Ok(link.connection.confirm(&[])?)
+        Errno::INVAL.unless(conn.phase != Phase::Ended)?;
+        Errno(libc::EISCONN).unless(!conn.connection.is_established())?;
+        Errno::INVAL.unless(conn.is_passive)?;
+        Ok(conn.connection.confirm(&[])?)
     }
 
     pub fn reject(&self, private_data: &[u8]) -> Result {
-        let room = match self.is_datagram() {
+        let capacity = match self.is_datagram() {
             true => SIDR_REP_PRIVATE_BYTES,
             false => REJ_PRIVATE_BYTES,
         };
-        Errno::INVAL.unless(private_data.len() <= room)?;
+        Errno::INVAL.unless(private_data.len() <= capacity)?;
         let mut state = self.state();
-        let Stage::Connected(link) = &state.stage else {
+        let Stage::Connected(conn) = &state.stage else {
             return Ok(take_request(&mut state)?.reject(private_data)?);
         };
-        Errno::INVAL.unless(link.phase == Phase::Starting && !link.connection.is_established())?;
-        link.connection.hang_up(private_data)?;
+        Errno::INVAL.unless(conn.phase == Phase::Starting && !conn.connection.is_established())?;
+        conn.connection.hang_up(private_data)?;
         self.finish(&mut state);
         Ok(())
     }
@@ -192,9 +192,9 @@ impl Id {
         let state = self.state();
         self.fail_qp();
         match &state.stage {
-            Stage::Connected(link) if link.connection.is_established() => {
-                link.connection.hang_up(&[])?;
-                Ok(link.phase != Phase::Ended)
+            Stage::Connected(conn) if conn.connection.is_established() => {
+                conn.connection.hang_up(&[])?;
+                Ok(conn.phase != Phase::Ended)
             }
             Stage::Connected(_) | Stage::Requested(_) | Stage::LookingUp(_) | Stage::Done => {
                 Ok(false)

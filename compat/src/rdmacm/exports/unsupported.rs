@@ -4,7 +4,7 @@ use std::ffi::c_int;
 
 use crate::boundary::{Errno, minus_one};
 
-macro_rules! unserved {
+macro_rules! unsupported {
     ($($name:ident)*) => {$(
         #[unsafe(no_mangle)]
         extern "C" fn $name() -> c_int {
@@ -13,7 +13,7 @@ macro_rules! unserved {
     )*};
 }
 
-unserved! {
+unsupported! {
     rdma_get_remote_ece rdma_reject_ece rdma_set_local_ece
     // These are in newer versions of the library.
     rdma_query_addrinfo rdma_resolve_addrinfo rdma_write_cm_event

@@ -13,12 +13,12 @@ const UFFDIO_WAKE: usize = 0x8010_aa02;
 const UFFDIO_REGISTER_MODE_MISSING: usize = 1;
 
 /// A `userfaultfd` that is never read. It is worth keeping, as closing one visits every mapping.
-pub struct Gate(Descriptor);
+pub struct Userfaultfd(Descriptor);
 
 /// Lets the threads go on when dropped.
-pub struct Shut<'a>(&'a Descriptor, Pages);
+pub struct Blocked<'a>(&'a Descriptor, Pages);
 
-impl Gate {
+impl Userfaultfd {
     /// `None` where the kernel or a seccomp filter has none to give.
     pub fn new() -> Option<Self> {
         // SAFETY: the call makes a descriptor, and the struct is `uffdio_api`.
@@ -34,15 +34,15 @@ impl Gate {
     }
 
     /// `None` for a mapping of an ordinary file. The caller must not touch the pages meanwhile.
-    pub fn shut(&self, pages: &Pages) -> Option<Shut<'_>> {
+    pub fn block(&self, pages: &Pages) -> Option<Blocked<'_>> {
         let wanted = [pages.start, pages.len(), UFFDIO_REGISTER_MODE_MISSING, 0];
         // SAFETY: the struct is `uffdio_register`, and no byte changes.
         unsafe { self.0.control(UFFDIO_REGISTER, wanted) }.ok()?;
-        Some(Shut(&self.0, pages.clone()))
+        Some(Blocked(&self.0, pages.clone()))
     }
 }
 
-impl Drop for Shut<'_> {
+impl Drop for Blocked<'_> {
     fn drop(&mut self) {
         let Self(faults, pages) = self;
         // The first wakes no one if the mapping has been replaced.

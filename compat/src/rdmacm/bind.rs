@@ -9,8 +9,8 @@ use uhca::{Device, Port};
 use super::abi::*;
 use super::field::*;
 use super::id::{Id, Stage, State};
-use super::name::Name;
 use super::queues::Shared;
+use super::sockaddr::SockAddr;
 use crate::address::{self, Binding, Sharing, wildcard};
 use crate::boundary::{Errno, Result};
 use crate::ibverbs::TIMER_BITS;
@@ -18,7 +18,7 @@ use crate::ibverbs::abi::IBV_QPT_RC;
 use crate::process;
 
 /// Linux's limit, which is also its default.
-const LONGEST_BACKLOG: u32 = 1024;
+const MAX_BACKLOG: u32 = 1024;
 const FIRST_UNPRIVILEGED_PORT: u16 = 1024;
 
 /// What `rdma_set_option` has set, but for the time-out.
@@ -31,22 +31,22 @@ pub struct Options {
 
 impl Options {
     /// Unless told otherwise, only IPv4 keeps to its family.
-    fn sharing(&self, name: Name) -> Sharing {
+    fn sharing(&self, name: SockAddr) -> Sharing {
         Sharing {
             reuseaddr: self.reuseaddr,
-            afonly: self.afonly.unwrap_or(name.socket.is_ipv4()) && !name.is_native,
+            afonly: self.afonly.unwrap_or(name.socket.is_ipv4()) && !name.is_af_ib,
         }
     }
 }
 
 /// Linux blames the address, and not the number, for a conflict that involves a wildcard.
-fn refusal(error: address::Error) -> Errno {
+fn bind_errno(error: address::Error) -> Errno {
     let by_any = matches!(error, address::Error::InUse { by_any: true, .. });
-    let usual = Errno::from(error);
+    let default = Errno::from(error);
     if by_any {
         Errno(libc::EADDRNOTAVAIL)
     } else {
-        usual
+        default
     }
 }
 
@@ -79,33 +79,34 @@ impl Id {
         Ok(())
     }
 
-    pub fn bind(&self, name: Name) -> Result {
-        self.take_address(&mut self.state(), &process::device()?, name)
+    pub fn bind(&self, name: SockAddr) -> Result {
+        self.bind_locked(&mut self.state(), &process::device()?, name)
     }
 
-    pub fn take_address(&self, state: &mut State, device: &Device, name: Name) -> Result {
+    pub fn bind_locked(&self, state: &mut State, device: &Device, name: SockAddr) -> Result {
         Errno::INVAL.unless(state.own.is_none())?;
         let is_privileged = (1..FIRST_UNPRIVILEGED_PORT).contains(&name.socket.port());
         let may_bind = !is_privileged || process::is_capable(CapabilitySet::NET_BIND_SERVICE);
         Errno(libc::EACCES).unless(may_bind)?;
         let sharing = state.options.sharing(name);
-        let binding = Binding::shared(device, self.space, name.socket, sharing).map_err(refusal)?;
+        let binding =
+            Binding::shared(device, self.space, name.socket, sharing).map_err(bind_errno)?;
         if let Some(port) = binding.port() {
-            self.settle_on(device, &device.port(port)?)?;
+            self.attach_to_port(device, &device.port(port)?)?;
         }
         let socket = binding.address();
-        self.set_own(state, Name { socket, ..name });
+        self.set_source(state, SockAddr { socket, ..name });
         state.binding = Some(binding);
         Ok(())
     }
 
-    pub fn set_own(&self, state: &mut State, name: Name) {
+    pub fn set_source(&self, state: &mut State, name: SockAddr) {
         state.own = Some(name);
         self.set(SRC_ADDR, name.write(self.space).0);
     }
 
     /// Gives the program the context, and tells it which port the id is on.
-    pub fn settle_on(&self, device: &Device, port: &Port) -> Result {
+    pub fn attach_to_port(&self, device: &Device, port: &Port) -> Result {
         let (shared, pkey) = (Shared::get()?, device.pkeys(port.number)?[0]);
         if self.get(VERBS).is_null() {
             self.set(VERBS, shared.context);
@@ -121,12 +122,17 @@ impl Id {
         let (mut state, device) = (self.state(), process::device()?);
         Errno::INVAL.unless(matches!(state.stage, Stage::Idle))?;
         if state.own.is_none() {
-            self.take_address(&mut state, &device, Name::ip((wildcard(false), 0).into()))?;
+            self.bind_locked(
+                &mut state,
+                &device,
+                SockAddr::ip((wildcard(false), 0).into()),
+            )?;
         }
         let backlog = u32::try_from(backlog).ok().filter(|&backlog| backlog > 0);
-        let backlog = backlog.unwrap_or(u32::MAX).min(LONGEST_BACKLOG);
+        let backlog = backlog.unwrap_or(u32::MAX).min(MAX_BACKLOG);
         let (binding, own) = (state.binding.as_ref().zip(state.own)).ok_or(Errno::INVAL)?;
-        let listeners = (binding.listen_for(&device, backlog, !own.is_native)).map_err(refusal)?;
+        let listeners =
+            (binding.listen_for(&device, backlog, !own.is_af_ib)).map_err(bind_errno)?;
         listeners.set_waker(&self.waker());
         state.stage = Stage::Listening(listeners);
         Ok(())
@@ -137,7 +143,9 @@ impl State {
     /// Applies the options to a binding that came before them.
     fn share(&mut self) -> Result {
         match (&mut self.binding, self.own) {
-            (Some(binding), Some(own)) => binding.share(self.options.sharing(own)).map_err(refusal),
+            (Some(binding), Some(own)) => {
+                binding.share(self.options.sharing(own)).map_err(bind_errno)
+            }
             _ => Ok(()),
         }
     }

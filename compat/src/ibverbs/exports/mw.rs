@@ -7,7 +7,7 @@ use std::sync::Arc;
 use uhca::{Batch, Connected, MwType, RawBind, Request};
 
 use super::owner;
-use super::sends::post_send;
+use super::post_send::post_send;
 use crate::boundary::{Errno, Result, errno, given, pointer};
 use crate::ibverbs::abi::*;
 use crate::ibverbs::domain::{Mw, Pd, Window, remote_rights};

@@ -8,7 +8,7 @@ use std::ptr::null_mut;
 use crate::boundary::{self, Errno};
 
 /// Functions that set `errno` to `EOPNOTSUPP`, and return what their manual pages give for failure.
-macro_rules! unserved {
+macro_rules! unsupported {
     ($($ty:ty = $failure:expr => [$($name:ident)*])*) => {$($(
         #[unsafe(no_mangle)]
         extern "C" fn $name() -> $ty {
@@ -17,7 +17,7 @@ macro_rules! unserved {
     )*)*};
 }
 
-unserved! {
+unsupported! {
     *mut c_void = null_mut() => [
         ibv_import_device ibv_import_dm ibv_import_mr ibv_import_pd
         ibv_alloc_dmah ibv_create_comp_cntr ibv_reg_dmabuf_mr

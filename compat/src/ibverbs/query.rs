@@ -17,7 +17,7 @@ fn count(limit: u32) -> c_int {
     limit.try_into().unwrap_or(c_int::MAX)
 }
 
-pub fn of_device(device: &Device) -> ibv_device_attr {
+pub fn device_attr(device: &Device) -> ibv_device_attr {
     let info @ DeviceInfo { limits, .. } = device.info();
     let pkeys = (1..=info.ports).find_map(|port| device.pkeys(port).ok());
     let windows = (IBV_DEVICE_MEM_WINDOW * u32::from(limits.type_1_windows))
@@ -70,8 +70,8 @@ pub fn of_device(device: &Device) -> ibv_device_attr {
     }
 }
 
-pub fn of_device_at_length(device: &Device) -> ibv_device_attr_ex {
-    let basic = of_device(device);
+pub fn device_attr_ex(device: &Device) -> ibv_device_attr_ex {
+    let basic = device_attr(device);
     let most_moderation = u16::MAX * u16::from(device.info().limits.cq_moderation);
     ibv_device_attr_ex {
         orig_attr: basic,
@@ -83,7 +83,7 @@ pub fn of_device_at_length(device: &Device) -> ibv_device_attr_ex {
     }
 }
 
-pub fn of_port(device: &Device, number: u8) -> Result<ibv_port_attr> {
+pub fn port_attr(device: &Device, number: u8) -> Result<ibv_port_attr> {
     let port = match device.port(number) {
         // Programs that list the ports give up at the first that fails.
         Err(Error::EthernetPort { .. }) => {

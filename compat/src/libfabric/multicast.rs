@@ -4,8 +4,8 @@ use std::sync::{Arc, Mutex};
 
 use uhca::{Membership, Pd};
 
-use super::av::Target;
-use super::eq::Outlet;
+use super::av::UdDest;
+use super::eq::EqBinding;
 use super::errors::{BAD_STATE, LOG_TARGET};
 use crate::boundary::{Errno, Result};
 use crate::sync::lock;
@@ -13,60 +13,57 @@ use crate::sync::lock;
 pub struct Group {
     membership: Membership,
     /// `None` once it has been left. The device's service may still be about to report.
-    standing: Arc<Mutex<Option<Standing>>>,
+    status: Arc<Mutex<Option<JoinStatus>>>,
 }
 
-struct Standing {
-    target: Option<Target>,
+struct JoinStatus {
+    target: Option<UdDest>,
     has_joined: bool,
-    events: Outlet,
+    events: EqBinding,
 }
 
 impl Group {
-    pub fn new(membership: Membership, events: Outlet, pd: &Pd, port: u8) -> Self {
-        let standing = Arc::new(Mutex::new(Some(Standing {
+    pub fn new(membership: Membership, events: EqBinding, pd: &Pd, port: u8) -> Self {
+        let status = Arc::new(Mutex::new(Some(JoinStatus {
             target: None,
             has_joined: false,
             events,
         })));
-        let (shared, pd) = (standing.clone(), pd.clone());
+        let (shared, pd) = (status.clone(), pd.clone());
         membership.on_outcome(move |outcome| {
             let target = outcome.and_then(|group| {
-                Ok(Target {
+                Ok(UdDest {
                     ah: pd.create_ah(port, &group.path)?,
                     qpn: uhca::Group::QPN,
                     qkey: group.qkey,
                     mtu: group.mtu,
                 })
             });
-            if let Some(standing) = &mut *lock(&shared) {
-                standing.update(target);
+            if let Some(status) = &mut *lock(&shared) {
+                status.update(target);
             }
         });
-        Self {
-            membership,
-            standing,
-        }
+        Self { membership, status }
     }
 
-    pub fn target(&self) -> Result<Target> {
-        let standing = lock(&self.standing);
-        (standing.as_ref().and_then(|it| it.target.clone())).ok_or(BAD_STATE)
+    pub fn target(&self) -> Result<UdDest> {
+        let status = lock(&self.status);
+        (status.as_ref().and_then(|it| it.target.clone())).ok_or(BAD_STATE)
     }
 
     /// Waits until the administrator has been told, as the program may be about to exit.
     pub fn leave(self) {
-        drop(lock(&self.standing).take());
+        drop(lock(&self.status).take());
         if let Err(error) = self.membership.leave() {
             tracing::warn!(target: LOG_TARGET, "the subnet may still route a group here: {error}");
         }
     }
 }
 
-impl Standing {
+impl JoinStatus {
     /// After a manager's restart the driver joins again, and the group's LID may change. Of that
     /// the program hears only if it fails.
-    fn update(&mut self, outcome: uhca::Result<Target>) {
+    fn update(&mut self, outcome: uhca::Result<UdDest>) {
         match &outcome {
             Ok(_) if self.has_joined => {}
             Ok(_) => self.events.joined(),

@@ -9,18 +9,18 @@ use uhca::cm::{Incoming, IpHeader};
 use uhca::{Gid, Path, QpState};
 
 use super::abi::*;
-use super::channel::News;
-use super::connecting::{kind, usual_terms};
-use super::event::Draft;
+use super::channel::Cause;
+use super::connect::{default_terms, kind};
+use super::event::EventBuilder;
 use super::field::*;
 use super::id::{Id, Stage, State};
-use super::name::Name;
+use super::sockaddr::SockAddr;
 use crate::address::{self, Route, wildcard};
 use crate::boundary::{Errno, Result};
 use crate::process::{self, in_background};
 
 /// What the real library's endpoint calls allow.
-pub const USUAL_TIMEOUT: Duration = Duration::from_secs(2);
+pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(2);
 /// The selector of a path record's field that holds the value itself.
 const EXACTLY: u8 = 2;
 
@@ -28,66 +28,66 @@ impl Id {
     /// A wrong source fails the call, and a wrong destination gives an event.
     pub fn resolve_address(
         self: &Arc<Self>,
-        source: Option<Name>,
-        peer: Name,
+        source: Option<SockAddr>,
+        peer: SockAddr,
         timeout: Duration,
     ) -> Result {
         let (mut state, device) = (self.state(), process::device()?);
         Errno::INVAL.unless(matches!(state.stage, Stage::Idle))?;
-        let any = Name {
+        let any = SockAddr {
             socket: SocketAddr::new(wildcard(peer.socket.is_ipv6()), 0),
             ..peer
         };
         let own = state.own.or(source).unwrap_or(any);
         if state.own.is_none() {
-            self.take_address(&mut state, &device, own)?;
+            self.bind_locked(&mut state, &device, own)?;
         }
         Errno::INVAL.unless(own.has_family_of(peer))?;
         self.set(DST_ADDR, peer.write(self.space).0);
         let (source, space) = (Some(own.socket.ip()), self.space);
-        self.ask(&mut state, move || {
+        self.query_sa(&mut state, move || {
             match address::resolve(&device, source, peer.socket, space, timeout) {
-                Ok(route) => (Stage::Resolved(peer, route), News::Resolved(route)),
+                Ok(route) => (Stage::Resolved(peer, route), Cause::Resolved(route)),
                 Err(error) => (Stage::Idle, failure(RDMA_CM_EVENT_ADDR_ERROR, error)),
             }
         })
     }
 
-    /// Has another thread put a `question` to the administrator, which gives the id's next stage.
-    fn ask(
+    /// Has another thread put a `query` to the administrator, which gives the id's next stage.
+    fn query_sa(
         self: &Arc<Self>,
         state: &mut State,
-        question: impl FnOnce() -> (Stage, News) + Send + 'static,
+        query: impl FnOnce() -> (Stage, Cause) + Send + 'static,
     ) -> Result {
         let id = Arc::downgrade(self);
         in_background(move || {
-            let (stage, news) = question();
+            let (stage, cause) = query();
             let Some(id) = id.upgrade() else { return };
             let mut state = id.state();
-            if let Stage::Asking = state.stage {
+            if let Stage::Querying = state.stage {
                 state.stage = stage;
-                id.report(news);
+                id.report(cause);
             }
         })?;
-        state.stage = Stage::Asking;
+        state.stage = Stage::Querying;
         Ok(())
     }
 
     /// Fills in the id. As in the real library, that waits until the program takes the event.
-    pub fn resolved(&self, state: &mut State, route: &Route) -> Draft {
-        let settle = || {
+    pub fn resolved(&self, state: &mut State, route: &Route) -> EventBuilder {
+        let attach = || {
             let device = process::device()?;
-            self.settle_on(&device, &device.port(route.port)?)
+            self.attach_to_port(&device, &device.port(route.port)?)
         };
-        if let Err(Errno(code)) = settle() {
-            return Draft::new(RDMA_CM_EVENT_ADDR_ERROR, -code);
+        if let Err(Errno(code)) = attach() {
+            return EventBuilder::new(RDMA_CM_EVENT_ADDR_ERROR, -code);
         }
         if let Some(mut own) = state.own {
             own.socket.set_ip(route.source);
-            self.set_own(state, own);
+            self.set_source(state, own);
         }
         self.set(DGID, route.path.route.dgid.0);
-        Draft::new(RDMA_CM_EVENT_ADDR_RESOLVED, 0)
+        EventBuilder::new(RDMA_CM_EVENT_ADDR_RESOLVED, 0)
     }
 
     /// The administrator gave a path when it vouched for the address, but for no type of service.
@@ -100,13 +100,13 @@ impl Id {
         // Linux takes IPv6's from its flow information.
         let Some(tos) = state.options.tos.filter(|_| peer.socket.is_ipv4()) else {
             state.stage = Stage::Routed(peer, route);
-            self.report(News::Routed(route));
+            self.report(Cause::Routed(route));
             return Ok(());
         };
         let service = (self.space)(peer.socket.port());
-        self.ask(&mut state, move || {
+        self.query_sa(&mut state, move || {
             match address::with_qos_class(&device, route, service, tos, timeout) {
-                Ok(route) => (Stage::Routed(peer, route), News::Routed(route)),
+                Ok(route) => (Stage::Routed(peer, route), Cause::Routed(route)),
                 Err(error) => (
                     Stage::Resolved(peer, route),
                     failure(RDMA_CM_EVENT_ROUTE_ERROR, error),
@@ -115,7 +115,7 @@ impl Id {
         })
     }
 
-    pub fn show_route(&self, Route { path: record, .. }: &Route) {
+    pub fn set_route(&self, Route { path: record, .. }: &Route) {
         let path = record.path.global(Some(record.route));
         self.set_path(ibv_sa_path_rec {
             sgid: record.sgid.0,
@@ -130,7 +130,7 @@ impl Id {
 
     /// Makes the id for a request that a listener has taken on `port`. Returns it with the private
     /// data that is for the program.
-    pub fn adopt(
+    pub fn create_for_request(
         &self,
         listener: &State,
         port: u8,
@@ -140,17 +140,17 @@ impl Id {
         Errno::INVAL.unless(kind(qp_type) == offer.qp.kind)?;
         let (bound, port) = (listener.own.ok_or(Errno::INVAL)?, device.port(port)?);
         let number = bound.socket.port();
-        let (own, peer, data) = if bound.is_native {
-            let (own, peer) = (Name::native(port.gid, number), Name::native(offer.gid, 0));
+        let (own, peer, data) = if bound.is_af_ib {
+            let (own, peer) = (SockAddr::ib(port.gid, number), SockAddr::ib(offer.gid, 0));
             (own, peer, &offer.private_data[..])
         } else {
             let (header, data) = IpHeader::split(&offer.private_data).ok_or(Errno::INVAL)?;
-            let own = Name::ip((header.destination, number).into());
-            (own, Name::ip(header.source), data)
+            let own = SockAddr::ip((header.destination, number).into());
+            (own, SockAddr::ip(header.source), data)
         };
         let data = data.to_vec();
 
-        let terms = usual_terms().responder_resources(offer.initiator_depth);
+        let terms = default_terms().responder_resources(offer.initiator_depth);
         let terms = terms.initiator_depth(offer.responder_resources);
         let asked = |state| request.attributes(state, &terms);
         let pkeys = device.pkeys(port.number)?;
@@ -168,19 +168,19 @@ impl Id {
 
         let channel = (!listener.is_synchronous).then(|| self.channel());
         let id = Self::open(channel, self.get(CONTEXT), self.get(PS), qp_type)?;
-        (id.settle_on(&device, &port)).inspect_err(|_| id.dispose())?;
+        (id.attach_to_port(&device, &port)).inspect_err(|_| id.destroy())?;
         id.set_path(record);
         id.set(DST_ADDR, peer.write(self.space).0);
         let mut state = id.state();
-        id.set_own(&mut state, own);
+        id.set_source(&mut state, own);
         (state.terms, state.stage) = (terms, Stage::Requested(request));
         drop(state);
         Ok((id, data))
     }
 }
 
-fn failure(event: c_uint, error: address::Error) -> News {
-    News::Failed(event, error.into())
+fn failure(event: c_uint, error: address::Error) -> Cause {
+    Cause::Failed(event, error.into())
 }
 
 /// The far half of a path's record.

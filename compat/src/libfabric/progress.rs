@@ -10,61 +10,61 @@ use std::thread::{self, JoinHandle};
 use crate::boundary::{self, Result};
 use crate::process::without_signals;
 
-pub trait Attended: Send + Sync {
+pub trait Progress: Send + Sync {
     /// Deals with what it was woken for, which may be nothing by now. Calls come in the order of
     /// the wakings.
-    fn attend(&self);
+    fn progress(&self);
 }
 
 /// `None` ends the thread.
-type Summons = Option<Weak<dyn Attended>>;
+type Job = Option<Weak<dyn Progress>>;
 
-pub struct Attendant {
-    summonses: Sender<Summons>,
+pub struct ProgressThread {
+    jobs: Sender<Job>,
     thread: Option<JoinHandle<()>>,
 }
 
-struct Bell {
-    summonses: Sender<Summons>,
-    caller: Weak<dyn Attended>,
+struct ProgressWaker {
+    jobs: Sender<Job>,
+    object: Weak<dyn Progress>,
 }
 
-impl Attendant {
+impl ProgressThread {
     pub fn start() -> Result<Self> {
-        let (summonses, summoned) = channel::<Summons>();
+        let (jobs, queue) = channel::<Job>();
         let work = move || {
-            let callers = summoned.iter().map_while(|summons| summons);
-            for caller in callers.filter_map(|caller| caller.upgrade()) {
+            let objects = queue.iter().map_while(|job| job);
+            for object in objects.filter_map(|object| object.upgrade()) {
                 boundary::errno(|| {
-                    caller.attend();
+                    object.progress();
                     Ok(())
                 });
             }
         };
         let thread = thread::Builder::new().name("uhca-libfabric".into());
         Ok(Self {
-            summonses,
+            jobs,
             thread: Some(without_signals(|| thread.spawn(work))?),
         })
     }
 
-    /// A waker that has `caller` attended to.
-    pub fn waker(&self, caller: Weak<dyn Attended>) -> Waker {
-        let summonses = self.summonses.clone();
-        Arc::new(Bell { summonses, caller }).into()
+    /// A waker that has `object` attended to.
+    pub fn waker(&self, object: Weak<dyn Progress>) -> Waker {
+        let jobs = self.jobs.clone();
+        Arc::new(ProgressWaker { jobs, object }).into()
     }
 }
 
-impl Wake for Bell {
+impl Wake for ProgressWaker {
     fn wake(self: Arc<Self>) {
         // Once the fabric has closed, there is no one left to attend to.
-        let _ = self.summonses.send(Some(self.caller.clone()));
+        let _ = self.jobs.send(Some(self.object.clone()));
     }
 }
 
-impl Drop for Attendant {
+impl Drop for ProgressThread {
     fn drop(&mut self) {
-        let _ = self.summonses.send(None);
+        let _ = self.jobs.send(None);
         let _ = self.thread.take().map(JoinHandle::join);
     }
 }

@@ -7,7 +7,7 @@ use crate::boundary::{Errno, Result};
 
 /// It keeps its room from one list to the next.
 #[derive(Default)]
-pub struct Drafts {
+pub struct WrList {
     requests: Vec<ibv_send_wr>,
     /// Each request's in turn. That of an inline one has only its length.
     sges: Vec<ibv_sge>,
@@ -16,7 +16,7 @@ pub struct Drafts {
     error: Option<Errno>,
 }
 
-impl Drafts {
+impl WrList {
     pub fn clear(&mut self) {
         self.requests.clear();
         self.sges.clear();
@@ -59,7 +59,7 @@ impl Drafts {
     /// The pieces are copied now, as the program may use their memory again at once.
     pub fn set_inline<'a>(
         &mut self,
-        pieces: impl Iterator<Item = Result<&'a [u8]>>,
+        buffers: impl Iterator<Item = Result<&'a [u8]>>,
         cap: &ibv_qp_cap,
     ) -> Result {
         Errno::INVAL.unless(
@@ -67,11 +67,11 @@ impl Drafts {
                 || self.last()?.opcode == IBV_WR_SEND_WITH_INV,
         )?;
         let mut length = 0;
-        for piece in pieces {
-            let piece = piece?;
-            Errno::NOMEM.unless(piece.len() <= (cap.max_inline_data - length) as usize)?;
-            length += piece.len() as u32;
-            self.inline.extend_from_slice(piece);
+        for buffer in buffers {
+            let buffer = buffer?;
+            Errno::NOMEM.unless(buffer.len() <= (cap.max_inline_data - length) as usize)?;
+            length += buffer.len() as u32;
+            self.inline.extend_from_slice(buffer);
         }
         let whole = ibv_sge {
             length,

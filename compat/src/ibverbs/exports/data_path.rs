@@ -6,9 +6,9 @@ use std::mem::MaybeUninit;
 
 use uhca::{RawSpan, RawSpans, Trigger};
 
-use super::sends::post_send;
-use super::windows::{alloc_mw, bind_mw, dealloc_mw};
-use crate::boundary::quick::{errno, negative, status};
+use super::mw::{alloc_mw, bind_mw, dealloc_mw};
+use super::post_send::post_send;
+use crate::boundary::fast::{errno, negative, status};
 use crate::boundary::{Errno, Result, list, put};
 use crate::ibverbs::abi::*;
 use crate::ibverbs::cq::Cq;
@@ -32,16 +32,16 @@ pub const OPERATIONS: ibv_context_ops = ibv_context_ops {
     _rest: [0; _],
 };
 
-unsafe extern "C" fn poll_cq(cq: *mut ibv_cq, most: c_int, entries: *mut ibv_wc) -> c_int {
+unsafe extern "C" fn poll_cq(cq: *mut ibv_cq, max: c_int, entries: *mut ibv_wc) -> c_int {
     // SAFETY: the module's contract.
     negative(|| unsafe {
         let cq = Cq::of(cq)?;
-        if most <= 0 || entries.is_null() {
+        if max <= 0 || entries.is_null() {
             cold_path();
-            return Errno::INVAL.unless(most == 0).map(|()| 0);
+            return Errno::INVAL.unless(max == 0).map(|()| 0);
         }
-        let room = std::slice::from_raw_parts_mut(entries.cast::<MaybeUninit<_>>(), most as usize);
-        Ok(lock(&cq.queue).poll(room)? as c_int)
+        let out = std::slice::from_raw_parts_mut(entries.cast::<MaybeUninit<_>>(), max as usize);
+        Ok(lock(&cq.queue).poll(out)? as c_int)
     })
 }
 
@@ -54,7 +54,7 @@ unsafe extern "C" fn req_notify_cq(cq: *mut ibv_cq, solicited_only: c_int) -> c_
     errno(|| unsafe { Cq::of(cq) }.map(|cq| cq.arm(trigger)))
 }
 
-/// Runs `post`, which moves `next` along a list. If it fails, `refused` gets where it had come to.
+/// Runs `post`, which moves `next` along a list. If it fails, `bad_wr` gets where it had come to.
 /// `qp` is null for an SRQ.
 ///
 /// # Safety
@@ -64,14 +64,14 @@ unsafe extern "C" fn req_notify_cq(cq: *mut ibv_cq, solicited_only: c_int) -> c_
 pub(super) unsafe fn posting<R>(
     qp: *mut ibv_qp,
     mut next: *mut R,
-    refused: *mut *mut R,
+    bad_wr: *mut *mut R,
     post: impl FnOnce(&mut *mut R) -> Result,
 ) -> c_int {
     #[cold]
     #[inline(never)]
-    unsafe fn tell<R>(refused: *mut *mut R, request: *mut R) {
+    unsafe fn set_bad_wr<R>(bad_wr: *mut *mut R, request: *mut R) {
         // SAFETY: the caller vouches for it. Many programs do not want to know, and pass null.
-        _ = unsafe { put(refused, request) };
+        _ = unsafe { put(bad_wr, request) };
     }
     /// Whatever the manual says, only libmlx4 returns the error's number, and only for a QP.
     #[cold]
@@ -84,7 +84,7 @@ pub(super) unsafe fn posting<R>(
     }
     // SAFETY: the caller vouches for it.
     unsafe {
-        let post = || post(&mut next).inspect_err(|_| tell(refused, next));
+        let post = || post(&mut next).inspect_err(|_| set_bad_wr(bad_wr, next));
         status(post, |code| failure(qp, code))
     }
 }
@@ -95,7 +95,7 @@ pub(super) unsafe fn posting<R>(
 ///
 /// The module's contract.
 #[inline(always)]
-pub(super) unsafe fn spans<'a>(first: *const ibv_sge, count: c_int) -> Result<&'a [RawSpan]> {
+pub(super) unsafe fn sges<'a>(first: *const ibv_sge, count: c_int) -> Result<&'a [RawSpan]> {
     // SAFETY: the caller vouches for it, and the two structs are laid out alike.
     unsafe { list(first.cast(), count) }
 }
@@ -106,14 +106,14 @@ pub(super) unsafe fn spans<'a>(first: *const ibv_sge, count: c_int) -> Result<&'
 ///
 /// The module's contract, and the program must vouch for the memory that the segment names.
 #[inline(always)]
-pub(super) unsafe fn lone_span<'a>(first: *const ibv_sge, count: c_int) -> Option<RawSpans<'a>> {
+pub(super) unsafe fn single_sge<'a>(first: *const ibv_sge, count: c_int) -> Option<RawSpans<'a>> {
     if count != 1 {
         return None;
     }
-    // SAFETY: as in `spans`, and the caller vouches for the rest.
+    // SAFETY: as in `sges`, and the caller vouches for the rest.
     unsafe {
-        let span = first.cast::<RawSpan>().as_ref()?;
-        Some(RawSpans::new(std::slice::from_ref(span)))
+        let sge = first.cast::<RawSpan>().as_ref()?;
+        Some(RawSpans::new(std::slice::from_ref(sge)))
     }
 }
 
@@ -131,13 +131,13 @@ unsafe fn each_receive(
     // SAFETY: the caller vouches for the list, and the program for the memory that it names.
     unsafe {
         while let Some(receive) = next.as_ref() {
-            let sink = match lone_span(receive.sg_list, receive.num_sge) {
+            let sink = match single_sge(receive.sg_list, receive.num_sge) {
                 Some(sink) => sink,
                 None => {
                     cold_path();
                     // The driver would not count those that are empty, as Linux's libraries do.
                     Errno::NOMEM.unless(receive.num_sge <= max_sge as c_int)?;
-                    RawSpans::new(spans(receive.sg_list, receive.num_sge)?)
+                    RawSpans::new(sges(receive.sg_list, receive.num_sge)?)
                 }
             };
             post(sink, receive.wr_id)?;
@@ -150,17 +150,17 @@ unsafe fn each_receive(
 unsafe extern "C" fn post_recv(
     qp: *mut ibv_qp,
     first: *mut ibv_recv_wr,
-    refused: *mut *mut ibv_recv_wr,
+    bad_wr: *mut *mut ibv_recv_wr,
 ) -> c_int {
     // SAFETY: the module's contract.
     unsafe {
-        posting(qp, first, refused, |next| {
-            let record = Qp::of(qp)?;
-            let queues = &mut *lock(&record.queues);
+        posting(qp, first, bad_wr, |next| {
+            let object = Qp::of(qp)?;
+            let queues = &mut *lock(&object.queues);
             // Most lists have one request, and are spared the loop.
             if let Some(receive) = first.as_ref()
                 && receive.next.is_null()
-                && let Some(sink) = lone_span(receive.sg_list, receive.num_sge)
+                && let Some(sink) = single_sge(receive.sg_list, receive.num_sge)
             {
                 let mut batch = on_any!(queues, qp => qp.receive_batch());
                 batch.receive(sink, receive.wr_id)?;
@@ -169,7 +169,7 @@ unsafe extern "C" fn post_recv(
             }
             // A copy, so that the short way need not keep `next` in memory.
             let mut reached = first;
-            receive_list(queues, &mut reached, &record.cap).inspect_err(|_| *next = reached)
+            receive_list(queues, &mut reached, &object.cap).inspect_err(|_| *next = reached)
         })
     }
 }
@@ -180,13 +180,13 @@ unsafe extern "C" fn post_recv(
 pub(super) unsafe extern "C" fn post_recv_strictly(
     qp: *mut ibv_qp,
     first: *mut ibv_recv_wr,
-    refused: *mut *mut ibv_recv_wr,
+    bad_wr: *mut *mut ibv_recv_wr,
 ) -> c_int {
     // SAFETY: the module's contract.
     unsafe {
-        let (record, state) = match Qp::of(qp) {
-            Ok(record) if (*qp).wr_start.is_some() => (record, (*qp).state),
-            _ => return post_recv(qp, first, refused),
+        let (object, state) = match Qp::of(qp) {
+            Ok(object) if (*qp).wr_start.is_some() => (object, (*qp).state),
+            _ => return post_recv(qp, first, bad_wr),
         };
         let mut stopped_at = first;
         let code = match state {
@@ -196,8 +196,8 @@ pub(super) unsafe extern "C" fn post_recv_strictly(
         if code == 0 {
             return 0;
         }
-        _ = put(refused, stopped_at);
-        let is_too_long = |it: &ibv_recv_wr| it.num_sge > record.cap.max_recv_sge as c_int;
+        _ = put(bad_wr, stopped_at);
+        let is_too_long = |it: &ibv_recv_wr| it.num_sge > object.cap.max_recv_sge as c_int;
         match stopped_at.as_ref().is_some_and(is_too_long) {
             true => libc::EINVAL,
             false => code,
@@ -228,14 +228,14 @@ unsafe fn receive_list(
 unsafe extern "C" fn post_srq_recv(
     srq: *mut ibv_srq,
     first: *mut ibv_recv_wr,
-    refused: *mut *mut ibv_recv_wr,
+    bad_wr: *mut *mut ibv_recv_wr,
 ) -> c_int {
     // SAFETY: the module's contract.
     unsafe {
-        posting(std::ptr::null_mut(), first, refused, |next| {
+        posting(std::ptr::null_mut(), first, bad_wr, |next| {
             let srq = Srq::of(srq)?;
             let mut queue = lock(&srq.queue);
-            each_receive(next, srq.segments, |sink, id| Ok(queue.post(sink, id)?))
+            each_receive(next, srq.max_sge, |sink, id| Ok(queue.post(sink, id)?))
         })
     }
 }

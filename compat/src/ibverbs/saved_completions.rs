@@ -6,14 +6,14 @@ use uhca::{Completion, Qpn};
 
 /// A queue from which one QP's completions can be taken without a look at any other's.
 #[derive(Default)]
-pub struct SetAside {
+pub struct SavedCompletions {
     /// By the order of their coming.
     completions: BTreeMap<u64, Completion>,
     /// Those keys again, after the number of each one's QP.
     by_qp: BTreeSet<(u32, u64)>,
 }
 
-impl SetAside {
+impl SavedCompletions {
     #[inline(always)]
     pub fn is_empty(&self) -> bool {
         self.completions.is_empty()

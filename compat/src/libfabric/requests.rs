@@ -6,7 +6,7 @@ use std::task::Waker;
 use uhca::{Completion, Operation, Status};
 
 use super::abi::*;
-use super::pieces::datagram_bytes;
+use super::sg_list::datagram_bytes;
 
 /// Which ends of a request the program hears of.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -19,13 +19,13 @@ pub enum Report {
 }
 
 #[derive(Clone, Copy, Default)]
-pub struct Note {
+pub struct RequestInfo {
     pub context: usize,
     /// Those of its entry.
     pub flags: u64,
     pub report: Report,
     /// For a datagram's receive, the bytes that the program has room for.
-    pub room: Option<usize>,
+    pub capacity: Option<usize>,
 }
 
 pub struct Entry {
@@ -39,28 +39,28 @@ pub struct Failure {
     pub excess: usize,
 }
 
-pub struct Lane {
+pub struct RequestTable {
     /// A ring as deep as the work queue, so no note is replaced before its request has ended.
-    notes: Box<[Note]>,
+    requests: Box<[RequestInfo]>,
     next: usize,
     /// Tells the endpoint that its QP has failed.
     waker: Waker,
     /// Its endpoint is closing, and gives no more entries.
-    pub is_muted: bool,
+    pub is_discarding: bool,
 }
 
-impl Lane {
+impl RequestTable {
     pub fn new(depth: u32, waker: Waker) -> Self {
         Self {
-            notes: vec![Note::default(); depth as usize].into(),
+            requests: vec![RequestInfo::default(); depth as usize].into(),
             next: 0,
             waker,
-            is_muted: false,
+            is_discarding: false,
         }
     }
 
     pub fn depth(&self) -> u32 {
-        self.notes.len() as u32
+        self.requests.len() as u32
     }
 
     /// The id of the next request, in the CQ's lane `number`.
@@ -72,21 +72,21 @@ impl Lane {
         (id >> 32) as usize
     }
 
-    pub fn push(&mut self, note: Note) {
-        self.notes[self.next] = note;
-        self.next = (self.next + 1) % self.notes.len();
+    pub fn push(&mut self, info: RequestInfo) {
+        self.requests[self.next] = info;
+        self.next = (self.next + 1) % self.requests.len();
     }
 
     /// The entry for a completion, if the program is to have one.
     pub fn entry(&mut self, done: &Completion) -> Option<Entry> {
         // The note is spent, as both requests of a confirmed write may fail.
-        let note = (self.notes.get_mut(done.id as u32 as usize)).map(std::mem::take);
-        let note = note.filter(|_| !self.is_muted)?;
-        let arrived = match note.room {
+        let info = (self.requests.get_mut(done.id as u32 as usize)).map(std::mem::take);
+        let info = info.filter(|_| !self.is_discarding)?;
+        let arrived = match info.capacity {
             Some(_) => datagram_bytes(done.bytes),
             None => done.bytes as usize,
         };
-        let len = arrived.min(note.room.unwrap_or(arrived));
+        let len = arrived.min(info.capacity.unwrap_or(arrived));
         let status = match done.status {
             Status::Success if len < arrived => Status::LocalLength,
             Status::Success => done.status,
@@ -97,7 +97,7 @@ impl Lane {
         };
         let (flags, report) = match done.operation {
             Operation::ReceiveRdmaWithImm => (FI_RMA | FI_REMOTE_WRITE, Report::Always),
-            _ => (note.flags, note.report),
+            _ => (info.flags, info.report),
         };
         let failure = (status != Status::Success).then_some(Failure {
             status,
@@ -106,7 +106,7 @@ impl Lane {
         let is_wanted = report == Report::Always || report == Report::Failure && failure.is_some();
         is_wanted.then(|| Entry {
             fields: fi_cq_tagged_entry {
-                op_context: note.context,
+                op_context: info.context,
                 flags: flags | done.immediate.map_or(0, |_| FI_REMOTE_CQ_DATA),
                 len,
                 data: done.immediate.unwrap_or(0).into(),

@@ -62,7 +62,7 @@ unsafe extern "C" fn ibv_destroy_ah(ah: *mut ibv_ah) -> c_int {
 /// # Safety
 ///
 /// The module's contract. `grh` is the start of a receive's buffer, which may lie anywhere.
-unsafe fn sender(
+unsafe fn reply_ah_attr(
     context: &Context,
     port: u8,
     completion: *const ibv_wc,
@@ -74,7 +74,7 @@ unsafe fn sender(
     Errno::INVAL.unless(!(has_grh && grh.is_null()))?;
     // SAFETY: as above.
     let grh = has_grh.then(|| unsafe { grh.read_unaligned() });
-    address::of_sender(&context.device, port, completion, grh)
+    address::ah_attr_from_wc(&context.device, port, completion, grh)
 }
 
 #[unsafe(no_mangle)]
@@ -89,7 +89,7 @@ unsafe extern "C" fn ibv_init_ah_from_wc(
     minus_one(|| unsafe {
         put(
             address,
-            sender(context_at(context)?, port, completion, grh)?,
+            reply_ah_attr(context_at(context)?, port, completion, grh)?,
         )
         .map(|()| 0)
     })
@@ -105,6 +105,6 @@ unsafe extern "C" fn ibv_create_ah_from_wc(
     // SAFETY: the module's contract.
     pointer(|| unsafe {
         let context = owner(pd)?;
-        create_ah(context, pd, &sender(context, port, completion, grh)?)
+        create_ah(context, pd, &reply_ah_attr(context, port, completion, grh)?)
     })
 }

@@ -32,13 +32,13 @@ const RANGES: i64 = 1 << 33;
 /// More than any unicast LID, so that the kernel never merges two of a process's locks.
 const RANGE_BYTES: i64 = 1 << 16;
 /// How long a client waits for a server that it has met to listen again.
-const GRACE: Duration = Duration::from_secs(2);
+const RELISTEN_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// A service, and whether it is that of IPv6.
 pub type Key = (ServiceId, bool);
 
 /// The services that [`server`] has found.
-static MET: PerProcess<Mutex<BTreeSet<Key>>> = PerProcess::new();
+static SEEN_SERVERS: PerProcess<Mutex<BTreeSet<Key>>> = PerProcess::new();
 
 /// Never closed, as that would release all of the process's locks.
 static FILE: PerProcess<OnceLock<Option<File>>> = PerProcess::new();
@@ -97,15 +97,15 @@ pub fn listener(service: Key) -> Option<Lid> {
 /// perftest's server, for one, listens a second time just as its client connects. On Linux the
 /// client's path query gives it time enough, but here both ends may share one processor.
 pub fn server(service: Key) -> Option<Lid> {
-    let (is_expected, start) = (lock(MET.get()).contains(&service), Instant::now());
+    let (is_expected, start) = (lock(SEEN_SERVERS.get()).contains(&service), Instant::now());
     let mut found = listener(service);
-    while found.is_none() && is_expected && start.elapsed() < GRACE {
+    while found.is_none() && is_expected && start.elapsed() < RELISTEN_TIMEOUT {
         thread::sleep(Duration::from_millis(1));
         found = listener(service);
     }
     match found {
-        Some(_) => lock(MET.get()).insert(service),
-        None => lock(MET.get()).remove(&service),
+        Some(_) => lock(SEEN_SERVERS.get()).insert(service),
+        None => lock(SEEN_SERVERS.get()).remove(&service),
     };
     found
 }
@@ -117,7 +117,7 @@ pub enum Claim {
     None,
     Shared,
     /// With the LID that it listens at, or 0.
-    Sole(u16),
+    Exclusive(u16),
 }
 
 /// Goes `from` one claim for each of IPv4 and IPv6 `to` another, or else changes nothing.
@@ -133,7 +133,7 @@ fn claim(key: Key, claim: Claim) -> io::Result<()> {
     let (kind, lid) = match claim {
         Claim::None => (libc::F_UNLCK, 0),
         Claim::Shared => (libc::F_RDLCK, 0),
-        Claim::Sole(lid) => (libc::F_WRLCK, i64::from(lid)),
+        Claim::Exclusive(lid) => (libc::F_WRLCK, i64::from(lid)),
     };
     // The range is free by the time that the number is.
     control(

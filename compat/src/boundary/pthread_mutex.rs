@@ -3,18 +3,18 @@
 use std::cell::UnsafeCell;
 
 /// It must not move while it is entered.
-pub struct Section<T> {
+pub struct PthreadMutex<T> {
     /// The C library's, which needs no guard, and which ThreadSanitizer can see.
     mutex: UnsafeCell<libc::pthread_mutex_t>,
     state: UnsafeCell<T>,
 }
 
 // SAFETY: the state is reached only under the mutex. Its pointers are the program's to keep valid.
-unsafe impl<T> Send for Section<T> {}
+unsafe impl<T> Send for PthreadMutex<T> {}
 // SAFETY: as above.
-unsafe impl<T> Sync for Section<T> {}
+unsafe impl<T> Sync for PthreadMutex<T> {}
 
-impl<T: Default> Default for Section<T> {
+impl<T: Default> Default for PthreadMutex<T> {
     fn default() -> Self {
         Self {
             mutex: UnsafeCell::new(libc::PTHREAD_MUTEX_INITIALIZER),
@@ -23,8 +23,8 @@ impl<T: Default> Default for Section<T> {
     }
 }
 
-impl<T> Section<T> {
-    pub fn enter(&self) {
+impl<T> PthreadMutex<T> {
+    pub fn lock(&self) {
         // SAFETY: the mutex is initialised.
         unsafe { libc::pthread_mutex_lock(self.mutex.get()) };
     }
@@ -41,7 +41,7 @@ impl<T> Section<T> {
     /// # Safety
     ///
     /// This thread must have entered.
-    pub unsafe fn leave(&self) {
+    pub unsafe fn unlock(&self) {
         // SAFETY: the caller vouches for it.
         unsafe { libc::pthread_mutex_unlock(self.mutex.get()) };
     }

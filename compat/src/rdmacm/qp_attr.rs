@@ -23,12 +23,12 @@ impl Id {
     }
 
     /// What `rdma_init_qp_attr` gives for the state `to`, with its mask.
-    pub fn transition(&self, state: &State, to: c_uint) -> Result<(ibv_qp_attr, c_int)> {
+    pub fn init_qp_attr(&self, state: &State, to: c_uint) -> Result<(ibv_qp_attr, c_int)> {
         let port = self.get(PORT_NUM);
         Errno::INVAL.unless(port != 0)?;
         let agreed = |to| match &state.stage {
             Stage::Requested(request) => Ok(request.attributes(to, &state.terms)),
-            Stage::Connected(link) => Ok(link.connection.attributes(to)?),
+            Stage::Connected(conn) => Ok(conn.connection.attributes(to)?),
             _ => Err(Errno::INVAL),
         };
         let on_port = Attributes::default().port(port).pkey_index(0);
@@ -42,9 +42,10 @@ impl Id {
             _ => return Err(Errno::INVAL),
         };
         // The option may have been set since the request went.
-        attributes.timeout = (attributes.timeout).map(|usual| state.terms.timeout.unwrap_or(usual));
+        attributes.timeout =
+            (attributes.timeout).map(|default| state.terms.timeout.unwrap_or(default));
         let mut mask = mask_of(&attributes);
-        let mut c = ibverbs::describe(QpState::Reset, &attributes.port(port), Default::default());
+        let mut c = ibverbs::qp_attr_of(QpState::Reset, &attributes.port(port), Default::default());
         (c.qp_state, c.qp_access_flags) = (to, 0);
         if to == IBV_QPS_INIT && !self.is_datagram() {
             // As on Linux, only a known peer gets any right, and reads only if some are served.
@@ -69,7 +70,7 @@ impl Id {
         if self.qp().is_none() {
             return Ok(());
         }
-        let step = |&to| self.modify_qp(self.transition(state, to)?);
+        let step = |&to| self.modify_qp(self.init_qp_attr(state, to)?);
         states.iter().try_for_each(step)
     }
 

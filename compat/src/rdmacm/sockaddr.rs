@@ -14,24 +14,24 @@ use crate::boundary::{Errno, Result};
 
 /// An end of a connection, or a group.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub struct Name {
+pub struct SockAddr {
     pub socket: SocketAddr,
     /// Whether it is of `AF_IB`: a GID and the end of a service ID, which no header repeats.
-    pub is_native: bool,
+    pub is_af_ib: bool,
 }
 
-impl Name {
+impl SockAddr {
     pub fn ip(socket: SocketAddr) -> Self {
         Self {
             socket,
-            is_native: false,
+            is_af_ib: false,
         }
     }
 
-    pub fn native(gid: Gid, port: u16) -> Self {
+    pub fn ib(gid: Gid, port: u16) -> Self {
         Self {
             socket: (gid.0, port).into(),
-            is_native: true,
+            is_af_ib: true,
         }
     }
 
@@ -49,11 +49,11 @@ impl Name {
             }
             let ib = address.cast::<sockaddr_ib>().read_unaligned();
             let port = u64::from_be(ib.sib_sid) as u16;
-            Ok(Self::native(Gid(ib.sib_addr), port))
+            Ok(Self::ib(Gid(ib.sib_addr), port))
         }
     }
 
-    /// As [`Name::read`], for an address that may be null, or be left as zeros.
+    /// As [`SockAddr::read`], for an address that may be null, or be left as zeros.
     ///
     /// # Safety
     ///
@@ -67,7 +67,7 @@ impl Name {
     }
 
     pub fn has_family_of(self, other: Self) -> bool {
-        (self.is_native, self.socket.is_ipv4()) == (other.is_native, other.socket.is_ipv4())
+        (self.is_af_ib, self.socket.is_ipv4()) == (other.is_af_ib, other.socket.is_ipv4())
     }
 
     pub fn gid(self) -> Gid {
@@ -80,7 +80,7 @@ impl Name {
 
     pub fn write(self, space: Space) -> (sockaddr_storage, socklen_t) {
         let (mut storage, length) = address::write(self.socket);
-        if !self.is_native {
+        if !self.is_af_ib {
             return (storage, length);
         }
         let ib = sockaddr_ib {

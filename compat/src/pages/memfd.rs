@@ -10,17 +10,17 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use rustix::process::{Resource, getrlimit};
 
 use super::descriptor::Descriptor;
-use super::frame::{Run, Seal};
-use super::gate::Gate;
+use super::frame::{MemfdMapping, Run};
 use super::kernel::{self, PAGE, Pages, READ_WRITE};
-use super::room::{Area, Room};
+use super::reservation::{Area, Reservation};
+use super::userfaultfd::Userfaultfd;
 use crate::boundary::{Errno, Result};
 
 /// A child maps the files that its parent had, so the parent must not clear or reuse their pages.
 static FORKS_BEGUN: AtomicU32 = AtomicU32::new(0);
 static FORKS_ENDED: AtomicU32 = AtomicU32::new(0);
 
-pub fn watch_forks() {
+pub fn count_forks() {
     extern "C" fn begin() {
         FORKS_BEGUN.fetch_add(1, Ordering::SeqCst);
     }
@@ -48,8 +48,8 @@ impl File {
     fn new(needed: &Pages) -> Result<Self> {
         let limit = getrlimit(Resource::Fsize).current.unwrap_or(u64::MAX);
         let len = kernel::END.min(limit as usize) / PAGE * PAGE;
-        let spare = len.checked_sub(needed.len()).ok_or(Errno::NOMEM)?;
-        let start = needed.start.saturating_sub(spare / 2 / PAGE * PAGE);
+        let slack = len.checked_sub(needed.len()).ok_or(Errno::NOMEM)?;
+        let start = needed.start.saturating_sub(slack / 2 / PAGE * PAGE);
         Ok(Self {
             forks: FORKS_ENDED.load(Ordering::SeqCst),
             descriptor: Descriptor::in_memory(c"uhca-region", len)?,
@@ -64,59 +64,66 @@ impl File {
 
 /// What one seal leaves for the next.
 #[derive(Default)]
-pub struct Sealer {
+pub struct MemfdState {
     file: Option<File>,
-    gate: Option<Gate>,
+    userfaultfd: Option<Userfaultfd>,
     count: u32,
 }
 
-impl Sealer {
+impl MemfdState {
     /// Seals `pages` of one mapping, which have this `protection`. Returns the card's address for them.
     ///
     /// # Safety
     ///
     /// The card must be paused, and the protection must allow no write.
-    pub unsafe fn seal(&mut self, pages: &Pages, protection: c_int) -> Result<(usize, Seal)> {
+    pub unsafe fn remap(
+        &mut self,
+        pages: &Pages,
+        protection: c_int,
+    ) -> Result<(usize, MemfdMapping)> {
         let reused = self.file.take().filter(|file| file.can_take(pages));
         let file = self
             .file
             .insert(reused.map_or_else(|| File::new(pages), Ok)?);
-        if self.gate.is_none() && kernel::has_all_of_mremap() {
-            self.gate = Gate::new();
+        if self.userfaultfd.is_none() && kernel::has_all_of_mremap() {
+            self.userfaultfd = Userfaultfd::new();
         }
-        let card = Room::in_area(Area::Protected, pages)?;
-        let aside = Room::in_area(Area::Originals, pages)?;
+        let card = Reservation::in_area(Area::Protected, pages)?;
+        let spare = Reservation::in_area(Area::Originals, pages)?;
         let (descriptor, offset) = (&file.descriptor, pages.start - file.pages.start);
         // SAFETY: the rooms are ours, and the pages keep their contents, which no thread can change.
         let original = unsafe {
             descriptor.map_over(&card, READ_WRITE, libc::MAP_SHARED, offset)?;
             kernel::copy_protected(pages, protection, card.start)?;
             // A mapping that is taken leaves an empty one, which no thread may see.
-            let shut = self.gate.as_ref().and_then(|gate| gate.shut(pages));
-            let is_hidden = shut.is_some() || protection == libc::PROT_NONE;
+            let blocked = self
+                .userfaultfd
+                .as_ref()
+                .and_then(|userfaultfd| userfaultfd.block(pages));
+            let is_hidden = blocked.is_some() || protection == libc::PROT_NONE;
             let taken = is_hidden.then(|| kernel::take(pages).ok()).flatten();
             let mapped = descriptor.map_over(pages, protection, libc::MAP_PRIVATE, offset);
             if let (Err(_), Some(taken)) = (mapped, &taken) {
                 _ = kernel::move_over(taken, pages.start);
             }
-            drop(shut);
+            drop(blocked);
             mapped?;
             match taken {
-                Some(taken) => aside.receive(taken),
+                Some(taken) => spare.receive(taken),
                 // New memory must stand in for it.
                 None => {
-                    kernel::copy(&card, aside.start);
-                    aside.keep()
+                    kernel::copy(&card, spare.start);
+                    spare.keep()
                 }
             }
         };
         self.count = self.count.wrapping_add(1);
-        let seal = Seal {
+        let mapping = MemfdMapping {
             number: self.count,
             distance: original.start.wrapping_sub(pages.start),
             forks: file.forks,
         };
-        Ok((card.keep().start, seal))
+        Ok((card.keep().start, mapping))
     }
 }
 
@@ -125,9 +132,9 @@ impl Sealer {
 /// # Safety
 ///
 /// The card must be paused, or done with the pages.
-pub unsafe fn unseal(run: &Run, seal: Seal) -> Result {
+pub unsafe fn restore_mapping(run: &Run, mapping: MemfdMapping) -> Result {
     let (program, card) = (run.program(), run.card());
-    let start = program.start.wrapping_add(seal.distance);
+    let start = program.start.wrapping_add(mapping.distance);
     let original = start..start + program.len();
     // SAFETY: the caller vouches for the pages, which keep their contents.
     unsafe {
@@ -137,7 +144,7 @@ pub unsafe fn unseal(run: &Run, seal: Seal) -> Result {
         }
         kernel::protect(&original, run.first.protection.into())?;
         kernel::move_over(&original, program.start)?;
-        if is_unshared(seal.forks) {
+        if is_unshared(mapping.forks) {
             _ = kernel::advise(&card, libc::MADV_REMOVE);
         }
         kernel::unmap(&card);

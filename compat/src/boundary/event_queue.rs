@@ -14,7 +14,7 @@ use super::{Errno, Result, minus_one};
 use crate::sync::lock;
 
 /// A queue whose descriptor is readable exactly while it has items. Each is about what its key names.
-pub struct Mailbox<K, T> {
+pub struct EventQueue<K, T> {
     items: Mutex<Items<K, T>>,
     /// A datagram socket that is its own peer, and holds one byte while there are items. Unlike an
     /// eventfd, it can be waited on by a call that takes nothing and heeds the program's `O_NONBLOCK`.
@@ -26,21 +26,21 @@ pub struct Mailbox<K, T> {
 struct Items<K, T> {
     /// By their places, which count from the first that was ever pushed.
     queue: BTreeMap<u64, (K, T)>,
-    places: HashMap<K, VecDeque<u64>>,
+    positions: HashMap<K, VecDeque<u64>>,
     pushed: u64,
 }
 
 impl<K: Copy + Eq + Hash, T> Items<K, T> {
-    fn change_places(&mut self, key: K, change: impl FnOnce(&mut VecDeque<u64>)) {
-        let places = self.places.entry(key).or_default();
-        change(places);
-        if places.is_empty() {
-            self.places.remove(&key);
+    fn change_positions(&mut self, key: K, change: impl FnOnce(&mut VecDeque<u64>)) {
+        let positions = self.positions.entry(key).or_default();
+        change(positions);
+        if positions.is_empty() {
+            self.positions.remove(&key);
         }
     }
 }
 
-impl<K: Copy + Eq + Hash, T> Mailbox<K, T> {
+impl<K: Copy + Eq + Hash, T> EventQueue<K, T> {
     pub fn new() -> Result<Self> {
         let (family, kind) = (AddressFamily::UNIX, SocketType::DGRAM);
         let socket = net::socket_with(family, kind, SocketFlags::CLOEXEC, None)?;
@@ -51,7 +51,7 @@ impl<K: Copy + Eq + Hash, T> Mailbox<K, T> {
         Ok(Self {
             items: Mutex::new(Items {
                 queue: BTreeMap::new(),
-                places: HashMap::new(),
+                positions: HashMap::new(),
                 pushed: 0,
             }),
             socket,
@@ -63,7 +63,7 @@ impl<K: Copy + Eq + Hash, T> Mailbox<K, T> {
         self.socket.as_raw_fd()
     }
 
-    /// Sleeps until there may be an item. Unlike [`waiting`], this cannot be cancelled.
+    /// Sleeps until there may be an item. Unlike [`wait_for_event`], this cannot be cancelled.
     pub fn wait(&self) -> Result {
         let (_, length) = net::recv(&self.socket, &mut [0], RecvFlags::PEEK)?;
         Errno::IO.unless(length > 0)
@@ -79,7 +79,11 @@ impl<K: Copy + Eq + Hash, T> Mailbox<K, T> {
         }
         items.pushed += 1;
         items.queue.insert(items.pushed, (key, item));
-        items.places.entry(key).or_default().push_back(items.pushed);
+        items
+            .positions
+            .entry(key)
+            .or_default()
+            .push_back(items.pushed);
     }
 
     /// Gives the oldest item to `take`, before any other call can find it gone.
@@ -102,7 +106,7 @@ impl<K: Copy + Eq + Hash, T> Mailbox<K, T> {
 
     fn remove_first(&self, items: &mut Items<K, T>) -> Option<T> {
         let (_, (key, item)) = items.queue.pop_first()?;
-        items.change_places(key, |places| _ = places.pop_front());
+        items.change_positions(key, |positions| _ = positions.pop_front());
         if items.queue.is_empty() {
             self.take_byte();
         }
@@ -114,22 +118,25 @@ impl<K: Copy + Eq + Hash, T> Mailbox<K, T> {
     }
 
     pub fn count(&self, key: K) -> usize {
-        lock(&self.items).places.get(&key).map_or(0, VecDeque::len)
+        lock(&self.items)
+            .positions
+            .get(&key)
+            .map_or(0, VecDeque::len)
     }
 
     /// Takes out the items of `key` that are `wanted`, in order. It looks at no others.
-    pub fn withdraw(&self, key: K, wanted: impl Fn(&T) -> bool) -> Vec<T> {
+    pub fn remove_if(&self, key: K, wanted: impl Fn(&T) -> bool) -> Vec<T> {
         let items = &mut *lock(&self.items);
         let mut taken = Vec::new();
-        let mut places = items.places.remove(&key).unwrap_or_default();
-        places.retain(|place| {
-            let is_wanted = wanted(&items.queue[place].1);
+        let mut positions = items.positions.remove(&key).unwrap_or_default();
+        positions.retain(|position| {
+            let is_wanted = wanted(&items.queue[position].1);
             if is_wanted {
-                taken.extend(items.queue.remove(place).map(|(_, item)| item));
+                taken.extend(items.queue.remove(position).map(|(_, item)| item));
             }
             !is_wanted
         });
-        items.change_places(key, |left| *left = places);
+        items.change_positions(key, |left| *left = positions);
         if !taken.is_empty() && items.queue.is_empty() {
             self.take_byte();
         }
@@ -141,7 +148,7 @@ impl<K: Copy + Eq + Hash, T> Mailbox<K, T> {
     }
 }
 
-impl<K, T> Drop for Mailbox<K, T> {
+impl<K, T> Drop for EventQueue<K, T> {
     fn drop(&mut self) {
         if self.wakes_on_drop {
             let _ = net::shutdown(&self.socket, net::Shutdown::Read);
@@ -149,8 +156,8 @@ impl<K, T> Drop for Mailbox<K, T> {
     }
 }
 
-/// How a look into a [`Mailbox`] ended.
-pub enum Look {
+/// How a look into a [`EventQueue`] ended.
+pub enum Polled {
     Found,
     /// With the mailbox's descriptor.
     Empty(RawFd),
@@ -166,7 +173,7 @@ unsafe extern "C-unwind" {
 }
 
 /// Sleeps until `descriptor` is readable, unless the time runs out or a signal comes. The thread can
-/// be cancelled here, so the caller must be as [`waiting`] is.
+/// be cancelled here, so the caller must be as [`wait_for_event`] is.
 pub fn becomes_readable(descriptor: RawFd, timeout: Option<Duration>) -> bool {
     let rounded_up = |time: Duration| time.as_nanos().div_ceil(1_000_000).try_into();
     let milliseconds = timeout.map_or(-1, |time| rounded_up(time).unwrap_or(c_int::MAX));
@@ -184,13 +191,13 @@ pub fn becomes_readable(descriptor: RawFd, timeout: Option<Duration>) -> bool {
 ///
 /// It sleeps outside the guard, and with nothing to drop (hence `Copy`), so that the thread can be
 /// cancelled there. If the mailbox goes meanwhile, it fails with `EIO` and does not look again.
-pub fn waiting(look: impl Fn() -> Result<Look> + Copy) -> c_int {
+pub fn wait_for_event(poll: impl Fn() -> Result<Polled> + Copy) -> c_int {
     // Or a thread that always finds an event could never be cancelled.
     pthread_testcancel();
     loop {
         let mut empty = None;
         let outcome = minus_one(|| {
-            if let Look::Empty(descriptor) = look()? {
+            if let Polled::Empty(descriptor) = poll()? {
                 empty = Some(descriptor);
             }
             Ok(0)

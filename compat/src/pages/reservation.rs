@@ -27,9 +27,9 @@ pub enum Area {
 }
 
 /// New pages of zeros, which are unmapped unless they are kept.
-pub struct Room(Pages);
+pub struct Reservation(Pages);
 
-impl Room {
+impl Reservation {
     fn near(hint: usize, len: usize) -> Result<Self> {
         let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
         let arguments = [hint, len, READ_WRITE as usize, flags as usize, usize::MAX];
@@ -45,9 +45,10 @@ impl Room {
 
     /// For the program's `pages`, at their place in `area` if that is free.
     pub fn in_area(area: Area, pages: &Pages) -> Result<Self> {
-        let place = FAR + area as usize * AREA_BYTES + pages.start % AREA_BYTES;
-        let room = Some(Self::near(place, pages.len())?).filter(|room| room.start == place);
-        room.map_or_else(|| Self::anywhere(pages.len()), Ok)
+        let address = FAR + area as usize * AREA_BYTES + pages.start % AREA_BYTES;
+        let reserved =
+            Some(Self::near(address, pages.len())?).filter(|reserved| reserved.start == address);
+        reserved.map_or_else(|| Self::anywhere(pages.len()), Ok)
     }
 
     /// This room, or as much elsewhere if it has a page in `avoided`.
@@ -79,13 +80,13 @@ impl Room {
     /// Nothing may need its present address.
     pub unsafe fn receive(self, mapping: Pages) -> Pages {
         // A move that fails may have unmapped its target, which is then no longer ours.
-        let place = self.keep();
+        let address = self.keep();
         // SAFETY: the caller vouches for the one, and the other is ours.
-        unsafe { kernel::move_over(&mapping, place.start) }.map_or(mapping, |()| place)
+        unsafe { kernel::move_over(&mapping, address.start) }.map_or(mapping, |()| address)
     }
 }
 
-impl Deref for Room {
+impl Deref for Reservation {
     type Target = Pages;
 
     fn deref(&self) -> &Pages {
@@ -93,7 +94,7 @@ impl Deref for Room {
     }
 }
 
-impl Drop for Room {
+impl Drop for Reservation {
     fn drop(&mut self) {
         // SAFETY: the pages are ours, and were not kept.
         unsafe { kernel::unmap(&self.0) };

@@ -4,8 +4,8 @@ use std::ffi::{c_int, c_uint};
 
 use uhca::{Batch, Rc, Request};
 
+use super::data_path::{posting, single_sge};
 use super::opcodes::{FOR_WINDOWS, Opcodes, add, add_any, remote};
-use super::work::{lone_span, posting};
 use crate::boundary::{Errno, Result};
 use crate::ibverbs::abi::*;
 use crate::ibverbs::qp::{Qp, Queues, on_any};
@@ -14,26 +14,26 @@ use crate::sync::lock;
 pub(super) unsafe extern "C" fn post_send(
     qp: *mut ibv_qp,
     first: *mut ibv_send_wr,
-    refused: *mut *mut ibv_send_wr,
+    bad_wr: *mut *mut ibv_send_wr,
 ) -> c_int {
     // SAFETY: the module's contract.
     unsafe {
-        posting(qp, first, refused, |next| {
-            let record = Qp::of(qp)?;
-            let queues = &mut *lock(&record.queues);
+        posting(qp, first, bad_wr, |next| {
+            let object = Qp::of(qp)?;
+            let queues = &mut *lock(&object.queues);
             // Most lists have one request, and are spared the loop.
             if let (Queues::Rc(qp), Some(send)) = (&mut *queues, first.as_ref())
                 && send.next.is_null()
             {
                 let mut batch = qp.batch();
-                if add_plain(&mut batch, send, record.send_flags).is_some() {
+                if add_fast(&mut batch, send, object.send_flags).is_some() {
                     batch.submit();
                     return Ok(());
                 }
             }
             // A copy, so that the short way need not keep `next` in memory.
             let mut reached = first;
-            send_list(queues, &mut reached, record.send_flags).inspect_err(|_| *next = reached)
+            send_list(queues, &mut reached, object.send_flags).inspect_err(|_| *next = reached)
         })
     }
 }
@@ -45,7 +45,7 @@ pub(super) unsafe extern "C" fn post_send(
 ///
 /// The module's contract, by which the opcode says what the union holds.
 #[inline(always)]
-unsafe fn add_plain(batch: &mut Batch<Rc>, send: &ibv_send_wr, flags: c_uint) -> Option<()> {
+unsafe fn add_fast(batch: &mut Batch<Rc>, send: &ibv_send_wr, flags: c_uint) -> Option<()> {
     let flags = send.send_flags | flags;
     if flags & !IBV_SEND_SIGNALED != 0 {
         return None;
@@ -53,12 +53,12 @@ unsafe fn add_plain(batch: &mut Batch<Rc>, send: &ibv_send_wr, flags: c_uint) ->
     let request = Request::new(send.wr_id).signalled(flags != 0);
     // SAFETY: the caller vouches for the request, and the program for the memory that it names.
     unsafe {
-        let data = lone_span(send.sg_list, send.num_sge)?;
-        let far = || remote(send.wr.rdma.remote_addr, send.wr.rdma.rkey);
+        let data = single_sge(send.sg_list, send.num_sge)?;
+        let target = || remote(send.wr.rdma.remote_addr, send.wr.rdma.rkey);
         match send.opcode {
-            IBV_WR_RDMA_WRITE => batch.write(data, far(), request).ok(),
+            IBV_WR_RDMA_WRITE => batch.write(data, target(), request).ok(),
             IBV_WR_SEND => batch.send(data, request).ok(),
-            IBV_WR_RDMA_READ => batch.read(data, far(), request).ok(),
+            IBV_WR_RDMA_READ => batch.read(data, target(), request).ok(),
             _ => None,
         }
     }
@@ -70,12 +70,12 @@ unsafe fn add_plain(batch: &mut Batch<Rc>, send: &ibv_send_wr, flags: c_uint) ->
 ///
 /// The module's contract.
 #[inline(never)]
-unsafe fn send_plain(qp: &mut uhca::Qp<Rc>, mut next: *const ibv_send_wr, flags: c_uint) -> bool {
+unsafe fn send_fast(qp: &mut uhca::Qp<Rc>, mut next: *const ibv_send_wr, flags: c_uint) -> bool {
     let mut batch = qp.batch();
     // SAFETY: the caller vouches for it.
     unsafe {
         while let Some(send) = next.as_ref() {
-            if add_plain(&mut batch, send, flags).is_none() {
+            if add_fast(&mut batch, send, flags).is_none() {
                 return false;
             }
             next = send.next;
@@ -96,18 +96,18 @@ unsafe fn send_list(queues: &mut Queues, next: &mut *mut ibv_send_wr, flags: c_u
     unsafe {
         if let (Queues::Rc(qp), Some(first)) = (&mut *queues, next.as_ref())
             && !first.next.is_null()
-            && send_plain(qp, first, flags)
+            && send_fast(qp, first, flags)
         {
             return Ok(());
         }
         match on_any!(&mut *queues, qp => send_all(qp.batch(), next, flags)) {
             Ok(()) => Ok(()),
-            Err(refusal) => send_rest(queues, next, flags, refusal),
+            Err(error) => send_rest(queues, next, flags, error),
         }
     }
 }
 
-/// Goes on from a request that [`send_all`] has stopped at with `refusal`.
+/// Goes on from a request that [`send_all`] has stopped at with `error`.
 ///
 /// # Safety
 ///
@@ -118,21 +118,22 @@ unsafe fn send_rest(
     queues: &mut Queues,
     next: &mut *mut ibv_send_wr,
     flags: c_uint,
-    mut refusal: Errno,
+    mut error: Errno,
 ) -> Result {
     // SAFETY: the caller vouches for it, and the list has the request that was refused.
     unsafe {
-        while refusal == FOR_WINDOWS {
-            let outcome = send_whole(queues, std::slice::from_ref(&**next), flags).and_then(|()| {
-                *next = (**next).next;
-                on_any!(&mut *queues, qp => send_all(qp.batch(), next, flags))
-            });
+        while error == FOR_WINDOWS {
+            let outcome =
+                send_all_or_none(queues, std::slice::from_ref(&**next), flags).and_then(|()| {
+                    *next = (**next).next;
+                    on_any!(&mut *queues, qp => send_all(qp.batch(), next, flags))
+                });
             match outcome {
                 Ok(()) => return Ok(()),
-                Err(again) => refusal = again,
+                Err(again) => error = again,
             }
         }
-        refusal.unless(refusal == Errno::INVAL)?;
+        error.unless(error == Errno::INVAL)?;
         flush_if_failed(queues, next, flags)
     }
 }
@@ -184,7 +185,7 @@ unsafe fn send_all<T: Opcodes>(
 /// # Safety
 ///
 /// The module's contract.
-pub(super) unsafe fn send_whole(
+pub(super) unsafe fn send_all_or_none(
     queues: &mut Queues,
     sends: &[ibv_send_wr],
     flags: c_uint,
