@@ -13,7 +13,7 @@
 /// ```
 ///
 /// `as` gives a name in C, which is empty for an anonymous type. A `prefix` may be shorter than C's
-/// struct. A field that starts with `_` only takes room. Zeros must be a value of every field.
+/// struct. A field that starts with `_` is only padding. Zeros must be a value of every field.
 macro_rules! c_abi {
     (headers $headers:tt; $($items:tt)*) => {
         c_abi!(@next $headers [] $($items)*);
@@ -81,7 +81,7 @@ macro_rules! c_abi {
     };
 }
 
-/// The claim, in C, that a constant of `bytes` has `value`.
+/// A C assertion that a constant of `bytes` has `value`.
 #[cfg(test)]
 pub fn constant(name: &str, value: u64, bytes: usize) -> Vec<String> {
     let bits = 8 * bytes;
@@ -90,7 +90,7 @@ pub fn constant(name: &str, value: u64, bytes: usize) -> Vec<String> {
     )]
 }
 
-/// The claims, in C, that a type has a size, and fields with these offsets and sizes.
+/// C assertions that a type has a size, and fields with these offsets and sizes.
 #[cfg(test)]
 pub fn layout(name: &str, size: (&str, usize), fields: &[(&str, usize, usize)]) -> Vec<String> {
     if name.is_empty() {
@@ -105,7 +105,7 @@ pub fn layout(name: &str, size: (&str, usize), fields: &[(&str, usize, usize)]) 
     claims
 }
 
-/// Has the C compiler judge each claim.
+/// Has the C compiler check each assertion.
 #[cfg(test)]
 pub fn check(headers: &[&str], claims: &[Vec<String>]) {
     use std::io::Write;

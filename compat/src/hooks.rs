@@ -10,9 +10,9 @@ unsafe extern "C" {
     fn on_exit(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
 }
 
-/// Handlers run last first, so one from before `main` follows the program's own and its static
-/// destructors, which may still use the card. `atexit` would tie it to this library's destructors,
-/// which come before those of the program's other libraries.
+/// Registers the exit handler before `main`. Handlers run last first, so it follows the program's own
+/// and its static destructors, which may still use the card. `atexit` would tie it to this library's
+/// destructors, which come before those of the program's other libraries.
 #[used]
 #[unsafe(link_section = ".init_array")]
 static WATCH_EXIT: extern "C" fn() = {

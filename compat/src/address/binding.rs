@@ -1,4 +1,4 @@
-//! Port numbers that are taken, by rdma_cm's rules, and listening on them.
+//! Binding port numbers by rdma_cm's rules, and listening on them.
 
 use std::collections::BTreeMap;
 use std::hash::{BuildHasher, RandomState};
@@ -22,12 +22,12 @@ const EPHEMERAL: RangeInclusive<u16> = 32768..=60999;
 
 static TABLE: PerProcess<Mutex<BindTable>> = PerProcess::new();
 
-/// With whom a binding can share its port number, besides one of another address.
+/// Which other bindings of the same address may use a port number.
 #[derive(Clone, Copy, Default)]
 pub struct Sharing {
-    /// Another that has this too, until either listens.
+    /// `SO_REUSEADDR`: others that set it too, until either listens.
     pub reuseaddr: bool,
-    /// One of the other family that has this too. It then takes only its own family's requests.
+    /// Those of the other IP family that set it too. Each then takes only its own family's requests.
     pub afonly: bool,
 }
 
@@ -68,15 +68,14 @@ impl Entry {
 #[derive(Default)]
 struct BindTable {
     entries: BTreeMap<ServiceId, Vec<Entry>>,
-    /// How many bindings have been asked for.
     last_serial: usize,
-    /// The last number that we chose.
+    /// The ephemeral number that was chosen last.
     chosen: Option<u16>,
 }
 
 impl BindTable {
-    /// Replaces the holder with `serial`, unless `new` conflicts with another: then it says whether
-    /// either has no address of its own.
+    /// Replaces the entry with `serial` by `new`. On a conflict, the error says whether either entry
+    /// is bound to the wildcard or loopback.
     fn set(&mut self, service: ServiceId, serial: usize, new: Option<Entry>) -> Result<(), bool> {
         let before = self.entries.get(&service).cloned().unwrap_or_default();
         let mut after = before.clone();
@@ -102,8 +101,9 @@ impl BindTable {
     }
 }
 
-/// Each ephemeral number once. The one after the `last` comes first, since [`port_locks`] holds a run
-/// of them cheaply. The rest are far apart, so as not to step through another process's run.
+/// Every ephemeral port number, in the order to try. The one after `last` comes first, since
+/// [`port_locks`] holds a run of them cheaply. The rest are far apart, so as not to step through
+/// another process's run.
 fn candidates(last: Option<u16>) -> impl Iterator<Item = u16> {
     let (start, count) = (usize::from(*EPHEMERAL.start()), EPHEMERAL.len());
     let random = RandomState::new().hash_one(std::process::id()) as usize;
@@ -113,7 +113,7 @@ fn candidates(last: Option<u16>) -> impl Iterator<Item = u16> {
     (0..count).map(move |step| (start + (first + step * stride) % count) as u16)
 }
 
-/// A port number, which is ours until this is dropped.
+/// A bound port number, which is released on drop.
 pub struct Binding {
     entry: Entry,
     number: u16,
@@ -122,7 +122,7 @@ pub struct Binding {
 }
 
 impl Binding {
-    /// Takes the port number of `address`, or for 0 a free one, and shares it with nobody.
+    /// Binds the port number of `address`, or for 0 a free one, exclusively.
     pub fn new(device: &Device, space: Space, address: SocketAddr) -> Result<Self> {
         Self::shared(device, space, address, Sharing::default())
     }
@@ -189,7 +189,7 @@ impl Binding {
         Ok(entry)
     }
 
-    /// Listens on its port, or on each if it has none.
+    /// Listens on the binding's card port, or on every port if it has none.
     pub fn listen(&self, device: &Device, backlog: u32) -> Result<Listeners> {
         self.listen_for(device, backlog, true)
     }
@@ -215,7 +215,7 @@ impl Binding {
         let each = numbers.filter(|&port| self.port.is_none_or(|own| own == port));
         let each = each.map(listen).collect::<Result<_>>()?;
 
-        // Only now, as clients in other processes wait for this.
+        // The LID is published last, since clients in other processes wait for it.
         let port = port_or_default(device, self.port)?;
         entry.listens_at = Some(device.port(port)?.lid);
         self.replace_entry(entry)?;
@@ -228,12 +228,12 @@ impl Binding {
 
 impl Drop for Binding {
     fn drop(&mut self) {
-        // To claim less cannot fail.
+        // Releasing a number cannot fail.
         let _ = lock(TABLE.get()).set(self.service, self.entry.serial, None);
     }
 }
 
-/// One service's listeners, with their ports.
+/// One service's CM listeners, each with its card port.
 pub struct Listeners {
     each: Vec<(u8, Listener)>,
     next: AtomicUsize,
@@ -247,7 +247,7 @@ impl Listeners {
         }
     }
 
-    /// A request, and the port that it came to. The ports take turns.
+    /// The next connection request and its card port, round-robin over the ports.
     pub fn take(&self) -> Option<(u8, Incoming)> {
         let next = self.next.fetch_add(1, Ordering::Relaxed);
         let (later, first) = self.each.split_at(next.checked_rem(self.each.len())?);

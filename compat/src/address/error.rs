@@ -1,4 +1,4 @@
-//! Why an address is of no use.
+//! Errors of binding and resolving addresses.
 
 use std::ffi::c_int;
 use std::io::{Write, stderr};
@@ -53,8 +53,8 @@ impl Error {
         }
     }
 
-    /// Itself, once it is on stderr: the program can show only a number, and its user cannot guess
-    /// these rules. A program that tries again is told once.
+    /// Prints the error on stderr, unless it repeats the last. The program can show only an `errno`,
+    /// from which its user cannot guess these rules.
     pub(super) fn printed(self) -> Self {
         let (line, mut last) = (format!("uhca: {self}\n"), lock(LAST_PRINTED.get()));
         if *last != line {

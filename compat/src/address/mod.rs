@@ -1,7 +1,7 @@
 //! How a socket address maps to a port, for librdmacm and the libfabric provider alike.
 //!
-//! [`Hosts`] gives each port its addresses. Those of the host itself, such as `127.0.0.1`, stand
-//! for our own card, or on a model fabric for whichever card [listens](port_locks) there.
+//! [`Hosts`] gives each port its addresses. Those of the host itself, such as `127.0.0.1`, stand for
+//! our own card, or on a model fabric for whichever card [listens](port_locks) there.
 
 mod binding;
 mod error;
@@ -30,11 +30,11 @@ const TRIES: u8 = 2;
 
 static HOSTS: PerProcess<OnceLock<Result<Hosts, String>>> = PerProcess::new();
 
-/// The way to a destination.
+/// A resolved destination: the local port and the SA's path record.
 #[derive(Clone, Copy, Debug)]
 pub struct Route {
     pub port: u8,
-    /// What we are to the destination.
+    /// Our address, as the destination sees it.
     pub source: IpAddr,
     pub path: PathRecord,
 }
@@ -77,7 +77,7 @@ fn is_any(address: IpAddr) -> bool {
     address.is_unspecified() || address.is_loopback()
 }
 
-/// The port that owns `address`, unless all do.
+/// The card port that has `address`. `None` for the wildcard and loopback.
 pub fn local_port(device: &Device, address: IpAddr) -> Result<Option<u8>> {
     if is_any(address) {
         return Ok(None);
@@ -119,8 +119,8 @@ fn describe_ports(device: &Device) -> Result<String> {
     Ok(ports(device).map(describe).collect::<Vec<_>>().join(", "))
 }
 
-/// Finds the way to `destination`, within `timeout`. For a multicast address that is only the way
-/// to our own port.
+/// Resolves `destination` by an SA path query, within `timeout`. A multicast address gets the path to
+/// our own port.
 pub fn resolve(
     device: &Device,
     source: Option<IpAddr>,
@@ -171,7 +171,7 @@ fn retry_policy(timeout: Duration) -> Patience {
     each.retries(TRIES - 1)
 }
 
-/// `route`, with the path that the administrator gives to a class of service.
+/// `route`, with the path that the SA gives for a QoS class.
 pub fn with_qos_class(
     device: &Device,
     route: Route,
@@ -185,7 +185,7 @@ pub fn with_qos_class(
     Ok(Route { path, ..route })
 }
 
-/// `route`, or a new one if a neighbour has begun to listen at `destination` since it was found.
+/// `route`, or a new one if another process has begun to listen at `destination` since it was found.
 pub fn refresh(
     device: &Device,
     route: Route,
@@ -214,7 +214,7 @@ fn wildcard_to_loopback(address: IpAddr) -> IpAddr {
     }
 }
 
-/// How Linux's `rdma_cm` would join `address` on `port`. It waits for the administrator.
+/// How Linux's `rdma_cm` would join `address` on `port`. It waits for the SA.
 pub fn group(device: &Device, port: u8, address: IpAddr, space: PortSpace) -> Result<JoinOptions> {
     let pkey = device.pkeys(port)?[0];
     let wanted = JoinOptions::of(mgid_of(address, pkey, space)).port(port);

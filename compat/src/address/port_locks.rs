@@ -1,9 +1,10 @@
-//! The port numbers of the host's own addresses, which the processes on a model fabric share.
+//! File locks on the port numbers of the host's addresses, which a model fabric's processes share.
 //!
-//! Each has a card of its own, so `127.0.0.1` alone names none. A process that binds a number locks
-//! that number's byte in an empty file. When it listens, it also locks as many bytes of the number's
-//! range as its LID. The kernel thus refuses a second holder, tells a client the LID, and forgets both
-//! when the process ends. No child inherits such a lock. IPv4 and IPv6 have places of their own.
+//! Each process has a card of its own, so `127.0.0.1` alone names none. A process that binds a number
+//! locks that number's byte in an empty file. When it listens, it also locks as many bytes of the
+//! number's range as its LID. The kernel thus refuses a second holder, tells a client the LID, and
+//! forgets both when the process ends. No child inherits such a lock. IPv4 and IPv6 have bytes of
+//! their own.
 //!
 //! The kernel looks through all of a file's locks at each call. So the bytes of consecutive numbers
 //! are adjacent, which makes one lock of a run of them.
@@ -31,10 +32,10 @@ const NAME: &str = "ports.lock";
 const RANGES: i64 = 1 << 33;
 /// More than any unicast LID, so that the kernel never merges two of a process's locks.
 const RANGE_BYTES: i64 = 1 << 16;
-/// How long a client waits for a server that it has met to listen again.
+/// How long a client waits for a server that it has seen before to listen again.
 const RELISTEN_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// A service, and whether it is that of IPv6.
+/// A service ID, and whether it is IPv6's.
 pub type Key = (ServiceId, bool);
 
 /// The services that [`server`] has found.
@@ -110,7 +111,7 @@ pub fn server(service: Key) -> Option<Lid> {
     found
 }
 
-/// What a process holds of a service in one family, from the least to the most.
+/// A process's lock on a service in one IP family, from the weakest to the strongest.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Claim {
     #[default]
@@ -120,7 +121,7 @@ pub enum Claim {
     Exclusive(u16),
 }
 
-/// Goes `from` one claim for each of IPv4 and IPv6 `to` another, or else changes nothing.
+/// Changes the claims for IPv4 and IPv6, both or neither.
 pub fn change(service: ServiceId, from: [Claim; 2], to: [Claim; 2]) -> io::Result<()> {
     let changed = [false, true].into_iter().zip(from.into_iter().zip(to));
     let mut changed = changed.filter(|(_, (from, to))| from != to);
@@ -135,7 +136,7 @@ fn claim(key: Key, claim: Claim) -> io::Result<()> {
         Claim::Shared => (libc::F_RDLCK, 0),
         Claim::Exclusive(lid) => (libc::F_WRLCK, i64::from(lid)),
     };
-    // The range is free by the time that the number is.
+    // The LID's range is unlocked first, so that the number's next holder finds it free.
     control(
         libc::F_SETLK,
         libc::F_UNLCK,

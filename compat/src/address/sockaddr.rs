@@ -30,7 +30,7 @@ pub unsafe fn read(address: *const sockaddr) -> Option<SocketAddr> {
     }
 }
 
-/// `address` as C has it, with its length. The rest is zeros.
+/// `address` as a zero-padded C struct, with its length.
 pub fn write(address: SocketAddr) -> (sockaddr_storage, socklen_t) {
     let length = match address {
         SocketAddr::V4(_) => size_of::<sockaddr_in>(),

@@ -72,7 +72,7 @@ impl From<&Error> for Errno {
 }
 
 impl From<Error> for Errno {
-    /// A number cannot say what to do next, so the log gets the message.
+    /// Also logs the message, since a number cannot say what to do next.
     #[cold]
     fn from(error: Error) -> Self {
         tracing::warn!("{error}");

@@ -1,4 +1,4 @@
-//! Events that a program waits for on a descriptor, as it would for the kernel's.
+//! The queue behind completion channels, asynchronous events, rdma_cm channels and libfabric's EQs.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::ffi::{c_int, c_void};
@@ -13,7 +13,7 @@ use super::guards::set_errno;
 use super::{Errno, Result, minus_one};
 use crate::sync::lock;
 
-/// A queue whose descriptor is readable exactly while it has items. Each is about what its key names.
+/// A queue whose descriptor is readable exactly while it has items. An item's key names its object.
 pub struct EventQueue<K, T> {
     items: Mutex<Items<K, T>>,
     /// A datagram socket that is its own peer, and holds one byte while there are items. Unlike an
@@ -24,7 +24,7 @@ pub struct EventQueue<K, T> {
 }
 
 struct Items<K, T> {
-    /// By their places, which count from the first that was ever pushed.
+    /// By position, counted from the first item that was ever pushed.
     queue: BTreeMap<u64, (K, T)>,
     positions: HashMap<K, VecDeque<u64>>,
     pushed: u64,
@@ -69,7 +69,7 @@ impl<K: Copy + Eq + Hash, T> EventQueue<K, T> {
         Errno::IO.unless(length > 0)
     }
 
-    /// Each item wakes one sleeping thread, and is an edge for `epoll`.
+    /// Appends an item, which wakes one sleeping thread and is an edge for `epoll`.
     pub fn push(&self, key: K, item: T) {
         let items = &mut *lock(&self.items);
         // This fails only if the program has closed the descriptor, and so waits for nothing.
@@ -124,7 +124,7 @@ impl<K: Copy + Eq + Hash, T> EventQueue<K, T> {
             .map_or(0, VecDeque::len)
     }
 
-    /// Takes out the items of `key` that are `wanted`, in order. It looks at no others.
+    /// Removes the items of `key` that are `wanted`, in order, without visiting other keys' items.
     pub fn remove_if(&self, key: K, wanted: impl Fn(&T) -> bool) -> Vec<T> {
         let items = &mut *lock(&self.items);
         let mut taken = Vec::new();
@@ -156,10 +156,10 @@ impl<K, T> Drop for EventQueue<K, T> {
     }
 }
 
-/// How a look into a [`EventQueue`] ended.
+/// The outcome of polling an [`EventQueue`].
 pub enum Polled {
     Found,
-    /// With the mailbox's descriptor.
+    /// With the descriptor to wait on.
     Empty(RawFd),
 }
 
@@ -187,12 +187,12 @@ pub fn becomes_readable(descriptor: RawFd, timeout: Option<Duration>) -> bool {
     watched.revents & libc::POLLIN != 0
 }
 
-/// For an `extern "C-unwind"` function that waits for an event, and fails with -1.
+/// The guard for an `extern "C-unwind"` function that waits for an event, and fails with -1.
 ///
 /// It sleeps outside the guard, and with nothing to drop (hence `Copy`), so that the thread can be
-/// cancelled there. If the mailbox goes meanwhile, it fails with `EIO` and does not look again.
+/// cancelled there. If the queue is dropped meanwhile, it fails with `EIO` and does not poll again.
 pub fn wait_for_event(poll: impl Fn() -> Result<Polled> + Copy) -> c_int {
-    // Or a thread that always finds an event could never be cancelled.
+    // Otherwise a thread that always finds an event could never be cancelled.
     pthread_testcancel();
     loop {
         let mut empty = None;

@@ -1,4 +1,4 @@
-//! What an exported function's body runs inside. No panic gets out, and the thread is not cancelled.
+//! Guards for an exported function's body, which stop panics and disable thread cancellation.
 
 use std::ffi::c_int;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -21,8 +21,8 @@ fn guard<T>(body: impl FnOnce() -> Result<T>, failure: impl FnOnce(c_int) -> T) 
     })
 }
 
-/// A thread that was cancelled where we close a file or sleep would unwind into the guard, which
-/// aborts the process. It is cancelled at its next chance instead.
+/// Runs `guarded` with cancellation disabled. A thread that was cancelled where we close a file or
+/// sleep would unwind into the guard, which aborts the process.
 fn without_cancellation<T>(guarded: impl FnOnce() -> T) -> T {
     let mut former = 0;
     pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &mut former);
@@ -62,7 +62,7 @@ pub fn negative<T: From<i16>>(body: impl FnOnce() -> Result<T>) -> T {
     without_cancellation(|| fast::negative(body))
 }
 
-/// For posting and polling, which pass no cancellation point and so need not pay to disable them.
+/// Guards for posting and polling, which pass no cancellation point and so need not disable any.
 pub mod fast {
     use super::*;
 

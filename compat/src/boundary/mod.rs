@@ -55,11 +55,11 @@ pub fn optional<C, T>(
     (!pointer.is_null()).then(|| read(pointer)).transpose()
 }
 
-/// Gives a result to the caller, whose room for it may be uninitialised. `EINVAL` for null.
+/// Writes an output argument, which may be uninitialised. `EINVAL` for null.
 ///
 /// # Safety
 ///
-/// `pointer` must be null, or point to room for a `T`.
+/// `pointer` must be null, or be valid for writing a `T`.
 #[inline(always)]
 pub unsafe fn put<T>(pointer: *mut T, value: T) -> Result {
     let pointer = std::ptr::NonNull::new(pointer).ok_or(Errno::INVAL)?;

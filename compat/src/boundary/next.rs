@@ -1,4 +1,4 @@
-//! The C library's own versions of the functions that we stand in front of.
+//! The C library's own versions of the functions that we interpose.
 
 use std::ffi::{CStr, c_void};
 use std::ptr::{NonNull, null_mut};
@@ -26,7 +26,7 @@ impl Next {
         Self { name, address }
     }
 
-    /// Where it is. This takes no lock once it has been found, and allocates nothing.
+    /// The function's address. This allocates nothing, and takes no lock once it has been found.
     pub fn address(&self) -> Option<NonNull<c_void>> {
         let mut address = self.address.load(Ordering::Relaxed);
         if address.is_null() {
@@ -43,7 +43,7 @@ impl Next {
     }
 }
 
-/// The function that ours of the same name hides. A thread may be cancelled in it.
+/// The function that ours interposes, by `RTLD_NEXT`. A thread may be cancelled in it.
 macro_rules! next {
     ($name:ident: fn($($ty:ty),*) $(-> $returned:ty)?) => {{
         static NEXT: $crate::boundary::Next =

@@ -1,4 +1,4 @@
-//! What a program holds by pointer.
+//! Objects that a program holds by pointer.
 
 use std::cell::UnsafeCell;
 use std::ops::Deref;
@@ -20,7 +20,6 @@ unsafe impl<C, T: Send> Send for Object<C, T> {}
 unsafe impl<C, T: Sync> Sync for Object<C, T> {}
 
 impl<C, T> Object<C, T> {
-    /// An object that we own, and whose [`Object::c`] the program borrows.
     pub fn new(c: C, state: T) -> Self {
         Self {
             c: UnsafeCell::new(c),
@@ -29,7 +28,7 @@ impl<C, T> Object<C, T> {
         }
     }
 
-    /// What the program calls it.
+    /// The pointer that the program holds.
     #[inline(always)]
     pub fn c(&self) -> *mut C {
         std::ptr::from_ref(self).cast_mut().cast()

@@ -1,8 +1,8 @@
-//! State that one call of the program's locks, and a later one unlocks.
+//! A mutex that one call of the program's locks, and a later one unlocks.
 
 use std::cell::UnsafeCell;
 
-/// It must not move while it is entered.
+/// A `pthread_mutex_t` and the state that it protects. It must not move while locked.
 pub struct PthreadMutex<T> {
     /// The C library's, which needs no guard, and which ThreadSanitizer can see.
     mutex: UnsafeCell<libc::pthread_mutex_t>,
@@ -31,7 +31,7 @@ impl<T> PthreadMutex<T> {
 
     /// # Safety
     ///
-    /// This thread must have entered, and `work` must not come here again.
+    /// This thread must hold the lock, and `work` must not call this again.
     #[inline(always)]
     pub unsafe fn with<R>(&self, work: impl FnOnce(&mut T) -> R) -> R {
         // SAFETY: the caller vouches for it.
@@ -40,7 +40,7 @@ impl<T> PthreadMutex<T> {
 
     /// # Safety
     ///
-    /// This thread must have entered.
+    /// This thread must hold the lock.
     pub unsafe fn unlock(&self) {
         // SAFETY: the caller vouches for it.
         unsafe { libc::pthread_mutex_unlock(self.mutex.get()) };

@@ -1,4 +1,4 @@
-//! What a sanitizer's runtime asks of a process as it starts. A program's own answers come first.
+//! Default options for the sanitizers' runtimes. A program's own definitions take precedence.
 
 use std::ffi::c_char;
 

@@ -1,4 +1,4 @@
-//! Listing a directory of [`sysfs`](super::sysfs). The program gets a real stream on a stand-in,
+//! Listing a directory of [`sysfs`](super::sysfs). The program gets a real stream on a substitute,
 //! and only the entries are ours.
 
 #![allow(unsafe_code)]
@@ -16,9 +16,9 @@ use super::sysfs::Node;
 use crate::boundary::c_text;
 use crate::sync::{PerProcess, lock};
 
-/// By the address of their streams.
+/// The open listings, by the address of their `DIR`.
 static LISTINGS: PerProcess<Mutex<HashMap<usize, Listing>>> = PerProcess::new();
-/// How many there are, so that other directories cost no lock.
+/// The number of open listings, so that other directories cost no lock.
 static OPEN: AtomicUsize = AtomicUsize::new(0);
 
 struct Listing {

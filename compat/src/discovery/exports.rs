@@ -20,7 +20,7 @@ use elf::endian::NativeEndian;
 
 use crate::sync::{PerProcess, lock};
 
-/// What the real libraries may go on serving.
+/// The calls that the real libraries may keep.
 const HARMLESS: [&str; 3] = [
     // These take no object.
     "ibv_copy_ah_attr_from_kern ibv_copy_path_rec_from_kern ibv_copy_path_rec_to_kern
@@ -37,7 +37,7 @@ const HARMLESS: [&str; 3] = [
      rgetsockname rgetsockopt riomap riounmap riowrite rlisten rpoll rread rreadv rrecv rrecvfrom
      rrecvmsg rselect rsend rsendmsg rsendto rsetsockopt rshutdown rwrite rwritev",
 ];
-/// How the version begins of what only rdma-core's providers call, with objects of their own.
+/// The prefix of the symbol version that only rdma-core's providers call, with objects of their own.
 const PRIVATE: &str = "IBVERBS_PRIVATE";
 
 static CHECKED: PerProcess<Mutex<BTreeSet<PathBuf>>> = PerProcess::new();

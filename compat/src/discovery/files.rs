@@ -1,5 +1,5 @@
 //! The C library's calls that take a path. For an entry of [`sysfs`], each is given the path of a
-//! real file that stands in for it, so nothing is written to a disk.
+//! real file as a substitute, so nothing is written to a disk.
 
 #![allow(unsafe_code)]
 
@@ -42,7 +42,7 @@ fn for_stat(node: Node) -> Option<Substitute> {
 
 fn for_open(node: Node) -> Option<Substitute> {
     match node {
-        // Its descriptor would lead to the stand-in's entries.
+        // Its descriptor would lead to the substitute's entries.
         Node::Directory(_) => None,
         Node::Attribute(line) => boundary::or(None, || file_of(&line).map(Some)),
         Node::CharacterDevice => for_stat(node),
@@ -71,7 +71,8 @@ macro_rules! redirected {
         #[unsafe(no_mangle)]
         unsafe extern "C-unwind" fn $name($($argument: $ty),*) -> $returned {
             let next = next!($name: fn($($ty),*) -> $returned);
-            // SAFETY: the program keeps the C library's contract, and the stand-in outlives the call.
+            // SAFETY: the program keeps the C library's contract, and the substitute outlives the
+            // call.
             unsafe {
                 match node_at($path).and_then($substitute) {
                     None => next($($argument),*),

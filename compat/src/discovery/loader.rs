@@ -11,7 +11,7 @@ use std::ptr::null;
 
 use super::runpath::own_folders;
 
-/// How the versions of those libraries' symbols begin.
+/// The prefixes of those libraries' symbol versions.
 const VERSIONS: [&str; 5] = ["IBVERBS_", "RDMACM_", "EFA_", "MANA_", "MLX4_"];
 
 type Dlopen = unsafe extern "C-unwind" fn(*const c_char, c_int) -> *mut c_void;
@@ -73,7 +73,7 @@ unsafe extern "C" fn choose_dlopen(
     }
 }
 
-/// Loads for all to see the library that `caller` would get for `path`, if there is one.
+/// Loads, with `RTLD_GLOBAL`, the library that `caller` would get for `path`, if there is one.
 fn load(path: &CStr, flags: c_int, caller: *const c_void) -> bool {
     let flags = flags & !libc::RTLD_DEEPBIND | libc::RTLD_GLOBAL;
     // SAFETY: the program has asked for this library.
@@ -92,7 +92,7 @@ unsafe extern "C" fn choose_dlvsym(
     _name: *const c_char,
     version: *const c_char,
 ) -> *const () {
-    // A sanitizer asks for the next while it starts, when not even `strlen` works yet.
+    // A sanitizer asks for `RTLD_NEXT` while it starts, when not even `strlen` works yet.
     let is_ours = handle != libc::RTLD_NEXT && {
         // SAFETY: the program keeps the C library's contract.
         let version = unsafe { CStr::from_ptr(version) }.to_bytes();

@@ -35,7 +35,7 @@ pub fn own_folders(caller: *const c_void) -> Vec<Vec<u8>> {
 
 fn folders(code: *const c_void) -> Option<Vec<Vec<u8>>> {
     let (mut info, mut object, mut head) = (MaybeUninit::uninit(), null_mut(), Search::default());
-    // SAFETY: each call is given room for what it writes. To glibc, a link map is a handle.
+    // SAFETY: each call has space for what it writes. To glibc, a link map is a handle.
     unsafe {
         (libc::dladdr1(code, info.as_mut_ptr(), &raw mut object, RTLD_DL_LINKMAP) != 0)
             .then_some(())?;

@@ -1,7 +1,7 @@
 //! The device's entries in `/sys` and `/dev`, with Linux's names and formats.
 //!
-//! Looking opens nothing, as a launcher or a shell that looked would take the card from the program.
-//! So what only the card knows is there once the process has opened it.
+//! Reading them does not open the card, as a launcher or a shell that did so would take it from the
+//! program. So what only the card knows is there once the process has opened it.
 
 use std::net::Ipv6Addr;
 
@@ -13,7 +13,7 @@ use crate::process::{self, NAME};
 /// The `ibdev_path` and `dev_path` of an `ibv_device`.
 pub const DEVICE_PATH: &str = "/sys/class/infiniband/uhca0";
 pub const VERBS_PATH: &str = "/sys/class/infiniband_verbs/uhca0";
-/// Where a path of ours can begin.
+/// The prefixes of our paths.
 pub const ROOTS: [&str; 2] = ["/sys/class/infiniband", "/dev/infiniband"];
 
 pub enum Node {

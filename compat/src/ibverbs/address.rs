@@ -1,4 +1,4 @@
-//! Paths, as libibverbs writes them.
+//! `ibv_ah_attr`, to and from the driver's [`Path`].
 
 use uhca::{Device, Gid, GlobalRoute, Lid, Path, Rate};
 
@@ -7,7 +7,7 @@ use crate::boundary::{Errno, Result};
 
 const FLOW_LABEL_BITS: u32 = 20;
 
-/// `path`, from our `port`.
+/// The address vector of `path`, from our `port`.
 pub fn ah_attr_of(path: &Path, port: u8) -> ibv_ah_attr {
     let grh = path.global.map(|route| ibv_global_route {
         dgid: route.dgid.into(),
@@ -27,7 +27,7 @@ pub fn ah_attr_of(path: &Path, port: u8) -> ibv_ah_attr {
     }
 }
 
-/// Linux checks the width of no field, so each is cut to what the card holds.
+/// The path in `address`. Linux checks the width of no field, so each is cut to what the card holds.
 pub fn path_of(address: &ibv_ah_attr) -> Path {
     let route = || {
         GlobalRoute::default()
@@ -44,7 +44,7 @@ pub fn path_of(address: &ibv_ah_attr) -> Path {
         .global((address.is_global != 0).then(route))
 }
 
-/// The way back to the sender of a datagram that came to `port`, with `grh` if it had one.
+/// The address vector of the sender of a datagram that came to `port`, with its GRH if it had one.
 pub fn ah_attr_from_wc(
     device: &Device,
     port: u8,

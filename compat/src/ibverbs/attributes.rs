@@ -1,4 +1,4 @@
-//! A QP's state and attributes, as libibverbs writes them.
+//! `ibv_qp_attr`, to and from the driver's state and [`Attributes`].
 
 use std::cell::LazyCell;
 use std::ffi::{c_int, c_uint};
@@ -18,7 +18,7 @@ const COUNT_BITS: u8 = 0x7;
 /// A Q_Key with this bit is for privileged users.
 const CONTROLLED_QKEY: u32 = 1 << 31;
 
-/// A program can ask for the first of those that share a number.
+/// The states by number. A number that appears twice is read as its first entry.
 const STATES: [(c_uint, QpState); 8] = [
     (IBV_QPS_RESET, QpState::Reset),
     (IBV_QPS_INIT, QpState::Init),
@@ -105,8 +105,8 @@ fn read(given: &ibv_qp_attr, mask: c_int) -> Result<(Option<QpState>, Attributes
     Ok((state.transpose()?, new))
 }
 
-/// What has been `set`, as Linux reads it from the card. That holds a depth as a power of two, and
-/// no right to read where there is no room for a read.
+/// The attributes `set`, as Linux's QUERY_QP returns them. The card holds each `rd_atomic` as a power
+/// of two, and has no read or atomic right if `max_dest_rd_atomic` is 0.
 pub fn as_queried(state: QpState, mut set: Attributes) -> Attributes {
     if state != QpState::Reset {
         if set.max_dest_rd_atomic.unwrap_or(0) == 0 {
@@ -118,7 +118,7 @@ pub fn as_queried(state: QpState, mut set: Attributes) -> Attributes {
     set
 }
 
-/// Those that have not been set are 0.
+/// The `ibv_qp_attr` of a QP. Attributes that have not been set are 0.
 pub fn qp_attr_of(state: QpState, set: &Attributes, cap: ibv_qp_cap) -> ibv_qp_attr {
     let number = STATES.iter().find(|known| known.1 == state);
     let number = number.map_or(IBV_QPS_ERR, |known| known.0);

@@ -1,4 +1,4 @@
-//! An open device, which owns all that is made on it.
+//! `ibv_context`: an open device, which owns every object that is made on it.
 
 use std::fs::File;
 use std::sync::Arc;
@@ -14,21 +14,21 @@ use crate::process;
 pub type Context = Object<verbs_context, ContextInner>;
 
 impl Context {
-    /// How far into it the struct lies that programs know.
+    /// The offset of the `ibv_context` in a `verbs_context`.
     pub const HANDLE_OFFSET: usize = std::mem::offset_of!(verbs_context, context);
 
-    /// What the program calls it.
+    /// The pointer that the program holds.
     pub fn handle(&self) -> *mut ibv_context {
         self.c().wrapping_byte_add(Self::HANDLE_OFFSET).cast()
     }
 }
 
 pub struct ContextInner {
-    /// By address. Each holds its parents, so one that is held more than once is in use. Closing
+    /// Each object holds an `Arc` of its parents, which is how a parent in use gives `EBUSY`. Closing
     /// the context destroys those that are left, as Linux does.
     pub objects: HandleTable,
     pub events: Arc<Events>,
-    /// Its `cmd_fd`, which takes no commands. A program may still copy it or ask about it.
+    /// `cmd_fd`, which takes no commands. A program may still copy it or ask about it.
     pub file: File,
     _inbox: Inbox<Event>,
     pub device: Device,
@@ -51,7 +51,7 @@ impl ContextInner {
 }
 
 impl Drop for ContextInner {
-    /// The card does not give up a region while a window is bound to it.
+    /// Destroys the MWs first, since the card refuses to deregister an MR while one is bound to it.
     fn drop(&mut self) {
         self.objects.remove_all::<Mw>();
     }

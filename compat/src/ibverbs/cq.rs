@@ -27,7 +27,7 @@ pub struct ChannelInner {
 pub struct CqInner {
     pub queue: Mutex<Poller>,
     pub unacked: Unacked,
-    /// The completion that an extended poll has come to.
+    /// The current completion of an extended poll, locked from `start_poll` to `end_poll`.
     pub current: PthreadMutex<ibv_wc>,
     source: Source,
     channel: Option<Arc<Channel>>,
@@ -35,7 +35,7 @@ pub struct CqInner {
 
 pub struct Poller {
     cq: uhca::Cq,
-    /// What [`Poller::purge`] has taken out for other QPs. They come before all that is still in.
+    /// Other QPs' completions that [`Poller::purge`] has polled. They precede those in the ring.
     saved: SavedCompletions,
     /// How many entries the card had written when the program last took an event.
     reported: u32,
@@ -125,12 +125,13 @@ impl Poller {
         &self.cq
     }
 
-    /// To be called as the program is given an event, after which it polls all that is here.
+    /// Records that the program is given an event, after which it polls all that has completed.
     pub fn mark_reported(&mut self) {
         self.reported = self.cq.written();
     }
 
-    /// Whether the card might answer an arming at once, had we left it what is set aside.
+    /// Whether the card might answer an arming at once, if the saved completions were still in the
+    /// ring.
     fn has_unreported(&self, trigger: Trigger) -> bool {
         // No CQE says whether its message was solicited, so any receive may have been.
         let counts = |completion: &Completion| {
@@ -145,7 +146,7 @@ impl Poller {
         self.saved.iter().any(counts) && self.cq.written() != self.reported
     }
 
-    /// Fills the start of `out`, and returns how much of it.
+    /// Polls into the start of `out`, and returns how many completions there are.
     #[inline(always)]
     pub fn poll(&mut self, out: &mut [MaybeUninit<ibv_wc>]) -> Result<usize> {
         if out.len() == 1 && self.saved.is_empty() {
@@ -192,11 +193,11 @@ impl Poller {
         Ok(count + more.unwrap_or(0))
     }
 
-    /// Drops all that is left of a QP that has just been reset or destroyed, as libmlx4 does.
-    /// Programs free what the ids stand for at that point.
+    /// Drops the completions of a QP that has just been reset or destroyed, as libmlx4 does. Programs
+    /// free what the `wr_id`s point to at that point.
     pub fn purge(&mut self, qpn: Qpn) {
         self.saved.discard(qpn);
-        // Others may go on completing, but no more than a ring of theirs comes before its last.
+        // Other QPs may go on completing, but at most a ringful precedes this QP's last CQE.
         let max = self.saved.len() + self.cq.depth() as usize;
         while self.saved.len() <= max
             && let Ok(Some(completion)) = self.cq.poll()
@@ -213,7 +214,7 @@ impl Poller {
         Ok(self.cq.moderate(wanted.cq_count, period)?)
     }
 
-    /// Returns the depth that it then has.
+    /// Returns the new depth.
     pub fn resize(&mut self, depth: c_int) -> Result<c_int> {
         Errno::INVAL.unless(usize::try_from(depth)? >= self.saved.len())?;
         self.cq.resize(depth.try_into()?)?;
@@ -232,7 +233,7 @@ fn empty_if_overrun(error: uhca::Error) -> Result<usize> {
 
 #[inline(always)]
 fn fill(slot: &mut MaybeUninit<ibv_wc>, completion: Completion) {
-    // It has no buffer, so nothing to drop.
+    // The completion has no `Buffer`, so there is nothing to drop.
     slot.write(entry(&ManuallyDrop::new(completion)));
 }
 

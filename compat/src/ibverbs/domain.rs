@@ -12,17 +12,17 @@ use crate::pages::Registered;
 pub type Pd = Object<ibv_pd, uhca::Pd>;
 pub type Mr = Object<ibv_mr, Mutex<Region>>;
 pub type Mw = Object<ibv_mw, Window>;
-/// It does not keep its domain in use, as on Linux, whose kernel never hears of these cards' AHs.
+/// An AH does not keep its PD in use, as on Linux, whose kernel never hears of these cards' AHs.
 pub type Ah = Object<ibv_ah, uhca::Ah>;
 
-/// A region, which keeps its domain in use.
+/// A region, which keeps its PD in use.
 pub struct Region {
     pub memory: Registered,
     pub rights: MrRights,
     pub pd: Arc<Pd>,
 }
 
-/// A window, which keeps its domain in use.
+/// A window, which keeps its PD in use.
 pub struct Window {
     pub kind: MwType,
     pub _inner: RawMw,

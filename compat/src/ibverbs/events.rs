@@ -11,7 +11,7 @@ use uhca::{CqId, Qpn, SrqId};
 use crate::boundary::{EventQueue, Result, Unacked};
 use crate::sync::lock;
 
-/// What the driver calls the subject of an event.
+/// The object of an event, by the driver's name for it.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Source {
     /// 0 for the whole device.
@@ -21,11 +21,11 @@ pub enum Source {
     Srq(SrqId),
 }
 
-/// What the program calls it.
+/// The object of an event, as in `ibv_async_event`'s `element`.
 #[derive(Clone)]
 pub enum Element {
     Port(u8),
-    /// With its address.
+    /// A CQ, a QP or an SRQ, by its address.
     Object(usize, Unacked),
 }
 
@@ -59,7 +59,7 @@ impl Events {
         self.queue.remove_if(source, |_| true);
     }
 
-    /// Adds an event, unless it is of an object that is not watched here.
+    /// Adds an event, unless it is of an object that is not registered here.
     pub fn report(&self, source: Source, kind: c_uint) {
         let objects = lock(&self.objects);
         let element = match source {

@@ -22,7 +22,7 @@ pub type Qp = Object<ibv_qp, QpInner>;
 
 pub struct QpInner {
     pub queues: Mutex<Queues>,
-    /// What is added to the flags of every send.
+    /// Flags that are added to every send: `IBV_SEND_SIGNALED`, for `sq_sig_all`.
     pub send_flags: c_uint,
     pub is_mthca: bool,
     pub unacked: Unacked,
@@ -30,7 +30,7 @@ pub struct QpInner {
     pub cap: ibv_qp_cap,
     pub wr_list: PthreadMutex<WrList>,
     groups: Mutex<HashMap<(Gid, Lid), Attachment>>,
-    /// In the order in which they are locked, and only once if they are the same.
+    /// The send and receive CQs in locking order, once if they are the same.
     cqs: Vec<Arc<Cq>>,
     _srq: Option<Arc<Srq>>,
     _pd: Arc<Pd>,
@@ -41,7 +41,7 @@ pub enum Queues {
     Rc(uhca::Qp<Rc>),
     Uc(uhca::Qp<Uc>),
     Ud(uhca::Qp<Ud>),
-    /// While the program still has events of it to acknowledge.
+    /// The program has yet to acknowledge events of the destroyed QP.
     Destroyed,
 }
 
@@ -58,7 +58,7 @@ macro_rules! on_any {
 }
 pub(super) use on_any;
 
-/// What a QP is made of.
+/// The objects that a QP is created on.
 struct Resources {
     device: Device,
     pd: Arc<Pd>,
@@ -114,7 +114,7 @@ impl Resources {
 }
 
 impl Qp {
-    /// Makes one that has the `calls`, and leaves in `wanted` what it can hold.
+    /// Creates a QP with the `ibv_wr_*` operations in `calls`, and writes its capacities to `wanted`.
     pub fn create(
         context: &Context,
         wanted: &mut ibv_qp_init_attr_ex,
@@ -132,7 +132,8 @@ impl Qp {
             receive_cq: context.objects.find(wanted.recv_cq)?,
             srq: optional(wanted.srq, |c| context.objects.find(c))?,
         };
-        // Its real port comes with its first change of state. Any that runs InfiniBand will do here.
+        // The QP's real port comes with its first change of state. Any that runs InfiniBand will do
+        // here.
         let mut ports = 1..=context.device.info().ports;
         let port = ports.find(|&port| context.device.pkeys(port).is_ok());
         let options = QpOptions::default()

@@ -1,4 +1,4 @@
-//! A device and its ports, in libibverbs's terms.
+//! The attributes of the device and its ports, in libibverbs's structs.
 
 use std::ffi::c_int;
 
@@ -7,7 +7,7 @@ use uhca::{Device, DeviceInfo, Error, Gid};
 use super::abi::*;
 use crate::boundary::{Errno, Result, c_text};
 
-/// Mellanox's, which begins each of its GUIDs.
+/// Mellanox's OUI, which begins each of its GUIDs.
 const VENDOR_OUI: u32 = 0x02c9;
 const PAGE_SIZES: u64 = !0xfff;
 const MAX_REGION_BYTES: u64 = 1 << 40;
@@ -45,7 +45,7 @@ pub fn device_attr(device: &Device) -> ibv_device_attr {
         max_cq: count(limits.cqs),
         max_cqe: count(limits.cq_depth),
         max_mr: count(limits.registrations),
-        // They share one table.
+        // MRs and MWs share the MPT.
         max_mw: count(if windows == 0 { 0 } else { limits.regions }),
         max_pd: count(limits.pds),
         max_qp_rd_atom: count(limits.max_dest_rd_atomic),
@@ -58,7 +58,7 @@ pub fn device_attr(device: &Device) -> ibv_device_attr {
         max_mcast_grp: count(limits.groups),
         max_mcast_qp_attach: count(limits.group_qps),
         max_total_mcast_qp_attach: count(limits.groups.saturating_mul(limits.group_qps)),
-        // They take nothing of the card's.
+        // An AH takes no resource of the card's.
         max_ah: c_int::MAX,
         max_srq: count(limits.srqs),
         max_srq_wr: count(limits.srq_depth),

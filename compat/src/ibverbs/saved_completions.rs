@@ -4,12 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use uhca::{Completion, Qpn};
 
-/// A queue from which one QP's completions can be taken without a look at any other's.
+/// A queue from which one QP's completions can be taken without visiting any other's.
 #[derive(Default)]
 pub struct SavedCompletions {
-    /// By the order of their coming.
+    /// In order of arrival.
     completions: BTreeMap<u64, Completion>,
-    /// Those keys again, after the number of each one's QP.
+    /// The same keys, ordered by QPN.
     by_qp: BTreeSet<(u32, u64)>,
 }
 

@@ -21,7 +21,7 @@ pub struct SrqInner {
 }
 
 impl Srq {
-    /// Makes one, and leaves in `wanted` what it can hold.
+    /// Creates an SRQ, and writes its capacities to `wanted`.
     pub fn create(
         context: &Context,
         pd: *mut ibv_pd,
@@ -59,7 +59,7 @@ impl Srq {
 
 impl SrqInner {
     pub fn modify(&self, attributes: &ibv_srq_attr, mask: c_int) -> Result {
-        // No card can resize one.
+        // No card can resize an SRQ.
         Errno::INVAL.unless(mask & !IBV_SRQ_LIMIT == 0)?;
         if mask != 0 {
             lock(&self.queue).set_limit(attributes.srq_limit)?;

@@ -5,14 +5,14 @@ use std::ffi::c_uint;
 use super::abi::*;
 use crate::boundary::{Errno, Result};
 
-/// It keeps its room from one list to the next.
+/// A list of work requests in the making. Its vectors are reused from one list to the next.
 #[derive(Default)]
 pub struct WrList {
     requests: Vec<ibv_send_wr>,
-    /// Each request's in turn. That of an inline one has only its length.
+    /// All the requests' SGEs, in order. An inline request has one, with only its length.
     sges: Vec<ibv_sge>,
     inline: Vec<u8>,
-    /// The first, as the calls that build cannot fail.
+    /// The first error, kept for `ibv_wr_complete`, as the calls that build return none.
     error: Option<Errno>,
 }
 
@@ -56,7 +56,7 @@ impl WrList {
         self.give(sges, 0)
     }
 
-    /// The pieces are copied now, as the program may use their memory again at once.
+    /// The buffers are copied now, as the program may use their memory again at once.
     pub fn set_inline<'a>(
         &mut self,
         buffers: impl Iterator<Item = Result<&'a [u8]>>,

@@ -1,8 +1,7 @@
 //! Address vectors.
 //!
-//! A datagram endpoint's name is a socket address. Inserting one asks that port's connection
-//! manager for the QP behind it, as `rdma_cm` does in its UDP port space. If none is there
-//! yet, the first send asks again.
+//! A datagram endpoint's name is a socket address. Inserting one sends a SIDR REQ for the QP behind
+//! it, as `rdma_cm` does in its UDP port space. If none is there yet, the first send asks again.
 
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
@@ -21,11 +20,12 @@ use crate::boundary::{Errno, Result};
 use crate::process::in_background;
 use crate::sync::lock;
 
-/// A second between tries, so that a silent peer holds a send up for 17 s and not for 69.
+/// The CM response time: a second between tries, so that a silent peer holds a send up for 17 s and
+/// not for 69.
 const RESPONSE_TIME: u8 = 18;
 /// How long an insertion waits for answers, so that a send to a live peer need not be tried twice.
 const INSERT_TIMEOUT: Duration = Duration::from_secs(3);
-/// The lookups in flight at once, which one port's backlog can hold.
+/// The SIDR requests in flight at once, which one port's backlog can hold.
 const MAX_LOOKUPS: usize = 64;
 
 /// Where a datagram goes.
@@ -47,7 +47,7 @@ pub struct Av {
 #[derive(Default)]
 struct Table {
     peers: Vec<Option<Peer>>,
-    /// The places of those that have been removed.
+    /// The indexes of removed peers.
     free: BTreeSet<usize>,
 }
 
@@ -58,14 +58,14 @@ struct Peer {
 
 enum State {
     Unknown,
-    /// Another thread is finding its path, and will then ask it.
+    /// Another thread is querying the path, and will then send the SIDR REQ.
     Resolving(Arc<Mutex<Option<Result<State>>>>),
     SidrSent(Box<(Route, Lookup)>),
     Found(UdDest),
 }
 
 impl Av {
-    /// Both types of vector are a table.
+    /// Opens a vector. `FI_AV_MAP` is served by a table too.
     pub fn open(domain: &Arc<Domain>, attributes: &mut fi_av_attr) -> Result<Arc<Self>> {
         UNSUPPORTED.unless(attributes.name.is_null() && attributes.rx_ctx_bits == 0)?;
         // Insertion with events is a flag, `FI_EVENT`.
@@ -81,7 +81,7 @@ impl Av {
         }))
     }
 
-    /// Fails if its paths start from another port.
+    /// Binds the vector to `port`, or fails if its paths start from another.
     pub fn bind_port(&self, port: u8) -> Result {
         let own = *self.port.get_or_init(|| port);
         if own != port {
@@ -100,7 +100,8 @@ impl Av {
         Ok(*self.port.get_or_init(|| port))
     }
 
-    /// Each one's place, or why it has none. A peer that does not answer gets one all the same.
+    /// Inserts peers, and returns each one's `fi_addr_t` or error. One that does not answer is
+    /// inserted too.
     pub fn insert(&self, names: &[Result<SocketAddr>]) -> Vec<Result<u64>> {
         let each_at_once = |names: &[Result<SocketAddr>]| {
             let peers: Vec<_> = names.iter().map(|&name| self.begin(name?)).collect();
@@ -119,14 +120,14 @@ impl Av {
 
     fn begin(&self, name: SocketAddr) -> Result<Peer> {
         Errno::INVAL.unless(name.is_ipv6() == self.domain.source.is_ipv6())?;
-        // A group is joined, and has no manager to ask.
+        // A multicast group is joined, and answers no SIDR REQ.
         Errno::INVAL.unless(!name.ip().is_multicast())?;
         let state =
             send_sidr_req(self.domain.device(), self.port()?, name).unwrap_or(State::Unknown);
         Ok(Peer { name, state })
     }
 
-    /// Where `peer` is, or `EAGAIN` unless its answer has come within `timeout`.
+    /// The destination of `peer`, or `EAGAIN` unless its SIDR REP comes within `timeout`.
     fn await_sidr(&self, peer: &mut Peer, timeout: Duration) -> Result<UdDest> {
         let (route, lookup) = match &peer.state {
             State::Found(target) => return Ok(target.clone()),
@@ -168,8 +169,8 @@ impl Av {
         lock(&self.table).peer(fi_addr).map(|peer| peer.name)
     }
 
-    /// Where to send. This waits neither for the administrator nor for the peer, which may be sending
-    /// to us under its own lock.
+    /// The destination for a send. This waits neither for the SA nor for the peer, which may be
+    /// sending to us under its own lock.
     pub fn target(&self, fi_addr: u64) -> Result<UdDest> {
         let mut table = lock(&self.table);
         let peer = table.peer(fi_addr)?;
@@ -195,7 +196,7 @@ impl Av {
     }
 }
 
-/// Finds the path to `peer`, and asks it for its QP.
+/// Queries the path to `peer`, and sends the SIDR REQ.
 fn send_sidr_req(device: &Device, port: u8, peer: SocketAddr) -> Result<State> {
     let source = Some(of_port(device, port, peer.is_ipv6())?);
     let route = address::resolve(device, source, peer, ServiceId::udp, RESOLVE_TIMEOUT)?;

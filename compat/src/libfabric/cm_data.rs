@@ -2,7 +2,7 @@
 
 use uhca::cm::IpHeader;
 
-/// What is left of a request's 92 bytes, after its addresses and our length.
+/// What is left of a REQ's 92 bytes of private data, after the IP header and our length byte.
 pub const CM_DATA_BYTES: usize = 92 - IpHeader::BYTES - 1;
 
 /// A program's data, cut to fit, after a byte with its length. libfabric's verbs provider has the

@@ -32,7 +32,7 @@ pub struct Connected {
     connection: Option<Connection>,
     queues: Option<Queues<Rc>>,
     phase: Phase,
-    /// What it was made to accept.
+    /// The request that the endpoint was opened to accept.
     request: Option<Arc<ConnReq>>,
     /// Our address and the peer's, as the request has them.
     ends: Option<[SocketAddr; 2]>,
@@ -110,8 +110,8 @@ impl Connected {
     pub fn accept(&mut self, setup: &mut Setup, data: &[u8]) -> Result {
         BAD_STATE.unless(self.phase == Phase::New)?;
         let request = self.request.clone().ok_or(BAD_STATE)?;
-        // The peer's answer and its next request may both come before the connection has a waker.
-        // This holds the attendant at our lock, so that `FI_CONNECTED` still comes first.
+        // The peer's RTU and its next REQ may both come before the connection has a waker. This holds
+        // the progress thread at our lock, so that `FI_CONNECTED` still comes first.
         setup.waker.wake_by_ref();
         let connection = request.accept(&mut self.enable(setup)?.qp, data)?;
         self.begin(
@@ -128,7 +128,8 @@ impl Connected {
         self.phase = Phase::Connecting;
     }
 
-    /// A reset has cancelled every request by the time that it returns, which a flush need not.
+    /// `fi_shutdown`. It resets the QP, which unlike a flush has cancelled every request when it
+    /// returns.
     pub fn shut_down(&mut self, setup: &Setup) -> Result {
         let (Some(_), Some(queues)) = (&self.connection, &mut self.queues) else {
             return Err(NOT_CONNECTED);
@@ -143,14 +144,15 @@ impl Connected {
         Ok(())
     }
 
-    /// It gives no event, which at exit would wake a thread whose statics have been destroyed.
+    /// Disconnects with no event, which at exit would wake a thread whose statics have been
+    /// destroyed.
     pub fn hang_up(&mut self) {
         self.phase = Phase::Ended;
         // It may have ended already.
         let _ = self.connection.as_ref().map(|it| it.hang_up(&[]));
     }
 
-    /// Follows the peer's messages, and the failure of the QP.
+    /// Handles the peer's CM messages, and the failure of the QP.
     pub fn progress(&mut self, setup: &Setup) {
         let (Some(connection), Some(Queues { qp, .. }), Some(events)) =
             (&self.connection, &mut self.queues, &setup.events)

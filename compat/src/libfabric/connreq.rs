@@ -17,7 +17,7 @@ pub struct ConnReq {
     /// The card's port that it came to.
     pub port: u8,
     pub peer: SocketAddr,
-    /// That of the endpoint which is to accept it.
+    /// The `fi_info` of the endpoint that is to accept it.
     pub info: Info,
     pub version: u32,
 }
@@ -51,7 +51,7 @@ impl ConnReq {
         Ok(connection)
     }
 
-    /// It fails only if the request has been accepted.
+    /// Sends a REJ. It fails only if the request has been accepted.
     pub fn reject(&self, data: &[u8]) -> Result {
         let mut stage = lock(&self.stage);
         // A peer that has given up needs no answer.
@@ -59,7 +59,7 @@ impl ConnReq {
         BAD_STATE.unless(matches!(*stage, Stage::Refused))
     }
 
-    /// Refuses it, unless it has had an answer.
+    /// Rejects the request, unless it has been answered.
     pub fn abandon(&self) {
         drop(lock(&self.stage).take());
     }

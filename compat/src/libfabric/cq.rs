@@ -102,7 +102,7 @@ impl Cq {
         }))
     }
 
-    /// Gives `each` up to `max` successes, with their places, and counts them.
+    /// Gives `each` up to `max` successes, with their indexes, and counts them.
     pub fn read(
         &self,
         max: usize,
@@ -145,8 +145,8 @@ impl Cq {
     /// stays so until all have been read, so no thread can take another's wake-up.
     pub fn try_wait(&self) -> Result {
         let (waiting, mut state) = (self.waiting()?, lock(&self.state));
-        // One that comes after this look must stay: its entry may come after the poll, and the card
-        // reports none twice.
+        // A notification that comes after this check must stay: its entry may come after the poll,
+        // and the card reports none twice.
         let was_notified = !waiting.channel.is_empty();
         state.gather(1)?;
         Errno::AGAIN.unless(state.entries.is_empty())?;
@@ -177,7 +177,7 @@ impl Cq {
         }
     }
 
-    /// Ends every wait, or if there is none, the next.
+    /// `fi_cq_signal`: ends every wait, or if there is none, the next.
     pub fn signal(&self) -> Result {
         self.waiting().map(|waiting| waiting.waiters.signal())
     }
@@ -208,7 +208,7 @@ impl Cq {
     }
 }
 
-/// A work queue's place in a CQ, which must outlast the QP.
+/// A work queue's binding to a CQ, which must outlast the QP.
 pub struct CqBinding {
     cq: Arc<Cq>,
     table: usize,
@@ -235,7 +235,7 @@ impl CqBinding {
         Ok(Self { cq, table })
     }
 
-    /// Has `post` post one request, with the id that it is given.
+    /// Has `post` post one request, with the `wr_id` that it is given.
     pub fn post(&self, info: RequestInfo, mut post: impl FnMut(u64) -> Posted) -> Result {
         let mut state = lock(&self.cq.state);
         let table = state.tables[self.table].as_ref().ok_or(BAD_STATE)?;
@@ -258,7 +258,7 @@ impl CqBinding {
         Ok(())
     }
 
-    /// Takes in all that has ended. A QP that has been reset can then be posted to again.
+    /// Polls all that has completed. A QP that has been reset can then be posted to again.
     pub fn catch_up(&self) {
         drop(self.drain());
     }
@@ -280,7 +280,7 @@ impl CqBinding {
 
 impl Drop for CqBinding {
     fn drop(&mut self) {
-        // The lane's next holder must not get this one's last completions.
+        // The table's next user must not get this queue's last completions.
         let mut state = self.drain();
         state.tables[self.table] = None;
     }

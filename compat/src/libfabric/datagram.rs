@@ -19,9 +19,9 @@ use super::sg_list::EXTRA_SGES;
 use crate::address::{self, Listeners, PortSpace, UDP_QKEY};
 use crate::boundary::{Errno, Result};
 
-/// Every peer may look us up at once.
+/// Every peer may send a SIDR REQ at once.
 const BACKLOG: u32 = 4096;
-/// A group's address is above any place in a vector.
+/// The first `fi_addr_t` of a multicast group, which is above any index of an address vector.
 const FIRST_GROUP: u64 = 1 << 62;
 
 #[derive(Default)]
@@ -72,7 +72,7 @@ impl Datagram {
         Ok(())
     }
 
-    /// Tells those who ask which QP is ours.
+    /// Answers SIDR requests with our QPN.
     pub fn progress(&self) {
         let Some(enabled) = &self.enabled else { return };
         while let Some((port, lookup)) = enabled.lookups.take() {

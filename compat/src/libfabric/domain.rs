@@ -19,7 +19,8 @@ pub struct Fabric {
 
 pub struct Domain {
     pub pd: Pd,
-    /// The address that it was opened with, which may be the wildcard. Its peers are of that family.
+    /// The address that the domain was opened with, which may be the wildcard. Its peers are of that
+    /// family.
     pub source: IpAddr,
     pub fabric: Arc<Fabric>,
 }

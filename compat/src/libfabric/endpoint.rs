@@ -1,4 +1,4 @@
-//! Active endpoints: what both kinds share, and the way to each.
+//! Active endpoints: what `FI_EP_MSG` and `FI_EP_DGRAM` share, and the dispatch to each.
 
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, Weak};
@@ -24,7 +24,7 @@ use super::sg_list::SgList;
 use crate::boundary::{Errno, Result};
 use crate::sync::{lock, lock_at_exit};
 
-/// `None` once closed: the attendant or a CQ may hold it for longer.
+/// `None` once closed: the progress thread or a CQ may hold it for longer.
 pub struct Endpoint(Mutex<Option<Box<Open>>>);
 
 pub struct Open {
@@ -87,7 +87,7 @@ impl Endpoint {
         Ok(closed)
     }
 
-    /// For a process that is exiting.
+    /// Disconnects, for a process that is exiting.
     pub fn hang_up(&self) {
         if let Some(mut open) = lock_at_exit(&self.0)
             && let Some(EpKind::Connected(connected)) = open.as_mut().map(|open| &mut open.kind)
@@ -97,7 +97,7 @@ impl Endpoint {
     }
 
     pub fn leave(&self, group: u64) -> Result {
-        // Transfers go on while the administrator is told.
+        // Transfers go on while the SA is told.
         let group = self.with(|open| open.datagram()?.0.groups.remove(&group).ok_or(BAD_STATE))?;
         group.leave();
         Ok(())
@@ -106,7 +106,7 @@ impl Endpoint {
 
 /// What is left to do once an endpoint has closed.
 pub struct Closed {
-    /// If so, nothing else will free its request's handle.
+    /// Whether it has accepted a request, whose handle nothing else will then free.
     pub has_accepted: bool,
     pub receive_cq: Option<Arc<Cq>>,
 }

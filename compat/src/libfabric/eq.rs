@@ -25,7 +25,7 @@ pub struct Eq {
     _fabric: Arc<Fabric>,
 }
 
-/// An object, as the program knows it.
+/// The object that an event is about: its `fid` pointer and its context.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Fid {
     pub fid: usize,
@@ -141,8 +141,8 @@ fn words<const N: usize>(words: [usize; N]) -> Vec<u8> {
     words.map(usize::to_ne_bytes).concat()
 }
 
-/// An object's way into an EQ. Dropping it takes back the events that have not been read, which
-/// would name an object that is gone.
+/// An object's binding to an EQ. Dropping it removes the events that have not been read, which would
+/// name an object that is gone.
 pub struct EqBinding {
     pub eq: Arc<Eq>,
     owner: Fid,

@@ -1,4 +1,4 @@
-//! libfabric's own error numbers, and the words behind an error entry.
+//! libfabric's own error numbers, and the messages behind `prov_errno`.
 
 use std::ffi::{CStr, CString, c_int};
 use std::fmt::Display;
@@ -28,13 +28,13 @@ pub const TOO_LONG: Errno = Errno(libc::EMSGSIZE);
 pub const TOO_SMALL: Errno = Errno(FI_ETOOSMALL);
 pub const UNSUPPORTED: Errno = Errno(libc::ENOSYS);
 
-/// A peer chooses the reason for a refusal, so there is no end to the messages that it can cause.
+/// A peer chooses the reason of a REJ, so there is no end to the messages that it can cause.
 const MAX_MESSAGES: usize = 4096;
 
 /// Each distinct message so far. A program may keep a pointer to one, so they are never freed.
 static MESSAGES: PerProcess<Mutex<Vec<&'static CStr>>> = PerProcess::new();
 
-/// The number for a connection or a lookup that came to nothing.
+/// The error number of a failed connection or SIDR request.
 pub fn of_cm_error(error: &Error) -> Errno {
     Errno(match error {
         Error::Connection(Failure::Rejected { .. } | Failure::NotFound { .. }) => {
@@ -46,7 +46,7 @@ pub fn of_cm_error(error: &Error) -> Errno {
     })
 }
 
-/// The `prov_errno` that stands for a message, or 0 if there is no room for another.
+/// The `prov_errno` that stands for a message, or 0 if there is no space for another.
 pub fn number_of(message: impl Display) -> c_int {
     let message = CString::new(message.to_string()).unwrap_or_default();
     let mut messages = lock(MESSAGES.get());

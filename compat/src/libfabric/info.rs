@@ -35,7 +35,7 @@ const COMM_CAPS: u64 = FI_LOCAL_COMM | FI_REMOTE_COMM;
 pub const TX_CAPS: u64 = FI_SEND | FI_READ | FI_WRITE;
 const RX_CAPS: u64 = FI_RECV | FI_REMOTE_READ | FI_REMOTE_WRITE;
 
-/// A connection keeps every order but one: what follows a read may overtake it.
+/// The orders of a connection, which keeps all but one: what follows a read may overtake it.
 const CONNECTION_ORDER: u64 = FI_ORDER_RAR
     | FI_ORDER_RAW
     | FI_ORDER_RAS
@@ -254,7 +254,7 @@ impl Info {
         need(self.destination.is_none_or(is_alike), "dest_addr")
     }
 
-    /// Modes are what the program must do for us, and hints list those that it can.
+    /// Chooses the modes. They are what the program must do for us, and hints list those that it can.
     fn choose_modes(&self, offer: &mut Self) -> OrHint<()> {
         let (has_rma, able) = (offer.caps & FI_RMA != 0, self.domain.mr_mode);
         let (mut needed, mut can) = (if has_rma { MR_MODE } else { FI_MR_LOCAL }, able);

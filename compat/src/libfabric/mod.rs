@@ -1,8 +1,8 @@
 //! The libfabric provider `uhca`.
 //!
-//! [`exports`] holds what libfabric calls, and with [`sg_list`] all of the `unsafe`. Most other modules
-//! are one of libfabric's objects, over the driver's API. A child holds an `Arc` of each object
-//! that it uses, which is how closing that one knows to fail.
+//! [`exports`] holds what libfabric calls, and with [`sg_list`] the `unsafe` code. Most other modules
+//! are one of libfabric's objects, over the driver's API. A child holds an `Arc` of each object that
+//! it uses, which is how closing that one knows to fail.
 //!
 //! Locks are taken in this order: an endpoint, one of its groups or its address vector, and then an
 //! event queue or its CQs.

@@ -1,4 +1,4 @@
-//! An endpoint's part in a multicast group.
+//! An endpoint's membership of a multicast group.
 
 use std::sync::{Arc, Mutex};
 
@@ -12,7 +12,7 @@ use crate::sync::lock;
 
 pub struct Group {
     membership: Membership,
-    /// `None` once it has been left. The device's service may still be about to report.
+    /// `None` once the group has been left. The driver's event thread may still be about to report.
     status: Arc<Mutex<Option<JoinStatus>>>,
 }
 
@@ -51,7 +51,7 @@ impl Group {
         (status.as_ref().and_then(|it| it.target.clone())).ok_or(BAD_STATE)
     }
 
-    /// Waits until the administrator has been told, as the program may be about to exit.
+    /// Leaves, and waits until the SA has been told, as the program may be about to exit.
     pub fn leave(self) {
         drop(lock(&self.status).take());
         if let Err(error) = self.membership.leave() {
@@ -61,8 +61,8 @@ impl Group {
 }
 
 impl JoinStatus {
-    /// After a manager's restart the driver joins again, and the group's LID may change. Of that
-    /// the program hears only if it fails.
+    /// After the SM's restart the driver joins again, and the MLID may change. Of that the program
+    /// hears only if it fails.
     fn update(&mut self, outcome: uhca::Result<UdDest>) {
         match &outcome {
             Ok(_) if self.has_joined => {}

@@ -9,10 +9,10 @@ use super::errors::NO_DATA;
 use crate::address::{self, Binding, Space};
 use crate::boundary::{Errno, Result};
 
-/// How long a port has to become active, and the administrator to give a path.
+/// How long a port has to become active, and the SA to give a path.
 pub const RESOLVE_TIMEOUT: Duration = Duration::from_secs(20);
 
-/// The address that an endpoint asked for, which it takes when that is first needed.
+/// The address that an endpoint asked for, which it binds when that is first needed.
 pub struct Name {
     wanted: SocketAddr,
     space: Space,
@@ -28,7 +28,7 @@ impl Name {
         }
     }
 
-    /// Takes another address. If that fails, the name stays as it was.
+    /// Binds another address. If that fails, the name stays as it was.
     pub fn change(&mut self, device: &Device, wanted: SocketAddr) -> Result {
         Errno::INVAL.unless(wanted.is_ipv6() == self.wanted.is_ipv6())?;
         if self.binding.as_ref().map(Binding::address) != Some(wanted) {
@@ -51,7 +51,7 @@ impl Name {
         Ok(address::port_or_default(device, bound)?)
     }
 
-    /// What to tell a peer, so never the wildcard.
+    /// The address for `fi_getname`, which is never the wildcard.
     pub fn public(&mut self, device: &Device) -> Result<SocketAddr> {
         let mut own = self.binding(device)?.address();
         if own.ip().is_unspecified() {
@@ -74,7 +74,7 @@ pub fn loopback(is_v6: bool) -> IpAddr {
     }
 }
 
-/// As `FI_ADDR_STR` has it.
+/// `address` in the format of `FI_ADDR_STR`.
 pub fn to_addr_str(address: SocketAddr) -> String {
     let six = if address.is_ipv6() { "6" } else { "" };
     format!("fi_sockaddr_in{six}://{address}")

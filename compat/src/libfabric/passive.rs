@@ -20,7 +20,7 @@ use crate::sync::lock;
 
 const MAX_BACKLOG: u32 = 4096;
 
-/// `None` once closed: the attendant may hold it for a moment longer.
+/// `None` once closed: the progress thread may hold it for a moment longer.
 pub struct Passive(Mutex<Option<Open>>);
 
 pub struct Open {
@@ -28,7 +28,7 @@ pub struct Open {
     events: Option<EqBinding>,
     name: Name,
     info: Info,
-    /// With this many requests unread in the EQ, more are refused.
+    /// With this many requests unread in the EQ, more are rejected.
     backlog: u32,
     waker: Waker,
     fabric: Arc<Fabric>,
@@ -53,7 +53,7 @@ impl Passive {
         work(lock(&self.0).as_mut().ok_or(BAD_STATE)?)
     }
 
-    /// Its address, for an active endpoint. It can then only be closed.
+    /// Takes its address for an active endpoint. It can then only be closed.
     pub fn take_name(&self) -> Result<Name> {
         lock(&self.0).take().map(|open| open.name).ok_or(BAD_STATE)
     }
@@ -88,7 +88,7 @@ impl Open {
     pub fn listen(&mut self) -> Result {
         NO_EQ.unless(self.events.is_some())?;
         BAD_STATE.unless(self.listeners.is_none())?;
-        // A neighbour finds us by our LID, which this waits for.
+        // Another process finds us by our LID, which this waits for.
         self.name()?;
         let device = &self.fabric.device;
         let listeners = self.name.binding(device)?.listen(device, MAX_BACKLOG)?;
@@ -96,13 +96,14 @@ impl Open {
         Ok(())
     }
 
-    /// One for each waking, so that it follows the events of whatever came before it.
+    /// Takes one request for each wake-up, so that its event follows those of whatever came before
+    /// it.
     fn take_request(&mut self) -> Result {
         let (Some(listeners), Some(events)) = (&self.listeners, &self.events) else {
             return Ok(());
         };
         let number = self.name.binding(&self.fabric.device)?.address().port();
-        // From here on, returning drops it, which refuses it.
+        // From here on, an early return drops the request, which rejects it.
         let (port, incoming) = listeners.take().ok_or(Errno::AGAIN)?;
         let offer = incoming.offer().clone();
         let (header, rest) = IpHeader::split(&offer.private_data).ok_or(Errno::INVAL)?;
@@ -128,7 +129,7 @@ impl Open {
 
 impl Progress for Passive {
     fn progress(&self) {
-        // The program hears nothing of a request that we refuse.
+        // The program hears nothing of a request that we reject.
         let _ = self.with(Open::take_request);
     }
 }

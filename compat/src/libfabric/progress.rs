@@ -1,6 +1,7 @@
-//! The thread that answers peers and moves QPs, so that connections need no call to progress.
+//! The progress thread, which answers peers and moves QPs, so that connections need no call to
+//! progress.
 //!
-//! The device's own service cannot: what it wakes must not wait for the device.
+//! The driver's event thread cannot do this: what it wakes must not wait for the device.
 
 use std::sync::mpsc::{Sender, channel};
 use std::sync::{Arc, Weak};
@@ -11,12 +12,12 @@ use crate::boundary::{self, Result};
 use crate::process::without_signals;
 
 pub trait Progress: Send + Sync {
-    /// Deals with what it was woken for, which may be nothing by now. Calls come in the order of
-    /// the wakings.
+    /// Handles what the object was woken for, which may be nothing by now. Calls come in the order of
+    /// the wake-ups.
     fn progress(&self);
 }
 
-/// `None` ends the thread.
+/// An object to make progress on. `None` ends the thread.
 type Job = Option<Weak<dyn Progress>>;
 
 pub struct ProgressThread {
@@ -48,7 +49,7 @@ impl ProgressThread {
         })
     }
 
-    /// A waker that has `object` attended to.
+    /// A waker that queues `object` for the thread.
     pub fn waker(&self, object: Weak<dyn Progress>) -> Waker {
         let jobs = self.jobs.clone();
         Arc::new(ProgressWaker { jobs, object }).into()
@@ -57,7 +58,7 @@ impl ProgressThread {
 
 impl Wake for ProgressWaker {
     fn wake(self: Arc<Self>) {
-        // Once the fabric has closed, there is no one left to attend to.
+        // This fails only once the fabric has closed.
         let _ = self.jobs.send(Some(self.object.clone()));
     }
 }

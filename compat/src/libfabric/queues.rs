@@ -16,14 +16,14 @@ use super::requests::{Report, RequestInfo};
 use super::sg_list::SgList;
 use crate::boundary::Result;
 
-/// What either kind of endpoint has been given.
+/// The attributes and bindings of either kind of endpoint.
 pub struct Setup {
     pub info: Info,
     pub name: Name,
     pub transmit: Option<BoundCq>,
     pub receive: Option<BoundCq>,
     pub events: Option<EqBinding>,
-    /// Has the endpoint attended to.
+    /// Queues the endpoint for the progress thread.
     pub waker: Waker,
     pub domain: Arc<Domain>,
 }
@@ -70,7 +70,7 @@ pub struct Transfer {
 }
 
 impl Transfer {
-    /// Whether its bytes go in the request itself.
+    /// Whether the data goes inline in the WQE.
     pub fn is_inline(&self) -> Result<bool> {
         let fits = self.sg_list.bytes <= INJECT_BYTES;
         TOO_LONG.unless(fits || self.flags & FI_INJECT == 0)?;
@@ -79,7 +79,7 @@ impl Transfer {
 }
 
 pub struct Queues<T: Transport> {
-    /// First, so that its requests have come back by the time that the seats are dropped.
+    /// First, so that its requests have come back by the time that the bindings are dropped.
     pub qp: Qp<T>,
     transmit: CqBinding,
     receive: CqBinding,
@@ -101,7 +101,7 @@ impl<T: Transport> Queues<T> {
         };
         let (send_cq, send_depth) = side(&setup.transmit, TX_CAPS, info.tx.size)?;
         let (receive_cq, receive_depth) = side(&setup.receive, FI_RECV, info.rx.size)?;
-        // A write with `FI_DELIVERY_COMPLETE` takes two places.
+        // A write with `FI_DELIVERY_COMPLETE` takes two WQEs.
         let send_depth = send_depth.max(if info.caps & FI_WRITE != 0 { 2 } else { 1 });
         let options = options
             .send_depth(send_depth)
@@ -122,14 +122,14 @@ impl<T: Transport> Queues<T> {
         (self.receive).post(info, |id| self.qp.post_receive(sges, id))
     }
 
-    /// Posts what `add` adds for a transfer, which is given its id and its request.
+    /// Posts what `add` adds for a transfer, which is given its `wr_id` and its request.
     pub fn transmit(
         &mut self,
         transfer: &Transfer,
         add: impl Fn(&mut Batch<T>, u64, Request) -> Posted,
     ) -> Result {
         self.transmit.post(transfer.request, |id| {
-            // Unsignalled, one that had succeeded would still be cancelled with its connection.
+            // An unsignalled request that had succeeded would still be cancelled with its connection.
             let mut request = Request::new(id).signalled(transfer.request.report != Report::Never);
             if transfer.flags & FI_REMOTE_CQ_DATA != 0 {
                 request = request.immediate(transfer.data as u32);

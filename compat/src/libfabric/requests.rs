@@ -1,4 +1,4 @@
-//! What a CQ remembers of one work queue's requests, to turn their completions into entries.
+//! What a CQ keeps of one work queue's requests, to turn their completions into entries.
 
 use std::ffi::c_int;
 use std::task::Waker;
@@ -8,10 +8,10 @@ use uhca::{Completion, Operation, Status};
 use super::abi::*;
 use super::sg_list::datagram_bytes;
 
-/// Which ends of a request the program hears of.
+/// Which completions of a request the program gets an entry for.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub enum Report {
-    /// That of `fi_inject`, which has no context. ofi_rxm would follow a null one.
+    /// For `fi_inject`, which has no context. ofi_rxm would follow a null one.
     #[default]
     Never,
     Failure,
@@ -21,10 +21,10 @@ pub enum Report {
 #[derive(Clone, Copy, Default)]
 pub struct RequestInfo {
     pub context: usize,
-    /// Those of its entry.
+    /// The flags of the request's CQ entry.
     pub flags: u64,
     pub report: Report,
-    /// For a datagram's receive, the bytes that the program has room for.
+    /// For a datagram's receive, the size of the program's buffers.
     pub capacity: Option<usize>,
 }
 
@@ -40,12 +40,12 @@ pub struct Failure {
 }
 
 pub struct RequestTable {
-    /// A ring as deep as the work queue, so no note is replaced before its request has ended.
+    /// A ring as deep as the work queue, so no entry is replaced before its request has completed.
     requests: Box<[RequestInfo]>,
     next: usize,
     /// Tells the endpoint that its QP has failed.
     waker: Waker,
-    /// Its endpoint is closing, and gives no more entries.
+    /// The endpoint is closing, and gets no more entries.
     pub is_discarding: bool,
 }
 
@@ -63,7 +63,7 @@ impl RequestTable {
         self.requests.len() as u32
     }
 
-    /// The id of the next request, in the CQ's lane `number`.
+    /// The `wr_id` of the next request, if this is the CQ's table `number`.
     pub fn next_id(&self, number: usize) -> u64 {
         (number as u64) << 32 | self.next as u64
     }
@@ -79,7 +79,7 @@ impl RequestTable {
 
     /// The entry for a completion, if the program is to have one.
     pub fn entry(&mut self, done: &Completion) -> Option<Entry> {
-        // The note is spent, as both requests of a confirmed write may fail.
+        // The entry is cleared, as both requests of a confirmed write may fail.
         let info = (self.requests.get_mut(done.id as u32 as usize)).map(std::mem::take);
         let info = info.filter(|_| !self.is_discarding)?;
         let arrived = match info.capacity {

@@ -1,4 +1,4 @@
-//! The program's memory that a transfer names.
+//! The scatter/gather list of a transfer.
 
 #![allow(unsafe_code)]
 
@@ -9,12 +9,12 @@ use super::errors::TOO_LONG;
 use super::info::IOV_LIMIT;
 use crate::boundary::{Errno, Result};
 
-/// What a datagram's receive adds to the program's pieces.
+/// The SGEs that a datagram's receive adds to the program's: one for the GRH, and one for any excess.
 pub const EXTRA_SGES: usize = 2;
 const GRH_BYTES: u32 = 40;
 
 pub struct SgList {
-    /// The program's start at the second, and have a key of 0 if it gave no descriptor.
+    /// The program's SGEs start at index 1, and have an `lkey` of 0 if it gave no descriptor.
     sges: [RawSpan; IOV_LIMIT + EXTRA_SGES],
     count: usize,
     pub bytes: usize,
@@ -54,13 +54,13 @@ impl SgList {
         Ok(sg_list)
     }
 
-    /// For the driver to copy into the request.
+    /// The list, for the driver to copy inline into the WQE.
     pub fn inline(&self) -> RawInline<'_> {
         // SAFETY: `new`'s caller vouches for the memory.
         unsafe { RawInline::new(&self.sges[1..=self.count]) }
     }
 
-    /// For the card to read or write.
+    /// The list, for the card to read or write.
     pub fn registered(&self) -> Result<RawSpans<'_>> {
         let sges = &self.sges[1..=self.count];
         Errno::INVAL.unless(sges.iter().all(|sge| sge.lkey != 0))?;
@@ -68,7 +68,7 @@ impl SgList {
         Ok(unsafe { RawSpans::new(sges) })
     }
 
-    /// For a datagram, whose GRH and whatever does not fit go to `scratch`.
+    /// The list for a datagram's receive, whose GRH and whatever does not fit go to `scratch`.
     pub fn with_scratch(&mut self, scratch: &Mr) -> Result<RawSpans<'_>> {
         self.registered()?;
         let scratch_sge = |bytes| RawSpan {
@@ -83,7 +83,7 @@ impl SgList {
     }
 }
 
-/// The length of a datagram that a receive [with margins](SgList::with_scratch) has taken.
+/// The length of a datagram that a receive [with scratch SGEs](SgList::with_scratch) has taken.
 pub fn datagram_bytes(received: u32) -> usize {
     received.saturating_sub(GRH_BYTES) as usize
 }

@@ -21,8 +21,8 @@ pub fn is_wanted(wait_object: u32) -> Result<bool> {
     }
 }
 
-/// The threads that wait for a queue. Its descriptor is readable until each that has been called
-/// has left, and one that comes later cannot take another's call.
+/// The threads that wait on a CQ, for `fi_cq_signal`. The descriptor is readable until each signalled
+/// thread has left, and one that comes later cannot take another's signal.
 pub struct Waiters {
     counts: Mutex<Counts>,
     /// An eventfd that counts the waiters who have been signalled and have not yet left.
@@ -32,9 +32,9 @@ pub struct Waiters {
 #[derive(Default)]
 struct Counts {
     signals: u64,
-    /// Those who have entered since the last call.
+    /// The threads that have begun to wait since the last signal.
     unsignalled: u64,
-    /// The last call found nobody, so it is for the next to enter.
+    /// The last signal found no waiter, so the next waiter takes it.
     is_pending: bool,
 }
 
@@ -98,7 +98,7 @@ impl Drop for Waiter<'_> {
 pub struct Deadline(Option<Instant>);
 
 impl Deadline {
-    /// A negative time is for ever.
+    /// A negative time-out never expires.
     pub fn after(milliseconds: c_int) -> Self {
         let timeout = u64::try_from(milliseconds).map(Duration::from_millis);
         Self(timeout.ok().map(|timeout| Instant::now() + timeout))

@@ -1,7 +1,7 @@
-//! The program's allocator, with a count of our calls to it that are under way.
+//! The program's allocator, with a count of our calls to it that are in progress.
 //!
-//! An allocator gives pages back whenever it likes, also in a call from a card at work, or while it
-//! keeps such a call waiting. That card cannot pause, and the count tells not to wait for it.
+//! An allocator may unmap pages within a call that the card makes, or while it blocks such a call.
+//! The card cannot pause then, and the count says not to wait for it.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::atomic::Ordering;

@@ -168,7 +168,7 @@ impl Call {
             &replaced
         };
         self.pins.with_card_paused(Need::Required, |guard| {
-            // SAFETY: the program's call gives up two of the ranges, and may move the third.
+            // SAFETY: the program's call unmaps two of the ranges, and may move the third.
             unsafe {
                 moves::follow(guard, &kept, |guard| {
                     moves::discard(guard, &replaced, target, Keep::Pages, |guard| {

@@ -1,9 +1,9 @@
-//! Leads the C library's memory calls to ours, by a jump at the start of each.
+//! Inline hooks on the C library's memory calls: a jump to ours at the start of each.
 //!
-//! Exporting their names would not do. `free` calls `munmap`, `brk` and `madvise` without looking them
-//! up. And UCX, Open MPI and libfabric patch whichever function has the name, so they would patch ours
-//! and miss those calls, on real cards too. Their hooks end in `syscall`, so that is diverted as well,
-//! and we lie beneath them whoever comes first.
+//! Exporting their names would not do. `free` calls `munmap`, `brk` and `madvise` without looking
+//! them up. And UCX, Open MPI and libfabric patch whichever function has the name, so they would
+//! patch ours and miss those calls, on real cards too. Their hooks end in `syscall`, so that is
+//! patched as well, and we lie beneath them whoever comes first.
 
 use std::ffi::{CStr, OsStr, c_int, c_long, c_void};
 use std::fs::File;
@@ -32,7 +32,7 @@ static INSTALL_EARLY: extern "C" fn() = {
     install_early
 };
 
-/// Diverts the calls, the first time. Returns whether that could be done.
+/// Patches the calls, the first time. Returns whether that could be done.
 pub fn install() -> bool {
     static IS_INSTALLED: OnceLock<bool> = OnceLock::new();
     *IS_INSTALLED.get_or_init(|| cfg!(target_arch = "x86_64") && patch_all().is_some())
@@ -94,7 +94,7 @@ impl Library {
     ///
     /// # Safety
     ///
-    /// `ours` must be able to stand in for it.
+    /// `ours` must have the same type and effect.
     unsafe fn patch(&self, name: &CStr, ours: usize) -> Option<()> {
         const JUMP: u8 = 0xe9;
         const JUMP_BYTES: usize = 5;
@@ -156,7 +156,7 @@ detours! {
     shmdt(start: usize) = SYS_shmdt;
 }
 
-/// A thread can be cancelled while it waits in one.
+/// This may unwind, since a thread can be cancelled while it waits in a system call.
 unsafe extern "C-unwind" fn syscall(
     number: c_long,
     a: usize,

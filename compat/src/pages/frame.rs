@@ -1,11 +1,11 @@
-//! A registered page, apart from any address that it has.
+//! Frames: registered pages, independent of their addresses.
 
 use std::ffi::c_int;
 use std::sync::Mutex;
 
 use super::kernel::{PAGE, Pages, READ_WRITE};
 
-/// All the regions over a page share one.
+/// A registered page, which all the regions over it share.
 pub type Frame = Mutex<FrameInfo>;
 
 #[derive(Clone, Copy)]
@@ -34,20 +34,20 @@ pub enum View {
     Shared,
     /// A private mapping of the card's page. It allows no write, so it follows the card's.
     Memfd(MemfdMapping),
-    /// For the length of a call that may yet fail: nothing, as the page was moved.
+    /// Nothing, as the page was moved. This lasts only during a call that may yet fail.
     Moved,
-    /// Likewise: the page, of which the card has a copy.
+    /// The page, of which the card has a copy. This too lasts only during such a call.
     Copied,
     /// Nothing of the card's.
     Gone,
 }
 
-/// What pages have in common that were [sealed](super::memfd) together.
+/// What pages have in common that were moved to a [memfd](super::memfd) together.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct MemfdMapping {
-    /// It keeps pages of two seals, and so of two mappings, out of one [`Run`].
+    /// Keeps pages of two mappings out of one [`Run`].
     pub number: u32,
-    /// From the program's address to where its original mapping waits.
+    /// From the program's address to where its original mapping is kept.
     pub distance: usize,
     /// How many forks had ended when the card's file was made.
     pub forks: u32,
@@ -75,7 +75,7 @@ impl FrameInfo {
         }
     }
 
-    /// On x86-64, what can be written can be read.
+    /// Whether `protection` suffices for the card. On x86-64, what can be written can be read.
     pub fn is_allowed_by(&self, protection: c_int) -> bool {
         protection & self.needs() == self.needs() || protection & libc::PROT_WRITE != 0
     }
@@ -86,7 +86,7 @@ impl FrameInfo {
     }
 }
 
-/// Pages that are alike, and lie in a row for both the program and the card.
+/// Pages that are alike, and contiguous for both the program and the card.
 pub struct Run {
     pub first: FrameInfo,
     len: usize,

@@ -6,8 +6,8 @@ use super::descriptor::Descriptor;
 use super::kernel::{self, PAGE, Pages};
 use crate::boundary::Errno;
 
-/// The front of `pages`, all of one mapping, if the card can be given another for it. It cannot for
-/// huge pages, nor for shared memory under valgrind.
+/// The leading part of `pages` that is one mapping, if the card can be given a second mapping of it.
+/// It cannot for huge pages, nor for shared memory under valgrind.
 ///
 /// This is asked at each `mprotect`, so it does without the list of mappings, which those make longer.
 pub fn first_mapping(pages: &Pages) -> Option<Pages> {
@@ -23,7 +23,8 @@ pub fn first_mapping(pages: &Pages) -> Option<Pages> {
         match unsafe { kernel::call(libc::SYS_mremap, &[start, len, TOO_LONG]) } {
             // SAFETY: what it has grown by is ours.
             Ok(_) => unsafe { kernel::unmap(&(start + len..start + TOO_LONG)) },
-            // It finds that they are of several mappings before it finds that they cannot grow.
+            // The kernel checks that the pages are of one mapping before it checks that they can
+            // grow.
             Err(Errno(libc::EFAULT)) if len > PAGE => {
                 len = len / PAGE / 2 * PAGE;
                 continue;
@@ -45,12 +46,12 @@ pub struct Mapping {
 }
 
 impl Mapping {
-    /// The one that has `address`.
+    /// The mapping that contains `address`.
     pub fn at(address: usize) -> Option<Self> {
         Self::all_in(&(address..address.saturating_add(1))).next()
     }
 
-    /// Those that have any of `pages`.
+    /// The mappings that overlap `pages`.
     pub fn all_in(&Pages { start, end }: &Pages) -> impl Iterator<Item = Self> + use<> {
         let mut bytes = bytes_of(Descriptor::open(c"/proc/thread-self/maps").ok());
         let next = move || {
@@ -103,7 +104,7 @@ fn bytes_of(file: Option<Descriptor>) -> impl Iterator<Item = u8> {
 
 /// The size of the System V segment with this id, or 0 if there is none.
 pub fn segment_size(id: usize) -> usize {
-    // SAFETY: zeros are a value of the struct, for which the call is given room.
+    // SAFETY: zeros are a value of the struct, which the call fills in.
     unsafe {
         let mut status: libc::shmid_ds = std::mem::zeroed();
         let arguments = [id, libc::IPC_STAT as usize, (&raw mut status) as usize];

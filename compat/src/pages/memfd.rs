@@ -1,8 +1,8 @@
-//! Private pages that the card may use, and the program may not write.
+//! A memfd for private pages that the card may use and the program may not write.
 //!
-//! Private memory cannot be mapped twice. So the card gets a file with the same bytes, and the program
-//! a private mapping of that, which follows the file for as long as it is not written. The program's
-//! original mapping waits aside, since no other would join its neighbours again.
+//! Private memory cannot be mapped twice. So the card gets a file with the same bytes, and the
+//! program a private mapping of that, which follows the file for as long as it is not written. The
+//! program's original mapping is kept elsewhere, since no other would join its neighbours again.
 
 use std::ffi::c_int;
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -62,7 +62,7 @@ impl File {
     }
 }
 
-/// What one seal leaves for the next.
+/// What is reused from one [`MemfdState::remap`] to the next.
 #[derive(Default)]
 pub struct MemfdState {
     file: Option<File>,
@@ -71,7 +71,8 @@ pub struct MemfdState {
 }
 
 impl MemfdState {
-    /// Seals `pages` of one mapping, which have this `protection`. Returns the card's address for them.
+    /// Moves `pages` of one mapping, which have this `protection`, to the memfd. Returns the card's
+    /// address for them.
     ///
     /// # Safety
     ///
@@ -91,7 +92,8 @@ impl MemfdState {
         let card = Reservation::in_area(Area::Protected, pages)?;
         let spare = Reservation::in_area(Area::Originals, pages)?;
         let (descriptor, offset) = (&file.descriptor, pages.start - file.pages.start);
-        // SAFETY: the rooms are ours, and the pages keep their contents, which no thread can change.
+        // SAFETY: the reservations are ours, and the pages keep their contents, which no thread can
+        // change.
         let original = unsafe {
             descriptor.map_over(&card, READ_WRITE, libc::MAP_SHARED, offset)?;
             kernel::copy_protected(pages, protection, card.start)?;
@@ -110,7 +112,7 @@ impl MemfdState {
             mapped?;
             match taken {
                 Some(taken) => spare.receive(taken),
-                // New memory must stand in for it.
+                // New memory must replace the original mapping.
                 None => {
                     kernel::copy(&card, spare.start);
                     spare.keep()

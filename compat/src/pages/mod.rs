@@ -3,9 +3,9 @@
 //! For a real card, VFIO pins them. A model card reaches them by their addresses in this process, so
 //! it must be told when those change:
 //!
-//! - [`detours`] leads the C library's memory calls to [`calls`], even those of its own `free`.
+//! - [`detours`] redirects the C library's memory calls to [`calls`], even those of its own `free`.
 //! - A call that touches no registered page, which [`table`] tells without a lock, goes on as it is.
-//! - Any other pauses the card, and [`moves`] the pages to where only the card knows of them, or
+//! - Any other call pauses the card, and [`moves`] the pages to where only the card knows of them, or
 //!   gets around their [`protection`].
 //!
 //! All of that can happen inside `malloc`, so none of it allocates. Nor does it call anything in which
@@ -40,7 +40,7 @@ use pins::Pin;
 /// A region over the program's memory.
 pub struct Registered {
     mr: Mr,
-    /// After the region, so that the card has let go of the pages when this does.
+    /// Dropped after the region, so that the card has finished with the pages.
     _pin: Option<Pin>,
     is_writable: bool,
 }
@@ -50,12 +50,12 @@ pub struct Registered {
 pub struct Extent {
     pub start: *mut c_void,
     pub length: usize,
-    /// What requests are to call its first byte.
+    /// The IOVA of its first byte.
     pub address: u64,
 }
 
 impl Extent {
-    /// Memory that requests name as the program does.
+    /// Memory whose IOVA is its address in the program.
     pub fn at(start: *mut c_void, length: usize) -> Self {
         let address = start.addr() as u64;
         Self {
@@ -107,7 +107,8 @@ impl Registered {
         })
     }
 
-    /// Gives the key to a region in `pd` with `rights`, over the same pages or over `other` memory.
+    /// Reregisters the region, with the same key, in `pd` with `rights`, and perhaps over `other`
+    /// memory.
     ///
     /// # Safety
     ///
@@ -133,7 +134,7 @@ impl Registered {
         self.mr.remote().rkey
     }
 
-    /// Takes the key from the card. `EBUSY` while a window is bound to it.
+    /// Invalidates the region's key. `EBUSY` while a window is bound to it.
     pub fn revoke(&self) -> Result {
         match self.mr.revoke() {
             Err(error @ uhca::Error::WindowsBound) => Err(error.into()),

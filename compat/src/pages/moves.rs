@@ -1,7 +1,7 @@
-//! How registered pages get out of the way of a call that would take them from the card.
+//! Moving registered pages out of the way of a call that would take them from the card.
 //!
-//! The functions that take a [`PinsGuard`] are unsafe for one reason: they change the program's mappings,
-//! which only the call that they stand in for gives the right to do.
+//! The functions that take a [`PinsGuard`] are unsafe for one reason: they change the program's
+//! mappings, which only the call that they intercept gives the right to do.
 
 use super::frame::{Run, View};
 use super::kernel::{self, PAGE, Pages};
@@ -14,7 +14,7 @@ use crate::boundary::{Errno, Result};
 /// How the card keeps the pages that a call takes from the program.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Keep {
-    /// The very pages, where that can be done.
+    /// The same pages, where that can be done.
     Pages,
     /// A copy, as the pages are to be freed in their file too, or are yet to be read.
     Copy,
@@ -25,7 +25,7 @@ pub enum Keep {
 ///
 /// # Safety
 ///
-/// The module's.
+/// The module's rule.
 pub unsafe fn discard<T>(
     guard: &mut PinsGuard,
     pages: &Pages,
@@ -62,7 +62,7 @@ unsafe fn move_out(
     keep: Keep,
 ) -> Result {
     let spare = Reservation::in_area(Area::Discarded, pages)?.outside(target)?;
-    // SAFETY: the caller vouches for the pages, and their new place is ours.
+    // SAFETY: the caller vouches for the pages, and their new address is ours.
     unsafe {
         match (keep == Keep::Pages).then(|| kernel::take(pages)) {
             Some(Ok(taken)) => {
@@ -122,13 +122,13 @@ unsafe fn move_back(guard: &mut PinsGuard, run: &Run) {
 ///
 /// # Safety
 ///
-/// The module's.
+/// The module's rule.
 pub unsafe fn follow(
     guard: &mut PinsGuard,
     pages: &Pages,
     call: impl FnOnce(&mut PinsGuard) -> Result<usize>,
 ) -> Result<usize> {
-    // SAFETY: the caller vouches for the pages, and they are parted again before the card goes on.
+    // SAFETY: the caller vouches for the pages, and they are split again before the card goes on.
     let outcome = unsafe { merge_mappings(guard, pages, |_| true) }.and_then(|()| call(guard));
     let now = outcome.unwrap_or(pages.start);
     if now != pages.start {

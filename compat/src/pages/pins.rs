@@ -1,4 +1,4 @@
-//! The process's registered pages, and each region's hold on its own.
+//! The process's registered pages, and each region's pin on its pages.
 
 use std::ffi::c_int;
 use std::ptr::{NonNull, null};
@@ -19,11 +19,11 @@ use crate::sync::{PerProcess, lock};
 
 static PINS: PerProcess<Pins> = PerProcess::new();
 
-/// Whether a call that must wait for the card could as well be left undone.
+/// Whether a call must wait for the card to pause, or may be given up.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Need {
     Required,
-    /// As the trimming of a heap is.
+    /// Such as trimming the heap.
     Optional,
 }
 
@@ -32,7 +32,7 @@ pub struct Pins {
     pub table: Table,
     /// See [`allocator`](super::allocator).
     pub allocator_calls: AtomicUsize,
-    /// It also guards every change to the table and the frames. Its holder takes no signal and
+    /// This lock also guards every change to the table and the frames. Its holder takes no signal and
     /// calls no allocator, so any thread can wait for it at any time.
     state: Mutex<State>,
 }
@@ -84,8 +84,9 @@ impl Pins {
         })
     }
 
-    /// The wait is bounded, as the caller may be an allocator that the card is waiting for. Naps are
-    /// counted and not timed, so that time in which the process is stopped does not count.
+    /// Pauses the card. The wait is bounded, as the caller may be an allocator that the card is
+    /// waiting for. Sleeps are counted and not timed, so that time in which the process is stopped
+    /// does not count.
     fn pause<'a>(&self, slot: &'a Slot, need: Need) -> Result<Paused<'a>> {
         const SLEEP: libc::timespec = libc::timespec {
             tv_sec: 0,
@@ -120,12 +121,12 @@ impl<'a> PinsGuard<'a> {
         (self.table.entries(pages)).filter_map(|(_, entry)| unsafe { entry.get().as_ref() })
     }
 
-    /// The registered ones among `pages`.
+    /// The runs of registered pages among `pages`.
     pub fn runs(&self, pages: &Pages) -> impl Iterator<Item = Run> + use<'a> {
         runs(self.frames(pages).map(|frame| *lock(frame)))
     }
 
-    /// Edits the place of each registered one among `pages`.
+    /// Edits the frame of each registered page among `pages`.
     pub fn edit(&mut self, pages: &Pages, edit: impl Fn(&mut FrameInfo)) {
         for frame in self.frames(pages) {
             let info = &mut *lock(frame);
@@ -141,23 +142,23 @@ impl<'a> PinsGuard<'a> {
         });
     }
 
-    /// Notes that the program has given `pages` this `protection`.
+    /// Records that the program has given `pages` this `protection`.
     pub fn record_protection(&mut self, pages: &Pages, protection: c_int) {
         let rights = (protection & (READ_WRITE | libc::PROT_EXEC)) as u8;
         self.frames(pages)
             .for_each(|frame| lock(frame).protection = rights);
     }
 
-    /// Notes that the program no longer has `pages`.
+    /// Records that the program no longer has `pages`.
     pub fn forget(&mut self, pages: &Pages) {
         self.table
             .entries(pages)
             .for_each(|(_, entry)| entry.set(null()));
     }
 
-    /// Notes that the program now has at `to` what it had at `pages`.
+    /// Records that the program now has at `to` what it had at `pages`.
     pub fn rekey(&mut self, pages: &Pages, to: usize) {
-        // Without room in the table, later calls on these pages go unseen.
+        // If the table cannot grow, later calls on these pages go unseen.
         _ = self.table.extend(&(to..to + pages.len()));
         for (page, old) in self.table.entries(pages) {
             if let Some(new) = self.table.entry(to + (page - pages.start)) {

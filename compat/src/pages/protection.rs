@@ -1,7 +1,8 @@
 //! How the card goes on using pages that the program has protected against itself.
 //!
-//! The card has a mapping of its own for those. It [gives that up](merge_mappings) before a call that changes
-//! the program's, which so finds what it would on Linux, and [gets one](split_mappings) afterwards if need be.
+//! The card has a mapping of its own for those. It [drops that](merge_mappings) before a call that
+//! changes the program's, which so finds what it would on Linux, and [gets one](split_mappings)
+//! afterwards if need be.
 //!
 //! The functions here are unsafe as those of [`moves`](super::moves) are.
 
@@ -15,7 +16,7 @@ use super::pins::PinsGuard;
 use super::reservation::{Area, Reservation};
 use crate::boundary::{Errno, Result};
 
-/// Makes a `call` that gives `pages` this `protection`, which must not hinder the card.
+/// Makes a `call` that gives `pages` this `protection`, while the card keeps its access.
 ///
 /// # Safety
 ///
@@ -26,7 +27,7 @@ pub unsafe fn protect(
     protection: c_int,
     call: impl FnOnce() -> Result<usize>,
 ) -> Result<usize> {
-    // SAFETY: the caller vouches for the pages, and they are parted again before the card goes on.
+    // SAFETY: the caller vouches for the pages, and they are split again before the card goes on.
     let merged = unsafe { merge_mappings(guard, pages, |info| info.is_allowed_by(protection)) };
     let outcome = merged.and_then(|()| call());
     match outcome {
@@ -41,11 +42,12 @@ pub unsafe fn protect(
     outcome.and_then(|returned| split.and(Ok(returned)))
 }
 
-/// Takes from the card its own mappings of the `chosen` among `pages`.
+/// Unmaps the card's own mappings of the `chosen` among `pages`, so that it uses the program's again.
 ///
 /// # Safety
 ///
-/// The module's. Those that the program still has must be [parted](split_mappings) before the card goes on.
+/// The module's rule. Pages that the program still has must be [split](split_mappings) before the
+/// card goes on.
 pub unsafe fn merge_mappings(
     guard: &mut PinsGuard,
     pages: &Pages,
@@ -97,7 +99,7 @@ pub unsafe fn split_mappings(guard: &mut PinsGuard, pages: &Pages) -> Result {
     outcome
 }
 
-/// For `pages` of one mapping in `run`.
+/// Gives the card its own mapping of `pages`, which are of one mapping in `run`.
 unsafe fn map_for_card(guard: &mut PinsGuard, pages: &Pages, run: &Run) -> Result {
     // SAFETY: the caller vouches for the pages, and a second mapping of them is ours.
     let (card, view) = unsafe {

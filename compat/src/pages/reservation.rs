@@ -1,7 +1,7 @@
-//! Addresses for our own mappings.
+//! Address ranges for our own mappings.
 //!
-//! They lie far from the program's, if there is room: it may count on mapping again where it has
-//! just unmapped.
+//! They lie far from the program's, if possible: it may count on mapping again where it has just
+//! unmapped.
 
 use std::mem::ManuallyDrop;
 use std::ops::Deref;
@@ -22,7 +22,7 @@ pub enum Area {
     Discarded = 1,
     /// The card's mappings of protected pages.
     Protected,
-    /// The program's own mappings of sealed pages.
+    /// The program's original mappings of pages that are in a memfd.
     Originals,
 }
 
@@ -43,7 +43,7 @@ impl Reservation {
         Self::near(FAR + offset, len)
     }
 
-    /// For the program's `pages`, at their place in `area` if that is free.
+    /// A range for the program's `pages`, at their offset in `area` if that is free.
     pub fn in_area(area: Area, pages: &Pages) -> Result<Self> {
         let address = FAR + area as usize * AREA_BYTES + pages.start % AREA_BYTES;
         let reserved =
@@ -51,7 +51,7 @@ impl Reservation {
         reserved.map_or_else(|| Self::anywhere(pages.len()), Ok)
     }
 
-    /// This room, or as much elsewhere if it has a page in `avoided`.
+    /// This range, or one as long elsewhere if it overlaps `avoided`.
     pub fn outside(self, avoided: &Pages) -> Result<Self> {
         let is_clear = |pages: &Pages| pages.end <= avoided.start || avoided.end <= pages.start;
         if is_clear(&self) {

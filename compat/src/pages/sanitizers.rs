@@ -22,7 +22,7 @@ struct Allocator {
 
 static ALLOCATOR: OnceLock<Allocator> = OnceLock::new();
 
-/// Asks to be told, if the program has a sanitizer.
+/// Installs the allocator's hooks, if the program has a sanitizer.
 pub fn install_hooks() {
     // SAFETY: the types are those in `<sanitizer/allocator_interface.h>`.
     unsafe {

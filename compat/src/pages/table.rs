@@ -1,4 +1,4 @@
-//! From the program's addresses to the frames there, in a tree like the processor's own.
+//! A radix tree from the program's addresses to their frames, like a page table.
 //!
 //! Its nodes come from the kernel and are never freed, so it is read without a lock and grows
 //! without `malloc`.
@@ -22,7 +22,7 @@ type Node = [AtomicPtr<c_void>; FAN_OUT];
 
 pub struct Table(Node);
 
-/// A page's place in the table.
+/// A page's entry in a leaf.
 #[derive(Clone, Copy)]
 pub struct Entry<'a>(&'a AtomicPtr<c_void>);
 

@@ -15,7 +15,7 @@ const UFFDIO_REGISTER_MODE_MISSING: usize = 1;
 /// A `userfaultfd` that is never read. It is worth keeping, as closing one visits every mapping.
 pub struct Userfaultfd(Descriptor);
 
-/// Lets the threads go on when dropped.
+/// Pages on which faults block, until this is dropped.
 pub struct Blocked<'a>(&'a Descriptor, Pages);
 
 impl Userfaultfd {
@@ -33,7 +33,8 @@ impl Userfaultfd {
         }
     }
 
-    /// `None` for a mapping of an ordinary file. The caller must not touch the pages meanwhile.
+    /// Blocks faults on `pages`. `None` for a mapping of an ordinary file. The caller must not touch
+    /// the pages meanwhile.
     pub fn block(&self, pages: &Pages) -> Option<Blocked<'_>> {
         let wanted = [pages.start, pages.len(), UFFDIO_REGISTER_MODE_MISSING, 0];
         // SAFETY: the struct is `uffdio_register`, and no byte changes.

@@ -8,7 +8,7 @@ use super::without_signals;
 use crate::boundary::Result;
 use crate::sync::{PerProcess, lock};
 
-/// Further jobs wait their turn.
+/// Further jobs are queued.
 const MAX_THREADS: usize = 16;
 
 static JOBS: PerProcess<Mutex<Jobs>> = PerProcess::new();
@@ -19,7 +19,7 @@ struct Jobs {
     threads: usize,
 }
 
-/// Has another thread run `job`. None is left once all are done.
+/// Runs `job` on a pool thread. The threads end when no job is left.
 pub fn in_background(job: impl FnOnce() + Send + 'static) -> Result {
     let mut jobs = lock(JOBS.get());
     if jobs.threads < MAX_THREADS {

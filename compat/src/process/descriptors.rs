@@ -1,7 +1,8 @@
 //! The descriptors by which a process holds its card. `exec` closes them, but `fork` copies them.
 //!
-//! They are found by looking, as vfio-ioctls does not tell of them all. A model card's links to other
-//! members come later. A child may keep those, since the fabric tells each member who has left.
+//! They are found in `/proc`, as vfio-ioctls does not tell of them all. A model card's links to other
+//! processes are made later. A child may keep those, since the fabric tells each process which others
+//! have left.
 
 #![allow(unsafe_code)]
 
@@ -12,7 +13,7 @@ use std::path::{Path, PathBuf};
 use nix::sys::socket::{UnixAddr, getpeername, getsockopt, sockopt};
 use uhca::DeviceName;
 
-/// Each with the device and inode of its file, since the number may be closed and used again.
+/// Descriptors, each with its file's device and inode, since the number may be closed and reused.
 pub struct Descriptors(Vec<(RawFd, Option<(u64, u64)>)>);
 
 impl Descriptors {
@@ -37,7 +38,7 @@ impl Descriptors {
         (opened, Self(known.collect()))
     }
 
-    /// For a new child, in which their owners are never dropped.
+    /// Closes them in a new child, where their owners are never dropped.
     pub fn close(&self) {
         for &(number, file) in &self.0 {
             if identity(number) == file {
@@ -61,7 +62,7 @@ fn all() -> Vec<(RawFd, PathBuf)> {
 }
 
 fn query<T>(number: RawFd, call: impl FnOnce(BorrowedFd) -> Option<T>) -> Option<T> {
-    // SAFETY: the questions change nothing, and only fail if it has been closed.
+    // SAFETY: the calls change nothing, and only fail if it has been closed.
     call(unsafe { BorrowedFd::borrow_raw(number) })
 }
 
@@ -78,7 +79,8 @@ fn peer(number: RawFd) -> Option<i32> {
     peer.map(|peer| peer.pid())
 }
 
-/// By the name alone, since the fabric may know its directory by another path.
+/// Whether a socket is connected to the fabric. Only the file name is compared, since the fabric may
+/// know its directory by another path.
 fn leads_to_fabric(number: RawFd) -> bool {
     let address = getpeername::<UnixAddr>(number);
     address.is_ok_and(|address| (address.path()).is_some_and(|path| path.ends_with("fabric.sock")))

@@ -1,5 +1,5 @@
-//! A process whose main thread has called `pthread_exit` ends with its last thread, but the C
-//! library counts ours too. So from then on a thread watches for the end of the program's.
+//! Exit after the main thread's `pthread_exit`. The process should end with the program's last
+//! thread, but the C library counts ours too, so a thread watches for that moment.
 
 #![allow(unsafe_code)]
 
@@ -19,7 +19,8 @@ const MAIN_HAS_ENDED: u8 = 2;
 
 static SEEN: PerProcess<AtomicU8> = PerProcess::new();
 
-/// To be called on the main thread of each process. It neither locks nor allocates in a child.
+/// Arranges to hear of the main thread's end, if called on it. It neither locks nor allocates in a
+/// child.
 pub fn watch_main_thread() {
     extern "C" fn has_ended(_: *mut c_void) {
         record(MAIN_HAS_ENDED);
@@ -66,7 +67,7 @@ fn only_ours_are_left() -> io::Result<bool> {
     Ok(has_line(&expected) && has_line("State:\tZ (zombie)") && ours()? == before)
 }
 
-/// The program's own threads start with its name, which may begin as ours do.
+/// The ids of our threads, by name. The program's inherit its name, which may begin as ours do.
 fn ours() -> io::Result<BTreeSet<OsString>> {
     let (programs, mut found) = (fs::read("/proc/self/comm")?, BTreeSet::new());
     for task in fs::read_dir("/proc/self/task")? {

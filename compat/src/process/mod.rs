@@ -1,4 +1,4 @@
-//! What a process has one of: its card, from first use to exit.
+//! The process's one card, from first use to exit.
 
 mod background;
 mod descriptors;
@@ -21,7 +21,7 @@ pub use background::in_background;
 use descriptors::Descriptors;
 pub use last_thread::watch_main_thread;
 
-/// What programs call the device.
+/// The device's name, as programs see it.
 pub const NAME: &str = "uhca0";
 
 const LINGER_IDLE: Duration = Duration::from_millis(2);
@@ -38,7 +38,7 @@ struct Card {
 }
 
 enum State {
-    /// With the last failure to open it, since programs and libraries try again and again.
+    /// With the last error from opening it, which is printed once however often programs retry.
     Closed(Option<String>),
     Open(Device),
     Exiting,
@@ -114,8 +114,8 @@ pub fn without_signals<T>(start: impl FnOnce() -> T) -> T {
     started
 }
 
-/// Has another thread [`close_card`], and waits only so long for it: a signal's handler may be exiting
-/// from a call that holds any of the driver's locks.
+/// Runs `hooks` and [`close_card`] on another thread, with a time-out: a signal handler may be
+/// exiting from a call that holds any of the driver's locks.
 pub fn exit(hooks: &'static [fn()]) -> Result {
     let Some(card) = CARD.made() else {
         return Ok(());
@@ -131,7 +131,7 @@ pub fn exit(hooks: &'static [fn()]) -> Result {
     Ok(())
 }
 
-/// Lets go of the card, which shuts down in good order unless the program has left objects on it.
+/// Drops the card, which shuts down cleanly unless the program has left objects on it.
 fn close_card(card: &Card) {
     let state =
         lock_at_exit(&card.state).map(|mut state| std::mem::replace(&mut *state, State::Exiting));

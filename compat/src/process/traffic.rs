@@ -23,7 +23,7 @@ pub fn record_totals(device: &Device) {
     });
 }
 
-/// One write, so that no other process's line comes in between.
+/// Appends in one write, so that no other process's line comes in between.
 fn append(line: impl FnOnce() -> Option<String>) {
     if let Some(path) = std::env::var_os(VARIABLE)
         && let Some(line) = line()

@@ -1,4 +1,4 @@
-//! An id's own address: its options, binding and listening.
+//! `rdma_set_option`, `rdma_bind_addr` and `rdma_listen`.
 
 use std::ffi::c_int;
 use std::sync::Arc;
@@ -30,7 +30,7 @@ pub struct Options {
 }
 
 impl Options {
-    /// Unless told otherwise, only IPv4 keeps to its family.
+    /// Without `RDMA_OPTION_ID_AFONLY`, only IPv4 keeps to its family.
     fn sharing(&self, name: SockAddr) -> Sharing {
         Sharing {
             reuseaddr: self.reuseaddr,
@@ -39,7 +39,7 @@ impl Options {
     }
 }
 
-/// Linux blames the address, and not the number, for a conflict that involves a wildcard.
+/// The `errno` of a failed bind. Linux gives `EADDRNOTAVAIL` for a conflict that involves a wildcard.
 fn bind_errno(error: address::Error) -> Errno {
     let by_any = matches!(error, address::Error::InUse { by_any: true, .. });
     let default = Errno::from(error);
@@ -105,7 +105,7 @@ impl Id {
         self.set(SRC_ADDR, name.write(self.space).0);
     }
 
-    /// Gives the program the context, and tells it which port the id is on.
+    /// Fills in the id's context, PD and port, unless it has them.
     pub fn attach_to_port(&self, device: &Device, port: &Port) -> Result {
         let (shared, pkey) = (Shared::get()?, device.pkeys(port.number)?[0]);
         if self.get(VERBS).is_null() {

@@ -1,4 +1,4 @@
-//! Event channels: a queue of notes, and a descriptor that is readable while that has any.
+//! `rdma_event_channel`: a queue of pending events, with a descriptor.
 
 use std::ffi::c_uint;
 use std::sync::{Arc, Mutex, Weak};
@@ -14,11 +14,11 @@ use crate::sync::{PerProcess, lock};
 static CHANNELS: PerProcess<HandleTable> = PerProcess::new();
 static LAST_DESTROYED: PerProcess<Mutex<Option<Arc<Channel>>>> = PerProcess::new();
 
-/// By the address of each one's id.
+/// Keyed by the address of the id.
 type PendingEvents = EventQueue<usize, Pending>;
 pub type Channel = Object<rdma_event_channel, PendingEvents>;
 
-/// That an id has something to report.
+/// An event that is yet to be built, by the thread that takes it.
 pub struct Pending {
     pub id: Weak<Id>,
     pub cause: Cause,
@@ -28,9 +28,9 @@ pub struct Pending {
 pub enum Cause {
     Resolved(Route),
     Routed(Route),
-    /// The type of the event that comes in place of one of those, and why.
+    /// A resolution has failed, with this type of event and this error.
     Failed(c_uint, Errno),
-    /// The id's listener, connection or lookup has one more thing to take.
+    /// The id's listener, connection or SIDR request has one more event to take.
     Woken,
     /// The outcome of the id's join with this serial number.
     Joined(u64, Result<Group>),
@@ -47,8 +47,8 @@ impl Channel {
         CHANNELS.get().find(c)
     }
 
-    /// The program lets go of it. Many, rping among them, leave a thread in an event loop on it as
-    /// they exit, so it stays valid and silent until the next one goes.
+    /// `rdma_destroy_event_channel`. Many programs, rping among them, leave a thread in an event loop
+    /// on it as they exit, so it stays valid and silent until the next is destroyed.
     pub fn retire(self: Arc<Self>) {
         let former = lock(LAST_DESTROYED.get()).replace(self.clone());
         if let Some(former) = former.filter(|former| !Arc::ptr_eq(former, &self)) {

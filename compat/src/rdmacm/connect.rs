@@ -1,4 +1,4 @@
-//! Making and ending connections, and asking for datagram services.
+//! `rdma_connect`, `rdma_accept`, `rdma_reject` and `rdma_disconnect`, for connections and for SIDR.
 
 use std::ffi::c_uint;
 use std::sync::Arc;
@@ -25,13 +25,15 @@ pub struct ConnParam<'a> {
     pub private_data: &'a [u8],
 }
 
-/// What Linux's connection manager does unasked, where the driver's does otherwise.
+/// Linux's defaults, where the driver's CM has others.
 pub fn default_terms() -> Terms {
     Terms::default().cap_depths(false).min_rnr_timer(0)
 }
 
 impl ConnParam<'_> {
-    /// `offered`, with what is given. Its depths, within the card's, are for one who gives none.
+    /// `offered`, overridden by the program's parameters. Where those ask for the maximum
+    /// `responder_resources` or `initiator_depth`, the offered value is used, within the card's
+    /// limit.
     fn terms(&self, offered: Terms, device: &Device) -> Result<Terms> {
         let given = self.c.copied().unwrap_or(rdma_conn_param {
             responder_resources: RDMA_MAX_RESP_RES,
@@ -132,7 +134,8 @@ impl Id {
             return Ok(false);
         }
         let terms = given.terms(state.terms, &process::device()?)?;
-        // Linux gives the QP its rights by the depth in the request, and not by that in the reply.
+        // Linux gives the QP its rights by the REQ's `initiator_depth`, and not by the REP's
+        // `responder_resources`.
         self.move_qp(&state, &[IBV_QPS_INIT])?;
         state.terms = terms;
         self.move_qp(&state, &[IBV_QPS_RTR, IBV_QPS_RTS])?;
@@ -147,7 +150,7 @@ impl Id {
         Ok(true)
     }
 
-    /// Answers a reply, once the QP is ready.
+    /// Takes the QP to RTS, and answers the REP with an RTU.
     pub fn establish(&self, state: &mut State) -> Result {
         self.make_qp_ready(state)?;
         match &mut state.stage {
@@ -160,7 +163,7 @@ impl Id {
         }
     }
 
-    /// The program has seen a packet before the client's confirmation.
+    /// `rdma_notify`: the program has seen a packet before the RTU.
     pub fn notify(&self) -> Result {
         let Stage::Connected(conn) = &self.state().stage else {
             return Err(Errno::INVAL);

@@ -1,4 +1,4 @@
-//! Events: what the program is told of each note on its channel.
+//! Building an `rdma_cm_event` from what is pending on a channel.
 
 use std::ffi::{c_int, c_uint};
 use std::sync::Arc;
@@ -21,11 +21,10 @@ pub type Event = Object<rdma_cm_event, EventInner>;
 /// What an event keeps until it is acknowledged.
 pub struct EventInner {
     _private_data: Vec<u8>,
-    /// The id whose destruction waits for that. For a request it is the listener.
+    /// The count that the id's destruction waits on. For a connection request it is the listener's.
     unacked: Unacked,
 }
 
-/// An event in the making.
 pub struct EventBuilder {
     pub c: rdma_cm_event,
     private_data: Vec<u8>,
@@ -49,7 +48,8 @@ impl EventBuilder {
         }
     }
 
-    /// The depths are as our end would give them.
+    /// Adds the peer's parameters, with `responder_resources` and `initiator_depth` seen from our
+    /// end.
     fn with_conn_param(mut self, offer: &Offer) -> Self {
         self.c.param.conn = rdma_conn_param {
             responder_resources: offer.initiator_depth,
@@ -106,7 +106,7 @@ impl Event {
 }
 
 impl Id {
-    /// Acts on `cause`. `None` if there is nothing to tell after all.
+    /// Acts on `cause`, and builds its event. `None` if there is none after all.
     fn describe(&self, state: &mut State, cause: Cause) -> Option<EventBuilder> {
         match (cause, &state.stage) {
             (_, Stage::Destroyed) => None,
@@ -164,7 +164,7 @@ impl Id {
 
     fn connection_event(&self, state: &mut State, event: cm::Event) -> Option<EventBuilder> {
         if let cm::Event::Replied(mut offer) = event {
-            // A reply does not repeat them.
+            // A REP has no retry count.
             offer.retries = 0;
             state.terms.responder_resources = offer.initiator_depth;
             let builder = self.rep_event(state).with_conn_param(&offer);
@@ -194,7 +194,7 @@ impl Id {
         Some(builder)
     }
 
-    /// Lets go of its connection or lookup, so that no other event follows.
+    /// Drops the id's connection or SIDR request, so that no other event follows.
     pub fn finish(&self, state: &mut State) {
         state.stage = Stage::Done;
         self.drop_pending(|cause| matches!(cause, Cause::Woken));
@@ -208,7 +208,7 @@ impl Id {
             return EventBuilder::new(RDMA_CM_EVENT_ESTABLISHED, 0);
         };
         self.fail_qp();
-        // This refuses the reply.
+        // Dropping the connection answers the REP with a REJ.
         self.finish(state);
         EventBuilder::new(RDMA_CM_EVENT_CONNECT_ERROR, -code)
     }

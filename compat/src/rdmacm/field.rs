@@ -1,7 +1,7 @@
 //! The fields of an id that the program sees.
 //!
-//! Its threads use some of them, such as `context`, while ours use others. So we touch one at a
-//! time, and never the whole struct.
+//! The program's threads use some of them, such as `context`, while ours use others. So we touch one
+//! at a time, and never the whole struct.
 
 #![allow(unsafe_code)]
 
@@ -15,7 +15,7 @@ use super::id::Id;
 use crate::ibverbs::abi::*;
 use crate::sync::lock;
 
-/// Where a `T` is in an `rdma_cm_id`.
+/// The offset of a `T` in an `rdma_cm_id`.
 #[derive(Clone, Copy)]
 pub struct Field<T>(usize, PhantomData<fn() -> T>);
 
@@ -59,7 +59,7 @@ impl Id {
         unsafe { self.c().byte_add(offset).cast::<T>().read() }
     }
 
-    /// Returns what was there.
+    /// Returns the former value.
     pub fn set<T: Copy>(&self, Field(offset, _): Field<T>, value: T) -> T {
         let _ours = lock(&self.fields);
         // SAFETY: the field is there, and the program does not use one that a call of its sets.

@@ -1,4 +1,4 @@
-//! An id: what it is doing, and where its events go.
+//! `rdma_cm_id`: its state, and the channel that its events go to.
 
 use std::ffi::{c_uint, c_void};
 use std::ptr::null_mut;
@@ -36,7 +36,7 @@ pub struct IdInner {
     pub space: Space,
     /// Held to touch a [field](super::field).
     pub fields: Mutex<()>,
-    /// A lock of its own, since the driver may wake us within a call that holds the other.
+    /// Not in `state`, since the driver may wake us within a call that holds that lock.
     channel: Mutex<Arc<Channel>>,
     state: Mutex<State>,
     /// Raised only under the lock of `state`.
@@ -55,7 +55,7 @@ pub struct State {
     pub groups: Groups,
     /// Whether the channel is the id's own, and each call waits for its event.
     pub is_synchronous: bool,
-    /// The QP that a passive endpoint gives each request.
+    /// The attributes of the QP that a passive endpoint creates for each request.
     pub template: Option<Object<ibv_qp_init_attr, ()>>,
 }
 
@@ -63,7 +63,7 @@ pub struct State {
 pub enum Stage {
     #[default]
     Idle,
-    /// It waits for the administrator.
+    /// An SA query is in progress.
     Querying,
     Resolved(SockAddr, Route),
     Routed(SockAddr, Route),
@@ -71,7 +71,7 @@ pub enum Stage {
     Requested(Incoming),
     LookingUp(Lookup),
     Connected(Conn),
-    /// It has answered a request, had its lookup answered, or failed to connect.
+    /// The id has rejected a request, ended a SIDR exchange, or failed to connect.
     Done,
     Destroyed,
 }
@@ -82,7 +82,7 @@ pub struct Conn {
     pub phase: Phase,
 }
 
-/// How far the program has been told that a connection has come.
+/// A connection's state, as far as events have told the program.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Phase {
     Starting,
@@ -101,7 +101,7 @@ pub fn space(ps: c_uint) -> Result<Space> {
 }
 
 impl Id {
-    /// With no `channel`, it is synchronous.
+    /// Creates an id, which is synchronous if it has no `channel`.
     pub fn open(
         channel: Option<Arc<Channel>>,
         context: *mut c_void,
@@ -109,7 +109,7 @@ impl Id {
         qp_type: c_uint,
     ) -> Result<Arc<Self>> {
         let space = space(ps)?;
-        // Now, so that no call with a time-out has to wait for the card.
+        // The card is opened now, so that no call with a time-out has to wait for that.
         process::device()?;
         let state = State {
             is_synchronous: channel.is_none(),
@@ -160,12 +160,12 @@ impl Id {
         Arc::new(IdWaker(Arc::downgrade(self))).into()
     }
 
-    /// Drops the notes of ours that are `stale`, so that the channel is not readable in vain.
+    /// Drops the id's pending events that are `stale`, so that the channel is not readable in vain.
     pub fn drop_pending(&self, stale: impl Fn(&Cause) -> bool) {
         lock(&self.channel).remove_if(self.c().addr(), |pending| stale(&pending.cause));
     }
 
-    /// Makes `event` the one that a synchronous id shows, and frees the last.
+    /// Sets a synchronous id's `event` field, and acknowledges the former event.
     pub fn set_event(&self, event: *mut rdma_cm_event) {
         let last = self.set(EVENT, event);
         if last != event {
@@ -225,14 +225,14 @@ impl Id {
         let _: Result<Arc<Self>> = IDS.get().remove(self.c());
     }
 
-    /// Hangs up, refuses or leaves whatever it has.
+    /// Disconnects, rejects or leaves whatever the id has.
     fn stop(&self, state: &mut State) {
         state.stage = Stage::Destroyed;
         (state.binding, state.groups) = Default::default();
     }
 }
 
-/// Tells each peer that its connection is over, as the kernel does for a process that exits.
+/// Sends each peer a DREQ, as the kernel does for a process that exits.
 pub fn disconnect_all() {
     let mut sent = 0;
     for id in IDS.get().all_at_exit::<Id>() {

@@ -1,7 +1,7 @@
 //! librdmacm, over the driver's connection manager.
 //!
-//! The manager's wakers put a note on an id's [`channel`] for each thing that happens. The thread
-//! that takes the note does the rest, such as moving the QP, as it would in the real library.
+//! The CM's wakers queue a pending event on an id's [`channel`]. The thread that takes it does the
+//! rest, such as moving the QP, as it would in the real library.
 
 mod abi;
 mod bind;

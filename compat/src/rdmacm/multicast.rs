@@ -18,7 +18,7 @@ use crate::ibverbs;
 use crate::process::{self, in_background};
 use crate::sync::lock;
 
-/// By serial number, since an address may be joined twice.
+/// An id's joins, by serial number, since an address may be joined twice.
 #[derive(Default)]
 pub struct Groups {
     joins: BTreeMap<u64, Join>,
@@ -30,9 +30,9 @@ struct Join {
     /// The program's pointer, which comes back in the event.
     context: usize,
     receives: bool,
-    /// Where a QP of the id receives, whether we have attached it or the program has.
+    /// The group on which the id's QP receives, whether we have attached it or the program has.
     attached: Option<Group>,
-    /// None until the administrator has told of the broadcast group.
+    /// `None` until the SA has described the broadcast group.
     membership: Option<Membership>,
 }
 
@@ -91,7 +91,7 @@ impl Id {
         let (id, last) = (Arc::downgrade(self), Mutex::new(None));
         membership.on_outcome(move |outcome| {
             let outcome = outcome.map_err(Errno::from);
-            // The driver joins again for a new manager, and that is news only if it changes the group.
+            // The driver joins again for a new SM, which gives an event only if it changes the group.
             let has_changed = lock(&last).replace(outcome) != Some(outcome);
             if let Some(id) = id.upgrade().filter(|_| has_changed) {
                 id.report(Cause::Joined(serial, outcome));

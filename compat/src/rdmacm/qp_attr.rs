@@ -41,14 +41,15 @@ impl Id {
             (IBV_QPS_RTS, false) => agreed(QpState::ReadyToSend)?,
             _ => return Err(Errno::INVAL),
         };
-        // The option may have been set since the request went.
+        // The option may have been set since the REQ was sent.
         attributes.timeout =
             (attributes.timeout).map(|default| state.terms.timeout.unwrap_or(default));
         let mut mask = mask_of(&attributes);
         let mut c = ibverbs::qp_attr_of(QpState::Reset, &attributes.port(port), Default::default());
         (c.qp_state, c.qp_access_flags) = (to, 0);
         if to == IBV_QPS_INIT && !self.is_datagram() {
-            // As on Linux, only a known peer gets any right, and reads only if some are served.
+            // As on Linux, only a known peer gets any right, and reads only if `responder_resources`
+            // is not 0.
             mask |= IBV_QP_ACCESS_FLAGS;
             if agreed(QpState::Init).is_ok() {
                 c.qp_access_flags = IBV_ACCESS_REMOTE_WRITE;
@@ -60,7 +61,7 @@ impl Id {
         Ok((c, mask))
     }
 
-    /// Takes the id's QP, if it has one, to where it can send.
+    /// Takes the id's QP, if it has one, through INIT and RTR to RTS.
     pub fn make_qp_ready(&self, state: &State) -> Result {
         let states = [IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS];
         self.move_qp(state, &states)

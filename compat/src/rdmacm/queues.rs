@@ -58,7 +58,7 @@ fn or<T>(chosen: *mut T, default: *mut T) -> *mut T {
 }
 
 impl Id {
-    /// The number of its QP, and whether that has an SRQ.
+    /// The number of the id's QP, and whether that has an SRQ.
     pub fn qp(&self) -> Option<QpInfo> {
         let qp = self.get(QP);
         // SAFETY: the module's rule, and these fields never change.
@@ -162,7 +162,7 @@ impl Id {
         Ok(cq)
     }
 
-    /// With the id's CQs.
+    /// Destroys the QP and the id's CQs.
     pub fn destroy_qp(&self) {
         // An event that another thread takes from now on finds no QP to move.
         let state = self.state();
@@ -182,7 +182,8 @@ impl Id {
         );
     }
 
-    /// The two may be one. The real library leaves the second to the program if there is no first.
+    /// Destroys the objects in two fields, which may be the same. As in the real library, the second
+    /// is left to the program if there is no first.
     fn destroy_both<T>(
         &self,
         first: Field<*mut T>,
@@ -211,7 +212,7 @@ impl Id {
         Ok(())
     }
 
-    /// With the id's CQs. What a QP still uses stays until exit.
+    /// Destroys the SRQ and the id's CQs. What a QP still uses stays until exit.
     pub fn destroy_srq(&self) {
         // SAFETY: the module's rule, and the id has forgotten it. Null is refused.
         unsafe { ibverbs::ibv_destroy_srq(self.set(SRQ, null_mut())) };
@@ -220,7 +221,7 @@ impl Id {
 }
 
 impl<C: Copy, T> Object<C, T> {
-    /// A struct that nobody writes once it is made.
+    /// A copy of the C struct, which nobody may write once it is made.
     pub(super) fn view(&self) -> C {
         // SAFETY: it is ours, and does not change.
         unsafe { self.c().read() }

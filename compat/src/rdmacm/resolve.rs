@@ -1,4 +1,4 @@
-//! The way to an id's peer, whichever of them asks.
+//! `rdma_resolve_addr` and `rdma_resolve_route`, and the route of a connection request's new id.
 
 use std::ffi::c_uint;
 use std::net::SocketAddr;
@@ -19,9 +19,9 @@ use crate::address::{self, Route, wildcard};
 use crate::boundary::{Errno, Result};
 use crate::process::{self, in_background};
 
-/// What the real library's endpoint calls allow.
+/// The time-out of the real library's `rdma_create_ep`.
 pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(2);
-/// The selector of a path record's field that holds the value itself.
+/// The path record selector "exactly".
 const EXACTLY: u8 = 2;
 
 impl Id {
@@ -53,7 +53,7 @@ impl Id {
         })
     }
 
-    /// Has another thread put a `query` to the administrator, which gives the id's next stage.
+    /// Runs an SA `query` on another thread. Its result is the id's next stage and event.
     fn query_sa(
         self: &Arc<Self>,
         state: &mut State,
@@ -90,14 +90,15 @@ impl Id {
         EventBuilder::new(RDMA_CM_EVENT_ADDR_RESOLVED, 0)
     }
 
-    /// The administrator gave a path when it vouched for the address, but for no type of service.
+    /// Resolving the address has already got a path from the SA. Only a type of service needs
+    /// another.
     pub fn resolve_route(self: &Arc<Self>, timeout: Duration) -> Result {
         let (mut state, device) = (self.state(), process::device()?);
         let (&Stage::Resolved(peer, route), false) = (&state.stage, self.get(VERBS).is_null())
         else {
             return Err(Errno::INVAL);
         };
-        // Linux takes IPv6's from its flow information.
+        // Linux takes IPv6's traffic class from the address's flow information.
         let Some(tos) = state.options.tos.filter(|_| peer.socket.is_ipv4()) else {
             state.stage = Stage::Routed(peer, route);
             self.report(Cause::Routed(route));
@@ -161,7 +162,7 @@ impl Id {
             slid: (port.lid.0 | u16::from(offer.path.path_bits)).to_be(),
             pkey: pkey.ok_or(Errno::INVAL)?.0.to_be(),
             mtu: (asked(QpState::ReadyToReceive).mtu.unwrap_or(port.mtu)).code(),
-            // The time-out is of the way there and back, and each step of its code doubles it.
+            // The local ACK timeout is twice the packet lifetime, and both are logarithms.
             packet_life_time: timeout.unwrap_or(0).saturating_sub(1),
             ..path_to(offer.gid, &offer.path)
         };
@@ -183,7 +184,7 @@ fn failure(event: c_uint, error: address::Error) -> Cause {
     Cause::Failed(event, error.into())
 }
 
-/// The far half of a path's record.
+/// The destination's half of a path record.
 fn path_to(gid: Gid, path: &Path) -> ibv_sa_path_rec {
     let route = path.global;
     ibv_sa_path_rec {

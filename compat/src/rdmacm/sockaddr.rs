@@ -12,11 +12,12 @@ use super::abi::{AF_IB, sockaddr_ib};
 use crate::address::{self, Space};
 use crate::boundary::{Errno, Result};
 
-/// An end of a connection, or a group.
+/// The address of one end of a connection, or of a multicast group.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct SockAddr {
     pub socket: SocketAddr,
-    /// Whether it is of `AF_IB`: a GID and the end of a service ID, which no header repeats.
+    /// Whether it is of `AF_IB`: a GID and the end of a service ID, with no IP header in the private
+    /// data.
     pub is_af_ib: bool,
 }
 

@@ -14,8 +14,7 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Locks a mutex at exit. Another thread soon lets go of it, but a call that a signal's handler
-/// exits from never does.
+/// Locks a mutex at exit, or gives up: a signal handler may be exiting from a call that holds it.
 pub fn lock_at_exit<T>(mutex: &Mutex<T>) -> Option<MutexGuard<'_, T>> {
     const TIMEOUT: Duration = Duration::from_secs(2);
     let start = Instant::now();

@@ -4,11 +4,11 @@ use std::ffi::{c_char, c_int, c_uint, c_void};
 
 use super::*;
 
-/// One of the operations that post a list of `R` to a `Q`.
+/// An operation that posts a list of `R` to a `Q`.
 pub type Post<Q, R> = Option<unsafe extern "C" fn(*mut Q, *mut R, *mut *mut R) -> c_int>;
-/// One of those that make a `T` as `A` says.
+/// An operation that creates a `T` from attributes `A`.
 pub type Create<A, T> = Option<unsafe extern "C" fn(*mut ibv_context, A) -> *mut T>;
-/// It is given what to ask, room for the answer, and the size of that.
+/// `query_device_ex`, which takes the input, the output buffer and that buffer's size.
 pub type QueryDevice =
     unsafe extern "C" fn(*mut ibv_context, *const c_void, *mut u8, usize) -> c_int;
 
@@ -141,7 +141,7 @@ c_abi! {
     const IBV_LINK_LAYER_ETHERNET: u8 = 2;
     const IBV_PORT_DOWN: c_uint = 1;
 
-    /// As much as the oldest callers of `ibv_query_port` have room for.
+    /// As much as the oldest callers of `ibv_query_port` allocate.
     struct ibv_port_attr prefix {
         state: c_uint,
         max_mtu: c_uint,

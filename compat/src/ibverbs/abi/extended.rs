@@ -1,6 +1,6 @@
 //! CQs and QPs, with the calls of their extended forms.
 //!
-//! Each of ours has room for those, so the plain struct and the extended one are the same here.
+//! Our objects always have the extended size, so one struct here serves as both.
 
 use std::ffi::{c_int, c_uint, c_void};
 
@@ -8,7 +8,7 @@ use libc::{pthread_cond_t, pthread_mutex_t};
 
 use super::*;
 
-/// What gives one field of the completion that a poll has come to.
+/// An operation that reads one field of the current completion.
 pub type Read<T> = Option<unsafe extern "C" fn(*mut ibv_cq) -> T>;
 
 c_abi! {
@@ -18,7 +18,7 @@ c_abi! {
         comp_mask: u32,
     }
 
-    /// The rest is for fields that no completion of these cards has.
+    /// Omits the readers of fields that no completion of these cards has.
     struct ibv_cq as "struct ibv_cq_ex" prefix {
         context: *mut ibv_context,
         channel: *mut ibv_comp_channel,
@@ -74,7 +74,7 @@ c_abi! {
         length: usize,
     }
 
-    /// The rest is for operations that these cards lack.
+    /// Omits the operations that these cards lack.
     struct ibv_qp as "struct ibv_qp_ex" prefix {
         context as "qp_base.context": *mut ibv_context,
         qp_context as "qp_base.qp_context": *mut c_void,

@@ -22,7 +22,7 @@ pub const IBV_REG_MR_MASK_FD: u64 = 1 << 2;
 pub const IBV_REG_MR_MASK_FD_OFFSET: u64 = 1 << 3;
 pub const IBV_REG_MR_MASK_BUF: u64 = 1 << 5;
 
-/// An older caller's ends sooner, so a field is read only if `comp_mask` names it.
+/// An older caller's struct is shorter, so a field is read only if `comp_mask` names it.
 #[repr(C)]
 pub struct ibv_mr_init_attr {
     pub length: usize,

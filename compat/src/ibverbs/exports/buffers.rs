@@ -8,7 +8,7 @@ use crate::boundary::{Errno, Result, given, minus_one, or, page_bytes, pointer, 
 use crate::ibverbs::abi::*;
 use crate::pages::Extent;
 
-/// These cards need no special memory, so it comes from the heap.
+/// Allocates from the heap, since these cards need no special memory.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ibv_alloc_buf(
     pd: *mut ibv_pd,
@@ -18,7 +18,7 @@ unsafe extern "C" fn ibv_alloc_buf(
     pointer(|| {
         Errno::INVAL.unless(!pd.is_null() && !buf.is_null())?;
         let mut addr = null_mut();
-        // SAFETY: there is room for the one pointer.
+        // SAFETY: the call writes the one pointer.
         let code = unsafe { libc::posix_memalign(&raw mut addr, page_bytes(), size) };
         Errno(code).unless(code == 0)?;
         // SAFETY: the module's contract.

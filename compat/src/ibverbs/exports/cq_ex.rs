@@ -83,11 +83,11 @@ unsafe extern "C" fn end_poll(cq: *mut ibv_cq) {
 
 /// # Safety
 ///
-/// This thread must have entered the CQ's section.
+/// This thread must hold the lock of `cq.current`.
 unsafe fn advance(cq: &Cq) -> Result {
     let mut out = [MaybeUninit::uninit()];
     EMPTY.unless(lock(&cq.queue).poll(&mut out)? == 1)?;
-    // SAFETY: the poll has filled it, and the section keeps other threads from these fields.
+    // SAFETY: the poll has filled it, and the lock keeps other threads from these fields.
     unsafe {
         let next = out[0].assume_init();
         ((*cq.c()).wr_id, (*cq.c()).status) = (next.wr_id, next.status);

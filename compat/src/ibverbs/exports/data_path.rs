@@ -1,4 +1,5 @@
-//! Posting and polling, which the header's inline functions reach through a context's table.
+//! `ibv_poll_cq`, `ibv_req_notify_cq` and `ibv_post_recv`, which the header's inline functions reach
+//! through a context's table.
 
 use std::ffi::c_int;
 use std::hint::cold_path;
@@ -54,12 +55,8 @@ unsafe extern "C" fn req_notify_cq(cq: *mut ibv_cq, solicited_only: c_int) -> c_
     errno(|| unsafe { Cq::of(cq) }.map(|cq| cq.arm(trigger)))
 }
 
-/// Runs `post`, which moves `next` along a list. If it fails, `bad_wr` gets where it had come to.
+/// Runs `post`, which moves `next` along a list. If it fails, `bad_wr` gets the request that failed.
 /// `qp` is null for an SRQ.
-///
-/// # Safety
-///
-/// The module's contract.
 #[inline(always)]
 pub(super) unsafe fn posting<R>(
     qp: *mut ibv_qp,
@@ -90,21 +87,17 @@ pub(super) unsafe fn posting<R>(
 }
 
 /// A request's gather or scatter list.
-///
-/// # Safety
-///
-/// The module's contract.
 #[inline(always)]
 pub(super) unsafe fn sges<'a>(first: *const ibv_sge, count: c_int) -> Result<&'a [RawSpan]> {
     // SAFETY: the caller vouches for it, and the two structs are laid out alike.
     unsafe { list(first.cast(), count) }
 }
 
-/// The same, if it has just one segment.
+/// As [`sges`], if the list has exactly one SGE.
 ///
 /// # Safety
 ///
-/// The module's contract, and the program must vouch for the memory that the segment names.
+/// The module's contract, and the program must vouch for the memory that the SGE names.
 #[inline(always)]
 pub(super) unsafe fn single_sge<'a>(first: *const ibv_sge, count: c_int) -> Option<RawSpans<'a>> {
     if count != 1 {
@@ -118,10 +111,6 @@ pub(super) unsafe fn single_sge<'a>(first: *const ibv_sge, count: c_int) -> Opti
 }
 
 /// Passes each receive from `next` on to `post`, and stops at the first that is refused.
-///
-/// # Safety
-///
-/// The module's contract.
 #[inline(always)]
 unsafe fn each_receive(
     next: &mut *mut ibv_recv_wr,
@@ -135,7 +124,7 @@ unsafe fn each_receive(
                 Some(sink) => sink,
                 None => {
                     cold_path();
-                    // The driver would not count those that are empty, as Linux's libraries do.
+                    // The driver would not count SGEs that are empty, as Linux's libraries do.
                     Errno::NOMEM.unless(receive.num_sge <= max_sge as c_int)?;
                     RawSpans::new(sges(receive.sg_list, receive.num_sge)?)
                 }
@@ -167,7 +156,7 @@ unsafe extern "C" fn post_recv(
                 batch.submit();
                 return Ok(());
             }
-            // A copy, so that the short way need not keep `next` in memory.
+            // A copy, so that the fast path need not keep `next` in memory.
             let mut reached = first;
             receive_list(queues, &mut reached, &object.cap).inspect_err(|_| *next = reached)
         })
@@ -205,9 +194,6 @@ pub(super) unsafe extern "C" fn post_recv_strictly(
     }
 }
 
-/// # Safety
-///
-/// The module's contract.
 #[inline(never)]
 unsafe fn receive_list(
     queues: &mut Queues,

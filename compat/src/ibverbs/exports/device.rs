@@ -104,7 +104,7 @@ unsafe extern "C" fn ibv_get_device_name(device: *mut ibv_device) -> *const c_ch
     })
 }
 
-/// Only the firmware knows it, so this opens the card.
+/// Opens the card, since only the firmware knows the GUID.
 #[unsafe(no_mangle)]
 extern "C" fn ibv_get_device_guid(device: *mut ibv_device) -> u64 {
     boundary::or(0, || {

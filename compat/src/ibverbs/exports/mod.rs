@@ -1,7 +1,8 @@
 //! The functions that programs call.
 //!
-//! They all have libibverbs's contract: each pointer is null, or is what the manual page says and
-//! stays so during the call. An object is one that we made and that has not been destroyed.
+//! The module's contract is libibverbs's: each pointer is null, or is what the manual page says and
+//! stays so during the call. An object is one that we made and that has not been destroyed. Every
+//! `unsafe fn` below has this contract, and documents only what it needs besides.
 
 #![allow(unsafe_code)]
 

@@ -50,9 +50,6 @@ unsafe extern "C" fn ibv_reg_mr_iova2(
     pointer(|| unsafe { register(pd, extent, access) })
 }
 
-/// # Safety
-///
-/// The module's contract.
 pub(super) unsafe fn register(
     pd: *mut ibv_pd,
     extent: Extent,
@@ -109,9 +106,6 @@ unsafe extern "C" fn ibv_rereg_mr(
     })
 }
 
-/// # Safety
-///
-/// The module's contract.
 unsafe fn reregister(
     mr: *mut ibv_mr,
     pd: Option<*mut ibv_pd>,

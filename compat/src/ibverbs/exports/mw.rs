@@ -1,4 +1,4 @@
-//! Memory windows, and the requests that open and close them.
+//! Memory windows, and the requests that bind and invalidate them.
 
 use std::ffi::{c_int, c_uint};
 use std::ptr::null_mut;
@@ -105,7 +105,7 @@ pub(super) unsafe fn add_local<T: Connected>(
         let bind = RawBind {
             kind: Mw::of(mw)?.kind,
             rkey,
-            // A window of type 1 is closed by binding it to no region.
+            // A window of type 1 is unbound by binding it to no region.
             lkey: bind_info.mr.as_ref().map_or(0, |mr| mr.lkey),
             address: bind_info.addr,
             bytes: bind_info.length,

@@ -10,27 +10,20 @@ use crate::boundary::{Errno, Result};
 use crate::ibverbs::abi::*;
 use crate::ibverbs::domain::Ah;
 
-/// How [`add`] leaves a window's request to [`add_any`], so that other lists pay nothing for it.
+/// The error by which [`add`] leaves a memory window's request to [`add_any`], so that other lists
+/// pay nothing for it.
 pub const FOR_WINDOWS: Errno = Errno::OPNOTSUPP;
 
 /// Adds `send`, with `flags` added to its own.
-///
-/// # Safety
-///
-/// The module's contract.
 #[inline(always)]
 pub unsafe fn add<T: Opcodes>(batch: &mut Batch<T>, send: &ibv_send_wr, flags: c_uint) -> Result {
-    // The driver would not count those that are empty or inline, as Linux's libraries do.
+    // The driver would not count SGEs that are empty or inline, as Linux's libraries do.
     Errno::NOMEM.unless(send.num_sge <= batch.max_sge() as c_int)?;
     // SAFETY: the caller vouches for it.
     unsafe { T::add(batch, send, request_of(send, flags)) }
 }
 
-/// The same, also for a request that opens or closes a window.
-///
-/// # Safety
-///
-/// The module's contract.
+/// As [`add`], also for a request that binds or invalidates a memory window.
 pub unsafe fn add_any<T: Opcodes>(
     batch: &mut Batch<T>,
     send: &ibv_send_wr,

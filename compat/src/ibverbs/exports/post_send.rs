@@ -1,4 +1,4 @@
-//! From a list of `ibv_send_wr` to a batch.
+//! `ibv_post_send`: from a list of `ibv_send_wr` to a batch.
 
 use std::ffi::{c_int, c_uint};
 
@@ -31,15 +31,15 @@ pub(super) unsafe extern "C" fn post_send(
                     return Ok(());
                 }
             }
-            // A copy, so that the short way need not keep `next` in memory.
+            // A copy, so that the fast path need not keep `next` in memory.
             let mut reached = first;
             send_list(queues, &mut reached, object.send_flags).inspect_err(|_| *next = reached)
         })
     }
 }
 
-/// The short way, for a send, write or read that has one segment, and no flag but for its
-/// completion. `None` if it is another kind, or is refused.
+/// The fast path, for a send, write or read that has one SGE and no flag but `IBV_SEND_SIGNALED`.
+/// `None` if it is another kind, or is refused.
 ///
 /// # Safety
 ///
@@ -64,11 +64,7 @@ unsafe fn add_fast(batch: &mut Batch<Rc>, send: &ibv_send_wr, flags: c_uint) -> 
     }
 }
 
-/// Sends a list if all of it takes the short way, and else none of it.
-///
-/// # Safety
-///
-/// The module's contract.
+/// Sends a list if all of it takes the fast path, and else none of it.
 #[inline(never)]
 unsafe fn send_fast(qp: &mut uhca::Qp<Rc>, mut next: *const ibv_send_wr, flags: c_uint) -> bool {
     let mut batch = qp.batch();
@@ -86,10 +82,6 @@ unsafe fn send_fast(qp: &mut uhca::Qp<Rc>, mut next: *const ibv_send_wr, flags: 
 }
 
 /// [`send_all`], on any transport.
-///
-/// # Safety
-///
-/// The module's contract.
 #[inline(never)]
 unsafe fn send_list(queues: &mut Queues, next: &mut *mut ibv_send_wr, flags: c_uint) -> Result {
     // SAFETY: the caller vouches for it.
@@ -108,10 +100,6 @@ unsafe fn send_list(queues: &mut Queues, next: &mut *mut ibv_send_wr, flags: c_u
 }
 
 /// Goes on from a request that [`send_all`] has stopped at with `error`.
-///
-/// # Safety
-///
-/// The module's contract.
 #[cold]
 #[inline(never)]
 unsafe fn send_rest(
@@ -139,10 +127,6 @@ unsafe fn send_rest(
 }
 
 /// A QP that the card has failed takes sends, to flush them, even if it was never ready to send.
-///
-/// # Safety
-///
-/// The module's contract.
 #[cold]
 #[inline(never)]
 unsafe fn flush_if_failed(
@@ -156,10 +140,6 @@ unsafe fn flush_if_failed(
 }
 
 /// Sends the requests from `next` on, up to the first that is refused, each with `flags` added.
-///
-/// # Safety
-///
-/// The module's contract.
 #[inline(always)]
 unsafe fn send_all<T: Opcodes>(
     mut batch: Batch<T>,
@@ -181,10 +161,6 @@ unsafe fn send_all<T: Opcodes>(
 }
 
 /// Sends all of `sends`, each with `flags` added, or none.
-///
-/// # Safety
-///
-/// The module's contract.
 pub(super) unsafe fn send_all_or_none(
     queues: &mut Queues,
     sends: &[ibv_send_wr],

@@ -1,6 +1,6 @@
 //! Extended QPs, and their `ibv_wr_*` calls.
 //!
-//! Besides the module's contract, those but `wr_start` come between that and `wr_complete` or
+//! Besides the module's contract, each call but `wr_start` comes between that and `wr_complete` or
 //! `wr_abort`, on one thread.
 
 use std::ffi::{c_int, c_uint};
@@ -119,9 +119,6 @@ unsafe extern "C" fn abort(qp: *mut ibv_qp) {
     }
 }
 
-/// # Safety
-///
-/// The module's contract.
 unsafe fn change(qp: *mut ibv_qp, change: impl FnOnce(&mut WrList, &ibv_qp_cap) -> Result) {
     // SAFETY: the caller vouches for it.
     fast::errno(|| unsafe {

@@ -140,7 +140,7 @@ pub unsafe extern "C" fn ibv_modify_qp(
     })
 }
 
-/// It gives every attribute, whichever the mask names, as the manual allows.
+/// Returns every attribute, whichever the mask names, as the manual allows.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ibv_query_qp(
     qp: *mut ibv_qp,

@@ -1,4 +1,4 @@
-//! The rest of what could hand one of our objects to a real library.
+//! The unsupported calls that could otherwise hand one of our objects to a real library.
 //!
 //! libmlx5, libhns and libionic are not here, as their calls ask first whether the device is theirs.
 

@@ -7,7 +7,7 @@ use libc::iovec;
 
 use super::*;
 
-/// Room for a result.
+/// An output argument.
 pub type Out<'a, T> = Option<&'a mut MaybeUninit<T>>;
 
 macro_rules! call {
@@ -16,8 +16,8 @@ macro_rules! call {
     };
 }
 
-/// A call that we do not serve. In C's conventions on Linux the caller removes the arguments and
-/// reads an `int` from the low half of a result, so one function can stand for all.
+/// An unsupported call. In C's conventions on Linux the caller removes the arguments and reads an
+/// `int` from the low half of a result, so one function can stand for all.
 pub type Unsupported = call!(=> isize);
 
 type Table<T> = Option<&'static T>;

@@ -44,7 +44,7 @@ pub fn length_of(is_v6: bool) -> usize {
     }
 }
 
-/// An address as C has it.
+/// The bytes of an address's `sockaddr`.
 pub fn bytes_of(address: SocketAddr) -> Vec<u8> {
     let (storage, length) = address::write(address);
     // SAFETY: `write` has filled in that much, and neither kind has padding.
@@ -97,7 +97,7 @@ pub unsafe extern "C" fn strerror(
     or(c"".as_ptr(), || {
         let message = message_of(number);
         if !buffer.is_null() {
-            // SAFETY: the buffer has that room.
+            // SAFETY: the buffer has that capacity.
             unsafe { fill_text(buffer, capacity, message.to_bytes()) }?;
         }
         Ok(message.as_ptr())

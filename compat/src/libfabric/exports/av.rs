@@ -68,7 +68,7 @@ unsafe extern "C" fn insertsvc(
     flags: u64,
     error: *mut c_int,
 ) -> c_int {
-    // SAFETY: they are strings, and room for one result.
+    // SAFETY: they are strings, and space for one result.
     negative(|| unsafe {
         let wanted = NodeService {
             node: text(node)?,
@@ -81,11 +81,11 @@ unsafe extern "C" fn insertsvc(
     })
 }
 
-/// Counts those that were inserted.
+/// Inserts `peers`, and returns how many succeeded.
 ///
 /// # Safety
 ///
-/// `fi_addrs`, and with `FI_SYNC_ERR` `errors`, must be null or have room for each peer's.
+/// `fi_addrs`, and with `FI_SYNC_ERR` `errors`, must be null or have space for each peer's.
 unsafe fn insert_each(
     av: &Av,
     peers: &[Result<SocketAddr>],
@@ -129,7 +129,7 @@ unsafe extern "C" fn lookup(
 ) -> c_int {
     status(|| {
         let name = bytes_of(av.get::<Arc<Av>>()?.name(fi_addr)?);
-        // SAFETY: the buffer has that room.
+        // SAFETY: the buffer has that capacity.
         unsafe { fill_sized(to, capacity, &name) }.map(drop)
     })
 }
@@ -140,7 +140,7 @@ unsafe extern "C" fn straddr(
     to: *mut c_char,
     capacity: Option<&mut usize>,
 ) -> *const c_char {
-    // SAFETY: it is an address, and the buffer has that room.
+    // SAFETY: it is an address, and the buffer has that capacity.
     or(std::ptr::null(), || unsafe {
         let text = to_addr_str(socket_address(address, usize::MAX)?);
         let capacity = std::mem::replace(capacity.ok_or(Errno::INVAL)?, text.len() + 1);

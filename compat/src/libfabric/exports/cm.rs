@@ -112,7 +112,7 @@ unsafe extern "C" fn getopt(
 ) -> c_int {
     status(|| {
         NO_OPTION.unless((level, name) == (FI_OPT_ENDPOINT, FI_OPT_CM_DATA_SIZE))?;
-        // SAFETY: the buffer has that room.
+        // SAFETY: the buffer has that capacity.
         unsafe { give(to, capacity, &CM_DATA_BYTES.to_ne_bytes()) }
     })
 }
@@ -142,7 +142,7 @@ unsafe extern "C" fn get_name(
             FI_CLASS_PEP => with_passive(endpoint, |open| open.name()),
             _ => with_endpoint(endpoint, |open| open.name()),
         };
-        // SAFETY: the buffer has that room.
+        // SAFETY: the buffer has that capacity.
         unsafe { give(to, capacity, &bytes_of(name?)) }
     })
 }
@@ -154,7 +154,7 @@ unsafe extern "C" fn get_peer(
 ) -> c_int {
     status(|| {
         let peer = with_endpoint(endpoint, |open| open.connected()?.0.peer())?;
-        // SAFETY: the buffer has that room.
+        // SAFETY: the buffer has that capacity.
         unsafe { give(to, capacity, &bytes_of(peer)) }
     })
 }

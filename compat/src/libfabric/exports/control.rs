@@ -17,7 +17,7 @@ use crate::libfabric::eq::{Eq, EqBinding};
 use crate::libfabric::errors::{self, BAD_FLAGS};
 use crate::libfabric::passive::Passive;
 
-/// Its address also tells our objects from another provider's.
+/// The table of every object of ours. Its address tells them from another provider's.
 pub static OPS: fi_ops = fi_ops {
     size: size_of::<fi_ops>(),
     close: Some(close),
@@ -138,7 +138,7 @@ unsafe extern "C" fn control(object: Handle, command: c_int, argument: *mut c_vo
                 FI_GETWAIT => descriptor.ok_or(errors::NO_DATA)?,
                 _ => descriptor.map_or(FI_WAIT_NONE, |_| FI_WAIT_FD) as c_int,
             };
-            // SAFETY: these commands take room for an `int`.
+            // SAFETY: these commands write an `int`.
             unsafe { put(argument.cast(), answer) }
         }
         _ => Err(errors::UNSUPPORTED),

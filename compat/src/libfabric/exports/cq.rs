@@ -44,7 +44,7 @@ pub extern "C" fn open(
 
 /// # Safety
 ///
-/// `entries` and `sources` must each be null, or have room for `count`.
+/// `entries` and `sources` must each be null, or have space for `count`.
 unsafe fn take(cq: &Cq, entries: *mut u8, count: usize, sources: *mut u64) -> Result<isize> {
     Errno::INVAL.unless(count == 0 || !entries.is_null())?;
     // SAFETY: the caller vouches for them, and the program's format is a prefix of ours.
@@ -69,7 +69,7 @@ unsafe extern "C" fn readfrom(
     count: usize,
     sources: *mut u64,
 ) -> isize {
-    // SAFETY: there is room for that many.
+    // SAFETY: the arrays hold that many.
     negative(|| unsafe { take(cq.get::<Arc<Cq>>()?, entries, count, sources) })
 }
 
@@ -84,7 +84,7 @@ unsafe extern "C" fn sread(
     unsafe { sreadfrom(cq, entries, count, null_mut(), condition, timeout) }
 }
 
-/// A condition is only a hint.
+/// The condition is only a hint, and is ignored.
 unsafe extern "C" fn sreadfrom(
     cq: Handle,
     entries: *mut u8,
@@ -95,7 +95,7 @@ unsafe extern "C" fn sreadfrom(
 ) -> isize {
     negative(|| {
         let cq = cq.get::<Arc<Cq>>()?;
-        // SAFETY: there is room for that many.
+        // SAFETY: the arrays hold that many.
         let read = || unsafe { take(cq, entries, count, sources) };
         cq.wait(Deadline::after(timeout), read)
     })
@@ -106,7 +106,7 @@ unsafe extern "C" fn readerr(cq: Handle, to: *mut fi_cq_err_entry, _flags: u64) 
         let cq = cq.get::<Arc<Cq>>()?;
         Errno::INVAL.unless(!to.is_null())?;
         let (fields, failure) = cq.read_failure()?;
-        // SAFETY: it is an entry of the program's version, and says what room it has for data.
+        // SAFETY: it is an entry of the program's version, and gives the size of its data buffer.
         unsafe {
             let has_buffer = (*to).err_data_size > 0;
             to.write(fi_cq_err_entry {

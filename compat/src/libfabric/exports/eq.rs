@@ -72,7 +72,7 @@ unsafe extern "C" fn read(
     capacity: usize,
     flags: u64,
 ) -> isize {
-    // SAFETY: the buffer has that room.
+    // SAFETY: the buffer has that capacity.
     negative(|| unsafe { take(eq.get::<Arc<Eq>>()?, &mut kind, to, capacity, flags) })
 }
 
@@ -92,7 +92,7 @@ unsafe extern "C-unwind" fn sread(
         let outcome = negative(|| {
             let eq = eq.get::<Arc<Eq>>()?;
             let descriptor = eq.descriptor().ok_or(UNSUPPORTED)?;
-            // SAFETY: the buffer has that room.
+            // SAFETY: the buffer has that capacity.
             let taken = unsafe { take(eq, &mut kind, to, capacity, flags) };
             empty = (taken == Err(Errno::AGAIN)).then_some(descriptor);
             taken

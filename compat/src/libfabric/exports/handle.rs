@@ -22,7 +22,7 @@ pub trait Class: Send + Sync + Sized + 'static {
     type Head: 'static;
     const CLASS: usize;
 
-    /// The start of a head.
+    /// The `fid` that `Head` starts with.
     fn fid(context: usize) -> fid {
         fid {
             fclass: Self::CLASS,
@@ -34,11 +34,11 @@ pub trait Class: Send + Sync + Sized + 'static {
 
 pub struct Active {
     pub endpoint: Arc<Endpoint>,
-    /// The handle in its `fi_info`, which is its own to free if it accepts that request.
+    /// The handle in its `fi_info`, which it must free if it accepts that request.
     pub request: Handle,
 }
 
-/// An endpoint's group, by its address.
+/// `fid_mc`: an endpoint, and the `fi_addr_t` of one of its multicast groups.
 pub struct Multicast(pub Arc<Endpoint>, pub u64);
 
 macro_rules! classes {
@@ -119,7 +119,7 @@ pub fn disconnect_all() {
     }
 }
 
-/// The body of a call that makes an object. Nothing is made if there is no room for the result.
+/// The body of a call that makes an object. Nothing is made if `out` is null.
 pub fn make(out: Out<Handle>, body: impl FnOnce() -> Result<Handle>) -> std::ffi::c_int {
     super::arguments::status(|| {
         out.ok_or(Errno::INVAL)?.write(body()?);

@@ -13,7 +13,7 @@ use crate::libfabric::info::{Info, MR_MODE};
 use crate::libfabric::name::{NodeService, loopback};
 use crate::process::{self, NAME};
 
-/// Before it, modes of registration and the data of errors meant other things.
+/// Before this version, MR modes and error data meant other things.
 const OLDEST_API: u32 = version(1, 5);
 /// A later libfabric copies and prints each struct at its own, larger size.
 const SPARE_BYTES: usize = 512;
@@ -159,7 +159,7 @@ pub fn write(info: &Info, next: *mut fi_info, handle: Handle, api: Option<u32>) 
 
 /// A copy that C can free, with zeros after it.
 fn copy<T: Copy>(values: &[T]) -> *mut T {
-    // SAFETY: the new memory has room for the values, and suits any type.
+    // SAFETY: the new memory has space for the values, and suits any type.
     unsafe {
         let copy = libc::calloc(1, size_of_val(values) + SPARE_BYTES).cast::<T>();
         assert!(!copy.is_null(), "out of memory");

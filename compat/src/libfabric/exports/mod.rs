@@ -46,7 +46,7 @@ const fn number(digits: &str) -> u32 {
     }
 }
 
-/// libfabric's way in.
+/// The provider's entry point.
 #[unsafe(no_mangle)]
 extern "C" fn fi_prov_ini() -> *mut fi_provider {
     /// Only libfabric touches it, and writes to its `context`.

@@ -156,7 +156,7 @@ fn remote(address: u64, key: u64) -> Result<Remote> {
     Ok(Remote { address, rkey })
 }
 
-/// The one place that a message names, which must have room for its own vector.
+/// The one remote buffer that a message names, which must be as long as its local vector.
 ///
 /// # Safety
 ///

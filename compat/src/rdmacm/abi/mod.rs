@@ -99,7 +99,7 @@ c_abi! {
         qp_type: c_uint,
     }
 
-    /// As either depth, it asks for the most that can be had.
+    /// As `responder_resources` or `initiator_depth`, it asks for the maximum.
     const RDMA_MAX_RESP_RES: u8 = 0xff;
 
     struct rdma_conn_param {

@@ -14,7 +14,7 @@ use crate::rdmacm::id::space;
 use crate::rdmacm::sockaddr::SockAddr;
 use crate::sync::PerProcess;
 
-/// What an answer's source and destination point to.
+/// What a result's source and destination point to.
 type Addresses = Vec<Arc<Object<sockaddr_storage, ()>>>;
 
 static RESULTS: PerProcess<HandleTable> = PerProcess::new();

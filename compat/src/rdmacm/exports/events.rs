@@ -47,11 +47,11 @@ pub fn wait_on_channel(
     let Some(held) = or(None, || Ok(Some(Arc::into_raw(find()?)))) else {
         return -1;
     };
-    // SAFETY: we have a count of it until the next statement.
+    // SAFETY: we hold a reference until the next statement.
     let status = wait_for_event(|| poll(unsafe { &*held }));
-    // SAFETY: this takes that count back.
+    // SAFETY: this takes that reference back.
     let held = unsafe { Arc::from_raw(held) };
-    // The last count closes descriptors, where the thread must not be cancelled.
+    // Dropping the last reference closes descriptors, where the thread must not be cancelled.
     errno(|| {
         drop(held);
         Ok(())

@@ -24,7 +24,7 @@ fn timeout(milliseconds: c_int) -> Duration {
     }
 }
 
-/// A length with no data is none, as programs that leave both unset rely on.
+/// Private data. A null pointer is none whatever the length, which programs that set neither rely on.
 unsafe fn private_data<'a>(data: *const c_void, length: u8) -> &'a [u8] {
     // SAFETY: the caller vouches for it.
     unsafe { list(data.cast(), length) }.unwrap_or_default()
@@ -117,11 +117,11 @@ extern "C-unwind" fn rdma_resolve_route(id: *mut rdma_cm_id, timeout_ms: c_int) 
     })
 }
 
-/// In network order, or 0.
+/// The port number of one end, in network order, or 0.
 fn port_of(id: *mut rdma_cm_id, end: Field<sockaddr_storage>) -> u16 {
     or(0, || {
         let address = Id::find(id)?.get(end);
-        // SAFETY: the storage has room for any family.
+        // SAFETY: the storage is large enough for any family.
         let name = unsafe { SockAddr::read((&raw const address).cast()) }?;
         Ok(name.socket.port().to_be())
     })

@@ -20,12 +20,12 @@ fn on(id: *mut rdma_cm_id, body: impl FnOnce(&Arc<Id>) -> Result) -> c_int {
     minus_one(|| body(&Id::find(id)?).map(|()| 0))
 }
 
-/// The same, for an `extern "C-unwind"` function that a synchronous id ends with an event. `body`
-/// says whether one follows.
+/// As [`on`], for an `extern "C-unwind"` function that waits for an event if the id is synchronous.
+/// `body` says whether one follows.
 fn with_event(id: *mut rdma_cm_id, body: impl Copy + Fn(&Arc<Id>) -> Result<bool>) -> c_int {
     let must_wait: c_int = minus_one(|| {
         let id = Id::find(id)?;
-        // Beforehand, as another thread may destroy it on that event.
+        // Read first, as another thread may destroy the id on that event.
         let is_synchronous = id.state().is_synchronous;
         Ok((body(&id)? && is_synchronous).into())
     });

@@ -1,4 +1,4 @@
-//! The rest of what could hand one of our ids to the real library.
+//! The unsupported calls that could otherwise hand one of our ids to the real library.
 
 use std::ffi::c_int;
 
