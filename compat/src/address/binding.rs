@@ -13,7 +13,7 @@ use uhca::{Device, Lid};
 
 use super::port_locks::{self, Claim};
 use super::{
-    Error, Result, Space, is_any, is_host_address, local_port, port_or_default, ports, wildcard,
+    Error, Result, Space, is_any, is_on_host, local_port, port_or_default, ports, wildcard,
 };
 use crate::sync::{PerProcess, lock};
 
@@ -37,7 +37,7 @@ struct Entry {
     address: IpAddr,
     sharing: Sharing,
     /// Whether the other processes on a model fabric have the address too.
-    is_host_address: bool,
+    is_on_host: bool,
     listens_at: Option<Lid>,
 }
 
@@ -54,10 +54,7 @@ impl Entry {
     }
 
     fn claim(&self, v6: bool) -> Claim {
-        match (
-            self.is_host_address && self.covers(v6),
-            self.sharing.reuseaddr,
-        ) {
+        match (self.is_on_host && self.covers(v6), self.sharing.reuseaddr) {
             (false, _) => Claim::None,
             (true, true) => Claim::Shared,
             (true, false) => Claim::Exclusive(self.listens_at.map_or(0, |lid| lid.0)),
@@ -133,17 +130,15 @@ impl Binding {
         address: SocketAddr,
         sharing: Sharing,
     ) -> Result<Self> {
-        let (port, is_host_address) = (
-            local_port(device, address.ip())?,
-            is_host_address(address.ip()),
-        );
+        let port = local_port(device, address.ip())?;
+        let is_on_host = is_on_host(address.ip());
         let mut table = lock(TABLE.get());
         table.last_serial += 1;
         let entry = Entry {
             serial: table.last_serial,
             address: address.ip(),
             sharing,
-            is_host_address,
+            is_on_host,
             listens_at: None,
         };
         let number = if address.port() == 0 {

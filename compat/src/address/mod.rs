@@ -84,7 +84,7 @@ pub fn local_port(device: &Device, address: IpAddr) -> Result<Option<u8>> {
     }
     match owner(device, address)? {
         Some(port) => Ok(Some(port)),
-        None if is_host_address(address) => port_or_default(device, None).map(Some),
+        None if is_on_host(address) => port_or_default(device, None).map(Some),
         None => Err(Error::NotOurs(address, describe_ports(device)?).printed()),
     }
 }
@@ -98,7 +98,7 @@ fn owner(device: &Device, address: IpAddr) -> Result<Option<u8>> {
 }
 
 /// Whether a socket that connected to `address` would stay on this host.
-fn is_host_address(address: IpAddr) -> bool {
+fn is_on_host(address: IpAddr) -> bool {
     let address = address.to_canonical();
     let interfaces = || getifaddrs().into_iter().flatten();
     is_any(address)
@@ -142,11 +142,11 @@ pub fn resolve(
     let (query, source) = match hosts()?.query(&port, address) {
         Some(query) => (query, source),
         None if address.to_canonical().is_multicast() => (PathQuery::to(port.gid), source),
-        None if is_host_address(address) => {
+        None if is_on_host(address) => {
             let lid = port_locks::listener((service, address.is_ipv6())).unwrap_or(port.lid);
             (
                 PathQuery::to_lid(lid),
-                source.or(Some(wildcard_to_loopback(address))),
+                source.or(Some(as_destination(address))),
             )
         }
         None => return Err(Error::Unmapped(address, describe_ports(device)?).printed()),
@@ -194,7 +194,7 @@ pub fn refresh(
     timeout: Duration,
 ) -> Result<Route> {
     let of_a_port = hosts()?.query(&device.port(route.port)?, destination.ip());
-    if of_a_port.is_some() || !is_host_address(destination.ip()) {
+    if of_a_port.is_some() || !is_on_host(destination.ip()) {
         return Ok(route);
     }
     match port_locks::server((space(destination.port()), destination.is_ipv6())) {
@@ -206,7 +206,7 @@ pub fn refresh(
 }
 
 /// As a destination, the wildcard stands for the loopback address.
-fn wildcard_to_loopback(address: IpAddr) -> IpAddr {
+fn as_destination(address: IpAddr) -> IpAddr {
     match address {
         IpAddr::V4(Ipv4Addr::UNSPECIFIED) => Ipv4Addr::LOCALHOST.into(),
         IpAddr::V6(Ipv6Addr::UNSPECIFIED) => Ipv6Addr::LOCALHOST.into(),
@@ -214,7 +214,7 @@ fn wildcard_to_loopback(address: IpAddr) -> IpAddr {
     }
 }
 
-/// How Linux's `rdma_cm` would join `address` on `port`. It waits for the SA.
+/// The options with which Linux's `rdma_cm` would join `address` on `port`. It waits for the SA.
 pub fn group(device: &Device, port: u8, address: IpAddr, space: PortSpace) -> Result<JoinOptions> {
     let pkey = device.pkeys(port)?[0];
     let wanted = JoinOptions::of(mgid_of(address, pkey, space)).port(port);

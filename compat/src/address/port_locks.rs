@@ -117,7 +117,7 @@ pub enum Claim {
     #[default]
     None,
     Shared,
-    /// With the LID that it listens at, or 0.
+    /// The only holder, with the LID that it listens at, or 0.
     Exclusive(u16),
 }
 

@@ -37,7 +37,7 @@ pub fn write(address: SocketAddr) -> (sockaddr_storage, socklen_t) {
         SocketAddr::V6(_) => size_of::<sockaddr_in6>(),
     };
     let address = SockaddrStorage::from(address);
-    // SAFETY: zeros are a `sockaddr_storage`, which has room for the bytes of any address.
+    // SAFETY: zeros are a `sockaddr_storage`, which is large enough for any address.
     unsafe {
         let mut storage: sockaddr_storage = std::mem::zeroed();
         let bytes = address.as_ptr().cast::<u8>();

@@ -1,6 +1,5 @@
 //! The queue behind completion channels, asynchronous events, rdma_cm channels and libfabric's EQs.
 
-use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::ffi::{c_int, c_void};
 use std::hash::Hash;
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
@@ -11,33 +10,17 @@ use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, Socket
 
 use super::guards::set_errno;
 use super::{Errno, Result, minus_one};
+use crate::keyed_queue::KeyedQueue;
 use crate::sync::lock;
 
 /// A queue whose descriptor is readable exactly while it has items. An item's key names its object.
 pub struct EventQueue<K, T> {
-    items: Mutex<Items<K, T>>,
+    items: Mutex<KeyedQueue<K, T>>,
     /// A datagram socket that is its own peer, and holds one byte while there are items. Unlike an
     /// eventfd, it can be waited on by a call that takes nothing and heeds the program's `O_NONBLOCK`.
     socket: OwnedFd,
     /// Whether dropping the queue wakes the threads that wait on it. Closing alone does not.
     pub wakes_on_drop: bool,
-}
-
-struct Items<K, T> {
-    /// By position, counted from the first item that was ever pushed.
-    queue: BTreeMap<u64, (K, T)>,
-    positions: HashMap<K, VecDeque<u64>>,
-    pushed: u64,
-}
-
-impl<K: Copy + Eq + Hash, T> Items<K, T> {
-    fn change_positions(&mut self, key: K, change: impl FnOnce(&mut VecDeque<u64>)) {
-        let positions = self.positions.entry(key).or_default();
-        change(positions);
-        if positions.is_empty() {
-            self.positions.remove(&key);
-        }
-    }
 }
 
 impl<K: Copy + Eq + Hash, T> EventQueue<K, T> {
@@ -49,11 +32,7 @@ impl<K: Copy + Eq + Hash, T> EventQueue<K, T> {
         net::connect(&socket, &net::getsockname(&socket)?)?;
         while net::recv(&socket, &mut [0], RecvFlags::DONTWAIT).is_ok() {}
         Ok(Self {
-            items: Mutex::new(Items {
-                queue: BTreeMap::new(),
-                positions: HashMap::new(),
-                pushed: 0,
-            }),
+            items: Mutex::new(KeyedQueue::new()),
             socket,
             wakes_on_drop: true,
         })
@@ -74,73 +53,54 @@ impl<K: Copy + Eq + Hash, T> EventQueue<K, T> {
         let items = &mut *lock(&self.items);
         // This fails only if the program has closed the descriptor, and so waits for nothing.
         let _ = net::send(&self.socket, &[0], SendFlags::NOSIGNAL);
-        if !items.queue.is_empty() {
+        if !items.is_empty() {
             self.take_byte();
         }
-        items.pushed += 1;
-        items.queue.insert(items.pushed, (key, item));
-        items
-            .positions
-            .entry(key)
-            .or_default()
-            .push_back(items.pushed);
+        items.push(key, item);
     }
 
     /// Gives the oldest item to `take`, before any other call can find it gone.
     pub fn pop<R>(&self, take: impl FnOnce(T) -> R) -> Option<R> {
         let items = &mut *lock(&self.items);
-        self.remove_first(items).map(take)
+        self.remove(items, KeyedQueue::pop).map(take)
     }
 
-    /// Shows the oldest item to `read`, and then removes it if `read` succeeds and `consume` is set.
+    /// Shows the oldest item to `read`, and removes it if that succeeds and `consume` is set.
     /// `EAGAIN` if there is none.
     pub fn read<R>(&self, consume: bool, read: impl FnOnce(K, &mut T) -> Result<R>) -> Result<R> {
         let items = &mut *lock(&self.items);
-        let (key, item) = items.queue.values_mut().next().ok_or(Errno::AGAIN)?;
-        let found = read(*key, item)?;
+        let (key, item) = items.first_mut().ok_or(Errno::AGAIN)?;
+        let found = read(key, item)?;
         if consume {
-            self.remove_first(items);
+            self.remove(items, KeyedQueue::pop);
         }
         Ok(found)
     }
 
-    fn remove_first(&self, items: &mut Items<K, T>) -> Option<T> {
-        let (_, (key, item)) = items.queue.pop_first()?;
-        items.change_positions(key, |positions| _ = positions.pop_front());
-        if items.queue.is_empty() {
-            self.take_byte();
-        }
-        Some(item)
-    }
-
     pub fn is_empty(&self) -> bool {
-        lock(&self.items).queue.is_empty()
+        lock(&self.items).is_empty()
     }
 
     pub fn count(&self, key: K) -> usize {
-        lock(&self.items)
-            .positions
-            .get(&key)
-            .map_or(0, VecDeque::len)
+        lock(&self.items).count(key)
     }
 
-    /// Removes the items of `key` that are `wanted`, in order, without visiting other keys' items.
     pub fn remove_if(&self, key: K, wanted: impl Fn(&T) -> bool) -> Vec<T> {
-        let items = &mut *lock(&self.items);
-        let mut taken = Vec::new();
-        let mut positions = items.positions.remove(&key).unwrap_or_default();
-        positions.retain(|position| {
-            let is_wanted = wanted(&items.queue[position].1);
-            if is_wanted {
-                taken.extend(items.queue.remove(position).map(|(_, item)| item));
-            }
-            !is_wanted
-        });
-        items.change_positions(key, |left| *left = positions);
-        if !taken.is_empty() && items.queue.is_empty() {
+        self.remove(&mut lock(&self.items), |items| items.remove_if(key, wanted))
+    }
+
+    /// Runs `remove`, and makes the descriptor unreadable if that has taken the last item.
+    fn remove<R>(
+        &self,
+        items: &mut KeyedQueue<K, T>,
+        remove: impl FnOnce(&mut KeyedQueue<K, T>) -> R,
+    ) -> R {
+        let had_items = !items.is_empty();
+        let removed = remove(items);
+        if had_items && items.is_empty() {
             self.take_byte();
         }
-        taken
+        removed
     }
 
     fn take_byte(&self) {
@@ -159,7 +119,7 @@ impl<K, T> Drop for EventQueue<K, T> {
 /// The outcome of polling an [`EventQueue`].
 pub enum Polled {
     Found,
-    /// With the descriptor to wait on.
+    /// No event, and the descriptor to wait on.
     Empty(RawFd),
 }
 
@@ -206,7 +166,7 @@ pub fn wait_for_event(poll: impl Fn() -> Result<Polled> + Copy) -> c_int {
             return outcome;
         };
         let mut byte = 0u8;
-        // SAFETY: there is room for the one byte.
+        // SAFETY: the buffer holds the one byte.
         match unsafe { cancellable_recv(descriptor, (&raw mut byte).cast(), 1, libc::MSG_PEEK) } {
             1 => continue,
             0 => set_errno(libc::EIO),

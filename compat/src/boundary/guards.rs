@@ -37,29 +37,39 @@ pub fn set_errno(code: c_int) {
     unsafe { *libc::__errno_location() = code };
 }
 
-/// For a function that fails with `fallback`.
+/// The guard for a function that fails with `fallback`.
 pub fn or<T>(fallback: T, body: impl FnOnce() -> Result<T>) -> T {
     without_cancellation(|| guard(body, |_| fallback))
 }
 
-/// For a function that fails with a null pointer.
+/// The guard for a function that fails with a null pointer.
 pub fn pointer<T>(body: impl FnOnce() -> Result<*mut T>) -> *mut T {
     or(std::ptr::null_mut(), body)
 }
 
-/// For a function that fails with -1.
+/// The guard for a function that fails with -1.
 pub fn minus_one<T: From<i8>>(body: impl FnOnce() -> Result<T>) -> T {
     or(T::from(-1), body)
 }
 
-/// For a function that returns 0, or the error's number.
+/// The guard for a function that returns 0, or the error's number.
 pub fn errno(body: impl FnOnce() -> Result) -> c_int {
     without_cancellation(|| fast::errno(body))
 }
 
-/// For a function that fails with the error's number, negated.
+/// The guard for a function that fails with the error's number, negated.
 pub fn negative<T: From<i16>>(body: impl FnOnce() -> Result<T>) -> T {
     without_cancellation(|| fast::negative(body))
+}
+
+/// Exports that set `errno` to `EOPNOTSUPP`, and return what their manual pages give for failure.
+macro_rules! unsupported {
+    ($($ty:ty = $failure:expr => [$($name:ident)*])*) => {$($(
+        #[unsafe(no_mangle)]
+        extern "C" fn $name() -> $ty {
+            $crate::boundary::or($failure, || Err($crate::boundary::Errno::OPNOTSUPP))
+        }
+    )*)*};
 }
 
 /// Guards for posting and polling, which pass no cancellation point and so need not disable any.
@@ -72,7 +82,7 @@ pub mod fast {
         status(body, |code| code)
     }
 
-    /// For a function that returns 0, or what `failure` makes of the error's number.
+    /// The guard for a function that returns 0, or what `failure` makes of the error's number.
     #[inline(always)]
     pub fn status(body: impl FnOnce() -> Result, failure: impl FnOnce(c_int) -> c_int) -> c_int {
         guard(|| body().map(|()| 0), failure)

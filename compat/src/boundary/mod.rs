@@ -5,6 +5,7 @@
 
 mod errors;
 mod event_queue;
+#[macro_use]
 mod guards;
 mod handles;
 mod unacked;

@@ -63,13 +63,9 @@ unsafe extern "C-unwind" fn opendir(path: *const c_char) -> *mut DIR {
     let next = next!(opendir: fn(*const c_char) -> *mut DIR);
     // SAFETY: the program keeps the C library's contract.
     let node = unsafe { node_at(path) };
+    let substitute = node.as_ref().map(|node| similar_path(node).as_ptr());
     // SAFETY: likewise.
-    let stream = unsafe {
-        next(
-            node.as_ref()
-                .map_or(path, |node| similar_path(node).as_ptr()),
-        )
-    };
+    let stream = unsafe { next(substitute.unwrap_or(path)) };
     if let Some(Node::Directory(names)) = node.filter(|_| !stream.is_null()) {
         lock(LISTINGS.get()).insert(stream.addr(), Listing::of(&names));
         OPEN.fetch_add(1, Ordering::Relaxed);

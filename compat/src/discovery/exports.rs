@@ -104,11 +104,7 @@ struct Loaded {
 
 /// The process's shared objects.
 fn loaded() -> Vec<Loaded> {
-    unsafe extern "C" fn collect(
-        info: *mut libc::dl_phdr_info,
-        _: usize,
-        all: *mut c_void,
-    ) -> c_int {
+    unsafe extern "C" fn add(info: *mut libc::dl_phdr_info, _: usize, all: *mut c_void) -> c_int {
         // SAFETY: the dynamic linker describes one object, and passes on the list below.
         let (info, name, segments, all) = unsafe {
             let info = &*info;
@@ -126,6 +122,6 @@ fn loaded() -> Vec<Loaded> {
     }
     let mut all = Vec::<Loaded>::new();
     // SAFETY: the callback takes its last argument for what it is.
-    unsafe { libc::dl_iterate_phdr(Some(collect), (&raw mut all).cast()) };
+    unsafe { libc::dl_iterate_phdr(Some(add), (&raw mut all).cast()) };
     all
 }

@@ -71,8 +71,7 @@ macro_rules! redirected {
         #[unsafe(no_mangle)]
         unsafe extern "C-unwind" fn $name($($argument: $ty),*) -> $returned {
             let next = next!($name: fn($($ty),*) -> $returned);
-            // SAFETY: the program keeps the C library's contract, and the substitute outlives the
-            // call.
+            // SAFETY: the program keeps the C library's contract, and the substitute outlives it.
             unsafe {
                 match node_at($path).and_then($substitute) {
                     None => next($($argument),*),

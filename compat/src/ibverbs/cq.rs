@@ -10,8 +10,8 @@ use uhca::{Completion, Operation, Qpn, Status, Trigger};
 use super::abi::*;
 use super::context::Context;
 use super::events::{Events, Source};
-use super::saved_completions::SavedCompletions;
 use crate::boundary::{Errno, Object, PthreadMutex, Result, Unacked, optional};
+use crate::keyed_queue::KeyedQueue;
 use crate::sync::lock;
 
 /// A channel has only one kind of event.
@@ -36,7 +36,7 @@ pub struct CqInner {
 pub struct Poller {
     cq: uhca::Cq,
     /// Other QPs' completions that [`Poller::purge`] has polled. They precede those in the ring.
-    saved: SavedCompletions,
+    saved: KeyedQueue<Qpn, Completion>,
     /// How many entries the card had written when the program last took an event.
     reported: u32,
 }
@@ -70,7 +70,7 @@ impl Cq {
             cqe: cq.depth().try_into()?,
             ..c
         };
-        let (source, saved) = (Source::Cq(cq.id()), SavedCompletions::default());
+        let (source, saved) = (Source::Cq(cq.id()), KeyedQueue::new());
         let state = CqInner {
             queue: Mutex::new(Poller {
                 cq,
@@ -130,8 +130,7 @@ impl Poller {
         self.reported = self.cq.written();
     }
 
-    /// Whether the card might answer an arming at once, if the saved completions were still in the
-    /// ring.
+    /// Whether the card might answer an arming at once, had the saved completions stayed in the ring.
     fn has_unreported(&self, trigger: Trigger) -> bool {
         // No CQE says whether its message was solicited, so any receive may have been.
         let counts = |completion: &Completion| {
@@ -185,7 +184,10 @@ impl Poller {
     fn poll_saved(&mut self, out: &mut [MaybeUninit<ibv_wc>]) -> Result<usize> {
         let count = out.len().min(self.saved.len());
         let (first, rest) = out.split_at_mut(count);
-        for (slot, completion) in first.iter_mut().zip(self.saved.drain()) {
+        for (slot, completion) in first
+            .iter_mut()
+            .zip(std::iter::from_fn(|| self.saved.pop()))
+        {
             fill(slot, completion);
         }
         // Fewer than were asked for must mean that there are no more. An error comes again.
@@ -196,14 +198,14 @@ impl Poller {
     /// Drops the completions of a QP that has just been reset or destroyed, as libmlx4 does. Programs
     /// free what the `wr_id`s point to at that point.
     pub fn purge(&mut self, qpn: Qpn) {
-        self.saved.discard(qpn);
+        self.saved.remove_if(qpn, |_| true);
         // Other QPs may go on completing, but at most a ringful precedes this QP's last CQE.
         let max = self.saved.len() + self.cq.depth() as usize;
         while self.saved.len() <= max
             && let Ok(Some(completion)) = self.cq.poll()
         {
             if completion.qpn != qpn {
-                self.saved.push(completion);
+                self.saved.push(completion.qpn, completion);
             }
         }
     }

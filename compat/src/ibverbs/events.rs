@@ -1,5 +1,4 @@
-//! Completion events and asynchronous events, from the driver's report to the program's
-//! acknowledgement.
+//! Completion events and asynchronous events, from the driver's report until the program takes them.
 
 use std::collections::HashMap;
 use std::ffi::c_uint;

@@ -12,7 +12,6 @@ mod events;
 mod exports;
 mod qp;
 mod query;
-mod saved_completions;
 mod srq;
 mod wr_list;
 

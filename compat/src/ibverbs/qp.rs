@@ -132,8 +132,7 @@ impl Qp {
             receive_cq: context.objects.find(wanted.recv_cq)?,
             srq: optional(wanted.srq, |c| context.objects.find(c))?,
         };
-        // The QP's real port comes with its first change of state. Any that runs InfiniBand will do
-        // here.
+        // The real port comes with the first change of state. Any InfiniBand port will do here.
         let mut ports = 1..=context.device.info().ports;
         let port = ports.find(|&port| context.device.pkeys(port).is_ok());
         let options = QpOptions::default()
@@ -177,9 +176,7 @@ impl Qp {
             _pd: resources.pd,
         };
         let qp = context.objects.insert(c, object);
-        context
-            .events
-            .register(Source::Qp(qpn), qp.c(), &qp.unacked);
+        (context.events).register(Source::Qp(qpn), qp.c(), &qp.unacked);
         Ok(qp.c())
     }
 

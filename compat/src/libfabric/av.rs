@@ -100,8 +100,7 @@ impl Av {
         Ok(*self.port.get_or_init(|| port))
     }
 
-    /// Inserts peers, and returns each one's `fi_addr_t` or error. One that does not answer is
-    /// inserted too.
+    /// Inserts peers, even those that do not answer, and returns each one's `fi_addr_t` or error.
     pub fn insert(&self, names: &[Result<SocketAddr>]) -> Vec<Result<u64>> {
         let each_at_once = |names: &[Result<SocketAddr>]| {
             let peers: Vec<_> = names.iter().map(|&name| self.begin(name?)).collect();

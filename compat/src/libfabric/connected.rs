@@ -128,15 +128,14 @@ impl Connected {
         self.phase = Phase::Connecting;
     }
 
-    /// `fi_shutdown`. It resets the QP, which unlike a flush has cancelled every request when it
-    /// returns.
+    /// `fi_shutdown`. It resets the QP, which unlike a flush cancels every request before it returns.
     pub fn shut_down(&mut self, setup: &Setup) -> Result {
         let (Some(_), Some(queues)) = (&self.connection, &mut self.queues) else {
             return Err(NOT_CONNECTED);
         };
         let was = std::mem::replace(&mut self.phase, Phase::Ended);
         queues.reset()?;
-        self.hang_up();
+        self.disconnect();
         // The manual promises it only to the peer, but programs wait for it at both ends.
         if was == Phase::Connected {
             setup.events()?.connection(FI_SHUTDOWN, &[]);
@@ -144,9 +143,8 @@ impl Connected {
         Ok(())
     }
 
-    /// Disconnects with no event, which at exit would wake a thread whose statics have been
-    /// destroyed.
-    pub fn hang_up(&mut self) {
+    /// Disconnects with no event: at exit, one would wake a thread whose statics have been destroyed.
+    pub fn disconnect(&mut self) {
         self.phase = Phase::Ended;
         // It may have ended already.
         let _ = self.connection.as_ref().map(|it| it.hang_up(&[]));

@@ -217,12 +217,8 @@ pub struct CqBinding {
 impl CqBinding {
     pub fn new(cq: &Arc<Cq>, depth: u32, waker: &Waker) -> Result<Self> {
         let State { ring, tables, .. } = &mut *lock(&cq.state);
-        let needed = depth
-            + tables
-                .iter()
-                .flatten()
-                .map(RequestTable::depth)
-                .sum::<u32>();
+        let depths = tables.iter().flatten().map(RequestTable::depth);
+        let needed = depth + depths.sum::<u32>();
         if needed > ring.depth() {
             ring.resize(needed)?;
         }
@@ -251,11 +247,8 @@ impl CqBinding {
             Reason::NotReady => BAD_STATE,
             _ => Errno::INVAL,
         })?;
-        state.tables[self.table]
-            .as_mut()
-            .ok_or(BAD_STATE)?
-            .push(info);
-        Ok(())
+        let table = state.tables[self.table].as_mut();
+        table.map(|table| table.push(info)).ok_or(BAD_STATE)
     }
 
     /// Polls all that has completed. A QP that has been reset can then be posted to again.

@@ -19,8 +19,7 @@ pub struct Fabric {
 
 pub struct Domain {
     pub pd: Pd,
-    /// The address that the domain was opened with, which may be the wildcard. Its peers are of that
-    /// family.
+    /// The domain's address, which may be the wildcard. Its peers are of that family.
     pub source: IpAddr,
     pub fabric: Arc<Fabric>,
 }

@@ -88,11 +88,11 @@ impl Endpoint {
     }
 
     /// Disconnects, for a process that is exiting.
-    pub fn hang_up(&self) {
+    pub fn disconnect(&self) {
         if let Some(mut open) = lock_at_exit(&self.0)
             && let Some(EpKind::Connected(connected)) = open.as_mut().map(|open| &mut open.kind)
         {
-            connected.hang_up();
+            connected.disconnect();
         }
     }
 

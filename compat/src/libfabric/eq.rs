@@ -45,7 +45,7 @@ enum Event {
         info: Option<usize>,
         data: Vec<u8>,
     },
-    /// With its `prov_errno` and its data.
+    /// An error entry's `err`, `prov_errno` and data.
     Error(Errno, c_int, Vec<u8>),
 }
 
@@ -158,7 +158,7 @@ impl EqBinding {
         self.eq.events.push(Some(self.owner), event);
     }
 
-    /// How many of its events the program has yet to read.
+    /// The number of the object's events that the program has yet to read.
     pub fn unread(&self) -> usize {
         self.eq.events.count(Some(self.owner))
     }

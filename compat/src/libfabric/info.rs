@@ -95,7 +95,7 @@ macro_rules! within {
 }
 
 impl Info {
-    /// What meets these hints, best first.
+    /// The offers that meet these hints, best first.
     pub fn offers(&self) -> impl Iterator<Item = Self> {
         let connected = self
             .offer(FI_EP_MSG, FI_MSG | FI_RMA)

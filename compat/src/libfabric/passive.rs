@@ -96,8 +96,7 @@ impl Open {
         Ok(())
     }
 
-    /// Takes one request for each wake-up, so that its event follows those of whatever came before
-    /// it.
+    /// Takes one request for each wake-up, so that its event follows those of all that came before.
     fn take_request(&mut self) -> Result {
         let (Some(listeners), Some(events)) = (&self.listeners, &self.events) else {
             return Ok(());

@@ -1,5 +1,4 @@
-//! The progress thread, which answers peers and moves QPs, so that connections need no call to
-//! progress.
+//! The progress thread, which answers peers and moves QPs without a call from the program.
 //!
 //! The driver's event thread cannot do this: what it wakes must not wait for the device.
 

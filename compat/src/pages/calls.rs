@@ -23,7 +23,7 @@ struct Call {
 ///
 /// # Safety
 ///
-/// That of the call, which holds for all that is done here in its name.
+/// The contract of the call, which holds for all that is done here in its name.
 pub unsafe fn make(number: c_long, arguments: [usize; 6]) -> Result<usize> {
     match Pins::in_use() {
         Some(pins) => Call {
@@ -50,7 +50,7 @@ pub unsafe fn on_free(start: usize, len: usize) {
         let discard = |guard: &mut PinsGuard| unsafe {
             moves::discard(guard, &pages, &pages, Keep::Copy, |_| Ok(()))
         };
-        _ = pins.with_card_paused(Need::Required, discard);
+        _ = pins.while_paused(Need::Required, discard);
     }
 }
 
@@ -105,7 +105,7 @@ impl Call {
             return call();
         }
         // SAFETY: the program's call gives these pages up.
-        self.pins.with_card_paused(need, |guard| unsafe {
+        self.pins.while_paused(need, |guard| unsafe {
             moves::discard(guard, &pages, &pages, keep, |_| call())
         })
     }
@@ -146,7 +146,7 @@ impl Call {
         let protect = |guard: &mut PinsGuard| unsafe {
             protection::protect(guard, &pages, protection, || self.pass_on())
         };
-        self.pins.with_card_paused(Need::Required, protect)
+        self.pins.while_paused(Need::Required, protect)
     }
 
     /// `mremap` may replace the pages at its target, drop those that it cuts off, and move the rest.
@@ -167,7 +167,7 @@ impl Call {
         } else {
             &replaced
         };
-        self.pins.with_card_paused(Need::Required, |guard| {
+        self.pins.while_paused(Need::Required, |guard| {
             // SAFETY: the program's call unmaps two of the ranges, and may move the third.
             unsafe {
                 moves::follow(guard, &kept, |guard| {

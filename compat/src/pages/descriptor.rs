@@ -11,7 +11,7 @@ pub struct Descriptor(usize);
 impl Descriptor {
     /// # Safety
     ///
-    /// That of the system call, which must return a new descriptor.
+    /// The contract of the system call, which must return a new descriptor.
     pub unsafe fn from_call(number: c_long, arguments: &[usize]) -> Result<Self> {
         // SAFETY: the caller vouches for it.
         unsafe { kernel::call(number, arguments) }.map(Self)
@@ -37,13 +37,13 @@ impl Descriptor {
 
     pub fn read(&self, into: &mut [u8]) -> Result<usize> {
         let arguments = [self.0, into.as_mut_ptr() as usize, into.len()];
-        // SAFETY: there is room for as many bytes.
+        // SAFETY: the buffer holds as many bytes.
         unsafe { kernel::call(libc::SYS_read, &arguments) }
     }
 
     /// # Safety
     ///
-    /// That of the request, whose struct must be `WORDS` long.
+    /// The contract of the request, whose struct must be `WORDS` long.
     pub unsafe fn control<const WORDS: usize>(
         &self,
         request: usize,

@@ -19,7 +19,7 @@ pub type Pages = Range<usize>;
 ///
 /// # Safety
 ///
-/// That of the call.
+/// The contract of the call.
 pub unsafe fn call(number: c_long, arguments: &[usize]) -> Result<usize> {
     const LAST_ERRNO: isize = 4095;
     let all = std::array::from_fn(|index| arguments.get(index).copied().unwrap_or(0));
@@ -73,7 +73,7 @@ pub fn is_mapped(page: usize) -> bool {
 
 /// # Safety
 ///
-/// That of the advice.
+/// The contract of the advice.
 pub unsafe fn advise(pages: &Pages, advice: c_int) -> Result {
     let arguments = [pages.start, pages.len(), advice as usize];
     // SAFETY: the caller vouches for it.
@@ -97,8 +97,7 @@ pub unsafe fn protect(pages: &Pages, protection: c_int) -> Result {
     unsafe { call(libc::SYS_mprotect, &arguments) }.map(drop)
 }
 
-/// Maps as much as `pages` a second time, from the mapping that they start in. `EINVAL` if that is
-/// private.
+/// Maps `pages` a second time, from the mapping that they start in. `EINVAL` if that is private.
 pub fn map_again(pages: &Pages) -> Result<Pages> {
     let arguments = [pages.start, 0, pages.len(), libc::MREMAP_MAYMOVE as usize];
     // SAFETY: with an old size of 0, nothing is unmapped.

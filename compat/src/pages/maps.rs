@@ -23,8 +23,7 @@ pub fn first_mapping(pages: &Pages) -> Option<Pages> {
         match unsafe { kernel::call(libc::SYS_mremap, &[start, len, TOO_LONG]) } {
             // SAFETY: what it has grown by is ours.
             Ok(_) => unsafe { kernel::unmap(&(start + len..start + TOO_LONG)) },
-            // The kernel checks that the pages are of one mapping before it checks that they can
-            // grow.
+            // The kernel finds several mappings before it finds that they cannot grow.
             Err(Errno(libc::EFAULT)) if len > PAGE => {
                 len = len / PAGE / 2 * PAGE;
                 continue;

@@ -44,7 +44,8 @@ struct File {
 }
 
 impl File {
-    /// For the addresses around `needed`: all of them, unless files are limited in size.
+    /// Creates a file for the addresses around `needed`: all of them, unless files are limited in
+    /// size.
     fn new(needed: &Pages) -> Result<Self> {
         let limit = getrlimit(Resource::Fsize).current.unwrap_or(u64::MAX);
         let len = kernel::END.min(limit as usize) / PAGE * PAGE;
@@ -66,7 +67,7 @@ impl File {
 #[derive(Default)]
 pub struct MemfdState {
     file: Option<File>,
-    userfaultfd: Option<Userfaultfd>,
+    uffd: Option<Userfaultfd>,
     count: u32,
 }
 
@@ -86,22 +87,18 @@ impl MemfdState {
         let file = self
             .file
             .insert(reused.map_or_else(|| File::new(pages), Ok)?);
-        if self.userfaultfd.is_none() && kernel::has_all_of_mremap() {
-            self.userfaultfd = Userfaultfd::new();
+        if self.uffd.is_none() && kernel::has_all_of_mremap() {
+            self.uffd = Userfaultfd::new();
         }
         let card = Reservation::in_area(Area::Protected, pages)?;
         let spare = Reservation::in_area(Area::Originals, pages)?;
         let (descriptor, offset) = (&file.descriptor, pages.start - file.pages.start);
-        // SAFETY: the reservations are ours, and the pages keep their contents, which no thread can
-        // change.
+        // SAFETY: the reservations are ours, and no thread can change the pages' contents.
         let original = unsafe {
             descriptor.map_over(&card, READ_WRITE, libc::MAP_SHARED, offset)?;
             kernel::copy_protected(pages, protection, card.start)?;
             // A mapping that is taken leaves an empty one, which no thread may see.
-            let blocked = self
-                .userfaultfd
-                .as_ref()
-                .and_then(|userfaultfd| userfaultfd.block(pages));
+            let blocked = self.uffd.as_ref().and_then(|uffd| uffd.block(pages));
             let is_hidden = blocked.is_some() || protection == libc::PROT_NONE;
             let taken = is_hidden.then(|| kernel::take(pages).ok()).flatten();
             let mapped = descriptor.map_over(pages, protection, libc::MAP_PRIVATE, offset);

@@ -107,7 +107,7 @@ impl Registered {
         })
     }
 
-    /// Reregisters the region, with the same key, in `pd` with `rights`, and perhaps over `other`
+    /// Reregisters the region under the same key, in `pd` with `rights`, and perhaps over `other`
     /// memory.
     ///
     /// # Safety

@@ -65,7 +65,7 @@ impl Pins {
     }
 
     /// Runs `work` with the card paused, or fails with `ENOMEM`, as any memory call may.
-    pub fn with_card_paused<T>(
+    pub fn while_paused<T>(
         &self,
         need: Need,
         work: impl FnOnce(&mut PinsGuard) -> Result<T>,

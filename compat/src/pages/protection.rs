@@ -76,10 +76,8 @@ pub unsafe fn merge_mappings(
 /// The module's.
 pub unsafe fn split_mappings(guard: &mut PinsGuard, pages: &Pages) -> Result {
     let mut outcome = Ok(());
-    for run in guard
-        .runs(pages)
-        .filter(|run| run.first.needs_own_mapping())
-    {
+    let runs = guard.runs(pages);
+    for run in runs.filter(|run| run.first.needs_own_mapping()) {
         let mut left = run.program();
         while !left.is_empty() {
             let first = maps::first_mapping(&left);

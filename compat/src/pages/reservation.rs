@@ -46,9 +46,8 @@ impl Reservation {
     /// A range for the program's `pages`, at their offset in `area` if that is free.
     pub fn in_area(area: Area, pages: &Pages) -> Result<Self> {
         let address = FAR + area as usize * AREA_BYTES + pages.start % AREA_BYTES;
-        let reserved =
-            Some(Self::near(address, pages.len())?).filter(|reserved| reserved.start == address);
-        reserved.map_or_else(|| Self::anywhere(pages.len()), Ok)
+        let own = Some(Self::near(address, pages.len())?).filter(|own| own.start == address);
+        own.map_or_else(|| Self::anywhere(pages.len()), Ok)
     }
 
     /// This range, or one as long elsewhere if it overlaps `avoided`.
@@ -80,9 +79,9 @@ impl Reservation {
     /// Nothing may need its present address.
     pub unsafe fn receive(self, mapping: Pages) -> Pages {
         // A move that fails may have unmapped its target, which is then no longer ours.
-        let address = self.keep();
+        let target = self.keep();
         // SAFETY: the caller vouches for the one, and the other is ours.
-        unsafe { kernel::move_over(&mapping, address.start) }.map_or(mapping, |()| address)
+        unsafe { kernel::move_over(&mapping, target.start) }.map_or(mapping, |()| target)
     }
 }
 

@@ -19,8 +19,7 @@ const MAIN_HAS_ENDED: u8 = 2;
 
 static SEEN: PerProcess<AtomicU8> = PerProcess::new();
 
-/// Arranges to hear of the main thread's end, if called on it. It neither locks nor allocates in a
-/// child.
+/// On the main thread, arranges to hear of its end. In a child this neither locks nor allocates.
 pub fn watch_main_thread() {
     extern "C" fn has_ended(_: *mut c_void) {
         record(MAIN_HAS_ENDED);

@@ -38,7 +38,7 @@ struct Card {
 }
 
 enum State {
-    /// With the last error from opening it, which is printed once however often programs retry.
+    /// Not open. The last error from opening it is printed once however often programs retry.
     Closed(Option<String>),
     Open(Device),
     Exiting,

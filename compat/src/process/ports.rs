@@ -13,38 +13,38 @@ use uhca::{Device, Port, PortState};
 const VARIABLE: &str = "UHCA_WAIT";
 /// A wait that is shorter than this is not worth a word.
 const QUIET: Duration = Duration::from_secs(3);
-const TURN: Duration = Duration::from_millis(10);
+const POLL_INTERVAL: Duration = Duration::from_millis(10);
 
 /// Waits until a port is active, and every other that has a link. If that does not come in time,
 /// it says why on stderr, and the program sees the ports as they are.
 pub fn await_active(device: &Device) {
     let seconds = std::env::var(VARIABLE).ok().and_then(|it| it.parse().ok());
-    let patience = seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-    let (patience, start) = (patience.unwrap_or_default(), Instant::now());
-    let complaint_after = |time: Duration| loop {
-        let port = laggard(device)?;
+    let timeout = seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    let (timeout, start) = (timeout.unwrap_or_default(), Instant::now());
+    let error_after = |time: Duration| loop {
+        let port = pending_port(device)?;
         let why = device.wait_until_active(port, Duration::ZERO).err();
         if why.is_some() && start.elapsed() >= time {
             return why;
         }
-        thread::sleep(TURN);
+        thread::sleep(POLL_INTERVAL);
     };
-    if patience > QUIET {
-        let Some(why) = complaint_after(QUIET) else {
+    if timeout > QUIET {
+        let Some(why) = error_after(QUIET) else {
             return;
         };
-        let _ = writeln!(stderr(), "uhca: waiting up to {patience:?} (--wait): {why}");
+        let _ = writeln!(stderr(), "uhca: waiting up to {timeout:?} (--wait): {why}");
     }
-    if let Some(why) = complaint_after(patience).filter(|_| !patience.is_zero()) {
-        let _ = writeln!(stderr(), "uhca: going on after {patience:?}: {why}");
+    if let Some(why) = error_after(timeout).filter(|_| !timeout.is_zero()) {
+        let _ = writeln!(stderr(), "uhca: going on after {timeout:?}: {why}");
     }
 }
 
 /// The port that is still to be waited for.
-fn laggard(device: &Device) -> Option<u8> {
+fn pending_port(device: &Device) -> Option<u8> {
     let ports = (1..=device.info().ports).filter_map(|number| device.port(number).ok());
     let (linked, down): (Vec<Port>, _) = ports.partition(|port| port.state != PortState::Down);
     let awaited = if linked.is_empty() { down } else { linked };
-    let laggard = awaited.iter().find(|port| port.state != PortState::Active);
-    laggard.map(|port| port.number)
+    let pending_port = awaited.iter().find(|port| port.state != PortState::Active);
+    pending_port.map(|port| port.number)
 }

@@ -40,7 +40,7 @@ impl Options {
 }
 
 /// The `errno` of a failed bind. Linux gives `EADDRNOTAVAIL` for a conflict that involves a wildcard.
-fn bind_errno(error: address::Error) -> Errno {
+fn errno_of(error: address::Error) -> Errno {
     let by_any = matches!(error, address::Error::InUse { by_any: true, .. });
     let default = Errno::from(error);
     if by_any {
@@ -90,7 +90,7 @@ impl Id {
         Errno(libc::EACCES).unless(may_bind)?;
         let sharing = state.options.sharing(name);
         let binding =
-            Binding::shared(device, self.space, name.socket, sharing).map_err(bind_errno)?;
+            Binding::shared(device, self.space, name.socket, sharing).map_err(errno_of)?;
         if let Some(port) = binding.port() {
             self.attach_to_port(device, &device.port(port)?)?;
         }
@@ -122,17 +122,13 @@ impl Id {
         let (mut state, device) = (self.state(), process::device()?);
         Errno::INVAL.unless(matches!(state.stage, Stage::Idle))?;
         if state.own.is_none() {
-            self.bind_locked(
-                &mut state,
-                &device,
-                SockAddr::ip((wildcard(false), 0).into()),
-            )?;
+            let any = SockAddr::ip((wildcard(false), 0).into());
+            self.bind_locked(&mut state, &device, any)?;
         }
         let backlog = u32::try_from(backlog).ok().filter(|&backlog| backlog > 0);
         let backlog = backlog.unwrap_or(u32::MAX).min(MAX_BACKLOG);
         let (binding, own) = (state.binding.as_ref().zip(state.own)).ok_or(Errno::INVAL)?;
-        let listeners =
-            (binding.listen_for(&device, backlog, !own.is_af_ib)).map_err(bind_errno)?;
+        let listeners = (binding.listen_for(&device, backlog, !own.is_af_ib)).map_err(errno_of)?;
         listeners.set_waker(&self.waker());
         state.stage = Stage::Listening(listeners);
         Ok(())
@@ -144,7 +140,7 @@ impl State {
     fn share(&mut self) -> Result {
         match (&mut self.binding, self.own) {
             (Some(binding), Some(own)) => {
-                binding.share(self.options.sharing(own)).map_err(bind_errno)
+                binding.share(self.options.sharing(own)).map_err(errno_of)
             }
             _ => Ok(()),
         }

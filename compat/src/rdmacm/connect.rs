@@ -31,9 +31,8 @@ pub fn default_terms() -> Terms {
 }
 
 impl ConnParam<'_> {
-    /// `offered`, overridden by the program's parameters. Where those ask for the maximum
-    /// `responder_resources` or `initiator_depth`, the offered value is used, within the card's
-    /// limit.
+    /// `offered`, overridden by the program's parameters. `RDMA_MAX_RESP_RES` selects the offered
+    /// `responder_resources` or `initiator_depth`, within the card's limit.
     fn terms(&self, offered: Terms, device: &Device) -> Result<Terms> {
         let given = self.c.copied().unwrap_or(rdma_conn_param {
             responder_resources: RDMA_MAX_RESP_RES,

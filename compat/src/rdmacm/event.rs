@@ -3,8 +3,8 @@
 use std::ffi::{c_int, c_uint};
 use std::sync::Arc;
 
-use uhca::Error;
 use uhca::cm::{self, Failure, Found, Offer, RejectReason};
+use uhca::{Error, Path, Qpn};
 
 use super::abi::*;
 use super::channel::{Cause, Channel};
@@ -25,12 +25,12 @@ pub struct EventInner {
     unacked: Unacked,
 }
 
-pub struct EventBuilder {
+pub struct NewEvent {
     pub c: rdma_cm_event,
     private_data: Vec<u8>,
 }
 
-impl EventBuilder {
+impl NewEvent {
     pub fn new(event: c_uint, status: c_int) -> Self {
         let c = rdma_cm_event {
             event,
@@ -48,8 +48,7 @@ impl EventBuilder {
         }
     }
 
-    /// Adds the peer's parameters, with `responder_resources` and `initiator_depth` seen from our
-    /// end.
+    /// Adds the peer's parameters, with `responder_resources` and `initiator_depth` swapped.
     fn with_conn_param(mut self, offer: &Offer) -> Self {
         self.c.param.conn = rdma_conn_param {
             responder_resources: offer.initiator_depth,
@@ -59,6 +58,17 @@ impl EventBuilder {
             rnr_retry_count: offer.rnr_retries,
             srq: offer.qp.uses_srq.into(),
             qp_num: offer.qp.qpn.get(),
+            ..Default::default()
+        };
+        self
+    }
+
+    /// Adds what the program needs to send datagrams from `id` to a QP or a group.
+    pub fn with_ud_param(mut self, id: &Id, path: &Path, qpn: Qpn, qkey: u32) -> Self {
+        self.c.param.ud = rdma_ud_param {
+            ah_attr: ibverbs::ah_attr_of(path, id.get(PORT_NUM)),
+            qp_num: qpn.get(),
+            qkey,
             ..Default::default()
         };
         self
@@ -92,9 +102,9 @@ impl Event {
                 id.report(pending.cause);
                 return None;
             }
-            let builder = id.describe(&mut state, pending.cause)?;
+            let new = id.describe(&mut state, pending.cause)?;
             id.unacked.add();
-            Some(builder.build(&id))
+            Some(new.build(&id))
         })
     }
 
@@ -107,25 +117,25 @@ impl Event {
 
 impl Id {
     /// Acts on `cause`, and builds its event. `None` if there is none after all.
-    fn describe(&self, state: &mut State, cause: Cause) -> Option<EventBuilder> {
+    fn describe(&self, state: &mut State, cause: Cause) -> Option<NewEvent> {
         match (cause, &state.stage) {
             (_, Stage::Destroyed) => None,
             (Cause::Resolved(route), _) => Some(self.resolved(state, &route)),
             (Cause::Routed(route), _) => {
                 self.set_route(&route);
-                Some(EventBuilder::new(RDMA_CM_EVENT_ROUTE_RESOLVED, 0))
+                Some(NewEvent::new(RDMA_CM_EVENT_ROUTE_RESOLVED, 0))
             }
-            (Cause::Failed(event, Errno(code)), _) => Some(EventBuilder::new(event, -code)),
+            (Cause::Failed(event, Errno(code)), _) => Some(NewEvent::new(event, -code)),
             (Cause::Joined(serial, outcome), _) => self.join_event(state, serial, outcome),
             (Cause::Woken, Stage::Listening(listeners)) => {
                 let (port, request) = listeners.take()?;
-                let mut builder = EventBuilder::new(RDMA_CM_EVENT_CONNECT_REQUEST, 0);
+                let mut new = NewEvent::new(RDMA_CM_EVENT_CONNECT_REQUEST, 0);
                 if !self.is_datagram() {
-                    builder = builder.with_conn_param(request.offer());
+                    new = new.with_conn_param(request.offer());
                 }
                 let (id, private_data) = self.create_for_request(state, port, request).ok()?;
-                (builder.c.id, builder.c.listen_id) = (id.c(), self.c());
-                Some(builder.with_private_data(private_data))
+                (new.c.id, new.c.listen_id) = (id.c(), self.c());
+                Some(new.with_private_data(private_data))
             }
             (Cause::Woken, Stage::LookingUp(lookup)) => {
                 let outcome = lookup.outcome()?;
@@ -140,58 +150,51 @@ impl Id {
         }
     }
 
-    fn sidr_event(&self, outcome: uhca::Result<Found>) -> EventBuilder {
+    fn sidr_event(&self, outcome: uhca::Result<Found>) -> NewEvent {
         match outcome {
-            Ok(found) => {
-                let mut builder = EventBuilder::new(RDMA_CM_EVENT_ESTABLISHED, 0);
-                builder.c.param.ud = rdma_ud_param {
-                    ah_attr: ibverbs::ah_attr_of(&found.path, self.get(PORT_NUM)),
-                    qp_num: found.qpn.get(),
-                    qkey: found.qkey,
-                    ..Default::default()
-                };
-                builder.with_private_data(found.private_data)
-            }
+            Ok(found) => NewEvent::new(RDMA_CM_EVENT_ESTABLISHED, 0)
+                .with_ud_param(self, &found.path, found.qpn, found.qkey)
+                .with_private_data(found.private_data),
             Err(Error::Connection(Failure::NotFound {
                 status,
                 private_data,
                 ..
-            })) => EventBuilder::new(RDMA_CM_EVENT_UNREACHABLE, status.0.into())
+            })) => NewEvent::new(RDMA_CM_EVENT_UNREACHABLE, status.0.into())
                 .with_private_data(private_data),
-            Err(_) => EventBuilder::new(RDMA_CM_EVENT_UNREACHABLE, -libc::ETIMEDOUT),
+            Err(_) => NewEvent::new(RDMA_CM_EVENT_UNREACHABLE, -libc::ETIMEDOUT),
         }
     }
 
-    fn connection_event(&self, state: &mut State, event: cm::Event) -> Option<EventBuilder> {
+    fn connection_event(&self, state: &mut State, event: cm::Event) -> Option<NewEvent> {
         if let cm::Event::Replied(mut offer) = event {
             // A REP has no retry count.
             offer.retries = 0;
             state.terms.responder_resources = offer.initiator_depth;
-            let builder = self.rep_event(state).with_conn_param(&offer);
-            return Some(builder.with_private_data(offer.private_data));
+            let new = self.rep_event(state).with_conn_param(&offer);
+            return Some(new.with_private_data(offer.private_data));
         }
         let Stage::Connected(conn) = &mut state.stage else {
             return None;
         };
-        let builder = match event {
-            cm::Event::Established(_) => EventBuilder::new(RDMA_CM_EVENT_ESTABLISHED, 0),
-            cm::Event::Disconnected(_) => EventBuilder::new(RDMA_CM_EVENT_DISCONNECTED, 0),
-            cm::Event::TimeWaitOver => EventBuilder::new(RDMA_CM_EVENT_TIMEWAIT_EXIT, 0),
+        let new = match event {
+            cm::Event::Established(_) => NewEvent::new(RDMA_CM_EVENT_ESTABLISHED, 0),
+            cm::Event::Disconnected(_) => NewEvent::new(RDMA_CM_EVENT_DISCONNECTED, 0),
+            cm::Event::TimeWaitOver => NewEvent::new(RDMA_CM_EVENT_TIMEWAIT_EXIT, 0),
             cm::Event::Failed(failure) => {
                 tracing::warn!("{failure}");
                 failure_event(failure, conn.phase)
             }
             _ => return None,
         };
-        match builder.c.event {
+        match new.c.event {
             RDMA_CM_EVENT_ESTABLISHED => conn.phase = Phase::Established,
             RDMA_CM_EVENT_DISCONNECTED | RDMA_CM_EVENT_TIMEWAIT_EXIT => conn.phase = Phase::Ended,
             _ => self.finish(state),
         }
-        if builder.c.event == RDMA_CM_EVENT_REJECTED {
+        if new.c.event == RDMA_CM_EVENT_REJECTED {
             self.fail_qp();
         }
-        Some(builder)
+        Some(new)
     }
 
     /// Drops the id's connection or SIDR request, so that no other event follows.
@@ -200,23 +203,22 @@ impl Id {
         self.drop_pending(|cause| matches!(cause, Cause::Woken));
     }
 
-    fn rep_event(&self, state: &mut State) -> EventBuilder {
+    fn rep_event(&self, state: &mut State) -> NewEvent {
         if self.qp().is_none() {
-            return EventBuilder::new(RDMA_CM_EVENT_CONNECT_RESPONSE, 0);
+            return NewEvent::new(RDMA_CM_EVENT_CONNECT_RESPONSE, 0);
         }
         let Err(Errno(code)) = self.establish(state) else {
-            return EventBuilder::new(RDMA_CM_EVENT_ESTABLISHED, 0);
+            return NewEvent::new(RDMA_CM_EVENT_ESTABLISHED, 0);
         };
         self.fail_qp();
         // Dropping the connection answers the REP with a REJ.
         self.finish(state);
-        EventBuilder::new(RDMA_CM_EVENT_CONNECT_ERROR, -code)
+        NewEvent::new(RDMA_CM_EVENT_CONNECT_ERROR, -code)
     }
 }
 
-fn failure_event(failure: Failure, phase: Phase) -> EventBuilder {
-    let rejected =
-        |reason: RejectReason| EventBuilder::new(RDMA_CM_EVENT_REJECTED, reason.0.into());
+fn failure_event(failure: Failure, phase: Phase) -> NewEvent {
+    let rejected = |reason: RejectReason| NewEvent::new(RDMA_CM_EVENT_REJECTED, reason.0.into());
     match failure {
         Failure::Rejected {
             reason,
@@ -224,9 +226,7 @@ fn failure_event(failure: Failure, phase: Phase) -> EventBuilder {
             ..
         } => rejected(reason).with_private_data(private_data),
         Failure::Stale { .. } => rejected(RejectReason::STALE),
-        _ if phase == Phase::Starting => {
-            EventBuilder::new(RDMA_CM_EVENT_UNREACHABLE, -libc::ETIMEDOUT)
-        }
-        _ => EventBuilder::new(RDMA_CM_EVENT_DISCONNECTED, -libc::ETIMEDOUT),
+        _ if phase == Phase::Starting => NewEvent::new(RDMA_CM_EVENT_UNREACHABLE, -libc::ETIMEDOUT),
+        _ => NewEvent::new(RDMA_CM_EVENT_DISCONNECTED, -libc::ETIMEDOUT),
     }
 }

@@ -8,13 +8,12 @@ use uhca::{Group, JoinState, Membership};
 
 use super::abi::*;
 use super::channel::Cause;
-use super::event::EventBuilder;
+use super::event::NewEvent;
 use super::field::{PORT_NUM, PS};
 use super::id::{Id, Stage, State};
 use super::sockaddr::SockAddr;
 use crate::address::{self, PortSpace};
 use crate::boundary::{Errno, Result};
-use crate::ibverbs;
 use crate::process::{self, in_background};
 use crate::sync::lock;
 
@@ -37,12 +36,7 @@ struct Join {
 }
 
 impl Id {
-    pub fn join(
-        self: &Arc<Self>,
-        name: SockAddr,
-        join_state: JoinState,
-        context: *mut c_void,
-    ) -> Result {
+    pub fn join(self: &Arc<Self>, name: SockAddr, kind: JoinState, context: *mut c_void) -> Result {
         let (mut state, port, device) = (self.state(), self.get(PORT_NUM), process::device()?);
         let is_unused = matches!(state.stage, Stage::Idle | Stage::Resolved(..));
         Errno::INVAL.unless(self.is_datagram() && port != 0 && is_unused)?;
@@ -51,8 +45,7 @@ impl Id {
             _ => PortSpace::Udp,
         };
         let query_sa = move || -> Result<Membership> {
-            let mut options =
-                address::group(&device, port, name.socket.ip(), space)?.state(join_state);
+            let mut options = address::group(&device, port, name.socket.ip(), space)?.state(kind);
             if name.is_af_ib {
                 options.mgid = name.gid();
             }
@@ -70,7 +63,7 @@ impl Id {
         let join = Join {
             name,
             context: context.expose_provenance(),
-            receives: join_state == JoinState::Full,
+            receives: kind == JoinState::Full,
             attached: None,
             membership: None,
         };
@@ -105,7 +98,7 @@ impl Id {
         state: &mut State,
         serial: u64,
         outcome: Result<Group>,
-    ) -> Option<EventBuilder> {
+    ) -> Option<NewEvent> {
         let join = state.groups.joins.get_mut(&serial)?;
         self.detach(join);
         let outcome = outcome.and_then(|group| {
@@ -115,21 +108,13 @@ impl Id {
             join.attached = join.receives.then_some(group);
             Ok(group)
         });
-        let mut builder = match outcome {
-            Ok(group) => {
-                let mut builder = EventBuilder::new(RDMA_CM_EVENT_MULTICAST_JOIN, 0);
-                builder.c.param.ud = rdma_ud_param {
-                    ah_attr: ibverbs::ah_attr_of(&group.path, self.get(PORT_NUM)),
-                    qp_num: Group::QPN.get(),
-                    qkey: group.qkey,
-                    ..Default::default()
-                };
-                builder
-            }
-            Err(Errno(code)) => EventBuilder::new(RDMA_CM_EVENT_MULTICAST_ERROR, -code),
+        let mut new = match outcome {
+            Ok(Group { path, qkey, .. }) => NewEvent::new(RDMA_CM_EVENT_MULTICAST_JOIN, 0)
+                .with_ud_param(self, &path, Group::QPN, qkey),
+            Err(Errno(code)) => NewEvent::new(RDMA_CM_EVENT_MULTICAST_ERROR, -code),
         };
-        builder.c.param.ud.private_data = std::ptr::with_exposed_provenance(join.context);
-        Some(builder)
+        new.c.param.ud.private_data = std::ptr::with_exposed_provenance(join.context);
+        Some(new)
     }
 
     /// Ends the latest join of an address.

@@ -86,27 +86,24 @@ impl Id {
     }
 }
 
-/// The mask that names those of `attributes` that are set, and the state.
-fn mask_of(attributes: &Attributes) -> c_int {
+/// The mask that names the attributes that are `set`, and the state.
+fn mask_of(set: &Attributes) -> c_int {
     let bits = [
-        (IBV_QP_AV, attributes.path.is_some()),
-        (IBV_QP_PORT, attributes.port.is_some()),
-        (IBV_QP_PKEY_INDEX, attributes.pkey_index.is_some()),
-        (IBV_QP_QKEY, attributes.qkey.is_some()),
-        (IBV_QP_PATH_MTU, attributes.mtu.is_some()),
-        (IBV_QP_DEST_QPN, attributes.dest_qpn.is_some()),
-        (IBV_QP_RQ_PSN, attributes.rq_psn.is_some()),
-        (IBV_QP_SQ_PSN, attributes.sq_psn.is_some()),
-        (
-            IBV_QP_MAX_DEST_RD_ATOMIC,
-            attributes.max_dest_rd_atomic.is_some(),
-        ),
-        (IBV_QP_MAX_QP_RD_ATOMIC, attributes.max_rd_atomic.is_some()),
-        (IBV_QP_MIN_RNR_TIMER, attributes.min_rnr_timer.is_some()),
-        (IBV_QP_TIMEOUT, attributes.timeout.is_some()),
-        (IBV_QP_RETRY_CNT, attributes.retries.is_some()),
-        (IBV_QP_RNR_RETRY, attributes.rnr_retries.is_some()),
+        (IBV_QP_AV, set.path.is_some()),
+        (IBV_QP_PORT, set.port.is_some()),
+        (IBV_QP_PKEY_INDEX, set.pkey_index.is_some()),
+        (IBV_QP_QKEY, set.qkey.is_some()),
+        (IBV_QP_PATH_MTU, set.mtu.is_some()),
+        (IBV_QP_DEST_QPN, set.dest_qpn.is_some()),
+        (IBV_QP_RQ_PSN, set.rq_psn.is_some()),
+        (IBV_QP_SQ_PSN, set.sq_psn.is_some()),
+        (IBV_QP_MAX_DEST_RD_ATOMIC, set.max_dest_rd_atomic.is_some()),
+        (IBV_QP_MAX_QP_RD_ATOMIC, set.max_rd_atomic.is_some()),
+        (IBV_QP_MIN_RNR_TIMER, set.min_rnr_timer.is_some()),
+        (IBV_QP_TIMEOUT, set.timeout.is_some()),
+        (IBV_QP_RETRY_CNT, set.retries.is_some()),
+        (IBV_QP_RNR_RETRY, set.rnr_retries.is_some()),
     ];
-    let set = bits.into_iter().filter(|&(_, is_set)| is_set);
-    set.fold(IBV_QP_STATE, |mask, (bit, _)| mask | bit)
+    let named = bits.into_iter().filter(|&(_, is_set)| is_set);
+    named.fold(IBV_QP_STATE, |mask, (bit, _)| mask | bit)
 }

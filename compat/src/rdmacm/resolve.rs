@@ -11,7 +11,7 @@ use uhca::{Gid, Path, QpState};
 use super::abi::*;
 use super::channel::Cause;
 use super::connect::{default_terms, kind};
-use super::event::EventBuilder;
+use super::event::NewEvent;
 use super::field::*;
 use super::id::{Id, Stage, State};
 use super::sockaddr::SockAddr;
@@ -74,24 +74,23 @@ impl Id {
     }
 
     /// Fills in the id. As in the real library, that waits until the program takes the event.
-    pub fn resolved(&self, state: &mut State, route: &Route) -> EventBuilder {
+    pub fn resolved(&self, state: &mut State, route: &Route) -> NewEvent {
         let attach = || {
             let device = process::device()?;
             self.attach_to_port(&device, &device.port(route.port)?)
         };
         if let Err(Errno(code)) = attach() {
-            return EventBuilder::new(RDMA_CM_EVENT_ADDR_ERROR, -code);
+            return NewEvent::new(RDMA_CM_EVENT_ADDR_ERROR, -code);
         }
         if let Some(mut own) = state.own {
             own.socket.set_ip(route.source);
             self.set_source(state, own);
         }
         self.set(DGID, route.path.route.dgid.0);
-        EventBuilder::new(RDMA_CM_EVENT_ADDR_RESOLVED, 0)
+        NewEvent::new(RDMA_CM_EVENT_ADDR_RESOLVED, 0)
     }
 
-    /// Resolving the address has already got a path from the SA. Only a type of service needs
-    /// another.
+    /// The path came with the address. Only a type of service needs another SA query.
     pub fn resolve_route(self: &Arc<Self>, timeout: Duration) -> Result {
         let (mut state, device) = (self.state(), process::device()?);
         let (&Stage::Resolved(peer, route), false) = (&state.stage, self.get(VERBS).is_null())

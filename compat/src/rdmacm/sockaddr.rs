@@ -16,8 +16,7 @@ use crate::boundary::{Errno, Result};
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct SockAddr {
     pub socket: SocketAddr,
-    /// Whether it is of `AF_IB`: a GID and the end of a service ID, with no IP header in the private
-    /// data.
+    /// Whether this is `AF_IB`: a GID and the end of a service ID. Its REQs have no IP header.
     pub is_af_ib: bool,
 }
 

@@ -98,7 +98,7 @@ pub trait Opcodes: Transport + Sized {
 ///
 /// # Safety
 ///
-/// As for that.
+/// As for [`Opcodes::add`].
 #[inline(always)]
 unsafe fn add_outgoing<T: Connected>(
     batch: &mut Batch<T>,

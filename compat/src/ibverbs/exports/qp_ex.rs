@@ -100,9 +100,8 @@ unsafe extern "C" fn complete(qp: *mut ibv_qp) -> c_int {
     unsafe {
         let status = fast::errno(|| {
             let qp = Qp::of(qp)?;
-            (qp.wr_list).with(|wr_list| {
-                send_all_or_none(&mut lock(&qp.queues), wr_list.finish()?, qp.send_flags)
-            })
+            (qp.wr_list)
+                .with(|wrs| send_all_or_none(&mut lock(&qp.queues), wrs.finish()?, qp.send_flags))
         });
         abort(qp);
         status
@@ -123,7 +122,7 @@ unsafe fn change(qp: *mut ibv_qp, change: impl FnOnce(&mut WrList, &ibv_qp_cap) 
     // SAFETY: the caller vouches for it.
     fast::errno(|| unsafe {
         let qp = Qp::of(qp)?;
-        (qp.wr_list).with(|wr_list| wr_list.attempt(|wr_list| change(wr_list, &qp.cap)));
+        (qp.wr_list).with(|wrs| wrs.attempt(|wrs| change(wrs, &qp.cap)));
         Ok(())
     });
 }
@@ -134,7 +133,7 @@ macro_rules! builders {
         unsafe extern "C" fn $name(qp: *mut ibv_qp $(, $argument: $ty)*) {
             // SAFETY: the module's contract.
             unsafe {
-                change(qp, |wr_list, cap| {
+                change(qp, |wrs, cap| {
                     let request = ibv_send_wr {
                         wr_id: (*qp).wr_id,
                         send_flags: (*qp).wr_flags & !IBV_SEND_INLINE,
@@ -142,7 +141,7 @@ macro_rules! builders {
                         $($fields)*
                         ..Default::default()
                     };
-                    wr_list.add(request, cap)
+                    wrs.add(request, cap)
                 });
             }
         }
@@ -199,9 +198,9 @@ unsafe extern "C" fn set_ud_addr(
     };
     // SAFETY: the module's contract.
     unsafe {
-        change(qp, |wr_list, _| {
+        change(qp, |wrs, _| {
             Errno::INVAL.unless((*qp).qp_type == IBV_QPT_UD)?;
-            wr_list.last().map(|last| last.wr.ud = ud)
+            wrs.last().map(|last| last.wr.ud = ud)
         });
     }
 }
@@ -213,11 +212,7 @@ unsafe extern "C" fn set_sge(qp: *mut ibv_qp, lkey: u32, addr: u64, length: u32)
 
 unsafe extern "C" fn set_sge_list(qp: *mut ibv_qp, count: usize, first: *const ibv_sge) {
     // SAFETY: the module's contract.
-    unsafe {
-        change(qp, |wr_list, cap| {
-            wr_list.set_sges(list(first, count)?, cap)
-        })
-    }
+    unsafe { change(qp, |wrs, cap| wrs.set_sges(list(first, count)?, cap)) }
 }
 
 unsafe extern "C" fn set_inline_data(qp: *mut ibv_qp, addr: *const u8, length: usize) {
@@ -232,9 +227,9 @@ unsafe extern "C" fn set_inline_data_list(
 ) {
     // SAFETY: the module's contract.
     unsafe {
-        change(qp, |wr_list, cap| {
+        change(qp, |wrs, cap| {
             let buffers = list(first, count)?.iter();
-            wr_list.set_inline(buffers.map(|buffer| list(buffer.addr, buffer.length)), cap)
+            wrs.set_inline(buffers.map(|buffer| list(buffer.addr, buffer.length)), cap)
         });
     }
 }

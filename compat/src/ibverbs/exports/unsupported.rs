@@ -5,18 +5,6 @@
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
 
-use crate::boundary::{self, Errno};
-
-/// Functions that set `errno` to `EOPNOTSUPP`, and return what their manual pages give for failure.
-macro_rules! unsupported {
-    ($($ty:ty = $failure:expr => [$($name:ident)*])*) => {$($(
-        #[unsafe(no_mangle)]
-        extern "C" fn $name() -> $ty {
-            boundary::or($failure, || Err(Errno::OPNOTSUPP))
-        }
-    )*)*};
-}
-
 unsupported! {
     *mut c_void = null_mut() => [
         ibv_import_device ibv_import_dm ibv_import_mr ibv_import_pd

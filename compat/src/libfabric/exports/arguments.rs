@@ -55,25 +55,25 @@ pub fn bytes_of(address: SocketAddr) -> Vec<u8> {
 ///
 /// # Safety
 ///
-/// `to` must be null, or have `capacity` bytes.
-pub unsafe fn fill(to: *mut u8, capacity: usize, bytes: &[u8]) -> Result<bool> {
-    if capacity > 0 {
+/// `to` must be null, or have `len` bytes.
+pub unsafe fn fill(to: *mut u8, len: usize, bytes: &[u8]) -> Result<bool> {
+    if len > 0 {
         Errno::INVAL.unless(!to.is_null())?;
         // SAFETY: the caller vouches for it.
-        unsafe { to.copy_from(bytes.as_ptr(), bytes.len().min(capacity)) };
+        unsafe { to.copy_from(bytes.as_ptr(), bytes.len().min(len)) };
     }
-    Ok(bytes.len() <= capacity)
+    Ok(bytes.len() <= len)
 }
 
-/// As [`fill`], and `capacity` becomes the size that is needed.
+/// As [`fill`], and `len` becomes the size that is needed.
 ///
 /// # Safety
 ///
 /// As for [`fill`].
-pub unsafe fn fill_sized(to: *mut u8, capacity: Option<&mut usize>, bytes: &[u8]) -> Result<bool> {
-    let capacity = std::mem::replace(capacity.ok_or(Errno::INVAL)?, bytes.len());
+pub unsafe fn fill_sized(to: *mut u8, len: Option<&mut usize>, bytes: &[u8]) -> Result<bool> {
+    let len = std::mem::replace(len.ok_or(Errno::INVAL)?, bytes.len());
     // SAFETY: the caller vouches for it.
-    unsafe { fill(to, capacity, bytes) }
+    unsafe { fill(to, len, bytes) }
 }
 
 /// As [`fill`], for a C string, which ends in a null even if cut.
@@ -81,10 +81,10 @@ pub unsafe fn fill_sized(to: *mut u8, capacity: Option<&mut usize>, bytes: &[u8]
 /// # Safety
 ///
 /// As for [`fill`].
-pub unsafe fn fill_text(to: *mut c_char, capacity: usize, text: &[u8]) -> Result {
-    let kept = &text[..text.len().min(capacity.saturating_sub(1))];
+pub unsafe fn fill_text(to: *mut c_char, len: usize, text: &[u8]) -> Result {
+    let kept = &text[..text.len().min(len.saturating_sub(1))];
     // SAFETY: the caller vouches for it.
-    unsafe { fill(to.cast(), capacity, &[kept, b"\0"].concat()) }.map(drop)
+    unsafe { fill(to.cast(), len, &[kept, b"\0"].concat()) }.map(drop)
 }
 
 pub unsafe extern "C" fn strerror(
@@ -92,13 +92,13 @@ pub unsafe extern "C" fn strerror(
     number: c_int,
     _data: usize,
     buffer: *mut c_char,
-    capacity: usize,
+    len: usize,
 ) -> *const c_char {
     or(c"".as_ptr(), || {
         let message = message_of(number);
         if !buffer.is_null() {
-            // SAFETY: the buffer has that capacity.
-            unsafe { fill_text(buffer, capacity, message.to_bytes()) }?;
+            // SAFETY: the buffer has that length.
+            unsafe { fill_text(buffer, len, message.to_bytes()) }?;
         }
         Ok(message.as_ptr())
     })

@@ -97,12 +97,9 @@ unsafe fn insert_each(
     let outcomes = av.insert(peers);
     for (index, outcome) in outcomes.iter().enumerate() {
         if !fi_addrs.is_null() {
+            let fi_addr = outcome.unwrap_or(FI_ADDR_NOTAVAIL);
             // SAFETY: the caller vouches for it.
-            unsafe {
-                fi_addrs
-                    .add(index)
-                    .write(outcome.unwrap_or(FI_ADDR_NOTAVAIL))
-            };
+            unsafe { fi_addrs.add(index).write(fi_addr) };
         }
         if flags & FI_SYNC_ERR != 0 && !errors.is_null() {
             // SAFETY: as above.
@@ -125,12 +122,12 @@ unsafe extern "C" fn lookup(
     av: Handle,
     fi_addr: u64,
     to: *mut u8,
-    capacity: Option<&mut usize>,
+    len: Option<&mut usize>,
 ) -> c_int {
     status(|| {
         let name = bytes_of(av.get::<Arc<Av>>()?.name(fi_addr)?);
-        // SAFETY: the buffer has that capacity.
-        unsafe { fill_sized(to, capacity, &name) }.map(drop)
+        // SAFETY: the buffer has that length.
+        unsafe { fill_sized(to, len, &name) }.map(drop)
     })
 }
 
@@ -138,13 +135,13 @@ unsafe extern "C" fn straddr(
     _av: Handle,
     address: *const c_void,
     to: *mut c_char,
-    capacity: Option<&mut usize>,
+    len: Option<&mut usize>,
 ) -> *const c_char {
-    // SAFETY: it is an address, and the buffer has that capacity.
+    // SAFETY: it is an address, and the buffer has that length.
     or(std::ptr::null(), || unsafe {
         let text = to_addr_str(socket_address(address, usize::MAX)?);
-        let capacity = std::mem::replace(capacity.ok_or(Errno::INVAL)?, text.len() + 1);
-        fill_text(to, capacity, text.as_bytes())?;
+        let len = std::mem::replace(len.ok_or(Errno::INVAL)?, text.len() + 1);
+        fill_text(to, len, text.as_bytes())?;
         Ok(to.cast_const())
     })
 }

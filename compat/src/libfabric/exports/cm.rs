@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::arguments::{bytes_of, fill_sized, socket_address, status};
 use super::control::{self, with_endpoint};
-use super::handle::{Active, Class, Multicast, make};
+use super::handle::{Active, Class, Mc, make};
 use super::{UNSUPPORTED, info, transfer};
 use crate::boundary::{Errno, Result, list};
 use crate::libfabric::abi::*;
@@ -97,10 +97,10 @@ fn with_passive<T>(
 
 /// # Safety
 ///
-/// `to` must be null, or have `capacity` bytes.
-unsafe fn give(to: *mut u8, capacity: Option<&mut usize>, bytes: &[u8]) -> Result {
+/// `to` must be null, or have `len` bytes.
+unsafe fn give(to: *mut u8, len: Option<&mut usize>, bytes: &[u8]) -> Result {
     // SAFETY: the caller vouches for it.
-    TOO_SMALL.unless(unsafe { fill_sized(to, capacity, bytes) }?)
+    TOO_SMALL.unless(unsafe { fill_sized(to, len, bytes) }?)
 }
 
 unsafe extern "C" fn getopt(
@@ -108,12 +108,12 @@ unsafe extern "C" fn getopt(
     level: c_int,
     name: c_int,
     to: *mut u8,
-    capacity: Option<&mut usize>,
+    len: Option<&mut usize>,
 ) -> c_int {
     status(|| {
         NO_OPTION.unless((level, name) == (FI_OPT_ENDPOINT, FI_OPT_CM_DATA_SIZE))?;
-        // SAFETY: the buffer has that capacity.
-        unsafe { give(to, capacity, &CM_DATA_BYTES.to_ne_bytes()) }
+        // SAFETY: the buffer has that length.
+        unsafe { give(to, len, &CM_DATA_BYTES.to_ne_bytes()) }
     })
 }
 
@@ -132,30 +132,22 @@ unsafe extern "C" fn set_name(endpoint: Handle, address: *const c_void, bytes: u
     })
 }
 
-unsafe extern "C" fn get_name(
-    endpoint: Handle,
-    to: *mut u8,
-    capacity: Option<&mut usize>,
-) -> c_int {
+unsafe extern "C" fn get_name(endpoint: Handle, to: *mut u8, len: Option<&mut usize>) -> c_int {
     status(|| {
         let name = match endpoint.class()? {
             FI_CLASS_PEP => with_passive(endpoint, |open| open.name()),
             _ => with_endpoint(endpoint, |open| open.name()),
         };
-        // SAFETY: the buffer has that capacity.
-        unsafe { give(to, capacity, &bytes_of(name?)) }
+        // SAFETY: the buffer has that length.
+        unsafe { give(to, len, &bytes_of(name?)) }
     })
 }
 
-unsafe extern "C" fn get_peer(
-    endpoint: Handle,
-    to: *mut u8,
-    capacity: Option<&mut usize>,
-) -> c_int {
+unsafe extern "C" fn get_peer(endpoint: Handle, to: *mut u8, len: Option<&mut usize>) -> c_int {
     status(|| {
         let peer = with_endpoint(endpoint, |open| open.connected()?.0.peer())?;
-        // SAFETY: the buffer has that capacity.
-        unsafe { give(to, capacity, &bytes_of(peer)) }
+        // SAFETY: the buffer has that length.
+        unsafe { give(to, len, &bytes_of(peer)) }
     })
 }
 
@@ -223,11 +215,8 @@ unsafe extern "C" fn join(
         let group = unsafe { socket_address(group, usize::MAX) }?;
         let (endpoint, mut made) = (&endpoint.get::<Active>()?.endpoint, Handle::NULL);
         let publish = |fi_addr| -> Result<Fid> {
-            let fid = Multicast::fid(context);
-            made = Handle::new(
-                fid_mc { fid, fi_addr },
-                Multicast(endpoint.clone(), fi_addr),
-            );
+            let fid = Mc::fid(context);
+            made = Handle::new(fid_mc { fid, fi_addr }, Mc(endpoint.clone(), fi_addr));
             made.event_fid()
         };
         endpoint.with(|open| {

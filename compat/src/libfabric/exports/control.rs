@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::UNSUPPORTED;
 use super::arguments::status;
-use super::handle::{Active, Class, Multicast};
+use super::handle::{Active, Class, Mc};
 use crate::boundary::{Errno, Result, given, given_mut, put};
 use crate::libfabric::abi::*;
 use crate::libfabric::av::Av;
@@ -41,9 +41,7 @@ unsafe extern "C" fn close(object: Handle) -> c_int {
             FI_CLASS_EP => close_active(object),
             FI_CLASS_PEP => object.reclaim::<Arc<Passive>>().map(|it| it.close()),
             FI_CLASS_CONNREQ => reject(object, &[]),
-            _ => object
-                .reclaim::<Multicast>()
-                .and_then(|it| it.0.leave(it.1)),
+            _ => object.reclaim::<Mc>().and_then(|it| it.0.leave(it.1)),
         }
     })
 }

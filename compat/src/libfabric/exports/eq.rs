@@ -48,20 +48,14 @@ fn describe(request: &Arc<ConnReq>) -> usize {
 
 /// # Safety
 ///
-/// `to` must be null, or have `capacity` bytes.
-unsafe fn take(
-    eq: &Eq,
-    kind: &mut Out<u32>,
-    to: *mut u8,
-    capacity: usize,
-    flags: u64,
-) -> Result<isize> {
-    let kind = kind.as_mut().filter(|_| capacity == 0 || !to.is_null());
+/// `to` must be null, or have `len` bytes.
+unsafe fn take(eq: &Eq, kind: &mut Out<u32>, to: *mut u8, len: usize, flags: u64) -> Result<isize> {
+    let kind = kind.as_mut().filter(|_| len == 0 || !to.is_null());
     let kind = kind.ok_or(Errno::INVAL)?;
-    let (event, entry) = eq.read(capacity, flags, describe)?;
+    let (event, entry) = eq.read(len, flags, describe)?;
     kind.write(event);
     // SAFETY: the caller vouches for it.
-    unsafe { fill(to, capacity, &entry) }?;
+    unsafe { fill(to, len, &entry) }?;
     Ok(entry.len() as isize)
 }
 
@@ -69,11 +63,11 @@ unsafe extern "C" fn read(
     eq: Handle,
     mut kind: Out<u32>,
     to: *mut u8,
-    capacity: usize,
+    len: usize,
     flags: u64,
 ) -> isize {
-    // SAFETY: the buffer has that capacity.
-    negative(|| unsafe { take(eq.get::<Arc<Eq>>()?, &mut kind, to, capacity, flags) })
+    // SAFETY: the buffer has that length.
+    negative(|| unsafe { take(eq.get::<Arc<Eq>>()?, &mut kind, to, len, flags) })
 }
 
 /// An EQ has no call that ends a wait, so programs cancel the thread. It sleeps as in
@@ -82,7 +76,7 @@ unsafe extern "C-unwind" fn sread(
     eq: Handle,
     mut kind: Out<u32>,
     to: *mut u8,
-    capacity: usize,
+    len: usize,
     timeout: c_int,
     flags: u64,
 ) -> isize {
@@ -92,8 +86,8 @@ unsafe extern "C-unwind" fn sread(
         let outcome = negative(|| {
             let eq = eq.get::<Arc<Eq>>()?;
             let descriptor = eq.descriptor().ok_or(UNSUPPORTED)?;
-            // SAFETY: the buffer has that capacity.
-            let taken = unsafe { take(eq, &mut kind, to, capacity, flags) };
+            // SAFETY: the buffer has that length.
+            let taken = unsafe { take(eq, &mut kind, to, len, flags) };
             empty = (taken == Err(Errno::AGAIN)).then_some(descriptor);
             taken
         });
@@ -107,18 +101,18 @@ extern "C" fn readerr(eq: Handle, to: Option<&mut fi_eq_err_entry>, flags: u64) 
     negative(|| {
         let to = to.ok_or(Errno::INVAL)?;
         BAD_FLAGS.unless(flags == 0)?;
-        let (given, capacity) = (to.err_data, to.err_data_size);
-        Errno::INVAL.unless(capacity == 0 || !given.is_null())?;
+        let (given, len) = (to.err_data, to.err_data_size);
+        Errno::INVAL.unless(len == 0 || !given.is_null())?;
         *to = eq.get::<Arc<Eq>>()?.read_error(|data| {
-            if capacity == 0 {
+            if len == 0 {
                 return (data.as_ptr().cast_mut(), data.len());
             }
-            let data = &data[..data.len().min(capacity)];
-            // SAFETY: the program's buffer has that room.
+            let data = &data[..data.len().min(len)];
+            // SAFETY: the program's buffer has that length.
             unsafe { given.copy_from(data.as_ptr(), data.len()) };
             (given, data.len())
         })?;
-        if to.err_data_size == 0 && capacity == 0 {
+        if to.err_data_size == 0 && len == 0 {
             to.err_data = null_mut();
         }
         Ok(size_of::<fi_eq_err_entry>() as isize)

@@ -39,7 +39,7 @@ pub struct Active {
 }
 
 /// `fid_mc`: an endpoint, and the `fi_addr_t` of one of its multicast groups.
-pub struct Multicast(pub Arc<Endpoint>, pub u64);
+pub struct Mc(pub Arc<Endpoint>, pub u64);
 
 macro_rules! classes {
     ($($class:ident: $head:ident => $state:ty,)*) => {$(
@@ -60,7 +60,7 @@ classes! {
     FI_CLASS_EP: fid_ep => Active,
     FI_CLASS_PEP: fid_pep => Arc<Passive>,
     FI_CLASS_CONNREQ: fid => Arc<ConnReq>,
-    FI_CLASS_MC: fid_mc => Multicast,
+    FI_CLASS_MC: fid_mc => Mc,
 }
 
 impl Handle {
@@ -115,7 +115,7 @@ impl Handle {
 /// Sends each peer a DREQ, as the kernel does for a process that exits.
 pub fn disconnect_all() {
     for active in OBJECTS.get().all_at_exit::<Object<fid_ep, Active>>() {
-        active.endpoint.hang_up();
+        active.endpoint.disconnect();
     }
 }
 

@@ -107,7 +107,7 @@ pub unsafe fn require_name(given: *const c_char, ours: &[u8]) -> Result {
     Errno::INVAL.unless(given.is_none_or(|given| given.as_bytes().eq_ignore_ascii_case(ours)))
 }
 
-/// The offer that a program gives back to open something. It may have changed it, so it counts as
+/// The offer that a program passes to open something. It may have been changed, so it counts as
 /// hints.
 ///
 /// # Safety

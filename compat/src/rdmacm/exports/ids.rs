@@ -232,12 +232,12 @@ unsafe extern "C-unwind" fn rdma_join_multicast_ex(
     with_event(id, |id| unsafe {
         let wanted = given(wanted)?;
         Errno::OPNOTSUPP.unless(wanted.comp_mask & !BOTH == 0)?;
-        let join_state = match (wanted.comp_mask, wanted.join_flags) {
+        let kind = match (wanted.comp_mask, wanted.join_flags) {
             (BOTH, RDMA_MC_JOIN_FLAG_FULLMEMBER) => JoinState::Full,
             (BOTH, RDMA_MC_JOIN_FLAG_SENDONLY_FULLMEMBER) => JoinState::SendOnlyFull,
             _ => return Err(Errno::INVAL),
         };
-        id.join(SockAddr::read(wanted.addr)?, join_state, context)?;
+        id.join(SockAddr::read(wanted.addr)?, kind, context)?;
         Ok(true)
     })
 }
