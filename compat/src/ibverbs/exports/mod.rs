@@ -26,9 +26,12 @@ pub use pd::*;
 pub use qp_ex::create_qp_ex;
 pub use queues::*;
 
+use std::any::Any;
+use std::sync::Arc;
+
 use super::abi::ibv_context;
 use super::context::Context;
-use crate::boundary::{Result, given};
+use crate::boundary::{Object, Result, given};
 
 /// The context that `object` was made on, which is the first field of every such struct.
 ///
@@ -38,4 +41,10 @@ use crate::boundary::{Result, given};
 unsafe fn owner<'a, C>(object: *mut C) -> Result<&'a Context> {
     // SAFETY: the caller vouches for it.
     unsafe { context_at(*given(object.cast::<*mut ibv_context>())?) }
+}
+
+/// Takes `object` from its context, or fails with `EBUSY` if it is in use.
+unsafe fn remove<C: 'static, T: Any + Send + Sync>(object: *mut C) -> Result<Arc<Object<C, T>>> {
+    // SAFETY: the caller vouches for it.
+    unsafe { owner(object) }?.objects.remove_unused(object)
 }

@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use uhca::{Batch, Connected, MwType, RawBind, Request};
 
-use super::owner;
 use super::post_send::post_send;
+use super::{owner, remove};
 use crate::boundary::{Errno, Result, errno, given, pointer};
 use crate::ibverbs::abi::*;
 use crate::ibverbs::domain::{Mw, Pd, Window, remote_rights};
@@ -43,12 +43,7 @@ pub(super) unsafe extern "C" fn alloc_mw(pd: *mut ibv_pd, r#type: c_uint) -> *mu
 
 pub(super) unsafe extern "C" fn dealloc_mw(mw: *mut ibv_mw) -> c_int {
     // SAFETY: the module's contract.
-    errno(|| {
-        unsafe { owner(mw) }?
-            .objects
-            .remove_unused(mw)
-            .map(drop::<Arc<Mw>>)
-    })
+    errno(|| unsafe { remove(mw) }.map(drop::<Arc<Mw>>))
 }
 
 /// Binds a window of type 1 under its next key. The header has made the checks.

@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 use std::sync::Arc;
 
-use super::{context_at, owner};
+use super::{context_at, owner, remove};
 use crate::boundary::{Errno, Result, errno, given, minus_one, pointer, put};
 use crate::ibverbs::abi::*;
 use crate::ibverbs::address;
@@ -23,12 +23,7 @@ pub unsafe extern "C" fn ibv_alloc_pd(context: *mut ibv_context) -> *mut ibv_pd 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ibv_dealloc_pd(pd: *mut ibv_pd) -> c_int {
     // SAFETY: the module's contract.
-    errno(|| {
-        unsafe { owner(pd) }?
-            .objects
-            .remove_unused(pd)
-            .map(drop::<Arc<Pd>>)
-    })
+    errno(|| unsafe { remove(pd) }.map(drop::<Arc<Pd>>))
 }
 
 fn create_ah(context: &Context, pd: *mut ibv_pd, address: &ibv_ah_attr) -> Result<*mut ibv_ah> {
@@ -51,12 +46,7 @@ unsafe extern "C" fn ibv_create_ah(pd: *mut ibv_pd, address: *const ibv_ah_attr)
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ibv_destroy_ah(ah: *mut ibv_ah) -> c_int {
     // SAFETY: the module's contract.
-    errno(|| {
-        unsafe { owner(ah) }?
-            .objects
-            .remove_unused(ah)
-            .map(drop::<Arc<Ah>>)
-    })
+    errno(|| unsafe { remove(ah) }.map(drop::<Arc<Ah>>))
 }
 
 /// # Safety

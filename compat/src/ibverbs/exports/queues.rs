@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use uhca::{Gid, Lid};
 
-use super::{context_at, owner};
+use super::{context_at, owner, remove};
 use crate::boundary::{Errno, errno, given, given_mut, pointer, put};
 use crate::ibverbs::abi::*;
 use crate::ibverbs::cq::{Channel, Cq};
@@ -23,14 +23,8 @@ pub unsafe extern "C" fn ibv_create_comp_channel(
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibv_destroy_comp_channel(channel: *mut ibv_comp_channel) -> c_int {
-    errno(|| {
-        // SAFETY: the module's contract.
-        let context = unsafe { owner(channel) }?;
-        context
-            .objects
-            .remove_unused(channel)
-            .map(drop::<Arc<Channel>>)
-    })
+    // SAFETY: the module's contract.
+    errno(|| unsafe { remove(channel) }.map(drop::<Arc<Channel>>))
 }
 
 #[unsafe(no_mangle)]

@@ -212,12 +212,8 @@ unsafe extern "C-unwind" fn rdma_join_multicast(
 ) -> c_int {
     with_event(id, |id| {
         // SAFETY: the manual's contract.
-        id.join(
-            unsafe { SockAddr::read(address) }?,
-            JoinState::Full,
-            context,
-        )?;
-        Ok(true)
+        let group = unsafe { SockAddr::read(address) }?;
+        id.join(group, JoinState::Full, context).map(|()| true)
     })
 }
 
