@@ -4,6 +4,8 @@ use uhca_fw_cmds::Family;
 use uhca_fw_cmds::pci::{MELLANOX, TOPSPIN};
 use uhca_fw_cmds::query::Version;
 
+use crate::error::Result;
+
 pub(crate) struct Card {
     pub name: &'static str,
     pub family: Family,
@@ -62,8 +64,10 @@ const CARDS: [Card; 5] = [
 /// The card with these ids, or why there is none and what to do.
 pub(crate) fn identify(vendor: u16, device: u16) -> Result<&'static Card, &'static str> {
     const FOREIGN: &str = "uhca drives Mellanox InfiniHost III and ConnectX to ConnectX-3; `lspci -D -d 15b3:` lists Mellanox cards";
-    let sold_by =
-        |card: &Card| vendor == MELLANOX || vendor == TOPSPIN && card.family == Family::Mthca;
+    let sold_by = |card: &Card| match card.family {
+        Family::Mthca => [MELLANOX, TOPSPIN].contains(&vendor),
+        Family::Mlx4 => vendor == MELLANOX,
+    };
     CARDS.iter().find(|card| sold_by(card) && card.ids.contains(&device)).ok_or(match (vendor, device) {
         (MELLANOX | TOPSPIN, 0x5a44) => "it is an InfiniHost (Tavor), which keeps its contexts in its own memory; use Linux's ib_mthca",
         (MELLANOX | TOPSPIN, 0x6278) => "it is an InfiniHost III Ex in Tavor mode, as many were sold; load the mem-free firmware (5.x) for its board with mstflint and power-cycle the host, after which it shows as 15b3:6282, or use Linux's ib_mthca",

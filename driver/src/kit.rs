@@ -11,8 +11,13 @@
 use std::hash::{BuildHasher, RandomState};
 use std::time::Duration;
 
-use crate::model::{self, Fabric, Slot};
-use crate::{Attributes, Completion, Cq, Device, Error, Options, Pd, Qp, QpOptions, Result};
+use uhca_hw_model::Slot;
+
+use crate::device::Device;
+use crate::error::{Error, Result, within};
+use crate::model::{self, Fabric};
+use crate::options::Options;
+use crate::verbs::{Attributes, Completion, Cq, Pd, Qp, QpOptions};
 
 /// In virtual time. The longest that a QP can go on trying is less.
 const PATIENCE: Duration = Duration::from_secs(24 * 3600);
@@ -101,7 +106,7 @@ impl Pair {
     pub fn inject(&self, fault: &str) -> Result<()> {
         let spec: model::FaultSpec = fault.parse()?;
         let card = spec.card().unwrap_or(0);
-        crate::error::within("a fault's card", card, 0, 1u8)?;
+        within("a fault's card", card, 0, 1u8)?;
         if let Some(port) = spec.port() {
             [&self.a, &self.b][card].device.port(port)?;
         }
@@ -113,7 +118,7 @@ impl Pair {
 /// An empty fabric as a [`Pair`] has it: stepped, with `seed` or that of `UHCA_SEED`, and traced as
 /// `UHCA_LOG` says. It prints the seed, which the test harness shows if the test fails.
 pub fn fabric(seed: u64) -> Result<Fabric> {
-    crate::log_from_env_in_tests()?;
+    crate::trace::log_from_env_in_tests()?;
     let given = std::env::var("UHCA_SEED").unwrap_or_default();
     let seed = match given.trim() {
         "" => seed,

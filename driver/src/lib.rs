@@ -18,52 +18,57 @@
 #[macro_use(settings)]
 extern crate uhca_ib_wire;
 
+mod allocators;
 mod cards;
 pub mod cm;
+mod device;
 mod error;
-mod family;
-mod firmware;
+mod hca;
 pub mod host;
 #[cfg(feature = "model")]
 pub mod kit;
 mod mad;
-mod mlx4;
-mod mthca;
-mod name;
-mod numbers;
+#[cfg(feature = "model")]
+pub mod model;
+mod open;
 mod options;
 mod pci;
-mod ranges;
-mod rings;
+mod pci_address;
+mod qp_state;
+mod queue;
+mod sa;
 #[cfg(feature = "model")]
 pub mod selftest;
+mod sm;
 pub mod subnet;
+mod sync;
 mod trace;
 mod verbs;
 
-pub use error::{Error, Result};
-pub use mad::{
-    Flow, Group, JoinOptions, JoinState, Manager, Membership, PathQuery, PathRecord, Patience,
-    SmRole, Traffic,
-};
-pub use name::DeviceName;
+pub use device::{Device, DeviceInfo};
+pub use error::{Error, HostError, Result};
+pub use hca::{CqId, Event, Limits, SrqId};
+pub use host::pcie::{PcieLink, PcieRate, PcieSizes};
+pub use mad::{Flow, Patience, Traffic};
+pub use open::DeviceName;
 #[cfg(feature = "model")]
-pub use name::ModelCard;
+pub use open::ModelCard;
 pub use options::Options;
-#[cfg(feature = "model")]
-pub use pci::model;
-pub use pci::vfio::{HostError, ParsePciAddressError, PciAddress};
-pub use pci::{PcieLink, PcieRate, PcieSizes};
+pub use pci_address::{ParsePciAddressError, PciAddress};
+pub use qp_state::QpState;
+pub use queue::{
+    Buffer, Inline, Operation, RawInline, RawSpan, RawSpans, Reason, Refused, Request, Sink,
+    Source, Span,
+};
+pub use sa::{Group, JoinOptions, JoinState, Membership, PathQuery, PathRecord};
+pub use sm::{Manager, SmRole};
 #[cfg(feature = "env-log")]
 pub use trace::{log_from_env, log_from_env_in_tests};
 pub use uhca_fw_cmds::hcr::{Opcode, Status as CommandStatus};
 pub use uhca_ib_wire::mad::{Mad, PortState, Rate, Speed};
 pub use uhca_ib_wire::{Gid, GlobalRoute, Guid, Lid, MadAddress, Mtu, Path, Pkey, Psn, Qpn};
-pub use verbs::*;
-
-/// Locks a mutex whose data stays sound even if a holder panicked.
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex
-        .lock()
-        .unwrap_or_else(std::sync::PoisonError::into_inner)
-}
+pub use verbs::{
+    Access, Ah, Attachment, Attributes, Batch, Channel, Completion, Connected, Cq, Endpoint, Inbox,
+    Mr, MrRights, Mw, MwType, Pd, Port, Qp, QpOptions, RawBind, RawMw, Rc, ReceiveBatch,
+    ReceiveQueue, Remote, SendQueue, Sender, Srq, Status, Transport, Trigger, Uc, Ud,
+};

@@ -13,10 +13,14 @@
 
 use std::time::Duration;
 
+use uhca_ib_wire::mad::Mad;
+use uhca_ib_wire::{MadAddress, Path};
 use uhca_subnet::Peer;
 pub use uhca_subnet::{Cause, Event, Options, Role};
 
-use crate::{Device, Mad, MadAddress, Manager, Path, Result, SmRole};
+use crate::device::Device;
+use crate::error::Result;
+use crate::sm::{Manager, SmRole};
 
 struct Runner<F> {
     manager: uhca_subnet::Manager,
@@ -46,8 +50,8 @@ impl<F: FnMut(Event) + Send> Manager for Runner<F> {
         self.manager.receive(now, mad, peer);
     }
 
-    fn changed(&mut self, _: Duration, event: crate::Event) {
-        if matches!(event, crate::Event::PortDown(_)) {
+    fn changed(&mut self, _: Duration, event: crate::hca::Event) {
+        if matches!(event, crate::hca::Event::PortDown(_)) {
             self.manager.sweep_now();
         }
     }

@@ -9,17 +9,22 @@ use std::time::Duration;
 use rustc_hash::FxBuildHasher;
 use uhca_cm::{CmId, CmMad, ConnectionManager, LocalId, LocalPort};
 use uhca_ib_wire::cm::Message;
+use uhca_ib_wire::mad::{Mad, class};
+use uhca_ib_wire::{Guid, MadAddress, Mtu};
 
-use crate::mad::{Handler, MadPort};
-use crate::verbs::Hca;
-use crate::{Device, Error, Event, Mad, MadAddress, Mtu, PathRecord, Result, lock};
+use crate::error::{Error, Result};
+use crate::hca::{Event, Hca};
+use crate::mad::{Agent, MadPort};
+use crate::sa::PathRecord;
+use crate::sync::lock;
+use crate::verbs::Context;
 
 /// A port's connection manager.
-pub(crate) struct Agent(Mutex<ConnectionManager>);
+pub(crate) struct CmAgent(Mutex<ConnectionManager>);
 
-impl Agent {
-    pub fn new(hca: &Hca, port: u8) -> Result<Self> {
-        let (guid, limits) = (hca.info.node_guid, &hca.info.limits);
+impl CmAgent {
+    pub fn register(mad_port: &mut MadPort, hca: &Hca, guid: Guid) -> Result<()> {
+        let (port, limits) = (mad_port.number, &hca.limits);
         let depth = |most: u32| u8::try_from(most).unwrap_or(u8::MAX);
         let local = LocalPort {
             guid,
@@ -29,9 +34,10 @@ impl Agent {
             responder_resources: depth(limits.max_dest_rd_atomic),
             initiator_depth: depth(limits.max_rd_atomic),
         };
-        let seed = hca.firmware.pci.function.seed();
+        let seed = hca.pci().runtime.seed();
         let seed = FxBuildHasher.hash_one((guid, port, seed));
-        Ok(Self(Mutex::new(ConnectionManager::new(local, seed))))
+        mad_port.register(Self(Mutex::new(ConnectionManager::new(local, seed))));
+        Ok(())
     }
 
     /// Runs `work`, and then, with no lock held, sends its MADs and wakes its wakers.
@@ -51,7 +57,11 @@ impl Agent {
     }
 }
 
-impl Handler for Agent {
+impl Agent for CmAgent {
+    fn classes(&self) -> &'static [u8] {
+        &[class::CM]
+    }
+
     fn receive(&self, port: &MadPort, mad: &Mad, from: &MadAddress) -> bool {
         let Some(message) = Message::from_mad(mad) else {
             return false;
@@ -79,23 +89,23 @@ impl Handler for Agent {
 
 /// A handle to a port's connection manager. It keeps the device open.
 #[derive(Clone)]
-pub(super) struct PortHandle {
+pub(super) struct CmHandle {
     pub port: Arc<MadPort>,
-    pub device: Device,
+    pub context: Arc<Context>,
 }
 
-impl PortHandle {
-    pub fn new(device: &Device, port: u8) -> Result<Self> {
+impl CmHandle {
+    pub fn new(context: &Arc<Context>, port: u8) -> Result<Self> {
         Ok(Self {
-            port: device.0.mad_port(port)?.clone(),
-            device: device.clone(),
+            port: MadPort::of(context, port)?.clone(),
+            context: context.clone(),
         })
     }
 
     /// The handle to the port at which `path` starts, which must be active.
-    pub fn along(device: &Device, path: &PathRecord) -> Result<Self> {
-        let manager = (1..=device.info().ports)
-            .filter_map(|port| Self::new(device, port).ok())
+    pub fn along(context: &Arc<Context>, path: &PathRecord) -> Result<Self> {
+        let manager = (1..=context.hca.firmware.limits.ports)
+            .filter_map(|port| Self::new(context, port).ok())
             .find(|manager| manager.port.settings().gid == path.sgid)
             .ok_or(Error::OtherDevice { what: "path" })?;
         manager.port.require_active()?;
@@ -104,20 +114,20 @@ impl PortHandle {
 
     /// Runs `work`, which must neither send nor set a timer.
     pub fn with<T>(&self, work: impl FnOnce(&mut ConnectionManager) -> T) -> T {
-        work(&mut lock(&self.port.connections.0))
+        work(&mut lock(&self.port.agent::<CmAgent>().0))
     }
 
     /// Runs `work`, sends its MADs, and has the event loop look at the timers.
     pub fn drive<T>(&self, work: impl FnOnce(&mut ConnectionManager) -> T) -> T {
-        let result = self.port.connections.drive(&self.port, work);
-        self.port.rouse();
+        let result = self.port.agent::<CmAgent>().drive(&self.port, work);
+        self.port.wake();
         result
     }
 
     /// Calls `find`, and if that finds nothing, again after a step of the event loop.
     pub fn take<T>(&self, find: impl Fn(&mut ConnectionManager) -> Option<T>) -> Option<T> {
         self.with(&find).or_else(|| {
-            self.device.0.service.idle();
+            self.port.event_loop.idle();
             self.with(&find)
         })
     }
@@ -128,8 +138,8 @@ impl PortHandle {
         timeout: Duration,
         find: impl Fn(&mut ConnectionManager) -> Option<T>,
     ) -> Result<T> {
-        let (service, mut found) = (&self.device.0.service, None);
-        service.wait(service.deadline(timeout), || {
+        let (event_loop, mut found) = (&self.port.event_loop, None);
+        event_loop.wait(event_loop.deadline(timeout), || {
             found = self.with(&find);
             found.is_some()
         })?;
@@ -142,7 +152,7 @@ impl PortHandle {
 
 /// The owner of a cm_id, which releases it when dropped.
 pub(super) struct IdHandle {
-    pub manager: PortHandle,
+    pub manager: CmHandle,
     pub id: LocalId,
 }
 

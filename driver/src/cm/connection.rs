@@ -1,16 +1,19 @@
 //! One end of a connection.
 
 use std::fmt;
+use std::sync::Arc;
 use std::task::Waker;
 use std::time::Duration;
 
-use uhca_cm::State;
+use uhca_cm::{Event, Failure, QpInfo, State, Terms};
+use uhca_ib_wire::cm::ServiceId;
 
-use super::agent::{IdHandle, PortHandle};
+use super::agent::{CmHandle, IdHandle};
 use super::convert::{attributes, primary_path};
-use super::{Event, Failure, QpInfo, ServiceId, Terms};
-use crate::verbs::TO_READY;
-use crate::{Attributes, Connected, Device, Endpoint, PathRecord, Qp, QpState, Result};
+use crate::error::Result;
+use crate::qp_state::QpState;
+use crate::sa::PathRecord;
+use crate::verbs::{Attributes, Connected, Context, Endpoint, Qp, TO_READY};
 
 /// One end of a connection, from its REQ to its time-wait.
 ///
@@ -18,26 +21,21 @@ use crate::{Attributes, Connected, Device, Endpoint, PathRecord, Qp, QpState, Re
 #[doc(alias = "rdma_cm_id")]
 pub struct Connection(pub(super) IdHandle);
 
-impl Device {
-    /// Sends a REQ along `path`, to connect `qp` to `service`, with up to 92 bytes of
-    /// private data. It returns at once; see [`Connection::establish`].
-    #[doc(alias = "rdma_connect")]
-    pub fn connect(
-        &self,
+impl Connection {
+    pub(crate) fn connect(
+        context: &Arc<Context>,
         path: &PathRecord,
         service: ServiceId,
-        qp: impl Into<QpInfo>,
+        qp: QpInfo,
         private_data: &[u8],
         terms: &Terms,
     ) -> Result<Connection> {
-        let (manager, qp) = (PortHandle::along(self, path)?, qp.into());
+        let manager = CmHandle::along(context, path)?;
         let path = primary_path(path);
         let id = manager.drive(|cm| cm.connect(&path, service, qp, private_data, terms))?;
         Ok(Connection(IdHandle { manager, id }))
     }
-}
 
-impl Connection {
     /// Waits until the peer is ready, makes `qp` ready to send, and returns the peer's private
     /// data. It takes the [`Event::Replied`] or [`Event::Established`] that it waits for.
     ///
@@ -134,7 +132,7 @@ impl Connection {
     }
 
     fn check_qp<T: Connected>(&self, qp: &Qp<T>) -> Result<()> {
-        self.0.manager.device.0.require_own(qp.hca(), "QP")?;
+        self.0.manager.context.require_own(qp.context(), "QP")?;
         Ok(self.0.with(|cm_id| cm_id.check_qp(qp.qpn()))?)
     }
 }

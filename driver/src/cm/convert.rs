@@ -2,8 +2,12 @@
 
 use uhca_cm::{CallError, Kind, PrimaryPath, QpInfo, QpParams};
 use uhca_fw_cmds::context::Service;
+use uhca_ib_wire::MadAddress;
 
-use crate::{Attributes, Error, MadAddress, PathRecord, Qp, QpState, Transport};
+use crate::error::Error;
+use crate::qp_state::QpState;
+use crate::sa::PathRecord;
+use crate::verbs::{Attributes, Qp, Transport};
 
 impl From<CallError> for Error {
     fn from(error: CallError) -> Self {

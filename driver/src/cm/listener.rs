@@ -2,45 +2,39 @@
 
 use std::fmt;
 use std::net::IpAddr;
+use std::sync::Arc;
 use std::task::Waker;
 use std::time::Duration;
 
-use uhca_cm::{ConnectionManager, Filter, LocalId};
+use uhca_cm::{ConnectionManager, Filter, LocalId, Offer, QpInfo, Terms};
+use uhca_ib_wire::Qpn;
+use uhca_ib_wire::cm::{RejectReason, ServiceId, SidrStatus};
 use uhca_ib_wire::mad::capability;
 
-use super::agent::{IdHandle, PortHandle};
+use super::agent::{CmHandle, IdHandle};
+use super::connection::Connection;
 use super::convert::attributes;
-use super::{Connection, Offer, QpInfo, RejectReason, ServiceId, SidrStatus, Terms};
-use crate::{Attributes, Connected, Device, Qp, QpState, Qpn, Result};
+use crate::error::Result;
+use crate::qp_state::QpState;
+use crate::verbs::{Attributes, Connected, Context, Qp};
 
 /// Takes the requests and lookups for one service on one port.
 ///
 /// Dropping it refuses those that have not been taken, and leaves the others alone.
 pub struct Listener {
-    manager: PortHandle,
+    manager: CmHandle,
     filter: Filter,
 }
 
-impl Device {
-    /// Listens for `service` on `port`. Up to `backlog` requests, at most 65,536, wait to be taken.
-    /// More go unanswered, and their senders try again.
-    #[doc(alias = "rdma_listen")]
-    pub fn listen(&self, port: u8, service: ServiceId, backlog: u32) -> Result<Listener> {
-        self.listen_at(port, service, None, backlog)
-    }
-
-    /// As [`Device::listen`], for only those whose [`IpHeader`](super::IpHeader) has the
-    /// `destination`, if one is given. A wildcard stands for its family. Listeners that take
-    /// nothing in common can share a service.
-    #[doc(alias = "rdma_bind_addr")]
-    pub fn listen_at(
-        &self,
+impl Listener {
+    pub(crate) fn new(
+        context: &Arc<Context>,
         port: u8,
         service: ServiceId,
         destination: Option<IpAddr>,
         backlog: u32,
     ) -> Result<Listener> {
-        let manager = PortHandle::new(self, port)?;
+        let manager = CmHandle::new(context, port)?;
         let filter = Filter {
             service,
             destination,
@@ -50,9 +44,7 @@ impl Device {
         (listener.manager.port).offer(capability::IS_CM, true)?;
         Ok(listener)
     }
-}
 
-impl Listener {
     /// Takes the oldest request or lookup, without waiting.
     pub fn take(&self) -> Option<Incoming> {
         let id = self.manager.take(|cm| self.next(cm))?;
@@ -129,7 +121,10 @@ impl Incoming {
         private_data: &[u8],
         terms: &Terms,
     ) -> Result<Connection> {
-        self.handle.manager.device.0.require_own(qp.hca(), "QP")?;
+        self.handle
+            .manager
+            .context
+            .require_own(qp.context(), "QP")?;
         let info = QpInfo::from(&*qp);
         // A reply that cannot be sent must not cost the caller a QP.
         let prepare =

@@ -19,15 +19,20 @@
 mod agent;
 mod connection;
 mod convert;
-mod ip;
+mod hosts;
 mod listener;
 mod sidr;
 
-pub(crate) use agent::Agent;
+pub(crate) use agent::CmAgent;
 pub use connection::Connection;
-pub use ip::{Hosts, UDP_QKEY};
+pub use hosts::Hosts;
 pub use listener::{Incoming, Listener};
 pub use sidr::Lookup;
 pub use uhca_cm::{Event, Failure, Found, Kind, Offer, QpInfo, Terms};
 pub use uhca_ib_wire::cm::{IpHeader, RejectReason, ServiceId, SidrStatus};
+use uhca_ib_wire::mad::McMemberRecord;
 pub use uhca_ib_wire::mad::{PortSpace, mgid_of};
+
+/// The Q_Key of `rdma_cm`'s datagram services and groups.
+#[doc(alias = "RDMA_UDP_QKEY")]
+pub const UDP_QKEY: u32 = McMemberRecord::UDP_QKEY;

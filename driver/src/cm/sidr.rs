@@ -1,37 +1,36 @@
 //! Service ID resolution (SIDR): asking a port which UD QP offers a service.
 
 use std::fmt;
+use std::sync::Arc;
 use std::task::Waker;
 use std::time::Duration;
 
-use uhca_cm::CmId;
+use uhca_cm::{CmId, Found, Terms};
+use uhca_ib_wire::cm::ServiceId;
 
-use super::agent::{IdHandle, PortHandle};
+use super::agent::{CmHandle, IdHandle};
 use super::convert::primary_path;
-use super::{Found, ServiceId, Terms};
-use crate::{Device, PathRecord, Result};
+use crate::error::Result;
+use crate::sa::PathRecord;
+use crate::verbs::Context;
 
 /// A SIDR REQ under way. Dropping it stops the retries.
 pub struct Lookup(IdHandle);
 
-impl Device {
-    /// Asks the port at the end of `path` which UD QP offers `service`, with up to 216 bytes of
-    /// private data, and returns at once. Of `terms`, only those on messages count.
-    pub fn look_up(
-        &self,
+impl Lookup {
+    pub(crate) fn new(
+        context: &Arc<Context>,
         path: &PathRecord,
         service: ServiceId,
         private_data: &[u8],
         terms: &Terms,
     ) -> Result<Lookup> {
-        let manager = PortHandle::along(self, path)?;
+        let manager = CmHandle::along(context, path)?;
         let path = primary_path(path);
         let id = manager.drive(|cm| cm.send_sidr_req(&path, service, private_data, terms))?;
         Ok(Lookup(IdHandle { manager, id }))
     }
-}
 
-impl Lookup {
     /// The answer, or why there will be none, if that is known yet.
     pub fn outcome(&self) -> Option<Result<Found>> {
         self.0.take(outcome)

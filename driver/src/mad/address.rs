@@ -3,8 +3,8 @@
 use uhca_fw_cmds::Family;
 use uhca_fw_cmds::cqe::Cqe;
 use uhca_ib_wire::header::Grh;
-
-use crate::{GlobalRoute, Lid, MadAddress, Path, Qpn};
+use uhca_ib_wire::mad::Mad;
+use uhca_ib_wire::{GlobalRoute, Lid, MadAddress, Path, Qpn};
 
 /// The sender of what `cqe` completes, in a buffer that starts with `grh`.
 pub(super) fn sender(family: Family, cqe: &Cqe, grh: &Grh) -> MadAddress {
@@ -27,7 +27,7 @@ pub(super) fn sender(family: Family, cqe: &Cqe, grh: &Grh) -> MadAddress {
 
 /// A MAD that has come.
 pub(super) struct Received {
-    pub mad: crate::Mad,
+    pub mad: Mad,
     pub from: MadAddress,
     pub grh: Option<Grh>,
 }

@@ -1,87 +1,63 @@
-//! Who gets a MAD that has come. The agents are in the firmware, but hear only what we pass on.
+//! The registry of MAD agents: the SA client, a hosted SM and the CM each add their own.
 
-use uhca_fw_cmds::Family;
-use uhca_fw_cmds::command::{Bytes, MadIfcFrom};
-use uhca_fw_cmds::port::MadOrigin;
-use uhca_ib_wire::mad::{At, Attribute, Hop, SmInfo, class, method, status};
-use zerocopy::transmute;
+use std::any::Any;
+use std::time::Duration;
 
-use super::MadPort;
-use super::address::Received;
-use crate::{Lid, Mad, Result};
+use uhca_ib_wire::MadAddress;
+use uhca_ib_wire::mad::Mad;
 
-/// Attributes from here on are each maker's own.
-const FIRST_VENDOR_ATTRIBUTE: u16 = 0xff00;
+use super::port::MadPort;
+use crate::hca::Event;
 
-/// Mellanox's own classes are not passed on: a peer could reach the flash through them.
-fn is_for_firmware(family: Family, mad: &Mad) -> bool {
-    let attribute = mad.attribute.get();
-    let is_known =
-        attribute != SmInfo::ID && (family == Family::Mlx4 || attribute < FIRST_VENDOR_ATTRIBUTE);
-    match mad.method {
-        method::GET | method::SET if mad.class == class::PERFORMANCE => true,
-        method::GET | method::SET | method::TRAP_REPRESS => mad.is_smp() && is_known,
-        _ => false,
+/// A user of a port's MADs, as Linux's `ib_mad_agent` is. The event loop calls it, with no lock held.
+pub(crate) trait Agent: Any + Send + Sync {
+    /// The management classes whose MADs it is offered.
+    fn classes(&self) -> &'static [u8] {
+        &[]
+    }
+
+    /// Offers it a MAD that neither the firmware nor a transaction wants. Says whether it took it.
+    fn receive(&self, _port: &MadPort, _mad: &Mad, _from: &MadAddress) -> bool {
+        false
+    }
+
+    /// Tells it of a change to the port, or of an [`Event::Established`] on any port.
+    fn changed(&self, _port: &MadPort, _event: Event) {}
+
+    /// Does what is due, and says when more will be. This ends every step.
+    fn step(&self, port: &MadPort, now: Duration) -> Option<Duration>;
+
+    /// Whether the device can close without leaving a peer in the dark. Takes no lock under which
+    /// the port is called.
+    fn is_settled(&self) -> bool {
+        true
     }
 }
 
 impl MadPort {
-    /// What cannot be answered is dropped: its sender tries again, or gives up.
-    pub(super) fn dispatch(&self, mut received: Received) {
-        let is_ours = received.mad.base_version == Mad::BASE_VERSION
-            && received.mad.arrive(At::Adapter { port: self.number }) == Hop::Local;
-        if is_ours && let Ok(Some(response)) = self.respond_to(&received) {
-            let _ = self.send(&response, &received.from);
-        }
+    /// Adds an agent. Agents are stepped in the order of their coming.
+    pub fn register(&mut self, agent: impl Agent) {
+        self.agents.push(Box::new(agent));
     }
 
-    fn respond_to(&self, received: &Received) -> Result<Option<Mad>> {
-        let Received { mad, from, .. } = received;
-        // The firmware has no way out but through us, and gives its traps no source.
-        if mad.method == method::TRAP && from.path.dlid == Lid(0) {
-            return self.send(mad, &self.settings().manager()).map(|()| None);
-        }
-        if let Some(response) = self.ask_firmware(received)? {
-            if mad.method == method::SET && mad.is_smp() && response.outcome() == 0 {
-                self.follow(mad, &response);
-            }
-            return Ok((!mad.is_response()).then_some(response));
-        }
-        let is_taken = self.end_transaction(mad, from)
-            || (self.handlers().iter()).any(|handler| handler.receive(self, mad, from));
-        let wants_answer = matches!(mad.method, method::GET | method::SET);
-        Ok((!is_taken && wants_answer).then(|| mad.refused(status::UNSUPPORTED)))
+    /// The agent of type `A`.
+    pub fn agent<A: Agent>(&self) -> &A {
+        let found = self
+            .agents
+            .iter()
+            .find_map(|agent| (&**agent as &dyn Any).downcast_ref());
+        found.expect("a device registers every agent before it opens")
     }
 
-    /// `None` if the MAD is not one for the firmware's agents.
-    fn ask_firmware(&self, Received { mad, from, grh }: &Received) -> Result<Option<Mad>> {
-        let mut origin = MadOrigin {
-            qpn: (!mad.is_smp()).into(),
-            source_qpn: from.qpn.get(),
-            level: from.path.sl,
-            global: grh.is_some(),
-            path_bits: from.path.path_bits,
-            slid: from.path.dlid.0,
-            pkey_index: from.pkey_index.into(),
-            ..Default::default()
-        };
-        if let Some(grh) = *grh {
-            [origin.grh_start, origin.grh_end] = transmute!(grh);
+    /// Offers a MAD to the agents of its class, and says whether one took it.
+    pub(super) fn deliver(&self, mad: &Mad, from: &MadAddress) -> bool {
+        (self.agents.iter())
+            .any(|agent| agent.classes().contains(&mad.class) && agent.receive(self, mad, from))
+    }
+
+    pub(super) fn tell_agents(&self, event: Event) {
+        for agent in &self.agents {
+            agent.changed(self, event);
         }
-        self.with_card(|open| {
-            let firmware = &open.hca.firmware;
-            if !is_for_firmware(firmware.family, mad) {
-                return Ok(None);
-            }
-            let modifier = MadIfcFrom::modifier(self.number, origin.slid);
-            let mailbox = origin.behind(firmware.family, &transmute!(*mad));
-            // The command fails for a MAD that must go unanswered, such as one with a wrong M_Key.
-            let Bytes(response) = firmware.commands.run::<MadIfcFrom>(modifier, &mailbox)?;
-            let mut response: Mad = transmute!(response);
-            if response.is_directed() {
-                response.set_returning(true);
-            }
-            Ok(Some(response))
-        })
     }
 }

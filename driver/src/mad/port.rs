@@ -6,43 +6,26 @@ use std::time::Duration;
 
 use uhca_fw_cmds::command::SetPort;
 use uhca_fw_cmds::context::SpecialQps;
-use uhca_ib_wire::mad::{At, Hop, PortInfo};
+use uhca_ib_wire::mad::{At, Hop, Mad, PortInfo};
+use uhca_ib_wire::{Lid, MadAddress, Qpn};
 
+use super::MadPorts;
 use super::address::Received;
-use super::manager::Hosted;
-use super::multicast::Register;
+use super::agent::Agent;
 use super::queues::Queues;
+use super::settings::PortSettings;
 use super::transaction::Transactions;
-use super::{News, PortSettings};
-use crate::verbs::{Hca, Service};
-use crate::{Error, Event, Lid, Mad, MadAddress, Pd, Port, Qpn, Result, cm, lock};
+use crate::error::{Error, Result};
+use crate::hca::{Event, EventLoop, Hca, PortEvent, PortTask};
+use crate::sync::lock;
+use crate::verbs::{Context, Pd, Port};
 
 /// The MADs that we may have sent to ourselves and not yet read.
 const LOOPBACK_DEPTH: usize = 1024;
 
-/// A user of a port's MADs. The service step calls it, with no lock held.
-pub(crate) trait Handler {
-    /// Offers it a MAD that neither the firmware nor a transaction wants. Says whether it took it.
-    fn receive(&self, _port: &MadPort, _mad: &Mad, _from: &MadAddress) -> bool {
-        false
-    }
-
-    /// Tells it of a change to the port, or of an [`Event::Established`] on any port.
-    fn changed(&self, _port: &MadPort, _event: Event) {}
-
-    /// Does what is due, and says when more will be. This ends every step.
-    fn step(&self, port: &MadPort, now: Duration) -> Option<Duration>;
-
-    /// Whether the device can close without leaving a peer in the dark. Takes no lock under which
-    /// the port is called.
-    fn is_settled(&self) -> bool {
-        true
-    }
-}
-
 pub(crate) struct MadPort {
     pub number: u8,
-    pub(super) service: Arc<Service>,
+    pub(crate) event_loop: Arc<EventLoop>,
     /// `None` once the device has closed, which it may do in the middle of a step.
     open: Mutex<Option<Open>>,
     pub(super) settings: Mutex<PortSettings>,
@@ -51,10 +34,8 @@ pub(crate) struct MadPort {
     /// Whether firmware reports the manager's Sets in events.
     pub(super) has_events: bool,
     pub(super) transactions: Mutex<Transactions>,
-    pub(super) multicast: Register,
-    pub(super) manager: Hosted,
-    pub connections: cm::Agent,
-    handlers_due: Mutex<Option<Duration>>,
+    pub(super) agents: Vec<Box<dyn Agent>>,
+    agents_due: Mutex<Option<Duration>>,
     link_changes: AtomicU32,
     /// Whether any MAD has yet to leave the card.
     sending: AtomicBool,
@@ -69,11 +50,20 @@ pub(super) struct Open {
 }
 
 impl MadPort {
+    /// Port `number` of the program's `context`.
+    pub fn of(context: &Context, number: u8) -> Result<&Arc<Self>> {
+        context.hca.port_limits(number)?;
+        let found = MadPorts::of(context)
+            .iter()
+            .find(|port| port.number == number);
+        found.ok_or(Error::EthernetPort { port: number })
+    }
+
     pub(super) fn new(pd: &Pd, number: u8, numbers: SpecialQps) -> Result<Self> {
         let hca = pd.hca();
         Ok(Self {
             number,
-            service: hca.service.clone(),
+            event_loop: hca.event_loop.clone(),
             settings: Mutex::new(PortSettings::query(hca, number)?),
             unannounced: Mutex::default(),
             has_events: hca.firmware.limits.features.port_management_events,
@@ -83,18 +73,11 @@ impl MadPort {
                 hca: hca.clone(),
             })),
             transactions: Mutex::default(),
-            multicast: Register::default(),
-            manager: Hosted::default(),
-            connections: cm::Agent::new(hca, number)?,
-            handlers_due: Mutex::default(),
+            agents: Vec::new(),
+            agents_due: Mutex::default(),
             link_changes: AtomicU32::new(0),
             sending: AtomicBool::new(false),
         })
-    }
-
-    /// The connection manager is last, as the others' callbacks may set its timers.
-    pub(super) fn handlers(&self) -> [&dyn Handler; 3] {
-        [&self.multicast, &self.manager, &self.connections]
     }
 
     pub(super) fn close(&self) {
@@ -106,7 +89,7 @@ impl MadPort {
         let open = open.as_mut().ok_or_else(|| Error::DeviceFailed {
             reason: "it was closed".into(),
         })?;
-        open.hca.firmware.pci.check()?;
+        open.hca.pci().check()?;
         let result = work(open);
         let sending = !open.queues.is_flushed() || !open.loopback.is_empty();
         self.sending.store(sending, Ordering::Release);
@@ -114,17 +97,16 @@ impl MadPort {
     }
 
     pub(super) fn is_settled(&self) -> bool {
-        self.handlers().iter().all(|handler| handler.is_settled())
-            && !self.sending.load(Ordering::Acquire)
+        self.agents.iter().all(|agent| agent.is_settled()) && !self.sending.load(Ordering::Acquire)
     }
 
     pub fn now(&self) -> Duration {
-        self.service.deadline(Duration::ZERO)
+        self.event_loop.now()
     }
 
     /// Has a step taken soon, as one who sets a timer outside a step must.
-    pub fn rouse(&self) {
-        self.service.wake();
+    pub fn wake(&self) {
+        self.event_loop.wake();
     }
 
     pub fn settings(&self) -> PortSettings {
@@ -137,28 +119,28 @@ impl MadPort {
     }
 
     /// The port as it is now, with the settings no older than that.
-    pub(super) fn query(&self) -> Result<Port> {
+    pub(crate) fn query(&self) -> Result<Port> {
         let port = self.with_card(|open| {
-            open.hca.firmware.pci.function.check_cables()?;
+            open.hca.pci().function.check_cables()?;
             Port::query(&open.hca, self.number)
         })?;
         // The event for a change may still be on its way to the service step.
         if !self.settings().agrees_with(&port) {
             self.refresh()?;
-            self.rouse();
+            self.wake();
         }
         Ok(port)
     }
 
     /// How often it has gone active or down.
-    pub(super) fn link_changes(&self) -> u32 {
+    pub(crate) fn link_changes(&self) -> u32 {
         self.link_changes.load(Ordering::Acquire)
     }
 
     /// Shows these bits in PortInfo's capability mask, or stops doing so.
     pub fn offer(&self, capabilities: u32, offered: bool) -> Result<()> {
         self.with_card(|open| {
-            let (commands, port) = (&open.hca.firmware.commands, self.number);
+            let (commands, port) = (open.hca.commands(), self.number);
             let others = commands
                 .ask::<PortInfo>(port, port.into())?
                 .capabilities
@@ -202,15 +184,17 @@ impl MadPort {
                     grh: None,
                 });
             }
-            self.rouse();
+            self.wake();
             Ok(())
         })
     }
+}
 
-    /// Takes in what has come, tries again what has gone unanswered, and steps the handlers.
-    pub fn step(&self, news: &[News]) {
-        self.catch_up(news);
-        for event in news.iter().filter_map(News::event) {
+impl PortTask for MadPort {
+    /// Takes in what has come, tries again what has gone unanswered, and steps the agents.
+    fn step(&self, port_events: &[PortEvent]) {
+        self.catch_up(port_events);
+        for event in port_events.iter().filter_map(PortEvent::event) {
             match event {
                 Event::PortActive(port) | Event::PortDown(port) if port != self.number => continue,
                 Event::PortActive(_) | Event::PortDown(_) => {
@@ -218,12 +202,12 @@ impl MadPort {
                 }
                 _ => {}
             }
-            self.tell_handlers(event);
+            self.tell_agents(event);
         }
         let arrivals = self.with_card(|open| {
             let mut arrivals = std::mem::take(&mut open.loopback);
             // A port that cannot be managed would drop off the subnet with no word of why.
-            let pci = &open.hca.firmware.pci;
+            let pci = open.hca.pci();
             open.queues
                 .receive(&mut arrivals)
                 .inspect_err(|error| pci.fail(error))?;
@@ -232,25 +216,18 @@ impl MadPort {
         for received in arrivals.unwrap_or_default() {
             self.dispatch(received);
         }
-        self.chase_transactions();
-        let due = self
-            .handlers()
-            .map(|handler| handler.step(self, self.now()));
-        *lock(&self.handlers_due) = due.into_iter().flatten().min();
+        self.retry_expired();
+        let due = (self.agents.iter())
+            .filter_map(|agent| agent.step(self, self.now()))
+            .min();
+        *lock(&self.agents_due) = due;
     }
 
-    /// When a step is next needed, if no event comes.
-    pub fn due(&self) -> Option<Duration> {
-        let handlers = *lock(&self.handlers_due);
-        handlers
+    fn due(&self) -> Option<Duration> {
+        let agents = *lock(&self.agents_due);
+        agents
             .into_iter()
             .chain(lock(&self.transactions).due())
             .min()
-    }
-
-    pub(super) fn tell_handlers(&self, event: Event) {
-        self.handlers()
-            .iter()
-            .for_each(|handler| handler.changed(self, event));
     }
 }

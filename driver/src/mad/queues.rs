@@ -7,16 +7,17 @@ use uhca_fw_cmds::context::SpecialQps;
 use uhca_fw_cmds::cqe::Cqe;
 use uhca_fw_cmds::wqe::{MlxFlags, SendFlags};
 use uhca_ib_wire::header::{Grh, ICRC_BYTES};
-use uhca_ib_wire::mad::{GENERAL_SERVICES_QKEY, MAD_BYTES};
+use uhca_ib_wire::mad::{GENERAL_SERVICES_QKEY, MAD_BYTES, Mad};
 use uhca_ib_wire::packet::{Envelope, Extension, VCRC_BYTES};
+use uhca_ib_wire::{Lid, Psn, Qpn};
 use zerocopy::{FromZeros, IntoBytes};
 
 use super::address::Received;
-use crate::verbs::SpecialQp;
-use crate::{
-    Completion, Cq, Error, Mad, Mr, Operation, Pd, Psn, QpOptions, Qpn, Reason, Result, Status,
-    Traffic, Trigger,
-};
+use super::special_qp::SpecialQp;
+use super::traffic::Traffic;
+use crate::error::{Error, Result};
+use crate::queue::{Operation, Reason};
+use crate::verbs::{Completion, Cq, Mr, Pd, QpOptions, Status, Trigger};
 
 /// Room for a MAD, and the longest headers.
 const SLOT_BYTES: usize = 384;
@@ -31,18 +32,19 @@ const MAD_HEADER_BYTES: usize = 24;
 
 pub(super) struct Queues {
     /// QP1 and QP0: they go in the reverse of the order that they came in.
-    channels: [Channel; 2],
+    qps: [MadQp; 2],
     cq: Cq,
     /// How many events the CQ had raised when it was last armed.
     armed_after: Option<u32>,
 }
 
-struct Channel {
+struct MadQp {
     qp: SpecialQp,
     /// Its number on the card, and on the wire.
     numbers: (u32, Qpn),
     qkey: u32,
     family: Family,
+    inlines_headers: bool,
     /// The slots of sends, and then those of receives.
     memory: Mr,
     /// A power of two.
@@ -53,7 +55,7 @@ struct Channel {
     ended: u32,
     backlog: VecDeque<(Envelope, Mad)>,
     /// Its restarts so far. They are the upper half of each id, so stale completions are known.
-    life: u32,
+    generation: u32,
     failed: bool,
     /// The MADs that it has posted and received.
     carried: Traffic,
@@ -63,11 +65,11 @@ impl Queues {
     pub fn new(pd: &Pd, port: u8, numbers: SpecialQps) -> Result<Self> {
         // Twice what can be posted: a restart leaves the completions of the life before.
         let depth = 2 * (2 * SEND_DEPTH + RECEIVE_DEPTHS.iter().sum::<u32>());
-        let limits = &pd.hca().info.limits;
+        let limits = &pd.hca().limits;
         let shrink = depth.div_ceil(limits.cq_depth);
         let fit = |wanted: u32, most: u32| (wanted / shrink).clamp(1, most);
-        let cq = Cq::new(pd.hca(), depth.min(limits.cq_depth), None)?;
-        let channel = |number: u32, qpn: Qpn, qkey: u32| {
+        let cq = Cq::new(pd.context(), depth.min(limits.cq_depth), None)?;
+        let qp = |number: u32, qpn: Qpn, qkey: u32| {
             let options = QpOptions::default()
                 .port(port)
                 .qkey(qkey)
@@ -76,19 +78,19 @@ impl Queues {
                     RECEIVE_DEPTHS[qpn.get() as usize],
                     limits.receive_depth,
                 ));
-            Channel::new(pd, &cq, (number, qpn), options)
+            MadQp::new(pd, &cq, (number, qpn), options)
         };
-        let mut channels = [
-            channel(numbers.subnet_management(port), Qpn::SUBNET_MANAGEMENT, 0)?,
-            channel(
+        let mut qps = [
+            qp(numbers.subnet_management(port), Qpn::SUBNET_MANAGEMENT, 0)?,
+            qp(
                 numbers.general_services(port),
                 Qpn::GENERAL_SERVICES,
                 GENERAL_SERVICES_QKEY,
             )?,
         ];
-        channels.reverse();
+        qps.reverse();
         Ok(Self {
-            channels,
+            qps,
             cq,
             armed_after: None,
         })
@@ -96,21 +98,21 @@ impl Queues {
 
     /// Posts a MAD, or keeps it until there is room. Past the backlog it is lost, as on a full link.
     pub fn send(&mut self, envelope: Envelope, mad: &Mad) -> Result<()> {
-        let channel = &mut self.channels[usize::from(mad.is_smp())];
-        if channel.backlog.len() < BACKLOG {
-            channel.backlog.push_back((envelope, *mad));
+        let qp = &mut self.qps[usize::from(mad.is_smp())];
+        if qp.backlog.len() < BACKLOG {
+            qp.backlog.push_back((envelope, *mad));
         }
-        channel.post_backlog()
+        qp.post_backlog()
     }
 
     /// Whether every MAD has left the card.
     pub fn is_flushed(&self) -> bool {
-        (self.channels.iter()).all(|channel| channel.posted == channel.ended)
+        (self.qps.iter()).all(|qp| qp.posted == qp.ended)
     }
 
     /// The MADs that have been posted, and those that have been taken.
     pub fn carried(&self) -> Traffic {
-        self.channels[0].carried + self.channels[1].carried
+        self.qps[0].carried + self.qps[1].carried
     }
 
     /// Takes what has come, at most a CQful, and sees to it that more raises an event.
@@ -121,12 +123,12 @@ impl Queues {
             let Some((completion, cqe)) = self.cq.poll_entry()? else {
                 break;
             };
-            let channel = usize::from(completion.qpn.get() != self.channels[0].numbers.0);
-            into.extend(self.channels[channel].complete(&completion, &cqe)?);
+            let qp = usize::from(completion.qpn.get() != self.qps[0].numbers.0);
+            into.extend(self.qps[qp].complete(&completion, &cqe)?);
         }
-        for channel in &mut self.channels {
-            channel.recover()?;
-            channel.post_backlog()?;
+        for qp in &mut self.qps {
+            qp.recover()?;
+            qp.post_backlog()?;
         }
         if self.armed_after.replace(events) != Some(events) {
             self.cq.arm_after(events, Trigger::Any);
@@ -135,30 +137,31 @@ impl Queues {
     }
 }
 
-impl Channel {
+impl MadQp {
     fn new(pd: &Pd, cq: &Cq, numbers: (u32, Qpn), options: QpOptions) -> Result<Self> {
         let slots = (options.send_depth + options.receive_depth) as usize;
         let memory = pd.own_region(slots * SLOT_BYTES)?;
-        let mut channel = Self {
+        let mut qp = Self {
             qp: SpecialQp::new(pd, cq, numbers.0, options)?,
             numbers,
             qkey: options.qkey,
-            family: pd.hca().firmware.family,
+            family: pd.hca().family(),
+            inlines_headers: pd.hca().quirks().inlines_mad_headers,
             memory,
             send_depth: options.send_depth,
             receive_depth: options.receive_depth,
             posted: 0,
             ended: 0,
             backlog: VecDeque::new(),
-            life: 0,
+            generation: 0,
             failed: false,
             carried: Traffic::default(),
         };
-        channel.post_receives().map(|()| channel)
+        qp.post_receives().map(|()| qp)
     }
 
     fn id(&self, slot: u32) -> u64 {
-        u64::from(self.life) << 32 | u64::from(slot)
+        u64::from(self.generation) << 32 | u64::from(slot)
     }
 
     fn post_receives(&mut self) -> Result<()> {
@@ -200,13 +203,13 @@ impl Channel {
             self.memory.span(payload..body)?,
             self.memory.span(body..end)?,
         ];
-        let (inline, spans) = match self.family {
-            Family::Mthca => (&[][..], &spans[..]),
-            Family::Mlx4 => (&packet[..headers], &spans[1..]),
+        let (inline, spans) = match self.inlines_headers {
+            false => (&[][..], &spans[..]),
+            true => (&packet[..headers], &spans[1..]),
         };
         let flags = MlxFlags {
             management_lane: mad.is_smp(),
-            permissive: envelope.slid == crate::Lid::PERMISSIVE,
+            permissive: envelope.slid == Lid::PERMISSIVE,
             level: envelope.sl,
             completion: SendFlags::SIGNALLED,
             dlid: envelope.dlid.0,
@@ -259,7 +262,7 @@ impl Channel {
     /// Anyone can fail the QP, with a packet that is too long for a receive.
     fn recover(&mut self) -> Result<()> {
         if std::mem::take(&mut self.failed) {
-            (self.life, self.ended) = (self.life.wrapping_add(1), self.posted);
+            (self.generation, self.ended) = (self.generation.wrapping_add(1), self.posted);
             self.qp.restart()?;
             self.post_receives()?;
         }

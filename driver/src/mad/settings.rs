@@ -4,16 +4,15 @@
 
 use std::sync::Arc;
 
-use uhca_fw_cmds::Family;
 use uhca_ib_wire::header::Grh;
-use uhca_ib_wire::mad::{Attribute, GuidInfo, PkeyTable, PortInfo, SlToVlTable};
+use uhca_ib_wire::mad::{Attribute, GuidInfo, Mad, PkeyTable, PortInfo, SlToVlTable};
 use uhca_ib_wire::packet::{Action, Envelope, Transport, VL15};
-
+use uhca_ib_wire::{Gid, Guid, Lid, MadAddress, Path, Pkey, Qpn};
 use zerocopy::FromZeros;
 
-use crate::error::within;
-use crate::verbs::Hca;
-use crate::{Error, Event, Gid, Guid, Lid, Mad, MadAddress, Path, Pkey, Port, Qpn, Result};
+use crate::error::{Error, Result, within};
+use crate::hca::{Event, Hca};
+use crate::verbs::Port;
 
 const PKEYS_IN_BLOCK: usize = size_of::<PkeyTable>() / size_of::<Pkey>();
 
@@ -36,7 +35,7 @@ impl PortSettings {
         let blank = Self {
             number,
             pkeys: vec![Pkey(0); entries].into(),
-            lanes: (hca.firmware.family == Family::Mlx4).then(SlToVlTable::new_zeroed),
+            lanes: hca.quirks().host_picks_vl.then(SlToVlTable::new_zeroed),
             ..Self::default()
         };
         blank.refreshed(hca)
@@ -44,7 +43,7 @@ impl PortSettings {
 
     /// What the card has now. If it will not show its lanes, they stay: at first, all on VL0.
     pub fn refreshed(mut self, hca: &Hca) -> Result<Self> {
-        let (commands, port) = (&hca.firmware.commands, self.number);
+        let (commands, port) = (hca.commands(), self.number);
         self.set_info(&commands.ask(port, port.into())?);
         self.set_guids(&commands.ask(port, 0)?);
         for block in 0..self.pkeys.len().div_ceil(PKEYS_IN_BLOCK) as u16 {

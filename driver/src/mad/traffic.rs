@@ -6,7 +6,7 @@ use uhca_ib_wire::header::{Grh, ICRC_BYTES};
 use uhca_ib_wire::mad::MAD_BYTES;
 
 use super::port::{MadPort, Open};
-use crate::{Device, Result};
+use crate::error::Result;
 
 /// The LRH, BTH and DETH of a MAD.
 const HEADER_BYTES: usize = 8 + 12 + 8;
@@ -71,20 +71,6 @@ impl Flow {
     }
 }
 
-impl Device {
-    /// What the ports have carried since the card was opened, by their own counters.
-    ///
-    /// The driver's MADs are left out, and a real port may not count what one of its QPs sends to
-    /// another. A port's counters stop at 16 GiB each way, and a performance manager can clear them.
-    /// In secure-host mode this fails, as they then count SMPs that the driver never sees.
-    pub fn traffic(&self) -> Result<Traffic> {
-        let feature = "a count of traffic apart from SMPs, in secure-host mode";
-        self.0.require(!self.0.dialect.is_secure_host(), feature)?;
-        let mut ports = self.0.mad_ports.iter();
-        ports.try_fold(Traffic::default(), |sum, port| Ok(sum + port.traffic()?))
-    }
-}
-
 impl Open {
     /// The MADs so far, with those that were waiting in the CQ.
     fn count_mads(&mut self) -> Result<Traffic> {
@@ -94,12 +80,12 @@ impl Open {
 }
 
 impl MadPort {
-    fn traffic(&self) -> Result<Traffic> {
+    pub fn traffic(&self) -> Result<Traffic> {
         let traffic = self.with_card(|open| {
             let mut tries = 0;
             let (counters, mads) = loop {
                 let before = open.count_mads()?;
-                let counters = open.hca.firmware.commands.port_counters(self.number)?;
+                let counters = open.hca.commands().port_counters(self.number)?;
                 tries += 1;
                 // Counted last, MADs can only make the rest seem less than it is.
                 let after = open.count_mads()?;
@@ -118,7 +104,7 @@ impl MadPort {
             })
         });
         // For the MADs that were taken in.
-        self.rouse();
+        self.wake();
         traffic
     }
 }

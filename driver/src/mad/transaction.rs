@@ -4,15 +4,17 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use uhca_ib_wire::mad::{method, status};
+use uhca_ib_wire::mad::{Mad, method, status};
+use uhca_ib_wire::{Lid, MadAddress};
 
-use super::MadPort;
-use crate::{Error, Lid, Mad, MadAddress, Result, lock};
+use super::port::MadPort;
+use crate::error::{Error, Result};
+use crate::sync::lock;
 
 /// The upper half of our transaction ids, which keeps them apart from a hosted manager's.
 const OWN_IDS: u64 = (u32::from_be_bytes(*b"uhca") as u64) << 32;
 /// How much longer a try waits, each time that it has not even reached the fabric.
-const HELD_UP_PAUSE: Duration = Duration::from_millis(100);
+const BACKLOG_PAUSE: Duration = Duration::from_millis(100);
 
 settings! {
     /// How long a management request is pursued. A refusal is an answer, and is never tried again.
@@ -25,10 +27,10 @@ settings! {
 }
 
 /// What is done with an outcome. The service step calls it, with no lock held.
-pub(crate) type Then<T> = Box<dyn FnOnce(&MadPort, Result<T>) + Send>;
+pub(crate) type Callback<T> = Box<dyn FnOnce(&MadPort, Result<T>) + Send>;
 
 #[derive(Default)]
-pub(super) struct Transactions {
+pub(crate) struct Transactions {
     pending: BTreeMap<u64, Transaction>,
     started: u32,
 }
@@ -39,7 +41,7 @@ struct Transaction {
     patience: Patience,
     retried: u8,
     deadline: Duration,
-    then: Then<Mad>,
+    then: Callback<Mad>,
 }
 
 impl Transactions {
@@ -91,16 +93,26 @@ impl MadPort {
             to,
             patience,
             retried: 0,
-            deadline: self.service.deadline(patience.timeout),
+            deadline: self.event_loop.deadline(patience.timeout),
             then: Box::new(then),
         };
         transactions.pending.insert(id, transaction);
-        self.rouse();
+        self.wake();
         Ok(id)
     }
 
+    /// Sends `request` as [`Self::request`] does, and waits for its response.
+    pub fn request_and_wait(
+        &self,
+        request: Mad,
+        to: MadAddress,
+        patience: Patience,
+    ) -> Result<Mad> {
+        self.block_on(|then| self.request(request, to, patience, then).map(drop))
+    }
+
     /// Makes a request's present try its last.
-    pub(super) fn stop_retrying(&self, id: u64) {
+    pub(crate) fn stop_retrying(&self, id: u64) {
         if let Some(pending) = lock(&self.transactions).pending.get_mut(&id) {
             pending.patience.retries = 0;
         }
@@ -109,7 +121,7 @@ impl MadPort {
     /// Starts something that ends in a step, and waits for that.
     pub fn block_on<T: Send + 'static>(
         &self,
-        start: impl FnOnce(Then<T>) -> Result<()>,
+        start: impl FnOnce(Callback<T>) -> Result<()>,
     ) -> Result<T> {
         let outcome: Arc<Mutex<Option<Result<T>>>> = Arc::default();
         start(Box::new({
@@ -118,8 +130,9 @@ impl MadPort {
         }))?;
         // The transaction has a deadline of its own, so this one only stands behind it.
         let waited = Duration::MAX;
-        self.service
-            .wait(self.service.deadline(waited), || lock(&outcome).is_some())?;
+        self.event_loop.wait(self.event_loop.deadline(waited), || {
+            lock(&outcome).is_some()
+        })?;
         lock(&outcome).take().unwrap_or(Err(Error::TimedOut {
             waited,
             stall: None,
@@ -127,7 +140,7 @@ impl MadPort {
     }
 
     /// Says whether `response` is to a request of ours, even one that has ended.
-    pub(super) fn end_transaction(&self, response: &Mad, from: &MadAddress) -> bool {
+    pub(crate) fn end_transaction(&self, response: &Mad, from: &MadAddress) -> bool {
         let id = response.transaction.get();
         if !response.is_response() || id >> 32 != OWN_IDS >> 32 {
             return false;
@@ -147,7 +160,7 @@ impl MadPort {
     }
 
     /// Sends again, or ends, each request whose time is up. A card's failure ends them all.
-    pub(super) fn chase_transactions(&self) {
+    pub(crate) fn retry_expired(&self) {
         let mut transactions = lock(&self.transactions);
         if transactions.pending.is_empty() {
             return;
@@ -155,17 +168,17 @@ impl MadPort {
         let (now, mut failures) = (self.now(), Vec::<Error>::new());
         // Asked before any is sent again.
         let is_held_up = transactions.due().is_some_and(|due| due <= now)
-            && (self.with_card(|open| Ok(open.hca.firmware.pci.function.is_fabric_behind())))
+            && (self.with_card(|open| Ok(open.hca.pci().function.is_fabric_behind())))
                 .unwrap_or(false);
         let pursue = |pending: &mut Transaction| match pending.deadline <= now {
             false => self.with_card(|_| Ok(())),
             true if is_held_up => {
-                pending.deadline = now + HELD_UP_PAUSE;
+                pending.deadline = now + BACKLOG_PAUSE;
                 Ok(())
             }
             true if pending.can_retry() => {
                 pending.retried += 1;
-                pending.deadline = self.service.deadline(pending.patience.timeout);
+                pending.deadline = self.event_loop.deadline(pending.patience.timeout);
                 self.send(&pending.request, &pending.to)
             }
             true => Err(pending.silence()),

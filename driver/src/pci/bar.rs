@@ -3,11 +3,9 @@
 use std::sync::Arc;
 
 use uhca_fw_cmds::Word;
-use zerocopy::FromBytes;
 
 use super::barrier;
 use super::vfio::MappedBar;
-use crate::trace::Tap;
 
 /// Reads outside it give all ones, and writes there are dropped.
 #[derive(Clone)]
@@ -16,60 +14,43 @@ pub(crate) enum Bar {
     Called(Arc<Callee>),
 }
 
-pub(crate) enum Callee {
-    #[cfg(feature = "model")]
-    Model(super::model::ModelBar),
-    Tapped(Tap),
+/// A BAR that is code: a model card's, or a tap on another.
+pub(crate) trait Registers: Send + Sync {
+    fn len(&self) -> usize;
+
+    fn read(&self, offset: usize) -> [u8; 4];
+
+    /// Writes one word or two.
+    fn write(&self, offset: usize, bytes: &[u8]);
 }
+
+/// Boxed, so that a [`Bar`] holds it by one word.
+pub(crate) struct Callee(Box<dyn Registers>);
 
 impl Callee {
     /// The count of instructions knows this by its name, and leaves out what it does.
     #[inline(never)]
     fn write(&self, offset: usize, bytes: &[u8]) {
-        match self {
-            #[cfg(feature = "model")]
-            Self::Model(bar) => bar.write(offset, bytes),
-            Self::Tapped(tap) => {
-                tap.show(offset, bytes);
-                match <[Word]>::ref_from_bytes(bytes) {
-                    Ok(&[first, second]) => tap.bar.write_pair(offset, [first, second]),
-                    Ok(&[word]) => tap.bar.write(offset, [word]),
-                    _ => unreachable!("a BAR takes one word or two"),
-                }
-            }
-        }
+        self.0.write(offset, bytes);
     }
 }
 
 impl Bar {
-    #[cfg(feature = "model")]
-    pub fn model(bar: super::model::ModelBar) -> Self {
-        Self::Called(Arc::new(Callee::Model(bar)))
-    }
-
-    pub fn tapped(tap: Tap) -> Self {
-        Self::Called(Arc::new(Callee::Tapped(tap)))
+    pub fn called(registers: impl Registers + 'static) -> Self {
+        Self::Called(Arc::new(Callee(Box::new(registers))))
     }
 
     pub fn len(&self) -> usize {
         match self {
             Self::Mapped(bar) => bar.len(),
-            Self::Called(callee) => match &**callee {
-                #[cfg(feature = "model")]
-                Callee::Model(bar) => bar.len(),
-                Callee::Tapped(tap) => tap.bar.len(),
-            },
+            Self::Called(callee) => callee.0.len(),
         }
     }
 
     pub fn read(&self, offset: usize) -> Word {
         let word = Word::from_bytes(match self {
             Self::Mapped(bar) => bar.read32(offset).to_ne_bytes(),
-            Self::Called(callee) => match &**callee {
-                #[cfg(feature = "model")]
-                Callee::Model(bar) => bar.read(offset),
-                Callee::Tapped(tap) => tap.bar.read(offset).to_bytes(),
-            },
+            Self::Called(callee) => callee.0.read(offset),
         });
         barrier::from_device();
         word
@@ -93,17 +74,6 @@ impl Bar {
         match self {
             Self::Mapped(bar) => bar.write64(offset, u64::from_ne_bytes(bytes)),
             Self::Called(callee) => callee.write(offset, &bytes),
-        }
-    }
-
-    /// Called by a poll that found nothing. A model makes progress here.
-    #[inline]
-    pub fn idle(&self) {
-        #[cfg(feature = "model")]
-        if let Self::Called(callee) = self
-            && let Callee::Model(bar) = &**callee
-        {
-            bar.idle();
         }
     }
 }

@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, Ordering};
 use uhca_fw_cmds::Word;
 
 use super::barrier;
-use super::witness::{Sight, Witness};
+use super::store_hook::{HookAt, StoreHook};
 
 /// A range of DMA memory. It stays mapped, for the host and the card, while any part of it is held.
 #[derive(Clone)]
@@ -19,7 +19,7 @@ pub(crate) struct Dma {
     start: NonNull<u8>,
     len: usize,
     iova: u64,
-    witness: Witness,
+    store_hook: StoreHook,
     _owner: Arc<dyn Any + Send + Sync>,
 }
 
@@ -42,13 +42,13 @@ impl Dma {
             start,
             len,
             iova,
-            witness: Witness::default(),
+            store_hook: StoreHook::default(),
             _owner: owner,
         }
     }
 
-    pub(super) fn watched_by(self, witness: Witness) -> Self {
-        Self { witness, ..self }
+    pub(super) fn hooked(self, store_hook: StoreHook) -> Self {
+        Self { store_hook, ..self }
     }
 
     pub fn iova(&self) -> u64 {
@@ -69,7 +69,7 @@ impl Dma {
             start,
             len,
             iova: self.iova + offset as u64,
-            witness: self.witness.clone(),
+            store_hook: self.store_hook.clone(),
             _owner: self._owner.clone(),
         }
     }
@@ -159,7 +159,7 @@ enum Atomics<'a> {
 /// A power of two of equal cells, each of at least `LEAST` bytes, indexed by a count that runs on
 /// past the end. All is checked once, here, so that the data path need check nothing.
 #[derive(Clone)]
-pub(crate) struct Cells<const LEAST: usize> {
+pub(crate) struct DmaRing<const LEAST: usize> {
     /// From the first cell's first byte on.
     memory: Dma,
     count: u32,
@@ -168,7 +168,7 @@ pub(crate) struct Cells<const LEAST: usize> {
     cell_pairs: usize,
 }
 
-impl<const LEAST: usize> Cells<LEAST> {
+impl<const LEAST: usize> DmaRing<LEAST> {
     /// `count` cells, one in each `stride` of `memory`, less the `skipped` bytes at its start.
     pub fn new(memory: &Dma, count: u32, stride: usize, skipped: usize) -> Self {
         let aligned =
@@ -185,7 +185,7 @@ impl<const LEAST: usize> Cells<LEAST> {
             count,
             mask: count - 1,
             stride,
-            cell_pairs: (stride - skipped) / size_of::<Pair>(),
+            cell_pairs: (stride - skipped) / size_of::<WordPair>(),
         }
     }
 
@@ -206,14 +206,14 @@ impl<const LEAST: usize> Cells<LEAST> {
     }
 
     #[inline(always)]
-    pub fn at(&self, count: u32) -> Words<'_> {
+    pub fn at(&self, count: u32) -> RingEntry<'_> {
         // SAFETY: that is a cell's offset.
         unsafe { self.at_offset(self.offset(count)) }
     }
 
     /// Up to `most` cells from number `count` on, without going round.
     #[inline(always)]
-    pub fn run(&self, count: u32, most: usize) -> impl Iterator<Item = Words<'_>> {
+    pub fn run(&self, count: u32, most: usize) -> impl Iterator<Item = RingEntry<'_>> {
         let (mut offset, left) = (self.offset(count), (!count & self.mask) as usize + 1);
         (0..left.min(most)).map(move |_| {
             // SAFETY: so many cells are left.
@@ -227,16 +227,16 @@ impl<const LEAST: usize> Cells<LEAST> {
     ///
     /// A cell must start at `offset`.
     #[inline(always)]
-    unsafe fn at_offset(&self, offset: usize) -> Words<'_> {
+    unsafe fn at_offset(&self, offset: usize) -> RingEntry<'_> {
         let pairs = self.cell_pairs;
-        let sight = self.memory.witness.at(self.memory.iova + offset as u64);
+        let hook = self.memory.store_hook.at(self.memory.iova + offset as u64);
         // SAFETY: `new` has checked that every cell is aligned, of `LEAST` bytes or more, and
         // within the memory. The rest is as in `Dma::bytes`.
         unsafe {
-            std::hint::assert_unchecked(pairs >= LEAST / size_of::<Pair>());
-            Words(
+            std::hint::assert_unchecked(pairs >= LEAST / size_of::<WordPair>());
+            RingEntry(
                 std::slice::from_raw_parts(self.memory.start.add(offset).cast().as_ptr(), pairs),
-                sight,
+                hook,
             )
         }
     }
@@ -244,9 +244,9 @@ impl<const LEAST: usize> Cells<LEAST> {
 
 /// The word of a doorbell record that the data path writes.
 #[derive(Clone)]
-pub(crate) struct Counter(Dma);
+pub(crate) struct DoorbellRecord(Dma);
 
-impl Counter {
+impl DoorbellRecord {
     pub fn new(record: &Dma) -> Self {
         assert!(record.start.cast::<AtomicU32>().is_aligned());
         Self(record.part(0, size_of::<Word>()))
@@ -259,15 +259,15 @@ impl Counter {
         let cell: &AtomicU32 = unsafe { self.0.start.cast().as_ref() };
         barrier::to_device();
         cell.store(u32::from_ne_bytes(count.to_bytes()), Ordering::Release);
-        self.0.witness.at(self.0.iova).stored(0);
+        self.0.store_hook.at(self.0.iova).stored(0);
     }
 }
 
 /// Two words as they lie in memory, held as one number so that they move in one instruction.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Pair(u64);
+pub(crate) struct WordPair(u64);
 
-impl Pair {
+impl WordPair {
     #[inline(always)]
     pub fn new([first, second]: [Word; 2]) -> Self {
         Self((u64::from(first.get()) << 32 | u64::from(second.get())).to_be())
@@ -286,7 +286,7 @@ impl Pair {
     }
 }
 
-impl BitOr for Pair {
+impl BitOr for WordPair {
     type Output = Self;
 
     #[inline(always)]
@@ -299,14 +299,14 @@ impl BitOr for Pair {
 ///
 /// Places are byte offsets, as in the layouts.
 #[derive(Clone, Copy)]
-pub(crate) struct Words<'a>(&'a [AtomicU64], Sight<'a>);
+pub(crate) struct RingEntry<'a>(&'a [AtomicU64], HookAt<'a>);
 
-impl<'a> Words<'a> {
+impl<'a> RingEntry<'a> {
     const WORD: usize = size_of::<Word>();
 
     #[inline(always)]
     fn word(self, offset: usize) -> &'a AtomicU32 {
-        let pair = std::ptr::from_ref(&self.0[offset / size_of::<Pair>()]);
+        let pair = std::ptr::from_ref(&self.0[offset / size_of::<WordPair>()]);
         // SAFETY: these are the same bytes, as atomics of a smaller alignment.
         let words: &[AtomicU32; 2] = unsafe { &*pair.cast() };
         &words[offset / Self::WORD % 2]
@@ -315,7 +315,7 @@ impl<'a> Words<'a> {
     /// Whether it has so many `bytes`.
     #[inline(always)]
     pub fn holds(self, bytes: usize) -> bool {
-        bytes.div_ceil(size_of::<Pair>()) <= self.0.len()
+        bytes.div_ceil(size_of::<WordPair>()) <= self.0.len()
     }
 
     #[inline(always)]
@@ -342,16 +342,20 @@ impl<'a> Words<'a> {
 
     /// As [`Self::store`], with half as many stores. The offset is a multiple of a pair's size.
     #[inline(always)]
-    pub fn store_pairs(self, offset: usize, pairs: &[Pair]) {
+    pub fn store_pairs(self, offset: usize, pairs: &[WordPair]) {
         for (place, &pair) in pairs.iter().enumerate() {
-            self.store_pair(offset + place * size_of::<Pair>(), pair, Ordering::Relaxed);
+            self.store_pair(
+                offset + place * size_of::<WordPair>(),
+                pair,
+                Ordering::Relaxed,
+            );
         }
     }
 
     #[inline(always)]
-    fn store_pair(self, offset: usize, Pair(pair): Pair, ordering: Ordering) {
-        debug_assert!(offset.is_multiple_of(size_of::<Pair>()));
-        self.0[offset / size_of::<Pair>()].store(pair, ordering);
+    fn store_pair(self, offset: usize, WordPair(pair): WordPair, ordering: Ordering) {
+        debug_assert!(offset.is_multiple_of(size_of::<WordPair>()));
+        self.0[offset / size_of::<WordPair>()].store(pair, ordering);
         self.1.stored(offset);
         self.1.stored(offset + Self::WORD);
     }
@@ -383,7 +387,7 @@ impl<'a> Words<'a> {
 
     /// The same for two words, which the card sees together.
     #[inline(always)]
-    pub fn release_pair(self, offset: usize, pair: Pair) {
+    pub fn release_pair(self, offset: usize, pair: WordPair) {
         barrier::to_device();
         self.store_pair(offset, pair, Ordering::Release);
     }

@@ -3,29 +3,19 @@
 //! `vfio-pci` passes on neither the payload size nor link control, and shows the sizes that were
 //! last written, not the card's. So whether a reset lost them must be found out in another way.
 
-use std::fmt;
-
 use uhca_fw_cmds::pci::capability::{
     self, PAYLOAD_SIZE, READ_SIZE, READ_SIZE_256, REPORT_CORRECTABLE, REPORT_NON_FATAL,
 };
+use uhca_fw_cmds::pci::{self};
 
 use super::Pci;
-use crate::Result;
+use crate::error::Result;
+use crate::host::{PcieLink, PcieRate, PcieSizes};
 
 /// Two bits of device control that `vfio-pci` passes both ways.
 const MARK_BITS: u16 = REPORT_CORRECTABLE | REPORT_NON_FATAL;
 /// What no reset leaves in them, whether it turns reports off, as PCIe says, or on.
 const MARK: u16 = REPORT_CORRECTABLE;
-
-/// How much a card moves in one PCIe transaction. It shows as `payloads of 256 bytes and reads of 512`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct PcieSizes {
-    /// Max_Payload_Size.
-    pub payload_bytes: u16,
-    /// Max_Read_Request_Size.
-    pub read_bytes: u16,
-}
 
 impl PcieSizes {
     fn of(device_control: u16) -> Self {
@@ -34,13 +24,6 @@ impl PcieSizes {
             payload_bytes: bytes(PAYLOAD_SIZE),
             read_bytes: bytes(READ_SIZE),
         }
-    }
-}
-
-impl fmt::Display for PcieSizes {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (payload, read) = (self.payload_bytes, self.read_bytes);
-        write!(f, "payloads of {payload} bytes and reads of {read}")
     }
 }
 
@@ -127,5 +110,26 @@ impl<'a> Saved<'a> {
     fn write(&self, device_control: u16) -> Result<()> {
         let offset = self.capability + capability::DEVICE_CONTROL;
         (self.pci.function).write_config(offset, &device_control.to_le_bytes())
+    }
+}
+
+impl Pci {
+    /// `None` if configuration space describes none.
+    pub fn link(&self) -> Result<Option<PcieLink>> {
+        let Some(express) = self.find_capability(capability::EXPRESS)? else {
+            return Ok(None);
+        };
+        let rate = |register: u16| -> Result<Option<PcieRate>> {
+            let link = pci::Link::from_bits(u16::from_le_bytes(self.config(express + register)?));
+            let speed = PcieRate::GENERATIONS.get(usize::from(link.generation).wrapping_sub(1));
+            Ok(speed.and_then(|&speed| PcieRate::new(speed, link.lanes)))
+        };
+        let rates = rate(capability::LINK_STATUS)?.zip(rate(capability::LINK_FEATURES)?);
+        Ok(rates.map(|(negotiated, possible)| PcieLink {
+            negotiated,
+            possible,
+            sizes: self.sizes.get().map(|sizes| sizes.card),
+            host_sizes: self.sizes.get().map(|sizes| sizes.host),
+        }))
     }
 }

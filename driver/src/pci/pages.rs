@@ -8,7 +8,8 @@ use std::ptr::NonNull;
 use memmap2::{Advice, MmapMut, MmapOptions, MmapRaw};
 use uhca_fw_cmds::PAGE_BYTES;
 
-use crate::{Error, Options, Result};
+use crate::error::{Error, Result};
+use crate::options::Options;
 
 const LOG_HUGE_PAGE_BYTES: u8 = 21;
 /// As many as Linux can be built for.

@@ -10,10 +10,13 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use memmap2::MmapRaw;
 
+use super::dma::Dma;
+use super::function::Function;
 use super::pages::{Pages, Placement};
-use super::{Dma, Function};
-use crate::ranges::Ranges;
-use crate::{Error, Options, Result, lock};
+use crate::allocators::RangeAllocator;
+use crate::error::{Error, Result};
+use crate::options::Options;
+use crate::sync::lock;
 
 const ARENA_BYTES: usize = 512 << 10;
 /// Larger blocks get a mapping of their own.
@@ -28,7 +31,7 @@ pub(crate) struct Pool(Arc<Shared>);
 struct Shared {
     function: Arc<dyn Function>,
     placement: OnceLock<Placement>,
-    iovas: Mutex<Ranges>,
+    iovas: Mutex<RangeAllocator>,
     arenas: Mutex<Arenas>,
     /// The length of each mapping that the IOMMU has, by bus address.
     mapped: Mutex<BTreeMap<u64, usize>>,
@@ -41,7 +44,7 @@ struct Shared {
 struct Arenas {
     /// By first place, with how many blocks each has out.
     open: BTreeMap<u64, (Dma, usize)>,
-    free: Ranges,
+    free: RangeAllocator,
     made: u64,
 }
 
@@ -67,7 +70,7 @@ impl Pool {
             .iova_ranges()
             .into_iter()
             .map(|range| range.start.max(FIRST_IOVA)..range.end);
-        let iovas = Mutex::new(Ranges::of(usable.filter(|range| !range.is_empty())));
+        let iovas = Mutex::new(RangeAllocator::of(usable.filter(|range| !range.is_empty())));
         Self(Arc::new(Shared {
             function,
             placement: OnceLock::new(),
@@ -115,7 +118,7 @@ impl Pool {
         } else {
             self.lease(len, align)?
         };
-        Ok(block.watched_by(self.0.function.witness()))
+        Ok(block.hooked(self.0.function.store_hook()))
     }
 
     /// As [`Self::allocate`], for the user's messages.
@@ -124,7 +127,7 @@ impl Pool {
             return self.allocate(len, align);
         }
         let block = self.map_new(len, true)?.part(0, len);
-        Ok(block.watched_by(self.0.function.witness()))
+        Ok(block.hooked(self.0.function.store_hook()))
     }
 
     fn lease(&self, len: usize, align: usize) -> Result<Dma> {

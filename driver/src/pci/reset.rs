@@ -6,7 +6,7 @@ use uhca_fw_cmds::Word;
 use uhca_fw_cmds::pci::{self, config};
 
 use super::{Pci, express};
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 /// How long after [`pci::RESET_TIME`] a card may take to answer again.
 const RETURN_TIME: Duration = Duration::from_secs(10);
@@ -30,7 +30,7 @@ impl Pci {
 
         self.registers
             .write(pci::RESET_OFFSET, [Word::new(pci::RESET_VALUE)]);
-        self.function.sleep(pci::RESET_TIME);
+        self.runtime.sleep(pci::RESET_TIME);
         // vfio-pci answers for the ids itself, so they say nothing of the card; the class does.
         let answers = || {
             Ok(

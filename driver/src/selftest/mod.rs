@@ -10,21 +10,20 @@
 //! assert_eq!(report.failure().unwrap().name, "interrupts");
 //! ```
 
-mod bench;
-mod climb;
-mod file;
-mod logbook;
 mod loopback;
-mod replica;
+mod recorder;
 mod report;
+mod steps;
+mod verbs;
 
 use std::time::Duration;
 
-pub(crate) use replica::replica;
-pub use report::{Outcome, Report, Step};
+pub use report::Report;
+use uhca_hw_model::Slot;
 
-use crate::PciAddress;
-use crate::model::Slot;
+use crate::error::Result;
+pub use crate::model::report::{Outcome, Step};
+use crate::pci_address::PciAddress;
 
 /// The card to test.
 #[derive(Clone, Copy)]
@@ -50,7 +49,7 @@ settings! {
 
 /// Resets the card, takes each step until one fails, and closes the card. `tell` hears of each step.
 pub fn run(subject: Subject<'_>, settings: &Settings, mut tell: impl FnMut(&Step)) -> Report {
-    climb::run(subject, settings, &mut tell)
+    steps::run(subject, settings, &mut tell)
 }
 
 /// Why a step failed.

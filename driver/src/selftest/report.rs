@@ -1,41 +1,14 @@
 //! What a self-test found.
 
-use serde::{Deserialize, Serialize};
-
 use super::Cause;
-use super::file::Contents;
-use crate::Error;
+use crate::error::Error;
+use crate::model::{Contents, Outcome, Step};
 
 /// What a self-test found, and all that is needed to mend a fault from afar.
 #[derive(Debug)]
 pub struct Report {
     pub(super) contents: Contents,
     pub(super) cause: Option<Cause>,
-}
-
-/// One step of a self-test.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Step {
-    /// One word, such as `reset` or `doorbell`.
-    pub name: String,
-    /// How it ended.
-    pub outcome: Outcome,
-    /// What it found, or why it failed and what to do.
-    pub detail: String,
-}
-
-/// How a step ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-#[non_exhaustive]
-pub enum Outcome {
-    /// All was as it should be.
-    Passed,
-    /// The card does not offer what it tests.
-    Skipped,
-    /// Something was wrong, and no later step was taken.
-    Failed,
 }
 
 impl Report {

@@ -9,7 +9,7 @@ use tracing_subscriber::fmt::{MakeWriter, TestWriter};
 use tracing_subscriber::prelude::*;
 
 use super::RawStderr;
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 /// Sends the trace that `UHCA_LOG` asks for to stderr. Call it before opening a device.
 ///

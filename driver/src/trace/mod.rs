@@ -5,20 +5,17 @@
 
 #[cfg(feature = "env-log")]
 mod env;
-mod tap;
 
 use std::io;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-#[cfg(feature = "env-log")]
-pub use env::{log_from_env, log_from_env_in_tests};
-pub(crate) use tap::Tap;
 use tracing::Level;
 use uhca_fw_cmds::Family;
 use uhca_fw_cmds::trace::{Item, Kind};
 
-use crate::pci::Function;
+#[cfg(feature = "env-log")]
+pub use env::{log_from_env, log_from_env_in_tests};
 
 const DECODED: &str = "uhca::driver";
 const RAW: &str = "uhca::raw::driver";
@@ -58,15 +55,21 @@ pub(crate) trait Observer: Send + Sync {
 #[derive(Clone)]
 pub(crate) struct Tracer {
     pub family: Family,
-    function: Arc<dyn Function>,
+    name: Arc<str>,
+    clock: Arc<dyn Fn() -> Duration + Send + Sync>,
     observer: OnceLock<Arc<dyn Observer>>,
 }
 
 impl Tracer {
-    pub fn new(family: Family, function: Arc<dyn Function>) -> Self {
+    pub fn new(
+        family: Family,
+        name: String,
+        clock: impl Fn() -> Duration + Send + Sync + 'static,
+    ) -> Self {
         Self {
             family,
-            function,
+            name: name.into(),
+            clock: Arc::new(clock),
             observer: OnceLock::new(),
         }
     }
@@ -106,11 +109,11 @@ impl Tracer {
             object,
             bytes: &parts.concat(),
         };
-        let now = self.function.now();
+        let now = (self.clock)();
         self.observer
             .get()
             .inspect(|observer| observer.see(now, item));
-        let (card, now) = (self.function.name(), now.as_secs_f64());
+        let (card, now) = (&self.name, now.as_secs_f64());
         if kind.is_control() {
             tracing::debug!(target: DECODED, "{card} {now:.6} {item}");
         } else {

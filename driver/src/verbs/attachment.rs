@@ -4,10 +4,11 @@ use std::fmt;
 use std::sync::Arc;
 
 use uhca_fw_cmds::multicast::Member;
+use uhca_ib_wire::Gid;
 
 use super::shared_qp::SharedQp;
-use crate::firmware::Undo;
-use crate::{Error, Gid, Result};
+use crate::error::{Error, Result};
+use crate::hca::Undo;
 
 /// A QP's place in the card's table for a group, until dropped. It keeps the QP alive.
 #[must_use = "the QP is detached when this is dropped"]
@@ -22,7 +23,7 @@ pub(crate) struct Attachable(pub(super) Arc<SharedQp>);
 
 impl Attachable {
     pub fn attach(&self, mgid: Gid) -> Result<Attachment> {
-        let (hca, qpn) = (self.0.hca(), self.0.context.number);
+        let (hca, qpn) = (self.0.hca(), self.0.qpc.number);
         hca.require(hca.firmware.limits.features.multicast, "multicast")?;
         if !mgid.is_multicast() {
             return Err(Error::NotMulticast { gid: mgid });

@@ -1,8 +1,8 @@
 //! What a QP is made with, and what can change later.
 
-use uhca_fw_cmds::context;
+use uhca_ib_wire::{Mtu, Path, Psn, Qpn};
 
-use crate::{Access, Mtu, Path, Psn, Qpn};
+use super::mr::Access;
 
 settings! {
     /// What a QP is made with. The defaults fit every card; [`Limits`](crate::Limits) has the most.
@@ -32,52 +32,6 @@ settings! {
     }
 }
 
-/// A QP's state.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum QpState {
-    /// It does nothing, and takes no request.
-    Reset,
-    /// It takes receives. A new QP is here.
-    Init,
-    /// It receives and responds.
-    ReadyToReceive,
-    /// It sends too.
-    ReadyToSend,
-    /// It has been moved to [`QpState::Drained`], and is finishing the sends that it had begun.
-    Draining,
-    /// It starts no send, and has none in progress.
-    Drained,
-    /// A UC or UD send failed. It flushes sends, and still receives.
-    SendError,
-    /// It flushes every request.
-    Error,
-}
-
-const STATES: [(QpState, context::QpState); 8] = [
-    (QpState::Reset, context::QpState::RESET),
-    (QpState::Init, context::QpState::INIT),
-    (QpState::ReadyToReceive, context::QpState::RTR),
-    (QpState::ReadyToSend, context::QpState::RTS),
-    (QpState::Draining, context::QpState::DRAINING),
-    (QpState::Drained, context::QpState::SQD),
-    (QpState::SendError, context::QpState::SQE),
-    (QpState::Error, context::QpState::ERROR),
-];
-
-impl QpState {
-    pub(super) fn from_code(code: context::QpState) -> Option<Self> {
-        STATES
-            .into_iter()
-            .find(|(_, known)| *known == code)
-            .map(|(state, _)| state)
-    }
-
-    pub(super) fn code(self) -> context::QpState {
-        STATES[self as usize].1
-    }
-}
-
 macro_rules! attributes {
     ($($(#[$doc:meta])* $field:ident: $ty:ty = $bit:literal,)*) => {
         /// The attributes to set in a change of state, or those that a QP has.
@@ -93,7 +47,7 @@ macro_rules! attributes {
         bitflags::bitflags! {
             /// A set of attributes, each named as its field is.
             #[derive(Clone, Copy, PartialEq, Eq)]
-            pub(super) struct Fields: u32 {
+            pub(crate) struct Fields: u32 {
                 $(#[allow(non_upper_case_globals)] const $field = 1 << $bit;)*
             }
         }

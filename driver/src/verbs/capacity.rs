@@ -2,47 +2,45 @@
 
 use uhca_fw_cmds::Layout;
 use uhca_fw_cmds::context::Service;
-use uhca_fw_cmds::wqe::{self, CONTROL_BYTES, DataSegment, DatagramSegment, RemoteSegment};
+use uhca_fw_cmds::wqe::{
+    self, CONTROL_BYTES, DataSegment, DatagramSegment, RemoteSegment, UNIT_BYTES,
+};
 
-use super::SpecialQp;
-use super::device::Hca;
-use super::info::longest_send_wqe;
-use crate::error::within;
-use crate::rings::{ReceiveRing, SendShape};
-use crate::{Device, QpOptions, Result, Transport};
+use super::attributes::QpOptions;
+use crate::error::{Result, within};
+use crate::hca::{Hca, longest_send_wqe};
+use crate::queue::{ReceiveRing, SendShape};
 
-impl Device {
-    /// `options`, raised to all that the rings of such a QP have room for, as libibverbs has it.
-    /// What is past the card's limits stays as it is.
-    pub fn round_up<T: Transport>(&self, options: &QpOptions) -> QpOptions {
-        let (hca, family) = (&self.0, self.0.firmware.family);
-        if check(hca, T::SERVICE, options, false).is_err() {
-            return *options;
-        }
-        let (limits, shape) = (&hca.info.limits, send_shape(hca, T::SERVICE, options));
-        let send = shape.geometry();
-        let send_bytes = send.stride.min(longest_send_wqe(&hca.firmware));
-        let receive = ReceiveRing::geometry(family, options.receive_depth, options.max_recv_sge);
-        let segments = |bytes: usize, most: u32| most.min((bytes / DataSegment::BYTES) as u32);
-        let receive_bytes = receive.stride - wqe::receive_header_bytes(family);
-        QpOptions {
-            send_depth: (send.entries - shape.spare(send.stride)).min(limits.send_depth),
-            max_send_sge: segments(send_bytes - shape.header_bytes, limits.max_send_sge),
-            inline_bytes: SendShape::inline_room(family, shape.header_bytes, send_bytes) as u32,
-            receive_depth: receive.entries,
-            max_recv_sge: segments(receive_bytes, limits.max_recv_sge),
-            ..*options
-        }
+/// `options`, raised to all that the rings of such a QP have room for.
+pub(crate) fn round_up(hca: &Hca, service: Service, options: &QpOptions) -> QpOptions {
+    let family = hca.family();
+    if check(hca, service, options, false).is_err() {
+        return *options;
+    }
+    let (limits, shape) = (&hca.limits, send_shape(hca, service, options));
+    let send = shape.geometry();
+    let send_bytes = send.stride.min(longest_send_wqe(&hca.firmware));
+    let receive = ReceiveRing::geometry(family, options.receive_depth, options.max_recv_sge);
+    let segments = |bytes: usize, most: u32| most.min((bytes / DataSegment::BYTES) as u32);
+    let receive_bytes = receive.stride - wqe::receive_header_bytes(family);
+    QpOptions {
+        send_depth: (send.entries - SendShape::spare(family, send.stride)).min(limits.send_depth),
+        max_send_sge: segments(send_bytes - shape.header_bytes, limits.max_send_sge),
+        inline_bytes: SendShape::inline_room(family, shape.header_bytes, send_bytes) as u32,
+        receive_depth: receive.entries,
+        max_recv_sge: segments(receive_bytes, limits.max_recv_sge),
+        ..*options
     }
 }
 
 pub(super) fn send_shape(hca: &Hca, service: Service, options: &QpOptions) -> SendShape {
-    let family = hca.firmware.family;
+    let family = hca.family();
     SendShape {
         family,
         depth: options.send_depth,
         header_bytes: match service {
-            Service::MLX => SpecialQp::overhead(family),
+            // The packet's headers, and a unit for its ICRC.
+            Service::MLX => CONTROL_BYTES + (hca.quirks().mad_header_units + 1) * UNIT_BYTES,
             Service::UD => CONTROL_BYTES + DatagramSegment::BYTES,
             _ => CONTROL_BYTES + RemoteSegment::BYTES,
         },
@@ -52,7 +50,7 @@ pub(super) fn send_shape(hca: &Hca, service: Service, options: &QpOptions) -> Se
 }
 
 pub(super) fn check(hca: &Hca, service: Service, options: &QpOptions, has_srq: bool) -> Result<()> {
-    let (limits, features) = (&hca.info.limits, &hca.firmware.limits.features);
+    let (limits, features) = (&hca.limits, &hca.firmware.limits.features);
     let offered = [
         (Service::RC, features.rc),
         (Service::UC, features.uc),
@@ -63,7 +61,7 @@ pub(super) fn check(hca: &Hca, service: Service, options: &QpOptions, has_srq: b
     hca.port_limits(options.port)?;
     within("send_depth", options.send_depth, 1, limits.send_depth)?;
     within("max_send_sge", options.max_send_sge, 1, limits.max_send_sge)?;
-    let (family, longest) = (hca.firmware.family, longest_send_wqe(&hca.firmware));
+    let (family, longest) = (hca.family(), longest_send_wqe(&hca.firmware));
     let header_bytes = send_shape(hca, service, options).header_bytes;
     let most_inline = SendShape::inline_room(family, header_bytes, longest) as u32;
     within("inline_bytes", options.inline_bytes, 0, most_inline)?;

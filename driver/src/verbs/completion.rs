@@ -3,8 +3,10 @@
 use std::fmt;
 
 use uhca_fw_cmds::cqe::Syndrome;
+use uhca_ib_wire::{Lid, Qpn};
 
-use crate::{Buffer, Lid, Qpn};
+use crate::error::Result;
+use crate::queue::{Buffer, Operation};
 
 /// The end of one request.
 #[derive(Debug)]
@@ -51,37 +53,6 @@ pub struct Sender {
     pub path_bits: u8,
     /// The index of its P_Key; 0 if it has an immediate, which takes that place in the card's entry.
     pub pkey_index: u8,
-}
-
-/// What a request was.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Operation {
-    /// A send.
-    Send,
-    /// An RDMA write.
-    Write,
-    /// An RDMA read.
-    Read,
-    /// A compare-and-swap.
-    CompareSwap,
-    /// A fetch-and-add.
-    FetchAdd,
-    /// The opening of a window.
-    Bind,
-    /// The closing of a window.
-    Invalidate,
-    /// A receive.
-    Receive,
-    /// A receive that a write with an immediate took. Its buffer is untouched.
-    ReceiveRdmaWithImm,
-}
-
-impl Operation {
-    #[inline(always)]
-    pub(crate) fn is_atomic(self) -> bool {
-        matches!(self, Self::CompareSwap | Self::FetchAdd)
-    }
 }
 
 macro_rules! statuses {

@@ -6,9 +6,9 @@ use std::sync::Arc;
 
 use uhca_fw_cmds::wqe::DataSegment;
 
-use super::pd::Region;
-use crate::error::within;
-use crate::{Result, Span};
+use super::pd::{Pd, Region};
+use crate::error::{Result, within};
+use crate::queue::Span;
 
 bitflags::bitflags! {
     /// What a peer may do. Both the region and the QP that the request comes in on must allow it.
@@ -50,7 +50,7 @@ impl Remote {
 /// A copy moves each aligned 8-byte word in one atomic access, so threads may share any part of one.
 ///
 /// A request that outlives the region fails with a protection error.
-pub struct Mr(pub(super) Arc<Region>);
+pub struct Mr(pub(crate) Arc<Region>);
 
 impl Mr {
     /// Its size in bytes.
@@ -115,5 +115,25 @@ impl fmt::Debug for Mr {
             .field("size", &self.size())
             .field("remote", &self.remote())
             .finish()
+    }
+}
+
+impl Span {
+    /// Any address, length and key, for a QP of `pd`'s device: the raw post under the safe ones.
+    /// The length is cut to 2 GiB less one byte.
+    ///
+    /// # Safety
+    ///
+    /// While a request with this span is posted, the card may read or write whatever the key and
+    /// address stand for. That must not be a [`Buffer`], nor any of the driver's own memory.
+    #[allow(unsafe_code)]
+    #[inline]
+    pub unsafe fn from_raw(pd: &Pd, address: u64, bytes: u32, lkey: u32) -> Self {
+        Self {
+            address,
+            bytes: bytes.min(DataSegment::MAX_BYTES),
+            lkey,
+            device: pd.context().id,
+        }
     }
 }

@@ -7,13 +7,14 @@ use std::sync::Arc;
 use uhca_fw_cmds::context::Rights;
 use uhca_fw_cmds::wqe::DataSegment;
 
-use super::device::Hca;
-use super::{Mr, MrRights};
-use crate::error::within;
-use crate::firmware::{Exposure, MptEntry, Undo};
-use crate::numbers::Number;
+use super::context::Context;
+use super::mr::{Access, Mr};
+use super::registration::MrRights;
+use crate::allocators::Index;
+use crate::error::{Result, within};
+use crate::hca::{Hca, MptEntry, MptParams, Undo};
 use crate::pci::Dma;
-use crate::{Access, Buffer, Result, Span};
+use crate::queue::{Buffer, Span};
 
 /// Buffers start on a cache line of their own.
 const ALIGN: usize = 64;
@@ -26,12 +27,12 @@ pub(super) const MAX_REGION_BYTES: u64 = 1 << 40;
 pub struct Pd(Arc<Domain>);
 
 struct Domain {
-    number: Number,
-    hca: Arc<Hca>,
+    number: Index,
+    context: Arc<Context>,
 }
 
 /// Registered memory, until dropped.
-pub(super) struct Region {
+pub(crate) struct Region {
     pub memory: Dma,
     /// What requests call its first byte.
     pub address: u64,
@@ -48,22 +49,27 @@ impl Region {
             address: self.address + offset as u64,
             bytes,
             lkey: self.key,
-            device: self.pd.hca().id,
+            device: self.pd.context().id,
         }
     }
 }
 
 impl Pd {
-    pub(crate) fn new(hca: &Arc<Hca>) -> Result<Self> {
-        hca.firmware.pci.check()?;
+    pub(crate) fn new(context: &Arc<Context>) -> Result<Self> {
+        let hca = &context.hca;
+        hca.pci().check()?;
         Ok(Self(Arc::new(Domain {
             number: hca.firmware.pds.take()?,
-            hca: hca.clone(),
+            context: context.clone(),
         })))
     }
 
+    pub(crate) fn context(&self) -> &Arc<Context> {
+        &self.0.context
+    }
+
     pub(crate) fn hca(&self) -> &Arc<Hca> {
-        &self.0.hca
+        &self.0.context.hca
     }
 
     pub(super) fn number(&self) -> u32 {
@@ -94,33 +100,29 @@ impl Pd {
         )?;
         let memory = self
             .hca()
-            .firmware
-            .pci
+            .pci()
             .memory
             .allocate_payload(count * stride, ALIGN)?;
+        let region = self.new_region(memory.clone(), Access::empty(), true)?;
         Ok(Buffer::cut(
-            self.expose(memory, Access::empty(), true)?,
+            &memory,
+            region.span(0, bytes as u32),
             stride,
-            bytes as u32,
+            region,
         ))
     }
 
     /// Makes a zeroed region of `bytes`, which a peer may use as `access` says.
     pub fn region(&self, bytes: usize, access: Access) -> Result<Mr> {
         within("a region's size", bytes, 1, MAX_REGION_BYTES)?;
-        let memory = self
-            .hca()
-            .firmware
-            .pci
-            .memory
-            .allocate_payload(bytes, ALIGN)?;
-        self.expose(memory, access, false).map(Mr)
+        let memory = self.hca().pci().memory.allocate_payload(bytes, ALIGN)?;
+        self.new_region(memory, access, false).map(Mr)
     }
 
     /// A region for the driver's own messages, which leaves the huge pages to the user's.
     pub(crate) fn own_region(&self, bytes: usize) -> Result<Mr> {
-        let memory = self.hca().firmware.pci.memory.allocate(bytes, ALIGN)?;
-        self.expose(memory, Access::empty(), false).map(Mr)
+        let memory = self.hca().pci().memory.allocate(bytes, ALIGN)?;
+        self.new_region(memory, Access::empty(), false).map(Mr)
     }
 
     /// Registers memory of your own, of any alignment and page size. It takes one IOMMU mapping.
@@ -137,10 +139,10 @@ impl Pd {
     #[allow(unsafe_code)]
     pub unsafe fn register(&self, memory: NonNull<[u8]>, access: Access) -> Result<Mr> {
         within("a region's size", memory.len(), 1, MAX_REGION_BYTES)?;
-        let pool = &self.hca().firmware.pci.memory;
+        let pool = &self.hca().pci().memory;
         // SAFETY: the caller keeps the memory until the region's last holder is dropped.
         let memory = unsafe { pool.adopt(memory.cast(), memory.len(), true, 0) }?;
-        self.expose(memory, access, false).map(Mr)
+        self.new_region(memory, access, false).map(Mr)
     }
 
     /// As [`Pd::register`], but requests name its first byte `address`, as libibverbs' do. That
@@ -165,23 +167,23 @@ impl Pd {
         let rights = MrRights {
             remote: access,
             local_write: writable,
-            bind: self.hca().info.limits.windows,
+            bind: self.hca().limits.windows,
         };
         // SAFETY: the caller's promise is the same.
         unsafe { self.register_with(memory, address, rights) }
     }
 
-    fn expose(&self, memory: Dma, access: Access, exclusive: bool) -> Result<Arc<Region>> {
+    fn new_region(&self, memory: Dma, access: Access, exclusive: bool) -> Result<Arc<Region>> {
         let address = memory.iova();
         let rights = MrRights {
             remote: access,
             local_write: true,
-            bind: !exclusive && self.hca().info.limits.windows,
+            bind: !exclusive && self.hca().limits.windows,
         };
-        self.expose_at(memory, address, rights, exclusive, None)
+        self.new_region_at(memory, address, rights, exclusive, None)
     }
 
-    pub(super) fn expose_at(
+    pub(super) fn new_region_at(
         &self,
         memory: Dma,
         address: u64,
@@ -191,11 +193,11 @@ impl Pd {
     ) -> Result<Arc<Region>> {
         let (hca, access) = (self.hca(), rights.remote);
         hca.require(
-            hca.info.limits.atomics || !access.contains(Access::REMOTE_ATOMIC),
+            hca.limits.atomics || !access.contains(Access::REMOTE_ATOMIC),
             "atomics",
         )?;
         let rights = Rights {
-            bind: rights.bind && (hca.info.limits.windows || hca.info.limits.type_1_windows),
+            bind: rights.bind && (hca.limits.windows || hca.limits.type_1_windows),
             local_read: true,
             local_write: rights.local_write,
             remote_read: access.contains(Access::REMOTE_READ),
@@ -205,8 +207,8 @@ impl Pd {
         };
         let mut undo = self.undo();
         let entry = hca.firmware.register(
-            &memory,
-            Exposure {
+            undo.lend(&memory),
+            MptParams {
                 pd: self.number(),
                 start: address,
                 rights,

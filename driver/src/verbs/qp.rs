@@ -4,16 +4,24 @@ use std::fmt;
 use std::sync::Arc;
 
 use uhca_ib_wire::transport::{MAX_RETRIES, RNR_RETRY_FOREVER};
+use uhca_ib_wire::{Gid, Lid, Path, Psn, Qpn};
 
-use super::Attachable;
-use super::device::Hca;
+use super::ah::Endpoint;
+use super::attachment::{Attachable, Attachment};
+use super::attributes::{Attributes, QpOptions};
+use super::context::Context;
+use super::cq::Cq;
+use super::modify_qp::{Change, Transition};
+use super::pd::Pd;
+use super::port::Port;
+use super::receive_queue::{ReceiveBatch, ReceiveQueue};
+use super::send_queue::{Batch, SendQueue};
 use super::shared_qp::SharedQp;
-use super::transition::{self, Change, Transition};
-use crate::{
-    Attachment, Attributes, Batch, Connected, Cq, Device, Endpoint, Gid, JoinOptions, Lid,
-    Membership, Path, Pd, Port, Psn, QpOptions, QpState, Qpn, Rc, ReceiveBatch, ReceiveQueue,
-    Refused, Result, SendQueue, Sink, Srq, Transport, Ud,
-};
+use super::srq::Srq;
+use super::transport::{Connected, Rc, Transport, Ud};
+use crate::error::Result;
+use crate::qp_state::QpState;
+use crate::queue::{Refused, Sink};
 
 /// A queue pair. Dropping it destroys it; the requests that it still had come back through its CQs.
 pub struct Qp<T: Transport = Rc> {
@@ -63,7 +71,7 @@ impl Pd {
     ) -> Result<Qp<T>> {
         let (cqs, srq) = ([send_cq, receive_cq], srq.map(|srq| srq.shared.clone()));
         if let Some(srq) = &srq {
-            self.hca().require_own(&srq.hca, "SRQ")?;
+            self.context().require_own(&srq.context, "SRQ")?;
         }
         let shared = Arc::new(SharedQp::new(self, T::SERVICE, None, cqs, srq, options)?);
         let (send, receive) = shared.start();
@@ -73,7 +81,7 @@ impl Pd {
             state: QpState::Reset,
             attributes: Attributes::default(),
             options: *options,
-            first_psn: self.hca().next_psn(),
+            first_psn: self.context().next_psn(),
         })
     }
 }
@@ -86,15 +94,15 @@ impl<T: Transport> Qp<T> {
 
     /// Its number.
     pub fn qpn(&self) -> Qpn {
-        Qpn::new(self.send.qp.context.number)
+        Qpn::new(self.send.qp.qpc.number)
     }
 
-    pub(crate) fn hca(&self) -> &Hca {
-        self.send.qp.hca()
+    pub(crate) fn context(&self) -> &Arc<Context> {
+        self.send.qp.context()
     }
 
     pub(crate) fn uses_srq(&self) -> bool {
-        self.send.qp.context.uses_srq
+        self.send.qp.qpc.uses_srq
     }
 
     /// Starts a batch of send requests. See [`SendQueue::batch`].
@@ -132,10 +140,10 @@ impl<T: Transport> Qp<T> {
             return Ok((QpState::Reset, Attributes::default()));
         }
         let (state, context) = self.send.qp.query()?;
-        let family = self.send.qp.hca().firmware.family;
+
         Ok((
             state,
-            transition::read_back(family, &context, &self.attributes),
+            super::modify_qp::read_back(self.send.qp.hca(), &context, &self.attributes),
         ))
     }
 
@@ -152,7 +160,7 @@ impl<T: Transport> Qp<T> {
         let shared = &self.send.qp;
         self.apply(Transition::find(from, to)?.plan(
             shared.hca(),
-            &shared.context,
+            &shared.qpc,
             attributes,
             &self.attributes,
         )?)
@@ -182,7 +190,7 @@ impl<T: Transport> Qp<T> {
         if to != QpState::Reset {
             return Ok(());
         }
-        self.first_psn = shared.hca().next_psn();
+        self.first_psn = shared.context().next_psn();
         let stopped = shared.stop();
         (self.send.ring, self.receive.ring) = shared.start();
         stopped
@@ -200,7 +208,7 @@ impl<T: Transport> Qp<T> {
             .access(access)
             .qkey(qkey);
         let mut left = match self.state {
-            QpState::Reset => attributes.or(&fresh.only(transition::fields_of(T::SERVICE))),
+            QpState::Reset => attributes.or(&fresh.only(super::modify_qp::fields_of(T::SERVICE))),
             _ => *attributes,
         };
         let (shared, mut changes) = (&self.send.qp, Vec::<Change>::new());
@@ -220,7 +228,7 @@ impl<T: Transport> Qp<T> {
             } else {
                 left.only(transition.takes())
             };
-            changes.push(transition.plan(shared.hca(), &shared.context, &now, &set)?);
+            changes.push(transition.plan(shared.hca(), &shared.qpc, &now, &set)?);
             left = left.only(!now.given());
         }
         changes
@@ -236,7 +244,7 @@ impl<T: Transport> Qp<T> {
             qpn: self.qpn(),
             psn: self.first_psn,
             mtu: port.mtu,
-            max_dest_rd_atomic: self.send.qp.hca().info.limits.max_dest_rd_atomic,
+            max_dest_rd_atomic: self.send.qp.hca().limits.max_dest_rd_atomic,
         })
     }
 
@@ -265,7 +273,7 @@ impl<T: Connected> Qp<T> {
             self.port()?.active()?;
         }
         let own = self.endpoint()?;
-        let limits = &self.send.qp.hca().info.limits;
+        let limits = &self.send.qp.hca().limits;
         let reads = limits.max_rd_atomic.min(peer.max_dest_rd_atomic);
         let choices = Attributes::default()
             .path(Path::to(peer.lid))
@@ -282,7 +290,7 @@ impl<T: Connected> Qp<T> {
             .rnr_retries(RNR_RETRY_FOREVER);
         self.go_through(
             &TO_READY,
-            &attributes.or(&choices.only(transition::fields_of(T::SERVICE))),
+            &attributes.or(&choices.only(super::modify_qp::fields_of(T::SERVICE))),
         )
     }
 }
@@ -293,30 +301,25 @@ impl Qp<Ud> {
         self.go_through(&TO_READY, &Attributes::default().sq_psn(self.first_psn))
     }
 
-    /// Joins a group as [`Device::join`] does, with this QP's port, partition and Q_Key in place of
-    /// those in `options`. In a state that receives, the QP is attached as the join completes.
-    ///
-    /// The membership keeps the QP alive.
-    pub fn join(&self, options: &JoinOptions) -> Result<Membership> {
-        let (qp, set) = (&self.send.qp, &self.attributes);
-        let port = set.port.unwrap_or(self.options.port);
-        let pkey = qp
-            .hca()
-            .mad_port(port)?
-            .settings()
-            .pkey(set.pkey_index.unwrap_or(0))?;
-        let options = options
-            .port(port)
-            .pkey(Some(pkey))
-            .qkey(set.qkey.unwrap_or(self.options.qkey));
-        Device(qp.hca().clone()).join_with(&options, Some(Attachable(qp.clone())))
+    /// Its port, P_Key index and Q_Key, which a join must agree with.
+    pub(crate) fn ud_address(&self) -> (u8, u8, u32) {
+        let (set, options) = (&self.attributes, &self.options);
+        (
+            set.port.unwrap_or(options.port),
+            set.pkey_index.unwrap_or(0),
+            set.qkey.unwrap_or(options.qkey),
+        )
+    }
+
+    pub(crate) fn attachable(&self) -> Attachable {
+        Attachable(self.send.qp.clone())
     }
 
     /// Has the card give this QP the group's datagrams that reach its port, its own among them.
     ///
     /// That is all: the subnet routes them there only for a [`Membership`].
     pub fn attach(&self, mgid: Gid) -> Result<Attachment> {
-        Attachable(self.send.qp.clone()).attach(mgid)
+        self.attachable().attach(mgid)
     }
 }
 

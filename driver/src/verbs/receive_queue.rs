@@ -4,8 +4,8 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::shared_qp::SharedQp;
-use crate::rings::{ReceiveRing, ReceiveStaging};
-use crate::{Buffer, Refused, Sink};
+use crate::error::Result;
+use crate::queue::{Buffer, ReceiveRing, ReceiveStaging, Refused, Sink};
 
 /// The receiving half of a [`Qp`](crate::Qp).
 ///
@@ -68,7 +68,7 @@ impl ReceiveBatch<'_> {
 impl fmt::Debug for ReceiveQueue {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("ReceiveQueue")
-            .field(&self.qp.context.number)
+            .field(&self.qp.qpc.number)
             .finish()
     }
 }

@@ -6,11 +6,10 @@ use std::ptr::NonNull;
 
 use uhca_fw_cmds::PAGE_BYTES;
 
-use super::mr::Mr;
-use super::pd::MAX_REGION_BYTES;
-use crate::error::within;
+use super::mr::{Access, Mr};
+use super::pd::{MAX_REGION_BYTES, Pd};
+use crate::error::{Result, within};
 use crate::pci::Dma;
-use crate::{Access, Pd, Result};
 
 /// What may be done with a region, besides our own card's reading it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -54,7 +53,8 @@ impl Pd {
         rights.check()?;
         // SAFETY: the caller's promise is the same.
         let memory = unsafe { self.adopt(memory, address, rights) }?;
-        self.expose_at(memory, address, rights, false, None).map(Mr)
+        self.new_region_at(memory, address, rights, false, None)
+            .map(Mr)
     }
 
     /// # Safety
@@ -72,7 +72,7 @@ impl Pd {
         within("a region's address", address, 0, u64::MAX - bytes as u64)?;
         let what = "the offset of a region's address in its page";
         within(what, address % page, offset, offset)?;
-        let pool = &self.hca().firmware.pci.memory;
+        let pool = &self.hca().pci().memory;
         // SAFETY: the caller keeps the memory until the region's last holder is dropped.
         unsafe { pool.adopt(memory.cast(), bytes, rights.local_write, address) }
     }
@@ -96,28 +96,23 @@ impl Mr {
         rights: MrRights,
     ) -> Result<()> {
         let (old, hca) = (&self.0, self.0.pd.hca());
-        hca.require(hca.info.limits.reregistration, "registering a region anew")?;
-        hca.require_own(pd.hca(), "the protection domain")?;
+        hca.require(hca.limits.reregistration, "registering a region anew")?;
+        old.pd
+            .context()
+            .require_own(pd.context(), "the protection domain")?;
         rights.check()?;
         let (memory, address) = match other {
             // SAFETY: the caller's promise is the same.
             Some((memory, address)) => (unsafe { pd.adopt(memory, address, rights) }?, address),
             None => (old.memory.clone(), old.address),
         };
-        self.0 = pd.expose_at(memory, address, rights, false, Some(old.entry.clone()))?;
+        self.0 = pd.new_region_at(memory, address, rights, false, Some(old.entry.clone()))?;
         Ok(())
     }
 
     /// Takes its key from the card now, as dropping it would. While a [`RawMw`](crate::RawMw) is
     /// bound to it this fails, where a drop would have to stop the device.
     pub fn revoke(&self) -> Result<()> {
-        self.0.entry.take_back(&self.0.pd.hca().firmware.commands)
-    }
-
-    /// On a model card: the card's slot, and the bus address of the region's first byte.
-    #[cfg(feature = "model")]
-    pub fn model_mapping(&self) -> Option<(crate::model::Slot, u64)> {
-        let slot = self.0.pd.hca().firmware.pci.function.slot()?;
-        Some((slot, self.0.memory.iova()))
+        self.0.entry.take_back(self.0.pd.hca().commands())
     }
 }

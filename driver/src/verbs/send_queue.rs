@@ -6,12 +6,15 @@ use std::sync::Arc;
 
 use uhca_fw_cmds::wqe::{AtomicSegment, DatagramSegment, RemoteSegment, SendOpcode};
 use uhca_fw_cmds::{Family, Layout, Word};
+use uhca_ib_wire::Qpn;
 
+use super::ah::Ah;
+use super::mr::Remote;
 use super::shared_qp::SharedQp;
-use crate::rings::{SendRing, SendStaging};
-use crate::{
-    Ah, Buffer, Connected, Operation, Qpn, Rc, Reason, Refused, Remote, Request, Sink, Source,
-    Transport, Ud,
+use super::transport::{Connected, Rc, Transport, Ud};
+use crate::error::Result;
+use crate::queue::{
+    Buffer, Operation, Reason, Refused, Request, SendRing, SendStaging, Sink, Source,
 };
 
 /// The sending half of a [`Qp`](crate::Qp).
@@ -232,7 +235,7 @@ impl Batch<'_, Rc> {
         operands: AtomicSegment,
         sink: impl Sink,
     ) -> Result<(), Refused> {
-        if !self.qp.hca().info.limits.atomics {
+        if !self.qp.hca().limits.atomics {
             return Err(Refused::new(Reason::NoAtomics, sink));
         }
         let segments: [Word; 8] = zerocopy::transmute!([remote_segment(target), operands.encode()]);
@@ -251,7 +254,7 @@ impl Batch<'_, Ud> {
         qkey: u32,
         request: impl Into<Request>,
     ) -> Result<(), Refused> {
-        if address.device != self.qp.hca().id {
+        if address.device != self.qp.context().id {
             return Err(Refused::new(Reason::OtherDevice, source));
         }
         // These two fields lie alike in both families.
@@ -277,7 +280,7 @@ impl Batch<'_, Ud> {
 impl<T: Transport> fmt::Debug for SendQueue<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("SendQueue")
-            .field(&self.qp.context.number)
+            .field(&self.qp.qpc.number)
             .finish()
     }
 }

@@ -5,29 +5,29 @@ use std::sync::{Arc, Mutex};
 use uhca_fw_cmds::PAGE_BYTES;
 use uhca_fw_cmds::command::QueryQp;
 use uhca_fw_cmds::context::{QpContext, Service};
-use uhca_fw_cmds::icm::Object;
 use uhca_fw_cmds::trace::Kind;
+use uhca_ib_wire::Qpn;
 
+use super::attributes::{Attributes, QpOptions};
 use super::capacity;
-use super::cq::SharedCq;
-use super::device::Hca;
-use super::roster::{Member, Naming, Receives};
+use super::context::Context;
+use super::cq::{Cq, CqQp, Receives, SharedCq, WqeIndex};
+use super::modify_qp::{Change, Transition};
+use super::pd::Pd;
 use super::srq::SharedSrq;
-use super::transition::{Change, Transition};
-use crate::family::{QpParts, Writer};
-use crate::firmware::{Firmware, Undo};
-use crate::pci::Counter;
-use crate::rings::{self, ReceiveRing, ScatterLists, SendFormat, SendRing, SendShape, WqeRing};
-use crate::trace::Tap;
-use crate::{Attributes, Cq, Error, Pd, QpOptions, QpState, Qpn, Result, lock};
-
-/// On mlx4 the top bit of a QP's number marks another kind of QP.
-const NUMBER_MASK: u32 = (1 << 23) - 1;
+use crate::error::{Error, Result};
+use crate::hca::{Hca, NewQp, Undo, Writer};
+use crate::pci::DoorbellRecord;
+use crate::qp_state::QpState;
+use crate::queue::{
+    ReceiveRing, ScatterLists, SendFormat, SendRing, SendShape, Tap, WqeRing, slots,
+};
+use crate::sync::lock;
 
 /// What the two halves of a QP keep alive.
-pub(super) struct SharedQp {
+pub(crate) struct SharedQp {
     /// The parts of its context that never change.
-    pub context: QpContext,
+    pub qpc: QpContext,
     /// Its port, unless it is in reset.
     port: Mutex<Option<u8>>,
     rings: Rings,
@@ -46,10 +46,10 @@ struct Rings {
     send: WqeRing,
     shape: SendShape,
     format: SendFormat,
-    naming: Naming,
+    wqe_index: WqeIndex,
     receive: ScatterLists,
     receive_depth: u32,
-    receive_record: Counter,
+    receive_record: DoorbellRecord,
 }
 
 impl SharedQp {
@@ -65,9 +65,9 @@ impl SharedQp {
         options: &QpOptions,
     ) -> Result<Self> {
         let hca = pd.hca();
-        let (firmware, dialect, family) = (&hca.firmware, &hca.dialect, hca.firmware.family);
+        let (firmware, provider, family) = (&hca.firmware, &hca.provider, hca.family());
         cqs.iter()
-            .try_for_each(|cq| hca.require_own(&cq.shared.hca, "CQ"))?;
+            .try_for_each(|cq| pd.context().require_own(&cq.shared.context, "CQ"))?;
         capacity::check(hca, service, options, srq.is_some())?;
 
         let shape = capacity::send_shape(hca, service, options);
@@ -80,7 +80,7 @@ impl SharedQp {
             shape.geometry(),
             ReceiveRing::geometry(family, receive_depth, max_recv_sge),
         );
-        let (send_offset, receive_offset) = dialect.queue_offsets(send, receive);
+        let (send_offset, receive_offset) = provider.queue_offsets(send, receive);
         let buffer = firmware.pci.memory.allocate(
             (send_offset + send.bytes()).max(receive_offset + receive.bytes()),
             PAGE_BYTES,
@@ -89,40 +89,31 @@ impl SharedQp {
         let mut undo = pd.undo();
         // Linux lets the card write the rings of QP0 and QP1, and those of no user's QP.
         let writer = special.map_or(Writer::Host, |_| Writer::Card);
-        let address = dialect.expose(firmware, &buffer, pd.number(), writer, &mut undo)?;
-        let number = special.map_or_else(|| take_number(firmware, &mut undo), Ok)?;
-        let QpParts {
-            context,
-            send: format,
-            receive_record,
-        } = dialect.prepare_qp(firmware, number, address, send_offset, &mut undo)?;
-
+        let address = hca.map_ring(undo.lend(&buffer), pd.number(), writer, &mut undo)?;
+        let (memory, finish) = provider.prepare_qp(firmware, address, send_offset, &mut undo)?;
         let [send_cq, receive_cq] = cqs.map(|cq| cq.shared.clone());
-        let ((log_send_entries, log_send_stride), (log_receive_entries, log_receive_stride)) =
-            (send.logs(), receive.logs());
-        let context = QpContext {
+        let new = NewQp {
+            memory,
             service,
-            migration: QpContext::MIGRATED,
-            number,
+            special,
             pd: pd.number(),
             send_cq: send_cq.number,
             receive_cq: receive_cq.number,
-            log_send_entries,
-            log_send_stride,
-            log_receive_entries,
-            log_receive_stride,
-            uses_srq: srq.is_some(),
-            no_credits: srq.is_some(),
-            srq: srq.as_ref().map_or(0, |srq| srq.number),
-            ..context
+            srq: srq.as_ref().map(|srq| srq.number),
+            send,
+            receive,
+            send_offset,
         };
+        let qpc = hca.create_qp(new, &mut undo)?;
+        let (number, (format, receive_record)) = (qpc.number, finish(qpc.number));
+
         let mut lists = ReceiveRing::prepare(
             family,
             &buffer,
             receive_offset,
             receive,
             max_recv_sge,
-            hca.id,
+            pd.context().id,
         );
         if srq.is_none() {
             let wqes = || receive.cells(&buffer, receive_offset, 0);
@@ -132,13 +123,13 @@ impl SharedQp {
             send: send.cells(&buffer, send_offset, 0),
             shape,
             format,
-            naming: Naming::new(send_offset, send.entries, send.stride),
+            wqe_index: WqeIndex::new(send_offset, send.entries, send.stride),
             receive: lists,
             receive_depth,
-            receive_record: Counter::new(&receive_record),
+            receive_record: DoorbellRecord::new(&receive_record),
         };
         Ok(Self {
-            context,
+            qpc,
             rings,
             send_cq,
             receive_cq,
@@ -151,8 +142,12 @@ impl SharedQp {
         })
     }
 
-    pub fn hca(&self) -> &Arc<Hca> {
-        &self.send_cq.hca
+    pub fn context(&self) -> &Arc<Context> {
+        &self.send_cq.context
+    }
+
+    pub fn hca(&self) -> &Hca {
+        &self.context().hca
     }
 
     fn cqs(&self) -> impl Iterator<Item = &Arc<SharedCq>> {
@@ -167,30 +162,28 @@ impl SharedQp {
 
     /// Empties both queues, and tells the CQs of them. The QP must be in reset.
     pub fn start(&self) -> (SendRing, ReceiveRing) {
-        let (rings, qpn, device) = (&self.rings, self.context.number, self.hca().id);
-        let (send_slots, sends) = rings::slots(rings.shape.depth);
-        let (receive_slots, receives) = rings::slots(rings.receive_depth);
+        let (rings, qpn, device) = (&self.rings, self.qpc.number, self.context().id);
+        let (send_slots, sends) = slots(rings.shape.depth);
+        let (receive_slots, receives) = slots(rings.receive_depth);
         *lock(&self.posted) = vec![send_slots.keeper(), receive_slots.keeper()];
-        let takes_datagrams = matches!(self.context.service, Service::UD | Service::MLX);
+        let takes_datagrams = matches!(self.qpc.service, Service::UD | Service::MLX);
         let receives = match &self.srq {
-            Some(srq) => Receives::Shared(srq.slots.clone(), srq.naming),
+            Some(srq) => Receives::Shared(srq.slots.clone(), srq.wqe_index),
             None if takes_datagrams => Receives::Datagrams(receives),
             None => Receives::Messages(receives),
         };
-        let sends = Some((sends, rings.naming));
-        let member = |sends, receives| Member {
+        let sends = Some((sends, rings.wqe_index));
+        let qp = |sends, receives| CqQp {
             qpn,
             sends,
             receives,
             takes_datagrams,
         };
         if self.cqs().count() == 1 {
-            self.send_cq.noticeboard.join(member(sends, receives));
+            self.send_cq.updates.join(qp(sends, receives));
         } else {
-            self.send_cq
-                .noticeboard
-                .join(member(sends, Receives::Elsewhere));
-            self.receive_cq.noticeboard.join(member(None, receives));
+            self.send_cq.updates.join(qp(sends, Receives::Elsewhere));
+            self.receive_cq.updates.join(qp(None, receives));
         }
 
         let record = rings.receive_record.clone();
@@ -203,10 +196,10 @@ impl SharedQp {
                 rings.send.clone(),
                 rings.shape,
                 Tap::fit(
-                    &self.hca().firmware.pci.tracer,
+                    &self.hca().pci().tracer,
                     rings.format.clone(),
                     &rings.send,
-                    self.context.service,
+                    self.qpc.service,
                 ),
                 send_slots,
                 device,
@@ -232,16 +225,15 @@ impl SharedQp {
         let stopped = port
             .map_or(Ok(()), |port| {
                 self.give_up_shared_receive(port)?;
-                hca.dialect
-                    .reset_qp(&hca.firmware.commands, self.context.number)
+                hca.ops.reset_qp(hca.commands(), self.qpc.number)
             })
-            .inspect_err(|error| hca.firmware.pci.fail(error));
+            .inspect_err(|error| hca.pci().fail(error));
         for cq in self.cqs() {
-            if cq.noticeboard.leave(self.context.number) && self.notify_on_reset {
+            if cq.updates.leave(self.qpc.number) && self.notify_on_reset {
                 cq.signal.notify(cq.number);
             }
         }
-        hca.service.rouse();
+        hca.event_loop.notify_waiters();
         stopped
     }
 
@@ -257,18 +249,18 @@ impl SharedQp {
         let none = Attributes::default();
         let fail = Transition::find(from, QpState::Error)?.plan(
             hca,
-            &self.context,
+            &self.qpc,
             &none,
             &none.port(port),
         )?;
-        hca.service
-            .flush(Qpn::new(self.context.number), || fail.run(hca))
+        hca.event_loop
+            .flush(Qpn::new(self.qpc.number), || fail.run(hca))
     }
 
     /// Asks the card about a QP that is not in reset.
     pub fn query(&self) -> Result<(QpState, QpContext)> {
-        let commands = &self.hca().firmware.commands;
-        let context = commands.run::<QueryQp>(self.context.number, &())?.context;
+        let commands = self.hca().commands();
+        let context = commands.run::<QueryQp>(self.qpc.number, &())?.context;
         let state = QpState::from_code(context.state)
             .ok_or_else(|| Error::bad_answer(format!("the QP state {:?}", context.state)))?;
         Ok((state, context))
@@ -280,11 +272,4 @@ impl Drop for SharedQp {
         // A failure has stopped the card, and every later call reports it.
         let _ = self.stop();
     }
-}
-
-fn take_number(firmware: &Firmware, undo: &mut Undo) -> Result<u32> {
-    let index = firmware.allocate(Object::Qp)?;
-    let number = (index.index | index.generation << firmware.tables.log_qps) & NUMBER_MASK;
-    undo.keep(index);
-    Ok(number)
 }

@@ -3,54 +3,47 @@
 use std::fmt;
 use std::sync::Arc;
 
-use uhca_fw_cmds::command::{ArmSrq, Hw2SwSrq, QuerySrq, Sw2HwSrq};
-use uhca_fw_cmds::context::SrqContext;
-use uhca_fw_cmds::icm::Object;
+use uhca_fw_cmds::command::{ArmSrq, QuerySrq};
 use uhca_fw_cmds::trace::Kind;
 use uhca_fw_cmds::wqe::{CONTROL_BYTES, DataSegment, MIN_STRIDE_BYTES, PostedRecord, SrqLink};
 use uhca_fw_cmds::{Family, Layout, PAGE_BYTES};
 
-use super::device::Hca;
-use super::roster::Naming;
-use crate::error::within;
-use crate::family::Writer;
-use crate::firmware::Undo;
-use crate::pci::{Cells, Counter};
-use crate::rings::{Geometry, ScatterLists, SharedSlots};
-use crate::{Pd, Reason, Refused, Result, Sink};
-
-/// Names an SRQ in an event. See [`Srq::id`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct SrqId(pub(super) u32);
+use super::context::Context;
+use super::cq::WqeIndex;
+use super::pd::Pd;
+use crate::error::{Result, within};
+use crate::hca::{SrqId, Undo, Writer};
+use crate::pci::{DmaRing, DoorbellRecord};
+use crate::queue::{Geometry, Reason, Refused, ScatterLists, SharedSlots, Sink};
 
 /// A queue of receives for any number of QPs. Each completes in the CQ of the QP that takes it.
 pub struct Srq {
     family: Family,
     /// A linked list, as receives end in any order.
-    ring: Cells<CONTROL_BYTES>,
+    ring: DmaRing<CONTROL_BYTES>,
     /// The WQE that the last posted one links to. It is always free.
     next: u32,
     posted: u16,
-    record: Counter,
+    record: DoorbellRecord,
     lists: ScatterLists,
     pub(super) shared: Arc<SharedSrq>,
 }
 
 /// What an SRQ's QPs keep alive.
-pub(super) struct SharedSrq {
+pub(crate) struct SharedSrq {
     /// First, so that the card lets go of the queue before its buffers are freed.
     _undo: Undo,
     pub slots: Arc<SharedSlots>,
-    pub naming: Naming,
+    pub wqe_index: WqeIndex,
     pub number: u32,
-    pub hca: Arc<Hca>,
+    pub context: Arc<Context>,
 }
 
 impl Pd {
     /// Makes a shared receive queue for at least `depth` receives, of up to `segments` each.
     pub fn create_srq(&self, depth: u32, segments: u32) -> Result<Srq> {
-        let (hca, limits) = (self.hca(), &self.hca().info.limits);
-        let (firmware, family) = (&hca.firmware, hca.firmware.family);
+        let (hca, limits) = (self.hca(), &self.hca().limits);
+        let (firmware, family) = (&hca.firmware, hca.family());
         hca.require(firmware.limits.features.srq, "shared receive queues")?;
         within("an SRQ's depth", depth, 1, limits.srq_depth)?;
         within("an SRQ's segments", segments, 1, limits.max_srq_sge)?;
@@ -68,47 +61,36 @@ impl Pd {
         let ring = geometry.cells(&buffer, 0, 0);
         (0..geometry.entries)
             .for_each(|slot| link(family, &ring, slot, (slot + 1) % geometry.entries));
-        let lists =
-            ScatterLists::new(geometry.cells(&buffer, 0, CONTROL_BYTES), segments, hca.id).ended();
+        let lists = ScatterLists::new(
+            geometry.cells(&buffer, 0, CONTROL_BYTES),
+            segments,
+            self.context().id,
+        )
+        .ended();
 
         let mut undo = self.undo();
-        let address =
-            hca.dialect
-                .expose(firmware, &buffer, self.number(), Writer::Host, &mut undo)?;
-        let index = firmware.allocate(Object::Srq)?;
-        let number = index.index;
-        undo.keep(index);
-        let (context, record) = hca
-            .dialect
-            .prepare_srq(firmware, number, address, &mut undo)?;
-        let (log_entries, log_stride) = geometry.logs();
-        let context = SrqContext {
-            number,
-            log_entries,
-            log_stride,
-            pd: self.number(),
-            ..context
-        };
-        firmware.commands.run::<Sw2HwSrq>(number, &context)?;
-        undo.push(move |commands| commands.take_back::<Hw2SwSrq>(number));
+        let address = hca.map_ring(undo.lend(&buffer), self.number(), Writer::Host, &mut undo)?;
+        let (memory, finish) = hca.provider.prepare_srq(firmware, address, &mut undo)?;
+        let number = hca.create_srq(memory, self.number(), geometry, &mut undo)?;
+        let record = finish(number);
 
-        let (slots, naming) = (
+        let (slots, wqe_index) = (
             Arc::new(SharedSlots::new(geometry.entries)),
-            Naming::new(0, geometry.entries, stride),
+            WqeIndex::new(0, geometry.entries, stride),
         );
         let shared = Arc::new(SharedSrq {
             _undo: undo,
             slots,
-            naming,
+            wqe_index,
             number,
-            hca: hca.clone(),
+            context: self.context().clone(),
         });
         Ok(Srq {
             family,
             ring,
             next: 0,
             posted: 0,
-            record: Counter::new(&record),
+            record: DoorbellRecord::new(&record),
             lists: lists.traced(&firmware.pci.tracer, Kind::SharedReceive, number, || {
                 geometry.cells(&buffer, 0, 0)
             }),
@@ -155,9 +137,9 @@ impl Srq {
     pub fn set_limit(&mut self, limit: u32) -> Result<()> {
         within("an SRQ's limit", limit, 0, self.depth())?;
         self.shared
+            .context
             .hca
-            .firmware
-            .commands
+            .commands()
             .run::<ArmSrq>(self.shared.number, &limit.into())
     }
 
@@ -165,9 +147,9 @@ impl Srq {
     pub fn limit(&self) -> Result<u32> {
         Ok(self
             .shared
+            .context
             .hca
-            .firmware
-            .commands
+            .commands()
             .run::<QuerySrq>(self.shared.number, &())?
             .limit
             .into())
@@ -175,7 +157,7 @@ impl Srq {
 }
 
 #[inline(always)]
-fn link(family: Family, ring: &Cells<CONTROL_BYTES>, slot: u32, next: u32) {
+fn link(family: Family, ring: &DmaRing<CONTROL_BYTES>, slot: u32, next: u32) {
     let link = SrqLink::to(family, next, ring.stride() as u32);
     ring.at(slot).store(0, link.encode_for(family));
 }

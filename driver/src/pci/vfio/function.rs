@@ -1,4 +1,4 @@
-//! The seam, on a VFIO container with one device in it.
+//! A [`Function`], on a VFIO container with one device in it.
 
 #![allow(unsafe_code)]
 
@@ -10,17 +10,19 @@ use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::ptr::NonNull;
 use std::sync::Arc;
-use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use vfio_ioctls::{VfioContainer, VfioDevice};
 use vmm_sys_util::eventfd::EventFd;
 
+use super::bar::MappedBar;
 use super::interrupts::Vector;
-use super::iommu::{self, Geometry, LockedMemory};
-use super::{HostError, MappedBar, PciAddress, PciFunction};
-use crate::Result;
-use crate::pci::{Bar, Function, VECTORS};
+use super::iommu::{self, IommuInfo, LockedMemory};
+use crate::error::{Error, HostError, Result};
+use crate::host::PciFunction;
+use crate::pci::bar::Bar;
+use crate::pci::function::{Function, VECTORS};
+use crate::pci_address::PciAddress;
 
 /// `VFIO_PCI_CONFIG_REGION_INDEX`. The regions before it are the six BARs and the ROM.
 const CONFIG_REGION: u32 = 7;
@@ -41,9 +43,8 @@ pub(crate) struct VfioFunction {
     /// holds back an unplugged function's removal for as long as its file is open.
     file: File,
     container: Arc<VfioContainer>,
-    geometry: Geometry,
+    iommu_info: IommuInfo,
     vectors: Vec<Vector>,
-    opened: Instant,
 }
 
 impl VfioFunction {
@@ -57,7 +58,7 @@ impl VfioFunction {
         let file = unsafe { BorrowedFd::borrow_raw(device.as_raw_fd()) }
             .try_clone_to_owned()
             .map_err(|cause| HostError::system(format!("open {address}"), cause))?;
-        let geometry = iommu::geometry(&container)
+        let iommu_info = iommu::iommu_info(&container)
             .map_err(|cause| HostError::system("read the IOMMU's address ranges", cause))?;
         let vectors = (0..VECTORS)
             .map(|_| Vector::new())
@@ -70,9 +71,8 @@ impl VfioFunction {
             device,
             file: file.into(),
             container,
-            geometry,
+            iommu_info,
             vectors,
-            opened: Instant::now(),
         })
     }
 
@@ -80,7 +80,7 @@ impl VfioFunction {
         self.device.get_region_offset(CONFIG_REGION) + u64::from(offset)
     }
 
-    fn failed(&self, action: String, cause: io::Error) -> crate::Error {
+    fn failed(&self, action: String, cause: io::Error) -> Error {
         HostError::system(format!("{action} of {}", self.address), cause).into()
     }
 }
@@ -128,15 +128,15 @@ impl Function for VfioFunction {
     }
 
     fn page_bytes(&self) -> usize {
-        self.geometry.page_bytes
+        self.iommu_info.page_bytes
     }
 
     fn iova_ranges(&self) -> Vec<Range<u64>> {
-        self.geometry.iova_ranges.clone()
+        self.iommu_info.iova_ranges.clone()
     }
 
     fn max_mappings(&self) -> u32 {
-        self.geometry.max_mappings
+        self.iommu_info.max_mappings
     }
 
     unsafe fn map_dma(&self, iova: u64, memory: NonNull<u8>, len: usize) -> Result<()> {
@@ -172,20 +172,12 @@ impl Function for VfioFunction {
         enabled.map_err(|_| refusal.into())
     }
 
-    fn wait(&self, vector: usize, deadline: Duration) -> bool {
-        self.vectors[vector].wait(deadline.saturating_sub(self.now()))
+    fn wait(&self, vector: usize, timeout: Duration) -> bool {
+        self.vectors[vector].wait(timeout)
     }
 
     fn wake(&self, vector: usize) {
         self.vectors[vector].fire();
-    }
-
-    fn now(&self) -> Duration {
-        self.opened.elapsed()
-    }
-
-    fn sleep(&self, time: Duration) {
-        thread::sleep(time);
     }
 }
 

@@ -13,7 +13,7 @@ use uhca_fw_cmds::PAGE_BYTES;
 use vfio_ioctls::{VfioContainer, VfioError};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
-use super::HostError;
+use crate::error::HostError;
 
 // From <linux/vfio.h>. vfio-ioctls has no call for these.
 const VFIO_IOMMU_GET_INFO: Opcode = opcode::none(b';', 112);
@@ -60,7 +60,7 @@ struct IovaRange {
 }
 
 /// What the IOMMU can map.
-pub(super) struct Geometry {
+pub(crate) struct IommuInfo {
     /// Its smallest page. The kernel shows none smaller than the processor's.
     pub page_bytes: usize,
     /// Its width, less the MSI window and what the firmware reserves.
@@ -68,7 +68,7 @@ pub(super) struct Geometry {
     pub max_mappings: u32,
 }
 
-pub(super) fn geometry(container: &VfioContainer) -> io::Result<Geometry> {
+pub(super) fn iommu_info(container: &VfioContainer) -> io::Result<IommuInfo> {
     let mut info = Info::new_zeroed();
     info.argsz = size_of::<Info>() as u32;
     // SAFETY: `container` keeps its descriptor open. The call takes an `Info`, of which the kernel
@@ -78,7 +78,7 @@ pub(super) fn geometry(container: &VfioContainer) -> io::Result<Geometry> {
         ioctl(container, Updater::<VFIO_IOMMU_GET_INFO, _>::new(&mut info))?;
     }
     let unlisted = || io::Error::other("the kernel lists none (Linux does since 5.4)");
-    Ok(Geometry {
+    Ok(IommuInfo {
         page_bytes: info.page_bytes(),
         iova_ranges: info.iova_ranges().ok_or_else(unlisted)?,
         max_mappings: info.free_mappings().unwrap_or(USUAL_MAPPINGS),

@@ -1,36 +1,32 @@
 //! Completion queues.
 
+mod fast_path;
 mod poll;
-mod run;
+mod qp_table;
 
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use uhca_fw_cmds::command::{Hw2SwCq, ModerateCq, Sw2HwCq};
+pub(crate) use qp_table::{CqQp, Receives, WqeIndex};
+use qp_table::{QpTable, QpUpdates};
+use uhca_fw_cmds::command::ModerateCq;
 use uhca_fw_cmds::context::CqContext;
 use uhca_fw_cmds::cqe::{Cqe, RawEntry};
-use uhca_fw_cmds::icm::Object;
 use uhca_fw_cmds::trace::Kind;
 use uhca_fw_cmds::uar::{self, ArmDoorbell};
 use uhca_fw_cmds::{Family, Layout};
 use zerocopy::IntoBytes;
 
-use super::device::Hca;
-use super::roster::{Noticeboard, Roster};
-use super::signal::{Notify, Signal};
-use crate::error::within;
-use crate::family::{CqParts, Doorbell, Writer};
-use crate::firmware::{RingAddress, Undo};
-use crate::pci::{Counter, Dma};
-use crate::rings::EntryRing;
+use super::completion::Completion;
+use super::context::Context;
+use crate::error::{Result, within};
+use crate::hca::{CqEvents, CqId, CqParts, Notify, RingAddress, Undo, Writer};
+use crate::pci::{Dma, DoorbellRecord};
+use crate::queue::{Doorbell, EntryRing};
+use crate::sync::lock;
 use crate::trace::Tracer;
-use crate::{Completion, Result, lock};
-
-/// Names a CQ in a notification. See [`Cq::id`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct CqId(pub(super) u32);
 
 /// Which completions an armed CQ reports.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,8 +46,8 @@ pub struct Cq {
     family: Family,
     ring: EntryRing,
     consumer: u32,
-    consumer_record: Counter,
-    roster: Roster,
+    consumer_record: DoorbellRecord,
+    qp_table: QpTable,
     tracer: Option<Tracer>,
     arm_record: Dma,
     arm_doorbell: Doorbell,
@@ -62,70 +58,56 @@ pub struct Cq {
 pub(super) struct SharedCq {
     /// First, so that the card lets go of the queue before its ring is freed.
     _undo: Undo,
-    pub noticeboard: Noticeboard,
+    pub updates: QpUpdates,
     pub number: u32,
-    pub signal: Arc<Signal>,
-    pub hca: Arc<Hca>,
+    pub signal: Arc<CqEvents>,
+    pub context: Arc<Context>,
 }
 
 /// An empty ring for `depth` completions, and the slot that the card leaves unused.
-fn new_ring(hca: &Arc<Hca>, depth: u32) -> Result<(EntryRing, RingAddress, Undo)> {
-    within("a CQ's depth", depth, 1, hca.info.limits.cq_depth)?;
-    let (firmware, mut undo) = (&hca.firmware, hca.undo());
-    let ring = EntryRing::new(&firmware.pci, depth + 1, firmware.tables.wide_cqes)?;
-    let address =
-        hca.dialect
-            .expose(firmware, ring.memory(), hca.own_pd, Writer::Card, &mut undo)?;
+fn new_ring(context: &Arc<Context>, depth: u32) -> Result<(EntryRing, RingAddress, Undo)> {
+    let (hca, mut undo) = (&context.hca, context.undo());
+    within("a CQ's depth", depth, 1, hca.limits.cq_depth)?;
+    let ring = EntryRing::new(hca.pci(), depth + 1, hca.firmware.tables.wide_cqes)?;
+    let address = hca.map_ring(
+        undo.lend(ring.memory()),
+        hca.own_pd,
+        Writer::Card,
+        &mut undo,
+    )?;
     Ok((ring, address, undo))
 }
 
 impl Cq {
-    pub(crate) fn new(hca: &Arc<Hca>, depth: u32, channel: Option<Notify>) -> Result<Self> {
-        let (ring, address, ring_undo) = new_ring(hca, depth)?;
-        let (firmware, mut undo) = (&hca.firmware, hca.undo());
-        let index = firmware.allocate(Object::Cq)?;
-        let number = index.index;
-        undo.keep(index);
+    pub(crate) fn new(context: &Arc<Context>, depth: u32, channel: Option<Notify>) -> Result<Self> {
+        let (ring, address, ring_undo) = new_ring(context, depth)?;
+        let (hca, firmware, mut undo) = (&context.hca, &context.hca.firmware, context.undo());
+        let (memory, finish) = hca.provider.prepare_cq(firmware, address, &mut undo)?;
+        let number = hca.create_cq(memory, ring.log_entries(), &mut undo)?;
         let CqParts {
-            context,
+            uar,
             consumer_record,
             arm_record,
-        } = hca
-            .dialect
-            .prepare_cq(firmware, number, address, &mut undo)?;
+        } = finish(number);
+        let signal = Arc::new(CqEvents::new(channel));
+        hca.event_loop.watch_cq(number, signal.clone());
 
-        let signal = Arc::new(Signal::new(channel));
-        let service = hca.service.clone();
-        let context = CqContext {
-            log_entries: ring.log_entries(),
-            eq: hca.eqs.of(hca, number)? as u16,
-            error_eq: service.eq as u8,
-            ..context
-        };
-        firmware.commands.run::<Sw2HwCq>(number, &context)?;
-        service.watch_cq(number, signal.clone());
-        undo.push(move |commands| {
-            commands
-                .take_back::<Hw2SwCq>(number)
-                .map(|()| service.forget_cq(number))
-        });
-
-        let noticeboard = Noticeboard::new(firmware.family, ring.clone(), ring_undo);
+        let updates = QpUpdates::new(firmware.family, ring.clone(), ring_undo);
         Ok(Self {
             family: firmware.family,
             ring,
             consumer: 0,
-            consumer_record: Counter::new(&consumer_record),
-            roster: Roster::new(),
+            consumer_record: DoorbellRecord::new(&consumer_record),
+            qp_table: QpTable::new(),
             tracer: firmware.pci.tracer.for_queue(Kind::Cqe),
             arm_record,
-            arm_doorbell: Doorbell::new(&firmware.pci, context.uar, uar::ARM_OFFSET),
+            arm_doorbell: Doorbell::new(&firmware.pci, uar, uar::ARM_OFFSET),
             shared: Arc::new(SharedCq {
                 _undo: undo,
-                noticeboard,
+                updates,
                 number,
                 signal,
-                hca: hca.clone(),
+                context: context.clone(),
             }),
         })
     }
@@ -169,18 +151,19 @@ impl Cq {
     pub fn arm(&mut self, trigger: Trigger) {
         let SharedCq {
             signal,
-            noticeboard,
-            hca,
+            updates,
+            context,
             number,
             ..
         } = &*self.shared;
+        let hca = &context.hca;
         if signal.arm() && !self.is_empty()
-            || noticeboard.has_leavers()
+            || updates.has_leaving_qps()
             || signal.failed.load(Ordering::Acquire)
-            || hca.firmware.pci.check().is_err()
+            || hca.pci().check().is_err()
         {
             signal.notify(*number);
-            return hca.service.rouse();
+            return hca.event_loop.notify_waiters();
         }
         self.arm_after(self.events(), trigger);
     }
@@ -204,8 +187,9 @@ impl Cq {
             ..Default::default()
         };
         self.shared
+            .context
             .hca
-            .dialect
+            .provider
             .record_arming(&self.arm_record, &doorbell);
         let words = doorbell.encode_for(self.family);
         if let Some(tracer) = &self.tracer {
@@ -223,8 +207,8 @@ impl Cq {
     /// Sleeps until there is a completion, or fails with [`TimedOut`](crate::Error::TimedOut).
     pub fn wait(&mut self, timeout: Duration) -> Result<Completion> {
         let shared = self.shared.clone();
-        let (service, signal) = (&shared.hca.service, &shared.signal);
-        let deadline = service.deadline(timeout);
+        let (event_loop, signal) = (&shared.context.hca.event_loop, &shared.signal);
+        let deadline = event_loop.deadline(timeout);
         let mut in_time = true;
         loop {
             // Before the poll, since a card raises no second event for one completion.
@@ -234,17 +218,17 @@ impl Cq {
                 return Ok(completion);
             }
             if !in_time {
-                return Err(service.timed_out(timeout));
+                return Err(event_loop.timed_out(timeout));
             }
             self.arm_after(events, Trigger::Any);
-            let stirred = || {
+            let is_woken = || {
                 signal.events() != events
                     || signal.failed.load(Ordering::Acquire)
-                    || shared.noticeboard.has_notes()
+                    || shared.updates.is_pending()
             };
             // A failed card's requests come back from the next poll, and then its error does.
-            in_time = service.wait(deadline, stirred).unwrap_or(true)
-                && service.deadline(Duration::ZERO) < deadline;
+            in_time =
+                event_loop.wait(deadline, is_woken).unwrap_or(true) && event_loop.now() < deadline;
         }
     }
 
@@ -255,8 +239,8 @@ impl Cq {
         if (self.ring.entries() / 2..=self.depth()).contains(&depth) {
             return Ok(());
         }
-        let (ring, address, ring_undo) = new_ring(&shared.hca, depth)?;
-        let mut board = lock(&shared.noticeboard.board);
+        let (ring, address, ring_undo) = new_ring(&shared.context, depth)?;
+        let mut log = lock(&shared.updates.log);
         let unread = |cq: &Self| {
             let (ring, first) = (cq.ring.clone(), cq.consumer);
             (0..ring.entries()).map_while(move |ahead| ring.peek(family, first.wrapping_add(ahead)))
@@ -274,13 +258,14 @@ impl Cq {
             ..Default::default()
         };
         shared
+            .context
             .hca
-            .dialect
-            .resize_cq(&shared.hca.firmware.commands, shared.number, &context)?;
+            .ops
+            .resize_cq(shared.context.hca.commands(), shared.number, &context)?;
 
         // New entries now go to the new ring. mlx4 has ended the old one with a marker, which took
         // an index: moving the unread entries up to meet the new ones closes that gap.
-        let gap = u32::from(family == Family::Mlx4);
+        let gap = u32::from(shared.context.hca.quirks().marks_resized_cq);
         let is_marker = |entry: &RawEntry| {
             gap == 1 && Cqe::decode_for(family, entry).opcode == Cqe::MLX4_RESIZED
         };
@@ -289,17 +274,17 @@ impl Cq {
         }
         if gap == 1 {
             self.advance(family);
-            board.shift();
+            log.shift();
         }
-        (self.ring, board.ring, board.ring_undo) = (ring.clone(), ring, ring_undo);
+        (self.ring, log.ring, log.ring_undo) = (ring.clone(), ring, ring_undo);
         Ok(())
     }
 
     /// Holds each notification back until `count` completions have come, or `period` has passed
     /// since the first. Zero for either turns that off. ConnectX only.
     pub fn moderate(&mut self, count: u16, period: Duration) -> Result<()> {
-        let hca = &self.shared.hca;
-        hca.require(hca.info.limits.cq_moderation, "CQ moderation")?;
+        let hca = &self.shared.context.hca;
+        hca.require(hca.limits.cq_moderation, "CQ moderation")?;
         within(
             "a CQ's moderation period in microseconds",
             period.as_micros(),
@@ -311,16 +296,15 @@ impl Cq {
             moderation_micros: period.as_micros() as u16,
             ..Default::default()
         };
-        hca.firmware
-            .commands
+        hca.commands()
             .run::<ModerateCq>(self.shared.number, &context)
     }
 }
 
 impl Drop for Cq {
     fn drop(&mut self) {
-        lock(&self.shared.noticeboard.board).last_roster =
-            Some(std::mem::replace(&mut self.roster, Roster::new()));
+        lock(&self.shared.updates.log).last_table =
+            Some(std::mem::replace(&mut self.qp_table, QpTable::new()));
     }
 }
 

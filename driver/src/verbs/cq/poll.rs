@@ -5,13 +5,15 @@ use std::sync::atomic::Ordering;
 use uhca_fw_cmds::cqe::{Arrival, Cqe, Failure, Outcome, RawEntry};
 use uhca_fw_cmds::trace::Kind;
 use uhca_fw_cmds::{Family, Layout};
+use uhca_ib_wire::{Lid, Qpn};
 use zerocopy::IntoBytes;
 
 use super::Cq;
-use super::run::{Ended, LONGEST_RUN};
-use crate::rings::{Front, Report, Slot};
-use crate::verbs::roster::Receives;
-use crate::{Completion, Error, Lid, Operation, Qpn, Result, Sender, Status};
+use super::fast_path::{Ended, LONGEST_RUN};
+use super::qp_table::Receives;
+use crate::error::{Error, Result};
+use crate::queue::{Front, Operation, Signaling, WrSlot};
+use crate::verbs::completion::{Completion, Sender, Status};
 
 impl Cq {
     /// Takes the next completion, if there is one.
@@ -92,7 +94,7 @@ impl Cq {
     }
 
     #[inline(always)]
-    fn take_one(&mut self) -> Option<(u32, Slot)> {
+    fn take_one(&mut self) -> Option<(u32, WrSlot)> {
         match self.family {
             Family::Mthca => self.take_one_of(Family::Mthca),
             Family::Mlx4 => self.take_one_of(Family::Mlx4),
@@ -100,9 +102,9 @@ impl Cq {
     }
 
     #[inline(always)]
-    fn take_one_of(&mut self, family: Family) -> Option<(u32, Slot)> {
+    fn take_one_of(&mut self, family: Family) -> Option<(u32, WrSlot)> {
         let (qpn, mut slots) = self.take_run(family, 1)?;
-        Some((qpn, slots.next().filter(Slot::is_awaited)?))
+        Some((qpn, slots.next().filter(WrSlot::is_awaited)?))
     }
 
     #[inline(never)]
@@ -118,12 +120,12 @@ impl Cq {
         loop {
             let entry = self.ring.peek(family, self.consumer);
             // After the entry: whoever could cause it had left its note by then.
-            if self.shared.noticeboard.has_notes()
+            if self.shared.updates.is_pending()
                 && let Some(left) = self
-                    .roster
-                    .read_notes(&self.shared.noticeboard, self.consumer)
+                    .qp_table
+                    .apply_updates(&self.shared.updates, self.consumer)
             {
-                return self.hand_back(left).map(Some);
+                return self.flush_request(left).map(Some);
             }
             let Some(entry) = entry else {
                 return if first {
@@ -150,7 +152,7 @@ impl Cq {
     /// Shows entry number `index` once it is used up, and sends the next poll the slow way too.
     #[cold]
     fn trace(&mut self, index: u32, entry: &RawEntry) {
-        self.roster.forget_recent();
+        self.qp_table.clear_cache();
         if let Some(tracer) = self.tracer.as_ref().filter(|_| self.consumer != index) {
             tracer.show(Kind::Cqe, self.shared.number, &[entry.as_bytes()]);
         }
@@ -160,16 +162,18 @@ impl Cq {
     /// `None` if it speaks for no request.
     fn take(&mut self, entry: &RawEntry) -> Option<Option<Completion>> {
         let (family, cqe) = (self.family, Cqe::decode_for(self.family, entry));
-        let (member, outcome) = (self.roster.recall(cqe.qpn)?, cqe.outcome(family));
-        let takes_datagrams = member.takes_datagrams;
+        let (qp, outcome) = (self.qp_table.lookup(cqe.qpn)?, cqe.outcome(family));
+        let takes_datagrams = qp.takes_datagrams;
         let (slot, is_named) = if outcome.is_send() {
             self.end_send(family, &cqe)?
         } else {
-            let slot = match &mut member.receives {
+            let slot = match &mut qp.receives {
                 Receives::Messages(receives) | Receives::Datagrams(receives) => {
                     receives.front().next()?
                 }
-                Receives::Shared(slots, naming) => slots.take(naming.place(family, cqe.wqe))?,
+                Receives::Shared(slots, wqe_index) => {
+                    slots.take(wqe_index.place(family, cqe.wqe))?
+                }
                 Receives::Elsewhere => return None,
             };
             self.advance(family);
@@ -200,10 +204,10 @@ impl Cq {
     /// Ends the oldest send that `cqe` speaks for, and says whether it is the one that `cqe` names.
     /// Those before that one were unsignalled, and succeeded; the entry stays until its turn.
     #[inline(always)]
-    fn end_send(&mut self, family: Family, cqe: &Cqe) -> Option<(Slot, bool)> {
-        let (sends, naming) = self.roster.recent(cqe.qpn)?.sends.as_mut()?;
+    fn end_send(&mut self, family: Family, cqe: &Cqe) -> Option<(WrSlot, bool)> {
+        let (sends, wqe_index) = self.qp_table.cached(cqe.qpn)?.sends.as_mut()?;
         let sends = sends.front();
-        let before = naming.before(family, cqe.wqe, sends.oldest());
+        let before = wqe_index.before(family, cqe.wqe, sends.oldest());
         let slot = sends.first(before + 1)?.next()?;
         if before == 0 {
             self.advance(family);
@@ -228,8 +232,8 @@ impl Cq {
 
     /// Returns a request that the card will never end, unless it may still be using the buffer.
     #[cold]
-    fn hand_back(&self, (qpn, slot): (u32, Slot)) -> Result<Completion> {
-        let pci = &self.shared.hca.firmware.pci;
+    fn flush_request(&self, (qpn, slot): (u32, WrSlot)) -> Result<Completion> {
+        let pci = self.shared.context.hca.pci();
         if pci.memory.is_exposed() {
             pci.check()?;
         }
@@ -237,17 +241,17 @@ impl Cq {
     }
 
     fn found_nothing(&mut self) -> Result<Option<Completion>> {
-        let hca = &self.shared.hca;
-        hca.service.idle();
-        if let Err(failure) = hca.firmware.pci.check() {
+        let hca = &self.shared.context.hca;
+        hca.event_loop.idle();
+        if let Err(failure) = hca.pci().check() {
             // The card may have written a last entry between our look and its being stopped.
             if self.ring.peek(self.family, self.consumer).is_some() {
                 return Ok(None);
             }
             return self
-                .roster
+                .qp_table
                 .take_any()
-                .map_or(Err(failure), |left| self.hand_back(left).map(Some));
+                .map_or(Err(failure), |left| self.flush_request(left).map(Some));
         }
         if self.shared.signal.failed.load(Ordering::Acquire)
             && self.ring.peek(self.family, self.consumer).is_none()
@@ -262,14 +266,14 @@ impl Cq {
 
 impl Completion {
     #[inline(always)]
-    fn of(qpn: u32, slot: Slot) -> Self {
+    fn of(qpn: u32, slot: WrSlot) -> Self {
         Self {
             id: slot.id,
             status: Status::Success,
             operation: slot.operation,
             qpn: Qpn::new(qpn),
             buffer: slot.buffer,
-            signalled: slot.report == Report::Signalled,
+            signalled: slot.signaling == Signaling::Signalled,
             bytes: slot.bytes,
             immediate: None,
             invalidated: None,

@@ -1,0 +1,106 @@
+//! An allocator of a table's indexes.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::{Arc, Mutex};
+
+use crate::error::{Error, Result};
+use crate::sync::lock;
+
+/// Hands out the lowest indexes first, so that little of the table needs memory behind it.
+#[derive(Clone)]
+pub(crate) struct IndexAllocator {
+    state: Arc<Mutex<State>>,
+    table: &'static str,
+    option: Option<&'static str>,
+    first: u32,
+    reuse_delay: usize,
+}
+
+struct State {
+    size: u32,
+    fresh: Range<u32>,
+    /// Indexes given back, each with how often it has been used. The newest is last.
+    returned: VecDeque<(u32, u32)>,
+}
+
+/// An index, until dropped.
+pub(crate) struct Index {
+    pub index: u32,
+    /// How often the index was used before. Put above it in a key or QP number, this makes a
+    /// stale one miss.
+    pub generation: u32,
+    state: Arc<Mutex<State>>,
+}
+
+impl IndexAllocator {
+    /// `table` and `option` are for the error: what is full, and the option that enlarges it.
+    pub fn new(table: &'static str, option: Option<&'static str>, usable: Range<u32>) -> Self {
+        Self {
+            first: usable.start,
+            reuse_delay: 0,
+            state: Arc::new(Mutex::new(State {
+                size: usable.len() as u32,
+                fresh: usable,
+                returned: VecDeque::new(),
+            })),
+            table,
+            option,
+        }
+    }
+
+    /// Uses an index again only once `reuse_delay` others have come back after it, or it must.
+    pub fn reuse_delay(self, reuse_delay: usize) -> Self {
+        Self {
+            reuse_delay,
+            ..self
+        }
+    }
+
+    /// The lowest index.
+    pub fn first(&self) -> u32 {
+        self.first
+    }
+
+    pub fn size(&self) -> u32 {
+        lock(&self.state).size
+    }
+
+    /// Stops counting the indexes that are taken, which are the driver's own, and from now on has
+    /// at most `most`.
+    pub fn leave(&self, most: u32) {
+        let state = &mut *lock(&self.state);
+        state.size = most.min(state.fresh.len() as u32);
+        state.fresh.end = state.fresh.start + state.size;
+    }
+
+    pub fn take(&self) -> Result<Index> {
+        let mut state = lock(&self.state);
+        let free = match self.reuse_delay {
+            0 => state.returned.pop_back(),
+            reuse_delay if state.returned.len() > reuse_delay || state.fresh.is_empty() => {
+                state.returned.pop_front()
+            }
+            _ => None,
+        };
+        let free = free.or_else(|| Some((state.fresh.next()?, 0)));
+        let (index, generation) = free.ok_or(Error::TableFull {
+            table: self.table,
+            size: state.size.into(),
+            option: self.option,
+        })?;
+        Ok(Index {
+            index,
+            generation,
+            state: self.state.clone(),
+        })
+    }
+}
+
+impl Drop for Index {
+    fn drop(&mut self) {
+        lock(&self.state)
+            .returned
+            .push_back((self.index, self.generation.wrapping_add(1)));
+    }
+}

@@ -1,0 +1,96 @@
+//! What a card says about itself.
+
+use uhca_fw_cmds::command::QueryAdapter;
+use uhca_fw_cmds::pci::config;
+use uhca_fw_cmds::query::Adapter;
+use uhca_ib_wire::Guid;
+use uhca_ib_wire::mad::{NodeInfo, PortState};
+
+use crate::error::Result;
+use crate::hca::{Hca, Limits};
+use crate::host::PcieLink;
+use crate::pci_address::PciAddress;
+use crate::verbs::Port;
+
+/// What a card is.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct DeviceInfo {
+    /// `sinai`, `arbel`, `connectx2`, `connectx3` or `connectx3pro`.
+    pub card: &'static str,
+    /// Its family, by the name of Linux's driver: `mthca` or `mlx4`.
+    pub family: &'static str,
+    /// Where a real card is; `None` for a model.
+    pub address: Option<PciAddress>,
+    /// The NUMA node of its slot, if the host says.
+    pub numa_node: Option<u32>,
+    /// Its PCIe link, if its configuration space shows one.
+    pub pcie: Option<PcieLink>,
+    /// Its PCI vendor id.
+    pub vendor_id: u16,
+    /// Its PCI device id.
+    pub device_id: u16,
+    /// Its PCI revision.
+    pub revision: u8,
+    /// Its firmware's version.
+    pub firmware: String,
+    /// The board's name, by which firmware images are chosen.
+    pub board_id: String,
+    /// The node's GUID.
+    pub node_guid: Guid,
+    /// The GUID of the system that it is part of.
+    pub system_image_guid: Guid,
+    /// How many ports it has.
+    pub ports: u8,
+    /// What it can hold.
+    pub limits: Limits,
+}
+
+impl DeviceInfo {
+    pub(super) fn query(hca: &Hca) -> Result<Self> {
+        let (firmware, pci) = (&hca.firmware, hca.pci());
+        let board_id =
+            Adapter::reverse_words(firmware.commands.run::<QueryAdapter>(0, &())?.board_id);
+        let port = firmware
+            .ports
+            .iter()
+            .position(|port| port.runs_infiniband())
+            .unwrap_or(0) as u8
+            + 1;
+        let node: NodeInfo = firmware.commands.ask(port, 0)?;
+        let [revision] = pci.config(config::REVISION_AND_CLASS)?;
+        Ok(Self {
+            card: pci.card.name,
+            family: hca.quirks().linux_driver,
+            address: pci.address,
+            numa_node: pci.function.numa_node(),
+            pcie: pci.link()?,
+            vendor_id: pci.vendor_id,
+            device_id: pci.device_id,
+            revision,
+            firmware: firmware.about.version.to_string(),
+            board_id: board_id
+                .split(|&byte| byte == 0)
+                .next()
+                .unwrap_or_default()
+                .escape_ascii()
+                .to_string(),
+            node_guid: Guid(node.node_guid.get()),
+            system_image_guid: Guid(node.system_image_guid.get()),
+            ports: firmware.limits.ports,
+            limits: hca.limits,
+        })
+    }
+}
+
+impl PcieLink {
+    /// Whether a better slot would move more data: the link is slower than the card can go, and
+    /// no faster than the fastest cable in `ports`. Without a cable, the first is enough.
+    pub fn slot_is_ceiling(&self, ports: &[Port]) -> bool {
+        let cabled = ports.iter().filter(|port| port.state != PortState::Down);
+        let data_mbps = |port: &Port| u64::from(port.lanes) * u64::from(port.speed.data_mbps());
+        let slot = self.negotiated.data_mbps();
+        slot < self.possible.data_mbps()
+            && cabled.map(data_mbps).max().is_none_or(|most| slot <= most)
+    }
+}

@@ -1,0 +1,164 @@
+//! An open card: its bring-up, the wiring of its MAD agents, and every method of [`Device`].
+
+mod cm;
+mod info;
+mod ports;
+mod sa;
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+pub use info::DeviceInfo;
+use uhca_fw_cmds::icm::Object;
+
+use crate::cm::CmAgent;
+use crate::error::{Error, Result};
+use crate::hca::{CqId, Event, Hca, Limits};
+use crate::mad::{MadPort, MadPorts};
+use crate::options::Options;
+use crate::pci::Pci;
+use crate::sa::GroupTable;
+use crate::sm::SmAgent;
+use crate::verbs::{
+    Channel, Context, Cq, Inbox, Pd, Pending, Port, QpOptions, Transport, round_up,
+};
+
+/// An open card. Clones are handles to the same one.
+///
+/// It shuts down, in the reverse of its bring-up, when the last handle to it or to anything made
+/// from it is dropped.
+#[derive(Clone)]
+pub struct Device {
+    pub(crate) context: Arc<Context>,
+    info: Arc<DeviceInfo>,
+}
+
+impl Device {
+    pub(crate) fn bring_up(pci: Arc<Pci>, options: &Options) -> Result<Self> {
+        let hca = Arc::new(Hca::bring_up(pci, options)?);
+        let (firmware, mut info) = (&hca.firmware, DeviceInfo::query(&hca)?);
+        let ports = MadPorts::start(&hca, |port| {
+            GroupTable::register(port);
+            SmAgent::register(port);
+            // Last, as the others' callbacks may set its timers.
+            CmAgent::register(port, &hca, info.node_guid)
+        })?;
+
+        // What is left in the tables is the program's.
+        firmware.pds.leave(u32::MAX);
+        firmware.numbers(Object::Cq).leave(options.cqs);
+        firmware.numbers(Object::Mpt).leave(options.regions);
+        info.limits = Limits::of(firmware);
+        Ok(Self {
+            context: Context::new(&hca, ports),
+            info: Arc::new(info),
+        })
+    }
+
+    fn hca(&self) -> &Hca {
+        &self.context.hca
+    }
+
+    fn mad_port(&self, number: u8) -> Result<&Arc<MadPort>> {
+        MadPort::of(&self.context, number)
+    }
+
+    /// What the card is, and what it can hold.
+    pub fn info(&self) -> &DeviceInfo {
+        &self.info
+    }
+
+    /// A port as it is now. Ports are numbered from 1.
+    pub fn port(&self, number: u8) -> Result<Port> {
+        Port::query(self.hca(), number)
+    }
+
+    /// `options`, raised to all that the rings of such a QP have room for, as libibverbs has it.
+    /// What is past the card's limits stays as it is.
+    pub fn round_up<T: Transport>(&self, options: &QpOptions) -> QpOptions {
+        round_up(self.hca(), T::SERVICE, options)
+    }
+
+    /// Makes a protection domain.
+    pub fn create_pd(&self) -> Result<Pd> {
+        Pd::new(&self.context)
+    }
+
+    /// Makes a completion queue that holds at least `depth` completions.
+    pub fn create_cq(&self, depth: u32) -> Result<Cq> {
+        Cq::new(&self.context, depth, None)
+    }
+
+    /// As [`Channel::create_cq`], but each notification is a call of `notify`, so it takes no
+    /// descriptor.
+    ///
+    /// `notify` runs on any thread, under the driver's locks: it must not block, nor call the driver.
+    pub fn create_cq_notifying(
+        &self,
+        depth: u32,
+        notify: impl Fn(CqId) + Send + Sync + 'static,
+    ) -> Result<Cq> {
+        Cq::new(&self.context, depth, Some(Box::new(notify)))
+    }
+
+    /// Makes a channel, through which armed CQs say that they have completions.
+    pub fn create_channel(&self) -> Result<Channel> {
+        Inbox::new(&self.context)
+    }
+
+    /// Starts to collect asynchronous events. Each inbox gets every event from now on.
+    pub fn events(&self) -> Result<Inbox<Event>> {
+        Inbox::new(&self.context).inspect(|inbox| {
+            self.hca()
+                .event_loop
+                .subscribe(Arc::<Pending<Event>>::downgrade(&inbox.queue))
+        })
+    }
+
+    /// Waits until the ports have sent nothing for `quiet`, but no longer than `timeout`.
+    ///
+    /// It is for a program about to end with requests posted whose completions it will not see.
+    pub fn linger(&self, quiet: Duration, timeout: Duration) -> Result<()> {
+        let Hca {
+            event_loop,
+            firmware,
+            ..
+        } = self.hca();
+        let sent = || -> Result<Vec<u32>> {
+            let ports = MadPorts::of(&self.context).iter();
+            ports
+                .map(|port| firmware.commands.port_counters(port.number))
+                .map(|counters| Ok(counters?.sent_packets.get()))
+                .collect()
+        };
+        let (deadline, mut before) = (event_loop.deadline(timeout), sent()?);
+        while event_loop.now() < deadline {
+            event_loop.wait(event_loop.deadline(quiet).min(deadline), || false)?;
+            // A model card's own thread may have had no turn meanwhile.
+            event_loop.idle();
+            if std::mem::replace(&mut before, sent()?) == before {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// Shuts the card down, and reports what dropping it would keep quiet about: a failure of the
+    /// card at any time, the end of the fabric that it joined, or that other handles still keep it open.
+    pub fn close(self) -> Result<()> {
+        let pci = self.hca().pci().clone();
+        Arc::try_unwrap(self.context)
+            .map(drop)
+            .map_err(|context| Error::StillInUse {
+                handles: Arc::strong_count(&context) - 1,
+            })?;
+        pci.check().and_then(|()| pci.function.check_cables())
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Device").field(self.info()).finish()
+    }
+}

@@ -1,0 +1,91 @@
+//! A device's ports: their state, tables and counters, and raw MADs.
+
+use std::time::Duration;
+
+use uhca_ib_wire::mad::{GuidInfo, Mad, PortInfo};
+use uhca_ib_wire::{Gid, Guid, MadAddress, Pkey};
+
+use super::Device;
+use crate::error::{Result, within};
+use crate::mad::{MadPorts, Patience, Traffic};
+use crate::verbs::Port;
+
+const GUIDS_PER_BLOCK: u8 = 8;
+
+impl Device {
+    /// Waits until a subnet manager has made `port` active.
+    ///
+    /// After `timeout` the error says what is missing: [`Error::NoLink`] or [`Error::NoManager`].
+    /// [`Error::EthernetPort`] comes at once, as does [`Error::FabricLost`].
+    pub fn wait_until_active(&self, port: u8, timeout: Duration) -> Result<Port> {
+        let (event_loop, managed) = (&self.hca().event_loop, self.mad_port(port)?);
+        let (deadline, mut in_time) = (event_loop.deadline(timeout), true);
+        loop {
+            let changes = managed.link_changes();
+            match managed.query()?.active() {
+                Err(_) if in_time => {}
+                outcome => return outcome,
+            }
+            in_time = event_loop.wait(deadline, || managed.link_changes() != changes)?
+                && event_loop.now() < deadline;
+        }
+    }
+
+    /// How many entries a port's table of GIDs has.
+    pub fn gid_table_len(&self, port: u8) -> Result<u8> {
+        Ok(1 << self.hca().port_limits(port)?.log_gids.min(7))
+    }
+
+    /// An entry of that table. One to which no manager has given a GUID has only the subnet's prefix.
+    pub fn gid(&self, port: u8, index: u8) -> Result<Gid> {
+        within("the GID index", index, 0, self.gid_table_len(port)? - 1)?;
+        let commands = self.hca().commands();
+        let info: PortInfo = commands.ask(port, port.into())?;
+        let block: GuidInfo = commands.ask(port, (index / GUIDS_PER_BLOCK).into())?;
+        let guid = block.guids[usize::from(index % GUIDS_PER_BLOCK)];
+        Ok(Gid::new(info.gid_prefix.get(), Guid(guid.get())))
+    }
+
+    /// A port's table of partition keys, as its manager has set it.
+    pub fn pkeys(&self, port: u8) -> Result<Vec<Pkey>> {
+        Ok(self.mad_port(port)?.settings().pkeys.to_vec())
+    }
+
+    /// Where a port's table has the partition of `pkey`, for a QP's
+    /// [`pkey_index`](crate::Attributes#structfield.pkey_index).
+    pub fn pkey_index(&self, port: u8, pkey: Pkey) -> Result<u8> {
+        self.mad_port(port)?.settings().pkey_index(pkey)
+    }
+
+    /// Sends a MAD, and expects no answer. SMPs go by QP0, and all others by QP1.
+    ///
+    /// A directed SMP follows its own route, and `to` does not matter.
+    pub fn send_mad(&self, port: u8, mad: &Mad, to: &MadAddress) -> Result<()> {
+        self.mad_port(port)?.send(mad, to)
+    }
+
+    /// Sends a request as [`Device::send_mad`] does, under a transaction id of the driver's, and
+    /// waits for its response, whatever status that has. An empty route asks our own card.
+    pub fn request_mad(
+        &self,
+        port: u8,
+        mad: &Mad,
+        to: &MadAddress,
+        patience: Patience,
+    ) -> Result<Mad> {
+        self.mad_port(port)?.request_and_wait(*mad, *to, patience)
+    }
+
+    /// What the ports have carried since the card was opened, by their own counters.
+    ///
+    /// The driver's MADs are left out, and a real port may not count what one of its QPs sends to
+    /// another. A port's counters stop at 16 GiB each way, and a performance manager can clear them.
+    /// In secure-host mode this fails, as they then count SMPs that the driver never sees.
+    pub fn traffic(&self) -> Result<Traffic> {
+        let feature = "a count of traffic apart from SMPs, in secure-host mode";
+        self.hca()
+            .require(!self.hca().ops.is_secure_host(), feature)?;
+        let mut ports = MadPorts::of(&self.context).iter();
+        ports.try_fold(Traffic::default(), |sum, port| Ok(sum + port.traffic()?))
+    }
+}

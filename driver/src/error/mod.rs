@@ -1,0 +1,425 @@
+//! What can go wrong, why, and what to do about it.
+
+mod host;
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+pub use host::HostError;
+use uhca_fw_cmds::hcr::{Opcode, Status};
+use uhca_ib_wire::mad::PortState;
+use uhca_ib_wire::{Gid, Lid, Mtu, Pkey};
+
+use crate::pci_address::PciAddress;
+use crate::qp_state::QpState;
+
+/// The result of anything but posting, which has [`Refused`](crate::Refused).
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+const POWER_CYCLE: &str =
+    "open the card again, which resets it; if that fails, power-cycle the host";
+
+const ETHERNET_PEER: &str =
+    " and runs InfiniBand: this port can also run Ethernet, so its peer may be an Ethernet port";
+
+/// Why a call failed.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(
+    missing_docs,
+    reason = "each message says what its variant and fields are"
+)]
+pub enum Error {
+    #[error(
+        "{given:?} is not a device; give a PCI address such as 03:00.0{}",
+        model_hint()
+    )]
+    #[non_exhaustive]
+    UnknownDevice { given: String },
+
+    #[cfg(feature = "model")]
+    #[error("cannot make a model card from {}: {why}", path.display())]
+    #[non_exhaustive]
+    BadReport {
+        path: std::path::PathBuf,
+        why: String,
+    },
+
+    #[error(
+        "UHCA_LOG={given:?} is not a filter: {why}; give a level (off, error, warn, info, debug, \
+         trace), or TARGET=LEVEL as in uhca::driver=trace"
+    )]
+    #[non_exhaustive]
+    BadLogFilter { given: String, why: String },
+
+    #[error("no device was given, and {why}; choose one of: {}", choices.join(", "))]
+    #[non_exhaustive]
+    NoDefaultDevice {
+        why: &'static str,
+        choices: Vec<String>,
+    },
+
+    #[error("{device} ({vendor_id:04x}:{device_id:04x}) is not a supported card: {why}")]
+    #[non_exhaustive]
+    UnsupportedCard {
+        device: String,
+        vendor_id: u16,
+        device_id: u16,
+        why: &'static str,
+    },
+
+    #[error(transparent)]
+    Host(#[from] HostError),
+
+    #[error(transparent)]
+    Connection(#[from] uhca_cm::Failure),
+
+    #[error("cannot {action}: {cause}")]
+    #[non_exhaustive]
+    System { action: String, cause: io::Error },
+
+    #[error("the card's firmware, {found}, is too old: {needed}; update it with mstflint")]
+    #[non_exhaustive]
+    OldFirmware { found: String, needed: String },
+
+    #[error(
+        "the card's firmware speaks revision {revision} of the command interface, and this driver \
+         only revision 3; load firmware 2.x with mstflint"
+    )]
+    #[non_exhaustive]
+    UnknownInterface { revision: u16 },
+
+    #[error(
+        "the card's {semaphore} semaphore stays taken; stop any firmware tool, such as mstflint, \
+         that is using the card, or power-cycle the host"
+    )]
+    #[non_exhaustive]
+    SemaphoreTaken { semaphore: &'static str },
+
+    #[error(
+        "the card reads as all ones, so it has left the bus; check its seating and cooling, and power-cycle the host"
+    )]
+    CardGone,
+
+    #[error("the firmware command {command:?} did not end within {waited:?}; {POWER_CYCLE}")]
+    #[non_exhaustive]
+    CommandTimeout { command: Opcode, waited: Duration },
+
+    #[error(
+        "the firmware refused {command:?} ({}) with status {:#04x}: {}; if the call was right, \
+         {POWER_CYCLE}", command.meaning(), status.0, status.meaning()
+    )]
+    #[non_exhaustive]
+    CommandFailed { command: Opcode, status: Status },
+
+    #[error(
+        "the card runs commands, but its MSI-X interrupt never came; check that the kernel was not booted with pci=nomsi"
+    )]
+    NoInterrupt,
+
+    #[error("the card reported {what}, which cannot be right; {POWER_CYCLE}")]
+    #[non_exhaustive]
+    BadAnswer { what: String },
+
+    #[error("the card was stopped after a failure ({reason})")]
+    #[non_exhaustive]
+    DeviceFailed { reason: String },
+
+    #[error("{handles} handles still use the device; it closes when the last is dropped")]
+    #[non_exhaustive]
+    StillInUse { handles: usize },
+
+    #[error("a window is still bound to the region; invalidate or drop it first")]
+    WindowsBound,
+
+    #[error("{cause}")]
+    #[non_exhaustive]
+    FabricLost { cause: io::Error },
+
+    #[error("there is no port {port}: this card has {ports}, numbered from 1")]
+    #[non_exhaustive]
+    NoSuchPort { port: u8, ports: u8 },
+
+    #[error(
+        "port {port} is set to Ethernet, and this driver speaks only InfiniBand; on a ConnectX-3 VPI \
+         card with firmware 2.31.5000 or later, run `mstconfig -d ADDRESS set LINK_TYPE_P{port}=IB` \
+         and reboot; on an older VPI card, load its board's latest stock firmware with mstflint; an \
+         EN card has no InfiniBand"
+    )]
+    #[non_exhaustive]
+    EthernetPort { port: u8 },
+
+    #[error(
+        "this card, with firmware {firmware}, does not offer {feature}; do without, or update the firmware"
+    )]
+    #[non_exhaustive]
+    NotOffered {
+        feature: &'static str,
+        firmware: String,
+    },
+
+    #[error("{what} is {value}; it must be from {least} to {most}")]
+    #[non_exhaustive]
+    OutOfRange {
+        what: &'static str,
+        value: u64,
+        least: u64,
+        most: u64,
+    },
+
+    #[error("the card's table of {table} is full, at {size}; drop some{}", raise(*option))]
+    #[non_exhaustive]
+    TableFull {
+        table: &'static str,
+        size: u64,
+        option: Option<&'static str>,
+    },
+
+    #[error("the {what} belongs to another device; make it on the device that is to use it")]
+    #[non_exhaustive]
+    OtherDevice { what: &'static str },
+
+    #[error("a QP cannot go from {from:?} to {to:?}; from there it can go to {allowed:?}")]
+    #[non_exhaustive]
+    BadTransition {
+        from: QpState,
+        to: QpState,
+        allowed: Vec<QpState>,
+    },
+
+    #[error("to go from {from:?} to {to:?}, this QP needs the attribute `{attribute}`; set it")]
+    #[non_exhaustive]
+    MissingAttribute {
+        from: QpState,
+        to: QpState,
+        attribute: &'static str,
+    },
+
+    #[error("going from {from:?} to {to:?}, this QP cannot change `{attribute}`; leave it out")]
+    #[non_exhaustive]
+    UnexpectedAttribute {
+        from: QpState,
+        to: QpState,
+        attribute: &'static str,
+    },
+
+    #[error(
+        "CQ {cq:#x} overran, so completions were lost and its QPs fail; make a CQ as deep as all \
+         the queues that complete in it together"
+    )]
+    #[non_exhaustive]
+    CqOverrun { cq: u32 },
+
+    #[error("{}", silence(*waited, stall.as_deref()))]
+    #[non_exhaustive]
+    TimedOut {
+        waited: Duration,
+        /// On a stepped model fabric where nothing more can happen: the state of each QP.
+        stall: Option<String>,
+    },
+
+    #[cfg(feature = "model")]
+    #[error(transparent)]
+    Fault(#[from] uhca_hw_model::FaultSpecError),
+
+    #[error(
+        "port {port} has no link; check its cable, and that the port or switch at the other end is up{}",
+        if *dual_protocol { ETHERNET_PEER } else { "" }
+    )]
+    #[non_exhaustive]
+    NoLink {
+        port: u8,
+        /// The port can run Ethernet too, so that is what its cable may lead to.
+        dual_protocol: bool,
+    },
+
+    #[error(
+        "port {port} has a link, but stays in {state}: no subnet manager has made it active; start \
+         one on the fabric, such as opensm or `uhca sm`"
+    )]
+    #[non_exhaustive]
+    NoManager { port: u8, state: PortState },
+
+    #[error("port {port} hosts a subnet manager already; drop its role first")]
+    #[non_exhaustive]
+    ManagerHosted { port: u8 },
+
+    #[error(
+        "the card is in secure-host mode, in which its host may not be a subnet manager; run the \
+         manager on another node, or turn the mode off in the card's firmware"
+    )]
+    #[non_exhaustive]
+    SecureHost,
+
+    #[error(
+        "a directed SMP cannot follow its route from port {port}; start the route with that port, \
+         and leave the hop pointer alone"
+    )]
+    #[non_exhaustive]
+    BadRoute { port: u8 },
+
+    #[error(
+        "{by} answered none of {tries} tries within {timeout:?}; check that its port is up, and \
+         that a driver runs there"
+    )]
+    #[non_exhaustive]
+    Unanswered {
+        by: String,
+        tries: u32,
+        timeout: Duration,
+    },
+
+    #[error(
+        "the subnet manager of port {port}, at LID {lid}, did not answer within {waited:?}; check \
+         that it is still running"
+    )]
+    #[non_exhaustive]
+    AdministratorSilent {
+        port: u8,
+        lid: Lid,
+        waited: Duration,
+    },
+
+    #[error("the subnet administrator refused, with status {status:#06x}: {why}")]
+    #[non_exhaustive]
+    AdministratorRefused { status: u16, why: &'static str },
+
+    #[error("the subnet administrator gave a record whose {what} cannot be right; check its log")]
+    #[non_exhaustive]
+    BadRecord { what: &'static str },
+
+    #[error(
+        "entry {index} of port {port}'s P_Key table is {:#06x}, which is no valid key; have the \
+         subnet manager put the port in a partition, and try again", pkey.0
+    )]
+    #[non_exhaustive]
+    InvalidPkey { port: u8, index: u8, pkey: Pkey },
+
+    #[error(
+        "port {port} is not in the partition {:#06x}; have the subnet manager add it, or choose a \
+         P_Key from the port's table", pkey.0
+    )]
+    #[non_exhaustive]
+    NotInPartition { port: u8, pkey: Pkey },
+
+    #[error("cannot join the multicast group {mgid}: {cause}")]
+    #[non_exhaustive]
+    Join { mgid: Gid, cause: Arc<Error> },
+
+    #[error(
+        "cannot read the addresses in {path:?}: {why}; give each line an IP address and a GID, as \
+         in `10.0.0.1 fe80::2:c903:0:11`"
+    )]
+    #[non_exhaustive]
+    BadHosts {
+        path: std::path::PathBuf,
+        why: String,
+    },
+
+    #[error("{gid} is not a multicast GID; give one that starts with ff")]
+    #[non_exhaustive]
+    NotMulticast { gid: Gid },
+
+    #[error(
+        "the subnet administrator does not offer send-only full members; join as a full member, or \
+         as a send-only non-member of a group that exists, or run a newer manager"
+    )]
+    NoSendOnlyFullMembers,
+
+    #[error(
+        "the group's Q_Key is {group:#010x} and the QP's is {qp:#010x}, so it would receive \
+         nothing; give the QP the group's"
+    )]
+    #[non_exhaustive]
+    WrongQkey { group: u32, qp: u32 },
+
+    #[error(
+        "a message of {bytes} bytes is over the MTU of the group {mgid}, which is {}; a multicast \
+         is one packet, so send less at a time", mtu.bytes()
+    )]
+    #[non_exhaustive]
+    OverMtu { bytes: usize, mgid: Gid, mtu: Mtu },
+}
+
+fn silence(waited: Duration, stall: Option<&str>) -> String {
+    match stall {
+        Some(qps) => {
+            format!("nothing came, and nothing on this model fabric can end the wait:\n{qps}")
+        }
+        None => format!(
+            "nothing came within {waited:?}; check that the peer is up and that both QPs are connected"
+        ),
+    }
+}
+
+fn raise(option: Option<&str>) -> String {
+    option.map_or_else(String::new, |option| {
+        format!(", or open the card with a larger Options::{option}")
+    })
+}
+
+impl Error {
+    pub(crate) fn system(action: impl Into<String>, cause: impl Into<io::Error>) -> Self {
+        Self::System {
+            action: action.into(),
+            cause: cause.into(),
+        }
+    }
+
+    pub(crate) fn bad_answer(what: impl Into<String>) -> Self {
+        Self::BadAnswer { what: what.into() }
+    }
+
+    pub(crate) fn unsupported(
+        address: Option<PciAddress>,
+        vendor_id: u16,
+        device_id: u16,
+        why: &'static str,
+    ) -> Self {
+        let device = address.map_or_else(|| "the model card".into(), |address| address.to_string());
+        Self::UnsupportedCard {
+            device,
+            vendor_id,
+            device_id,
+            why,
+        }
+    }
+}
+
+/// Checks that `value` is from `least` to `most`.
+pub(crate) fn within(
+    what: &'static str,
+    value: impl TryInto<u64>,
+    least: u64,
+    most: impl Into<u64>,
+) -> Result<()> {
+    let (value, most) = (value.try_into().unwrap_or(u64::MAX), most.into());
+    if (least..=most).contains(&value) {
+        Ok(())
+    } else {
+        Err(Error::OutOfRange {
+            what,
+            value,
+            least,
+            most,
+        })
+    }
+}
+
+/// The rest of the advice for a word that names no device.
+fn model_hint() -> String {
+    #[cfg(feature = "model")]
+    {
+        let cards: Vec<&str> = uhca_hw_model::CardSpec::all()
+            .map(|card| card.name)
+            .collect();
+        format!(
+            ", `model`, `model:CARD`, `model:FILE`, `fabric:DIR` or `fabric:DIR:CARD`, where \
+             FILE is a self-test's report and CARD is one of {}",
+            cards.join(", ")
+        )
+    }
+    #[cfg(not(feature = "model"))]
+    " (model cards need the feature `model`)".into()
+}

@@ -1,0 +1,155 @@
+//! Address vectors: a path, as a QP's context or a UD send's WQE holds it.
+
+use uhca_fw_cmds::context::Route;
+use uhca_fw_cmds::wqe::DatagramSegment;
+use uhca_fw_cmds::{Family, Layout};
+use uhca_ib_wire::mad::{PortInfo, Rate};
+use uhca_ib_wire::{Gid, GlobalRoute, Lid, Path};
+
+use super::{Hca, mlx4, mthca};
+use crate::error::{Result, within};
+
+impl Hca {
+    /// A UD send's address vector, less its QPN and Q_Key.
+    pub fn address_vector(
+        &self,
+        pd: u32,
+        port: u8,
+        path: &Path,
+    ) -> Result<<DatagramSegment as Layout>::Raw> {
+        let segment = DatagramSegment {
+            port,
+            pd,
+            route: self.route_for(Holder::Ah, port, path)?,
+            message_size: DatagramSegment::MESSAGE_2K,
+            ..Default::default()
+        };
+        Ok(match self.family() {
+            Family::Mthca => mthca::address_vector::encode(segment, self.port_limits(port)?),
+            Family::Mlx4 => segment.encode_for(Family::Mlx4),
+        })
+    }
+
+    /// `path`, as a QP's context holds it.
+    pub(crate) fn route(&self, port: u8, path: &Path) -> Result<Route> {
+        self.route_for(Holder::Qp, port, path)
+    }
+
+    fn route_for(&self, holder: Holder, port: u8, path: &Path) -> Result<Route> {
+        let limits = self.port_limits(port)?;
+        within("a path's LID", path.dlid.0, self.strict.into(), u16::MAX)?;
+        within("a path's service level", path.sl, 0, 15u8)?;
+        within("a path's path bits", path.path_bits, 0, 127u8)?;
+        let local = Route {
+            dlid: path.dlid.0,
+            level: path.sl,
+            path_bits: path.path_bits,
+            rate: self.rate_code(holder, port, path.rate)?,
+            ..Default::default()
+        };
+        let Some(grh) = path.global else {
+            return Ok(local);
+        };
+        let last_gid = (1u32 << limits.log_gids.min(7)) - 1;
+        within("a path's GID index", grh.gid_index, 0, last_gid)?;
+        within("a path's flow label", grh.flow_label, 0, (1u32 << 20) - 1)?;
+        Ok(Route {
+            global: true,
+            dgid: grh.dgid.0,
+            gid_index: grh.gid_index,
+            hop_limit: grh.hop_limit,
+            traffic_class: grh.traffic_class,
+            flow_label: grh.flow_label,
+            ..local
+        })
+    }
+
+    fn rate_code(&self, holder: Holder, port: u8, rate: Option<Rate>) -> Result<u8> {
+        let Some(rate) = rate else { return Ok(0) };
+        let firmware = &self.firmware;
+        let info: PortInfo = firmware.commands.ask(port, port.into())?;
+        let offered = firmware.limits.rates;
+        Ok(static_rate(
+            firmware.family,
+            holder,
+            offered,
+            info.rate(),
+            rate,
+        ))
+    }
+}
+
+/// The path in a QP's context. Its rate is left out, as the card may have been given a lower one.
+pub(crate) fn path_of(route: &Route) -> Path {
+    let grh = GlobalRoute::default()
+        .dgid(Gid(route.dgid))
+        .gid_index(route.gid_index)
+        .hop_limit(route.hop_limit)
+        .traffic_class(route.traffic_class)
+        .flow_label(route.flow_label);
+    Path::to(Lid(route.dlid))
+        .sl(route.level)
+        .path_bits(route.path_bits)
+        .global(route.global.then_some(grh))
+}
+
+/// What a route is for.
+#[derive(Clone, Copy)]
+pub(super) enum Holder {
+    Qp,
+    Ah,
+}
+
+/// The card's code for the fastest rate within `wanted` among those `offered`, or else the slowest.
+fn static_rate(family: Family, holder: Holder, offered: u16, port: Rate, wanted: Rate) -> u8 {
+    let mut choices = match family {
+        Family::Mthca => mthca::address_vector::static_rates(offered, port),
+        Family::Mlx4 => mlx4::address_vector::static_rates(offered, holder),
+    };
+    choices.push((port.mbps(), 0));
+    let within = choices.iter().filter(|(mbps, _)| *mbps <= wanted.mbps());
+    match within.max().or(choices.iter().min()) {
+        Some(&(mbps, code)) if mbps < port.mbps() => code,
+        _ => 0,
+    }
+}
+
+/// Firmware that names no static rate is taken to have all, as by libmlx4 and Linux's mthca.
+pub(super) fn is_offered(code: u8, offered: u16) -> bool {
+    offered == 0 || u32::from(offered) >> code & 1 == 1
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The codes are those that Linux's drivers choose.
+    #[test]
+    fn a_static_rate_is_never_above_the_one_wanted() {
+        let cases = [
+            (Family::Mthca, 0, 20_000, 20_000, 0),
+            (Family::Mthca, 0, 20_000, 10_000, 3),
+            (Family::Mthca, 0, 20_000, 5_000, 1),
+            (Family::Mthca, 0xf, 20_000, 2_500, 2),
+            (Family::Mthca, 0x3, 10_000, 5_000, 1),
+            (Family::Mlx4, 0, 40_000, 10_000, 8),
+            (Family::Mlx4, 1 << 7 | 1 << 8, 40_000, 20_000, 8),
+        ];
+        for (family, offered, port, wanted, code) in cases {
+            let [port, wanted] = [port, wanted].map(Rate::at_most);
+            let found = static_rate(family, Holder::Ah, offered, port, wanted);
+            assert_eq!(found, code, "{wanted}");
+        }
+    }
+
+    /// As `_mlx4_set_path` does.
+    #[test]
+    fn an_mlx4_qp_falls_back_on_the_slowest_rate() {
+        let [port, wanted] = [56_000, 10_000].map(Rate::at_most);
+        let code = |offered, wanted| static_rate(Family::Mlx4, Holder::Qp, offered, port, wanted);
+        assert_eq!(
+            [code(0, wanted), code(1 << 8, wanted), code(0, port)],
+            [7, 8, 0]
+        );
+    }
+}

@@ -1,0 +1,237 @@
+//! The steps of bring-up that both families take. Each leaves its reverse on one list.
+
+use std::ops::Range;
+use std::sync::{Arc, Mutex};
+
+use uhca_fw_cmds::command::{
+    CloseHca, Command, MapFa, MapIcmAux, MapList, QueryDevLim, QueryFw, RunFw, SetIcmSize,
+    StartHca, UnmapFa, UnmapIcmAux,
+};
+use uhca_fw_cmds::icm::{InitHca, MttEntry, Object};
+use uhca_fw_cmds::port::PortLimits;
+use uhca_fw_cmds::query::{self, DeviceLimits};
+use uhca_fw_cmds::{LOG_PAGE_BYTES, Layout, PAGE_BYTES};
+
+use super::error_buffer::ErrorBuffer;
+use super::family::Quirks;
+use super::firmware::Firmware;
+use super::hcr::Commands;
+use super::icm::Icm;
+use super::mcg::Mcg;
+use super::profile::{FamilySizes, Profile};
+use super::undo::Undo;
+use crate::allocators::{IndexAllocator, RangeAllocator};
+use crate::error::{Error, Result};
+use crate::options::Options;
+use crate::pci::Pci;
+use crate::trace::Stage;
+
+/// A gibibyte: a hundred times what any card is known to ask for.
+const MAX_PAGES: u64 = 1 << 18;
+
+/// One for commands and one for all else.
+const EQS: usize = 2;
+
+/// A table of 2^18 QPs leaves 5 bits of a QPN for its generation. With this, a QPN still comes back
+/// only after 512 others, when no packet for the old QP is left.
+const QPN_REUSE_DELAY: usize = 15;
+
+/// A card between its reset and INIT_HCA. Dropping it undoes the steps so far.
+pub(crate) struct Boot {
+    pub commands: Arc<Commands>,
+    pub undo: Undo,
+    pub about: query::Firmware,
+}
+
+impl Boot {
+    /// Lets a card that has just been reset do DMA, and asks for its firmware's version.
+    ///
+    /// `first` is kept until all else has been undone.
+    pub fn new(
+        pci: Arc<Pci>,
+        quirks: &'static Quirks,
+        options: &Options,
+        first: impl Send + Sync + 'static,
+    ) -> Result<Self> {
+        pci.tracer.enter(Stage::Commands);
+        let commands = Commands::new(pci.clone(), quirks, options.command_timeout)?;
+        let mut undo = Undo::new(commands.clone());
+        undo.keep(first);
+        pci.allow_dma(true)?;
+        undo.push(|commands| commands.pci.allow_dma(false).map(drop));
+
+        let about = commands.run::<QueryFw>(0, &())?;
+        pci.tracer.enter(Stage::Firmware);
+        commands.watch(ErrorBuffer::of(&about, quirks));
+        let oldest = pci.card.oldest_firmware;
+        if about.version.is_older_than(oldest) {
+            return Err(Error::OldFirmware {
+                found: about.version.to_string(),
+                needed: format!("this card needs {oldest} or later"),
+            });
+        }
+        Ok(Self {
+            commands,
+            undo,
+            about,
+        })
+    }
+
+    /// Gives the card `pages` of its own, to be taken back with `Unmap`.
+    fn lend<Map, Unmap>(&mut self, pages: u64) -> Result<()>
+    where
+        Map: Command<Input = MapList, Output = ()>,
+        Unmap: Command<Input = (), Output = ()>,
+    {
+        if !(1..=MAX_PAGES).contains(&pages) {
+            return Err(Error::bad_answer(format!(
+                "a need of {pages} pages for {:?}",
+                Map::OPCODE
+            )));
+        }
+        let memory = self
+            .commands
+            .pci
+            .memory
+            .allocate(pages as usize * PAGE_BYTES, PAGE_BYTES)?;
+        self.undo.keep(memory.clone());
+        self.undo.push(|commands| commands.run::<Unmap>(0, &()));
+        self.commands.map::<Map>(&memory, None)
+    }
+
+    pub fn start_firmware(&mut self) -> Result<()> {
+        self.lend::<MapFa, UnmapFa>(self.about.area_pages.into())?;
+        self.commands.run::<RunFw>(0, &())
+    }
+
+    /// Asks for the card's limits, and checks what `narrow` leaves of them.
+    pub fn query_limits(&self, narrow: fn(&mut DeviceLimits)) -> Result<DeviceLimits> {
+        let mut limits = self.commands.run::<QueryDevLim>(0, &())?;
+        narrow(&mut limits);
+        let entry_sizes = [
+            limits.qp_entry_bytes,
+            limits.qp_extension_entry_bytes,
+            limits.cq_entry_bytes,
+            limits.eq_entry_bytes,
+            limits.mpt_entry_bytes,
+        ];
+        let checks = [
+            ((1..=2).contains(&limits.ports), "its ports"),
+            (
+                entry_sizes.into_iter().all(u16::is_power_of_two),
+                "its entry sizes",
+            ),
+            (
+                limits.log_min_page_bytes <= LOG_PAGE_BYTES,
+                "its smallest page",
+            ),
+            (
+                limits.uar_pages() as usize * PAGE_BYTES <= self.commands.pci.doorbells.len(),
+                "its doorbell pages",
+            ),
+            (
+                Object::ALL.into_iter().all(|object| {
+                    object == Object::Srq || limits.reserved(object) <= limits.most(object)
+                }),
+                "its reserved objects",
+            ),
+            (
+                limits.send_wqe_bytes >= 256
+                    && limits.receive_wqe_bytes >= 64
+                    && limits.log_qp_depth >= 6
+                    && limits.log_cq_depth >= 4,
+                "its queue sizes",
+            ),
+        ];
+        match checks.into_iter().find(|(sound, _)| !sound) {
+            Some((_, what)) => Err(Error::bad_answer(format!("{what} as in {limits:?}"))),
+            None => Ok(limits),
+        }
+    }
+
+    /// Gives the card its context memory, backs the firmware's own entries, and runs INIT_HCA.
+    pub fn start(
+        mut self,
+        limits: DeviceLimits,
+        ports: Vec<PortLimits>,
+        sizes: FamilySizes,
+        mut profile: Profile,
+        usable_eqs: impl FnOnce(&Commands) -> Result<Range<u32>>,
+    ) -> Result<Arc<Firmware>> {
+        let (tables, pci) = (profile.tables, self.commands.pci.clone());
+        let family = pci.card.family;
+        let auxiliary_pages = self.commands.run::<SetIcmSize>(0, &profile.icm_bytes)?;
+        self.lend::<MapIcmAux, UnmapIcmAux>(auxiliary_pages)?;
+
+        let icm = Arc::new(Icm::new(self.commands.clone()));
+        self.undo.keep(icm.clone());
+        self.undo.push({
+            let icm = icm.clone();
+            move |_| icm.unmap()
+        });
+        for (object, usable) in Object::ALL.into_iter().zip(&profile.usable) {
+            // Linux backs every EQ's entry from the start, so a card may count on that.
+            let backed = if object == Object::Eq {
+                tables.capacity(object)
+            } else {
+                usable.start
+            };
+            for table in tables.tables(family, &limits, object) {
+                icm.back(table.base, table.entry_bytes * u64::from(backed))?;
+            }
+        }
+        icm.back(
+            tables.mtt_base * InitHca::BASE_UNIT,
+            profile.translations.start * MttEntry::BYTES as u64,
+        )?;
+        let multicast = Mcg::new(self.commands.clone(), icm.clone(), &tables, profile.groups)?;
+
+        self.commands.run::<StartHca>(0, &tables)?;
+        self.undo.push(|commands| commands.run::<CloseHca>(0, &()));
+
+        let eqs = usable_eqs(&self.commands)?;
+        if eqs.len() < EQS {
+            return Err(Error::bad_answer(format!(
+                "room for event queues {eqs:?} only"
+            )));
+        }
+        profile.usable[Object::Eq as usize] = eqs;
+
+        pci.tracer.enter(Stage::Interrupts);
+        pci.function.enable_interrupts()?;
+
+        let numbers = |object: Object| {
+            let (table, option) = match object {
+                Object::Qp => ("QPs", Some("qps")),
+                Object::Srq => ("SRQs", Some("srqs")),
+                Object::Cq => ("CQs", Some("cqs")),
+                Object::Eq => ("event queues", None),
+                Object::Mpt => ("memory regions", Some("regions")),
+            };
+            let numbers =
+                IndexAllocator::new(table, option, profile.usable[object as usize].clone());
+            numbers.reuse_delay(if object == Object::Qp {
+                QPN_REUSE_DELAY
+            } else {
+                0
+            })
+        };
+        Ok(Arc::new(Firmware {
+            family,
+            pci,
+            multicast,
+            commands: self.commands,
+            about: self.about,
+            limits,
+            ports,
+            tables,
+            sizes,
+            icm,
+            pds: IndexAllocator::new("protection domains", None, profile.pds.clone()),
+            objects: Object::ALL.map(numbers),
+            mtt_entries: (profile.translations.end - profile.translations.start) as u32,
+            translations: Arc::new(Mutex::new(RangeAllocator::of([profile.translations]))),
+            _undo: self.undo,
+        }))
+    }
+}

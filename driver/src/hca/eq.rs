@@ -1,0 +1,133 @@
+//! Event queues.
+
+use std::sync::Arc;
+
+use uhca_fw_cmds::command::{Hw2SwEq, MapEq, Sw2HwEq};
+use uhca_fw_cmds::context::EqContext;
+use uhca_fw_cmds::cqe::RawEntry;
+use uhca_fw_cmds::eqe::EventKind;
+use uhca_fw_cmds::icm::Object;
+use uhca_fw_cmds::trace::Kind;
+use zerocopy::IntoBytes;
+
+use super::family::{FamilyOps, Writer};
+use super::firmware::Firmware;
+use super::undo::Undo;
+use crate::error::Result;
+use crate::pci::Pci;
+use crate::queue::EntryRing;
+
+pub(crate) struct Eq {
+    pub number: u32,
+    ring: EntryRing,
+    consumer: u32,
+    ops: Arc<dyn FamilyOps>,
+}
+
+/// The event queues that share an interrupt vector.
+pub(crate) struct EqSet {
+    pub queues: Vec<Eq>,
+    /// Set by whoever an interrupt wakes. Its event may be taken already, yet it disarmed a queue.
+    pub interrupted: bool,
+    /// The interrupts since the last event.
+    false_alarms: u8,
+}
+
+/// After so many interrupts without an event, arming would only bring the next.
+const STORM: u8 = 16;
+
+impl Eq {
+    /// Entries beyond those that can be pending, so the card need hear of our progress only so often.
+    pub const SPARE: u32 = 128;
+
+    /// An armed queue with room for `pending` events, which takes those of `kinds`.
+    pub fn new(
+        firmware: &Firmware,
+        ops: &Arc<dyn FamilyOps>,
+        pd: u32,
+        pending: u32,
+        vector: usize,
+        kinds: &[EventKind],
+        undo: &mut Undo,
+    ) -> Result<Self> {
+        let ring = EntryRing::new(
+            &firmware.pci,
+            pending + Self::SPARE,
+            firmware.tables.wide_eqes,
+        )?;
+        let address = ops.map_ring(firmware, undo.lend(ring.memory()), pd, Writer::Card, undo)?;
+        let number = undo.keep_index(firmware.allocate(Object::Eq)?);
+        let context = EqContext {
+            hardware_owns: true,
+            translated: true,
+            state: EqContext::ARMED,
+            log_entries: ring.log_entries(),
+            interrupt: vector as u16 + EqContext::vector_bias(firmware.family),
+            pd,
+            lkey: address.lkey,
+            pages: address.pages,
+            ..Default::default()
+        };
+        firmware.commands.run::<Sw2HwEq>(number, &context)?;
+        undo.push(move |commands| commands.take_back::<Hw2SwEq>(number));
+
+        let mask = kinds.iter().fold(0, |mask, kind| mask | kind.mask());
+        if mask != 0 {
+            firmware.commands.run::<MapEq>(number, &mask)?;
+            undo.push(move |commands| commands.run::<MapEq>(number | MapEq::UNMAP, &mask));
+        }
+        ops.rearm_eq(&firmware.pci, number, 0);
+        Ok(Self {
+            number,
+            ring,
+            consumer: 0,
+            ops: ops.clone(),
+        })
+    }
+
+    /// Hands the waiting events to `handle`, at most a ringful. Arms the queue again if there were
+    /// any, or it `may_be_disarmed`.
+    fn drain(&mut self, pci: &Pci, may_be_disarmed: bool, mut handle: impl FnMut(RawEntry)) {
+        let family = pci.card.family;
+        let mut unreported: u32 = 0;
+        for _ in 0..self.ring.entries() {
+            let Some(entry) = self.ring.peek(family, self.consumer) else {
+                break;
+            };
+            self.ring.give_back(family, self.consumer, 1);
+            self.consumer = self.consumer.wrapping_add(1);
+            pci.tracer.show(Kind::Eqe, self.number, &[entry.as_bytes()]);
+            handle(entry);
+            unreported = (unreported + 1) % Self::SPARE;
+            if unreported == 0 {
+                self.ops.rearm_eq(pci, self.number, self.consumer);
+            }
+        }
+        if may_be_disarmed || unreported > 0 {
+            self.ops.rearm_eq(pci, self.number, self.consumer);
+        }
+    }
+}
+
+impl EqSet {
+    pub fn of(first: Eq) -> Self {
+        Self {
+            queues: vec![first],
+            interrupted: false,
+            false_alarms: 0,
+        }
+    }
+
+    /// Hands each queue's waiting events to `handle`, and arms it again.
+    pub fn drain(&mut self, pci: &Pci, mut handle: impl FnMut(RawEntry)) {
+        let interrupted = std::mem::take(&mut self.interrupted);
+        let may_be_disarmed = interrupted && self.false_alarms < STORM;
+        for queue in &mut self.queues {
+            queue.drain(pci, may_be_disarmed, |entry| {
+                self.false_alarms = 0;
+                handle(entry);
+            });
+        }
+        self.false_alarms = self.false_alarms.saturating_add(interrupted.into());
+    }
+}

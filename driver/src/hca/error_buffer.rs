@@ -1,0 +1,54 @@
+//! The catastrophic error buffer, where firmware says why it died.
+
+use uhca_fw_cmds::pci::{ALL_ONES, REGISTER_BAR_BYTES};
+use uhca_fw_cmds::{Word, query};
+
+use super::family::Quirks;
+use crate::error::Error;
+use crate::pci::Pci;
+
+const WORD: usize = size_of::<Word>();
+/// As many as any firmware is known to write.
+const MAX_WORDS: usize = 16;
+
+/// The default has no words, as before the firmware has said where they are.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct ErrorBuffer {
+    /// In the register BAR.
+    offset: usize,
+    words: usize,
+    /// How many of them tell of a death.
+    telling: usize,
+}
+
+impl ErrorBuffer {
+    pub fn of(about: &query::Firmware, quirks: &Quirks) -> Self {
+        let offset = about.error_buffer as usize % REGISTER_BAR_BYTES / WORD * WORD;
+        let room = match about.error_buffer_bar_pair {
+            0 => (REGISTER_BAR_BYTES - offset) / WORD,
+            _ => 0,
+        };
+        let words = (about.error_buffer_words as usize).min(room).min(MAX_WORDS);
+        Self {
+            offset,
+            words,
+            telling: quirks.error_words,
+        }
+    }
+
+    /// Fails the card if its firmware has died, which leaves something other than zero here.
+    pub fn check(self, pci: &Pci) {
+        let read = |index| pci.registers.read(self.offset + index * WORD).get();
+        let buffer = || (0..self.words).map(read);
+        match buffer().take(self.telling).find(|&word| word != 0) {
+            None => {}
+            Some(ALL_ONES) if buffer().all(|word| word == ALL_ONES) => pci.fail(&Error::CardGone),
+            Some(_) => {
+                let words: Vec<u32> = buffer().collect();
+                pci.fail(&format_args!(
+                    "the firmware died, leaving {words:08x?} in its error buffer"
+                ));
+            }
+        }
+    }
+}

@@ -1,0 +1,294 @@
+//! The event loop: takes a card's events, checks its health, and steps its ports' management.
+
+use std::io::Write;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, Weak};
+use std::time::Duration;
+
+use rustc_hash::FxHashMap;
+use uhca_fw_cmds::Layout;
+use uhca_fw_cmds::cqe::RawEntry;
+use uhca_fw_cmds::eqe::{Eqe, EventKind};
+use uhca_ib_wire::Qpn;
+
+use super::cq_events::CqEvents;
+use super::eq::{Eq, EqSet};
+use super::error_buffer::ErrorBuffer;
+use super::event::{Event, PortEvent};
+use super::firmware::Firmware;
+use super::undo::Undo;
+use crate::error::{Error, Result};
+use crate::options::Options;
+use crate::pci::{EVENT_VECTOR, HEALTH_INTERVAL, LONGEST_WAIT, Pci, Task};
+use crate::sync::lock;
+use crate::trace::RawStderr;
+
+/// How long a failed QP may take to give up its receive.
+const FLUSH_TIME: Duration = Duration::from_secs(1);
+
+/// A queue of a program's, for events or CQ notifications.
+pub(crate) trait Subscriber<T>: Send + Sync {
+    fn push(&self, item: T);
+}
+
+/// A port's management, which each step of the event loop steps in turn.
+pub(crate) trait PortTask: Send + Sync {
+    fn step(&self, port_events: &[PortEvent]);
+
+    /// When a step is next needed, if no event comes.
+    fn due(&self) -> Option<Duration>;
+}
+
+pub(crate) struct EventLoop {
+    /// The EQ of all asynchronous events.
+    pub eq: u32,
+    pci: Arc<Pci>,
+
+    error_buffer: ErrorBuffer,
+    /// Whether the next warning of the card's is to be printed.
+    prints_warning: AtomicBool,
+    state: Mutex<State>,
+}
+
+struct State {
+    events: EqSet,
+    /// The QPs whose last receive we wait for ourselves.
+    flushing: Vec<Qpn>,
+    cqs: FxHashMap<u32, Arc<CqEvents>>,
+    ports: Vec<Weak<dyn PortTask>>,
+    /// The events that the ports have yet to hear of.
+    port_events: Vec<PortEvent>,
+    subscribers: Vec<Weak<dyn Subscriber<Event>>>,
+    next_health_check: Duration,
+    failure_announced: bool,
+}
+
+impl EventLoop {
+    /// Has the runtime step it, until `undo` is run.
+    pub fn start(
+        firmware: &Firmware,
+        events: Eq,
+        options: &Options,
+        undo: &mut Undo,
+    ) -> Result<Arc<Self>> {
+        let pci = &firmware.pci;
+        let event_loop = Arc::new(Self {
+            eq: events.number,
+
+            error_buffer: ErrorBuffer::of(&firmware.about, firmware.commands.quirks),
+            prints_warning: options.print_warnings.into(),
+            state: Mutex::new(State {
+                events: EqSet::of(events),
+                flushing: Vec::new(),
+                cqs: FxHashMap::default(),
+                ports: Vec::new(),
+                port_events: Vec::new(),
+                subscribers: Vec::new(),
+                next_health_check: Duration::ZERO,
+                failure_announced: false,
+            }),
+            pci: pci.clone(),
+        });
+        let stop = pci.runtime.clone().start(event_loop.clone(), options)?;
+        undo.push(move |_| stop());
+        Ok(event_loop)
+    }
+
+    fn handle(&self, raw: &RawEntry, cqs: &FxHashMap<u32, Arc<CqEvents>>) -> Option<Event> {
+        let entry = Eqe::decode(raw);
+        match entry.kind {
+            EventKind::COMPLETION => cqs.get(&entry.object)?.take_event(entry.object),
+            EventKind::CQ_ERROR => {
+                let signal = cqs.get(&entry.object)?;
+                signal.failed.store(true, Ordering::Release);
+                signal.notify(entry.object);
+            }
+            EventKind::CARD_FATAL => self.pci.fail(&"the firmware reported a catastrophic error"),
+            _ => {}
+        }
+        let event = Event::of(raw);
+        match event {
+            Some(Event::Overheated { celsius }) => self.warn(&format!(
+                "the card has overheated, at {celsius} °C; see to its cooling"
+            )),
+            Some(Event::PortDown(_)) => {
+                if let Err(lost) = self.pci.function.check_cables() {
+                    self.warn(&lost.to_string());
+                }
+            }
+            _ => {}
+        }
+        event
+    }
+
+    fn warn(&self, warning: &str) {
+        tracing::warn!(target: "uhca::driver", "{warning}");
+        if self.prints_warning.swap(false, Ordering::Relaxed) {
+            let _ = writeln!(RawStderr, "uhca: {warning}");
+        }
+    }
+
+    /// Has every waiter look again, for a reason other than an event.
+    pub fn notify_waiters(&self) {
+        self.pci.runtime.notify_waiters();
+    }
+
+    /// Has a step taken soon.
+    pub fn wake(&self) {
+        self.pci.function.wake(EVENT_VECTOR);
+    }
+
+    /// What a look that found nothing calls.
+    #[inline]
+    pub fn idle(&self) {
+        self.pci.runtime.idle(self);
+    }
+
+    pub fn now(&self) -> Duration {
+        self.pci.runtime.now()
+    }
+
+    /// The deadline for a wait of `timeout`.
+    pub fn deadline(&self, timeout: Duration) -> Duration {
+        self.now() + timeout.min(LONGEST_WAIT)
+    }
+
+    /// The error for a wait that has come to nothing.
+    pub fn timed_out(&self, waited: Duration) -> Error {
+        // In less time, a QP that tries again for ever may not have tried.
+        let stall = (waited >= 2 * HEALTH_INTERVAL)
+            .then(|| self.pci.runtime.stall_report())
+            .flatten();
+        Error::TimedOut { waited, stall }
+    }
+
+    /// Waits until a step has made `ready` true, and says whether that was by `deadline`.
+    pub fn wait(&self, deadline: Duration, mut ready: impl FnMut() -> bool) -> Result<bool> {
+        self.wait_for(deadline, |_| ready())
+    }
+
+    /// Runs `fail`, which fails a QP on an SRQ, and gives the card a while to flush its receive.
+    pub fn flush(&self, qpn: Qpn, fail: impl FnOnce() -> Result<()>) -> Result<()> {
+        lock(&self.state).flushing.push(qpn);
+        let flushed = |state: &State| !state.flushing.contains(&qpn);
+        let outcome = fail().and_then(|()| self.wait_for(self.deadline(FLUSH_TIME), flushed));
+        lock(&self.state).flushing.retain(|&other| other != qpn);
+        outcome.map(drop)
+    }
+
+    fn wait_for(&self, deadline: Duration, mut ready: impl FnMut(&State) -> bool) -> Result<bool> {
+        let mut outcome = Ok(false);
+        self.pci.runtime.wait_until(self, deadline, &mut || {
+            // Under the lock, so that a waiter sees all of a step's events or none.
+            let state = lock(&self.state);
+            outcome = match ready(&state) {
+                false if state.failure_announced => self.pci.check().map(|()| false),
+                is_ready => Ok(is_ready),
+            };
+            !matches!(outcome, Ok(false))
+        });
+        outcome
+    }
+
+    pub fn subscribe(&self, subscriber: Weak<dyn Subscriber<Event>>) {
+        // What happened before is not the new subscriber's.
+        self.take_events();
+        let subscribers = &mut lock(&self.state).subscribers;
+        // A `Weak` keeps its allocation, and the next event may never come.
+        subscribers.retain(|queue| queue.strong_count() > 0);
+        subscribers.push(subscriber);
+    }
+
+    /// Tells the subscribers of something that is not in the card's event queue.
+    pub fn publish(&self, event: Event) {
+        publish(&mut lock(&self.state).subscribers, event);
+    }
+
+    pub fn watch_port(&self, port: Weak<dyn PortTask>) {
+        lock(&self.state).ports.push(port);
+        self.wake();
+    }
+
+    /// Takes the events of a further EQ too, until `undo` is run.
+    pub(crate) fn watch_eq(self: &Arc<Self>, eq: Eq, undo: &mut Undo) {
+        let (event_loop, number) = (self.clone(), eq.number);
+        lock(&self.state).events.queues.push(eq);
+        undo.push(move |_| {
+            (lock(&event_loop.state).events.queues).retain(|eq| eq.number != number);
+            Ok(())
+        });
+    }
+
+    pub(crate) fn watch_cq(&self, number: u32, signal: Arc<CqEvents>) {
+        lock(&self.state).cqs.insert(number, signal);
+    }
+
+    /// Forgets a CQ that the card has given back. Its last events must not reach the next one.
+    pub fn forget_cq(&self, number: u32) {
+        self.take_events();
+        lock(&self.state).cqs.remove(&number);
+    }
+}
+
+impl Task for EventLoop {
+    fn take_events(&self) {
+        let mut state = lock(&self.state);
+        let State {
+            events,
+            flushing,
+            cqs,
+            port_events,
+            subscribers,
+            next_health_check,
+            failure_announced,
+            ..
+        } = &mut *state;
+        if self.pci.check().is_ok() {
+            events.drain(&self.pci, |entry| {
+                port_events.extend(PortEvent::of(&entry));
+                match self.handle(&entry, cqs) {
+                    Some(Event::LastWqeReached(qpn)) if flushing.contains(&qpn) => {
+                        flushing.retain(|&other| other != qpn)
+                    }
+                    Some(event) => publish(subscribers, event),
+                    None => {}
+                }
+            });
+            let now = self.now();
+            if now >= *next_health_check {
+                *next_health_check = now + HEALTH_INTERVAL;
+                self.error_buffer.check(&self.pci);
+            }
+        }
+        if self.pci.check().is_err() && !std::mem::replace(failure_announced, true) {
+            publish(subscribers, Event::DeviceFatal);
+            self.wake();
+            cqs.iter()
+                .for_each(|(&number, signal)| signal.notify(number));
+        }
+        drop(state);
+        self.notify_waiters();
+    }
+
+    fn fail(&self) {
+        self.pci
+            .fail(&"its service thread met a panic, as in a callback");
+    }
+
+    fn step(&self, interrupted: bool) -> Option<Duration> {
+        lock(&self.state).events.interrupted |= interrupted;
+        self.take_events();
+        let mut state = lock(&self.state);
+        let port_events = std::mem::take(&mut state.port_events);
+        let ports: Vec<Arc<dyn PortTask>> = state.ports.iter().filter_map(Weak::upgrade).collect();
+        drop(state);
+        ports.iter().for_each(|port| port.step(&port_events));
+        self.notify_waiters();
+        // Last, as any port's callbacks may have set any port's timers.
+        ports.iter().filter_map(|port| port.due()).min()
+    }
+}
+
+fn publish(subscribers: &mut Vec<Weak<dyn Subscriber<Event>>>, event: Event) {
+    subscribers.retain(|queue| queue.upgrade().map(|queue| queue.push(event)).is_some());
+}

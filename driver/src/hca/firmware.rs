@@ -1,0 +1,57 @@
+//! A running card's tables, and the allocation of their entries.
+
+use std::sync::{Arc, Mutex};
+
+use uhca_fw_cmds::Family;
+use uhca_fw_cmds::icm::{InitHca, Object};
+use uhca_fw_cmds::port::PortLimits;
+use uhca_fw_cmds::query::{self, DeviceLimits};
+
+use super::hcr::Commands;
+use super::icm::Icm;
+use super::mcg::Mcg;
+use super::profile::FamilySizes;
+use super::undo::Undo;
+use crate::allocators::{Index, IndexAllocator, RangeAllocator};
+use crate::error::Result;
+use crate::pci::Pci;
+
+/// A running card's tables, and who has what in them. Dropping it stops the card.
+pub(crate) struct Firmware {
+    pub family: Family,
+    pub pci: Arc<Pci>,
+    pub commands: Arc<Commands>,
+    pub about: query::Firmware,
+    pub limits: DeviceLimits,
+    pub ports: Vec<PortLimits>,
+    pub tables: InitHca,
+    pub sizes: FamilySizes,
+    pub icm: Arc<Icm>,
+    pub pds: IndexAllocator,
+    pub multicast: Mcg,
+    /// In the order of [`Object::ALL`].
+    pub(super) objects: [IndexAllocator; Object::ALL.len()],
+    pub(super) translations: Arc<Mutex<RangeAllocator>>,
+    pub mtt_entries: u32,
+    pub(super) _undo: Undo,
+}
+
+impl Firmware {
+    pub fn numbers(&self, object: Object) -> &IndexAllocator {
+        &self.objects[object as usize]
+    }
+
+    /// Takes an index for a new object, with ICM behind its entry in every table that has one.
+    pub fn allocate(&self, object: Object) -> Result<Index> {
+        let number = self.numbers(object).take()?;
+        for table in self.tables.tables(self.family, &self.limits, object) {
+            self.icm
+                .back(table.entry(number.index), table.entry_bytes)?;
+        }
+        Ok(number)
+    }
+
+    pub fn undo(&self) -> Undo {
+        Undo::new(self.commands.clone())
+    }
+}

@@ -1,0 +1,68 @@
+//! Host memory behind the card's tables: mapped a chunk at a time, when first needed.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+
+use uhca_fw_cmds::PAGE_BYTES;
+use uhca_fw_cmds::command::{MapIcm, UnmapIcm};
+
+use super::hcr::Commands;
+use crate::error::Result;
+use crate::pci::Dma;
+use crate::sync::lock;
+
+/// Chunks stay until the card closes. Indexes are reused first, so they follow the peak in use.
+pub(crate) struct Icm {
+    commands: Arc<Commands>,
+    /// By ICM address.
+    chunks: Mutex<BTreeMap<u64, Dma>>,
+}
+
+impl Icm {
+    pub const CHUNK_BYTES: u64 = 32 << 10;
+
+    pub fn new(commands: Arc<Commands>) -> Self {
+        Self {
+            commands,
+            chunks: Mutex::default(),
+        }
+    }
+
+    /// Makes sure that the range has memory behind it.
+    pub fn back(&self, start: u64, bytes: u64) -> Result<()> {
+        (start / Self::CHUNK_BYTES..(start + bytes).div_ceil(Self::CHUNK_BYTES))
+            .try_for_each(|chunk| self.memory(chunk * Self::CHUNK_BYTES, 0).map(drop))
+    }
+
+    /// The memory behind an entry that the host writes itself, and that lies within one page.
+    pub fn memory(&self, address: u64, bytes: usize) -> Result<Dma> {
+        let offset = address % Self::CHUNK_BYTES;
+        let mut chunks = lock(&self.chunks);
+        if let Some(chunk) = chunks.get(&(address - offset)) {
+            return Ok(chunk.part(offset as usize, bytes));
+        }
+        // Zeroed, which mthca's firmware counts on.
+        let chunk = self
+            .commands
+            .pci
+            .memory
+            .allocate(Self::CHUNK_BYTES as usize, Self::CHUNK_BYTES as usize)?;
+        self.commands
+            .map::<MapIcm>(&chunk, Some(address - offset))?;
+        Ok(chunks
+            .entry(address - offset)
+            .or_insert(chunk)
+            .part(offset as usize, bytes))
+    }
+
+    /// Takes every chunk back. Those that the card did not give up stay allocated.
+    pub fn unmap(&self) -> Result<()> {
+        let mut chunks = lock(&self.chunks);
+        while let Some(last) = chunks.last_entry() {
+            self.commands
+                .run::<UnmapIcm>((Self::CHUNK_BYTES / PAGE_BYTES as u64) as u32, last.key())?;
+            last.remove();
+        }
+        Ok(())
+    }
+}

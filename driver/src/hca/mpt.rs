@@ -1,0 +1,155 @@
+//! The memory protection table (MPT): regions, windows and their keys.
+
+use std::ops::Range;
+use std::sync::{Arc, Mutex};
+
+use uhca_fw_cmds::command::{Hw2SwMpt, Sw2HwMpt};
+use uhca_fw_cmds::context::{Mpt, PageTable, Rights};
+use uhca_fw_cmds::hcr::Status as CommandStatus;
+use uhca_fw_cmds::icm::Object;
+use uhca_fw_cmds::{LOG_PAGE_BYTES, mthca};
+
+use super::firmware::Firmware;
+use super::hcr::Commands;
+use super::undo::Undo;
+use crate::allocators::Index;
+use crate::error::{Error, Result};
+use crate::sync::lock;
+
+/// How a context names a queue's buffer: by `lkey` in `pd` on mthca, by `pages` on mlx4.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct RingAddress {
+    pub lkey: u32,
+    pub pd: u32,
+    pub pages: PageTable,
+}
+
+/// A region to make.
+pub(crate) struct MptParams {
+    pub pd: u32,
+    /// The address by which requests will name its first byte.
+    pub start: u64,
+    pub rights: Rights,
+    /// Whether safe code will get slices of it. A key of any other region, even one that is stale
+    /// or guessed by wrapping, never equals the key of such a one.
+    pub exclusive: bool,
+    /// The region whose key it takes over.
+    pub replaces: Option<Arc<MptEntry>>,
+}
+
+/// A region or window that the card was given.
+pub(crate) struct MptEntry {
+    number: Arc<Index>,
+    /// In the form of [`Mpt::key_field`].
+    field: u32,
+    hw_owns: Mutex<bool>,
+}
+
+impl MptEntry {
+    /// Its key, as requests have it.
+    pub fn key(&self) -> u32 {
+        Mpt::request_key(self.field)
+    }
+
+    /// Takes it from the card, if the card still has it.
+    pub fn take_back(&self, commands: &Commands) -> Result<()> {
+        let mut hw_owns = lock(&self.hw_owns);
+        if *hw_owns {
+            let taken = commands.run::<Hw2SwMpt>(self.number.index, &());
+            taken.map_err(|error| match error {
+                Error::CommandFailed {
+                    status: CommandStatus::REGION_BOUND,
+                    ..
+                } => Error::WindowsBound,
+                error => error,
+            })?;
+        }
+        *hw_owns = false;
+        Ok(())
+    }
+}
+
+impl Firmware {
+    /// Makes a region over `memory`.
+    pub fn register(
+        &self,
+        memory: Range<u64>,
+        params: MptParams,
+        undo: &mut Undo,
+    ) -> Result<Arc<MptEntry>> {
+        let MptParams {
+            pd,
+            start,
+            rights,
+            exclusive,
+            replaces,
+        } = params;
+        let pages = self.write_mtt(&memory, start, undo)?;
+        let mpt = Mpt {
+            owner: Mpt::SOFTWARE_OWNS,
+            host_memory: true,
+            region: true,
+            invalidation: Mpt::MAY_INVALIDATE,
+            rights,
+            pd,
+            start,
+            length: memory.end - memory.start,
+            translation: pages.translation,
+            log_page: pages.log_pages + LOG_PAGE_BYTES - Mpt::page_bias(self.family),
+            ..Default::default()
+        };
+        let key = match replaces {
+            Some(old) => {
+                old.take_back(&self.commands)?;
+                (old.number.clone(), old.field)
+            }
+            None => self.new_key(exclusive)?,
+        };
+        self.sw2hw_mpt(mpt, key, undo)
+    }
+
+    /// Makes a window that is not bound, and returns its key. One of type 2 is `tied_to_qp`.
+    pub fn create_window(&self, pd: u32, tied_to_qp: bool, undo: &mut Undo) -> Result<u32> {
+        let (owner, invalidation) = match tied_to_qp {
+            true => (Mpt::FREE, Mpt::MAY_INVALIDATE),
+            false => (Mpt::HARDWARE_OWNS, 0),
+        };
+        let mpt = Mpt {
+            owner,
+            tied_to_qp,
+            invalidation,
+            pd,
+            ..Default::default()
+        };
+        Ok(self.sw2hw_mpt(mpt, self.new_key(false)?, undo)?.key())
+    }
+
+    /// A free index, and the key field for it.
+    fn new_key(&self, exclusive: bool) -> Result<(Arc<Index>, u32)> {
+        let number = self.allocate(Object::Mpt)?;
+        let variant = number.generation << 1 | u32::from(exclusive);
+        let mut field = number.index | variant << self.tables.log_mpts;
+        if self.tables.sinai_keys {
+            field = mthca::sinai_key(field);
+        }
+        Ok((Arc::new(number), field))
+    }
+
+    fn sw2hw_mpt(
+        &self,
+        mpt: Mpt,
+        (number, field): (Arc<Index>, u32),
+        undo: &mut Undo,
+    ) -> Result<Arc<MptEntry>> {
+        undo.keep(number.clone());
+        (self.commands).run::<Sw2HwMpt>(number.index, &Mpt { key: field, ..mpt })?;
+        let entry = Arc::new(MptEntry {
+            number,
+            field,
+            hw_owns: Mutex::new(true),
+        });
+        let held = entry.clone();
+        undo.push(move |commands| held.take_back(commands));
+        Ok(entry)
+    }
+}

@@ -1,0 +1,149 @@
+//! InfiniHost's commands for ports, EQs, rings and QP transitions.
+
+use std::ops::Range;
+
+use uhca_fw_cmds::command::{ConfGeneralQp, ConfSpecialQp, InitIb, ResetMthcaQp, ResizeMthcaCq};
+use uhca_fw_cmds::context::{
+    CqContext, QpContext, QpState, QpTransition, Rights, Service, SpecialQps,
+};
+use uhca_fw_cmds::port::{PortLimits, PortStart};
+use uhca_fw_cmds::trace::Kind;
+use uhca_fw_cmds::{Word, mthca, pci};
+use zerocopy::IntoBytes;
+
+use crate::error::Result;
+use crate::hca::family::{FamilyOps, Writer};
+use crate::hca::firmware::Firmware;
+use crate::hca::hcr::Commands;
+use crate::hca::mpt::{MptParams, RingAddress};
+use crate::hca::undo::Undo;
+use crate::pci::Pci;
+
+/// What Linux sets.
+const USER_SCHEDULE_QUEUE: u8 = 2;
+
+pub(super) struct Mthca {
+    eq_arm: usize,
+    eq_consumers: usize,
+}
+
+impl Mthca {
+    pub fn new(firmware: &Firmware) -> Self {
+        let in_bar = |bus_address: u64| bus_address as usize % pci::REGISTER_BAR_BYTES;
+        Self {
+            eq_arm: in_bar(firmware.about.eq_arm) + mthca::EQ_ARM_OFFSET,
+            eq_consumers: in_bar(firmware.about.eq_consumers),
+        }
+    }
+}
+
+impl FamilyOps for Mthca {
+    fn configure_special_qps(
+        &self,
+        commands: &Commands,
+        numbers: SpecialQps,
+        undo: &mut Undo,
+    ) -> Result<()> {
+        commands.run::<ConfSpecialQp>(numbers.subnet_management(1), &())?;
+        // Linux gives both up in the order that it named them.
+        undo.push(|commands| commands.run::<ConfGeneralQp>(0, &()));
+        undo.push(|commands| commands.run::<ConfSpecialQp>(0, &()));
+        commands.run::<ConfGeneralQp>(numbers.general_services(1), &())
+    }
+
+    fn start_port(&self, commands: &Commands, port: u8, limits: &PortLimits) -> Result<()> {
+        let PortLimits {
+            max_mtu,
+            widths,
+            lanes,
+            log_gids,
+            log_pkeys,
+            ..
+        } = *limits;
+        let start = PortStart {
+            max_mtu,
+            widths,
+            lanes,
+            gids: 1 << log_gids,
+            pkeys: 1 << log_pkeys,
+            ..Default::default()
+        };
+        commands.run::<InitIb>(port.into(), &start)
+    }
+
+    fn rearm_eq(&self, pci: &Pci, eq: u32, consumer: u32) {
+        let (consumer, mask) = ([Word::new(consumer)], [Word::new(1 << eq)]);
+        pci.tracer
+            .show(Kind::EqDoorbell, eq, &[consumer.as_bytes()]);
+        pci.registers.write(
+            self.eq_consumers + eq as usize * mthca::EQ_CONSUMER_STRIDE,
+            consumer,
+        );
+        pci.tracer.show(Kind::EqArm, 0, &[mask.as_bytes()]);
+        pci.registers.write(self.eq_arm, mask);
+    }
+
+    fn map_ring(
+        &self,
+        firmware: &Firmware,
+        buffer: Range<u64>,
+        pd: u32,
+        writer: Writer,
+        undo: &mut Undo,
+    ) -> Result<RingAddress> {
+        let rights = Rights {
+            local_read: true,
+            local_write: writer == Writer::Card,
+            ..Default::default()
+        };
+        let region = firmware.register(
+            buffer,
+            MptParams {
+                pd,
+                start: 0,
+                rights,
+                exclusive: true,
+                replaces: None,
+            },
+            undo,
+        )?;
+        Ok(RingAddress {
+            lkey: region.key(),
+            pd,
+            ..Default::default()
+        })
+    }
+
+    fn resize_cq(&self, commands: &Commands, number: u32, context: &CqContext) -> Result<()> {
+        commands.run::<ResizeMthcaCq>(number, context)
+    }
+
+    fn finish_transition(
+        &self,
+        QpTransition {
+            changes, context, ..
+        }: &mut QpTransition,
+        port: u8,
+        from: QpState,
+    ) {
+        // A connection's new path names its port again.
+        changes.port |= changes.route && from == QpState::SQD;
+        let is_special = context.service == Service::MLX;
+        context.port = if changes.port || is_special { port } else { 0 };
+        context.signal_all_sends = is_special;
+
+        (context.alternate_rnr_retries, changes.alternate_rnr_retries) =
+            (context.rnr_retries, changes.rnr_retries);
+        if context.state == QpState::RTR && context.service == Service::RC {
+            (context.schedule_queue, changes.schedule) = (USER_SCHEDULE_QUEUE, true);
+        }
+    }
+
+    fn path_sl(&self, context: &QpContext) -> u8 {
+        context.route.level
+    }
+
+    fn reset_qp(&self, commands: &Commands, number: u32) -> Result<()> {
+        commands.run::<ResetMthcaQp>(number, &()).map(drop)
+    }
+}

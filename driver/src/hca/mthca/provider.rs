@@ -1,0 +1,116 @@
+//! What libmthca does for a new queue: it takes doorbell records, and fills in a struct of the user ABI.
+
+use uhca_fw_cmds::mthca::abi::{CreateCq, CreateQp, CreateSrq};
+use uhca_fw_cmds::mthca::{RecordKind, RecordTag, SEND_DOORBELL_OFFSET};
+use uhca_fw_cmds::uar::ArmDoorbell;
+use uhca_fw_cmds::{Layout, Word};
+use zerocopy::IntoBytes;
+
+use super::doorbell_records::Records;
+use crate::error::Result;
+use crate::hca::firmware::Firmware;
+use crate::hca::mpt::RingAddress;
+use crate::hca::provider::{CqParts, Prepared, Provider, QueueMemory};
+use crate::hca::undo::Undo;
+use crate::pci::{Dma, DoorbellRecord};
+use crate::queue::{Doorbell, Geometry, MthcaSq, SendFormat};
+
+impl Provider for Records {
+    fn prepare_cq(
+        &self,
+        firmware: &Firmware,
+        ring: RingAddress,
+        undo: &mut Undo,
+    ) -> Result<Prepared<'static, CreateCq, CqParts>> {
+        let (uar, [consumer, arm]) = self.take(
+            firmware,
+            [RecordKind::CQ_CONSUMER, RecordKind::CQ_ARM],
+            undo,
+        )?;
+        let abi = CreateCq {
+            lkey: ring.lkey,
+            pdn: ring.pd,
+            arm_db_page: arm.page(),
+            set_db_page: consumer.page(),
+            arm_db_index: arm.index,
+            set_db_index: consumer.index,
+        };
+        let finish = move |cq| CqParts {
+            uar,
+            consumer_record: consumer.tag(cq),
+            arm_record: arm.tag(cq),
+        };
+        Ok((QueueMemory::Mthca { uar, abi }, Box::new(finish)))
+    }
+
+    fn record_arming(&self, record: &Dma, doorbell: &ArmDoorbell) {
+        let ArmDoorbell {
+            sequence,
+            trigger,
+            cq,
+            consumer,
+            ..
+        } = *doorbell;
+        let [tag] = RecordTag {
+            queue: cq,
+            kind: RecordKind::CQ_ARM,
+            sequence,
+            trigger,
+            ..Default::default()
+        }
+        .encode();
+        // Aligned, so both words go in one store.
+        record.write(0, [Word::new(consumer), tag].as_bytes());
+    }
+
+    fn prepare_srq(
+        &self,
+        firmware: &Firmware,
+        ring: RingAddress,
+        undo: &mut Undo,
+    ) -> Result<Prepared<'static, CreateSrq, Dma>> {
+        let (uar, [record]) = self.take(firmware, [RecordKind::SRQ], undo)?;
+        let abi = CreateSrq {
+            lkey: ring.lkey,
+            db_index: record.index,
+            db_page: record.page(),
+        };
+        Ok((
+            QueueMemory::Mthca { uar, abi },
+            Box::new(|srq| record.tag(srq)),
+        ))
+    }
+
+    fn queue_offsets(&self, send: Geometry, receive: Geometry) -> (usize, usize) {
+        (receive.bytes().next_multiple_of(send.stride), 0)
+    }
+
+    fn prepare_qp<'a>(
+        &'a self,
+        firmware: &'a Firmware,
+        ring: RingAddress,
+        send_offset: usize,
+        undo: &mut Undo,
+    ) -> Result<Prepared<'a, CreateQp, (SendFormat, Dma)>> {
+        let (uar, [send, receive]) =
+            self.take(firmware, [RecordKind::SEND, RecordKind::RECEIVE], undo)?;
+        let abi = CreateQp {
+            lkey: ring.lkey,
+            reserved: 0,
+            sq_db_page: send.page(),
+            rq_db_page: receive.page(),
+            sq_db_index: send.index,
+            rq_db_index: receive.index,
+        };
+        let finish = move |qpn| {
+            let sq = MthcaSq {
+                doorbell: Doorbell::new(&firmware.pci, uar, SEND_DOORBELL_OFFSET),
+                record: DoorbellRecord::new(&send.tag(qpn)),
+                qpn,
+                offset: send_offset as u32,
+            };
+            (SendFormat::Mthca(sq), receive.tag(qpn))
+        };
+        Ok((QueueMemory::Mthca { uar, abi }, Box::new(finish)))
+    }
+}

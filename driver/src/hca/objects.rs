@@ -1,0 +1,136 @@
+//! The half of making a queue that only the card's owner can do: its number, context and commands.
+//!
+//! Under Linux this is the kernel's work. It is given plain data, and nothing that lives in a process.
+
+use std::ops::Range;
+
+use uhca_fw_cmds::command::{Hw2SwCq, Hw2SwSrq, Sw2HwCq, Sw2HwSrq};
+use uhca_fw_cmds::context::{CqContext, QpContext, Service, SrqContext};
+use uhca_fw_cmds::icm::Object;
+use uhca_fw_cmds::mthca::abi::{CreateCq, CreateQp, CreateSrq};
+
+use super::family::Writer;
+use super::mpt::RingAddress;
+use super::provider::QueueMemory;
+use super::undo::Undo;
+use super::{Hca, mlx4, mthca};
+use crate::error::Result;
+use crate::queue::Geometry;
+
+/// On mlx4 the top bit of a QP's number marks another kind of QP.
+const NUMBER_MASK: u32 = (1 << 23) - 1;
+
+pub(crate) struct NewQp {
+    pub memory: QueueMemory<CreateQp>,
+    pub service: Service,
+    /// QP0 and QP1 bring their numbers.
+    pub special: Option<u32>,
+    pub pd: u32,
+    pub send_cq: u32,
+    pub receive_cq: u32,
+    pub srq: Option<u32>,
+    pub send: Geometry,
+    pub receive: Geometry,
+    pub send_offset: usize,
+}
+
+impl Hca {
+    /// Makes the bus addresses of a queue's `buffer` reachable.
+    pub fn map_ring(
+        &self,
+        buffer: Range<u64>,
+        pd: u32,
+        writer: Writer,
+        undo: &mut Undo,
+    ) -> Result<RingAddress> {
+        self.ops.map_ring(&self.firmware, buffer, pd, writer, undo)
+    }
+
+    /// Gives the card a CQ, and returns its number.
+    pub fn create_cq(
+        &self,
+        memory: QueueMemory<CreateCq>,
+        log_entries: u8,
+        undo: &mut Undo,
+    ) -> Result<u32> {
+        let number = undo.keep_index(self.firmware.allocate(Object::Cq)?);
+        let event_loop = self.event_loop.clone();
+        let context = CqContext {
+            log_entries,
+            eq: self.eqs.of(self, number)? as u16,
+            error_eq: event_loop.eq as u8,
+            ..match memory {
+                QueueMemory::Mthca { uar, abi } => mthca::contexts::cq(uar, abi, number),
+                QueueMemory::Mlx4(memory) => mlx4::contexts::cq(memory),
+            }
+        };
+        self.commands().run::<Sw2HwCq>(number, &context)?;
+        undo.push(move |commands| {
+            commands
+                .take_back::<Hw2SwCq>(number)
+                .map(|()| event_loop.forget_cq(number))
+        });
+        Ok(number)
+    }
+
+    /// Gives the card an SRQ, and returns its number.
+    pub fn create_srq(
+        &self,
+        memory: QueueMemory<CreateSrq>,
+        pd: u32,
+        ring: Geometry,
+        undo: &mut Undo,
+    ) -> Result<u32> {
+        let number = undo.keep_index(self.firmware.allocate(Object::Srq)?);
+        let (log_entries, log_stride) = ring.logs();
+        let context = SrqContext {
+            number,
+            log_entries,
+            log_stride,
+            pd,
+            ..match memory {
+                QueueMemory::Mthca { uar, abi } => mthca::contexts::srq(uar, abi),
+                QueueMemory::Mlx4(memory) => mlx4::contexts::srq(&self.firmware, memory),
+            }
+        };
+        self.commands().run::<Sw2HwSrq>(number, &context)?;
+        undo.push(move |commands| commands.take_back::<Hw2SwSrq>(number));
+        Ok(number)
+    }
+
+    /// Numbers a QP, and returns the parts of its context that never change. The card hears of it
+    /// at its first change of state.
+    pub fn create_qp(&self, new: NewQp, undo: &mut Undo) -> Result<QpContext> {
+        let firmware = &self.firmware;
+        let number = match new.special {
+            Some(number) => number,
+            None => {
+                let index = firmware.allocate(Object::Qp)?;
+                (index.generation << firmware.tables.log_qps | undo.keep_index(index)) & NUMBER_MASK
+            }
+        };
+        let (log_send_entries, log_send_stride) = new.send.logs();
+        let (log_receive_entries, log_receive_stride) = new.receive.logs();
+        Ok(QpContext {
+            service: new.service,
+            migration: QpContext::MIGRATED,
+            number,
+            pd: new.pd,
+            send_cq: new.send_cq,
+            receive_cq: new.receive_cq,
+            log_send_entries,
+            log_send_stride,
+            log_receive_entries,
+            log_receive_stride,
+            uses_srq: new.srq.is_some(),
+            no_credits: new.srq.is_some(),
+            srq: new.srq.unwrap_or(0),
+            ..match new.memory {
+                QueueMemory::Mthca { uar, abi } => {
+                    mthca::contexts::qp(firmware, uar, abi, number, new.send_offset)?
+                }
+                QueueMemory::Mlx4(memory) => mlx4::contexts::qp(memory),
+            }
+        })
+    }
+}

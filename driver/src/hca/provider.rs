@@ -1,0 +1,73 @@
+//! The half of making a queue that any process can do: its doorbell records and its UAR.
+//!
+//! Under Linux this is libmthca's or libmlx4's work. The other half is in `objects`.
+
+use uhca_fw_cmds::context::PageTable;
+use uhca_fw_cmds::mthca::abi::{CreateCq, CreateQp, CreateSrq};
+use uhca_fw_cmds::uar::ArmDoorbell;
+
+use super::firmware::Firmware;
+use super::mpt::RingAddress;
+use super::undo::Undo;
+use crate::error::Result;
+use crate::pci::Dma;
+use crate::queue::{Geometry, SendFormat};
+
+/// Where a new queue's ring and doorbell records are. It is all that passes between the halves.
+pub(crate) enum QueueMemory<A> {
+    /// `abi` is the struct of the mthca user ABI for this kind of queue.
+    Mthca {
+        uar: u32,
+        abi: A,
+    },
+    Mlx4(Mlx4Memory),
+}
+
+pub(crate) struct Mlx4Memory {
+    pub uar: u32,
+    pub pages: PageTable,
+    /// The bus address of the doorbell record.
+    pub record: u64,
+}
+
+/// A new queue's memory, and a function that takes its number and gives what the data path needs.
+pub(crate) type Prepared<'a, A, T> = (QueueMemory<A>, Box<dyn FnOnce(u32) -> T + 'a>);
+
+pub(crate) struct CqParts {
+    pub uar: u32,
+    pub consumer_record: Dma,
+    pub arm_record: Dma,
+}
+
+/// Every method that takes an [`Undo`] leaves on it what it has allocated.
+pub(crate) trait Provider: Send + Sync {
+    fn prepare_cq(
+        &self,
+        firmware: &Firmware,
+        ring: RingAddress,
+        undo: &mut Undo,
+    ) -> Result<Prepared<'static, CreateCq, CqParts>>;
+
+    /// Writes the doorbell record that goes before a CQ's arm doorbell.
+    fn record_arming(&self, record: &Dma, doorbell: &ArmDoorbell);
+
+    /// The SRQ ends up with its doorbell record.
+    fn prepare_srq(
+        &self,
+        firmware: &Firmware,
+        ring: RingAddress,
+        undo: &mut Undo,
+    ) -> Result<Prepared<'static, CreateSrq, Dma>>;
+
+    /// Where a QP's send and receive queues start in its buffer.
+    fn queue_offsets(&self, send: Geometry, receive: Geometry) -> (usize, usize);
+
+    /// The QP ends up with its send queue's doorbell, and its receive queue's doorbell record.
+    fn prepare_qp<'a>(
+        &'a self,
+        firmware: &'a Firmware,
+        ring: RingAddress,
+        send_offset: usize,
+        undo: &mut Undo,
+    ) -> Result<Prepared<'a, CreateQp, (SendFormat, Dma)>>;
+}

@@ -1,0 +1,17 @@
+//! The host's cards as Linux shows them, without opening any.
+//!
+//! ```
+//! for function in uhca::host::Sysfs::host().mellanox() {
+//!     match function.card() {
+//!         Ok(card) => println!("{}: {card} on {:?}", function.address, function.driver),
+//!         Err(why) => println!("{why}"),
+//!     }
+//! }
+//! ```
+
+pub(crate) mod pcie;
+mod platform;
+mod sysfs;
+
+pub(crate) use pcie::{PcieLink, PcieRate, PcieSizes};
+pub use sysfs::{PciFunction, Sysfs};

@@ -1,0 +1,67 @@
+//! How a port learns what its manager has changed, and who is told.
+//!
+//! Most firmware leaves every Set to pass through us. From ConnectX-3 on it also reports each in an
+//! event, and in secure-host mode the event is all that we get.
+
+use uhca_ib_wire::mad::Mad;
+
+use super::port::MadPort;
+use super::settings::PortSettings;
+use crate::error::Result;
+use crate::hca::{Event, PortEvent};
+use crate::sync::lock;
+
+impl MadPort {
+    /// Takes up a Set that we have passed to the firmware.
+    pub(super) fn follow(&self, request: &Mad, response: &Mad) {
+        let reregister = self.edit_settings(|settings| settings.follow(request, response));
+        self.announce(reregister && !self.has_events);
+    }
+
+    /// Reads the settings again if the card's events say that they may have changed.
+    pub(super) fn catch_up(&self, port_events: &[PortEvent]) {
+        let (mut is_stale, mut reregisters) = (false, false);
+        for &item in port_events {
+            match item {
+                PortEvent::Event(event) => is_stale |= event == Event::PortActive(self.number),
+                PortEvent::Set { port, reregister } if port == self.number => {
+                    (is_stale, reregisters) = (true, reregisters || reregister);
+                }
+                PortEvent::Set { .. } => {}
+            }
+        }
+        if is_stale {
+            // If this fails, `query` tries again for whoever next needs the port, and tells them.
+            let _ = self.refresh();
+        }
+        self.announce(reregisters);
+    }
+
+    /// Any thread may call this. The next step announces what it finds.
+    pub(super) fn refresh(&self) -> Result<()> {
+        // Holding the card keeps a Set from falling between the reading and the storing.
+        self.with_card(|open| {
+            let fresh = self.settings().refreshed(&open.hca)?;
+            self.edit_settings(|settings| *settings = fresh);
+            Ok(())
+        })
+    }
+
+    /// Queues an event for each setting that `edit` changes.
+    fn edit_settings<T>(&self, edit: impl FnOnce(&mut PortSettings) -> T) -> T {
+        let mut settings = lock(&self.settings);
+        let before = settings.clone();
+        let result = edit(&mut settings);
+        lock(&self.unannounced).extend(settings.changes_since(&before));
+        result
+    }
+
+    fn announce(&self, reregister: bool) {
+        let changes = std::mem::take(&mut *lock(&self.unannounced));
+        let reregister = reregister.then_some(Event::Reregister(self.number));
+        for event in changes.into_iter().chain(reregister) {
+            self.event_loop.publish(event);
+            self.tell_agents(event);
+        }
+    }
+}

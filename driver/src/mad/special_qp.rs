@@ -1,0 +1,86 @@
+//! QP0 and QP1, whose packets have headers of the host's making.
+
+use uhca_fw_cmds::context::Service;
+use uhca_fw_cmds::wqe::MlxFlags;
+use uhca_ib_wire::Psn;
+
+use crate::error::Result;
+use crate::qp_state::QpState;
+use crate::queue::{Reason, ReceiveRing, SendRing, Span};
+use crate::verbs::{Attributes, Cq, Pd, QpOptions, SharedQp, Transition};
+
+pub(crate) struct SpecialQp {
+    send: SendRing,
+    receive: ReceiveRing,
+    shared: SharedQp,
+    options: QpOptions,
+}
+
+impl SpecialQp {
+    /// The parts that a MAD is gathered from.
+    const SEGMENTS: u32 = 2;
+
+    /// The QP that CONF_SPECIAL_QP has given `number`, ready to send.
+    pub fn new(pd: &Pd, cq: &Cq, number: u32, options: QpOptions) -> Result<Self> {
+        let room = pd.hca().quirks().mad_recv_sge;
+        let options = options
+            .max_send_sge(Self::SEGMENTS)
+            .max_recv_sge(room.min(pd.hca().limits.max_recv_sge))
+            .inline_bytes(0);
+        let shared = SharedQp::new(pd, Service::MLX, Some(number), [cq; 2], None, &options)?;
+        let (send, receive) = shared.start();
+        let mut qp = Self {
+            send,
+            receive,
+            shared,
+            options,
+        };
+        qp.make_ready().map(|()| qp)
+    }
+
+    fn make_ready(&mut self) -> Result<()> {
+        let (hca, none) = (self.shared.hca(), Attributes::default());
+        let mut from = QpState::Reset;
+        for (to, attributes) in [
+            (QpState::Init, none.pkey_index(0).qkey(self.options.qkey)),
+            (QpState::ReadyToReceive, none),
+            (QpState::ReadyToSend, none.sq_psn(Psn::new(0))),
+        ] {
+            let port = none.port(self.options.port);
+            let transition = Transition::find(from, to)?;
+            (self.shared).change(&transition.plan(hca, &self.shared.qpc, &attributes, &port)?)?;
+            from = to;
+        }
+        self.send.open();
+        self.receive.open();
+        Ok(())
+    }
+
+    /// Brings it back from a failure, with both queues empty.
+    pub fn restart(&mut self) -> Result<()> {
+        self.shared.stop()?;
+        (self.send, self.receive) = self.shared.start();
+        self.make_ready()
+    }
+
+    pub fn post_receive(&mut self, sink: Span, id: u64) -> Result<(), Reason> {
+        let mut staging = self.receive.staging();
+        staging.stage(sink, id).map_err(|refused| refused.reason)?;
+        staging.submit();
+        Ok(())
+    }
+
+    /// Sends the packet that `inline` and then `spans` make, up to its ICRC.
+    pub fn post_packet(
+        &mut self,
+        flags: MlxFlags,
+        inline: &[u8],
+        spans: &[Span],
+        id: u64,
+    ) -> Result<(), Reason> {
+        let mut staging = self.send.staging();
+        staging.stage_packet(flags, inline, spans, id)?;
+        staging.submit();
+        Ok(())
+    }
+}

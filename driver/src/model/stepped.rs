@@ -1,0 +1,86 @@
+//! The runtime on a stepped fabric: time passes only in polls and waits, which take the steps.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::function::ModelFunction;
+use super::scheduler::Scheduler;
+use crate::error::Result;
+use crate::options::Options;
+use crate::pci::{EVENT_VECTOR, HEALTH_INTERVAL, Runtime, Stop, Task};
+use crate::sync::lock;
+
+pub(super) struct Stepped {
+    pub function: Arc<ModelFunction>,
+    pub scheduler: Arc<Scheduler>,
+    pub key: u64,
+}
+
+impl Stepped {
+    fn fabric(&self) -> &uhca_hw_model::Fabric {
+        self.function.slot.fabric()
+    }
+
+    /// Whether nothing new can happen until the program acts.
+    fn is_stalled(&self) -> bool {
+        self.scheduler.next().is_none() && self.fabric().is_stalled()
+    }
+}
+
+impl Runtime for Stepped {
+    fn now(&self) -> Duration {
+        self.fabric().now()
+    }
+
+    fn sleep(&self, time: Duration) {
+        self.function.slot.sleep(time);
+    }
+
+    /// Not random, since a stepped run must repeat.
+    fn seed(&self) -> u64 {
+        self.function.slot.counters().commands
+    }
+
+    fn start(self: Arc<Self>, task: Arc<dyn Task>, _: &Options) -> Result<Stop> {
+        self.scheduler.set_task(self.key, Arc::downgrade(&task));
+        Ok(Box::new(|| Ok(())))
+    }
+
+    fn idle(&self, task: &dyn Task) {
+        self.fabric().idle();
+        self.scheduler.step_due(self.fabric());
+        task.take_events();
+    }
+
+    fn wait_until(&self, task: &dyn Task, deadline: Duration, ready: &mut dyn FnMut() -> bool) {
+        let (fired, mut next_look) = (self.function.has_fired(EVENT_VECTOR), Duration::MAX);
+        loop {
+            task.take_events();
+            let now = self.now();
+            if ready() || now >= deadline {
+                return;
+            }
+            // As a thread would, look now and then: neither a death nor a lost interrupt wakes us.
+            let is_over = now >= next_look && self.is_stalled();
+            next_look = now + HEALTH_INTERVAL;
+            let until = if is_over {
+                deadline
+            } else {
+                deadline.min(next_look)
+            };
+            self.scheduler
+                .advance(self.fabric(), until, || *lock(fired));
+            *lock(fired) = false;
+        }
+    }
+
+    fn stall_report(&self) -> Option<String> {
+        self.is_stalled().then(|| self.fabric().survey())
+    }
+}
+
+impl Drop for Stepped {
+    fn drop(&mut self) {
+        self.scheduler.remove(self.key);
+    }
+}

@@ -1,0 +1,216 @@
+//! The names of devices, and opening one by its name.
+
+use std::fmt;
+use std::str::FromStr;
+
+use crate::device::Device;
+use crate::error::{Error, Result};
+use crate::host::{PciFunction, Sysfs};
+use crate::model::reported_spec;
+use crate::options::Options;
+use crate::pci::{Pci, vfio};
+use crate::pci_address::PciAddress;
+
+#[cfg(feature = "model")]
+use std::path::{Path, PathBuf};
+#[cfg(feature = "model")]
+use std::sync::Arc;
+
+#[cfg(feature = "model")]
+use crate::model::CardSpec;
+
+/// A device, as `-d`, `UHCA_DEVICE` and [`Device::open`](crate::Device::open) name it.
+///
+/// Surrounding blanks do not matter, nor does letter case outside the name of a file or directory.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum DeviceName {
+    /// `0000:03:00.0` or `03:00.0`: a card that is bound to `vfio-pci`.
+    Pci(PciAddress),
+    /// `model:CARD`, or `model` for a ConnectX-3: a card on a new, private model fabric.
+    /// `model:FILE` is the card of a [self-test's report](crate::selftest::Report), which parsing reads.
+    #[cfg(feature = "model")]
+    Model(ModelCard),
+    /// `fabric:DIR:CARD`, or `fabric:DIR` for a ConnectX-3: a model card in this process, cabled to
+    /// `uhca fabric --dir DIR`. DIR may hold colons: only a card's name at the end is taken as one.
+    #[cfg(feature = "model")]
+    Fabric {
+        /// The fabric's directory.
+        dir: PathBuf,
+        /// The card.
+        card: ModelCard,
+    },
+}
+
+/// A card that there is a model of: `sinai`, `arbel`, `connectx2`, `connectx3pro` or, by default,
+/// `connectx3`; or
+/// one of those with the limits in a report.
+#[cfg(feature = "model")]
+#[derive(Clone, Debug)]
+pub struct ModelCard {
+    spec: Arc<CardSpec>,
+    report: Option<PathBuf>,
+}
+
+#[cfg(feature = "model")]
+impl ModelCard {
+    /// The card with this name, in any letter case.
+    pub fn named(name: &str) -> Option<Self> {
+        CardSpec::named(name).map(|spec| Self {
+            spec: spec.into(),
+            report: None,
+        })
+    }
+
+    /// The card that a [self-test's report](crate::selftest::Report::to_json) is about, with its PCI ids,
+    /// PCIe link, firmware version, limits and ports.
+    ///
+    /// It also claims the features that the model lacks. Its doorbell pages are cut to the model's BAR.
+    pub fn reported(path: &Path) -> Result<Self> {
+        Ok(Self {
+            spec: crate::model::reported_spec(path)?.into(),
+            // So that its name holds in another directory, and is never taken for a card's.
+            report: Some(std::path::absolute(path).unwrap_or(path.into())),
+        })
+    }
+
+    /// The name of its kind, in lower case.
+    pub fn name(&self) -> &'static str {
+        self.spec.name
+    }
+
+    /// What it is made of.
+    pub fn spec(&self) -> CardSpec {
+        CardSpec::clone(&self.spec)
+    }
+}
+
+#[cfg(feature = "model")]
+impl Default for ModelCard {
+    fn default() -> Self {
+        Self::named("connectx3").expect("it is in the catalogue")
+    }
+}
+
+#[cfg(feature = "model")]
+impl PartialEq for ModelCard {
+    fn eq(&self, other: &Self) -> bool {
+        (self.name(), &self.report) == (other.name(), &other.report)
+    }
+}
+
+#[cfg(feature = "model")]
+impl Eq for ModelCard {}
+
+impl DeviceName {
+    /// The device to use when none is given: the one supported card that is bound to `vfio-pci`,
+    /// or `model` if the host has no supported card at all, and no other Mellanox card is bound.
+    pub fn choose() -> Result<Self> {
+        let (cards, others): (Vec<_>, Vec<_>) =
+            (Sysfs::host().mellanox().into_iter()).partition(|function| function.card().is_ok());
+        let bound: Vec<&PciFunction> = cards.iter().filter(|card| card.is_bound()).collect();
+        let why = match bound[..] {
+            [only] => return Ok(Self::Pci(only.address)),
+            [] if cards.is_empty() => {
+                // Whoever bound it meant to use it, and opening it says why they cannot.
+                let near_miss = others.iter().find(|other| other.is_bound());
+                return near_miss
+                    .map_or_else(|| "model".parse(), |other| Ok(Self::Pci(other.address)));
+            }
+            [] => "no card is bound to vfio-pci",
+            _ => "several cards are bound to vfio-pci",
+        };
+        let describe = |card: &PciFunction| {
+            let driver = card.driver.as_deref().unwrap_or("no driver");
+            format!("{} (on {driver})", card.address)
+        };
+        let model = cfg!(feature = "model").then(|| "model".into());
+        Err(Error::NoDefaultDevice {
+            why,
+            choices: cards.iter().map(describe).chain(model).collect(),
+        })
+    }
+}
+
+impl FromStr for DeviceName {
+    type Err = Error;
+
+    fn from_str(given: &str) -> Result<Self> {
+        #[cfg(feature = "model")]
+        if let Some(name) = model_name(given) {
+            return name;
+        }
+        given
+            .parse()
+            .map(Self::Pci)
+            .map_err(|_| Error::UnknownDevice {
+                given: given.into(),
+            })
+    }
+}
+
+#[cfg(feature = "model")]
+fn model_name(given: &str) -> Option<Result<DeviceName>> {
+    let (kind, rest) = match given.split_once(':') {
+        Some((kind, rest)) => (kind, Some(rest)),
+        None => (given, None),
+    };
+    match (kind.trim().to_ascii_lowercase().as_str(), rest) {
+        ("model", None) => Some(Ok(DeviceName::Model(ModelCard::default()))),
+        ("model", Some(word)) => {
+            // A word that looks like no file's name is more likely a misspelt card.
+            let file = Path::new(word.trim());
+            let is_file = word.contains(['/', '.']) || file.is_file();
+            let card = ModelCard::named(word).map(Ok);
+            let card = card.or_else(|| is_file.then(|| ModelCard::reported(file)))?;
+            Some(card.map(DeviceName::Model))
+        }
+        ("fabric", Some(rest)) => {
+            let named = (rest.rsplit_once(':'))
+                .and_then(|(dir, card)| Some((dir, ModelCard::named(card)?)));
+            let (dir, card) = named.unwrap_or((rest, ModelCard::default()));
+            let dir = Some(dir.trim()).filter(|dir| !dir.is_empty())?.into();
+            Some(Ok(DeviceName::Fabric { dir, card }))
+        }
+        _ => None,
+    }
+}
+
+impl fmt::Display for DeviceName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Pci(address) => address.fmt(f),
+            #[cfg(feature = "model")]
+            Self::Model(card) => match &card.report {
+                Some(file) => write!(f, "model:{}", file.display()),
+                None => write!(f, "model:{}", card.name()),
+            },
+            #[cfg(feature = "model")]
+            Self::Fabric { dir, card } => write!(f, "fabric:{}:{}", dir.display(), card.name()),
+        }
+    }
+}
+
+impl Device {
+    /// Resets the card that `name` stands for (see [`DeviceName`]), and brings it and its ports up.
+    pub fn open(name: &str) -> Result<Self> {
+        Self::open_with(name.parse()?, &Options::default())
+    }
+
+    /// As [`Device::open`], with options.
+    pub fn open_with(name: DeviceName, options: &Options) -> Result<Self> {
+        match name {
+            DeviceName::Pci(address) => {
+                Self::bring_up(Pci::new(vfio::open(address)?, Some(address))?, options)
+            }
+            #[cfg(feature = "model")]
+            DeviceName::Model(card) => {
+                crate::model::open(&crate::model::Fabric::live().add_card(card.spec()), options)
+            }
+            #[cfg(feature = "model")]
+            DeviceName::Fabric { dir, card } => {
+                crate::model::open(&crate::model::join(&dir, card.spec())?, options)
+            }
+        }
+    }
+}

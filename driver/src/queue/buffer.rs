@@ -1,0 +1,175 @@
+//! Memory that is either yours or the card's, and never both.
+
+#![allow(unsafe_code)]
+
+use std::fmt;
+use std::mem::ManuallyDrop;
+use std::ops::{Deref, DerefMut};
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use super::sge::{EncodedSge, NO_DEVICE, SingleSge, Span};
+use crate::error::{Result, within};
+use crate::pci::Dma;
+
+/// Registered memory that no peer can reach: a slice of bytes while you have it.
+///
+/// Posting moves it into the queue, and its [`Completion`](crate::Completion) hands it back. A
+/// request uses all of its [length](Buffer::set_len). For scatter-gather, [chain](Buffer::chain)
+/// several: they are posted, and come back, as one.
+pub struct Buffer(ManuallyDrop<Box<Inner>>);
+
+struct Inner {
+    span: Span,
+    /// The span, ready to post.
+    segment: EncodedSge,
+    /// The span's device, if that segment is all there is to post; else [`NO_DEVICE`].
+    single_on: u32,
+    next: Option<Buffer>,
+    start: NonNull<u8>,
+    capacity: u32,
+    /// Keeps the memory registered.
+    _region: Arc<dyn Send + Sync>,
+}
+
+// SAFETY: a buffer owns its bytes, as a `Box` does.
+unsafe impl Send for Inner {}
+// SAFETY: as above.
+unsafe impl Sync for Inner {}
+
+impl Buffer {
+    /// Cuts the `memory` of a region that nothing else uses into buffers like `first`, `stride` apart.
+    pub(crate) fn cut(
+        memory: &Dma,
+        first: Span,
+        stride: usize,
+        region: Arc<dyn Send + Sync>,
+    ) -> Vec<Self> {
+        let bytes = first.bytes;
+        assert!(bytes as usize <= stride);
+        let buffer = |offset: usize| {
+            let start = memory.part(offset, bytes as usize).start();
+            let address = first.address + offset as u64;
+            let span = Span { address, ..first };
+            Self(ManuallyDrop::new(Box::new(Inner {
+                span,
+                segment: span.encode(),
+                single_on: span.device,
+                next: None,
+                start,
+                capacity: bytes,
+                _region: region.clone(),
+            })))
+        };
+        (0..memory.len()).step_by(stride).map(buffer).collect()
+    }
+
+    /// The size that it was made with.
+    pub fn capacity(&self) -> usize {
+        self.0.capacity as usize
+    }
+
+    /// Sets how many bytes it shows, and the next request uses. The bytes themselves stay.
+    pub fn set_len(&mut self, bytes: usize) -> Result<()> {
+        within("a buffer's length", bytes, 0, self.0.capacity)?;
+        self.0.span.bytes = bytes as u32;
+        self.0.refresh();
+        Ok(())
+    }
+
+    /// Adds `next`, with all that is chained to it, to the end of this buffer's chain.
+    pub fn chain(&mut self, next: Self) {
+        let mut last = &mut **self.0;
+        while let Some(ref mut buffer) = last.next {
+            last = &mut buffer.0;
+        }
+        last.next = Some(next);
+        last.refresh();
+    }
+
+    /// Takes off the rest of the chain.
+    pub fn unchain(&mut self) -> Option<Self> {
+        let rest = self.0.next.take();
+        self.0.refresh();
+        rest
+    }
+
+    /// This buffer, and those chained to it.
+    #[inline(always)]
+    pub fn links(&self) -> impl Iterator<Item = &Self> {
+        std::iter::successors(Some(self), |buffer| buffer.0.next.as_ref())
+    }
+
+    #[inline(always)]
+    pub(crate) fn span(&self) -> Span {
+        self.0.span
+    }
+
+    #[inline(always)]
+    pub(crate) fn sge_on(&self, device: u32) -> Option<SingleSge> {
+        (self.0.single_on == device).then_some(SingleSge {
+            segment: self.0.segment,
+            bytes: self.0.span.bytes,
+        })
+    }
+}
+
+impl Inner {
+    #[inline]
+    fn refresh(&mut self) {
+        self.segment = self.span.encode();
+        self.single_on = if self.next.is_none() && self.span.bytes > 0 {
+            self.span.device
+        } else {
+            NO_DEVICE
+        };
+    }
+}
+
+impl Deref for Buffer {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        // SAFETY: vfio-ioctls asks that no reference cover mapped memory, because a device may
+        // write it. This memory has no remote right, its key is never shown, and a request names it
+        // only while the buffer is out of the user's hands, so the card has no cause to.
+        unsafe { std::slice::from_raw_parts(self.0.start.as_ptr(), self.0.span.bytes as usize) }
+    }
+}
+
+impl DerefMut for Buffer {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as in `deref`, and no two buffers overlap.
+        unsafe { std::slice::from_raw_parts_mut(self.0.start.as_ptr(), self.0.span.bytes as usize) }
+    }
+}
+
+impl Drop for Buffer {
+    /// So small that it is always inlined. If it were called, whatever holds a buffer and might be
+    /// dropped by a panic would have to be kept in memory.
+    #[inline(always)]
+    fn drop(&mut self) {
+        // SAFETY: the field is not used again.
+        free(unsafe { ManuallyDrop::take(&mut self.0) });
+    }
+}
+
+/// Link by link, since recursion would overflow the stack on a long chain.
+#[inline(never)]
+#[expect(clippy::boxed_local, reason = "the box is what it frees")]
+fn free(mut inner: Box<Inner>) {
+    while let Some(mut next) = inner.next.take() {
+        inner.next = next.unchain();
+    }
+}
+
+impl fmt::Debug for Buffer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Buffer")?;
+        f.debug_list()
+            .entries(self.links().map(|buffer| buffer.len()))
+            .finish()
+    }
+}

@@ -1,0 +1,155 @@
+//! ConnectX's send ring: a WQE is the card's once its first word says so, doorbell or not.
+//!
+//! The card prefetches 64-byte blocks in any order, and knows a later block of a WQE to be stale by
+//! the stamp in its first word. So the first word of *every* block hands that block over. A batch
+//! keeps them all aside until it is submitted, and a batch that is dropped leaves no trace.
+
+use std::sync::Arc;
+
+use uhca_fw_cmds::mlx4::{BLOCK_BYTES, Extent, Ownership, STAMP, headroom};
+use uhca_fw_cmds::wqe::{Summary, UNIT_BYTES};
+use uhca_fw_cmds::{Layout, Word};
+
+use super::slots::{Published, Summaries};
+use super::{Doorbell, WqeRing, counts};
+use crate::allocators::Index;
+use crate::pci::WordPair;
+
+#[derive(Clone)]
+pub(crate) struct Mlx4Sq {
+    pub doorbell: Doorbell,
+    /// What the doorbell takes.
+    pub ring: [Word; 1],
+    pub qpn: u32,
+    pub blueflame: Option<BlueFlame>,
+}
+
+/// A register with two halves, which take turns.
+#[derive(Clone)]
+pub(crate) struct BlueFlame {
+    pub offset: usize,
+    pub half_bytes: usize,
+    /// The requests that have gone through it.
+    pub pushed: u64,
+    pub _register: Arc<Index>,
+}
+
+fn later_blocks(bytes: usize) -> impl Iterator<Item = usize> {
+    (BLOCK_BYTES..bytes).step_by(BLOCK_BYTES)
+}
+
+fn stamp(ring: &WqeRing, count: u32) {
+    later_blocks(ring.stride()).for_each(|block| ring.at(count).store(block, [Word::new(STAMP)]));
+}
+
+impl Mlx4Sq {
+    pub fn start(ring: &WqeRing) {
+        for slot in 0..ring.count() {
+            let [stale] = Ownership {
+                odd_lap: true,
+                ..Default::default()
+            }
+            .encode();
+            let [extent] = Extent {
+                units: (ring.stride() / UNIT_BYTES) as u8,
+                ..Default::default()
+            }
+            .encode();
+            ring.at(slot).store(0, [stale, extent]);
+            stamp(ring, slot);
+        }
+    }
+
+    /// `heads` has a word for each block of the ring.
+    #[inline(always)]
+    pub fn submit(&mut self, ring: &WqeRing, heads: &[Word], batch: Published<'_>) {
+        let (first, len, mut summaries) = (batch.first, batch.len, batch.summaries);
+        if ring.stride() > BLOCK_BYTES {
+            Self::hand_over_later_blocks(ring, heads, first, len, summaries);
+        }
+        if len > 1 {
+            for count in counts(first, len) {
+                hand_over(ring, count, summaries.take());
+            }
+        } else if let Some(blueflame) = &mut self.blueflame
+            && wqe_bytes(batch.latest) <= blueflame.half_bytes
+        {
+            return blueflame.push(&self.doorbell, self.qpn, ring, first, batch.latest);
+        } else {
+            hand_over(ring, first, batch.latest);
+        }
+        self.doorbell.bar.write(self.doorbell.offset, self.ring);
+    }
+
+    #[inline(never)]
+    fn hand_over_later_blocks(
+        ring: &WqeRing,
+        heads: &[Word],
+        first: u32,
+        len: u32,
+        mut summaries: Summaries<'_>,
+    ) {
+        // Stamps first: in a long batch, some fall on WQEs of the batch itself.
+        counts(first.wrapping_add(headroom(ring.stride())), len)
+            .for_each(|count| stamp(ring, count));
+        for count in counts(first, len) {
+            for block in later_blocks(wqe_bytes(summaries.take())) {
+                ring.at(count)
+                    .release(block, [heads[(ring.offset(count) + block) / BLOCK_BYTES]]);
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn wqe_bytes(summary: WordPair) -> usize {
+    usize::from(Summary::decode(&summary.words()).units) * UNIT_BYTES
+}
+
+/// Writes a WQE's first two words, which say all that `summary` does, and the lap.
+#[inline(always)]
+fn hand_over(ring: &WqeRing, count: u32, summary: WordPair) {
+    let [lap] = Ownership {
+        odd_lap: count & ring.count() != 0,
+        ..Default::default()
+    }
+    .encode();
+    ring.at(count)
+        .release_pair(0, summary | WordPair::new([lap, Word::ZERO]));
+}
+
+impl BlueFlame {
+    #[inline(never)]
+    fn push(
+        &mut self,
+        doorbell: &Doorbell,
+        qpn: u32,
+        ring: &WqeRing,
+        count: u32,
+        summary: WordPair,
+    ) {
+        // A copy also says which WQE it is, and whose.
+        let ([which], [whose]) = (
+            Ownership {
+                count: count as u16,
+                ..Default::default()
+            }
+            .encode(),
+            Extent {
+                qpn,
+                ..Default::default()
+            }
+            .encode(),
+        );
+        // The card may ignore the copy and read the ring, so the ring must be right too.
+        hand_over(ring, count, summary | WordPair::new([which, whose]));
+        let bytes = wqe_bytes(summary).next_multiple_of(BLOCK_BYTES);
+        for at in (0..bytes).step_by(size_of::<[Word; 2]>()) {
+            doorbell
+                .bar
+                .write_pair(self.offset + at, ring.at(count).load(at));
+        }
+        self.offset ^= self.half_bytes;
+        self.pushed += 1;
+    }
+}

@@ -1,0 +1,209 @@
+//! The local side of a request.
+
+use uhca_fw_cmds::Layout;
+use uhca_fw_cmds::wqe::DataSegment;
+
+use super::buffer::Buffer;
+use super::request::Reason;
+use crate::error::Result;
+use crate::pci::WordPair;
+
+/// Devices are numbered from 1.
+pub(crate) const NO_DEVICE: u32 = 0;
+/// The device for which nothing has a lone segment.
+pub(crate) const NO_FAST_PATH: u32 = u32::MAX;
+
+/// A data segment, encoded.
+pub(crate) type EncodedSge = [WordPair; 2];
+
+/// The only segment of a request, and its length.
+pub(crate) struct SingleSge {
+    pub segment: EncodedSge,
+    pub bytes: u32,
+}
+
+/// A range of registered memory, from [`Mr::span`](crate::Mr::span).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Span {
+    pub(crate) address: u64,
+    pub(crate) bytes: u32,
+    pub(crate) lkey: u32,
+    pub(crate) device: u32,
+}
+
+impl Span {
+    /// The longest that one span, or one [`Buffer`], can be.
+    pub const MAX_BYTES: u32 = DataSegment::MAX_BYTES;
+
+    /// Its length.
+    pub fn bytes(&self) -> u32 {
+        self.bytes
+    }
+
+    #[inline(always)]
+    pub(crate) fn encode(&self) -> EncodedSge {
+        let Self {
+            address,
+            bytes,
+            lkey,
+            ..
+        } = *self;
+        let segment = DataSegment {
+            bytes,
+            lkey,
+            address,
+            ..Default::default()
+        };
+        WordPair::halves(segment.encode())
+    }
+
+    /// Itself as all of a request's data, unless it is empty.
+    #[inline(always)]
+    pub(crate) fn single(&self) -> Option<SingleSge> {
+        (self.bytes > 0).then(|| SingleSge {
+            segment: self.encode(),
+            bytes: self.bytes,
+        })
+    }
+}
+
+/// Bytes that are copied into the request itself when it is posted, so need no registration.
+///
+/// They must fit [`QpOptions::inline_bytes`](crate::QpOptions#structfield.inline_bytes).
+#[derive(Clone, Copy, Debug)]
+pub struct Inline<'a>(pub &'a [u8]);
+
+/// What a send or write can carry: a [`Buffer`], a [`Span`], several spans, [`Inline`] bytes, or
+/// with `()` nothing.
+#[expect(private_bounds, reason = "see Data")]
+pub trait Source: Data {}
+
+/// Where a receive, read or atomic can put its bytes: any [`Source`] but [`Inline`].
+pub trait Sink: Source {}
+
+/// Not `pub`, or its methods could be called through a bound, to get a [`Buffer`]'s span.
+pub(crate) trait Data: Sized {
+    /// Whether it has [`Self::pieces`] in place of spans.
+    const IS_INLINE: bool = false;
+
+    fn spans(&self) -> impl Iterator<Item = Span>;
+
+    /// Whether `device` can use one of its spans.
+    #[inline(always)]
+    fn suits(span: &Span, device: u32) -> bool {
+        span.device == device
+    }
+
+    #[inline(always)]
+    fn bytes(&self) -> u32 {
+        self.spans()
+            .fold(0, |sum, span| sum.saturating_add(span.bytes))
+    }
+
+    /// The common case, in short: its one segment, if it has just one that `device` can use.
+    #[inline(always)]
+    fn single_sge(&self, _device: u32) -> Option<SingleSge> {
+        None
+    }
+
+    #[inline(always)]
+    fn pieces(&self) -> impl Iterator<Item = &[u8]> {
+        std::iter::empty()
+    }
+
+    #[inline(always)]
+    fn into_buffer(self) -> Option<Buffer> {
+        None
+    }
+
+    /// Calls `write` for each span that is not empty, unless there are more than `most`.
+    #[inline(always)]
+    fn each_sge(
+        &self,
+        device: u32,
+        most: u32,
+        mut write: impl FnMut(EncodedSge),
+    ) -> Result<(), Reason> {
+        // Silicon may take a length of 0 for 2 GiB.
+        let spans = self.spans().filter(|span| span.bytes > 0);
+        for (count, span) in spans.enumerate() {
+            // Another card's key could stand for anything here, a buffer in use included.
+            if !Self::suits(&span, device) {
+                return Err(Reason::OtherDevice);
+            }
+            if count == most as usize {
+                return Err(Reason::TooManySegments { most });
+            }
+            write(span.encode());
+        }
+        Ok(())
+    }
+}
+
+impl Data for Buffer {
+    #[inline(always)]
+    fn spans(&self) -> impl Iterator<Item = Span> {
+        self.links().map(Buffer::span)
+    }
+
+    #[inline(always)]
+    fn single_sge(&self, device: u32) -> Option<SingleSge> {
+        self.sge_on(device)
+    }
+
+    #[inline(always)]
+    fn into_buffer(self) -> Option<Buffer> {
+        Some(self)
+    }
+}
+
+impl Data for Inline<'_> {
+    const IS_INLINE: bool = true;
+
+    fn spans(&self) -> impl Iterator<Item = Span> {
+        std::iter::empty()
+    }
+
+    #[inline(always)]
+    fn bytes(&self) -> u32 {
+        self.0.len().try_into().unwrap_or(u32::MAX)
+    }
+
+    #[inline(always)]
+    fn pieces(&self) -> impl Iterator<Item = &[u8]> {
+        std::iter::once(self.0)
+    }
+}
+
+macro_rules! lists_of_spans {
+    ($([$($generics:tt)*] $ty:ty => $spans:expr;)*) => {$(
+        impl<$($generics)*> Data for $ty {
+            #[inline(always)]
+            fn spans(&self) -> impl Iterator<Item = Span> {
+                let spans: fn(&Self) -> &[Span] = $spans;
+                spans(self).iter().copied()
+            }
+
+            #[inline(always)]
+            fn single_sge(&self, device: u32) -> Option<SingleSge> {
+                let spans: fn(&Self) -> &[Span] = $spans;
+                let [span] = spans(self) else { return None };
+                span.single().filter(|_| span.device == device)
+            }
+        }
+
+        impl<$($generics)*> Source for $ty {}
+        impl<$($generics)*> Sink for $ty {}
+    )*};
+}
+
+lists_of_spans! {
+    [] () => |_| &[];
+    [] Span => std::slice::from_ref;
+    [] &[Span] => |spans| spans;
+    [const N: usize] [Span; N] => |spans| spans;
+}
+
+impl Source for Buffer {}
+impl Sink for Buffer {}
+impl Source for Inline<'_> {}

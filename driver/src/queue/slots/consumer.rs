@@ -1,0 +1,117 @@
+//! The end of a queue's slots that polls.
+
+use std::ptr::NonNull;
+use std::sync::atomic::Ordering;
+
+use super::{Cell, End, Ring, WrSlot};
+
+pub(crate) struct Consumer {
+    pub(super) end: End,
+}
+
+impl Consumer {
+    /// The requests that are outstanding.
+    #[inline(always)]
+    pub fn front(&mut self) -> Front<'_> {
+        let End { ring, cell } = &mut self.end;
+        let ring: &Ring = ring;
+        let (head, tail) = (
+            ring.head.load(Ordering::Acquire),
+            ring.tail.load(Ordering::Relaxed),
+        );
+        Front {
+            ring,
+            // SAFETY: the front borrows the consumer, which keeps the ring alive.
+            cell: unsafe { cell.as_ref() },
+            kept: cell,
+            tail: tail as usize,
+            len: head.wrapping_sub(tail) as usize,
+        }
+    }
+}
+
+/// The oldest requests of a queue. Iterating takes them, and frees each one's slot at once.
+pub(crate) struct Front<'a> {
+    ring: &'a Ring,
+    cell: &'a Cell,
+    /// The consumer's own note of `cell`.
+    kept: &'a mut NonNull<Cell>,
+    /// As wide as `len`, or the compiler packs the two into one register.
+    tail: usize,
+    len: usize,
+}
+
+impl Front<'_> {
+    /// The number of the oldest.
+    #[inline(always)]
+    pub fn oldest(&self) -> u32 {
+        self.tail as u32
+    }
+
+    /// Frees the slots of the first `len`, unless one is awaited or none comes after them.
+    #[inline(always)]
+    pub fn pass_silent(mut self, len: usize) -> Option<Self> {
+        self.len = self.len.checked_sub(len).filter(|&left| left > 0)?;
+        for _ in 0..len {
+            // SAFETY: as in `slots`.
+            if unsafe { &*self.cell.slot.get() }.is_awaited() {
+                return None;
+            }
+            self.cell = self.cell.next();
+        }
+        self.tail += len;
+        self.free();
+        Some(self)
+    }
+
+    /// Gives the slots before the oldest back to the producer.
+    #[inline(always)]
+    fn free(&mut self) {
+        *self.kept = self.cell.into();
+        self.ring.tail.store(self.tail as u32, Ordering::Release);
+    }
+
+    /// Only the first `len`, if there are so many.
+    #[inline(always)]
+    pub fn first(self, len: usize) -> Option<Self> {
+        (len <= self.len).then_some(Self { len, ..self })
+    }
+
+    /// Looks at each without taking it.
+    #[inline(always)]
+    pub fn slots(&mut self) -> impl Iterator<Item = &mut WrSlot> {
+        let mut cell = self.cell;
+        (0..self.len()).map(move |_| {
+            let slot = cell.slot.get();
+            cell = cell.next();
+            // SAFETY: the slot is published, and stays the consumer's until `tail` passes it. No
+            // more are outstanding than there are cells, so none comes twice.
+            unsafe { &mut *slot }
+        })
+    }
+
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    #[inline(always)]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+}
+
+impl Iterator for Front<'_> {
+    type Item = WrSlot;
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<WrSlot> {
+        // SAFETY: as in `slots`.
+        let slot = (!self.is_empty())
+            .then(|| unsafe { &mut *self.cell.slot.get() })?
+            .take();
+        (self.cell, self.tail, self.len) = (self.cell.next(), self.tail + 1, self.len - 1);
+        self.free();
+        Some(slot)
+    }
+}

@@ -1,0 +1,223 @@
+//! The end of a queue's slots that posts.
+
+use std::mem::ManuallyDrop;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use super::{Cell, End, WrSlot};
+use crate::error::Result;
+use crate::pci::WordPair;
+use crate::queue::buffer::Buffer;
+use crate::queue::request::Reason;
+
+/// Its counts are too wide to wrap, so that one comparison tells whether there is room.
+pub(crate) struct Producer {
+    end: End,
+    published: u64,
+    /// Every request before this one has a slot, and does not fill the queue.
+    last: u64,
+    depth: u32,
+    open: bool,
+}
+
+impl Producer {
+    pub(super) fn closed(end: End, depth: u32) -> Self {
+        Self {
+            end,
+            published: 0,
+            last: 0,
+            depth,
+            open: false,
+        }
+    }
+
+    pub fn open(&mut self) {
+        self.open = true;
+    }
+
+    pub fn depth(&self) -> u32 {
+        self.depth
+    }
+
+    /// Something that keeps the buffers in these slots alive.
+    pub fn keeper(&self) -> Arc<dyn Send + Sync> {
+        self.end.ring.clone()
+    }
+
+    #[inline(always)]
+    pub fn staging(&mut self) -> Staging<'_> {
+        Staging {
+            first: self.published,
+            next: self.published,
+            // SAFETY: the staging borrows the producer.
+            cell: unsafe { self.end.cell() },
+            latest: WordPair::default(),
+            producer: self,
+        }
+    }
+
+    /// Looks how far the consumer has come, and says whether request `next` would fill the queue.
+    #[inline(never)]
+    fn look_for_room(&mut self, next: u64) -> Result<bool, Reason> {
+        if self.depth == 0 {
+            return Err(Reason::UsesSrq);
+        }
+        if !self.open {
+            return Err(Reason::NotReady);
+        }
+        let used = (next as u32).wrapping_sub(self.end.ring.tail.load(Ordering::Acquire));
+        let spare = (self.depth - used)
+            .checked_sub(1)
+            .ok_or(Reason::QueueFull)?;
+        self.last = next + u64::from(spare);
+        Ok(spare == 0)
+    }
+
+    /// Passes the buffers of requests that were only staged to `keep`, oldest first.
+    #[cold]
+    #[inline(never)]
+    fn unstage(&mut self, staged: usize, keep: &mut dyn FnMut(Buffer)) {
+        // SAFETY: the producer is borrowed throughout.
+        let mut cell = unsafe { self.end.cell() };
+        for _ in 0..staged {
+            // SAFETY: a slot that is staged and not published is the producer's.
+            let buffer = unsafe { (*cell.slot.get()).buffer.take() };
+            buffer.into_iter().for_each(&mut *keep);
+            cell = cell.next();
+        }
+    }
+}
+
+/// Requests that have slots, and that the consumer does not know of yet.
+///
+/// Its counts are its own and no call sees their address, so they stay in registers for a whole
+/// batch. If it is forgotten, its buffers are leaked.
+pub(crate) struct Staging<'a> {
+    producer: &'a mut Producer,
+    first: u64,
+    next: u64,
+    /// The cell of request number `next`.
+    cell: &'a Cell,
+    /// The summary of the one before.
+    latest: WordPair,
+}
+
+// SAFETY: it touches only what is the producer's, and only through `&mut`.
+unsafe impl Send for Staging<'_> {}
+// SAFETY: as above.
+unsafe impl Sync for Staging<'_> {}
+
+impl<'a> Staging<'a> {
+    #[inline(always)]
+    pub fn len(&self) -> usize {
+        (self.next - self.first) as usize
+    }
+
+    /// The next slot, or why there is none.
+    #[inline(always)]
+    pub fn free_slot(&mut self) -> Result<FreeSlot<'_, 'a>, Reason> {
+        let mut is_last = false;
+        if self.next >= self.producer.last {
+            std::hint::cold_path();
+            is_last = self.producer.look_for_room(self.next)?;
+        }
+        Ok(FreeSlot {
+            count: self.next as u32,
+            is_last,
+            staging: self,
+        })
+    }
+
+    /// Takes back the requests, and returns their buffers.
+    #[inline(always)]
+    pub fn cancel(self) -> Vec<Buffer> {
+        let (mut this, mut buffers) = (ManuallyDrop::new(self), Vec::new());
+        let staged = this.len();
+        (this.producer).unstage(staged, &mut |buffer| buffers.push(buffer));
+        buffers
+    }
+
+    /// Passes the requests on to the consumer.
+    #[inline(always)]
+    pub fn publish(self) -> Published<'a> {
+        let mut this = ManuallyDrop::new(self);
+        let published = Published {
+            first: this.first as u32,
+            len: this.len() as u32,
+            // SAFETY: the producer stays borrowed for `'a`.
+            summaries: Summaries(unsafe { this.producer.end.cell() }),
+            latest: this.latest,
+        };
+        (this.producer.published, this.producer.end.cell) = (this.next, this.cell.into());
+        let head = &this.producer.end.ring.head;
+        head.store(this.next as u32, Ordering::Release);
+        published
+    }
+}
+
+impl Drop for Staging<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        if self.next != self.first {
+            self.producer.unstage(self.len(), &mut drop);
+        }
+    }
+}
+
+pub(crate) struct FreeSlot<'s, 'a> {
+    staging: &'s mut Staging<'a>,
+    /// The number that its request will have.
+    pub count: u32,
+    /// Whether filling it fills the queue.
+    pub is_last: bool,
+}
+
+impl FreeSlot<'_, '_> {
+    #[inline(always)]
+    pub fn stage(self, slot: WrSlot) {
+        let Staging { cell, next, .. } = self.staging;
+        // SAFETY: the consumer is done with a vacancy. It took the buffer, so nothing is leaked.
+        unsafe { cell.slot.get().write(slot) };
+        (*cell, *next) = (cell.next(), *next + 1);
+    }
+
+    #[inline(always)]
+    pub fn stage_send(self, slot: WrSlot, summary: WordPair) {
+        // SAFETY: the vacancy borrows the producer.
+        unsafe { self.staging.cell.summary.get().write(summary) };
+        self.staging.latest = summary;
+        self.stage(slot);
+    }
+}
+
+/// The requests of a batch, which the card is now to be told of.
+#[derive(Clone, Copy)]
+pub(crate) struct Published<'a> {
+    pub first: u32,
+    pub len: u32,
+    pub summaries: Summaries<'a>,
+    /// The last of those, which saves reading it back when it is the only one.
+    pub latest: WordPair,
+}
+
+impl Published<'_> {
+    /// How many requests there have been in all.
+    #[inline(always)]
+    pub fn total(self) -> u32 {
+        self.first.wrapping_add(self.len)
+    }
+}
+
+/// What each send was staged with, from one of them on.
+#[derive(Clone, Copy)]
+pub(crate) struct Summaries<'a>(&'a Cell);
+
+impl Summaries<'_> {
+    #[inline(always)]
+    pub fn take(&mut self) -> WordPair {
+        // SAFETY: this borrows the producer.
+        let summary = unsafe { self.0.summary.get().read() };
+        self.0 = self.0.next();
+        summary
+    }
+}

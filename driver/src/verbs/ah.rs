@@ -1,0 +1,42 @@
+//! Address handles, and what a peer must know of a QP.
+
+use uhca_fw_cmds::Layout;
+use uhca_fw_cmds::wqe::DatagramSegment;
+use uhca_ib_wire::{Lid, Mtu, Path, Psn, Qpn};
+
+use super::pd::Pd;
+use crate::error::Result;
+
+settings! {
+    /// All that one end of a connection must tell the other. See [`Qp::endpoint`](crate::Qp::endpoint).
+    pub struct Endpoint {
+        /// Its port's address.
+        lid: Lid = Lid(0),
+        /// Its QP.
+        qpn: Qpn = Qpn::new(0),
+        /// The PSN of its first request.
+        psn: Psn = Psn::new(0),
+        /// The largest MTU that it can use.
+        mtu: Mtu = Mtu::B1024,
+        /// The reads and atomics that it serves at once.
+        max_dest_rd_atomic: u32 = 1,
+    }
+}
+
+/// An address handle: where UD sends go. A send copies it, so it may be dropped at once.
+#[derive(Clone, Debug)]
+pub struct Ah {
+    /// The segment, less its QP and Q_Key.
+    pub(super) segment: <DatagramSegment as Layout>::Raw,
+    pub(super) device: u32,
+}
+
+impl Pd {
+    /// Makes an address handle for this domain's UD QPs on `port`.
+    pub fn create_ah(&self, port: u8, path: &Path) -> Result<Ah> {
+        Ok(Ah {
+            segment: self.hca().address_vector(self.number(), port, path)?,
+            device: self.context().id,
+        })
+    }
+}

@@ -1,0 +1,138 @@
+//! Queues of notifications that `poll`, `epoll` and async runtimes can wait on.
+
+use std::collections::VecDeque;
+use std::fmt;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Duration;
+
+use rustix::event::{EventfdFlags, eventfd};
+
+use super::context::Context;
+use super::cq::Cq;
+use crate::error::{Error, Result};
+use crate::hca::{CqId, Subscriber};
+use crate::sync::lock;
+
+/// An inbox that nobody reads keeps the newest this many.
+const CAPACITY: usize = 1 << 16;
+
+/// Notifications from a device, oldest first.
+///
+/// Its descriptor is readable exactly while it holds one, so no wake-up is lost, whether the waiter
+/// is level- or edge-triggered. On a stepped model fabric, where nothing moves by itself, use
+/// [`Inbox::wait`] instead.
+pub struct Inbox<T> {
+    pub(crate) queue: Arc<Pending<T>>,
+    context: Arc<Context>,
+}
+
+/// A completion channel: says which of its CQs were armed and have a completion.
+pub type Channel = Inbox<CqId>;
+
+pub(crate) struct Pending<T> {
+    items: Mutex<VecDeque<T>>,
+    /// Counts 1 while there are items. It changes only under their lock, so its calls cannot fail.
+    readable: OwnedFd,
+    diversion: OnceLock<Box<dyn Fn(T) + Send + Sync>>,
+}
+
+impl<T: Send> Subscriber<T> for Pending<T> {
+    fn push(&self, item: T) {
+        if let Some(diversion) = self.diversion.get() {
+            return diversion(item);
+        }
+        let mut items = lock(&self.items);
+        match items.len() {
+            0 => drop(rustix::io::write(&self.readable, &1u64.to_ne_bytes())),
+            CAPACITY => drop(items.pop_front()),
+            _ => {}
+        }
+        items.push_back(item);
+    }
+}
+
+impl<T> Pending<T> {
+    fn pop(&self) -> Option<T> {
+        let mut items = lock(&self.items);
+        if items.len() == 1 {
+            let _ = rustix::io::read(&self.readable, &mut [0; size_of::<u64>()]);
+        }
+        items.pop_front()
+    }
+}
+
+impl<T> Inbox<T> {
+    pub(crate) fn new(context: &Arc<Context>) -> Result<Self> {
+        let readable = eventfd(0, EventfdFlags::NONBLOCK | EventfdFlags::CLOEXEC);
+        let readable = readable.map_err(|cause| Error::system("make an eventfd", cause))?;
+        Ok(Self {
+            queue: Arc::new(Pending {
+                items: Mutex::default(),
+                readable,
+                diversion: OnceLock::new(),
+            }),
+            context: context.clone(),
+        })
+    }
+
+    /// Takes the oldest notification, without waiting.
+    pub fn take(&self) -> Option<T> {
+        self.queue.pop().or_else(|| {
+            self.context.hca.event_loop.idle();
+            self.queue.pop()
+        })
+    }
+
+    /// Whether it holds no notification.
+    pub fn is_empty(&self) -> bool {
+        lock(&self.queue.items).is_empty()
+    }
+
+    /// Hands each later notification to `to`, in place of keeping it. Only the first call counts.
+    ///
+    /// `to` runs on any thread, under the driver's locks: it must not block, nor call the driver.
+    pub fn divert(&self, to: impl Fn(T) + Send + Sync + 'static) {
+        self.queue.diversion.get_or_init(|| Box::new(to));
+    }
+
+    /// Waits for a notification, or fails with [`Error::TimedOut`].
+    pub fn wait(&self, timeout: Duration) -> Result<T> {
+        let (event_loop, mut item) = (&self.context.hca.event_loop, None);
+        event_loop.wait(event_loop.deadline(timeout), || {
+            item = self.queue.pop();
+            item.is_some()
+        })?;
+        item.ok_or_else(|| event_loop.timed_out(timeout))
+    }
+}
+
+impl Channel {
+    /// Makes a completion queue that reports here each time that it is armed and has a completion.
+    pub fn create_cq(&self, depth: u32) -> Result<Cq> {
+        let queue = self.queue.clone();
+        Cq::new(
+            &self.context,
+            depth,
+            Some(Box::new(move |cq| queue.push(cq))),
+        )
+    }
+}
+
+impl<T> AsFd for Inbox<T> {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.queue.readable.as_fd()
+    }
+}
+
+impl<T> AsRawFd for Inbox<T> {
+    fn as_raw_fd(&self) -> RawFd {
+        self.as_fd().as_raw_fd()
+    }
+}
+
+impl<T> fmt::Debug for Inbox<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Inbox").field(&self.queue.readable).finish()
+    }
+}

@@ -1,0 +1,156 @@
+//! The short way through a CQ: a run of entries that say the same of one work queue.
+//!
+//! They are checked and given back together, before any of their requests is passed on. So the
+//! consumer index is written once, and whoever posts again at once cannot overrun the CQ.
+
+use uhca_fw_cmds::cqe::{Arrival, ConsumerRecord, Cqe, Outcome, RawEntry};
+use uhca_fw_cmds::{Family, Layout};
+
+use super::Cq;
+use super::qp_table::{QpTable, QpUpdates, Receives, WqeIndex};
+use crate::pci::DoorbellRecord;
+use crate::queue::{Consumer, EntryRing, Front, WrSlot};
+
+/// Bounds what is spent on a run that turns out not to be one.
+pub(super) const LONGEST_RUN: usize = 32;
+
+/// Requests whose entries are given back, and that so must leave their queue whatever happens.
+pub(super) struct Ended<'a>(pub Front<'a>);
+
+impl Drop for Ended<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        for slot in &mut self.0 {
+            std::hint::cold_path();
+            drop(slot);
+        }
+    }
+}
+
+/// A CQ's place in its ring.
+pub(super) struct Reader<'a> {
+    family: Family,
+    ring: &'a EntryRing,
+    index: u32,
+    consumer: &'a mut u32,
+    record: &'a DoorbellRecord,
+    updates: &'a QpUpdates,
+}
+
+impl Cq {
+    #[inline(always)]
+    pub(super) fn reader(&mut self, family: Family) -> (Reader<'_>, &mut QpTable) {
+        let reader = Reader {
+            family,
+            ring: &self.ring,
+            index: self.consumer,
+            consumer: &mut self.consumer,
+            record: &self.consumer_record,
+            updates: &self.shared.updates,
+        };
+        (reader, &mut self.qp_table)
+    }
+
+    /// Takes up to `most` of the usual entries: successes that say no more than their length.
+    /// Returns their QP and requests. It calls nothing, so all that it reads stays in registers.
+    #[inline(always)]
+    pub(super) fn take_run(&mut self, family: Family, most: usize) -> Option<(u32, Front<'_>)> {
+        let (reader, qp_table) = self.reader(family);
+        let entry = reader.ring.glance(family, reader.index)?;
+        // After the entry: whoever could cause it had left its note by then.
+        if reader.updates.is_pending() {
+            return None;
+        }
+        let cqe = Cqe::decode_for(family, &entry);
+        let qp = qp_table.cached(cqe.qpn)?;
+        let slots = match (cqe.outcome(family), &mut qp.sends, &mut qp.receives) {
+            (Outcome::Sent(_), Some((sends, wqe_index)), _) => {
+                reader.take_sends(&entry, most, sends, wqe_index)
+            }
+            (Outcome::Received(Arrival::Send), _, Receives::Messages(receives)) => {
+                reader.take_receives(&entry, most, receives)
+            }
+            _ => None,
+        };
+        Some((cqe.qpn, slots?))
+    }
+}
+
+impl Reader<'_> {
+    /// The length of the run that starts with `first`.
+    #[inline(always)]
+    fn run(&self, first: &RawEntry, most: usize) -> usize {
+        if most == 1 {
+            return 1;
+        }
+        let len = self.ring.alike(self.index, first, most);
+        // The later entries may be of a new QP with the same number.
+        if self.updates.is_pending() { 1 } else { len }
+    }
+
+    #[inline(always)]
+    fn take_sends<'a>(
+        self,
+        first: &RawEntry,
+        most: usize,
+        sends: &'a mut Consumer,
+        wqe_index: &WqeIndex,
+    ) -> Option<Front<'a>> {
+        let mut sends = sends.front();
+        let (named, oldest) = (Cqe::decode_for(self.family, first).wqe, sends.oldest());
+        let (before, mut len) = (wqe_index.before(self.family, named, oldest), 1);
+        if before > 0 {
+            std::hint::cold_path();
+            // Unsignalled ones. Any that has a buffer to return takes the long way.
+            sends = sends.pass_silent(before)?;
+        } else if let run @ 2.. = self.run(first, most) {
+            // An entry speaks for all the sends before its own, so only the last need be read.
+            let index = self.index.wrapping_add(run as u32 - 1);
+            let last = self.ring.details(self.family, index, 1).next()?;
+            if wqe_index.before(self.family, last.wqe, oldest) == run - 1 {
+                len = run;
+            }
+        }
+        let slots = sends.first(len)?;
+        self.advance(len);
+        Some(slots)
+    }
+
+    #[inline(always)]
+    fn take_receives<'a>(
+        self,
+        first: &RawEntry,
+        most: usize,
+        receives: &'a mut Consumer,
+    ) -> Option<Front<'a>> {
+        let len = self.run(first, most);
+        let mut slots = receives.front().first(len)?;
+        // If one fails, those before it have only had their room cut to what they got.
+        let fill =
+            |slot: &mut WrSlot, cqe: Cqe| (cqe.bytes <= slot.bytes).then(|| slot.bytes = cqe.bytes);
+        if len == 1 {
+            fill(slots.slots().next()?, Cqe::decode_for(self.family, first))?;
+        } else {
+            let mut each = slots.slots();
+            for cqe in self.ring.details(self.family, self.index, len) {
+                fill(each.next()?, cqe)?;
+            }
+        }
+        self.advance(len);
+        Some(slots)
+    }
+
+    /// Gives `len` entries back to the card.
+    #[inline(always)]
+    pub fn advance(self, len: usize) {
+        let index = self.index.wrapping_add(len as u32);
+        *self.consumer = index;
+        self.updates.set_consumer(index);
+        self.ring.give_back(self.family, self.index, len);
+        let record = ConsumerRecord {
+            index,
+            ..Default::default()
+        };
+        self.record.release(record.encode_for(self.family));
+    }
+}

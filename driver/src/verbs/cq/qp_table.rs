@@ -1,0 +1,363 @@
+//! Which work queues complete in a CQ.
+//!
+//! QPs come and go on other threads than the one that polls, and polling takes no lock. So they
+//! leave notes, which the poller reads in step with the entries: a QP leaves at the index after its
+//! last CQE. Nothing of its is lost, and nothing is mistaken for a later QP's with the same number.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::sync::{Arc, Mutex};
+
+use crossbeam_utils::CachePadded;
+use rustc_hash::FxHashMap;
+use uhca_fw_cmds::cqe::Cqe;
+use uhca_fw_cmds::{Family, Layout};
+
+use crate::hca::Undo;
+use crate::queue::{Consumer, EntryRing, SharedSlots, WrSlot};
+use crate::sync::lock;
+
+/// How a CQE's `wqe` field becomes a place in a ring.
+#[derive(Clone, Copy)]
+pub(crate) struct WqeIndex {
+    start: u32,
+    shift: u32,
+    mask: u32,
+}
+
+impl WqeIndex {
+    /// For a ring at `offset` of its buffer.
+    pub fn new(offset: usize, entries: u32, stride: usize) -> Self {
+        Self {
+            start: offset as u32,
+            shift: stride.ilog2(),
+            mask: entries - 1,
+        }
+    }
+
+    /// mthca names a WQE by its offset, mlx4 by its number.
+    #[inline(always)]
+    pub fn place(&self, family: Family, wqe: u32) -> u32 {
+        match family {
+            Family::Mthca => wqe.wrapping_sub(self.start) >> self.shift,
+            Family::Mlx4 => wqe,
+        }
+    }
+
+    /// How many sends, from number `oldest` on, come before the one that is named.
+    #[inline(always)]
+    pub fn before(&self, family: Family, wqe: u32, oldest: u32) -> usize {
+        (self.place(family, wqe).wrapping_sub(oldest) & self.mask) as usize
+    }
+}
+
+pub(crate) enum Receives {
+    Elsewhere,
+    Messages(Consumer),
+    /// Apart from messages, as only these have a sender to decode.
+    Datagrams(Consumer),
+    Shared(Arc<SharedSlots>, WqeIndex),
+}
+
+/// The queues of one QP that complete in one CQ.
+#[repr(align(64))]
+pub(crate) struct CqQp {
+    pub qpn: u32,
+    pub sends: Option<(Consumer, WqeIndex)>,
+    pub receives: Receives,
+    pub takes_datagrams: bool,
+}
+
+impl CqQp {
+    fn own_queues(&mut self) -> impl Iterator<Item = &mut Consumer> {
+        let receives = if let Receives::Messages(receives) | Receives::Datagrams(receives) =
+            &mut self.receives
+        {
+            Some(receives)
+        } else {
+            None
+        };
+        self.sends
+            .iter_mut()
+            .map(|(sends, _)| sends)
+            .chain(receives)
+    }
+
+    /// Takes the oldest request that is left.
+    fn take_any(&mut self) -> Option<(u32, WrSlot)> {
+        let qpn = self.qpn;
+        self.own_queues()
+            .find_map(|queue| queue.front().next())
+            .map(|slot| (qpn, slot))
+    }
+}
+
+enum QpUpdate {
+    Join(CqQp),
+    Leave { qpn: u32, at: u32 },
+}
+
+/// The side of a CQ that QPs see.
+pub(crate) struct QpUpdates {
+    family: Family,
+    is_pending: AtomicBool,
+    /// The poller's index, stored before it gives an entry back.
+    consumer: CachePadded<AtomicU32>,
+    pub log: Mutex<UpdateLog>,
+}
+
+pub(crate) struct UpdateLog {
+    /// By the order of their coming.
+    updates: BTreeMap<u64, QpUpdate>,
+    /// The key of each QP's latest `Join`, until it is read or the QP leaves.
+    joins: FxHashMap<u32, u64>,
+    /// How many of the notes are `Leave`s.
+    leaving: usize,
+    /// The index after the last entry that a leaving QP has seen.
+    seen: u32,
+    pub ring: EntryRing,
+    /// What makes the ring reachable.
+    pub ring_undo: Undo,
+    /// What the poller knew when it was dropped.
+    pub last_table: Option<QpTable>,
+}
+
+impl UpdateLog {
+    fn push(&mut self, update: QpUpdate) {
+        let key = self
+            .updates
+            .last_key_value()
+            .map_or(0, |(last, _)| last + 1);
+        match &update {
+            QpUpdate::Join(qp) => drop(self.joins.insert(qp.qpn, key)),
+            QpUpdate::Leave { .. } => self.leaving += 1,
+        }
+        self.updates.insert(key, update);
+    }
+
+    fn take_oldest(&mut self) -> Option<QpUpdate> {
+        let (key, update) = self.updates.pop_first()?;
+        match &update {
+            QpUpdate::Join(qp) if self.joins.get(&qp.qpn) == Some(&key) => {
+                self.joins.remove(&qp.qpn);
+            }
+            QpUpdate::Join(_) => {}
+            QpUpdate::Leave { .. } => self.leaving -= 1,
+        }
+        Some(update)
+    }
+
+    /// The entries have all moved one place on.
+    pub fn shift(&mut self) {
+        for update in self.updates.values_mut() {
+            if let QpUpdate::Leave { at, .. } = update {
+                *at = at.wrapping_add(1);
+            }
+        }
+    }
+}
+
+impl QpUpdates {
+    pub fn new(family: Family, ring: EntryRing, ring_undo: Undo) -> Self {
+        let log = Mutex::new(UpdateLog {
+            updates: BTreeMap::new(),
+            joins: FxHashMap::default(),
+            leaving: 0,
+            seen: 0,
+            ring,
+            ring_undo,
+            last_table: None,
+        });
+        Self {
+            family,
+            is_pending: AtomicBool::new(false),
+            consumer: CachePadded::default(),
+            log,
+        }
+    }
+
+    #[inline(always)]
+    pub fn is_pending(&self) -> bool {
+        self.is_pending.load(Ordering::Acquire)
+    }
+
+    /// Whether a QP has left that the poller has not yet seen off.
+    pub fn has_leaving_qps(&self) -> bool {
+        self.is_pending() && lock(&self.log).leaving > 0
+    }
+
+    #[inline(always)]
+    pub fn set_consumer(&self, index: u32) {
+        self.consumer.store(index, Ordering::Release);
+    }
+
+    /// To be called before the QP can complete anything.
+    pub fn join(&self, qp: CqQp) {
+        let mut log = lock(&self.log);
+        log.push(QpUpdate::Join(qp));
+        self.is_pending.store(true, Ordering::Release);
+    }
+
+    /// To be called once the QP can complete nothing more. Returns whether it left a note.
+    pub fn leave(&self, qpn: u32) -> bool {
+        let mut log = lock(&self.log);
+        let (consumer, at) = self.unread(&log);
+        log.seen = at;
+        // A QP that the poller never heard of, and that left nothing, needs no notes. Without
+        // this, they would pile up in a CQ that is not polled.
+        if let Some(key) = log.joins.remove(&qpn)
+            && let Some(QpUpdate::Join(qp)) = log.updates.get_mut(&key)
+            && qp.own_queues().all(|queue| queue.front().is_empty())
+            && (consumer == at || !matches!(qp.receives, Receives::Shared(..)))
+        {
+            log.updates.remove(&key);
+            return false;
+        }
+        log.push(QpUpdate::Leave { qpn, at });
+        self.is_pending.store(true, Ordering::Release);
+        true
+    }
+
+    /// The indexes of the first unread entry and of the first unwritten one.
+    fn unread(&self, UpdateLog { ring, seen, .. }: &UpdateLog) -> (u32, u32) {
+        let mut end = self.consumer.load(Ordering::Acquire);
+        // Go on from the last look, unless the poller has passed that.
+        let last_seen = seen.wrapping_sub(1);
+        if last_seen.wrapping_sub(end) < ring.entries()
+            && ring.peek(self.family, last_seen).is_some()
+        {
+            end = *seen;
+        }
+        loop {
+            // The poller may take an entry under our eyes, but says so first.
+            let written = ring.peek(self.family, end).is_some();
+            let consumer = self.consumer.load(Ordering::Acquire);
+            match end.wrapping_sub(consumer) {
+                ahead if (ahead as i32) < 0 => end = consumer,
+                ahead if written && ahead < ring.entries() => end = end.wrapping_add(1),
+                _ => return (consumer, end),
+            }
+        }
+    }
+}
+
+/// An SRQ outlives its CQs, so the receives that ended here and were never polled are freed.
+impl Drop for QpUpdates {
+    fn drop(&mut self) {
+        let mut log = lock(&self.log);
+        let (Some(mut qp_table), ring) = (log.last_table.take(), log.ring.clone()) else {
+            return;
+        };
+        drop(log);
+        let (family, first) = (self.family, self.consumer.load(Ordering::Acquire));
+        for index in (0..ring.entries()).map(|ahead| first.wrapping_add(ahead)) {
+            let Some(entry) = ring.peek(family, index) else {
+                return;
+            };
+            while qp_table.apply_updates(self, index).is_some() {}
+            let cqe = Cqe::decode_for(family, &entry);
+            if !cqe.outcome(family).is_send()
+                && let Some(CqQp {
+                    receives: Receives::Shared(slots, wqe_index),
+                    ..
+                }) = qp_table.lookup(cqe.qpn)
+            {
+                slots.take(wqe_index.place(family, cqe.wqe));
+            }
+        }
+    }
+}
+
+/// QP numbers are handed out in order, so this many neighbours never displace each other.
+const CACHE_SIZE: usize = 256;
+const NOWHERE: u32 = u32::MAX;
+
+/// The poller's own account of the members.
+pub(crate) struct QpTable {
+    qps: Vec<CqQp>,
+    places: FxHashMap<u32, u32>,
+    /// A direct-mapped cache of `places`. An entry may be stale.
+    cached: [u32; CACHE_SIZE],
+    /// The place at which [`Self::take_any`] last found a request.
+    flushing: usize,
+}
+
+impl QpTable {
+    pub fn new() -> Self {
+        Self {
+            qps: Vec::new(),
+            places: FxHashMap::default(),
+            cached: [NOWHERE; CACHE_SIZE],
+            flushing: 0,
+        }
+    }
+
+    /// A member, unless another has displaced it since it was [recalled](Self::recall).
+    #[inline(always)]
+    pub fn cached(&mut self, qpn: u32) -> Option<&mut CqQp> {
+        let place = self.cached[qpn as usize % CACHE_SIZE];
+        let qp = self.qps.get_mut(place as usize)?;
+        (qp.qpn == qpn).then_some(qp)
+    }
+
+    pub fn clear_cache(&mut self) {
+        self.cached.fill(NOWHERE);
+    }
+
+    pub fn lookup(&mut self, qpn: u32) -> Option<&mut CqQp> {
+        if self.cached(qpn).is_none() {
+            self.cached[qpn as usize % CACHE_SIZE] = *self.places.get(&qpn)?;
+        }
+        self.cached(qpn)
+    }
+
+    /// Acts on the notes that are due at `index`. Stops to return each request that a QP left.
+    #[cold]
+    pub fn apply_updates(&mut self, updates: &QpUpdates, index: u32) -> Option<(u32, WrSlot)> {
+        let mut log = lock(&updates.log);
+        loop {
+            if let Some(&QpUpdate::Leave { qpn, at }) = log.updates.values().next() {
+                if at.wrapping_sub(index) as i32 > 0 {
+                    return None;
+                }
+                let qp = self
+                    .places
+                    .get(&qpn)
+                    .map(|&place| &mut self.qps[place as usize]);
+                if let Some(left) = qp.and_then(CqQp::take_any) {
+                    return Some(left);
+                }
+            }
+            match log.take_oldest() {
+                Some(QpUpdate::Join(qp)) => {
+                    self.places.insert(qp.qpn, self.qps.len() as u32);
+                    self.qps.push(qp);
+                }
+                Some(QpUpdate::Leave { qpn, .. }) => self.remove(qpn),
+                None => {
+                    updates.is_pending.store(false, Ordering::Relaxed);
+                    return None;
+                }
+            }
+        }
+    }
+
+    fn remove(&mut self, qpn: u32) {
+        let Some(place) = self.places.remove(&qpn) else {
+            return;
+        };
+        self.qps.swap_remove(place as usize);
+        if let Some(moved) = self.qps.get(place as usize) {
+            self.places.insert(moved.qpn, place);
+        }
+    }
+
+    /// Takes any member's request, for when the card will end none of them.
+    pub fn take_any(&mut self) -> Option<(u32, WrSlot)> {
+        let first = self.flushing.min(self.qps.len());
+        (first..self.qps.len()).chain(0..first).find_map(|place| {
+            self.flushing = place;
+            self.qps[place].take_any()
+        })
+    }
+}

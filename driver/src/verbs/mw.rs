@@ -1,0 +1,269 @@
+//! Memory windows.
+
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+
+use uhca_fw_cmds::Layout;
+use uhca_fw_cmds::context::Mpt;
+use uhca_fw_cmds::mlx4::{BindSegment, InvalidateSegment};
+use uhca_fw_cmds::wqe::SendOpcode;
+
+use super::mr::{Access, Mr, Remote};
+use super::pd::{Pd, Region};
+use super::send_queue::Batch;
+use super::transport::{Connected, Rc};
+use crate::error::Result;
+use crate::hca::Undo;
+use crate::queue::{Operation, Reason, Refused, Request, Source};
+
+/// A memory window: a key to part of one region, that the peer of one QP may use for a while.
+///
+/// [`Batch::bind`] opens it without a firmware command. It closes by [`Batch::invalidate`], by the
+/// peer's [`Batch::send_invalidating`], or when dropped. It keeps its region registered.
+pub struct Mw {
+    raw: RawMw,
+    region: Arc<Region>,
+}
+
+impl Mw {
+    /// Its key, with the tag of `key`.
+    fn tagged(&self, key: u32) -> u32 {
+        self.raw.key & !Mpt::MAX_TAG | key & Mpt::MAX_TAG
+    }
+}
+
+impl Mr {
+    /// Makes a closed window onto this region. It can grant rights that the region itself does not.
+    ///
+    /// Only some ConnectX firmware has windows: see [`Limits::windows`](crate::Limits::windows).
+    pub fn create_window(&self) -> Result<Mw> {
+        Ok(Mw {
+            raw: self.0.pd.create_raw_window(MwType::Two)?,
+            region: self.0.clone(),
+        })
+    }
+}
+
+/// The specification's kinds of window.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum MwType {
+    /// For the peer of any QP in its domain. It is bound anew at will, and closed by a length of 0.
+    One,
+    /// For the peer of the QP that bound it. It must be invalidated before it is bound again.
+    Two,
+}
+
+/// A window as libibverbs has it: [`Batch::bind_raw`] opens it onto any region of its domain.
+pub struct RawMw {
+    _undo: Undo,
+    key: u32,
+}
+
+impl RawMw {
+    /// Its first key. Each binding chooses the low 8 bits anew.
+    pub fn rkey(&self) -> u32 {
+        self.key
+    }
+}
+
+/// A binding that only the card checks.
+#[derive(Clone, Copy, Debug)]
+pub struct RawBind {
+    /// The window's type.
+    pub kind: MwType,
+    /// The window's key from now on.
+    pub rkey: u32,
+    /// The region's key.
+    pub lkey: u32,
+    /// Where in the region the window starts.
+    pub address: u64,
+    /// Its length.
+    pub bytes: u64,
+    /// What a peer may do through it.
+    pub access: Access,
+    /// The peer calls its first byte 0, not `address`.
+    pub zero_based: bool,
+}
+
+impl Pd {
+    /// Makes a closed window, if the card's [`Limits`](crate::Limits) have that type.
+    pub fn create_raw_window(&self, kind: MwType) -> Result<RawMw> {
+        let (hca, mut undo) = (self.hca(), self.undo());
+        match kind {
+            MwType::One => hca.require(hca.limits.type_1_windows, "type 1 memory windows"),
+            MwType::Two => hca.require(hca.limits.windows, "type 2 memory windows"),
+        }?;
+        let key = (hca.firmware).create_window(self.number(), kind == MwType::Two, &mut undo)?;
+        Ok(RawMw { _undo: undo, key })
+    }
+}
+
+impl<T: Connected> Batch<'_, T> {
+    /// Adds a request that opens a closed `window` onto `range` of its region, for this QP's peer.
+    ///
+    /// Returns what to tell the peer, which has a new key each time. The requests after it wait for
+    /// it, so the same batch can do the telling.
+    pub fn bind(
+        &mut self,
+        window: &mut Mw,
+        range: Range<usize>,
+        access: Access,
+        request: impl Into<Request>,
+    ) -> Result<Remote, Refused> {
+        self.check_device(window)?;
+        let rkey = window.tagged(window.raw.key.wrapping_add(1));
+        let address = window.region.address.wrapping_add(range.start as u64);
+        let bind = RawBind {
+            kind: MwType::Two,
+            rkey,
+            lkey: window.region.key,
+            address,
+            bytes: range.len() as u64,
+            access,
+            zero_based: false,
+        };
+        self.add_bind(bind, request.into())?;
+        window.raw.key = rkey;
+        Ok(Remote { address, rkey })
+    }
+
+    /// Adds a request that opens a [`RawMw`]. The requests after it wait for it.
+    ///
+    /// # Safety
+    ///
+    /// The region's memory must bear what the peer may do, as for [`Pd::register`]. Before the region
+    /// is dropped, the window must be closed or dropped: [`Mr::revoke`] tells whether it is.
+    #[allow(unsafe_code)]
+    pub unsafe fn bind_raw(
+        &mut self,
+        bind: RawBind,
+        request: impl Into<Request>,
+    ) -> Result<(), Refused> {
+        self.add_bind(bind, request.into())
+    }
+
+    fn add_bind(&mut self, bind: RawBind, request: Request) -> Result<(), Refused> {
+        let segment = BindSegment {
+            remote_read: bind.access.contains(Access::REMOTE_READ),
+            remote_write: bind.access.contains(Access::REMOTE_WRITE),
+            atomic: bind.access.contains(Access::REMOTE_ATOMIC),
+            type_2: bind.kind == MwType::Two,
+            zero_based: bind.zero_based,
+            rkey: bind.rkey,
+            lkey: bind.lkey,
+            address: bind.address,
+            bytes: bind.bytes,
+            ..Default::default()
+        };
+        self.local(
+            bind.kind,
+            SendOpcode::BIND,
+            Operation::Bind,
+            request,
+            segment.encode(),
+        )
+    }
+
+    /// Adds a request that closes `window`, once the requests before it have ended.
+    ///
+    /// `rkey` is the key that it was opened with. The window cannot know which of its bindings ran.
+    pub fn invalidate(
+        &mut self,
+        window: &Mw,
+        rkey: u32,
+        request: impl Into<Request>,
+    ) -> Result<(), Refused> {
+        self.check_device(window)?;
+        self.invalidate_key(window.tagged(rkey), request)
+    }
+
+    /// As [`Batch::invalidate`], for whichever type 2 window is open with the key `rkey`.
+    pub fn invalidate_key(
+        &mut self,
+        rkey: u32,
+        request: impl Into<Request>,
+    ) -> Result<(), Refused> {
+        let segment = InvalidateSegment {
+            key: rkey,
+            ..Default::default()
+        };
+        self.local(
+            MwType::Two,
+            SendOpcode::INVALIDATE,
+            Operation::Invalidate,
+            request.into(),
+            segment.encode(),
+        )
+    }
+
+    fn check_device(&self, window: &Mw) -> Result<(), Refused> {
+        match window.region.pd.context().id == self.qp.context().id {
+            true => Ok(()),
+            false => Err(Refused::new(Reason::OtherDevice, ())),
+        }
+    }
+
+    fn local(
+        &mut self,
+        kind: MwType,
+        opcode: SendOpcode,
+        operation: Operation,
+        request: Request,
+        segment: <BindSegment as Layout>::Raw,
+    ) -> Result<(), Refused> {
+        let limits = &self.qp.hca().limits;
+        let is_offered = match kind {
+            MwType::One => limits.type_1_windows,
+            MwType::Two => limits.windows,
+        };
+        if !is_offered {
+            return Err(Refused::new(Reason::NoWindows, ()));
+        }
+        self.without_immediate(
+            opcode,
+            operation,
+            Request {
+                in_order: true,
+                ..request
+            },
+            segment,
+            (),
+        )
+    }
+}
+
+impl Batch<'_, Rc> {
+    /// Adds a send that also closes the peer's window with the key `rkey`.
+    pub fn send_invalidating(
+        &mut self,
+        source: impl Source,
+        rkey: u32,
+        request: impl Into<Request>,
+    ) -> Result<(), Refused> {
+        let request = request.into();
+        match (self.qp.hca().limits.windows, request.immediate) {
+            (false, _) => Err(Refused::new(Reason::NoWindows, source)),
+            (_, Some(_)) => Err(Refused::new(Reason::UnexpectedImmediate, source)),
+            (true, None) => self.staging.stage(
+                SendOpcode::SEND_INVALIDATE,
+                Operation::Send,
+                request.immediate(rkey),
+                [],
+                source,
+            ),
+        }
+    }
+}
+
+impl fmt::Debug for Mw {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Mw").field("rkey", &self.raw.key).finish()
+    }
+}
+
+impl fmt::Debug for RawMw {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RawMw").field("rkey", &self.key).finish()
+    }
+}

@@ -1,0 +1,122 @@
+//! A port's attributes, as its SMA gives them.
+
+use uhca_ib_wire::mad::{GuidInfo, MellanoxPortInfo, PortInfo, PortState, Rate, Speed};
+use uhca_ib_wire::{Gid, Guid, Lid, Mtu};
+
+use crate::error::{Error, Result};
+use crate::hca::Hca;
+
+/// A port, at one moment.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Port {
+    /// Its number.
+    pub number: u8,
+    /// How far it has come. Only an active port carries data.
+    pub state: PortState,
+    /// How far link training has come: 2 is polling for a peer, 3 disabled, 5 up.
+    pub physical_state: u8,
+    /// Whether it can run Ethernet too. The driver runs it as InfiniBand.
+    pub dual_protocol: bool,
+    /// Its address; 0 until a subnet manager gives it one.
+    pub lid: Lid,
+    /// How many low bits of a LID choose a path to it.
+    pub lmc: u8,
+    /// Its subnet manager's address.
+    pub sm_lid: Lid,
+    /// The service level on which to reach that manager.
+    pub sm_sl: u8,
+    /// A packet crosses the subnet within 4.096 µs × 2^`subnet_timeout`.
+    pub subnet_timeout: u8,
+    /// The most virtual lanes that it can have for data: 1, 2, 4, 8 or 15.
+    pub virtual_lanes: u8,
+    /// Its GUID.
+    pub guid: Guid,
+    /// Its first GID.
+    pub gid: Gid,
+    /// The MTU in use.
+    pub mtu: Mtu,
+    /// The largest MTU.
+    pub max_mtu: Mtu,
+    /// The lanes of its link: 1, 4, 8 or 12.
+    pub lanes: u8,
+    /// The speed of each. Without a link it is SDR.
+    pub speed: Speed,
+    /// That speed, in Mb/s.
+    pub lane_mbps: u32,
+    /// Its capability mask.
+    pub capabilities: u32,
+    /// Packets that it has dropped for their P_Key.
+    pub pkey_violations: u16,
+    /// Packets that it has dropped for their Q_Key.
+    pub qkey_violations: u16,
+}
+
+impl Port {
+    /// The rate of its link.
+    pub fn rate(&self) -> Rate {
+        self.speed.rate(self.lanes)
+    }
+
+    pub(crate) fn query(hca: &Hca, number: u8) -> Result<Self> {
+        let dual_protocol = hca.port_limits(number)?.ethernet;
+        let info: PortInfo = hca.commands().ask(number, number.into())?;
+        let guid = Guid(hca.commands().ask::<GuidInfo>(number, 0)?.guids[0].get());
+        let max_mtu = Mtu::from_code(info.max_mtu())
+            .ok_or_else(|| Error::bad_answer(format!("an MTU code of {}", info.max_mtu())))?;
+        let speed = speed_of(hca, number, &info)?;
+        Ok(Self {
+            number,
+            state: PortState::from_code(info.state()),
+            physical_state: info.physical_state(),
+            dual_protocol,
+            lid: Lid(info.lid.get()),
+            lmc: info.lmc(),
+            sm_lid: Lid(info.sm_lid.get()),
+            sm_sl: info.sm_sl(),
+            subnet_timeout: info.subnet_timeout(),
+            virtual_lanes: (1 << (info.vl_cap().clamp(1, 5) - 1)).min(15),
+            guid,
+            gid: Gid::new(info.gid_prefix.get(), guid),
+            mtu: Mtu::from_code(info.mtu()).unwrap_or(Mtu::B256),
+            max_mtu,
+            lanes: info.link_lanes(),
+            speed,
+            lane_mbps: speed.lane_mbps(),
+            capabilities: info.capabilities.get(),
+            pkey_violations: info.pkey_violations.get(),
+            qkey_violations: info.qkey_violations.get(),
+        })
+    }
+
+    /// Itself if it is active, and otherwise why it is not.
+    pub(crate) fn active(self) -> Result<Self> {
+        match self.state {
+            PortState::Active => Ok(self),
+            PortState::Down => Err(Error::NoLink {
+                port: self.number,
+                dual_protocol: self.dual_protocol,
+            }),
+            state => Err(Error::NoManager {
+                port: self.number,
+                state,
+            }),
+        }
+    }
+}
+
+fn speed_of(hca: &Hca, port: u8, info: &PortInfo) -> Result<Speed> {
+    Ok(match info.link_speed(info.capabilities.get()) {
+        // Firmware may go on showing the speed of a link that is gone.
+        _ if info.port_state() == PortState::Down => Speed::Sdr,
+        Speed::Qdr if hca.quirks().has_fdr10 => {
+            match (hca.commands()).ask::<MellanoxPortInfo>(port, port.into()) {
+                Ok(own) if own.fdr10_active() => Speed::Fdr10,
+                // Firmware from before FDR10 does not know the attribute.
+                Ok(_) | Err(Error::BadAnswer { .. }) => Speed::Qdr,
+                Err(error) => return Err(error),
+            }
+        }
+        speed => speed,
+    })
+}
