@@ -50,9 +50,9 @@ pub use error::{Error, HostError, Result};
 pub use hca::{CqId, Event, Limits, SrqId};
 pub use host::pcie::{PcieLink, PcieRate, PcieSizes};
 pub use mad::{Flow, Patience, Traffic};
-pub use open::DeviceName;
 #[cfg(feature = "model")]
-pub use open::ModelCard;
+pub use model::card::ModelCard;
+pub use open::DeviceName;
 pub use options::Options;
 pub use pci_address::{ParsePciAddressError, PciAddress};
 pub use qp_state::QpState;

@@ -1,23 +1,18 @@
 //! The names of devices, and opening one by its name.
 
 use std::fmt;
+#[cfg(feature = "model")]
+use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::host::{PciFunction, Sysfs};
-use crate::model::reported_spec;
+#[cfg(feature = "model")]
+use crate::model::{self, Fabric, card::ModelCard};
 use crate::options::Options;
 use crate::pci::{Pci, vfio};
 use crate::pci_address::PciAddress;
-
-#[cfg(feature = "model")]
-use std::path::{Path, PathBuf};
-#[cfg(feature = "model")]
-use std::sync::Arc;
-
-#[cfg(feature = "model")]
-use crate::model::CardSpec;
 
 /// A device, as `-d`, `UHCA_DEVICE` and [`Device::open`](crate::Device::open) name it.
 ///
@@ -41,66 +36,6 @@ pub enum DeviceName {
         card: ModelCard,
     },
 }
-
-/// A card that there is a model of: `sinai`, `arbel`, `connectx2`, `connectx3pro` or, by default,
-/// `connectx3`; or
-/// one of those with the limits in a report.
-#[cfg(feature = "model")]
-#[derive(Clone, Debug)]
-pub struct ModelCard {
-    spec: Arc<CardSpec>,
-    report: Option<PathBuf>,
-}
-
-#[cfg(feature = "model")]
-impl ModelCard {
-    /// The card with this name, in any letter case.
-    pub fn named(name: &str) -> Option<Self> {
-        CardSpec::named(name).map(|spec| Self {
-            spec: spec.into(),
-            report: None,
-        })
-    }
-
-    /// The card that a [self-test's report](crate::selftest::Report::to_json) is about, with its PCI ids,
-    /// PCIe link, firmware version, limits and ports.
-    ///
-    /// It also claims the features that the model lacks. Its doorbell pages are cut to the model's BAR.
-    pub fn reported(path: &Path) -> Result<Self> {
-        Ok(Self {
-            spec: crate::model::reported_spec(path)?.into(),
-            // So that its name holds in another directory, and is never taken for a card's.
-            report: Some(std::path::absolute(path).unwrap_or(path.into())),
-        })
-    }
-
-    /// The name of its kind, in lower case.
-    pub fn name(&self) -> &'static str {
-        self.spec.name
-    }
-
-    /// What it is made of.
-    pub fn spec(&self) -> CardSpec {
-        CardSpec::clone(&self.spec)
-    }
-}
-
-#[cfg(feature = "model")]
-impl Default for ModelCard {
-    fn default() -> Self {
-        Self::named("connectx3").expect("it is in the catalogue")
-    }
-}
-
-#[cfg(feature = "model")]
-impl PartialEq for ModelCard {
-    fn eq(&self, other: &Self) -> bool {
-        (self.name(), &self.report) == (other.name(), &other.report)
-    }
-}
-
-#[cfg(feature = "model")]
-impl Eq for ModelCard {}
 
 impl DeviceName {
     /// The device to use when none is given: the one supported card that is bound to `vfio-pci`,
@@ -204,12 +139,10 @@ impl Device {
                 Self::bring_up(Pci::new(vfio::open(address)?, Some(address))?, options)
             }
             #[cfg(feature = "model")]
-            DeviceName::Model(card) => {
-                crate::model::open(&crate::model::Fabric::live().add_card(card.spec()), options)
-            }
+            DeviceName::Model(card) => model::open(&Fabric::live().add_card(card.spec()), options),
             #[cfg(feature = "model")]
             DeviceName::Fabric { dir, card } => {
-                crate::model::open(&crate::model::join(&dir, card.spec())?, options)
+                model::open(&model::join(&dir, card.spec())?, options)
             }
         }
     }

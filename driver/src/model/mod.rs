@@ -10,6 +10,7 @@
 //! # Ok::<(), uhca::Error>(())
 //! ```
 
+pub(crate) mod card;
 mod function;
 pub(crate) mod report;
 mod scheduler;
@@ -23,9 +24,8 @@ use std::time::Duration;
 
 use function::ModelFunction;
 pub(crate) use function::backend;
-pub(crate) use report::{Answer, Contents, Hex, Outcome, Step};
+
 use scheduler::Scheduler;
-pub(crate) use spec_from_report::reported_spec;
 pub use uhca_fw_cmds::hcr::{Opcode, Status};
 pub use uhca_hw_model::{
     BrokenRule, CardSpec, CommandRecord, Counters, Fault, FaultSpec, FaultSpecError, HostSpec,

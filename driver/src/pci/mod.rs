@@ -21,12 +21,18 @@ use std::time::Duration;
 
 pub(crate) use bar::{Bar, Registers};
 pub(crate) use dma::{Dma, DmaRing, DoorbellRecord, RingEntry, WordPair};
-pub(crate) use function::{COMMAND_VECTOR, EVENT_VECTOR, Function, VECTORS};
+pub(crate) use function::{COMMAND_VECTOR, EVENT_VECTOR, Function};
 use pool::Pool;
-pub(crate) use runtime::{HEALTH_INTERVAL, LONGEST_WAIT, Runtime, Stop, Task};
-pub(crate) use store_hook::StoreHook;
-pub(crate) use threaded::{Clock, Threaded};
+pub(crate) use runtime::{HEALTH_INTERVAL, LONGEST_WAIT, Runtime, Task};
+
 use uhca_fw_cmds::pci::{self, config};
+#[cfg(feature = "model")]
+pub(crate) use {
+    function::VECTORS,
+    runtime::Stop,
+    store_hook::StoreHook,
+    threaded::{Clock, Threaded},
+};
 
 use crate::cards::{self, Card};
 use crate::error::{Error, Result};

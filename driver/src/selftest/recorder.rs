@@ -8,7 +8,7 @@ use uhca_fw_cmds::Layout;
 use uhca_fw_cmds::hcr::{Hcr, Opcode, Status};
 use uhca_fw_cmds::trace::{Item, Kind};
 
-use crate::model::{Answer, Hex};
+use crate::model::report::{Answer, Hex};
 use crate::sync::lock;
 use crate::trace::{Observer, Stage};
 

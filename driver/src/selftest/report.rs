@@ -2,7 +2,7 @@
 
 use super::Cause;
 use crate::error::Error;
-use crate::model::{Contents, Outcome, Step};
+use crate::model::report::{Contents, Outcome, Step};
 
 /// What a self-test found, and all that is needed to mend a fault from afar.
 #[derive(Debug)]

@@ -12,6 +12,7 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::time::Duration;
 
+use vfio_bindings::bindings::vfio::VFIO_PCI_CONFIG_REGION_INDEX;
 use vfio_ioctls::{VfioContainer, VfioDevice};
 use vmm_sys_util::eventfd::EventFd;
 
@@ -23,9 +24,6 @@ use crate::host::PciFunction;
 use crate::pci::bar::Bar;
 use crate::pci::function::{Function, VECTORS};
 use crate::pci_address::PciAddress;
-
-/// `VFIO_PCI_CONFIG_REGION_INDEX`. The regions before it are the six BARs and the ROM.
-const CONFIG_REGION: u32 = 7;
 
 /// A function bound to `vfio-pci`, with an IOMMU domain of its own.
 ///
@@ -77,7 +75,7 @@ impl VfioFunction {
     }
 
     fn config_position(&self, offset: u16) -> u64 {
-        self.device.get_region_offset(CONFIG_REGION) + u64::from(offset)
+        self.device.get_region_offset(VFIO_PCI_CONFIG_REGION_INDEX) + u64::from(offset)
     }
 
     fn failed(&self, action: String, cause: io::Error) -> Error {

@@ -9,54 +9,29 @@ use std::{fs, io};
 use rustix::io::Errno;
 use rustix::ioctl::{Opcode, Updater, ioctl, opcode};
 use rustix::process::{Resource, getrlimit};
+use std::mem::offset_of;
 use uhca_fw_cmds::PAGE_BYTES;
+use vfio_bindings::bindings::vfio::{
+    VFIO_DMA_MAP_FLAG_READ, VFIO_IOMMU_TYPE1_INFO_CAP_IOVA_RANGE, VFIO_IOMMU_TYPE1_INFO_DMA_AVAIL,
+    vfio_info_cap_header, vfio_iommu_type1_dma_map, vfio_iommu_type1_info,
+    vfio_iommu_type1_info_cap_iova_range, vfio_iommu_type1_info_dma_avail, vfio_iova_range,
+};
 use vfio_ioctls::{VfioContainer, VfioError};
-use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
+use zerocopy::FromBytes;
 
 use crate::error::HostError;
 
 // From <linux/vfio.h>. vfio-ioctls has no call for these.
 const VFIO_IOMMU_GET_INFO: Opcode = opcode::none(b';', 112);
 const VFIO_IOMMU_MAP_DMA: Opcode = opcode::none(b';', 113);
-const DMA_MAP_FLAG_READ: u32 = 1;
-const CAP_IOVA_RANGE: u16 = 1;
-const CAP_DMA_AVAIL: u16 = 3;
 /// The default of `dma_entry_limit`, which Linux reports only since 5.10.
 const USUAL_MAPPINGS: u32 = 65_535;
 
-/// `vfio_iommu_type1_info`, with room for capabilities that hold some 250 ranges.
-#[derive(FromBytes, IntoBytes, Immutable)]
+/// The answer to `VFIO_IOMMU_GET_INFO`, with room for capabilities that hold some 250 ranges.
 #[repr(C)]
 struct Info {
-    argsz: u32,
-    flags: u32,
-    page_sizes: u64,
-    /// From the start of this struct, or 0.
-    first_capability: u32,
-    padding: u32,
+    head: vfio_iommu_type1_info,
     capabilities: [u8; 4096],
-}
-
-#[derive(FromBytes)]
-#[repr(C)]
-struct CapabilityHeader {
-    id: u16,
-    _version: u16,
-    next: u32,
-}
-
-#[derive(FromBytes)]
-#[repr(C)]
-struct RangeList {
-    count: u32,
-    _reserved: u32,
-}
-
-#[derive(FromBytes)]
-#[repr(C)]
-struct IovaRange {
-    first: u64,
-    last: u64,
 }
 
 /// What the IOMMU can map.
@@ -69,8 +44,7 @@ pub(crate) struct IommuInfo {
 }
 
 pub(super) fn iommu_info(container: &VfioContainer) -> io::Result<IommuInfo> {
-    let mut info = Info::new_zeroed();
-    info.argsz = size_of::<Info>() as u32;
+    let mut info = Info::empty();
     // SAFETY: `container` keeps its descriptor open. The call takes an `Info`, of which the kernel
     // writes at most `argsz` bytes, and any bytes are an `Info`.
     unsafe {
@@ -85,16 +59,6 @@ pub(super) fn iommu_info(container: &VfioContainer) -> io::Result<IommuInfo> {
     })
 }
 
-/// `vfio_iommu_type1_dma_map`.
-#[repr(C)]
-struct DmaMap {
-    argsz: u32,
-    flags: u32,
-    address: u64,
-    iova: u64,
-    size: u64,
-}
-
 /// Lets the card read `len` bytes from the host's `address`, and not write them.
 pub(super) fn map_read_only(
     container: &VfioContainer,
@@ -102,14 +66,14 @@ pub(super) fn map_read_only(
     address: usize,
     len: usize,
 ) -> io::Result<()> {
-    let mut map = DmaMap {
-        argsz: size_of::<DmaMap>() as u32,
-        flags: DMA_MAP_FLAG_READ,
-        address: address as u64,
+    let mut map = vfio_iommu_type1_dma_map {
+        argsz: size_of::<vfio_iommu_type1_dma_map>() as u32,
+        flags: VFIO_DMA_MAP_FLAG_READ,
+        vaddr: address as u64,
         iova,
         size: len as u64,
     };
-    // SAFETY: `container` keeps its descriptor open, and the call takes a `DmaMap`. The kernel pins
+    // SAFETY: `container` keeps its descriptor open, and the call takes this struct. The kernel pins
     // the pages, and the card can change nothing through them.
     unsafe {
         let container = BorrowedFd::borrow_raw(container.as_raw_fd());
@@ -121,37 +85,61 @@ pub(super) fn map_read_only(
 }
 
 impl Info {
+    fn empty() -> Self {
+        let head = vfio_iommu_type1_info {
+            argsz: size_of::<Self>() as u32,
+            ..Default::default()
+        };
+        Self {
+            head,
+            capabilities: [0; 4096],
+        }
+    }
+
     fn page_bytes(&self) -> usize {
-        let smallest = self.page_sizes & self.page_sizes.wrapping_neg();
-        (smallest as usize).max(PAGE_BYTES)
+        let sizes = self.head.iova_pgsizes;
+        ((sizes & sizes.wrapping_neg()) as usize).max(PAGE_BYTES)
     }
 
     fn iova_ranges(&self) -> Option<Vec<Range<u64>>> {
-        let (list, mut rest) = RangeList::read_from_prefix(self.find(CAP_IOVA_RANGE)?).ok()?;
-        let next_range = |_| {
-            let range;
-            (range, rest) = IovaRange::read_from_prefix(rest).ok()?;
-            Some(range.first..range.last.saturating_add(1))
+        type List = vfio_iommu_type1_info_cap_iova_range;
+        let list = self.find(VFIO_IOMMU_TYPE1_INFO_CAP_IOVA_RANGE)?;
+        let range = |index: u32| {
+            let at = list
+                + offset_of!(List, iova_ranges)
+                + index as usize * size_of::<vfio_iova_range>();
+            let last: u64 = self.read(at + offset_of!(vfio_iova_range, end))?;
+            Some(self.read(at + offset_of!(vfio_iova_range, start))?..last.saturating_add(1))
         };
-        (0..list.count).map(next_range).collect()
+        (0..self.read(list + offset_of!(List, nr_iovas))?)
+            .map(range)
+            .collect()
     }
 
     fn free_mappings(&self) -> Option<u32> {
-        Some(u32::read_from_prefix(self.find(CAP_DMA_AVAIL)?).ok()?.0)
+        let at = self.find(VFIO_IOMMU_TYPE1_INFO_DMA_AVAIL)?;
+        self.read(at + offset_of!(vfio_iommu_type1_info_dma_avail, avail))
     }
 
-    /// The bytes after the header of capability `id`.
-    fn find(&self, id: u16) -> Option<&[u8]> {
-        let (mut previous, mut offset) = (0, self.first_capability);
-        while offset > previous {
-            let bytes = self.as_bytes().get(offset as usize..)?;
-            let (header, body) = CapabilityHeader::read_from_prefix(bytes).ok()?;
-            if header.id == id {
-                return Some(body);
+    /// The offset of capability `id`.
+    fn find(&self, id: u32) -> Option<usize> {
+        let (mut previous, mut at) = (0, self.head.cap_offset as usize);
+        while at > previous {
+            if u32::from(self.read::<u16>(at + offset_of!(vfio_info_cap_header, id))?) == id {
+                return Some(at);
             }
-            (previous, offset) = (offset, header.next);
+            let next: u32 = self.read(at + offset_of!(vfio_info_cap_header, next))?;
+            (previous, at) = (at, next as usize);
         }
         None
+    }
+
+    /// A capability's field. Offsets count from the start of the answer.
+    fn read<T: FromBytes>(&self, offset: usize) -> Option<T> {
+        let bytes = self
+            .capabilities
+            .get(offset.checked_sub(size_of_val(&self.head))?..)?;
+        Some(T::read_from_prefix(bytes).ok()?.0)
     }
 }
 
@@ -198,11 +186,13 @@ pub(super) fn explain(refusal: VfioError, requested: u64, memory: LockedMemory) 
 
 #[cfg(test)]
 mod tests {
+    use zerocopy::IntoBytes;
+
     use super::*;
 
     fn info_with(capabilities: &[&[u8]]) -> Info {
-        let (mut info, bytes) = (Info::new_zeroed(), capabilities.concat());
-        info.first_capability = 24;
+        let (mut info, bytes) = (Info::empty(), capabilities.concat());
+        info.head.cap_offset = 24;
         info.capabilities[..bytes.len()].copy_from_slice(&bytes);
         info
     }
@@ -231,7 +221,7 @@ mod tests {
         // VT-d, and an Arm SMMU under kernels with pages of 16 and 64 KiB.
         for (sizes, kib) in [(0x4020_1000, 4), (0x0200_4000, 16), (0x2001_0000, 64)] {
             let mut info = info_with(&[]);
-            info.page_sizes = sizes;
+            info.head.iova_pgsizes = sizes;
             assert_eq!(info.page_bytes(), kib << 10);
         }
     }
