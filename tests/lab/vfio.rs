@@ -5,6 +5,7 @@ use serde_json::Value;
 use uhca_fw_cmds::Family;
 
 use crate::cards::Card;
+use crate::handover::{diagnoses, stops};
 use crate::harness::{Guest, HOST_BRIDGE, Machine, bdf, boot, parse_json, sibling_bdf};
 use crate::{exchange, existing, handover, pair};
 
@@ -73,12 +74,8 @@ pub fn names_bad_input(card: &Card) -> Result<()> {
         })?;
         guest.check("a card that is not bound", |guest| {
             refused(guest, &info(&alone), &["vfio-pci"])?;
-            handover::diagnoses(
-                guest,
-                &format!("uhca doctor -d {alone}"),
-                "driver",
-                "uhca bind",
-            )
+            let doctor = format!("uhca doctor -d {alone}");
+            diagnoses(guest, &doctor, "driver", "uhca bind")
         })?;
         guest.check("no -d, and no card bound", |guest| {
             asks_to_choose(guest, "no card is bound")
@@ -93,18 +90,10 @@ pub fn names_bad_input(card: &Card) -> Result<()> {
                     |limit, command: &str| format!("as-user {limit} uhca {command} -d {alone}");
                 let phrases = ["cannot lock ", "RLIMIT_MEMLOCK is 64 KiB", "ulimit -l"];
                 refused(guest, &as_user("64", "info"), &phrases)?;
-                handover::diagnoses(
-                    guest,
-                    &as_user("64", "doctor"),
-                    "memlock",
-                    "RLIMIT_MEMLOCK is 64 KiB",
-                )?;
-                handover::stops(
-                    guest,
-                    &as_user("64", "selftest"),
-                    "commands",
-                    "RLIMIT_MEMLOCK",
-                )?;
+                let doctor = as_user("64", "doctor");
+                diagnoses(guest, &doctor, "memlock", "RLIMIT_MEMLOCK is 64 KiB")?;
+                let selftest = as_user("64", "selftest");
+                stops(guest, &selftest, "commands", "RLIMIT_MEMLOCK")?;
                 describes(guest, &as_user("unlimited", "info"), card)
             })
         })?;
@@ -113,33 +102,27 @@ pub fn names_bad_input(card: &Card) -> Result<()> {
         })?;
         guest.check("a user who was not given the card", |guest| {
             guest.succeed("chown 0 /dev/vfio/[0-9]*")?;
-            handover::diagnoses(
+            diagnoses(
                 guest,
                 "as-user unlimited uhca doctor",
                 "permissions",
                 "--user tester",
             )?;
-            refused(
-                guest,
-                &format!("as-user unlimited uhca unbind {alone}"),
-                &["only root"],
-            )
+            let unbind = format!("as-user unlimited uhca unbind {alone}");
+            refused(guest, &unbind, &["only root"])
         })?;
         guest.check("a card that is open in another process", |guest| {
             let owner = guest.start("exec uhca sm >sm.log")?;
             guest.wait_until("test -s sm.log")?;
-            handover::diagnoses(guest, "uhca doctor", "driver", "uhca (process ")?;
-            handover::stops(
+            diagnoses(guest, "uhca doctor", "driver", "uhca (process ")?;
+            stops(
                 guest,
                 "uhca selftest",
                 "access",
                 "already open, in another process",
             )?;
-            refused(
-                guest,
-                &format!("uhca unbind {alone}"),
-                &["is in use: uhca (process "],
-            )?;
+            let unbind = format!("uhca unbind {alone}");
+            refused(guest, &unbind, &["is in use: uhca (process "])?;
             guest.kill(owner).map(drop)
         })?;
         guest.check("no -d, and one card bound", |guest| {
@@ -151,17 +134,10 @@ pub fn names_bad_input(card: &Card) -> Result<()> {
             Ok(())
         })?;
         guest.check("a group that is not viable", |guest| {
-            refused(
-                guest,
-                &format!("uhca bind --force {shared}"),
-                &["not viable", &sibling],
-            )?;
-            handover::diagnoses(
-                guest,
-                &format!("uhca doctor -d {shared}"),
-                "group",
-                &sibling,
-            )?;
+            let bind = format!("uhca bind --force {shared}");
+            refused(guest, &bind, &["not viable", &sibling])?;
+            let doctor = format!("uhca doctor -d {shared}");
+            diagnoses(guest, &doctor, "group", &sibling)?;
             guest.succeed(&format!("bind-vfio {shared}"))?;
             refused(guest, &info(&shared), &["not viable", &sibling])?;
             guest.succeed(&format!("bind-vfio {sibling}"))?;
@@ -187,7 +163,7 @@ pub fn names_a_missing_iommu(card: &Card) -> Result<()> {
             // The card stays unbound: vfio-pci takes no device that lacks an IOMMU group.
             guest.succeed("modprobe vfio-pci")?;
             refused(guest, &format!("uhca bind {}", bdf(0)), &["no IOMMU"])?;
-            handover::diagnoses(guest, "uhca doctor", "iommu", "no IOMMU")?;
+            diagnoses(guest, "uhca doctor", "iommu", "no IOMMU")?;
             refused(guest, &info(&bdf(0)), &["no IOMMU"])
         })
     })?;

@@ -77,9 +77,16 @@ pub fn contents(region: &Mr) -> Vec<u8> {
 }
 
 /// Posts one request, as in `post!(qp.send(buffer, 1))`, or one batch, as in
-/// `post!(qp, write(buffer, remote, 1), send((), 2))`.
+/// `post!(qp, write(buffer, remote, 1), send((), 2))` and `post!(qp, send((), id) for id in 0..8)`.
 #[macro_export]
 macro_rules! post {
+    ($queue:ident, $verb:ident($($argument:expr),*) for $item:pat in $items:expr) => {{
+        let mut batch = $queue.batch();
+        for $item in $items {
+            batch.$verb($($argument),*).unwrap();
+        }
+        batch.submit();
+    }};
     ($queue:ident.$verb:ident($($argument:expr),*)) => {{
         let mut batch = $queue.batch();
         let posted = batch.$verb($($argument),*).unwrap();

@@ -53,7 +53,7 @@ fn it_ends_with_its_fabric_and_says_so() {
     until(&sm, "port_active");
     subnet.fabric.kill();
 
-    assert_contains(&sm.ends(1)[1], "fabric has ended");
+    assert_contains(&sm.ends(1)[1], "Rack 1:A has ended");
 }
 
 #[test]

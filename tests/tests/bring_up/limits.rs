@@ -137,9 +137,7 @@ fn the_deepest_queues_fill() {
         let mut srq = pair.b.pd.create_srq(shared, limits.max_srq_sge).unwrap();
         (0..shared).for_each(|_| srq.post((), 0).unwrap());
         (0..limits.receive_depth).for_each(|id| b.post_receive((), id.into()).unwrap());
-        let mut batch = a.batch();
-        (0..depth).for_each(|id| batch.send((), u64::from(id)).unwrap());
-        batch.submit();
+        post!(a, send((), u64::from(id)) for id in 0..depth);
         for id in 0..depth.into() {
             pair.a.succeed(id);
             pair.b.succeed(id);
@@ -197,13 +195,8 @@ fn a_qp_can_have_as_many_reads_under_way_as_are_shown() {
             .max_dest_rd_atomic(limits.max_dest_rd_atomic);
         let (mut a, _b) = pair.connect_with::<Rc>(options, depths);
         let (source, sink) = (pair.b.region_of(&[7]), pair.a.region_of(&[0]));
-        let (mut batch, reads) = (a.batch(), 0..u64::from(limits.max_dest_rd_atomic));
-        for id in reads.clone() {
-            batch
-                .read(sink.span(..).unwrap(), source.remote(), id)
-                .unwrap();
-        }
-        batch.submit();
+        let reads = 0..u64::from(limits.max_dest_rd_atomic);
+        post!(a, read(sink.span(..).unwrap(), source.remote(), id) for id in reads.clone());
         reads.for_each(|id| _ = pair.a.succeed(id));
         assert_eq!(contents(&sink), [7]);
     }

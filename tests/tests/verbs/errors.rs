@@ -185,9 +185,7 @@ fn a_send_that_beats_its_receive_fails_without_retries_and_waits_with_them() {
             let (mut a, b) =
                 pair.rc_with(Attributes::default().rnr_retries(retries).min_rnr_timer(26));
             let start = pair.fabric.now();
-            let mut batch = a.batch();
-            (1..=2).for_each(|id| batch.send((), id).unwrap());
-            batch.submit();
+            post!(a, send((), id) for id in 1..=2);
             pair.a.expect(1, Status::RnrRetriesExceeded);
             assert_eq!(
                 (pair.fabric.now() - start).as_millis(),
@@ -272,9 +270,7 @@ fn more_reads_than_the_peer_serves_are_an_invalid_request() {
         let too_many = Attributes::default().max_dest_rd_atomic(2).max_rd_atomic(4);
         connect(&mut a, &mut b, too_many);
         let region = pair.b.region_of(&[1; 8]);
-        let mut batch = a.batch();
-        (1..=4).for_each(|id| batch.read(pair.a.buffer(8), region.remote(), id).unwrap());
-        batch.submit();
+        post!(a, read(pair.a.buffer(8), region.remote(), id) for id in 1..=4);
         pair.a.succeed(1);
         pair.a.succeed(2);
         assert_eq!(pair.a.expect(3, Status::RemoteInvalidRequest).qpn, a.qpn());

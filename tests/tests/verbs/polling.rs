@@ -25,9 +25,7 @@ fn shrink_cqs(pair: &mut Pair, depth: u32) {
 }
 
 fn send_each(node: &Node, qp: &mut Qp, ids: std::ops::Range<u64>) {
-    let mut batch = qp.batch();
-    ids.for_each(|id| batch.send(Inline(&[id as u8]), id).unwrap());
-    batch.submit();
+    post!(qp, send(Inline(&[id as u8]), id) for id in ids);
     node.settle();
 }
 

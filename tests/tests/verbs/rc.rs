@@ -263,13 +263,7 @@ fn a_burst_of_writes_is_acknowledged_by_fewer_packets() {
     on_every_pair(|pair| {
         let (mut a, _b) = pair.rc();
         let region = pair.b.region_of(&[0; 8]);
-        let mut batch = a.batch();
-        (0..20).for_each(|id| {
-            batch
-                .write(Inline(b"8 bytes!"), region.remote(), id)
-                .unwrap()
-        });
-        batch.submit();
+        post!(a, write(Inline(b"8 bytes!"), region.remote(), id) for id in 0..20);
         (0..20).for_each(|id| drop(pair.a.succeed(id)));
         assert_eq!((pair.a.packets_sent(), pair.b.packets_sent()), (20, 1));
     });
@@ -280,13 +274,8 @@ fn a_thousand_queued_reads_succeed_when_the_depths_agree() {
     on_every_pair(|pair| {
         let (mut a, _b) = pair.connect::<Rc>(QpOptions::default().send_depth(1000));
         let region = pair.b.region_of(&pattern(1, 1000 * 16));
-        let mut batch = a.batch();
-        for (id, buffer) in (0..).zip(pair.a.pd.buffers(1000, 16).unwrap()) {
-            batch
-                .read(buffer, region.remote().offset(id * 16), id)
-                .unwrap();
-        }
-        batch.submit();
+        let buffers = (0..).zip(pair.a.pd.buffers(1000, 16).unwrap());
+        post!(a, read(buffer, region.remote().offset(id * 16), id) for (id, buffer) in buffers);
         let read: Vec<u8> = (0..1000)
             .flat_map(|id| pair.a.succeed(id).buffer.unwrap().to_vec())
             .collect();
