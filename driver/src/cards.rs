@@ -1,4 +1,4 @@
-//! Which PCI functions are ours, and why the near misses are not.
+//! The supported cards by PCI id, and why similar cards are refused.
 
 use uhca_fw_cmds::Family;
 use uhca_fw_cmds::pci::{MELLANOX, TOPSPIN};
@@ -11,9 +11,9 @@ pub(crate) struct Card {
     pub family: Family,
     /// The device ids that Linux treats as this card.
     ids: &'static [u16],
-    /// The oldest that Linux is on record as driving. On mlx4 the interface revision decides.
+    /// The oldest firmware that Linux is known to drive. On mlx4 the interface revision decides.
     pub oldest_firmware: Version,
-    /// Whether it is faster with keys that follow Sinai's rule.
+    /// Whether the card is faster with memory keys that follow Sinai's rule.
     pub sinai_keys: bool,
 }
 

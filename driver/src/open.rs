@@ -128,6 +128,7 @@ impl fmt::Display for DeviceName {
 
 impl Device {
     /// Resets the card that `name` stands for (see [`DeviceName`]), and brings it and its ports up.
+    #[doc(alias = "ibv_open_device")]
     pub fn open(name: &str) -> Result<Self> {
         Self::open_with(name.parse()?, &Options::default())
     }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 impl Options {
-    /// For `qps`, `cqs`, `srqs` or `regions`: what the table holds that Linux gives this card.
+    /// For `qps`, `cqs`, `srqs` or `regions`: the size of the table that Linux gives this card.
     pub const AS_LINUX: u32 = u32::MAX - 1;
 }
 
@@ -19,7 +19,7 @@ settings! {
         srqs: u32 = Options::AS_LINUX,
         /// Room for this many memory regions. On InfiniHost each queue takes one too.
         regions: u32 = Options::AS_LINUX,
-        /// Room for this many translation entries. A region takes two, and one more for each GiB. A
+        /// Room for this many MTT entries. A region takes two, and one more for each GiB. A
         /// queue takes 1 to 32. InfiniHost rounds each up to a multiple of 8.
         translations: u32 = 8_000_000,
         /// Room for this many multicast groups with QPs attached, up to the default. A count of at
@@ -36,9 +36,9 @@ settings! {
         /// The NUMA node that the card's memory comes from while it has any free. Without one it is
         /// the card's own, where the host knows that.
         numa_node: Option<u32> = None,
-        /// A CPU that the device's service thread keeps off, unless the process has no other.
+        /// A CPU that the event loop's thread keeps off, unless the process has no other.
         reserved_cpu: Option<usize> = None,
-        /// On a model card, how long the open gives the built-in manager before it returns with the
+        /// On a model card, how long the open gives the built-in SM before it returns with the
         /// ports as they are, as it does on a real card. Without this it fails unless they are
         /// active within 30 s.
         manager_wait: Option<Duration> = None,

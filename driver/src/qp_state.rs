@@ -5,22 +5,23 @@ use uhca_fw_cmds::context;
 /// A QP's state.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
+#[doc(alias = "ibv_qp_state")]
 pub enum QpState {
-    /// It does nothing, and takes no request.
+    /// The QP does nothing, and takes no request (`IBV_QPS_RESET`).
     Reset,
-    /// It takes receives. A new QP is here.
+    /// The QP takes receives (`IBV_QPS_INIT`). A new QP is here.
     Init,
-    /// It receives and responds.
+    /// The QP receives and responds (`IBV_QPS_RTR`).
     ReadyToReceive,
-    /// It sends too.
+    /// The QP sends too (`IBV_QPS_RTS`).
     ReadyToSend,
-    /// It has been moved to [`QpState::Drained`], and is finishing the sends that it had begun.
+    /// The QP is in SQD, and is finishing the sends that it had begun (`sq_draining`).
     Draining,
-    /// It starts no send, and has none in progress.
+    /// The QP starts no send, and has none in progress (`IBV_QPS_SQD`).
     Drained,
-    /// A UC or UD send failed. It flushes sends, and still receives.
+    /// A UC or UD send failed (`IBV_QPS_SQE`). The QP flushes sends, and still receives.
     SendError,
-    /// It flushes every request.
+    /// The QP flushes every request (`IBV_QPS_ERR`).
     Error,
 }
 

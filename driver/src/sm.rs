@@ -14,22 +14,21 @@ use crate::mad::{Agent, MadPort};
 use crate::sync::lock;
 use crate::verbs::Context;
 
-/// What may wait for a manager that is still busy with an earlier step.
+/// How many messages may wait for an SM that is still busy with an earlier step.
 const INBOX_DEPTH: usize = 4096;
 
-/// A subnet manager and administrator, as [`Device::host_manager`] runs one.
+/// A subnet manager (SM) and its SA, as [`Device::host_manager`](crate::Device::host_manager) runs one.
 ///
-/// The device's service calls it, with no lock held. Times are on one clock, with any origin.
+/// The device's event loop calls it, with no lock held. Times are on one clock, with any origin.
 pub trait Manager: Send {
-    /// Takes a MAD that is a manager's business: a request to the administrator, SMInfo, a trap, or
+    /// Takes a MAD that is an SM's business: a request to the SA, SMInfo, a trap, or
     /// the response to an SMP of its own.
     fn receive(&mut self, now: Duration, mad: &Mad, from: &MadAddress);
 
     /// Hears that its port has changed. The card reports no link that has only come as far as INIT.
     fn changed(&mut self, _now: Duration, _event: Event) {}
 
-    /// Sends what it has to, as [`Device::send_mad`] would, and says when it is next to be called.
-    /// It is also called at the start, and after the other two.
+    /// Sends what it has to, as [`Device::send_mad`](crate::Device::send_mad) would, and says when it is next to be called. It is also called at the start, and after the other two.
     fn step(&mut self, now: Duration, send: &mut dyn FnMut(&Mad, &MadAddress)) -> Option<Duration>;
 }
 
@@ -47,9 +46,9 @@ pub(crate) struct SmAgent(Mutex<State>);
 #[derive(Default)]
 struct State {
     is_taken: bool,
-    /// How many managers have had it.
+    /// How many SMs the port has hosted.
     generation: u64,
-    /// `None` also while it runs.
+    /// `None` also while the SM runs.
     manager: Option<Box<dyn Manager>>,
     inbox: VecDeque<Message>,
 }
@@ -136,7 +135,7 @@ impl Agent for SmAgent {
                 Message::Change(event) => manager.changed(now, event),
             }
         }
-        // A MAD that cannot be sent is one that was lost, which a manager must expect anyway.
+        // A MAD that cannot be sent is one that was lost, which an SM must expect anyway.
         let due = manager.step(now, &mut |mad, to| drop(port.send(mad, to)));
 
         let mut state = lock(&self.0);

@@ -28,9 +28,9 @@ struct Runner<F> {
 }
 
 impl Device {
-    /// Manages the subnet on `port` until the role is dropped, unless another manager does.
+    /// Manages the subnet on `port` until the role is dropped, unless another SM does.
     ///
-    /// The device's service runs the manager, and calls `tell` with what it does; `tell` must not
+    /// The device's event loop runs the SM, and calls `tell` with what it does; `tell` must not
     /// block. On a real subnet, set [`Options::sweep_every`].
     pub fn manage_subnet(
         &self,

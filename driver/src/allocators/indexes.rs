@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use crate::error::{Error, Result};
 use crate::sync::lock;
 
-/// Hands out the lowest indexes first, so that little of the table needs memory behind it.
+/// An allocator of table indexes. The lowest go first, so that little of the table needs ICM.
 #[derive(Clone)]
 pub(crate) struct IndexAllocator {
     state: Arc<Mutex<State>>,
@@ -20,21 +20,20 @@ pub(crate) struct IndexAllocator {
 struct State {
     size: u32,
     fresh: Range<u32>,
-    /// Indexes given back, each with how often it has been used. The newest is last.
+    /// Freed indexes, each with its generation. The newest is last.
     returned: VecDeque<(u32, u32)>,
 }
 
-/// An index, until dropped.
+/// An allocated index, freed on drop.
 pub(crate) struct Index {
     pub index: u32,
-    /// How often the index was used before. Put above it in a key or QP number, this makes a
-    /// stale one miss.
+    /// How often the index was used before. Put above the index in a key or QPN, this makes a stale key or QPN miss.
     pub generation: u32,
     state: Arc<Mutex<State>>,
 }
 
 impl IndexAllocator {
-    /// `table` and `option` are for the error: what is full, and the option that enlarges it.
+    /// An allocator of `usable`. The error names the full `table`, and the `option` that enlarges it.
     pub fn new(table: &'static str, option: Option<&'static str>, usable: Range<u32>) -> Self {
         Self {
             first: usable.start,
@@ -49,7 +48,7 @@ impl IndexAllocator {
         }
     }
 
-    /// Uses an index again only once `reuse_delay` others have come back after it, or it must.
+    /// Delays the reuse of an index until `reuse_delay` others are freed, or no other is left.
     pub fn reuse_delay(self, reuse_delay: usize) -> Self {
         Self {
             reuse_delay,
@@ -57,7 +56,6 @@ impl IndexAllocator {
         }
     }
 
-    /// The lowest index.
     pub fn first(&self) -> u32 {
         self.first
     }
@@ -66,8 +64,7 @@ impl IndexAllocator {
         lock(&self.state).size
     }
 
-    /// Stops counting the indexes that are taken, which are the driver's own, and from now on has
-    /// at most `most`.
+    /// Limits the free indexes to `most`, and stops counting those taken, which are the driver's.
     pub fn leave(&self, most: u32) {
         let state = &mut *lock(&self.state);
         state.size = most.min(state.fresh.len() as u32);

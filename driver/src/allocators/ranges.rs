@@ -1,9 +1,9 @@
-//! An allocator of aligned ranges of numbers: bus addresses, arena space, translation entries.
+//! An allocator of aligned ranges of numbers: bus addresses, arena space, MTT entries.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-/// The free ranges, found by place to merge them and by length to fit a request.
+/// The free ranges, indexed by start for merging and by length for fitting.
 #[derive(Default)]
 pub(crate) struct RangeAllocator {
     by_start: BTreeMap<u64, u64>,

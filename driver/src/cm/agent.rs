@@ -1,4 +1,4 @@
-//! Joins the state machine to a port's MADs and clock, and to the threads that hold its handles.
+//! The CM's MAD agent, which joins the state machine to a port and to the program's threads.
 
 use std::hash::BuildHasher;
 use std::mem::take;
@@ -40,7 +40,7 @@ impl CmAgent {
         Ok(())
     }
 
-    /// Runs `work`, and then, with no lock held, sends its MADs and wakes its wakers.
+    /// Runs `work`, then sends the resulting MADs and wakes the wakers, with no lock held.
     fn drive<T>(&self, port: &MadPort, work: impl FnOnce(&mut ConnectionManager) -> T) -> T {
         let now = port.now();
         let mut cm = lock(&self.0);
@@ -173,9 +173,9 @@ impl IdHandle {
         (self.manager).wait(timeout, |cm| find(cm.cm_id(self.id)))
     }
 
-    /// Sets the waker, and wakes it for each event that it has `missed`.
+    /// Sets the waker, and wakes it once for each `missed` event.
     pub fn set_waker(&self, waker: Waker, missed: impl FnOnce(&mut CmId) -> usize) {
-        // A waker and its drop may run anything, so those come after the lock.
+        // Waking or dropping a waker may run anything, so both come after the lock.
         let (missed, _former) =
             self.with(|cm_id| (missed(cm_id), cm_id.waker.replace(waker.clone())));
         (0..missed).for_each(|_| waker.wake_by_ref());

@@ -83,7 +83,7 @@ impl Connection {
     /// Sends the RTU, which says that our QP is ready, with up to 224 bytes of private data.
     ///
     /// At the end that accepted, it sends nothing, and says that a packet has come from the peer.
-    /// The manager sees that for itself unless the QP is already ready to send.
+    /// The CM sees that packet for itself unless the QP is already ready to send.
     #[doc(alias("rdma_establish", "rdma_notify"))]
     pub fn confirm(&self, private_data: &[u8]) -> Result<()> {
         Ok(self.0.drive(|cm, id| cm.confirm(id, private_data))?)

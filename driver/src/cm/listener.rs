@@ -21,6 +21,7 @@ use crate::verbs::{Attributes, Connected, Context, Qp};
 /// Takes the requests and lookups for one service on one port.
 ///
 /// Dropping it refuses those that have not been taken, and leaves the others alone.
+#[doc(alias = "rdma_cm_id")]
 pub struct Listener {
     manager: CmHandle,
     filter: Filter,
@@ -68,7 +69,7 @@ impl Listener {
         (0..waiting).for_each(|_| waker.wake_by_ref());
     }
 
-    /// Returns the backlog's length. The old waker's drop may run anything, so it follows the lock.
+    /// Swaps the waker and returns the backlog's length. The old waker's drop may run anything, so it follows the lock.
     fn replace_waker(&self, waker: Option<Waker>) -> usize {
         let (waiting, _former) = self.manager.with(|cm| {
             let backlog = cm.backlog(self.filter);

@@ -59,13 +59,13 @@ impl Device {
         Lookup::new(&self.context, path, service, private_data, terms)
     }
 
-    /// `wanted`, with the Q_Key, service level, traffic class and flow label that `rdma_cm` gives
+    /// `wanted`, with the Q_Key, SL, traffic class and flow label that `rdma_cm` gives
     /// a group in `space`, and for IPoIB's the MTU and rate. See [`mgid_of`](crate::cm::mgid_of).
     ///
     /// It waits for the SA, as those come from the partition's IPoIB broadcast group.
     pub fn rdma_cm_group(&self, wanted: &JoinOptions, space: PortSpace) -> Result<JoinOptions> {
         let settings = self.mad_port(wanted.port)?.settings();
-        // A join is the one question about a group that every SA answers in full.
+        // A join is the only query about a group that every SA answers in full.
         let query = JoinOptions::of(broadcast_mgid(settings.partition(wanted.pkey)?))
             .port(wanted.port)
             .pkey(wanted.pkey)

@@ -1,4 +1,4 @@
-//! What a card says about itself.
+//! A card's identity and limits.
 
 use uhca_fw_cmds::command::QueryAdapter;
 use uhca_fw_cmds::pci::config;
@@ -12,9 +12,10 @@ use crate::host::PcieLink;
 use crate::pci_address::PciAddress;
 use crate::verbs::Port;
 
-/// What a card is.
+/// A card's identity and limits.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
+#[doc(alias = "ibv_device_attr")]
 pub struct DeviceInfo {
     /// `sinai`, `arbel`, `connectx2`, `connectx3` or `connectx3pro`.
     pub card: &'static str,
@@ -32,17 +33,17 @@ pub struct DeviceInfo {
     pub device_id: u16,
     /// Its PCI revision.
     pub revision: u8,
-    /// Its firmware's version.
+    /// Its firmware's version (`fw_ver`).
     pub firmware: String,
     /// The board's name, by which firmware images are chosen.
     pub board_id: String,
     /// The node's GUID.
     pub node_guid: Guid,
-    /// The GUID of the system that it is part of.
+    /// The GUID of the system that it is part of (`sys_image_guid`).
     pub system_image_guid: Guid,
-    /// How many ports it has.
+    /// How many ports it has (`phys_port_cnt`).
     pub ports: u8,
-    /// What it can hold.
+    /// The card's limits.
     pub limits: Limits,
 }
 
@@ -86,6 +87,7 @@ impl DeviceInfo {
 impl PcieLink {
     /// Whether a better slot would move more data: the link is slower than the card can go, and
     /// no faster than the fastest cable in `ports`. Without a cable, the first is enough.
+    #[doc(hidden)]
     pub fn slot_is_ceiling(&self, ports: &[Port]) -> bool {
         let cabled = ports.iter().filter(|port| port.state != PortState::Down);
         let data_mbps = |port: &Port| u64::from(port.lanes) * u64::from(port.speed.data_mbps());

@@ -29,6 +29,7 @@ use crate::verbs::{
 /// It shuts down, in the reverse of its bring-up, when the last handle to it or to anything made
 /// from it is dropped.
 #[derive(Clone)]
+#[doc(alias = "ibv_context")]
 pub struct Device {
     pub(crate) context: Arc<Context>,
     info: Arc<DeviceInfo>,
@@ -41,7 +42,7 @@ impl Device {
         let ports = MadPorts::start(&hca, |port| {
             GroupTable::register(port);
             SmAgent::register(port);
-            // Last, as the others' callbacks may set its timers.
+            // Last, as the other agents' callbacks may set the CM's timers.
             CmAgent::register(port, &hca, info.node_guid)
         })?;
 
@@ -64,12 +65,14 @@ impl Device {
         MadPort::of(&self.context, number)
     }
 
-    /// What the card is, and what it can hold.
+    /// The card's identity and limits.
+    #[doc(alias = "ibv_query_device")]
     pub fn info(&self) -> &DeviceInfo {
         &self.info
     }
 
     /// A port as it is now. Ports are numbered from 1.
+    #[doc(alias = "ibv_query_port")]
     pub fn port(&self, number: u8) -> Result<Port> {
         Port::query(self.hca(), number)
     }
@@ -81,11 +84,13 @@ impl Device {
     }
 
     /// Makes a protection domain.
+    #[doc(alias = "ibv_alloc_pd")]
     pub fn create_pd(&self) -> Result<Pd> {
         Pd::new(&self.context)
     }
 
     /// Makes a completion queue that holds at least `depth` completions.
+    #[doc(alias = "ibv_create_cq")]
     pub fn create_cq(&self, depth: u32) -> Result<Cq> {
         Cq::new(&self.context, depth, None)
     }
@@ -103,11 +108,13 @@ impl Device {
     }
 
     /// Makes a channel, through which armed CQs say that they have completions.
+    #[doc(alias = "ibv_create_comp_channel")]
     pub fn create_channel(&self) -> Result<Channel> {
         Inbox::new(&self.context)
     }
 
     /// Starts to collect asynchronous events. Each inbox gets every event from now on.
+    #[doc(alias = "ibv_get_async_event")]
     pub fn events(&self) -> Result<Inbox<Event>> {
         Inbox::new(&self.context).inspect(|inbox| {
             self.hca()
@@ -119,6 +126,7 @@ impl Device {
     /// Waits until the ports have sent nothing for `quiet`, but no longer than `timeout`.
     ///
     /// It is for a program about to end with requests posted whose completions it will not see.
+    #[doc(hidden)]
     pub fn linger(&self, quiet: Duration, timeout: Duration) -> Result<()> {
         let Hca {
             event_loop,
@@ -146,6 +154,7 @@ impl Device {
 
     /// Shuts the card down, and reports what dropping it would keep quiet about: a failure of the
     /// card at any time, the end of the fabric that it joined, or that other handles still keep it open.
+    #[doc(alias = "ibv_close_device")]
     pub fn close(self) -> Result<()> {
         let pci = self.hca().pci().clone();
         Arc::try_unwrap(self.context)

@@ -36,7 +36,8 @@ impl Device {
         Ok(1 << self.hca().port_limits(port)?.log_gids.min(7))
     }
 
-    /// An entry of that table. One to which no manager has given a GUID has only the subnet's prefix.
+    /// An entry of the GID table. One to which no SM has given a GUID has only the subnet prefix.
+    #[doc(alias = "ibv_query_gid")]
     pub fn gid(&self, port: u8, index: u8) -> Result<Gid> {
         within("the GID index", index, 0, self.gid_table_len(port)? - 1)?;
         let commands = self.hca().commands();
@@ -46,13 +47,15 @@ impl Device {
         Ok(Gid::new(info.gid_prefix.get(), Guid(guid.get())))
     }
 
-    /// A port's table of partition keys, as its manager has set it.
+    /// A port's P_Key table, as the SM has set it.
+    #[doc(alias = "ibv_query_pkey")]
     pub fn pkeys(&self, port: u8) -> Result<Vec<Pkey>> {
         Ok(self.mad_port(port)?.settings().pkeys.to_vec())
     }
 
     /// Where a port's table has the partition of `pkey`, for a QP's
     /// [`pkey_index`](crate::Attributes#structfield.pkey_index).
+    #[doc(alias = "ibv_get_pkey_index")]
     pub fn pkey_index(&self, port: u8, pkey: Pkey) -> Result<u8> {
         self.mad_port(port)?.settings().pkey_index(pkey)
     }
@@ -60,12 +63,14 @@ impl Device {
     /// Sends a MAD, and expects no answer. SMPs go by QP0, and all others by QP1.
     ///
     /// A directed SMP follows its own route, and `to` does not matter.
+    #[doc(alias = "umad_send")]
     pub fn send_mad(&self, port: u8, mad: &Mad, to: &MadAddress) -> Result<()> {
         self.mad_port(port)?.send(mad, to)
     }
 
     /// Sends a request as [`Device::send_mad`] does, under a transaction id of the driver's, and
     /// waits for its response, whatever status that has. An empty route asks our own card.
+    #[doc(alias = "umad_recv")]
     pub fn request_mad(
         &self,
         port: u8,

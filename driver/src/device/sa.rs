@@ -1,4 +1,4 @@
-//! What a device asks of the SA, and hosting an SM.
+//! A device's SA queries, and hosting an SM.
 
 use uhca_ib_wire::{Gid, Lid};
 
@@ -8,7 +8,8 @@ use crate::sa::{JoinOptions, Membership, PathQuery, PathRecord};
 use crate::sm::{Manager, SmRole};
 
 impl Device {
-    /// Asks the subnet administrator for a path from `port`, and waits for the answer.
+    /// Asks the SA for a path from `port`, and waits for the answer.
+    #[doc(alias = "rdma_resolve_route")]
     pub fn find_path(&self, port: u8, query: &PathQuery) -> Result<PathRecord> {
         let port = self.mad_port(port)?;
         port.block_on(|then| port.find_path(query, then))
@@ -16,20 +17,21 @@ impl Device {
 
     /// The LID and GID of each card's port on the subnet of `port`, which is among them.
     ///
-    /// It asks the administrator about one LID at a time, up to the highest that is routed.
+    /// It asks the SA about one LID at a time, up to the highest that is routed.
     pub fn subnet_ports(&self, port: u8) -> Result<Vec<(Lid, Gid)>> {
         self.mad_port(port)?.subnet_ports()
     }
 
-    /// Asks the subnet administrator to route a group to and from a port, and returns at once.
+    /// Asks the SA to route a group to and from a port, and returns at once.
     ///
     /// No QP is attached: see [`Qp::join`](crate::Qp::join). This fails at once if the port is not
     /// active, or lacks the partition. All else comes through the [`Membership`].
+    #[doc(alias = "rdma_join_multicast")]
     pub fn join(&self, options: &JoinOptions) -> Result<Membership> {
         Membership::new(&self.context, options, None)
     }
 
-    /// Runs `manager` on `port`, which then shows other managers that it has one.
+    /// Runs `manager` on `port`, which then shows other SMs that it has one.
     pub fn host_manager(&self, port: u8, manager: impl Manager + 'static) -> Result<SmRole> {
         SmRole::new(&self.context, port, Box::new(manager))
     }

@@ -1,4 +1,4 @@
-//! What can go wrong, why, and what to do about it.
+//! The driver's errors. Each message gives the cause and the remedy.
 
 mod host;
 

@@ -79,7 +79,7 @@ impl Hca {
     }
 }
 
-/// The path in a QP's context. Its rate is left out, as the card may have been given a lower one.
+/// The path in a QP context. The static rate is left out, as the card may have been given a lower one.
 pub(crate) fn path_of(route: &Route) -> Path {
     let grh = GlobalRoute::default()
         .dgid(Gid(route.dgid))
@@ -93,14 +93,14 @@ pub(crate) fn path_of(route: &Route) -> Path {
         .global(route.global.then_some(grh))
 }
 
-/// What a route is for.
+/// The owner of an address vector.
 #[derive(Clone, Copy)]
 pub(super) enum Holder {
     Qp,
     Ah,
 }
 
-/// The card's code for the fastest rate within `wanted` among those `offered`, or else the slowest.
+/// The code of the fastest `offered` static rate within `wanted`, or else of the slowest.
 fn static_rate(family: Family, holder: Holder, offered: u16, port: Rate, wanted: Rate) -> u8 {
     let mut choices = match family {
         Family::Mthca => mthca::address_vector::static_rates(offered, port),
@@ -114,7 +114,7 @@ fn static_rate(family: Family, holder: Holder, offered: u16, port: Rate, wanted:
     }
 }
 
-/// Firmware that names no static rate is taken to have all, as by libmlx4 and Linux's mthca.
+/// Whether a static rate is offered. An empty mask offers all, as libmlx4 and Linux's mthca assume.
 pub(super) fn is_offered(code: u8, offered: u16) -> bool {
     offered == 0 || u32::from(offered) >> code & 1 == 1
 }

@@ -1,4 +1,4 @@
-//! The steps of bring-up that both families take. Each leaves its reverse on one list.
+//! The bring-up steps common to both families. Each leaves its reverse on one undo list.
 
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
@@ -26,14 +26,13 @@ use crate::options::Options;
 use crate::pci::Pci;
 use crate::trace::Stage;
 
-/// A gibibyte: a hundred times what any card is known to ask for.
+/// The most pages that firmware may ask for: 1 GiB, a hundred times any known need.
 const MAX_PAGES: u64 = 1 << 18;
 
-/// One for commands and one for all else.
+/// The fewest EQs needed: one for commands and one for all else.
 const EQS: usize = 2;
 
-/// A table of 2^18 QPs leaves 5 bits of a QPN for its generation. With this, a QPN still comes back
-/// only after 512 others, when no packet for the old QP is left.
+/// The QPN indexes freed before one is reused. A table of 2^18 QPs leaves 5 bits of a QPN for its generation, so a QPN comes back only after 512 others, when no packet for the old QP is left.
 const QPN_REUSE_DELAY: usize = 15;
 
 /// A card between its reset and INIT_HCA. Dropping it undoes the steps so far.
@@ -77,7 +76,7 @@ impl Boot {
         })
     }
 
-    /// Gives the card `pages` of its own, to be taken back with `Unmap`.
+    /// Maps `pages` of host memory for the firmware with `Map`, to be taken back with `Unmap`.
     fn lend<Map, Unmap>(&mut self, pages: u64) -> Result<()>
     where
         Map: Command<Input = MapList, Output = ()>,
@@ -149,7 +148,7 @@ impl Boot {
         }
     }
 
-    /// Gives the card its context memory, backs the firmware's own entries, and runs INIT_HCA.
+    /// Gives the card its ICM, maps the firmware's reserved entries, and runs INIT_HCA.
     pub fn start(
         mut self,
         limits: DeviceLimits,

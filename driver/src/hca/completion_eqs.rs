@@ -15,18 +15,18 @@ use crate::error::Result;
 use crate::pci::EVENT_VECTOR;
 use crate::sync::lock;
 
-/// Asynchronous events that can be pending. Each is rare, and the service takes them at once.
+/// The asynchronous events that can be pending. Each is rare, and the event loop takes them at once.
 const ASYNC_EVENTS: u32 = 64;
-/// As many as make the first EQ's entries 2^12.
+/// The CQs that share the first EQ: as many as give it 2^12 entries.
 const FIRST_CQS: u32 = (1 << 12) - ASYNC_EVENTS - Eq::SPARE;
-/// Those two, and the one for commands.
+/// The two completion EQs, and the command EQ.
 const EQS: u32 = 3;
 
 pub(crate) struct CompletionEqs {
-    /// How many CQs each of the two serves.
+    /// How many CQs each of the two EQs serves.
     first_cqs: u32,
     later_cqs: u32,
-    /// The second's number, and what destroys it.
+    /// The second EQ's number, and the undo list that destroys it.
     later: Mutex<Option<(u32, Undo)>>,
 }
 
@@ -44,7 +44,7 @@ impl CompletionEqs {
         }
     }
 
-    /// How many events can be pending in the first.
+    /// How many events can be pending in the first EQ.
     pub fn first_events(&self) -> u32 {
         self.first_cqs + ASYNC_EVENTS
     }

@@ -1,8 +1,6 @@
-//! From a CQ's events to its channel.
+//! The delivery of a CQ's completion events to its channel.
 //!
-//! The card's arming and the channel's are not one: `Cq::wait` arms only the card, and a QP's drop
-//! disarms only the channel. An event that finds the channel disarmed is remembered, because the
-//! card will not report those completions again.
+//! The card and the channel are armed separately: `Cq::wait` arms only the card, and a QP's drop disarms only the channel. An event that finds the channel disarmed is remembered, because the card will not report those completions again.
 
 use std::mem::replace;
 use std::sync::Mutex;
@@ -14,7 +12,7 @@ use crate::sync::lock;
 /// Delivers a CQ's notifications: to its channel, or to a function of the user's.
 pub(crate) type Notify = Box<dyn Fn(CqId) + Send + Sync>;
 
-/// What the service tells a CQ.
+/// A CQ's event state, which the event loop updates.
 #[derive(Default)]
 pub(crate) struct CqEvents {
     events: AtomicU32,
@@ -29,7 +27,7 @@ enum Arming {
     Disarmed,
     /// The channel is owed a notification.
     Armed,
-    /// An event has come while it was disarmed.
+    /// An event came while the channel was disarmed.
     Missed,
 }
 
@@ -41,7 +39,7 @@ impl CqEvents {
         }
     }
 
-    /// The CQ's completion events so far.
+    /// How many completion events the CQ has raised.
     pub fn events(&self) -> u32 {
         self.events.load(Ordering::Acquire)
     }
@@ -51,7 +49,7 @@ impl CqEvents {
         replace(&mut *lock(&self.arming), Arming::Armed) == Arming::Missed
     }
 
-    /// Forgets a missed event if the CQ `is_empty`, and so has nothing left that it was for.
+    /// Forgets a missed event if the CQ `is_empty`, since its completions have then been polled.
     pub fn forget_missed(&self, is_empty: impl FnOnce() -> bool) {
         let mut arming = lock(&self.arming);
         if *arming == Arming::Missed && is_empty() {
@@ -61,7 +59,7 @@ impl CqEvents {
 
     /// Takes a completion event of CQ `number`.
     pub fn take_event(&self, number: u32) {
-        // Counted first, so that whoever the channel wakes arms with the new number.
+        // Counted first, so that whoever the channel wakes arms with the new sequence number.
         self.events.fetch_add(1, Ordering::Release);
         let mut arming = lock(&self.arming);
         if !self.fire(&mut arming, number) {
@@ -69,7 +67,7 @@ impl CqEvents {
         }
     }
 
-    /// Tells the channel that a poll of CQ `number` has something to say, if it is armed.
+    /// Notifies the channel, if armed, that a poll of CQ `number` has something to return.
     pub fn notify(&self, number: u32) {
         self.fire(&mut lock(&self.arming), number);
     }

@@ -1,4 +1,4 @@
-//! Event queues.
+//! Event queues (EQs).
 
 use std::sync::Arc;
 
@@ -27,20 +27,20 @@ pub(crate) struct Eq {
 /// The event queues that share an interrupt vector.
 pub(crate) struct EqSet {
     pub queues: Vec<Eq>,
-    /// Set by whoever an interrupt wakes. Its event may be taken already, yet it disarmed a queue.
+    /// Set by whoever an interrupt wakes. The event may be taken already, yet it disarmed an EQ.
     pub interrupted: bool,
     /// The interrupts since the last event.
     false_alarms: u8,
 }
 
-/// After so many interrupts without an event, arming would only bring the next.
+/// After this many spurious interrupts, arming would only bring the next.
 const STORM: u8 = 16;
 
 impl Eq {
-    /// Entries beyond those that can be pending, so the card need hear of our progress only so often.
+    /// Spare entries, so that the consumer index need be written only once in this many events.
     pub const SPARE: u32 = 128;
 
-    /// An armed queue with room for `pending` events, which takes those of `kinds`.
+    /// An armed EQ with room for `pending` events, to which those of `kinds` are routed.
     pub fn new(
         firmware: &Firmware,
         ops: &Arc<dyn FamilyOps>,
@@ -85,8 +85,7 @@ impl Eq {
         })
     }
 
-    /// Hands the waiting events to `handle`, at most a ringful. Arms the queue again if there were
-    /// any, or it `may_be_disarmed`.
+    /// Hands at most a ringful of EQEs to `handle`. Rearms the EQ if there were any, or it `may_be_disarmed`.
     fn drain(&mut self, pci: &Pci, may_be_disarmed: bool, mut handle: impl FnMut(RawEntry)) {
         let family = pci.card.family;
         let mut unreported: u32 = 0;
@@ -118,7 +117,7 @@ impl EqSet {
         }
     }
 
-    /// Hands each queue's waiting events to `handle`, and arms it again.
+    /// Hands each EQ's waiting events to `handle`, and rearms the EQ.
     pub fn drain(&mut self, pci: &Pci, mut handle: impl FnMut(RawEntry)) {
         let interrupted = std::mem::take(&mut self.interrupted);
         let may_be_disarmed = interrupted && self.false_alarms < STORM;

@@ -11,13 +11,13 @@ const WORD: usize = size_of::<Word>();
 /// As many as any firmware is known to write.
 const MAX_WORDS: usize = 16;
 
-/// The default has no words, as before the firmware has said where they are.
+/// The buffer's place. The default has no words, as before QUERY_FW.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct ErrorBuffer {
-    /// In the register BAR.
+    /// The offset in the register BAR.
     offset: usize,
     words: usize,
-    /// How many of them tell of a death.
+    /// How many leading words are zero while the firmware is healthy.
     telling: usize,
 }
 
@@ -36,7 +36,7 @@ impl ErrorBuffer {
         }
     }
 
-    /// Fails the card if its firmware has died, which leaves something other than zero here.
+    /// Fails the card if its firmware has died, which leaves a nonzero word in the buffer.
     pub fn check(self, pci: &Pci) {
         let read = |index| pci.registers.read(self.offset + index * WORD).get();
         let buffer = || (0..self.words).map(read);

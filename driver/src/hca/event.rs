@@ -1,4 +1,4 @@
-//! What happens outside any request.
+//! Asynchronous events.
 
 use uhca_fw_cmds::Layout;
 use uhca_fw_cmds::cqe::RawEntry;
@@ -7,7 +7,7 @@ use uhca_ib_wire::Qpn;
 
 use super::firmware::Firmware;
 
-/// What every card can report. Completion events go where each CQ's context says, and so are not here.
+/// The events that every card reports. Completion events are routed by each CQ's context instead.
 const COMMON_EVENTS: [EventKind; 11] = [
     EventKind::ESTABLISHED,
     EventKind::DRAINED,
@@ -22,7 +22,7 @@ const COMMON_EVENTS: [EventKind; 11] = [
     EventKind::SRQ_LIMIT,
 ];
 
-/// The kinds of event to ask a card for.
+/// The kinds of event to route with MAP_EQ.
 pub(crate) fn routed_events(firmware: &Firmware) -> Vec<EventKind> {
     let mut kinds = [&COMMON_EVENTS, firmware.commands.quirks.more_events].concat();
     if firmware.limits.features.port_management_events {
@@ -31,42 +31,42 @@ pub(crate) fn routed_events(firmware: &Firmware) -> Vec<EventKind> {
     kinds
 }
 
-/// Something that happened outside any request.
+/// An asynchronous event: something that happened outside any request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
+#[doc(alias("ibv_async_event", "ibv_event_type"))]
 pub enum Event {
-    /// This port became active.
+    /// This port became active (`IBV_EVENT_PORT_ACTIVE`).
     PortActive(u8),
-    /// This port's link went down.
+    /// This port's link went down (`IBV_EVENT_PORT_ERR`).
     PortDown(u8),
-    /// The manager gave this port another LID. Peers that know the old one no longer reach it.
+    /// The SM gave this port another LID (`IBV_EVENT_LID_CHANGE`). Peers with the old one are cut off.
     LidChanged(u8),
-    /// The manager changed this port's subnet prefix.
+    /// The SM changed this port's subnet prefix (`IBV_EVENT_GID_CHANGE`).
     GidChanged(u8),
-    /// The manager changed this port's table of P_Keys, so an index may stand for another key.
+    /// The SM changed this port's P_Key table (`IBV_EVENT_PKEY_CHANGE`), so an index may stand for another key.
     PkeysChanged(u8),
-    /// This port's manager has another LID.
+    /// This port's SM has another LID (`IBV_EVENT_SM_CHANGE`).
     ManagerChanged(u8),
-    /// This port's manager has restarted, and asks for every subscription again. The driver sees
-    /// to multicast memberships.
+    /// This port's SM has restarted, and asks for every subscription again (`IBV_EVENT_CLIENT_REREGISTER`). The driver rejoins multicast groups itself.
     Reregister(u8),
-    /// A QP that is only ready to receive got its first packet.
+    /// A QP that is only ready to receive got its first packet (`IBV_EVENT_COMM_EST`).
     Established(Qpn),
-    /// A QP that was asked to drain its send queue, and to say so, has.
+    /// A QP has drained its send queue, and was asked to say so (`IBV_EVENT_SQ_DRAINED`).
     Drained(Qpn),
-    /// A QP failed in a way that no completion can report, such as its CQ's overrun.
+    /// A QP failed in a way that no completion can report, as by CQ overrun (`IBV_EVENT_QP_FATAL`).
     QpFatal(Qpn),
-    /// A QP failed because its peer sent an invalid request.
+    /// A QP failed because its peer sent an invalid request (`IBV_EVENT_QP_REQ_ERR`).
     InvalidRequest(Qpn),
-    /// A QP failed because its peer used a wrong key, range or right.
+    /// A QP failed because its peer used a wrong key, range or right (`IBV_EVENT_QP_ACCESS_ERR`).
     AccessViolation(Qpn),
-    /// A failed QP will take no more receives from its SRQ.
+    /// A failed QP will take no more receives from its SRQ (`IBV_EVENT_QP_LAST_WQE_REACHED`).
     LastWqeReached(Qpn),
-    /// An SRQ has fewer receives left than its limit, which is now unset.
+    /// An SRQ has fewer receives than its limit, now unset (`IBV_EVENT_SRQ_LIMIT_REACHED`).
     SrqLimit(SrqId),
-    /// An SRQ failed.
+    /// An SRQ failed (`IBV_EVENT_SRQ_ERR`).
     SrqFatal(SrqId),
-    /// A CQ overran, or could not be written.
+    /// A CQ overran, or could not be written (`IBV_EVENT_CQ_ERR`).
     CqError(CqId),
     /// A ConnectX card has reached the temperature at which it warns. It still works, but may soon
     /// shut itself down: see to its cooling.
@@ -74,12 +74,12 @@ pub enum Event {
         /// Its temperature, in °C.
         celsius: u16,
     },
-    /// The card failed and has been stopped. Every call now says why.
+    /// The card failed and has been stopped (`IBV_EVENT_DEVICE_FATAL`). Every call now says why.
     DeviceFatal,
 }
 
 impl Event {
-    /// What an entry of the event queue tells the user, if anything.
+    /// The event that an EQE reports to the program, if any.
     pub(crate) fn of(entry: &RawEntry) -> Option<Self> {
         let Eqe {
             kind,
@@ -109,15 +109,15 @@ impl Event {
     }
 }
 
-/// Names a CQ in a notification. See [`Cq::id`].
+/// Names a CQ in a notification. See [`Cq::id`](crate::Cq::id).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct CqId(pub(crate) u32);
 
-/// Names an SRQ in an event. See [`Srq::id`].
+/// Names an SRQ in an event. See [`Srq::id`](crate::Srq::id).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct SrqId(pub(crate) u32);
 
-/// What the management of ports, and of their connections, must hear of.
+/// An event for a port's MAD agents.
 #[derive(Clone, Copy)]
 pub(crate) enum PortEvent {
     Event(Event),
@@ -129,9 +129,9 @@ pub(crate) enum PortEvent {
 }
 
 impl PortEvent {
-    /// What an entry of the event queue tells it, if anything.
+    /// The port event in an EQE, if any.
     pub fn of(entry: &RawEntry) -> Option<Self> {
-        // Every port management event starts as this one does.
+        // Every port management EQE starts as the PortInfo one does.
         let set = PortInfoEqe::decode(entry);
         if set.kind == EventKind::PORT_MANAGEMENT {
             return Some(Self::Set {

@@ -23,15 +23,15 @@ use crate::pci::{EVENT_VECTOR, HEALTH_INTERVAL, LONGEST_WAIT, Pci, Task};
 use crate::sync::lock;
 use crate::trace::RawStderr;
 
-/// How long a failed QP may take to give up its receive.
+/// How long a failed QP may take to flush the SRQ receive that it holds.
 const FLUSH_TIME: Duration = Duration::from_secs(1);
 
-/// A queue of a program's, for events or CQ notifications.
+/// A program's queue of events or CQ notifications.
 pub(crate) trait Subscriber<T>: Send + Sync {
     fn push(&self, item: T);
 }
 
-/// A port's management, which each step of the event loop steps in turn.
+/// A port's MAD processing, which runs in each step of the event loop.
 pub(crate) trait PortTask: Send + Sync {
     fn step(&self, port_events: &[PortEvent]);
 
@@ -45,18 +45,18 @@ pub(crate) struct EventLoop {
     pci: Arc<Pci>,
 
     error_buffer: ErrorBuffer,
-    /// Whether the next warning of the card's is to be printed.
+    /// Whether the next warning is to be printed.
     prints_warning: AtomicBool,
     state: Mutex<State>,
 }
 
 struct State {
     events: EqSet,
-    /// The QPs whose last receive we wait for ourselves.
+    /// The QPs whose Last WQE Reached event the driver itself awaits.
     flushing: Vec<Qpn>,
     cqs: FxHashMap<u32, Arc<CqEvents>>,
     ports: Vec<Weak<dyn PortTask>>,
-    /// The events that the ports have yet to hear of.
+    /// The events not yet passed to the ports.
     port_events: Vec<PortEvent>,
     subscribers: Vec<Weak<dyn Subscriber<Event>>>,
     next_health_check: Duration,
@@ -64,7 +64,7 @@ struct State {
 }
 
 impl EventLoop {
-    /// Has the runtime step it, until `undo` is run.
+    /// Starts the event loop on the runtime, until `undo` is run.
     pub fn start(
         firmware: &Firmware,
         events: Eq,
@@ -128,17 +128,17 @@ impl EventLoop {
         }
     }
 
-    /// Has every waiter look again, for a reason other than an event.
+    /// Has every waiter check its condition again, for a reason other than an event.
     pub fn notify_waiters(&self) {
         self.pci.runtime.notify_waiters();
     }
 
-    /// Has a step taken soon.
+    /// Has the event loop take a step soon.
     pub fn wake(&self) {
         self.pci.function.wake(EVENT_VECTOR);
     }
 
-    /// What a look that found nothing calls.
+    /// Called by a poll that found nothing. A model makes progress here.
     #[inline]
     pub fn idle(&self) {
         self.pci.runtime.idle(self);
@@ -153,9 +153,9 @@ impl EventLoop {
         self.now() + timeout.min(LONGEST_WAIT)
     }
 
-    /// The error for a wait that has come to nothing.
+    /// The error for a wait that timed out.
     pub fn timed_out(&self, waited: Duration) -> Error {
-        // In less time, a QP that tries again for ever may not have tried.
+        // In less time, a QP that retries for ever may not have retried.
         let stall = (waited >= 2 * HEALTH_INTERVAL)
             .then(|| self.pci.runtime.stall_report())
             .flatten();
@@ -167,7 +167,7 @@ impl EventLoop {
         self.wait_for(deadline, |_| ready())
     }
 
-    /// Runs `fail`, which fails a QP on an SRQ, and gives the card a while to flush its receive.
+    /// Runs `fail`, which moves a QP on an SRQ to ERROR, and waits for Last WQE Reached.
     pub fn flush(&self, qpn: Qpn, fail: impl FnOnce() -> Result<()>) -> Result<()> {
         lock(&self.state).flushing.push(qpn);
         let flushed = |state: &State| !state.flushing.contains(&qpn);
@@ -191,7 +191,7 @@ impl EventLoop {
     }
 
     pub fn subscribe(&self, subscriber: Weak<dyn Subscriber<Event>>) {
-        // What happened before is not the new subscriber's.
+        // Earlier events are not the new subscriber's.
         self.take_events();
         let subscribers = &mut lock(&self.state).subscribers;
         // A `Weak` keeps its allocation, and the next event may never come.
@@ -199,7 +199,7 @@ impl EventLoop {
         subscribers.push(subscriber);
     }
 
-    /// Tells the subscribers of something that is not in the card's event queue.
+    /// Gives the subscribers an event that came from no EQ.
     pub fn publish(&self, event: Event) {
         publish(&mut lock(&self.state).subscribers, event);
     }
@@ -223,7 +223,7 @@ impl EventLoop {
         lock(&self.state).cqs.insert(number, signal);
     }
 
-    /// Forgets a CQ that the card has given back. Its last events must not reach the next one.
+    /// Forgets a destroyed CQ, whose last events must not reach the next CQ with its number.
     pub fn forget_cq(&self, number: u32) {
         self.take_events();
         lock(&self.state).cqs.remove(&number);

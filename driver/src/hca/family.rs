@@ -1,4 +1,4 @@
-//! What each family supplies to the code that they share, outside the rings.
+//! What each family supplies to the common code, outside the data path.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -42,7 +42,7 @@ pub(crate) struct Quirks {
     pub inlines_mad_headers: bool,
     /// The WQE units that those headers take.
     pub mad_header_units: usize,
-    /// Room in a receive of QP0 or QP1, which gives its WQE the size that Linux does.
+    /// The SGEs in a receive of QP0 or QP1, which give its WQE the size that Linux does.
     pub mad_recv_sge: u32,
     /// Whether the SMA is given SMPs with a vendor's attributes.
     pub takes_vendor_smps: bool,
@@ -60,7 +60,7 @@ pub(crate) enum Writer {
     Card,
 }
 
-/// The commands that differ.
+/// The commands that differ between the families.
 ///
 /// Every method that takes an [`Undo`] leaves on it what it has allocated.
 pub(crate) trait FamilyOps: Send + Sync {
@@ -69,7 +69,7 @@ pub(crate) trait FamilyOps: Send + Sync {
         false
     }
 
-    /// Says which QP numbers are QP0 and QP1.
+    /// Tells the firmware which QPNs are QP0 and QP1.
     fn configure_special_qps(
         &self,
         commands: &Commands,
@@ -77,18 +77,18 @@ pub(crate) trait FamilyOps: Send + Sync {
         undo: &mut Undo,
     ) -> Result<()>;
 
-    /// What a port is told before it has QP0 and QP1.
+    /// Configures a port, before it has QP0 and QP1.
     fn configure_port(&self, _commands: &Commands, _port: u8, _limits: &PortLimits) -> Result<()> {
         Ok(())
     }
 
-    /// Brings its link up.
+    /// Brings a port's link up.
     fn start_port(&self, commands: &Commands, port: u8, limits: &PortLimits) -> Result<()>;
 
-    /// Reports how many events of an EQ have been read, and arms it.
+    /// Writes an EQ's consumer index, and arms the EQ.
     fn rearm_eq(&self, pci: &Pci, eq: u32, consumer: u32);
 
-    /// Makes the bus addresses of a queue's buffer reachable.
+    /// Maps a queue's buffer for the card: in the MTT, and on mthca in the MPT too.
     fn map_ring(
         &self,
         firmware: &Firmware,
@@ -100,8 +100,7 @@ pub(crate) trait FamilyOps: Send + Sync {
 
     fn resize_cq(&self, commands: &Commands, number: u32, context: &CqContext) -> Result<()>;
 
-    /// Adds to a transition from the state `from` what this family wants said of the QP's port and
-    /// scheduling, and takes out what it does not want.
+    /// Adds this family's port and scheduling fields to a transition from the state `from`, and clears the fields that the family does not take.
     fn finish_transition(&self, transition: &mut QpTransition, port: u8, from: QpState);
 
     /// The SL of a QP's primary path.

@@ -16,7 +16,7 @@ use crate::allocators::{Index, IndexAllocator, RangeAllocator};
 use crate::error::Result;
 use crate::pci::Pci;
 
-/// A running card's tables, and who has what in them. Dropping it stops the card.
+/// A running card's tables, and their allocators. Dropping this stops the card.
 pub(crate) struct Firmware {
     pub family: Family,
     pub pci: Arc<Pci>,

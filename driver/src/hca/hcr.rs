@@ -21,7 +21,7 @@ use crate::error::{Error, Result};
 use crate::pci::{COMMAND_VECTOR, Dma, Pci};
 use crate::sync::lock;
 
-/// How long to wait for an interrupt before looking at the queue anyway.
+/// How long to wait for an interrupt before polling the EQ anyway.
 const LOOK_INTERVAL: Duration = Duration::from_millis(100);
 /// How long the first interrupt may take after its event.
 const INTERRUPT_TIME: Duration = Duration::from_secs(5);
@@ -39,7 +39,7 @@ struct Queue {
     /// The toggle bit of the last command, which only mlx4 flips.
     toggle: bool,
     token: u16,
-    /// Whoever waits for a command drains this itself.
+    /// The command EQ, which whoever waits for a command drains.
     events: Option<EqSet>,
     interrupted: bool,
     error_buffer: ErrorBuffer,
@@ -66,7 +66,7 @@ impl Commands {
         }))
     }
 
-    /// Takes a queue back with `C`, dropping its context.
+    /// Takes a queue back with the HW2SW command `C`, and discards its context.
     pub fn take_back<C: Command<Input = ()>>(&self, number: u32) -> Result<()> {
         match self.quirks.returns_contexts {
             true => self.run::<C>(number, &()).map(drop),
@@ -222,7 +222,7 @@ impl Commands {
             self.pci.check()?;
             events.interrupted = function.wait(COMMAND_VECTOR, LOOK_INTERVAL.min(deadline - now));
             queue.interrupted |= events.interrupted;
-            // The one who waits here may be the service, which would otherwise look.
+            // The waiter may be the event loop, which would otherwise make this check.
             if !events.interrupted {
                 queue.error_buffer.check(&self.pci);
             }
@@ -230,17 +230,17 @@ impl Commands {
         Ok(None)
     }
 
-    /// From now on a command whose event is late also looks here.
+    /// Has a command whose event is late also check `error_buffer`.
     pub fn watch(&self, error_buffer: ErrorBuffer) {
         lock(&self.queue).error_buffer = error_buffer;
     }
 
-    /// From now on commands end in `events`, or with `None` are polled for.
+    /// Has commands complete by an event in `events`, or with `None` by polling.
     pub fn end_in(&self, events: Option<EqSet>) {
         lock(&self.queue).events = events;
     }
 
-    /// Checks that a command's end interrupts us.
+    /// Checks that a command's completion raises an interrupt.
     pub fn test_interrupt(&self) -> Result<()> {
         self.run::<Nop>(Nop::AT_ONCE, &())?;
         let (runtime, queue) = (&self.pci.runtime, lock(&self.queue));
@@ -259,12 +259,12 @@ impl Commands {
         }
     }
 
-    /// Asks the firmware's own agent for an attribute of the node or of `port`.
+    /// Gets an attribute of the node or of `port` from the firmware's SMA.
     pub fn ask<A: Attribute>(&self, port: u8, modifier: u32) -> Result<A> {
         self.ask_by(port, Mad::get::<A>(modifier))
     }
 
-    /// What `port` has carried. Each count sticks at its greatest value.
+    /// The port's PMA counters. Each saturates at its greatest value.
     pub fn port_counters(&self, port: u8) -> Result<PortCounters> {
         let mut counters = PortCounters::new_zeroed();
         counters.port = port;

@@ -1,4 +1,4 @@
-//! Host memory behind the card's tables: mapped a chunk at a time, when first needed.
+//! ICM, the host memory behind the card's tables: mapped a chunk at a time, when first needed.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
@@ -11,7 +11,7 @@ use crate::error::Result;
 use crate::pci::Dma;
 use crate::sync::lock;
 
-/// Chunks stay until the card closes. Indexes are reused first, so they follow the peak in use.
+/// The mapped chunks, kept until the card closes. Indexes are reused first, so these follow peak use.
 pub(crate) struct Icm {
     commands: Arc<Commands>,
     /// By ICM address.
@@ -55,7 +55,7 @@ impl Icm {
             .part(offset as usize, bytes))
     }
 
-    /// Takes every chunk back. Those that the card did not give up stay allocated.
+    /// Unmaps every chunk. Those that the card did not give up stay allocated.
     pub fn unmap(&self) -> Result<()> {
         let mut chunks = lock(&self.chunks);
         while let Some(last) = chunks.last_entry() {

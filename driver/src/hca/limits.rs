@@ -1,4 +1,4 @@
-//! The most that a card takes of each thing.
+//! A device's limits.
 
 use uhca_fw_cmds::Layout;
 use uhca_fw_cmds::icm::Object;
@@ -17,56 +17,56 @@ const OWN_MAPPINGS: u32 = 255;
 /// was opened with. Each holds for every transport.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
+#[doc(alias = "ibv_device_attr")]
 pub struct Limits {
-    /// Protection domains.
+    /// Protection domains (`max_pd`).
     pub pds: u32,
-    /// Memory regions. On InfiniHost each queue takes one too.
+    /// Memory regions (`max_mr`). On InfiniHost each queue takes one too.
     pub regions: u32,
-    /// Those of them that can be [your own memory](crate::Pd::register), since each such takes one
-    /// of the IOMMU's mappings. `uhca bind` lets the host allow enough for all.
+    /// The regions that can be [your own memory](crate::Pd::register), since each such takes one of the IOMMU's mappings. `uhca bind` lets the host allow enough for all.
     pub registrations: u32,
-    /// Translation entries, which regions and queues share.
+    /// MTT entries, which regions and queues share.
     pub translations: u32,
-    /// Completion queues.
+    /// Completion queues (`max_cq`).
     pub cqs: u32,
-    /// Completions in one CQ.
+    /// Completions in one CQ (`max_cqe`).
     pub cq_depth: u32,
-    /// Queue pairs.
+    /// Queue pairs (`max_qp`).
     pub qps: u32,
-    /// Requests in one send queue.
+    /// Requests in one send queue (`max_qp_wr`).
     pub send_depth: u32,
     /// Requests in one receive queue.
     pub receive_depth: u32,
-    /// Gather entries in one send request.
+    /// SGEs in one send request.
     pub max_send_sge: u32,
-    /// Scatter entries in one RDMA read.
+    /// SGEs in one RDMA read.
     pub max_sge_rd: u32,
-    /// Scatter entries in one receive request.
+    /// SGEs in one receive request.
     pub max_recv_sge: u32,
     /// Inline bytes in one request. On RC and UC there is room for a few more.
     pub inline_bytes: u32,
     /// With [`Options::blueflame`](crate::Options#structfield.blueflame): the inline bytes that a
     /// lone request can have and be pushed. `None` if the card has no BlueFlame.
     pub blueflame_inline_bytes: Option<u32>,
-    /// Bytes in one message on a connection. A datagram's limit is its port's MTU.
+    /// Bytes in one message on a connection (`max_msg_sz`). A datagram's limit is its port's MTU.
     pub message_bytes: u32,
-    /// Reads and atomics that a QP can have in flight.
+    /// Reads and atomics that a QP can have in flight (`max_qp_init_rd_atom`).
     pub max_rd_atomic: u32,
-    /// Reads and atomics that a QP can serve at once.
+    /// Reads and atomics that a QP can serve at once (`max_qp_rd_atom`).
     pub max_dest_rd_atomic: u32,
-    /// It acknowledges a request within 4.096 µs × 2^`ack_delay`.
+    /// The card acknowledges a request within 4.096 µs × 2^`ack_delay` (`local_ca_ack_delay`).
     pub ack_delay: u8,
-    /// Shared receive queues; 0 if the firmware does not offer them.
+    /// Shared receive queues (`max_srq`); 0 if the firmware does not offer them.
     pub srqs: u32,
-    /// Requests in one shared receive queue.
+    /// Requests in one shared receive queue (`max_srq_wr`).
     pub srq_depth: u32,
-    /// Scatter entries in one of its requests.
+    /// SGEs in one SRQ request.
     pub max_srq_sge: u32,
-    /// Multicast groups with QPs attached; 0 if the firmware does not offer multicast.
+    /// Multicast groups with QPs attached (`max_mcast_grp`); 0 if the firmware has no multicast.
     pub groups: u32,
-    /// QPs attached to one of them.
+    /// QPs attached to one group (`max_mcast_qp_attach`).
     pub group_qps: u32,
-    /// Whether it has compare-and-swap and fetch-and-add.
+    /// Whether the card has compare-and-swap and fetch-and-add (`atomic_cap`).
     pub atomics: bool,
     /// Whether it has type 2 memory windows, and requests that close them.
     pub windows: bool,

@@ -1,4 +1,4 @@
-//! The card's multicast table: which QPs receive each group.
+//! The multicast group table (MCG): which QPs receive each group.
 //!
 //! The card follows a chain from the entry that the MGID hashes to, and may do so at any moment. So
 //! an entry is written before it is linked, and unlinked before it is cleared. We work from a copy
@@ -30,10 +30,10 @@ pub(crate) struct Mcg {
 }
 
 struct Shadow {
-    /// By the index of their first entries.
+    /// The hash chains, by the index of their first entry.
     chains: FxHashMap<u32, Vec<Entry>>,
     heads: FxHashMap<Gid, u32>,
-    /// The entries for collisions that have ICM and are free, and those that have none yet.
+    /// The collision entries that are free and have ICM, then those that have no ICM yet.
     spare: Vec<u32>,
     fresh: Range<u32>,
 }
@@ -183,7 +183,7 @@ impl Mcg {
         self.write(entry.index, head, &members)
     }
 
-    /// After a failure our copy is not the card's, which may go on delivering to a QP that is gone.
+    /// Runs WRITE_MGM. A failure stops the card, which might go on delivering to a QP that is gone.
     fn write(&self, index: u32, head: GroupHead, members: &[Member]) -> Result<()> {
         let pci = &self.commands.pci;
         let entry = GroupEntry::new(pci.card.family, head, members);

@@ -61,13 +61,13 @@ pub(crate) struct Hca {
     pub ops: Arc<dyn FamilyOps>,
     pub provider: Box<dyn Provider>,
     pub event_loop: Arc<EventLoop>,
-    /// Its counts of objects include the driver's own.
+    /// The limits, with the driver's own objects still counted.
     pub limits: Limits,
     /// The PD of the rings of EQs and CQs.
     pub own_pd: u32,
-    /// As [`Options`] has it.
+    /// See [`Options`].
     pub strict: bool,
-    /// Before `_undo`, so that a later EQ goes while the card runs.
+    /// Declared before `_undo`, so that the second EQ is destroyed while the card runs.
     eqs: CompletionEqs,
     _undo: Undo,
 }

@@ -24,34 +24,33 @@ pub(crate) struct RingAddress {
     pub pages: PageTable,
 }
 
-/// A region to make.
+/// The parameters of a region's MPT entry.
 pub(crate) struct MptParams {
     pub pd: u32,
     /// The address by which requests will name its first byte.
     pub start: u64,
     pub rights: Rights,
-    /// Whether safe code will get slices of it. A key of any other region, even one that is stale
-    /// or guessed by wrapping, never equals the key of such a one.
+    /// Whether safe code will get slices of the region. No other region's key, even one that is stale or guessed by wrapping, equals the key of such a region.
     pub exclusive: bool,
-    /// The region whose key it takes over.
+    /// The region whose key the new one takes over.
     pub replaces: Option<Arc<MptEntry>>,
 }
 
-/// A region or window that the card was given.
+/// The MPT entry of a region or window.
 pub(crate) struct MptEntry {
     number: Arc<Index>,
-    /// In the form of [`Mpt::key_field`].
+    /// The key, in the form of [`Mpt::key_field`].
     field: u32,
     hw_owns: Mutex<bool>,
 }
 
 impl MptEntry {
-    /// Its key, as requests have it.
+    /// The L_Key and R_Key, as requests carry them.
     pub fn key(&self) -> u32 {
         Mpt::request_key(self.field)
     }
 
-    /// Takes it from the card, if the card still has it.
+    /// Runs HW2SW_MPT, if the card still owns the entry.
     pub fn take_back(&self, commands: &Commands) -> Result<()> {
         let mut hw_owns = lock(&self.hw_owns);
         if *hw_owns {
@@ -70,7 +69,7 @@ impl MptEntry {
 }
 
 impl Firmware {
-    /// Makes a region over `memory`.
+    /// Writes the MTT and MPT entries of a region over `memory`.
     pub fn register(
         &self,
         memory: Range<u64>,

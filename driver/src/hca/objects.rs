@@ -23,7 +23,7 @@ const NUMBER_MASK: u32 = (1 << 23) - 1;
 pub(crate) struct NewQp {
     pub memory: QueueMemory<CreateQp>,
     pub service: Service,
-    /// QP0 and QP1 bring their numbers.
+    /// The fixed QPN of QP0 or QP1.
     pub special: Option<u32>,
     pub pd: u32,
     pub send_cq: u32,
@@ -35,7 +35,7 @@ pub(crate) struct NewQp {
 }
 
 impl Hca {
-    /// Makes the bus addresses of a queue's `buffer` reachable.
+    /// Maps a queue's `buffer` for the card.
     pub fn map_ring(
         &self,
         buffer: Range<u64>,
@@ -46,7 +46,7 @@ impl Hca {
         self.ops.map_ring(&self.firmware, buffer, pd, writer, undo)
     }
 
-    /// Gives the card a CQ, and returns its number.
+    /// Runs SW2HW_CQ, and returns the CQ's number.
     pub fn create_cq(
         &self,
         memory: QueueMemory<CreateCq>,
@@ -73,7 +73,7 @@ impl Hca {
         Ok(number)
     }
 
-    /// Gives the card an SRQ, and returns its number.
+    /// Runs SW2HW_SRQ, and returns the SRQ's number.
     pub fn create_srq(
         &self,
         memory: QueueMemory<CreateSrq>,
@@ -98,8 +98,7 @@ impl Hca {
         Ok(number)
     }
 
-    /// Numbers a QP, and returns the parts of its context that never change. The card hears of it
-    /// at its first change of state.
+    /// Allocates a QPN, and returns the fixed parts of the QP's context. The card hears of the QP at its first transition.
     pub fn create_qp(&self, new: NewQp, undo: &mut Undo) -> Result<QpContext> {
         let firmware = &self.firmware;
         let number = match new.special {

@@ -15,17 +15,17 @@ use crate::options::Options;
 const PDS: u32 = 1 << 15;
 /// QP numbers have 24 bits, and on mlx4 the top one marks another kind of QP.
 const MAX_OBJECTS: u32 = 1 << 23;
-/// The event queue has an entry for each CQ, and Linux makes none larger than 2^17.
+/// An EQ has an entry for each CQ, and Linux makes no EQ larger than 2^17.
 const MAX_CQS: u32 = 130_000;
-/// The driver's own: one for each port.
+/// The driver's own CQs: one for each port.
 const OWN_CQS: u32 = 2;
-/// Likewise: the buffers of QP0 and QP1, and on mthca the rings of those, their CQs and the EQs.
+/// The driver's own regions: QP0's and QP1's buffers, and on mthca their rings, CQs and the EQs.
 const OWN_REGIONS: u32 = 12;
-/// Linux's multicast table has this many entries, so no larger is known to work.
+/// Linux's MCG has this many entries, so no larger is known to work.
 const MAX_GROUP_ENTRIES: u32 = 1 << 13;
-/// The hash of the fullest multicast table has this many buckets.
+/// The hash buckets of the fullest MCG.
 const FEWEST_BUCKETS: u32 = 1 << 8;
-/// The table for so many fills a page.
+/// An MCG for this many groups fills a page.
 const MIN_GROUPS: u32 = 8;
 
 /// What a family decides, or learns in its own way, before the tables are laid out.
@@ -38,7 +38,7 @@ pub(crate) struct FamilySizes {
     pub log_message_bytes: u8,
     /// What Linux gives a UD QP as its longest message.
     pub log_datagram_bytes: u8,
-    /// A region's translation entries start on a multiple of this many.
+    /// A region's MTT entries start on a multiple of this many.
     pub mtt_align: u64,
     pub linux: LinuxSizes,
 }
@@ -80,7 +80,7 @@ impl Profile {
         let usable = Object::ALL.map(|object| {
             let first = match object {
                 Object::Qp => SpecialQps::after(limits).end(),
-                // Region 1 would have the key that ends a list.
+                // MPT entry 1 would have the L_Key that ends a scatter list.
                 _ => limits.reserved(object).max(2),
             };
             let linux = &sizes.linux;
@@ -100,7 +100,7 @@ impl Profile {
             first..end.min(limits.most(object)).min(MAX_OBJECTS).max(first)
         });
         let log = |object: Object| log2(usable[object as usize].end);
-        // The firmware writes its own translation entries, so ours start on a new cache line.
+        // The firmware writes its own MTT entries, so ours start on a new cache line.
         let first_mtt = (1u64 << limits.log_reserved_mtts).next_multiple_of(16);
         // All groups fit behind the buckets, even if they collide.
         let groups = options.groups.min(MAX_GROUP_ENTRIES - FEWEST_BUCKETS);

@@ -51,7 +51,7 @@ pub(crate) trait Provider: Send + Sync {
     /// Writes the doorbell record that goes before a CQ's arm doorbell.
     fn record_arming(&self, record: &Dma, doorbell: &ArmDoorbell);
 
-    /// The SRQ ends up with its doorbell record.
+    /// Prepares an SRQ, whose data path needs its doorbell record.
     fn prepare_srq(
         &self,
         firmware: &Firmware,
@@ -62,7 +62,7 @@ pub(crate) trait Provider: Send + Sync {
     /// Where a QP's send and receive queues start in its buffer.
     fn queue_offsets(&self, send: Geometry, receive: Geometry) -> (usize, usize);
 
-    /// The QP ends up with its send queue's doorbell, and its receive queue's doorbell record.
+    /// Prepares a QP, whose data path needs its send doorbell and its receive doorbell record.
     fn prepare_qp<'a>(
         &'a self,
         firmware: &'a Firmware,

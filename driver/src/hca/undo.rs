@@ -37,7 +37,7 @@ impl Undo {
         value
     }
 
-    /// Keeps `memory` likewise, and returns its bus addresses, which later steps may give the card.
+    /// Keeps `memory` until every later step has run, and returns its bus addresses.
     pub fn lend(&mut self, memory: &Dma) -> Range<u64> {
         self.keep(memory.clone());
         memory.iova()..memory.iova() + memory.len() as u64
@@ -68,8 +68,7 @@ impl Drop for Undo {
     }
 }
 
-/// Runs `work`. If that panics, as a program's logger may, nobody knows what the card still has, so
-/// it is stopped before unwinding frees anything more.
+/// Runs `work`, and stops the card if that panics, as a program's logger may. What the card still owns is then unknown, so it must stop before unwinding frees anything more.
 pub(super) fn stop_card_on_panic<T>(pci: &Pci, work: impl FnOnce() -> T) -> T {
     struct Guard<'a>(&'a Pci);
     impl Drop for Guard<'_> {

@@ -22,7 +22,7 @@ pub struct PcieLink {
     pub possible: PcieRate,
     /// The sizes that the card runs with, if it is open.
     pub sizes: Option<PcieSizes>,
-    /// Those that the host had set. Only root can put them back after a reset that loses them.
+    /// The sizes that the host had set. Only root can restore them after a reset that loses them.
     pub host_sizes: Option<PcieSizes>,
 }
 

@@ -123,7 +123,7 @@ impl PciFunction {
             .ok_or(HostError::NoIommu { address })
     }
 
-    /// Its IOMMU group, if no kernel driver holds another device of that. The error lists those.
+    /// Its IOMMU group, if no kernel driver holds another device in the group. The error lists any.
     pub fn viable_group(&self) -> Result<u32, HostError> {
         let (group, blockers) = (self.iommu_group()?, self.blockers());
         if blockers.is_empty() {

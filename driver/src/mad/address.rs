@@ -1,4 +1,4 @@
-//! Where a MAD came from.
+//! The source address of a received MAD.
 
 use uhca_fw_cmds::Family;
 use uhca_fw_cmds::cqe::Cqe;
@@ -25,7 +25,7 @@ pub(super) fn sender(family: Family, cqe: &Cqe, grh: &Grh) -> MadAddress {
         .pkey_index(cqe.pkey_index(family))
 }
 
-/// A MAD that has come.
+/// A received MAD.
 pub(super) struct Received {
     pub mad: Mad,
     pub from: MadAddress,

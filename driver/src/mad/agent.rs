@@ -11,31 +11,30 @@ use crate::hca::Event;
 
 /// A user of a port's MADs, as Linux's `ib_mad_agent` is. The event loop calls it, with no lock held.
 pub(crate) trait Agent: Any + Send + Sync {
-    /// The management classes whose MADs it is offered.
+    /// The management classes whose MADs the agent is offered.
     fn classes(&self) -> &'static [u8] {
         &[]
     }
 
-    /// Offers it a MAD that neither the firmware nor a transaction wants. Says whether it took it.
+    /// Offers a MAD that neither the firmware nor a transaction wants. Returns whether it was taken.
     fn receive(&self, _port: &MadPort, _mad: &Mad, _from: &MadAddress) -> bool {
         false
     }
 
-    /// Tells it of a change to the port, or of an [`Event::Established`] on any port.
+    /// Reports a change to the port, or an [`Event::Established`] on any port.
     fn changed(&self, _port: &MadPort, _event: Event) {}
 
-    /// Does what is due, and says when more will be. This ends every step.
+    /// Does what is due, and returns when more will be. Called at the end of every step.
     fn step(&self, port: &MadPort, now: Duration) -> Option<Duration>;
 
-    /// Whether the device can close without leaving a peer in the dark. Takes no lock under which
-    /// the port is called.
+    /// Whether the agent has nothing left to tell its peers before the device closes. Must take no lock under which the port is called.
     fn is_settled(&self) -> bool {
         true
     }
 }
 
 impl MadPort {
-    /// Adds an agent. Agents are stepped in the order of their coming.
+    /// Adds an agent. Agents are stepped in the order of their registration.
     pub fn register(&mut self, agent: impl Agent) {
         self.agents.push(Box::new(agent));
     }

@@ -27,17 +27,17 @@ use crate::error::Result;
 use crate::hca::{Commands, Hca, Undo};
 use crate::verbs::{Context, Pd};
 
-/// How long a close waits for the subnet to acknowledge what we have left.
+/// How long a close waits for the SA and peers to acknowledge our leaves.
 const LEAVE_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// The management of a card's InfiniBand ports. Dropping it closes them.
+/// The MAD layer of each InfiniBand port. Dropping this closes the ports.
 pub(crate) struct MadPorts {
     ports: Vec<Arc<MadPort>>,
     _undo: Undo,
 }
 
 impl MadPorts {
-    /// Those of the program's `context`.
+    /// The ports of the program's `context`.
     pub fn of(context: &Context) -> &[Arc<MadPort>] {
         context
             .management
@@ -76,7 +76,7 @@ impl MadPorts {
         let (event_loop, leaving) = (hca.event_loop.clone(), ports.clone());
         undo.push(move |_: &Commands| {
             let settled = || leaving.iter().all(|port| port.is_settled());
-            // A card that has failed has nothing more to say, and the close reports that.
+            // A failed card can send nothing more, and the close reports the failure.
             let _ = event_loop.wait(event_loop.deadline(LEAVE_TIMEOUT), settled);
             Ok(())
         });

@@ -1,4 +1,4 @@
-//! One port's management, and its part of the service step.
+//! One port's MAD layer, and its part of the event loop's step.
 
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::{Arc, Mutex};
@@ -29,9 +29,9 @@ pub(crate) struct MadPort {
     /// `None` once the device has closed, which it may do in the middle of a step.
     open: Mutex<Option<Open>>,
     pub(super) settings: Mutex<PortSettings>,
-    /// The changes to those that nobody has been told of yet.
+    /// The changes to `settings` that are not yet published.
     pub(super) unannounced: Mutex<Vec<Event>>,
-    /// Whether firmware reports the manager's Sets in events.
+    /// Whether firmware reports the SM's Sets in events.
     pub(super) has_events: bool,
     pub(super) transactions: Mutex<Transactions>,
     pub(super) agents: Vec<Box<dyn Agent>>,
@@ -41,10 +41,10 @@ pub(crate) struct MadPort {
     sending: AtomicBool,
 }
 
-/// What reaches the card.
+/// The part of a port that reaches the card.
 pub(super) struct Open {
     pub queues: Queues,
-    /// What the next step is to read, besides the CQ.
+    /// The MADs that the next step is to receive, besides those in the CQ.
     pub loopback: Vec<Received>,
     pub hca: Arc<Hca>,
 }
@@ -104,7 +104,7 @@ impl MadPort {
         self.event_loop.now()
     }
 
-    /// Has a step taken soon, as one who sets a timer outside a step must.
+    /// Has the event loop step soon. Needed after setting a timer outside a step.
     pub fn wake(&self) {
         self.event_loop.wake();
     }
@@ -118,13 +118,13 @@ impl MadPort {
         self.query()?.active()
     }
 
-    /// The port as it is now, with the settings no older than that.
+    /// The port's attributes now. Brings the cached settings up to date too.
     pub(crate) fn query(&self) -> Result<Port> {
         let port = self.with_card(|open| {
             open.hca.pci().function.check_cables()?;
             Port::query(&open.hca, self.number)
         })?;
-        // The event for a change may still be on its way to the service step.
+        // The event for a change may still be on its way to the event loop.
         if !self.settings().agrees_with(&port) {
             self.refresh()?;
             self.wake();
@@ -132,12 +132,12 @@ impl MadPort {
         Ok(port)
     }
 
-    /// How often it has gone active or down.
+    /// How often the port has gone active or down.
     pub(crate) fn link_changes(&self) -> u32 {
         self.link_changes.load(Ordering::Acquire)
     }
 
-    /// Shows these bits in PortInfo's capability mask, or stops doing so.
+    /// Sets or clears these bits in PortInfo's capability mask.
     pub fn offer(&self, capabilities: u32, offered: bool) -> Result<()> {
         self.with_card(|open| {
             let (commands, port) = (open.hca.commands(), self.number);
@@ -158,7 +158,7 @@ impl MadPort {
         })
     }
 
-    /// Starts a MAD on its way. One that ends at this port is read by the next step.
+    /// Sends a MAD. One addressed to this port is received by the next step.
     pub fn send(&self, mad: &Mad, to: &MadAddress) -> Result<()> {
         let (mut mad, settings) = (*mad, self.settings());
         let hop = mad.depart(At::Adapter { port: self.number });
@@ -191,7 +191,7 @@ impl MadPort {
 }
 
 impl PortTask for MadPort {
-    /// Takes in what has come, tries again what has gone unanswered, and steps the agents.
+    /// Receives MADs, retries unanswered requests, and steps the agents.
     fn step(&self, port_events: &[PortEvent]) {
         self.catch_up(port_events);
         for event in port_events.iter().filter_map(PortEvent::event) {

@@ -1,4 +1,4 @@
-//! How a port learns what its manager has changed, and who is told.
+//! How a port learns what its SM has changed, and publishes that as events.
 //!
 //! Most firmware leaves every Set to pass through us. From ConnectX-3 on it also reports each in an
 //! event, and in secure-host mode the event is all that we get.
@@ -12,7 +12,7 @@ use crate::hca::{Event, PortEvent};
 use crate::sync::lock;
 
 impl MadPort {
-    /// Takes up a Set that we have passed to the firmware.
+    /// Snoops a Set that we have passed to the firmware.
     pub(super) fn follow(&self, request: &Mad, response: &Mad) {
         let reregister = self.edit_settings(|settings| settings.follow(request, response));
         self.announce(reregister && !self.has_events);
@@ -37,9 +37,9 @@ impl MadPort {
         self.announce(reregisters);
     }
 
-    /// Any thread may call this. The next step announces what it finds.
+    /// Reads the settings again, on any thread. The next step publishes the changes.
     pub(super) fn refresh(&self) -> Result<()> {
-        // Holding the card keeps a Set from falling between the reading and the storing.
+        // Holding the port's lock keeps a Set from falling between the reading and the storing.
         self.with_card(|open| {
             let fresh = self.settings().refreshed(&open.hca)?;
             self.edit_settings(|settings| *settings = fresh);

@@ -22,16 +22,16 @@ use crate::verbs::{Completion, Cq, Mr, Pd, QpOptions, Status, Trigger};
 /// Room for a MAD, and the longest headers.
 const SLOT_BYTES: usize = 384;
 const SEND_DEPTH: u32 = 16;
-/// By QP. What finds no receive is lost, and its sender tries again.
+/// The receive depths of QP0 and QP1. A MAD that finds no receive is lost, and its sender retries.
 const RECEIVE_DEPTHS: [u32; 2] = [32, 256];
 /// The MADs that may wait for room in a send queue. A process that exits sends a DREQ for each of
 /// its connections at once, and repeats none.
 const BACKLOG: usize = 1 << 16;
-/// Linux gathers the header that all classes share apart from the rest, so that is known to work.
+/// Linux gives the common MAD header an SGE of its own, so that is known to work.
 const MAD_HEADER_BYTES: usize = 24;
 
 pub(super) struct Queues {
-    /// QP1 and QP0: they go in the reverse of the order that they came in.
+    /// QP1 and then QP0, so that they are destroyed in the reverse order of their creation.
     qps: [MadQp; 2],
     cq: Cq,
     /// How many events the CQ had raised when it was last armed.
@@ -40,7 +40,7 @@ pub(super) struct Queues {
 
 struct MadQp {
     qp: SpecialQp,
-    /// Its number on the card, and on the wire.
+    /// The QPN on the card, and the QPN on the wire.
     numbers: (u32, Qpn),
     qkey: u32,
     family: Family,
@@ -50,20 +50,20 @@ struct MadQp {
     /// A power of two.
     send_depth: u32,
     receive_depth: u32,
-    /// Sends so far, and those of them that have ended.
+    /// The sends posted so far, and how many of those have completed.
     posted: u32,
     ended: u32,
     backlog: VecDeque<(Envelope, Mad)>,
-    /// Its restarts so far. They are the upper half of each id, so stale completions are known.
+    /// The restarts so far: the upper half of each `wr_id`, by which stale completions are known.
     generation: u32,
     failed: bool,
-    /// The MADs that it has posted and received.
+    /// The MADs sent and received.
     carried: Traffic,
 }
 
 impl Queues {
     pub fn new(pd: &Pd, port: u8, numbers: SpecialQps) -> Result<Self> {
-        // Twice what can be posted: a restart leaves the completions of the life before.
+        // Twice what can be posted, as a restart leaves the earlier generation's completions.
         let depth = 2 * (2 * SEND_DEPTH + RECEIVE_DEPTHS.iter().sum::<u32>());
         let limits = &pd.hca().limits;
         let shrink = depth.div_ceil(limits.cq_depth);
@@ -110,12 +110,12 @@ impl Queues {
         (self.qps.iter()).all(|qp| qp.posted == qp.ended)
     }
 
-    /// The MADs that have been posted, and those that have been taken.
+    /// The MADs sent and received.
     pub fn carried(&self) -> Traffic {
         self.qps[0].carried + self.qps[1].carried
     }
 
-    /// Takes what has come, at most a CQful, and sees to it that more raises an event.
+    /// Polls at most a CQful of completions, and rearms the CQ.
     pub fn receive(&mut self, into: &mut Vec<Received>) -> Result<()> {
         // Before the polls, since a card raises no second event for one completion.
         let events = self.cq.events();
@@ -224,7 +224,7 @@ impl MadQp {
         Ok(())
     }
 
-    /// Ends a request, and gives what a receive brought, unless that is too short for a MAD.
+    /// Handles a completion, and returns a receive's MAD unless that is too short.
     fn complete(&mut self, completion: &Completion, cqe: &Cqe) -> Result<Option<Received>> {
         let slot = completion.id as u32;
         if completion.id != self.id(slot) {
@@ -259,7 +259,7 @@ impl MadQp {
         }))
     }
 
-    /// Anyone can fail the QP, with a packet that is too long for a receive.
+    /// Restarts a failed QP. Any peer can fail it, with a packet that is too long for a receive.
     fn recover(&mut self) -> Result<()> {
         if std::mem::take(&mut self.failed) {
             (self.generation, self.ended) = (self.generation.wrapping_add(1), self.posted);
@@ -270,7 +270,7 @@ impl MadQp {
     }
 }
 
-/// We post only into room that a completion has made.
+/// The error for a refused post. We post only into room that a completion has made.
 fn refused(reason: Reason) -> Error {
     Error::bad_answer(format!(
         "completions after which a MAD's queue says: {reason}"

@@ -1,6 +1,6 @@
-//! Our copy of what the manager has set on a port.
+//! The driver's cache of what the SM has set on a port.
 //!
-//! It follows the Sets that pass through us, and is read again when firmware may have taken one itself.
+//! The cache snoops the Sets that pass through us, and is read again when firmware may have taken one.
 
 use std::sync::Arc;
 
@@ -25,7 +25,7 @@ pub(crate) struct PortSettings {
     pub sm_lid: Lid,
     pub sm_sl: u8,
     pub pkeys: Arc<[Pkey]>,
-    /// Only mlx4 leaves the choice of a GMP's lane to the host.
+    /// Only mlx4 leaves the choice of a GMP's VL to the host.
     lanes: Option<SlToVlTable>,
 }
 
@@ -41,7 +41,7 @@ impl PortSettings {
         blank.refreshed(hca)
     }
 
-    /// What the card has now. If it will not show its lanes, they stay: at first, all on VL0.
+    /// Reads the card's settings. A refused SL-to-VL table stays as it was: at first, all on VL0.
     pub fn refreshed(mut self, hca: &Hca) -> Result<Self> {
         let (commands, port) = (hca.commands(), self.number);
         self.set_info(&commands.ask(port, port.into())?);
@@ -58,7 +58,7 @@ impl PortSettings {
         Ok(self)
     }
 
-    /// Whether it has the addresses that `port` shows.
+    /// Whether the cache has the addresses that `port` shows.
     pub fn agrees_with(&self, port: &Port) -> bool {
         (self.lid, self.lmc, self.gid) == (port.lid, port.lmc, port.gid)
             && (self.sm_lid, self.sm_sl) == (port.sm_lid, port.sm_sl)
@@ -82,7 +82,7 @@ impl PortSettings {
             .for_each(|(entry, pkey)| *entry = Pkey(pkey.get()));
     }
 
-    /// Follows a Set that the firmware has carried out. Says whether it asks us to reregister.
+    /// Snoops a Set that the firmware has carried out. Returns whether it has ClientReregister.
     pub fn follow(&mut self, request: &Mad, response: &Mad) -> bool {
         let modifier = request.modifier.get();
         match request.attribute.get() {
@@ -120,7 +120,7 @@ impl PortSettings {
         is_ours.then(|| (lid.0 % (1 << self.lmc)) as u8)
     }
 
-    /// The key at `index`, if the manager has put one there.
+    /// The P_Key at `index`, if the SM has put one there.
     pub fn pkey(&self, index: u8) -> Result<Pkey> {
         within("a P_Key's index", index, 0, self.pkeys.len() as u64 - 1)?;
         let (port, pkey) = (self.number, self.pkeys[usize::from(index)]);
@@ -131,7 +131,7 @@ impl PortSettings {
         }
     }
 
-    /// Where the table has the partition of `pkey`: as a full member, if it has both.
+    /// The index of the partition of `pkey`: as a full member, if the table has both.
     pub fn pkey_index(&self, pkey: Pkey) -> Result<u8> {
         let place = |test: &dyn Fn(Pkey) -> bool| self.pkeys.iter().position(|&entry| test(entry));
         let found =
@@ -143,13 +143,13 @@ impl PortSettings {
         })
     }
 
-    /// The partition that a record names for `pkey`, or for the table's first key.
+    /// The P_Key for an SA record: the full member's form of `pkey`, or of the table's first.
     pub fn partition(&self, pkey: Option<Pkey>) -> Result<Pkey> {
         let index = pkey.map_or(Ok(0), |pkey| self.pkey_index(pkey))?;
         self.pkey(index).map(Pkey::full)
     }
 
-    /// The manager, and its administrator.
+    /// The address of the SM and its SA.
     pub fn manager(&self) -> MadAddress {
         MadAddress::default()
             .path(Path::to(self.sm_lid).sl(self.sm_sl))

@@ -1,4 +1,4 @@
-//! Who gets a MAD that has come. The agents are in the firmware, but hear only what we pass on.
+//! The dispatch of received MADs. The firmware's SMA and PMA hear only what we pass on.
 
 use uhca_fw_cmds::command::{Bytes, MadIfcFrom};
 use uhca_fw_cmds::port::MadOrigin;
@@ -11,10 +11,10 @@ use super::port::MadPort;
 use crate::error::Result;
 use crate::hca::Quirks;
 
-/// Attributes from here on are each maker's own.
+/// The first vendor-specific attribute id.
 const FIRST_VENDOR_ATTRIBUTE: u16 = 0xff00;
 
-/// Mellanox's own classes are not passed on: a peer could reach the flash through them.
+/// Whether a MAD is for the SMA or PMA. Mellanox's own classes are not passed on: a peer could reach the flash through them.
 fn is_for_firmware(quirks: &Quirks, mad: &Mad) -> bool {
     let attribute = mad.attribute.get();
     let is_known =
@@ -27,7 +27,7 @@ fn is_for_firmware(quirks: &Quirks, mad: &Mad) -> bool {
 }
 
 impl MadPort {
-    /// What cannot be answered is dropped: its sender tries again, or gives up.
+    /// Handles a received MAD. One that cannot be answered is dropped, and its sender retries.
     pub(super) fn dispatch(&self, mut received: Received) {
         let is_ours = received.mad.base_version == Mad::BASE_VERSION
             && received.mad.arrive(At::Adapter { port: self.number }) == Hop::Local;
@@ -38,7 +38,7 @@ impl MadPort {
 
     fn respond_to(&self, received: &Received) -> Result<Option<Mad>> {
         let Received { mad, from, .. } = received;
-        // The firmware has no way out but through us, and gives its traps no source.
+        // A trap from our firmware has no SLID, and reaches the SM only through us.
         if mad.method == method::TRAP && from.path.dlid == Lid(0) {
             return self.send(mad, &self.settings().manager()).map(|()| None);
         }
@@ -53,7 +53,7 @@ impl MadPort {
         Ok((!is_taken && wants_answer).then(|| mad.refused(status::UNSUPPORTED)))
     }
 
-    /// `None` if the MAD is not one for the firmware's agents.
+    /// Runs MAD_IFC, or returns `None` if the MAD is not for the SMA or PMA.
     fn ask_firmware(&self, Received { mad, from, grh }: &Received) -> Result<Option<Mad>> {
         let mut origin = MadOrigin {
             qpn: (!mad.is_smp()).into(),

@@ -1,4 +1,4 @@
-//! QP0 and QP1, whose packets have headers of the host's making.
+//! The special QPs, QP0 and QP1, whose packet headers the host builds.
 
 use uhca_fw_cmds::context::Service;
 use uhca_fw_cmds::wqe::MlxFlags;
@@ -17,7 +17,7 @@ pub(crate) struct SpecialQp {
 }
 
 impl SpecialQp {
-    /// The parts that a MAD is gathered from.
+    /// The SGEs that a MAD is gathered from.
     const SEGMENTS: u32 = 2;
 
     /// The QP that CONF_SPECIAL_QP has given `number`, ready to send.
@@ -56,7 +56,7 @@ impl SpecialQp {
         Ok(())
     }
 
-    /// Brings it back from a failure, with both queues empty.
+    /// Recovers the QP from a failure, with both queues empty.
     pub fn restart(&mut self) -> Result<()> {
         self.shared.stop()?;
         (self.send, self.receive) = self.shared.start();

@@ -72,7 +72,7 @@ impl Flow {
 }
 
 impl Open {
-    /// The MADs so far, with those that were waiting in the CQ.
+    /// The MADs so far, including those that were waiting in the CQ.
     fn count_mads(&mut self) -> Result<Traffic> {
         self.queues.receive(&mut self.loopback)?;
         Ok(self.queues.carried())
@@ -87,7 +87,7 @@ impl MadPort {
                 let before = open.count_mads()?;
                 let counters = open.hca.commands().port_counters(self.number)?;
                 tries += 1;
-                // Counted last, MADs can only make the rest seem less than it is.
+                // MADs are counted last, so a race can only understate the other traffic.
                 let after = open.count_mads()?;
                 if before == after && open.queues.is_flushed() || tries == TRIES {
                     break (counters, after);
@@ -103,7 +103,7 @@ impl MadPort {
                 ),
             })
         });
-        // For the MADs that were taken in.
+        // The event loop must dispatch the MADs that counting received.
         self.wake();
         traffic
     }

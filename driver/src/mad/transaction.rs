@@ -1,4 +1,4 @@
-//! Requests that await their responses.
+//! MAD transactions: requests that await their responses.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
@@ -11,13 +11,13 @@ use super::port::MadPort;
 use crate::error::{Error, Result};
 use crate::sync::lock;
 
-/// The upper half of our transaction ids, which keeps them apart from a hosted manager's.
+/// The upper half of our transaction ids, which keeps them apart from a hosted SM's.
 const OWN_IDS: u64 = (u32::from_be_bytes(*b"uhca") as u64) << 32;
-/// How much longer a try waits, each time that it has not even reached the fabric.
+/// How much longer a try waits while its MAD has not even reached the fabric.
 const BACKLOG_PAUSE: Duration = Duration::from_millis(100);
 
 settings! {
-    /// How long a management request is pursued. A refusal is an answer, and is never tried again.
+    /// A MAD request's time-out and retries. A refusal is an answer, and is never retried.
     pub struct Patience {
         /// How long each try waits for the response.
         timeout: Duration = Duration::from_millis(500),
@@ -26,7 +26,7 @@ settings! {
     }
 }
 
-/// What is done with an outcome. The service step calls it, with no lock held.
+/// The receiver of a transaction's outcome. The event loop calls it, with no lock held.
 pub(crate) type Callback<T> = Box<dyn FnOnce(&MadPort, Result<T>) + Send>;
 
 #[derive(Default)]
@@ -118,7 +118,7 @@ impl MadPort {
         }
     }
 
-    /// Starts something that ends in a step, and waits for that.
+    /// Starts an operation that the event loop completes, and waits for its outcome.
     pub fn block_on<T: Send + 'static>(
         &self,
         start: impl FnOnce(Callback<T>) -> Result<()>,
@@ -139,7 +139,7 @@ impl MadPort {
         }))
     }
 
-    /// Says whether `response` is to a request of ours, even one that has ended.
+    /// Completes the transaction of `response`. Returns whether it answers any request of ours, even one that has ended.
     pub(crate) fn end_transaction(&self, response: &Mad, from: &MadAddress) -> bool {
         let id = response.transaction.get();
         if !response.is_response() || id >> 32 != OWN_IDS >> 32 {
@@ -159,7 +159,7 @@ impl MadPort {
         true
     }
 
-    /// Sends again, or ends, each request whose time is up. A card's failure ends them all.
+    /// Retries or fails each request that has timed out. A card's failure fails them all.
     pub(crate) fn retry_expired(&self) {
         let mut transactions = lock(&self.transactions);
         if transactions.pending.is_empty() {

@@ -8,9 +8,7 @@ use uhca_hw_model::CardSpec;
 use super::spec_from_report::reported_spec;
 use crate::error::Result;
 
-/// A card that there is a model of: `sinai`, `arbel`, `connectx2`, `connectx3pro` or, by default,
-/// `connectx3`; or
-/// one of those with the limits in a report.
+/// A card that there is a model of: `sinai`, `arbel`, `connectx2`, `connectx3pro` or, by default, `connectx3`; or one of those with the limits in a report.
 #[derive(Clone, Debug)]
 pub struct ModelCard {
     spec: Arc<CardSpec>,
@@ -43,7 +41,7 @@ impl ModelCard {
         self.spec.name
     }
 
-    /// What it is made of.
+    /// The model's description of the card.
     pub fn spec(&self) -> CardSpec {
         CardSpec::clone(&self.spec)
     }

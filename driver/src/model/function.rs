@@ -90,7 +90,7 @@ struct Vector(Mutex<bool>, Condvar);
 
 struct Interrupts {
     vectors: [Vector; VECTORS],
-    /// On a stepped fabric: our key in its scheduler.
+    /// On a stepped fabric: the scheduler, and our key in it.
     place: Option<(u64, Arc<Scheduler>)>,
 }
 
@@ -209,7 +209,7 @@ impl Function for ModelFunction {
         let (Vector(fired, signal), fabric) =
             (&self.interrupts.vectors[vector], self.slot.fabric());
         if fabric.is_stepped() {
-            // A step may run commands, so one who waits for a command takes none.
+            // A step may run commands, so a thread that waits for a command takes no step.
             fabric.run_until(fabric.now() + timeout, || *lock(fired));
             return std::mem::take(&mut lock(fired));
         }

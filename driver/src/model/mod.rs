@@ -39,7 +39,7 @@ use crate::options::Options;
 use crate::pci::{LONGEST_WAIT, Pci};
 use crate::verbs::Mr;
 
-/// Far longer than the built-in manager takes over a port, even on a busy machine.
+/// Far longer than the built-in SM takes to activate a port, even on a busy machine.
 const MANAGER_PATIENCE: Duration = Duration::from_secs(30);
 
 /// Model cards, switches and a subnet manager, which makes a card's ports active as it is opened.
@@ -58,12 +58,12 @@ impl Fabric {
         Self(uhca_hw_model::Fabric::live())
     }
 
-    /// As [`Fabric::stepped`], with other switches and cables, or without a manager.
+    /// As [`Fabric::stepped`], with other switches and cables, or without an SM.
     pub fn stepped_with(topology: &Topology, manager: Manager) -> Self {
         Self(uhca_hw_model::Fabric::stepped_with(topology, manager))
     }
 
-    /// As [`Fabric::live`], with other switches and cables, or without a manager.
+    /// As [`Fabric::live`], with other switches and cables, or without an SM.
     pub fn live_with(topology: &Topology, manager: Manager) -> Self {
         Self(uhca_hw_model::Fabric::live_with(topology, manager))
     }
@@ -132,7 +132,7 @@ impl Fabric {
         self.0.now()
     }
 
-    /// Lets `time` pass, in which every open card answers its manager and runs its callbacks.
+    /// Lets `time` pass, in which every open card answers its SM and runs its callbacks.
     pub fn run_for(&self, time: Duration) {
         let deadline = self.now().saturating_add(time.min(LONGEST_WAIT));
         let Some(scheduler) = Scheduler::of(&self.0) else {
@@ -158,7 +158,7 @@ pub fn join(dir: &Path, spec: CardSpec) -> Result<Slot> {
 
 /// Opens the card in `slot`, which can be opened again once the device is closed.
 ///
-/// Each port that the built-in manager can reach is active on return, unless
+/// Each port that the built-in SM can reach is active on return, unless
 /// [`Options::manager_wait`](Options#structfield.manager_wait) is set.
 ///
 /// While it is open, leave the slot's registers and mappings alone. Like a write to

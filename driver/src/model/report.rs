@@ -1,4 +1,4 @@
-//! A report as a file. Every release reads the files of those before it.
+//! The file format of a self-test's report. Every release reads the files of those before it.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -13,7 +13,7 @@ const FORMAT: &str = "uhca-selftest";
 const VERSION: u64 = 1;
 const MAX_BYTES: u64 = 16 << 20;
 
-/// `docs/guide/real-cards.md` describes each key.
+/// A report's contents. `docs/guide/real-cards.md` describes each key.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Contents {
     format: String,

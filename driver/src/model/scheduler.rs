@@ -1,4 +1,4 @@
-//! The event loops on a stepped fabric. They have no threads, so whoever lets time pass takes their steps.
+//! The scheduler of a stepped fabric's event loops. Whoever lets time pass takes their steps.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -19,7 +19,7 @@ pub(super) struct Scheduler {
     next: AtomicU64,
 }
 
-/// Ordered throughout, so that a run repeats.
+/// The tasks and their due times, in ordered collections so that a run repeats.
 #[derive(Default)]
 struct Timers {
     tasks: BTreeMap<u64, Entry>,
@@ -43,7 +43,7 @@ impl Default for Scheduler {
 }
 
 impl Scheduler {
-    /// A live fabric has none: its event loops have threads.
+    /// The scheduler of `fabric`. A live fabric has none: its event loops have threads.
     pub fn of(fabric: &Fabric) -> Option<Arc<Self>> {
         fabric.attachment().filter(|_| fabric.is_stepped())
     }

@@ -65,7 +65,7 @@ impl Contents {
         Ok(spec)
     }
 
-    /// The catalogue's card, with what configuration space says.
+    /// The catalogue's card, with the ids and link in the report's configuration space.
     fn as_on_the_bus(&self) -> Result<CardSpec, Refusal> {
         let bytes = &self.config_space.0;
         if bytes.len() != usize::from(config::BYTES) {

@@ -7,7 +7,7 @@ use uhca_fw_cmds::Word;
 use super::barrier;
 use super::vfio::MappedBar;
 
-/// Reads outside it give all ones, and writes there are dropped.
+/// A PCI BAR. Reads outside it give all ones, and writes there are dropped.
 #[derive(Clone)]
 pub(crate) enum Bar {
     Mapped(MappedBar),
@@ -28,7 +28,7 @@ pub(crate) trait Registers: Send + Sync {
 pub(crate) struct Callee(Box<dyn Registers>);
 
 impl Callee {
-    /// The count of instructions knows this by its name, and leaves out what it does.
+    /// The instruction-count benchmark knows this function by name, and leaves out its cost.
     #[inline(never)]
     fn write(&self, offset: usize, bytes: &[u8]) {
         self.0.write(offset, bytes);

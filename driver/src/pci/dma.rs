@@ -74,8 +74,7 @@ impl Dma {
         }
     }
 
-    /// vfio-ioctls asks that no reference cover mapped memory, as a plain one promises that the
-    /// bytes stay put. A reference to atomics makes no such promise.
+    /// The memory as atomics. vfio-ioctls asks that no reference cover mapped memory, as a plain one promises that the bytes stay put. A reference to atomics makes no such promise.
     fn bytes(&self) -> &[AtomicU8] {
         // SAFETY: the owner keeps the range valid, and the card may write it at any moment, which
         // atomics allow.
@@ -385,7 +384,7 @@ impl<'a> RingEntry<'a> {
         self.1.stored(offset);
     }
 
-    /// The same for two words, which the card sees together.
+    /// As [`Self::release`], for two words that the card sees together.
     #[inline(always)]
     pub fn release_pair(self, offset: usize, pair: WordPair) {
         barrier::to_device();

@@ -14,7 +14,7 @@ use crate::host::{PcieLink, PcieRate, PcieSizes};
 
 /// Two bits of device control that `vfio-pci` passes both ways.
 const MARK_BITS: u16 = REPORT_CORRECTABLE | REPORT_NON_FATAL;
-/// What no reset leaves in them, whether it turns reports off, as PCIe says, or on.
+/// A value that no reset leaves in those bits, whether it turns reports off, as PCIe says, or on.
 const MARK: u16 = REPORT_CORRECTABLE;
 
 impl PcieSizes {
@@ -44,7 +44,7 @@ pub(super) struct Saved<'a> {
 }
 
 impl<'a> Saved<'a> {
-    /// Saves them, and leaves the [`MARK`] on the card. `None` if it is not a PCIe card.
+    /// Saves the settings, and leaves the [`MARK`] on the card. `None` if it is not a PCIe card.
     pub fn take(pci: &'a Pci) -> Result<Option<Self>> {
         let Some(at) = pci.find_capability(capability::EXPRESS)? else {
             return Ok(None);
@@ -59,7 +59,7 @@ impl<'a> Saved<'a> {
         Ok(Some(saved))
     }
 
-    /// Puts them back, as far as the host allows.
+    /// Restores the settings, as far as the host allows.
     pub fn restore(self) -> Result<Sizes> {
         let (function, control) = (&self.pci.function, self.device_control);
         let device_at = self.capability + capability::DEVICE_CONTROL;
@@ -114,7 +114,7 @@ impl<'a> Saved<'a> {
 }
 
 impl Pci {
-    /// `None` if configuration space describes none.
+    /// The PCIe link, if configuration space describes one.
     pub fn link(&self) -> Result<Option<PcieLink>> {
         let Some(express) = self.find_capability(capability::EXPRESS)? else {
             return Ok(None);

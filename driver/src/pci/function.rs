@@ -18,7 +18,7 @@ pub(crate) const EVENT_VECTOR: usize = 1;
 
 /// A PCI function: its configuration space, BARs, DMA and interrupts.
 pub(crate) trait Function: Any + Send + Sync {
-    /// What the trace calls it.
+    /// The function's name in the trace.
     fn name(&self) -> String;
 
     fn read_config(&self, offset: u16, data: &mut [u8]) -> Result<()>;
@@ -46,7 +46,7 @@ pub(crate) trait Function: Any + Send + Sync {
     /// `memory` must stay mapped in the process until `unmap_dma` has succeeded.
     #[allow(unsafe_code)]
     unsafe fn map_dma(&self, iova: u64, memory: NonNull<u8>, len: usize) -> Result<()>;
-    /// For memory that the host will not pin for writing. Returns whether this did any better.
+    /// Maps memory that the host will not pin for writing. Returns whether that succeeded.
     ///
     /// # Safety
     ///

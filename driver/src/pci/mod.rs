@@ -119,7 +119,7 @@ impl Pci {
         Ok(read()? & config::BUS_MASTER != 0)
     }
 
-    /// Gives up on a card that may still be using memory which it was asked to let go of.
+    /// Fails a card, which may still be using memory that it was asked to release.
     ///
     /// Its DMA is stopped. If that cannot be confirmed, the IOMMU is made to stop it.
     pub fn fail(&self, reason: &dyn std::fmt::Display) {

@@ -1,4 +1,4 @@
-//! Fresh pages for a card: of the size asked for, and near it.
+//! Fresh pages for a card: of the size asked for, and on its NUMA node.
 
 #![allow(unsafe_code)]
 
@@ -19,7 +19,7 @@ const NODES: usize = 1 << 10;
 pub(super) struct Pages {
     pub start: NonNull<u8>,
     pub len: usize,
-    /// Keeps them until it is dropped.
+    /// Keeps the pages mapped.
     pub owner: MmapRaw,
 }
 

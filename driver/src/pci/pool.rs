@@ -1,4 +1,4 @@
-//! Where DMA memory comes from. Small blocks share arenas, as VFIO allows only 65,535 mappings.
+//! The DMA allocator. Small blocks share arenas, as VFIO allows only 65,535 mappings.
 
 #![allow(unsafe_code)]
 
@@ -39,10 +39,10 @@ struct Shared {
     exposed: AtomicBool,
 }
 
-/// Arenas are numbered by places: each has a range of them, with a gap before the next.
+/// The arenas, in one space of offsets: each has a range of them, with a gap before the next.
 #[derive(Default)]
 struct Arenas {
-    /// By first place, with how many blocks each has out.
+    /// By first offset, with how many blocks each has out.
     open: BTreeMap<u64, (Dma, usize)>,
     free: RangeAllocator,
     made: u64,
@@ -52,9 +52,9 @@ struct Arenas {
 struct Mapping {
     pool: Arc<Shared>,
     iova: u64,
-    /// They end with the mapping, and may begin before it.
+    /// The bus addresses taken, which end with the mapping and may begin before it.
     iovas: Range<u64>,
-    /// `None` if they are the user's.
+    /// `None` if the pages are the user's.
     pages: Option<MmapRaw>,
 }
 
@@ -150,7 +150,7 @@ impl Pool {
         *blocks += 1;
         let block = arena.part((places.start - first) as usize, len);
         // SAFETY: the block lies in an open arena and is nobody else's; the card was done with
-        // whatever was here before its lease ended. The lease keeps the arena open.
+        // whatever was here before that block was dropped. An `ArenaBlock` keeps its arena open.
         unsafe {
             block.start().write_bytes(0, len);
             Ok(Dma::new(
@@ -171,8 +171,7 @@ impl Pool {
         unsafe { self.map(start, len, Some(owner), true, 0) }
     }
 
-    /// Lets the card reach the pages around the user's memory. Its bus address agrees with `like`
-    /// in as many low bits as its size has, so that it takes few translation entries under that name.
+    /// Maps the pages around the user's memory. The bus address agrees with `like` in as many low bits as the size has, so that a region at the address `like` takes few MTT entries.
     ///
     /// # Safety
     ///
@@ -253,7 +252,7 @@ impl Pool {
 }
 
 impl Arenas {
-    /// The arena that `places` are in, and its first place.
+    /// The arena that `offsets` are in, and its first offset.
     fn of(&mut self, places: &Range<u64>) -> (u64, &mut (Dma, usize)) {
         let (first, arena) = self
             .open

@@ -146,7 +146,7 @@ impl<C: Clock> Runtime for Threaded<C> {
     }
 }
 
-/// Linux refuses to leave a thread with no CPU, and the thread then stays where it is.
+/// Keeps this thread off `cpu`. Linux refuses to leave a thread with no CPU, and it then stays put.
 fn keep_off(cpu: usize) {
     if let (Ok(mut allowed), true) = (sched_getaffinity(None), cpu < CpuSet::MAX_CPU) {
         allowed.unset(cpu);

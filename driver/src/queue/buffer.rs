@@ -21,9 +21,9 @@ pub struct Buffer(ManuallyDrop<Box<Inner>>);
 
 struct Inner {
     span: Span,
-    /// The span, ready to post.
+    /// The span, encoded for a WQE.
     segment: EncodedSge,
-    /// The span's device, if that segment is all there is to post; else [`NO_DEVICE`].
+    /// The span's device, if that SGE is all there is to post; else [`NO_DEVICE`].
     single_on: u32,
     next: Option<Buffer>,
     start: NonNull<u8>,
@@ -156,7 +156,7 @@ impl Drop for Buffer {
     }
 }
 
-/// Link by link, since recursion would overflow the stack on a long chain.
+/// Frees a chain link by link, since recursion would overflow the stack on a long one.
 #[inline(never)]
 #[expect(clippy::boxed_local, reason = "the box is what it frees")]
 fn free(mut inner: Box<Inner>) {

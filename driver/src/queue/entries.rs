@@ -75,8 +75,7 @@ impl EntryRing {
         copy
     }
 
-    /// How many CQEs from number `index` on, up to `most`, are of the same QP and kind as that
-    /// one, which is `first`. Having its last word, they are written, since they are of its lap.
+    /// How many CQEs from number `index` on, up to `most`, have the QP and opcode of the `first`. Sharing its last word, they have its owner bit and so are written.
     #[inline(always)]
     pub fn alike(&self, index: u32, first: &RawEntry, most: usize) -> usize {
         let mut len = 0;
@@ -90,7 +89,7 @@ impl EntryRing {
         len.max(1)
     }
 
-    /// The `bytes` and `wqe` of CQEs that [`Self::alike`] has counted.
+    /// The `bytes` and `wqe` of CQEs that [`Self::run_length`] has counted.
     #[inline(always)]
     pub fn details(&self, family: Family, index: u32, len: usize) -> impl Iterator<Item = Cqe> {
         self.cells.run(index, len).map(move |entry| {
@@ -98,7 +97,7 @@ impl EntryRing {
         })
     }
 
-    /// Marks `len` entries of one lap as read. On mlx4 the next lap does that.
+    /// Returns `len` entries of one lap to the card. On mlx4 the owner bit's flip at each lap does that.
     #[inline(always)]
     pub fn give_back(&self, family: Family, index: u32, len: usize) {
         match family {

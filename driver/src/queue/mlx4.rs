@@ -18,13 +18,13 @@ use crate::pci::WordPair;
 #[derive(Clone)]
 pub(crate) struct Mlx4Sq {
     pub doorbell: Doorbell,
-    /// What the doorbell takes.
+    /// The word that is written to the doorbell.
     pub ring: [Word; 1],
     pub qpn: u32,
     pub blueflame: Option<BlueFlame>,
 }
 
-/// A register with two halves, which take turns.
+/// A BlueFlame register, whose two halves are used in turn.
 #[derive(Clone)]
 pub(crate) struct BlueFlame {
     pub offset: usize,
@@ -60,7 +60,7 @@ impl Mlx4Sq {
         }
     }
 
-    /// `heads` has a word for each block of the ring.
+    /// Hands a batch to the card. `heads` has the first word of each block of the ring.
     #[inline(always)]
     pub fn submit(&mut self, ring: &WqeRing, heads: &[Word], batch: Published<'_>) {
         let (first, len, mut summaries) = (batch.first, batch.len, batch.summaries);
@@ -106,7 +106,7 @@ fn wqe_bytes(summary: WordPair) -> usize {
     usize::from(Summary::decode(&summary.words()).units) * UNIT_BYTES
 }
 
-/// Writes a WQE's first two words, which say all that `summary` does, and the lap.
+/// Writes a WQE's first two words: `summary`, and the owner bit of this lap.
 #[inline(always)]
 fn hand_over(ring: &WqeRing, count: u32, summary: WordPair) {
     let [lap] = Ownership {
@@ -128,7 +128,7 @@ impl BlueFlame {
         count: u32,
         summary: WordPair,
     ) {
-        // A copy also says which WQE it is, and whose.
+        // A BlueFlame copy also carries the WQE's index and the QPN.
         let ([which], [whose]) = (
             Ownership {
                 count: count as u16,

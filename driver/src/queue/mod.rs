@@ -1,4 +1,4 @@
-//! The rings that host and card share, and the host's private account of what is in them.
+//! The data path: the rings that host and card share, and the host's own record of each request.
 
 mod buffer;
 mod entries;

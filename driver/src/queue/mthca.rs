@@ -73,7 +73,7 @@ impl MthcaSq {
         self.announce(first, len, head);
     }
 
-    /// What the WQE before number `count` says of it, besides its summary.
+    /// The next segment that links to WQE number `count`, less its summary.
     #[inline(always)]
     fn link(&self, ring: &WqeRing, count: u32) -> WordPair {
         let link = Link {

@@ -1,4 +1,4 @@
-//! Lists that name memory as C does, for callers that answer for it themselves.
+//! SGE lists as C has them, for callers that answer for the memory themselves.
 
 #![allow(unsafe_code)]
 
@@ -7,6 +7,7 @@ use super::sge::{Data, NO_DEVICE, NO_FAST_PATH, SingleSge, Sink, Source, Span};
 /// An address, a length and a key, laid out as an `ibv_sge` is.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(C)]
+#[doc(alias = "ibv_sge")]
 pub struct RawSpan {
     /// Its first byte.
     pub address: u64,

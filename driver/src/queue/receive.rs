@@ -22,12 +22,12 @@ pub(crate) struct ScatterLists {
     pub lists: DmaRing<{ DataSegment::BYTES }>,
     pub segments: u32,
     pub device: u32,
-    /// The device whose buffers take the short way: none, if the queue is traced.
+    /// The device whose buffers take the fast path: none, if the queue is traced.
     fast_path: u32,
     trace: Option<Arc<Trace>>,
 }
 
-/// What it takes to show a receive queue's WQEs.
+/// What is needed to trace a receive queue's WQEs.
 struct Trace {
     tracer: Tracer,
     kind: Kind,
@@ -46,7 +46,7 @@ impl ScatterLists {
         }
     }
 
-    /// Fills every list with ends, as Linux does for a card that may read past the first.
+    /// Fills every list with terminators, as Linux does for a card that may read past the first.
     pub fn ended(self) -> Self {
         for list in (0..self.lists.count()).map(|count| self.lists.at(count)) {
             (0..)
@@ -57,7 +57,7 @@ impl ScatterLists {
         self
     }
 
-    /// Has each of the `wqes` of `queue` shown as its list is written, if that is wanted.
+    /// Traces each of the `wqes` of `queue` as its list is written, if the trace is on.
     pub fn traced(
         mut self,
         tracer: &Tracer,
@@ -77,7 +77,7 @@ impl ScatterLists {
         self
     }
 
-    /// Writes the list of WQE number `count`, and ends it unless it fills the WQE.
+    /// Writes the scatter list of WQE number `count`, with a terminator unless the list fills the WQE.
     #[inline(always)]
     pub fn write(&self, count: u32, data: impl Data, id: u64) -> Result<WrSlot, Refused> {
         let (bytes, data) = if let Some(single) = data.single_sge(self.fast_path) {
@@ -98,7 +98,7 @@ impl ScatterLists {
         })
     }
 
-    /// Returns the list's room. It takes `data` by value, which can then stay in a register.
+    /// The slow path of `write`, which returns the list's bytes. `data` is passed by value to stay in a register.
     #[inline(never)]
     fn write_any<D: Data>(&self, count: u32, data: D) -> Result<(u32, D), Refused> {
         let (list, mut written) = (self.lists.at(count), 0);
@@ -212,7 +212,7 @@ impl ReceiveRing {
     }
 }
 
-/// Receives that are in the ring, and that the card's count leaves out.
+/// Receives that are in the ring, but not yet counted in the doorbell record.
 pub(crate) struct ReceiveStaging<'a> {
     lists: &'a ScatterLists,
     record: &'a DoorbellRecord,

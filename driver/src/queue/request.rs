@@ -1,23 +1,24 @@
-//! What goes with a send request, and what comes back if it is not taken.
+//! A work request's id and flags, and why a post was refused.
 
 use super::buffer::Buffer;
 use super::sge::Data;
 
-/// A send request's id and flags. A plain `u64` stands for a signalled request with that id.
+/// A send request's `wr_id` and flags. A plain `u64` stands for a signalled request with that id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[must_use]
+#[doc(alias("ibv_send_wr", "wr_id"))]
 pub struct Request {
     pub(crate) id: u64,
     pub(crate) signalled: bool,
     pub(crate) solicited: bool,
     pub(crate) fence: bool,
-    /// It waits for every earlier request, as those on windows must.
+    /// The request waits for every earlier one, as those on windows must.
     pub(crate) in_order: bool,
     pub(crate) immediate: Option<u32>,
 }
 
 impl Request {
-    /// A signalled request whose completion carries `id`.
+    /// A signalled request whose completion carries `wr_id`.
     #[inline(always)]
     pub const fn new(id: u64) -> Self {
         Self {
@@ -30,7 +31,7 @@ impl Request {
         }
     }
 
-    /// Whether the card is to report its success, which costs it a write.
+    /// Whether the card is to report success (`IBV_SEND_SIGNALED`), which costs it a write.
     ///
     /// An unsignalled request keeps its place in the queue until a later one completes. It then
     /// yields a completion only if it has a [`Buffer`] to return. Failure is always reported, and
@@ -40,7 +41,7 @@ impl Request {
         Self { signalled, ..self }
     }
 
-    /// Raises the receiver's event even if its CQ is armed for solicited completions only.
+    /// Raises the receiver's event even if its CQ awaits only solicited ones (`IBV_SEND_SOLICITED`).
     #[inline(always)]
     pub const fn solicited(self) -> Self {
         Self {
@@ -49,7 +50,7 @@ impl Request {
         }
     }
 
-    /// Holds the request back until earlier reads and atomics have completed.
+    /// Holds the request back until earlier reads and atomics have completed (`IBV_SEND_FENCE`).
     #[inline(always)]
     pub const fn fenced(self) -> Self {
         Self {
@@ -58,8 +59,7 @@ impl Request {
         }
     }
 
-    /// Passes `value` to the receiver's completion. A write with one takes a receive, as a send
-    /// does. No other request can have one.
+    /// Passes `value` to the receiver's completion (`imm_data`). A write with one takes a receive, as a send does. No other request can have one.
     #[inline(always)]
     pub const fn immediate(self, value: u32) -> Self {
         Self {
@@ -80,6 +80,7 @@ impl From<u64> for Request {
 #[derive(Debug, thiserror::Error)]
 #[error("the request was not posted: {reason}")]
 #[non_exhaustive]
+#[doc(alias = "bad_wr")]
 pub struct Refused {
     /// Why.
     pub reason: Reason,
@@ -127,27 +128,28 @@ pub enum Reason {
     NoWindows,
 }
 
-/// What a request was.
+/// The kind of a completed request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
+#[doc(alias = "ibv_wc_opcode")]
 pub enum Operation {
-    /// A send.
+    /// A send (`IBV_WC_SEND`).
     Send,
-    /// An RDMA write.
+    /// An RDMA write (`IBV_WC_RDMA_WRITE`).
     Write,
-    /// An RDMA read.
+    /// An RDMA read (`IBV_WC_RDMA_READ`).
     Read,
-    /// A compare-and-swap.
+    /// A compare-and-swap (`IBV_WC_COMP_SWAP`).
     CompareSwap,
-    /// A fetch-and-add.
+    /// A fetch-and-add (`IBV_WC_FETCH_ADD`).
     FetchAdd,
-    /// The opening of a window.
+    /// The binding of a window (`IBV_WC_BIND_MW`).
     Bind,
-    /// The closing of a window.
+    /// The invalidation of a window (`IBV_WC_LOCAL_INV`).
     Invalidate,
-    /// A receive.
+    /// A receive (`IBV_WC_RECV`).
     Receive,
-    /// A receive that a write with an immediate took. Its buffer is untouched.
+    /// A receive that a write with an immediate took (`IBV_WC_RECV_RDMA_WITH_IMM`), leaving its buffer.
     ReceiveRdmaWithImm,
 }
 

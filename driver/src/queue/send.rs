@@ -163,7 +163,7 @@ impl Wqes {
         }
     }
 
-    /// Adds data that is not one segment to a WQE, and returns the bytes that it then has.
+    /// Adds data other than a single SGE to a WQE, and returns the WQE's length.
     /// It takes `data` by value, which can then stay in a register.
     #[inline(never)]
     fn add_data<D: Data>(
@@ -178,7 +178,7 @@ impl Wqes {
         let pushed = if D::IS_INLINE {
             wqe.push_inline(data.bytes(), data.pieces(), shape.inline_bytes)
         } else if operation.is_atomic() {
-            // Its operands take the room of all but one segment.
+            // An atomic's operands take the room of all but one SGE.
             wqe.push_sges(&data, device, 1)
         } else {
             wqe.push_sges(&data, device, shape.segments)

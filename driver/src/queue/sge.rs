@@ -1,4 +1,4 @@
-//! The local side of a request.
+//! Scatter/gather entries (SGEs): the local memory of a request.
 
 use uhca_fw_cmds::Layout;
 use uhca_fw_cmds::wqe::DataSegment;
@@ -8,15 +8,15 @@ use super::request::Reason;
 use crate::error::Result;
 use crate::pci::WordPair;
 
-/// Devices are numbered from 1.
+/// The id of no device, as devices are numbered from 1.
 pub(crate) const NO_DEVICE: u32 = 0;
-/// The device for which nothing has a lone segment.
+/// A device id that nothing matches, so that every post takes the slow path.
 pub(crate) const NO_FAST_PATH: u32 = u32::MAX;
 
-/// A data segment, encoded.
+/// An SGE, encoded as a WQE's data segment.
 pub(crate) type EncodedSge = [WordPair; 2];
 
-/// The only segment of a request, and its length.
+/// The only SGE of a request, and its length.
 pub(crate) struct SingleSge {
     pub segment: EncodedSge,
     pub bytes: u32,
@@ -24,6 +24,7 @@ pub(crate) struct SingleSge {
 
 /// A range of registered memory, from [`Mr::span`](crate::Mr::span).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[doc(alias = "ibv_sge")]
 pub struct Span {
     pub(crate) address: u64,
     pub(crate) bytes: u32,
@@ -57,7 +58,7 @@ impl Span {
         WordPair::halves(segment.encode())
     }
 
-    /// Itself as all of a request's data, unless it is empty.
+    /// The span as a request's only SGE, unless it is empty.
     #[inline(always)]
     pub(crate) fn single(&self) -> Option<SingleSge> {
         (self.bytes > 0).then(|| SingleSge {
@@ -71,6 +72,7 @@ impl Span {
 ///
 /// They must fit [`QpOptions::inline_bytes`](crate::QpOptions#structfield.inline_bytes).
 #[derive(Clone, Copy, Debug)]
+#[doc(alias = "IBV_SEND_INLINE")]
 pub struct Inline<'a>(pub &'a [u8]);
 
 /// What a send or write can carry: a [`Buffer`], a [`Span`], several spans, [`Inline`] bytes, or
@@ -81,7 +83,7 @@ pub trait Source: Data {}
 /// Where a receive, read or atomic can put its bytes: any [`Source`] but [`Inline`].
 pub trait Sink: Source {}
 
-/// Not `pub`, or its methods could be called through a bound, to get a [`Buffer`]'s span.
+/// A request's data. Not `pub`, or its methods could be called through a bound, to get a [`Buffer`]'s span.
 pub(crate) trait Data: Sized {
     /// Whether it has [`Self::pieces`] in place of spans.
     const IS_INLINE: bool = false;
@@ -100,7 +102,7 @@ pub(crate) trait Data: Sized {
             .fold(0, |sum, span| sum.saturating_add(span.bytes))
     }
 
-    /// The common case, in short: its one segment, if it has just one that `device` can use.
+    /// The fast path: the data's SGE, if it has just one and `device` can use that.
     #[inline(always)]
     fn single_sge(&self, _device: u32) -> Option<SingleSge> {
         None

@@ -1,4 +1,4 @@
-//! A tap on a send queue's doorbell. It reads the ring as the card is about to.
+//! The trace of a send queue: a tap on its doorbell reads the ring as the card is about to.
 
 use std::sync::atomic::{AtomicU32, Ordering};
 

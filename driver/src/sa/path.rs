@@ -1,4 +1,4 @@
-//! Path records: the administrator's word on how to reach a port.
+//! Path records: the SA's answer on how to reach a port.
 
 use uhca_ib_wire::mad::{self, Mad, Rate, method, sa};
 use uhca_ib_wire::{Gid, GlobalRoute, Lid, Mtu, Path, Pkey};
@@ -9,7 +9,7 @@ use crate::mad::{MadPort, Patience, PortSettings};
 use crate::verbs::Attributes;
 
 settings! {
-    /// Which path [`Device::find_path`] is to find. Give a GID, a LID, or both.
+    /// Which path [`Device::find_path`](crate::Device::find_path) is to find. Give a GID, a LID, or both.
     pub struct PathQuery {
         /// The destination's GID.
         dgid: Option<Gid> = None,
@@ -17,11 +17,11 @@ settings! {
         dlid: Option<Lid> = None,
         /// The partition; without one, the first in our port's table.
         pkey: Option<Pkey> = None,
-        /// The service that it is for, by which a manager may choose its quality.
+        /// The service that it is for, by which an SM may choose its quality.
         service: Option<u64> = None,
         /// The class of service, by which it may do so too. rdma_cm gives IPv4's type of service.
         qos_class: Option<u8> = None,
-        /// How long to wait for the administrator.
+        /// How long to wait for the SA.
         patience: Patience = Patience::default(),
     }
 }
@@ -62,9 +62,10 @@ impl PathQuery {
     }
 }
 
-/// A way to a port and back, as the subnet administrator gave it.
+/// A path to a port and back, as the SA gave it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
+#[doc(alias = "ibv_sa_path_rec")]
 pub struct PathRecord {
     /// For an address handle or a connection. It is global only if it leaves the subnet.
     pub path: Path,
@@ -80,7 +81,7 @@ pub struct PathRecord {
     pub rate: Option<Rate>,
     /// Its partition.
     pub pkey: Pkey,
-    /// That key's place in our port's table.
+    /// The index of that P_Key in our port's table.
     pub pkey_index: u8,
     /// A packet gets through within 4.096 µs × 2^`packet_life`.
     pub packet_life: u8,
@@ -128,7 +129,7 @@ impl PathRecord {
 }
 
 impl MadPort {
-    /// Starts a query, whose outcome a step gives to `then`.
+    /// Starts a PathRecord query, whose outcome the event loop gives to `on_done`.
     pub fn find_path(
         &self,
         query: &PathQuery,

@@ -1,4 +1,4 @@
-//! Questions to the subnet administrator, which lives with the manager.
+//! Queries to the SA, which is at the SM's LID.
 
 use uhca_ib_wire::mad::{Attribute, Mad, sa};
 

@@ -40,7 +40,7 @@ pub(super) struct Loopback {
     pub target: Mr,
 }
 
-/// No byte is zero, and no two nearby stretches are alike.
+/// A test pattern: no byte is zero, and no two nearby stretches are alike.
 pub(super) fn pattern(len: usize) -> Vec<u8> {
     (0..len).map(|at| (at % 251 + 1) as u8).collect()
 }
@@ -53,7 +53,7 @@ pub(super) fn require(holds: bool, otherwise: impl FnOnce() -> String) -> Checke
     }
 }
 
-/// The usual advice for a time-out is about the peer, and here there is none.
+/// Rewords a time-out, whose usual advice is about a peer that loopback does not have.
 pub(super) fn within_time<T>(waited: Result<T>, otherwise: &str) -> Checked<T> {
     match waited {
         Err(Error::TimedOut { .. }) => Err(format!("{otherwise} within {PATIENCE:?}").into()),

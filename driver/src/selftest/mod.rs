@@ -1,4 +1,4 @@
-//! A self-test that climbs from configuration space to every verb, and names the step that fails.
+//! A self-test that goes from configuration space to every verb, and names the step that fails.
 //!
 //! ```
 //! use uhca::model::{CardSpec, Fabric, Fault};

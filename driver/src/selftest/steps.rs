@@ -23,11 +23,11 @@ use crate::verbs::Port;
 /// How long each port is waited for in its turn.
 const TURN: Duration = Duration::from_millis(500);
 
-/// The step at which the climb ended, and why.
+/// The step that failed, and why.
 struct Stop {
     step: &'static str,
     cause: Cause,
-    /// What there is to say after the cause.
+    /// What to add after the cause.
     sequel: Option<String>,
 }
 
@@ -251,7 +251,7 @@ impl Run<'_> {
     }
 }
 
-/// The words that are not safe to read are left at zero.
+/// Reads configuration space. The words that are not safe to read are left at zero.
 fn config_space(function: &dyn Function) -> Result<Hex> {
     let mut bytes = vec![0; config::BYTES.into()];
     for (offset, word) in (0..).step_by(4).zip(bytes.chunks_mut(4)) {

@@ -30,9 +30,7 @@ pub(super) const VERBS: [(&str, Check); 10] = [
 /// What a datagram's buffer keeps for a GRH.
 const GRH: usize = 40;
 
-/// A QP in the error state flushes what it is rung for. That needs no link, so a doorbell that is
-/// lost is not taken for a manager that is silent. A ConnectX may find the request by itself, but
-/// only a doorbell arms its CQ.
+/// Tests the doorbells, on a QP in ERROR, which flushes each request that it is rung for. That needs no link, so a lost doorbell is not taken for a silent SM. A ConnectX may find the request by itself, but only a doorbell arms its CQ.
 pub(super) fn doorbell(device: &Device, port: u8) -> Checked {
     let (mut loopback, channel) = (
         Loopback::new(device, port, Access::empty())?,

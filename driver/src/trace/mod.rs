@@ -1,7 +1,6 @@
 //! The driver's side of the trace.
 //!
-//! Posting and polling never ask whether it is on. A queue that is made while it is on takes, at a
-//! branch that every queue has, the way that leads here.
+//! Posting and polling never ask whether the trace is on. A queue that is made while it is on always takes its slow path, which leads here.
 
 #[cfg(feature = "env-log")]
 mod env;

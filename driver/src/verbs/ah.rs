@@ -25,14 +25,16 @@ settings! {
 
 /// An address handle: where UD sends go. A send copies it, so it may be dropped at once.
 #[derive(Clone, Debug)]
+#[doc(alias = "ibv_ah")]
 pub struct Ah {
-    /// The segment, less its QP and Q_Key.
+    /// The address vector, less its QPN and Q_Key.
     pub(super) segment: <DatagramSegment as Layout>::Raw,
     pub(super) device: u32,
 }
 
 impl Pd {
     /// Makes an address handle for this domain's UD QPs on `port`.
+    #[doc(alias = "ibv_create_ah")]
     pub fn create_ah(&self, port: u8, path: &Path) -> Result<Ah> {
         Ok(Ah {
             segment: self.hca().address_vector(self.number(), port, path)?,

@@ -10,14 +10,15 @@ use super::shared_qp::SharedQp;
 use crate::error::{Error, Result};
 use crate::hca::Undo;
 
-/// A QP's place in the card's table for a group, until dropped. It keeps the QP alive.
+/// A QP's entry in the MCG for a group. Dropping it detaches the QP, which it keeps alive.
 #[must_use = "the QP is detached when this is dropped"]
+#[doc(alias = "ibv_detach_mcast")]
 pub struct Attachment {
     mgid: Gid,
     _undo: Undo,
 }
 
-/// A UD QP, for one who attaches it later.
+/// A UD QP that can be attached later.
 #[derive(Clone)]
 pub(crate) struct Attachable(pub(super) Arc<SharedQp>);
 

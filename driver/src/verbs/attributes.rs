@@ -6,18 +6,19 @@ use super::mr::Access;
 
 settings! {
     /// What a QP is made with. The defaults fit every card; [`Limits`](crate::Limits) has the most.
+    #[doc(alias("ibv_qp_init_attr", "ibv_qp_cap"))]
     pub struct QpOptions {
         /// Its port.
         port: u8 = 1,
-        /// The send requests that can be posted and not completed.
+        /// The send requests that can be posted and not completed (`max_send_wr`).
         send_depth: u32 = 128,
-        /// The same for receives, unless it uses an SRQ.
+        /// The same for receives, unless it uses an SRQ (`max_recv_wr`).
         receive_depth: u32 = 128,
         /// The most buffers or spans in a send request.
         max_send_sge: u32 = 2,
         /// The same for a receive, unless it uses an SRQ.
         max_recv_sge: u32 = 2,
-        /// The most [`Inline`](crate::Inline) bytes in a request. More make every request's slot larger.
+        /// The most [`Inline`](crate::Inline) bytes in a request (`max_inline_data`). More enlarge each WQE.
         inline_bytes: u32 = 28,
         /// What a connection's peer may do, where a region allows it too.
         access: Access = Access::all(),
@@ -26,8 +27,8 @@ settings! {
         /// Whether a UD QP is spared what it sends to a group itself. See
         /// [`Limits::blocks_loopback`](crate::Limits#structfield.blocks_loopback).
         block_loopback: bool = false,
-        /// Whether its reset or drop notifies its CQs that are armed, as they may have its requests
-        /// to hand back.
+        /// Whether a reset or drop notifies the QP's armed CQs, which may have its requests to hand back.
+        #[doc(hidden)]
         notify_on_reset: bool = true,
     }
 }
@@ -40,6 +41,7 @@ macro_rules! attributes {
         /// the error names the one at fault.
         #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
         #[non_exhaustive]
+        #[doc(alias = "ibv_qp_attr")]
         pub struct Attributes {
             $($(#[$doc])* pub $field: Option<$ty>,)*
         }
@@ -79,19 +81,19 @@ macro_rules! attributes {
 }
 
 attributes! {
-    /// Its port.
+    /// The QP's port (`port_num`).
     port: u8 = 0,
-    /// The place of its partition key in the port's table.
+    /// The index of its P_Key in the port's table.
     pkey_index: u8 = 1,
     /// UD: the key that datagrams to it must carry.
     qkey: u32 = 2,
-    /// RC and UC: what the peer may do.
+    /// RC and UC: what the peer may do (`qp_access_flags`).
     access: Access = 3,
-    /// RC and UC: the way to the peer.
+    /// RC and UC: the path to the peer (`ah_attr`).
     path: Path = 4,
-    /// RC and UC: the MTU, which both ends must agree on.
+    /// RC and UC: the MTU, which both ends must agree on (`path_mtu`).
     mtu: Mtu = 5,
-    /// RC and UC: the peer's QP.
+    /// RC and UC: the peer's QP (`dest_qp_num`).
     dest_qpn: Qpn = 6,
     /// RC and UC: the PSN that it expects next.
     rq_psn: Psn = 7,
@@ -106,10 +108,10 @@ attributes! {
     min_rnr_timer: u8 = 11,
     /// RC: it waits 4.096 µs × 2^`timeout`, up to 31, for an acknowledgement; with 0, for ever.
     timeout: u8 = 12,
-    /// RC: tries after a time-out or a lost packet, up to 7.
+    /// RC: tries after a time-out or a lost packet, up to 7 (`retry_cnt`).
     retries: u8 = 13,
-    /// RC: tries when the peer has no receive, up to 6; with 7, for ever.
+    /// RC: tries when the peer has no receive, up to 6; with 7, for ever (`rnr_retry`).
     rnr_retries: u8 = 14,
-    /// Whether to raise [`Event::Drained`](crate::Event::Drained) when the send queue has drained.
+    /// Whether a drained send queue raises [`Event::Drained`](crate::Event::Drained) (`en_sqd_async_notify`).
     notify_drained: bool = 15,
 }

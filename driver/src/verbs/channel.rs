@@ -14,7 +14,7 @@ use crate::error::{Error, Result};
 use crate::hca::{CqId, Subscriber};
 use crate::sync::lock;
 
-/// An inbox that nobody reads keeps the newest this many.
+/// How many notifications an unread inbox keeps. The oldest go first.
 const CAPACITY: usize = 1 << 16;
 
 /// Notifications from a device, oldest first.
@@ -28,6 +28,7 @@ pub struct Inbox<T> {
 }
 
 /// A completion channel: says which of its CQs were armed and have a completion.
+#[doc(alias = "ibv_comp_channel")]
 pub type Channel = Inbox<CqId>;
 
 pub(crate) struct Pending<T> {
@@ -92,11 +93,13 @@ impl<T> Inbox<T> {
     /// Hands each later notification to `to`, in place of keeping it. Only the first call counts.
     ///
     /// `to` runs on any thread, under the driver's locks: it must not block, nor call the driver.
+    #[doc(hidden)]
     pub fn divert(&self, to: impl Fn(T) + Send + Sync + 'static) {
         self.queue.diversion.get_or_init(|| Box::new(to));
     }
 
     /// Waits for a notification, or fails with [`Error::TimedOut`].
+    #[doc(alias = "ibv_get_cq_event")]
     pub fn wait(&self, timeout: Duration) -> Result<T> {
         let (event_loop, mut item) = (&self.context.hca.event_loop, None);
         event_loop.wait(event_loop.deadline(timeout), || {

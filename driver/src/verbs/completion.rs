@@ -1,4 +1,4 @@
-//! The end of a request.
+//! Work completions.
 
 use std::fmt;
 
@@ -8,32 +8,32 @@ use uhca_ib_wire::{Lid, Qpn};
 use crate::error::Result;
 use crate::queue::{Buffer, Operation};
 
-/// The end of one request.
+/// A work completion: the end of one request.
 #[derive(Debug)]
 #[non_exhaustive]
+#[doc(alias("ibv_wc", "wr_id", "byte_len", "imm_data"))]
 pub struct Completion {
-    /// The id that the request was posted with.
+    /// The `wr_id` that the request was posted with.
     pub id: u64,
-    /// How it ended.
+    /// How the request ended.
     pub status: Status,
-    /// What it was.
+    /// The kind of request (`opcode`).
     pub operation: Operation,
-    /// Its QP.
+    /// The request's QP (`qp_num`).
     pub qpn: Qpn,
     /// Its buffer, if it had one.
     pub buffer: Option<Buffer>,
     /// Whether it asked for a completion. If not, this one returns its buffer or reports its failure.
     pub signalled: bool,
-    /// For a receive that succeeded, the bytes of the message; on UD, with the 40 before it that
-    /// are kept for a GRH. For a read or atomic that succeeded, the bytes read. Otherwise 0.
+    /// `byte_len`: for a receive that succeeded, the bytes of the message; on UD, with the 40 before it that are kept for a GRH. For a read or atomic that succeeded, the bytes read. Otherwise 0.
     pub bytes: u32,
-    /// The immediate that came with a receive.
+    /// The immediate that came with a receive (`imm_data`).
     pub immediate: Option<u32>,
-    /// The key of the window that the send which a receive took has closed.
+    /// The R_Key that a received send invalidated (`invalidated_rkey`).
     pub invalidated: Option<u32>,
     /// Who sent a datagram. For anything else it is all zero.
     pub sender: Sender,
-    /// The card's own detail of a failure.
+    /// The card's own detail of a failure (`vendor_err`).
     pub vendor_error: u8,
 }
 
@@ -41,15 +41,15 @@ pub struct Completion {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Sender {
-    /// The sending QP.
+    /// The sending QP (`src_qp`).
     pub qpn: Qpn,
-    /// Its port.
+    /// The sending port (`slid`).
     pub lid: Lid,
-    /// The service level.
+    /// The SL.
     pub sl: u8,
-    /// Whether the buffer's first 40 bytes hold a GRH.
+    /// Whether the buffer's first 40 bytes hold a GRH (`IBV_WC_GRH`).
     pub has_grh: bool,
-    /// The low bits of the LID that it was sent to.
+    /// The low bits of the LID that it was sent to (`dlid_path_bits`).
     pub path_bits: u8,
     /// The index of its P_Key; 0 if it has an immediate, which takes that place in the card's entry.
     pub pkey_index: u8,
@@ -60,6 +60,7 @@ macro_rules! statuses {
         /// How a request ended. The numbers are those of `ibv_wc_status`.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         #[non_exhaustive]
+        #[doc(alias = "ibv_wc_status")]
         pub enum Status {
             $(#[doc = $meaning] $status = $code,)*
         }

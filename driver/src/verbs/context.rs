@@ -9,14 +9,13 @@ use uhca_ib_wire::Psn;
 use crate::error::{Error, Result};
 use crate::hca::{Hca, Undo};
 
-/// What every verbs object holds on to. The program has one, and the driver's own QP0 and QP1
-/// another, so that only the program's objects keep the ports up.
+/// The context that every verbs object holds. The program has one, and the driver's own QP0 and QP1 another, so that only the program's objects keep the ports up.
 pub(crate) struct Context {
     /// Tells this context's memory from another's.
     pub id: u32,
     /// How many first PSNs have been given out.
     psns: AtomicU32,
-    /// What a higher layer keeps for as long as the context lives: the ports' management.
+    /// The ports' MAD layer, which is above this one and lives as long as the context.
     pub management: Box<dyn Any + Send + Sync>,
     pub hca: Arc<Hca>,
 }

@@ -1,4 +1,4 @@
-//! Changes of a QP's state: which exist, what each takes, and the command for it.
+//! QP state transitions: which exist, the attributes that each takes, and its command.
 
 use uhca_fw_cmds::command::{
     Init2Init, Init2Rtr, Rst2Init, Rtr2Rts, Rts2Rts, Rts2Sqd, Sqd2Rts, Sqd2Sqd, Sqe2Rts, ToError,
@@ -20,7 +20,7 @@ const LOG_SPECIAL_MESSAGE_BYTES: u8 = 11;
 
 type Run = fn(&Commands, u32, &QpTransition) -> Result<()>;
 
-/// A change of state, with the attributes that it takes on any transport.
+/// A state transition, with the attributes that it takes on any transport.
 pub(crate) struct Transition {
     from: QpState,
     to: QpState,
@@ -125,7 +125,7 @@ impl Transition {
         Ok(())
     }
 
-    /// Checks `new`, and works out the command. `base` is what never changes, and `set` what was set.
+    /// Checks `new`, and builds the command. `base` is the fixed context, and `set` the earlier attributes.
     pub fn plan(
         &self,
         hca: &Hca,
@@ -178,7 +178,7 @@ impl Transition {
     }
 }
 
-/// A change that has been found sound.
+/// A checked transition, ready to run.
 pub(crate) struct Change {
     pub to: QpState,
     /// Every attribute that the QP then has.
@@ -259,7 +259,7 @@ fn describe(
     };
     let serves = new.access.is_some() || new.max_dest_rd_atomic.is_some();
     if serves {
-        // With nowhere to keep a read or an atomic, the QP must refuse them.
+        // With no responder resources, the QP must refuse reads and atomics.
         let (access, has_room) = (
             all.access.unwrap_or_default(),
             all.max_dest_rd_atomic.is_some_and(|depth| depth > 0),
@@ -294,7 +294,7 @@ fn describe(
     })
 }
 
-/// The card's account of the attributes that have been `set`.
+/// The card's values of the attributes that have been `set`.
 pub(crate) fn read_back(hca: &Hca, context: &QpContext, set: &Attributes) -> Attributes {
     let sl = hca.ops.path_sl(context);
     let held = Attributes {

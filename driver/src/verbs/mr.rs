@@ -1,4 +1,4 @@
-//! Memory that the card, or a peer, may touch at any time.
+//! Memory regions: memory that the card, or a peer, may touch at any time.
 
 use std::fmt;
 use std::ops::{Bound, RangeBounds};
@@ -13,12 +13,13 @@ use crate::queue::Span;
 bitflags::bitflags! {
     /// What a peer may do. Both the region and the QP that the request comes in on must allow it.
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+    #[doc(alias = "ibv_access_flags")]
     pub struct Access: u32 {
-        /// RDMA write.
+        /// RDMA write (`IBV_ACCESS_REMOTE_WRITE`).
         const REMOTE_WRITE = 1 << 1;
-        /// RDMA read.
+        /// RDMA read (`IBV_ACCESS_REMOTE_READ`).
         const REMOTE_READ = 1 << 2;
-        /// Compare-and-swap and fetch-and-add.
+        /// Compare-and-swap and fetch-and-add (`IBV_ACCESS_REMOTE_ATOMIC`).
         const REMOTE_ATOMIC = 1 << 3;
     }
 }
@@ -26,9 +27,9 @@ bitflags::bitflags! {
 /// A place in a peer's memory: all that the peer must tell us of it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Remote {
-    /// The address, as the peer's card knows it.
+    /// The address, as the peer's card knows it (`remote_addr`).
     pub address: u64,
-    /// The region's key.
+    /// The region's R_Key.
     pub rkey: u32,
 }
 
@@ -50,6 +51,7 @@ impl Remote {
 /// A copy moves each aligned 8-byte word in one atomic access, so threads may share any part of one.
 ///
 /// A request that outlives the region fails with a protection error.
+#[doc(alias = "ibv_mr")]
 pub struct Mr(pub(crate) Arc<Region>);
 
 impl Mr {
@@ -125,7 +127,7 @@ impl Span {
     /// # Safety
     ///
     /// While a request with this span is posted, the card may read or write whatever the key and
-    /// address stand for. That must not be a [`Buffer`], nor any of the driver's own memory.
+    /// address stand for. That must not be a [`Buffer`](crate::Buffer), nor the driver's own memory.
     #[allow(unsafe_code)]
     #[inline]
     pub unsafe fn from_raw(pd: &Pd, address: u64, bytes: u32, lkey: u32) -> Self {

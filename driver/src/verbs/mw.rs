@@ -21,6 +21,7 @@ use crate::queue::{Operation, Reason, Refused, Request, Source};
 ///
 /// [`Batch::bind`] opens it without a firmware command. It closes by [`Batch::invalidate`], by the
 /// peer's [`Batch::send_invalidating`], or when dropped. It keeps its region registered.
+#[doc(alias = "ibv_mw")]
 pub struct Mw {
     raw: RawMw,
     region: Arc<Region>,
@@ -37,6 +38,7 @@ impl Mr {
     /// Makes a closed window onto this region. It can grant rights that the region itself does not.
     ///
     /// Only some ConnectX firmware has windows: see [`Limits::windows`](crate::Limits::windows).
+    #[doc(alias = "ibv_alloc_mw")]
     pub fn create_window(&self) -> Result<Mw> {
         Ok(Mw {
             raw: self.0.pd.create_raw_window(MwType::Two)?,
@@ -47,6 +49,7 @@ impl Mr {
 
 /// The specification's kinds of window.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[doc(alias = "ibv_mw_type")]
 pub enum MwType {
     /// For the peer of any QP in its domain. It is bound anew at will, and closed by a length of 0.
     One,
@@ -69,6 +72,7 @@ impl RawMw {
 
 /// A binding that only the card checks.
 #[derive(Clone, Copy, Debug)]
+#[doc(alias = "ibv_mw_bind_info")]
 pub struct RawBind {
     /// The window's type.
     pub kind: MwType,
@@ -104,6 +108,7 @@ impl<T: Connected> Batch<'_, T> {
     ///
     /// Returns what to tell the peer, which has a new key each time. The requests after it wait for
     /// it, so the same batch can do the telling.
+    #[doc(alias("ibv_bind_mw", "IBV_WR_BIND_MW"))]
     pub fn bind(
         &mut self,
         window: &mut Mw,
@@ -168,6 +173,7 @@ impl<T: Connected> Batch<'_, T> {
     /// Adds a request that closes `window`, once the requests before it have ended.
     ///
     /// `rkey` is the key that it was opened with. The window cannot know which of its bindings ran.
+    #[doc(alias = "IBV_WR_LOCAL_INV")]
     pub fn invalidate(
         &mut self,
         window: &Mw,
@@ -235,6 +241,7 @@ impl<T: Connected> Batch<'_, T> {
 
 impl Batch<'_, Rc> {
     /// Adds a send that also closes the peer's window with the key `rkey`.
+    #[doc(alias = "IBV_WR_SEND_WITH_INV")]
     pub fn send_invalidating(
         &mut self,
         source: impl Source,

@@ -24,6 +24,7 @@ pub(super) const MAX_REGION_BYTES: u64 = 1 << 40;
 /// A protection domain: a QP can use only the memory and addresses of its own. Clones are handles
 /// to the same one.
 #[derive(Clone)]
+#[doc(alias = "ibv_pd")]
 pub struct Pd(Arc<Domain>);
 
 struct Domain {
@@ -34,7 +35,7 @@ struct Domain {
 /// Registered memory, until dropped.
 pub(crate) struct Region {
     pub memory: Dma,
-    /// What requests call its first byte.
+    /// The IOVA by which requests name the first byte.
     pub address: u64,
     pub key: u32,
     pub entry: Arc<MptEntry>,
@@ -76,7 +77,7 @@ impl Pd {
         self.0.number.index
     }
 
-    /// A list for a new object, which keeps the domain until the list has run.
+    /// An undo list for a new object, which keeps the PD until the list has run.
     pub(super) fn undo(&self) -> Undo {
         let mut undo = self.hca().firmware.undo();
         undo.keep(self.clone());
@@ -137,6 +138,7 @@ impl Pd {
     /// region, even if they copy only a part of it, and an `AtomicU8` for any other byte. Whatever
     /// races with them must do the same.
     #[allow(unsafe_code)]
+    #[doc(alias = "ibv_reg_mr")]
     pub unsafe fn register(&self, memory: NonNull<[u8]>, access: Access) -> Result<Mr> {
         within("a region's size", memory.len(), 1, MAX_REGION_BYTES)?;
         let pool = &self.hca().pci().memory;
@@ -147,7 +149,7 @@ impl Pd {
 
     /// As [`Pd::register`], but requests name its first byte `address`, as libibverbs' do. That
     /// lies as far into a 4 KiB page as the memory does. Unless the same holds for the host's
-    /// pages, it costs a translation entry for each 4 KiB.
+    /// pages, it costs an MTT entry for each 4 KiB.
     ///
     /// Unless it is `writable`, the card only reads it, and a peer can be allowed no more.
     ///
@@ -156,6 +158,7 @@ impl Pd {
     /// As for [`Pd::register`]. Memory that is not `writable` may be mapped read-only, and then
     /// [`Mr::write`] must not be called.
     #[allow(unsafe_code)]
+    #[doc(alias = "ibv_reg_mr_iova")]
     pub unsafe fn register_at(
         &self,
         memory: NonNull<[u8]>,

@@ -9,12 +9,13 @@ use crate::hca::Hca;
 /// A port, at one moment.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
+#[doc(alias = "ibv_port_attr")]
 pub struct Port {
     /// Its number.
     pub number: u8,
     /// How far it has come. Only an active port carries data.
     pub state: PortState,
-    /// How far link training has come: 2 is polling for a peer, 3 disabled, 5 up.
+    /// How far link training has come (`phys_state`): 2 is polling for a peer, 3 disabled, 5 up.
     pub physical_state: u8,
     /// Whether it can run Ethernet too. The driver runs it as InfiniBand.
     pub dual_protocol: bool,
@@ -24,31 +25,31 @@ pub struct Port {
     pub lmc: u8,
     /// Its subnet manager's address.
     pub sm_lid: Lid,
-    /// The service level on which to reach that manager.
+    /// The SL on which to reach the SM.
     pub sm_sl: u8,
     /// A packet crosses the subnet within 4.096 µs × 2^`subnet_timeout`.
     pub subnet_timeout: u8,
-    /// The most virtual lanes that it can have for data: 1, 2, 4, 8 or 15.
+    /// The most VLs that it can have for data (`max_vl_num`): 1, 2, 4, 8 or 15.
     pub virtual_lanes: u8,
     /// Its GUID.
     pub guid: Guid,
     /// Its first GID.
     pub gid: Gid,
-    /// The MTU in use.
+    /// The MTU in use (`active_mtu`).
     pub mtu: Mtu,
     /// The largest MTU.
     pub max_mtu: Mtu,
-    /// The lanes of its link: 1, 4, 8 or 12.
+    /// The lanes of its link: 1, 4, 8 or 12 (`active_width`).
     pub lanes: u8,
-    /// The speed of each. Without a link it is SDR.
+    /// The speed of each lane (`active_speed`). Without a link it is SDR.
     pub speed: Speed,
     /// That speed, in Mb/s.
     pub lane_mbps: u32,
-    /// Its capability mask.
+    /// Its capability mask (`port_cap_flags`).
     pub capabilities: u32,
-    /// Packets that it has dropped for their P_Key.
+    /// Packets that it has dropped for their P_Key (`bad_pkey_cntr`).
     pub pkey_violations: u16,
-    /// Packets that it has dropped for their Q_Key.
+    /// Packets that it has dropped for their Q_Key (`qkey_viol_cntr`).
     pub qkey_violations: u16,
 }
 

@@ -24,6 +24,7 @@ use crate::qp_state::QpState;
 use crate::queue::{Refused, Sink};
 
 /// A queue pair. Dropping it destroys it; the requests that it still had come back through its CQs.
+#[doc(alias("ibv_qp", "ibv_destroy_qp"))]
 pub struct Qp<T: Transport = Rc> {
     send: SendQueue<T>,
     receive: ReceiveQueue,
@@ -38,6 +39,7 @@ pub struct Qp<T: Transport = Rc> {
 
 impl Pd {
     /// Makes a QP, in [`QpState::Init`]. The two CQs may be the same one.
+    #[doc(alias = "ibv_create_qp")]
     pub fn create_qp<T: Transport>(
         &self,
         send_cq: &Cq,
@@ -92,7 +94,7 @@ impl<T: Transport> Qp<T> {
         Ok(self)
     }
 
-    /// Its number.
+    /// The QP's number (`qp_num`).
     pub fn qpn(&self) -> Qpn {
         Qpn::new(self.send.qp.qpc.number)
     }
@@ -107,6 +109,7 @@ impl<T: Transport> Qp<T> {
 
     /// Starts a batch of send requests. See [`SendQueue::batch`].
     #[inline(always)]
+    #[doc(alias = "ibv_post_send")]
     pub fn batch(&mut self) -> Batch<'_, T> {
         self.send.batch()
     }
@@ -119,6 +122,7 @@ impl<T: Transport> Qp<T> {
 
     /// Posts one receive. See [`ReceiveQueue::post`].
     #[inline(always)]
+    #[doc(alias = "ibv_post_recv")]
     pub fn post_receive(&mut self, sink: impl Sink, id: u64) -> Result<(), Refused> {
         self.receive.post(sink, id)
     }
@@ -135,6 +139,7 @@ impl<T: Transport> Qp<T> {
     }
 
     /// Asks the card for its state, and for the attributes that have been set.
+    #[doc(alias = "ibv_query_qp")]
     pub fn query(&self) -> Result<(QpState, Attributes)> {
         if self.state == QpState::Reset {
             return Ok((QpState::Reset, Attributes::default()));
@@ -151,6 +156,7 @@ impl<T: Transport> Qp<T> {
     ///
     /// After [`QpState::Reset`], the requests that it still had come back through its CQs, and it
     /// can be connected again.
+    #[doc(alias = "ibv_modify_qp")]
     pub fn modify(&mut self, to: QpState, attributes: &Attributes) -> Result<()> {
         let from = if matches!(self.state, QpState::Init | QpState::Error) {
             self.state
@@ -317,7 +323,8 @@ impl Qp<Ud> {
 
     /// Has the card give this QP the group's datagrams that reach its port, its own among them.
     ///
-    /// That is all: the subnet routes them there only for a [`Membership`].
+    /// That is all: the subnet routes them there only for a [`Membership`](crate::Membership).
+    #[doc(alias = "ibv_attach_mcast")]
     pub fn attach(&self, mgid: Gid) -> Result<Attachment> {
         self.attachable().attach(mgid)
     }

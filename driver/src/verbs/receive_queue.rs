@@ -27,6 +27,7 @@ impl ReceiveQueue {
 
     /// Posts one receive, whose completion carries `id`.
     #[inline(always)]
+    #[doc(alias = "ibv_post_recv")]
     pub fn post(&mut self, sink: impl Sink, id: u64) -> Result<(), Refused> {
         let mut batch = self.batch();
         batch.receive(sink, id)?;

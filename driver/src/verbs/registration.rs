@@ -16,9 +16,9 @@ use crate::pci::Dma;
 pub struct MrRights {
     /// What a peer may do. Writes and atomics need `local_write` too.
     pub remote: Access,
-    /// The card may write it.
+    /// The card may write it (`IBV_ACCESS_LOCAL_WRITE`).
     pub local_write: bool,
-    /// Windows may be bound to it, on a card that has them.
+    /// Windows may be bound to it, on a card that has them (`IBV_ACCESS_MW_BIND`).
     pub bind: bool,
 }
 
@@ -89,6 +89,7 @@ impl Mr {
     ///
     /// As for [`Pd::register_with`]. With `local_write`, the same pages must have been writable when
     /// they were registered. It must have no [`Mw`](crate::Mw).
+    #[doc(alias = "ibv_rereg_mr")]
     pub unsafe fn reregister(
         &mut self,
         pd: &Pd,
@@ -112,6 +113,7 @@ impl Mr {
 
     /// Takes its key from the card now, as dropping it would. While a [`RawMw`](crate::RawMw) is
     /// bound to it this fails, where a drop would have to stop the device.
+    #[doc(alias = "ibv_dereg_mr")]
     pub fn revoke(&self) -> Result<()> {
         self.0.entry.take_back(self.0.pd.hca().commands())
     }

@@ -40,6 +40,7 @@ impl<T: Transport> SendQueue<T> {
 
     /// Starts a batch. Posting takes no lock, allocates nothing and makes no system call.
     #[inline(always)]
+    #[doc(alias("ibv_post_send", "ibv_wr_start"))]
     pub fn batch(&mut self) -> Batch<'_, T> {
         Batch {
             staging: self.ring.staging(),
@@ -87,6 +88,7 @@ impl<T: Transport> Batch<'_, T> {
 
     /// Hands the requests to the card, with one doorbell; on InfiniHost, one for each 255.
     #[inline(always)]
+    #[doc(alias = "ibv_wr_complete")]
     pub fn submit(self) {
         self.staging.submit();
     }
@@ -123,6 +125,7 @@ impl<T: Transport> Batch<'_, T> {
 impl<T: Connected> Batch<'_, T> {
     /// Adds a send, which takes one of the peer's receives.
     #[inline(always)]
+    #[doc(alias = "IBV_WR_SEND")]
     pub fn send(
         &mut self,
         source: impl Source,
@@ -135,6 +138,7 @@ impl<T: Connected> Batch<'_, T> {
 
     /// Adds an RDMA write to `target`.
     #[inline(always)]
+    #[doc(alias = "IBV_WR_RDMA_WRITE")]
     pub fn write(
         &mut self,
         source: impl Source,
@@ -160,6 +164,7 @@ impl<T: Connected> Batch<'_, T> {
 impl Batch<'_, Rc> {
     /// Adds an RDMA read that fills `sink` from `source`.
     #[inline(always)]
+    #[doc(alias = "IBV_WR_RDMA_READ")]
     pub fn read(
         &mut self,
         sink: impl Sink,
@@ -179,6 +184,7 @@ impl Batch<'_, Rc> {
     ///
     /// `target` is aligned to 8. `original`, of 8 bytes, gets what was there, in our byte order.
     #[inline(always)]
+    #[doc(alias = "IBV_WR_ATOMIC_CMP_AND_SWP")]
     pub fn compare_swap(
         &mut self,
         original: impl Sink,
@@ -204,6 +210,7 @@ impl Batch<'_, Rc> {
 
     /// Adds an atomic that adds `addend` at `target`. The rest is as for [`Batch::compare_swap`].
     #[inline(always)]
+    #[doc(alias = "IBV_WR_ATOMIC_FETCH_AND_ADD")]
     pub fn fetch_add(
         &mut self,
         original: impl Sink,

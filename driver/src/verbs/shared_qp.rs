@@ -1,4 +1,4 @@
-//! What a QP is made of: its number, rings and records, and its place in its CQs.
+//! What a QP is made of: its QPN, rings and doorbell records, and its place in its CQs.
 
 use std::sync::{Arc, Mutex};
 
@@ -53,7 +53,7 @@ struct Rings {
 }
 
 impl SharedQp {
-    /// Allocates a QP's number, buffer and records. The card hears of it at its first change of state.
+    /// Allocates a QPN, buffer and doorbell records. The card hears of the QP at its first transition.
     ///
     /// QP0 and QP1 bring their `special` numbers.
     pub fn new(
@@ -208,7 +208,7 @@ impl SharedQp {
         )
     }
 
-    /// Makes a change of state. One to reset takes effect at [`Self::stop`].
+    /// Runs a transition. One to RESET takes effect at [`Self::stop`].
     pub fn change(&self, change: &Change) -> Result<()> {
         change.run(self.hca())?;
         if change.to != QpState::Reset {
@@ -237,7 +237,7 @@ impl SharedQp {
         stopped
     }
 
-    /// A reset would lose an SRQ's receive that the QP is part-way through. Failing flushes it.
+    /// Flushes the SRQ receive that the QP is part-way through, which a reset would lose.
     fn give_up_shared_receive(&self, port: u8) -> Result<()> {
         if self.srq.is_none() {
             return Ok(());

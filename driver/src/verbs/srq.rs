@@ -17,6 +17,7 @@ use crate::pci::{DmaRing, DoorbellRecord};
 use crate::queue::{Geometry, Reason, Refused, ScatterLists, SharedSlots, Sink};
 
 /// A queue of receives for any number of QPs. Each completes in the CQ of the QP that takes it.
+#[doc(alias = "ibv_srq")]
 pub struct Srq {
     family: Family,
     /// A linked list, as receives end in any order.
@@ -41,6 +42,7 @@ pub(crate) struct SharedSrq {
 
 impl Pd {
     /// Makes a shared receive queue for at least `depth` receives, of up to `segments` each.
+    #[doc(alias = "ibv_create_srq")]
     pub fn create_srq(&self, depth: u32, segments: u32) -> Result<Srq> {
         let (hca, limits) = (self.hca(), &self.hca().limits);
         let (firmware, family) = (&hca.firmware, hca.family());
@@ -57,7 +59,7 @@ impl Pd {
             stride,
         };
         let buffer = firmware.pci.memory.allocate(geometry.bytes(), PAGE_BYTES)?;
-        // The card may read WQEs before they are posted, so all are linked and ended before it has them.
+        // The card may read unposted WQEs, so all are linked and terminated before it has them.
         let ring = geometry.cells(&buffer, 0, 0);
         (0..geometry.entries)
             .for_each(|slot| link(family, &ring, slot, (slot + 1) % geometry.entries));
@@ -100,7 +102,7 @@ impl Pd {
 }
 
 impl Srq {
-    /// What events call it.
+    /// The SRQ's name in events.
     pub fn id(&self) -> SrqId {
         SrqId(self.shared.number)
     }
@@ -112,6 +114,7 @@ impl Srq {
 
     /// Posts one receive, whose completion carries `id`.
     #[inline]
+    #[doc(alias = "ibv_post_srq_recv")]
     pub fn post(&mut self, sink: impl Sink, id: u64) -> Result<(), Refused> {
         let (slots, entries) = (&self.shared.slots, self.ring.count());
         // Receives mostly end in order, so the first slot tried is mostly free.
@@ -134,6 +137,7 @@ impl Srq {
 
     /// Asks for one [`Event::SrqLimit`](crate::Event::SrqLimit), when a message leaves fewer than
     /// `limit` receives. With 0, asks for none.
+    #[doc(alias = "ibv_modify_srq")]
     pub fn set_limit(&mut self, limit: u32) -> Result<()> {
         within("an SRQ's limit", limit, 0, self.depth())?;
         self.shared
@@ -144,6 +148,7 @@ impl Srq {
     }
 
     /// Asks the card for the limit, which is 0 once its event has come.
+    #[doc(alias = "ibv_query_srq")]
     pub fn limit(&self) -> Result<u32> {
         Ok(self
             .shared

@@ -5,7 +5,7 @@ use uhca_fw_cmds::context::{CqContext, QpContext, SrqContext};
 use crate::hca::firmware::Firmware;
 use crate::hca::provider::Mlx4Memory;
 
-/// What Linux sets.
+/// The acknowledgement request frequency that Linux sets.
 const LOG_ACK_INTERVAL: u8 = 8;
 
 pub fn cq(Mlx4Memory { uar, pages, record }: Mlx4Memory) -> CqContext {

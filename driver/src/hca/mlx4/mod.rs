@@ -33,10 +33,10 @@ use crate::pci::Pci;
 
 /// How long a flash update may keep a reset waiting.
 const FLASH_TIME: Duration = Duration::from_secs(10);
-/// As many as Linux asks for, on a card without system EQs.
+/// log2 of the EQs that Linux asks for, on a card without system EQs.
 const LOG_MAX_EQS: u8 = 7;
 const EQS_WITH_A_DOORBELL: u32 = mlx4::EQ_UARS * mlx4::EQS_PER_UAR;
-/// 64 bytes, as INIT_HCA encodes it.
+/// A cache line of 64 bytes, as INIT_HCA encodes it.
 const CACHE_LINE: u8 = 2;
 
 const QUIRKS: Quirks = Quirks {
@@ -136,17 +136,16 @@ fn try_take(pci: &Pci, offset: usize) -> Result<Option<()>> {
     }
 }
 
-/// VFIO gives the card to us alone, so an ownership word that is taken was left by a process that
-/// was killed. It becomes ours, and the close frees it.
+/// Takes the ownership semaphore, and resets the card. VFIO gives the card to us alone, so a semaphore that is taken was left by a killed process. It becomes ours, and the close frees it.
 fn own_and_reset(pci: &Arc<Pci>) -> Result<Ownership> {
     try_take(pci, mlx4::OWNERSHIP_OFFSET)?;
     let mut ownership = Ownership(Some(pci.clone()));
-    // The reset frees this one. To read it again before RUN_FW would hang that command.
+    // The reset frees the flash semaphore. Reading it again before RUN_FW would hang that command.
     pci.poll(FLASH_TIME, || try_take(pci, mlx4::FLASH_SEMAPHORE_OFFSET))?
         .ok_or(Error::SemaphoreTaken { semaphore: "flash" })?;
     // A card that has not come back must be left alone.
     pci.reset().inspect_err(|_| ownership.0 = None)?;
-    // The reset may have freed this one too.
+    // The reset may have freed the ownership semaphore too.
     try_take(pci, mlx4::OWNERSHIP_OFFSET)?;
     Ok(ownership)
 }
@@ -197,7 +196,7 @@ fn configure_mad_demux(commands: &Commands) -> Result<MadDemux> {
     Ok(MadDemux::of(&restrictions))
 }
 
-/// With system EQs, the card says which are ours only once it runs.
+/// The EQs that the driver may use. With system EQs, the card says which only once it runs.
 fn usable_eqs(commands: &Commands, limits: &DeviceLimits) -> Result<Range<u32>> {
     let (first, end) = if limits.system_eqs == 0 {
         // An EQ whose doorbell lies in a reserved UAR cannot be rung.

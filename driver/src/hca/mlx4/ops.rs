@@ -55,7 +55,7 @@ impl FamilyOps for Mlx4 {
             capabilities,
             ..Default::default()
         };
-        // Lanes and MTU share the port's buffers, so the largest MTU may leave room for fewer lanes.
+        // VLs and MTU share the port's buffers, so the largest MTU may leave room for fewer VLs.
         loop {
             match commands.run::<SetPort>(port.into(), &settings) {
                 Err(Error::CommandFailed {
@@ -110,7 +110,7 @@ impl FamilyOps for Mlx4 {
         port: u8,
         from: QpState,
     ) {
-        // The card learns where the queues are once. A QP on an SRQ has no record.
+        // The queues' addresses are given only once. A QP on an SRQ has no doorbell record.
         if from != QpState::RESET {
             context.pages = Default::default();
         }

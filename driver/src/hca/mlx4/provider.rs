@@ -18,7 +18,7 @@ use crate::options::Options;
 use crate::pci::{Dma, DoorbellRecord};
 use crate::queue::{BlueFlame, Doorbell, Geometry, Mlx4Sq, SendFormat};
 
-/// A record has a cache line to itself, as different threads write different queues'.
+/// A doorbell record has a cache line to itself, as different threads write different queues'.
 const RECORD_BYTES: usize = 64;
 
 pub(super) struct Mlx4Provider {

@@ -21,7 +21,7 @@ pub fn encode(
     segment.encode_for(Family::Mthca)
 }
 
-/// The Mb/s and code of each static rate. They are fractions of the port's.
+/// The Mb/s and code of each static rate. They are fractions of the port's rate.
 pub fn static_rates(offered: u16, port: Rate) -> Vec<(u32, u8)> {
     let rates = Route::MTHCA_RATES
         .iter()

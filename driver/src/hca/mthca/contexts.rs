@@ -36,7 +36,7 @@ pub fn srq(uar: u32, abi: CreateSrq) -> SrqContext {
     }
 }
 
-/// It also puts ICM behind the QP's responder resources (RDB).
+/// A QP's context. Also maps the ICM of the QP's responder resources (RDB).
 pub fn qp(
     firmware: &Firmware,
     uar: u32,

@@ -13,8 +13,7 @@ use crate::hca::firmware::Firmware;
 use crate::hca::undo::Undo;
 use crate::pci::Dma;
 
-/// A UAR's records are two groups, which grow towards each other from the ends of its context. Each
-/// queue has a place in both, and once they meet, the next UAR is used.
+/// The allocator of doorbell records. A UAR's records form two groups, which grow towards each other from the ends of its context. Each queue has a place in both, and once they meet, the next UAR is used.
 pub(super) struct Records {
     first_uar: u32,
     /// The records of one UAR.
@@ -29,7 +28,7 @@ pub(super) struct Record {
 }
 
 impl Record {
-    /// Says which queue it is for, and returns its memory.
+    /// Tags the record with its queue's number, and returns its memory.
     pub fn tag(self, queue: u32) -> Dma {
         let [tag] = RecordTag {
             queue,

@@ -71,10 +71,10 @@ pub(crate) fn bring_up(pci: Arc<Pci>, options: &Options) -> Result<Running> {
             log_mpts: 17,
         },
     };
-    // Linux leaves one more alone than the firmware asks it to.
+    // Linux reserves one more UAR than the firmware asks for.
     let first_uar = u32::from(limits.reserved_uars) + 1;
     let eqs = limits.reserved(Object::Eq)..limits.most(Object::Eq).min(mthca::EQS);
-    // Linux declares them all, so no other count is known to work.
+    // Linux declares every UAR, so no other count is known to work.
     let uars = limits.uar_pages();
     let own = InitHca {
         log_eqs: eqs.end.ilog2() as u8,

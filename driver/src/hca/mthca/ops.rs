@@ -19,7 +19,7 @@ use crate::hca::mpt::{MptParams, RingAddress};
 use crate::hca::undo::Undo;
 use crate::pci::Pci;
 
-/// What Linux sets.
+/// The schedule queue that Linux gives a user's QP.
 const USER_SCHEDULE_QUEUE: u8 = 2;
 
 pub(super) struct Mthca {
@@ -45,7 +45,7 @@ impl FamilyOps for Mthca {
         undo: &mut Undo,
     ) -> Result<()> {
         commands.run::<ConfSpecialQp>(numbers.subnet_management(1), &())?;
-        // Linux gives both up in the order that it named them.
+        // Linux releases QP0 and QP1 in the order that it configured them.
         undo.push(|commands| commands.run::<ConfGeneralQp>(0, &()));
         undo.push(|commands| commands.run::<ConfSpecialQp>(0, &()));
         commands.run::<ConfGeneralQp>(numbers.general_services(1), &())

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 
-/// Remembers that it fired until a wait has seen it, so it serves one waiter at a time.
+/// An MSI-X vector. It stays fired until a wait has seen that, so it serves one waiter at a time.
 pub(super) struct Vector(OwnedFd);
 
 impl Vector {

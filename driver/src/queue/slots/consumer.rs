@@ -1,4 +1,4 @@
-//! The end of a queue's slots that polls.
+//! The polling end of a work queue's slots.
 
 use std::ptr::NonNull;
 use std::sync::atomic::Ordering;
@@ -10,7 +10,6 @@ pub(crate) struct Consumer {
 }
 
 impl Consumer {
-    /// The requests that are outstanding.
     #[inline(always)]
     pub fn front(&mut self) -> Front<'_> {
         let End { ring, cell } = &mut self.end;
@@ -21,7 +20,7 @@ impl Consumer {
         );
         Front {
             ring,
-            // SAFETY: the front borrows the consumer, which keeps the ring alive.
+            // SAFETY: the result borrows the consumer, which keeps the ring alive.
             cell: unsafe { cell.as_ref() },
             kept: cell,
             tail: tail as usize,
@@ -34,7 +33,7 @@ impl Consumer {
 pub(crate) struct Front<'a> {
     ring: &'a Ring,
     cell: &'a Cell,
-    /// The consumer's own note of `cell`.
+    /// The consumer's own copy of `cell`.
     kept: &'a mut NonNull<Cell>,
     /// As wide as `len`, or the compiler packs the two into one register.
     tail: usize,
@@ -42,13 +41,13 @@ pub(crate) struct Front<'a> {
 }
 
 impl Front<'_> {
-    /// The number of the oldest.
+    /// The number of the oldest request.
     #[inline(always)]
     pub fn oldest(&self) -> u32 {
         self.tail as u32
     }
 
-    /// Frees the slots of the first `len`, unless one is awaited or none comes after them.
+    /// Frees the slots of the first `len` requests, unless one is awaited or none comes after them.
     #[inline(always)]
     pub fn pass_silent(mut self, len: usize) -> Option<Self> {
         self.len = self.len.checked_sub(len).filter(|&left| left > 0)?;
@@ -71,13 +70,13 @@ impl Front<'_> {
         self.ring.tail.store(self.tail as u32, Ordering::Release);
     }
 
-    /// Only the first `len`, if there are so many.
+    /// Only the first `len` requests, if there are so many.
     #[inline(always)]
     pub fn first(self, len: usize) -> Option<Self> {
         (len <= self.len).then_some(Self { len, ..self })
     }
 
-    /// Looks at each without taking it.
+    /// Each request's slot, without taking it.
     #[inline(always)]
     pub fn slots(&mut self) -> impl Iterator<Item = &mut WrSlot> {
         let mut cell = self.cell;

@@ -20,7 +20,7 @@ use super::buffer::Buffer;
 use super::request::Operation;
 use crate::pci::WordPair;
 
-/// What a request's completion needs, and the card does not say.
+/// What a request's completion needs and its CQE does not say.
 pub(crate) struct WrSlot {
     pub id: u64,
     pub buffer: Option<Buffer>,
@@ -65,7 +65,7 @@ impl WrSlot {
 
 struct Cell {
     slot: UnsafeCell<WrSlot>,
-    /// What will hand a send's WQE over. It is always the producer's.
+    /// The first two words that will hand a send's WQE over. Always the producer's.
     summary: UnsafeCell<WordPair>,
     /// The cell after it, round the ring. A step along costs one load.
     next: NonNull<Cell>,

@@ -1,4 +1,4 @@
-//! The end of a queue's slots that posts.
+//! The posting end of a work queue's slots.
 
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
@@ -10,7 +10,7 @@ use crate::pci::WordPair;
 use crate::queue::buffer::Buffer;
 use crate::queue::request::Reason;
 
-/// Its counts are too wide to wrap, so that one comparison tells whether there is room.
+/// The posting end. Its counts are too wide to wrap, so one comparison tells whether there is room.
 pub(crate) struct Producer {
     end: End,
     published: u64,
@@ -39,7 +39,7 @@ impl Producer {
         self.depth
     }
 
-    /// Something that keeps the buffers in these slots alive.
+    /// A handle that keeps the buffers in these slots alive.
     pub fn keeper(&self) -> Arc<dyn Send + Sync> {
         self.end.ring.clone()
     }
@@ -98,7 +98,7 @@ pub(crate) struct Staging<'a> {
     next: u64,
     /// The cell of request number `next`.
     cell: &'a Cell,
-    /// The summary of the one before.
+    /// The summary of the last request staged.
     latest: WordPair,
 }
 
@@ -176,14 +176,14 @@ impl FreeSlot<'_, '_> {
     #[inline(always)]
     pub fn stage(self, slot: WrSlot) {
         let Staging { cell, next, .. } = self.staging;
-        // SAFETY: the consumer is done with a vacancy. It took the buffer, so nothing is leaked.
+        // SAFETY: the consumer is done with a free slot. It took the buffer, so nothing is leaked.
         unsafe { cell.slot.get().write(slot) };
         (*cell, *next) = (cell.next(), *next + 1);
     }
 
     #[inline(always)]
     pub fn stage_send(self, slot: WrSlot, summary: WordPair) {
-        // SAFETY: the vacancy borrows the producer.
+        // SAFETY: the free slot borrows the producer.
         unsafe { self.staging.cell.summary.get().write(summary) };
         self.staging.latest = summary;
         self.stage(slot);
@@ -196,7 +196,7 @@ pub(crate) struct Published<'a> {
     pub first: u32,
     pub len: u32,
     pub summaries: Summaries<'a>,
-    /// The last of those, which saves reading it back when it is the only one.
+    /// The last summary, which saves reading it back when it is the only one.
     pub latest: WordPair,
 }
 
@@ -208,7 +208,7 @@ impl Published<'_> {
     }
 }
 
-/// What each send was staged with, from one of them on.
+/// The summaries of staged sends, in order.
 #[derive(Clone, Copy)]
 pub(crate) struct Summaries<'a>(&'a Cell);
 

@@ -1,6 +1,6 @@
-//! One group's members on one port, and what the administrator must be told of them.
+//! One multicast group's members on one port, and what the SA must be told of them.
 //!
-//! The administrator knows only the port, and a set of join states. One request at a time brings
+//! The SA knows only the port, and a set of join states. One request at a time brings
 //! that set into line with the members.
 
 use std::collections::BTreeMap;
@@ -16,7 +16,7 @@ use crate::mad::{Callback, MadPort};
 use crate::sync::lock;
 use crate::verbs::{Attachable, Attachment};
 
-/// A manager that has just restarted may not answer yet, and a group's creator may not be back.
+/// An SM that has just restarted may not answer yet, and a group's creator may not be back.
 const REJOIN_TRIES: u8 = 5;
 const REJOIN_PAUSE: Duration = Duration::from_secs(1);
 
@@ -44,19 +44,19 @@ enum Phase {
 #[derive(Default)]
 pub(super) struct PortGroup {
     pub members: BTreeMap<u64, GroupMember>,
-    /// The join states that the administrator has, or may have, for the port.
+    /// The join states that the SA has, or may have, for the port.
     pub held: u8,
     pub pending: Option<PendingQuery>,
-    /// Those who wait to hear that the administrator knows of their leaving, and why it does not.
+    /// The callbacks that await the SA's answer to a leave, and that leave's failure.
     pub leavers: Vec<Callback<()>>,
     pub leave_failure: Option<Error>,
 }
 
 pub(super) struct PendingQuery {
     transaction: u64,
-    /// `None` for a leave.
+    /// The join's options; `None` for a leave.
     pub join: Option<JoinOptions>,
-    /// The subnet has changed since it was sent, or its members have left: its end is nobody's.
+    /// The subnet has changed since the request was sent, or its members have left: no one wants it.
     pub is_stale: bool,
 }
 
@@ -76,12 +76,12 @@ impl PendingQuery {
     }
 }
 
-/// What a roll needs next.
+/// What a group needs next.
 pub(super) enum NextStep {
     Join(JoinOptions),
-    /// These options are those of a member who is in already.
+    /// No request: a member with these options has joined already.
     Share(JoinOptions, Group),
-    /// Giving up this one state. An administrator refuses a set with any state that it lacks.
+    /// Leave this one join state. An SA refuses a set with any state that it lacks.
     Leave(u8),
     /// Nothing, until this time.
     Idle(Option<Duration>),
@@ -116,7 +116,7 @@ impl GroupMember {
         }
     }
 
-    /// Takes the end of a join, and says whether that is news to the user.
+    /// Takes a join's outcome, and returns whether the program is to be told.
     pub fn conclude(&mut self, outcome: &Result<Group, Arc<Error>>, now: Duration) -> bool {
         let outcome = match (outcome, self.phase) {
             (Ok(group), _) => self.admit(group).map_err(Arc::new),
@@ -161,7 +161,7 @@ impl GroupMember {
     }
 }
 
-/// Whether the port's going active will mend it.
+/// Whether an error will pass when the port goes active.
 pub(super) fn is_link_trouble(error: &Error) -> bool {
     matches!(error, Error::NoLink { .. } | Error::NoManager { .. })
 }

@@ -1,4 +1,4 @@
-//! What a join asks of the administrator, and what it gets back.
+//! The MCMemberRecord of a join, and the group in the SA's answer.
 
 use uhca_ib_wire::mad::{Mad, McMemberRecord, Rate, join_state, method, sa, selector};
 use uhca_ib_wire::{Gid, GlobalRoute, Lid, Mtu, Path, Pkey, Qpn};
@@ -11,6 +11,7 @@ use crate::verbs::QpOptions;
 /// How a port takes part in a group.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
+#[doc(alias = "rdma_cm_mc_join_flags")]
 pub enum JoinState {
     /// It sends and receives, creates the group, and keeps it alive.
     Full,
@@ -18,7 +19,7 @@ pub enum JoinState {
     NonMember,
     /// It only sends, for as long as others keep the group alive.
     SendOnlyNonMember,
-    /// It creates the group and keeps it alive, but only sends. Not every administrator offers this.
+    /// It creates the group and keeps it alive, but only sends. Not every SA offers this.
     SendOnlyFull,
 }
 
@@ -40,7 +41,7 @@ impl JoinState {
 settings! {
     /// Which group to join, and how.
     pub struct JoinOptions {
-        /// The group. With zero, the administrator makes one and chooses its MGID.
+        /// The group. With zero, the SA makes one and chooses its MGID.
         mgid: Gid = Gid::default(),
         /// The part to take.
         state: JoinState = JoinState::Full,
@@ -53,7 +54,7 @@ settings! {
         create: bool = true,
         /// The key that its datagrams carry.
         qkey: u32 = QpOptions::default().qkey,
-        /// Its service level.
+        /// Its SL.
         sl: u8 = 0,
         /// Its traffic class.
         traffic_class: u8 = 0,
@@ -62,9 +63,9 @@ settings! {
         /// The MTU that it must have. Without one a new group may get this port's, and shut out
         /// ports with less.
         mtu: Option<Mtu> = None,
-        /// The same for its rate.
+        /// The rate that it must have, likewise.
         rate: Option<Rate> = None,
-        /// How long to wait for the administrator.
+        /// How long to wait for the SA.
         patience: Patience = Patience::default(),
     }
 }
@@ -104,7 +105,7 @@ impl JoinOptions {
         Ok(Mad::query(method::SET, mask, &record))
     }
 
-    /// What a refusal means. The administrator has one status for most causes.
+    /// What a refusal means. The SA has one status for most causes.
     pub(super) fn explain(&self, status: u16) -> Option<&'static str> {
         let creates = self.state.bit() & join_state::SUSTAINING != 0;
         Some(match status {
@@ -144,7 +145,7 @@ pub(super) fn leave_request(mgid: Gid, state: u8, port: &PortSettings) -> Mad {
     )
 }
 
-/// A multicast group, as the subnet administrator describes it.
+/// A multicast group, as the SA describes it.
 ///
 /// To send to it, make an address handle from `path`, and give [`Group::QPN`] and `qkey`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -152,7 +153,7 @@ pub(super) fn leave_request(mgid: Gid, state: u8, port: &PortSettings) -> Mad {
 pub struct Group {
     /// Its GID.
     pub mgid: Gid,
-    /// The way to it: its LID, service level and global route.
+    /// The path to it: its MLID, SL and global route.
     pub path: Path,
     /// The key that its datagrams carry.
     pub qkey: u32,

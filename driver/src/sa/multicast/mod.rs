@@ -81,9 +81,9 @@ impl Membership {
         })
     }
 
-    /// The administrator's record, or an [`Error::Join`]; `None` while the first join is in flight.
+    /// The SA's record, or an [`Error::Join`]; `None` while the first join is in flight.
     ///
-    /// After the manager restarts the group is joined again, and this may change.
+    /// After the SM restarts the group is joined again, and this may change.
     pub fn outcome(&self) -> Option<Result<Group>> {
         self.port.event_loop.idle();
         outcome(&self.result)
@@ -102,9 +102,7 @@ impl Membership {
     /// Has `callback` called with the outcome, even if that has come already, and with that of each
     /// later join. It replaces any earlier one.
     ///
-    /// The device's service calls it, with no lock held, so it may use or drop any handle. While it
-    /// runs, other than in a wait, the device answers no manager. Dropping the membership does not
-    /// wait for it, so a call that the service had begun may come just after that.
+    /// The event loop calls `callback` with no lock held, so it may use or drop any handle. While it runs, other than in a wait, the device answers no SM. Dropping the membership does not wait for it, so a call that had begun may come just after the drop.
     pub fn on_outcome(&self, callback: impl Fn(Result<Group>) + Send + Sync + 'static) {
         self.port
             .agent::<GroupTable>()
@@ -112,8 +110,9 @@ impl Membership {
         self.port.wake();
     }
 
-    /// Cancels a join in flight, detaches the QP, and waits until the administrator has been told.
+    /// Cancels a join in flight, detaches the QP, and waits until the SA has been told.
     /// It is not told while another membership of the port needs the same state.
+    #[doc(alias = "rdma_leave_multicast")]
     pub fn leave(self) -> Result<()> {
         self.port.block_on(|then| {
             self.port

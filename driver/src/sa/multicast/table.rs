@@ -1,4 +1,4 @@
-//! All the memberships of one port, and their dealings with the administrator.
+//! One port's multicast groups, and their joins and leaves at the SA.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -16,7 +16,7 @@ use crate::hca::Event;
 use crate::mad::{Agent, Callback, MadPort, Patience};
 use crate::sync::lock;
 
-/// A group's MGID. Until the administrator has chosen that: zero, and the id of its one member.
+/// A group's MGID. Until the SA has chosen that: zero, and the id of its one member.
 type Key = (Gid, u64);
 
 #[derive(Default)]
@@ -28,14 +28,14 @@ pub(crate) struct GroupTable {
 #[derive(Default)]
 struct State {
     groups: BTreeMap<Key, PortGroup>,
-    /// By member.
+    /// Each member's group.
     keys: BTreeMap<u64, Key>,
     ids_given: u64,
-    /// The rolls to look at, and when.
+    /// The groups to look at, and when.
     timers: BTreeSet<(Duration, Key)>,
     /// The members whose callbacks are owed a call.
     callbacks_due: VecDeque<u64>,
-    /// Whether this administrator is known to have send-only full members.
+    /// Whether this SA is known to have send-only full members.
     has_send_only_full: bool,
 }
 
@@ -74,7 +74,7 @@ impl GroupTable {
         let entry = state.schedule(key);
         let _former = entry.members.remove(&id);
         entry.leavers.extend(then);
-        // Its answer is still awaited: that says what there is to leave.
+        // The answer is still awaited, as it says what there is to leave.
         if let Some(query) = &mut entry.pending
             && let Some(options) = &query.join
             && !(entry.members.values()).any(|member| member.is_joining_with(options))
@@ -102,7 +102,7 @@ impl GroupTable {
 }
 
 impl Agent for GroupTable {
-    /// After any of these the administrator may have forgotten the port.
+    /// Rejoins every group, as the SA may have forgotten the port.
     fn changed(&self, port: &MadPort, event: Event) {
         if matches!(event, Event::PortDown(_) | Event::Established(_)) {
             return;
@@ -142,7 +142,7 @@ impl Agent for GroupTable {
 }
 
 impl State {
-    /// A roll that the next step will look at.
+    /// A group, which the next step will look at.
     fn schedule(&mut self, key: Key) -> &mut PortGroup {
         self.timers.insert((Duration::ZERO, key));
         self.groups.entry(key).or_default()
@@ -197,7 +197,7 @@ impl State {
         }
     }
 
-    /// Ends a roll's request, and says whether its answer counts.
+    /// Ends a group's pending request, and returns whether its answer counts.
     fn complete(&mut self, key: Key) -> bool {
         self.schedule(key)
             .pending
@@ -272,7 +272,7 @@ impl State {
         self.callbacks_due.extend(told);
     }
 
-    /// An administrator that refuses, or whose link to us is gone, has no such member any more.
+    /// Ends a leave. An SA that refuses, or whose link to us is gone, has no such member any more.
     fn on_leave_response(&mut self, key: Key, answer: Result<()>) {
         self.complete(key);
         let matters = |error: &Error| {
@@ -284,7 +284,7 @@ impl State {
     }
 }
 
-/// Sends the join, or first the question whether its state is offered.
+/// Sends the join, or first a ClassPortInfo query to learn whether its join state is offered.
 fn ask_to_join(
     port: &MadPort,
     key: Key,

@@ -1,7 +1,6 @@
-//! The short way through a CQ: a run of entries that say the same of one work queue.
+//! The fast path of a poll: a run of CQEs with the same QP and opcode.
 //!
-//! They are checked and given back together, before any of their requests is passed on. So the
-//! consumer index is written once, and whoever posts again at once cannot overrun the CQ.
+//! The CQEs are checked and given back together, before any of their requests is passed on. So the consumer index is written once, and whoever posts again at once cannot overrun the CQ.
 
 use uhca_fw_cmds::cqe::{Arrival, ConsumerRecord, Cqe, Outcome, RawEntry};
 use uhca_fw_cmds::{Family, Layout};
@@ -14,7 +13,7 @@ use crate::queue::{Consumer, EntryRing, Front, WrSlot};
 /// Bounds what is spent on a run that turns out not to be one.
 pub(super) const LONGEST_RUN: usize = 32;
 
-/// Requests whose entries are given back, and that so must leave their queue whatever happens.
+/// Requests whose CQEs are given back, and which so must leave their queue even in a panic.
 pub(super) struct Ended<'a>(pub Front<'a>);
 
 impl Drop for Ended<'_> {
@@ -57,7 +56,7 @@ impl Cq {
     pub(super) fn take_run(&mut self, family: Family, most: usize) -> Option<(u32, Front<'_>)> {
         let (reader, qp_table) = self.reader(family);
         let entry = reader.ring.glance(family, reader.index)?;
-        // After the entry: whoever could cause it had left its note by then.
+        // Checked after the CQE is read: any QP that could cause it had logged its update by then.
         if reader.updates.is_pending() {
             return None;
         }
@@ -101,10 +100,10 @@ impl Reader<'_> {
         let (before, mut len) = (wqe_index.before(self.family, named, oldest), 1);
         if before > 0 {
             std::hint::cold_path();
-            // Unsignalled ones. Any that has a buffer to return takes the long way.
+            // Unsignalled sends come first. Any that has a buffer to return takes the slow path.
             sends = sends.pass_silent(before)?;
         } else if let run @ 2.. = self.run(first, most) {
-            // An entry speaks for all the sends before its own, so only the last need be read.
+            // A CQE completes all the sends before its own, so only the last need be read.
             let index = self.index.wrapping_add(run as u32 - 1);
             let last = self.ring.details(self.family, index, 1).next()?;
             if wqe_index.before(self.family, last.wqe, oldest) == run - 1 {
@@ -125,7 +124,7 @@ impl Reader<'_> {
     ) -> Option<Front<'a>> {
         let len = self.run(first, most);
         let mut slots = receives.front().first(len)?;
-        // If one fails, those before it have only had their room cut to what they got.
+        // If one fails, the slots before it have only had their length cut to what they received.
         let fill =
             |slot: &mut WrSlot, cqe: Cqe| (cqe.bytes <= slot.bytes).then(|| slot.bytes = cqe.bytes);
         if len == 1 {

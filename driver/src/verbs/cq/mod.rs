@@ -42,6 +42,7 @@ pub enum Trigger {
 ///
 /// Every buffer that is posted comes back through it once. If its QP is reset or dropped first, it
 /// comes back as [`Flushed`](crate::Status::Flushed).
+#[doc(alias = "ibv_cq")]
 pub struct Cq {
     family: Family,
     ring: EntryRing,
@@ -112,12 +113,12 @@ impl Cq {
         })
     }
 
-    /// What notifications call it.
+    /// The CQ's name in notifications.
     pub fn id(&self) -> CqId {
         CqId(self.shared.number)
     }
 
-    /// How many completions it can hold.
+    /// How many completions it can hold (`cqe`).
     pub fn depth(&self) -> u32 {
         self.ring.entries() - 1
     }
@@ -148,6 +149,7 @@ impl Cq {
     ///
     /// Its overrun, the card's failure, and the reset or drop of one of its QPs notify too. A poll
     /// may find nothing after a notification, or nothing solicited.
+    #[doc(alias = "ibv_req_notify_cq")]
     pub fn arm(&mut self, trigger: Trigger) {
         let SharedCq {
             signal,
@@ -168,12 +170,12 @@ impl Cq {
         self.arm_after(self.events(), trigger);
     }
 
-    /// Its completion events so far.
+    /// How many completion events the CQ has raised.
     pub(crate) fn events(&self) -> u32 {
         self.shared.signal.events()
     }
 
-    /// If another event has fired since, the card ignores this; that event then wakes the waiter.
+    /// Rings the arm doorbell. If the CQ has raised more than `events`, the card ignores it; that event then wakes the waiter.
     pub(crate) fn arm_after(&mut self, events: u32, trigger: Trigger) {
         let doorbell = ArmDoorbell {
             sequence: ArmDoorbell::FIRST_SEQUENCE.wrapping_add(events as u8),
@@ -233,6 +235,7 @@ impl Cq {
     }
 
     /// Moves to a ring for at least `depth` completions, while the card goes on completing.
+    #[doc(alias = "ibv_resize_cq")]
     pub fn resize(&mut self, depth: u32) -> Result<()> {
         let (shared, family) = (self.shared.clone(), self.family);
         // Linux never asks a card for the size that it has.
@@ -282,6 +285,7 @@ impl Cq {
 
     /// Holds each notification back until `count` completions have come, or `period` has passed
     /// since the first. Zero for either turns that off. ConnectX only.
+    #[doc(alias = "ibv_modify_cq")]
     pub fn moderate(&mut self, count: u16, period: Duration) -> Result<()> {
         let hca = &self.shared.context.hca;
         hca.require(hca.limits.cq_moderation, "CQ moderation")?;

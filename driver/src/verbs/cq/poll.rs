@@ -1,4 +1,4 @@
-//! From a CQ's entries to completions.
+//! Polling: from CQEs to completions.
 
 use std::sync::atomic::Ordering;
 
@@ -21,11 +21,12 @@ impl Cq {
     /// This takes no lock, allocates nothing and makes no system call, except just after one of
     /// its QPs was made, reset or dropped.
     #[inline(always)]
+    #[doc(alias = "ibv_poll_cq")]
     pub fn poll(&mut self) -> Result<Option<Completion>> {
         match self.take_one() {
             Some((qpn, slot)) => Ok(Some(Completion::of(qpn, slot))),
             None => {
-                // Were the long way to write straight into the caller's result, the short way too
+                // Were the slow path to write straight into the caller's result, the fast path too
                 // would have to go through memory, with every field, wanted or not.
                 let mut completion = None;
                 self.poll_into(&mut completion)?;
@@ -40,6 +41,7 @@ impl Cq {
     /// the time that `each` has it, so `each` can post again. An error waits for the next call if
     /// this one has passed anything on. If `each` panics, some later completions may be dropped.
     #[inline(always)]
+    #[doc(alias = "ibv_poll_cq")]
     pub fn poll_each(&mut self, most: usize, mut each: impl FnMut(Completion)) -> Result<usize> {
         if most == 1
             && let Some((qpn, slot)) = self.take_one()
@@ -65,7 +67,7 @@ impl Cq {
             match self.poll_fully(left == most) {
                 Ok(Some(completion)) => each(completion),
                 Err(error) if left == most => return Err(error),
-                // Every error that can come of a later round lasts.
+                // An error in a later round persists, so the next call reports it.
                 Ok(None) | Err(_) => break,
             }
             left -= 1;
@@ -73,8 +75,7 @@ impl Cq {
         Ok(most - left)
     }
 
-    /// A poll for the service step, which an empty one would call. It gives the entry too, and is
-    /// only for a CQ whose requests are all signalled.
+    /// A poll for the event loop, which an ordinary empty poll would re-enter. It gives the CQE too, and is only for a CQ whose requests are all signalled.
     pub(crate) fn poll_entry(&mut self) -> Result<Option<(Completion, Cqe)>> {
         let Some(entry) = self.ring.peek(self.family, self.consumer) else {
             return Ok(None);
@@ -83,7 +84,7 @@ impl Cq {
         Ok(self.poll_fully(true)?.map(|completion| (completion, cqe)))
     }
 
-    /// A call of its own leaves the registers to each of the two loops in turn.
+    /// Takes a run of CQEs. Not inlined, so that each of the two loops has the registers to itself.
     #[inline(never)]
     fn take_several(&mut self, most: usize) -> Option<(u32, Front<'_>)> {
         let most = most.min(LONGEST_RUN);
@@ -112,14 +113,13 @@ impl Cq {
         self.poll_fully(true).map(|polled| *completion = polled)
     }
 
-    /// Takes a completion of any kind. Unless it is the `first` of a call, an entry that makes no
-    /// sense is left for the next, and finding nothing is no cause to look for a failure.
+    /// The slow path, which takes a completion of any kind. Unless this is the `first` of a call, a CQE that makes no sense is left for the next, and finding nothing is no cause to look for a failure.
     #[inline(never)]
     fn poll_fully(&mut self, first: bool) -> Result<Option<Completion>> {
         let family = self.family;
         loop {
             let entry = self.ring.peek(family, self.consumer);
-            // After the entry: whoever could cause it had left its note by then.
+            // Checked after the CQE is read: any QP that could cause it had logged its update by then.
             if self.shared.updates.is_pending()
                 && let Some(left) = self
                     .qp_table
@@ -149,7 +149,7 @@ impl Cq {
         }
     }
 
-    /// Shows entry number `index` once it is used up, and sends the next poll the slow way too.
+    /// Traces CQE number `index` once it is used up, and sends the next poll down the slow path too.
     #[cold]
     fn trace(&mut self, index: u32, entry: &RawEntry) {
         self.qp_table.clear_cache();
@@ -158,8 +158,7 @@ impl Cq {
         }
     }
 
-    /// Ends the oldest request that `entry` speaks for, and gives its completion if that is wanted.
-    /// `None` if it speaks for no request.
+    /// Ends the oldest request that `entry` completes, and gives its completion if that is wanted. `None` if `entry` matches no request.
     fn take(&mut self, entry: &RawEntry) -> Option<Option<Completion>> {
         let (family, cqe) = (self.family, Cqe::decode_for(self.family, entry));
         let (qp, outcome) = (self.qp_table.lookup(cqe.qpn)?, cqe.outcome(family));
@@ -201,8 +200,7 @@ impl Cq {
         })
     }
 
-    /// Ends the oldest send that `cqe` speaks for, and says whether it is the one that `cqe` names.
-    /// Those before that one were unsignalled, and succeeded; the entry stays until its turn.
+    /// Ends the oldest send that `cqe` completes, and says whether it is the one that `cqe` names. Earlier sends were unsignalled, and succeeded; the CQE stays until its own send's turn.
     #[inline(always)]
     fn end_send(&mut self, family: Family, cqe: &Cqe) -> Option<(WrSlot, bool)> {
         let (sends, wqe_index) = self.qp_table.cached(cqe.qpn)?.sends.as_mut()?;

@@ -1,8 +1,6 @@
 //! Which work queues complete in a CQ.
 //!
-//! QPs come and go on other threads than the one that polls, and polling takes no lock. So they
-//! leave notes, which the poller reads in step with the entries: a QP leaves at the index after its
-//! last CQE. Nothing of its is lost, and nothing is mistaken for a later QP's with the same number.
+//! QPs come and go on other threads than the one that polls, and polling takes no lock. So QPs log updates, which the poller applies in step with the CQEs: a QP is removed at the index after its last CQE. None of its CQEs is lost, or mistaken for a later QP's with the same number.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
@@ -17,7 +15,7 @@ use crate::hca::Undo;
 use crate::queue::{Consumer, EntryRing, SharedSlots, WrSlot};
 use crate::sync::lock;
 
-/// How a CQE's `wqe` field becomes a place in a ring.
+/// The map from a CQE's `wqe` field to an index in a WQE ring.
 #[derive(Clone, Copy)]
 pub(crate) struct WqeIndex {
     start: u32,
@@ -35,7 +33,7 @@ impl WqeIndex {
         }
     }
 
-    /// mthca names a WQE by its offset, mlx4 by its number.
+    /// The index of a WQE, which mthca names by its offset and mlx4 by its number.
     #[inline(always)]
     pub fn place(&self, family: Family, wqe: u32) -> u32 {
         match family {
@@ -107,18 +105,18 @@ pub(crate) struct QpUpdates {
 }
 
 pub(crate) struct UpdateLog {
-    /// By the order of their coming.
+    /// In the order that they were logged.
     updates: BTreeMap<u64, QpUpdate>,
-    /// The key of each QP's latest `Join`, until it is read or the QP leaves.
+    /// The key of each QP's latest `Add`, until it is applied or the QP is removed.
     joins: FxHashMap<u32, u64>,
-    /// How many of the notes are `Leave`s.
+    /// How many of the updates are `Remove`s.
     leaving: usize,
     /// The index after the last entry that a leaving QP has seen.
     seen: u32,
     pub ring: EntryRing,
-    /// What makes the ring reachable.
+    /// The undo list of the ring's mapping.
     pub ring_undo: Undo,
-    /// What the poller knew when it was dropped.
+    /// The poller's table, once the `Cq` has been dropped.
     pub last_table: Option<QpTable>,
 }
 
@@ -147,7 +145,7 @@ impl UpdateLog {
         Some(update)
     }
 
-    /// The entries have all moved one place on.
+    /// Follows a resize, which has moved every CQE one index on.
     pub fn shift(&mut self) {
         for update in self.updates.values_mut() {
             if let QpUpdate::Leave { at, .. } = update {
@@ -181,7 +179,7 @@ impl QpUpdates {
         self.is_pending.load(Ordering::Acquire)
     }
 
-    /// Whether a QP has left that the poller has not yet seen off.
+    /// Whether the poller has yet to apply a QP's removal.
     pub fn has_leaving_qps(&self) -> bool {
         self.is_pending() && lock(&self.log).leaving > 0
     }
@@ -191,20 +189,19 @@ impl QpUpdates {
         self.consumer.store(index, Ordering::Release);
     }
 
-    /// To be called before the QP can complete anything.
+    /// Adds a QP, before it can complete anything.
     pub fn join(&self, qp: CqQp) {
         let mut log = lock(&self.log);
         log.push(QpUpdate::Join(qp));
         self.is_pending.store(true, Ordering::Release);
     }
 
-    /// To be called once the QP can complete nothing more. Returns whether it left a note.
+    /// Removes a QP that can complete nothing more. Returns whether an update was logged.
     pub fn leave(&self, qpn: u32) -> bool {
         let mut log = lock(&self.log);
         let (consumer, at) = self.unread(&log);
         log.seen = at;
-        // A QP that the poller never heard of, and that left nothing, needs no notes. Without
-        // this, they would pile up in a CQ that is not polled.
+        // A QP that the poller never heard of, and that left nothing, needs no updates. Without this, they would pile up in a CQ that is not polled.
         if let Some(key) = log.joins.remove(&qpn)
             && let Some(QpUpdate::Join(qp)) = log.updates.get_mut(&key)
             && qp.own_queues().all(|queue| queue.front().is_empty())
@@ -229,7 +226,7 @@ impl QpUpdates {
             end = *seen;
         }
         loop {
-            // The poller may take an entry under our eyes, but says so first.
+            // The poller may take a CQE meanwhile, but stores its index first.
             let written = ring.peek(self.family, end).is_some();
             let consumer = self.consumer.load(Ordering::Acquire);
             match end.wrapping_sub(consumer) {
@@ -272,7 +269,7 @@ impl Drop for QpUpdates {
 const CACHE_SIZE: usize = 256;
 const NOWHERE: u32 = u32::MAX;
 
-/// The poller's own account of the members.
+/// The poller's own table of the CQ's QPs.
 pub(crate) struct QpTable {
     qps: Vec<CqQp>,
     places: FxHashMap<u32, u32>,
@@ -292,7 +289,7 @@ impl QpTable {
         }
     }
 
-    /// A member, unless another has displaced it since it was [recalled](Self::recall).
+    /// A QP, unless another has displaced it from the cache since its [`Self::lookup`].
     #[inline(always)]
     pub fn cached(&mut self, qpn: u32) -> Option<&mut CqQp> {
         let place = self.cached[qpn as usize % CACHE_SIZE];
@@ -311,7 +308,7 @@ impl QpTable {
         self.cached(qpn)
     }
 
-    /// Acts on the notes that are due at `index`. Stops to return each request that a QP left.
+    /// Applies the updates that are due at `index`. Stops to return each request that a QP left.
     #[cold]
     pub fn apply_updates(&mut self, updates: &QpUpdates, index: u32) -> Option<(u32, WrSlot)> {
         let mut log = lock(&updates.log);
@@ -352,7 +349,7 @@ impl QpTable {
         }
     }
 
-    /// Takes any member's request, for when the card will end none of them.
+    /// Takes any QP's request, for when the card will complete none.
     pub fn take_any(&mut self) -> Option<(u32, WrSlot)> {
         let first = self.flushing.min(self.qps.len());
         (first..self.qps.len()).chain(0..first).find_map(|place| {
