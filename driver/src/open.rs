@@ -23,7 +23,8 @@ pub enum DeviceName {
     /// `0000:03:00.0` or `03:00.0`: a card that is bound to `vfio-pci`.
     Pci(PciAddress),
     /// `model:CARD`, or `model` for a ConnectX-3: a card on a new, private model fabric.
-    /// `model:FILE` is the card of a [self-test's report](crate::selftest::Report), which parsing reads.
+    /// `model:FILE` is the card of a [self-test's report](crate::selftest::Report), which parsing
+    /// reads.
     #[cfg(feature = "model")]
     Model(ModelCard),
     /// `fabric:DIR:CARD`, or `fabric:DIR` for a ConnectX-3: a model card in this process, cabled to

@@ -17,7 +17,8 @@ use crate::verbs::Context;
 /// How many messages may wait for an SM that is still busy with an earlier step.
 const INBOX_DEPTH: usize = 4096;
 
-/// A subnet manager (SM) and its SA, as [`Device::host_manager`](crate::Device::host_manager) runs one.
+/// A subnet manager (SM) and its SA, as [`Device::host_manager`](crate::Device::host_manager) runs
+/// one.
 ///
 /// The device's event loop calls it, with no lock held. Times are on one clock, with any origin.
 pub trait Manager: Send {
@@ -28,7 +29,8 @@ pub trait Manager: Send {
     /// Hears that its port has changed. The card reports no link that has only come as far as INIT.
     fn changed(&mut self, _now: Duration, _event: Event) {}
 
-    /// Sends what it has to, as [`Device::send_mad`](crate::Device::send_mad) would, and says when it is next to be called. It is also called at the start, and after the other two.
+    /// Sends what it has to, as [`Device::send_mad`](crate::Device::send_mad) would, and says when
+    /// it is next to be called. It is also called at the start, and after the other two.
     fn step(&mut self, now: Duration, send: &mut dyn FnMut(&Mad, &MadAddress)) -> Option<Duration>;
 }
 
@@ -69,7 +71,7 @@ impl SmRole {
         if state.is_taken {
             return Err(Error::ManagerHosted { port: port.number });
         }
-        port.offer(capability::IS_SM, true)?;
+        port.set_capabilities(capability::IS_SM, true)?;
         state.is_taken = true;
         state.manager = Some(manager);
         drop(state);
@@ -90,7 +92,7 @@ impl Drop for SmRole {
         };
         let _former = std::mem::replace(&mut *state, vacant);
         // A failure has stopped the card, and every later call reports it.
-        let _ = self.port.offer(capability::IS_SM, false);
+        let _ = self.port.set_capabilities(capability::IS_SM, false);
         drop(state);
     }
 }

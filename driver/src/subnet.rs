@@ -22,28 +22,28 @@ use crate::device::Device;
 use crate::error::Result;
 use crate::sm::{Manager, SmRole};
 
-struct Runner<F> {
+struct OwnSm<F> {
     manager: uhca_subnet::Manager,
-    tell: F,
+    on_event: F,
 }
 
 impl Device {
     /// Manages the subnet on `port` until the role is dropped, unless another SM does.
     ///
-    /// The device's event loop runs the SM, and calls `tell` with what it does; `tell` must not
-    /// block. On a real subnet, set [`Options::sweep_every`].
+    /// The device's event loop runs the SM, and calls `on_event` with what it does; `on_event` must
+    /// not block. On a real subnet, set [`Options::sweep_every`].
     pub fn manage_subnet(
         &self,
         port: u8,
         options: Options,
-        tell: impl FnMut(Event) + Send + 'static,
+        on_event: impl FnMut(Event) + Send + 'static,
     ) -> Result<SmRole> {
         let manager = uhca_subnet::Manager::new(options);
-        self.host_manager(port, Runner { manager, tell })
+        self.host_manager(port, OwnSm { manager, on_event })
     }
 }
 
-impl<F: FnMut(Event) + Send> Manager for Runner<F> {
+impl<F: FnMut(Event) + Send> Manager for OwnSm<F> {
     fn receive(&mut self, now: Duration, mad: &Mad, from: &MadAddress) {
         let mut peer = Peer::new(from.path.dlid, from.qpn);
         (peer.sl, peer.pkey_index) = (from.path.sl, from.pkey_index);
@@ -62,7 +62,7 @@ impl<F: FnMut(Event) + Send> Manager for Runner<F> {
             send(&mad, &address.qpn(to.qpn).pkey_index(to.pkey_index));
         }
         while let Some(event) = self.manager.next_event() {
-            (self.tell)(event);
+            (self.on_event)(event);
         }
         self.manager.next_deadline()
     }

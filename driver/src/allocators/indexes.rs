@@ -27,13 +27,15 @@ struct State {
 /// An allocated index, freed on drop.
 pub(crate) struct Index {
     pub index: u32,
-    /// How often the index was used before. Put above the index in a key or QPN, this makes a stale key or QPN miss.
+    /// How often the index was used before. Put above the index in a key or QPN, this makes a stale
+    /// key or QPN miss.
     pub generation: u32,
     state: Arc<Mutex<State>>,
 }
 
 impl IndexAllocator {
-    /// An allocator of `usable`. The error names the full `table`, and the `option` that enlarges it.
+    /// An allocator of `usable`. The error names the full `table`, and the `option` that enlarges
+    /// it.
     pub fn new(table: &'static str, option: Option<&'static str>, usable: Range<u32>) -> Self {
         Self {
             first: usable.start,
@@ -65,7 +67,7 @@ impl IndexAllocator {
     }
 
     /// Limits the free indexes to `most`, and stops counting those taken, which are the driver's.
-    pub fn leave(&self, most: u32) {
+    pub fn limit_free(&self, most: u32) {
         let state = &mut *lock(&self.state);
         state.size = most.min(state.fresh.len() as u32);
         state.fresh.end = state.fresh.start + state.size;

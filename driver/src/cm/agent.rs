@@ -89,12 +89,12 @@ impl Agent for CmAgent {
 
 /// A handle to a port's connection manager. It keeps the device open.
 #[derive(Clone)]
-pub(super) struct CmHandle {
+pub(super) struct AgentHandle {
     pub port: Arc<MadPort>,
     pub context: Arc<Context>,
 }
 
-impl CmHandle {
+impl AgentHandle {
     pub fn new(context: &Arc<Context>, port: u8) -> Result<Self> {
         Ok(Self {
             port: MadPort::of(context, port)?.clone(),
@@ -104,12 +104,12 @@ impl CmHandle {
 
     /// The handle to the port at which `path` starts, which must be active.
     pub fn along(context: &Arc<Context>, path: &PathRecord) -> Result<Self> {
-        let manager = (1..=context.hca.firmware.limits.ports)
+        let agent = (1..=context.hca.firmware.limits.ports)
             .filter_map(|port| Self::new(context, port).ok())
-            .find(|manager| manager.port.settings().gid == path.sgid)
+            .find(|agent| agent.port.settings().gid == path.sgid)
             .ok_or(Error::OtherDevice { what: "path" })?;
-        manager.port.require_active()?;
-        Ok(manager)
+        agent.port.require_active()?;
+        Ok(agent)
     }
 
     /// Runs `work`, which must neither send nor set a timer.
@@ -138,39 +138,31 @@ impl CmHandle {
         timeout: Duration,
         find: impl Fn(&mut ConnectionManager) -> Option<T>,
     ) -> Result<T> {
-        let (event_loop, mut found) = (&self.port.event_loop, None);
-        event_loop.wait(event_loop.deadline(timeout), || {
-            found = self.with(&find);
-            found.is_some()
-        })?;
-        found.ok_or(Error::TimedOut {
-            waited: timeout,
-            stall: None,
-        })
+        (self.port.event_loop).wait_for_value(timeout, || self.with(&find))
     }
 }
 
 /// The owner of a cm_id, which releases it when dropped.
 pub(super) struct IdHandle {
-    pub manager: CmHandle,
+    pub agent: AgentHandle,
     pub id: LocalId,
 }
 
 impl IdHandle {
     pub fn with<T>(&self, work: impl FnOnce(&mut CmId) -> T) -> T {
-        self.manager.with(|cm| work(cm.cm_id(self.id)))
+        self.agent.with(|cm| work(cm.cm_id(self.id)))
     }
 
     pub fn drive<T>(&self, work: impl FnOnce(&mut ConnectionManager, LocalId) -> T) -> T {
-        self.manager.drive(|cm| work(cm, self.id))
+        self.agent.drive(|cm| work(cm, self.id))
     }
 
     pub fn take<T>(&self, find: impl Fn(&mut CmId) -> Option<T>) -> Option<T> {
-        self.manager.take(|cm| find(cm.cm_id(self.id)))
+        self.agent.take(|cm| find(cm.cm_id(self.id)))
     }
 
     pub fn wait<T>(&self, timeout: Duration, find: impl Fn(&mut CmId) -> Option<T>) -> Result<T> {
-        (self.manager).wait(timeout, |cm| find(cm.cm_id(self.id)))
+        (self.agent).wait(timeout, |cm| find(cm.cm_id(self.id)))
     }
 
     /// Sets the waker, and wakes it once for each `missed` event.

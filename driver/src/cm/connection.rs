@@ -8,7 +8,7 @@ use std::time::Duration;
 use uhca_cm::{Event, Failure, QpInfo, State, Terms};
 use uhca_ib_wire::cm::ServiceId;
 
-use super::agent::{CmHandle, IdHandle};
+use super::agent::{AgentHandle, IdHandle};
 use super::convert::{attributes, primary_path};
 use crate::error::Result;
 use crate::qp_state::QpState;
@@ -30,10 +30,10 @@ impl Connection {
         private_data: &[u8],
         terms: &Terms,
     ) -> Result<Connection> {
-        let manager = CmHandle::along(context, path)?;
+        let agent = AgentHandle::along(context, path)?;
         let path = primary_path(path);
-        let id = manager.drive(|cm| cm.connect(&path, service, qp, private_data, terms))?;
-        Ok(Connection(IdHandle { manager, id }))
+        let id = agent.drive(|cm| cm.connect(&path, service, qp, private_data, terms))?;
+        Ok(Connection(IdHandle { agent, id }))
     }
 
     /// Waits until the peer is ready, makes `qp` ready to send, and returns the peer's private
@@ -132,7 +132,7 @@ impl Connection {
     }
 
     fn check_qp<T: Connected>(&self, qp: &Qp<T>) -> Result<()> {
-        self.0.manager.context.require_own(qp.context(), "QP")?;
+        self.0.agent.context.require_own(qp.context(), "QP")?;
         Ok(self.0.with(|cm_id| cm_id.check_qp(qp.qpn()))?)
     }
 }

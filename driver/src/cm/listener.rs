@@ -11,7 +11,7 @@ use uhca_ib_wire::Qpn;
 use uhca_ib_wire::cm::{RejectReason, ServiceId, SidrStatus};
 use uhca_ib_wire::mad::capability;
 
-use super::agent::{CmHandle, IdHandle};
+use super::agent::{AgentHandle, IdHandle};
 use super::connection::Connection;
 use super::convert::attributes;
 use crate::error::Result;
@@ -23,7 +23,7 @@ use crate::verbs::{Attributes, Connected, Context, Qp};
 /// Dropping it refuses those that have not been taken, and leaves the others alone.
 #[doc(alias = "rdma_cm_id")]
 pub struct Listener {
-    manager: CmHandle,
+    agent: AgentHandle,
     filter: Filter,
 }
 
@@ -35,27 +35,27 @@ impl Listener {
         destination: Option<IpAddr>,
         backlog: u32,
     ) -> Result<Listener> {
-        let manager = CmHandle::new(context, port)?;
+        let agent = AgentHandle::new(context, port)?;
         let filter = Filter {
             service,
             destination,
         };
-        manager.with(|cm| cm.listen(filter, backlog))?;
-        let listener = Listener { manager, filter };
-        (listener.manager.port).offer(capability::IS_CM, true)?;
+        agent.with(|cm| cm.listen(filter, backlog))?;
+        let listener = Listener { agent, filter };
+        (listener.agent.port).set_capabilities(capability::IS_CM, true)?;
         Ok(listener)
     }
 
     /// Takes the oldest request or lookup, without waiting.
     pub fn take(&self) -> Option<Incoming> {
-        let id = self.manager.take(|cm| self.next(cm))?;
+        let id = self.agent.take(|cm| self.next(cm))?;
         Some(self.incoming(id))
     }
 
     /// Waits for a request or lookup, or fails with [`Error::TimedOut`](crate::Error::TimedOut).
     #[doc(alias = "rdma_get_request")]
     pub fn wait(&self, timeout: Duration) -> Result<Incoming> {
-        let id = self.manager.wait(timeout, |cm| self.next(cm))?;
+        let id = self.agent.wait(timeout, |cm| self.next(cm))?;
         Ok(self.incoming(id))
     }
 
@@ -69,9 +69,10 @@ impl Listener {
         (0..waiting).for_each(|_| waker.wake_by_ref());
     }
 
-    /// Swaps the waker and returns the backlog's length. The old waker's drop may run anything, so it follows the lock.
+    /// Swaps the waker and returns the backlog's length. The old waker's drop may run anything, so
+    /// it follows the lock.
     fn replace_waker(&self, waker: Option<Waker>) -> usize {
-        let (waiting, _former) = self.manager.with(|cm| {
+        let (waiting, _former) = self.agent.with(|cm| {
             let backlog = cm.backlog(self.filter);
             let former = std::mem::replace(&mut backlog.waker, waker);
             (backlog.waiting.len(), former)
@@ -84,8 +85,8 @@ impl Listener {
     }
 
     fn incoming(&self, id: LocalId) -> Incoming {
-        let manager = self.manager.clone();
-        let handle = IdHandle { manager, id };
+        let agent = self.agent.clone();
+        let handle = IdHandle { agent, id };
         let offer = handle.with(|cm_id| cm_id.params.peer.clone());
         Incoming { handle, offer }
     }
@@ -94,7 +95,7 @@ impl Listener {
 impl Drop for Listener {
     fn drop(&mut self) {
         self.replace_waker(None);
-        (self.manager).drive(|cm| cm.stop_listening(self.filter));
+        (self.agent).drive(|cm| cm.stop_listening(self.filter));
     }
 }
 
@@ -122,17 +123,15 @@ impl Incoming {
         private_data: &[u8],
         terms: &Terms,
     ) -> Result<Connection> {
-        self.handle
-            .manager
-            .context
-            .require_own(qp.context(), "QP")?;
+        let context = &self.handle.agent.context;
+        context.require_own(qp.context(), "QP")?;
         let info = QpInfo::from(&*qp);
         // A reply that cannot be sent must not cost the caller a QP.
         let prepare =
             |cm: &mut ConnectionManager, id| cm.prepare_rep(id, info, private_data, terms);
         let (_, params) = self.handle.drive(prepare)?;
         let states = [QpState::Init, QpState::ReadyToReceive];
-        qp.go_through(&states, &attributes(&params, &states))?;
+        qp.modify_through(&states, &attributes(&params, &states))?;
         self.reply(info, private_data, terms)
     }
 
@@ -172,7 +171,7 @@ impl Incoming {
 impl fmt::Debug for Listener {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Listener")
-            .field("port", &self.manager.port.number)
+            .field("port", &self.agent.port.number)
             .field("service", &self.filter.service)
             .finish()
     }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use uhca_cm::{CmId, Found, Terms};
 use uhca_ib_wire::cm::ServiceId;
 
-use super::agent::{CmHandle, IdHandle};
+use super::agent::{AgentHandle, IdHandle};
 use super::convert::primary_path;
 use crate::error::Result;
 use crate::sa::PathRecord;
@@ -25,10 +25,10 @@ impl Lookup {
         private_data: &[u8],
         terms: &Terms,
     ) -> Result<Lookup> {
-        let manager = CmHandle::along(context, path)?;
+        let agent = AgentHandle::along(context, path)?;
         let path = primary_path(path);
-        let id = manager.drive(|cm| cm.send_sidr_req(&path, service, private_data, terms))?;
-        Ok(Lookup(IdHandle { manager, id }))
+        let id = agent.drive(|cm| cm.send_sidr_req(&path, service, private_data, terms))?;
+        Ok(Lookup(IdHandle { agent, id }))
     }
 
     /// The answer, or why there will be none, if that is known yet.

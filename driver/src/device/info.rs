@@ -52,13 +52,10 @@ impl DeviceInfo {
         let (firmware, pci) = (&hca.firmware, hca.pci());
         let board_id =
             Adapter::reverse_words(firmware.commands.run::<QueryAdapter>(0, &())?.board_id);
-        let port = firmware
-            .ports
-            .iter()
-            .position(|port| port.runs_infiniband())
-            .unwrap_or(0) as u8
-            + 1;
-        let node: NodeInfo = firmware.commands.ask(port, 0)?;
+        let board_id = board_id.split(|&byte| byte == 0).next();
+        let first_ib = (firmware.ports.iter()).position(|port| port.runs_infiniband());
+        let port = first_ib.unwrap_or(0) as u8 + 1;
+        let node: NodeInfo = firmware.commands.sma_get(port, 0)?;
         let [revision] = pci.config(config::REVISION_AND_CLASS)?;
         Ok(Self {
             card: pci.card.name,
@@ -69,13 +66,8 @@ impl DeviceInfo {
             vendor_id: pci.vendor_id,
             device_id: pci.device_id,
             revision,
-            firmware: firmware.about.version.to_string(),
-            board_id: board_id
-                .split(|&byte| byte == 0)
-                .next()
-                .unwrap_or_default()
-                .escape_ascii()
-                .to_string(),
+            firmware: firmware.fw_info.version.to_string(),
+            board_id: board_id.unwrap_or_default().escape_ascii().to_string(),
             node_guid: Guid(node.node_guid.get()),
             system_image_guid: Guid(node.system_image_guid.get()),
             ports: firmware.limits.ports,

@@ -21,7 +21,7 @@ use crate::pci::Pci;
 use crate::sa::GroupTable;
 use crate::sm::SmAgent;
 use crate::verbs::{
-    Channel, Context, Cq, Inbox, Pd, Pending, Port, QpOptions, Transport, round_up,
+    Channel, Context, Cq, Inbox, InboxQueue, Pd, Port, QpOptions, Transport, round_up,
 };
 
 /// An open card. Clones are handles to the same one.
@@ -47,9 +47,9 @@ impl Device {
         })?;
 
         // What is left in the tables is the program's.
-        firmware.pds.leave(u32::MAX);
-        firmware.numbers(Object::Cq).leave(options.cqs);
-        firmware.numbers(Object::Mpt).leave(options.regions);
+        firmware.pds.limit_free(u32::MAX);
+        firmware.allocator(Object::Cq).limit_free(options.cqs);
+        firmware.allocator(Object::Mpt).limit_free(options.regions);
         info.limits = Limits::of(firmware);
         Ok(Self {
             context: Context::new(&hca, ports),
@@ -98,7 +98,8 @@ impl Device {
     /// As [`Channel::create_cq`], but each notification is a call of `notify`, so it takes no
     /// descriptor.
     ///
-    /// `notify` runs on any thread, under the driver's locks: it must not block, nor call the driver.
+    /// `notify` runs on any thread, under the driver's locks: it must not block, nor call the
+    /// driver.
     pub fn create_cq_notifying(
         &self,
         depth: u32,
@@ -119,7 +120,7 @@ impl Device {
         Inbox::new(&self.context).inspect(|inbox| {
             self.hca()
                 .event_loop
-                .subscribe(Arc::<Pending<Event>>::downgrade(&inbox.queue))
+                .subscribe(Arc::<InboxQueue<Event>>::downgrade(&inbox.queue))
         })
     }
 
@@ -128,15 +129,11 @@ impl Device {
     /// It is for a program about to end with requests posted whose completions it will not see.
     #[doc(hidden)]
     pub fn linger(&self, quiet: Duration, timeout: Duration) -> Result<()> {
-        let Hca {
-            event_loop,
-            firmware,
-            ..
-        } = self.hca();
+        let (event_loop, commands) = (&self.hca().event_loop, self.hca().commands());
         let sent = || -> Result<Vec<u32>> {
             let ports = MadPorts::of(&self.context).iter();
             ports
-                .map(|port| firmware.commands.port_counters(port.number))
+                .map(|port| commands.port_counters(port.number))
                 .map(|counters| Ok(counters?.sent_packets.get()))
                 .collect()
         };
@@ -153,7 +150,8 @@ impl Device {
     }
 
     /// Shuts the card down, and reports what dropping it would keep quiet about: a failure of the
-    /// card at any time, the end of the fabric that it joined, or that other handles still keep it open.
+    /// card at any time, the end of the fabric that it joined, or that other handles still keep it
+    /// open.
     #[doc(alias = "ibv_close_device")]
     pub fn close(self) -> Result<()> {
         let pci = self.hca().pci().clone();

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use uhca_ib_wire::mad::{GuidInfo, Mad, PortInfo};
+use uhca_ib_wire::mad::{GuidInfo, Mad};
 use uhca_ib_wire::{Gid, Guid, MadAddress, Pkey};
 
 use super::Device;
@@ -41,8 +41,8 @@ impl Device {
     pub fn gid(&self, port: u8, index: u8) -> Result<Gid> {
         within("the GID index", index, 0, self.gid_table_len(port)? - 1)?;
         let commands = self.hca().commands();
-        let info: PortInfo = commands.ask(port, port.into())?;
-        let block: GuidInfo = commands.ask(port, (index / GUIDS_PER_BLOCK).into())?;
+        let info = commands.port_info(port)?;
+        let block: GuidInfo = commands.sma_get(port, (index / GUIDS_PER_BLOCK).into())?;
         let guid = block.guids[usize::from(index % GUIDS_PER_BLOCK)];
         Ok(Gid::new(info.gid_prefix.get(), Guid(guid.get())))
     }
@@ -84,8 +84,8 @@ impl Device {
     /// What the ports have carried since the card was opened, by their own counters.
     ///
     /// The driver's MADs are left out, and a real port may not count what one of its QPs sends to
-    /// another. A port's counters stop at 16 GiB each way, and a performance manager can clear them.
-    /// In secure-host mode this fails, as they then count SMPs that the driver never sees.
+    /// another. A port's counters stop at 16 GiB each way, and a performance manager can clear
+    /// them. In secure-host mode this fails, as they then count SMPs that the driver never sees.
     pub fn traffic(&self) -> Result<Traffic> {
         let feature = "a count of traffic apart from SMPs, in secure-host mode";
         self.hca()

@@ -12,7 +12,7 @@ impl Device {
     #[doc(alias = "rdma_resolve_route")]
     pub fn find_path(&self, port: u8, query: &PathQuery) -> Result<PathRecord> {
         let port = self.mad_port(port)?;
-        port.block_on(|then| port.find_path(query, then))
+        port.block_on(|on_done| port.find_path(query, on_done))
     }
 
     /// The LID and GID of each card's port on the subnet of `port`, which is among them.

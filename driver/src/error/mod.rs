@@ -168,7 +168,7 @@ pub enum Error {
         most: u64,
     },
 
-    #[error("the card's table of {table} is full, at {size}; drop some{}", raise(*option))]
+    #[error("the card's table of {table} is full, at {size}; drop some{}", option_hint(*option))]
     #[non_exhaustive]
     TableFull {
         table: &'static str,
@@ -211,7 +211,7 @@ pub enum Error {
     #[non_exhaustive]
     CqOverrun { cq: u32 },
 
-    #[error("{}", silence(*waited, stall.as_deref()))]
+    #[error("{}", timeout_message(*waited, stall.as_deref()))]
     #[non_exhaustive]
     TimedOut {
         waited: Duration,
@@ -342,7 +342,7 @@ pub enum Error {
     OverMtu { bytes: usize, mgid: Gid, mtu: Mtu },
 }
 
-fn silence(waited: Duration, stall: Option<&str>) -> String {
+fn timeout_message(waited: Duration, stall: Option<&str>) -> String {
     match stall {
         Some(qps) => {
             format!("nothing came, and nothing on this model fabric can end the wait:\n{qps}")
@@ -353,7 +353,7 @@ fn silence(waited: Duration, stall: Option<&str>) -> String {
     }
 }
 
-fn raise(option: Option<&str>) -> String {
+fn option_hint(option: Option<&str>) -> String {
     option.map_or_else(String::new, |option| {
         format!(", or open the card with a larger Options::{option}")
     })
@@ -365,6 +365,11 @@ impl Error {
             action: action.into(),
             cause: cause.into(),
         }
+    }
+
+    /// Whether the error will pass when the port goes active.
+    pub(crate) fn is_port_inactive(&self) -> bool {
+        matches!(self, Self::NoLink { .. } | Self::NoManager { .. })
     }
 
     pub(crate) fn bad_answer(what: impl Into<String>) -> Self {

@@ -3,7 +3,7 @@
 use uhca_fw_cmds::context::Route;
 use uhca_fw_cmds::wqe::DatagramSegment;
 use uhca_fw_cmds::{Family, Layout};
-use uhca_ib_wire::mad::{PortInfo, Rate};
+use uhca_ib_wire::mad::Rate;
 use uhca_ib_wire::{Gid, GlobalRoute, Lid, Path};
 
 use super::{Hca, mlx4, mthca};
@@ -20,7 +20,7 @@ impl Hca {
         let segment = DatagramSegment {
             port,
             pd,
-            route: self.route_for(Holder::Ah, port, path)?,
+            route: self.route_for(AvOwner::Ah, port, path)?,
             message_size: DatagramSegment::MESSAGE_2K,
             ..Default::default()
         };
@@ -32,10 +32,10 @@ impl Hca {
 
     /// `path`, as a QP's context holds it.
     pub(crate) fn route(&self, port: u8, path: &Path) -> Result<Route> {
-        self.route_for(Holder::Qp, port, path)
+        self.route_for(AvOwner::Qp, port, path)
     }
 
-    fn route_for(&self, holder: Holder, port: u8, path: &Path) -> Result<Route> {
+    fn route_for(&self, owner: AvOwner, port: u8, path: &Path) -> Result<Route> {
         let limits = self.port_limits(port)?;
         within("a path's LID", path.dlid.0, self.strict.into(), u16::MAX)?;
         within("a path's service level", path.sl, 0, 15u8)?;
@@ -44,7 +44,7 @@ impl Hca {
             dlid: path.dlid.0,
             level: path.sl,
             path_bits: path.path_bits,
-            rate: self.rate_code(holder, port, path.rate)?,
+            rate: self.rate_code(owner, port, path.rate)?,
             ..Default::default()
         };
         let Some(grh) = path.global else {
@@ -64,14 +64,14 @@ impl Hca {
         })
     }
 
-    fn rate_code(&self, holder: Holder, port: u8, rate: Option<Rate>) -> Result<u8> {
+    fn rate_code(&self, owner: AvOwner, port: u8, rate: Option<Rate>) -> Result<u8> {
         let Some(rate) = rate else { return Ok(0) };
         let firmware = &self.firmware;
-        let info: PortInfo = firmware.commands.ask(port, port.into())?;
+        let info = firmware.commands.port_info(port)?;
         let offered = firmware.limits.rates;
         Ok(static_rate(
             firmware.family,
-            holder,
+            owner,
             offered,
             info.rate(),
             rate,
@@ -79,7 +79,8 @@ impl Hca {
     }
 }
 
-/// The path in a QP context. The static rate is left out, as the card may have been given a lower one.
+/// The path in a QP context. The static rate is left out, as the card may have been given a lower
+/// one.
 pub(crate) fn path_of(route: &Route) -> Path {
     let grh = GlobalRoute::default()
         .dgid(Gid(route.dgid))
@@ -95,16 +96,16 @@ pub(crate) fn path_of(route: &Route) -> Path {
 
 /// The owner of an address vector.
 #[derive(Clone, Copy)]
-pub(super) enum Holder {
+pub(super) enum AvOwner {
     Qp,
     Ah,
 }
 
 /// The code of the fastest `offered` static rate within `wanted`, or else of the slowest.
-fn static_rate(family: Family, holder: Holder, offered: u16, port: Rate, wanted: Rate) -> u8 {
+fn static_rate(family: Family, owner: AvOwner, offered: u16, port: Rate, wanted: Rate) -> u8 {
     let mut choices = match family {
         Family::Mthca => mthca::address_vector::static_rates(offered, port),
-        Family::Mlx4 => mlx4::address_vector::static_rates(offered, holder),
+        Family::Mlx4 => mlx4::address_vector::static_rates(offered, owner),
     };
     choices.push((port.mbps(), 0));
     let within = choices.iter().filter(|(mbps, _)| *mbps <= wanted.mbps());
@@ -137,7 +138,7 @@ mod tests {
         ];
         for (family, offered, port, wanted, code) in cases {
             let [port, wanted] = [port, wanted].map(Rate::at_most);
-            let found = static_rate(family, Holder::Ah, offered, port, wanted);
+            let found = static_rate(family, AvOwner::Ah, offered, port, wanted);
             assert_eq!(found, code, "{wanted}");
         }
     }
@@ -146,7 +147,7 @@ mod tests {
     #[test]
     fn an_mlx4_qp_falls_back_on_the_slowest_rate() {
         let [port, wanted] = [56_000, 10_000].map(Rate::at_most);
-        let code = |offered, wanted| static_rate(Family::Mlx4, Holder::Qp, offered, port, wanted);
+        let code = |offered, wanted| static_rate(Family::Mlx4, AvOwner::Qp, offered, port, wanted);
         assert_eq!(
             [code(0, wanted), code(1 << 8, wanted), code(0, port)],
             [7, 8, 0]

@@ -32,14 +32,15 @@ const MAX_PAGES: u64 = 1 << 18;
 /// The fewest EQs needed: one for commands and one for all else.
 const EQS: usize = 2;
 
-/// The QPN indexes freed before one is reused. A table of 2^18 QPs leaves 5 bits of a QPN for its generation, so a QPN comes back only after 512 others, when no packet for the old QP is left.
+/// The QPN indexes freed before one is reused. A table of 2^18 QPs leaves 5 bits of a QPN for its
+/// generation, so a QPN comes back only after 512 others, when no packet for the old QP is left.
 const QPN_REUSE_DELAY: usize = 15;
 
 /// A card between its reset and INIT_HCA. Dropping it undoes the steps so far.
 pub(crate) struct Boot {
     pub commands: Arc<Commands>,
     pub undo: Undo,
-    pub about: query::Firmware,
+    pub fw_info: query::Firmware,
 }
 
 impl Boot {
@@ -59,25 +60,25 @@ impl Boot {
         pci.allow_dma(true)?;
         undo.push(|commands| commands.pci.allow_dma(false).map(drop));
 
-        let about = commands.run::<QueryFw>(0, &())?;
+        let fw_info = commands.run::<QueryFw>(0, &())?;
         pci.tracer.enter(Stage::Firmware);
-        commands.watch(ErrorBuffer::of(&about, quirks));
+        commands.watch(ErrorBuffer::of(&fw_info, quirks));
         let oldest = pci.card.oldest_firmware;
-        if about.version.is_older_than(oldest) {
+        if fw_info.version.is_older_than(oldest) {
             return Err(Error::OldFirmware {
-                found: about.version.to_string(),
+                found: fw_info.version.to_string(),
                 needed: format!("this card needs {oldest} or later"),
             });
         }
         Ok(Self {
             commands,
             undo,
-            about,
+            fw_info,
         })
     }
 
     /// Maps `pages` of host memory for the firmware with `Map`, to be taken back with `Unmap`.
-    fn lend<Map, Unmap>(&mut self, pages: u64) -> Result<()>
+    fn map_area<Map, Unmap>(&mut self, pages: u64) -> Result<()>
     where
         Map: Command<Input = MapList, Output = ()>,
         Unmap: Command<Input = (), Output = ()>,
@@ -88,18 +89,15 @@ impl Boot {
                 Map::OPCODE
             )));
         }
-        let memory = self
-            .commands
-            .pci
-            .memory
-            .allocate(pages as usize * PAGE_BYTES, PAGE_BYTES)?;
+        let pool = &self.commands.pci.memory;
+        let memory = pool.allocate(pages as usize * PAGE_BYTES, PAGE_BYTES)?;
         self.undo.keep(memory.clone());
         self.undo.push(|commands| commands.run::<Unmap>(0, &()));
         self.commands.map::<Map>(&memory, None)
     }
 
     pub fn start_firmware(&mut self) -> Result<()> {
-        self.lend::<MapFa, UnmapFa>(self.about.area_pages.into())?;
+        self.map_area::<MapFa, UnmapFa>(self.fw_info.area_pages.into())?;
         self.commands.run::<RunFw>(0, &())
     }
 
@@ -160,7 +158,7 @@ impl Boot {
         let (tables, pci) = (profile.tables, self.commands.pci.clone());
         let family = pci.card.family;
         let auxiliary_pages = self.commands.run::<SetIcmSize>(0, &profile.icm_bytes)?;
-        self.lend::<MapIcmAux, UnmapIcmAux>(auxiliary_pages)?;
+        self.map_area::<MapIcmAux, UnmapIcmAux>(auxiliary_pages)?;
 
         let icm = Arc::new(Icm::new(self.commands.clone()));
         self.undo.keep(icm.clone());
@@ -176,14 +174,14 @@ impl Boot {
                 usable.start
             };
             for table in tables.tables(family, &limits, object) {
-                icm.back(table.base, table.entry_bytes * u64::from(backed))?;
+                icm.map_range(table.base, table.entry_bytes * u64::from(backed))?;
             }
         }
-        icm.back(
+        icm.map_range(
             tables.mtt_base * InitHca::BASE_UNIT,
-            profile.translations.start * MttEntry::BYTES as u64,
+            profile.mtts.start * MttEntry::BYTES as u64,
         )?;
-        let multicast = Mcg::new(self.commands.clone(), icm.clone(), &tables, profile.groups)?;
+        let mcg = Mcg::new(self.commands.clone(), icm.clone(), &tables, profile.groups)?;
 
         self.commands.run::<StartHca>(0, &tables)?;
         self.undo.push(|commands| commands.run::<CloseHca>(0, &()));
@@ -209,18 +207,17 @@ impl Boot {
             };
             let numbers =
                 IndexAllocator::new(table, option, profile.usable[object as usize].clone());
-            numbers.reuse_delay(if object == Object::Qp {
-                QPN_REUSE_DELAY
-            } else {
-                0
-            })
+            match object {
+                Object::Qp => numbers.reuse_delay(QPN_REUSE_DELAY),
+                _ => numbers,
+            }
         };
         Ok(Arc::new(Firmware {
             family,
             pci,
-            multicast,
+            mcg,
             commands: self.commands,
-            about: self.about,
+            fw_info: self.fw_info,
             limits,
             ports,
             tables,
@@ -228,8 +225,8 @@ impl Boot {
             icm,
             pds: IndexAllocator::new("protection domains", None, profile.pds.clone()),
             objects: Object::ALL.map(numbers),
-            mtt_entries: (profile.translations.end - profile.translations.start) as u32,
-            translations: Arc::new(Mutex::new(RangeAllocator::of([profile.translations]))),
+            mtt_entries: (profile.mtts.end - profile.mtts.start) as u32,
+            free_mtts: Arc::new(Mutex::new(RangeAllocator::of([profile.mtts]))),
             _undo: self.undo,
         }))
     }

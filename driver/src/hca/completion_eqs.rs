@@ -1,7 +1,8 @@
 //! Which EQ takes a CQ's completion events.
 //!
 //! An EQ needs an entry for each of its CQs, and cannot be resized. One for every CQ would lock
-//! megabytes, so the first CQs share the EQ of asynchronous events, and the rest get one on first use.
+//! megabytes, so the first CQs share the EQ of asynchronous events, and the rest get one on first
+//! use.
 
 use std::sync::Mutex;
 
@@ -15,7 +16,8 @@ use crate::error::Result;
 use crate::pci::EVENT_VECTOR;
 use crate::sync::lock;
 
-/// The asynchronous events that can be pending. Each is rare, and the event loop takes them at once.
+/// The asynchronous events that can be pending. Each is rare, and the event loop takes them at
+/// once.
 const ASYNC_EVENTS: u32 = 64;
 /// The CQs that share the first EQ: as many as give it 2^12 entries.
 const FIRST_CQS: u32 = (1 << 12) - ASYNC_EVENTS - Eq::SPARE;
@@ -32,8 +34,8 @@ pub(crate) struct CompletionEqs {
 
 impl CompletionEqs {
     pub fn new(firmware: &Firmware) -> Self {
-        let cqs = firmware.numbers(Object::Cq).size();
-        let first_cqs = match firmware.numbers(Object::Eq).size() {
+        let cqs = firmware.allocator(Object::Cq).size();
+        let first_cqs = match firmware.allocator(Object::Eq).size() {
             EQS.. => cqs.min(FIRST_CQS),
             _ => cqs,
         };
@@ -51,14 +53,8 @@ impl CompletionEqs {
 
     /// The EQ for CQ number `cq`.
     pub fn of(&self, hca: &Hca, cq: u32) -> Result<u32> {
-        let Hca {
-            firmware,
-            ops,
-            event_loop,
-            own_pd,
-            ..
-        } = hca;
-        if cq - firmware.numbers(Object::Cq).first() < self.first_cqs {
+        let (firmware, event_loop) = (&hca.firmware, &hca.event_loop);
+        if cq - firmware.allocator(Object::Cq).first() < self.first_cqs {
             return Ok(event_loop.eq);
         }
         let mut later = lock(&self.later);
@@ -68,8 +64,8 @@ impl CompletionEqs {
         let mut undo = firmware.undo();
         let eq = Eq::new(
             firmware,
-            ops,
-            *own_pd,
+            &hca.ops,
+            hca.own_pd,
             self.later_cqs,
             EVENT_VECTOR,
             &[],

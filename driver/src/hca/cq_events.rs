@@ -1,6 +1,8 @@
 //! The delivery of a CQ's completion events to its channel.
 //!
-//! The card and the channel are armed separately: `Cq::wait` arms only the card, and a QP's drop disarms only the channel. An event that finds the channel disarmed is remembered, because the card will not report those completions again.
+//! The card and the channel are armed separately: `Cq::wait` arms only the card, and a QP's drop
+//! disarms only the channel. An event that finds the channel disarmed is remembered, because the
+//! card will not report those completions again.
 
 use std::mem::replace;
 use std::sync::Mutex;

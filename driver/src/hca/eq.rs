@@ -30,11 +30,11 @@ pub(crate) struct EqSet {
     /// Set by whoever an interrupt wakes. The event may be taken already, yet it disarmed an EQ.
     pub interrupted: bool,
     /// The interrupts since the last event.
-    false_alarms: u8,
+    spurious: u8,
 }
 
 /// After this many spurious interrupts, arming would only bring the next.
-const STORM: u8 = 16;
+const MAX_SPURIOUS: u8 = 16;
 
 impl Eq {
     /// Spare entries, so that the consumer index need be written only once in this many events.
@@ -55,7 +55,13 @@ impl Eq {
             pending + Self::SPARE,
             firmware.tables.wide_eqes,
         )?;
-        let address = ops.map_ring(firmware, undo.lend(ring.memory()), pd, Writer::Card, undo)?;
+        let address = ops.map_ring(
+            firmware,
+            undo.keep_dma(ring.memory()),
+            pd,
+            Writer::Card,
+            undo,
+        )?;
         let number = undo.keep_index(firmware.allocate(Object::Eq)?);
         let context = EqContext {
             hardware_owns: true,
@@ -69,7 +75,7 @@ impl Eq {
             ..Default::default()
         };
         firmware.commands.run::<Sw2HwEq>(number, &context)?;
-        undo.push(move |commands| commands.take_back::<Hw2SwEq>(number));
+        undo.push(move |commands| commands.hw2sw::<Hw2SwEq>(number));
 
         let mask = kinds.iter().fold(0, |mask, kind| mask | kind.mask());
         if mask != 0 {
@@ -85,7 +91,8 @@ impl Eq {
         })
     }
 
-    /// Hands at most a ringful of EQEs to `handle`. Rearms the EQ if there were any, or it `may_be_disarmed`.
+    /// Hands at most a ringful of EQEs to `handle`. Rearms the EQ if there were any, or it
+    /// `may_be_disarmed`.
     fn drain(&mut self, pci: &Pci, may_be_disarmed: bool, mut handle: impl FnMut(RawEntry)) {
         let family = pci.card.family;
         let mut unreported: u32 = 0;
@@ -113,20 +120,20 @@ impl EqSet {
         Self {
             queues: vec![first],
             interrupted: false,
-            false_alarms: 0,
+            spurious: 0,
         }
     }
 
     /// Hands each EQ's waiting events to `handle`, and rearms the EQ.
     pub fn drain(&mut self, pci: &Pci, mut handle: impl FnMut(RawEntry)) {
         let interrupted = std::mem::take(&mut self.interrupted);
-        let may_be_disarmed = interrupted && self.false_alarms < STORM;
+        let may_be_disarmed = interrupted && self.spurious < MAX_SPURIOUS;
         for queue in &mut self.queues {
             queue.drain(pci, may_be_disarmed, |entry| {
-                self.false_alarms = 0;
+                self.spurious = 0;
                 handle(entry);
             });
         }
-        self.false_alarms = self.false_alarms.saturating_add(interrupted.into());
+        self.spurious = self.spurious.saturating_add(interrupted.into());
     }
 }

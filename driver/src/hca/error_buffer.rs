@@ -18,21 +18,23 @@ pub(crate) struct ErrorBuffer {
     offset: usize,
     words: usize,
     /// How many leading words are zero while the firmware is healthy.
-    telling: usize,
+    significant: usize,
 }
 
 impl ErrorBuffer {
-    pub fn of(about: &query::Firmware, quirks: &Quirks) -> Self {
-        let offset = about.error_buffer as usize % REGISTER_BAR_BYTES / WORD * WORD;
-        let room = match about.error_buffer_bar_pair {
+    pub fn of(fw_info: &query::Firmware, quirks: &Quirks) -> Self {
+        let offset = fw_info.error_buffer as usize % REGISTER_BAR_BYTES / WORD * WORD;
+        let room = match fw_info.error_buffer_bar_pair {
             0 => (REGISTER_BAR_BYTES - offset) / WORD,
             _ => 0,
         };
-        let words = (about.error_buffer_words as usize).min(room).min(MAX_WORDS);
+        let words = (fw_info.error_buffer_words as usize)
+            .min(room)
+            .min(MAX_WORDS);
         Self {
             offset,
             words,
-            telling: quirks.error_words,
+            significant: quirks.error_words,
         }
     }
 
@@ -40,7 +42,7 @@ impl ErrorBuffer {
     pub fn check(self, pci: &Pci) {
         let read = |index| pci.registers.read(self.offset + index * WORD).get();
         let buffer = || (0..self.words).map(read);
-        match buffer().take(self.telling).find(|&word| word != 0) {
+        match buffer().take(self.significant).find(|&word| word != 0) {
             None => {}
             Some(ALL_ONES) if buffer().all(|word| word == ALL_ONES) => pci.fail(&Error::CardGone),
             Some(_) => {

@@ -40,15 +40,18 @@ pub enum Event {
     PortActive(u8),
     /// This port's link went down (`IBV_EVENT_PORT_ERR`).
     PortDown(u8),
-    /// The SM gave this port another LID (`IBV_EVENT_LID_CHANGE`). Peers with the old one are cut off.
+    /// The SM gave this port another LID (`IBV_EVENT_LID_CHANGE`). Peers with the old one are cut
+    /// off.
     LidChanged(u8),
     /// The SM changed this port's subnet prefix (`IBV_EVENT_GID_CHANGE`).
     GidChanged(u8),
-    /// The SM changed this port's P_Key table (`IBV_EVENT_PKEY_CHANGE`), so an index may stand for another key.
+    /// The SM changed this port's P_Key table (`IBV_EVENT_PKEY_CHANGE`), so an index may stand for
+    /// another key.
     PkeysChanged(u8),
     /// This port's SM has another LID (`IBV_EVENT_SM_CHANGE`).
     ManagerChanged(u8),
-    /// This port's SM has restarted, and asks for every subscription again (`IBV_EVENT_CLIENT_REREGISTER`). The driver rejoins multicast groups itself.
+    /// This port's SM has restarted, and asks for every subscription again
+    /// (`IBV_EVENT_CLIENT_REREGISTER`). The driver rejoins multicast groups itself.
     Reregister(u8),
     /// A QP that is only ready to receive got its first packet (`IBV_EVENT_COMM_EST`).
     Established(Qpn),

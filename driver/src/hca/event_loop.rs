@@ -75,7 +75,7 @@ impl EventLoop {
         let event_loop = Arc::new(Self {
             eq: events.number,
 
-            error_buffer: ErrorBuffer::of(&firmware.about, firmware.commands.quirks),
+            error_buffer: ErrorBuffer::of(&firmware.fw_info, firmware.commands.quirks),
             prints_warning: options.print_warnings.into(),
             state: Mutex::new(State {
                 events: EqSet::of(events),
@@ -99,9 +99,9 @@ impl EventLoop {
         match entry.kind {
             EventKind::COMPLETION => cqs.get(&entry.object)?.take_event(entry.object),
             EventKind::CQ_ERROR => {
-                let signal = cqs.get(&entry.object)?;
-                signal.failed.store(true, Ordering::Release);
-                signal.notify(entry.object);
+                let cq_events = cqs.get(&entry.object)?;
+                cq_events.failed.store(true, Ordering::Release);
+                cq_events.notify(entry.object);
             }
             EventKind::CARD_FATAL => self.pci.fail(&"the firmware reported a catastrophic error"),
             _ => {}
@@ -167,6 +167,23 @@ impl EventLoop {
         self.wait_for(deadline, |_| ready())
     }
 
+    /// Waits until `find` gives a value, or fails with [`Error::TimedOut`] after `timeout`.
+    pub fn wait_for_value<T>(
+        &self,
+        timeout: Duration,
+        mut find: impl FnMut() -> Option<T>,
+    ) -> Result<T> {
+        let mut found = None;
+        self.wait(self.deadline(timeout), || {
+            found = find();
+            found.is_some()
+        })?;
+        found.ok_or(Error::TimedOut {
+            waited: timeout,
+            stall: None,
+        })
+    }
+
     /// Runs `fail`, which moves a QP on an SRQ to ERROR, and waits for Last WQE Reached.
     pub fn flush(&self, qpn: Qpn, fail: impl FnOnce() -> Result<()>) -> Result<()> {
         lock(&self.state).flushing.push(qpn);
@@ -219,8 +236,8 @@ impl EventLoop {
         });
     }
 
-    pub(crate) fn watch_cq(&self, number: u32, signal: Arc<CqEvents>) {
-        lock(&self.state).cqs.insert(number, signal);
+    pub(crate) fn watch_cq(&self, number: u32, cq_events: Arc<CqEvents>) {
+        lock(&self.state).cqs.insert(number, cq_events);
     }
 
     /// Forgets a destroyed CQ, whose last events must not reach the next CQ with its number.
@@ -264,7 +281,7 @@ impl Task for EventLoop {
             publish(subscribers, Event::DeviceFatal);
             self.wake();
             cqs.iter()
-                .for_each(|(&number, signal)| signal.notify(number));
+                .for_each(|(&number, cq_events)| cq_events.notify(number));
         }
         drop(state);
         self.notify_waiters();

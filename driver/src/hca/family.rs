@@ -10,14 +10,14 @@ use uhca_fw_cmds::port::PortLimits;
 use super::firmware::Firmware;
 use super::hcr::Commands;
 use super::limits::Limits;
-use super::mpt::RingAddress;
+use super::mpt::RingMapping;
 use super::provider::Provider;
 use super::undo::Undo;
 use crate::error::Result;
 use crate::pci::Pci;
 
 /// A card whose INIT_HCA has succeeded.
-pub(crate) struct Running {
+pub(crate) struct StartedCard {
     pub firmware: Arc<Firmware>,
     pub ops: Arc<dyn FamilyOps>,
     pub provider: Box<dyn Provider>,
@@ -96,11 +96,12 @@ pub(crate) trait FamilyOps: Send + Sync {
         pd: u32,
         writer: Writer,
         undo: &mut Undo,
-    ) -> Result<RingAddress>;
+    ) -> Result<RingMapping>;
 
     fn resize_cq(&self, commands: &Commands, number: u32, context: &CqContext) -> Result<()>;
 
-    /// Adds this family's port and scheduling fields to a transition from the state `from`, and clears the fields that the family does not take.
+    /// Adds this family's port and scheduling fields to a transition from the state `from`, and
+    /// clears the fields that the family does not take.
     fn finish_transition(&self, transition: &mut QpTransition, port: u8, from: QpState);
 
     /// The SL of a QP's primary path.

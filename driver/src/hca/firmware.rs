@@ -21,32 +21,32 @@ pub(crate) struct Firmware {
     pub family: Family,
     pub pci: Arc<Pci>,
     pub commands: Arc<Commands>,
-    pub about: query::Firmware,
+    pub fw_info: query::Firmware,
     pub limits: DeviceLimits,
     pub ports: Vec<PortLimits>,
     pub tables: InitHca,
     pub sizes: FamilySizes,
     pub icm: Arc<Icm>,
     pub pds: IndexAllocator,
-    pub multicast: Mcg,
+    pub mcg: Mcg,
     /// In the order of [`Object::ALL`].
     pub(super) objects: [IndexAllocator; Object::ALL.len()],
-    pub(super) translations: Arc<Mutex<RangeAllocator>>,
+    pub(super) free_mtts: Arc<Mutex<RangeAllocator>>,
     pub mtt_entries: u32,
     pub(super) _undo: Undo,
 }
 
 impl Firmware {
-    pub fn numbers(&self, object: Object) -> &IndexAllocator {
+    pub fn allocator(&self, object: Object) -> &IndexAllocator {
         &self.objects[object as usize]
     }
 
     /// Takes an index for a new object, with ICM behind its entry in every table that has one.
     pub fn allocate(&self, object: Object) -> Result<Index> {
-        let number = self.numbers(object).take()?;
+        let number = self.allocator(object).take()?;
         for table in self.tables.tables(self.family, &self.limits, object) {
             self.icm
-                .back(table.entry(number.index), table.entry_bytes)?;
+                .map_range(table.entry(number.index), table.entry_bytes)?;
         }
         Ok(number)
     }

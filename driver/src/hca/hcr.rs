@@ -1,4 +1,5 @@
-//! The host command register (HCR): one command at a time, polled for at first and then ended by an event.
+//! The host command register (HCR): one command at a time, polled for at first and then ended by an
+//! event.
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -10,7 +11,7 @@ use uhca_fw_cmds::icm::MapEntry;
 use uhca_fw_cmds::pci::ALL_ONES;
 use uhca_fw_cmds::trace::Kind;
 use uhca_fw_cmds::{LOG_PAGE_BYTES, Layout, PAGE_BYTES, Word};
-use uhca_ib_wire::mad::{Attribute, Mad, PortCounters};
+use uhca_ib_wire::mad::{Attribute, Mad, PortCounters, PortInfo};
 use zerocopy::{FromZeros, IntoBytes, transmute};
 
 use super::eq::EqSet;
@@ -67,7 +68,7 @@ impl Commands {
     }
 
     /// Takes a queue back with the HW2SW command `C`, and discards its context.
-    pub fn take_back<C: Command<Input = ()>>(&self, number: u32) -> Result<()> {
+    pub fn hw2sw<C: Command<Input = ()>>(&self, number: u32) -> Result<()> {
         match self.quirks.returns_contexts {
             true => self.run::<C>(number, &()).map(drop),
             false => self.run::<NoOutput<C>>(number, &()),
@@ -236,7 +237,7 @@ impl Commands {
     }
 
     /// Has commands complete by an event in `events`, or with `None` by polling.
-    pub fn end_in(&self, events: Option<EqSet>) {
+    pub fn set_eqs(&self, events: Option<EqSet>) {
         lock(&self.queue).events = events;
     }
 
@@ -260,18 +261,22 @@ impl Commands {
     }
 
     /// Gets an attribute of the node or of `port` from the firmware's SMA.
-    pub fn ask<A: Attribute>(&self, port: u8, modifier: u32) -> Result<A> {
-        self.ask_by(port, Mad::get::<A>(modifier))
+    pub fn sma_get<A: Attribute>(&self, port: u8, modifier: u32) -> Result<A> {
+        self.mad_ifc(port, Mad::get::<A>(modifier))
+    }
+
+    pub fn port_info(&self, port: u8) -> Result<PortInfo> {
+        self.sma_get(port, port.into())
     }
 
     /// The port's PMA counters. Each saturates at its greatest value.
     pub fn port_counters(&self, port: u8) -> Result<PortCounters> {
         let mut counters = PortCounters::new_zeroed();
         counters.port = port;
-        self.ask_by(port, Mad::get::<PortCounters>(0).carrying(&counters))
+        self.mad_ifc(port, Mad::get::<PortCounters>(0).carrying(&counters))
     }
 
-    fn ask_by<A: Attribute>(&self, port: u8, request: Mad) -> Result<A> {
+    fn mad_ifc<A: Attribute>(&self, port: u8, request: Mad) -> Result<A> {
         let Bytes(response) = self.run::<MadIfc>(port.into(), &Bytes(transmute!(request)))?;
         let response: Mad = transmute!(response);
         match response.status.get() {

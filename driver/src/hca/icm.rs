@@ -11,7 +11,8 @@ use crate::error::Result;
 use crate::pci::Dma;
 use crate::sync::lock;
 
-/// The mapped chunks, kept until the card closes. Indexes are reused first, so these follow peak use.
+/// The mapped chunks, kept until the card closes. Indexes are reused first, so these follow peak
+/// use.
 pub(crate) struct Icm {
     commands: Arc<Commands>,
     /// By ICM address.
@@ -29,30 +30,24 @@ impl Icm {
     }
 
     /// Makes sure that the range has memory behind it.
-    pub fn back(&self, start: u64, bytes: u64) -> Result<()> {
+    pub fn map_range(&self, start: u64, bytes: u64) -> Result<()> {
         (start / Self::CHUNK_BYTES..(start + bytes).div_ceil(Self::CHUNK_BYTES))
             .try_for_each(|chunk| self.memory(chunk * Self::CHUNK_BYTES, 0).map(drop))
     }
 
     /// The memory behind an entry that the host writes itself, and that lies within one page.
     pub fn memory(&self, address: u64, bytes: usize) -> Result<Dma> {
-        let offset = address % Self::CHUNK_BYTES;
+        let offset = (address % Self::CHUNK_BYTES) as usize;
+        let start = address - offset as u64;
         let mut chunks = lock(&self.chunks);
-        if let Some(chunk) = chunks.get(&(address - offset)) {
-            return Ok(chunk.part(offset as usize, bytes));
+        if let Some(chunk) = chunks.get(&start) {
+            return Ok(chunk.part(offset, bytes));
         }
         // Zeroed, which mthca's firmware counts on.
-        let chunk = self
-            .commands
-            .pci
-            .memory
-            .allocate(Self::CHUNK_BYTES as usize, Self::CHUNK_BYTES as usize)?;
-        self.commands
-            .map::<MapIcm>(&chunk, Some(address - offset))?;
-        Ok(chunks
-            .entry(address - offset)
-            .or_insert(chunk)
-            .part(offset as usize, bytes))
+        let len = Self::CHUNK_BYTES as usize;
+        let chunk = self.commands.pci.memory.allocate(len, len)?;
+        self.commands.map::<MapIcm>(&chunk, Some(start))?;
+        Ok(chunks.entry(start).or_insert(chunk).part(offset, bytes))
     }
 
     /// Unmaps every chunk. Those that the card did not give up stay allocated.

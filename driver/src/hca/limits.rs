@@ -23,7 +23,8 @@ pub struct Limits {
     pub pds: u32,
     /// Memory regions (`max_mr`). On InfiniHost each queue takes one too.
     pub regions: u32,
-    /// The regions that can be [your own memory](crate::Pd::register), since each such takes one of the IOMMU's mappings. `uhca bind` lets the host allow enough for all.
+    /// The regions that can be [your own memory](crate::Pd::register), since each such takes one of
+    /// the IOMMU's mappings. `uhca bind` lets the host allow enough for all.
     pub registrations: u32,
     /// MTT entries, which regions and queues share.
     pub translations: u32,
@@ -70,7 +71,8 @@ pub struct Limits {
     pub atomics: bool,
     /// Whether it has type 2 memory windows, and requests that close them.
     pub windows: bool,
-    /// Whether it has type 1 memory windows, which only [`Pd::create_raw_window`](crate::Pd::create_raw_window) makes.
+    /// Whether it has type 1 memory windows, which only
+    /// [`Pd::create_raw_window`](crate::Pd::create_raw_window) makes.
     pub type_1_windows: bool,
     /// Whether a region can be [registered anew](crate::Mr::reregister) under its key.
     pub reregistration: bool,
@@ -88,31 +90,32 @@ pub(crate) fn longest_send_wqe(firmware: &Firmware) -> usize {
 impl Limits {
     pub(crate) fn of(firmware: &Firmware) -> Self {
         let (limits, family) = (&firmware.limits, firmware.family);
-        // Past 2^15 requests, the cards' 16-bit counts could not tell a full queue from an empty one.
+        // Past 2^15 requests, the cards' 16-bit counts could not tell a full queue from an empty
+        // one.
         let depth = |log: u8| 1u32 << log.min(15);
-        let segments = |most: u8, wqe_bytes: usize, header: usize| {
+        let sges = |most: u8, wqe_bytes: usize, header: usize| {
             u32::from(most).min(((wqe_bytes - header) / DataSegment::BYTES) as u32)
         };
         let send_bytes = longest_send_wqe(firmware);
         let receive_bytes = usize::from(limits.receive_wqe_bytes).min(wqe::MAX_UNITS * UNIT_BYTES);
         let longest_header = CONTROL_BYTES + DatagramSegment::BYTES;
         let headroom = SendShape::spare(family, MIN_STRIDE_BYTES);
-        let regions = firmware.numbers(Object::Mpt).size();
+        let regions = firmware.allocator(Object::Mpt).size();
         let mappings = firmware.pci.function.max_mappings();
-        let max_send_sge = segments(limits.send_segments, send_bytes, longest_header);
+        let max_send_sge = sges(limits.send_segments, send_bytes, longest_header);
         let mut most = Self {
             pds: firmware.pds.size(),
             regions,
             registrations: regions.min(mappings.saturating_sub(OWN_MAPPINGS)),
             translations: firmware.mtt_entries,
-            cqs: firmware.numbers(Object::Cq).size(),
+            cqs: firmware.allocator(Object::Cq).size(),
             cq_depth: (1 << limits.log_cq_depth.min(22)) - 1,
-            qps: firmware.numbers(Object::Qp).size(),
+            qps: firmware.allocator(Object::Qp).size(),
             send_depth: depth(limits.log_qp_depth) - headroom,
             receive_depth: depth(limits.log_qp_depth),
             max_send_sge,
             max_sge_rd: max_send_sge,
-            max_recv_sge: segments(
+            max_recv_sge: sges(
                 limits.receive_segments,
                 receive_bytes,
                 wqe::receive_header_bytes(family),
@@ -129,11 +132,11 @@ impl Limits {
             max_rd_atomic: 1 << limits.log_requester_depth.min(7),
             max_dest_rd_atomic: 1 << firmware.sizes.log_responder_depth,
             ack_delay: limits.ack_delay,
-            srqs: firmware.numbers(Object::Srq).size(),
+            srqs: firmware.allocator(Object::Srq).size(),
             srq_depth: depth(limits.log_srq_depth) - 1,
-            max_srq_sge: segments(limits.receive_segments, receive_bytes, CONTROL_BYTES),
-            groups: firmware.multicast.groups,
-            group_qps: firmware.multicast.members,
+            max_srq_sge: sges(limits.receive_segments, receive_bytes, CONTROL_BYTES),
+            groups: firmware.mcg.groups,
+            group_qps: firmware.mcg.qps_per_group,
             atomics: limits.features.atomics,
             windows: limits.windows == WindowFeatures::ALL,
             type_1_windows: limits.features.type_1_windows,

@@ -25,7 +25,7 @@ pub(crate) struct Mcg {
     /// The entries that start chains. The rest are for groups that collide.
     hashed: u32,
     pub groups: u32,
-    pub members: u32,
+    pub qps_per_group: u32,
     shadow: Mutex<Shadow>,
 }
 
@@ -66,14 +66,14 @@ impl Mcg {
         groups: u32,
     ) -> Result<Self> {
         let (table, hashed) = (tables.multicast(), 1 << tables.log_multicast_hashed);
-        icm.back(table.base, table.entry_bytes * u64::from(hashed))?;
+        icm.map_range(table.base, table.entry_bytes * u64::from(hashed))?;
         Ok(Self {
             commands,
             icm,
             table,
             hashed,
             groups,
-            members: GroupEntry::capacity(tables.log_multicast_entry_bytes) as u32,
+            qps_per_group: GroupEntry::capacity(tables.log_multicast_entry_bytes) as u32,
             shadow: Mutex::new(Shadow {
                 chains: FxHashMap::default(),
                 heads: FxHashMap::default(),
@@ -93,10 +93,10 @@ impl Mcg {
             *count += 1;
             return Ok(());
         }
-        if members.len() == self.members as usize {
+        if members.len() == self.qps_per_group as usize {
             return Err(Error::TableFull {
                 table: "QPs in one multicast group",
-                size: self.members.into(),
+                size: self.qps_per_group.into(),
                 option: None,
             });
         }
@@ -124,7 +124,7 @@ impl Mcg {
         } else if let Some(index) = shadow.spare.pop() {
             index
         } else {
-            (self.icm).back(self.table.entry(shadow.fresh.start), self.table.entry_bytes)?;
+            (self.icm).map_range(self.table.entry(shadow.fresh.start), self.table.entry_bytes)?;
             shadow.fresh.next().ok_or_else(full)?
         };
         shadow.heads.insert(mgid, head);

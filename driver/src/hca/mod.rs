@@ -41,7 +41,7 @@ use firmware::Firmware;
 pub(crate) use hcr::Commands;
 pub use limits::Limits;
 pub(crate) use limits::longest_send_wqe;
-pub(crate) use mpt::{MptEntry, MptParams, RingAddress};
+pub(crate) use mpt::{MptEntry, MptParams, RingMapping};
 pub(crate) use objects::NewQp;
 pub(crate) use provider::CqParts;
 use provider::Provider;
@@ -86,27 +86,16 @@ impl Hca {
         let own_pd = undo.keep_index(firmware.pds.take()?);
 
         let eqs = CompletionEqs::new(firmware);
-        let events = Eq::new(
-            firmware,
-            &card.ops,
-            own_pd,
-            eqs.first_events(),
-            EVENT_VECTOR,
-            &routed_events(firmware),
-            &mut undo,
-        )?;
-        let command_events = Eq::new(
-            firmware,
-            &card.ops,
-            own_pd,
-            1,
-            COMMAND_VECTOR,
-            &[EventKind::COMMAND],
-            &mut undo,
-        )?;
-        commands.end_in(Some(EqSet::of(command_events)));
+        let mut new_eq = |pending, vector, kinds: &[EventKind]| {
+            Eq::new(
+                firmware, &card.ops, own_pd, pending, vector, kinds, &mut undo,
+            )
+        };
+        let events = new_eq(eqs.first_events(), EVENT_VECTOR, &routed_events(firmware))?;
+        let command_events = new_eq(1, COMMAND_VECTOR, &[EventKind::COMMAND])?;
+        commands.set_eqs(Some(EqSet::of(command_events)));
         undo.push(|commands| {
-            commands.end_in(None);
+            commands.set_eqs(None);
             Ok(())
         });
         commands.test_interrupt()?;
@@ -162,7 +151,7 @@ impl Hca {
         } else {
             Err(Error::NotOffered {
                 feature,
-                firmware: self.firmware.about.version.to_string(),
+                firmware: self.firmware.fw_info.version.to_string(),
             })
         }
     }

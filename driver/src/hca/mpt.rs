@@ -18,7 +18,7 @@ use crate::sync::lock;
 
 /// How a context names a queue's buffer: by `lkey` in `pd` on mthca, by `pages` on mlx4.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct RingAddress {
+pub(crate) struct RingMapping {
     pub lkey: u32,
     pub pd: u32,
     pub pages: PageTable,
@@ -30,7 +30,8 @@ pub(crate) struct MptParams {
     /// The address by which requests will name its first byte.
     pub start: u64,
     pub rights: Rights,
-    /// Whether safe code will get slices of the region. No other region's key, even one that is stale or guessed by wrapping, equals the key of such a region.
+    /// Whether safe code will get slices of the region. No other region's key, even one that is
+    /// stale or guessed by wrapping, equals the key of such a region.
     pub exclusive: bool,
     /// The region whose key the new one takes over.
     pub replaces: Option<Arc<MptEntry>>,
@@ -51,7 +52,7 @@ impl MptEntry {
     }
 
     /// Runs HW2SW_MPT, if the card still owns the entry.
-    pub fn take_back(&self, commands: &Commands) -> Result<()> {
+    pub fn hw2sw(&self, commands: &Commands) -> Result<()> {
         let mut hw_owns = lock(&self.hw_owns);
         if *hw_owns {
             let taken = commands.run::<Hw2SwMpt>(self.number.index, &());
@@ -76,33 +77,26 @@ impl Firmware {
         params: MptParams,
         undo: &mut Undo,
     ) -> Result<Arc<MptEntry>> {
-        let MptParams {
-            pd,
-            start,
-            rights,
-            exclusive,
-            replaces,
-        } = params;
-        let pages = self.write_mtt(&memory, start, undo)?;
+        let pages = self.write_mtt(&memory, params.start, undo)?;
         let mpt = Mpt {
             owner: Mpt::SOFTWARE_OWNS,
             host_memory: true,
             region: true,
             invalidation: Mpt::MAY_INVALIDATE,
-            rights,
-            pd,
-            start,
+            rights: params.rights,
+            pd: params.pd,
+            start: params.start,
             length: memory.end - memory.start,
             translation: pages.translation,
             log_page: pages.log_pages + LOG_PAGE_BYTES - Mpt::page_bias(self.family),
             ..Default::default()
         };
-        let key = match replaces {
+        let key = match params.replaces {
             Some(old) => {
-                old.take_back(&self.commands)?;
+                old.hw2sw(&self.commands)?;
                 (old.number.clone(), old.field)
             }
-            None => self.new_key(exclusive)?,
+            None => self.new_key(params.exclusive)?,
         };
         self.sw2hw_mpt(mpt, key, undo)
     }
@@ -148,7 +142,7 @@ impl Firmware {
             hw_owns: Mutex::new(true),
         });
         let held = entry.clone();
-        undo.push(move |commands| held.take_back(commands));
+        undo.push(move |commands| held.hw2sw(commands));
         Ok(entry)
     }
 }

@@ -1,4 +1,5 @@
-//! The memory translation table (MTT), which the host writes straight into ICM: no WRITE_MTT is sent.
+//! The memory translation table (MTT), which the host writes straight into ICM: no WRITE_MTT is
+//! sent.
 
 use std::ops::Range;
 
@@ -35,16 +36,14 @@ impl Firmware {
         let span = memory.end - first;
         let (pages, align) = (span.div_ceil(1 << log_page), self.sizes.mtt_align);
 
-        let entries = lock(&self.translations).take(pages.next_multiple_of(align), align);
+        let entries = lock(&self.free_mtts).take(pages.next_multiple_of(align), align);
         let entries = entries.ok_or(Error::TableFull {
             table: "translation entries",
             size: self.mtt_entries.into(),
             option: Some("translations"),
         })?;
-        let (offset, free) = (
-            entries.start * MttEntry::BYTES as u64,
-            self.translations.clone(),
-        );
+        let offset = entries.start * MttEntry::BYTES as u64;
+        let free = self.free_mtts.clone();
 
         undo.push(move |_| {
             lock(&free).give(entries);
@@ -58,9 +57,8 @@ impl Firmware {
                 present: true,
                 ..Default::default()
             };
-            self.icm
-                .memory(table + page * MttEntry::BYTES as u64, MttEntry::BYTES)?
-                .write(0, entry.encode().as_bytes());
+            let address = table + page * MttEntry::BYTES as u64;
+            (self.icm.memory(address, MttEntry::BYTES)?).write(0, entry.encode().as_bytes());
         }
         let translation = if self.commands.quirks.mtt_is_relative {
             offset

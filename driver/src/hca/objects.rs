@@ -1,6 +1,7 @@
 //! The half of making a queue that only the card's owner can do: its number, context and commands.
 //!
-//! Under Linux this is the kernel's work. It is given plain data, and nothing that lives in a process.
+//! Under Linux this is the kernel's work. It is given plain data, and nothing that lives in a
+//! process.
 
 use std::ops::Range;
 
@@ -10,7 +11,7 @@ use uhca_fw_cmds::icm::Object;
 use uhca_fw_cmds::mthca::abi::{CreateCq, CreateQp, CreateSrq};
 
 use super::family::Writer;
-use super::mpt::RingAddress;
+use super::mpt::RingMapping;
 use super::provider::QueueMemory;
 use super::undo::Undo;
 use super::{Hca, mlx4, mthca};
@@ -42,7 +43,7 @@ impl Hca {
         pd: u32,
         writer: Writer,
         undo: &mut Undo,
-    ) -> Result<RingAddress> {
+    ) -> Result<RingMapping> {
         self.ops.map_ring(&self.firmware, buffer, pd, writer, undo)
     }
 
@@ -67,7 +68,7 @@ impl Hca {
         self.commands().run::<Sw2HwCq>(number, &context)?;
         undo.push(move |commands| {
             commands
-                .take_back::<Hw2SwCq>(number)
+                .hw2sw::<Hw2SwCq>(number)
                 .map(|()| event_loop.forget_cq(number))
         });
         Ok(number)
@@ -94,11 +95,12 @@ impl Hca {
             }
         };
         self.commands().run::<Sw2HwSrq>(number, &context)?;
-        undo.push(move |commands| commands.take_back::<Hw2SwSrq>(number));
+        undo.push(move |commands| commands.hw2sw::<Hw2SwSrq>(number));
         Ok(number)
     }
 
-    /// Allocates a QPN, and returns the fixed parts of the QP's context. The card hears of the QP at its first transition.
+    /// Allocates a QPN, and returns the fixed parts of the QP's context. The card hears of the QP
+    /// at its first transition.
     pub fn create_qp(&self, new: NewQp, undo: &mut Undo) -> Result<QpContext> {
         let firmware = &self.firmware;
         let number = match new.special {

@@ -59,11 +59,11 @@ pub(crate) struct Profile {
     /// The indexes that are ours, in the order of [`Object::ALL`]. EQs are settled later.
     pub usable: [Range<u32>; Object::ALL.len()],
     pub pds: Range<u32>,
-    pub translations: Range<u64>,
+    pub mtts: Range<u64>,
 }
 
 /// A table that only one family has: its size, and the field that takes its base.
-pub(crate) type Extra = (u64, fn(&mut InitHca) -> &mut u64);
+pub(crate) type ExtraTable = (u64, fn(&mut InitHca) -> &mut u64);
 
 fn log2(count: u32) -> u8 {
     count.next_power_of_two().ilog2() as u8
@@ -125,7 +125,7 @@ impl Profile {
             icm_bytes: 0,
             groups: if limits.features.multicast { groups } else { 0 },
             pds: first_pd..PDS.min(1 << limits.log_pds.min(31)),
-            translations: first_mtt..first_mtt + u64::from(options.translations),
+            mtts: first_mtt..first_mtt + u64::from(options.translations),
             usable,
         }
     }
@@ -135,13 +135,13 @@ impl Profile {
         mut self,
         limits: &DeviceLimits,
         sizes: &FamilySizes,
-        extras: &[Extra],
+        extras: &[ExtraTable],
     ) -> Result<Self> {
         let tables = self.tables;
         let bytes = |object: Object, entry_bytes: u16| {
             u64::from(tables.capacity(object)) * u64::from(entry_bytes)
         };
-        let shared: [Extra; 10] = [
+        let shared: [ExtraTable; 10] = [
             (bytes(Object::Qp, limits.qp_entry_bytes), |t| &mut t.qp_base),
             (bytes(Object::Qp, limits.qp_extension_entry_bytes), |t| {
                 &mut t.qp_extension_base
@@ -161,15 +161,13 @@ impl Profile {
             (bytes(Object::Mpt, limits.mpt_entry_bytes), |t| {
                 &mut t.mpt_base
             }),
-            (self.translations.end * MttEntry::BYTES as u64, |t| {
-                &mut t.mtt_base
-            }),
+            (self.mtts.end * MttEntry::BYTES as u64, |t| &mut t.mtt_base),
             (
                 1 << (tables.log_multicast_entries + tables.log_multicast_entry_bytes),
                 |t| &mut t.multicast_base,
             ),
         ];
-        let mut all: Vec<Extra> = (shared.iter().chain(extras))
+        let mut all: Vec<ExtraTable> = (shared.iter().chain(extras))
             .map(|&(bytes, base)| (bytes.next_power_of_two().max(PAGE_BYTES as u64), base))
             .collect();
         all.sort_by_key(|&(bytes, _)| Reverse(bytes));

@@ -7,7 +7,7 @@ use uhca_fw_cmds::mthca::abi::{CreateCq, CreateQp, CreateSrq};
 use uhca_fw_cmds::uar::ArmDoorbell;
 
 use super::firmware::Firmware;
-use super::mpt::RingAddress;
+use super::mpt::RingMapping;
 use super::undo::Undo;
 use crate::error::Result;
 use crate::pci::Dma;
@@ -44,7 +44,7 @@ pub(crate) trait Provider: Send + Sync {
     fn prepare_cq(
         &self,
         firmware: &Firmware,
-        ring: RingAddress,
+        ring: RingMapping,
         undo: &mut Undo,
     ) -> Result<Prepared<'static, CreateCq, CqParts>>;
 
@@ -55,7 +55,7 @@ pub(crate) trait Provider: Send + Sync {
     fn prepare_srq(
         &self,
         firmware: &Firmware,
-        ring: RingAddress,
+        ring: RingMapping,
         undo: &mut Undo,
     ) -> Result<Prepared<'static, CreateSrq, Dma>>;
 
@@ -66,7 +66,7 @@ pub(crate) trait Provider: Send + Sync {
     fn prepare_qp<'a>(
         &'a self,
         firmware: &'a Firmware,
-        ring: RingAddress,
+        ring: RingMapping,
         send_offset: usize,
         undo: &mut Undo,
     ) -> Result<Prepared<'a, CreateQp, (SendFormat, Dma)>>;

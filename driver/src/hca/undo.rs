@@ -38,7 +38,7 @@ impl Undo {
     }
 
     /// Keeps `memory` until every later step has run, and returns its bus addresses.
-    pub fn lend(&mut self, memory: &Dma) -> Range<u64> {
+    pub fn keep_dma(&mut self, memory: &Dma) -> Range<u64> {
         self.keep(memory.clone());
         memory.iova()..memory.iova() + memory.len() as u64
     }
@@ -68,7 +68,8 @@ impl Drop for Undo {
     }
 }
 
-/// Runs `work`, and stops the card if that panics, as a program's logger may. What the card still owns is then unknown, so it must stop before unwinding frees anything more.
+/// Runs `work`, and stops the card if that panics, as a program's logger may. What the card still
+/// owns is then unknown, so it must stop before unwinding frees anything more.
 pub(super) fn stop_card_on_panic<T>(pci: &Pci, work: impl FnOnce() -> T) -> T {
     struct Guard<'a>(&'a Pci);
     impl Drop for Guard<'_> {

@@ -51,7 +51,8 @@ impl fmt::Display for PcieRate {
     }
 }
 
-/// How much a card moves in one PCIe transaction. It shows as `payloads of 256 bytes and reads of 512`.
+/// How much a card moves in one PCIe transaction. It shows as
+/// `payloads of 256 bytes and reads of 512`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct PcieSizes {

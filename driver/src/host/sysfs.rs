@@ -181,10 +181,8 @@ impl PciFunction {
 
     /// The other devices of its group whose drivers may do DMA, each with that driver.
     fn blockers(&self) -> Vec<(String, String)> {
-        let (members, own) = (
-            self.folder.join("iommu_group/devices"),
-            self.address.to_string(),
-        );
+        let members = self.folder.join("iommu_group/devices");
+        let own = self.address.to_string();
         let blocker = |name: String| {
             let folder = members.join(&name);
             let driver = link_name(&folder.join("driver"))?;

@@ -7,7 +7,7 @@ use uhca_ib_wire::mad::Mad;
 use uhca_ib_wire::{GlobalRoute, Lid, MadAddress, Path, Qpn};
 
 /// The sender of what `cqe` completes, in a buffer that starts with `grh`.
-pub(super) fn sender(family: Family, cqe: &Cqe, grh: &Grh) -> MadAddress {
+pub(super) fn source_address(family: Family, cqe: &Cqe, grh: &Grh) -> MadAddress {
     let global = cqe.global.then(|| {
         GlobalRoute::default()
             .dgid(grh.source())
@@ -26,7 +26,7 @@ pub(super) fn sender(family: Family, cqe: &Cqe, grh: &Grh) -> MadAddress {
 }
 
 /// A received MAD.
-pub(super) struct Received {
+pub(super) struct ReceivedMad {
     pub mad: Mad,
     pub from: MadAddress,
     pub grh: Option<Grh>,

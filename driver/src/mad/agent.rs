@@ -9,14 +9,16 @@ use uhca_ib_wire::mad::Mad;
 use super::port::MadPort;
 use crate::hca::Event;
 
-/// A user of a port's MADs, as Linux's `ib_mad_agent` is. The event loop calls it, with no lock held.
+/// A user of a port's MADs, as Linux's `ib_mad_agent` is. The event loop calls it, with no lock
+/// held.
 pub(crate) trait Agent: Any + Send + Sync {
     /// The management classes whose MADs the agent is offered.
     fn classes(&self) -> &'static [u8] {
         &[]
     }
 
-    /// Offers a MAD that neither the firmware nor a transaction wants. Returns whether it was taken.
+    /// Offers a MAD that neither the firmware nor a transaction wants. Returns whether it was
+    /// taken.
     fn receive(&self, _port: &MadPort, _mad: &Mad, _from: &MadAddress) -> bool {
         false
     }
@@ -27,7 +29,8 @@ pub(crate) trait Agent: Any + Send + Sync {
     /// Does what is due, and returns when more will be. Called at the end of every step.
     fn step(&self, port: &MadPort, now: Duration) -> Option<Duration>;
 
-    /// Whether the agent has nothing left to tell its peers before the device closes. Must take no lock under which the port is called.
+    /// Whether the agent has nothing left to tell its peers before the device closes. Must take no
+    /// lock under which the port is called.
     fn is_settled(&self) -> bool {
         true
     }
@@ -41,10 +44,8 @@ impl MadPort {
 
     /// The agent of type `A`.
     pub fn agent<A: Agent>(&self) -> &A {
-        let found = self
-            .agents
-            .iter()
-            .find_map(|agent| (&**agent as &dyn Any).downcast_ref());
+        let mut agents = self.agents.iter();
+        let found = agents.find_map(|agent| (&**agent as &dyn Any).downcast_ref());
         found.expect("a device registers every agent before it opens")
     }
 

@@ -6,13 +6,13 @@ use std::time::Duration;
 
 use uhca_fw_cmds::command::SetPort;
 use uhca_fw_cmds::context::SpecialQps;
-use uhca_ib_wire::mad::{At, Hop, Mad, PortInfo};
+use uhca_ib_wire::mad::{At, Hop, Mad};
 use uhca_ib_wire::{Lid, MadAddress, Qpn};
 
 use super::MadPorts;
-use super::address::Received;
+use super::address::ReceivedMad;
 use super::agent::Agent;
-use super::queues::Queues;
+use super::queues::MadQueues;
 use super::settings::PortSettings;
 use super::transaction::Transactions;
 use crate::error::{Error, Result};
@@ -27,10 +27,10 @@ pub(crate) struct MadPort {
     pub number: u8,
     pub(crate) event_loop: Arc<EventLoop>,
     /// `None` once the device has closed, which it may do in the middle of a step.
-    open: Mutex<Option<Open>>,
+    io: Mutex<Option<PortIo>>,
     pub(super) settings: Mutex<PortSettings>,
     /// The changes to `settings` that are not yet published.
-    pub(super) unannounced: Mutex<Vec<Event>>,
+    pub(super) pending_events: Mutex<Vec<Event>>,
     /// Whether firmware reports the SM's Sets in events.
     pub(super) has_events: bool,
     pub(super) transactions: Mutex<Transactions>,
@@ -42,10 +42,10 @@ pub(crate) struct MadPort {
 }
 
 /// The part of a port that reaches the card.
-pub(super) struct Open {
-    pub queues: Queues,
+pub(super) struct PortIo {
+    pub queues: MadQueues,
     /// The MADs that the next step is to receive, besides those in the CQ.
-    pub loopback: Vec<Received>,
+    pub loopback: Vec<ReceivedMad>,
     pub hca: Arc<Hca>,
 }
 
@@ -65,10 +65,10 @@ impl MadPort {
             number,
             event_loop: hca.event_loop.clone(),
             settings: Mutex::new(PortSettings::query(hca, number)?),
-            unannounced: Mutex::default(),
+            pending_events: Mutex::default(),
             has_events: hca.firmware.limits.features.port_management_events,
-            open: Mutex::new(Some(Open {
-                queues: Queues::new(pd, number, numbers)?,
+            io: Mutex::new(Some(PortIo {
+                queues: MadQueues::new(pd, number, numbers)?,
                 loopback: Vec::new(),
                 hca: hca.clone(),
             })),
@@ -81,17 +81,17 @@ impl MadPort {
     }
 
     pub(super) fn close(&self) {
-        lock(&self.open).take();
+        lock(&self.io).take();
     }
 
-    pub(super) fn with_card<T>(&self, work: impl FnOnce(&mut Open) -> Result<T>) -> Result<T> {
-        let mut open = lock(&self.open);
-        let open = open.as_mut().ok_or_else(|| Error::DeviceFailed {
+    pub(super) fn with_io<T>(&self, work: impl FnOnce(&mut PortIo) -> Result<T>) -> Result<T> {
+        let mut io = lock(&self.io);
+        let io = io.as_mut().ok_or_else(|| Error::DeviceFailed {
             reason: "it was closed".into(),
         })?;
-        open.hca.pci().check()?;
-        let result = work(open);
-        let sending = !open.queues.is_flushed() || !open.loopback.is_empty();
+        io.hca.pci().check()?;
+        let result = work(io);
+        let sending = !io.queues.is_flushed() || !io.loopback.is_empty();
         self.sending.store(sending, Ordering::Release);
         result
     }
@@ -120,9 +120,9 @@ impl MadPort {
 
     /// The port's attributes now. Brings the cached settings up to date too.
     pub(crate) fn query(&self) -> Result<Port> {
-        let port = self.with_card(|open| {
-            open.hca.pci().function.check_cables()?;
-            Port::query(&open.hca, self.number)
+        let port = self.with_io(|io| {
+            io.hca.pci().function.check_cables()?;
+            Port::query(&io.hca, self.number)
         })?;
         // The event for a change may still be on its way to the event loop.
         if !self.settings().agrees_with(&port) {
@@ -138,16 +138,12 @@ impl MadPort {
     }
 
     /// Sets or clears these bits in PortInfo's capability mask.
-    pub fn offer(&self, capabilities: u32, offered: bool) -> Result<()> {
-        self.with_card(|open| {
-            let (commands, port) = (open.hca.commands(), self.number);
-            let others = commands
-                .ask::<PortInfo>(port, port.into())?
-                .capabilities
-                .get()
-                & !capabilities;
+    pub fn set_capabilities(&self, capabilities: u32, is_set: bool) -> Result<()> {
+        self.with_io(|io| {
+            let (commands, port) = (io.hca.commands(), self.number);
+            let others = commands.port_info(port)?.capabilities.get() & !capabilities;
             let settings = uhca_fw_cmds::port::PortSettings {
-                capabilities: if offered {
+                capabilities: if is_set {
                     others | capabilities
                 } else {
                     others
@@ -167,18 +163,18 @@ impl MadPort {
             Hop::Local | Hop::Out(_) => MadAddress::to(Lid::PERMISSIVE),
             _ => return Err(Error::BadRoute { port: self.number }),
         };
-        self.with_card(|open| {
-            open.hca.route(self.number, &to.path)?;
+        self.with_io(|io| {
+            io.hca.route(self.number, &to.path)?;
             let envelope = settings.envelope(&mad, &to)?;
             let is_for_agents = mad.is_smp() || to.qpn == Qpn::GENERAL_SERVICES;
             let sender = match settings.path_bits(to.path.dlid) {
                 _ if hop == Hop::Local => Lid::PERMISSIVE,
                 Some(_) if is_for_agents => settings.lid,
-                _ => return open.queues.send(envelope, &mad),
+                _ => return io.queues.send(envelope, &mad),
             };
-            if open.loopback.len() < LOOPBACK_DEPTH {
+            if io.loopback.len() < LOOPBACK_DEPTH {
                 let from = to.path(to.path.dlid(sender)).qpn(envelope.destination);
-                open.loopback.push(Received {
+                io.loopback.push(ReceivedMad {
                     mad,
                     from,
                     grh: None,
@@ -193,7 +189,7 @@ impl MadPort {
 impl PortTask for MadPort {
     /// Receives MADs, retries unanswered requests, and steps the agents.
     fn step(&self, port_events: &[PortEvent]) {
-        self.catch_up(port_events);
+        self.handle_port_events(port_events);
         for event in port_events.iter().filter_map(PortEvent::event) {
             match event {
                 Event::PortActive(port) | Event::PortDown(port) if port != self.number => continue,
@@ -204,11 +200,11 @@ impl PortTask for MadPort {
             }
             self.tell_agents(event);
         }
-        let arrivals = self.with_card(|open| {
-            let mut arrivals = std::mem::take(&mut open.loopback);
+        let arrivals = self.with_io(|io| {
+            let mut arrivals = std::mem::take(&mut io.loopback);
             // A port that cannot be managed would drop off the subnet with no word of why.
-            let pci = open.hca.pci();
-            open.queues
+            let pci = io.hca.pci();
+            io.queues
                 .receive(&mut arrivals)
                 .inspect_err(|error| pci.fail(error))?;
             Ok(arrivals)

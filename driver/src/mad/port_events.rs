@@ -13,13 +13,13 @@ use crate::sync::lock;
 
 impl MadPort {
     /// Snoops a Set that we have passed to the firmware.
-    pub(super) fn follow(&self, request: &Mad, response: &Mad) {
-        let reregister = self.edit_settings(|settings| settings.follow(request, response));
-        self.announce(reregister && !self.has_events);
+    pub(super) fn snoop(&self, request: &Mad, response: &Mad) {
+        let reregister = self.edit_settings(|settings| settings.snoop(request, response));
+        self.publish_changes(reregister && !self.has_events);
     }
 
     /// Reads the settings again if the card's events say that they may have changed.
-    pub(super) fn catch_up(&self, port_events: &[PortEvent]) {
+    pub(super) fn handle_port_events(&self, port_events: &[PortEvent]) {
         let (mut is_stale, mut reregisters) = (false, false);
         for &item in port_events {
             match item {
@@ -34,14 +34,14 @@ impl MadPort {
             // If this fails, `query` tries again for whoever next needs the port, and tells them.
             let _ = self.refresh();
         }
-        self.announce(reregisters);
+        self.publish_changes(reregisters);
     }
 
     /// Reads the settings again, on any thread. The next step publishes the changes.
     pub(super) fn refresh(&self) -> Result<()> {
         // Holding the port's lock keeps a Set from falling between the reading and the storing.
-        self.with_card(|open| {
-            let fresh = self.settings().refreshed(&open.hca)?;
+        self.with_io(|io| {
+            let fresh = self.settings().refreshed(&io.hca)?;
             self.edit_settings(|settings| *settings = fresh);
             Ok(())
         })
@@ -52,12 +52,12 @@ impl MadPort {
         let mut settings = lock(&self.settings);
         let before = settings.clone();
         let result = edit(&mut settings);
-        lock(&self.unannounced).extend(settings.changes_since(&before));
+        lock(&self.pending_events).extend(settings.changes_since(&before));
         result
     }
 
-    fn announce(&self, reregister: bool) {
-        let changes = std::mem::take(&mut *lock(&self.unannounced));
+    fn publish_changes(&self, reregister: bool) {
+        let changes = std::mem::take(&mut *lock(&self.pending_events));
         let reregister = reregister.then_some(Event::Reregister(self.number));
         for event in changes.into_iter().chain(reregister) {
             self.event_loop.publish(event);

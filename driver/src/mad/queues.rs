@@ -12,7 +12,7 @@ use uhca_ib_wire::packet::{Envelope, Extension, VCRC_BYTES};
 use uhca_ib_wire::{Lid, Psn, Qpn};
 use zerocopy::{FromZeros, IntoBytes};
 
-use super::address::Received;
+use super::address::{ReceivedMad, source_address};
 use super::special_qp::SpecialQp;
 use super::traffic::Traffic;
 use crate::error::{Error, Result};
@@ -30,7 +30,7 @@ const BACKLOG: usize = 1 << 16;
 /// Linux gives the common MAD header an SGE of its own, so that is known to work.
 const MAD_HEADER_BYTES: usize = 24;
 
-pub(super) struct Queues {
+pub(super) struct MadQueues {
     /// QP1 and then QP0, so that they are destroyed in the reverse order of their creation.
     qps: [MadQp; 2],
     cq: Cq,
@@ -61,7 +61,7 @@ struct MadQp {
     carried: Traffic,
 }
 
-impl Queues {
+impl MadQueues {
     pub fn new(pd: &Pd, port: u8, numbers: SpecialQps) -> Result<Self> {
         // Twice what can be posted, as a restart leaves the earlier generation's completions.
         let depth = 2 * (2 * SEND_DEPTH + RECEIVE_DEPTHS.iter().sum::<u32>());
@@ -96,7 +96,8 @@ impl Queues {
         })
     }
 
-    /// Posts a MAD, or keeps it until there is room. Past the backlog it is lost, as on a full link.
+    /// Posts a MAD, or keeps it until there is room. Past the backlog it is lost, as on a full
+    /// link.
     pub fn send(&mut self, envelope: Envelope, mad: &Mad) -> Result<()> {
         let qp = &mut self.qps[usize::from(mad.is_smp())];
         if qp.backlog.len() < BACKLOG {
@@ -116,7 +117,7 @@ impl Queues {
     }
 
     /// Polls at most a CQful of completions, and rearms the CQ.
-    pub fn receive(&mut self, into: &mut Vec<Received>) -> Result<()> {
+    pub fn receive(&mut self, into: &mut Vec<ReceivedMad>) -> Result<()> {
         // Before the polls, since a card raises no second event for one completion.
         let events = self.cq.events();
         for _ in 0..self.cq.depth() {
@@ -160,7 +161,7 @@ impl MadQp {
         qp.post_receives().map(|()| qp)
     }
 
-    fn id(&self, slot: u32) -> u64 {
+    fn wr_id(&self, slot: u32) -> u64 {
         u64::from(self.generation) << 32 | u64::from(slot)
     }
 
@@ -172,7 +173,9 @@ impl MadQp {
     fn post_receive(&mut self, slot: u32) -> Result<()> {
         let start = slot as usize * SLOT_BYTES;
         let sink = self.memory.span(start..start + Grh::BYTES + MAD_BYTES)?;
-        self.qp.post_receive(sink, self.id(slot)).map_err(refused)
+        self.qp
+            .post_receive(sink, self.wr_id(slot))
+            .map_err(refused)
     }
 
     fn post_backlog(&mut self) -> Result<()> {
@@ -215,9 +218,9 @@ impl MadQp {
             dlid: envelope.dlid.0,
             ..Default::default()
         };
-        let id = self.id(slot);
+        let wr_id = self.wr_id(slot);
         self.qp
-            .post_packet(flags, inline, spans, id)
+            .post_packet(flags, inline, spans, wr_id)
             .map_err(refused)?;
         self.posted = self.posted.wrapping_add(1);
         self.carried.sent.count_mad(envelope.grh.is_some());
@@ -225,9 +228,9 @@ impl MadQp {
     }
 
     /// Handles a completion, and returns a receive's MAD unless that is too short.
-    fn complete(&mut self, completion: &Completion, cqe: &Cqe) -> Result<Option<Received>> {
+    fn complete(&mut self, completion: &Completion, cqe: &Cqe) -> Result<Option<ReceivedMad>> {
         let slot = completion.id as u32;
-        if completion.id != self.id(slot) {
+        if completion.id != self.wr_id(slot) {
             return Ok(None);
         }
         if completion.status != Status::Success {
@@ -242,19 +245,16 @@ impl MadQp {
         if cqe.slid != 0 {
             self.carried.received.count_mad(cqe.global);
         }
-        let (start, mut grh, mut mad) = (
-            slot as usize * SLOT_BYTES,
-            Grh::new_zeroed(),
-            Mad::new_zeroed(),
-        );
+        let start = slot as usize * SLOT_BYTES;
+        let (mut grh, mut mad) = (Grh::new_zeroed(), Mad::new_zeroed());
         self.memory.read(start, grh.as_mut_bytes())?;
         self.memory.read(start + Grh::BYTES, mad.as_mut_bytes())?;
         self.post_receive(slot)?;
         let is_whole = completion.bytes as usize == Grh::BYTES + MAD_BYTES;
         let is_in_place = mad.is_smp() == (self.numbers.1 == Qpn::SUBNET_MANAGEMENT);
-        Ok((is_whole && is_in_place).then(|| Received {
+        Ok((is_whole && is_in_place).then(|| ReceivedMad {
             mad,
-            from: super::address::sender(self.family, cqe, &grh),
+            from: source_address(self.family, cqe, &grh),
             grh: cqe.global.then_some(grh),
         }))
     }

@@ -1,6 +1,7 @@
 //! The driver's cache of what the SM has set on a port.
 //!
-//! The cache snoops the Sets that pass through us, and is read again when firmware may have taken one.
+//! The cache snoops the Sets that pass through us, and is read again when firmware may have taken
+//! one.
 
 use std::sync::Arc;
 
@@ -26,7 +27,7 @@ pub(crate) struct PortSettings {
     pub sm_sl: u8,
     pub pkeys: Arc<[Pkey]>,
     /// Only mlx4 leaves the choice of a GMP's VL to the host.
-    lanes: Option<SlToVlTable>,
+    sl_to_vl: Option<SlToVlTable>,
 }
 
 impl PortSettings {
@@ -35,7 +36,7 @@ impl PortSettings {
         let blank = Self {
             number,
             pkeys: vec![Pkey(0); entries].into(),
-            lanes: hca.quirks().host_picks_vl.then(SlToVlTable::new_zeroed),
+            sl_to_vl: hca.quirks().host_picks_vl.then(SlToVlTable::new_zeroed),
             ..Self::default()
         };
         blank.refreshed(hca)
@@ -44,15 +45,15 @@ impl PortSettings {
     /// Reads the card's settings. A refused SL-to-VL table stays as it was: at first, all on VL0.
     pub fn refreshed(mut self, hca: &Hca) -> Result<Self> {
         let (commands, port) = (hca.commands(), self.number);
-        self.set_info(&commands.ask(port, port.into())?);
-        self.set_guids(&commands.ask(port, 0)?);
+        self.set_info(&commands.port_info(port)?);
+        self.set_guids(&commands.sma_get(port, 0)?);
         for block in 0..self.pkeys.len().div_ceil(PKEYS_IN_BLOCK) as u16 {
-            self.set_pkeys(block, &commands.ask(port, block.into())?);
+            self.set_pkeys(block, &commands.sma_get(port, block.into())?);
         }
-        if self.lanes.is_some() {
-            match commands.ask(port, 0) {
+        if self.sl_to_vl.is_some() {
+            match commands.sma_get(port, 0) {
                 Err(Error::CommandFailed { .. } | Error::BadAnswer { .. }) => {}
-                lanes => self.lanes = Some(lanes?),
+                sl_to_vl => self.sl_to_vl = Some(sl_to_vl?),
             }
         }
         Ok(self)
@@ -83,7 +84,7 @@ impl PortSettings {
     }
 
     /// Snoops a Set that the firmware has carried out. Returns whether it has ClientReregister.
-    pub fn follow(&mut self, request: &Mad, response: &Mad) -> bool {
+    pub fn snoop(&mut self, request: &Mad, response: &Mad) -> bool {
         let modifier = request.modifier.get();
         match request.attribute.get() {
             // The modifier's low byte is the port, or 0 for the one by which the SMP came.
@@ -92,7 +93,7 @@ impl PortSettings {
                 return request.value::<PortInfo>().reregister();
             }
             PkeyTable::ID => self.set_pkeys(modifier as u16, &response.value()),
-            SlToVlTable::ID => self.lanes = self.lanes.map(|_| response.value()),
+            SlToVlTable::ID => self.sl_to_vl = self.sl_to_vl.map(|_| response.value()),
             _ => {}
         }
         false
@@ -150,7 +151,7 @@ impl PortSettings {
     }
 
     /// The address of the SM and its SA.
-    pub fn manager(&self) -> MadAddress {
+    pub fn sm_address(&self) -> MadAddress {
         MadAddress::default()
             .path(Path::to(self.sm_lid).sl(self.sm_sl))
             .pkey_index(self.pkey_index(Pkey::DEFAULT).unwrap_or(0))
@@ -173,7 +174,7 @@ impl PortSettings {
             envelope.destination = Qpn::SUBNET_MANAGEMENT;
             return Ok(envelope);
         }
-        envelope.vl = self.lanes.map_or(0, |lanes| lanes.vl(path.sl));
+        envelope.vl = self.sl_to_vl.map_or(0, |sl_to_vl| sl_to_vl.vl(path.sl));
         within(
             "the lane of a MAD's service level",
             envelope.vl,

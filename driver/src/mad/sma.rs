@@ -6,7 +6,7 @@ use uhca_ib_wire::Lid;
 use uhca_ib_wire::mad::{At, Attribute, Hop, Mad, SmInfo, class, method, status};
 use zerocopy::transmute;
 
-use super::address::Received;
+use super::address::ReceivedMad;
 use super::port::MadPort;
 use crate::error::Result;
 use crate::hca::Quirks;
@@ -14,7 +14,8 @@ use crate::hca::Quirks;
 /// The first vendor-specific attribute id.
 const FIRST_VENDOR_ATTRIBUTE: u16 = 0xff00;
 
-/// Whether a MAD is for the SMA or PMA. Mellanox's own classes are not passed on: a peer could reach the flash through them.
+/// Whether a MAD is for the SMA or PMA. Mellanox's own classes are not passed on: a peer could
+/// reach the flash through them.
 fn is_for_firmware(quirks: &Quirks, mad: &Mad) -> bool {
     let attribute = mad.attribute.get();
     let is_known =
@@ -28,7 +29,7 @@ fn is_for_firmware(quirks: &Quirks, mad: &Mad) -> bool {
 
 impl MadPort {
     /// Handles a received MAD. One that cannot be answered is dropped, and its sender retries.
-    pub(super) fn dispatch(&self, mut received: Received) {
+    pub(super) fn dispatch(&self, mut received: ReceivedMad) {
         let is_ours = received.mad.base_version == Mad::BASE_VERSION
             && received.mad.arrive(At::Adapter { port: self.number }) == Hop::Local;
         if is_ours && let Ok(Some(response)) = self.respond_to(&received) {
@@ -36,15 +37,15 @@ impl MadPort {
         }
     }
 
-    fn respond_to(&self, received: &Received) -> Result<Option<Mad>> {
-        let Received { mad, from, .. } = received;
+    fn respond_to(&self, received: &ReceivedMad) -> Result<Option<Mad>> {
+        let ReceivedMad { mad, from, .. } = received;
         // A trap from our firmware has no SLID, and reaches the SM only through us.
         if mad.method == method::TRAP && from.path.dlid == Lid(0) {
-            return self.send(mad, &self.settings().manager()).map(|()| None);
+            return self.send(mad, &self.settings().sm_address()).map(|()| None);
         }
         if let Some(response) = self.ask_firmware(received)? {
             if mad.method == method::SET && mad.is_smp() && response.outcome() == 0 {
-                self.follow(mad, &response);
+                self.snoop(mad, &response);
             }
             return Ok((!mad.is_response()).then_some(response));
         }
@@ -54,7 +55,7 @@ impl MadPort {
     }
 
     /// Runs MAD_IFC, or returns `None` if the MAD is not for the SMA or PMA.
-    fn ask_firmware(&self, Received { mad, from, grh }: &Received) -> Result<Option<Mad>> {
+    fn ask_firmware(&self, ReceivedMad { mad, from, grh }: &ReceivedMad) -> Result<Option<Mad>> {
         let mut origin = MadOrigin {
             qpn: (!mad.is_smp()).into(),
             source_qpn: from.qpn.get(),
@@ -68,9 +69,9 @@ impl MadPort {
         if let Some(grh) = *grh {
             [origin.grh_start, origin.grh_end] = transmute!(grh);
         }
-        self.with_card(|open| {
-            let firmware = &open.hca.firmware;
-            if !is_for_firmware(open.hca.quirks(), mad) {
+        self.with_io(|io| {
+            let firmware = &io.hca.firmware;
+            if !is_for_firmware(io.hca.quirks(), mad) {
                 return Ok(None);
             }
             let modifier = MadIfcFrom::modifier(self.number, origin.slid);

@@ -18,13 +18,13 @@ pub(crate) struct SpecialQp {
 
 impl SpecialQp {
     /// The SGEs that a MAD is gathered from.
-    const SEGMENTS: u32 = 2;
+    const SEND_SGES: u32 = 2;
 
     /// The QP that CONF_SPECIAL_QP has given `number`, ready to send.
     pub fn new(pd: &Pd, cq: &Cq, number: u32, options: QpOptions) -> Result<Self> {
         let room = pd.hca().quirks().mad_recv_sge;
         let options = options
-            .max_send_sge(Self::SEGMENTS)
+            .max_send_sge(Self::SEND_SGES)
             .max_recv_sge(room.min(pd.hca().limits.max_recv_sge))
             .inline_bytes(0);
         let shared = SharedQp::new(pd, Service::MLX, Some(number), [cq; 2], None, &options)?;
@@ -63,9 +63,11 @@ impl SpecialQp {
         self.make_ready()
     }
 
-    pub fn post_receive(&mut self, sink: Span, id: u64) -> Result<(), Reason> {
+    pub fn post_receive(&mut self, sink: Span, wr_id: u64) -> Result<(), Reason> {
         let mut staging = self.receive.staging();
-        staging.stage(sink, id).map_err(|refused| refused.reason)?;
+        staging
+            .stage(sink, wr_id)
+            .map_err(|refused| refused.reason)?;
         staging.submit();
         Ok(())
     }
@@ -76,10 +78,10 @@ impl SpecialQp {
         flags: MlxFlags,
         inline: &[u8],
         spans: &[Span],
-        id: u64,
+        wr_id: u64,
     ) -> Result<(), Reason> {
         let mut staging = self.send.staging();
-        staging.stage_packet(flags, inline, spans, id)?;
+        staging.stage_packet(flags, inline, spans, wr_id)?;
         staging.submit();
         Ok(())
     }

@@ -5,7 +5,7 @@ use std::ops::Add;
 use uhca_ib_wire::header::{Grh, ICRC_BYTES};
 use uhca_ib_wire::mad::MAD_BYTES;
 
-use super::port::{MadPort, Open};
+use super::port::{MadPort, PortIo};
 use crate::error::Result;
 
 /// The LRH, BTH and DETH of a MAD.
@@ -63,7 +63,7 @@ impl Flow {
         self.bytes += (HEADER_BYTES + grh_bytes + MAD_BYTES + ICRC_BYTES) as u64;
     }
 
-    fn besides(mads: Self, packets: u32, words: u32) -> Self {
+    fn excluding(mads: Self, packets: u32, words: u32) -> Self {
         Self {
             packets: u64::from(packets).saturating_sub(mads.packets),
             bytes: (u64::from(words) * WORD_BYTES).saturating_sub(mads.bytes),
@@ -71,7 +71,7 @@ impl Flow {
     }
 }
 
-impl Open {
+impl PortIo {
     /// The MADs so far, including those that were waiting in the CQ.
     fn count_mads(&mut self) -> Result<Traffic> {
         self.queues.receive(&mut self.loopback)?;
@@ -81,22 +81,22 @@ impl Open {
 
 impl MadPort {
     pub fn traffic(&self) -> Result<Traffic> {
-        let traffic = self.with_card(|open| {
+        let traffic = self.with_io(|io| {
             let mut tries = 0;
             let (counters, mads) = loop {
-                let before = open.count_mads()?;
-                let counters = open.hca.commands().port_counters(self.number)?;
+                let before = io.count_mads()?;
+                let counters = io.hca.commands().port_counters(self.number)?;
                 tries += 1;
                 // MADs are counted last, so a race can only understate the other traffic.
-                let after = open.count_mads()?;
-                if before == after && open.queues.is_flushed() || tries == TRIES {
+                let after = io.count_mads()?;
+                if before == after && io.queues.is_flushed() || tries == TRIES {
                     break (counters, after);
                 }
             };
             let (sent, received) = (mads.sent, mads.received);
             Ok(Traffic {
-                sent: Flow::besides(sent, counters.sent_packets.get(), counters.sent_words.get()),
-                received: Flow::besides(
+                sent: Flow::excluding(sent, counters.sent_packets.get(), counters.sent_words.get()),
+                received: Flow::excluding(
                     received,
                     counters.received_packets.get(),
                     counters.received_words.get(),

@@ -12,7 +12,7 @@ use crate::error::{Error, Result};
 use crate::sync::lock;
 
 /// The upper half of our transaction ids, which keeps them apart from a hosted SM's.
-const OWN_IDS: u64 = (u32::from_be_bytes(*b"uhca") as u64) << 32;
+const OWN_TIDS: u64 = (u32::from_be_bytes(*b"uhca") as u64) << 32;
 /// How much longer a try waits while its MAD has not even reached the fabric.
 const BACKLOG_PAUSE: Duration = Duration::from_millis(100);
 
@@ -41,7 +41,7 @@ struct Transaction {
     patience: Patience,
     retried: u8,
     deadline: Duration,
-    then: Callback<Mad>,
+    on_done: Callback<Mad>,
 }
 
 impl Transactions {
@@ -61,7 +61,7 @@ impl Transaction {
             && (request.is_directed() || asked == Lid::PERMISSIVE || from.path.dlid == asked)
     }
 
-    fn silence(&self) -> Error {
+    fn timeout_error(&self) -> Error {
         Error::Unanswered {
             by: match self.request.is_directed() {
                 true => "the end of the route".into(),
@@ -80,12 +80,12 @@ impl MadPort {
         mut request: Mad,
         to: MadAddress,
         patience: Patience,
-        then: impl FnOnce(&Self, Result<Mad>) + Send + 'static,
+        on_done: impl FnOnce(&Self, Result<Mad>) + Send + 'static,
     ) -> Result<u64> {
         // Held over the send, so that the response finds the transaction.
         let mut transactions = lock(&self.transactions);
         transactions.started = transactions.started.wrapping_add(1);
-        let id = OWN_IDS | u64::from(transactions.started);
+        let id = OWN_TIDS | u64::from(transactions.started);
         request.transaction.set(id);
         self.send(&request, &to)?;
         let transaction = Transaction {
@@ -94,7 +94,7 @@ impl MadPort {
             patience,
             retried: 0,
             deadline: self.event_loop.deadline(patience.timeout),
-            then: Box::new(then),
+            on_done: Box::new(on_done),
         };
         transactions.pending.insert(id, transaction);
         self.wake();
@@ -108,7 +108,7 @@ impl MadPort {
         to: MadAddress,
         patience: Patience,
     ) -> Result<Mad> {
-        self.block_on(|then| self.request(request, to, patience, then).map(drop))
+        self.block_on(|on_done| self.request(request, to, patience, on_done).map(drop))
     }
 
     /// Makes a request's present try its last.
@@ -129,20 +129,14 @@ impl MadPort {
             move |_, result| *lock(&outcome) = Some(result)
         }))?;
         // The transaction has a deadline of its own, so this one only stands behind it.
-        let waited = Duration::MAX;
-        self.event_loop.wait(self.event_loop.deadline(waited), || {
-            lock(&outcome).is_some()
-        })?;
-        lock(&outcome).take().unwrap_or(Err(Error::TimedOut {
-            waited,
-            stall: None,
-        }))
+        (self.event_loop).wait_for_value(Duration::MAX, || lock(&outcome).take())?
     }
 
-    /// Completes the transaction of `response`. Returns whether it answers any request of ours, even one that has ended.
+    /// Completes the transaction of `response`. Returns whether it answers any request of ours,
+    /// even one that has ended.
     pub(crate) fn end_transaction(&self, response: &Mad, from: &MadAddress) -> bool {
         let id = response.transaction.get();
-        if !response.is_response() || id >> 32 != OWN_IDS >> 32 {
+        if !response.is_response() || id >> 32 != OWN_TIDS >> 32 {
             return false;
         }
         let ends = |pending: &Transaction| {
@@ -154,7 +148,7 @@ impl MadPort {
             .extract_if(id..=id, |_, pending| ends(pending))
             .next();
         if let Some((_, transaction)) = ended {
-            (transaction.then)(self, Ok(*response));
+            (transaction.on_done)(self, Ok(*response));
         }
         true
     }
@@ -168,10 +162,10 @@ impl MadPort {
         let (now, mut failures) = (self.now(), Vec::<Error>::new());
         // Asked before any is sent again.
         let is_held_up = transactions.due().is_some_and(|due| due <= now)
-            && (self.with_card(|open| Ok(open.hca.pci().function.is_fabric_behind())))
+            && (self.with_io(|open| Ok(open.hca.pci().function.is_fabric_behind())))
                 .unwrap_or(false);
-        let pursue = |pending: &mut Transaction| match pending.deadline <= now {
-            false => self.with_card(|_| Ok(())),
+        let retry = |pending: &mut Transaction| match pending.deadline <= now {
+            false => self.with_io(|_| Ok(())),
             true if is_held_up => {
                 pending.deadline = now + BACKLOG_PAUSE;
                 Ok(())
@@ -181,17 +175,17 @@ impl MadPort {
                 pending.deadline = self.event_loop.deadline(pending.patience.timeout);
                 self.send(&pending.request, &pending.to)
             }
-            true => Err(pending.silence()),
+            true => Err(pending.timeout_error()),
         };
         let fails = |_: &u64, pending: &mut Transaction| {
-            pursue(pending)
+            retry(pending)
                 .map_err(|error| failures.push(error))
                 .is_err()
         };
         let failed: Vec<(u64, Transaction)> = transactions.pending.extract_if(.., fails).collect();
         drop(transactions);
         for ((_, transaction), error) in failed.into_iter().zip(failures) {
-            (transaction.then)(self, Err(error));
+            (transaction.on_done)(self, Err(error));
         }
     }
 }

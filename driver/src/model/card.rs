@@ -8,7 +8,8 @@ use uhca_hw_model::CardSpec;
 use super::spec_from_report::reported_spec;
 use crate::error::Result;
 
-/// A card that there is a model of: `sinai`, `arbel`, `connectx2`, `connectx3pro` or, by default, `connectx3`; or one of those with the limits in a report.
+/// A card that there is a model of: `sinai`, `arbel`, `connectx2`, `connectx3pro` or, by default,
+/// `connectx3`; or one of those with the limits in a report.
 #[derive(Clone, Debug)]
 pub struct ModelCard {
     spec: Arc<CardSpec>,
@@ -24,10 +25,11 @@ impl ModelCard {
         })
     }
 
-    /// The card that a [self-test's report](crate::selftest::Report::to_json) is about, with its PCI ids,
-    /// PCIe link, firmware version, limits and ports.
+    /// The card that a [self-test's report](crate::selftest::Report::to_json) is about, with its
+    /// PCI ids, PCIe link, firmware version, limits and ports.
     ///
-    /// It also claims the features that the model lacks. Its doorbell pages are cut to the model's BAR.
+    /// It also claims the features that the model lacks. Its doorbell pages are cut to the model's
+    /// BAR.
     pub fn reported(path: &Path) -> Result<Self> {
         Ok(Self {
             spec: reported_spec(path)?.into(),

@@ -96,9 +96,9 @@ struct Interrupts {
 
 impl Interrupts {
     fn fire(&self, vector: usize) {
-        if let Some(Vector(fired, signal)) = self.vectors.get(vector) {
+        if let Some(Vector(fired, condvar)) = self.vectors.get(vector) {
             *lock(fired) = true;
-            signal.notify_one();
+            condvar.notify_one();
         }
         if let (EVENT_VECTOR, Some((key, scheduler))) = (vector, &self.place) {
             scheduler.interrupt(*key);
@@ -206,14 +206,14 @@ impl Function for ModelFunction {
     }
 
     fn wait(&self, vector: usize, timeout: Duration) -> bool {
-        let (Vector(fired, signal), fabric) =
+        let (Vector(fired, condvar), fabric) =
             (&self.interrupts.vectors[vector], self.slot.fabric());
         if fabric.is_stepped() {
             // A step may run commands, so a thread that waits for a command takes no step.
             fabric.run_until(fabric.now() + timeout, || *lock(fired));
             return std::mem::take(&mut lock(fired));
         }
-        let woken = signal.wait_timeout_while(lock(fired), timeout, |fired| !*fired);
+        let woken = condvar.wait_timeout_while(lock(fired), timeout, |fired| !*fired);
         std::mem::take(&mut woken.unwrap_or_else(PoisonError::into_inner).0)
     }
 

@@ -29,8 +29,10 @@ use scheduler::Scheduler;
 pub use uhca_fw_cmds::hcr::{Opcode, Status};
 pub use uhca_hw_model::{
     BrokenRule, CardSpec, CommandRecord, Counters, Fault, FaultSpec, FaultSpecError, HostSpec,
-    LinkFaults, Manager, PageMap, Paused, PortCounters, Rule, Slot, Topology, TopologyError,
+    LinkFaults, Manager, PortCounters, Rule, Slot, Topology, TopologyError,
 };
+#[doc(hidden)]
+pub use uhca_hw_model::{PageMap, Paused};
 use uhca_ib_wire::Guid;
 
 use crate::device::Device;
@@ -40,7 +42,7 @@ use crate::pci::{LONGEST_WAIT, Pci};
 use crate::verbs::Mr;
 
 /// Far longer than the built-in SM takes to activate a port, even on a busy machine.
-const MANAGER_PATIENCE: Duration = Duration::from_secs(30);
+const SM_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Model cards, switches and a subnet manager, which makes a card's ports active as it is opened.
 #[derive(Clone, Debug)]
@@ -167,10 +169,10 @@ pub fn join(dir: &Path, spec: CardSpec) -> Result<Slot> {
 pub fn open(slot: &Slot, options: &Options) -> Result<Device> {
     let device = Device::bring_up(Pci::new(backend(slot)?, None)?, options)?;
     let insists = options.manager_wait.is_none();
-    let patience = options.manager_wait.unwrap_or(MANAGER_PATIENCE);
+    let timeout = options.manager_wait.unwrap_or(SM_TIMEOUT);
     for port in (1..=device.info().ports).filter(|&port| slot.is_managed(port)) {
-        match device.wait_until_active(port, patience) {
-            Err(Error::NoManager { .. } | Error::NoLink { .. }) if !insists => break,
+        match device.wait_until_active(port, timeout) {
+            Err(error) if error.is_port_inactive() && !insists => break,
             Ok(_) | Err(Error::EthernetPort { .. }) => {}
             Err(error) => return Err(error),
         }

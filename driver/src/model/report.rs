@@ -15,7 +15,7 @@ const MAX_BYTES: u64 = 16 << 20;
 
 /// A report's contents. `docs/guide/real-cards.md` describes each key.
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct Contents {
+pub(crate) struct ReportFile {
     format: String,
     version: u64,
     uhca: String,
@@ -50,7 +50,7 @@ pub(crate) struct Answer {
 
 /// Why no model can be made from a file.
 #[derive(Debug, thiserror::Error)]
-pub(crate) enum Refusal {
+pub(crate) enum ReportError {
     #[error("it cannot be read: {0}")]
     Unreadable(#[from] io::Error),
     #[error("it is larger than {} MiB, which no report is", MAX_BYTES >> 20)]
@@ -65,7 +65,7 @@ pub(crate) enum Refusal {
     NoAnswer(String),
 }
 
-impl From<serde_json::Error> for Refusal {
+impl From<serde_json::Error> for ReportError {
     /// The message may quote a stranger's text, of any length and with a terminal's codes in it.
     fn from(error: serde_json::Error) -> Self {
         let place = format!(" at line {} column {}", error.line(), error.column());
@@ -76,7 +76,7 @@ impl From<serde_json::Error> for Refusal {
     }
 }
 
-impl Contents {
+impl ReportFile {
     /// An empty report on a card of this `kind`: `vfio` or `model`.
     pub fn new(kind: &str) -> Self {
         Self {
@@ -97,13 +97,13 @@ impl Contents {
         }
     }
 
-    pub fn read(path: &Path) -> Result<Self, Refusal> {
-        let damaged = |how: &str| Refusal::Damaged(how.into());
+    pub fn read(path: &Path) -> Result<Self, ReportError> {
+        let damaged = |how: &str| ReportError::Damaged(how.into());
         let mut bytes = Vec::new();
         // One byte more than the limit is enough to be refused for it.
         let mut file = File::open(path)?.take(MAX_BYTES + 1);
         if file.read_to_end(&mut bytes)? as u64 > MAX_BYTES {
-            return Err(Refusal::TooLarge);
+            return Err(ReportError::TooLarge);
         }
         let text = str::from_utf8(&bytes).map_err(|_| damaged("it is not UTF-8 text"))?;
         let text = text.trim_start_matches('\u{feff}');
@@ -113,7 +113,7 @@ impl Contents {
             _ if format != FORMAT => Err(damaged(&format!("its `format` is not {FORMAT:?}"))),
             0 => Err(damaged("there is no version 0")),
             1..=VERSION => Ok(serde_json::from_str(text)?),
-            later => Err(Refusal::Later(later)),
+            later => Err(ReportError::Later(later)),
         }
     }
 }

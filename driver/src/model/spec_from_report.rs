@@ -9,8 +9,8 @@ use uhca_fw_cmds::{Family, Layout, Word};
 use uhca_hw_model::CardSpec;
 use zerocopy::FromBytes;
 
-use super::report::Contents;
-use super::report::Refusal::{self, Damaged};
+use super::report::ReportError::{self, Damaged};
+use super::report::ReportFile;
 use crate::cards;
 use crate::error::{Error, Result};
 
@@ -19,17 +19,17 @@ const LOG_DOORBELL_MIB: u8 = 3;
 
 /// The card of the report in this file.
 pub(crate) fn reported_spec(path: &Path) -> Result<CardSpec> {
-    let spec = Contents::read(path).and_then(|report| report.spec_from_report());
+    let spec = ReportFile::read(path).and_then(|report| report.spec_from_report());
     spec.map_err(|refusal| Error::BadReport {
         path: path.into(),
         why: refusal.to_string(),
     })
 }
 
-impl Contents {
-    fn spec_from_report(&self) -> Result<CardSpec, Refusal> {
+impl ReportFile {
+    fn spec_from_report(&self) -> Result<CardSpec, ReportError> {
         let raw_limits = self.required::<DeviceLimits>(Opcode::QUERY_DEV_LIM)?;
-        let mut spec = self.as_on_the_bus()?;
+        let mut spec = self.spec_from_config_space()?;
         let family = spec.family;
         spec.firmware = Firmware::decode_for(family, &self.required::<Firmware>(Opcode::QUERY_FW)?);
         let Firmware {
@@ -66,7 +66,7 @@ impl Contents {
     }
 
     /// The catalogue's card, with the ids and link in the report's configuration space.
-    fn as_on_the_bus(&self) -> Result<CardSpec, Refusal> {
+    fn spec_from_config_space(&self) -> Result<CardSpec, ReportError> {
         let bytes = &self.config_space.0;
         if bytes.len() != usize::from(config::BYTES) {
             let (len, whole) = (bytes.len(), config::BYTES);
@@ -78,7 +78,7 @@ impl Contents {
             let byte = bytes.get(usize::from(at)).copied();
             byte.ok_or_else(|| Damaged("a capability leaves its `config_space`".into()))
         };
-        let half = |at: u16| Ok::<_, Refusal>(u16::from_le_bytes([byte(at)?, byte(at + 1)?]));
+        let half = |at: u16| Ok::<_, ReportError>(u16::from_le_bytes([byte(at)?, byte(at + 1)?]));
 
         let (vendor, device) = (half(config::VENDOR)?, half(config::DEVICE)?);
         let card = cards::identify(vendor, device).ok();
@@ -92,7 +92,11 @@ impl Contents {
         Ok(spec)
     }
 
-    fn answer<L: Layout>(&self, command: Opcode, modifier: u32) -> Result<Option<L::Raw>, Refusal> {
+    fn answer<L: Layout>(
+        &self,
+        command: Opcode,
+        modifier: u32,
+    ) -> Result<Option<L::Raw>, ReportError> {
         let command = format!("{command:?}");
         let mut answers = self.answers.iter();
         let answer =
@@ -109,8 +113,8 @@ impl Contents {
         answer.map(|answer| whole(&answer.bytes.0)).transpose()
     }
 
-    fn required<L: Layout>(&self, command: Opcode) -> Result<L::Raw, Refusal> {
-        (self.answer::<L>(command, 0)?).ok_or_else(|| Refusal::NoAnswer(format!("{command:?}")))
+    fn required<L: Layout>(&self, command: Opcode) -> Result<L::Raw, ReportError> {
+        (self.answer::<L>(command, 0)?).ok_or_else(|| ReportError::NoAnswer(format!("{command:?}")))
     }
 
     fn adopt<L: Layout>(
@@ -119,7 +123,7 @@ impl Contents {
         family: Family,
         command: Opcode,
         modifier: u32,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), ReportError> {
         if let Some(raw) = self.answer::<L>(command, modifier)? {
             *into = L::decode_for(family, &raw);
         }

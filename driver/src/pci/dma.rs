@@ -74,7 +74,8 @@ impl Dma {
         }
     }
 
-    /// The memory as atomics. vfio-ioctls asks that no reference cover mapped memory, as a plain one promises that the bytes stay put. A reference to atomics makes no such promise.
+    /// The memory as atomics. vfio-ioctls asks that no reference cover mapped memory, as a plain
+    /// one promises that the bytes stay put. A reference to atomics makes no such promise.
     fn bytes(&self) -> &[AtomicU8] {
         // SAFETY: the owner keeps the range valid, and the card may write it at any moment, which
         // atomics allow.

@@ -3,10 +3,10 @@
 //! `vfio-pci` passes on neither the payload size nor link control, and shows the sizes that were
 //! last written, not the card's. So whether a reset lost them must be found out in another way.
 
+use uhca_fw_cmds::pci::Link;
 use uhca_fw_cmds::pci::capability::{
     self, PAYLOAD_SIZE, READ_SIZE, READ_SIZE_256, REPORT_CORRECTABLE, REPORT_NON_FATAL,
 };
-use uhca_fw_cmds::pci::{self};
 
 use super::Pci;
 use crate::error::Result;
@@ -120,7 +120,7 @@ impl Pci {
             return Ok(None);
         };
         let rate = |register: u16| -> Result<Option<PcieRate>> {
-            let link = pci::Link::from_bits(u16::from_le_bytes(self.config(express + register)?));
+            let link = Link::from_bits(u16::from_le_bytes(self.config(express + register)?));
             let speed = PcieRate::GENERATIONS.get(usize::from(link.generation).wrapping_sub(1));
             Ok(speed.and_then(|&speed| PcieRate::new(speed, link.lanes)))
         };

@@ -127,7 +127,7 @@ impl Pci {
             // Reading the register back also flushes the card's writes. A card that is gone may
             // come back.
             if self.allow_dma(false).unwrap_or(true) {
-                self.memory.cut_off();
+                self.memory.unmap_all();
             }
             reason.to_string()
         });

@@ -59,9 +59,9 @@ struct Mapping {
 }
 
 /// A block of an arena, until dropped.
-struct Lease {
+struct ArenaBlock {
     pool: Arc<Shared>,
-    places: Range<u64>,
+    offsets: Range<u64>,
 }
 
 impl Pool {
@@ -98,7 +98,7 @@ impl Pool {
 
     /// Stops a card that cannot be told to stop, by taking every mapping from it. From now on no
     /// memory is used again, or freed unless that succeeded.
-    pub fn cut_off(&self) {
+    pub fn unmap_all(&self) {
         let mut mapped = lock(&self.0.mapped);
         self.0.leaking.store(true, Ordering::SeqCst);
         mapped.retain(|&iova, &mut len| self.0.function.unmap_dma(iova, len).is_err());
@@ -116,7 +116,7 @@ impl Pool {
         let block = if len > MAX_SHARING_BYTES {
             self.map_new(len, false)?.part(0, len)
         } else {
-            self.lease(len, align)?
+            self.allocate_in_arena(len, align)?
         };
         Ok(block.hooked(self.0.function.store_hook()))
     }
@@ -130,14 +130,14 @@ impl Pool {
         Ok(block.hooked(self.0.function.store_hook()))
     }
 
-    fn lease(&self, len: usize, align: usize) -> Result<Dma> {
+    fn allocate_in_arena(&self, len: usize, align: usize) -> Result<Dma> {
         let mut arenas = lock(&self.0.arenas);
-        let places = loop {
-            if let Some(places) = arenas
+        let offsets = loop {
+            if let Some(offsets) = arenas
                 .free
                 .take(len.next_multiple_of(align) as u64, align as u64)
             {
-                break places;
+                break offsets;
             }
             let first = arenas.made * 2 * ARENA_BYTES as u64;
             arenas
@@ -146,9 +146,9 @@ impl Pool {
             arenas.free.give(first..first + ARENA_BYTES as u64);
             arenas.made += 1;
         };
-        let (first, (arena, blocks)) = arenas.of(&places);
+        let (first, (arena, blocks)) = arenas.of(&offsets);
         *blocks += 1;
-        let block = arena.part((places.start - first) as usize, len);
+        let block = arena.part((offsets.start - first) as usize, len);
         // SAFETY: the block lies in an open arena and is nobody else's; the card was done with
         // whatever was here before that block was dropped. An `ArenaBlock` keeps its arena open.
         unsafe {
@@ -157,9 +157,9 @@ impl Pool {
                 block.start(),
                 len,
                 block.iova(),
-                Arc::new(Lease {
+                Arc::new(ArenaBlock {
                     pool: self.0.clone(),
-                    places,
+                    offsets,
                 }),
             ))
         }
@@ -171,13 +171,14 @@ impl Pool {
         unsafe { self.map(start, len, Some(owner), true, 0) }
     }
 
-    /// Maps the pages around the user's memory. The bus address agrees with `like` in as many low bits as the size has, so that a region at the address `like` takes few MTT entries.
+    /// Maps the pages around the user's memory. The bus address agrees with `like` in as many low
+    /// bits as the size has, so that a region at the address `like` takes few MTT entries.
     ///
     /// # Safety
     ///
     /// The memory must stay readable until the result and its parts are dropped, and writable too
     /// if that is claimed or they are written.
-    pub unsafe fn adopt(
+    pub unsafe fn map_user(
         &self,
         start: NonNull<u8>,
         len: usize,
@@ -253,23 +254,23 @@ impl Pool {
 
 impl Arenas {
     /// The arena that `offsets` are in, and its first offset.
-    fn of(&mut self, places: &Range<u64>) -> (u64, &mut (Dma, usize)) {
+    fn of(&mut self, offsets: &Range<u64>) -> (u64, &mut (Dma, usize)) {
         let (first, arena) = self
             .open
-            .range_mut(..=places.start)
+            .range_mut(..=offsets.start)
             .next_back()
             .expect("a place is in an open arena");
         (*first, arena)
     }
 }
 
-impl Drop for Lease {
+impl Drop for ArenaBlock {
     fn drop(&mut self) {
         let mut arenas = lock(&self.pool.arenas);
         if !self.pool.leaking.load(Ordering::SeqCst) {
-            arenas.free.give(self.places.clone());
+            arenas.free.give(self.offsets.clone());
         }
-        let (first, (_, blocks)) = arenas.of(&self.places);
+        let (first, (_, blocks)) = arenas.of(&self.offsets);
         *blocks -= 1;
         if *blocks == 0 {
             arenas.free.remove_within(first..first + ARENA_BYTES as u64);

@@ -22,7 +22,7 @@ pub struct Buffer(ManuallyDrop<Box<Inner>>);
 struct Inner {
     span: Span,
     /// The span, encoded for a WQE.
-    segment: EncodedSge,
+    sge: EncodedSge,
     /// The span's device, if that SGE is all there is to post; else [`NO_DEVICE`].
     single_on: u32,
     next: Option<Buffer>,
@@ -38,7 +38,8 @@ unsafe impl Send for Inner {}
 unsafe impl Sync for Inner {}
 
 impl Buffer {
-    /// Cuts the `memory` of a region that nothing else uses into buffers like `first`, `stride` apart.
+    /// Cuts the `memory` of a region that nothing else uses into buffers like `first`, `stride`
+    /// apart.
     pub(crate) fn cut(
         memory: &Dma,
         first: Span,
@@ -53,7 +54,7 @@ impl Buffer {
             let span = Span { address, ..first };
             Self(ManuallyDrop::new(Box::new(Inner {
                 span,
-                segment: span.encode(),
+                sge: span.encode(),
                 single_on: span.device,
                 next: None,
                 start,
@@ -108,7 +109,7 @@ impl Buffer {
     #[inline(always)]
     pub(crate) fn sge_on(&self, device: u32) -> Option<SingleSge> {
         (self.0.single_on == device).then_some(SingleSge {
-            segment: self.0.segment,
+            sge: self.0.sge,
             bytes: self.0.span.bytes,
         })
     }
@@ -117,7 +118,7 @@ impl Buffer {
 impl Inner {
     #[inline]
     fn refresh(&mut self) {
-        self.segment = self.span.encode();
+        self.sge = self.span.encode();
         self.single_on = if self.next.is_none() && self.span.bytes > 0 {
             self.span.device
         } else {

@@ -48,7 +48,7 @@ impl EntryRing {
     /// As [`Self::peek`], with only a CQE's usual words. The compiler keeps every load of the
     /// card's memory, used or not.
     #[inline(always)]
-    pub fn glance(&self, family: Family, index: u32) -> Option<RawEntry> {
+    pub fn peek_usual(&self, family: Family, index: u32) -> Option<RawEntry> {
         self.copy(family, index, Cqe::USUAL_WORDS)
     }
 
@@ -75,9 +75,10 @@ impl EntryRing {
         copy
     }
 
-    /// How many CQEs from number `index` on, up to `most`, have the QP and opcode of the `first`. Sharing its last word, they have its owner bit and so are written.
+    /// How many CQEs from number `index` on, up to `most`, have the QP and opcode of the `first`.
+    /// Sharing its last word, they have its owner bit and so are written.
     #[inline(always)]
-    pub fn alike(&self, index: u32, first: &RawEntry, most: usize) -> usize {
+    pub fn run_length(&self, index: u32, first: &RawEntry, most: usize) -> usize {
         let mut len = 0;
         for entry in self.cells.run(index, most) {
             if entry.acquire(OWNER_OFFSET) != [first[WORDS - 1]] || entry.load(0) != [first[0]] {
@@ -91,13 +92,14 @@ impl EntryRing {
 
     /// The `bytes` and `wqe` of CQEs that [`Self::run_length`] has counted.
     #[inline(always)]
-    pub fn details(&self, family: Family, index: u32, len: usize) -> impl Iterator<Item = Cqe> {
+    pub fn decode_run(&self, family: Family, index: u32, len: usize) -> impl Iterator<Item = Cqe> {
         self.cells.run(index, len).map(move |entry| {
             Cqe::decode_for(family, &Self::words(entry, Word::ZERO, Cqe::DETAIL_WORDS))
         })
     }
 
-    /// Returns `len` entries of one lap to the card. On mlx4 the owner bit's flip at each lap does that.
+    /// Returns `len` entries of one lap to the card. On mlx4 the owner bit's flip at each lap does
+    /// that.
     #[inline(always)]
     pub fn give_back(&self, family: Family, index: u32, len: usize) {
         match family {

@@ -22,7 +22,7 @@ pub(crate) use receive::{ReceiveRing, ReceiveStaging, ScatterLists};
 pub use request::{Operation, Reason, Refused, Request};
 pub(crate) use send::{SendFormat, SendRing, SendShape, SendStaging};
 pub use sge::{Inline, Sink, Source, Span};
-pub(crate) use slots::{Consumer, Front, SharedSlots, Signaling, WrSlot, slots};
+pub(crate) use slots::{Consumer, Outstanding, SharedSlots, Signaling, WrSlot, slots};
 pub(crate) use tap::Tap;
 use uhca_fw_cmds::PAGE_BYTES;
 use uhca_fw_cmds::wqe::{MIN_STRIDE_BYTES, UNIT_BYTES};

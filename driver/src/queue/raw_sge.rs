@@ -52,7 +52,7 @@ impl Data for RawSpans<'_> {
     }
 
     #[inline(always)]
-    fn suits(_: &Span, _: u32) -> bool {
+    fn is_usable_on(_: &Span, _: u32) -> bool {
         true
     }
 

@@ -20,7 +20,7 @@ use crate::trace::Tracer;
 #[derive(Clone)]
 pub(crate) struct ScatterLists {
     pub lists: DmaRing<{ DataSegment::BYTES }>,
-    pub segments: u32,
+    pub max_sge: u32,
     pub device: u32,
     /// The device whose buffers take the fast path: none, if the queue is traced.
     fast_path: u32,
@@ -36,10 +36,10 @@ struct Trace {
 }
 
 impl ScatterLists {
-    pub fn new(lists: DmaRing<{ DataSegment::BYTES }>, segments: u32, device: u32) -> Self {
+    pub fn new(lists: DmaRing<{ DataSegment::BYTES }>, max_sge: u32, device: u32) -> Self {
         Self {
             lists,
-            segments,
+            max_sge,
             device,
             fast_path: device,
             trace: None,
@@ -47,12 +47,12 @@ impl ScatterLists {
     }
 
     /// Fills every list with terminators, as Linux does for a card that may read past the first.
-    pub fn ended(self) -> Self {
+    pub fn terminated(self) -> Self {
         for list in (0..self.lists.count()).map(|count| self.lists.at(count)) {
             (0..)
                 .step_by(DataSegment::BYTES)
                 .take_while(|at| list.holds(at + DataSegment::BYTES))
-                .for_each(|at| Self::end(list, at));
+                .for_each(|at| Self::terminate(list, at));
         }
         self
     }
@@ -77,20 +77,21 @@ impl ScatterLists {
         self
     }
 
-    /// Writes the scatter list of WQE number `count`, with a terminator unless the list fills the WQE.
+    /// Writes the scatter list of WQE number `count`, with a terminator unless the list fills the
+    /// WQE.
     #[inline(always)]
-    pub fn write(&self, count: u32, data: impl Data, id: u64) -> Result<WrSlot, Refused> {
+    pub fn write(&self, count: u32, data: impl Data, wr_id: u64) -> Result<WrSlot, Refused> {
         let (bytes, data) = if let Some(single) = data.single_sge(self.fast_path) {
             let list = self.lists.at(count);
-            Self::end(list, DataSegment::BYTES);
-            list.store_pairs(0, &single.segment);
+            Self::terminate(list, DataSegment::BYTES);
+            list.store_pairs(0, &single.sge);
             (single.bytes, data)
         } else {
             std::hint::cold_path();
             self.write_any(count, data)?
         };
         Ok(WrSlot {
-            id,
+            wr_id,
             buffer: data.into_buffer(),
             operation: Operation::Receive,
             signaling: Signaling::Signalled,
@@ -98,18 +99,19 @@ impl ScatterLists {
         })
     }
 
-    /// The slow path of `write`, which returns the list's bytes. `data` is passed by value to stay in a register.
+    /// The slow path of `write`, which returns the list's bytes. `data` is passed by value to stay
+    /// in a register.
     #[inline(never)]
     fn write_any<D: Data>(&self, count: u32, data: D) -> Result<(u32, D), Refused> {
         let (list, mut written) = (self.lists.at(count), 0);
-        let listed = data.each_sge(self.device, self.segments, |segment| {
-            list.store_pairs(written, &segment);
+        let listed = data.each_sge(self.device, self.max_sge, |sge| {
+            list.store_pairs(written, &sge);
             written += DataSegment::BYTES;
         });
         if let Err(reason) = listed {
             return Err(Refused::new(reason, data));
         }
-        Self::end(list, written);
+        Self::terminate(list, written);
         if let Some(trace) = &self.trace {
             trace
                 .tracer
@@ -119,7 +121,7 @@ impl ScatterLists {
     }
 
     #[inline(always)]
-    fn end(list: RingEntry<'_>, written: usize) {
+    fn terminate(list: RingEntry<'_>, written: usize) {
         if list.holds(written + DataSegment::BYTES) {
             list.store_pairs(written, &WordPair::halves(DataSegment::END.encode()));
         }
@@ -134,18 +136,17 @@ pub(crate) struct ReceiveRing {
 }
 
 impl ReceiveRing {
-    /// The ring for `depth` receives of `segments` each. A QP that uses an SRQ has a depth of 0.
-    pub fn geometry(family: Family, depth: u32, segments: u32) -> Geometry {
+    /// The ring for `depth` receives of `max_sge` each. A QP that uses an SRQ has a depth of 0.
+    pub fn geometry(family: Family, depth: u32, max_sge: u32) -> Geometry {
         let least = match family {
             Family::Mthca => MIN_STRIDE_BYTES,
             Family::Mlx4 => DataSegment::BYTES,
         };
-        let bytes = wqe::receive_header_bytes(family) + segments as usize * DataSegment::BYTES;
+        let bytes = wqe::receive_header_bytes(family) + max_sge as usize * DataSegment::BYTES;
         Geometry {
-            entries: if depth == 0 {
-                0
-            } else {
-                depth.next_power_of_two()
+            entries: match depth {
+                0 => 0,
+                _ => depth.next_power_of_two(),
             },
             stride: bytes.next_power_of_two().max(least),
         }
@@ -158,7 +159,7 @@ impl ReceiveRing {
         buffer: &Dma,
         offset: usize,
         geometry: Geometry,
-        segments: u32,
+        max_sge: u32,
         device: u32,
     ) -> ScatterLists {
         let header_bytes = wqe::receive_header_bytes(family);
@@ -167,18 +168,18 @@ impl ReceiveRing {
                 entries: 1,
                 ..geometry
             };
-            return ScatterLists::new(any.cells(buffer, 0, header_bytes), segments, device);
+            return ScatterLists::new(any.cells(buffer, 0, header_bytes), max_sge, device);
         }
         let lists = ScatterLists::new(
             geometry.cells(buffer, offset, header_bytes),
-            segments,
+            max_sge,
             device,
         );
         match family {
             Family::Mthca => {
-                let bytes = header_bytes + segments as usize * DataSegment::BYTES;
+                let bytes = header_bytes + max_sge as usize * DataSegment::BYTES;
                 link_all(&geometry.cells(buffer, offset, 0), 0, bytes);
-                lists.ended()
+                lists.terminated()
             }
             Family::Mlx4 => lists,
         }
@@ -221,12 +222,12 @@ pub(crate) struct ReceiveStaging<'a> {
 
 impl ReceiveStaging<'_> {
     #[inline(always)]
-    pub fn stage(&mut self, data: impl Data, id: u64) -> Result<(), Refused> {
+    pub fn stage(&mut self, data: impl Data, wr_id: u64) -> Result<(), Refused> {
         let free_slot = match self.slots.free_slot() {
             Ok(free_slot) => free_slot,
             Err(reason) => return Err(Refused::new(reason, data)),
         };
-        let slot = self.lists.write(free_slot.count, data, id)?;
+        let slot = self.lists.write(free_slot.count, data, wr_id)?;
         free_slot.stage(slot);
         Ok(())
     }

@@ -20,9 +20,9 @@ pub struct Request {
 impl Request {
     /// A signalled request whose completion carries `wr_id`.
     #[inline(always)]
-    pub const fn new(id: u64) -> Self {
+    pub const fn new(wr_id: u64) -> Self {
         Self {
-            id,
+            id: wr_id,
             signalled: true,
             solicited: false,
             fence: false,
@@ -41,7 +41,8 @@ impl Request {
         Self { signalled, ..self }
     }
 
-    /// Raises the receiver's event even if its CQ awaits only solicited ones (`IBV_SEND_SOLICITED`).
+    /// Raises the receiver's event even if its CQ awaits only solicited ones
+    /// (`IBV_SEND_SOLICITED`).
     #[inline(always)]
     pub const fn solicited(self) -> Self {
         Self {
@@ -59,7 +60,8 @@ impl Request {
         }
     }
 
-    /// Passes `value` to the receiver's completion (`imm_data`). A write with one takes a receive, as a send does. No other request can have one.
+    /// Passes `value` to the receiver's completion (`imm_data`). A write with one takes a receive,
+    /// as a send does. No other request can have one.
     #[inline(always)]
     pub const fn immediate(self, value: u32) -> Self {
         Self {
@@ -71,12 +73,13 @@ impl Request {
 
 impl From<u64> for Request {
     #[inline(always)]
-    fn from(id: u64) -> Self {
-        Self::new(id)
+    fn from(wr_id: u64) -> Self {
+        Self::new(wr_id)
     }
 }
 
-/// A request that was not posted. Those before it in its batch are still there, to submit or cancel.
+/// A request that was not posted. Those before it in its batch are still there, to submit or
+/// cancel.
 #[derive(Debug, thiserror::Error)]
 #[error("the request was not posted: {reason}")]
 #[non_exhaustive]
@@ -149,7 +152,8 @@ pub enum Operation {
     Invalidate,
     /// A receive (`IBV_WC_RECV`).
     Receive,
-    /// A receive that a write with an immediate took (`IBV_WC_RECV_RDMA_WITH_IMM`), leaving its buffer.
+    /// A receive that a write with an immediate took (`IBV_WC_RECV_RDMA_WITH_IMM`), leaving its
+    /// buffer.
     ReceiveRdmaWithImm,
 }
 

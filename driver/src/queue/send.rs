@@ -34,7 +34,7 @@ pub(crate) struct SendShape {
     pub depth: u32,
     /// The bytes before the data in its longest kind of request.
     pub header_bytes: usize,
-    pub segments: u32,
+    pub max_sge: u32,
     pub inline_bytes: u32,
 }
 
@@ -49,7 +49,7 @@ impl SendShape {
     }
 
     pub fn geometry(&self) -> Geometry {
-        let mut stride = (self.header_bytes + self.segments as usize * DataSegment::BYTES)
+        let mut stride = (self.header_bytes + self.max_sge as usize * DataSegment::BYTES)
             .next_power_of_two()
             .max(MIN_STRIDE_BYTES);
         while Self::inline_room(self.family, self.header_bytes, stride) < self.inline_bytes as usize
@@ -181,7 +181,7 @@ impl Wqes {
             // An atomic's operands take the room of all but one SGE.
             wqe.push_sges(&data, device, 1)
         } else {
-            wqe.push_sges(&data, device, shape.segments)
+            wqe.push_sges(&data, device, shape.max_sge)
         };
         match pushed {
             Ok(()) => Ok((wqe.end, data)),
@@ -215,7 +215,7 @@ impl SendStaging<'_> {
 
     #[inline(always)]
     pub fn max_sge(&self) -> u32 {
-        self.wqes.shape.segments
+        self.wqes.shape.max_sge
     }
 
     /// Writes a request, which has the segments of `address` before its data.
@@ -250,7 +250,7 @@ impl SendStaging<'_> {
             wqe.push(WordPair::new(words));
         }
         let (summary, bytes, data) = if let Some(single) = single {
-            wqe.push_sge(single.segment);
+            wqe.push_sge(single.sge);
             (summary(opcode, request.fence, wqe.end), single.bytes, data)
         } else {
             if !D::IS_INLINE {
@@ -262,7 +262,7 @@ impl SendStaging<'_> {
         };
         let buffer = data.into_buffer();
         let slot = WrSlot {
-            id: request.id,
+            wr_id: request.id,
             signaling: match (request.signalled, &buffer) {
                 (true, _) => Signaling::Signalled,
                 (false, Some(_)) => Signaling::Buffer,
@@ -286,7 +286,7 @@ impl SendStaging<'_> {
         flags: MlxFlags,
         inline: &[u8],
         spans: &[Span],
-        id: u64,
+        wr_id: u64,
     ) -> Result<(), Reason> {
         let free_slot = self.slots.free_slot()?;
         let (family, device) = (self.wqes.shape.family, self.wqes.device);
@@ -300,7 +300,7 @@ impl SendStaging<'_> {
             wqe.push_sges(&spans, device, u32::MAX)?;
         }
         let slot = WrSlot {
-            id,
+            wr_id,
             buffer: None,
             bytes: 0,
             operation: Operation::Send,

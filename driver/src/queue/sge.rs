@@ -18,7 +18,7 @@ pub(crate) type EncodedSge = [WordPair; 2];
 
 /// The only SGE of a request, and its length.
 pub(crate) struct SingleSge {
-    pub segment: EncodedSge,
+    pub sge: EncodedSge,
     pub bytes: u32,
 }
 
@@ -49,20 +49,20 @@ impl Span {
             lkey,
             ..
         } = *self;
-        let segment = DataSegment {
+        let sge = DataSegment {
             bytes,
             lkey,
             address,
             ..Default::default()
         };
-        WordPair::halves(segment.encode())
+        WordPair::halves(sge.encode())
     }
 
     /// The span as a request's only SGE, unless it is empty.
     #[inline(always)]
     pub(crate) fn single(&self) -> Option<SingleSge> {
         (self.bytes > 0).then(|| SingleSge {
-            segment: self.encode(),
+            sge: self.encode(),
             bytes: self.bytes,
         })
     }
@@ -83,7 +83,8 @@ pub trait Source: Data {}
 /// Where a receive, read or atomic can put its bytes: any [`Source`] but [`Inline`].
 pub trait Sink: Source {}
 
-/// A request's data. Not `pub`, or its methods could be called through a bound, to get a [`Buffer`]'s span.
+/// A request's data. Not `pub`, or its methods could be called through a bound, to get a
+/// [`Buffer`]'s span.
 pub(crate) trait Data: Sized {
     /// Whether it has [`Self::pieces`] in place of spans.
     const IS_INLINE: bool = false;
@@ -92,7 +93,7 @@ pub(crate) trait Data: Sized {
 
     /// Whether `device` can use one of its spans.
     #[inline(always)]
-    fn suits(span: &Span, device: u32) -> bool {
+    fn is_usable_on(span: &Span, device: u32) -> bool {
         span.device == device
     }
 
@@ -130,7 +131,7 @@ pub(crate) trait Data: Sized {
         let spans = self.spans().filter(|span| span.bytes > 0);
         for (count, span) in spans.enumerate() {
             // Another card's key could stand for anything here, a buffer in use included.
-            if !Self::suits(&span, device) {
+            if !Self::is_usable_on(&span, device) {
                 return Err(Reason::OtherDevice);
             }
             if count == most as usize {

@@ -28,7 +28,7 @@ pub(crate) struct Tap {
 
 impl Tap {
     /// Taps the doorbell of an empty send queue, if its traffic is wanted.
-    pub fn fit(
+    pub fn install(
         tracer: &Tracer,
         mut format: SendFormat,
         ring: &WqeRing,

@@ -66,7 +66,7 @@ impl Wqe<'_> {
 
     #[inline(always)]
     pub fn push_sges(&mut self, data: &impl Data, device: u32, most: u32) -> Result<(), Reason> {
-        data.each_sge(device, most, |segment| self.push_sge(segment))
+        data.each_sge(device, most, |sge| self.push_sge(sge))
     }
 
     /// Appends `pieces`, which have `bytes` in all.

@@ -16,8 +16,8 @@ impl MadPort {
             let mut wanted = NodeRecord::new_zeroed();
             wanted.lid.set(lid.0);
             let request = Mad::query(method::GET, NodeRecord::BY_LID, &wanted);
-            let answer: Result<NodeRecord> = self.block_on(|then| {
-                (self.query_sa(request, Patience::default(), |_| None, then)).map(drop)
+            let answer: Result<NodeRecord> = self.block_on(|on_done| {
+                (self.query_sa(request, Patience::default(), |_| None, on_done)).map(drop)
             });
             let info = match answer {
                 Err(Error::AdministratorRefused { status, .. })

@@ -9,7 +9,8 @@ use crate::mad::{MadPort, Patience, PortSettings};
 use crate::verbs::Attributes;
 
 settings! {
-    /// Which path [`Device::find_path`](crate::Device::find_path) is to find. Give a GID, a LID, or both.
+    /// Which path [`Device::find_path`](crate::Device::find_path) is to find. Give a GID, a LID, or
+    /// both.
     pub struct PathQuery {
         /// The destination's GID.
         dgid: Option<Gid> = None,
@@ -89,11 +90,8 @@ pub struct PathRecord {
 
 impl PathRecord {
     fn read(record: &mad::PathRecord, port: &PortSettings) -> Result<Self> {
-        let (slid, dlid, pkey) = (
-            Lid(record.slid.get()),
-            Lid(record.dlid.get()),
-            Pkey(record.pkey.get()),
-        );
+        let (slid, dlid) = (Lid(record.slid.get()), Lid(record.dlid.get()));
+        let pkey = Pkey(record.pkey.get());
         let unusable = |what| Error::BadRecord { what };
         let route = GlobalRoute::default()
             .dgid(Gid(record.dgid))
@@ -133,7 +131,7 @@ impl MadPort {
     pub fn find_path(
         &self,
         query: &PathQuery,
-        then: impl FnOnce(&Self, Result<PathRecord>) + Send + 'static,
+        on_done: impl FnOnce(&Self, Result<PathRecord>) + Send + 'static,
     ) -> Result<()> {
         self.require_active()?;
         let explain = |status| {
@@ -144,7 +142,7 @@ impl MadPort {
         };
         let request = query.request(&self.settings())?;
         let read = |port: &Self, record: Result<mad::PathRecord>| {
-            then(
+            on_done(
                 port,
                 record.and_then(|record| PathRecord::read(&record, &port.settings())),
             );

@@ -6,16 +6,16 @@ use crate::error::{Error, Result};
 use crate::mad::{MadPort, Patience};
 
 impl MadPort {
-    /// Sends `request`, and gives `then` the record in its response. `explain` says what a status
-    /// means for this request, where it knows more than the specification's few words.
+    /// Sends `request`, and gives `on_done` the record in its response. `explain` says what a
+    /// status means for this request, where it knows more than the specification's few words.
     pub(crate) fn query_sa<A: Attribute>(
         &self,
         request: Mad,
         patience: Patience,
         explain: impl FnOnce(u16) -> Option<&'static str> + Send + 'static,
-        then: impl FnOnce(&Self, Result<A>) + Send + 'static,
+        on_done: impl FnOnce(&Self, Result<A>) + Send + 'static,
     ) -> Result<u64> {
-        let (port, administrator) = (self.number, self.settings().manager());
+        let (port, sa_address) = (self.number, self.settings().sm_address());
         let read = move |response: Result<Mad>| match response {
             Ok(response) if response.outcome() == 0 => Ok(response.value()),
             Ok(response) => {
@@ -25,13 +25,13 @@ impl MadPort {
             }
             Err(Error::Unanswered { tries, timeout, .. }) => Err(Error::AdministratorSilent {
                 port,
-                lid: administrator.path.dlid,
+                lid: sa_address.path.dlid,
                 waited: timeout.saturating_mul(tries),
             }),
             Err(error) => Err(error),
         };
-        self.request(request, administrator, patience, |port, response| {
-            then(port, read(response))
+        self.request(request, sa_address, patience, |port, response| {
+            on_done(port, read(response))
         })
     }
 }

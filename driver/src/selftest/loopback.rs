@@ -12,7 +12,7 @@ use crate::verbs::{
 };
 
 /// Thousands of times what a request takes.
-pub(super) const PATIENCE: Duration = Duration::from_secs(10);
+pub(super) const TIMEOUT: Duration = Duration::from_secs(10);
 /// Several packets at any MTU, and a part of one.
 pub(super) const LONG: usize = 10_000;
 /// Less than any MTU, and than any card's inline limit.
@@ -56,13 +56,13 @@ pub(super) fn require(holds: bool, otherwise: impl FnOnce() -> String) -> Checke
 /// Rewords a time-out, whose usual advice is about a peer that loopback does not have.
 pub(super) fn within_time<T>(waited: Result<T>, otherwise: &str) -> Checked<T> {
     match waited {
-        Err(Error::TimedOut { .. }) => Err(format!("{otherwise} within {PATIENCE:?}").into()),
+        Err(Error::TimedOut { .. }) => Err(format!("{otherwise} within {TIMEOUT:?}").into()),
         outcome => Ok(outcome?),
     }
 }
 
 pub(super) fn succeed(cq: &mut Cq, what: &str) -> Checked<Completion> {
-    let done = within_time(cq.wait(PATIENCE), &format!("{what} did not complete"))?;
+    let done = within_time(cq.wait(TIMEOUT), &format!("{what} did not complete"))?;
     require(done.status == Status::Success, || {
         format!(
             "{what} failed, with vendor error {:#04x}: {}",

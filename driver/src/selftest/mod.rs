@@ -47,9 +47,10 @@ settings! {
     }
 }
 
-/// Resets the card, takes each step until one fails, and closes the card. `tell` hears of each step.
-pub fn run(subject: Subject<'_>, settings: &Settings, mut tell: impl FnMut(&Step)) -> Report {
-    steps::run(subject, settings, &mut tell)
+/// Resets the card, takes each step until one fails, and closes the card. `on_step` hears of each
+/// step.
+pub fn run(subject: Subject<'_>, settings: &Settings, mut on_step: impl FnMut(&Step)) -> Report {
+    steps::run(subject, settings, &mut on_step)
 }
 
 /// Why a step failed.

@@ -2,12 +2,12 @@
 
 use super::Cause;
 use crate::error::Error;
-use crate::model::report::{Contents, Outcome, Step};
+use crate::model::report::{Outcome, ReportFile, Step};
 
 /// What a self-test found, and all that is needed to mend a fault from afar.
 #[derive(Debug)]
 pub struct Report {
-    pub(super) contents: Contents,
+    pub(super) contents: ReportFile,
     pub(super) cause: Option<Cause>,
 }
 

@@ -8,11 +8,12 @@ use uhca_ib_wire::mad::PortState;
 
 use super::recorder::Recorder;
 use super::report::Report;
+use super::verbs::{VERBS, doorbell};
 use super::{Cause, Checked, Settings, Subject};
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::model::backend;
-use crate::model::report::{Contents, Hex, Outcome, Step};
+use crate::model::report::{Hex, Outcome, ReportFile, Step};
 use crate::options::Options;
 use crate::pci::{Function, Pci, vfio};
 use crate::sm::SmRole;
@@ -24,54 +25,54 @@ use crate::verbs::Port;
 const TURN: Duration = Duration::from_millis(500);
 
 /// The step that failed, and why.
-struct Stop {
+struct StepFailure {
     step: &'static str,
     cause: Cause,
     /// What to add after the cause.
-    sequel: Option<String>,
+    note: Option<String>,
 }
 
-impl Stop {
+impl StepFailure {
     fn at<E: Into<Cause>>(step: &'static str) -> impl FnOnce(E) -> Self {
         move |cause| Self {
             step,
             cause: cause.into(),
-            sequel: None,
+            note: None,
         }
     }
 
     fn detail(&self) -> String {
-        match &self.sequel {
-            Some(sequel) => format!("{}; {sequel}", self.cause),
+        match &self.note {
+            Some(note) => format!("{}; {note}", self.cause),
             None => self.cause.to_string(),
         }
     }
 }
 
 struct Run<'a> {
-    report: Contents,
+    report: ReportFile,
     settings: &'a Settings,
     recorder: Arc<Recorder>,
-    tell: &'a mut dyn FnMut(&Step),
+    on_step: &'a mut dyn FnMut(&Step),
 }
 
 pub(super) fn run(
     subject: Subject<'_>,
     settings: &Settings,
-    tell: &mut dyn FnMut(&Step),
+    on_step: &mut dyn FnMut(&Step),
 ) -> Report {
     let mut run = Run {
-        report: Contents::new(match subject {
+        report: ReportFile::new(match subject {
             Subject::Card(_) => "vfio",
             Subject::Model(_) => "model",
         }),
         settings,
         recorder: Arc::default(),
-        tell,
+        on_step,
     };
-    let cause = run.take_function(subject).err().map(|stop| {
-        run.record(stop.step, Outcome::Failed, stop.detail());
-        stop.cause
+    let cause = run.take_function(subject).err().map(|failure| {
+        run.record(failure.step, Outcome::Failed, failure.detail());
+        failure.cause
     });
     (run.report.answers, run.report.trace) = run.recorder.take();
     Report {
@@ -87,7 +88,7 @@ impl Run<'_> {
             outcome,
             detail,
         };
-        (self.tell)(&step);
+        (self.on_step)(&step);
         self.report.steps.push(step);
     }
 
@@ -96,7 +97,7 @@ impl Run<'_> {
     }
 
     /// Records a step's end. One that needs what the firmware does not offer is skipped.
-    fn judge(&mut self, name: &'static str, checked: Checked) -> Result<(), Stop> {
+    fn record_result(&mut self, name: &'static str, checked: Checked) -> Result<(), StepFailure> {
         match checked {
             Ok(detail) => self.pass(name, detail),
             Err(error) => match error.downcast_ref() {
@@ -104,24 +105,25 @@ impl Run<'_> {
                     let detail = format!("this card does not offer {feature}");
                     self.record(name, Outcome::Skipped, detail);
                 }
-                _ => return Err(Stop::at(name)(error)),
+                _ => return Err(StepFailure::at(name)(error)),
             },
         }
         Ok(())
     }
 
-    fn take_function(&mut self, subject: Subject<'_>) -> Result<(), Stop> {
+    fn take_function(&mut self, subject: Subject<'_>) -> Result<(), StepFailure> {
         let (backend, address) = match subject {
             Subject::Card(address) => (vfio::open(address), Some(address)),
             Subject::Model(slot) => (backend(slot), None),
         };
-        let backend = backend.map_err(Stop::at("access"))?;
+        let backend = backend.map_err(StepFailure::at("access"))?;
         let function = backend.0.clone();
         self.pass("access", "the card is ours alone");
 
-        self.report.config_space = config_space(&*function).map_err(Stop::at("config-space"))?;
-        let pci = Pci::new(backend, address).map_err(Stop::at("config-space"))?;
-        let link = pci.link().map_err(Stop::at("config-space"))?;
+        self.report.config_space =
+            config_space(&*function).map_err(StepFailure::at("config-space"))?;
+        let pci = Pci::new(backend, address).map_err(StepFailure::at("config-space"))?;
+        let link = pci.link().map_err(StepFailure::at("config-space"))?;
         let link = link.map(|link| format!(", on PCIe at {}", link.negotiated));
         let (card, vendor, device) = (pci.card.name, pci.vendor_id, pci.device_id);
         self.report.card = Some(card.into());
@@ -141,7 +143,7 @@ impl Run<'_> {
         outcome
     }
 
-    fn bring_up(&mut self, pci: Arc<Pci>) -> Result<Device, Stop> {
+    fn bring_up(&mut self, pci: Arc<Pci>) -> Result<Device, StepFailure> {
         pci.tracer.observe(self.recorder.clone());
         let device = Device::bring_up(pci, &Options::default());
         for (stage, name, detail) in [
@@ -156,46 +158,48 @@ impl Run<'_> {
             (Stage::Ports, "ports", "they are on, with their QP0 and QP1"),
         ] {
             if device.is_err() && stage == self.recorder.stage() {
-                return device.map_err(Stop::at(name));
+                return device.map_err(StepFailure::at(name));
             }
             self.pass(name, detail);
         }
-        device.map_err(Stop::at("ports"))
+        device.map_err(StepFailure::at("ports"))
     }
 
-    fn use_and_close(&mut self, device: Device) -> Result<(), Stop> {
+    fn use_and_close(&mut self, device: Device) -> Result<(), StepFailure> {
         let info = device.info();
         (self.report.firmware, self.report.ports) = (Some(info.firmware.clone()), Some(info.ports));
         match (self.use_ports(&device), device.close()) {
             // A card that has failed flushes its requests, and says why only now.
-            (Err(stop), Err(why)) if !stop.detail().contains(&why.to_string()) => Err(Stop {
-                sequel: Some(why.to_string()),
-                ..stop
-            }),
-            (Err(stop), _) => Err(stop),
+            (Err(failure), Err(why)) if !failure.detail().contains(&why.to_string()) => {
+                Err(StepFailure {
+                    note: Some(why.to_string()),
+                    ..failure
+                })
+            }
+            (Err(failure), _) => Err(failure),
             (Ok(()), closed) => {
-                closed.map_err(Stop::at("close"))?;
+                closed.map_err(StepFailure::at("close"))?;
                 self.pass("close", "the card gave all its memory back");
                 Ok(())
             }
         }
     }
 
-    fn use_ports(&mut self, device: &Device) -> Result<(), Stop> {
+    fn use_ports(&mut self, device: &Device) -> Result<(), StepFailure> {
         let runs_infiniband = |port: &u8| device.context.hca.port_limits(*port).is_ok();
         let mut ports: Vec<u8> = (1..=device.info().ports).filter(runs_infiniband).collect();
-        self.judge("doorbell", super::verbs::doorbell(device, ports[0]))?;
+        self.record_result("doorbell", doorbell(device, ports[0]))?;
 
         if let Some(chosen) = self.settings.port {
             ports = vec![chosen];
         }
         let has_link = |port: &Port| port.state != PortState::Down;
         let linked = self.await_port(device, &ports, has_link);
-        let linked = linked.map_err(|error| Stop {
-            sequel: matches!(error, Error::NoLink { .. }).then(|| {
+        let linked = linked.map_err(|error| StepFailure {
+            note: matches!(error, Error::NoLink { .. }).then(|| {
                 "all that needs no cable has passed, and loopback needs an active port".into()
             }),
-            ..Stop::at("link")(error)
+            ..StepFailure::at("link")(error)
         })?;
         let gbps = f64::from(linked.lane_mbps) / 1e3;
         let detail = format!(
@@ -206,18 +210,18 @@ impl Run<'_> {
 
         let _role = self
             .manage(device, linked.number)
-            .map_err(Stop::at("manager"))?;
+            .map_err(StepFailure::at("manager"))?;
         let is_active = |port: &Port| port.state == PortState::Active;
         let port = self
             .await_port(device, &ports, is_active)
-            .map_err(Stop::at("manager"))?;
+            .map_err(StepFailure::at("manager"))?;
         self.pass(
             "manager",
             format!("port {} is active, with LID {}", port.number, port.lid),
         );
 
-        for (name, check) in super::verbs::VERBS {
-            self.judge(name, check(device, &port).map(String::from))?;
+        for (name, check) in VERBS {
+            self.record_result(name, check(device, &port).map(String::from))?;
         }
         Ok(())
     }

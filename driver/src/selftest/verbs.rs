@@ -4,7 +4,7 @@ use uhca_ib_wire::{Gid, Lid, Path};
 
 use super::Checked;
 use super::loopback::{
-    IMMEDIATE, LONG, Loopback, PATIENCE, SHORT, pattern, post, require, succeed, within_time,
+    IMMEDIATE, LONG, Loopback, SHORT, TIMEOUT, pattern, post, require, succeed, within_time,
 };
 use crate::device::Device;
 use crate::qp_state::QpState;
@@ -30,12 +30,12 @@ pub(super) const VERBS: [(&str, Check); 10] = [
 /// What a datagram's buffer keeps for a GRH.
 const GRH: usize = 40;
 
-/// Tests the doorbells, on a QP in ERROR, which flushes each request that it is rung for. That needs no link, so a lost doorbell is not taken for a silent SM. A ConnectX may find the request by itself, but only a doorbell arms its CQ.
+/// Tests the doorbells, on a QP in ERROR, which flushes each request that it is rung for. That
+/// needs no link, so a lost doorbell is not taken for a silent SM. A ConnectX may find the request
+/// by itself, but only a doorbell arms its CQ.
 pub(super) fn doorbell(device: &Device, port: u8) -> Checked {
-    let (mut loopback, channel) = (
-        Loopback::new(device, port, Access::empty())?,
-        device.create_channel()?,
-    );
+    let mut loopback = Loopback::new(device, port, Access::empty())?;
+    let channel = device.create_channel()?;
     loopback.sent = channel.create_cq(8)?;
     let mut qp: Qp = loopback.qp()?;
     // Linux drains a queue in this way, but only that of a QP which has been connected.
@@ -44,11 +44,11 @@ pub(super) fn doorbell(device: &Device, port: u8) -> Checked {
     loopback.sent.arm(Trigger::Any);
     post!(qp, send((), 0));
     within_time(
-        channel.wait(PATIENCE),
+        channel.wait(TIMEOUT),
         "commands through BAR 0 work, but doorbells in BAR 2 had no effect",
     )?;
     let status = within_time(
-        loopback.sent.wait(PATIENCE),
+        loopback.sent.wait(TIMEOUT),
         "an event came, but no completion",
     )?
     .status;
@@ -75,10 +75,8 @@ fn send(device: &Device, port: &Port) -> Checked<&'static str> {
 }
 
 fn events(device: &Device, port: &Port) -> Checked<&'static str> {
-    let (mut loopback, channel) = (
-        Loopback::new(device, port.number, Access::empty())?,
-        device.create_channel()?,
-    );
+    let mut loopback = Loopback::new(device, port.number, Access::empty())?;
+    let channel = device.create_channel()?;
     loopback.received = channel.create_cq(8)?;
     let (mut near, mut far) = loopback.pair::<Rc>()?;
     far.post_receive(loopback.room()?, 0)?;
@@ -87,7 +85,7 @@ fn events(device: &Device, port: &Port) -> Checked<&'static str> {
         near,
         send(loopback.data(SHORT)?, Request::new(0).solicited())
     );
-    let event = channel.wait(PATIENCE);
+    let event = channel.wait(TIMEOUT);
     loopback.delivered(0..SHORT, None)?;
     within_time(event, "a solicited message came, but raised no event")?;
     Ok("a solicited message woke a channel")
@@ -199,10 +197,8 @@ fn datagram(device: &Device, port: &Port) -> Checked<&'static str> {
 fn multicast(device: &Device, port: &Port) -> Checked<&'static str> {
     /// A transient, link-local group.
     const PREFIX: u64 = 0xff12 << 48;
-    device
-        .context
-        .hca
-        .require(device.info().limits.groups > 0, "multicast")?;
+    let hca = &device.context.hca;
+    hca.require(device.info().limits.groups > 0, "multicast")?;
     let mut loopback = Loopback::new(device, port.number, Access::empty())?;
     let (mut near, far) = loopback.datagram_pair()?;
     // Named after the port, so that no other host is in it.

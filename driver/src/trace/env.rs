@@ -13,14 +13,15 @@ use crate::error::{Error, Result};
 
 /// Sends the trace that `UHCA_LOG` asks for to stderr. Call it before opening a device.
 ///
-/// `debug` shows commands and events, and `trace` adds WQEs, doorbells and completions. The syntax is
-/// that of `tracing_subscriber`'s `EnvFilter`, as in `uhca::driver=trace`. Without the variable, or
-/// if the process has a subscriber already, this does nothing.
+/// `debug` shows commands and events, and `trace` adds WQEs, doorbells and completions. The syntax
+/// is that of `tracing_subscriber`'s `EnvFilter`, as in `uhca::driver=trace`. Without the variable,
+/// or if the process has a subscriber already, this does nothing.
 pub fn log_from_env() -> Result<()> {
     install(|| RawStderr)
 }
 
-/// As [`log_from_env`], but to where the test harness keeps each test's output. Every test may call it.
+/// As [`log_from_env`], but to where the test harness keeps each test's output. Every test may call
+/// it.
 pub fn log_from_env_in_tests() -> Result<()> {
     install(TestWriter::new())
 }

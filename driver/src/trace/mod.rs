@@ -1,6 +1,7 @@
 //! The driver's side of the trace.
 //!
-//! Posting and polling never ask whether the trace is on. A queue that is made while it is on always takes its slow path, which leads here.
+//! Posting and polling never ask whether the trace is on. A queue that is made while it is on
+//! always takes its slow path, which leads here.
 
 #[cfg(feature = "env-log")]
 mod env;

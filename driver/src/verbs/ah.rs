@@ -8,7 +8,8 @@ use super::pd::Pd;
 use crate::error::Result;
 
 settings! {
-    /// All that one end of a connection must tell the other. See [`Qp::endpoint`](crate::Qp::endpoint).
+    /// All that one end of a connection must tell the other. See
+    /// [`Qp::endpoint`](crate::Qp::endpoint).
     pub struct Endpoint {
         /// Its port's address.
         lid: Lid = Lid(0),

@@ -30,7 +30,7 @@ impl Attachable {
             return Err(Error::NotMulticast { gid: mgid });
         }
         let (firmware, mut undo) = (hca.firmware.clone(), hca.firmware.undo());
-        firmware.multicast.attach(
+        firmware.mcg.attach(
             mgid,
             Member {
                 blocks_loopback: self.0.blocks_loopback,
@@ -38,7 +38,7 @@ impl Attachable {
             },
         )?;
         undo.keep(self.clone());
-        undo.push(move |_| firmware.multicast.detach(mgid, qpn));
+        undo.push(move |_| firmware.mcg.detach(mgid, qpn));
         Ok(Attachment { mgid, _undo: undo })
     }
 }

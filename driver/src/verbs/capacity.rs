@@ -21,14 +21,14 @@ pub(crate) fn round_up(hca: &Hca, service: Service, options: &QpOptions) -> QpOp
     let send = shape.geometry();
     let send_bytes = send.stride.min(longest_send_wqe(&hca.firmware));
     let receive = ReceiveRing::geometry(family, options.receive_depth, options.max_recv_sge);
-    let segments = |bytes: usize, most: u32| most.min((bytes / DataSegment::BYTES) as u32);
+    let sges = |bytes: usize, most: u32| most.min((bytes / DataSegment::BYTES) as u32);
     let receive_bytes = receive.stride - wqe::receive_header_bytes(family);
     QpOptions {
         send_depth: (send.entries - SendShape::spare(family, send.stride)).min(limits.send_depth),
-        max_send_sge: segments(send_bytes - shape.header_bytes, limits.max_send_sge),
+        max_send_sge: sges(send_bytes - shape.header_bytes, limits.max_send_sge),
         inline_bytes: SendShape::inline_room(family, shape.header_bytes, send_bytes) as u32,
         receive_depth: receive.entries,
-        max_recv_sge: segments(receive_bytes, limits.max_recv_sge),
+        max_recv_sge: sges(receive_bytes, limits.max_recv_sge),
         ..*options
     }
 }
@@ -44,7 +44,7 @@ pub(super) fn send_shape(hca: &Hca, service: Service, options: &QpOptions) -> Se
             Service::UD => CONTROL_BYTES + DatagramSegment::BYTES,
             _ => CONTROL_BYTES + RemoteSegment::BYTES,
         },
-        segments: options.max_send_sge,
+        max_sge: options.max_send_sge,
         inline_bytes: options.inline_bytes,
     }
 }

@@ -23,7 +23,7 @@ const CAPACITY: usize = 1 << 16;
 /// is level- or edge-triggered. On a stepped model fabric, where nothing moves by itself, use
 /// [`Inbox::wait`] instead.
 pub struct Inbox<T> {
-    pub(crate) queue: Arc<Pending<T>>,
+    pub(crate) queue: Arc<InboxQueue<T>>,
     context: Arc<Context>,
 }
 
@@ -31,14 +31,14 @@ pub struct Inbox<T> {
 #[doc(alias = "ibv_comp_channel")]
 pub type Channel = Inbox<CqId>;
 
-pub(crate) struct Pending<T> {
+pub(crate) struct InboxQueue<T> {
     items: Mutex<VecDeque<T>>,
     /// Counts 1 while there are items. It changes only under their lock, so its calls cannot fail.
     readable: OwnedFd,
     diversion: OnceLock<Box<dyn Fn(T) + Send + Sync>>,
 }
 
-impl<T: Send> Subscriber<T> for Pending<T> {
+impl<T: Send> Subscriber<T> for InboxQueue<T> {
     fn push(&self, item: T) {
         if let Some(diversion) = self.diversion.get() {
             return diversion(item);
@@ -53,7 +53,7 @@ impl<T: Send> Subscriber<T> for Pending<T> {
     }
 }
 
-impl<T> Pending<T> {
+impl<T> InboxQueue<T> {
     fn pop(&self) -> Option<T> {
         let mut items = lock(&self.items);
         if items.len() == 1 {
@@ -68,7 +68,7 @@ impl<T> Inbox<T> {
         let readable = eventfd(0, EventfdFlags::NONBLOCK | EventfdFlags::CLOEXEC);
         let readable = readable.map_err(|cause| Error::system("make an eventfd", cause))?;
         Ok(Self {
-            queue: Arc::new(Pending {
+            queue: Arc::new(InboxQueue {
                 items: Mutex::default(),
                 readable,
                 diversion: OnceLock::new(),

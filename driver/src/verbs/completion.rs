@@ -23,9 +23,12 @@ pub struct Completion {
     pub qpn: Qpn,
     /// Its buffer, if it had one.
     pub buffer: Option<Buffer>,
-    /// Whether it asked for a completion. If not, this one returns its buffer or reports its failure.
+    /// Whether it asked for a completion. If not, this one returns its buffer or reports its
+    /// failure.
     pub signalled: bool,
-    /// `byte_len`: for a receive that succeeded, the bytes of the message; on UD, with the 40 before it that are kept for a GRH. For a read or atomic that succeeded, the bytes read. Otherwise 0.
+    /// `byte_len`: for a receive that succeeded, the bytes of the message; on UD, with the 40
+    /// before it that are kept for a GRH. For a read or atomic that succeeded, the bytes read.
+    /// Otherwise 0.
     pub bytes: u32,
     /// The immediate that came with a receive (`imm_data`).
     pub immediate: Option<u32>,
@@ -51,7 +54,8 @@ pub struct Sender {
     pub has_grh: bool,
     /// The low bits of the LID that it was sent to (`dlid_path_bits`).
     pub path_bits: u8,
-    /// The index of its P_Key; 0 if it has an immediate, which takes that place in the card's entry.
+    /// The index of its P_Key; 0 if it has an immediate, which takes that place in the card's
+    /// entry.
     pub pkey_index: u8,
 }
 

@@ -9,7 +9,8 @@ use uhca_ib_wire::Psn;
 use crate::error::{Error, Result};
 use crate::hca::{Hca, Undo};
 
-/// The context that every verbs object holds. The program has one, and the driver's own QP0 and QP1 another, so that only the program's objects keep the ports up.
+/// The context that every verbs object holds. The program has one, and the driver's own QP0 and QP1
+/// another, so that only the program's objects keep the ports up.
 pub(crate) struct Context {
     /// Tells this context's memory from another's.
     pub id: u32,

@@ -125,7 +125,8 @@ impl Transition {
         Ok(())
     }
 
-    /// Checks `new`, and builds the command. `base` is the fixed context, and `set` the earlier attributes.
+    /// Checks `new`, and builds the command. `base` is the fixed context, and `set` the earlier
+    /// attributes.
     pub fn plan(
         &self,
         hca: &Hca,
@@ -143,16 +144,8 @@ impl Transition {
         let port = all.port.unwrap_or(1);
         let mut mailbox = QpTransition::default();
         if self.to != Reset {
-            mailbox = describe(
-                hca,
-                QpContext {
-                    state: self.to.code(),
-                    ..*base
-                },
-                port,
-                new,
-                &all,
-            )?;
+            let state = self.to.code();
+            mailbox = build_mailbox(hca, QpContext { state, ..*base }, port, new, &all)?;
             hca.ops
                 .finish_transition(&mut mailbox, port, self.from.code());
         }
@@ -166,12 +159,10 @@ impl Transition {
                     ..all
                 }
             },
-            modifier: base.number
-                | if new.notify_drained == Some(true) {
-                    Rts2Sqd::NOTIFY
-                } else {
-                    0
-                },
+            modifier: match new.notify_drained {
+                Some(true) => base.number | Rts2Sqd::NOTIFY,
+                _ => base.number,
+            },
             mailbox,
             run: self.run,
         })
@@ -195,7 +186,7 @@ impl Change {
 }
 
 /// Checks the new attributes, and puts them in a context. Those not given stay zero.
-fn describe(
+fn build_mailbox(
     hca: &Hca,
     mut context: QpContext,
     port: u8,
@@ -260,10 +251,8 @@ fn describe(
     let serves = new.access.is_some() || new.max_dest_rd_atomic.is_some();
     if serves {
         // With no responder resources, the QP must refuse reads and atomics.
-        let (access, has_room) = (
-            all.access.unwrap_or_default(),
-            all.max_dest_rd_atomic.is_some_and(|depth| depth > 0),
-        );
+        let access = all.access.unwrap_or_default();
+        let has_room = all.max_dest_rd_atomic.is_some_and(|depth| depth > 0);
         context.serves = Operations {
             write: access.contains(Access::REMOTE_WRITE),
             read: access.contains(Access::REMOTE_READ) && has_room,

@@ -48,7 +48,8 @@ impl Remote {
 /// A memory region. It may change at any moment, so it is copied into and out of, and never
 /// borrowed. Any number of requests can name it at once, each by a [`Span`].
 ///
-/// A copy moves each aligned 8-byte word in one atomic access, so threads may share any part of one.
+/// A copy moves each aligned 8-byte word in one atomic access, so threads may share any part of
+/// one.
 ///
 /// A request that outlives the region fails with a protection error.
 #[doc(alias = "ibv_mr")]
@@ -127,7 +128,8 @@ impl Span {
     /// # Safety
     ///
     /// While a request with this span is posted, the card may read or write whatever the key and
-    /// address stand for. That must not be a [`Buffer`](crate::Buffer), nor the driver's own memory.
+    /// address stand for. That must not be a [`Buffer`](crate::Buffer), nor the driver's own
+    /// memory.
     #[allow(unsafe_code)]
     #[inline]
     pub unsafe fn from_raw(pd: &Pd, address: u64, bytes: u32, lkey: u32) -> Self {

@@ -137,8 +137,8 @@ impl<T: Connected> Batch<'_, T> {
     ///
     /// # Safety
     ///
-    /// The region's memory must bear what the peer may do, as for [`Pd::register`]. Before the region
-    /// is dropped, the window must be closed or dropped: [`Mr::revoke`] tells whether it is.
+    /// The region's memory must bear what the peer may do, as for [`Pd::register`]. Before the
+    /// region is dropped, the window must be closed or dropped: [`Mr::revoke`] tells whether it is.
     #[allow(unsafe_code)]
     pub unsafe fn bind_raw(
         &mut self,

@@ -25,9 +25,9 @@ pub(super) const MAX_REGION_BYTES: u64 = 1 << 40;
 /// to the same one.
 #[derive(Clone)]
 #[doc(alias = "ibv_pd")]
-pub struct Pd(Arc<Domain>);
+pub struct Pd(Arc<SharedPd>);
 
-struct Domain {
+struct SharedPd {
     number: Index,
     context: Arc<Context>,
 }
@@ -59,7 +59,7 @@ impl Pd {
     pub(crate) fn new(context: &Arc<Context>) -> Result<Self> {
         let hca = &context.hca;
         hca.pci().check()?;
-        Ok(Self(Arc::new(Domain {
+        Ok(Self(Arc::new(SharedPd {
             number: hca.firmware.pds.take()?,
             context: context.clone(),
         })))
@@ -99,11 +99,8 @@ impl Pd {
             1,
             MAX_REGION_BYTES / stride as u64,
         )?;
-        let memory = self
-            .hca()
-            .pci()
-            .memory
-            .allocate_payload(count * stride, ALIGN)?;
+        let pool = &self.hca().pci().memory;
+        let memory = pool.allocate_payload(count * stride, ALIGN)?;
         let region = self.new_region(memory.clone(), Access::empty(), true)?;
         Ok(Buffer::cut(
             &memory,
@@ -143,7 +140,7 @@ impl Pd {
         within("a region's size", memory.len(), 1, MAX_REGION_BYTES)?;
         let pool = &self.hca().pci().memory;
         // SAFETY: the caller keeps the memory until the region's last holder is dropped.
-        let memory = unsafe { pool.adopt(memory.cast(), memory.len(), true, 0) }?;
+        let memory = unsafe { pool.map_user(memory.cast(), memory.len(), true, 0) }?;
         self.new_region(memory, access, false).map(Mr)
     }
 
@@ -210,7 +207,7 @@ impl Pd {
         };
         let mut undo = self.undo();
         let entry = hca.firmware.register(
-            undo.lend(&memory),
+            undo.keep_dma(&memory),
             MptParams {
                 pd: self.number(),
                 start: address,

@@ -61,8 +61,8 @@ impl Port {
 
     pub(crate) fn query(hca: &Hca, number: u8) -> Result<Self> {
         let dual_protocol = hca.port_limits(number)?.ethernet;
-        let info: PortInfo = hca.commands().ask(number, number.into())?;
-        let guid = Guid(hca.commands().ask::<GuidInfo>(number, 0)?.guids[0].get());
+        let info = hca.commands().port_info(number)?;
+        let guid = Guid(hca.commands().sma_get::<GuidInfo>(number, 0)?.guids[0].get());
         let max_mtu = Mtu::from_code(info.max_mtu())
             .ok_or_else(|| Error::bad_answer(format!("an MTU code of {}", info.max_mtu())))?;
         let speed = speed_of(hca, number, &info)?;
@@ -111,7 +111,7 @@ fn speed_of(hca: &Hca, port: u8, info: &PortInfo) -> Result<Speed> {
         // Firmware may go on showing the speed of a link that is gone.
         _ if info.port_state() == PortState::Down => Speed::Sdr,
         Speed::Qdr if hca.quirks().has_fdr10 => {
-            match (hca.commands()).ask::<MellanoxPortInfo>(port, port.into()) {
+            match (hca.commands()).sma_get::<MellanoxPortInfo>(port, port.into()) {
                 Ok(own) if own.fdr10_active() => Speed::Fdr10,
                 // Firmware from before FDR10 does not know the attribute.
                 Ok(_) | Err(Error::BadAnswer { .. }) => Speed::Qdr,

@@ -11,7 +11,7 @@ use super::attachment::{Attachable, Attachment};
 use super::attributes::{Attributes, QpOptions};
 use super::context::Context;
 use super::cq::Cq;
-use super::modify_qp::{Change, Transition};
+use super::modify_qp::{Change, Transition, fields_of, read_back};
 use super::pd::Pd;
 use super::port::Port;
 use super::receive_queue::{ReceiveBatch, ReceiveQueue};
@@ -90,7 +90,7 @@ impl Pd {
 
 impl<T: Transport> Qp<T> {
     fn initialised(mut self) -> Result<Self> {
-        self.go_through(&[QpState::Init], &Attributes::default())?;
+        self.modify_through(&[QpState::Init], &Attributes::default())?;
         Ok(self)
     }
 
@@ -123,8 +123,8 @@ impl<T: Transport> Qp<T> {
     /// Posts one receive. See [`ReceiveQueue::post`].
     #[inline(always)]
     #[doc(alias = "ibv_post_recv")]
-    pub fn post_receive(&mut self, sink: impl Sink, id: u64) -> Result<(), Refused> {
-        self.receive.post(sink, id)
+    pub fn post_receive(&mut self, sink: impl Sink, wr_id: u64) -> Result<(), Refused> {
+        self.receive.post(sink, wr_id)
     }
 
     /// Starts a batch of receives. See [`ReceiveQueue::batch`].
@@ -148,7 +148,7 @@ impl<T: Transport> Qp<T> {
 
         Ok((
             state,
-            super::modify_qp::read_back(self.send.qp.hca(), &context, &self.attributes),
+            read_back(self.send.qp.hca(), &context, &self.attributes),
         ))
     }
 
@@ -164,12 +164,8 @@ impl<T: Transport> Qp<T> {
             self.query()?.0
         };
         let shared = &self.send.qp;
-        self.apply(Transition::find(from, to)?.plan(
-            shared.hca(),
-            &shared.qpc,
-            attributes,
-            &self.attributes,
-        )?)
+        let transition = Transition::find(from, to)?;
+        self.apply(transition.plan(shared.hca(), &shared.qpc, attributes, &self.attributes)?)
     }
 
     /// Asks the card whether it has failed a QP that was left in [`QpState::ReadyToReceive`]. If
@@ -204,7 +200,11 @@ impl<T: Transport> Qp<T> {
 
     /// Goes through `states`, giving each change the attributes that it takes. Those of the first
     /// state come from the options unless given. Nothing changes unless all of them are sound.
-    pub(crate) fn go_through(&mut self, states: &[QpState], attributes: &Attributes) -> Result<()> {
+    pub(crate) fn modify_through(
+        &mut self,
+        states: &[QpState],
+        attributes: &Attributes,
+    ) -> Result<()> {
         let QpOptions {
             port, access, qkey, ..
         } = self.options;
@@ -214,7 +214,7 @@ impl<T: Transport> Qp<T> {
             .access(access)
             .qkey(qkey);
         let mut left = match self.state {
-            QpState::Reset => attributes.or(&fresh.only(super::modify_qp::fields_of(T::SERVICE))),
+            QpState::Reset => attributes.or(&fresh.only(fields_of(T::SERVICE))),
             _ => *attributes,
         };
         let (shared, mut changes) = (&self.send.qp, Vec::<Change>::new());
@@ -294,9 +294,9 @@ impl<T: Connected> Qp<T> {
             .timeout(14)
             .retries(MAX_RETRIES)
             .rnr_retries(RNR_RETRY_FOREVER);
-        self.go_through(
+        self.modify_through(
             &TO_READY,
-            &attributes.or(&choices.only(super::modify_qp::fields_of(T::SERVICE))),
+            &attributes.or(&choices.only(fields_of(T::SERVICE))),
         )
     }
 }
@@ -304,7 +304,7 @@ impl<T: Connected> Qp<T> {
 impl Qp<Ud> {
     /// Makes a new or reset QP ready to send and receive.
     pub fn activate(&mut self) -> Result<()> {
-        self.go_through(&TO_READY, &Attributes::default().sq_psn(self.first_psn))
+        self.modify_through(&TO_READY, &Attributes::default().sq_psn(self.first_psn))
     }
 
     /// Its port, P_Key index and Q_Key, which a join must agree with.

@@ -25,12 +25,12 @@ impl ReceiveQueue {
         self.ring.depth()
     }
 
-    /// Posts one receive, whose completion carries `id`.
+    /// Posts one receive, whose completion carries `wr_id`.
     #[inline(always)]
     #[doc(alias = "ibv_post_recv")]
-    pub fn post(&mut self, sink: impl Sink, id: u64) -> Result<(), Refused> {
+    pub fn post(&mut self, sink: impl Sink, wr_id: u64) -> Result<(), Refused> {
         let mut batch = self.batch();
-        batch.receive(sink, id)?;
+        batch.receive(sink, wr_id)?;
         batch.submit();
         Ok(())
     }
@@ -47,10 +47,10 @@ impl ReceiveQueue {
 pub struct ReceiveBatch<'a>(ReceiveStaging<'a>);
 
 impl ReceiveBatch<'_> {
-    /// Adds a receive, whose completion carries `id`.
+    /// Adds a receive, whose completion carries `wr_id`.
     #[inline(always)]
-    pub fn receive(&mut self, sink: impl Sink, id: u64) -> Result<(), Refused> {
-        self.0.stage(sink, id)
+    pub fn receive(&mut self, sink: impl Sink, wr_id: u64) -> Result<(), Refused> {
+        self.0.stage(sink, wr_id)
     }
 
     /// Hands the receives to the card.

@@ -38,8 +38,8 @@ impl MrRights {
 }
 
 impl Pd {
-    /// As [`Pd::register_at`], with every right to choose. The memory may be empty, unless it starts
-    /// a page.
+    /// As [`Pd::register_at`], with every right to choose. The memory may be empty, unless it
+    /// starts a page.
     ///
     /// # Safety
     ///
@@ -52,7 +52,7 @@ impl Pd {
     ) -> Result<Mr> {
         rights.check()?;
         // SAFETY: the caller's promise is the same.
-        let memory = unsafe { self.adopt(memory, address, rights) }?;
+        let memory = unsafe { self.map_user(memory, address, rights) }?;
         self.new_region_at(memory, address, rights, false, None)
             .map(Mr)
     }
@@ -60,7 +60,12 @@ impl Pd {
     /// # Safety
     ///
     /// As for [`Pd::register_with`].
-    unsafe fn adopt(&self, memory: NonNull<[u8]>, address: u64, rights: MrRights) -> Result<Dma> {
+    unsafe fn map_user(
+        &self,
+        memory: NonNull<[u8]>,
+        address: u64,
+        rights: MrRights,
+    ) -> Result<Dma> {
         let (bytes, page) = (memory.len(), PAGE_BYTES as u64);
         let offset = memory.addr().get() as u64 % page;
         within(
@@ -74,7 +79,7 @@ impl Pd {
         within(what, address % page, offset, offset)?;
         let pool = &self.hca().pci().memory;
         // SAFETY: the caller keeps the memory until the region's last holder is dropped.
-        unsafe { pool.adopt(memory.cast(), bytes, rights.local_write, address) }
+        unsafe { pool.map_user(memory.cast(), bytes, rights.local_write, address) }
     }
 }
 
@@ -87,8 +92,8 @@ impl Mr {
     ///
     /// # Safety
     ///
-    /// As for [`Pd::register_with`]. With `local_write`, the same pages must have been writable when
-    /// they were registered. It must have no [`Mw`](crate::Mw).
+    /// As for [`Pd::register_with`]. With `local_write`, the same pages must have been writable
+    /// when they were registered. It must have no [`Mw`](crate::Mw).
     #[doc(alias = "ibv_rereg_mr")]
     pub unsafe fn reregister(
         &mut self,
@@ -98,13 +103,12 @@ impl Mr {
     ) -> Result<()> {
         let (old, hca) = (&self.0, self.0.pd.hca());
         hca.require(hca.limits.reregistration, "registering a region anew")?;
-        old.pd
-            .context()
-            .require_own(pd.context(), "the protection domain")?;
+        let context = old.pd.context();
+        context.require_own(pd.context(), "the protection domain")?;
         rights.check()?;
         let (memory, address) = match other {
             // SAFETY: the caller's promise is the same.
-            Some((memory, address)) => (unsafe { pd.adopt(memory, address, rights) }?, address),
+            Some((memory, address)) => (unsafe { pd.map_user(memory, address, rights) }?, address),
             None => (old.memory.clone(), old.address),
         };
         self.0 = pd.new_region_at(memory, address, rights, false, Some(old.entry.clone()))?;
@@ -115,6 +119,6 @@ impl Mr {
     /// bound to it this fails, where a drop would have to stop the device.
     #[doc(alias = "ibv_dereg_mr")]
     pub fn revoke(&self) -> Result<()> {
-        self.0.entry.take_back(self.0.pd.hca().commands())
+        self.0.entry.hw2sw(self.0.pd.hca().commands())
     }
 }

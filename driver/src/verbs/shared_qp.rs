@@ -53,7 +53,8 @@ struct Rings {
 }
 
 impl SharedQp {
-    /// Allocates a QPN, buffer and doorbell records. The card hears of the QP at its first transition.
+    /// Allocates a QPN, buffer and doorbell records. The card hears of the QP at its first
+    /// transition.
     ///
     /// QP0 and QP1 bring their `special` numbers.
     pub fn new(
@@ -76,10 +77,8 @@ impl SharedQp {
         } else {
             (options.receive_depth, options.max_recv_sge)
         };
-        let (send, receive) = (
-            shape.geometry(),
-            ReceiveRing::geometry(family, receive_depth, max_recv_sge),
-        );
+        let send = shape.geometry();
+        let receive = ReceiveRing::geometry(family, receive_depth, max_recv_sge);
         let (send_offset, receive_offset) = provider.queue_offsets(send, receive);
         let buffer = firmware.pci.memory.allocate(
             (send_offset + send.bytes()).max(receive_offset + receive.bytes()),
@@ -89,7 +88,7 @@ impl SharedQp {
         let mut undo = pd.undo();
         // Linux lets the card write the rings of QP0 and QP1, and those of no user's QP.
         let writer = special.map_or(Writer::Host, |_| Writer::Card);
-        let address = hca.map_ring(undo.lend(&buffer), pd.number(), writer, &mut undo)?;
+        let address = hca.map_ring(undo.keep_dma(&buffer), pd.number(), writer, &mut undo)?;
         let (memory, finish) = provider.prepare_qp(firmware, address, send_offset, &mut undo)?;
         let [send_cq, receive_cq] = cqs.map(|cq| cq.shared.clone());
         let new = NewQp {
@@ -151,13 +150,9 @@ impl SharedQp {
     }
 
     fn cqs(&self) -> impl Iterator<Item = &Arc<SharedCq>> {
-        [&self.send_cq, &self.receive_cq].into_iter().take(
-            if Arc::ptr_eq(&self.send_cq, &self.receive_cq) {
-                1
-            } else {
-                2
-            },
-        )
+        let is_one = Arc::ptr_eq(&self.send_cq, &self.receive_cq);
+        let both = [&self.send_cq, &self.receive_cq];
+        both.into_iter().take(if is_one { 1 } else { 2 })
     }
 
     /// Empties both queues, and tells the CQs of them. The QP must be in reset.
@@ -165,7 +160,7 @@ impl SharedQp {
         let (rings, qpn, device) = (&self.rings, self.qpc.number, self.context().id);
         let (send_slots, sends) = slots(rings.shape.depth);
         let (receive_slots, receives) = slots(rings.receive_depth);
-        *lock(&self.posted) = vec![send_slots.keeper(), receive_slots.keeper()];
+        *lock(&self.posted) = vec![send_slots.keep_alive(), receive_slots.keep_alive()];
         let takes_datagrams = matches!(self.qpc.service, Service::UD | Service::MLX);
         let receives = match &self.srq {
             Some(srq) => Receives::Shared(srq.slots.clone(), srq.wqe_index),
@@ -180,10 +175,10 @@ impl SharedQp {
             takes_datagrams,
         };
         if self.cqs().count() == 1 {
-            self.send_cq.updates.join(qp(sends, receives));
+            self.send_cq.updates.add_qp(qp(sends, receives));
         } else {
-            self.send_cq.updates.join(qp(sends, Receives::Elsewhere));
-            self.receive_cq.updates.join(qp(None, receives));
+            self.send_cq.updates.add_qp(qp(sends, Receives::Elsewhere));
+            self.receive_cq.updates.add_qp(qp(None, receives));
         }
 
         let record = rings.receive_record.clone();
@@ -191,21 +186,10 @@ impl SharedQp {
         if !self.hca().strict {
             receive.open();
         }
-        (
-            SendRing::new(
-                rings.send.clone(),
-                rings.shape,
-                Tap::fit(
-                    &self.hca().pci().tracer,
-                    rings.format.clone(),
-                    &rings.send,
-                    self.qpc.service,
-                ),
-                send_slots,
-                device,
-            ),
-            receive,
-        )
+        let tracer = &self.hca().pci().tracer;
+        let format = Tap::install(tracer, rings.format.clone(), &rings.send, self.qpc.service);
+        let send = SendRing::new(rings.send.clone(), rings.shape, format, send_slots, device);
+        (send, receive)
     }
 
     /// Runs a transition. One to RESET takes effect at [`Self::stop`].
@@ -224,13 +208,13 @@ impl SharedQp {
         // on using its buffers, so then the whole card must be.
         let stopped = port
             .map_or(Ok(()), |port| {
-                self.give_up_shared_receive(port)?;
+                self.flush_srq_receive(port)?;
                 hca.ops.reset_qp(hca.commands(), self.qpc.number)
             })
             .inspect_err(|error| hca.pci().fail(error));
         for cq in self.cqs() {
-            if cq.updates.leave(self.qpc.number) && self.notify_on_reset {
-                cq.signal.notify(cq.number);
+            if cq.updates.remove_qp(self.qpc.number) && self.notify_on_reset {
+                cq.cq_events.notify(cq.number);
             }
         }
         hca.event_loop.notify_waiters();
@@ -238,7 +222,7 @@ impl SharedQp {
     }
 
     /// Flushes the SRQ receive that the QP is part-way through, which a reset would lose.
-    fn give_up_shared_receive(&self, port: u8) -> Result<()> {
+    fn flush_srq_receive(&self, port: u8) -> Result<()> {
         if self.srq.is_none() {
             return Ok(());
         }
@@ -247,12 +231,8 @@ impl SharedQp {
             return Ok(());
         }
         let none = Attributes::default();
-        let fail = Transition::find(from, QpState::Error)?.plan(
-            hca,
-            &self.qpc,
-            &none,
-            &none.port(port),
-        )?;
+        let to_error = Transition::find(from, QpState::Error)?;
+        let fail = to_error.plan(hca, &self.qpc, &none, &none.port(port))?;
         hca.event_loop
             .flush(Qpn::new(self.qpc.number), || fail.run(hca))
     }

@@ -41,15 +41,15 @@ pub(crate) struct SharedSrq {
 }
 
 impl Pd {
-    /// Makes a shared receive queue for at least `depth` receives, of up to `segments` each.
+    /// Makes a shared receive queue for at least `depth` receives, of up to `max_sge` each.
     #[doc(alias = "ibv_create_srq")]
-    pub fn create_srq(&self, depth: u32, segments: u32) -> Result<Srq> {
+    pub fn create_srq(&self, depth: u32, max_sge: u32) -> Result<Srq> {
         let (hca, limits) = (self.hca(), &self.hca().limits);
         let (firmware, family) = (&hca.firmware, hca.family());
         hca.require(firmware.limits.features.srq, "shared receive queues")?;
         within("an SRQ's depth", depth, 1, limits.srq_depth)?;
-        within("an SRQ's segments", segments, 1, limits.max_srq_sge)?;
-        let stride = (CONTROL_BYTES + segments as usize * DataSegment::BYTES).next_power_of_two();
+        within("an SRQ's segments", max_sge, 1, limits.max_srq_sge)?;
+        let stride = (CONTROL_BYTES + max_sge as usize * DataSegment::BYTES).next_power_of_two();
         let stride = match family {
             Family::Mthca => stride.max(MIN_STRIDE_BYTES),
             Family::Mlx4 => stride,
@@ -65,21 +65,24 @@ impl Pd {
             .for_each(|slot| link(family, &ring, slot, (slot + 1) % geometry.entries));
         let lists = ScatterLists::new(
             geometry.cells(&buffer, 0, CONTROL_BYTES),
-            segments,
+            max_sge,
             self.context().id,
         )
-        .ended();
+        .terminated();
 
         let mut undo = self.undo();
-        let address = hca.map_ring(undo.lend(&buffer), self.number(), Writer::Host, &mut undo)?;
+        let address = hca.map_ring(
+            undo.keep_dma(&buffer),
+            self.number(),
+            Writer::Host,
+            &mut undo,
+        )?;
         let (memory, finish) = hca.provider.prepare_srq(firmware, address, &mut undo)?;
         let number = hca.create_srq(memory, self.number(), geometry, &mut undo)?;
         let record = finish(number);
 
-        let (slots, wqe_index) = (
-            Arc::new(SharedSlots::new(geometry.entries)),
-            WqeIndex::new(0, geometry.entries, stride),
-        );
+        let slots = Arc::new(SharedSlots::new(geometry.entries));
+        let wqe_index = WqeIndex::new(0, geometry.entries, stride);
         let shared = Arc::new(SharedSrq {
             _undo: undo,
             slots,
@@ -112,10 +115,10 @@ impl Srq {
         self.ring.count() - 1
     }
 
-    /// Posts one receive, whose completion carries `id`.
+    /// Posts one receive, whose completion carries `wr_id`.
     #[inline]
     #[doc(alias = "ibv_post_srq_recv")]
-    pub fn post(&mut self, sink: impl Sink, id: u64) -> Result<(), Refused> {
+    pub fn post(&mut self, sink: impl Sink, wr_id: u64) -> Result<(), Refused> {
         let (slots, entries) = (&self.shared.slots, self.ring.count());
         // Receives mostly end in order, so the first slot tried is mostly free.
         let mut later = (1..entries).map(|ahead| (self.next + ahead) % entries);
@@ -123,7 +126,7 @@ impl Srq {
             return Err(Refused::new(Reason::QueueFull, sink));
         };
         link(self.family, &self.ring, self.next, after);
-        slots.put(self.next, self.lists.write(self.next, sink, id)?);
+        slots.put(self.next, self.lists.write(self.next, sink, wr_id)?);
         (self.next, self.posted) = (after, self.posted.wrapping_add(1));
         self.record.release(
             PostedRecord {
@@ -140,24 +143,16 @@ impl Srq {
     #[doc(alias = "ibv_modify_srq")]
     pub fn set_limit(&mut self, limit: u32) -> Result<()> {
         within("an SRQ's limit", limit, 0, self.depth())?;
-        self.shared
-            .context
-            .hca
-            .commands()
-            .run::<ArmSrq>(self.shared.number, &limit.into())
+        let commands = self.shared.context.hca.commands();
+        commands.run::<ArmSrq>(self.shared.number, &limit.into())
     }
 
     /// Asks the card for the limit, which is 0 once its event has come.
     #[doc(alias = "ibv_query_srq")]
     pub fn limit(&self) -> Result<u32> {
-        Ok(self
-            .shared
-            .context
-            .hca
-            .commands()
-            .run::<QuerySrq>(self.shared.number, &())?
-            .limit
-            .into())
+        let commands = self.shared.context.hca.commands();
+        let context = commands.run::<QuerySrq>(self.shared.number, &())?;
+        Ok(context.limit.into())
     }
 }
 

@@ -30,9 +30,11 @@ macro_rules! transports {
 }
 
 transports! {
-    /// A reliable connection (`IBV_QPT_RC`): sends, RDMA writes and reads, and atomics, each carried out once and in order.
+    /// A reliable connection (`IBV_QPT_RC`): sends, RDMA writes and reads, and atomics, each
+    /// carried out once and in order.
     Rc = RC;
-    /// An unreliable connection (`IBV_QPT_UC`): sends and RDMA writes. A lost packet drops its message.
+    /// An unreliable connection (`IBV_QPT_UC`): sends and RDMA writes. A lost packet drops its
+    /// message.
     Uc = UC;
     /// Unreliable datagrams (`IBV_QPT_UD`): sends of one packet, to any UD QP.
     Ud = UD;

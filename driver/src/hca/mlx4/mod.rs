@@ -24,7 +24,7 @@ use uhca_fw_cmds::query::{self, DeviceLimits};
 use uhca_ib_wire::mad::class;
 
 use super::boot::Boot;
-use super::family::{Quirks, Running};
+use super::family::{Quirks, StartedCard};
 use super::hcr::Commands;
 use super::profile::{FamilySizes, LinuxSizes, Profile};
 use crate::error::{Error, Result};
@@ -56,11 +56,11 @@ const QUIRKS: Quirks = Quirks {
     narrow_limits: |limits| limits.max_sge_rd = limits.max_sge_rd.min(mlx4::MAX_READ_SEGMENTS),
 };
 
-pub(crate) fn bring_up(pci: Arc<Pci>, options: &Options) -> Result<Running> {
+pub(crate) fn bring_up(pci: Arc<Pci>, options: &Options) -> Result<StartedCard> {
     pci.allow_dma(false)?;
     let ownership = own_and_reset(&pci)?;
     let mut boot = Boot::new(pci, &QUIRKS, options, ownership)?;
-    check_interface(&boot.about)?;
+    check_interface(&boot.fw_info)?;
     boot.start_firmware()?;
     set_page_size(&boot)?;
 
@@ -110,7 +110,7 @@ pub(crate) fn bring_up(pci: Arc<Pci>, options: &Options) -> Result<Running> {
     })?;
     let secure_host =
         limits.mad_demux && configure_mad_demux(&firmware.commands)?.is_smp_firewall();
-    Ok(Running {
+    Ok(StartedCard {
         ops: Arc::new(Mlx4 { secure_host }),
         provider: Box::new(Mlx4Provider::new(&firmware, options)),
         firmware,
@@ -136,7 +136,8 @@ fn try_take(pci: &Pci, offset: usize) -> Result<Option<()>> {
     }
 }
 
-/// Takes the ownership semaphore, and resets the card. VFIO gives the card to us alone, so a semaphore that is taken was left by a killed process. It becomes ours, and the close frees it.
+/// Takes the ownership semaphore, and resets the card. VFIO gives the card to us alone, so a
+/// semaphore that is taken was left by a killed process. It becomes ours, and the close frees it.
 fn own_and_reset(pci: &Arc<Pci>) -> Result<Ownership> {
     try_take(pci, mlx4::OWNERSHIP_OFFSET)?;
     let mut ownership = Ownership(Some(pci.clone()));
@@ -150,11 +151,11 @@ fn own_and_reset(pci: &Arc<Pci>) -> Result<Ownership> {
     Ok(ownership)
 }
 
-fn check_interface(about: &query::Firmware) -> Result<()> {
-    match about.interface_revision {
+fn check_interface(fw_info: &query::Firmware) -> Result<()> {
+    match fw_info.interface_revision {
         mlx4::INTERFACE_REVISION => Ok(()),
         revision @ ..mlx4::INTERFACE_REVISION => Err(Error::OldFirmware {
-            found: about.version.to_string(),
+            found: fw_info.version.to_string(),
             needed: format!(
                 "it speaks revision {revision} of the command interface, not {}",
                 mlx4::INTERFACE_REVISION
@@ -166,13 +167,11 @@ fn check_interface(about: &query::Firmware) -> Result<()> {
 
 /// Says that pages are 4 KiB. Some firmware refuses, and then has that size anyway.
 fn set_page_size(boot: &Boot) -> Result<()> {
-    match boot.commands.run::<SetStaticConfig>(
-        0,
-        &StaticConfig {
-            change_page_size: true,
-            ..Default::default()
-        },
-    ) {
+    let config = StaticConfig {
+        change_page_size: true,
+        ..Default::default()
+    };
+    match boot.commands.run::<SetStaticConfig>(0, &config) {
         Err(Error::CommandFailed { .. }) => Ok(()),
         outcome => outcome,
     }

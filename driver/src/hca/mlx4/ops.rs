@@ -11,14 +11,13 @@ use uhca_fw_cmds::hcr::Status;
 use uhca_fw_cmds::mlx4::EqDoorbell;
 use uhca_fw_cmds::port::{PortLimits, PortSettings};
 use uhca_fw_cmds::trace::Kind;
-use uhca_ib_wire::mad::PortInfo;
 use zerocopy::IntoBytes;
 
 use crate::error::{Error, Result};
 use crate::hca::family::{FamilyOps, Writer};
 use crate::hca::firmware::Firmware;
 use crate::hca::hcr::Commands;
-use crate::hca::mpt::RingAddress;
+use crate::hca::mpt::RingMapping;
 use crate::hca::undo::Undo;
 use crate::pci::Pci;
 
@@ -43,16 +42,12 @@ impl FamilyOps for Mlx4 {
     }
 
     fn configure_port(&self, commands: &Commands, port: u8, limits: &PortLimits) -> Result<()> {
-        let capabilities = commands
-            .ask::<PortInfo>(port, port.into())?
-            .capabilities
-            .get();
         let mut settings = PortSettings {
             change_mtu: true,
             max_mtu: limits.max_mtu,
             change_lanes: true,
             lanes: 8,
-            capabilities,
+            capabilities: commands.port_info(port)?.capabilities.get(),
             ..Default::default()
         };
         // VLs and MTU share the port's buffers, so the largest MTU may leave room for fewer VLs.
@@ -90,8 +85,8 @@ impl FamilyOps for Mlx4 {
         pd: u32,
         _: Writer,
         undo: &mut Undo,
-    ) -> Result<RingAddress> {
-        Ok(RingAddress {
+    ) -> Result<RingMapping> {
+        Ok(RingMapping {
             pages: firmware.write_mtt(&buffer, 0, undo)?,
             pd,
             ..Default::default()
@@ -102,14 +97,8 @@ impl FamilyOps for Mlx4 {
         commands.run::<ResizeMlx4Cq>(number, context)
     }
 
-    fn finish_transition(
-        &self,
-        QpTransition {
-            changes, context, ..
-        }: &mut QpTransition,
-        port: u8,
-        from: QpState,
-    ) {
+    fn finish_transition(&self, transition: &mut QpTransition, port: u8, from: QpState) {
+        let (changes, context) = (&mut transition.changes, &mut transition.context);
         // The queues' addresses are given only once. A QP on an SRQ has no doorbell record.
         if from != QpState::RESET {
             context.pages = Default::default();

@@ -11,7 +11,7 @@ use uhca_fw_cmds::{Layout, PAGE_BYTES, Word};
 use crate::allocators::IndexAllocator;
 use crate::error::Result;
 use crate::hca::firmware::Firmware;
-use crate::hca::mpt::RingAddress;
+use crate::hca::mpt::RingMapping;
 use crate::hca::provider::{CqParts, Mlx4Memory, Prepared, Provider, QueueMemory};
 use crate::hca::undo::Undo;
 use crate::options::Options;
@@ -52,14 +52,14 @@ impl Mlx4Provider {
     fn prepare<A>(
         &self,
         firmware: &Firmware,
-        ring: RingAddress,
+        ring: RingMapping,
         undo: &mut Undo,
     ) -> Result<(QueueMemory<A>, Dma)> {
         let record = firmware.pci.memory.allocate(RECORD_BYTES, RECORD_BYTES)?;
         let memory = Mlx4Memory {
             uar: self.uar,
             pages: ring.pages,
-            record: undo.lend(&record).start,
+            record: undo.keep_dma(&record).start,
         };
         Ok((QueueMemory::Mlx4(memory), record))
     }
@@ -81,7 +81,7 @@ impl Provider for Mlx4Provider {
     fn prepare_cq(
         &self,
         firmware: &Firmware,
-        ring: RingAddress,
+        ring: RingMapping,
         undo: &mut Undo,
     ) -> Result<Prepared<'static, CreateCq, CqParts>> {
         let (memory, records) = self.prepare(firmware, ring, undo)?;
@@ -93,31 +93,20 @@ impl Provider for Mlx4Provider {
         Ok((memory, Box::new(|_| parts)))
     }
 
-    fn record_arming(
-        &self,
-        record: &Dma,
-        &ArmDoorbell {
-            sequence,
-            trigger,
-            consumer,
-            ..
-        }: &ArmDoorbell,
-    ) {
-        DoorbellRecord::new(record).release(
-            ArmRecord {
-                sequence,
-                trigger,
-                consumer,
-                ..Default::default()
-            }
-            .encode(),
-        );
+    fn record_arming(&self, record: &Dma, doorbell: &ArmDoorbell) {
+        let arm = ArmRecord {
+            sequence: doorbell.sequence,
+            trigger: doorbell.trigger,
+            consumer: doorbell.consumer,
+            ..Default::default()
+        };
+        DoorbellRecord::new(record).release(arm.encode());
     }
 
     fn prepare_srq(
         &self,
         firmware: &Firmware,
-        ring: RingAddress,
+        ring: RingMapping,
         undo: &mut Undo,
     ) -> Result<Prepared<'static, CreateSrq, Dma>> {
         let (memory, record) = self.prepare(firmware, ring, undo)?;
@@ -135,7 +124,7 @@ impl Provider for Mlx4Provider {
     fn prepare_qp<'a>(
         &'a self,
         firmware: &'a Firmware,
-        ring: RingAddress,
+        ring: RingMapping,
         _: usize,
         undo: &mut Undo,
     ) -> Result<Prepared<'a, CreateQp, (SendFormat, Dma)>> {

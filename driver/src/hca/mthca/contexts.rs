@@ -48,7 +48,7 @@ pub fn qp(
     let bytes = u64::from(RESPONDER_ENTRY_BYTES) << firmware.sizes.log_responder_depth;
     let responder_entries =
         firmware.tables.responder_base * InitHca::BASE_UNIT + u64::from(index) * bytes;
-    firmware.icm.back(responder_entries, bytes)?;
+    firmware.icm.map_range(responder_entries, bytes)?;
     Ok(QpContext {
         uar,
         lkey: abi.lkey,

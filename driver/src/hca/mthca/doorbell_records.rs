@@ -13,8 +13,10 @@ use crate::hca::firmware::Firmware;
 use crate::hca::undo::Undo;
 use crate::pci::Dma;
 
-/// The allocator of doorbell records. A UAR's records form two groups, which grow towards each other from the ends of its context. Each queue has a place in both, and once they meet, the next UAR is used.
-pub(super) struct Records {
+/// The allocator of doorbell records. A UAR's records form two groups, which grow towards each
+/// other from the ends of its context. Each queue has a place in both, and once they meet, the next
+/// UAR is used.
+pub(super) struct DoorbellRecords {
     first_uar: u32,
     /// The records of one UAR.
     count: u32,
@@ -46,7 +48,7 @@ impl Record {
     }
 }
 
-impl Records {
+impl DoorbellRecords {
     pub fn new(uars: Range<u32>, context: AllocUcontextResp) -> Self {
         let count = context.uarc_size / RECORD_BYTES as u32;
         let places = count / 2 * uars.len() as u32;

@@ -8,7 +8,7 @@ mod provider;
 
 use std::sync::Arc;
 
-use doorbell_records::Records;
+use doorbell_records::DoorbellRecords;
 use ops::Mthca;
 use uhca_fw_cmds::command::{DisableLam, EnableLam};
 use uhca_fw_cmds::hcr::Status;
@@ -18,7 +18,7 @@ use uhca_fw_cmds::query::DeviceLimits;
 use uhca_fw_cmds::{PAGE_BYTES, mthca};
 
 use super::boot::Boot;
-use super::family::{Quirks, Running};
+use super::family::{Quirks, StartedCard};
 use super::profile::{FamilySizes, LinuxSizes, Profile};
 use crate::error::{Error, Result};
 use crate::options::Options;
@@ -49,7 +49,7 @@ const QUIRKS: Quirks = Quirks {
     },
 };
 
-pub(crate) fn bring_up(pci: Arc<Pci>, options: &Options) -> Result<Running> {
+pub(crate) fn bring_up(pci: Arc<Pci>, options: &Options) -> Result<StartedCard> {
     pci.allow_dma(false)?;
     pci.reset()?;
     let mut boot = Boot::new(pci.clone(), &QUIRKS, options, ())?;
@@ -107,18 +107,18 @@ pub(crate) fn bring_up(pci: Arc<Pci>, options: &Options) -> Result<Running> {
         qp_tab_size: firmware.tables.capacity(Object::Qp),
         uarc_size: (PAGE_BYTES as u32) << LOG_RECORD_PAGES,
     };
-    Ok(Running {
+    Ok(StartedCard {
         ops: Arc::new(Mthca::new(&firmware)),
-        provider: Box::new(Records::new(first_uar..uars, ucontext)),
+        provider: Box::new(DoorbellRecords::new(first_uar..uars, ucontext)),
         firmware,
     })
 }
 
 /// Linux holds both queues to the smaller of their limits, so no more is known to work.
 fn keep_smaller_wqe_limits(limits: &mut DeviceLimits) {
-    let segments = limits.send_segments.min(limits.receive_segments);
+    let sges = limits.send_segments.min(limits.receive_segments);
     let bytes = limits.send_wqe_bytes.min(limits.receive_wqe_bytes);
-    (limits.send_segments, limits.receive_segments) = (segments, segments);
+    (limits.send_segments, limits.receive_segments) = (sges, sges);
     (limits.send_wqe_bytes, limits.receive_wqe_bytes) = (bytes, bytes);
 }
 

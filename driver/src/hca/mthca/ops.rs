@@ -15,7 +15,7 @@ use crate::error::Result;
 use crate::hca::family::{FamilyOps, Writer};
 use crate::hca::firmware::Firmware;
 use crate::hca::hcr::Commands;
-use crate::hca::mpt::{MptParams, RingAddress};
+use crate::hca::mpt::{MptParams, RingMapping};
 use crate::hca::undo::Undo;
 use crate::pci::Pci;
 
@@ -31,8 +31,8 @@ impl Mthca {
     pub fn new(firmware: &Firmware) -> Self {
         let in_bar = |bus_address: u64| bus_address as usize % pci::REGISTER_BAR_BYTES;
         Self {
-            eq_arm: in_bar(firmware.about.eq_arm) + mthca::EQ_ARM_OFFSET,
-            eq_consumers: in_bar(firmware.about.eq_consumers),
+            eq_arm: in_bar(firmware.fw_info.eq_arm) + mthca::EQ_ARM_OFFSET,
+            eq_consumers: in_bar(firmware.fw_info.eq_consumers),
         }
     }
 }
@@ -52,20 +52,12 @@ impl FamilyOps for Mthca {
     }
 
     fn start_port(&self, commands: &Commands, port: u8, limits: &PortLimits) -> Result<()> {
-        let PortLimits {
-            max_mtu,
-            widths,
-            lanes,
-            log_gids,
-            log_pkeys,
-            ..
-        } = *limits;
         let start = PortStart {
-            max_mtu,
-            widths,
-            lanes,
-            gids: 1 << log_gids,
-            pkeys: 1 << log_pkeys,
+            max_mtu: limits.max_mtu,
+            widths: limits.widths,
+            lanes: limits.lanes,
+            gids: 1 << limits.log_gids,
+            pkeys: 1 << limits.log_pkeys,
             ..Default::default()
         };
         commands.run::<InitIb>(port.into(), &start)
@@ -90,7 +82,7 @@ impl FamilyOps for Mthca {
         pd: u32,
         writer: Writer,
         undo: &mut Undo,
-    ) -> Result<RingAddress> {
+    ) -> Result<RingMapping> {
         let rights = Rights {
             local_read: true,
             local_write: writer == Writer::Card,
@@ -107,7 +99,7 @@ impl FamilyOps for Mthca {
             },
             undo,
         )?;
-        Ok(RingAddress {
+        Ok(RingMapping {
             lkey: region.key(),
             pd,
             ..Default::default()
@@ -118,14 +110,8 @@ impl FamilyOps for Mthca {
         commands.run::<ResizeMthcaCq>(number, context)
     }
 
-    fn finish_transition(
-        &self,
-        QpTransition {
-            changes, context, ..
-        }: &mut QpTransition,
-        port: u8,
-        from: QpState,
-    ) {
+    fn finish_transition(&self, transition: &mut QpTransition, port: u8, from: QpState) {
+        let (changes, context) = (&mut transition.changes, &mut transition.context);
         // A connection's new path names its port again.
         changes.port |= changes.route && from == QpState::SQD;
         let is_special = context.service == Service::MLX;

@@ -1,4 +1,5 @@
-//! What libmthca does for a new queue: it takes doorbell records, and fills in a struct of the user ABI.
+//! What libmthca does for a new queue: it takes doorbell records, and fills in a struct of the user
+//! ABI.
 
 use uhca_fw_cmds::mthca::abi::{CreateCq, CreateQp, CreateSrq};
 use uhca_fw_cmds::mthca::{RecordKind, RecordTag, SEND_DOORBELL_OFFSET};
@@ -6,20 +7,20 @@ use uhca_fw_cmds::uar::ArmDoorbell;
 use uhca_fw_cmds::{Layout, Word};
 use zerocopy::IntoBytes;
 
-use super::doorbell_records::Records;
+use super::doorbell_records::DoorbellRecords;
 use crate::error::Result;
 use crate::hca::firmware::Firmware;
-use crate::hca::mpt::RingAddress;
+use crate::hca::mpt::RingMapping;
 use crate::hca::provider::{CqParts, Prepared, Provider, QueueMemory};
 use crate::hca::undo::Undo;
 use crate::pci::{Dma, DoorbellRecord};
 use crate::queue::{Doorbell, Geometry, MthcaSq, SendFormat};
 
-impl Provider for Records {
+impl Provider for DoorbellRecords {
     fn prepare_cq(
         &self,
         firmware: &Firmware,
-        ring: RingAddress,
+        ring: RingMapping,
         undo: &mut Undo,
     ) -> Result<Prepared<'static, CreateCq, CqParts>> {
         let (uar, [consumer, arm]) = self.take(
@@ -44,29 +45,22 @@ impl Provider for Records {
     }
 
     fn record_arming(&self, record: &Dma, doorbell: &ArmDoorbell) {
-        let ArmDoorbell {
-            sequence,
-            trigger,
-            cq,
-            consumer,
-            ..
-        } = *doorbell;
         let [tag] = RecordTag {
-            queue: cq,
+            queue: doorbell.cq,
             kind: RecordKind::CQ_ARM,
-            sequence,
-            trigger,
+            sequence: doorbell.sequence,
+            trigger: doorbell.trigger,
             ..Default::default()
         }
         .encode();
         // Aligned, so both words go in one store.
-        record.write(0, [Word::new(consumer), tag].as_bytes());
+        record.write(0, [Word::new(doorbell.consumer), tag].as_bytes());
     }
 
     fn prepare_srq(
         &self,
         firmware: &Firmware,
-        ring: RingAddress,
+        ring: RingMapping,
         undo: &mut Undo,
     ) -> Result<Prepared<'static, CreateSrq, Dma>> {
         let (uar, [record]) = self.take(firmware, [RecordKind::SRQ], undo)?;
@@ -88,7 +82,7 @@ impl Provider for Records {
     fn prepare_qp<'a>(
         &'a self,
         firmware: &'a Firmware,
-        ring: RingAddress,
+        ring: RingMapping,
         send_offset: usize,
         undo: &mut Undo,
     ) -> Result<Prepared<'a, CreateQp, (SendFormat, Dma)>> {

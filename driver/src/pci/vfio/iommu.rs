@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code)]
 
+use std::mem::offset_of;
 use std::ops::Range;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::{fs, io};
@@ -9,7 +10,6 @@ use std::{fs, io};
 use rustix::io::Errno;
 use rustix::ioctl::{Opcode, Updater, ioctl, opcode};
 use rustix::process::{Resource, getrlimit};
-use std::mem::offset_of;
 use uhca_fw_cmds::PAGE_BYTES;
 use vfio_bindings::bindings::vfio::{
     VFIO_DMA_MAP_FLAG_READ, VFIO_IOMMU_TYPE1_INFO_CAP_IOVA_RANGE, VFIO_IOMMU_TYPE1_INFO_DMA_AVAIL,
@@ -73,8 +73,8 @@ pub(super) fn map_read_only(
         iova,
         size: len as u64,
     };
-    // SAFETY: `container` keeps its descriptor open, and the call takes this struct. The kernel pins
-    // the pages, and the card can change nothing through them.
+    // SAFETY: `container` keeps its descriptor open, and the call takes this struct. The kernel
+    // pins the pages, and the card can change nothing through them.
     unsafe {
         let container = BorrowedFd::borrow_raw(container.as_raw_fd());
         Ok(ioctl(

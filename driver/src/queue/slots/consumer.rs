@@ -11,14 +11,14 @@ pub(crate) struct Consumer {
 
 impl Consumer {
     #[inline(always)]
-    pub fn front(&mut self) -> Front<'_> {
+    pub fn outstanding(&mut self) -> Outstanding<'_> {
         let End { ring, cell } = &mut self.end;
         let ring: &Ring = ring;
         let (head, tail) = (
             ring.head.load(Ordering::Acquire),
             ring.tail.load(Ordering::Relaxed),
         );
-        Front {
+        Outstanding {
             ring,
             // SAFETY: the result borrows the consumer, which keeps the ring alive.
             cell: unsafe { cell.as_ref() },
@@ -30,7 +30,7 @@ impl Consumer {
 }
 
 /// The oldest requests of a queue. Iterating takes them, and frees each one's slot at once.
-pub(crate) struct Front<'a> {
+pub(crate) struct Outstanding<'a> {
     ring: &'a Ring,
     cell: &'a Cell,
     /// The consumer's own copy of `cell`.
@@ -40,7 +40,7 @@ pub(crate) struct Front<'a> {
     len: usize,
 }
 
-impl Front<'_> {
+impl Outstanding<'_> {
     /// The number of the oldest request.
     #[inline(always)]
     pub fn oldest(&self) -> u32 {
@@ -100,7 +100,7 @@ impl Front<'_> {
     }
 }
 
-impl Iterator for Front<'_> {
+impl Iterator for Outstanding<'_> {
     type Item = WrSlot;
 
     #[inline(always)]

@@ -11,7 +11,7 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 
-pub(crate) use consumer::{Consumer, Front};
+pub(crate) use consumer::{Consumer, Outstanding};
 use crossbeam_utils::CachePadded;
 pub(crate) use producer::{Producer, Published, Staging, Summaries};
 pub(crate) use shared::SharedSlots;
@@ -22,7 +22,7 @@ use crate::pci::WordPair;
 
 /// What a request's completion needs and its CQE does not say.
 pub(crate) struct WrSlot {
-    pub id: u64,
+    pub wr_id: u64,
     pub buffer: Option<Buffer>,
     pub operation: Operation,
     pub signaling: Signaling,
@@ -41,7 +41,7 @@ pub(crate) enum Signaling {
 
 impl WrSlot {
     const EMPTY: Self = Self {
-        id: 0,
+        wr_id: 0,
         buffer: None,
         operation: Operation::Send,
         signaling: Signaling::Silent,

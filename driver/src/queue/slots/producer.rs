@@ -40,7 +40,7 @@ impl Producer {
     }
 
     /// A handle that keeps the buffers in these slots alive.
-    pub fn keeper(&self) -> Arc<dyn Send + Sync> {
+    pub fn keep_alive(&self) -> Arc<dyn Send + Sync> {
         self.end.ring.clone()
     }
 

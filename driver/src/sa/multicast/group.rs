@@ -56,7 +56,8 @@ pub(super) struct PendingQuery {
     transaction: u64,
     /// The join's options; `None` for a leave.
     pub join: Option<JoinOptions>,
-    /// The subnet has changed since the request was sent, or its members have left: no one wants it.
+    /// The subnet has changed since the request was sent, or its members have left: no one wants
+    /// it.
     pub is_stale: bool,
 }
 
@@ -120,7 +121,7 @@ impl GroupMember {
     pub fn conclude(&mut self, outcome: &Result<Group, Arc<Error>>, now: Duration) -> bool {
         let outcome = match (outcome, self.phase) {
             (Ok(group), _) => self.admit(group).map_err(Arc::new),
-            (Err(cause), _) if self.has_joined && is_link_trouble(cause) => {
+            (Err(cause), _) if self.has_joined && cause.is_port_inactive() => {
                 self.phase = Phase::Out;
                 return false;
             }
@@ -159,11 +160,6 @@ impl GroupMember {
         (self.phase, self.has_joined) = (Phase::Joined(*group), true);
         Ok(*group)
     }
-}
-
-/// Whether an error will pass when the port goes active.
-pub(super) fn is_link_trouble(error: &Error) -> bool {
-    matches!(error, Error::NoLink { .. } | Error::NoManager { .. })
 }
 
 impl PortGroup {

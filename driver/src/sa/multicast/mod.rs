@@ -45,8 +45,9 @@ fn outcome(result: &JoinResult) -> Option<Result<Group>> {
 }
 
 impl Qp<Ud> {
-    /// Joins a group as [`Device::join`](crate::Device::join) does, with this QP's port, partition and Q_Key in place of
-    /// those in `options`. In a state that receives, the QP is attached as the join completes.
+    /// Joins a group as [`Device::join`](crate::Device::join) does, with this QP's port, partition
+    /// and Q_Key in place of those in `options`. In a state that receives, the QP is attached as
+    /// the join completes.
     ///
     /// The membership keeps the QP alive.
     pub fn join(&self, options: &JoinOptions) -> Result<Membership> {
@@ -81,6 +82,10 @@ impl Membership {
         })
     }
 
+    fn table(&self) -> &GroupTable {
+        self.port.agent()
+    }
+
     /// The SA's record, or an [`Error::Join`]; `None` while the first join is in flight.
     ///
     /// After the SM restarts the group is joined again, and this may change.
@@ -91,22 +96,17 @@ impl Membership {
 
     /// Waits for [`Membership::outcome`], which comes within the join's patience.
     pub fn wait(&self) -> Result<Group> {
-        let (event_loop, waited) = (&self.port.event_loop, Duration::MAX);
-        event_loop.wait(event_loop.deadline(waited), || lock(&self.result).is_some())?;
-        outcome(&self.result).unwrap_or(Err(Error::TimedOut {
-            waited,
-            stall: None,
-        }))
+        (self.port.event_loop).wait_for_value(Duration::MAX, || outcome(&self.result))?
     }
 
     /// Has `callback` called with the outcome, even if that has come already, and with that of each
     /// later join. It replaces any earlier one.
     ///
-    /// The event loop calls `callback` with no lock held, so it may use or drop any handle. While it runs, other than in a wait, the device answers no SM. Dropping the membership does not wait for it, so a call that had begun may come just after the drop.
+    /// The event loop calls `callback` with no lock held, so it may use or drop any handle. While
+    /// it runs, other than in a wait, the device answers no SM. Dropping the membership does not
+    /// wait for it, so a call that had begun may come just after the drop.
     pub fn on_outcome(&self, callback: impl Fn(Result<Group>) + Send + Sync + 'static) {
-        self.port
-            .agent::<GroupTable>()
-            .set_callback(self.id, Arc::new(callback));
+        self.table().set_callback(self.id, Arc::new(callback));
         self.port.wake();
     }
 
@@ -114,10 +114,8 @@ impl Membership {
     /// It is not told while another membership of the port needs the same state.
     #[doc(alias = "rdma_leave_multicast")]
     pub fn leave(self) -> Result<()> {
-        self.port.block_on(|then| {
-            self.port
-                .agent::<GroupTable>()
-                .remove(&self.port, self.id, Some(then));
+        self.port.block_on(|on_done| {
+            self.table().remove(&self.port, self.id, Some(on_done));
             Ok(())
         })
     }
@@ -125,9 +123,7 @@ impl Membership {
 
 impl Drop for Membership {
     fn drop(&mut self) {
-        self.port
-            .agent::<GroupTable>()
-            .remove(&self.port, self.id, None);
+        self.table().remove(&self.port, self.id, None);
     }
 }
 

@@ -2,14 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use uhca_ib_wire::Gid;
 use uhca_ib_wire::mad::{ClassPortInfo, Mad, McMemberRecord};
 
 use super::OutcomeCallback;
-use super::group::{GroupMember, NextStep, PendingQuery, PortGroup, is_link_trouble};
+use super::group::{GroupMember, NextStep, PendingQuery, PortGroup};
 use super::join::{Group, JoinOptions, JoinState, leave_request};
 use crate::error::{Error, Result};
 use crate::hca::Event;
@@ -66,14 +66,14 @@ impl GroupTable {
         drop(state);
     }
 
-    pub(super) fn remove(&self, port: &MadPort, id: u64, then: Option<Callback<()>>) {
+    pub(super) fn remove(&self, port: &MadPort, id: u64, on_done: Option<Callback<()>>) {
         let mut state = lock(&self.state);
         let Some(key) = state.keys.remove(&id) else {
             return;
         };
         let entry = state.schedule(key);
         let _former = entry.members.remove(&id);
-        entry.leavers.extend(then);
+        entry.leavers.extend(on_done);
         // The answer is still awaited, as it says what there is to leave.
         if let Some(query) = &mut entry.pending
             && let Some(options) = &query.join
@@ -188,7 +188,7 @@ impl State {
             NextStep::Idle(until) => {
                 let mut failure = entry.leave_failure.take();
                 (entry.leavers.drain(..))
-                    .for_each(|then| then(port, failure.take().map_or(Ok(()), Err)));
+                    .for_each(|on_done| on_done(port, failure.take().map_or(Ok(()), Err)));
                 self.timers.extend(until.map(|until| (until, key)));
                 if entry.members.is_empty() {
                     self.groups.remove(&key);
@@ -238,10 +238,8 @@ impl State {
             && !key.0.is_multicast()
         {
             // To ask again would be to make another group.
-            let (unnamed, named) = (
-                self.groups.remove(&key).unwrap_or_default(),
-                (group.mgid, 0),
-            );
+            let unnamed = self.groups.remove(&key).unwrap_or_default();
+            let named = (group.mgid, 0);
             (unnamed.members.into_iter()).for_each(|(id, member)| self.insert(named, id, member));
             self.schedule(named).leavers.extend(unnamed.leavers);
             (key, counts) = (named, true);
@@ -276,12 +274,16 @@ impl State {
     fn on_leave_response(&mut self, key: Key, answer: Result<()>) {
         self.complete(key);
         let matters = |error: &Error| {
-            !is_link_trouble(error) && !matches!(error, Error::AdministratorRefused { .. })
+            !error.is_port_inactive() && !matches!(error, Error::AdministratorRefused { .. })
         };
         if let Some(error) = answer.err().filter(matters) {
             self.schedule(key).leave_failure = Some(error);
         }
     }
+}
+
+fn state_of(port: &MadPort) -> MutexGuard<'_, State> {
+    lock(&port.agent::<GroupTable>().state)
 }
 
 /// Sends the join, or first a ClassPortInfo query to learn whether its join state is offered.
@@ -293,33 +295,32 @@ fn ask_to_join(
 ) -> Result<u64> {
     port.require_active()?;
     if options.state == JoinState::SendOnlyFull && !has_send_only_full {
-        let then = move |port: &MadPort, answer| {
-            lock(&port.agent::<GroupTable>().state).on_class_port_info(port, key, &options, answer)
+        let on_done = move |port: &MadPort, answer| {
+            state_of(port).on_class_port_info(port, key, &options, answer)
         };
         return port.query_sa(
             Mad::get::<ClassPortInfo>(0),
             options.patience,
             |_| None,
-            then,
+            on_done,
         );
     }
     let request = options.request(&port.settings())?;
-    let then = move |port: &MadPort, answer| {
-        lock(&port.agent::<GroupTable>().state).on_join_response(port, key, &options, answer)
-    };
+    let on_done =
+        move |port: &MadPort, answer| state_of(port).on_join_response(port, key, &options, answer);
     port.query_sa(
         request,
         options.patience,
         move |status| options.explain(status),
-        then,
+        on_done,
     )
 }
 
 fn ask_to_leave(port: &MadPort, key: Key, state: u8) -> Result<u64> {
     port.require_active()?;
-    let then = move |port: &MadPort, answer: Result<McMemberRecord>| {
-        lock(&port.agent::<GroupTable>().state).on_leave_response(key, answer.map(drop))
+    let on_done = move |port: &MadPort, answer: Result<McMemberRecord>| {
+        state_of(port).on_leave_response(key, answer.map(drop))
     };
     let request = leave_request(key.0, state, &port.settings());
-    port.query_sa(request, Patience::default(), |_| None, then)
+    port.query_sa(request, Patience::default(), |_| None, on_done)
 }

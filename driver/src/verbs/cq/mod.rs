@@ -22,7 +22,7 @@ use zerocopy::IntoBytes;
 use super::completion::Completion;
 use super::context::Context;
 use crate::error::{Result, within};
-use crate::hca::{CqEvents, CqId, CqParts, Notify, RingAddress, Undo, Writer};
+use crate::hca::{CqEvents, CqId, CqParts, Hca, Notify, RingMapping, Undo, Writer};
 use crate::pci::{Dma, DoorbellRecord};
 use crate::queue::{Doorbell, EntryRing};
 use crate::sync::lock;
@@ -61,17 +61,17 @@ pub(super) struct SharedCq {
     _undo: Undo,
     pub updates: QpUpdates,
     pub number: u32,
-    pub signal: Arc<CqEvents>,
+    pub cq_events: Arc<CqEvents>,
     pub context: Arc<Context>,
 }
 
 /// An empty ring for `depth` completions, and the slot that the card leaves unused.
-fn new_ring(context: &Arc<Context>, depth: u32) -> Result<(EntryRing, RingAddress, Undo)> {
+fn new_ring(context: &Arc<Context>, depth: u32) -> Result<(EntryRing, RingMapping, Undo)> {
     let (hca, mut undo) = (&context.hca, context.undo());
     within("a CQ's depth", depth, 1, hca.limits.cq_depth)?;
     let ring = EntryRing::new(hca.pci(), depth + 1, hca.firmware.tables.wide_cqes)?;
     let address = hca.map_ring(
-        undo.lend(ring.memory()),
+        undo.keep_dma(ring.memory()),
         hca.own_pd,
         Writer::Card,
         &mut undo,
@@ -90,8 +90,8 @@ impl Cq {
             consumer_record,
             arm_record,
         } = finish(number);
-        let signal = Arc::new(CqEvents::new(channel));
-        hca.event_loop.watch_cq(number, signal.clone());
+        let cq_events = Arc::new(CqEvents::new(channel));
+        hca.event_loop.watch_cq(number, cq_events.clone());
 
         let updates = QpUpdates::new(firmware.family, ring.clone(), ring_undo);
         Ok(Self {
@@ -107,7 +107,7 @@ impl Cq {
                 _undo: undo,
                 updates,
                 number,
-                signal,
+                cq_events,
                 context: context.clone(),
             }),
         })
@@ -139,6 +139,11 @@ impl Cq {
         self.consumer.wrapping_add(unread)
     }
 
+    #[inline]
+    fn hca(&self) -> &Hca {
+        &self.shared.context.hca
+    }
+
     fn is_empty(&self) -> bool {
         self.ring.peek(self.family, self.consumer).is_none()
     }
@@ -152,19 +157,19 @@ impl Cq {
     #[doc(alias = "ibv_req_notify_cq")]
     pub fn arm(&mut self, trigger: Trigger) {
         let SharedCq {
-            signal,
+            cq_events,
             updates,
             context,
             number,
             ..
         } = &*self.shared;
         let hca = &context.hca;
-        if signal.arm() && !self.is_empty()
-            || updates.has_leaving_qps()
-            || signal.failed.load(Ordering::Acquire)
+        if cq_events.arm() && !self.is_empty()
+            || updates.has_removals()
+            || cq_events.failed.load(Ordering::Acquire)
             || hca.pci().check().is_err()
         {
-            signal.notify(*number);
+            cq_events.notify(*number);
             return hca.event_loop.notify_waiters();
         }
         self.arm_after(self.events(), trigger);
@@ -172,10 +177,11 @@ impl Cq {
 
     /// How many completion events the CQ has raised.
     pub(crate) fn events(&self) -> u32 {
-        self.shared.signal.events()
+        self.shared.cq_events.events()
     }
 
-    /// Rings the arm doorbell. If the CQ has raised more than `events`, the card ignores it; that event then wakes the waiter.
+    /// Rings the arm doorbell. If the CQ has raised more than `events`, the card ignores it; that
+    /// event then wakes the waiter.
     pub(crate) fn arm_after(&mut self, events: u32, trigger: Trigger) {
         let doorbell = ArmDoorbell {
             sequence: ArmDoorbell::FIRST_SEQUENCE.wrapping_add(events as u8),
@@ -188,9 +194,7 @@ impl Cq {
             consumer: self.consumer,
             ..Default::default()
         };
-        self.shared
-            .context
-            .hca
+        self.hca()
             .provider
             .record_arming(&self.arm_record, &doorbell);
         let words = doorbell.encode_for(self.family);
@@ -209,14 +213,14 @@ impl Cq {
     /// Sleeps until there is a completion, or fails with [`TimedOut`](crate::Error::TimedOut).
     pub fn wait(&mut self, timeout: Duration) -> Result<Completion> {
         let shared = self.shared.clone();
-        let (event_loop, signal) = (&shared.context.hca.event_loop, &shared.signal);
+        let (event_loop, cq_events) = (&shared.context.hca.event_loop, &shared.cq_events);
         let deadline = event_loop.deadline(timeout);
         let mut in_time = true;
         loop {
             // Before the poll, since a card raises no second event for one completion.
-            let events = signal.events();
+            let events = cq_events.events();
             if let Some(completion) = self.poll()? {
-                signal.forget_missed(|| self.is_empty());
+                cq_events.forget_missed(|| self.is_empty());
                 return Ok(completion);
             }
             if !in_time {
@@ -224,8 +228,8 @@ impl Cq {
             }
             self.arm_after(events, Trigger::Any);
             let is_woken = || {
-                signal.events() != events
-                    || signal.failed.load(Ordering::Acquire)
+                cq_events.events() != events
+                    || cq_events.failed.load(Ordering::Acquire)
                     || shared.updates.is_pending()
             };
             // A failed card's requests come back from the next poll, and then its error does.
@@ -260,15 +264,12 @@ impl Cq {
             pages: address.pages,
             ..Default::default()
         };
-        shared
-            .context
-            .hca
-            .ops
-            .resize_cq(shared.context.hca.commands(), shared.number, &context)?;
+        let hca = &shared.context.hca;
+        hca.ops.resize_cq(hca.commands(), shared.number, &context)?;
 
         // New entries now go to the new ring. mlx4 has ended the old one with a marker, which took
         // an index: moving the unread entries up to meet the new ones closes that gap.
-        let gap = u32::from(shared.context.hca.quirks().marks_resized_cq);
+        let gap = u32::from(hca.quirks().marks_resized_cq);
         let is_marker = |entry: &RawEntry| {
             gap == 1 && Cqe::decode_for(family, entry).opcode == Cqe::MLX4_RESIZED
         };
@@ -287,7 +288,7 @@ impl Cq {
     /// since the first. Zero for either turns that off. ConnectX only.
     #[doc(alias = "ibv_modify_cq")]
     pub fn moderate(&mut self, count: u16, period: Duration) -> Result<()> {
-        let hca = &self.shared.context.hca;
+        let hca = self.hca();
         hca.require(hca.limits.cq_moderation, "CQ moderation")?;
         within(
             "a CQ's moderation period in microseconds",

@@ -9,10 +9,10 @@ use uhca_ib_wire::{Lid, Qpn};
 use zerocopy::IntoBytes;
 
 use super::Cq;
-use super::fast_path::{Ended, LONGEST_RUN};
+use super::fast_path::{Completed, LONGEST_RUN};
 use super::qp_table::Receives;
 use crate::error::{Error, Result};
-use crate::queue::{Front, Operation, Signaling, WrSlot};
+use crate::queue::{Operation, Outstanding, Signaling, WrSlot};
 use crate::verbs::completion::{Completion, Sender, Status};
 
 impl Cq {
@@ -53,7 +53,7 @@ impl Cq {
         while left > 0 {
             if let Some((qpn, slots)) = self.take_several(left) {
                 left -= slots.len();
-                let mut slots = Ended(slots);
+                let mut slots = Completed(slots);
                 for slot in &mut slots.0 {
                     if slot.is_awaited() {
                         each(Completion::of(qpn, slot));
@@ -64,7 +64,7 @@ impl Cq {
                 }
                 continue;
             }
-            match self.poll_fully(left == most) {
+            match self.poll_slow(left == most) {
                 Ok(Some(completion)) => each(completion),
                 Err(error) if left == most => return Err(error),
                 // An error in a later round persists, so the next call reports it.
@@ -75,18 +75,19 @@ impl Cq {
         Ok(most - left)
     }
 
-    /// A poll for the event loop, which an ordinary empty poll would re-enter. It gives the CQE too, and is only for a CQ whose requests are all signalled.
+    /// A poll for the event loop, which an ordinary empty poll would re-enter. It gives the CQE
+    /// too, and is only for a CQ whose requests are all signalled.
     pub(crate) fn poll_entry(&mut self) -> Result<Option<(Completion, Cqe)>> {
         let Some(entry) = self.ring.peek(self.family, self.consumer) else {
             return Ok(None);
         };
         let cqe = Cqe::decode_for(self.family, &entry);
-        Ok(self.poll_fully(true)?.map(|completion| (completion, cqe)))
+        Ok(self.poll_slow(true)?.map(|completion| (completion, cqe)))
     }
 
     /// Takes a run of CQEs. Not inlined, so that each of the two loops has the registers to itself.
     #[inline(never)]
-    fn take_several(&mut self, most: usize) -> Option<(u32, Front<'_>)> {
+    fn take_several(&mut self, most: usize) -> Option<(u32, Outstanding<'_>)> {
         let most = most.min(LONGEST_RUN);
         match self.family {
             Family::Mthca => self.take_run(Family::Mthca, most),
@@ -110,16 +111,19 @@ impl Cq {
 
     #[inline(never)]
     fn poll_into(&mut self, completion: &mut Option<Completion>) -> Result<()> {
-        self.poll_fully(true).map(|polled| *completion = polled)
+        self.poll_slow(true).map(|polled| *completion = polled)
     }
 
-    /// The slow path, which takes a completion of any kind. Unless this is the `first` of a call, a CQE that makes no sense is left for the next, and finding nothing is no cause to look for a failure.
+    /// The slow path, which takes a completion of any kind. Unless this is the `first` of a call, a
+    /// CQE that makes no sense is left for the next, and finding nothing is no cause to look for a
+    /// failure.
     #[inline(never)]
-    fn poll_fully(&mut self, first: bool) -> Result<Option<Completion>> {
+    fn poll_slow(&mut self, first: bool) -> Result<Option<Completion>> {
         let family = self.family;
         loop {
             let entry = self.ring.peek(family, self.consumer);
-            // Checked after the CQE is read: any QP that could cause it had logged its update by then.
+            // Checked after the CQE is read: any QP that could cause it had logged its update by
+            // then.
             if self.shared.updates.is_pending()
                 && let Some(left) = self
                     .qp_table
@@ -128,11 +132,7 @@ impl Cq {
                 return self.flush_request(left).map(Some);
             }
             let Some(entry) = entry else {
-                return if first {
-                    self.found_nothing()
-                } else {
-                    Ok(None)
-                };
+                return if first { self.on_empty() } else { Ok(None) };
             };
             let index = self.consumer;
             let taken = match self.take(&entry) {
@@ -149,7 +149,8 @@ impl Cq {
         }
     }
 
-    /// Traces CQE number `index` once it is used up, and sends the next poll down the slow path too.
+    /// Traces CQE number `index` once it is used up, and sends the next poll down the slow path
+    /// too.
     #[cold]
     fn trace(&mut self, index: u32, entry: &RawEntry) {
         self.qp_table.clear_cache();
@@ -158,7 +159,8 @@ impl Cq {
         }
     }
 
-    /// Ends the oldest request that `entry` completes, and gives its completion if that is wanted. `None` if `entry` matches no request.
+    /// Ends the oldest request that `entry` completes, and gives its completion if that is wanted.
+    /// `None` if `entry` matches no request.
     fn take(&mut self, entry: &RawEntry) -> Option<Option<Completion>> {
         let (family, cqe) = (self.family, Cqe::decode_for(self.family, entry));
         let (qp, outcome) = (self.qp_table.lookup(cqe.qpn)?, cqe.outcome(family));
@@ -168,7 +170,7 @@ impl Cq {
         } else {
             let slot = match &mut qp.receives {
                 Receives::Messages(receives) | Receives::Datagrams(receives) => {
-                    receives.front().next()?
+                    receives.outstanding().next()?
                 }
                 Receives::Shared(slots, wqe_index) => {
                     slots.take(wqe_index.place(family, cqe.wqe))?
@@ -200,11 +202,12 @@ impl Cq {
         })
     }
 
-    /// Ends the oldest send that `cqe` completes, and says whether it is the one that `cqe` names. Earlier sends were unsignalled, and succeeded; the CQE stays until its own send's turn.
+    /// Ends the oldest send that `cqe` completes, and says whether it is the one that `cqe` names.
+    /// Earlier sends were unsignalled, and succeeded; the CQE stays until its own send's turn.
     #[inline(always)]
     fn end_send(&mut self, family: Family, cqe: &Cqe) -> Option<(WrSlot, bool)> {
         let (sends, wqe_index) = self.qp_table.cached(cqe.qpn)?.sends.as_mut()?;
-        let sends = sends.front();
+        let sends = sends.outstanding();
         let before = wqe_index.before(family, cqe.wqe, sends.oldest());
         let slot = sends.first(before + 1)?.next()?;
         if before == 0 {
@@ -216,7 +219,7 @@ impl Cq {
     /// Gives the entry at the consumer index back to the card.
     #[inline(always)]
     pub(super) fn advance(&mut self, family: Family) {
-        self.reader(family).0.advance(1);
+        self.cursor(family).0.advance(1);
     }
 
     #[cold]
@@ -231,15 +234,15 @@ impl Cq {
     /// Returns a request that the card will never end, unless it may still be using the buffer.
     #[cold]
     fn flush_request(&self, (qpn, slot): (u32, WrSlot)) -> Result<Completion> {
-        let pci = self.shared.context.hca.pci();
+        let pci = self.hca().pci();
         if pci.memory.is_exposed() {
             pci.check()?;
         }
         Ok(Completion::of(qpn, slot).failed(Status::Flushed, 0))
     }
 
-    fn found_nothing(&mut self) -> Result<Option<Completion>> {
-        let hca = &self.shared.context.hca;
+    fn on_empty(&mut self) -> Result<Option<Completion>> {
+        let hca = self.hca();
         hca.event_loop.idle();
         if let Err(failure) = hca.pci().check() {
             // The card may have written a last entry between our look and its being stopped.
@@ -251,7 +254,7 @@ impl Cq {
                 .take_any()
                 .map_or(Err(failure), |left| self.flush_request(left).map(Some));
         }
-        if self.shared.signal.failed.load(Ordering::Acquire)
+        if self.shared.cq_events.failed.load(Ordering::Acquire)
             && self.ring.peek(self.family, self.consumer).is_none()
         {
             return Err(Error::CqOverrun {
@@ -266,7 +269,7 @@ impl Completion {
     #[inline(always)]
     fn of(qpn: u32, slot: WrSlot) -> Self {
         Self {
-            id: slot.id,
+            id: slot.wr_id,
             status: Status::Success,
             operation: slot.operation,
             qpn: Qpn::new(qpn),

@@ -1,6 +1,8 @@
 //! Which work queues complete in a CQ.
 //!
-//! QPs come and go on other threads than the one that polls, and polling takes no lock. So QPs log updates, which the poller applies in step with the CQEs: a QP is removed at the index after its last CQE. None of its CQEs is lost, or mistaken for a later QP's with the same number.
+//! QPs come and go on other threads than the one that polls, and polling takes no lock. So QPs log
+//! updates, which the poller applies in step with the CQEs: a QP is removed at the index after its
+//! last CQE. None of its CQEs is lost, or mistaken for a later QP's with the same number.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
@@ -85,14 +87,14 @@ impl CqQp {
     fn take_any(&mut self) -> Option<(u32, WrSlot)> {
         let qpn = self.qpn;
         self.own_queues()
-            .find_map(|queue| queue.front().next())
+            .find_map(|queue| queue.outstanding().next())
             .map(|slot| (qpn, slot))
     }
 }
 
 enum QpUpdate {
-    Join(CqQp),
-    Leave { qpn: u32, at: u32 },
+    Add(CqQp),
+    Remove { qpn: u32, at: u32 },
 }
 
 /// The side of a CQ that QPs see.
@@ -108,9 +110,9 @@ pub(crate) struct UpdateLog {
     /// In the order that they were logged.
     updates: BTreeMap<u64, QpUpdate>,
     /// The key of each QP's latest `Add`, until it is applied or the QP is removed.
-    joins: FxHashMap<u32, u64>,
+    adds: FxHashMap<u32, u64>,
     /// How many of the updates are `Remove`s.
-    leaving: usize,
+    removals: usize,
     /// The index after the last entry that a leaving QP has seen.
     seen: u32,
     pub ring: EntryRing,
@@ -127,8 +129,8 @@ impl UpdateLog {
             .last_key_value()
             .map_or(0, |(last, _)| last + 1);
         match &update {
-            QpUpdate::Join(qp) => drop(self.joins.insert(qp.qpn, key)),
-            QpUpdate::Leave { .. } => self.leaving += 1,
+            QpUpdate::Add(qp) => drop(self.adds.insert(qp.qpn, key)),
+            QpUpdate::Remove { .. } => self.removals += 1,
         }
         self.updates.insert(key, update);
     }
@@ -136,11 +138,11 @@ impl UpdateLog {
     fn take_oldest(&mut self) -> Option<QpUpdate> {
         let (key, update) = self.updates.pop_first()?;
         match &update {
-            QpUpdate::Join(qp) if self.joins.get(&qp.qpn) == Some(&key) => {
-                self.joins.remove(&qp.qpn);
+            QpUpdate::Add(qp) if self.adds.get(&qp.qpn) == Some(&key) => {
+                self.adds.remove(&qp.qpn);
             }
-            QpUpdate::Join(_) => {}
-            QpUpdate::Leave { .. } => self.leaving -= 1,
+            QpUpdate::Add(_) => {}
+            QpUpdate::Remove { .. } => self.removals -= 1,
         }
         Some(update)
     }
@@ -148,7 +150,7 @@ impl UpdateLog {
     /// Follows a resize, which has moved every CQE one index on.
     pub fn shift(&mut self) {
         for update in self.updates.values_mut() {
-            if let QpUpdate::Leave { at, .. } = update {
+            if let QpUpdate::Remove { at, .. } = update {
                 *at = at.wrapping_add(1);
             }
         }
@@ -159,8 +161,8 @@ impl QpUpdates {
     pub fn new(family: Family, ring: EntryRing, ring_undo: Undo) -> Self {
         let log = Mutex::new(UpdateLog {
             updates: BTreeMap::new(),
-            joins: FxHashMap::default(),
-            leaving: 0,
+            adds: FxHashMap::default(),
+            removals: 0,
             seen: 0,
             ring,
             ring_undo,
@@ -180,8 +182,8 @@ impl QpUpdates {
     }
 
     /// Whether the poller has yet to apply a QP's removal.
-    pub fn has_leaving_qps(&self) -> bool {
-        self.is_pending() && lock(&self.log).leaving > 0
+    pub fn has_removals(&self) -> bool {
+        self.is_pending() && lock(&self.log).removals > 0
     }
 
     #[inline(always)]
@@ -190,27 +192,28 @@ impl QpUpdates {
     }
 
     /// Adds a QP, before it can complete anything.
-    pub fn join(&self, qp: CqQp) {
+    pub fn add_qp(&self, qp: CqQp) {
         let mut log = lock(&self.log);
-        log.push(QpUpdate::Join(qp));
+        log.push(QpUpdate::Add(qp));
         self.is_pending.store(true, Ordering::Release);
     }
 
     /// Removes a QP that can complete nothing more. Returns whether an update was logged.
-    pub fn leave(&self, qpn: u32) -> bool {
+    pub fn remove_qp(&self, qpn: u32) -> bool {
         let mut log = lock(&self.log);
         let (consumer, at) = self.unread(&log);
         log.seen = at;
-        // A QP that the poller never heard of, and that left nothing, needs no updates. Without this, they would pile up in a CQ that is not polled.
-        if let Some(key) = log.joins.remove(&qpn)
-            && let Some(QpUpdate::Join(qp)) = log.updates.get_mut(&key)
-            && qp.own_queues().all(|queue| queue.front().is_empty())
+        // A QP that the poller never heard of, and that left nothing, needs no updates. Without
+        // this, they would pile up in a CQ that is not polled.
+        if let Some(key) = log.adds.remove(&qpn)
+            && let Some(QpUpdate::Add(qp)) = log.updates.get_mut(&key)
+            && qp.own_queues().all(|queue| queue.outstanding().is_empty())
             && (consumer == at || !matches!(qp.receives, Receives::Shared(..)))
         {
             log.updates.remove(&key);
             return false;
         }
-        log.push(QpUpdate::Leave { qpn, at });
+        log.push(QpUpdate::Remove { qpn, at });
         self.is_pending.store(true, Ordering::Release);
         true
     }
@@ -313,7 +316,7 @@ impl QpTable {
     pub fn apply_updates(&mut self, updates: &QpUpdates, index: u32) -> Option<(u32, WrSlot)> {
         let mut log = lock(&updates.log);
         loop {
-            if let Some(&QpUpdate::Leave { qpn, at }) = log.updates.values().next() {
+            if let Some(&QpUpdate::Remove { qpn, at }) = log.updates.values().next() {
                 if at.wrapping_sub(index) as i32 > 0 {
                     return None;
                 }
@@ -326,11 +329,11 @@ impl QpTable {
                 }
             }
             match log.take_oldest() {
-                Some(QpUpdate::Join(qp)) => {
+                Some(QpUpdate::Add(qp)) => {
                     self.places.insert(qp.qpn, self.qps.len() as u32);
                     self.qps.push(qp);
                 }
-                Some(QpUpdate::Leave { qpn, .. }) => self.remove(qpn),
+                Some(QpUpdate::Remove { qpn, .. }) => self.remove(qpn),
                 None => {
                     updates.is_pending.store(false, Ordering::Relaxed);
                     return None;
