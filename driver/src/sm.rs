@@ -17,13 +17,11 @@ use crate::verbs::Context;
 /// How many messages may wait for an SM that is still busy with an earlier step.
 const INBOX_DEPTH: usize = 4096;
 
-/// A subnet manager (SM) and its SA, as [`Device::host_manager`](crate::Device::host_manager) runs
-/// one.
+/// A subnet manager (SM) and its SA, for [`Device::host_manager`](crate::Device::host_manager).
 ///
 /// The device's event loop calls it, with no lock held. Times are on one clock, with any origin.
 pub trait Manager: Send {
-    /// Takes a MAD that is an SM's business: a request to the SA, SMInfo, a trap, or
-    /// the response to an SMP of its own.
+    /// Takes an SA request, SMInfo, a trap, or the response to an SMP of the SM's own.
     fn receive(&mut self, now: Duration, mad: &Mad, from: &MadAddress);
 
     /// Hears that its port has changed. The card reports no link that has only come as far as INIT.

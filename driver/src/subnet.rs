@@ -20,6 +20,7 @@ pub use uhca_subnet::{Cause, Event, Options, Role};
 
 use crate::device::Device;
 use crate::error::Result;
+use crate::hca;
 use crate::sm::{Manager, SmRole};
 
 struct OwnSm<F> {
@@ -50,8 +51,8 @@ impl<F: FnMut(Event) + Send> Manager for OwnSm<F> {
         self.manager.receive(now, mad, peer);
     }
 
-    fn changed(&mut self, _: Duration, event: crate::hca::Event) {
-        if matches!(event, crate::hca::Event::PortDown(_)) {
+    fn changed(&mut self, _: Duration, event: hca::Event) {
+        if matches!(event, hca::Event::PortDown(_)) {
             self.manager.sweep_now();
         }
     }

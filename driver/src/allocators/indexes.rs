@@ -27,15 +27,13 @@ struct State {
 /// An allocated index, freed on drop.
 pub(crate) struct Index {
     pub index: u32,
-    /// How often the index was used before. Put above the index in a key or QPN, this makes a stale
-    /// key or QPN miss.
+    /// The index's earlier uses. Put above the index in a key or QPN, it makes a stale one miss.
     pub generation: u32,
     state: Arc<Mutex<State>>,
 }
 
 impl IndexAllocator {
-    /// An allocator of `usable`. The error names the full `table`, and the `option` that enlarges
-    /// it.
+    /// An allocator of `usable`. Its error names the full `table` and the `option` to raise.
     pub fn new(table: &'static str, option: Option<&'static str>, usable: Range<u32>) -> Self {
         Self {
             first: usable.start,

@@ -89,8 +89,7 @@ impl Connection {
         Ok(self.0.drive(|cm, id| cm.confirm(id, private_data))?)
     }
 
-    /// Moves `qp` to [`QpState::Error`], which flushes its requests, and
-    /// [hangs up](Connection::hang_up).
+    /// Moves `qp` to [`QpState::Error`], which flushes its requests, and calls [`Self::hang_up`].
     #[doc(alias = "rdma_disconnect")]
     pub fn disconnect<T: Connected>(&self, qp: &mut Qp<T>, private_data: &[u8]) -> Result<()> {
         self.check_qp(qp)?;
@@ -125,8 +124,7 @@ impl Connection {
         self.0.wait(timeout, |cm_id| cm_id.events.pop_front())
     }
 
-    /// Has `waker` woken once for each event, those that wait already included. It must not wait
-    /// for the device.
+    /// Has `waker` woken once for each event, queued or new. It must not wait for the device.
     pub fn set_waker(&self, waker: Waker) {
         self.0.set_waker(waker, |cm_id| cm_id.events.len());
     }

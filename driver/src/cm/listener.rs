@@ -59,8 +59,7 @@ impl Listener {
         Ok(self.incoming(id))
     }
 
-    /// Has `waker` woken once for each request, those that wait already included. It must not wait
-    /// for the device.
+    /// Has `waker` woken once for each request, queued or new. It must not wait for the device.
     ///
     /// So that every waking finds a request, from now on one whose sender gives up is still taken,
     /// and an answer to it fails.
@@ -69,8 +68,7 @@ impl Listener {
         (0..waiting).for_each(|_| waker.wake_by_ref());
     }
 
-    /// Swaps the waker and returns the backlog's length. The old waker's drop may run anything, so
-    /// it follows the lock.
+    /// Returns the backlog's length. The old waker's drop may run anything, so it follows the lock.
     fn replace_waker(&self, waker: Option<Waker>) -> usize {
         let (waiting, _former) = self.agent.with(|cm| {
             let backlog = cm.backlog(self.filter);

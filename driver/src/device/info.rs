@@ -19,21 +19,21 @@ use crate::verbs::Port;
 pub struct DeviceInfo {
     /// `sinai`, `arbel`, `connectx2`, `connectx3` or `connectx3pro`.
     pub card: &'static str,
-    /// Its family, by the name of Linux's driver: `mthca` or `mlx4`.
+    /// The card's family, by the name of Linux's driver: `mthca` or `mlx4`.
     pub family: &'static str,
     /// Where a real card is; `None` for a model.
     pub address: Option<PciAddress>,
     /// The NUMA node of its slot, if the host says.
     pub numa_node: Option<u32>,
-    /// Its PCIe link, if its configuration space shows one.
+    /// The card's PCIe link, if its configuration space shows one.
     pub pcie: Option<PcieLink>,
-    /// Its PCI vendor id.
+    /// The card's PCI vendor id.
     pub vendor_id: u16,
-    /// Its PCI device id.
+    /// The card's PCI device id.
     pub device_id: u16,
-    /// Its PCI revision.
+    /// The card's PCI revision.
     pub revision: u8,
-    /// Its firmware's version (`fw_ver`).
+    /// The card's firmware version (`fw_ver`).
     pub firmware: String,
     /// The board's name, by which firmware images are chosen.
     pub board_id: String,

@@ -95,11 +95,9 @@ impl Device {
         Cq::new(&self.context, depth, None)
     }
 
-    /// As [`Channel::create_cq`], but each notification is a call of `notify`, so it takes no
-    /// descriptor.
+    /// As [`Channel::create_cq`], but each notification calls `notify`, and needs no descriptor.
     ///
-    /// `notify` runs on any thread, under the driver's locks: it must not block, nor call the
-    /// driver.
+    /// `notify` runs on any thread, under the driver's locks: it must not block or call the driver.
     pub fn create_cq_notifying(
         &self,
         depth: u32,
@@ -149,9 +147,8 @@ impl Device {
         Ok(())
     }
 
-    /// Shuts the card down, and reports what dropping it would keep quiet about: a failure of the
-    /// card at any time, the end of the fabric that it joined, or that other handles still keep it
-    /// open.
+    /// Shuts the card down, and reports what a drop would not: a failure of the card at any time,
+    /// the end of the fabric that it joined, or that other handles still keep it open.
     #[doc(alias = "ibv_close_device")]
     pub fn close(self) -> Result<()> {
         let pci = self.hca().pci().clone();

@@ -8,7 +8,7 @@ use crate::sa::{JoinOptions, Membership, PathQuery, PathRecord};
 use crate::sm::{Manager, SmRole};
 
 impl Device {
-    /// Asks the SA for a path from `port`, and waits for the answer.
+    /// Asks the subnet administrator (SA) for a path from `port`, and waits for the answer.
     #[doc(alias = "rdma_resolve_route")]
     pub fn find_path(&self, port: u8, query: &PathQuery) -> Result<PathRecord> {
         let port = self.mad_port(port)?;

@@ -41,7 +41,7 @@ pub enum HostError {
         address: PciAddress,
         /// The region's first byte.
         first: u64,
-        /// Its last.
+        /// The region's last byte.
         last: u64,
     },
 

@@ -79,8 +79,7 @@ impl Hca {
     }
 }
 
-/// The path in a QP context. The static rate is left out, as the card may have been given a lower
-/// one.
+/// The path in a QP context, less the static rate, as the card may have been given a lower one.
 pub(crate) fn path_of(route: &Route) -> Path {
     let grh = GlobalRoute::default()
         .dgid(Gid(route.dgid))

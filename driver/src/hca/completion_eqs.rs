@@ -1,8 +1,7 @@
 //! Which EQ takes a CQ's completion events.
 //!
 //! An EQ needs an entry for each of its CQs, and cannot be resized. One for every CQ would lock
-//! megabytes, so the first CQs share the EQ of asynchronous events, and the rest get one on first
-//! use.
+//! megabytes, so the first CQs share the asynchronous EQ, and the rest get one on first use.
 
 use std::sync::Mutex;
 
@@ -16,8 +15,7 @@ use crate::error::Result;
 use crate::pci::EVENT_VECTOR;
 use crate::sync::lock;
 
-/// The asynchronous events that can be pending. Each is rare, and the event loop takes them at
-/// once.
+/// The asynchronous events that can be pending. Each is rare, and taken at once.
 const ASYNC_EVENTS: u32 = 64;
 /// The CQs that share the first EQ: as many as give it 2^12 entries.
 const FIRST_CQS: u32 = (1 << 12) - ASYNC_EVENTS - Eq::SPARE;

@@ -91,8 +91,7 @@ impl Eq {
         })
     }
 
-    /// Hands at most a ringful of EQEs to `handle`. Rearms the EQ if there were any, or it
-    /// `may_be_disarmed`.
+    /// Hands at most a ringful of EQEs to `handle`, and rearms after any, or if `may_be_disarmed`.
     fn drain(&mut self, pci: &Pci, may_be_disarmed: bool, mut handle: impl FnMut(RawEntry)) {
         let family = pci.card.family;
         let mut unreported: u32 = 0;

@@ -40,13 +40,11 @@ pub enum Event {
     PortActive(u8),
     /// This port's link went down (`IBV_EVENT_PORT_ERR`).
     PortDown(u8),
-    /// The SM gave this port another LID (`IBV_EVENT_LID_CHANGE`). Peers with the old one are cut
-    /// off.
+    /// This port has another LID (`IBV_EVENT_LID_CHANGE`). Peers no longer reach it by the old one.
     LidChanged(u8),
     /// The SM changed this port's subnet prefix (`IBV_EVENT_GID_CHANGE`).
     GidChanged(u8),
-    /// The SM changed this port's P_Key table (`IBV_EVENT_PKEY_CHANGE`), so an index may stand for
-    /// another key.
+    /// This port's P_Keys changed (`IBV_EVENT_PKEY_CHANGE`), so an index may stand for another key.
     PkeysChanged(u8),
     /// This port's SM has another LID (`IBV_EVENT_SM_CHANGE`).
     ManagerChanged(u8),
@@ -74,7 +72,7 @@ pub enum Event {
     /// A ConnectX card has reached the temperature at which it warns. It still works, but may soon
     /// shut itself down: see to its cooling.
     Overheated {
-        /// Its temperature, in °C.
+        /// The card's temperature, in °C.
         celsius: u16,
     },
     /// The card failed and has been stopped (`IBV_EVENT_DEVICE_FATAL`). Every call now says why.

@@ -1,5 +1,4 @@
-//! The host command register (HCR): one command at a time, polled for at first and then ended by an
-//! event.
+//! The host command register (HCR): one command at a time, polled for until there is a command EQ.
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -248,10 +247,8 @@ impl Commands {
         let deadline = runtime.now() + INTERRUPT_TIME;
         let mut interrupted = queue.interrupted;
         while !interrupted && runtime.now() < deadline {
-            interrupted = self
-                .pci
-                .function
-                .wait(COMMAND_VECTOR, deadline.saturating_sub(runtime.now()));
+            let left = deadline.saturating_sub(runtime.now());
+            interrupted = self.pci.function.wait(COMMAND_VECTOR, left);
         }
         if interrupted {
             Ok(())

@@ -11,8 +11,7 @@ use crate::error::Result;
 use crate::pci::Dma;
 use crate::sync::lock;
 
-/// The mapped chunks, kept until the card closes. Indexes are reused first, so these follow peak
-/// use.
+/// The mapped chunks, kept until the card closes. Indexes are reused first, so they track peak use.
 pub(crate) struct Icm {
     commands: Arc<Commands>,
     /// By ICM address.

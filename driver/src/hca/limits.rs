@@ -71,8 +71,7 @@ pub struct Limits {
     pub atomics: bool,
     /// Whether it has type 2 memory windows, and requests that close them.
     pub windows: bool,
-    /// Whether it has type 1 memory windows, which only
-    /// [`Pd::create_raw_window`](crate::Pd::create_raw_window) makes.
+    /// Whether it has type 1 memory windows, as a [`RawMw`](crate::RawMw) can be.
     pub type_1_windows: bool,
     /// Whether a region can be [registered anew](crate::Mr::reregister) under its key.
     pub reregistration: bool,
@@ -90,8 +89,7 @@ pub(crate) fn longest_send_wqe(firmware: &Firmware) -> usize {
 impl Limits {
     pub(crate) fn of(firmware: &Firmware) -> Self {
         let (limits, family) = (&firmware.limits, firmware.family);
-        // Past 2^15 requests, the cards' 16-bit counts could not tell a full queue from an empty
-        // one.
+        // Past 2^15 requests, the cards' 16-bit counts could not tell a full queue from empty.
         let depth = |log: u8| 1u32 << log.min(15);
         let sges = |most: u8, wqe_bytes: usize, header: usize| {
             u32::from(most).min(((wqe_bytes - header) / DataSegment::BYTES) as u32)

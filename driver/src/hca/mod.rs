@@ -75,7 +75,7 @@ pub(crate) struct Hca {
 impl Hca {
     /// Takes a card from reset to where its commands and events come by interrupt.
     pub fn bring_up(pci: Arc<Pci>, options: &Options) -> Result<Self> {
-        pci.memory.place(options);
+        pci.memory.configure(options);
         let card = match pci.card.family {
             Family::Mthca => mthca::bring_up(pci, options),
             Family::Mlx4 => mlx4::bring_up(pci, options),

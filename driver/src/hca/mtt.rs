@@ -1,5 +1,4 @@
-//! The memory translation table (MTT), which the host writes straight into ICM: no WRITE_MTT is
-//! sent.
+//! The memory translation table (MTT), which the host writes straight into ICM, without WRITE_MTT.
 
 use std::ops::Range;
 

@@ -1,7 +1,6 @@
 //! The half of making a queue that only the card's owner can do: its number, context and commands.
 //!
-//! Under Linux this is the kernel's work. It is given plain data, and nothing that lives in a
-//! process.
+//! Under Linux this is the kernel's work. It takes plain data, and nothing that lives in a process.
 
 use std::ops::Range;
 

@@ -8,7 +8,7 @@ use std::fmt;
 pub struct PcieRate {
     /// Millions of transfers a second on each lane.
     pub lane_mts: u32,
-    /// Its lanes.
+    /// The link's lanes.
     pub lanes: u8,
 }
 
@@ -51,8 +51,7 @@ impl fmt::Display for PcieRate {
     }
 }
 
-/// How much a card moves in one PCIe transaction. It shows as
-/// `payloads of 256 bytes and reads of 512`.
+/// The sizes of a card's PCIe transactions. They show as `payloads of 256 bytes and reads of 512`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct PcieSizes {

@@ -28,15 +28,15 @@ pub struct Sysfs {
 pub struct PciFunction {
     /// Where it is.
     pub address: PciAddress,
-    /// Its PCI vendor id.
+    /// The function's PCI vendor id.
     pub vendor_id: u16,
-    /// Its PCI device id.
+    /// The function's PCI device id.
     pub device_id: u16,
     /// The driver that has it.
     pub driver: Option<String>,
     /// The NUMA node of its slot, if the host says.
     pub numa_node: Option<u32>,
-    /// Its PCIe link, if it has one.
+    /// The function's PCIe link, if it has one.
     pub pcie: Option<PcieLink>,
     pub(crate) folder: PathBuf,
 }
@@ -123,7 +123,7 @@ impl PciFunction {
             .ok_or(HostError::NoIommu { address })
     }
 
-    /// Its IOMMU group, if no kernel driver holds another device in the group. The error lists any.
+    /// The IOMMU group, if no kernel driver holds another of its devices. The error lists any.
     pub fn viable_group(&self) -> Result<u32, HostError> {
         let (group, blockers) = (self.iommu_group()?, self.blockers());
         if blockers.is_empty() {

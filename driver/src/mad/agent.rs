@@ -9,16 +9,14 @@ use uhca_ib_wire::mad::Mad;
 use super::port::MadPort;
 use crate::hca::Event;
 
-/// A user of a port's MADs, as Linux's `ib_mad_agent` is. The event loop calls it, with no lock
-/// held.
+/// A user of a port's MADs, like Linux's `ib_mad_agent`. The event loop calls it with no lock held.
 pub(crate) trait Agent: Any + Send + Sync {
     /// The management classes whose MADs the agent is offered.
     fn classes(&self) -> &'static [u8] {
         &[]
     }
 
-    /// Offers a MAD that neither the firmware nor a transaction wants. Returns whether it was
-    /// taken.
+    /// Offers a MAD that neither the firmware nor a transaction wants. Returns whether it is taken.
     fn receive(&self, _port: &MadPort, _mad: &Mad, _from: &MadAddress) -> bool {
         false
     }

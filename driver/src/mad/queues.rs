@@ -96,8 +96,7 @@ impl MadQueues {
         })
     }
 
-    /// Posts a MAD, or keeps it until there is room. Past the backlog it is lost, as on a full
-    /// link.
+    /// Posts a MAD, or queues it until there is room. Past the backlog it is lost.
     pub fn send(&mut self, envelope: Envelope, mad: &Mad) -> Result<()> {
         let qp = &mut self.qps[usize::from(mad.is_smp())];
         if qp.backlog.len() < BACKLOG {

@@ -1,7 +1,6 @@
 //! The driver's cache of what the SM has set on a port.
 //!
-//! The cache snoops the Sets that pass through us, and is read again when firmware may have taken
-//! one.
+//! It snoops the Sets that pass through us, and is read again when firmware may have taken one.
 
 use std::sync::Arc;
 

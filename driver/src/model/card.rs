@@ -28,8 +28,7 @@ impl ModelCard {
     /// The card that a [self-test's report](crate::selftest::Report::to_json) is about, with its
     /// PCI ids, PCIe link, firmware version, limits and ports.
     ///
-    /// It also claims the features that the model lacks. Its doorbell pages are cut to the model's
-    /// BAR.
+    /// It claims even the features that the model lacks. Its UARs are cut to the model's BAR.
     pub fn reported(path: &Path) -> Result<Self> {
         Ok(Self {
             spec: reported_spec(path)?.into(),

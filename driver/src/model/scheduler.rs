@@ -62,7 +62,7 @@ impl Scheduler {
         (nanos != u64::MAX).then(|| Duration::from_nanos(nanos))
     }
 
-    /// Makes a place for a task, and returns its key.
+    /// Reserves an entry for a task, and returns its key.
     pub fn add(&self) -> u64 {
         self.edit(|timers| {
             timers.keys_given += 1;

@@ -60,8 +60,7 @@ impl Runtime for Stepped {
             if ready() || now >= deadline {
                 return;
             }
-            // Poll now and then, as a thread would: neither dead firmware nor a lost interrupt
-            // wakes us.
+            // Poll, as a thread would: neither dead firmware nor a lost interrupt wakes us.
             let is_over = now >= next_look && self.is_stalled();
             next_look = now + HEALTH_INTERVAL;
             let until = if is_over {

@@ -74,8 +74,7 @@ pub(crate) trait Function: Any + Send + Sync {
         Ok(())
     }
 
-    /// Whether the host knows that a MAD which the card has sent is still waiting to reach a
-    /// switch.
+    /// Whether the host knows that a MAD from the card is still waiting to reach a switch.
     fn is_fabric_behind(&self) -> bool {
         false
     }

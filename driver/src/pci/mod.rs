@@ -124,8 +124,7 @@ impl Pci {
     /// Its DMA is stopped. If that cannot be confirmed, the IOMMU is made to stop it.
     pub fn fail(&self, reason: &dyn std::fmt::Display) {
         self.failure.get_or_init(|| {
-            // Reading the register back also flushes the card's writes. A card that is gone may
-            // come back.
+            // Reading the register back flushes the card's writes. A card that is gone may return.
             if self.allow_dma(false).unwrap_or(true) {
                 self.memory.unmap_all();
             }

@@ -83,7 +83,7 @@ impl Pool {
     }
 
     /// Says where pages are to come from, before the first is needed.
-    pub fn place(&self, options: &Options) {
+    pub fn configure(&self, options: &Options) {
         (self.0.placement).get_or_init(|| Placement::new(options, self.0.function.numa_node()));
     }
 

@@ -38,8 +38,7 @@ unsafe impl Send for Inner {}
 unsafe impl Sync for Inner {}
 
 impl Buffer {
-    /// Cuts the `memory` of a region that nothing else uses into buffers like `first`, `stride`
-    /// apart.
+    /// Cuts `memory`, a region that nothing else uses, into buffers like `first`, `stride` apart.
     pub(crate) fn cut(
         memory: &Dma,
         first: Span,

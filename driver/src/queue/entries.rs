@@ -98,8 +98,7 @@ impl EntryRing {
         })
     }
 
-    /// Returns `len` entries of one lap to the card. On mlx4 the owner bit's flip at each lap does
-    /// that.
+    /// Returns `len` entries of one lap to the card. On mlx4 the next lap's owner bit does that.
     #[inline(always)]
     pub fn give_back(&self, family: Family, index: u32, len: usize) {
         match family {

@@ -9,11 +9,11 @@ use super::sge::{Data, NO_DEVICE, NO_FAST_PATH, SingleSge, Sink, Source, Span};
 #[repr(C)]
 #[doc(alias = "ibv_sge")]
 pub struct RawSpan {
-    /// Its first byte.
+    /// The span's first byte.
     pub address: u64,
-    /// Its length. In [`RawSpans`] it is cut to [`Span::MAX_BYTES`].
+    /// The span's length. In [`RawSpans`] it is cut to [`Span::MAX_BYTES`].
     pub bytes: u32,
-    /// Its region's key.
+    /// The L_Key of the span's region.
     pub lkey: u32,
 }
 

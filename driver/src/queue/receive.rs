@@ -77,8 +77,7 @@ impl ScatterLists {
         self
     }
 
-    /// Writes the scatter list of WQE number `count`, with a terminator unless the list fills the
-    /// WQE.
+    /// Writes the scatter list of WQE number `count`, with a terminator if there is room.
     #[inline(always)]
     pub fn write(&self, count: u32, data: impl Data, wr_id: u64) -> Result<WrSlot, Refused> {
         let (bytes, data) = if let Some(single) = data.single_sge(self.fast_path) {
@@ -99,8 +98,7 @@ impl ScatterLists {
         })
     }
 
-    /// The slow path of `write`, which returns the list's bytes. `data` is passed by value to stay
-    /// in a register.
+    /// The slow path, which returns the list's bytes. Passed by value, `data` stays in a register.
     #[inline(never)]
     fn write_any<D: Data>(&self, count: u32, data: D) -> Result<(u32, D), Refused> {
         let (list, mut written) = (self.lists.at(count), 0);

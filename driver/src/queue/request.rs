@@ -41,8 +41,7 @@ impl Request {
         Self { signalled, ..self }
     }
 
-    /// Raises the receiver's event even if its CQ awaits only solicited ones
-    /// (`IBV_SEND_SOLICITED`).
+    /// Raises the receiver's event even if armed for solicited ones only (`IBV_SEND_SOLICITED`).
     #[inline(always)]
     pub const fn solicited(self) -> Self {
         Self {
@@ -78,8 +77,7 @@ impl From<u64> for Request {
     }
 }
 
-/// A request that was not posted. Those before it in its batch are still there, to submit or
-/// cancel.
+/// A request that was not posted. Those before it in its batch remain, to submit or cancel.
 #[derive(Debug, thiserror::Error)]
 #[error("the request was not posted: {reason}")]
 #[non_exhaustive]
@@ -87,7 +85,7 @@ impl From<u64> for Request {
 pub struct Refused {
     /// Why.
     pub reason: Reason,
-    /// Its buffer, if it had one.
+    /// The request's buffer, if it had one.
     pub buffer: Option<Buffer>,
 }
 
@@ -152,8 +150,7 @@ pub enum Operation {
     Invalidate,
     /// A receive (`IBV_WC_RECV`).
     Receive,
-    /// A receive that a write with an immediate took (`IBV_WC_RECV_RDMA_WITH_IMM`), leaving its
-    /// buffer.
+    /// A receive taken by a write (`IBV_WC_RECV_RDMA_WITH_IMM`). Its buffer is untouched.
     ReceiveRdmaWithImm,
 }
 

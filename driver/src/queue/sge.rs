@@ -36,7 +36,7 @@ impl Span {
     /// The longest that one span, or one [`Buffer`], can be.
     pub const MAX_BYTES: u32 = DataSegment::MAX_BYTES;
 
-    /// Its length.
+    /// The span's length.
     pub fn bytes(&self) -> u32 {
         self.bytes
     }
@@ -75,16 +75,14 @@ impl Span {
 #[doc(alias = "IBV_SEND_INLINE")]
 pub struct Inline<'a>(pub &'a [u8]);
 
-/// What a send or write can carry: a [`Buffer`], a [`Span`], several spans, [`Inline`] bytes, or
-/// with `()` nothing.
+/// The data of a send or write: a [`Buffer`], a [`Span`], several spans, [`Inline`] bytes, or `()`.
 #[expect(private_bounds, reason = "see Data")]
 pub trait Source: Data {}
 
 /// Where a receive, read or atomic can put its bytes: any [`Source`] but [`Inline`].
 pub trait Sink: Source {}
 
-/// A request's data. Not `pub`, or its methods could be called through a bound, to get a
-/// [`Buffer`]'s span.
+/// A request's data. Not `pub`, or a bound would let its methods give out a [`Buffer`]'s span.
 pub(crate) trait Data: Sized {
     /// Whether it has [`Self::pieces`] in place of spans.
     const IS_INLINE: bool = false;

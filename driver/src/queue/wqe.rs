@@ -16,7 +16,7 @@ pub(super) struct Wqe<'a> {
     pub words: RingEntry<'a>,
     /// Where the first word of each block of the ring is kept aside, unless this is empty.
     pub heads: &'a mut [Word],
-    /// Its offset in the ring.
+    /// The WQE's offset in the ring.
     pub start: usize,
     /// The bytes written so far.
     pub end: usize,

@@ -1,4 +1,4 @@
-//! The client of the SA (SA): path records, node records and multicast joins.
+//! The client of the subnet administrator (SA): path records, node records and multicast joins.
 
 mod multicast;
 mod node_records;

@@ -9,8 +9,7 @@ use crate::mad::{MadPort, Patience, PortSettings};
 use crate::verbs::Attributes;
 
 settings! {
-    /// Which path [`Device::find_path`](crate::Device::find_path) is to find. Give a GID, a LID, or
-    /// both.
+    /// The path for [`find_path`](crate::Device::find_path) to find. Give a GID, a LID, or both.
     pub struct PathQuery {
         /// The destination's GID.
         dgid: Option<Gid> = None,
@@ -80,7 +79,7 @@ pub struct PathRecord {
     pub mtu: Mtu,
     /// The rate of its slowest link, unless that is newer than this driver.
     pub rate: Option<Rate>,
-    /// Its partition.
+    /// The record's partition.
     pub pkey: Pkey,
     /// The index of that P_Key in our port's table.
     pub pkey_index: u8,
@@ -117,7 +116,7 @@ impl PathRecord {
         })
     }
 
-    /// Its path, MTU and partition, for [`Qp::connect_with`](crate::Qp::connect_with).
+    /// The record's path, MTU and partition, for [`Qp::connect_with`](crate::Qp::connect_with).
     pub fn attributes(&self) -> Attributes {
         Attributes::default()
             .path(self.path)

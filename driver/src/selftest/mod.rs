@@ -47,8 +47,7 @@ settings! {
     }
 }
 
-/// Resets the card, takes each step until one fails, and closes the card. `on_step` hears of each
-/// step.
+/// Resets the card, takes each step until one fails, and closes the card. `on_step` hears of each.
 pub fn run(subject: Subject<'_>, settings: &Settings, mut on_step: impl FnMut(&Step)) -> Report {
     steps::run(subject, settings, &mut on_step)
 }

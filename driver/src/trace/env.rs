@@ -20,8 +20,7 @@ pub fn log_from_env() -> Result<()> {
     install(|| RawStderr)
 }
 
-/// As [`log_from_env`], but to where the test harness keeps each test's output. Every test may call
-/// it.
+/// As [`log_from_env`], but into the test harness's captured output. Every test may call it.
 pub fn log_from_env_in_tests() -> Result<()> {
     install(TestWriter::new())
 }

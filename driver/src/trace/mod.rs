@@ -20,8 +20,7 @@ pub use env::{log_from_env, log_from_env_in_tests};
 const DECODED: &str = "uhca::driver";
 const RAW: &str = "uhca::raw::driver";
 
-/// Writes past the C library, whose `write` would let a C program's thread be cancelled in a post
-/// or a poll.
+/// Stderr without the C library, whose `write` could cancel a C program's thread in a post or poll.
 pub(crate) struct RawStderr;
 
 impl io::Write for RawStderr {

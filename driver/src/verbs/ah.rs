@@ -8,12 +8,11 @@ use super::pd::Pd;
 use crate::error::Result;
 
 settings! {
-    /// All that one end of a connection must tell the other. See
-    /// [`Qp::endpoint`](crate::Qp::endpoint).
+    /// What one end of a connection must tell the other. See [`Qp::endpoint`](crate::Qp::endpoint).
     pub struct Endpoint {
-        /// Its port's address.
+        /// The LID of the QP's port.
         lid: Lid = Lid(0),
-        /// Its QP.
+        /// The QP's number.
         qpn: Qpn = Qpn::new(0),
         /// The PSN of its first request.
         psn: Psn = Psn::new(0),

@@ -8,7 +8,7 @@ settings! {
     /// What a QP is made with. The defaults fit every card; [`Limits`](crate::Limits) has the most.
     #[doc(alias("ibv_qp_init_attr", "ibv_qp_cap"))]
     pub struct QpOptions {
-        /// Its port.
+        /// The QP's port.
         port: u8 = 1,
         /// The send requests that can be posted and not completed (`max_send_wr`).
         send_depth: u32 = 128,
@@ -18,8 +18,7 @@ settings! {
         max_send_sge: u32 = 2,
         /// The same for a receive, unless it uses an SRQ.
         max_recv_sge: u32 = 2,
-        /// The most [`Inline`](crate::Inline) bytes in a request (`max_inline_data`). More enlarge
-        /// each WQE.
+        /// The most inline bytes in a request (`max_inline_data`). More make every WQE larger.
         inline_bytes: u32 = 28,
         /// What a connection's peer may do, where a region allows it too.
         access: Access = Access::all(),
@@ -28,8 +27,7 @@ settings! {
         /// Whether a UD QP is spared what it sends to a group itself. See
         /// [`Limits::blocks_loopback`](crate::Limits#structfield.blocks_loopback).
         block_loopback: bool = false,
-        /// Whether a reset or drop notifies the QP's armed CQs, which may have its requests to hand
-        /// back.
+        /// Whether a reset or drop notifies the QP's armed CQs, which may have requests to return.
         #[doc(hidden)]
         notify_on_reset: bool = true,
     }
@@ -114,7 +112,6 @@ attributes! {
     retries: u8 = 13,
     /// RC: tries when the peer has no receive, up to 6; with 7, for ever (`rnr_retry`).
     rnr_retries: u8 = 14,
-    /// Whether a drained send queue raises [`Event::Drained`](crate::Event::Drained)
-    /// (`en_sqd_async_notify`).
+    /// Whether to raise [`Drained`](crate::Event::Drained) once drained (`en_sqd_async_notify`).
     notify_drained: bool = 15,
 }

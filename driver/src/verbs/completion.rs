@@ -21,14 +21,12 @@ pub struct Completion {
     pub operation: Operation,
     /// The request's QP (`qp_num`).
     pub qpn: Qpn,
-    /// Its buffer, if it had one.
+    /// The request's buffer, if it had one.
     pub buffer: Option<Buffer>,
-    /// Whether it asked for a completion. If not, this one returns its buffer or reports its
-    /// failure.
+    /// Whether the request was signalled. If not, this returns its buffer or reports its failure.
     pub signalled: bool,
-    /// `byte_len`: for a receive that succeeded, the bytes of the message; on UD, with the 40
-    /// before it that are kept for a GRH. For a read or atomic that succeeded, the bytes read.
-    /// Otherwise 0.
+    /// `byte_len`. For a receive that succeeded, the message's bytes; on UD, with the 40 before it
+    /// that are kept for a GRH. For a read or atomic that succeeded, the bytes read. Otherwise 0.
     pub bytes: u32,
     /// The immediate that came with a receive (`imm_data`).
     pub immediate: Option<u32>,
@@ -54,8 +52,7 @@ pub struct Sender {
     pub has_grh: bool,
     /// The low bits of the LID that it was sent to (`dlid_path_bits`).
     pub path_bits: u8,
-    /// The index of its P_Key; 0 if it has an immediate, which takes that place in the card's
-    /// entry.
+    /// The P_Key index; 0 with an immediate, which takes that place in the CQE.
     pub pkey_index: u8,
 }
 

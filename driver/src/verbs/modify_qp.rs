@@ -125,8 +125,7 @@ impl Transition {
         Ok(())
     }
 
-    /// Checks `new`, and builds the command. `base` is the fixed context, and `set` the earlier
-    /// attributes.
+    /// Checks `new`, and builds the command from the fixed `base` and the attributes already `set`.
     pub fn plan(
         &self,
         hca: &Hca,

@@ -48,20 +48,19 @@ impl Remote {
 /// A memory region. It may change at any moment, so it is copied into and out of, and never
 /// borrowed. Any number of requests can name it at once, each by a [`Span`].
 ///
-/// A copy moves each aligned 8-byte word in one atomic access, so threads may share any part of
-/// one.
+/// A copy moves each aligned 8-byte word in one atomic access, so threads may share any part of it.
 ///
 /// A request that outlives the region fails with a protection error.
 #[doc(alias = "ibv_mr")]
 pub struct Mr(pub(crate) Arc<Region>);
 
 impl Mr {
-    /// Its size in bytes.
+    /// The region's size in bytes.
     pub fn size(&self) -> usize {
         self.0.memory.len()
     }
 
-    /// Its first byte, for a peer.
+    /// The region's first byte, for a peer.
     pub fn remote(&self) -> Remote {
         Remote {
             address: self.0.address,
@@ -128,8 +127,7 @@ impl Span {
     /// # Safety
     ///
     /// While a request with this span is posted, the card may read or write whatever the key and
-    /// address stand for. That must not be a [`Buffer`](crate::Buffer), nor the driver's own
-    /// memory.
+    /// address stand for. That must not be a [`Buffer`](crate::Buffer), nor the driver's memory.
     #[allow(unsafe_code)]
     #[inline]
     pub unsafe fn from_raw(pd: &Pd, address: u64, bytes: u32, lkey: u32) -> Self {

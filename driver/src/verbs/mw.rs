@@ -28,7 +28,7 @@ pub struct Mw {
 }
 
 impl Mw {
-    /// Its key, with the tag of `key`.
+    /// The window's key, with the tag of `key`.
     fn tagged(&self, key: u32) -> u32 {
         self.raw.key & !Mpt::MAX_TAG | key & Mpt::MAX_TAG
     }
@@ -64,7 +64,7 @@ pub struct RawMw {
 }
 
 impl RawMw {
-    /// Its first key. Each binding chooses the low 8 bits anew.
+    /// The window's first key. Each binding chooses the low 8 bits anew.
     pub fn rkey(&self) -> u32 {
         self.key
     }
@@ -82,7 +82,7 @@ pub struct RawBind {
     pub lkey: u32,
     /// Where in the region the window starts.
     pub address: u64,
-    /// Its length.
+    /// The window's length.
     pub bytes: u64,
     /// What a peer may do through it.
     pub access: Access,

@@ -21,8 +21,7 @@ const ALIGN: usize = 64;
 /// A tebibyte: more than any host that takes these cards can lock.
 pub(super) const MAX_REGION_BYTES: u64 = 1 << 40;
 
-/// A protection domain: a QP can use only the memory and addresses of its own. Clones are handles
-/// to the same one.
+/// A protection domain: a QP can use only the MRs and AHs of its own. Clones share the domain.
 #[derive(Clone)]
 #[doc(alias = "ibv_pd")]
 pub struct Pd(Arc<SharedPd>);

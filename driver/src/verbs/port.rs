@@ -11,7 +11,7 @@ use crate::hca::Hca;
 #[non_exhaustive]
 #[doc(alias = "ibv_port_attr")]
 pub struct Port {
-    /// Its number.
+    /// The port's number.
     pub number: u8,
     /// How far it has come. Only an active port carries data.
     pub state: PortState,
@@ -19,11 +19,11 @@ pub struct Port {
     pub physical_state: u8,
     /// Whether it can run Ethernet too. The driver runs it as InfiniBand.
     pub dual_protocol: bool,
-    /// Its address; 0 until a subnet manager gives it one.
+    /// The port's LID; 0 until a subnet manager gives it one.
     pub lid: Lid,
     /// How many low bits of a LID choose a path to it.
     pub lmc: u8,
-    /// Its subnet manager's address.
+    /// The LID of the port's SM.
     pub sm_lid: Lid,
     /// The SL on which to reach the SM.
     pub sm_sl: u8,
@@ -31,9 +31,9 @@ pub struct Port {
     pub subnet_timeout: u8,
     /// The most VLs that it can have for data (`max_vl_num`): 1, 2, 4, 8 or 15.
     pub virtual_lanes: u8,
-    /// Its GUID.
+    /// The port's GUID.
     pub guid: Guid,
-    /// Its first GID.
+    /// The port's first GID.
     pub gid: Gid,
     /// The MTU in use (`active_mtu`).
     pub mtu: Mtu,
@@ -45,7 +45,7 @@ pub struct Port {
     pub speed: Speed,
     /// That speed, in Mb/s.
     pub lane_mbps: u32,
-    /// Its capability mask (`port_cap_flags`).
+    /// The port's capability mask (`port_cap_flags`).
     pub capabilities: u32,
     /// Packets that it has dropped for their P_Key (`bad_pkey_cntr`).
     pub pkey_violations: u16,

@@ -62,8 +62,7 @@ impl Pd {
             .initialised()
     }
 
-    /// Makes a QP and leaves it in [`QpState::Reset`], for one who takes it through every state
-    /// with [`Qp::modify`].
+    /// Makes a QP in [`QpState::Reset`], to be taken through every state with [`Qp::modify`].
     pub fn create_qp_in_reset<T: Transport>(
         &self,
         send_cq: &Cq,
@@ -307,7 +306,7 @@ impl Qp<Ud> {
         self.modify_through(&TO_READY, &Attributes::default().sq_psn(self.first_psn))
     }
 
-    /// Its port, P_Key index and Q_Key, which a join must agree with.
+    /// The QP's port, P_Key index and Q_Key, which a join must agree with.
     pub(crate) fn ud_address(&self) -> (u8, u8, u32) {
         let (set, options) = (&self.attributes, &self.options);
         (

@@ -38,8 +38,7 @@ impl MrRights {
 }
 
 impl Pd {
-    /// As [`Pd::register_at`], with every right to choose. The memory may be empty, unless it
-    /// starts a page.
+    /// As [`Pd::register_at`], with any `rights`. The memory may be empty, unless it starts a page.
     ///
     /// # Safety
     ///

@@ -28,7 +28,7 @@ use crate::sync::lock;
 pub(crate) struct SharedQp {
     /// The parts of its context that never change.
     pub qpc: QpContext,
-    /// Its port, unless it is in reset.
+    /// The QP's port, unless it is in reset.
     port: Mutex<Option<u8>>,
     rings: Rings,
     send_cq: Arc<SharedCq>,
@@ -53,8 +53,7 @@ struct Rings {
 }
 
 impl SharedQp {
-    /// Allocates a QPN, buffer and doorbell records. The card hears of the QP at its first
-    /// transition.
+    /// Allocates a QPN, buffer and doorbell records. The card hears of them at the first change.
     ///
     /// QP0 and QP1 bring their `special` numbers.
     pub fn new(

@@ -33,8 +33,7 @@ transports! {
     /// A reliable connection (`IBV_QPT_RC`): sends, RDMA writes and reads, and atomics, each
     /// carried out once and in order.
     Rc = RC;
-    /// An unreliable connection (`IBV_QPT_UC`): sends and RDMA writes. A lost packet drops its
-    /// message.
+    /// An unreliable connection (`IBV_QPT_UC`): sends and RDMA writes, dropped if a packet is lost.
     Uc = UC;
     /// Unreliable datagrams (`IBV_QPT_UD`): sends of one packet, to any UD QP.
     Ud = UD;

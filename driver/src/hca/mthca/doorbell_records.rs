@@ -13,9 +13,8 @@ use crate::hca::firmware::Firmware;
 use crate::hca::undo::Undo;
 use crate::pci::Dma;
 
-/// The allocator of doorbell records. A UAR's records form two groups, which grow towards each
-/// other from the ends of its context. Each queue has a place in both, and once they meet, the next
-/// UAR is used.
+/// The allocator of doorbell records. A UAR's context has two groups of them, growing inwards from
+/// its ends. Each queue has a place in both, and once they meet, the next UAR is used.
 pub(super) struct DoorbellRecords {
     first_uar: u32,
     /// The records of one UAR.

@@ -1,5 +1,4 @@
-//! What libmthca does for a new queue: it takes doorbell records, and fills in a struct of the user
-//! ABI.
+//! What libmthca does for a new queue: it takes doorbell records, and fills in the user ABI.
 
 use uhca_fw_cmds::mthca::abi::{CreateCq, CreateQp, CreateSrq};
 use uhca_fw_cmds::mthca::{RecordKind, RecordTag, SEND_DOORBELL_OFFSET};

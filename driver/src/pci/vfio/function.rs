@@ -32,7 +32,7 @@ use crate::pci_address::PciAddress;
 pub(crate) struct VfioFunction {
     address: PciAddress,
     numa_node: Option<u32>,
-    /// Its configuration space in sysfs, which this kernel's `vfio-pci` does not filter.
+    /// The configuration space in sysfs, which this kernel's `vfio-pci` does not filter.
     real_config: PathBuf,
     device: VfioDevice,
     /// The device's file again, for the reads and writes whose errors vfio-ioctls only logs.

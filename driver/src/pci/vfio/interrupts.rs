@@ -15,8 +15,7 @@ impl Vector {
         Ok(Self(eventfd(0, flags)?))
     }
 
-    /// Returns once the vector has fired, `timeout` has passed, or a signal has come. Says
-    /// whether it fired.
+    /// Waits for the vector, `timeout` or a signal, and returns whether the vector fired.
     pub fn wait(&self, timeout: Duration) -> bool {
         // A timeout too long to express is as good as none.
         let timeout = Timespec::try_from(timeout).ok();

@@ -36,9 +36,9 @@ struct Info {
 
 /// What the IOMMU can map.
 pub(crate) struct IommuInfo {
-    /// Its smallest page. The kernel shows none smaller than the processor's.
+    /// The IOMMU's smallest page. The kernel shows none smaller than the processor's.
     pub page_bytes: usize,
-    /// Its width, less the MSI window and what the firmware reserves.
+    /// The IOMMU's width, less the MSI window and what the firmware reserves.
     pub iova_ranges: Vec<Range<u64>>,
     pub max_mappings: u32,
 }

@@ -35,7 +35,7 @@ pub(crate) struct WrSlot {
 pub(crate) enum Signaling {
     Silent,
     Signalled,
-    /// It is not signalled, but has a buffer to return.
+    /// The request is not signalled, but has a buffer to return.
     Buffer,
 }
 

@@ -56,8 +56,7 @@ pub(super) struct PendingQuery {
     transaction: u64,
     /// The join's options; `None` for a leave.
     pub join: Option<JoinOptions>,
-    /// The subnet has changed since the request was sent, or its members have left: no one wants
-    /// it.
+    /// Nobody wants the answer: the subnet has changed since, or the members have left.
     pub is_stale: bool,
 }
 

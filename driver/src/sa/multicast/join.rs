@@ -13,13 +13,13 @@ use crate::verbs::QpOptions;
 #[non_exhaustive]
 #[doc(alias = "rdma_cm_mc_join_flags")]
 pub enum JoinState {
-    /// It sends and receives, creates the group, and keeps it alive.
+    /// The port sends and receives, creates the group, and keeps it alive.
     Full,
-    /// It sends and receives, for as long as others keep the group alive.
+    /// The port sends and receives, for as long as others keep the group alive.
     NonMember,
-    /// It only sends, for as long as others keep the group alive.
+    /// The port only sends, for as long as others keep the group alive.
     SendOnlyNonMember,
-    /// It creates the group and keeps it alive, but only sends. Not every SA offers this.
+    /// The port creates the group and keeps it alive, but only sends. Not every SA offers this.
     SendOnlyFull,
 }
 
@@ -54,14 +54,13 @@ settings! {
         create: bool = true,
         /// The key that its datagrams carry.
         qkey: u32 = QpOptions::default().qkey,
-        /// Its SL.
+        /// The group's SL.
         sl: u8 = 0,
-        /// Its traffic class.
+        /// The group's traffic class.
         traffic_class: u8 = 0,
-        /// Its flow label, 20 bits.
+        /// The group's flow label, 20 bits.
         flow_label: u32 = 0,
-        /// The MTU that it must have. Without one a new group may get this port's, and shut out
-        /// ports with less.
+        /// The MTU that it must have. By default it may get this port's, and shut out smaller ones.
         mtu: Option<Mtu> = None,
         /// The rate that it must have, likewise.
         rate: Option<Rate> = None,
@@ -151,13 +150,13 @@ pub(super) fn leave_request(mgid: Gid, state: u8, port: &PortSettings) -> Mad {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Group {
-    /// Its GID.
+    /// The group's GID.
     pub mgid: Gid,
     /// The path to it: its MLID, SL and global route.
     pub path: Path,
     /// The key that its datagrams carry.
     pub qkey: u32,
-    /// Its partition.
+    /// The group's partition.
     pub pkey: Pkey,
     /// The longest message that reaches every member.
     pub mtu: Mtu,

@@ -154,10 +154,8 @@ impl State {
     }
 
     fn member(&mut self, id: u64) -> Option<&mut GroupMember> {
-        self.groups
-            .get_mut(self.keys.get(&id)?)?
-            .members
-            .get_mut(&id)
+        let group = self.groups.get_mut(self.keys.get(&id)?)?;
+        group.members.get_mut(&id)
     }
 
     fn advance(&mut self, port: &MadPort, key: Key, now: Duration) {

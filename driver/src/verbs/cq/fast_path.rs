@@ -27,7 +27,7 @@ impl Drop for Completed<'_> {
     }
 }
 
-/// A CQ's place in its ring.
+/// A CQ's consumer index, and what must be written to advance it.
 pub(super) struct CqCursor<'a> {
     family: Family,
     ring: &'a EntryRing,

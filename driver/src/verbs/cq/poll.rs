@@ -114,16 +114,14 @@ impl Cq {
         self.poll_slow(true).map(|polled| *completion = polled)
     }
 
-    /// The slow path, which takes a completion of any kind. Unless this is the `first` of a call, a
-    /// CQE that makes no sense is left for the next, and finding nothing is no cause to look for a
-    /// failure.
+    /// The slow path, for a completion of any kind. Unless this is the `first` of a call, a CQE
+    /// that makes no sense is left for the next, and an empty CQ is not checked for failure.
     #[inline(never)]
     fn poll_slow(&mut self, first: bool) -> Result<Option<Completion>> {
         let family = self.family;
         loop {
             let entry = self.ring.peek(family, self.consumer);
-            // Checked after the CQE is read: any QP that could cause it had logged its update by
-            // then.
+            // After the CQE is read: any QP that could cause it had logged its update by then.
             if self.shared.updates.is_pending()
                 && let Some(left) = self
                     .qp_table
@@ -149,8 +147,7 @@ impl Cq {
         }
     }
 
-    /// Traces CQE number `index` once it is used up, and sends the next poll down the slow path
-    /// too.
+    /// Traces CQE number `index` once it is used up, and keeps the next poll on the slow path.
     #[cold]
     fn trace(&mut self, index: u32, entry: &RawEntry) {
         self.qp_table.clear_cache();
@@ -173,7 +170,7 @@ impl Cq {
                     receives.outstanding().next()?
                 }
                 Receives::Shared(slots, wqe_index) => {
-                    slots.take(wqe_index.place(family, cqe.wqe))?
+                    slots.take(wqe_index.index(family, cqe.wqe))?
                 }
                 Receives::Elsewhere => return None,
             };
@@ -242,7 +239,7 @@ impl Cq {
     }
 
     fn on_empty(&mut self) -> Result<Option<Completion>> {
-        let hca = self.hca();
+        let hca = &self.shared.context.hca;
         hca.event_loop.idle();
         if let Err(failure) = hca.pci().check() {
             // The card may have written a last entry between our look and its being stopped.

@@ -37,7 +37,7 @@ impl WqeIndex {
 
     /// The index of a WQE, which mthca names by its offset and mlx4 by its number.
     #[inline(always)]
-    pub fn place(&self, family: Family, wqe: u32) -> u32 {
+    pub fn index(&self, family: Family, wqe: u32) -> u32 {
         match family {
             Family::Mthca => wqe.wrapping_sub(self.start) >> self.shift,
             Family::Mlx4 => wqe,
@@ -47,7 +47,7 @@ impl WqeIndex {
     /// How many sends, from number `oldest` on, come before the one that is named.
     #[inline(always)]
     pub fn before(&self, family: Family, wqe: u32, oldest: u32) -> usize {
-        (self.place(family, wqe).wrapping_sub(oldest) & self.mask) as usize
+        (self.index(family, wqe).wrapping_sub(oldest) & self.mask) as usize
     }
 }
 
@@ -262,7 +262,7 @@ impl Drop for QpUpdates {
                     ..
                 }) = qp_table.lookup(cqe.qpn)
             {
-                slots.take(wqe_index.place(family, cqe.wqe));
+                slots.take(wqe_index.index(family, cqe.wqe));
             }
         }
     }
