@@ -15,8 +15,8 @@ const GUIDS_PER_BLOCK: u8 = 8;
 impl Device {
     /// Waits until a subnet manager has made `port` active.
     ///
-    /// After `timeout` the error says what is missing: [`Error::NoLink`] or [`Error::NoManager`].
-    /// [`Error::EthernetPort`] comes at once, as does [`Error::FabricLost`].
+    /// After `timeout` the [`Error`](crate::Error) says what is missing: `NoLink` or `NoManager`.
+    /// `EthernetPort` comes at once, as does `FabricLost`.
     pub fn wait_until_active(&self, port: u8, timeout: Duration) -> Result<Port> {
         let (event_loop, managed) = (&self.hca().event_loop, self.mad_port(port)?);
         let (deadline, mut in_time) = (event_loop.deadline(timeout), true);

@@ -139,7 +139,6 @@ impl Cq {
         self.consumer.wrapping_add(unread)
     }
 
-    #[inline]
     fn hca(&self) -> &Hca {
         &self.shared.context.hca
     }
