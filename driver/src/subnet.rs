@@ -13,9 +13,9 @@
 
 use std::time::Duration;
 
+use uhca_ib_wire::MadAddress;
 use uhca_ib_wire::mad::Mad;
-use uhca_ib_wire::{MadAddress, Path};
-use uhca_subnet::Peer;
+
 pub use uhca_subnet::{Cause, Event, Options, Role};
 
 use crate::device::Device;
@@ -46,9 +46,7 @@ impl Device {
 
 impl<F: FnMut(Event) + Send> Manager for OwnSm<F> {
     fn receive(&mut self, now: Duration, mad: &Mad, from: &MadAddress) {
-        let mut peer = Peer::new(from.path.dlid, from.qpn);
-        (peer.sl, peer.pkey_index) = (from.path.sl, from.pkey_index);
-        self.manager.receive(now, mad, peer);
+        self.manager.receive(now, mad, *from);
     }
 
     fn changed(&mut self, _: Duration, event: hca::Event) {
@@ -59,8 +57,7 @@ impl<F: FnMut(Event) + Send> Manager for OwnSm<F> {
 
     fn step(&mut self, now: Duration, send: &mut dyn FnMut(&Mad, &MadAddress)) -> Option<Duration> {
         while let Some((mad, to)) = self.manager.poll(now) {
-            let address = MadAddress::default().path(Path::to(to.lid).sl(to.sl));
-            send(&mad, &address.qpn(to.qpn).pkey_index(to.pkey_index));
+            send(&mad, &to);
         }
         while let Some(event) = self.manager.next_event() {
             (self.on_event)(event);

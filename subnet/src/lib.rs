@@ -36,7 +36,7 @@ mod switch;
 mod topology;
 
 pub use event::{Cause, Event, Role};
-pub use manager::{Manager, Peer};
+pub use manager::Manager;
 pub use options::Options;
 
 /// The most cards and switches that an SM takes on.

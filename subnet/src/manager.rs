@@ -5,7 +5,7 @@ use core::mem;
 use core::time::Duration;
 
 use uhca_ib_wire::mad::{Attribute, Mad, Notice, Route, SmInfo, class, method, status};
-use uhca_ib_wire::{Guid, Lid, Qpn};
+use uhca_ib_wire::{Guid, Lid, MadAddress, Path, Qpn};
 
 use crate::lids::Lids;
 use crate::routing::Graph;
@@ -18,34 +18,6 @@ use crate::{Event, Options, Role};
 pub const MAX_QUEUED: usize = 4096;
 /// A card raises no event when its link comes up, so an SM on one has to look.
 const LINK_CHECK: Duration = Duration::from_millis(100);
-
-/// Where a MAD comes from, or goes. A directed SMP carries its own route.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Peer {
-    /// Its port.
-    pub lid: Lid,
-    /// Its queue pair.
-    pub qpn: Qpn,
-    /// The service level.
-    pub sl: u8,
-    /// The entry of the host's P_Key table.
-    pub pkey_index: u8,
-}
-
-impl Peer {
-    const DIRECTED: Self = Self::new(Lid::PERMISSIVE, Qpn::SUBNET_MANAGEMENT);
-
-    /// The queue pair `qpn` at `lid`, on service level 0 and with the first P_Key.
-    pub const fn new(lid: Lid, qpn: Qpn) -> Self {
-        Self {
-            lid,
-            qpn,
-            sl: 0,
-            pkey_index: 0,
-        }
-    }
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Timer {
@@ -89,7 +61,7 @@ pub struct Manager {
     timers: BTreeSet<(Duration, Timer)>,
     /// Whether anything has happened since the last step.
     dirty: bool,
-    responses: VecDeque<(Mad, Peer)>,
+    responses: VecDeque<(Mad, MadAddress)>,
     events: VecDeque<Event>,
 }
 
@@ -117,7 +89,9 @@ impl Manager {
     }
 
     /// Takes a response, a trap, a request for SMInfo or a request to the SA.
-    pub fn receive(&mut self, now: Duration, mad: &Mad, from: Peer) {
+    pub fn receive(&mut self, now: Duration, mad: &Mad, from: MadAddress) {
+        // Responses go from our base LID, with no GRH.
+        let from = from.path(Path::to(from.path.dlid).sl(from.path.sl));
         self.now = now;
         self.dirty = true;
         if mad.is_smp() && mad.is_response() {
@@ -143,7 +117,7 @@ impl Manager {
     ///
     /// A directed SMP has not yet been through [`Mad::depart`]. If it has no hops it is for the
     /// host's own agent, and the answer goes to [`Self::receive`] like any other.
-    pub fn poll(&mut self, now: Duration) -> Option<(Mad, Peer)> {
+    pub fn poll(&mut self, now: Duration) -> Option<(Mad, MadAddress)> {
         self.now = now;
         while let Some(smp) = self.smps.take_expired(now) {
             self.dirty = true;
@@ -157,9 +131,10 @@ impl Manager {
         while mem::take(&mut self.dirty) {
             self.step();
         }
+        let directed = MadAddress::to(Lid::PERMISSIVE).qpn(Qpn::SUBNET_MANAGEMENT);
         (self.responses.pop_front())
             .or_else(|| self.sa.poll(now))
-            .or_else(|| Some((self.smps.next(now)?, Peer::DIRECTED)))
+            .or_else(|| Some((self.smps.next(now)?, directed)))
     }
 
     /// When to poll, unless a MAD comes first.
@@ -234,10 +209,10 @@ impl Manager {
         }
     }
 
-    fn respond_to_smp(&mut self, smp: &Mad, from: Peer) -> Option<Mad> {
+    fn respond_to_smp(&mut self, smp: &Mad, from: MadAddress) -> Option<Mad> {
         Some(match (smp.method, smp.attribute.get()) {
             (method::TRAP, Notice::ID) if smp.has_known_version() => {
-                self.on_trap(&smp.value(), from.lid);
+                self.on_trap(&smp.value(), from.path.dlid);
                 smp.refused(0)
             }
             (method::TRAP | method::SEND, _) => return None,

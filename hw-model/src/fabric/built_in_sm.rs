@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
+use uhca_ib_wire::MadAddress;
 use uhca_ib_wire::mad::{Attribute, Mad, SmInfo, capability, class, method};
-use uhca_subnet::{Manager, Options, Peer};
+use uhca_subnet::{Manager, Options};
 
 use super::cables::{Connector, NodeId, PortId};
 use super::network::Network;
@@ -37,7 +38,7 @@ impl Network {
     }
 
     /// Gives the SM a MAD that has reached a switch, if the SM is there and the MAD is for it.
-    pub(super) fn offer_to_sm(&mut self, switch: usize, mad: &Mad, from: Peer) -> bool {
+    pub(super) fn offer_to_sm(&mut self, switch: usize, mad: &Mad, from: MadAddress) -> bool {
         let wanted = if mad.is_smp() {
             mad.is_response() || mad.method == method::TRAP || mad.attribute == SmInfo::ID
         } else {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use uhca_ib_wire::mad::{At, GENERAL_SERVICES_QKEY, Hop, Mad, class, method, status};
 use uhca_ib_wire::{Lid, Qpn};
-use uhca_subnet::Peer;
+use uhca_ib_wire::{MadAddress, Path};
 
 use super::cables::NodeId;
 use super::forward::Origin;
@@ -19,7 +19,7 @@ pub(super) const TRAP_INTERVAL: Duration = Duration::from_secs(1);
 pub struct SwitchMad {
     switch: usize,
     entry: u8,
-    from: Peer,
+    from: MadAddress,
     mad: Mad,
 }
 
@@ -52,8 +52,11 @@ impl Network {
             _ => None,
         };
         if let Some(pkey_index) = pkey_index.filter(|_| port.may_receive(header, size)) {
-            let mut from = Peer::new(header.slid, source);
-            (from.sl, from.pkey_index) = (header.sl, pkey_index);
+            let path = Path::to(header.slid).sl(header.sl);
+            let from = MadAddress::default()
+                .path(path)
+                .qpn(source)
+                .pkey_index(pkey_index);
             self.switch_mads.push_back(SwitchMad {
                 switch,
                 entry,
@@ -117,24 +120,24 @@ impl Network {
     }
 
     /// Sends a MAD that a switch has made.
-    pub(super) fn send_switch_mad(&mut self, switch: usize, mut mad: Mad, to: Peer) {
+    pub(super) fn send_switch_mad(&mut self, switch: usize, mut mad: Mad, to: MadAddress) {
         let hop = mad.depart(self.at(switch, 0));
         self.forward_mad(switch, hop, mad, to);
     }
 
-    fn forward_mad(&mut self, switch: usize, hop: Hop, mad: Mad, peer: Peer) {
+    fn forward_mad(&mut self, switch: usize, hop: Hop, mad: Mad, peer: MadAddress) {
         let own = self.switches[switch].ports[0].lid();
         let (slid, dlid) = match hop {
             Hop::Drop => return,
             Hop::Local | Hop::Out(_) => (Lid::PERMISSIVE, Lid::PERMISSIVE),
             Hop::ToLid(lid) => (own, lid),
-            Hop::AsAddressed => (own, peer.lid),
+            Hop::AsAddressed => (own, peer.path.dlid),
         };
         let mut burst = Burst::of_mad(&mad, slid, dlid);
         if !mad.is_smp() {
             let pkey = self.switches[switch].ports[0].tables.pkey(peer.pkey_index);
             let header = &mut burst.header;
-            (header.dest_qpn, header.sl, header.pkey) = (peer.qpn, peer.sl, pkey);
+            (header.dest_qpn, header.sl, header.pkey) = (peer.qpn, peer.path.sl, pkey);
         }
         let (batch, port_0) = (Batch::of(&burst), NodeId::Switch(switch).port(0));
         (self.switches[switch].ports[0].counters).count_sent(batch.header, batch.size);
@@ -150,7 +153,11 @@ impl Network {
     pub(super) fn send_trap(&mut self, switch: usize) {
         if let Some((trap, sm_lid)) = self.switches[switch].next_trap() {
             (self.timers).set(Alarm::Trap(switch), Some(self.now + TRAP_INTERVAL));
-            self.send_switch_mad(switch, trap, Peer::new(sm_lid, Qpn::SUBNET_MANAGEMENT));
+            self.send_switch_mad(
+                switch,
+                trap,
+                MadAddress::to(sm_lid).qpn(Qpn::SUBNET_MANAGEMENT),
+            );
         }
     }
 }

@@ -15,7 +15,7 @@ use uhca_ib_wire::mad::{
     Attribute, ClassPortInfo, Mad, McMemberRecord, NodeRecord, PathRecord, PortInfo,
     PortInfoRecord, SmInfo, SmInfoRecord, class, method, sa, status,
 };
-use uhca_ib_wire::{Gid, Lid};
+use uhca_ib_wire::{Gid, Lid, MadAddress};
 use zerocopy::FromZeros;
 
 use self::multicast::Groups;
@@ -24,7 +24,7 @@ use self::rmpp::RmppSender;
 use crate::lids::Lids;
 use crate::manager::MAX_QUEUED;
 use crate::topology::Topology;
-use crate::{Options, PACKET_LIFE, Peer};
+use crate::{Options, PACKET_LIFE};
 
 /// The most records in one answer.
 const MAX_RECORDS: usize = 16_384;
@@ -60,9 +60,9 @@ impl Subnet<'_> {
 pub struct Sa {
     pub groups: Groups,
     rmpp: RmppSender,
-    responses: VecDeque<(Mad, Peer)>,
+    responses: VecDeque<(Mad, MadAddress)>,
     /// Responses to joins and leaves, held until the switches have the new trees.
-    unconfirmed: Vec<(Mad, Peer)>,
+    unconfirmed: Vec<(Mad, MadAddress)>,
 }
 
 impl Sa {
@@ -75,14 +75,14 @@ impl Sa {
         }
     }
 
-    pub fn receive(&mut self, now: Duration, subnet: &Subnet, mad: &Mad, from: Peer) {
+    pub fn receive(&mut self, now: Duration, subnet: &Subnet, mad: &Mad, from: MadAddress) {
         let is_one_way = matches!(mad.method, method::SEND | method::TRAP) || mad.is_response();
         let has_room = self.responses.len() + self.unconfirmed.len() < MAX_QUEUED;
         if self.rmpp.on_control(now, mad, from) || is_one_way || !has_room {
             return;
         }
         // There would be no way back to a port that the SM does not know.
-        if subnet.lids.port(from.lid).is_none() {
+        if subnet.lids.port(from.path.dlid).is_none() {
             return;
         }
         let mut response = *mad;
@@ -95,7 +95,13 @@ impl Sa {
     }
 
     /// Answers `request`, by filling in `response`.
-    fn serve(&mut self, subnet: &Subnet, request: &Mad, response: Mad, from: Peer) -> SaResult<()> {
+    fn serve(
+        &mut self,
+        subnet: &Subnet,
+        request: &Mad,
+        response: Mad,
+        from: MadAddress,
+    ) -> SaResult<()> {
         use method::{DELETE, GET, GET_TABLE, SET};
         if !request.has_known_version() {
             return Err(status::BAD_VERSION);
@@ -129,8 +135,12 @@ impl Sa {
             }
             (SET | DELETE, McMemberRecord::ID) => {
                 let record = match request.method {
-                    SET => self.groups.join(subnet, Query::of(request), from.lid)?,
-                    _ => self.groups.leave(subnet, Query::of(request), from.lid)?,
+                    SET => self
+                        .groups
+                        .join(subnet, Query::of(request), from.path.dlid)?,
+                    _ => self
+                        .groups
+                        .leave(subnet, Query::of(request), from.path.dlid)?,
                 };
                 self.unconfirmed
                     .push((single_record(response, &record), from));
@@ -145,7 +155,7 @@ impl Sa {
     fn list<A: Attribute>(
         &mut self,
         response: Mad,
-        to: Peer,
+        to: MadAddress,
         records: impl IntoIterator<Item = A>,
     ) -> SaResult<()> {
         let mut records = records.into_iter();
@@ -180,7 +190,7 @@ impl Sa {
         self.responses.extend(self.unconfirmed.drain(..));
     }
 
-    pub fn poll(&mut self, now: Duration) -> Option<(Mad, Peer)> {
+    pub fn poll(&mut self, now: Duration) -> Option<(Mad, MadAddress)> {
         (self.responses.pop_front()).or_else(|| self.rmpp.poll(now))
     }
 

@@ -3,11 +3,11 @@
 use alloc::vec::Vec;
 use core::time::Duration;
 
+use uhca_ib_wire::MadAddress;
 use uhca_ib_wire::mad::sa::{self, Rmpp};
 use uhca_ib_wire::mad::{Attribute, Mad};
 
 use super::SaResult;
-use crate::Peer;
 
 const MAX_TRANSFERS: usize = 16;
 const ACK_TIMEOUT: Duration = Duration::from_secs(1);
@@ -16,7 +16,7 @@ const RETRIES: u8 = 3;
 struct Transfer {
     /// What every segment starts from.
     response: Mad,
-    to: Peer,
+    to: MadAddress,
     table: Vec<u8>,
     /// The last segment acknowledged, the last sent, and the last that may be.
     acknowledged: u32,
@@ -75,7 +75,7 @@ impl RmppSender {
     pub fn start<A: Attribute>(
         &mut self,
         mut response: Mad,
-        to: Peer,
+        to: MadAddress,
         records: &[A],
     ) -> SaResult<()> {
         if self.0.len() == MAX_TRANSFERS {
@@ -101,11 +101,12 @@ impl RmppSender {
     }
 
     /// Takes a MAD that is about a transfer, rather than a new request. Returns whether it was.
-    pub fn on_control(&mut self, now: Duration, mad: &Mad, from: Peer) -> bool {
+    pub fn on_control(&mut self, now: Duration, mad: &Mad, from: MadAddress) -> bool {
         let rmpp = &mad.sa().rmpp;
         let is_control = rmpp.is_active() && rmpp.kind != Rmpp::DATA;
         let about = self.0.iter().position(|transfer| {
-            (transfer.to.lid, transfer.response.transaction) == (from.lid, mad.transaction)
+            (transfer.to.path.dlid, transfer.response.transaction)
+                == (from.path.dlid, mad.transaction)
         });
         if let Some(index) = about.filter(|_| is_control)
             && !self.0[index].on_ack(now, rmpp)
@@ -116,7 +117,7 @@ impl RmppSender {
         is_control || about.is_some()
     }
 
-    pub fn poll(&mut self, now: Duration) -> Option<(Mad, Peer)> {
+    pub fn poll(&mut self, now: Duration) -> Option<(Mad, MadAddress)> {
         self.0.retain_mut(|transfer| {
             if transfer.deadline <= now {
                 (transfer.sent, transfer.deadline) = (transfer.acknowledged, now + ACK_TIMEOUT);

@@ -280,7 +280,7 @@ fn a_trap_is_repressed() {
         panic!()
     };
     assert_eq!(
-        (repress.method, repress.attribute.get(), to.lid),
+        (repress.method, repress.attribute.get(), to.path.dlid),
         (0x07, 2, Lid(1))
     );
 }

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use uhca_ib_wire::mad::*;
-use uhca_ib_wire::{Gid, Guid, Lid, Qpn};
-use uhca_subnet::{Event, Manager, Options, Peer, Role};
+use uhca_ib_wire::{Gid, Guid, Lid, MadAddress, Qpn};
+use uhca_subnet::{Event, Manager, Options, Role};
 
 use crate::node::Node;
 
@@ -28,7 +28,7 @@ pub struct Fabric {
     leaving: BTreeMap<(Duration, u64), (End, Mad)>,
     pub smps: u64,
     /// What managers have sent by LID.
-    pub sent: Vec<(Mad, Peer)>,
+    pub sent: Vec<(Mad, MadAddress)>,
     pub without_traps: bool,
 }
 
@@ -131,7 +131,7 @@ impl Fabric {
 
     fn trap(&mut self, from: End, notice: Notice) {
         let to = Lid(self.info(from).sm_lid.get());
-        let peer = Peer::new(self.lid(from), Qpn::SUBNET_MANAGEMENT);
+        let peer = MadAddress::to(self.lid(from)).qpn(Qpn::SUBNET_MANAGEMENT);
         if let Some(&(node, _)) = self.walk(from, to).as_ref().and_then(|way| way.last())
             && let Some(manager) = &mut self.nodes[node].manager
             && !self.without_traps
@@ -237,7 +237,7 @@ impl Fabric {
                 manager.receive(
                     self.now,
                     &mad,
-                    Peer::new(Lid::PERMISSIVE, Qpn::SUBNET_MANAGEMENT),
+                    MadAddress::to(Lid::PERMISSIVE).qpn(Qpn::SUBNET_MANAGEMENT),
                 );
             }
             _ if mad.is_response() => {}
@@ -259,7 +259,7 @@ impl Fabric {
 
     /// What the master says at once to `request`, sent by the port `from`.
     pub fn ask(&mut self, from: End, request: Mad) -> Vec<Mad> {
-        let peer = Peer::new(self.lid(from), Qpn::GENERAL_SERVICES);
+        let peer = MadAddress::to(self.lid(from));
         self.sent.clear();
         for manager in self
             .nodes

@@ -2,8 +2,8 @@
 
 use fastrand::Rng;
 use uhca_ib_wire::mad::*;
-use uhca_ib_wire::{Lid, Qpn};
-use uhca_subnet::{Options, Peer};
+use uhca_ib_wire::{Lid, MadAddress, Qpn};
+use uhca_subnet::Options;
 use zerocopy::{FromZeros, IntoBytes};
 
 use crate::fabric::{Fabric, MS, SECOND, sweeping};
@@ -129,10 +129,7 @@ fn rubbish_gets_at_most_one_answer_and_breaks_nothing() {
             member.pkey.set(0xffff);
             mad = mad.carrying(&member);
         }
-        let (now, peer) = (
-            fabric.now,
-            Peer::new(fabric.lid(from), Qpn::GENERAL_SERVICES),
-        );
+        let (now, peer) = (fabric.now, MadAddress::to(fabric.lid(from)));
         fabric.manager(0).receive(now, &mad, peer);
         fabric.run(random.u32(..10) * MS);
         let answers = fabric
@@ -157,7 +154,7 @@ fn a_flood_that_nobody_drains_is_not_kept() {
         for _ in 0..10_000 {
             fabric
                 .manager(0)
-                .receive(MS, &request, Peer::new(Lid(2), Qpn::GENERAL_SERVICES));
+                .receive(MS, &request, MadAddress::to(Lid(2)));
         }
         assert_eq!(
             std::iter::from_fn(|| fabric.manager(0).poll(MS)).count(),
@@ -175,7 +172,7 @@ fn a_flood_of_traps_leaves_no_backlog_of_smps() {
         let (now, before) = (fabric.now, fabric.smps);
         let (trap, peer) = (
             Notice::link_changed(from).trap(),
-            Peer::new(from, Qpn::SUBNET_MANAGEMENT),
+            MadAddress::to(from).qpn(Qpn::SUBNET_MANAGEMENT),
         );
         for _ in 0..10_000 {
             fabric.manager(0).receive(now, &trap, peer);

@@ -6,7 +6,7 @@ use std::time::Duration;
 use uhca::model::{self, Fabric, Topology};
 use uhca::{Device, Group, Mad, MadAddress, Manager, Path, Patience, Qp, QpOptions, SmRole, Ud};
 use uhca_ib_wire::mad::{Attribute, McMemberRecord, PkeyTable, Route, class};
-use uhca_subnet::Peer;
+
 use uhca_tests::{CheckedFabric, MAX_WAIT, Node, SECOND, cards, post};
 
 #[derive(Default)]
@@ -24,18 +24,14 @@ impl Manager for Scripted {
         if mad.class == class::SA {
             self.1.lock().unwrap().requests.push(*mad);
         }
-        self.0
-            .receive(now, mad, Peer::new(from.path.dlid, from.qpn));
+        self.0.receive(now, mad, *from);
     }
 
     fn step(&mut self, now: Duration, send: &mut dyn FnMut(&Mad, &MadAddress)) -> Option<Duration> {
         while let Some((mut mad, to)) = self.0.poll(now) {
             let filter = self.1.lock().unwrap().filter;
             if mad.is_smp() || filter.is_none_or(|filter| filter(&mut mad)) {
-                send(
-                    &mad,
-                    &MadAddress::default().path(Path::to(to.lid)).qpn(to.qpn),
-                );
+                send(&mad, &to);
             }
         }
         self.0.next_deadline()
