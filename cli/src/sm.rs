@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use clap::value_parser;
 use serde_json::{Value, json};
-use uhca::subnet::{Event, Options, Role};
+use uhca::subnet::{SmEvent, SmOptions, SmState};
 use uhca::{Device, Error, Guid, Lid, SmRole};
 
 use crate::cards::{Cards, DeviceFlag, identity, label};
@@ -47,9 +47,9 @@ pub fn start(
     card: &Device,
     port: u8,
     sweep_seconds: u32,
-    on_event: impl FnMut(Event) + Send + 'static,
+    on_event: impl FnMut(SmEvent) + Send + 'static,
 ) -> Result<SmRole> {
-    let mut options = Options::default();
+    let mut options = SmOptions::default();
     options.sweep_every = (sweep_seconds > 0).then(|| Duration::from_secs(sweep_seconds.into()));
     (card.manage_subnet(port, options, on_event)).map_err(|error| ports::name_card(card, error))
 }
@@ -107,18 +107,18 @@ fn manage(arguments: &Arguments, card: &Device, signals: &Signals) -> Result<()>
     Ok(())
 }
 
-fn event_json(event: Event) -> Value {
+fn event_json(event: SmEvent) -> Value {
     let at = |event: &str, guid: Guid, Lid(lid)| json!({ "event": event, "guid": guid.to_string(), "lid": lid });
     match event {
-        Event::Became(Role::Discovering) => json!({ "event": "discovering" }),
-        Event::Became(Role::Master) => json!({ "event": "master" }),
-        Event::Became(Role::StandingBack(other)) => {
+        SmEvent::Became(SmState::Discovering) => json!({ "event": "discovering" }),
+        SmEvent::Became(SmState::Master) => json!({ "event": "master" }),
+        SmEvent::Became(SmState::StandingBack(other)) => {
             json!({ "event": "standing_back", "guid": other.to_string() })
         }
-        Event::PortActive(guid, lid) => at("port_active", guid, lid),
-        Event::SwitchFound(guid, lid) => at("switch_found", guid, lid),
-        Event::Lost(guid, lid) => at("lost", guid, lid),
-        Event::LeftOut(route, cause) => {
+        SmEvent::PortActive(guid, lid) => at("port_active", guid, lid),
+        SmEvent::SwitchFound(guid, lid) => at("switch_found", guid, lid),
+        SmEvent::Lost(guid, lid) => at("lost", guid, lid),
+        SmEvent::LeftOut(route, cause) => {
             json!({ "event": "left_out", "route": route.to_string(), "cause": cause.to_string() })
         }
         _ => json!({ "event": "other", "text": event.to_string() }),

@@ -1,6 +1,6 @@
 //! The active side: it sends the REQ, takes the REP, and confirms with an RTU.
 
-use uhca_ib_wire::cm::{Mra, RejectReason, Rep, Req, Rtu, ServiceId, Subject, TransportCode};
+use uhca_ib_wire::cm::{MessageCode, Mra, RejectReason, Rep, Req, Rtu, ServiceId, TransportCode};
 use uhca_ib_wire::{Lid, MadAddress, Psn, Qpn};
 
 use crate::cm_id::{Key, MRA_TIMEOUT, Retry};
@@ -8,8 +8,8 @@ use crate::error::Result;
 use crate::params::{local_ack_timeout, padded, timer_duration};
 use crate::teardown::rej;
 use crate::{
-    CmId, CmMad, ConnectionManager, Event, Failure, Kind, LocalId, Offer, PrimaryPath, QpInfo,
-    QpParams, State, Terms,
+    CmId, CmMad, ConnectionManager, Event, Failure, LocalId, PeerParams, PrimaryPath, QpInfo,
+    QpParams, QpType, State, Terms,
 };
 
 impl ConnectionManager {
@@ -26,10 +26,10 @@ impl ConnectionManager {
         terms.check()?;
         let private_data = padded(data)?;
         let transport = match qp.kind {
-            Kind::Rc => TransportCode::RC,
-            Kind::Uc => TransportCode::UC,
-            given @ Kind::Ud => Err(Failure::WrongKind {
-                needed: Kind::Rc,
+            QpType::Rc => TransportCode::RC,
+            QpType::Uc => TransportCode::UC,
+            given @ QpType::Ud => Err(Failure::WrongKind {
+                needed: QpType::Rc,
                 given,
             })?,
         };
@@ -38,7 +38,7 @@ impl ConnectionManager {
         let (local, path, peer) = (self.local, record.peer.path, record.peer);
         let params = QpParams {
             qp,
-            peer: Offer {
+            peer: PeerParams {
                 gid: record.route.dgid,
                 path,
                 retries: terms.retries,
@@ -122,8 +122,8 @@ impl ConnectionManager {
     pub(crate) fn on_mra(&mut self, mra: &Mra) {
         let id = mra.remote_id;
         let awaited = match self.state_of(id, mra.local_id) {
-            Some(State::ReqSent) => Subject::REQUEST,
-            Some(State::RepSent) => Subject::REPLY,
+            Some(State::ReqSent) => MessageCode::REQUEST,
+            Some(State::RepSent) => MessageCode::REPLY,
             _ => return,
         };
         let cm_id = self.cm_id(id);
@@ -139,12 +139,12 @@ impl ConnectionManager {
         let (id, remote_id) = (rep.remote_id, rep.local_id);
         match self.state_of(id, remote_id) {
             Some(State::ReqSent) => self.on_first_rep(id, rep),
-            Some(State::RepReceived) => self.respond(mad, mra(id, remote_id, Subject::REPLY)),
+            Some(State::RepReceived) => self.respond(mad, mra(id, remote_id, MessageCode::REPLY)),
             Some(State::Established) => self.resend(id),
             Some(State::TimeWait) if self.has_sent_rej(id) => self.resend(id),
             Some(State::TimeWait | State::Closed) | None => {
                 let reason = RejectReason::INVALID_ID;
-                self.respond(mad, rej(id, remote_id, Subject::REPLY, reason));
+                self.respond(mad, rej(id, remote_id, MessageCode::REPLY, reason));
             }
             Some(_) => {}
         }
@@ -162,7 +162,7 @@ impl ConnectionManager {
 
         let cm_id = self.cm_id(id);
         let params = &mut cm_id.params;
-        params.peer = Offer {
+        params.peer = PeerParams {
             qp: params.qp.qpn(rep.qpn).uses_srq(rep.srq),
             guid: rep.guid,
             responder_resources: rep.responder_resources,
@@ -204,7 +204,7 @@ impl ConnectionManager {
 }
 
 /// The MRA for a repeated REQ or REP that our program has yet to answer.
-pub fn mra(local_id: LocalId, remote_id: u32, subject: Subject) -> Mra {
+pub fn mra(local_id: LocalId, remote_id: u32, subject: MessageCode) -> Mra {
     Mra {
         local_id,
         remote_id,

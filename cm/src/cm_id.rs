@@ -8,7 +8,7 @@ use uhca_ib_wire::cm::{Message, ServiceId};
 use uhca_ib_wire::{Guid, Lid, MadAddress, Qpn};
 
 use crate::params::timer_duration;
-use crate::{Event, Failure, Filter, Found, QpParams, Terms};
+use crate::{Event, Failure, Filter, QpParams, SidrReply, Terms};
 
 /// The service timeout in our MRAs, as a timer code: 69 s, as in rdma_cm.
 pub const MRA_TIMEOUT: u8 = 24;
@@ -60,7 +60,7 @@ pub struct CmId {
     /// The private data of the REP or RTU, once that has allowed our QP to send.
     pub ready_data: Option<Vec<u8>>,
     /// The answer to our SIDR REQ.
-    pub found: Option<Found>,
+    pub found: Option<SidrReply>,
     /// Why it ended, if it failed.
     pub failure: Option<Failure>,
     /// Woken for each event, and for the answer to a SIDR REQ.

@@ -3,7 +3,7 @@
 use uhca_ib_wire::cm::{RejectReason, ServiceId, SidrStatus};
 use uhca_ib_wire::{Lid, Qpn};
 
-use crate::Kind;
+use crate::QpType;
 
 pub type Result<T, E = CallError> = std::result::Result<T, E>;
 
@@ -67,7 +67,7 @@ pub enum Failure {
 
     #[error("this needs a QP of the kind {needed:?}, not {given:?}")]
     #[non_exhaustive]
-    WrongKind { needed: Kind, given: Kind },
+    WrongKind { needed: QpType, given: QpType },
 
     #[error("the connection is of QP {own}, not {given}; give the QP that it was made with")]
     #[non_exhaustive]

@@ -2,7 +2,7 @@
 
 use uhca_ib_wire::{Path, Qpn};
 
-use crate::{Failure, Offer};
+use crate::{Failure, PeerParams};
 
 /// An event of a connection. Each comes at most once, in this order.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -11,7 +11,7 @@ use crate::{Failure, Offer};
 pub enum Event {
     /// The peer accepted our request with a REP, and waits for us to confirm.
     #[doc(alias = "RDMA_CM_EVENT_CONNECT_RESPONSE")]
-    Replied(Offer),
+    Replied(PeerParams),
     /// The peer that we accepted is ready. It holds the private data of the RTU, or nothing if a
     /// DREQ or a packet came first.
     #[doc(alias = "RDMA_CM_EVENT_ESTABLISHED")]
@@ -32,7 +32,7 @@ pub enum Event {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 #[doc(alias = "rdma_ud_param")]
-pub struct Found {
+pub struct SidrReply {
     /// The path to its port.
     pub path: Path,
     /// Its QP.

@@ -28,8 +28,8 @@ mod teardown;
 
 pub use cm_id::{CmId, LocalId, State};
 pub use error::{CallError, Failure};
-pub use event::{Event, Found};
+pub use event::{Event, SidrReply};
 pub use listen::{Backlog, Filter};
 pub use manager::{CmMad, ConnectionManager, LocalPort};
-pub use params::{Kind, Offer, PrimaryPath, QpInfo, QpParams, Terms};
+pub use params::{PeerParams, PrimaryPath, QpInfo, QpParams, QpType, Terms};
 pub use teardown::MAX_RELEASED;

@@ -83,7 +83,7 @@ impl ConnectionManager {
     pub fn stop_listening(&mut self, filter: impl Into<Filter>) {
         let backlog = self.backlogs.remove(&filter.into());
         for id in backlog.into_iter().flat_map(|backlog| backlog.waiting) {
-            self.reject(id, RejectReason::BY_PROGRAM, &[]).ok();
+            self.reject(id, RejectReason::BY_CONSUMER, &[]).ok();
             self.release(id);
         }
     }
@@ -97,7 +97,7 @@ impl ConnectionManager {
         let asked = IpHeader::split(private_data).map(|(header, _)| header.destination);
         let mut listeners = self.listeners(service).peekable();
         listeners.peek().ok_or(RejectReason::INVALID_SERVICE)?;
-        (listeners.find(|listener| listener.takes(asked))).ok_or(RejectReason::BY_PROGRAM)
+        (listeners.find(|listener| listener.takes(asked))).ok_or(RejectReason::BY_CONSUMER)
     }
 
     /// Adds a new cm_id to a backlog. If that is full the request is dropped, and the peer retries.

@@ -67,7 +67,7 @@ impl Terms {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 #[doc(alias = "ibv_qp_type")]
-pub enum Kind {
+pub enum QpType {
     /// A reliable connection.
     #[default]
     Rc,
@@ -83,7 +83,7 @@ settings! {
         /// Its number.
         qpn: Qpn = Qpn::new(0),
         /// Its transport.
-        kind: Kind = Kind::Rc,
+        kind: QpType = QpType::Rc,
         /// Whether it takes its receives from an SRQ.
         uses_srq: bool = false,
     }
@@ -109,7 +109,7 @@ pub struct PrimaryPath {
 /// data.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct Offer {
+pub struct PeerParams {
     /// Its QP.
     pub qp: QpInfo,
     /// Its node.
@@ -138,7 +138,7 @@ pub struct QpParams {
     /// Our QP.
     pub qp: QpInfo,
     /// The peer's parameters, which give our QP its path, destination and retry counts.
-    pub peer: Offer,
+    pub peer: PeerParams,
     /// Our port.
     pub port: u8,
     /// The partition's entry in that port's P_Key table.

@@ -1,6 +1,6 @@
 //! The passive side: it takes the REQ, sends the REP, and waits for the RTU.
 
-use uhca_ib_wire::cm::{RejectReason, Rep, Req, Rtu, Subject, TransportCode};
+use uhca_ib_wire::cm::{MessageCode, RejectReason, Rep, Req, Rtu, TransportCode};
 use uhca_ib_wire::{Gid, GlobalRoute, Lid, Mtu, Path, Qpn};
 
 use crate::active::mra;
@@ -9,8 +9,8 @@ use crate::error::Result;
 use crate::params::{padded, timer_duration};
 use crate::teardown::rej;
 use crate::{
-    CmId, CmMad, ConnectionManager, Event, Failure, Kind, LocalId, Offer, QpInfo, QpParams, State,
-    Terms,
+    CmId, CmMad, ConnectionManager, Event, Failure, LocalId, PeerParams, QpInfo, QpParams, QpType,
+    State, Terms,
 };
 
 impl ConnectionManager {
@@ -18,10 +18,10 @@ impl ConnectionManager {
         let remote_id = req.local_id;
         let key = Key::Req(req.guid, remote_id);
         let remote_qp = Key::RemoteQp(req.guid, req.qpn);
-        let rej = |reason| rej(0, remote_id, Subject::REQUEST, reason);
+        let rej = |reason| rej(0, remote_id, MessageCode::REQUEST, reason);
         if let Some(&id) = self.index.get(&key) {
             return match self.cm_ids[&id].state {
-                State::ReqReceived => self.respond(mad, mra(id, remote_id, Subject::REQUEST)),
+                State::ReqReceived => self.respond(mad, mra(id, remote_id, MessageCode::REQUEST)),
                 State::RepSent => self.resend(id),
                 State::TimeWait if self.has_sent_rej(id) => self.resend(id),
                 State::TimeWait => self.respond(mad, rej(RejectReason::STALE)),
@@ -55,8 +55,8 @@ impl ConnectionManager {
     fn check_req(&mut self, mad: &CmMad, req: &Req, gid: Gid) -> Result<QpParams, RejectReason> {
         let require = |holds: bool, reason| holds.then_some(()).ok_or(reason);
         let kind = match (req.transport, req.extended_transport) {
-            (TransportCode::RC, 0) => Kind::Rc,
-            (TransportCode::UC, 0) => Kind::Uc,
+            (TransportCode::RC, 0) => QpType::Rc,
+            (TransportCode::UC, 0) => QpType::Uc,
             _ => return Err(RejectReason::INVALID_TRANSPORT),
         };
         require(req.remote_gid == gid, RejectReason::INVALID_GID)?;
@@ -69,7 +69,7 @@ impl ConnectionManager {
         let most = self.initial_params(&mad.peer);
         Ok(QpParams {
             qp,
-            peer: Offer {
+            peer: PeerParams {
                 qp: qp.qpn(req.qpn).uses_srq(req.srq),
                 guid: req.guid,
                 gid: req.local_gid,
@@ -91,7 +91,7 @@ impl ConnectionManager {
     }
 
     /// Rejects a REQ or SIDR REQ that a QP of the transport `given` cannot serve.
-    pub(crate) fn require_transport(&mut self, id: LocalId, given: Kind) -> Result<()> {
+    pub(crate) fn require_transport(&mut self, id: LocalId, given: QpType) -> Result<()> {
         let needed = self.cm_id(id).params.qp.kind;
         if needed == given {
             return Ok(());

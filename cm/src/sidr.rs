@@ -7,15 +7,15 @@ use crate::cm_id::{Key, Retry};
 use crate::error::Result;
 use crate::params::padded;
 use crate::{
-    CmId, CmMad, ConnectionManager, Failure, Found, Kind, LocalId, Offer, PrimaryPath, QpInfo,
-    QpParams, State, Terms,
+    CmId, CmMad, ConnectionManager, Failure, LocalId, PeerParams, PrimaryPath, QpInfo, QpParams,
+    QpType, SidrReply, State, Terms,
 };
 
 /// The status of a SIDR REP that stands for a REJ's `reason`.
 pub fn status_for(reason: RejectReason) -> SidrStatus {
     match reason {
         RejectReason::INVALID_SERVICE => SidrStatus::INVALID_SERVICE,
-        _ => SidrStatus::BY_PROGRAM,
+        _ => SidrStatus::BY_CONSUMER,
     }
 }
 
@@ -68,8 +68,8 @@ impl ConnectionManager {
                 return self.respond(mad, rep);
             }
         };
-        let qp = QpInfo::default().kind(Kind::Ud);
-        let peer = Offer {
+        let qp = QpInfo::default().kind(QpType::Ud);
+        let peer = PeerParams {
             qp,
             path: mad.peer.path,
             private_data: req.private_data.into(),
@@ -102,7 +102,7 @@ impl ConnectionManager {
         qkey: u32,
         data: &[u8],
     ) -> Result<()> {
-        self.require_transport(id, Kind::Ud)?;
+        self.require_transport(id, QpType::Ud)?;
         let cm_id = self.cm_id(id);
         cm_id.require(State::SidrReqReceived)?;
         let rep = SidrRep {
@@ -133,7 +133,7 @@ impl ConnectionManager {
             };
             return self.fail(id, failure);
         }
-        cm_id.found = Some(Found {
+        cm_id.found = Some(SidrReply {
             path: cm_id.peer.path,
             qpn: rep.qpn,
             qkey: rep.qkey,

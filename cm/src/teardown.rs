@@ -1,6 +1,6 @@
 //! How a cm_id ends: by REJ, by DREQ and DREP, or by timeout; and its time-wait.
 
-use uhca_ib_wire::cm::{Drep, Dreq, Message, Rej, RejectReason, Subject};
+use uhca_ib_wire::cm::{Drep, Dreq, Message, MessageCode, Rej, RejectReason};
 use uhca_ib_wire::{Guid, Qpn};
 
 use crate::cm_id::Key;
@@ -13,7 +13,7 @@ use crate::{CmMad, ConnectionManager, Event, Failure, LocalId, State};
 pub const MAX_RELEASED: usize = 4096;
 const GUID_BYTES: usize = size_of::<Guid>();
 
-pub fn rej(local_id: LocalId, remote_id: u32, subject: Subject, reason: RejectReason) -> Rej {
+pub fn rej(local_id: LocalId, remote_id: u32, subject: MessageCode, reason: RejectReason) -> Rej {
     Rej {
         local_id,
         remote_id,
@@ -39,9 +39,9 @@ impl ConnectionManager {
     pub(crate) fn send_rej(&mut self, id: LocalId, reason: RejectReason, data: [u8; 148]) {
         let (guid, cm_id) = (self.local.guid, self.cm_id(id));
         let subject = match cm_id.state {
-            State::ReqReceived => Subject::REQUEST,
-            State::RepReceived => Subject::REPLY,
-            _ => Subject::OTHER,
+            State::ReqReceived => MessageCode::REQUEST,
+            State::RepReceived => MessageCode::REPLY,
+            _ => MessageCode::OTHER,
         };
         let mut rej = rej(id, cm_id.remote_id, subject, reason);
         rej.private_data = data;
@@ -105,10 +105,10 @@ impl ConnectionManager {
         match cm_id.state {
             State::ReqSent => self.send_rej(id, RejectReason::TIMEOUT, padded(data)?),
             State::RepSent | State::RepReceived => {
-                self.send_rej(id, RejectReason::BY_PROGRAM, padded(data)?)
+                self.send_rej(id, RejectReason::BY_CONSUMER, padded(data)?)
             }
             State::ReqReceived | State::SidrReqReceived => {
-                self.reject(id, RejectReason::BY_PROGRAM, data)?
+                self.reject(id, RejectReason::BY_CONSUMER, data)?
             }
             State::Established => {
                 let dreq = Dreq {

@@ -68,7 +68,7 @@ pub use uhca_fw_cmds::hcr::{Opcode, Status as CommandStatus};
 pub use uhca_ib_wire::mad::{Mad, PortState, Rate, Speed};
 pub use uhca_ib_wire::{Gid, GlobalRoute, Guid, Lid, MadAddress, Mtu, Path, Pkey, Psn, Qpn};
 pub use verbs::{
-    Access, Ah, Attachment, Attributes, Batch, Channel, Completion, Connected, Cq, Endpoint, Inbox,
-    Mr, MrRights, Mw, MwType, Pd, Port, Qp, QpOptions, RawBind, RawMw, Rc, ReceiveBatch,
-    ReceiveQueue, Remote, SendQueue, Sender, Srq, Status, Transport, Trigger, Uc, Ud,
+    Access, Ah, Attachment, Attributes, Batch, Channel, Completion, Connected, Cq, Endpoint,
+    EventChannel, Mr, MrRights, Mw, MwType, Pd, Port, Qp, QpOptions, RawBind, RawMw, Rc,
+    ReceiveBatch, ReceiveQueue, Remote, SendQueue, Sender, Srq, Status, Transport, Trigger, Uc, Ud,
 };

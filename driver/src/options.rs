@@ -41,7 +41,7 @@ settings! {
         /// On a model card, how long the open gives the built-in SM before it returns with the
         /// ports as they are, as it does on a real card. Without this it fails unless they are
         /// active within 30 s.
-        manager_wait: Option<Duration> = None,
+        sm_wait: Option<Duration> = None,
         /// Say on stderr, once, that the card has overheated, or that a model card has lost its
         /// fabric: for programs that read no events.
         print_warnings: bool = false,

@@ -154,7 +154,7 @@ impl Agent for SmAgent {
 
 impl fmt::Debug for SmRole {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("ManagerRole")
+        f.debug_struct("SmRole")
             .field("port", &self.port.number)
             .finish()
     }

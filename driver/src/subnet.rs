@@ -16,7 +16,7 @@ use std::time::Duration;
 use uhca_ib_wire::MadAddress;
 use uhca_ib_wire::mad::Mad;
 
-pub use uhca_subnet::{Cause, Event, Options, Role};
+pub use uhca_subnet::{Cause, SmEvent, SmOptions, SmState};
 
 use crate::device::Device;
 use crate::error::Result;
@@ -32,19 +32,19 @@ impl Device {
     /// Manages the subnet on `port` until the role is dropped, unless another SM does.
     ///
     /// The device's event loop runs the SM, and calls `on_event` with what it does; `on_event` must
-    /// not block. On a real subnet, set [`Options::sweep_every`].
+    /// not block. On a real subnet, set [`SmOptions::sweep_every`].
     pub fn manage_subnet(
         &self,
         port: u8,
-        options: Options,
-        on_event: impl FnMut(Event) + Send + 'static,
+        options: SmOptions,
+        on_event: impl FnMut(SmEvent) + Send + 'static,
     ) -> Result<SmRole> {
         let manager = uhca_subnet::Manager::new(options);
         self.host_manager(port, OwnSm { manager, on_event })
     }
 }
 
-impl<F: FnMut(Event) + Send> Manager for OwnSm<F> {
+impl<F: FnMut(SmEvent) + Send> Manager for OwnSm<F> {
     fn receive(&mut self, now: Duration, mad: &Mad, from: &MadAddress) {
         self.manager.receive(now, mad, *from);
     }

@@ -141,7 +141,7 @@ layouts! {
     }
 
     /// An address path: the part that a QP's context and an address vector (AV) have in common.
-    pub struct Route(0x1c) as "mthca_qp_path" "mlx4_qp_path" "mthca_av" "mlx4_av" {
+    pub struct AddressPath(0x1c) as "mthca_qp_path" "mlx4_qp_path" "mthca_av" "mlx4_av" {
         /// Whether packets carry a GRH.
         global: bool = at 0x00[23] as "g_mylmc" "grh_mylmc";
         /// The low bits of the source LID.
@@ -149,8 +149,8 @@ layouts! {
         dlid: u16 = at 0x00[15:0] as "rlid";
         /// The source GID's index.
         gid_index: u8 = at 0x04[22:16] as "mgid_index";
-        /// The static rate, or 0 for the port's: see [`Route::MTHCA_RATES`] and
-        /// [`Route::MLX4_RATE_BIAS`].
+        /// The static rate, or 0 for the port's: see [`AddressPath::MTHCA_RATES`] and
+        /// [`AddressPath::MLX4_RATE_BIAS`].
         rate: u8 = mthca 0x04[11:8], mlx4 0x04[15:8] as "static_rate";
         hop_limit: u8 = at 0x04[7:0];
         /// The service level. An mlx4 QP has it in [`QpContext::schedule`].
@@ -211,7 +211,7 @@ layouts! {
         schedule: Schedule = mlx4 0x38 as "sched_queue";
         pkey_index: u8 = mthca 0x20[6:0], mlx4 0x18[6:0];
         /// Its primary path.
-        route: Route = mthca 0x24, mlx4 0x1c as "pri_path";
+        route: AddressPath = mthca 0x24, mlx4 0x1c as "pri_path";
         /// The counter of its traffic; [`QpContext::NO_COUNTER`] for none.
         counter: u8 = mlx4 0x1c[31:24] as "counter_index";
         /// The code of its local ACK timeout.
@@ -284,7 +284,7 @@ layouts! {
     }
 
     /// The optional-parameter mask: which optional fields of a [`QpContext`] a transition sets.
-    pub struct Changes(0x04) as "opt_param_mask" "mlx4_qp_optpar" {
+    pub struct OptParamMask(0x04) as "opt_param_mask" "mlx4_qp_optpar" {
         counter: bool = mlx4 0x00[20] as "QP_OPTPAR_COUNTER_INDEX";
         /// `schedule` or `schedule_queue`.
         schedule: bool = at 0x00[16] as "QP_OPTPAR_SCHED_QUEUE";
@@ -307,7 +307,7 @@ layouts! {
     /// The mailbox of every QP command.
     pub struct QpTransition(0x100) as "mthca_qp_param" {
         /// The optional fields to take.
-        changes: Changes = at 0x00 as "opt_param_mask";
+        changes: OptParamMask = at 0x00 as "opt_param_mask";
         context: QpContext = at 0x08;
     }
 }
@@ -390,7 +390,7 @@ impl Schedule {
     /// The `policy` that Linux gives every QP.
     pub const POLICY: u8 = 3;
     /// The `level` that Linux gives QP0.
-    pub const MANAGEMENT_LEVEL: u8 = 15;
+    pub const QP0_SL: u8 = 15;
 }
 
 impl QpContext {
@@ -425,31 +425,31 @@ impl SpecialQps {
     }
 
     /// The number of `port`'s QP0.
-    pub const fn subnet_management(self, port: u8) -> u32 {
+    pub const fn qp0(self, port: u8) -> u32 {
         self.0 + port as u32 - 1
     }
 
     /// The number of `port`'s QP1.
-    pub const fn general_services(self, port: u8) -> u32 {
-        self.subnet_management(port) + Self::PORTS
+    pub const fn qp1(self, port: u8) -> u32 {
+        self.qp0(port) + Self::PORTS
     }
 
     /// Whether a number in such a block is a QP0's.
-    pub const fn is_subnet_management(number: u32) -> bool {
+    pub const fn is_qp0(number: u32) -> bool {
         number % Self::COUNT < Self::PORTS
     }
 }
 
-impl Route {
-    /// mthca's values of [`Route::rate`], each with what it divides the port's rate by.
+impl AddressPath {
+    /// mthca's values of [`AddressPath::rate`], each with what it divides the port's rate by.
     pub const MTHCA_RATES: [(u8, u32); 3] = [(3, 2), (1, 4), (2, 8)];
     /// mlx4's are InfiniBand's codes of rates, plus this.
     pub const MLX4_RATE_BIAS: u8 = 5;
 
-    /// Whether an mlx4 QP takes this value of [`Route::rate`], if firmware has `offered` those. The
+    /// Whether an mlx4 QP takes this value of [`AddressPath::rate`], if firmware has `offered` those. The
     /// port's own rate and 2.5 Gb/s need no offer: Linux falls back on them.
     pub const fn mlx4_qp_takes(rate: u8, offered: u16) -> bool {
-        const SLOWEST: u8 = 2 + Route::MLX4_RATE_BIAS;
+        const SLOWEST: u8 = 2 + AddressPath::MLX4_RATE_BIAS;
         matches!(rate, 0 | SLOWEST) || rate < u16::BITS as u8 && offered >> rate & 1 == 1
     }
 }

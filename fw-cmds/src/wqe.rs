@@ -5,7 +5,7 @@
 //! [`crate::mlx4::Ownership`] with [`crate::mlx4::Extent`].
 
 use crate::Family;
-use crate::context::Route;
+use crate::context::AddressPath;
 
 /// The unit in which sizes and strides are counted.
 pub const UNIT_BYTES: usize = 16;
@@ -75,7 +75,7 @@ layouts! {
         /// The address handle's protection domain.
         pd: u32 = at 0x00[23:0] as "port_pd";
         /// The rest of the address vector.
-        route: Route = at 0x04 as "av";
+        route: AddressPath = at 0x04 as "av";
         /// [`DatagramSegment::MESSAGE_2K`].
         message_size: u8 = mthca 0x08[13:12] as "msg_sr";
         destination: u32 = at 0x20[23:0] as "dqpn";

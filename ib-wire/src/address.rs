@@ -48,7 +48,7 @@ settings! {
         /// The way to the port. A global route must have our first GID as its source.
         path: Path = Path::default(),
         /// The QP there. An SMP goes to QP0, whatever this says.
-        qpn: Qpn = Qpn::GENERAL_SERVICES,
+        qpn: Qpn = Qpn::QP1,
         /// The partition's entry in our port's P_Key table.
         pkey_index: u8 = 0,
     }

@@ -3,7 +3,7 @@
 //! A field is declared as `name: type = WHERE[high:low] as "ALIAS";`. Bit 0 is the least
 //! significant of the big-endian bytes there. An alias is the field's name in Linux or libibmad.
 
-use crate::cm::{RejectReason, ServiceId, SidrStatus, Subject, TransportCode};
+use crate::cm::{MessageCode, RejectReason, ServiceId, SidrStatus, TransportCode};
 use crate::{Gid, Guid, Lid, Pkey, Psn, Qpn};
 
 /// Bits `high` to `low` of some bytes.
@@ -96,6 +96,6 @@ numbers! {
     ServiceId: 64, |bits| ServiceId(bits as u64), |service| service.0;
     RejectReason: 16, |bits| RejectReason(bits as u16), |reason| reason.0;
     SidrStatus: 8, |bits| SidrStatus(bits as u8), |status| status.0;
-    Subject: 2, |bits| Subject(bits as u8), |subject| subject.0;
+    MessageCode: 2, |bits| MessageCode(bits as u8), |subject| subject.0;
     TransportCode: 2, |bits| TransportCode(bits as u8), |code| code.0;
 }

@@ -114,10 +114,10 @@ pub struct Qpn(u32);
 impl Qpn {
     /// QP0, which carries subnet management.
     #[doc(alias("QP0", "SMI"))]
-    pub const SUBNET_MANAGEMENT: Self = Self(0);
+    pub const QP0: Self = Self(0);
     /// QP1, which carries all other management.
     #[doc(alias("QP1", "GSI"))]
-    pub const GENERAL_SERVICES: Self = Self(1);
+    pub const QP1: Self = Self(1);
     /// What a datagram to a group is addressed to.
     pub const MULTICAST: Self = Self(LOW_24_BITS);
 

@@ -16,14 +16,13 @@ pub const QKEY_FROM_QP: u32 = 1 << 31;
 /// An ACK or a NAK: the syndrome of an AETH.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[doc(alias("syndrome", "NAK"))]
-pub enum Verdict {
+pub enum AethSyndrome {
     /// Everything up to and including this PSN arrived.
     Ack,
     /// RNR NAK. No receive was posted: try again after the [`rnr_timer`] with this code.
-    #[doc(alias = "RNR_NAK")]
-    NotReady(u8),
+    RnrNak(u8),
     /// PSN sequence error. A packet is missing: go on from this PSN.
-    OutOfSequence,
+    PsnSequenceError,
     /// The request makes no sense to this QP.
     InvalidRequest,
     /// The R_Key, range or right is wrong.
@@ -32,7 +31,7 @@ pub enum Verdict {
     OperationError,
 }
 
-impl Verdict {
+impl AethSyndrome {
     /// In an ACK, the code that says that it carries no credit count.
     const NO_CREDITS: u8 = 0x1f;
 
@@ -40,8 +39,8 @@ impl Verdict {
     pub(crate) fn syndrome(self, credits: Option<u8>) -> u8 {
         match self {
             Self::Ack => credits.unwrap_or(u8::MAX).min(Self::NO_CREDITS),
-            Self::NotReady(code) => 0x20 | code.min(MAX_TIMER_CODE),
-            Self::OutOfSequence => 0x60,
+            Self::RnrNak(code) => 0x20 | code.min(MAX_TIMER_CODE),
+            Self::PsnSequenceError => 0x60,
             Self::InvalidRequest => 0x61,
             Self::AccessError => 0x62,
             Self::OperationError => 0x63,
@@ -50,17 +49,17 @@ impl Verdict {
 
     /// The reverse of [`Self::syndrome`], whose top bit is reserved.
     pub(crate) fn from_syndrome(syndrome: u8) -> Option<(Self, Option<u8>)> {
-        let verdict = match syndrome & 0x7f {
+        let syndrome = match syndrome & 0x7f {
             credits @ ..Self::NO_CREDITS => return Some((Self::Ack, Some(credits))),
             Self::NO_CREDITS => Self::Ack,
-            code @ 0x20..0x40 => Self::NotReady(code & MAX_TIMER_CODE),
-            0x60 => Self::OutOfSequence,
+            code @ 0x20..0x40 => Self::RnrNak(code & MAX_TIMER_CODE),
+            0x60 => Self::PsnSequenceError,
             0x61 => Self::InvalidRequest,
             0x62 => Self::AccessError,
             0x63 => Self::OperationError,
             _ => return None,
         };
-        Some((verdict, None))
+        Some((syndrome, None))
     }
 }
 

@@ -83,15 +83,15 @@ fn mra_rej_rep_and_rtu_have_linuxs_layouts() {
     layout! { Mra = 0x11:
         0 counting::<4>() => local_id: ID,
         4 counting::<4>() => remote_id: ID,
-        8 [0x40] => subject: Subject::REPLY,
+        8 [0x40] => subject: MessageCode::REPLY,
         9 [0xf8] => service_time: 31,
     }
     layout! { Rej = 0x12:
         0 counting::<4>() => local_id: ID,
         4 counting::<4>() => remote_id: ID,
-        8 [0x80] => subject: Subject::OTHER,
+        8 [0x80] => subject: MessageCode::OTHER,
         9 [0xfe] => detail_bytes: 127,
-        10 [0, 28] => reason: RejectReason::BY_PROGRAM,
+        10 [0, 28] => reason: RejectReason::BY_CONSUMER,
         12 counting::<72>() => detail: counting(),
         84 counting::<148>() => private_data: counting(),
     }
@@ -142,7 +142,7 @@ fn sidr_req_and_rep_have_linuxs_layouts() {
     }
     layout! { SidrRep = 0x18:
         0 counting::<4>() => id: ID,
-        4 [2] => status: SidrStatus::BY_PROGRAM,
+        4 [2] => status: SidrStatus::BY_CONSUMER,
         8 [1, 2, 3] => qpn: Qpn::new(0x01_0203),
         12 counting::<8>() => service: ServiceId(LONG),
         20 counting::<4>() => qkey: ID,

@@ -27,7 +27,7 @@ macro_rules! bits {
 }
 
 #[test]
-fn subnet_management() {
+fn qp0() {
     layout!(PortInfo = 0x15, 64: m_key 0 m_key_lease 26 error_thresholds 53);
     bits!(PortInfo:
         set_link_down_state(!0) 33 [0x0f], set_protection(!0) 34 [0xc0],
@@ -48,10 +48,10 @@ fn subnet_management() {
         linear_top 6 default_port 8 lids_per_port 12 partitions 14 multicast_top 18);
     bits!(SwitchInfo: set_packet_life(!0) 11 [0xf8], set_ports_changed(true) 11 [0x04],
         set_enhanced_port_0(true) 16 [0x08]);
-    layout!(LinearTable = 0x19, 64:);
-    layout!(MulticastTable = 0x1b, 64:);
-    assert_eq!(MulticastTable::modifier(511, 2), 0x2000_01ff);
-    assert_eq!(MulticastTable::block_and_position(0x2fff_ffff), (511, 2));
+    layout!(LftBlock = 0x19, 64:);
+    layout!(MftBlock = 0x1b, 64:);
+    assert_eq!(MftBlock::modifier(511, 2), 0x2000_01ff);
+    assert_eq!(MftBlock::block_and_position(0x2fff_ffff), (511, 2));
     layout!(SmInfo = 0x20, 21: guid 0 key 8 activity 16);
     bits!(SmInfo: set_priority(!0) 20 [0xf0], set_state(!0) 20 [0x0f]);
 }

@@ -14,7 +14,7 @@ fn ping(grh: Option<Grh>, migrated: bool) -> Vec<u8> {
     (packet.pkey, packet.destination, packet.psn) =
         (Pkey(0xffff), Qpn::new(5), Psn::new(0xab_cdef));
     let (qkey, source) = (0x8001_0000, Qpn::new(0x12_3456));
-    packet.seal([Extension::Datagram { qkey, source }], b"ping")
+    packet.seal([Extension::Deth { qkey, source }], b"ping")
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use uhca_ib_wire::header::Grh;
 use uhca_ib_wire::packet::{Extension, Packet, PacketError, icrc, vcrc};
-use uhca_ib_wire::transport::Verdict;
+use uhca_ib_wire::transport::AethSyndrome;
 use uhca_ib_wire::{Gid, Guid, Lid, Pkey, Psn, Qpn};
 use zerocopy::IntoBytes;
 
@@ -14,14 +14,14 @@ type Header = (&'static [u8], Extension);
 
 const DETH: Header = (
     b"\x80\x01\0\0\0\x12\x34\x56",
-    Extension::Datagram {
+    Extension::Deth {
         qkey: 0x8001_0000,
         source: Qpn::new(0x12_3456),
     },
 );
 const RETH: Header = (
     b"\x01\x02\x03\x04\x05\x06\x07\x08\0\0\x0a\x0b\0\x01\0\0",
-    Extension::Rdma {
+    Extension::Reth {
         address: 0x0102_0304_0506_0708,
         rkey: 0xa0b,
         bytes: 0x1_0000,
@@ -29,7 +29,7 @@ const RETH: Header = (
 );
 const ATOMIC_ETH: Header = (
     b"\0\0\0\x01\0\0\0\x08\0\0\x0a\x0b\x02\0\0\0\0\0\0\x03\x04\0\0\0\0\0\0\x05",
-    Extension::Atomic {
+    Extension::AtomicEth {
         address: 1 << 32 | 8,
         rkey: 0xa0b,
         operand: 2 << 56 | 3,
@@ -38,14 +38,17 @@ const ATOMIC_ETH: Header = (
 );
 const AETH: Header = (
     b"\x0c\x01\x02\x03",
-    Extension::Acknowledge {
-        verdict: Verdict::Ack,
+    Extension::Aeth {
+        syndrome: AethSyndrome::Ack,
         credits: Some(12),
         messages: 0x1_0203,
     },
 );
-const ATOMIC_ACK_ETH: Header = (b"\x09\0\0\0\0\0\0\x07", Extension::Original(9 << 56 | 7));
-const WORD: Header = (b"\xde\xad\xbe\xef", Extension::Word(0xdead_beef));
+const ATOMIC_ACK_ETH: Header = (
+    b"\x09\0\0\0\0\0\0\x07",
+    Extension::AtomicAckEth(9 << 56 | 7),
+);
+const WORD: Header = (b"\xde\xad\xbe\xef", Extension::ImmDtOrIeth(0xdead_beef));
 
 /// The specification's table of opcodes: their headers, and whether they take a payload.
 const OPCODES: &[(&[u8], &[Header], bool)] = &[
@@ -105,7 +108,7 @@ fn a_local_packet_comes_apart() {
         (false, true, false)
     );
     assert_eq!(packet.pkey, Pkey::DEFAULT);
-    assert_eq!(packet.destination, Qpn::GENERAL_SERVICES);
+    assert_eq!(packet.destination, Qpn::QP1);
     assert_eq!(packet.psn, Psn::new(0xab_cdef));
 }
 
@@ -171,25 +174,25 @@ fn each_opcode_has_its_headers_and_no_other_is_taken() {
 
 #[test]
 fn each_syndrome_has_its_verdict() {
-    let verdict =
+    let syndrome =
         |syndrome| match Packet::parse_unsealed(&local(0x11, &[syndrome, 0, 0, 0]))?.extensions {
             [
-                Some(Extension::Acknowledge {
-                    verdict, credits, ..
+                Some(Extension::Aeth {
+                    syndrome, credits, ..
                 }),
                 None,
-            ] => Ok((verdict, credits)),
+            ] => Ok((syndrome, credits)),
             other => panic!("{other:?}"),
         };
-    assert_eq!(verdict(0x00), Ok((Verdict::Ack, Some(0))));
-    assert_eq!(verdict(0x1f), Ok((Verdict::Ack, None)));
-    assert_eq!(verdict(0x2e), Ok((Verdict::NotReady(14), None)));
-    assert_eq!(verdict(0x60), Ok((Verdict::OutOfSequence, None)));
-    assert_eq!(verdict(0x61), Ok((Verdict::InvalidRequest, None)));
-    assert_eq!(verdict(0x62), Ok((Verdict::AccessError, None)));
-    assert_eq!(verdict(0x63), Ok((Verdict::OperationError, None)));
-    assert_eq!(verdict(0x40), Err(PacketError::Syndrome(0x40)));
-    assert_eq!(verdict(0x64), Err(PacketError::Syndrome(0x64)));
+    assert_eq!(syndrome(0x00), Ok((AethSyndrome::Ack, Some(0))));
+    assert_eq!(syndrome(0x1f), Ok((AethSyndrome::Ack, None)));
+    assert_eq!(syndrome(0x2e), Ok((AethSyndrome::RnrNak(14), None)));
+    assert_eq!(syndrome(0x60), Ok((AethSyndrome::PsnSequenceError, None)));
+    assert_eq!(syndrome(0x61), Ok((AethSyndrome::InvalidRequest, None)));
+    assert_eq!(syndrome(0x62), Ok((AethSyndrome::AccessError, None)));
+    assert_eq!(syndrome(0x63), Ok((AethSyndrome::OperationError, None)));
+    assert_eq!(syndrome(0x40), Err(PacketError::Syndrome(0x40)));
+    assert_eq!(syndrome(0x64), Err(PacketError::Syndrome(0x64)));
 }
 
 #[test]

@@ -13,7 +13,7 @@ fn switch(port: u8) -> At {
 }
 
 fn along(ports: &[u8]) -> Mad {
-    Mad::get::<NodeInfo>(0).along(&Route::new(ports).unwrap())
+    Mad::get::<NodeInfo>(0).along(&DirectedRoute::new(ports).unwrap())
 }
 
 #[test]
@@ -71,7 +71,7 @@ fn routes_that_make_no_sense_are_dropped() {
         assert_eq!(mad.depart(card(1)), Hop::Out(1));
         assert_eq!(mad.arrive(at), Hop::Drop);
     }
-    assert_eq!(Route::new(&[1; 64]), None);
+    assert_eq!(DirectedRoute::new(&[1; 64]), None);
 }
 
 #[test]

@@ -10,7 +10,7 @@ use crate::routing::Graph;
 use crate::smp_queue::Priority;
 use crate::switch::Switch;
 use crate::topology::{Port, PortId, Unread};
-use crate::{Cause, Event, Manager, PACKET_LIFE};
+use crate::{Cause, Manager, PACKET_LIFE, SmEvent};
 
 /// A switch gives up on a VL after this many packets in a row have timed out on it.
 const STALL_COUNT: u8 = 7;
@@ -253,7 +253,7 @@ impl Manager {
         match port.guid.zip(port.lid) {
             _ if is_reset => self.on_link_reset(id),
             Some((guid, lid)) if id.port == 0 && is_new => {
-                self.report(Event::SwitchFound(guid, lid))
+                self.report(SmEvent::SwitchFound(guid, lid))
             }
             _ => self.report_if_active(id),
         }
@@ -283,7 +283,7 @@ impl Manager {
             && port.state() == PortState::Active
         {
             self.resets.remove(&lid);
-            self.report(Event::PortActive(guid, lid));
+            self.report(SmEvent::PortActive(guid, lid));
         }
     }
 

@@ -5,28 +5,28 @@ use core::mem;
 use core::time::Duration;
 
 use uhca_ib_wire::mad::{
-    Attribute, LinearTable, Mad, NodeDescription, NodeInfo, Notice, PkeyTable, PortInfo, PortState,
-    Route, SmInfo, SwitchInfo, capability, status,
+    Attribute, DirectedRoute, LftBlock, Mad, NodeDescription, NodeInfo, Notice, PkeyTable,
+    PortInfo, PortState, SmInfo, SwitchInfo, capability, status,
 };
 use uhca_ib_wire::{Guid, Lid};
 
 use crate::manager::Timer;
 use crate::smp_queue::{Priority, Smp};
 use crate::topology::PortId;
-use crate::{Cause, MAX_NODES, MAX_SWITCHES, Manager, Role, configure};
+use crate::{Cause, MAX_NODES, MAX_SWITCHES, Manager, SmState, configure};
 
 impl Manager {
     pub(crate) fn discover_local_node(&mut self) {
         self.smps.push(Smp {
             about: PortId::default(),
-            route: Route::LOCAL,
+            route: DirectedRoute::LOCAL,
             mad: Mad::get::<NodeInfo>(0),
             priority: Priority::Blocking,
         });
     }
 
     pub(crate) fn sweep(&mut self) {
-        if self.over_limits && self.role == Role::Discovering {
+        if self.over_limits && self.role == SmState::Discovering {
             return self.rediscover(Duration::ZERO);
         }
         for switch in self.topo.switches.values_mut() {
@@ -209,7 +209,7 @@ impl Manager {
     }
 
     fn on_node_info(&mut self, smp: &Smp, info: NodeInfo) -> Result<(), Cause> {
-        let is_local = smp.route == Route::LOCAL;
+        let is_local = smp.route == DirectedRoute::LOCAL;
         let is_switch = info.node_type == NodeInfo::SWITCH;
         let first_port = u8::from(!(is_local && is_switch));
         let has_port = (first_port..=info.ports).contains(&info.local_port);
@@ -217,7 +217,7 @@ impl Manager {
             return Err(Cause::Inconsistent);
         }
         if is_local {
-            let reached = self.topo.add(info, Route::LOCAL);
+            let reached = self.topo.add(info, DirectedRoute::LOCAL);
             self.topo.sm_port = match is_switch {
                 true => PortId::of_switch(reached.node),
                 false => reached,
@@ -263,7 +263,7 @@ impl Manager {
 
     fn on_switch_info(&mut self, smp: &Smp, info: SwitchInfo) -> Result<(), Cause> {
         if info.linear_capacity == 0 {
-            let (attribute, status) = (LinearTable::ID, status::UNSUPPORTED);
+            let (attribute, status) = (LftBlock::ID, status::UNSUPPORTED);
             return Err(Cause::Refused { attribute, status });
         }
         let node = smp.about.node;
@@ -311,7 +311,7 @@ impl Manager {
     }
 
     pub(crate) fn rediscover(&mut self, after: Duration) {
-        self.restart(Role::Discovering);
+        self.restart(SmState::Discovering);
         self.set_timer(after, Timer::Start);
     }
 }

@@ -4,13 +4,13 @@ use core::cmp::Reverse;
 use core::time::Duration;
 
 use uhca_ib_wire::Guid;
-use uhca_ib_wire::mad::{Mad, Route, SmInfo, status};
+use uhca_ib_wire::mad::{DirectedRoute, Mad, SmInfo, status};
 use zerocopy::FromZeros;
 
 use crate::manager::Timer;
 use crate::smp_queue::{Priority, Smp, backed_off};
 use crate::topology::PortId;
-use crate::{Manager, Role};
+use crate::{Manager, SmState};
 
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -24,10 +24,10 @@ impl Manager {
         info.guid.set(self.guid.0);
         info.activity.set(self.smps.activity());
         info.set_state(match self.role {
-            Role::Discovering => SmInfo::DISCOVERING,
-            Role::Master => SmInfo::MASTER,
+            SmState::Discovering => SmInfo::DISCOVERING,
+            SmState::Master => SmInfo::MASTER,
             // A master would hand its subnet to a standby that has a lower GUID.
-            Role::StandingBack(_) => SmInfo::NOT_ACTIVE,
+            SmState::StandingBack(_) => SmInfo::NOT_ACTIVE,
         });
         info
     }
@@ -37,10 +37,10 @@ impl Manager {
         let sm_port = self.topo.sm_port;
         let has_link = self.topo.is_switch(sm_port) || self.topo.peer(sm_port).is_some();
         let is_only_sm = self.topo.discovering_sms.is_empty() && !self.over_limits;
-        if self.role == Role::Discovering && has_link && is_only_sm && self.has_all_responses() {
-            self.set_role(Role::Master);
+        if self.role == SmState::Discovering && has_link && is_only_sm && self.has_all_responses() {
+            self.set_role(SmState::Master);
         }
-        self.role == Role::Master
+        self.role == SmState::Master
     }
 
     /// Whether every card has answered, or has had one time-out to. A card whose port is in INIT
@@ -63,11 +63,11 @@ impl Manager {
         let other = other.filter(|other| other.state() != SmInfo::NOT_ACTIVE);
         let rank = |info: &SmInfo| (info.priority(), Reverse(info.guid.get()));
         match (self.role, other) {
-            (Role::StandingBack(_), None) if !smp.is_write() => self.rediscover(Duration::ZERO),
-            (Role::StandingBack(_), _) => self.set_timer(POLL_INTERVAL, Timer::PollSm),
+            (SmState::StandingBack(_), None) if !smp.is_write() => self.rediscover(Duration::ZERO),
+            (SmState::StandingBack(_), _) => self.set_timer(POLL_INTERVAL, Timer::PollSm),
             (_, None) => {}
             (role, Some(other)) if other.state() == SmInfo::DISCOVERING => {
-                if role == Role::Discovering && rank(&other) > rank(&self.sm_info()) {
+                if role == SmState::Discovering && rank(&other) > rank(&self.sm_info()) {
                     self.stand_back(smp.route, &other);
                 } else {
                     self.ask_again_later(smp.about);
@@ -88,11 +88,11 @@ impl Manager {
         }
     }
 
-    fn stand_back(&mut self, route: Route, other: &SmInfo) {
+    fn stand_back(&mut self, route: DirectedRoute, other: &SmInfo) {
         // A standby would otherwise wait until it had missed this master for long enough.
-        let is_standby = self.role == Role::Master && other.state() == SmInfo::STANDBY;
+        let is_standby = self.role == SmState::Master && other.state() == SmInfo::STANDBY;
         let handover = Mad::set(SmInfo::HANDOVER, &self.sm_info());
-        self.restart(Role::StandingBack(Guid(other.guid.get())));
+        self.restart(SmState::StandingBack(Guid(other.guid.get())));
         self.other_sm = route;
         if is_standby {
             self.send_to_other_sm(handover);

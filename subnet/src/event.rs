@@ -2,7 +2,7 @@
 
 use core::fmt;
 
-use uhca_ib_wire::mad::{Route, status};
+use uhca_ib_wire::mad::{DirectedRoute, status};
 use uhca_ib_wire::{Guid, Lid};
 
 use crate::{MAX_NODES, MAX_SWITCHES};
@@ -11,7 +11,7 @@ use crate::{MAX_NODES, MAX_SWITCHES};
 #[doc(alias = "SMState")]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub enum Role {
+pub enum SmState {
     /// It reads the subnet and changes nothing, until it knows that no other SM is there.
     Discovering,
     /// It runs the subnet.
@@ -24,9 +24,9 @@ pub enum Role {
 /// Something that an SM did or found.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub enum Event {
+pub enum SmEvent {
     /// It has a new role.
-    Became(Role),
+    Became(SmState),
     /// The card's port with this GUID and LID is active.
     PortActive(Guid, Lid),
     /// The switch with this GUID and LID has joined the subnet.
@@ -34,7 +34,7 @@ pub enum Event {
     /// The port or switch with this GUID and LID can no longer be reached.
     Lost(Guid, Lid),
     /// What is at the end of this route is left out for now.
-    LeftOut(Route, Cause),
+    LeftOut(DirectedRoute, Cause),
 }
 
 /// Why a node is left out.
@@ -58,12 +58,12 @@ pub enum Cause {
     TooLarge,
 }
 
-impl fmt::Display for Event {
+impl fmt::Display for SmEvent {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Became(Role::Discovering) => f.write_str("looking for another manager"),
-            Self::Became(Role::Master) => f.write_str("no other manager: managing the subnet"),
-            Self::Became(Role::StandingBack(other)) => {
+            Self::Became(SmState::Discovering) => f.write_str("looking for another manager"),
+            Self::Became(SmState::Master) => f.write_str("no other manager: managing the subnet"),
+            Self::Became(SmState::StandingBack(other)) => {
                 write!(f, "standing back for the manager on port {other}")
             }
             Self::PortActive(guid, lid) => write!(f, "port {guid} is active, LID {lid}"),

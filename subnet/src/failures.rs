@@ -6,12 +6,14 @@
 use core::mem;
 use core::time::Duration;
 
-use uhca_ib_wire::mad::{Attribute, NodeDescription, PkeyTable, PortInfo, PortState, Route};
+use uhca_ib_wire::mad::{
+    Attribute, DirectedRoute, NodeDescription, PkeyTable, PortInfo, PortState,
+};
 
 use crate::manager::Timer;
 use crate::smp_queue::{MIN_WAIT, Smp, doubled};
 use crate::topology::{Backoff, PortId};
-use crate::{Cause, Event, Manager, routing};
+use crate::{Cause, Manager, SmEvent, routing};
 
 /// The longest wait before a node is probed again: the time between opensm's sweeps.
 const MAX_BACKOFF: Duration = Duration::from_secs(10);
@@ -25,7 +27,7 @@ const PAUSE: Duration = Duration::from_secs(1);
 impl Manager {
     pub(crate) fn on_smp_failed(&mut self, smp: &Smp, cause: Cause) {
         let id = smp.about;
-        if smp.is_probe() && smp.route != Route::LOCAL {
+        if smp.is_probe() && smp.route != DirectedRoute::LOCAL {
             // A probe that was not answered has waited long enough, and the next holds nobody up.
             let delay = match cause {
                 Cause::Silent => Duration::ZERO,
@@ -64,7 +66,7 @@ impl Manager {
         match exits.last() {
             Some(&last) => self.leave_out(last, cause),
             None => {
-                self.report(Event::LeftOut(Route::LOCAL, cause));
+                self.report(SmEvent::LeftOut(DirectedRoute::LOCAL, cause));
                 self.rediscover(PAUSE);
             }
         }
@@ -99,7 +101,7 @@ impl Manager {
         }
         if backoff.failures == 0 {
             let route = port.route.then(id.port).unwrap_or(port.route);
-            self.report(Event::LeftOut(route, cause));
+            self.report(SmEvent::LeftOut(route, cause));
         }
         backoff.not_before = self.now + doubled(delay, backoff.failures).min(MAX_BACKOFF);
         backoff.failures = backoff.failures.saturating_add(1);
@@ -149,7 +151,7 @@ impl Manager {
                 self.lids.release(lid);
                 routing::unroute(&mut self.topo, lid);
                 self.sa.groups.remove_port(guid);
-                self.report(Event::Lost(guid, lid));
+                self.report(SmEvent::Lost(guid, lid));
             }
         }
         self.reroute();

@@ -35,9 +35,9 @@ mod smp_queue;
 mod switch;
 mod topology;
 
-pub use event::{Cause, Event, Role};
+pub use event::{Cause, SmEvent, SmState};
 pub use manager::Manager;
-pub use options::Options;
+pub use options::SmOptions;
 
 /// The most cards and switches that an SM takes on.
 pub const MAX_NODES: usize = 2048;

@@ -4,7 +4,7 @@ use alloc::collections::{BTreeMap, BTreeSet, VecDeque};
 use core::mem;
 use core::time::Duration;
 
-use uhca_ib_wire::mad::{Attribute, Mad, Notice, Route, SmInfo, class, method, status};
+use uhca_ib_wire::mad::{Attribute, DirectedRoute, Mad, Notice, SmInfo, class, method, status};
 use uhca_ib_wire::{Guid, Lid, MadAddress, Path, Qpn};
 
 use crate::lids::Lids;
@@ -12,7 +12,7 @@ use crate::routing::Graph;
 use crate::sa::{Sa, Subnet};
 use crate::smp_queue::{Priority, Smp, SmpQueue};
 use crate::topology::{PortId, Topology};
-use crate::{Event, Options, Role};
+use crate::{SmEvent, SmOptions, SmState};
 
 /// The most queued responses, past which new ones are dropped; and events, past which old ones are.
 pub const MAX_QUEUED: usize = 4096;
@@ -41,12 +41,12 @@ pub enum Timer {
 /// [`Self::next_deadline`], the host calls [`Self::poll`] until that has nothing.
 #[doc(alias("SM", "SA"))]
 pub struct Manager {
-    pub(crate) options: Options,
-    pub(crate) role: Role,
+    pub(crate) options: SmOptions,
+    pub(crate) role: SmState,
     /// Its own port's GUID.
     pub(crate) guid: Guid,
     /// The directed route to the SM that runs the subnet, if that is another.
-    pub(crate) other_sm: Route,
+    pub(crate) other_sm: DirectedRoute,
     /// Whether part of the subnet is past the limits, and so may hide an SM.
     pub(crate) over_limits: bool,
     pub(crate) topo: Topology,
@@ -62,17 +62,17 @@ pub struct Manager {
     /// Whether anything has happened since the last step.
     dirty: bool,
     responses: VecDeque<(Mad, MadAddress)>,
-    events: VecDeque<Event>,
+    events: VecDeque<SmEvent>,
 }
 
 impl Manager {
     /// An SM that starts at its first poll.
-    pub fn new(options: Options) -> Self {
+    pub fn new(options: SmOptions) -> Self {
         Self {
             options,
-            role: Role::Discovering,
+            role: SmState::Discovering,
             guid: Guid::default(),
-            other_sm: Route::LOCAL,
+            other_sm: DirectedRoute::LOCAL,
             over_limits: false,
             topo: Topology::default(),
             lids: Lids::default(),
@@ -103,7 +103,7 @@ impl Manager {
             if self.responses.len() < MAX_QUEUED {
                 self.responses.extend(answer.map(|answer| (answer, from)));
             }
-        } else if mad.class == class::SA && self.role == Role::Master {
+        } else if mad.class == class::SA && self.role == SmState::Master {
             let subnet = Subnet {
                 topo: &self.topo,
                 lids: &self.lids,
@@ -131,7 +131,7 @@ impl Manager {
         while mem::take(&mut self.dirty) {
             self.step();
         }
-        let directed = MadAddress::to(Lid::PERMISSIVE).qpn(Qpn::SUBNET_MANAGEMENT);
+        let directed = MadAddress::to(Lid::PERMISSIVE).qpn(Qpn::QP0);
         (self.responses.pop_front())
             .or_else(|| self.sa.poll(now))
             .or_else(|| Some((self.smps.next(now)?, directed)))
@@ -147,7 +147,7 @@ impl Manager {
     }
 
     /// Whether all that it has left to do is to ask nodes that have been silent for minutes. It
-    /// asks each of them again within a second, or within [`Options::timeout`] if that is longer.
+    /// asks each of them again within a second, or within [`SmOptions::timeout`] if that is longer.
     pub fn only_tries_again(&self) -> bool {
         self.timers.is_empty()
             && self.sa.next_deadline().is_none()
@@ -162,12 +162,12 @@ impl Manager {
     }
 
     /// Its state.
-    pub fn role(&self) -> Role {
+    pub fn role(&self) -> SmState {
         self.role
     }
 
     /// Takes the oldest event. The latest 4096 are kept.
-    pub fn next_event(&mut self) -> Option<Event> {
+    pub fn next_event(&mut self) -> Option<SmEvent> {
         self.events.pop_front()
     }
 
@@ -253,7 +253,7 @@ impl Manager {
     }
 
     /// Forgets all but the LIDs' last holders, and enters `role`.
-    pub(crate) fn restart(&mut self, role: Role) {
+    pub(crate) fn restart(&mut self, role: SmState) {
         (self.topo, self.graph) = Default::default();
         self.over_limits = false;
         self.lids.release_all();
@@ -263,13 +263,13 @@ impl Manager {
         self.set_role(role);
     }
 
-    pub(crate) fn set_role(&mut self, role: Role) {
+    pub(crate) fn set_role(&mut self, role: SmState) {
         if mem::replace(&mut self.role, role) != role {
-            self.report(Event::Became(role));
+            self.report(SmEvent::Became(role));
         }
     }
 
-    pub(crate) fn report(&mut self, event: Event) {
+    pub(crate) fn report(&mut self, event: SmEvent) {
         if self.events.len() == MAX_QUEUED {
             self.events.pop_front();
         }

@@ -5,7 +5,7 @@ use core::time::Duration;
 /// How a [`Manager`](crate::Manager) behaves.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct Options {
+pub struct SmOptions {
     /// How often to read every port again, in case a trap was lost. By default never.
     pub sweep_every: Option<Duration>,
     /// Whether groups can have send-only full members. By default they can.
@@ -20,7 +20,7 @@ pub struct Options {
     pub hold: Duration,
 }
 
-impl Default for Options {
+impl Default for SmOptions {
     fn default() -> Self {
         Self {
             sweep_every: None,

@@ -3,9 +3,9 @@
 use alloc::collections::{BTreeMap, VecDeque};
 use core::time::Duration;
 
-use uhca_ib_wire::mad::{Attribute, Mad, NodeInfo, Route, method};
+use uhca_ib_wire::mad::{Attribute, DirectedRoute, Mad, NodeInfo, method};
 
-use crate::Options;
+use crate::SmOptions;
 use crate::topology::PortId;
 
 /// SMPs have no flow control, so only this many are on their way at once, as in opensm.
@@ -38,7 +38,7 @@ pub enum Priority {
 pub struct Smp {
     /// The port that it reads, writes or probes through. Port 0 stands for a whole switch.
     pub about: PortId,
-    pub route: Route,
+    pub route: DirectedRoute,
     pub mad: Mad,
     pub priority: Priority,
 }
@@ -53,7 +53,7 @@ impl Smp {
         self.mad.method == method::SET
     }
 
-    fn first_wait(&self, options: &Options) -> Duration {
+    fn first_wait(&self, options: &SmOptions) -> Duration {
         match self.priority {
             Priority::Eager => options.hold.max(MIN_WAIT).min(options.timeout),
             _ => options.timeout,
@@ -61,7 +61,7 @@ impl Smp {
     }
 
     /// How long it may keep its place in the window. Nodes that have failed must not fill that.
-    fn hold(&self, options: &Options) -> Duration {
+    fn hold(&self, options: &SmOptions) -> Duration {
         match self.priority {
             Priority::Background if self.is_probe() => options.hold.min(MIN_WAIT),
             _ => options.hold,
@@ -77,7 +77,7 @@ struct InFlight {
 }
 
 pub struct SmpQueue {
-    options: Options,
+    options: SmOptions,
     waiting: VecDeque<Smp>,
     sent: BTreeMap<u64, InFlight>,
     blocking: usize,
@@ -85,7 +85,7 @@ pub struct SmpQueue {
 }
 
 impl SmpQueue {
-    pub fn new(options: Options) -> Self {
+    pub fn new(options: SmOptions) -> Self {
         Self {
             options,
             waiting: VecDeque::new(),
@@ -120,7 +120,7 @@ impl SmpQueue {
     }
 
     /// Gives each SMP the route that it now needs, and forgets those that have none.
-    pub fn reroute(&mut self, route_of: impl Fn(&Smp) -> Option<Route>) {
+    pub fn reroute(&mut self, route_of: impl Fn(&Smp) -> Option<DirectedRoute>) {
         self.blocking = 0;
         let mut keep = |smp: &mut Smp| {
             let Some(route) = route_of(smp) else {

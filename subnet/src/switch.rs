@@ -6,13 +6,13 @@ use alloc::vec::Vec;
 use core::mem;
 
 use uhca_ib_wire::Lid;
-use uhca_ib_wire::mad::{Attribute, LinearTable, Mad, MulticastTable, SwitchInfo};
+use uhca_ib_wire::mad::{Attribute, LftBlock, Mad, MftBlock, SwitchInfo};
 use zerocopy::FromZeros;
 
 use crate::PACKET_LIFE;
 
-const EMPTY: LinearTable = LinearTable {
-    ports: [LinearTable::NO_PORT; LinearTable::LIDS],
+const EMPTY: LftBlock = LftBlock {
+    ports: [LftBlock::NO_PORT; LftBlock::LIDS],
 };
 
 /// The blocks of a table, by their modifiers.
@@ -61,8 +61,8 @@ pub struct Switch {
     pub may_miss_traps: bool,
     /// The LinearFDBTop that was last written.
     top: Option<u16>,
-    lft: Blocks<LinearTable>,
-    mft: Blocks<MulticastTable>,
+    lft: Blocks<LftBlock>,
+    mft: Blocks<MftBlock>,
     /// How many cards' LIDs leave by each port.
     pub load: Vec<u32>,
 }
@@ -100,21 +100,21 @@ impl Switch {
 
     /// The port by which `lid` leaves.
     pub fn lft_port(&self, lid: Lid) -> Option<u8> {
-        let (block, entry) = block_and_entry(lid.0, LinearTable::LIDS);
+        let (block, entry) = block_and_entry(lid.0, LftBlock::LIDS);
         let port = self.lft.blocks.get(&block.into())?.ports[entry];
-        (port != LinearTable::NO_PORT).then_some(port)
+        (port != LftBlock::NO_PORT).then_some(port)
     }
 
     pub fn set_lft_port(&mut self, lid: Lid, port: Option<u8>) {
         if lid.0 >= self.lft_capacity() {
             return;
         }
-        let (block, entry) = block_and_entry(lid.0, LinearTable::LIDS);
+        let (block, entry) = block_and_entry(lid.0, LftBlock::LIDS);
         for below in self.lft.blocks.len() as u32..block.into() {
             self.lft.edit(below, EMPTY, |_| ());
         }
         self.lft.edit(block.into(), EMPTY, |table| {
-            table.ports[entry] = port.unwrap_or(LinearTable::NO_PORT);
+            table.ports[entry] = port.unwrap_or(LftBlock::NO_PORT);
         });
     }
 
@@ -124,22 +124,22 @@ impl Switch {
         if index >= self.mft_capacity() {
             return;
         }
-        let (block, entry) = block_and_entry(index, MulticastTable::LIDS);
-        let mut masks: Vec<u16> = vec![0; self.load.len().div_ceil(MulticastTable::PORTS)];
+        let (block, entry) = block_and_entry(index, MftBlock::LIDS);
+        let mut masks: Vec<u16> = vec![0; self.load.len().div_ceil(MftBlock::PORTS)];
         for &port in ports {
-            let (position, bit) = block_and_entry(port.into(), MulticastTable::PORTS);
+            let (position, bit) = block_and_entry(port.into(), MftBlock::PORTS);
             masks[usize::from(position)] |= 1 << bit;
         }
         for (position, mask) in masks.into_iter().enumerate() {
-            let modifier = MulticastTable::modifier(block, position as u8);
-            let empty = MulticastTable::new_zeroed();
+            let modifier = MftBlock::modifier(block, position as u8);
+            let empty = MftBlock::new_zeroed();
             (self.mft).edit(modifier, empty, |table| table.masks[entry].set(mask));
         }
     }
 
     /// The Sets that bring the switch up to date. They count as done.
     pub fn writes(&mut self) -> Vec<Mad> {
-        let lids = (self.lft.blocks.len() * LinearTable::LIDS) as u16;
+        let lids = (self.lft.blocks.len() * LftBlock::LIDS) as u16;
         let top = lids.min(self.lft_capacity()).saturating_sub(1);
         let outdated = self.top.replace(top) != Some(top);
         let mut writes = Vec::from_iter(outdated.then(|| self.settings()).flatten());

@@ -6,7 +6,7 @@ use alloc::vec::Vec;
 use core::time::Duration;
 
 use uhca_ib_wire::mad::{
-    NodeDescription, NodeInfo, PkeyTable, PortInfo, PortState, Route, capability,
+    DirectedRoute, NodeDescription, NodeInfo, PkeyTable, PortInfo, PortState, capability,
 };
 use uhca_ib_wire::{Guid, Lid};
 
@@ -58,7 +58,7 @@ pub struct Port {
     /// Only a card's ports and a switch's port 0 have a GUID, and get a LID.
     pub guid: Option<Guid>,
     pub lid: Option<Lid>,
-    pub route: Route,
+    pub route: DirectedRoute,
     pub info: Option<PortInfo>,
     pub peer: Option<PortId>,
     pub unread: Unread,
@@ -74,7 +74,7 @@ pub struct Port {
 }
 
 impl Port {
-    fn new(guid: Option<Guid>, route: Route) -> Self {
+    fn new(guid: Option<Guid>, route: DirectedRoute) -> Self {
         Self {
             guid,
             lid: None,
@@ -122,7 +122,7 @@ pub struct Topology {
 
 impl Topology {
     /// Adds the node that answered along `route`, as far as it is new. Returns the port reached.
-    pub fn add(&mut self, info: NodeInfo, route: Route) -> PortId {
+    pub fn add(&mut self, info: NodeInfo, route: DirectedRoute) -> PortId {
         let node = Guid(info.node_guid.get());
         let guid = Guid(info.port_guid.get());
         let description = NodeDescription::new("");
@@ -254,8 +254,8 @@ impl Topology {
     /// Gives every port its shortest route from the SM. Returns those that have none.
     fn find_routes(&mut self) -> Vec<PortId> {
         self.changed = true;
-        let mut routes: BTreeMap<PortId, Route> = BTreeMap::new();
-        let mut frontier = VecDeque::from([(self.sm_port, Route::LOCAL)]);
+        let mut routes: BTreeMap<PortId, DirectedRoute> = BTreeMap::new();
+        let mut frontier = VecDeque::from([(self.sm_port, DirectedRoute::LOCAL)]);
         while let Some((reached, route)) = frontier.pop_front() {
             if routes.contains_key(&reached) {
                 continue;
@@ -279,7 +279,7 @@ impl Topology {
     }
 
     /// The port by which `route` leaves each node on its way.
-    pub fn exits(&self, route: &Route) -> Vec<PortId> {
+    pub fn exits(&self, route: &DirectedRoute) -> Vec<PortId> {
         let mut node = Some(self.sm_port.node);
         let exit = |&port| {
             let id = PortId { node: node?, port };

@@ -8,8 +8,8 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use uhca::model::Fabric;
 use uhca::{
-    Access, Ah, Attributes, Batch, Connected, Cq, Device, Endpoint, Event, Inbox, Mr, Mtu, Mw,
-    Path, Pd, Qp, QpOptions, QpState, Rc, Remote, Request, Span, Transport, Uc, Ud,
+    Access, Ah, Attributes, Batch, Connected, Cq, Device, Endpoint, Event, EventChannel, Mr, Mtu,
+    Mw, Path, Pd, Qp, QpOptions, QpState, Rc, Remote, Request, Span, Transport, Uc, Ud,
 };
 
 const REQUESTS: u64 = 2;
@@ -42,7 +42,7 @@ const STATUSES: [&str; 14] = [
 struct Side<T: Transport> {
     qp: Qp<T>,
     cq: Cq,
-    events: Inbox<Event>,
+    events: EventChannel<Event>,
     pd: Pd,
     other_pd: Pd,
     regions: Vec<Mr>,

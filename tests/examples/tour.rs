@@ -12,7 +12,7 @@ use uhca::{
     Mad, MadAddress, Mr, Mtu, Options, Path, Patience, Pd, Psn, Qp, QpOptions, QpState, Rc, Remote,
     Request, Span, Status, Transport, Trigger, Uc, Ud,
 };
-use uhca_ib_wire::mad::{NodeInfo, Route, class, method};
+use uhca_ib_wire::mad::{DirectedRoute, NodeInfo, class, method};
 use uhca_tests::{MAX_WAIT, post};
 
 /// A region of this size opens the tour and closes it.
@@ -51,7 +51,7 @@ fn send_mads(device: &Device) -> Result<()> {
     let question = Mad::new(class::SA, method::GET, 1, 0);
     device.request_mad(1, &question, &sm, Patience::default())?;
     let (smp, general) = (Mad::get::<NodeInfo>(0), Mad::new(0x09, method::GET, 1, 0));
-    let directed = smp.along(&Route::new(&[1, 99, 1]).context("a route")?);
+    let directed = smp.along(&DirectedRoute::new(&[1, 99, 1]).context("a route")?);
     let route = GlobalRoute::default()
         .dgid(device.port(1)?.gid)
         .flow_label(0x9_abcd);

@@ -4,7 +4,7 @@ use std::sync::mpsc::Sender;
 use std::time::Duration;
 
 use uhca::{Lid, Mad, MadAddress, Manager, Patience};
-use uhca_ib_wire::mad::{Attribute, Route};
+use uhca_ib_wire::mad::{Attribute, DirectedRoute};
 
 use crate::Node;
 
@@ -16,7 +16,7 @@ pub fn ask(from: &Node, to: Lid, mad: Mad) -> uhca::Result<Mad> {
 
 /// Sends an SMP along a directed route, and returns the response.
 pub fn ask_along(from: &Node, ports: &[u8], mad: Mad) -> uhca::Result<Mad> {
-    let route = Route::new(ports).unwrap();
+    let route = DirectedRoute::new(ports).unwrap();
     ask(from, Lid::PERMISSIVE, mad.along(&route))
 }
 

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use uhca::model::{Counters, Fabric, Slot};
 use uhca::{
-    Access, Ah, Buffer, Completion, Cq, Device, Error, Event, Inbox, Lid, Mr, Options, Path,
+    Access, Ah, Buffer, Completion, Cq, Device, Error, Event, EventChannel, Lid, Mr, Options, Path,
     PathQuery, PathRecord, Pd, Port, Qp, QpOptions, Srq, Status, Transport, Ud,
 };
 
@@ -25,7 +25,7 @@ pub struct Node {
     /// Where its QPs complete.
     pub cq: Cq,
     /// Its asynchronous events.
-    pub events: Inbox<Event>,
+    pub events: EventChannel<Event>,
     /// The card's counters once it was open, which include its answers to the SM.
     pub opened: Counters,
 }

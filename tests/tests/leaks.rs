@@ -4,8 +4,11 @@
 
 use std::time::Duration;
 
-use uhca::model::{self, CardSpec, Fabric, Fault, Manager, Opcode, Slot, Status, Topology};
-use uhca::{Access, Attributes, Endpoint, Gid, Mtu, Options, Path, Qp, QpOptions, QpState, Ud};
+use uhca::model::{self, CardSpec, Fabric, Fault, Manager, Opcode, Slot, Topology};
+use uhca::{
+    Access, Attributes, CommandStatus, Endpoint, Gid, Mtu, Options, Path, Qp, QpOptions, QpState,
+    Ud,
+};
 use uhca_fw_cmds::Family;
 use uhca_tests::card_spec;
 use uhca_tests::process::Handles;
@@ -92,7 +95,7 @@ fn sweep(fabric: &Fabric, spec: &CardSpec, fault: fn(u32) -> Fault, stepped: boo
 fn any_command_can_fail_or_hang_and_nothing_leaks() {
     let fails = |after| Fault::CommandFails {
         after,
-        status: Status::INTERNAL_ERROR,
+        status: CommandStatus::INTERNAL_ERROR,
     };
     let hangs = |after| Fault::CommandHangs { after };
     // With no SM, no command comes unasked.

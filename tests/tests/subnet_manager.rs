@@ -4,13 +4,13 @@ use std::sync::mpsc::{Receiver, channel};
 use std::time::Duration;
 
 use uhca::model::{Fabric, Manager, Topology};
-use uhca::subnet::{self, Role};
+use uhca::subnet::{self, SmState};
 use uhca::{Error, Event, Lid, Mtu, Options, PortState, QpOptions, Rc, SmRole};
 use uhca_tests::{CheckedFabric, Node, SECOND, cards, connect, post};
 
 struct RunningSm {
     _role: SmRole,
-    events: Receiver<subnet::Event>,
+    events: Receiver<subnet::SmEvent>,
 }
 
 impl RunningSm {
@@ -27,9 +27,9 @@ impl RunningSm {
     }
 
     /// The roles that it has taken since it was last asked.
-    fn roles(&self) -> Vec<Role> {
+    fn roles(&self) -> Vec<SmState> {
         let roles = self.events.try_iter().filter_map(|event| match event {
-            subnet::Event::Became(role) => Some(role),
+            subnet::SmEvent::Became(role) => Some(role),
             _ => None,
         });
         roles.collect()
@@ -49,8 +49,8 @@ fn lid(node: &Node) -> Lid {
         .lid
 }
 
-fn standing_back_for(node: &Node) -> Role {
-    Role::StandingBack(node.query_port().guid)
+fn standing_back_for(node: &Node) -> SmState {
+    SmState::StandingBack(node.query_port().guid)
 }
 
 /// Asks the SA for the path, and sends several packets' worth along it.
@@ -87,7 +87,7 @@ fn one_cable_and_one_sm_make_a_subnet() {
             fabric.run_for(down_for);
             exchange(&mut b, &mut a);
         }
-        assert_eq!(sm.roles(), [Role::Master]);
+        assert_eq!(sm.roles(), [SmState::Master]);
     }
 }
 
@@ -146,13 +146,13 @@ fn a_second_sm_stands_back_until_the_first_ends() {
     let second = RunningSm::on(&a);
     c.events();
     fabric.run_for(10 * SECOND);
-    assert_eq!(first.roles(), [Role::Master]);
+    assert_eq!(first.roles(), [SmState::Master]);
     assert_eq!(second.roles(), [standing_back_for(&b)]);
     assert_eq!(c.events(), []);
 
     drop(first);
     fabric.run_for(5 * SECOND);
-    assert_eq!(second.roles(), [Role::Discovering, Role::Master]);
+    assert_eq!(second.roles(), [SmState::Discovering, SmState::Master]);
     assert_eq!([&a, &b, &c].map(lid), lids);
     assert_eq!(c.device.port(1).unwrap().sm_lid, lids[0]);
     assert!(c.events().contains(&Event::Reregister(1)));
@@ -168,7 +168,7 @@ fn of_two_sms_on_one_cable_the_lower_guid_is_master() {
     fabric.run_for(5 * SECOND);
     assert_eq!(
         sm.each_ref().map(RunningSm::roles),
-        [[Role::Master], [standing_back_for(&a)]]
+        [[SmState::Master], [standing_back_for(&a)]]
     );
     exchange(&mut a, &mut b);
 }

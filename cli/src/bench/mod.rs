@@ -21,7 +21,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use uhca::subnet::{Event, Role};
+use uhca::subnet::{SmEvent, SmState};
 use uhca::{Rc, SmRole, Uc, Ud};
 
 pub use arguments::{Arguments, with_advice};
@@ -169,7 +169,7 @@ fn measure(
 /// Runs an SM for `--sm`, which reports only what may spoil the run or make the flag needless.
 fn start_sm(arguments: &Arguments, cards: &Cards) -> Result<SmRole> {
     sm::start(&cards.own, arguments.ib_port, sm::SWEEP_SECONDS, |event| {
-        if let Event::Became(Role::StandingBack(_)) | Event::LeftOut(..) = event {
+        if let SmEvent::Became(SmState::StandingBack(_)) | SmEvent::LeftOut(..) = event {
             remark(&format!("--sm: {event}"));
         }
     })

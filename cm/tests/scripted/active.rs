@@ -6,7 +6,7 @@ fn timeout_rej(id: LocalId) -> Rej {
         remote_id: 0,
         detail_bytes: 8,
         detail: field("\0\0\0\0\0\0\0\x0a"),
-        ..rej(id, Subject::OTHER, RejectReason::TIMEOUT)
+        ..rej(id, MessageCode::OTHER, RejectReason::TIMEOUT)
     }
 }
 
@@ -81,13 +81,13 @@ fn an_unanswered_req_is_retried_and_then_withdrawn() {
     script.sends(timeout_rej(id));
     assert!(is_unanswered(&script.reports_failure(id), 16));
     script.receives(message!(theirs Rep, id));
-    script.responds(rej(id, Subject::REPLY, RejectReason::INVALID_ID));
+    script.responds(rej(id, MessageCode::REPLY, RejectReason::INVALID_ID));
 }
 
 #[test]
 fn only_the_first_mra_extends_the_timeout() {
     let (mut script, id, sent) = Script::req_sent();
-    script.receives(message!(theirs Mra, id, subject: Subject::REPLY, service_time: 31));
+    script.receives(message!(theirs Mra, id, subject: MessageCode::REPLY, service_time: 31));
     script.receives(message!(theirs Mra, id, service_time: 24));
     for _ in 0..15 {
         script.receives(message!(theirs Mra, id, service_time: 31));
@@ -103,7 +103,7 @@ fn a_repeated_rep_gets_an_mra_and_later_the_rtu() {
     let (mut script, id, _) = Script::req_sent();
     script.receives(rep(id));
     script.receives(rep(id));
-    script.responds(message!(ours Mra, id, subject: Subject::REPLY, service_time: 24));
+    script.responds(message!(ours Mra, id, subject: MessageCode::REPLY, service_time: 24));
     script.confirm(id, b"go").unwrap();
     let rtu = script.next();
     script.receives(rep(id));
@@ -121,7 +121,7 @@ fn a_second_rep_for_one_req_is_rejected() {
     });
     script.responds(Rej {
         remote_id: 7,
-        ..rej(id, Subject::REPLY, RejectReason::INVALID_ID)
+        ..rej(id, MessageCode::REPLY, RejectReason::INVALID_ID)
     });
     assert_eq!(script.cm_id(id).state, State::RepReceived);
 }
@@ -154,7 +154,7 @@ fn a_rejected_rep_is_rejected_again_when_repeated() {
     script.hang_up(id, b"no").unwrap();
     let sent_rej = Rej {
         private_data: field("no"),
-        ..rej(id, Subject::REPLY, RejectReason::BY_PROGRAM)
+        ..rej(id, MessageCode::REPLY, RejectReason::BY_CONSUMER)
     };
     script.sends(sent_rej);
     script.receives(rep(id));
@@ -179,7 +179,7 @@ fn a_rep_from_a_qp_that_we_think_connected_ends_both_connections() {
     script.next();
     script.receives(rep(new));
     script.sends(message!(ours Dreq, old, remote_qpn: PEER.2));
-    script.sends(rej(new, Subject::REPLY, RejectReason::STALE));
+    script.sends(rej(new, MessageCode::REPLY, RejectReason::STALE));
     assert!(matches!(script.reports_failure(new), Failure::Stale { qpn, .. } if qpn == PEER.2));
 }
 
@@ -232,7 +232,7 @@ fn a_wrong_call_sends_nothing() {
             terms.message_retries(16),
             "message_retries is 16",
         ),
-        (other.kind(Kind::Ud), &[], terms, "of the kind Rc, not Ud"),
+        (other.kind(QpType::Ud), &[], terms, "of the kind Rc, not Ud"),
         (qp(), &[], terms, "QP 0x0000aa has a connection already"),
     ] {
         let error = script

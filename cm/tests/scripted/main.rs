@@ -109,7 +109,7 @@ macro_rules! message {
 }
 use message;
 
-fn rej(id: LocalId, subject: Subject, reason: RejectReason) -> Rej {
+fn rej(id: LocalId, subject: MessageCode, reason: RejectReason) -> Rej {
     message!(ours Rej, id, subject: subject, reason: reason)
 }
 
@@ -256,7 +256,7 @@ impl Script {
         let params @ QpParams { peer, .. } = &self.cm_id(id).params;
         assert_eq!((params.port, params.pkey_index), (2, 2));
         assert_eq!((peer.path, peer.qp.qpn), (record().peer.path, PEER.2));
-        assert_eq!((params.qp.kind, params.mtu), (Kind::Rc, Some(mtu)));
+        assert_eq!((params.qp.kind, params.mtu), (QpType::Rc, Some(mtu)));
         assert_eq!((params.rq_psn, params.sq_psn), (sent_psn, Psn::new(0xb5)));
         assert_eq!(
             [params.responder_resources, params.initiator_depth],

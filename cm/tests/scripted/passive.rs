@@ -47,11 +47,11 @@ fn a_repeated_req_reaches_the_program_once() {
 #[test]
 fn a_rej_is_repeated_for_as_long_as_the_peer_may_retry() {
     let (mut script, id) = Script::req_received();
-    script.reject(id, RejectReason::BY_PROGRAM, b"no").unwrap();
+    script.reject(id, RejectReason::BY_CONSUMER, b"no").unwrap();
     script.release(id);
     let sent_rej = Rej {
         private_data: field("no"),
-        ..rej(id, Subject::REQUEST, RejectReason::BY_PROGRAM)
+        ..rej(id, MessageCode::REQUEST, RejectReason::BY_CONSUMER)
     };
     script.responds(sent_rej);
     script.now += 15 * (CM_TIMEOUT + MRA_TIMEOUT);
@@ -98,7 +98,7 @@ fn a_rep_is_retried_with_the_timeout_of_the_req() {
     let reply = script.next().message;
     script.after(CM_TIMEOUT / 2);
     script.responds(reply);
-    script.receives(message!(theirs Mra, id, subject: Subject::REPLY, service_time: 24));
+    script.receives(message!(theirs Mra, id, subject: MessageCode::REPLY, service_time: 24));
     script.after(MRA_TIMEOUT + CM_TIMEOUT / 2);
     script.responds(reply);
     script.after(MRA_TIMEOUT + CM_TIMEOUT / 2);
@@ -137,7 +137,7 @@ fn an_unusable_req_is_rejected_without_the_program() {
     ] {
         let mut script = Script::listening();
         script.receives(bad);
-        script.responds(rej(0, Subject::REQUEST, reason));
+        script.responds(rej(0, MessageCode::REQUEST, reason));
         assert!(script.is_empty());
     }
 }
@@ -163,12 +163,16 @@ fn a_req_through_a_router_is_answered_the_way_that_it_came() {
 #[test]
 fn a_qp_of_the_wrong_transport_rejects_the_req() {
     let (mut script, id) = Script::req_received();
-    let result = script.reply(id, qp().kind(Kind::Uc), &[], &Terms::default());
+    let result = script.reply(id, qp().kind(QpType::Uc), &[], &Terms::default());
     assert!(
         matches!(failure(result), Failure::WrongKind { needed, given, .. }
-        if (needed, given) == (Kind::Rc, Kind::Uc))
+        if (needed, given) == (QpType::Rc, QpType::Uc))
     );
-    script.responds(rej(id, Subject::REQUEST, RejectReason::INVALID_TRANSPORT));
+    script.responds(rej(
+        id,
+        MessageCode::REQUEST,
+        RejectReason::INVALID_TRANSPORT,
+    ));
 }
 
 #[test]
@@ -185,7 +189,7 @@ fn a_full_backlog_is_silent_until_it_has_room() {
 
 #[test]
 fn a_withdrawn_req_leaves_the_backlog_or_fails_its_acceptance() {
-    let timeout_rej = message!(theirs Rej, 0, subject: Subject::OTHER, reason: RejectReason::TIMEOUT,
+    let timeout_rej = message!(theirs Rej, 0, subject: MessageCode::OTHER, reason: RejectReason::TIMEOUT,
         detail: field("\0\0\0\0\0\0\0\x0b"));
     let mut script = Script::listening();
     script.receives(req());
@@ -229,7 +233,7 @@ fn a_listener_that_goes_rejects_what_it_has_not_taken() {
     script.receives(req());
     let id = script.backlog(service).waiting[0];
     script.stop_listening(service);
-    script.responds(rej(id, Subject::REQUEST, RejectReason::BY_PROGRAM));
+    script.responds(rej(id, MessageCode::REQUEST, RejectReason::BY_CONSUMER));
     script.listen(service, 1).unwrap();
     script.ends_empty();
 }
@@ -245,7 +249,7 @@ fn a_req_from_a_qp_that_we_think_connected_ends_that_connection() {
     script.sends(message!(ours Dreq, old, remote_qpn: PEER.2));
     script.responds(Rej {
         remote_id: 7,
-        ..rej(0, Subject::REQUEST, RejectReason::STALE)
+        ..rej(0, MessageCode::REQUEST, RejectReason::STALE)
     });
     script.receives(anew);
     script.takes();
@@ -260,7 +264,7 @@ fn a_new_req_from_a_qp_replaces_one_that_waits() {
         local_id: 7,
         ..req()
     });
-    script.responds(rej(old, Subject::REQUEST, RejectReason::STALE));
+    script.responds(rej(old, MessageCode::REQUEST, RejectReason::STALE));
     let new = script.takes();
     assert_eq!(script.cm_id(new).remote_id, 7);
 }

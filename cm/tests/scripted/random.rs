@@ -8,7 +8,7 @@ use super::*;
 
 fn any_message(rng: &mut Rng, id: LocalId) -> Message {
     let (remote_id, qpn, code) = (rng.u32(..4), Qpn::new(rng.u32(..3)), rng.u8(..32));
-    let subject = Subject(rng.u8(..4));
+    let subject = MessageCode(rng.u8(..4));
     match rng.u8(..11) {
         0 | 1 => Req { local_id: remote_id, qpn, local_response_time: code, ack_timeout: code, ..req() }.into(),
         2 => message!(theirs Mra, id, local_id: remote_id, subject: subject, service_time: code).into(),

@@ -91,7 +91,7 @@ fn a_sidr_req_is_rejected_by_its_program_or_for_want_of_one() {
     script.receives(sidr_req(7));
     let id = script.takes();
     script.release(id);
-    script.responds(sidr_rep(7, SidrStatus::BY_PROGRAM));
+    script.responds(sidr_rep(7, SidrStatus::BY_CONSUMER));
     script.stop_listening(SERVICE);
     script.receives(sidr_req(8));
     script.responds(sidr_rep(8, SidrStatus::INVALID_SERVICE));

@@ -80,7 +80,7 @@ fn in_time_wait_the_old_req_is_stale_and_a_new_one_is_not() {
     script.release(id);
     script.responds(message!(ours Drep, id));
     script.receives(req());
-    script.responds(rej(0, Subject::REQUEST, RejectReason::STALE));
+    script.responds(rej(0, MessageCode::REQUEST, RejectReason::STALE));
     script.receives(Req {
         local_id: 7,
         ..req()
@@ -110,8 +110,9 @@ fn a_message_with_a_wrong_id_ends_nothing() {
 #[test]
 fn a_rej_ends_an_established_connection() {
     let (mut script, id) = Script::established();
-    script
-        .receives(message!(theirs Rej, id, subject: Subject::OTHER, reason: RejectReason::TIMEOUT));
+    script.receives(
+        message!(theirs Rej, id, subject: MessageCode::OTHER, reason: RejectReason::TIMEOUT),
+    );
     let ended = failure(script.confirm(id, &[]));
     assert!(matches!(
         ended,

@@ -84,7 +84,7 @@ impl From<Reason> for Errno {
     #[cold]
     fn from(reason: Reason) -> Self {
         match reason {
-            Reason::QueueFull | Reason::TooManySegments { .. } | Reason::InlineTooLong { .. } => {
+            Reason::QueueFull | Reason::TooManySges { .. } | Reason::InlineTooLong { .. } => {
                 Self::NOMEM
             }
             _ => Self::INVAL,

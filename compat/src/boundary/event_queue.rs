@@ -118,7 +118,7 @@ impl<K, T> Drop for EventQueue<K, T> {
 
 /// The outcome of polling an [`EventQueue`].
 pub enum Polled {
-    Found,
+    SidrReply,
     /// No event, and the descriptor to wait on.
     Empty(RawFd),
 }

@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::sync::Arc;
 
-use uhca::{Device, Event, Inbox};
+use uhca::{Device, Event, EventChannel};
 
 use super::abi::*;
 use super::domain::Mw;
@@ -30,7 +30,7 @@ pub struct ContextInner {
     pub events: Arc<Events>,
     /// `cmd_fd`, which takes no commands. A program may still copy it or ask about it.
     pub file: File,
-    _inbox: Inbox<Event>,
+    _inbox: EventChannel<Event>,
     pub device: Device,
 }
 

@@ -61,7 +61,7 @@ enum State {
     /// Another thread is querying the path, and will then send the SIDR REQ.
     Resolving(Arc<Mutex<Option<Result<State>>>>),
     SidrSent(Box<(Route, Lookup)>),
-    Found(UdDest),
+    SidrReply(UdDest),
 }
 
 impl Av {
@@ -129,7 +129,7 @@ impl Av {
     /// The destination of `peer`, or `EAGAIN` unless its SIDR REP comes within `timeout`.
     fn await_sidr(&self, peer: &mut Peer, timeout: Duration) -> Result<UdDest> {
         let (route, lookup) = match &peer.state {
-            State::Found(target) => return Ok(target.clone()),
+            State::SidrReply(target) => return Ok(target.clone()),
             State::SidrSent(asked) => &**asked,
             State::Unknown | State::Resolving(_) => return Err(Errno::AGAIN),
         };
@@ -149,7 +149,7 @@ impl Av {
             qkey: found.qkey,
             mtu: path.mtu,
         };
-        peer.state = State::Found(target.clone());
+        peer.state = State::SidrReply(target.clone());
         Ok(target)
     }
 
@@ -189,7 +189,7 @@ impl Av {
                 peer.state = State::Unknown;
                 peer.state = asked?;
             }
-            State::SidrSent(_) | State::Found(_) => {}
+            State::SidrSent(_) | State::SidrReply(_) => {}
         }
         self.await_sidr(peer, Duration::ZERO)
     }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use uhca::cm::Kind;
+use uhca::cm::QpType;
 use uhca::{Access, Attributes, JoinState, Mr, Mtu, QpOptions, QpState, Ud};
 
 use super::abi::*;
@@ -76,7 +76,7 @@ impl Datagram {
     pub fn progress(&self) {
         let Some(enabled) = &self.enabled else { return };
         while let Some((port, lookup)) = enabled.lookups.take() {
-            if port == enabled.port && lookup.offer().qp.kind == Kind::Ud {
+            if port == enabled.port && lookup.offer().qp.kind == QpType::Ud {
                 // It fails only if the peer has stopped waiting.
                 let _ = lookup.answer(enabled.queues.qp.qpn(), UDP_QKEY, &[]);
             }

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, Weak};
 use std::task::Waker;
 
-use uhca::cm::{IpHeader, Kind, ServiceId};
+use uhca::cm::{IpHeader, QpType, ServiceId};
 
 use super::cm_data::unpack;
 use super::connreq::{ConnReq, Stage};
@@ -106,7 +106,7 @@ impl Open {
         let (port, incoming) = listeners.take().ok_or(Errno::AGAIN)?;
         let offer = incoming.offer().clone();
         let (header, rest) = IpHeader::split(&offer.private_data).ok_or(Errno::INVAL)?;
-        Errno::INVAL.unless(offer.qp.kind == Kind::Rc)?;
+        Errno::INVAL.unless(offer.qp.kind == QpType::Rc)?;
         // A program's buffers for addresses are of the family that it listens in.
         Errno::INVAL.unless(header.source.is_ipv6() == self.info.is_v6())?;
         Errno::BUSY.unless(events.unread() < self.backlog as usize)?;

@@ -102,7 +102,7 @@ fn open(name: &DeviceName) -> uhca::Result<Device> {
     uhca::log_from_env()?;
     // libibverbs has no event for a card that overheats.
     let options = Options::default().print_warnings(true).strict(false);
-    Device::open_with(name.clone(), &options.manager_wait(Some(SM_WAIT)))
+    Device::open_with(name.clone(), &options.sm_wait(Some(SM_WAIT)))
 }
 
 /// Runs `start`, so that the threads which it starts take none of the program's signals.

@@ -3,7 +3,7 @@
 use std::ffi::c_uint;
 use std::sync::Arc;
 
-use uhca::cm::{IpHeader, Kind, QpInfo, Terms};
+use uhca::cm::{IpHeader, QpInfo, QpType, Terms};
 use uhca::{Device, Qpn};
 
 use super::abi::*;
@@ -65,11 +65,11 @@ impl ConnParam<'_> {
     }
 }
 
-pub fn kind(qp_type: c_uint) -> Kind {
+pub fn kind(qp_type: c_uint) -> QpType {
     match qp_type {
-        IBV_QPT_UD => Kind::Ud,
-        IBV_QPT_UC => Kind::Uc,
-        _ => Kind::Rc,
+        IBV_QPT_UD => QpType::Ud,
+        IBV_QPT_UC => QpType::Uc,
+        _ => QpType::Rc,
     }
 }
 

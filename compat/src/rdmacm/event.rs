@@ -3,7 +3,7 @@
 use std::ffi::{c_int, c_uint};
 use std::sync::Arc;
 
-use uhca::cm::{self, Failure, Found, Offer, RejectReason};
+use uhca::cm::{self, Failure, PeerParams, RejectReason, SidrReply};
 use uhca::{Error, Path, Qpn};
 
 use super::abi::*;
@@ -49,7 +49,7 @@ impl NewEvent {
     }
 
     /// Adds the peer's parameters, with `responder_resources` and `initiator_depth` swapped.
-    fn with_conn_param(mut self, offer: &Offer) -> Self {
+    fn with_conn_param(mut self, offer: &PeerParams) -> Self {
         self.c.param.conn = rdma_conn_param {
             responder_resources: offer.initiator_depth,
             initiator_depth: offer.responder_resources,
@@ -150,7 +150,7 @@ impl Id {
         }
     }
 
-    fn sidr_event(&self, outcome: uhca::Result<Found>) -> NewEvent {
+    fn sidr_event(&self, outcome: uhca::Result<SidrReply>) -> NewEvent {
         match outcome {
             Ok(found) => NewEvent::new(RDMA_CM_EVENT_ESTABLISHED, 0)
                 .with_ud_param(self, &found.path, found.qpn, found.qkey)

@@ -1,6 +1,6 @@
 //! Conversions between the driver's types and the state machine's.
 
-use uhca_cm::{CallError, Kind, PrimaryPath, QpInfo, QpParams};
+use uhca_cm::{CallError, PrimaryPath, QpInfo, QpParams, QpType};
 use uhca_fw_cmds::context::Service;
 use uhca_ib_wire::MadAddress;
 
@@ -31,9 +31,9 @@ impl From<CallError> for Error {
 impl<T: Transport> From<&Qp<T>> for QpInfo {
     fn from(qp: &Qp<T>) -> Self {
         let kind = match T::SERVICE {
-            Service::UC => Kind::Uc,
-            Service::UD => Kind::Ud,
-            _ => Kind::Rc,
+            Service::UC => QpType::Uc,
+            Service::UD => QpType::Ud,
+            _ => QpType::Rc,
         };
         (Self::default().qpn(qp.qpn()).kind(kind)).uses_srq(qp.uses_srq())
     }
@@ -55,7 +55,7 @@ pub fn primary_path(record: &PathRecord) -> PrimaryPath {
 
 /// The attributes that take a QP through `states`.
 pub fn attributes(params: &QpParams, states: &[QpState]) -> Attributes {
-    let reliable = params.qp.kind == Kind::Rc;
+    let reliable = params.qp.kind == QpType::Rc;
     let add = |all: Attributes, state: &QpState| match state {
         QpState::Init => all.port(params.port).pkey_index(params.pkey_index),
         QpState::ReadyToReceive => Attributes {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::task::Waker;
 use std::time::Duration;
 
-use uhca_cm::{ConnectionManager, Filter, LocalId, Offer, QpInfo, Terms};
+use uhca_cm::{ConnectionManager, Filter, LocalId, PeerParams, QpInfo, Terms};
 use uhca_ib_wire::Qpn;
 use uhca_ib_wire::cm::{RejectReason, ServiceId, SidrStatus};
 use uhca_ib_wire::mad::capability;
@@ -97,18 +97,18 @@ impl Drop for Listener {
     }
 }
 
-/// A connect request (REQ) or, if its [`Kind`](super::Kind) is `Ud`, a lookup (SIDR REQ).
+/// A connect request (REQ) or, if its [`QpType`](super::Kind) is `Ud`, a lookup (SIDR REQ).
 ///
 /// Dropping it refuses it, and so does an answer that fails.
 #[doc(alias = "RDMA_CM_EVENT_CONNECT_REQUEST")]
 pub struct Incoming {
     handle: IdHandle,
-    offer: Offer,
+    offer: PeerParams,
 }
 
 impl Incoming {
     /// The peer's parameters and private data.
-    pub fn offer(&self) -> &Offer {
+    pub fn offer(&self) -> &PeerParams {
         &self.offer
     }
 
@@ -162,7 +162,7 @@ impl Incoming {
     /// Refuses it, with up to 148 bytes of private data, or 136 for a lookup.
     #[doc(alias = "rdma_reject")]
     pub fn reject(self, private_data: &[u8]) -> Result<()> {
-        Ok((self.handle).drive(|cm, id| cm.reject(id, RejectReason::BY_PROGRAM, private_data))?)
+        Ok((self.handle).drive(|cm, id| cm.reject(id, RejectReason::BY_CONSUMER, private_data))?)
     }
 }
 

@@ -28,7 +28,7 @@ pub use connection::Connection;
 pub use hosts::Hosts;
 pub use listener::{Incoming, Listener};
 pub use sidr::Lookup;
-pub use uhca_cm::{Event, Failure, Found, Kind, Offer, QpInfo, Terms};
+pub use uhca_cm::{Event, Failure, PeerParams, QpInfo, QpType, SidrReply, Terms};
 pub use uhca_ib_wire::cm::{IpHeader, RejectReason, ServiceId, SidrStatus};
 use uhca_ib_wire::mad::McMemberRecord;
 pub use uhca_ib_wire::mad::{PortSpace, mgid_of};

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::task::Waker;
 use std::time::Duration;
 
-use uhca_cm::{CmId, Found, Terms};
+use uhca_cm::{CmId, SidrReply, Terms};
 use uhca_ib_wire::cm::ServiceId;
 
 use super::agent::{AgentHandle, IdHandle};
@@ -32,12 +32,12 @@ impl Lookup {
     }
 
     /// The answer, or why there will be none, if that is known yet.
-    pub fn outcome(&self) -> Option<Result<Found>> {
+    pub fn outcome(&self) -> Option<Result<SidrReply>> {
         self.0.take(outcome)
     }
 
     /// Waits for the answer, or fails with [`Error::TimedOut`](crate::Error::TimedOut).
-    pub fn wait(&self, timeout: Duration) -> Result<Found> {
+    pub fn wait(&self, timeout: Duration) -> Result<SidrReply> {
         self.0.wait(timeout, outcome)?
     }
 
@@ -47,7 +47,7 @@ impl Lookup {
     }
 }
 
-fn outcome(cm_id: &mut CmId) -> Option<Result<Found>> {
+fn outcome(cm_id: &mut CmId) -> Option<Result<SidrReply>> {
     let failure = cm_id.failure.clone().map(|failure| Err(failure.into()));
     cm_id.found.clone().map(Ok).or(failure)
 }

@@ -21,7 +21,7 @@ use crate::pci::Pci;
 use crate::sa::GroupTable;
 use crate::sm::SmAgent;
 use crate::verbs::{
-    Channel, Context, Cq, Inbox, InboxQueue, Pd, Port, QpOptions, Transport, round_up,
+    Channel, Context, Cq, EventChannel, InboxQueue, Pd, Port, QpOptions, Transport, round_up,
 };
 
 /// An open card. Clones are handles to the same one.
@@ -109,13 +109,13 @@ impl Device {
     /// Makes a channel, through which armed CQs say that they have completions.
     #[doc(alias = "ibv_create_comp_channel")]
     pub fn create_channel(&self) -> Result<Channel> {
-        Inbox::new(&self.context)
+        EventChannel::new(&self.context)
     }
 
     /// Starts to collect asynchronous events. Each inbox gets every event from now on.
     #[doc(alias = "ibv_get_async_event")]
-    pub fn events(&self) -> Result<Inbox<Event>> {
-        Inbox::new(&self.context).inspect(|inbox| {
+    pub fn events(&self) -> Result<EventChannel<Event>> {
+        EventChannel::new(&self.context).inspect(|inbox| {
             self.hca()
                 .event_loop
                 .subscribe(Arc::<InboxQueue<Event>>::downgrade(&inbox.queue))

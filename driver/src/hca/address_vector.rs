@@ -1,6 +1,6 @@
 //! Address vectors: a path, as a QP's context or a UD send's WQE holds it.
 
-use uhca_fw_cmds::context::Route;
+use uhca_fw_cmds::context::AddressPath;
 use uhca_fw_cmds::wqe::DatagramSegment;
 use uhca_fw_cmds::{Family, Layout};
 use uhca_ib_wire::mad::Rate;
@@ -31,16 +31,16 @@ impl Hca {
     }
 
     /// `path`, as a QP's context holds it.
-    pub(crate) fn route(&self, port: u8, path: &Path) -> Result<Route> {
+    pub(crate) fn route(&self, port: u8, path: &Path) -> Result<AddressPath> {
         self.route_for(AvOwner::Qp, port, path)
     }
 
-    fn route_for(&self, owner: AvOwner, port: u8, path: &Path) -> Result<Route> {
+    fn route_for(&self, owner: AvOwner, port: u8, path: &Path) -> Result<AddressPath> {
         let limits = self.port_limits(port)?;
         within("a path's LID", path.dlid.0, self.strict.into(), u16::MAX)?;
-        within("a path's service level", path.sl, 0, 15u8)?;
+        within("a path's SL", path.sl, 0, 15u8)?;
         within("a path's path bits", path.path_bits, 0, 127u8)?;
-        let local = Route {
+        let local = AddressPath {
             dlid: path.dlid.0,
             level: path.sl,
             path_bits: path.path_bits,
@@ -53,7 +53,7 @@ impl Hca {
         let last_gid = (1u32 << limits.log_gids.min(7)) - 1;
         within("a path's GID index", grh.gid_index, 0, last_gid)?;
         within("a path's flow label", grh.flow_label, 0, (1u32 << 20) - 1)?;
-        Ok(Route {
+        Ok(AddressPath {
             global: true,
             dgid: grh.dgid.0,
             gid_index: grh.gid_index,
@@ -80,7 +80,7 @@ impl Hca {
 }
 
 /// The path in a QP context, less the static rate, as the card may have been given a lower one.
-pub(crate) fn path_of(route: &Route) -> Path {
+pub(crate) fn path_of(route: &AddressPath) -> Path {
     let grh = GlobalRoute::default()
         .dgid(Gid(route.dgid))
         .gid_index(route.gid_index)

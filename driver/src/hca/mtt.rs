@@ -37,7 +37,7 @@ impl Firmware {
 
         let entries = lock(&self.free_mtts).take(pages.next_multiple_of(align), align);
         let entries = entries.ok_or(Error::TableFull {
-            table: "translation entries",
+            table: "MTT entries",
             size: self.mtt_entries.into(),
             option: Some("translations"),
         })?;

@@ -166,7 +166,7 @@ impl MadPort {
         self.with_io(|io| {
             io.hca.route(self.number, &to.path)?;
             let envelope = settings.envelope(&mad, &to)?;
-            let is_for_agents = mad.is_smp() || to.qpn == Qpn::GENERAL_SERVICES;
+            let is_for_agents = mad.is_smp() || to.qpn == Qpn::QP1;
             let sender = match settings.path_bits(to.path.dlid) {
                 _ if hop == Hop::Local => Lid::PERMISSIVE,
                 Some(_) if is_for_agents => settings.lid,

@@ -7,7 +7,7 @@ use uhca_fw_cmds::context::SpecialQps;
 use uhca_fw_cmds::cqe::Cqe;
 use uhca_fw_cmds::wqe::{MlxFlags, SendFlags};
 use uhca_ib_wire::header::{Grh, ICRC_BYTES};
-use uhca_ib_wire::mad::{GENERAL_SERVICES_QKEY, MAD_BYTES, Mad};
+use uhca_ib_wire::mad::{MAD_BYTES, Mad, QP1_QKEY};
 use uhca_ib_wire::packet::{Envelope, Extension, VCRC_BYTES};
 use uhca_ib_wire::{Lid, Psn, Qpn};
 use zerocopy::{FromZeros, IntoBytes};
@@ -81,12 +81,8 @@ impl MadQueues {
             MadQp::new(pd, &cq, (number, qpn), options)
         };
         let mut qps = [
-            qp(numbers.subnet_management(port), Qpn::SUBNET_MANAGEMENT, 0)?,
-            qp(
-                numbers.general_services(port),
-                Qpn::GENERAL_SERVICES,
-                GENERAL_SERVICES_QKEY,
-            )?,
+            qp(numbers.qp0(port), Qpn::QP0, 0)?,
+            qp(numbers.qp1(port), Qpn::QP1, QP1_QKEY)?,
         ];
         qps.reverse();
         Ok(Self {
@@ -188,7 +184,7 @@ impl MadQp {
 
     fn post(&mut self, mut envelope: Envelope, mad: &Mad) -> Result<()> {
         envelope.psn = Psn::new(self.posted);
-        let datagram = Extension::Datagram {
+        let datagram = Extension::Deth {
             qkey: self.qkey,
             source: self.numbers.1,
         };
@@ -250,7 +246,7 @@ impl MadQp {
         self.memory.read(start + Grh::BYTES, mad.as_mut_bytes())?;
         self.post_receive(slot)?;
         let is_whole = completion.bytes as usize == Grh::BYTES + MAD_BYTES;
-        let is_in_place = mad.is_smp() == (self.numbers.1 == Qpn::SUBNET_MANAGEMENT);
+        let is_in_place = mad.is_smp() == (self.numbers.1 == Qpn::QP0);
         Ok((is_whole && is_in_place).then(|| ReceivedMad {
             mad,
             from: source_address(self.family, cqe, &grh),

@@ -170,16 +170,11 @@ impl PortSettings {
         if mad.is_smp() {
             // No port checks an SMP's P_Key, so a port that has none can still answer.
             (envelope.vl, envelope.pkey) = (VL15, self.pkeys[0]);
-            envelope.destination = Qpn::SUBNET_MANAGEMENT;
+            envelope.destination = Qpn::QP0;
             return Ok(envelope);
         }
         envelope.vl = self.sl_to_vl.map_or(0, |sl_to_vl| sl_to_vl.vl(path.sl));
-        within(
-            "the lane of a MAD's service level",
-            envelope.vl,
-            0,
-            VL15 - 1,
-        )?;
+        within("the VL of a MAD's SL", envelope.vl, 0, VL15 - 1)?;
         (envelope.pkey, envelope.destination) = (self.pkey(to.pkey_index)?, to.qpn);
         if let Some(route) = path.global {
             within("a MAD's GID index", route.gid_index, 0, 0u8)?;

@@ -21,7 +21,7 @@ fn is_for_firmware(quirks: &Quirks, mad: &Mad) -> bool {
     let is_known =
         attribute != SmInfo::ID && (quirks.takes_vendor_smps || attribute < FIRST_VENDOR_ATTRIBUTE);
     match mad.method {
-        method::GET | method::SET if mad.class == class::PERFORMANCE => true,
+        method::GET | method::SET if mad.class == class::PERF_MGMT => true,
         method::GET | method::SET | method::TRAP_REPRESS => mad.is_smp() && is_known,
         _ => false,
     }

@@ -26,7 +26,7 @@ use function::ModelFunction;
 pub(crate) use function::backend;
 
 use scheduler::Scheduler;
-pub use uhca_fw_cmds::hcr::{Opcode, Status};
+pub use uhca_fw_cmds::hcr::Opcode;
 pub use uhca_hw_model::{
     BrokenRule, CardSpec, CommandRecord, Counters, Fault, FaultSpec, FaultSpecError, HostSpec,
     LinkFaults, Manager, PortCounters, Rule, Slot, Topology, TopologyError,
@@ -161,15 +161,15 @@ pub fn join(dir: &Path, spec: CardSpec) -> Result<Slot> {
 /// Opens the card in `slot`, which can be opened again once the device is closed.
 ///
 /// Each port that the built-in SM can reach is active on return, unless
-/// [`Options::manager_wait`](Options#structfield.manager_wait) is set.
+/// [`Options::sm_wait`](Options#structfield.sm_wait) is set.
 ///
 /// While it is open, leave the slot's registers and mappings alone. Like a write to
 /// `/proc/self/mem`, a command of your own can make the card overwrite a [`Buffer`](crate::Buffer)
 /// that is borrowed.
 pub fn open(slot: &Slot, options: &Options) -> Result<Device> {
     let device = Device::bring_up(Pci::new(backend(slot)?, None)?, options)?;
-    let insists = options.manager_wait.is_none();
-    let timeout = options.manager_wait.unwrap_or(SM_TIMEOUT);
+    let insists = options.sm_wait.is_none();
+    let timeout = options.sm_wait.unwrap_or(SM_TIMEOUT);
     for port in (1..=device.info().ports).filter(|&port| slot.is_managed(port)) {
         match device.wait_until_active(port, timeout) {
             Err(error) if error.is_port_inactive() && !insists => break,

@@ -75,7 +75,7 @@ impl Runtime for Stepped {
     }
 
     fn stall_report(&self) -> Option<String> {
-        self.is_stalled().then(|| self.fabric().survey())
+        self.is_stalled().then(|| self.fabric().stall_report())
     }
 }
 

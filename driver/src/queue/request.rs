@@ -110,7 +110,7 @@ pub enum Reason {
     #[error("the queue is full; poll its CQ to make room, or make it deeper")]
     QueueFull,
     #[error("it has more than {most} segments; use fewer, or make the queue with room for more")]
-    TooManySegments { most: u32 },
+    TooManySges { most: u32 },
     #[error(
         "it has more than {most} bytes of inline data; use a buffer, or raise QpOptions::inline_bytes"
     )]

@@ -133,7 +133,7 @@ pub(crate) trait Data: Sized {
                 return Err(Reason::OtherDevice);
             }
             if count == most as usize {
-                return Err(Reason::TooManySegments { most });
+                return Err(Reason::TooManySges { most });
             }
             write(span.encode());
         }

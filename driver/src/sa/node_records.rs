@@ -1,6 +1,8 @@
 //! The SA's node records: which ports are on the subnet.
 
-use uhca_ib_wire::mad::{Mad, NodeInfo, NodeRecord, PortInfo, Route, SwitchInfo, method, sa};
+use uhca_ib_wire::mad::{
+    DirectedRoute, Mad, NodeInfo, NodeRecord, PortInfo, SwitchInfo, method, sa,
+};
 use uhca_ib_wire::{Gid, Guid, Lid, MadAddress};
 use zerocopy::FromZeros;
 
@@ -40,7 +42,7 @@ impl MadPort {
     /// The highest LID that the switch at the end of the cable routes, or that of a card there.
     fn last_lid_beyond(&self) -> Result<u16> {
         let port = self.number;
-        let route = Route::new(&[port]).ok_or(Error::BadRoute { port })?;
+        let route = DirectedRoute::new(&[port]).ok_or(Error::BadRoute { port })?;
         let (to, patience) = (MadAddress::default(), Patience::default());
         let ask = |get: Mad| self.request_and_wait(get.along(&route), to, patience);
         let switch = ask(Mad::get::<SwitchInfo>(0))?;

@@ -227,7 +227,7 @@ impl Run<'_> {
     }
 
     fn manage(&self, device: &Device, port: u8) -> Result<Option<SmRole>> {
-        let start = || device.manage_subnet(port, subnet::Options::default(), drop);
+        let start = || device.manage_subnet(port, subnet::SmOptions::default(), drop);
         self.settings.manage_subnet.then(start).transpose()
     }
 

@@ -21,15 +21,15 @@ const CAPACITY: usize = 1 << 16;
 ///
 /// Its descriptor is readable exactly while it holds one, so no wake-up is lost, whether the waiter
 /// is level- or edge-triggered. On a stepped model fabric, where nothing moves by itself, use
-/// [`Inbox::wait`] instead.
-pub struct Inbox<T> {
+/// [`EventChannel::wait`] instead.
+pub struct EventChannel<T> {
     pub(crate) queue: Arc<InboxQueue<T>>,
     context: Arc<Context>,
 }
 
 /// A completion channel: says which of its CQs were armed and have a completion.
 #[doc(alias = "ibv_comp_channel")]
-pub type Channel = Inbox<CqId>;
+pub type Channel = EventChannel<CqId>;
 
 pub(crate) struct InboxQueue<T> {
     items: Mutex<VecDeque<T>>,
@@ -63,7 +63,7 @@ impl<T> InboxQueue<T> {
     }
 }
 
-impl<T> Inbox<T> {
+impl<T> EventChannel<T> {
     pub(crate) fn new(context: &Arc<Context>) -> Result<Self> {
         let readable = eventfd(0, EventfdFlags::NONBLOCK | EventfdFlags::CLOEXEC);
         let readable = readable.map_err(|cause| Error::system("make an eventfd", cause))?;
@@ -122,19 +122,19 @@ impl Channel {
     }
 }
 
-impl<T> AsFd for Inbox<T> {
+impl<T> AsFd for EventChannel<T> {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.queue.readable.as_fd()
     }
 }
 
-impl<T> AsRawFd for Inbox<T> {
+impl<T> AsRawFd for EventChannel<T> {
     fn as_raw_fd(&self) -> RawFd {
         self.as_fd().as_raw_fd()
     }
 }
 
-impl<T> fmt::Debug for Inbox<T> {
+impl<T> fmt::Debug for EventChannel<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Inbox").field(&self.queue.readable).finish()
     }

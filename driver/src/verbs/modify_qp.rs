@@ -3,7 +3,7 @@
 use uhca_fw_cmds::command::{
     Init2Init, Init2Rtr, Rst2Init, Rtr2Rts, Rts2Rts, Rts2Sqd, Sqd2Rts, Sqd2Sqd, Sqe2Rts, ToError,
 };
-use uhca_fw_cmds::context::{Changes, Operations, QpContext, QpTransition, Service};
+use uhca_fw_cmds::context::{Operations, OptParamMask, QpContext, QpTransition, Service};
 use uhca_ib_wire::transport::{MAX_RETRIES, MAX_TIMER_CODE};
 use uhca_ib_wire::{Mtu, Psn, Qpn};
 
@@ -259,7 +259,7 @@ fn build_mailbox(
             ..Default::default()
         };
     }
-    let changes = Changes {
+    let changes = OptParamMask {
         port: new.port.is_some(),
         pkey_index: new.pkey_index.is_some(),
         qkey: new.qkey.is_some(),

@@ -48,7 +48,7 @@ impl Pd {
         let (firmware, family) = (&hca.firmware, hca.family());
         hca.require(firmware.limits.features.srq, "shared receive queues")?;
         within("an SRQ's depth", depth, 1, limits.srq_depth)?;
-        within("an SRQ's segments", max_sge, 1, limits.max_srq_sge)?;
+        within("an SRQ's max_sge", max_sge, 1, limits.max_srq_sge)?;
         let stride = (CONTROL_BYTES + max_sge as usize * DataSegment::BYTES).next_power_of_two();
         let stride = match family {
             Family::Mthca => stride.max(MIN_STRIDE_BYTES),

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use uhca_fw_cmds::command::*;
-use uhca_fw_cmds::context::{Changes, Service};
+use uhca_fw_cmds::context::{OptParamMask, Service};
 use uhca_fw_cmds::hcr::{Control, Hcr, Opcode};
 use uhca_fw_cmds::multicast::{GroupEntry, GroupHead, Member};
 use uhca_fw_cmds::{Family, Layout, PAGE_BYTES};
@@ -89,7 +89,7 @@ impl Harness {
         let (host, fuzz) = (&mut self.host, &self.fuzz);
         let mut transition = host.try_run::<QueryQp>(QP, &()).unwrap_or_default();
         transition.changes =
-            Changes::decode_for(host.family, &[(fuzz.number(&[0, 0xffff]) as u32).into()]);
+            OptParamMask::decode_for(host.family, &[(fuzz.number(&[0, 0xffff]) as u32).into()]);
         match fuzz.below(6) {
             0 => host.run::<Rts2Rts>(QP, &transition),
             1 => host.run::<Rts2Sqd>(QP | Rts2Sqd::NOTIFY, &transition),

@@ -1,6 +1,6 @@
 //! Work requests: sound ones, of which some are then damaged.
 
-use uhca_fw_cmds::context::{Route, Service};
+use uhca_fw_cmds::context::{AddressPath, Service};
 use uhca_fw_cmds::mlx4::{BLOCK_BYTES, BindSegment, InvalidateSegment};
 use uhca_fw_cmds::wqe::{
     self, DataSegment, DatagramSegment, InlineHeader, MlxFlags, RemoteSegment, SendFlags,
@@ -127,7 +127,7 @@ impl Harness {
             (Service::UD, _) => {
                 let dlid = fuzz.number(&[LID, LID, LID, 0xc000].map(u64::from)) as u16;
                 let to_group = Lid(dlid) > Lid::LAST_UNICAST;
-                let route = Route {
+                let route = AddressPath {
                     dlid,
                     global: to_group || fuzz.one_in(4),
                     dgid: GROUP,
@@ -206,13 +206,12 @@ impl Harness {
         let mut envelope = Envelope::default();
         let lid = || Lid(fuzz.number(&[LID, Lid::PERMISSIVE.0, 1].map(u64::from)) as u16);
         (envelope.dlid, envelope.slid, envelope.pkey) = (lid(), lid(), Pkey::DEFAULT);
-        (envelope.vl, envelope.destination) =
-            fuzz.pick(&[(15, Qpn::SUBNET_MANAGEMENT), (0, Qpn::GENERAL_SERVICES)]);
+        (envelope.vl, envelope.destination) = fuzz.pick(&[(15, Qpn::QP0), (0, Qpn::QP1)]);
         envelope.grh = fuzz
             .one_in(8)
             .then(|| Grh::new(Gid::default(), Gid::default(), 0, 0, 0));
         envelope.opcode = Transport::Ud.opcode(Action::SendOnly);
-        let sender = Extension::Datagram {
+        let sender = Extension::Deth {
             qkey: 0,
             source: envelope.destination,
         };

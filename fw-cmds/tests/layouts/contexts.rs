@@ -162,21 +162,21 @@ fn transition() {
         0x00 "00010000" => changes.schedule: true;
         0x08 "60070000" => context.state: QpState::ERROR, context.service: Service::MLX;
     }}
-    pin! { BOTH Changes[4] { 2 "0002" => serves_read: true; }}
-    pin! { BOTH Changes[4] { 2 "0004" => serves_atomic: true; }}
-    pin! { BOTH Changes[4] { 2 "0008" => serves_write: true; }}
-    pin! { BOTH Changes[4] { 2 "0010" => pkey_index: true; }}
-    pin! { BOTH Changes[4] { 2 "0020" => qkey: true; }}
-    pin! { BOTH Changes[4] { 2 "0040" => rnr_delay: true; }}
-    pin! { BOTH Changes[4] { 2 "0080" => route: true; }}
-    pin! { BOTH Changes[4] { 2 "0100" => requester_depth: true; }}
-    pin! { BOTH Changes[4] { 2 "0200" => responder_depth: true; }}
-    pin! { MTHCA Changes[4] { 2 "0800" => port: true; }}
-    pin! { BOTH Changes[4] { 2 "1000" => retries: true; }}
-    pin! { MTHCA Changes[4] { 2 "2000" => alternate_rnr_retries: true; }}
-    pin! { MLX4 Changes[4] { 2 "2000" => rnr_retries: true; }}
-    pin! { BOTH Changes[4] { 2 "4000" => timeout: true; }}
-    pin! { MTHCA Changes[4] { 2 "8000" => rnr_retries: true; }}
+    pin! { BOTH OptParamMask[4] { 2 "0002" => serves_read: true; }}
+    pin! { BOTH OptParamMask[4] { 2 "0004" => serves_atomic: true; }}
+    pin! { BOTH OptParamMask[4] { 2 "0008" => serves_write: true; }}
+    pin! { BOTH OptParamMask[4] { 2 "0010" => pkey_index: true; }}
+    pin! { BOTH OptParamMask[4] { 2 "0020" => qkey: true; }}
+    pin! { BOTH OptParamMask[4] { 2 "0040" => rnr_delay: true; }}
+    pin! { BOTH OptParamMask[4] { 2 "0080" => route: true; }}
+    pin! { BOTH OptParamMask[4] { 2 "0100" => requester_depth: true; }}
+    pin! { BOTH OptParamMask[4] { 2 "0200" => responder_depth: true; }}
+    pin! { MTHCA OptParamMask[4] { 2 "0800" => port: true; }}
+    pin! { BOTH OptParamMask[4] { 2 "1000" => retries: true; }}
+    pin! { MTHCA OptParamMask[4] { 2 "2000" => alternate_rnr_retries: true; }}
+    pin! { MLX4 OptParamMask[4] { 2 "2000" => rnr_retries: true; }}
+    pin! { BOTH OptParamMask[4] { 2 "4000" => timeout: true; }}
+    pin! { MTHCA OptParamMask[4] { 2 "8000" => rnr_retries: true; }}
 }
 
 /// Where iPXE's queues start, from `MT25218_PRM.h` and `MT25408_PRM.h`. Linux leaves all of these

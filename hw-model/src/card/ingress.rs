@@ -11,7 +11,7 @@ impl Card {
     #[inline]
     pub fn receive(&mut self, port: usize, batch: &Batch) {
         let (header, own) = (batch.header, &self.res.ports[port]);
-        let for_qp0 = header.dest_qpn == Qpn::SUBNET_MANAGEMENT;
+        let for_qp0 = header.dest_qpn == Qpn::QP0;
         if !self.is_bus_master() || for_qp0 != header.is_management() {
             return;
         }
@@ -35,7 +35,7 @@ impl Card {
     pub(super) fn deliver_unicast(&mut self, port: usize, bursts: &[Burst]) {
         let header = &bursts[0].header;
         let number = match header.dest_qpn {
-            special @ (Qpn::SUBNET_MANAGEMENT | Qpn::GENERAL_SERVICES) => {
+            special @ (Qpn::QP0 | Qpn::QP1) => {
                 self.volatile.special_qps[special.get() as usize].map(|first| first + port as u32)
             }
             ordinary => Some(ordinary.get()),

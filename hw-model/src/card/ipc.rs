@@ -40,7 +40,7 @@ impl Card {
 
     /// Whether the QP1 of a port, counted from 1, is running and has no receive.
     pub fn lacks_mad_receive(&mut self, port: u8) -> bool {
-        let first = self.volatile.special_qps[Qpn::GENERAL_SERVICES.get() as usize];
+        let first = self.volatile.special_qps[Qpn::QP1.get() as usize];
         let qpn = first
             .zip(port.checked_sub(1))
             .filter(|_| self.is_bus_master());

@@ -108,7 +108,7 @@ impl Card {
         request: Mad,
         checks_m_key: bool,
     ) -> Option<Mad> {
-        if request.is_response() || !(request.is_smp() || request.class == class::PERFORMANCE) {
+        if request.is_response() || !(request.is_smp() || request.class == class::PERF_MGMT) {
             return None;
         }
         let res = &mut self.res;

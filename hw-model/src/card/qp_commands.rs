@@ -1,7 +1,7 @@
 //! The commands that move a QP through its states, QUERY_QP and CONF_SPECIAL_QP.
 
 use uhca_fw_cmds::command::{QueryQp, Rst2Init, Rts2Sqd};
-use uhca_fw_cmds::context::{Changes, QpContext, QpState, QpTransition, Service};
+use uhca_fw_cmds::context::{OptParamMask, QpContext, QpState, QpTransition, Service};
 use uhca_fw_cmds::hcr::{Hcr, Opcode, Status};
 use uhca_fw_cmds::icm::Object;
 use uhca_fw_cmds::wqe::UNIT_BYTES;
@@ -185,7 +185,7 @@ fn in_reset() -> Refusal {
 }
 
 /// Whether the InfiniBand specification lets a transition make these changes, on some transport.
-fn allows(from: QpState, to: QpState, changes: &Changes) -> bool {
+fn allows(from: QpState, to: QpState, changes: &OptParamMask) -> bool {
     let of_path = changes.port || changes.pkey_index || changes.route || changes.responder_depth;
     let of_requester =
         changes.timeout || changes.retries || changes.rnr_retries || changes.requester_depth;
@@ -212,7 +212,7 @@ fn merge(
             $(if $given { $(old.$($field).+ = new.$($field).+;)+ })*
         };
     }
-    let Changes { schedule, .. } = changes;
+    let OptParamMask { schedule, .. } = changes;
     take! {
         to == QpState::RTR => mtu, log_message_bytes, peer, receive_psn, route, schedule, responder_entries;
         from == QpState::RTR => send_psn, timeout, retries, rnr_retries;

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use uhca_ib_wire::MadAddress;
 use uhca_ib_wire::mad::{Attribute, Mad, SmInfo, capability, class, method};
-use uhca_subnet::{Manager, Options};
+use uhca_subnet::{Manager, SmOptions};
 
 use super::cables::{Connector, NodeId, PortId};
 use super::network::Network;
@@ -29,7 +29,7 @@ impl BuiltInSm {
 impl Network {
     pub(super) fn start_sm(&mut self) {
         self.switches[SM_SWITCH].ports[0].info.capabilities |= capability::IS_SM;
-        let mut options = Options::default();
+        let mut options = SmOptions::default();
         options.hold = HOLD;
         self.sm = Some(BuiltInSm {
             manager: Box::new(Manager::new(options)),

@@ -67,7 +67,7 @@ impl Fabric {
 
     /// A line for each of the first QPs, other than QP0 and QP1, and for each broken rule.
     #[doc(hidden)]
-    pub fn survey(&self) -> String {
+    pub fn stall_report(&self) -> String {
         let network = &mut self.shared.lock().network;
         let cards = network
             .nodes

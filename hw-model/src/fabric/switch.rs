@@ -3,8 +3,8 @@
 use rustc_hash::FxHashMap;
 use uhca_fw_cmds::port::PortLimits;
 use uhca_ib_wire::mad::{
-    Attribute, LinearTable, Mad, MulticastTable, NodeDescription, Notice, SwitchInfo, capability,
-    method, status,
+    Attribute, LftBlock, Mad, MftBlock, NodeDescription, Notice, SwitchInfo, capability, method,
+    status,
 };
 use uhca_ib_wire::{Lid, Mtu};
 use zerocopy::FromZeros;
@@ -26,8 +26,8 @@ const CAPABILITIES: u32 = capability::TRAPS
     | capability::SL_TO_VL
     | capability::SYSTEM_IMAGE_GUID;
 
-/// A bit for each port, in the masks of [`MulticastTable`].
-type PortMask = [u16; 256 / MulticastTable::PORTS];
+/// A bit for each port, in the masks of [`MftBlock`].
+type PortMask = [u16; 256 / MftBlock::PORTS];
 
 pub struct Switch {
     pub identity: Identity,
@@ -142,15 +142,15 @@ impl Forwarding {
         let masks = self.multicast.get(&index).copied().unwrap_or_default();
         (1..=self.ports).filter(move |&port| {
             let port = usize::from(port);
-            masks[port / MulticastTable::PORTS] >> (port % MulticastTable::PORTS) & 1 != 0
+            masks[port / MftBlock::PORTS] >> (port % MftBlock::PORTS) & 1 != 0
         })
     }
 
     fn answer(&mut self, request: Mad) -> Reply {
         match request.attribute.get() {
             SwitchInfo::ID => self.answer_info(request),
-            LinearTable::ID => self.answer_linear(request),
-            MulticastTable::ID => self.answer_multicast(request),
+            LftBlock::ID => self.answer_linear(request),
+            MftBlock::ID => self.answer_multicast(request),
             _ => Err(status::UNSUPPORTED),
         }
     }
@@ -169,15 +169,15 @@ impl Forwarding {
     }
 
     fn answer_linear(&mut self, request: Mad) -> Reply {
-        let start = request.modifier.get() as usize * LinearTable::LIDS;
-        let block = start..start + LinearTable::LIDS;
+        let start = request.modifier.get() as usize * LftBlock::LIDS;
+        let block = start..start + LftBlock::LIDS;
         if block.end > LIDS.into() {
             return Err(status::INVALID_FIELD);
         }
         if self.linear.len() < block.end {
-            self.linear.resize(block.end, LinearTable::NO_PORT);
+            self.linear.resize(block.end, LftBlock::NO_PORT);
         }
-        let mut table: LinearTable = request.value();
+        let mut table: LftBlock = request.value();
         match request.method {
             method::SET => self.linear[block].copy_from_slice(&table.ports),
             _ => table.ports.copy_from_slice(&self.linear[block]),
@@ -186,12 +186,12 @@ impl Forwarding {
     }
 
     fn answer_multicast(&mut self, request: Mad) -> Reply {
-        let (block, position) = MulticastTable::block_and_position(request.modifier.get());
-        let (start, position) = (block * MulticastTable::LIDS as u16, usize::from(position));
-        if start >= MLIDS || position * MulticastTable::PORTS > self.ports.into() {
+        let (block, position) = MftBlock::block_and_position(request.modifier.get());
+        let (start, position) = (block * MftBlock::LIDS as u16, usize::from(position));
+        if start >= MLIDS || position * MftBlock::PORTS > self.ports.into() {
             return Err(status::INVALID_FIELD);
         }
-        let mut table: MulticastTable = request.value();
+        let mut table: MftBlock = request.value();
         for (index, mask) in (start..).zip(&mut table.masks) {
             let kept = &mut self.multicast.entry(index).or_default()[position];
             match request.method {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use uhca_ib_wire::mad::{At, GENERAL_SERVICES_QKEY, Hop, Mad, class, method, status};
+use uhca_ib_wire::mad::{At, Hop, Mad, QP1_QKEY, class, method, status};
 use uhca_ib_wire::{Lid, Qpn};
 use uhca_ib_wire::{MadAddress, Path};
 
@@ -45,10 +45,8 @@ impl Network {
             return;
         };
         let pkey_index = match (header.dest_qpn, header.is_management(), mad.is_smp()) {
-            (Qpn::SUBNET_MANAGEMENT, true, true) => Some(0),
-            (Qpn::GENERAL_SERVICES, false, false) if qkey == GENERAL_SERVICES_QKEY => {
-                port.tables.pkey_index(header.pkey)
-            }
+            (Qpn::QP0, true, true) => Some(0),
+            (Qpn::QP1, false, false) if qkey == QP1_QKEY => port.tables.pkey_index(header.pkey),
             _ => None,
         };
         if let Some(pkey_index) = pkey_index.filter(|_| port.may_receive(header, size)) {
@@ -95,12 +93,12 @@ impl Network {
         if self.offer_to_sm(switch, &mad, from) {
             return;
         }
-        if mad.class == class::PERFORMANCE {
+        if mad.class == class::PERF_MGMT {
             self.with_ipc(|endpoint, network| endpoint.count_direct_traffic(network));
         }
         let response = if !matches!(mad.method, method::GET | method::SET) {
             None
-        } else if mad.is_smp() || mad.class == class::PERFORMANCE {
+        } else if mad.is_smp() || mad.class == class::PERF_MGMT {
             self.switches[switch].answer(entry, mad)
         } else {
             Some(mad.refused(status::UNSUPPORTED))
@@ -153,11 +151,7 @@ impl Network {
     pub(super) fn send_trap(&mut self, switch: usize) {
         if let Some((trap, sm_lid)) = self.switches[switch].next_trap() {
             (self.timers).set(Alarm::Trap(switch), Some(self.now + TRAP_INTERVAL));
-            self.send_switch_mad(
-                switch,
-                trap,
-                MadAddress::to(sm_lid).qpn(Qpn::SUBNET_MANAGEMENT),
-            );
+            self.send_switch_mad(switch, trap, MadAddress::to(sm_lid).qpn(Qpn::QP0));
         }
     }
 }

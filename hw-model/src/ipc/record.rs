@@ -2,7 +2,7 @@
 
 use uhca_fw_cmds::context::Service;
 use uhca_ib_wire::header::Grh;
-use uhca_ib_wire::transport::{ATOMIC_BYTES, MAX_TIMER_CODE, Verdict};
+use uhca_ib_wire::transport::{ATOMIC_BYTES, AethSyndrome, MAX_TIMER_CODE};
 use uhca_ib_wire::{Lid, Mtu, Pkey, Psn, Qpn};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, transmute};
 
@@ -201,15 +201,15 @@ impl RecordHead {
                 self.operand = original;
                 code::ATOMIC_RESPONSE
             }
-            Operation::Acknowledge(Verdict::NotReady(timer_code)) => {
+            Operation::Acknowledge(AethSyndrome::RnrNak(timer_code)) => {
                 self.number = timer_code.into();
                 code::RNR_NAK
             }
-            Operation::Acknowledge(Verdict::Ack) => code::ACK,
-            Operation::Acknowledge(Verdict::OutOfSequence) => code::OUT_OF_SEQUENCE,
-            Operation::Acknowledge(Verdict::InvalidRequest) => code::INVALID_REQUEST,
-            Operation::Acknowledge(Verdict::AccessError) => code::ACCESS_ERROR,
-            Operation::Acknowledge(Verdict::OperationError) => code::OPERATION_ERROR,
+            Operation::Acknowledge(AethSyndrome::Ack) => code::ACK,
+            Operation::Acknowledge(AethSyndrome::PsnSequenceError) => code::OUT_OF_SEQUENCE,
+            Operation::Acknowledge(AethSyndrome::InvalidRequest) => code::INVALID_REQUEST,
+            Operation::Acknowledge(AethSyndrome::AccessError) => code::ACCESS_ERROR,
+            Operation::Acknowledge(AethSyndrome::OperationError) => code::OPERATION_ERROR,
         }
     }
 
@@ -237,13 +237,13 @@ impl RecordHead {
             }
             code::ATOMIC_RESPONSE => Operation::AtomicResponse(self.operand),
             code::RNR_NAK if self.number <= MAX_TIMER_CODE.into() => {
-                Operation::Acknowledge(Verdict::NotReady(self.number as u8))
+                Operation::Acknowledge(AethSyndrome::RnrNak(self.number as u8))
             }
-            code::ACK => Operation::Acknowledge(Verdict::Ack),
-            code::OUT_OF_SEQUENCE => Operation::Acknowledge(Verdict::OutOfSequence),
-            code::INVALID_REQUEST => Operation::Acknowledge(Verdict::InvalidRequest),
-            code::ACCESS_ERROR => Operation::Acknowledge(Verdict::AccessError),
-            code::OPERATION_ERROR => Operation::Acknowledge(Verdict::OperationError),
+            code::ACK => Operation::Acknowledge(AethSyndrome::Ack),
+            code::OUT_OF_SEQUENCE => Operation::Acknowledge(AethSyndrome::PsnSequenceError),
+            code::INVALID_REQUEST => Operation::Acknowledge(AethSyndrome::InvalidRequest),
+            code::ACCESS_ERROR => Operation::Acknowledge(AethSyndrome::AccessError),
+            code::OPERATION_ERROR => Operation::Acknowledge(AethSyndrome::OperationError),
             _ => return Err(Corrupt),
         })
     }

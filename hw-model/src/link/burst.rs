@@ -3,9 +3,9 @@
 use uhca_fw_cmds::context::Service;
 use uhca_fw_cmds::cqe::Arrival;
 use uhca_ib_wire::header::Grh;
-use uhca_ib_wire::mad::{GENERAL_SERVICES_QKEY, Mad};
+use uhca_ib_wire::mad::{Mad, QP1_QKEY};
 use uhca_ib_wire::packet::VL15;
-use uhca_ib_wire::transport::Verdict;
+use uhca_ib_wire::transport::AethSyndrome;
 use uhca_ib_wire::{Lid, Mtu, Pkey, Psn, Qpn};
 use zerocopy::IntoBytes;
 
@@ -51,7 +51,7 @@ pub enum Operation {
     },
     ReadResponse,
     AtomicResponse(u64),
-    Acknowledge(Verdict),
+    Acknowledge(AethSyndrome),
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -135,9 +135,9 @@ impl Burst {
     /// A MAD between two QP0s or two QP1s, as its class has it.
     pub fn of_mad(mad: &Mad, slid: Lid, dlid: Lid) -> Self {
         let (vl, qpn, qkey) = if mad.is_smp() {
-            (VL15, Qpn::SUBNET_MANAGEMENT, 0)
+            (VL15, Qpn::QP0, 0)
         } else {
-            (0, Qpn::GENERAL_SERVICES, GENERAL_SERVICES_QKEY)
+            (0, Qpn::QP1, QP1_QKEY)
         };
         let header = Header {
             vl,
@@ -158,7 +158,7 @@ impl Burst {
     }
 
     pub fn is_mad(&self) -> bool {
-        self.header.is_management() || self.header.dest_qpn <= Qpn::GENERAL_SERVICES
+        self.header.is_management() || self.header.dest_qpn <= Qpn::QP1
     }
 
     /// Whether it must wait for room on a link, which keeps some for acknowledgements and MADs.

@@ -3,7 +3,7 @@
 use uhca_fw_cmds::context::Service;
 use uhca_ib_wire::header::Grh;
 use uhca_ib_wire::packet::{Action, Envelope, Extension, LEAST_BYTES, Transport};
-use uhca_ib_wire::transport::Verdict;
+use uhca_ib_wire::transport::AethSyndrome;
 
 use super::burst::{Burst, Header, Operation, RemoteRange};
 
@@ -129,42 +129,42 @@ impl Header {
                         address,
                         rkey,
                         bytes,
-                    }| Extension::Rdma {
+                    }| Extension::Reth {
             address,
             rkey,
             bytes,
         };
-        let answer = |verdict| Extension::Acknowledge {
-            verdict,
+        let answer = |syndrome| Extension::Aeth {
+            syndrome,
             credits: None,
             messages: self.msn,
         };
         let leading = match self.operation {
             Operation::Send => None,
-            Operation::Datagram { qkey, source } => Some(Extension::Datagram { qkey, source }),
+            Operation::Datagram { qkey, source } => Some(Extension::Deth { qkey, source }),
             Operation::Write(target) => self.first.then(|| rdma(target)),
             Operation::Read(target) => Some(rdma(target)),
             Operation::Atomic {
                 target,
                 operand,
                 expected,
-            } => Some(Extension::Atomic {
+            } => Some(Extension::AtomicEth {
                 address: target.address,
                 rkey: target.rkey,
                 operand,
                 expected: expected.unwrap_or(0),
             }),
-            Operation::ReadResponse => (self.first || self.last).then(|| answer(Verdict::Ack)),
-            Operation::AtomicResponse(_) => Some(answer(Verdict::Ack)),
+            Operation::ReadResponse => (self.first || self.last).then(|| answer(AethSyndrome::Ack)),
+            Operation::AtomicResponse(_) => Some(answer(AethSyndrome::Ack)),
             Operation::Acknowledge(aeth) => Some(answer(aeth)),
         };
         let trailing = match self.operation {
-            Operation::AtomicResponse(original) => Some(Extension::Original(original)),
+            Operation::AtomicResponse(original) => Some(Extension::AtomicAckEth(original)),
             _ => self
                 .immediate
                 .or(self.invalidate)
                 .filter(|_| self.last)
-                .map(Extension::Word),
+                .map(Extension::ImmDtOrIeth),
         };
         [leading, trailing]
     }

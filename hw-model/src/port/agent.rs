@@ -55,7 +55,7 @@ impl Agent<'_> {
             Err(status::BAD_VERSION)
         } else if !matches!(request.method, method::GET | method::SET) {
             Err(status::UNSUPPORTED_METHOD)
-        } else if request.class == class::PERFORMANCE {
+        } else if request.class == class::PERF_MGMT {
             self.answer_counters(request)
         } else if checks_m_key && !self.admits(&request) {
             return None;

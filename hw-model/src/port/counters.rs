@@ -128,7 +128,7 @@ impl Agent<'_> {
     pub(super) fn answer_counters(&mut self, request: Mad) -> Reply {
         match request.attribute.get() {
             ClassPortInfo::ID if request.method == method::GET => {
-                let mut info = ClassPortInfo::new(class::PERFORMANCE);
+                let mut info = ClassPortInfo::new(class::PERF_MGMT);
                 let offered = |offered: bool, bit: u16| if offered { bit } else { 0 };
                 info.capabilities.set(
                     offered(self.extended_counters, ClassPortInfo::EXTENDED_COUNTERS)

@@ -2,7 +2,7 @@
 
 use uhca_fw_cmds::Family::{Mlx4, Mthca};
 use uhca_fw_cmds::command::*;
-use uhca_fw_cmds::context::{Mpt, PageTable, Route, Service};
+use uhca_fw_cmds::context::{AddressPath, Mpt, PageTable, Service};
 use uhca_fw_cmds::cqe::{Arrival, Outcome};
 use uhca_fw_cmds::eqe::EventKind;
 use uhca_fw_cmds::hcr::Opcode;
@@ -238,7 +238,7 @@ fn a_transition_needs_neither_the_qps_number_nor_a_bit_for_what_it_requires() {
             rtr.context.rnr_retries,
         ) = (0, 0, 0);
         let mut init = rtr;
-        init.context.route = Route::default();
+        init.context.route = AddressPath::default();
         host.run::<Rst2Init>(QP, &init);
         host.run::<Init2Rtr>(QP, &rtr);
         host.run::<Rtr2Rts>(QP, &rts);
@@ -317,7 +317,7 @@ fn an_unstamped_block_is_not_kept_from_one_doorbell_to_the_next() {
     }
 }
 
-fn send_datagram(host: &mut Host, port: u8, route: Route) {
+fn send_datagram(host: &mut Host, port: u8, route: AddressPath) {
     host.prepare();
     let mut transition = host.transition(Service::UD);
     transition.context.port = port;
@@ -333,12 +333,12 @@ fn send_datagram(host: &mut Host, port: u8, route: Route) {
 
 #[test]
 fn an_mthca_address_vector_may_have_its_2_in_either_byte_order_and_gid_0_on_either_port() {
-    let local = |last_word: u32| Route {
+    let local = |last_word: u32| AddressPath {
         dlid: LID,
         dgid: u128::from(last_word).to_be_bytes(),
         ..Default::default()
     };
-    let global = |gid_index: u8| Route {
+    let global = |gid_index: u8| AddressPath {
         global: true,
         gid_index,
         ..local(0)

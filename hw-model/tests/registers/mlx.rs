@@ -46,7 +46,7 @@ impl Smp {
             false => host.run::<ConfSpecialQp>(QP, &()),
         }
         host.connect_with(&host.transition(Service::MLX));
-        let deth = Extension::Datagram {
+        let deth = Extension::Deth {
             qkey: 0,
             source: self.source,
         };

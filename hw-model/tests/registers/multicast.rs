@@ -1,7 +1,7 @@
 //! The multicast table: delivery by the hash chain alone, and the rules of its entries.
 
 use uhca_fw_cmds::command::{Bytes, MgidHash, ReadMgm, StartHca, UnmapIcm, WriteMgm};
-use uhca_fw_cmds::context::{Route, Service};
+use uhca_fw_cmds::context::{AddressPath, Service};
 use uhca_fw_cmds::hcr::Status;
 use uhca_fw_cmds::multicast::{GroupEntry, GroupHead, Member};
 use uhca_fw_cmds::wqe::{DatagramSegment, SendOpcode};
@@ -52,7 +52,7 @@ impl Host {
         let address = DatagramSegment {
             port: 1,
             pd: PD,
-            route: Route {
+            route: AddressPath {
                 global: true,
                 dlid: 0xc001,
                 dgid,

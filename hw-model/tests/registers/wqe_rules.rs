@@ -2,7 +2,7 @@
 
 use uhca_fw_cmds::Family::{Mlx4, Mthca};
 use uhca_fw_cmds::command::*;
-use uhca_fw_cmds::context::{Route, Service};
+use uhca_fw_cmds::context::{AddressPath, Service};
 use uhca_fw_cmds::cqe::Outcome;
 use uhca_fw_cmds::mthca::{self, Link, RecordKind};
 use uhca_fw_cmds::wqe::{DataSegment, DatagramSegment, InlineHeader, SendOpcode, SrqLink};
@@ -166,13 +166,13 @@ fn inline_segment() {
 
 #[test]
 fn address_vector() {
-    let second_ports = Route {
+    let second_ports = AddressPath {
         global: true,
         gid_index: 32,
         ..Default::default()
     };
     for (route, detail) in [
-        (Route::default(), "DatagramSegment { port: 1"),
+        (AddressPath::default(), "DatagramSegment { port: 1"),
         (second_ports, "gid_index: 32"),
     ] {
         for mut host in hosts_of(Mthca) {

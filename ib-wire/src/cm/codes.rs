@@ -41,9 +41,9 @@ impl fmt::Display for ServiceId {
 
 /// The message that an MRA or a REJ is about.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Subject(pub u8);
+pub struct MessageCode(pub u8);
 
-impl Subject {
+impl MessageCode {
     /// The REQ.
     pub const REQUEST: Self = Self(0);
     /// The REP.
@@ -120,7 +120,7 @@ explained! {
         INVALID_MTU = 26, "it cannot use the path's MTU";
         TOO_FEW_READS = 27 as "IB_CM_REJ_INSUFFICIENT_RESP_RESOURCES",
             "it needs more reads and atomics served at once";
-        BY_PROGRAM = 28 as "IB_CM_REJ_CONSUMER_DEFINED", "its program said no";
+        BY_CONSUMER = 28 as "IB_CM_REJ_CONSUMER_DEFINED", "its program said no";
         INVALID_RNR_RETRIES = 29, "it cannot use that count of receiver-not-ready retries";
         DUPLICATE_ID = 30, "it already has a connection by that name";
         INVALID_VERSION = 31, "it speaks another version of the protocol";
@@ -134,7 +134,7 @@ explained! {
     SidrStatus(u8) {
         FOUND = 0 as "IB_SIDR_SUCCESS", "it has the service";
         INVALID_SERVICE = 1, "nothing there listens for that service; start the server, or check the port";
-        BY_PROGRAM = 2 as "IB_SIDR_REJECT", "its program said no";
+        BY_CONSUMER = 2 as "IB_SIDR_REJECT", "its program said no";
         NO_QP = 3, "it has no QP to spare";
         REDIRECT = 4, "the service is at another port";
         INVALID_VERSION = 5, "it speaks another version of the protocol";

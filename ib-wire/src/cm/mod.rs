@@ -8,7 +8,7 @@ mod ip;
 
 use core::ops::Range;
 
-pub use codes::{RejectReason, ServiceId, SidrStatus, Subject, TransportCode};
+pub use codes::{MessageCode, RejectReason, ServiceId, SidrStatus, TransportCode};
 pub use ip::IpHeader;
 
 use crate::field::{Bits, Field};
@@ -157,7 +157,7 @@ messages! {
         local_id: u32 = 0 as "LOCAL_COMM_ID";
         remote_id: u32 = 4 as "REMOTE_COMM_ID";
         /// The message that has arrived.
-        subject: Subject = 8[7:6] as "MESSAGE_MRAED";
+        subject: MessageCode = 8[7:6] as "MESSAGE_MRAED";
         /// The timer code within which it will be answered.
         service_time: u8 = 9[7:3] as "SERVICE_TIMEOUT";
     }
@@ -169,7 +169,7 @@ messages! {
         /// 0 if the sender has not heard it.
         remote_id: u32 = 4 as "REMOTE_COMM_ID";
         /// The message that is rejected.
-        subject: Subject = 8[7:6] as "MESSAGE_REJECTED";
+        subject: MessageCode = 8[7:6] as "MESSAGE_REJECTED";
         /// The bytes of `detail` that count.
         detail_bytes: u8 = 9[7:1] as "REJECTED_INFO_LENGTH";
         reason: RejectReason = 10 as "REASON";

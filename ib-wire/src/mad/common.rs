@@ -17,7 +17,7 @@ pub mod class {
     pub const SA: u8 = 0x03;
     /// Port counters.
     #[doc(alias("PERF_MGMT", "PMA"))]
-    pub const PERFORMANCE: u8 = 0x04;
+    pub const PERF_MGMT: u8 = 0x04;
     /// Connection management.
     pub const CM: u8 = 0x07;
     /// Subnet management, routed by a list of ports.
@@ -34,7 +34,7 @@ pub mod class {
     /// Where in its MADs `class` keeps the attribute.
     pub(crate) const fn start(class: u8) -> usize {
         match class {
-            LID_ROUTED | DIRECTED_ROUTE | PERFORMANCE => 64,
+            LID_ROUTED | DIRECTED_ROUTE | PERF_MGMT => 64,
             SA => 56,
             _ => super::HEADER_BYTES,
         }

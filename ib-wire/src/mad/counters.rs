@@ -5,7 +5,7 @@ use zerocopy::big_endian::{U16, U32, U64};
 use super::class;
 
 attributes! {
-    class::PERFORMANCE;
+    class::PERF_MGMT;
 
     /// The counters that every port has.
     PortCounters = 0x12 {

@@ -29,10 +29,10 @@ pub use records::{
     McMemberRecord, NodeRecord, PathRecord, PortInfoRecord, SmInfoRecord, join_state, selector,
 };
 pub use sm::{Notice, SmInfo};
-pub use smp::{At, Hop, Route, SmpFields};
+pub use smp::{At, DirectedRoute, Hop, SmpFields};
 pub use speed::Speed;
-pub use switch::{LinearTable, MulticastTable, SwitchInfo};
+pub use switch::{LftBlock, MftBlock, SwitchInfo};
 
 /// The Q_Key of every QP1.
 #[doc(alias = "IB_QP1_QKEY")]
-pub const GENERAL_SERVICES_QKEY: u32 = 0x8001_0000;
+pub const QP1_QKEY: u32 = 0x8001_0000;

@@ -29,12 +29,12 @@ layouts! {
 /// The ports by which to leave each node on the way to another. The empty route stays at home.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 #[doc(alias("DRPath", "initial_path"))]
-pub struct Route {
+pub struct DirectedRoute {
     hops: u8,
     ports: [u8; Self::MAX_HOPS],
 }
 
-impl Route {
+impl DirectedRoute {
     /// The most cables that a route can have.
     pub const MAX_HOPS: usize = 63;
     /// The route to the sender's own node.
@@ -62,14 +62,14 @@ impl Route {
 }
 
 /// As `smpquery -D` takes it: `0,1,7`.
-impl fmt::Display for Route {
+impl fmt::Display for DirectedRoute {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("0")?;
         (self.ports().iter()).try_for_each(|port| write!(f, ",{port}"))
     }
 }
 
-impl fmt::Debug for Route {
+impl fmt::Debug for DirectedRoute {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         fmt::Display::fmt(self, f)
     }
@@ -135,7 +135,7 @@ impl Mad {
     }
 
     /// The same SMP, directed all the way along `route`.
-    pub fn along(mut self, route: &Route) -> Self {
+    pub fn along(mut self, route: &DirectedRoute) -> Self {
         self.class = class::DIRECTED_ROUTE;
         (self.hop_pointer, self.hop_count) = (0, route.hops);
         let smp = self.smp_mut();
@@ -192,7 +192,7 @@ impl Mad {
 
     /// How many cables it has crossed in the direction of travel; one more once it is past the end.
     fn position(&self) -> Option<u8> {
-        if usize::from(self.hop_count) > Route::MAX_HOPS {
+        if usize::from(self.hop_count) > DirectedRoute::MAX_HOPS {
             return None;
         }
         let left = (self.hop_count + 1).checked_sub(self.hop_pointer)?;

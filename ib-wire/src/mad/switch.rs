@@ -10,11 +10,11 @@ attributes! {
 
     /// A switch's limits and settings.
     SwitchInfo = 0x12 {
-        /// How many LIDs its [`LinearTable`] holds.
+        /// How many LIDs its [`LftBlock`] holds.
         pub linear_capacity: U16 as "LinearFdbCap",
         /// How many LIDs its random table holds: 0 where it has a linear one.
         pub random_capacity: U16 as "RandomFdbCap",
-        /// How many MLIDs its [`MulticastTable`] holds.
+        /// How many MLIDs its [`MftBlock`] holds.
         pub multicast_capacity: U16 as "McastFdbCap",
         /// The highest LID that it forwards.
         pub linear_top: U16 as "LinearFdbTop",
@@ -37,16 +37,16 @@ attributes! {
 
     /// A block of a switch's linear forwarding table (LFT). The modifier is the block's number.
     #[doc(alias("LFT", "LinearForwardingTable"))]
-    LinearTable = 0x19 {
-        /// The egress port for each LID, or [`LinearTable::NO_PORT`].
-        pub ports: [u8; LinearTable::LIDS],
+    LftBlock = 0x19 {
+        /// The egress port for each LID, or [`LftBlock::NO_PORT`].
+        pub ports: [u8; LftBlock::LIDS],
     }
 
     /// A block of a switch's multicast forwarding table (MFT), for 16 of its ports.
     #[doc(alias("MFT", "MulticastForwardingTable"))]
-    MulticastTable = 0x1b {
+    MftBlock = 0x1b {
         /// The egress ports for each MLID, a bit to a port.
-        pub masks: [U16; MulticastTable::LIDS],
+        pub masks: [U16; MftBlock::LIDS],
     }
 }
 
@@ -64,14 +64,14 @@ impl SwitchInfo {
     }
 }
 
-impl LinearTable {
+impl LftBlock {
     /// The LIDs in a block.
     pub const LIDS: usize = 64;
     /// The entry of a LID that is dropped.
     pub const NO_PORT: u8 = 0xff;
 }
 
-impl MulticastTable {
+impl MftBlock {
     /// The MLIDs in a block. The first block starts at [`Lid::FIRST_MULTICAST`].
     pub const LIDS: usize = 32;
     /// The ports in a mask.

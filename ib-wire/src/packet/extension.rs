@@ -4,7 +4,7 @@ use alloc::vec::Vec;
 
 use super::{Action, PacketError, Reader, Transport};
 use crate::Qpn;
-use crate::transport::Verdict;
+use crate::transport::AethSyndrome;
 
 /// A header that follows the BTH. Its fields are those that the specification fixes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -12,14 +12,11 @@ use crate::transport::Verdict;
 #[allow(missing_docs, reason = "each variant says what its fields are")]
 pub enum Extension {
     /// The DETH: the Q_Key, and the sending QP.
-    #[doc(alias = "DETH")]
-    Datagram { qkey: u32, source: Qpn },
+    Deth { qkey: u32, source: Qpn },
     /// The RETH: a range of the responder's memory.
-    #[doc(alias = "RETH")]
-    Rdma { address: u64, rkey: u32, bytes: u32 },
+    Reth { address: u64, rkey: u32, bytes: u32 },
     /// The AtomicETH: the target, what to swap in or add, and what to compare with.
-    #[doc(alias = "AtomicETH")]
-    Atomic {
+    AtomicEth {
         address: u64,
         rkey: u32,
         operand: u64,
@@ -27,18 +24,15 @@ pub enum Extension {
     },
     /// The AETH: a verdict, an ACK's code for its credits if it has one, and how many messages
     /// the responder has completed.
-    #[doc(alias = "AETH")]
-    Acknowledge {
-        verdict: Verdict,
+    Aeth {
+        syndrome: AethSyndrome,
         credits: Option<u8>,
         messages: u32,
     },
     /// The AtomicAckETH: what the target held.
-    #[doc(alias = "AtomicAckETH")]
-    Original(u64),
+    AtomicAckEth(u64),
     /// An immediate, or the key to invalidate.
-    #[doc(alias("ImmDt", "IETH"))]
-    Word(u32),
+    ImmDtOrIeth(u32),
 }
 
 impl Extension {
@@ -46,10 +40,10 @@ impl Extension {
     #[inline]
     pub const fn bytes(self) -> usize {
         match self {
-            Self::Acknowledge { .. } | Self::Word(_) => 4,
-            Self::Datagram { .. } | Self::Original(_) => 8,
-            Self::Rdma { .. } => 16,
-            Self::Atomic { .. } => 28,
+            Self::Aeth { .. } | Self::ImmDtOrIeth(_) => 4,
+            Self::Deth { .. } | Self::AtomicAckEth(_) => 8,
+            Self::Reth { .. } => 16,
+            Self::AtomicEth { .. } => 28,
         }
     }
 
@@ -58,8 +52,8 @@ impl Extension {
         let mut put =
             |words: &[u32]| packet.extend(words.iter().flat_map(|word| word.to_be_bytes()));
         match self {
-            Self::Datagram { qkey, source } => put(&[qkey, source.get()]),
-            Self::Rdma {
+            Self::Deth { qkey, source } => put(&[qkey, source.get()]),
+            Self::Reth {
                 address,
                 rkey,
                 bytes,
@@ -67,7 +61,7 @@ impl Extension {
                 put(&wide(address));
                 put(&[rkey, bytes]);
             }
-            Self::Atomic {
+            Self::AtomicEth {
                 address,
                 rkey,
                 operand,
@@ -77,15 +71,15 @@ impl Extension {
                 put(&[rkey]);
                 put([operand, expected].map(wide).as_flattened());
             }
-            Self::Acknowledge {
-                verdict,
+            Self::Aeth {
+                syndrome,
                 credits,
                 messages,
             } => {
-                put(&[u32::from(verdict.syndrome(credits)) << 24 | messages & 0xff_ffff]);
+                put(&[u32::from(syndrome.syndrome(credits)) << 24 | messages & 0xff_ffff]);
             }
-            Self::Original(value) => put(&wide(value)),
-            Self::Word(value) => put(&[value]),
+            Self::AtomicAckEth(value) => put(&wide(value)),
+            Self::ImmDtOrIeth(value) => put(&[value]),
         }
     }
 
@@ -98,29 +92,28 @@ impl Extension {
     ) -> Result<[Option<Self>; 2], PacketError> {
         use Action::*;
         let leading = match action {
-            _ if transport == Transport::Ud => Some(Self::Datagram {
+            _ if transport == Transport::Ud => Some(Self::Deth {
                 qkey: rest.word()?,
                 source: Qpn::new(rest.word()?),
             }),
-            WriteFirst | WriteOnly | WriteOnlyImmediate | ReadRequest => Some(Self::Rdma {
+            WriteFirst | WriteOnly | WriteOnlyImmediate | ReadRequest => Some(Self::Reth {
                 address: rest.wide()?,
                 rkey: rest.word()?,
                 bytes: rest.word()?,
             }),
-            CompareSwap | FetchAdd => Some(Self::Atomic {
+            CompareSwap | FetchAdd => Some(Self::AtomicEth {
                 address: rest.wide()?,
                 rkey: rest.word()?,
                 operand: rest.wide()?,
                 expected: rest.wide()?,
             }),
-            ReadResponseFirst | ReadResponseLast | ReadResponseOnly | Acknowledge
-            | AtomicAcknowledge => {
+            ReadResponseFirst | ReadResponseLast | ReadResponseOnly | Aeth | AtomicAcknowledge => {
                 let word = rest.word()?;
                 let syndrome = (word >> 24) as u8;
-                let (verdict, credits) =
-                    Verdict::from_syndrome(syndrome).ok_or(PacketError::Syndrome(syndrome))?;
-                Some(Self::Acknowledge {
-                    verdict,
+                let (syndrome, credits) =
+                    AethSyndrome::from_syndrome(syndrome).ok_or(PacketError::Syndrome(syndrome))?;
+                Some(Self::Aeth {
+                    syndrome,
                     credits,
                     messages: word & 0xff_ffff,
                 })
@@ -129,8 +122,8 @@ impl Extension {
         };
         let trailing = match action {
             SendLastImmediate | SendOnlyImmediate | WriteLastImmediate | WriteOnlyImmediate
-            | SendLastInvalidate | SendOnlyInvalidate => Some(Self::Word(rest.word()?)),
-            AtomicAcknowledge => Some(Self::Original(rest.wide()?)),
+            | SendLastInvalidate | SendOnlyInvalidate => Some(Self::ImmDtOrIeth(rest.word()?)),
+            AtomicAcknowledge => Some(Self::AtomicAckEth(rest.wide()?)),
             _ => None,
         };
         Ok([leading, trailing])

@@ -24,7 +24,7 @@ use self::rmpp::RmppSender;
 use crate::lids::Lids;
 use crate::manager::MAX_QUEUED;
 use crate::topology::Topology;
-use crate::{Options, PACKET_LIFE};
+use crate::{PACKET_LIFE, SmOptions};
 
 /// The most records in one answer.
 const MAX_RECORDS: usize = 16_384;
@@ -66,7 +66,7 @@ pub struct Sa {
 }
 
 impl Sa {
-    pub fn new(options: Options) -> Self {
+    pub fn new(options: SmOptions) -> Self {
         Self {
             groups: Groups::new(options.send_only_full_members),
             rmpp: RmppSender::default(),

@@ -2,7 +2,7 @@
 
 use alloc::vec::Vec;
 
-use uhca_ib_wire::mad::{PathRecord, Route, sa};
+use uhca_ib_wire::mad::{DirectedRoute, PathRecord, sa};
 use uhca_ib_wire::{Gid, Lid, Pkey};
 use zerocopy::FromZeros;
 
@@ -92,7 +92,7 @@ fn mtu_rate(subnet: &Subnet, from: Lid, to: Lid) -> Option<MtuRate> {
     let Subnet { topo, lids, .. } = subnet;
     let (mut at, goal) = (lids.port(from)?, lids.port(to)?);
     let mut most = MtuRate::of(subnet.port_info(from)?);
-    for _ in 0..=Route::MAX_HOPS {
+    for _ in 0..=DirectedRoute::MAX_HOPS {
         if let Some(switch) = topo.switches.get(&at.node) {
             let port = switch.lft_port(to)?;
             at = PortId { port, ..at };

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use uhca_ib_wire::mad::*;
 use uhca_ib_wire::{Lid, Mtu};
-use uhca_subnet::{Cause, Event, MAX_SWITCHES, Options, Role};
+use uhca_subnet::{Cause, MAX_SWITCHES, SmEvent, SmOptions, SmState};
 
 use crate::fabric::{Fabric, MS, SECOND, sweeping};
 
@@ -15,15 +15,15 @@ fn left_out(fabric: &mut Fabric, node: usize) -> Vec<(String, Cause)> {
         .events(node)
         .into_iter()
         .filter_map(|event| match event {
-            Event::LeftOut(route, cause) => Some((route.to_string(), cause)),
+            SmEvent::LeftOut(route, cause) => Some((route.to_string(), cause)),
             _ => None,
         });
     causes.collect()
 }
 
 /// As the model has them for its built-in manager.
-fn brief_holds() -> Options {
-    let mut options = Options::default();
+fn brief_holds() -> SmOptions {
+    let mut options = SmOptions::default();
     options.hold = 2 * MS;
     options
 }
@@ -43,7 +43,7 @@ fn a_switch_and_its_cards_come_up_at_once_and_then_all_is_idle() {
         assert_eq!(fabric.nodes[card].ports[1].pkeys.pkeys[0], 0xffff);
         assert_eq!(fabric.nodes[card].ports[1].reregistered, 0);
     }
-    let events: Vec<String> = fabric.events(0).iter().map(Event::to_string).collect();
+    let events: Vec<String> = fabric.events(0).iter().map(SmEvent::to_string).collect();
     let expected = [
         "no other manager: managing the subnet",
         "switch 0000:0000:0000:0100 has LID 1",
@@ -61,7 +61,7 @@ fn one_cable_makes_a_subnet_of_two_cards_or_of_one() {
         let (card, _) = (fabric.card(2), fabric.card(2));
         fabric.start(card);
         fabric.run(SECOND);
-        assert_eq!(fabric.role(card), Role::Discovering);
+        assert_eq!(fabric.role(card), SmState::Discovering);
         for _ in 0..2 {
             fabric.plug((card, 1), far);
             fabric.run(100 * MS);
@@ -180,7 +180,7 @@ fn a_port_that_returns_gets_its_lid_back_wherever_it_is_plugged_in() {
     fabric.unplug((1, 1));
     fabric.info((1, 1)).lid.set(0);
     fabric.run(AT_ONCE);
-    assert_eq!(fabric.events(0).last(), Some(&Event::Lost(guid, lid)));
+    assert_eq!(fabric.events(0).last(), Some(&SmEvent::Lost(guid, lid)));
     assert_eq!(fabric.nodes[0].lft_port(lid), None);
     fabric.card_on((0, 1));
     fabric.run(AT_ONCE);
@@ -446,7 +446,7 @@ fn a_subnet_that_is_too_large_is_left_alone() {
     for mut fabric in [wide, deep] {
         fabric.start(0);
         fabric.run(SECOND);
-        assert_eq!(fabric.role(0), Role::Discovering);
+        assert_eq!(fabric.role(0), SmState::Discovering);
         assert_eq!(left_out(&mut fabric, 0)[0].1, Cause::TooLarge);
         assert!(fabric.nodes.iter().all(|node| node.sets() == 0));
     }

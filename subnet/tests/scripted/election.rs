@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use uhca_ib_wire::mad::*;
-use uhca_subnet::Role;
+use uhca_subnet::SmState;
 use zerocopy::FromZeros;
 
 use crate::fabric::{Fabric, MS, SECOND, sweeping};
@@ -33,17 +33,17 @@ fn a_second_sm_changes_nothing_until_the_first_goes() {
         let (before, lids) = (fabric.sets(), [1, 2, 3].map(|card| fabric.lid((card, 1))));
         fabric.start(second);
         fabric.run(60 * SECOND);
-        assert_eq!(fabric.role(first), Role::Master);
+        assert_eq!(fabric.role(first), SmState::Master);
         assert_eq!(
             fabric.role(second),
-            Role::StandingBack(fabric.guid((first, 1)))
+            SmState::StandingBack(fabric.guid((first, 1)))
         );
         assert_eq!(fabric.sets(), before);
 
         fabric.stop(first);
         fabric.set_is_sm(first, hangs);
         fabric.run(12 * SECOND);
-        assert_eq!(fabric.role(second), Role::Master);
+        assert_eq!(fabric.role(second), SmState::Master);
         fabric.assert_up();
         assert_eq!([1, 2, 3].map(|card| fabric.lid((card, 1))), lids);
         assert_eq!(fabric.info((3, 1)).sm_lid.get(), lids[second - 1].0);
@@ -68,7 +68,7 @@ fn of_sms_that_start_together_one_is_master() {
         fabric.run(20 * SECOND);
         let masters = cards
             .iter()
-            .filter(|&&card| fabric.role(card) == Role::Master);
+            .filter(|&&card| fabric.role(card) == SmState::Master);
         assert_eq!(masters.count(), 1, "seed {seed}");
         fabric.assert_up();
     }
@@ -88,7 +88,7 @@ fn two_sms_in_step_do_not_defer_to_each_other_for_ever() {
         let roles = cards.map(|card| fabric.role(card));
         assert_eq!(
             roles,
-            [Role::Master, Role::StandingBack(fabric.guid((0, 1)))],
+            [SmState::Master, SmState::StandingBack(fabric.guid((0, 1)))],
             "{delay}"
         );
         fabric.assert_up();
@@ -106,7 +106,7 @@ fn a_master_that_is_slow_to_answer_is_waited_for() {
     let before = fabric.sets();
     fabric.start(2);
     fabric.run(60 * SECOND);
-    assert_eq!(fabric.role(2), Role::StandingBack(fabric.guid((1, 1))));
+    assert_eq!(fabric.role(2), SmState::StandingBack(fabric.guid((1, 1))));
     assert_eq!(fabric.sets(), before);
 
     // It is no standby, to which the master might hand the subnet, and takes no such gift.
@@ -122,14 +122,14 @@ fn an_sm_of_another_make_that_comes_later_is_handed_the_subnet() {
     let mut fabric = Fabric::star(2);
     start_foreign_sm(&mut fabric, 2, SmInfo::DISCOVERING);
     fabric.run(SECOND);
-    assert_eq!(fabric.role(0), Role::Master);
+    assert_eq!(fabric.role(0), SmState::Master);
     fabric.nodes[2]
         .foreign_sm
         .as_mut()
         .unwrap()
         .set_state(SmInfo::STANDBY);
     fabric.run(SECOND);
-    assert_eq!(fabric.role(0), Role::StandingBack(fabric.guid((2, 1))));
+    assert_eq!(fabric.role(0), SmState::StandingBack(fabric.guid((2, 1))));
     let is_handover =
         |mad: &Mad| (mad.method, mad.attribute.get(), mad.modifier.get()) == (2, 0x20, 1);
     assert!(fabric.nodes[2].asked.iter().any(is_handover));
@@ -144,7 +144,7 @@ fn an_sm_whose_arrival_raised_no_trap_is_found_by_the_sweep() {
     (1..=3).for_each(|card| fabric.info((card, 1)).sm_lid.set(lid.0));
     let before = fabric.sets();
     fabric.run(10 * SECOND);
-    assert_eq!(fabric.role(0), Role::StandingBack(fabric.guid((3, 1))));
+    assert_eq!(fabric.role(0), SmState::StandingBack(fabric.guid((3, 1))));
     assert_eq!(fabric.sets(), before);
 }
 
@@ -157,7 +157,7 @@ fn two_subnets_that_are_joined_end_with_one_master_and_no_lid_twice() {
     fabric.run(Duration::ZERO);
     fabric.plug((0, 8), (other, 8));
     fabric.run(10 * SECOND);
-    assert!((fabric.role(0) == Role::Master) != (fabric.role(other) == Role::Master));
+    assert!((fabric.role(0) == SmState::Master) != (fabric.role(other) == SmState::Master));
     fabric.assert_up();
 }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use uhca_ib_wire::mad::*;
 use uhca_ib_wire::{Gid, Guid, Lid, MadAddress, Qpn};
-use uhca_subnet::{Event, Manager, Options, Role};
+use uhca_subnet::{Manager, SmEvent, SmOptions, SmState};
 
 use crate::node::Node;
 
@@ -14,8 +14,8 @@ pub type End = (usize, u8);
 pub const MS: Duration = Duration::from_millis(1);
 pub const SECOND: Duration = Duration::from_secs(1);
 
-pub fn sweeping() -> Options {
-    let mut options = Options::default();
+pub fn sweeping() -> SmOptions {
+    let mut options = SmOptions::default();
     options.sweep_every = Some(10 * SECOND);
     options
 }
@@ -35,10 +35,10 @@ pub struct Fabric {
 impl Fabric {
     /// A switch with a manager, and `cards` one-port cards, all up.
     pub fn star(cards: u8) -> Self {
-        Self::star_with(cards, Options::default())
+        Self::star_with(cards, SmOptions::default())
     }
 
-    pub fn star_with(cards: u8, options: Options) -> Self {
+    pub fn star_with(cards: u8, options: SmOptions) -> Self {
         let mut fabric = Self::default();
         let switch = fabric.switch(36);
         for port in 1..=cards {
@@ -131,7 +131,7 @@ impl Fabric {
 
     fn trap(&mut self, from: End, notice: Notice) {
         let to = Lid(self.info(from).sm_lid.get());
-        let peer = MadAddress::to(self.lid(from)).qpn(Qpn::SUBNET_MANAGEMENT);
+        let peer = MadAddress::to(self.lid(from)).qpn(Qpn::QP0);
         if let Some(&(node, _)) = self.walk(from, to).as_ref().and_then(|way| way.last())
             && let Some(manager) = &mut self.nodes[node].manager
             && !self.without_traps
@@ -152,10 +152,10 @@ impl Fabric {
     }
 
     pub fn start(&mut self, node: usize) {
-        self.start_with(node, Options::default());
+        self.start_with(node, SmOptions::default());
     }
 
-    pub fn start_with(&mut self, node: usize, options: Options) {
+    pub fn start_with(&mut self, node: usize, options: SmOptions) {
         self.set_is_sm(node, true);
         self.nodes[node].manager = Some(Manager::new(options));
     }
@@ -174,11 +174,11 @@ impl Fabric {
         self.nodes.iter().map(Node::sets).sum()
     }
 
-    pub fn role(&mut self, node: usize) -> Role {
+    pub fn role(&mut self, node: usize) -> SmState {
         self.manager(node).role()
     }
 
-    pub fn events(&mut self, node: usize) -> Vec<Event> {
+    pub fn events(&mut self, node: usize) -> Vec<SmEvent> {
         std::iter::from_fn(|| self.manager(node).next_event()).collect()
     }
 
@@ -237,7 +237,7 @@ impl Fabric {
                 manager.receive(
                     self.now,
                     &mad,
-                    MadAddress::to(Lid::PERMISSIVE).qpn(Qpn::SUBNET_MANAGEMENT),
+                    MadAddress::to(Lid::PERMISSIVE).qpn(Qpn::QP0),
                 );
             }
             _ if mad.is_response() => {}

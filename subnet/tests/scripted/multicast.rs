@@ -5,7 +5,7 @@ use std::time::Duration;
 use uhca_ib_wire::mad::join_state::{FULL, NON_MEMBER, SEND_ONLY_FULL, SEND_ONLY_NON_MEMBER};
 use uhca_ib_wire::mad::*;
 use uhca_ib_wire::{Gid, Lid};
-use uhca_subnet::Options;
+use uhca_subnet::SmOptions;
 use zerocopy::FromZeros;
 
 use crate::fabric::{End, Fabric, MS, SECOND};
@@ -103,7 +103,7 @@ fn a_send_only_full_member_keeps_a_group_alive_and_receives_nothing() {
 #[test]
 fn send_only_full_members_are_announced_only_if_offered() {
     for offered in [true, false] {
-        let mut options = Options::default();
+        let mut options = SmOptions::default();
         options.send_only_full_members = offered;
         let mut fabric = Fabric::star_with(1, options);
         let answer = fabric.ask(A, Mad::get::<ClassPortInfo>(0))[0];

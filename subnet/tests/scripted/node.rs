@@ -23,8 +23,8 @@ pub struct Node {
     pub info: NodeInfo,
     pub ports: Vec<Port>,
     pub switch: Option<SwitchInfo>,
-    pub unicast: HashMap<u32, LinearTable>,
-    pub multicast: HashMap<u32, MulticastTable>,
+    pub unicast: HashMap<u32, LftBlock>,
+    pub multicast: HashMap<u32, MftBlock>,
     /// On port 1, or a switch's port 0.
     pub manager: Option<Manager>,
     /// What another vendor's SM on it says of itself.
@@ -180,11 +180,11 @@ impl Node {
                 }
                 request.answered(switch)
             }
-            LinearTable::ID => {
+            LftBlock::ID => {
                 self.unicast.insert(modifier, request.value());
                 request.refused(0)
             }
-            MulticastTable::ID => {
+            MftBlock::ID => {
                 self.multicast.insert(modifier, request.value());
                 request.refused(0)
             }

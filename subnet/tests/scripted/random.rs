@@ -3,13 +3,13 @@
 use fastrand::Rng;
 use uhca_ib_wire::mad::*;
 use uhca_ib_wire::{Lid, MadAddress, Qpn};
-use uhca_subnet::Options;
+use uhca_subnet::SmOptions;
 use zerocopy::{FromZeros, IntoBytes};
 
 use crate::fabric::{Fabric, MS, SECOND, sweeping};
 use crate::node::Node;
 
-fn tree(manager: usize, options: Options) -> Fabric {
+fn tree(manager: usize, options: SmOptions) -> Fabric {
     let mut fabric = Fabric::default();
     (0..3).for_each(|_| _ = fabric.switch(6));
     for switch in 0..3 {
@@ -50,7 +50,7 @@ fn the_subnet_comes_up_though_answers_are_lost_and_cables_pulled() {
 fn it_needs_no_sweep_to_come_up_after_most_answers_were_lost() {
     for seed in 0..40 {
         let mut random = Rng::with_seed(seed);
-        let mut fabric = tree(random.usize(..9), Options::default());
+        let mut fabric = tree(random.usize(..9), SmOptions::default());
         for node in &mut fabric.nodes {
             let mut random = random.fork();
             node.tamper = Box::new(move |_, answer| (random.u8(..4) == 0).then_some(answer));
@@ -172,7 +172,7 @@ fn a_flood_of_traps_leaves_no_backlog_of_smps() {
         let (now, before) = (fabric.now, fabric.smps);
         let (trap, peer) = (
             Notice::link_changed(from).trap(),
-            MadAddress::to(from).qpn(Qpn::SUBNET_MANAGEMENT),
+            MadAddress::to(from).qpn(Qpn::QP0),
         );
         for _ in 0..10_000 {
             fabric.manager(0).receive(now, &trap, peer);

@@ -3,8 +3,8 @@
 use std::ops::Range;
 use std::time::Duration;
 
-use uhca::model::{CardSpec, CommandRecord, Fabric, Fault, Opcode, Status};
-use uhca::{Error, Event, Options, PathQuery};
+use uhca::model::{CardSpec, CommandRecord, Fabric, Fault, Opcode};
+use uhca::{CommandStatus, Error, Event, Options, PathQuery};
 use uhca_fw_cmds::Family;
 use uhca_tests::{assert_err, assert_says, card_spec};
 
@@ -22,7 +22,7 @@ fn phases(spec: &CardSpec) -> (Range<u32>, Range<u32>) {
 }
 
 /// The newest command that ended with `status`.
-fn last_with_status(card: &Card, status: Option<Status>) -> CommandRecord {
+fn last_with_status(card: &Card, status: Option<CommandStatus>) -> CommandRecord {
     let commands = card.slot.last_commands();
     *commands
         .iter()
@@ -32,7 +32,7 @@ fn last_with_status(card: &Card, status: Option<Status>) -> CommandRecord {
 
 fn failing(spec: &CardSpec, after: u32) -> Card {
     println!("command {after} fails");
-    let (card, status) = (Card::unplugged(spec), Status::INTERNAL_ERROR);
+    let (card, status) = (Card::unplugged(spec), CommandStatus::INTERNAL_ERROR);
     card.slot.inject(Fault::CommandFails { after, status });
     card
 }
@@ -79,7 +79,7 @@ fn any_command_of_an_open_can_fail() {
         for after in phases(&spec).0 {
             let card = failing(&spec, after);
             let outcome = card.open();
-            let opcode = last_with_status(&card, Some(Status::INTERNAL_ERROR)).opcode;
+            let opcode = last_with_status(&card, Some(CommandStatus::INTERNAL_ERROR)).opcode;
             // Linux too carries on without the page size, or a port's SL-to-VL table.
             if opcode == Opcode::MOD_STAT_CFG || opcode == Opcode::MAD_IFC && outcome.is_ok() {
                 let device = outcome.unwrap();
@@ -136,7 +136,7 @@ fn any_command_of_a_close_can_fail() {
         for after in phases(&spec).1 {
             let card = failing(&spec, after);
             let error = card.open().unwrap().close().unwrap_err();
-            let opcode = last_with_status(&card, Some(Status::INTERNAL_ERROR)).opcode;
+            let opcode = last_with_status(&card, Some(CommandStatus::INTERNAL_ERROR)).opcode;
             assert!(matches!(error, Error::DeviceFailed { .. }), "{error:?}");
             assert_says(&error, &[&format!("{opcode:?}"), "internal error"]);
             card.assert_clean();

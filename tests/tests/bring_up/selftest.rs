@@ -2,8 +2,9 @@
 
 use std::collections::BTreeSet;
 
+use uhca::CommandStatus;
 use uhca::Error;
-use uhca::model::{CardSpec, Fabric, Fault, Manager, Status, Topology};
+use uhca::model::{CardSpec, Fabric, Fault, Manager, Topology};
 use uhca::selftest::{self, Outcome, Report, Settings, Subject};
 use uhca_fw_cmds::Family;
 use uhca_tests::{FAMILIES, card_spec};
@@ -179,7 +180,7 @@ fn a_fault_in_each_verb_is_named_by_its_step() {
         let (doorbells, commands) = (counters.doorbells as u32, counters.commands as u32);
         let lost =
             (doorbells.saturating_sub(20)..doorbells).map(|after| Fault::DoorbellsLost { after });
-        let status = Status::INTERNAL_ERROR;
+        let status = CommandStatus::INTERNAL_ERROR;
         let refused = (0..commands)
             .step_by(11)
             .map(|after| Fault::CommandFails { after, status });

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use uhca::cm::{Kind, RejectReason};
+use uhca::cm::{QpType, RejectReason};
 use uhca::model::Fabric;
 use uhca::{QpState, Rc, Status, Uc};
 use uhca_tests::{assert_contains, assert_err, move_to, on_every_pair, state_of};
@@ -25,7 +25,7 @@ fn private_data_of_full_length_goes_with_every_step() {
         let client = send_req(&pair.a, &path, &a, &request).unwrap();
         let incoming = listener.wait(MAX_WAIT).unwrap();
         let offer = incoming.offer();
-        assert_eq!((offer.qp.qpn, offer.qp.kind), (a.qpn(), Kind::Rc));
+        assert_eq!((offer.qp.qpn, offer.qp.kind), (a.qpn(), QpType::Rc));
         assert_eq!((offer.gid, offer.path.dlid), (path.sgid, path.slid));
         assert_eq!(offer.guid, pair.a.device.info().node_guid);
         assert_eq!(offer.private_data, request);
@@ -101,9 +101,9 @@ fn a_refusal_comes_in_words_and_spares_the_qp() {
         let why = pattern(2, 148);
         assert_eq!(
             refused(&|request| request.reject(&why).unwrap()),
-            (RejectReason::BY_PROGRAM, why)
+            (RejectReason::BY_CONSUMER, why)
         );
-        assert_eq!(refused(&drop).0, RejectReason::BY_PROGRAM);
+        assert_eq!(refused(&drop).0, RejectReason::BY_CONSUMER);
         let with_uc = refused(&|request| {
             let mut qp: Qp<Uc> = pair.b.qp(QpOptions::default());
             let wrong = failure(request.accept(&mut qp, &[], &Terms::default()));

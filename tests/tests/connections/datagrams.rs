@@ -1,6 +1,6 @@
 //! Finding a UD QP by its service.
 
-use uhca::cm::{Kind, Lookup, SidrStatus};
+use uhca::cm::{Lookup, QpType, SidrStatus};
 use uhca_tests::{assert_contains, on_every_pair};
 
 use super::*;
@@ -23,7 +23,7 @@ fn a_sidr_req_gives_all_that_a_datagram_needs() {
         let lookup = look_up(pair, &path, &question);
         let incoming = listener.wait(MAX_WAIT).unwrap();
         let offer = incoming.offer();
-        assert_eq!((offer.qp.kind, offer.path.dlid), (Kind::Ud, path.slid));
+        assert_eq!((offer.qp.kind, offer.path.dlid), (QpType::Ud, path.slid));
         assert_eq!(offer.private_data, question);
         assert!(lookup.outcome().is_none());
         incoming.answer(server.qpn(), qkey, &answer).unwrap();
@@ -57,7 +57,7 @@ fn a_sidr_req_that_finds_nothing_says_why() {
         };
         assert_eq!(
             (status, private_data),
-            (SidrStatus::BY_PROGRAM, padded(b"no", 136))
+            (SidrStatus::BY_CONSUMER, padded(b"no", 136))
         );
     });
 }

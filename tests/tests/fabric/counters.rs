@@ -149,7 +149,7 @@ fn the_agent_shows_the_counters_and_clears_those_selected() {
 #[test]
 fn only_connectx_has_extended_counters() {
     let Pair { a, b, .. } = &pair_on(&Topology::default(), Manager::BuiltIn);
-    let offers = Mad::new(class::PERFORMANCE, method::GET, 0x01, 0);
+    let offers = Mad::new(class::PERF_MGMT, method::GET, 0x01, 0);
     let extended = Mad::get::<PortCountersExtended>(0);
     let offered = |node: &Node| ask(a, node.lid(), offers).unwrap().value::<ClassPortInfo>();
     assert_eq!(

@@ -5,7 +5,7 @@ use std::time::Duration;
 use uhca::model::{Fabric, Manager, Topology};
 use uhca::{Inline, Lid, Mad, MadAddress, Path, PortState, QpOptions, QpState, Qpn, Rc};
 use uhca_ib_wire::mad::{
-    LinearTable, MulticastTable, NodeInfo, Notice, PkeyTable, PortCounters, PortInfo, SwitchInfo,
+    LftBlock, MftBlock, NodeInfo, Notice, PkeyTable, PortCounters, PortInfo, SwitchInfo,
 };
 use uhca_tests::mad::{Recorder, ask, ask_along, change, get};
 use uhca_tests::{Node, Pair, SECOND, connect, contents, move_to, post};
@@ -42,10 +42,10 @@ fn directed_routes_cross_switches_before_anyone_has_a_lid() {
     }
     let beyond = [
         Mad::get::<PortInfo>(4),
-        Mad::get::<LinearTable>(768),
-        Mad::get::<LinearTable>(u32::MAX),
-        Mad::get::<MulticastTable>(128),
-        Mad::get::<MulticastTable>(1 << 28),
+        Mad::get::<LftBlock>(768),
+        Mad::get::<LftBlock>(u32::MAX),
+        Mad::get::<MftBlock>(128),
+        Mad::get::<MftBlock>(1 << 28),
     ];
     for request in beyond {
         assert_eq!(ask_along(a, &[1], request).unwrap().outcome(), 0x1c);
@@ -76,10 +76,10 @@ fn a_forwarding_loop_ends_and_is_counted() {
         change(&pair.a, route, 0, |info: &mut SwitchInfo| {
             info.linear_top.set(stray.0)
         });
-        change(&pair.a, route, 0, |table: &mut LinearTable| {
+        change(&pair.a, route, 0, |table: &mut LftBlock| {
             table.ports[63] = exit
         });
-        change(&pair.a, route, 0, |table: &mut MulticastTable| {
+        change(&pair.a, route, 0, |table: &mut MftBlock| {
             table.masks[31].set(0b1110)
         });
     }
@@ -138,7 +138,7 @@ fn a_switch_repeats_its_trap_until_it_is_repressed_and_a_card_sends_one_too() {
             (info.lid, info.sm_lid) = (lid.into(), 1.into());
         });
     }
-    change(a, &[1], 0, |table: &mut LinearTable| {
+    change(a, &[1], 0, |table: &mut LftBlock| {
         table.ports[1..4].copy_from_slice(&[1, 0, 3])
     });
     change(a, &[1], 0, |info: &mut SwitchInfo| info.linear_top.set(3));

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use uhca::model::Fabric;
 use uhca::{Error, Mad, MadAddress, Path, Patience, QpOptions, Qpn};
-use uhca_ib_wire::mad::{GENERAL_SERVICES_QKEY, NodeInfo, Route, class, method};
+use uhca_ib_wire::mad::{DirectedRoute, NodeInfo, QP1_QKEY, class, method};
 use uhca_tests::mad::ask;
 use uhca_tests::{FAMILIES, MAX_WAIT, Node, Pair, assert_says, on_every_pair, post};
 
@@ -34,7 +34,10 @@ fn a_node_says_what_it_is_to_others_and_to_itself() {
             assert_names(ask(a, b.lid(), get).unwrap(), b);
         }
         assert_names(ask(a, a.lid(), get).unwrap(), a);
-        assert_names(ask(a, b.lid(), get.along(&Route::LOCAL)).unwrap(), a);
+        assert_names(
+            ask(a, b.lid(), get.along(&DirectedRoute::LOCAL)).unwrap(),
+            a,
+        );
     });
 }
 
@@ -78,15 +81,15 @@ fn a_get_or_set_that_nobody_serves_is_refused_and_all_else_is_dropped() {
 #[test]
 fn only_a_whole_mad_of_the_right_class_is_answered_on_qp1() {
     on_every_pair(|Pair { a, b, .. }| {
-        let mut qp = a.ud_qp(QpOptions::default().qkey(GENERAL_SERVICES_QKEY));
+        let mut qp = a.ud_qp(QpOptions::default().qkey(QP1_QKEY));
         let lid = b.lid();
         let ah = a.ah(Path::to(lid));
         qp.post_receive(a.buffer(296), 9).unwrap();
         let mut send = |a: &mut Node, class: u8, len: usize| {
             let mut bytes = vec![1, class, 1, method::GET];
             bytes.resize(len, 0);
-            let (buffer, qpn) = (a.buffer_of(&bytes), Qpn::GENERAL_SERVICES);
-            post!(qp.send_to(buffer, &ah, qpn, GENERAL_SERVICES_QKEY, 1));
+            let (buffer, qpn) = (a.buffer_of(&bytes), Qpn::QP1);
+            post!(qp.send_to(buffer, &ah, qpn, QP1_QKEY, 1));
             a.succeed(1);
         };
         // Those that are too long fail the QP, which must come back each time.
@@ -132,7 +135,7 @@ fn a_request_is_tried_as_often_as_it_is_told_to_be() {
 fn a_mad_that_cannot_be_sent_says_why() {
     on_every_pair(|Pair { a, b, .. }| {
         let send = |mad: Mad, to: MadAddress| a.device.send_mad(a.port, &mad, &to).unwrap_err();
-        let by_the_other_port = Route::new(&[3 - a.port]).unwrap();
+        let by_the_other_port = DirectedRoute::new(&[3 - a.port]).unwrap();
         let (get, to) = (unknown(method::GET), address(b));
         assert_says(&send(get.along(&by_the_other_port), to), &["route"]);
         assert_says(&send(get, MadAddress::default()), &["LID is 0"]);

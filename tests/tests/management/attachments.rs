@@ -2,8 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use uhca::model::{Fabric, Fault, Status};
-use uhca::{Attachment, Error, Group, JoinOptions, JoinState, Membership, Options, QpOptions};
+use uhca::model::{Fabric, Fault};
+use uhca::{
+    Attachment, CommandStatus, Error, Group, JoinOptions, JoinState, Membership, Options, QpOptions,
+};
 use uhca_tests::{MAX_WAIT, Node, assert_says, card_spec, cards, mgid};
 
 use crate::subnet::{Subnet, listener, multicast, received_ids, send};
@@ -130,7 +132,7 @@ fn a_full_table_is_named_and_a_detach_makes_room() {
 fn a_write_to_the_table_that_fails_stops_the_card() {
     for card in cards() {
         let Subnet { b, .. } = &subnet(card, 0, 8);
-        let (qp, status) = (listener(b, 1), Status::INTERNAL_ERROR);
+        let (qp, status) = (listener(b, 1), CommandStatus::INTERNAL_ERROR);
         b.slot.inject(Fault::CommandFails { after: 0, status });
         assert_says(&qp.attach(mgid(1)).unwrap_err(), &["MGID_HASH"]);
         let _first = qp.attach(mgid(1)).unwrap();

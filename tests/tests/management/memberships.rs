@@ -144,7 +144,7 @@ fn a_send_only_full_member_needs_no_listener_and_a_later_one_gets_what_follows()
 fn send_only_full_membership_is_not_asked_of_an_sa_that_lacks_it() {
     on_every_card(|subnet| {
         join(&subnet.a, JoinState::SendOnlyFull).wait().unwrap();
-        let mut older = uhca_subnet::Options::default();
+        let mut older = uhca_subnet::SmOptions::default();
         older.send_only_full_members = false;
         subnet.requests();
         subnet.start_sm(older);

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use uhca::model::{self, Fabric, Topology};
 use uhca::{Device, Group, Mad, MadAddress, Manager, Path, Patience, Qp, QpOptions, SmRole, Ud};
-use uhca_ib_wire::mad::{Attribute, McMemberRecord, PkeyTable, Route, class};
+use uhca_ib_wire::mad::{Attribute, DirectedRoute, McMemberRecord, PkeyTable, class};
 
 use uhca_tests::{CheckedFabric, MAX_WAIT, Node, SECOND, cards, post};
 
@@ -68,7 +68,7 @@ impl Subnet {
     }
 
     /// Starts an SM that knows nothing, in place of any other.
-    pub fn start_sm(&mut self, options: uhca_subnet::Options) {
+    pub fn start_sm(&mut self, options: uhca_subnet::SmOptions) {
         self.role = None;
         let manager = Scripted(uhca_subnet::Manager::new(options), self.script.clone());
         self.role = Some(self.host.host_manager(1, manager).unwrap());
@@ -111,7 +111,7 @@ pub fn on_every_card(test: impl Fn(&mut Subnet)) {
 
 /// Sends an SMP to a node's own port, as an SM there would.
 pub fn ask_locally(node: &Node, smp: Mad) -> Mad {
-    let (smp, to) = (smp.along(&Route::LOCAL), MadAddress::default());
+    let (smp, to) = (smp.along(&DirectedRoute::LOCAL), MadAddress::default());
     let response = (node.device).request_mad(node.port, &smp, &to, Patience::default());
     let response = response.unwrap();
     assert_eq!(response.outcome(), 0);

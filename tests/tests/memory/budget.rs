@@ -2,8 +2,10 @@
 
 use std::ops::Range;
 
-use uhca::model::{self, CardSpec, Fabric, Status};
-use uhca::{Access, Cq, Device, Error, Gid, Inline, Options, Pd, Qp, QpOptions, Request, Ud};
+use uhca::model::{self, CardSpec, Fabric};
+use uhca::{
+    Access, CommandStatus, Cq, Device, Error, Gid, Inline, Options, Pd, Qp, QpOptions, Request, Ud,
+};
 use uhca_tests::heap::bytes_kept_in;
 use uhca_tests::{FAMILIES, Pair, contents, post};
 
@@ -76,7 +78,7 @@ fn count_until_refused<T>(mut make: impl FnMut() -> uhca::Result<T>) -> usize {
     loop {
         match make() {
             Ok(object) => made.push(object),
-            Err(Error::CommandFailed { status, .. }) if status == Status::EXCEEDS_LIMIT => {
+            Err(Error::CommandFailed { status, .. }) if status == CommandStatus::EXCEEDS_LIMIT => {
                 return made.len();
             }
             Err(other) => panic!("{other}"),
@@ -126,7 +128,7 @@ fn a_card_refuses_a_group_member_past_its_budget() {
         let Err(Error::CommandFailed { status, .. }) = qp.attach(group) else {
             panic!("the card took it");
         };
-        assert_eq!(status, Status::EXCEEDS_LIMIT);
+        assert_eq!(status, CommandStatus::EXCEEDS_LIMIT);
         drop(regions);
         assert!(qp.attach(group).is_ok());
     }

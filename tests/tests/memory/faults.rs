@@ -101,7 +101,7 @@ fn a_command_that_fails_never_reports_success() {
     for (card, after) in cards().flat_map(|card| [(card, 0), (card, 1)]) {
         let mut pair = Pair::stepped(card);
         let (mut sender, mut receiver) = pair.rc();
-        let (a, b, status) = (&pair.a, &mut pair.b, model::Status::OK);
+        let (a, b, status) = (&pair.a, &mut pair.b, uhca::CommandStatus::OK);
         receiver.post_receive(b.buffer(8), 1).unwrap();
         pair.fabric.run_for(MOMENT);
         b.slot.inject(Fault::CommandFails { after, status });

@@ -151,7 +151,7 @@ fn each_refusal_has_its_own_reason_and_the_requests_before_it_still_go() {
         let mut batch = a.batch();
         batch.write(Inline(b"first"), target, 1).unwrap();
         let too_many = batch.write(chain, target, 9).unwrap_err();
-        assert_eq!(too_many.reason, Reason::TooManySegments { most: 2 });
+        assert_eq!(too_many.reason, Reason::TooManySges { most: 2 });
         let chain = too_many.buffer.unwrap();
         assert_eq!(Vec::from_iter(chain.links().map(|part| part[0])), [1, 2, 3]);
         let reasons = [
@@ -166,7 +166,7 @@ fn each_refusal_has_its_own_reason_and_the_requests_before_it_still_go() {
                 Reason::InlineTooLong { most: 16 },
                 Reason::OtherDevice,
                 Reason::UnexpectedImmediate,
-                Reason::TooManySegments { most: 1 }
+                Reason::TooManySges { most: 1 }
             ]
         );
         batch.write(Inline(b"second"), target.offset(5), 2).unwrap();
@@ -196,7 +196,7 @@ fn receives_are_refused_likewise() {
         let span = region.span(..).unwrap();
         assert_refused(
             qp.post_receive([span, span], 0),
-            Reason::TooManySegments { most: 1 },
+            Reason::TooManySges { most: 1 },
         );
         assert_refused(qp.post_receive(pair.b.buffer(1), 0), Reason::OtherDevice);
         (0..3).for_each(|id| qp.post_receive(span, id).unwrap());

@@ -34,7 +34,7 @@ fn raw_spans_gather_and_scatter() {
         assert_eq!([1, 2].map(|id| pair.b.succeed(id).bytes), [5, 2]);
         assert_eq!(contents(&to), b"fabcef.e");
         let refused = a.batch().send(too_many, 3).unwrap_err();
-        assert_eq!(refused.reason, Reason::TooManySegments { most: 2 });
+        assert_eq!(refused.reason, Reason::TooManySges { most: 2 });
     });
 }
 

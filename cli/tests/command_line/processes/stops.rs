@@ -6,7 +6,7 @@ use std::thread::{sleep, spawn};
 use std::time::{Duration, Instant};
 
 use uhca::cm::Terms;
-use uhca::subnet::{Event, Options};
+use uhca::subnet::{SmEvent, SmOptions};
 use uhca::{Attributes, Gid, PathQuery, PathRecord, Patience, Qp, Rc, Status};
 use uhca_tests::child::{HUNG, Signal, eventually};
 use uhca_tests::{BOTH_WAYS, pattern};
@@ -180,7 +180,7 @@ fn a_request_that_a_full_backlog_drops_after_a_short_stop_is_soon_repeated() {
 fn a_sweep_keeps_a_stopped_peer_and_loses_a_killed_one() {
     let (_subnet, mut peer, end) = two_processes("--sm none");
     // Unanswered, it would give up on a port after 1.5 s.
-    let mut options = Options::default();
+    let mut options = SmOptions::default();
     (options.sweep_every, options.retries) = (Some(Duration::from_millis(100)), 3);
     let (sender, events) = mpsc::channel();
     let tell = move |event| _ = sender.send(event);
@@ -188,12 +188,12 @@ fn a_sweep_keeps_a_stopped_peer_and_loses_a_killed_one() {
     eventually(|| peer.ask("state") == "Active");
     // The port is active before its answer to that Set has left.
     let lid = peer.ask("lid");
-    let is_up = |event| matches!(event, Event::PortActive(_, own) if own.to_string() == lid);
+    let is_up = |event| matches!(event, SmEvent::PortActive(_, own) if own.to_string() == lid);
     eventually(|| events.try_iter().any(is_up));
 
     peer.signal(Signal::SIGSTOP);
     sleep(Duration::from_millis(2500));
-    let is_loss = |event: Event| matches!(event, Event::Lost(..));
+    let is_loss = |event: SmEvent| matches!(event, SmEvent::Lost(..));
     assert!(!events.try_iter().any(is_loss));
     drop(peer);
     eventually(|| events.try_iter().any(is_loss));

@@ -2,7 +2,7 @@
 
 use uhca::{Mad, MadAddress, Patience, PortState, Status};
 use uhca_ib_wire::Lid;
-use uhca_ib_wire::mad::{Attribute, LinearTable, PortCountersExtended, PortInfo, Route};
+use uhca_ib_wire::mad::{Attribute, DirectedRoute, LftBlock, PortCountersExtended, PortInfo};
 use uhca_tests::child::{Signal, eventually};
 
 use super::Subnet;
@@ -12,7 +12,7 @@ use super::peer::{End, LONG_TIMEOUT, Peer, SHORT_TIMEOUT};
 const SECOND_CARD: u32 = 3;
 
 fn ask_switch(end: &End, request: Mad) -> Mad {
-    let request = request.along(&Route::new(&[1]).unwrap());
+    let request = request.along(&DirectedRoute::new(&[1]).unwrap());
     let to = MadAddress::to(Lid::PERMISSIVE);
     let response = (end.node.device).request_mad(1, &request, &to, Patience::default());
     let response = response.unwrap();
@@ -41,9 +41,9 @@ fn a_lid_that_the_switch_drops_has_no_direct_path() {
     let (subnet, mut end, mut peer) = pair();
     let (mut failing, theirs) = peer.connect_rc(&end, SHORT_TIMEOUT);
     let (mut later, _) = peer.connect_rc(&end, LONG_TIMEOUT);
-    let whole: LinearTable = get(&end, 0);
+    let whole: LftBlock = get(&end, 0);
     let mut holed = whole;
-    holed.ports[peer.ask("lid").parse::<usize>().unwrap()] = LinearTable::NO_PORT;
+    holed.ports[peer.ask("lid").parse::<usize>().unwrap()] = LftBlock::NO_PORT;
 
     set(&end, 0, &holed);
     assert_eq!(end.write(&mut failing, theirs, 8), Status::RetriesExceeded);

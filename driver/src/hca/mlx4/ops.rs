@@ -36,7 +36,7 @@ impl FamilyOps for Mlx4 {
         numbers: SpecialQps,
         undo: &mut Undo,
     ) -> Result<()> {
-        commands.run::<ConfSpecialQp>(numbers.subnet_management(1), &())?;
+        commands.run::<ConfSpecialQp>(numbers.qp0(1), &())?;
         undo.push(|commands| commands.run::<ConfSpecialQp>(0, &()));
         Ok(())
     }
@@ -124,9 +124,8 @@ impl FamilyOps for Mlx4 {
         if context.service == Service::MLX {
             context.fast_registration = true;
             context.reserved_lkey = context.state == QpState::INIT;
-            if entering_rtr && SpecialQps::is_subnet_management(context.number) {
-                (context.schedule.data, context.schedule.level) =
-                    (false, Schedule::MANAGEMENT_LEVEL);
+            if entering_rtr && SpecialQps::is_qp0(context.number) {
+                (context.schedule.data, context.schedule.level) = (false, Schedule::QP0_SL);
             }
         }
     }

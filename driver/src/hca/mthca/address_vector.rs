@@ -1,6 +1,6 @@
 //! InfiniHost's address vectors.
 
-use uhca_fw_cmds::context::Route;
+use uhca_fw_cmds::context::AddressPath;
 use uhca_fw_cmds::mthca::LOCAL_DGID;
 use uhca_fw_cmds::port::PortLimits;
 use uhca_fw_cmds::wqe::DatagramSegment;
@@ -23,7 +23,7 @@ pub fn encode(
 
 /// The Mb/s and code of each static rate. They are fractions of the port's rate.
 pub fn static_rates(offered: u16, port: Rate) -> Vec<(u32, u8)> {
-    let rates = Route::MTHCA_RATES
+    let rates = AddressPath::MTHCA_RATES
         .iter()
         .filter(|&&(code, _)| is_offered(code, offered));
     rates

@@ -44,11 +44,11 @@ impl FamilyOps for Mthca {
         numbers: SpecialQps,
         undo: &mut Undo,
     ) -> Result<()> {
-        commands.run::<ConfSpecialQp>(numbers.subnet_management(1), &())?;
+        commands.run::<ConfSpecialQp>(numbers.qp0(1), &())?;
         // Linux releases QP0 and QP1 in the order that it configured them.
         undo.push(|commands| commands.run::<ConfGeneralQp>(0, &()));
         undo.push(|commands| commands.run::<ConfSpecialQp>(0, &()));
-        commands.run::<ConfGeneralQp>(numbers.general_services(1), &())
+        commands.run::<ConfGeneralQp>(numbers.qp1(1), &())
     }
 
     fn start_port(&self, commands: &Commands, port: u8, limits: &PortLimits) -> Result<()> {

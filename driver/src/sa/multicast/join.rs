@@ -79,7 +79,7 @@ impl JoinOptions {
         if !self.mgid.is_multicast() && self.mgid != Gid::default() {
             return Err(Error::NotMulticast { gid: self.mgid });
         }
-        within("a group's service level", self.sl, 0, 15u8)?;
+        within("a group's SL", self.sl, 0, 15u8)?;
         within("a group's flow label", self.flow_label, 0, (1u32 << 20) - 1)?;
         let mut record = member(self.mgid, self.state.bit(), port);
         record.pkey.set(port.partition(self.pkey)?.0);

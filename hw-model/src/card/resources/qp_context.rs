@@ -1,6 +1,6 @@
 //! The checks of a QP's context, and what it says of the card's other objects.
 
-use uhca_fw_cmds::context::{PageTable, QpContext, Route, Service};
+use uhca_fw_cmds::context::{AddressPath, PageTable, QpContext, Service};
 use uhca_fw_cmds::icm::InitHca;
 use uhca_fw_cmds::wqe::{MIN_STRIDE_BYTES, UNIT_BYTES};
 use uhca_fw_cmds::{Family, mthca};
@@ -74,7 +74,7 @@ impl Resources {
         let (rate_ok, log_max_dest_rd_atomic) = match self.family {
             Family::Mthca => (true, limits.log_responder_depth),
             Family::Mlx4 => (
-                Route::mlx4_qp_takes(route.rate, limits.rates),
+                AddressPath::mlx4_qp_takes(route.rate, limits.rates),
                 self.tables.log_responder_depth,
             ),
         };

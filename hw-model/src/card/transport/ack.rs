@@ -3,7 +3,7 @@
 use uhca_fw_cmds::cqe::Syndrome;
 use uhca_fw_cmds::wqe::SendOpcode;
 use uhca_ib_wire::Psn;
-use uhca_ib_wire::transport::{RNR_RETRY_FOREVER, Verdict, rnr_timer};
+use uhca_ib_wire::transport::{AethSyndrome, RNR_RETRY_FOREVER, rnr_timer};
 
 use super::Qp;
 use super::requester::{Pending, Wait};
@@ -21,7 +21,10 @@ impl Qp {
             return;
         }
         // Any response acknowledges the packets before its own.
-        let is_ack = matches!(burst.header.operation, Operation::Acknowledge(Verdict::Ack));
+        let is_ack = matches!(
+            burst.header.operation,
+            Operation::Acknowledge(AethSyndrome::Ack)
+        );
         if !self.acknowledge(res, packet + u64::from(is_ack)) {
             return self.retry_once(res);
         }
@@ -34,15 +37,17 @@ impl Qp {
                 payload.set_owned(&original.to_ne_bytes());
                 self.take_data(res, false, &payload, 1).err()
             }
-            Operation::Acknowledge(Verdict::OutOfSequence) => return self.retry_once(res),
-            Operation::Acknowledge(Verdict::NotReady(timer_code)) => {
+            Operation::Acknowledge(AethSyndrome::PsnSequenceError) => return self.retry_once(res),
+            Operation::Acknowledge(AethSyndrome::RnrNak(timer_code)) => {
                 return self.start_rnr_timer(res, timer_code);
             }
-            Operation::Acknowledge(Verdict::InvalidRequest) => {
+            Operation::Acknowledge(AethSyndrome::InvalidRequest) => {
                 Some(Syndrome::REMOTE_INVALID_REQUEST)
             }
-            Operation::Acknowledge(Verdict::AccessError) => Some(Syndrome::REMOTE_ACCESS),
-            Operation::Acknowledge(Verdict::OperationError) => Some(Syndrome::REMOTE_OPERATION),
+            Operation::Acknowledge(AethSyndrome::AccessError) => Some(Syndrome::REMOTE_ACCESS),
+            Operation::Acknowledge(AethSyndrome::OperationError) => {
+                Some(Syndrome::REMOTE_OPERATION)
+            }
             _ => None,
         };
         if let Some(syndrome) = failure {

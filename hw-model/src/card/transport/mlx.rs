@@ -26,7 +26,7 @@ impl Qp {
             Syndrome::LOCAL_QP_OPERATION
         };
         let packet = Packet::parse_unsealed(&bytes).map_err(|error| refuse(&error))?;
-        let [Some(Extension::Datagram { qkey, source }), last] = packet.extensions else {
+        let [Some(Extension::Deth { qkey, source }), last] = packet.extensions else {
             return Err(refuse(&"its packet is not a datagram"));
         };
         let envelope = packet.envelope;
@@ -54,7 +54,7 @@ impl Qp {
             operation: Operation::Datagram { qkey, source },
             solicited: envelope.solicited,
             immediate: match last {
-                Some(Extension::Word(immediate)) => Some(immediate),
+                Some(Extension::ImmDtOrIeth(immediate)) => Some(immediate),
                 _ => None,
             },
             service: Service::UD,
@@ -70,7 +70,7 @@ impl Qp {
         envelope: &Envelope,
         source: Qpn,
     ) -> Option<&'static str> {
-        let is_qp0 = self.wire_qpn == Qpn::SUBNET_MANAGEMENT;
+        let is_qp0 = self.wire_qpn == Qpn::QP0;
         let on_vl15 = [flags.management_lane, envelope.vl == VL15];
         let errors = [
             (on_vl15 != [is_qp0; 2], "VL15 is for QP0, and for it alone"),

@@ -10,7 +10,7 @@ mod ud;
 use std::time::Duration;
 
 use uhca_fw_cmds::Family;
-use uhca_fw_cmds::context::{QpContext, QpState, Route, Service};
+use uhca_fw_cmds::context::{AddressPath, QpContext, QpState, Service};
 use uhca_fw_cmds::eqe::EventKind;
 use uhca_ib_wire::header::Grh;
 use uhca_ib_wire::{Gid, Lid, Mtu, Psn, Qpn};
@@ -50,7 +50,7 @@ pub struct Qp {
     notify_drained: bool,
 }
 
-fn grh(sgid: Gid, route: &Route) -> Grh {
+fn grh(sgid: Gid, route: &AddressPath) -> Grh {
     let (dgid, class) = (Gid(route.dgid), route.traffic_class);
     Grh::new(sgid, dgid, class, route.flow_label, route.hop_limit)
 }
@@ -119,7 +119,7 @@ impl Qp {
         };
     }
 
-    fn header_for(&self, res: &Resources, route: &Route) -> Header {
+    fn header_for(&self, res: &Resources, route: &AddressPath) -> Header {
         let port = &res.ports[self.port];
 
         Header {
@@ -149,8 +149,8 @@ impl Qp {
             return;
         }
         let admitted = match self.wire_qpn {
-            Qpn::SUBNET_MANAGEMENT => true,
-            Qpn::GENERAL_SERVICES => res.ports[port].tables.pkey_index(header.pkey).is_some(),
+            Qpn::QP0 => true,
+            Qpn::QP1 => res.ports[port].tables.pkey_index(header.pkey).is_some(),
             _ => header.pkey.admits(self.path.pkey),
         };
         if !admitted {

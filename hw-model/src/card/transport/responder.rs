@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use uhca_fw_cmds::context::{QpState, Service};
 use uhca_fw_cmds::cqe::{Arrival, Cqe, Outcome, Syndrome};
 use uhca_fw_cmds::eqe::EventKind;
-use uhca_ib_wire::transport::{ATOMIC_BYTES, Verdict};
+use uhca_ib_wire::transport::{ATOMIC_BYTES, AethSyndrome};
 use uhca_ib_wire::{Mtu, Psn, Qpn};
 
 use super::Qp;
@@ -19,7 +19,7 @@ const MAX_REPLIES: usize = 1024;
 
 enum Reply {
     /// An ACK or a NAK.
-    Aeth(Verdict),
+    Aeth(AethSyndrome),
     /// What is left to send of a read. Its memory is read as it goes out.
     Read(RemoteRange),
     Atomic(u64),
@@ -120,7 +120,7 @@ impl Responder {
         let queued = self.queued(psn, reply, holds_resource);
         // Any reply acknowledges all that an ACK before it would, unless it repeats an old one.
         if let Some(last) = self.replies.back_mut()
-            && matches!(last.reply, Reply::Aeth(Verdict::Ack))
+            && matches!(last.reply, Reply::Aeth(AethSyndrome::Ack))
             && psn.ahead_of(last.psn) >= 0
         {
             *last = queued;
@@ -151,7 +151,7 @@ impl Responder {
     }
 
     #[inline(always)]
-    fn queue_ack(&mut self, psn: Psn, aeth: Verdict) {
+    fn queue_ack(&mut self, psn: Psn, aeth: AethSyndrome) {
         self.reply(psn, Reply::Aeth(aeth), false);
     }
 }
@@ -168,7 +168,7 @@ impl Qp {
         let straddles = ahead < 0 && ahead + burst.packets() as i32 > 0;
         if ahead > 0 || straddles {
             if !std::mem::replace(&mut responder.nak_sent, true) {
-                responder.queue_ack(responder.expected_psn, Verdict::OutOfSequence);
+                responder.queue_ack(responder.expected_psn, AethSyndrome::PsnSequenceError);
             }
             return;
         }
@@ -188,22 +188,23 @@ impl Qp {
             Err(Rejection::Rnr) => {
                 return self
                     .responder
-                    .queue_ack(psn, Verdict::NotReady(self.context.rnr_delay));
+                    .queue_ack(psn, AethSyndrome::RnrNak(self.context.rnr_delay));
             }
-            Err(Rejection::Invalid) => {
-                (Verdict::InvalidRequest, Some(EventKind::QP_INVALID_REQUEST))
-            }
-            Err(Rejection::Access) => (Verdict::AccessError, Some(EventKind::QP_ACCESS_ERROR)),
+            Err(Rejection::Invalid) => (
+                AethSyndrome::InvalidRequest,
+                Some(EventKind::QP_INVALID_REQUEST),
+            ),
+            Err(Rejection::Access) => (AethSyndrome::AccessError, Some(EventKind::QP_ACCESS_ERROR)),
             Err(Rejection::Receive(syndrome)) => {
                 self.fail_receive(res, syndrome);
                 let aeth = match syndrome {
-                    Syndrome::LOCAL_LENGTH => Verdict::InvalidRequest,
-                    Syndrome::LOCAL_ACCESS => Verdict::AccessError,
-                    _ => Verdict::OperationError,
+                    Syndrome::LOCAL_LENGTH => AethSyndrome::InvalidRequest,
+                    Syndrome::LOCAL_ACCESS => AethSyndrome::AccessError,
+                    _ => AethSyndrome::OperationError,
                 };
                 (aeth, None)
             }
-            Err(Rejection::Fatal) => (Verdict::OperationError, None),
+            Err(Rejection::Fatal) => (AethSyndrome::OperationError, None),
         };
         self.responder.queue_ack(psn, aeth);
         if let Some(event) = event {
@@ -232,7 +233,7 @@ impl Qp {
                     responder.reply_again(psn, Reply::Atomic(original), self.path.mtu);
                 }
             }
-            _ => responder.queue_ack(responder.expected_psn.previous(), Verdict::Ack),
+            _ => responder.queue_ack(responder.expected_psn.previous(), AethSyndrome::Ack),
         }
     }
 
@@ -306,7 +307,7 @@ impl Qp {
             _ => {
                 self.take_message(res, burst)?;
                 self.responder
-                    .queue_ack(psn.after(burst.packets()).previous(), Verdict::Ack);
+                    .queue_ack(psn.after(burst.packets()).previous(), AethSyndrome::Ack);
                 Ok(burst.packets())
             }
         }
@@ -443,7 +444,7 @@ impl Qp {
         let port = &res.ports[self.port];
         // QP1 belongs to every partition of its port.
         let pkey_index = match self.wire_qpn {
-            Qpn::GENERAL_SERVICES => port.tables.pkey_index(header.pkey).unwrap_or_default(),
+            Qpn::QP1 => port.tables.pkey_index(header.pkey).unwrap_or_default(),
             _ => self.context.pkey_index,
         };
         let cqe = Cqe {
@@ -529,7 +530,7 @@ impl Qp {
                     self.responder.replies.clear();
                     res.raise_async_event(EventKind::QP_ACCESS_ERROR, self.context.number);
                     self.fail(res);
-                    Operation::Acknowledge(Verdict::AccessError)
+                    Operation::Acknowledge(AethSyndrome::AccessError)
                 }
             }
         };

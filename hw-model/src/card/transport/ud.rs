@@ -66,7 +66,7 @@ impl Qp {
         source: Qpn,
     ) {
         let header = &burst.header;
-        if header.dest_qpn != Qpn::SUBNET_MANAGEMENT && qkey != self.context.qkey {
+        if header.dest_qpn != Qpn::QP0 && qkey != self.context.qkey {
             return increment(&mut res.ports[self.port].info.qkey_violations);
         }
         if burst.payload.len() > self.path.mtu.bytes() {

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, VecDeque};
 
 use uhca_ib_wire::Guid;
-use uhca_ib_wire::mad::{NodeDescription, Route};
+use uhca_ib_wire::mad::{DirectedRoute, NodeDescription};
 
 use super::line::{Kind, Line, Name, PortRef};
 use super::{Topology, card_identity, switch_identity};
@@ -297,7 +297,7 @@ impl Reader {
             for &(peer, line) in ends.filter_map(|end| self.peers.get(&end)) {
                 match peer.node {
                     NodeId::Switch(next) if seen[next] => {}
-                    _ if hops == Route::MAX_HOPS => return Some(line),
+                    _ if hops == DirectedRoute::MAX_HOPS => return Some(line),
                     NodeId::Switch(next) => {
                         seen[next] = true;
                         frontier.push_back((next, hops + 1));
@@ -315,7 +315,7 @@ impl Reader {
             return Err(at(line)(format!(
                 "this cable leads more than {} hops from the first switch, where no directed route \
                  reaches; list a more central switch first",
-                Route::MAX_HOPS
+                DirectedRoute::MAX_HOPS
             )));
         }
         let mut nodes: Vec<Listed> = self.nodes.into_values().collect();

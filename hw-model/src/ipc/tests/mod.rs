@@ -7,7 +7,7 @@ mod links;
 use fastrand::Rng;
 use uhca_fw_cmds::context::Service;
 use uhca_ib_wire::header::Grh;
-use uhca_ib_wire::transport::Verdict;
+use uhca_ib_wire::transport::AethSyndrome;
 use uhca_ib_wire::{Gid, Lid, Mtu, Pkey, Psn, Qpn};
 
 use crate::link::{Burst, Header, MAX_BURST_BYTES, Operation, RemoteRange};
@@ -27,12 +27,12 @@ fn burst(random: &mut Rng) -> Burst {
         bytes: 8,
     };
     let aeths = [
-        Verdict::Ack,
-        Verdict::NotReady(random.u8(..32)),
-        Verdict::OutOfSequence,
-        Verdict::InvalidRequest,
-        Verdict::AccessError,
-        Verdict::OperationError,
+        AethSyndrome::Ack,
+        AethSyndrome::RnrNak(random.u8(..32)),
+        AethSyndrome::PsnSequenceError,
+        AethSyndrome::InvalidRequest,
+        AethSyndrome::AccessError,
+        AethSyndrome::OperationError,
     ];
     let atomic = Operation::Atomic {
         target,

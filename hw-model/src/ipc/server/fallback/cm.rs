@@ -5,7 +5,7 @@
 use std::collections::BTreeMap;
 
 use uhca_ib_wire::cm::{
-    Drep, Dreq, Message, Mra, Rej, RejectReason, ServiceId, SidrRep, SidrStatus, Subject,
+    Drep, Dreq, Message, MessageCode, Mra, Rej, RejectReason, ServiceId, SidrRep, SidrStatus,
 };
 use uhca_ib_wire::mad::Mad;
 use uhca_ib_wire::{Guid, Lid, Qpn};
@@ -184,14 +184,14 @@ impl Connection {
         };
         match self.state {
             State::ReqSent(guid) => {
-                let mut rej = rej(Subject::OTHER, RejectReason::TIMEOUT);
+                let mut rej = rej(MessageCode::OTHER, RejectReason::TIMEOUT);
                 rej.detail[..size_of::<Guid>()].copy_from_slice(&guid.0.to_be_bytes());
                 rej.detail_bytes = size_of::<Guid>() as u8;
                 rej.into()
             }
-            State::ReqReceived => rej(Subject::REQUEST, RejectReason::BY_PROGRAM).into(),
-            State::RepSent => rej(Subject::OTHER, RejectReason::BY_PROGRAM).into(),
-            State::RepReceived => rej(Subject::REPLY, RejectReason::BY_PROGRAM).into(),
+            State::ReqReceived => rej(MessageCode::REQUEST, RejectReason::BY_CONSUMER).into(),
+            State::RepSent => rej(MessageCode::OTHER, RejectReason::BY_CONSUMER).into(),
+            State::RepReceived => rej(MessageCode::REPLY, RejectReason::BY_CONSUMER).into(),
             State::Established => Message::Dreq(Dreq {
                 local_id,
                 remote_id,
@@ -205,7 +205,7 @@ impl Connection {
             }),
             State::SidrReqReceived(service) => Message::SidrRep(SidrRep {
                 id: remote_id,
-                status: SidrStatus::BY_PROGRAM,
+                status: SidrStatus::BY_CONSUMER,
                 service,
                 ..Default::default()
             }),
@@ -216,8 +216,8 @@ impl Connection {
 /// The MRA with which Linux answers the repeat of a REQ or a REP that its program has yet to read.
 pub fn mra(message: &Message) -> Option<Message> {
     let (subject, local_id, remote_id) = match message {
-        Message::Req(req) => (Subject::REQUEST, 0, req.local_id),
-        Message::Rep(rep) => (Subject::REPLY, rep.remote_id, rep.local_id),
+        Message::Req(req) => (MessageCode::REQUEST, 0, req.local_id),
+        Message::Rep(rep) => (MessageCode::REPLY, rep.remote_id, rep.local_id),
         _ => return None,
     };
     Some(Message::Mra(Mra {
