@@ -3,14 +3,11 @@
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
-use uhca::{Device, Error, Options, Port};
+use uhca::{Device, Error, Options, Port, PortState};
 
 use crate::cards::label;
 use crate::output::{UsageError, remark};
 use crate::signals::SLICE;
-
-/// A wait that is shorter than this prints nothing.
-const QUIET: Duration = Duration::from_secs(3);
 
 /// The least time that a model's SM gets, so that `--wait 0` finds a healthy port active.
 const SM_TIME: Duration = Duration::from_secs(1);
@@ -39,32 +36,29 @@ pub fn wait_unless(
     go_on: impl Fn() -> Result<()>,
 ) -> Result<Port> {
     let name = format!("port {number} of {}", label(card.info()));
-    let wait = |mut time: Duration| -> Result<Result<Port, String>> {
-        let outcome = loop {
-            go_on()?;
-            let outcome = card.wait_until_active(number, time.min(SLICE));
-            time = time.saturating_sub(SLICE);
-            if time.is_zero()
-                || !matches!(outcome, Err(Error::NoManager { .. } | Error::NoLink { .. }))
-            {
-                break outcome;
-            }
-        };
-        Ok(Err(match outcome {
-            Ok(port) => return Ok(Ok(port)),
-            Err(Error::NoManager { state, .. }) => format!(
-                "it has a link, but stays in {state}, as no subnet manager has set it up; {without_sm}"
-            ),
-            Err(Error::NoLink { .. }) => why_down(&card.port(number)?).into(),
-            Err(error) => return Err(name_card(card, error)),
-        }))
+    let why = |error: &Error| match (error, card.port(number)) {
+        (Error::NoManager { state, .. }, _) => Some(format!(
+            "it has a link, but stays in {state}, as no subnet manager has set it up; {without_sm}"
+        )),
+        (Error::NoLink { .. }, Ok(port)) => Some(why_down(&port).into()),
+        _ => None,
     };
-    let mut outcome = wait(timeout.min(QUIET))?;
-    if let (Err(why), true) = (&outcome, timeout > QUIET) {
+    let is_active = || {
+        card.port(number)
+            .is_ok_and(|port| port.state == PortState::Active)
+    };
+    let awaited = || (go_on().is_ok() && !is_active()).then_some(number);
+    let outcome = card.wait_for_ports(timeout, SLICE, awaited, |error| {
+        let why = why(error).unwrap_or_default();
         remark(&format!("waiting up to {timeout:?} for {name}: {why}"));
-        outcome = wait(timeout - QUIET)?;
-    }
-    outcome.map_err(|why| anyhow!("{name} is not active after {timeout:?}: {why}"))
+    });
+    go_on()?;
+    outcome
+        .and_then(|()| card.port(number))
+        .map_err(|error| match why(&error) {
+            Some(why) => anyhow!("{name} is not active after {timeout:?}: {why}"),
+            None => name_card(card, error),
+        })
 }
 
 /// The card's ports, but for those that are set to Ethernet.

@@ -64,6 +64,8 @@ pub use sa::{Group, JoinOptions, JoinState, Membership, PathQuery, PathRecord};
 pub use sm::{Manager, SmRole};
 #[cfg(feature = "env-log")]
 pub use trace::{log_from_env, log_from_env_in_tests};
+#[doc(hidden)]
+pub use uhca_fw_cmds::Family;
 pub use uhca_fw_cmds::hcr::{Opcode, Status as CommandStatus};
 pub use uhca_ib_wire::mad::{Mad, PortState, Rate, Speed};
 pub use uhca_ib_wire::{Gid, GlobalRoute, Guid, Lid, MadAddress, Mtu, Path, Pkey, Psn, Qpn};

@@ -69,7 +69,10 @@ struct Resources {
 
 impl Resources {
     fn is_mthca(&self) -> bool {
-        self.device.info().family == "mthca"
+        match self.device.family() {
+            uhca::Family::Mthca => true,
+            uhca::Family::Mlx4 => false,
+        }
     }
 
     fn cqs(&self) -> Vec<Arc<Cq>> {

@@ -4,15 +4,12 @@
 //! long ago: many read its LID once, and fail on 0.
 
 use std::io::{Write, stderr};
-use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use uhca::{Device, Port, PortState};
 
 /// What `uhca run --wait` sets, in seconds.
 const VARIABLE: &str = "UHCA_WAIT";
-/// A wait that is shorter than this is not worth a word.
-const QUIET: Duration = Duration::from_secs(3);
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
 
 /// Waits until a port is active, and every other that has a link. If that does not come in time,
@@ -20,22 +17,11 @@ const POLL_INTERVAL: Duration = Duration::from_millis(10);
 pub fn await_active(device: &Device) {
     let seconds = std::env::var(VARIABLE).ok().and_then(|it| it.parse().ok());
     let timeout = seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-    let (timeout, start) = (timeout.unwrap_or_default(), Instant::now());
-    let error_after = |time: Duration| loop {
-        let port = pending_port(device)?;
-        let why = device.wait_until_active(port, Duration::ZERO).err();
-        if why.is_some() && start.elapsed() >= time {
-            return why;
-        }
-        thread::sleep(POLL_INTERVAL);
-    };
-    if timeout > QUIET {
-        let Some(why) = error_after(QUIET) else {
-            return;
-        };
+    let (timeout, awaited) = (timeout.unwrap_or_default(), || pending_port(device));
+    let outcome = device.wait_for_ports(timeout, POLL_INTERVAL, awaited, |why| {
         let _ = writeln!(stderr(), "uhca: waiting up to {timeout:?} (--wait): {why}");
-    }
-    if let Some(why) = error_after(timeout).filter(|_| !timeout.is_zero()) {
+    });
+    if let Some(why) = outcome.err().filter(|_| !timeout.is_zero()) {
         let _ = writeln!(stderr(), "uhca: going on after {timeout:?}: {why}");
     }
 }

@@ -10,6 +10,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use info::DeviceInfo;
+use uhca_fw_cmds::Family;
 use uhca_fw_cmds::icm::Object;
 
 use crate::cm::CmAgent;
@@ -69,6 +70,12 @@ impl Device {
     #[doc(alias = "ibv_query_device")]
     pub fn info(&self) -> &DeviceInfo {
         &self.info
+    }
+
+    /// Its family, for the C libraries, which fail as its provider does.
+    #[doc(hidden)]
+    pub fn family(&self) -> Family {
+        self.hca().family()
     }
 
     /// A port as it is now. Ports are numbered from 1.

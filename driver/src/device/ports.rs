@@ -11,6 +11,7 @@ use crate::mad::{MadPorts, Patience, Traffic};
 use crate::verbs::Port;
 
 const GUIDS_PER_BLOCK: u8 = 8;
+const SLOW_WAIT: Duration = Duration::from_secs(3);
 
 impl Device {
     /// Waits until a subnet manager has made `port` active.
@@ -29,6 +30,37 @@ impl Device {
             in_time = event_loop.wait(deadline, || managed.link_changes() != changes)?
                 && event_loop.now() < deadline;
         }
+    }
+
+    /// Waits, as [`Device::wait_until_active`] does, for each port that `awaited` names, until it
+    /// names none. It is asked again every `interval`, since no event tells of a link in INIT.
+    ///
+    /// `on_slow` hears once what is missing, if the wait goes on long enough to be worth a message.
+    #[doc(hidden)]
+    pub fn wait_for_ports(
+        &self,
+        timeout: Duration,
+        interval: Duration,
+        mut awaited: impl FnMut() -> Option<u8>,
+        on_slow: impl FnOnce(&Error),
+    ) -> Result<()> {
+        let (event_loop, mut on_slow) = (&self.hca().event_loop, Some(on_slow));
+        let (slow, deadline) = (event_loop.deadline(SLOW_WAIT), event_loop.deadline(timeout));
+        while let Some(port) = awaited() {
+            let left = deadline.saturating_sub(event_loop.now());
+            match self.wait_until_active(port, left.min(interval)) {
+                Ok(_) => {}
+                Err(error) if !error.is_port_inactive() || left.is_zero() => return Err(error),
+                Err(error) => {
+                    if let Some(tell) =
+                        on_slow.take_if(|_| (slow..deadline).contains(&event_loop.now()))
+                    {
+                        tell(&error);
+                    }
+                }
+            }
+        }
+        Ok(())
     }
 
     /// How many entries a port's table of GIDs has.

@@ -233,25 +233,15 @@ impl Run<'_> {
 
     /// The first of `ports` to be `ready`, or why the one that came furthest is not active.
     fn await_port(&self, device: &Device, ports: &[u8], ready: fn(&Port) -> bool) -> Result<Port> {
-        let event_loop = &device.context.hca.event_loop;
-        let deadline = event_loop.deadline(self.settings.wait);
-        loop {
+        let best = || -> Result<Port> {
             let mut now: Vec<Port> =
-                (ports.iter().map(|&port| device.port(port))).collect::<Result<_, _>>()?;
+                (ports.iter().map(|&port| device.port(port))).collect::<Result<_>>()?;
             now.sort_by_key(|port| (!ready(port), port.state == PortState::Down));
-            let best = now[0];
-            if ready(&best) {
-                return Ok(best);
-            }
-            if event_loop.now() >= deadline {
-                return best.active();
-            }
-            // No event tells of a link that has only come as far as INIT.
-            match device.wait_until_active(best.number, TURN) {
-                Ok(_) | Err(Error::NoLink { .. } | Error::NoManager { .. }) => {}
-                Err(error) => return Err(error),
-            }
-        }
+            Ok(now[0])
+        };
+        let awaited = || Some(best().ok().filter(|port| !ready(port))?.number);
+        device.wait_for_ports(self.settings.wait, TURN, awaited, |_| ())?;
+        best()
     }
 }
 
