@@ -13,9 +13,39 @@ use syn::{BinOp, Block, Expr, ExprBinary, Macro, Member, Token};
 /// A crate's top-level modules, top layer first. Modules of one layer may not name each other.
 type Layers = &'static [&'static [&'static str]];
 
-const DRIVER: Layers = &[];
-const MODEL: Layers = &[];
-const COMPAT: Layers = &[];
+const DRIVER: Layers = &[
+    &["open", "kit", "selftest"],
+    &["model", "subnet"],
+    &["device"],
+    &["cm"],
+    &["sa", "sm"],
+    &["mad"],
+    &["verbs"],
+    &["hca"],
+    &["queue"],
+    &["pci"],
+    &["host"],
+    &["allocators", "trace"],
+    &["cards", "error", "options"],
+    &["pci_address", "qp_state", "sync"],
+];
+const MODEL: Layers = &[
+    &["ipc", "vfio_user"],
+    &["fabric"],
+    &["card"],
+    &["port"],
+    &["link"],
+    &["catalog", "fault", "host", "rules", "socket"],
+];
+const COMPAT: Layers = &[
+    &["hooks"],
+    &["libfabric", "rdmacm"],
+    &["ibverbs"],
+    &["address", "discovery", "pages"],
+    &["process"],
+    &["boundary"],
+    &["c_abi", "keyed_queue", "sync"],
+];
 
 const COMPARED: &str = "a `Family` is compared; match it, so that a new one must be handled";
 
