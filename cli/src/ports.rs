@@ -54,7 +54,7 @@ pub fn wait_unless(
     });
     go_on()?;
     outcome
-        .and_then(|()| card.port(number))
+        .and_then(|()| card.wait_until_active(number, Duration::ZERO))
         .map_err(|error| match why(&error) {
             Some(why) => anyhow!("{name} is not active after {timeout:?}: {why}"),
             None => name_card(card, error),

@@ -11,16 +11,14 @@
 use std::hash::{BuildHasher, RandomState};
 use std::time::Duration;
 
-use uhca_hw_model::Slot;
-
 use crate::device::Device;
 use crate::error::{Error, Result, within};
-use crate::model::{self, Fabric};
+use crate::model::{self, Fabric, Slot};
 use crate::options::Options;
 use crate::verbs::{Attributes, Completion, Cq, Pd, Qp, QpOptions};
 
 /// In virtual time. The longest that a QP can go on trying is less.
-const PATIENCE: Duration = Duration::from_secs(24 * 3600);
+const LONGEST_WAIT: Duration = Duration::from_secs(24 * 3600);
 
 settings! {
     /// What a [`Pair`] is made of.
@@ -38,14 +36,14 @@ settings! {
     }
 }
 
-/// An open card with one RC QP.
+/// An open card with a PD, a CQ and, in a [`Pair`], one RC QP.
 #[non_exhaustive]
-pub struct Node {
-    /// Connected to the other node's.
-    pub qp: Qp,
+pub struct Node<Q = Qp> {
+    /// In a [`Pair`], connected to the other node's.
+    pub qp: Q,
     /// Where both its queues complete.
     pub cq: Cq,
-    /// Its domain, which makes buffers and regions.
+    /// Its PD, which makes buffers and regions.
     pub pd: Pd,
     /// The card.
     pub device: Device,
@@ -53,15 +51,13 @@ pub struct Node {
     pub slot: Slot,
 }
 
-impl Node {
-    fn new(fabric: &Fabric, card: &str, setup: &Setup) -> Result<Self> {
-        let slot = fabric.add_card(model::spec(card)?);
-        let device = model::open(&slot, &setup.options)?;
-        let depth = setup.qp.send_depth.saturating_add(setup.qp.receive_depth);
-        let (pd, cq) = (device.create_pd()?, device.create_cq(depth)?);
-        let qp = pd.create_qp(&cq, &cq, &setup.qp)?;
+impl Node<()> {
+    /// Opens the card in `slot`, of any fabric, with a CQ for `cq_depth` completions and no QP.
+    pub fn open(slot: Slot, options: &Options, cq_depth: u32) -> Result<Self> {
+        let device = model::open(&slot, options)?;
+        let (pd, cq) = (device.create_pd()?, device.create_cq(cq_depth)?);
         Ok(Self {
-            qp,
+            qp: (),
             cq,
             pd,
             device,
@@ -69,9 +65,22 @@ impl Node {
         })
     }
 
+    /// Gives it an RC QP, which is not yet connected.
+    pub fn with_qp(self, options: &QpOptions) -> Result<Node> {
+        Ok(Node {
+            qp: self.pd.create_qp(&self.cq, &self.cq, options)?,
+            cq: self.cq,
+            pd: self.pd,
+            device: self.device,
+            slot: self.slot,
+        })
+    }
+}
+
+impl<Q> Node<Q> {
     /// The next completion, however long it takes in virtual time.
     pub fn wait(&mut self) -> Result<Completion> {
-        self.cq.wait(PATIENCE)
+        self.cq.wait(LONGEST_WAIT)
     }
 }
 
@@ -95,7 +104,11 @@ impl Pair {
     /// Other cards, queues or attributes, or another seed.
     pub fn with(setup: &Setup) -> Result<Self> {
         let fabric = fabric(setup.seed)?;
-        let [a, b] = setup.cards.map(|card| Node::new(&fabric, card, setup));
+        let depth = setup.qp.send_depth.saturating_add(setup.qp.receive_depth);
+        let [a, b] = setup.cards.map(|card| {
+            Node::open(fabric.add_card(model::spec(card)?), &setup.options, depth)?
+                .with_qp(&setup.qp)
+        });
         let (mut a, mut b) = (a?, b?);
         a.qp.connect_with(&b.qp.endpoint()?, &setup.attributes)?;
         b.qp.connect_with(&a.qp.endpoint()?, &setup.attributes)?;

@@ -113,10 +113,10 @@ pub struct Qpn(u32);
 
 impl Qpn {
     /// QP0, which carries subnet management.
-    #[doc(alias("QP0", "SMI"))]
+    #[doc(alias = "SMI")]
     pub const QP0: Self = Self(0);
     /// QP1, which carries all other management.
-    #[doc(alias("QP1", "GSI"))]
+    #[doc(alias = "GSI")]
     pub const QP1: Self = Self(1);
     /// What a datagram to a group is addressed to.
     pub const MULTICAST: Self = Self(LOW_24_BITS);

@@ -1,33 +1,40 @@
 //! An open model card, with shorthands that panic where the driver returns an error.
 
+use std::ops::{Deref, DerefMut};
 use std::time::Duration;
 
 use uhca::model::{Counters, Fabric, Slot};
 use uhca::{
-    Access, Ah, Buffer, Completion, Cq, Device, Error, Event, EventChannel, Lid, Mr, Options, Path,
-    PathQuery, PathRecord, Pd, Port, Qp, QpOptions, Srq, Status, Transport, Ud,
+    Access, Ah, Buffer, Completion, Cq, Error, Event, EventChannel, Lid, Mr, Options, Path,
+    PathQuery, PathRecord, Port, Qp, QpOptions, Srq, Status, Transport, Ud, kit,
 };
 
 use crate::{MAX_WAIT, SECOND, assert_err, card_spec};
 
-/// An open card with a PD, a deep CQ and its asynchronous events.
-///
-/// Unlike a [`uhca::kit::Node`] it can be on any fabric, and has no QP until the test makes one.
+/// A [`kit::Node`] with a deep CQ and its asynchronous events, and no QP until the test makes one.
 pub struct Node {
-    /// The card from outside: to watch, hold and break.
-    pub slot: Slot,
-    /// The card.
-    pub device: Device,
+    /// Its card, PD and CQ.
+    pub kit: kit::Node<()>,
     /// The port that its QPs and AHs use.
     pub port: u8,
-    /// Its protection domain.
-    pub pd: Pd,
-    /// Where its QPs complete.
-    pub cq: Cq,
     /// Its asynchronous events.
     pub events: EventChannel<Event>,
     /// The card's counters once it was open, which include its answers to the SM.
     pub opened: Counters,
+}
+
+impl Deref for Node {
+    type Target = kit::Node<()>;
+
+    fn deref(&self) -> &Self::Target {
+        &self.kit
+    }
+}
+
+impl DerefMut for Node {
+    fn deref_mut(&mut self) -> &mut Self::Target {
+        &mut self.kit
+    }
 }
 
 impl Node {
@@ -38,16 +45,12 @@ impl Node {
 
     /// Opens the card in `slot`.
     pub fn open(slot: Slot, options: &Options) -> Self {
-        let device = uhca::model::open(&slot, options).unwrap();
-        let (pd, cq) = (device.create_pd().unwrap(), device.create_cq(4095).unwrap());
+        let kit = kit::Node::open(slot, options, 4095).unwrap();
         Self {
-            opened: slot.counters(),
-            slot,
+            opened: kit.slot.counters(),
             port: 1,
-            pd,
-            cq,
-            events: device.events().unwrap(),
-            device,
+            events: kit.device.events().unwrap(),
+            kit,
         }
     }
 

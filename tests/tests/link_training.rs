@@ -15,7 +15,7 @@ fn on_served_cards(test: impl Fn(&Fabric, &Device)) {
         let fabric = Fabric::stepped_with(&Topology::default(), Manager::None);
         let slot = fabric.add_card(card_spec(card));
         let dir = tempfile::tempdir().unwrap();
-        let _server = VfioUserServer::listen(slot.clone(), &dir.path().join("card")).unwrap();
+        let _server = VfioUserServer::listen((*slot).clone(), &dir.path().join("card")).unwrap();
         let device = uhca::model::open(&slot, &Options::default()).unwrap();
         test(&fabric, &device);
 

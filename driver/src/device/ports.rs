@@ -6,7 +6,7 @@ use uhca_ib_wire::mad::{GuidInfo, Mad};
 use uhca_ib_wire::{Gid, Guid, MadAddress, Pkey};
 
 use super::Device;
-use crate::error::{Result, within};
+use crate::error::{Error, Result, within};
 use crate::mad::{MadPorts, Patience, Traffic};
 use crate::verbs::Port;
 

@@ -19,9 +19,9 @@ mod verbs;
 use std::time::Duration;
 
 pub use report::Report;
-use uhca_hw_model::Slot;
 
 use crate::error::Result;
+use crate::model::Slot;
 pub use crate::model::report::{Outcome, Step};
 use crate::pci_address::PciAddress;
 

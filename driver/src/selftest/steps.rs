@@ -22,7 +22,7 @@ use crate::trace::Stage;
 use crate::verbs::Port;
 
 /// How long each port is waited for in its turn.
-const TURN: Duration = Duration::from_millis(500);
+const POLL_INTERVAL: Duration = Duration::from_millis(500);
 
 /// The step that failed, and why.
 struct StepFailure {
@@ -240,7 +240,7 @@ impl Run<'_> {
             Ok(now[0])
         };
         let awaited = || Some(best().ok().filter(|port| !ready(port))?.number);
-        device.wait_for_ports(self.settings.wait, TURN, awaited, |_| ())?;
+        device.wait_for_ports(self.settings.wait, POLL_INTERVAL, awaited, |_| ())?;
         best()
     }
 }

@@ -285,7 +285,7 @@ impl Host {
             number: QP,
             peer: QP,
             port: 1,
-            route: Route {
+            route: AddressPath {
                 dlid: LID,
                 ..Default::default()
             },

@@ -16,7 +16,7 @@ pub mod class {
     /// Subnet administration: paths, multicast groups and other records.
     pub const SA: u8 = 0x03;
     /// Port counters.
-    #[doc(alias("PERF_MGMT", "PMA"))]
+    #[doc(alias = "PMA")]
     pub const PERF_MGMT: u8 = 0x04;
     /// Connection management.
     pub const CM: u8 = 0x07;

@@ -107,7 +107,8 @@ impl Extension {
                 operand: rest.wide()?,
                 expected: rest.wide()?,
             }),
-            ReadResponseFirst | ReadResponseLast | ReadResponseOnly | Aeth | AtomicAcknowledge => {
+            ReadResponseFirst | ReadResponseLast | ReadResponseOnly | Acknowledge
+            | AtomicAcknowledge => {
                 let word = rest.word()?;
                 let syndrome = (word >> 24) as u8;
                 let (syndrome, credits) =

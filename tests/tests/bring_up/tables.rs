@@ -82,7 +82,7 @@ fn domains() {
 fn mtt_entries_are_named_when_they_and_not_memory_run_out() {
     on_each(Options::default().translations(256), |_, device, pd| {
         assert_eq!(device.info().limits.translations, 256);
-        let phrases = ["translation entries is full", "Options::translations"];
+        let phrases = ["MTT entries is full", "Options::translations"];
         let make = || pd.region(64 << 20, Access::REMOTE_WRITE);
         let fitted = exhaust(&phrases, make);
         assert!(fitted >= 8, "{fitted}");

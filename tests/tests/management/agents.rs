@@ -139,7 +139,7 @@ fn a_mad_that_cannot_be_sent_says_why() {
         let (get, to) = (unknown(method::GET), address(b));
         assert_says(&send(get.along(&by_the_other_port), to), &["route"]);
         assert_says(&send(get, MadAddress::default()), &["LID is 0"]);
-        assert_says(&send(get, to.path(to.path.sl(16))), &["service level"]);
+        assert_says(&send(get, to.path(to.path.sl(16))), &["a path's SL"]);
         assert_says(&send(get, to.pkey_index(1)), &["entry 1", "0x0000"]);
         assert_says(&send(get, to.pkey_index(200)), &["index is 200"]);
     });

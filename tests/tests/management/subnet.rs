@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use uhca::model::{self, Fabric, Topology};
-use uhca::{Device, Group, Mad, MadAddress, Manager, Path, Patience, Qp, QpOptions, SmRole, Ud};
+use uhca::{Device, Group, Mad, MadAddress, Manager, Patience, Qp, QpOptions, SmRole, Ud};
 use uhca_ib_wire::mad::{Attribute, DirectedRoute, McMemberRecord, PkeyTable, class};
 
 use uhca_tests::{CheckedFabric, MAX_WAIT, Node, SECOND, cards, post};

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::time::Duration;
 
-use uhca::model::{self, Fabric, Fault};
+use uhca::model::{Fabric, Fault};
 use uhca::{Attributes, Buffer, Cq, Error, Inline, Qp, QpOptions, QpState, Rc};
 use uhca_tests::{FAMILIES, Pair, assert_err, cards, connect, for_each_seed, post};
 

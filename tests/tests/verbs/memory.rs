@@ -4,7 +4,7 @@ use std::ptr::NonNull;
 
 use memmap2::{Advice, MmapMut};
 use uhca::model::Fabric;
-use uhca::{Access, Error, Inline, Options, QpOptions, Rc, Span, Status};
+use uhca::{Access, Error, Inline, Options, QpOptions, Rc, Span, Status, kit};
 use uhca_tests::{
     CheckedFabric, FAMILIES, Node, Pair, assert_contains, assert_err, card_spec, cards, connect,
     contents, on_every_pair, pattern, post,
@@ -207,10 +207,14 @@ fn handles_can_be_dropped_in_any_order() {
     for (card, seed) in cards().flat_map(|card| (0..25).map(move |seed| (card, seed))) {
         let fabric = CheckedFabric(Fabric::stepped());
         let Node {
-            slot,
-            device,
-            pd,
-            cq,
+            kit:
+                kit::Node {
+                    slot,
+                    device,
+                    pd,
+                    cq,
+                    ..
+                },
             events,
             ..
         } = Node::new(&fabric, card);

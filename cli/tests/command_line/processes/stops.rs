@@ -51,7 +51,7 @@ fn requests_wait_for_a_stopped_fabric() {
 #[test]
 fn a_path_query_waits_for_a_stopped_fabric() {
     let subnet = Subnet::start("");
-    let device = subnet.open("sinai").node.device;
+    let device = subnet.open("sinai").node.kit.device;
     // Unanswered, it would end after 0.4 s.
     let patience = Patience::default().timeout(Duration::from_millis(50));
     let query = PathQuery::to(device.port(1).unwrap().gid).patience(patience);
