@@ -4,8 +4,6 @@ use uhca_fw_cmds::Family;
 use uhca_fw_cmds::pci::{MELLANOX, TOPSPIN};
 use uhca_fw_cmds::query::Version;
 
-use crate::error::Result;
-
 pub(crate) struct Card {
     pub name: &'static str,
     pub family: Family,

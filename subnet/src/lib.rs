@@ -5,9 +5,9 @@
 //!
 //! ```
 //! use std::time::Duration;
-//! use uhca_subnet::{Manager, Options};
+//! use uhca_subnet::{Manager, SmOptions};
 //!
-//! let mut SM = Manager::new(Options::default());
+//! let mut SM = Manager::new(SmOptions::default());
 //! let now = Duration::ZERO;
 //! while let Some((mad, _to)) = SM.poll(now) {
 //!     // The first SMP is for the host's own agent. Its answer goes to `SM.receive`.

@@ -69,7 +69,7 @@ layouts! {
         log_drain_pages: u8 = mlx4 0x38[23:16];
         /// Entries in a port's GID table. On mlx4, QUERY_PORT has replaced this.
         log_gids: u8 = at 0x38[3:0] as "max_gids";
-        /// A bit for each value of [`AddressPath::rate`](crate::context::Route::rate) that the card
+        /// A bit for each value of [`AddressPath::rate`](crate::context::AddressPath::rate) that the card
         /// takes.
         rates: u16 = at 0x3c[31:16] as "stat_rate_support";
         /// CQEs can carry the time.

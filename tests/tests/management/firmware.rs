@@ -81,7 +81,7 @@ fn each_set_by_another_node_is_one_event_whoever_answers_it() {
         });
         let closed = device.find_path(1, &PathQuery::to_lid(lid)).unwrap_err();
         if host_picks_vls {
-            assert_says(&closed, &["lane"]);
+            assert_says(&closed, &["VL"]);
         }
 
         change(&fabric, &other, lid, |info: &mut PortInfo| {
