@@ -12,6 +12,7 @@ use crate::smp_queue::{Priority, Smp, backed_off};
 use crate::topology::PortId;
 use crate::{Manager, SmState};
 
+/// How often a standby SM polls the master's SMInfo.
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 
 /// How often an SM that is still discovering is asked again: for about a minute.

@@ -12,6 +12,7 @@ use crate::topology::PortId;
 const WINDOW: usize = 4;
 /// The shortest wait for anything.
 pub const MIN_WAIT: Duration = Duration::from_millis(2);
+/// The cap on back-off, so that a silent node is tried at least once a second.
 const MAX_WAIT: Duration = Duration::from_secs(1);
 
 pub fn doubled(first: Duration, times: u8) -> Duration {

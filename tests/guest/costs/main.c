@@ -2,7 +2,7 @@
  * verbs-cost [DEVICE]: what posting and polling cost through libibverbs, in ticks of the time-stamp
  * counter for each request. Under QEMU's `-icount shift=0` a tick is an instruction.
  *
- * The steps and their loops mirror cli/benches/targets/instructions/rig.rs. On the host, library.rs
+ * The steps and their loops mirror cli/benches/targets/instructions/loopback.rs. On the host, library.rs
  * in that folder has callgrind count them, and knows `measure` and each step by name.
  */
 #include <infiniband/verbs.h>

@@ -39,7 +39,7 @@ pub struct Account {
 
 impl Account {
     /// Whether the rest must be kept for what cannot wait. A card then prefetches nothing, and each
-    /// QP has one request under way at a time.
+    /// QP has one request under way at a time. That starts at a 32nd of the budget.
     #[inline(always)]
     pub fn is_low(&self) -> bool {
         self.used.load(Relaxed) >= self.limit / 32
