@@ -20,7 +20,7 @@ pub struct EventQueue<K, T> {
     /// eventfd, it can be waited on by a call that takes nothing and heeds the program's `O_NONBLOCK`.
     socket: OwnedFd,
     /// Whether dropping the queue wakes the threads that wait on it. Closing alone does not.
-    pub wakes_on_drop: bool,
+    wakes_on_drop: bool,
 }
 
 impl<K: Copy + Eq + Hash, T> EventQueue<K, T> {
@@ -36,6 +36,14 @@ impl<K: Copy + Eq + Hash, T> EventQueue<K, T> {
             socket,
             wakes_on_drop: true,
         })
+    }
+
+    /// A queue whose descriptor is only ever polled. It is non-blocking, and dropping it wakes nobody.
+    pub fn for_polling() -> Result<Self> {
+        let mut queue = Self::new()?;
+        queue.wakes_on_drop = false;
+        rustix::io::ioctl_fionbio(&queue.socket, true)?;
+        Ok(queue)
     }
 
     pub fn descriptor(&self) -> RawFd {
@@ -118,7 +126,7 @@ impl<K, T> Drop for EventQueue<K, T> {
 
 /// The outcome of polling an [`EventQueue`].
 pub enum Polled {
-    SidrReply,
+    Found,
     /// No event, and the descriptor to wait on.
     Empty(RawFd),
 }

@@ -52,11 +52,9 @@ enum Event {
 impl Eq {
     pub fn open(fabric: &Arc<Fabric>, attributes: &fi_eq_attr) -> Result<Arc<Self>> {
         BAD_FLAGS.unless(attributes.flags & !(FI_WRITE | FI_AFFINITY) == 0)?;
-        let mut events = EventQueue::new()?;
-        // A thread that woke in `fi_eq_sread` would use the freed EQ.
-        events.wakes_on_drop = false;
         Ok(Arc::new(Self {
-            events,
+            // A thread in `fi_eq_sread` that closing woke would use the freed EQ.
+            events: EventQueue::for_polling()?,
             err_data: Mutex::default(),
             can_wait: wait::is_wanted(attributes.wait_obj)?,
             _fabric: fabric.clone(),

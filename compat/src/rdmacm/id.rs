@@ -182,7 +182,7 @@ impl Id {
         self.set_event(event.c());
         let rdma_cm_event { event, status, .. } = event.view();
         match status {
-            0 => Ok(Polled::SidrReply),
+            0 => Ok(Polled::Found),
             _ if event == RDMA_CM_EVENT_REJECTED => Err(Errno(libc::ECONNREFUSED)),
             _ => Err(Errno(status.abs())),
         }

@@ -29,7 +29,7 @@ unsafe extern "C-unwind" fn ibv_get_cq_event(
         lock(&Cq::of(notified)?.queue).mark_reported();
         cq.write(notified);
         cq_context.write((*notified).cq_context);
-        Ok(Polled::SidrReply)
+        Ok(Polled::Found)
     })
 }
 
@@ -65,7 +65,7 @@ unsafe extern "C-unwind" fn ibv_get_async_event(
             event_type,
         };
         // SAFETY: the module's contract.
-        unsafe { put(event, taken) }.map(|()| Polled::SidrReply)
+        unsafe { put(event, taken) }.map(|()| Polled::Found)
     })
 }
 

@@ -205,7 +205,7 @@ unsafe extern "C-unwind" fn rdma_get_request(
                 .inspect_err(|_| request.destroy())?;
         }
         // SAFETY: the manual's contract.
-        unsafe { put(id, request.c()) }.map(|()| Polled::SidrReply)
+        unsafe { put(id, request.c()) }.map(|()| Polled::Found)
     };
     wait_on_channel(|| Ok(Id::find(listener)?.channel()), poll)
 }

@@ -33,7 +33,7 @@ unsafe extern "C-unwind" fn rdma_get_cm_event(
             return Ok(Polled::Empty(channel.descriptor()));
         };
         // SAFETY: the manual's contract.
-        unsafe { put(event, taken.c()) }.map(|()| Polled::SidrReply)
+        unsafe { put(event, taken.c()) }.map(|()| Polled::Found)
     };
     wait_on_channel(|| Channel::find(channel), poll)
 }
