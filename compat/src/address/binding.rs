@@ -170,18 +170,15 @@ impl Binding {
     }
 
     pub fn share(&mut self, sharing: Sharing) -> Result<()> {
-        self.entry = self.replace_entry(Entry {
-            sharing,
-            ..self.entry
-        })?;
-        Ok(())
+        let mut entry = self.entry;
+        entry.sharing = sharing;
+        self.replace_entry(entry).map(|()| self.entry = entry)
     }
 
-    fn replace_entry(&self, entry: Entry) -> Result<Entry> {
+    fn replace_entry(&self, entry: Entry) -> Result<()> {
         let changed = lock(TABLE.get()).set(self.service, entry.serial, Some(entry));
         let address = self.address();
-        changed.map_err(|by_any| Error::InUse { address, by_any })?;
-        Ok(entry)
+        changed.map_err(|by_any| Error::InUse { address, by_any })
     }
 
     /// Listens on the binding's card port, or on every port if it has none.
@@ -201,10 +198,8 @@ impl Binding {
         };
         let destination = destination.filter(|_| by_ip);
         let listen = |port| {
-            Ok((
-                port,
-                device.listen_at(port, self.service, destination, backlog)?,
-            ))
+            let listener = device.listen_at(port, self.service, destination, backlog)?;
+            Ok((port, listener))
         };
         let numbers = ports(device).map(|port| port.number);
         let each = numbers.filter(|&port| self.port.is_none_or(|own| own == port));

@@ -1,6 +1,5 @@
 //! Errors of binding and resolving addresses.
 
-use std::ffi::c_int;
 use std::io::{Write, stderr};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Mutex;
@@ -42,17 +41,6 @@ pub enum Error {
 }
 
 impl Error {
-    pub fn errno(&self) -> c_int {
-        match self {
-            Self::Unmapped(..) => libc::EHOSTUNREACH,
-            Self::NotOurs(..) => libc::EADDRNOTAVAIL,
-            Self::InUse { .. } => libc::EADDRINUSE,
-            Self::NoLid(_) => libc::ENETDOWN,
-            Self::BadHosts(_) => libc::EINVAL,
-            Self::Driver(error) => Errno::from(error).0,
-        }
-    }
-
     /// Prints the error on stderr, unless it repeats the last. The program can show only an `errno`,
     /// from which its user cannot guess these rules.
     pub(super) fn printed(self) -> Self {
@@ -68,6 +56,13 @@ impl Error {
 impl From<Error> for Errno {
     fn from(error: Error) -> Self {
         tracing::warn!("{error}");
-        Self(error.errno())
+        Self(match &error {
+            Error::Unmapped(..) => libc::EHOSTUNREACH,
+            Error::NotOurs(..) => libc::EADDRNOTAVAIL,
+            Error::InUse { .. } => libc::EADDRINUSE,
+            Error::NoLid(_) => libc::ENETDOWN,
+            Error::BadHosts(_) => libc::EINVAL,
+            Error::Driver(error) => return error.into(),
+        })
     }
 }

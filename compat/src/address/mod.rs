@@ -15,11 +15,12 @@ use std::time::{Duration, Instant};
 pub use binding::{Binding, Listeners, Sharing};
 pub use error::{Error, Result};
 use nix::ifaddrs::getifaddrs;
-pub use sockaddr::{read, write};
+pub use sockaddr::{family, length_of, read, write};
 use uhca::cm::{Hosts, ServiceId, mgid_of};
 pub use uhca::cm::{PortSpace, UDP_QKEY};
 use uhca::{Device, JoinOptions, PathQuery, PathRecord, Patience, Port, PortState};
 
+use crate::process::ports;
 use crate::sync::PerProcess;
 
 /// One of `rdma_cm`'s port spaces, such as [`ServiceId::tcp`].
@@ -45,11 +46,6 @@ fn hosts() -> Result<&'static Hosts> {
     hosts.map_err(|why| Error::BadHosts(why).printed())
 }
 
-/// The card's InfiniBand ports.
-fn ports(device: &Device) -> impl Iterator<Item = Port> {
-    (1..=device.info().ports).filter_map(|number| device.port(number).ok())
-}
-
 /// `port` if it is given, or else the first active port, or else the first.
 pub fn port_or_default(device: &Device, port: Option<u8>) -> Result<u8> {
     let default = || ports(device).min_by_key(|port| port.state != PortState::Active);
@@ -68,6 +64,13 @@ pub fn wildcard(v6: bool) -> IpAddr {
     match v6 {
         true => Ipv6Addr::UNSPECIFIED.into(),
         false => Ipv4Addr::UNSPECIFIED.into(),
+    }
+}
+
+pub fn loopback(v6: bool) -> IpAddr {
+    match v6 {
+        true => Ipv6Addr::LOCALHOST.into(),
+        false => Ipv4Addr::LOCALHOST.into(),
     }
 }
 
@@ -144,10 +147,12 @@ pub fn resolve(
         None if address.to_canonical().is_multicast() => (PathQuery::to(port.gid), source),
         None if is_on_host(address) => {
             let lid = port_locks::listener((service, address.is_ipv6())).unwrap_or(port.lid);
-            (
-                PathQuery::to_lid(lid),
-                source.or(Some(as_destination(address))),
-            )
+            // As a destination, the wildcard stands for the loopback address.
+            let own = match address.is_unspecified() {
+                true => loopback(address.is_ipv6()),
+                false => address,
+            };
+            (PathQuery::to_lid(lid), source.or(Some(own)))
         }
         None => return Err(Error::Unmapped(address, describe_ports(device)?).printed()),
     };
@@ -202,15 +207,6 @@ pub fn refresh(
             resolve(device, Some(route.source), destination, space, timeout)
         }
         _ => Ok(route),
-    }
-}
-
-/// As a destination, the wildcard stands for the loopback address.
-fn as_destination(address: IpAddr) -> IpAddr {
-    match address {
-        IpAddr::V4(Ipv4Addr::UNSPECIFIED) => Ipv4Addr::LOCALHOST.into(),
-        IpAddr::V6(Ipv6Addr::UNSPECIFIED) => Ipv6Addr::LOCALHOST.into(),
-        _ => address,
     }
 }
 

@@ -136,15 +136,12 @@ fn claim(key: Key, claim: Claim) -> io::Result<()> {
         Claim::Shared => (libc::F_RDLCK, 0),
         Claim::Exclusive(lid) => (libc::F_WRLCK, i64::from(lid)),
     };
+    let set = |kind, bytes| control(libc::F_SETLK, kind, bytes).transpose();
     // The LID's range is unlocked first, so that the number's next holder finds it free.
-    control(
-        libc::F_SETLK,
-        libc::F_UNLCK,
-        in_range(key, lid..RANGE_BYTES),
-    );
-    control(libc::F_SETLK, kind, byte_of(key)..byte_of(key) + 1).transpose()?;
+    let _ = set(libc::F_UNLCK, in_range(key, lid..RANGE_BYTES));
+    set(kind, byte_of(key)..byte_of(key) + 1)?;
     if lid != 0 {
-        control(libc::F_SETLK, libc::F_WRLCK, in_range(key, 0..lid)).transpose()?;
+        set(libc::F_WRLCK, in_range(key, 0..lid))?;
     }
     Ok(())
 }

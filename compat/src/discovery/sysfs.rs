@@ -75,12 +75,10 @@ fn of_device(device: Option<&Device>, path: &[&str]) -> Option<Node> {
         ["node_type"] => Some(Node::Attribute("1: CA".into())),
         ["device", "net"] => Some(directory([interface()?])),
         ["device", "net", name] => (interface()? == name).then(|| Node::Directory(Vec::new())),
-        ["device", ref rest @ ..] => attribute_node(
-            OF_FUNCTION,
-            card,
-            interface().and(Some("net")).as_slice(),
-            rest,
-        ),
+        ["device", ref rest @ ..] => {
+            let net = interface().and(Some("net"));
+            attribute_node(OF_FUNCTION, card, net.as_slice(), rest)
+        }
         ["ports"] => Some(directory(1..=card.map_or(0, |card| card.ports))),
         ["ports", number, ref rest @ ..] => of_port(device?, number.parse().ok()?, rest),
         _ => attribute_node(OF_CARD, card, &["device", "node_type", "ports"], path),
@@ -91,11 +89,9 @@ fn of_device(device: Option<&Device>, path: &[&str]) -> Option<Node> {
 fn interface() -> Option<String> {
     let mut all = getifaddrs().ok()?;
     let found = all.find(|interface| {
-        let address = interface
-            .address
-            .as_ref()
-            .and_then(|it| it.as_sockaddr_in());
-        address.is_some_and(|address| !address.ip().is_loopback())
+        let address = interface.address.as_ref();
+        let v4 = address.and_then(|address| address.as_sockaddr_in());
+        v4.is_some_and(|v4| !v4.ip().is_loopback())
     });
     Some(found?.interface_name)
 }

@@ -184,10 +184,8 @@ impl Poller {
     fn poll_saved(&mut self, out: &mut [MaybeUninit<ibv_wc>]) -> Result<usize> {
         let count = out.len().min(self.saved.len());
         let (first, rest) = out.split_at_mut(count);
-        for (slot, completion) in first
-            .iter_mut()
-            .zip(std::iter::from_fn(|| self.saved.pop()))
-        {
+        let saved = std::iter::from_fn(|| self.saved.pop());
+        for (slot, completion) in first.iter_mut().zip(saved) {
             fill(slot, completion);
         }
         // Fewer than were asked for must mean that there are no more. An error comes again.

@@ -221,11 +221,8 @@ impl QpInner {
 
     pub fn query(&self) -> Result<ibv_qp_attr> {
         let (state, set) = on_any!(&*lock(&self.queues), qp => qp.query()?);
-        Ok(attributes::qp_attr_of(
-            state,
-            &attributes::as_queried(state, set),
-            self.cap,
-        ))
+        let set = attributes::as_queried(state, set);
+        Ok(attributes::qp_attr_of(state, &set, self.cap))
     }
 
     /// As in Linux, to attach twice is to attach once.

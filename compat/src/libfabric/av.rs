@@ -95,8 +95,8 @@ impl Av {
             return Ok(port);
         }
         let device = self.domain.device();
-        let port =
-            address::port_or_default(device, address::local_port(device, self.domain.source)?)?;
+        let bound = address::local_port(device, self.domain.source)?;
+        let port = address::port_or_default(device, bound)?;
         Ok(*self.port.get_or_init(|| port))
     }
 

@@ -90,13 +90,8 @@ impl Connected {
         let qp = &self.enable(setup)?.qp;
         let device = setup.domain.device();
         let own = setup.name.binding(device)?.address();
-        let route = address::resolve(
-            device,
-            Some(own.ip()),
-            peer,
-            ServiceId::tcp,
-            RESOLVE_TIMEOUT,
-        )?;
+        let source = Some(own.ip());
+        let route = address::resolve(device, source, peer, ServiceId::tcp, RESOLVE_TIMEOUT)?;
         let header = IpHeader {
             source: (route.source, own.port()).into(),
             destination: peer.ip(),
@@ -114,11 +109,8 @@ impl Connected {
         // the progress thread at our lock, so that `FI_CONNECTED` still comes first.
         setup.waker.wake_by_ref();
         let connection = request.accept(&mut self.enable(setup)?.qp, data)?;
-        self.begin(
-            setup,
-            connection,
-            [request.info.own_address(), request.peer],
-        );
+        let ends = [request.info.own_address(), request.peer];
+        self.begin(setup, connection, ends);
         Ok(())
     }
 

@@ -22,32 +22,19 @@ pub struct ConnReq {
     pub version: u32,
 }
 
-pub enum Stage {
-    Waiting(Box<Incoming>),
-    Accepted,
-    Refused,
-}
-
-impl Stage {
-    /// The request, if it has had no answer. It then counts as refused.
-    fn take(&mut self) -> Option<Incoming> {
-        match std::mem::replace(self, Self::Refused) {
-            Self::Waiting(incoming) => Some(*incoming),
-            answered => {
-                *self = answered;
-                None
-            }
-        }
-    }
+pub struct Stage {
+    /// `None` once it has had an answer.
+    pub incoming: Option<Incoming>,
+    pub is_accepted: bool,
 }
 
 impl ConnReq {
     pub fn accept(&self, qp: &mut Qp, data: &[u8]) -> Result<Connection> {
         let mut stage = lock(&self.stage);
-        let incoming = stage.take().ok_or(BAD_STATE)?;
+        let incoming = stage.incoming.take().ok_or(BAD_STATE)?;
         let accepted = incoming.accept(qp, &pack(data), &Terms::default());
         let connection = accepted.map_err(|error| errors::of_cm_error(&error))?;
-        *stage = Stage::Accepted;
+        stage.is_accepted = true;
         Ok(connection)
     }
 
@@ -55,12 +42,12 @@ impl ConnReq {
     pub fn reject(&self, data: &[u8]) -> Result {
         let mut stage = lock(&self.stage);
         // A peer that has given up needs no answer.
-        let _ = stage.take().map(|incoming| incoming.reject(&pack(data)));
-        BAD_STATE.unless(matches!(*stage, Stage::Refused))
+        let _ = stage.incoming.take().map(|it| it.reject(&pack(data)));
+        BAD_STATE.unless(!stage.is_accepted)
     }
 
     /// Rejects the request, unless it has been answered.
     pub fn abandon(&self) {
-        drop(lock(&self.stage).take());
+        lock(&self.stage).incoming = None;
     }
 }

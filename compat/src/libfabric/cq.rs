@@ -162,15 +162,15 @@ impl Cq {
 
     /// Calls `read` until it finds something, and sleeps in between.
     pub fn wait<T>(&self, deadline: Deadline, mut read: impl FnMut() -> Result<T>) -> Result<T> {
-        let waiting = self.waiting()?;
-        let waiter = waiting.waiters.enter();
+        let Waiting { channel, waiters } = self.waiting()?;
+        let waiter = waiters.enter();
         loop {
             match read() {
                 Err(Errno::AGAIN) if !waiter.is_signalled() => {}
                 outcome => return outcome,
             }
             match self.try_wait() {
-                Ok(()) => deadline.sleep([waiting.channel.as_fd(), waiting.waiters.as_fd()])?,
+                Ok(()) => deadline.sleep([channel.as_fd(), waiters.signalled.as_fd()])?,
                 Err(Errno::AGAIN) => {}
                 Err(error) => return Err(error),
             }

@@ -12,7 +12,7 @@ use super::connreq::ConnReq;
 use super::cq::Cq;
 use super::datagram::Datagram;
 use super::domain::Domain;
-use super::eq::EqBinding;
+
 use super::errors::{BAD_FLAGS, BAD_STATE, NO_CQ, OTHER_DOMAIN, UNSUPPORTED};
 use super::info::{Info, RECEIVE_FLAGS, TRANSMIT_FLAGS};
 use super::name::Name;
@@ -29,7 +29,7 @@ pub struct Endpoint(Mutex<Option<Box<Open>>>);
 
 pub struct Open {
     kind: EpKind,
-    setup: Setup,
+    pub setup: Setup,
 }
 
 enum EpKind {
@@ -112,18 +112,14 @@ pub struct Closed {
 }
 
 impl Progress for Endpoint {
-    fn progress(&self) {
-        match lock(&self.0).as_deref_mut() {
-            Some(Open {
-                kind: EpKind::Connected(connected),
-                setup,
-            }) => connected.progress(setup),
-            Some(Open {
-                kind: EpKind::Datagram(datagram),
-                ..
-            }) => datagram.progress(),
-            None => {}
-        }
+    fn progress(&self) -> Result {
+        self.with(|open| {
+            match &mut open.kind {
+                EpKind::Connected(connected) => connected.progress(&open.setup),
+                EpKind::Datagram(datagram) => datagram.progress(),
+            }
+            Ok(())
+        })
     }
 }
 
@@ -166,13 +162,6 @@ impl Open {
                 is_selective: flags != directions,
             });
         }
-        Ok(())
-    }
-
-    /// A datagram endpoint may be given its EQ at any time before it joins a group.
-    pub fn bind_eq(&mut self, events: impl FnOnce() -> EqBinding) -> Result {
-        Errno::INVAL.unless(self.setup.events.is_none())?;
-        self.setup.events = Some(events());
         Ok(())
     }
 

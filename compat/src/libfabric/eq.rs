@@ -39,12 +39,8 @@ enum Event {
         entry: Vec<u8>,
         data: Vec<u8>,
     },
-    /// `info` is made when the program first sees it.
-    ConnReq {
-        request: Arc<ConnReq>,
-        info: Option<usize>,
-        data: Vec<u8>,
-    },
+    /// A request, its `fi_info` once the program has seen it, and the peer's data.
+    ConnReq(Arc<ConnReq>, Option<usize>, Vec<u8>),
     /// An error entry's `err`, `prov_errno` and data.
     Error(Errno, c_int, Vec<u8>),
 }
@@ -81,11 +77,7 @@ impl Eq {
                 TOO_SMALL.unless(entry.len() <= capacity)?;
                 Ok((*kind, [&entry[..], data].concat()))
             }
-            Event::ConnReq {
-                request,
-                info,
-                data,
-            } => {
+            Event::ConnReq(request, info, data) => {
                 TOO_SMALL.unless(CM_ENTRY_BYTES <= capacity)?;
                 let fid = owner.map_or(0, |owner| owner.fid);
                 let info = *info.get_or_insert_with(|| describe(request));
@@ -162,12 +154,7 @@ impl EqBinding {
     }
 
     pub fn requested(&self, request: Arc<ConnReq>, data: &[u8]) {
-        let (info, data) = (None, data.to_vec());
-        self.push(Event::ConnReq {
-            request,
-            info,
-            data,
-        });
+        self.push(Event::ConnReq(request, None, data.to_vec()));
     }
 
     /// `FI_CONNECTED` or `FI_SHUTDOWN`.
@@ -191,7 +178,7 @@ impl EqBinding {
 impl Drop for EqBinding {
     fn drop(&mut self) {
         for event in self.eq.events.remove_if(Some(self.owner), |_| true) {
-            if let Event::ConnReq { request, .. } = event {
+            if let Event::ConnReq(request, ..) = event {
                 request.abandon();
             }
         }

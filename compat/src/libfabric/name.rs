@@ -1,6 +1,6 @@
 //! An endpoint's own address, and addresses as text.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
+use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 use std::time::Duration;
 
 use uhca::Device;
@@ -65,13 +65,6 @@ impl Name {
 pub fn of_port(device: &Device, port: u8, is_v6: bool) -> Result<IpAddr> {
     device.wait_until_active(port, RESOLVE_TIMEOUT)?;
     Ok(address::of_port(device, port, is_v6)?)
-}
-
-pub fn loopback(is_v6: bool) -> IpAddr {
-    match is_v6 {
-        true => Ipv6Addr::LOCALHOST.into(),
-        false => Ipv4Addr::LOCALHOST.into(),
-    }
 }
 
 /// `address` in the format of `FI_ADDR_STR`.

@@ -25,7 +25,7 @@ pub struct Passive(Mutex<Option<Open>>);
 
 pub struct Open {
     listeners: Option<Listeners>,
-    events: Option<EqBinding>,
+    pub events: Option<EqBinding>,
     name: Name,
     info: Info,
     /// With this many requests unread in the EQ, more are rejected.
@@ -64,12 +64,6 @@ impl Passive {
 }
 
 impl Open {
-    pub fn bind(&mut self, events: impl FnOnce() -> EqBinding) -> Result {
-        Errno::INVAL.unless(self.events.is_none())?;
-        self.events = Some(events());
-        Ok(())
-    }
-
     pub fn set_backlog(&mut self, backlog: u32) -> Result {
         Errno::INVAL.unless(backlog > 0)?;
         self.backlog = backlog.min(MAX_BACKLOG);
@@ -111,7 +105,10 @@ impl Open {
         Errno::INVAL.unless(header.source.is_ipv6() == self.info.is_v6())?;
         Errno::BUSY.unless(events.unread() < self.backlog as usize)?;
         let request = ConnReq {
-            stage: Mutex::new(Stage::Waiting(Box::new(incoming))),
+            stage: Mutex::new(Stage {
+                incoming: Some(incoming),
+                is_accepted: false,
+            }),
             port,
             peer: header.source,
             info: Info {
@@ -127,8 +124,7 @@ impl Open {
 }
 
 impl Progress for Passive {
-    fn progress(&self) {
-        // The program hears nothing of a request that we reject.
-        let _ = self.with(Open::take_request);
+    fn progress(&self) -> Result {
+        self.with(Open::take_request)
     }
 }

@@ -2,18 +2,19 @@
 //!
 //! The driver's event thread cannot do this: what it wakes must not wait for the device.
 
+use std::sync::Weak;
 use std::sync::mpsc::{Sender, channel};
-use std::sync::{Arc, Weak};
-use std::task::{Wake, Waker};
+use std::task::Waker;
 use std::thread::{self, JoinHandle};
 
 use crate::boundary::{self, Result};
 use crate::process::without_signals;
+use crate::sync;
 
 pub trait Progress: Send + Sync {
     /// Handles what the object was woken for, which may be nothing by now. Calls come in the order of
     /// the wake-ups.
-    fn progress(&self);
+    fn progress(&self) -> Result;
 }
 
 /// An object to make progress on. `None` ends the thread.
@@ -24,21 +25,14 @@ pub struct ProgressThread {
     thread: Option<JoinHandle<()>>,
 }
 
-struct ProgressWaker {
-    jobs: Sender<Job>,
-    object: Weak<dyn Progress>,
-}
-
 impl ProgressThread {
     pub fn start() -> Result<Self> {
         let (jobs, queue) = channel::<Job>();
         let work = move || {
             let objects = queue.iter().map_while(|job| job);
             for object in objects.filter_map(|object| object.upgrade()) {
-                boundary::errno(|| {
-                    object.progress();
-                    Ok(())
-                });
+                // The program hears nothing of a failure, such as a request that we reject.
+                boundary::errno(|| object.progress());
             }
         };
         let thread = thread::Builder::new().name("uhca-libfabric".into());
@@ -51,14 +45,8 @@ impl ProgressThread {
     /// A waker that queues `object` for the thread.
     pub fn waker(&self, object: Weak<dyn Progress>) -> Waker {
         let jobs = self.jobs.clone();
-        Arc::new(ProgressWaker { jobs, object }).into()
-    }
-}
-
-impl Wake for ProgressWaker {
-    fn wake(self: Arc<Self>) {
-        // This fails only once the fabric has closed.
-        let _ = self.jobs.send(Some(self.object.clone()));
+        // The send fails only once the fabric has closed.
+        sync::waker(move || _ = jobs.send(Some(object.clone())))
     }
 }
 

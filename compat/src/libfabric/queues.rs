@@ -28,7 +28,6 @@ pub struct Setup {
     pub domain: Arc<Domain>,
 }
 
-#[derive(Clone)]
 pub struct BoundCq {
     pub cq: Arc<Cq>,
     /// Whether only successes with `FI_COMPLETION` are reported.
@@ -87,17 +86,14 @@ pub struct Queues<T: Transport> {
 
 impl<T: Transport> Queues<T> {
     pub fn new(setup: &Setup, options: QpOptions) -> Result<Self> {
-        let (info, any) = (
-            &setup.info,
-            setup.transmit.as_ref().or(setup.receive.as_ref()),
-        );
+        let info = &setup.info;
+        let any = setup.transmit.as_ref().or(setup.receive.as_ref());
         let any = &any.ok_or(NO_CQ)?.cq;
         // A QP has both queues, even if the endpoint goes one way.
         let side = |bound: &Option<BoundCq>, directions: u64, depth: usize| match bound {
             Some(bound) => Ok((bound.cq.clone(), depth as u32)),
-            None => NO_CQ
-                .unless(info.caps & directions == 0)
-                .map(|()| (any.clone(), 1)),
+            None if info.caps & directions == 0 => Ok((any.clone(), 1)),
+            None => Err(NO_CQ),
         };
         let (send_cq, send_depth) = side(&setup.transmit, TX_CAPS, info.tx.size)?;
         let (receive_cq, receive_depth) = side(&setup.receive, FI_RECV, info.rx.size)?;

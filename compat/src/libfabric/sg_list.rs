@@ -27,13 +27,8 @@ impl SgList {
     /// that of a region which the program leaves to the card until the transfer ends.
     pub unsafe fn new(vector: &[iovec], descriptors: &[usize]) -> Result<Self> {
         Errno::INVAL.unless(vector.len() <= IOV_LIMIT)?;
-        let none = RawSpan {
-            address: 0,
-            bytes: 0,
-            lkey: 0,
-        };
         let mut sg_list = Self {
-            sges: [none; _],
+            sges: [RawSpan::default(); _],
             count: 0,
             bytes: 0,
         };

@@ -1,7 +1,7 @@
 //! Sleeping on a queue's descriptors.
 
 use std::ffi::c_int;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
@@ -26,7 +26,7 @@ pub fn is_wanted(wait_object: u32) -> Result<bool> {
 pub struct Waiters {
     counts: Mutex<Counts>,
     /// An eventfd that counts the waiters who have been signalled and have not yet left.
-    signalled: OwnedFd,
+    pub signalled: OwnedFd,
 }
 
 #[derive(Default)]
@@ -68,12 +68,6 @@ impl Waiters {
         let woken = std::mem::take(&mut counts.unsignalled);
         // The write fails only at 2^64.
         let _ = rustix::io::write(&self.signalled, &woken.to_ne_bytes());
-    }
-}
-
-impl AsFd for Waiters {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.signalled.as_fd()
     }
 }
 

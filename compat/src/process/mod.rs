@@ -20,6 +20,7 @@ use crate::sync::{PerProcess, lock, lock_at_exit, set_child_hook};
 pub use background::in_background;
 use descriptors::Descriptors;
 pub use last_thread::watch_main_thread;
+pub use ports::ports;
 
 /// The device's name, as programs see it.
 pub const NAME: &str = "uhca0";

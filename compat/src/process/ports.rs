@@ -1,4 +1,4 @@
-//! The wait for a card's ports.
+//! A card's ports, and the wait for them.
 //!
 //! Opening a card resets it, and programs written for Linux's driver expect a port that came up
 //! long ago: many read its LID once, and fail on 0.
@@ -11,6 +11,11 @@ use uhca::{Device, Port, PortState};
 /// What `uhca run --wait` sets, in seconds.
 const VARIABLE: &str = "UHCA_WAIT";
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
+
+/// The card's InfiniBand ports.
+pub fn ports(device: &Device) -> impl Iterator<Item = Port> {
+    (1..=device.info().ports).filter_map(|number| device.port(number).ok())
+}
 
 /// Waits until a port is active, and every other that has a link. If that does not come in time,
 /// it says why on stderr, and the program sees the ports as they are.
@@ -28,8 +33,8 @@ pub fn await_active(device: &Device) {
 
 /// The port that is still to be waited for.
 fn pending_port(device: &Device) -> Option<u8> {
-    let ports = (1..=device.info().ports).filter_map(|number| device.port(number).ok());
-    let (linked, down): (Vec<Port>, _) = ports.partition(|port| port.state != PortState::Down);
+    let (linked, down): (Vec<Port>, _) =
+        ports(device).partition(|port| port.state != PortState::Down);
     let awaited = if linked.is_empty() { down } else { linked };
     let pending_port = awaited.iter().find(|port| port.state != PortState::Active);
     pending_port.map(|port| port.number)

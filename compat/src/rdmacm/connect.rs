@@ -3,7 +3,7 @@
 use std::ffi::c_uint;
 use std::sync::Arc;
 
-use uhca::cm::{IpHeader, QpInfo, QpType, Terms};
+use uhca::cm::{Connection, IpHeader, QpInfo, QpType, Terms};
 use uhca::{Device, Qpn};
 
 use super::abi::*;
@@ -19,7 +19,7 @@ const REJ_PRIVATE_BYTES: usize = 148;
 const SIDR_REP_PRIVATE_BYTES: usize = 136;
 
 /// What a program gives to `rdma_connect` or `rdma_accept`.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 pub struct ConnParam<'a> {
     pub c: Option<&'a rdma_conn_param>,
     pub private_data: &'a [u8],
@@ -46,19 +46,13 @@ impl ConnParam<'_> {
             _ => (Errno::INVAL.unless(u32::from(given) <= max)).map(|()| given),
         };
         let limits = &device.info().limits;
-        let responder_resources = depth(
-            given.responder_resources,
-            offered.responder_resources,
-            limits.max_dest_rd_atomic,
-        );
-        let initiator_depth = depth(
-            given.initiator_depth,
-            offered.initiator_depth,
-            limits.max_rd_atomic,
-        );
+        let max = limits.max_dest_rd_atomic;
+        let resources = depth(given.responder_resources, offered.responder_resources, max)?;
+        let max = limits.max_rd_atomic;
+        let initiator_depth = depth(given.initiator_depth, offered.initiator_depth, max)?;
         Ok(offered
-            .responder_resources(responder_resources?)
-            .initiator_depth(initiator_depth?)
+            .responder_resources(resources)
+            .initiator_depth(initiator_depth)
             .flow_control(Some(given.flow_control & 1 != 0))
             .retries(given.retry_count.min(MAX_RETRIES))
             .rnr_retries(given.rnr_retry_count.min(MAX_RETRIES)))
@@ -107,13 +101,8 @@ impl Id {
         } else {
             let (qp, terms) = (self.offered_qp(&given)?, given.terms(state.terms, &device)?);
             let connection = device.connect(path, service, qp, &data, &terms)?;
-            connection.set_waker(self.waker());
             state.terms = terms;
-            state.stage = Stage::Connected(Conn {
-                connection,
-                is_passive: false,
-                phase: Phase::Starting,
-            });
+            self.begin(&mut state, connection, false);
         }
         Ok(())
     }
@@ -127,7 +116,6 @@ impl Id {
             let qkey = self.qkey()?;
             take_request(&mut state)?.answer(qp.qpn, qkey, given.private_data)?;
             if state.is_synchronous {
-                drop(state);
                 self.set_event(std::ptr::null_mut());
             }
             return Ok(false);
@@ -140,13 +128,17 @@ impl Id {
         self.move_qp(&state, &[IBV_QPS_RTR, IBV_QPS_RTS])?;
         let reply = take_request(&mut state)?.reply(qp, given.private_data, &state.terms);
         let connection = reply.inspect_err(|_| self.fail_qp())?;
+        self.begin(&mut state, connection, true);
+        Ok(true)
+    }
+
+    fn begin(self: &Arc<Self>, state: &mut State, connection: Connection, is_passive: bool) {
         connection.set_waker(self.waker());
         state.stage = Stage::Connected(Conn {
             connection,
-            is_passive: true,
+            is_passive,
             phase: Phase::Starting,
         });
-        Ok(true)
     }
 
     /// Takes the QP to RTS, and answers the REP with an RTU.

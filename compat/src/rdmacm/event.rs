@@ -41,11 +41,9 @@ impl NewEvent {
         Self { c, private_data }
     }
 
-    fn with_private_data(self, private_data: Vec<u8>) -> Self {
-        Self {
-            private_data,
-            ..self
-        }
+    fn with_private_data(mut self, private_data: Vec<u8>) -> Self {
+        self.private_data = private_data;
+        self
     }
 
     /// Adds the peer's parameters, with `responder_resources` and `initiator_depth` swapped.

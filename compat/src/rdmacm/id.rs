@@ -2,8 +2,8 @@
 
 use std::ffi::{c_uint, c_void};
 use std::ptr::null_mut;
-use std::sync::{Arc, Mutex, MutexGuard, Weak};
-use std::task::{Wake, Waker};
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::task::Waker;
 use std::thread;
 use std::time::Duration;
 
@@ -21,7 +21,7 @@ use crate::address::{Binding, Listeners, Route, Space};
 use crate::boundary::{Errno, HandleTable, Object, Polled, Result, Unacked};
 use crate::ibverbs::abi::{IBV_QPT_UD, ibv_qp_init_attr};
 use crate::process;
-use crate::sync::{PerProcess, lock, lock_at_exit};
+use crate::sync::{self, PerProcess, lock, lock_at_exit};
 
 /// The DREQs that an exit sends between two pauses. None is sent again, and a peer's card drops
 /// those that find no receive on QP1.
@@ -157,7 +157,8 @@ impl Id {
     }
 
     pub fn waker(self: &Arc<Self>) -> Waker {
-        Arc::new(IdWaker(Arc::downgrade(self))).into()
+        let id = Arc::downgrade(self);
+        sync::waker(move || _ = id.upgrade().map(|id| id.report(Cause::Woken)))
     }
 
     /// Drops the id's pending events that are `stale`, so that the channel is not readable in vain.
@@ -246,15 +247,5 @@ pub fn disconnect_all() {
             }
         }
         id.stop(&mut state);
-    }
-}
-
-struct IdWaker(Weak<Id>);
-
-impl Wake for IdWaker {
-    fn wake(self: Arc<Self>) {
-        if let Some(id) = self.0.upgrade() {
-            id.report(Cause::Woken);
-        }
     }
 }

@@ -63,8 +63,7 @@ impl Id {
 
     /// Takes the id's QP, if it has one, through INIT and RTR to RTS.
     pub fn make_qp_ready(&self, state: &State) -> Result {
-        let states = [IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS];
-        self.move_qp(state, &states)
+        self.move_qp(state, &[IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS])
     }
 
     pub fn move_qp(&self, state: &State, states: &[c_uint]) -> Result {

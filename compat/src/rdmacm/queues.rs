@@ -63,11 +63,8 @@ impl Id {
         let qp = self.get(QP);
         // SAFETY: the module's rule, and these fields never change.
         let (qpn, srq) = (!qp.is_null()).then(|| unsafe { ((*qp).qp_num, (*qp).srq) })?;
-        Some(
-            QpInfo::default()
-                .qpn(Qpn::new(qpn))
-                .uses_srq(!srq.is_null()),
-        )
+        let info = QpInfo::default().qpn(Qpn::new(qpn));
+        Some(info.uses_srq(!srq.is_null()))
     }
 
     pub fn modify_qp(&self, (mut attributes, mask): (ibv_qp_attr, c_int)) -> Result {
@@ -115,19 +112,13 @@ impl Id {
     }
 
     fn build_qp(&self, wanted: &mut ibv_qp_init_attr_ex) -> Result {
-        let ibv_qp_cap {
-            max_send_wr,
-            max_recv_wr,
-            ..
-        } = wanted.cap;
-        wanted.recv_cq = self.cq(wanted.recv_cq, max_recv_wr, RECV_CQ, RECV_CQ_CHANNEL)?;
-        wanted.send_cq = self.cq(wanted.send_cq, max_send_wr, SEND_CQ, SEND_CQ_CHANNEL)?;
+        let cap = wanted.cap;
+        wanted.recv_cq = self.cq(wanted.recv_cq, cap.max_recv_wr, RECV_CQ, RECV_CQ_CHANNEL)?;
+        wanted.send_cq = self.cq(wanted.send_cq, cap.max_send_wr, SEND_CQ, SEND_CQ_CHANNEL)?;
         wanted.srq = or(wanted.srq, self.get(SRQ));
         // SAFETY: the module's rule.
-        self.set(
-            QP,
-            made(unsafe { ibverbs::create_qp_ex(self.get(VERBS), wanted) })?,
-        );
+        let qp = made(unsafe { ibverbs::create_qp_ex(self.get(VERBS), wanted) })?;
+        self.set(QP, qp);
         match self.is_datagram() {
             true => self.make_qp_ready(&self.state()),
             false => self.move_qp(&self.state(), &[IBV_QPS_INIT]),
@@ -146,18 +137,12 @@ impl Id {
         if !found.is_null() || depth == 0 {
             return Ok(found);
         }
+        // SAFETY: the module's rule.
+        let channel = made(unsafe { ibverbs::ibv_create_comp_channel(context) })?;
+        self.set(own_channel, channel);
+        let (depth, id) = (depth.try_into()?, self.c().cast());
         // SAFETY: the module's rule. The CQ's context is the id, which `rdma_get_send_comp` checks.
-        let cq = unsafe {
-            let channel = made(ibverbs::ibv_create_comp_channel(context))?;
-            self.set(own_channel, channel);
-            made(ibverbs::ibv_create_cq(
-                context,
-                depth.try_into()?,
-                self.c().cast(),
-                channel,
-                0,
-            ))?
-        };
+        let cq = made(unsafe { ibverbs::ibv_create_cq(context, depth, id, channel, 0) })?;
         self.set(own, cq);
         Ok(cq)
     }
@@ -174,12 +159,9 @@ impl Id {
     }
 
     fn destroy_cqs(&self) {
-        self.destroy_both(RECV_CQ, SEND_CQ, ibverbs::ibv_destroy_cq);
-        self.destroy_both(
-            RECV_CQ_CHANNEL,
-            SEND_CQ_CHANNEL,
-            ibverbs::ibv_destroy_comp_channel,
-        );
+        use ibverbs::{ibv_destroy_comp_channel, ibv_destroy_cq};
+        self.destroy_both(RECV_CQ, SEND_CQ, ibv_destroy_cq);
+        self.destroy_both(RECV_CQ_CHANNEL, SEND_CQ_CHANNEL, ibv_destroy_comp_channel);
     }
 
     /// Destroys the objects in two fields, which may be the same. As in the real library, the second

@@ -2,14 +2,13 @@
 
 #![allow(unsafe_code)]
 
-use std::ffi::c_int;
-use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, SocketAddr};
 
 use libc::{sockaddr, sockaddr_storage, socklen_t};
 use uhca::{Gid, Pkey};
 
 use super::abi::{AF_IB, sockaddr_ib};
-use crate::address::{self, Space};
+use crate::address::{self, Space, family};
 use crate::boundary::{Errno, Result};
 
 /// The address of one end of a connection, or of a multicast group.
@@ -71,11 +70,10 @@ impl SockAddr {
     }
 
     pub fn gid(self) -> Gid {
-        let address: Ipv6Addr = match self.socket.ip() {
-            IpAddr::V4(address) => address.to_ipv6_mapped(),
-            IpAddr::V6(address) => address,
-        };
-        Gid(address.octets())
+        match self.socket.ip() {
+            IpAddr::V4(address) => Gid(address.to_ipv6_mapped().octets()),
+            IpAddr::V6(address) => Gid(address.octets()),
+        }
     }
 
     pub fn write(self, space: Space) -> (sockaddr_storage, socklen_t) {
@@ -95,12 +93,4 @@ impl SockAddr {
         unsafe { (&raw mut storage).cast::<sockaddr_ib>().write(ib) };
         (storage, size_of::<sockaddr_ib>() as socklen_t)
     }
-}
-
-/// # Safety
-///
-/// `address` must point to an address of any family.
-unsafe fn family(address: *const sockaddr) -> c_int {
-    // SAFETY: the caller vouches for it.
-    unsafe { address.cast::<libc::sa_family_t>().read_unaligned() }.into()
 }

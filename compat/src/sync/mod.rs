@@ -1,8 +1,9 @@
-//! Locking, and globals that a forked child does not share with its parent.
+//! Locking, wakers, and globals that a forked child does not share with its parent.
 
 mod fork;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::task::{Wake, Waker};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -25,4 +26,15 @@ pub fn lock_at_exit<T>(mutex: &Mutex<T>) -> Option<MutexGuard<'_, T>> {
         }
     }
     None
+}
+
+/// A waker that calls `wake`.
+pub fn waker(wake: impl Fn() + Send + Sync + 'static) -> Waker {
+    struct Calls<F>(F);
+    impl<F: Fn()> Wake for Calls<F> {
+        fn wake(self: Arc<Self>) {
+            self.0();
+        }
+    }
+    Arc::new(Calls(wake)).into()
 }

@@ -83,18 +83,10 @@ unsafe extern "C" fn ibv_reg_mr_ex(
         if mask & IBV_REG_MR_MASK_BUF != 0 {
             check_within(given((*wanted).buf)?, pd, start, length)?;
         }
-        let address = match mask & IBV_REG_MR_MASK_IOVA {
-            0 => start.addr() as u64,
-            _ => (*wanted).iova,
-        };
-        register(
-            pd,
-            Extent {
-                start,
-                length,
-                address,
-            },
-            (*wanted).access,
-        )
+        let mut extent = Extent::at(start, length);
+        if mask & IBV_REG_MR_MASK_IOVA != 0 {
+            extent.address = (*wanted).iova;
+        }
+        register(pd, extent, (*wanted).access)
     })
 }

@@ -73,8 +73,7 @@ pub fn open_context() -> Result<*mut ibv_context> {
         context,
         ..Default::default()
     };
-    let made = CONTEXTS.get().insert(c, inner);
-    Ok(made.handle())
+    Ok(CONTEXTS.get().insert(c, inner).handle())
 }
 
 #[unsafe(no_mangle)]

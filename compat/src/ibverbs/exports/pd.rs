@@ -77,11 +77,8 @@ unsafe extern "C" fn ibv_init_ah_from_wc(
 ) -> c_int {
     // SAFETY: the module's contract.
     minus_one(|| unsafe {
-        put(
-            address,
-            reply_ah_attr(context_at(context)?, port, completion, grh)?,
-        )
-        .map(|()| 0)
+        let found = reply_ah_attr(context_at(context)?, port, completion, grh)?;
+        put(address, found).map(|()| 0)
     })
 }
 

@@ -3,7 +3,7 @@
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::net::SocketAddr;
 
-use crate::address;
+use crate::address::{self, length_of};
 use crate::boundary::{Errno, Result, negative, or};
 use crate::libfabric::abi::Handle;
 use crate::libfabric::errors::message_of;
@@ -31,16 +31,9 @@ pub unsafe fn socket_address(address: *const c_void, bytes: usize) -> Result<Soc
     Errno::INVAL.unless(!address.is_null() && bytes >= length_of(false))?;
     // SAFETY: each kind starts with its family, which says how long it is.
     unsafe {
-        let family = address.cast::<libc::sa_family_t>().read_unaligned();
-        Errno::INVAL.unless(bytes >= length_of(c_int::from(family) == libc::AF_INET6))?;
+        Errno::INVAL
+            .unless(bytes >= length_of(address::family(address.cast()) == libc::AF_INET6))?;
         address::read(address.cast()).ok_or(Errno::INVAL)
-    }
-}
-
-pub fn length_of(is_v6: bool) -> usize {
-    match is_v6 {
-        true => size_of::<libc::sockaddr_in6>(),
-        false => size_of::<libc::sockaddr_in>(),
     }
 }
 

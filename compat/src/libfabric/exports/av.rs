@@ -5,13 +5,14 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use super::UNSUPPORTED;
-use super::arguments::*;
+use super::arguments::{bytes_of, fill_sized, fill_text, socket_address, status, text};
 use super::handle::{Class, make};
+use crate::address::{length_of, loopback};
 use crate::boundary::{Errno, Result, list, negative, or};
 use crate::libfabric::abi::*;
 use crate::libfabric::av::Av;
 use crate::libfabric::errors::BAD_FLAGS;
-use crate::libfabric::name::{NodeService, loopback, to_addr_str};
+use crate::libfabric::name::{NodeService, to_addr_str};
 
 static OPS: fi_ops_av = fi_ops_av {
     size: size_of::<fi_ops_av>(),

@@ -1,11 +1,11 @@
 //! Opening endpoints, and their options, names, connections and groups.
 
 use std::ffi::{c_int, c_void};
-use std::net::SocketAddr;
+
 use std::sync::Arc;
 
 use super::arguments::{bytes_of, fill_sized, socket_address, status};
-use super::control::{self, with_endpoint};
+use super::control::{self, with_endpoint, with_passive};
 use super::handle::{Active, Class, Mc, make};
 use super::{UNSUPPORTED, info, transfer};
 use crate::boundary::{Errno, Result, list};
@@ -13,7 +13,7 @@ use crate::libfabric::abi::*;
 use crate::libfabric::cm_data::CM_DATA_BYTES;
 use crate::libfabric::connreq::ConnReq;
 use crate::libfabric::endpoint::{Endpoint, Origin};
-use crate::libfabric::eq::Fid;
+
 use crate::libfabric::errors::{self, BAD_FLAGS, NO_OPTION, TOO_SMALL};
 use crate::libfabric::passive::{self, Passive};
 
@@ -88,13 +88,6 @@ pub unsafe extern "C" fn open_passive(
     })
 }
 
-fn with_passive<T>(
-    object: Handle,
-    work: impl FnOnce(&mut passive::Open) -> Result<T>,
-) -> Result<T> {
-    object.get::<Arc<Passive>>()?.with(work)
-}
-
 /// # Safety
 ///
 /// `to` must be null, or have `len` bytes.
@@ -165,7 +158,7 @@ unsafe extern "C" fn connect(
         let (peer, data) = (peer.transpose()?, unsafe { list(data, bytes) }?);
         with_endpoint(endpoint, |open| {
             let (connected, setup) = open.connected()?;
-            let peer: SocketAddr = peer.or(setup.info.destination).ok_or(Errno::INVAL)?;
+            let peer = peer.or(setup.info.destination).ok_or(Errno::INVAL)?;
             connected.connect(setup, peer, data)
         })
     })
@@ -214,7 +207,7 @@ unsafe extern "C" fn join(
         // SAFETY: it is an address.
         let group = unsafe { socket_address(group, usize::MAX) }?;
         let (endpoint, mut made) = (&endpoint.get::<Active>()?.endpoint, Handle::NULL);
-        let publish = |fi_addr| -> Result<Fid> {
+        let publish = |fi_addr| {
             let fid = Mc::fid(context);
             made = Handle::new(fid_mc { fid, fi_addr }, Mc(endpoint.clone(), fi_addr));
             made.event_fid()

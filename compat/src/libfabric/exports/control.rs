@@ -15,7 +15,7 @@ use crate::libfabric::domain::{Domain, Fabric, Region};
 use crate::libfabric::endpoint::Open;
 use crate::libfabric::eq::{Eq, EqBinding};
 use crate::libfabric::errors::{self, BAD_FLAGS};
-use crate::libfabric::passive::Passive;
+use crate::libfabric::passive::{self, Passive};
 
 /// The table of every object of ours. Its address tells them from another provider's.
 pub static OPS: fi_ops = fi_ops {
@@ -88,6 +88,13 @@ pub fn with_endpoint<T>(object: Handle, work: impl FnOnce(&mut Open) -> Result<T
     object.get::<Active>()?.endpoint.with(work)
 }
 
+pub fn with_passive<T>(
+    object: Handle,
+    work: impl FnOnce(&mut passive::Open) -> Result<T>,
+) -> Result<T> {
+    object.get::<Arc<Passive>>()?.with(work)
+}
+
 extern "C" fn bind(object: Handle, to: Handle, flags: u64) -> c_int {
     status(|| {
         let class = object.class()?;
@@ -97,10 +104,15 @@ extern "C" fn bind(object: Handle, to: Handle, flags: u64) -> c_int {
             (FI_CLASS_EP, FI_CLASS_AV) => with_endpoint(object, |it| it.bind_av(to.get()?)),
             _ => {
                 let (eq, owner) = (to.get::<Arc<Eq>>()?, object.event_fid()?);
-                let binding = || EqBinding::new(eq, owner);
+                // A datagram endpoint may be given its EQ at any time before it joins a group.
+                let bind = |events: &mut Option<EqBinding>| {
+                    Errno::INVAL.unless(events.is_none())?;
+                    *events = Some(EqBinding::new(eq, owner));
+                    Ok(())
+                };
                 match object.get::<Arc<Passive>>() {
-                    Ok(passive) => passive.with(|open| open.bind(binding)),
-                    Err(_) => with_endpoint(object, |open| open.bind_eq(binding)),
+                    Ok(passive) => passive.with(|open| bind(&mut open.events)),
+                    Err(_) => with_endpoint(object, |open| bind(&mut open.setup.events)),
                 }
             }
         }
@@ -125,7 +137,7 @@ unsafe extern "C" fn control(object: Handle, command: c_int, argument: *mut c_vo
         (FI_CLASS_PEP, FI_BACKLOG) => {
             // SAFETY: this command takes an `int`.
             let backlog = u32::try_from(*unsafe { given(argument.cast::<c_int>()) }?)?;
-            (object.get::<Arc<Passive>>()?).with(|open| open.set_backlog(backlog))
+            with_passive(object, |open| open.set_backlog(backlog))
         }
         (class @ (FI_CLASS_CQ | FI_CLASS_EQ), FI_GETWAIT | FI_GETWAITOBJ) => {
             let descriptor = match class {

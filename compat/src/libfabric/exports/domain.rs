@@ -8,7 +8,7 @@ use uhca::MrRights;
 
 use super::handle::{Class, make};
 use super::{UNSUPPORTED, av, cm, cq, info};
-use crate::boundary::{Errno, Result, list};
+use crate::boundary::{Errno, list};
 use crate::libfabric::abi::*;
 use crate::libfabric::connected::access_of;
 use crate::libfabric::domain::{Domain, Region};
@@ -99,18 +99,17 @@ unsafe extern "C" fn regattr(
     out: Out<Handle>,
 ) -> c_int {
     make(out, || {
-        let (domain, attributes) = (
-            domain.get::<Arc<Domain>>()?,
-            attributes.ok_or(Errno::INVAL)?,
-        );
+        let domain = domain.get::<Arc<Domain>>()?;
+        let attributes = attributes.ok_or(Errno::INVAL)?;
         BAD_FLAGS.unless(flags & !UNCACHED == 0)?;
         Errno::INVAL.unless(attributes.offset == 0)?;
         errors::UNSUPPORTED.unless(attributes.auth_key_size == 0)?;
         // SAFETY: there are that many.
-        let (memory, access) = (
-            only_iov(unsafe { list(attributes.mr_iov, attributes.iov_count) }?)?,
-            attributes.access,
-        );
+        let [iov] = unsafe { list(attributes.mr_iov, attributes.iov_count) }? else {
+            return Err(Errno::INVAL);
+        };
+        Errno::INVAL.unless(!iov.iov_base.is_null())?;
+        let (memory, access) = (Extent::at(iov.iov_base, iov.iov_len), attributes.access);
         // Memory that is only sent may be read-only. No access at all is an old way to ask for
         // every local one.
         let rights = MrRights {
@@ -132,12 +131,4 @@ unsafe extern "C" fn regattr(
         };
         Ok(Handle::new(head, region))
     })
-}
-
-fn only_iov(vector: &[iovec]) -> Result<Extent> {
-    let [iov] = vector else {
-        return Err(Errno::INVAL);
-    };
-    Errno::INVAL.unless(!iov.iov_base.is_null())?;
-    Ok(Extent::at(iov.iov_base, iov.iov_len))
 }

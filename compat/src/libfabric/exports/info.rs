@@ -6,11 +6,12 @@ use std::ptr::{null_mut, with_exposed_provenance};
 
 use super::arguments::{bytes_of, socket_address, status, text};
 use super::{PROVIDER, PROVIDER_VERSION};
+use crate::address::loopback;
 use crate::boundary::{Errno, Result, optional};
 use crate::libfabric::abi::*;
 use crate::libfabric::errors::NO_DATA;
 use crate::libfabric::info::{Info, MR_MODE};
-use crate::libfabric::name::{NodeService, loopback};
+use crate::libfabric::name::NodeService;
 use crate::process::{self, NAME};
 
 /// Before this version, MR modes and error data meant other things.
@@ -34,15 +35,10 @@ pub unsafe extern "C" fn get(
             mode: !FI_LOCAL_MR,
             ..Default::default()
         };
-        // SAFETY: they are hints and strings.
-        let (hints, node, service) = unsafe {
-            (
-                read(hints.unwrap_or(&anything)),
-                text(node)?,
-                text(service)?,
-            )
-        };
-        let mut hints = hints.or(Err(NO_DATA))?;
+        // SAFETY: they are strings.
+        let (node, service) = unsafe { (text(node)?, text(service)?) };
+        // SAFETY: they are hints.
+        let mut hints = unsafe { read(hints.unwrap_or(&anything)) }.or(Err(NO_DATA))?;
         let lookup = NodeService {
             node,
             service,
@@ -73,14 +69,11 @@ pub unsafe fn read(info: &fi_info) -> Result<Info> {
     // SAFETY: the caller vouches for them.
     unsafe {
         let address = |c: *mut c_void, bytes| optional(c, |c| socket_address(c, bytes));
-        let domain = info
-            .domain_attr
-            .as_ref()
-            .copied()
-            .unwrap_or(fi_domain_attr {
-                mr_mode: MR_MODE,
-                ..Default::default()
-            });
+        let any_domain = fi_domain_attr {
+            mr_mode: MR_MODE,
+            ..Default::default()
+        };
+        let domain = info.domain_attr.as_ref().copied().unwrap_or(any_domain);
         let fabric = info.fabric_attr.as_ref().copied().unwrap_or_default();
         require_name(fabric.name, PROVIDER.to_bytes())?;
         require_name(with_exposed_provenance(domain.name), NAME.as_bytes())?;

@@ -59,13 +59,11 @@ fn with_defaults(mut hints: rdma_addrinfo) -> rdma_addrinfo {
         (IBV_QPT_UD, _) | (_, RDMA_PS_UDP | RDMA_PS_IPOIB) => (IBV_QPT_UD, RDMA_PS_UDP),
         _ => (IBV_QPT_RC, RDMA_PS_TCP),
     };
-    for (field, default) in [
-        (&mut hints.ai_qp_type, qp_type),
-        (&mut hints.ai_port_space, port_space),
-    ] {
-        if *field == 0 {
-            *field = default;
-        }
+    if hints.ai_qp_type == 0 {
+        hints.ai_qp_type = qp_type;
+    }
+    if hints.ai_port_space == 0 {
+        hints.ai_port_space = port_space;
     }
     hints
 }
@@ -100,9 +98,9 @@ unsafe fn look_up(
     let mut found = null_mut();
     // SAFETY: the caller vouches for the strings, and a success gives at least one address.
     let name = unsafe {
-        match libc::getaddrinfo(node, service, &asked, &mut found) {
-            0 => {}
-            code => return Err(code),
+        let code = libc::getaddrinfo(node, service, &asked, &mut found);
+        if code != 0 {
+            return Err(code);
         }
         let name = SockAddr::read((*found).ai_addr);
         libc::freeaddrinfo(found);

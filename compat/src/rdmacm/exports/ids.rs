@@ -33,13 +33,11 @@ unsafe fn private_data<'a>(data: *const c_void, length: u8) -> &'a [u8] {
 unsafe fn conn_param<'a>(c: *const rdma_conn_param) -> ConnParam<'a> {
     // SAFETY: the caller vouches for it, and for what it points to.
     unsafe {
-        given(c).map_or_else(
-            |_| ConnParam::default(),
-            |c| ConnParam {
-                c: Some(c),
-                private_data: private_data(c.private_data, c.private_data_len),
-            },
-        )
+        let c = c.as_ref();
+        let private_data = c.map_or(&[][..], |c| {
+            private_data(c.private_data, c.private_data_len)
+        });
+        ConnParam { c, private_data }
     }
 }
 
