@@ -26,10 +26,7 @@ pub enum CallError {
 /// Why a connection or a lookup failed.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
-#[allow(
-    missing_docs,
-    reason = "each message says what its variant and fields are"
-)]
+#[allow(missing_docs, reason = "each variant's message documents it")]
 pub enum Failure {
     #[error("the peer refused the connection for {service}: {reason}")]
     #[non_exhaustive]

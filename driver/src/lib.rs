@@ -18,6 +18,27 @@
 #[macro_use(settings)]
 extern crate uhca_ib_wire;
 
+/// Implements `Debug` for a handle, which shows what identifies it and not all that it holds: as a
+/// struct with these fields, or as a tuple with this one.
+macro_rules! impl_debug {
+    ($name:ident$(<$t:ident: $bound:ident>)?, |$it:ident| { $($field:ident: $value:expr),* }) => {
+        impl$(<$t: $bound>)? std::fmt::Debug for $name$(<$t>)? {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                let $it = self;
+                f.debug_struct(stringify!($name))$(.field(stringify!($field), &$value))*.finish()
+            }
+        }
+    };
+    ($name:ident$(<$t:ident$(: $bound:ident)?>)?, |$it:ident| $value:expr) => {
+        impl$(<$t$(: $bound)?>)? std::fmt::Debug for $name$(<$t>)? {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                let $it = self;
+                f.debug_tuple(stringify!($name)).field(&$value).finish()
+            }
+        }
+    };
+}
+
 mod allocators;
 mod cards;
 pub mod cm;

@@ -76,12 +76,10 @@ impl FromStr for DeviceName {
         if let Some(name) = model_name(given) {
             return name;
         }
-        given
-            .parse()
-            .map(Self::Pci)
-            .map_err(|_| Error::UnknownDevice {
-                given: given.into(),
-            })
+        let address = given.parse().map_err(|_| Error::UnknownDevice {
+            given: given.into(),
+        });
+        address.map(Self::Pci)
     }
 }
 

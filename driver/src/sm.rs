@@ -1,7 +1,6 @@
 //! A subnet manager, hosted on one of our ports.
 
 use std::collections::VecDeque;
-use std::fmt;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -96,10 +95,6 @@ impl Drop for SmRole {
 }
 
 impl SmAgent {
-    pub fn register(port: &mut MadPort) {
-        port.register(Self::default());
-    }
-
     fn post(&self, input: Message) -> bool {
         let mut state = lock(&self.0);
         if state.is_taken && state.inbox.len() < INBOX_DEPTH {
@@ -152,10 +147,4 @@ impl Agent for SmAgent {
     }
 }
 
-impl fmt::Debug for SmRole {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("SmRole")
-            .field("port", &self.port.number)
-            .finish()
-    }
-}
+impl_debug!(SmRole, |role| { port: role.port.number });

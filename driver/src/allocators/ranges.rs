@@ -23,10 +23,8 @@ impl RangeAllocator {
     /// Takes `len` numbers that start on a multiple of `align`, from about the smallest range.
     pub fn take(&mut self, len: u64, align: u64) -> Option<Range<u64>> {
         let tight = self.by_len.range((len, 0)..).take(Self::TIGHT_TRIES);
-        let roomy = self
-            .by_len
-            .range((len.checked_add(align - 1)?, 0)..)
-            .take(1);
+        let always_fits = len.checked_add(align - 1)?;
+        let roomy = self.by_len.range((always_fits, 0)..).take(1);
         let (free, start) = tight.chain(roomy).find_map(|&(free_len, free_start)| {
             let start = free_start.checked_next_multiple_of(align)?;
             (start - free_start <= free_len - len)
@@ -39,12 +37,8 @@ impl RangeAllocator {
     }
 
     pub fn give(&mut self, mut range: Range<u64>) {
-        if let Some((&start, _)) = self
-            .by_start
-            .range(..range.start)
-            .next_back()
-            .filter(|(_, end)| **end == range.start)
-        {
+        let before = self.by_start.range(..range.start).next_back();
+        if let Some((&start, _)) = before.filter(|(_, end)| **end == range.start) {
             self.remove(start);
             range.start = start;
         }

@@ -7,11 +7,12 @@ use std::task::Waker;
 use std::time::Duration;
 
 use rustc_hash::FxBuildHasher;
-use uhca_cm::{CmId, CmMad, ConnectionManager, LocalId, LocalPort};
+use uhca_cm::{CallError, CmId, CmMad, ConnectionManager, LocalId, LocalPort, PrimaryPath};
 use uhca_ib_wire::cm::Message;
 use uhca_ib_wire::mad::{Mad, class};
 use uhca_ib_wire::{Guid, MadAddress, Mtu};
 
+use super::convert::primary_path;
 use crate::error::{Error, Result};
 use crate::hca::{Event, Hca};
 use crate::mad::{Agent, MadPort};
@@ -103,7 +104,7 @@ impl AgentHandle {
     }
 
     /// The handle to the port at which `path` starts, which must be active.
-    pub fn along(context: &Arc<Context>, path: &PathRecord) -> Result<Self> {
+    fn along(context: &Arc<Context>, path: &PathRecord) -> Result<Self> {
         let agent = (1..=context.hca.firmware.limits.ports)
             .filter_map(|port| Self::new(context, port).ok())
             .find(|agent| agent.port.settings().gid == path.sgid)
@@ -143,12 +144,23 @@ impl AgentHandle {
 }
 
 /// The owner of a cm_id, which releases it when dropped.
-pub(super) struct IdHandle {
-    pub agent: AgentHandle,
+pub(crate) struct IdHandle {
+    pub(super) agent: AgentHandle,
     pub id: LocalId,
 }
 
 impl IdHandle {
+    /// Has `send` make a cm_id, with a REQ or SIDR REQ along `path`.
+    pub fn start(
+        context: &Arc<Context>,
+        path: &PathRecord,
+        send: impl FnOnce(&mut ConnectionManager, &PrimaryPath) -> Result<LocalId, CallError>,
+    ) -> Result<Self> {
+        let agent = AgentHandle::along(context, path)?;
+        let id = agent.drive(|cm| send(cm, &primary_path(path)))?;
+        Ok(Self { agent, id })
+    }
+
     pub fn with<T>(&self, work: impl FnOnce(&mut CmId) -> T) -> T {
         self.agent.with(|cm| work(cm.cm_id(self.id)))
     }

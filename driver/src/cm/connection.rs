@@ -1,41 +1,23 @@
 //! One end of a connection.
 
-use std::fmt;
-use std::sync::Arc;
 use std::task::Waker;
 use std::time::Duration;
 
-use uhca_cm::{Event, Failure, QpInfo, State, Terms};
-use uhca_ib_wire::cm::ServiceId;
+use uhca_cm::{Event, Failure, State};
 
-use super::agent::{AgentHandle, IdHandle};
-use super::convert::{attributes, primary_path};
+use super::agent::IdHandle;
+use super::convert::attributes;
 use crate::error::Result;
 use crate::qp_state::QpState;
-use crate::sa::PathRecord;
-use crate::verbs::{Attributes, Connected, Context, Endpoint, Qp, TO_READY};
+use crate::verbs::{Attributes, Connected, Endpoint, Qp, TO_READY};
 
 /// One end of a connection, from its REQ to its time-wait.
 ///
 /// It does not own its QP. Dropping it [hangs up](Connection::hang_up).
 #[doc(alias = "rdma_cm_id")]
-pub struct Connection(pub(super) IdHandle);
+pub struct Connection(pub(crate) IdHandle);
 
 impl Connection {
-    pub(crate) fn connect(
-        context: &Arc<Context>,
-        path: &PathRecord,
-        service: ServiceId,
-        qp: QpInfo,
-        private_data: &[u8],
-        terms: &Terms,
-    ) -> Result<Connection> {
-        let agent = AgentHandle::along(context, path)?;
-        let path = primary_path(path);
-        let id = agent.drive(|cm| cm.connect(&path, service, qp, private_data, terms))?;
-        Ok(Connection(IdHandle { agent, id }))
-    }
-
     /// Waits until the peer is ready, makes `qp` ready to send, and returns the peer's private
     /// data. It takes the [`Event::Replied`] or [`Event::Established`] that it waits for.
     ///
@@ -135,11 +117,7 @@ impl Connection {
     }
 }
 
-impl fmt::Debug for Connection {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Connection")
-            .field("qpn", &self.0.with(|cm_id| cm_id.params.qp.qpn))
-            .field("state", &self.0.with(|cm_id| cm_id.state))
-            .finish()
-    }
-}
+impl_debug!(Connection, |connection| {
+    qpn: connection.0.with(|cm_id| cm_id.params.qp.qpn),
+    state: connection.0.with(|cm_id| cm_id.state)
+});

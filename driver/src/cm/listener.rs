@@ -1,14 +1,12 @@
 //! The passive side: a listener, and the REQs and SIDR REQs that come for it.
 
-use std::fmt;
-use std::net::IpAddr;
 use std::sync::Arc;
 use std::task::Waker;
 use std::time::Duration;
 
 use uhca_cm::{ConnectionManager, Filter, LocalId, PeerParams, QpInfo, Terms};
 use uhca_ib_wire::Qpn;
-use uhca_ib_wire::cm::{RejectReason, ServiceId, SidrStatus};
+use uhca_ib_wire::cm::{RejectReason, SidrStatus};
 use uhca_ib_wire::mad::capability;
 
 use super::agent::{AgentHandle, IdHandle};
@@ -31,15 +29,10 @@ impl Listener {
     pub(crate) fn new(
         context: &Arc<Context>,
         port: u8,
-        service: ServiceId,
-        destination: Option<IpAddr>,
+        filter: Filter,
         backlog: u32,
-    ) -> Result<Listener> {
+    ) -> Result<Self> {
         let agent = AgentHandle::new(context, port)?;
-        let filter = Filter {
-            service,
-            destination,
-        };
         agent.with(|cm| cm.listen(filter, backlog))?;
         let listener = Listener { agent, filter };
         (listener.agent.port).set_capabilities(capability::IS_CM, true)?;
@@ -166,17 +159,9 @@ impl Incoming {
     }
 }
 
-impl fmt::Debug for Listener {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Listener")
-            .field("port", &self.agent.port.number)
-            .field("service", &self.filter.service)
-            .finish()
-    }
-}
+impl_debug!(Listener, |listener| {
+    port: listener.agent.port.number,
+    service: listener.filter.service
+});
 
-impl fmt::Debug for Incoming {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Incoming").field(&self.offer).finish()
-    }
-}
+impl_debug!(Incoming, |incoming| incoming.offer);

@@ -23,7 +23,7 @@ mod hosts;
 mod listener;
 mod sidr;
 
-pub(crate) use agent::CmAgent;
+pub(crate) use agent::{CmAgent, IdHandle};
 pub use connection::Connection;
 pub use hosts::Hosts;
 pub use listener::{Incoming, Listener};

@@ -1,36 +1,18 @@
 //! Service ID resolution (SIDR): asking a port which UD QP offers a service.
 
 use std::fmt;
-use std::sync::Arc;
 use std::task::Waker;
 use std::time::Duration;
 
-use uhca_cm::{CmId, SidrReply, Terms};
-use uhca_ib_wire::cm::ServiceId;
+use uhca_cm::{CmId, SidrReply};
 
-use super::agent::{AgentHandle, IdHandle};
-use super::convert::primary_path;
+use super::agent::IdHandle;
 use crate::error::Result;
-use crate::sa::PathRecord;
-use crate::verbs::Context;
 
 /// A SIDR REQ under way. Dropping it stops the retries.
-pub struct Lookup(IdHandle);
+pub struct Lookup(pub(crate) IdHandle);
 
 impl Lookup {
-    pub(crate) fn new(
-        context: &Arc<Context>,
-        path: &PathRecord,
-        service: ServiceId,
-        private_data: &[u8],
-        terms: &Terms,
-    ) -> Result<Lookup> {
-        let agent = AgentHandle::along(context, path)?;
-        let path = primary_path(path);
-        let id = agent.drive(|cm| cm.send_sidr_req(&path, service, private_data, terms))?;
-        Ok(Lookup(IdHandle { agent, id }))
-    }
-
     /// The answer, or why there will be none, if that is known yet.
     pub fn outcome(&self) -> Option<Result<SidrReply>> {
         self.0.take(outcome)

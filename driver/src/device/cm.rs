@@ -2,12 +2,12 @@
 
 use std::net::IpAddr;
 
-use uhca_cm::{QpInfo, Terms};
+use uhca_cm::{Filter, QpInfo, Terms};
 use uhca_ib_wire::cm::ServiceId;
 use uhca_ib_wire::mad::{PortSpace, broadcast_mgid};
 
 use super::Device;
-use crate::cm::{Connection, Listener, Lookup, UDP_QKEY};
+use crate::cm::{Connection, IdHandle, Listener, Lookup, UDP_QKEY};
 use crate::error::{Error, Result};
 use crate::sa::{JoinOptions, JoinState, PathRecord};
 
@@ -23,7 +23,11 @@ impl Device {
         private_data: &[u8],
         terms: &Terms,
     ) -> Result<Connection> {
-        Connection::connect(&self.context, path, service, qp.into(), private_data, terms)
+        let qp = qp.into();
+        let id = IdHandle::start(&self.context, path, |cm, path| {
+            cm.connect(path, service, qp, private_data, terms)
+        })?;
+        Ok(Connection(id))
     }
 
     /// Listens for `service` on `port`. Up to `backlog` requests, at most 65,536, wait to be taken.
@@ -44,7 +48,11 @@ impl Device {
         destination: Option<IpAddr>,
         backlog: u32,
     ) -> Result<Listener> {
-        Listener::new(&self.context, port, service, destination, backlog)
+        let filter = Filter {
+            service,
+            destination,
+        };
+        Listener::new(&self.context, port, filter, backlog)
     }
 
     /// Asks the port at the end of `path` which UD QP offers `service`, with up to 216 bytes of
@@ -56,7 +64,10 @@ impl Device {
         private_data: &[u8],
         terms: &Terms,
     ) -> Result<Lookup> {
-        Lookup::new(&self.context, path, service, private_data, terms)
+        let id = IdHandle::start(&self.context, path, |cm, path| {
+            cm.send_sidr_req(path, service, private_data, terms)
+        })?;
+        Ok(Lookup(id))
     }
 
     /// `wanted`, with the Q_Key, SL, traffic class and flow label that `rdma_cm` gives

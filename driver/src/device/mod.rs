@@ -5,7 +5,6 @@ mod info;
 mod ports;
 mod sa;
 
-use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -21,9 +20,7 @@ use crate::options::Options;
 use crate::pci::Pci;
 use crate::sa::GroupTable;
 use crate::sm::SmAgent;
-use crate::verbs::{
-    Channel, Context, Cq, EventChannel, InboxQueue, Pd, Port, QpOptions, Transport, round_up,
-};
+use crate::verbs::{Channel, Context, Cq, EventChannel, Pd, Port, QpOptions, Transport, round_up};
 
 /// An open card. Clones are handles to the same one.
 ///
@@ -41,8 +38,8 @@ impl Device {
         let hca = Arc::new(Hca::bring_up(pci, options)?);
         let (firmware, mut info) = (&hca.firmware, DeviceInfo::query(&hca)?);
         let ports = MadPorts::start(&hca, |port| {
-            GroupTable::register(port);
-            SmAgent::register(port);
+            port.register(GroupTable::default());
+            port.register(SmAgent::default());
             // Last, as the other agents' callbacks may set the CM's timers.
             CmAgent::register(port, &hca, info.node_guid)
         })?;
@@ -119,14 +116,13 @@ impl Device {
         EventChannel::new(&self.context)
     }
 
-    /// Starts to collect asynchronous events. Each inbox gets every event from now on.
+    /// Starts to collect asynchronous events. Each channel gets every event from now on.
     #[doc(alias = "ibv_get_async_event")]
     pub fn events(&self) -> Result<EventChannel<Event>> {
-        EventChannel::new(&self.context).inspect(|inbox| {
-            self.hca()
-                .event_loop
-                .subscribe(Arc::<InboxQueue<Event>>::downgrade(&inbox.queue))
-        })
+        let channel = EventChannel::new(&self.context)?;
+        let queue = Arc::downgrade(&channel.queue);
+        self.hca().event_loop.subscribe(queue);
+        Ok(channel)
     }
 
     /// Waits until the ports have sent nothing for `quiet`, but no longer than `timeout`.
@@ -135,13 +131,9 @@ impl Device {
     #[doc(hidden)]
     pub fn linger(&self, quiet: Duration, timeout: Duration) -> Result<()> {
         let (event_loop, commands) = (&self.hca().event_loop, self.hca().commands());
-        let sent = || -> Result<Vec<u32>> {
-            let ports = MadPorts::of(&self.context).iter();
-            ports
-                .map(|port| commands.port_counters(port.number))
-                .map(|counters| Ok(counters?.sent_packets.get()))
-                .collect()
-        };
+        let sent_by = |port: &Arc<MadPort>| Ok(commands.port_counters(port.number)?.sent_packets);
+        let ports = MadPorts::of(&self.context);
+        let sent = || ports.iter().map(sent_by).collect::<Result<Vec<_>>>();
         let (deadline, mut before) = (event_loop.deadline(timeout), sent()?);
         while event_loop.now() < deadline {
             event_loop.wait(event_loop.deadline(quiet).min(deadline), || false)?;
@@ -159,17 +151,12 @@ impl Device {
     #[doc(alias = "ibv_close_device")]
     pub fn close(self) -> Result<()> {
         let pci = self.hca().pci().clone();
-        Arc::try_unwrap(self.context)
-            .map(drop)
-            .map_err(|context| Error::StillInUse {
-                handles: Arc::strong_count(&context) - 1,
-            })?;
+        let context = Arc::try_unwrap(self.context).map_err(|context| Error::StillInUse {
+            handles: Arc::strong_count(&context) - 1,
+        })?;
+        drop(context);
         pci.check().and_then(|()| pci.function.check_cables())
     }
 }
 
-impl fmt::Debug for Device {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Device").field(self.info()).finish()
-    }
-}
+impl_debug!(Device, |device| device.info());

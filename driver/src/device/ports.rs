@@ -52,9 +52,8 @@ impl Device {
                 Ok(_) => {}
                 Err(error) if !error.is_port_inactive() || left.is_zero() => return Err(error),
                 Err(error) => {
-                    if let Some(tell) =
-                        on_slow.take_if(|_| (slow..deadline).contains(&event_loop.now()))
-                    {
+                    let is_slow = (slow..deadline).contains(&event_loop.now());
+                    if is_slow && let Some(tell) = on_slow.take() {
                         tell(&error);
                     }
                 }

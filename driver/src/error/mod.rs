@@ -26,10 +26,7 @@ const ETHERNET_PEER: &str =
 /// Why a call failed.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
-#[allow(
-    missing_docs,
-    reason = "each message says what its variant and fields are"
-)]
+#[allow(missing_docs, reason = "each variant's message documents it")]
 pub enum Error {
     #[error(
         "{given:?} is not a device; give a PCI address such as 03:00.0{}",
@@ -416,9 +413,7 @@ pub(crate) fn within(
 fn model_hint() -> String {
     #[cfg(feature = "model")]
     {
-        let cards: Vec<&str> = uhca_hw_model::CardSpec::all()
-            .map(|card| card.name)
-            .collect();
+        let cards = Vec::from_iter(uhca_hw_model::CardSpec::all().map(|card| card.name));
         format!(
             ", `model`, `model:CARD`, `model:FILE`, `fabric:DIR` or `fabric:DIR:CARD`, where \
              FILE is a self-test's report and CARD is one of {}",

@@ -9,14 +9,12 @@ use uhca_ib_wire::{Gid, GlobalRoute, Lid, Path};
 use super::{Hca, mlx4, mthca};
 use crate::error::{Result, within};
 
+/// The address vector of a UD send, encoded as its WQE's datagram segment.
+pub(crate) type AddressVector = <DatagramSegment as Layout>::Raw;
+
 impl Hca {
     /// A UD send's address vector, less its QPN and Q_Key.
-    pub fn address_vector(
-        &self,
-        pd: u32,
-        port: u8,
-        path: &Path,
-    ) -> Result<<DatagramSegment as Layout>::Raw> {
+    pub fn address_vector(&self, pd: u32, port: u8, path: &Path) -> Result<AddressVector> {
         let segment = DatagramSegment {
             port,
             pd,
@@ -66,16 +64,9 @@ impl Hca {
 
     fn rate_code(&self, owner: AvOwner, port: u8, rate: Option<Rate>) -> Result<u8> {
         let Some(rate) = rate else { return Ok(0) };
-        let firmware = &self.firmware;
-        let info = firmware.commands.port_info(port)?;
-        let offered = firmware.limits.rates;
-        Ok(static_rate(
-            firmware.family,
-            owner,
-            offered,
-            info.rate(),
-            rate,
-        ))
+        let own = self.commands().port_info(port)?.rate();
+        let offered = self.firmware.limits.rates;
+        Ok(static_rate(self.family(), owner, offered, own, rate))
     }
 }
 

@@ -84,10 +84,8 @@ impl Boot {
         Unmap: Command<Input = (), Output = ()>,
     {
         if !(1..=MAX_PAGES).contains(&pages) {
-            return Err(Error::bad_answer(format!(
-                "a need of {pages} pages for {:?}",
-                Map::OPCODE
-            )));
+            let what = format!("a need of {pages} pages for {:?}", Map::OPCODE);
+            return Err(Error::bad_answer(what));
         }
         let pool = &self.commands.pci.memory;
         let memory = pool.allocate(pages as usize * PAGE_BYTES, PAGE_BYTES)?;
@@ -112,33 +110,22 @@ impl Boot {
             limits.eq_entry_bytes,
             limits.mpt_entry_bytes,
         ];
+        let has_entry_sizes = entry_sizes.into_iter().all(u16::is_power_of_two);
+        let has_small_pages = limits.log_min_page_bytes <= LOG_PAGE_BYTES;
+        let uars_fit =
+            limits.uar_pages() as usize * PAGE_BYTES <= self.commands.pci.doorbells.len();
+        let fits = |object| object == Object::Srq || limits.reserved(object) <= limits.most(object);
+        let has_queues = limits.send_wqe_bytes >= 256
+            && limits.receive_wqe_bytes >= 64
+            && limits.log_qp_depth >= 6
+            && limits.log_cq_depth >= 4;
         let checks = [
             ((1..=2).contains(&limits.ports), "its ports"),
-            (
-                entry_sizes.into_iter().all(u16::is_power_of_two),
-                "its entry sizes",
-            ),
-            (
-                limits.log_min_page_bytes <= LOG_PAGE_BYTES,
-                "its smallest page",
-            ),
-            (
-                limits.uar_pages() as usize * PAGE_BYTES <= self.commands.pci.doorbells.len(),
-                "its doorbell pages",
-            ),
-            (
-                Object::ALL.into_iter().all(|object| {
-                    object == Object::Srq || limits.reserved(object) <= limits.most(object)
-                }),
-                "its reserved objects",
-            ),
-            (
-                limits.send_wqe_bytes >= 256
-                    && limits.receive_wqe_bytes >= 64
-                    && limits.log_qp_depth >= 6
-                    && limits.log_cq_depth >= 4,
-                "its queue sizes",
-            ),
+            (has_entry_sizes, "its entry sizes"),
+            (has_small_pages, "its smallest page"),
+            (uars_fit, "its doorbell pages"),
+            (Object::ALL.into_iter().all(fits), "its reserved objects"),
+            (has_queues, "its queue sizes"),
         ];
         match checks.into_iter().find(|(sound, _)| !sound) {
             Some((_, what)) => Err(Error::bad_answer(format!("{what} as in {limits:?}"))),
@@ -162,10 +149,8 @@ impl Boot {
 
         let icm = Arc::new(Icm::new(self.commands.clone()));
         self.undo.keep(icm.clone());
-        self.undo.push({
-            let icm = icm.clone();
-            move |_| icm.unmap()
-        });
+        let mapped = icm.clone();
+        self.undo.push(move |_| mapped.unmap());
         for (object, usable) in Object::ALL.into_iter().zip(&profile.usable) {
             // Linux backs every EQ's entry from the start, so a card may count on that.
             let backed = if object == Object::Eq {
@@ -177,10 +162,8 @@ impl Boot {
                 icm.map_range(table.base, table.entry_bytes * u64::from(backed))?;
             }
         }
-        icm.map_range(
-            tables.mtt_base * InitHca::BASE_UNIT,
-            profile.mtts.start * MttEntry::BYTES as u64,
-        )?;
+        let reserved_mtt_bytes = profile.mtts.start * MttEntry::BYTES as u64;
+        icm.map_range(tables.mtt_base * InitHca::BASE_UNIT, reserved_mtt_bytes)?;
         let mcg = Mcg::new(self.commands.clone(), icm.clone(), &tables, profile.groups)?;
 
         self.commands.run::<StartHca>(0, &tables)?;
@@ -188,9 +171,8 @@ impl Boot {
 
         let eqs = usable_eqs(&self.commands)?;
         if eqs.len() < EQS {
-            return Err(Error::bad_answer(format!(
-                "room for event queues {eqs:?} only"
-            )));
+            let what = format!("room for event queues {eqs:?} only");
+            return Err(Error::bad_answer(what));
         }
         profile.usable[Object::Eq as usize] = eqs;
 

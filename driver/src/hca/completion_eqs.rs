@@ -60,15 +60,8 @@ impl CompletionEqs {
             return Ok(number);
         }
         let mut undo = firmware.undo();
-        let eq = Eq::new(
-            firmware,
-            &hca.ops,
-            hca.own_pd,
-            self.later_cqs,
-            EVENT_VECTOR,
-            &[],
-            &mut undo,
-        )?;
+        let (ops, pd, cqs) = (&hca.ops, hca.own_pd, self.later_cqs);
+        let eq = Eq::new(firmware, ops, pd, cqs, EVENT_VECTOR, &[], &mut undo)?;
         let number = eq.number;
         event_loop.watch_eq(eq, &mut undo);
         *later = Some((number, undo));

@@ -25,6 +25,7 @@ pub(crate) struct Eq {
 }
 
 /// The event queues that share an interrupt vector.
+#[derive(Default)]
 pub(crate) struct EqSet {
     pub queues: Vec<Eq>,
     /// Set by whoever an interrupt wakes. The event may be taken already, yet it disarmed an EQ.
@@ -50,18 +51,10 @@ impl Eq {
         kinds: &[EventKind],
         undo: &mut Undo,
     ) -> Result<Self> {
-        let ring = EntryRing::new(
-            &firmware.pci,
-            pending + Self::SPARE,
-            firmware.tables.wide_eqes,
-        )?;
-        let address = ops.map_ring(
-            firmware,
-            undo.keep_dma(ring.memory()),
-            pd,
-            Writer::Card,
-            undo,
-        )?;
+        let entries = pending + Self::SPARE;
+        let ring = EntryRing::new(&firmware.pci, entries, firmware.tables.wide_eqes)?;
+        let buffer = undo.keep_dma(ring.memory());
+        let address = ops.map_ring(firmware, buffer, pd, Writer::Card, undo)?;
         let number = undo.keep_index(firmware.allocate(Object::Eq)?);
         let context = EqContext {
             hardware_owns: true,
@@ -118,8 +111,7 @@ impl EqSet {
     pub fn of(first: Eq) -> Self {
         Self {
             queues: vec![first],
-            interrupted: false,
-            spurious: 0,
+            ..Self::default()
         }
     }
 

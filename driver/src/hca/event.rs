@@ -82,15 +82,10 @@ pub enum Event {
 impl Event {
     /// The event that an EQE reports to the program, if any.
     pub(crate) fn of(entry: &RawEntry) -> Option<Self> {
-        let Eqe {
-            kind,
-            detail,
-            object,
-            port,
-            ..
-        } = Eqe::decode(entry);
+        let eqe = Eqe::decode(entry);
+        let (detail, object, port) = (eqe.detail, eqe.object, eqe.port);
         let qpn = Qpn::new(object);
-        Some(match kind {
+        Some(match eqe.kind {
             EventKind::CQ_ERROR => Self::CqError(CqId(object)),
             EventKind::PORT_CHANGED if detail == Eqe::PORT_ACTIVE => Self::PortActive(port),
             EventKind::PORT_CHANGED => Self::PortDown(port),

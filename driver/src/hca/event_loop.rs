@@ -43,13 +43,13 @@ pub(crate) struct EventLoop {
     /// The EQ of all asynchronous events.
     pub eq: u32,
     pci: Arc<Pci>,
-
     error_buffer: ErrorBuffer,
     /// Whether the next warning is to be printed.
     prints_warning: AtomicBool,
     state: Mutex<State>,
 }
 
+#[derive(Default)]
 struct State {
     events: EqSet,
     /// The QPs whose Last WQE Reached event the driver itself awaits.
@@ -74,18 +74,11 @@ impl EventLoop {
         let pci = &firmware.pci;
         let event_loop = Arc::new(Self {
             eq: events.number,
-
             error_buffer: ErrorBuffer::of(&firmware.fw_info, firmware.commands.quirks),
             prints_warning: options.print_warnings.into(),
             state: Mutex::new(State {
                 events: EqSet::of(events),
-                flushing: Vec::new(),
-                cqs: FxHashMap::default(),
-                ports: Vec::new(),
-                port_events: Vec::new(),
-                subscribers: Vec::new(),
-                next_health_check: Duration::ZERO,
-                failure_announced: false,
+                ..State::default()
             }),
             pci: pci.clone(),
         });
@@ -230,9 +223,8 @@ impl EventLoop {
     pub(crate) fn watch_eq(self: &Arc<Self>, eq: Eq, undo: &mut Undo) {
         let (event_loop, number) = (self.clone(), eq.number);
         lock(&self.state).events.queues.push(eq);
-        undo.push(move |_| {
+        undo.defer(move || {
             (lock(&event_loop.state).events.queues).retain(|eq| eq.number != number);
-            Ok(())
         });
     }
 
@@ -249,41 +241,33 @@ impl EventLoop {
 
 impl Task for EventLoop {
     fn take_events(&self) {
-        let mut state = lock(&self.state);
-        let State {
-            events,
-            flushing,
-            cqs,
-            port_events,
-            subscribers,
-            next_health_check,
-            failure_announced,
-            ..
-        } = &mut *state;
+        let mut guard = lock(&self.state);
+        let state = &mut *guard;
         if self.pci.check().is_ok() {
-            events.drain(&self.pci, |entry| {
-                port_events.extend(PortEvent::of(&entry));
-                match self.handle(&entry, cqs) {
-                    Some(Event::LastWqeReached(qpn)) if flushing.contains(&qpn) => {
-                        flushing.retain(|&other| other != qpn)
+            state.events.drain(&self.pci, |entry| {
+                state.port_events.extend(PortEvent::of(&entry));
+                match self.handle(&entry, &state.cqs) {
+                    Some(Event::LastWqeReached(qpn)) if state.flushing.contains(&qpn) => {
+                        state.flushing.retain(|&other| other != qpn)
                     }
-                    Some(event) => publish(subscribers, event),
+                    Some(event) => publish(&mut state.subscribers, event),
                     None => {}
                 }
             });
             let now = self.now();
-            if now >= *next_health_check {
-                *next_health_check = now + HEALTH_INTERVAL;
+            if now >= state.next_health_check {
+                state.next_health_check = now + HEALTH_INTERVAL;
                 self.error_buffer.check(&self.pci);
             }
         }
-        if self.pci.check().is_err() && !std::mem::replace(failure_announced, true) {
-            publish(subscribers, Event::DeviceFatal);
+        if self.pci.check().is_err() && !std::mem::replace(&mut state.failure_announced, true) {
+            publish(&mut state.subscribers, Event::DeviceFatal);
             self.wake();
-            cqs.iter()
-                .for_each(|(&number, cq_events)| cq_events.notify(number));
+            for (&number, cq_events) in &state.cqs {
+                cq_events.notify(number);
+            }
         }
-        drop(state);
+        drop(guard);
         self.notify_waiters();
     }
 

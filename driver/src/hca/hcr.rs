@@ -118,9 +118,8 @@ impl Commands {
 
     fn trace_answer(&self, mut call: Hcr, status: Status, immediate: u64, mailbox: &[u8]) {
         (call.control.status, call.output) = (status, immediate);
-        self.pci
-            .tracer
-            .show(Kind::Answer, 0, &[call.encode().as_bytes(), mailbox]);
+        let tracer = &self.pci.tracer;
+        tracer.show(Kind::Answer, 0, &[call.encode().as_bytes(), mailbox]);
     }
 
     fn execute(&self, queue: &mut Queue, call: Hcr, mailbox: &[u8]) -> Result<u64> {
@@ -131,9 +130,8 @@ impl Commands {
             waited: self.timeout,
         };
         // A command that has not ended may yet run, on memory that we are about to use again.
-        let ended = self
-            .start_and_wait(queue, call, mailbox)
-            .and_then(|ended| ended.ok_or(timed_out));
+        let outcome = self.start_and_wait(queue, call, mailbox);
+        let ended = outcome.and_then(|ended| ended.ok_or(timed_out));
         match ended.inspect_err(|error| self.pci.fail(error))? {
             (Status::OK, output) => Ok(output),
             (status, output) => {
@@ -166,29 +164,23 @@ impl Commands {
             toggle: queue.toggle,
             ..call.control
         };
-        let words = call.encode();
-        self.pci
-            .tracer
-            .show(Kind::Command, 0, &[words.as_bytes(), mailbox]);
-        for (offset, word) in Self::offsets().zip(words) {
-            self.pci.registers.write(offset, [word]);
+        let (words, tracer) = (call.encode(), &self.pci.tracer);
+        tracer.show(Kind::Command, 0, &[words.as_bytes(), mailbox]);
+        for (index, word) in words.into_iter().enumerate() {
+            self.pci.registers.write(Self::offset(index), [word]);
         }
         if event {
             return self.await_event(queue);
         }
         Ok(self.await_register(queue.toggle)?.map(|status| {
-            let mut offsets = Self::offsets();
-            let words = std::array::from_fn(|_| {
-                offsets
-                    .next()
-                    .map_or(Word::ZERO, |at| self.pci.registers.read(at))
-            });
+            let words = std::array::from_fn(|index| self.pci.registers.read(Self::offset(index)));
             (status, Hcr::decode(&words).output)
         }))
     }
 
-    fn offsets() -> impl Iterator<Item = usize> {
-        (hcr::OFFSET..).step_by(size_of::<Word>())
+    /// Where a word of the HCR is in the register BAR.
+    fn offset(index: usize) -> usize {
+        hcr::OFFSET + index * size_of::<Word>()
     }
 
     /// Waits until the card is done with the last command written, and returns its status.
@@ -250,11 +242,7 @@ impl Commands {
             let left = deadline.saturating_sub(runtime.now());
             interrupted = self.pci.function.wait(COMMAND_VECTOR, left);
         }
-        if interrupted {
-            Ok(())
-        } else {
-            Err(Error::NoInterrupt)
-        }
+        interrupted.then_some(()).ok_or(Error::NoInterrupt)
     }
 
     /// Gets an attribute of the node or of `port` from the firmware's SMA.

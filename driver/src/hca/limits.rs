@@ -101,6 +101,8 @@ impl Limits {
         let regions = firmware.allocator(Object::Mpt).size();
         let mappings = firmware.pci.function.max_mappings();
         let max_send_sge = sges(limits.send_segments, send_bytes, longest_header);
+        let receive_header = wqe::receive_header_bytes(family);
+        let inline_room = |bytes| SendShape::inline_room(family, longest_header, bytes) as u32;
         let mut most = Self {
             pds: firmware.pds.size(),
             regions,
@@ -113,18 +115,11 @@ impl Limits {
             receive_depth: depth(limits.log_qp_depth),
             max_send_sge,
             max_sge_rd: max_send_sge,
-            max_recv_sge: sges(
-                limits.receive_segments,
-                receive_bytes,
-                wqe::receive_header_bytes(family),
-            ),
-            inline_bytes: SendShape::inline_room(family, longest_header, send_bytes) as u32,
+            max_recv_sge: sges(limits.receive_segments, receive_bytes, receive_header),
+            inline_bytes: inline_room(send_bytes),
             blueflame_inline_bytes: limits.blueflame.then(|| {
-                SendShape::inline_room(
-                    family,
-                    longest_header,
-                    ((1 << limits.log_blueflame_bytes) / 2).clamp(MIN_STRIDE_BYTES, send_bytes),
-                ) as u32
+                let half_register: usize = (1 << limits.log_blueflame_bytes) / 2;
+                inline_room(half_register.clamp(MIN_STRIDE_BYTES, send_bytes))
             }),
             message_bytes: 1 << firmware.sizes.log_message_bytes,
             max_rd_atomic: 1 << limits.log_requester_depth.min(7),

@@ -133,10 +133,8 @@ impl Mcg {
             mgid,
             members: vec![(first, 1)],
         });
-        (0..chain.len())
-            .rev()
-            .take(2)
-            .try_for_each(|place| self.store(chain, place))
+        let mut last_two = (0..chain.len()).rev().take(2);
+        last_two.try_for_each(|place| self.store(chain, place))
     }
 
     /// Takes back one [`Self::attach`].

@@ -27,7 +27,7 @@ mod undo;
 
 use std::sync::Arc;
 
-pub(crate) use address_vector::path_of;
+pub(crate) use address_vector::{AddressVector, path_of};
 use completion_eqs::CompletionEqs;
 pub(crate) use cq_events::{CqEvents, Notify};
 use eq::{Eq, EqSet};
@@ -43,7 +43,6 @@ pub use limits::Limits;
 pub(crate) use limits::longest_send_wqe;
 pub(crate) use mpt::{MptEntry, MptParams, RingMapping};
 pub(crate) use objects::NewQp;
-pub(crate) use provider::CqParts;
 use provider::Provider;
 use uhca_fw_cmds::Family;
 use uhca_fw_cmds::eqe::EventKind;
@@ -80,16 +79,14 @@ impl Hca {
             Family::Mthca => mthca::bring_up(pci, options),
             Family::Mlx4 => mlx4::bring_up(pci, options),
         }?;
-        let (firmware, commands) = (&card.firmware, &card.firmware.commands);
+        let (firmware, commands, ops) = (&card.firmware, &card.firmware.commands, &card.ops);
         let mut undo = firmware.undo();
         undo.keep(firmware.clone());
         let own_pd = undo.keep_index(firmware.pds.take()?);
 
         let eqs = CompletionEqs::new(firmware);
         let mut new_eq = |pending, vector, kinds: &[EventKind]| {
-            Eq::new(
-                firmware, &card.ops, own_pd, pending, vector, kinds, &mut undo,
-            )
+            Eq::new(firmware, ops, own_pd, pending, vector, kinds, &mut undo)
         };
         let events = new_eq(eqs.first_events(), EVENT_VECTOR, &routed_events(firmware))?;
         let command_events = new_eq(1, COMMAND_VECTOR, &[EventKind::COMMAND])?;
@@ -147,12 +144,9 @@ impl Hca {
     /// Fails unless the card has `offered` the `feature`.
     pub fn require(&self, offered: bool, feature: &'static str) -> Result<()> {
         if offered {
-            Ok(())
-        } else {
-            Err(Error::NotOffered {
-                feature,
-                firmware: self.firmware.fw_info.version.to_string(),
-            })
+            return Ok(());
         }
+        let firmware = self.firmware.fw_info.version.to_string();
+        Err(Error::NotOffered { feature, firmware })
     }
 }

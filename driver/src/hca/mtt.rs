@@ -26,11 +26,8 @@ impl Firmware {
         undo: &mut Undo,
     ) -> Result<PageTable> {
         let agreed = (start ^ memory.start).trailing_zeros();
-        let log_page = ((memory.end - memory.start)
-            .next_power_of_two()
-            .ilog2()
-            .min(agreed))
-        .clamp(LOG_PAGE_BYTES.into(), LOG_MAX_PAGE_BYTES);
+        let needed = (memory.end - memory.start).next_power_of_two().ilog2();
+        let log_page = u32::min(needed, agreed).clamp(LOG_PAGE_BYTES.into(), LOG_MAX_PAGE_BYTES);
         let first = memory.start >> log_page << log_page;
         let span = memory.end - first;
         let (pages, align) = (span.div_ceil(1 << log_page), self.sizes.mtt_align);
@@ -43,11 +40,7 @@ impl Firmware {
         })?;
         let offset = entries.start * MttEntry::BYTES as u64;
         let free = self.free_mtts.clone();
-
-        undo.push(move |_| {
-            lock(&free).give(entries);
-            Ok(())
-        });
+        undo.defer(move || lock(&free).give(entries));
 
         let table = self.tables.mtt_base * InitHca::BASE_UNIT + offset;
         for page in 0..pages {

@@ -66,9 +66,9 @@ impl Hca {
         };
         self.commands().run::<Sw2HwCq>(number, &context)?;
         undo.push(move |commands| {
-            commands
-                .hw2sw::<Hw2SwCq>(number)
-                .map(|()| event_loop.forget_cq(number))
+            commands.hw2sw::<Hw2SwCq>(number)?;
+            event_loop.forget_cq(number);
+            Ok(())
         });
         Ok(number)
     }

@@ -141,31 +141,23 @@ impl Profile {
         let bytes = |object: Object, entry_bytes: u16| {
             u64::from(tables.capacity(object)) * u64::from(entry_bytes)
         };
+        let extensions = bytes(Object::Qp, limits.qp_extension_entry_bytes);
+        let auxiliaries = bytes(Object::Qp, limits.qp_auxiliary_entry_bytes);
+        let rdb = bytes(Object::Qp, sizes.responder_entry_bytes) << sizes.log_responder_depth;
+        let srqs = bytes(Object::Srq, limits.srq_entry_bytes);
+        let mpts = bytes(Object::Mpt, limits.mpt_entry_bytes);
+        let mcg = 1 << (tables.log_multicast_entries + tables.log_multicast_entry_bytes);
         let shared: [ExtraTable; 10] = [
             (bytes(Object::Qp, limits.qp_entry_bytes), |t| &mut t.qp_base),
-            (bytes(Object::Qp, limits.qp_extension_entry_bytes), |t| {
-                &mut t.qp_extension_base
-            }),
-            (bytes(Object::Qp, limits.qp_auxiliary_entry_bytes), |t| {
-                &mut t.qp_auxiliary_base
-            }),
-            (
-                bytes(Object::Qp, sizes.responder_entry_bytes) << sizes.log_responder_depth,
-                |t| &mut t.responder_base,
-            ),
-            (bytes(Object::Srq, limits.srq_entry_bytes), |t| {
-                &mut t.srq_base
-            }),
+            (extensions, |t| &mut t.qp_extension_base),
+            (auxiliaries, |t| &mut t.qp_auxiliary_base),
+            (rdb, |t| &mut t.responder_base),
+            (srqs, |t| &mut t.srq_base),
             (bytes(Object::Cq, limits.cq_entry_bytes), |t| &mut t.cq_base),
             (bytes(Object::Eq, limits.eq_entry_bytes), |t| &mut t.eq_base),
-            (bytes(Object::Mpt, limits.mpt_entry_bytes), |t| {
-                &mut t.mpt_base
-            }),
+            (mpts, |t| &mut t.mpt_base),
             (self.mtts.end * MttEntry::BYTES as u64, |t| &mut t.mtt_base),
-            (
-                1 << (tables.log_multicast_entries + tables.log_multicast_entry_bytes),
-                |t| &mut t.multicast_base,
-            ),
+            (mcg, |t| &mut t.multicast_base),
         ];
         let mut all: Vec<ExtraTable> = (shared.iter().chain(extras))
             .map(|&(bytes, base)| (bytes.next_power_of_two().max(PAGE_BYTES as u64), base))
@@ -176,12 +168,8 @@ impl Profile {
             self.icm_bytes += bytes;
         }
         self.icm_bytes = self.icm_bytes.next_multiple_of(Icm::CHUNK_BYTES);
-        within(
-            "the context memory that Options asks for",
-            self.icm_bytes,
-            0,
-            limits.max_icm_bytes,
-        )?;
+        let what = "the context memory that Options asks for";
+        within(what, self.icm_bytes, 0, limits.max_icm_bytes)?;
         Ok(self)
     }
 }

@@ -6,7 +6,6 @@ use uhca_fw_cmds::context::PageTable;
 use uhca_fw_cmds::mthca::abi::{CreateCq, CreateQp, CreateSrq};
 use uhca_fw_cmds::uar::ArmDoorbell;
 
-use super::firmware::Firmware;
 use super::mpt::RingMapping;
 use super::undo::Undo;
 use crate::error::Result;
@@ -31,7 +30,7 @@ pub(crate) struct Mlx4Memory {
 }
 
 /// A new queue's memory, and a function that takes its number and gives what the data path needs.
-pub(crate) type Prepared<'a, A, T> = (QueueMemory<A>, Box<dyn FnOnce(u32) -> T + 'a>);
+pub(crate) type Prepared<'a, A, T> = Result<(QueueMemory<A>, Box<dyn FnOnce(u32) -> T + 'a>)>;
 
 pub(crate) struct CqParts {
     pub uar: u32,
@@ -41,33 +40,22 @@ pub(crate) struct CqParts {
 
 /// Every method that takes an [`Undo`] leaves on it what it has allocated.
 pub(crate) trait Provider: Send + Sync {
-    fn prepare_cq(
-        &self,
-        firmware: &Firmware,
-        ring: RingMapping,
-        undo: &mut Undo,
-    ) -> Result<Prepared<'static, CreateCq, CqParts>>;
+    fn prepare_cq(&self, ring: RingMapping, undo: &mut Undo) -> Prepared<'_, CreateCq, CqParts>;
 
     /// Writes the doorbell record that goes before a CQ's arm doorbell.
     fn record_arming(&self, record: &Dma, doorbell: &ArmDoorbell);
 
     /// Prepares an SRQ, whose data path needs its doorbell record.
-    fn prepare_srq(
-        &self,
-        firmware: &Firmware,
-        ring: RingMapping,
-        undo: &mut Undo,
-    ) -> Result<Prepared<'static, CreateSrq, Dma>>;
+    fn prepare_srq(&self, ring: RingMapping, undo: &mut Undo) -> Prepared<'_, CreateSrq, Dma>;
 
     /// Where a QP's send and receive queues start in its buffer.
     fn queue_offsets(&self, send: Geometry, receive: Geometry) -> (usize, usize);
 
     /// Prepares a QP, whose data path needs its send doorbell and its receive doorbell record.
-    fn prepare_qp<'a>(
-        &'a self,
-        firmware: &'a Firmware,
+    fn prepare_qp(
+        &self,
         ring: RingMapping,
         send_offset: usize,
         undo: &mut Undo,
-    ) -> Result<Prepared<'a, CreateQp, (SendFormat, Dma)>>;
+    ) -> Prepared<'_, CreateQp, (SendFormat, Dma)>;
 }

@@ -30,6 +30,14 @@ impl Undo {
         self.steps.push(Box::new(step));
     }
 
+    /// Adds a step that needs no command, and cannot fail.
+    pub fn defer(&mut self, step: impl FnOnce() + Send + Sync + 'static) {
+        self.push(move |_| {
+            step();
+            Ok(())
+        });
+    }
+
     /// Keeps `index` until every later step has run, and returns its value.
     pub fn keep_index(&mut self, index: Index) -> u32 {
         let value = index.index;
@@ -45,10 +53,7 @@ impl Undo {
 
     /// Keeps `resource` until every later step has run.
     pub fn keep(&mut self, resource: impl Send + Sync + 'static) {
-        self.push(move |_| {
-            drop(resource);
-            Ok(())
-        });
+        self.defer(move || drop(resource));
     }
 }
 

@@ -24,7 +24,7 @@ use uhca_fw_cmds::command::ClosePort;
 use uhca_fw_cmds::context::SpecialQps;
 
 use crate::error::Result;
-use crate::hca::{Commands, Hca, Undo};
+use crate::hca::{Hca, Undo};
 use crate::verbs::{Context, Pd};
 
 /// How long a close waits for the SA and peers to acknowledge our leaves.
@@ -39,10 +39,8 @@ pub(crate) struct MadPorts {
 impl MadPorts {
     /// The ports of the program's `context`.
     pub fn of(context: &Context) -> &[Arc<MadPort>] {
-        context
-            .management
-            .downcast_ref()
-            .map_or(&[], |own: &Self| &own.ports)
+        let own = context.management.downcast_ref::<Self>();
+        own.map_or(&[], |own| &own.ports)
     }
 
     /// Gives each port its QP0 and QP1, the agents that `register` adds, and then its link.
@@ -62,10 +60,7 @@ impl MadPorts {
             register(&mut port)?;
             let port = Arc::new(port);
             ports.push(port.clone());
-            undo.push(move |_| {
-                port.close();
-                Ok(())
-            });
+            undo.defer(move || port.close());
             hca.ops.start_port(commands, number, limits)?;
             undo.push(move |commands| commands.run::<ClosePort>(number.into(), &()));
         }
@@ -74,11 +69,10 @@ impl MadPorts {
             .iter()
             .for_each(|port| hca.event_loop.watch_port(Arc::<MadPort>::downgrade(port)));
         let (event_loop, leaving) = (hca.event_loop.clone(), ports.clone());
-        undo.push(move |_: &Commands| {
+        undo.defer(move || {
             let settled = || leaving.iter().all(|port| port.is_settled());
             // A failed card can send nothing more, and the close reports the failure.
             let _ = event_loop.wait(event_loop.deadline(LEAVE_TIMEOUT), settled);
-            Ok(())
         });
         Ok(Self { ports, _undo: undo })
     }

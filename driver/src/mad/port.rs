@@ -53,9 +53,8 @@ impl MadPort {
     /// Port `number` of the program's `context`.
     pub fn of(context: &Context, number: u8) -> Result<&Arc<Self>> {
         context.hca.port_limits(number)?;
-        let found = MadPorts::of(context)
-            .iter()
-            .find(|port| port.number == number);
+        let ports = MadPorts::of(context);
+        let found = ports.iter().find(|port| port.number == number);
         found.ok_or(Error::EthernetPort { port: number })
     }
 
@@ -143,11 +142,7 @@ impl MadPort {
             let (commands, port) = (io.hca.commands(), self.number);
             let others = commands.port_info(port)?.capabilities.get() & !capabilities;
             let settings = uhca_fw_cmds::port::PortSettings {
-                capabilities: if is_set {
-                    others | capabilities
-                } else {
-                    others
-                },
+                capabilities: others | if is_set { capabilities } else { 0 },
                 ..Default::default()
             };
             commands.run::<SetPort>(port.into(), &settings)
@@ -221,9 +216,7 @@ impl PortTask for MadPort {
 
     fn due(&self) -> Option<Duration> {
         let agents = *lock(&self.agents_due);
-        agents
-            .into_iter()
-            .chain(lock(&self.transactions).due())
-            .min()
+        let transactions = lock(&self.transactions).due();
+        agents.into_iter().chain(transactions).min()
     }
 }

@@ -70,14 +70,12 @@ impl MadQueues {
         let fit = |wanted: u32, most: u32| (wanted / shrink).clamp(1, most);
         let cq = Cq::new(pd.context(), depth.min(limits.cq_depth), None)?;
         let qp = |number: u32, qpn: Qpn, qkey: u32| {
+            let receive_depth = RECEIVE_DEPTHS[qpn.get() as usize];
             let options = QpOptions::default()
                 .port(port)
                 .qkey(qkey)
                 .send_depth(1 << fit(SEND_DEPTH, limits.send_depth).ilog2())
-                .receive_depth(fit(
-                    RECEIVE_DEPTHS[qpn.get() as usize],
-                    limits.receive_depth,
-                ));
+                .receive_depth(fit(receive_depth, limits.receive_depth));
             MadQp::new(pd, &cq, (number, qpn), options)
         };
         let mut qps = [
@@ -267,7 +265,6 @@ impl MadQp {
 
 /// The error for a refused post. We post only into room that a completion has made.
 fn refused(reason: Reason) -> Error {
-    Error::bad_answer(format!(
-        "completions after which a MAD's queue says: {reason}"
-    ))
+    let what = format!("completions after which a MAD's queue says: {reason}");
+    Error::bad_answer(what)
 }

@@ -101,11 +101,9 @@ impl PortSettings {
     /// The events for what has changed since `before`.
     pub fn changes_since(&self, before: &Self) -> impl Iterator<Item = Event> + use<> {
         let port = self.number;
+        let has_new_lids = (self.lid, self.lmc) != (before.lid, before.lmc);
         let changes = [
-            (
-                (self.lid, self.lmc) != (before.lid, before.lmc),
-                Event::LidChanged(port),
-            ),
+            (has_new_lids, Event::LidChanged(port)),
             (self.gid != before.gid, Event::GidChanged(port)),
             (self.pkeys != before.pkeys, Event::PkeysChanged(port)),
             (self.sm_lid != before.sm_lid, Event::ManagerChanged(port)),

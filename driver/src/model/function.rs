@@ -1,5 +1,6 @@
 //! A model card as the driver's PCI function.
 
+use std::io;
 use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
@@ -22,10 +23,8 @@ const IOVA_RANGES: [Range<u64>; 2] = [0..0xfee0_0000, 0xfef0_0000..1 << 48];
 pub(crate) fn backend(slot: &Slot) -> Result<Backend> {
     // Two drivers on one card would each free memory that the other has given it.
     let claim = slot.claim().ok_or_else(|| {
-        Error::system(
-            "open the model card",
-            std::io::Error::other("it is open already; close that device first"),
-        )
+        let cause = io::Error::other("it is open already; close that device first");
+        Error::system("open the model card", cause)
     })?;
     let place = Scheduler::of(slot.fabric()).map(|scheduler| (scheduler.add(), scheduler));
     let function = Arc::new(ModelFunction {
@@ -36,17 +35,15 @@ pub(crate) fn backend(slot: &Slot) -> Result<Backend> {
         }),
         claim,
     });
-    Ok(match place {
-        Some((key, scheduler)) => (
-            function.clone(),
-            Arc::new(Stepped {
-                function,
-                scheduler,
-                key,
-            }),
-        ),
-        None => Threaded::backend(function, slot.clone()),
-    })
+    let Some((key, scheduler)) = place else {
+        return Ok(Threaded::backend(function, slot.clone()));
+    };
+    let runtime = Stepped {
+        function: function.clone(),
+        scheduler,
+        key,
+    };
+    Ok((function, Arc::new(runtime)))
 }
 
 impl Clock for Slot {
@@ -176,13 +173,8 @@ impl Function for ModelFunction {
         // bytes that no posted request names. Where the model's pages are larger than this host's,
         // those around a user's region may be missing, but no key lets the card reach them.
         let memory = unsafe { HostMemory::from_raw(memory, len) };
-        let refused = |cause| {
-            Error::system(
-                format!("map {len} bytes for the model card"),
-                std::io::Error::other(cause),
-            )
-        };
-        self.slot.map_dma(iova, memory).map_err(refused)
+        let mapped = self.slot.map_dma(iova, memory).map_err(io::Error::other);
+        mapped.map_err(|cause| Error::system(format!("map {len} bytes for the model card"), cause))
     }
 
     fn unmap_dma(&self, iova: u64, len: usize) -> Result<()> {

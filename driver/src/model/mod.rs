@@ -19,7 +19,6 @@ mod spec_from_report;
 mod stepped;
 
 use std::any::Any;
-
 use std::path::Path;
 use std::time::Duration;
 

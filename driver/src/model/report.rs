@@ -145,9 +145,8 @@ impl TryFrom<Vec<String>> for Hex {
             )),
         };
         let words = lines.iter().flat_map(|line| line.split_whitespace());
-        Ok(Self(
-            words.map(word).collect::<Result<Vec<_>, _>>()?.concat(),
-        ))
+        let words: Vec<_> = words.map(word).collect::<Result<_, _>>()?;
+        Ok(Self(words.concat()))
     }
 }
 

@@ -32,23 +32,19 @@ impl ReportFile {
         let mut spec = self.spec_from_config_space()?;
         let family = spec.family;
         spec.firmware = Firmware::decode_for(family, &self.required::<Firmware>(Opcode::QUERY_FW)?);
-        let Firmware {
-            clear_interrupt,
-            error_buffer,
-            eq_arm,
-            eq_consumers,
-            ..
-        } = &mut spec.firmware;
-        for address in [clear_interrupt, error_buffer, eq_arm, eq_consumers] {
+        let firmware = &mut spec.firmware;
+        for address in [
+            &mut firmware.clear_interrupt,
+            &mut firmware.error_buffer,
+            &mut firmware.eq_arm,
+            &mut firmware.eq_consumers,
+        ] {
             *address %= pci::REGISTER_BAR_BYTES as u64;
         }
 
         let mut limits = DeviceLimits::decode_for(family, &raw_limits);
         let named = limits.encode_for(family);
-        let unnamed = raw_limits
-            .iter()
-            .zip(named)
-            .map(|(&raw, named)| (raw & !named).get());
+        let unnamed = std::iter::zip(&raw_limits, named).map(|(&raw, named)| (raw & !named).get());
         spec.empty_claims = (0..).step_by(size_of::<Word>()).zip(unnamed).collect();
         limits.log_uar_mib =
             (limits.log_uar_mib).min(LOG_DOORBELL_MIB - u8::from(limits.blueflame));
@@ -70,9 +66,8 @@ impl ReportFile {
         let bytes = &self.config_space.0;
         if bytes.len() != usize::from(config::BYTES) {
             let (len, whole) = (bytes.len(), config::BYTES);
-            return Err(Damaged(format!(
-                "its `config_space` has {len} bytes, not {whole}"
-            )));
+            let how = format!("its `config_space` has {len} bytes, not {whole}");
+            return Err(Damaged(how));
         }
         let byte = |at: u16| {
             let byte = bytes.get(usize::from(at)).copied();
@@ -102,13 +97,9 @@ impl ReportFile {
         let answer =
             answers.find(|answer| answer.command == command && answer.modifier == modifier);
         let whole = |bytes: &[u8]| {
-            let len = bytes.len();
-            L::Raw::read_from_bytes(bytes).map_err(|_| {
-                Damaged(format!(
-                    "its answer to {command} has {len} bytes, not {}",
-                    L::BYTES
-                ))
-            })
+            let (len, whole) = (bytes.len(), L::BYTES);
+            let how = format!("its answer to {command} has {len} bytes, not {whole}");
+            L::Raw::read_from_bytes(bytes).map_err(|_| Damaged(how))
         };
         answer.map(|answer| whole(&answer.bytes.0)).transpose()
     }

@@ -72,10 +72,8 @@ impl Pci {
             .map_err(|why| Error::unsupported(address, vendor_id, device_id, why))?;
         let registers = function.map_bar(pci::REGISTER_BAR)?;
         if registers.len() < pci::REGISTER_BAR_BYTES {
-            return Err(Error::bad_answer(format!(
-                "a register BAR of {} bytes",
-                registers.len()
-            )));
+            let what = format!("a register BAR of {} bytes", registers.len());
+            return Err(Error::bad_answer(what));
         }
         let doorbells = function.map_bar(pci::DOORBELL_BAR)?;
         let memory = Pool::new(function.clone());
@@ -98,9 +96,8 @@ impl Pci {
 
     pub fn config<const N: usize>(&self, offset: u16) -> Result<[u8; N]> {
         let mut bytes = [0; N];
-        self.function
-            .read_config(offset, &mut bytes)
-            .map(|()| bytes)
+        self.function.read_config(offset, &mut bytes)?;
+        Ok(bytes)
     }
 
     /// Lets the card do DMA, or not, and returns whether it then can.

@@ -66,10 +66,8 @@ struct ArenaBlock {
 
 impl Pool {
     pub fn new(function: Arc<dyn Function>) -> Self {
-        let usable = function
-            .iova_ranges()
-            .into_iter()
-            .map(|range| range.start.max(FIRST_IOVA)..range.end);
+        let ranges = function.iova_ranges().into_iter();
+        let usable = ranges.map(|range| range.start.max(FIRST_IOVA)..range.end);
         let iovas = Mutex::new(RangeAllocator::of(usable.filter(|range| !range.is_empty())));
         Self(Arc::new(Shared {
             function,
@@ -132,36 +130,27 @@ impl Pool {
 
     fn allocate_in_arena(&self, len: usize, align: usize) -> Result<Dma> {
         let mut arenas = lock(&self.0.arenas);
+        let bytes = len.next_multiple_of(align) as u64;
         let offsets = loop {
-            if let Some(offsets) = arenas
-                .free
-                .take(len.next_multiple_of(align) as u64, align as u64)
-            {
+            if let Some(offsets) = arenas.free.take(bytes, align as u64) {
                 break offsets;
             }
             let first = arenas.made * 2 * ARENA_BYTES as u64;
-            arenas
-                .open
-                .insert(first, (self.map_new(ARENA_BYTES, false)?, 0));
+            let arena = self.map_new(ARENA_BYTES, false)?;
+            arenas.open.insert(first, (arena, 0));
             arenas.free.give(first..first + ARENA_BYTES as u64);
             arenas.made += 1;
         };
         let (first, (arena, blocks)) = arenas.of(&offsets);
         *blocks += 1;
         let block = arena.part((offsets.start - first) as usize, len);
+        let pool = self.0.clone();
+        let owner = Arc::new(ArenaBlock { pool, offsets });
         // SAFETY: the block lies in an open arena and is nobody else's; the card was done with
         // whatever was here before that block was dropped. An `ArenaBlock` keeps its arena open.
         unsafe {
             block.start().write_bytes(0, len);
-            Ok(Dma::new(
-                block.start(),
-                len,
-                block.iova(),
-                Arc::new(ArenaBlock {
-                    pool: self.0.clone(),
-                    offsets,
-                }),
-            ))
+            Ok(Dma::new(block.start(), len, block.iova(), owner))
         }
     }
 
@@ -214,10 +203,8 @@ impl Pool {
         let align = (len as u64).next_power_of_two().min(MAX_ALIGN);
         let iovas = lock(&self.0.iovas).take(like % align + len as u64, align);
         let no_room = || {
-            Error::system(
-                format!("map {len} bytes for the card"),
-                std::io::Error::other("the IOMMU has no room; free some memory"),
-            )
+            let cause = std::io::Error::other("the IOMMU has no room; free some memory");
+            Error::system(format!("map {len} bytes for the card"), cause)
         };
         let iovas = iovas.ok_or_else(no_room)?;
         let (function, iova) = (&self.0.function, iovas.end - len as u64);
@@ -235,31 +222,22 @@ impl Pool {
             return Err(error);
         }
         lock(&self.0.mapped).insert(iova, len);
+        let owner = Arc::new(Mapping {
+            pool: self.0.clone(),
+            iova,
+            iovas,
+            pages,
+        });
         // SAFETY: the caller vouches for the memory.
-        Ok(unsafe {
-            Dma::new(
-                start,
-                len,
-                iova,
-                Arc::new(Mapping {
-                    pool: self.0.clone(),
-                    iova,
-                    iovas,
-                    pages,
-                }),
-            )
-        })
+        Ok(unsafe { Dma::new(start, len, iova, owner) })
     }
 }
 
 impl Arenas {
     /// The arena that `offsets` are in, and its first offset.
     fn of(&mut self, offsets: &Range<u64>) -> (u64, &mut (Dma, usize)) {
-        let (first, arena) = self
-            .open
-            .range_mut(..=offsets.start)
-            .next_back()
-            .expect("a place is in an open arena");
+        let found = self.open.range_mut(..=offsets.start).next_back();
+        let (first, arena) = found.expect("a place is in an open arena");
         (*first, arena)
     }
 }

@@ -21,9 +21,8 @@ impl Pci {
         let offsets = header.chain([(config::COMMAND, size_of::<u16>())]);
         let save = |(offset, len): (u16, usize)| {
             let mut bytes = vec![0; len];
-            self.function
-                .read_config(offset, &mut bytes)
-                .map(|()| (offset, bytes))
+            self.function.read_config(offset, &mut bytes)?;
+            Ok((offset, bytes))
         };
         let saved: Vec<(u16, Vec<u8>)> = offsets.map(save).collect::<Result<_>>()?;
         let express = express::Saved::take(self)?;
@@ -33,10 +32,8 @@ impl Pci {
         self.runtime.sleep(pci::RESET_TIME);
         // vfio-pci answers for the ids itself, so they say nothing of the card; the class does.
         let answers = || {
-            Ok(
-                (u32::from_le_bytes(self.config(config::REVISION_AND_CLASS)?) != pci::ALL_ONES)
-                    .then_some(()),
-            )
+            let class = u32::from_le_bytes(self.config(config::REVISION_AND_CLASS)?);
+            Ok((class != pci::ALL_ONES).then_some(()))
         };
         self.poll(RETURN_TIME, answers)?.ok_or(Error::CardGone)?;
         if let Some(express) = express {

@@ -57,12 +57,8 @@ impl Geometry {
         offset: usize,
         skipped: usize,
     ) -> DmaRing<LEAST> {
-        DmaRing::new(
-            &buffer.part(offset, self.bytes()),
-            self.entries,
-            self.stride,
-            skipped,
-        )
+        let memory = buffer.part(offset, self.bytes());
+        DmaRing::new(&memory, self.entries, self.stride, skipped)
     }
 
     /// As a context has them: log2 of the entries, and of the stride's 16-byte units.

@@ -102,10 +102,7 @@ impl Refused {
 /// Why a request was not posted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
-#[allow(
-    missing_docs,
-    reason = "each message says what its variant and fields are"
-)]
+#[allow(missing_docs, reason = "each variant's message documents it")]
 pub enum Reason {
     #[error("the queue is full; poll its CQ to make room, or make it deeper")]
     QueueFull,

@@ -54,10 +54,7 @@ impl PathQuery {
             self.qos_class.map(|_| Record::BY_QOS_CLASS),
         ];
         let always = Record::BY_SGID | Record::BY_PKEY | Record::BY_REVERSIBLE | Record::BY_PATHS;
-        let mask = given
-            .into_iter()
-            .flatten()
-            .fold(always, |mask, bit| mask | bit);
+        let mask = given.iter().flatten().fold(always, |mask, bit| mask | bit);
         Ok(Mad::query(method::GET, mask, &record))
     }
 }
@@ -141,10 +138,8 @@ impl MadPort {
         };
         let request = query.request(&self.settings())?;
         let read = |port: &Self, record: Result<mad::PathRecord>| {
-            on_done(
-                port,
-                record.and_then(|record| PathRecord::read(&record, &port.settings())),
-            );
+            let path = record.and_then(|record| PathRecord::read(&record, &port.settings()));
+            on_done(port, path);
         };
         self.query_sa(request, query.patience, explain, read)
             .map(drop)

@@ -64,10 +64,8 @@ pub(super) fn within_time<T>(waited: Result<T>, otherwise: &str) -> Checked<T> {
 pub(super) fn succeed(cq: &mut Cq, what: &str) -> Checked<Completion> {
     let done = within_time(cq.wait(TIMEOUT), &format!("{what} did not complete"))?;
     require(done.status == Status::Success, || {
-        format!(
-            "{what} failed, with vendor error {:#04x}: {}",
-            done.vendor_error, done.status
-        )
+        let (code, status) = (done.vendor_error, done.status);
+        format!("{what} failed, with vendor error {code:#04x}: {status}")
     })?;
     Ok(done)
 }
@@ -90,9 +88,8 @@ impl Loopback {
     }
 
     pub fn qp<T: Transport>(&self) -> Checked<Qp<T>> {
-        Ok(self
-            .pd
-            .create_qp(&self.sent, &self.received, &self.options)?)
+        let (sent, received) = (&self.sent, &self.received);
+        Ok(self.pd.create_qp(sent, received, &self.options)?)
     }
 
     pub fn connect<T: Connected>(&self, mut far: Qp<T>) -> Checked<(Qp<T>, Qp<T>)> {
@@ -121,9 +118,8 @@ impl Loopback {
         self.target.read(place.start, &mut found)?;
         if let Some(at) = (0..found.len()).find(|&at| found[at] != expected[at]) {
             let (found, expected, len) = (found[at], expected[at], place.len());
-            return Err(
-                format!("byte {at} of {len} arrived as {found:#04x}, not {expected:#04x}").into(),
-            );
+            let why = format!("byte {at} of {len} arrived as {found:#04x}, not {expected:#04x}");
+            return Err(why.into());
         }
         Ok(self.target.write(0, &vec![0; place.end])?)
     }

@@ -127,17 +127,12 @@ impl Run<'_> {
         let link = link.map(|link| format!(", on PCIe at {}", link.negotiated));
         let (card, vendor, device) = (pci.card.name, pci.vendor_id, pci.device_id);
         self.report.card = Some(card.into());
-        self.pass(
-            "config-space",
-            format!(
-                "{vendor:04x}:{device:04x} ({card}){}",
-                link.unwrap_or_default()
-            ),
-        );
+        let link = link.unwrap_or_default();
+        let detail = format!("{vendor:04x}:{device:04x} ({card}){link}");
+        self.pass("config-space", detail);
 
-        let outcome = self
-            .bring_up(pci)
-            .and_then(|device| self.use_and_close(device));
+        let device = self.bring_up(pci);
+        let outcome = device.and_then(|device| self.use_and_close(device));
         // The bus's errors show here. If it cannot be read, the step that failed has said why.
         self.report.config_space_after = config_space(&*function).unwrap_or_default();
         outcome
@@ -208,17 +203,12 @@ impl Run<'_> {
         );
         self.pass("link", detail);
 
-        let _role = self
-            .manage(device, linked.number)
-            .map_err(StepFailure::at("manager"))?;
-        let is_active = |port: &Port| port.state == PortState::Active;
-        let port = self
-            .await_port(device, &ports, is_active)
-            .map_err(StepFailure::at("manager"))?;
-        self.pass(
-            "manager",
-            format!("port {} is active, with LID {}", port.number, port.lid),
-        );
+        let role = self.manage(device, linked.number);
+        let _role = role.map_err(StepFailure::at("manager"))?;
+        let port = self.await_port(device, &ports, |port| port.state == PortState::Active);
+        let port = port.map_err(StepFailure::at("manager"))?;
+        let detail = format!("port {} is active, with LID {}", port.number, port.lid);
+        self.pass("manager", detail);
 
         for (name, check) in VERBS {
             self.record_result(name, check(device, &port).map(String::from))?;
@@ -241,7 +231,11 @@ impl Run<'_> {
         };
         let awaited = || Some(best().ok().filter(|port| !ready(port))?.number);
         device.wait_for_ports(self.settings.wait, POLL_INTERVAL, awaited, |_| ())?;
-        best()
+        // The link may have gone again since the last look.
+        match best()? {
+            port if ready(&port) => Ok(port),
+            port => port.active(),
+        }
     }
 }
 

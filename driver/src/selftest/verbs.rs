@@ -47,11 +47,8 @@ pub(super) fn doorbell(device: &Device, port: u8) -> Checked {
         channel.wait(TIMEOUT),
         "commands through BAR 0 work, but doorbells in BAR 2 had no effect",
     )?;
-    let status = within_time(
-        loopback.sent.wait(TIMEOUT),
-        "an event came, but no completion",
-    )?
-    .status;
+    let done = loopback.sent.wait(TIMEOUT);
+    let status = within_time(done, "an event came, but no completion")?.status;
     require(status == Status::Flushed, || {
         format!("a failed QP's request was not flushed, but ended with: {status}")
     })?;
@@ -63,13 +60,8 @@ fn send(device: &Device, port: &Port) -> Checked<&'static str> {
     let (mut near, mut far) = loopback.pair::<Rc>()?;
     loopback.send(&mut near, &mut far)?;
     far.post_receive(loopback.room()?, 0)?;
-    post!(
-        near,
-        send(
-            Inline(&pattern(SHORT)),
-            Request::new(0).immediate(IMMEDIATE)
-        )
-    );
+    let request = Request::new(0).immediate(IMMEDIATE);
+    post!(near, send(Inline(&pattern(SHORT)), request));
     loopback.delivered(0..SHORT, Some(IMMEDIATE))?;
     Ok("from memory, and inline with an immediate")
 }
@@ -81,10 +73,8 @@ fn events(device: &Device, port: &Port) -> Checked<&'static str> {
     let (mut near, mut far) = loopback.pair::<Rc>()?;
     far.post_receive(loopback.room()?, 0)?;
     loopback.received.arm(Trigger::Solicited);
-    post!(
-        near,
-        send(loopback.data(SHORT)?, Request::new(0).solicited())
-    );
+    let request = Request::new(0).solicited();
+    post!(near, send(loopback.data(SHORT)?, request));
     let event = channel.wait(TIMEOUT);
     loopback.delivered(0..SHORT, None)?;
     within_time(event, "a solicited message came, but raised no event")?;
@@ -94,10 +84,8 @@ fn events(device: &Device, port: &Port) -> Checked<&'static str> {
 fn write(device: &Device, port: &Port) -> Checked<&'static str> {
     let mut loopback = Loopback::new(device, port.number, Access::REMOTE_WRITE)?;
     let (mut near, mut far) = loopback.pair::<Rc>()?;
-    post!(
-        near,
-        write(loopback.data(LONG)?, loopback.target.remote(), 0)
-    );
+    let target = loopback.target.remote();
+    post!(near, write(loopback.data(LONG)?, target, 0));
     succeed(&mut loopback.sent, "the write")?;
     loopback.arrived(0..LONG)?;
     loopback.write(&mut near, &mut far)?;
@@ -122,10 +110,8 @@ fn atomics(device: &Device, port: &Port) -> Checked<&'static str> {
     loopback.source.write(0, &FIRST.to_ne_bytes())?;
     post!(near, fetch_add(target.span(..8)?, counter, 1, 0));
     succeed(&mut loopback.sent, "the fetch-and-add")?;
-    post!(
-        near,
-        compare_swap(target.span(8..16)?, counter, FIRST + 1, LAST, 0)
-    );
+    let second = target.span(8..16)?;
+    post!(near, compare_swap(second, counter, FIRST + 1, LAST, 0));
     succeed(&mut loopback.sent, "the compare-and-swap")?;
 
     let mut found = [[0; 8]; 3];
@@ -141,12 +127,8 @@ fn atomics(device: &Device, port: &Port) -> Checked<&'static str> {
 fn shared_receive_queue(device: &Device, port: &Port) -> Checked<&'static str> {
     let mut loopback = Loopback::new(device, port.number, Access::empty())?;
     let mut srq = loopback.pd.create_srq(1, 1)?;
-    let far = (loopback.pd).create_qp_with_srq(
-        &loopback.sent,
-        &loopback.received,
-        &srq,
-        &loopback.options,
-    )?;
+    let (sent, received) = (&loopback.sent, &loopback.received);
+    let far = (loopback.pd).create_qp_with_srq(sent, received, &srq, &loopback.options)?;
     let (mut near, _far) = loopback.connect::<Rc>(far)?;
     srq.post(loopback.room()?, 0)?;
     post!(near, send(loopback.data(LONG)?, 0));
@@ -180,16 +162,8 @@ fn datagram(device: &Device, port: &Port) -> Checked<&'static str> {
     let mut loopback = Loopback::new(device, port.number, Access::empty())?;
     let (mut near, far) = loopback.datagram_pair()?;
     let address = loopback.pd.create_ah(port.number, &Path::to(port.lid))?;
-    post!(
-        near,
-        send_to(
-            loopback.data(SHORT)?,
-            &address,
-            far.qpn(),
-            loopback.options.qkey,
-            0
-        )
-    );
+    let (data, qkey) = (loopback.data(SHORT)?, loopback.options.qkey);
+    post!(near, send_to(data, &address, far.qpn(), qkey, 0));
     loopback.delivered(GRH..GRH + SHORT, None)?;
     Ok("a datagram")
 }
@@ -205,10 +179,8 @@ fn multicast(device: &Device, port: &Port) -> Checked<&'static str> {
     let membership = far.join(&JoinOptions::of(Gid::new(PREFIX, port.guid)))?;
     let group = membership.wait()?;
     let address = loopback.pd.create_ah(port.number, &group.path)?;
-    post!(
-        near,
-        send_to(loopback.data(SHORT)?, &address, Group::QPN, group.qkey, 0)
-    );
+    let data = loopback.data(SHORT)?;
+    post!(near, send_to(data, &address, Group::QPN, group.qkey, 0));
     loopback.delivered(GRH..GRH + SHORT, None)?;
     membership.leave()?;
     Ok("joined a new group, heard it and left")

@@ -56,11 +56,8 @@ fn thread_can_format() -> bool {
 fn filter(given: &str) -> Result<EnvFilter, String> {
     // Raw words come only when named. Of two directives for one target, the later counts.
     let mut filter = EnvFilter::new("uhca::raw=off");
-    for directive in given
-        .split(',')
-        .map(str::trim)
-        .filter(|part| !part.is_empty())
-    {
+    let directives = given.split(',').map(str::trim);
+    for directive in directives.filter(|part| !part.is_empty()) {
         // `EnvFilter` takes any lone word for a target, so a misspelt level would show nothing.
         let is_target = directive.starts_with("uhca") || directive.contains(['=', ':', '[']);
         if !is_target && directive.parse::<LevelFilter>().is_err() {

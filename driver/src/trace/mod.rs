@@ -80,9 +80,9 @@ impl Tracer {
     }
 
     pub fn enter(&self, stage: Stage) {
-        self.observer
-            .get()
-            .inspect(|observer| observer.enter(stage));
+        if let Some(observer) = self.observer.get() {
+            observer.enter(stage);
+        }
     }
 
     pub fn is_on(&self, kind: Kind) -> bool {
@@ -109,9 +109,9 @@ impl Tracer {
             bytes: &parts.concat(),
         };
         let now = (self.clock)();
-        self.observer
-            .get()
-            .inspect(|observer| observer.see(now, item));
+        if let Some(observer) = self.observer.get() {
+            observer.see(now, item);
+        }
         let (card, now) = (&self.name, now.as_secs_f64());
         if kind.is_control() {
             tracing::debug!(target: DECODED, "{card} {now:.6} {item}");

@@ -1,11 +1,10 @@
 //! Address handles, and what a peer must know of a QP.
 
-use uhca_fw_cmds::Layout;
-use uhca_fw_cmds::wqe::DatagramSegment;
 use uhca_ib_wire::{Lid, Mtu, Path, Psn, Qpn};
 
 use super::pd::Pd;
 use crate::error::Result;
+use crate::hca::AddressVector;
 
 settings! {
     /// What one end of a connection must tell the other. See [`Qp::endpoint`](crate::Qp::endpoint).
@@ -28,7 +27,7 @@ settings! {
 #[doc(alias = "ibv_ah")]
 pub struct Ah {
     /// The address vector, less its QPN and Q_Key.
-    pub(super) segment: <DatagramSegment as Layout>::Raw,
+    pub(super) segment: AddressVector,
     pub(super) device: u32,
 }
 

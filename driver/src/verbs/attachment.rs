@@ -1,6 +1,5 @@
 //! UD QPs that receive a multicast group.
 
-use std::fmt;
 use std::sync::Arc;
 
 use uhca_fw_cmds::multicast::Member;
@@ -30,23 +29,15 @@ impl Attachable {
             return Err(Error::NotMulticast { gid: mgid });
         }
         let (firmware, mut undo) = (hca.firmware.clone(), hca.firmware.undo());
-        firmware.mcg.attach(
-            mgid,
-            Member {
-                blocks_loopback: self.0.blocks_loopback,
-                ..Member::new(qpn)
-            },
-        )?;
+        let member = Member {
+            blocks_loopback: self.0.blocks_loopback,
+            ..Member::new(qpn)
+        };
+        firmware.mcg.attach(mgid, member)?;
         undo.keep(self.clone());
         undo.push(move |_| firmware.mcg.detach(mgid, qpn));
         Ok(Attachment { mgid, _undo: undo })
     }
 }
 
-impl fmt::Debug for Attachment {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Attachment")
-            .field(&format_args!("{}", self.mgid))
-            .finish()
-    }
-}
+impl_debug!(Attachment, |it| format_args!("{}", it.mgid));

@@ -68,12 +68,8 @@ pub(super) fn check(hca: &Hca, service: Service, options: &QpOptions, has_srq: b
     let can_block = limits.blocks_loopback || !options.block_loopback;
     hca.require(can_block, "QPs that are spared their own multicast")?;
     if !has_srq {
-        within(
-            "receive_depth",
-            options.receive_depth,
-            1,
-            limits.receive_depth,
-        )?;
+        let most = limits.receive_depth;
+        within("receive_depth", options.receive_depth, 1, most)?;
         within("max_recv_sge", options.max_recv_sge, 1, limits.max_recv_sge)?;
     }
     Ok(())

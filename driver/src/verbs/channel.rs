@@ -1,7 +1,6 @@
 //! Queues of notifications that `poll`, `epoll` and async runtimes can wait on.
 
 use std::collections::VecDeque;
-use std::fmt;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
@@ -14,7 +13,7 @@ use crate::error::{Error, Result};
 use crate::hca::{CqId, Subscriber};
 use crate::sync::lock;
 
-/// How many notifications an unread inbox keeps. The oldest go first.
+/// How many notifications an unread channel keeps. The oldest go first.
 const CAPACITY: usize = 1 << 16;
 
 /// Notifications from a device, oldest first.
@@ -23,7 +22,7 @@ const CAPACITY: usize = 1 << 16;
 /// is level- or edge-triggered. On a stepped model fabric, where nothing moves by itself, use
 /// [`EventChannel::wait`] instead.
 pub struct EventChannel<T> {
-    pub(crate) queue: Arc<InboxQueue<T>>,
+    pub(crate) queue: Arc<ChannelQueue<T>>,
     context: Arc<Context>,
 }
 
@@ -31,14 +30,14 @@ pub struct EventChannel<T> {
 #[doc(alias = "ibv_comp_channel")]
 pub type Channel = EventChannel<CqId>;
 
-pub(crate) struct InboxQueue<T> {
+pub(crate) struct ChannelQueue<T> {
     items: Mutex<VecDeque<T>>,
     /// Counts 1 while there are items. It changes only under their lock, so its calls cannot fail.
     readable: OwnedFd,
     diversion: OnceLock<Box<dyn Fn(T) + Send + Sync>>,
 }
 
-impl<T: Send> Subscriber<T> for InboxQueue<T> {
+impl<T: Send> Subscriber<T> for ChannelQueue<T> {
     fn push(&self, item: T) {
         if let Some(diversion) = self.diversion.get() {
             return diversion(item);
@@ -53,7 +52,7 @@ impl<T: Send> Subscriber<T> for InboxQueue<T> {
     }
 }
 
-impl<T> InboxQueue<T> {
+impl<T> ChannelQueue<T> {
     fn pop(&self) -> Option<T> {
         let mut items = lock(&self.items);
         if items.len() == 1 {
@@ -68,7 +67,7 @@ impl<T> EventChannel<T> {
         let readable = eventfd(0, EventfdFlags::NONBLOCK | EventfdFlags::CLOEXEC);
         let readable = readable.map_err(|cause| Error::system("make an eventfd", cause))?;
         Ok(Self {
-            queue: Arc::new(InboxQueue {
+            queue: Arc::new(ChannelQueue {
                 items: Mutex::default(),
                 readable,
                 diversion: OnceLock::new(),
@@ -114,11 +113,8 @@ impl Channel {
     /// Makes a completion queue that reports here each time that it is armed and has a completion.
     pub fn create_cq(&self, depth: u32) -> Result<Cq> {
         let queue = self.queue.clone();
-        Cq::new(
-            &self.context,
-            depth,
-            Some(Box::new(move |cq| queue.push(cq))),
-        )
+        let notify = move |cq| queue.push(cq);
+        Cq::new(&self.context, depth, Some(Box::new(notify)))
     }
 }
 
@@ -134,8 +130,4 @@ impl<T> AsRawFd for EventChannel<T> {
     }
 }
 
-impl<T> fmt::Debug for EventChannel<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Inbox").field(&self.queue.readable).finish()
-    }
-}
+impl_debug!(EventChannel<T>, |channel| channel.queue.readable);

@@ -26,7 +26,6 @@ pub(crate) use attachment::Attachable;
 pub use attachment::Attachment;
 pub use attributes::{Attributes, QpOptions};
 pub(crate) use capacity::round_up;
-pub(crate) use channel::InboxQueue;
 pub use channel::{Channel, EventChannel};
 pub use completion::{Completion, Sender, Status};
 pub(crate) use context::Context;

@@ -201,20 +201,14 @@ fn build_mailbox(
         within(what, depth.unwrap_or(0), 0, most)
             .map(|()| depth.unwrap_or(0).next_power_of_two().ilog2() as u8)
     };
-    context.pkey_index = checked(
-        "pkey_index",
-        new.pkey_index,
-        ((1u16 << port.log_pkeys.min(7)) - 1) as u8,
-    )?;
+    let last_pkey = ((1u16 << port.log_pkeys.min(7)) - 1) as u8;
+    context.pkey_index = checked("pkey_index", new.pkey_index, last_pkey)?;
     context.rnr_delay = checked("min_rnr_timer", new.min_rnr_timer, MAX_TIMER_CODE)?;
     context.timeout = checked("timeout", new.timeout, MAX_TIMER_CODE)?;
     context.retries = checked("retries", new.retries, MAX_RETRIES)?;
     context.rnr_retries = checked("rnr_retries", new.rnr_retries, MAX_RETRIES)?;
-    context.log_responder_depth = log_depth(
-        "max_dest_rd_atomic",
-        new.max_dest_rd_atomic,
-        limits.max_dest_rd_atomic,
-    )?;
+    let (served, most_served) = (new.max_dest_rd_atomic, limits.max_dest_rd_atomic);
+    context.log_responder_depth = log_depth("max_dest_rd_atomic", served, most_served)?;
     context.log_requester_depth =
         log_depth("max_rd_atomic", new.max_rd_atomic, limits.max_rd_atomic)?;
     context.route = route.unwrap_or_default();
@@ -224,18 +218,13 @@ fn build_mailbox(
     context.send_psn = new.sq_psn.unwrap_or_default().get();
 
     let max_mtu = Mtu::from_code(port.max_mtu).unwrap_or(Mtu::B256);
+    let sizes = &hca.firmware.sizes;
     if let Some(mtu) = new.mtu {
-        within(
-            "the MTU",
-            mtu.bytes(),
-            Mtu::B256.bytes().into(),
-            max_mtu.bytes(),
-        )?;
-        (context.mtu, context.log_message_bytes) =
-            (mtu.code(), hca.firmware.sizes.log_message_bytes);
+        let least = Mtu::B256.bytes().into();
+        within("the MTU", mtu.bytes(), least, max_mtu.bytes())?;
+        (context.mtu, context.log_message_bytes) = (mtu.code(), sizes.log_message_bytes);
     } else if context.service == Service::UD {
-        (context.mtu, context.log_message_bytes) =
-            (max_mtu.code(), hca.firmware.sizes.log_datagram_bytes);
+        (context.mtu, context.log_message_bytes) = (max_mtu.code(), sizes.log_datagram_bytes);
     } else if context.service == Service::MLX {
         (context.mtu, context.log_message_bytes) = (max_mtu.code(), LOG_SPECIAL_MESSAGE_BYTES);
     }
@@ -284,15 +273,11 @@ fn build_mailbox(
 
 /// The card's values of the attributes that have been `set`.
 pub(crate) fn read_back(hca: &Hca, context: &QpContext, set: &Attributes) -> Attributes {
-    let sl = hca.ops.path_sl(context);
+    let path = path_of(&context.route).sl(hca.ops.path_sl(context));
     let held = Attributes {
         pkey_index: Some(context.pkey_index),
         qkey: Some(context.qkey),
-        path: Some(
-            path_of(&context.route)
-                .sl(sl)
-                .rate(set.path.and_then(|path| path.rate)),
-        ),
+        path: Some(path.rate(set.path.and_then(|path| path.rate))),
         mtu: Mtu::from_code(context.mtu),
         dest_qpn: Some(Qpn::new(context.peer)),
         rq_psn: Some(Psn::new(context.receive_psn)),

@@ -1,6 +1,5 @@
 //! Memory regions: memory that the card, or a peer, may touch at any time.
 
-use std::fmt;
 use std::ops::{Bound, RangeBounds};
 use std::sync::Arc;
 
@@ -102,23 +101,12 @@ impl Mr {
 
     #[inline]
     fn check(&self, offset: usize, len: usize) -> Result<()> {
-        within(
-            "the end of a range in a region",
-            offset.saturating_add(len),
-            0,
-            self.size() as u64,
-        )
+        let (end, size) = (offset.saturating_add(len), self.size() as u64);
+        within("the end of a range in a region", end, 0, size)
     }
 }
 
-impl fmt::Debug for Mr {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Mr")
-            .field("size", &self.size())
-            .field("remote", &self.remote())
-            .finish()
-    }
-}
+impl_debug!(Mr, |mr| { size: mr.size(), remote: mr.remote() });
 
 impl Span {
     /// Any address, length and key, for a QP of `pd`'s device: the raw post under the safe ones.

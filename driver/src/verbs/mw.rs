@@ -1,6 +1,5 @@
 //! Memory windows.
 
-use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -161,13 +160,8 @@ impl<T: Connected> Batch<'_, T> {
             bytes: bind.bytes,
             ..Default::default()
         };
-        self.local(
-            bind.kind,
-            SendOpcode::BIND,
-            Operation::Bind,
-            request,
-            segment.encode(),
-        )
+        let (kind, segment) = (bind.kind, segment.encode());
+        self.local(kind, SendOpcode::BIND, Operation::Bind, request, segment)
     }
 
     /// Adds a request that closes `window`, once the requests before it have ended.
@@ -226,16 +220,11 @@ impl<T: Connected> Batch<'_, T> {
         if !is_offered {
             return Err(Refused::new(Reason::NoWindows, ()));
         }
-        self.without_immediate(
-            opcode,
-            operation,
-            Request {
-                in_order: true,
-                ..request
-            },
-            segment,
-            (),
-        )
+        let request = Request {
+            in_order: true,
+            ..request
+        };
+        self.without_immediate(opcode, operation, request, segment, ())
     }
 }
 
@@ -263,14 +252,6 @@ impl Batch<'_, Rc> {
     }
 }
 
-impl fmt::Debug for Mw {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Mw").field("rkey", &self.raw.key).finish()
-    }
-}
+impl_debug!(Mw, |mw| { rkey: mw.raw.key });
 
-impl fmt::Debug for RawMw {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("RawMw").field("rkey", &self.key).finish()
-    }
-}
+impl_debug!(RawMw, |mw| { rkey: mw.key });

@@ -1,6 +1,5 @@
 //! Protection domains, and the memory that is registered in them.
 
-use std::fmt;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
@@ -92,21 +91,13 @@ impl Pd {
     pub fn buffers(&self, count: usize, bytes: usize) -> Result<Vec<Buffer>> {
         within("a buffer's size", bytes, 1, DataSegment::MAX_BYTES)?;
         let stride = bytes.next_multiple_of(ALIGN);
-        within(
-            "the number of buffers",
-            count,
-            1,
-            MAX_REGION_BYTES / stride as u64,
-        )?;
+        let most = MAX_REGION_BYTES / stride as u64;
+        within("the number of buffers", count, 1, most)?;
         let pool = &self.hca().pci().memory;
         let memory = pool.allocate_payload(count * stride, ALIGN)?;
         let region = self.new_region(memory.clone(), Access::empty(), true)?;
-        Ok(Buffer::cut(
-            &memory,
-            region.span(0, bytes as u32),
-            stride,
-            region,
-        ))
+        let first = region.span(0, bytes as u32);
+        Ok(Buffer::cut(&memory, first, stride, region))
     }
 
     /// Makes a zeroed region of `bytes`, which a peer may use as `access` says.
@@ -191,31 +182,27 @@ impl Pd {
         replaces: Option<Arc<MptEntry>>,
     ) -> Result<Arc<Region>> {
         let (hca, access) = (self.hca(), rights.remote);
-        hca.require(
-            hca.limits.atomics || !access.contains(Access::REMOTE_ATOMIC),
-            "atomics",
-        )?;
+        let needs_atomics = access.contains(Access::REMOTE_ATOMIC);
+        hca.require(hca.limits.atomics || !needs_atomics, "atomics")?;
         let rights = Rights {
             bind: rights.bind && (hca.limits.windows || hca.limits.type_1_windows),
             local_read: true,
             local_write: rights.local_write,
             remote_read: access.contains(Access::REMOTE_READ),
             remote_write: access.contains(Access::REMOTE_WRITE),
-            atomic: access.contains(Access::REMOTE_ATOMIC),
+            atomic: needs_atomics,
             ..Default::default()
         };
         let mut undo = self.undo();
-        let entry = hca.firmware.register(
-            undo.keep_dma(&memory),
-            MptParams {
-                pd: self.number(),
-                start: address,
-                rights,
-                exclusive,
-                replaces,
-            },
-            &mut undo,
-        )?;
+        let params = MptParams {
+            pd: self.number(),
+            start: address,
+            rights,
+            exclusive,
+            replaces,
+        };
+        let buffer = undo.keep_dma(&memory);
+        let entry = hca.firmware.register(buffer, params, &mut undo)?;
         Ok(Arc::new(Region {
             memory,
             address,
@@ -227,8 +214,4 @@ impl Pd {
     }
 }
 
-impl fmt::Debug for Pd {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Pd").field(&self.number()).finish()
-    }
-}
+impl_debug!(Pd, |pd| pd.number());

@@ -1,6 +1,5 @@
 //! Queue pairs, and taking them through their states.
 
-use std::fmt;
 use std::sync::Arc;
 
 use uhca_ib_wire::transport::{MAX_RETRIES, RNR_RETRY_FOREVER};
@@ -144,11 +143,8 @@ impl<T: Transport> Qp<T> {
             return Ok((QpState::Reset, Attributes::default()));
         }
         let (state, context) = self.send.qp.query()?;
-
-        Ok((
-            state,
-            read_back(self.send.qp.hca(), &context, &self.attributes),
-        ))
+        let attributes = read_back(self.send.qp.hca(), &context, &self.attributes);
+        Ok((state, attributes))
     }
 
     /// Moves it to the state `to`, which may be the one that it is in, and sets `attributes`.
@@ -204,25 +200,22 @@ impl<T: Transport> Qp<T> {
         states: &[QpState],
         attributes: &Attributes,
     ) -> Result<()> {
-        let QpOptions {
-            port, access, qkey, ..
-        } = self.options;
+        let options = &self.options;
         let fresh = Attributes::default()
-            .port(port)
+            .port(options.port)
             .pkey_index(0)
-            .access(access)
-            .qkey(qkey);
+            .access(options.access)
+            .qkey(options.qkey);
         let mut left = match self.state {
             QpState::Reset => attributes.or(&fresh.only(fields_of(T::SERVICE))),
             _ => *attributes,
         };
         let (shared, mut changes) = (&self.send.qp, Vec::<Change>::new());
         for &to in states {
-            let (from, set) = changes
-                .last()
-                .map_or((self.state, self.attributes), |last| {
-                    (last.to, last.attributes)
-                });
+            let (from, set) = match changes.last() {
+                Some(last) => (last.to, last.attributes),
+                None => (self.state, self.attributes),
+            };
             if from == to && to == QpState::Init && left.port.is_none() {
                 continue;
             }
@@ -293,10 +286,8 @@ impl<T: Connected> Qp<T> {
             .timeout(14)
             .retries(MAX_RETRIES)
             .rnr_retries(RNR_RETRY_FOREVER);
-        self.modify_through(
-            &TO_READY,
-            &attributes.or(&choices.only(fields_of(T::SERVICE))),
-        )
+        let attributes = attributes.or(&choices.only(fields_of(T::SERVICE)));
+        self.modify_through(&TO_READY, &attributes)
     }
 }
 
@@ -309,11 +300,9 @@ impl Qp<Ud> {
     /// The QP's port, P_Key index and Q_Key, which a join must agree with.
     pub(crate) fn ud_address(&self) -> (u8, u8, u32) {
         let (set, options) = (&self.attributes, &self.options);
-        (
-            set.port.unwrap_or(options.port),
-            set.pkey_index.unwrap_or(0),
-            set.qkey.unwrap_or(options.qkey),
-        )
+        let port = set.port.unwrap_or(options.port);
+        let qkey = set.qkey.unwrap_or(options.qkey);
+        (port, set.pkey_index.unwrap_or(0), qkey)
     }
 
     pub(crate) fn attachable(&self) -> Attachable {
@@ -329,11 +318,4 @@ impl Qp<Ud> {
     }
 }
 
-impl<T: Transport> fmt::Debug for Qp<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Qp")
-            .field("qpn", &self.qpn())
-            .field("transport", &T::SERVICE)
-            .finish()
-    }
-}
+impl_debug!(Qp<T: Transport>, |qp| { qpn: qp.qpn(), transport: T::SERVICE });

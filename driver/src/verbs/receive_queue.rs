@@ -1,6 +1,5 @@
 //! Posting receives.
 
-use std::fmt;
 use std::sync::Arc;
 
 use super::shared_qp::SharedQp;
@@ -66,10 +65,4 @@ impl ReceiveBatch<'_> {
     }
 }
 
-impl fmt::Debug for ReceiveQueue {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("ReceiveQueue")
-            .field(&self.qp.qpc.number)
-            .finish()
-    }
-}
+impl_debug!(ReceiveQueue, |queue| queue.qp.qpc.number);

@@ -28,12 +28,8 @@ impl MrRights {
             return Ok(());
         }
         let writes = (self.remote - Access::REMOTE_READ).bits().count_ones();
-        within(
-            "the number of rights to write a read-only region",
-            writes,
-            0,
-            0u8,
-        )
+        let what = "the number of rights to write a read-only region";
+        within(what, writes, 0, 0u8)
     }
 }
 
@@ -67,12 +63,8 @@ impl Pd {
     ) -> Result<Dma> {
         let (bytes, page) = (memory.len(), PAGE_BYTES as u64);
         let offset = memory.addr().get() as u64 % page;
-        within(
-            "a region's size",
-            bytes,
-            u64::from(offset == 0),
-            MAX_REGION_BYTES,
-        )?;
+        let least = u64::from(offset == 0);
+        within("a region's size", bytes, least, MAX_REGION_BYTES)?;
         within("a region's address", address, 0, u64::MAX - bytes as u64)?;
         let what = "the offset of a region's address in its page";
         within(what, address % page, offset, offset)?;

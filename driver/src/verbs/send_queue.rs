@@ -1,6 +1,5 @@
 //! Posting sends, RDMA and atomics.
 
-use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
 
@@ -284,10 +283,4 @@ impl Batch<'_, Ud> {
     }
 }
 
-impl<T: Transport> fmt::Debug for SendQueue<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("SendQueue")
-            .field(&self.qp.qpc.number)
-            .finish()
-    }
-}
+impl_debug!(SendQueue<T: Transport>, |queue| queue.qp.qpc.number);

@@ -79,16 +79,14 @@ impl SharedQp {
         let send = shape.geometry();
         let receive = ReceiveRing::geometry(family, receive_depth, max_recv_sge);
         let (send_offset, receive_offset) = provider.queue_offsets(send, receive);
-        let buffer = firmware.pci.memory.allocate(
-            (send_offset + send.bytes()).max(receive_offset + receive.bytes()),
-            PAGE_BYTES,
-        )?;
+        let bytes = (send_offset + send.bytes()).max(receive_offset + receive.bytes());
+        let buffer = firmware.pci.memory.allocate(bytes, PAGE_BYTES)?;
 
         let mut undo = pd.undo();
         // Linux lets the card write the rings of QP0 and QP1, and those of no user's QP.
         let writer = special.map_or(Writer::Host, |_| Writer::Card);
         let address = hca.map_ring(undo.keep_dma(&buffer), pd.number(), writer, &mut undo)?;
-        let (memory, finish) = provider.prepare_qp(firmware, address, send_offset, &mut undo)?;
+        let (memory, finish) = provider.prepare_qp(address, send_offset, &mut undo)?;
         let [send_cq, receive_cq] = cqs.map(|cq| cq.shared.clone());
         let new = NewQp {
             memory,
@@ -105,14 +103,9 @@ impl SharedQp {
         let qpc = hca.create_qp(new, &mut undo)?;
         let (number, (format, receive_record)) = (qpc.number, finish(qpc.number));
 
-        let mut lists = ReceiveRing::prepare(
-            family,
-            &buffer,
-            receive_offset,
-            receive,
-            max_recv_sge,
-            pd.context().id,
-        );
+        let id = pd.context().id;
+        let mut lists =
+            ReceiveRing::prepare(family, &buffer, receive_offset, receive, max_recv_sge, id);
         if srq.is_none() {
             let wqes = || receive.cells(&buffer, receive_offset, 0);
             lists = lists.traced(&firmware.pci.tracer, Kind::Receive, number, wqes);

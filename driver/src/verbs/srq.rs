@@ -1,6 +1,5 @@
 //! Shared receive queues.
 
-use std::fmt;
 use std::sync::Arc;
 
 use uhca_fw_cmds::command::{ArmSrq, QuerySrq};
@@ -63,21 +62,13 @@ impl Pd {
         let ring = geometry.cells(&buffer, 0, 0);
         (0..geometry.entries)
             .for_each(|slot| link(family, &ring, slot, (slot + 1) % geometry.entries));
-        let lists = ScatterLists::new(
-            geometry.cells(&buffer, 0, CONTROL_BYTES),
-            max_sge,
-            self.context().id,
-        )
-        .terminated();
+        let cells = geometry.cells(&buffer, 0, CONTROL_BYTES);
+        let lists = ScatterLists::new(cells, max_sge, self.context().id).terminated();
 
         let mut undo = self.undo();
-        let address = hca.map_ring(
-            undo.keep_dma(&buffer),
-            self.number(),
-            Writer::Host,
-            &mut undo,
-        )?;
-        let (memory, finish) = hca.provider.prepare_srq(firmware, address, &mut undo)?;
+        let range = undo.keep_dma(&buffer);
+        let address = hca.map_ring(range, self.number(), Writer::Host, &mut undo)?;
+        let (memory, finish) = hca.provider.prepare_srq(address, &mut undo)?;
         let number = hca.create_srq(memory, self.number(), geometry, &mut undo)?;
         let record = finish(number);
 
@@ -162,11 +153,4 @@ fn link(family: Family, ring: &DmaRing<CONTROL_BYTES>, slot: u32, next: u32) {
     ring.at(slot).store(0, link.encode_for(family));
 }
 
-impl fmt::Debug for Srq {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Srq")
-            .field("id", &self.id())
-            .field("depth", &self.depth())
-            .finish()
-    }
-}
+impl_debug!(Srq, |srq| { id: srq.id(), depth: srq.depth() });

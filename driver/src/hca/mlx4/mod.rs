@@ -26,7 +26,7 @@ use uhca_ib_wire::mad::class;
 use super::boot::Boot;
 use super::family::{Quirks, StartedCard};
 use super::hcr::Commands;
-use super::profile::{FamilySizes, LinuxSizes, Profile};
+use super::profile::{ExtraTable, FamilySizes, LinuxSizes, Profile};
 use crate::error::{Error, Result};
 use crate::options::Options;
 use crate::pci::Pci;
@@ -98,12 +98,8 @@ pub(crate) fn bring_up(pci: Arc<Pci>, options: &Options) -> Result<StartedCard> 
     };
     let control_mpt_bytes =
         u64::from(mlx4::CONTROL_MPT_ENTRIES) * u64::from(limits.control_mpt_entry_bytes);
-    let profile = Profile::new(&limits, &sizes, options, own);
-    let profile = profile.lay_out(
-        &limits,
-        &sizes,
-        &[(control_mpt_bytes, |tables| &mut tables.control_mpt_base)],
-    )?;
+    let extras: [ExtraTable; 1] = [(control_mpt_bytes, |tables| &mut tables.control_mpt_base)];
+    let profile = Profile::new(&limits, &sizes, options, own).lay_out(&limits, &sizes, &extras)?;
 
     let firmware = boot.start(limits, ports, sizes, profile, |commands| {
         usable_eqs(commands, &limits)
@@ -199,18 +195,13 @@ fn configure_mad_demux(commands: &Commands) -> Result<MadDemux> {
 fn usable_eqs(commands: &Commands, limits: &DeviceLimits) -> Result<Range<u32>> {
     let (first, end) = if limits.system_eqs == 0 {
         // An EQ whose doorbell lies in a reserved UAR cannot be rung.
-        (
-            limits
-                .reserved(Object::Eq)
-                .max(u32::from(limits.reserved_uars) * mlx4::EQS_PER_UAR),
-            limits.most(Object::Eq).min(1 << LOG_MAX_EQS),
-        )
+        let first_ringable = u32::from(limits.reserved_uars) * mlx4::EQS_PER_UAR;
+        let end = limits.most(Object::Eq).min(1 << LOG_MAX_EQS);
+        (limits.reserved(Object::Eq).max(first_ringable), end)
     } else {
         let share = commands.run::<QueryFunc>(0, &())?;
-        (
-            share.reserved_eqs.into(),
-            share.eqs.min(limits.system_eqs).into(),
-        )
+        let end = share.eqs.min(limits.system_eqs);
+        (share.reserved_eqs.into(), end.into())
     };
     Ok(first..end.min(EQS_WITH_A_DOORBELL))
 }

@@ -22,6 +22,7 @@ use crate::queue::{BlueFlame, Doorbell, Geometry, Mlx4Sq, SendFormat};
 const RECORD_BYTES: usize = 64;
 
 pub(super) struct Mlx4Provider {
+    firmware: Arc<Firmware>,
     /// The UAR of every queue.
     uar: u32,
     /// The BlueFlame registers in our UAR's page. A QP has one to itself, so needs no lock.
@@ -30,7 +31,7 @@ pub(super) struct Mlx4Provider {
 }
 
 impl Mlx4Provider {
-    pub fn new(firmware: &Firmware, options: &Options) -> Self {
+    pub fn new(firmware: &Arc<Firmware>, options: &Options) -> Self {
         let limits = &firmware.limits;
         let register_bytes: usize = 1 << limits.log_blueflame_bytes;
         let in_bar = 2 * limits.uar_pages() as usize * PAGE_BYTES <= firmware.pci.doorbells.len();
@@ -42,6 +43,7 @@ impl Mlx4Provider {
             0
         };
         Self {
+            firmware: firmware.clone(),
             uar: mlx4::EQ_UARS,
             registers: IndexAllocator::new("BlueFlame registers", None, 0..registers),
             register_bytes,
@@ -49,13 +51,9 @@ impl Mlx4Provider {
     }
 
     /// Allocates a queue's doorbell record.
-    fn prepare<A>(
-        &self,
-        firmware: &Firmware,
-        ring: RingMapping,
-        undo: &mut Undo,
-    ) -> Result<(QueueMemory<A>, Dma)> {
-        let record = firmware.pci.memory.allocate(RECORD_BYTES, RECORD_BYTES)?;
+    fn prepare<A>(&self, ring: RingMapping, undo: &mut Undo) -> Result<(QueueMemory<A>, Dma)> {
+        let pool = &self.firmware.pci.memory;
+        let record = pool.allocate(RECORD_BYTES, RECORD_BYTES)?;
         let memory = Mlx4Memory {
             uar: self.uar,
             pages: ring.pages,
@@ -64,9 +62,9 @@ impl Mlx4Provider {
         Ok((QueueMemory::Mlx4(memory), record))
     }
 
-    fn blueflame(&self, firmware: &Firmware) -> Option<BlueFlame> {
+    fn blueflame(&self) -> Option<BlueFlame> {
         let register = Arc::new(self.registers.take().ok()?);
-        let page = firmware.limits.uar_pages() + self.uar;
+        let page = self.firmware.limits.uar_pages() + self.uar;
         let offset = page as usize * PAGE_BYTES + register.index as usize * self.register_bytes;
         Some(BlueFlame {
             offset,
@@ -78,13 +76,8 @@ impl Mlx4Provider {
 }
 
 impl Provider for Mlx4Provider {
-    fn prepare_cq(
-        &self,
-        firmware: &Firmware,
-        ring: RingMapping,
-        undo: &mut Undo,
-    ) -> Result<Prepared<'static, CreateCq, CqParts>> {
-        let (memory, records) = self.prepare(firmware, ring, undo)?;
+    fn prepare_cq(&self, ring: RingMapping, undo: &mut Undo) -> Prepared<'_, CreateCq, CqParts> {
+        let (memory, records) = self.prepare(ring, undo)?;
         let parts = CqParts {
             uar: self.uar,
             arm_record: records.part(mlx4::ARM_RECORD_OFFSET, size_of::<Word>()),
@@ -103,13 +96,8 @@ impl Provider for Mlx4Provider {
         DoorbellRecord::new(record).release(arm.encode());
     }
 
-    fn prepare_srq(
-        &self,
-        firmware: &Firmware,
-        ring: RingMapping,
-        undo: &mut Undo,
-    ) -> Result<Prepared<'static, CreateSrq, Dma>> {
-        let (memory, record) = self.prepare(firmware, ring, undo)?;
+    fn prepare_srq(&self, ring: RingMapping, undo: &mut Undo) -> Prepared<'_, CreateSrq, Dma> {
+        let (memory, record) = self.prepare(ring, undo)?;
         Ok((memory, Box::new(|_| record)))
     }
 
@@ -121,26 +109,25 @@ impl Provider for Mlx4Provider {
         (send as usize, receive as usize)
     }
 
-    fn prepare_qp<'a>(
-        &'a self,
-        firmware: &'a Firmware,
+    fn prepare_qp(
+        &self,
         ring: RingMapping,
         _: usize,
         undo: &mut Undo,
-    ) -> Result<Prepared<'a, CreateQp, (SendFormat, Dma)>> {
-        let (memory, receive_record) = self.prepare(firmware, ring, undo)?;
+    ) -> Prepared<'_, CreateQp, (SendFormat, Dma)> {
+        let (memory, receive_record) = self.prepare(ring, undo)?;
         let finish = move |qpn| {
             // The registers are few, and are for the user's QPs.
-            let is_users = qpn >= SpecialQps::after(&firmware.limits).end();
+            let is_users = qpn >= SpecialQps::after(&self.firmware.limits).end();
             let sq = Mlx4Sq {
-                doorbell: Doorbell::new(&firmware.pci, self.uar, mlx4::SEND_DOORBELL_OFFSET),
+                doorbell: Doorbell::new(&self.firmware.pci, self.uar, mlx4::SEND_DOORBELL_OFFSET),
                 ring: SendDoorbell {
                     qpn,
                     ..Default::default()
                 }
                 .encode(),
                 qpn,
-                blueflame: is_users.then(|| self.blueflame(firmware)).flatten(),
+                blueflame: is_users.then(|| self.blueflame()).flatten(),
             };
             (SendFormat::Mlx4(sq), receive_record)
         };

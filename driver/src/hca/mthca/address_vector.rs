@@ -7,12 +7,9 @@ use uhca_fw_cmds::wqe::DatagramSegment;
 use uhca_fw_cmds::{Family, Layout};
 use uhca_ib_wire::mad::Rate;
 
-use crate::hca::address_vector::is_offered;
+use crate::hca::address_vector::{AddressVector, is_offered};
 
-pub fn encode(
-    mut segment: DatagramSegment,
-    limits: &PortLimits,
-) -> <DatagramSegment as Layout>::Raw {
+pub fn encode(mut segment: DatagramSegment, limits: &PortLimits) -> AddressVector {
     match segment.route.global {
         // The ports share one table of GIDs here.
         true => segment.route.gid_index += (segment.port - 1) << limits.log_gids.min(7),
@@ -23,10 +20,8 @@ pub fn encode(
 
 /// The Mb/s and code of each static rate. They are fractions of the port's rate.
 pub fn static_rates(offered: u16, port: Rate) -> Vec<(u32, u8)> {
-    let rates = AddressPath::MTHCA_RATES
-        .iter()
-        .filter(|&&(code, _)| is_offered(code, offered));
-    rates
+    (AddressPath::MTHCA_RATES.iter())
+        .filter(|&&(code, _)| is_offered(code, offered))
         .map(|&(code, divisor)| (port.mbps() / divisor, code))
         .collect()
 }

@@ -1,6 +1,7 @@
 //! Doorbell records, which live in their UAR's context in ICM.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use uhca_fw_cmds::mthca::abi::AllocUcontextResp;
 use uhca_fw_cmds::mthca::{RECORD_BYTES, RecordKind, RecordTag};
@@ -16,6 +17,7 @@ use crate::pci::Dma;
 /// The allocator of doorbell records. A UAR's context has two groups of them, growing inwards from
 /// its ends. Each queue has a place in both, and once they meet, the next UAR is used.
 pub(super) struct DoorbellRecords {
+    pub firmware: Arc<Firmware>,
     first_uar: u32,
     /// The records of one UAR.
     count: u32,
@@ -29,7 +31,8 @@ pub(super) struct Record {
 }
 
 impl Record {
-    /// Tags the record with its queue's number, and returns its memory.
+    /// Tags the record with its queue's number, and returns its memory. As in libmthca, that is
+    /// after the queue is made, and before its first doorbell.
     pub fn tag(self, queue: u32) -> Dma {
         let [tag] = RecordTag {
             queue,
@@ -48,10 +51,11 @@ impl Record {
 }
 
 impl DoorbellRecords {
-    pub fn new(uars: Range<u32>, context: AllocUcontextResp) -> Self {
+    pub fn new(firmware: &Arc<Firmware>, uars: Range<u32>, context: AllocUcontextResp) -> Self {
         let count = context.uarc_size / RECORD_BYTES as u32;
         let places = count / 2 * uars.len() as u32;
         Self {
+            firmware: firmware.clone(),
             first_uar: uars.start,
             count,
             places: IndexAllocator::new("doorbell records", None, 0..places),
@@ -61,7 +65,6 @@ impl DoorbellRecords {
     /// A new queue's UAR, and its records of these `kinds`.
     pub fn take<const N: usize>(
         &self,
-        firmware: &Firmware,
         kinds: [RecordKind; N],
         undo: &mut Undo,
     ) -> Result<(u32, [Record; N])> {
@@ -74,18 +77,14 @@ impl DoorbellRecords {
             } else {
                 self.count - 1 - lower
             };
-            let memory = firmware
-                .icm
-                .memory(firmware.tables.records(uar).entry(index), RECORD_BYTES)?;
+            let address = self.firmware.tables.records(uar).entry(index);
+            let memory = self.firmware.icm.memory(address, RECORD_BYTES)?;
             records.push(Record {
                 index,
                 kind,
                 memory: memory.clone(),
             });
-            undo.push(move |_| {
-                memory.write(0, &[0; RECORD_BYTES]);
-                Ok(())
-            });
+            undo.defer(move || memory.write(0, &[0; RECORD_BYTES]));
         }
         Ok((uar, std::array::from_fn(|_| records.remove(0))))
     }

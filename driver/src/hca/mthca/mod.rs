@@ -19,7 +19,7 @@ use uhca_fw_cmds::{PAGE_BYTES, mthca};
 
 use super::boot::Boot;
 use super::family::{Quirks, StartedCard};
-use super::profile::{FamilySizes, LinuxSizes, Profile};
+use super::profile::{ExtraTable, FamilySizes, LinuxSizes, Profile};
 use crate::error::{Error, Result};
 use crate::options::Options;
 use crate::pci::Pci;
@@ -85,21 +85,14 @@ pub(crate) fn bring_up(pci: Arc<Pci>, options: &Options) -> Result<StartedCard> 
     let mut profile = Profile::new(&limits, &sizes, options, own);
     profile.tables.sinai_keys =
         pci.card.sinai_keys && profile.tables.log_mpts <= LOG_MAX_REGIONS_WITH_SINAI_KEYS;
-    let profile = profile.lay_out(
-        &limits,
-        &sizes,
-        &[
-            (
-                u64::from(uars) * (PAGE_BYTES << LOG_RECORD_PAGES) as u64,
-                |tables| &mut tables.record_base,
-            ),
-            (
-                u64::from(uars) * u64::from(limits.uar_entry_bytes),
-                |tables| &mut tables.uar_base,
-            ),
-            (0, |tables| &mut tables.eec_base),
-        ],
-    )?;
+    let record_bytes = u64::from(uars) * (PAGE_BYTES << LOG_RECORD_PAGES) as u64;
+    let uar_bytes = u64::from(uars) * u64::from(limits.uar_entry_bytes);
+    let extras: [ExtraTable; 3] = [
+        (record_bytes, |tables| &mut tables.record_base),
+        (uar_bytes, |tables| &mut tables.uar_base),
+        (0, |tables| &mut tables.eec_base),
+    ];
+    let profile = profile.lay_out(&limits, &sizes, &extras)?;
 
     let ports = vec![limits.of_mthca_port(); limits.ports.into()];
     let firmware = boot.start(limits, ports, sizes, profile, |_| Ok(eqs))?;
@@ -109,7 +102,7 @@ pub(crate) fn bring_up(pci: Arc<Pci>, options: &Options) -> Result<StartedCard> 
     };
     Ok(StartedCard {
         ops: Arc::new(Mthca::new(&firmware)),
-        provider: Box::new(DoorbellRecords::new(first_uar..uars, ucontext)),
+        provider: Box::new(DoorbellRecords::new(&firmware, first_uar..uars, ucontext)),
         firmware,
     })
 }

@@ -67,10 +67,8 @@ impl FamilyOps for Mthca {
         let (consumer, mask) = ([Word::new(consumer)], [Word::new(1 << eq)]);
         pci.tracer
             .show(Kind::EqDoorbell, eq, &[consumer.as_bytes()]);
-        pci.registers.write(
-            self.eq_consumers + eq as usize * mthca::EQ_CONSUMER_STRIDE,
-            consumer,
-        );
+        let offset = self.eq_consumers + eq as usize * mthca::EQ_CONSUMER_STRIDE;
+        pci.registers.write(offset, consumer);
         pci.tracer.show(Kind::EqArm, 0, &[mask.as_bytes()]);
         pci.registers.write(self.eq_arm, mask);
     }
@@ -88,19 +86,15 @@ impl FamilyOps for Mthca {
             local_write: writer == Writer::Card,
             ..Default::default()
         };
-        let region = firmware.register(
-            buffer,
-            MptParams {
-                pd,
-                start: 0,
-                rights,
-                exclusive: true,
-                replaces: None,
-            },
-            undo,
-        )?;
+        let params = MptParams {
+            pd,
+            start: 0,
+            rights,
+            exclusive: true,
+            replaces: None,
+        };
         Ok(RingMapping {
-            lkey: region.key(),
+            lkey: firmware.register(buffer, params, undo)?.key(),
             pd,
             ..Default::default()
         })

@@ -7,8 +7,6 @@ use uhca_fw_cmds::{Layout, Word};
 use zerocopy::IntoBytes;
 
 use super::doorbell_records::DoorbellRecords;
-use crate::error::Result;
-use crate::hca::firmware::Firmware;
 use crate::hca::mpt::RingMapping;
 use crate::hca::provider::{CqParts, Prepared, Provider, QueueMemory};
 use crate::hca::undo::Undo;
@@ -16,17 +14,9 @@ use crate::pci::{Dma, DoorbellRecord};
 use crate::queue::{Doorbell, Geometry, MthcaSq, SendFormat};
 
 impl Provider for DoorbellRecords {
-    fn prepare_cq(
-        &self,
-        firmware: &Firmware,
-        ring: RingMapping,
-        undo: &mut Undo,
-    ) -> Result<Prepared<'static, CreateCq, CqParts>> {
-        let (uar, [consumer, arm]) = self.take(
-            firmware,
-            [RecordKind::CQ_CONSUMER, RecordKind::CQ_ARM],
-            undo,
-        )?;
+    fn prepare_cq(&self, ring: RingMapping, undo: &mut Undo) -> Prepared<'_, CreateCq, CqParts> {
+        let kinds = [RecordKind::CQ_CONSUMER, RecordKind::CQ_ARM];
+        let (uar, [consumer, arm]) = self.take(kinds, undo)?;
         let abi = CreateCq {
             lkey: ring.lkey,
             pdn: ring.pd,
@@ -56,37 +46,28 @@ impl Provider for DoorbellRecords {
         record.write(0, [Word::new(doorbell.consumer), tag].as_bytes());
     }
 
-    fn prepare_srq(
-        &self,
-        firmware: &Firmware,
-        ring: RingMapping,
-        undo: &mut Undo,
-    ) -> Result<Prepared<'static, CreateSrq, Dma>> {
-        let (uar, [record]) = self.take(firmware, [RecordKind::SRQ], undo)?;
+    fn prepare_srq(&self, ring: RingMapping, undo: &mut Undo) -> Prepared<'_, CreateSrq, Dma> {
+        let (uar, [record]) = self.take([RecordKind::SRQ], undo)?;
         let abi = CreateSrq {
             lkey: ring.lkey,
             db_index: record.index,
             db_page: record.page(),
         };
-        Ok((
-            QueueMemory::Mthca { uar, abi },
-            Box::new(|srq| record.tag(srq)),
-        ))
+        let finish = move |srq| record.tag(srq);
+        Ok((QueueMemory::Mthca { uar, abi }, Box::new(finish)))
     }
 
     fn queue_offsets(&self, send: Geometry, receive: Geometry) -> (usize, usize) {
         (receive.bytes().next_multiple_of(send.stride), 0)
     }
 
-    fn prepare_qp<'a>(
-        &'a self,
-        firmware: &'a Firmware,
+    fn prepare_qp(
+        &self,
         ring: RingMapping,
         send_offset: usize,
         undo: &mut Undo,
-    ) -> Result<Prepared<'a, CreateQp, (SendFormat, Dma)>> {
-        let (uar, [send, receive]) =
-            self.take(firmware, [RecordKind::SEND, RecordKind::RECEIVE], undo)?;
+    ) -> Prepared<'_, CreateQp, (SendFormat, Dma)> {
+        let (uar, [send, receive]) = self.take([RecordKind::SEND, RecordKind::RECEIVE], undo)?;
         let abi = CreateQp {
             lkey: ring.lkey,
             reserved: 0,
@@ -97,7 +78,7 @@ impl Provider for DoorbellRecords {
         };
         let finish = move |qpn| {
             let sq = MthcaSq {
-                doorbell: Doorbell::new(&firmware.pci, uar, SEND_DOORBELL_OFFSET),
+                doorbell: Doorbell::new(&self.firmware.pci, uar, SEND_DOORBELL_OFFSET),
                 record: DoorbellRecord::new(&send.tag(qpn)),
                 qpn,
                 offset: send_offset as u32,

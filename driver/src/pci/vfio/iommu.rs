@@ -77,11 +77,9 @@ pub(super) fn map_read_only(
     // pins the pages, and the card can change nothing through them.
     unsafe {
         let container = BorrowedFd::borrow_raw(container.as_raw_fd());
-        Ok(ioctl(
-            container,
-            Updater::<VFIO_IOMMU_MAP_DMA, _>::new(&mut map),
-        )?)
+        ioctl(container, Updater::<VFIO_IOMMU_MAP_DMA, _>::new(&mut map))?;
     }
+    Ok(())
 }
 
 impl Info {
@@ -104,16 +102,14 @@ impl Info {
     fn iova_ranges(&self) -> Option<Vec<Range<u64>>> {
         type List = vfio_iommu_type1_info_cap_iova_range;
         let list = self.find(VFIO_IOMMU_TYPE1_INFO_CAP_IOVA_RANGE)?;
+        let first = list + offset_of!(List, iova_ranges);
         let range = |index: u32| {
-            let at = list
-                + offset_of!(List, iova_ranges)
-                + index as usize * size_of::<vfio_iova_range>();
+            let at = first + index as usize * size_of::<vfio_iova_range>();
             let last: u64 = self.read(at + offset_of!(vfio_iova_range, end))?;
             Some(self.read(at + offset_of!(vfio_iova_range, start))?..last.saturating_add(1))
         };
-        (0..self.read(list + offset_of!(List, nr_iovas))?)
-            .map(range)
-            .collect()
+        let count = self.read(list + offset_of!(List, nr_iovas))?;
+        (0..count).map(range).collect()
     }
 
     fn free_mappings(&self) -> Option<u32> {
@@ -136,9 +132,8 @@ impl Info {
 
     /// A capability's field. Offsets count from the start of the answer.
     fn read<T: FromBytes>(&self, offset: usize) -> Option<T> {
-        let bytes = self
-            .capabilities
-            .get(offset.checked_sub(size_of_val(&self.head))?..)?;
+        let offset = offset.checked_sub(size_of_val(&self.head))?;
+        let bytes = self.capabilities.get(offset..)?;
         Some(T::read_from_prefix(bytes).ok()?.0)
     }
 }

@@ -124,12 +124,7 @@ impl GroupMember {
                 self.phase = Phase::Out;
                 return false;
             }
-            (
-                Err(_),
-                Phase::Joining {
-                    tries: tries @ 2.., ..
-                },
-            ) => {
+            (Err(_), Phase::Joining { tries, .. }) if tries > 1 => {
                 self.phase = Phase::Joining {
                     not_before: now + REJOIN_PAUSE,
                     tries: tries - 1,

@@ -137,11 +137,8 @@ fn member(mgid: Gid, state: u8, port: &PortSettings) -> McMemberRecord {
 
 /// The request that gives up `state` in a group.
 pub(super) fn leave_request(mgid: Gid, state: u8, port: &PortSettings) -> Mad {
-    Mad::query(
-        method::DELETE,
-        McMemberRecord::TO_JOIN,
-        &member(mgid, state, port),
-    )
+    let record = member(mgid, state, port);
+    Mad::query(method::DELETE, McMemberRecord::TO_JOIN, &record)
 }
 
 /// A multicast group, as the SA describes it.

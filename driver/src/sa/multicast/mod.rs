@@ -4,7 +4,6 @@ mod group;
 mod join;
 mod table;
 
-use std::fmt;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -52,9 +51,8 @@ impl Qp<Ud> {
     /// The membership keeps the QP alive.
     pub fn join(&self, options: &JoinOptions) -> Result<Membership> {
         let (port, pkey_index, qkey) = self.ud_address();
-        let pkey = MadPort::of(self.context(), port)?
-            .settings()
-            .pkey(pkey_index)?;
+        let settings = MadPort::of(self.context(), port)?.settings();
+        let pkey = settings.pkey(pkey_index)?;
         let options = options.port(port).pkey(Some(pkey)).qkey(qkey);
         Membership::new(self.context(), &options, Some(self.attachable()))
     }
@@ -70,9 +68,8 @@ impl Membership {
         port.require_active()?;
         options.request(&port.settings())?;
         let result = JoinResult::default();
-        let id = port
-            .agent::<GroupTable>()
-            .add(GroupMember::new(*options, qp, result.clone()));
+        let member = GroupMember::new(*options, qp, result.clone());
+        let id = port.agent::<GroupTable>().add(member);
         port.wake();
         Ok(Self {
             id,
@@ -127,10 +124,4 @@ impl Drop for Membership {
     }
 }
 
-impl fmt::Debug for Membership {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Membership")
-            .field(&outcome(&self.result))
-            .finish()
-    }
-}
+impl_debug!(Membership, |membership| outcome(&membership.result));

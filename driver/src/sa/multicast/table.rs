@@ -40,10 +40,6 @@ struct State {
 }
 
 impl GroupTable {
-    pub fn register(port: &mut MadPort) {
-        port.register(Self::default());
-    }
-
     pub(super) fn add(&self, member: GroupMember) -> u64 {
         let mut state = lock(&self.state);
         state.ids_given += 1;
@@ -89,13 +85,10 @@ impl GroupTable {
         let mut state = lock(&self.state);
         loop {
             let id = state.callbacks_due.pop_front()?;
-            if let Some(GroupMember {
-                callback: Some(callback),
-                result,
-                ..
-            }) = state.member(id)
+            if let Some(member) = state.member(id)
+                && let Some(callback) = &member.callback
             {
-                return Some((callback.clone(), super::outcome(result)?));
+                return Some((callback.clone(), super::outcome(&member.result)?));
             }
         }
     }
@@ -159,11 +152,8 @@ impl State {
     }
 
     fn advance(&mut self, port: &MadPort, key: Key, now: Duration) {
-        let Some(entry) = self
-            .groups
-            .get_mut(&key)
-            .filter(|entry| entry.pending.is_none())
-        else {
+        let entry = self.groups.get_mut(&key);
+        let Some(entry) = entry.filter(|entry| entry.pending.is_none()) else {
             return;
         };
         match entry.next_step(key.0, now) {
@@ -197,10 +187,8 @@ impl State {
 
     /// Ends a group's pending request, and returns whether its answer counts.
     fn complete(&mut self, key: Key) -> bool {
-        self.schedule(key)
-            .pending
-            .take()
-            .is_some_and(|query| !query.is_stale)
+        let pending = self.schedule(key).pending.take();
+        pending.is_some_and(|query| !query.is_stale)
     }
 
     fn on_class_port_info(
@@ -292,26 +280,18 @@ fn ask_to_join(
     has_send_only_full: bool,
 ) -> Result<u64> {
     port.require_active()?;
+    let patience = options.patience;
     if options.state == JoinState::SendOnlyFull && !has_send_only_full {
         let on_done = move |port: &MadPort, answer| {
             state_of(port).on_class_port_info(port, key, &options, answer)
         };
-        return port.query_sa(
-            Mad::get::<ClassPortInfo>(0),
-            options.patience,
-            |_| None,
-            on_done,
-        );
+        return port.query_sa(Mad::get::<ClassPortInfo>(0), patience, |_| None, on_done);
     }
     let request = options.request(&port.settings())?;
     let on_done =
         move |port: &MadPort, answer| state_of(port).on_join_response(port, key, &options, answer);
-    port.query_sa(
-        request,
-        options.patience,
-        move |status| options.explain(status),
-        on_done,
-    )
+    let explain = move |status| options.explain(status);
+    port.query_sa(request, patience, explain, on_done)
 }
 
 fn ask_to_leave(port: &MadPort, key: Key, state: u8) -> Result<u64> {

@@ -4,7 +4,6 @@ mod fast_path;
 mod poll;
 mod qp_table;
 
-use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
@@ -22,7 +21,7 @@ use zerocopy::IntoBytes;
 use super::completion::Completion;
 use super::context::Context;
 use crate::error::{Result, within};
-use crate::hca::{CqEvents, CqId, CqParts, Hca, Notify, RingMapping, Undo, Writer};
+use crate::hca::{CqEvents, CqId, Hca, Notify, RingMapping, Undo, Writer};
 use crate::pci::{Dma, DoorbellRecord};
 use crate::queue::{Doorbell, EntryRing};
 use crate::sync::lock;
@@ -70,12 +69,8 @@ fn new_ring(context: &Arc<Context>, depth: u32) -> Result<(EntryRing, RingMappin
     let (hca, mut undo) = (&context.hca, context.undo());
     within("a CQ's depth", depth, 1, hca.limits.cq_depth)?;
     let ring = EntryRing::new(hca.pci(), depth + 1, hca.firmware.tables.wide_cqes)?;
-    let address = hca.map_ring(
-        undo.keep_dma(ring.memory()),
-        hca.own_pd,
-        Writer::Card,
-        &mut undo,
-    )?;
+    let buffer = undo.keep_dma(ring.memory());
+    let address = hca.map_ring(buffer, hca.own_pd, Writer::Card, &mut undo)?;
     Ok((ring, address, undo))
 }
 
@@ -83,13 +78,9 @@ impl Cq {
     pub(crate) fn new(context: &Arc<Context>, depth: u32, channel: Option<Notify>) -> Result<Self> {
         let (ring, address, ring_undo) = new_ring(context, depth)?;
         let (hca, firmware, mut undo) = (&context.hca, &context.hca.firmware, context.undo());
-        let (memory, finish) = hca.provider.prepare_cq(firmware, address, &mut undo)?;
+        let (memory, finish) = hca.provider.prepare_cq(address, &mut undo)?;
         let number = hca.create_cq(memory, ring.log_entries(), &mut undo)?;
-        let CqParts {
-            uar,
-            consumer_record,
-            arm_record,
-        } = finish(number);
+        let parts = finish(number);
         let cq_events = Arc::new(CqEvents::new(channel));
         hca.event_loop.watch_cq(number, cq_events.clone());
 
@@ -98,11 +89,11 @@ impl Cq {
             family: firmware.family,
             ring,
             consumer: 0,
-            consumer_record: DoorbellRecord::new(&consumer_record),
+            consumer_record: DoorbellRecord::new(&parts.consumer_record),
             qp_table: QpTable::new(),
             tracer: firmware.pci.tracer.for_queue(Kind::Cqe),
-            arm_record,
-            arm_doorbell: Doorbell::new(&firmware.pci, uar, uar::ARM_OFFSET),
+            arm_record: parts.arm_record,
+            arm_doorbell: Doorbell::new(&firmware.pci, parts.uar, uar::ARM_OFFSET),
             shared: Arc::new(SharedCq {
                 _undo: undo,
                 updates,
@@ -155,20 +146,14 @@ impl Cq {
     /// may find nothing after a notification, or nothing solicited.
     #[doc(alias = "ibv_req_notify_cq")]
     pub fn arm(&mut self, trigger: Trigger) {
-        let SharedCq {
-            cq_events,
-            updates,
-            context,
-            number,
-            ..
-        } = &*self.shared;
-        let hca = &context.hca;
+        let (shared, hca) = (&self.shared, self.hca());
+        let cq_events = &shared.cq_events;
         if cq_events.arm() && !self.is_empty()
-            || updates.has_removals()
+            || shared.updates.has_removals()
             || cq_events.failed.load(Ordering::Acquire)
             || hca.pci().check().is_err()
         {
-            cq_events.notify(*number);
+            cq_events.notify(shared.number);
             return hca.event_loop.notify_waiters();
         }
         self.arm_after(self.events(), trigger);
@@ -193,20 +178,13 @@ impl Cq {
             consumer: self.consumer,
             ..Default::default()
         };
-        self.hca()
-            .provider
-            .record_arming(&self.arm_record, &doorbell);
+        let (provider, register) = (&self.hca().provider, &self.arm_doorbell);
+        provider.record_arming(&self.arm_record, &doorbell);
         let words = doorbell.encode_for(self.family);
         if let Some(tracer) = &self.tracer {
-            tracer.show(
-                Kind::ArmDoorbell,
-                self.arm_doorbell.uar(),
-                &[words.as_bytes()],
-            );
+            tracer.show(Kind::ArmDoorbell, register.uar(), &[words.as_bytes()]);
         }
-        self.arm_doorbell
-            .bar
-            .write_pair(self.arm_doorbell.offset, words);
+        register.bar.write_pair(register.offset, words);
     }
 
     /// Sleeps until there is a completion, or fails with [`TimedOut`](crate::Error::TimedOut).
@@ -251,12 +229,8 @@ impl Cq {
             let (ring, first) = (cq.ring.clone(), cq.consumer);
             (0..ring.entries()).map_while(move |ahead| ring.peek(family, first.wrapping_add(ahead)))
         };
-        within(
-            "a CQ's new depth",
-            depth,
-            unread(self).count() as u64,
-            u32::MAX,
-        )?;
+        let least = unread(self).count() as u64;
+        within("a CQ's new depth", depth, least, u32::MAX)?;
         let context = CqContext {
             log_entries: ring.log_entries(),
             lkey: address.lkey,
@@ -289,12 +263,8 @@ impl Cq {
     pub fn moderate(&mut self, count: u16, period: Duration) -> Result<()> {
         let hca = self.hca();
         hca.require(hca.limits.cq_moderation, "CQ moderation")?;
-        within(
-            "a CQ's moderation period in microseconds",
-            period.as_micros(),
-            0,
-            u16::MAX,
-        )?;
+        let what = "a CQ's moderation period in microseconds";
+        within(what, period.as_micros(), 0, u16::MAX)?;
         let context = CqContext {
             moderation_count: count,
             moderation_micros: period.as_micros() as u16,
@@ -312,11 +282,4 @@ impl Drop for Cq {
     }
 }
 
-impl fmt::Debug for Cq {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Cq")
-            .field("id", &self.id())
-            .field("depth", &self.depth())
-            .finish()
-    }
-}
+impl_debug!(Cq, |cq| { id: cq.id(), depth: cq.depth() });

@@ -70,17 +70,12 @@ pub(crate) struct CqQp {
 
 impl CqQp {
     fn own_queues(&mut self) -> impl Iterator<Item = &mut Consumer> {
-        let receives = if let Receives::Messages(receives) | Receives::Datagrams(receives) =
-            &mut self.receives
-        {
-            Some(receives)
-        } else {
-            None
+        let receives = match &mut self.receives {
+            Receives::Messages(receives) | Receives::Datagrams(receives) => Some(receives),
+            Receives::Elsewhere | Receives::Shared(..) => None,
         };
-        self.sends
-            .iter_mut()
-            .map(|(sends, _)| sends)
-            .chain(receives)
+        let sends = self.sends.iter_mut().map(|(sends, _)| sends);
+        sends.chain(receives)
     }
 
     /// Takes the oldest request that is left.
@@ -124,10 +119,8 @@ pub(crate) struct UpdateLog {
 
 impl UpdateLog {
     fn push(&mut self, update: QpUpdate) {
-        let key = self
-            .updates
-            .last_key_value()
-            .map_or(0, |(last, _)| last + 1);
+        let last = self.updates.last_key_value();
+        let key = last.map_or(0, |(last, _)| last + 1);
         match &update {
             QpUpdate::Add(qp) => drop(self.adds.insert(qp.qpn, key)),
             QpUpdate::Remove { .. } => self.removals += 1,
@@ -257,10 +250,8 @@ impl Drop for QpUpdates {
             while qp_table.apply_updates(self, index).is_some() {}
             let cqe = Cqe::decode_for(family, &entry);
             if !cqe.outcome(family).is_send()
-                && let Some(CqQp {
-                    receives: Receives::Shared(slots, wqe_index),
-                    ..
-                }) = qp_table.lookup(cqe.qpn)
+                && let Some(qp) = qp_table.lookup(cqe.qpn)
+                && let Receives::Shared(slots, wqe_index) = &qp.receives
             {
                 slots.take(wqe_index.index(family, cqe.wqe));
             }
@@ -320,10 +311,8 @@ impl QpTable {
                 if at.wrapping_sub(index) as i32 > 0 {
                     return None;
                 }
-                let qp = self
-                    .places
-                    .get(&qpn)
-                    .map(|&place| &mut self.qps[place as usize]);
+                let place = self.places.get(&qpn);
+                let qp = place.map(|&place| &mut self.qps[place as usize]);
                 if let Some(left) = qp.and_then(CqQp::take_any) {
                     return Some(left);
                 }
