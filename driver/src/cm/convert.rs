@@ -81,9 +81,10 @@ pub fn attributes(params: &QpParams, states: &[QpState]) -> Attributes {
 
 #[cfg(test)]
 mod tests {
+    use uhca_ib_wire::{Lid, Mtu, Path, Psn, Qpn};
+
     use super::*;
     use crate::verbs::TO_READY;
-    use crate::{Lid, Mtu, Path, Psn, Qpn};
 
     #[test]
     fn each_parameter_becomes_its_attribute() {

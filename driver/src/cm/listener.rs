@@ -90,7 +90,7 @@ impl Drop for Listener {
     }
 }
 
-/// A connect request (REQ) or, if its [`QpType`](super::Kind) is `Ud`, a lookup (SIDR REQ).
+/// A connect request (REQ) or, if its [`QpType`](super::QpType) is `Ud`, a lookup (SIDR REQ).
 ///
 /// Dropping it refuses it, and so does an answer that fails.
 #[doc(alias = "RDMA_CM_EVENT_CONNECT_REQUEST")]

@@ -16,7 +16,7 @@ const SLOW_WAIT: Duration = Duration::from_secs(3);
 impl Device {
     /// Waits until a subnet manager has made `port` active.
     ///
-    /// After `timeout` the [`Error`](crate::Error) says what is missing: `NoLink` or `NoManager`.
+    /// After `timeout` the [`Error`] says what is missing: `NoLink` or `NoManager`.
     /// `EthernetPort` comes at once, as does `FabricLost`.
     pub fn wait_until_active(&self, port: u8, timeout: Duration) -> Result<Port> {
         let (event_loop, managed) = (&self.hca().event_loop, self.mad_port(port)?);
