@@ -106,7 +106,7 @@ pub enum Arrival {
     SendImmediate,
     /// An RDMA write with an immediate.
     WriteImmediate,
-    /// A send that closed a window, whose key is in place of the immediate. mlx4 only.
+    /// A send with invalidate, whose R_Key is in place of the immediate. mlx4 only.
     SendInvalidate,
 }
 

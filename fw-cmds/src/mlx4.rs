@@ -62,7 +62,7 @@ layouts! {
         units: u8 = at 0x00[5:0] as "fence_size";
     }
 
-    /// Opens a memory window. It follows the control segment.
+    /// Binds a memory window. It follows the control segment.
     pub struct BindSegment(0x20) as "mlx4_wqe_bind_seg" {
         atomic: bool = at 0x00[31] as "BIND_PERM_ATOMIC";
         remote_write: bool = at 0x00[30] as "PERM_REMOTE_WRITE";
@@ -80,7 +80,7 @@ layouts! {
         bytes: u64 = at 0x18 as "length";
     }
 
-    /// Closes a memory window. It follows the control segment.
+    /// Invalidates a memory window. It follows the control segment.
     pub struct InvalidateSegment(0x20) as "mlx4_wqe_local_inval_seg" {
         /// The window's key.
         key: u32 = at 0x08 as "mem_key";

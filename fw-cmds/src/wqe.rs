@@ -37,7 +37,7 @@ layouts! {
         solicited: bool = at 0x00[1] as "WQE_CTRL_SOLICITED";
         /// Set in every WQE that is not on the MLX transport.
         ordinary: bool = mthca 0x00[0];
-        /// The immediate, or the key that a send closes.
+        /// The immediate, or the R_Key of a send with invalidate.
         immediate: u32 = at 0x04 as "imm";
     }
 
@@ -115,7 +115,7 @@ layouts! {
 codes! {
     /// What a send request does.
     pub struct SendOpcode(u8) {
-        SEND_INVALIDATE = 0x01, "send that closes a window of the peer's" as "OPCODE_SEND_INVAL";
+        SEND_INVALIDATE = 0x01, "send with invalidate" as "OPCODE_SEND_INVAL";
         WRITE = 0x08, "RDMA write" as "OPCODE_RDMA_WRITE";
         WRITE_IMMEDIATE = 0x09, "RDMA write with an immediate" as "OPCODE_RDMA_WRITE_IMM";
         SEND = 0x0a, "send";
@@ -123,8 +123,8 @@ codes! {
         READ = 0x10, "RDMA read" as "OPCODE_RDMA_READ";
         COMPARE_SWAP = 0x11, "compare-and-swap" as "OPCODE_ATOMIC_CS";
         FETCH_ADD = 0x12, "fetch-and-add" as "OPCODE_ATOMIC_FA";
-        BIND = 0x18, "open a memory window" as "OPCODE_BIND_MW";
-        INVALIDATE = 0x1b, "close a memory window" as "OPCODE_LOCAL_INVAL";
+        BIND = 0x18, "bind a memory window" as "OPCODE_BIND_MW";
+        INVALIDATE = 0x1b, "invalidate a memory window" as "OPCODE_LOCAL_INVAL";
     }
 }
 

@@ -1,7 +1,7 @@
 //! A small InfiniBand subnet manager (SM) and administrator (SA): MADs and time in, MADs out.
 //!
 //! A [`Manager`] discovers the subnet's topology, and sends whichever SMPs bring the subnet
-//! nearer to what it should be. Its host gives it a port, on a card or a switch, and a clock:
+//! nearer to what it should be. Its caller gives it a port, on a card or a switch, and a clock:
 //!
 //! ```
 //! use std::time::Duration;

@@ -15,7 +15,7 @@ pub struct Row {
     /// For messages that can be lost, both ways together.
     pub delivery: Option<Delivery>,
     /// The requests that went by BlueFlame, both ways together.
-    pub pushed: u64,
+    pub blueflame_requests: u64,
 }
 
 pub enum Figures {
@@ -125,7 +125,9 @@ impl Row {
         Some(Self {
             bytes,
             iterations,
-            pushed: client.pushed.saturating_add(server.pushed),
+            blueflame_requests: client
+                .blueflame_requests
+                .saturating_add(server.blueflame_requests),
             figures,
             delivery: Delivery::is_reported(plan).then_some(delivery),
         })

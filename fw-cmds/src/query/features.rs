@@ -49,7 +49,7 @@ layouts! {
     /// The capability bits of [`DeviceLimits`](super::DeviceLimits) that are about memory windows.
     pub struct WindowFeatures(0x04) as "bmme_flags" {
         type_2: bool = at 0x00[9] as "BMME_FLAG_TYPE_2_WIN";
-        /// A send can close a window of the peer's.
+        /// Send with invalidate.
         remote_invalidation: bool = at 0x00[7] as "BMME_FLAG_REMOTE_INV";
         /// A request can close a window of our own.
         local_invalidation: bool = at 0x00[6] as "BMME_FLAG_LOCAL_INV";

@@ -55,7 +55,7 @@ use egress::Turns;
 pub use hcr::CommandRecord;
 use hcr::{CommandHistory, HcrState};
 use mlx4::Mlx4Registers;
-use multicast::MftBlock;
+use multicast::McgTable;
 pub use resources::Counters;
 use resources::Resources;
 pub(crate) use schedule::earlier;
@@ -89,7 +89,7 @@ struct Volatile {
     special_qps: [Option<u32>; 2],
     /// For each port, whether its last event said that it is active.
     reported_active: [bool; 2],
-    groups: MftBlock,
+    groups: McgTable,
     smp_firewall: SmpFirewall,
     turns: Turns,
     command_rate: CommandRate,

@@ -20,7 +20,7 @@ const LOG_MAX_ENTRIES: u8 = 17;
 
 /// The entries that have been written, by index. The others read as empty, whatever their ICM holds.
 #[derive(Default)]
-pub struct MftBlock(FxHashMap<u32, (GroupHead, Arc<[Member]>)>, Charge);
+pub struct McgTable(FxHashMap<u32, (GroupHead, Arc<[Member]>)>, Charge);
 
 /// What an entry with these members costs the model.
 fn cost(members: &[Member]) -> usize {
@@ -75,7 +75,7 @@ impl Card {
         let (family, log_bytes) = (self.res.family, self.res.tables.log_multicast_entry_bytes);
         let head = entry.head(family);
         let members: Arc<[Member]> = entry.members(family, log_bytes).collect();
-        let (MftBlock(groups, charge), account) =
+        let (McgTable(groups, charge), account) =
             (&mut self.volatile.groups, &self.res.budget.objects);
         let old = groups.get(&index).map_or(0, |(_, old)| cost(old));
         if cost(&members) > old && account.is_spent() {

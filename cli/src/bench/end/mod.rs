@@ -33,7 +33,7 @@ pub trait AnyEnd {
     fn connect(&mut self, plan: &Plan, peers: &[Address]) -> Result<()>;
     fn traffic<'a>(&'a mut self, pass: &'a Pass) -> Result<Box<dyn Traffic + 'a>>;
     /// The requests so far that went by BlueFlame.
-    fn pushed(&self) -> u64;
+    fn blueflame_requests(&self) -> u64;
     fn leave_groups(&mut self) -> Result<()>;
 }
 
@@ -180,7 +180,7 @@ impl<T: QpType, V: Verb<T>> AnyEnd for TypedEnd<T, V> {
 
     fn traffic<'a>(&'a mut self, pass: &'a Pass) -> Result<Box<dyn Traffic + 'a>> {
         let (end, test) = (&mut self.0, pass.plan.test);
-        Ok(if pass.is_fence() {
+        Ok(if pass.is_final_send() {
             Box::new(Stream::<T, Send>::new(end, pass)?)
         } else if test.metric() == Metric::Bandwidth {
             Box::new(Stream::<T, V>::new(end, pass)?)
@@ -191,7 +191,7 @@ impl<T: QpType, V: Verb<T>> AnyEnd for TypedEnd<T, V> {
         })
     }
 
-    fn pushed(&self) -> u64 {
+    fn blueflame_requests(&self) -> u64 {
         self.0.qps.iter().map(Qp::blueflame_requests).sum()
     }
 

@@ -211,11 +211,11 @@ fn inline_size(arguments: &Arguments, cards: &Cards) -> Result<u32> {
         (Test::WriteLat, _) => 220,
         _ => 236,
     };
-    let pushed = least(cards, |card| {
+    let blueflame_bytes = least(cards, |card| {
         (card.blueflame_inline_bytes.filter(|_| arguments.blueflame)).unwrap_or(default)
     });
     let most = least(cards, |card| card.inline_bytes);
-    let default = default.min(pushed);
+    let default = default.min(blueflame_bytes);
     Ok(within("-I", arguments.inline_size, default, most)?)
 }
 

@@ -63,7 +63,10 @@ impl Report<'_> {
         }
         let counts = delivery(row.delivery.unwrap_or_default());
         cells.extend(counts.map(|cell| cell.shown_if(row.delivery.is_some())));
-        cells.push(Cell::new("#pushed", "pushed", row.pushed).shown_if(self.arguments.blueflame));
+        cells.push(
+            Cell::new("#pushed", "pushed", row.blueflame_requests)
+                .shown_if(self.arguments.blueflame),
+        );
         cells
     }
 }

@@ -103,7 +103,7 @@ impl Report<'_> {
         let mgid = plan.mgid.map(|mgid| mgid.to_string());
         let receives = (plan.test.operation() == Operation::Send || plan.counts_writes())
             .then_some(plan.rx_depth);
-        let has_pushed = self.rows.iter().any(|row| row.pushed > 0);
+        let has_pushed = self.rows.iter().any(|row| row.blueflame_requests > 0);
         let reads = plan.test.fetches().then_some(plan.out_reads);
         vec![
             field("Connection type", "connection", plan.connection.to_string()),

@@ -109,15 +109,15 @@ impl Session<'_> {
         }
         let stats = self.run_pass(pass)?;
         let mut stats = self.gather(stats)?;
-        let fence = match self.plan.test {
+        let final_send = match self.plan.test {
             _ if pass.counts_arrivals() => None,
             Test::WriteBw => {
-                let own = self.run_pass(&pass.fence())?;
+                let own = self.run_pass(&pass.final_send())?;
                 Some(self.gather(own)?)
             }
             _ => return Ok((stats, true)),
         };
-        let [client, server] = fence.as_ref().unwrap_or(&stats);
+        let [client, server] = final_send.as_ref().unwrap_or(&stats);
         ensure!(
             pass.timed.is_none() || client.received > 0 || server.received > 0,
             "no message is known to have arrived; check that the ports are on one subnet, and on \

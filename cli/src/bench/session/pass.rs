@@ -11,10 +11,10 @@ use crate::bench::traffic::{Pass, Stats};
 impl Session<'_> {
     /// Runs a pass, and returns what each end in this process saw.
     pub(super) fn run_pass(&mut self, pass: &Pass) -> Result<Vec<Stats>> {
-        let before = Vec::from_iter(self.ends.iter().map(|end| end.pushed()));
+        let before = Vec::from_iter(self.ends.iter().map(|end| end.blueflame_requests()));
         let mut stats = self.run_traffic(pass)?;
         for ((own, end), before) in stats.iter_mut().zip(&self.ends).zip(before) {
-            own.pushed = end.pushed() - before;
+            own.blueflame_requests = end.blueflame_requests() - before;
         }
         Ok(stats)
     }

@@ -74,7 +74,7 @@ impl Session<'_> {
         Ok(row.map(|(figures, first)| Row {
             bytes,
             iterations: first.messages,
-            pushed: own.pushed,
+            blueflame_requests: own.blueflame_requests,
             figures,
             delivery: Delivery::is_reported(plan).then_some(delivery),
         }))

@@ -153,7 +153,8 @@ impl Runner {
     }
 
     fn backoff(&self, pass: &Pass, loops: &Loops) -> Backoff {
-        let is_passive = |(side, _): &(Side, _)| pass.plan.is_passive(*side) && !pass.is_fence();
+        let is_passive =
+            |(side, _): &(Side, _)| pass.plan.is_passive(*side) && !pass.is_final_send();
         match loops.iter().position(is_passive) {
             _ if pass.plan.events => Backoff::Sleep,
             Some(index) if self.is_model => Backoff::Poll(index),

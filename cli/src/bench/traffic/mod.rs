@@ -37,7 +37,7 @@ pub struct Pass<'a> {
 impl Pass<'_> {
     /// An empty send on each QP. A write that has completed need not have landed, but it has once
     /// a later send is received.
-    pub fn fence(self) -> Self {
+    pub fn final_send(self) -> Self {
         Self {
             bytes: 0,
             length: Length::Messages(1),
@@ -46,12 +46,12 @@ impl Pass<'_> {
         }
     }
 
-    pub fn is_fence(&self) -> bool {
+    pub fn is_final_send(&self) -> bool {
         self.bytes == 0
     }
 
     pub fn counts_arrivals(&self) -> bool {
-        self.is_fence() || self.plan.counts_arrivals()
+        self.is_final_send() || self.plan.counts_arrivals()
     }
 
     /// The requests that each of a side's QPs makes, unless it is stopped.
@@ -102,5 +102,5 @@ pub struct Stats {
     pub receiving: Range<Duration>,
     pub latency: Option<Latency>,
     /// The requests that went by BlueFlame.
-    pub pushed: u64,
+    pub blueflame_requests: u64,
 }

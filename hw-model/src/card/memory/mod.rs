@@ -218,7 +218,7 @@ impl Memory {
             .map(|page| page * PAGE)
     }
 
-    /// Checks an access against its MPT entry. Returns the region, and the offset in its pages.
+    /// Checks an L_Key or R_Key against the MPT. Returns the region, and the offset in its pages.
     #[inline(always)]
     pub fn check_mpt(&self, access: Access) -> Result<(&Region, u64), Denied> {
         let field = Mpt::key_field(access.key);
