@@ -167,13 +167,13 @@ impl Poller {
 
     #[inline(always)]
     fn poll_ring(&mut self, out: &mut [MaybeUninit<ibv_wc>]) -> Result<usize> {
-        let (max, mut slots) = (out.len(), out.iter_mut());
+        let (max, mut wcs) = (out.len(), out.iter_mut());
         let polled = self.cq.poll_each(
             max,
             #[inline(always)]
             |completion| {
-                if let Some(slot) = slots.next() {
-                    fill(slot, completion);
+                if let Some(wc) = wcs.next() {
+                    fill(wc, completion);
                 }
             },
         );
@@ -185,16 +185,16 @@ impl Poller {
         let count = out.len().min(self.saved.len());
         let (first, rest) = out.split_at_mut(count);
         let saved = std::iter::from_fn(|| self.saved.pop());
-        for (slot, completion) in first.iter_mut().zip(saved) {
-            fill(slot, completion);
+        for (wc, completion) in first.iter_mut().zip(saved) {
+            fill(wc, completion);
         }
         // Fewer than were asked for must mean that there are no more. An error comes again.
         let more = (!rest.is_empty()).then(|| self.poll_several(rest).unwrap_or(0));
         Ok(count + more.unwrap_or(0))
     }
 
-    /// Drops the completions of a QP that has just been reset or destroyed, as libmlx4 does. Programs
-    /// free what the `wr_id`s point to at that point.
+    /// Drops the completions of a QP that has just been reset or destroyed, as `mlx4_cq_clean`
+    /// and `mthca_cq_clean` do. Programs free what the `wr_id`s point to at that point.
     pub fn purge(&mut self, qpn: Qpn) {
         self.saved.remove_if(qpn, |_| true);
         // Other QPs may go on completing, but at most a ringful precedes this QP's last CQE.
@@ -232,9 +232,9 @@ fn empty_if_overrun(error: uhca::Error) -> Result<usize> {
 }
 
 #[inline(always)]
-fn fill(slot: &mut MaybeUninit<ibv_wc>, completion: Completion) {
+fn fill(wc: &mut MaybeUninit<ibv_wc>, completion: Completion) {
     // The completion has no `Buffer`, so there is nothing to drop.
-    slot.write(entry(&ManuallyDrop::new(completion)));
+    wc.write(entry(&ManuallyDrop::new(completion)));
 }
 
 #[inline(always)]

@@ -61,7 +61,7 @@ enum State {
     /// Another thread is querying the path, and will then send the SIDR REQ.
     Resolving(Arc<Mutex<Option<Result<State>>>>),
     SidrSent(Box<(Route, Lookup)>),
-    SidrReply(UdDest),
+    Resolved(UdDest),
 }
 
 impl Av {
@@ -129,7 +129,7 @@ impl Av {
     /// The destination of `peer`, or `EAGAIN` unless its SIDR REP comes within `timeout`.
     fn await_sidr(&self, peer: &mut Peer, timeout: Duration) -> Result<UdDest> {
         let (route, lookup) = match &peer.state {
-            State::SidrReply(target) => return Ok(target.clone()),
+            State::Resolved(target) => return Ok(target.clone()),
             State::SidrSent(asked) => &**asked,
             State::Unknown | State::Resolving(_) => return Err(Errno::AGAIN),
         };
@@ -149,7 +149,7 @@ impl Av {
             qkey: found.qkey,
             mtu: path.mtu,
         };
-        peer.state = State::SidrReply(target.clone());
+        peer.state = State::Resolved(target.clone());
         Ok(target)
     }
 
@@ -189,7 +189,7 @@ impl Av {
                 peer.state = State::Unknown;
                 peer.state = asked?;
             }
-            State::SidrSent(_) | State::SidrReply(_) => {}
+            State::SidrSent(_) | State::Resolved(_) => {}
         }
         self.await_sidr(peer, Duration::ZERO)
     }

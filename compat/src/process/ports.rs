@@ -6,7 +6,7 @@
 use std::io::{Write, stderr};
 use std::time::Duration;
 
-use uhca::{Device, Port, PortState};
+use uhca::{Device, Error, Port, PortState};
 
 /// What `uhca run --wait` sets, in seconds.
 const VARIABLE: &str = "UHCA_WAIT";
@@ -26,9 +26,13 @@ pub fn await_active(device: &Device) {
     let outcome = device.wait_for_ports(timeout, POLL_INTERVAL, awaited, |why| {
         let _ = writeln!(stderr(), "uhca: waiting up to {timeout:?} (--wait): {why}");
     });
-    if let Some(why) = outcome.err().filter(|_| !timeout.is_zero()) {
-        let _ = writeln!(stderr(), "uhca: going on after {timeout:?}: {why}");
-    }
+    let _ = match outcome {
+        Err(why @ (Error::NoLink { .. } | Error::NoManager { .. })) if !timeout.is_zero() => {
+            writeln!(stderr(), "uhca: going on after {timeout:?}: {why}")
+        }
+        Err(why) if !timeout.is_zero() => writeln!(stderr(), "uhca: going on: {why}"),
+        _ => Ok(()),
+    };
 }
 
 /// The port that is still to be waited for.

@@ -12,7 +12,7 @@ use crate::ibverbs::domain::Ah;
 
 /// The error by which [`add`] leaves a memory window's request to [`add_any`], so that other lists
 /// pay nothing for it.
-pub const FOR_WINDOWS: Errno = Errno::OPNOTSUPP;
+pub const NEEDS_MW_PATH: Errno = Errno::OPNOTSUPP;
 
 /// Adds `send`, with `flags` added to its own.
 #[inline(always)]
@@ -32,7 +32,7 @@ pub unsafe fn add_any<T: Opcodes>(
     // SAFETY: the caller vouches for it.
     unsafe {
         match add(batch, send, flags) {
-            Err(FOR_WINDOWS) => T::add_for_window(batch, send, request_of(send, flags)),
+            Err(NEEDS_MW_PATH) => T::add_for_window(batch, send, request_of(send, flags)),
             outcome => outcome,
         }
     }
@@ -117,7 +117,7 @@ unsafe fn add_outgoing<T: Connected>(
                 let request = with_immediate(request, send, IBV_WR_SEND_WITH_IMM);
                 with_source!(send, source => batch.send(source, request))
             }
-            IBV_WR_LOCAL_INV | IBV_WR_BIND_MW | IBV_WR_SEND_WITH_INV => Err(FOR_WINDOWS),
+            IBV_WR_LOCAL_INV | IBV_WR_BIND_MW | IBV_WR_SEND_WITH_INV => Err(NEEDS_MW_PATH),
             _ => Err(Errno::INVAL),
         }
     }

@@ -5,7 +5,7 @@ use std::ffi::{c_int, c_uint};
 use uhca::{Batch, Rc, Request};
 
 use super::data_path::{posting, single_sge};
-use super::opcodes::{FOR_WINDOWS, Opcodes, add, add_any, remote};
+use super::opcodes::{NEEDS_MW_PATH, Opcodes, add, add_any, remote};
 use crate::boundary::{Errno, Result};
 use crate::ibverbs::abi::*;
 use crate::ibverbs::qp::{Qp, Queues, on_any};
@@ -110,7 +110,7 @@ unsafe fn send_rest(
 ) -> Result {
     // SAFETY: the caller vouches for it, and the list has the request that was refused.
     unsafe {
-        while error == FOR_WINDOWS {
+        while error == NEEDS_MW_PATH {
             let outcome =
                 send_all_or_none(queues, std::slice::from_ref(&**next), flags).and_then(|()| {
                     *next = (**next).next;

@@ -1,4 +1,5 @@
 /* Connecting, rejecting and shutting down. */
+#include <fcntl.h>
 #include <pthread.h>
 #include <signal.h>
 
@@ -99,6 +100,7 @@ static void a_closed_listener_refuses(void)
 	int fd;
 
 	must(fi_control(&listener.eq->fid, FI_GETWAIT, &fd));
+	expect(fcntl(fd, F_GETFL) & O_NONBLOCK, O_NONBLOCK);
 	must(fi_trywait(listener.fabric, &(fid_t){ &listener.eq->fid }, 1));
 	must(fi_connect(first.ep, &listener.name, NULL, 0));
 	expect(poll(&(struct pollfd){ fd, POLLIN, 0 }, 1, MAX_WAIT_MS), 1);
