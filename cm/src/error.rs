@@ -62,7 +62,7 @@ pub enum Failure {
     #[non_exhaustive]
     ServiceTaken { service: ServiceId },
 
-    #[error("this needs a QP of the kind {needed:?}, not {given:?}")]
+    #[error("this needs a QP of type {needed:?}, not {given:?}")]
     #[non_exhaustive]
     WrongKind { needed: QpType, given: QpType },
 

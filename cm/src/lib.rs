@@ -2,7 +2,7 @@
 //! events out.
 //!
 //! A [`ConnectionManager`] serves one port, and has a [`CmId`] for each connection or SIDR lookup.
-//! Its host gives it the port and a clock, and moves the QPs as their [`QpParams`] say.
+//! Its caller gives it the port and a clock, and moves the QPs as their [`QpParams`] say.
 //!
 //! ```text
 //! active               passive

@@ -41,11 +41,11 @@ pub struct CmMad {
 
 /// The connection manager of one port.
 pub struct ConnectionManager {
-    /// The time, which the host moves on before a call.
+    /// The time, which the caller moves on before a call.
     pub now: Duration,
-    /// The MADs that the host is to send after a call.
+    /// The MADs that the caller is to send after a call.
     pub outbox: Vec<CmMad>,
-    /// The wakers that the host is to wake after a call, with no lock held.
+    /// The wakers that the caller is to wake after a call, with no lock held.
     pub woken: Vec<Waker>,
     pub(crate) local: LocalPort,
     pub(crate) random: fastrand::Rng,

@@ -26,7 +26,7 @@ settings! {
         /// most 4096 gets a hash bucket for each group, and the default 256 in all. A bucket takes
         /// 256 bytes of locked memory on InfiniHost and 1 KiB on ConnectX, used or not.
         groups: u32 = 7_936,
-        /// On ConnectX, push a lone small request to the card instead of ringing for it. This
+        /// On ConnectX, post a lone small request by BlueFlame, with no doorbell. This
         /// pays only with write-combining, which `vfio-pci` does not give. The first eight QPs
         /// alive get a register each; the rest ring.
         blueflame: bool = false,

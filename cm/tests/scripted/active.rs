@@ -232,7 +232,7 @@ fn a_wrong_call_sends_nothing() {
             terms.message_retries(16),
             "message_retries is 16",
         ),
-        (other.kind(QpType::Ud), &[], terms, "of the kind Rc, not Ud"),
+        (other.kind(QpType::Ud), &[], terms, "of type Rc, not Ud"),
         (qp(), &[], terms, "QP 0x0000aa has a connection already"),
     ] {
         let error = script

@@ -1,4 +1,4 @@
-//! An open card: its bring-up, the wiring of its MAD agents, and every method of [`Device`].
+//! An open card: its bring-up, the wiring of its MAD agents, and the methods of [`Device`].
 
 mod cm;
 mod info;

@@ -273,7 +273,7 @@ impl Task for EventLoop {
 
     fn fail(&self) {
         self.pci
-            .fail(&"its service thread met a panic, as in a callback");
+            .fail(&"its event thread panicked, perhaps in a callback");
     }
 
     fn step(&self, interrupted: bool) -> Option<Duration> {

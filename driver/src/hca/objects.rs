@@ -1,8 +1,5 @@
-//! The half of making a queue that only the card's owner can do: its number, context and commands.
-//!
-//! Under Linux this is the kernel's work. It takes plain data, and nothing that lives in a process.
-
-use std::ops::Range;
+//! The half of making a queue that the kernel does under Linux: its number, context and commands.
+//! All that it learns of the queue's memory is plain data.
 
 use uhca_fw_cmds::command::{Hw2SwCq, Hw2SwSrq, Sw2HwCq, Sw2HwSrq};
 use uhca_fw_cmds::context::{CqContext, QpContext, Service, SrqContext};

@@ -1,6 +1,5 @@
-//! The half of making a queue that any process can do: its doorbell records and its UAR.
-//!
-//! Under Linux this is libmthca's or libmlx4's work. The other half is in `objects`.
+//! The half of making a queue that libmthca or libmlx4 does under Linux: its doorbell records
+//! and its UAR. The other half is in `objects`.
 
 use uhca_fw_cmds::context::PageTable;
 use uhca_fw_cmds::mthca::abi::{CreateCq, CreateQp, CreateSrq};

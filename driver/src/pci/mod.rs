@@ -129,6 +129,7 @@ impl Pci {
         });
     }
 
+    /// Fails with [`Error::DeviceFailed`] once the card has been stopped.
     #[inline]
     pub fn check(&self) -> Result<()> {
         self.failure.get().map_or(Ok(()), |reason| {

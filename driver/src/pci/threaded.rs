@@ -94,7 +94,7 @@ impl<C: Clock> Runtime for Threaded<C> {
 
     fn start(self: Arc<Self>, task: Arc<dyn Task>, options: &Options) -> Result<Stop> {
         let (stop, reserved_cpu) = (Arc::new(AtomicBool::new(false)), options.reserved_cpu);
-        let thread = thread::Builder::new().name("uhca-service".into()).spawn({
+        let thread = thread::Builder::new().name("uhca-events".into()).spawn({
             let (runtime, stop) = (self.clone(), stop.clone());
             move || {
                 reserved_cpu.inspect(|&cpu| keep_off(cpu));
@@ -102,7 +102,7 @@ impl<C: Clock> Runtime for Threaded<C> {
             }
         });
         let thread =
-            thread.map_err(|cause| Error::system("start the device's service thread", cause))?;
+            thread.map_err(|cause| Error::system("start the device's event thread", cause))?;
         Ok(Box::new(move || {
             stop.store(true, Ordering::Release);
             self.function.wake(EVENT_VECTOR);
@@ -111,7 +111,7 @@ impl<C: Clock> Runtime for Threaded<C> {
                 return Ok(());
             }
             (thread.join())
-                .map_err(|_| Error::bad_answer("something that made the service thread panic"))
+                .map_err(|_| Error::bad_answer("something that made the event thread panic"))
         }))
     }
 

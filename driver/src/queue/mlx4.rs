@@ -19,7 +19,7 @@ use crate::pci::WordPair;
 pub(crate) struct Mlx4Sq {
     pub doorbell: Doorbell,
     /// The word that is written to the doorbell.
-    pub ring: [Word; 1],
+    pub doorbell_word: [Word; 1],
     pub qpn: u32,
     pub blueflame: Option<BlueFlame>,
 }
@@ -30,7 +30,7 @@ pub(crate) struct BlueFlame {
     pub offset: usize,
     pub half_bytes: usize,
     /// The requests that have gone through it.
-    pub pushed: u64,
+    pub requests: u64,
     pub _register: Arc<Index>,
 }
 
@@ -44,7 +44,7 @@ fn stamp(ring: &WqeRing, count: u32) {
 
 impl Mlx4Sq {
     pub fn start(ring: &WqeRing) {
-        for slot in 0..ring.count() {
+        for index in 0..ring.count() {
             let [stale] = Ownership {
                 odd_lap: true,
                 ..Default::default()
@@ -55,8 +55,8 @@ impl Mlx4Sq {
                 ..Default::default()
             }
             .encode();
-            ring.at(slot).store(0, [stale, extent]);
-            stamp(ring, slot);
+            ring.at(index).store(0, [stale, extent]);
+            stamp(ring, index);
         }
     }
 
@@ -78,7 +78,9 @@ impl Mlx4Sq {
         } else {
             hand_over(ring, first, batch.latest);
         }
-        self.doorbell.bar.write(self.doorbell.offset, self.ring);
+        self.doorbell
+            .bar
+            .write(self.doorbell.offset, self.doorbell_word);
     }
 
     #[inline(never)]
@@ -150,6 +152,6 @@ impl BlueFlame {
                 .write_pair(self.offset + at, ring.at(count).load(at));
         }
         self.offset ^= self.half_bytes;
-        self.pushed += 1;
+        self.requests += 1;
     }
 }

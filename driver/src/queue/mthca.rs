@@ -19,9 +19,9 @@ pub(crate) struct MthcaSq {
 
 /// Links every WQE of a ring at `offset` to the next, which has `bytes`.
 pub(crate) fn link_all(ring: &WqeRing, offset: u32, bytes: usize) {
-    for slot in 0..ring.count() {
-        let next = (offset + ring.offset(slot + 1) as u32) / Link::OFFSET_UNIT;
-        ring.at(slot).store(
+    for index in 0..ring.count() {
+        let next = (offset + ring.offset(index + 1) as u32) / Link::OFFSET_UNIT;
+        ring.at(index).store(
             0,
             Link {
                 next,
@@ -45,7 +45,7 @@ impl MthcaSq {
         if len == 1 {
             ring.at(first.wrapping_sub(1))
                 .release_pair(0, self.link(ring, first) | batch.latest);
-            self.announce(first, 1, batch.latest);
+            self.ring_doorbell(first, 1, batch.latest);
         } else if len <= MAX_REQUESTS_PER_DOORBELL {
             self.submit_part(ring, first, len, &mut summaries);
         } else {
@@ -70,7 +70,7 @@ impl MthcaSq {
             let link = self.link(ring, count) | summaries.take();
             std::mem::replace(&mut previous, ring.at(count)).release_pair(0, link);
         }
-        self.announce(first, len, head);
+        self.ring_doorbell(first, len, head);
     }
 
     /// The next segment that links to WQE number `count`, less its summary.
@@ -85,7 +85,7 @@ impl MthcaSq {
     }
 
     #[inline(always)]
-    fn announce(&self, first: u32, len: u32, head: WordPair) {
+    fn ring_doorbell(&self, first: u32, len: u32, head: WordPair) {
         let Summary {
             opcode,
             fence,

@@ -138,7 +138,7 @@ impl SendRing {
     pub fn blueflame_requests(&self) -> u64 {
         match &self.wqes.format {
             SendFormat::Mthca(_) => 0,
-            SendFormat::Mlx4(sq) => sq.blueflame.as_ref().map_or(0, |it| it.pushed),
+            SendFormat::Mlx4(sq) => sq.blueflame.as_ref().map_or(0, |it| it.requests),
         }
     }
 

@@ -29,6 +29,7 @@ pub struct Span {
     pub(crate) address: u64,
     pub(crate) bytes: u32,
     pub(crate) lkey: u32,
+    /// Its context's id. Another card's L_Key could name anything on ours, so a post checks this.
     pub(crate) device: u32,
 }
 

@@ -18,7 +18,7 @@ use crate::queue::{Operation, Reason, Refused, Request, Source};
 
 /// A memory window: a key to part of one region, that the peer of one QP may use for a while.
 ///
-/// [`Batch::bind`] opens it without a firmware command. It closes by [`Batch::invalidate`], by the
+/// [`Batch::bind`] binds it without a firmware command. It ends by [`Batch::invalidate`], by the
 /// peer's [`Batch::send_invalidating`], or when dropped. It keeps its region registered.
 #[doc(alias = "ibv_mw")]
 pub struct Mw {
@@ -34,7 +34,7 @@ impl Mw {
 }
 
 impl Mr {
-    /// Makes a closed window onto this region. It can grant rights that the region itself does not.
+    /// Makes an unbound window onto this region. It can grant rights that the region itself does not.
     ///
     /// Only some ConnectX firmware has windows: see [`Limits::windows`](crate::Limits::windows).
     #[doc(alias = "ibv_alloc_mw")]
@@ -50,13 +50,13 @@ impl Mr {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[doc(alias = "ibv_mw_type")]
 pub enum MwType {
-    /// For the peer of any QP in its domain. It is bound anew at will, and closed by a length of 0.
+    /// For the peer of any QP in its domain. It is bound anew at will, and unbound by a length of 0.
     One,
     /// For the peer of the QP that bound it. It must be invalidated before it is bound again.
     Two,
 }
 
-/// A window as libibverbs has it: [`Batch::bind_raw`] opens it onto any region of its domain.
+/// A window as libibverbs has it: [`Batch::bind_raw`] binds it to any region of its domain.
 pub struct RawMw {
     _undo: Undo,
     key: u32,
@@ -90,7 +90,7 @@ pub struct RawBind {
 }
 
 impl Pd {
-    /// Makes a closed window, if the card's [`Limits`](crate::Limits) have that type.
+    /// Makes an unbound window, if the card's [`Limits`](crate::Limits) have that type.
     pub fn create_raw_window(&self, kind: MwType) -> Result<RawMw> {
         let (hca, mut undo) = (self.hca(), self.undo());
         match kind {
@@ -103,7 +103,7 @@ impl Pd {
 }
 
 impl<T: Connected> Batch<'_, T> {
-    /// Adds a request that opens a closed `window` onto `range` of its region, for this QP's peer.
+    /// Adds a request that binds an unbound `window` to `range` of its region, for this QP's peer.
     ///
     /// Returns what to tell the peer, which has a new key each time. The requests after it wait for
     /// it, so the same batch can do the telling.
@@ -132,12 +132,12 @@ impl<T: Connected> Batch<'_, T> {
         Ok(Remote { address, rkey })
     }
 
-    /// Adds a request that opens a [`RawMw`]. The requests after it wait for it.
+    /// Adds a request that binds a [`RawMw`]. The requests after it wait for it.
     ///
     /// # Safety
     ///
     /// The region's memory must bear what the peer may do, as for [`Pd::register`]. Before the
-    /// region is dropped, the window must be closed or dropped: [`Mr::revoke`] tells whether it is.
+    /// region is dropped, the window must be unbound or dropped: [`Mr::revoke`] tells whether it is.
     #[allow(unsafe_code)]
     pub unsafe fn bind_raw(
         &mut self,
@@ -164,9 +164,9 @@ impl<T: Connected> Batch<'_, T> {
         self.local(kind, SendOpcode::BIND, Operation::Bind, request, segment)
     }
 
-    /// Adds a request that closes `window`, once the requests before it have ended.
+    /// Adds a request that invalidates `window`, once the requests before it have ended.
     ///
-    /// `rkey` is the key that it was opened with. The window cannot know which of its bindings ran.
+    /// `rkey` is the key that it was bound with. The window cannot know which of its bindings ran.
     #[doc(alias = "IBV_WR_LOCAL_INV")]
     pub fn invalidate(
         &mut self,
@@ -178,7 +178,7 @@ impl<T: Connected> Batch<'_, T> {
         self.invalidate_key(window.tagged(rkey), request)
     }
 
-    /// As [`Batch::invalidate`], for whichever type 2 window is open with the key `rkey`.
+    /// As [`Batch::invalidate`], for whichever type 2 window is bound with the key `rkey`.
     pub fn invalidate_key(
         &mut self,
         rkey: u32,
@@ -229,7 +229,7 @@ impl<T: Connected> Batch<'_, T> {
 }
 
 impl Batch<'_, Rc> {
-    /// Adds a send that also closes the peer's window with the key `rkey`.
+    /// Adds a send that also invalidates the peer's window with the key `rkey`.
     #[doc(alias = "IBV_WR_SEND_WITH_INV")]
     pub fn send_invalidating(
         &mut self,

@@ -112,8 +112,8 @@ impl<T: Transport> Qp<T> {
         self.send.batch()
     }
 
-    /// How many of its requests since it was last in RESET were pushed by
-    /// [BlueFlame](crate::Options#structfield.blueflame), and not rung for.
+    /// How many of its requests since it was last in RESET were posted by
+    /// [BlueFlame](crate::Options#structfield.blueflame), with no doorbell.
     pub fn blueflame_requests(&self) -> u64 {
         self.send.ring.blueflame_requests()
     }

@@ -49,7 +49,7 @@ impl<T: Transport> SendQueue<T> {
     }
 }
 
-/// Requests that are written into the queue as they are added, and rung for once.
+/// Requests that are written into the queue as they are added, and posted with one doorbell.
 ///
 /// Only [`Batch::submit`] hands them to the card: a batch that is dropped or forgotten never runs.
 #[must_use = "nothing is sent until the batch is submitted"]

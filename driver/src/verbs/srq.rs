@@ -61,7 +61,7 @@ impl Pd {
         // The card may read unposted WQEs, so all are linked and terminated before it has them.
         let ring = geometry.cells(&buffer, 0, 0);
         (0..geometry.entries)
-            .for_each(|slot| link(family, &ring, slot, (slot + 1) % geometry.entries));
+            .for_each(|index| link(family, &ring, index, (index + 1) % geometry.entries));
         let cells = geometry.cells(&buffer, 0, CONTROL_BYTES);
         let lists = ScatterLists::new(cells, max_sge, self.context().id).terminated();
 
@@ -113,7 +113,7 @@ impl Srq {
         let (slots, entries) = (&self.shared.slots, self.ring.count());
         // Receives mostly end in order, so the first slot tried is mostly free.
         let mut later = (1..entries).map(|ahead| (self.next + ahead) % entries);
-        let Some(after) = later.find(|&slot| slots.is_free(slot)) else {
+        let Some(after) = later.find(|&index| slots.is_free(index)) else {
             return Err(Refused::new(Reason::QueueFull, sink));
         };
         link(self.family, &self.ring, self.next, after);
@@ -148,9 +148,9 @@ impl Srq {
 }
 
 #[inline(always)]
-fn link(family: Family, ring: &DmaRing<CONTROL_BYTES>, slot: u32, next: u32) {
+fn link(family: Family, ring: &DmaRing<CONTROL_BYTES>, index: u32, next: u32) {
     let link = SrqLink::to(family, next, ring.stride() as u32);
-    ring.at(slot).store(0, link.encode_for(family));
+    ring.at(index).store(0, link.encode_for(family));
 }
 
 impl_debug!(Srq, |srq| { id: srq.id(), depth: srq.depth() });

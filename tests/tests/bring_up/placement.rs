@@ -71,7 +71,7 @@ fn the_event_thread_keeps_off_the_reserved_cpu() -> Result<()> {
 
     // Other tests' devices have such threads too, which stay where they are.
     let has_moved = |status: String| {
-        status.contains("uhca-service") && cpus(&status).is_some_and(|(first, _)| first > reserved)
+        status.contains("uhca-events") && cpus(&status).is_some_and(|(first, _)| first > reserved)
     };
     let status = |task: fs::DirEntry| fs::read_to_string(task.path().join("status"));
     let tasks = || fs::read_dir("/proc/self/task").unwrap().flatten();

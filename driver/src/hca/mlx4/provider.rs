@@ -69,7 +69,7 @@ impl Mlx4Provider {
         Some(BlueFlame {
             offset,
             half_bytes: self.register_bytes / 2,
-            pushed: 0,
+            requests: 0,
             _register: register,
         })
     }
@@ -121,7 +121,7 @@ impl Provider for Mlx4Provider {
             let is_users = qpn >= SpecialQps::after(&self.firmware.limits).end();
             let sq = Mlx4Sq {
                 doorbell: Doorbell::new(&self.firmware.pci, self.uar, mlx4::SEND_DOORBELL_OFFSET),
-                ring: SendDoorbell {
+                doorbell_word: SendDoorbell {
                     qpn,
                     ..Default::default()
                 }

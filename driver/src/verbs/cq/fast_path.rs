@@ -144,7 +144,7 @@ impl CqCursor<'_> {
         Some(slots)
     }
 
-    /// Gives `len` entries back to the card.
+    /// Gives `len` CQEs back: writes the consumer index to the CQ's doorbell record (`set_ci_db`).
     #[inline(always)]
     pub fn advance(self, len: usize) {
         let index = self.index.wrapping_add(len as u32);

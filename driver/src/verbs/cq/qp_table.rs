@@ -192,6 +192,7 @@ impl QpUpdates {
     }
 
     /// Removes a QP that can complete nothing more. Returns whether an update was logged.
+    /// Its CQEs stay to be polled, where `mlx4_cq_clean` and `mthca_cq_clean` would drop them.
     pub fn remove_qp(&self, qpn: u32) -> bool {
         let mut log = lock(&self.log);
         let (consumer, at) = self.unread(&log);
