@@ -1,6 +1,8 @@
 //! The half of making a queue that the kernel does under Linux: its number, context and commands.
 //! All that it learns of the queue's memory is plain data.
 
+use std::ops::Range;
+
 use uhca_fw_cmds::command::{Hw2SwCq, Hw2SwSrq, Sw2HwCq, Sw2HwSrq};
 use uhca_fw_cmds::context::{CqContext, QpContext, Service, SrqContext};
 use uhca_fw_cmds::icm::Object;
