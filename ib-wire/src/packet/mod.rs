@@ -93,7 +93,7 @@ impl Envelope {
 pub struct Packet<'a> {
     /// Its LRH, GRH and BTH.
     pub envelope: Envelope,
-    /// Its DETH, RETH, AtomicETH or AETH; then its [`Extension::Word`] or [`Extension::Original`].
+    /// Its DETH, RETH, AtomicETH or AETH; then its ImmDt, IETH or AtomicAckETH.
     pub extensions: [Option<Extension>; 2],
     /// Without the padding.
     pub payload: &'a [u8],
