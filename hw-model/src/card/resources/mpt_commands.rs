@@ -1,6 +1,4 @@
 //! The MPT, which has an entry for each memory region and window: SW2HW_MPT and HW2SW_MPT.
-//!
-//! An L_Key or R_Key is checked against it in `card/memory`, by `check_mpt`.
 
 use uhca_fw_cmds::context::Mpt;
 use uhca_fw_cmds::hcr::Status;
