@@ -2,6 +2,7 @@
 #include "node.h"
 
 #include <sched.h>
+#include <semaphore.h>
 
 enum { IMMEDIATE = 0x01020304, EACH = 200 };
 enum {
@@ -200,15 +201,25 @@ static void a_list_goes_whole_or_not_at_all(struct ibv_qp_ex *qp)
 	succeeds(node.sent, 4);
 }
 
+/*
+ * The lists that may be in flight. Soft-RoCE's queue must not fill: its library reads a list's error
+ * after it unlocks, so with two threads it can report a list as posted that was not.
+ */
+static sem_t room;
+
 /* Each list's two requests must stay together. */
 static void *write_pairs(void *qp)
 {
 	for (int sent = 0; sent < EACH; sched_yield()) {
+		must(sem_wait(&room));
 		ibv_wr_start(qp);
 		add_write(qp, gettid());
 		sched_yield();
 		add_write(qp, gettid());
-		sent += !ibv_wr_complete(qp);
+		if (ibv_wr_complete(qp))
+			must(sem_post(&room));
+		else
+			sent++;
 	}
 	return NULL;
 }
@@ -216,11 +227,13 @@ static void *write_pairs(void *qp)
 static void threads_take_turns(struct ibv_qp_ex *qp)
 {
 	pthread_t threads[2];
+	must(sem_init(&room, 0, is_uhca() ? 2 * EACH : DEPTH / 2 - 1));
 	for (int i = 0; i < 2; i++)
 		must(pthread_create(&threads[i], NULL, write_pairs, qp));
 	for (int i = 0; i < 2 * EACH; i++) {
 		uint64_t id = await_completion(node.sent).wr_id;
 		succeeds(node.sent, id);
+		must(sem_post(&room));
 	}
 	for (int i = 0; i < 2; i++)
 		must(pthread_join(threads[i], NULL));
