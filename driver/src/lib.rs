@@ -84,7 +84,7 @@ pub use options::Options;
 pub use pci_address::{ParsePciAddressError, PciAddress};
 pub use qp_state::QpState;
 pub use queue::{
-    Buffer, Inline, Operation, RawInline, RawSpan, RawSpans, Reason, Refused, Request, Sink,
+    Buffer, Inline, Operation, Quick, RawInline, RawSpan, RawSpans, Reason, Refused, Request, Sink,
     Source, Span,
 };
 pub use sa::{Group, JoinOptions, JoinState, Membership, PathQuery, PathRecord};
@@ -100,5 +100,5 @@ pub use uverbs::{Access, Attributes, MrRights, Port, QpOptions};
 pub use verbs::{
     Ah, Attachment, Batch, Channel, Completion, Connected, Cq, Endpoint, EventChannel, Failed, Mr,
     Mw, MwType, Pd, Qp, RawBind, RawMw, Rc, ReceiveBatch, ReceiveQueue, Remote, SendQueue, Sender,
-    Srq, Status, Transport, Trigger, Uc, Ud,
+    Srq, SrqBatch, Status, Transport, Trigger, Uc, Ud,
 };

@@ -283,8 +283,11 @@ macro_rules! layouts {
 
                 #[inline(always)]
                 fn write(&self, words: &mut [Word], position: Position, family: Family) {
-                    let outer = words[position.offset / 4..].iter_mut();
-                    outer.zip(self.encode_for(family)).for_each(|(word, bits)| *word |= bits);
+                    // An iterator's adapter might not be inlined, and constants would then not fold.
+                    let own = self.encode_for(family);
+                    for index in 0..own.len() {
+                        words[position.offset / 4 + index] |= own[index];
+                    }
                 }
             }
 

@@ -7,7 +7,7 @@
 
 use std::any::Any;
 use std::mem::MaybeUninit;
-use std::ops::{BitAnd, BitOr, Range};
+use std::ops::{BitAnd, BitOr, BitXor, Range};
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, Ordering};
@@ -205,6 +205,14 @@ impl<const LEAST: usize> DmaRing<LEAST> {
         }
     }
 
+    /// The same ring, whose cells end after so many `bytes`.
+    pub fn narrowed(&self, bytes: usize) -> Self {
+        Self {
+            cell_pairs: (self.cell_pairs).min(bytes.max(LEAST) / size_of::<WordPair>()),
+            ..self.clone()
+        }
+    }
+
     #[inline(always)]
     pub fn count(&self) -> u32 {
         self.count
@@ -233,14 +241,13 @@ impl<const LEAST: usize> DmaRing<LEAST> {
     }
 
     /// How far `cell`, which is one of this ring's, is from the first.
-    #[inline(always)]
     pub fn offset_of(&self, cell: RingEntry<'_>) -> usize {
         cell.0.as_ptr().addr() - self.memory.start.addr().get()
     }
 
     /// Up to `most` cells from number `count` on, without going round.
     #[inline(always)]
-    pub fn run(&self, count: u32, most: usize) -> impl Iterator<Item = RingEntry<'_>> {
+    pub fn run(&self, count: u32, most: usize) -> impl ExactSizeIterator<Item = RingEntry<'_>> {
         let (Place(mut start), left) = (self.place(count), (!count & self.mask) as usize + 1);
         let stride = self.stride;
         // SAFETY: so many cells are left. The step past the last may leave the memory, and wraps.
@@ -345,9 +352,57 @@ impl BitOr for WordPair {
     }
 }
 
+impl BitXor for WordPair {
+    type Output = Self;
+
+    #[inline(always)]
+    fn bitxor(self, other: Self) -> Self {
+        Self(self.0 ^ other.0)
+    }
+}
+
 /// What a processor's write-combining buffer holds, and sends in one write.
 pub(super) type Line = [u64; 8];
 pub(crate) const LINE_BYTES: usize = size_of::<Line>();
+
+/// Copies in pieces of a constant size, the last of which may overlap the one before. For inline
+/// data that is quicker than `memcpy`, around which a post would have to save its registers.
+///
+/// # Safety
+///
+/// `to` must have room for the bytes, and not overlap them.
+#[inline(always)]
+unsafe fn copy_without_call(from: &[u8], to: *mut u8) {
+    macro_rules! piece {
+        ($size:literal, $at:expr) => {
+            // SAFETY: each piece below is within the bytes.
+            unsafe { (to.add($at)).copy_from_nonoverlapping(from.as_ptr().add($at), $size) }
+        };
+    }
+    macro_rules! ends {
+        ($size:literal) => {{
+            piece!($size, 0);
+            piece!($size, from.len() - $size);
+        }};
+    }
+    match from.len() {
+        len @ 65.. => {
+            ends!(64);
+            let mut at = 64;
+            while at + 64 < len {
+                piece!(64, at);
+                at += 64;
+            }
+        }
+        33.. => ends!(32),
+        16.. => ends!(16),
+        8.. => ends!(8),
+        4.. => ends!(4),
+        2.. => ends!(2),
+        1 => piece!(1, 0),
+        0 => {}
+    }
+}
 
 /// One cell of a ring. Every store to a ring goes through here.
 ///
@@ -366,10 +421,10 @@ impl<'a> RingEntry<'a> {
         &words[offset / Self::WORD % 2]
     }
 
-    /// Whether it has so many `bytes`.
+    /// Whether it has so many `bytes`. For a constant, this is one comparison at most.
     #[inline(always)]
     pub fn holds(self, bytes: usize) -> bool {
-        bytes <= size_of_val(self.0)
+        bytes.div_ceil(size_of::<WordPair>()) <= self.0.len()
     }
 
     #[inline(always)]
@@ -382,15 +437,33 @@ impl<'a> RingEntry<'a> {
         }
     }
 
-    /// Writes `bytes` of an entry that is still ours.
+    /// Writes `bytes` of an entry that is still ours. Their length had best be a constant.
     #[inline(always)]
     pub fn write(self, offset: usize, bytes: &[u8]) {
-        let to = self.bytes(offset, bytes.len());
+        assert!(
+            offset
+                .checked_add(bytes.len())
+                .is_some_and(|end| self.holds(end))
+        );
         // SAFETY: atomics may be written through a shared reference, and no slice covers them. As
         // the entry is not handed over, the card does not write it, and drops what it reads.
-        unsafe { to.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+        unsafe { (self.start().add(offset)).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+        self.wrote(offset, bytes.len());
+    }
+
+    /// The same for any length.
+    #[inline(always)]
+    pub fn write_any(self, offset: usize, bytes: &[u8]) {
+        assert!((offset.checked_add(bytes.len())).is_some_and(|end| end <= size_of_val(self.0)));
+        // SAFETY: as in `write`.
+        unsafe { copy_without_call(bytes, self.start().add(offset)) };
+        self.wrote(offset, bytes.len());
+    }
+
+    #[inline(always)]
+    fn wrote(self, offset: usize, len: usize) {
         if cfg!(debug_assertions) {
-            let words = (offset..offset + bytes.len()).step_by(Self::WORD);
+            let words = (offset..offset + len).step_by(Self::WORD);
             words.for_each(|offset| self.1.stored(offset));
         }
     }
@@ -415,30 +488,25 @@ impl<'a> RingEntry<'a> {
         self.1.stored(offset + Self::WORD);
     }
 
-    /// Up to `most` of its 16-byte units from `offset` on, each as an entry of its own.
+    /// Its 16-byte unit number `index`, as an entry of its own.
     #[inline(always)]
-    pub fn units(self, offset: usize, most: u32) -> impl ExactSizeIterator<Item = Self> {
-        let (units, _) = self.0[offset / size_of::<WordPair>()..].as_chunks::<2>();
-        units[..units.len().min(most as usize)]
-            .iter()
-            .map(move |unit| {
-                let offset = unit.as_ptr().addr() - self.0.as_ptr().addr();
-                Self(unit, self.1.offset(offset))
-            })
+    pub fn unit(self, index: usize) -> Option<Self> {
+        let unit = self.0.get(2 * index..2 * index + 2)?;
+        Some(Self(unit, self.1.offset(index * size_of_val(unit))))
     }
 
     /// Reads the first words of an entry that is ours by an [`Self::acquire`]. Unlike a
     /// [`Self::load`], it costs nothing for those that go unused.
     #[inline(always)]
     pub fn read<const N: usize>(self) -> [Word; N] {
+        assert!(self.holds(N * Self::WORD));
         // SAFETY: any bits are words, and the card has finished with these.
-        unsafe { self.bytes(0, N * Self::WORD).cast::<[Word; N]>().read() }
+        unsafe { self.start().cast::<[Word; N]>().read() }
     }
 
     #[inline(always)]
-    fn bytes(self, offset: usize, len: usize) -> *mut u8 {
-        assert!(offset.checked_add(len).is_some_and(|end| self.holds(end)));
-        self.0.as_ptr().cast::<u8>().cast_mut().wrapping_add(offset)
+    fn start(self) -> *mut u8 {
+        self.0.as_ptr().cast::<u8>().cast_mut()
     }
 
     #[inline(always)]
@@ -465,10 +533,11 @@ impl<'a> RingEntry<'a> {
         // A WQE's size is a count of 16-byte units, in six bits.
         let mut room = [MaybeUninit::<Line>::uninit(); 16];
         let copy = &mut room[..count];
-        for (place, line) in copy.iter_mut().zip(self.lines(count)) {
-            place.write(line);
+        for (place, line) in copy.iter_mut().zip(&self.0.as_chunks::<8>().0[..count]) {
+            // SAFETY: any bits are a line, and the card writes no WQE.
+            place.write(unsafe { line.as_ptr().cast::<Line>().read() });
         }
-        // SAFETY: `lines` gives `count` lines, or panics.
+        // SAFETY: all `count` lines are written.
         take(unsafe { copy.assume_init_ref() }.as_bytes());
     }
 

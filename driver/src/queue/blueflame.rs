@@ -10,8 +10,7 @@ use uhca_fw_cmds::Layout;
 use uhca_fw_cmds::mlx4::{Extent, Ownership};
 use uhca_fw_cmds::wqe::CONTROL_BYTES;
 
-use super::WqeRing;
-use crate::pci::{Bar, LINE_BYTES, WordPair, barrier};
+use crate::pci::{Bar, LINE_BYTES, RingEntry, WordPair, barrier};
 
 /// The BlueFlame registers of one UAR, which all of its send queues share.
 pub(crate) struct BlueFlamePage {
@@ -109,11 +108,16 @@ impl BlueFlame {
         self.whose | WordPair::new([which, Default::default()])
     }
 
-    /// Copies WQE number `count` to the card, unless other threads have every register. The WQE must
+    /// Copies `bytes` of `wqe` to the card, unless other threads have every register. The WQE must
     /// have been handed over with its [`marks`](Self::marks): the card may drop the copy and read
     /// the ring.
+    #[inline(always)]
+    pub fn push(&mut self, wqe: RingEntry<'_>, bytes: usize) -> bool {
+        self.push_lines(wqe, bytes.div_ceil(LINE_BYTES))
+    }
+
     #[inline(never)]
-    pub fn push(&mut self, ring: &WqeRing, count: u32, bytes: usize) -> bool {
+    fn push_lines(&mut self, wqe: RingEntry<'_>, lines: usize) -> bool {
         let Some((bar, registers)) = &self.page else {
             return false;
         };
@@ -127,7 +131,7 @@ impl BlueFlame {
             }
         };
         barrier::after_swap_to_combining();
-        bar.write_lines(half, ring.at(count), bytes.div_ceil(LINE_BYTES));
+        bar.write_lines(half, wqe, lines);
         barrier::flush_combining();
         register.store(half ^ self.half_bytes, Ordering::Release);
         self.requests += 1;

@@ -108,17 +108,15 @@ impl Buffer {
         std::iter::successors(Some(self), |buffer| buffer.0.next.as_ref())
     }
 
+    /// Each link's span and SGE. Unlike [`Self::links`] it does not take this handle's address,
+    /// which would keep the handle in memory during a post.
     #[inline(always)]
-    pub(crate) fn spans(&self) -> impl Iterator<Item = Span> {
-        self.0.links().map(|link| link.span)
+    pub(crate) fn parts(&self) -> impl Iterator<Item = (Span, Sge<'_>)> {
+        let links = std::iter::successors(Some(&**self.0), |link| Some(&**link.next.as_ref()?.0));
+        links.map(|link| (link.span, Sge::Kept(&link.sge)))
     }
 
-    #[inline(always)]
-    pub(crate) fn sges(&self) -> impl Iterator<Item = Sge<'_>> {
-        self.0.links().map(|link| Sge::Kept(&link.sge))
-    }
-
-    /// The chain's bytes, if `device` can take its [`Self::sges`] as they are.
+    /// The chain's bytes, if `device` can take the SGEs of its [`Self::parts`] as they are.
     #[inline(always)]
     pub(crate) fn chain_bytes_on(&self, device: u32) -> Option<u32> {
         (self.0.chain_on == device).then_some(self.0.chain_bytes)
@@ -131,11 +129,6 @@ impl Buffer {
 }
 
 impl Inner {
-    #[inline(always)]
-    fn links(&self) -> impl Iterator<Item = &Self> {
-        std::iter::successors(Some(self), |link| link.next.as_ref().map(|next| &**next.0))
-    }
-
     #[inline]
     fn refresh(&mut self) {
         let Span { bytes, device, .. } = self.span;

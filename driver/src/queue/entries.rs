@@ -31,6 +31,15 @@ impl Written<'_> {
         copy[WORDS - 1] = self.last;
         copy
     }
+
+    /// Returns it to the card. On mlx4 the next lap's owner bit does that.
+    #[inline(always)]
+    pub fn give_back(self, family: Family) {
+        match family {
+            Family::Mthca => self.entry.release(OWNER_OFFSET, Owner::EMPTY.encode()),
+            Family::Mlx4 => {}
+        }
+    }
 }
 
 impl EntryRing {
@@ -75,36 +84,32 @@ impl EntryRing {
         (Owner::decode(&[last]) == owner).then_some(Written { entry, last })
     }
 
-    /// Passes to `accept` the CQEs from number `index` on that have the QP and opcode of the `first`,
-    /// each with one of `items`, and returns how many it took. Sharing the first's last word, they
-    /// have its owner bit and so are written.
+    /// Up to `most` CQEs from number `index` on, each `None` unless it has the QP and opcode of the
+    /// `first`. Sharing the first's last word, they have its owner bit and so are written.
     #[inline(always)]
-    pub fn run<T>(
+    pub fn run(
         &self,
         index: u32,
         first: Written<'_>,
-        items: impl Iterator<Item = T>,
-        mut accept: impl FnMut(&RawEntry, T) -> bool,
-    ) -> usize {
-        let ([qp, .., last], mut len) = (first.read(), 0);
-        for (entry, item) in self.cells.run(index, usize::MAX).zip(items) {
-            let is_alike = entry.acquire(OWNER_OFFSET) == [last] && entry.read() == [qp];
-            if !is_alike || !accept(&entry.read(), item) {
-                std::hint::cold_path();
-                break;
-            }
-            len += 1;
-        }
-        len
+        most: usize,
+    ) -> impl ExactSizeIterator<Item = Option<Written<'_>>> {
+        let [qp, .., last] = first.read();
+        self.cells.run(index, most).map(
+            #[inline(always)]
+            move |entry| {
+                let is_alike = entry.acquire(OWNER_OFFSET) == [last] && entry.read() == [qp];
+                is_alike.then_some(Written { entry, last })
+            },
+        )
     }
 
-    /// Copies of `len` entries from number `index` on, which a run has had.
+    /// A copy of entry number `index`, which a run has had.
     #[inline(always)]
-    pub fn reread(&self, index: u32, len: usize) -> impl Iterator<Item = RawEntry> {
-        self.cells.run(index, len).map(RingEntry::read)
+    pub fn reread(&self, index: u32) -> RawEntry {
+        self.cells.at(index).read()
     }
 
-    /// Returns `len` entries of one lap to the card. On mlx4 the next lap's owner bit does that.
+    /// As [`Written::give_back`], for `len` entries of one lap.
     #[inline(always)]
     pub fn give_back(&self, family: Family, index: u32, len: usize) {
         match family {

@@ -9,7 +9,7 @@ use uhca_fw_cmds::wqe::{Summary, UNIT_BYTES};
 use uhca_fw_cmds::{Layout, Word};
 
 use super::blueflame::BlueFlame;
-use super::slots::Staged;
+use super::slots::{LaterBlocks, Staged};
 use super::{Doorbell, Sends, WqeRing};
 use crate::pci::{RingEntry, WordPair};
 
@@ -22,56 +22,48 @@ pub(crate) struct Mlx4Sq {
     pub blueflame: BlueFlame,
 }
 
-/// The blocks of a ring's WQEs that come after each one's first. The default is none, as on mthca.
-#[derive(Default)]
-pub(super) struct LaterBlocks {
-    /// The first word of each block of the ring, kept aside until submission.
-    heads: Box<[Word]>,
-    /// How far ahead of a new WQE the card may prefetch.
-    headroom: u32,
-}
-
-impl LaterBlocks {
-    #[inline(always)]
-    pub fn exist(&self) -> bool {
-        !self.heads.is_empty()
-    }
-
-    /// Keeps the first word of the block at `offset` of the ring.
-    #[inline(always)]
-    pub fn keep_head(&mut self, offset: usize, word: Word) {
-        self.heads[offset / BLOCK_BYTES] = word;
-    }
-
-    /// Stamps the WQE that `send` brings within the card's reach, and hands over its own.
-    #[inline(always)]
-    fn hand_over(&self, ring: &WqeRing, send: Staged<'_>) {
-        let stale = ring.at(send.count.wrapping_add(self.headroom));
-        // Blocks that the last request did not reach still have their stamps.
-        match stale.holds(3 * BLOCK_BYTES) {
-            true => stamp(
-                stale,
-                wqe_bytes(WordPair::new(stale.read())).min(ring.stride()),
-            ),
-            false => stamp(stale, 2 * BLOCK_BYTES),
-        }
-        let (heads, first) = (&*self.heads, ring.offset_of(send.wqe) / BLOCK_BYTES);
-        each_later_block(
-            wqe_bytes(send.summary),
-            #[inline(always)]
-            |block| (send.wqe).release(block * BLOCK_BYTES, [heads[first + block]]),
-        );
-    }
-}
-
-/// Calls `each` with the index of each block but the first in so many `bytes`. Most have one at most.
+/// Stamps the WQE that `send` brings within the card's reach, and hands over its own later blocks.
 #[inline(always)]
-fn each_later_block(bytes: usize, mut each: impl FnMut(usize)) {
-    if bytes > BLOCK_BYTES {
-        each(1);
+fn hand_over_later_blocks(send: Staged<'_>) {
+    let Some((later, stale)) = send.later else {
+        return;
+    };
+    let (bytes, wqe) = (wqe_bytes(send.summary), send.wqe);
+    if wqe.holds(3 * BLOCK_BYTES) {
+        // Blocks that the last request did not reach still have their stamps.
+        stamp(stale, wqe_bytes(WordPair::new(stale.read())));
+        release_heads(wqe, bytes, later);
+    } else if wqe.holds(2 * BLOCK_BYTES) {
+        stamp(stale, 2 * BLOCK_BYTES);
+        release_heads(wqe, bytes, later);
     }
-    let mut block = 2;
-    while block * BLOCK_BYTES < bytes {
+}
+
+#[inline(always)]
+fn release_heads(wqe: RingEntry<'_>, bytes: usize, later: &LaterBlocks) {
+    each_later_block(
+        wqe,
+        bytes,
+        #[inline(always)]
+        |block| wqe.release(block * BLOCK_BYTES, [later.head(block).get()]),
+    );
+}
+
+/// Calls `each` with the index of each block but the first in so many `bytes` of `wqe`. Most have
+/// two at most, and are spared the loop.
+#[inline(always)]
+fn each_later_block(wqe: RingEntry<'_>, bytes: usize, mut each: impl FnMut(usize)) {
+    let has = |block: usize| block * BLOCK_BYTES < bytes && wqe.holds((block + 1) * BLOCK_BYTES);
+    if !has(1) {
+        return;
+    }
+    each(1);
+    if !has(2) {
+        return;
+    }
+    each(2);
+    let mut block = 3;
+    while has(block) {
         each(block);
         block += 1;
     }
@@ -79,13 +71,14 @@ fn each_later_block(bytes: usize, mut each: impl FnMut(usize)) {
 
 #[inline(always)]
 fn stamp(wqe: RingEntry<'_>, bytes: usize) {
-    each_later_block(bytes, |block| {
+    each_later_block(wqe, bytes, |block| {
         wqe.store(block * BLOCK_BYTES, [Word::new(STAMP)])
     });
 }
 
 impl Mlx4Sq {
-    pub(super) fn start(ring: &WqeRing) -> LaterBlocks {
+    /// Stamps `ring`, and gives its headroom if its WQEs have later blocks.
+    pub(super) fn start(ring: &WqeRing) -> Option<u32> {
         for index in 0..ring.count() {
             let [stale] = Ownership {
                 odd_lap: true,
@@ -100,47 +93,33 @@ impl Mlx4Sq {
             ring.at(index).store(0, [stale, extent]);
             stamp(ring.at(index), ring.stride());
         }
-        if ring.stride() == BLOCK_BYTES {
-            return LaterBlocks::default();
-        }
-        LaterBlocks {
-            heads: vec![Word::ZERO; ring.count() as usize * ring.stride() / BLOCK_BYTES].into(),
-            headroom: headroom(ring.stride()),
-        }
+        (ring.stride() > BLOCK_BYTES).then(|| headroom(ring.stride()))
     }
 
     /// Hands a batch to the card. `prefers_doorbell` is as for [`BlueFlame::takes`].
     #[inline(always)]
-    pub(super) fn submit(
-        &mut self,
-        mut batch: Sends<'_>,
-        later: &LaterBlocks,
-        prefers_doorbell: bool,
-    ) {
-        let ring = batch.wqes;
+    pub(super) fn submit(&mut self, mut batch: Sends<'_>, prefers_doorbell: bool) {
         if let Some(send) = batch.lone() {
-            if later.exist() {
-                later.hand_over(ring, send);
-            }
+            hand_over_later_blocks(send);
             let bytes = wqe_bytes(send.summary);
             if self.blueflame.takes(bytes, prefers_doorbell) {
                 let summary = send.summary | self.blueflame.marks(send.count);
-                hand_over(ring, Staged { summary, ..send });
-                if (self.blueflame).push(ring, send.count, bytes) {
+                hand_over(Staged { summary, ..send });
+                if (self.blueflame).push(send.wqe, bytes) {
                     return;
                 }
             } else {
-                hand_over(ring, send);
+                hand_over(send);
             }
-        } else if later.exist() {
+        } else if batch.wqes.stride() > BLOCK_BYTES {
             while batch.len > 0 {
                 let send = batch.take();
-                later.hand_over(ring, send);
-                hand_over(ring, send);
+                hand_over_later_blocks(send);
+                hand_over(send);
             }
         } else {
             while batch.len > 0 {
-                hand_over(ring, batch.take());
+                hand_over(batch.take());
             }
         }
         self.doorbell
@@ -154,13 +133,16 @@ fn wqe_bytes(summary: WordPair) -> usize {
     usize::from(Summary::decode(&summary.words()).units) * UNIT_BYTES
 }
 
-/// Writes a WQE's first two words: its summary, and the owner bit of this lap.
+/// Writes a WQE's first two words: its summary, and the owner bit of this lap. Its marks have that
+/// bit, which is clear in the first lap.
 #[inline(always)]
-fn hand_over(ring: &WqeRing, send: Staged<'_>) {
+fn hand_over(send: Staged<'_>) {
     let [lap] = Ownership {
-        odd_lap: send.count & ring.count() != 0,
+        odd_lap: true,
         ..Default::default()
     }
     .encode();
-    (send.wqe).release_pair(0, send.summary | WordPair::new([lap, Word::ZERO]));
+    let marks = send.marks.get();
+    send.marks.set(marks ^ WordPair::new([lap, Word::ZERO]));
+    send.wqe.release_pair(0, send.summary | marks);
 }

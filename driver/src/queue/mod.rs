@@ -20,7 +20,7 @@ pub use buffer::Buffer;
 pub(crate) use entries::{EntryRing, Written};
 pub(crate) use mlx4::Mlx4Sq;
 pub(crate) use mthca::MthcaSq;
-pub use raw_sge::{RawInline, RawSpan, RawSpans};
+pub use raw_sge::{Quick, RawInline, RawSpan, RawSpans};
 pub(crate) use receive::{ReceiveRing, ReceiveStaging, ScatterLists};
 pub use request::{Operation, Reason, Refused, Request};
 pub(crate) use send::{SendFormat, SendRing, SendShape, SendStaging};

@@ -58,7 +58,7 @@ impl MthcaSq {
     pub(super) fn submit(&self, mut batch: Sends<'_>) {
         if let Some(send) = batch.lone() {
             let previous = batch.wqes.at(send.count.wrapping_sub(1));
-            previous.release_pair(0, send.fixed | send.summary);
+            previous.release_pair(0, send.marks.get() | send.summary);
             self.ring_doorbell(send.count, 1, send.summary);
         } else {
             while batch.len > 0 {
@@ -74,7 +74,8 @@ impl MthcaSq {
         let mut previous = batch.wqes.at(head.count.wrapping_sub(1));
         for _ in 0..len {
             let send = batch.take();
-            std::mem::replace(&mut previous, send.wqe).release_pair(0, send.fixed | send.summary);
+            std::mem::replace(&mut previous, send.wqe)
+                .release_pair(0, send.marks.get() | send.summary);
         }
         self.ring_doorbell(head.count, len, head.summary);
     }

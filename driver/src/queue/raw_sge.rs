@@ -2,8 +2,7 @@
 
 #![allow(unsafe_code)]
 
-use super::request::Reason;
-use super::sge::{Data, NO_DEVICE, Sge, Sink, Source, Span, WriteSge, each_sge_of};
+use super::sge::{Data, Sge, Sink, Source, Span};
 
 /// An address, a length and a key, laid out as an `ibv_sge` is.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -20,12 +19,12 @@ pub struct RawSpan {
 
 impl RawSpan {
     #[inline(always)]
-    fn span(&self) -> Span {
+    fn span(&self, device: u32) -> Span {
         Span {
             address: self.address,
             bytes: self.bytes,
             lkey: self.lkey,
-            device: NO_DEVICE,
+            device,
         }
     }
 }
@@ -50,16 +49,16 @@ impl Data for RawSpans<'_> {
     const IS_RAW: bool = true;
 
     #[inline(always)]
-    fn single_sge(&self, _: u32) -> Option<(Sge<'_>, u32)> {
-        match self.0 {
-            [span] if span.bytes <= Span::MAX_BYTES => span.span().sge(),
-            _ => None,
-        }
+    fn single_sge(&self, device: u32) -> Option<(Sge<'_>, u32)> {
+        let [span] = self.0 else { return None };
+        let span = span.span(device);
+        ((1..=Span::MAX_BYTES).contains(&span.bytes))
+            .then_some((Sge::Fresh(span.encode()), span.bytes))
     }
 
     #[inline(always)]
-    fn each_sge(&self, _: u32, write: impl WriteSge) -> Result<u32, Reason> {
-        each_sge_of(self.0.iter().map(RawSpan::span), NO_DEVICE, write)
+    fn spans(&self, device: u32) -> impl Iterator<Item = Span> {
+        self.0.iter().map(move |span| span.span(device))
     }
 }
 
@@ -78,19 +77,28 @@ impl<'a> RawInline<'a> {
         Self(spans)
     }
 
+    /// The bytes of one of its spans that is not empty.
     #[inline(always)]
-    fn pieces(self) -> impl Iterator<Item = &'a [u8]> {
-        self.0.iter().filter(|span| span.bytes > 0).map(|span| {
-            let start = std::ptr::with_exposed_provenance(span.address as usize);
-            // SAFETY: the caller of `new` has promised it.
-            unsafe { std::slice::from_raw_parts(start, span.bytes as usize) }
-        })
+    fn piece(self, span: &RawSpan) -> &'a [u8] {
+        let start = std::ptr::with_exposed_provenance(span.address as usize);
+        // SAFETY: the caller of `new` has promised it.
+        unsafe { std::slice::from_raw_parts(start, span.bytes as usize) }
+    }
+
+    /// The bytes, if they are in one piece and at most `most`.
+    #[inline(always)]
+    fn whole(self, most: u32) -> Option<&'a [u8]> {
+        match self.0 {
+            [span] if span.bytes.wrapping_sub(1) < most => Some(self.piece(span)),
+            _ => None,
+        }
     }
 
     #[inline(never)]
     fn join(self, most: u32, room: &mut Vec<u8>) -> Option<&[u8]> {
         room.clear();
-        for piece in self.pieces() {
+        for span in self.0.iter().filter(|span| span.bytes > 0) {
+            let piece = self.piece(span);
             (piece.len() <= most as usize - room.len()).then(|| room.extend_from_slice(piece))?;
         }
         Some(room)
@@ -102,13 +110,46 @@ impl Data for RawInline<'_> {
 
     #[inline(always)]
     fn inline<'a>(&'a self, most: u32, room: &'a mut Vec<u8>) -> Option<&'a [u8]> {
-        match self.0 {
-            [span] => (span.bytes <= most).then(|| self.pieces().next().unwrap_or_default()),
-            _ => self.join(most, room),
-        }
+        self.whole(most).or_else(|| self.join(most, room))
+    }
+}
+
+/// Raw data, for a post that makes no call, and so leaves its caller's registers alone.
+///
+/// It is refused where any data would be, and also if it has a span that is empty or too long, or is
+/// inline and not one span; if its receive queue is traced; or if its SRQ's WQEs must be linked anew.
+/// The reason is always [`NotQuick`](super::Reason::NotQuick): post the data again without this.
+#[derive(Clone, Copy, Debug)]
+pub struct Quick<R>(pub R);
+
+impl Data for Quick<RawSpans<'_>> {
+    const IS_RAW: bool = true;
+    const IS_QUICK: bool = true;
+
+    #[inline(always)]
+    fn single_sge(&self, device: u32) -> Option<(Sge<'_>, u32)> {
+        self.0.single_sge(device)
+    }
+
+    #[inline(always)]
+    fn spans(&self, device: u32) -> impl Iterator<Item = Span> {
+        self.0.spans(device)
+    }
+}
+
+impl Data for Quick<RawInline<'_>> {
+    const IS_INLINE: bool = true;
+    const IS_QUICK: bool = true;
+
+    #[inline(always)]
+    fn inline<'a>(&'a self, most: u32, _: &'a mut Vec<u8>) -> Option<&'a [u8]> {
+        self.0.whole(most)
     }
 }
 
 impl Source for RawSpans<'_> {}
 impl Sink for RawSpans<'_> {}
 impl Source for RawInline<'_> {}
+impl Source for Quick<RawSpans<'_>> {}
+impl Sink for Quick<RawSpans<'_>> {}
+impl Source for Quick<RawInline<'_>> {}

@@ -9,7 +9,7 @@ use uhca_fw_cmds::{Family, Layout, Word};
 use super::buffer::Buffer;
 use super::mthca::link_all;
 use super::request::{Operation, Reason, Refused};
-use super::sge::{Data, Sge};
+use super::sge::{Data, Sge, Span, write_spans};
 use super::slots::{Consumer, Producer, Signaling, Staging, WrSlot, slots};
 use super::{Geometry, ListRing};
 use crate::error::Result;
@@ -22,9 +22,9 @@ const NO_FAST_PATH: u32 = u32::MAX;
 /// The scatter list of each WQE of a ring, whatever comes before it.
 #[derive(Clone)]
 pub(crate) struct ScatterLists {
-    pub lists: ListRing,
-    pub max_sge: u32,
-    pub device: u32,
+    lists: ListRing,
+    max_sge: u32,
+    device: u32,
     /// The device whose single SGEs need only be stored, as every list still ends after its first.
     /// There is none once a request has taken the loop, or if the queue is traced.
     fast_path: u32,
@@ -41,7 +41,6 @@ struct Trace {
 
 impl Trace {
     /// Shows the WQE at `offset` of the ring.
-    #[cold]
     fn show(&self, offset: usize) {
         let wqe = self.wqes.at((offset / self.wqes.stride()) as u32);
         self.tracer.show(self.kind, self.queue, &[&wqe.copy()]);
@@ -61,8 +60,16 @@ impl ScatterLists {
 
     /// Fills every list with terminators, as Linux does for a card that may read past the first.
     pub fn terminate(&self) {
-        let lists = (0..self.lists.count()).map(|count| self.lists.at(count));
-        lists.for_each(|list| list.units(0, u32::MAX).for_each(terminate));
+        for list in (0..self.lists.count()).map(|count| self.lists.at(count)) {
+            (0..)
+                .map_while(|index| list.unit(index))
+                .for_each(terminate);
+        }
+    }
+
+    /// The lists to [write](Self::write). Each has room for just the SGEs that a request may have.
+    pub fn ring(&self) -> ListRing {
+        (self.lists).narrowed(self.max_sge as usize * DataSegment::BYTES)
     }
 
     /// Traces each of the `wqes` of `queue` as its list is written, if the trace is on.
@@ -85,7 +92,7 @@ impl ScatterLists {
         self
     }
 
-    /// Writes `list`, which is one of these. They must have been [terminated](Self::terminate).
+    /// Writes `list`, which is of the [ring](Self::ring). That must have been [terminated](Self::terminate).
     #[inline(always)]
     pub fn write<D: Data>(
         &mut self,
@@ -99,28 +106,14 @@ impl ScatterLists {
             sge.write(list, 0);
             bytes
         } else {
+            if !D::IS_RAW {
+                std::hint::cold_path();
+            }
             self.fast_path = NO_FAST_PATH;
-            let most = self.max_sge;
-            let mut units = list.units(0, most);
-            let listed = data.each_sge(
-                self.device,
-                #[inline(always)]
-                |sge: Sge<'_>| {
-                    sge.write(units.next().ok_or(Reason::TooManySges { most })?, 0);
-                    Ok(())
-                },
-            );
-            let bytes = match listed {
+            match self.write_list(list, &data) {
                 Ok(bytes) => bytes,
                 Err(reason) => return Err(Refused::new(reason, data)),
-            };
-            if let Some(unit) = units.next() {
-                terminate(unit);
             }
-            if let Some(trace) = &self.trace {
-                trace.show(self.lists.offset_of(list));
-            }
-            bytes
         };
         Ok(WrSlot {
             wr_id,
@@ -129,6 +122,53 @@ impl ScatterLists {
             signaling: Signaling::Signalled,
             bytes,
         })
+    }
+
+    #[inline(always)]
+    fn write_list<D: Data>(&self, list: RingEntry<'_>, data: &D) -> Result<u32, Reason> {
+        let mut count = 0;
+        if self.trace.is_none()
+            && let Some(bytes) = data.write_usual(
+                self.device,
+                #[inline(always)]
+                |index, sge: Sge<'_>| {
+                    count = index as usize + 1;
+                    sge.write(list.unit(index as usize)?, 0);
+                    Some(())
+                },
+            )
+        {
+            end(list, count);
+            return Ok(bytes);
+        }
+        match D::IS_QUICK {
+            true => Err(Reason::NotQuick),
+            false => self.write_spans(list, data.spans(self.device)),
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn write_spans(
+        &self,
+        list: RingEntry<'_>,
+        spans: impl Iterator<Item = Span>,
+    ) -> Result<u32, Reason> {
+        let write = |index, sge: Sge<'_>| sge.write(list, index as usize * DataSegment::BYTES);
+        let (count, bytes) = write_spans(spans, self.device, self.max_sge, write)?;
+        end(list, count as usize);
+        if let Some(trace) = &self.trace {
+            trace.show(self.lists.offset_of(list));
+        }
+        Ok(bytes)
+    }
+}
+
+/// Ends `list` after `count` SGEs, unless they fill it.
+#[inline(always)]
+fn end(list: RingEntry<'_>, count: usize) {
+    if let Some(unit) = list.unit(count) {
+        terminate(unit);
     }
 }
 
@@ -200,7 +240,7 @@ impl ReceiveRing {
         if depth > 0 {
             lists.terminate();
         }
-        let (slots, consumer) = slots(lists.lists.clone(), depth, |_| WordPair::default());
+        let (slots, consumer) = slots(lists.ring(), depth, |_| WordPair::default(), None);
         (
             Self {
                 lists,
@@ -244,7 +284,7 @@ pub(crate) struct ReceiveStaging<'a> {
 impl ReceiveStaging<'_> {
     #[inline(always)]
     pub fn stage(&mut self, data: impl Data, wr_id: u64) -> Result<(), Refused> {
-        let free_slot = match self.slots.free_slot() {
+        let free_slot = match self.slots.free_slot(|| ()) {
             Ok(free_slot) => free_slot,
             Err(reason) => return Err(Refused::new(reason, data)),
         };

@@ -91,10 +91,16 @@ pub struct Refused {
 
 impl Refused {
     #[inline(always)]
-    pub(crate) fn new(reason: Reason, data: impl Data) -> Self {
-        super::unsubmitted::note_refusal();
+    pub(crate) fn new<D: Data>(reason: Reason, data: D) -> Self {
+        if !D::IS_QUICK {
+            super::unsubmitted::note_refusal();
+        }
         Self {
-            reason,
+            reason: if D::IS_QUICK {
+                Reason::NotQuick
+            } else {
+                reason
+            },
             buffer: data.into_buffer(),
         }
     }
@@ -125,6 +131,8 @@ pub enum Reason {
     NoAtomics,
     #[error("this card does not offer memory windows; see Limits::windows")]
     NoWindows,
+    #[error("it cannot be posted as Quick data; post the same data without that")]
+    NotQuick,
 }
 
 /// The kind of a completed request.

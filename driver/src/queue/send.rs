@@ -12,7 +12,7 @@ use uhca_ib_wire::header::ICRC_BYTES;
 use uhca_ib_wire::transport::ATOMIC_BYTES;
 
 use super::buffer::Buffer;
-use super::mlx4::{LaterBlocks, Mlx4Sq};
+use super::mlx4::Mlx4Sq;
 use super::mthca::MthcaSq;
 use super::request::{Operation, Reason, Refused, Request};
 use super::sge::{Data, Span};
@@ -80,7 +80,6 @@ pub(crate) struct SendRing {
 
 /// The card's side of a send queue.
 struct Wqes {
-    later_blocks: LaterBlocks,
     /// Where inline data that comes in pieces is joined.
     joined: Vec<u8>,
     /// The flags, by whether a request is signalled, plus two if it is solicited.
@@ -99,19 +98,16 @@ impl SendRing {
         format: SendFormat,
         device: u32,
     ) -> (Self, Consumer) {
-        let (later_blocks, (slots, consumer)) = match &format {
+        let (slots, consumer) = match &format {
             SendFormat::Mthca(sq) => {
                 sq.start(&ring);
                 let link = |index| sq.link(&ring, index);
-                (
-                    LaterBlocks::default(),
-                    slots(ring.clone(), shape.depth, link),
-                )
+                slots(ring.clone(), shape.depth, link, None)
             }
-            SendFormat::Mlx4(_) => (
-                Mlx4Sq::start(&ring),
-                slots(ring, shape.depth, |_| WordPair::default()),
-            ),
+            SendFormat::Mlx4(_) => {
+                let headroom = Mlx4Sq::start(&ring);
+                slots(ring, shape.depth, |_| WordPair::default(), headroom)
+            }
         };
         let flags = std::array::from_fn(|index| {
             let flags = SendFlags {
@@ -123,7 +119,6 @@ impl SendRing {
             WordPair::new(flags.encode_for(shape.family))
         });
         let wqes = Wqes {
-            later_blocks,
             joined: Vec::with_capacity(shape.inline_bytes as usize),
             flags,
             shape,
@@ -147,7 +142,10 @@ impl SendRing {
     }
 
     pub fn is_full(&mut self) -> bool {
-        matches!(self.slots.staging().free_slot(), Err(Reason::QueueFull))
+        matches!(
+            self.slots.staging().free_slot(|| ()),
+            Err(Reason::QueueFull)
+        )
     }
 
     pub fn blueflame_requests(&self) -> u64 {
@@ -224,14 +222,13 @@ impl SendStaging<'_> {
         (kept, address): (&[WordPair], [WordPair; N]),
         data: D,
     ) -> Result<(), Refused> {
-        let free_slot = match self.slots.free_slot() {
-            Ok(free_slot) => free_slot,
-            Err(reason) => return Err(Refused::new(reason, data)),
-        };
         let wqes = &mut *self.wqes;
         let mut kind = usize::from(request.signalled) | usize::from(request.solicited) << 1;
         // Without a completion, a full queue would never empty.
-        kind |= usize::from(free_slot.is_last);
+        let free_slot = match self.slots.free_slot(|| kind |= 1) {
+            Ok(free_slot) => free_slot,
+            Err(reason) => return Err(Refused::new(reason, data)),
+        };
         let rest = SendFlags {
             in_order: request.in_order,
             immediate: request.immediate.unwrap_or(0),
@@ -240,12 +237,7 @@ impl SendStaging<'_> {
         // Only mlx4 has requests that go in order, and an immediate lies alike in both families.
         let flags = wqes.flags[kind] | WordPair::new(rest.encode_for(Family::Mlx4));
 
-        let mut wqe = Wqe::new(
-            free_slot.wqe(),
-            free_slot.ring(),
-            &mut wqes.later_blocks,
-            flags,
-        );
+        let mut wqe = Wqe::new(free_slot.wqe(), free_slot.later_blocks(), flags);
         wqe.push_kept(kept);
         wqe.push(&address);
         let written = wqe.end;
@@ -260,6 +252,9 @@ impl SendStaging<'_> {
             wqe.push_sge(sge);
             (summary(opcode, request.fence, wqe.end), bytes)
         } else {
+            if !D::IS_RAW {
+                std::hint::cold_path();
+            }
             // An atomic's operands take the room of all but one SGE.
             let most = if operation.is_atomic() {
                 1
@@ -303,15 +298,14 @@ impl SendStaging<'_> {
         spans: &[Span],
         wr_id: u64,
     ) -> Result<(), Reason> {
-        let free_slot = self.slots.free_slot()?;
+        let free_slot = self.slots.free_slot(|| ())?;
         let (family, device) = (self.wqes.shape.family, self.wqes.device);
         let flags = WordPair::new(flags.encode_for(family));
-        let later_blocks = &mut self.wqes.later_blocks;
-        let mut wqe = Wqe::new(free_slot.wqe(), free_slot.ring(), later_blocks, flags);
+        let mut wqe = Wqe::new(free_slot.wqe(), free_slot.later_blocks(), flags);
         for (inline, spans) in [(inline, spans), (&[0; ICRC_BYTES], &[])] {
             wqe.push_inline(inline);
             wqe.end = wqe.end.next_multiple_of(UNIT_BYTES);
-            wqe.push_sges(&spans, device, u32::MAX)?;
+            (wqe.end, _) = wqe.with_spans(spans.iter().copied(), device, u32::MAX)?;
         }
         let slot = WrSlot {
             wr_id,
@@ -334,7 +328,7 @@ impl SendStaging<'_> {
         let (wqes, batch) = (self.wqes, self.slots.publish());
         match &mut wqes.format {
             SendFormat::Mthca(sq) => sq.submit(batch),
-            SendFormat::Mlx4(sq) => sq.submit(batch, &wqes.later_blocks, self.prefers_doorbell),
+            SendFormat::Mlx4(sq) => sq.submit(batch, self.prefers_doorbell),
         }
     }
 

@@ -105,6 +105,8 @@ pub(crate) trait Data: Sized {
     const IS_INLINE: bool = false;
     /// Whether it is taken to be any device's.
     const IS_RAW: bool = false;
+    /// Whether it is to be refused where posting it would take a call.
+    const IS_QUICK: bool = false;
 
     /// The data's SGE and length, if it has just one and `device` can use that. This spares most
     /// requests a loop.
@@ -113,10 +115,29 @@ pub(crate) trait Data: Sized {
         None
     }
 
-    /// Passes its SGEs to `write`, if `device` can use them, and returns their bytes.
+    /// Its spans, for a queue of `device`.
     #[inline(always)]
-    fn each_sge(&self, _device: u32, _write: impl WriteSge) -> Result<u32, Reason> {
-        Ok(0)
+    fn spans(&self, _device: u32) -> impl Iterator<Item = Span> {
+        std::iter::empty()
+    }
+
+    /// Passes its SGEs to `write`, and returns their bytes. It gives up if `write` does, or if the
+    /// spans need the care that [`write_spans`] takes.
+    #[inline(always)]
+    fn write_usual(&self, device: u32, mut write: impl WriteSge) -> Option<u32> {
+        let mut sum = 0;
+        each_unrolled(
+            self.spans(device),
+            #[inline(always)]
+            |index, span| {
+                if !(1..=Span::MAX_BYTES).contains(&span.bytes) || span.device != device {
+                    return None;
+                }
+                sum += u64::from(span.bytes);
+                write(index, Sge::Fresh(span.encode()))
+            },
+        )?;
+        Some(sum.try_into().unwrap_or(u32::MAX))
     }
 
     /// Its inline bytes, unless they are more than `most`. Pieces are joined in `room`.
@@ -131,35 +152,60 @@ pub(crate) trait Data: Sized {
     }
 }
 
-/// Puts an SGE in a WQE, or says that it has no room for more.
-pub(crate) trait WriteSge: FnMut(Sge<'_>) -> Result<(), Reason> {}
+/// Puts the SGE with an index in a WQE, unless that has no room for it.
+pub(crate) trait WriteSge: FnMut(u32, Sge<'_>) -> Option<()> {}
 
-impl<F: FnMut(Sge<'_>) -> Result<(), Reason>> WriteSge for F {}
+impl<F: FnMut(u32, Sge<'_>) -> Option<()>> WriteSge for F {}
 
-/// [`Data::each_sge`] for any spans. One that is too long is cut.
+/// Passes `items` and their indexes to `each`, until that fails. For as many as a send's first
+/// block holds, the index is a constant, and so is all that follows from an SGE's place.
 #[inline(always)]
-pub(super) fn each_sge_of(
+fn each_unrolled<T>(
+    mut items: impl Iterator<Item = T>,
+    mut each: impl FnMut(u32, T) -> Option<()>,
+) -> Option<()> {
+    const UNROLLED: u32 = 3;
+    for index in 0..UNROLLED {
+        let Some(item) = items.next() else {
+            return Some(());
+        };
+        each(index, item)?;
+    }
+    let mut index = UNROLLED;
+    #[expect(
+        clippy::explicit_counter_loop,
+        reason = "a zip is set up even if none is left"
+    )]
+    for item in items {
+        std::hint::cold_path();
+        each(index, item)?;
+        index += 1;
+    }
+    Some(())
+}
+
+/// Passes the SGEs of any `spans` to `write`, and returns how many there were, and their bytes. A
+/// span that is empty is left out, and one that is too long is cut.
+pub(super) fn write_spans(
     spans: impl Iterator<Item = Span>,
     device: u32,
-    mut write: impl WriteSge,
-) -> Result<u32, Reason> {
-    let mut sum = 0;
-    for mut span in spans {
-        if !(1..=Span::MAX_BYTES).contains(&span.bytes) {
-            std::hint::cold_path();
-            match span.bytes {
-                0 => continue,
-                _ => span.bytes = Span::MAX_BYTES,
-            }
-        }
+    most: u32,
+    mut write: impl FnMut(u32, Sge<'_>),
+) -> Result<(u32, u32), Reason> {
+    let (mut count, mut sum) = (0, 0);
+    for mut span in spans.filter(|span| span.bytes > 0) {
         // Another card's key could stand for anything here, a buffer in use included.
         if span.device != device {
             return Err(Reason::OtherDevice);
         }
-        write(Sge::Fresh(span.encode()))?;
-        sum += u64::from(span.bytes);
+        if count == most {
+            return Err(Reason::TooManySges { most });
+        }
+        span.bytes = span.bytes.min(Span::MAX_BYTES);
+        write(count, Sge::Fresh(span.encode()));
+        (count, sum) = (count + 1, span.bytes.saturating_add(sum));
     }
-    Ok(sum.try_into().unwrap_or(u32::MAX))
+    Ok((count, sum))
 }
 
 impl Data for Buffer {
@@ -169,15 +215,14 @@ impl Data for Buffer {
     }
 
     #[inline(always)]
-    fn each_sge(&self, device: u32, mut write: impl WriteSge) -> Result<u32, Reason> {
-        let Some(bytes) = self.chain_bytes_on(device) else {
-            std::hint::cold_path();
-            return each_sge_of(self.spans(), device, write);
-        };
-        for sge in self.sges() {
-            write(sge)?;
-        }
-        Ok(bytes)
+    fn spans(&self, _: u32) -> impl Iterator<Item = Span> {
+        self.parts().map(|(span, _)| span)
+    }
+
+    #[inline(always)]
+    fn write_usual(&self, device: u32, write: impl WriteSge) -> Option<u32> {
+        let bytes = self.chain_bytes_on(device)?;
+        each_unrolled(self.parts().map(|(_, sge)| sge), write).map(|()| bytes)
     }
 
     #[inline(always)]
@@ -195,20 +240,23 @@ impl Data for Inline<'_> {
     }
 }
 
+/// Those that hold their spans give copies, so that the spans can stay in registers.
 macro_rules! lists_of_spans {
-    ($([$($generics:tt)*] $ty:ty => $spans:expr;)*) => {$(
+    ($([$($generics:tt)*] $ty:ty => |$list:pat_param| $spans:expr;)*) => {$(
         impl<$($generics)*> Data for $ty {
             #[inline(always)]
-            fn each_sge(&self, device: u32, write: impl WriteSge) -> Result<u32, Reason> {
-                let spans: fn(&Self) -> &[Span] = $spans;
-                each_sge_of(spans(self).iter().copied(), device, write)
+            fn spans(&self, _: u32) -> impl Iterator<Item = Span> {
+                let &$list = self;
+                $spans.into_iter()
             }
 
             #[inline(always)]
             fn single_sge(&self, device: u32) -> Option<(Sge<'_>, u32)> {
-                let spans: fn(&Self) -> &[Span] = $spans;
-                let [span] = spans(self) else { return None };
-                span.sge().filter(|_| span.device == device)
+                let mut spans = self.spans(device);
+                match (spans.next(), spans.next()) {
+                    (Some(span), None) if span.device == device => span.sge(),
+                    _ => None,
+                }
             }
         }
 
@@ -218,9 +266,9 @@ macro_rules! lists_of_spans {
 }
 
 lists_of_spans! {
-    [] () => |_| &[];
-    [] Span => std::slice::from_ref;
-    [] &[Span] => |spans| spans;
+    [] () => |_| None;
+    [] Span => |span| Some(span);
+    [] &[Span] => |spans| spans.iter().copied();
     [const N: usize] [Span; N] => |spans| spans;
 }
 

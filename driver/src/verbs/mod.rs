@@ -35,5 +35,5 @@ pub(crate) use qp::TO_READY;
 pub use receive_queue::{ReceiveBatch, ReceiveQueue};
 pub use send_queue::{Batch, SendQueue};
 pub(crate) use shared_qp::SharedQp;
-pub use srq::Srq;
+pub use srq::{Srq, SrqBatch};
 pub use transport::{Connected, Rc, Transport, Uc, Ud};

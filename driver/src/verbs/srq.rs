@@ -21,7 +21,7 @@ pub struct Srq {
     family: Family,
     ring: DmaRing<CONTROL_BYTES>,
     slots: SharedProducer,
-    posted: u16,
+    posted: u32,
     record: DoorbellRecord,
     lists: ScatterLists,
     pub(super) shared: Arc<SharedSrq>,
@@ -61,7 +61,7 @@ impl Pd {
         let (handle, number) = (kept.keep_handle(control, handle), abi.srqn);
         let record = finish(number);
 
-        let slots = SharedProducer::new(lists.lists.clone());
+        let slots = SharedProducer::new(lists.ring());
         let wqe_index = WqeIndex::new(0, geometry.entries, geometry.stride);
         let shared = Arc::new(SharedSrq {
             _kept: kept,
@@ -100,21 +100,26 @@ impl Srq {
     #[inline(always)]
     #[doc(alias = "ibv_post_srq_recv")]
     pub fn post(&mut self, sink: impl Sink, wr_id: u64) -> Result<(), Refused> {
-        let relink = |from, to| link(self.family, &self.ring, from, to);
-        let Some(free_slot) = self.slots.free_slot(relink) else {
-            return Err(Refused::new(Reason::QueueFull, sink));
-        };
-        let slot = self.lists.write(free_slot.list, sink, wr_id)?;
-        free_slot.post(slot);
-        self.posted = self.posted.wrapping_add(1);
-        self.record.release(
-            PostedRecord {
-                count: self.posted,
-                ..Default::default()
-            }
-            .encode(),
-        );
+        SrqBatch(self).receive(sink, wr_id)?;
+        self.submit();
         Ok(())
+    }
+
+    /// Posts what `add` adds, and tells the card of it all at once.
+    #[inline(always)]
+    pub fn post_several<R>(&mut self, add: impl FnOnce(&mut SrqBatch<'_>) -> R) -> R {
+        let added: R = add(&mut SrqBatch(self));
+        self.submit();
+        added
+    }
+
+    #[inline(always)]
+    fn submit(&self) {
+        let posted = PostedRecord {
+            count: self.posted as u16,
+            ..Default::default()
+        };
+        self.record.release(posted.encode());
     }
 
     /// Asks for one [`Event::SrqLimit`](crate::Event::SrqLimit), when a message leaves fewer than
@@ -131,6 +136,25 @@ impl Srq {
     #[doc(alias = "ibv_query_srq")]
     pub fn limit(&self) -> Result<u32> {
         self.shared.context.control().query_srq(self.shared.handle)
+    }
+}
+
+/// The receives of one [`Srq::post_several`].
+pub struct SrqBatch<'a>(&'a mut Srq);
+
+impl SrqBatch<'_> {
+    /// Adds a receive, whose completion carries `wr_id`.
+    #[inline(always)]
+    pub fn receive<S: Sink>(&mut self, sink: S, wr_id: u64) -> Result<(), Refused> {
+        let srq = &mut *self.0;
+        let relink = |from, to| link(srq.family, &srq.ring, from, to);
+        let Some(free_slot) = srq.slots.free_slot((!S::IS_QUICK).then_some(relink)) else {
+            return Err(Refused::new(Reason::QueueFull, sink));
+        };
+        let slot = srq.lists.write(free_slot.list, sink, wr_id)?;
+        free_slot.post(slot);
+        srq.posted = srq.posted.wrapping_add(1);
+        Ok(())
     }
 }
 

@@ -175,6 +175,47 @@ fn a_panic_in_the_closure_leaves_later_messages_with_their_own_receives() {
 }
 
 #[test]
+fn a_panic_in_the_closure_leaves_an_srqs_later_receives_their_own_buffers() {
+    on_every_pair(|pair| {
+        let mut srq = pair.b.pd.create_srq(8, 1).unwrap();
+        let options = QpOptions::default();
+        let (mut a, mut b) = (pair.a.qp(options), pair.b.qp_with_srq(&srq, options));
+        connect(&mut a, &mut b, Default::default());
+        srq.post_several(|batch| (0..8).try_for_each(|id| batch.receive(pair.b.buffer(1), id)))
+            .unwrap();
+        send_each(&pair.a, &mut a, 0..1);
+        pair.b.succeed(0);
+        send_each(&pair.a, &mut a, 1..5);
+        let poll = || pair.b.cq.poll_each(9, |done| assert_ne!(done.id, 2));
+        assert!(catch_unwind(AssertUnwindSafe(poll)).is_err());
+
+        send_each(&pair.a, &mut a, 5..8);
+        let later = poll_up_to(&mut pair.b.cq, 9);
+        assert_eq!(later.last().map(|done| done.id), Some(7));
+        for done in later {
+            assert_eq!(*done.buffer.unwrap(), [done.id as u8]);
+        }
+    });
+}
+
+#[test]
+fn a_quick_poll_takes_a_success_and_leaves_a_failure() {
+    on_every_pair(|pair| {
+        let (mut a, _b) = pair.rc();
+        let region = pair.b.region_of(&[0]);
+        for (id, offset) in [(0, 0), (1, 0), (2, 1)] {
+            post!(a.write(Inline(&[1]), region.remote().offset(offset), id));
+        }
+        pair.a.succeed(0);
+        pair.a.settle();
+        assert!(pair.a.cq.poll_quickly(|done| assert_eq!(done.id, 1)));
+        assert!(!pair.a.cq.poll_quickly(|done| panic!("{done:?}")));
+        let failed = pair.a.cq.poll().unwrap().unwrap();
+        assert_eq!((failed.id, failed.status), (2, Status::RemoteAccess));
+    });
+}
+
+#[test]
 fn a_run_ends_where_its_qp_was_reset() {
     on_every_pair(|pair| {
         let (mut a, mut b) = pair.rc();

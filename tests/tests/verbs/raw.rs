@@ -2,7 +2,7 @@
 
 #![allow(unsafe_code)]
 
-use uhca::{Mr, QpOptions, RawInline, RawSpan, RawSpans, Rc, Reason};
+use uhca::{Mr, QpOptions, Quick, RawInline, RawSpan, RawSpans, Rc, Reason};
 use uhca_tests::{contents, on_every_pair, pattern, post};
 
 use crate::assert_refused;
@@ -63,5 +63,29 @@ fn raw_inline_data_can_be_cut_anywhere() {
         // SAFETY: the array is a constant.
         let refused = a.batch().send(unsafe { RawInline::new(&twice) }, 2);
         assert_refused(refused, Reason::InlineTooLong { most: 101 });
+    });
+}
+
+#[test]
+fn quick_data_is_posted_or_leaves_no_trace() {
+    on_every_pair(|pair| {
+        let (mut a, mut b) = pair.connect::<Rc>(QpOptions::default().max_send_sge(3));
+        let (from, to) = (pair.a.region_of(b"abcdef"), pair.b.region_of(b"......"));
+        let usual = [part(&from, 4, 2), part(&from, 0, 1)];
+        let unusual = [part(&from, 0, 2), part(&from, 0, 0), part(&from, 2, 1)];
+        let (room, empty) = ([part(&to, 3, 3)], [part(&to, 0, 3), part(&to, 0, 0)]);
+        // SAFETY: they name regions, which are only copied into and out of.
+        let [usual, unusual, room, empty] =
+            [&usual[..], &unusual, &room, &empty].map(|list| unsafe { RawSpans::new(list) });
+        assert_refused(b.post_receive(Quick(empty), 0), Reason::NotQuick);
+        b.post_receive(Quick(room), 1).unwrap();
+        b.post_receive(empty, 2).unwrap();
+        let mut batch = a.batch();
+        batch.send(Quick(usual), 1).unwrap();
+        assert_refused(batch.send(Quick(unusual), 0), Reason::NotQuick);
+        batch.send(unusual, 2).unwrap();
+        batch.submit();
+        assert_eq!([1, 2].map(|id| pair.b.succeed(id).bytes), [3, 3]);
+        assert_eq!(contents(&to), b"abcefa");
     });
 }

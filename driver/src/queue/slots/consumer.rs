@@ -75,17 +75,18 @@ impl<'a> Outstanding<'a> {
         (len <= self.len).then_some(Self { len, ..self })
     }
 
-    /// Each request's slot, without taking it.
+    /// The slots of the first `len` requests, if there are so many, without taking them.
     #[inline(always)]
-    pub fn slots(&mut self) -> impl Iterator<Item = &mut WrSlot> {
+    pub fn slots(&mut self, len: usize) -> Option<impl Iterator<Item = &mut WrSlot>> {
         let mut cell = self.cell;
-        (0..self.len).map(move |_| {
+        let slots = (0..len).map(move |_| {
             let slot = cell.slot.get();
             cell = cell.next();
             // SAFETY: as in `pass_silent`. No more are outstanding than there are cells, so none
             // comes twice.
             unsafe { &mut *slot }
-        })
+        });
+        (len <= self.len).then_some(slots)
     }
 
     #[inline(always)]
@@ -98,14 +99,25 @@ impl<'a> Outstanding<'a> {
         self.len
     }
 
-    /// Takes every request. If `each` panics, the rest are dropped, and so leave the queue too.
+    /// Takes every request, with its index. If `each` panics, the rest are dropped, and so leave the
+    /// queue too.
     #[inline(always)]
-    pub fn take_all(mut self, mut each: impl FnMut(WrSlot)) {
+    pub fn take_all(mut self, mut each: impl FnMut(usize, WrSlot)) {
         let rest = Rest(self.ring, (self.tail + self.len) as u32);
-        for slot in &mut self {
-            each(slot);
+        for index in 0..self.len {
+            each(index, self.take_oldest());
         }
         std::mem::forget(rest);
+    }
+
+    /// There must be one.
+    #[inline(always)]
+    fn take_oldest(&mut self) -> WrSlot {
+        // SAFETY: as in `pass_silent`.
+        let slot = unsafe { &mut *self.cell.slot.get() }.take();
+        self.cell = self.cell.next();
+        self.free(1);
+        slot
     }
 }
 
@@ -114,14 +126,10 @@ impl Iterator for Outstanding<'_> {
 
     #[inline(always)]
     fn next(&mut self) -> Option<WrSlot> {
-        if self.is_empty() {
-            return None;
+        match self.is_empty() {
+            true => None,
+            false => Some(self.take_oldest()),
         }
-        // SAFETY: as in `pass_silent`.
-        let slot = unsafe { &mut *self.cell.slot.get() }.take();
-        self.cell = self.cell.next();
-        self.free(1);
-        Some(slot)
     }
 }
 

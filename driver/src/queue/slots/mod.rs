@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 mod consumer;
+mod later_blocks;
 mod producer;
 mod shared;
 
@@ -13,6 +14,7 @@ use std::sync::atomic::AtomicU32;
 
 pub(crate) use consumer::{Consumer, Outstanding};
 use crossbeam_utils::CachePadded;
+pub(crate) use later_blocks::{LaterBlocks, MaybeLaterBlocks};
 pub(crate) use producer::{Producer, Published, Staged, Staging};
 pub(crate) use shared::{SharedProducer, SharedSlots};
 
@@ -40,13 +42,22 @@ pub(crate) enum Signaling {
 }
 
 impl WrSlot {
+    /// It is a receive's, for the sake of [`Self::refill`].
     pub const EMPTY: Self = Self {
         wr_id: 0,
         buffer: None,
-        operation: Operation::Send,
-        signaling: Signaling::Silent,
+        operation: Operation::Receive,
+        signaling: Signaling::Signalled,
         bytes: 0,
     };
+
+    /// Puts `receive` in the place of one that has been taken. They differ only in these fields.
+    #[inline(always)]
+    pub fn refill(&mut self, receive: Self) {
+        (self.wr_id, self.bytes) = (receive.wr_id, receive.bytes);
+        // There is no buffer to drop.
+        std::mem::forget(std::mem::replace(&mut self.buffer, receive.buffer));
+    }
 
     /// Whether even its success gives a completion.
     #[inline(always)]
@@ -68,9 +79,10 @@ struct Cell {
     slot: UnsafeCell<WrSlot>,
     /// The first two words that will hand a send's WQE over. Always the producer's.
     summary: UnsafeCell<WordPair>,
-    /// The bits of those words that are the same for every send in this WQE.
-    fixed: WordPair,
+    /// The bits of those words that do not depend on the request. Always the producer's.
+    marks: std::cell::Cell<WordPair>,
     wqe: Place,
+    later_blocks: MaybeLaterBlocks,
     /// The cell after it, round the ring.
     next: NonNull<Cell>,
 }
@@ -91,6 +103,8 @@ struct Ring {
     cells: NonNull<[Cell]>,
     /// One less than their number.
     mask: u32,
+    /// One for each cell, or none.
+    _later_blocks: Vec<LaterBlocks>,
 }
 
 // SAFETY: the ring owns its cells, whose contents can be sent.
@@ -138,14 +152,17 @@ impl End {
 }
 
 /// The two ends of a queue that holds up to `depth` requests in `wqes`. The producer starts closed.
-/// `fixed` gives the bits that [`Staged::fixed`] has for each WQE.
+/// `marks` gives the first [`Staged::marks`] of each WQE. With a `headroom`, each has
+/// [`LaterBlocks`].
 pub(crate) fn slots<const LEAST: usize>(
     wqes: DmaRing<LEAST>,
     depth: u32,
-    fixed: impl Fn(u32) -> WordPair,
+    marks: impl Fn(u32) -> WordPair,
+    headroom: Option<u32>,
 ) -> (Producer<LEAST>, Consumer) {
     assert!(depth <= wqes.count());
     let len = wqes.count() as usize;
+    let later_blocks = headroom.map_or(Vec::new(), |headroom| LaterBlocks::of(&wqes, headroom));
     let cells = NonNull::from(Box::leak(Box::<[Cell]>::new_uninit_slice(len))).cast::<Cell>();
     for place in 0..len {
         // SAFETY: both places are within the allocation, which nothing else knows of yet.
@@ -153,8 +170,9 @@ pub(crate) fn slots<const LEAST: usize>(
             cells.add(place).write(Cell {
                 slot: UnsafeCell::new(WrSlot::EMPTY),
                 summary: UnsafeCell::default(),
-                fixed: fixed(place as u32),
+                marks: marks(place as u32).into(),
                 wqe: wqes.place(place as u32),
+                later_blocks: MaybeLaterBlocks(later_blocks.get(place).map(NonNull::from)),
                 next: cells.add((place + 1) % len),
             });
         }
@@ -164,6 +182,7 @@ pub(crate) fn slots<const LEAST: usize>(
         tail: CachePadded::default(),
         cells: NonNull::slice_from_raw_parts(cells, len),
         mask: wqes.count() - 1,
+        _later_blocks: later_blocks,
     });
     let consumer = Consumer(ring.clone());
     (

@@ -4,7 +4,7 @@ use std::mem::ManuallyDrop;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use super::{Cell, End, WrSlot};
+use super::{Cell, End, LaterBlocks, MaybeLaterBlocks, WrSlot};
 use crate::error::Result;
 use crate::pci::{DmaRing, RingEntry, WordPair};
 use crate::queue::buffer::Buffer;
@@ -61,7 +61,8 @@ impl<const LEAST: usize> Producer<LEAST> {
     }
 
     /// Looks how far the consumer has come, and says whether request `next` would fill the queue.
-    #[inline(never)]
+    /// A call here would have every post save its registers.
+    #[inline(always)]
     fn look_for_room(&mut self, next: u64) -> Result<bool, Reason> {
         if self.depth == 0 {
             return Err(Reason::UsesSrq);
@@ -69,12 +70,12 @@ impl<const LEAST: usize> Producer<LEAST> {
         if !self.open {
             return Err(Reason::NotReady);
         }
-        let used = (next as u32).wrapping_sub(self.end.ring.tail.load(Ordering::Acquire));
-        let spare = (self.depth - used)
-            .checked_sub(1)
-            .ok_or(Reason::QueueFull)?;
-        self.last = next + u64::from(spare);
-        Ok(spare == 0)
+        let last = (self.end.ring.tail.load(Ordering::Acquire)).wrapping_add(self.depth - 1);
+        self.last += u64::from(last.wrapping_sub(self.last as u32));
+        if next > self.last {
+            return Err(Reason::QueueFull);
+        }
+        Ok(next == self.last)
     }
 
     /// Frees the requests of a dropped batch.
@@ -125,18 +126,16 @@ impl<'a, const LEAST: usize> Staging<'a, LEAST> {
         (self.next - self.first) as usize
     }
 
-    /// The next slot, or why there is none.
+    /// The next slot, or why there is none. If to fill it fills the queue, this calls `if_last`.
     #[inline(always)]
-    pub fn free_slot(&mut self) -> Result<FreeSlot<'_, 'a, LEAST>, Reason> {
-        let mut is_last = false;
+    pub fn free_slot(&mut self, if_last: impl FnOnce()) -> Result<FreeSlot<'_, 'a, LEAST>, Reason> {
         if self.next >= self.producer.last {
             std::hint::cold_path();
-            is_last = self.producer.look_for_room(self.next)?;
+            if self.producer.look_for_room(self.next)? {
+                if_last();
+            }
         }
-        Ok(FreeSlot {
-            is_last,
-            staging: self,
-        })
+        Ok(FreeSlot { staging: self })
     }
 
     /// Takes back the requests, and returns their buffers.
@@ -179,20 +178,19 @@ impl<const LEAST: usize> Drop for Staging<'_, LEAST> {
 
 pub(crate) struct FreeSlot<'s, 'a, const LEAST: usize> {
     staging: &'s mut Staging<'a, LEAST>,
-    /// Whether filling it fills the queue.
-    pub is_last: bool,
 }
 
 impl<const LEAST: usize> FreeSlot<'_, '_, LEAST> {
     #[inline(always)]
-    pub fn ring(&self) -> &DmaRing<LEAST> {
-        &self.staging.producer.wqes
+    pub fn wqe(&self) -> RingEntry<'_> {
+        let Staging { producer, cell, .. } = &*self.staging;
+        // SAFETY: `slots` gave each cell a place in that ring.
+        unsafe { producer.wqes.at_place(cell.wqe) }
     }
 
     #[inline(always)]
-    pub fn wqe(&self) -> RingEntry<'_> {
-        // SAFETY: `slots` gave each cell a place in that ring.
-        unsafe { self.ring().at_place(self.staging.cell.wqe) }
+    pub fn later_blocks(&self) -> &MaybeLaterBlocks {
+        &self.staging.cell.later_blocks
     }
 
     #[inline(always)]
@@ -230,8 +228,10 @@ pub(crate) struct Staged<'a> {
     pub count: u32,
     pub wqe: RingEntry<'a>,
     pub summary: WordPair,
-    /// What the family adds to every summary of this WQE.
-    pub fixed: WordPair,
+    /// What the family adds to the summary of this WQE.
+    pub marks: &'a std::cell::Cell<WordPair>,
+    /// Its later blocks, and the WQE that it brings within reach of the card's prefetching.
+    pub later: Option<(&'a LaterBlocks, RingEntry<'a>)>,
 }
 
 impl<'a, const LEAST: usize> Published<'a, LEAST> {
@@ -262,7 +262,10 @@ impl<'a, const LEAST: usize> Published<'a, LEAST> {
             wqe: unsafe { self.wqes.at_place(cell.wqe) },
             // SAFETY: this borrows the producer.
             summary: unsafe { cell.summary.get().read() },
-            fixed: cell.fixed,
+            marks: &cell.marks,
+            // SAFETY: that place is in this ring too.
+            later: (cell.later_blocks.get())
+                .map(|it| (it, unsafe { self.wqes.at_place(it.ahead) })),
         }
     }
 }

@@ -91,16 +91,16 @@ impl SharedProducer {
     }
 
     /// The next slot, unless no other is free to follow it. If its WQE must first be linked to
-    /// another, `relink` gets the indexes of the two.
+    /// another, `relink` gets the indexes of the two. Without that, there is then no slot.
     #[inline(always)]
-    pub fn free_slot(&mut self, relink: impl FnOnce(u32, u32)) -> Option<FreeSlot<'_>> {
+    pub fn free_slot(&mut self, relink: Option<impl FnOnce(u32, u32)>) -> Option<FreeSlot<'_>> {
         // SAFETY: both are cells of the slots, and the link is the producer's.
         let (cell, mut next) = unsafe {
             let cell = self.cell.as_ref();
             (cell, cell.next.get().read().as_ref())
         };
         if next.state.load(Ordering::Acquire) != FREE {
-            next = self.slots.find_free(cell, relink)?;
+            next = self.slots.find_free(cell, relink?)?;
             // SAFETY: as above.
             unsafe { cell.next.get().write(next.into()) };
         }
@@ -137,8 +137,8 @@ pub(crate) struct FreeSlot<'a> {
 impl FreeSlot<'_> {
     #[inline(always)]
     pub fn post(self, slot: WrSlot) {
-        // SAFETY: a free slot is the producer's. Its buffer was taken, so nothing is leaked.
-        unsafe { self.cell.slot.get().write(slot) };
+        // SAFETY: a free slot is the producer's.
+        unsafe { &mut *self.cell.slot.get() }.refill(slot);
         self.cell.state.store(POSTED, Ordering::Release);
         *self.cursor = self.next.into();
     }

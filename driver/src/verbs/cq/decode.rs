@@ -35,6 +35,14 @@ impl Details {
             pkey_index: 0,
         },
     };
+
+    #[inline(always)]
+    pub fn of_message(immediate: u32) -> Self {
+        Self {
+            immediate,
+            ..Self::NONE
+        }
+    }
 }
 
 #[inline(always)]
@@ -68,17 +76,13 @@ impl Arrivals {
     pub fn details(self, entry: &RawEntry) -> Details {
         match self.are_datagrams {
             true => self.datagram_details(entry),
-            false => self.message_details(entry),
+            false => Details::of_message(self.immediate(entry)),
         }
     }
 
     #[inline(always)]
-    pub fn message_details(self, entry: &RawEntry) -> Details {
-        let immediate = Cqe::decode_for(self.family, entry).immediate;
-        Details {
-            immediate,
-            ..Details::NONE
-        }
+    pub fn immediate(self, entry: &RawEntry) -> u32 {
+        Cqe::decode_for(self.family, entry).immediate
     }
 
     #[inline(always)]
@@ -132,6 +136,7 @@ impl Completion {
             immediate: has_immediate(arrival).then_some(details.immediate),
             invalidated: (arrival == Arrival::SendInvalidate).then_some(details.immediate),
             sender: details.sender,
+            signalled: true,
             ..Self::of(qpn, slot)
         }
     }

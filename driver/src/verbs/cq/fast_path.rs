@@ -4,89 +4,19 @@
 //! consumer index is written once, and whoever posts again at once cannot overrun the CQ. An SRQ's WQEs
 //! are free a moment sooner, as in Linux's libraries, for another thread that posts.
 
+use std::hint::cold_path;
+use std::iter::repeat;
+
 use uhca_fw_cmds::cqe::{Arrival, ConsumerRecord, Cqe, Outcome, RawEntry};
 use uhca_fw_cmds::{Family, Layout};
 
 use super::Cq;
-use super::decode::{Arrivals, Details};
+use super::decode::Arrivals;
 use super::qp_table::{CqQp, QpTable, QpUpdates, Receives, WqeIndex};
+use super::run::{Copies, LONGEST_RUN, NO_DETAILS, Run};
 use crate::pci::DoorbellRecord;
 use crate::queue::{Consumer, EntryRing, Outstanding, SharedSlots, WrSlot, Written};
 use crate::verbs::completion::Completion;
-
-/// Bounds what is spent on a run that turns out not to be one.
-const LONGEST_RUN: usize = 32;
-
-type RunDetails = [Details; LONGEST_RUN];
-
-static NO_DETAILS: RunDetails = [Details::NONE; _];
-
-/// What a run of receives needs once its CQEs are the card's again.
-pub(super) struct Copies {
-    details: RunDetails,
-    /// Those of an SRQ, which are taken as their CQEs are checked.
-    slots: [WrSlot; LONGEST_RUN],
-}
-
-impl Copies {
-    pub fn new() -> Box<Self> {
-        Box::new(Self {
-            details: NO_DETAILS,
-            slots: [WrSlot::EMPTY; _],
-        })
-    }
-}
-
-/// Requests that have succeeded, and whose CQEs are given back.
-#[repr(u8)] // A plain tag is quicker to test than a niche.
-pub(super) enum Run<'a> {
-    /// Sends, or receives that have no details.
-    Plain(u32, Outstanding<'a>),
-    Receives(u32, Arrival, Outstanding<'a>, &'a RunDetails),
-    SharedReceives(u32, Arrival, &'a mut [WrSlot], &'a RunDetails),
-}
-
-impl Run<'_> {
-    /// Passes the completions that are awaited to `each`, and returns how many.
-    #[inline(always)]
-    pub fn pass_on(self, each: &mut impl FnMut(Completion)) -> usize {
-        match self {
-            Self::Plain(qpn, slots) => {
-                let mut passed = slots.len();
-                slots.take_all(
-                    #[inline(always)]
-                    |slot| {
-                        if slot.is_awaited() {
-                            each(Completion::of(qpn, slot));
-                        } else {
-                            std::hint::cold_path();
-                            passed -= 1;
-                        }
-                    },
-                );
-                passed
-            }
-            Self::Receives(qpn, arrival, slots, details) => {
-                let (len, mut details) = (slots.len(), details.iter());
-                slots.take_all(
-                    #[inline(always)]
-                    |slot| {
-                        if let Some(details) = details.next() {
-                            each(Completion::received(qpn, slot, arrival, details));
-                        }
-                    },
-                );
-                len
-            }
-            Self::SharedReceives(qpn, arrival, slots, details) => {
-                for (slot, details) in slots.iter_mut().zip(details) {
-                    each(Completion::received(qpn, slot.take(), arrival, details));
-                }
-                slots.len()
-            }
-        }
-    }
-}
 
 /// A CQ's consumer index, and what must be written to advance it.
 pub(super) struct CqCursor<'a> {
@@ -132,28 +62,32 @@ impl Cq {
         each: &mut impl FnMut(Completion) -> R,
     ) -> Option<R> {
         let (cursor, qp_table, _) = self.cursor(family);
-        let (entry, outcome, qp) = cursor.peek(qp_table)?;
-        match outcome {
-            Outcome::Sent(_) => {
-                let (qpn, (sends, wqe_index)) = (qp.qpn, qp.sends.as_mut()?);
-                let slot = cursor.take_sends(entry, 1, sends, wqe_index)?.next()?;
-                if !slot.is_awaited() {
-                    return None;
-                }
-                Some(each(Completion::of(qpn, slot)))
+        let (entry, cqe, qp) = cursor.peek(qp_table)?;
+        let Some(arrival) = success(family, &cqe)? else {
+            let (sends, wqe_index) = qp.sends.as_mut()?;
+            let mut slots = cursor.sends(entry, 1, sends, wqe_index)?;
+            cursor.advance_past(entry);
+            let slot = slots.next()?;
+            if !slot.is_awaited() {
+                cold_path();
+                return None;
             }
-            Outcome::Received(arrival) => {
-                let (qpn, arrivals) = (qp.qpn, qp.arrivals(family, arrival));
-                if arrivals.are_plain() {
-                    let slot = cursor.take_filled(arrivals, entry, qp)?;
-                    return Some(each(Completion::of(qpn, slot)));
-                }
-                let copy = entry.read();
-                let slot = cursor.take_filled(arrivals, entry, qp)?;
-                let details = arrivals.details(&copy);
-                Some(each(Completion::received(qpn, slot, arrival, &details)))
+            return Some(each(Completion::of(cqe.qpn, slot)));
+        };
+        let arrivals = |arrival, are_datagrams| Arrivals {
+            family,
+            arrival,
+            are_datagrams,
+        };
+        match (arrival, qp.takes_datagrams) {
+            (Arrival::Send, false) => {
+                cursor.take_arrival(arrivals(Arrival::Send, false), entry, qp, each)
             }
-            Outcome::Failed { .. } => None,
+            (Arrival::Send, true) => {
+                cursor.take_arrival(arrivals(Arrival::Send, true), entry, qp, each)
+            }
+            (_, false) => cursor.take_arrival(arrivals(arrival, false), entry, qp, each),
+            (_, true) => cursor.take_arrival(arrivals(arrival, true), entry, qp, each),
         }
     }
 
@@ -171,20 +105,59 @@ impl Cq {
     #[inline(always)]
     fn take_run_of(&mut self, family: Family, most: usize) -> Option<Run<'_>> {
         let (cursor, qp_table, copies) = self.cursor(family);
-        let (entry, outcome, qp) = cursor.peek(qp_table)?;
-        match outcome {
-            Outcome::Sent(_) => {
-                let (qpn, (sends, wqe_index)) = (qp.qpn, qp.sends.as_mut()?);
-                let slots = cursor.take_sends(entry, most, sends, wqe_index)?;
-                Some(Run::Plain(qpn, slots))
+        let (entry, cqe, qp) = cursor.peek(qp_table)?;
+        let Some(arrival) = success(family, &cqe)? else {
+            let (sends, wqe_index) = qp.sends.as_mut()?;
+            let slots = cursor.sends(entry, most, sends, wqe_index)?;
+            cursor.advance(slots.len());
+            return Some(Run::Plain(cqe.qpn, slots));
+        };
+        let arrivals = qp.arrivals(family, arrival);
+        if !arrivals.are_plain() || !matches!(qp.receives, Receives::Own(_)) {
+            return cursor.take_with_copies(arrival, entry, most, qp, copies);
+        }
+        let Receives::Own(receives) = &mut qp.receives else {
+            return None;
+        };
+        let slots = cursor.take_own(arrivals, entry, most, receives, &mut [(); _], |_| ())?;
+        Some(Run::Plain(cqe.qpn, slots))
+    }
+}
+
+/// Nothing for a CQE that is a failure. For a success, what has arrived, if it is a receive's.
+#[inline(always)]
+fn success(family: Family, cqe: &Cqe) -> Option<Option<Arrival>> {
+    // Asking this first keeps the compiler from testing for every outcome in turn.
+    if cqe.send {
+        if let Outcome::Sent(_) = cqe.outcome(family) {
+            return Some(None);
+        }
+    } else if let Outcome::Received(arrival) = cqe.outcome(family) {
+        return Some(Some(arrival));
+    }
+    cold_path();
+    None
+}
+
+/// Passes a run's `entries` to `accept`, each with its index and one of `items`, and returns how many
+/// it took.
+#[inline(always)]
+fn count_accepted<'a, T>(
+    entries: impl Iterator<Item = Option<Written<'a>>>,
+    items: impl Iterator<Item = T>,
+    mut accept: impl FnMut(usize, &RawEntry, T) -> bool,
+) -> usize {
+    let mut len = 0;
+    for (entry, item) in entries.zip(items) {
+        match entry {
+            Some(entry) if accept(len, &entry.read(), item) => len += 1,
+            _ => {
+                cold_path();
+                break;
             }
-            Outcome::Received(arrival) => {
-                let arrivals = qp.arrivals(family, arrival);
-                cursor.take_receives(arrivals, entry, most, qp, copies)
-            }
-            Outcome::Failed { .. } => None,
         }
     }
+    len
 }
 
 impl<'c> CqCursor<'c> {
@@ -194,57 +167,54 @@ impl<'c> CqCursor<'c> {
         self.ring.written(self.family, self.index)
     }
 
-    /// The same, with its outcome and its QP, unless the table needs attention.
+    /// The same, decoded and with its QP, unless the table needs attention.
     #[inline(always)]
-    fn peek<'a>(&self, qp_table: &'a mut QpTable) -> Option<(Written<'c>, Outcome, &'a mut CqQp)> {
+    fn peek<'a>(&self, qp_table: &'a mut QpTable) -> Option<(Written<'c>, Cqe, &'a mut CqQp)> {
         let entry = self.written()?;
         // Checked after the CQE is read: any QP that could cause it had logged its update by then.
-        if self.updates.is_pending() {
+        if !self.is_table_current() {
             return None;
         }
         let cqe = Cqe::decode_for(self.family, &entry.read());
         let qp = qp_table.cached(cqe.qpn)?;
-        Some((entry, cqe.outcome(self.family), qp))
+        Some((entry, cqe, qp))
     }
 
-    /// As [`EntryRing::run`], from the next CQE on. It is 0 if `accept` may have seen CQEs of a new
-    /// QP with the same number.
+    /// Whether the CQEs that have been read are of the QP that was found for them, and not perhaps
+    /// of a new one with the same number.
     #[inline(always)]
-    fn run<T>(
+    fn is_table_current(&self) -> bool {
+        !self.updates.is_pending()
+    }
+
+    /// Up to `most` sends, which have the CQEs from the `first` on.
+    #[inline(always)]
+    fn sends<'a>(
         &self,
-        first: Written<'_>,
-        items: impl Iterator<Item = T>,
-        accept: impl FnMut(&RawEntry, T) -> bool,
-    ) -> usize {
-        let len = self.ring.run(self.index, first, items, accept);
-        if self.updates.is_pending() { 0 } else { len }
-    }
-
-    #[inline(always)]
-    fn take_sends<'a>(
-        self,
         first: Written<'_>,
         most: usize,
         sends: &'a mut Consumer,
         wqe_index: &WqeIndex,
     ) -> Option<Outstanding<'a>> {
+        let named = |entry| wqe_index.index(self.family, Cqe::decode_for(self.family, &entry).wqe);
+        let first_named = named(first.read());
         let (mut sends, mut len) = (sends.outstanding(), 1);
-        let (family, oldest) = (self.family, sends.oldest());
-        let before = |entry| wqe_index.before(family, Cqe::decode_for(family, &entry).wqe, oldest);
-        if let silent @ 1.. = before(first.read()) {
-            std::hint::cold_path();
+        let oldest = sends.oldest();
+        if let silent @ 1.. = wqe_index.between(oldest, first_named) {
+            cold_path();
             // Unsignalled sends come first. Any that has a buffer to return takes the slow path.
             sends = sends.pass_silent(silent)?;
         } else if most > 1
-            && let run @ 2.. = self.run(first, 0..most, |_, _| true)
+            && let entries = self.ring.run(self.index, first, most)
+            && let run @ 2.. = count_accepted(entries, repeat(()), |_, _, ()| true)
+            && self.is_table_current()
             // A CQE completes all the sends before its own, so only the last need be read.
-            && before(self.ring.reread(self.index.wrapping_add(run as u32 - 1), 1).next()?) == run - 1
+            && let last = self.ring.reread(self.index.wrapping_add(run as u32 - 1))
+            && wqe_index.between(oldest, named(last)) == run - 1
         {
             len = run;
         }
-        let slots = sends.first(len)?;
-        self.advance(len);
-        Some(slots)
+        sends.first(len)
     }
 
     /// Takes the receive that `entry`, the next, is for, if `accept` agrees.
@@ -255,144 +225,235 @@ impl<'c> CqCursor<'c> {
         receives: &mut Receives,
         accept: impl FnOnce(&mut WrSlot) -> bool,
     ) -> Option<WrSlot> {
-        match receives {
-            Receives::Own(receives) => {
-                let mut slots = receives.outstanding().first(1)?;
-                if !accept(slots.slots().next()?) {
-                    return None;
-                }
-                self.advance(1);
-                slots.next()
+        if let Receives::Own(receives) = receives {
+            let mut slots = receives.outstanding();
+            if !accept(slots.slots(1)?.next()?) {
+                return None;
             }
-            Receives::Shared(slots, wqe_index) => {
-                let wqe = Cqe::decode_for(self.family, &entry.read()).wqe;
-                let slot = slots.take_if(wqe_index.index(self.family, wqe), accept)?;
-                self.advance(1);
-                Some(slot)
-            }
-            Receives::Elsewhere => None,
+            self.advance_past(entry);
+            return slots.next();
+        }
+        // An SRQ's locked instruction costs far more than a jump out of line.
+        cold_path();
+        let Receives::Shared(slots, wqe_index) = receives else {
+            return None;
+        };
+        let wqe = Cqe::decode_for(self.family, &entry.read()).wqe;
+        let slot = slots.take_if(wqe_index.index(self.family, wqe), accept)?;
+        self.advance_past(entry);
+        Some(slot)
+    }
+
+    /// The same for a success, of which it gives what `each` makes.
+    #[inline(always)]
+    fn take_arrival<R>(
+        self,
+        arrivals: Arrivals,
+        entry: Written<'_>,
+        qp: &mut CqQp,
+        each: &mut impl FnMut(Completion) -> R,
+    ) -> Option<R> {
+        let (qpn, mut copy) = (qp.qpn, RawEntry::default());
+        let slot = self.take_receive(
+            entry,
+            &mut qp.receives,
+            #[inline(always)]
+            |slot| {
+                copy = entry.read();
+                arrivals.fill(slot, &copy)
+            },
+        )?;
+        let details = arrivals.details(&copy);
+        Some(each(Completion::received(
+            qpn,
+            slot,
+            arrivals.arrival,
+            &details,
+        )))
+    }
+
+    /// Takes a run of receives that have details, or are an SRQ's. Inlined, its loops would take
+    /// registers from those of plain runs.
+    #[inline(never)]
+    fn take_with_copies<'a>(
+        self,
+        arrival: Arrival,
+        first: Written<'_>,
+        most: usize,
+        qp: &'a mut CqQp,
+        copies: &'a mut Copies,
+    ) -> Option<Run<'a>> {
+        let (of, most) = (|family| Self { family, ..self }, most.min(LONGEST_RUN));
+        match self.family {
+            Family::Mthca => of(Family::Mthca).take_copied(arrival, first, most, qp, copies),
+            Family::Mlx4 => of(Family::Mlx4).take_copied(arrival, first, most, qp, copies),
         }
     }
 
     #[inline(always)]
-    fn take_filled(self, arrivals: Arrivals, entry: Written<'_>, qp: &mut CqQp) -> Option<WrSlot> {
-        self.take_receive(
-            entry,
-            &mut qp.receives,
-            #[inline(always)]
-            |slot| arrivals.fill(slot, &entry.read()),
-        )
+    fn take_copied<'a>(
+        self,
+        arrival: Arrival,
+        first: Written<'_>,
+        most: usize,
+        qp: &'a mut CqQp,
+        copies: &'a mut Copies,
+    ) -> Option<Run<'a>> {
+        let (qpn, arrivals) = (qp.qpn, qp.arrivals(self.family, arrival));
+        let Copies {
+            immediates,
+            details,
+            slots: taken,
+        } = copies;
+        Some(match &mut qp.receives {
+            Receives::Own(own) => {
+                if arrivals.are_datagrams {
+                    let slots = self.take_own(
+                        arrivals,
+                        first,
+                        most,
+                        own,
+                        details,
+                        #[inline(always)]
+                        |entry| arrivals.datagram_details(entry),
+                    )?;
+                    Run::Datagrams(arrival, qpn, slots, details)
+                } else {
+                    let slots = self.take_own(
+                        arrivals,
+                        first,
+                        most,
+                        own,
+                        immediates,
+                        #[inline(always)]
+                        |entry| arrivals.immediate(entry),
+                    )?;
+                    Run::Messages(arrival, qpn, slots, immediates)
+                }
+            }
+            Receives::Shared(shared, wqe_index) => {
+                let (srq, taken) = ((&**shared, *wqe_index), &mut taken[..most]);
+                if arrivals.are_plain() {
+                    let slots =
+                        self.take_shared(arrivals, first, srq, taken, &mut [(); _], |_| ())?;
+                    return Some(Run::SharedReceives(arrival, qpn, slots, &NO_DETAILS));
+                }
+                let slots = self.take_shared(
+                    arrivals,
+                    first,
+                    srq,
+                    taken,
+                    details,
+                    #[inline(always)]
+                    |entry| arrivals.details(entry),
+                )?;
+                Run::SharedReceives(arrival, qpn, slots, details)
+            }
+            Receives::Elsewhere => return None,
+        })
     }
 
+    /// Takes a run of a QP's own receives, and fills `kept` with what `decode` makes of each CQE.
     #[inline(always)]
-    fn take_receives<'a>(
+    fn take_own<'a, D>(
         self,
         arrivals: Arrivals,
         first: Written<'_>,
         most: usize,
-        qp: &'a mut CqQp,
-        Copies {
-            details,
-            slots: taken,
-        }: &'a mut Copies,
-    ) -> Option<Run<'a>> {
-        let (qpn, arrival) = (qp.qpn, arrivals.arrival);
-        let len;
-        let run = match &mut qp.receives {
-            Receives::Own(receives) => {
-                let mut slots = receives.outstanding();
-                // A slot that is filled and then not taken is either filled again, or flushed.
-                len = self.run(
-                    first,
-                    slots.slots().take(most),
-                    #[inline(always)]
-                    |entry, slot| arrivals.fill(slot, entry),
-                );
-                let slots = slots.first(len)?;
-                match arrivals.are_plain() {
-                    true => Run::Plain(qpn, slots),
-                    false => Run::Receives(
-                        qpn,
-                        arrival,
-                        slots,
-                        self.keep_details(arrivals, len, details),
-                    ),
+        receives: &'a mut Consumer,
+        kept: &mut [D; LONGEST_RUN],
+        decode: impl Fn(&RawEntry) -> D,
+    ) -> Option<Outstanding<'a>> {
+        let mut slots = receives.outstanding();
+        let entries = self.ring.run(self.index, first, most.min(slots.len()));
+        let (places, kept) = (slots.slots(entries.len())?, &mut kept[..entries.len()]);
+        // A slot that is filled and then not taken is either filled again, or flushed.
+        let len = count_accepted(
+            entries,
+            places,
+            #[inline(always)]
+            |index, entry, slot| {
+                kept[index] = decode(entry);
+                arrivals.fill(slot, entry)
+            },
+        );
+        if len == 0 || !self.is_table_current() {
+            return None;
+        }
+        self.advance(len);
+        slots.first(len)
+    }
+
+    /// The same for an SRQ's, which are moved to `taken`.
+    #[inline(always)]
+    fn take_shared<'a, D>(
+        self,
+        arrivals: Arrivals,
+        first: Written<'_>,
+        (slots, wqe_index): (&SharedSlots, WqeIndex),
+        taken: &'a mut [WrSlot],
+        kept: &mut [D; LONGEST_RUN],
+        decode: impl Fn(&RawEntry) -> D,
+    ) -> Option<&'a mut [WrSlot]> {
+        let entries = self.ring.run(self.index, first, taken.len());
+        let (taken, kept) = (&mut taken[..entries.len()], &mut kept[..entries.len()]);
+        let len = count_accepted(
+            entries,
+            repeat(()),
+            #[inline(always)]
+            |index, entry, ()| {
+                let wqe = wqe_index.index(self.family, Cqe::decode_for(self.family, entry).wqe);
+                kept[index] = decode(entry);
+                // A slot cannot be put back, so the table is checked for each.
+                if self.is_table_current()
+                    && let Some(slot) = slots.take_if(
+                        wqe,
+                        #[inline(always)]
+                        |slot| arrivals.fill(slot, entry),
+                    )
+                {
+                    taken[index].refill(slot);
+                    return true;
                 }
-            }
-            Receives::Shared(slots, wqe_index) => {
-                // A slot cannot be put back, so the run is counted first.
-                let taken = &mut taken[..self.run(first, 0..most, |_, _| true)];
-                len = self.take_shared(arrivals, slots, *wqe_index, taken);
-                let details = match arrivals.are_plain() {
-                    true => &NO_DETAILS,
-                    false => self.keep_details(arrivals, len, details),
-                };
-                Run::SharedReceives(qpn, arrival, &mut taken[..len], details)
-            }
-            Receives::Elsewhere => return None,
-        };
+                false
+            },
+        );
         if len == 0 {
             return None;
         }
         self.advance(len);
-        Some(run)
+        Some(&mut taken[..len])
     }
 
-    /// Fills `taken` with the slots that the next CQEs name, and returns how many there were.
-    #[inline(always)]
-    fn take_shared(
-        &self,
-        arrivals: Arrivals,
-        slots: &SharedSlots,
-        wqe_index: WqeIndex,
-        taken: &mut [WrSlot],
-    ) -> usize {
-        let mut len = 0;
-        for (entry, place) in self.ring.reread(self.index, taken.len()).zip(taken) {
-            let wqe = Cqe::decode_for(self.family, &entry).wqe;
-            let index = wqe_index.index(self.family, wqe);
-            let Some(slot) = slots.take_if(
-                index,
-                #[inline(always)]
-                |slot| arrivals.fill(slot, &entry),
-            ) else {
-                break;
-            };
-            *place = slot;
-            len += 1;
-        }
-        len
-    }
-
-    /// Decodes the details of the next `len` CQEs.
-    #[inline(always)]
-    fn keep_details<'a>(
-        &self,
-        arrivals: Arrivals,
-        len: usize,
-        details: &'a mut RunDetails,
-    ) -> &'a RunDetails {
-        let pairs = self.ring.reread(self.index, len).zip(&mut *details);
-        match arrivals.are_datagrams {
-            true => pairs.for_each(
-                #[inline(always)]
-                |(entry, place)| *place = arrivals.datagram_details(&entry),
-            ),
-            false => pairs.for_each(
-                #[inline(always)]
-                |(entry, place)| *place = arrivals.message_details(&entry),
-            ),
-        }
-        details
-    }
-
-    /// Gives `len` CQEs back: writes the consumer index to the CQ's doorbell record (`set_ci_db`).
+    /// Gives `len` CQEs back.
     #[inline(always)]
     pub fn advance(self, len: usize) {
+        let (family, ring, index) = (self.family, self.ring, self.index);
+        self.advance_with(
+            len,
+            #[inline(always)]
+            || ring.give_back(family, index, len),
+        );
+    }
+
+    /// The same for just the next, which need not be found again.
+    #[inline(always)]
+    fn advance_past(self, entry: Written<'_>) {
+        let family = self.family;
+        self.advance_with(
+            1,
+            #[inline(always)]
+            || entry.give_back(family),
+        );
+    }
+
+    /// Ends by writing the consumer index to the CQ's doorbell record (`set_ci_db`).
+    #[inline(always)]
+    fn advance_with(self, len: usize, give_back: impl FnOnce()) {
         let index = self.index.wrapping_add(len as u32);
         *self.consumer = index;
         self.updates.set_consumer(index);
-        self.ring.give_back(self.family, self.index, len);
+        give_back();
         let record = ConsumerRecord {
             index,
             ..Default::default()

@@ -4,14 +4,15 @@ mod decode;
 mod fast_path;
 mod poll;
 mod qp_table;
+mod run;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use fast_path::Copies;
 pub(crate) use qp_table::{CqQp, Receives, WqeIndex};
 use qp_table::{QpTable, QpUpdates};
+use run::Copies;
 
 use uhca_fw_cmds::cqe::{Cqe, RawEntry};
 use uhca_fw_cmds::trace::Kind;

@@ -41,7 +41,7 @@ impl Cq {
     #[inline(always)]
     #[doc(alias = "ibv_poll_cq")]
     pub fn poll_each(&mut self, most: usize, mut each: impl FnMut(Completion)) -> Result<usize> {
-        if most == 1 && self.take_one(&mut each).is_some() {
+        if most == 1 && self.poll_quickly(&mut each) {
             return Ok(1);
         }
         let mut left = most;
@@ -61,6 +61,15 @@ impl Cq {
             left -= 1;
         }
         Ok(most - left)
+    }
+
+    /// Passes the next completion to `take` if it is an ordinary success, and says whether it was.
+    ///
+    /// This is the part of [`Cq::poll`] that makes no call, for a caller that keeps the rest out of
+    /// line. If it is false, only a full poll can tell whether the CQ is empty.
+    #[inline(always)]
+    pub fn poll_quickly(&mut self, mut take: impl FnMut(Completion)) -> bool {
+        self.take_one(&mut take).is_some()
     }
 
     /// A poll for the event loop, which an ordinary empty poll would re-enter. It gives the CQE
@@ -189,7 +198,7 @@ impl Cq {
     fn end_send(&mut self, family: Family, cqe: &Cqe) -> Option<(WrSlot, bool)> {
         let (sends, wqe_index) = self.qp_table.cached(cqe.qpn)?.sends.as_mut()?;
         let sends = sends.outstanding();
-        let before = wqe_index.before(family, cqe.wqe, sends.oldest());
+        let before = wqe_index.between(sends.oldest(), wqe_index.index(family, cqe.wqe));
         let slot = sends.first(before + 1)?.next()?;
         if before == 0 {
             self.advance(family);

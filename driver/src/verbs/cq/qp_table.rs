@@ -45,18 +45,18 @@ impl WqeIndex {
         }
     }
 
-    /// How many sends, from number `oldest` on, come before the one that is named.
+    /// How many sends, from number `oldest` on, come before the one with an `index`.
     #[inline(always)]
-    pub fn before(&self, family: Family, wqe: u32, oldest: u32) -> usize {
-        (self.index(family, wqe).wrapping_sub(oldest) & self.mask) as usize
+    pub fn between(&self, oldest: u32, index: u32) -> usize {
+        (index.wrapping_sub(oldest) & self.mask) as usize
     }
 }
 
 #[repr(u8)] // A plain tag is quicker to test than a niche.
 pub(crate) enum Receives {
-    Elsewhere,
     Own(Consumer),
     Shared(Arc<SharedSlots>, WqeIndex),
+    Elsewhere,
 }
 
 /// The queues of one QP that complete in one CQ.
