@@ -14,8 +14,7 @@ unsafe extern "C" {
 /// Runs `body`. If that fails or panics, sets `errno` and returns what `failure` makes of it.
 #[inline(always)]
 fn guard<T>(body: impl FnOnce() -> Result<T>, failure: impl FnOnce(c_int) -> T) -> T {
-    let outcome = catch_unwind(AssertUnwindSafe(body)).unwrap_or(Err(Errno::IO));
-    outcome.unwrap_or_else(|Errno(code)| {
+    fast::caught(body).flatten().unwrap_or_else(|Errno(code)| {
         set_errno(code);
         failure(code)
     })
@@ -76,19 +75,19 @@ macro_rules! unsupported {
 pub mod fast {
     use super::*;
 
+    /// Runs `body`, of which a panic becomes `EIO`. It leaves `errno` to the caller.
+    #[inline(always)]
+    pub fn caught<T>(body: impl FnOnce() -> T) -> Result<T> {
+        catch_unwind(AssertUnwindSafe(body)).or(Err(Errno::IO))
+    }
+
     /// As [`super::errno`].
     #[inline(always)]
     pub fn errno(body: impl FnOnce() -> Result) -> c_int {
-        status(body, |code| code)
-    }
-
-    /// The guard for a function that returns 0, or what `failure` makes of the error's number.
-    #[inline(always)]
-    pub fn status(body: impl FnOnce() -> Result, failure: impl FnOnce(c_int) -> c_int) -> c_int {
         guard(
             #[inline(always)]
             || body().map(|()| 0),
-            failure,
+            |code| code,
         )
     }
 

@@ -145,25 +145,19 @@ impl Poller {
         self.saved.iter().any(counts) && self.cq.written() != self.reported
     }
 
-    /// Polls into the start of `out`, and returns how many completions there are.
+    /// Polls into `wc` if that takes no call, and says whether it did.
     #[inline(always)]
-    pub fn poll(&mut self, out: &mut [MaybeUninit<ibv_wc>]) -> Result<usize> {
-        match out {
-            [wc] if self.saved.is_empty() => {
-                let polled = self.cq.poll_each(
-                    1,
-                    #[inline(always)]
-                    |completion| fill(wc, completion),
-                );
-                polled.map_err(Box::new).or_else(empty_if_overrun)
-            }
-            _ => self.poll_several(out),
-        }
+    pub fn poll_quickly(&mut self, wc: &mut MaybeUninit<ibv_wc>) -> bool {
+        self.saved.is_empty()
+            && self.cq.poll_quickly(
+                #[inline(always)]
+                |completion| fill(wc, completion),
+            )
     }
 
-    /// Out of line, so that a poll for one has the registers to itself.
+    /// Polls into the start of `out`, and returns how many completions there are.
     #[inline(never)]
-    fn poll_several(&mut self, out: &mut [MaybeUninit<ibv_wc>]) -> Result<usize> {
+    pub fn poll(&mut self, out: &mut [MaybeUninit<ibv_wc>]) -> Result<usize> {
         if !self.saved.is_empty() {
             return self.poll_saved(out);
         }
@@ -189,7 +183,7 @@ impl Poller {
             fill(wc, completion);
         }
         // Fewer than were asked for must mean that there are no more. An error comes again.
-        let more = (!rest.is_empty()).then(|| self.poll_several(rest).unwrap_or(0));
+        let more = (!rest.is_empty()).then(|| self.poll(rest).unwrap_or(0));
         Ok(count + more.unwrap_or(0))
     }
 

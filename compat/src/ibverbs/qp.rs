@@ -27,6 +27,7 @@ pub struct QpInner {
     pub queues: QueueLock<Queues>,
     /// Flags that are added to every send: `IBV_SEND_SIGNALED`, for `sq_sig_all`.
     pub send_flags: c_uint,
+    pub qp_type: c_uint,
     pub is_mthca: bool,
     pub card: &'static Card,
     pub unacked: Unacked,
@@ -49,22 +50,18 @@ pub enum Queues {
     Destroyed,
 }
 
-/// Evaluates `$body` with the QP in `$queues`, whatever its transport. If it is destroyed, that is
-/// `$gone`, or a return with `EINVAL`.
+/// Evaluates `$body` with the QP in `$queues`, whatever its transport. If it is destroyed, this
+/// returns with `EINVAL`.
 macro_rules! on_any {
     ($queues:expr, $qp:ident => $body:expr) => {
-        on_any!($queues, $qp => $body, else return Err(Errno::INVAL))
-    };
-    ($queues:expr, $qp:ident => $body:expr, else $gone:expr) => {
         match $queues {
             Queues::Rc($qp) => $body,
             Queues::Uc($qp) => $body,
             Queues::Ud($qp) => $body,
-            Queues::Destroyed => $gone,
+            Queues::Destroyed => return Err(Errno::INVAL),
         }
     };
 }
-pub(super) use on_any;
 
 impl Queues {
     #[inline(always)]
@@ -184,6 +181,7 @@ impl Qp {
                 0 => 0,
                 _ => IBV_SEND_SIGNALED,
             },
+            qp_type: wanted.qp_type,
             is_mthca: resources.is_mthca(),
             card: context.card,
             unacked: Unacked::default(),

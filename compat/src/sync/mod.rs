@@ -9,7 +9,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 pub use fork::{Generation, PerProcess, set_child_hook};
-pub use queue_lock::QueueLock;
+pub use queue_lock::{QueueGuard, QueueLock};
 
 /// Locks a mutex whose data stays sound even if a holder panicked.
 #[inline(always)]

@@ -11,7 +11,8 @@ use rustix::thread::futex;
 
 const FREE: u32 = 0;
 const HELD: u32 = 1;
-const AWAITED: u32 = 2;
+/// It has the bit of `HELD`, so that one instruction takes the lock whatever its state.
+const AWAITED: u32 = HELD | 2;
 /// A holder that posts or polls is done sooner than a waiter could sleep.
 const SPINS: usize = 100;
 
@@ -26,6 +27,7 @@ pub struct QueueLock<T> {
 // SAFETY: only the one guard reaches the queue.
 unsafe impl<T: Send> Sync for QueueLock<T> {}
 
+#[repr(transparent)]
 pub struct QueueGuard<'a, T>(&'a QueueLock<T>, PhantomData<&'a mut T>);
 
 impl<T> QueueLock<T> {
@@ -43,11 +45,20 @@ impl<T> QueueLock<T> {
         }
         QueueGuard(self, PhantomData)
     }
+
+    #[inline(always)]
+    pub fn try_lock(&self) -> Option<QueueGuard<'_, T>> {
+        if !try_take(&self.state) {
+            std::hint::cold_path();
+            return None;
+        }
+        Some(QueueGuard(self, PhantomData))
+    }
 }
 
 #[inline(always)]
 fn try_take(state: &AtomicU32) -> bool {
-    (state.compare_exchange(FREE, HELD, Ordering::Acquire, Ordering::Relaxed)).is_ok()
+    state.fetch_or(HELD, Ordering::Acquire) & HELD == 0
 }
 
 /// The futex calls are the kernel's own, and so no cancellation points.

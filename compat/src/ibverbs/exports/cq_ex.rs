@@ -96,8 +96,12 @@ unsafe fn advance(cq: &Cq) -> Result {
         cq.current.with(
             #[inline(always)]
             |current| {
-                let out = std::ptr::from_mut(current).cast::<[MaybeUninit<ibv_wc>; 1]>();
-                EMPTY.unless(cq.queue.lock().poll(&mut *out)? == 1)?;
+                let wc = &mut *std::ptr::from_mut(current).cast::<MaybeUninit<ibv_wc>>();
+                let mut queue = cq.queue.lock();
+                if !queue.poll_quickly(wc) {
+                    std::hint::cold_path();
+                    EMPTY.unless(queue.poll(std::slice::from_mut(wc))? == 1)?;
+                }
                 ((*cq.c()).wr_id, (*cq.c()).status) = (current.wr_id, current.status);
                 Ok(())
             },

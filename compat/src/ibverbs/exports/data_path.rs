@@ -1,20 +1,21 @@
-//! `ibv_poll_cq`, `ibv_req_notify_cq` and `ibv_post_recv`, which the header's inline functions reach
-//! through a context's table.
+//! The table through which the header's inline functions post and poll, the calls on a CQ in it, and
+//! what its posts have in common.
 
 use std::ffi::c_int;
 use std::hint::cold_path;
 use std::mem::MaybeUninit;
 
-use uhca::{RawSpan, RawSpans, Trigger};
+use uhca::{RawSpan, Trigger};
 
 use super::mw::{alloc_mw, bind_mw, dealloc_mw};
+use super::post_recv::{post_recv, post_srq_recv};
 use super::post_send::post_send;
-use crate::boundary::fast::{errno, negative, status};
-use crate::boundary::{Errno, Result, put};
+use crate::boundary::fast::{caught, errno, negative};
+use crate::boundary::{Errno, Result, put, set_errno};
 use crate::ibverbs::abi::*;
-use crate::ibverbs::cq::Cq;
+use crate::ibverbs::cq::{Cq, Poller};
 use crate::ibverbs::qp::Qp;
-use crate::ibverbs::srq::Srq;
+use crate::sync::QueueGuard;
 
 pub const OPERATIONS: ibv_context_ops = ibv_context_ops {
     _before_windows: [0; _],
@@ -32,22 +33,46 @@ pub const OPERATIONS: ibv_context_ops = ibv_context_ops {
     _rest: [0; _],
 };
 
+/// Most polls are for one completion. All else is out of line, so that these need save no registers.
 unsafe extern "C" fn poll_cq(cq: *mut ibv_cq, max: c_int, entries: *mut ibv_wc) -> c_int {
     // SAFETY: the module's contract.
-    negative(
-        #[inline(always)]
-        || unsafe {
-            let cq = Cq::of(cq)?;
-            if max <= 0 {
-                cold_path();
-                return Errno::INVAL.unless(max == 0).map(|()| 0);
-            }
-            Errno::INVAL.unless(!entries.is_null())?;
-            let out =
-                std::slice::from_raw_parts_mut(entries.cast::<MaybeUninit<_>>(), max as usize);
-            Ok(cq.queue.lock().poll(out)? as c_int)
-        },
-    )
+    unsafe {
+        if max == 1
+            && let Some(wc) = entries.cast::<MaybeUninit<ibv_wc>>().as_mut()
+            && let Ok(object) = Cq::of(cq)
+            && let Some(mut queue) = object.queue.try_lock()
+        {
+            let polled = caught(
+                #[inline(always)]
+                || queue.poll_quickly(wc),
+            );
+            return match polled {
+                Ok(true) => 1,
+                _ => poll_locked(queue, wc),
+            };
+        }
+        poll_any(cq, max, entries)
+    }
+}
+
+#[inline(never)]
+fn poll_locked(mut queue: QueueGuard<Poller>, wc: &mut MaybeUninit<ibv_wc>) -> c_int {
+    negative(|| Ok(queue.poll(std::slice::from_mut(wc))? as c_int))
+}
+
+#[inline(never)]
+unsafe extern "C" fn poll_any(cq: *mut ibv_cq, max: c_int, entries: *mut ibv_wc) -> c_int {
+    // SAFETY: the caller vouches for it.
+    negative(|| unsafe {
+        let cq = Cq::of(cq)?;
+        if max <= 0 {
+            cold_path();
+            return Errno::INVAL.unless(max == 0).map(|()| 0);
+        }
+        Errno::INVAL.unless(!entries.is_null())?;
+        let out = std::slice::from_raw_parts_mut(entries.cast::<MaybeUninit<_>>(), max as usize);
+        Ok(cq.queue.lock().poll(out)? as c_int)
+    })
 }
 
 unsafe extern "C" fn req_notify_cq(cq: *mut ibv_cq, solicited_only: c_int) -> c_int {
@@ -69,33 +94,37 @@ pub(super) unsafe fn posting<R>(
     bad_wr: *mut *mut R,
     post: impl FnOnce() -> Posted<R>,
 ) -> c_int {
-    #[cold]
-    #[inline(never)]
-    unsafe fn set_bad_wr<R>(bad_wr: *mut *mut R, error: Errno, request: *mut R) -> Errno {
-        // SAFETY: the caller vouches for it. Many programs do not want to know, and pass null.
-        _ = unsafe { put(bad_wr, request) };
-        error
-    }
-    /// Whatever the manual says, only libmlx4 returns the error's number, and only for a QP.
-    #[cold]
-    #[inline(never)]
-    unsafe fn failure(qp: *mut ibv_qp, code: c_int) -> c_int {
-        // SAFETY: the caller vouches for it.
-        let is_mthca =
-            || unsafe { Qp::of(qp).is_ok_and(|it| it.is_mthca) && (*qp).wr_start.is_none() };
-        if qp.is_null() || is_mthca() { -1 } else { code }
-    }
     // SAFETY: the caller vouches for it.
     unsafe {
-        status(
-            #[inline(always)]
-            move || post().map_err(|(error, request)| set_bad_wr(bad_wr, error, request)),
-            move |code| failure(qp, code),
-        )
+        match caught(post) {
+            Ok(Ok(())) => 0,
+            Ok(Err((error, request))) => refuse(qp, request, bad_wr, error),
+            Err(error) => fail(qp, error),
+        }
     }
 }
 
-/// A request's gather or scatter list, which may have `most` SGEs.
+#[cold]
+#[inline(never)]
+unsafe fn refuse<R>(qp: *mut ibv_qp, request: *mut R, bad_wr: *mut *mut R, error: Errno) -> c_int {
+    // SAFETY: the caller vouches for it. Many programs do not want to know, and pass null.
+    unsafe {
+        _ = put(bad_wr, request);
+        fail(qp, error)
+    }
+}
+
+/// Whatever the manual says, only libmlx4 returns the error's number, and only for a QP.
+#[cold]
+#[inline(never)]
+pub(super) unsafe fn fail(qp: *mut ibv_qp, Errno(code): Errno) -> c_int {
+    set_errno(code);
+    // SAFETY: the caller vouches for it.
+    let is_mthca = || unsafe { Qp::of(qp).is_ok_and(|it| it.is_mthca) && (*qp).wr_start.is_none() };
+    if qp.is_null() || is_mthca() { -1 } else { code }
+}
+
+/// A request's gather or scatter list, which may have `most` SGEs, and always one.
 #[inline(always)]
 pub(super) unsafe fn sges<'a>(
     first: *const ibv_sge,
@@ -103,7 +132,7 @@ pub(super) unsafe fn sges<'a>(
     most: u32,
 ) -> Result<&'a [RawSpan]> {
     // The driver would not count SGEs that are empty or inline, as Linux's libraries do.
-    if count as u32 > most {
+    if count != 1 && count as u32 > most {
         cold_path();
         return Err(if count < 0 {
             Errno::INVAL
@@ -117,133 +146,4 @@ pub(super) unsafe fn sges<'a>(
     }
     // SAFETY: the caller vouches for it, and the two structs are laid out alike.
     Ok(unsafe { std::slice::from_raw_parts(first.cast(), count as u32 as usize) })
-}
-
-/// Passes each receive from `next` on to `post`, and stops at the first that is refused.
-#[inline(always)]
-unsafe fn each_receive(
-    mut next: *mut ibv_recv_wr,
-    max_sge: u32,
-    mut post: impl FnMut(RawSpans, u64) -> Result,
-) -> Posted<ibv_recv_wr> {
-    // SAFETY: the caller vouches for the list, and the program for the memory that it names.
-    unsafe {
-        while let Some(receive) = next.as_ref() {
-            let sges =
-                sges(receive.sg_list, receive.num_sge, max_sge).map_err(|error| (error, next))?;
-            post(RawSpans::new(sges), receive.wr_id).map_err(|error| (error, next))?;
-            next = receive.next;
-        }
-    }
-    Ok(())
-}
-
-unsafe extern "C" fn post_recv(
-    qp: *mut ibv_qp,
-    first: *mut ibv_recv_wr,
-    bad_wr: *mut *mut ibv_recv_wr,
-) -> c_int {
-    // SAFETY: the module's contract.
-    unsafe {
-        posting(
-            qp,
-            bad_wr,
-            #[inline(always)]
-            move || {
-                let object = Qp::of(qp).map_err(|error| (error, first))?;
-                // Most lists are one request with one SGE, and are spared two loops.
-                if let Some(receive) = first.as_ref()
-                    && receive.next.is_null()
-                    && receive.num_sge == 1
-                    && let Some(sge) = receive.sg_list.cast::<[RawSpan; 1]>().as_ref()
-                {
-                    return receive_one(object, RawSpans::new(sge), receive)
-                        .map_err(|error| (error, first));
-                }
-                receive_list(object, first)
-            },
-        )
-    }
-}
-
-#[inline(always)]
-fn receive_one(object: &Qp, sink: RawSpans, receive: &ibv_recv_wr) -> Result {
-    let queues = &mut *object.queues.lock();
-    let mut batch = queues.receive_batch()?;
-    batch.receive(sink, receive.wr_id)?;
-    batch.submit();
-    Ok(())
-}
-
-#[inline(never)]
-unsafe fn receive_list(object: &Qp, first: *mut ibv_recv_wr) -> Posted<ibv_recv_wr> {
-    let queues = &mut *object.queues.lock();
-    let mut batch = queues.receive_batch().map_err(|error| (error, first))?;
-    // SAFETY: the caller vouches for it.
-    let posted = unsafe {
-        each_receive(
-            first,
-            object.cap.max_recv_sge,
-            #[inline(always)]
-            |sink, id| Ok(batch.receive(sink, id)?),
-        )
-    };
-    batch.submit();
-    posted
-}
-
-/// `post_recv` for a context that has made a QP with `ibv_wr_*`, so that no other pays for it.
-///
-/// Linux's libraries for these cards make no such QP, so it refuses what rdma-core's suite expects.
-pub(super) unsafe extern "C" fn post_recv_strictly(
-    qp: *mut ibv_qp,
-    first: *mut ibv_recv_wr,
-    bad_wr: *mut *mut ibv_recv_wr,
-) -> c_int {
-    // SAFETY: the module's contract.
-    unsafe {
-        let (object, state) = match Qp::of(qp) {
-            Ok(object) if (*qp).wr_start.is_some() => (object, (*qp).state),
-            _ => return post_recv(qp, first, bad_wr),
-        };
-        let mut stopped_at = first;
-        let code = match state {
-            IBV_QPS_RESET => libc::EINVAL,
-            _ => post_recv(qp, first, &raw mut stopped_at),
-        };
-        if code == 0 {
-            return 0;
-        }
-        _ = put(bad_wr, stopped_at);
-        let is_too_long = |it: &ibv_recv_wr| it.num_sge > object.cap.max_recv_sge as c_int;
-        match stopped_at.as_ref().is_some_and(is_too_long) {
-            true => libc::EINVAL,
-            false => code,
-        }
-    }
-}
-
-unsafe extern "C" fn post_srq_recv(
-    srq: *mut ibv_srq,
-    first: *mut ibv_recv_wr,
-    bad_wr: *mut *mut ibv_recv_wr,
-) -> c_int {
-    // SAFETY: the module's contract.
-    unsafe {
-        posting(
-            std::ptr::null_mut(),
-            bad_wr,
-            #[inline(always)]
-            move || {
-                let srq = Srq::of(srq).map_err(|error| (error, first))?;
-                let mut queue = srq.queue.lock();
-                each_receive(
-                    first,
-                    srq.max_sge,
-                    #[inline(always)]
-                    |sink, id| Ok(queue.post(sink, id)?),
-                )
-            },
-        )
-    }
 }

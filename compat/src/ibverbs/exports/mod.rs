@@ -15,6 +15,7 @@ mod mr;
 mod mw;
 mod opcodes;
 mod pd;
+mod post_recv;
 mod post_send;
 mod qp_ex;
 mod queries;

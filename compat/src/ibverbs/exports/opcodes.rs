@@ -3,7 +3,8 @@
 use std::ffi::c_uint;
 
 use uhca::{
-    Batch, Connected, Qpn, RawInline, RawSpan, RawSpans, Rc, Remote, Request, Transport, Uc, Ud,
+    Batch, Connected, Qpn, Quick, RawInline, RawSpan, RawSpans, Rc, Remote, Request, Transport, Uc,
+    Ud,
 };
 
 use super::data_path::sges;
@@ -11,11 +12,7 @@ use super::mw::{add_local, require_card};
 use crate::boundary::{Errno, Result};
 use crate::ibverbs::abi::*;
 use crate::ibverbs::domain::Ah;
-use crate::ibverbs::qp::Qp;
-
-/// The error by which [`add`] leaves a memory window's request to [`add_any`], so that other lists
-/// pay nothing for it.
-pub const NEEDS_MW_PATH: Errno = Errno::OPNOTSUPP;
+use crate::ibverbs::qp::{Qp, Queues};
 
 /// An `ibv_send_wr`, with what decides how it is written. Where any of that is a constant, the code
 /// for the other cases falls away.
@@ -25,6 +22,8 @@ pub struct SendWr<'a> {
     pub opcode: c_uint,
     pub is_inline: bool,
     pub sges: &'a [RawSpan],
+    /// Whether its data is to be [`Quick`].
+    pub is_quick: bool,
 }
 
 #[inline(always)]
@@ -41,6 +40,7 @@ impl<'a> SendWr<'a> {
             is_inline: is_inline(c),
             // SAFETY: the caller vouches for it.
             sges: unsafe { sges(c.sg_list, c.num_sge, max_sge) }?,
+            is_quick: false,
         })
     }
 }
@@ -55,15 +55,17 @@ pub unsafe fn add<T: Opcodes>(batch: &mut Batch<T>, send: SendWr, qp: &Qp) -> Re
 }
 
 /// As [`add`], also for a request that binds or invalidates a memory window.
-pub unsafe fn add_any<T: Opcodes>(batch: &mut Batch<T>, send: SendWr, qp: &Qp) -> Result {
+#[inline(never)]
+pub unsafe fn add_any<T: Opcodes>(batch: &mut Batch<T>, c: &ibv_send_wr, qp: &Qp) -> Result {
     // SAFETY: the caller vouches for it.
     unsafe {
-        match add(batch, send, qp) {
-            Err(NEEDS_MW_PATH) => {
-                require_card(send.c, qp.card)?;
-                T::add_for_window(batch, send, request_of(send.c, qp.send_flags))
+        let send = SendWr::of(c, batch.max_sge())?;
+        match c.opcode {
+            IBV_WR_LOCAL_INV | IBV_WR_BIND_MW | IBV_WR_SEND_WITH_INV => {
+                require_card(c, qp.card)?;
+                T::add_for_window(batch, send, request_of(c, qp.send_flags))
             }
-            outcome => outcome,
+            _ => add(batch, send, qp),
         }
     }
 }
@@ -81,17 +83,27 @@ fn request_of(send: &ibv_send_wr, flags: c_uint) -> Request {
     request
 }
 
-/// Evaluates `$add` with the data of the request `$send`, inline or not.
-macro_rules! with_source {
-    ($send:ident, $source:ident => $add:expr) => {{
-        Ok(if $send.is_inline {
-            let $source = RawInline::new($send.sges);
+/// Evaluates `$add` with the data of the request `$send` as a `$raw`.
+macro_rules! with_data {
+    ($send:ident as $raw:ident, $data:ident => $add:expr) => {{
+        let $data = $raw::new($send.sges);
+        Ok(if $send.is_quick {
+            let $data = Quick($data);
             $add?
         } else {
-            let $source = RawSpans::new($send.sges);
             $add?
         })
     }};
+}
+
+/// The same, inline or not as the request says.
+macro_rules! with_source {
+    ($send:ident, $source:ident => $add:expr) => {
+        match $send.is_inline {
+            true => with_data!($send as RawInline, $source => $add),
+            false => with_data!($send as RawSpans, $source => $add),
+        }
+    };
 }
 
 #[inline(always)]
@@ -106,6 +118,9 @@ fn remote(address: u64, rkey: u32) -> Remote {
 
 /// What each transport makes of a send request.
 pub trait Opcodes: Transport + Sized {
+    /// The QP, if it is of this transport and not destroyed.
+    fn qp(queues: &mut Queues) -> Option<&mut uhca::Qp<Self>>;
+
     /// # Safety
     ///
     /// The module's contract, by which the opcode says what the union holds.
@@ -146,7 +161,6 @@ unsafe fn add_outgoing<T: Connected>(
                 let request = with_immediate(request, send.c);
                 with_source!(send, source => batch.send(source, request))
             }
-            IBV_WR_LOCAL_INV | IBV_WR_BIND_MW | IBV_WR_SEND_WITH_INV => Err(NEEDS_MW_PATH),
             _ => Err(Errno::INVAL),
         }
     }
@@ -154,30 +168,34 @@ unsafe fn add_outgoing<T: Connected>(
 
 impl Opcodes for Rc {
     #[inline(always)]
+    fn qp(queues: &mut Queues) -> Option<&mut uhca::Qp<Self>> {
+        let Queues::Rc(qp) = queues else { return None };
+        Some(qp)
+    }
+
+    #[inline(always)]
     unsafe fn add(batch: &mut Batch<Self>, send: SendWr, request: Request) -> Result {
         // SAFETY: the caller vouches for it.
         unsafe {
-            let sink = RawSpans::new(send.sges);
             let operand = |atomic: &ibv_wr_atomic| remote(atomic.remote_addr, atomic.rkey);
             match send.opcode {
                 IBV_WR_RDMA_READ => {
                     let source = remote(send.c.wr.rdma.remote_addr, send.c.wr.rdma.rkey);
-                    batch.read(sink, source, request)?
+                    with_data!(send as RawSpans, sink => batch.read(sink, source, request))
                 }
                 IBV_WR_ATOMIC_CMP_AND_SWP => {
                     let atomic @ ibv_wr_atomic {
                         compare_add, swap, ..
                     } = &send.c.wr.atomic;
-                    batch.compare_swap(sink, operand(atomic), *compare_add, *swap, request)?
+                    with_data!(send as RawSpans, sink => batch.compare_swap(sink, operand(atomic), *compare_add, *swap, request))
                 }
                 IBV_WR_ATOMIC_FETCH_AND_ADD => {
                     let atomic = &send.c.wr.atomic;
-                    batch.fetch_add(sink, operand(atomic), atomic.compare_add, request)?
+                    with_data!(send as RawSpans, sink => batch.fetch_add(sink, operand(atomic), atomic.compare_add, request))
                 }
-                _ => add_outgoing(batch, send, request)?,
+                _ => add_outgoing(batch, send, request),
             }
         }
-        Ok(())
     }
 
     unsafe fn add_for_window(batch: &mut Batch<Self>, send: SendWr, request: Request) -> Result {
@@ -193,6 +211,12 @@ impl Opcodes for Rc {
 
 impl Opcodes for Uc {
     #[inline(always)]
+    fn qp(queues: &mut Queues) -> Option<&mut uhca::Qp<Self>> {
+        let Queues::Uc(qp) = queues else { return None };
+        Some(qp)
+    }
+
+    #[inline(always)]
     unsafe fn add(batch: &mut Batch<Self>, send: SendWr, request: Request) -> Result {
         // SAFETY: the caller vouches for it.
         unsafe { add_outgoing(batch, send, request) }
@@ -205,6 +229,12 @@ impl Opcodes for Uc {
 }
 
 impl Opcodes for Ud {
+    #[inline(always)]
+    fn qp(queues: &mut Queues) -> Option<&mut uhca::Qp<Self>> {
+        let Queues::Ud(qp) = queues else { return None };
+        Some(qp)
+    }
+
     #[inline(always)]
     unsafe fn add(batch: &mut Batch<Self>, send: SendWr, request: Request) -> Result {
         let request = match send.opcode {

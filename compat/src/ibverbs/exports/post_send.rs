@@ -1,53 +1,104 @@
 //! `ibv_post_send`: from a list of `ibv_send_wr` to a batch.
+//!
+//! The code that adds a request is compiled for each usual kind, and what is for the others falls
+//! away. It is [quick](uhca::Quick), and leaves any request that it refuses to [`add_any`].
 
 use std::ffi::{c_int, c_uint};
+use std::hint::cold_path;
+use std::mem::ManuallyDrop;
 
-use uhca::Batch;
+use uhca::{Batch, Rc, Uc, Ud};
 
-use super::data_path::{Posted, posting};
-use super::opcodes::{NEEDS_MW_PATH, Opcodes, SendWr, add, add_any, is_inline};
-use crate::boundary::{Errno, Result};
+use super::data_path::{Posted, fail, posting, sges};
+use super::opcodes::{Opcodes, SendWr, add, add_any, is_inline};
+use crate::boundary::Errno;
+use crate::boundary::fast::caught;
 use crate::ibverbs::abi::*;
-use crate::ibverbs::qp::{Qp, Queues, on_any};
-
-type PostSend = unsafe extern "C" fn(*mut ibv_qp, *mut ibv_send_wr, *mut *mut ibv_send_wr) -> c_int;
+use crate::ibverbs::qp::Qp;
 
 /// What becomes of the requests before one that is refused.
 #[derive(Clone, Copy)]
+#[repr(C)]
 enum OnRefusal {
     SendEarlier,
     SendNone,
 }
 
-/// Evaluates `$body` with the opcode of `$c`, and whether it is inline, as constants. The code that
-/// adds a request is compiled for each such kind, and what is for the others falls away.
-macro_rules! by_kind {
-    ($c:ident, $opcode:ident, $is_inline:ident => $body:expr, else $other:expr) => {
-        by_kind!(@each $c, $opcode, $is_inline, $body, $other,
-            IBV_WR_RDMA_WRITE IBV_WR_RDMA_WRITE_WITH_IMM IBV_WR_SEND IBV_WR_SEND_WITH_IMM;
-            IBV_WR_RDMA_READ IBV_WR_ATOMIC_CMP_AND_SWP IBV_WR_ATOMIC_FETCH_AND_ADD)
+/// How a request has its data.
+type Form = usize;
+const ONE_SGE: Form = 0;
+const INLINE: Form = 1;
+const SGE_LIST: Form = 2;
+
+#[inline(always)]
+fn form(c: &ibv_send_wr) -> Form {
+    if is_inline(c) {
+        cold_path();
+        INLINE
+    } else if c.num_sge != 1 {
+        cold_path();
+        SGE_LIST
+    } else {
+        ONE_SGE
+    }
+}
+
+/// The functions for one kind of request: an opcode and a [`Form`]. Each is small enough to keep a
+/// request in registers.
+struct Kind<T: Opcodes> {
+    post_one: unsafe extern "C" fn(&Qp, *mut ibv_send_wr, *mut *mut ibv_send_wr) -> c_int,
+    add_alike: unsafe fn(&mut Batch<T>, *mut ibv_send_wr, &Qp) -> *mut ibv_send_wr,
+}
+
+impl<T: Opcodes> Kind<T> {
+    /// By opcode, which counts from 0, and form.
+    const ALL: &[[Self; 3]] = &[
+        Self::sends::<IBV_WR_RDMA_WRITE>(),
+        Self::sends::<IBV_WR_RDMA_WRITE_WITH_IMM>(),
+        Self::sends::<IBV_WR_SEND>(),
+        Self::sends::<IBV_WR_SEND_WITH_IMM>(),
+        [
+            Self::new::<IBV_WR_RDMA_READ, ONE_SGE>(),
+            Self::UNUSUAL,
+            Self::new::<IBV_WR_RDMA_READ, SGE_LIST>(),
+        ],
+        [
+            Self::new::<IBV_WR_ATOMIC_CMP_AND_SWP, ONE_SGE>(),
+            Self::UNUSUAL,
+            Self::UNUSUAL,
+        ],
+        [
+            Self::new::<IBV_WR_ATOMIC_FETCH_AND_ADD, ONE_SGE>(),
+            Self::UNUSUAL,
+            Self::UNUSUAL,
+        ],
+    ];
+
+    /// It leaves every request to [`add_any`].
+    const UNUSUAL: Self = Self {
+        post_one: post_unusual::<T>,
+        add_alike: |_, first, _| first,
     };
-    (@each $c:ident, $opcode:ident, $is_inline:ident, $body:expr, $other:expr,
-     $($sends:ident)*; $($fetches:ident)*) => {
-        match $c.opcode {
-            $($sends => {
-                const $opcode: c_uint = $sends;
-                if is_inline($c) {
-                    const $is_inline: bool = true;
-                    $body
-                } else {
-                    const $is_inline: bool = false;
-                    $body
-                }
-            })*
-            $($fetches => {
-                const $opcode: c_uint = $fetches;
-                const $is_inline: bool = false;
-                $body
-            })*
-            _ => $other,
+
+    const fn new<const OPCODE: c_uint, const FORM: Form>() -> Self {
+        Self {
+            post_one: post_one::<T, OPCODE, FORM>,
+            add_alike: add_alike::<T, OPCODE, FORM>,
         }
-    };
+    }
+
+    const fn sends<const OPCODE: c_uint>() -> [Self; 3] {
+        [
+            Self::new::<OPCODE, ONE_SGE>(),
+            Self::new::<OPCODE, INLINE>(),
+            Self::new::<OPCODE, SGE_LIST>(),
+        ]
+    }
+
+    #[inline(always)]
+    fn of(c: &ibv_send_wr) -> Option<&'static Self> {
+        Some(&Self::ALL.get(c.opcode as usize)?[form(c)])
+    }
 }
 
 pub(super) unsafe extern "C" fn post_send(
@@ -56,202 +107,223 @@ pub(super) unsafe extern "C" fn post_send(
     bad_wr: *mut *mut ibv_send_wr,
 ) -> c_int {
     // SAFETY: the module's contract.
-    unsafe { post(qp, first, bad_wr, post_list) }
-}
-
-/// Passes a list to `post_several`, unless it is one usual request. Most are, and are spared a loop.
-#[inline(always)]
-unsafe fn post(
-    qp: *mut ibv_qp,
-    first: *mut ibv_send_wr,
-    bad_wr: *mut *mut ibv_send_wr,
-    post_several: PostSend,
-) -> c_int {
-    // SAFETY: the caller vouches for it.
-    unsafe {
-        match first.as_ref() {
-            Some(c) if c.next.is_null() => by_kind!(
-                c, OPCODE, IS_INLINE => post_one::<OPCODE, IS_INLINE>(qp, first, bad_wr),
-                else post_several(qp, first, bad_wr)
-            ),
-            _ => post_several(qp, first, bad_wr),
-        }
-    }
+    unsafe { post(qp, first, bad_wr, OnRefusal::SendEarlier) }
 }
 
 /// As [`post_send`], but if a request is refused none is sent.
 #[inline(always)]
 pub(super) unsafe fn post_all_or_none(qp: *mut ibv_qp, first: *mut ibv_send_wr) -> c_int {
-    unsafe extern "C" fn post_several(
-        qp: *mut ibv_qp,
-        first: *mut ibv_send_wr,
-        bad_wr: *mut *mut ibv_send_wr,
-    ) -> c_int {
-        // SAFETY: the caller vouches for it.
-        unsafe { posting(qp, bad_wr, || send_list(qp, first, OnRefusal::SendNone)) }
-    }
     // SAFETY: the caller vouches for it.
-    unsafe { post(qp, first, std::ptr::null_mut(), post_several) }
+    unsafe { post(qp, first, std::ptr::null_mut(), OnRefusal::SendNone) }
 }
 
+#[inline(always)]
+unsafe fn post(
+    qp: *mut ibv_qp,
+    first: *mut ibv_send_wr,
+    bad_wr: *mut *mut ibv_send_wr,
+    on_refusal: OnRefusal,
+) -> c_int {
+    // SAFETY: the caller vouches for it.
+    unsafe {
+        let Ok(object) = Qp::of(qp) else {
+            return refuse_qp(qp, first, bad_wr);
+        };
+        if object.qp_type == IBV_QPT_RC {
+            return post_on::<Rc>(object, first, bad_wr, on_refusal);
+        }
+        // With a second test for equality, the compiler would not try RC first.
+        match object.qp_type > IBV_QPT_UC {
+            true => post_on::<Ud>(object, first, bad_wr, on_refusal),
+            false => post_on::<Uc>(object, first, bad_wr, on_refusal),
+        }
+    }
+}
+
+/// Says what is wrong with `qp`. With the signature of its caller, it is reached by a jump.
+#[cold]
 #[inline(never)]
-unsafe extern "C" fn post_list(
+unsafe extern "C" fn refuse_qp(
     qp: *mut ibv_qp,
     first: *mut ibv_send_wr,
     bad_wr: *mut *mut ibv_send_wr,
 ) -> c_int {
     // SAFETY: the caller vouches for it.
-    unsafe { posting(qp, bad_wr, || send_list(qp, first, OnRefusal::SendEarlier)) }
+    unsafe {
+        posting(qp, bad_wr, || {
+            Qp::of(qp).map(drop).map_err(|error| (error, first))
+        })
+    }
 }
 
-/// Each kind has a function of its own, small enough to keep a request in registers.
-#[inline(never)]
-unsafe extern "C" fn post_one<const OPCODE: c_uint, const IS_INLINE: bool>(
-    qp: *mut ibv_qp,
+/// Most lists are one usual request, and are spared a loop.
+#[inline(always)]
+unsafe fn post_on<T: Opcodes>(
+    object: &Qp,
+    first: *mut ibv_send_wr,
+    bad_wr: *mut *mut ibv_send_wr,
+    on_refusal: OnRefusal,
+) -> c_int {
+    // SAFETY: the caller vouches for it.
+    unsafe {
+        match first
+            .as_ref()
+            .filter(|c| c.next.is_null())
+            .and_then(Kind::<T>::of)
+        {
+            Some(kind) => (kind.post_one)(object, first, bad_wr),
+            None => post_list::<T>(object, first, bad_wr, on_refusal),
+        }
+    }
+}
+
+/// To wait for the lock, or to say why a request is refused, is left to [`post_list`].
+unsafe extern "C" fn post_one<T: Opcodes, const OPCODE: c_uint, const FORM: Form>(
+    object: &Qp,
     only: *mut ibv_send_wr,
     bad_wr: *mut *mut ibv_send_wr,
 ) -> c_int {
     // SAFETY: the caller vouches for it, and has seen the request.
     unsafe {
-        posting(
-            qp,
-            bad_wr,
+        let sent = caught(
             #[inline(always)]
             move || {
-                let object = Qp::of(qp).map_err(|error| (error, only))?;
-                let queues = &mut *object.queues.lock();
-                let added = on_any!(&mut *queues, qp => {
-                    let mut batch = qp.batch();
-                    let added = add_as::<_, OPCODE, IS_INLINE>(&mut batch, &*only, object);
-                    if added.is_ok() {
-                        batch.submit();
-                        return Ok(());
-                    }
-                    added
-                }, else Err(Errno::INVAL));
-                added.or_else(|error| send_rest(queues, object, only, OnRefusal::SendNone, error))
+                let queues = &mut *object.queues.try_lock()?;
+                // It has no buffers to drop, and a drop would keep its counts in memory.
+                let mut batch = ManuallyDrop::new(T::qp(queues)?.batch());
+                add_as::<T, OPCODE, FORM>(&mut batch, &*only, object)?;
+                ManuallyDrop::into_inner(batch).submit();
+                Some(())
             },
-        )
+        );
+        match sent {
+            Ok(Some(())) => 0,
+            Ok(None) => {
+                cold_path();
+                post_unusual::<T>(object, only, bad_wr)
+            }
+            Err(error) => fail(object.c(), error),
+        }
     }
 }
 
-/// Adds `c`, which is of this kind.
+unsafe extern "C" fn post_unusual<T: Opcodes>(
+    object: &Qp,
+    only: *mut ibv_send_wr,
+    bad_wr: *mut *mut ibv_send_wr,
+) -> c_int {
+    // SAFETY: the caller vouches for it.
+    unsafe { post_list::<T>(object, only, bad_wr, OnRefusal::SendEarlier) }
+}
+
+/// Adds `c`, which is of this kind, if that can be done quickly.
 #[inline(always)]
-unsafe fn add_as<T: Opcodes, const OPCODE: c_uint, const IS_INLINE: bool>(
+unsafe fn add_as<T: Opcodes, const OPCODE: c_uint, const FORM: Form>(
     batch: &mut Batch<T>,
     c: &ibv_send_wr,
     object: &Qp,
-) -> Result {
+) -> Option<()> {
+    let count = match FORM {
+        SGE_LIST => c.num_sge,
+        INLINE if c.num_sge != 1 => return None,
+        _ => 1,
+    };
     // SAFETY: the caller vouches for it.
     unsafe {
-        let send = SendWr::of(c, batch.max_sge())?;
-        add(
-            batch,
-            SendWr {
-                opcode: OPCODE,
-                is_inline: IS_INLINE,
-                ..send
-            },
-            object,
-        )
+        let send = SendWr {
+            c,
+            opcode: OPCODE,
+            is_inline: FORM == INLINE,
+            sges: sges(c.sg_list, count, batch.max_sge()).ok()?,
+            is_quick: true,
+        };
+        add(batch, send, object).ok()
     }
 }
 
-/// Adds the request at `next`, and those after it that are of its kind.
-#[inline(always)]
-unsafe fn add_alike<T: Opcodes, const OPCODE: c_uint, const IS_INLINE: bool>(
+/// Adds the requests from `next` on that are of this kind, and returns the first that it has not.
+unsafe fn add_alike<T: Opcodes, const OPCODE: c_uint, const FORM: Form>(
     batch: &mut Batch<T>,
-    next: &mut *mut ibv_send_wr,
+    mut next: *mut ibv_send_wr,
     object: &Qp,
-) -> Result {
-    // SAFETY: the caller vouches for it, and has seen the first request.
+) -> *mut ibv_send_wr {
+    // SAFETY: the caller vouches for it.
     unsafe {
-        loop {
-            add_as::<T, OPCODE, IS_INLINE>(batch, &**next, object)?;
-            *next = (**next).next;
-            match next.as_ref() {
-                Some(c) if c.opcode == OPCODE && is_inline(c) == IS_INLINE => {}
-                _ => return Ok(()),
-            }
+        while let Some(c) = next.as_ref()
+            && c.opcode == OPCODE
+            && is_inline(c) == (FORM == INLINE)
+            && (FORM != ONE_SGE || c.num_sge == 1)
+            && add_as::<T, OPCODE, FORM>(batch, c, object).is_some()
+        {
+            next = c.next;
         }
+    }
+    next
+}
+
+#[inline(never)]
+unsafe extern "C" fn post_list<T: Opcodes>(
+    object: &Qp,
+    first: *mut ibv_send_wr,
+    bad_wr: *mut *mut ibv_send_wr,
+    on_refusal: OnRefusal,
+) -> c_int {
+    // SAFETY: the caller vouches for it.
+    unsafe {
+        posting(
+            object.c(),
+            bad_wr,
+            #[inline(always)]
+            move || {
+                let queues = &mut *object.queues.lock();
+                let (qp, mut next) = (T::qp(queues).ok_or((Errno::INVAL, first))?, first);
+                loop {
+                    match send_list(qp.batch(), next, on_refusal, object) {
+                        // A QP that the card has failed takes sends, to flush them, even if it was
+                        // never ready.
+                        Err((Errno::INVAL, rest))
+                            if (qp.notice_early_failure())
+                                .map_err(|error| (error.into(), rest))? =>
+                        {
+                            next = rest;
+                        }
+                        posted => return posted,
+                    }
+                }
+            },
+        )
     }
 }
 
 /// Sends the list that starts at `first`. An error comes with the first request that is not sent.
-#[inline(never)]
-unsafe fn send_list(
-    qp: *mut ibv_qp,
-    first: *mut ibv_send_wr,
-    on_refusal: OnRefusal,
-) -> Posted<ibv_send_wr> {
-    // SAFETY: the caller vouches for it.
-    unsafe {
-        let object = Qp::of(qp).map_err(|error| (error, first))?;
-        let queues = &mut *object.queues.lock();
-        let posted = on_any!(&mut *queues, qp => {
-            send_with(qp.batch(), first, on_refusal, #[inline(always)] |batch, c, next| by_kind!(
-                c, OPCODE, IS_INLINE => add_alike::<_, OPCODE, IS_INLINE>(batch, next, object),
-                else Err(NEEDS_MW_PATH)
-            ))
-        }, else Err((Errno::INVAL, first)));
-        match posted {
-            Ok(()) => Ok(()),
-            Err((error, next)) => send_rest(queues, object, next, on_refusal, error),
-        }
-    }
-}
-
-/// Goes on from where [`send_list`] has stopped with `error`, if that need not be the end.
-#[cold]
-#[inline(never)]
-unsafe fn send_rest(
-    queues: &mut Queues,
-    object: &Qp,
-    next: *mut ibv_send_wr,
-    on_refusal: OnRefusal,
-    error: Errno,
-) -> Posted<ibv_send_wr> {
-    on_any!(queues, qp => {
-        // SAFETY: the caller vouches for it.
-        let attempt = |batch: Batch<_>, next| unsafe {
-            send_with(batch, next, on_refusal, |batch, c, next| {
-                add_any(batch, SendWr::of(c, batch.max_sge())?, object).map(|()| *next = c.next)
-            })
-        };
-        let posted = match error {
-            NEEDS_MW_PATH => attempt(qp.batch(), next),
-            _ => Err((error, next)),
-        };
-        let Err((Errno::INVAL, next)) = posted else {
-            return posted;
-        };
-        // A QP that the card has failed takes sends, to flush them, even if it was never ready.
-        match qp.notice_early_failure().map_err(|error| (error.into(), next))? {
-            true => attempt(qp.batch(), next),
-            false => posted,
-        }
-    }, else Err((error, next)))
-}
-
-/// As [`send_list`]. `add` adds the request at `next`, or more, and moves that on.
 #[inline(always)]
-unsafe fn send_with<T: Opcodes>(
+unsafe fn send_list<T: Opcodes>(
     mut batch: Batch<T>,
     first: *mut ibv_send_wr,
     on_refusal: OnRefusal,
-    add: impl Fn(&mut Batch<T>, &ibv_send_wr, &mut *mut ibv_send_wr) -> Result,
+    object: &Qp,
 ) -> Posted<ibv_send_wr> {
     let (mut next, mut posted) = (first, Ok(()));
     // SAFETY: the caller vouches for it.
-    while let Some(c) = unsafe { next.as_ref() } {
-        if let Err(error) = add(&mut batch, c, &mut next) {
-            std::hint::cold_path();
-            if let OnRefusal::SendNone = on_refusal {
-                batch.cancel();
-                return Err((error, first));
+    unsafe {
+        while let Some(c) = next.as_ref() {
+            if let Some(kind) = Kind::<T>::of(c)
+                && let rest = (kind.add_alike)(&mut batch, next, object)
+                && rest != next
+            {
+                next = rest;
+                continue;
             }
-            posted = Err((error, next));
-            break;
+            cold_path();
+            if let Err(error) = add_any(&mut batch, c, object) {
+                if let OnRefusal::SendNone = on_refusal {
+                    batch.cancel();
+                    return Err((error, first));
+                }
+                posted = Err((error, next));
+                break;
+            }
+            next = c.next;
         }
     }
     batch.submit();

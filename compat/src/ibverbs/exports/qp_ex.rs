@@ -37,7 +37,7 @@ pub unsafe extern "C" fn create_qp_ex(
         let qp = Qp::create(context, wanted, with_calls())?;
         // SAFETY: the context is open. A thread that is posting reads the old call or the new, and
         // either serves the QPs that it can have.
-        unsafe { (*context.handle()).ops.post_recv = Some(super::data_path::post_recv_strictly) };
+        unsafe { (*context.handle()).ops.post_recv = Some(super::post_recv::post_recv_strictly) };
         Ok(qp)
     })
 }

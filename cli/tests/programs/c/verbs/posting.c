@@ -74,6 +74,40 @@ static void a_list_may_start_plainly(struct node *node)
 	destroy_pair(pair);
 }
 
+/* Each number of SGEs, inline or not, has code of its own. A list must keep its order across them. */
+static void a_list_may_mix_its_forms(struct node *node)
+{
+	enum { COUNT = 6, ROOM = 16, PIECE = 4 };
+	static const struct {
+		int sges, flags;
+	} forms[COUNT] = { { 1, 0 }, { 2, 0 }, { 2, IBV_SEND_INLINE }, { 1, IBV_SEND_INLINE }, { 0, 0 }, { 1, 0 } };
+	struct pair pair = connect_pair(node, usual_qp(node, IBV_QPT_RC));
+	struct ibv_sge data[COUNT][2], room[COUNT][2];
+	struct ibv_send_wr sends[COUNT], *bad_send;
+	struct ibv_recv_wr receives[COUNT], *bad_receive;
+	memset(node->memory + HALF, 0, COUNT * ROOM);
+	for (int i = 0; i < COUNT; i++) {
+		bool is_last = i + 1 == COUNT, is_split = i % 3 == 2;
+		data[i][0] = span(node, i * ROOM, PIECE);
+		data[i][1] = span(node, i * ROOM + PIECE, PIECE);
+		room[i][0] = span(node, HALF + i * ROOM, is_split ? 1 : ROOM);
+		room[i][1] = span(node, HALF + i * ROOM + 1, ROOM - 1);
+		sends[i] = request(node, IBV_WR_SEND, i, data[i]);
+		sends[i].num_sge = forms[i].sges;
+		sends[i].send_flags |= forms[i].flags;
+		sends[i].next = is_last ? NULL : &sends[i + 1];
+		receives[i] = (struct ibv_recv_wr){ i, is_last ? NULL : &receives[i + 1], room[i], 1 + is_split };
+	}
+	must(ibv_post_recv(pair.to, receives, &bad_receive));
+	must(ibv_post_send(pair.from, sends, &bad_send));
+	for (int i = 0; i < COUNT; i++) {
+		succeeds(node->sent, i);
+		expect(succeeds(node->received, i).byte_len, forms[i].sges * PIECE);
+		must(memcmp(node->memory + HALF + i * ROOM, node->memory + i * ROOM, forms[i].sges * PIECE));
+	}
+	destroy_pair(pair);
+}
+
 static void unsignalled_sends_hold_their_places(struct node *node)
 {
 	struct pair pair = connect_pair(node, usual_qp(node, IBV_QPT_RC));
@@ -166,6 +200,7 @@ void test_posting(void)
 	struct node node = open_node();
 	a_list_goes_up_to_its_first_fault(&node);
 	a_list_may_start_plainly(&node);
+	a_list_may_mix_its_forms(&node);
 	unsignalled_sends_hold_their_places(&node);
 	a_qp_can_signal_every_send(&node);
 	receives_stop_where_the_queue_is_full(&node);
