@@ -372,7 +372,7 @@ impl Card {
         let icm = std::mem::take(&mut self.res.memory.icm);
         self.res.reset();
         self.res.memory.icm = icm;
-        self.volatile.qps.clear();
+        self.volatile.qps = Default::default();
         self.volatile.special_qps = [None; 2];
         self.volatile.groups = Default::default();
         self.volatile.smp_firewall = Default::default();

@@ -108,7 +108,7 @@ impl Card {
     fn next_paced_turn(&mut self, replies_only: bool, full: Option<&FullLinks>) -> Option<Turn> {
         while let Some(turn) = self.next_turn(replies_only, full) {
             let Volatile { turns, qps, .. } = &mut self.volatile;
-            match qps.get(&self.res.index(Object::Qp, turn.number)) {
+            match qps.get(self.res.index(Object::Qp, turn.number)) {
                 Some(qp) if qp.needs_credit(turn.replying) => {
                     turns.ports[qp.port].waiting.push_back(turn);
                 }
@@ -118,7 +118,7 @@ impl Card {
         let Volatile { turns, qps, .. } = &mut self.volatile;
         turns.is_paced = (turns.ports.iter()).any(|port| port.paused || !port.waiting.is_empty());
         let can_go = |turn: &Turn| {
-            let qp = qps.get(&self.res.index(Object::Qp, turn.number));
+            let qp = qps.get(self.res.index(Object::Qp, turn.number));
             (qp.zip(full)).is_none_or(|(qp, full)| !qp.is_blocked_by(full, turn.replying))
         };
         let mut resumed = (turns.ports.iter_mut()).filter(|port| !port.paused && !replies_only);
@@ -140,7 +140,7 @@ impl Card {
         };
         std::hint::cold_path();
         let can_go = |&number: &u32| {
-            let qp = qps.get(&self.res.index(Object::Qp, number));
+            let qp = qps.get(self.res.index(Object::Qp, number));
             qp.is_none_or(|qp| !qp.is_blocked_by(full, replying))
         };
         queue.remove(queue.iter().position(can_go)?).map(turn)

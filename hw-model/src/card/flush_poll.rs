@@ -67,7 +67,7 @@ impl FlushPoll {
 impl Card {
     /// Whether a QP has receives to flush. `None` if it has left the error state.
     fn has_receives(&mut self, qpn: u32) -> Option<bool> {
-        let qp = self.volatile.qps.get(&self.res.index(Object::Qp, qpn))?;
+        let qp = self.volatile.qps.get(self.res.index(Object::Qp, qpn))?;
         let context = &qp.context;
         (context.number == qpn && context.state == QpState::ERROR && !context.uses_srq)
             .then(|| qp.receive.available(&mut self.res) > 0)

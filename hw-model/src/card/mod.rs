@@ -37,12 +37,12 @@ mod seeded;
 mod send_queue;
 mod smp_firewall;
 mod stall_report;
+mod table;
 mod transport;
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use rustc_hash::FxHashMap;
 use uhca_fw_cmds::Layout;
 use uhca_fw_cmds::eqe::{EventKind, WarningEqe};
 use uhca_fw_cmds::pci::{RESET_TIME, config};
@@ -65,6 +65,7 @@ use resources::Resources;
 pub(crate) use schedule::earlier;
 pub(crate) use seeded::LONGEST_DELAY;
 use smp_firewall::SmpFirewall;
+use table::Table;
 use transport::Qp;
 
 pub(crate) struct Card {
@@ -88,8 +89,8 @@ struct Volatile {
     mlx4: Mlx4Registers,
     /// The first word of a two-word doorbell, and where it was written.
     half_doorbell: Option<(usize, uhca_fw_cmds::Word)>,
-    /// The QPs that are not in reset, by index.
-    qps: FxHashMap<u32, Box<Qp>>,
+    /// The QPs that are not in reset.
+    qps: Table<Qp>,
     /// The numbers of port 1's QP0 and QP1.
     special_qps: [Option<u32>; 2],
     /// For each port, whether its last event said that it is active.

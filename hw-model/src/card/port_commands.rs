@@ -23,9 +23,7 @@ impl Card {
         if self.res.faults.has(Fault::LeavesTheBus) {
             (self.res.ports.iter_mut()).for_each(|port| port.start(false));
         }
-        // A card has one port or two.
-        let (first, last) = (self.res.ports.first(), self.res.ports.last());
-        (first.zip(last)).is_some_and(|(first, last)| first.changed | last.changed)
+        self.res.ports.iter().any(|port| port.changed)
     }
 
     /// Tells the host of each port that has become active, or ceased to be. Other steps raise nothing.
@@ -134,7 +132,7 @@ impl Card {
         let mut response = ask(request, checks_m_key)?;
         response.status.set(response.outcome());
         if let Some(before) = before.filter(|_| response.outcome() == 0) {
-            (self.volatile.qps.values_mut()).for_each(|qp| qp.refresh_path(res));
+            (self.volatile.qps.iter_mut()).for_each(|qp| qp.refresh_path(res));
             res.raise_change_event(&Change {
                 port: number,
                 request: &request,

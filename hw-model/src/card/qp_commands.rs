@@ -81,7 +81,7 @@ impl Card {
     fn rst2init_qp(&mut self, number: u32, context: QpContext) -> Answer<()> {
         let res = &mut self.res;
         let index = res.index(Object::Qp, number);
-        if self.volatile.qps.contains_key(&index) {
+        if self.volatile.qps.get(index).is_some() {
             let detail = "the QP is not in reset";
             return refuse(Status::BAD_QP_STATE, Rule::ObjectState, detail);
         }
@@ -120,7 +120,7 @@ impl Card {
         res.memory.count_queue(send.ring.buffer, 1);
         let wire_qpn = Qpn::new(special.map_or(number, |kind| kind as u32));
         let qp = Qp::new(wire_qpn, context, send, receive);
-        self.volatile.qps.insert(index, Box::new(qp));
+        self.volatile.qps.insert(index, qp);
         Ok(())
     }
 
@@ -165,7 +165,7 @@ impl Card {
         let number = QpContext::number(modifier);
         let last = self.query_qp(number)?;
         let index = self.res.index(Object::Qp, number);
-        if let Some(qp) = self.volatile.qps.remove(&index) {
+        if let Some(qp) = self.volatile.qps.remove(index) {
             self.res.cancel(qp.timer, Timer::Qp(qp.context.number));
             self.res.count_users(&qp.context, -1);
             self.res.memory.count_queue(qp.send.ring.buffer, -1);

@@ -29,13 +29,14 @@ fn end_unusual_turn(qp: &mut Qp, res: &mut Resources) {
         res.push_nonsense_cqes(qp);
     }
     if res.is_seeded() {
+        qp.set_timer(res);
         res.memory.tlb.restart(false);
         res.memory.mtt_cache.report(&mut res.rules);
     }
 }
 
 impl Card {
-    /// Lets a QP work, then queues it to send and sets its timer as it now needs.
+    /// Lets a QP work, then queues it if it has something to send.
     #[inline(always)]
     pub(super) fn with_qp<T>(
         &mut self,
@@ -43,7 +44,7 @@ impl Card {
         work: impl FnOnce(&mut Qp, &mut Resources) -> T,
     ) -> Option<T> {
         let (res, turns) = (&mut self.res, &mut self.volatile.turns);
-        let qp = self.volatile.qps.get_mut(&res.index(Object::Qp, number));
+        let qp = self.volatile.qps.get_mut(res.index(Object::Qp, number));
         let qp = qp.filter(|qp| qp.context.number == number)?;
         if res.is_seeded() {
             res.memory.tlb.restart(true);
@@ -59,13 +60,6 @@ impl Card {
         }
         if qp.requester.may_send && !std::mem::replace(&mut qp.requester.is_queued, true) {
             turns.requesting.push_back(number);
-        }
-        // A timer that is early is left to fire, so that most messages do not touch the set.
-        // Comparing the options themselves may read a `None`'s bytes, which valgrind reports.
-        let [deadline, set] = [qp.deadline(), qp.timer].map(|time| time.unwrap_or(Duration::MAX));
-        if deadline < set {
-            res.cancel(qp.timer.replace(deadline), Timer::Qp(number));
-            res.timers.insert(deadline, Timer::Qp(number));
         }
         Some(result)
     }

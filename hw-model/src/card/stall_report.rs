@@ -17,7 +17,7 @@ impl Card {
             let Timer::Qp(number) = timer else {
                 return timer == Timer::FlushPoll;
             };
-            let qp = self.volatile.qps.get(&self.res.index(Object::Qp, number));
+            let qp = self.volatile.qps.get(self.res.index(Object::Qp, number));
             qp.is_none_or(|qp| match qp.requester.wait {
                 _ if qp.is_paused() => false,
                 Wait::Nothing => true,
@@ -43,7 +43,7 @@ impl Card {
                 return vec![format!("{card}: {what}")];
             }
         }
-        let mut qps: Vec<&Qp> = self.volatile.qps.values().map(Box::as_ref).collect();
+        let mut qps: Vec<&Qp> = self.volatile.qps.iter().collect();
         qps.retain(|qp| qp.context.service != Service::MLX);
         qps.sort_by_key(|qp| qp.context.number);
         qps.into_iter()

@@ -231,18 +231,22 @@ impl Memory {
         access: Access,
         mut run: impl FnMut(u64, usize) -> Result<(), Unmapped>,
     ) -> Result<(), Denied> {
-        let tag = TlbTag::of_key(access.key, access.pd, access.qpn, self.privileged);
-        let iova = match (self.tlb).find(tag, access.address, access.bytes, access.right) {
-            Some(iova) => iova,
-            None => match self.load_tlb(tag, access)? {
-                Some(iova) => iova,
-                None => return self.runs_over_pages(access, run),
-            },
-        };
-        Ok(run(iova, access.bytes as usize)?)
+        match self.within_a_page(access)? {
+            Some(iova) => Ok(run(iova, access.bytes as usize)?),
+            None => self.runs_over_pages(access, run),
+        }
     }
 
-    /// Checks an access that the TLB lacks. Returns its bus address, if it lies within one page.
+    /// Checks an access. Returns its bus address, if it lies within one page.
+    #[inline(always)]
+    fn within_a_page(&self, access: Access) -> Result<Option<u64>, Denied> {
+        let tag = TlbTag::of_key(access.key, access.pd, access.qpn, self.privileged);
+        match (self.tlb).find(tag, access.address, access.bytes, access.right) {
+            Some(iova) => Ok(Some(iova)),
+            None => self.load_tlb(tag, access),
+        }
+    }
+
     #[cold]
     #[inline(never)]
     fn load_tlb(&self, tag: TlbTag, access: Access) -> Result<Option<u64>, Denied> {
@@ -306,54 +310,44 @@ impl Memory {
         right: fn(&Rights) -> bool,
     ) -> Result<u64, Denied> {
         let address = ring.start.wrapping_add(offset.into());
-        let tag = match ring.space {
+        match ring.space {
             // No mapping reaches the end of the bus, and callers add to addresses within the entry.
-            RingSpace::Bus if address > u64::MAX - PAGE => return Err(Denied::Dma(address)),
-            RingSpace::Bus => return Ok(address),
-            RingSpace::Region { lkey, pd } => TlbTag::of_key(lkey, pd, None, self.privileged),
-            RingSpace::MttList(pages) => TlbTag::of_pages(pages),
-        };
-        match self.tlb.find(tag, address, bytes, right) {
-            Some(iova) => Ok(iova),
-            None => self.load_tlb_for_ring(tag, ring.space, address, bytes, right),
+            RingSpace::Bus if address > u64::MAX - PAGE => Err(Denied::Dma(address)),
+            RingSpace::Bus => Ok(address),
+            RingSpace::Region { lkey: key, pd } => {
+                let access = Access {
+                    key,
+                    pd,
+                    address,
+                    bytes,
+                    qpn: None,
+                    right,
+                };
+                self.within_a_page(access)?.ok_or(Denied::Protection)
+            }
+            RingSpace::MttList(pages) => {
+                match (self.tlb).find(TlbTag::of_pages(pages), address, bytes, right) {
+                    Some(iova) => Ok(iova),
+                    None => self.load_tlb_from_mtt(pages, address, bytes),
+                }
+            }
         }
     }
 
     #[cold]
     #[inline(never)]
-    fn load_tlb_for_ring(
-        &self,
-        tag: TlbTag,
-        space: RingSpace,
-        address: u64,
-        bytes: u32,
-        right: fn(&Rights) -> bool,
-    ) -> Result<u64, Denied> {
-        let entry = match space {
-            RingSpace::Bus => return Ok(address),
-            RingSpace::Region { lkey, pd } => self.translate(Access {
-                key: lkey,
-                pd,
-                address,
-                bytes,
-                qpn: None,
-                right,
-            })?,
-            RingSpace::MttList(pages) => {
-                let (iova, bytes) = self.read_mtt(pages, address)?;
-                TlbEntry {
-                    rights: local_rights(),
-                    start: address,
-                    bytes,
-                    iova,
-                }
-            }
+    fn load_tlb_from_mtt(&self, pages: MttList, address: u64, bytes: u32) -> Result<u64, Denied> {
+        let (iova, room) = self.read_mtt(pages, address)?;
+        let entry = TlbEntry {
+            rights: local_rights(),
+            start: address,
+            bytes: room,
+            iova,
         };
-        if entry.bytes < bytes.into() {
-            return Err(Denied::Protection);
-        }
-        self.tlb.insert(tag, entry);
-        Ok(entry.iova)
+        self.tlb.insert(TlbTag::of_pages(pages), entry);
+        (room >= bytes.into())
+            .then_some(iova)
+            .ok_or(Denied::Protection)
     }
 
     /// Copies one entry out of a ring.

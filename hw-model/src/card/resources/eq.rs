@@ -56,7 +56,7 @@ impl Resources {
     }
 
     pub fn hw2sw_eq(&mut self, number: u32) -> Answer<EqContext> {
-        check_unused(self.cqs.values().filter(|cq| cq.eq() == number).count() as u32)?;
+        check_unused(self.cqs.iter().filter(|cq| cq.eq() == number).count() as u32)?;
         let eq = self.eqs.remove(&number).ok_or_else(not_handed_over)?;
         self.unguard_queue(Object::Eq, number);
         self.memory.count_queue(eq.entries.ring, -1);

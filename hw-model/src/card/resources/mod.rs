@@ -38,6 +38,7 @@ use super::memory::{Memory, Ring, RingSpace};
 use super::quirks::Quirks;
 use super::seeded::{DelayQueue, StoreWatch};
 use super::send_queue::RequestPool;
+use super::table::Table;
 use crate::catalog::{CardSpec, port_capabilities};
 use crate::deadlines::Deadlines;
 use crate::fault::Faults;
@@ -146,7 +147,7 @@ pub struct Resources {
     pub(super) eqs: FxHashMap<u32, Eq>,
     /// The EQ that takes each kind of event.
     pub(super) eq_of_event: [Option<u32>; 64],
-    pub(super) cqs: FxHashMap<u32, Cq>,
+    pub(super) cqs: Table<Cq>,
     pub(super) srqs: FxHashMap<u32, Box<Srq>>,
     pub(super) flush_poll: FlushPoll,
     pub timers: TimerSet,
@@ -194,7 +195,7 @@ impl Resources {
             description,
             eqs: FxHashMap::default(),
             eq_of_event: [None; 64],
-            cqs: FxHashMap::default(),
+            cqs: Table::default(),
             srqs: FxHashMap::default(),
             flush_poll: FlushPoll::default(),
             timers: TimerSet::default(),

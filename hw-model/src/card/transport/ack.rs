@@ -152,7 +152,8 @@ impl Qp {
             requester.rnr_retries_used += 1;
         }
         // The peer is alive, so losses start to count afresh.
-        (requester.wait, requester.retries_used) = (Wait::Rnr(res.now + rnr_timer(timer_code)), 0);
+        requester.retries_used = 0;
+        self.wait_for(res, Wait::Rnr(res.now + rnr_timer(timer_code)));
         self.rewind(res);
     }
 

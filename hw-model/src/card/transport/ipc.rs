@@ -42,7 +42,7 @@ impl Qp {
         };
         let waited = res.now.saturating_sub(requester.overdue_since);
         let pause = waited.saturating_add(probe.timeout()).min(LONGEST_PAUSE);
-        requester.wait = Wait::Echo(res.now + pause);
+        self.wait_for(res, Wait::Echo(res.now + pause));
         res.probes.push((self.port, probe));
     }
 

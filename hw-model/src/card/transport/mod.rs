@@ -4,6 +4,8 @@ mod ack;
 mod denial;
 mod ipc;
 mod mlx;
+mod receives;
+mod replies;
 mod requester;
 mod responder;
 mod seeded;
@@ -20,7 +22,7 @@ use uhca_ib_wire::{Gid, Lid, Mtu, Psn, Qpn};
 
 use super::memory::Denied;
 use super::receive_queue::ReceiveQueue;
-use super::resources::Resources;
+use super::resources::{Resources, Timer};
 use super::schedule::earlier;
 use super::send_queue::SendQueue;
 use crate::link::{Burst, FullLinks, Header, MAX_BURST_BYTES, Operation};
@@ -220,32 +222,44 @@ impl Qp {
     }
 
     #[inline(always)]
-    pub fn deadline(&self) -> Option<Duration> {
-        match &self.loaders {
-            Some(loaders) => earlier(loaders.deadline(), self.timeout()),
-            None => self.timeout(),
+    fn timeout(&self) -> Option<Duration> {
+        (self.next_flush.map(|(due, _)| due)).or(self.requester.deadline())
+    }
+
+    /// Has its timer fire no later than its next deadline. Whatever sets a deadline calls this.
+    #[inline(always)]
+    pub fn set_timer(&mut self, res: &mut Resources) {
+        let pause = self.loaders.as_ref().and_then(|loaders| loaders.deadline());
+        // A timer that is early is left to fire, so that most messages do not touch the set.
+        if let Some(deadline) = earlier(self.timeout(), pause)
+            && self.timer.is_none_or(|set| deadline < set)
+        {
+            std::hint::cold_path();
+            let timer = Timer::Qp(self.context.number);
+            res.cancel(self.timer.replace(deadline), timer);
+            res.timers.insert(deadline, timer);
         }
     }
 
     #[inline(always)]
-    fn timeout(&self) -> Option<Duration> {
-        (self.next_flush.map(|(due, _)| due)).or(self.requester.deadline())
+    fn wait_for(&mut self, res: &mut Resources, wait: Wait) {
+        self.requester.wait = wait;
+        self.set_timer(res);
     }
 
     /// Handles its timer, which may have fired early.
     pub fn wake(&mut self, res: &mut Resources) {
         self.timer = None;
         self.resume(res.now);
-        if self.timeout().is_none_or(|timeout| res.now < timeout) {
-            return;
-        }
         match self.next_flush {
+            _ if self.timeout().is_none_or(|timeout| res.now < timeout) => {}
             None => self.time_out(res),
             Some((_, pause)) => {
                 res.counters.flush_polls += 1;
                 self.flush(res, 2 * pause);
             }
         }
+        self.set_timer(res);
     }
 
     /// Goes to the error state, and flushes both queues.
@@ -288,5 +302,6 @@ impl Qp {
             res.flush_poll
                 .add(self.context.number, res.now, &mut res.timers);
         }
+        self.set_timer(res);
     }
 }

@@ -353,9 +353,14 @@ impl Qp {
     }
 
     /// Starts the local ACK time-out again, if an ACK is due.
-    pub(super) fn restart_ack_timer(&mut self, res: &Resources) {
-        let timeout = (self.ack_timeout).filter(|_| self.requester.oldest < self.requester.unsent);
-        self.requester.wait = timeout.map_or(Wait::Nothing, |timeout| Wait::Ack(res.now + timeout));
+    #[inline]
+    pub(super) fn restart_ack_timer(&mut self, res: &mut Resources) {
+        match self.ack_timeout {
+            Some(timeout) if self.requester.oldest < self.requester.unsent => {
+                self.wait_for(res, Wait::Ack(res.now + timeout));
+            }
+            _ => self.requester.wait = Wait::Nothing,
+        }
     }
 
     /// Acknowledges the oldest request's packets before `packet`, and completes it at its last.

@@ -58,7 +58,7 @@ impl Resources {
     /// SW2HW_CQ. If the CQ is `cleared`, the host has marked its CQEs empty itself.
     pub fn sw2hw_cq(&mut self, number: u32, context: CqContext, cleared: bool) -> Answer<()> {
         let index = self.index(Object::Cq, number);
-        self.check_available(Object::Cq, index, self.cqs.contains_key(&index))?;
+        self.check_available(Object::Cq, index, self.cqs.get(index).is_some())?;
         self.check_uar(context.uar)?;
         check_field(self.eqs.contains_key(&context.eq.into()), "eq", &context)?;
         self.check_records(Some(context.arm_record), context.consumer_record)?;
@@ -95,7 +95,7 @@ impl Resources {
     }
 
     pub fn cq(&mut self, number: u32) -> Option<&mut Cq> {
-        self.cqs.get_mut(&self.index(Object::Cq, number))
+        self.cqs.get_mut(self.index(Object::Cq, number))
     }
 
     pub fn hw2sw_cq(&mut self, number: u32) -> Answer<CqContext> {
@@ -105,7 +105,7 @@ impl Resources {
         self.cancel(moderation_due, Timer::Cq(number));
 
         self.unguard_queue(Object::Cq, number);
-        if let Some(cq) = self.cqs.remove(&self.index(Object::Cq, number))
+        if let Some(cq) = self.cqs.remove(self.index(Object::Cq, number))
             && cq.keeps_region
         {
             self.memory.count_queue(cq.entries.ring, -1);
@@ -135,7 +135,7 @@ impl Resources {
         let mut entries = EntryRing::of_cq(self, number, &context)?;
         self.refresh_consumer(number);
         let index = self.index(Object::Cq, number);
-        let cq = self.cqs.get_mut(&index).ok_or_else(not_handed_over)?;
+        let cq = self.cqs.get_mut(index).ok_or_else(not_handed_over)?;
         (entries.producer, entries.consumer) = (cq.entries.producer, cq.entries.consumer);
         if entries.is_full(0) {
             return Err(Refusal::plain(Status::BAD_SIZE));
@@ -165,7 +165,7 @@ impl Resources {
             return;
         };
         if let Some(ConsumerRecord { index, .. }) = self.read_record(record)
-            && let Some(cq) = self.cqs.get_mut(&self.index(Object::Cq, number))
+            && let Some(cq) = self.cqs.get_mut(self.index(Object::Cq, number))
         {
             if self.quirks.host_returns_entries && self.delays.is_some() {
                 cq.entries
@@ -230,11 +230,11 @@ impl Resources {
     pub fn write_cqe(&mut self, number: u32, entry: RawEntry, solicited: bool) {
         self.trace(Kind::Cqe, number, entry.as_bytes());
         let index = self.index(Object::Cq, number);
-        let mut cq = self.cqs.get_mut(&index);
+        let mut cq = self.cqs.get_mut(index);
         if (cq.as_ref()).is_some_and(|cq| cq.entries.is_full(SPARE_SLOTS)) {
             self.refresh_consumer(number);
             self.counters.bus.read(DoorbellRecord::BYTES);
-            cq = self.cqs.get_mut(&index);
+            cq = self.cqs.get_mut(index);
         }
         let Some(cq) = cq.filter(|cq| !cq.failed) else {
             self.lost_completion = true;
