@@ -7,6 +7,7 @@ use super::lossy_links::InFlight;
 use super::network::Network;
 use super::places::Occupant;
 use crate::link::{Batch, Burst};
+use crate::port::Port;
 
 /// The most switches that a unicast packet crosses. Only a forwarding loop has more, and on a real
 /// fabric the packet's lifetime would end it.
@@ -52,27 +53,19 @@ impl Network {
 
     #[inline(always)]
     fn send_to(&mut self, from: PortId, to: Option<PortId>, batch: &Batch) {
-        let is_plain = self.capture.is_none() && self.links.are_clear();
-        let Some(port) = self.port_mut(from) else {
-            return;
-        };
-        let passes = port.may_transmit(0, batch.header, batch.size);
-        match to.filter(|_| passes) {
-            Some(to) if is_plain => {
-                port.counters.count_sent(batch.header, batch.size);
-                match to.node {
-                    NodeId::Place(place) => self.deliver(place, to, batch),
-                    NodeId::Switch(_) => self.arrive(to, batch, Origin::Cable(from)),
-                }
-            }
-            Some(to) => self.cross(from, to, batch),
-            None => {}
+        let passes = |port: &mut Port| port.may_transmit(0, batch.header, batch.size);
+        if self.port_mut(from).is_some_and(passes)
+            && let Some(to) = to
+        {
+            self.cross(from, to, batch);
         }
     }
 
     /// Takes a batch that `from` has sent over a card's cable.
+    #[inline(always)]
     fn cross(&mut self, from: PortId, to: PortId, batch: &Batch) {
         if let Some(capture) = &mut self.capture {
+            std::hint::cold_path();
             (batch.bursts.iter()).for_each(|burst| capture.record(burst, self.now));
         }
         if !self.links.are_clear() {
@@ -81,7 +74,10 @@ impl Network {
         if let Some(port) = self.port_mut(from) {
             port.counters.count_sent(batch.header, batch.size);
         }
-        self.arrive(to, batch, Origin::Cable(from));
+        match to.node {
+            NodeId::Place(place) => self.deliver(place, to, batch),
+            NodeId::Switch(_) => self.arrive(to, batch, Origin::Cable(from)),
+        }
     }
 
     #[cold]
@@ -215,26 +211,37 @@ impl Network {
     /// Gives a batch to a place's occupant. Switches cut through, so only here does a CRC fail.
     #[inline]
     fn deliver(&mut self, place: usize, at: PortId, batch: &Batch) {
-        let is_proxy = matches!(self.places[place].occupant, Some(Occupant::Proxy(_)));
-        let Some(port) = self.port_mut(NodeId::Place(place).port(at.port)) else {
-            return;
+        let index = index_of(at.port);
+        let takes = |port: &mut Port| {
+            if batch.header.damaged {
+                port.counters.receive_errors += batch.size.packets;
+            }
+            !batch.header.damaged && port.may_receive(batch.header, batch.size)
         };
-        if batch.header.damaged && !is_proxy {
-            port.counters.receive_errors += batch.size.packets;
-        } else if port.may_receive(batch.header, batch.size) {
-            match self.places[place].occupant {
-                Some(Occupant::Card(card)) => {
-                    self.with_card(card, |card| card.receive(index_of(at.port), batch))
+        match &mut self.places[place].occupant {
+            &mut Some(Occupant::Card(card)) => {
+                let port = self.nodes[card].card.res.ports.get_mut(index);
+                if port.is_some_and(takes) {
+                    self.give(card, index, batch);
                 }
-                Some(Occupant::Proxy(_)) => {
+            }
+            // The CRC is for the other process's port to check.
+            Some(Occupant::Proxy(proxies)) => {
+                let port = proxies.get_mut(index).map(|proxy| &mut proxy.port);
+                if port.is_some_and(|port| port.may_receive(batch.header, batch.size)) {
                     self.with_ipc(|endpoint, network| {
                         (batch.bursts.iter())
                             .for_each(|burst| endpoint.send_burst(network, at, burst))
                     });
                 }
-                Some(Occupant::Idle(_)) => self.receive_at_idle_node(at, &batch.bursts[0]),
-                None => {}
             }
+            Some(Occupant::Idle(_)) => {
+                let port = self.port_mut(at);
+                if port.is_some_and(takes) {
+                    self.receive_at_idle_node(at, &batch.bursts[0]);
+                }
+            }
+            None => {}
         }
     }
 }

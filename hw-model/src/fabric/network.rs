@@ -21,7 +21,7 @@ use super::topology::Topology;
 use crate::card::{Card, earlier};
 use crate::catalog::CardSpec;
 use crate::host::AddressSpace;
-use crate::link::BatchBuffer;
+use crate::link::{Batch, BatchBuffer};
 
 /// Work is measured in payload bytes; a burst costs this much beside its payload.
 const BURST_COST: u64 = 16 << 10;
@@ -31,7 +31,7 @@ const TURN: u64 = 1 << 20;
 pub(super) const BUDGET: u64 = 4 << 20;
 
 pub struct Node {
-    /// Whatever may give it work goes through [`Network::with_card`].
+    /// Whatever may give it work goes through [`Network::with_card`] or [`Network::give`].
     pub card: Card,
     pub place: usize,
     pub host: HostSpec,
@@ -154,6 +154,17 @@ impl Network {
         result
     }
 
+    /// Gives a card a batch. Data needs no rescheduling of a card whose turn is yet to end.
+    #[inline(always)]
+    pub(super) fn give(&mut self, index: usize, port: usize, batch: &Batch) {
+        let node = &mut self.nodes[index];
+        node.card.res.now = self.now;
+        node.card.receive(port, batch);
+        if !node.is_queued || batch.header.is_management() || !node.card.res.interrupts.is_empty() {
+            self.after_change(index);
+        }
+    }
+
     #[inline(always)]
     fn after_change(&mut self, index: usize) {
         if self.nodes[index].card.ports_changed() {
@@ -223,7 +234,7 @@ impl Network {
                 spent += BURST_COST;
             } else if let Some(index) = self.ready.pop_front() {
                 spent += self.take_turn(index, false);
-            } else if self.timers.next().is_some_and(|next| next <= self.now) {
+            } else if self.timers.is_due(self.now) {
                 self.fire_timers();
             } else {
                 return false;
@@ -270,11 +281,11 @@ impl Network {
         let mut buffer = self.nodes[index].buffer.take().unwrap_or_default();
         let (mut spent, limit): (u64, u64) = (0, if replies_only { BUDGET } else { TURN });
         let mut stalled = false;
-        self.nodes[index].card.res.sends_by_packet = self.links.pacing().is_by_packet();
+        let res = &mut self.nodes[index].card.res;
+        (res.now, res.sends_by_packet) = (self.now, self.links.pacing().is_by_packet());
         while spent < limit {
             let full = self.ipc.full_links();
             let card = &mut self.nodes[index].card;
-            card.res.now = self.now;
             let Some((port, batch)) = card.transmit(&mut buffer, replies_only, full.as_ref())
             else {
                 stalled = full.is_some() && !replies_only && card.has_work();

@@ -56,8 +56,13 @@ impl Timers {
     }
 
     #[inline]
+    pub fn is_due(&self, now: Duration) -> bool {
+        self.by_time.is_due(now)
+    }
+
+    #[inline]
     pub fn pop_due(&mut self, now: Duration) -> Option<Alarm> {
-        if !self.by_time.is_due(now) {
+        if !self.is_due(now) {
             return None;
         }
         let alarm = self.by_time.pop_first()?;
