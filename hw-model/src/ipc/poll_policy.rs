@@ -66,6 +66,11 @@ impl PollPolicy {
         !self.is_passive && self.needed > *WAKEUPS.start()
     }
 
+    /// Leaves the links to the program now, as it is expected to poll.
+    pub fn start_trial(&mut self) {
+        self.is_passive = true;
+    }
+
     /// Returns whether the links are left to the program, each time that the thread wakes.
     pub fn leaves_to_program(&mut self, activity: Activity) -> bool {
         if !self.is_passive {

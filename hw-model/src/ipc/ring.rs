@@ -189,6 +189,7 @@ impl Rings {
         })
     }
 
+    #[inline]
     fn theirs(&self, count: Count) -> u32 {
         let word = self.memory.acquire(self.side.other().word(count));
         // `open` mapped every word.

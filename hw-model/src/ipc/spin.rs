@@ -3,22 +3,29 @@
 //! A target that spins on memory leaves its links' thread no core, but the requester has one that
 //! it only waits on. So the thread can move there, and the two then yield that core to each other.
 
+use std::ops::Range;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
-use super::cpu::current_cpu;
-use super::link::{IpcLink, Requester};
+use super::link::Requests;
 use super::spin_policy::{Core, End, SpinPolicy};
-use super::thread::Pollable;
+use super::thread::{Pollable, current_cpu};
 use crate::fabric::Fabric;
 
-/// The yields in a row that end a spin. As a count, this suits an emulated processor too.
-const QUIET_YIELDS: u32 = 128;
-/// How often it looks at the links between yields, unless the requester needs the core.
-const LOOKS_PER_YIELD: u32 = 16;
-/// The requests after which the thread looks at its sockets.
+/// The looks at the links between yields, unless the requester needs the core. One that asks again
+/// at once is then never kept waiting by a yield.
+const LOOKS_PER_YIELD: u32 = 128;
+/// What a yield counts for among the looks.
+const YIELD_LOOKS: u32 = 32;
+/// The looks in vain that end a spin. As a count, this suits an emulated processor too.
+const QUIET_LOOKS: u32 = 1 << 12;
+/// So many requests at one look come from a requester that does not wait for each ACK. The next
+/// looks then leave the links alone, so that more gather: an ACK costs it half as much as a request.
+const FEW_IN_A_STREAM: Range<u32> = 2..12;
+const GATHERING_LOOKS: u32 = 192;
+/// The looks with requests after which the thread looks at its sockets.
 const SERVED_PER_SPIN: u32 = 64;
 /// A yield that takes this long has given another thread a time slice, which Linux makes at least
 /// 1.4 ms on two processors. Under emulation a requester's own turn takes half a millisecond.
@@ -30,6 +37,16 @@ pub struct Spinner {
     moved: Option<(usize, CpuSet)>,
 }
 
+fn only(cpu: usize) -> CpuSet {
+    let mut set = CpuSet::new();
+    set.set(cpu);
+    set
+}
+
+fn announce(endpoint: &mut impl Pollable, cpu: Option<usize>) {
+    endpoint.links().for_each(|link| link.announce_spinner(cpu));
+}
+
 impl Spinner {
     pub fn new() -> Self {
         Self {
@@ -38,78 +55,85 @@ impl Spinner {
         }
     }
 
-    /// Serves the requests that follow one of this `requester`'s, if the policy has a core for that.
-    /// Returns the last one's requester if they still come.
-    pub fn spin<P: Pollable>(
-        &mut self,
-        fabric: &Fabric,
-        requester: Requester,
-    ) -> Option<Requester> {
-        let has_core = match self.policy.core()? {
-            Core::Own => self.go_back(),
-            Core::Requesters => requester.cpu.is_some_and(|cpu| self.move_to(cpu)),
+    /// Whether to spin, now that a one-sided request has come.
+    pub fn is_due(&mut self) -> bool {
+        self.policy.is_due()
+    }
+
+    /// Serves the requests that follow these. Returns the last ones if more are likely to come.
+    pub fn spin<P: Pollable>(&mut self, fabric: &Fabric, requests: Requests) -> Option<Requests> {
+        let has_core = match (self.policy.core(), requests.cpu) {
+            (Core::Own, _) => self.go_back(),
+            (Core::Requesters, Some(cpu @ ..CpuSet::MAX_CPU)) => self.move_to::<P>(fabric, cpu),
+            (Core::Requesters, _) => false,
         };
         let (served, end, last) = match has_core {
-            true => serve::<P>(fabric, requester),
-            false => (0, End::Late, requester),
+            true => serve::<P>(fabric, requests),
+            false => (0, End::Late, requests),
         };
         self.policy.note(served, end);
         (end != End::Quiet).then_some(last)
     }
 
-    fn move_to(&mut self, cpu: usize) -> bool {
-        let own = match self.moved {
-            Some((current, _)) if current == cpu => return true,
-            Some((_, own)) => Ok(own),
-            None => sched_getaffinity(None),
-        };
-        let Some(own) = own.ok().filter(|_| cpu < CpuSet::MAX_CPU) else {
+    pub fn stop(&mut self, endpoint: &mut impl Pollable) {
+        self.go_back();
+        announce(endpoint, None);
+    }
+
+    fn move_to<P: Pollable>(&mut self, fabric: &Fabric, cpu: usize) -> bool {
+        if self.moved.is_some_and(|(current, _)| current == cpu) {
+            return true;
+        }
+        let (true, Ok(own)) = (self.go_back(), sched_getaffinity(None)) else {
             return false;
         };
-        let mut only = CpuSet::new();
-        only.set(cpu);
-        let moved = sched_setaffinity(None, &only);
+        // Once there, the thread may not run until the requester has heard of it.
+        fabric.visit_ipc(|endpoint: &mut P, _| announce(endpoint, Some(cpu)));
+        let moved = sched_setaffinity(None, &only(cpu));
         moved.map(|()| self.moved = Some((cpu, own))).is_ok()
     }
 
-    /// Gives the thread its own CPUs again. Returns whether it has them.
-    pub fn go_back(&mut self) -> bool {
-        (self.moved.take()).is_none_or(|(_, own)| sched_setaffinity(None, &own).is_ok())
+    /// Gives the thread its own CPUs again, unless the user has since given it others. Returns
+    /// whether it has those.
+    fn go_back(&mut self) -> bool {
+        self.moved.take().is_none_or(|(cpu, own)| {
+            sched_getaffinity(None) != Ok(only(cpu)) || sched_setaffinity(None, &own).is_ok()
+        })
     }
 }
 
 /// Polls the links, and yields in between.
-fn serve<P: Pollable>(fabric: &Fabric, mut last: Requester) -> (u32, End, Requester) {
+fn serve<P: Pollable>(fabric: &Fabric, mut last: Requests) -> (u32, End, Requests) {
     let (mut served, mut quiet, mut was_late) = (0, 0, false);
     loop {
         let cpu = current_cpu();
-        let has_work = |endpoint: &mut P| {
-            endpoint.links().fold(false, |found, link| {
-                link.announce_spinner(cpu);
-                found || link.has_work()
-            })
+        let look = |takes_work: bool| {
+            let has_work = |endpoint: &mut P| {
+                announce(endpoint, cpu);
+                takes_work && endpoint.links().any(|link| link.has_work())
+            };
+            fabric.run_ipc_if(has_work, P::take_requests).flatten()
         };
-        let requester = |endpoint: &mut P| endpoint.links().filter_map(IpcLink::requester).last();
-        let looks = if was_late || last.cpu == cpu {
-            1
-        } else {
-            LOOKS_PER_YIELD
+        let is_shared = last.cpu == cpu;
+        let looks = match was_late || is_shared {
+            true => 1,
+            false => LOOKS_PER_YIELD,
         };
-        let found = (0..looks).find_map(|_| fabric.run_ipc_if(has_work, requester));
-        match (found.flatten(), was_late) {
-            (Some(requester), true) => return (served, End::Late, requester),
-            (Some(requester), false) => (served, quiet, last) = (served + 1, 0, requester),
-            (None, false) if quiet < QUIET_YIELDS => quiet += 1,
+        match ((0..looks).find_map(|_| look(true)), was_late) {
+            (Some(requests), true) => return (served, End::Late, requests),
+            (Some(requests), false) => (served, quiet, last) = (served + 1, 0, requests),
+            (None, false) if quiet < QUIET_LOOKS => quiet += looks + YIELD_LOOKS,
             (None, _) => return (served, End::Quiet, last),
         }
         if served == SERVED_PER_SPIN {
             return (served, End::Pause, last);
         }
-        // A requester on another core asks again at once, which a yield would keep waiting.
-        if quiet > 0 || last.cpu == cpu {
+        if quiet > 0 || is_shared {
             let before = Instant::now();
             thread::yield_now();
             was_late = before.elapsed() >= SLICE;
+        } else if FEW_IN_A_STREAM.contains(&last.count) {
+            (0..GATHERING_LOOKS).for_each(|_| _ = look(false));
         }
     }
 }

@@ -52,10 +52,14 @@ impl SpinPolicy {
         }
     }
 
-    /// Where to spin, now that a one-sided request has come.
-    pub fn core(&mut self) -> Option<Core> {
+    /// Whether to spin, now that a one-sided request has come.
+    pub fn is_due(&mut self) -> bool {
         self.paused_for = self.paused_for.saturating_sub(1);
-        (self.paused_for == 0).then_some(self.core)
+        self.paused_for == 0
+    }
+
+    pub fn core(&self) -> Core {
+        self.core
     }
 
     /// Notes a spin that found requests so many times.
@@ -92,7 +96,7 @@ mod tests {
     fn spins(spin: impl Fn(u32, Core) -> (u32, End)) -> Vec<Core> {
         let mut policy = SpinPolicy::new();
         let wake = |count| {
-            let core = policy.core()?;
+            let core = policy.is_due().then(|| policy.core())?;
             let (served, end) = spin(count, core);
             policy.note(served, end);
             Some(core)

@@ -1,15 +1,15 @@
 //! The thread that serves a process's links when its program does not poll.
 
 use std::io;
+use std::mem;
 use std::net::Shutdown;
 use std::os::fd::RawFd;
 use std::os::unix::net::UnixStream;
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use super::cpu::cpu_to_lend;
 use super::epoll::{EpollSet, Watched};
-use super::link::IpcLink;
+use super::link::{IpcLink, Requests};
 use super::poll_policy::{Activity, CHECK_INTERVAL, PollPolicy};
 use super::spin::Spinner;
 use crate::fabric::{Fabric, IpcEndpoint, Network, Polled};
@@ -25,13 +25,24 @@ pub trait Pollable: IpcEndpoint {
     /// Does what is too slow for each packet, as the thread is about to sleep.
     fn before_sleep(&mut self, _network: &Network) {}
 
+    /// The one-sided requests of one of the peers that have sent any since the last call.
+    fn take_requests(&mut self) -> Option<Requests> {
+        self.links().filter_map(IpcLink::take_requests).last()
+    }
+
     /// [`IpcEndpoint::poll`], over all its links.
     #[inline]
     fn poll_links(&mut self) -> Polled {
-        let cpu = cpu_to_lend();
+        let cpu = current_cpu();
         let polled = self.links().map(|link| link.poll(cpu));
         polled.fold(Polled::Nothing, Polled::max)
     }
+}
+
+/// The calling thread's. Not rustix's call, whose search for the vDSO crashes under valgrind.
+#[inline]
+pub fn current_cpu() -> Option<usize> {
+    nix::sched::sched_getcpu().ok()
 }
 
 /// Ends the thread when dropped.
@@ -72,7 +83,7 @@ impl Drop for IpcThread {
 fn run<P: Pollable>(fabric: &Fabric, epoll: &EpollSet, stopped: &Watched<UnixStream>) {
     let (mut policy, mut events) = (PollPolicy::new(), Vec::with_capacity(BATCH));
     let (mut polled_for, mut behind) = (false, true);
-    let (mut spinner, mut requester) = (Spinner::new(), None);
+    let (mut spinner, mut requests) = (Spinner::new(), None);
     loop {
         let timeout = behind
             .then_some(Duration::ZERO)
@@ -85,8 +96,12 @@ fn run<P: Pollable>(fabric: &Fabric, epoll: &EpollSet, stopped: &Watched<UnixStr
         fabric.visit_ipc(|endpoint: &mut P, network| {
             if !behind {
                 let activity = endpoint.links().map(IpcLink::activity);
-                polled_for =
-                    policy.leaves_to_program(activity.fold(Activity::default(), Activity::or));
+                let activity = activity.fold(Activity::default(), Activity::or);
+                let was_polled_for =
+                    mem::replace(&mut polled_for, policy.leaves_to_program(activity));
+                if was_polled_for && !polled_for {
+                    endpoint.links().for_each(|link| link.ping_pong.end());
+                }
             }
             for socket in ready {
                 endpoint.links().for_each(|link| link.on_readable(socket));
@@ -96,23 +111,20 @@ fn run<P: Pollable>(fabric: &Fabric, epoll: &EpollSet, stopped: &Watched<UnixStr
         if woken || !polled_for {
             fabric.run_due();
         }
-        fabric.visit_ipc(|endpoint: &mut P, _| {
-            requester = (endpoint.links().filter_map(IpcLink::requester).last()).or(requester);
-        });
-        requester = (requester.filter(|_| policy.has_failed_trial()))
-            .and_then(|requester| spinner.spin::<P>(fabric, requester));
-        let spins = requester.is_some();
-        if !spins {
-            spinner.go_back();
-        }
+        requests = requests.and_then(|requests| spinner.spin::<P>(fabric, requests));
         fabric.visit_ipc(|endpoint: &mut P, network| {
-            endpoint.before_sleep(network);
-            for link in endpoint.links() {
-                if !spins {
-                    link.announce_spinner(None);
-                }
-                link.prepare_to_sleep(polled_for || spins);
+            if !polled_for && endpoint.links().any(|link| link.ping_pong.is_under_way()) {
+                policy.start_trial();
+                polled_for = true;
             }
+            requests = (endpoint.take_requests().or(requests))
+                .filter(|_| policy.has_failed_trial() && spinner.is_due());
+            let spins = requests.is_some();
+            if !spins {
+                spinner.stop(endpoint);
+            }
+            endpoint.before_sleep(network);
+            (endpoint.links()).for_each(|link| link.prepare_to_sleep(polled_for || spins));
             behind = spins || !polled_for && endpoint.links().any(|link| link.has_work());
         });
     }

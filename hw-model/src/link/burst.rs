@@ -99,6 +99,14 @@ impl Header {
         }
     }
 
+    #[inline]
+    pub fn takes_a_receive(&self) -> bool {
+        match self.operation {
+            Operation::Write(_) => self.immediate.is_some(),
+            operation => matches!(operation, Operation::Send | Operation::Datagram { .. }),
+        }
+    }
+
     /// The kind of receive completion that a send with this header causes.
     pub fn arrival(&self) -> Arrival {
         match (self.immediate, self.invalidate) {

@@ -5,12 +5,24 @@ use std::io;
 use std::sync::atomic::Ordering;
 use std::thread;
 
+use rustix::thread::{Timespec, nanosleep};
+
 use super::{IpcEndpoint, Polled};
 use crate::catalog::CardSpec;
 use crate::fabric::network::Network;
 use crate::fabric::topology::Topology;
 use crate::fabric::{Fabric, Manager};
 use crate::port::Identity;
+
+/// Long enough for a starved thread to answer.
+const SHORT_SLEEP: Timespec = Timespec {
+    tv_sec: 0,
+    tv_nsec: 25_000,
+};
+
+fn downcast<O: IpcEndpoint>(endpoint: &mut dyn IpcEndpoint) -> Option<&mut O> {
+    (endpoint as &mut dyn Any).downcast_mut()
+}
 
 impl Fabric {
     /// Fails, with the cause, once a card that has [joined](crate::Slot::join) the fabric of another
@@ -103,9 +115,7 @@ impl Fabric {
         let network = &mut self.shared.lock().network;
         network.now = self.now();
         network.with_ipc(|endpoint, network| {
-            (endpoint as &mut dyn Any)
-                .downcast_mut()
-                .map(|endpoint| visit(endpoint, network))
+            downcast(endpoint).map(|endpoint| visit(endpoint, network))
         });
     }
 
@@ -116,11 +126,11 @@ impl Fabric {
         after: impl FnOnce(&mut O) -> T,
     ) -> Option<T> {
         let mut state = self.shared.lock();
-        if !has_work(state.network.ipc.endpoint_as()?) {
+        if !has_work(downcast(state.network.ipc.endpoint.as_deref_mut()?)?) {
             return None;
         }
         self.shared.run(&mut state, |_| ());
-        state.network.ipc.endpoint_as().map(after)
+        downcast(state.network.ipc.endpoint.as_deref_mut()?).map(after)
     }
 
     /// Takes in what has come, at an empty poll, so that no thread has to be woken for it.
@@ -130,10 +140,14 @@ impl Fabric {
         };
         let polled = (state.network.ipc.endpoint.as_mut()).map(|endpoint| endpoint.poll());
         if polled == Some(Polled::Work) || self.shared.busy.load(Ordering::Relaxed) {
-            self.shared.run(&mut state, |_| ());
-        } else if polled == Some(Polled::PeerNeedsCpu) {
-            drop(state);
-            thread::yield_now();
+            return self.shared.run(&mut state, |_| ());
+        }
+        drop(state);
+        match polled {
+            Some(Polled::PeerNeedsCpu) => thread::yield_now(),
+            // The C library's sleep would be a cancellation point.
+            Some(Polled::PeerIsStarved) => _ = nanosleep(&SHORT_SLEEP),
+            _ => {}
         }
     }
 }

@@ -62,6 +62,8 @@ pub enum Polled {
     Nothing,
     /// Nothing, and the thread that would answer waits for the poller's CPU.
     PeerNeedsCpu,
+    /// The same, after many yields. Those of a real-time thread never give way to an ordinary one.
+    PeerIsStarved,
     Work,
 }
 
@@ -129,10 +131,6 @@ pub struct IpcState {
 }
 
 impl IpcState {
-    fn endpoint_as<O: IpcEndpoint>(&mut self) -> Option<&mut O> {
-        (self.endpoint.as_deref_mut()? as &mut dyn Any).downcast_mut()
-    }
-
     #[inline(always)]
     pub fn full_links(&self) -> Option<FullLinks> {
         self.endpoint.as_ref()?.full_links()
@@ -228,6 +226,9 @@ impl Network {
     /// Delivers a burst to a card, and sends its ACK before its receive completes: a program that
     /// has seen the CQE may exit.
     fn deliver_from_ipc(&mut self, from: PortId, card: usize, burst: &mut Burst) {
+        if !burst.header.takes_a_receive() {
+            return self.send(from, burst);
+        }
         self.nodes[card].card.defer_receive_cqe();
         self.send(from, burst);
         if let Some(port) = self.nodes[card].card.ack_deferred_cqe(burst) {

@@ -13,6 +13,7 @@ use super::cable::Cable;
 use super::counters::CardCounters;
 use super::link::{IpcLink, LIFETIME};
 use super::paths::{MAX_PATHS, Path};
+use super::ping_pong::Packet;
 use super::record::{self, RecordHead, kind};
 use super::thread::Pollable;
 use crate::card::earlier;
@@ -70,9 +71,7 @@ impl Client {
             let link = &mut self.peers.all.get_mut(self.turn)?.link;
             match link.next(burst) {
                 Some(head) if head.kind == kind::BURST => {
-                    if burst.header.is_one_sided() {
-                        link.note_one_sided();
-                    }
+                    link.note_received(burst);
                     return Some(server.end(head.port));
                 }
                 Some(head)
@@ -213,6 +212,7 @@ impl IpcEndpoint for Client {
             && let Some(link) = self.peers.link_to(path.peer)
         {
             path.count(size, &server.link);
+            link.ping_pong.sent(Packet::of(burst));
             link.send_burst(path.peer_port, burst, network.now);
         } else {
             // The server learns of a new LID before the SM does.
@@ -270,8 +270,10 @@ impl IpcEndpoint for Client {
         if self.server.as_ref()?.link.is_full() {
             return Some(FullLinks::Everywhere);
         }
+        let mut full = (self.peers.all.iter().filter(|peer| peer.link.is_full())).peekable();
+        full.peek()?;
         let mut lids = Vec::new();
-        for peer in self.peers.all.iter().filter(|peer| peer.link.is_full()) {
+        for peer in full {
             let paths = self.paths.iter().filter(|path| path.peer == peer.serial);
             lids.extend(paths.map(|path| path.lids));
         }

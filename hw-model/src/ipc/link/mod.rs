@@ -10,12 +10,13 @@ use std::time::Duration;
 use zerocopy::IntoBytes;
 
 use super::epoll::{EpollSet, Watched};
+use super::ping_pong::PingPong;
 use super::poll_policy::Activity;
 use super::record::{RecordHead, kind};
 use super::ring::{self, Corrupt, Rings, Side, Wakeup, record_bytes};
 use crate::host::Payload;
 use crate::link::{Burst, MAX_BURST_BYTES, Probe};
-pub use wakeup::Requester;
+pub use wakeup::Requests;
 
 /// How long a full link stalls its sender while nothing is taken from it: 4.096 µs × 2^18, which
 /// opensm gives the packet at the head of a switch's queue.
@@ -80,8 +81,12 @@ pub struct IpcLink {
     /// Whether a thread polls, so that this side need not be woken.
     polled_for: bool,
     activity: Activity,
-    /// Whether a peer's one-sided request has come since the links' thread last asked.
-    had_one_sided: bool,
+    /// The peer's one-sided requests since the links' thread last asked.
+    one_sided: u32,
+    /// The polls in a row that have yielded to the peer's thread.
+    yields: u32,
+    /// Only a link between two cards counts its rounds.
+    pub ping_pong: PingPong,
     /// The wakeups that this round's work calls for, whose requests may have come too late to be
     /// seen.
     progress: [Option<Wakeup>; 2],
@@ -102,7 +107,9 @@ impl IpcLink {
             unread: None,
             polled_for: false,
             activity: Activity::default(),
-            had_one_sided: false,
+            one_sided: 0,
+            yields: 0,
+            ping_pong: PingPong::default(),
             progress: [None; 2],
         })
     }
@@ -258,6 +265,7 @@ impl IpcLink {
             self.rings.pop(&head);
             self.note_progress(Wakeup::Room);
             self.activity.work(1);
+            self.yields = 0;
         }
         if self.quota > 0 && !self.corrupt {
             match self.read(burst) {

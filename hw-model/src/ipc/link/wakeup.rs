@@ -1,19 +1,27 @@
 //! Waking the process at the other end of a link.
 
 use std::os::fd::RawFd;
+use std::time::Instant;
 
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags, recv, send};
 
 use super::IpcLink;
 use crate::fabric::Polled;
+use crate::ipc::ping_pong::Packet;
 use crate::ipc::poll_policy::Activity;
-use crate::ipc::ring::{Waiter, Wakeup};
+use crate::ipc::ring::{Waiter, Wakeup, record_bytes};
+use crate::link::Burst;
 
-/// A process that has sent a one-sided request.
+/// The yields in vain after which a poll sleeps. They take about a time slice, so the peer's
+/// thread then gives this CPU up.
+const MOST_YIELDS: u32 = 1 << 13;
+
+/// One-sided requests from another process.
 #[derive(Clone, Copy)]
-pub struct Requester {
-    /// Where it polls, if it does and can yield.
+pub struct Requests {
+    pub count: u32,
+    /// Where that process polls, if it does.
     pub cpu: Option<usize>,
 }
 
@@ -35,23 +43,39 @@ impl IpcLink {
     #[inline]
     pub fn poll(&mut self, cpu: Option<usize>) -> Polled {
         self.activity.polled = true;
+        self.ping_pong.note_empty_poll();
         self.rings.set_cpu(Waiter::Poller, cpu);
-        if self.has_work() {
-            Polled::Work
-        } else if cpu.is_some() && self.rings.their_cpu(Waiter::Spinner) == cpu {
-            Polled::PeerNeedsCpu
-        } else {
-            Polled::Nothing
+        if self.has_work() && !self.keeps_ack_back() {
+            return Polled::Work;
+        }
+        if cpu.is_none() || self.rings.their_cpu(Waiter::Spinner) != cpu {
+            return Polled::Nothing;
+        }
+        self.yields = (self.yields + 1) % MOST_YIELDS;
+        match self.yields {
+            0 => Polled::PeerIsStarved,
+            _ => Polled::PeerNeedsCpu,
         }
     }
 
-    pub fn note_one_sided(&mut self) {
-        self.had_one_sided = true;
+    #[inline]
+    fn keeps_ack_back(&mut self) -> bool {
+        let has_only_a_header = self.rings.waiting() == record_bytes(0);
+        self.polled_for && has_only_a_header && self.ping_pong.keeps_ack_back(Instant::now)
     }
 
-    /// The other process, if it has sent a one-sided request since the last call.
-    pub fn requester(&mut self) -> Option<Requester> {
-        std::mem::take(&mut self.had_one_sided).then(|| Requester {
+    /// Notes a burst from a peer's card.
+    #[inline]
+    pub fn note_received(&mut self, burst: &Burst) {
+        self.one_sided = (self.one_sided).saturating_add(burst.header.is_one_sided().into());
+        self.ping_pong.received(Packet::of(burst));
+    }
+
+    /// Those that have come since the last call, if any have.
+    pub fn take_requests(&mut self) -> Option<Requests> {
+        let count = std::mem::take(&mut self.one_sided);
+        (count > 0).then(|| Requests {
+            count,
             cpu: self.rings.their_cpu(Waiter::Poller),
         })
     }

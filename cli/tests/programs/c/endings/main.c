@@ -53,6 +53,7 @@ static void *post_and_poll(void *came_through)
 
 	OK(pthread_cancel(pthread_self()));
 	for (int round = 0; round < 100; round++) {
+		CHECK(!ibv_poll_cq(client->send_cq, 1, &done));
 		OK(ibv_req_notify_cq(client->send_cq, 0));
 		OK(rdma_post_writev(client, NULL, NULL, 0, IBV_SEND_SIGNALED, 0, 0));
 		while (!ibv_poll_cq(client->send_cq, 1, &done))
