@@ -5,7 +5,7 @@ use serde_json::json;
 use uhca_tests::bus::{self, Cost, Counts, ITERATIONS, Test};
 
 use crate::cards::{CONNECTX3, Card, SINAI};
-use crate::harness::{Guest, Machine, bdf, boot};
+use crate::harness::{Guest, Machine, bdf, boot, print_results};
 use crate::pair;
 use crate::stock::run_server_and_client;
 
@@ -32,9 +32,7 @@ pub fn counts_each_test() -> Result<()> {
         }
         Ok(())
     })?;
-    // The last check has left its line open.
-    eprintln!();
-    println!("\n{counts}");
+    print_results(counts);
     Ok(())
 }
 

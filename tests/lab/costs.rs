@@ -6,7 +6,7 @@ use serde_json::json;
 use uhca_fw_cmds::Family;
 
 use crate::cards::{CONNECTX3, Card, SINAI};
-use crate::harness::{self, Guest, Machine, bdf};
+use crate::harness::{self, Guest, Machine, bdf, print_results};
 use crate::pair;
 
 const SAMPLES: usize = 9;
@@ -39,9 +39,7 @@ pub fn counts_instructions() -> Result<()> {
         }
         Ok(())
     })?;
-    // The last check has left its line open.
-    eprintln!();
-    println!("\n{counts}");
+    print_results(counts);
     Ok(())
 }
 

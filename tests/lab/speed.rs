@@ -5,11 +5,11 @@ use serde_json::json;
 use uhca_tests::{FAMILIES, perftest};
 
 use crate::cards::SINAI;
-use crate::harness::{Guest, Machine, boot};
+use crate::harness::{Guest, Machine, boot, print_results};
 use crate::soft_roce;
+use crate::stock::run_server_and_client;
 
 const ROUNDS: usize = 3;
-const TCP_PORT: u16 = 18515;
 /// Each test's program and size, its iterations, and the column that counts.
 const TESTS: [(&str, u32, &str); 5] = [
     ("ib_send_lat -s 64", 5000, "t_avg"),
@@ -42,9 +42,7 @@ pub fn is_measured_beside_soft_roce() -> Result<()> {
         }
         Ok(())
     })?;
-    // The last check has left its line open.
-    eprintln!();
-    println!("\n{times}");
+    print_results(times);
     Ok(())
 }
 
@@ -54,16 +52,13 @@ fn time(
     device: &str,
 ) -> Result<f64> {
     // Without -F, a clock that calibrates badly under emulation fails perftest's run.
-    let program = format!("{program} -n {iterations} -F -p {TCP_PORT}");
+    let program = format!("{program} -n {iterations} -F");
     let program = match device {
         "rxe" => format!("{program} -d rxe0 -x 1"),
         card => format!("uhca run --model {card} -- {program}"),
     };
-    let server = guest.start(&format!("exec taskset -c 0 {program}"))?;
-    let client = guest.start(&format!(
-        "await-listener {TCP_PORT} && exec taskset -c 1 {program} 127.0.0.1"
-    ))?;
-    let [client, _] = guest.wait_both(client, server)?;
+    let [server, client] = [0, 1].map(|cpu| format!("taskset -c {cpu} {program}"));
+    let [_, client] = run_server_and_client(guest, &server, &client)?;
     let figure =
         perftest::figure(&client.stdout, column).with_context(|| format!("no {column}{client}"))?;
     // A rate is in millions a second.

@@ -12,6 +12,8 @@ pub mod process;
 pub mod sharing;
 
 use std::fmt::Display;
+use std::net::TcpListener;
+use std::sync::atomic::{AtomicU16, Ordering};
 use std::time::Duration;
 
 use uhca::model::CardSpec;
@@ -38,6 +40,15 @@ pub fn cards() -> impl Iterator<Item = &'static str> {
 /// The specification of the card with this name.
 pub fn card_spec(name: &str) -> CardSpec {
     CardSpec::named(name).unwrap()
+}
+
+/// A TCP port that no other test is given. It is below those that the kernel gives to clients.
+pub fn free_port() -> u16 {
+    static GIVEN: AtomicU16 = AtomicU16::new(0);
+    let first = 10_000 + (std::process::id() % 100) as u16 * 200;
+    std::iter::repeat_with(|| first + GIVEN.fetch_add(1, Ordering::Relaxed))
+        .find(|&port| TcpListener::bind(("0.0.0.0", port)).is_ok())
+        .unwrap()
 }
 
 /// A multicast GID in the default partition.

@@ -6,11 +6,11 @@ use std::{fs, thread};
 
 use anyhow::{Context, Result};
 use uhca::Device;
-use uhca_tests::perftest;
+use uhca_tests::{free_port, perftest};
 
 use crate::figure::Figure;
 use crate::programs::{
-    Background, End, UHCA, await_line, await_listener, best_of, free_port, result_of, stdout_of,
+    Background, End, UHCA, await_line, await_listener, best_of, result_of, stdout_of,
     tcp_bandwidth, udp_latency, uhca,
 };
 
@@ -82,7 +82,7 @@ fn between(device: &str, words: &str, field: &str) -> Result<f64> {
 
 /// The mean latency that one of perftest's programs reports under `uhca run`, in microseconds.
 fn stock_latency(device: &str, program: &str) -> Result<f64> {
-    let port = free_port()?;
+    let port = free_port();
     let end = |end: End| -> Result<Command> {
         let mut command = end.command(UHCA, "run -d")?;
         let words = format!("-- {program} -F -n 20000 -p {port}");

@@ -1,7 +1,6 @@
 //! The programs that are timed: `uhca`, and libfabric's `fi_pingpong` over the kernel's sockets.
 
 use std::io::{BufRead, BufReader, Read};
-use std::net::{Ipv4Addr, TcpListener};
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 use std::{fs, thread};
@@ -9,6 +8,7 @@ use std::{fs, thread};
 use anyhow::{Context, Result, bail, ensure};
 use rustix::thread::{CpuSet, sched_getaffinity};
 use serde_json::Value;
+use uhca_tests::free_port;
 
 pub const UHCA: &str = env!("CARGO_BIN_EXE_uhca");
 pub const MIB: usize = 1 << 20;
@@ -137,7 +137,7 @@ pub fn tcp_bandwidth() -> Result<f64> {
 
 /// One column of what `fi_pingpong` reports between two processes, on the loopback interface.
 fn pingpong(words: &str, column: &str) -> Result<f64> {
-    let port = free_port()?;
+    let port = free_port();
     let end = |end: End, role: String| end.command("fi_pingpong", &format!("-d lo {words} {role}"));
     let mut server = end(End::Server, format!("-B {port}"))?;
     let server = Background::start(server.stdout(Stdio::null()))?;
@@ -152,11 +152,6 @@ fn pingpong(words: &str, column: &str) -> Result<f64> {
         cells.and_then(|(names, values)| names.zip(values).find(|(name, _)| *name == column));
     let (_, value) = cell.with_context(|| format!("fi_pingpong gave no {column}: {report}"))?;
     Ok(value.parse()?)
-}
-
-pub fn free_port() -> Result<u16> {
-    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
-    Ok(listener.local_addr()?.port())
 }
 
 /// Waits for a listening socket. The server prints nothing, and would take a trial connection for

@@ -1,6 +1,8 @@
 //! Which of a C program's requests go by BlueFlame.
 
-use crate::harness::{Host, assert_fails, free_port};
+use uhca_tests::free_port;
+
+use crate::harness::{Host, assert_fails};
 
 #[test]
 fn a_variable_chooses_what_goes_by_blueflame() {

@@ -2,10 +2,10 @@
 
 use std::process::Command;
 
-use uhca_tests::{FAMILIES, assert_contains};
+use uhca_tests::{FAMILIES, assert_contains, free_port};
 
 use crate::client_server::await_listening;
-use crate::harness::{Host, Running, assert_fails, free_port};
+use crate::harness::{Host, Running, assert_fails};
 use crate::traffic::Report;
 use crate::{libfabric, rdma_cm, verbs};
 

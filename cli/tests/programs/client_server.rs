@@ -3,8 +3,9 @@
 use std::fs;
 
 use nix::unistd::{Pid, getpgid};
+use uhca_tests::free_port;
 
-use crate::harness::{Host, Running, free_port};
+use crate::harness::{Host, Running};
 
 /// Where the locks of listeners begin, in the fabric's file of port numbers.
 const LISTENERS_LOCKS: u64 = 1 << 58;

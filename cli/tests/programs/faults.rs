@@ -4,9 +4,9 @@ use std::process::Command;
 use std::thread::sleep;
 use std::time::Duration;
 
-use uhca_tests::assert_contains;
+use uhca_tests::{assert_contains, free_port};
 
-use crate::harness::{Host, Running, SEED, assert_fails, free_port};
+use crate::harness::{Host, Running, SEED, assert_fails};
 
 /// `words` under `uhca run` with these `flags`, in which FABRIC is a new card on the host's fabric.
 fn run_with(host: &Host, flags: &str, words: &str) -> Command {

@@ -3,12 +3,10 @@
 use std::ffi::OsStr;
 use std::fs::{self, Permissions};
 use std::io::Read;
-use std::net::TcpListener;
 use std::os::unix::fs::{PermissionsExt, chown};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus, Stdio};
-use std::sync::atomic::{AtomicU16, Ordering};
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
@@ -181,15 +179,6 @@ pub fn assert_fails(command: Command, status: i32, phrase: &str) {
     let (ended, output) = Running::start(command).ends();
     assert_eq!(ended.code(), Some(status), "{output}");
     assert_contains(&output, phrase);
-}
-
-/// A TCP port that no other test is given. It is below those that the kernel gives to clients.
-pub fn free_port() -> u16 {
-    static GIVEN: AtomicU16 = AtomicU16::new(0);
-    let first = 10_000 + (std::process::id() % 100) as u16 * 200;
-    std::iter::repeat_with(|| first + GIVEN.fetch_add(1, Ordering::Relaxed))
-        .find(|&port| TcpListener::bind(("0.0.0.0", port)).is_ok())
-        .unwrap()
 }
 
 /// A program whose stdout and stderr are collected together. Dropping it ends its process group.

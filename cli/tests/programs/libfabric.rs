@@ -1,8 +1,8 @@
 //! The libfabric provider, under libfabric's own tools and our tests in `c/libfabric`.
 
-use uhca_tests::{BOTH_WAYS, FAMILIES, assert_contains};
+use uhca_tests::{BOTH_WAYS, FAMILIES, assert_contains, free_port};
 
-use crate::harness::{Host, free_port};
+use crate::harness::Host;
 
 pub fn compile(host: &Host) -> String {
     host.compile("libfabric", &["-lfabric", "-pthread"])

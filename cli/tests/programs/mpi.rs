@@ -2,9 +2,9 @@
 
 use std::fs;
 
-use uhca_tests::{FAMILIES, assert_contains};
+use uhca_tests::{FAMILIES, assert_contains, free_port};
 
-use crate::harness::{Host, Running, assert_fails, free_port};
+use crate::harness::{Host, Running, assert_fails};
 use crate::traffic::Report;
 
 const MANUAL: &str = include_str!("../../../docs/c/mpi.md");

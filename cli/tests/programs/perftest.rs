@@ -2,10 +2,10 @@
 
 use std::thread;
 
-use uhca_tests::{BOTH_WAYS, assert_contains};
+use uhca_tests::{BOTH_WAYS, assert_contains, free_port};
 
 use crate::client_server::{await_listening, by_rdma_cm, by_tcp};
-use crate::harness::{Host, Running, SCHEDULES, free_port};
+use crate::harness::{Host, Running, SCHEDULES};
 
 const ITERATIONS: u32 = 20;
 /// With `-R` a server replies with its own card's most, which may be more than the client serves.

@@ -5,10 +5,10 @@ use std::process::Command;
 
 use uhca::Flow;
 use uhca_tests::child::{Signal, eventually};
-use uhca_tests::{FAMILIES, assert_contains};
+use uhca_tests::{FAMILIES, assert_contains, free_port};
 
 use crate::client_server::await_listening;
-use crate::harness::{Host, Running, assert_fails, free_port};
+use crate::harness::{Host, Running, assert_fails};
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Report {

@@ -8,7 +8,7 @@ mod process;
 mod program;
 mod qemu;
 
-use std::fmt::Write;
+use std::fmt::{Display, Write};
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -158,6 +158,12 @@ fn explain(dir: &Path, outcome: Result<()>, report: Result<Report>) -> Result<St
         writeln!(text, "\n--- FAILED\n{error:#}")?;
     }
     Ok(text)
+}
+
+/// Prints what a measurement found, on a line of its own: the last check has left its line open.
+pub fn print_results(results: impl Display) {
+    eprintln!();
+    println!("\n{results}");
 }
 
 /// Parses the one JSON value that a program printed.

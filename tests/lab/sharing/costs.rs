@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use super::{Daemon, USER};
 use crate::cards::{CONNECTX3, SINAI};
 use crate::handover::{bind_for_user, json_of};
-use crate::harness::{Guest, Job, Machine, bdf, boot, parse_json};
+use crate::harness::{Guest, Job, Machine, bdf, boot, parse_json, print_results};
 use crate::pair;
 use crate::stock::{ITERATIONS, ended_well};
 
@@ -43,9 +43,7 @@ pub fn are_measured() -> Result<()> {
         }
         Ok(())
     })?;
-    // The last check has left its line open.
-    eprintln!();
-    println!("\n{}", lines.join("\n"));
+    print_results(lines.join("\n"));
     Ok(())
 }
 
