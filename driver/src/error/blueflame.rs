@@ -43,7 +43,7 @@ pub enum NoBlueFlame {
     /// The kernel's `vfio-pci` maps every BAR as a card is opened.
     #[error(
         "BlueFlame needs write-combining, and this kernel's vfio-pci maps every BAR uncached as it \
-         opens a card; boot one that waits to be asked, as Linux 6.12 does"
+         opens a card; boot an older one, such as Linux 6.12"
     )]
     BarClaimed,
 
