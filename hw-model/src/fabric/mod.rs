@@ -25,7 +25,7 @@ mod training;
 use std::any::Any;
 use std::fmt;
 use std::io::{self, Write};
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
@@ -49,6 +49,9 @@ pub use topology::{Topology, TopologyError};
 
 /// How much virtual time an empty poll takes.
 const IDLE_STEP: Duration = Duration::from_micros(1);
+
+/// One in so many polls that find the lock taken waits for it.
+const MISSES_PER_WAIT: u32 = 1 << 14;
 
 /// Far enough from the largest `Duration` that adding any timer to it is safe.
 const END_OF_TIME: Duration = Duration::from_secs(1 << 40);
@@ -80,6 +83,8 @@ struct Shared {
     live: Option<(Instant, Unparker)>,
     /// Whether the last run left work over. An idle poll reads this without the lock.
     busy: AtomicBool,
+    /// The empty polls that have found the lock taken.
+    lock_misses: AtomicU32,
     attachment: OnceLock<Arc<dyn Any + Send + Sync>>,
     /// Whether it has links to other processes.
     has_ipc: AtomicBool,
@@ -112,6 +117,7 @@ impl Shared {
             state: Mutex::new(state),
             live: live.map(|unparker| (Instant::now(), unparker)),
             busy: AtomicBool::new(false),
+            lock_misses: AtomicU32::new(0),
             attachment: OnceLock::new(),
             has_ipc: AtomicBool::new(false),
         })
@@ -119,6 +125,16 @@ impl Shared {
 
     fn lock(&self) -> MutexGuard<'_, State> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// The lock if it is free, and now and then if it is not: its holder may have a lower priority
+    /// than the poller, and no other CPU.
+    #[inline]
+    fn lock_for_poll(&self) -> Option<MutexGuard<'_, State>> {
+        self.state.try_lock().ok().or_else(|| {
+            let misses = self.lock_misses.fetch_add(1, Ordering::Relaxed);
+            (misses % MISSES_PER_WAIT == MISSES_PER_WAIT - 1).then(|| self.lock())
+        })
     }
 
     /// Brings the time up to date, makes a change, and does the work that is then due.
@@ -324,7 +340,7 @@ impl Fabric {
         } else if self.shared.has_ipc.load(Ordering::Relaxed) {
             self.poll_links();
         } else if self.shared.busy.load(Ordering::Relaxed)
-            && let Ok(mut state) = self.shared.state.try_lock()
+            && let Some(mut state) = self.shared.lock_for_poll()
         {
             self.shared.run(&mut state, |_| ());
         }

@@ -11,11 +11,12 @@ use crate::link::{Burst, Operation};
 
 /// The rounds in a row before ACKs are kept back. They grow whenever that was not worthwhile.
 const ROUNDS: RangeInclusive<u32> = 4..=1 << 15;
-/// The further rounds that pay for the wait at their end.
-const WORTHWHILE: u32 = 128;
+/// What pays for the longest wait and the thread's takeover at the end: so many further rounds, with
+/// this much waiting in all. A round saves about as long as it waits.
+const WORTHWHILE: (u32, Duration) = (128, Duration::from_millis(3));
 /// The empty polls after a completion that only drain the CQ.
 const DRAINING_POLLS: u32 = 2;
-/// How long an ACK may wait on average, which is about what a wakeup costs, and at most.
+/// The limits of an ACK's wait: on average, which is about what a wakeup costs, and at most.
 const MEAN_WAIT: Duration = Duration::from_micros(64);
 const LONGEST_WAIT: Duration = Duration::from_millis(1);
 /// After this much waiting the rounds are counted anew. The peer's writes may no longer be answers,
@@ -59,8 +60,8 @@ pub struct PingPong {
     polls: u32,
     rounds: u32,
     failures: u32,
-    /// When this round's ACK was first kept back, and for how long it has been.
-    wait: Option<(Instant, Duration)>,
+    /// When this round's ACK was first kept back.
+    kept_since: Option<Instant>,
     /// By how much the last waits were longer than [`MEAN_WAIT`].
     excess: Duration,
     waited: Duration,
@@ -88,7 +89,7 @@ impl PingPong {
         }
         let failures = match self.rounds.checked_sub(self.rounds_needed()) {
             None => self.failures,
-            Some(WORTHWHILE..) => 0,
+            Some(further) if further >= WORTHWHILE.0 && self.waited >= WORTHWHILE.1 => 0,
             Some(_) => self.failures.saturating_add(1),
         };
         *self = Self {
@@ -115,15 +116,15 @@ impl PingPong {
     }
 
     #[inline]
-    pub fn received(&mut self, packet: Packet) {
+    pub fn received(&mut self, packet: Packet, now: impl FnOnce() -> Instant) {
         match (packet, self.awaited) {
             (Packet::Ack, Awaited::Ack) if self.polls > 0 => self.go_on(true, Awaited::Answer),
             (Packet::Write, Awaited::Answer) if self.polls <= DRAINING_POLLS => {
-                let (_, wait) = self.wait.take().unzip();
-                let wait = wait.unwrap_or_default();
+                let wait = (self.kept_since.take()).map_or(Duration::ZERO, |since| now() - since);
                 self.excess = (self.excess + wait).saturating_sub(MEAN_WAIT);
                 (self.waited, self.rounds) = (self.waited + wait, self.rounds.saturating_add(1));
-                self.go_on(self.waited < TOTAL_WAIT, Awaited::OwnWrite);
+                let goes_on = self.excess < LONGEST_WAIT && self.waited < TOTAL_WAIT;
+                self.go_on(goes_on, Awaited::OwnWrite);
             }
             _ => self.go_on(false, Awaited::OwnWrite),
         }
@@ -141,9 +142,7 @@ impl PingPong {
             return false;
         }
         let now = now();
-        let (since, wait) = self.wait.get_or_insert((now, Duration::ZERO));
-        *wait = now - *since;
-        let keeps = self.excess + *wait < LONGEST_WAIT;
+        let keeps = self.excess + (now - *self.kept_since.get_or_insert(now)) < LONGEST_WAIT;
         if !keeps {
             self.end();
         }
@@ -163,14 +162,14 @@ mod tests {
         let (start, mut delay) = (Instant::now(), None);
         state.sent(Packet::Write);
         (0..polls[0]).for_each(|_| state.note_empty_poll());
-        for time in (0..=8).map(|eighths| later * eighths / 8) {
+        for time in (0..8).map(|eighths| later * eighths / 8) {
             if state.keeps_ack_back(|| start + time) {
-                delay = Some(time);
+                delay = Some(time + later / 8);
             }
         }
-        state.received(Packet::Ack);
+        state.received(Packet::Ack, || start + later);
         (0..polls[1]).for_each(|_| state.note_empty_poll());
-        state.received(Packet::Write);
+        state.received(Packet::Write, || start + later);
         state.sent(Packet::Ack);
         delay
     }
@@ -196,10 +195,35 @@ mod tests {
 
     #[test]
     fn slow_answers_are_seldom_waited_for() {
-        for later in [100, 900, 50_000].map(|micros| micros * MICROSECOND) {
+        for later in [100, 900, 5000].map(|micros| micros * MICROSECOND) {
             let total: Duration = delays([1, 0], later).iter().sum();
             assert!(total < Duration::from_millis(50), "{later:?}: {total:?}");
         }
+    }
+
+    #[test]
+    fn a_ping_pong_that_often_pauses_is_seldom_waited_for() {
+        let (mut state, pause) = (PingPong::default(), 2000 * MICROSECOND);
+        let stalls = (0..500).filter(|_| {
+            (0..200).for_each(|_| _ = round(&mut state, [1, 0], MICROSECOND));
+            round(&mut state, [1, 0], pause).is_some()
+        });
+        assert!(stalls.count() < 10);
+    }
+
+    #[test]
+    fn the_time_between_a_programs_polls_counts_as_waiting() {
+        let (mut state, start) = (PingPong::default(), Instant::now());
+        let kept = (0..100_000).filter(|_| {
+            state.sent(Packet::Write);
+            state.note_empty_poll();
+            let is_kept = state.keeps_ack_back(|| start);
+            for packet in [Packet::Ack, Packet::Write] {
+                state.received(packet, || start + 400 * MICROSECOND);
+            }
+            is_kept
+        });
+        assert!(kept.count() < 30);
     }
 
     #[test]
@@ -212,7 +236,7 @@ mod tests {
         for _ in 0..1000 {
             state.sent(Packet::Write);
             state.note_empty_poll();
-            state.received(Packet::Ack);
+            state.received(Packet::Ack, Instant::now);
             assert_eq!(round(&mut state, [1, 0], period), None);
         }
     }

@@ -21,10 +21,12 @@ const LOOKS_PER_YIELD: u32 = 128;
 const YIELD_LOOKS: u32 = 32;
 /// The looks in vain that end a spin. As a count, this suits an emulated processor too.
 const QUIET_LOOKS: u32 = 1 << 12;
-/// So many requests at one look come from a requester that does not wait for each ACK. The next
-/// looks then leave the links alone, so that more gather: an ACK costs it half as much as a request.
+/// So many requests at one look may come from a requester that does not wait for each ACK. More are
+/// then left to gather, since an ACK costs it half as much as a request.
 const FEW_IN_A_STREAM: Range<u32> = 2..12;
-const GATHERING_LOOKS: u32 = 192;
+/// The looks that they may gather for, and those with nothing new that end it.
+const GATHERING_LOOKS: u32 = 256;
+const GAP_LOOKS: u32 = 64;
 /// The looks with requests after which the thread looks at its sockets.
 const SERVED_PER_SPIN: u32 = 64;
 /// A yield that takes this long has given another thread a time slice, which Linux makes at least
@@ -88,7 +90,7 @@ impl Spinner {
             return false;
         };
         // Once there, the thread may not run until the requester has heard of it.
-        fabric.visit_ipc(|endpoint: &mut P, _| announce(endpoint, Some(cpu)));
+        fabric.look_at_ipc(|endpoint: &mut P| announce(endpoint, Some(cpu)));
         let moved = sched_setaffinity(None, &only(cpu));
         moved.map(|()| self.moved = Some((cpu, own))).is_ok()
     }
@@ -107,19 +109,17 @@ fn serve<P: Pollable>(fabric: &Fabric, mut last: Requests) -> (u32, End, Request
     let (mut served, mut quiet, mut was_late) = (0, 0, false);
     loop {
         let cpu = current_cpu();
-        let look = |takes_work: bool| {
-            let has_work = |endpoint: &mut P| {
-                announce(endpoint, cpu);
-                takes_work && endpoint.links().any(|link| link.has_work())
-            };
-            fabric.run_ipc_if(has_work, P::take_requests).flatten()
+        let has_work = |endpoint: &mut P| {
+            announce(endpoint, cpu);
+            endpoint.links().any(|link| link.has_work())
         };
+        let look = |_| fabric.run_ipc_if(has_work, P::take_requests).flatten();
         let is_shared = last.cpu == cpu;
         let looks = match was_late || is_shared {
             true => 1,
             false => LOOKS_PER_YIELD,
         };
-        match ((0..looks).find_map(|_| look(true)), was_late) {
+        match ((0..looks).find_map(look), was_late) {
             (Some(requests), true) => return (served, End::Late, requests),
             (Some(requests), false) => (served, quiet, last) = (served + 1, 0, requests),
             (None, false) if quiet < QUIET_LOOKS => quiet += looks + YIELD_LOOKS,
@@ -133,7 +133,26 @@ fn serve<P: Pollable>(fabric: &Fabric, mut last: Requests) -> (u32, End, Request
             thread::yield_now();
             was_late = before.elapsed() >= SLICE;
         } else if FEW_IN_A_STREAM.contains(&last.count) {
-            (0..GATHERING_LOOKS).for_each(|_| _ = look(false));
+            let_gather::<P>(fabric);
+        }
+    }
+}
+
+/// Leaves the links alone while more keeps coming.
+fn let_gather<P: Pollable>(fabric: &Fabric) {
+    let waiting = |endpoint: &mut P| -> u64 {
+        (endpoint
+            .links()
+            .map(|link| u64::from(link.rings().waiting())))
+        .sum()
+    };
+    let (mut before, mut grew_at) = (None, 0);
+    for look in 0..GATHERING_LOOKS {
+        let now = fabric.look_at_ipc(waiting);
+        if now != before {
+            (before, grew_at) = (now, look);
+        } else if look - grew_at == GAP_LOOKS {
+            return;
         }
     }
 }

@@ -14,7 +14,7 @@ use crate::fabric::topology::Topology;
 use crate::fabric::{Fabric, Manager};
 use crate::port::Identity;
 
-/// Long enough for a starved thread to answer.
+/// What an empty poll leaves to a starved thread.
 const SHORT_SLEEP: Timespec = Timespec {
     tv_sec: 0,
     tv_nsec: 25_000,
@@ -119,6 +119,14 @@ impl Fabric {
         });
     }
 
+    /// Runs `look` on the endpoint, if it is an `O`.
+    pub(crate) fn look_at_ipc<O: IpcEndpoint, T>(
+        &self,
+        look: impl FnOnce(&mut O) -> T,
+    ) -> Option<T> {
+        downcast(self.shared.lock().network.ipc.endpoint.as_deref_mut()?).map(look)
+    }
+
     /// If the endpoint is an `O` and `has_work`, does that work, and then runs `after` on it.
     pub(crate) fn run_ipc_if<O: IpcEndpoint, T>(
         &self,
@@ -135,7 +143,7 @@ impl Fabric {
 
     /// Takes in what has come, at an empty poll, so that no thread has to be woken for it.
     pub(in crate::fabric) fn poll_links(&self) {
-        let Ok(mut state) = self.shared.state.try_lock() else {
+        let Some(mut state) = self.shared.lock_for_poll() else {
             return;
         };
         let polled = (state.network.ipc.endpoint.as_mut()).map(|endpoint| endpoint.poll());

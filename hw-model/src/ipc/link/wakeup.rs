@@ -13,7 +13,7 @@ use crate::ipc::poll_policy::Activity;
 use crate::ipc::ring::{Waiter, Wakeup, record_bytes};
 use crate::link::Burst;
 
-/// The yields in vain after which a poll sleeps. They take about a time slice, so the peer's
+/// The yields in vain after which polls sleep. They take about a time slice, so the peer's
 /// thread then gives this CPU up.
 const MOST_YIELDS: u32 = 1 << 13;
 
@@ -46,15 +46,15 @@ impl IpcLink {
         self.ping_pong.note_empty_poll();
         self.rings.set_cpu(Waiter::Poller, cpu);
         if self.has_work() && !self.keeps_ack_back() {
-            return Polled::Work;
-        }
-        if cpu.is_none() || self.rings.their_cpu(Waiter::Spinner) != cpu {
-            return Polled::Nothing;
-        }
-        self.yields = (self.yields + 1) % MOST_YIELDS;
-        match self.yields {
-            0 => Polled::PeerIsStarved,
-            _ => Polled::PeerNeedsCpu,
+            Polled::Work
+        } else if cpu.is_none() || self.rings.their_cpu(Waiter::Spinner) != cpu {
+            self.yields = 0;
+            Polled::Nothing
+        } else if self.yields < MOST_YIELDS {
+            self.yields += 1;
+            Polled::PeerNeedsCpu
+        } else {
+            Polled::PeerIsStarved
         }
     }
 
@@ -68,7 +68,7 @@ impl IpcLink {
     #[inline]
     pub fn note_received(&mut self, burst: &Burst) {
         self.one_sided = (self.one_sided).saturating_add(burst.header.is_one_sided().into());
-        self.ping_pong.received(Packet::of(burst));
+        self.ping_pong.received(Packet::of(burst), Instant::now);
     }
 
     /// Those that have come since the last call, if any have.
