@@ -120,6 +120,7 @@ impl Data for RawInline<'_> {
 /// inline and not one span; if its receive queue is traced; or if its SRQ's WQEs must be linked anew.
 /// The reason is always [`NotQuick`](super::Reason::NotQuick): post the data again without this.
 #[derive(Clone, Copy, Debug)]
+#[doc(hidden)]
 pub struct Quick<R>(pub R);
 
 impl Data for Quick<RawSpans<'_>> {

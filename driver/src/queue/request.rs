@@ -132,6 +132,7 @@ pub enum Reason {
     #[error("this card does not offer memory windows; see Limits::windows")]
     NoWindows,
     #[error("it cannot be posted as Quick data; post the same data without that")]
+    #[doc(hidden)]
     NotQuick,
 }
 

@@ -68,6 +68,7 @@ impl Cq {
     /// This is the part of [`Cq::poll`] that makes no call, for a caller that keeps the rest out of
     /// line. If it is false, only a full poll can tell whether the CQ is empty.
     #[inline(always)]
+    #[doc(hidden)]
     pub fn poll_quickly(&mut self, mut take: impl FnMut(Completion)) -> bool {
         self.take_one(&mut take).is_some()
     }
