@@ -114,11 +114,12 @@ impl Data for RawInline<'_> {
     }
 }
 
-/// Raw data, for a post that makes no call, and so leaves its caller's registers alone.
+/// Raw data that is added to a batch with no call, which leaves the caller's registers alone.
 ///
 /// It is refused where any data would be, and also if it has a span that is empty or too long, or is
 /// inline and not one span; if its receive queue is traced; or if its SRQ's WQEs must be linked anew.
 /// The reason is always [`NotQuick`](super::Reason::NotQuick): post the data again without this.
+/// Such a refusal does not excuse dropping the batch.
 #[derive(Clone, Copy, Debug)]
 #[doc(hidden)]
 pub struct Quick<R>(pub R);

@@ -100,26 +100,13 @@ impl Srq {
     #[inline(always)]
     #[doc(alias = "ibv_post_srq_recv")]
     pub fn post(&mut self, sink: impl Sink, wr_id: u64) -> Result<(), Refused> {
-        SrqBatch(self).receive(sink, wr_id)?;
-        self.submit();
-        Ok(())
+        SrqBatch(self).receive(sink, wr_id)
     }
 
-    /// Posts what `add` adds, and tells the card of it all at once.
+    /// Posts what `add` adds, and tells the card of it all at once. No receive can be taken back.
     #[inline(always)]
     pub fn post_several<R>(&mut self, add: impl FnOnce(&mut SrqBatch<'_>) -> R) -> R {
-        let added: R = add(&mut SrqBatch(self));
-        self.submit();
-        added
-    }
-
-    #[inline(always)]
-    fn submit(&self) {
-        let posted = PostedRecord {
-            count: self.posted as u16,
-            ..Default::default()
-        };
-        self.record.release(posted.encode());
+        add(&mut SrqBatch(self))
     }
 
     /// Asks for one [`Event::SrqLimit`](crate::Event::SrqLimit), when a message leaves fewer than
@@ -155,6 +142,18 @@ impl SrqBatch<'_> {
         free_slot.post(slot);
         srq.posted = srq.posted.wrapping_add(1);
         Ok(())
+    }
+}
+
+/// Tells the card, even in a panic: the receives have their slots already.
+impl Drop for SrqBatch<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        let posted = PostedRecord {
+            count: self.0.posted as u16,
+            ..Default::default()
+        };
+        self.0.record.release(posted.encode());
     }
 }
 

@@ -181,8 +181,13 @@ fn a_panic_in_the_closure_leaves_an_srqs_later_receives_their_own_buffers() {
         let options = QpOptions::default();
         let (mut a, mut b) = (pair.a.qp(options), pair.b.qp_with_srq(&srq, options));
         connect(&mut a, &mut b, Default::default());
-        srq.post_several(|batch| (0..8).try_for_each(|id| batch.receive(pair.b.buffer(1), id)))
-            .unwrap();
+        // The card hears of all that fit, though the first that does not is a panic.
+        let fill = || {
+            srq.post_several(|batch| {
+                (0..1000).for_each(|id| batch.receive(pair.b.buffer(1), id).unwrap())
+            })
+        };
+        assert!(catch_unwind(AssertUnwindSafe(fill)).is_err());
         send_each(&pair.a, &mut a, 0..1);
         pair.b.succeed(0);
         send_each(&pair.a, &mut a, 1..5);

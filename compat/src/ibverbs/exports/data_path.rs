@@ -48,7 +48,8 @@ unsafe extern "C" fn poll_cq(cq: *mut ibv_cq, max: c_int, entries: *mut ibv_wc) 
             );
             return match polled {
                 Ok(true) => 1,
-                _ => poll_locked(queue, wc),
+                Ok(false) => poll_locked(queue, wc),
+                Err(error) => negative(|| Err(error)),
             };
         }
         poll_any(cq, max, entries)
@@ -124,7 +125,7 @@ pub(super) unsafe fn fail(qp: *mut ibv_qp, Errno(code): Errno) -> c_int {
     if qp.is_null() || is_mthca() { -1 } else { code }
 }
 
-/// A request's gather or scatter list, which may have `most` SGEs, and always one.
+/// A request's gather or scatter list, of up to `most` SGEs. One is allowed whatever that is.
 #[inline(always)]
 pub(super) unsafe fn sges<'a>(
     first: *const ibv_sge,

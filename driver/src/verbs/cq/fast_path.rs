@@ -283,6 +283,7 @@ impl<'c> CqCursor<'c> {
         qp: &'a mut CqQp,
         copies: &'a mut Copies,
     ) -> Option<Run<'a>> {
+        // Known here, the bound spares the copies a check for each CQE.
         let (of, most) = (|family| Self { family, ..self }, most.min(LONGEST_RUN));
         match self.family {
             Family::Mthca => of(Family::Mthca).take_copied(arrival, first, most, qp, copies),
