@@ -16,8 +16,8 @@ const ROUNDS: RangeInclusive<u32> = 4..=1 << 15;
 const WORTHWHILE: (u32, Duration) = (128, Duration::from_millis(3));
 /// The empty polls after a completion that only drain the CQ.
 const DRAINING_POLLS: u32 = 2;
-/// The limits of an ACK's wait: on average, which is about what a wakeup costs, and at most.
-const MEAN_WAIT: Duration = Duration::from_micros(64);
+/// The limits of an ACK's wait: on average, which leaves room for an emulated peer, and at most.
+const MEAN_WAIT: Duration = Duration::from_micros(128);
 const LONGEST_WAIT: Duration = Duration::from_millis(1);
 /// After this much waiting the rounds are counted anew. The peer's writes may no longer be answers,
 /// and would then be setting the pace of ours.
@@ -195,7 +195,7 @@ mod tests {
 
     #[test]
     fn slow_answers_are_seldom_waited_for() {
-        for later in [100, 900, 5000].map(|micros| micros * MICROSECOND) {
+        for later in [200, 900, 5000].map(|micros| micros * MICROSECOND) {
             let total: Duration = delays([1, 0], later).iter().sum();
             assert!(total < Duration::from_millis(50), "{later:?}: {total:?}");
         }

@@ -24,9 +24,9 @@ const QUIET_LOOKS: u32 = 1 << 12;
 /// So many requests at one look may come from a requester that does not wait for each ACK. More are
 /// then left to gather, since an ACK costs it half as much as a request.
 const FEW_IN_A_STREAM: Range<u32> = 2..12;
-/// The looks that they may gather for, and those with nothing new that end it.
-const GATHERING_LOOKS: u32 = 256;
-const GAP_LOOKS: u32 = 64;
+/// The looks that they may gather for. So many with nothing new show that the requester does wait.
+const GATHERING_LOOKS: u32 = 640;
+const GAP_LOOKS: u32 = 192;
 /// The looks with requests after which the thread looks at its sockets.
 const SERVED_PER_SPIN: u32 = 64;
 /// A yield that takes this long has given another thread a time slice, which Linux makes at least
@@ -106,7 +106,7 @@ impl Spinner {
 
 /// Polls the links, and yields in between.
 fn serve<P: Pollable>(fabric: &Fabric, mut last: Requests) -> (u32, End, Requests) {
-    let (mut served, mut quiet, mut was_late) = (0, 0, false);
+    let (mut served, mut quiet, mut was_late, mut is_stream) = (0, 0, false, true);
     loop {
         let cpu = current_cpu();
         let has_work = |endpoint: &mut P| {
@@ -125,21 +125,21 @@ fn serve<P: Pollable>(fabric: &Fabric, mut last: Requests) -> (u32, End, Request
             (None, false) if quiet < QUIET_LOOKS => quiet += looks + YIELD_LOOKS,
             (None, _) => return (served, End::Quiet, last),
         }
-        if served == SERVED_PER_SPIN {
+        if served == SERVED_PER_SPIN || served > 0 && last.is_ping_pong {
             return (served, End::Pause, last);
         }
         if quiet > 0 || is_shared {
             let before = Instant::now();
             thread::yield_now();
             was_late = before.elapsed() >= SLICE;
-        } else if FEW_IN_A_STREAM.contains(&last.count) {
-            let_gather::<P>(fabric);
+        } else if is_stream && FEW_IN_A_STREAM.contains(&last.count) {
+            is_stream = let_gather::<P>(fabric);
         }
     }
 }
 
-/// Leaves the links alone while more keeps coming.
-fn let_gather<P: Pollable>(fabric: &Fabric) {
+/// Leaves the links alone while more keeps coming. Returns whether it did throughout.
+fn let_gather<P: Pollable>(fabric: &Fabric) -> bool {
     let waiting = |endpoint: &mut P| -> u64 {
         (endpoint
             .links()
@@ -152,7 +152,8 @@ fn let_gather<P: Pollable>(fabric: &Fabric) {
         if now != before {
             (before, grew_at) = (now, look);
         } else if look - grew_at == GAP_LOOKS {
-            return;
+            return false;
         }
     }
+    true
 }

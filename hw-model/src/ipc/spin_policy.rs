@@ -26,7 +26,7 @@ pub enum Core {
 /// Why a spin ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum End {
-    /// The thread has its sockets to look at, and can then go on.
+    /// The thread has its sockets to look at, or may leave the links to the program.
     Pause,
     /// No more requests came.
     Quiet,

@@ -23,6 +23,8 @@ pub struct Requests {
     pub count: u32,
     /// Where that process polls, if it does.
     pub cpu: Option<usize>,
+    /// Whether the last answers a write, and the program's own poll could take the next.
+    pub is_ping_pong: bool,
 }
 
 impl IpcLink {
@@ -77,6 +79,7 @@ impl IpcLink {
         (count > 0).then(|| Requests {
             count,
             cpu: self.rings.their_cpu(Waiter::Poller),
+            is_ping_pong: self.ping_pong.is_under_way(),
         })
     }
 
