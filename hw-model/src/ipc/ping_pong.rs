@@ -11,9 +11,8 @@ use crate::link::{Burst, Operation};
 
 /// The rounds in a row before ACKs are kept back. They grow whenever that was not worthwhile.
 const ROUNDS: RangeInclusive<u32> = 4..=1 << 15;
-/// What pays for the longest wait and the thread's takeover at the end: so many further rounds, with
-/// this much waiting in all. A round saves about as long as it waits.
-const WORTHWHILE: (u32, Duration) = (128, Duration::from_millis(3));
+/// The short waits that pay for a long one at their end. Each saves at least as long as it takes.
+const WORTHWHILE: Duration = Duration::from_millis(2);
 /// The empty polls after a completion that only drain the CQ.
 const DRAINING_POLLS: u32 = 2;
 /// The limits of an ACK's wait: on average, which leaves room for an emulated peer, and at most.
@@ -89,7 +88,7 @@ impl PingPong {
         }
         let failures = match self.rounds.checked_sub(self.rounds_needed()) {
             None => self.failures,
-            Some(further) if further >= WORTHWHILE.0 && self.waited >= WORTHWHILE.1 => 0,
+            Some(further) if (WORTHWHILE..MEAN_WAIT * further).contains(&self.waited) => 0,
             Some(_) => self.failures.saturating_add(1),
         };
         *self = Self {
@@ -195,7 +194,7 @@ mod tests {
 
     #[test]
     fn slow_answers_are_seldom_waited_for() {
-        for later in [200, 900, 5000].map(|micros| micros * MICROSECOND) {
+        for later in [150, 900, 5000].map(|micros| micros * MICROSECOND) {
             let total: Duration = delays([1, 0], later).iter().sum();
             assert!(total < Duration::from_millis(50), "{later:?}: {total:?}");
         }
